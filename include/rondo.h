@@ -1,0 +1,262 @@
+/*
+ * Rondo: collective communication for CPUs and GPUs.
+ *
+ * A communicator joins `size` ranks, and each rank makes the same collective calls in the same
+ * order. On a host communicator buffers are ordinary memory, `stream` is ignored, and a call is
+ * complete when it (or the outermost rondo_group_end) returns. On a device communicator a call
+ * returns once it is enqueued on `stream`.
+ *
+ * One thread at a time may use a communicator. rondo_comm_error and rondo_comm_abort may be called
+ * from any thread at any time.
+ */
+#ifndef RONDO_H
+#define RONDO_H
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define RONDO_VERSION_MAJOR 0
+#define RONDO_VERSION_MINOR 1
+#define RONDO_VERSION_PATCH 0
+
+#define RONDO_API __attribute__((visibility("default")))
+
+/* ---- Results ---- */
+
+typedef enum rondo_status {
+    RONDO_OK = 0,
+    RONDO_IN_PROGRESS = 1,    /* a non-blocking communicator is still being made */
+    RONDO_ERROR_ARGUMENT = 2, /* a bad argument or setting; the communicator stays usable */
+    RONDO_ERROR_USAGE = 3,    /* a call that is not allowed now, or not supported */
+    RONDO_ERROR_SYSTEM = 4,   /* an allocation or a system call failed */
+    RONDO_ERROR_CUDA = 5,
+    RONDO_ERROR_MISMATCH = 6, /* the ranks disagree */
+    RONDO_ERROR_PEER = 7,     /* a rank that is needed died, aborted or left */
+    RONDO_ERROR_TIMEOUT = 8,
+    RONDO_ERROR_ABORTED = 9,
+    RONDO_ERROR_INTERNAL = 10
+} rondo_status;
+
+/* The library's version, as "major.minor.patch". */
+RONDO_API const char *rondo_version(void);
+
+RONDO_API const char *rondo_status_string(rondo_status status);
+
+/*
+ * The text of the latest error returned to this thread or, if there was none, to any thread.
+ * It is valid until this thread's next call of the library.
+ */
+RONDO_API const char *rondo_last_error(void);
+
+/*
+ * For layers built on Rondo: logs `message`, makes it the last error, fails the thread's open group
+ * if there is one, and returns `status`.
+ */
+RONDO_API rondo_status rondo_report_error(rondo_status status, const char *message);
+
+/* ---- Types and operators ---- */
+
+typedef enum rondo_type {
+    RONDO_INT8 = 0,
+    RONDO_UINT8 = 1,
+    RONDO_INT32 = 2,
+    RONDO_UINT32 = 3,
+    RONDO_INT64 = 4,
+    RONDO_UINT64 = 5,
+    RONDO_FLOAT16 = 6,
+    RONDO_FLOAT32 = 7,
+    RONDO_FLOAT64 = 8,
+    RONDO_BFLOAT16 = 9,
+    RONDO_FLOAT8_E4M3 = 10,
+    RONDO_FLOAT8_E5M2 = 11
+} rondo_type;
+
+/* One of the operators below, or one from rondo_op_create_premul_sum. */
+typedef int rondo_op;
+
+enum {
+    RONDO_SUM = 0,
+    RONDO_PROD = 1,
+    RONDO_MAX = 2,
+    RONDO_MIN = 3,
+    RONDO_AVG = 4
+};
+
+/* A cudaStream_t or CUstream. */
+typedef void *rondo_stream;
+
+/* ---- Communicators ---- */
+
+typedef struct rondo_comm rondo_comm;
+
+/* Names one communicator that is yet to be made. It holds a secret: give it to the ranks only. */
+typedef struct rondo_unique_id {
+    char bytes[128];
+} rondo_unique_id;
+
+/* A `device` argument is a CUDA device ordinal or one of these. */
+enum {
+    RONDO_DEVICE_HOST = -1,
+    /* The current CUDA device, else device 0. The host with no GPU, or with RONDO_DEVICE=host. */
+    RONDO_DEVICE_AUTO = -2
+};
+
+/* Start from RONDO_COMM_CONFIG_INIT. A NULL config means the defaults. */
+typedef struct rondo_comm_config {
+    size_t size;      /* of this struct, as the caller was compiled */
+    const char *name; /* shown in messages; copied */
+    /*
+     * Non-zero: create and split write the handle and may return RONDO_IN_PROGRESS. Poll
+     * rondo_comm_error until that ends. Negative: as the parent for a split, else blocking.
+     */
+    int nonblocking;
+    int max_blocks; /* the most thread blocks that one kernel may use; 0 lets Rondo choose */
+} rondo_comm_config;
+
+#define RONDO_COMM_CONFIG_INIT                                                                     \
+    { sizeof(rondo_comm_config), NULL, -1, 0 }
+
+RONDO_API rondo_status rondo_unique_id_create(rondo_unique_id *id);
+
+/*
+ * Joins the communicator named by `id`, which is ignored when `size` is 1. Inside a group the
+ * handle is written at once and is ready after rondo_group_end.
+ */
+RONDO_API rondo_status rondo_comm_create(rondo_comm **comm, const rondo_unique_id *id, int rank,
+                                         int size, int device, const rondo_comm_config *config);
+
+/*
+ * Makes all `size` ranks in this process. With NULL `devices`, rank i is on device i, or on the
+ * host where RONDO_DEVICE_AUTO would be.
+ */
+RONDO_API rondo_status rondo_comm_create_all(rondo_comm **comms, int size, const int *devices);
+
+enum {
+    RONDO_NO_COLOR = -1
+};
+
+/*
+ * Called by every rank of `parent`. Ranks of one color form a communicator, ordered by key and then
+ * by parent rank. RONDO_NO_COLOR gets NULL. A NULL config inherits the parent's.
+ */
+RONDO_API rondo_status rondo_comm_split(rondo_comm *parent, int color, int key, rondo_comm **child,
+                                        const rondo_comm_config *config);
+
+/* Waits for this rank's enqueued work. The communicator then takes no more operations. */
+RONDO_API rondo_status rondo_comm_finalize(rondo_comm *comm);
+
+/* Waits for this rank's enqueued work, never for a peer's destroy, and frees the communicator. */
+RONDO_API rondo_status rondo_comm_destroy(rondo_comm *comm);
+
+/* Ends this rank's waits, on the host and on the GPU, and frees the communicator. */
+RONDO_API rondo_status rondo_comm_abort(rondo_comm *comm);
+
+/* RONDO_OK, RONDO_IN_PROGRESS, or the communicator's first error (see rondo_last_error). */
+RONDO_API rondo_status rondo_comm_error(const rondo_comm *comm);
+
+RONDO_API rondo_status rondo_comm_rank(const rondo_comm *comm, int *rank);
+RONDO_API rondo_status rondo_comm_size(const rondo_comm *comm, int *size);
+
+/* Gives the CUDA device ordinal, or RONDO_DEVICE_HOST. */
+RONDO_API rondo_status rondo_comm_device(const rondo_comm *comm, int *device);
+
+/*
+ * A sum in which this rank's input is first multiplied by `*scalar`, an element of `type`. A scalar
+ * on the host is copied now; one on the device is read each time the operation runs. The operator
+ * may be destroyed as soon as the call that uses it returns, even inside a group.
+ */
+RONDO_API rondo_status rondo_op_create_premul_sum(rondo_comm *comm, rondo_op *op,
+                                                  const void *scalar, rondo_type type,
+                                                  int scalar_on_device);
+RONDO_API rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op);
+
+/* ---- Memory ---- */
+
+/* Memory that peers read in place. On the host that saves a copy; any other memory works too. */
+RONDO_API rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device);
+RONDO_API rondo_status rondo_mem_free(void *memory);
+
+/* ---- Collectives. Counts are in elements, and n is the communicator's size. ---- */
+
+/* In place: input == output. */
+RONDO_API rondo_status rondo_all_reduce(rondo_comm *comm, const void *input, void *output,
+                                        size_t count, rondo_type type, rondo_op op,
+                                        rondo_stream stream);
+
+/* `input` holds n * count elements. In place: output == input + rank * count. */
+RONDO_API rondo_status rondo_reduce_scatter(rondo_comm *comm, const void *input, void *output,
+                                            size_t count, rondo_type type, rondo_op op,
+                                            rondo_stream stream);
+
+/* `output` is used on the root only. In place: input == output. */
+RONDO_API rondo_status rondo_reduce(rondo_comm *comm, const void *input, void *output, size_t count,
+                                    rondo_type type, rondo_op op, int root, rondo_stream stream);
+
+/* `output` holds n * count elements. In place: input == output + rank * count. */
+RONDO_API rondo_status rondo_all_gather(rondo_comm *comm, const void *input, void *output,
+                                        size_t count, rondo_type type, rondo_stream stream);
+
+/* `input` is used on the root only. In place: input == output. */
+RONDO_API rondo_status rondo_broadcast(rondo_comm *comm, const void *input, void *output,
+                                       size_t count, rondo_type type, int root,
+                                       rondo_stream stream);
+
+/* The root's `output` holds n * count elements. In place: input == output + root * count. */
+RONDO_API rondo_status rondo_gather(rondo_comm *comm, const void *input, void *output, size_t count,
+                                    rondo_type type, int root, rondo_stream stream);
+
+/* The root's `input` holds n * count elements. In place: output == input + root * count. */
+RONDO_API rondo_status rondo_scatter(rondo_comm *comm, const void *input, void *output,
+                                     size_t count, rondo_type type, int root, rondo_stream stream);
+
+/* Both buffers hold n * count elements. If they overlap, the output is undefined. */
+RONDO_API rondo_status rondo_all_to_all(rondo_comm *comm, const void *input, void *output,
+                                        size_t count, rondo_type type, rondo_stream stream);
+
+/* Completes on no rank before every rank has reached it. */
+RONDO_API rondo_status rondo_barrier(rondo_comm *comm, rondo_stream stream);
+
+/*
+ * All-gather with uneven counts: rank r gives counts[r] elements, which land at element offsets[r]
+ * of every output. NULL offsets pack the blocks in rank order. It runs as a group of sends and
+ * receives, and takes its turn among them.
+ */
+RONDO_API rondo_status rondo_all_gather_v(rondo_comm *comm, const void *input, void *output,
+                                          const size_t *counts, const size_t *offsets,
+                                          rondo_type type, rondo_stream stream);
+
+/* All-to-all with uneven counts. Each array has one entry a rank; the rest is as above. */
+RONDO_API rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input,
+                                          const size_t *input_counts, const size_t *input_offsets,
+                                          void *output, const size_t *output_counts,
+                                          const size_t *output_offsets, rondo_type type,
+                                          rondo_stream stream);
+
+/* ---- Sends and receives. They match first in, first out, for each ordered pair of ranks. ---- */
+
+RONDO_API rondo_status rondo_send(rondo_comm *comm, const void *input, size_t count,
+                                  rondo_type type, int peer, rondo_stream stream);
+RONDO_API rondo_status rondo_recv(rondo_comm *comm, void *output, size_t count, rondo_type type,
+                                  int peer, rondo_stream stream);
+
+/* ---- Groups ---- */
+
+/*
+ * A thread's calls between these two are queued, and run together at the outermost end. That lets
+ * one thread drive several ranks, and sends and receives progress side by side. If a queued call
+ * fails, the whole group is discarded and the outermost end returns that error again.
+ */
+RONDO_API rondo_status rondo_group_start(void);
+RONDO_API rondo_status rondo_group_end(void);
+
+/* Like rondo_group_end, but the outermost one discards the calls and estimates their time. */
+RONDO_API rondo_status rondo_group_simulate_end(double *microseconds);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,60 @@
+/* The algorithms, and the choice among them. */
+#ifndef RONDO_ALGO_ALGO_H
+#define RONDO_ALGO_ALGO_H
+
+#include "base/settings.h"
+#include "plan/plan.h"
+
+#include <stdint.h>
+
+/* Columns: constant, name. */
+#define FOR_EACH_ALGORITHM(X)                                                                      \
+    X(ALGO_ONE_SHOT, one_shot)                                                                     \
+    X(ALGO_DIRECT, direct)                                                                         \
+    X(ALGO_HALVING, halving)                                                                       \
+    X(ALGO_TREE, tree)                                                                             \
+    X(ALGO_RING, ring)                                                                             \
+    X(ALGO_CHAIN, chain)                                                                           \
+    X(ALGO_MAPPED, mapped)
+
+enum algorithm {
+    FOR_EACH_ALGORITHM(FIRST_COLUMN) ALGO_COUNT
+};
+
+/* What the user's settings allow. It has no padding, so ranks can compare it byte by byte. */
+struct algo_policy {
+    uint8_t algorithms[COLLECTIVE_COUNT];  /* a bit for each enum algorithm */
+    bool inline_payload[COLLECTIVE_COUNT]; /* the cache-line protocol, which NCCL_PROTO calls LL */
+};
+
+/* All that the choice may depend on: every rank passes the same values. */
+struct algo_request {
+    enum kind kind;
+    rondo_type type;
+    enum op op;
+    size_t count;
+    int rank_count;
+    int core_count; /* in the union of the ranks' affinity masks */
+    bool on_device; /* only ALGO_MAPPED runs on a device, and it runs nowhere else */
+};
+
+struct algo_choice {
+    enum algorithm algorithm;
+    double microseconds;   /* the cost model's estimate */
+    bool overrides_policy; /* nothing that the policy allows can serve this request */
+};
+
+const char *algo_name(enum algorithm algorithm);
+
+/* Reads RONDO_ALGO, NCCL_ALGO and NCCL_PROTO. A malformed one is an error that names it. */
+rondo_status algo_policy_parse(const struct settings *settings, struct algo_policy *policy);
+
+/* Serves every kind, sends and receives too. Allocates nothing. */
+struct algo_choice algo_choose(const struct algo_policy *policy,
+                               const struct algo_request *request);
+
+/* Free the plan with plan_free. */
+rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape,
+                        struct plan *plan);
+
+#endif

@@ -1,0 +1,53 @@
+/* Settings, read from the environment each time a communicator is made. */
+#ifndef RONDO_BASE_SETTINGS_H
+#define RONDO_BASE_SETTINGS_H
+
+#include "rondo.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum {
+    SETTING_TEXT_BYTES = 256
+};
+
+enum device_choice {
+    DEVICE_CHOICE_AUTO,
+    DEVICE_CHOICE_HOST
+};
+
+/* From slowest to fastest on each architecture. */
+enum isa {
+    ISA_AUTO,
+    ISA_PORTABLE,
+    ISA_AVX2,
+    ISA_AVX512,
+    ISA_NEON
+};
+
+enum gpu_schedule {
+    GPU_SCHEDULE_AUTO,
+    GPU_SCHEDULE_EACH
+};
+
+struct settings {
+    enum device_choice device;          /* RONDO_DEVICE=auto|host */
+    enum isa isa;                       /* RONDO_ISA=auto|portable|avx2|avx512|neon */
+    char algo[SETTING_TEXT_BYTES];      /* RONDO_ALGO; algo_policy_parse reads it */
+    char nccl_algo[SETTING_TEXT_BYTES]; /* NCCL_ALGO; likewise */
+    char proto[SETTING_TEXT_BYTES];     /* NCCL_PROTO; likewise */
+    double init_timeout;                /* RONDO_INIT_TIMEOUT, seconds; 0 is none; default 600 */
+    double timeout;                     /* RONDO_TIMEOUT, seconds; 0 is none, the default */
+    double warn_after;                  /* RONDO_WARN_AFTER, seconds; default 60 */
+    enum gpu_schedule gpu_schedule;     /* RONDO_GPU_SCHEDULE=auto|each */
+    bool gpu_staging;                   /* RONDO_GPU_STAGING: never map a peer's buffers */
+    bool p2p_disable;                   /* NCCL_P2P_DISABLE, or NCCL_P2P_LEVEL=LOC */
+    bool shm_disable;                   /* NCCL_SHM_DISABLE */
+    int max_blocks;                     /* NCCL_MAX_CTAS or NCCL_MAX_NCHANNELS; 0 when unset */
+    int blocking;                       /* NCCL_COMM_BLOCKING; -1 when unset */
+};
+
+/* Also sets up the log. A malformed setting is RONDO_ERROR_ARGUMENT, and the message names it. */
+rondo_status settings_load(struct settings *settings);
+
+#endif

@@ -1,0 +1,38 @@
+/* Small arithmetic and compiler hints. */
+#ifndef RONDO_BASE_UTIL_H
+#define RONDO_BASE_UTIL_H
+
+#include <stddef.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+#define KIB ((size_t)1 << 10)
+#define MIB ((size_t)1 << 20)
+
+enum {
+    CACHE_LINE = 64
+};
+
+static inline size_t min_size(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+static inline size_t max_size(size_t a, size_t b) {
+    return a > b ? a : b;
+}
+
+static inline size_t divide_up(size_t value, size_t divisor) {
+    return value / divisor + (value % divisor != 0);
+}
+
+static inline size_t round_up(size_t value, size_t multiple) {
+    return divide_up(value, multiple) * multiple;
+}
+
+static inline size_t round_down(size_t value, size_t multiple) {
+    return value - value % multiple;
+}
+
+#endif

@@ -1,0 +1,65 @@
+/* Arithmetic on host memory under the bit contract, for each instruction set. */
+#ifndef RONDO_REDUCE_REDUCE_H
+#define RONDO_REDUCE_REDUCE_H
+
+#include "base/settings.h"
+#include "base/types.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+struct reduce_source {
+    const void *data;
+    enum form form; /* FORM_INPUT or FORM_PARTIAL */
+};
+
+struct reduce_destination {
+    void *data;
+    bool streaming; /* it will not be read soon: write past the cache */
+};
+
+/*
+ * Combines the sources, element by element, in the contract's order, and writes every destination.
+ * Buffers need only the alignment of their elements. A destination may be the very same address as
+ * a source whose elements are as wide; no other overlap is allowed.
+ */
+struct reduce_job {
+    const struct reduce_source *sources;
+    const struct reduce_destination *destinations;
+    int source_count;           /* at least 1 */
+    int destination_count;      /* at least 1 */
+    enum form destination_form; /* FORM_PARTIAL or FORM_RESULT */
+    size_t count;               /* may be 0 */
+    int rank_count;             /* OP_AVG divides a FORM_RESULT by this */
+    uint64_t
+        scalar; /* OP_PREMUL_SUM multiplies FORM_INPUT sources by the element in its low bits */
+};
+
+/*
+ * The caller's floating-point modes have no effect and are left as they were. Streaming stores are
+ * not fenced: see reduce_fence.
+ */
+typedef void reduce_function(const struct reduce_job *job);
+
+/* Copies to every destination. None overlaps the source. */
+typedef void copy_function(const void *source, const struct reduce_destination *destinations,
+                           int destination_count, size_t bytes);
+
+struct reduce_kernels {
+    const char *name;
+    copy_function *copy;
+    reduce_function *reduce[TYPE_COUNT][OP_COPY];
+};
+
+/* ISA_AUTO gives the fastest. NULL if this build or this CPU lacks the instruction set. */
+const struct reduce_kernels *reduce_kernels_for(enum isa isa);
+
+/* Orders this thread's streaming stores before its later stores. */
+static inline void reduce_fence(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_sfence();
+#endif
+}
+
+#endif

@@ -1,0 +1,22 @@
+# Every test_*.c is a program and a test, labelled with its folder's name. Those in unit/ link the
+# library's internals; all others use only what users can.
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC . ../include)
+target_link_libraries(test_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
+
+file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
+foreach(source IN LISTS test_sources)
+  string(REGEX REPLACE "/.*" "" folder ${source})
+  string(REGEX REPLACE "/test_(.*)\\.c" "_\\1" name ${source})
+  add_executable(${name} ${source})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_link_libraries(${name} PRIVATE test_support)
+  if(folder STREQUAL unit)
+    target_link_libraries(${name} PRIVATE rondo_internal)
+  else()
+    target_link_libraries(${name} PRIVATE rondo $<TARGET_NAME_IF_EXISTS:nccl>)
+  endif()
+  add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES LABELS ${folder} TIMEOUT 300 SKIP_RETURN_CODE 77)
+endforeach()
