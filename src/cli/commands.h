@@ -1,0 +1,7 @@
+/* The subcommands. Each gets its own name as argv[0], and returns the exit status. */
+#ifndef RONDO_CLI_COMMANDS_H
+#define RONDO_CLI_COMMANDS_H
+
+int plan_command(int argc, char **argv);
+
+#endif
