@@ -1,4 +1,4 @@
-/* Settings, read from the environment each time a communicator is made. */
+/* Settings, read from the environment and NCCL's files each time a communicator is made. */
 #ifndef RONDO_BASE_SETTINGS_H
 #define RONDO_BASE_SETTINGS_H
 
@@ -49,5 +49,25 @@ struct settings {
 
 /* Also sets up the log. A malformed setting is RONDO_ERROR_ARGUMENT, and the message names it. */
 rondo_status settings_load(struct settings *settings);
+
+struct setting_description {
+    const char *name;
+    const char *alias;         /* another name for it, or NULL */
+    const char *value;         /* in force, as the user wrote it; "" for none */
+    const char *default_value; /* "" for none */
+    const char *origin;        /* "the environment" or a file's path; NULL for the default */
+    const char *accepted;      /* which values it takes, in words */
+    const char *help;
+    bool ignored; /* an NCCL_ name that has no effect on Rondo */
+};
+
+/* The description is valid during the call only. */
+typedef void setting_visitor(const struct setting_description *setting, void *context);
+
+/*
+ * Visits the settings that work, then the well-known NCCL_ names that are ignored, then any other
+ * NCCL_ name that is set. It does not check values: settings_load does.
+ */
+rondo_status settings_describe(setting_visitor *visit, void *context);
 
 #endif

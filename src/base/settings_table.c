@@ -1,0 +1,187 @@
+#include "base/settings_table.h"
+
+#include "base/util.h"
+
+#include <locale.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+/* ---- Types ---- */
+
+static bool parse_word(const struct setting *setting, const char *text, void *field) {
+    for (const struct setting_word *word = setting->type->words; word->text; word++) {
+        if (strcasecmp(text, word->text) == 0) {
+            memcpy(field, &word->value, sizeof word->value);
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool parse_flag(const struct setting *setting, const char *text, void *field) {
+    int value = 0;
+    const bool parsed = parse_word(setting, text, &value);
+    *(bool *)field = value;
+    return parsed;
+}
+
+/* In C's syntax, as NCCL reads integers. */
+static bool parse_count(const struct setting *setting, const char *text, void *field) {
+    (void)setting;
+    char *end = NULL;
+    const long long value = strtoll(text, &end, 0);
+    *(int *)field = (int)value;
+    return !*end && value >= 0 && value <= INT_MAX;
+}
+
+static bool parse_seconds(const struct setting *setting, const char *text, void *field) {
+    (void)setting;
+    /* The program may have chosen a locale with a decimal comma. */
+    locale_t c_locale = newlocale(LC_ALL_MASK, "C", NULL);
+    if (!c_locale) {
+        return false;
+    }
+    char *end = NULL;
+    const double value = strtod_l(text, &end, c_locale);
+    freelocale(c_locale);
+    *(double *)field = value;
+    /* The limit keeps nanoseconds within 64 bits. */
+    return !*end && value >= 0 && value <= 1e9;
+}
+
+static bool parse_text(const struct setting *setting, const char *text, void *field) {
+    const size_t bytes = strlen(text) + 1;
+    if (bytes > setting->bytes) {
+        return false;
+    }
+    memcpy(field, text, bytes);
+    return true;
+}
+
+#define WORDS(...) ((const struct setting_word[]){__VA_ARGS__, {NULL, 0}})
+
+static const struct setting_type count = {parse_count, "a whole number, 0 or more", NULL};
+static const struct setting_type seconds = {parse_seconds, "seconds, from 0 to 1e9", NULL};
+static const struct setting_type list = {parse_text, "a list of at most 255 characters", NULL};
+static const struct setting_type path = {parse_text, "a path", NULL};
+
+static const struct setting_type flag = {parse_flag, "0 or 1",
+                                         WORDS({"0", 0}, {"false", 0}, {"no", 0}, {"off", 0},
+                                               {"1", 1}, {"true", 1}, {"yes", 1}, {"on", 1})};
+
+static const struct setting_type optional_flag = {parse_word, "0 or 1",
+                                                  WORDS({"", -1}, {"0", 0}, {"1", 1})};
+
+static const struct setting_type device = {
+    parse_word, "auto or host", WORDS({"auto", DEVICE_CHOICE_AUTO}, {"host", DEVICE_CHOICE_HOST})};
+
+static const struct setting_type isa = {parse_word, "auto, portable, avx2, avx512 or neon",
+                                        WORDS({"auto", ISA_AUTO}, {"portable", ISA_PORTABLE},
+                                              {"avx2", ISA_AVX2}, {"avx512", ISA_AVX512},
+                                              {"neon", ISA_NEON})};
+
+static const struct setting_type gpu_schedule = {
+    parse_word, "auto or each", WORDS({"auto", GPU_SCHEDULE_AUTO}, {"each", GPU_SCHEDULE_EACH})};
+
+static const struct setting_type log_level = {parse_word, "error, warn, info or trace",
+                                              WORDS({"error", LOG_ERROR}, {"warn", LOG_WARN},
+                                                    {"warning", LOG_WARN}, {"info", LOG_INFO},
+                                                    {"trace", LOG_TRACE})};
+
+/* NCCL passes over words that it does not know, so job scripts hold more than its manual lists. */
+static const struct setting_type nccl_log_level = {
+    parse_word, "NONE, VERSION, WARN, INFO or TRACE",
+    WORDS({"NONE", LOG_OFF}, {"OFF", LOG_OFF}, {"0", LOG_OFF}, {"VERSION", LOG_ERROR},
+          {"ERROR", LOG_ERROR}, {"WARN", LOG_WARN}, {"WARNING", LOG_WARN}, {"INFO", LOG_INFO},
+          {"1", LOG_INFO}, {"DEBUG", LOG_INFO}, {"ABORT", LOG_INFO}, {"TRACE", LOG_TRACE})};
+
+static const struct setting_type p2p_level = {parse_word, "LOC, NVL, PIX, PXB, PHB, SYS, or 0 to 5",
+                                              WORDS({"LOC", 0}, {"NVL", 1}, {"PIX", 2}, {"PXB", 3},
+                                                    {"PHB", 4}, {"SYS", 5}, {"0", 0}, {"1", 1},
+                                                    {"2", 2}, {"3", 3}, {"4", 4}, {"5", 5})};
+
+/* ---- Settings ---- */
+
+#define FIELD(member)                                                                              \
+    offsetof(struct setting_values, member), sizeof(((struct setting_values *)NULL)->member)
+#define NO_FIELD 0, 0
+#define IGNORED(name, why)                                                                         \
+    { name, NULL, NULL, NO_FIELD, "", why }
+
+static const char one_host[] = "All ranks are on one host.";
+static const char no_plugins[] = "No plugins are loaded.";
+static const char no_tuning[] = "It tunes a part of NCCL that Rondo does not have.";
+
+const struct setting setting_table[] = {
+    {"RONDO_LOG", NULL, &log_level, FIELD(log.level), "warn", "How much is logged to stderr."},
+    {"NCCL_DEBUG", NULL, &nccl_log_level, FIELD(log.nccl_level), "NONE",
+     "How much is logged to stdout, in NCCL's format."},
+    {"NCCL_DEBUG_FILE", NULL, &path, FIELD(log.nccl_file), "",
+     "Sends NCCL_DEBUG's lines to a file. %h is the host and %p the process id."},
+    {"NCCL_CONF_FILE", NULL, &path, NO_FIELD, "",
+     "A file of settings, read in place of ~/.nccl.conf."},
+    {"RONDO_DEVICE", NULL, &device, FIELD(settings.device), "auto",
+     "With host, the NCCL interface makes host communicators even where there is a GPU."},
+    {"RONDO_ISA", NULL, &isa, FIELD(settings.isa), "auto",
+     "The instruction set for arithmetic on the host."},
+    {"RONDO_ALGO", NULL, &list, FIELD(settings.algo), "",
+     "The algorithms that may be chosen, by Rondo's names."},
+    {"NCCL_ALGO", NULL, &list, FIELD(settings.nccl_algo), "",
+     "The algorithms that may be chosen, by NCCL's names."},
+    {"NCCL_PROTO", NULL, &list, FIELD(settings.proto), "",
+     "The protocols that may be chosen, by NCCL's names."},
+    {"RONDO_INIT_TIMEOUT", NULL, &seconds, FIELD(settings.init_timeout), "600",
+     "How long a new communicator waits for its ranks. 0 is for ever."},
+    {"RONDO_TIMEOUT", NULL, &seconds, FIELD(settings.timeout), "0",
+     "How long an operation waits for a peer before it fails. 0 is for ever."},
+    {"RONDO_WARN_AFTER", NULL, &seconds, FIELD(settings.warn_after), "60",
+     "How long a rank waits before it warns and says whom it waits for."},
+    {"RONDO_GPU_SCHEDULE", NULL, &gpu_schedule, FIELD(settings.gpu_schedule), "auto",
+     "With each, every rank runs its own kernels even where ranks share a GPU."},
+    {"RONDO_GPU_STAGING", NULL, &flag, FIELD(settings.gpu_staging), "0",
+     "Stages all GPU data, and never maps a peer's buffers."},
+    {"NCCL_P2P_DISABLE", NULL, &flag, FIELD(settings.p2p_disable), "0",
+     "Keeps ranks from reaching each other's GPU memory directly."},
+    {"NCCL_P2P_LEVEL", NULL, &p2p_level, FIELD(p2p_level), "SYS",
+     "LOC or 0 acts as NCCL_P2P_DISABLE=1. Other levels have no effect."},
+    {"NCCL_SHM_DISABLE", NULL, &flag, FIELD(settings.shm_disable), "0",
+     "Keeps data out of shared host memory."},
+    {"NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", &count, FIELD(settings.max_blocks), "0",
+     "The most thread blocks that one kernel may use. 0 lets Rondo choose."},
+    {"NCCL_COMM_BLOCKING", NULL, &optional_flag, FIELD(settings.blocking), "",
+     "Makes every communicator blocking (1) or non-blocking (0), whatever its config says."},
+
+    IGNORED("NCCL_DEBUG_SUBSYS", "The log is not divided by subsystem."),
+    IGNORED("NCCL_MULTI_RANK_GPU_ENABLE", "Ranks may always share a GPU."),
+    IGNORED("NCCL_CHECK_POINTERS", "Rondo's checks are always on."),
+    IGNORED("NCCL_GRAPH_MIXING_SUPPORT", "Graph replays and direct calls may always be mixed."),
+    IGNORED("NCCL_COMM_ID", one_host),
+    IGNORED("NCCL_HOSTID", one_host),
+    IGNORED("NCCL_SOCKET_IFNAME", one_host),
+    IGNORED("NCCL_SOCKET_FAMILY", one_host),
+    IGNORED("NCCL_SOCKET_NTHREADS", one_host),
+    IGNORED("NCCL_NSOCKS_PERTHREAD", one_host),
+    IGNORED("NCCL_SOCKET_RETRY_CNT", one_host),
+    IGNORED("NCCL_SOCKET_RETRY_SLEEP_MSEC", one_host),
+    IGNORED("NCCL_IB_DISABLE", one_host),
+    IGNORED("NCCL_IB_HCA", one_host),
+    IGNORED("NCCL_IB_GID_INDEX", one_host),
+    IGNORED("NCCL_IB_TIMEOUT", one_host),
+    IGNORED("NCCL_NET", one_host),
+    IGNORED("NCCL_NET_GDR_LEVEL", one_host),
+    IGNORED("NCCL_NET_PLUGIN", no_plugins),
+    IGNORED("NCCL_TUNER_PLUGIN", no_plugins),
+    IGNORED("NCCL_PROFILER_PLUGIN", no_plugins),
+    IGNORED("NCCL_BUFFSIZE", no_tuning),
+    IGNORED("NCCL_MIN_CTAS", no_tuning),
+    IGNORED("NCCL_MIN_NCHANNELS", no_tuning),
+    IGNORED("NCCL_CUMEM_ENABLE", no_tuning),
+    IGNORED("NCCL_NVLS_ENABLE", no_tuning),
+    IGNORED("NCCL_LAUNCH_ORDER_IMPLICIT", no_tuning),
+    IGNORED("NCCL_RUNTIME_CONNECT", no_tuning),
+    IGNORED("NCCL_RAS_ENABLE", no_tuning),
+    IGNORED("NCCL_RAS_ADDR", no_tuning),
+};
+
+const size_t setting_count = COUNT_OF(setting_table);
