@@ -1,0 +1,101 @@
+/* Each type's operators on vectors in its combining precision. */
+#ifndef RONDO_REDUCE_ARITHMETIC_H
+#define RONDO_REDUCE_ARITHMETIC_H
+
+#include "reduce/convert.h"
+
+typedef vector combine_function(vector left, vector right);
+
+struct arithmetic {
+    combine_function *sum;
+    combine_function *prod;
+    combine_function *max;
+    combine_function *min;
+    vector (*divide)(vector sum, int rank_count);
+};
+
+#define DEFINE_SUM_AND_PROD(name, lanes)                                                           \
+    static inline vector name##_sum(vector left, vector right) {                                   \
+        return (vector)((lanes)left + (lanes)right);                                               \
+    }                                                                                              \
+    static inline vector name##_prod(vector left, vector right) {                                  \
+        return (vector)((lanes)left * (lanes)right);                                               \
+    }
+
+#define DEFINE_ARITHMETIC(name)                                                                    \
+    static const struct arithmetic name##_arithmetic = {name##_sum, name##_prod, name##_max,       \
+                                                        name##_min, name##_divide};
+
+/*
+ * Unsigned lanes wrap. `quotient` is the type to divide in: a double is exact enough for 32 bits,
+ * and has vector instructions.
+ */
+#define DEFINE_INTEGER(name, unsigned_name, quotient)                                              \
+    DEFINE_SUM_AND_PROD(name, unsigned_name##_vector)                                              \
+    static inline vector name##_max(vector left, vector right) {                                   \
+        return SELECT((name##_vector)left < (name##_vector)right, right, left);                    \
+    }                                                                                              \
+    static inline vector name##_min(vector left, vector right) {                                   \
+        return SELECT((name##_vector)left < (name##_vector)right, left, right);                    \
+    }                                                                                              \
+    static NEVER_INLINE vector name##_divide(vector sum, int rank_count) {                         \
+        name##_t lanes[VECTOR_BYTES / sizeof(name##_t)];                                           \
+        store((char *)lanes, sum);                                                                 \
+        for (size_t i = 0; i < COUNT_OF(lanes); i++) {                                             \
+            lanes[i] = (name##_t)((quotient)lanes[i] / (quotient)rank_count);                      \
+        }                                                                                          \
+        return load((const char *)lanes);                                                          \
+    }                                                                                              \
+    DEFINE_ARITHMETIC(name)
+
+/* Equal values differ at most in the sign of zero, which the bitwise operation settles. */
+#define DEFINE_FLOAT_EXTREME(name, op, beats, when_equal)                                          \
+    static inline vector name##_##op(vector left, vector right) {                                  \
+        const name##_vector a = (name##_vector)left;                                               \
+        const name##_vector b = (name##_vector)right;                                              \
+        return SELECT(a == b, left when_equal right, SELECT((b beats a) | (a != a), b, a));        \
+    }
+
+#define DEFINE_FLOAT(name, lane)                                                                   \
+    DEFINE_SUM_AND_PROD(name, name##_vector)                                                       \
+    DEFINE_FLOAT_EXTREME(name, max, >, &)                                                          \
+    DEFINE_FLOAT_EXTREME(name, min, <, |)                                                          \
+    static inline vector name##_divide(vector sum, int rank_count) {                               \
+        return (vector)((name##_vector)sum / (lane)rank_count);                                    \
+    }                                                                                              \
+    DEFINE_ARITHMETIC(name)
+
+DEFINE_INTEGER(int8, uint8, float)
+DEFINE_INTEGER(uint8, uint8, float)
+DEFINE_INTEGER(int32, uint32, double)
+DEFINE_INTEGER(uint32, uint32, double)
+DEFINE_INTEGER(int64, uint64, int64_t)
+DEFINE_INTEGER(uint64, uint64, uint64_t)
+DEFINE_FLOAT(float32, float)
+DEFINE_FLOAT(float64, double)
+
+/* How a type's elements reach their arithmetic, and come back. */
+struct codec {
+    const struct arithmetic *arithmetic;
+    void (*widen)(vector elements, vector *parts);
+    vector (*narrow)(const vector *parts);
+    bool unzips; /* its parts are not in the order of memory */
+};
+
+static const struct codec codecs[TYPE_COUNT] = {
+    [RONDO_INT8] = {&int8_arithmetic, widen_nothing, narrow_nothing, false},
+    [RONDO_UINT8] = {&uint8_arithmetic, widen_nothing, narrow_nothing, false},
+    [RONDO_INT32] = {&int32_arithmetic, widen_nothing, narrow_nothing, false},
+    [RONDO_UINT32] = {&uint32_arithmetic, widen_nothing, narrow_nothing, false},
+    [RONDO_INT64] = {&int64_arithmetic, widen_nothing, narrow_nothing, false},
+    [RONDO_UINT64] = {&uint64_arithmetic, widen_nothing, narrow_nothing, false},
+    [RONDO_FLOAT16] = {&float32_arithmetic, widen_float16, narrow_float16,
+                       !HAS_FLOAT16_INSTRUCTIONS},
+    [RONDO_FLOAT32] = {&float32_arithmetic, widen_nothing, narrow_float32, false},
+    [RONDO_FLOAT64] = {&float64_arithmetic, widen_nothing, narrow_float64, false},
+    [RONDO_BFLOAT16] = {&float32_arithmetic, widen_bfloat16, narrow_bfloat16, true},
+    [RONDO_FLOAT8_E4M3] = {&float32_arithmetic, widen_float8_e4m3, narrow_float8_e4m3, true},
+    [RONDO_FLOAT8_E5M2] = {&float32_arithmetic, widen_float8_e5m2, narrow_float8_e5m2, true},
+};
+
+#endif

@@ -1,0 +1,28 @@
+/* AVX2 with F16C. */
+#include "reduce/isa.h"
+
+#if defined(__x86_64__)
+
+#include <immintrin.h>
+
+#define VECTOR_BYTES 32
+#define HAS_FLOAT16_INSTRUCTIONS 1
+#include "reduce/kernels.h"
+
+static inline void stream(char *address, vector value) {
+    _mm256_stream_si256((__m256i *)address, (__m256i)value);
+}
+
+static inline void widen_float16(vector elements, vector *parts) {
+    parts[0] = (vector)_mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)elements));
+    parts[1] = (vector)_mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)elements, 1));
+}
+
+static inline vector round_float16(vector low, vector high) {
+    return (vector)_mm256_set_m128i(_mm256_cvtps_ph((__m256)high, _MM_FROUND_TO_NEAREST_INT),
+                                    _mm256_cvtps_ph((__m256)low, _MM_FROUND_TO_NEAREST_INT));
+}
+
+const struct reduce_kernels reduce_avx2 = KERNELS("avx2");
+
+#endif

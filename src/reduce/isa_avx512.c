@@ -1,0 +1,29 @@
+/* AVX-512 F, BW, DQ and VL. Its bfloat16 conversion flushes subnormals, so it goes unused. */
+#include "reduce/isa.h"
+
+#if defined(__x86_64__)
+
+#include <immintrin.h>
+
+#define VECTOR_BYTES 64
+#define HAS_FLOAT16_INSTRUCTIONS 1
+#include "reduce/kernels.h"
+
+static inline void stream(char *address, vector value) {
+    _mm512_stream_si512((__m512i *)address, (__m512i)value);
+}
+
+static inline void widen_float16(vector elements, vector *parts) {
+    parts[0] = (vector)_mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)elements));
+    parts[1] = (vector)_mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)elements, 1));
+}
+
+static inline vector round_float16(vector low, vector high) {
+    const __m256i low_half = _mm512_cvtps_ph((__m512)low, _MM_FROUND_TO_NEAREST_INT);
+    const __m256i high_half = _mm512_cvtps_ph((__m512)high, _MM_FROUND_TO_NEAREST_INT);
+    return (vector)_mm512_inserti64x4(_mm512_castsi256_si512(low_half), high_half, 1);
+}
+
+const struct reduce_kernels reduce_avx512 = KERNELS("avx512");
+
+#endif

@@ -1,0 +1,12 @@
+/* Whatever the compiler makes of short vectors on the architecture's baseline. */
+#include "reduce/isa.h"
+
+#define VECTOR_BYTES 16
+#define HAS_FLOAT16_INSTRUCTIONS 0
+#include "reduce/kernels.h"
+
+static inline void stream(char *address, vector value) {
+    store(address, value);
+}
+
+const struct reduce_kernels reduce_portable = KERNELS("portable");

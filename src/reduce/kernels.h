@@ -1,0 +1,106 @@
+/*
+ * Makes the kernels of one instruction set. Its file defines VECTOR_BYTES and
+ * HAS_FLOAT16_INSTRUCTIONS, includes this one, defines the few functions that vector.h and
+ * convert.h leave open, and fills its table with KERNELS.
+ */
+#ifndef RONDO_REDUCE_KERNELS_H
+#define RONDO_REDUCE_KERNELS_H
+
+#include "reduce/copy.h"
+#include "reduce/float_mode.h"
+#include "reduce/loops.h"
+
+typedef void loop_function(const struct reduce_job *job, enum op op, size_t first, size_t end);
+
+struct loops {
+    loop_function *pieces;
+    loop_function *blocks;
+    size_t bytes;
+    size_t partial_bytes;
+    size_t block_elements;
+};
+
+/* Pieces up to where streaming can start, then blocks, then pieces again. */
+static NEVER_INLINE void run_long(const struct reduce_job *job, enum op op,
+                                  const struct loops *loops) {
+    const size_t bytes = job->destination_form == FORM_RESULT ? loops->bytes : loops->partial_bytes;
+    const size_t head_bytes = bytes_before_streaming(job->destinations, job->destination_count);
+    const size_t head = min_size(head_bytes >> __builtin_ctzll(bytes), job->count);
+    const size_t tail = job->count - ((job->count - head) & (loops->block_elements - 1));
+    if (head > 0) {
+        loops->pieces(job, op, 0, head);
+    }
+    loops->blocks(job, op, head, tail);
+    if (tail < job->count) {
+        loops->pieces(job, op, tail, job->count);
+    }
+}
+
+static NEVER_INLINE void run_in_default_mode(const struct reduce_job *job, enum op op,
+                                             const struct loops *loops) {
+    const float_mode callers_mode = float_mode_get();
+    float_mode_set(FLOAT_MODE_DEFAULT);
+    run_long(job, op, loops);
+    float_mode_set(callers_mode);
+}
+
+/* The loops are never inlined, so no arithmetic can move ahead of the check of the mode. */
+static ALWAYS_INLINE void run(const struct reduce_job *job, enum op op, const struct loops *loops,
+                              bool is_float) {
+    const bool uses_floats = is_float || op == OP_AVG;
+    if (uses_floats && UNLIKELY(!float_mode_is_default(float_mode_get()))) {
+        run_in_default_mode(job, op, loops);
+    } else if (job->count < loops->block_elements) {
+        loops->pieces(job, op, 0, job->count);
+    } else {
+        run_long(job, op, loops);
+    }
+}
+
+#define DEFINE_LOOP(name, loop, whole_blocks, family, type, bytes, partial_bytes)                  \
+    static NEVER_INLINE __attribute__((flatten)) void name(const struct reduce_job *job,           \
+                                                           enum op op, size_t first, size_t end) { \
+        const struct arithmetic *arithmetic = codecs[type].arithmetic;                             \
+        const bool sums = arithmetic->family == arithmetic->sum;                                   \
+        const struct variant variant = {&codecs[type],      bytes, partial_bytes,                  \
+                                        arithmetic->family, sums,  whole_blocks};                  \
+        loop(variant, job, op, first, end);                                                        \
+    }
+
+#define DEFINE_LOOPS(name, family, type, bytes, partial_bytes)                                     \
+    DEFINE_LOOP(name##_##family##_pieces, reduce_pieces, false, family, type, bytes,               \
+                partial_bytes)                                                                     \
+    DEFINE_LOOP(name##_##family##_blocks, reduce_blocks, true, family, type, bytes, partial_bytes) \
+    static const struct loops name##_##family##_loops = {                                          \
+        name##_##family##_pieces, name##_##family##_blocks, bytes, partial_bytes,                  \
+        BLOCK_BYTES / (partial_bytes)};
+
+/* Columns: the operator, and the member of `struct arithmetic` whose loops serve it. */
+#define FOR_EACH_REDUCTION(X, ...)                                                                 \
+    X(OP_SUM, sum, __VA_ARGS__)                                                                    \
+    X(OP_PROD, prod, __VA_ARGS__)                                                                  \
+    X(OP_MAX, max, __VA_ARGS__)                                                                    \
+    X(OP_MIN, min, __VA_ARGS__)                                                                    \
+    X(OP_AVG, sum, __VA_ARGS__)                                                                    \
+    X(OP_PREMUL_SUM, sum, __VA_ARGS__)
+
+#define DEFINE_KERNEL(op, family, name, is_float)                                                  \
+    static void name##_##op(const struct reduce_job *job) {                                        \
+        run(job, op, &name##_##family##_loops, is_float);                                          \
+    }
+
+#define DEFINE_KERNELS(type, name, bytes, partial_bytes, is_float)                                 \
+    DEFINE_LOOPS(name, sum, type, bytes, partial_bytes)                                            \
+    DEFINE_LOOPS(name, prod, type, bytes, partial_bytes)                                           \
+    DEFINE_LOOPS(name, max, type, bytes, partial_bytes)                                            \
+    DEFINE_LOOPS(name, min, type, bytes, partial_bytes)                                            \
+    FOR_EACH_REDUCTION(DEFINE_KERNEL, name, is_float)
+
+FOR_EACH_TYPE(DEFINE_KERNELS)
+
+#define KERNEL_CELL(op, family, name) [op] = name##_##op,
+#define KERNEL_ROW(type, name, ...) [type] = {FOR_EACH_REDUCTION(KERNEL_CELL, name)},
+#define KERNELS(isa_name)                                                                          \
+    { .name = (isa_name), .copy = copy_bytes, .reduce = {FOR_EACH_TYPE(KERNEL_ROW)}, }
+
+#endif
