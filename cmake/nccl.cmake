@@ -1,0 +1,9 @@
+# The drop-in. It has a folder of its own, so that it shadows NVIDIA's library only on request.
+file(GLOB nccl_sources CONFIGURE_DEPENDS src/nccl/*.c)
+add_library(nccl SHARED ${nccl_sources})
+target_include_directories(nccl PUBLIC include/nccl PRIVATE src)
+target_link_libraries(nccl PRIVATE rondo)
+# Its functions call each other, never those of another libnccl.so.2 or of a profiler.
+target_link_options(nccl PRIVATE -Wl,-Bsymbolic-functions)
+set_target_properties(nccl PROPERTIES SOVERSION 2
+                                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/rondo)

@@ -1,0 +1,124 @@
+/* Making, asking about and ending communicators. An ncclComm_t is a rondo_comm pointer. */
+#include "nccl/config.h"
+
+#include <string.h>
+
+_Static_assert(sizeof(ncclUniqueId) == sizeof(rondo_unique_id), "ids are passed on as they are");
+_Static_assert(NCCL_SPLIT_NOCOLOR == RONDO_NO_COLOR, "colors are passed on as they are");
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+    return result_of(rondo_unique_id_create((rondo_unique_id *)id));
+}
+EXPORT_TWIN(ncclGetUniqueId);
+
+static ncclResult_t create(const char *function, ncclComm_t *comm, int nranks,
+                           const ncclUniqueId *id, int rank, const ncclConfig_t *given) {
+    rondo_comm_config config;
+    RETURN_IF_REFUSED(read_comm_config(function, given, &config));
+    return result_of(rondo_comm_create((rondo_comm **)comm, (const rondo_unique_id *)id, rank,
+                                       nranks, RONDO_DEVICE_AUTO, &config));
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId id, int rank) {
+    return create(__func__, comm, nranks, &id, rank, NULL);
+}
+EXPORT_TWIN(ncclCommInitRank);
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config) {
+    return create(__func__, comm, nranks, &id, rank, config);
+}
+EXPORT_TWIN(ncclCommInitRankConfig);
+
+/* Further ids only spread NCCL's load. All ranks list the same ones, so the first is enough. */
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int nranks, int rank, int nids,
+                                      ncclUniqueId *ids, ncclConfig_t *config) {
+    RETURN_IF_NULL(ids);
+    if (nids < 1 || nids > nranks) {
+        return refuse(RONDO_ERROR_ARGUMENT, "%s: nids is %d, but must be from 1 to nranks (%d)",
+                      __func__, nids, nranks);
+    }
+    return create(__func__, comm, nranks, &ids[0], rank, config);
+}
+EXPORT_TWIN(ncclCommInitRankScalable);
+
+ncclResult_t ncclCommInitAll(ncclComm_t *comms, int nranks, const int *devices) {
+    /* Natively a negative device has a meaning. Here it is a mistake. */
+    for (int i = 0; devices && i < nranks; i++) {
+        if (devices[i] < 0) {
+            return refuse(RONDO_ERROR_ARGUMENT, "%s: devices[%d] is %d, which is no CUDA device",
+                          __func__, i, devices[i]);
+        }
+    }
+    return result_of(rondo_comm_create_all((rondo_comm **)comms, nranks, devices));
+}
+EXPORT_TWIN(ncclCommInitAll);
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child,
+                           ncclConfig_t *config) {
+    rondo_comm_config child_config;
+    RETURN_IF_REFUSED(read_comm_config(__func__, config, &child_config));
+    return result_of(rondo_comm_split(native(comm), color, key, (rondo_comm **)child,
+                                      config ? &child_config : NULL));
+}
+EXPORT_TWIN(ncclCommSplit);
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+    return comm ? result_of(rondo_comm_finalize(native(comm))) : ncclSuccess;
+}
+EXPORT_TWIN(ncclCommFinalize);
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    return comm ? result_of(rondo_comm_destroy(native(comm))) : ncclSuccess;
+}
+EXPORT_TWIN(ncclCommDestroy);
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    return comm ? result_of(rondo_comm_abort(native(comm))) : ncclSuccess;
+}
+EXPORT_TWIN(ncclCommAbort);
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int *count) {
+    return result_of(rondo_comm_size(native(comm), count));
+}
+EXPORT_TWIN(ncclCommCount);
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank) {
+    return result_of(rondo_comm_rank(native(comm), rank));
+}
+EXPORT_TWIN(ncclCommUserRank);
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device) {
+    return result_of(rondo_comm_device(native(comm), device));
+}
+EXPORT_TWIN(ncclCommCuDevice);
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
+    RETURN_IF_NULL(comm);
+    RETURN_IF_NULL(state);
+    *state = result_of(rondo_comm_error(native(comm)));
+    return ncclSuccess;
+}
+EXPORT_TWIN(ncclCommGetAsyncError);
+
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *properties) {
+    RETURN_IF_NULL(properties);
+    const size_t size = properties->size;
+    if (properties->magic != NCCL_API_MAGIC || size < offsetof(ncclCommProperties_t, nLsaTeams)) {
+        return refuse(RONDO_ERROR_USAGE,
+                      "%s: properties must start from NCCL_COMM_PROPERTIES_INITIALIZER", __func__);
+    }
+    ncclCommProperties_t known = {
+        .size = size, .magic = properties->magic, .version = properties->version, .nvmlDev = -1};
+    RETURN_IF_REFUSED(ncclCommUserRank(comm, &known.rank));
+    RETURN_IF_REFUSED(ncclCommCount(comm, &known.nRanks));
+    RETURN_IF_REFUSED(ncclCommCuDevice(comm, &known.cudaDev));
+    /* Users' kernels reach no peer's memory, so each rank is a team of its own. */
+    known.nLsaTeams = known.nRanks;
+
+    /* In the fields that later releases add, zero means "not supported". */
+    memset(properties, 0, size);
+    memcpy(properties, &known, size < sizeof known ? size : sizeof known);
+    return ncclSuccess;
+}
+EXPORT_TWIN(ncclCommQueryProperties);

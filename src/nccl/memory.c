@@ -1,0 +1,73 @@
+/*
+ * Allocation and registration. Peers read any suitable buffer in place without being told, so
+ * registering keeps no state. It gives a NULL handle, as NCCL does where it has no use for the
+ * hint.
+ */
+#include "nccl/mapping.h"
+
+ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
+    RETURN_IF_NULL(memory);
+    if (bytes == 0) {
+        *memory = NULL;
+        return ncclSuccess;
+    }
+    return result_of(rondo_mem_alloc(memory, bytes, RONDO_DEVICE_AUTO));
+}
+EXPORT_TWIN(ncclMemAlloc);
+
+ncclResult_t ncclMemFree(void *memory) {
+    return memory ? result_of(rondo_mem_free(memory)) : ncclSuccess;
+}
+EXPORT_TWIN(ncclMemFree);
+
+static ncclResult_t check_handle(const char *function, const void *handle) {
+    if (handle) {
+        return refuse(RONDO_ERROR_USAGE, "%s: %p is not a handle that registration gave", function,
+                      handle);
+    }
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void **handle) {
+    RETURN_IF_NULL(comm);
+    RETURN_IF_NULL(handle);
+    (void)buffer;
+    (void)bytes;
+    *handle = NULL;
+    return ncclSuccess;
+}
+EXPORT_TWIN(ncclCommRegister);
+
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) {
+    RETURN_IF_NULL(comm);
+    return check_handle(__func__, handle);
+}
+EXPORT_TWIN(ncclCommDeregister);
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
+                                    ncclWindow_t *window, int flags) {
+    RETURN_IF_NULL(comm);
+    RETURN_IF_NULL(window);
+    (void)flags;
+    *window = NULL;
+    RETURN_IF_NULL(buffer);
+    if (bytes == 0) {
+        return refuse(RONDO_ERROR_ARGUMENT, "%s: bytes is 0", __func__);
+    }
+    return ncclSuccess;
+}
+EXPORT_TWIN(ncclCommWindowRegister);
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
+    RETURN_IF_NULL(comm);
+    return check_handle(__func__, window);
+}
+EXPORT_TWIN(ncclCommWindowDeregister);
+
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buffer) {
+    RETURN_IF_NULL(comm);
+    RETURN_IF_NULL(buffer);
+    *buffer = NULL;
+    return check_handle(__func__, window);
+}
+EXPORT_TWIN(ncclWinGetUserPtr);
