@@ -12,7 +12,35 @@ struct arithmetic {
     combine_function *max;
     combine_function *min;
     vector (*divide)(vector sum, int rank_count);
+    void (*canonicalize)(vector *values, size_t count); /* gives every NaN the same bits */
 };
+
+#define NAN_LANES(values) ((values) != (values))
+
+static inline void canonicalize_nothing(vector *values, size_t count) {
+    (void)values;
+    (void)count;
+}
+
+/* NaNs are rare, and a sum keeps them: one test of it usually clears all the vectors. */
+static inline void canonicalize_float32(vector *values, size_t count) {
+    float32_vector sum = (float32_vector)values[0];
+    UNROLLED for (size_t i = 1; i < count; i++) {
+        sum += (float32_vector)values[i];
+    }
+    if (UNLIKELY(may_have_nan(sum))) {
+        UNROLLED for (size_t i = 0; i < count; i++) {
+            values[i] = SELECT(NAN_LANES((float32_vector)values[i]), splat(0x7fc00000), values[i]);
+        }
+    }
+}
+
+static inline void canonicalize_float64(vector *values, size_t count) {
+    const uint64_vector nan = (uint64_vector){0} + 0x7ff8000000000000;
+    UNROLLED for (size_t i = 0; i < count; i++) {
+        values[i] = SELECT(NAN_LANES((float64_vector)values[i]), nan, values[i]);
+    }
+}
 
 #define DEFINE_SUM_AND_PROD(name, lanes)                                                           \
     static inline vector name##_sum(vector left, vector right) {                                   \
@@ -22,9 +50,9 @@ struct arithmetic {
         return (vector)((lanes)left * (lanes)right);                                               \
     }
 
-#define DEFINE_ARITHMETIC(name)                                                                    \
-    static const struct arithmetic name##_arithmetic = {name##_sum, name##_prod, name##_max,       \
-                                                        name##_min, name##_divide};
+#define DEFINE_ARITHMETIC(name, canonicalize)                                                      \
+    static const struct arithmetic name##_arithmetic = {name##_sum, name##_prod,   name##_max,     \
+                                                        name##_min, name##_divide, canonicalize};
 
 /*
  * Unsigned lanes wrap. `quotient` is the type to divide in: a double is exact enough for 32 bits,
@@ -46,14 +74,14 @@ struct arithmetic {
         }                                                                                          \
         return load((const char *)lanes);                                                          \
     }                                                                                              \
-    DEFINE_ARITHMETIC(name)
+    DEFINE_ARITHMETIC(name, canonicalize_nothing)
 
 /* Equal values differ at most in the sign of zero, which the bitwise operation settles. */
 #define DEFINE_FLOAT_EXTREME(name, op, beats, when_equal)                                          \
     static inline vector name##_##op(vector left, vector right) {                                  \
         const name##_vector a = (name##_vector)left;                                               \
         const name##_vector b = (name##_vector)right;                                              \
-        return SELECT(a == b, left when_equal right, SELECT((b beats a) | (a != a), b, a));        \
+        return SELECT(a == b, left when_equal right, SELECT((b beats a) | NAN_LANES(a), b, a));    \
     }
 
 #define DEFINE_FLOAT(name, lane)                                                                   \
@@ -63,7 +91,7 @@ struct arithmetic {
     static inline vector name##_divide(vector sum, int rank_count) {                               \
         return (vector)((name##_vector)sum / (lane)rank_count);                                    \
     }                                                                                              \
-    DEFINE_ARITHMETIC(name)
+    DEFINE_ARITHMETIC(name, canonicalize_##name)
 
 DEFINE_INTEGER(int8, uint8, float)
 DEFINE_INTEGER(uint8, uint8, float)
@@ -91,8 +119,8 @@ static const struct codec codecs[TYPE_COUNT] = {
     [RONDO_UINT64] = {&uint64_arithmetic, widen_nothing, narrow_nothing, false},
     [RONDO_FLOAT16] = {&float32_arithmetic, widen_float16, narrow_float16,
                        !HAS_FLOAT16_INSTRUCTIONS},
-    [RONDO_FLOAT32] = {&float32_arithmetic, widen_nothing, narrow_float32, false},
-    [RONDO_FLOAT64] = {&float64_arithmetic, widen_nothing, narrow_float64, false},
+    [RONDO_FLOAT32] = {&float32_arithmetic, widen_nothing, narrow_nothing, false},
+    [RONDO_FLOAT64] = {&float64_arithmetic, widen_nothing, narrow_nothing, false},
     [RONDO_BFLOAT16] = {&float32_arithmetic, widen_bfloat16, narrow_bfloat16, true},
     [RONDO_FLOAT8_E4M3] = {&float32_arithmetic, widen_float8_e4m3, narrow_float8_e4m3, true},
     [RONDO_FLOAT8_E5M2] = {&float32_arithmetic, widen_float8_e5m2, narrow_float8_e5m2, true},

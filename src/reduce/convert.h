@@ -1,6 +1,6 @@
 /*
  * Conversions between elements and the combining precision. A vector of elements widens to one, two
- * or four vectors, its parts. Narrowing rounds to nearest even and gives every NaN the same bits.
+ * or four vectors, its parts. Narrowing rounds to nearest even, and needs canonical NaNs.
  */
 #ifndef RONDO_REDUCE_CONVERT_H
 #define RONDO_REDUCE_CONVERT_H
@@ -11,11 +11,8 @@ enum {
     FLOAT32_MANTISSA_BITS = 23,
     FLOAT32_BIAS = 127,
     FLOAT32_MAGNITUDE = 0x7fffffff,
-    FLOAT32_INFINITY = 0x7f800000,
-    FLOAT32_NAN = 0x7fc00000
+    FLOAT32_INFINITY = 0x7f800000
 };
-
-#define FLOAT64_NAN 0x7ff8000000000000
 
 /* ---- Types that combine as they are ---- */
 
@@ -25,18 +22,6 @@ static inline void widen_nothing(vector elements, vector *parts) {
 
 static inline vector narrow_nothing(const vector *parts) {
     return parts[0];
-}
-
-static inline vector narrow_float32(const vector *parts) {
-    const float32_vector value = (float32_vector)parts[0];
-    const int32_vector is_number = value == value; /* NOLINT(misc-redundant-expression) */
-    return SELECT(is_number, value, splat(FLOAT32_NAN));
-}
-
-static inline vector narrow_float64(const vector *parts) {
-    const float64_vector value = (float64_vector)parts[0];
-    const int64_vector is_number = value == value; /* NOLINT(misc-redundant-expression) */
-    return SELECT(is_number, value, (uint64_vector){0} + FLOAT64_NAN);
 }
 
 /*
@@ -51,14 +36,13 @@ static inline void widen_bfloat16(vector elements, vector *parts) {
     parts[1] = elements & 0xffff0000;
 }
 
-/* Leaves the result in each lane's upper half. */
-static inline vector round_bfloat16(const vector *part) {
-    const vector bits = narrow_float32(part);
-    return bits + 0x7fff + ((bits >> 16) & 1);
-}
-
+/* Rounds half up, then makes even those that were ties: the ones with nothing left over. */
 static inline vector narrow_bfloat16(const vector *parts) {
-    return (round_bfloat16(&parts[0]) >> 16) | (round_bfloat16(&parts[1]) & 0xffff0000);
+    const vector even = parts[0] + 0x8000;
+    const vector odd = parts[1] + 0x8000;
+    const vector rounded = merge_halves(even >> 16, odd);
+    const uint16_vector left_over = (uint16_vector)merge_halves(even, odd << 16);
+    return rounded & ~((vector)(left_over == 0) & 0x00010001);
 }
 
 /* A type with a smaller exponent than float32's. The last three fields are the bits of values. */
@@ -143,11 +127,7 @@ DEFINE_SMALL_FLOAT(float8_e5m2, 8, 2, 15, .largest = 0x7b, .overflow = 0x7b, .na
 
 /* The instruction set defines these two. Its parts are the low and the high half, in order. */
 static inline void widen_float16(vector elements, vector *parts);
-static inline vector round_float16(vector low, vector high);
-
-static inline vector narrow_float16(const vector *parts) {
-    return round_float16(narrow_float32(&parts[0]), narrow_float32(&parts[1]));
-}
+static inline vector narrow_float16(const vector *parts);
 
 #else
 

@@ -13,14 +13,18 @@ static inline void stream(char *address, vector value) {
     _mm256_stream_si256((__m256i *)address, (__m256i)value);
 }
 
+static inline bool may_have_nan(float32_vector values) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(values, values, _CMP_UNORD_Q)) != 0;
+}
+
 static inline void widen_float16(vector elements, vector *parts) {
     parts[0] = (vector)_mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)elements));
     parts[1] = (vector)_mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)elements, 1));
 }
 
-static inline vector round_float16(vector low, vector high) {
-    return (vector)_mm256_set_m128i(_mm256_cvtps_ph((__m256)high, _MM_FROUND_TO_NEAREST_INT),
-                                    _mm256_cvtps_ph((__m256)low, _MM_FROUND_TO_NEAREST_INT));
+static inline vector narrow_float16(const vector *parts) {
+    return (vector)_mm256_set_m128i(_mm256_cvtps_ph((__m256)parts[1], _MM_FROUND_TO_NEAREST_INT),
+                                    _mm256_cvtps_ph((__m256)parts[0], _MM_FROUND_TO_NEAREST_INT));
 }
 
 const struct reduce_kernels reduce_avx2 = KERNELS("avx2");

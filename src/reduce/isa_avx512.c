@@ -13,14 +13,18 @@ static inline void stream(char *address, vector value) {
     _mm512_stream_si512((__m512i *)address, (__m512i)value);
 }
 
+static inline bool may_have_nan(float32_vector values) {
+    return _mm512_cmp_ps_mask(values, values, _CMP_UNORD_Q) != 0;
+}
+
 static inline void widen_float16(vector elements, vector *parts) {
     parts[0] = (vector)_mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)elements));
     parts[1] = (vector)_mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)elements, 1));
 }
 
-static inline vector round_float16(vector low, vector high) {
-    const __m256i low_half = _mm512_cvtps_ph((__m512)low, _MM_FROUND_TO_NEAREST_INT);
-    const __m256i high_half = _mm512_cvtps_ph((__m512)high, _MM_FROUND_TO_NEAREST_INT);
+static inline vector narrow_float16(const vector *parts) {
+    const __m256i low_half = _mm512_cvtps_ph((__m512)parts[0], _MM_FROUND_TO_NEAREST_INT);
+    const __m256i high_half = _mm512_cvtps_ph((__m512)parts[1], _MM_FROUND_TO_NEAREST_INT);
     return (vector)_mm512_inserti64x4(_mm512_castsi256_si512(low_half), high_half, 1);
 }
 

@@ -9,4 +9,8 @@ static inline void stream(char *address, vector value) {
     store(address, value);
 }
 
+static inline bool may_have_nan(float32_vector values) {
+    return __builtin_isnan((values[0] + values[1]) + (values[2] + values[3]));
+}
+
 const struct reduce_kernels reduce_portable = KERNELS("portable");

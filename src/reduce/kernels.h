@@ -57,48 +57,55 @@ static ALWAYS_INLINE void run(const struct reduce_job *job, enum op op, const st
     }
 }
 
-#define DEFINE_LOOP(name, loop, whole_blocks, family, type, bytes, partial_bytes)                  \
+#define DEFINE_LOOP(name, loop, member, whole_blocks, type, bytes, partial_bytes)                  \
     static NEVER_INLINE __attribute__((flatten)) void name(const struct reduce_job *job,           \
                                                            enum op op, size_t first, size_t end) { \
         const struct arithmetic *arithmetic = codecs[type].arithmetic;                             \
-        const bool sums = arithmetic->family == arithmetic->sum;                                   \
+        const bool sums = arithmetic->member == arithmetic->sum;                                   \
         const struct variant variant = {&codecs[type],      bytes, partial_bytes,                  \
-                                        arithmetic->family, sums,  whole_blocks};                  \
+                                        arithmetic->member, sums,  whole_blocks};                  \
         loop(variant, job, op, first, end);                                                        \
     }
 
-#define DEFINE_LOOPS(name, family, type, bytes, partial_bytes)                                     \
-    DEFINE_LOOP(name##_##family##_pieces, reduce_pieces, false, family, type, bytes,               \
-                partial_bytes)                                                                     \
-    DEFINE_LOOP(name##_##family##_blocks, reduce_blocks, true, family, type, bytes, partial_bytes) \
-    static const struct loops name##_##family##_loops = {                                          \
-        name##_##family##_pieces, name##_##family##_blocks, bytes, partial_bytes,                  \
-        BLOCK_BYTES / (partial_bytes)};
+/* `member` is the one of `struct arithmetic` that combines. */
+#define DEFINE_LOOPS(name, loop, member, type, bytes, partial_bytes)                               \
+    DEFINE_LOOP(name##_pieces, loop, member, false, type, bytes, partial_bytes)                    \
+    DEFINE_LOOP(name##_blocks, loop, member, true, type, bytes, partial_bytes)                     \
+    static const struct loops name = {name##_pieces, name##_blocks, bytes, partial_bytes,          \
+                                      BLOCK_BYTES / (partial_bytes)};
 
-/* Columns: the operator, and the member of `struct arithmetic` whose loops serve it. */
+/* Columns: the operator, and the loops that serve any job of it. */
 #define FOR_EACH_REDUCTION(X, ...)                                                                 \
-    X(OP_SUM, sum, __VA_ARGS__)                                                                    \
-    X(OP_PROD, prod, __VA_ARGS__)                                                                  \
-    X(OP_MAX, max, __VA_ARGS__)                                                                    \
-    X(OP_MIN, min, __VA_ARGS__)                                                                    \
-    X(OP_AVG, sum, __VA_ARGS__)                                                                    \
-    X(OP_PREMUL_SUM, sum, __VA_ARGS__)
+    X(OP_SUM, sum_loops, __VA_ARGS__)                                                              \
+    X(OP_PROD, prod_loops, __VA_ARGS__)                                                            \
+    X(OP_MAX, max_loops, __VA_ARGS__)                                                              \
+    X(OP_MIN, min_loops, __VA_ARGS__)                                                              \
+    X(OP_AVG, sum_loops, __VA_ARGS__)                                                              \
+    X(OP_PREMUL_SUM, sum_loops, __VA_ARGS__)
 
-#define DEFINE_KERNEL(op, family, name, is_float)                                                  \
+#define DEFINE_KERNEL(op, loops, name, widens, is_float)                                           \
     static void name##_##op(const struct reduce_job *job) {                                        \
-        run(job, op, &name##_##family##_loops, is_float);                                          \
+        if (!is_common(job, op, widens)) {                                                         \
+            run(job, op, &name##_##loops, is_float);                                               \
+        } else if (job->source_count == 2) {                                                       \
+            run(job, op, &name##_pair_loops, is_float);                                            \
+        } else {                                                                                   \
+            run(job, op, &name##_few_loops, is_float);                                             \
+        }                                                                                          \
     }
 
 #define DEFINE_KERNELS(type, name, bytes, partial_bytes, is_float)                                 \
-    DEFINE_LOOPS(name, sum, type, bytes, partial_bytes)                                            \
-    DEFINE_LOOPS(name, prod, type, bytes, partial_bytes)                                           \
-    DEFINE_LOOPS(name, max, type, bytes, partial_bytes)                                            \
-    DEFINE_LOOPS(name, min, type, bytes, partial_bytes)                                            \
-    FOR_EACH_REDUCTION(DEFINE_KERNEL, name, is_float)
+    DEFINE_LOOPS(name##_pair_loops, reduce_pair, sum, type, bytes, partial_bytes)                  \
+    DEFINE_LOOPS(name##_few_loops, reduce_few, sum, type, bytes, partial_bytes)                    \
+    DEFINE_LOOPS(name##_sum_loops, reduce_any, sum, type, bytes, partial_bytes)                    \
+    DEFINE_LOOPS(name##_prod_loops, reduce_any, prod, type, bytes, partial_bytes)                  \
+    DEFINE_LOOPS(name##_max_loops, reduce_any, max, type, bytes, partial_bytes)                    \
+    DEFINE_LOOPS(name##_min_loops, reduce_any, min, type, bytes, partial_bytes)                    \
+    FOR_EACH_REDUCTION(DEFINE_KERNEL, name, (bytes) < (partial_bytes), is_float)
 
 FOR_EACH_TYPE(DEFINE_KERNELS)
 
-#define KERNEL_CELL(op, family, name) [op] = name##_##op,
+#define KERNEL_CELL(op, loops, name) [op] = name##_##op,
 #define KERNEL_ROW(type, name, ...) [type] = {FOR_EACH_REDUCTION(KERNEL_CELL, name)},
 #define KERNELS(isa_name)                                                                          \
     { .name = (isa_name), .copy = copy_bytes, .reduce = {FOR_EACH_TYPE(KERNEL_ROW)}, }

@@ -15,6 +15,7 @@
 #define VECTOR_OF(lane) lane __attribute__((vector_size(VECTOR_BYTES)))
 typedef VECTOR_OF(int8_t) int8_vector;
 typedef VECTOR_OF(uint8_t) uint8_vector;
+typedef VECTOR_OF(uint16_t) uint16_vector;
 typedef VECTOR_OF(int32_t) int32_vector;
 typedef VECTOR_OF(uint32_t) uint32_vector;
 typedef VECTOR_OF(int64_t) int64_vector;
@@ -43,8 +44,9 @@ static inline void store(char *address, vector value) {
     memcpy(address, &value, sizeof value);
 }
 
-/* Each instruction set defines this store past the cache. The address is aligned to the vector. */
+/* Each instruction set defines these two. A store past the cache needs an aligned address. */
 static inline void stream(char *address, vector value);
+static inline bool may_have_nan(float32_vector values);
 
 static inline bool can_stream(const char *address) {
     return (uintptr_t)address % VECTOR_BYTES == 0;
@@ -83,7 +85,7 @@ static inline uint64_t load_word(const char *address, size_t bytes) {
 }
 
 /* Built in registers: loading a vector that was just stored in parts would stall. */
-static NEVER_INLINE vector load_piece(const char *address, size_t bytes) {
+static inline vector load_piece(const char *address, size_t bytes) {
     if (bytes == 8) {
         return (vector)(uint64_vector){load_word(address, 8)};
     }
@@ -105,7 +107,7 @@ static NEVER_INLINE vector load_piece(const char *address, size_t bytes) {
     return (vector)(uint64_vector){bytes == 2 ? load_word(address, 2) : load_word(address, 1)};
 }
 
-static NEVER_INLINE void store_piece(char *address, vector value, size_t bytes) {
+static inline void store_piece(char *address, vector value, size_t bytes) {
     if (bytes == 8) {
         memcpy(address, &value, 8);
     } else if (bytes >= VECTOR_BYTES) {
@@ -140,7 +142,7 @@ static NEVER_INLINE void store_piece(char *address, vector value, size_t bytes) 
 #if defined(__clang__)
 #define SHUFFLE(a, b, index) __builtin_shufflevector(a, b, LANES(index))
 #else
-#define SHUFFLE(a, b, index) __builtin_shuffle(a, b, (vector){LANES(index)})
+#define SHUFFLE(a, b, index) __builtin_shuffle(a, b, (__typeof__(a)){LANES(index)})
 #endif
 
 #define LANE_COUNT (VECTOR_BYTES / 4)
@@ -148,6 +150,18 @@ static NEVER_INLINE void store_piece(char *address, vector value, size_t bytes) 
 #define ODD_LANE(i) (2 * (i) + 1)
 #define LOW_ZIP_LANE(i) ((i) / 2 + (i) % 2 * LANE_COUNT)
 #define HIGH_ZIP_LANE(i) (LOW_ZIP_LANE(i) + LANE_COUNT / 2)
+
+#define MERGED_HALVES(i) 2 * (i), 2 * (i) + 1 + 2 * LANE_COUNT
+
+/* Each lane's low half from one vector, and its high half from the other. */
+static inline vector merge_halves(vector low, vector high) {
+#if VECTOR_BYTES == 32
+    /* AVX2 has a blend for this, but no bitwise select. */
+    return (vector)SHUFFLE((uint16_vector)low, (uint16_vector)high, MERGED_HALVES);
+#else
+    return (low & 0xffff) | (high & 0xffff0000);
+#endif
+}
 
 /* Leaves the pair's even lanes in a, and its odd lanes in b. */
 static inline void unzip(vector *a, vector *b) {
