@@ -21,6 +21,10 @@ enum algorithm {
     FOR_EACH_ALGORITHM(FIRST_COLUMN) ALGO_COUNT
 };
 
+enum {
+    ALGO_ALL = (1 << ALGO_COUNT) - 1 /* as a set */
+};
+
 /* What the user's settings allow. It has no padding, so ranks can compare it byte by byte. */
 struct algo_policy {
     uint8_t algorithms[COLLECTIVE_COUNT];  /* a bit for each enum algorithm */
@@ -45,6 +49,14 @@ struct algo_choice {
 };
 
 const char *algo_name(enum algorithm algorithm);
+
+bool algo_has_plan(enum algorithm algorithm, enum kind kind);
+
+/* Whether it departs from the contract's order, and so serves only integers, min and max. */
+bool algo_reorders(enum algorithm algorithm);
+
+/* The cost model's microseconds, or infinity if the algorithm cannot serve the request. */
+double algo_estimate(enum algorithm algorithm, const struct algo_request *request);
 
 /* Reads RONDO_ALGO, NCCL_ALGO and NCCL_PROTO. A malformed one is an error that names it. */
 rondo_status algo_policy_parse(const struct settings *settings, struct algo_policy *policy);

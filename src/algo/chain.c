@@ -1,0 +1,71 @@
+/*
+ * Chain: the data flows along the ranks in one direction, away from the root or towards it. Tiles
+ * follow one another, so once the chain is full every link is busy and carries the data only once.
+ */
+#include "algo/algorithm.h"
+
+/* root -> root + 1 -> ... -> root - 1 */
+static void broadcast(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_add_step(builder, 0, 1, FORM_INPUT);
+    if (shape->rank == shape->root) {
+        plan_from_input(builder, 0);
+    } else {
+        plan_from_link(builder, rank_at(shape, -1), FORM_INPUT);
+    }
+    plan_to_output(builder, 0);
+    if (rank_at(shape, 1) != shape->root) {
+        plan_to_link(builder, rank_at(shape, 1));
+    }
+}
+
+/* What the rank at `distance` from the root passes on in a reduce. */
+static enum form form_after(int distance) {
+    if (distance == 0) {
+        return FORM_RESULT;
+    }
+    return distance == 1 ? FORM_INPUT : FORM_PARTIAL;
+}
+
+/* root + 1 -> root + 2 -> ... -> root */
+static void reduce(struct plan_builder *builder, const struct plan_shape *shape) {
+    const int distance = distance_from_root(shape);
+    plan_declare_partials(builder, shape->rank_count > 2);
+
+    plan_add_step(builder, 0, 1, form_after(distance));
+    if (distance != 1) {
+        const int previous = distance == 0 ? shape->rank_count - 1 : distance - 1;
+        plan_from_link(builder, rank_at(shape, -1), form_after(previous));
+    }
+    plan_from_input(builder, 0);
+    if (distance == 0) {
+        plan_to_output(builder, 0);
+    } else {
+        plan_to_link(builder, rank_at(shape, 1));
+    }
+}
+
+static struct algo_load load(const struct algo_job *job) {
+    const int hops = job->rank_count - 1;
+    const int links = hops > 1 ? 2 : 1;
+    return (struct algo_load){
+        .hops = hops,
+        .idle_hops = hops - 1,
+        .one_way = true,
+        .links = links,
+        .messages = links,
+        .message_bytes = job->partial_bytes,
+        .moved_bytes = links * job->partial_bytes,
+        .combined_bytes = job->kind == KIND_REDUCE ? job->partial_bytes + job->bytes : 0,
+        .busy_ranks = 2.0 * hops / links,
+    };
+}
+
+const struct algorithm_info algo_chain = {
+    .build =
+        {
+            [KIND_REDUCE] = reduce,
+            [KIND_BROADCAST] = broadcast,
+        },
+    .load = load,
+    .reorders = true,
+};

@@ -1,0 +1,190 @@
+/*
+ * One shot: each rank sends its input straight to whoever needs it. One hop, but a rank has a link
+ * to every peer, and in an all-reduce every rank combines everything.
+ *
+ * Ranks send to rank + 1, rank + 2, ... so that they do not all write to one peer at once.
+ */
+#include "algo/algorithm.h"
+
+void one_shot_to_all_peers(struct plan_builder *builder, const struct plan_shape *shape) {
+    for (int distance = 1; distance < shape->rank_count; distance++) {
+        plan_to_link(builder, rank_at(shape, distance));
+    }
+}
+
+void one_shot_collect_chunks(struct plan_builder *builder, const struct plan_shape *shape) {
+    const enum form form = plan_output_form(shape->kind);
+    for (int distance = 1; distance < shape->rank_count; distance++) {
+        const int peer = rank_at(shape, -distance);
+        plan_add_step(builder, peer, 1, form);
+        plan_from_link(builder, peer, form);
+        plan_to_output(builder, peer);
+    }
+}
+
+static void send_chunk(struct plan_builder *builder, int chunk, int peer) {
+    plan_add_step(builder, chunk, 1, FORM_INPUT);
+    plan_from_input(builder, chunk);
+    plan_to_link(builder, peer);
+}
+
+static void deal_chunks(struct plan_builder *builder, const struct plan_shape *shape) {
+    for (int distance = 1; distance < shape->rank_count; distance++) {
+        const int peer = rank_at(shape, distance);
+        send_chunk(builder, peer, peer);
+    }
+}
+
+static void begin_combining(struct plan_builder *builder, const struct plan_shape *shape,
+                            int chunk) {
+    plan_add_step(builder, chunk, 1, FORM_RESULT);
+    for (int rank = 0; rank < shape->rank_count; rank++) {
+        if (rank == shape->rank) {
+            plan_from_input(builder, chunk);
+        } else {
+            plan_from_link(builder, rank, FORM_INPUT);
+        }
+    }
+}
+
+static void copy_chunk(struct plan_builder *builder, int rank, int input_chunk, int output_chunk) {
+    plan_add_step(builder, rank, 1, FORM_INPUT);
+    plan_from_input(builder, input_chunk);
+    plan_to_output(builder, output_chunk);
+}
+
+static void send_to_root(struct plan_builder *builder, const struct plan_shape *shape) {
+    send_chunk(builder, 0, shape->root);
+}
+
+static void receive_from_root(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_add_step(builder, 0, 1, FORM_INPUT);
+    plan_from_link(builder, shape->root, FORM_INPUT);
+    plan_to_output(builder, 0);
+}
+
+static void all_reduce(struct plan_builder *builder, const struct plan_shape *shape) {
+    if (shape->rank_count > 1) {
+        plan_add_step(builder, 0, 1, FORM_INPUT);
+        plan_from_input(builder, 0);
+        one_shot_to_all_peers(builder, shape);
+    }
+    begin_combining(builder, shape, 0);
+    plan_to_output(builder, 0);
+}
+
+void one_shot_begin_reduce_scatter(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_declare_chunks(builder, shape->rank_count, 1);
+    deal_chunks(builder, shape);
+    begin_combining(builder, shape, shape->rank);
+}
+
+static void reduce_scatter(struct plan_builder *builder, const struct plan_shape *shape) {
+    one_shot_begin_reduce_scatter(builder, shape);
+    plan_to_output(builder, 0);
+}
+
+static void reduce(struct plan_builder *builder, const struct plan_shape *shape) {
+    if (shape->rank != shape->root) {
+        send_to_root(builder, shape);
+        return;
+    }
+    begin_combining(builder, shape, 0);
+    plan_to_output(builder, 0);
+}
+
+static void all_gather(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_declare_chunks(builder, shape->rank_count, 1);
+    copy_chunk(builder, shape->rank, 0, shape->rank);
+    one_shot_to_all_peers(builder, shape);
+    one_shot_collect_chunks(builder, shape);
+}
+
+static void broadcast(struct plan_builder *builder, const struct plan_shape *shape) {
+    if (shape->rank != shape->root) {
+        receive_from_root(builder, shape);
+        return;
+    }
+    copy_chunk(builder, 0, 0, 0);
+    one_shot_to_all_peers(builder, shape);
+}
+
+static void gather(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_declare_chunks(builder, shape->rank_count, 1);
+    if (shape->rank != shape->root) {
+        send_to_root(builder, shape);
+        return;
+    }
+    copy_chunk(builder, shape->rank, 0, shape->rank);
+    one_shot_collect_chunks(builder, shape);
+}
+
+static void scatter(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_declare_chunks(builder, shape->rank_count, 1);
+    if (shape->rank != shape->root) {
+        receive_from_root(builder, shape);
+        return;
+    }
+    deal_chunks(builder, shape);
+    copy_chunk(builder, shape->rank, shape->rank, 0);
+}
+
+static void all_to_all(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_declare_chunks(builder, shape->rank_count, 1);
+    deal_chunks(builder, shape);
+    copy_chunk(builder, shape->rank, shape->rank, shape->rank);
+    one_shot_collect_chunks(builder, shape);
+}
+
+static void barrier(struct plan_builder *builder, const struct plan_shape *shape) {
+    if (shape->rank_count == 1) {
+        return;
+    }
+    plan_add_step(builder, 0, 0, FORM_INPUT);
+    one_shot_to_all_peers(builder, shape);
+
+    plan_add_step(builder, 0, 0, FORM_INPUT);
+    for (int distance = 1; distance < shape->rank_count; distance++) {
+        plan_from_link(builder, rank_at(shape, -distance), FORM_INPUT);
+    }
+}
+
+void one_shot_build(struct plan_builder *builder, const struct plan_shape *shape) {
+    algo_one_shot.build[shape->kind](builder, shape);
+}
+
+static struct algo_load load(const struct algo_job *job) {
+    const struct kind_info *kind = &kind_table[job->kind];
+    const bool is_transfer = job->kind == KIND_SEND || job->kind == KIND_RECV;
+    const bool one_way = is_transfer || kind->rooted != ROOTED_NOT;
+    const int peers = is_transfer ? 1 : job->rank_count - 1;
+    const int messages = one_way ? peers : 2 * peers;
+    return (struct algo_load){
+        .hops = peers > 0,
+        .one_way = one_way,
+        .links = peers,
+        .messages = messages,
+        .message_bytes = job->bytes,
+        .moved_bytes = (peers > 0 ? messages : 1) * job->bytes,
+        .combined_bytes = kind->reduces ? job->rank_count * job->bytes : 0,
+        .busy_ranks = one_way ? 2 : job->rank_count,
+    };
+}
+
+const struct algorithm_info algo_one_shot = {
+    .build =
+        {
+            [KIND_ALL_REDUCE] = all_reduce,
+            [KIND_REDUCE_SCATTER] = reduce_scatter,
+            [KIND_REDUCE] = reduce,
+            [KIND_ALL_GATHER] = all_gather,
+            [KIND_BROADCAST] = broadcast,
+            [KIND_GATHER] = gather,
+            [KIND_SCATTER] = scatter,
+            [KIND_ALL_TO_ALL] = all_to_all,
+            [KIND_BARRIER] = barrier,
+            [KIND_SEND] = send_to_root,
+            [KIND_RECV] = receive_from_root,
+        },
+    .load = load,
+};

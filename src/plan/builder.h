@@ -1,0 +1,47 @@
+/*
+ * Writes a plan down. Declare the layout, then for each step call plan_add_step, name its sources
+ * with plan_from_*, and name its destinations with plan_to_*. Rounds and the size of the scratch
+ * follow from the steps. Running out of memory is reported once, by plan_finish.
+ */
+#ifndef RONDO_PLAN_BUILDER_H
+#define RONDO_PLAN_BUILDER_H
+
+#include "plan/plan.h"
+
+struct plan_builder {
+    struct plan plan;
+    int step_capacity;
+    int operand_capacity;
+    enum form destination_form; /* of the latest step */
+    bool out_of_memory;
+};
+
+/* The form of a finished output: FORM_RESULT if the kind reduces, else FORM_INPUT. */
+enum form plan_output_form(enum kind kind);
+
+/* The plan starts as one chunk, over links, with no partial results. */
+struct plan_builder plan_start(const struct plan_shape *shape);
+
+/* Every rank must declare the same. See struct plan. */
+void plan_declare_chunks(struct plan_builder *builder, int chunk_count, int message_chunks);
+void plan_declare_partials(struct plan_builder *builder, bool has_partials);
+void plan_declare_mapped(struct plan_builder *builder);
+
+/* Begins a step on `chunk_count` chunks of the data, whose destinations get `form`. */
+void plan_add_step(struct plan_builder *builder, int chunk, int chunk_count, enum form form);
+
+void plan_from_input(struct plan_builder *builder, int chunk);
+void plan_from_output(struct plan_builder *builder, int chunk);
+void plan_from_scratch(struct plan_builder *builder, int chunk, enum form form);
+void plan_from_link(struct plan_builder *builder, int peer, enum form form);
+void plan_from_peer_input(struct plan_builder *builder, int peer, int chunk);
+
+void plan_to_output(struct plan_builder *builder, int chunk);
+void plan_to_scratch(struct plan_builder *builder, int chunk);
+void plan_to_link(struct plan_builder *builder, int peer);
+void plan_to_peer_output(struct plan_builder *builder, int peer, int chunk);
+
+/* Hands the plan over, or frees it and fails. */
+rondo_status plan_finish(struct plan_builder *builder, struct plan *plan);
+
+#endif
