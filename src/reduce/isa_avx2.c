@@ -18,8 +18,10 @@ static inline bool may_have_nan(float32_vector values) {
 }
 
 static inline void widen_float16(vector elements, vector *parts) {
-    parts[0] = (vector)_mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)elements));
-    parts[1] = (vector)_mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)elements, 1));
+    __m128i halves[2];
+    memcpy(halves, &elements, sizeof halves);
+    parts[0] = (vector)_mm256_cvtph_ps(halves[0]);
+    parts[1] = (vector)_mm256_cvtph_ps(halves[1]);
 }
 
 static inline vector narrow_float16(const vector *parts) {
