@@ -8,3 +8,6 @@ endif()
 # Tracking variables through so much inlining would take much of the build's time.
 file(GLOB isa_sources CONFIGURE_DEPENDS src/reduce/isa_*.c)
 set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:RelWithDebInfo>:-g1>)
+if(RONDO_SANITIZE)
+  set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_DEFINITIONS REDUCE_UNSPECIALIZED)
+endif()

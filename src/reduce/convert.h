@@ -98,14 +98,16 @@ static ALWAYS_INLINE vector narrow_lanes(struct small_float type, vector value) 
 
 static ALWAYS_INLINE void widen_small_float(struct small_float type, vector elements,
                                             vector *parts) {
-    UNROLLED for (int i = 0; i < 32 / type.bits; i++) {
+    const int part_count = 32 / type.bits;
+    UNROLLED for (int i = 0; i < part_count; i++) {
         parts[i] = widen_lanes(type, elements >> (i * type.bits));
     }
 }
 
 static ALWAYS_INLINE vector narrow_small_float(struct small_float type, const vector *parts) {
     vector elements = {0};
-    UNROLLED for (int i = 0; i < 32 / type.bits; i++) {
+    const int part_count = 32 / type.bits;
+    UNROLLED for (int i = 0; i < part_count; i++) {
         elements |= narrow_lanes(type, parts[i]) << (i * type.bits);
     }
     return elements;

@@ -1,4 +1,7 @@
-/* Copying to several destinations, of which some may be streaming. */
+/*
+ * Copying to several destinations, of which some may be streaming. Past a few KiB, libc's memcpy
+ * may use `rep movsb`, which on AMD is several times slower for lines that another core holds.
+ */
 #ifndef RONDO_REDUCE_COPY_H
 #define RONDO_REDUCE_COPY_H
 

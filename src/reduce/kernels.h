@@ -58,8 +58,8 @@ static ALWAYS_INLINE void run(const struct reduce_job *job, enum op op, const st
 }
 
 #define DEFINE_LOOP(name, loop, member, whole_blocks, type, bytes, partial_bytes)                  \
-    static NEVER_INLINE __attribute__((flatten)) void name(const struct reduce_job *job,           \
-                                                           enum op op, size_t first, size_t end) { \
+    static NEVER_INLINE INLINES_ALL void name(const struct reduce_job *job, enum op op,            \
+                                              size_t first, size_t end) {                          \
         const struct arithmetic *arithmetic = codecs[type].arithmetic;                             \
         const bool sums = arithmetic->member == arithmetic->sum;                                   \
         const struct variant variant = {&codecs[type],      bytes, partial_bytes,                  \

@@ -6,7 +6,8 @@
 
 enum {
     TREE_DEPTH = 30, /* enough for INT_MAX sources */
-    COMMON_SOURCES = 8
+    COMMON_SOURCES = 8,
+    PREFETCH_BYTES = 1024
 };
 
 /* ---- Any job ---- */
@@ -129,6 +130,15 @@ static ALWAYS_INLINE void combine_eight(struct variant variant, struct span span
     }
 }
 
+static ALWAYS_INLINE void prefetch(struct variant variant, const struct reduce_source *sources,
+                                   int source_count, size_t first, size_t count) {
+    for (size_t offset = 0; offset < count * variant.bytes; offset += CACHE_LINE) {
+        for (int i = 0; i < source_count; i++) {
+            __builtin_prefetch((const char *)sources[i].data + first * variant.bytes + offset);
+        }
+    }
+}
+
 static ALWAYS_INLINE void reduce_inputs(struct variant variant, const struct reduce_job *job,
                                         enum op op, const struct reduce_source *sources,
                                         int source_count, size_t first, size_t end) {
@@ -136,8 +146,17 @@ static ALWAYS_INLINE void reduce_inputs(struct variant variant, const struct red
     const bool has_two = job->destination_count == 2;
     const struct reduce_destination one = job->destinations[0];
     const struct reduce_destination two = job->destinations[has_two];
+    /* Conversions leave the CPU too little room to look ahead for other cores' lines itself. */
+    const bool prefetches = variant.whole_blocks && variant.bytes == 2;
+    const size_t ahead = PREFETCH_BYTES / variant.bytes;
+    if (prefetches) {
+        prefetch(variant, sources, source_count, first, min_size(ahead, end - first));
+    }
     while (first < end) {
         const struct span span = next_span(variant, first, end);
+        if (prefetches && first + ahead < end) {
+            prefetch(variant, sources, source_count, first + ahead, span.count);
+        }
         struct block total;
         vector elements[BLOCK_VECTORS];
         combine_eight(variant, span, sources, source_count, &total);

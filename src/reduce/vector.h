@@ -8,9 +8,17 @@
 #include <stdint.h>
 #include <string.h>
 
+/* With a sanitizer's checks in them, specialised loops would take minutes to compile. */
+#if defined(REDUCE_UNSPECIALIZED)
+#define ALWAYS_INLINE inline
+#define INLINES_ALL
+#define UNROLLED
+#else
 #define ALWAYS_INLINE inline __attribute__((always_inline))
-#define NEVER_INLINE __attribute__((noinline))
+#define INLINES_ALL __attribute__((flatten))
 #define UNROLLED _Pragma("GCC unroll 4")
+#endif
+#define NEVER_INLINE __attribute__((noinline))
 
 #define VECTOR_OF(lane) lane __attribute__((vector_size(VECTOR_BYTES)))
 typedef VECTOR_OF(int8_t) int8_vector;
