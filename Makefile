@@ -1,0 +1,91 @@
+# A thin front for CMake.
+#
+#   make           build into build/
+#   make run       build, then run a checked all-reduce benchmark
+#   make test      build, then run every test; test-c and test-python run one half
+#   make lint      check format, static analysis, types and layers
+#   make format    reformat the sources
+#   make clean     remove what was compiled
+#
+# Options, as in `make test BUILD=build-tsan CUDA=0 SANITIZE=thread`:
+
+# The build folder.
+BUILD = build
+# 0 leaves out the GPU kernels. Otherwise they are built if nvcc is found.
+CUDA = 1
+# 1 makes warnings errors.
+WERROR = 0
+# A value for -fsanitize=.
+SANITIZE =
+# A regular expression that selects C tests.
+TESTS = .
+# More arguments for CMake.
+CMAKE_FLAGS =
+JOBS := $(shell nproc)
+
+export RONDO_BUILD_DIR := $(abspath $(BUILD))
+MAKEFLAGS += --no-print-directory
+
+TOOL = sh tools/run_tool.sh "$(BUILD)/venv"
+RONDO = "$(BUILD)/bin/rondo"
+BENCH = $(RONDO) bench all_reduce -n 20 -b 8 -e 64M -f 8 --ranks 2
+C_FILES = $(shell find $(wildcard bench examples include plugins python src tests) \
+                       -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: all configure run test test-c test-python lint lint-format lint-c lint-python lint-layers \
+        format clean
+.NOTPARALLEL:
+
+all: configure
+	@$(TOOL) cmake --build "$(BUILD)" --parallel $(JOBS)
+
+configure:
+	@$(TOOL) cmake -S . -B "$(BUILD)" -DRONDO_CUDA=$(if $(filter 0,$(CUDA)),OFF,ON) \
+	    -DRONDO_WERROR=$(if $(filter 1,$(WERROR)),ON,OFF) -DRONDO_SANITIZE=$(SANITIZE) $(CMAKE_FLAGS)
+
+run: all
+	$(BENCH) --device host
+	@if $(RONDO) info | grep -q '^GPU 0'; then \
+	    echo '$(BENCH) --device cuda' && $(BENCH) --device cuda; \
+	else \
+	    echo 'No GPU to use: skipping the device benchmark.'; \
+	fi
+
+test: test-c test-python
+
+# CTest says nothing of the cases that a passing program skipped, but its log does.
+test-c: all
+	@$(TOOL) ctest --test-dir "$(BUILD)" -R '$(TESTS)' --output-on-failure --no-tests=error
+	@awk '/^[0-9]+\/[0-9]+ Test: / { program = $$3 } \
+	      /^skipped: / { reason = substr($$0, 10) } \
+	      /^skip / { print "SKIPPED " program " " $$2 ": " reason }' \
+	    "$(BUILD)/Testing/Temporary/LastTest.log"
+
+test-python: all
+	@$(TOOL) pytest
+
+lint: lint-format lint-layers lint-python lint-c
+
+lint-format:
+	@$(TOOL) clang-format --dry-run --Werror $(C_FILES)
+	@$(TOOL) ruff format --check
+
+lint-layers:
+	python3 tools/check_layers.py src
+
+lint-python:
+	@$(TOOL) ruff check
+	@$(TOOL) mypy
+
+# Every C file that the build compiles, and through them the headers.
+lint-c: configure
+	@$(TOOL) clang-tidy --version >/dev/null
+	@sed -n 's/^ *"file": "\(.*\.c\)",\{0,1\}$$/\1/p' "$(BUILD)/compile_commands.json" | sort -u | \
+	    xargs -d '\n' -n 1 -P $(JOBS) $(TOOL) clang-tidy -p "$(BUILD)" --quiet
+
+format:
+	@$(TOOL) clang-format -i $(C_FILES)
+	@$(TOOL) ruff format
+
+clean:
+	@if [ -f "$(BUILD)/CMakeCache.txt" ]; then $(TOOL) cmake --build "$(BUILD)" --target clean; fi
