@@ -6,17 +6,12 @@
 #include "nccl/mapping.h"
 
 ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
-    RETURN_IF_NULL(memory);
-    if (bytes == 0) {
-        *memory = NULL;
-        return ncclSuccess;
-    }
     return result_of(rondo_mem_alloc(memory, bytes, RONDO_DEVICE_AUTO));
 }
 EXPORT_TWIN(ncclMemAlloc);
 
 ncclResult_t ncclMemFree(void *memory) {
-    return memory ? result_of(rondo_mem_free(memory)) : ncclSuccess;
+    return result_of(rondo_mem_free(memory));
 }
 EXPORT_TWIN(ncclMemFree);
 

@@ -1,0 +1,304 @@
+#include "base/settings.h"
+#include "base/settings_table.h"
+#include "support/capture.h"
+#include "support/harness.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static struct settings load(void) {
+    struct settings settings;
+    CHECK_THAT(settings_load(&settings) == RONDO_OK, "%s", rondo_last_error());
+    return settings;
+}
+
+static const char *warnings_of_two_loads(void) {
+    const struct capture capture = capture_begin(STDERR_FILENO);
+    struct settings settings;
+    const bool loaded = settings_load(&settings) == RONDO_OK;
+    const bool loaded_again = settings_load(&settings) == RONDO_OK;
+    const char *text = capture_end(capture);
+    CHECK_THAT(loaded && loaded_again, "%s", text);
+    return text;
+}
+
+static void set_conf_bytes(const char *bytes, size_t length) {
+    const int file = memfd_create("nccl.conf", 0);
+    CHECK_EQUAL(write(file, bytes, length), length);
+    char path[64];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+    setenv("NCCL_CONF_FILE", path, 1);
+}
+
+static void set_conf(const char *text) {
+    set_conf_bytes(text, strlen(text));
+}
+
+static void defaults(void) {
+    if (access("/etc/nccl.conf", F_OK) == 0) {
+        test_skip("this machine has an /etc/nccl.conf");
+    }
+    const struct settings settings = load();
+    CHECK(settings.device == DEVICE_CHOICE_AUTO && settings.isa == ISA_AUTO);
+    CHECK(!settings.algo[0] && !settings.nccl_algo[0] && !settings.proto[0]);
+    CHECK(settings.init_timeout == 600 && settings.timeout == 0 && settings.warn_after == 60);
+    CHECK(settings.gpu_schedule == GPU_SCHEDULE_AUTO && !settings.gpu_staging);
+    CHECK(!settings.p2p_disable && !settings.shm_disable);
+    CHECK(settings.max_blocks == 0 && settings.blocking == -1);
+}
+
+static void every_default_parses(void) {
+    for (size_t i = 0; i < setting_count; i++) {
+        const struct setting *setting = &setting_table[i];
+        struct setting_values values;
+        CHECK_THAT(setting->bytes == 0 || setting->type->parse(setting, setting->default_value,
+                                                               (char *)&values + setting->offset),
+                   "%s", setting->name);
+    }
+}
+
+static void every_field_is_read(void) {
+    setenv("RONDO_DEVICE", "Host", 1);
+    setenv("RONDO_ISA", " portable\r", 1);
+    setenv("RONDO_ALGO", "ring", 1);
+    setenv("NCCL_ALGO", "^NVLS", 1);
+    setenv("NCCL_PROTO", "LL,Simple", 1);
+    setenv("RONDO_INIT_TIMEOUT", "0", 1);
+    setenv("RONDO_TIMEOUT", "0.25", 1);
+    setenv("RONDO_WARN_AFTER", "1e2", 1);
+    setenv("RONDO_GPU_SCHEDULE", "each", 1);
+    setenv("RONDO_GPU_STAGING", "true", 1);
+    setenv("NCCL_P2P_DISABLE", "1", 1);
+    setenv("NCCL_SHM_DISABLE", "1", 1);
+    setenv("NCCL_MAX_CTAS", "0x10", 1);
+    setenv("NCCL_COMM_BLOCKING", "0", 1);
+    const struct settings settings = load();
+    CHECK(settings.device == DEVICE_CHOICE_HOST && settings.isa == ISA_PORTABLE);
+    CHECK(strcmp(settings.algo, "ring") == 0 && strcmp(settings.nccl_algo, "^NVLS") == 0);
+    CHECK(strcmp(settings.proto, "LL,Simple") == 0);
+    CHECK(settings.init_timeout == 0 && settings.timeout == 0.25 && settings.warn_after == 100);
+    CHECK(settings.gpu_schedule == GPU_SCHEDULE_EACH && settings.gpu_staging);
+    CHECK(settings.p2p_disable && settings.shm_disable);
+    CHECK(settings.max_blocks == 16 && settings.blocking == 0);
+}
+
+static void the_lowest_p2p_level_disables_p2p(void) {
+    setenv("NCCL_P2P_DISABLE", "0", 1);
+    setenv("NCCL_P2P_LEVEL", "NVL", 1);
+    CHECK(!load().p2p_disable);
+    setenv("NCCL_P2P_LEVEL", "LOC", 1);
+    CHECK(load().p2p_disable);
+}
+
+static void a_malformed_value_is_named(void) {
+    char too_long[SETTING_TEXT_BYTES + 1] = "";
+    memset(too_long, 'x', SETTING_TEXT_BYTES);
+    const char *const rows[][3] = {
+        {"RONDO_DEVICE", "cpu", "auto or host"},
+        {"RONDO_LOG", "loud", "error, warn, info or trace"},
+        {"NCCL_DEBUG", "INF", "WARN, INFO"},
+        {"RONDO_TIMEOUT", "30s", "seconds"},
+        {"RONDO_TIMEOUT", "1,5", "seconds"},
+        {"RONDO_TIMEOUT", "-1", "seconds"},
+        {"RONDO_TIMEOUT", "nan", "seconds"},
+        {"RONDO_TIMEOUT", "1e300", "seconds"},
+        {"NCCL_SHM_DISABLE", "maybe", "0 or 1"},
+        {"NCCL_COMM_BLOCKING", "2", "0 or 1"},
+        {"NCCL_MAX_CTAS", "4294967297", "whole number"},
+        {"NCCL_MAX_NCHANNELS", "1.5", "whole number"},
+        {"NCCL_ALGO", too_long, "255 characters"},
+    };
+    for (size_t i = 0; i < LENGTH(rows); i++) {
+        setenv(rows[i][0], rows[i][1], 1);
+        struct settings settings;
+        CHECK_EQUAL(settings_load(&settings), RONDO_ERROR_ARGUMENT);
+        for (size_t part = 0; part < LENGTH(rows[i]); part++) {
+            CHECK_CONTAINS(rondo_last_error(), rows[i][part]);
+        }
+        unsetenv(rows[i][0]);
+    }
+}
+
+static void a_malformed_value_names_its_file(void) {
+    set_conf("RONDO_TIMEOUT=soon\n");
+    struct settings settings;
+    CHECK_EQUAL(settings_load(&settings), RONDO_ERROR_ARGUMENT);
+    CHECK_CONTAINS(rondo_last_error(), getenv("NCCL_CONF_FILE"));
+}
+
+static void an_unknown_name_gets_one_warning(void) {
+    setenv("RONDO_TIMOUT", "5", 1);
+    setenv("RONDO_DEBUG", "INFO", 1);
+    setenv("NCCL_SOMETHING_NEW", "1", 1);
+    setenv("NCCL_IB_HCA", "^=mlx5_0:1", 1);
+    const char *text = warnings_of_two_loads();
+    CHECK_EQUAL(occurrences(text, "\n"), 2);
+    CHECK_CONTAINS(text, "RONDO_TIMOUT in the environment is not a setting");
+    CHECK_CONTAINS(text, "the nearest is RONDO_TIMEOUT\n");
+    CHECK_CONTAINS(text, "the nearest is NCCL_DEBUG\n");
+}
+
+static void the_environment_outranks_a_file(void) {
+    set_conf("RONDO_TIMEOUT=1\nRONDO_WARN_AFTER=2\nRONDO_WARN_AFTER=3\n"
+             "RONDO_INIT_TIMEOUT=4\nNCCL_MAX_CTAS=5\n");
+    setenv("RONDO_TIMEOUT", "6", 1);
+    setenv("RONDO_INIT_TIMEOUT", "", 1);
+    setenv("NCCL_MAX_NCHANNELS", "7", 1);
+    const struct settings settings = load();
+    CHECK(settings.timeout == 6 && settings.warn_after == 2 && settings.init_timeout == 600);
+    CHECK_EQUAL(settings.max_blocks, 7);
+    setenv("NCCL_MAX_CTAS", "8", 1);
+    CHECK_EQUAL(load().max_blocks, 8);
+}
+
+static void a_named_file_replaces_the_one_at_home(void) {
+    char home[] = "/tmp/rondo-test-XXXXXX";
+    CHECK(mkdtemp(home));
+    char path[64];
+    snprintf(path, sizeof path, "%s/.nccl.conf", home);
+    FILE *file = fopen(path, "w");
+    CHECK(file && fputs("RONDO_TIMEOUT=1\n", file) >= 0 && fclose(file) == 0);
+    setenv("HOME", home, 1);
+    const double from_home = load().timeout;
+    set_conf("RONDO_WARN_AFTER=2\n");
+    const struct settings from_named = load();
+    CHECK(unlink(path) == 0 && rmdir(home) == 0);
+    CHECK(from_home == 1 && from_named.timeout == 0 && from_named.warn_after == 2);
+}
+
+static void files_as_people_save_them(void) {
+    static const char *const texts[] = {
+        "NCCL_ALGO=ring;allreduce:^tree\nRONDO_TIMEOUT=5",
+        "NCCL_ALGO=ring;allreduce:^tree\r\nRONDO_TIMEOUT=5\r\n",
+        "NCCL_ALGO=ring;allreduce:^tree\rRONDO_TIMEOUT=5\r",
+        "\xef\xbb\xbfNCCL_ALGO=ring;allreduce:^tree\nRONDO_TIMEOUT=5\n",
+        "\n  NCCL_ALGO = ring;allreduce:^tree \n\t\n\tRONDO_TIMEOUT\t=\t5\t\n\n",
+        "# RONDO_TIMEOUT=9\n  # Caf\xe9\nNCCL_ALGO=ring;allreduce:^tree # why\nRONDO_TIMEOUT=5\n",
+        "export NCCL_ALGO=\"ring;allreduce:^tree\" # why\nexport\tRONDO_TIMEOUT='5'\nPATH=/\n",
+    };
+    for (size_t i = 0; i < LENGTH(texts); i++) {
+        set_conf(texts[i]);
+        CHECK_EQUAL(strlen(warnings_of_two_loads()), 0);
+        const struct settings settings = load();
+        CHECK_THAT(settings.timeout == 5 && strcmp(settings.nccl_algo, "ring;allreduce:^tree") == 0,
+                   "misread: %s", texts[i]);
+    }
+}
+
+static void check_one_warning(const char *part) {
+    const char *text = warnings_of_two_loads();
+    CHECK_CONTAINS(text, part);
+    CHECK_EQUAL(occurrences(text, "\n"), 1);
+}
+
+static void what_cannot_be_read_gets_one_warning(void) {
+    set_conf("# fine\r\nNCCL_DEBUG INFO\r\nRONDO_TIMEOUT=5\r\n");
+    check_one_warning("line 2: ignoring \"NCCL_DEBUG INFO\"");
+    CHECK(load().timeout == 5);
+    static const char utf16[] = "\xff\xfeN\0C\0C\0L\0";
+    set_conf_bytes(utf16, sizeof utf16 - 1);
+    check_one_warning("not UTF-8");
+    setenv("NCCL_CONF_FILE", "no/such/file", 1);
+    check_one_warning("no/such/file: No such file");
+    setenv("NCCL_CONF_FILE", "tests", 1);
+    check_one_warning("tests: Is a directory");
+}
+
+static void *load_often(void *unused) {
+    for (int i = 0; i < 200; i++) {
+        CHECK(load().timeout == 5);
+    }
+    return unused;
+}
+
+static void threads_load_at_once(void) {
+    set_conf("RONDO_TIMEOUT=5\n");
+    pthread_t threads[8];
+    for (size_t i = 0; i < LENGTH(threads); i++) {
+        CHECK(pthread_create(&threads[i], NULL, load_often, NULL) == 0);
+    }
+    for (size_t i = 0; i < LENGTH(threads); i++) {
+        pthread_join(threads[i], NULL);
+    }
+}
+
+static void print_setting(const struct setting_description *setting, void *context) {
+    (void)context;
+    dprintf(STDOUT_FILENO, "%s=%s (%s) from %s%s\n", setting->name, setting->value,
+            setting->default_value, setting->origin ? setting->origin : "nowhere",
+            setting->ignored ? ", ignored" : "");
+}
+
+static void descriptions_give_the_value_in_force(void) {
+    set_conf("RONDO_TIMEOUT=5\n");
+    setenv("NCCL_MAX_NCHANNELS", "4", 1);
+    setenv("NCCL_SOMETHING_NEW", "x", 1);
+    const struct capture capture = capture_begin(STDOUT_FILENO);
+    CHECK_EQUAL(settings_describe(print_setting, NULL), RONDO_OK);
+    const char *text = capture_end(capture);
+    CHECK_CONTAINS(text, "RONDO_TIMEOUT=5 (0) from /proc/self/fd/");
+    CHECK_CONTAINS(text, "RONDO_WARN_AFTER=60 (60) from nowhere\n");
+    CHECK_CONTAINS(text, "NCCL_MAX_CTAS=4 (0) from the environment\n");
+    CHECK_CONTAINS(text, "NCCL_SOMETHING_NEW=x () from the environment, ignored\n");
+    CHECK(!strstr(text, "NCCL_MAX_NCHANNELS"));
+}
+
+static void the_manual_matches_the_table(void) {
+    const char *manual = text_of_file("docs/settings.md");
+    int rows = 0;
+    for (size_t i = 0; i < setting_count; i++) {
+        const struct setting *setting = &setting_table[i];
+        if (setting->type) {
+            char row[512];
+            snprintf(row, sizeof row, "\n| `%s%s%s` | %s | %s | %s |\n", setting->name,
+                     setting->alias ? "` or `" : "", setting->alias ? setting->alias : "",
+                     setting->type->accepted,
+                     setting->default_value[0] ? setting->default_value : "unset", setting->help);
+            CHECK_THAT(strstr(manual, row), "docs/settings.md lacks this row:%s", row);
+            rows++;
+        }
+    }
+    CHECK_EQUAL(occurrences(manual, "\n| `RONDO_") + occurrences(manual, "\n| `NCCL_"), rows);
+}
+
+static void the_compatibility_table_has_each_nccl_setting(void) {
+    const char *table = strstr(text_of_file("docs/nccl-compatibility.md"), "\n| Name | Status |");
+    CHECK(table);
+    for (size_t i = 0; i < setting_count; i++) {
+        const struct setting *setting = &setting_table[i];
+        if (setting->name[0] == 'N') {
+            char name[64];
+            snprintf(name, sizeof name, "`%s`", setting->name);
+            const char *row = strstr(table, name);
+            CHECK_THAT(row, "docs/nccl-compatibility.md lacks %s", name);
+            const char *status = setting->type ? "| works |" : "| ignored |";
+            CHECK_THAT(strstr(row, status) == strchr(row, '|'), "%s should say %s", name, status);
+        }
+    }
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(defaults),
+        CASE(every_default_parses),
+        CASE(every_field_is_read),
+        CASE(the_lowest_p2p_level_disables_p2p),
+        CASE(a_malformed_value_is_named),
+        CASE(a_malformed_value_names_its_file),
+        CASE(an_unknown_name_gets_one_warning),
+        CASE(the_environment_outranks_a_file),
+        CASE(a_named_file_replaces_the_one_at_home),
+        CASE(files_as_people_save_them),
+        CASE(what_cannot_be_read_gets_one_warning),
+        CASE(threads_load_at_once),
+        CASE(descriptions_give_the_value_in_force),
+        CASE(the_manual_matches_the_table),
+        CASE(the_compatibility_table_has_each_nccl_setting),
+    };
+    clearenv();
+    return RUN_CASES(cases, argc, argv);
+}
