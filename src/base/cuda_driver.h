@@ -17,6 +17,8 @@ typedef struct cu_stream_handle *cu_stream;
 typedef struct cu_event_handle *cu_event;
 typedef struct cu_module_handle *cu_module;
 typedef struct cu_function_handle *cu_function;
+typedef struct cu_graph_handle *cu_graph;
+typedef struct cu_graph_exec_handle *cu_graph_exec;
 
 typedef struct {
     char bytes[16];
@@ -64,6 +66,7 @@ enum {
     CU_EVENT_NO_TIMING = 2,
     CU_EVENT_EXTERNAL = 1,
     CU_CAPTURE_ACTIVE = 1,
+    CU_CAPTURE_MODE_THREAD_LOCAL = 1,
     CU_CAPTURE_MODE_RELAXED = 2,
     CU_MEMORY_OP_WAIT_32 = 1,
     CU_WAIT_AT_LEAST = 0,
@@ -119,6 +122,13 @@ enum {
       (cu_stream stream, unsigned count, cu_memory_op *operations, unsigned flags))                \
     X(stream_capture_info, cuStreamGetCaptureInfo_v2,                                              \
       (cu_stream stream, int *state, uint64_t *id, void *graph, void *nodes, size_t *node_count))  \
+    X(capture_begin, cuStreamBeginCapture_v2, (cu_stream stream, int mode))                        \
+    X(capture_end, cuStreamEndCapture, (cu_stream stream, cu_graph * graph))                       \
+    X(graph_instantiate, cuGraphInstantiateWithFlags,                                              \
+      (cu_graph_exec * exec, cu_graph graph, unsigned long long flags))                            \
+    X(graph_launch, cuGraphLaunch, (cu_graph_exec exec, cu_stream stream))                         \
+    X(graph_exec_destroy, cuGraphExecDestroy, (cu_graph_exec exec))                                \
+    X(graph_destroy, cuGraphDestroy, (cu_graph graph))                                             \
     X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int *mode))                       \
     X(event_create, cuEventCreate, (cu_event * event, unsigned flags))                             \
     X(event_destroy, cuEventDestroy_v2, (cu_event event))                                          \

@@ -11,10 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    MESSAGE_BYTES = 4096
-};
-
 static const struct {
     const char *alias;
     const char *name;

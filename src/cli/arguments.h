@@ -10,9 +10,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* The exit status for a bad command line. */
 enum {
-    EXIT_USAGE = 2
+    EXIT_USAGE = 2, /* the exit status for a bad command line */
+    MESSAGE_BYTES = 4096
 };
 
 /* Writes "rondo: " and the message to stderr, as one line. */

@@ -14,6 +14,9 @@ static const struct command {
     int (*run)(int argc, char **argv);
     const char *summary;
 } commands[] = {
+    {"run", run_command, "run a program with Rondo in place of NCCL"},
+    {"bench", bench_command, "time a collective and check its results"},
+    {"info", info_command, "show the build, the machine and the settings"},
     {"version", version_command, "print the version"},
     {"help", help_command, "print this text"},
 };

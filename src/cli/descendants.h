@@ -1,0 +1,7 @@
+#ifndef RONDO_CLI_DESCENDANTS_H
+#define RONDO_CLI_DESCENDANTS_H
+
+/* Signals this process's children, their children and so on. Gives how many were signalled. */
+int signal_descendants(int signal_number);
+
+#endif

@@ -1,0 +1,55 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+SETTINGS_TABLE = Path(__file__).resolve().parents[2] / "src/base/settings_table.c"
+
+
+def test_it_describes_the_build_and_the_machine(rondo, build_dir):
+    result = rondo("info")
+    lines = result.stdout.splitlines()
+    assert result.returncode == 0
+    assert lines[0].lower() == rondo("version").stdout.strip()
+    assert f"Drop-in: {build_dir}/lib/rondo/libnccl.so.2" in lines
+    assert f"\nCPUs: {len(os.sched_getaffinity(0))} usable" in result.stdout
+    assert re.search(r"^GPU kernels: \S", result.stdout, re.MULTILINE)
+    assert re.search(r"^(GPUs: none|GPU 0: .+)$", result.stdout, re.MULTILINE)
+
+
+def test_hidden_gpus_are_not_listed(rondo):
+    assert "\nGPUs: none\n" in rondo("info", env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+
+
+def test_it_lists_every_setting(rondo):
+    names = set(re.findall(r'"((?:RONDO|NCCL)_[A-Z0-9_]+)"', SETTINGS_TABLE.read_text()))
+    assert "RONDO_TIMEOUT" in names
+    assert names <= set(re.findall(r"\w+", rondo("info").stdout))
+
+
+def test_it_shows_the_values_in_force(rondo):
+    output = rondo("info", env={"RONDO_ISA": "portable", "RONDO_WARN_AFTER": "2.5"}).stdout
+    assert "(in use: portable)" in output
+    assert "RONDO_WARN_AFTER=2.5  (from the environment; default 60)" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("RONDO_TIMEOUT", "soon"),
+        ("RONDO_ALGO", "quickest"),
+        ("RONDO_ISA", "avx2" if os.uname().machine == "aarch64" else "neon"),
+    ],
+)
+def test_a_bad_setting_is_an_error_that_names_it(rondo, name, value):
+    result = rondo("info", env={name: value})
+    assert result.returncode == 1
+    assert name in result.stderr
+    assert f"{name}={value}" in result.stdout
+
+
+def test_an_unknown_name_gets_the_nearest_match(rondo):
+    result = rondo("info", env={"RONDO_TIMEOUTT": "3"})
+    assert result.returncode == 0
+    assert {"RONDO_TIMEOUTT", "RONDO_TIMEOUT"} <= set(re.findall(r"\w+", result.stderr))
