@@ -1,0 +1,199 @@
+/*
+ * `rondo bench` with an MPI library as the contender: the same flags, timing loop, data and checks.
+ * compare.py builds it, and mpiexec starts its ranks, all on one machine.
+ */
+#include "cli/arguments.h"
+#include "cli/bench/fatal.h"
+#include "cli/bench/pinning.h"
+#include "cli/bench/sweep.h"
+
+#include <limits.h>
+#include <mpi.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct mpi_contender {
+    struct contender contender;
+    MPI_Datatype type;
+    MPI_Op op;
+};
+
+static MPI_Datatype mpi_type(int type) {
+    switch (type) {
+    case RONDO_INT8:
+        return MPI_INT8_T;
+    case RONDO_UINT8:
+        return MPI_UINT8_T;
+    case RONDO_INT32:
+        return MPI_INT32_T;
+    case RONDO_UINT32:
+        return MPI_UINT32_T;
+    case RONDO_INT64:
+        return MPI_INT64_T;
+    case RONDO_UINT64:
+        return MPI_UINT64_T;
+    case RONDO_FLOAT32:
+        return MPI_FLOAT;
+    case RONDO_FLOAT64:
+        return MPI_DOUBLE;
+    default:
+        fatal("with MPI, -d takes one integer type, float32 or float64");
+    }
+}
+
+static MPI_Op mpi_op(int op) {
+    switch (op) {
+    case OP_SUM:
+        return MPI_SUM;
+    case OP_PROD:
+        return MPI_PROD;
+    case OP_MAX:
+        return MPI_MAX;
+    case OP_MIN:
+        return MPI_MIN;
+    default:
+        fatal("with MPI, -o takes one of sum, prod, max and min");
+    }
+}
+
+/* MPI's errors end the job by default, so no result needs checking. */
+static void issue(struct contender *contender) {
+    const struct mpi_contender *self = (struct mpi_contender *)contender;
+    const struct workload *workload = &contender->workload;
+    const int rank = contender->worker->seats->rank;
+    const int count = (int)workload->count;
+    const int root = workload->root;
+    MPI_Datatype type = self->type;
+    MPI_Comm comm = MPI_COMM_WORLD;
+    char *input = contender->lanes->input;
+    char *output = contender->lanes->output;
+    /* In a rooted collective, only the root says that it works in place. */
+    const bool in_place = workload->placement == IN_PLACE && (root < 0 || rank == root);
+    const void *source = in_place ? MPI_IN_PLACE : input;
+
+    switch (workload->kind) {
+    case KIND_ALL_REDUCE:
+        MPI_Allreduce(source, output, count, type, self->op, comm);
+        break;
+    case KIND_REDUCE_SCATTER:
+        MPI_Reduce_scatter_block(input, output, count, type, self->op, comm);
+        break;
+    case KIND_REDUCE:
+        MPI_Reduce(source, rank == root ? output : NULL, count, type, self->op, root, comm);
+        break;
+    case KIND_ALL_GATHER:
+        MPI_Allgather(source, count, type, output, count, type, comm);
+        break;
+    case KIND_BROADCAST:
+        /* MPI's broadcast has one buffer. The root copies last, so as to delay no one. */
+        MPI_Bcast(rank == root ? input : output, count, type, root, comm);
+        if (rank == root && !in_place) {
+            memcpy(output, input, contender->lanes->input_bytes);
+        }
+        break;
+    case KIND_GATHER:
+        MPI_Gather(source, count, type, output, count, type, root, comm);
+        break;
+    case KIND_SCATTER:
+        MPI_Scatter(input, count, type, in_place ? MPI_IN_PLACE : output, count, type, root, comm);
+        break;
+    case KIND_ALL_TO_ALL:
+        MPI_Alltoall(input, count, type, output, count, type, comm);
+        break;
+    default:
+        MPI_Sendrecv(input, count, type, workload_next_rank(workload, rank), 0, output, count, type,
+                     workload_previous_rank(workload, rank), 0, comm, MPI_STATUS_IGNORE);
+    }
+}
+
+/* A call may return while a peer still needs this rank to make progress. */
+static void make_progress(void) {
+    int found = 0;
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+}
+
+static struct team_board *share_board(int rank, int size, MPI_Win *window) {
+    MPI_Comm neighbours = MPI_COMM_NULL;
+    int neighbour_count = 0;
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &neighbours);
+    MPI_Comm_size(neighbours, &neighbour_count);
+    if (neighbour_count != size) {
+        fatal("all ranks must be on one machine");
+    }
+    MPI_Aint bytes = rank == 0 ? sizeof(struct team_board) + TEAM_ALIGNMENT : 0;
+    char *memory = NULL;
+    int unit = 1;
+    MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, neighbours, &memory, window);
+    MPI_Win_shared_query(*window, 0, &bytes, &unit, &memory);
+    struct team_board *board = (void *)(memory + -(uintptr_t)memory % TEAM_ALIGNMENT);
+    if (rank == 0) {
+        memset(board, 0, sizeof *board);
+    }
+    MPI_Barrier(neighbours);
+    MPI_Comm_free(&neighbours);
+    return board;
+}
+
+static void refuse_what_mpi_lacks(const struct options *options, int size) {
+    if (options->setup || options->device == DEVICE_CUDA || options->processes != size ||
+        options_rank_count(options) != size || options->calls_per_group > 1 ||
+        options->graph_replays || options->registration || options->library || options->peer) {
+        fatal("the twin takes none of setup, --device cuda, --ranks, -t, -g, -m, -G, -R, "
+              "--library and --peer");
+    }
+    if (options->kind == KIND_REDUCE_SCATTER && options->placement != OUT_OF_PLACE) {
+        fatal("MPI lays out reduce_scatter in place differently: give --placement out");
+    }
+    for (int i = 0; i < options->size_count; i++) {
+        if (options->sizes[i] / type_table[options->type].bytes > INT_MAX) {
+            fatal("%zu bytes are more elements than MPI's int can count", options->sizes[i]);
+        }
+    }
+}
+
+static size_t measure(struct options *options, int rank, int size) {
+    static const struct backend backend = {.issue = issue};
+    static char name[MPI_MAX_LIBRARY_VERSION_STRING];
+    struct worker worker = {.options = options, .device = &host_device};
+    struct mpi_contender self = {
+        .contender = {.backend = &backend, .name = name, .worker = &worker},
+        .type = mpi_type(options->type),
+        .op = mpi_op(options->op)};
+    struct contender *contender = &self.contender;
+    refuse_what_mpi_lacks(options, size);
+
+    int length = 0;
+    MPI_Get_library_version(name, &length);
+    name[strcspn(name, ",\n")] = '\0';
+    MPI_Win window = MPI_WIN_NULL;
+    worker.team = (struct team){.board = share_board(rank, size, &window),
+                                .index = rank,
+                                .size = size,
+                                .while_waiting = make_progress};
+    pinning_choose(options);
+    worker_open(&worker);
+    contender_alloc_lanes(contender);
+    const size_t wrong = sweep(&contender, 1);
+    contender_free_lanes(contender);
+    worker_close(&worker);
+    MPI_Win_free(&window);
+    return wrong;
+}
+
+int main(int argc, char **argv) {
+    static struct options options;
+    int rank = 0;
+    int size = 0;
+    int status = EXIT_SUCCESS;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    fatal_set_rank(rank);
+    if (!options_parse(argc, argv, size, &options)) {
+        status = EXIT_USAGE;
+    } else if (!options.help && measure(&options, rank, size) > 0) {
+        status = EXIT_FAILURE;
+    }
+    MPI_Finalize();
+    return status;
+}
