@@ -1,7 +1,9 @@
 #include "algo/algorithm.h"
 #include "base/status.h"
+#include "plan/check.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #define ALGORITHM_ROW(constant, name) [constant] = &algo_##name,
 const struct algorithm_info *const algorithm_table[ALGO_COUNT] = {
@@ -61,7 +63,7 @@ static struct algo_choice fastest(unsigned allowed, const struct algo_request *r
 
 struct algo_choice algo_choose(const struct algo_policy *policy,
                                const struct algo_request *request) {
-    if ((int)request->kind >= COLLECTIVE_COUNT) {
+    if (plan_is_transfer(request->kind)) {
         return fastest(ALGO_ALL, request);
     }
     struct algo_choice choice = fastest(policy->algorithms[request->kind], request);
@@ -85,4 +87,25 @@ rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape
     }
     info->build[shape->kind](&builder, shape);
     return plan_finish(&builder, plan);
+}
+
+rondo_status algo_check(enum algorithm algorithm, const struct plan_shape *shape) {
+    struct plan *plans = calloc((size_t)shape->rank_count, sizeof *plans);
+    if (plans == NULL) {
+        return fail_no_memory("the plans of all ranks");
+    }
+    rondo_status status = RONDO_OK;
+    struct plan_shape own = *shape;
+    for (own.rank = 0; own.rank < shape->rank_count && status == RONDO_OK; own.rank++) {
+        status = algo_build(algorithm, &own, &plans[own.rank]);
+    }
+    if (status == RONDO_OK) {
+        status = plan_check(plans, shape->rank_count,
+                            algo_reorders(algorithm) ? PLAN_ORDER_ANY : PLAN_ORDER_CONTRACT);
+    }
+    for (int rank = 0; rank < shape->rank_count; rank++) {
+        plan_free(&plans[rank]);
+    }
+    free(plans);
+    return status;
 }

@@ -52,7 +52,7 @@ const char *algo_name(enum algorithm algorithm);
 
 bool algo_has_plan(enum algorithm algorithm, enum kind kind);
 
-/* Whether it departs from the contract's order, and so serves only integers, min and max. */
+/* Whether it departs from the contract's order, and so reduces only integers, min and max. */
 bool algo_reorders(enum algorithm algorithm);
 
 /* The cost model's microseconds, or infinity if the algorithm cannot serve the request. */
@@ -68,5 +68,8 @@ struct algo_choice algo_choose(const struct algo_policy *policy,
 /* Free the plan with plan_free. */
 rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape,
                         struct plan *plan);
+
+/* Builds the plans of all ranks for a collective (`shape->rank` is ignored), and proves them. */
+rondo_status algo_check(enum algorithm algorithm, const struct plan_shape *shape);
 
 #endif

@@ -86,7 +86,7 @@ static double buffer_bytes(const struct algo_job *job, enum extent extent, bool 
 /* Each input is read once and each output is written once. */
 static struct algo_load load(const struct algo_job *job) {
     const struct kind_info *kind = &kind_table[job->kind];
-    const bool is_transfer = job->kind == KIND_SEND || job->kind == KIND_RECV;
+    const bool is_transfer = plan_is_transfer(job->kind);
     const double read = buffer_bytes(job, kind->input, is_transfer || kind->rooted == ROOTED_INPUT);
     const double written =
         buffer_bytes(job, kind->output, is_transfer || kind->rooted == ROOTED_OUTPUT);

@@ -155,7 +155,7 @@ void one_shot_build(struct plan_builder *builder, const struct plan_shape *shape
 
 static struct algo_load load(const struct algo_job *job) {
     const struct kind_info *kind = &kind_table[job->kind];
-    const bool is_transfer = job->kind == KIND_SEND || job->kind == KIND_RECV;
+    const bool is_transfer = plan_is_transfer(job->kind);
     const bool one_way = is_transfer || kind->rooted != ROOTED_NOT;
     const int peers = is_transfer ? 1 : job->rank_count - 1;
     const int messages = one_way ? peers : 2 * peers;

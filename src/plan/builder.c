@@ -8,10 +8,6 @@ enum {
     FIRST_CAPACITY = 8
 };
 
-enum form plan_output_form(enum kind kind) {
-    return kind_table[kind].reduces ? FORM_RESULT : FORM_INPUT;
-}
-
 struct plan_builder plan_start(const struct plan_shape *shape) {
     return (struct plan_builder){.plan = {.shape = *shape, .chunk_count = 1, .message_chunks = 1}};
 }
@@ -168,10 +164,4 @@ rondo_status plan_finish(struct plan_builder *builder, struct plan *plan) {
     number_rounds(&builder->plan);
     *plan = builder->plan;
     return RONDO_OK;
-}
-
-void plan_free(struct plan *plan) {
-    free(plan->steps);
-    free(plan->operands);
-    *plan = (struct plan){0};
 }

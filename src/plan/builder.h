@@ -16,9 +16,6 @@ struct plan_builder {
     bool out_of_memory;
 };
 
-/* The form of a finished output: FORM_RESULT if the kind reduces, else FORM_INPUT. */
-enum form plan_output_form(enum kind kind);
-
 /* The plan starts as one chunk, over links, with no partial results. */
 struct plan_builder plan_start(const struct plan_shape *shape);
 

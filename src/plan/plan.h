@@ -52,7 +52,8 @@ struct plan_operand {
  * that of its destinations is a plain copy. All destinations have the same form.
  *
  * In a mapped plan the sources are one chunk of consecutive ranks' inputs, the destinations are one
- * chunk of consecutive ranks' outputs, and chunk_count is 1.
+ * chunk of consecutive ranks' outputs, and chunk_count is 1. A rank has at most rank_count steps in
+ * an all-to-all, none in a barrier, and otherwise at most one.
  */
 struct plan_step {
     int round;       /* steps of one round do not depend on each other */
@@ -98,5 +99,17 @@ static inline const struct plan_operand *plan_destinations(const struct plan *pl
 }
 
 void plan_free(struct plan *plan);
+
+/* The form of a finished output: FORM_RESULT if the kind reduces, else FORM_INPUT. */
+enum form plan_output_form(enum kind kind);
+
+/* Whether the chunks are parts of `count` elements, rather than `count` elements each. */
+bool plan_splits_count(enum kind kind);
+
+/* The size of this rank's buffer, in chunks; 0 if it has none. */
+int plan_input_chunks(const struct plan *plan);
+int plan_output_chunks(const struct plan *plan);
+
+bool plan_is_transfer(enum kind kind);
 
 #endif

@@ -1,0 +1,281 @@
+/*
+ * Runs plans over links, each rank for as long as it can. Links keep their order and have one
+ * writer and one reader, so every other schedule gives the same symbols, or the same deadlock.
+ */
+#include "plan/checker.h"
+
+#include <stdlib.h>
+
+enum {
+    /* Two batches can fill a link, and the third is a short one. */
+    TILE_COUNT = 2 * PLAN_BATCH_TILES + 1,
+    NO_PIECE = 0,
+    FIRST_PIECE_CAPACITY = 64
+};
+
+/* One chunk of a message. An empty message has one too, for what its sender has heard. */
+struct piece {
+    struct symbol symbol;
+    int chunk_count; /* of its message */
+    int next;        /* in its link, or among the free pieces */
+};
+
+struct queue {
+    int first;
+    int last;
+    int message_count;
+};
+
+struct runner {
+    struct site site; /* the step is step_count once the rank has finished */
+    int heard;        /* in a barrier, an expression with every rank known to have arrived */
+};
+
+struct network {
+    struct checker *checker;
+    int tile_count;
+    struct runner *runners;
+    struct queue *queues; /* for each receiver and sender */
+    struct piece *pieces;
+    int piece_count;
+    int piece_capacity;
+    int first_free;
+};
+
+static struct queue *queue_of(const struct network *network, int sender, int receiver) {
+    return &network->queues[(size_t)receiver * (size_t)network->checker->rank_count +
+                            (size_t)sender];
+}
+
+static rondo_status new_piece(struct network *network, int *piece) {
+    if (network->first_free != NO_PIECE) {
+        *piece = network->first_free;
+        network->first_free = network->pieces[*piece].next;
+        return RONDO_OK;
+    }
+    if (network->piece_count == network->piece_capacity) {
+        const size_t capacity = 2 * (size_t)network->piece_capacity;
+        struct piece *moved = realloc(network->pieces, capacity * sizeof *moved);
+        if (moved == NULL) {
+            return fail_no_memory("the plan checker");
+        }
+        network->pieces = moved;
+        network->piece_capacity *= 2;
+    }
+    *piece = network->piece_count++;
+    return RONDO_OK;
+}
+
+static rondo_status send_piece(struct network *network, struct site site, int peer, int offset,
+                               struct symbol symbol) {
+    int piece = NO_PIECE;
+    RETURN_IF_FAILED(new_piece(network, &piece));
+    const int chunk_count = step_at(network->checker, site)->chunk_count;
+    network->pieces[piece] = (struct piece){symbol, chunk_count, NO_PIECE};
+
+    struct queue *queue = queue_of(network, site.rank, peer);
+    if (queue->first == NO_PIECE) {
+        queue->first = piece;
+    } else {
+        network->pieces[queue->last].next = piece;
+    }
+    queue->last = piece;
+    queue->message_count += offset == 0;
+    return RONDO_OK;
+}
+
+static rondo_status receive_piece(struct network *network, struct site site, int peer, int offset,
+                                  struct symbol *symbol) {
+    struct queue *queue = queue_of(network, peer, site.rank);
+    const int index = queue->first;
+    struct piece *piece = &network->pieces[index];
+    const int chunk_count = step_at(network->checker, site)->chunk_count;
+    if (piece->chunk_count != chunk_count) {
+        return flaw(site, "expects %d chunks from rank %d, but the message has %d", chunk_count,
+                    peer, piece->chunk_count);
+    }
+    *symbol = piece->symbol;
+    queue->first = piece->next;
+    queue->message_count -= offset == 0;
+    piece->next = network->first_free;
+    network->first_free = index;
+    return RONDO_OK;
+}
+
+/* The link that the step at `site` has to wait for, or NULL. */
+static const struct plan_operand *obstacle(const struct network *network, struct site site) {
+    const struct plan_step *step = step_at(network->checker, site);
+    const struct plan_operand *operands = plan_sources(&network->checker->plans[site.rank], step);
+    for (int i = 0; i < step->source_count + step->destination_count; i++) {
+        if (operands[i].place != PLACE_LINK) {
+            continue;
+        }
+        const int peer = operands[i].peer;
+        if (i < step->source_count
+                ? queue_of(network, peer, site.rank)->message_count == 0
+                : queue_of(network, site.rank, peer)->message_count == LINK_DEPTH) {
+            return &operands[i];
+        }
+    }
+    return NULL;
+}
+
+static rondo_status run_chunk(struct network *network, struct site site, int offset) {
+    struct checker *checker = network->checker;
+    const struct plan *plan = &checker->plans[site.rank];
+    const struct plan_step *step = step_at(checker, site);
+
+    for (int i = 0; i < step->source_count; i++) {
+        const struct plan_operand *source = &plan_sources(plan, step)[i];
+        struct symbol *symbol = &checker->sources[i];
+        RETURN_IF_FAILED(source->place == PLACE_LINK
+                             ? receive_piece(network, site, source->peer, offset, symbol)
+                             : memory_read(checker, site, source, offset, symbol));
+    }
+    struct symbol outcome;
+    RETURN_IF_FAILED(checker_combine(checker, site, offset, &outcome));
+    for (int i = 0; i < step->destination_count; i++) {
+        const struct plan_operand *destination = &plan_destinations(plan, step)[i];
+        RETURN_IF_FAILED(destination->place == PLACE_LINK
+                             ? send_piece(network, site, destination->peer, offset, outcome)
+                             : memory_write(checker, site, destination, offset, outcome));
+    }
+    return RONDO_OK;
+}
+
+static rondo_status run_barrier_step(struct network *network, struct runner *runner) {
+    struct checker *checker = network->checker;
+    const struct site site = runner->site;
+    const struct plan *plan = &checker->plans[site.rank];
+    const struct plan_step *step = step_at(checker, site);
+
+    for (int i = 0; i < step->source_count; i++) {
+        struct symbol symbol;
+        RETURN_IF_FAILED(
+            receive_piece(network, site, plan_sources(plan, step)[i].peer, 0, &symbol));
+        int terms[] = {runner->heard, symbol.expression};
+        RETURN_IF_FAILED(expressions_combine(&checker->expressions, terms, 2));
+        runner->heard = terms[0];
+    }
+    for (int i = 0; i < step->destination_count; i++) {
+        const struct symbol symbol = {.expression = runner->heard};
+        RETURN_IF_FAILED(
+            send_piece(network, site, plan_destinations(plan, step)[i].peer, 0, symbol));
+    }
+    return RONDO_OK;
+}
+
+static bool has_finished(const struct network *network, struct site site) {
+    return site.step == network->checker->plans[site.rank].step_count;
+}
+
+/* Moves on to the next tile of the batch, or the next step, or the next batch. */
+static rondo_status advance(const struct network *network, struct site *site) {
+    const int first_tile = site->tile - site->tile % PLAN_BATCH_TILES;
+    const int end_tile = site->tile + 1;
+    if (end_tile < first_tile + PLAN_BATCH_TILES && end_tile < network->tile_count) {
+        site->tile++;
+        return RONDO_OK;
+    }
+    site->tile = first_tile;
+    site->step++;
+    if (!has_finished(network, *site)) {
+        return RONDO_OK;
+    }
+    for (int tile = first_tile; tile < end_tile; tile++) {
+        RETURN_IF_FAILED(memory_check_complete(network->checker, site->rank, tile));
+    }
+    if (end_tile < network->tile_count) {
+        *site = (struct site){.rank = site->rank, .step = 0, .tile = end_tile};
+    }
+    return RONDO_OK;
+}
+
+static rondo_status run_until_blocked(struct network *network, struct runner *runner, bool *moved) {
+    while (!has_finished(network, runner->site) && obstacle(network, runner->site) == NULL) {
+        const int chunk_count = step_at(network->checker, runner->site)->chunk_count;
+        if (chunk_count == 0) {
+            RETURN_IF_FAILED(run_barrier_step(network, runner));
+        }
+        for (int offset = 0; offset < chunk_count; offset++) {
+            RETURN_IF_FAILED(run_chunk(network, runner->site, offset));
+        }
+        RETURN_IF_FAILED(advance(network, &runner->site));
+        *moved = true;
+    }
+    return RONDO_OK;
+}
+
+static rondo_status report_deadlock(const struct network *network, struct site site) {
+    const struct plan_operand *link = obstacle(network, site);
+    const struct plan *plan = &network->checker->plans[site.rank];
+    const bool reads = link < plan_destinations(plan, step_at(network->checker, site));
+    const char *wish = reads ? "a message from" : "room in the link to";
+    const struct site peer = network->runners[link->peer].site;
+    if (has_finished(network, peer)) {
+        return flaw(site, "deadlock at tile %d: waits for %s rank %d, which has finished",
+                    site.tile, wish, peer.rank);
+    }
+    return flaw(site, "deadlock at tile %d: waits for %s rank %d, which waits in step %d",
+                site.tile, wish, peer.rank, peer.step);
+}
+
+static rondo_status check_end(struct network *network, int rank) {
+    struct checker *checker = network->checker;
+    const struct site site = {.rank = rank, .step = WHOLE_PLAN};
+    for (int sender = 0; sender < checker->rank_count; sender++) {
+        if (queue_of(network, sender, rank)->message_count != 0) {
+            return flaw(site, "never takes a message from rank %d", sender);
+        }
+    }
+    if (checker->plans[rank].shape.kind == KIND_BARRIER) {
+        const int heard = network->runners[rank].heard;
+        const int missing = expressions_census(&checker->expressions, heard).missing;
+        if (missing >= 0) {
+            return flaw(site, "may leave the barrier before rank %d arrives", missing);
+        }
+    }
+    /* A plan of no steps has ended no batch. */
+    return memory_check_complete(checker, rank, network->tile_count - 1);
+}
+
+static rondo_status run(struct network *network) {
+    const int rank_count = network->checker->rank_count;
+    for (int rank = 0; rank < rank_count; rank++) {
+        network->runners[rank] = (struct runner){.site = {.rank = rank}, .heard = rank};
+    }
+    for (bool moved = true; moved;) {
+        moved = false;
+        for (int rank = 0; rank < rank_count; rank++) {
+            RETURN_IF_FAILED(run_until_blocked(network, &network->runners[rank], &moved));
+        }
+    }
+    for (int rank = 0; rank < rank_count; rank++) {
+        if (!has_finished(network, network->runners[rank].site)) {
+            return report_deadlock(network, network->runners[rank].site);
+        }
+    }
+    for (int rank = 0; rank < rank_count; rank++) {
+        RETURN_IF_FAILED(check_end(network, rank));
+    }
+    return RONDO_OK;
+}
+
+rondo_status run_over_links(struct checker *checker) {
+    const size_t rank_count = (size_t)checker->rank_count;
+    struct network network = {
+        .checker = checker,
+        .tile_count = checker->plans[0].shape.kind == KIND_BARRIER ? 1 : TILE_COUNT,
+        .runners = calloc(rank_count, sizeof(struct runner)),
+        .queues = calloc(rank_count * rank_count, sizeof(struct queue)),
+        .pieces = calloc(FIRST_PIECE_CAPACITY, sizeof(struct piece)),
+        .piece_count = NO_PIECE + 1,
+        .piece_capacity = FIRST_PIECE_CAPACITY,
+    };
+    const bool allocated = network.runners && network.queues && network.pieces;
+    const rondo_status status = allocated ? run(&network) : fail_no_memory("the plan checker");
+    free(network.pieces);
+    free(network.queues);
+    free(network.runners);
+    return status;
+}

@@ -1,0 +1,27 @@
+/* Plans for people to read. */
+#ifndef RONDO_PLAN_PRINT_H
+#define RONDO_PLAN_PRINT_H
+
+#include "plan/plan.h"
+
+#include <stdio.h>
+
+/* What one rank does in one operation. */
+struct plan_summary {
+    int rounds;
+    int links;             /* peers whose link, or whose buffers, it uses */
+    double sent_bytes;     /* or written to peers' outputs */
+    double received_bytes; /* or read from peers' inputs */
+};
+
+const char *plan_place_name(enum place place);
+const char *plan_form_name(enum form form);
+
+/* One line for each step. The caller checks `file` for errors. */
+void plan_print(FILE *file, const struct plan *plan);
+
+/* `count` is the collective's argument. */
+rondo_status plan_summarize(const struct plan *plan, rondo_type type, size_t count,
+                            struct plan_summary *summary);
+
+#endif
