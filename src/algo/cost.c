@@ -16,6 +16,8 @@ static const double COPY_SPEED = 12e3;     /* from core to core: one send and on
 static const double COMBINE_SPEED = 10e3;  /* of sources, most of them in other cores' caches */
 static const double DEVICE_LAUNCH = 12.0;  /* to meet and to run an empty kernel */
 static const double DEVICE_SPEED = 2700e3; /* of reads and writes together */
+static const double CACHE_BYTES = 2 * MIB; /* that one rank's slots can count on */
+static const double SPILL = 1.5;           /* how much slower it is when they do not fit */
 static const double SLOT_BYTES = 32 * KIB;
 static const int MAX_MESSAGE_CHUNKS = 256;
 
@@ -50,8 +52,9 @@ static double host_microseconds(const struct algo_request *request, const struct
     /* Arithmetic runs while cache lines are on their way, so only the slower of the two counts. */
     const double copying = load->moved_bytes / (2 * COPY_SPEED);
     const double combining = load->combined_bytes / COMBINE_SPEED;
-    const double work =
-        load->links * LINK + load->messages * tiles * MESSAGE + larger(copying, combining);
+    const double slots = load->links * smaller(load->message_bytes, LINK_DEPTH * SLOT_BYTES);
+    const double streaming = larger(copying, combining) * (slots > CACHE_BYTES ? SPILL : 1);
+    const double work = load->links * LINK + load->messages * tiles * MESSAGE + streaming;
 
     if (request->rank_count <= request->core_count) {
         const double waits = load->one_way ? load->hops : load->hops * batches;

@@ -43,8 +43,8 @@ struct network {
 };
 
 static struct queue *queue_of(const struct network *network, int sender, int receiver) {
-    return &network->queues[(size_t)receiver * (size_t)network->checker->rank_count +
-                            (size_t)sender];
+    return &network
+                ->queues[(size_t)receiver * (size_t)network->checker->rank_count + (size_t)sender];
 }
 
 static rondo_status new_piece(struct network *network, int *piece) {

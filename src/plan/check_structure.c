@@ -168,7 +168,7 @@ static rondo_status check_forms(struct site site, const struct plan *plan,
 
 /* The chunk of the destination's buffer that a chunk of the source is, in place; or -1. */
 static int chunk_within(const struct plan *plan, const struct plan_operand *destination,
-                    const struct plan_operand *source, int offset) {
+                        const struct plan_operand *source, int offset) {
     if (source->place == destination->place) {
         return source->chunk + offset;
     }
@@ -187,7 +187,8 @@ static rondo_status check_overlap(struct site site, const struct plan *plan,
         const bool same_width =
             (source->form == FORM_PARTIAL) == (destination->form == FORM_PARTIAL);
         for (int offset = 0; offset < step->chunk_count; offset++) {
-            const int written = chunk_within(plan, destination, source, offset) - destination->chunk;
+            const int written =
+                chunk_within(plan, destination, source, offset) - destination->chunk;
             if (written >= 0 && written < step->chunk_count && (written != offset || !same_width)) {
                 return flaw(site, "the %s that it writes partly overlaps source %d",
                             plan_place_name(destination->place), i);

@@ -30,8 +30,8 @@ struct checker {
     int rank_count;
     enum plan_order order;
     struct expressions expressions;
-    int contract;       /* the contract's expression over all ranks */
-    int *first_results; /* for each chunk, the expression that some rank has output; or -1 */
+    int contract;           /* the contract's expression over all ranks */
+    int *first_results;     /* for each chunk, the expression that some rank has output; or -1 */
     struct symbol *sources; /* room for those of any step */
     int *terms;             /* likewise */
     struct rank_memory *memories;

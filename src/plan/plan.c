@@ -19,11 +19,13 @@ bool plan_splits_count(enum kind kind) {
 
 static int buffer_chunks(const struct plan *plan, enum extent extent, enum rooted only_on_root) {
     const struct plan_shape *shape = &plan->shape;
-    const bool absent = kind_table[shape->kind].rooted == only_on_root && shape->rank != shape->root;
+    const bool absent =
+        kind_table[shape->kind].rooted == only_on_root && shape->rank != shape->root;
     if (extent == EXTENT_NONE || absent) {
         return 0;
     }
-    return extent == EXTENT_COUNT_PER_RANK || plan_splits_count(shape->kind) ? plan->chunk_count : 1;
+    return extent == EXTENT_COUNT_PER_RANK || plan_splits_count(shape->kind) ? plan->chunk_count
+                                                                             : 1;
 }
 
 int plan_input_chunks(const struct plan *plan) {

@@ -115,7 +115,8 @@ rondo_status plan_summarize(const struct plan *plan, rondo_type type, size_t cou
 
             const size_t width = operand->form == FORM_PARTIAL ? type_table[type].partial_bytes
                                                                : type_table[type].bytes;
-            double *total = j < step->source_count ? &summary->received_bytes : &summary->sent_bytes;
+            double *total =
+                j < step->source_count ? &summary->received_bytes : &summary->sent_bytes;
             *total += elements * (double)width;
         }
     }

@@ -31,11 +31,12 @@ static void small_rank_counts(void) {
     }
 }
 
-static void prove_all(int rank_count) {
+/* Proves each plan once, with a root that is neither first nor last. */
+static void prove_large(int rank_count, bool (*is_wanted)(enum algorithm, enum kind)) {
     for (int algorithm = 0; algorithm < ALGO_COUNT; algorithm++) {
         for (int kind = 0; kind < COLLECTIVE_COUNT; kind++) {
             const bool is_borrowed = algorithm_table[algorithm]->build[kind] == one_shot_build;
-            if (algo_has_plan(algorithm, kind) && !is_borrowed) {
+            if (algo_has_plan(algorithm, kind) && !is_borrowed && is_wanted(algorithm, kind)) {
                 const bool is_rooted = kind_table[kind].rooted != ROOTED_NOT;
                 prove(algorithm, kind, rank_count, is_rooted ? rank_count / 3 : 0);
             }
@@ -44,15 +45,26 @@ static void prove_all(int rank_count) {
 }
 
 static void large_rank_counts(void) {
-    prove_all(127);
-    prove_all(257);
+    prove_large(101, algo_has_plan);
+    prove_large(257, algo_has_plan);
+}
+
+/* All plans but those with a message for each pair of ranks, of which all-reduce is the sample. */
+static bool is_affordable(enum algorithm algorithm, enum kind kind) {
+    if (algorithm != ALGO_ONE_SHOT && algorithm != ALGO_DIRECT && algorithm != ALGO_RING) {
+        return true;
+    }
+    if (algorithm == ALGO_ONE_SHOT && kind_table[kind].rooted != ROOTED_NOT) {
+        return true;
+    }
+    return kind == KIND_ALL_REDUCE;
 }
 
 static void nearly_a_thousand_ranks(void) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-    test_skip("a million links take minutes under a sanitizer");
+    test_skip("too slow under a sanitizer");
 #else
-    prove_all(999);
+    prove_large(999, is_affordable);
 #endif
 }
 
@@ -124,12 +136,8 @@ static void a_missing_plan_is_an_error(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(small_rank_counts),
-        CASE(large_rank_counts),
-        CASE(nearly_a_thousand_ranks),
-        CASE(sends_meet_their_receives),
-        CASE(steps_are_fused),
-        CASE(links_stay_logarithmic),
+        CASE(small_rank_counts),          CASE(large_rank_counts), CASE(nearly_a_thousand_ranks),
+        CASE(sends_meet_their_receives),  CASE(steps_are_fused),   CASE(links_stay_logarithmic),
         CASE(a_missing_plan_is_an_error),
     };
     return RUN_CASES(cases, argc, argv);

@@ -1,0 +1,117 @@
+import re
+
+import pytest
+
+COLLECTIVES = [
+    "all_reduce",
+    "reduce_scatter",
+    "reduce",
+    "all_gather",
+    "broadcast",
+    "gather",
+    "scatter",
+    "all_to_all",
+    "barrier",
+]
+
+
+@pytest.fixture
+def plan(rondo):
+    """Runs `rondo plan` with no inherited choice of algorithm, and expects it to succeed."""
+
+    def run(arguments, **settings):
+        env = {"RONDO_ALGO": "", "NCCL_ALGO": "", **settings}
+        result = rondo("plan", *arguments.split(), env=env)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
+
+
+def steps(output):
+    return re.findall(r"^ +\d+ +\d+ +\S+ +\S+ +(.*)$", output, re.MULTILINE)
+
+
+@pytest.mark.parametrize("device", ["host", "cuda"])
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_every_collective_is_printed_and_checked(plan, collective, device):
+    output = plan(f"{collective} --ranks 3 --device {device}")
+    assert re.findall(r"^rank (\d+):", output, re.MULTILINE) == ["0", "1", "2"]
+    assert ("algorithm: mapped\n" in output) == (device == "cuda")
+    assert "\ncheck: passed" in output
+
+
+def test_steps_and_totals_of_one_rank(plan):
+    output = plan("all_reduce --ranks 2 --rank 1 --bytes 1M")
+    assert "algorithm: direct\n" in output
+    assert "rank 1: steps 3, rounds 3, links 1, bytes sent 1048576, bytes received 1048576" in output
+    assert steps(output) == [
+        "input[0] -> rank 0",
+        "rank 0 + input[1] -> output[1], rank 0",
+        "rank 0 -> output[0]",
+    ]
+    assert re.search(r"^estimates: one_shot [\d.]+ us, direct [\d.]+ us", output, re.MULTILINE)
+    assert output.endswith("check: passed, in the contract's order\n")
+
+
+def test_a_mapped_step_names_the_peers_buffers(plan):
+    output = plan("reduce --ranks 2 --rank 0 --root 1 --device cuda")
+    assert steps(output) == ["rank 0's input[0] + rank 1's input[0] -> rank 1's output[0]"]
+
+
+def test_partials_of_narrow_floats_are_four_bytes(plan):
+    output = plan("reduce --ranks 4 --rank 2 --algo tree --type bfloat16 --bytes 100")
+    assert "bytes sent 200, bytes received 100" in output
+
+
+def test_late_chunks_are_short(plan):
+    # Five elements make chunks of 2, 2, 1 and 0.
+    output = plan("reduce --ranks 4 --algo direct --bytes 20")
+    assert re.findall(r"bytes sent (\d+)", output) == ["12", "20", "20", "20"]
+    assert re.findall(r"bytes received (\d+)", output) == ["36", "24", "12", "0"]
+
+
+def test_a_ring_falls_back_on_a_float_sum(plan):
+    assert "nothing that is allowed can serve" in plan("all_reduce --algo ring")
+    output = plan("all_reduce --algo ring --op max")
+    assert "algorithm: ring\n" in output
+    assert output.endswith("check: passed, in its own order\n")
+
+
+def test_settings_limit_the_choice(plan):
+    assert "algorithm: tree\n" in plan("all_reduce", NCCL_ALGO="Tree")
+    assert "algorithm: halving\n" in plan("all_reduce --algo halving", RONDO_ALGO="tree")
+
+
+def test_a_malformed_setting_is_named(rondo):
+    result = rondo("plan", "barrier", env={"RONDO_ALGO": "butterfly"})
+    assert result.returncode == 1
+    assert 'RONDO_ALGO: "butterfly"' in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "culprit"),
+    [
+        ("", "name one collective"),
+        ("reduce gather", "name one collective"),
+        ("scan", "'scan'"),
+        ("reduce --ranks 0", "--ranks"),
+        ("reduce --ranks 3 --rank 3", "--rank "),
+        ("reduce --ranks 3 --root 3", "--root"),
+        ("all_reduce --root 1", "has no root"),
+        ("reduce --bytes 6", "multiple of 4"),
+        ("reduce --algo butterfly", "'butterfly'"),
+        ("reduce --device tpu", "'tpu'"),
+        ("reduce --cores", "needs a value"),
+        ("reduce --colour", "--colour"),
+    ],
+)
+def test_bad_arguments_are_named(rondo, arguments, culprit):
+    result = rondo("plan", *arguments.split())
+    assert result.returncode == 2
+    assert culprit in result.stderr
+    assert result.stdout == ""
+
+
+def test_help(plan):
+    assert plan("--help").startswith("usage: rondo plan")

@@ -1,0 +1,218 @@
+/* The settings that limit the choice of algorithm, and the choice itself. */
+#include "algo/algo.h"
+#include "base/util.h"
+#include "support/harness.h"
+
+#include <math.h>
+#include <stdio.h>
+
+#define BIT(algorithm) (1 << (algorithm))
+
+static rondo_status parse(const char *rondo_algo, const char *nccl_algo, const char *nccl_proto,
+                          struct algo_policy *policy) {
+    struct settings settings = {0};
+    (void)snprintf(settings.algo, sizeof settings.algo, "%s", rondo_algo);
+    (void)snprintf(settings.nccl_algo, sizeof settings.nccl_algo, "%s", nccl_algo);
+    (void)snprintf(settings.proto, sizeof settings.proto, "%s", nccl_proto);
+    return algo_policy_parse(&settings, policy);
+}
+
+static void lists_of_algorithms(void) {
+    static const struct {
+        const char *rondo_algo;
+        const char *nccl_algo;
+        int all_reduce;
+        int broadcast;
+    } rows[] = {
+        {"", "", ALGO_ALL, ALGO_ALL},
+        {"", "^NVLS", ALGO_ALL, ALGO_ALL},
+        {"", "NVLS,nvlstree,PAT,COLLNET_DIRECT,CollnetChain", 0, 0},
+        {"", "RING", BIT(ALGO_RING), BIT(ALGO_RING)},
+        {"", "^Ring, Tree", ALGO_ALL - BIT(ALGO_RING) - BIT(ALGO_TREE),
+         ALGO_ALL - BIT(ALGO_RING) - BIT(ALGO_TREE)},
+        {"", "ring;allreduce:^tree", ALGO_ALL - BIT(ALGO_TREE), BIT(ALGO_RING)},
+        {"", "AllReduce:Tree;", BIT(ALGO_TREE), ALGO_ALL},
+        {"one_shot,Halving", "", BIT(ALGO_ONE_SHOT) + BIT(ALGO_HALVING),
+         BIT(ALGO_ONE_SHOT) + BIT(ALGO_HALVING)},
+        {"direct", "Tree", BIT(ALGO_DIRECT), BIT(ALGO_DIRECT)},
+        {"all_reduce:direct", "Tree", BIT(ALGO_DIRECT), BIT(ALGO_TREE)},
+    };
+    for (size_t i = 0; i < LENGTH(rows); i++) {
+        struct algo_policy policy;
+        CHECK_EQUAL(parse(rows[i].rondo_algo, rows[i].nccl_algo, "", &policy), RONDO_OK);
+        CHECK_THAT(policy.algorithms[KIND_ALL_REDUCE] == rows[i].all_reduce &&
+                       policy.algorithms[KIND_BROADCAST] == rows[i].broadcast,
+                   "RONDO_ALGO=%s NCCL_ALGO=%s", rows[i].rondo_algo, rows[i].nccl_algo);
+    }
+}
+
+static void lists_of_protocols(void) {
+    static const struct {
+        const char *nccl_proto;
+        bool all_reduce;
+        bool broadcast;
+    } rows[] = {
+        {"", true, true},    {"Simple", false, false},    {"ll", true, true},
+        {"^LL", true, true}, {"^LL,LL128", false, false}, {"simple;allreduce:LL128", true, false},
+    };
+    for (size_t i = 0; i < LENGTH(rows); i++) {
+        struct algo_policy policy;
+        CHECK_EQUAL(parse("", "", rows[i].nccl_proto, &policy), RONDO_OK);
+        CHECK_THAT(policy.inline_payload[KIND_ALL_REDUCE] == rows[i].all_reduce &&
+                       policy.inline_payload[KIND_BROADCAST] == rows[i].broadcast,
+                   "NCCL_PROTO=%s", rows[i].nccl_proto);
+    }
+}
+
+static void malformed_settings(void) {
+    static const char *const rows[][4] = {
+        {"butterfly", "", "", "RONDO_ALGO: \"butterfly\" is not one of one_shot, direct"},
+        {"NVLS", "", "", "RONDO_ALGO: \"NVLS\""},
+        {"direct", "rin", "", "NCCL_ALGO: \"rin\" is not one of Ring, Tree"},
+        {"", "ring,^tree", "", "NCCL_ALGO: \"^tree\""},
+        {"", "%s%n", "", "NCCL_ALGO: \"%s%n\""},
+        {"", "^", "", "NCCL_ALGO: a list is empty"},
+        {"", "allreduce:", "", "NCCL_ALGO: a list is empty"},
+        {"", "scan:ring", "", "NCCL_ALGO: \"scan\" is not a collective"},
+        {"", "allreduce:ring;tree", "", "NCCL_ALGO: only the first list"},
+        {"", "", "LL64", "NCCL_PROTO: \"LL64\""},
+    };
+    for (size_t i = 0; i < LENGTH(rows); i++) {
+        struct algo_policy policy;
+        CHECK_EQUAL(parse(rows[i][0], rows[i][1], rows[i][2], &policy), RONDO_ERROR_ARGUMENT);
+        CHECK_CONTAINS(rondo_last_error(), rows[i][3]);
+    }
+}
+
+/* A float32 sum, with a core for each rank. */
+static struct algo_request request_for(enum kind kind, int rank_count, size_t bytes) {
+    return (struct algo_request){.kind = kind,
+                                 .type = RONDO_FLOAT32,
+                                 .op = kind_table[kind].reduces ? OP_SUM : OP_COPY,
+                                 .count = bytes / sizeof(float),
+                                 .rank_count = rank_count,
+                                 .core_count = rank_count};
+}
+
+static struct algo_choice choose(const char *rondo_algo, struct algo_request request) {
+    struct algo_policy policy;
+    CHECK_EQUAL(parse(rondo_algo, "", "", &policy), RONDO_OK);
+    return algo_choose(&policy, &request);
+}
+
+static enum algorithm best(enum kind kind, int rank_count, size_t bytes) {
+    return choose("", request_for(kind, rank_count, bytes)).algorithm;
+}
+
+static void two_ranks_change_from_one_shot_to_direct(void) {
+    const rondo_type types[] = {RONDO_FLOAT32, RONDO_BFLOAT16, RONDO_INT64};
+    for (size_t i = 0; i < LENGTH(types); i++) {
+        struct algo_request request = request_for(KIND_ALL_REDUCE, 2, 0);
+        request.type = types[i];
+        for (size_t bytes = 8; bytes <= 1024 * MIB; bytes *= 2) {
+            request.count = bytes / type_table[types[i]].bytes;
+            const enum algorithm algorithm = choose("", request).algorithm;
+            CHECK(bytes > KIB || algorithm == ALGO_ONE_SHOT);
+            CHECK(bytes < 8 * KIB || algorithm == ALGO_DIRECT);
+        }
+    }
+}
+
+static void many_ranks_avoid_a_link_to_everyone(void) {
+    const enum kind kinds[] = {KIND_ALL_REDUCE, KIND_BROADCAST, KIND_REDUCE, KIND_BARRIER};
+    for (size_t i = 0; i < LENGTH(kinds); i++) {
+        const enum algorithm algorithm = best(kinds[i], 256, 8);
+        CHECK(algorithm == ALGO_TREE || algorithm == ALGO_HALVING);
+    }
+    CHECK_EQUAL(best(KIND_BROADCAST, 16, 256 * MIB), ALGO_CHAIN);
+}
+
+static void shared_cores_favour_few_hops(void) {
+    struct algo_request request = request_for(KIND_BARRIER, 64, 0);
+    CHECK(choose("", request).algorithm != ALGO_ONE_SHOT);
+    request.core_count = 2;
+    CHECK_EQUAL(choose("", request).algorithm, ALGO_ONE_SHOT);
+}
+
+static void partials_of_narrow_floats_cost_more(void) {
+    const struct algo_request wide = request_for(KIND_ALL_REDUCE, 8, MIB);
+    struct algo_request narrow = wide;
+    narrow.type = RONDO_FLOAT8_E4M3;
+    narrow.count = MIB;
+    CHECK(algo_estimate(ALGO_TREE, &narrow) > 2 * algo_estimate(ALGO_TREE, &wide));
+    CHECK(algo_estimate(ALGO_DIRECT, &narrow) == algo_estimate(ALGO_DIRECT, &wide));
+}
+
+static void a_ring_serves_only_where_order_is_free(void) {
+    struct algo_request request = request_for(KIND_ALL_REDUCE, 5, MIB);
+    for (int type = 0; type < TYPE_COUNT; type++) {
+        for (int op = 0; op < OP_COPY; op++) {
+            request.type = type;
+            request.op = op;
+            const bool is_free = type <= RONDO_UINT64 || op == OP_MIN || op == OP_MAX;
+            const struct algo_choice choice = choose("ring", request);
+            CHECK_EQUAL(choice.algorithm == ALGO_RING, is_free);
+            CHECK_EQUAL(choice.overrides_policy, !is_free);
+        }
+    }
+    CHECK_EQUAL(choose("chain", request_for(KIND_BROADCAST, 5, 8)).algorithm, ALGO_CHAIN);
+    CHECK(choose("chain", request_for(KIND_REDUCE, 5, 8)).overrides_policy);
+}
+
+static void messages_must_fit_a_slot(void) {
+    CHECK(!choose("halving", request_for(KIND_ALL_REDUCE, 512, MIB)).overrides_policy);
+    CHECK(choose("halving", request_for(KIND_ALL_REDUCE, 513, MIB)).overrides_policy);
+}
+
+static void transfers_ignore_the_policy(void) {
+    const struct algo_choice choice = choose("tree", request_for(KIND_SEND, 8, MIB));
+    CHECK_EQUAL(choice.algorithm, ALGO_ONE_SHOT);
+    CHECK(!choice.overrides_policy);
+}
+
+static void check_choice(const char *rondo_algo, struct algo_request request) {
+    const struct algo_choice choice = choose(rondo_algo, request);
+    CHECK(isfinite(choice.microseconds) && choice.microseconds >= 0);
+    CHECK_EQUAL(choice.algorithm == ALGO_MAPPED, request.on_device);
+
+    const struct plan_shape shape = {.kind = request.kind, .rank_count = request.rank_count};
+    struct plan plan;
+    CHECK_EQUAL(algo_build(choice.algorithm, &shape, &plan), RONDO_OK);
+    CHECK(plan.message_chunks <= 256);
+    plan_free(&plan);
+}
+
+static void every_request_gets_a_plan(void) {
+    const int rank_counts[] = {1, 2, 3, 64, 257, 999};
+    const size_t sizes[] = {0, MIB, SIZE_MAX / 1024};
+    for (int kind = 0; kind < KIND_COUNT; kind++) {
+        for (size_t i = 0; i < LENGTH(rank_counts) * LENGTH(sizes); i++) {
+            struct algo_request request =
+                request_for(kind, rank_counts[i / LENGTH(sizes)], sizes[i % LENGTH(sizes)]);
+            for (int forced = 0; forced <= ALGO_COUNT; forced++) {
+                const char *setting = forced == ALGO_COUNT ? "" : algo_name(forced);
+                request.on_device = false;
+                check_choice(setting, request);
+                request.on_device = true;
+                check_choice(setting, request);
+            }
+        }
+    }
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(lists_of_algorithms),
+        CASE(lists_of_protocols),
+        CASE(malformed_settings),
+        CASE(two_ranks_change_from_one_shot_to_direct),
+        CASE(many_ranks_avoid_a_link_to_everyone),
+        CASE(shared_cores_favour_few_hops),
+        CASE(partials_of_narrow_floats_cost_more),
+        CASE(a_ring_serves_only_where_order_is_free),
+        CASE(messages_must_fit_a_slot),
+        CASE(transfers_ignore_the_policy),
+        CASE(every_request_gets_a_plan),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
