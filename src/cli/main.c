@@ -17,6 +17,7 @@ static const struct command {
     {"run", run_command, "run a program with Rondo in place of NCCL"},
     {"bench", bench_command, "time a collective and check its results"},
     {"info", info_command, "show the build, the machine and the settings"},
+    {"plan", plan_command, "print and check the plan for a collective"},
     {"version", version_command, "print the version"},
     {"help", help_command, "print this text"},
 };

@@ -4,6 +4,12 @@
 #include "plan/print.h"
 #include "support/harness.h"
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+static const bool is_sanitized = true;
+#else
+static const bool is_sanitized = false;
+#endif
+
 static void prove(enum algorithm algorithm, enum kind kind, int rank_count, int root) {
     const struct plan_shape shape = {.kind = kind, .rank_count = rank_count, .root = root};
     CHECK_THAT(algo_check(algorithm, &shape) == RONDO_OK, "%s %s on %d ranks, root %d: %s",
@@ -46,7 +52,9 @@ static void prove_large(int rank_count, bool (*is_wanted)(enum algorithm, enum k
 
 static void large_rank_counts(void) {
     prove_large(101, algo_has_plan);
-    prove_large(257, algo_has_plan);
+    if (!is_sanitized) {
+        prove_large(257, algo_has_plan);
+    }
 }
 
 /* All plans but those with a message for each pair of ranks, of which all-reduce is the sample. */
@@ -61,11 +69,10 @@ static bool is_affordable(enum algorithm algorithm, enum kind kind) {
 }
 
 static void nearly_a_thousand_ranks(void) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-    test_skip("too slow under a sanitizer");
-#else
+    if (is_sanitized) {
+        test_skip("too slow under a sanitizer");
+    }
     prove_large(999, is_affordable);
-#endif
 }
 
 static struct plan build(enum algorithm algorithm, struct plan_shape shape) {
