@@ -37,7 +37,10 @@ enum region {
 };
 
 static int highest_bit(int value) {
-    return value == 0 ? 0 : 1 << (doublings(value + 1) - 1);
+    while ((value & (value - 1)) != 0) {
+        value &= value - 1;
+    }
+    return value;
 }
 
 static int chunk_count_for(enum kind kind, int rank_count) {
@@ -56,7 +59,7 @@ static struct member join_block(struct plan_builder *builder, const struct plan_
     plan_declare_partials(builder, shape->rank_count > 2);
 
     const int block_size = highest_bit(shape->rank ^ shape->rank_count);
-    const int index = shape->rank % block_size;
+    const int index = shape->rank & (block_size - 1);
     const int first_rank = shape->rank - index;
     const int left_size = first_rank & -first_rank;
     return (struct member){
@@ -66,7 +69,7 @@ static struct member join_block(struct plan_builder *builder, const struct plan_
         .block_size = block_size,
         .index = index,
         .left = first_rank == 0 ? -1 : shape->rank - left_size,
-        .tail_size = highest_bit(shape->rank_count % block_size),
+        .tail_size = highest_bit(shape->rank_count & (block_size - 1)),
     };
 }
 

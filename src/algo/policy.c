@@ -83,8 +83,8 @@ static rondo_status find_word(const struct grammar *grammar, const char *text, u
             return RONDO_OK;
         }
         const size_t used = strlen(known);
-        (void)snprintf(known + used, sizeof known - used, "%s%s", i == 0 ? "" : ", ",
-                       grammar->words[i].name);
+        snprintf(known + used, sizeof known - used, "%s%s", i == 0 ? "" : ", ",
+                 grammar->words[i].name);
     }
     return fail(RONDO_ERROR_ARGUMENT, "%s: \"%s\" is not one of %s", grammar->variable, text,
                 known);
@@ -137,7 +137,7 @@ static rondo_status parse_entry(const struct grammar *grammar, char *entry, bool
 static rondo_status parse_setting(const struct grammar *grammar, const char *setting,
                                   unsigned allowed[COLLECTIVE_COUNT]) {
     char text[SETTING_TEXT_BYTES];
-    (void)snprintf(text, sizeof text, "%s", setting);
+    snprintf(text, sizeof text, "%s", setting);
 
     bool is_first = true;
     char *rest = NULL;

@@ -12,9 +12,11 @@
 #include "algo/algorithm.h"
 
 static int child_count(int node, int node_count) {
-    const int below_end = doublings(node_count - node);
-    const int below_lowest_bit = node == 0 ? below_end : __builtin_ctz((unsigned)node);
-    return below_lowest_bit < below_end ? below_lowest_bit : below_end;
+    int count = 0;
+    for (int distance = 1; (node & distance) == 0 && node + distance < node_count; distance *= 2) {
+        count++;
+    }
+    return count;
 }
 
 static int parent_of(const struct plan_shape *shape, int node) {

@@ -9,7 +9,7 @@ void checker_report(struct site site, const char *format, ...) {
     char text[STATUS_TEXT_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    (void)vsnprintf(text, sizeof text, format, arguments);
+    vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     if (site.step == WHOLE_PLAN) {
         status_report("rank %d: %s", site.rank, text);

@@ -31,33 +31,33 @@ static bool has_peer(const struct plan_operand *operand) {
 static void print_operand(FILE *file, const struct plan_operand *operand, int chunk_count) {
     enum place place = operand->place;
     if (has_peer(operand)) {
-        (void)fprintf(file, "rank %d", operand->peer);
+        fprintf(file, "rank %d", operand->peer);
         if (place == PLACE_LINK) {
             return;
         }
-        (void)fputs("'s ", file);
+        fputs("'s ", file);
         place = place == PLACE_PEER_INPUT ? PLACE_INPUT : PLACE_OUTPUT;
     }
-    (void)fprintf(file, "%s[%d", plan_place_name(place), operand->chunk);
+    fprintf(file, "%s[%d", plan_place_name(place), operand->chunk);
     if (chunk_count > 1) {
-        (void)fprintf(file, "..%d", operand->chunk + chunk_count - 1);
+        fprintf(file, "..%d", operand->chunk + chunk_count - 1);
     }
-    (void)fputs("]", file);
+    fputs("]", file);
 }
 
 static void print_operands(FILE *file, const struct plan_operand *operands, int count,
                            int chunk_count, const char *separator) {
     if (count == 0) {
-        (void)fputs("nothing", file);
+        fputs("nothing", file);
     }
     for (int i = 0; i < count; i++) {
-        (void)fputs(i == 0 ? "" : separator, file);
+        fputs(i == 0 ? "" : separator, file);
         print_operand(file, &operands[i], chunk_count);
     }
 }
 
 void plan_print(FILE *file, const struct plan *plan) {
-    (void)fprintf(file, "  step  round  chunks    form     sources -> destinations\n");
+    fprintf(file, "  step  round  chunks    form     sources -> destinations\n");
     for (int i = 0; i < plan->step_count; i++) {
         const struct plan_step *step = &plan->steps[i];
         const struct plan_operand *destinations = plan_destinations(plan, step);
@@ -65,18 +65,18 @@ void plan_print(FILE *file, const struct plan *plan) {
 
         char chunks[32] = "-";
         if (step->chunk_count == 1) {
-            (void)snprintf(chunks, sizeof chunks, "%d", step->chunk);
+            snprintf(chunks, sizeof chunks, "%d", step->chunk);
         } else if (!is_empty) {
-            (void)snprintf(chunks, sizeof chunks, "%d..%d", step->chunk,
-                           step->chunk + step->chunk_count - 1);
+            snprintf(chunks, sizeof chunks, "%d..%d", step->chunk,
+                     step->chunk + step->chunk_count - 1);
         }
-        (void)fprintf(file, "  %4d  %5d  %-8s  %-7s  ", i, step->round, chunks,
-                      is_empty ? "-" : plan_form_name(destinations->form));
+        fprintf(file, "  %4d  %5d  %-8s  %-7s  ", i, step->round, chunks,
+                is_empty ? "-" : plan_form_name(destinations->form));
         print_operands(file, plan_sources(plan, step), step->source_count, step->chunk_count,
                        is_empty ? ", " : " + ");
-        (void)fputs(" -> ", file);
+        fputs(" -> ", file);
         print_operands(file, destinations, step->destination_count, step->chunk_count, ", ");
-        (void)fputs("\n", file);
+        fputs("\n", file);
     }
 }
 

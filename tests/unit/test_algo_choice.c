@@ -11,9 +11,9 @@
 static rondo_status parse(const char *rondo_algo, const char *nccl_algo, const char *nccl_proto,
                           struct algo_policy *policy) {
     struct settings settings = {0};
-    (void)snprintf(settings.algo, sizeof settings.algo, "%s", rondo_algo);
-    (void)snprintf(settings.nccl_algo, sizeof settings.nccl_algo, "%s", nccl_algo);
-    (void)snprintf(settings.proto, sizeof settings.proto, "%s", nccl_proto);
+    snprintf(settings.algo, sizeof settings.algo, "%s", rondo_algo);
+    snprintf(settings.nccl_algo, sizeof settings.nccl_algo, "%s", nccl_algo);
+    snprintf(settings.proto, sizeof settings.proto, "%s", nccl_proto);
     return algo_policy_parse(&settings, policy);
 }
 
