@@ -62,12 +62,15 @@ enum {
 
     CU_HOST_PORTABLE_AND_MAPPED = 3,
     CU_IPC_ENABLE_PEER_ACCESS = 1,
+    CU_STREAM_LEGACY = 1,
     CU_STREAM_NONBLOCKING = 1,
     CU_EVENT_NO_TIMING = 2,
     CU_EVENT_EXTERNAL = 1,
     CU_CAPTURE_ACTIVE = 1,
     CU_CAPTURE_MODE_THREAD_LOCAL = 1,
     CU_CAPTURE_MODE_RELAXED = 2,
+    CU_USER_OBJECT_NO_SYNC = 1,
+    CU_USER_OBJECT_MOVE = 1,
     CU_MEMORY_OP_WAIT_32 = 1,
     CU_WAIT_AT_LEAST = 0,
     CU_FUNCTION_REGISTER_COUNT = 4
@@ -130,6 +133,10 @@ enum {
     X(graph_exec_destroy, cuGraphExecDestroy, (cu_graph_exec exec))                                \
     X(graph_destroy, cuGraphDestroy, (cu_graph graph))                                             \
     X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int *mode))                       \
+    X(user_object_create, cuUserObjectCreate,                                                      \
+      (void **object, void *data, void (*destroy)(void *), unsigned references, unsigned flags))   \
+    X(graph_retain, cuGraphRetainUserObject,                                                       \
+      (void *graph, void *object, unsigned references, unsigned flags))                            \
     X(event_create, cuEventCreate, (cu_event * event, unsigned flags))                             \
     X(event_destroy, cuEventDestroy_v2, (cu_event event))                                          \
     X(event_query, cuEventQuery, (cu_event event))                                                 \

@@ -1,0 +1,28 @@
+/* Unix sockets in the abstract namespace, which leave no file behind, and files sent over them. */
+#ifndef RONDO_BASE_LOCAL_SOCKET_H
+#define RONDO_BASE_LOCAL_SOCKET_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+struct local_address {
+    union {
+        struct sockaddr any;
+        struct sockaddr_un local;
+    };
+    socklen_t length;
+};
+
+struct local_address local_address_for(const uint64_t name[2]);
+
+/* Neither call blocks. `to` is NULL on a connected socket, and `file` is -1 where there is none. */
+bool local_send(int socket, const struct local_address *to, const void *data, size_t bytes,
+                int file);
+
+/* Returns what recvmsg does. */
+ssize_t local_receive(int socket, void *data, size_t bytes, int *file);
+
+#endif

@@ -1,0 +1,116 @@
+#include "bootstrap/exchange.h"
+
+#include "base/log.h"
+
+#include <string.h>
+
+enum {
+    NAMED_RANKS = 16
+};
+
+static bool has_posted(const struct roster *roster, int rank, unsigned exchange) {
+    return !call_is_before(atomic_load(&roster->cards[rank].notes_posted), exchange);
+}
+
+static unsigned own_posts(const struct roster *roster) {
+    return atomic_load(&roster_own_card(roster)->notes_posted);
+}
+
+static void list_missing(const struct roster *roster, unsigned exchange, struct text *text) {
+    /* Those who are here may be waiting too, so they count only if nobody is absent. */
+    bool some_absent = false;
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        some_absent |= atomic_load(&roster->cards[rank].presence) == PRESENCE_AWAITED;
+    }
+    int missing = 0;
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        const bool is_missing = some_absent
+                                    ? atomic_load(&roster->cards[rank].presence) == PRESENCE_AWAITED
+                                    : rank != roster->rank && !has_posted(roster, rank, exchange);
+        if (is_missing && missing++ < NAMED_RANKS) {
+            text_add(text, "%s", missing > 1 ? ", " : "");
+            roster_name(roster, rank, text);
+        }
+    }
+    if (missing > NAMED_RANKS) {
+        text_add(text, " and %d more", missing - NAMED_RANKS);
+    }
+    if (some_absent) {
+        text_add(text, " (every rank must be on this host, in one network namespace)");
+    }
+}
+
+static rondo_status check(const struct roster *roster, struct patience *patience,
+                          unsigned exchange) {
+    RETURN_IF_FAILED(patience_error(patience));
+    const char *refusal = roster_refusal(roster);
+    if (refusal) {
+        return fail(RONDO_ERROR_MISMATCH, "%s", refusal);
+    }
+    struct text text = {0};
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        if (roster_is_gone(roster, rank) && !has_posted(roster, rank, exchange)) {
+            const rondo_status status = roster_explain_absence(roster, rank, &text);
+            return fail(status, "%s", text.string);
+        }
+    }
+    const int64_t now = clock_now();
+    if (now > patience->give_up_at) {
+        list_missing(roster, exchange, &text);
+        return fail(RONDO_ERROR_TIMEOUT, "RONDO_INIT_TIMEOUT ran out while waiting for %s",
+                    text.string);
+    }
+    if (now > patience->warn_at) {
+        patience->warn_at = INT64_MAX;
+        list_missing(roster, exchange, &text);
+        log_warn("rank %d is making a communicator and still waits for %s", roster->rank,
+                 text.string);
+    }
+    return RONDO_OK;
+}
+
+rondo_status exchange_check_next(const struct roster *roster, struct patience *patience) {
+    return check(roster, patience, own_posts(roster) + 1);
+}
+
+static bool all_have_posted(const struct roster *roster, unsigned exchange) {
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        if (!has_posted(roster, rank, exchange)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Two notes are enough: nobody posts a third before everyone has posted a second. */
+rondo_status exchange_notes(const struct roster *roster, struct patience *patience,
+                            const void *note, size_t bytes) {
+    struct card *card = roster_own_card(roster);
+    const unsigned exchange = own_posts(roster) + 1;
+    memcpy(card->notes[exchange % 2], note, bytes);
+    atomic_store(&card->notes_posted, exchange);
+
+    if (all_have_posted(roster, exchange)) {
+        for (int rank = 0; rank < roster->rank_count; rank++) {
+            bell_wake(&roster->cards[rank].caller_bell);
+        }
+        return RONDO_OK;
+    }
+    rondo_status status = RONDO_OK;
+    while (status == RONDO_OK) {
+        bell_arm(&card->caller_bell);
+        if (all_have_posted(roster, exchange)) {
+            break;
+        }
+        status = check(roster, patience, exchange);
+        if (status == RONDO_OK) {
+            bell_sleep(&card->caller_bell, PATIENCE_TICK);
+        }
+    }
+    bell_disarm(&card->caller_bell);
+    return status;
+}
+
+void exchange_read(const struct roster *roster, int rank, void *note, size_t bytes) {
+    memcpy(note, roster->cards[rank].notes[own_posts(roster) % 2], bytes);
+}

@@ -1,0 +1,20 @@
+/* An all-gather of small notes through the roster, for setting communicators up. */
+#ifndef RONDO_BOOTSTRAP_EXCHANGE_H
+#define RONDO_BOOTSTRAP_EXCHANGE_H
+
+#include "bootstrap/roster.h"
+
+/* Posts this rank's note, and waits until every rank has posted one. */
+rondo_status exchange_notes(const struct roster *roster, struct patience *patience,
+                            const void *note, size_t bytes);
+
+/* Copies a note of the latest exchange. Notes last until this rank's next exchange. */
+void exchange_read(const struct roster *roster, int rank, void *note, size_t bytes);
+
+/*
+ * Fails if the next exchange cannot succeed, or time is up; warns once when that is due.
+ * For a rank that has other work to do before it posts.
+ */
+rondo_status exchange_check_next(const struct roster *roster, struct patience *patience);
+
+#endif

@@ -1,0 +1,173 @@
+#include "bootstrap/roster.h"
+
+#include "bootstrap/segment.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum refusal_state {
+    REFUSAL_NONE,
+    REFUSAL_BEING_WRITTEN,
+    REFUSAL_READY
+};
+
+/* Every release starts the segment like this, so that any two can tell each other apart. */
+struct roster_header {
+    char version[32];
+    int rank_count;
+    _Atomic enum refusal_state refusal_state; /* the one who moves it from NONE writes the text */
+    char refusal[512];
+};
+
+static size_t cards_offset(void) {
+    return round_up(sizeof(struct roster_header), CARD_SPACING);
+}
+
+size_t roster_bytes(int rank_count) {
+    return round_up(cards_offset() + (size_t)rank_count * sizeof(struct card), SEGMENT_ALIGNMENT);
+}
+
+void roster_format(void *memory, int rank_count) {
+    struct roster_header *header = memory;
+    snprintf(header->version, sizeof header->version, "%s", rondo_version());
+    header->rank_count = rank_count;
+
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+    struct card *cards = (struct card *)((char *)memory + cards_offset());
+    for (int rank = 0; rank < rank_count; rank++) {
+        pthread_mutex_init(&cards[rank].life, &attributes);
+    }
+    pthread_mutexattr_destroy(&attributes);
+}
+
+static rondo_status refuse(struct roster_header *header, const struct text *reason) {
+    enum refusal_state expected = REFUSAL_NONE;
+    if (atomic_compare_exchange_strong(&header->refusal_state, &expected, REFUSAL_BEING_WRITTEN)) {
+        memcpy(header->refusal, reason->string, sizeof header->refusal - 1);
+        atomic_store(&header->refusal_state, REFUSAL_READY);
+    }
+    return fail(RONDO_ERROR_MISMATCH, "%s", reason->string);
+}
+
+const char *roster_refusal(const struct roster *roster) {
+    const bool ready = atomic_load(&roster->header->refusal_state) == REFUSAL_READY;
+    return ready ? roster->header->refusal : NULL;
+}
+
+rondo_status roster_open(struct roster *roster, void *memory, int rank, int rank_count) {
+    struct roster_header *header = memory;
+    struct text reason = {0};
+    if (strcmp(header->version, rondo_version()) != 0) {
+        text_add(&reason, "rank %d (pid %d) runs Rondo %s, but the first rank to arrive runs %s",
+                 rank, getpid(), rondo_version(), header->version);
+        return refuse(header, &reason);
+    }
+    if (header->rank_count != rank_count) {
+        text_add(&reason,
+                 "rank %d (pid %d) gives the communicator's size as %d, but the first rank to "
+                 "arrive gave %d",
+                 rank, getpid(), rank_count, header->rank_count);
+        return refuse(header, &reason);
+    }
+    *roster = (struct roster){.header = header,
+                              .cards = (struct card *)((char *)memory + cards_offset()),
+                              .rank = rank,
+                              .rank_count = rank_count};
+    return RONDO_OK;
+}
+
+rondo_status roster_sign_in(const struct roster *roster) {
+    struct card *card = roster_own_card(roster);
+    const int error = pthread_mutex_trylock(&card->life);
+    if (error == 0 && atomic_load(&card->presence) == PRESENCE_AWAITED) {
+        card->pid = getpid();
+        gethostname(card->host, sizeof card->host - 1);
+        atomic_store(&card->presence, PRESENCE_HERE);
+        return RONDO_OK;
+    }
+    if (error == 0 || error == EOWNERDEAD) {
+        pthread_mutex_unlock(&card->life);
+    }
+    struct text reason = {0};
+    text_add(&reason, "duplicate rank: pid %d also claims to be rank %d", getpid(), roster->rank);
+    return refuse(roster->header, &reason);
+}
+
+void roster_sign_out(const struct roster *roster) {
+    pthread_mutex_unlock(&roster_own_card(roster)->life);
+}
+
+static void announce(const struct roster *roster, int rank, enum presence presence) {
+    enum presence expected = PRESENCE_HERE;
+    if (!atomic_compare_exchange_strong(&roster->cards[rank].presence, &expected, presence)) {
+        return;
+    }
+    for (int peer = 0; peer < roster->rank_count; peer++) {
+        bell_ring(&roster->cards[peer].caller_bell);
+    }
+}
+
+void roster_depart(const struct roster *roster, enum presence presence,
+                   const struct failure *failure) {
+    if (failure && !roster_is_gone(roster, roster->rank)) {
+        roster_own_card(roster)->failure = *failure;
+    }
+    announce(roster, roster->rank, presence);
+}
+
+void roster_check_lives(const struct roster *roster) {
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        struct card *card = &roster->cards[rank];
+        if (rank == roster->rank || atomic_load(&card->presence) != PRESENCE_HERE) {
+            continue;
+        }
+        const int error = pthread_mutex_trylock(&card->life);
+        if (error == EBUSY) {
+            continue;
+        }
+        /* A rank that leaves in good order says so before it lets go, and then this does nothing.
+         */
+        announce(roster, rank, PRESENCE_DEAD);
+        if (error == 0 || error == EOWNERDEAD) {
+            pthread_mutex_unlock(&card->life);
+        }
+    }
+}
+
+void roster_name(const struct roster *roster, int rank, struct text *text) {
+    const struct card *card = &roster->cards[rank];
+    text_add(text, "rank %d", rank);
+    if (atomic_load(&card->presence) != PRESENCE_AWAITED) {
+        text_add(text, " (host %s, pid %d)", card->host, card->pid);
+    }
+}
+
+rondo_status roster_explain_absence(const struct roster *roster, int rank, struct text *text) {
+    const struct card *card = &roster->cards[rank];
+    const enum presence presence = atomic_load(&card->presence);
+    if (presence == PRESENCE_FAILED) {
+        const rondo_status status = card->failure.status;
+        /* These already name their culprit, who need not be this rank. */
+        if (status == RONDO_ERROR_MISMATCH || status == RONDO_ERROR_PEER ||
+            status == RONDO_ERROR_TIMEOUT) {
+            text_add(text, "%s", card->failure.text);
+            return status;
+        }
+    }
+    roster_name(roster, rank, text);
+    if (presence == PRESENCE_FAILED) {
+        text_add(text, " failed: %s", card->failure.text);
+    } else if (presence == PRESENCE_ABORTED) {
+        text_add(text, " aborted the communicator");
+    } else if (presence == PRESENCE_LEFT) {
+        text_add(text, " destroyed the communicator and left");
+    } else {
+        text_add(text, " died, or exited without destroying the communicator");
+    }
+    return RONDO_ERROR_PEER;
+}

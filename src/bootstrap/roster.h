@@ -1,0 +1,101 @@
+/*
+ * The roster opens a communicator's segment. In it each rank keeps a card that says who it is and
+ * how it fares. A card's fields are written before the `presence` or `notes_posted` that announces
+ * them, and those two are sequentially consistent.
+ */
+#ifndef RONDO_BOOTSTRAP_ROSTER_H
+#define RONDO_BOOTSTRAP_ROSTER_H
+
+#include "base/bell.h"
+#include "base/text.h"
+#include "bootstrap/history.h"
+#include "bootstrap/patience.h"
+
+#include <pthread.h>
+#include <stdalign.h>
+
+enum {
+    MAX_RANKS = 4096,
+    NOTE_BYTES = 512,
+    CARD_SPACING = 2 * CACHE_LINE
+};
+
+enum presence {
+    PRESENCE_AWAITED,
+    PRESENCE_HERE,
+    /* A rank in any of the states below will do nothing more. */
+    PRESENCE_FAILED,
+    PRESENCE_ABORTED,
+    PRESENCE_LEFT,
+    PRESENCE_DEAD
+};
+
+struct failure {
+    rondo_status status;
+    char text[STATUS_TEXT_BYTES];
+};
+
+struct card {
+    alignas(CARD_SPACING) struct bell caller_bell;
+    alignas(CARD_SPACING) _Atomic enum presence presence;
+    int pid;
+    char host[64];
+
+    alignas(CARD_SPACING) struct bell proxy_bell;
+    atomic_uint heartbeat; /* counts the proxy's rounds */
+    /* Held by the proxy. It is robust, so the kernel marks it when the process ends in any way. */
+    pthread_mutex_t life;
+
+    alignas(CARD_SPACING) struct history history;
+
+    alignas(CARD_SPACING) atomic_uint notes_posted;
+    char notes[2][NOTE_BYTES];
+    struct failure failure; /* with PRESENCE_FAILED */
+};
+
+struct roster_header;
+
+struct roster {
+    struct roster_header *header;
+    struct card *cards;
+    int rank;
+    int rank_count;
+};
+
+size_t roster_bytes(int rank_count);
+
+/* The hub does this before it shares the memory. */
+void roster_format(void *memory, int rank_count);
+
+/* Fails, for every rank, if they disagree on the rank count or the version of Rondo. */
+rondo_status roster_open(struct roster *roster, void *memory, int rank, int rank_count);
+
+/* The thread that signs in stands for the rank's life, until it signs out. */
+rondo_status roster_sign_in(const struct roster *roster);
+void roster_sign_out(const struct roster *roster);
+
+/* Tells the others that this rank will do nothing more. Only its first word counts. */
+void roster_depart(const struct roster *roster, enum presence presence,
+                   const struct failure *failure);
+
+/* Marks the ranks that have died. */
+void roster_check_lives(const struct roster *roster);
+
+static inline struct card *roster_own_card(const struct roster *roster) {
+    return &roster->cards[roster->rank];
+}
+
+static inline bool roster_is_gone(const struct roster *roster, int rank) {
+    return atomic_load(&roster->cards[rank].presence) > PRESENCE_HERE;
+}
+
+/* Why start-up was refused to all ranks, or NULL. */
+const char *roster_refusal(const struct roster *roster);
+
+/* Adds "rank 3 (host gpu7, pid 1234)". */
+void roster_name(const struct roster *roster, int rank, struct text *text);
+
+/* Says what became of a rank that is gone, and gives the status for those who needed it. */
+rondo_status roster_explain_absence(const struct roster *roster, int rank, struct text *text);
+
+#endif

@@ -1,0 +1,192 @@
+/* The public calls that move data: they check their arguments, then run or join the open group. */
+#include "comm/group.h"
+#include "comm/health.h"
+#include "comm/lanes.h"
+
+/* Each call is its own copy of the checks, in which the kind is a constant. */
+#define INLINE static inline __attribute__((always_inline))
+
+#define KIND_ROW(constant, name, ...) [constant] = {#name, __VA_ARGS__},
+static const struct kind_info kinds[KIND_COUNT] = {FOR_EACH_KIND(KIND_ROW)};
+
+INLINE rondo_status check_buffer(const rondo_comm *comm, const struct operation *operation,
+                                 enum extent extent, const void *buffer, const char *name,
+                                 size_t *bytes) {
+    const char *call = kinds[operation->kind].name;
+    const size_t element_bytes = type_table[operation->type].bytes;
+    if (extent == EXTENT_NONE) {
+        return RONDO_OK;
+    }
+    *bytes = operation->count * element_bytes;
+    if (extent == EXTENT_COUNT_PER_RANK) {
+        *bytes *= (size_t)comm->rank_count;
+    }
+    if (UNLIKELY(!buffer && *bytes > 0)) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: %s is NULL", call, name);
+    }
+    if (UNLIKELY(((uintptr_t)buffer & (element_bytes - 1)) && *bytes > 0)) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: %s is not aligned for %s", call, name,
+                    type_table[operation->type].name);
+    }
+    return RONDO_OK;
+}
+
+/* Buffers may overlap only as the call's in-place form has it. */
+INLINE rondo_status check_overlap(const rondo_comm *comm, const struct operation *operation) {
+    const struct kind_info *kind = &kinds[operation->kind];
+    const uintptr_t input = (uintptr_t)operation->input;
+    const uintptr_t output = (uintptr_t)operation->output;
+    if (LIKELY(input >= output + operation->output_bytes ||
+               output >= input + operation->input_bytes) ||
+        operation->kind == KIND_ALL_TO_ALL) {
+        return RONDO_OK;
+    }
+    const size_t own_block =
+        (size_t)comm->rank * min_size(operation->input_bytes, operation->output_bytes);
+    if (input + (kind->input == EXTENT_COUNT_PER_RANK ? own_block : 0) ==
+        output + (kind->output == EXTENT_COUNT_PER_RANK ? own_block : 0)) {
+        return RONDO_OK;
+    }
+    return fail(RONDO_ERROR_ARGUMENT,
+                "%s: input (sendbuff) and output (recvbuff) overlap, but not as in place",
+                kind->name);
+}
+
+INLINE rondo_status check_buffers(const rondo_comm *comm, struct operation *operation) {
+    const struct kind_info *kind = &kinds[operation->kind];
+    const bool per_rank =
+        kind->input == EXTENT_COUNT_PER_RANK || kind->output == EXTENT_COUNT_PER_RANK;
+    const size_t bytes_per_count =
+        type_table[operation->type].bytes * (per_rank ? (size_t)comm->rank_count : 1);
+    ptrdiff_t bytes;
+    if (UNLIKELY(__builtin_mul_overflow(operation->count, bytes_per_count, &bytes))) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: count is %zu, whose size in bytes overflows",
+                    kind->name, operation->count);
+    }
+    const bool is_root = comm->rank == operation->root;
+    const bool has_input = kind->rooted != ROOTED_INPUT || is_root;
+    const bool has_output = kind->rooted != ROOTED_OUTPUT || is_root;
+    operation->input = has_input ? operation->input : NULL;
+    operation->output = has_output ? operation->output : NULL;
+    RETURN_IF_FAILED(check_buffer(comm, operation, has_input ? kind->input : EXTENT_NONE,
+                                  operation->input, "input (sendbuff)", &operation->input_bytes));
+    RETURN_IF_FAILED(check_buffer(comm, operation, has_output ? kind->output : EXTENT_NONE,
+                                  operation->output, "output (recvbuff)",
+                                  &operation->output_bytes));
+    RETURN_IF_FAILED(check_overlap(comm, operation));
+    return comm->gpu ? gpu_check_buffers(comm->gpu, operation) : RONDO_OK;
+}
+
+INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, rondo_op op) {
+    const struct kind_info *kind = &kinds[operation->kind];
+    if (UNLIKELY(!comm)) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: comm is NULL", kind->name);
+    }
+    RETURN_IF_FAILED(comm_check_usable(comm));
+    if (UNLIKELY(comm->finalized)) {
+        return fail(RONDO_ERROR_USAGE, "%s: comm was finalized", kind->name);
+    }
+    if (UNLIKELY((unsigned)operation->type >= TYPE_COUNT)) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: datatype is %d, which is not a type", kind->name,
+                    (int)operation->type);
+    }
+    if (UNLIKELY((unsigned)operation->root >= (unsigned)comm->rank_count)) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: %s is %d, but must be from 0 to %d", kind->name,
+                    operation_is_transfer(operation) ? "peer" : "root", operation->root,
+                    comm->rank_count - 1);
+    }
+    operation->op = kind->reduces ? (enum op)op : OP_COPY;
+    if (kind->reduces && UNLIKELY((unsigned)op > RONDO_AVG)) {
+        RETURN_IF_FAILED(premul_apply(&comm->premuls, op, operation));
+    }
+    return check_buffers(comm, operation);
+}
+
+INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rondo_op op) {
+    RETURN_IF_FAILED(check(comm, operation, op));
+    const bool is_transfer = operation_is_transfer(operation);
+    if (UNLIKELY(operation->count == 0) && !is_transfer && operation->kind != KIND_BARRIER) {
+        return RONDO_OK;
+    }
+    if (group_is_open()) {
+        return group_add_operation(comm, operation);
+    }
+    if (is_transfer && operation->root == comm->rank) {
+        struct task alone = {.comm = comm, .operation = *operation};
+        return lanes_run(&alone, 1); /* which says why that cannot work */
+    }
+    return comm->gpu ? drive_device_call(comm, operation) : drive_host_call(comm, operation);
+}
+
+INLINE rondo_status submit(enum kind kind, rondo_comm *comm, const void *input, void *output,
+                           size_t count, rondo_type type, rondo_op op, int root,
+                           rondo_stream stream) {
+    /* Field by field: clearing the whole struct first would cost a tiny call dearly. */
+    struct operation operation;
+    operation.kind = kind;
+    operation.type = type;
+    operation.root = root;
+    operation.count = count;
+    operation.input = input;
+    operation.output = output;
+    operation.input_bytes = 0;
+    operation.output_bytes = 0;
+    operation.scalar = 0;
+    operation.scalar_on_device = false;
+    operation.stream = stream;
+    return group_note(dispatch(comm, &operation, op));
+}
+
+rondo_status rondo_all_reduce(rondo_comm *comm, const void *input, void *output, size_t count,
+                              rondo_type type, rondo_op op, rondo_stream stream) {
+    return submit(KIND_ALL_REDUCE, comm, input, output, count, type, op, 0, stream);
+}
+
+rondo_status rondo_reduce_scatter(rondo_comm *comm, const void *input, void *output, size_t count,
+                                  rondo_type type, rondo_op op, rondo_stream stream) {
+    return submit(KIND_REDUCE_SCATTER, comm, input, output, count, type, op, 0, stream);
+}
+
+rondo_status rondo_reduce(rondo_comm *comm, const void *input, void *output, size_t count,
+                          rondo_type type, rondo_op op, int root, rondo_stream stream) {
+    return submit(KIND_REDUCE, comm, input, output, count, type, op, root, stream);
+}
+
+rondo_status rondo_all_gather(rondo_comm *comm, const void *input, void *output, size_t count,
+                              rondo_type type, rondo_stream stream) {
+    return submit(KIND_ALL_GATHER, comm, input, output, count, type, 0, 0, stream);
+}
+
+rondo_status rondo_broadcast(rondo_comm *comm, const void *input, void *output, size_t count,
+                             rondo_type type, int root, rondo_stream stream) {
+    return submit(KIND_BROADCAST, comm, input, output, count, type, 0, root, stream);
+}
+
+rondo_status rondo_gather(rondo_comm *comm, const void *input, void *output, size_t count,
+                          rondo_type type, int root, rondo_stream stream) {
+    return submit(KIND_GATHER, comm, input, output, count, type, 0, root, stream);
+}
+
+rondo_status rondo_scatter(rondo_comm *comm, const void *input, void *output, size_t count,
+                           rondo_type type, int root, rondo_stream stream) {
+    return submit(KIND_SCATTER, comm, input, output, count, type, 0, root, stream);
+}
+
+rondo_status rondo_all_to_all(rondo_comm *comm, const void *input, void *output, size_t count,
+                              rondo_type type, rondo_stream stream) {
+    return submit(KIND_ALL_TO_ALL, comm, input, output, count, type, 0, 0, stream);
+}
+
+rondo_status rondo_barrier(rondo_comm *comm, rondo_stream stream) {
+    return submit(KIND_BARRIER, comm, NULL, NULL, 0, RONDO_UINT8, 0, 0, stream);
+}
+
+rondo_status rondo_send(rondo_comm *comm, const void *input, size_t count, rondo_type type,
+                        int peer, rondo_stream stream) {
+    return submit(KIND_SEND, comm, input, NULL, count, type, 0, peer, stream);
+}
+
+rondo_status rondo_recv(rondo_comm *comm, void *output, size_t count, rondo_type type, int peer,
+                        rondo_stream stream) {
+    return submit(KIND_RECV, comm, NULL, output, count, type, 0, peer, stream);
+}

@@ -1,0 +1,82 @@
+/* A communicator, as the files of this folder see it. */
+#ifndef RONDO_COMM_COMM_H
+#define RONDO_COMM_COMM_H
+
+#include "algo/algo.h"
+#include "bootstrap/segment.h"
+#include "bootstrap/unique_id.h"
+#include "comm/premul.h"
+#include "comm/recipes.h"
+#include "comm/watch.h"
+#include "exec/cuda/executor.h"
+#include "exec/host/executor.h"
+#include "proxy/proxy.h"
+
+enum {
+    COMM_NAME_BYTES = 128
+};
+
+/* What a communicator is made with. A split inherits it. */
+struct comm_options {
+    char name[COMM_NAME_BYTES];
+    bool nonblocking;
+    int max_blocks;
+    struct gpu_device device;
+    struct settings settings;
+    struct algo_policy policy;
+};
+
+struct rondo_comm {
+    /*
+     * RONDO_IN_PROGRESS, then RONDO_OK, then the first error. It is stored under `status_lock`
+     * after what it announces (the set-up, or `failure`), so whoever loads it may read those.
+     */
+    _Atomic rondo_status status;
+    /* Set for the length of a host call, so that an abort can wait for it to end. */
+    atomic_bool in_call;
+    bool finalized;
+    bool crowded; /* more ranks than cores */
+    int rank;
+    int rank_count;
+    int core_count;
+    uint32_t collective_calls;
+    uint32_t *transfer_calls; /* sends to each rank, then receives from each */
+
+    struct roster roster;
+    struct host_executor host;
+    struct gpu_executor *gpu; /* NULL on a host communicator */
+    struct recipes recipes;
+    struct premul_table premuls;
+
+    struct comm_options options;
+    struct segment *segment;
+    struct proxy proxy;
+    struct watch watch;
+    pid_t process; /* that made it; a forked child leaves it alone */
+
+    pthread_mutex_t status_lock;
+    bool on_roster;
+    atomic_bool is_set_up;
+    struct failure failure;
+
+    pthread_mutex_t setup_lock; /* held throughout the set-up, and to close */
+    atomic_int references;      /* the handle's, and one for each task or set-up that names it */
+    atomic_bool closed;         /* whoever sets it gives up the handle's reference */
+    atomic_uint splits_begun;
+    atomic_uint splits_done;
+};
+
+/* comm.c: its memory */
+rondo_status comm_new(rondo_comm **comm, const struct comm_options *options);
+void comm_retain(rondo_comm *comm);
+void comm_release(rondo_comm *comm);
+
+/* join.c: meeting the other ranks */
+rondo_status comm_join(rondo_comm *comm, const struct unique_id *id);
+struct patience comm_patience(const rondo_comm *comm);
+
+/* leave.c: the ends that a group may put off */
+rondo_status comm_finalize_now(rondo_comm *comm);
+rondo_status comm_destroy_now(rondo_comm *comm);
+
+#endif

@@ -1,0 +1,165 @@
+#include "comm/group.h"
+
+#include "comm/health.h"
+#include "comm/lanes.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+struct ending {
+    rondo_comm *comm;
+    rondo_status (*end)(rondo_comm *comm);
+    struct ending *next;
+};
+
+/* Each task and ending holds a reference to its communicator. */
+struct group {
+    struct task *tasks;
+    size_t task_count;
+    size_t task_capacity;
+    struct setup *setups;
+    struct ending *endings;
+    rondo_status status;
+};
+
+_Thread_local int group_depth;
+static _Thread_local struct group open_group;
+static _Thread_local char failure_text[STATUS_TEXT_BYTES];
+
+void group_fail(rondo_status status) {
+    if (group_is_open() && open_group.status == RONDO_OK) {
+        open_group.status = status;
+        snprintf(failure_text, sizeof failure_text, "%s", rondo_last_error());
+    }
+}
+
+rondo_status rondo_report_error(rondo_status status, const char *message) {
+    return group_note(fail(status, "%s", message ? message : rondo_status_string(status)));
+}
+
+static rondo_status refuse_mixing(void) {
+    return fail(RONDO_ERROR_USAGE, "one group cannot both make communicators and move data");
+}
+
+rondo_status group_add_operation(rondo_comm *comm, const struct operation *operation) {
+    struct group *group = &open_group;
+    if (group->setups) {
+        return refuse_mixing();
+    }
+    if (group->task_count == group->task_capacity) {
+        const size_t capacity = max_size(2 * group->task_capacity, 2);
+        struct task *tasks = realloc(group->tasks, capacity * sizeof *tasks);
+        if (!tasks) {
+            return fail_no_memory("a group");
+        }
+        group->tasks = tasks;
+        group->task_capacity = capacity;
+    }
+    comm_retain(comm);
+    group->tasks[group->task_count++] = (struct task){.comm = comm, .operation = *operation};
+    return RONDO_OK;
+}
+
+rondo_status group_add_setup(struct setup *setup) {
+    struct group *group = &open_group;
+    struct setup **end = &group->setups;
+    while (*end) {
+        end = &(*end)->next;
+    }
+    *end = setup;
+    if (group->task_count > 0) {
+        return refuse_mixing();
+    }
+    if (setup->comm->options.nonblocking != group->setups->comm->options.nonblocking) {
+        return fail(RONDO_ERROR_ARGUMENT,
+                    "config: one group cannot make both blocking and non-blocking communicators");
+    }
+    return RONDO_OK;
+}
+
+rondo_status group_add_ending(rondo_comm *comm, rondo_status (*end)(rondo_comm *comm)) {
+    struct ending *ending = malloc(sizeof *ending);
+    if (!ending) {
+        return group_note(fail_no_memory("a group"));
+    }
+    comm_retain(comm);
+    *ending = (struct ending){.comm = comm, .end = end};
+    struct ending **last = &open_group.endings;
+    while (*last) {
+        last = &(*last)->next;
+    }
+    *last = ending;
+    return RONDO_OK;
+}
+
+rondo_status rondo_group_start(void) {
+    group_depth++;
+    return RONDO_OK;
+}
+
+/* Leaves the thread with no open group. Returns `status`, or else the first error of an ending. */
+static rondo_status dissolve(rondo_status status) {
+    struct group group = open_group;
+    open_group = (struct group){0};
+    if (status > RONDO_IN_PROGRESS && group.status == RONDO_OK) {
+        snprintf(failure_text, sizeof failure_text, "%s", rondo_last_error());
+    }
+    setups_discard(group.setups);
+    for (size_t i = 0; i < group.task_count; i++) {
+        comm_release(group.tasks[i].comm);
+    }
+    free(group.tasks);
+    while (group.endings) {
+        struct ending *ending = group.endings;
+        group.endings = ending->next;
+        const rondo_status ended = ending->end(ending->comm);
+        if (ended != RONDO_OK && status <= RONDO_IN_PROGRESS) {
+            status = ended;
+            snprintf(failure_text, sizeof failure_text, "%s", rondo_last_error());
+        }
+        comm_release(ending->comm);
+        free(ending);
+    }
+    if (status > RONDO_IN_PROGRESS) {
+        status_remember(failure_text);
+    }
+    return status;
+}
+
+static rondo_status refuse_unopened(void) {
+    return fail(RONDO_ERROR_USAGE, "there is no open group to end");
+}
+
+rondo_status rondo_group_end(void) {
+    if (!group_is_open()) {
+        return refuse_unopened();
+    }
+    if (--group_depth > 0) {
+        return RONDO_OK;
+    }
+    struct group *group = &open_group;
+    rondo_status status = group->status;
+    if (status == RONDO_OK && group->setups) {
+        struct setup *setups = group->setups;
+        group->setups = NULL;
+        status = setups_run(setups);
+    } else if (status == RONDO_OK && group->task_count > 0) {
+        status = lanes_run(group->tasks, group->task_count);
+    }
+    return dissolve(status);
+}
+
+rondo_status rondo_group_simulate_end(double *microseconds) {
+    if (!group_is_open()) {
+        return refuse_unopened();
+    }
+    const struct group *group = &open_group;
+    double total = 0;
+    for (size_t i = 0; i < group->task_count; i++) {
+        total += recipe_estimate(group->tasks[i].comm, &group->tasks[i].operation);
+    }
+    if (microseconds) {
+        *microseconds = total;
+    }
+    return --group_depth > 0 ? RONDO_OK : dissolve(group->status);
+}

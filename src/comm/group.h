@@ -1,0 +1,31 @@
+/* The calling thread's open group. */
+#ifndef RONDO_COMM_GROUP_H
+#define RONDO_COMM_GROUP_H
+
+#include "comm/setup.h"
+
+extern _Thread_local int group_depth;
+
+static inline bool group_is_open(void) {
+    return group_depth > 0;
+}
+
+void group_fail(rondo_status status);
+
+/* Passes a call's result through. An error also dooms the open group, if there is one. */
+static inline rondo_status group_note(rondo_status status) {
+    if (UNLIKELY(status > RONDO_IN_PROGRESS)) {
+        group_fail(status);
+    }
+    return status;
+}
+
+rondo_status group_add_operation(rondo_comm *comm, const struct operation *operation);
+
+/* Takes the set-up over, even on failure. */
+rondo_status group_add_setup(struct setup *setup);
+
+/* `end` is called after the group's other work, even if that fails. */
+rondo_status group_add_ending(rondo_comm *comm, rondo_status (*end)(rondo_comm *comm));
+
+#endif

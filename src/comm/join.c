@@ -1,0 +1,203 @@
+/* A rank meets the others, checks that they agree, and opens its executor. */
+#include "base/log.h"
+#include "base/system.h"
+#include "bootstrap/exchange.h"
+#include "bootstrap/rendezvous.h"
+#include "comm/health.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* After a refusal the hub stays this long, so that latecomers learn of it too. */
+#define LINGER (1 * SECOND)
+
+/* What each rank tells the others first. */
+struct introduction {
+    bool on_device;
+    struct algo_policy policy;
+    struct loan_address loan_address;
+    cpu_set_t cores;
+};
+
+_Static_assert(sizeof(struct introduction) <= NOTE_BYTES, "it fits a note");
+
+static bool is_on_device(const rondo_comm *comm) {
+    return comm->options.device.ordinal != RONDO_DEVICE_HOST;
+}
+
+struct patience comm_patience(const rondo_comm *comm) {
+    const struct settings *settings = &comm->options.settings;
+    const struct patience patience = {.error = &comm->status,
+                                      .warn_at = time_after_seconds(settings->warn_after),
+                                      .give_up_at = time_after_seconds(settings->init_timeout)};
+    return patience;
+}
+
+static rondo_status sign_in(rondo_comm *comm, int *file) {
+    const bool is_first = *file < 0;
+    const int rank_count = comm->rank_count;
+    if (is_first) {
+        const size_t executor_bytes =
+            is_on_device(comm) ? gpu_region_bytes(rank_count) : shm_links_bytes(rank_count);
+        RETURN_IF_FAILED(
+            memory_file_create("rondo", roster_bytes(rank_count) + executor_bytes, file));
+    }
+    RETURN_IF_FAILED(segment_map(*file, &comm->segment));
+    if (is_first) {
+        roster_format(comm->segment->base, rank_count);
+    }
+    RETURN_IF_FAILED(roster_open(&comm->roster, comm->segment->base, comm->rank, rank_count));
+    RETURN_IF_FAILED(proxy_start(&comm->proxy, &comm->roster, watch_tick, comm));
+
+    pthread_mutex_lock(&comm->status_lock);
+    comm->on_roster = true;
+    if (atomic_load(&comm->status) != RONDO_IN_PROGRESS) {
+        roster_depart(&comm->roster, PRESENCE_ABORTED, NULL);
+    }
+    pthread_mutex_unlock(&comm->status_lock);
+    return RONDO_OK;
+}
+
+static rondo_status serve_the_others(rondo_comm *comm, struct hub *hub, const struct unique_id *id,
+                                     int file, struct patience *patience) {
+    rondo_status status = RONDO_OK;
+    while (status == RONDO_OK && hub->served < comm->rank_count - 1) {
+        status = hub_serve(hub, id, file);
+        if (status == RONDO_OK) {
+            status = exchange_check_next(&comm->roster, patience);
+        }
+    }
+    if (status == RONDO_ERROR_MISMATCH || status == RONDO_ERROR_PEER) {
+        const int64_t until = clock_now() + LINGER;
+        while (hub->served < comm->rank_count - 1 && clock_now() < until &&
+               patience_error(patience) == RONDO_OK && hub_serve(hub, id, file) == RONDO_OK) {
+        }
+    }
+    return status;
+}
+
+static rondo_status meet(rondo_comm *comm, const struct unique_id *id, struct patience *patience,
+                         int *file) {
+    if (comm->rank_count == 1) {
+        return sign_in(comm, file);
+    }
+    struct hub hub;
+    RETURN_IF_FAILED(rendezvous_begin(id, patience, &hub, file));
+    rondo_status status = sign_in(comm, file);
+    if (status == RONDO_OK && hub.listener >= 0) {
+        status = serve_the_others(comm, &hub, id, *file, patience);
+    }
+    hub_close(&hub);
+    return status;
+}
+
+/* Everyone compares with rank 0, so that all give the same reason. */
+static rondo_status check_agreement(const rondo_comm *comm, int rank,
+                                    const struct introduction *theirs,
+                                    const struct introduction *first) {
+    const bool places_differ = theirs->on_device != first->on_device;
+    if (!places_differ && memcmp(&theirs->policy, &first->policy, sizeof first->policy) == 0) {
+        return RONDO_OK;
+    }
+    struct text text = {0};
+    roster_name(&comm->roster, rank, &text);
+    if (places_differ) {
+        text_add(&text, " is on %s, but rank 0 is on %s (see RONDO_DEVICE)",
+                 theirs->on_device ? "a GPU" : "the host", first->on_device ? "a GPU" : "the host");
+    } else {
+        text_add(&text, " and rank 0 differ in RONDO_ALGO, NCCL_ALGO or NCCL_PROTO, which must be "
+                        "the same on all ranks");
+    }
+    return fail(RONDO_ERROR_MISMATCH, "%s", text.string);
+}
+
+static rondo_status introduce(rondo_comm *comm, struct patience *patience) {
+    struct introduction own;
+    memset(&own, 0, sizeof own);
+    own.on_device = is_on_device(comm);
+    own.policy = comm->options.policy;
+    if (sched_getaffinity(0, sizeof own.cores, &own.cores) != 0) {
+        memset(&own.cores, 0xff, sizeof own.cores); /* there are more than the set holds */
+    }
+    if (!own.on_device) {
+        own.loan_address = comm->host.loans.addresses[comm->rank];
+    }
+    RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, &own, sizeof own));
+
+    struct introduction first;
+    exchange_read(&comm->roster, 0, &first, sizeof first);
+    cpu_set_t cores = own.cores;
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        struct introduction theirs;
+        exchange_read(&comm->roster, rank, &theirs, sizeof theirs);
+        RETURN_IF_FAILED(check_agreement(comm, rank, &theirs, &first));
+        CPU_OR(&cores, &cores, &theirs.cores);
+        if (!own.on_device) {
+            comm->host.loans.addresses[rank] = theirs.loan_address;
+        }
+    }
+    comm->core_count = CPU_COUNT(&cores);
+    comm->crowded = comm->rank_count > comm->core_count;
+    return RONDO_OK;
+}
+
+static rondo_status open_executor(rondo_comm *comm, int file, struct patience *patience) {
+    const size_t offset = roster_bytes(comm->rank_count);
+    const struct comm_options *options = &comm->options;
+    comm->transfer_calls = calloc(2 * (size_t)comm->rank_count, sizeof *comm->transfer_calls);
+    if (!comm->transfer_calls) {
+        return fail_no_memory("a communicator");
+    }
+    if (!is_on_device(comm)) {
+        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->roster,
+                                            comm->segment->base + offset, options->settings.isa));
+        return introduce(comm, patience);
+    }
+    RETURN_IF_FAILED(introduce(comm, patience));
+    const struct gpu_setup setup = {.roster = &comm->roster,
+                                    .patience = patience,
+                                    .settings = &options->settings,
+                                    .device = options->device,
+                                    .max_blocks = options->max_blocks,
+                                    .segment = comm->segment,
+                                    .file = file,
+                                    .region_offset = offset};
+    return gpu_executor_open(&comm->gpu, &setup);
+}
+
+static rondo_status set_up(rondo_comm *comm, const struct unique_id *id) {
+    if (is_on_device(comm) && comm->rank_count > GPU_MAX_RANKS) {
+        return fail(RONDO_ERROR_ARGUMENT, "size is %d, but at most %d GPU ranks fit on one host",
+                    comm->rank_count, GPU_MAX_RANKS);
+    }
+    struct patience patience = comm_patience(comm);
+    int file = -1;
+    rondo_status status = patience_error(&patience);
+    if (status == RONDO_OK) {
+        status = meet(comm, id, &patience, &file);
+    }
+    if (status == RONDO_OK) {
+        status = open_executor(comm, file, &patience);
+    }
+    descriptor_close(&file);
+    return status;
+}
+
+rondo_status comm_join(rondo_comm *comm, const struct unique_id *id) {
+    pthread_mutex_lock(&comm->setup_lock);
+    const rondo_status status = set_up(comm, id);
+    if (status != RONDO_OK) {
+        comm_record_failure(comm, status, rondo_last_error());
+    }
+    pthread_mutex_lock(&comm->status_lock);
+    if (atomic_load(&comm->status) == RONDO_IN_PROGRESS) {
+        log_info("rank %d of %d is ready on %s", comm->rank, comm->rank_count,
+                 comm->gpu ? "a GPU" : comm->host.kernels->name);
+        atomic_store(&comm->is_set_up, true);
+        atomic_store(&comm->status, RONDO_OK);
+    }
+    pthread_mutex_unlock(&comm->status_lock);
+    pthread_mutex_unlock(&comm->setup_lock);
+    return atomic_load(&comm->is_set_up) ? RONDO_OK : comm_status(comm);
+}

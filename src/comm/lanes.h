@@ -1,0 +1,9 @@
+#ifndef RONDO_COMM_LANES_H
+#define RONDO_COMM_LANES_H
+
+#include "comm/task.h"
+
+/* Sorts a group's tasks into lanes, and runs them. */
+rondo_status lanes_run(struct task *tasks, size_t task_count);
+
+#endif

@@ -1,0 +1,94 @@
+/* Finalize, destroy and abort. */
+#include "base/backoff.h"
+#include "comm/group.h"
+#include "comm/health.h"
+
+#include <unistd.h>
+
+static bool is_busy(rondo_comm *comm) {
+    const rondo_status status = rondo_comm_error(comm);
+    if (status != RONDO_OK) {
+        return status == RONDO_IN_PROGRESS;
+    }
+    return comm->gpu && !gpu_executor_is_idle(comm->gpu);
+}
+
+/* The proxy ends this wait with an error if a peer that the work needs is gone. */
+static rondo_status drain(rondo_comm *comm) {
+    struct backoff backoff = backoff_start(NULL, 2 * MILLISECOND, true);
+    while (is_busy(comm)) {
+        backoff_pause(&backoff);
+    }
+    return comm_status(comm);
+}
+
+static void close_comm(rondo_comm *comm) {
+    if (atomic_exchange(&comm->closed, true)) {
+        return;
+    }
+    /* A set-up or a host call on another thread has seen the error by now, or soon will. */
+    pthread_mutex_lock(&comm->setup_lock);
+    while (atomic_load_explicit(&comm->in_call, memory_order_acquire)) {
+        clock_sleep(100 * MICROSECOND);
+    }
+    if (comm->gpu && atomic_load(&comm->status) != RONDO_OK) {
+        gpu_executor_stop(comm->gpu);
+        gpu_executor_release_streams(comm->gpu);
+    }
+    pthread_mutex_lock(&comm->status_lock);
+    if (comm->on_roster) {
+        roster_depart(&comm->roster, PRESENCE_LEFT, NULL);
+    }
+    pthread_mutex_unlock(&comm->status_lock);
+    pthread_mutex_unlock(&comm->setup_lock);
+    comm_release(comm);
+}
+
+rondo_status comm_finalize_now(rondo_comm *comm) {
+    comm_retain(comm); /* against an abort from another thread */
+    const rondo_status status = drain(comm);
+    comm_release(comm);
+    return status;
+}
+
+rondo_status comm_destroy_now(rondo_comm *comm) {
+    comm_retain(comm);
+    drain(comm);
+    close_comm(comm);
+    comm_release(comm);
+    return RONDO_OK;
+}
+
+static bool is_inherited(const rondo_comm *comm) {
+    return comm->process != getpid();
+}
+
+rondo_status rondo_comm_finalize(rondo_comm *comm) {
+    if (!comm || is_inherited(comm)) {
+        return RONDO_OK;
+    }
+    RETURN_IF_FAILED(group_note(comm_check_usable(comm)));
+    if (comm->finalized) {
+        return group_note(fail(RONDO_ERROR_ARGUMENT, "comm was already finalized"));
+    }
+    comm->finalized = true;
+    return group_is_open() ? group_add_ending(comm, comm_finalize_now) : comm_finalize_now(comm);
+}
+
+rondo_status rondo_comm_destroy(rondo_comm *comm) {
+    if (!comm || is_inherited(comm)) {
+        return RONDO_OK;
+    }
+    return group_is_open() ? group_add_ending(comm, comm_destroy_now) : comm_destroy_now(comm);
+}
+
+rondo_status rondo_comm_abort(rondo_comm *comm) {
+    if (!comm || is_inherited(comm)) {
+        return RONDO_OK;
+    }
+    comm_retain(comm);
+    comm_record_failure(comm, RONDO_ERROR_ABORTED, "the communicator was aborted");
+    close_comm(comm);
+    comm_release(comm);
+    return RONDO_OK;
+}

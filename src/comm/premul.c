@@ -1,0 +1,108 @@
+#include "comm/premul.h"
+
+#include "comm/health.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    MOST_OPERATORS = 1 << 16,
+    HANDLE_RANGES = (1 << 15) - 1
+};
+
+static struct premul *find(const struct premul_table *table, rondo_op op) {
+    const int64_t index = (int64_t)op - table->first_handle;
+    if (index < 0 || index >= table->capacity || !table->entries[index].in_use) {
+        status_report("op is %d, which is neither built in nor made on this communicator", op);
+        return NULL;
+    }
+    return &table->entries[index];
+}
+
+rondo_status premul_apply(const struct premul_table *table, rondo_op op,
+                          struct operation *operation) {
+    const struct premul *premul = find(table, op);
+    if (!premul) {
+        return RONDO_ERROR_ARGUMENT;
+    }
+    if (premul->type != operation->type) {
+        return fail(RONDO_ERROR_ARGUMENT, "op was made for %s, but the datatype is %s",
+                    type_table[premul->type].name, type_table[operation->type].name);
+    }
+    operation->op = OP_PREMUL_SUM;
+    operation->scalar = premul->scalar;
+    operation->scalar_on_device = premul->scalar_on_device;
+    return RONDO_OK;
+}
+
+static rondo_status find_free_entry(struct premul_table *table, int *index) {
+    for (*index = 0; *index < table->capacity; ++*index) {
+        if (!table->entries[*index].in_use) {
+            return RONDO_OK;
+        }
+    }
+    if (table->capacity == MOST_OPERATORS) {
+        return fail(RONDO_ERROR_USAGE, "a communicator holds at most %d operators", MOST_OPERATORS);
+    }
+    const int capacity = table->capacity ? 2 * table->capacity : 4;
+    struct premul *entries = realloc(table->entries, (size_t)capacity * sizeof *entries);
+    if (!entries) {
+        return fail_no_memory("an operator");
+    }
+    memset(entries + table->capacity, 0, (size_t)(capacity - table->capacity) * sizeof *entries);
+    if (table->capacity == 0) {
+        static atomic_uint ranges_used;
+        const unsigned range = atomic_fetch_add(&ranges_used, 1) % HANDLE_RANGES + 1;
+        table->first_handle = (int)range * MOST_OPERATORS;
+    }
+    table->entries = entries;
+    table->capacity = capacity;
+    return RONDO_OK;
+}
+
+rondo_status rondo_op_create_premul_sum(rondo_comm *comm, rondo_op *op, const void *scalar,
+                                        rondo_type type, int scalar_on_device) {
+    if (!comm || !op) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", comm ? "op" : "comm");
+    }
+    if (!scalar) {
+        return fail(RONDO_ERROR_ARGUMENT, "scalar is NULL");
+    }
+    if ((unsigned)type >= TYPE_COUNT) {
+        return fail(RONDO_ERROR_ARGUMENT, "datatype is %d, which is not a type", (int)type);
+    }
+    RETURN_IF_FAILED(comm_check_usable(comm));
+    struct premul premul = {.in_use = true, .scalar_on_device = scalar_on_device, .type = type};
+    if (!scalar_on_device) {
+        memcpy(&premul.scalar, scalar, type_table[type].bytes);
+    } else if (comm->gpu) {
+        RETURN_IF_FAILED(gpu_check_scalar(comm->gpu, scalar, type, &premul.scalar));
+    } else {
+        premul.scalar = (uintptr_t)scalar;
+    }
+    int index;
+    RETURN_IF_FAILED(find_free_entry(&comm->premuls, &index));
+    comm->premuls.entries[index] = premul;
+    *op = comm->premuls.first_handle + index;
+    return RONDO_OK;
+}
+
+rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op) {
+    if (!comm) {
+        return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
+    }
+    if (op >= RONDO_SUM && op <= RONDO_AVG) {
+        return fail(RONDO_ERROR_ARGUMENT, "op is %s, which is built in", op_names[op]);
+    }
+    struct premul *premul = find(&comm->premuls, op);
+    if (!premul) {
+        return RONDO_ERROR_ARGUMENT;
+    }
+    premul->in_use = false;
+    return RONDO_OK;
+}
+
+void premul_table_free(struct premul_table *table) {
+    free(table->entries);
+    *table = (struct premul_table){0};
+}

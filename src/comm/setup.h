@@ -1,0 +1,32 @@
+/* The making of one communicator, which may run on a thread of its own. */
+#ifndef RONDO_COMM_SETUP_H
+#define RONDO_COMM_SETUP_H
+
+#include "comm/comm.h"
+
+struct setup {
+    rondo_comm *comm; /* referenced; a stand-in for a rank with no color */
+    rondo_comm **handle;
+    struct unique_id id;
+
+    rondo_comm *parent; /* referenced; NULL unless this is a split */
+    int color;
+    int key;
+    unsigned turn; /* among the parent's splits */
+
+    pthread_t thread;
+    bool has_thread;
+    rondo_status status;
+    struct setup *next;
+};
+
+/*
+ * Runs a list of set-ups side by side, and frees it. It waits for the blocking ones, and clears the
+ * handle of each that fails.
+ */
+rondo_status setups_run(struct setup *list);
+
+/* Frees a list of set-ups that never ran, and clears their handles. */
+void setups_discard(struct setup *list);
+
+#endif

@@ -1,0 +1,89 @@
+/* Collectives with uneven counts, as groups of sends and receives. */
+#include "comm/group.h"
+#include "comm/health.h"
+
+/* One buffer, cut into a block for each rank. */
+struct blocks {
+    const char *name;
+    const char *buffer;
+    const size_t *counts;
+    const size_t *offsets; /* NULL: packed in rank order */
+    size_t packed_offset;
+};
+
+static rondo_status check(const char *call, const rondo_comm *comm, rondo_type type) {
+    if (!comm) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: comm is NULL", call);
+    }
+    if ((unsigned)type >= TYPE_COUNT) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: datatype is %d, which is not a type", call,
+                    (int)type);
+    }
+    return comm_check_usable(comm);
+}
+
+/* Call it for each rank in turn. A NULL buffer is left for the send or receive to refuse. */
+static rondo_status next_block(struct blocks *blocks, int rank, rondo_type type, char **block) {
+    if (!blocks->counts) {
+        return fail(RONDO_ERROR_ARGUMENT, "%scounts is NULL", blocks->name);
+    }
+    const size_t offset = blocks->offsets ? blocks->offsets[rank] : blocks->packed_offset;
+    ptrdiff_t end_bytes;
+    if (__builtin_add_overflow(offset, blocks->counts[rank], &blocks->packed_offset) ||
+        __builtin_mul_overflow(blocks->packed_offset, type_table[type].bytes, &end_bytes)) {
+        return fail(RONDO_ERROR_ARGUMENT, "%scounts[%d] and its offset overflow a size in bytes",
+                    blocks->name, rank);
+    }
+    *block = blocks->buffer ? (char *)blocks->buffer + offset * type_table[type].bytes : NULL;
+    return RONDO_OK;
+}
+
+static rondo_status queue_all_gather(rondo_comm *comm, const void *input, struct blocks *outputs,
+                                     rondo_type type, rondo_stream stream) {
+    RETURN_IF_FAILED(check("all_gather_v", comm, type));
+    for (int peer = 0; peer < comm->rank_count; peer++) {
+        char *output;
+        RETURN_IF_FAILED(next_block(outputs, peer, type, &output));
+        RETURN_IF_FAILED(rondo_send(comm, input, outputs->counts[comm->rank], type, peer, stream));
+        RETURN_IF_FAILED(rondo_recv(comm, output, outputs->counts[peer], type, peer, stream));
+    }
+    return RONDO_OK;
+}
+
+static rondo_status queue_all_to_all(rondo_comm *comm, struct blocks *inputs,
+                                     struct blocks *outputs, rondo_type type, rondo_stream stream) {
+    RETURN_IF_FAILED(check("all_to_all_v", comm, type));
+    for (int peer = 0; peer < comm->rank_count; peer++) {
+        char *input;
+        char *output;
+        RETURN_IF_FAILED(next_block(inputs, peer, type, &input));
+        RETURN_IF_FAILED(next_block(outputs, peer, type, &output));
+        RETURN_IF_FAILED(rondo_send(comm, input, inputs->counts[peer], type, peer, stream));
+        RETURN_IF_FAILED(rondo_recv(comm, output, outputs->counts[peer], type, peer, stream));
+    }
+    return RONDO_OK;
+}
+
+static rondo_status end_group(rondo_status queued) {
+    group_note(queued);
+    const rondo_status ended = rondo_group_end();
+    return queued != RONDO_OK ? queued : ended;
+}
+
+rondo_status rondo_all_gather_v(rondo_comm *comm, const void *input, void *output,
+                                const size_t *counts, const size_t *offsets, rondo_type type,
+                                rondo_stream stream) {
+    struct blocks outputs = {"", output, counts, offsets, 0};
+    rondo_group_start();
+    return end_group(queue_all_gather(comm, input, &outputs, type, stream));
+}
+
+rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input, const size_t *input_counts,
+                                const size_t *input_offsets, void *output,
+                                const size_t *output_counts, const size_t *output_offsets,
+                                rondo_type type, rondo_stream stream) {
+    struct blocks inputs = {"input_", input, input_counts, input_offsets, 0};
+    struct blocks outputs = {"output_", output, output_counts, output_offsets, 0};
+    rondo_group_start();
+    return end_group(queue_all_to_all(comm, &inputs, &outputs, type, stream));
+}

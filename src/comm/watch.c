@@ -1,0 +1,80 @@
+#include "comm/watch.h"
+
+#include "comm/health.h"
+#include "comm/verdict.h"
+
+/* After an error streams are held, so that nothing consumes garbage before the user can react. */
+#define HOLD_STREAMS_FOR (2 * SECOND)
+/* A rank that arrived and then went may have done its part. If so, the operation ends this soon. */
+#define TIME_TO_FINISH (3 * PROXY_TICK)
+
+/* A mismatch dooms every rank, whomever it waits for. */
+static void adopt_mismatch(rondo_comm *comm) {
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        const struct card *card = &comm->roster.cards[rank];
+        if (atomic_load(&card->presence) == PRESENCE_FAILED &&
+            card->failure.status == RONDO_ERROR_MISMATCH) {
+            comm_fail(comm, RONDO_ERROR_MISMATCH, card->failure.text);
+            return;
+        }
+    }
+}
+
+static void watch_streams(rondo_comm *comm) {
+    struct gpu_disagreement disagreement;
+    if (gpu_find_disagreement(comm->gpu, &disagreement)) {
+        verdict_on_device(comm, &disagreement);
+        return;
+    }
+    struct watch *watch = &comm->watch;
+    struct gpu_wait wait;
+    const bool is_waiting = gpu_find_wait(comm->gpu, &wait);
+    if (!is_waiting || wait.progress != watch->stream_progress) {
+        watch->stream_stall = (struct stall){0};
+    }
+    if (!is_waiting) {
+        return;
+    }
+    watch->stream_progress = wait.progress;
+
+    struct text what = {0};
+    text_add(&what, "%s %u on the GPU", wait.kind_name, wait.call);
+    const int64_t since = watch->stream_stall.since;
+    if (wait.peer_is_gone &&
+        (!wait.has_called || (since && clock_now() - since > TIME_TO_FINISH))) {
+        comm_fail_for_absence(comm, wait.peer, what.string);
+        return;
+    }
+    const struct awaited awaited = {
+        .peer = wait.peer, .has_called = wait.has_called, .what = what.string};
+    comm_check_stall(comm, &watch->stream_stall, &awaited);
+}
+
+static void hold_then_release_streams(rondo_comm *comm) {
+    if (comm->watch.failed_at == 0) {
+        comm->watch.failed_at = clock_now();
+        gpu_executor_stop(comm->gpu);
+    } else if (clock_now() - comm->watch.failed_at > HOLD_STREAMS_FOR) {
+        gpu_executor_release_streams(comm->gpu);
+    }
+}
+
+void watch_tick(void *owner) {
+    rondo_comm *comm = owner;
+    if (!atomic_load(&comm->is_set_up) || atomic_load(&comm->closed)) {
+        return;
+    }
+    if (atomic_load(&comm->status) == RONDO_OK) {
+        adopt_mismatch(comm);
+    }
+    if (atomic_load(&comm->status) == RONDO_OK) {
+        if (comm->gpu) {
+            watch_streams(comm);
+        } else {
+            verdict_compare_histories(comm);
+        }
+    }
+    if (comm->gpu && atomic_load(&comm->status) > RONDO_IN_PROGRESS) {
+        hold_then_release_streams(comm);
+    }
+}

@@ -1,0 +1,148 @@
+/* Users' buffers: whether kernels can use them, and whether peers read them in place or staged. */
+#include "exec/cuda/state.h"
+
+#include <errno.h>
+#include <unistd.h>
+
+/* Staging a large buffer takes several rounds, and a graph would stage it at every replay. */
+#define PATIENCE_WHEN_LARGE (20 * MILLISECOND)
+#define PATIENCE_WHEN_CAPTURING (200 * MILLISECOND)
+
+static bool is_capturing(rondo_stream stream) {
+    int state = 0;
+    cuda.stream_capture_info(stream, &state, NULL, NULL, NULL, NULL);
+    return state == CU_CAPTURE_ACTIVE;
+}
+
+/* The kernel reads the "path" for us, and reports a bad address instead of faulting. */
+static bool cpu_can_read(const void *memory) {
+    return access(memory, F_OK) == 0 || errno != EFAULT;
+}
+
+static rondo_status check(const struct gpu_executor *executor, const char *call, const char *name,
+                          const void *buffer, size_t bytes, rondo_stream stream,
+                          struct pointer_facts *facts) {
+    if (bytes == 0) {
+        return RONDO_OK;
+    }
+    RETURN_IF_CUDA_FAILED(pointer_examine(cuda_address(buffer), facts));
+    /* Memory that a graph allocates does not exist until the graph runs. */
+    if (!facts->is_known && !(is_capturing(stream) && !cpu_can_read(buffer))) {
+        return fail(RONDO_ERROR_ARGUMENT,
+                    "%s: %s is pageable host memory, or not allocated. A device communicator needs "
+                    "device, pinned or managed memory",
+                    call, name);
+    }
+    if (facts->is_on_one_gpu && facts->ordinal != executor->ordinal) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: %s is on GPU %d, but comm is on GPU %d", call, name,
+                    facts->ordinal, executor->ordinal);
+    }
+    const size_t room = facts->allocation_start + facts->allocation_bytes - facts->address;
+    if (facts->is_exportable && bytes > room) {
+        return fail(RONDO_ERROR_ARGUMENT,
+                    "%s: count needs %zu bytes of %s, but its allocation ends after %zu", call,
+                    bytes, name, room);
+    }
+    return RONDO_OK;
+}
+
+rondo_status gpu_check_buffers(const struct gpu_executor *executor,
+                               const struct operation *operation) {
+    const char *call = kind_table[operation->kind].name;
+    const struct context_visit visit = context_enter(executor->peers.context);
+    struct pointer_facts facts;
+    rondo_status status = check(executor, call, "input (sendbuff)", operation->input,
+                                operation->input_bytes, operation->stream, &facts);
+    if (status == RONDO_OK) {
+        status = check(executor, call, "output (recvbuff)", operation->output,
+                       operation->output_bytes, operation->stream, &facts);
+    }
+    context_leave(visit);
+    return status;
+}
+
+rondo_status gpu_check_scalar(const struct gpu_executor *executor, const void *scalar,
+                              rondo_type type, uint64_t *address) {
+    const struct context_visit visit = context_enter(executor->peers.context);
+    struct pointer_facts facts = {0};
+    const rondo_status status =
+        check(executor, "premul_sum", "scalar", scalar, type_table[type].bytes, NULL, &facts);
+    context_leave(visit);
+    *address = facts.address;
+    return status;
+}
+
+static size_t staging_offset(const struct gpu_executor *executor, int lane, bool is_output) {
+    const struct arena_layout *layout = &executor->layout;
+    if (lane == GPU_LANE_COLLECTIVE) {
+        return layout->collective_staging + is_output * layout->collective_staging_bytes;
+    }
+    const int peer = peer_of_lane(lane);
+    const size_t other = (size_t)(peer - (peer > executor->rank));
+    return layout->transfer_staging + (2 * other + is_output) * layout->transfer_staging_bytes;
+}
+
+static int64_t patience_for(const struct gpu_executor *executor, const struct gpu_task *task) {
+    if (executor->is_capturing) {
+        return PATIENCE_WHEN_CAPTURING;
+    }
+    return task->tiling.tile_count > 1 ? PATIENCE_WHEN_LARGE : 0;
+}
+
+static rondo_status place(struct gpu_executor *executor, int lane, struct gpu_task *task,
+                          bool is_output) {
+    const struct operation *operation = task->operation;
+    struct gpu_placement *placement = is_output ? &task->output : &task->input;
+    *placement = (struct gpu_placement){.shared.mapping = GPU_SAME_CONTEXT};
+    if ((is_output ? operation->output_bytes : operation->input_bytes) == 0) {
+        return RONDO_OK;
+    }
+    struct pointer_facts facts;
+    const void *buffer = is_output ? operation->output : operation->input;
+    RETURN_IF_CUDA_FAILED(pointer_examine(cuda_address(buffer), &facts));
+
+    const size_t element_bytes = type_table[operation->type].bytes;
+    const int peer = peer_of_lane(lane);
+    struct gpu_buffer *shared = &placement->shared;
+    placement->address = facts.address;
+    shared->owner = (uint16_t)executor->rank;
+    shared->offset = facts.address;
+    shared->chunk_stride = task->tiling.chunk_length * element_bytes;
+    if (executor->staging == STAGING_NONE || task->is_eager || peer == executor->rank) {
+        return RONDO_OK;
+    }
+    const int mapping = executor->mappings ? mappings_share(executor->mappings, &facts, peer,
+                                                            patience_for(executor, task))
+                                           : NO_MAPPING;
+    if (mapping != NO_MAPPING) {
+        shared->mapping = (uint16_t)mapping;
+        shared->offset -= facts.allocation_start;
+        return RONDO_OK;
+    }
+    shared->mapping = GPU_ARENA_MAPPING;
+    shared->offset = staging_offset(executor, lane, is_output);
+    shared->chunk_stride = round_up(task->tiling.tile_length * element_bytes, CACHE_LINE);
+    shared->is_staged = true;
+    task->is_staged = true;
+    return RONDO_OK;
+}
+
+/* A tile is what fits the staging space. All ranks cut alike, whether or not they stage. */
+rondo_status task_place(struct gpu_executor *executor, int lane, struct gpu_task *task) {
+    const struct operation *operation = task->operation;
+    const struct arena_layout *layout = &executor->layout;
+    const int chunk_count = task->plan ? task->plan->chunk_count : 1;
+    const bool is_with_self = peer_of_lane(lane) == executor->rank;
+    size_t longest_tile = SIZE_MAX;
+    if (executor->staging != STAGING_NONE && !is_with_self) {
+        const size_t room =
+            task->plan ? layout->collective_staging_bytes : layout->transfer_staging_bytes;
+        longest_tile = room / (size_t)chunk_count / type_table[operation->type].bytes;
+    }
+    task->tiling =
+        tiling_for(operation->kind, operation->count, operation->type, chunk_count, longest_tile);
+    task->is_eager = operation->kind == KIND_SEND && !is_with_self &&
+                     operation->input_bytes <= layout->eager_slot_bytes;
+    RETURN_IF_FAILED(place(executor, lane, task, false));
+    return place(executor, lane, task, true);
+}

@@ -1,0 +1,115 @@
+/* Runs mapped plans and transfers on GPUs, ordered on the caller's streams. */
+#ifndef RONDO_EXEC_CUDA_EXECUTOR_H
+#define RONDO_EXEC_CUDA_EXECUTOR_H
+
+#include "bootstrap/roster.h"
+#include "bootstrap/segment.h"
+#include "exec/cuda/device.h"
+#include "exec/cuda/protocol.h"
+#include "exec/operation.h"
+#include "plan/plan.h"
+
+struct gpu_executor;
+
+/* ---- Life cycle ---- */
+
+struct gpu_setup {
+    const struct roster *roster;
+    struct patience *patience;
+    const struct settings *settings;
+    struct gpu_device device;
+    int max_blocks;
+    struct segment *segment;
+    int file; /* the segment's */
+    size_t region_offset;
+};
+
+/* How much of the segment the executors need. */
+size_t gpu_region_bytes(int rank_count);
+
+/* Called by all ranks together. Even on failure there may be an executor to close. */
+rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_setup *setup);
+
+bool gpu_executor_is_idle(const struct gpu_executor *executor);
+
+/* No kernel, of any rank, starts to use this rank's buffers after this. */
+void gpu_executor_stop(struct gpu_executor *executor);
+
+/*
+ * After a stop: waits briefly for kernels that still use this rank's buffers, then lets this rank's
+ * streams through, now and for ever. Neither call enters the driver, where it could be blocked.
+ */
+void gpu_executor_release_streams(struct gpu_executor *executor);
+
+/* What cannot be freed without blocking is freed later. */
+void gpu_executor_close(struct gpu_executor *executor);
+
+/* ---- Arguments ---- */
+
+rondo_status gpu_check_buffers(const struct gpu_executor *executor,
+                               const struct operation *operation);
+rondo_status gpu_check_scalar(const struct gpu_executor *executor, const void *scalar,
+                              rondo_type type, uint64_t *address);
+rondo_status gpu_check_same_capture(const struct gpu_executor *executor, rondo_stream a,
+                                    rondo_stream b);
+
+/* ---- Enqueueing ---- */
+
+/* Where a task's buffer is found, by its own rank and by the others. */
+struct gpu_placement {
+    cu_address address;
+    struct gpu_buffer shared;
+};
+
+struct gpu_task {
+    const struct operation *operation;
+    const struct plan *plan; /* NULL for a transfer */
+
+    /* The rest is the executor's. */
+    struct gpu_placement input;
+    struct gpu_placement output;
+    struct tiling tiling;
+    bool is_staged;
+    bool is_eager;
+};
+
+/* The tasks of a lane run in order, and lanes run side by side. */
+struct gpu_lane {
+    struct gpu_executor *executor;
+    struct gpu_task *tasks;
+    size_t task_count;
+
+    /* The rest is the executor's. */
+    int number;
+    cu_stream stream;
+    size_t task;
+    size_t phase;
+};
+
+rondo_status gpu_enqueue(struct gpu_lane *lanes, size_t lane_count);
+
+/* ---- What the proxy looks for, without entering the driver ---- */
+
+struct gpu_disagreement {
+    bool is_transfer; /* then the sender comes first */
+    int count;
+    int ranks[GPU_MAX_RANKS];
+    struct signature signatures[GPU_MAX_RANKS];
+};
+
+bool gpu_find_disagreement(const struct gpu_executor *executor,
+                           struct gpu_disagreement *disagreement);
+
+struct gpu_wait {
+    const char *kind_name;
+    uint32_t call; /* counts executions, so each replay of a graph is a new one */
+    int peer;
+    bool has_called;
+    bool peer_is_gone;
+    uint64_t progress; /* changes whenever this rank's kernels get further */
+};
+
+/* Of all that this rank's streams wait for, finds what is most likely to hold them up. */
+bool gpu_find_wait(const struct gpu_executor *executor, struct gpu_wait *wait);
+
+#endif

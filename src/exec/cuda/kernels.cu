@@ -1,0 +1,204 @@
+/* The kernels. Profilers count them as communication because of how their names begin. */
+#include "exec/cuda/meeting.cuh"
+
+enum Decision : uint32_t {
+    UNDECIDED,
+    NO_WORK,
+    WORK
+};
+
+constexpr size_t largest_slice = 128 << 10;
+
+__device__ static size_t divide_up(size_t value, size_t divisor) {
+    return (value + divisor - 1) / divisor;
+}
+
+/* About one slice for each block, within limits. */
+__device__ static size_t slice_bytes_for(size_t piece_bytes, size_t piece_count) {
+    const size_t slices_per_piece = max(gridDim.x / piece_count, size_t(1));
+    const size_t units = divide_up(divide_up(piece_bytes, slices_per_piece), GPU_SMALLEST_SLICE);
+    return min(max(units, size_t(1)) * GPU_SMALLEST_SLICE, largest_slice);
+}
+
+/*
+ * The first block to start attends the meeting, while the others wait for its decision. It is
+ * running, so they cannot starve it. It writes the desk, fences and stores the decision; they load
+ * the decision, fence and read the desk.
+ */
+__device__ static bool decide(const Meeting &meeting, Slice &slice) {
+    gpu_desk &desk = meeting.desk();
+    const bool is_alone = gridDim.x == 1;
+    if (is_alone || __syncthreads_or(threadIdx.x == 0 && atomicAdd(&desk.started_blocks, 1) == 0)) {
+        const bool shared_out = meeting.is_shared_out();
+        const uint32_t number = shared_out ? meeting.resume() : meeting.take_seat(slice);
+        const bool works = (shared_out || meeting.arrive(number)) && meeting.read_seats(number);
+        if (threadIdx.x == 0 && !is_alone) {
+            __threadfence();
+            store_shared(desk.decision, works ? WORK : NO_WORK);
+        }
+        return works;
+    }
+    uint32_t decision = UNDECIDED;
+    if (threadIdx.x == 0) {
+        while ((decision = load_shared(desk.decision)) == UNDECIDED) {
+            __nanosleep(40);
+        }
+        __threadfence();
+    }
+    return __syncthreads_or(decision == WORK);
+}
+
+/* True in the last block to get here, which also leaves the desk ready for the next kernel. */
+__device__ static bool finish(gpu_desk &desk) {
+    __syncthreads();
+    if (gridDim.x == 1) {
+        return true;
+    }
+    bool is_last = false;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        is_last = atomicAdd(&desk.finished_blocks, 1) == gridDim.x - 1;
+        if (is_last) {
+            desk.started_blocks = 0;
+            desk.finished_blocks = 0;
+            desk.decision = UNDECIDED;
+            __threadfence();
+        }
+    }
+    return __syncthreads_or(is_last);
+}
+
+/* Points the slice at `offset` bytes into the step's piece. */
+__device__ static void aim(Slice &slice, const gpu_step &step, const gpu_member *members,
+                           size_t offset, bool is_copy) {
+    const gpu_member &first = members[step.first_source];
+    const uint64_t first_address = first.input + step.source_chunk * first.input_stride + offset;
+    const int i = threadIdx.x;
+    unsigned differing_bits = 0;
+    __syncthreads();
+    if (i == 0) {
+        slice.source_count = step.source_count;
+        slice.destination_count = step.destination_count;
+        slice.misalignment = 0;
+    }
+    if (i < step.source_count) {
+        const gpu_member &member = members[step.first_source + i];
+        const uint64_t address = member.input + step.source_chunk * member.input_stride + offset;
+        slice.sources[i] = reinterpret_cast<const char *>(address);
+        slice.scalars[i] = member.scalar;
+        differing_bits |= address ^ first_address;
+    }
+    if (i < step.destination_count) {
+        const gpu_member &member = members[step.first_destination + i];
+        const uint64_t address =
+            member.output + step.destination_chunk * member.output_stride + offset;
+        const bool in_place = is_copy && address == first_address;
+        slice.destinations[i] = in_place ? nullptr : reinterpret_cast<char *>(address);
+        differing_bits |= address ^ first_address;
+    }
+    if (__syncthreads_or(differing_bits % 16)) {
+        atomicOr(&slice.misalignment, differing_bits % 16);
+        __syncthreads();
+    }
+}
+
+template <class Worker>
+__device__ static void run_steps(const Meeting &meeting, uint32_t number, const gpu_member *members,
+                                 const tiling &cut, uint32_t tile, Slice &slice) {
+    const gpu_job &job = meeting.job;
+    /* A transfer's one step is in the sender's seat. */
+    const int first_member = meeting.is_shared_out() ? job.member : 0;
+    const int member_count =
+        meeting.is_shared_out() || meeting.is_transfer() ? 1 : job.member_count;
+    const size_t step_count = member_count * job.steps_per_member;
+    const size_t piece_bytes = cut.tile_length * job.element_bytes;
+    const size_t slice_bytes = slice_bytes_for(piece_bytes, step_count);
+    const size_t slices_per_step = divide_up(piece_bytes, slice_bytes);
+
+    for (size_t index = blockIdx.x; index < slices_per_step * step_count; index += gridDim.x) {
+        const unsigned step_index = index / slices_per_step;
+        const size_t offset = (index - step_index * slices_per_step) * slice_bytes;
+        const int member = first_member + step_index / job.steps_per_member;
+        const unsigned own_step = step_index % job.steps_per_member;
+        if (own_step >= members[member].step_count) {
+            continue;
+        }
+        const gpu_step step = load_struct(meeting.seat(number, member).steps[own_step]);
+        const size_t bytes = tiling_piece_length(&cut, step.chunk, tile) * job.element_bytes;
+        if (offset < bytes) {
+            aim(slice, step, members, offset, job.op == OP_COPY);
+            Worker::run(slice, min(slice_bytes, bytes - offset), job.op);
+        }
+    }
+}
+
+template <class Worker> __device__ static void meet_and_work(const gpu_job &job) {
+    __shared__ Slice slice;
+    __shared__ gpu_member members[GPU_MAX_RANKS];
+    const Meeting meeting{job};
+    gpu_desk &desk = meeting.desk();
+
+    const bool works = decide(meeting, slice);
+    uint32_t number = 0;
+    bool is_over = true;
+    if (works) {
+        if (threadIdx.x < job.member_count) {
+            members[threadIdx.x] = load_struct(desk.members[threadIdx.x]);
+        }
+        number = load_shared(desk.meetings);
+        const uint32_t tile = load_shared(desk.tile);
+        tiling cut = job.tiling;
+        if (load_shared(desk.is_tiled)) {
+            is_over = tile + 1 == cut.tile_count;
+        } else {
+            cut.tile_length = cut.chunk_length;
+        }
+        __syncthreads();
+        run_steps<Worker>(meeting, number, members, cut, tile, slice);
+    }
+    if (!finish(desk)) {
+        return;
+    }
+    if (works) {
+        meeting.adjourn(number, members, is_over);
+    }
+    if (threadIdx.x == 0) {
+        meeting.claim(false);
+    }
+}
+
+#define KERNEL(name)                                                                               \
+    extern "C" __global__ void __launch_bounds__(GPU_BLOCK_THREADS, GPU_BLOCKS_PER_SM)             \
+        ncclDevKernel_Rondo_##name
+
+#define REDUCE_KERNEL(constant, name, ...)                                                         \
+    KERNEL(reduce_##name)(const __grid_constant__ gpu_job job) {                                   \
+        meet_and_work<Reducer<types::name>>(job);                                                  \
+    }
+
+FOR_EACH_TYPE(REDUCE_KERNEL)
+
+KERNEL(move)(const __grid_constant__ gpu_job job) {
+    meet_and_work<Copier>(job);
+}
+
+KERNEL(arrive)(const __grid_constant__ gpu_job job) {
+    __shared__ Slice slice;
+    const Meeting meeting{job};
+    meeting.take_seat(slice);
+    meeting.announce_arrival();
+}
+
+/* The grid has a row for each chunk. */
+KERNEL(copy)(const __grid_constant__ gpu_copy copy) {
+    __shared__ Slice slice;
+    const size_t bytes =
+        tiling_piece_length(&copy.tiling, blockIdx.y, copy.tile) * copy.element_bytes;
+    const size_t slice_bytes = slice_bytes_for(bytes, 1);
+    for (size_t offset = blockIdx.x * slice_bytes; offset < bytes;
+         offset += gridDim.x * slice_bytes) {
+        copy_bytes(slice, copy.to + blockIdx.y * copy.to_stride + offset,
+                   copy.from + blockIdx.y * copy.from_stride + offset,
+                   min(slice_bytes, bytes - offset));
+    }
+}

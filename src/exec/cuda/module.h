@@ -1,0 +1,19 @@
+/* The kernels, loaded once for each context. */
+#ifndef RONDO_EXEC_CUDA_MODULE_H
+#define RONDO_EXEC_CUDA_MODULE_H
+
+#include "base/cuda_driver.h"
+#include "base/types.h"
+
+struct gpu_kernels {
+    cu_function reduce[TYPE_COUNT];
+    cu_function move;
+    cu_function arrive;
+    cu_function copy;
+};
+
+/* `context` is current. Every kernel is loaded now: a first launch would block on waiting streams.
+ */
+rondo_status gpu_kernels_load(cu_context context, struct gpu_kernels *kernels);
+
+#endif

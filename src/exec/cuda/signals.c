@@ -1,0 +1,116 @@
+/* The CPU's side of the signals: stopping kernels, releasing streams, and seeing what they wait
+ * for. */
+#include "exec/cuda/state.h"
+
+#define TIME_FOR_CLAIMS (500 * MILLISECOND)
+
+/* The structs are shared with kernels, so their words cannot be declared atomic. */
+#define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
+#define STORE(word, value) __atomic_store_n(&(word), value, __ATOMIC_SEQ_CST)
+
+void gpu_executor_stop(struct gpu_executor *executor) {
+    if (executor->signals.memory) {
+        STORE(signals_of(executor, executor->rank)->stopped, 1);
+    }
+}
+
+static bool is_claimed(const struct gpu_executor *executor) {
+    for (int rank = 0; rank < executor->rank_count; rank++) {
+        if (atomic_load(&executor->roster->cards[rank].presence) == PRESENCE_DEAD) {
+            continue;
+        }
+        for (int lane = 0; lane < GPU_LANES; lane++) {
+            const int peer = peer_of_lane(lane);
+            const bool involves_us =
+                rank == executor->rank || peer == ALL_PEERS || peer == executor->rank;
+            if (involves_us && LOAD(signals_of(executor, rank)->claims[lane])) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+void gpu_executor_release_streams(struct gpu_executor *executor) {
+    if (!executor->signals.memory) {
+        return;
+    }
+    struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
+    const int64_t deadline = clock_now() + TIME_FOR_CLAIMS;
+    while (!LOAD(gates[0].released) && is_claimed(executor) && clock_now() < deadline) {
+        clock_sleep(50 * MICROSECOND);
+    }
+    for (int gate = 0; gate < GPU_GATES; gate++) {
+        STORE(gates[gate].released, 1);
+    }
+}
+
+bool gpu_find_disagreement(const struct gpu_executor *executor,
+                           struct gpu_disagreement *disagreement) {
+    const struct gpu_signals *own = signals_of(executor, executor->rank);
+    const int lane = (int)LOAD(own->disagreeing_lane) - 1;
+    if (lane < 0) {
+        return false;
+    }
+    disagreement->is_transfer = lane != GPU_LANE_COLLECTIVE;
+    disagreement->count = disagreement->is_transfer ? 2 : executor->rank_count;
+    for (int member = 0; member < disagreement->count; member++) {
+        disagreement->ranks[member] = member;
+        disagreement->signatures[member] = own->signatures[member];
+    }
+    if (disagreement->is_transfer) {
+        const int own_member = lane >= GPU_LANE_RECV;
+        disagreement->ranks[own_member] = executor->rank;
+        disagreement->ranks[1 - own_member] = peer_of_lane(lane);
+    }
+    return true;
+}
+
+static bool is_held_up_by(const struct gpu_executor *executor, int lane, int peer) {
+    const struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
+    const bool is_shared_out = lane == GPU_LANE_COLLECTIVE && executor->across_gpus;
+    return !LOAD(gates[is_shared_out ? GPU_GATE_FINISHED + peer : lane].open);
+}
+
+/* A rank that is gone outweighs one that is late, and that outweighs one that has arrived. */
+static int weight_of(const struct gpu_wait *wait) {
+    return 1 + !wait->has_called + 2 * wait->peer_is_gone;
+}
+
+static bool examine(const struct gpu_executor *executor, int lane, int peer,
+                    struct gpu_wait *wait) {
+    /* Its presence is read first: whatever it did before it went then shows in its count. */
+    const enum presence presence = atomic_load(&executor->roster->cards[peer].presence);
+    const uint32_t meeting = LOAD(signals_of(executor, executor->rank)->meetings[lane]);
+    const uint32_t theirs =
+        LOAD(signals_of(executor, peer)->meetings[opposite_lane(executor, lane)]);
+    if (!is_held_up_by(executor, lane, peer)) {
+        return false;
+    }
+    const bool has_called = !call_is_before(theirs, meeting);
+    const enum kind transfer = lane < GPU_LANE_RECV ? KIND_SEND : KIND_RECV;
+    *wait = (struct gpu_wait){
+        .kind_name = lane == GPU_LANE_COLLECTIVE ? "call" : kind_table[transfer].name,
+        .call = meeting,
+        .peer = peer,
+        .has_called = has_called,
+        /* A rank leaves only after its work is done, so it has done its part in all it came to. */
+        .peer_is_gone = presence > PRESENCE_HERE && !(presence == PRESENCE_LEFT && has_called),
+        .progress = (uint64_t)lane << 32 | meeting};
+    return true;
+}
+
+bool gpu_find_wait(const struct gpu_executor *executor, struct gpu_wait *wait) {
+    int heaviest = 0;
+    for (int peer = 0; peer < executor->rank_count; peer++) {
+        const int lanes[] = {GPU_LANE_COLLECTIVE, GPU_LANE_SEND + peer, GPU_LANE_RECV + peer};
+        for (size_t i = 0; peer != executor->rank && i < COUNT_OF(lanes); i++) {
+            struct gpu_wait candidate;
+            if (examine(executor, lanes[i], peer, &candidate) && weight_of(&candidate) > heaviest) {
+                heaviest = weight_of(&candidate);
+                *wait = candidate;
+            }
+        }
+    }
+    return heaviest > 0;
+}

@@ -1,0 +1,87 @@
+/* The GPU executor, as the files of this folder see it. */
+#ifndef RONDO_EXEC_CUDA_STATE_H
+#define RONDO_EXEC_CUDA_STATE_H
+
+#include "exec/cuda/executor.h"
+#include "exec/cuda/layout.h"
+#include "exec/cuda/module.h"
+#include "transport/cuda/arenas.h"
+#include "transport/cuda/context.h"
+#include "transport/cuda/mappings.h"
+
+/* How many phases a rank has launched on each lane, for the ranks that share its context. */
+struct launch_counts {
+    alignas(CARD_SPACING) atomic_uint lanes[GPU_LANES];
+};
+
+struct gpu_executor {
+    struct remains remains;
+    const struct roster *roster;
+    int rank;
+    int rank_count;
+    int ordinal;
+    unsigned max_blocks;
+    struct gpu_kernels kernels;
+
+    struct gpu_peers peers;
+    enum staging staging;
+    bool across_gpus; /* or treated so */
+    struct arena_layout layout;
+    struct arenas *arenas;
+    struct mappings *mappings; /* NULL if every buffer is staged, or none need be mapped */
+    struct pinned signals;     /* of all ranks */
+    struct pinned table;
+    cu_address desks;
+    struct launch_counts *launch_counts; /* of all ranks */
+
+    /* Order among streams */
+    struct work_marker latest_work;
+    cu_event latest_captured; /* the same, within the capture numbered `latest_capture` */
+    uint64_t latest_capture;
+    cu_event handoff;
+    cu_stream side_streams[GPU_LANES];
+
+    /* Of the call or group being enqueued */
+    cu_stream main_stream;
+    bool is_entered;
+    bool is_capturing;
+};
+
+static inline struct gpu_signals *signals_of(const struct gpu_executor *executor, int rank) {
+    return (struct gpu_signals *)executor->signals.memory + rank;
+}
+
+/* The lane on which `peer` takes part in the meetings of this rank's `lane`. */
+static inline int opposite_lane(const struct gpu_executor *executor, int lane) {
+    if (lane == GPU_LANE_COLLECTIVE) {
+        return lane;
+    }
+    return (lane < GPU_LANE_RECV ? GPU_LANE_RECV : GPU_LANE_SEND) + executor->rank;
+}
+
+/* ALL_PEERS for the collectives' lane. */
+static inline int peer_of_lane(int lane) {
+    return lane == GPU_LANE_COLLECTIVE ? ALL_PEERS : (lane - GPU_LANE_SEND) % GPU_MAX_RANKS;
+}
+
+/* The functions below are called in the executor's context. */
+
+/* buffers.c: cuts a task into tiles, and decides which of its buffers are staged. */
+rondo_status task_place(struct gpu_executor *executor, int lane, struct gpu_task *task);
+
+/* phases.c: a task is a series of phases, each some kernels and then a wait for the peers. */
+size_t task_phase_count(const struct gpu_lane *lane, const struct gpu_task *task);
+size_t task_wait_count(const struct gpu_lane *lane, const struct gpu_task *task);
+rondo_status phase_launch(const struct gpu_lane *lane);
+rondo_status phase_wait(const struct gpu_lane *lane);
+
+/* order.c: a communicator's operations run one after another, whatever their streams. */
+rondo_status order_enter(struct gpu_executor *executor, cu_stream stream);
+rondo_status order_leave(struct gpu_executor *executor);
+rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stream earlier);
+
+/* siblings.c: ranks in one context launch their kernels before any of them makes a stream wait. */
+void siblings_announce(const struct gpu_lane *lane);
+void siblings_await(const struct gpu_lane *lane, bool may_block);
+
+#endif

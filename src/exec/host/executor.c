@@ -1,0 +1,182 @@
+#include "exec/host/executor.h"
+
+#include <stdlib.h>
+
+/* Past this the output no longer stays in the cache, and reading it in first is wasted. */
+#define SMALLEST_STREAMED_OUTPUT (8 * MIB)
+
+rondo_status host_executor_open(struct host_executor *executor, const struct roster *roster,
+                                char *link_region, enum isa isa) {
+    executor->roster = roster;
+    executor->kernels = reduce_kernels_for(isa);
+    if (!executor->kernels) {
+        return fail(RONDO_ERROR_ARGUMENT, "RONDO_ISA names an instruction set that this CPU lacks");
+    }
+    RETURN_IF_FAILED(shm_links_open(&executor->links, roster, link_region));
+    return loans_open(&executor->loans, roster);
+}
+
+static void free_operands(struct host_executor *executor) {
+    free(executor->sources);
+    free(executor->destinations);
+    free(executor->source_strides);
+    free(executor->destination_strides);
+    executor->operand_capacity = 0;
+}
+
+void host_executor_close(struct host_executor *executor) {
+    loans_close(&executor->loans);
+    shm_links_close(&executor->links);
+    free(executor->scratch);
+    free_operands(executor);
+    *executor = (struct host_executor){0};
+}
+
+static bool grow(void *array_pointer, size_t bytes) {
+    void **array = array_pointer;
+    void *grown = realloc(*array, bytes);
+    if (grown) {
+        *array = grown;
+    }
+    return grown != NULL;
+}
+
+static rondo_status reserve_operands(struct host_executor *executor, const struct plan *plan) {
+    int most = 1;
+    for (int i = 0; i < plan->step_count; i++) {
+        const int count = plan->steps[i].source_count + plan->steps[i].destination_count;
+        most = count > most ? count : most;
+    }
+    if (most <= executor->operand_capacity) {
+        return RONDO_OK;
+    }
+    const size_t count = (size_t)most;
+    if (!grow(&executor->sources, count * sizeof *executor->sources) ||
+        !grow(&executor->destinations, count * sizeof *executor->destinations) ||
+        !grow(&executor->source_strides, count * sizeof(size_t)) ||
+        !grow(&executor->destination_strides, count * sizeof(size_t))) {
+        return fail_no_memory("a plan's operands");
+    }
+    executor->operand_capacity = most;
+    return RONDO_OK;
+}
+
+static rondo_status reserve_scratch(struct host_executor *executor,
+                                    const struct host_schedule *schedule) {
+    const size_t tiles = min_size(schedule->tiling.tile_count, PLAN_BATCH_TILES);
+    const size_t bytes = tiles * (size_t)schedule->plan->scratch_chunks *
+                         schedule->tiling.tile_length * schedule->partial_bytes;
+    if (bytes <= executor->scratch_bytes) {
+        return RONDO_OK;
+    }
+    char *scratch = aligned_alloc(CACHE_LINE, round_up(bytes, CACHE_LINE));
+    if (!scratch) {
+        return fail_no_memory("scratch space");
+    }
+    free(executor->scratch);
+    executor->scratch = scratch;
+    executor->scratch_bytes = bytes;
+    return RONDO_OK;
+}
+
+/*
+ * If each chunk of the input has one reader, any result for that chunk comes after the read. A peer
+ * may then read it in place even though the result will overwrite it.
+ */
+static rondo_status find_reads_input_once(const struct plan *plan, bool *once) {
+    bool *was_read = calloc((size_t)plan->chunk_count, sizeof *was_read);
+    if (!was_read) {
+        return fail_no_memory("a plan");
+    }
+    *once = true;
+    for (const struct plan_step *step = plan->steps; step < plan->steps + plan->step_count;
+         step++) {
+        for (int i = 0; i < step->source_count; i++) {
+            const struct plan_operand *source = &plan_sources(plan, step)[i];
+            for (int j = 0; source->place == PLACE_INPUT && j < step->chunk_count; j++) {
+                const bool fans_out = step->source_count == 1 && step->destination_count > 1;
+                *once &= !was_read[source->chunk + j] && !fans_out;
+                was_read[source->chunk + j] = true;
+            }
+        }
+    }
+    free(was_read);
+    return RONDO_OK;
+}
+
+static bool is_swap(const struct host_schedule *schedule) {
+    const struct plan *plan = schedule->plan;
+    if (plan->shape.kind != KIND_ALL_REDUCE || plan->shape.rank_count != 2 ||
+        plan->step_count != 2 || plan->chunk_count != 1 || schedule->tiling.tile_count != 1 ||
+        schedule->scales_input) {
+        return false;
+    }
+    const struct plan_step *send = &plan->steps[0];
+    const struct plan_step *combine = &plan->steps[1];
+    return send->source_count == 1 && send->destination_count == 1 &&
+           plan_sources(plan, send)->place == PLACE_INPUT &&
+           plan_destinations(plan, send)->form == FORM_INPUT && combine->source_count == 2 &&
+           combine->destination_count == 1 &&
+           plan_sources(plan, combine)[plan->shape.rank].place == PLACE_INPUT &&
+           plan_sources(plan, combine)[1 - plan->shape.rank].form == FORM_INPUT;
+}
+
+rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,
+                                const struct operation *operation, bool inline_payload,
+                                struct host_schedule *schedule) {
+    const struct type_info *type = &type_table[operation->type];
+    const bool reduces = operation->op != OP_COPY;
+    const bool scales_input = operation->op == OP_PREMUL_SUM;
+    const bool sends_partials = reduces && (plan->has_partials || scales_input);
+    const size_t widest = sends_partials ? type->partial_bytes : type->bytes;
+    const size_t longest_tile = executor->links.slot_bytes / widest / (size_t)plan->message_chunks;
+    if (longest_tile == 0) {
+        return fail(RONDO_ERROR_INTERNAL, "a message of %d chunks does not fit a slot",
+                    plan->message_chunks);
+    }
+    *schedule = (struct host_schedule){
+        .plan = plan,
+        .tiling = tiling_for(operation->kind, operation->count, operation->type, plan->chunk_count,
+                             longest_tile),
+        .links = operation_is_transfer(operation) ? executor->links.transfer
+                                                  : executor->links.collective,
+        .reduce = reduces ? executor->kernels->reduce[operation->type][operation->op] : NULL,
+        .element_bytes = (uint8_t)type->bytes,
+        .partial_bytes = (uint8_t)widest,
+        .inline_bytes = inline_payload ? LINK_INLINE_BYTES : 0,
+        .scales_input = scales_input};
+    schedule->is_swap = is_swap(schedule);
+    RETURN_IF_FAILED(find_reads_input_once(plan, &schedule->reads_input_once));
+    RETURN_IF_FAILED(reserve_operands(executor, plan));
+    return reserve_scratch(executor, schedule);
+}
+
+void host_run_prepare_large(struct host_run *run) {
+    const struct operation *operation = run->operation;
+    const uintptr_t input = (uintptr_t)operation->input;
+    const uintptr_t output = (uintptr_t)operation->output;
+    const bool in_place =
+        input < output + operation->output_bytes && output < input + operation->input_bytes;
+    const bool replaces_input = in_place && run->schedule->reduce;
+
+    /* An output that replaces the input was just read, so it is in the cache already. */
+    run->streams_output = operation->output_bytes >= SMALLEST_STREAMED_OUTPUT && !replaces_input;
+    run->lends_input = (!replaces_input || run->schedule->reads_input_once) &&
+                       heap_find(operation->input, operation->input_bytes, &run->input_allocation);
+    run->lends_output =
+        heap_find(operation->output, operation->output_bytes, &run->output_allocation);
+}
+
+bool host_run_hears_from(const struct host_run *run, int peer) {
+    const struct plan *plan = run->schedule->plan;
+    for (const struct plan_step *step = plan->steps; step < plan->steps + plan->step_count;
+         step++) {
+        for (int i = 0; i < step->source_count; i++) {
+            const struct plan_operand *source = &plan_sources(plan, step)[i];
+            if (source->place == PLACE_LINK && source->peer == peer) {
+                return true;
+            }
+        }
+    }
+    return false;
+}

@@ -1,0 +1,105 @@
+/* Runs plans over links, on host memory. It never waits: the caller decides how to. */
+#ifndef RONDO_EXEC_HOST_EXECUTOR_H
+#define RONDO_EXEC_HOST_EXECUTOR_H
+
+#include "exec/operation.h"
+#include "exec/tiling.h"
+#include "plan/plan.h"
+#include "reduce/reduce.h"
+#include "transport/shm/links.h"
+#include "transport/shm/loans.h"
+
+/* One rank's means of running plans. */
+struct host_executor {
+    const struct reduce_kernels *kernels;
+    const struct roster *roster;
+    struct shm_links links;
+    struct loans loans;
+    char *scratch; /* only collectives use it, and they run one at a time */
+    size_t scratch_bytes;
+
+    /* The operands of the step in hand, and how far apart their pieces lie. */
+    struct reduce_source *sources;
+    struct reduce_destination *destinations;
+    size_t *source_strides;
+    size_t *destination_strides;
+    int operand_capacity;
+};
+
+/* A plan fitted to a count, a type and an operator. It serves any number of calls. */
+struct host_schedule {
+    const struct plan *plan;
+    struct tiling tiling;
+    struct link *links;
+    reduce_function *reduce; /* NULL if data is only moved */
+    uint8_t element_bytes;
+    uint8_t partial_bytes;
+    uint8_t inline_bytes; /* the largest payload that travels in the message itself */
+    bool scales_input;    /* so a rank's input already travels as a partial result */
+    bool reads_input_once;
+    bool is_swap; /* two ranks send each other all of a one-tile input, and both combine */
+};
+
+enum run_outcome {
+    RUN_DONE,
+    RUN_ADVANCED, /* it got further, but now waits for `peer` */
+    RUN_BLOCKED,  /* it still waits for `peer` */
+    RUN_MISMATCH, /* `peer` sent `disagreeing` */
+    RUN_FAILED    /* with `status`, already reported */
+};
+
+/* An operation under way. */
+struct host_run {
+    struct host_executor *executor;
+    const struct operation *operation;
+    const struct host_schedule *schedule;
+    size_t batch_start;
+    size_t tile;
+    int step;
+    bool streams_output;
+    bool lends_input;
+    bool lends_output;
+    struct shared_allocation input_allocation;
+    struct shared_allocation output_allocation;
+
+    int peer;
+    struct signature disagreeing;
+    rondo_status status;
+};
+
+/* Closing is safe whether or not opening succeeded. */
+rondo_status host_executor_open(struct host_executor *executor, const struct roster *roster,
+                                char *link_region, enum isa isa);
+void host_executor_close(struct host_executor *executor);
+
+rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,
+                                const struct operation *operation, bool inline_payload,
+                                struct host_schedule *schedule);
+
+/* Looks into what only large buffers gain from. */
+void host_run_prepare_large(struct host_run *run);
+
+static inline void host_run_start(struct host_run *run, struct host_executor *executor,
+                                  const struct host_schedule *schedule,
+                                  const struct operation *operation) {
+    run->executor = executor;
+    run->operation = operation;
+    run->schedule = schedule;
+    run->batch_start = 0;
+    run->tile = 0;
+    run->step = 0;
+    run->streams_output = false;
+    run->lends_input = false;
+    run->lends_output = false;
+    if (max_size(operation->input_bytes, operation->output_bytes) >= HEAP_SMALLEST_LOAN) {
+        host_run_prepare_large(run);
+    }
+}
+
+/* Goes as far as it can without waiting. */
+enum run_outcome host_run_advance(struct host_run *run);
+
+/* Whether the plan takes any message from `peer`. */
+bool host_run_hears_from(const struct host_run *run, int peer);
+
+#endif

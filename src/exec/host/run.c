@@ -1,0 +1,393 @@
+/* The host executor's inner loop: no allocation, no lock and no system call. */
+#include "exec/host/executor.h"
+
+#include <string.h>
+
+/* One step of one tile. */
+struct move {
+    const struct plan_step *step;
+    const struct plan_operand *sources;
+    const struct plan_operand *destinations;
+    size_t first_length;    /* of its first piece */
+    enum form form;         /* of the destinations */
+    enum carriage carriage; /* on the links that it writes */
+    bool is_copy;
+    bool borrows;
+    int destination_count; /* that are written: a link that gets a loan is not */
+};
+
+static inline enum form form_of(const struct host_schedule *schedule,
+                                const struct plan_operand *operand) {
+    if (UNLIKELY(schedule->scales_input) && operand->form == FORM_INPUT &&
+        operand->place != PLACE_INPUT) {
+        return FORM_PARTIAL;
+    }
+    return operand->form;
+}
+
+static inline size_t width_of(const struct host_schedule *schedule, enum form form) {
+    return form == FORM_PARTIAL ? schedule->partial_bytes : schedule->element_bytes;
+}
+
+/* Finds an operand that is not a link. */
+static inline char *locate(const struct host_run *run, const struct plan_operand *operand,
+                           size_t *stride) {
+    const struct host_schedule *schedule = run->schedule;
+    const struct tiling *tiling = &schedule->tiling;
+    if (operand->place == PLACE_SCRATCH) {
+        const size_t tile_start =
+            (run->tile - run->batch_start) * (size_t)schedule->plan->scratch_chunks;
+        *stride = tiling->tile_length * schedule->partial_bytes;
+        return run->executor->scratch + (tile_start + (size_t)operand->chunk) * *stride;
+    }
+    char *buffer =
+        operand->place == PLACE_INPUT ? (char *)run->operation->input : run->operation->output;
+    *stride = tiling->chunk_length * schedule->element_bytes;
+    return buffer + (size_t)operand->chunk * *stride +
+           run->tile * tiling->tile_length * schedule->element_bytes;
+}
+
+/* RUN_DONE means that there is a message, and that it belongs to this call. */
+static inline enum run_outcome await_message(struct host_run *run, int peer) {
+    const struct link_message *message = link_peek(&run->schedule->links[peer]);
+    run->peer = peer;
+    if (!message) {
+        return RUN_BLOCKED;
+    }
+    if (UNLIKELY(!signature_equal(&message->signature, &run->operation->signature))) {
+        run->disagreeing = message->signature;
+        return RUN_MISMATCH;
+    }
+    return RUN_DONE;
+}
+
+static inline enum run_outcome await_links(struct host_run *run, const struct move *move) {
+    for (int i = 0; i < move->step->source_count; i++) {
+        if (move->sources[i].place == PLACE_LINK) {
+            const enum run_outcome outcome = await_message(run, move->sources[i].peer);
+            if (outcome != RUN_DONE) {
+                return outcome;
+            }
+        }
+    }
+    for (int i = 0; i < move->step->destination_count; i++) {
+        const struct plan_operand *destination = &move->destinations[i];
+        if (destination->place == PLACE_LINK &&
+            !link_has_room(&run->schedule->links[destination->peer])) {
+            run->peer = destination->peer;
+            return RUN_BLOCKED;
+        }
+    }
+    return RUN_DONE;
+}
+
+static inline rondo_status find_sources(struct host_run *run, struct move *move) {
+    const struct host_schedule *schedule = run->schedule;
+    struct host_executor *executor = run->executor;
+    for (int i = 0; i < move->step->source_count; i++) {
+        const struct plan_operand *operand = &move->sources[i];
+        struct reduce_source *source = &executor->sources[i];
+        size_t *stride = &executor->source_strides[i];
+        source->form = form_of(schedule, operand);
+        if (operand->place != PLACE_LINK) {
+            source->data = locate(run, operand, stride);
+            continue;
+        }
+        const struct link *link = &schedule->links[operand->peer];
+        const struct link_message *message = link_front(link);
+        *stride = schedule->tiling.tile_length * width_of(schedule, source->form);
+        if (message->carriage == CARRIED_INLINE) {
+            source->data = message->payload;
+        } else if (message->carriage == CARRIED_IN_SLOT) {
+            source->data = link_slot(link, message->slot);
+        } else {
+            const char *data;
+            RETURN_IF_FAILED(loans_locate(&executor->loans, operand->peer, &message->loan, &data));
+            source->data = data;
+            *stride = schedule->tiling.chunk_length * schedule->element_bytes;
+            move->borrows = true;
+        }
+    }
+    return RONDO_OK;
+}
+
+/* Writes a loan into the next message of each link, if all of them can take one. */
+static bool try_to_lend(struct host_run *run, const struct move *move) {
+    const enum place place = move->sources[0].place;
+    if (!(place == PLACE_INPUT && run->lends_input) &&
+        !(place == PLACE_OUTPUT && run->lends_output)) {
+        return false;
+    }
+    const struct shared_allocation *allocation =
+        place == PLACE_INPUT ? &run->input_allocation : &run->output_allocation;
+    const struct loan loan = {
+        .allocation = allocation->number,
+        .offset = (uint64_t)((const char *)run->executor->sources[0].data - allocation->base)};
+    for (int i = 0; i < move->step->destination_count; i++) {
+        const struct plan_operand *destination = &move->destinations[i];
+        if (destination->place != PLACE_LINK) {
+            continue;
+        }
+        if (!loans_offer(&run->executor->loans, destination->peer, allocation)) {
+            return false;
+        }
+        link_next_message(&run->schedule->links[destination->peer])->loan = loan;
+    }
+    if (place == PLACE_OUTPUT && run->streams_output) {
+        reduce_fence();
+    }
+    return true;
+}
+
+static inline enum carriage choose_carriage(struct host_run *run, const struct move *move) {
+    const struct host_schedule *schedule = run->schedule;
+    const struct plan_step *step = move->step;
+    if (move->first_length * width_of(schedule, move->form) <= schedule->inline_bytes &&
+        (step->chunk_count == 1 ||
+         tiling_piece_length(&schedule->tiling, step->chunk + 1, run->tile) == 0)) {
+        return CARRIED_INLINE;
+    }
+    if (UNLIKELY(run->lends_input || run->lends_output) && move->is_copy &&
+        try_to_lend(run, move)) {
+        return CARRIED_ON_LOAN;
+    }
+    return CARRIED_IN_SLOT;
+}
+
+/* An answer goes into the slot of the message that it answers: those lines are already here. */
+static inline void answer_in_place(const struct host_run *run, const struct move *move) {
+    const struct host_schedule *schedule = run->schedule;
+    const size_t width = width_of(schedule, move->form);
+    for (int i = 0; i < move->step->source_count; i++) {
+        const struct plan_operand *source = &move->sources[i];
+        if (source->place != PLACE_LINK || width_of(schedule, form_of(schedule, source)) != width) {
+            continue;
+        }
+        struct link *link = &schedule->links[source->peer];
+        if (link_front(link)->carriage == CARRIED_IN_SLOT && link_known_room(link) > 0) {
+            link_keep_slot(link, 0);
+        }
+    }
+}
+
+static inline void find_destinations(struct host_run *run, struct move *move) {
+    const struct host_schedule *schedule = run->schedule;
+    struct host_executor *executor = run->executor;
+    int count = 0;
+    for (int i = 0; i < move->step->destination_count; i++) {
+        const struct plan_operand *operand = &move->destinations[i];
+        struct reduce_destination *destination = &executor->destinations[count];
+        size_t *stride = &executor->destination_strides[count];
+        destination->streaming = operand->place == PLACE_OUTPUT && run->streams_output;
+        if (operand->place != PLACE_LINK) {
+            destination->data = locate(run, operand, stride);
+            /* In place, a rank's own data is often where it belongs already. */
+            count += !move->is_copy || destination->data != executor->sources[0].data;
+        } else if (move->carriage != CARRIED_ON_LOAN) {
+            const struct link *link = &schedule->links[operand->peer];
+            destination->data = move->carriage == CARRIED_INLINE ? link_next_message(link)->payload
+                                                                 : link_next_slot(link);
+            *stride = schedule->tiling.tile_length * width_of(schedule, move->form);
+            count++;
+        }
+    }
+    move->destination_count = count;
+}
+
+static inline void combine_pieces(const struct host_run *run, const struct move *move) {
+    const struct host_schedule *schedule = run->schedule;
+    const struct host_executor *executor = run->executor;
+    const struct plan_step *step = move->step;
+    struct reduce_job job = {.sources = executor->sources,
+                             .destinations = executor->destinations,
+                             .source_count = step->source_count,
+                             .destination_count = move->destination_count,
+                             .destination_form = move->form,
+                             .count = move->first_length,
+                             .rank_count = schedule->plan->shape.rank_count,
+                             .scalar = run->operation->scalar};
+    for (int piece = 1; job.count > 0; piece++) {
+        if (move->is_copy) {
+            executor->kernels->copy(job.sources[0].data, job.destinations, job.destination_count,
+                                    job.count * width_of(schedule, move->form));
+        } else {
+            schedule->reduce(&job);
+        }
+        if (piece == step->chunk_count) {
+            return;
+        }
+        job.count = tiling_piece_length(&schedule->tiling, step->chunk + piece, run->tile);
+        for (int i = 0; i < job.source_count; i++) {
+            executor->sources[i].data =
+                (const char *)executor->sources[i].data + executor->source_strides[i];
+        }
+        for (int i = 0; i < job.destination_count; i++) {
+            executor->destinations[i].data =
+                (char *)executor->destinations[i].data + executor->destination_strides[i];
+        }
+    }
+}
+
+/*
+ * A lender stays in its call until we take its message, unless it gives up, and it announces that
+ * before its buffer can change. So what we read is good if it is still here afterwards.
+ */
+static rondo_status check_lenders(const struct host_run *run, const struct move *move) {
+    const struct roster *roster = run->executor->roster;
+    for (int i = 0; i < move->step->source_count; i++) {
+        const int peer = move->sources[i].peer;
+        if (move->sources[i].place != PLACE_LINK ||
+            link_front(&run->schedule->links[peer])->carriage != CARRIED_ON_LOAN) {
+            continue;
+        }
+        /* A read-modify-write, to keep our reads of the buffer before it. */
+        enum presence here = PRESENCE_HERE;
+        if (!atomic_compare_exchange_strong(&roster->cards[peer].presence, &here, PRESENCE_HERE)) {
+            struct text text = {0};
+            const rondo_status status = roster_explain_absence(roster, peer, &text);
+            status_remember(text.string);
+            return status;
+        }
+    }
+    return RONDO_OK;
+}
+
+static inline rondo_status move_data(struct host_run *run, struct move *move) {
+    RETURN_IF_FAILED(find_sources(run, move));
+    move->form = form_of(run->schedule, move->destinations);
+    move->is_copy = move->step->source_count == 1 && run->executor->sources[0].form == move->form;
+    move->carriage = choose_carriage(run, move);
+    if (!move->is_copy && move->carriage == CARRIED_IN_SLOT && move->step->destination_count > 1) {
+        answer_in_place(run, move);
+    }
+    find_destinations(run, move);
+    if (move->destination_count > 0) {
+        combine_pieces(run, move);
+    }
+    return UNLIKELY(move->borrows) ? check_lenders(run, move) : RONDO_OK;
+}
+
+static inline enum run_outcome run_step(struct host_run *run) {
+    const struct host_schedule *schedule = run->schedule;
+    const struct plan_step *step = &schedule->plan->steps[run->step];
+    struct move move = {.step = step,
+                        .sources = plan_sources(schedule->plan, step),
+                        .destinations = plan_destinations(schedule->plan, step),
+                        .carriage = CARRIED_INLINE};
+    const enum run_outcome outcome = await_links(run, &move);
+    if (outcome != RUN_DONE) {
+        return outcome;
+    }
+    if (step->chunk_count > 0) {
+        move.first_length = tiling_piece_length(&schedule->tiling, step->chunk, run->tile);
+    }
+    if (move.first_length > 0) {
+        run->status = move_data(run, &move);
+        if (UNLIKELY(run->status != RONDO_OK)) {
+            return RUN_FAILED;
+        }
+    }
+    for (int i = 0; i < step->destination_count; i++) {
+        if (move.destinations[i].place == PLACE_LINK) {
+            link_send(&schedule->links[move.destinations[i].peer], move.carriage,
+                      &run->operation->signature);
+        }
+    }
+    for (int i = 0; i < step->source_count; i++) {
+        if (move.sources[i].place == PLACE_LINK) {
+            link_take(&schedule->links[move.sources[i].peer]);
+        }
+    }
+    return RUN_DONE;
+}
+
+/* The caller may change its buffers once we return, so every loan must have been read by then. */
+static enum run_outcome await_loans(struct host_run *run) {
+    const struct plan *plan = run->schedule->plan;
+    for (const struct plan_step *step = plan->steps; step < plan->steps + plan->step_count;
+         step++) {
+        for (int i = 0; i < step->destination_count; i++) {
+            const struct plan_operand *destination = &plan_destinations(plan, step)[i];
+            if (destination->place == PLACE_LINK &&
+                !link_is_drained(&run->schedule->links[destination->peer])) {
+                run->peer = destination->peer;
+                return RUN_BLOCKED;
+            }
+        }
+    }
+    return RUN_DONE;
+}
+
+static enum run_outcome advance_any_plan(struct host_run *run) {
+    const size_t tile_count = run->schedule->tiling.tile_count;
+    const int step_count = run->schedule->plan->step_count;
+    enum run_outcome when_blocked = RUN_BLOCKED;
+    while (run->batch_start < tile_count) {
+        const size_t batch_end = min_size(run->batch_start + PLAN_BATCH_TILES, tile_count);
+        for (; run->step < step_count; run->step++) {
+            for (; run->tile < batch_end; run->tile++) {
+                const enum run_outcome outcome = run_step(run);
+                if (outcome != RUN_DONE) {
+                    return outcome == RUN_BLOCKED ? when_blocked : outcome;
+                }
+                when_blocked = RUN_ADVANCED;
+            }
+            run->tile = run->batch_start;
+        }
+        run->step = 0;
+        run->batch_start = batch_end;
+        run->tile = batch_end;
+    }
+    if (run->streams_output) {
+        reduce_fence();
+    }
+    if (UNLIKELY(run->lends_input || run->lends_output) && await_loans(run) != RUN_DONE) {
+        return when_blocked;
+    }
+    return RUN_DONE;
+}
+
+/* The two steps of a swap, with nothing to look up. It sends what the general loop would. */
+static inline enum run_outcome advance_swap(struct host_run *run) {
+    const struct host_schedule *schedule = run->schedule;
+    const struct operation *operation = run->operation;
+    const int rank = schedule->plan->shape.rank;
+    const int peer = 1 - rank;
+    struct link *link = &schedule->links[peer];
+    if (run->step == 0) {
+        if (!link_has_room(link)) {
+            run->peer = peer;
+            return RUN_BLOCKED;
+        }
+        const bool fits_inline = operation->input_bytes <= schedule->inline_bytes;
+        const struct reduce_destination outgoing = {
+            .data = fits_inline ? link_next_message(link)->payload : link_next_slot(link)};
+        run->executor->kernels->copy(operation->input, &outgoing, 1, operation->input_bytes);
+        link_send(link, fits_inline ? CARRIED_INLINE : CARRIED_IN_SLOT, &operation->signature);
+        run->step = 1;
+    }
+    const enum run_outcome outcome = await_message(run, peer);
+    if (outcome != RUN_DONE) {
+        return outcome;
+    }
+    const struct link_message *message = link_front(link);
+    struct reduce_source sources[2] = {{.form = FORM_INPUT}, {.form = FORM_INPUT}};
+    sources[rank].data = operation->input;
+    sources[peer].data =
+        message->carriage == CARRIED_INLINE ? message->payload : link_slot(link, message->slot);
+    const struct reduce_destination output = {.data = operation->output};
+    const struct reduce_job job = {.sources = sources,
+                                   .destinations = &output,
+                                   .source_count = 2,
+                                   .destination_count = 1,
+                                   .destination_form = FORM_RESULT,
+                                   .count = operation->count,
+                                   .rank_count = 2};
+    schedule->reduce(&job);
+    link_take(link);
+    return RUN_DONE;
+}
+
+enum run_outcome host_run_advance(struct host_run *run) {
+    return run->schedule->is_swap ? advance_swap(run) : advance_any_plan(run);
+}

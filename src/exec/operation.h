@@ -1,0 +1,27 @@
+/* A call with checked arguments, as the executors take it. */
+#ifndef RONDO_EXEC_OPERATION_H
+#define RONDO_EXEC_OPERATION_H
+
+#include "link/signature.h"
+
+struct operation {
+    enum kind kind;
+    rondo_type type;
+    enum op op;
+    int root; /* the peer of a send or a receive; else 0 where there is none */
+    size_t count;
+    const char *input; /* NULL where this rank has none; likewise the output */
+    char *output;
+    size_t input_bytes;
+    size_t output_bytes;
+    uint64_t scalar; /* for OP_PREMUL_SUM: an element, or its device address */
+    bool scalar_on_device;
+    rondo_stream stream;
+    struct signature signature;
+};
+
+static inline bool operation_is_transfer(const struct operation *operation) {
+    return operation->kind == KIND_SEND || operation->kind == KIND_RECV;
+}
+
+#endif

@@ -1,0 +1,178 @@
+/*
+ * A link joins two ranks with a bounded, ordered queue of messages in each direction.
+ *
+ * A message is one cache line: a stamp, a signature, and either a tiny payload or the index of the
+ * slot that holds a larger one. The two ends share one pool of slots, and each always has
+ * LINK_DEPTH of them. A receiver keeps the slot that it has just read, whose lines are in its
+ * cache, for a send of its own, and hands back a cold one in its place.
+ *
+ * Sender:   link_has_room, fill link_next_message and its slot, link_send.
+ * Receiver: link_peek, read, link_take.
+ *
+ * Ordering. The stamp is stored with release after the payload, and loaded with acquire before it.
+ * `taken` is stored with release after the last read of a message and the choice of the slot to
+ * hand back, and loaded with acquire before either is written again. Each word has one writer.
+ */
+#ifndef RONDO_LINK_LINK_H
+#define RONDO_LINK_LINK_H
+
+#include "base/bell.h"
+#include "base/util.h"
+#include "link/depth.h"
+#include "link/signature.h"
+
+#include <stdalign.h>
+#include <stdatomic.h>
+
+enum {
+    LINK_INLINE_BYTES = 40,
+    /* CPUs fetch lines in pairs, so words with different writers stay this far apart. */
+    LINK_SPACING = 2 * CACHE_LINE
+};
+
+/* Where a message's payload is. */
+enum carriage {
+    CARRIED_IN_SLOT,
+    CARRIED_INLINE,
+    CARRIED_ON_LOAN /* still in the sender's buffer, which the receiver reads in place */
+};
+
+struct loan {
+    uint64_t allocation; /* the lender's number for it, never used twice */
+    uint64_t offset;
+};
+
+struct link_message {
+    alignas(LINK_SPACING) atomic_uint stamp; /* how many messages were sent, with this one */
+    uint8_t slot;
+    uint8_t carriage;
+    struct signature signature;
+    union {
+        char payload[LINK_INLINE_BYTES];
+        struct loan loan;
+    };
+};
+
+/* One direction, in shared memory. It starts as zeros. */
+struct link_queue {
+    struct link_message messages[LINK_DEPTH];
+    alignas(LINK_SPACING) atomic_uint taken;
+    uint8_t handed_back[LINK_DEPTH];
+};
+
+/* One end. It is private to its rank. */
+struct link {
+    struct link_queue *outgoing;
+    struct link_queue *incoming;
+    struct bell *peer_bell;
+    char *slots;
+    uint32_t slot_bytes;
+    uint32_t sent;
+    uint32_t acknowledged; /* of those sent, as last seen */
+    uint32_t taken;
+    uint8_t send_slots[LINK_DEPTH]; /* by message number */
+    uint8_t warm_slots;             /* how many of the next sends have a kept slot */
+    uint8_t slot_to_hand_back;
+    bool has_kept_slot; /* of the message now at the front */
+};
+
+/* `queues` holds two, and `slots` 2 * LINK_DEPTH. The ends differ in `side`: 0 or 1. */
+static inline void link_open(struct link *link, struct link_queue *queues, char *slots,
+                             size_t slot_bytes, int side, struct bell *peer_bell) {
+    *link = (struct link){.outgoing = &queues[side],
+                          .incoming = &queues[1 - side],
+                          .peer_bell = peer_bell,
+                          .slot_bytes = (uint32_t)slot_bytes};
+    link->slots = slots;
+    for (int i = 0; i < LINK_DEPTH; i++) {
+        link->send_slots[i] = (uint8_t)(side * LINK_DEPTH + i);
+    }
+}
+
+static inline char *link_slot(const struct link *link, unsigned slot) {
+    return link->slots + (size_t)slot * link->slot_bytes;
+}
+
+static inline void link_collect_slots(struct link *link) {
+    const uint32_t taken = atomic_load_explicit(&link->outgoing->taken, memory_order_acquire);
+    for (uint32_t i = link->acknowledged; i != taken; i++) {
+        link->send_slots[i % LINK_DEPTH] = link->outgoing->handed_back[i % LINK_DEPTH];
+    }
+    link->acknowledged = taken;
+}
+
+static inline unsigned link_known_room(const struct link *link) {
+    return LINK_DEPTH - (link->sent - link->acknowledged);
+}
+
+static inline bool link_has_room(struct link *link) {
+    if (UNLIKELY(link_known_room(link) == 0)) {
+        link_collect_slots(link);
+    }
+    return link_known_room(link) != 0;
+}
+
+static inline bool link_is_drained(struct link *link) {
+    link_collect_slots(link);
+    return link->sent == link->acknowledged;
+}
+
+static inline struct link_message *link_next_message(const struct link *link) {
+    return &link->outgoing->messages[link->sent % LINK_DEPTH];
+}
+
+static inline char *link_next_slot(const struct link *link) {
+    return link_slot(link, link->send_slots[link->sent % LINK_DEPTH]);
+}
+
+static inline void link_send(struct link *link, enum carriage carriage,
+                             const struct signature *signature) {
+    struct link_message *message = link_next_message(link);
+    message->slot = link->send_slots[link->sent % LINK_DEPTH];
+    message->carriage = (uint8_t)carriage;
+    message->signature = *signature;
+    atomic_store_explicit(&message->stamp, ++link->sent, memory_order_release);
+    link->warm_slots -= link->warm_slots != 0;
+    bell_ring(link->peer_bell);
+    /* Miss the cache now, while the message is on its way, and not at the next send. */
+    if (link_known_room(link) == 0) {
+        link_collect_slots(link);
+    }
+}
+
+static inline const struct link_message *link_front(const struct link *link) {
+    return &link->incoming->messages[link->taken % LINK_DEPTH];
+}
+
+/* The oldest message not yet taken, or NULL. */
+static inline const struct link_message *link_peek(const struct link *link) {
+    const struct link_message *message = link_front(link);
+    const uint32_t stamp = atomic_load_explicit(&message->stamp, memory_order_acquire);
+    return stamp == link->taken + 1 ? message : NULL;
+}
+
+/* Keeps the front message's slot for the send that is `ahead` sends from now. It needs that room.
+ */
+static inline void link_keep_slot(struct link *link, unsigned ahead) {
+    uint8_t *own = &link->send_slots[(link->sent + ahead) % LINK_DEPTH];
+    link->slot_to_hand_back = *own;
+    link->has_kept_slot = true;
+    *own = link_front(link)->slot;
+    link->warm_slots += link->warm_slots == ahead;
+}
+
+static inline void link_take(struct link *link) {
+    const struct link_message *message = link_front(link);
+    if (!link->has_kept_slot) {
+        link->slot_to_hand_back = message->slot;
+        if (message->carriage == CARRIED_IN_SLOT && link->warm_slots < link_known_room(link)) {
+            link_keep_slot(link, link->warm_slots);
+        }
+    }
+    link->has_kept_slot = false;
+    link->incoming->handed_back[link->taken % LINK_DEPTH] = link->slot_to_hand_back;
+    atomic_store_explicit(&link->incoming->taken, ++link->taken, memory_order_release);
+    bell_ring(link->peer_bell);
+}
+
+#endif

@@ -1,0 +1,57 @@
+#include "link/signature.h"
+
+#include "base/text.h"
+
+#include <inttypes.h>
+
+struct fields {
+    unsigned kind;
+    unsigned type;
+    unsigned op;
+    unsigned root;
+};
+
+/* The remainders keep a scribbled signature inside the tables. */
+static struct fields fields_of(const struct signature *signature) {
+    const uint32_t shape = signature->shape;
+    const struct fields fields = {.kind = (shape & 15) % KIND_COUNT,
+                                  .type = (shape >> 4 & 15) % TYPE_COUNT,
+                                  .op = (shape >> 8 & 15) % OP_COUNT,
+                                  .root = shape >> 12};
+    return fields;
+}
+
+void signature_describe(const struct signature *signature, struct text *text) {
+    const struct fields fields = fields_of(signature);
+    const struct kind_info *kind = &kind_table[fields.kind];
+    text_add(text, "%s", fields.kind == KIND_SEND ? "transfer" : kind->name);
+    if (fields.kind == KIND_BARRIER) {
+        return;
+    }
+    text_add(text, " of %" PRIu64 " %s", signature->count, type_table[fields.type].name);
+    if (kind->reduces && kind->rooted != ROOTED_NOT) {
+        text_add(text, " (%s, root %u)", op_names[fields.op], fields.root);
+    } else if (kind->reduces) {
+        text_add(text, " (%s)", op_names[fields.op]);
+    } else if (kind->rooted != ROOTED_NOT) {
+        text_add(text, " (root %u)", fields.root);
+    }
+}
+
+const char *signature_difference(const struct signature *a, const struct signature *b) {
+    const struct fields left = fields_of(a);
+    const struct fields right = fields_of(b);
+    if (left.kind != right.kind) {
+        return "kind of collective";
+    }
+    if (left.type != right.type) {
+        return "type";
+    }
+    if (a->count != b->count) {
+        return "count";
+    }
+    if (left.op != right.op) {
+        return "operator";
+    }
+    return left.root != right.root ? "root" : "order of calls";
+}

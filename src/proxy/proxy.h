@@ -1,0 +1,33 @@
+/*
+ * A rank's proxy thread. It stands for the rank's life on the roster, watches the other ranks'
+ * lives, and does its owner's periodic work. It makes no call that could block it for long.
+ */
+#ifndef RONDO_PROXY_PROXY_H
+#define RONDO_PROXY_PROXY_H
+
+#include "bootstrap/roster.h"
+
+#include <semaphore.h>
+
+#define PROXY_TICK (20 * MILLISECOND)
+
+struct proxy {
+    const struct roster *roster;
+    void (*tick)(void *owner);
+    void *owner;
+
+    pthread_t thread;
+    bool running;
+    atomic_bool stopping;
+    sem_t signed_in;
+    struct failure sign_in; /* how it went; the semaphore publishes it */
+};
+
+/* Returns once the rank is on the roster. */
+rondo_status proxy_start(struct proxy *proxy, const struct roster *roster, void (*tick)(void *),
+                         void *owner);
+
+/* Depart from the roster first, or the rank counts as dead. Safe if it never started. */
+void proxy_stop(struct proxy *proxy);
+
+#endif

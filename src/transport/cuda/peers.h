@@ -1,0 +1,28 @@
+/* Where the ranks of a device communicator are, and what they agree on. */
+#ifndef RONDO_TRANSPORT_CUDA_PEERS_H
+#define RONDO_TRANSPORT_CUDA_PEERS_H
+
+#include "base/cuda_driver.h"
+#include "base/settings.h"
+#include "bootstrap/roster.h"
+#include "transport/cuda/limits.h"
+
+struct gpu_peers {
+    const struct roster *roster;
+    cu_context context;
+    cu_context contexts[GPU_MAX_RANKS]; /* NULL for a rank in another process */
+    int ranks_in_context;               /* this one too */
+    bool on_one_gpu;
+
+    /* Each holds for all ranks if any one of them asks for it. */
+    bool forces_staging;
+    bool forces_sharing_out;
+    bool forbids_peer_memory;
+};
+
+/* Called by all ranks together, in their contexts. */
+rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster,
+                            struct patience *patience, const struct settings *settings, int ordinal,
+                            uint64_t process_token);
+
+#endif

@@ -1,0 +1,22 @@
+/* What the driver knows of a buffer. */
+#ifndef RONDO_TRANSPORT_CUDA_POINTER_H
+#define RONDO_TRANSPORT_CUDA_POINTER_H
+
+#include "base/cuda_driver.h"
+
+#include <stdbool.h>
+
+struct pointer_facts {
+    bool is_known;       /* else it is pageable memory, or none at all */
+    bool is_on_one_gpu;  /* neither pinned host memory nor managed */
+    bool is_exportable;  /* other processes can map it */
+    int ordinal;         /* of that GPU */
+    cu_address address;  /* by which kernels reach it */
+    uint64_t allocation; /* never used twice in a process */
+    cu_address allocation_start;
+    size_t allocation_bytes;
+};
+
+cu_result pointer_examine(cu_address pointer, struct pointer_facts *facts);
+
+#endif

@@ -1,0 +1,125 @@
+#include "transport/shm/heap.h"
+
+#include "base/status.h"
+#include "base/system.h"
+
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+struct private_allocation {
+    void *base;
+    struct private_allocation *next;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct shared_allocation shared[HEAP_SHARED_ALLOCATIONS];
+static pid_t owners[HEAP_SHARED_ALLOCATIONS];
+static uint64_t generation;
+static struct private_allocation *private_allocations;
+/* Lets most programs skip the lock. Whoever holds a buffer has seen the count that includes it. */
+static atomic_int shared_count;
+
+static rondo_status alloc_shared(size_t place, size_t bytes, void **memory) {
+    int file;
+    RETURN_IF_FAILED(memory_file_create("rondo-heap", bytes, &file));
+    const rondo_status status = memory_file_map(file, 0, bytes, memory);
+    if (status != RONDO_OK) {
+        close(file);
+        return status;
+    }
+    shared[place] =
+        (struct shared_allocation){.number = ++generation * HEAP_SHARED_ALLOCATIONS + place,
+                                   .base = *memory,
+                                   .bytes = bytes,
+                                   .file = file};
+    owners[place] = getpid();
+    atomic_fetch_add_explicit(&shared_count, 1, memory_order_relaxed);
+    return RONDO_OK;
+}
+
+static rondo_status alloc_private(size_t bytes, void **memory) {
+    struct private_allocation *allocation = malloc(sizeof *allocation);
+    if (!allocation || posix_memalign(&allocation->base, 4 * KIB, bytes) != 0) {
+        free(allocation);
+        return fail(RONDO_ERROR_SYSTEM, "out of memory for %zu bytes", bytes);
+    }
+    allocation->next = private_allocations;
+    private_allocations = allocation;
+    *memory = allocation->base;
+    return RONDO_OK;
+}
+
+rondo_status heap_alloc(size_t bytes, void **memory) {
+    pthread_mutex_lock(&lock);
+    size_t place = 0;
+    while (place < COUNT_OF(shared) && shared[place].number) {
+        place++;
+    }
+    const bool can_share = bytes >= HEAP_SMALLEST_LOAN && place < COUNT_OF(shared);
+    const rondo_status status =
+        can_share ? alloc_shared(place, bytes, memory) : alloc_private(bytes, memory);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+static bool free_shared(void *memory) {
+    for (size_t place = 0; place < COUNT_OF(shared); place++) {
+        struct shared_allocation *allocation = &shared[place];
+        if (!allocation->number || allocation->base != memory) {
+            continue;
+        }
+        /* The hole frees the pages although peers still map them. A forked child must not. */
+        if (owners[place] == getpid()) {
+            fallocate(allocation->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
+                      (off_t)allocation->bytes);
+        }
+        munmap(allocation->base, allocation->bytes);
+        close(allocation->file);
+        allocation->number = 0;
+        atomic_fetch_sub_explicit(&shared_count, 1, memory_order_relaxed);
+        return true;
+    }
+    return false;
+}
+
+static bool free_private(void *memory) {
+    for (struct private_allocation **place = &private_allocations; *place;
+         place = &(*place)->next) {
+        struct private_allocation *allocation = *place;
+        if (allocation->base == memory) {
+            *place = allocation->next;
+            free(allocation->base);
+            free(allocation);
+            return true;
+        }
+    }
+    return false;
+}
+
+bool heap_free(void *memory) {
+    pthread_mutex_lock(&lock);
+    const bool found = free_shared(memory) || free_private(memory);
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
+bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *allocation) {
+    if (atomic_load_explicit(&shared_count, memory_order_relaxed) == 0) {
+        return false;
+    }
+    bool found = false;
+    pthread_mutex_lock(&lock);
+    for (size_t place = 0; place < COUNT_OF(shared) && !found; place++) {
+        const uintptr_t offset = (uintptr_t)buffer - (uintptr_t)shared[place].base;
+        found = shared[place].number && offset < shared[place].bytes &&
+                bytes <= shared[place].bytes - offset;
+        if (found) {
+            *allocation = shared[place];
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    return found;
+}

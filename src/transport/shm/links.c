@@ -1,0 +1,72 @@
+#include "transport/shm/links.h"
+
+#include "bootstrap/segment.h"
+
+#include <stdlib.h>
+
+#define LARGEST_SLOT (32 * KIB)
+#define SMALLEST_SLOT (4 * KIB)
+#define SLOT_BUDGET (2 * MIB) /* a rank's share of the slots for collectives */
+
+enum {
+    LINKS_PER_PAIR = 2,
+    SLOTS_PER_LINK = 2 * LINK_DEPTH
+};
+
+static size_t slot_bytes_for(int rank_count) {
+    size_t bytes = LARGEST_SLOT;
+    while (bytes > SMALLEST_SLOT && bytes * LINK_DEPTH * (size_t)(rank_count - 1) > SLOT_BUDGET) {
+        bytes /= 2;
+    }
+    return bytes;
+}
+
+static size_t pairs_among(int rank_count) {
+    return (size_t)rank_count * (size_t)(rank_count - 1) / 2;
+}
+
+/* The queues stand together, so that tiny messages touch few pages. */
+static size_t queue_bytes(int rank_count) {
+    const size_t link_count = pairs_among(rank_count) * LINKS_PER_PAIR;
+    return round_up(link_count * 2 * sizeof(struct link_queue), SEGMENT_ALIGNMENT);
+}
+
+size_t shm_links_bytes(int rank_count) {
+    const size_t link_count = pairs_among(rank_count) * LINKS_PER_PAIR;
+    return queue_bytes(rank_count) + link_count * SLOTS_PER_LINK * slot_bytes_for(rank_count);
+}
+
+rondo_status shm_links_open(struct shm_links *links, const struct roster *roster, char *region) {
+    const int rank = roster->rank;
+    const int rank_count = roster->rank_count;
+    struct link *ends = calloc((size_t)rank_count * LINKS_PER_PAIR, sizeof *ends);
+    if (!ends) {
+        return fail_no_memory("links");
+    }
+    *links = (struct shm_links){.collective = ends,
+                                .transfer = ends + rank_count,
+                                .slot_bytes = slot_bytes_for(rank_count)};
+
+    struct link_queue *queues = (struct link_queue *)region;
+    char *slots = region + queue_bytes(rank_count);
+    for (int use = 0; use < LINKS_PER_PAIR; use++) {
+        for (int peer = 0; peer < rank_count; peer++) {
+            if (peer == rank) {
+                continue;
+            }
+            const int side = rank > peer;
+            const size_t pair =
+                side ? pairs_among(rank) + (size_t)peer : pairs_among(peer) + (size_t)rank;
+            const size_t index = (size_t)use * pairs_among(rank_count) + pair;
+            link_open(&ends[use * rank_count + peer], queues + 2 * index,
+                      slots + index * SLOTS_PER_LINK * links->slot_bytes, links->slot_bytes, side,
+                      &roster->cards[peer].caller_bell);
+        }
+    }
+    return RONDO_OK;
+}
+
+void shm_links_close(struct shm_links *links) {
+    free(links->collective);
+    *links = (struct shm_links){0};
+}

@@ -1,0 +1,19 @@
+/* Links between the ranks of one host, laid out in their segment. */
+#ifndef RONDO_TRANSPORT_SHM_LINKS_H
+#define RONDO_TRANSPORT_SHM_LINKS_H
+
+#include "bootstrap/roster.h"
+#include "link/link.h"
+
+struct shm_links {
+    /* One for each rank. Transfers have links of their own, so they never block a collective. */
+    struct link *collective;
+    struct link *transfer;
+    size_t slot_bytes;
+};
+
+size_t shm_links_bytes(int rank_count);
+rondo_status shm_links_open(struct shm_links *links, const struct roster *roster, char *region);
+void shm_links_close(struct shm_links *links);
+
+#endif
