@@ -45,25 +45,20 @@ def test_steps_and_totals_of_one_rank(plan):
     output = plan("all_reduce --ranks 2 --rank 1 --bytes 1M")
     assert "algorithm: direct\n" in output
     assert (
-        "rank 1: steps 3, rounds 3, links 1, bytes sent 1048576, bytes received 1048576"
-        in output
+        "rank 1: steps 3, rounds 3, links 1, bytes sent 1048576, bytes received 1048576" in output
     )
     assert steps(output) == [
         "input[0] -> rank 0",
         "rank 0 + input[1] -> output[1], rank 0",
         "rank 0 -> output[0]",
     ]
-    assert re.search(
-        r"^estimates: one_shot [\d.]+ us, direct [\d.]+ us", output, re.MULTILINE
-    )
+    assert re.search(r"^estimates: one_shot [\d.]+ us, direct [\d.]+ us", output, re.MULTILINE)
     assert output.endswith("check: passed, in the contract's order\n")
 
 
 def test_a_mapped_step_names_the_peers_buffers(plan):
     output = plan("reduce --ranks 2 --rank 0 --root 1 --device cuda")
-    assert steps(output) == [
-        "rank 0's input[0] + rank 1's input[0] -> rank 1's output[0]"
-    ]
+    assert steps(output) == ["rank 0's input[0] + rank 1's input[0] -> rank 1's output[0]"]
 
 
 def test_partials_of_narrow_floats_are_four_bytes(plan):
@@ -87,9 +82,7 @@ def test_a_ring_falls_back_on_a_float_sum(plan):
 
 def test_settings_limit_the_choice(plan):
     assert "algorithm: tree\n" in plan("all_reduce", NCCL_ALGO="Tree")
-    assert "algorithm: halving\n" in plan(
-        "all_reduce --algo halving", RONDO_ALGO="tree"
-    )
+    assert "algorithm: halving\n" in plan("all_reduce --algo halving", RONDO_ALGO="tree")
 
 
 def test_a_malformed_setting_is_named(rondo):
