@@ -143,9 +143,8 @@ def test_a_peer_is_timed_beside_us_and_its_path_stays_text(bench, faulty, tmp_pa
 
 @pytest.mark.parametrize("collective", ["gather", "scatter", "all_to_all"])
 def test_an_older_library_gets_sends_and_receives(report, faulty, collective):
-    assert report(collective, "--ranks", 3, "-r", 1, "--sizes", "24K", "--library", faulty)[
-        "results"
-    ]
+    document = report(collective, "--ranks", 3, "-r", 1, "--sizes", "24K", "--peer", faulty)
+    assert {result["contender"] for result in document["results"]} == {"library", "peer"}
 
 
 def wrong_counts(result):
