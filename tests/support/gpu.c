@@ -1,0 +1,60 @@
+#include "support/gpu.h"
+
+#include <dlfcn.h>
+#include <string.h>
+
+enum {
+    STUB_LIBRARY = 34,
+    NO_DEVICE = 100,
+    NON_BLOCKING = 1,
+    CAPTURE_GLOBAL = 0
+};
+
+driver_function *gpu_function(const char *name) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!driver) {
+        test_skip("no GPU driver");
+    }
+    void *symbol = dlsym(driver, name);
+    CHECK_THAT(symbol, "the driver lacks %s", name);
+    driver_function *function;
+    memcpy((void *)&function, (void *)&symbol, sizeof function);
+    return function;
+}
+
+void gpu_start(void) {
+    const int result = GPU_RESULT(cuInit, 0);
+    if (result == NO_DEVICE || result == STUB_LIBRARY) {
+        test_skip("no GPU");
+    }
+    CHECK_EQUAL(result, 0);
+    void *context = NULL;
+    GPU(cuDevicePrimaryCtxRetain, &context, 0);
+    GPU(cuCtxSetCurrent, context);
+}
+
+rondo_stream gpu_stream_new(void) {
+    rondo_stream stream = NULL;
+    GPU(cuStreamCreate, &stream, NON_BLOCKING);
+    return stream;
+}
+
+size_t gpu_free_bytes(void) {
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    GPU(cuMemGetInfo_v2, &free_bytes, &total_bytes);
+    return free_bytes;
+}
+
+void gpu_capture_begin(rondo_stream stream) {
+    GPU(cuStreamBeginCapture_v2, stream, CAPTURE_GLOBAL);
+}
+
+void *gpu_capture_end(rondo_stream stream) {
+    void *graph = NULL;
+    void *executable = NULL;
+    GPU(cuStreamEndCapture, stream, &graph);
+    GPU(cuGraphInstantiateWithFlags, &executable, graph, 0);
+    GPU(cuGraphDestroy, graph);
+    return executable;
+}

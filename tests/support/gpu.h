@@ -1,0 +1,31 @@
+/* The CUDA driver, as a user's program would call it. It is found at run time. */
+#ifndef RONDO_TESTS_GPU_H
+#define RONDO_TESTS_GPU_H
+
+#include "rondo.h"
+#include "support/harness.h"
+
+#include <stdint.h>
+
+/* Every argument used here is an integer or a pointer, so one type serves all the functions. */
+typedef int driver_function(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t);
+
+driver_function *gpu_function(const char *name);
+
+#define GPU_CALL_6(name, a, b, c, d, e, f, ...)                                                    \
+    gpu_function(name)((uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d),             \
+                       (uintptr_t)(e), (uintptr_t)(f))
+#define GPU_RESULT(name, ...) GPU_CALL_6(#name, __VA_ARGS__, 0, 0, 0, 0, 0, 0)
+#define GPU(name, ...) check_equal(__FILE__, __LINE__, #name, GPU_RESULT(name, __VA_ARGS__), 0)
+
+/* Makes GPU 0 current on this thread, or skips the test. The process can no longer fork ranks. */
+void gpu_start(void);
+
+rondo_stream gpu_stream_new(void);
+size_t gpu_free_bytes(void);
+
+/* Captures in the strictest mode. The end gives an executable graph. */
+void gpu_capture_begin(rondo_stream stream);
+void *gpu_capture_end(rondo_stream stream);
+
+#endif
