@@ -15,7 +15,6 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,9 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 JSON_VERSION = 1
 RONDO = "Rondo"
-PASSES = 3
+# Larger sizes take most of the time and vary least, so they sit out most rounds.
+LARGEST_QUICK_SIZE = 4 << 20
+ROUNDS_PER_LARGE_ROUND = 3
 UCC_PROBE_CALLS = 200
 
 # Each is a conda-forge package, installed in a folder of its name.
@@ -70,6 +71,14 @@ PEERS = {
         {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1", "I_MPI_PIN": "0"},
     ),
     "mpich": Peer("MPICH", "mpich", "mpich", HYDRA_FLAGS, UCX_SETTINGS),
+    # MPICH's shared-memory collectives win on small sizes, and its plain messages on large ones.
+    "mpich-p2p": Peer(
+        "MPICH p2p",
+        "mpich",
+        "mpich",
+        HYDRA_FLAGS,
+        {**UCX_SETTINGS, "MPIR_CVAR_DEVICE_COLLECTIVES": "none"},
+    ),
     "openmpi": Peer(
         "Open MPI", "openmpi", "openmpi", OPEN_MPI_FLAGS, OPEN_MPI_SETTINGS, OPEN_MPI_CROWDED
     ),
@@ -110,7 +119,7 @@ class Row:
         return self.medians[self.fastest_peer] / self.medians[RONDO]
 
 
-# Microseconds, by size and contender: one for each round.
+# Microseconds, by size and contender: one for each round that ran the size.
 Samples = dict[int, dict[str, list[float]]]
 
 
@@ -207,21 +216,32 @@ def require_ucc_in_use(contender: Contender, flags: list[str]) -> None:
         raise CompareError("UCC did not run the calls: leave it out with --only")
 
 
+def runs_in_round(index: int, sizes: list[int]) -> list[list[str]]:
+    """The flags of each run that every contender makes in this round."""
+    quick = ",".join(str(size) for size in sizes if size <= LARGEST_QUICK_SIZE)
+    large = ",".join(str(size) for size in sizes if size > LARGEST_QUICK_SIZE)
+    runs = [["--sizes", quick]] if quick else []
+    if large and (not quick or index % ROUNDS_PER_LARGE_ROUND == 0):
+        runs.append(["--sizes", large, "--passes", "1"])
+    return runs
+
+
 def run_rounds(
-    contenders: list[Contender], flags: list[str], options: argparse.Namespace
+    contenders: list[Contender], flags: list[str], sizes: list[int], options: argparse.Namespace
 ) -> tuple[Samples, dict[str, str]]:
     """Also gives each contender's own account of its version."""
-    samples: Samples = defaultdict(lambda: {contender.name: [] for contender in contenders})
+    samples: Samples = {size: {contender.name: [] for contender in contenders} for size in sizes}
     versions = {}
     deadline = time.monotonic() + options.seconds
     done = 0
     while done == 0 or (done < options.rounds if options.rounds else time.monotonic() < deadline):
         first = done % len(contenders)
-        for contender in contenders[first:] + contenders[:first]:
-            report = benchmark(contender, flags, options.build / "bench")
-            versions[contender.name] = report["library"]
-            for result in report["results"]:
-                samples[result["bytes"]][contender.name].append(result["time_us"])
+        for run_flags in runs_in_round(done, sizes):
+            for contender in contenders[first:] + contenders[:first]:
+                report = benchmark(contender, [*flags, *run_flags], options.build / "bench")
+                versions[contender.name] = report["library"]
+                for result in report["results"]:
+                    samples[result["bytes"]][contender.name].append(result["time_us"])
         done += 1
         note(f"Round {done} done")
     return samples, versions
@@ -324,18 +344,21 @@ def compare(options: argparse.Namespace) -> None:
         raise CompareError(f"{command} is missing: run make first")
     folder = options.build / "bench"
     folder.mkdir(exist_ok=True)
-    flags = [options.collective, "--sizes", options.sizes, "-d", options.type, "-o", options.op]
-    flags += ["--placement", "in" if options.in_place else "out", "--passes", str(PASSES)]
+    flags = [options.collective, "-d", options.type, "-o", options.op]
+    flags += ["--placement", "in" if options.in_place else "out"]
 
     host_bench = [str(command), "bench", "--device", "host", "--ranks", str(options.ranks)]
     rondo = Contender(RONDO, host_bench, {})
-    cpus = benchmark(rondo, [*flags, "--sizes", "8"], folder)["cpus"]
+    # A trial run checks the flags, chooses the CPUs and turns the sizes into numbers.
+    trial = benchmark(rondo, [*flags, "--sizes", options.sizes, "--passes", "1"], folder)
+    cpus = trial["cpus"]
+    sizes = sorted({result["bytes"] for result in trial["results"]})
     peers = prepare_peers(options, cpus)
     for peer in peers:
         if peer.name == PEERS["ucc"].name:
             require_ucc_in_use(peer, flags)
 
-    samples, versions = run_rounds([rondo, *peers], flags, options)
+    samples, versions = run_rounds([rondo, *peers], flags, sizes, options)
     place = f"on CPUs {','.join(map(str, cpus))}" if cpus else "not pinned"
     print(f"{' '.join(flags)}: {options.ranks} ranks, {place}; median times in microseconds")
     for name, version in versions.items():

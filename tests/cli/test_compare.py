@@ -61,4 +61,4 @@ def test_a_round_beside_every_peer(compare, build_dir, tmp_path):
     assert result.returncode == 0, result.stderr
     results = json.loads(path.read_text())["results"]
     assert [row["bytes"] for row in results] == [8, 65536]
-    assert [len(times) for times in results[1]["rounds_us"].values()] == [2] * 5
+    assert [len(times) for times in results[1]["rounds_us"].values()] == [2] * 6
