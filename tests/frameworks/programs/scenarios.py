@@ -49,6 +49,8 @@ def run_stage(stage, function, seconds):
     except Exception:
         traceback.print_exc()
         sys.stderr.flush()
+        # The launcher ends the peers next. Let them log what they have passed.
+        time.sleep(1)
         os._exit(1)
     print(f"== passed {stage} in {time.monotonic() - began:.1f} s", flush=True)
 
@@ -59,6 +61,7 @@ def run(functions):
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     faulthandler.enable()
+    faulthandler.register(signal.SIGTERM, chain=True)
     run_stage(START, functions[START], START_SECONDS)
     for name in sys.argv[2:]:
         run_stage(name, functions[name], SCENARIO_SECONDS)
