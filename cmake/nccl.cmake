@@ -3,6 +3,8 @@ file(GLOB nccl_sources CONFIGURE_DEPENDS src/nccl/*.c)
 add_library(nccl SHARED ${nccl_sources})
 target_include_directories(nccl PUBLIC include/nccl PRIVATE src)
 target_link_libraries(nccl PRIVATE rondo)
+# Saves a jump on every call of the native library.
+target_compile_options(nccl PRIVATE -fno-plt)
 # Its functions call each other, never those of another libnccl.so.2 or of a profiler.
 target_link_options(nccl PRIVATE -Wl,-Bsymbolic-functions)
 set_target_properties(nccl PROPERTIES SOVERSION 2

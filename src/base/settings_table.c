@@ -146,7 +146,7 @@ const struct setting setting_table[] = {
     {"NCCL_P2P_LEVEL", NULL, &p2p_level, FIELD(p2p_level), "SYS",
      "LOC or 0 acts as NCCL_P2P_DISABLE=1. Other levels have no effect."},
     {"NCCL_SHM_DISABLE", NULL, &flag, FIELD(settings.shm_disable), "0",
-     "Keeps data out of shared host memory."},
+     "Has no effect: shared memory is the only path between ranks on the host."},
     {"NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", &count, FIELD(settings.max_blocks), "0",
      "The most thread blocks that one kernel may use. 0 lets Rondo choose."},
     {"NCCL_COMM_BLOCKING", NULL, &optional_flag, FIELD(settings.blocking), "",

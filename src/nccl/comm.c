@@ -64,17 +64,17 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *chil
 EXPORT_TWIN(ncclCommSplit);
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-    return comm ? result_of(rondo_comm_finalize(native(comm))) : ncclSuccess;
+    return result_of(rondo_comm_finalize(native(comm)));
 }
 EXPORT_TWIN(ncclCommFinalize);
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-    return comm ? result_of(rondo_comm_destroy(native(comm))) : ncclSuccess;
+    return result_of(rondo_comm_destroy(native(comm)));
 }
 EXPORT_TWIN(ncclCommDestroy);
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-    return comm ? result_of(rondo_comm_abort(native(comm))) : ncclSuccess;
+    return result_of(rondo_comm_abort(native(comm)));
 }
 EXPORT_TWIN(ncclCommAbort);
 

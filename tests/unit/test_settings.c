@@ -275,7 +275,8 @@ static void the_compatibility_table_has_each_nccl_setting(void) {
             snprintf(name, sizeof name, "`%s`", setting->name);
             const char *row = strstr(table, name);
             CHECK_THAT(row, "docs/nccl-compatibility.md lacks %s", name);
-            const char *status = setting->type ? "| works |" : "| ignored |";
+            const bool works = setting->type && !strstr(setting->help, "Has no effect");
+            const char *status = works ? "| works |" : "| ignored |";
             CHECK_THAT(strstr(row, status) == strchr(row, '|'), "%s should say %s", name, status);
         }
     }
