@@ -30,14 +30,16 @@ static void await_error(const struct rank *rank, rondo_status status, const char
 }
 
 static void disagree_on_count(struct rank *rank) {
-    GPU(cuMemsetD32Async, rank->workspace.base, 7, COUNT + 1, rank->stream);
-    enqueue_sum(rank, rank->rank == 1 ? COUNT + 1 : COUNT);
+    GPU(cuMemsetD32Async, rank->workspace.base, 7, COUNT + 2, rank->stream);
+    const size_t count = rank->rank == 1 ? COUNT + 1 : COUNT;
+    enqueue_sum(rank, count);
     await_error(rank, RONDO_ERROR_MISMATCH, "count of call 1: rank 1 (");
     CHECK_EQUAL(rondo_barrier(rank->comm, rank->stream), RONDO_ERROR_MISMATCH);
     rank_synchronize(rank); /* which ends although nobody aborts */
-    int32_t first;
-    workspace_copy(&rank->workspace, &first, rank->workspace.base, sizeof first);
-    CHECK_EQUAL(first, 7);
+    int32_t beyond;
+    workspace_copy(&rank->workspace, &beyond, rank->workspace.base + count * sizeof beyond,
+                   sizeof beyond);
+    CHECK_EQUAL(beyond, 7);
 }
 
 static void a_mismatch_names_its_rank(void) {

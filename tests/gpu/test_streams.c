@@ -88,11 +88,18 @@ static void replay(struct rank *rank, size_t count, int replays) {
                                           .root = 1};
         trials[kind] = trial_prepare(rank, shape);
     }
-    gpu_capture_begin(rank->stream);
-    for (int kind = 0; kind < TRIAL_KIND_COUNT; kind++) {
-        CHECK_OK(trial_issue(&trials[kind], rank->stream));
+    /* In turns: a capture forbids most calls in the process's other threads. */
+    void *graph = NULL;
+    for (int turn = 0; turn < rank->size; turn++) {
+        rank_barrier(rank);
+        if (turn == rank->rank) {
+            gpu_capture_begin(rank->stream);
+            for (int kind = 0; kind < TRIAL_KIND_COUNT; kind++) {
+                CHECK_OK(trial_issue(&trials[kind], rank->stream));
+            }
+            graph = gpu_capture_end(rank->stream);
+        }
     }
-    void *graph = gpu_capture_end(rank->stream);
     rank_barrier(rank);
 
     rondo_stream other_stream = gpu_stream_new();
