@@ -109,8 +109,12 @@ static void write_line(enum log_level level, const char *text, bool to_stderr, b
     errno = saved_errno;
 }
 
+bool log_reaches_stderr(enum log_level level) {
+    return (int)level <= stderr_level;
+}
+
 static void write_text(enum log_level level, const char *text) {
-    write_line(level, text, (int)level <= stderr_level, (int)level <= nccl_level);
+    write_line(level, text, log_reaches_stderr(level), (int)level <= nccl_level);
 }
 
 void log_write(enum log_level level, const char *format, ...) {

@@ -33,6 +33,8 @@ static inline bool log_enabled(enum log_level level) {
     return (int)level <= atomic_load_explicit(&log_threshold, memory_order_relaxed);
 }
 
+bool log_reaches_stderr(enum log_level level);
+
 /* Takes no lock, and keeps errno. */
 void log_write(enum log_level level, const char *format, ...)
     __attribute__((format(printf, 2, 3), cold));

@@ -12,6 +12,15 @@ static bool has_posted(const struct roster *roster, int rank, unsigned exchange)
     return !call_is_before(atomic_load(&roster->cards[rank].notes_posted), exchange);
 }
 
+static bool all_have_posted(const struct roster *roster, unsigned exchange) {
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        if (!has_posted(roster, rank, exchange)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static unsigned own_posts(const struct roster *roster) {
     return atomic_load(&roster_own_card(roster)->notes_posted);
 }
@@ -49,7 +58,8 @@ static rondo_status check(const struct roster *roster, struct patience *patience
     }
     struct text text = {0};
     for (int rank = 0; rank < roster->rank_count; rank++) {
-        if (roster_is_gone(roster, rank) && !has_posted(roster, rank, exchange)) {
+        /* In this order: a rank may go in good faith as soon as all have posted. */
+        if (roster_is_gone(roster, rank) && !all_have_posted(roster, exchange)) {
             const rondo_status status = roster_explain_absence(roster, rank, &text);
             return fail(status, "%s", text.string);
         }
@@ -71,15 +81,6 @@ static rondo_status check(const struct roster *roster, struct patience *patience
 
 rondo_status exchange_check_next(const struct roster *roster, struct patience *patience) {
     return check(roster, patience, own_posts(roster) + 1);
-}
-
-static bool all_have_posted(const struct roster *roster, unsigned exchange) {
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        if (!has_posted(roster, rank, exchange)) {
-            return false;
-        }
-    }
-    return true;
 }
 
 /* Two notes are enough: nobody posts a third before everyone has posted a second. */

@@ -49,7 +49,7 @@ rondo_status rondo_comm_error(const rondo_comm *comm) {
         return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
     }
     const rondo_status status = comm_status(comm);
-    if (status == RONDO_OK && atomic_load(&comm->splits_begun) != atomic_load(&comm->splits_done)) {
+    if (status == RONDO_OK && atomic_load(&comm->background_splits) > 0) {
         return RONDO_IN_PROGRESS;
     }
     return status;

@@ -64,6 +64,7 @@ struct rondo_comm {
     atomic_bool closed;         /* whoever sets it gives up the handle's reference */
     atomic_uint splits_begun;
     atomic_uint splits_done;
+    atomic_int background_splits; /* the non-blocking ones among those not done */
 };
 
 /* comm.c: its memory */

@@ -3,6 +3,7 @@
 #include "comm/health.h"
 #include "comm/setup.h"
 
+#include <stdalign.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,7 +12,7 @@
 /* `options` holds the defaults, or the parent's. */
 static rondo_status read_options(const rondo_comm_config *given, struct comm_options *options) {
     rondo_comm_config config = RONDO_COMM_CONFIG_INIT;
-    if (given && given->size < sizeof given->size) {
+    if (given && (given->size == 0 || given->size % alignof(rondo_comm_config) != 0)) {
         return fail(RONDO_ERROR_ARGUMENT, "config->size is %zu: start from RONDO_COMM_CONFIG_INIT",
                     given->size);
     }
@@ -128,6 +129,9 @@ static rondo_status split(rondo_comm *parent, int color, int key, rondo_comm **c
         return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", parent ? "child" : "parent");
     }
     RETURN_IF_FAILED(comm_check_usable(parent));
+    if (parent->finalized) {
+        return fail(RONDO_ERROR_USAGE, "parent was finalized");
+    }
     *child = NULL;
     struct setup setup = {.handle = child, .parent = parent, .color = color, .key = key};
     RETURN_IF_FAILED(unique_id_create(&setup.id));

@@ -24,7 +24,7 @@ rondo_status drive_device_call(rondo_comm *comm, struct operation *operation) {
         status = gpu_enqueue(&lane, 1);
     }
     if (status != RONDO_OK) {
-        status = comm_record_failure(comm, status, rondo_last_error());
+        status = comm_fail_with_last_error(comm, status);
     }
     comm_release(comm);
     return status;
@@ -77,7 +77,7 @@ rondo_status drive_device_lanes(struct task **lanes, size_t lane_count) {
     free(gpu_tasks);
     /* Some of the group may be enqueued and some not, so none of its communicators can go on. */
     for (size_t i = 0; status != RONDO_OK && i < lane_count; i++) {
-        comm_record_failure(lanes[i]->comm, status, rondo_last_error());
+        comm_fail_with_last_error(lanes[i]->comm, status);
     }
     return status;
 }

@@ -40,6 +40,11 @@ rondo_status comm_record_failure(rondo_comm *comm, rondo_status status, const ch
     return record(comm, status, text, false);
 }
 
+rondo_status comm_fail_with_last_error(rondo_comm *comm, rondo_status status) {
+    /* It was logged as a warning, which RONDO_LOG may have hidden. */
+    return record(comm, status, rondo_last_error(), !log_reaches_stderr(LOG_WARN));
+}
+
 rondo_status comm_fail_for_absence(rondo_comm *comm, int peer, const char *what) {
     struct text text = {0};
     const rondo_status status = roster_explain_absence(&comm->roster, peer, &text);

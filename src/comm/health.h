@@ -28,6 +28,9 @@ static inline rondo_status comm_check_usable(const rondo_comm *comm) {
 rondo_status comm_fail(rondo_comm *comm, rondo_status status, const char *text);
 rondo_status comm_record_failure(rondo_comm *comm, rondo_status status, const char *text);
 
+/* Likewise, for the error that `fail` has just reported on this thread. */
+rondo_status comm_fail_with_last_error(rondo_comm *comm, rondo_status status);
+
 /* `what` is the call that needed the peer. */
 rondo_status comm_fail_for_absence(rondo_comm *comm, int peer, const char *what);
 

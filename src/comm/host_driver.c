@@ -16,7 +16,7 @@ static rondo_status prepare(rondo_comm *comm, struct operation *operation,
                             const struct host_schedule **schedule) {
     const rondo_status status = recipes_find(&comm->recipes, comm, operation, schedule);
     if (UNLIKELY(status != RONDO_OK)) {
-        return comm_record_failure(comm, status, rondo_last_error());
+        return comm_fail_with_last_error(comm, status);
     }
     if (UNLIKELY(operation->scalar_on_device)) {
         const void *scalar = (const void *)(uintptr_t)operation->scalar;
@@ -150,7 +150,7 @@ rondo_status drive_host_call(rondo_comm *comm, struct operation *operation) {
 static rondo_status start_next(struct task **lane) {
     for (; *lane && task_is_with_self(*lane); *lane = (*lane)->next_in_lane) {
         const struct operation *copy = &(*lane)->operation;
-        if (copy->input_bytes > 0) {
+        if (copy->input_bytes > 0 && copy->output != copy->input) {
             memmove(copy->output, copy->input, copy->input_bytes);
         }
     }

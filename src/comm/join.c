@@ -188,7 +188,7 @@ rondo_status comm_join(rondo_comm *comm, const struct unique_id *id) {
     pthread_mutex_lock(&comm->setup_lock);
     const rondo_status status = set_up(comm, id);
     if (status != RONDO_OK) {
-        comm_record_failure(comm, status, rondo_last_error());
+        comm_fail_with_last_error(comm, status);
     }
     pthread_mutex_lock(&comm->status_lock);
     if (atomic_load(&comm->status) == RONDO_IN_PROGRESS) {

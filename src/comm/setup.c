@@ -49,9 +49,10 @@ static rondo_status split_parent(struct setup *setup) {
         status = exchange_colors(setup);
     }
     if (status != RONDO_OK) {
-        status = comm_record_failure(parent, status, rondo_last_error());
+        status = comm_fail_with_last_error(parent, status);
     }
     atomic_fetch_add(&parent->splits_done, 1);
+    atomic_fetch_sub(&parent->background_splits, setup->comm->options.nonblocking);
     return status;
 }
 
@@ -177,6 +178,7 @@ rondo_status setups_run(struct setup *list) {
     for (struct setup *setup = list; setup; setup = setup->next) {
         if (setup->parent) {
             setup->turn = atomic_fetch_add(&setup->parent->splits_begun, 1);
+            atomic_fetch_add(&setup->parent->background_splits, setup->comm->options.nonblocking);
         }
     }
     return list->comm->options.nonblocking ? run_in_background(list) : run_and_wait(list);
