@@ -1,0 +1,31 @@
+/* Checks on calls that fail, and on what takes a while to come true. */
+#ifndef RONDO_TESTS_EXPECT_H
+#define RONDO_TESTS_EXPECT_H
+
+#include "support/ranks.h"
+
+/* The call must give `status`, with `part` in the error's text. */
+#define CHECK_FAILS(call, status, part) check_fails(__FILE__, __LINE__, #call, (call), status, part)
+void check_fails(const char *file, int line, const char *call, rondo_status actual,
+                 rondo_status expected, const char *part);
+
+/* The limit only turns a hang into a message. */
+#define CHECK_EVENTUALLY(condition)                                                                \
+    for (int tries = 0; !(condition); tries++) {                                                   \
+        CHECK_THAT(tries < 10000, "this never came true: %s", #condition);                         \
+        sleep_milliseconds(2);                                                                     \
+    }
+
+/* An all-reduce on the host must give the right sum. Every rank calls it. */
+void check_usable(rondo_comm *comm);
+
+/* The same, for all the ranks of a communicator from one thread. */
+void check_all_usable(rondo_comm *const *comms, int size);
+
+/* How messages name a rank that runs in process `pid`. It lasts until the next call. */
+const char *name_of_rank(int rank, int pid);
+
+/* Every rank calls it, and gets the process id of `whose`. */
+int share_pid(const struct rank *rank, int whose);
+
+#endif
