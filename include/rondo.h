@@ -6,8 +6,8 @@
  * complete when it (or the outermost rondo_group_end) returns. On a device communicator a call
  * returns once it is enqueued on `stream`.
  *
- * One thread at a time may use a communicator. rondo_comm_error and rondo_comm_abort may be called
- * from any thread at any time.
+ * One thread at a time may use a communicator. rondo_comm_error, rondo_comm_revoke and
+ * rondo_comm_abort may be called from any thread at any time.
  */
 #ifndef RONDO_H
 #define RONDO_H
@@ -33,7 +33,7 @@ typedef enum rondo_status {
     RONDO_ERROR_USAGE = 3,    /* a call that is not allowed now, or not supported */
     RONDO_ERROR_SYSTEM = 4,   /* an allocation or a system call failed */
     RONDO_ERROR_CUDA = 5,
-    RONDO_ERROR_MISMATCH = 6, /* the ranks disagree */
+    RONDO_ERROR_MISMATCH = 6, /* the ranks disagree, or wait for each other */
     RONDO_ERROR_PEER = 7,     /* a rank that is needed died, aborted or left */
     RONDO_ERROR_TIMEOUT = 8,
     RONDO_ERROR_ABORTED = 9,
@@ -92,7 +92,10 @@ typedef void *rondo_stream;
 
 typedef struct rondo_comm rondo_comm;
 
-/* Names one communicator that is yet to be made. It holds a secret: give it to the ranks only. */
+/*
+ * Names one communicator that is yet to be made. It holds a secret: give it to the ranks only. The
+ * process that made it must live until all ranks have joined.
+ */
 typedef struct rondo_unique_id {
     char bytes[128];
 } rondo_unique_id;
@@ -109,8 +112,8 @@ typedef struct rondo_comm_config {
     size_t size;      /* of this struct, as the caller was compiled */
     const char *name; /* shown in messages; copied */
     /*
-     * Non-zero: create and split write the handle and may return RONDO_IN_PROGRESS. Poll
-     * rondo_comm_error until that ends. Negative: as the parent for a split, else blocking.
+     * Non-zero: the calls that make it write the handle and may return RONDO_IN_PROGRESS. Poll
+     * rondo_comm_error until that ends. Negative: as its parent, else blocking.
      */
     int nonblocking;
     int max_blocks; /* the most thread blocks that one kernel may use; 0 lets Rondo choose */
@@ -144,6 +147,39 @@ enum {
  */
 RONDO_API rondo_status rondo_comm_split(rondo_comm *parent, int color, int key, rondo_comm **child,
                                         const rondo_comm_config *config);
+
+enum {
+    RONDO_SHRINK_REVOKE = 1 /* revoke the parent first, to end whatever it still waits for */
+};
+
+/*
+ * Makes a communicator of the parent's ranks less those in `excluded`, in the same order. Only the
+ * ranks that remain call it, all with the same set. The parent may have failed.
+ */
+RONDO_API rondo_status rondo_comm_shrink(rondo_comm *parent, const int *excluded,
+                                         int excluded_count, int flags, rondo_comm **child,
+                                         const rondo_comm_config *config);
+
+/*
+ * Makes a communicator of `size` ranks in which the parent's keep their numbers. Every rank of the
+ * parent calls it, at least one with a fresh `id` and any others with NULL. The new ranks pass that
+ * id to rondo_comm_create.
+ */
+RONDO_API rondo_status rondo_comm_grow(rondo_comm *parent, const rondo_unique_id *id, int size,
+                                       rondo_comm **child, const rondo_comm_config *config);
+
+/*
+ * Says which ranks have died, aborted or left, as far as this rank knows: those to exclude after an
+ * error. `ranks` has room for the communicator's size. Ranks that merely share the error are not
+ * listed.
+ */
+RONDO_API rondo_status rondo_comm_lost_ranks(const rondo_comm *comm, int *ranks, int *count);
+
+/*
+ * Ends this rank's waits as an abort does, but keeps the communicator, and clears its error. It
+ * takes no more operations, but can be split, shrunk, grown and destroyed.
+ */
+RONDO_API rondo_status rondo_comm_revoke(rondo_comm *comm);
 
 /* Waits for this rank's enqueued work. The communicator then takes no more operations. */
 RONDO_API rondo_status rondo_comm_finalize(rondo_comm *comm);

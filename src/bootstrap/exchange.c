@@ -27,10 +27,7 @@ static unsigned own_posts(const struct roster *roster) {
 
 static void list_missing(const struct roster *roster, unsigned exchange, struct text *text) {
     /* Those who are here may be waiting too, so they count only if nobody is absent. */
-    bool some_absent = false;
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        some_absent |= atomic_load(&roster->cards[rank].presence) == PRESENCE_AWAITED;
-    }
+    const bool some_absent = roster_count_awaited(roster) > 0;
     int missing = 0;
     for (int rank = 0; rank < roster->rank_count; rank++) {
         const bool is_missing = some_absent
@@ -49,6 +46,15 @@ static void list_missing(const struct roster *roster, unsigned exchange, struct 
     }
 }
 
+void exchange_list_missing(const struct roster *roster, struct text *text) {
+    list_missing(roster, own_posts(roster), text);
+}
+
+static bool is_out(const struct roster *roster, const struct patience *patience, int rank) {
+    return patience->waits_for_failed_ranks ? atomic_load(&roster->cards[rank].has_ended)
+                                            : roster_is_gone(roster, rank);
+}
+
 static rondo_status check(const struct roster *roster, struct patience *patience,
                           unsigned exchange) {
     RETURN_IF_FAILED(patience_error(patience));
@@ -59,7 +65,7 @@ static rondo_status check(const struct roster *roster, struct patience *patience
     struct text text = {0};
     for (int rank = 0; rank < roster->rank_count; rank++) {
         /* In this order: a rank may go in good faith as soon as all have posted. */
-        if (roster_is_gone(roster, rank) && !all_have_posted(roster, exchange)) {
+        if (is_out(roster, patience, rank) && !all_have_posted(roster, exchange)) {
             const rondo_status status = roster_explain_absence(roster, rank, &text);
             return fail(status, "%s", text.string);
         }

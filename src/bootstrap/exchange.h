@@ -17,4 +17,7 @@ void exchange_read(const struct roster *roster, int rank, void *note, size_t byt
  */
 rondo_status exchange_check_next(const struct roster *roster, struct patience *patience);
 
+/* Adds the ranks that this one waits for. */
+void exchange_list_missing(const struct roster *roster, struct text *text);
+
 #endif

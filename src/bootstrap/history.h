@@ -1,5 +1,5 @@
 /*
- * A rank's latest collective calls, where its peers' watchers can read them.
+ * A rank's latest calls, where its peers' watchers can read them.
  *
  * Ordering. The one writer stores an entry and then `latest`, all with release. A reader loads
  * `latest`, the entry and `latest` again, all with acquire. If it saw any part of a newer entry in
@@ -25,12 +25,14 @@ struct history {
     } entries[HISTORY_LENGTH];
 };
 
-static inline void history_add(struct history *history, const struct signature *signature) {
-    const unsigned place = signature->call % HISTORY_LENGTH;
+/* Positions count up from 1. A collective's is its call number. */
+static inline void history_add(struct history *history, uint32_t position,
+                               const struct signature *signature) {
+    const unsigned place = position % HISTORY_LENGTH;
     atomic_store_explicit(&history->entries[place].count, signature->count, memory_order_release);
     atomic_store_explicit(&history->entries[place].call, signature->call, memory_order_release);
     atomic_store_explicit(&history->entries[place].shape, signature->shape, memory_order_release);
-    atomic_store_explicit(&history->latest, signature->call, memory_order_release);
+    atomic_store_explicit(&history->latest, position, memory_order_release);
 }
 
 static inline uint32_t history_latest(const struct history *history) {
@@ -38,16 +40,16 @@ static inline uint32_t history_latest(const struct history *history) {
 }
 
 /* False if the rank has yet to make that call, or made it too long ago. */
-static inline bool history_find(const struct history *history, uint32_t call,
+static inline bool history_find(const struct history *history, uint32_t position,
                                 struct signature *signature) {
-    if (call == 0 || call_is_before(history_latest(history), call)) {
+    if (call_is_before(history_latest(history), position)) {
         return false;
     }
-    const unsigned place = call % HISTORY_LENGTH;
+    const unsigned place = position % HISTORY_LENGTH;
     signature->count = atomic_load_explicit(&history->entries[place].count, memory_order_acquire);
     signature->call = atomic_load_explicit(&history->entries[place].call, memory_order_acquire);
     signature->shape = atomic_load_explicit(&history->entries[place].shape, memory_order_acquire);
-    return signature->call == call && history_latest(history) - call < HISTORY_LENGTH - 1;
+    return signature->call != 0 && history_latest(history) - position < HISTORY_LENGTH - 1;
 }
 
 #endif

@@ -4,12 +4,14 @@
 #include "base/clock.h"
 #include "rondo.h"
 
-#include <stdatomic.h>
 #include <stdbool.h>
 
-/* What ends a wait for other ranks during start-up. */
+/* What ends a wait for other ranks while a communicator is being made. */
 struct patience {
-    const _Atomic rondo_status *error; /* the communicator's, which an abort sets */
+    /* Gives an error if the wait has become pointless, as after an abort. */
+    rondo_status (*check)(const void *context);
+    const void *context;
+    bool waits_for_failed_ranks; /* they may yet revoke the communicator, and then take part */
     int64_t warn_at;
     int64_t give_up_at;
 };
@@ -23,8 +25,7 @@ static inline int64_t time_after_seconds(double seconds) {
 }
 
 static inline rondo_status patience_error(const struct patience *patience) {
-    const rondo_status status = atomic_load(patience->error);
-    return status == RONDO_IN_PROGRESS ? RONDO_OK : status;
+    return patience->check(patience->context);
 }
 
 #endif

@@ -18,6 +18,19 @@ static rondo_status check_patience(const struct patience *patience) {
     return RONDO_OK;
 }
 
+/* A child that it forked may be keeping its socket open. */
+static rondo_status check_hub_lives(int connection) {
+    struct ucred credentials = {0};
+    socklen_t length = sizeof credentials;
+    getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &credentials, &length);
+    const struct process hub = {.scope = process_self().scope, .pid = credentials.pid};
+    if (process_has_ended(&hub)) {
+        return fail(RONDO_ERROR_PEER, "the first rank to arrive (pid %d) died during start-up",
+                    credentials.pid);
+    }
+    return RONDO_OK;
+}
+
 /* Leaves *file at -1 if the hub went away. */
 static rondo_status ask_hub(int connection, const struct unique_id *id,
                             const struct patience *patience, int *file) {
@@ -27,6 +40,7 @@ static rondo_status ask_hub(int connection, const struct unique_id *id,
     struct pollfd answer = {.fd = connection, .events = POLLIN};
     while (poll(&answer, 1, PATIENCE_TICK / MILLISECOND) <= 0) {
         RETURN_IF_FAILED(check_patience(patience));
+        RETURN_IF_FAILED(check_hub_lives(connection));
     }
     char byte;
     if (local_receive(connection, &byte, 1, file) == 1 && *file < 0) {
@@ -35,28 +49,41 @@ static rondo_status ask_hub(int connection, const struct unique_id *id,
     return RONDO_OK;
 }
 
+static int new_socket(void) {
+    return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+}
+
+/* It leaves errno as the failure set it. */
+bool hub_open(struct hub *hub, const struct unique_id *id) {
+    const struct local_address address = local_address_for(id->name);
+    hub->listener = new_socket();
+    if (hub->listener >= 0 && bind(hub->listener, &address.any, address.length) == 0 &&
+        listen(hub->listener, SOMAXCONN) == 0) {
+        return true;
+    }
+    const int error = errno;
+    descriptor_close(&hub->listener);
+    errno = error;
+    return false;
+}
+
 static rondo_status try_to_meet(const struct unique_id *id, const struct patience *patience,
                                 struct hub *hub, int *file) {
-    const struct local_address address = local_address_for(id->name);
-    const int own = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (own < 0) {
-        return fail_errno("cannot make a socket");
+    if (hub_open(hub, id)) {
+        return RONDO_OK;
     }
+    const int connection = errno == EADDRINUSE ? new_socket() : -1;
+    if (connection < 0) {
+        return fail_errno("cannot open a local socket");
+    }
+    const struct local_address address = local_address_for(id->name);
     rondo_status status = RONDO_OK;
-    if (bind(own, &address.any, address.length) == 0) {
-        if (listen(own, SOMAXCONN) == 0) {
-            hub->listener = own;
-            return RONDO_OK;
-        }
-        status = fail_errno("cannot listen on a local socket");
-    } else if (errno != EADDRINUSE) {
-        status = fail_errno("cannot bind a local socket");
-    } else if (connect(own, &address.any, address.length) == 0) {
-        status = ask_hub(own, id, patience, file);
+    if (connect(connection, &address.any, address.length) == 0) {
+        status = ask_hub(connection, id, patience, file);
     } else if (errno != ECONNREFUSED && errno != EAGAIN) {
         status = fail_errno("cannot connect to a local socket");
     }
-    close(own);
+    close(connection);
     return status;
 }
 
@@ -125,6 +152,9 @@ rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file) {
 }
 
 void hub_close(struct hub *hub) {
+    if (hub->listener >= 0) {
+        shutdown(hub->listener, SHUT_RDWR); /* a forked child may hold it open */
+    }
     descriptor_close(&hub->listener);
     while (hub->guest_count > 0) {
         drop_guest(hub, hub->guest_count - 1);

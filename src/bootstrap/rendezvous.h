@@ -23,6 +23,9 @@ struct hub {
 rondo_status rendezvous_begin(const struct unique_id *id, const struct patience *patience,
                               struct hub *hub, int *file);
 
+/* Becomes the hub, if nobody is. */
+bool hub_open(struct hub *hub, const struct unique_id *id);
+
 /* Serves those who come within one tick, and returns as soon as it has served anyone. */
 rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file);
 

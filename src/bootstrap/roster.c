@@ -7,6 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#define SILENCE (250 * MILLISECOND)
+
 enum refusal_state {
     REFUSAL_NONE,
     REFUSAL_BEING_WRITTEN,
@@ -81,12 +83,29 @@ rondo_status roster_open(struct roster *roster, void *memory, int rank, int rank
     return RONDO_OK;
 }
 
-rondo_status roster_sign_in(const struct roster *roster) {
+bool roster_view(struct roster *roster, const void *memory, size_t bytes) {
+    struct roster_header *header = (struct roster_header *)memory;
+    if (bytes < sizeof *header ||
+        strncmp(header->version, rondo_version(), sizeof header->version) != 0) {
+        return false;
+    }
+    const int rank_count = header->rank_count;
+    *roster = (struct roster){.header = header,
+                              .cards = (struct card *)((char *)memory + cards_offset()),
+                              .rank = -1,
+                              .rank_count = rank_count};
+    return rank_count >= 1 && rank_count <= MAX_RANKS && roster_bytes(rank_count) <= bytes;
+}
+
+rondo_status roster_sign_in(const struct roster *roster, const char *comm_name, int device) {
     struct card *card = roster_own_card(roster);
     const int error = pthread_mutex_trylock(&card->life);
     if (error == 0 && atomic_load(&card->presence) == PRESENCE_AWAITED) {
         card->pid = getpid();
         gethostname(card->host, sizeof card->host - 1);
+        snprintf(card->comm.name, sizeof card->comm.name, "%s", comm_name);
+        card->comm.device = device;
+        atomic_store(&card->heartbeat, clock_now());
         atomic_store(&card->presence, PRESENCE_HERE);
         return RONDO_OK;
     }
@@ -99,6 +118,7 @@ rondo_status roster_sign_in(const struct roster *roster) {
 }
 
 void roster_sign_out(const struct roster *roster) {
+    atomic_store(&roster_own_card(roster)->has_ended, true);
     pthread_mutex_unlock(&roster_own_card(roster)->life);
 }
 
@@ -123,7 +143,8 @@ void roster_depart(const struct roster *roster, enum presence presence,
 void roster_check_lives(const struct roster *roster) {
     for (int rank = 0; rank < roster->rank_count; rank++) {
         struct card *card = &roster->cards[rank];
-        if (rank == roster->rank || atomic_load(&card->presence) != PRESENCE_HERE) {
+        if (rank == roster->rank || atomic_load(&card->presence) == PRESENCE_AWAITED ||
+            atomic_load(&card->has_ended)) {
             continue;
         }
         const int error = pthread_mutex_trylock(&card->life);
@@ -133,17 +154,30 @@ void roster_check_lives(const struct roster *roster) {
         /* A rank that leaves in good order says so before it lets go, and then this does nothing.
          */
         announce(roster, rank, PRESENCE_DEAD);
+        atomic_store(&card->has_ended, true);
         if (error == 0 || error == EOWNERDEAD) {
             pthread_mutex_unlock(&card->life);
         }
     }
 }
 
+int roster_count_awaited(const struct roster *roster) {
+    int count = 0;
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        count += atomic_load(&roster->cards[rank].presence) == PRESENCE_AWAITED;
+    }
+    return count;
+}
+
+bool roster_is_silent(const struct roster *roster, int rank) {
+    return clock_now() - atomic_load(&roster->cards[rank].heartbeat) > SILENCE;
+}
+
 void roster_name(const struct roster *roster, int rank, struct text *text) {
     const struct card *card = &roster->cards[rank];
     text_add(text, "rank %d", rank);
     if (atomic_load(&card->presence) != PRESENCE_AWAITED) {
-        text_add(text, " (host %s, pid %d)", card->host, card->pid);
+        text_add(text, " (host %.63s, pid %d)", card->host, card->pid);
     }
 }
 
@@ -162,6 +196,8 @@ rondo_status roster_explain_absence(const struct roster *roster, int rank, struc
     roster_name(roster, rank, text);
     if (presence == PRESENCE_FAILED) {
         text_add(text, " failed: %s", card->failure.text);
+    } else if (presence == PRESENCE_REVOKED) {
+        text_add(text, " revoked the communicator");
     } else if (presence == PRESENCE_ABORTED) {
         text_add(text, " aborted the communicator");
     } else if (presence == PRESENCE_LEFT) {

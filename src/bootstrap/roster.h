@@ -9,13 +9,14 @@
 #include "base/bell.h"
 #include "base/text.h"
 #include "bootstrap/history.h"
+#include "bootstrap/notice.h"
 #include "bootstrap/patience.h"
 
 #include <pthread.h>
 #include <stdalign.h>
 
 enum {
-    MAX_RANKS = 4096,
+    COMM_NAME_BYTES = 128,
     NOTE_BYTES = 512,
     CARD_SPACING = 2 * CACHE_LINE
 };
@@ -23,8 +24,9 @@ enum {
 enum presence {
     PRESENCE_AWAITED,
     PRESENCE_HERE,
-    /* A rank in any of the states below will do nothing more. */
+    /* A rank in any of the states below will move no more data. */
     PRESENCE_FAILED,
+    PRESENCE_REVOKED,
     PRESENCE_ABORTED,
     PRESENCE_LEFT,
     PRESENCE_DEAD
@@ -38,15 +40,24 @@ struct failure {
 struct card {
     alignas(CARD_SPACING) struct bell caller_bell;
     alignas(CARD_SPACING) _Atomic enum presence presence;
+    atomic_bool has_ended; /* it no longer holds the communicator, so it cannot derive another */
     int pid;
     char host[64];
+    struct {
+        char name[COMM_NAME_BYTES];
+        int device;
+    } comm;
 
     alignas(CARD_SPACING) struct bell proxy_bell;
-    atomic_uint heartbeat; /* counts the proxy's rounds */
+    _Atomic int64_t heartbeat; /* when the proxy last ran */
     /* Held by the proxy. It is robust, so the kernel marks it when the process ends in any way. */
     pthread_mutex_t life;
 
-    alignas(CARD_SPACING) struct history history;
+    /* Set for the length of a lone host call. An abort waits for it to clear. */
+    alignas(CARD_SPACING) atomic_bool in_call;
+    struct history history;   /* of collectives */
+    struct history transfers; /* with their true kinds, and their peers as roots */
+    struct notice_board wait;
 
     alignas(CARD_SPACING) atomic_uint notes_posted;
     char notes[2][NOTE_BYTES];
@@ -70,8 +81,11 @@ void roster_format(void *memory, int rank_count);
 /* Fails, for every rank, if they disagree on the rank count or the version of Rondo. */
 rondo_status roster_open(struct roster *roster, void *memory, int rank, int rank_count);
 
+/* For an onlooker, who is no rank and only reads. False if this release cannot read the memory. */
+bool roster_view(struct roster *roster, const void *memory, size_t bytes);
+
 /* The thread that signs in stands for the rank's life, until it signs out. */
-rondo_status roster_sign_in(const struct roster *roster);
+rondo_status roster_sign_in(const struct roster *roster, const char *comm_name, int device);
 void roster_sign_out(const struct roster *roster);
 
 /* Tells the others that this rank will do nothing more. Only its first word counts. */
@@ -88,6 +102,11 @@ static inline struct card *roster_own_card(const struct roster *roster) {
 static inline bool roster_is_gone(const struct roster *roster, int rank) {
     return atomic_load(&roster->cards[rank].presence) > PRESENCE_HERE;
 }
+
+int roster_count_awaited(const struct roster *roster);
+
+/* Whether its proxy has not run for a while, as when its process is stopped. */
+bool roster_is_silent(const struct roster *roster, int rank);
 
 /* Why start-up was refused to all ranks, or NULL. */
 const char *roster_refusal(const struct roster *roster);

@@ -3,6 +3,7 @@
 #include "base/status.h"
 #include "base/system.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -29,8 +30,11 @@ static rondo_status find_or_map(int file, const struct stat *facts, struct segme
     }
     void *base;
     const size_t bytes = (size_t)facts->st_size;
-    const rondo_status status = memory_file_map(file, 0, bytes, &base);
+    int kept = fcntl(file, F_DUPFD_CLOEXEC, 0);
+    const rondo_status status = kept < 0 ? fail_errno("cannot keep shared memory open")
+                                         : memory_file_map(file, 0, bytes, &base);
     if (status != RONDO_OK) {
+        descriptor_close(&kept);
         free(segment);
         return status;
     }
@@ -39,6 +43,7 @@ static rondo_status find_or_map(int file, const struct stat *facts, struct segme
     *segment = (struct segment){.base = base,
                                 .bytes = bytes,
                                 .process_token = token,
+                                .file = kept,
                                 .process = process,
                                 .device = facts->st_dev,
                                 .inode = facts->st_ino,
@@ -69,6 +74,7 @@ void segment_release(struct segment *segment) {
         }
         *place = segment->next;
         munmap(segment->base, segment->bytes);
+        close(segment->file);
         free(segment);
     }
     pthread_mutex_unlock(&lock);

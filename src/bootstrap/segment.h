@@ -12,11 +12,14 @@ enum {
     SEGMENT_ALIGNMENT = 65536
 };
 
+#define SEGMENT_FILE_NAME "rondo"
+
 struct segment {
     char *base;
     size_t bytes;
     uint64_t process_token; /* equal only for ranks in one process, whatever their pid namespaces */
 
+    int file; /* kept open, so that `rondo status` finds it in /proc */
     pid_t process;
     dev_t device;
     ino_t inode;

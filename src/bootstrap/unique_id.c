@@ -12,6 +12,7 @@ _Static_assert(sizeof(struct unique_id) <= sizeof(rondo_unique_id), "the id fits
 rondo_status unique_id_create(struct unique_id *id) {
     RETURN_IF_FAILED(random_bytes(id, sizeof *id));
     id->magic = ID_MAGIC;
+    id->maker = (struct process){0};
     return RONDO_OK;
 }
 
@@ -32,6 +33,7 @@ rondo_status rondo_unique_id_create(rondo_unique_id *id) {
     }
     struct unique_id contents;
     RETURN_IF_FAILED(unique_id_create(&contents));
+    contents.maker = process_self();
     memset(id, 0, sizeof *id);
     memcpy(id->bytes, &contents, sizeof contents);
     return RONDO_OK;

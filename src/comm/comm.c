@@ -36,6 +36,7 @@ void comm_release(rondo_comm *comm) {
     recipes_free(&comm->recipes);
     premul_table_free(&comm->premuls);
     free(comm->transfer_calls);
+    free(comm->exclusions);
     if (comm->segment) {
         segment_release(comm->segment);
     }
@@ -48,11 +49,10 @@ rondo_status rondo_comm_error(const rondo_comm *comm) {
     if (!comm) {
         return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
     }
-    const rondo_status status = comm_status(comm);
-    if (status == RONDO_OK && atomic_load(&comm->background_splits) > 0) {
-        return RONDO_IN_PROGRESS;
+    if (atomic_load(&comm->status) <= RONDO_IN_PROGRESS || !atomic_load(&comm->revoked)) {
+        RETURN_IF_FAILED(comm_status(comm));
     }
-    return status;
+    return atomic_load(&comm->background_exchanges) > 0 ? RONDO_IN_PROGRESS : RONDO_OK;
 }
 
 static rondo_status check_query(const rondo_comm *comm, const int *answer, const char *name) {
@@ -71,6 +71,20 @@ rondo_status rondo_comm_rank(const rondo_comm *comm, int *rank) {
 rondo_status rondo_comm_size(const rondo_comm *comm, int *size) {
     RETURN_IF_FAILED(check_query(comm, size, "size"));
     *size = comm->rank_count;
+    return RONDO_OK;
+}
+
+rondo_status rondo_comm_lost_ranks(const rondo_comm *comm, int *ranks, int *count) {
+    RETURN_IF_FAILED(check_query(comm, ranks, "ranks"));
+    RETURN_IF_FAILED(check_query(comm, count, "count"));
+    roster_check_lives(&comm->roster);
+    *count = 0;
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        const enum presence presence = atomic_load(&comm->roster.cards[rank].presence);
+        if (presence > PRESENCE_REVOKED) {
+            ranks[(*count)++] = rank;
+        }
+    }
     return RONDO_OK;
 }
 

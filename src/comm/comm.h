@@ -7,16 +7,13 @@
 #include "bootstrap/unique_id.h"
 #include "comm/premul.h"
 #include "comm/recipes.h"
+#include "comm/stall.h"
 #include "comm/watch.h"
 #include "exec/cuda/executor.h"
 #include "exec/host/executor.h"
 #include "proxy/proxy.h"
 
-enum {
-    COMM_NAME_BYTES = 128
-};
-
-/* What a communicator is made with. A split inherits it. */
+/* What a communicator is made with. One that is derived from it inherits these. */
 struct comm_options {
     char name[COMM_NAME_BYTES];
     bool nonblocking;
@@ -32,14 +29,15 @@ struct rondo_comm {
      * after what it announces (the set-up, or `failure`), so whoever loads it may read those.
      */
     _Atomic rondo_status status;
-    /* Set for the length of a host call, so that an abort can wait for it to end. */
-    atomic_bool in_call;
+
     bool finalized;
     bool crowded; /* more ranks than cores */
     int rank;
     int rank_count;
     int core_count;
+    struct card *card; /* this rank's */
     uint32_t collective_calls;
+    uint32_t transfer_count;
     uint32_t *transfer_calls; /* sends to each rank, then receives from each */
 
     struct roster roster;
@@ -52,19 +50,25 @@ struct rondo_comm {
     struct segment *segment;
     struct proxy proxy;
     struct watch watch;
+    struct stall stall;
+    struct unique_id id;
+    uint64_t *exclusions; /* a hash of the set that each shrink left out */
+    size_t exclusion_count;
     pid_t process; /* that made it; a forked child leaves it alone */
 
     pthread_mutex_t status_lock;
     bool on_roster;
     atomic_bool is_set_up;
+    atomic_bool revoked; /* set after `status` has become an error */
     struct failure failure;
 
-    pthread_mutex_t setup_lock; /* held throughout the set-up, and to close */
-    atomic_int references;      /* the handle's, and one for each task or set-up that names it */
-    atomic_bool closed;         /* whoever sets it gives up the handle's reference */
-    atomic_uint splits_begun;
-    atomic_uint splits_done;
-    atomic_int background_splits; /* the non-blocking ones among those not done */
+    pthread_mutex_t setup_lock;  /* held throughout the set-up, and to close */
+    atomic_int references;       /* the handle's, and one for each task or set-up that names it */
+    atomic_bool closed;          /* whoever sets it gives up the handle's reference */
+    atomic_int running_groups;   /* on the host; an abort waits for them, as for a lone call */
+    atomic_uint exchanges_begun; /* of notes, to split or to grow */
+    atomic_uint exchanges_done;
+    atomic_int background_exchanges; /* the non-blocking ones among those not done */
 };
 
 /* comm.c: its memory */
@@ -73,10 +77,13 @@ void comm_retain(rondo_comm *comm);
 void comm_release(rondo_comm *comm);
 
 /* join.c: meeting the other ranks */
-rondo_status comm_join(rondo_comm *comm, const struct unique_id *id);
-struct patience comm_patience(const rondo_comm *comm);
+struct setup;
+rondo_status comm_join(const struct setup *setup);
+struct patience comm_patience(const rondo_comm *comm, rondo_status (*check)(const void *),
+                              const void *context);
 
-/* leave.c: the ends that a group may put off */
+/* leave.c */
+void comm_release_streams_if_failed(rondo_comm *comm);
 rondo_status comm_finalize_now(rondo_comm *comm);
 rondo_status comm_destroy_now(rondo_comm *comm);
 

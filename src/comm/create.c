@@ -1,4 +1,5 @@
 /* The calls that make communicators: their arguments and options. */
+#include "comm/derive.h"
 #include "comm/group.h"
 #include "comm/health.h"
 #include "comm/setup.h"
@@ -40,26 +41,33 @@ static rondo_status read_options(const rondo_comm_config *given, struct comm_opt
     return RONDO_OK;
 }
 
-/* Takes over `wanted`'s other fields, and writes the handle at once. */
-static rondo_status begin(struct setup wanted, const struct comm_options *options, int rank,
-                          int rank_count) {
-    struct setup *setup = malloc(sizeof *setup);
-    if (!setup) {
-        return fail_no_memory("a communicator");
-    }
-    *setup = wanted;
-    const rondo_status status = comm_new(&setup->comm, options);
+static rondo_status setup_new(struct setup **made, const struct comm_options *options,
+                              rondo_comm *parent, rondo_comm **handle) {
+    struct setup *setup = calloc(1, sizeof *setup);
+    int *parent_ranks = parent ? calloc((size_t)parent->rank_count, sizeof *parent_ranks) : NULL;
+    const rondo_status status = setup && (parent_ranks || !parent)
+                                    ? comm_new(&setup->comm, options)
+                                    : fail_no_memory("a communicator");
     if (status != RONDO_OK) {
+        free(parent_ranks);
         free(setup);
         return status;
     }
-    setup->comm->rank = rank;
-    setup->comm->rank_count = rank_count;
     comm_retain(setup->comm);
-    if (setup->parent) {
-        comm_retain(setup->parent);
+    if (parent) {
+        comm_retain(parent);
     }
-    *setup->handle = setup->parent && setup->color == RONDO_NO_COLOR ? NULL : setup->comm;
+    setup->parent = parent;
+    setup->parent_ranks = parent_ranks;
+    setup->handle = handle;
+    *made = setup;
+    return RONDO_OK;
+}
+
+/* The handle is written at once, so that another thread can abort. */
+static rondo_status begin(struct setup *setup) {
+    __atomic_store_n(setup->handle, setup->color == RONDO_NO_COLOR ? NULL : setup->comm,
+                     __ATOMIC_RELEASE);
     return group_is_open() ? group_add_setup(setup) : setups_run(setup);
 }
 
@@ -81,14 +89,17 @@ static rondo_status create(rondo_comm **comm, const rondo_unique_id *id, int ran
     if (rank < 0 || rank >= size) {
         return fail(RONDO_ERROR_ARGUMENT, "rank is %d, but must be from 0 to %d", rank, size - 1);
     }
-    struct setup setup = {.handle = comm};
-    if (size > 1) {
-        RETURN_IF_FAILED(unique_id_read(id, &setup.id));
-    }
+    struct unique_id contents;
+    RETURN_IF_FAILED(size > 1 ? unique_id_read(id, &contents) : unique_id_create(&contents));
     struct comm_options options = {0};
     RETURN_IF_FAILED(read_options(config, &options));
     RETURN_IF_FAILED(gpu_device_find(device, &options.settings, &options.device));
-    return begin(setup, &options, rank, size);
+    struct setup *setup;
+    RETURN_IF_FAILED(setup_new(&setup, &options, NULL, comm));
+    setup->id = contents;
+    setup->comm->rank = rank;
+    setup->comm->rank_count = size;
+    return begin(setup);
 }
 
 rondo_status rondo_comm_create(rondo_comm **comm, const rondo_unique_id *id, int rank, int size,
@@ -123,24 +134,110 @@ rondo_status rondo_comm_create_all(rondo_comm **comms, int size, const int *devi
     return group_note(create_all(comms, size, devices));
 }
 
-static rondo_status split(rondo_comm *parent, int color, int key, rondo_comm **child,
-                          const rondo_comm_config *config) {
+static rondo_status check_parent(const rondo_comm *parent, rondo_comm **child) {
     if (!parent || !child) {
         return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", parent ? "child" : "parent");
     }
-    RETURN_IF_FAILED(comm_check_usable(parent));
+    *child = NULL;
     if (parent->finalized) {
         return fail(RONDO_ERROR_USAGE, "parent was finalized");
     }
-    *child = NULL;
-    struct setup setup = {.handle = child, .parent = parent, .color = color, .key = key};
-    RETURN_IF_FAILED(unique_id_create(&setup.id));
+    return atomic_load(&parent->is_set_up) ? RONDO_OK : comm_check_usable(parent);
+}
+
+static rondo_status setup_child(struct setup **setup, rondo_comm *parent, rondo_comm **child,
+                                const rondo_comm_config *config) {
     struct comm_options options = parent->options;
     RETURN_IF_FAILED(read_options(config, &options));
-    return begin(setup, &options, 0, 0);
+    return setup_new(setup, &options, parent, child);
+}
+
+static rondo_status split(rondo_comm *parent, int color, int key, rondo_comm **child,
+                          const rondo_comm_config *config) {
+    RETURN_IF_FAILED(check_parent(parent, child));
+    RETURN_IF_FAILED(comm_check_can_derive(parent));
+    struct unique_id id;
+    RETURN_IF_FAILED(unique_id_create(&id));
+    struct setup *setup;
+    RETURN_IF_FAILED(setup_child(&setup, parent, child, config));
+    setup->derive = derive_by_split;
+    setup->id = id;
+    setup->color = color;
+    setup->key = key;
+    return begin(setup);
 }
 
 rondo_status rondo_comm_split(rondo_comm *parent, int color, int key, rondo_comm **child,
                               const rondo_comm_config *config) {
     return group_note(split(parent, color, key, child, config));
+}
+
+static rondo_status read_exclusions(const rondo_comm *parent, const int *excluded, int count,
+                                    struct rank_set *set) {
+    if (!excluded || count < 1) {
+        return fail(RONDO_ERROR_ARGUMENT, "excluded lists no ranks");
+    }
+    for (int i = 0; i < count; i++) {
+        if (excluded[i] < 0 || excluded[i] >= parent->rank_count || excluded[i] == parent->rank) {
+            return fail(RONDO_ERROR_ARGUMENT,
+                        "excluded[%d] is %d, but must be from 0 to %d, and not this rank", i,
+                        excluded[i], parent->rank_count - 1);
+        }
+        rank_set_add(set, excluded[i]);
+    }
+    return RONDO_OK;
+}
+
+static rondo_status shrink(rondo_comm *parent, const int *excluded, int excluded_count, int flags,
+                           rondo_comm **child, const rondo_comm_config *config) {
+    RETURN_IF_FAILED(check_parent(parent, child));
+    struct rank_set set = {0};
+    RETURN_IF_FAILED(read_exclusions(parent, excluded, excluded_count, &set));
+    if (flags & ~RONDO_SHRINK_REVOKE) {
+        return fail(RONDO_ERROR_ARGUMENT, "flags is %d, which has unknown bits", flags);
+    }
+    struct setup *setup;
+    RETURN_IF_FAILED(setup_child(&setup, parent, child, config));
+    const rondo_status status = derive_by_shrinking(setup, &set);
+    if (status != RONDO_OK) {
+        setups_discard(setup);
+        return status;
+    }
+    if (flags & RONDO_SHRINK_REVOKE) {
+        rondo_comm_revoke(parent);
+    }
+    comm_release_streams_if_failed(parent);
+    return begin(setup);
+}
+
+rondo_status rondo_comm_shrink(rondo_comm *parent, const int *excluded, int excluded_count,
+                               int flags, rondo_comm **child, const rondo_comm_config *config) {
+    return group_note(shrink(parent, excluded, excluded_count, flags, child, config));
+}
+
+static rondo_status grow(rondo_comm *parent, const rondo_unique_id *id, int size,
+                         rondo_comm **child, const rondo_comm_config *config) {
+    RETURN_IF_FAILED(check_parent(parent, child));
+    RETURN_IF_FAILED(comm_check_can_derive(parent));
+    RETURN_IF_FAILED(check_size(size));
+    if (size <= parent->rank_count) {
+        return fail(RONDO_ERROR_ARGUMENT, "size (nRanks) is %d, but must exceed the parent's %d",
+                    size, parent->rank_count);
+    }
+    struct unique_id contents = {0};
+    if (id) {
+        RETURN_IF_FAILED(unique_id_read(id, &contents));
+    }
+    struct setup *setup;
+    RETURN_IF_FAILED(setup_child(&setup, parent, child, config));
+    setup->derive = derive_by_growth;
+    setup->id = contents;
+    setup->comm->rank = parent->rank;
+    setup->comm->rank_count = size;
+    return begin(setup);
+}
+
+rondo_status rondo_comm_grow(rondo_comm *parent, const rondo_unique_id *id, int size,
+                             rondo_comm **child, const rondo_comm_config *config) {
+    return group_note(grow(parent, id, size, child, config));
 }

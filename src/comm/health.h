@@ -4,13 +4,17 @@
 
 #include "comm/comm.h"
 
+rondo_status comm_recall_error(const rondo_comm *comm);
+
 /* An error also becomes this thread's last error. */
 static inline rondo_status comm_status(const rondo_comm *comm) {
     const rondo_status status = atomic_load_explicit(&comm->status, memory_order_acquire);
-    if (UNLIKELY(status > RONDO_IN_PROGRESS)) {
-        status_remember(comm->failure.text);
-    }
-    return status;
+    return UNLIKELY(status > RONDO_IN_PROGRESS) ? comm_recall_error(comm) : status;
+}
+
+static inline rondo_status comm_check_not_failed(const rondo_comm *comm) {
+    const rondo_status status = comm_status(comm);
+    return status == RONDO_IN_PROGRESS ? RONDO_OK : status;
 }
 
 static inline rondo_status comm_check_usable(const rondo_comm *comm) {
@@ -19,6 +23,10 @@ static inline rondo_status comm_check_usable(const rondo_comm *comm) {
         return fail(RONDO_ERROR_ARGUMENT, "comm is still being made");
     }
     return status;
+}
+
+static inline rondo_status comm_check_can_derive(const rondo_comm *comm) {
+    return atomic_load(&comm->revoked) ? RONDO_OK : comm_check_usable(comm);
 }
 
 /*
@@ -34,7 +42,7 @@ rondo_status comm_fail_with_last_error(rondo_comm *comm, rondo_status status);
 /* `what` is the call that needed the peer. */
 rondo_status comm_fail_for_absence(rondo_comm *comm, int peer, const char *what);
 
-/* Warns, or fails, if a wait has gone on for too long. */
-rondo_status comm_check_stall(rondo_comm *comm, struct stall *stall, const struct awaited *awaited);
+/* Like a failure, but the user's own doing. */
+void comm_record_revocation(rondo_comm *comm);
 
 #endif

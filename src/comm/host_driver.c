@@ -4,6 +4,7 @@
 #include "comm/task.h"
 #include "comm/verdict.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define SLEEP_WITH_BELL (50 * MILLISECOND)
@@ -27,13 +28,6 @@ static rondo_status prepare(rondo_comm *comm, struct operation *operation,
     return RONDO_OK;
 }
 
-static void describe(const struct operation *operation, struct text *text) {
-    const char *noun = operation_is_transfer(operation) ? kind_table[operation->kind].name : "call";
-    text_add(text, "%s %u (", noun, operation->signature.call);
-    signature_describe(&operation->signature, text);
-    text_add(text, ")");
-}
-
 static bool has_called(const rondo_comm *comm, const struct operation *operation, int peer) {
     const uint32_t latest = history_latest(&comm->roster.cards[peer].history);
     return !operation_is_transfer(operation) && !call_is_before(latest, operation->signature.call);
@@ -51,34 +45,36 @@ static int find_gone_source(const rondo_comm *comm, const struct host_run *run) 
 }
 
 static rondo_status fail_for_absence(rondo_comm *comm, const struct host_run *run, int peer) {
-    struct text what = {0};
-    describe(run->operation, &what);
-    return comm_fail_for_absence(comm, peer, what.string);
+    struct notice notice;
+    signature_name_call(&run->operation->signature, run->operation->kind, notice.call,
+                        sizeof notice.call);
+    return comm_fail_for_absence(comm, peer, notice.call);
 }
 
+/* `blockers` are those of all the communicator's runs, of which this is one. */
 static rondo_status check_long_wait(rondo_comm *comm, const struct host_run *run,
-                                    struct stall *stall) {
-    const int gone = find_gone_source(comm, run);
-    if (gone >= 0) {
-        return fail_for_absence(comm, run, gone);
-    }
-    struct text what = {0};
-    describe(run->operation, &what);
-    struct awaited awaited = {.peer = run->peer,
-                              .has_called = has_called(comm, run->operation, run->peer),
-                              .what = what.string};
-    /* A rank that has made the call is probably waiting too: name one that has not. */
-    for (int peer = 0; awaited.has_called && peer < comm->rank_count; peer++) {
-        if (!has_called(comm, run->operation, peer)) {
-            awaited.peer = peer;
-            awaited.has_called = false;
+                                    const struct rank_set *blockers) {
+    const struct operation *operation = run->operation;
+    struct notice notice = {.blocker = run->peer,
+                            .suspect = run->peer,
+                            .suspect_has_called = has_called(comm, operation, run->peer),
+                            .is_settled = true,
+                            .blockers = *blockers};
+    signature_name_call(&operation->signature, operation->kind, notice.call, sizeof notice.call);
+    /* A rank that has made the call is probably waiting too: look for a better suspect. */
+    for (int peer = 0; notice.suspect_has_called && peer < comm->rank_count; peer++) {
+        if (!has_called(comm, operation, peer)) {
+            notice.suspect = peer;
+            notice.suspect_has_called = false;
+        } else if (roster_is_silent(&comm->roster, peer) && !roster_is_gone(&comm->roster, peer)) {
+            notice.suspect = peer;
         }
     }
-    return comm_check_stall(comm, stall, &awaited);
+    return stall_check(comm, &notice);
 }
 
 /* A blocked run, with the checks that are too dear to make while spinning. */
-static enum run_outcome advance_warily(rondo_comm *comm, struct host_run *run) {
+static enum run_outcome advance_warily(rondo_comm *comm, struct host_run *run, bool is_long) {
     run->status = comm_status(comm);
     if (run->status != RONDO_OK) {
         return RUN_FAILED;
@@ -87,11 +83,18 @@ static enum run_outcome advance_warily(rondo_comm *comm, struct host_run *run) {
     const int peer = run->peer;
     const bool peer_is_gone = roster_is_gone(&comm->roster, peer);
     const enum run_outcome outcome = host_run_advance(run);
-    if (outcome == RUN_BLOCKED && peer_is_gone && run->peer == peer) {
-        run->status = fail_for_absence(comm, run, peer);
-        return RUN_FAILED;
+    if (outcome != RUN_BLOCKED) {
+        return outcome;
     }
-    return outcome;
+    int gone = peer_is_gone && run->peer == peer ? peer : -1;
+    if (gone < 0 && is_long) {
+        gone = find_gone_source(comm, run);
+    }
+    if (gone < 0) {
+        return RUN_BLOCKED;
+    }
+    run->status = fail_for_absence(comm, run, gone);
+    return RUN_FAILED;
 }
 
 static rondo_status fail_run(rondo_comm *comm, const struct host_run *run,
@@ -103,8 +106,7 @@ static rondo_status fail_run(rondo_comm *comm, const struct host_run *run,
 }
 
 static struct backoff start_waiting(const rondo_comm *comm) {
-    return backoff_start(&roster_own_card(&comm->roster)->caller_bell, SLEEP_WITH_BELL,
-                         comm->crowded);
+    return backoff_start(&comm->card->caller_bell, SLEEP_WITH_BELL, comm->crowded);
 }
 
 static enum run_outcome wait_to_advance(rondo_comm *comm, struct host_run *run) {
@@ -113,15 +115,21 @@ static enum run_outcome wait_to_advance(rondo_comm *comm, struct host_run *run) 
     while (outcome == RUN_BLOCKED && backoff_spin(&backoff)) {
         outcome = host_run_advance(run);
     }
-    struct stall stall = {0};
+    if (outcome != RUN_BLOCKED) {
+        return outcome;
+    }
     while (outcome == RUN_BLOCKED) {
         backoff_pause(&backoff);
-        outcome = advance_warily(comm, run);
-        if (outcome == RUN_BLOCKED && backoff.waited > LONG_WAIT) {
-            run->status = check_long_wait(comm, run, &stall);
+        const bool is_long = backoff.waited > LONG_WAIT;
+        outcome = advance_warily(comm, run, is_long);
+        if (outcome == RUN_BLOCKED && is_long) {
+            struct rank_set blockers = {0};
+            rank_set_add(&blockers, run->peer);
+            run->status = check_long_wait(comm, run, &blockers);
             outcome = run->status == RONDO_OK ? RUN_BLOCKED : RUN_FAILED;
         }
     }
+    stall_end(comm);
     backoff_end(&backoff);
     return outcome;
 }
@@ -140,9 +148,9 @@ static rondo_status run_alone(rondo_comm *comm, struct operation *operation) {
 }
 
 rondo_status drive_host_call(rondo_comm *comm, struct operation *operation) {
-    atomic_store_explicit(&comm->in_call, true, memory_order_relaxed);
+    atomic_store_explicit(&comm->card->in_call, true, memory_order_relaxed);
     const rondo_status status = run_alone(comm, operation);
-    atomic_store_explicit(&comm->in_call, false, memory_order_release);
+    atomic_store_explicit(&comm->card->in_call, false, memory_order_release);
     return status;
 }
 
@@ -169,7 +177,6 @@ static rondo_status start_next(struct task **lane) {
 
 struct sweep {
     struct backoff backoff;
-    struct stall stall;
     bool advanced;
     struct failure first_failure;
 };
@@ -180,21 +187,24 @@ static void drop_if_failed(struct task **lane, rondo_status status, struct sweep
         return;
     }
     if (sweep->first_failure.status == RONDO_OK) {
-        sweep->first_failure = (*lane)->comm->failure;
+        sweep->first_failure.status = status;
+        snprintf(sweep->first_failure.text, sizeof sweep->first_failure.text, "%s",
+                 rondo_last_error());
     }
     *lane = NULL;
     sweep->advanced = true;
 }
 
-static rondo_status advance_lane(struct task **lane, struct sweep *sweep, bool watches_stall) {
+static rondo_status advance_lane(struct task **lane, struct sweep *sweep) {
     struct task *task = *lane;
-    const enum run_outcome outcome = sweep->backoff.spins_left > 0
-                                         ? host_run_advance(&task->run)
-                                         : advance_warily(task->comm, &task->run);
+    const enum run_outcome outcome =
+        sweep->backoff.spins_left > 0
+            ? host_run_advance(&task->run)
+            : advance_warily(task->comm, &task->run, sweep->backoff.waited > LONG_WAIT);
     if (outcome == RUN_BLOCKED) {
-        const bool is_long = watches_stall && sweep->backoff.waited > LONG_WAIT;
-        return is_long ? check_long_wait(task->comm, &task->run, &sweep->stall) : RONDO_OK;
+        return RONDO_OK;
     }
+    stall_end(task->comm);
     sweep->advanced = true;
     if (outcome == RUN_ADVANCED) {
         return comm_status(task->comm);
@@ -204,6 +214,23 @@ static rondo_status advance_lane(struct task **lane, struct sweep *sweep, bool w
     }
     *lane = task->next_in_lane;
     return start_next(lane);
+}
+
+/* Each communicator is checked at its first lane. An error shows at the lanes' next look. */
+static void check_long_waits(struct task *const *lanes, size_t lane_count) {
+    for (size_t i = 0; i < lane_count; i++) {
+        struct rank_set blockers = {0};
+        bool is_first = true;
+        for (size_t other = 0; is_first && other < lane_count; other++) {
+            if (lanes[other]->comm == lanes[i]->comm) {
+                rank_set_add(&blockers, lanes[other]->run.peer);
+                is_first = other >= i;
+            }
+        }
+        if (is_first) {
+            check_long_wait(lanes[i]->comm, &lanes[i]->run, &blockers);
+        }
+    }
 }
 
 static struct backoff start_waiting_for_all(struct task *const *lanes, size_t lane_count) {
@@ -221,7 +248,7 @@ rondo_status drive_host_lanes(struct task **lanes, size_t lane_count) {
     const struct backoff fresh = start_waiting_for_all(lanes, lane_count);
     struct sweep sweep;
     sweep.backoff = fresh;
-    sweep.stall = (struct stall){0};
+
     sweep.first_failure.status = RONDO_OK;
     for (size_t i = 0; i < lane_count; i++) {
         drop_if_failed(&lanes[i], start_next(&lanes[i]), &sweep);
@@ -231,7 +258,7 @@ rondo_status drive_host_lanes(struct task **lanes, size_t lane_count) {
         size_t kept = 0;
         for (size_t i = 0; i < lane_count; i++) {
             if (lanes[i]) {
-                drop_if_failed(&lanes[i], advance_lane(&lanes[i], &sweep, kept == 0), &sweep);
+                drop_if_failed(&lanes[i], advance_lane(&lanes[i], &sweep), &sweep);
             }
             if (lanes[i]) {
                 lanes[kept++] = lanes[i];
@@ -241,8 +268,11 @@ rondo_status drive_host_lanes(struct task **lanes, size_t lane_count) {
         if (sweep.advanced || lane_count == 0) {
             backoff_end(&sweep.backoff);
             sweep.backoff = fresh;
-            sweep.stall = (struct stall){0};
+
         } else {
+            if (sweep.backoff.waited > LONG_WAIT) {
+                check_long_waits(lanes, lane_count);
+            }
             backoff_pause(&sweep.backoff);
         }
     }

@@ -2,15 +2,13 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "bootstrap/exchange.h"
-#include "bootstrap/rendezvous.h"
+#include "bootstrap/herald.h"
 #include "comm/health.h"
+#include "comm/setup.h"
 
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* After a refusal the hub stays this long, so that latecomers learn of it too. */
-#define LINGER (1 * SECOND)
 
 /* What each rank tells the others first. */
 struct introduction {
@@ -26,12 +24,61 @@ static bool is_on_device(const rondo_comm *comm) {
     return comm->options.device.ordinal != RONDO_DEVICE_HOST;
 }
 
-struct patience comm_patience(const rondo_comm *comm) {
+struct patience comm_patience(const rondo_comm *comm, rondo_status (*check)(const void *),
+                              const void *context) {
     const struct settings *settings = &comm->options.settings;
-    const struct patience patience = {.error = &comm->status,
+    const struct patience patience = {.check = check,
+                                      .context = context,
                                       .warn_at = time_after_seconds(settings->warn_after),
                                       .give_up_at = time_after_seconds(settings->init_timeout)};
     return patience;
+}
+
+static bool is_awaited(const rondo_comm *comm, int rank) {
+    return !comm->on_roster || atomic_load(&comm->roster.cards[rank].presence) == PRESENCE_AWAITED;
+}
+
+/* Ranks that have yet to come cannot be watched, but the parent communicator knows of their ends.
+ */
+static rondo_status check_parent_ranks(const struct setup *setup) {
+    for (int rank = 0; setup->comm->on_roster && rank < setup->parent_rank_count; rank++) {
+        const struct roster *parent = &setup->parent->roster;
+        const int parent_rank = setup->parent_ranks[rank];
+        if (atomic_load(&parent->cards[parent_rank].has_ended) && is_awaited(setup->comm, rank)) {
+            struct text name = {0};
+            roster_name(parent, parent_rank, &name);
+            return fail(RONDO_ERROR_PEER,
+                        "%s of the parent communicator died or left before it joined the new one",
+                        name.string);
+        }
+    }
+    return RONDO_OK;
+}
+
+/* If the id's maker is a rank that has come, the roster tells of its end, and names it. */
+static rondo_status check_maker(const rondo_comm *comm) {
+    const struct process *maker = &comm->id.maker;
+    for (int rank = 0; comm->on_roster && rank < comm->rank_count; rank++) {
+        if (!is_awaited(comm, rank) && comm->roster.cards[rank].pid == maker->pid) {
+            return RONDO_OK;
+        }
+    }
+    if (!comm->on_roster || roster_count_awaited(&comm->roster) == 0 || !process_has_ended(maker)) {
+        return RONDO_OK;
+    }
+    struct text missing = {0};
+    exchange_list_missing(&comm->roster, &missing);
+    return fail(RONDO_ERROR_PEER,
+                "the process that made the unique id (pid %d) died or exited during start-up, "
+                "before the arrival of %s",
+                (int)maker->pid, missing.string);
+}
+
+static rondo_status check_prospects(const void *context) {
+    const struct setup *setup = context;
+    RETURN_IF_FAILED(comm_check_not_failed(setup->comm));
+    RETURN_IF_FAILED(check_parent_ranks(setup));
+    return check_maker(setup->comm);
 }
 
 static rondo_status sign_in(rondo_comm *comm, int *file) {
@@ -41,14 +88,20 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
         const size_t executor_bytes =
             is_on_device(comm) ? gpu_region_bytes(rank_count) : shm_links_bytes(rank_count);
         RETURN_IF_FAILED(
-            memory_file_create("rondo", roster_bytes(rank_count) + executor_bytes, file));
+            memory_file_create(SEGMENT_FILE_NAME, roster_bytes(rank_count) + executor_bytes, file));
     }
     RETURN_IF_FAILED(segment_map(*file, &comm->segment));
     if (is_first) {
         roster_format(comm->segment->base, rank_count);
     }
     RETURN_IF_FAILED(roster_open(&comm->roster, comm->segment->base, comm->rank, rank_count));
-    RETURN_IF_FAILED(proxy_start(&comm->proxy, &comm->roster, watch_tick, comm));
+    comm->proxy = (struct proxy){.roster = &comm->roster,
+                                 .comm_name = comm->options.name,
+                                 .device = comm->options.device.ordinal,
+                                 .tick = watch_tick,
+                                 .owner = comm};
+    RETURN_IF_FAILED(proxy_start(&comm->proxy));
+    comm->card = roster_own_card(&comm->roster);
 
     pthread_mutex_lock(&comm->status_lock);
     comm->on_roster = true;
@@ -59,37 +112,17 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
     return RONDO_OK;
 }
 
-static rondo_status serve_the_others(rondo_comm *comm, struct hub *hub, const struct unique_id *id,
-                                     int file, struct patience *patience) {
-    rondo_status status = RONDO_OK;
-    while (status == RONDO_OK && hub->served < comm->rank_count - 1) {
-        status = hub_serve(hub, id, file);
-        if (status == RONDO_OK) {
-            status = exchange_check_next(&comm->roster, patience);
-        }
+static rondo_status meet(rondo_comm *comm, struct hub *hub, struct patience *patience, int *file) {
+    if (comm->rank_count > 1) {
+        RETURN_IF_FAILED(rendezvous_begin(&comm->id, patience, hub, file));
     }
-    if (status == RONDO_ERROR_MISMATCH || status == RONDO_ERROR_PEER) {
-        const int64_t until = clock_now() + LINGER;
-        while (hub->served < comm->rank_count - 1 && clock_now() < until &&
-               patience_error(patience) == RONDO_OK && hub_serve(hub, id, file) == RONDO_OK) {
-        }
+    RETURN_IF_FAILED(sign_in(comm, file));
+    while (hub->listener >= 0 && hub->served < comm->rank_count - 1) {
+        RETURN_IF_FAILED(exchange_check_next(&comm->roster, patience));
+        RETURN_IF_FAILED(hub_serve(hub, &comm->id, *file));
     }
-    return status;
-}
-
-static rondo_status meet(rondo_comm *comm, const struct unique_id *id, struct patience *patience,
-                         int *file) {
-    if (comm->rank_count == 1) {
-        return sign_in(comm, file);
-    }
-    struct hub hub;
-    RETURN_IF_FAILED(rendezvous_begin(id, patience, &hub, file));
-    rondo_status status = sign_in(comm, file);
-    if (status == RONDO_OK && hub.listener >= 0) {
-        status = serve_the_others(comm, &hub, id, *file, patience);
-    }
-    hub_close(&hub);
-    return status;
+    hub_close(hub);
+    return RONDO_OK;
 }
 
 /* Everyone compares with rank 0, so that all give the same reason. */
@@ -166,30 +199,45 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
     return gpu_executor_open(&comm->gpu, &setup);
 }
 
-static rondo_status set_up(rondo_comm *comm, const struct unique_id *id) {
+static rondo_status check_fit(const rondo_comm *comm) {
     if (is_on_device(comm) && comm->rank_count > GPU_MAX_RANKS) {
         return fail(RONDO_ERROR_ARGUMENT, "size is %d, but at most %d GPU ranks fit on one host",
                     comm->rank_count, GPU_MAX_RANKS);
     }
-    struct patience patience = comm_patience(comm);
+    return RONDO_OK;
+}
+
+static void set_up(const struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    comm->id = setup->id;
+
+    struct patience patience = comm_patience(comm, check_prospects, setup);
+    struct hub hub = {.listener = -1};
     int file = -1;
-    rondo_status status = patience_error(&patience);
+    rondo_status status = check_fit(comm);
     if (status == RONDO_OK) {
-        status = meet(comm, id, &patience, &file);
+        status = patience_error(&patience);
+    }
+    if (status == RONDO_OK) {
+        status = meet(comm, &hub, &patience, &file);
     }
     if (status == RONDO_OK) {
         status = open_executor(comm, file, &patience);
     }
-    descriptor_close(&file);
-    return status;
-}
-
-rondo_status comm_join(rondo_comm *comm, const struct unique_id *id) {
-    pthread_mutex_lock(&comm->setup_lock);
-    const rondo_status status = set_up(comm, id);
     if (status != RONDO_OK) {
         comm_fail_with_last_error(comm, status);
     }
+    if (comm->on_roster && (status == RONDO_ERROR_MISMATCH || status == RONDO_ERROR_PEER)) {
+        herald_start(&hub, &comm->id, file, &comm->roster);
+    }
+    hub_close(&hub);
+    descriptor_close(&file);
+}
+
+rondo_status comm_join(const struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    pthread_mutex_lock(&comm->setup_lock);
+    set_up(setup);
     pthread_mutex_lock(&comm->status_lock);
     if (atomic_load(&comm->status) == RONDO_IN_PROGRESS) {
         log_info("rank %d of %d is ready on %s", comm->rank, comm->rank_count,

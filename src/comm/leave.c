@@ -1,4 +1,4 @@
-/* Finalize, destroy and abort. */
+/* Finalize, destroy, revoke and abort. */
 #include "base/backoff.h"
 #include "comm/group.h"
 #include "comm/health.h"
@@ -19,22 +19,31 @@ static rondo_status drain(rondo_comm *comm) {
     while (is_busy(comm)) {
         backoff_pause(&backoff);
     }
-    return comm_status(comm);
+    return rondo_comm_error(comm);
+}
+
+/* A host call on another thread has seen the error by now, or soon will. */
+static void await_calls(const rondo_comm *comm) {
+    while (atomic_load(&comm->running_groups) > 0 ||
+           (comm->card && atomic_load_explicit(&comm->card->in_call, memory_order_acquire))) {
+        clock_sleep(100 * MICROSECOND);
+    }
+}
+
+void comm_release_streams_if_failed(rondo_comm *comm) {
+    if (comm->gpu && atomic_load(&comm->status) != RONDO_OK) {
+        gpu_executor_stop(comm->gpu);
+        gpu_executor_release_streams(comm->gpu);
+    }
 }
 
 static void close_comm(rondo_comm *comm) {
     if (atomic_exchange(&comm->closed, true)) {
         return;
     }
-    /* A set-up or a host call on another thread has seen the error by now, or soon will. */
     pthread_mutex_lock(&comm->setup_lock);
-    while (atomic_load_explicit(&comm->in_call, memory_order_acquire)) {
-        clock_sleep(100 * MICROSECOND);
-    }
-    if (comm->gpu && atomic_load(&comm->status) != RONDO_OK) {
-        gpu_executor_stop(comm->gpu);
-        gpu_executor_release_streams(comm->gpu);
-    }
+    await_calls(comm);
+    comm_release_streams_if_failed(comm);
     pthread_mutex_lock(&comm->status_lock);
     if (comm->on_roster) {
         roster_depart(&comm->roster, PRESENCE_LEFT, NULL);
@@ -80,6 +89,21 @@ rondo_status rondo_comm_destroy(rondo_comm *comm) {
         return RONDO_OK;
     }
     return group_is_open() ? group_add_ending(comm, comm_destroy_now) : comm_destroy_now(comm);
+}
+
+rondo_status rondo_comm_revoke(rondo_comm *comm) {
+    if (!comm || is_inherited(comm)) {
+        return RONDO_OK;
+    }
+    if (!atomic_load(&comm->is_set_up)) {
+        return group_note(comm_check_usable(comm));
+    }
+    comm_retain(comm);
+    comm_record_revocation(comm);
+    await_calls(comm);
+    comm_release_streams_if_failed(comm);
+    comm_release(comm);
+    return RONDO_OK;
 }
 
 rondo_status rondo_comm_abort(rondo_comm *comm) {

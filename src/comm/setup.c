@@ -1,72 +1,23 @@
 #include "comm/setup.h"
 
 #include "base/system.h"
-#include "bootstrap/exchange.h"
+
+#include "comm/derive.h"
 #include "comm/health.h"
 
 #include <stdlib.h>
 
-/* What each rank of the parent brings to a split. A color takes the id of its lowest rank. */
-struct split_note {
-    int color;
-    int key;
-    struct unique_id id;
-};
-
-static rondo_status exchange_colors(struct setup *setup) {
-    rondo_comm *parent = setup->parent;
-    struct patience patience = comm_patience(parent);
-    const struct split_note own = {.color = setup->color, .key = setup->key, .id = setup->id};
-    RETURN_IF_FAILED(exchange_notes(&parent->roster, &patience, &own, sizeof own));
-
-    int rank = 0;
-    int rank_count = 0;
-    for (int other = 0; other < parent->rank_count; other++) {
-        struct split_note note;
-        exchange_read(&parent->roster, other, &note, sizeof note);
-        if (note.color != own.color) {
-            continue;
-        }
-        if (rank_count++ == 0) {
-            setup->id = note.id;
-        }
-        rank += note.key < own.key || (note.key == own.key && other < parent->rank);
-    }
-    setup->comm->rank = rank;
-    setup->comm->rank_count = rank_count;
-    return RONDO_OK;
-}
-
-/* The splits of one parent exchange their notes in the order of the calls. */
-static rondo_status split_parent(struct setup *setup) {
-    rondo_comm *parent = setup->parent;
-    while (atomic_load(&parent->splits_done) != setup->turn &&
-           atomic_load(&parent->status) == RONDO_OK) {
-        clock_sleep(100 * MICROSECOND);
-    }
-    rondo_status status = comm_status(parent);
-    if (status == RONDO_OK) {
-        status = exchange_colors(setup);
-    }
-    if (status != RONDO_OK) {
-        status = comm_fail_with_last_error(parent, status);
-    }
-    atomic_fetch_add(&parent->splits_done, 1);
-    atomic_fetch_sub(&parent->background_splits, setup->comm->options.nonblocking);
-    return status;
-}
-
 static bool has_no_color(const struct setup *setup) {
-    return setup->parent && setup->color == RONDO_NO_COLOR;
+    return setup->color == RONDO_NO_COLOR;
 }
 
 static void *run(void *argument) {
     struct setup *setup = argument;
-    setup->status = setup->parent ? split_parent(setup) : RONDO_OK;
+    setup->status = setup->derive ? setup->derive(setup) : RONDO_OK;
     if (setup->status != RONDO_OK) {
         comm_record_failure(setup->comm, setup->status, rondo_last_error());
     } else if (!has_no_color(setup)) {
-        setup->status = comm_join(setup->comm, &setup->id);
+        setup->status = comm_join(setup);
     }
     return NULL;
 }
@@ -79,6 +30,7 @@ static void free_setup(struct setup *setup) {
         comm_release(setup->parent);
     }
     comm_release(setup->comm);
+    free(setup->parent_ranks);
     free(setup);
 }
 
@@ -90,9 +42,11 @@ static void *run_and_free(void *setup) {
 
 static void give_up(struct setup *setup) {
     if (!has_no_color(setup)) {
-        *setup->handle = NULL;
-        comm_record_failure(setup->comm, RONDO_ERROR_ABORTED, "the communicator was never made");
-        comm_destroy_now(setup->comm);
+        __atomic_store_n(setup->handle, NULL, __ATOMIC_RELEASE);
+        struct text reason = {0};
+        text_add(&reason, "%s", rondo_last_error());
+        rondo_comm_abort(setup->comm);
+        status_remember(reason.string);
     }
     free_setup(setup);
 }
@@ -114,8 +68,9 @@ static void abandon(struct setup *started, struct setup *unstarted, rondo_status
     }
     for (struct setup *setup = unstarted; setup; setup = setup->next) {
         setup->status = comm_record_failure(setup->comm, status, reason.string);
-        if (setup->parent) {
+        if (setup->derive) {
             comm_record_failure(setup->parent, status, reason.string);
+            derive_end_turn(setup);
         }
     }
 }
@@ -127,10 +82,7 @@ static rondo_status run_in_background(struct setup *list) {
         const rondo_status status = thread_start(&thread, "rondo-setup", run_and_free, list);
         if (status != RONDO_OK) {
             abandon(NULL, list, status);
-            struct text reason = {0};
-            text_add(&reason, "%s", rondo_last_error());
             setups_discard(list);
-            status_remember(reason.string);
             return status;
         }
         pthread_detach(thread);
@@ -176,9 +128,8 @@ static rondo_status run_and_wait(struct setup *list) {
 
 rondo_status setups_run(struct setup *list) {
     for (struct setup *setup = list; setup; setup = setup->next) {
-        if (setup->parent) {
-            setup->turn = atomic_fetch_add(&setup->parent->splits_begun, 1);
-            atomic_fetch_add(&setup->parent->background_splits, setup->comm->options.nonblocking);
+        if (setup->derive) {
+            derive_take_turn(setup);
         }
     }
     return list->comm->options.nonblocking ? run_in_background(list) : run_and_wait(list);

@@ -9,10 +9,15 @@ struct setup {
     rondo_comm **handle;
     struct unique_id id;
 
-    rondo_comm *parent; /* referenced; NULL unless this is a split */
+    /* For a communicator that is derived from another */
+    rondo_comm *parent; /* referenced */
+    rondo_status (*derive)(
+        struct setup *setup); /* if that takes an exchange with the parent's ranks */
+    unsigned turn;            /* among the parent's exchanges */
     int color;
     int key;
-    unsigned turn; /* among the parent's splits */
+    int *parent_ranks; /* of the first `parent_rank_count` new ranks */
+    int parent_rank_count;
 
     pthread_t thread;
     bool has_thread;

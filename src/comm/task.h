@@ -28,13 +28,16 @@ static inline void task_sign(rondo_comm *comm, struct operation *operation) {
     if (operation_is_transfer(operation)) {
         const int lane = operation->root + (operation->kind == KIND_RECV ? comm->rank_count : 0);
         signature->call = ++comm->transfer_calls[lane];
+        signature->shape =
+            signature_shape(operation->kind, operation->type, OP_COPY, operation->root);
+        history_add(&comm->card->transfers, ++comm->transfer_count, signature);
         signature->shape = signature_shape(KIND_SEND, operation->type, OP_COPY, 0);
         return;
     }
     signature->call = ++comm->collective_calls;
     signature->shape =
         signature_shape(operation->kind, operation->type, operation->op, operation->root);
-    history_add(&roster_own_card(&comm->roster)->history, signature);
+    history_add(&comm->card->history, signature->call, signature);
 }
 
 /* host_driver.c: both return when the work is done. `lanes` holds the first task of each. */

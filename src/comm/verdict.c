@@ -117,6 +117,7 @@ static rondo_status judge_collective(rondo_comm *comm, uint32_t call,
             break;
         }
         clock_sleep(MILLISECOND);
+        roster_check_lives(&comm->roster); /* this may be the proxy, which would do so */
     }
     struct text text = {0};
     if (count > 0 && count_agreeing(all, count, all) < count) {
@@ -134,6 +135,23 @@ static rondo_status judge_collective(rondo_comm *comm, uint32_t call,
     return comm_fail(comm, RONDO_ERROR_MISMATCH, text.string);
 }
 
+static void recall_matched_transfers(const rondo_comm *comm, enum kind kind, int peer,
+                                     uint32_t call, struct text *text) {
+    const struct history *transfers = &comm->card->transfers;
+    const uint32_t latest = history_latest(transfers);
+    const char *opening = ". Before that: ";
+    for (uint32_t back = HISTORY_LENGTH; back-- > 0;) {
+        struct signature earlier;
+        if (history_find(transfers, latest - back, &earlier) && signature_kind(&earlier) == kind &&
+            signature_root(&earlier) == peer && call - 1 - earlier.call < RECALLED_CALLS) {
+            char name[128];
+            signature_name_call(&earlier, kind, name, sizeof name);
+            text_add(text, "%s%s", opening, name);
+            opening = "; ";
+        }
+    }
+}
+
 static rondo_status judge_transfer(rondo_comm *comm, const struct testimony *sender,
                                    const struct testimony *receiver) {
     struct text text = {0};
@@ -147,6 +165,11 @@ static rondo_status judge_transfer(rondo_comm *comm, const struct testimony *sen
     roster_name(&comm->roster, receiver->rank, &text);
     text_add(&text, " expected a ");
     signature_describe(&receiver->signature, &text);
+    if (comm->rank == sender->rank) {
+        recall_matched_transfers(comm, KIND_SEND, receiver->rank, sender->signature.call, &text);
+    } else {
+        recall_matched_transfers(comm, KIND_RECV, sender->rank, receiver->signature.call, &text);
+    }
     return comm_fail(comm, RONDO_ERROR_MISMATCH, text.string);
 }
 

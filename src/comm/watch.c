@@ -5,8 +5,6 @@
 
 /* After an error streams are held, so that nothing consumes garbage before the user can react. */
 #define HOLD_STREAMS_FOR (2 * SECOND)
-/* A rank that arrived and then went may have done its part. If so, the operation ends this soon. */
-#define TIME_TO_FINISH (3 * PROXY_TICK)
 
 /* A mismatch dooms every rank, whomever it waits for. */
 static void adopt_mismatch(rondo_comm *comm) {
@@ -26,28 +24,28 @@ static void watch_streams(rondo_comm *comm) {
         verdict_on_device(comm, &disagreement);
         return;
     }
-    struct watch *watch = &comm->watch;
     struct gpu_wait wait;
     const bool is_waiting = gpu_find_wait(comm->gpu, &wait);
-    if (!is_waiting || wait.progress != watch->stream_progress) {
-        watch->stream_stall = (struct stall){0};
+    if (!is_waiting || wait.progress != comm->watch.stream_progress) {
+        stall_end(comm);
     }
     if (!is_waiting) {
         return;
     }
-    watch->stream_progress = wait.progress;
+    comm->watch.stream_progress = wait.progress;
 
-    struct text what = {0};
-    text_add(&what, "%s %u on the GPU", wait.kind_name, wait.call);
-    const int64_t since = watch->stream_stall.since;
-    if (wait.peer_is_gone &&
-        (!wait.has_called || (since && clock_now() - since > TIME_TO_FINISH))) {
-        comm_fail_for_absence(comm, wait.peer, what.string);
-        return;
+    struct notice notice = {.blocker = wait.peer,
+                            .suspect = wait.peer,
+                            .suspect_has_called = wait.has_called,
+                            .is_settled = wait.is_settled,
+                            .blockers.words = {wait.blockers}};
+    signature_name_call(&wait.signature, wait.kind, notice.call, sizeof notice.call);
+    /* A rank that came and then went may have done its part. If so, the next tick finds no wait. */
+    if (wait.peer_is_gone && (!wait.has_called || (comm->stall.since != 0 && !wait.is_running))) {
+        comm_fail_for_absence(comm, wait.peer, notice.call);
+    } else {
+        stall_check(comm, &notice);
     }
-    const struct awaited awaited = {
-        .peer = wait.peer, .has_called = wait.has_called, .what = what.string};
-    comm_check_stall(comm, &watch->stream_stall, &awaited);
 }
 
 static void hold_then_release_streams(rondo_comm *comm) {
@@ -75,6 +73,7 @@ void watch_tick(void *owner) {
         }
     }
     if (comm->gpu && atomic_load(&comm->status) > RONDO_IN_PROGRESS) {
+        stall_end(comm);
         hold_then_release_streams(comm);
     }
 }

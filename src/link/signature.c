@@ -3,6 +3,7 @@
 #include "base/text.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 struct fields {
     unsigned kind;
@@ -14,17 +15,17 @@ struct fields {
 /* The remainders keep a scribbled signature inside the tables. */
 static struct fields fields_of(const struct signature *signature) {
     const uint32_t shape = signature->shape;
-    const struct fields fields = {.kind = (shape & 15) % KIND_COUNT,
+    const struct fields fields = {.kind = signature_kind(signature),
                                   .type = (shape >> 4 & 15) % TYPE_COUNT,
                                   .op = (shape >> 8 & 15) % OP_COUNT,
-                                  .root = shape >> 12};
+                                  .root = (unsigned)signature_root(signature)};
     return fields;
 }
 
 void signature_describe(const struct signature *signature, struct text *text) {
     const struct fields fields = fields_of(signature);
     const struct kind_info *kind = &kind_table[fields.kind];
-    text_add(text, "%s", fields.kind == KIND_SEND ? "transfer" : kind->name);
+    text_add(text, "%s", fields.kind >= KIND_SEND ? "transfer" : kind->name);
     if (fields.kind == KIND_BARRIER) {
         return;
     }
@@ -36,6 +37,14 @@ void signature_describe(const struct signature *signature, struct text *text) {
     } else if (kind->rooted != ROOTED_NOT) {
         text_add(text, " (root %u)", fields.root);
     }
+}
+
+void signature_name_call(const struct signature *signature, enum kind kind, char *name,
+                         size_t bytes) {
+    struct text text = {0};
+    text_add(&text, "%s %u (", kind >= KIND_SEND ? kind_table[kind].name : "call", signature->call);
+    signature_describe(signature, &text);
+    snprintf(name, bytes, "%.*s)", (int)bytes - 2, text.string);
 }
 
 const char *signature_difference(const struct signature *a, const struct signature *b) {

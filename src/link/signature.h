@@ -16,6 +16,14 @@ static inline uint32_t signature_shape(enum kind kind, rondo_type type, enum op 
     return (uint32_t)kind | (uint32_t)type << 4 | (uint32_t)op << 8 | (uint32_t)root << 12;
 }
 
+static inline enum kind signature_kind(const struct signature *signature) {
+    return (enum kind)((signature->shape & 15) % KIND_COUNT);
+}
+
+static inline int signature_root(const struct signature *signature) {
+    return (int)(signature->shape >> 12);
+}
+
 static inline bool signature_equal(const struct signature *a, const struct signature *b) {
     return a->count == b->count && a->call == b->call && a->shape == b->shape;
 }
@@ -29,6 +37,10 @@ struct text;
 
 /* Adds, say, "reduce of 1024 float32 (sum, root 2)". */
 void signature_describe(const struct signature *signature, struct text *text);
+
+/* Writes, say, "call 7 (barrier)" or "recv 2 (transfer of 4 int8)". */
+void signature_name_call(const struct signature *signature, enum kind kind, char *name,
+                         size_t bytes);
 
 /* The name of the first field, other than the call number, in which they differ. */
 const char *signature_difference(const struct signature *a, const struct signature *b);

@@ -6,7 +6,7 @@
 
 static void *proxy_main(void *argument) {
     struct proxy *proxy = argument;
-    const rondo_status status = roster_sign_in(proxy->roster);
+    const rondo_status status = roster_sign_in(proxy->roster, proxy->comm_name, proxy->device);
     proxy->sign_in.status = status;
     if (status != RONDO_OK) {
         snprintf(proxy->sign_in.text, sizeof proxy->sign_in.text, "%s", rondo_last_error());
@@ -23,7 +23,7 @@ static void *proxy_main(void *argument) {
             break;
         }
         bell_sleep(&card->proxy_bell, PROXY_TICK);
-        atomic_fetch_add_explicit(&card->heartbeat, 1, memory_order_relaxed);
+        atomic_store(&card->heartbeat, clock_now());
         roster_check_lives(proxy->roster);
         proxy->tick(proxy->owner);
     }
@@ -31,11 +31,7 @@ static void *proxy_main(void *argument) {
     return NULL;
 }
 
-rondo_status proxy_start(struct proxy *proxy, const struct roster *roster, void (*tick)(void *),
-                         void *owner) {
-    proxy->roster = roster;
-    proxy->tick = tick;
-    proxy->owner = owner;
+rondo_status proxy_start(struct proxy *proxy) {
     sem_init(&proxy->signed_in, 0, 0);
     RETURN_IF_FAILED(thread_start(&proxy->thread, "rondo-proxy", proxy_main, proxy));
     while (sem_wait(&proxy->signed_in) != 0) {

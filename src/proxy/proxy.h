@@ -13,9 +13,12 @@
 
 struct proxy {
     const struct roster *roster;
+    const char *comm_name;
+    int device;
     void (*tick)(void *owner);
     void *owner;
 
+    /* The rest is the proxy's. */
     pthread_t thread;
     bool running;
     atomic_bool stopping;
@@ -24,8 +27,7 @@ struct proxy {
 };
 
 /* Returns once the rank is on the roster. */
-rondo_status proxy_start(struct proxy *proxy, const struct roster *roster, void (*tick)(void *),
-                         void *owner);
+rondo_status proxy_start(struct proxy *proxy);
 
 /* Depart from the roster first, or the rank counts as dead. Safe if it never started. */
 void proxy_stop(struct proxy *proxy);

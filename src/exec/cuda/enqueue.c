@@ -36,6 +36,9 @@ static rondo_status enter(struct gpu_lane *lane) {
     }
     lane->number = lane_number(lane->tasks->operation);
     lane->stream = executor->main_stream;
+    if (peer_of_lane(lane->number) != executor->rank) {
+        executor->settling_lane = lane;
+    }
     for (struct gpu_task *task = lane->tasks; task < lane->tasks + lane->task_count; task++) {
         RETURN_IF_FAILED(order_after(executor, executor->main_stream, task->operation->stream));
         RETURN_IF_FAILED(task_place(executor, lane->number, task));
@@ -54,6 +57,7 @@ static rondo_status fork_if_long(struct gpu_lane *lane) {
         RETURN_IF_CUDA_FAILED(cuda.stream_create(side, CU_STREAM_NONBLOCKING));
     }
     lane->stream = *side;
+    executor->settling_lane = NULL;
     return order_after(executor, lane->stream, executor->main_stream);
 }
 

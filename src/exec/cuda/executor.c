@@ -164,7 +164,7 @@ void gpu_executor_close(struct gpu_executor *executor) {
         mappings_close(executor->mappings);
     }
     /* Freeing waits for the user's kernels too, and an abort must not. */
-    if (atomic_load(&roster_own_card(executor->roster)->presence) == PRESENCE_ABORTED) {
+    if (atomic_load(&roster_own_card(executor->roster)->presence) != PRESENCE_LEFT) {
         reaper_defer(&executor->remains);
     } else {
         reaper_release(&executor->remains);

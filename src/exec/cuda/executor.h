@@ -101,11 +101,14 @@ bool gpu_find_disagreement(const struct gpu_executor *executor,
                            struct gpu_disagreement *disagreement);
 
 struct gpu_wait {
-    const char *kind_name;
-    uint32_t call; /* counts executions, so each replay of a graph is a new one */
+    enum kind kind;
+    struct signature signature; /* its number counts executions, so each replay has a new one */
     int peer;
     bool has_called;
     bool peer_is_gone;
+    bool is_running;   /* a kernel is at work on it */
+    uint64_t blockers; /* a bit for each rank that any lane waits for to call */
+    bool is_settled;   /* nothing but a call by one of them can get this rank further */
     uint64_t progress; /* changes whenever this rank's kernels get further */
 };
 

@@ -110,7 +110,9 @@ struct Meeting {
                 store_shared(own.scalar, scalar);
             }
             store_shared(desk().meetings, meeting);
+            signals(job.rank).latest[job.lane] = job.seat.heading.signed_as;
             store_shared(signals(job.rank).meetings[job.lane], meeting);
+            store_shared(signals(job.rank).is_settled, job.settles);
             if (!is_shared_out()) {
                 set_gate(job.rank, job.lane, !waits);
                 claim(true);

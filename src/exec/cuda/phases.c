@@ -147,6 +147,7 @@ static void describe(const struct gpu_lane *lane, const struct gpu_task *task, s
                          .op = operation->op,
                          .element_bytes = (int32_t)type_table[operation->type].bytes,
                          .across_gpus = executor->across_gpus,
+                         .settles = lane == executor->settling_lane,
                          .seat.heading = {.signed_as = operation->signature,
                                           .input = task->input.shared,
                                           .output = task->output.shared,

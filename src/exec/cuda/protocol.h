@@ -52,7 +52,9 @@ struct gpu_signals {
     uint32_t stopped;
     uint32_t claims[GPU_LANES];
     uint32_t meetings[GPU_LANES]; /* how many this rank has arrived at */
-    uint32_t disagreeing_lane;    /* plus 1; written after the signatures and a fence */
+    uint32_t is_settled;          /* the latest kernel's `settles` */
+    struct signature latest[GPU_LANES];
+    uint32_t disagreeing_lane; /* plus 1; written after the signatures and a fence */
     struct signature signatures[GPU_MAX_RANKS];
 };
 
@@ -145,6 +147,7 @@ struct gpu_job {
     int32_t op;
     int32_t element_bytes;
     int32_t across_gpus;
+    int32_t settles; /* the rank launches nothing more until a gate opens */
     struct gpu_seat seat;
 };
 

@@ -88,29 +88,43 @@ static bool examine(const struct gpu_executor *executor, int lane, int peer,
         return false;
     }
     const bool has_called = !call_is_before(theirs, meeting);
+    const struct signature *latest = &signals_of(executor, executor->rank)->latest[lane];
+    struct signature signature = {
+        .count = LOAD(latest->count), .call = meeting, .shape = LOAD(latest->shape)};
     const enum kind transfer = lane < GPU_LANE_RECV ? KIND_SEND : KIND_RECV;
     *wait = (struct gpu_wait){
-        .kind_name = lane == GPU_LANE_COLLECTIVE ? "call" : kind_table[transfer].name,
-        .call = meeting,
+        .kind = lane == GPU_LANE_COLLECTIVE ? signature_kind(&signature) : transfer,
+        .signature = signature,
         .peer = peer,
         .has_called = has_called,
         /* A rank leaves only after its work is done, so it has done its part in all it came to. */
-        .peer_is_gone = presence > PRESENCE_HERE && !(presence == PRESENCE_LEFT && has_called),
-        .progress = (uint64_t)lane << 32 | meeting};
+        .peer_is_gone = presence > PRESENCE_HERE && !(presence == PRESENCE_LEFT && has_called)};
     return true;
 }
 
 bool gpu_find_wait(const struct gpu_executor *executor, struct gpu_wait *wait) {
     int heaviest = 0;
+    uint64_t blockers = 0;
+    uint64_t progress = 0;
+    bool is_settled = LOAD(signals_of(executor, executor->rank)->is_settled);
     for (int peer = 0; peer < executor->rank_count; peer++) {
         const int lanes[] = {GPU_LANE_COLLECTIVE, GPU_LANE_SEND + peer, GPU_LANE_RECV + peer};
         for (size_t i = 0; peer != executor->rank && i < COUNT_OF(lanes); i++) {
             struct gpu_wait candidate;
-            if (examine(executor, lanes[i], peer, &candidate) && weight_of(&candidate) > heaviest) {
+            progress += LOAD(signals_of(executor, executor->rank)->meetings[lanes[i]]);
+            if (!examine(executor, lanes[i], peer, &candidate)) {
+                continue;
+            }
+            blockers |= (uint64_t)!candidate.has_called << peer;
+            if (weight_of(&candidate) > heaviest) {
                 heaviest = weight_of(&candidate);
                 *wait = candidate;
             }
         }
     }
+    wait->blockers = blockers;
+    wait->progress = progress;
+    wait->is_running = is_claimed(executor);
+    wait->is_settled = is_settled && blockers != 0;
     return heaviest > 0;
 }

@@ -43,6 +43,7 @@ struct gpu_executor {
 
     /* Of the call or group being enqueued */
     cu_stream main_stream;
+    const struct gpu_lane *settling_lane; /* the last on the main stream; NULL if any is forked */
     bool is_entered;
     bool is_capturing;
 };

@@ -354,7 +354,8 @@ static inline enum run_outcome advance_swap(struct host_run *run) {
     const int rank = schedule->plan->shape.rank;
     const int peer = 1 - rank;
     struct link *link = &schedule->links[peer];
-    if (run->step == 0) {
+    const bool sends = run->step == 0;
+    if (sends) {
         if (!link_has_room(link)) {
             run->peer = peer;
             return RUN_BLOCKED;
@@ -368,7 +369,7 @@ static inline enum run_outcome advance_swap(struct host_run *run) {
     }
     const enum run_outcome outcome = await_message(run, peer);
     if (outcome != RUN_DONE) {
-        return outcome;
+        return outcome == RUN_BLOCKED && sends ? RUN_ADVANCED : outcome;
     }
     const struct link_message *message = link_front(link);
     struct reduce_source sources[2] = {{.form = FORM_INPUT}, {.form = FORM_INPUT}};

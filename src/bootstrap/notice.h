@@ -1,0 +1,54 @@
+/*
+ * A rank that has waited for a while posts a notice on its card, for its peers and `rondo status`.
+ *
+ * Ordering. The one writer makes `edition` odd, stores the words, and makes it even, all with
+ * release. A reader that loads the same even edition before and after the words, all with acquire,
+ * has read one whole notice.
+ */
+#ifndef RONDO_BOOTSTRAP_NOTICE_H
+#define RONDO_BOOTSTRAP_NOTICE_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    MAX_RANKS = 4096
+};
+
+struct rank_set {
+    uint64_t words[MAX_RANKS / 64];
+};
+
+static inline void rank_set_add(struct rank_set *set, int rank) {
+    set->words[rank / 64] |= UINT64_C(1) << rank % 64;
+}
+
+static inline bool rank_set_has(const struct rank_set *set, int rank) {
+    return set->words[rank / 64] >> rank % 64 & 1;
+}
+
+struct notice {
+    /* The rank got nowhere from `since` until a look that it began at `looked_at`. */
+    int64_t since;
+    int64_t looked_at;
+    char call[128]; /* such as "call 7 (all_reduce of 4 int8 (sum))" */
+    int blocker;    /* whom that call waits for */
+    int suspect;    /* the likely cause: if it can be told, a rank that has not called */
+    bool suspect_has_called;
+    bool is_settled;          /* only one of `blockers` can get this rank going again */
+    struct rank_set blockers; /* a group may wait for several */
+};
+
+struct notice_board {
+    atomic_uint edition;
+    _Atomic uint64_t words[sizeof(struct notice) / sizeof(uint64_t)];
+};
+
+void notice_post(struct notice_board *board, const struct notice *notice);
+void notice_withdraw(struct notice_board *board);
+
+/* False if there is none. */
+bool notice_read(const struct notice_board *board, struct notice *notice);
+
+#endif

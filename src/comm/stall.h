@@ -1,0 +1,21 @@
+/* A wait that goes on: it is posted, checked for deadlock, warned of, and timed out. */
+#ifndef RONDO_COMM_STALL_H
+#define RONDO_COMM_STALL_H
+
+#include "bootstrap/notice.h"
+#include "rondo.h"
+
+/* The caller has it on the host, and the proxy on a GPU. */
+struct stall {
+    int64_t since; /* 0 when there is none */
+    int64_t last_check;
+    unsigned warnings;
+};
+
+/* Call it after each look that got nowhere. It fills in the notice's times. */
+rondo_status stall_check(rondo_comm *comm, struct notice *notice);
+
+/* Call it on any progress. */
+void stall_end(rondo_comm *comm);
+
+#endif
