@@ -1,5 +1,6 @@
 #include "base/log.h"
 
+#include "base/hash.h"
 #include "base/status.h"
 #include "base/util.h"
 
@@ -129,11 +130,7 @@ void log_write(enum log_level level, const char *format, ...) {
 /* Once the table is full, no text counts as new: that bounds the noise. */
 static bool is_new(const char *text) {
     static _Atomic uint64_t seen[REMEMBERED_TEXTS];
-    uint64_t hash = UINT64_C(0xcbf29ce484222325); /* FNV-1a */
-    for (const char *next = text; *next; next++) {
-        hash = (hash ^ (unsigned char)*next) * UINT64_C(0x100000001b3);
-    }
-    hash |= 1;
+    const uint64_t hash = hash_bytes(0, text, strlen(text)) | 1;
     for (size_t i = 0; i < COUNT_OF(seen); i++) {
         uint64_t found = 0;
         if (atomic_compare_exchange_strong(&seen[i], &found, hash)) {

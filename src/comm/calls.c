@@ -74,7 +74,7 @@ INLINE rondo_status check_buffers(const rondo_comm *comm, struct operation *oper
                                   operation->output, "output (recvbuff)",
                                   &operation->output_bytes));
     RETURN_IF_FAILED(check_overlap(comm, operation));
-    return comm->gpu ? gpu_check_buffers(comm->gpu, operation) : RONDO_OK;
+    return comm->gpu ? gpu_check_operation(comm->gpu, operation) : RONDO_OK;
 }
 
 INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, rondo_op op) {
@@ -134,7 +134,16 @@ INLINE rondo_status submit(enum kind kind, rondo_comm *comm, const void *input, 
     operation.scalar = 0;
     operation.scalar_on_device = false;
     operation.stream = stream;
-    return group_note(dispatch(comm, &operation, op));
+    /* A device call spends a while in the driver, and another thread may abort meanwhile. */
+    const bool is_on_device = comm && comm->options.device.ordinal != RONDO_DEVICE_HOST;
+    if (is_on_device) {
+        comm_retain(comm);
+    }
+    const rondo_status status = group_note(dispatch(comm, &operation, op));
+    if (is_on_device) {
+        comm_release(comm);
+    }
+    return status;
 }
 
 rondo_status rondo_all_reduce(rondo_comm *comm, const void *input, void *output, size_t count,

@@ -16,18 +16,14 @@ static rondo_status prepare(rondo_comm *comm, struct operation *operation, struc
 }
 
 rondo_status drive_device_call(rondo_comm *comm, struct operation *operation) {
-    comm_retain(comm); /* against an abort from another thread */
+
     struct gpu_task task;
     struct gpu_lane lane = {.executor = comm->gpu, .tasks = &task, .task_count = 1};
     rondo_status status = prepare(comm, operation, &task);
     if (status == RONDO_OK) {
         status = gpu_enqueue(&lane, 1);
     }
-    if (status != RONDO_OK) {
-        status = comm_fail_with_last_error(comm, status);
-    }
-    comm_release(comm);
-    return status;
+    return status == RONDO_OK ? RONDO_OK : comm_fail_with_last_error(comm, status);
 }
 
 static rondo_status enqueue(struct task **lanes, size_t lane_count, struct gpu_lane *gpu_lanes,

@@ -212,7 +212,9 @@ void verdict_compare_histories(rondo_comm *comm) {
             if (history_find(theirs, latest - back, &pair[0].signature) &&
                 history_find(ours, latest - back, &pair[1].signature) &&
                 !same_call(&pair[0].signature, &pair[1].signature)) {
-                judge_collective(comm, latest - back, pair);
+                if (!comm->gpu || !gpu_executor_has_graphs(comm->gpu)) {
+                    judge_collective(comm, latest - back, pair);
+                }
                 return;
             }
         }

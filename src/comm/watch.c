@@ -66,11 +66,10 @@ void watch_tick(void *owner) {
         adopt_mismatch(comm);
     }
     if (atomic_load(&comm->status) == RONDO_OK) {
-        if (comm->gpu) {
-            watch_streams(comm);
-        } else {
-            verdict_compare_histories(comm);
-        }
+        verdict_compare_histories(comm);
+    }
+    if (comm->gpu && atomic_load(&comm->status) == RONDO_OK) {
+        watch_streams(comm);
     }
     if (comm->gpu && atomic_load(&comm->status) > RONDO_IN_PROGRESS) {
         stall_end(comm);

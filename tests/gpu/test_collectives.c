@@ -54,10 +54,23 @@ static void more_threads_than_hardware_queues(void) {
 static void on_the_legacy_stream(struct rank *rank) {
     rank->stream = NULL;
     try_every_kind(rank);
+    try_transfers(rank, MIB);
 }
 
 static void threads_on_the_legacy_stream(void) {
     run(3, 3, on_the_legacy_stream);
+}
+
+static void kinds_and_transfers(struct rank *rank) {
+    sleep_milliseconds(50 * rank->rank);
+    try_every_kind(rank);
+    try_transfers(rank, MIB);
+}
+
+static void with_one_hardware_queue(void) {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
+    run(2, 1, kinds_and_transfers);
+    run(2, 2, kinds_and_transfers);
 }
 
 static void threads_in_several_processes(void) {
@@ -127,6 +140,7 @@ int main(int argc, char **argv) {
         CASE(three_threads),
         CASE(more_threads_than_hardware_queues),
         CASE(threads_on_the_legacy_stream),
+        CASE(with_one_hardware_queue),
         CASE(threads_in_several_processes),
         CASE(everything_staged),
         CASE(each_rank_does_its_share),

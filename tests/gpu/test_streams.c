@@ -152,6 +152,48 @@ static void graphs_with_each_rank_doing_its_share(void) {
     run(2, 1, replay_both);
 }
 
+static void issue_all_shifts(const struct rank *rank, const struct trial *trials) {
+    CHECK_OK(rondo_group_start());
+    for (int distance = 0; distance < rank->size; distance++) {
+        CHECK_OK(trial_issue(&trials[distance], rank->stream));
+    }
+    CHECK_OK(rondo_group_end());
+}
+
+/* One group with a lane of several tiles to and from each peer. */
+static void replay_all_shifts(struct rank *rank) {
+    struct trial trials[8];
+    for (int distance = 0; distance < rank->size; distance++) {
+        const struct trial_shape shape = {.kind = TRIAL_SHIFT,
+                                          .type = RONDO_UINT8,
+                                          .count = 3 << 20,
+                                          .root = distance,
+                                          .seed = (uint64_t)distance};
+        trials[distance] = trial_prepare(rank, shape);
+    }
+    gpu_capture_begin(rank->stream);
+    issue_all_shifts(rank, trials);
+    void *graph = gpu_capture_end(rank->stream);
+    GPU(cuGraphLaunch, graph, rank->stream);
+    GPU(cuGraphLaunch, graph, rank->stream);
+    rank_synchronize(rank);
+    for (int distance = 0; distance < rank->size; distance++) {
+        trial_verify(&trials[distance]);
+        trial_refill(&trials[distance], 100 + (uint64_t)distance);
+    }
+    issue_all_shifts(rank, trials);
+    rank_synchronize(rank);
+    for (int distance = 0; distance < rank->size; distance++) {
+        trial_verify(&trials[distance]);
+    }
+    GPU(cuGraphExecDestroy, graph);
+}
+
+static void many_long_lanes(void) {
+    setenv("RONDO_GPU_STAGING", "1", 1);
+    run(8, 1, replay_all_shifts);
+}
+
 /* The scalar is read when the operation runs, and the graph outlives the communicator. */
 static void scale_at_each_replay(struct rank *rank) {
     float *values = (float *)workspace_take(&rank->workspace, 3 * sizeof(float));
@@ -214,6 +256,7 @@ int main(int argc, char **argv) {
         CASE(graphs_among_threads),
         CASE(staged_graphs),
         CASE(graphs_with_each_rank_doing_its_share),
+        CASE(many_long_lanes),
         CASE(a_scalar_on_the_device),
         CASE(two_communicators_at_once),
     };

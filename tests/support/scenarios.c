@@ -163,12 +163,35 @@ static void try_exchange(struct rank *rank, int peer, size_t bytes, bool grouped
     rank->workspace.used = 0;
 }
 
+/* One side groups two sends with the receive of their answer. The other takes them one by one. */
+static void try_dialogue(struct rank *rank, int peer, size_t bytes) {
+    const bool asks = rank->rank < peer;
+    char *messages[3];
+    for (uint64_t i = 0; i < 3; i++) {
+        messages[i] = make_message(rank, bytes, asks == (i < 2) ? i : 999);
+    }
+    sleep_milliseconds(asks ? 0 : 30);
+    CHECK_OK(asks ? rondo_group_start() : RONDO_OK);
+    for (int i = 0; i < 3; i++) {
+        CHECK_OK(asks == (i < 2)
+                     ? rondo_send(rank->comm, messages[i], bytes, RONDO_UINT8, peer, rank->stream)
+                     : rondo_recv(rank->comm, messages[i], bytes, RONDO_UINT8, peer, rank->stream));
+    }
+    CHECK_OK(asks ? rondo_group_end() : RONDO_OK);
+    rank_synchronize(rank);
+    for (uint64_t i = 0; i < 3; i++) {
+        check_message(rank, messages[i], bytes, i);
+    }
+    rank->workspace.used = 0;
+}
+
 void try_transfers(struct rank *rank, size_t large_bytes) {
     const int peer = rank->rank ^ 1;
     if (peer >= rank->size) {
         return;
     }
     try_order(rank, peer);
+    try_dialogue(rank, peer, 300000);
     /* A small send does not wait for its receive. */
     try_exchange(rank, peer, 4096, false, true);
     /* One side's group meets the other's separate calls, in either order. */

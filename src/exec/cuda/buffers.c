@@ -8,10 +8,15 @@
 #define PATIENCE_WHEN_LARGE (20 * MILLISECOND)
 #define PATIENCE_WHEN_CAPTURING (200 * MILLISECOND)
 
-static bool is_capturing(rondo_stream stream) {
+static rondo_status check_stream(const char *call, rondo_stream stream, bool *is_capturing) {
     int state = 0;
-    cuda.stream_capture_info(stream, &state, NULL, NULL, NULL, NULL);
-    return state == CU_CAPTURE_ACTIVE;
+    const cu_result result = cuda.stream_capture_info(stream, &state, NULL, NULL, NULL, NULL);
+    if (result != CU_SUCCESS || state > CU_CAPTURE_ACTIVE) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: stream cannot be used: %s", call,
+                    result == CU_SUCCESS ? "its capture has failed" : cuda_error_text(result));
+    }
+    *is_capturing = state == CU_CAPTURE_ACTIVE;
+    return RONDO_OK;
 }
 
 /* The kernel reads the "path" for us, and reports a bad address instead of faulting. */
@@ -20,14 +25,14 @@ static bool cpu_can_read(const void *memory) {
 }
 
 static rondo_status check(const struct gpu_executor *executor, const char *call, const char *name,
-                          const void *buffer, size_t bytes, rondo_stream stream,
+                          const void *buffer, size_t bytes, bool is_capturing,
                           struct pointer_facts *facts) {
     if (bytes == 0) {
         return RONDO_OK;
     }
     RETURN_IF_CUDA_FAILED(pointer_examine(cuda_address(buffer), facts));
     /* Memory that a graph allocates does not exist until the graph runs. */
-    if (!facts->is_known && !(is_capturing(stream) && !cpu_can_read(buffer))) {
+    if (!facts->is_known && !(is_capturing && !cpu_can_read(buffer))) {
         return fail(RONDO_ERROR_ARGUMENT,
                     "%s: %s is pageable host memory, or not allocated. A device communicator needs "
                     "device, pinned or managed memory",
@@ -46,16 +51,23 @@ static rondo_status check(const struct gpu_executor *executor, const char *call,
     return RONDO_OK;
 }
 
-rondo_status gpu_check_buffers(const struct gpu_executor *executor,
-                               const struct operation *operation) {
+rondo_status gpu_check_operation(const struct gpu_executor *executor,
+                                 const struct operation *operation) {
     const char *call = kind_table[operation->kind].name;
     const struct context_visit visit = context_enter(executor->peers.context);
     struct pointer_facts facts;
-    rondo_status status = check(executor, call, "input (sendbuff)", operation->input,
-                                operation->input_bytes, operation->stream, &facts);
+    bool is_capturing = false;
+    rondo_status status = check_stream(call, operation->stream, &is_capturing);
+    if (status == RONDO_OK) {
+        status = check(executor, call, "input (sendbuff)", operation->input, operation->input_bytes,
+                       is_capturing, &facts);
+    }
     if (status == RONDO_OK) {
         status = check(executor, call, "output (recvbuff)", operation->output,
-                       operation->output_bytes, operation->stream, &facts);
+                       operation->output_bytes, is_capturing, &facts);
+    }
+    if (is_capturing) {
+        atomic_store(&executor->launch_counts[executor->rank].has_captured, true);
     }
     context_leave(visit);
     return status;
@@ -66,7 +78,7 @@ rondo_status gpu_check_scalar(const struct gpu_executor *executor, const void *s
     const struct context_visit visit = context_enter(executor->peers.context);
     struct pointer_facts facts = {0};
     const rondo_status status =
-        check(executor, "premul_sum", "scalar", scalar, type_table[type].bytes, NULL, &facts);
+        check(executor, "premul_sum", "scalar", scalar, type_table[type].bytes, false, &facts);
     context_leave(visit);
     *address = facts.address;
     return status;

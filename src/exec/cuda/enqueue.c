@@ -46,45 +46,65 @@ static rondo_status enter(struct gpu_lane *lane) {
     return RONDO_OK;
 }
 
-/* A lane that launches again after a wait must not be held up by the other lanes' waits. */
+/*
+ * A lane that launches again after a wait must not be held up by the other lanes' waits. A graph
+ * keeps them on one stream: it may run its branches one after another, which would deadlock.
+ */
 static rondo_status fork_if_long(struct gpu_lane *lane) {
+    struct gpu_executor *executor = lane->executor;
     if (lane->task_count == 1 && task_wait_count(lane, lane->tasks) <= 1) {
         return RONDO_OK;
     }
-    struct gpu_executor *executor = lane->executor;
+    executor->settling_lane = NULL;
+    if (executor->is_capturing) {
+        return RONDO_OK;
+    }
     cu_stream *side = &executor->side_streams[lane->number];
     if (!*side) {
         RETURN_IF_CUDA_FAILED(cuda.stream_create(side, CU_STREAM_NONBLOCKING));
     }
     lane->stream = *side;
-    executor->settling_lane = NULL;
     return order_after(executor, lane->stream, executor->main_stream);
 }
 
 static rondo_status launch(struct gpu_lane *lane) {
+    siblings_await_room(lane);
     RETURN_IF_FAILED(phase_launch(lane));
     siblings_announce(lane);
     return RONDO_OK;
 }
 
-static rondo_status await_siblings(struct gpu_lane *lane) {
-    siblings_await(lane, true);
-    return RONDO_OK;
+static bool is_last_phase(const struct gpu_lane *lane) {
+    return lane->task + 1 == lane->task_count &&
+           lane->phase + 1 == task_phase_count(lane, &lane->tasks[lane->task]);
 }
 
-/* A sibling may need a later phase of one lane before it comes to this phase of another. */
-static rondo_status await_siblings_briefly(struct gpu_lane *lane) {
-    siblings_await(lane, lane->number == GPU_LANE_COLLECTIVE);
-    return RONDO_OK;
-}
-
+/* A lane's last wait is put off until all lanes have launched everything. */
 static rondo_status wait_and_advance(struct gpu_lane *lane) {
-    RETURN_IF_FAILED(phase_wait(lane));
+    if (!is_last_phase(lane)) {
+        siblings_await(lane);
+        RETURN_IF_FAILED(phase_wait(lane));
+    }
     if (++lane->phase == task_phase_count(lane, &lane->tasks[lane->task])) {
         lane->phase = 0;
         lane->task++;
     }
     return RONDO_OK;
+}
+
+static void return_to_last_phase(struct gpu_lane *lane) {
+    lane->task = lane->task_count - 1;
+    lane->phase = task_phase_count(lane, &lane->tasks[lane->task]) - 1;
+    lane->may_block = true;
+}
+
+static rondo_status await_siblings(struct gpu_lane *lane) {
+    siblings_await(lane);
+    return RONDO_OK;
+}
+
+static rondo_status wait_for_the_end(struct gpu_lane *lane) {
+    return phase_wait(lane);
 }
 
 static rondo_status join(struct gpu_lane *lane) {
@@ -121,16 +141,20 @@ static rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count) {
         RETURN_IF_FAILED(for_each_lane(lanes, lane_count, fork_if_long));
     }
     const size_t phase_count = longest_phase_count(lanes, lane_count);
-    lane_action *await =
-        lane_count == 1 || phase_count == 1 ? await_siblings : await_siblings_briefly;
+    /* A sibling may need a later phase of one lane before it comes to this phase of another. */
+    for (size_t i = 0; i < lane_count; i++) {
+        lanes[i].may_block =
+            lane_count == 1 || phase_count == 1 || lanes[i].number == GPU_LANE_COLLECTIVE;
+    }
     for (size_t phase = 0; phase < phase_count; phase++) {
         RETURN_IF_FAILED(for_each_lane(lanes, lane_count, launch));
-        RETURN_IF_FAILED(for_each_lane(lanes, lane_count, await));
         RETURN_IF_FAILED(for_each_lane(lanes, lane_count, wait_and_advance));
     }
     for (size_t i = 0; i < lane_count; i++) {
-        lanes[i].task = 0;
+        return_to_last_phase(&lanes[i]);
     }
+    RETURN_IF_FAILED(for_each_lane(lanes, lane_count, await_siblings));
+    RETURN_IF_FAILED(for_each_lane(lanes, lane_count, wait_for_the_end));
     RETURN_IF_FAILED(for_each_lane(lanes, lane_count, join));
     return for_each_lane(lanes, lane_count, leave);
 }

@@ -147,6 +147,7 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_
     made->rank = setup->roster->rank;
     made->rank_count = setup->roster->rank_count;
     made->ordinal = setup->device.ordinal;
+    made->hardware_queues = hardware_queue_count();
     *executor = made;
 
     const struct context_visit visit = context_enter(setup->device.context);
@@ -157,6 +158,15 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_
 
 bool gpu_executor_is_idle(const struct gpu_executor *executor) {
     return work_marker_is_reached(&executor->latest_work);
+}
+
+bool gpu_executor_has_graphs(const struct gpu_executor *executor) {
+    for (int rank = 0; rank < executor->rank_count; rank++) {
+        if (atomic_load(&executor->launch_counts[rank].has_captured)) {
+            return true;
+        }
+    }
+    return false;
 }
 
 void gpu_executor_close(struct gpu_executor *executor) {

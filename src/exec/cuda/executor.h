@@ -44,10 +44,14 @@ void gpu_executor_release_streams(struct gpu_executor *executor);
 /* What cannot be freed without blocking is freed later. */
 void gpu_executor_close(struct gpu_executor *executor);
 
+/* Whether any rank has captured a call. Ranks' host calls then need not match one for one. */
+bool gpu_executor_has_graphs(const struct gpu_executor *executor);
+
 /* ---- Arguments ---- */
 
-rondo_status gpu_check_buffers(const struct gpu_executor *executor,
-                               const struct operation *operation);
+/* Its buffers and its stream. */
+rondo_status gpu_check_operation(const struct gpu_executor *executor,
+                                 const struct operation *operation);
 rondo_status gpu_check_scalar(const struct gpu_executor *executor, const void *scalar,
                               rondo_type type, uint64_t *address);
 rondo_status gpu_check_same_capture(const struct gpu_executor *executor, rondo_stream a,
@@ -84,6 +88,7 @@ struct gpu_lane {
     cu_stream stream;
     size_t task;
     size_t phase;
+    bool may_block; /* the caller, for as long as a sibling takes */
 };
 
 rondo_status gpu_enqueue(struct gpu_lane *lanes, size_t lane_count);

@@ -20,6 +20,18 @@ __device__ static size_t slice_bytes_for(size_t piece_bytes, size_t piece_count)
     return min(max(units, size_t(1)) * GPU_SMALLEST_SLICE, largest_slice);
 }
 
+/* Returns whether this kernel is to do the work. */
+__device__ static bool attend(const Meeting &meeting, Slice &slice) {
+    if (meeting.is_shared_out()) {
+        return meeting.read_seats(meeting.resume());
+    }
+    if (meeting.is_called_off()) {
+        return false;
+    }
+    const uint32_t number = meeting.take_seat(slice);
+    return meeting.arrive(number) && meeting.read_seats(number);
+}
+
 /*
  * The first block to start attends the meeting, while the others wait for its decision. It is
  * running, so they cannot starve it. It writes the desk, fences and stores the decision; they load
@@ -29,9 +41,7 @@ __device__ static bool decide(const Meeting &meeting, Slice &slice) {
     gpu_desk &desk = meeting.desk();
     const bool is_alone = gridDim.x == 1;
     if (is_alone || __syncthreads_or(threadIdx.x == 0 && atomicAdd(&desk.started_blocks, 1) == 0)) {
-        const bool shared_out = meeting.is_shared_out();
-        const uint32_t number = shared_out ? meeting.resume() : meeting.take_seat(slice);
-        const bool works = (shared_out || meeting.arrive(number)) && meeting.read_seats(number);
+        const bool works = attend(meeting, slice);
         if (threadIdx.x == 0 && !is_alone) {
             __threadfence();
             store_shared(desk.decision, works ? WORK : NO_WORK);

@@ -81,6 +81,12 @@ struct Meeting {
         store_shared(signals(job.rank).claims[job.lane], claimed);
     }
 
+    /* A released stream runs on. It must not send garbage, or spoil what it had sent before. */
+    __device__ bool is_called_off() const {
+        return is_transfer() &&
+               __syncthreads_or(threadIdx.x == 0 && load_shared(signals(job.rank).stopped));
+    }
+
     /* Writes this member's seat and closes its gates. Returns the meeting's number. */
     __device__ uint32_t take_seat(Slice &slice) const {
         const uint32_t meeting = load_shared(desk().meetings) + (job.seat.heading.tile == 0);
@@ -206,8 +212,9 @@ struct Meeting {
         gpu_heading theirs = {};
         bool usable = true;
         if (is_member) {
-            usable = !load_shared(signals(rank_of(member)).stopped);
+            const bool is_stopped = load_shared(signals(rank_of(member)).stopped);
             theirs = load_struct(seat(meeting, member).heading);
+            usable = !is_stopped || !theirs.waits; /* a finished send no longer needs its sender */
         }
         if (member == 0) {
             tile = job.seat.heading.tile;

@@ -7,11 +7,19 @@
 #include "base/backoff.h"
 #include "exec/cuda/state.h"
 
+#include <stdlib.h>
+
 #define COURTESY (20 * MILLISECOND)
 
 enum {
-    HARDWARE_QUEUES = 8
+    DEFAULT_HARDWARE_QUEUES = 8
 };
+
+int hardware_queue_count(void) {
+    const char *setting = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    const long count = setting ? strtol(setting, NULL, 10) : 0;
+    return count > 0 && count <= GPU_MAX_RANKS ? (int)count : DEFAULT_HARDWARE_QUEUES;
+}
 
 static bool takes_part(const struct gpu_lane *lane) {
     const struct gpu_executor *executor = lane->executor;
@@ -29,9 +37,15 @@ void siblings_announce(const struct gpu_lane *lane) {
     }
 }
 
-static void await_sibling(const struct gpu_lane *lane, int sibling, bool must_wait) {
+static void await_sibling(const struct gpu_lane *lane, int sibling, unsigned allowed_lead) {
     const struct gpu_executor *executor = lane->executor;
-    const unsigned own = atomic_load(own_count(lane));
+    if (executor->peers.contexts[sibling] != executor->peers.context) {
+        return;
+    }
+    const bool shares_a_queue = (uintptr_t)executor->main_stream <= CU_STREAM_LEGACY ||
+                                executor->peers.ranks_in_context >= executor->hardware_queues;
+    const bool must_wait = lane->may_block && shares_a_queue;
+    const unsigned own = atomic_load(own_count(lane)) - allowed_lead;
     const atomic_uint *theirs =
         &executor->launch_counts[sibling].lanes[opposite_lane(executor, lane->number)];
     struct backoff backoff = backoff_start(NULL, MILLISECOND, false);
@@ -46,20 +60,21 @@ static void await_sibling(const struct gpu_lane *lane, int sibling, bool must_wa
     }
 }
 
-void siblings_await(const struct gpu_lane *lane, bool may_block) {
+void siblings_await(const struct gpu_lane *lane) {
     if (!takes_part(lane) || lane->tasks[lane->task].is_eager) {
         return;
     }
-    const struct gpu_executor *executor = lane->executor;
-    const struct gpu_peers *peers = &executor->peers;
-    const bool on_legacy_stream = (uintptr_t)executor->main_stream <= CU_STREAM_LEGACY;
-    const bool must_wait =
-        may_block && (on_legacy_stream || peers->ranks_in_context >= HARDWARE_QUEUES);
     const int peer = peer_of_lane(lane->number);
-    for (int rank = 0; rank < executor->rank_count; rank++) {
-        if (peers->contexts[rank] == peers->context && rank != executor->rank &&
-            (peer == ALL_PEERS || peer == rank)) {
-            await_sibling(lane, rank, must_wait);
+    for (int rank = 0; rank < lane->executor->rank_count; rank++) {
+        if (rank != lane->executor->rank && (peer == ALL_PEERS || peer == rank)) {
+            await_sibling(lane, rank, 0);
         }
+    }
+}
+
+/* An eager send makes its stream wait only if it takes the last free venue. */
+void siblings_await_room(const struct gpu_lane *lane) {
+    if (takes_part(lane) && lane->tasks[lane->task].is_eager) {
+        await_sibling(lane, peer_of_lane(lane->number), GPU_TRANSFER_VENUES - 2);
     }
 }

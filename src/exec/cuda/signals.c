@@ -3,6 +3,8 @@
 #include "exec/cuda/state.h"
 
 #define TIME_FOR_CLAIMS (500 * MILLISECOND)
+/* A dead rank's kernel may run on for a moment, but may also never clear its claim. */
+#define TIME_FOR_CLAIMS_OF_THE_DEAD (100 * MILLISECOND)
 
 /* The structs are shared with kernels, so their words cannot be declared atomic. */
 #define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
@@ -14,9 +16,9 @@ void gpu_executor_stop(struct gpu_executor *executor) {
     }
 }
 
-static bool is_claimed(const struct gpu_executor *executor) {
+static bool is_claimed(const struct gpu_executor *executor, bool by_the_dead_too) {
     for (int rank = 0; rank < executor->rank_count; rank++) {
-        if (atomic_load(&executor->roster->cards[rank].presence) == PRESENCE_DEAD) {
+        if (!by_the_dead_too && atomic_load(&executor->roster->cards[rank].has_ended)) {
             continue;
         }
         for (int lane = 0; lane < GPU_LANES; lane++) {
@@ -36,8 +38,12 @@ void gpu_executor_release_streams(struct gpu_executor *executor) {
         return;
     }
     struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
-    const int64_t deadline = clock_now() + TIME_FOR_CLAIMS;
-    while (!LOAD(gates[0].released) && is_claimed(executor) && clock_now() < deadline) {
+    const int64_t start = clock_now();
+    for (int64_t waited = 0; !LOAD(gates[0].released) && waited < TIME_FOR_CLAIMS;
+         waited = clock_now() - start) {
+        if (!is_claimed(executor, waited < TIME_FOR_CLAIMS_OF_THE_DEAD)) {
+            break;
+        }
         clock_sleep(50 * MICROSECOND);
     }
     for (int gate = 0; gate < GPU_GATES; gate++) {
@@ -124,7 +130,7 @@ bool gpu_find_wait(const struct gpu_executor *executor, struct gpu_wait *wait) {
     }
     wait->blockers = blockers;
     wait->progress = progress;
-    wait->is_running = is_claimed(executor);
+    wait->is_running = is_claimed(executor, false);
     wait->is_settled = is_settled && blockers != 0;
     return heaviest > 0;
 }

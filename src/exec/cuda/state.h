@@ -12,6 +12,7 @@
 /* How many phases a rank has launched on each lane, for the ranks that share its context. */
 struct launch_counts {
     alignas(CARD_SPACING) atomic_uint lanes[GPU_LANES];
+    atomic_bool has_captured; /* captured phases are not counted */
 };
 
 struct gpu_executor {
@@ -21,6 +22,7 @@ struct gpu_executor {
     int rank_count;
     int ordinal;
     unsigned max_blocks;
+    int hardware_queues;
     struct gpu_kernels kernels;
 
     struct gpu_peers peers;
@@ -43,7 +45,7 @@ struct gpu_executor {
 
     /* Of the call or group being enqueued */
     cu_stream main_stream;
-    const struct gpu_lane *settling_lane; /* the last on the main stream; NULL if any is forked */
+    const struct gpu_lane *settling_lane; /* the last on the main stream; NULL if any is long */
     bool is_entered;
     bool is_capturing;
 };
@@ -83,6 +85,8 @@ rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stre
 
 /* siblings.c: ranks in one context launch their kernels before any of them makes a stream wait. */
 void siblings_announce(const struct gpu_lane *lane);
-void siblings_await(const struct gpu_lane *lane, bool may_block);
+void siblings_await(const struct gpu_lane *lane);
+void siblings_await_room(const struct gpu_lane *lane);
+int hardware_queue_count(void);
 
 #endif
