@@ -5,7 +5,8 @@
 #include <fcntl.h>
 #include <stdlib.h>
 
-#define STAY_FOR (10 * SECOND)
+#define STAY_IN_BACKGROUND_FOR (10 * SECOND)
+#define LINGER_FOR (SECOND / 2)
 
 struct herald {
     struct hub hub;
@@ -20,12 +21,24 @@ static void dismiss(struct herald *herald) {
     free(herald);
 }
 
+static void serve(struct hub *hub, const struct unique_id *id, int file, int awaited,
+                  int64_t stay) {
+    const int64_t until = clock_now() + stay;
+    hub->served = 0;
+    while (hub->served < awaited && clock_now() < until && hub_serve(hub, id, file) == RONDO_OK) {
+    }
+}
+
+void herald_linger(struct hub *hub, const struct unique_id *id, int file,
+                   const struct roster *roster) {
+    if (hub->listener >= 0) {
+        serve(hub, id, file, roster_count_awaited(roster), LINGER_FOR);
+    }
+}
+
 static void *herald_main(void *argument) {
     struct herald *herald = argument;
-    const int64_t until = clock_now() + STAY_FOR;
-    while (herald->hub.served < herald->awaited && clock_now() < until &&
-           hub_serve(&herald->hub, &herald->id, herald->file) == RONDO_OK) {
-    }
+    serve(&herald->hub, &herald->id, herald->file, herald->awaited, STAY_IN_BACKGROUND_FOR);
     dismiss(herald);
     return NULL;
 }
@@ -39,7 +52,7 @@ void herald_start(struct hub *hub, const struct unique_id *id, int file,
     }
     *herald = (struct herald){
         .hub = *hub, .id = *id, .file = fcntl(file, F_DUPFD_CLOEXEC, 0), .awaited = awaited};
-    herald->hub.served = 0;
+
     *hub = (struct hub){.listener = -1};
 
     pthread_t thread;

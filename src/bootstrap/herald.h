@@ -9,7 +9,14 @@
 #include "bootstrap/rendezvous.h"
 #include "bootstrap/roster.h"
 
-/* Takes the hub over if it is open, else the meeting place if that is free. It may do nothing. */
+/* The hub, if this rank is it, stays on for a moment. That leaves nothing behind. */
+void herald_linger(struct hub *hub, const struct unique_id *id, int file,
+                   const struct roster *roster);
+
+/*
+ * For news of a death, which must not wait: a thread takes the hub over or, if the dead rank was
+ * the hub, its place.
+ */
 void herald_start(struct hub *hub, const struct unique_id *id, int file,
                   const struct roster *roster);
 

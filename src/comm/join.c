@@ -227,7 +227,9 @@ static void set_up(const struct setup *setup) {
     if (status != RONDO_OK) {
         comm_fail_with_last_error(comm, status);
     }
-    if (comm->on_roster && (status == RONDO_ERROR_MISMATCH || status == RONDO_ERROR_PEER)) {
+    if (comm->on_roster && status == RONDO_ERROR_MISMATCH) {
+        herald_linger(&hub, &comm->id, file, &comm->roster);
+    } else if (comm->on_roster && status == RONDO_ERROR_PEER) {
         herald_start(&hub, &comm->id, file, &comm->roster);
     }
     hub_close(&hub);
