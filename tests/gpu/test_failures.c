@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
     NOT_READY = 600,
@@ -32,6 +33,7 @@ static void await_error(const struct rank *rank, rondo_status status, const char
 static void disagree_on_count(struct rank *rank) {
     GPU(cuMemsetD32Async, rank->workspace.base, 7, COUNT + 2, rank->stream);
     const size_t count = rank->rank == 1 ? COUNT + 1 : COUNT;
+    rank_barrier(rank);
     enqueue_sum(rank, count);
     await_error(rank, RONDO_ERROR_MISMATCH, "count of call 1: rank 1 (");
     CHECK_EQUAL(rondo_barrier(rank->comm, rank->stream), RONDO_ERROR_MISMATCH);
@@ -112,13 +114,14 @@ static void an_abort_releases_the_stream_and_guards_the_buffers(void) {
     run(2, abort_first, 0);
 }
 
-static void send_and_leave(struct rank *rank) {
+static void send_and_go(struct rank *rank, rondo_status (*go)(rondo_comm *), const char *words) {
     char message[] = "last words";
     char *data = rank->workspace.base;
     if (rank->rank == 0) {
         workspace_copy(&rank->workspace, data, message, sizeof message);
         CHECK_OK(rondo_send(rank->comm, data, sizeof message, RONDO_INT8, 1, rank->stream));
-        CHECK_OK(rondo_comm_destroy(rank->comm));
+        rank_synchronize(rank);
+        CHECK_OK(go(rank->comm));
         rank->comm = NULL;
         rank_barrier(rank);
         return;
@@ -130,11 +133,20 @@ static void send_and_leave(struct rank *rank) {
     workspace_copy(&rank->workspace, received, data, sizeof received);
     CHECK(memcmp(received, message, sizeof message) == 0);
     CHECK_OK(rondo_recv(rank->comm, data, sizeof message, RONDO_INT8, 0, rank->stream));
-    await_error(rank, RONDO_ERROR_PEER, "left");
+    await_error(rank, RONDO_ERROR_PEER, words);
+}
+
+static void send_and_leave(struct rank *rank) {
+    send_and_go(rank, rondo_comm_destroy, "left");
+}
+
+static void send_and_abort(struct rank *rank) {
+    send_and_go(rank, rondo_comm_abort, "aborted");
 }
 
 static void what_was_sent_before_leaving_arrives(void) {
     run(2, send_and_leave, 0);
+    run(2, send_and_abort, 0);
 }
 
 static void wait_for_an_idler(struct rank *rank) {
@@ -150,6 +162,142 @@ static void a_timeout_names_the_late_rank(void) {
     run(2, wait_for_an_idler, 0);
 }
 
+static void wait_for_a_stopped_rank(struct rank *rank) {
+    int32_t pid = getpid();
+    workspace_copy(&rank->workspace, rank->workspace.base, &pid, sizeof pid);
+    CHECK_OK(rondo_broadcast(rank->comm, rank->workspace.base, rank->workspace.base, 1, RONDO_INT32,
+                             1, rank->stream));
+    rank_synchronize(rank);
+    workspace_copy(&rank->workspace, &pid, rank->workspace.base, sizeof pid);
+    rank_barrier(rank);
+    if (rank->rank == 0) {
+        CHECK(kill(pid, SIGSTOP) == 0);
+        enqueue_sum(rank, COUNT);
+        await_error(rank, RONDO_ERROR_TIMEOUT, "not responding");
+        CHECK(kill(pid, SIGCONT) == 0);
+    }
+    rank_barrier(rank);
+}
+
+static void a_timeout_tells_a_stopped_rank(void) {
+    setenv("RONDO_TIMEOUT", "1", 1);
+    run(2, wait_for_a_stopped_rank, 0);
+}
+
+static void both_send_first(struct rank *rank) {
+    const int peer = 1 - rank->rank;
+    const size_t bytes = 1 << 20;
+    char *data = rank->workspace.base;
+    CHECK_OK(rondo_send(rank->comm, data, bytes, RONDO_INT8, peer, rank->stream));
+    CHECK_OK(rondo_recv(rank->comm, data + bytes, bytes, RONDO_INT8, peer, rank->stream));
+    await_error(rank, RONDO_ERROR_MISMATCH, "deadlock");
+    CHECK_CONTAINS(rondo_last_error(), "waits in send 1 (transfer of 1048576 int8) for rank 0");
+    CHECK_CONTAINS(rondo_last_error(), "waits in send 1 (transfer of 1048576 int8) for rank 1");
+}
+
+static void a_deadlock_shows_its_cycle(void) {
+    run(2, both_send_first, 0);
+}
+
+static void wait_in_a_chain(struct rank *rank) {
+    sleep_milliseconds(rank->rank == 2 ? 1500 : 0);
+    trial_run(rank, (struct trial_shape){.kind = TRIAL_SHIFT, .count = 1 << 20, .root = 1});
+    trial_run(rank, (struct trial_shape){.type = RONDO_FLOAT32, .count = COUNT});
+    CHECK_OK(rondo_comm_error(rank->comm));
+}
+
+static void a_late_rank_is_no_deadlock(void) {
+    run(3, wait_in_a_chain, 0);
+}
+
+static void disagree_without_rank_two(struct rank *rank) {
+    if (rank->rank < 2) {
+        enqueue_sum(rank, COUNT + (size_t)rank->rank);
+    }
+    await_error(rank, RONDO_ERROR_MISMATCH, "count of call 1");
+    rank_barrier(rank);
+}
+
+static void a_mismatch_shows_before_all_have_called(void) {
+    run(3, disagree_without_rank_two, 0);
+}
+
+static void *capture_sum(struct rank *rank, size_t count) {
+    gpu_capture_begin(rank->stream);
+    enqueue_sum(rank, count);
+    return gpu_capture_end(rank->stream);
+}
+
+/* Only the kernels can see this one. */
+static void replay_different_graphs(struct rank *rank) {
+    void *graphs[] = {capture_sum(rank, COUNT), capture_sum(rank, COUNT + 1)};
+    GPU(cuGraphLaunch, graphs[rank->rank == 1], rank->stream);
+    await_error(rank, RONDO_ERROR_MISMATCH, "rank 1 (");
+    CHECK_CONTAINS(rondo_last_error(), "1001 int32");
+}
+
+static void a_mismatch_between_replays(void) {
+    run(3, replay_different_graphs, 0);
+    setenv("RONDO_GPU_SCHEDULE", "each", 1);
+    run(3, replay_different_graphs, 0);
+}
+
+static void *abort_soon(void *comm) {
+    sleep_milliseconds(200);
+    CHECK_OK(rondo_comm_abort(comm));
+    return NULL;
+}
+
+/* The caller is stuck in the driver meanwhile, since a free waits for every stream. */
+static void abort_under_a_graph(struct rank *rank) {
+    void *graph = capture_sum(rank, COUNT);
+    if (rank->rank == 0) {
+        struct workspace spare = workspace_new(MEMORY_DEVICE, 1);
+        GPU(cuGraphLaunch, graph, rank->stream);
+        pthread_t aborter;
+        CHECK(pthread_create(&aborter, NULL, abort_soon, rank->comm) == 0);
+        rank->comm = NULL;
+        workspace_free(&spare);
+        rank_synchronize(rank);
+        pthread_join(aborter, NULL);
+        sleep_milliseconds(100);
+        GPU(cuGraphLaunch, graph, rank->stream); /* which must neither hang nor fault */
+        rank_synchronize(rank);
+    }
+    rank_barrier(rank);
+    GPU(cuGraphExecDestroy, graph);
+}
+
+static void an_abort_from_another_thread_with_a_graph_alive(void) {
+    run(2, abort_under_a_graph, 0);
+}
+
+/* Rank 0 owns the venue, and dies with work enqueued on buffers that its peers have mapped. */
+static void lose_rank_zero_at_work(struct rank *rank) {
+    const size_t count = 5 << 20;
+    char *data = rank->workspace.base;
+    for (int call = 0; rondo_all_reduce(rank->comm, data, data, count, RONDO_INT32, RONDO_SUM,
+                                        rank->stream) == RONDO_OK;
+         call++) {
+        if (rank->rank == 0 && call == 45) {
+            raise(SIGKILL);
+        }
+        if (call % 8 == 7) {
+            rank_synchronize(rank);
+        }
+    }
+    await_error(rank, RONDO_ERROR_PEER, "rank 0 (");
+    CHECK_OK(rondo_comm_abort(rank->comm));
+    rank->comm = NULL;
+    rank_synchronize(rank);
+}
+
+static void a_rank_killed_at_work_faults_nobody(void) {
+    run(3, lose_rank_zero_at_work, 1 << 0);
+    setenv("RONDO_GPU_SCHEDULE", "each", 1);
+    run(3, lose_rank_zero_at_work, 1 << 0);
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(a_mismatch_names_its_rank),
@@ -159,6 +307,13 @@ int main(int argc, char **argv) {
         CASE(an_abort_releases_the_stream_and_guards_the_buffers),
         CASE(what_was_sent_before_leaving_arrives),
         CASE(a_timeout_names_the_late_rank),
+        CASE(a_timeout_tells_a_stopped_rank),
+        CASE(a_deadlock_shows_its_cycle),
+        CASE(a_late_rank_is_no_deadlock),
+        CASE(a_mismatch_shows_before_all_have_called),
+        CASE(a_mismatch_between_replays),
+        CASE(an_abort_from_another_thread_with_a_graph_alive),
+        CASE(a_rank_killed_at_work_faults_nobody),
     };
     return RUN_CASES(cases, argc, argv);
 }
