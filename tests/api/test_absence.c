@@ -261,10 +261,11 @@ static void an_aborted_send_is_not_delivered(void) {
 
 static void outlast_the_timeout(struct rank *rank) {
     const int pid = share_pid(rank, ABSENT);
+    const bool splits = call_of(rank) == split;
     if (rank->rank != ABSENT) {
         CHECK_FAILS(call_of(rank)(rank), RONDO_ERROR_TIMEOUT, name_of_rank(ABSENT, pid));
-        CHECK_CONTAINS(rondo_last_error(), "RONDO_TIMEOUT");
-        CHECK_CONTAINS(rondo_last_error(), "has not called");
+        CHECK_CONTAINS(rondo_last_error(),
+                       splits ? "RONDO_INIT_TIMEOUT" : "has not called (RONDO_TIMEOUT)");
         CHECK_EQUAL(rondo_comm_error(rank->comm), RONDO_ERROR_TIMEOUT);
     }
     rank_barrier(rank);
@@ -272,11 +273,9 @@ static void outlast_the_timeout(struct rank *rank) {
 
 static void a_timeout_names_the_late_rank(void) {
     setenv("RONDO_TIMEOUT", "0.5", 1);
+    setenv("RONDO_INIT_TIMEOUT", "1.5", 1);
     setenv("RONDO_ALGO", "ring", 1);
-    for (size_t i = 0; blocking_calls[i] != split; i++) {
-        run_job(&(struct job){
-            .size = 4, .body = outlast_the_timeout, .argument = (const void *)&blocking_calls[i]});
-    }
+    run_with_each_call((struct job){.size = 4, .body = outlast_the_timeout});
 }
 
 static bool stderr_has(const char *part) {
