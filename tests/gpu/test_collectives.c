@@ -67,9 +67,13 @@ static void kinds_and_transfers(struct rank *rank) {
     try_transfers(rank, MIB);
 }
 
-static void with_one_hardware_queue(void) {
+static void processes_with_one_hardware_queue(void) {
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
     run(2, 1, kinds_and_transfers);
+}
+
+static void threads_with_one_hardware_queue(void) {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
     run(2, 2, kinds_and_transfers);
 }
 
@@ -140,7 +144,8 @@ int main(int argc, char **argv) {
         CASE(three_threads),
         CASE(more_threads_than_hardware_queues),
         CASE(threads_on_the_legacy_stream),
-        CASE(with_one_hardware_queue),
+        CASE(processes_with_one_hardware_queue),
+        CASE(threads_with_one_hardware_queue),
         CASE(threads_in_several_processes),
         CASE(everything_staged),
         CASE(each_rank_does_its_share),

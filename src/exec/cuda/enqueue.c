@@ -2,14 +2,15 @@
  * Puts a call or a group on its streams. The lanes advance in step: every lane's kernels go in
  * before any lane's wait, so lanes that share a stream or a hardware queue do not block each other.
  */
+#include "base/backoff.h"
 #include "exec/cuda/state.h"
 
 typedef rondo_status lane_action(struct gpu_lane *lane);
 
-/* `action` sees the lanes that have tasks left, each in its own context. */
+/* `action` sees the lanes that are due, each in its own context. */
 static rondo_status for_each_lane(struct gpu_lane *lanes, size_t lane_count, lane_action *action) {
     for (struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
-        if (lane->task == lane->task_count) {
+        if (!lane->is_due) {
             continue;
         }
         if (lane_count > 1) {
@@ -68,9 +69,9 @@ static rondo_status fork_if_long(struct gpu_lane *lane) {
 }
 
 static rondo_status launch(struct gpu_lane *lane) {
-    siblings_await_room(lane);
+    siblings_before_launch(lane);
     RETURN_IF_FAILED(phase_launch(lane));
-    siblings_announce(lane);
+    siblings_after_launch(lane);
     return RONDO_OK;
 }
 
@@ -79,32 +80,16 @@ static bool is_last_phase(const struct gpu_lane *lane) {
            lane->phase + 1 == task_phase_count(lane, &lane->tasks[lane->task]);
 }
 
-/* A lane's last wait is put off until all lanes have launched everything. */
-static rondo_status wait_and_advance(struct gpu_lane *lane) {
-    if (!is_last_phase(lane)) {
-        siblings_await(lane);
-        RETURN_IF_FAILED(phase_wait(lane));
-    }
+static rondo_status wait_for_peers(struct gpu_lane *lane) {
+    return phase_wait(lane);
+}
+
+static rondo_status launch_next(struct gpu_lane *lane) {
     if (++lane->phase == task_phase_count(lane, &lane->tasks[lane->task])) {
         lane->phase = 0;
         lane->task++;
     }
-    return RONDO_OK;
-}
-
-static void return_to_last_phase(struct gpu_lane *lane) {
-    lane->task = lane->task_count - 1;
-    lane->phase = task_phase_count(lane, &lane->tasks[lane->task]) - 1;
-    lane->may_block = true;
-}
-
-static rondo_status await_siblings(struct gpu_lane *lane) {
-    siblings_await(lane);
-    return RONDO_OK;
-}
-
-static rondo_status wait_for_the_end(struct gpu_lane *lane) {
-    return phase_wait(lane);
+    return launch(lane);
 }
 
 static rondo_status join(struct gpu_lane *lane) {
@@ -123,38 +108,47 @@ static rondo_status leave(struct gpu_lane *lane) {
     return RONDO_OK;
 }
 
-static size_t longest_phase_count(const struct gpu_lane *lanes, size_t lane_count) {
-    size_t longest = 0;
-    for (const struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
-        size_t phase_count = 0;
-        for (size_t i = 0; i < lane->task_count; i++) {
-            phase_count += task_phase_count(lane, &lane->tasks[i]);
+/*
+ * Marks the lanes that can go on to another phase. When there is none, the last waits are due, all
+ * together and after every launch, and it returns false.
+ */
+static bool choose_lanes(struct gpu_lane *lanes, size_t lane_count) {
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, false);
+    for (;;) {
+        bool some_can_go_on = false;
+        bool some_are_held = false;
+        for (struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
+            const bool may_wait = siblings_allow_wait(lane, backoff.waited);
+            lane->is_due = may_wait && !is_last_phase(lane);
+            some_can_go_on |= lane->is_due;
+            some_are_held |= !may_wait;
         }
-        longest = max_size(longest, phase_count);
+        if (some_can_go_on || !some_are_held) {
+            return some_can_go_on;
+        }
+        backoff_pause(&backoff);
     }
-    return longest;
+}
+
+static void choose_all(struct gpu_lane *lanes, size_t lane_count) {
+    for (size_t i = 0; i < lane_count; i++) {
+        lanes[i].is_due = true;
+    }
 }
 
 static rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count) {
+    choose_all(lanes, lane_count);
     RETURN_IF_FAILED(for_each_lane(lanes, lane_count, enter));
     if (lane_count > 1) {
         RETURN_IF_FAILED(for_each_lane(lanes, lane_count, fork_if_long));
     }
-    const size_t phase_count = longest_phase_count(lanes, lane_count);
-    /* A sibling may need a later phase of one lane before it comes to this phase of another. */
-    for (size_t i = 0; i < lane_count; i++) {
-        lanes[i].may_block =
-            lane_count == 1 || phase_count == 1 || lanes[i].number == GPU_LANE_COLLECTIVE;
+    RETURN_IF_FAILED(for_each_lane(lanes, lane_count, launch));
+    while (choose_lanes(lanes, lane_count)) {
+        RETURN_IF_FAILED(for_each_lane(lanes, lane_count, wait_for_peers));
+        RETURN_IF_FAILED(for_each_lane(lanes, lane_count, launch_next));
     }
-    for (size_t phase = 0; phase < phase_count; phase++) {
-        RETURN_IF_FAILED(for_each_lane(lanes, lane_count, launch));
-        RETURN_IF_FAILED(for_each_lane(lanes, lane_count, wait_and_advance));
-    }
-    for (size_t i = 0; i < lane_count; i++) {
-        return_to_last_phase(&lanes[i]);
-    }
-    RETURN_IF_FAILED(for_each_lane(lanes, lane_count, await_siblings));
-    RETURN_IF_FAILED(for_each_lane(lanes, lane_count, wait_for_the_end));
+    choose_all(lanes, lane_count);
+    RETURN_IF_FAILED(for_each_lane(lanes, lane_count, wait_for_peers));
     RETURN_IF_FAILED(for_each_lane(lanes, lane_count, join));
     return for_each_lane(lanes, lane_count, leave);
 }

@@ -88,7 +88,8 @@ struct gpu_lane {
     cu_stream stream;
     size_t task;
     size_t phase;
-    bool may_block; /* the caller, for as long as a sibling takes */
+    bool needs_siblings; /* to have launched their side of this phase */
+    bool is_due;         /* for its next step */
 };
 
 rondo_status gpu_enqueue(struct gpu_lane *lanes, size_t lane_count);

@@ -4,7 +4,6 @@
  * memory or to load a kernel. So a rank gives its siblings a moment to launch before it makes its
  * stream wait. Where going on is sure to deadlock, it waits for as long as they take.
  */
-#include "base/backoff.h"
 #include "exec/cuda/state.h"
 
 #include <stdlib.h>
@@ -31,50 +30,46 @@ static atomic_uint *own_count(const struct gpu_lane *lane) {
     return &lane->executor->launch_counts[lane->executor->rank].lanes[lane->number];
 }
 
-void siblings_announce(const struct gpu_lane *lane) {
+/* In phases. */
+static int lead_over(const struct gpu_lane *lane, int rank) {
+    const struct gpu_executor *executor = lane->executor;
+    const atomic_uint *theirs =
+        &executor->launch_counts[rank].lanes[opposite_lane(executor, lane->number)];
+    return (int)(atomic_load(own_count(lane)) - atomic_load(theirs));
+}
+
+/* An eager send makes its stream wait only if it takes the last free venue. */
+void siblings_before_launch(struct gpu_lane *lane) {
+    lane->needs_siblings = takes_part(lane) &&
+                           (!lane->tasks[lane->task].is_eager ||
+                            lead_over(lane, peer_of_lane(lane->number)) >= GPU_TRANSFER_VENUES - 1);
+}
+
+void siblings_after_launch(const struct gpu_lane *lane) {
     if (takes_part(lane)) {
         atomic_fetch_add(own_count(lane), 1);
     }
 }
 
-static void await_sibling(const struct gpu_lane *lane, int sibling, unsigned allowed_lead) {
+bool siblings_allow_wait(const struct gpu_lane *lane, int64_t waited) {
     const struct gpu_executor *executor = lane->executor;
-    if (executor->peers.contexts[sibling] != executor->peers.context) {
-        return;
+    const struct gpu_peers *peers = &executor->peers;
+    if (!lane->needs_siblings || roster_is_gone(executor->roster, executor->rank)) {
+        return true;
     }
     const bool shares_a_queue = (uintptr_t)executor->main_stream <= CU_STREAM_LEGACY ||
-                                executor->peers.ranks_in_context >= executor->hardware_queues;
-    const bool must_wait = lane->may_block && shares_a_queue;
-    const unsigned own = atomic_load(own_count(lane)) - allowed_lead;
-    const atomic_uint *theirs =
-        &executor->launch_counts[sibling].lanes[opposite_lane(executor, lane->number)];
-    struct backoff backoff = backoff_start(NULL, MILLISECOND, false);
-    while (!roster_is_gone(executor->roster, sibling) &&
-           !roster_is_gone(executor->roster, executor->rank)) {
-        const int behind = (int)(own - atomic_load(theirs));
-        /* If it is further behind than this one launch, we have given up on it before. */
-        if (behind <= 0 || (!must_wait && (behind > 1 || backoff.waited > COURTESY))) {
-            return;
-        }
-        backoff_pause(&backoff);
-    }
-}
-
-void siblings_await(const struct gpu_lane *lane) {
-    if (!takes_part(lane) || lane->tasks[lane->task].is_eager) {
-        return;
-    }
+                                peers->ranks_in_context >= executor->hardware_queues;
     const int peer = peer_of_lane(lane->number);
-    for (int rank = 0; rank < lane->executor->rank_count; rank++) {
-        if (rank != lane->executor->rank && (peer == ALL_PEERS || peer == rank)) {
-            await_sibling(lane, rank, 0);
+    for (int rank = 0; rank < executor->rank_count; rank++) {
+        if (peers->contexts[rank] != peers->context || (peer != ALL_PEERS && peer != rank) ||
+            roster_is_gone(executor->roster, rank)) {
+            continue;
+        }
+        /* If it is further behind than this one launch, we have given up on it before. */
+        const int lead = lead_over(lane, rank);
+        if (lead > 0 && (shares_a_queue || (lead == 1 && waited < COURTESY))) {
+            return false;
         }
     }
-}
-
-/* An eager send makes its stream wait only if it takes the last free venue. */
-void siblings_await_room(const struct gpu_lane *lane) {
-    if (takes_part(lane) && lane->tasks[lane->task].is_eager) {
-        await_sibling(lane, peer_of_lane(lane->number), GPU_TRANSFER_VENUES - 2);
-    }
+    return true;
 }

@@ -84,9 +84,9 @@ rondo_status order_leave(struct gpu_executor *executor);
 rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stream earlier);
 
 /* siblings.c: ranks in one context launch their kernels before any of them makes a stream wait. */
-void siblings_announce(const struct gpu_lane *lane);
-void siblings_await(const struct gpu_lane *lane);
-void siblings_await_room(const struct gpu_lane *lane);
+void siblings_before_launch(struct gpu_lane *lane);
+void siblings_after_launch(const struct gpu_lane *lane);
+bool siblings_allow_wait(const struct gpu_lane *lane, int64_t waited);
 int hardware_queue_count(void);
 
 #endif
