@@ -56,17 +56,18 @@ static rondo_status find_plan(rondo_comm *comm, enum algorithm algorithm,
     return RONDO_OK;
 }
 
-static void log_choice(rondo_comm *comm, const struct operation *operation,
+static void log_choice(const rondo_comm *comm, const struct operation *operation,
                        const struct algo_choice *choice) {
     const char *kind = kind_table[operation->kind].name;
     const char *type = type_table[operation->type].name;
-    const unsigned kind_bit = 1U << operation->kind;
-    if (choice->overrides_policy && comm->rank == 0 &&
-        !(comm->recipes.overridden_kinds & kind_bit)) {
-        comm->recipes.overridden_kinds |= kind_bit;
-        log_info("no algorithm that RONDO_ALGO or NCCL_ALGO allows can serve this %s of %s under "
-                 "the bit contract, so it falls back to %s",
-                 kind, type, algo_name(choice->algorithm));
+    if (choice->overrides_policy && comm->rank == 0) {
+        /* On a GPU, or where data is only moved, the user has asked for nothing that would differ.
+         */
+        const bool for_the_contract = !comm->gpu && operation->op != OP_COPY;
+        log_once(for_the_contract ? LOG_WARN : LOG_INFO,
+                 "no algorithm that RONDO_ALGO or NCCL_ALGO allows can serve %s of %s here%s, so "
+                 "it falls back to another",
+                 kind, type, for_the_contract ? " under the bit contract" : "");
     }
     log_trace("rank %d: %s of %zu %s uses %s", comm->rank, kind, operation->count, type,
               algo_name(choice->algorithm));

@@ -21,7 +21,6 @@ struct kept_plan;
 struct recipes {
     struct recipe latest[1 << RECIPE_BITS];
     struct kept_plan *plans[PLAN_BUCKETS]; /* they last as long as the communicator */
-    unsigned overridden_kinds;             /* a bit for each whose fallback was logged */
 };
 
 rondo_status recipe_make(rondo_comm *comm, const struct operation *operation,

@@ -18,7 +18,7 @@ static void small_operations(struct rank *rank) {
 static void all_operations(struct rank *rank) {
     small_operations(rank);
     try_transfers(rank, 13 * MIB);
-    try_large(rank, 19 * MIB);
+    try_large(rank, 37 * MIB);
 }
 
 static void run(int size, int threads_per_process, void (*body)(struct rank *)) {
@@ -26,7 +26,7 @@ static void run(int size, int threads_per_process, void (*body)(struct rank *)) 
     run_job(&(struct job){.size = size,
                           .threads_per_process = threads_per_process,
                           .memory = MEMORY_DEVICE,
-                          .workspace_bytes = 48 * MIB,
+                          .workspace_bytes = 80 * MIB,
                           .body = body,
                           .argument = &seed});
 }

@@ -22,9 +22,9 @@ static void replace_workspace(struct rank *rank, enum memory memory, size_t byte
 /* Rank 0 keeps memory that is mapped, so mapped and staged buffers meet in one operation. */
 static void try_each_kind_of_memory(struct rank *rank) {
     for (enum memory memory = MEMORY_POOL; memory <= MEMORY_MANAGED; memory++) {
-        replace_workspace(rank, rank->rank == 0 ? MEMORY_DEVICE : memory, 48 * MIB);
+        replace_workspace(rank, rank->rank == 0 ? MEMORY_DEVICE : memory, 82 * MIB);
         try_every_kind(rank);
-        trial_run(rank, sum_of(5 * MIB, 1));
+        trial_run(rank, sum_of(10 * MIB, 1));
         try_transfers(rank, 7 * MIB);
     }
 }
@@ -62,7 +62,7 @@ static void await_free_bytes(size_t bytes) {
 static void free_what_peers_mapped(struct rank *rank) {
     const size_t bytes = 4096 * MIB;
     replace_workspace(rank, MEMORY_DEVICE, bytes);
-    trial_run(rank, sum_of(5 * MIB, 1));
+    trial_run(rank, sum_of(10 * MIB, 1)); /* large enough to wait for the mapping */
     rank_barrier(rank);
     const size_t while_held = gpu_free_bytes();
     rank_barrier(rank);

@@ -12,7 +12,7 @@ static void run(int size, int threads_per_process, void (*body)(struct rank *)) 
     run_job(&(struct job){.size = size,
                           .threads_per_process = threads_per_process,
                           .memory = MEMORY_DEVICE,
-                          .workspace_bytes = 160 << 20,
+                          .workspace_bytes = 200 << 20,
                           .body = body});
 }
 
@@ -131,7 +131,7 @@ static void replay_small(struct rank *rank) {
 
 static void replay_both(struct rank *rank) {
     replay_small(rank);
-    replay(rank, 5 << 20, 2);
+    replay(rank, 10 << 20, 1);
 }
 
 static void graphs_among_direct_calls(void) {

@@ -84,12 +84,25 @@ rondo_status gpu_check_scalar(const struct gpu_executor *executor, const void *s
     return status;
 }
 
-static size_t staging_offset(const struct gpu_executor *executor, int lane, bool is_output) {
+/* A collective is staged in its in-place form, except all-to-all, which has none. */
+static size_t collective_room(const struct arena_layout *layout, enum kind kind) {
+    return layout->collective_staging_bytes / (kind == KIND_ALL_TO_ALL ? 2 : 1);
+}
+
+static size_t collective_staging_offset(const struct gpu_executor *executor, enum kind kind,
+                                        bool is_output, size_t chunk_stride) {
     const struct arena_layout *layout = &executor->layout;
-    if (lane == GPU_LANE_COLLECTIVE) {
-        return layout->collective_staging + is_output * layout->collective_staging_bytes;
+    if (kind == KIND_ALL_TO_ALL) {
+        return layout->collective_staging + is_output * collective_room(layout, kind);
     }
-    const int peer = peer_of_lane(lane);
+    const enum extent other = is_output ? kind_table[kind].input : kind_table[kind].output;
+    const size_t first_chunk = other == EXTENT_COUNT_PER_RANK ? (size_t)executor->rank : 0;
+    return layout->collective_staging + first_chunk * chunk_stride;
+}
+
+static size_t transfer_staging_offset(const struct gpu_executor *executor, int peer,
+                                      bool is_output) {
+    const struct arena_layout *layout = &executor->layout;
     const size_t other = (size_t)(peer - (peer > executor->rank));
     return layout->transfer_staging + (2 * other + is_output) * layout->transfer_staging_bytes;
 }
@@ -132,8 +145,11 @@ static rondo_status place(struct gpu_executor *executor, int lane, struct gpu_ta
         return RONDO_OK;
     }
     shared->mapping = GPU_ARENA_MAPPING;
-    shared->offset = staging_offset(executor, lane, is_output);
+
     shared->chunk_stride = round_up(task->tiling.tile_length * element_bytes, CACHE_LINE);
+    shared->offset = task->plan ? collective_staging_offset(executor, operation->kind, is_output,
+                                                            shared->chunk_stride)
+                                : transfer_staging_offset(executor, peer, is_output);
     shared->is_staged = true;
     task->is_staged = true;
     return RONDO_OK;
@@ -148,7 +164,7 @@ rondo_status task_place(struct gpu_executor *executor, int lane, struct gpu_task
     size_t longest_tile = SIZE_MAX;
     if (executor->staging != STAGING_NONE && !is_with_self) {
         const size_t room =
-            task->plan ? layout->collective_staging_bytes : layout->transfer_staging_bytes;
+            task->plan ? collective_room(layout, operation->kind) : layout->transfer_staging_bytes;
         longest_tile = room / (size_t)chunk_count / type_table[operation->type].bytes;
     }
     task->tiling =

@@ -31,13 +31,13 @@ struct arena_layout arena_layout_for(int rank_count, enum staging staging) {
         .transfer_venue_bytes = venue_bytes(2),
         .eager_slot_bytes =
             min_size(LARGEST_EAGER_SEND, round_down(EAGER_BUDGET / venue_count, ALIGNMENT)),
-        .collective_staging_bytes = staging_budgets[staging].collective / 2,
+        .collective_staging_bytes = staging_budgets[staging].collective,
         .transfer_staging_bytes =
             round_down(staging_budgets[staging].transfer / transfer_lanes, ALIGNMENT)};
     layout.transfer_venues = layout.collective_venue_bytes;
     layout.eager_slots = layout.transfer_venues + venue_count * layout.transfer_venue_bytes;
     layout.collective_staging = layout.eager_slots + venue_count * layout.eager_slot_bytes;
-    layout.transfer_staging = layout.collective_staging + 2 * layout.collective_staging_bytes;
+    layout.transfer_staging = layout.collective_staging + layout.collective_staging_bytes;
     layout.bytes =
         round_up(layout.transfer_staging + transfer_lanes * layout.transfer_staging_bytes,
                  SEGMENT_ALIGNMENT);

@@ -17,7 +17,7 @@ struct arena_layout {
     size_t transfer_venue_bytes;
     size_t eager_slots; /* one for each of those venues; all before them starts as zeros */
     size_t eager_slot_bytes;
-    size_t collective_staging; /* for the input, then for the output */
+    size_t collective_staging;
     size_t collective_staging_bytes;
     size_t transfer_staging; /* for each peer: for sends, then for receives */
     size_t transfer_staging_bytes;
