@@ -127,10 +127,11 @@ static rondo_status run_and_wait(struct setup *list) {
 }
 
 rondo_status setups_run(struct setup *list) {
+    const bool nonblocking = list->comm->options.nonblocking;
     for (struct setup *setup = list; setup; setup = setup->next) {
         if (setup->derive) {
             derive_take_turn(setup);
         }
     }
-    return list->comm->options.nonblocking ? run_in_background(list) : run_and_wait(list);
+    return nonblocking ? run_in_background(list) : run_and_wait(list);
 }
