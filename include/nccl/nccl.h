@@ -283,6 +283,21 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comms, int nranks, const int *devices);
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child,
                            ncclConfig_t *config);
 
+/* Only the ranks that remain call it. NCCL_SHRINK_ABORT first ends what `comm` waits for. */
+ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int nexcluded, ncclComm_t *child,
+                            ncclConfig_t *config, int flags);
+
+/*
+ * One rank of `comm` gets an id and passes it to ncclCommGrow, where the others pass NULL. They all
+ * give -1 as `rank`. A new rank passes a NULL `comm`, that id, and its rank.
+ */
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId *id, int rank,
+                          ncclComm_t *child, ncclConfig_t *config);
+
+/* Ends this rank's waits. `comm` can then only be split, shrunk, grown, destroyed or aborted. */
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
+
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommAbort(ncclComm_t comm);
@@ -381,12 +396,6 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info);
 
 /* ---- In Rondo these return ncclInvalidUsage. ---- */
 
-ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
-ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int nexcluded, ncclComm_t *child,
-                            ncclConfig_t *config, int flags);
-ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
-ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId *id, int rank,
-                          ncclComm_t *child, ncclConfig_t *config);
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
 ncclResult_t ncclCommResume(ncclComm_t comm);
 ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value);

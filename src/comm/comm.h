@@ -31,7 +31,8 @@ struct rondo_comm {
     _Atomic rondo_status status;
 
     bool finalized;
-    bool crowded; /* more ranks than cores */
+    bool revoked_by_shrink; /* which leaves it fit to be finalized */
+    bool crowded;           /* more ranks than cores */
     int rank;
     int rank_count;
     int core_count;

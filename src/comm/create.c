@@ -203,9 +203,13 @@ static rondo_status shrink(rondo_comm *parent, const int *excluded, int excluded
         setups_discard(setup);
         return status;
     }
-    if (flags & RONDO_SHRINK_REVOKE) {
+    if ((flags & RONDO_SHRINK_REVOKE) && !atomic_load(&parent->revoked)) {
+        parent->revoked_by_shrink = true;
         rondo_comm_revoke(parent);
     }
+    /* PyTorch polls the parent, and then takes the child to be ready. */
+    setup->keeps_parent_busy = setup->comm->options.nonblocking;
+    atomic_fetch_add(&parent->background_exchanges, setup->keeps_parent_busy);
     comm_release_streams_if_failed(parent);
     return begin(setup);
 }

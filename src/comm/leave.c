@@ -72,14 +72,21 @@ static bool is_inherited(const rondo_comm *comm) {
     return comm->process != getpid();
 }
 
+/* PyTorch finalizes the parent after every shrink, and NCCL allows that. */
+static rondo_status check_can_finalize(const rondo_comm *comm) {
+    if (!atomic_load(&comm->revoked)) {
+        RETURN_IF_FAILED(comm_check_usable(comm));
+    } else if (!comm->revoked_by_shrink) {
+        return fail(RONDO_ERROR_ARGUMENT, "comm was revoked, so it cannot be finalized");
+    }
+    return comm->finalized ? fail(RONDO_ERROR_ARGUMENT, "comm was already finalized") : RONDO_OK;
+}
+
 rondo_status rondo_comm_finalize(rondo_comm *comm) {
     if (!comm || is_inherited(comm)) {
         return RONDO_OK;
     }
-    RETURN_IF_FAILED(group_note(comm_check_usable(comm)));
-    if (comm->finalized) {
-        return group_note(fail(RONDO_ERROR_ARGUMENT, "comm was already finalized"));
-    }
+    RETURN_IF_FAILED(group_note(check_can_finalize(comm)));
     comm->finalized = true;
     return group_is_open() ? group_add_ending(comm, comm_finalize_now) : comm_finalize_now(comm);
 }

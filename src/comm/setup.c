@@ -27,6 +27,7 @@ static void free_setup(struct setup *setup) {
         comm_release(setup->comm); /* for the handle that nobody got */
     }
     if (setup->parent) {
+        atomic_fetch_sub(&setup->parent->background_exchanges, setup->keeps_parent_busy);
         comm_release(setup->parent);
     }
     comm_release(setup->comm);

@@ -14,6 +14,7 @@ struct setup {
     rondo_status (*derive)(
         struct setup *setup); /* if that takes an exchange with the parent's ranks */
     unsigned turn;            /* among the parent's exchanges */
+    bool keeps_parent_busy;   /* counts as a background exchange until the set-up ends */
     int color;
     int key;
     int *parent_ranks; /* of the first `parent_rank_count` new ranks */
