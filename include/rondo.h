@@ -7,7 +7,9 @@
  * returns once it is enqueued on `stream`.
  *
  * One thread at a time may use a communicator. rondo_comm_error, rondo_comm_revoke and
- * rondo_comm_abort may be called from any thread at any time.
+ * rondo_comm_abort may be called from other threads meanwhile. A call that loses the race with an
+ * abort returns an error, and the handle must then be dropped. A forked child cannot use
+ * its parent's communicators.
  */
 #ifndef RONDO_H
 #define RONDO_H
@@ -211,7 +213,10 @@ RONDO_API rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op);
 
 /* ---- Memory ---- */
 
-/* Memory that peers read in place. On the host that saves a copy; any other memory works too. */
+/*
+ * Memory that peers read in place. On the host that saves a copy; any other memory works too.
+ * A forked child may use it, but must write it before reading it.
+ */
 RONDO_API rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device);
 RONDO_API rondo_status rondo_mem_free(void *memory);
 

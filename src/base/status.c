@@ -13,6 +13,15 @@ static _Thread_local char copy_of_process_text[STATUS_TEXT_BYTES];
 static char process_text[STATUS_TEXT_BYTES];
 static pthread_mutex_t process_text_lock = PTHREAD_MUTEX_INITIALIZER;
 
+/* The thread that held it is not in the child. */
+static void renew_lock(void) {
+    pthread_mutex_init(&process_text_lock, NULL);
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, renew_lock);
+}
+
 void status_remember(const char *text) {
     if (text != thread_text) {
         snprintf(thread_text, sizeof thread_text, "%s", text);

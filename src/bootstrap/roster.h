@@ -53,7 +53,7 @@ struct card {
     /* Held by the proxy. It is robust, so the kernel marks it when the process ends in any way. */
     pthread_mutex_t life;
 
-    /* Set for the length of a lone host call. An abort waits for it to clear. */
+    /* Set for the length of a lone host call, for onlookers. */
     alignas(CARD_SPACING) atomic_bool in_call;
     struct history history;   /* of collectives */
     struct history transfers; /* with their true kinds, and their peers as roots */

@@ -12,6 +12,18 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct segment *segments;
 
+static void lock_segments(void) {
+    pthread_mutex_lock(&lock);
+}
+
+static void unlock_segments(void) {
+    pthread_mutex_unlock(&lock);
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(lock_segments, unlock_segments, unlock_segments);
+}
+
 static rondo_status find_or_map(int file, const struct stat *facts, struct segment **found) {
     const pid_t process = getpid();
     for (struct segment *known = segments; known; known = known->next) {

@@ -1,4 +1,5 @@
 /* The public calls that move data: they check their arguments, then run or join the open group. */
+#include "base/fork.h"
 #include "comm/group.h"
 #include "comm/health.h"
 #include "comm/lanes.h"
@@ -79,10 +80,12 @@ INLINE rondo_status check_buffers(const rondo_comm *comm, struct operation *oper
 
 INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, rondo_op op) {
     const struct kind_info *kind = &kinds[operation->kind];
-    if (UNLIKELY(!comm)) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s: comm is NULL", kind->name);
-    }
+
     RETURN_IF_FAILED(comm_check_usable(comm));
+    if (UNLIKELY(comm->fork_generation != fork_generation)) {
+        return fail(RONDO_ERROR_USAGE, "%s: comm belongs to the process that forked this one",
+                    kind->name);
+    }
     if (UNLIKELY(comm->finalized)) {
         return fail(RONDO_ERROR_USAGE, "%s: comm was finalized", kind->name);
     }
@@ -121,6 +124,9 @@ INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rond
 INLINE rondo_status submit(enum kind kind, rondo_comm *comm, const void *input, void *output,
                            size_t count, rondo_type type, rondo_op op, int root,
                            rondo_stream stream) {
+    if (UNLIKELY(!comm)) {
+        return group_note(fail(RONDO_ERROR_ARGUMENT, "%s: comm is NULL", kinds[kind].name));
+    }
     /* Field by field: clearing the whole struct first would cost a tiny call dearly. */
     struct operation operation;
     operation.kind = kind;
@@ -134,16 +140,12 @@ INLINE rondo_status submit(enum kind kind, rondo_comm *comm, const void *input, 
     operation.scalar = 0;
     operation.scalar_on_device = false;
     operation.stream = stream;
-    /* A device call spends a while in the driver, and another thread may abort meanwhile. */
-    const bool is_on_device = comm && comm->options.device.ordinal != RONDO_DEVICE_HOST;
-    if (is_on_device) {
-        comm_retain(comm);
-    }
-    const rondo_status status = group_note(dispatch(comm, &operation, op));
-    if (is_on_device) {
-        comm_release(comm);
-    }
-    return status;
+    /* No fence, which would tax every call: see await_calls. */
+    atomic_store_explicit(&comm->in_call, true, memory_order_relaxed);
+    atomic_signal_fence(memory_order_seq_cst);
+    const rondo_status status = dispatch(comm, &operation, op);
+    atomic_store_explicit(&comm->in_call, false, memory_order_release);
+    return group_note(status);
 }
 
 rondo_status rondo_all_reduce(rondo_comm *comm, const void *input, void *output, size_t count,

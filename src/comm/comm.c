@@ -1,9 +1,9 @@
 #include "comm/comm.h"
 
+#include "base/fork.h"
 #include "comm/health.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
     rondo_comm *made = calloc(1, sizeof *made);
@@ -11,7 +11,7 @@ rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
         return fail_no_memory("a communicator");
     }
     made->options = *options;
-    made->process = getpid();
+    made->fork_generation = fork_generation;
     atomic_init(&made->status, RONDO_IN_PROGRESS);
     atomic_init(&made->references, 1);
     pthread_mutex_init(&made->status_lock, NULL);
@@ -24,13 +24,27 @@ void comm_retain(rondo_comm *comm) {
     atomic_fetch_add(&comm->references, 1);
 }
 
+/*
+ * An abort is meant to race with other threads' calls, and one of those may start just after it. So
+ * the latest aborted communicators stay, as shells that give their error. Returns one to free.
+ */
+static rondo_comm *keep_shell(rondo_comm *comm) {
+    static rondo_comm *_Atomic shells[4];
+    static atomic_uint kept;
+    return atomic_exchange(&shells[atomic_fetch_add(&kept, 1) % COUNT_OF(shells)], comm);
+}
+
 void comm_release(rondo_comm *comm) {
-    if (atomic_fetch_sub(&comm->references, 1) != 1) {
+    if (atomic_fetch_sub(&comm->references, 1) != 1 ||
+        atomic_exchange(&comm->is_dismantled, true)) {
         return;
     }
+    atomic_store(&comm->is_set_up, false);
+    atomic_store(&comm->revoked, false);
     proxy_stop(&comm->proxy);
     if (comm->gpu) {
         gpu_executor_close(comm->gpu);
+        comm->gpu = NULL;
     }
     host_executor_close(&comm->host);
     recipes_free(&comm->recipes);
@@ -40,9 +54,7 @@ void comm_release(rondo_comm *comm) {
     if (comm->segment) {
         segment_release(comm->segment);
     }
-    pthread_mutex_destroy(&comm->status_lock);
-    pthread_mutex_destroy(&comm->setup_lock);
-    free(comm);
+    free(atomic_load(&comm->was_aborted) ? keep_shell(comm) : comm);
 }
 
 rondo_status rondo_comm_error(const rondo_comm *comm) {
@@ -80,8 +92,8 @@ rondo_status rondo_comm_lost_ranks(const rondo_comm *comm, int *ranks, int *coun
     roster_check_lives(&comm->roster);
     *count = 0;
     for (int rank = 0; rank < comm->rank_count; rank++) {
-        const enum presence presence = atomic_load(&comm->roster.cards[rank].presence);
-        if (presence > PRESENCE_REVOKED) {
+        const struct card *card = &comm->roster.cards[rank];
+        if (atomic_load(&card->presence) > PRESENCE_REVOKED || atomic_load(&card->has_ended)) {
             ranks[(*count)++] = rank;
         }
     }

@@ -30,6 +30,12 @@ struct rondo_comm {
      */
     _Atomic rondo_status status;
 
+    /*
+     * Set by a call that moves data before it loads `status`. Whoever stores an error, and then
+     * waits for this to clear, knows that no call is under way.
+     */
+    atomic_bool in_call;
+    unsigned fork_generation;
     bool finalized;
     bool revoked_by_shrink; /* which leaves it fit to be finalized */
     bool crowded;           /* more ranks than cores */
@@ -55,7 +61,6 @@ struct rondo_comm {
     struct unique_id id;
     uint64_t *exclusions; /* a hash of the set that each shrink left out */
     size_t exclusion_count;
-    pid_t process; /* that made it; a forked child leaves it alone */
 
     pthread_mutex_t status_lock;
     bool on_roster;
@@ -63,10 +68,12 @@ struct rondo_comm {
     atomic_bool revoked; /* set after `status` has become an error */
     struct failure failure;
 
-    pthread_mutex_t setup_lock;  /* held throughout the set-up, and to close */
-    atomic_int references;       /* the handle's, and one for each task or set-up that names it */
-    atomic_bool closed;          /* whoever sets it gives up the handle's reference */
-    atomic_int running_groups;   /* on the host; an abort waits for them, as for a lone call */
+    pthread_mutex_t setup_lock; /* held throughout the set-up, and to close */
+    atomic_int references;      /* the handle's, and one for each task or set-up that names it */
+    atomic_bool closed;         /* whoever sets it gives up the handle's reference */
+    atomic_bool was_aborted;    /* by the user, after its set-up */
+    atomic_bool is_dismantled;
+    atomic_int running_lanes;    /* of host groups; an abort waits for them, as for a call */
     atomic_uint exchanges_begun; /* of notes, to split or to grow */
     atomic_uint exchanges_done;
     atomic_int background_exchanges; /* the non-blocking ones among those not done */

@@ -57,6 +57,7 @@ rondo_status comm_fail_with_last_error(rondo_comm *comm, rondo_status status) {
 }
 
 rondo_status comm_fail_for_absence(rondo_comm *comm, int peer, const char *what) {
+    watch_for_mismatch(comm); /* it may have left because it thought that it was done */
     struct text text = {0};
     const rondo_status status = roster_explain_absence(&comm->roster, peer, &text);
     if (atomic_load(&comm->roster.cards[peer].presence) != PRESENCE_FAILED) {

@@ -33,11 +33,19 @@ static bool has_called(const rondo_comm *comm, const struct operation *operation
     return !operation_is_transfer(operation) && !call_is_before(latest, operation->signature.call);
 }
 
+static bool result_depends_on(const rondo_comm *comm, const struct operation *operation, int peer) {
+    const enum rooted rooted = kind_table[operation->kind].rooted;
+    return rooted == ROOTED_NOT || operation->root == (rooted == ROOTED_INPUT ? peer : comm->rank);
+}
+
 /* The run takes its steps in order, so a live but slow rank could hide one that is gone. */
 static int find_gone_source(const rondo_comm *comm, const struct host_run *run) {
     for (int peer = 0; !operation_is_transfer(run->operation) && peer < comm->rank_count; peer++) {
-        if (roster_is_gone(&comm->roster, peer) && !has_called(comm, run->operation, peer) &&
-            host_run_hears_from(run, peer)) {
+        if (peer == comm->rank || !roster_is_gone(&comm->roster, peer)) {
+            continue;
+        }
+        if (host_run_lacks_messages(run, peer) || (!has_called(comm, run->operation, peer) &&
+                                                   result_depends_on(comm, run->operation, peer))) {
             return peer;
         }
     }
@@ -150,7 +158,7 @@ static rondo_status run_alone(rondo_comm *comm, struct operation *operation) {
 rondo_status drive_host_call(rondo_comm *comm, struct operation *operation) {
     atomic_store_explicit(&comm->card->in_call, true, memory_order_relaxed);
     const rondo_status status = run_alone(comm, operation);
-    atomic_store_explicit(&comm->card->in_call, false, memory_order_release);
+    atomic_store_explicit(&comm->card->in_call, false, memory_order_relaxed);
     return status;
 }
 
@@ -182,17 +190,27 @@ struct sweep {
 };
 
 /* A lane that fails is dropped, and the others go on: they may be other communicators'. */
-static void drop_if_failed(struct task **lane, rondo_status status, struct sweep *sweep) {
-    if (status == RONDO_OK) {
-        return;
-    }
-    if (sweep->first_failure.status == RONDO_OK) {
+static void step_lane(struct task **lane, struct sweep *sweep,
+                      rondo_status (*step)(struct task **, struct sweep *)) {
+    rondo_comm *comm = (*lane)->comm;
+    const rondo_status status = step(lane, sweep);
+    if (status != RONDO_OK && sweep->first_failure.status == RONDO_OK) {
         sweep->first_failure.status = status;
         snprintf(sweep->first_failure.text, sizeof sweep->first_failure.text, "%s",
                  rondo_last_error());
     }
-    *lane = NULL;
-    sweep->advanced = true;
+    if (status != RONDO_OK || !*lane) {
+        *lane = NULL;
+        sweep->advanced = true;
+        atomic_fetch_sub(&comm->running_lanes, 1);
+    }
+}
+
+static rondo_status start_lane(struct task **lane, struct sweep *sweep) {
+    (void)sweep;
+    atomic_fetch_add(&(*lane)->comm->running_lanes, 1);
+    RETURN_IF_FAILED(comm_status((*lane)->comm));
+    return start_next(lane);
 }
 
 static rondo_status advance_lane(struct task **lane, struct sweep *sweep) {
@@ -251,14 +269,14 @@ rondo_status drive_host_lanes(struct task **lanes, size_t lane_count) {
 
     sweep.first_failure.status = RONDO_OK;
     for (size_t i = 0; i < lane_count; i++) {
-        drop_if_failed(&lanes[i], start_next(&lanes[i]), &sweep);
+        step_lane(&lanes[i], &sweep, start_lane);
     }
     while (lane_count > 0) {
         sweep.advanced = false;
         size_t kept = 0;
         for (size_t i = 0; i < lane_count; i++) {
             if (lanes[i]) {
-                drop_if_failed(&lanes[i], advance_lane(&lanes[i], &sweep), &sweep);
+                step_lane(&lanes[i], &sweep, advance_lane);
             }
             if (lanes[i]) {
                 lanes[kept++] = lanes[i];

@@ -89,22 +89,14 @@ static rondo_status run(struct task **lanes, size_t lane_count) {
     return RONDO_OK;
 }
 
-static void count_running(const struct task *tasks, size_t task_count, int change) {
-    for (size_t i = 0; i < task_count; i++) {
-        if (!tasks[i].comm->gpu && (i == 0 || tasks[i].comm != tasks[i - 1].comm)) {
-            atomic_fetch_add(&tasks[i].comm->running_groups, change);
-        }
-    }
-}
-
 rondo_status lanes_run(struct task *tasks, size_t task_count) {
     struct task **lanes = malloc(task_count * sizeof(struct task *));
     if (!lanes) {
         return fail_no_memory("a group");
     }
-    count_running(tasks, task_count, 1);
+
     const rondo_status status = run(lanes, sort_into_lanes(tasks, task_count, lanes));
-    count_running(tasks, task_count, -1);
+
     free((void *)lanes);
     return status;
 }

@@ -1,9 +1,8 @@
 /* Finalize, destroy, revoke and abort. */
 #include "base/backoff.h"
+#include "base/fork.h"
 #include "comm/group.h"
 #include "comm/health.h"
-
-#include <unistd.h>
 
 static bool is_busy(rondo_comm *comm) {
     const rondo_status status = rondo_comm_error(comm);
@@ -19,15 +18,24 @@ static rondo_status drain(rondo_comm *comm) {
     while (is_busy(comm)) {
         backoff_pause(&backoff);
     }
+    watch_for_mismatch(comm); /* in the last calls, which the proxy may not have seen yet */
     return rondo_comm_error(comm);
 }
 
-/* A host call on another thread has seen the error by now, or soon will. */
+/*
+ * After an error, a call on another thread soon ends. One that has just missed the error may still
+ * have its flag in a store buffer, and those drain in far less than the first sleep.
+ */
 static void await_calls(const rondo_comm *comm) {
-    while (atomic_load(&comm->running_groups) > 0 ||
-           (comm->card && atomic_load_explicit(&comm->card->in_call, memory_order_acquire))) {
+    do {
         clock_sleep(100 * MICROSECOND);
-    }
+    } while (atomic_load(&comm->running_lanes) > 0 || atomic_load(&comm->in_call));
+}
+
+/* Streams come first: a call may be stuck in the driver behind them. */
+static void end_work(rondo_comm *comm) {
+    comm_release_streams_if_failed(comm);
+    await_calls(comm);
 }
 
 void comm_release_streams_if_failed(rondo_comm *comm) {
@@ -42,8 +50,9 @@ static void close_comm(rondo_comm *comm) {
         return;
     }
     pthread_mutex_lock(&comm->setup_lock);
-    await_calls(comm);
-    comm_release_streams_if_failed(comm);
+    if (atomic_load(&comm->status) != RONDO_OK) {
+        end_work(comm);
+    }
     pthread_mutex_lock(&comm->status_lock);
     if (comm->on_roster) {
         roster_depart(&comm->roster, PRESENCE_LEFT, NULL);
@@ -69,7 +78,7 @@ rondo_status comm_destroy_now(rondo_comm *comm) {
 }
 
 static bool is_inherited(const rondo_comm *comm) {
-    return comm->process != getpid();
+    return comm->fork_generation != fork_generation;
 }
 
 /* PyTorch finalizes the parent after every shrink, and NCCL allows that. */
@@ -107,8 +116,7 @@ rondo_status rondo_comm_revoke(rondo_comm *comm) {
     }
     comm_retain(comm);
     comm_record_revocation(comm);
-    await_calls(comm);
-    comm_release_streams_if_failed(comm);
+    end_work(comm);
     comm_release(comm);
     return RONDO_OK;
 }
@@ -118,6 +126,7 @@ rondo_status rondo_comm_abort(rondo_comm *comm) {
         return RONDO_OK;
     }
     comm_retain(comm);
+    atomic_store(&comm->was_aborted, atomic_load(&comm->is_set_up));
     comm_record_failure(comm, RONDO_ERROR_ABORTED, "the communicator was aborted");
     close_comm(comm);
     comm_release(comm);

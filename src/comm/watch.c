@@ -18,6 +18,15 @@ static void adopt_mismatch(rondo_comm *comm) {
     }
 }
 
+void watch_for_mismatch(rondo_comm *comm) {
+    if (atomic_load(&comm->status) == RONDO_OK) {
+        adopt_mismatch(comm);
+    }
+    if (atomic_load(&comm->status) == RONDO_OK) {
+        verdict_compare_histories(comm);
+    }
+}
+
 static void watch_streams(rondo_comm *comm) {
     struct gpu_disagreement disagreement;
     if (gpu_find_disagreement(comm->gpu, &disagreement)) {
@@ -62,12 +71,7 @@ void watch_tick(void *owner) {
     if (!atomic_load(&comm->is_set_up) || atomic_load(&comm->closed)) {
         return;
     }
-    if (atomic_load(&comm->status) == RONDO_OK) {
-        adopt_mismatch(comm);
-    }
-    if (atomic_load(&comm->status) == RONDO_OK) {
-        verdict_compare_histories(comm);
-    }
+    watch_for_mismatch(comm);
     if (comm->gpu && atomic_load(&comm->status) == RONDO_OK) {
         watch_streams(comm);
     }

@@ -2,6 +2,8 @@
 #ifndef RONDO_COMM_WATCH_H
 #define RONDO_COMM_WATCH_H
 
+#include "rondo.h"
+
 #include <stdint.h>
 
 /* Only the proxy touches it. */
@@ -10,6 +12,9 @@ struct watch {
     uint64_t stream_progress;
     int64_t failed_at;
 };
+
+/* Fails the communicator if any ranks have disagreed. Any thread may call it. */
+void watch_for_mismatch(rondo_comm *comm);
 
 /* `comm` is a rondo_comm. */
 void watch_tick(void *comm);

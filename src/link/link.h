@@ -151,6 +151,13 @@ static inline const struct link_message *link_peek(const struct link *link) {
     return stamp == link->taken + 1 ? message : NULL;
 }
 
+/* Whether at least `count` messages, which is not 0, wait to be taken. */
+static inline bool link_holds(const struct link *link, size_t count) {
+    const uint32_t last = link->taken + (uint32_t)count;
+    return count <= LINK_DEPTH &&
+           atomic_load(&link->incoming->messages[(last - 1) % LINK_DEPTH].stamp) == last;
+}
+
 /* Keeps the front message's slot for the send that is `ahead` sends from now. It needs that room.
  */
 static inline void link_keep_slot(struct link *link, unsigned ahead) {

@@ -167,16 +167,21 @@ void host_run_prepare_large(struct host_run *run) {
         heap_find(operation->output, operation->output_bytes, &run->output_allocation);
 }
 
-bool host_run_hears_from(const struct host_run *run, int peer) {
+bool host_run_lacks_messages(const struct host_run *run, int peer) {
     const struct plan *plan = run->schedule->plan;
-    for (const struct plan_step *step = plan->steps; step < plan->steps + plan->step_count;
-         step++) {
+    const size_t tile_count = run->schedule->tiling.tile_count;
+    const size_t batch_end = min_size(run->batch_start + PLAN_BATCH_TILES, tile_count);
+    size_t to_take = 0;
+    for (int index = 0; index < plan->step_count; index++) {
+        const struct plan_step *step = &plan->steps[index];
+        size_t next_tile = index < run->step ? batch_end : run->batch_start;
+        next_tile = index == run->step ? run->tile : next_tile;
         for (int i = 0; i < step->source_count; i++) {
             const struct plan_operand *source = &plan_sources(plan, step)[i];
             if (source->place == PLACE_LINK && source->peer == peer) {
-                return true;
+                to_take += tile_count - next_tile;
             }
         }
     }
-    return false;
+    return to_take > 0 && !link_holds(&run->schedule->links[peer], to_take);
 }

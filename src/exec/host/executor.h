@@ -99,7 +99,7 @@ static inline void host_run_start(struct host_run *run, struct host_executor *ex
 /* Goes as far as it can without waiting. */
 enum run_outcome host_run_advance(struct host_run *run);
 
-/* Whether the plan takes any message from `peer`. */
-bool host_run_hears_from(const struct host_run *run, int peer);
+/* Whether it has more messages to take from `peer` than have come. */
+bool host_run_lacks_messages(const struct host_run *run, int peer);
 
 #endif

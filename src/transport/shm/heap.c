@@ -16,11 +16,35 @@ struct private_allocation {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct shared_allocation shared[HEAP_SHARED_ALLOCATIONS];
-static pid_t owners[HEAP_SHARED_ALLOCATIONS];
+
 static uint64_t generation;
 static struct private_allocation *private_allocations;
 /* Lets most programs skip the lock. Whoever holds a buffer has seen the count that includes it. */
 static atomic_int shared_count;
+
+static void lock_heap(void) {
+    pthread_mutex_lock(&lock);
+}
+
+static void unlock_heap(void) {
+    pthread_mutex_unlock(&lock);
+}
+
+/* What a child writes must not reach its parent. Without the file, it lends and frees no pages. */
+static void make_private_in_child(void) {
+    for (struct shared_allocation *each = shared; each < shared + COUNT_OF(shared); each++) {
+        if (each->number && each->file >= 0) {
+            (void)mmap(each->base, each->bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, each->file, 0);
+            descriptor_close(&each->file);
+        }
+    }
+    unlock_heap();
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(lock_heap, unlock_heap, make_private_in_child);
+}
 
 static rondo_status alloc_shared(size_t place, size_t bytes, void **memory) {
     int file;
@@ -35,7 +59,7 @@ static rondo_status alloc_shared(size_t place, size_t bytes, void **memory) {
                                    .base = *memory,
                                    .bytes = bytes,
                                    .file = file};
-    owners[place] = getpid();
+
     atomic_fetch_add_explicit(&shared_count, 1, memory_order_relaxed);
     return RONDO_OK;
 }
@@ -71,13 +95,13 @@ static bool free_shared(void *memory) {
         if (!allocation->number || allocation->base != memory) {
             continue;
         }
-        /* The hole frees the pages although peers still map them. A forked child must not. */
-        if (owners[place] == getpid()) {
+        /* The hole frees the pages although peers still map them. */
+        if (allocation->file >= 0) {
             fallocate(allocation->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
                       (off_t)allocation->bytes);
         }
         munmap(allocation->base, allocation->bytes);
-        close(allocation->file);
+        descriptor_close(&allocation->file);
         allocation->number = 0;
         atomic_fetch_sub_explicit(&shared_count, 1, memory_order_relaxed);
         return true;
@@ -114,7 +138,7 @@ bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *alloc
     pthread_mutex_lock(&lock);
     for (size_t place = 0; place < COUNT_OF(shared) && !found; place++) {
         const uintptr_t offset = (uintptr_t)buffer - (uintptr_t)shared[place].base;
-        found = shared[place].number && offset < shared[place].bytes &&
+        found = shared[place].number && shared[place].file >= 0 && offset < shared[place].bytes &&
                 bytes <= shared[place].bytes - offset;
         if (found) {
             *allocation = shared[place];

@@ -1,0 +1,157 @@
+/* Aborts, deaths and forks at awkward moments. */
+#include "support/trial.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void *receive_on_both(void *argument) {
+    rondo_comm **comms = argument;
+    char bytes[2];
+    rondo_group_start();
+    rondo_recv(comms[0], &bytes[0], 1, RONDO_INT8, 1, NULL);
+    rondo_recv(comms[1], &bytes[1], 1, RONDO_INT8, 1, NULL);
+    CHECK_EQUAL(rondo_group_end(), RONDO_ERROR_ABORTED);
+    return NULL;
+}
+
+static void abort_one_then_the_other(struct rank *rank) {
+    rondo_comm *comms[2] = {rank->comm};
+    CHECK_OK(rondo_comm_split(rank->comm, 0, 0, &comms[1], NULL));
+    if (rank->rank == 0) {
+        pthread_t thread;
+        CHECK(pthread_create(&thread, NULL, receive_on_both, comms) == 0);
+        sleep_milliseconds(100);
+        CHECK_OK(rondo_comm_abort(comms[0]));
+        CHECK_OK(rondo_comm_abort(comms[1]));
+        pthread_join(thread, NULL);
+        rank->comm = comms[1] = NULL;
+    }
+    rank_barrier(rank);
+    CHECK_OK(rondo_comm_destroy(comms[1]));
+}
+
+static void an_abort_waits_for_no_other_communicator(void) {
+    run_job(&(struct job){.size = 2, .body = abort_one_then_the_other});
+}
+
+static void *call_until_aborted(void *comm) {
+    int32_t value = 1;
+    rondo_status status = RONDO_OK;
+    while (status == RONDO_OK) {
+        status = rondo_all_reduce(comm, &value, &value, 1, RONDO_INT32, RONDO_SUM, NULL);
+    }
+    CHECK_EQUAL(status, RONDO_ERROR_ABORTED);
+    CHECK_EQUAL(rondo_comm_error(comm), RONDO_ERROR_ABORTED);
+    return NULL;
+}
+
+/* One rank never waits, so the abort lands anywhere in a call, or between two. */
+static void an_abort_races_with_calls(void) {
+    for (int round = 0; round < 200; round++) {
+        rondo_comm *comm;
+        CHECK_OK(rondo_comm_create(&comm, NULL, 0, 1, RONDO_DEVICE_HOST, NULL));
+        pthread_t thread;
+        CHECK(pthread_create(&thread, NULL, call_until_aborted, comm) == 0);
+        sleep_milliseconds(round % 2);
+        CHECK_OK(rondo_comm_abort(comm));
+        pthread_join(thread, NULL);
+    }
+}
+
+static void *die_soon(void *unused) {
+    sleep_milliseconds(100);
+    kill(getpid(), SIGKILL);
+    return unused;
+}
+
+/* Rank 1 never calls. It leaves once rank 0 has failed. */
+static void lose_a_rank_behind_a_late_one(struct rank *rank) {
+    char *data = rank->workspace.base;
+    pthread_t killer;
+    CHECK(rank->rank != 2 || pthread_create(&killer, NULL, die_soon, NULL) == 0);
+    if (rank->rank == 1) {
+        int lost[3];
+        for (int count = 0; count < 2; sleep_milliseconds(5)) {
+            CHECK_OK(rondo_comm_lost_ranks(rank->comm, lost, &count));
+        }
+        return;
+    }
+    CHECK_EQUAL(rondo_all_reduce(rank->comm, data, data, 4 << 20, RONDO_INT8, RONDO_SUM, NULL),
+                RONDO_ERROR_PEER);
+    CHECK_CONTAINS(rondo_last_error(), "rank 2 (");
+}
+
+static void a_late_rank_hides_no_death(void) {
+    run_job(&(struct job){.size = 3, .body = lose_a_rank_behind_a_late_one, .dying_ranks = 1 << 2});
+}
+
+static void reduce_to_the_wrong_root_and_leave(struct rank *rank) {
+    int32_t value = 1;
+    const int root = rank->rank == 1 ? 2 : 0;
+    const rondo_status status =
+        rondo_reduce(rank->comm, &value, &value, 1, RONDO_INT32, RONDO_SUM, root, NULL);
+    if (rank->rank == 0) {
+        CHECK_EQUAL(status, RONDO_ERROR_MISMATCH);
+        CHECK_CONTAINS(rondo_last_error(), "root of call 1");
+    }
+}
+
+static void leaving_hides_no_mismatch(void) {
+    for (int round = 0; round < 5; round++) {
+        run_job(&(struct job){.size = 3, .body = reduce_to_the_wrong_root_and_leave});
+    }
+}
+
+enum {
+    SHARED_COUNT = 1 << 18
+};
+
+static void sum_in_inherited_memory(struct rank *rank) {
+    int32_t *data = (int32_t *)rank->argument;
+    for (int i = 0; i < SHARED_COUNT; i++) {
+        data[i] = rank->rank + 1;
+    }
+    rank_barrier(rank);
+    CHECK_OK(rondo_all_reduce(rank->comm, data, data, SHARED_COUNT, RONDO_INT32, RONDO_SUM, NULL));
+    for (int i = 0; i < SHARED_COUNT; i++) {
+        CHECK_EQUAL(data[i], 3);
+    }
+    CHECK_OK(rondo_mem_free(data));
+}
+
+static void forked_ranks_do_not_share_an_allocation(void) {
+    int32_t *data;
+    CHECK_OK(rondo_mem_alloc((void **)&data, SHARED_COUNT * sizeof *data, RONDO_DEVICE_HOST));
+    data[0] = 7;
+    run_job(&(struct job){.size = 2, .body = sum_in_inherited_memory, .argument = data});
+    CHECK_EQUAL(data[0], 7);
+    CHECK_OK(rondo_mem_free(data));
+}
+
+static void call_from_a_child(struct rank *rank) {
+    const pid_t child = fork();
+    if (child == 0) {
+        _exit(rondo_barrier(rank->comm, NULL) == RONDO_ERROR_USAGE ? 0 : 1);
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    trial_run(rank, (struct trial_shape){.type = RONDO_FLOAT32, .count = 10});
+}
+
+static void a_forked_child_is_refused(void) {
+    run_job(&(struct job){.size = 2, .body = call_from_a_child});
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(an_abort_waits_for_no_other_communicator),
+        CASE(an_abort_races_with_calls),
+        CASE(a_late_rank_hides_no_death),
+        CASE(leaving_hides_no_mismatch),
+        CASE(forked_ranks_do_not_share_an_allocation),
+        CASE(a_forked_child_is_refused),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
