@@ -1,0 +1,5 @@
+#include "support/elasticity.h"
+
+int main(int argc, char **argv) {
+    return run_shrink_cases(MEMORY_MALLOC, argc, argv);
+}
