@@ -1,11 +1,16 @@
-# The example, and a test of all that it prints.
-add_executable(example_all_reduce examples/all_reduce.c)
-set_target_properties(example_all_reduce PROPERTIES
-  OUTPUT_NAME all_reduce RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
-target_link_libraries(example_all_reduce PRIVATE rondo)
+# The examples, each with a test of what it prints.
+function(add_example name output)
+  add_executable(example_${name} examples/${name}.c)
+  set_target_properties(example_${name} PROPERTIES
+    OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
+  target_link_libraries(example_${name} PRIVATE rondo)
+  if(RONDO_TESTS)
+    add_test(NAME example_${name} COMMAND example_${name})
+    set_tests_properties(example_${name} PROPERTIES LABELS examples TIMEOUT 60
+      PASS_REGULAR_EXPRESSION "${output}")
+  endif()
+endfunction()
 
-if(RONDO_TESTS)
-  add_test(NAME example_all_reduce COMMAND example_all_reduce)
-  set_tests_properties(example_all_reduce PROPERTIES LABELS examples TIMEOUT 60
-    PASS_REGULAR_EXPRESSION "^rank 1 has 2 1 10\\.5\nrank 0 has 2 1 10\\.5\n$")
-endif()
+add_example(all_reduce "^rank 1 has 2 1 10\\.5\nrank 0 has 2 1 10\\.5\n$")
+add_example(elastic_training "rank 2 [^\n]* died.*\n3 ranks resume from step 10
+after 200 steps: slope 3\\.0000, intercept -2\\.0000\n3 of 4 workers finished\n$")
