@@ -3,6 +3,7 @@
 #define RONDO_CLI_COMMANDS_H
 
 int run_command(int argc, char **argv);
+int status_command(int argc, char **argv);
 int bench_command(int argc, char **argv);
 int info_command(int argc, char **argv);
 int plan_command(int argc, char **argv);

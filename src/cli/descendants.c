@@ -27,7 +27,7 @@ static pid_t parent_of(pid_t pid) {
     return (pid_t)strtol(name_end + to_parent, NULL, 10);
 }
 
-static bool descends_from(pid_t pid, pid_t ancestor) {
+bool descends_from(pid_t pid, pid_t ancestor) {
     while (pid > 1) {
         pid = parent_of(pid);
         if (pid == ancestor) {
