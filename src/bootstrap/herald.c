@@ -13,6 +13,7 @@ struct herald {
     struct unique_id id;
     int file;
     int awaited;
+    struct failure failure;
 };
 
 static void dismiss(struct herald *herald) {
@@ -36,9 +37,26 @@ void herald_linger(struct hub *hub, const struct unique_id *id, int file,
     }
 }
 
+/*
+ * A dead hub's place may be taken by a latecomer, who then needs the news, or by another herald.
+ * Or its socket may not have closed yet.
+ */
+static bool take_the_place(struct herald *herald, int64_t give_up_at) {
+    while (herald->hub.listener < 0 && !hub_open(&herald->hub, &herald->id)) {
+        if (rendezvous_tell(&herald->id, herald->failure.text, give_up_at) ||
+            clock_now() > give_up_at) {
+            return false;
+        }
+        clock_sleep(PATIENCE_TICK);
+    }
+    return true;
+}
+
 static void *herald_main(void *argument) {
     struct herald *herald = argument;
-    serve(&herald->hub, &herald->id, herald->file, herald->awaited, STAY_IN_BACKGROUND_FOR);
+    if (take_the_place(herald, clock_now() + STAY_IN_BACKGROUND_FOR)) {
+        serve(&herald->hub, &herald->id, herald->file, herald->awaited, STAY_IN_BACKGROUND_FOR);
+    }
     dismiss(herald);
     return NULL;
 }
@@ -50,13 +68,17 @@ void herald_start(struct hub *hub, const struct unique_id *id, int file,
     if (!herald) {
         return;
     }
-    *herald = (struct herald){
-        .hub = *hub, .id = *id, .file = fcntl(file, F_DUPFD_CLOEXEC, 0), .awaited = awaited};
-
+    *herald = (struct herald){.hub = *hub,
+                              .id = *id,
+                              .file = fcntl(file, F_DUPFD_CLOEXEC, 0),
+                              .awaited = awaited,
+                              .failure = roster_own_card(roster)->failure};
     *hub = (struct hub){.listener = -1};
 
+    take_the_place(herald, 0); /* one try now, since the process may exit before the thread runs */
+
     pthread_t thread;
-    if (herald->file >= 0 && (herald->hub.listener >= 0 || hub_open(&herald->hub, id)) &&
+    if (herald->file >= 0 &&
         thread_start(&thread, "rondo-herald", herald_main, herald) == RONDO_OK) {
         pthread_detach(thread);
     } else {

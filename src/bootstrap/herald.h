@@ -15,7 +15,7 @@ void herald_linger(struct hub *hub, const struct unique_id *id, int file,
 
 /*
  * For news of a death, which must not wait: a thread takes the hub over or, if the dead rank was
- * the hub, its place.
+ * the hub, its place. If a latecomer got there first, it tells that one.
  */
 void herald_start(struct hub *hub, const struct unique_id *id, int file,
                   const struct roster *roster);

@@ -6,44 +6,67 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-static rondo_status check_patience(const struct patience *patience) {
+/* What a guest sends. A rank sends only the secret, and a herald adds its news. */
+struct greeting {
+    uint64_t secret[2];
+    char news[STATUS_TEXT_BYTES];
+};
+
+/* After a failure to send or receive: whether the cause lies with the other end. */
+static bool other_end_is_at_fault(void) {
+    return errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN || errno == EAGAIN;
+}
+
+static struct process hub_behind(int connection) {
+    struct ucred credentials = {0};
+    socklen_t length = sizeof credentials;
+    getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &credentials, &length);
+    return (struct process){.scope = process_self().scope, .pid = credentials.pid};
+}
+
+static rondo_status check_hub(int connection, const struct patience *patience) {
     RETURN_IF_FAILED(patience_error(patience));
+    const struct process hub = hub_behind(connection);
+    /* A child that it forked may be keeping its socket open. */
+    if (process_has_ended(&hub)) {
+        return fail(RONDO_ERROR_PEER, "the first rank to arrive (pid %d) died during start-up",
+                    (int)hub.pid);
+    }
     if (clock_now() > patience->give_up_at) {
         return fail(RONDO_ERROR_TIMEOUT,
-                    "the first rank to arrive did not answer within RONDO_INIT_TIMEOUT");
+                    "the first rank to arrive (pid %d) did not answer within RONDO_INIT_TIMEOUT",
+                    (int)hub.pid);
     }
     return RONDO_OK;
 }
 
-/* A child that it forked may be keeping its socket open. */
-static rondo_status check_hub_lives(int connection) {
-    struct ucred credentials = {0};
-    socklen_t length = sizeof credentials;
-    getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &credentials, &length);
-    const struct process hub = {.scope = process_self().scope, .pid = credentials.pid};
-    if (process_has_ended(&hub)) {
-        return fail(RONDO_ERROR_PEER, "the first rank to arrive (pid %d) died during start-up",
-                    credentials.pid);
-    }
-    return RONDO_OK;
+static int poll_for_answer(int connection) {
+    return poll(&(struct pollfd){.fd = connection, .events = POLLIN}, 1,
+                PATIENCE_TICK / MILLISECOND);
 }
 
 /* Leaves *file at -1 if the hub went away. */
 static rondo_status ask_hub(int connection, const struct unique_id *id,
                             const struct patience *patience, int *file) {
     if (!local_send(connection, NULL, id->secret, sizeof id->secret, -1)) {
-        return RONDO_OK;
+        return other_end_is_at_fault() ? RONDO_OK : fail_errno("cannot send on a local socket");
     }
-    struct pollfd answer = {.fd = connection, .events = POLLIN};
-    while (poll(&answer, 1, PATIENCE_TICK / MILLISECOND) <= 0) {
-        RETURN_IF_FAILED(check_patience(patience));
-        RETURN_IF_FAILED(check_hub_lives(connection));
+    for (int ready; (ready = poll_for_answer(connection)) <= 0;) {
+        if (ready < 0 && errno != EINTR) {
+            return fail_errno("poll");
+        }
+        RETURN_IF_FAILED(check_hub(connection, patience));
     }
     char byte;
-    if (local_receive(connection, &byte, 1, file) == 1 && *file < 0) {
+    const ssize_t received = local_receive(connection, &byte, 1, file);
+    if (received < 0 && !other_end_is_at_fault()) {
+        return fail_errno("cannot receive on a local socket");
+    }
+    if (received == 1 && *file < 0) {
         return fail(RONDO_ERROR_SYSTEM, "cannot receive the shared memory: too many open files");
     }
     return RONDO_OK;
@@ -96,9 +119,32 @@ rondo_status rendezvous_begin(const struct unique_id *id, const struct patience 
         if (hub->listener >= 0 || *file >= 0) {
             return RONDO_OK;
         }
-        RETURN_IF_FAILED(check_patience(patience));
+        RETURN_IF_FAILED(patience_error(patience));
+        if (clock_now() > patience->give_up_at) {
+            return fail(RONDO_ERROR_TIMEOUT,
+                        "the first rank to arrive did not answer within RONDO_INIT_TIMEOUT");
+        }
         clock_sleep(pause);
     }
+}
+
+bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_up_at) {
+    struct greeting greeting = {.secret = {id->secret[0], id->secret[1]}};
+    snprintf(greeting.news, sizeof greeting.news, "%s", news);
+    const struct local_address address = local_address_for(id->name);
+    int connection = new_socket();
+    bool is_told = false;
+    if (connection >= 0 && connect(connection, &address.any, address.length) == 0 &&
+        local_send(connection, NULL, &greeting, sizeof greeting, -1)) {
+        const struct process hub = hub_behind(connection);
+        while (clock_now() < give_up_at && poll_for_answer(connection) == 0 &&
+               !process_has_ended(&hub)) {
+        }
+        char byte;
+        is_told = recv(connection, &byte, 1, MSG_DONTWAIT) == 1;
+    }
+    descriptor_close(&connection);
+    return is_told;
 }
 
 static void drop_guest(struct hub *hub, int index) {
@@ -108,15 +154,27 @@ static void drop_guest(struct hub *hub, int index) {
             (size_t)(hub->guest_count - index) * sizeof *hub->guests);
 }
 
-static void answer_guest(struct hub *hub, int guest, const struct unique_id *id, int file) {
-    uint64_t secret[2];
+static rondo_status answer_guest(struct hub *hub, int guest, const struct unique_id *id, int file) {
+    struct greeting greeting;
     int unwanted_file;
-    const ssize_t received = local_receive(guest, secret, sizeof secret, &unwanted_file);
-    descriptor_close(&unwanted_file);
-    if (received == sizeof secret &&
-        ((secret[0] ^ id->secret[0]) | (secret[1] ^ id->secret[1])) == 0) {
-        hub->served += local_send(guest, NULL, "", 1, file);
+    const ssize_t received = local_receive(guest, &greeting, sizeof greeting, &unwanted_file);
+    if (received < 0 && !other_end_is_at_fault()) {
+        return fail_errno("cannot receive on a local socket");
     }
+    descriptor_close(&unwanted_file);
+    if (received < (ssize_t)sizeof greeting.secret ||
+        ((greeting.secret[0] ^ id->secret[0]) | (greeting.secret[1] ^ id->secret[1])) != 0) {
+        return RONDO_OK;
+    }
+    if (received == sizeof greeting) {
+        snprintf(hub->news, sizeof hub->news, "%.*s", (int)sizeof hub->news - 1, greeting.news);
+        local_send(guest, NULL, "", 1, -1);
+    } else if (local_send(guest, NULL, "", 1, file)) {
+        hub->served++;
+    } else if (!other_end_is_at_fault()) {
+        return fail_errno("cannot send on a local socket");
+    }
+    return RONDO_OK;
 }
 
 rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file) {
@@ -132,7 +190,7 @@ rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file) {
 
     for (int i = guest_count - 1; i >= 0; i--) {
         if (watched[i].revents) {
-            answer_guest(hub, watched[i].fd, id, file);
+            RETURN_IF_FAILED(answer_guest(hub, watched[i].fd, id, file));
             drop_guest(hub, i);
         }
     }

@@ -120,6 +120,9 @@ static rondo_status meet(rondo_comm *comm, struct hub *hub, struct patience *pat
     while (hub->listener >= 0 && hub->served < comm->rank_count - 1) {
         RETURN_IF_FAILED(exchange_check_next(&comm->roster, patience));
         RETURN_IF_FAILED(hub_serve(hub, &comm->id, *file));
+        if (hub->news[0]) {
+            return fail(RONDO_ERROR_PEER, "%s", hub->news);
+        }
     }
     hub_close(hub);
     return RONDO_OK;
@@ -227,7 +230,10 @@ static void set_up(const struct setup *setup) {
     if (status != RONDO_OK) {
         comm_fail_with_last_error(comm, status);
     }
-    if (comm->on_roster && status == RONDO_ERROR_MISMATCH) {
+    /* Companions hear of this rank's own failure when it returns. */
+    const bool has_companions = setup->companions && setup->companions->next;
+    const bool failed_alone = status == RONDO_ERROR_SYSTEM && !has_companions;
+    if (comm->on_roster && (status == RONDO_ERROR_MISMATCH || failed_alone)) {
         herald_linger(&hub, &comm->id, file, &comm->roster);
     } else if (comm->on_roster && status == RONDO_ERROR_PEER) {
         herald_start(&hub, &comm->id, file, &comm->roster);

@@ -11,6 +11,15 @@ static bool has_no_color(const struct setup *setup) {
     return setup->color == RONDO_NO_COLOR;
 }
 
+/* The others may be waiting for this rank, and cannot see a failure from before it met them. */
+static void fail_companions(const struct setup *setup) {
+    for (struct setup *other = setup->companions; other; other = other->next) {
+        if (atomic_load(&other->comm->status) == RONDO_IN_PROGRESS) {
+            comm_record_failure(other->comm, setup->status, setup->comm->failure.text);
+        }
+    }
+}
+
 static void *run(void *argument) {
     struct setup *setup = argument;
     setup->status = setup->derive ? setup->derive(setup) : RONDO_OK;
@@ -18,6 +27,9 @@ static void *run(void *argument) {
         comm_record_failure(setup->comm, setup->status, rondo_last_error());
     } else if (!has_no_color(setup)) {
         setup->status = comm_join(setup);
+    }
+    if (setup->status == RONDO_ERROR_SYSTEM || setup->status == RONDO_ERROR_CUDA) {
+        fail_companions(setup);
     }
     return NULL;
 }
@@ -94,6 +106,7 @@ static rondo_status run_in_background(struct setup *list) {
 
 static rondo_status run_and_wait(struct setup *list) {
     for (struct setup *setup = list; setup; setup = setup->next) {
+        setup->companions = list;
         if (!setup->next) {
             run(setup);
             break;
@@ -105,18 +118,22 @@ static rondo_status run_and_wait(struct setup *list) {
         }
         setup->has_thread = true;
     }
+    for (const struct setup *setup = list; setup; setup = setup->next) {
+        if (setup->has_thread) {
+            pthread_join(setup->thread, NULL);
+        }
+    }
     struct failure first = {.status = RONDO_OK};
     while (list) {
         struct setup *setup = list;
         list = list->next;
-        if (setup->has_thread) {
-            pthread_join(setup->thread, NULL);
-        }
         if (setup->status == RONDO_OK) {
             free_setup(setup);
             continue;
         }
-        if (first.status == RONDO_OK) {
+        /* A rank's own failure says more than its peers' reports of it. */
+        if (first.status == RONDO_OK ||
+            (first.status == RONDO_ERROR_PEER && setup->status != RONDO_ERROR_PEER)) {
             first = setup->comm->failure;
         }
         give_up(setup);

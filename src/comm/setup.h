@@ -22,6 +22,7 @@ struct setup {
 
     pthread_t thread;
     bool has_thread;
+    struct setup *companions; /* all that one blocking call runs, this one included */
     rondo_status status;
     struct setup *next;
 };

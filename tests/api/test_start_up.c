@@ -5,8 +5,11 @@
 
 #include <poll.h>
 #include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -86,21 +89,30 @@ static void different_algorithms(void) {
                            .parts = {"RONDO_ALGO", "rank 2"}});
 }
 
+static void start_in_background(struct rank *rank) {
+    CHECK_EQUAL(
+        rondo_comm_create(&rank->comm, &rank->id, rank->rank, PROCESSES, HOST, &nonblocking),
+        RONDO_IN_PROGRESS);
+    CHECK_EVENTUALLY(count_threads_named("rondo-proxy") == 1);
+    sleep_milliseconds(100); /* the proxy signs the rank in */
+}
+
+static rondo_status finish_in_background(const struct rank *rank) {
+    CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_IN_PROGRESS);
+    return rondo_comm_error(rank->comm);
+}
+
 /* Rank 2 never comes. Ranks 0 and 1 arrive in that order, and then one of them is killed. */
 static void die_while_starting(struct rank *rank) {
     const int victim = *(const int *)rank->argument;
     for (int turn = 0; turn < 2; turn++) {
         if (turn == rank->rank) {
-            CHECK_EQUAL(rondo_comm_create(&rank->comm, &rank->id, turn, 3, HOST, &nonblocking),
-                        RONDO_IN_PROGRESS);
-            CHECK_EVENTUALLY(count_library_threads() == 2);
-            sleep_milliseconds(100); /* the second of them signs the rank in */
+            start_in_background(rank);
         }
         rank_barrier(rank);
     }
     CHECK(rank->rank != victim || raise(SIGKILL));
-    CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_IN_PROGRESS);
-    CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_PEER, victim ? "rank 1 (" : "rank 0 (");
+    CHECK_FAILS(finish_in_background(rank), RONDO_ERROR_PEER, victim ? "rank 1 (" : "rank 0 (");
 }
 
 static void a_death_while_others_are_awaited(void) {
@@ -111,6 +123,110 @@ static void a_death_while_others_are_awaited(void) {
                               .body = die_while_starting,
                               .argument = &victim});
     }
+}
+
+enum lateness {
+    AFTER_THE_NEWS,     /* the herald has taken the hub's place */
+    BEFORE_THE_NEWS,    /* the latecomer takes it */
+    WHILE_A_CHILD_LIVES /* the dead hub's socket stays open */
+};
+
+/* In memory that the processes share. */
+struct script {
+    enum lateness lateness;
+    rondo_unique_id id;
+    atomic_int pids[PROCESSES];
+    atomic_int acts_done;
+};
+
+static struct script *script;
+
+static void run_script(enum lateness lateness, void (*body)(struct rank *rank)) {
+    script = mmap(NULL, sizeof *script, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(script != MAP_FAILED);
+    script->lateness = lateness;
+    run_job(&(struct job){.size = PROCESSES, .without_comm = true, .dying_ranks = 1, .body = body});
+}
+
+static void await_acts(int count) {
+    CHECK_EVENTUALLY(atomic_load(&script->acts_done) >= count);
+}
+
+/* Rank 0 is the hub. It meets rank 1, and rank 2 kills it and only then comes. */
+static void come_after_the_hub_died(struct rank *rank) {
+    const int descriptors = count_descriptors();
+    script->pids[rank->rank] = getpid();
+    await_acts(rank->rank);
+    if (rank->rank < 2) {
+        start_in_background(rank);
+        const bool forks = rank->rank == 0 && script->lateness == WHILE_A_CHILD_LIVES;
+        if (!forks || fork() != 0) {
+            script->acts_done++;
+        }
+        while (rank->rank == 0) {
+            pause(); /* the harness ends the child */
+        }
+        CHECK_FAILS(finish_in_background(rank), RONDO_ERROR_PEER, name_of_rank(0, script->pids[0]));
+        script->acts_done++;
+        await_acts(4);
+        return;
+    }
+    if (script->lateness == BEFORE_THE_NEWS) {
+        kill(script->pids[1], SIGSTOP);
+        CHECK_EVENTUALLY(state_of(script->pids[1]) == 'T');
+    }
+    kill(script->pids[0], SIGKILL);
+    CHECK_EVENTUALLY(kill(script->pids[0], 0) != 0);
+    if (script->lateness == BEFORE_THE_NEWS) {
+        start_in_background(rank);
+        kill(script->pids[1], SIGCONT);
+    } else {
+        await_acts(3);
+        rondo_comm_create(&rank->comm, &rank->id, rank->rank, PROCESSES, HOST, &nonblocking);
+    }
+    char pid[32];
+    snprintf(pid, sizeof pid, "pid %d) died", script->pids[0]);
+    CHECK_FAILS(finish_in_background(rank), RONDO_ERROR_PEER, pid);
+    script->acts_done++;
+
+    CHECK_OK(rondo_comm_destroy(rank->comm));
+    rank->comm = NULL;
+    CHECK_EVENTUALLY(count_library_threads() == 0); /* a herald does not stay for ever */
+    CHECK_EQUAL(count_descriptors(), descriptors);
+}
+
+static void a_latecomer_learns_that_the_hub_died(void) {
+    run_script(AFTER_THE_NEWS, come_after_the_hub_died);
+    run_script(BEFORE_THE_NEWS, come_after_the_hub_died);
+    run_script(WHILE_A_CHILD_LIVES, come_after_the_hub_died);
+}
+
+/* Rank 0 makes the id, and is killed while rank 1 waits. Rank 2 comes after that. */
+static void lose_the_maker(struct rank *rank) {
+    if (rank->rank == 0) {
+        CHECK_OK(rondo_unique_id_create(&script->id));
+        script->pids[0] = getpid();
+        script->acts_done++;
+        await_acts(2);
+        raise(SIGKILL);
+    }
+    await_acts(rank->rank == 1 ? 1 : 3);
+    rank->id = script->id;
+    if (rank->rank == 1) {
+        start_in_background(rank);
+        script->acts_done++;
+    } else {
+        rondo_comm_create(&rank->comm, &rank->id, rank->rank, PROCESSES, HOST, &nonblocking);
+    }
+    char part[64];
+    snprintf(part, sizeof part, "made the unique id (pid %d) died", script->pids[0]);
+    CHECK_FAILS(finish_in_background(rank), RONDO_ERROR_PEER, part);
+    CHECK_CONTAINS(rondo_last_error(), "before the arrival of rank 0");
+    script->acts_done++;
+}
+
+static void the_maker_of_the_id_dies_before_it_joins(void) {
+    run_script(AFTER_THE_NEWS, lose_the_maker);
 }
 
 struct address {
@@ -189,6 +305,8 @@ int main(int argc, char **argv) {
         CASE(unequal_sizes),
         CASE(different_algorithms),
         CASE(a_death_while_others_are_awaited),
+        CASE(a_latecomer_learns_that_the_hub_died),
+        CASE(the_maker_of_the_id_dies_before_it_joins),
         CASE(strays_at_the_hub_change_nothing),
     };
     return RUN_CASES(cases, argc, argv);

@@ -1,5 +1,7 @@
 #include "support/expect.h"
 
+#include "support/process.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -39,6 +41,19 @@ void check_all_usable(rondo_comm *const *comms, int size) {
         CHECK_EQUAL(sums[i], size * (size + 1) / 2);
     }
     free(sums);
+}
+
+static bool holds_only_heralds(int descriptors) {
+    const int heralds = count_threads_named("rondo-herald");
+    const int sockets_and_rosters = 2 * heralds;
+    return count_library_threads() == heralds &&
+           count_descriptors() <= descriptors + sockets_and_rosters;
+}
+
+void check_nothing_is_held(int descriptors) {
+    CHECK_EVENTUALLY(holds_only_heralds(descriptors));
+    CHECK_EQUAL(find_mappings("memfd:rondo").count, 0);
+    CHECK_EQUAL(find_mappings("/dev/shm/").count, 0);
 }
 
 const char *name_of_rank(int rank, int pid) {

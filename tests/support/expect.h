@@ -22,6 +22,12 @@ void check_usable(rondo_comm *comm);
 /* The same, for all the ranks of a communicator from one thread. */
 void check_all_usable(rondo_comm *const *comms, int size);
 
+/*
+ * The library must come to hold no thread, mapping, or descriptor beyond the `descriptors` that the
+ * process had. A herald, which stays for some seconds after a death in start-up, is allowed for.
+ */
+void check_nothing_is_held(int descriptors);
+
 /* How messages name a rank that runs in process `pid`. It lasts until the next call. */
 const char *name_of_rank(int rank, int pid);
 

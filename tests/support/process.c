@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
     LINE_BYTES = 4352
@@ -34,16 +35,23 @@ int count_descriptors(void) {
     return count;
 }
 
-int count_library_threads(void) {
+int count_threads_named(const char *start) {
     glob_t found;
     CHECK(glob("/proc/self/task/*/comm", 0, NULL, &found) == 0);
+    char main_thread[64]; /* which bears the program's name */
+    snprintf(main_thread, sizeof main_thread, "/proc/self/task/%d/comm", getpid());
     int count = 0;
     for (size_t i = 0; i < found.gl_pathc; i++) {
         char name[LINE_BYTES];
-        count += read_first_line(found.gl_pathv[i], name) && starts_with(name, "rondo");
+        count += strcmp(found.gl_pathv[i], main_thread) != 0 &&
+                 read_first_line(found.gl_pathv[i], name) && starts_with(name, start);
     }
     globfree(&found);
     return count;
+}
+
+int count_library_threads(void) {
+    return count_threads_named("rondo");
 }
 
 static size_t bytes_in_field(const char *line, const char *field) {

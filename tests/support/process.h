@@ -15,6 +15,7 @@ int count_descriptors(void);
 
 /* The library names its threads, which sets them apart from a sanitizer's. */
 int count_library_threads(void);
+int count_threads_named(const char *start);
 
 struct mappings {
     int count;
