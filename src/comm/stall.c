@@ -4,6 +4,39 @@
 #include "bootstrap/deadlock.h"
 #include "comm/health.h"
 
+/* The rank at the end of the chain of waits that starts at `rank`. */
+static int end_of_chain(const struct roster *roster, int rank) {
+    struct notice notice;
+    for (int hops = 0; hops < roster->rank_count; hops++) {
+        if (roster_is_silent(roster, rank) || !notice_read(&roster->cards[rank].wait, &notice)) {
+            break;
+        }
+        rank = notice.suspect;
+    }
+    return rank;
+}
+
+/* The suspect may be held up itself. A group waits for several ranks, so chains can miss the cause.
+ */
+static void add_root_cause(const struct roster *roster, int suspect, struct text *text) {
+    const int last = end_of_chain(roster, suspect);
+    if (last != suspect && last != roster->rank) {
+        text_add(text, "; the chain of waits ends at ");
+        roster_name(roster, last, text);
+        text_add(text, ", which is %s",
+                 roster_is_silent(roster, last) ? "not responding" : "alive");
+    }
+    for (int rank = 0; !roster_is_silent(roster, last) && rank < roster->rank_count; rank++) {
+        if (rank != roster->rank && roster_is_silent(roster, rank) &&
+            !roster_is_gone(roster, rank)) {
+            text_add(text, "; ");
+            roster_name(roster, rank, text);
+            text_add(text, " is not responding");
+            return;
+        }
+    }
+}
+
 static void describe(const rondo_comm *comm, const struct notice *notice, double seconds,
                      struct text *text) {
     text_add(text, "rank %d has waited %.1f s in %s for ", comm->rank, seconds, notice->call);
@@ -15,6 +48,7 @@ static void describe(const rondo_comm *comm, const struct notice *notice, double
     } else {
         text_add(text, ", which is alive but has not called");
     }
+    add_root_cause(&comm->roster, notice->suspect, text);
 }
 
 rondo_status stall_check(rondo_comm *comm, struct notice *notice) {
