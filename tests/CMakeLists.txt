@@ -20,3 +20,10 @@ foreach(source IN LISTS test_sources)
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES LABELS ${folder} TIMEOUT 300 SKIP_RETURN_CODE 77)
 endforeach()
+
+# This test stands between the library and each C function that it names in a WRAP line.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS unit/test_failing_calls.c)
+file(STRINGS unit/test_failing_calls.c wrapped REGEX "^WRAP")
+list(TRANSFORM wrapped REPLACE "^WRAP[A-Z_]*\\(([a-z0-9_]+),.*" "-Wl,--wrap=\\1")
+target_link_options(unit_failing_calls PRIVATE ${wrapped})
+target_sources(unit_failing_calls PRIVATE ../src/base/version.c)
