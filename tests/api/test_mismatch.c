@@ -1,10 +1,12 @@
 /* Ranks that disagree get an error that names the culprit and what differs. */
 #include "support/capture.h"
 #include "support/expect.h"
-#include "support/trial.h"
+#include "support/process.h"
+#include "support/scenarios.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -179,6 +181,79 @@ static void transfers(void) {
     }
 }
 
+/* Five transfers match, and then one does not. The barriers between them are not recalled. */
+static void disagree_after_five_transfers(struct rank *rank) {
+    int values[7] = {0};
+    for (size_t count = 1; count <= 6; count++) {
+        CHECK_OK(rondo_barrier(rank->comm, NULL));
+        if (rank->rank == 0) {
+            rondo_send(rank->comm, values, count, RONDO_INT32, 1, NULL);
+        } else {
+            rondo_recv(rank->comm, values, count + (count == 6), RONDO_INT32, 0, NULL);
+        }
+    }
+    CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK);
+    CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_MISMATCH, "count of transfer 6");
+    CHECK_CONTAINS(rondo_last_error(),
+                   "Before that: recv 3 (transfer of 3 int32); recv 4 (transfer "
+                   "of 4 int32); recv 5 (transfer of 5 int32)");
+}
+
+static void a_transfer_mismatch_recalls_the_last_matched_calls(void) {
+    run_job(&(struct job){.size = 2, .body = disagree_after_five_transfers});
+}
+
+static rondo_status make_tiny_call(const struct rank *rank, uint64_t draw) {
+    int input[4] = {0};
+    int output[4];
+    const size_t count = 1 + draw % 2;
+    const int root = (int)(draw >> 1 & 1);
+    const rondo_type type = draw & 4 ? RONDO_INT32 : RONDO_FLOAT32;
+    const rondo_op op = draw & 8 ? RONDO_SUM : RONDO_MAX;
+    switch (draw >> 4 & 7) {
+    case 0:
+        return rondo_all_reduce(rank->comm, input, output, count, type, op, NULL);
+    case 1:
+        return rondo_all_gather(rank->comm, input, output, count, type, NULL);
+    case 2:
+    case 3:
+        return rondo_reduce(rank->comm, input, output, count, type, op, root, NULL);
+    case 4:
+    case 5:
+        return rondo_broadcast(rank->comm, input, output, count, type, root, NULL);
+    default:
+        return rank->rank == root ? rondo_send(rank->comm, input, count, type, !root, NULL)
+                                  : rondo_recv(rank->comm, output, count, type, root, NULL);
+    }
+}
+
+/* Where other programs hold the cores, each hand-over between the ranks costs a time slice. */
+static void skip_if_starved(const struct rank *rank, time_t began) {
+    int is_starved = time(NULL) - began > 90;
+    CHECK_OK(
+        rondo_all_reduce(rank->comm, &is_starved, &is_starved, 1, RONDO_INT32, RONDO_MAX, NULL));
+    if (is_starved) {
+        test_skip("it needs two free cores");
+    }
+}
+
+/* The watchers read histories that are overwritten as they read. */
+static void make_many_tiny_calls(struct rank *rank) {
+    const time_t began = time(NULL);
+    uint64_t state = 1;
+    for (int call = 0; call < (UNDER_SANITIZER ? 300000 : 10000000); call++) {
+        CHECK_OK(make_tiny_call(rank, random_below(&state, 128)));
+        if (call % 4096 == 0) {
+            skip_if_starved(rank, began);
+        }
+    }
+    check_usable(rank->comm);
+}
+
+static void ten_million_matched_calls(void) {
+    run_job(&(struct job){.size = 2, .body = make_many_tiny_calls});
+}
+
 static void among_the_ranks_of_one_thread(void) {
     rondo_comm *comms[3];
     int values[3][2] = {{0}};
@@ -227,8 +302,10 @@ int main(int argc, char **argv) {
         CASE(root),
         CASE(kind),
         CASE(transfers),
+        CASE(a_transfer_mismatch_recalls_the_last_matched_calls),
         CASE(among_the_ranks_of_one_thread),
         CASE(no_false_alarm),
+        CASE(ten_million_matched_calls),
     };
     return RUN_CASES(cases, argc, argv);
 }

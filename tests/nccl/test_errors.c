@@ -1,8 +1,10 @@
 /* Result codes, their texts, and the functions that are not supported. */
 #include "support/capture.h"
+#include "support/expect.h"
 #include "world.h"
 
 #include <dlfcn.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -115,6 +117,42 @@ static void a_timeout_is_a_remote_error(void) {
     CHECK_REFUSED(ncclCommInitRank(&comm, 2, new_id(), 0), ncclRemoteError, "rank 1");
 }
 
+static void wait_for_a_rank_that_dies(struct rank *rank) {
+    ncclComm_t comm = NULL;
+    CHECK_SUCCESS(ncclCommInitRank(&comm, 2, *(const ncclUniqueId *)rank->argument, rank->rank));
+    int pid = getpid();
+    CHECK_SUCCESS(ncclBcast(&pid, 1, ncclInt, 1, comm, NULL));
+    CHECK(rank->rank == 0 || raise(SIGKILL));
+    const char *name = name_of_rank(1, pid);
+    CHECK_REFUSED(ncclAllReduce(&pid, &pid, 1, ncclInt, ncclSum, comm, NULL), ncclRemoteError,
+                  name);
+    CHECK_CONTAINS(ncclGetLastError(comm), "died");
+    CHECK_EQUAL(state_of(comm), ncclRemoteError);
+    CHECK_SUCCESS(ncclCommAbort(comm));
+}
+
+static void a_death_is_a_remote_error(void) {
+    const ncclUniqueId id = new_id();
+    run_job(&(struct job){.size = 2,
+                          .without_comm = true,
+                          .dying_ranks = 1 << 1,
+                          .body = wait_for_a_rank_that_dies,
+                          .argument = &id});
+}
+
+static void a_late_rank_is_a_remote_error_under_a_timeout(void) {
+    setenv("RONDO_TIMEOUT", "0.1", 1);
+    ncclComm_t comms[2];
+    int value = 0;
+    CHECK_SUCCESS(ncclCommInitAll(comms, 2, NULL));
+    CHECK_REFUSED(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, comms[0], NULL),
+                  ncclRemoteError, name_of_rank(1, getpid()));
+    CHECK_CONTAINS(ncclGetLastError(comms[0]), "RONDO_TIMEOUT");
+    CHECK_EQUAL(state_of(comms[0]), ncclRemoteError);
+    CHECK_SUCCESS(ncclCommAbort(comms[0]));
+    CHECK_SUCCESS(ncclCommAbort(comms[1]));
+}
+
 struct team {
     int size;
     int rank;
@@ -169,6 +207,8 @@ int main(int argc, char **argv) {
         CASE(a_mismatch_is_invalid_usage),
         CASE(a_departure_is_a_remote_error),
         CASE(a_timeout_is_a_remote_error),
+        CASE(a_death_is_a_remote_error),
+        CASE(a_late_rank_is_a_remote_error_under_a_timeout),
         CASE(what_the_manual_calls_unsupported_fails_cleanly),
     };
     return RUN_HOST_CASES(cases, argc, argv);
