@@ -62,6 +62,8 @@ struct card {
     alignas(CARD_SPACING) atomic_uint notes_posted;
     char notes[2][NOTE_BYTES];
     struct failure failure; /* with PRESENCE_FAILED */
+    /* Why its last set-up of a derived communicator failed, or empty. Read it after `has_ended`. */
+    char child_failure[STATUS_TEXT_BYTES];
 };
 
 struct roster_header;

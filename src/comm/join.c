@@ -7,6 +7,7 @@
 #include "comm/setup.h"
 
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -47,9 +48,11 @@ static rondo_status check_parent_ranks(const struct setup *setup) {
         if (atomic_load(&parent->cards[parent_rank].has_ended) && is_awaited(setup->comm, rank)) {
             struct text name = {0};
             roster_name(parent, parent_rank, &name);
-            return fail(RONDO_ERROR_PEER,
-                        "%s of the parent communicator died or left before it joined the new one",
-                        name.string);
+            const char *cause = parent->cards[parent_rank].child_failure;
+            return fail(
+                RONDO_ERROR_PEER,
+                "%s of the parent communicator died or left before it joined the new one%s%s",
+                name.string, cause[0] ? "; its last attempt had failed: " : "", cause);
         }
     }
     return RONDO_OK;
@@ -210,6 +213,15 @@ static rondo_status check_fit(const rondo_comm *comm) {
     return RONDO_OK;
 }
 
+/* If this rank now leaves the parent, a peer that it has not met would take it for the cause. */
+static void leave_word_in_parent(const struct setup *setup, rondo_status status) {
+    rondo_comm *parent = setup->parent;
+    pthread_mutex_lock(&parent->status_lock);
+    snprintf(parent->card->child_failure, sizeof parent->card->child_failure, "%s",
+             status == RONDO_OK ? "" : rondo_last_error());
+    pthread_mutex_unlock(&parent->status_lock);
+}
+
 static void set_up(const struct setup *setup) {
     rondo_comm *comm = setup->comm;
     comm->id = setup->id;
@@ -229,6 +241,9 @@ static void set_up(const struct setup *setup) {
     }
     if (status != RONDO_OK) {
         comm_fail_with_last_error(comm, status);
+    }
+    if (setup->parent) {
+        leave_word_in_parent(setup, status);
     }
     /* Companions hear of this rank's own failure when it returns. */
     const bool has_companions = setup->companions && setup->companions->next;
