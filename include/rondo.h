@@ -124,6 +124,9 @@ typedef struct rondo_comm_config {
 #define RONDO_COMM_CONFIG_INIT                                                                     \
     { sizeof(rondo_comm_config), NULL, -1, 0 }
 
+/* Gives 0 where RONDO_DEVICE_AUTO means the host. */
+RONDO_API rondo_status rondo_gpu_count(int *count);
+
 RONDO_API rondo_status rondo_unique_id_create(rondo_unique_id *id);
 
 /*

@@ -39,6 +39,7 @@ struct settings {
     double init_timeout;                /* RONDO_INIT_TIMEOUT, seconds; 0 is none; default 600 */
     double timeout;                     /* RONDO_TIMEOUT, seconds; 0 is none, the default */
     double warn_after;                  /* RONDO_WARN_AFTER, seconds; default 60 */
+    double hold_streams;                /* 0 lets Rondo choose */
     enum gpu_schedule gpu_schedule;     /* RONDO_GPU_SCHEDULE=auto|each */
     bool gpu_staging;                   /* RONDO_GPU_STAGING: never map a peer's buffers */
     bool p2p_disable;                   /* NCCL_P2P_DISABLE, or NCCL_P2P_LEVEL=LOC */

@@ -137,6 +137,9 @@ const struct setting setting_table[] = {
      "How long an operation waits for a peer before it fails. 0 is for ever."},
     {"RONDO_WARN_AFTER", NULL, &seconds, FIELD(settings.warn_after), "60",
      "How long a rank waits before it warns and says whom it waits for."},
+    {"RONDO_HOLD_STREAMS", NULL, &seconds, FIELD(settings.hold_streams), "0",
+     "How long a failed GPU operation holds its stream. 0 is 2 s, or 90 s in a PyTorch process, "
+     "whose watchdog takes a minute to act."},
     {"RONDO_GPU_SCHEDULE", NULL, &gpu_schedule, FIELD(settings.gpu_schedule), "auto",
      "With each, every rank runs its own kernels even where ranks share a GPU."},
     {"RONDO_GPU_STAGING", NULL, &flag, FIELD(settings.gpu_staging), "0",

@@ -107,23 +107,30 @@ rondo_status rondo_comm_create(rondo_comm **comm, const rondo_unique_id *id, int
     return group_note(create(comm, id, rank, size, device, config));
 }
 
+rondo_status rondo_gpu_count(int *count) {
+    if (!count) {
+        return fail(RONDO_ERROR_ARGUMENT, "count is NULL");
+    }
+    struct settings settings;
+    RETURN_IF_FAILED(settings_load(&settings));
+    return gpu_count(&settings, count);
+}
+
 static rondo_status create_all(rondo_comm **comms, int size, const int *devices) {
     if (!comms) {
         return fail(RONDO_ERROR_ARGUMENT, "comms is NULL");
     }
     RETURN_IF_FAILED(check_size(size));
-    struct settings settings;
-    RETURN_IF_FAILED(settings_load(&settings));
-    bool has_gpu = false;
+    int gpus = 0;
     if (!devices) {
-        RETURN_IF_FAILED(gpu_is_available(&settings, &has_gpu));
+        RETURN_IF_FAILED(rondo_gpu_count(&gpus));
     }
     rondo_unique_id id;
     RETURN_IF_FAILED(rondo_unique_id_create(&id));
 
     rondo_group_start();
     for (int rank = 0; rank < size; rank++) {
-        const int by_default = has_gpu ? rank : RONDO_DEVICE_HOST;
+        const int by_default = gpus > 0 ? rank : RONDO_DEVICE_HOST;
         rondo_comm_create(&comms[rank], &id, rank, size, devices ? devices[rank] : by_default,
                           NULL);
     }

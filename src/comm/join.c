@@ -194,6 +194,7 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
         return introduce(comm, patience);
     }
     RETURN_IF_FAILED(introduce(comm, patience));
+    comm->watch.hold_seconds = watch_hold_seconds(&options->settings);
     const struct gpu_setup setup = {.roster = &comm->roster,
                                     .patience = patience,
                                     .settings = &options->settings,

@@ -3,8 +3,26 @@
 #include "comm/health.h"
 #include "comm/verdict.h"
 
-/* After an error streams are held, so that nothing consumes garbage before the user can react. */
-#define HOLD_STREAMS_FOR (2 * SECOND)
+#include <dlfcn.h>
+
+enum {
+    HOLD_SECONDS = 2,
+    /* Its watchdog sleeps for a minute before it ends the process, with an optimizer step queued.
+     */
+    HOLD_SECONDS_IN_PYTORCH = 90
+};
+
+double watch_hold_seconds(const struct settings *settings) {
+    if (settings->hold_streams > 0) {
+        return settings->hold_streams;
+    }
+    void *pytorch = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    if (!pytorch) {
+        return HOLD_SECONDS;
+    }
+    dlclose(pytorch);
+    return HOLD_SECONDS_IN_PYTORCH;
+}
 
 /* A mismatch dooms every rank, whomever it waits for. */
 static void adopt_mismatch(rondo_comm *comm) {
@@ -58,10 +76,10 @@ static void watch_streams(rondo_comm *comm) {
 }
 
 static void hold_then_release_streams(rondo_comm *comm) {
-    if (comm->watch.failed_at == 0) {
-        comm->watch.failed_at = clock_now();
+    if (comm->watch.release_at == 0) {
+        comm->watch.release_at = time_after_seconds(comm->watch.hold_seconds);
         gpu_executor_stop(comm->gpu);
-    } else if (clock_now() - comm->watch.failed_at > HOLD_STREAMS_FOR) {
+    } else if (clock_now() > comm->watch.release_at) {
         gpu_executor_release_streams(comm->gpu);
     }
 }

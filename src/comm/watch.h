@@ -2,7 +2,7 @@
 #ifndef RONDO_COMM_WATCH_H
 #define RONDO_COMM_WATCH_H
 
-#include "rondo.h"
+#include "base/settings.h"
 
 #include <stdint.h>
 
@@ -10,8 +10,12 @@
 struct watch {
 
     uint64_t stream_progress;
-    int64_t failed_at;
+    double hold_seconds; /* written before the set-up ends */
+    int64_t release_at;
 };
+
+/* After an error streams are held, so that nothing consumes garbage before the user can react. */
+double watch_hold_seconds(const struct settings *settings);
 
 /* Fails the communicator if any ranks have disagreed. Any thread may call it. */
 void watch_for_mismatch(rondo_comm *comm);

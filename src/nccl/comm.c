@@ -50,7 +50,12 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comms, int nranks, const int *devices) 
                           __func__, i, devices[i]);
         }
     }
-    return result_of(rondo_comm_create_all((rondo_comm **)comms, nranks, devices));
+    int gpus = 0;
+    rondo_status status = rondo_gpu_count(&gpus);
+    if (status == RONDO_OK) {
+        status = rondo_comm_create_all((rondo_comm **)comms, nranks, gpus > 0 ? devices : NULL);
+    }
+    return result_of(status);
 }
 EXPORT_TWIN(ncclCommInitAll);
 

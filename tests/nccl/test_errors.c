@@ -144,7 +144,7 @@ static void a_late_rank_is_a_remote_error_under_a_timeout(void) {
     setenv("RONDO_TIMEOUT", "0.1", 1);
     ncclComm_t comms[2];
     int value = 0;
-    CHECK_SUCCESS(ncclCommInitAll(comms, 2, NULL));
+    CHECK_SUCCESS(ncclCommInitAll(comms, 2, (const int[]){0, 1})); /* which the host ignores */
     CHECK_REFUSED(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, comms[0], NULL),
                   ncclRemoteError, name_of_rank(1, getpid()));
     CHECK_CONTAINS(ncclGetLastError(comms[0]), "RONDO_TIMEOUT");

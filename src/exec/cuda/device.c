@@ -3,27 +3,23 @@
 #include "base/util.h"
 #include "transport/cuda/context.h"
 
-rondo_status gpu_is_available(const struct settings *settings, bool *available) {
-    int device_count = 0;
-    if (settings->device != DEVICE_CHOICE_HOST) {
-        RETURN_IF_FAILED(cuda_driver_load(&device_count));
-    }
-    *available = device_count > 0;
-    return RONDO_OK;
+rondo_status gpu_count(const struct settings *settings, int *count) {
+    *count = 0;
+    return settings->device == DEVICE_CHOICE_HOST ? RONDO_OK : cuda_driver_load(count);
 }
 
 rondo_status gpu_device_find(int requested, const struct settings *settings,
                              struct gpu_device *device) {
     *device = (struct gpu_device){.ordinal = RONDO_DEVICE_HOST};
-    bool wants_gpu = requested != RONDO_DEVICE_HOST;
-    if (requested == RONDO_DEVICE_AUTO) {
-        RETURN_IF_FAILED(gpu_is_available(settings, &wants_gpu));
-    }
-    if (!wants_gpu) {
+    if (requested == RONDO_DEVICE_HOST) {
         return RONDO_OK;
     }
     int device_count;
-    RETURN_IF_FAILED(cuda_driver_load(&device_count));
+    RETURN_IF_FAILED(requested == RONDO_DEVICE_AUTO ? gpu_count(settings, &device_count)
+                                                    : cuda_driver_load(&device_count));
+    if (requested == RONDO_DEVICE_AUTO && device_count == 0) {
+        return RONDO_OK;
+    }
     if (requested < RONDO_DEVICE_AUTO || requested >= device_count) {
         return fail(RONDO_ERROR_ARGUMENT, "device is %d, but this process sees %d GPUs", requested,
                     device_count);

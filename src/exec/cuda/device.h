@@ -10,8 +10,8 @@ struct gpu_device {
     cu_context context;
 };
 
-/* Whether RONDO_DEVICE_AUTO means a GPU. */
-rondo_status gpu_is_available(const struct settings *settings, bool *available);
+/* 0 where RONDO_DEVICE_AUTO means the host. */
+rondo_status gpu_count(const struct settings *settings, int *count);
 
 /* `requested` is a public `device` argument. Call it on the user's thread. */
 rondo_status gpu_device_find(int requested, const struct settings *settings,
