@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 
 static const char usage[] =
     "Usage: rondo-soak [OPTION...]\n"
@@ -190,6 +191,7 @@ int main(int argc, char **argv) {
     if (!parse_options(argc, argv, &options)) {
         return EXIT_USAGE;
     }
+    prctl(PR_SET_NAME, "soak"); /* a thread named "rondo..." is taken for the library's */
     struct round *round =
         mmap(NULL, sizeof *round, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(round != MAP_FAILED);

@@ -42,7 +42,7 @@ struct cycle {
 
 static void wait_in_a_cycle(struct rank *rank) {
     const struct cycle *cycle = rank->argument;
-    int pids[MOST_RANKS];
+    int pids[MOST_RANKS] = {0};
     for (int i = 0; i < rank->size; i++) {
         pids[i] = share_pid(rank, i);
     }

@@ -7,11 +7,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum {
     LINE_BYTES = 4352
 };
+
+#ifdef __SANITIZE_THREAD__
+/* By default it sleeps for a second at each exit, and some tests start hundreds of processes. */
+__attribute__((visibility("default"))) const char *__tsan_default_options(void);
+const char *__tsan_default_options(void) {
+    return "atexit_sleep_ms=0";
+}
+#endif
 
 static bool starts_with(const char *text, const char *start) {
     return strncmp(text, start, strlen(start)) == 0;
@@ -38,13 +45,10 @@ int count_descriptors(void) {
 int count_threads_named(const char *start) {
     glob_t found;
     CHECK(glob("/proc/self/task/*/comm", 0, NULL, &found) == 0);
-    char main_thread[64]; /* which bears the program's name */
-    snprintf(main_thread, sizeof main_thread, "/proc/self/task/%d/comm", getpid());
     int count = 0;
     for (size_t i = 0; i < found.gl_pathc; i++) {
         char name[LINE_BYTES];
-        count += strcmp(found.gl_pathv[i], main_thread) != 0 &&
-                 read_first_line(found.gl_pathv[i], name) && starts_with(name, start);
+        count += read_first_line(found.gl_pathv[i], name) && starts_with(name, start);
     }
     globfree(&found);
     return count;
