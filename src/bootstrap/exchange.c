@@ -51,8 +51,10 @@ void exchange_list_missing(const struct roster *roster, struct text *text) {
 }
 
 static bool is_out(const struct roster *roster, const struct patience *patience, int rank) {
-    return patience->waits_for_failed_ranks ? atomic_load(&roster->cards[rank].has_ended)
-                                            : roster_is_gone(roster, rank);
+    const struct card *card = &roster->cards[rank];
+    return patience->waits_for_failed_ranks
+               ? atomic_load(&card->has_ended) || atomic_load(&card->is_out_of_step)
+               : roster_is_gone(roster, rank);
 }
 
 static rondo_status check(const struct roster *roster, struct patience *patience,

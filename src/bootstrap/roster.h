@@ -60,6 +60,7 @@ struct card {
     struct notice_board wait;
 
     alignas(CARD_SPACING) atomic_uint notes_posted;
+    atomic_bool is_out_of_step; /* it gave up on an exchange, and takes part in no more */
     char notes[2][NOTE_BYTES];
     struct failure failure; /* with PRESENCE_FAILED */
     /* Why its last set-up of a derived communicator failed, or empty. Read it after `has_ended`. */

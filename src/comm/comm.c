@@ -50,7 +50,11 @@ void comm_release(rondo_comm *comm) {
     recipes_free(&comm->recipes);
     premul_table_free(&comm->premuls);
     free(comm->transfer_calls);
-    free(comm->exclusions);
+    while (comm->shrinkages) {
+        struct shrinkage *shrinkage = comm->shrinkages;
+        comm->shrinkages = shrinkage->next;
+        free(shrinkage);
+    }
     if (comm->segment) {
         segment_release(comm->segment);
     }

@@ -23,6 +23,14 @@ struct comm_options {
     struct algo_policy policy;
 };
 
+/* A shrink that succeeded or is under way. One that failed is tried again under its number. */
+struct shrinkage {
+    uint64_t exclusion; /* a hash of the set */
+    uint64_t number;    /* among those with that set */
+    atomic_bool has_failed;
+    struct shrinkage *next;
+};
+
 struct rondo_comm {
     /*
      * RONDO_IN_PROGRESS, then RONDO_OK, then the first error. It is stored under `status_lock`
@@ -59,8 +67,7 @@ struct rondo_comm {
     struct watch watch;
     struct stall stall;
     struct unique_id id;
-    uint64_t *exclusions; /* a hash of the set that each shrink left out */
-    size_t exclusion_count;
+    struct shrinkage *shrinkages;
 
     pthread_mutex_t status_lock;
     bool on_roster;
@@ -71,7 +78,8 @@ struct rondo_comm {
     pthread_mutex_t setup_lock; /* held throughout the set-up, and to close */
     atomic_int references;      /* the handle's, and one for each task or set-up that names it */
     atomic_bool closed;         /* whoever sets it gives up the handle's reference */
-    atomic_bool was_aborted;    /* by the user, after its set-up */
+    atomic_uint revocations;
+    atomic_bool was_aborted; /* by the user, after its set-up */
     atomic_bool is_dismantled;
     atomic_int running_lanes;    /* of host groups; an abort waits for them, as for a call */
     atomic_uint exchanges_begun; /* of notes, to split or to grow */

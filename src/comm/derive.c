@@ -21,6 +21,13 @@ static rondo_status check_parent_and_child(const void *context) {
     if (atomic_load(&setup->parent->closed)) {
         return fail(RONDO_ERROR_ABORTED, "the parent communicator was aborted");
     }
+    if (atomic_load(&setup->parent->revocations) != setup->parent_revocations) {
+        return fail(RONDO_ERROR_USAGE, "the parent communicator was revoked");
+    }
+    if (atomic_load(&setup->parent->card->is_out_of_step)) {
+        return fail(RONDO_ERROR_USAGE,
+                    "a split or growth of parent has failed, so it can only be shrunk");
+    }
     return comm_check_can_derive(setup->parent);
 }
 
@@ -37,6 +44,7 @@ static rondo_status exchange(struct setup *setup) {
         RETURN_IF_FAILED(check_parent_and_child(setup));
         clock_sleep(100 * MICROSECOND);
     }
+    RETURN_IF_FAILED(check_parent_and_child(setup));
     struct patience patience = comm_patience(parent, check_parent_and_child, setup);
     patience.waits_for_failed_ranks = true;
     const struct derivation_note own = {.size = setup->comm->rank_count,
@@ -61,6 +69,7 @@ static rondo_status exchange(struct setup *setup) {
 }
 
 void derive_take_turn(struct setup *setup) {
+    setup->parent_revocations = atomic_load(&setup->parent->revocations);
     setup->turn = atomic_fetch_add(&setup->parent->exchanges_begun, 1);
     atomic_fetch_add(&setup->parent->background_exchanges, setup->comm->options.nonblocking);
 }
@@ -73,10 +82,11 @@ void derive_end_turn(const struct setup *setup) {
 static rondo_status in_turn(struct setup *setup, rondo_status (*conclude)(struct setup *)) {
     rondo_status status = exchange(setup);
     if (status != RONDO_OK) {
-        /* The parent's ranks are now out of step. */
+
         struct text reason = {0};
         text_add(&reason, "%s", rondo_last_error());
         comm_fail_with_last_error(setup->parent, status);
+        atomic_store(&setup->parent->card->is_out_of_step, true);
         status_remember(reason.string);
     } else {
         status = conclude(setup);
@@ -140,25 +150,36 @@ rondo_status derive_by_growth(struct setup *setup) {
     return in_turn(setup, conclude_growth);
 }
 
+static struct shrinkage *begin_shrinkage(rondo_comm *parent, uint64_t exclusion) {
+    uint64_t count = 0;
+    struct shrinkage **place = &parent->shrinkages;
+    for (; *place; place = &(*place)->next) {
+        if ((*place)->exclusion == exclusion && atomic_exchange(&(*place)->has_failed, false)) {
+            return *place;
+        }
+        count += (*place)->exclusion == exclusion;
+    }
+    *place = calloc(1, sizeof **place);
+    if (*place) {
+        (*place)->exclusion = exclusion;
+        (*place)->number = count;
+    }
+    return *place;
+}
+
 /* Survivors that exclude the same ranks, for the same time, come to the same meeting place. */
 rondo_status derive_by_shrinking(struct setup *setup, const struct rank_set *excluded) {
     rondo_comm *parent = setup->parent;
     const uint64_t exclusion = hash_bytes(0, excluded, sizeof *excluded);
-    uint64_t *past = realloc(parent->exclusions, (parent->exclusion_count + 1) * sizeof *past);
-    if (!past) {
+    setup->shrinkage = begin_shrinkage(parent, exclusion);
+    if (!setup->shrinkage) {
         return fail_no_memory("a communicator");
     }
-    uint64_t repeats = 0;
-    for (size_t i = 0; i < parent->exclusion_count; i++) {
-        repeats += past[i] == exclusion;
-    }
-    past[parent->exclusion_count++] = exclusion;
-    parent->exclusions = past;
 
     setup->id = parent->id;
     setup->id.maker = (struct process){0};
     setup->id.name[0] = hash_bytes(exclusion, parent->id.name, sizeof parent->id.name);
-    setup->id.name[1] = hash_bytes(setup->id.name[0], &repeats, sizeof repeats);
+    setup->id.name[1] = hash_bytes(setup->id.name[0], &setup->shrinkage->number, sizeof(uint64_t));
     for (int rank = 0; rank < parent->rank_count; rank++) {
         if (rank == parent->rank) {
             setup->comm->rank = setup->parent_rank_count;

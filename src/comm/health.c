@@ -48,6 +48,7 @@ rondo_status comm_record_failure(rondo_comm *comm, rondo_status status, const ch
 
 void comm_record_revocation(rondo_comm *comm) {
     record(comm, RONDO_ERROR_USAGE, REVOKED, PRESENCE_REVOKED, false);
+    atomic_fetch_add(&comm->revocations, 1);
     atomic_store(&comm->revoked, true);
 }
 

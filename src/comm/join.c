@@ -45,6 +45,14 @@ static rondo_status check_parent_ranks(const struct setup *setup) {
     for (int rank = 0; setup->comm->on_roster && rank < setup->parent_rank_count; rank++) {
         const struct roster *parent = &setup->parent->roster;
         const int parent_rank = setup->parent_ranks[rank];
+        if (setup->derive && atomic_load(&parent->cards[parent_rank].is_out_of_step) &&
+            is_awaited(setup->comm, rank)) {
+            struct text reason = {0};
+            roster_name(parent, parent_rank, &reason);
+            return fail(RONDO_ERROR_PEER,
+                        "%s of the parent communicator gave up on this split or growth",
+                        reason.string);
+        }
         if (atomic_load(&parent->cards[parent_rank].has_ended) && is_awaited(setup->comm, rank)) {
             struct text name = {0};
             roster_name(parent, parent_rank, &name);
@@ -241,6 +249,7 @@ static void set_up(const struct setup *setup) {
         status = open_executor(comm, file, &patience);
     }
     if (status != RONDO_OK) {
+        setup_note_failure(setup);
         comm_fail_with_last_error(comm, status);
     }
     if (setup->parent) {
@@ -251,7 +260,8 @@ static void set_up(const struct setup *setup) {
     const bool failed_alone = status == RONDO_ERROR_SYSTEM && !has_companions;
     if (comm->on_roster && (status == RONDO_ERROR_MISMATCH || failed_alone)) {
         herald_linger(&hub, &comm->id, file, &comm->roster);
-    } else if (comm->on_roster && status == RONDO_ERROR_PEER) {
+    } else if (comm->on_roster && status == RONDO_ERROR_PEER && !setup->shrinkage) {
+        /* A shrink needs none: its ranks watch each other, and may come back to try again. */
         herald_start(&hub, &comm->id, file, &comm->roster);
     }
     hub_close(&hub);

@@ -20,6 +20,13 @@ static void fail_companions(const struct setup *setup) {
     }
 }
 
+/* Before the error shows, since the user may then try again at once. */
+void setup_note_failure(const struct setup *setup) {
+    if (setup->shrinkage) {
+        atomic_store(&setup->shrinkage->has_failed, true);
+    }
+}
+
 static void *run(void *argument) {
     struct setup *setup = argument;
     setup->status = setup->derive ? setup->derive(setup) : RONDO_OK;
@@ -54,6 +61,7 @@ static void *run_and_free(void *setup) {
 }
 
 static void give_up(struct setup *setup) {
+    setup_note_failure(setup);
     if (!has_no_color(setup)) {
         __atomic_store_n(setup->handle, NULL, __ATOMIC_RELEASE);
         struct text reason = {0};

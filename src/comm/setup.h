@@ -12,9 +12,11 @@ struct setup {
     /* For a communicator that is derived from another */
     rondo_comm *parent; /* referenced */
     rondo_status (*derive)(
-        struct setup *setup); /* if that takes an exchange with the parent's ranks */
-    unsigned turn;            /* among the parent's exchanges */
-    bool keeps_parent_busy;   /* counts as a background exchange until the set-up ends */
+        struct setup *setup);    /* if that takes an exchange with the parent's ranks */
+    unsigned turn;               /* among the parent's exchanges */
+    bool keeps_parent_busy;      /* counts as a background exchange until the set-up ends */
+    unsigned parent_revocations; /* at the call: a later one ends it */
+    struct shrinkage *shrinkage;
     int color;
     int key;
     int *parent_ranks; /* of the first `parent_rank_count` new ranks */
@@ -32,6 +34,8 @@ struct setup {
  * handle of each that fails.
  */
 rondo_status setups_run(struct setup *list);
+
+void setup_note_failure(const struct setup *setup);
 
 /* Frees a list of set-ups that never ran, and clears their handles. */
 void setups_discard(struct setup *list);

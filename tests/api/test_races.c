@@ -104,6 +104,59 @@ static void leaving_hides_no_mismatch(void) {
     }
 }
 
+static void shrink_early_and_again(struct rank *rank) {
+    const int excluded = 2;
+    struct rank child = *rank;
+    child.size = 2;
+    if (rank->rank == 0) {
+        setenv("RONDO_INIT_TIMEOUT", "0.05", 1);
+        CHECK_EQUAL(rondo_comm_shrink(rank->comm, &excluded, 1, 0, &child.comm, NULL),
+                    RONDO_ERROR_TIMEOUT);
+        unsetenv("RONDO_INIT_TIMEOUT");
+    }
+    rank_barrier(rank);
+    if (rank->rank != excluded) {
+        CHECK_OK(rondo_comm_shrink(rank->comm, &excluded, 1, 0, &child.comm, NULL));
+        trial_run(&child, (struct trial_shape){.type = RONDO_FLOAT32, .count = 10});
+        CHECK_OK(rondo_comm_destroy(child.comm));
+    }
+}
+
+static void a_failed_shrink_can_be_tried_again(void) {
+    run_job(&(struct job){.size = 3, .body = shrink_early_and_again});
+}
+
+static void *split_in_vain(void *comm) {
+    rondo_comm *child;
+    CHECK_EQUAL(rondo_comm_split(comm, 0, 0, &child, NULL), RONDO_ERROR_USAGE);
+    return NULL;
+}
+
+/* Rank 1 must not take the note that rank 0 left behind for a live one. */
+static void revoke_during_a_split(struct rank *rank) {
+    rondo_comm *child;
+    if (rank->rank == 0) {
+        pthread_t thread;
+        CHECK(pthread_create(&thread, NULL, split_in_vain, rank->comm) == 0);
+        while (pthread_tryjoin_np(thread, NULL) != 0) {
+            sleep_milliseconds(50);
+            CHECK_OK(rondo_comm_revoke(rank->comm));
+        }
+        CHECK_EQUAL(rondo_comm_split(rank->comm, 0, 0, &child, NULL), RONDO_ERROR_USAGE);
+        CHECK_CONTAINS(rondo_last_error(), "can only be shrunk");
+    }
+    rank_barrier(rank);
+    if (rank->rank == 1) {
+        CHECK_EQUAL(rondo_comm_split(rank->comm, 0, 0, &child, NULL), RONDO_ERROR_PEER);
+        CHECK_CONTAINS(rondo_last_error(), "rank 0 (");
+    }
+    rank_barrier(rank);
+}
+
+static void a_revoke_ends_a_split(void) {
+    run_job(&(struct job){.size = 2, .body = revoke_during_a_split});
+}
+
 enum {
     SHARED_COUNT = 1 << 18
 };
@@ -150,6 +203,8 @@ int main(int argc, char **argv) {
         CASE(an_abort_races_with_calls),
         CASE(a_late_rank_hides_no_death),
         CASE(leaving_hides_no_mismatch),
+        CASE(a_failed_shrink_can_be_tried_again),
+        CASE(a_revoke_ends_a_split),
         CASE(forked_ranks_do_not_share_an_allocation),
         CASE(a_forked_child_is_refused),
     };
