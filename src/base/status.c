@@ -31,7 +31,8 @@ void status_remember(const char *text) {
     pthread_mutex_unlock(&process_text_lock);
 }
 
-static void report(const char *cause, const char *format, va_list arguments) {
+__attribute__((format(printf, 2, 0))) static void report(const char *cause, const char *format,
+                                                         va_list arguments) {
     char text[STATUS_TEXT_BYTES];
     vsnprintf(text, sizeof text, format, arguments);
     if (cause) {

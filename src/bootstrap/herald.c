@@ -26,7 +26,8 @@ static void serve(struct hub *hub, const struct unique_id *id, int file, int awa
                   int64_t stay) {
     const int64_t until = clock_now() + stay;
     hub->served = 0;
-    while (hub->served < awaited && clock_now() < until && hub_serve(hub, id, file) == RONDO_OK) {
+    while (hub->served < awaited && clock_now() < until &&
+           hub_serve(hub, id, file, NULL) == RONDO_OK) {
     }
 }
 
@@ -73,7 +74,7 @@ void herald_start(struct hub *hub, const struct unique_id *id, int file,
                               .file = fcntl(file, F_DUPFD_CLOEXEC, 0),
                               .awaited = awaited,
                               .failure = roster_own_card(roster)->failure};
-    *hub = (struct hub){.listener = -1};
+    *hub = HUB_CLOSED;
 
     take_the_place(herald, 0); /* one try now, since the process may exit before the thread runs */
 

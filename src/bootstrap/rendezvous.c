@@ -10,9 +10,10 @@
 #include <string.h>
 #include <unistd.h>
 
-/* What a guest sends. A rank sends only the secret, and a herald adds its news. */
+/* What a guest sends. A rank stops before the news, which is a herald's. */
 struct greeting {
     uint64_t secret[2];
+    int64_t rank;
     char news[STATUS_TEXT_BYTES];
 };
 
@@ -21,7 +22,7 @@ static bool other_end_is_at_fault(void) {
     return errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN || errno == EAGAIN;
 }
 
-static struct process hub_behind(int connection) {
+static struct process process_behind(int connection) {
     struct ucred credentials = {0};
     socklen_t length = sizeof credentials;
     getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &credentials, &length);
@@ -30,7 +31,7 @@ static struct process hub_behind(int connection) {
 
 static rondo_status check_hub(int connection, const struct patience *patience) {
     RETURN_IF_FAILED(patience_error(patience));
-    const struct process hub = hub_behind(connection);
+    const struct process hub = process_behind(connection);
     /* A child that it forked may be keeping its socket open. */
     if (process_has_ended(&hub)) {
         return fail(RONDO_ERROR_PEER, "the first rank to arrive (pid %d) died during start-up",
@@ -50,9 +51,10 @@ static int poll_for_answer(int connection) {
 }
 
 /* Leaves *file at -1 if the hub went away. */
-static rondo_status ask_hub(int connection, const struct unique_id *id,
+static rondo_status ask_hub(int connection, const struct unique_id *id, int rank,
                             const struct patience *patience, int *file) {
-    if (!local_send(connection, NULL, id->secret, sizeof id->secret, -1)) {
+    const struct greeting greeting = {.secret = {id->secret[0], id->secret[1]}, .rank = rank};
+    if (!local_send(connection, NULL, &greeting, offsetof(struct greeting, news), -1)) {
         return other_end_is_at_fault() ? RONDO_OK : fail_errno("cannot send on a local socket");
     }
     for (int ready; (ready = poll_for_answer(connection)) <= 0;) {
@@ -90,8 +92,8 @@ bool hub_open(struct hub *hub, const struct unique_id *id) {
     return false;
 }
 
-static rondo_status try_to_meet(const struct unique_id *id, const struct patience *patience,
-                                struct hub *hub, int *file) {
+static rondo_status try_to_meet(const struct unique_id *id, int rank,
+                                const struct patience *patience, struct hub *hub, int *file) {
     if (hub_open(hub, id)) {
         return RONDO_OK;
     }
@@ -102,7 +104,12 @@ static rondo_status try_to_meet(const struct unique_id *id, const struct patienc
     const struct local_address address = local_address_for(id->name);
     rondo_status status = RONDO_OK;
     if (connect(connection, &address.any, address.length) == 0) {
-        status = ask_hub(connection, id, patience, file);
+        status = ask_hub(connection, id, rank, patience, file);
+        if (*file >= 0) {
+            hub->connection = connection;
+            return status;
+        }
+        hub->vanished = process_behind(connection);
     } else if (errno != ECONNREFUSED && errno != EAGAIN) {
         status = fail_errno("cannot connect to a local socket");
     }
@@ -110,12 +117,12 @@ static rondo_status try_to_meet(const struct unique_id *id, const struct patienc
     return status;
 }
 
-rondo_status rendezvous_begin(const struct unique_id *id, const struct patience *patience,
+rondo_status rendezvous_begin(const struct unique_id *id, int rank, const struct patience *patience,
                               struct hub *hub, int *file) {
-    *hub = (struct hub){.listener = -1};
+    *hub = HUB_CLOSED;
     *file = -1;
     for (int64_t pause = 50 * MICROSECOND;; pause += pause < PATIENCE_TICK ? pause : 0) {
-        RETURN_IF_FAILED(try_to_meet(id, patience, hub, file));
+        RETURN_IF_FAILED(try_to_meet(id, rank, patience, hub, file));
         if (hub->listener >= 0 || *file >= 0) {
             return RONDO_OK;
         }
@@ -136,7 +143,7 @@ bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_
     bool is_told = false;
     if (connection >= 0 && connect(connection, &address.any, address.length) == 0 &&
         local_send(connection, NULL, &greeting, sizeof greeting, -1)) {
-        const struct process hub = hub_behind(connection);
+        const struct process hub = process_behind(connection);
         while (clock_now() < give_up_at && poll_for_answer(connection) == 0 &&
                !process_has_ended(&hub)) {
         }
@@ -148,40 +155,60 @@ bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_
 }
 
 static void drop_guest(struct hub *hub, int index) {
-    close(hub->guests[index]);
+    close(hub->guests[index].socket);
     hub->guest_count--;
     memmove(&hub->guests[index], &hub->guests[index + 1],
             (size_t)(hub->guest_count - index) * sizeof *hub->guests);
 }
 
-static rondo_status answer_guest(struct hub *hub, int guest, const struct unique_id *id, int file) {
+static rondo_status answer_guest(struct hub *hub, struct guest *guest, const struct unique_id *id,
+                                 int file) {
     struct greeting greeting;
     int unwanted_file;
-    const ssize_t received = local_receive(guest, &greeting, sizeof greeting, &unwanted_file);
+    const ssize_t received =
+        local_receive(guest->socket, &greeting, sizeof greeting, &unwanted_file);
     if (received < 0 && !other_end_is_at_fault()) {
         return fail_errno("cannot receive on a local socket");
     }
     descriptor_close(&unwanted_file);
-    if (received < (ssize_t)sizeof greeting.secret ||
+    if (received < (ssize_t)offsetof(struct greeting, news) ||
         ((greeting.secret[0] ^ id->secret[0]) | (greeting.secret[1] ^ id->secret[1])) != 0) {
         return RONDO_OK;
     }
     if (received == sizeof greeting) {
         snprintf(hub->news, sizeof hub->news, "%.*s", (int)sizeof hub->news - 1, greeting.news);
-        local_send(guest, NULL, "", 1, -1);
-    } else if (local_send(guest, NULL, "", 1, file)) {
+        local_send(guest->socket, NULL, "", 1, -1);
+    } else if (local_send(guest->socket, NULL, "", 1, file)) {
         hub->served++;
+        guest->rank = (int)greeting.rank;
     } else if (!other_end_is_at_fault()) {
         return fail_errno("cannot send on a local socket");
     }
     return RONDO_OK;
 }
 
-rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file) {
+/* A guest speaks twice: to greet, and by hanging up. */
+static rondo_status attend(struct hub *hub, int index, const struct unique_id *id, int file,
+                           const struct roster *roster) {
+    struct guest *guest = &hub->guests[index];
+    if (guest->rank < 0) {
+        RETURN_IF_FAILED(answer_guest(hub, guest, id, file));
+        if (guest->rank >= 0) {
+            return RONDO_OK;
+        }
+    } else if (roster && guest->rank < roster->rank_count) {
+        roster_mark_no_show(roster, guest->rank, (int)process_behind(guest->socket).pid);
+    }
+    drop_guest(hub, index);
+    return RONDO_OK;
+}
+
+rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
+                       const struct roster *roster) {
     struct pollfd watched[RENDEZVOUS_GUESTS + 1];
     const int guest_count = hub->guest_count;
     for (int i = 0; i < guest_count; i++) {
-        watched[i] = (struct pollfd){.fd = hub->guests[i], .events = POLLIN};
+        watched[i] = (struct pollfd){.fd = hub->guests[i].socket, .events = POLLIN};
     }
     watched[guest_count] = (struct pollfd){.fd = hub->listener, .events = POLLIN};
     if (poll(watched, (nfds_t)guest_count + 1, PATIENCE_TICK / MILLISECOND) < 0) {
@@ -190,8 +217,7 @@ rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file) {
 
     for (int i = guest_count - 1; i >= 0; i--) {
         if (watched[i].revents) {
-            RETURN_IF_FAILED(answer_guest(hub, watched[i].fd, id, file));
-            drop_guest(hub, i);
+            RETURN_IF_FAILED(attend(hub, i, id, file, roster));
         }
     }
     if (!watched[guest_count].revents) {
@@ -205,7 +231,7 @@ rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file) {
     if (hub->guest_count == RENDEZVOUS_GUESTS) {
         drop_guest(hub, 0); /* a true rank tries again */
     }
-    hub->guests[hub->guest_count++] = guest;
+    hub->guests[hub->guest_count++] = (struct guest){.socket = guest, .rank = -1};
     return RONDO_OK;
 }
 
@@ -214,6 +240,7 @@ void hub_close(struct hub *hub) {
         shutdown(hub->listener, SHUT_RDWR); /* a forked child may hold it open */
     }
     descriptor_close(&hub->listener);
+    descriptor_close(&hub->connection);
     while (hub->guest_count > 0) {
         drop_guest(hub, hub->guest_count - 1);
     }

@@ -6,24 +6,35 @@
 #define RONDO_BOOTSTRAP_RENDEZVOUS_H
 
 #include "base/status.h"
-#include "bootstrap/patience.h"
+#include "bootstrap/roster.h"
 #include "bootstrap/unique_id.h"
 
 enum {
     RENDEZVOUS_GUESTS = 64
 };
 
-struct hub {
-    int listener;                  /* -1 if another rank is the hub */
-    int guests[RENDEZVOUS_GUESTS]; /* connected, but yet to show the secret; oldest first */
-    int guest_count;
-    int served;
-    char
-        news[STATUS_TEXT_BYTES]; /* from a herald: the ranks that met before this hub have failed */
+struct guest {
+    int socket;
+    int rank; /* once it has been served, else -1 */
 };
 
+struct hub {
+    int listener;                           /* -1 if another rank is the hub */
+    struct guest guests[RENDEZVOUS_GUESTS]; /* oldest first */
+    int guest_count;
+    int served;
+    /* From a herald: the ranks that met before this hub have failed. */
+    char news[STATUS_TEXT_BYTES];
+
+    /* A guest keeps this open until it has signed in, so that the hub can tell if it never does. */
+    int connection;
+    struct process vanished; /* a hub that hung up on this rank without an answer */
+};
+
+#define HUB_CLOSED ((struct hub){.listener = -1, .connection = -1})
+
 /* Either sets hub->listener, or gets *file from the hub. */
-rondo_status rendezvous_begin(const struct unique_id *id, const struct patience *patience,
+rondo_status rendezvous_begin(const struct unique_id *id, int rank, const struct patience *patience,
                               struct hub *hub, int *file);
 
 /* Gives `news` to the hub. True if it confirmed that in time. */
@@ -32,8 +43,9 @@ bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_
 /* Becomes the hub, if nobody is. */
 bool hub_open(struct hub *hub, const struct unique_id *id);
 
-/* Serves those who come within one tick, and returns as soon as it has served anyone. */
-rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file);
+/* Serves those who come within one tick. It marks no-shows on the roster, if given one. */
+rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
+                       const struct roster *roster);
 
 void hub_close(struct hub *hub);
 

@@ -140,6 +140,26 @@ void roster_depart(const struct roster *roster, enum presence presence,
     announce(roster, roster->rank, presence);
 }
 
+void roster_mark_no_show(const struct roster *roster, int rank, int pid) {
+    struct card *card = &roster->cards[rank];
+    if (atomic_load(&card->presence) != PRESENCE_AWAITED) {
+        return;
+    }
+    const int error = pthread_mutex_trylock(&card->life);
+    if (error != 0 && error != EOWNERDEAD) {
+        return;
+    }
+    if (atomic_load(&card->presence) == PRESENCE_AWAITED) {
+        card->pid = pid;
+        memcpy(card->host, roster_own_card(roster)->host, sizeof card->host);
+        card->failure.status = RONDO_ERROR_SYSTEM;
+        snprintf(card->failure.text, sizeof card->failure.text, "it died or gave up while joining");
+        atomic_store(&card->presence, PRESENCE_FAILED);
+        atomic_store(&card->has_ended, true);
+    }
+    pthread_mutex_unlock(&card->life);
+}
+
 void roster_check_lives(const struct roster *roster) {
     for (int rank = 0; rank < roster->rank_count; rank++) {
         struct card *card = &roster->cards[rank];

@@ -95,6 +95,9 @@ void roster_sign_out(const struct roster *roster);
 void roster_depart(const struct roster *roster, enum presence presence,
                    const struct failure *failure);
 
+/* For a rank that was given the roster and has hung up. It does nothing if that rank signed in. */
+void roster_mark_no_show(const struct roster *roster, int rank, int pid);
+
 /* Marks the ranks that have died. */
 void roster_check_lives(const struct roster *roster);
 

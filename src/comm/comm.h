@@ -67,6 +67,7 @@ struct rondo_comm {
     struct watch watch;
     struct stall stall;
     struct unique_id id;
+    struct process vanished_hub;
     struct shrinkage *shrinkages;
 
     pthread_mutex_t status_lock;

@@ -66,30 +66,32 @@ static rondo_status check_parent_ranks(const struct setup *setup) {
     return RONDO_OK;
 }
 
-/* If the id's maker is a rank that has come, the roster tells of its end, and names it. */
-static rondo_status check_maker(const rondo_comm *comm) {
-    const struct process *maker = &comm->id.maker;
+/* If the process is a rank that has come, the roster tells of its end, and names it. */
+static rondo_status check_process(const rondo_comm *comm, const struct process *process,
+                                  const char *role) {
     for (int rank = 0; comm->on_roster && rank < comm->rank_count; rank++) {
-        if (!is_awaited(comm, rank) && comm->roster.cards[rank].pid == maker->pid) {
+        if (!is_awaited(comm, rank) && comm->roster.cards[rank].pid == process->pid) {
             return RONDO_OK;
         }
     }
-    if (!comm->on_roster || roster_count_awaited(&comm->roster) == 0 || !process_has_ended(maker)) {
+    if (!comm->on_roster || roster_count_awaited(&comm->roster) == 0 ||
+        !process_has_ended(process)) {
         return RONDO_OK;
     }
     struct text missing = {0};
     exchange_list_missing(&comm->roster, &missing);
     return fail(RONDO_ERROR_PEER,
-                "the process that made the unique id (pid %d) died or exited during start-up, "
-                "before the arrival of %s",
-                (int)maker->pid, missing.string);
+                "%s (pid %d) died or exited during start-up, before the arrival of %s", role,
+                (int)process->pid, missing.string);
 }
 
 static rondo_status check_prospects(const void *context) {
     const struct setup *setup = context;
     RETURN_IF_FAILED(comm_check_not_failed(setup->comm));
     RETURN_IF_FAILED(check_parent_ranks(setup));
-    return check_maker(setup->comm);
+    const rondo_comm *comm = setup->comm;
+    RETURN_IF_FAILED(check_process(comm, &comm->id.maker, "the process that made the unique id"));
+    return check_process(comm, &comm->vanished_hub, "the first rank to arrive");
 }
 
 static rondo_status sign_in(rondo_comm *comm, int *file) {
@@ -125,12 +127,13 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
 
 static rondo_status meet(rondo_comm *comm, struct hub *hub, struct patience *patience, int *file) {
     if (comm->rank_count > 1) {
-        RETURN_IF_FAILED(rendezvous_begin(&comm->id, patience, hub, file));
+        RETURN_IF_FAILED(rendezvous_begin(&comm->id, comm->rank, patience, hub, file));
+        comm->vanished_hub = hub->vanished;
     }
     RETURN_IF_FAILED(sign_in(comm, file));
-    while (hub->listener >= 0 && hub->served < comm->rank_count - 1) {
+    while (hub->listener >= 0 && roster_count_awaited(&comm->roster) > 0) {
         RETURN_IF_FAILED(exchange_check_next(&comm->roster, patience));
-        RETURN_IF_FAILED(hub_serve(hub, &comm->id, *file));
+        RETURN_IF_FAILED(hub_serve(hub, &comm->id, *file, &comm->roster));
         if (hub->news[0]) {
             return fail(RONDO_ERROR_PEER, "%s", hub->news);
         }
@@ -236,7 +239,7 @@ static void set_up(const struct setup *setup) {
     comm->id = setup->id;
 
     struct patience patience = comm_patience(comm, check_prospects, setup);
-    struct hub hub = {.listener = -1};
+    struct hub hub = HUB_CLOSED;
     int file = -1;
     rondo_status status = check_fit(comm);
     if (status == RONDO_OK) {

@@ -298,6 +298,34 @@ static void strays_at_the_hub_change_nothing(void) {
     CHECK_OK(rondo_comm_destroy(comms[1]));
 }
 
+/* Rank 1 gets the shared memory, but cannot start its proxy. It lives on, and so does the maker. */
+static void fail_before_signing_in(struct rank *rank) {
+    if (rank->rank == 0) {
+        const rondo_comm_config config = {.size = sizeof config, .nonblocking = 1};
+        rondo_comm_create(&rank->comm, &rank->id, 0, 2, rank->device, &config);
+        CHECK_EVENTUALLY(count_threads_named("rondo-proxy") == 1);
+        rank_barrier(rank);
+        CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_IN_PROGRESS);
+        CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_PEER, "rank 1 (");
+    } else {
+        pthread_attr_t huge;
+        pthread_attr_init(&huge);
+        pthread_attr_setstacksize(&huge, (size_t)1 << 50);
+        pthread_setattr_default_np(&huge);
+        rank_barrier(rank);
+        CHECK_FAILS(rondo_comm_create(&rank->comm, &rank->id, 1, 2, rank->device, NULL),
+                    RONDO_ERROR_SYSTEM, "rondo-proxy");
+    }
+    rank_barrier(rank);
+}
+
+static void a_rank_that_fails_while_joining_is_named(void) {
+    if (UNDER_SANITIZER) {
+        test_skip("sanitizers choose threads' stacks themselves");
+    }
+    run_job(&(struct job){.size = 2, .without_comm = true, .body = fail_before_signing_in});
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(a_missing_rank),
@@ -308,6 +336,7 @@ int main(int argc, char **argv) {
         CASE(a_latecomer_learns_that_the_hub_died),
         CASE(the_maker_of_the_id_dies_before_it_joins),
         CASE(strays_at_the_hub_change_nothing),
+        CASE(a_rank_that_fails_while_joining_is_named),
     };
     return RUN_CASES(cases, argc, argv);
 }
