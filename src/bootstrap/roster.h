@@ -48,9 +48,10 @@ struct card {
         int device;
     } comm;
 
-    alignas(CARD_SPACING) struct bell proxy_bell;
-    _Atomic int64_t heartbeat; /* when the proxy last ran */
-    /* Held by the proxy. It is robust, so the kernel marks it when the process ends in any way. */
+    alignas(CARD_SPACING) struct bell watcher_bell;
+    _Atomic int64_t heartbeat; /* when the watcher last ran */
+    /* Held by the watcher. It is robust, so the kernel marks it when the process ends in any way.
+     */
     pthread_mutex_t life;
 
     /* Set for the length of a lone host call, for onlookers. */
@@ -111,7 +112,7 @@ static inline bool roster_is_gone(const struct roster *roster, int rank) {
 
 int roster_count_awaited(const struct roster *roster);
 
-/* Whether its proxy has not run for a while, as when its process is stopped. */
+/* Whether its watcher has not run for a while, as when its process is stopped. */
 bool roster_is_silent(const struct roster *roster, int rank);
 
 /* Why start-up was refused to all ranks, or NULL. */

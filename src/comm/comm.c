@@ -41,7 +41,7 @@ void comm_release(rondo_comm *comm) {
     }
     atomic_store(&comm->is_set_up, false);
     atomic_store(&comm->revoked, false);
-    proxy_stop(&comm->proxy);
+    watcher_stop(&comm->watcher);
     if (comm->gpu) {
         gpu_executor_close(comm->gpu);
         comm->gpu = NULL;

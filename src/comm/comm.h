@@ -11,7 +11,8 @@
 #include "comm/watch.h"
 #include "exec/cuda/executor.h"
 #include "exec/host/executor.h"
-#include "proxy/proxy.h"
+#include "plan/placement.h"
+#include "proxy/watcher.h"
 
 /* What a communicator is made with. One that is derived from it inherits these. */
 struct comm_options {
@@ -55,6 +56,7 @@ struct rondo_comm {
     uint32_t transfer_count;
     uint32_t *transfer_calls; /* sends to each rank, then receives from each */
 
+    const struct placement *placement; /* NULL on one host */
     struct roster roster;
     struct host_executor host;
     struct gpu_executor *gpu; /* NULL on a host communicator */
@@ -63,7 +65,7 @@ struct rondo_comm {
 
     struct comm_options options;
     struct segment *segment;
-    struct proxy proxy;
+    struct watcher watcher;
     struct watch watch;
     struct stall stall;
     struct unique_id id;

@@ -108,12 +108,12 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
         roster_format(comm->segment->base, rank_count);
     }
     RETURN_IF_FAILED(roster_open(&comm->roster, comm->segment->base, comm->rank, rank_count));
-    comm->proxy = (struct proxy){.roster = &comm->roster,
-                                 .comm_name = comm->options.name,
-                                 .device = comm->options.device.ordinal,
-                                 .tick = watch_tick,
-                                 .owner = comm};
-    RETURN_IF_FAILED(proxy_start(&comm->proxy));
+    comm->watcher = (struct watcher){.roster = &comm->roster,
+                                     .comm_name = comm->options.name,
+                                     .device = comm->options.device.ordinal,
+                                     .tick = watch_tick,
+                                     .owner = comm};
+    RETURN_IF_FAILED(watcher_start(&comm->watcher));
     comm->card = roster_own_card(&comm->roster);
 
     pthread_mutex_lock(&comm->status_lock);

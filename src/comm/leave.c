@@ -12,13 +12,13 @@ static bool is_busy(rondo_comm *comm) {
     return comm->gpu && !gpu_executor_is_idle(comm->gpu);
 }
 
-/* The proxy ends this wait with an error if a peer that the work needs is gone. */
+/* The watcher ends this wait with an error if a peer that the work needs is gone. */
 static rondo_status drain(rondo_comm *comm) {
     struct backoff backoff = backoff_start(NULL, 2 * MILLISECOND, true);
     while (is_busy(comm)) {
         backoff_pause(&backoff);
     }
-    watch_for_mismatch(comm); /* in the last calls, which the proxy may not have seen yet */
+    watch_for_mismatch(comm); /* in the last calls, which the watcher may not have seen yet */
     return rondo_comm_error(comm);
 }
 

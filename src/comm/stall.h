@@ -5,7 +5,7 @@
 #include "bootstrap/notice.h"
 #include "rondo.h"
 
-/* The caller has it on the host, and the proxy on a GPU. */
+/* The caller has it on the host, and the watcher on a GPU. */
 struct stall {
     int64_t since; /* 0 when there is none */
     int64_t last_check;

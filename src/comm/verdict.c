@@ -117,7 +117,7 @@ static rondo_status judge_collective(rondo_comm *comm, uint32_t call,
             break;
         }
         clock_sleep(MILLISECOND);
-        roster_check_lives(&comm->roster); /* this may be the proxy, which would do so */
+        roster_check_lives(&comm->roster); /* this may be the watcher, which would do so */
     }
     struct text text = {0};
     if (count > 0 && count_agreeing(all, count, all) < count) {

@@ -1,4 +1,4 @@
-/* What a communicator's proxy looks out for, whether or not a call is under way. */
+/* What a communicator's watcher looks out for, whether or not a call is under way. */
 #ifndef RONDO_COMM_WATCH_H
 #define RONDO_COMM_WATCH_H
 
@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-/* Only the proxy touches it. */
+/* Only the watcher touches it. */
 struct watch {
 
     uint64_t stream_progress;

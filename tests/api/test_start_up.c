@@ -93,8 +93,8 @@ static void start_in_background(struct rank *rank) {
     CHECK_EQUAL(
         rondo_comm_create(&rank->comm, &rank->id, rank->rank, PROCESSES, HOST, &nonblocking),
         RONDO_IN_PROGRESS);
-    CHECK_EVENTUALLY(count_threads_named("rondo-proxy") == 1);
-    sleep_milliseconds(100); /* the proxy signs the rank in */
+    CHECK_EVENTUALLY(count_threads_named("rondo-watcher") == 1);
+    sleep_milliseconds(100); /* the watcher signs the rank in */
 }
 
 static rondo_status finish_in_background(const struct rank *rank) {
@@ -298,12 +298,13 @@ static void strays_at_the_hub_change_nothing(void) {
     CHECK_OK(rondo_comm_destroy(comms[1]));
 }
 
-/* Rank 1 gets the shared memory, but cannot start its proxy. It lives on, and so does the maker. */
+/* Rank 1 gets the shared memory, but cannot start its watcher. It lives on, and so does the maker.
+ */
 static void fail_before_signing_in(struct rank *rank) {
     if (rank->rank == 0) {
         const rondo_comm_config config = {.size = sizeof config, .nonblocking = 1};
         rondo_comm_create(&rank->comm, &rank->id, 0, 2, rank->device, &config);
-        CHECK_EVENTUALLY(count_threads_named("rondo-proxy") == 1);
+        CHECK_EVENTUALLY(count_threads_named("rondo-watcher") == 1);
         rank_barrier(rank);
         CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_IN_PROGRESS);
         CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_PEER, "rank 1 (");
@@ -314,7 +315,7 @@ static void fail_before_signing_in(struct rank *rank) {
         pthread_setattr_default_np(&huge);
         rank_barrier(rank);
         CHECK_FAILS(rondo_comm_create(&rank->comm, &rank->id, 1, 2, rank->device, NULL),
-                    RONDO_ERROR_SYSTEM, "rondo-proxy");
+                    RONDO_ERROR_SYSTEM, "rondo-watcher");
     }
     rank_barrier(rank);
 }

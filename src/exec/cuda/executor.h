@@ -94,7 +94,7 @@ struct gpu_lane {
 
 rondo_status gpu_enqueue(struct gpu_lane *lanes, size_t lane_count);
 
-/* ---- What the proxy looks for, without entering the driver ---- */
+/* ---- What the watcher looks for, without entering the driver ---- */
 
 struct gpu_disagreement {
     bool is_transfer; /* then the sender comes first */

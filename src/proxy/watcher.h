@@ -1,24 +1,24 @@
 /*
- * A rank's proxy thread. It stands for the rank's life on the roster, watches the other ranks'
+ * A rank's watcher thread. It stands for the rank's life on the roster, watches the other ranks'
  * lives, and does its owner's periodic work. It makes no call that could block it for long.
  */
-#ifndef RONDO_PROXY_PROXY_H
-#define RONDO_PROXY_PROXY_H
+#ifndef RONDO_PROXY_WATCHER_H
+#define RONDO_PROXY_WATCHER_H
 
 #include "bootstrap/roster.h"
 
 #include <semaphore.h>
 
-#define PROXY_TICK (20 * MILLISECOND)
+#define WATCHER_TICK (20 * MILLISECOND)
 
-struct proxy {
+struct watcher {
     const struct roster *roster;
     const char *comm_name;
     int device;
     void (*tick)(void *owner);
     void *owner;
 
-    /* The rest is the proxy's. */
+    /* The rest is the watcher's. */
     pthread_t thread;
     bool running;
     atomic_bool stopping;
@@ -27,9 +27,9 @@ struct proxy {
 };
 
 /* Returns once the rank is on the roster. */
-rondo_status proxy_start(struct proxy *proxy);
+rondo_status watcher_start(struct watcher *watcher);
 
 /* Depart from the roster first, or the rank counts as dead. Safe if it never started. */
-void proxy_stop(struct proxy *proxy);
+void watcher_stop(struct watcher *watcher);
 
 #endif
