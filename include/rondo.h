@@ -30,7 +30,7 @@ extern "C" {
 
 typedef enum rondo_status {
     RONDO_OK = 0,
-    RONDO_IN_PROGRESS = 1,    /* a non-blocking communicator is still being made */
+    RONDO_IN_PROGRESS = 1,    /* a request, or the making of a communicator, is under way */
     RONDO_ERROR_ARGUMENT = 2, /* a bad argument or setting; the communicator stays usable */
     RONDO_ERROR_USAGE = 3,    /* a call that is not allowed now, or not supported */
     RONDO_ERROR_SYSTEM = 4,   /* an allocation or a system call failed */
@@ -298,6 +298,54 @@ RONDO_API rondo_status rondo_group_end(void);
 
 /* Like rondo_group_end, but the outermost one discards the calls and estimates their time. */
 RONDO_API rondo_status rondo_group_simulate_end(double *microseconds);
+
+/* ---- Requests: host operations that run in the background ---- */
+
+/* Any thread may test or wait for a request, even after its communicator has been destroyed. */
+typedef struct rondo_request rondo_request;
+
+/*
+ * Ends the outermost group, hands its host operations to a background thread, and returns at once.
+ * Their buffers must be left alone until the request is complete. Device operations are enqueued as
+ * usual, and are no part of the request. On an error `*request` is NULL.
+ *
+ * A communicator's collectives keep their call order, and so do its sends to each rank and its
+ * receives from each, whether they are requests or blocking calls. Nothing else is ordered: a
+ * receive holds up no later send or collective. Finalize and destroy wait for the requests, and
+ * revoke and abort fail them.
+ */
+RONDO_API rondo_status rondo_group_end_async(rondo_request **request);
+
+/* RONDO_IN_PROGRESS, RONDO_OK, or the request's error (see rondo_last_error). */
+RONDO_API rondo_status rondo_request_test(rondo_request *request);
+
+#define RONDO_NO_TIMEOUT (-1.0)
+
+enum {
+    RONDO_WAIT_AGAIN = 1 /* if the time runs out, the caller will only go back to waiting */
+};
+
+/*
+ * Like rondo_request_test, but first waits for up to `seconds`. Running out of time harms nothing.
+ * With RONDO_NO_TIMEOUT or RONDO_WAIT_AGAIN, the thread that made the request counts as being in a
+ * blocking call: no other thread may use the communicator, and a deadlock is reported as an error.
+ */
+RONDO_API rondo_status rondo_request_wait(rondo_request *request, double seconds, int flags);
+
+/* For an error, rondo_last_error gives the text during the call. */
+typedef void (*rondo_callback)(rondo_status status, void *context);
+
+/*
+ * Has `callback` called exactly once, when the request is complete: at once if it is, and otherwise
+ * on whichever thread completes it, perhaps after a wait has returned. A request takes one
+ * callback. It may free the request and make others, but should be brief, since other work waits
+ * meanwhile.
+ */
+RONDO_API rondo_status rondo_request_set_callback(rondo_request *request, rondo_callback callback,
+                                                  void *context);
+
+/* Gives up the handle, which may be NULL. The work goes on, and its callback is still called. */
+RONDO_API rondo_status rondo_request_free(rondo_request *request);
 
 #ifdef __cplusplus
 }

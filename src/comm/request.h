@@ -1,0 +1,40 @@
+/* A request: the result of background work. The user and the worker each hold it until done. */
+#ifndef RONDO_COMM_REQUEST_H
+#define RONDO_COMM_REQUEST_H
+
+#include "rondo.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* How the user's threads can speed the work up. Any entry may be NULL. */
+struct request_worker {
+    /* Works on this thread until the request is done or the deadline passes. It may stop sooner. */
+    void (*help)(void *context, rondo_request *request, int64_t deadline);
+    /* A callback was set, so perhaps nobody will come to help. */
+    void (*hurry)(void *context);
+    /* The request is being freed. */
+    void (*release)(void *context);
+};
+
+/* `worker` may be NULL. One allocation. */
+rondo_status request_new(rondo_request **request, const struct request_worker *worker,
+                         void *context);
+
+/* Publishes the result and wakes the waiters. `text` is for an error, and is copied. */
+void request_set_result(rondo_request *request, rondo_status status, const char *text);
+
+/* After that: calls the callback, so hold no lock, and gives up the worker's hold. */
+void request_let_go(rondo_request *request);
+
+static inline void request_complete(rondo_request *request, rondo_status status, const char *text) {
+    request_set_result(request, status, text);
+    request_let_go(request);
+}
+
+bool request_is_done(const rondo_request *request);
+
+/* Whether the thread that made it can do nothing else until it is done. */
+bool request_blocks_its_maker(const rondo_request *request);
+
+#endif
