@@ -163,6 +163,7 @@ def build_twin(prefix: Path, header_prefix: Path, twin: Path) -> None:
     sources = [
         ROOT / "bench/mpi_twin.c",
         ROOT / "src/cli/arguments.c",
+        ROOT / "src/base/escape.c",
         ROOT / "src/base/types.c",
         *sorted(ROOT.glob("src/cli/bench/*.c")),
     ]

@@ -78,8 +78,4 @@ void view_name(const struct comm_view *view, struct text *text);
 void views_print_tables(const struct comm_view *views);
 void views_print_json(const struct comm_view *views);
 
-/* status_escape.c. Both take any bytes. */
-void print_for_terminal(const char *text);
-void print_json_string(const char *text);
-
 #endif

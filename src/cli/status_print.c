@@ -1,4 +1,5 @@
 /* The tables and the JSON of `rondo status`. */
+#include "base/escape.h"
 #include "cli/status.h"
 
 #include <stdint.h>
@@ -97,7 +98,7 @@ static void print_table_row(const struct comm_view *view, int rank) {
         text_add(&row.call, "latest: ");
         add_latest_calls(row.seen, &row.call);
     }
-    print_for_terminal(row.call.length ? row.call.string : "-");
+    print_for_terminal(stdout, row.call.length ? row.call.string : "-");
     putchar('\n');
 }
 
@@ -105,7 +106,7 @@ static void print_table(const struct comm_view *view, const struct verdict *verd
     struct text title = {0};
     view_name(view, &title);
     text_add(&title, ": %s", verdict->text.string);
-    print_for_terminal(title.string);
+    print_for_terminal(stdout, title.string);
     putchar('\n');
     if (view->roster.rank_count > 0) {
         printf("%6s  %8s  %-7s  %-14s  %9s  %-*s  %s\n", "rank", "pid", "device", "state", "waited",
@@ -133,7 +134,7 @@ void views_print_tables(const struct comm_view *views) {
 static void print_text_field(const char *name, const char *text) {
     printf(", \"%s\": ", name);
     if (*text) {
-        print_json_string(text);
+        print_json_string(stdout, text);
     } else {
         fputs("null", stdout);
     }

@@ -1,5 +1,6 @@
 #include "cli/bench/report.h"
 
+#include "base/escape.h"
 #include "base/util.h"
 #include "cli/bench/fatal.h"
 
@@ -28,15 +29,9 @@ static void end_line(FILE *table) {
 }
 
 static void put_json_string(FILE *json, const char *text) {
-    put(json, "\"");
-    for (; *text; text++) {
-        if ((unsigned char)*text < ' ' || *text == '"' || *text == '\\') {
-            put(json, "\\u%04x", (unsigned)*text);
-        } else {
-            put(json, "%c", *text);
-        }
+    if (json) {
+        print_json_string(json, text);
     }
-    put(json, "\"");
 }
 
 static const char *contender_label(int contender) {

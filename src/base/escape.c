@@ -1,7 +1,6 @@
-/* Prints text that users chose. It may hold control characters, and need not be UTF-8. */
-#include "cli/status.h"
+#include "base/escape.h"
 
-#include <stdio.h>
+#include <stdbool.h>
 
 enum {
     REPLACEMENT_CHARACTER = 0xfffd,
@@ -48,29 +47,36 @@ static bool is_control(unsigned code) {
            (code >= 0x2066 && code <= 0x2069);
 }
 
-void print_for_terminal(const char *text) {
+void print_for_terminal(FILE *file, const char *text) {
     while (*text) {
         const struct character character = decode(text);
         if (character.is_valid && !is_control(character.code)) {
-            printf("%.*s", character.bytes, text);
+            fwrite(text, 1, (size_t)character.bytes, file);
             text += character.bytes;
         } else {
             /* The rest of a long control character comes round as stray bytes. */
-            printf("\\x%02x", (unsigned char)*text++);
+            fprintf(file, "\\x%02x", (unsigned char)*text++);
         }
     }
 }
 
-void print_json_string(const char *text) {
-    putchar('"');
+static bool needs_json_escape(const struct character *character) {
+    const unsigned code = character->code;
+    return !character->is_valid || is_control(code) || code == '"' || code == '\\' || code == '<';
+}
+
+void print_json_string(FILE *file, const char *text) {
+    const char *unwritten = text;
+    fputc('"', file);
     while (*text) {
         const struct character character = decode(text);
-        if (!character.is_valid || is_control(character.code) || *text == '"' || *text == '\\') {
-            printf("\\u%04x", character.code);
-        } else {
-            printf("%.*s", character.bytes, text);
+        if (needs_json_escape(&character)) {
+            fwrite(unwritten, 1, (size_t)(text - unwritten), file);
+            fprintf(file, "\\u%04x", character.code);
+            unwritten = text + character.bytes;
         }
         text += character.bytes;
     }
-    putchar('"');
+    fputs(unwritten, file);
+    fputc('"', file);
 }
