@@ -347,6 +347,115 @@ RONDO_API rondo_status rondo_request_set_callback(rondo_request *request, rondo_
 /* Gives up the handle, which may be NULL. The work goes on, and its callback is still called. */
 RONDO_API rondo_status rondo_request_free(rondo_request *request);
 
+/* ---- Keyed collectives: matched by name, from any thread and in any order ---- */
+
+/* One rank's handle for keyed collectives. Any number of threads may use it at once. */
+typedef struct rondo_keyed rondo_keyed;
+
+enum {
+    RONDO_KEY_MAX_LENGTH = 255 /* in bytes, for keys and for the names of replica groups */
+};
+
+/* Start from RONDO_KEY_INIT. The call copies all of it. */
+typedef struct rondo_key {
+    size_t size; /* of this struct, as the caller was compiled */
+    const char *name;
+    /* Keys to launch first. Each means its latest use on this rank or, if it has none, its next. */
+    const char *const *after;
+    int after_count;
+    int priority; /* of those that are ready, the highest goes first; the highest given counts */
+} rondo_key;
+
+#define RONDO_KEY_INIT(name)                                                                       \
+    { sizeof(rondo_key), (name), NULL, 0, 0 }
+
+/*
+ * Gives the communicator's own handle, which lasts as long as it does. Finalize and destroy wait
+ * for the keyed operations, and revoke, abort or an error of the communicator fail them. They are
+ * not ordered against its ordinary calls, and take no part in groups.
+ */
+RONDO_API rondo_status rondo_comm_keyed(rondo_comm *comm, rondo_keyed **keyed);
+
+/*
+ * Makes this replica `index` of the `count` that give the same `group` in this process. It waits
+ * for none of them. All pass the same `devices`: one for each replica, or NULL for the host.
+ */
+RONDO_API rondo_status rondo_replica_open(rondo_keyed **keyed, const char *group, int index,
+                                          int count, const int *devices);
+
+/* Waits for this replica's operations, and frees the handle, which may be NULL. */
+RONDO_API rondo_status rondo_replica_close(rondo_keyed *keyed);
+
+/*
+ * Fails what is pending, and all later submissions, here and on the other ranks. The first error
+ * stands. `reason` may be NULL.
+ */
+RONDO_API rondo_status rondo_keyed_abort(rondo_keyed *keyed, const char *reason);
+
+/* Aborts, waits until nothing is pending, and starts afresh. Every rank calls it equally often. */
+RONDO_API rondo_status rondo_keyed_reset(rondo_keyed *keyed);
+
+/* RONDO_OK, or the error that stands until a reset (see rondo_last_error). */
+RONDO_API rondo_status rondo_keyed_error(rondo_keyed *keyed);
+
+/*
+ * Makes `stream` wait for the result of a keyed device operation. It blocks until that has been
+ * launched, which takes every rank's submission. Any other request is simply waited for.
+ */
+RONDO_API rondo_status rondo_request_hand_to_stream(rondo_request *request, rondo_stream stream);
+
+/*
+ * These return at once, and take their buffers as the ordinary calls do. The nth use of a key meets
+ * its nth use on the other ranks. A device operation runs after what is now on `stream`, and its
+ * request is complete when the GPU has finished it. On an error `*request` is NULL, and the key has
+ * not been used.
+ */
+RONDO_API rondo_status rondo_keyed_all_reduce(rondo_keyed *keyed, const rondo_key *key,
+                                              const void *input, void *output, size_t count,
+                                              rondo_type type, rondo_op op, rondo_stream stream,
+                                              rondo_request **request);
+RONDO_API rondo_status rondo_keyed_reduce_scatter(rondo_keyed *keyed, const rondo_key *key,
+                                                  const void *input, void *output, size_t count,
+                                                  rondo_type type, rondo_op op, rondo_stream stream,
+                                                  rondo_request **request);
+RONDO_API rondo_status rondo_keyed_reduce(rondo_keyed *keyed, const rondo_key *key,
+                                          const void *input, void *output, size_t count,
+                                          rondo_type type, rondo_op op, int root,
+                                          rondo_stream stream, rondo_request **request);
+RONDO_API rondo_status rondo_keyed_all_gather(rondo_keyed *keyed, const rondo_key *key,
+                                              const void *input, void *output, size_t count,
+                                              rondo_type type, rondo_stream stream,
+                                              rondo_request **request);
+RONDO_API rondo_status rondo_keyed_broadcast(rondo_keyed *keyed, const rondo_key *key,
+                                             const void *input, void *output, size_t count,
+                                             rondo_type type, int root, rondo_stream stream,
+                                             rondo_request **request);
+RONDO_API rondo_status rondo_keyed_gather(rondo_keyed *keyed, const rondo_key *key,
+                                          const void *input, void *output, size_t count,
+                                          rondo_type type, int root, rondo_stream stream,
+                                          rondo_request **request);
+RONDO_API rondo_status rondo_keyed_scatter(rondo_keyed *keyed, const rondo_key *key,
+                                           const void *input, void *output, size_t count,
+                                           rondo_type type, int root, rondo_stream stream,
+                                           rondo_request **request);
+RONDO_API rondo_status rondo_keyed_all_to_all(rondo_keyed *keyed, const rondo_key *key,
+                                              const void *input, void *output, size_t count,
+                                              rondo_type type, rondo_stream stream,
+                                              rondo_request **request);
+RONDO_API rondo_status rondo_keyed_barrier(rondo_keyed *keyed, const rondo_key *key,
+                                           rondo_stream stream, rondo_request **request);
+RONDO_API rondo_status rondo_keyed_all_gather_v(rondo_keyed *keyed, const rondo_key *key,
+                                                const void *input, void *output,
+                                                const size_t *counts, const size_t *offsets,
+                                                rondo_type type, rondo_stream stream,
+                                                rondo_request **request);
+RONDO_API rondo_status rondo_keyed_all_to_all_v(rondo_keyed *keyed, const rondo_key *key,
+                                                const void *input, const size_t *input_counts,
+                                                const size_t *input_offsets, void *output,
+                                                const size_t *output_counts,
+                                                const size_t *output_offsets, rondo_type type,
+                                                rondo_stream stream, rondo_request **request);
+
 #ifdef __cplusplus
 }
 #endif
