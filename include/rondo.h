@@ -198,6 +198,16 @@ RONDO_API rondo_status rondo_comm_abort(rondo_comm *comm);
 /* RONDO_OK, RONDO_IN_PROGRESS, or the communicator's first error (see rondo_last_error). */
 RONDO_API rondo_status rondo_comm_error(const rondo_comm *comm);
 
+/* Replaces RONDO_TIMEOUT for this communicator. 0 is for ever. No operation may be under way. */
+RONDO_API rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds);
+
+/*
+ * For layers that handle signals, such as Python. A host operation that has waited a millisecond on
+ * this thread calls `is_interrupted` at least every 50 ms. A non-zero answer fails the operation's
+ * communicator with RONDO_ERROR_ABORTED. NULL ends the checks.
+ */
+RONDO_API void rondo_thread_set_interrupt(int (*is_interrupted)(void *context), void *context);
+
 RONDO_API rondo_status rondo_comm_rank(const rondo_comm *comm, int *rank);
 RONDO_API rondo_status rondo_comm_size(const rondo_comm *comm, int *size);
 

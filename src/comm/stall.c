@@ -4,6 +4,28 @@
 #include "bootstrap/deadlock.h"
 #include "comm/health.h"
 
+static _Thread_local struct {
+    int (*check)(void *context);
+    void *context;
+} interrupt;
+
+void rondo_thread_set_interrupt(int (*is_interrupted)(void *context), void *context) {
+    interrupt.check = is_interrupted;
+    interrupt.context = context;
+}
+
+rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds) {
+    if (!comm) {
+        return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
+    }
+    if (!(seconds >= 0)) {
+        return fail(RONDO_ERROR_ARGUMENT, "the timeout is %g s, but must be 0 or more", seconds);
+    }
+    RETURN_IF_FAILED(comm_check_usable(comm));
+    comm->options.settings.timeout = seconds;
+    return RONDO_OK;
+}
+
 /* The rank at the end of the chain of waits that starts at `rank`. */
 static int end_of_chain(const struct roster *roster, int rank) {
     struct notice notice;
@@ -69,6 +91,10 @@ rondo_status stall_check(rondo_comm *comm, struct notice *notice) {
     const struct settings *settings = &comm->options.settings;
     const double seconds = (double)(now - stall->since) / SECOND;
     text = (struct text){0};
+    if (interrupt.check && interrupt.check(interrupt.context)) {
+        text_add(&text, "rank %d was interrupted in %s", comm->rank, notice->call);
+        return comm_record_failure(comm, RONDO_ERROR_ABORTED, text.string);
+    }
     if (settings->timeout > 0 && seconds >= settings->timeout) {
         describe(comm, notice, seconds, &text);
         text_add(&text, " (RONDO_TIMEOUT)");
