@@ -59,6 +59,8 @@ struct card {
     struct history history;   /* of collectives */
     struct history transfers; /* with their true kinds, and their peers as roots */
     struct notice_board wait;
+    struct notice_board stalled_key; /* `blockers` are the ranks that have not submitted it */
+    atomic_bool is_hidden; /* from onlookers: what it waits for is posted as a stalled key */
 
     alignas(CARD_SPACING) atomic_uint notes_posted;
     atomic_bool is_out_of_step; /* it gave up on an exchange, and takes part in no more */

@@ -121,6 +121,19 @@ INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rond
     return comm->gpu ? drive_device_call(comm, operation) : drive_host_call(comm, operation);
 }
 
+rondo_status comm_check_operation(const rondo_comm *comm, struct operation *operation,
+                                  rondo_op op) {
+    return check(comm, operation, op);
+}
+
+rondo_status comm_run_collective(rondo_comm *comm, struct operation *operation) {
+    RETURN_IF_FAILED(comm_status(comm));
+    if (operation->count == 0 && operation->kind != KIND_BARRIER) {
+        return RONDO_OK;
+    }
+    return comm->gpu ? drive_device_call(comm, operation) : drive_host_call(comm, operation);
+}
+
 INLINE rondo_status submit(enum kind kind, rondo_comm *comm, const void *input, void *output,
                            size_t count, rondo_type type, rondo_op op, int root,
                            rondo_stream stream) {

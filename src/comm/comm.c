@@ -58,7 +58,11 @@ void comm_release(rondo_comm *comm) {
     if (comm->segment) {
         segment_release(comm->segment);
     }
-    free(atomic_load(&comm->was_aborted) ? keep_shell(comm) : comm);
+    rondo_comm *unused = atomic_load(&comm->was_aborted) ? keep_shell(comm) : comm;
+    if (unused) {
+        attachment_tell(unused, ATTACHMENT_FREE);
+        free(unused);
+    }
 }
 
 rondo_status rondo_comm_error(const rondo_comm *comm) {

@@ -5,6 +5,7 @@
 #include "algo/algo.h"
 #include "bootstrap/segment.h"
 #include "bootstrap/unique_id.h"
+#include "comm/inner.h"
 #include "comm/premul.h"
 #include "comm/recipes.h"
 #include "comm/stall.h"
@@ -18,6 +19,7 @@
 struct comm_options {
     char name[COMM_NAME_BYTES];
     bool nonblocking;
+    bool is_inner; /* the library's own: whoever made it reports its errors */
     int max_blocks;
     struct gpu_device device;
     struct settings settings;
@@ -71,6 +73,9 @@ struct rondo_comm {
     struct unique_id id;
     struct process vanished_hub;
     struct shrinkage *shrinkages;
+    struct attachment *_Atomic attachment;
+    struct supervisor supervisor;    /* of an inner communicator */
+    const struct keyed_label *label; /* of the keyed operation that it is running, else NULL */
 
     pthread_mutex_t status_lock;
     bool on_roster;
@@ -94,6 +99,10 @@ struct rondo_comm {
 rondo_status comm_new(rondo_comm **comm, const struct comm_options *options);
 void comm_retain(rondo_comm *comm);
 void comm_release(rondo_comm *comm);
+
+/* calls.c: the two halves of a public call. Any thread may check. */
+rondo_status comm_check_operation(const rondo_comm *comm, struct operation *operation, rondo_op op);
+rondo_status comm_run_collective(rondo_comm *comm, struct operation *operation);
 
 /* join.c: meeting the other ranks */
 struct setup;

@@ -71,6 +71,18 @@ static rondo_status begin(struct setup *setup) {
     return group_is_open() ? group_add_setup(setup) : setups_run(setup);
 }
 
+rondo_status comm_create_inner(rondo_comm **inner, rondo_comm *parent,
+                               const struct comm_options *options, uint64_t number) {
+    struct setup *setup;
+    RETURN_IF_FAILED(setup_new(&setup, options, parent, inner));
+    setup->comm->options.is_inner = true;
+    setup->comm->options.nonblocking = true;
+    derive_inner(setup, number);
+    *inner = setup->comm;
+    const rondo_status status = setups_run(setup);
+    return status == RONDO_IN_PROGRESS ? RONDO_OK : status;
+}
+
 static rondo_status check_size(int size) {
     if (size < 1 || size > MAX_RANKS) {
         return fail(RONDO_ERROR_ARGUMENT, "size (nranks) is %d, but must be from 1 to %d", size,

@@ -191,3 +191,18 @@ rondo_status derive_by_shrinking(struct setup *setup, const struct rank_set *exc
     setup->comm->rank_count = setup->parent_rank_count;
     return RONDO_OK;
 }
+
+void derive_inner(struct setup *setup, uint64_t number) {
+    static const char purpose[] = "inner";
+    const rondo_comm *parent = setup->parent;
+    setup->id = parent->id;
+    setup->id.maker = (struct process){0};
+    setup->id.name[0] =
+        hash_bytes(hash_bytes(0, purpose, sizeof purpose), parent->id.name, sizeof parent->id.name);
+    setup->id.name[1] = hash_bytes(setup->id.name[0], &number, sizeof number);
+    for (int rank = 0; rank < parent->rank_count; rank++) {
+        setup->parent_ranks[rank] = rank;
+    }
+    setup->comm->rank = parent->rank;
+    setup->comm->rank_count = setup->parent_rank_count = parent->rank_count;
+}

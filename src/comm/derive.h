@@ -16,4 +16,7 @@ void derive_end_turn(const struct setup *setup);
 /* This one asks nobody, since the parent may have failed. */
 rondo_status derive_by_shrinking(struct setup *setup, const struct rank_set *excluded);
 
+/* The same ranks, at a meeting place that follows from the parent's and from `number`. */
+void derive_inner(struct setup *setup, uint64_t number);
+
 #endif

@@ -19,7 +19,7 @@ static rondo_status record(rondo_comm *comm, rondo_status status, const char *te
         comm->failure.status = status;
         snprintf(comm->failure.text, sizeof comm->failure.text, "%s", text);
         /* Before the error shows, since the user may end the process as soon as it does. */
-        if (is_news) {
+        if (is_news && !comm->options.is_inner) {
             log_error("%s%s%son rank %d: %s", comm->options.name[0] ? "communicator " : "",
                       comm->options.name, comm->options.name[0] ? " " : "", comm->rank, text);
         }
@@ -61,7 +61,8 @@ rondo_status comm_fail_for_absence(rondo_comm *comm, int peer, const char *what)
     watch_for_mismatch(comm); /* it may have left because it thought that it was done */
     struct text text = {0};
     const rondo_status status = roster_explain_absence(&comm->roster, peer, &text);
-    if (atomic_load(&comm->roster.cards[peer].presence) != PRESENCE_FAILED) {
+    if (atomic_load(&comm->roster.cards[peer].presence) != PRESENCE_FAILED &&
+        !comm->options.is_inner) {
         text_add(&text, "; rank %d needed it for %s", comm->rank, what);
     }
     return comm_fail(comm, status, text.string);

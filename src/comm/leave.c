@@ -9,7 +9,7 @@ static bool is_busy(rondo_comm *comm) {
     if (status != RONDO_OK) {
         return status == RONDO_IN_PROGRESS;
     }
-    return comm->gpu && !gpu_executor_is_idle(comm->gpu);
+    return attachment_is_busy(comm) || (comm->gpu && !gpu_executor_is_idle(comm->gpu));
 }
 
 /* The watcher ends this wait with an error if a peer that the work needs is gone. */
@@ -36,6 +36,7 @@ static void await_calls(const rondo_comm *comm) {
 static void end_work(rondo_comm *comm) {
     comm_release_streams_if_failed(comm);
     await_calls(comm);
+    attachment_tell(comm, ATTACHMENT_END_WORK);
 }
 
 void comm_release_streams_if_failed(rondo_comm *comm) {
@@ -53,6 +54,7 @@ static void close_comm(rondo_comm *comm) {
     if (atomic_load(&comm->status) != RONDO_OK) {
         end_work(comm);
     }
+    attachment_tell(comm, ATTACHMENT_CLOSE);
     pthread_mutex_lock(&comm->status_lock);
     if (comm->on_roster) {
         roster_depart(&comm->roster, PRESENCE_LEFT, NULL);

@@ -63,6 +63,10 @@ static void release(rondo_request *request) {
     free(request);
 }
 
+void *request_context(const rondo_request *request, const struct request_worker *worker) {
+    return request->worker == worker ? request->context : NULL;
+}
+
 bool request_is_done(const rondo_request *request) {
     return atomic_load(&request->status) != RONDO_IN_PROGRESS;
 }

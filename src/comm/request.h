@@ -32,6 +32,9 @@ static inline void request_complete(rondo_request *request, rondo_status status,
     request_let_go(request);
 }
 
+/* The context that it was made with, or NULL if it is another worker's. */
+void *request_context(const rondo_request *request, const struct request_worker *worker);
+
 bool request_is_done(const rondo_request *request);
 
 /* Whether the thread that made it can do nothing else until it is done. */

@@ -74,6 +74,9 @@ static void describe(const rondo_comm *comm, const struct notice *notice, double
 }
 
 rondo_status stall_check(rondo_comm *comm, struct notice *notice) {
+    if (comm->supervisor.check) {
+        return comm->supervisor.check(comm->supervisor.context, notice->suspect);
+    }
     struct stall *stall = &comm->stall;
     const int64_t now = clock_now();
     if (stall->since == 0) {

@@ -1,15 +1,8 @@
 /* Collectives with uneven counts, as groups of sends and receives. */
+#include "comm/uneven.h"
+
 #include "comm/group.h"
 #include "comm/health.h"
-
-/* One buffer, cut into a block for each rank. */
-struct blocks {
-    const char *name;
-    const char *buffer;
-    const size_t *counts;
-    const size_t *offsets; /* NULL: packed in rank order */
-    size_t packed_offset;
-};
 
 static rondo_status check(const char *call, const rondo_comm *comm, rondo_type type) {
     if (!comm) {
@@ -22,8 +15,7 @@ static rondo_status check(const char *call, const rondo_comm *comm, rondo_type t
     return comm_check_usable(comm);
 }
 
-/* Call it for each rank in turn. A NULL buffer is left for the send or receive to refuse. */
-static rondo_status next_block(struct blocks *blocks, int rank, rondo_type type, char **block) {
+rondo_status blocks_next(struct blocks *blocks, int rank, rondo_type type, char **block) {
     if (!blocks->counts) {
         return fail(RONDO_ERROR_ARGUMENT, "%scounts is NULL", blocks->name);
     }
@@ -43,7 +35,7 @@ static rondo_status queue_all_gather(rondo_comm *comm, const void *input, struct
     RETURN_IF_FAILED(check("all_gather_v", comm, type));
     for (int peer = 0; peer < comm->rank_count; peer++) {
         char *output;
-        RETURN_IF_FAILED(next_block(outputs, peer, type, &output));
+        RETURN_IF_FAILED(blocks_next(outputs, peer, type, &output));
         RETURN_IF_FAILED(rondo_send(comm, input, outputs->counts[comm->rank], type, peer, stream));
         RETURN_IF_FAILED(rondo_recv(comm, output, outputs->counts[peer], type, peer, stream));
     }
@@ -56,8 +48,8 @@ static rondo_status queue_all_to_all(rondo_comm *comm, struct blocks *inputs,
     for (int peer = 0; peer < comm->rank_count; peer++) {
         char *input;
         char *output;
-        RETURN_IF_FAILED(next_block(inputs, peer, type, &input));
-        RETURN_IF_FAILED(next_block(outputs, peer, type, &output));
+        RETURN_IF_FAILED(blocks_next(inputs, peer, type, &input));
+        RETURN_IF_FAILED(blocks_next(outputs, peer, type, &output));
         RETURN_IF_FAILED(rondo_send(comm, input, inputs->counts[peer], type, peer, stream));
         RETURN_IF_FAILED(rondo_recv(comm, output, outputs->counts[peer], type, peer, stream));
     }

@@ -30,6 +30,9 @@ size_t gpu_region_bytes(int rank_count);
 /* Called by all ranks together. Even on failure there may be an executor to close. */
 rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_setup *setup);
 
+/* For ranks that are sure to make each call together: none outruns another in its context. */
+void gpu_executor_keep_in_step(struct gpu_executor *executor);
+
 bool gpu_executor_is_idle(const struct gpu_executor *executor);
 
 /* No kernel, of any rank, starts to use this rank's buffers after this. */

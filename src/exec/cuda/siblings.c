@@ -20,6 +20,10 @@ int hardware_queue_count(void) {
     return count > 0 && count <= GPU_MAX_RANKS ? (int)count : DEFAULT_HARDWARE_QUEUES;
 }
 
+void gpu_executor_keep_in_step(struct gpu_executor *executor) {
+    executor->hardware_queues = 1;
+}
+
 static bool takes_part(const struct gpu_lane *lane) {
     const struct gpu_executor *executor = lane->executor;
     return executor->peers.ranks_in_context > 1 && !executor->is_capturing &&
