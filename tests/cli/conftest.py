@@ -1,4 +1,4 @@
-"""Fixtures for the tests of the command. RONDO_BUILD_DIR names the build folder."""
+"""Fixtures for the tests of the command."""
 
 import os
 import subprocess
@@ -8,11 +8,6 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 TIME_LIMIT = 120
-
-
-@pytest.fixture(scope="session")
-def build_dir():
-    return (ROOT / os.environ.get("RONDO_BUILD_DIR", "build")).resolve()
 
 
 @pytest.fixture(scope="session")
