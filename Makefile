@@ -80,8 +80,7 @@ lint-python:
 # Every C file that the build compiles, and through them the headers.
 lint-c: configure
 	@$(TOOL) clang-tidy --version >/dev/null
-	@sed -n 's/^ *"file": "\(.*\.c\)",\{0,1\}$$/\1/p' "$(BUILD)/compile_commands.json" | sort -u | \
-	    xargs -d '\n' -n 1 -P $(JOBS) $(TOOL) clang-tidy -p "$(BUILD)" --quiet
+	PATH="$$PATH:$(RONDO_BUILD_DIR)/venv/bin" python3 tools/tidy.py "$(BUILD)"
 
 format:
 	@$(TOOL) clang-format -i $(C_FILES)

@@ -143,7 +143,7 @@ static enum run_outcome wait_to_advance(rondo_comm *comm, struct host_run *run) 
 }
 
 static rondo_status run_alone(rondo_comm *comm, struct operation *operation) {
-    const struct host_schedule *schedule;
+    const struct host_schedule *schedule = NULL;
     RETURN_IF_FAILED(prepare(comm, operation, &schedule));
     struct host_run run;
     host_run_start(&run, &comm->host, schedule, operation);

@@ -20,7 +20,7 @@ double watch_hold_seconds(const struct settings *settings);
 /* Fails the communicator if any ranks have disagreed. Any thread may call it. */
 void watch_for_mismatch(rondo_comm *comm);
 
-/* `comm` is a rondo_comm. */
-void watch_tick(void *comm);
+/* `owner` is a rondo_comm. */
+void watch_tick(void *owner);
 
 #endif
