@@ -116,7 +116,7 @@ INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rond
     }
     if (is_transfer && operation->root == comm->rank) {
         struct task alone = {.comm = comm, .operation = *operation};
-        return lanes_run(&alone, 1); /* which says why that cannot work */
+        return lanes_run(&alone, 1, NULL); /* which says why that cannot work */
     }
     return comm->gpu ? drive_device_call(comm, operation) : drive_host_call(comm, operation);
 }

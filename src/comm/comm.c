@@ -10,6 +10,11 @@ rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
     if (!made) {
         return fail_no_memory("a communicator");
     }
+    const rondo_status status = proxy_new(&made->proxy, made);
+    if (status != RONDO_OK) {
+        free(made);
+        return status;
+    }
     made->options = *options;
     made->fork_generation = fork_generation;
     atomic_init(&made->status, RONDO_IN_PROGRESS);
@@ -42,6 +47,7 @@ void comm_release(rondo_comm *comm) {
     atomic_store(&comm->is_set_up, false);
     atomic_store(&comm->revoked, false);
     watcher_stop(&comm->watcher);
+    free(comm->jobs);
     if (comm->gpu) {
         gpu_executor_close(comm->gpu);
         comm->gpu = NULL;
@@ -61,6 +67,7 @@ void comm_release(rondo_comm *comm) {
     rondo_comm *unused = atomic_load(&comm->was_aborted) ? keep_shell(comm) : comm;
     if (unused) {
         attachment_tell(unused, ATTACHMENT_FREE);
+        proxy_release(unused->proxy);
         free(unused);
     }
 }

@@ -13,6 +13,7 @@
 #include "exec/cuda/executor.h"
 #include "exec/host/executor.h"
 #include "plan/placement.h"
+#include "proxy/proxy.h"
 #include "proxy/watcher.h"
 
 /* What a communicator is made with. One that is derived from it inherits these. */
@@ -54,6 +55,7 @@ struct rondo_comm {
     int rank_count;
     int core_count;
     struct card *card; /* this rank's */
+    struct proxy *proxy;
     uint32_t collective_calls;
     uint32_t transfer_count;
     uint32_t *transfer_calls; /* sends to each rank, then receives from each */
@@ -64,6 +66,8 @@ struct rondo_comm {
     struct gpu_executor *gpu; /* NULL on a host communicator */
     struct recipes recipes;
     struct premul_table premuls;
+    struct jobs *jobs;            /* NULL until the first request */
+    atomic_bool jobs_are_awaited; /* no more will come */
 
     struct comm_options options;
     struct segment *segment;

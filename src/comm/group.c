@@ -130,6 +130,15 @@ static rondo_status refuse_unopened(void) {
     return fail(RONDO_ERROR_USAGE, "there is no open group to end");
 }
 
+/* The group is put aside meanwhile, since a request's callback may open another on this thread. */
+static rondo_status run_tasks(rondo_request **request) {
+    const struct group group = open_group;
+    open_group = (struct group){0};
+    const rondo_status status = lanes_run(group.tasks, group.task_count, request);
+    open_group = group;
+    return status;
+}
+
 rondo_status rondo_group_end(void) {
     if (!group_is_open()) {
         return refuse_unopened();
@@ -144,9 +153,38 @@ rondo_status rondo_group_end(void) {
         group->setups = NULL;
         status = setups_run(setups);
     } else if (status == RONDO_OK && group->task_count > 0) {
-        status = lanes_run(group->tasks, group->task_count);
+        status = run_tasks(NULL);
     }
     return dissolve(status);
+}
+
+static rondo_status check_can_be_request(rondo_request *const *request) {
+    if (!request) {
+        return fail(RONDO_ERROR_ARGUMENT, "request is NULL");
+    }
+    if (group_depth > 1) {
+        return fail(RONDO_ERROR_USAGE, "only the outermost group can become a request");
+    }
+    if (open_group.setups || open_group.endings) {
+        return fail(
+            RONDO_ERROR_USAGE,
+            "a group that makes, finalizes or destroys a communicator cannot become a request");
+    }
+    return RONDO_OK;
+}
+
+rondo_status rondo_group_end_async(rondo_request **request) {
+    if (request) {
+        *request = NULL;
+    }
+    if (!group_is_open()) {
+        return refuse_unopened();
+    }
+    const rondo_status refusal = group_note(check_can_be_request(request));
+    if (--group_depth > 0) {
+        return refusal;
+    }
+    return dissolve(open_group.status == RONDO_OK ? run_tasks(request) : open_group.status);
 }
 
 rondo_status rondo_group_simulate_end(double *microseconds) {

@@ -1,26 +1,19 @@
 #include "comm/lanes.h"
 
-#include <stdlib.h>
+#include "comm/jobs.h"
 
-static bool share_a_lane(const struct task *a, const struct task *b) {
-    if (a->comm != b->comm) {
-        return false;
-    }
-    if (!operation_is_transfer(&a->operation)) {
-        return !operation_is_transfer(&b->operation);
-    }
-    return a->operation.kind == b->operation.kind && a->operation.root == b->operation.root;
-}
+#include <stdlib.h>
 
 /* Going backwards, each task becomes the head of its lane. */
 static size_t sort_into_lanes(struct task *tasks, size_t task_count, struct task **lanes) {
     size_t lane_count = 0;
     for (size_t i = task_count; i-- > 0;) {
         size_t lane = 0;
-        while (lane < lane_count && !share_a_lane(lanes[lane], &tasks[i])) {
+        while (lane < lane_count && !tasks_share_a_lane(lanes[lane], &tasks[i])) {
             lane++;
         }
         tasks[i].next_in_lane = lane < lane_count ? lanes[lane] : NULL;
+        tasks[i].last_in_lane = lane < lane_count ? lanes[lane]->last_in_lane : &tasks[i];
         lanes[lane] = &tasks[i];
         lane_count += lane == lane_count;
     }
@@ -69,8 +62,17 @@ static rondo_status pair_own_transfers(struct task **lanes, size_t lane_count) {
     return RONDO_OK;
 }
 
+static rondo_status run_on_host(struct task **lanes, size_t lane_count) {
+    for (size_t i = 0; i < lane_count; i++) {
+        if (proxy_is_busy(lanes[i]->comm->proxy)) {
+            return jobs_run_lanes(lanes, lane_count);
+        }
+    }
+    return drive_host_lanes(lanes, lane_count);
+}
+
 /* Device lanes go first: enqueueing them does not wait, and host lanes do. */
-static rondo_status run(struct task **lanes, size_t lane_count) {
+static rondo_status run(struct task **lanes, size_t lane_count, rondo_request **request) {
     RETURN_IF_FAILED(pair_own_transfers(lanes, lane_count));
     size_t device_count = 0;
     for (size_t i = 0; i < lane_count; i++) {
@@ -83,19 +85,19 @@ static rondo_status run(struct task **lanes, size_t lane_count) {
     if (device_count > 0) {
         RETURN_IF_FAILED(drive_device_lanes(lanes, device_count));
     }
-    if (device_count < lane_count) {
-        return drive_host_lanes(lanes + device_count, lane_count - device_count);
+    if (request) {
+        return jobs_start(lanes + device_count, lane_count - device_count, request);
     }
-    return RONDO_OK;
+    return run_on_host(lanes + device_count, lane_count - device_count);
 }
 
-rondo_status lanes_run(struct task *tasks, size_t task_count) {
-    struct task **lanes = malloc(task_count * sizeof(struct task *));
+rondo_status lanes_run(struct task *tasks, size_t task_count, rondo_request **request) {
+    struct task **lanes = malloc(max_size(task_count, 1) * sizeof(struct task *));
     if (!lanes) {
         return fail_no_memory("a group");
     }
 
-    const rondo_status status = run(lanes, sort_into_lanes(tasks, task_count, lanes));
+    const rondo_status status = run(lanes, sort_into_lanes(tasks, task_count, lanes), request);
 
     free((void *)lanes);
     return status;

@@ -3,7 +3,8 @@
 
 #include "comm/task.h"
 
-/* Sorts a group's tasks into lanes, and runs them. */
-rondo_status lanes_run(struct task *tasks, size_t task_count);
+/* Sorts a group's tasks into lanes, and runs them. With a `request` the host lanes are only
+ * started. */
+rondo_status lanes_run(struct task *tasks, size_t task_count, rondo_request **request);
 
 #endif

@@ -3,6 +3,7 @@
 #include "base/fork.h"
 #include "comm/group.h"
 #include "comm/health.h"
+#include "comm/jobs.h"
 
 static bool is_busy(rondo_comm *comm) {
     const rondo_status status = rondo_comm_error(comm);
@@ -15,6 +16,7 @@ static bool is_busy(rondo_comm *comm) {
 /* The watcher ends this wait with an error if a peer that the work needs is gone. */
 static rondo_status drain(rondo_comm *comm) {
     struct backoff backoff = backoff_start(NULL, 2 * MILLISECOND, true);
+    jobs_finish(comm);
     while (is_busy(comm)) {
         backoff_pause(&backoff);
     }
@@ -36,6 +38,7 @@ static void await_calls(const rondo_comm *comm) {
 static void end_work(rondo_comm *comm) {
     comm_release_streams_if_failed(comm);
     await_calls(comm);
+    jobs_finish(comm);
     attachment_tell(comm, ATTACHMENT_END_WORK);
 }
 
@@ -61,6 +64,8 @@ static void close_comm(rondo_comm *comm) {
     }
     pthread_mutex_unlock(&comm->status_lock);
     pthread_mutex_unlock(&comm->setup_lock);
+    proxy_stop(comm->proxy);
+    jobs_finish(comm); /* any that raced with an abort from a callback */
     comm_release(comm);
 }
 

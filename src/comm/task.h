@@ -12,6 +12,8 @@ struct task {
      * The tasks of a lane run in order, and lanes run side by side.
      */
     struct task *next_in_lane;
+    struct task *last_in_lane; /* kept up to date in the first only */
+    struct job *job;           /* if it runs on the proxy */
 
     struct host_schedule schedule;
     struct host_run run;
@@ -19,6 +21,16 @@ struct task {
 
 static inline bool task_is_with_self(const struct task *task) {
     return operation_is_transfer(&task->operation) && task->operation.root == task->comm->rank;
+}
+
+static inline bool tasks_share_a_lane(const struct task *a, const struct task *b) {
+    if (a->comm != b->comm) {
+        return false;
+    }
+    if (!operation_is_transfer(&a->operation)) {
+        return !operation_is_transfer(&b->operation);
+    }
+    return a->operation.kind == b->operation.kind && a->operation.root == b->operation.root;
 }
 
 /* Gives the operation its number and signature. A send and its receive get the same. */
@@ -40,7 +52,7 @@ static inline void task_sign(rondo_comm *comm, struct operation *operation) {
     history_add(&comm->card->history, signature->call, signature);
 }
 
-/* host_driver.c: both return when the work is done. `lanes` holds the first task of each. */
+/* host_driver.c, sweep.c: they return when the work is done. `lanes` has the first task of each. */
 rondo_status drive_host_call(rondo_comm *comm, struct operation *operation);
 rondo_status drive_host_lanes(struct task **lanes, size_t lane_count);
 
