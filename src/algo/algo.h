@@ -27,8 +27,9 @@ enum {
 
 /* What the user's settings allow. It has no padding, so ranks can compare it byte by byte. */
 struct algo_policy {
-    uint8_t algorithms[COLLECTIVE_COUNT];  /* a bit for each enum algorithm */
+    uint16_t algorithms[COLLECTIVE_COUNT]; /* a bit for each enum algorithm */
     bool inline_payload[COLLECTIVE_COUNT]; /* the cache-line protocol, which NCCL_PROTO calls LL */
+    bool never_relays;                     /* not even where nothing allowed can serve a call */
 };
 
 /* All that the choice may depend on: every rank passes the same values. */
@@ -38,7 +39,8 @@ struct algo_request {
     enum op op;
     size_t count;
     int rank_count;
-    int core_count; /* in the union of the ranks' affinity masks */
+    const struct placement *placement;
+    int core_count; /* in the union of the ranks' affinity masks, summed over the machines */
     bool on_device; /* only ALGO_MAPPED runs on a device, and it runs nowhere else */
 };
 

@@ -15,7 +15,7 @@
 #include <stdio.h>
 #include <string.h>
 
-_Static_assert(ALGO_ALL <= UINT8_MAX, "struct algo_policy needs a bit for each algorithm");
+_Static_assert(ALGO_ALL <= UINT16_MAX, "struct algo_policy needs a bit for each algorithm");
 
 struct word {
     const char *name;
@@ -162,8 +162,9 @@ rondo_status algo_policy_parse(const struct settings *settings, struct algo_poli
     RETURN_IF_FAILED(parse_setting(&nccl_proto, settings->proto, protocols));
 
     for (int kind = 0; kind < COLLECTIVE_COUNT; kind++) {
-        policy->algorithms[kind] = (uint8_t)(algorithms[kind] & ALGO_ALL);
+        policy->algorithms[kind] = (uint16_t)(algorithms[kind] & ALGO_ALL);
         policy->inline_payload[kind] = (protocols[kind] & (PROTOCOL_LL | PROTOCOL_LL128)) != 0;
     }
+    policy->never_relays = settings->pxn_disable;
     return RONDO_OK;
 }

@@ -116,6 +116,7 @@ static rondo_status load(const struct settings_source *source, struct settings *
     }
     *settings = values.settings;
     settings->p2p_disable |= values.p2p_level == 0;
+    settings->pxn_disable |= values.pxn_level == 0;
     return RONDO_OK;
 }
 

@@ -43,6 +43,7 @@ struct settings {
     enum gpu_schedule gpu_schedule;     /* RONDO_GPU_SCHEDULE=auto|each */
     bool gpu_staging;                   /* RONDO_GPU_STAGING: never map a peer's buffers */
     bool p2p_disable;                   /* NCCL_P2P_DISABLE, or NCCL_P2P_LEVEL=LOC */
+    bool pxn_disable;                   /* NCCL_PXN_DISABLE, or NCCL_P2P_PXN_LEVEL=0 */
     bool shm_disable;                   /* NCCL_SHM_DISABLE */
     int max_blocks;                     /* NCCL_MAX_CTAS or NCCL_MAX_NCHANNELS; 0 when unset */
     int blocking;                       /* NCCL_COMM_BLOCKING; -1 when unset */

@@ -10,6 +10,7 @@ struct setting_values {
     struct settings settings;
     struct log_config log;
     int p2p_level;
+    int pxn_level;
 };
 
 struct setting_word {

@@ -23,6 +23,14 @@ static inline size_t max_size(size_t a, size_t b) {
     return a > b ? a : b;
 }
 
+static inline int min_int(int a, int b) {
+    return a < b ? a : b;
+}
+
+static inline int max_int(int a, int b) {
+    return a > b ? a : b;
+}
+
 static inline size_t divide_up(size_t value, size_t divisor) {
     return value / divisor + (value % divisor != 0);
 }

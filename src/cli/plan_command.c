@@ -202,7 +202,7 @@ static rondo_status load_policy(const struct options *options, struct algo_polic
     RETURN_IF_FAILED(settings_load(&settings));
     RETURN_IF_FAILED(algo_policy_parse(&settings, policy));
     if (options->algorithm != UNSET) {
-        policy->algorithms[options->request.kind] = (uint8_t)(1U << options->algorithm);
+        policy->algorithms[options->request.kind] = (uint16_t)(1U << options->algorithm);
     }
     return RONDO_OK;
 }
@@ -215,7 +215,8 @@ static rondo_status show(const struct options *options) {
     print_request(options);
     print_choice(request, &choice);
 
-    struct plan_shape shape = {request->kind, 0, request->rank_count, options->root};
+    struct plan_shape shape = {
+        .kind = request->kind, .rank_count = request->rank_count, .root = options->root};
     for (shape.rank = 0; shape.rank < shape.rank_count; shape.rank++) {
         if (options->rank == UNSET || options->rank == shape.rank) {
             RETURN_IF_FAILED(print_rank(request, choice.algorithm, &shape));

@@ -17,6 +17,7 @@ static struct algo_choice choose(const rondo_comm *comm, const struct operation 
                                          .op = operation->op,
                                          .count = operation->count,
                                          .rank_count = comm->rank_count,
+                                         .placement = comm->placement,
                                          .core_count = comm->core_count,
                                          .on_device = comm->gpu != NULL};
     return algo_choose(&comm->options.policy, &request);
@@ -31,7 +32,8 @@ static rondo_status find_plan(rondo_comm *comm, enum algorithm algorithm,
     const struct plan_shape shape = {.kind = operation->kind,
                                      .rank = comm->rank,
                                      .rank_count = comm->rank_count,
-                                     .root = operation->root};
+                                     .root = operation->root,
+                                     .placement = comm->placement};
     struct kept_plan **bucket = &comm->recipes.plans[(shape.kind + shape.root) % PLAN_BUCKETS];
     for (struct kept_plan *kept = *bucket; kept; kept = kept->next) {
         if (kept->algorithm == algorithm && kept->plan.shape.kind == shape.kind &&

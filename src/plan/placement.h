@@ -2,17 +2,49 @@
 #ifndef RONDO_PLAN_PLACEMENT_H
 #define RONDO_PLAN_PLACEMENT_H
 
+#include "rondo.h"
+
 #include <stdbool.h>
 
+/*
+ * A host's ranks have seats, numbered from 0, which go round its rails: first one rank of each
+ * rail, then a second, and so on. On hosts that are alike, ranks with one seat share a rail.
+ */
 struct placement {
     int rank_count;
     int host_count;
     const int *hosts; /* of each rank, numbered in the order of their lowest ranks */
     const int *rails; /* of each rank: which of its host's NICs is nearest to it */
+    bool is_loopback; /* the hosts are all one machine; the maker sets this */
+
+    const int *host_starts; /* of each host in `members` and `seated`, and then rank_count */
+    const int *members;     /* the ranks, host by host, in ascending order */
+    const int *positions;   /* of each rank in `members` */
+    const int *seated;      /* the ranks, host by host, in the order of their seats */
+    const int *seats;       /* of each rank */
+    int smallest_host;      /* in ranks */
+    int largest_host;
+    int rail_count; /* the fewest that any host uses */
+    int block_size; /* the largest power of two whose aligned blocks of ranks each share a host */
 };
+
+/*
+ * Copies its arguments. Ranks with equal `hosts`, which are from 0 to rank_count - 1, share a host.
+ * `rails` may be NULL. Release the placement with free.
+ */
+rondo_status placement_create(int rank_count, const int *hosts, const int *rails,
+                              struct placement **placement);
+
+static inline bool placement_spans_hosts(const struct placement *placement) {
+    return placement && placement->host_count > 1;
+}
 
 static inline bool placement_shares_host(const struct placement *placement, int one, int other) {
     return !placement || placement->hosts[one] == placement->hosts[other];
+}
+
+static inline int placement_host_size(const struct placement *placement, int host) {
+    return placement->host_starts[host + 1] - placement->host_starts[host];
 }
 
 #endif

@@ -24,6 +24,7 @@
 
 #include "base/types.h"
 #include "link/depth.h"
+#include "plan/placement.h"
 
 #include <stdbool.h>
 
@@ -70,6 +71,8 @@ struct plan_shape {
     int rank;
     int rank_count;
     int root; /* 0 where there is none; the peer of a send or a receive */
+    const struct placement *placement;
+    bool any_order; /* of combining gives the same bits, so ranks may be grouped freely */
 };
 
 struct plan {

@@ -84,8 +84,11 @@ static struct plan build(enum algorithm algorithm, struct plan_shape shape) {
 static void sends_meet_their_receives(void) {
     const enum algorithm algorithms[] = {ALGO_ONE_SHOT, ALGO_DIRECT, ALGO_MAPPED};
     for (size_t i = 0; i < LENGTH(algorithms); i++) {
-        struct plan plans[] = {build(algorithms[i], (struct plan_shape){KIND_RECV, 0, 2, 1}),
-                               build(algorithms[i], (struct plan_shape){KIND_SEND, 1, 2, 0})};
+        struct plan plans[] = {
+            build(algorithms[i],
+                  (struct plan_shape){.kind = KIND_RECV, .rank_count = 2, .root = 1}),
+            build(algorithms[i],
+                  (struct plan_shape){.kind = KIND_SEND, .rank = 1, .rank_count = 2})};
         CHECK_THAT(plan_check(plans, 2, PLAN_ORDER_CONTRACT) == RONDO_OK, "%s", rondo_last_error());
         CHECK_EQUAL(plans[0].step_count, 1);
         plan_free(&plans[0]);
@@ -94,7 +97,8 @@ static void sends_meet_their_receives(void) {
 }
 
 static int step_count(enum algorithm algorithm, enum kind kind, int rank_count) {
-    struct plan plan = build(algorithm, (struct plan_shape){kind, 0, rank_count, 0});
+    struct plan plan =
+        build(algorithm, (struct plan_shape){.kind = kind, .rank_count = rank_count});
     const int count = plan.step_count;
     plan_free(&plan);
     return count;
@@ -113,7 +117,8 @@ static void steps_are_fused(void) {
 static int most_links(enum algorithm algorithm, enum kind kind, int rank_count) {
     int most = 0;
     for (int rank = 0; rank < rank_count; rank++) {
-        struct plan plan = build(algorithm, (struct plan_shape){kind, rank, rank_count, 0});
+        struct plan plan = build(
+            algorithm, (struct plan_shape){.kind = kind, .rank = rank, .rank_count = rank_count});
         struct plan_summary summary;
         CHECK_EQUAL(plan_summarize(&plan, RONDO_INT32, 1, &summary), RONDO_OK);
         most = summary.links > most ? summary.links : most;

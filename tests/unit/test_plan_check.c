@@ -18,7 +18,7 @@ static void start_from(enum algorithm algorithm, enum kind kind, int ranks) {
     rank_count = ranks;
     order = algo_reorders(algorithm) ? PLAN_ORDER_ANY : PLAN_ORDER_CONTRACT;
     for (int rank = 0; rank < ranks; rank++) {
-        const struct plan_shape shape = {kind, rank, ranks, 0};
+        const struct plan_shape shape = {.kind = kind, .rank = rank, .rank_count = ranks};
         CHECK_EQUAL(algo_build(algorithm, &shape, &plans[rank]), RONDO_OK);
     }
     CHECK_EQUAL(plan_check(plans, rank_count, order), RONDO_OK);
@@ -28,7 +28,8 @@ static void write_plans(enum kind kind, int ranks, void (*write)(struct plan_bui
     rank_count = ranks;
     order = PLAN_ORDER_CONTRACT;
     for (int rank = 0; rank < ranks; rank++) {
-        struct plan_builder builder = plan_start(&(struct plan_shape){kind, rank, ranks, 0});
+        struct plan_builder builder =
+            plan_start(&(struct plan_shape){.kind = kind, .rank = rank, .rank_count = ranks});
         write(&builder, rank);
         CHECK_EQUAL(plan_finish(&builder, &plans[rank]), RONDO_OK);
     }
