@@ -1,10 +1,10 @@
 #include "base/cuda_driver.h"
 
+#include "base/symbols.h"
 #include "base/util.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <string.h>
 
 _Static_assert(sizeof(cu_memory_op) == 48, "the driver's layout");
 
@@ -17,10 +17,7 @@ static int found_devices;
 
 #define SYMBOL_ROW(member, symbol, parameters) {#symbol, offsetof(struct cuda_driver, member)},
 
-static const struct {
-    const char *name;
-    size_t offset;
-} symbols[] = {FOR_EACH_CUDA_FUNCTION(SYMBOL_ROW)};
+static const struct symbol symbols[] = {FOR_EACH_CUDA_FUNCTION(SYMBOL_ROW)};
 
 static void load(void) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -28,13 +25,7 @@ static void load(void) {
         init_result = CU_ERROR_NO_DEVICE;
         return;
     }
-    for (size_t i = 0; i < COUNT_OF(symbols); i++) {
-        void *function = dlsym(library, symbols[i].name);
-        if (!function) {
-            missing_symbol = symbols[i].name;
-        }
-        memcpy((char *)&cuda + symbols[i].offset, &function, sizeof function);
-    }
+    missing_symbol = symbols_bind(library, symbols, COUNT_OF(symbols), &cuda);
     if (!cuda.init || !cuda.device_count) {
         return;
     }

@@ -2,17 +2,43 @@
 
 #include "base/log.h"
 #include "bootstrap/exchange.h"
+#include "topology/nvlink.h"
 
 #include <string.h>
 
 struct whereabouts {
     cu_uuid gpu;
+    struct pci_address address;
     uint64_t process_token;
     cu_context context;
     bool forces_staging;
     bool forces_sharing_out;
     bool forbids_peer_memory;
 };
+
+/* The driver chooses the route to a peer's memory, so a dead one is avoided by mapping nothing. */
+static rondo_status avoid_dead_links(struct gpu_peers *peers, struct patience *patience,
+                                     struct pci_address own) {
+    const struct roster *roster = peers->roster;
+    bool is_cut_off = false;
+    for (int rank = 0; !is_cut_off && rank < roster->rank_count; rank++) {
+        struct whereabouts theirs;
+        exchange_read(roster, rank, &theirs, sizeof theirs);
+        is_cut_off = nvlink_path_between(own, theirs.address).route == GPU_ROUTE_DOWN;
+        if (is_cut_off) {
+            log_once(
+                LOG_WARN,
+                "every NVLink between GPUs %s and %s is down, so data goes through host memory",
+                pci_address_text(own).string, pci_address_text(theirs.address).string);
+        }
+    }
+    RETURN_IF_FAILED(exchange_notes(roster, patience, &is_cut_off, sizeof is_cut_off));
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        exchange_read(roster, rank, &is_cut_off, sizeof is_cut_off);
+        peers->forbids_peer_memory |= is_cut_off;
+    }
+    return RONDO_OK;
+}
 
 rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster,
                             struct patience *patience, const struct settings *settings, int ordinal,
@@ -22,6 +48,7 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster
                               .forces_sharing_out = settings->gpu_schedule == GPU_SCHEDULE_EACH,
                               .forbids_peer_memory = settings->p2p_disable};
     RETURN_IF_CUDA_FAILED(cuda.device_uuid(&own.gpu, ordinal));
+    RETURN_IF_FAILED(pci_address_of_gpu(ordinal, &own.address));
     RETURN_IF_CUDA_FAILED(cuda.context_current(&own.context));
     RETURN_IF_FAILED(exchange_notes(roster, patience, &own, sizeof own));
 
@@ -50,5 +77,8 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster
                  "check how they choose their devices",
                  ordinal);
     }
-    return RONDO_OK;
+    if (peers->on_one_gpu || peers->forbids_peer_memory) {
+        return RONDO_OK;
+    }
+    return avoid_dead_links(peers, patience, own.address);
 }
