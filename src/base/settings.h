@@ -47,6 +47,11 @@ struct settings {
     bool shm_disable;                   /* NCCL_SHM_DISABLE */
     int max_blocks;                     /* NCCL_MAX_CTAS or NCCL_MAX_NCHANNELS; 0 when unset */
     int blocking;                       /* NCCL_COMM_BLOCKING; -1 when unset */
+
+    char net[SETTING_TEXT_BYTES];        /* NCCL_NET */
+    char net_plugin[SETTING_TEXT_BYTES]; /* NCCL_NET_PLUGIN */
+    int net_plugin_version;              /* RONDO_NET_PLUGIN_VERSION; 0 is the newest */
+    bool ib_disable;                     /* NCCL_IB_DISABLE */
 };
 
 /* Also sets up the log. A malformed setting is RONDO_ERROR_ARGUMENT, and the message names it. */

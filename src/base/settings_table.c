@@ -101,6 +101,12 @@ static const struct setting_type p2p_level = {parse_word, "LOC, NVL, PIX, PXB, P
                                                     {"PHB", 4}, {"SYS", 5}, {"0", 0}, {"1", 1},
                                                     {"2", 2}, {"3", 3}, {"4", 4}, {"5", 5})};
 
+static const struct setting_type for_plugin = {parse_text, "what the plugin takes", NULL};
+static const struct setting_type network = {parse_text, "Socket, IB or a plugin's name", NULL};
+
+static const struct setting_type plugin_version = {
+    parse_word, "auto, 4, 5 or 6", WORDS({"auto", 0}, {"4", 4}, {"5", 5}, {"6", 6})};
+
 /* ---- Settings ---- */
 
 #define FIELD(member)                                                                              \
@@ -110,7 +116,7 @@ static const struct setting_type p2p_level = {parse_word, "LOC, NVL, PIX, PXB, P
     { name, NULL, NULL, NO_FIELD, "", why }
 
 static const char one_host[] = "All ranks are on one host.";
-static const char no_plugins[] = "No plugins are loaded.";
+static const char no_plugins[] = "Only network plugins are loaded.";
 static const char no_tuning[] = "It tunes a part of NCCL that Rondo does not have.";
 
 const struct setting setting_table[] = {
@@ -158,6 +164,20 @@ const struct setting setting_table[] = {
      "The most thread blocks that one kernel may use. 0 lets Rondo choose."},
     {"NCCL_COMM_BLOCKING", NULL, &optional_flag, FIELD(settings.blocking), "",
      "Makes every communicator blocking (1) or non-blocking (0), whatever its config says."},
+    {"NCCL_NET", NULL, &network, FIELD(settings.net), "",
+     "The network that must be used between hosts."},
+    {"NCCL_NET_PLUGIN", NULL, &list, FIELD(settings.net_plugin), "",
+     "The network plugins to try, by path or by name, or none."},
+    {"RONDO_NET_PLUGIN_VERSION", NULL, &plugin_version, FIELD(settings.net_plugin_version), "auto",
+     "The version of the ABI through which a network plugin is used."},
+    {"NCCL_IB_DISABLE", NULL, &flag, FIELD(settings.ib_disable), "0",
+     "Keeps Rondo from loading its UCX plugin unless NCCL_NET_PLUGIN names it."},
+    {"NCCL_IB_HCA", NULL, &for_plugin, NO_FIELD, "", "The RDMA cards and ports that may be used."},
+    {"NCCL_IB_PCI_RELAXED_ORDERING", NULL, &for_plugin, NO_FIELD, "2",
+     "PCI relaxed ordering for RDMA: 0 is off, 1 is on, and 2 lets UCX choose."},
+    {"NCCL_IB_GID_INDEX", NULL, &for_plugin, NO_FIELD, "", "The GID that RoCE uses."},
+    {"NCCL_IB_TC", NULL, &for_plugin, NO_FIELD, "", "The traffic class of RDMA packets."},
+    {"NCCL_IB_SL", NULL, &for_plugin, NO_FIELD, "", "The service level of RDMA packets."},
 
     IGNORED("NCCL_DEBUG_SUBSYS", "The log is not divided by subsystem."),
     IGNORED("NCCL_MULTI_RANK_GPU_ENABLE", "Ranks may always share a GPU."),
@@ -171,13 +191,8 @@ const struct setting setting_table[] = {
     IGNORED("NCCL_NSOCKS_PERTHREAD", one_host),
     IGNORED("NCCL_SOCKET_RETRY_CNT", one_host),
     IGNORED("NCCL_SOCKET_RETRY_SLEEP_MSEC", one_host),
-    IGNORED("NCCL_IB_DISABLE", one_host),
-    IGNORED("NCCL_IB_HCA", one_host),
-    IGNORED("NCCL_IB_GID_INDEX", one_host),
-    IGNORED("NCCL_IB_TIMEOUT", one_host),
-    IGNORED("NCCL_NET", one_host),
-    IGNORED("NCCL_NET_GDR_LEVEL", one_host),
-    IGNORED("NCCL_NET_PLUGIN", no_plugins),
+    IGNORED("NCCL_IB_TIMEOUT", "UCX has its own, UCX_RC_TIMEOUT."),
+    IGNORED("NCCL_NET_GDR_LEVEL", "GPU data crosses the network through host memory."),
     IGNORED("NCCL_TUNER_PLUGIN", no_plugins),
     IGNORED("NCCL_PROFILER_PLUGIN", no_plugins),
     IGNORED("NCCL_BUFFSIZE", no_tuning),

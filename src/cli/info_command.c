@@ -6,6 +6,7 @@
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/drop_in.h"
+#include "cli/info_network.h"
 #include "exec/cuda/kernel_image.h"
 #include "reduce/reduce.h"
 
@@ -127,7 +128,8 @@ static void print_setting(const struct setting_description *setting, void *conte
 
 int info_command(int argc, char **argv) {
     if (argc == 2 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0)) {
-        puts("usage: rondo info\n\nShows the build, the CPUs, the GPUs and every setting.");
+        puts("usage: rondo info\n\nShows the build, the CPUs, the GPUs, the network and every "
+             "setting.");
         return EXIT_SUCCESS;
     }
     if (argc > 1) {
@@ -146,8 +148,9 @@ int info_command(int argc, char **argv) {
     if (print_gpus() != RONDO_OK) {
         printf("GPUs: unusable: %s\n", rondo_last_error());
     }
+    const bool has_network = has_settings && print_network(&settings);
     puts("\nSettings:");
     bool has_reached_ignored = false;
     const bool is_listed = settings_describe(print_setting, &has_reached_ignored) == RONDO_OK;
-    return has_policy && has_isa && is_listed ? EXIT_SUCCESS : EXIT_FAILURE;
+    return has_policy && has_isa && has_network && is_listed ? EXIT_SUCCESS : EXIT_FAILURE;
 }

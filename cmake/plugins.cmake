@@ -1,0 +1,43 @@
+# Network plugins: Rondo's own over UCX, and the stand-ins that tests load.
+option(RONDO_UCX "Build the UCX plugin if UCX is found" ON)
+if(RONDO_UCX)
+  find_path(UCX_INCLUDE_DIR ucp/api/ucp.h)
+  find_library(UCX_UCP_LIBRARY ucp)
+  find_library(UCX_UCS_LIBRARY ucs)
+endif()
+if(RONDO_UCX AND UCX_INCLUDE_DIR AND UCX_UCP_LIBRARY AND UCX_UCS_LIBRARY)
+  file(GLOB ucx_sources CONFIGURE_DEPENDS plugins/ucx/*.c)
+  add_library(nccl-net-ucx MODULE ${ucx_sources})
+  target_include_directories(nccl-net-ucx PRIVATE src ${UCX_INCLUDE_DIR})
+  target_link_libraries(nccl-net-ucx PRIVATE ${UCX_UCP_LIBRARY} ${UCX_UCS_LIBRARY} Threads::Threads
+                                             ${CMAKE_DL_LIBS})
+  set_target_properties(nccl-net-ucx PROPERTIES LIBRARY_OUTPUT_DIRECTORY
+                                                ${PROJECT_BINARY_DIR}/lib/rondo)
+  install(TARGETS nccl-net-ucx LIBRARY DESTINATION lib/rondo)
+else()
+  message(STATUS "Building without the UCX plugin")
+endif()
+
+if(RONDO_TESTS)
+  file(GLOB strict_sources CONFIGURE_DEPENDS tests/plugin/strict_*.c)
+  add_library(nccl-net-strict MODULE ${strict_sources})
+  add_library(mock_nvml SHARED tests/plugin/mock_nvml.c)
+  set_target_properties(mock_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1)
+  foreach(target nccl-net-strict mock_nvml)
+    target_include_directories(${target} PRIVATE src)
+    set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY
+                                               ${PROJECT_BINARY_DIR}/tests/mocks)
+  endforeach()
+endif()
+
+if(RONDO_TESTS AND TARGET nccl-net-ucx AND NOT RONDO_SANITIZE STREQUAL thread)
+  find_library(UCX_UCT_LIBRARY uct REQUIRED)
+  add_executable(plugin_ucx_ports tests/plugin/ucx_ports.c plugins/ucx/ports.c plugins/ucx/options.c)
+  target_include_directories(plugin_ucx_ports PRIVATE src plugins/ucx ${UCX_INCLUDE_DIR})
+  target_link_libraries(plugin_ucx_ports PRIVATE test_support ${UCX_UCT_LIBRARY} ${UCX_UCS_LIBRARY})
+  set_target_properties(plugin_ucx_ports PROPERTIES RUNTIME_OUTPUT_DIRECTORY
+                                                    ${PROJECT_BINARY_DIR}/tests)
+  enable_testing()
+  add_test(NAME plugin_ucx_ports COMMAND plugin_ucx_ports)
+  set_tests_properties(plugin_ucx_ports PROPERTIES LABELS plugin TIMEOUT 60 SKIP_RETURN_CODE 77)
+endif()

@@ -1,0 +1,316 @@
+#include "connection.h"
+
+#include "base/clock.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+
+/* A close may need the peer, which may be busy. UCX finishes it when it is next called. */
+#define LONGEST_CLOSE (100 * MILLISECOND)
+
+enum {
+    MOST_CALLERS = 4
+};
+
+struct handle {
+    union socket_address address;
+    uint32_t number;
+    uint64_t key;
+    struct connection *under_way; /* connect's own note, between its calls */
+};
+
+_Static_assert(sizeof(struct handle) <= NET_HANDLE_BYTES, "the ABI's limit");
+
+struct listener {
+    struct device *device;
+    ucp_listener_h ucx;
+    uint32_t number;
+    uint64_t key;
+    struct connection *callers[MOST_CALLERS]; /* who have yet to show the key */
+    ucp_conn_request_h knock;                 /* not yet answered */
+    unsigned caller_count;
+};
+
+/* ---- Endpoints. The device is locked. ---- */
+
+static void note_failure(void *connection, ucp_ep_h endpoint, ucs_status_t status) {
+    (void)endpoint;
+    ((struct connection *)connection)->failure = status;
+}
+
+static ucs_status_t open_connection(struct device *device, ucp_ep_params_t parameters,
+                                    struct connection **opened) {
+    struct connection *connection = calloc(1, sizeof *connection);
+    if (!connection) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    connection->device = device;
+    parameters.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+    parameters.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    parameters.err_handler = (ucp_err_handler_t){note_failure, connection};
+    const ucs_status_t status = ucp_ep_create(device->worker, &parameters, &connection->endpoint);
+    if (status != UCS_OK) {
+        free(connection);
+        return status;
+    }
+    *opened = connection;
+    return UCS_OK;
+}
+
+/* Returns whether there were any. */
+static bool drop_operations(struct connection *connection) {
+    bool had_any = false;
+    for (int i = 0; i < MOST_REQUESTS; i++) {
+        const struct request *request = &connection->requests[i];
+        for (int part = 0; part < request->count; part++) {
+            if (request->operations[part]) {
+                ucp_request_cancel(connection->device->worker, request->operations[part]);
+                ucp_request_free(request->operations[part]);
+                had_any = true;
+            }
+        }
+    }
+    if (UCS_PTR_IS_PTR(connection->key_operation)) {
+        ucp_request_free(connection->key_operation);
+        had_any = true;
+    }
+    return had_any;
+}
+
+/* Only a forced close keeps UCX from the buffers of unfinished operations. */
+static void close_connection(struct connection *connection, bool delivers) {
+    const bool had_operations = drop_operations(connection);
+    const bool is_forced = had_operations || !delivers || connection->failure != UCS_OK;
+    const ucp_request_param_t how = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                     .flags = is_forced ? UCP_EP_CLOSE_FLAG_FORCE : 0};
+    void *closing = ucp_ep_close_nbx(connection->endpoint, &how);
+    if (UCS_PTR_IS_PTR(closing)) {
+        const int64_t deadline = clock_now() + LONGEST_CLOSE;
+        while (ucp_request_check_status(closing) == UCS_INPROGRESS && clock_now() < deadline) {
+            if (ucp_worker_progress(connection->device->worker) == 0) {
+                sched_yield();
+            }
+        }
+        ucp_request_free(closing);
+    }
+    free(connection);
+}
+
+static ucs_status_t check_key_operation(struct connection *connection) {
+    void *operation = connection->key_operation;
+    if (!UCS_PTR_IS_PTR(operation)) {
+        return UCS_PTR_STATUS(operation);
+    }
+    const ucs_status_t status = ucp_request_check_status(operation);
+    if (status == UCS_INPROGRESS) {
+        return connection->failure == UCS_OK ? status : connection->failure;
+    }
+    ucp_request_free(operation);
+    connection->key_operation = NULL;
+    return status;
+}
+
+/* ---- The sender ---- */
+
+static socklen_t bytes_of(const union socket_address *address) {
+    return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
+}
+
+static ucs_status_t call(struct device *device, struct handle *handle) {
+    const ucp_ep_params_t target = {.field_mask =
+                                        UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_SOCK_ADDR,
+                                    .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER,
+                                    .sockaddr = {&handle->address.any, bytes_of(&handle->address)}};
+    const ucs_status_t status = open_connection(device, target, &handle->under_way);
+    if (status == UCS_OK) {
+        struct connection *connection = handle->under_way;
+        const ucp_request_param_t plain = {0};
+        connection->number = handle->number;
+        connection->key = handle->key;
+        connection->key_operation = ucp_stream_send_nbx(connection->endpoint, &connection->key,
+                                                        sizeof connection->key, &plain);
+    }
+    return status;
+}
+
+int connection_connect(int index, void *opaque_handle, void **sender) {
+    *sender = NULL;
+    struct device *device = NULL;
+    const int result = device_open(index, &device);
+    if (result != NET_SUCCESS) {
+        return result;
+    }
+    struct handle handle;
+    memcpy(&handle, opaque_handle, sizeof handle);
+    pthread_mutex_lock(&device->lock);
+    ucs_status_t status = handle.under_way ? UCS_OK : call(device, &handle);
+    if (status == UCS_OK) {
+        ucp_worker_progress(device->worker);
+        status = check_key_operation(handle.under_way);
+        if (status == UCS_OK) {
+            *sender = handle.under_way;
+        } else if (status != UCS_INPROGRESS) {
+            close_connection(handle.under_way, false);
+        }
+    }
+    pthread_mutex_unlock(&device->lock);
+    handle.under_way = status == UCS_INPROGRESS ? handle.under_way : NULL;
+    memcpy(opaque_handle, &handle, sizeof handle);
+    if (UCS_STATUS_IS_ERR(status)) {
+        return refuse(NET_REMOTE_ERROR, "cannot connect from %s: %s", device->port.name,
+                      ucs_status_string(status));
+    }
+    return NET_SUCCESS;
+}
+
+/* ---- The receiver ---- */
+
+/* Closing an endpoint would call into the worker, which a callback may not do. */
+static void note_knock(ucp_conn_request_h knock, void *opaque_listener) {
+    struct listener *listener = opaque_listener;
+    if (listener->knock) {
+        ucp_listener_reject(listener->ucx, listener->knock);
+    }
+    listener->knock = knock;
+}
+
+static ucs_status_t start_listening(struct listener *listener, struct handle *handle) {
+    struct device *device = listener->device;
+    const union socket_address *own = &device->interface->address;
+    const ucp_listener_params_t parameters = {.field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR |
+                                                            UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
+                                              .sockaddr = {&own->any, bytes_of(own)},
+                                              .conn_handler = {note_knock, listener}};
+    ucs_status_t status = ucp_listener_create(device->worker, &parameters, &listener->ucx);
+    if (status != UCS_OK) {
+        return status;
+    }
+    ucp_listener_attr_t bound = {.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR};
+    status = ucp_listener_query(listener->ucx, &bound);
+    if (status != UCS_OK) {
+        ucp_listener_destroy(listener->ucx);
+        return status;
+    }
+    listener->number = ++device->last_connection;
+    *handle = (struct handle){.number = listener->number, .key = listener->key};
+    memcpy(&handle->address, &bound.sockaddr, sizeof handle->address);
+    return UCS_OK;
+}
+
+int connection_listen(int index, void *opaque_handle, void **opaque_listener) {
+    struct device *device = NULL;
+    const int result = device_open(index, &device);
+    if (result != NET_SUCCESS) {
+        return result;
+    }
+    struct listener *listener = calloc(1, sizeof *listener);
+    if (!listener || getrandom(&listener->key, sizeof listener->key, 0) != sizeof listener->key) {
+        free(listener);
+        return refuse(NET_SYSTEM_ERROR, "no memory or no random key for a listener");
+    }
+    listener->device = device;
+    struct handle handle;
+    pthread_mutex_lock(&device->lock);
+    const ucs_status_t status = start_listening(listener, &handle);
+    pthread_mutex_unlock(&device->lock);
+    if (status != UCS_OK) {
+        free(listener);
+        return refuse(NET_SYSTEM_ERROR, "cannot listen on %s: %s", device->interface->name,
+                      ucs_status_string(status));
+    }
+    memcpy(opaque_handle, &handle, sizeof handle);
+    *opaque_listener = listener;
+    return NET_SUCCESS;
+}
+
+/* The newest caller takes the place of the oldest, so that silent ones cannot fill the list. */
+static ucs_status_t answer_knock(struct listener *listener) {
+    const ucp_ep_params_t from = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST,
+                                  .conn_request = listener->knock};
+    listener->knock = NULL;
+    struct connection *caller = NULL;
+    const ucs_status_t status = open_connection(listener->device, from, &caller);
+    if (status != UCS_OK) {
+        return status;
+    }
+    const ucp_request_param_t whole = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                       .flags = UCP_STREAM_RECV_FLAG_WAITALL};
+    size_t bytes = 0;
+    caller->number = listener->number;
+    caller->key_operation =
+        ucp_stream_recv_nbx(caller->endpoint, &caller->key, sizeof caller->key, &bytes, &whole);
+    struct connection **place = &listener->callers[listener->caller_count++ % MOST_CALLERS];
+    if (*place) {
+        close_connection(*place, false);
+    }
+    *place = caller;
+    return UCS_OK;
+}
+
+static struct connection *take_caller_with_key(struct listener *listener) {
+    for (int i = 0; i < MOST_CALLERS; i++) {
+        struct connection *caller = listener->callers[i];
+        const ucs_status_t status = caller ? check_key_operation(caller) : UCS_INPROGRESS;
+        if (status == UCS_INPROGRESS) {
+            continue;
+        }
+        listener->callers[i] = NULL;
+        if (status == UCS_OK && caller->key == listener->key) {
+            return caller;
+        }
+        close_connection(caller, false);
+    }
+    return NULL;
+}
+
+int connection_accept(void *opaque_listener, void **receiver) {
+    struct listener *listener = opaque_listener;
+    struct device *device = listener->device;
+    pthread_mutex_lock(&device->lock);
+    ucp_worker_progress(device->worker);
+    const ucs_status_t status = listener->knock ? answer_knock(listener) : UCS_OK;
+    *receiver = take_caller_with_key(listener);
+    pthread_mutex_unlock(&device->lock);
+    /* It may have been a stranger. If it was the peer, its connect fails. */
+    if (status != UCS_OK) {
+        report(NET_LOG_WARN, "turned a caller away: %s", ucs_status_string(status));
+    }
+    return NET_SUCCESS;
+}
+
+/* ---- Closing ---- */
+
+static int lock_and_close(struct connection *connection, bool delivers) {
+    struct device *device = connection->device;
+    pthread_mutex_lock(&device->lock);
+    close_connection(connection, delivers);
+    pthread_mutex_unlock(&device->lock);
+    return NET_SUCCESS;
+}
+
+int connection_close_sender(void *sender) {
+    return lock_and_close(sender, true);
+}
+
+int connection_close_receiver(void *receiver) {
+    return lock_and_close(receiver, false);
+}
+
+int connection_close_listener(void *opaque_listener) {
+    struct listener *listener = opaque_listener;
+    pthread_mutex_lock(&listener->device->lock);
+    for (int i = 0; i < MOST_CALLERS; i++) {
+        if (listener->callers[i]) {
+            close_connection(listener->callers[i], false);
+        }
+    }
+    if (listener->knock) {
+        ucp_listener_reject(listener->ucx, listener->knock);
+    }
+    ucp_listener_destroy(listener->ucx);
+    pthread_mutex_unlock(&listener->device->lock);
+    free(listener);
+    return NET_SUCCESS;
+}

@@ -1,0 +1,14 @@
+/* Registered memory, and messages over a connection. */
+#ifndef RONDO_UCX_TRANSFER_H
+#define RONDO_UCX_TRANSFER_H
+
+int transfer_register(void *connection, void *data, int bytes, int kind, void **region);
+int transfer_deregister(void *connection, void *region);
+int transfer_send(void *sender, void *data, int bytes, int tag, void *region, void **request);
+int transfer_receive(void *receiver, int count, void **data, int *bytes, int *tags, void **regions,
+                     void **request);
+int transfer_flush(void *receiver, int count, void **data, int *bytes, void **regions,
+                   void **request);
+int transfer_test(void *request, int *is_done, int *bytes);
+
+#endif

@@ -1,0 +1,42 @@
+/*
+ * A loaded network plugin, with one interface whatever its version: that of version 5, which has
+ * tags and grouped receives. A plugin is started once in a process, and never unloaded.
+ */
+#ifndef RONDO_TRANSPORT_PLUGIN_PLUGIN_H
+#define RONDO_TRANSPORT_PLUGIN_PLUGIN_H
+
+#include "base/text.h"
+#include "transport/plugin/abi.h"
+
+#include <stdbool.h>
+
+enum {
+    PLUGIN_OLDEST_VERSION = 4,
+    PLUGIN_NEWEST_VERSION = 6,
+    PLUGIN_MOST_DEVICES = 64
+};
+
+struct plugin {
+    const char *path;
+    int version;
+    int device_count;
+    struct net_properties_v5 devices[PLUGIN_MOST_DEVICES];
+    struct net_table_v5 calls; /* but send and receive through the functions below */
+    const void *table;         /* as exported */
+};
+
+/* Reads `table`, and starts the plugin. If it is of no use, this adds why and returns false. */
+bool plugin_start(struct plugin *plugin, struct text *why);
+
+/* Version 4 drops the tag. A NULL request means that the call must be made again. */
+int plugin_send(const struct plugin *plugin, void *sender, void *data, int bytes, int tag,
+                void *region, void **request);
+
+/* `count` is from 1 to the device's most_grouped. All buffers lie in the one region. */
+int plugin_receive(const struct plugin *plugin, void *receiver, int count, void **data, int *bytes,
+                   int *tags, void *region, void **request);
+
+/* Adds that `call` failed, with the last warning that a plugin logged on this thread. */
+void plugin_explain(const char *call, int result, struct text *text);
+
+#endif

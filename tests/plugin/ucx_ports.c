@@ -1,0 +1,112 @@
+/* The UCX plugin's choice of RDMA ports on a described sysfs, and the settings that UCX gets. */
+#include "options.h"
+#include "ports.h"
+#include "report.h"
+#include "support/harness.h"
+
+#include <ftw.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <uct/api/uct.h>
+
+net_logger *host_logger;
+
+static char folder[] = "/tmp/rondo-sysfs-XXXXXX";
+static struct port ports[8];
+
+static void put(const char *card, int port, const char *name, const char *line) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s/ports/%d/%s", folder, card, port, name);
+    for (char *slash = path + strlen(folder); (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        mkdir(path, 0700);
+        *slash = '/';
+    }
+    FILE *file = fopen(path, "we");
+    CHECK(file && fprintf(file, "%s\n", line) > 0 && fclose(file) == 0);
+}
+
+static void add_port(const char *card, int port, const char *state, const char *link_layer) {
+    put(card, port, "state", state);
+    put(card, port, "link_layer", link_layer);
+    put(card, port, "rate", "200 Gb/sec (4X HDR)");
+}
+
+static void check_allowed(const char *list, const char *expected) {
+    setenv("NCCL_IB_HCA", list, 1);
+    char names[256] = "";
+    const int count = ports_list(folder, ports, LENGTH(ports));
+    for (int i = 0; i < count; i++) {
+        snprintf(names + strlen(names), sizeof names - strlen(names), "%.16s ", ports[i].name);
+    }
+    CHECK_THAT(strcmp(names, expected) == 0, "\"%s\" allows \"%s\"", list, names);
+}
+
+static void active_ports_are_filtered_as_nccl_does(void) {
+    add_port("mlx5_1", 1, "4: ACTIVE", "InfiniBand");
+    add_port("mlx5_1", 2, "4: ACTIVE", "Ethernet");
+    add_port("mlx5_2", 1, "4: ACTIVE", "InfiniBand");
+    add_port("mlx5_3", 1, "1: DOWN", "InfiniBand");
+    add_port("mlx5_10", 1, "4: ACTIVE", "Ethernet");
+    add_port("efa_0", 1, "4: ACTIVE", "Unspecified");
+    put("mlx5_1", 1, "../../sys_image_guid", "0c42:a103:0016:054c");
+    check_allowed("", "mlx5_1:1 mlx5_1:2 mlx5_2:1 mlx5_10:1 ");
+    CHECK_EQUAL(ports[1].guid, 0x0c42a1030016054c);
+    CHECK_EQUAL(ports[1].number, 2);
+    CHECK_EQUAL(ports[1].megabits, 200000);
+    check_allowed("mlx5_1", "mlx5_1:1 mlx5_1:2 mlx5_10:1 ");
+    check_allowed("=mlx5_1:2,mlx5_2", "mlx5_1:2 mlx5_2:1 ");
+    check_allowed("^mlx5_1", "mlx5_2:1 ");
+    check_allowed("^=mlx5_1:1,,mlx5_2", "mlx5_1:2 mlx5_10:1 ");
+    check_allowed("mlx5_3", "");
+}
+
+/* UCX reads the configuration of its InfiniBand module even where there is no card. */
+static void check_relaxed_ordering(const char *given, const char *expected) {
+    setenv("NCCL_IB_PCI_RELAXED_ORDERING", given, 1);
+    CHECK_EQUAL(options_translate(), NET_SUCCESS);
+    uct_component_h *components = NULL;
+    unsigned count = 0;
+    CHECK_EQUAL(uct_query_components(&components, &count), UCS_OK);
+    char value[16] = "";
+    for (unsigned i = 0; i < count && !*value; i++) {
+        uct_md_config_t *config = NULL;
+        CHECK_EQUAL(uct_md_config_read(components[i], NULL, NULL, &config), UCS_OK);
+        uct_config_get(config, "PCI_RELAXED_ORDERING", value, sizeof value);
+        uct_config_release(config);
+    }
+    uct_release_component_list(components);
+    if (!*value) {
+        test_skip("this UCX has no InfiniBand module");
+    }
+    CHECK_CONTAINS(expected, value);
+    unsetenv("UCX_IB_PCI_RELAXED_ORDERING");
+}
+
+static void relaxed_ordering_reaches_ucx(void) {
+    check_relaxed_ordering("0", "off or no");
+    check_relaxed_ordering("1", "on or yes");
+    check_relaxed_ordering("2", "auto");
+    setenv("UCX_IB_PCI_RELAXED_ORDERING", "0", 1);
+    check_relaxed_ordering("1", "off or no");
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
+    (void)status;
+    (void)type;
+    (void)place;
+    return remove(path);
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(active_ports_are_filtered_as_nccl_does),
+        CASE(relaxed_ordering_reaches_ucx),
+    };
+    CHECK(mkdtemp(folder));
+    const int status = RUN_CASES(cases, argc, argv);
+    nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    return status;
+}

@@ -1,0 +1,38 @@
+#include "support/plugins.h"
+
+#include "support/harness.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+const char *in_build_folder(const char *path) {
+    static char full[2 * PATH_MAX];
+    char program[PATH_MAX];
+    CHECK(realpath("/proc/self/exe", program));
+    *strrchr(program, '/') = '\0';
+    snprintf(full, sizeof full, "%s/../%s", program, path);
+    return full;
+}
+
+void use_strict_plugin(int version) {
+    char text[16];
+    snprintf(text, sizeof text, "%d", version);
+    setenv("NCCL_NET_PLUGIN", in_build_folder(STRICT_PLUGIN), 1);
+    setenv("RONDO_NET_PLUGIN_VERSION", text, 1);
+}
+
+void use_ucx_plugin(void) {
+#ifdef __SANITIZE_THREAD__
+    test_skip("UCX replaces functions that ThreadSanitizer must see");
+#endif
+    if (access(in_build_folder(UCX_PLUGIN), R_OK) != 0) {
+        test_skip("built without UCX");
+    }
+    setenv("NCCL_NET", "IB", 1);
+    setenv("NCCL_NET_PLUGIN", "none", 1);
+    setenv("NCCL_SOCKET_IFNAME", "=lo", 1);
+    setenv("UCX_TLS", "tcp", 1);
+}
