@@ -5,6 +5,10 @@
 #include <math.h>
 #include <stdlib.h>
 
+enum {
+    FEW_CONNECTIONS = 15 /* so that a job of 16 ranks may use any plan */
+};
+
 #define ALGORITHM_ROW(constant, name) [constant] = &algo_##name,
 const struct algorithm_info *const algorithm_table[ALGO_COUNT] = {
     FOR_EACH_ALGORITHM(ALGORITHM_ROW)};
@@ -23,9 +27,18 @@ bool algo_reorders(enum algorithm algorithm) {
     return algorithm_table[algorithm]->reorders;
 }
 
-static bool order_matters(const struct algo_request *request) {
-    return kind_table[request->kind].reduces && type_table[request->type].is_float &&
-           request->op != OP_MIN && request->op != OP_MAX;
+bool algo_keeps_order(enum algorithm algorithm, const struct plan_shape *shape) {
+    const struct algorithm_info *info = algorithm_table[algorithm];
+    return !info->reorders && !(info->needs_hosts && shape->any_order);
+}
+
+struct plan_shape algo_shape(const struct algo_request *request, int rank, int root) {
+    const struct algo_job job = cost_job(request);
+    struct plan_shape shape = job_shape(&job);
+    shape.rank = rank;
+    shape.root = root;
+    shape.any_order &= shape.placement != NULL; /* so that one host needs one plan for all types */
+    return shape;
 }
 
 /* A lone rank has nobody to exchange with, so all algorithms over links come to the same. */
@@ -34,31 +47,57 @@ static const struct algorithm_info *info_for(enum algorithm algorithm, int rank_
     return rank_count == 1 && !info->on_device ? &algo_one_shot : info;
 }
 
-double algo_estimate(enum algorithm algorithm, const struct algo_request *request) {
+struct estimate {
+    double microseconds;
+    bool is_dense; /* it needs more than O(log n) network connections a rank */
+};
+
+static struct estimate estimate(enum algorithm algorithm, const struct algo_request *request) {
+    const struct estimate never = {.microseconds = INFINITY};
     const struct algorithm_info *info = info_for(algorithm, request->rank_count);
-    if (!algo_has_plan(algorithm, request->kind) || info->on_device != request->on_device ||
-        (info->reorders && order_matters(request))) {
-        return INFINITY;
-    }
     const struct algo_job job = cost_job(request);
-    const struct algo_load load = info->load(&job);
-    return cost_fits_slot(&load) ? cost_microseconds(request, &load) : INFINITY;
+    if (!algo_has_plan(algorithm, request->kind) || info->on_device != request->on_device ||
+        (info->reorders && !job.any_order) ||
+        (algorithm_table[algorithm]->needs_hosts && !job.placement)) {
+        return never;
+    }
+    struct algo_load load = info->load(&job);
+    if (load.message_chunks > MOST_MESSAGE_CHUNKS) {
+        return never;
+    }
+    if (job.placement && info->network_load) {
+        load.network = info->network_load(&job, &load);
+    }
+    /* An all-to-all has data for every host, so none of its plans has few connections. */
+    const int most_links = max_int(FEW_CONNECTIONS, 2 * doublings(request->rank_count));
+    return (struct estimate){.microseconds = cost_microseconds(request, &load),
+                             .is_dense = load.network.links > most_links &&
+                                         request->kind != KIND_ALL_TO_ALL};
 }
 
-/* Of equals the earlier row wins, and a difference that rounding could explain is none. */
+double algo_estimate(enum algorithm algorithm, const struct algo_request *request) {
+    return estimate(algorithm, request).microseconds;
+}
+
+/*
+ * Every connection holds memory and a socket for good, so a dense plan is a last resort. Of equals
+ * the earlier row wins, and a difference that rounding could explain is none.
+ */
 static struct algo_choice fastest(unsigned allowed, const struct algo_request *request) {
     const double margin = 0.999;
-    struct algo_choice best = {.microseconds = INFINITY};
+    struct algo_choice sparse = {.microseconds = INFINITY};
+    struct algo_choice dense = sparse;
     for (int algorithm = 0; algorithm < ALGO_COUNT; algorithm++) {
         if ((allowed & (1U << algorithm)) == 0) {
             continue;
         }
-        const double microseconds = algo_estimate(algorithm, request);
-        if (microseconds < best.microseconds * margin) {
-            best = (struct algo_choice){.algorithm = algorithm, .microseconds = microseconds};
+        const struct estimate own = estimate(algorithm, request);
+        struct algo_choice *best = own.is_dense ? &dense : &sparse;
+        if (own.microseconds < best->microseconds * margin) {
+            *best = (struct algo_choice){.algorithm = algorithm, .microseconds = own.microseconds};
         }
     }
-    return best;
+    return isinf(sparse.microseconds) ? dense : sparse;
 }
 
 struct algo_choice algo_choose(const struct algo_policy *policy,
@@ -66,9 +105,10 @@ struct algo_choice algo_choose(const struct algo_policy *policy,
     if (plan_is_transfer(request->kind)) {
         return fastest(ALGO_ALL, request);
     }
-    struct algo_choice choice = fastest(policy->algorithms[request->kind], request);
+    const unsigned usable = policy->never_relays ? ALGO_ALL & ~(1U << ALGO_RELAY) : ALGO_ALL;
+    struct algo_choice choice = fastest(policy->algorithms[request->kind] & usable, request);
     if (isinf(choice.microseconds)) {
-        choice = fastest(ALGO_ALL, request);
+        choice = fastest(usable, request);
         choice.overrides_policy = true;
     }
     return choice;
@@ -79,6 +119,10 @@ rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape
     if (!algo_has_plan(algorithm, shape->kind)) {
         return fail(RONDO_ERROR_ARGUMENT, "the %s algorithm has no plan for %s",
                     algo_name(algorithm), kind_table[shape->kind].name);
+    }
+    if (algorithm_table[algorithm]->needs_hosts && !placement_spans_hosts(shape->placement)) {
+        return fail(RONDO_ERROR_ARGUMENT, "the %s algorithm needs ranks on several hosts",
+                    algo_name(algorithm));
     }
     const struct algorithm_info *info = info_for(algorithm, shape->rank_count);
     struct plan_builder builder = plan_start(shape);
@@ -100,8 +144,9 @@ rondo_status algo_check(enum algorithm algorithm, const struct plan_shape *shape
         status = algo_build(algorithm, &own, &plans[own.rank]);
     }
     if (status == RONDO_OK) {
-        status = plan_check(plans, shape->rank_count,
-                            algo_reorders(algorithm) ? PLAN_ORDER_ANY : PLAN_ORDER_CONTRACT);
+        status =
+            plan_check(plans, shape->rank_count,
+                       algo_keeps_order(algorithm, shape) ? PLAN_ORDER_CONTRACT : PLAN_ORDER_ANY);
     }
     for (int rank = 0; rank < shape->rank_count; rank++) {
         plan_free(&plans[rank]);

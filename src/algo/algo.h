@@ -15,7 +15,10 @@
     X(ALGO_TREE, tree)                                                                             \
     X(ALGO_RING, ring)                                                                             \
     X(ALGO_CHAIN, chain)                                                                           \
-    X(ALGO_MAPPED, mapped)
+    X(ALGO_MAPPED, mapped)                                                                         \
+    X(ALGO_LEADER, leader)                                                                         \
+    X(ALGO_SLICED, sliced)                                                                         \
+    X(ALGO_RELAY, relay)
 
 enum algorithm {
     FOR_EACH_ALGORITHM(FIRST_COLUMN) ALGO_COUNT
@@ -56,6 +59,12 @@ bool algo_has_plan(enum algorithm algorithm, enum kind kind);
 
 /* Whether it departs from the contract's order, and so reduces only integers, min and max. */
 bool algo_reorders(enum algorithm algorithm);
+
+/* Whether its plans for this shape combine in the contract's order. */
+bool algo_keeps_order(enum algorithm algorithm, const struct plan_shape *shape);
+
+/* What a rank's plan for the request is made for. */
+struct plan_shape algo_shape(const struct algo_request *request, int rank, int root);
 
 /* The cost model's microseconds, or infinity if the algorithm cannot serve the request. */
 double algo_estimate(enum algorithm algorithm, const struct algo_request *request);

@@ -7,16 +7,23 @@
 
 #include "algo/algo.h"
 #include "algo/cost.h"
+#include "base/util.h"
 #include "plan/builder.h"
 
 /* Only one_shot and mapped are asked to build for a single rank. */
 typedef void algo_build_function(struct plan_builder *builder, const struct plan_shape *shape);
 
+/* The part of the whole load that crosses the network, for a job that spans hosts. */
+typedef struct network_load algo_network_function(const struct algo_job *job,
+                                                  const struct algo_load *whole);
+
 struct algorithm_info {
     algo_build_function *build[KIND_COUNT]; /* NULL for a kind that it does not serve */
     struct algo_load (*load)(const struct algo_job *job);
-    bool reorders; /* it combines in an order that is not the contract's */
+    algo_network_function *network_load; /* NULL if `load` fills that in */
+    bool reorders;                       /* it combines in an order that is not the contract's */
     bool on_device;
+    bool needs_hosts; /* it is neither chosen nor asked to build for ranks on one host */
 };
 
 #define DECLARE_ALGORITHM(constant, name) extern const struct algorithm_info algo_##name;
@@ -38,6 +45,9 @@ algo_build_function one_shot_to_all_peers;
 /* Receives each peer's chunk of the output, in the order in which the peers send. */
 algo_build_function one_shot_collect_chunks;
 
+/* For any plan that treats all peers alike. */
+algo_network_function one_shot_network_load;
+
 /* The doubling half of `halving`, on its own. */
 algo_build_function doubling_all_gather;
 algo_build_function doubling_barrier;
@@ -48,6 +58,16 @@ static inline int rank_at(const struct plan_shape *shape, int distance) {
     return rank < 0 ? rank + shape->rank_count : rank;
 }
 
+/* Likewise, on a circle that visits all ranks of one host before it goes on to the next. */
+static inline int rank_along_hosts(const struct plan_shape *shape, int distance) {
+    const struct placement *placement = shape->placement;
+    if (!placement) {
+        return rank_at(shape, distance);
+    }
+    const int detour = placement->positions[shape->rank] - shape->rank;
+    return placement->members[rank_at(shape, detour + distance)];
+}
+
 /* How many places this rank comes after the root. */
 static inline int distance_from_root(const struct plan_shape *shape) {
     return rank_at(shape, -shape->root);
@@ -56,6 +76,21 @@ static inline int distance_from_root(const struct plan_shape *shape) {
 /* How many doublings lead from 1 to at least `value`. */
 static inline int doublings(int value) {
     return value <= 1 ? 0 : 32 - __builtin_clz((unsigned)value - 1);
+}
+
+/* The levels of a tree or a butterfly on true rank numbers at which partners may be remote. */
+static inline int levels_across_hosts(const struct algo_job *job) {
+    return doublings(job->rank_count) - doublings(job->placement->block_size);
+}
+
+/* The most aligned blocks, each of which exchanges its own data, that one host has. */
+static inline int blocks_on_host(const struct placement *placement) {
+    return (placement->largest_host - 1) / placement->block_size + 1;
+}
+
+/* The pairs of a rank on the largest host and a rank elsewhere. */
+static inline double pairs_leaving_host(const struct placement *placement) {
+    return (double)placement->largest_host * (placement->rank_count - placement->largest_host);
 }
 
 #endif

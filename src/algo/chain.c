@@ -1,6 +1,7 @@
 /*
  * Chain: the data flows along the ranks in one direction, away from the root or towards it. Tiles
  * follow one another, so once the chain is full every link is busy and carries the data only once.
+ * Across hosts the line passes all ranks of one host before it goes on to the next.
  */
 #include "algo/algorithm.h"
 
@@ -10,11 +11,11 @@ static void broadcast(struct plan_builder *builder, const struct plan_shape *sha
     if (shape->rank == shape->root) {
         plan_from_input(builder, 0);
     } else {
-        plan_from_link(builder, rank_at(shape, -1), FORM_INPUT);
+        plan_from_link(builder, rank_along_hosts(shape, -1), FORM_INPUT);
     }
     plan_to_output(builder, 0);
-    if (rank_at(shape, 1) != shape->root) {
-        plan_to_link(builder, rank_at(shape, 1));
+    if (rank_along_hosts(shape, 1) != shape->root) {
+        plan_to_link(builder, rank_along_hosts(shape, 1));
     }
 }
 
@@ -28,19 +29,22 @@ static enum form form_after(int distance) {
 
 /* root + 1 -> root + 2 -> ... -> root */
 static void reduce(struct plan_builder *builder, const struct plan_shape *shape) {
-    const int distance = distance_from_root(shape);
+    int distance = 0;
+    while (rank_along_hosts(shape, -distance) != shape->root) {
+        distance++;
+    }
     plan_declare_partials(builder, shape->rank_count > 2);
 
     plan_add_step(builder, 0, 1, form_after(distance));
     if (distance != 1) {
         const int previous = distance == 0 ? shape->rank_count - 1 : distance - 1;
-        plan_from_link(builder, rank_at(shape, -1), form_after(previous));
+        plan_from_link(builder, rank_along_hosts(shape, -1), form_after(previous));
     }
     plan_from_input(builder, 0);
     if (distance == 0) {
         plan_to_output(builder, 0);
     } else {
-        plan_to_link(builder, rank_at(shape, 1));
+        plan_to_link(builder, rank_along_hosts(shape, 1));
     }
 }
 
@@ -60,6 +64,16 @@ static struct algo_load load(const struct algo_job *job) {
     };
 }
 
+static struct network_load network_load(const struct algo_job *job, const struct algo_load *whole) {
+    return (struct network_load){
+        .hops = min_int(whole->hops, job->placement->host_count),
+        .links = whole->links,
+        .messages = whole->messages,
+        .senders = 1,
+        .host_bytes = whole->message_bytes,
+    };
+}
+
 const struct algorithm_info algo_chain = {
     .build =
         {
@@ -67,5 +81,6 @@ const struct algorithm_info algo_chain = {
             [KIND_BROADCAST] = broadcast,
         },
     .load = load,
+    .network_load = network_load,
     .reorders = true,
 };

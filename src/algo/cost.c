@@ -19,7 +19,16 @@ static const double DEVICE_SPEED = 2700e3; /* of reads and writes together */
 static const double CACHE_BYTES = 2 * MIB; /* that one rank's slots can count on */
 static const double SPILL = 1.5;           /* how much slower it is when they do not fit */
 static const double SLOT_BYTES = 32 * KIB;
-static const int MAX_MESSAGE_CHUNKS = 256;
+
+/* Across hosts. A message takes two SOCKET_CALLs and a flight: 6 us on loopback, 25 in a cluster.
+ */
+static const double NETWORK_SLOT_BYTES = 128 * KIB;
+static const double SOCKET_CALL = 2.5;  /* to send or to take a message */
+static const double SOCKET_SPEED = 6e3; /* of one rank, into the kernel or out of it */
+static const double LOOPBACK_FLIGHT = 1.0;
+static const double LOOPBACK_SPEED = 20e3;
+static const double CLUSTER_FLIGHT = 20.0;
+static const double NIC_SPEED = 3e3; /* each way, for all ranks on its rail */
 
 static double larger(double a, double b) {
     return a > b ? a : b;
@@ -29,6 +38,11 @@ static double smaller(double a, double b) {
     return a < b ? a : b;
 }
 
+static bool order_matters(const struct algo_request *request) {
+    return kind_table[request->kind].reduces && type_table[request->type].is_float &&
+           request->op != OP_MIN && request->op != OP_MAX;
+}
+
 struct algo_job cost_job(const struct algo_request *request) {
     const struct kind_info *kind = &kind_table[request->kind];
     const struct type_info *type = &type_table[request->type];
@@ -36,18 +50,25 @@ struct algo_job cost_job(const struct algo_request *request) {
     return (struct algo_job){
         .kind = request->kind,
         .rank_count = request->rank_count,
+        .placement = placement_spans_hosts(request->placement) ? request->placement : NULL,
+        .any_order = !order_matters(request),
         .bytes = count * (double)type->bytes,
         .partial_bytes = count * (double)(kind->reduces ? type->partial_bytes : type->bytes),
     };
 }
 
-bool cost_fits_slot(const struct algo_load *load) {
-    return load->message_chunks <= MAX_MESSAGE_CHUNKS;
+static double tiles_of(const struct algo_load *load, double slot_bytes) {
+    return larger(1, load->message_bytes / slot_bytes);
 }
 
-static double host_microseconds(const struct algo_request *request, const struct algo_load *load) {
-    const double tiles = larger(1, load->message_bytes / SLOT_BYTES);
-    const double batches = larger(1, tiles / PLAN_BATCH_TILES);
+static double batches_of(const struct algo_load *load, double slot_bytes) {
+    return larger(1, tiles_of(load, slot_bytes) / PLAN_BATCH_TILES);
+}
+
+static double host_microseconds(const struct algo_request *request, const struct algo_load *load,
+                                double slot_bytes) {
+    const double tiles = tiles_of(load, slot_bytes);
+    const double batches = batches_of(load, slot_bytes);
 
     /* Arithmetic runs while cache lines are on their way, so only the slower of the two counts. */
     const double copying = load->moved_bytes / (2 * COPY_SPEED);
@@ -58,7 +79,7 @@ static double host_microseconds(const struct algo_request *request, const struct
 
     if (request->rank_count <= request->core_count) {
         const double waits = load->one_way ? load->hops : load->hops * batches;
-        const double first_tile = smaller(load->message_bytes, SLOT_BYTES) / COPY_SPEED;
+        const double first_tile = smaller(load->message_bytes, slot_bytes) / COPY_SPEED;
         return waits * HOP + load->idle_hops * first_tile + work;
     }
 
@@ -69,9 +90,40 @@ static double host_microseconds(const struct algo_request *request, const struct
     return waits * turn + work * larger(1, load->busy_ranks / cores);
 }
 
+/* What the network adds to the time that the same plan would take on one host. */
+static double network_microseconds(const struct algo_request *request,
+                                   const struct algo_load *load) {
+    const struct placement *placement = request->placement;
+    const struct network_load *network = &load->network;
+    const double flight = placement->is_loopback ? LOOPBACK_FLIGHT : CLUSTER_FLIGHT;
+    const double speed = placement->is_loopback ? LOOPBACK_SPEED : NIC_SPEED;
+    const double tiles = tiles_of(load, NETWORK_SLOT_BYTES);
+
+    const double rank_bytes = (load->one_way ? 1 : 2) * network->host_bytes / network->senders;
+    const double calls = network->messages * tiles * SOCKET_CALL + rank_bytes / SOCKET_SPEED;
+    const double busy_ranks =
+        smaller(load->busy_ranks, (double)network->senders * placement->host_count);
+    const double sockets = calls * larger(1, busy_ranks / larger(1, request->core_count));
+    const double wire =
+        network->host_bytes / (speed * smaller(network->senders, placement->rail_count));
+
+    /* One way, only the first tile waits at each hop. Otherwise every batch does. */
+    const double first_tile = smaller(load->message_bytes, NETWORK_SLOT_BYTES) / speed;
+    const double waits =
+        load->one_way
+            ? network->hops * flight + (network->hops - 1) * (2 * SOCKET_CALL + first_tile)
+            : network->hops * flight * batches_of(load, NETWORK_SLOT_BYTES);
+
+    return waits + sockets + wire;
+}
+
 double cost_microseconds(const struct algo_request *request, const struct algo_load *load) {
     if (request->on_device) {
         return DEVICE_LAUNCH + load->moved_bytes * load->busy_ranks / DEVICE_SPEED;
     }
-    return host_microseconds(request, load);
+    if (!placement_spans_hosts(request->placement)) {
+        return host_microseconds(request, load, SLOT_BYTES);
+    }
+    return host_microseconds(request, load, NETWORK_SLOT_BYTES) +
+           network_microseconds(request, load);
 }

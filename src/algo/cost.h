@@ -4,12 +4,34 @@
 
 #include "algo/algo.h"
 
+enum {
+    MOST_MESSAGE_CHUNKS = 256 /* with more, a slot would not hold a useful piece of each */
+};
+
 /* A request, in the terms that an algorithm's load depends on. */
 struct algo_job {
     enum kind kind;
     int rank_count;
+    const struct placement *placement; /* NULL unless it spans hosts */
+    bool any_order;
     double bytes;         /* of `count` elements */
     double partial_bytes; /* of as many partial results; `bytes` if nothing is reduced */
+};
+
+static inline struct plan_shape job_shape(const struct algo_job *job) {
+    return (struct plan_shape){.kind = job->kind,
+                               .rank_count = job->rank_count,
+                               .placement = job->placement,
+                               .any_order = job->any_order};
+}
+
+/* How much of a load crosses the network. */
+struct network_load {
+    int hops;
+    int links;
+    int messages;
+    int senders;       /* the ranks of the busiest host that share its traffic */
+    double host_bytes; /* that it sends or receives, whichever are more */
 };
 
 /* The work of one operation. The amounts are those of the busiest rank. */
@@ -24,12 +46,10 @@ struct algo_load {
     double moved_bytes;    /* sent and received */
     double combined_bytes; /* read by steps that reduce */
     double busy_ranks;     /* all ranks' work, as a multiple of this rank's */
+    struct network_load network;
 };
 
 struct algo_job cost_job(const struct algo_request *request);
-
-/* Whether a slot holds a useful piece of every chunk of the largest message. */
-bool cost_fits_slot(const struct algo_load *load);
 
 double cost_microseconds(const struct algo_request *request, const struct algo_load *load);
 

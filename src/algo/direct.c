@@ -102,4 +102,5 @@ const struct algorithm_info algo_direct = {
             [KIND_RECV] = one_shot_build,
         },
     .load = load,
+    .network_load = one_shot_network_load,
 };

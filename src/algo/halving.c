@@ -12,11 +12,7 @@
  * rank to O(log n) links however unequal the blocks are.
  */
 #include "algo/algorithm.h"
-
-struct range {
-    int first;
-    int count;
-};
+#include "algo/stores.h"
 
 /* One rank's view. */
 struct member {
@@ -270,6 +266,26 @@ static struct algo_load load(const struct algo_job *job) {
     };
 }
 
+static struct network_load network_load(const struct algo_job *job, const struct algo_load *whole) {
+    const struct placement *placement = job->placement;
+    const int n = job->rank_count;
+    const int senders = placement->largest_host;
+    const double data = job->kind == KIND_ALL_REDUCE ? job->bytes : n * job->bytes;
+    if (!kind_table[job->kind].reduces) {
+        /* Round the circle, some rank of each host has a remote partner at every distance. */
+        const int links = min_int(whole->links, n - placement->smallest_host);
+        return (struct network_load){whole->hops, links, whole->messages, senders, senders * data};
+    }
+
+    /* A reduce-scatter ends with a hop to each chunk's owner. A tail is a second set of sums. */
+    const int levels = levels_across_hosts(job);
+    const int hops = job->kind == KIND_ALL_REDUCE ? 2 * levels : levels + 1;
+    const double halved = blocks_on_host(placement) * (1 - 1.0 / (1 << levels));
+    const double sums = (n == highest_bit(n) ? 2 : 4) * whole->message_bytes * halved;
+    const double results = job->kind == KIND_ALL_REDUCE ? data * halved : senders * job->bytes;
+    return (struct network_load){hops, levels + 1, 2 * hops, senders, sums + results};
+}
+
 const struct algorithm_info algo_halving = {
     .build =
         {
@@ -279,4 +295,5 @@ const struct algorithm_info algo_halving = {
             [KIND_BARRIER] = doubling_barrier,
         },
     .load = load,
+    .network_load = network_load,
 };

@@ -171,6 +171,22 @@ static struct algo_load load(const struct algo_job *job) {
     };
 }
 
+struct network_load one_shot_network_load(const struct algo_job *job,
+                                          const struct algo_load *whole) {
+    const struct placement *placement = job->placement;
+    const int remote = min_int(whole->links, job->rank_count - placement->smallest_host);
+    const double messages_each = (double)whole->messages / whole->links;
+    const double host_messages =
+        whole->one_way ? remote : pairs_leaving_host(placement) * messages_each / 2;
+    return (struct network_load){
+        .hops = whole->hops,
+        .links = remote,
+        .messages = (int)(remote * messages_each),
+        .senders = whole->one_way ? 1 : placement->largest_host,
+        .host_bytes = host_messages * whole->message_bytes,
+    };
+}
+
 const struct algorithm_info algo_one_shot = {
     .build =
         {
@@ -187,4 +203,5 @@ const struct algorithm_info algo_one_shot = {
             [KIND_RECV] = receive_from_root,
         },
     .load = load,
+    .network_load = one_shot_network_load,
 };

@@ -1,6 +1,7 @@
 /*
  * Ring: every chunk goes round the circle, from each rank to the next. Two links a rank and the
  * least data on each, but a hop for every rank, and each chunk is combined in an order of its own.
+ * Across hosts the circle passes all ranks of one host before it goes on to the next.
  */
 #include "algo/algorithm.h"
 
@@ -13,16 +14,16 @@ static void begin_reduce_scatter(struct plan_builder *builder, const struct plan
     plan_declare_partials(builder, shape->rank_count > 2);
 
     enum form sent = FORM_INPUT;
-    plan_add_step(builder, rank_at(shape, -1), 1, sent);
-    plan_from_input(builder, rank_at(shape, -1));
+    plan_add_step(builder, rank_along_hosts(shape, -1), 1, sent);
+    plan_from_input(builder, rank_along_hosts(shape, -1));
     for (int distance = 2; distance <= shape->rank_count; distance++) {
-        plan_to_link(builder, rank_at(shape, 1));
+        plan_to_link(builder, rank_along_hosts(shape, 1));
 
-        const int chunk = rank_at(shape, -distance);
+        const int chunk = rank_along_hosts(shape, -distance);
         const enum form received = sent;
         sent = chunk == shape->rank ? FORM_RESULT : FORM_PARTIAL;
         plan_add_step(builder, chunk, 1, sent);
-        plan_from_link(builder, rank_at(shape, -1), received);
+        plan_from_link(builder, rank_along_hosts(shape, -1), received);
         plan_from_input(builder, chunk);
     }
 }
@@ -32,11 +33,11 @@ static void finish_all_gather(struct plan_builder *builder, const struct plan_sh
     const enum form form = plan_output_form(shape->kind);
     plan_to_output(builder, shape->rank);
     for (int distance = 1; distance < shape->rank_count; distance++) {
-        plan_to_link(builder, rank_at(shape, 1));
+        plan_to_link(builder, rank_along_hosts(shape, 1));
 
-        const int chunk = rank_at(shape, -distance);
+        const int chunk = rank_along_hosts(shape, -distance);
         plan_add_step(builder, chunk, 1, form);
-        plan_from_link(builder, rank_at(shape, -1), form);
+        plan_from_link(builder, rank_along_hosts(shape, -1), form);
         plan_to_output(builder, chunk);
     }
 }
@@ -76,6 +77,18 @@ static struct algo_load load(const struct algo_job *job) {
     };
 }
 
+static struct network_load network_load(const struct algo_job *job, const struct algo_load *whole) {
+    /* One rank of a host sends to the next host, and another hears from the one before. */
+    const int laps = job->kind == KIND_ALL_REDUCE ? 2 : 1;
+    return (struct network_load){
+        .hops = min_int(whole->hops, laps * job->placement->host_count),
+        .links = 2,
+        .messages = whole->messages,
+        .senders = 1,
+        .host_bytes = whole->moved_bytes / 2,
+    };
+}
+
 const struct algorithm_info algo_ring = {
     .build =
         {
@@ -84,5 +97,6 @@ const struct algorithm_info algo_ring = {
             [KIND_ALL_GATHER] = all_gather,
         },
     .load = load,
+    .network_load = network_load,
     .reorders = true,
 };

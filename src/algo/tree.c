@@ -131,6 +131,22 @@ static struct algo_load load(const struct algo_job *job) {
     };
 }
 
+static struct network_load network_load(const struct algo_job *job, const struct algo_load *whole) {
+    /* A broadcast's nodes count from the root, so its subtrees need not be blocks. */
+    const int levels = job->kind == KIND_BROADCAST ? whole->links : levels_across_hosts(job);
+    const int passes = job->kind == KIND_ALL_REDUCE || job->kind == KIND_BARRIER ? 2 : 1;
+    const int hops = passes * levels + (job->kind == KIND_REDUCE);
+    const int copies =
+        job->kind == KIND_BROADCAST ? job->placement->largest_host : blocks_on_host(job->placement);
+    return (struct network_load){
+        .hops = hops,
+        .links = levels,
+        .messages = hops,
+        .senders = 1,
+        .host_bytes = max_int(hops, copies) * whole->message_bytes,
+    };
+}
+
 const struct algorithm_info algo_tree = {
     .build =
         {
@@ -140,4 +156,5 @@ const struct algorithm_info algo_tree = {
             [KIND_BARRIER] = barrier,
         },
     .load = load,
+    .network_load = network_load,
 };

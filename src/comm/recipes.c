@@ -11,15 +11,19 @@ struct kept_plan {
     struct kept_plan *next;
 };
 
+static struct algo_request request_for(const rondo_comm *comm, const struct operation *operation) {
+    return (struct algo_request){.kind = operation->kind,
+                                 .type = operation->type,
+                                 .op = operation->op,
+                                 .count = operation->count,
+                                 .rank_count = comm->rank_count,
+                                 .placement = comm->placement,
+                                 .core_count = comm->core_count,
+                                 .on_device = comm->gpu != NULL};
+}
+
 static struct algo_choice choose(const rondo_comm *comm, const struct operation *operation) {
-    const struct algo_request request = {.kind = operation->kind,
-                                         .type = operation->type,
-                                         .op = operation->op,
-                                         .count = operation->count,
-                                         .rank_count = comm->rank_count,
-                                         .placement = comm->placement,
-                                         .core_count = comm->core_count,
-                                         .on_device = comm->gpu != NULL};
+    const struct algo_request request = request_for(comm, operation);
     return algo_choose(&comm->options.policy, &request);
 }
 
@@ -29,15 +33,12 @@ double recipe_estimate(const rondo_comm *comm, const struct operation *operation
 
 static rondo_status find_plan(rondo_comm *comm, enum algorithm algorithm,
                               const struct operation *operation, const struct plan **plan) {
-    const struct plan_shape shape = {.kind = operation->kind,
-                                     .rank = comm->rank,
-                                     .rank_count = comm->rank_count,
-                                     .root = operation->root,
-                                     .placement = comm->placement};
+    const struct algo_request request = request_for(comm, operation);
+    const struct plan_shape shape = algo_shape(&request, comm->rank, operation->root);
     struct kept_plan **bucket = &comm->recipes.plans[(shape.kind + shape.root) % PLAN_BUCKETS];
     for (struct kept_plan *kept = *bucket; kept; kept = kept->next) {
         if (kept->algorithm == algorithm && kept->plan.shape.kind == shape.kind &&
-            kept->plan.shape.root == shape.root) {
+            kept->plan.shape.root == shape.root && kept->plan.shape.any_order == shape.any_order) {
             *plan = &kept->plan;
             return RONDO_OK;
         }

@@ -25,6 +25,18 @@ void plan_declare_mapped(struct plan_builder *builder) {
     builder->plan.mapped = true;
 }
 
+int plan_reserve_scratch(struct plan_builder *builder, int chunk_count) {
+    const int first = builder->plan.scratch_chunks;
+    builder->plan.scratch_chunks += chunk_count;
+    return first;
+}
+
+int *plan_new_table(struct plan_builder *builder, int length) {
+    int *table = calloc((size_t)length, sizeof *table);
+    builder->out_of_memory |= table == NULL;
+    return table;
+}
+
 /* Returns the array, with room for one more item unless `out_of_memory` is set. */
 static void *make_room(struct plan_builder *builder, void *items, int count, int *capacity,
                        size_t item_bytes) {

@@ -24,6 +24,12 @@ void plan_declare_chunks(struct plan_builder *builder, int chunk_count, int mess
 void plan_declare_partials(struct plan_builder *builder, bool has_partials);
 void plan_declare_mapped(struct plan_builder *builder);
 
+/* Returns the first of `chunk_count` chunks of scratch that no step has used. */
+int plan_reserve_scratch(struct plan_builder *builder, int chunk_count);
+
+/* Zeros for an algorithm to work with and then free, or NULL when memory has run out. */
+int *plan_new_table(struct plan_builder *builder, int length);
+
 /* Begins a step on `chunk_count` chunks of the data, whose destinations get `form`. */
 void plan_add_step(struct plan_builder *builder, int chunk, int chunk_count, enum form form);
 

@@ -21,6 +21,7 @@ struct piece {
 };
 
 struct queue {
+    int sender; /* plus 1, so that 0 is an unused queue */
     int first;
     int last;
     int message_count;
@@ -35,7 +36,8 @@ struct network {
     struct checker *checker;
     int tile_count;
     struct runner *runners;
-    struct queue *queues; /* for each receiver and sender */
+    struct queue *queues; /* a hash table for each receiver, by sender */
+    size_t *table_starts; /* of each receiver's, and the end; their lengths are powers of two */
     struct piece *pieces;
     int piece_count;
     int piece_capacity;
@@ -43,8 +45,40 @@ struct network {
 };
 
 static struct queue *queue_of(const struct network *network, int sender, int receiver) {
-    return &network
-                ->queues[(size_t)receiver * (size_t)network->checker->rank_count + (size_t)sender];
+    const size_t start = network->table_starts[receiver];
+    const size_t mask = network->table_starts[receiver + 1] - start - 1;
+    for (size_t i = (size_t)sender;; i++) {
+        struct queue *queue = &network->queues[start + (i & mask)];
+        if (queue->sender == 0 || queue->sender == sender + 1) {
+            queue->sender = sender + 1;
+            return queue;
+        }
+    }
+}
+
+/* A table has room for every link that names its receiver, or else for every sender. */
+static rondo_status create_queues(struct network *network) {
+    const struct checker *checker = network->checker;
+    size_t *starts = network->table_starts;
+    for (int rank = 0; rank < checker->rank_count; rank++) {
+        const struct plan *plan = &checker->plans[rank];
+        for (int i = 0; i < plan->operand_count; i++) {
+            const int peer = plan->operands[i].peer;
+            if (plan->operands[i].place == PLACE_LINK && peer >= 0 && peer < checker->rank_count) {
+                starts[rank + 1]++;
+                starts[peer + 1]++;
+            }
+        }
+    }
+    for (int rank = 0; rank < checker->rank_count; rank++) {
+        size_t length = 1;
+        while (length < starts[rank + 1] && length < (size_t)checker->rank_count) {
+            length *= 2;
+        }
+        starts[rank + 1] = starts[rank] + length;
+    }
+    network->queues = calloc(starts[checker->rank_count] + 1, sizeof *network->queues);
+    return network->queues ? RONDO_OK : fail_no_memory("the plan checker");
 }
 
 static rondo_status new_piece(struct network *network, int *piece) {
@@ -223,9 +257,9 @@ static rondo_status report_deadlock(const struct network *network, struct site s
 static rondo_status check_end(struct network *network, int rank) {
     struct checker *checker = network->checker;
     const struct site site = {.rank = rank, .step = WHOLE_PLAN};
-    for (int sender = 0; sender < checker->rank_count; sender++) {
-        if (queue_of(network, sender, rank)->message_count != 0) {
-            return flaw(site, "never takes a message from rank %d", sender);
+    for (size_t i = network->table_starts[rank]; i < network->table_starts[rank + 1]; i++) {
+        if (network->queues[i].message_count != 0) {
+            return flaw(site, "never takes a message from rank %d", network->queues[i].sender - 1);
         }
     }
     if (checker->plans[rank].shape.kind == KIND_BARRIER) {
@@ -240,6 +274,7 @@ static rondo_status check_end(struct network *network, int rank) {
 }
 
 static rondo_status run(struct network *network) {
+    RETURN_IF_FAILED(create_queues(network));
     const int rank_count = network->checker->rank_count;
     for (int rank = 0; rank < rank_count; rank++) {
         network->runners[rank] = (struct runner){.site = {.rank = rank}, .heard = rank};
@@ -267,15 +302,16 @@ rondo_status run_over_links(struct checker *checker) {
         .checker = checker,
         .tile_count = checker->plans[0].shape.kind == KIND_BARRIER ? 1 : TILE_COUNT,
         .runners = calloc(rank_count, sizeof(struct runner)),
-        .queues = calloc(rank_count * rank_count, sizeof(struct queue)),
+        .table_starts = calloc(rank_count + 1, sizeof(size_t)),
         .pieces = calloc(FIRST_PIECE_CAPACITY, sizeof(struct piece)),
         .piece_count = NO_PIECE + 1,
         .piece_capacity = FIRST_PIECE_CAPACITY,
     };
-    const bool allocated = network.runners && network.queues && network.pieces;
+    const bool allocated = network.runners && network.table_starts && network.pieces;
     const rondo_status status = allocated ? run(&network) : fail_no_memory("the plan checker");
     free(network.pieces);
     free(network.queues);
+    free(network.table_starts);
     free(network.runners);
     return status;
 }

@@ -100,23 +100,28 @@ rondo_status plan_summarize(const struct plan *plan, rondo_type type, size_t cou
     if (is_linked == NULL) {
         return fail_no_memory("a plan's summary");
     }
-    *summary = (struct plan_summary){0};
+    *summary = (struct plan_summary){.steps = plan->step_count};
     for (int i = 0; i < plan->step_count; i++) {
         const struct plan_step *step = &plan->steps[i];
         const double elements = step_elements(plan, step, count);
         summary->rounds = step->round + 1;
+        summary->chunk_moves += step->chunk_count * (step->source_count + step->destination_count);
         for (int j = 0; j < step->source_count + step->destination_count; j++) {
             const struct plan_operand *operand = &plan_sources(plan, step)[j];
             if (!has_peer(operand) || operand->peer == plan->shape.rank) {
                 continue;
             }
-            summary->links += !is_linked[operand->peer];
+            const bool is_local =
+                placement_shares_host(plan->shape.placement, plan->shape.rank, operand->peer);
+            struct plan_traffic *traffic = is_local ? &summary->local : &summary->network;
+            traffic->sent_messages += j >= step->source_count;
+            traffic->links += !is_linked[operand->peer];
             is_linked[operand->peer] = true;
 
             const size_t width = operand->form == FORM_PARTIAL ? type_table[type].partial_bytes
                                                                : type_table[type].bytes;
             double *total =
-                j < step->source_count ? &summary->received_bytes : &summary->sent_bytes;
+                j < step->source_count ? &traffic->received_bytes : &traffic->sent_bytes;
             *total += elements * (double)width;
         }
     }

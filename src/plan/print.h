@@ -6,12 +6,20 @@
 
 #include <stdio.h>
 
-/* What one rank does in one operation. */
-struct plan_summary {
-    int rounds;
+struct plan_traffic {
     int links;             /* peers whose link, or whose buffers, it uses */
+    int sent_messages;     /* for one tile */
     double sent_bytes;     /* or written to peers' outputs */
     double received_bytes; /* or read from peers' inputs */
+};
+
+/* What one rank does in one operation. */
+struct plan_summary {
+    int steps;
+    int rounds;
+    double chunk_moves; /* chunks read and written for one tile, which is the checker's work */
+    struct plan_traffic local;
+    struct plan_traffic network;
 };
 
 const char *plan_place_name(enum place place);

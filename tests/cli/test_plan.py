@@ -104,6 +104,16 @@ def test_a_malformed_setting_is_named(rondo):
         ("reduce --bytes 6", "multiple of 4"),
         ("reduce --algo butterfly", "'butterfly'"),
         ("reduce --device tpu", "'tpu'"),
+        ("reduce --ranks 2 --hosts 3", "--hosts must be at most"),
+        ("reduce --placement 2x", "'2x'"),
+        ("reduce --placement 0x4", "'0x4'"),
+        ("reduce --placement 3+0", "'3+0'"),
+        ("reduce --placement 0,,1", "'0,,1'"),
+        ("reduce --placement 4096x4096", "at most 16384 ranks"),
+        ("reduce --placement 0,7", "below the number of ranks, 2, not 7"),
+        ("reduce --placement 2x2 --ranks 5", "--ranks is 5, but --placement has 4"),
+        ("reduce --placement 2x2 --hosts 3", "--hosts is 3, but --placement has 2"),
+        ("reduce --placement interleaved", "needs --hosts"),
         ("reduce --cores", "needs a value"),
         ("reduce --colour", "--colour"),
     ],
@@ -117,3 +127,57 @@ def test_bad_arguments_are_named(rondo, arguments, culprit):
 
 def test_help(plan):
     assert plan("--help").startswith("usage: rondo plan")
+
+
+def totals(output, table):
+    """The rows of the table "per rank" or "per host", as (least, most, total)."""
+    body = output.split(f"\n{table} ")[1].split("\n\n")[0]
+    rows = re.findall(r"^  (\D+?) +(\d+) +(\d+) +(\d+)$", body, re.MULTILINE)
+    return {label: tuple(map(int, figures)) for label, *figures in rows}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hosts"),
+    [
+        ("--hosts 2", "0011"),
+        ("--ranks 5 --hosts 2", "00011"),
+        ("--placement 3x2", "001122"),
+        ("--placement 3+2", "00011"),
+        ("--placement 2x2+1 --ranks 5 --hosts 3", "00112"),
+        ("--placement 2,0,0,2", "0110"),
+        ("--placement interleaved --ranks 5 --hosts 2", "01010"),
+    ],
+)
+def test_ranks_are_placed_on_hosts(plan, arguments, hosts):
+    output = plan(f"all_reduce {arguments}")
+    assert "".join(re.findall(r"^  on host (\d+);", output, re.MULTILINE)) == hosts
+    assert output.endswith("check: passed, in the contract's order\n")
+
+
+def test_two_hosts_exchange_the_data_once(plan):
+    output = plan("all_reduce --placement 2x2 --bytes 64M --rank 1")
+    half = 32 << 20
+    assert f"network: connections 1, bytes sent {half}, bytes received {half}\n" in output
+    assert totals(output, "per rank")["local bytes sent"] == (2 * half, 2 * half, 8 * half)
+    assert totals(output, "per host")["network bytes sent"] == (2 * half, 2 * half, 4 * half)
+
+
+@pytest.mark.parametrize(
+    ("settings", "messages"),
+    [({}, 48), ({"NCCL_PXN_DISABLE": "1"}, 192), ({"NCCL_P2P_PXN_LEVEL": "0"}, 192)],
+)
+def test_relaying_bundles_messages(plan, settings, messages):
+    output = plan("all_to_all --placement 4x4 --bytes 64", **settings)
+    assert totals(output, "per rank")["network messages a tile"][2] == messages
+
+
+def test_a_large_job_is_summed_up(plan):
+    output = plan("all_reduce --ranks 4096 --hosts 512 --bytes 8")
+    assert steps(output) == []
+    assert totals(output, "per rank")["network connections"] == (0, 9, 512 * 9)
+    assert output.endswith("check: passed, in the contract's order\n")
+
+
+def test_a_long_check_is_skipped_and_says_so(plan):
+    output = plan("all_gather --placement 2x1024 --bytes 4 --algo leader")
+    assert "\ncheck: skipped" in output

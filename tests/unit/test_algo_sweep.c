@@ -10,6 +10,10 @@ static const bool is_sanitized = true;
 static const bool is_sanitized = false;
 #endif
 
+static bool has_plan_on_one_host(enum algorithm algorithm, enum kind kind) {
+    return algo_has_plan(algorithm, kind) && !algorithm_table[algorithm]->needs_hosts;
+}
+
 static void prove(enum algorithm algorithm, enum kind kind, int rank_count, int root) {
     const struct plan_shape shape = {.kind = kind, .rank_count = rank_count, .root = root};
     CHECK_THAT(algo_check(algorithm, &shape) == RONDO_OK, "%s %s on %d ranks, root %d: %s",
@@ -30,7 +34,7 @@ static void prove_with_roots(enum algorithm algorithm, enum kind kind, int rank_
 static void small_rank_counts(void) {
     for (int algorithm = 0; algorithm < ALGO_COUNT; algorithm++) {
         for (int kind = 0; kind < COLLECTIVE_COUNT; kind++) {
-            for (int ranks = 1; ranks <= 64 && algo_has_plan(algorithm, kind); ranks++) {
+            for (int ranks = 1; ranks <= 64 && has_plan_on_one_host(algorithm, kind); ranks++) {
                 prove_with_roots(algorithm, kind, ranks);
             }
         }
@@ -42,7 +46,8 @@ static void prove_large(int rank_count, bool (*is_wanted)(enum algorithm, enum k
     for (int algorithm = 0; algorithm < ALGO_COUNT; algorithm++) {
         for (int kind = 0; kind < COLLECTIVE_COUNT; kind++) {
             const bool is_borrowed = algorithm_table[algorithm]->build[kind] == one_shot_build;
-            if (algo_has_plan(algorithm, kind) && !is_borrowed && is_wanted(algorithm, kind)) {
+            if (has_plan_on_one_host(algorithm, kind) && !is_borrowed &&
+                is_wanted(algorithm, kind)) {
                 const bool is_rooted = kind_table[kind].rooted != ROOTED_NOT;
                 prove(algorithm, kind, rank_count, is_rooted ? rank_count / 3 : 0);
             }
@@ -121,7 +126,7 @@ static int most_links(enum algorithm algorithm, enum kind kind, int rank_count) 
             algorithm, (struct plan_shape){.kind = kind, .rank = rank, .rank_count = rank_count});
         struct plan_summary summary;
         CHECK_EQUAL(plan_summarize(&plan, RONDO_INT32, 1, &summary), RONDO_OK);
-        most = summary.links > most ? summary.links : most;
+        most = max_int(most, summary.local.links);
         plan_free(&plan);
     }
     return most;
@@ -144,6 +149,8 @@ static void a_missing_plan_is_an_error(void) {
     struct plan plan;
     CHECK_EQUAL(algo_build(ALGO_TREE, &shape, &plan), RONDO_ERROR_ARGUMENT);
     CHECK_CONTAINS(rondo_last_error(), "tree algorithm has no plan for all_to_all");
+    CHECK_EQUAL(algo_build(ALGO_RELAY, &shape, &plan), RONDO_ERROR_ARGUMENT);
+    CHECK_CONTAINS(rondo_last_error(), "relay algorithm needs ranks on several hosts");
 }
 
 int main(int argc, char **argv) {

@@ -1,0 +1,53 @@
+#include "algo/teams.h"
+
+#include "base/util.h"
+
+struct teams teams_for(const struct plan_shape *shape) {
+    const struct placement *placement = shape->placement;
+    struct teams teams = {.placement = placement,
+                          .count = placement->host_count,
+                          .smallest = placement->smallest_host,
+                          .largest = placement->largest_host};
+    const int block_count =
+        (int)divide_up((size_t)shape->rank_count, (size_t)placement->block_size);
+    if (kind_table[shape->kind].reduces && !shape->any_order && block_count != teams.count) {
+        teams.block_size = placement->block_size;
+        teams.count = block_count;
+        teams.smallest = team_size(&teams, block_count - 1);
+        teams.largest = placement->block_size;
+    }
+    teams.first_seat = team_seat_of(&teams, shape->root);
+    return teams;
+}
+
+int team_of(const struct teams *teams, int rank) {
+    return teams->block_size ? rank / teams->block_size : teams->placement->hosts[rank];
+}
+
+int team_size(const struct teams *teams, int team) {
+    if (teams->block_size) {
+        return min_int(teams->block_size, teams->placement->rank_count - team * teams->block_size);
+    }
+    return placement_host_size(teams->placement, team);
+}
+
+int team_member(const struct teams *teams, int team, int index) {
+    if (teams->block_size) {
+        return team * teams->block_size + index;
+    }
+    return teams->placement->members[teams->placement->host_starts[team] + index];
+}
+
+int team_seat_of(const struct teams *teams, int rank) {
+    const int size = team_size(teams, team_of(teams, rank));
+    const int seat = teams->block_size ? rank % teams->block_size : teams->placement->seats[rank];
+    return (seat + size - teams->first_seat % size) % size;
+}
+
+int team_rank_in_seat(const struct teams *teams, int team, int seat) {
+    const int index = (teams->first_seat + seat) % team_size(teams, team);
+    if (teams->block_size) {
+        return team_member(teams, team, index);
+    }
+    return teams->placement->seated[teams->placement->host_starts[team] + index];
+}

@@ -1,0 +1,34 @@
+/*
+ * A team is ranks of one host that combine their data before any of it crosses the network. Where
+ * the order of combining is free, it is the whole host. Otherwise it is an aligned block, which is
+ * a subtree of the contract's expression; if no blocks share a host, each rank is a team.
+ *
+ * The data is cut into slices, and in each team the rank in seat s is the agent for slice s: it
+ * alone exchanges that slice with other teams. Seats are counted from the root's, if there is one.
+ */
+#ifndef RONDO_ALGO_TEAMS_H
+#define RONDO_ALGO_TEAMS_H
+
+#include "plan/plan.h"
+
+struct teams {
+    const struct placement *placement;
+    int block_size; /* 0 if they are the hosts */
+    int count;
+    int smallest; /* in ranks */
+    int largest;
+    int first_seat;
+};
+
+struct teams teams_for(const struct plan_shape *shape);
+
+int team_of(const struct teams *teams, int rank);
+int team_size(const struct teams *teams, int team);
+
+/* By ascending rank, which is the order of combining. */
+int team_member(const struct teams *teams, int team, int index);
+
+int team_seat_of(const struct teams *teams, int rank);
+int team_rank_in_seat(const struct teams *teams, int team, int seat);
+
+#endif
