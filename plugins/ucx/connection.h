@@ -26,8 +26,8 @@ struct connection {
     struct request requests[MOST_REQUESTS];
 };
 
-int connection_listen(int device, void *handle, void **listener);
-int connection_connect(int device, void *handle, void **sender);
+int connection_listen(int index, void *handle, void **listener);
+int connection_connect(int index, void *handle, void **sender);
 int connection_accept(void *listener, void **receiver);
 int connection_close_sender(void *sender);
 int connection_close_receiver(void *receiver);

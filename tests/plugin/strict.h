@@ -62,9 +62,9 @@ int strict_lose_peer(void);
 
 int strict_register(void *connection, void *data, int bytes, int kind, void **region);
 int strict_deregister(void *connection, void *region);
-int strict_send(void *sender, void *data, int bytes, int tag, void *region, void **request);
+int strict_send(void *sender, void *data, int bytes, int tag, void *region, void **posted);
 int strict_receive(void *receiver, int count, void **data, int *bytes, int *tags, void **regions,
-                   void **request);
+                   void **posted);
 int strict_test(void *request, int *is_done, int *bytes);
 
 #endif

@@ -7,8 +7,8 @@
 /* Tests read it, to see that their data came this way. */
 __attribute__((visibility("default"))) atomic_llong strict_net_bytes_sent;
 
-int strict_register(void *opaque, void *data, int bytes, int kind, void **region) {
-    struct connection *connection = opaque;
+int strict_register(void *opaque_connection, void *data, int bytes, int kind, void **region) {
+    struct connection *connection = opaque_connection;
     REQUIRE(kind == NET_MEMORY_HOST && data && bytes > 0, "only host memory can be registered");
     if (strict_is_told_to_fail("regMr")) {
         return NET_SYSTEM_ERROR;
@@ -168,8 +168,8 @@ static enum step move_message(struct connection *connection, struct request *req
     return step;
 }
 
-int strict_test(void *opaque, int *is_done, int *bytes) {
-    struct request *request = opaque;
+int strict_test(void *opaque_request, int *is_done, int *bytes) {
+    struct request *request = opaque_request;
     REQUIRE(request && request->count, "a request is dead once it has been reported done");
     struct connection *connection = request->connection;
     enum step step = STEP_DONE;
