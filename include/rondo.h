@@ -15,6 +15,7 @@
 #define RONDO_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -465,6 +466,33 @@ RONDO_API rondo_status rondo_keyed_all_to_all_v(rondo_keyed *keyed, const rondo_
                                                 const size_t *output_counts,
                                                 const size_t *output_offsets, rondo_type type,
                                                 rondo_stream stream, rondo_request **request);
+
+/* ---- The profiler. While tracing is off, the marks below only check their arguments. ---- */
+
+/*
+ * Traces this process into `folder`, as RONDO_TRACE does, after stopping any trace under way. A
+ * folder that cannot be written gives a warning, and no error.
+ */
+RONDO_API rondo_status rondo_trace_start(const char *folder);
+
+/* Writes the files, if tracing is on. */
+RONDO_API rondo_status rondo_trace_stop(void);
+
+/* A training step lasts until this thread ends it, or begins the next. */
+RONDO_API rondo_status rondo_trace_step_begin(uint64_t number);
+RONDO_API rondo_status rondo_trace_step_end(void);
+
+/* A range of computation on this thread. Ranges nest. `name` is copied. */
+RONDO_API rondo_status rondo_trace_range_begin(const char *name);
+RONDO_API rondo_status rondo_trace_range_end(void);
+
+/*
+ * The same, and on a device communicator also a range of the work enqueued on `stream` between the
+ * two, timed on the GPU. They count as calls on `comm`, and can be captured into a graph.
+ */
+RONDO_API rondo_status rondo_trace_stream_range_begin(rondo_comm *comm, const char *name,
+                                                      rondo_stream stream);
+RONDO_API rondo_status rondo_trace_stream_range_end(rondo_comm *comm, rondo_stream stream);
 
 #ifdef __cplusplus
 }

@@ -130,7 +130,9 @@ rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape
         plan_declare_mapped(&builder);
     }
     info->build[shape->kind](&builder, shape);
-    return plan_finish(&builder, plan);
+    RETURN_IF_FAILED(plan_finish(&builder, plan));
+    plan->algorithm = algorithm;
+    return RONDO_OK;
 }
 
 rondo_status algo_check(enum algorithm algorithm, const struct plan_shape *shape) {

@@ -8,7 +8,8 @@
 #include <stddef.h>
 
 enum {
-    SETTING_TEXT_BYTES = 256
+    SETTING_TEXT_BYTES = 256,
+    SETTING_PATH_BYTES = 4096
 };
 
 enum device_choice {
@@ -52,6 +53,10 @@ struct settings {
     char net_plugin[SETTING_TEXT_BYTES]; /* NCCL_NET_PLUGIN */
     int net_plugin_version;              /* RONDO_NET_PLUGIN_VERSION; 0 is the newest */
     bool ib_disable;                     /* NCCL_IB_DISABLE */
+
+    char trace[SETTING_PATH_BYTES];         /* RONDO_TRACE */
+    char proxy_profile[SETTING_PATH_BYTES]; /* NCCL_PROXY_PROFILE */
+    int trace_megabytes;                    /* RONDO_TRACE_MEMORY */
 };
 
 /* Also sets up the log. A malformed setting is RONDO_ERROR_ARGUMENT, and the message names it. */

@@ -146,6 +146,12 @@ const struct setting setting_table[] = {
     {"RONDO_HOLD_STREAMS", NULL, &seconds, FIELD(settings.hold_streams), "0",
      "How long a failed GPU operation holds its stream. 0 is 2 s, or 90 s in a PyTorch process, "
      "whose watchdog takes a minute to act."},
+    {"RONDO_TRACE", NULL, &path, FIELD(settings.trace), "",
+     "Writes a trace for each rank into this folder."},
+    {"NCCL_PROXY_PROFILE", NULL, &path, FIELD(settings.proxy_profile), "",
+     "As RONDO_TRACE, but the files are named after this one, and lie beside it."},
+    {"RONDO_TRACE_MEMORY", NULL, &count, FIELD(settings.trace_megabytes), "16",
+     "MiB for the newest events of a trace, rounded down to a power of two."},
     {"RONDO_GPU_SCHEDULE", NULL, &gpu_schedule, FIELD(settings.gpu_schedule), "auto",
      "With each, every rank runs its own kernels even where ranks share a GPU."},
     {"RONDO_GPU_STAGING", NULL, &flag, FIELD(settings.gpu_staging), "0",

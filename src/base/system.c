@@ -4,20 +4,43 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <stdint.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
+struct thread_plan {
+    const char *name;
+    void *(*body)(void *);
+    void *argument;
+};
+
+/* The profiler takes a thread's name at its first event, which may come before its maker runs on.
+ */
+static void *run_named(void *memory) {
+    const struct thread_plan plan = *(struct thread_plan *)memory;
+    free(memory);
+    pthread_setname_np(pthread_self(), plan.name);
+    return plan.body(plan.argument);
+}
+
 rondo_status thread_start(pthread_t *thread, const char *name, void *(*body)(void *),
                           void *argument) {
+    struct thread_plan *plan = malloc(sizeof *plan);
+    if (!plan) {
+        return fail_no_memory("a thread");
+    }
+    *plan = (struct thread_plan){name, body, argument};
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    const int error = pthread_create(thread, NULL, body, argument);
+    const int error = pthread_create(thread, NULL, run_named, plan);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error) {
+        free(plan);
         errno = error;
         return fail_errno("cannot start the thread %s", name);
     }
@@ -29,10 +52,13 @@ rondo_status random_bytes(void *bytes, size_t count) {
     return getentropy(bytes, count) == 0 ? RONDO_OK : fail_errno("getentropy");
 }
 
-rondo_status memory_file_create(const char *name, size_t bytes, int *file) {
-    /* Growing a file past this limit would raise SIGXFSZ. */
+size_t file_size_limit(void) {
     struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) {
+    return getrlimit(RLIMIT_FSIZE, &limit) == 0 ? limit.rlim_cur : SIZE_MAX;
+}
+
+rondo_status memory_file_create(const char *name, size_t bytes, int *file) {
+    if (bytes > file_size_limit()) {
         return fail(RONDO_ERROR_SYSTEM,
                     "%zu bytes of shared memory exceed the limit on file size (ulimit -f)", bytes);
     }

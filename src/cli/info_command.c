@@ -9,6 +9,7 @@
 #include "cli/info_network.h"
 #include "exec/cuda/kernel_image.h"
 #include "reduce/reduce.h"
+#include "trace/nvtx.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -40,6 +41,7 @@ static void print_build(void) {
     printf("Rondo %s\n", rondo_version());
     printf("Drop-in: %s%s\n", path, has_drop_in ? "" : " (missing)");
     printf("GPU kernels: %s\n", architectures ? architectures : "none (built without CUDA)");
+    printf("NVTX: %s\n", nvtx_is_built_in() ? "yes" : "no (built without its headers)");
 }
 
 static void print_cpu_model(void) {

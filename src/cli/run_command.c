@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/drop_in.h"
 #include "cli/launch.h"
+#include "cli/traces.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -29,6 +30,7 @@ static const char usage[] =
     "  -n, --ranks N        start N local ranks, with the variables that torchrun sets\n"
     "      --share-gpus     show each rank one GPU, dealt in turn, and set LOCAL_RANK=0\n"
     "      --grace SECONDS  after a rank fails, the time from SIGTERM to SIGKILL (5)\n"
+    "      --trace FOLDER   write a trace for each rank there, even for one that is killed\n"
     "  -h, --help           print this text\n";
 
 struct run {
@@ -36,19 +38,20 @@ struct run {
     int grace_seconds;
     bool share_gpus;
     bool help;
+    const char *trace_folder;
     char **command;
 };
 
 static bool parse_run(int argc, char **argv, struct run *run) {
     enum {
         SHARE_GPUS = UCHAR_MAX + 1,
-        GRACE
+        GRACE,
+        TRACE
     };
-    static const struct option names[] = {{"ranks", required_argument, NULL, 'n'},
-                                          {"share-gpus", no_argument, NULL, SHARE_GPUS},
-                                          {"grace", required_argument, NULL, GRACE},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {0}};
+    static const struct option names[] = {
+        {"ranks", required_argument, NULL, 'n'},   {"share-gpus", no_argument, NULL, SHARE_GPUS},
+        {"grace", required_argument, NULL, GRACE}, {"trace", required_argument, NULL, TRACE},
+        {"help", no_argument, NULL, 'h'},          {0}};
     bool parsed = true;
     for (int code; parsed && (code = getopt_long(argc, argv, "+:n:h", names, NULL)) != -1;) {
         if (code == 'n') {
@@ -57,6 +60,8 @@ static bool parse_run(int argc, char **argv, struct run *run) {
             parsed = parse_integer("--grace", optarg, 0, INT_MAX, &run->grace_seconds);
         } else if (code == SHARE_GPUS) {
             run->share_gpus = true;
+        } else if (code == TRACE) {
+            run->trace_folder = optarg;
         } else if (code == 'h') {
             run->help = true;
             return true;
@@ -68,6 +73,10 @@ static bool parse_run(int argc, char **argv, struct run *run) {
     run->command = argv + optind;
     if (parsed && !run->command[0]) {
         complain("no command to run; see --help");
+        return false;
+    }
+    if (parsed && run->trace_folder && !*run->trace_folder) {
+        complain("--trace needs a folder");
         return false;
     }
     if (parsed && run->share_gpus && !run->rank_count) {
@@ -177,6 +186,15 @@ static bool set_job_variables(int rank_count) {
            (is_set("MASTER_PORT") || set_free_port("MASTER_PORT"));
 }
 
+/* The ranks may change their working folder before they make a communicator. */
+static bool set_trace_folder(const char *folder) {
+    char here[PATH_MAX];
+    char path[2 * PATH_MAX];
+    const bool is_relative = folder[0] != '/' && getcwd(here, sizeof here);
+    snprintf(path, sizeof path, "%s%s%s", is_relative ? here : "", is_relative ? "/" : "", folder);
+    return set_text("RONDO_TRACE", path);
+}
+
 static bool narrow_to_one_gpu(int rank) {
     static const char name[] = "CUDA_VISIBLE_DEVICES";
     const char *list = getenv(name);
@@ -233,7 +251,7 @@ int run_command(int argc, char **argv) {
         fputs(usage, stdout);
         return EXIT_SUCCESS;
     }
-    if (!preload_drop_in()) {
+    if (!preload_drop_in() || (run.trace_folder && !set_trace_folder(run.trace_folder))) {
         return EXIT_FAILURE;
     }
     if (!run.rank_count) {
@@ -247,5 +265,9 @@ int run_command(int argc, char **argv) {
                             .grace_seconds = run.grace_seconds,
                             .main = rank_main,
                             .context = &run};
-    return launch(&job);
+    const int status = launch(&job);
+    if (run.trace_folder && access(run.trace_folder, R_OK | W_OK | X_OK) == 0) {
+        traces_recover(run.trace_folder);
+    }
+    return status;
 }

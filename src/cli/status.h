@@ -4,6 +4,7 @@
 #define RONDO_CLI_STATUS_H
 
 #include "bootstrap/roster.h"
+#include "cli/traces.h"
 
 #include <sys/types.h>
 
@@ -64,6 +65,9 @@ struct comm_view {
  */
 bool views_find(pid_t pid, struct comm_view **views);
 void views_free(struct comm_view *views);
+
+/* Writes the traces of the same processes. */
+struct trace_tally traces_find_and_dump(pid_t pid);
 
 /* status_read.c. Fills the view from a communicator's memory file. */
 void view_read(struct comm_view *view, int file, size_t file_bytes);

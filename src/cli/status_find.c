@@ -7,6 +7,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -121,6 +122,37 @@ bool views_find(pid_t pid, struct comm_view **views) {
     }
     closedir(processes);
     return is_fine;
+}
+
+static void dump_traces_of(pid_t pid, struct trace_tally *tally) {
+    const char *reason;
+    DIR *descriptors = open_descriptors(pid, &reason);
+    if (!descriptors) {
+        return;
+    }
+    for (const struct dirent *entry; (entry = readdir(descriptors));) {
+        char path[PATH_MAX] = "";
+        if (readlinkat(dirfd(descriptors), entry->d_name, path, sizeof path - 1) > 0) {
+            traces_dump(path, tally);
+        }
+    }
+    closedir(descriptors);
+}
+
+struct trace_tally traces_find_and_dump(pid_t pid) {
+    struct trace_tally tally = {0};
+    DIR *processes = opendir("/proc");
+    if (!processes) {
+        return tally;
+    }
+    for (const struct dirent *entry; (entry = readdir(processes));) {
+        const pid_t found = (pid_t)strtol(entry->d_name, NULL, 10);
+        if (found > 0 && (pid == 0 || found == pid || descends_from(found, pid))) {
+            dump_traces_of(found, &tally);
+        }
+    }
+    closedir(processes);
+    return tally;
 }
 
 void views_free(struct comm_view *views) {

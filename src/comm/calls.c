@@ -153,6 +153,7 @@ INLINE rondo_status submit(enum kind kind, rondo_comm *comm, const void *input, 
     operation.scalar = 0;
     operation.scalar_on_device = false;
     operation.stream = stream;
+    operation.is_queued = false;
     /* No fence, which would tax every call: see await_calls. */
     atomic_store_explicit(&comm->in_call, true, memory_order_relaxed);
     atomic_signal_fence(memory_order_seq_cst);

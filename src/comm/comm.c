@@ -47,6 +47,7 @@ void comm_release(rondo_comm *comm) {
     atomic_store(&comm->is_set_up, false);
     atomic_store(&comm->revoked, false);
     watcher_stop(&comm->watcher);
+    trace_leave(&comm->traced);
     free(comm->jobs);
     if (comm->gpu) {
         gpu_executor_close(comm->gpu);

@@ -74,6 +74,7 @@ struct rondo_comm {
     struct watcher watcher;
     struct watch watch;
     struct stall stall;
+    struct traced_comm traced;
     struct unique_id id;
     struct process vanished_hub;
     struct shrinkage *shrinkages;

@@ -56,7 +56,8 @@ rondo_status group_add_operation(rondo_comm *comm, const struct operation *opera
         group->task_capacity = capacity;
     }
     comm_retain(comm);
-    group->tasks[group->task_count++] = (struct task){.comm = comm, .operation = *operation};
+    group->tasks[group->task_count] = (struct task){.comm = comm, .operation = *operation};
+    note_queueing(&group->tasks[group->task_count++].operation);
     return RONDO_OK;
 }
 

@@ -27,6 +27,7 @@ static rondo_status record(rondo_comm *comm, rondo_status status, const char *te
         if (comm->on_roster) {
             roster_depart(&comm->roster, presence, &comm->failure);
         }
+        trace_failure(&comm->traced, text, presence == PRESENCE_FAILED);
         atomic_store(&comm->status, status);
         if (comm->on_roster) {
             bell_wake(&roster_own_card(&comm->roster)->caller_bell);

@@ -3,6 +3,7 @@
 #include "comm/health.h"
 #include "comm/request.h"
 #include "comm/sweep.h"
+#include "trace/states.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -74,6 +75,16 @@ static bool is_settled(const struct sweep *sweep) {
     return user_is_blocked && !proxy_has_queued_work(comm->proxy);
 }
 
+static void append_queued(struct proxy *proxy, struct sweep *sweep) {
+    int64_t start = 0;
+    uint64_t added = 0;
+    for (struct task *lane = proxy_dequeue(proxy); lane; lane = proxy_dequeue(proxy)) {
+        start = added++ == 0 ? trace_time() : start;
+        sweep_append(sweep, lane);
+    }
+    trace_since(start, EVENT_APPEND, added);
+}
+
 /*
  * Works until a task ends or the deadline passes, but looks at least once. Then it ends the turn,
  * so that callbacks may do anything, even destroy the communicator.
@@ -82,9 +93,7 @@ static void use_turn(struct proxy *proxy, int64_t deadline) {
     struct jobs *jobs = ((rondo_comm *)proxy->owner)->jobs;
     struct sweep *sweep = &jobs->sweep;
     for (;;) {
-        for (struct task *lane = proxy_dequeue(proxy); lane; lane = proxy_dequeue(proxy)) {
-            sweep_append(sweep, lane);
-        }
+        append_queued(proxy, sweep);
         const bool advanced = sweep_advance(sweep);
         if (jobs->ended_tasks > 0 || sweep->lane_count == 0 || deadline == 0) {
             break;
@@ -180,6 +189,7 @@ static size_t copy_lane(const struct task *lane, struct job *job, struct task *c
     for (const struct task *task = lane; task; task = task->next_in_lane, count++) {
         copies[count].comm = task->comm;
         copies[count].operation = task->operation;
+        note_queueing(&copies[count].operation);
         copies[count].next_in_lane = task->next_in_lane ? &copies[count + 1] : NULL;
         copies[count].job = job;
     }

@@ -5,6 +5,7 @@
 #include "bootstrap/herald.h"
 #include "comm/health.h"
 #include "comm/setup.h"
+#include "comm/tracing.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -278,6 +279,7 @@ rondo_status comm_join(const struct setup *setup) {
     set_up(setup);
     pthread_mutex_lock(&comm->status_lock);
     if (atomic_load(&comm->status) == RONDO_IN_PROGRESS) {
+        comm_join_trace(comm, setup->parent);
         log_info("rank %d of %d is ready on %s", comm->rank, comm->rank_count,
                  comm->gpu ? "a GPU" : comm->host.kernels->name);
         atomic_store(&comm->is_set_up, true);

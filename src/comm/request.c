@@ -4,6 +4,7 @@
 #include "base/fork.h"
 #include "base/status.h"
 #include "bootstrap/patience.h"
+#include "trace/states.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -142,10 +143,12 @@ rondo_status rondo_request_wait(rondo_request *request, double seconds, int flag
     if (blocks_its_maker) {
         atomic_store(&request->blocks_its_maker, true);
     }
+    const int64_t wait_start = deadline == 0 ? 0 : trace_time();
     if (request->worker->help) {
         request->worker->help(request->context, request, deadline);
     }
     sleep_until_done(request, deadline);
+    trace_since(wait_start, EVENT_WAIT, 0);
     if (blocks_its_maker) {
         atomic_store(&request->blocks_its_maker, false);
     }

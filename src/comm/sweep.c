@@ -2,6 +2,7 @@
 
 #include "comm/health.h"
 #include "comm/host_driver.h"
+#include "trace/states.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -192,6 +193,7 @@ static bool is_always_settled(const struct sweep *sweep) {
 }
 
 rondo_status drive_host_lanes(struct task **lanes, size_t lane_count) {
+    const int64_t wait_start = trace_time();
     struct blocking_sweep blocking;
     struct sweep *sweep = &blocking.sweep;
     *sweep = (struct sweep){
@@ -206,6 +208,7 @@ rondo_status drive_host_lanes(struct task **lanes, size_t lane_count) {
             sweep_pause(sweep, INT64_MAX);
         }
     }
+    trace_since(wait_start, EVENT_WAIT, 0);
     if (blocking.first_failure.status != RONDO_OK) {
         status_remember(blocking.first_failure.text);
     }

@@ -4,6 +4,12 @@
 
 #include "link/signature.h"
 
+/* For the profiler: when, and by which of its threads, an operation was put aside to run later. */
+struct queueing {
+    int64_t time; /* 0 if tracing was off */
+    uint16_t thread;
+};
+
 struct operation {
     enum kind kind;
     rondo_type type;
@@ -18,6 +24,8 @@ struct operation {
     bool scalar_on_device;
     rondo_stream stream;
     struct signature signature;
+    bool is_queued;
+    struct queueing queueing; /* with is_queued */
 };
 
 static inline bool operation_is_transfer(const struct operation *operation) {

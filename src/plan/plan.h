@@ -77,6 +77,7 @@ struct plan_shape {
 
 struct plan {
     struct plan_shape shape;
+    int algorithm; /* that built it, for the profiler */
 
     /* These four decide the tile size, so they are the same in every rank's plan. */
     bool mapped;

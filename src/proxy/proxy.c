@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "base/system.h"
+#include "trace/states.h"
 
 #include <stdlib.h>
 
@@ -99,6 +100,7 @@ void *proxy_dequeue(struct proxy *proxy) {
 
 static void *proxy_main(void *argument) {
     struct proxy *proxy = argument;
+    struct span state = {0};
     unsigned enqueued = 0;
     int dozes_left = DOZES_BEFORE_SLEEP;
     for (;;) {
@@ -115,15 +117,19 @@ static void *proxy_main(void *argument) {
         atomic_store(&proxy->is_dozing, dozes_left > 0);
         if (!atomic_exchange(&proxy->turn_is_wanted, false) && proxy_take_turn(proxy)) {
             bell_disarm(&proxy->bell);
+            trace_state(&state, EVENT_NONE);
             proxy->serve(proxy);
             dozes_left = DOZES_BEFORE_SLEEP;
         } else if (dozes_left > 0) {
+            trace_state(&state, EVENT_IDLE);
             bell_sleep(&proxy->bell, DOZE);
             dozes_left--;
         } else if (!proxy_is_busy(proxy) || atomic_load(&proxy->turn_is_taken)) {
+            trace_state(&state, EVENT_SLEEP);
             bell_sleep(&proxy->bell, LONGEST_SLEEP);
         }
     }
+    trace_state(&state, EVENT_NONE);
     proxy_release(proxy);
     return NULL;
 }

@@ -11,31 +11,6 @@ TIME_LIMIT = 120
 
 
 @pytest.fixture(scope="session")
-def rondo_path(build_dir):
-    path = build_dir / "bin" / "rondo"
-    assert path.exists(), f"{path} is missing: run make first"
-    return path
-
-
-@pytest.fixture(scope="session")
-def rondo(rondo_path):
-    """Runs the command to its end and returns the CompletedProcess. `env` adds variables."""
-
-    def run(*arguments, env=None, **options):
-        return subprocess.run(
-            [rondo_path, *map(str, arguments)],
-            env={**os.environ, **(env or {})},
-            capture_output=True,
-            text=True,
-            timeout=TIME_LIMIT,
-            check=False,
-            **options,
-        )
-
-    return run
-
-
-@pytest.fixture(scope="session")
 def compile_library():
     """Builds a shared library with the drop-in's SONAME from C files and flags."""
 

@@ -4,6 +4,7 @@
 
 #include "exec/operation.h"
 #include "exec/tiling.h"
+#include "exec/tracing.h"
 #include "plan/plan.h"
 #include "reduce/reduce.h"
 #include "transport/shm/links.h"
@@ -13,6 +14,7 @@
 struct host_executor {
     const struct reduce_kernels *kernels;
     const struct roster *roster;
+    const struct traced_comm *traced_comm;
     struct shm_links links;
     struct loans loans;
     char *scratch; /* only collectives use it, and they run one at a time */
@@ -48,6 +50,12 @@ enum run_outcome {
     RUN_FAILED    /* with `status`, already reported */
 };
 
+enum tracing {
+    TRACING_UNDECIDED,
+    TRACING_BEGUN,
+    TRACING_DECLINED
+};
+
 /* An operation under way. */
 struct host_run {
     struct host_executor *executor;
@@ -56,6 +64,7 @@ struct host_run {
     size_t batch_start;
     size_t tile;
     int step;
+    enum tracing tracing;
     bool streams_output;
     bool lends_input;
     bool lends_output;
@@ -65,6 +74,7 @@ struct host_run {
     int peer;
     struct signature disagreeing;
     rondo_status status;
+    struct traced_operation traced;
 };
 
 /* Closing is safe whether or not opening succeeded. */
@@ -88,6 +98,7 @@ static inline void host_run_start(struct host_run *run, struct host_executor *ex
     run->batch_start = 0;
     run->tile = 0;
     run->step = 0;
+    run->tracing = TRACING_UNDECIDED;
     run->streams_output = false;
     run->lends_input = false;
     run->lends_output = false;
@@ -96,8 +107,13 @@ static inline void host_run_start(struct host_run *run, struct host_executor *ex
     }
 }
 
+enum run_outcome host_run_advance_untraced(struct host_run *run);
+enum run_outcome host_run_advance_traced(struct host_run *run);
+
 /* Goes as far as it can without waiting. */
-enum run_outcome host_run_advance(struct host_run *run);
+static inline enum run_outcome host_run_advance(struct host_run *run) {
+    return trace_is_on() ? host_run_advance_traced(run) : host_run_advance_untraced(run);
+}
 
 /* Whether it has more messages to take from `peer` than have come. */
 bool host_run_lacks_messages(const struct host_run *run, int peer);

@@ -389,6 +389,6 @@ static inline enum run_outcome advance_swap(struct host_run *run) {
     return RUN_DONE;
 }
 
-enum run_outcome host_run_advance(struct host_run *run) {
+enum run_outcome host_run_advance_untraced(struct host_run *run) {
     return run->schedule->is_swap ? advance_swap(run) : advance_any_plan(run);
 }

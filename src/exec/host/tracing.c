@@ -1,0 +1,78 @@
+/* Records a run from its first advance to its last, whichever thread drives it. */
+#include "exec/host/executor.h"
+#include "trace/nvtx.h"
+
+/*
+ * The first tile goes through the whole plan before any other, so a wait there is one for a peer to
+ * arrive. A rank that only sends feels a late peer when the link is full.
+ */
+static bool awaits_arrival(const struct host_run *run) {
+    const struct operation *operation = run->operation;
+    const enum rooted rooted = kind_table[operation->kind].rooted;
+    const bool is_root = operation->root == run->schedule->plan->shape.rank;
+    const bool only_sends = operation->kind == KIND_SEND || (rooted == ROOTED_INPUT && is_root) ||
+                            (rooted == ROOTED_OUTPUT && !is_root);
+    return run->tile <= (only_sends ? LINK_DEPTH : 0);
+}
+
+/* Its work takes less than a microsecond, so its end serves as the time of arrival. */
+static bool is_small(const struct operation *operation) {
+    return operation->input_bytes + operation->output_bytes <= 4 * KIB;
+}
+
+static void finish(struct host_run *run, bool has_waited) {
+    struct traced_operation *traced = &run->traced;
+    struct event *event = &traced->span.event;
+    event->end = clock_now();
+    if (event->arrived == 0) {
+        event->arrived = has_waited && is_small(run->operation) ? event->end : event->start;
+    }
+    span_close(&traced->span, traced->key);
+    if (traced->nvtx_range) {
+        nvtx_end(traced->nvtx_range);
+    }
+}
+
+static enum run_outcome begin(struct host_run *run) {
+    const struct operation *operation = run->operation;
+    struct traced_operation *traced = &run->traced;
+    if (!describe_operation(run->executor->traced_comm, operation, run->schedule->plan->algorithm,
+                            clock_now(), traced)) {
+        run->tracing = TRACING_DECLINED;
+        return host_run_advance_untraced(run);
+    }
+    run->tracing = TRACING_BEGUN;
+    traced->span.event.type = EVENT_OPERATION;
+    traced->nvtx_range = 0;
+    if (UNLIKELY(trace_has_outlet(OUTLET_NVTX))) {
+        traced->nvtx_range = nvtx_start(kind_table[operation->kind].name, operation->count);
+    }
+    /* A small call is recorded while its messages travel. */
+    const bool records_first = !is_small(operation);
+    if (records_first) {
+        span_open(&traced->span, traced->key);
+    }
+    const enum run_outcome outcome = host_run_advance_untraced(run);
+    if (!records_first) {
+        span_open(&traced->span, traced->key);
+    }
+    if (outcome == RUN_DONE) {
+        finish(run, false);
+    }
+    return outcome;
+}
+
+enum run_outcome host_run_advance_traced(struct host_run *run) {
+    if (run->tracing != TRACING_BEGUN) {
+        return run->tracing == TRACING_UNDECIDED ? begin(run) : host_run_advance_untraced(run);
+    }
+    const int64_t looked_at = !is_small(run->operation) && awaits_arrival(run) ? clock_now() : 0;
+    const enum run_outcome outcome = host_run_advance_untraced(run);
+    if (outcome != RUN_BLOCKED && looked_at != 0) {
+        run->traced.span.event.arrived = looked_at;
+    }
+    if (outcome == RUN_DONE) {
+        finish(run, true);
+    }
+    return outcome;
+}

@@ -1,0 +1,46 @@
+/* What both executors tell the profiler about an operation. */
+#ifndef RONDO_EXEC_TRACING_H
+#define RONDO_EXEC_TRACING_H
+
+#include "exec/operation.h"
+#include "trace/recorder.h"
+#include "trace/session.h"
+
+struct traced_operation {
+    struct span span;
+    const char *key;
+    uint64_t nvtx_range;
+};
+
+static inline void note_queueing(struct operation *operation) {
+    if (!operation->is_queued) {
+        operation->is_queued = true;
+        operation->queueing =
+            trace_is_on() ? (struct queueing){clock_now(), trace_thread()} : (struct queueing){0};
+    }
+}
+
+/* Fills in all but the type and the arrival. False if the operation is not to be traced. */
+static inline bool describe_operation(const struct traced_comm *comm,
+                                      const struct operation *operation, int algorithm, int64_t now,
+                                      struct traced_operation *traced) {
+    traced->key = NULL;
+    traced->span.event = (struct event){.start = now,
+                                        .comm = comm->index,
+                                        .peer = (uint16_t)operation->root,
+                                        .sequence = operation->signature.call,
+                                        .count = operation->count,
+                                        .kind = (uint8_t)operation->kind,
+                                        .data_type = (uint8_t)operation->type,
+                                        .op = (uint8_t)operation->op,
+                                        .algorithm = (uint8_t)algorithm,
+                                        .is_remote = comm->is_remote &&
+                                                     comm->is_remote(comm->owner, operation->root)};
+    if (operation->is_queued) {
+        traced->span.event.submitted = operation->queueing.time ? operation->queueing.time : now;
+        traced->span.event.thread = operation->queueing.thread;
+    }
+    return !comm->label || comm->label(comm->owner, &traced->span.event, &traced->key);
+}
+
+#endif

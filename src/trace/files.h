@@ -1,0 +1,44 @@
+/*
+ * The files of a trace: PREFIXrank3-HOST-PID.json for each rank, and PREFIXHOST-PID.ring while the
+ * process may yet be killed. A failure sets errno. Paths have room for PATH_MAX bytes.
+ */
+#ifndef RONDO_TRACE_FILES_H
+#define RONDO_TRACE_FILES_H
+
+#include "trace/ring.h"
+
+#include <limits.h>
+
+/* Makes it with its parents, and gives a path that outlasts a chdir. Failure gives it unchanged. */
+bool files_make_folder(const char *folder, char *absolute);
+
+/* Turns "out/profile.json" into "out" and "profile.". */
+void files_split_path(const char *path, char *folder, char *prefix, size_t prefix_bytes);
+
+/* Picks a session number that overwrites nothing: pids repeat, above all in containers. */
+void files_choose_session(const char *folder, struct ring_catalog *catalog);
+
+bool files_name_ring(const char *folder, const struct ring_catalog *catalog, char *path);
+
+bool files_is_ring(const char *path);
+
+typedef void file_visitor(const char *path);
+
+/*
+ * Writes each rank's file from a ring that may be in use. A file appears whole or not at all.
+ * `written` may be NULL.
+ */
+bool files_write(const char *folder, const struct ring *ring, bool is_complete,
+                 file_visitor *written);
+
+enum ring_outcome {
+    RING_WRITTEN,
+    RING_SKIPPED, /* its process lives, or has yet to fill it in */
+    RING_FOREIGN, /* damaged, or of another version */
+    RING_FAILED
+};
+
+/* Does that for another process's ring file. With `if_ended`, a ring that is written is removed. */
+enum ring_outcome files_write_from(const char *ring_path, bool if_ended, file_visitor *written);
+
+#endif

@@ -1,0 +1,22 @@
+/* Ranges for Nsight and other NVTX tools, in the domain "Rondo". */
+#ifndef RONDO_TRACE_NVTX_H
+#define RONDO_TRACE_NVTX_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Whether this build had NVTX's headers. */
+bool nvtx_is_built_in(void);
+
+/* Makes NVTX an outlet if a tool has asked to be loaded. */
+void nvtx_look_for_profiler(void);
+
+/* The rest is for when it is an outlet. These two nest on a thread; tools tie kernels to them. */
+void nvtx_push(const char *name, uint64_t payload);
+void nvtx_pop(void);
+
+/* These may overlap, and end on another thread. */
+uint64_t nvtx_start(const char *name, uint64_t payload);
+void nvtx_end(uint64_t range);
+
+#endif

@@ -1,0 +1,68 @@
+/*
+ * Recording: no lock, no allocation, and no system call after a thread's first event. Callers test
+ * trace_is_on first. It does no harm if tracing stops just then.
+ */
+#ifndef RONDO_TRACE_RECORDER_H
+#define RONDO_TRACE_RECORDER_H
+
+#include "base/clock.h"
+#include "trace/ring.h"
+
+/* Where events go. */
+enum outlet {
+    OUTLET_RING = 1,
+    OUTLET_NVTX = 2
+};
+
+extern __attribute__((visibility("hidden"))) atomic_uint trace_outlets;
+
+static inline bool trace_is_on(void) {
+    return UNLIKELY(atomic_load_explicit(&trace_outlets, memory_order_relaxed));
+}
+
+static inline bool trace_has_outlet(enum outlet outlet) {
+    return atomic_load_explicit(&trace_outlets, memory_order_acquire) & outlet;
+}
+
+/* An event that has begun. It is in the ring from then on, so a hang or a kill shows it. */
+struct span {
+    uint64_t position; /* 0 if it is not in the ring */
+    unsigned session;
+    struct event event;
+};
+
+/*
+ * `text` may be NULL, and the span is closed with the same. An event with no thread gets the
+ * caller's. The caller sets the event's start first, and its end and arrival before closing.
+ */
+void span_open(struct span *span, const char *text);
+void span_close(struct span *span, const char *text);
+
+bool span_is_open(const struct span *span);
+
+/* For an event that is over. */
+void trace_add(const struct event *event, const char *text);
+
+/* Reads back an event of this session, unless it has been overwritten. */
+bool trace_find(uint64_t position, struct event *event, char text[RING_TEXT_BYTES + 1]);
+
+void trace_count_lost(uint64_t events);
+
+/* The calling thread's number in the ring, which is never 0 while the ring is an outlet. */
+uint16_t trace_thread(void);
+
+/* ---- For the session ---- */
+
+enum {
+    BLOCK_CELLS = 1024
+};
+
+/* Its ring, capacity and flags are set once, before the ring first becomes an outlet. */
+extern __attribute__((visibility("hidden"))) struct recorder {
+    struct ring *ring; /* mapped for ever, though what lies there changes with the session */
+    size_t capacity;
+    atomic_bool *changed_blocks; /* set with release after a cell of the block is written */
+    atomic_uint session;
+} recorder;
+
+#endif

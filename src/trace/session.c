@@ -1,0 +1,313 @@
+#include "trace/session.h"
+
+#include "base/bell.h"
+#include "base/log.h"
+#include "base/status.h"
+#include "base/system.h"
+#include "trace/catalog.h"
+#include "trace/files.h"
+#include "trace/nvtx.h"
+#include "trace/recorder.h"
+#include "trace/storage.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define KEEPER_TICK (20 * MILLISECOND)
+/* The failure contract gives an error a second to show. */
+#define TIME_TO_WRITE_ON_FAILURE (250 * MILLISECOND)
+
+enum {
+    SECONDS_FOR_LOCK_AT_EXIT = 10
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* These are under the lock. The ring holds a copy of the catalog. */
+static struct ring_catalog catalog;
+static struct session {
+    struct traced_comm *comms;
+    char folder[PATH_MAX];
+    uint64_t written_head; /* the ring's, when the files were last complete */
+    int clock_comm_size;
+    bool has_warned;
+    bool has_keeper;
+    bool ignores_settings; /* once any session has begun, or the program has taken charge */
+} session;
+
+/* The keeper is the thread that refreshes communicators, and writes files on request. */
+static struct bell keeper_bell;
+static atomic_uint writes_asked;
+static atomic_uint writes_done;
+
+static bool is_recording(void) {
+    return trace_has_outlet(OUTLET_RING);
+}
+
+static void warn_once(void) {
+    if (!session.has_warned) {
+        log_warn("cannot write the trace in %s: %s; the job goes on", session.folder,
+                 strerror(errno));
+    }
+    session.has_warned = true;
+}
+
+static void publish_catalog(void) {
+    if (is_recording()) {
+        recorder.ring->catalog = catalog;
+        recorder.changed_blocks[0] = true;
+    }
+}
+
+/* The largest communicator, and the oldest of those, sets the clock. */
+static void refresh_comms(void) {
+    for (struct traced_comm *comm = session.comms; comm; comm = comm->next) {
+        const int64_t host_offset = comm->refresh(comm->owner);
+        if (comm->size >= session.clock_comm_size) {
+            catalog.host_offset = host_offset;
+            session.clock_comm_size = comm->size;
+        }
+    }
+    catalog.wall_offset = clock_wall_offset();
+    catalog.alive_at = clock_now();
+    recorder.ring->catalog.alive_at = catalog.alive_at;
+    recorder.ring->catalog.wall_offset = catalog.wall_offset;
+    recorder.ring->catalog.host_offset = catalog.host_offset;
+}
+
+static bool write_files(bool is_complete) {
+    refresh_comms();
+    const bool is_written = files_write(session.folder, recorder.ring, is_complete, NULL);
+    if (!is_written) {
+        warn_once();
+    }
+    return is_written;
+}
+
+static void keep(void) {
+    const unsigned asked = atomic_load(&writes_asked);
+    if (asked != atomic_load(&writes_done)) {
+        write_files(false);
+        atomic_store(&writes_done, asked);
+    }
+    refresh_comms();
+    if (!storage_update_file()) {
+        warn_once();
+        storage_close_file(true);
+    }
+}
+
+static void *keeper_main(void *unused) {
+    for (bool is_needed = true; is_needed;) {
+        bell_arm(&keeper_bell);
+        pthread_mutex_lock(&lock);
+        is_needed = is_recording() && (session.comms || storage_has_file());
+        session.has_keeper = is_needed;
+        if (is_needed) {
+            keep();
+        }
+        pthread_mutex_unlock(&lock);
+        if (is_needed) {
+            bell_sleep(&keeper_bell, KEEPER_TICK);
+        }
+    }
+    return unused;
+}
+
+static unsigned ask_keeper_to_write(void) {
+    const unsigned request = atomic_fetch_add(&writes_asked, 1) + 1;
+    bell_wake(&keeper_bell);
+    return request;
+}
+
+/* Readies the session for a kill, a hang or an error. */
+static void stand_guard(void) {
+    char path[PATH_MAX];
+    if (!storage_has_file() && !session.has_warned &&
+        !(files_name_ring(session.folder, &catalog, path) && storage_open_file(path))) {
+        warn_once();
+    }
+    pthread_t keeper;
+    if (!session.has_keeper &&
+        thread_start(&keeper, "rondo-trace", keeper_main, NULL) == RONDO_OK) {
+        pthread_detach(keeper);
+        session.has_keeper = true;
+    }
+}
+
+/* If the files cannot be written, the ring's file stays, to be recovered when they can. */
+static void stand_down(void) {
+    session.written_head = recorder.ring->head;
+    const bool is_written = write_files(true);
+    if (!is_written) {
+        storage_update_file();
+    }
+    storage_close_file(is_written);
+    atomic_store(&writes_done, atomic_load(&writes_asked));
+}
+
+static void begin_session(const char *folder, const char *file_prefix, int megabytes) {
+    session.ignores_settings = true;
+    session.has_warned = false;
+    if (!files_make_folder(folder, session.folder)) {
+        warn_once();
+    }
+    if (!storage_reset((size_t)megabytes * MIB)) {
+        warn_once();
+        return;
+    }
+    catalog.began_at = clock_now();
+    catalog.wall_offset = clock_wall_offset();
+    catalog.pid = getpid();
+    gethostname(catalog.host, sizeof catalog.host - 1);
+    snprintf(catalog.file_prefix, sizeof catalog.file_prefix, "%s", file_prefix);
+    files_choose_session(session.folder, &catalog);
+    recorder.ring->magic = RING_MAGIC;
+    recorder.ring->version = RING_VERSION;
+    recorder.ring->capacity = recorder.capacity;
+    recorder.ring->catalog = catalog;
+    atomic_fetch_add(&recorder.session, 1);
+    stand_guard();
+    atomic_fetch_or(&trace_outlets, OUTLET_RING);
+}
+
+static void end_session(void) {
+    if (is_recording()) {
+        stand_down();
+        atomic_fetch_and(&trace_outlets, ~(unsigned)OUTLET_RING);
+        storage_reset(0);
+    }
+}
+
+/* NCCL_PROXY_PROFILE names one file for all ranks. Its stem becomes the start of theirs. */
+static void begin_as_set(const struct settings *settings) {
+    if (settings->trace[0]) {
+        begin_session(settings->trace, "", settings->trace_megabytes);
+    } else if (settings->proxy_profile[0]) {
+        char folder[PATH_MAX];
+        char prefix[sizeof catalog.file_prefix];
+        files_split_path(settings->proxy_profile, folder, prefix, sizeof prefix);
+        begin_session(folder, prefix, settings->trace_megabytes);
+    }
+}
+
+void trace_name_algorithm(int algorithm, const char *name) {
+    pthread_mutex_lock(&lock);
+    snprintf(catalog.algorithms[algorithm], sizeof catalog.algorithms[algorithm], "%s", name);
+    pthread_mutex_unlock(&lock);
+}
+
+void trace_join(struct traced_comm *comm, const struct ring_comm *facts,
+                const struct traced_comm *parent, const struct settings *settings) {
+    pthread_mutex_lock(&lock);
+    nvtx_look_for_profiler();
+    comm->index = catalog_add(&catalog, facts, parent ? parent->index : NO_COMM);
+    comm->size = facts->size;
+    comm->has_joined = true;
+    comm->next = session.comms;
+    session.comms = comm;
+    if (is_recording()) {
+        publish_catalog();
+        stand_guard();
+    } else if (!session.ignores_settings) {
+        begin_as_set(settings);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+void trace_leave(struct traced_comm *comm) {
+    if (!comm->has_joined) {
+        return;
+    }
+    pthread_mutex_lock(&lock);
+    if (is_recording()) {
+        refresh_comms();
+    }
+    struct traced_comm **place = &session.comms;
+    while (*place && *place != comm) {
+        place = &(*place)->next;
+    }
+    *place = comm->next;
+    if (comm->index != NO_COMM) {
+        catalog.comms[comm->index].left_at = clock_now();
+    }
+    publish_catalog();
+    if (is_recording() && session.comms) {
+        ask_keeper_to_write();
+    } else if (is_recording()) {
+        stand_down(); /* the process may now end in any way */
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+void trace_failure(const struct traced_comm *comm, const char *text, bool write) {
+    if (!comm->has_joined || !is_recording()) {
+        return;
+    }
+    const int64_t now = clock_now();
+    trace_add(&(struct event){.type = EVENT_ERROR, .start = now, .end = now, .comm = comm->index},
+              text);
+    if (!write) {
+        return;
+    }
+    const unsigned request = ask_keeper_to_write();
+    while ((int)(atomic_load(&writes_done) - request) < 0 &&
+           clock_now() - now < TIME_TO_WRITE_ON_FAILURE) {
+        clock_sleep(MILLISECOND);
+    }
+}
+
+rondo_status rondo_trace_start(const char *folder) {
+    if (!folder || !*folder) {
+        return fail(RONDO_ERROR_ARGUMENT, "trace_start: folder is %s", folder ? "empty" : "NULL");
+    }
+    struct settings settings;
+    RETURN_IF_FAILED(settings_load(&settings));
+    pthread_mutex_lock(&lock);
+    end_session();
+    begin_session(folder, "", settings.trace_megabytes);
+    pthread_mutex_unlock(&lock);
+    return RONDO_OK;
+}
+
+rondo_status rondo_trace_stop(void) {
+    pthread_mutex_lock(&lock);
+    session.ignores_settings = true;
+    end_session();
+    pthread_mutex_unlock(&lock);
+    return RONDO_OK;
+}
+
+/* The wait has a limit because exit may be called from a signal handler, with the lock held. */
+__attribute__((destructor)) static void write_at_exit(void) {
+    const struct timespec limit = {.tv_sec = time(NULL) + SECONDS_FOR_LOCK_AT_EXIT};
+    if (is_recording() && pthread_mutex_timedlock(&lock, &limit) == 0) {
+        if (session.comms || storage_has_file() || recorder.ring->head != session.written_head) {
+            stand_down();
+        }
+        atomic_fetch_and(&trace_outlets, ~(unsigned)OUTLET_RING);
+        pthread_mutex_unlock(&lock);
+    }
+}
+
+/* The child shares its parent's ring, and must neither write to it nor turn it into files. */
+static void forget_parent(void) {
+    pthread_mutex_init(&lock, NULL);
+    atomic_store(&trace_outlets, 0);
+    atomic_fetch_add(&recorder.session, 1);
+    if (recorder.ring) {
+        storage_close_file(false);
+        storage_reset(0);
+    }
+    if (catalog.comm_count > 0) {
+        memset(&catalog, 0, sizeof catalog);
+    }
+    session = (struct session){0};
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, forget_parent);
+}

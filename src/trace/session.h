@@ -1,0 +1,47 @@
+/*
+ * A session is one stretch of tracing, for the whole process. It writes its files when a
+ * communicator fails or is destroyed, when it is stopped, and at exit. Trouble with a file gives
+ * one warning, and no error.
+ */
+#ifndef RONDO_TRACE_SESSION_H
+#define RONDO_TRACE_SESSION_H
+
+#include "base/settings.h"
+#include "trace/ring.h"
+
+/* A communicator, as the profiler sees it. It starts as zeros. */
+struct traced_comm {
+    uint16_t index; /* for its events */
+    bool has_joined;
+    int size;
+
+    /*
+     * Called often while tracing is on, and before each writing, from any one thread at a time. It
+     * records what has happened out of the recorder's sight, and returns the wall clock of its
+     * rank 0 less this host's.
+     */
+    int64_t (*refresh)(void *owner);
+
+    /* These may be NULL. `label` adds a key to an operation, or returns false to leave it out. */
+    bool (*is_remote)(void *owner, int peer);
+    bool (*label)(void *owner, struct event *event, const char **key);
+
+    void *owner;
+    struct traced_comm *next;
+};
+
+/* Starts tracing if the settings ask for it. The callbacks and `owner` are set; `parent` may be
+ * NULL. */
+void trace_join(struct traced_comm *comm, const struct ring_comm *facts,
+                const struct traced_comm *parent, const struct settings *settings);
+
+/* Before joining. */
+void trace_name_algorithm(int algorithm, const char *name);
+
+/* Safe if it never joined. */
+void trace_leave(struct traced_comm *comm);
+
+/* Ends the communicator's open operations. With `write`, it waits a short while for the files. */
+void trace_failure(const struct traced_comm *comm, const char *text, bool write);
+
+#endif

@@ -1,0 +1,24 @@
+/*
+ * The memory under the recorder's ring, and the file through which it outlives a kill. All of this
+ * runs under the session's lock. A failure sets errno.
+ */
+#ifndef RONDO_TRACE_STORAGE_H
+#define RONDO_TRACE_STORAGE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Makes the ring all zeros, in private memory. Only the first call's `bytes` counts. */
+bool storage_reset(size_t bytes);
+
+/* Gives the ring a file, which stays locked while this process has it. */
+bool storage_open_file(const char *path);
+bool storage_has_file(void);
+
+/* Brings the file up to date, where it is a copy of the ring and not the ring itself. */
+bool storage_update_file(void);
+
+/* The ring keeps its contents. */
+void storage_close_file(bool remove);
+
+#endif
