@@ -28,7 +28,7 @@ typedef struct {
     char bytes[64];
 } cu_ipc_handle;
 
-/* CUstreamBatchMemOpParams, as a 32-bit wait. */
+/* CUstreamBatchMemOpParams, as a 32-bit wait or write. */
 typedef struct {
     unsigned operation;
     cu_address address;
@@ -75,6 +75,7 @@ enum {
     CU_USER_OBJECT_NO_SYNC = 1,
     CU_USER_OBJECT_MOVE = 1,
     CU_MEMORY_OP_WAIT_32 = 1,
+    CU_MEMORY_OP_WRITE_32 = 2,
     CU_WAIT_AT_LEAST = 0,
     CU_FUNCTION_REGISTER_COUNT = 4
 };

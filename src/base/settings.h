@@ -28,7 +28,8 @@ enum isa {
 
 enum gpu_schedule {
     GPU_SCHEDULE_AUTO,
-    GPU_SCHEDULE_EACH
+    GPU_SCHEDULE_EACH,
+    GPU_SCHEDULE_PROXY
 };
 
 struct settings {
@@ -41,7 +42,7 @@ struct settings {
     double timeout;                     /* RONDO_TIMEOUT, seconds; 0 is none, the default */
     double warn_after;                  /* RONDO_WARN_AFTER, seconds; default 60 */
     double hold_streams;                /* 0 lets Rondo choose */
-    enum gpu_schedule gpu_schedule;     /* RONDO_GPU_SCHEDULE=auto|each */
+    enum gpu_schedule gpu_schedule;     /* RONDO_GPU_SCHEDULE=auto|each|proxy */
     bool gpu_staging;                   /* RONDO_GPU_STAGING: never map a peer's buffers */
     bool p2p_disable;                   /* NCCL_P2P_DISABLE, or NCCL_P2P_LEVEL=LOC */
     bool pxn_disable;                   /* NCCL_PXN_DISABLE, or NCCL_P2P_PXN_LEVEL=0 */

@@ -82,7 +82,8 @@ static const struct setting_type isa = {parse_word, "auto, portable, avx2, avx51
                                               {"neon", ISA_NEON})};
 
 static const struct setting_type gpu_schedule = {
-    parse_word, "auto or each", WORDS({"auto", GPU_SCHEDULE_AUTO}, {"each", GPU_SCHEDULE_EACH})};
+    parse_word, "auto, each or proxy",
+    WORDS({"auto", GPU_SCHEDULE_AUTO}, {"each", GPU_SCHEDULE_EACH}, {"proxy", GPU_SCHEDULE_PROXY})};
 
 static const struct setting_type log_level = {parse_word, "error, warn, info or trace",
                                               WORDS({"error", LOG_ERROR}, {"warn", LOG_WARN},
@@ -153,7 +154,8 @@ const struct setting setting_table[] = {
     {"RONDO_TRACE_MEMORY", NULL, &count, FIELD(settings.trace_megabytes), "16",
      "MiB for the newest events of a trace, rounded down to a power of two."},
     {"RONDO_GPU_SCHEDULE", NULL, &gpu_schedule, FIELD(settings.gpu_schedule), "auto",
-     "With each, every rank runs its own kernels even where ranks share a GPU."},
+     "With each, every rank runs its own kernels even where ranks share a GPU. With proxy, on all "
+     "ranks, GPU data goes through the host as it does across hosts."},
     {"RONDO_GPU_STAGING", NULL, &flag, FIELD(settings.gpu_staging), "0",
      "Stages all GPU data, and never maps a peer's buffers."},
     {"NCCL_P2P_DISABLE", NULL, &flag, FIELD(settings.p2p_disable), "0",

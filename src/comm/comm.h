@@ -50,7 +50,8 @@ struct rondo_comm {
     unsigned fork_generation;
     bool finalized;
     bool revoked_by_shrink; /* which leaves it fit to be finalized */
-    bool crowded;           /* more ranks than cores */
+    bool is_ferried; /* on a device, but its operations run on the host executor, by the proxy */
+    bool crowded;    /* more ranks than cores */
     int rank;
     int rank_count;
     int core_count;
@@ -99,6 +100,10 @@ struct rondo_comm {
     atomic_uint exchanges_done;
     atomic_int background_exchanges; /* the non-blocking ones among those not done */
 };
+
+static inline bool comm_runs_on_gpu(const rondo_comm *comm) {
+    return comm->gpu && !comm->is_ferried;
+}
 
 /* comm.c: its memory */
 rondo_status comm_new(rondo_comm **comm, const struct comm_options *options);

@@ -1,4 +1,5 @@
 /* Hands device operations to the GPU executor. */
+#include "comm/ferry_driver.h"
 #include "comm/health.h"
 #include "comm/task.h"
 
@@ -6,6 +7,9 @@
 
 static rondo_status prepare(rondo_comm *comm, struct operation *operation, struct gpu_task *task) {
     *task = (struct gpu_task){.operation = operation};
+    if (comm->is_ferried) {
+        return ferry_driver_start(comm); /* which plans and signs when the operation runs */
+    }
     if (!operation_is_transfer(operation)) {
         const struct host_schedule *schedule;
         RETURN_IF_FAILED(recipes_find(&comm->recipes, comm, operation, &schedule));

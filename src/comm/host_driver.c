@@ -21,7 +21,6 @@ rondo_status host_prepare(rondo_comm *comm, struct operation *operation,
         operation->scalar = 0;
         memcpy(&operation->scalar, scalar, type_table[operation->type].bytes);
     }
-    task_sign(comm, operation);
     return RONDO_OK;
 }
 
@@ -144,6 +143,7 @@ static enum run_outcome wait_to_advance(rondo_comm *comm, struct host_run *run) 
 static rondo_status run_alone(rondo_comm *comm, struct operation *operation) {
     const struct host_schedule *schedule = NULL;
     RETURN_IF_FAILED(host_prepare(comm, operation, &schedule));
+    task_sign(comm, operation);
     struct host_run run;
     host_run_start(&run, &comm->host, schedule, operation);
     enum run_outcome outcome = host_run_advance(&run);

@@ -8,7 +8,7 @@
 /* Before this, a wait looks only at the rank that blocks it. */
 #define LONG_WAIT (1 * MILLISECOND)
 
-/* Finds the operation's schedule, and signs it. */
+/* Finds the operation's schedule, and reads its scalar. */
 rondo_status host_prepare(rondo_comm *comm, struct operation *operation,
                           const struct host_schedule **schedule);
 

@@ -192,6 +192,7 @@ static size_t copy_lane(const struct task *lane, struct job *job, struct task *c
         note_queueing(&copies[count].operation);
         copies[count].next_in_lane = task->next_in_lane ? &copies[count + 1] : NULL;
         copies[count].job = job;
+        copies[count].is_signed = false;
     }
     copies->last_in_lane = &copies[count - 1];
     return count;
@@ -312,7 +313,7 @@ rondo_status jobs_run_call(rondo_comm *comm, const struct operation *operation) 
 void jobs_finish(rondo_comm *comm) {
     struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
     atomic_store(&comm->jobs_are_awaited, true);
-    while (proxy_is_busy(comm->proxy)) {
+    while (!comm->is_ferried && proxy_is_busy(comm->proxy)) {
         if (!try_to_work(comm->proxy, INT64_MAX)) {
             backoff_pause(&backoff);
         }

@@ -15,6 +15,7 @@
 /* What each rank tells the others first. */
 struct introduction {
     bool on_device;
+    bool is_ferried;
     struct algo_policy policy;
     struct loan_address loan_address;
     cpu_set_t cores;
@@ -24,6 +25,15 @@ _Static_assert(sizeof(struct introduction) <= NOTE_BYTES, "it fits a note");
 
 static bool is_on_device(const rondo_comm *comm) {
     return comm->options.device.ordinal != RONDO_DEVICE_HOST;
+}
+
+static bool needs_ferry(const rondo_comm *comm) {
+    return is_on_device(comm) && (comm->placement || comm->rank_count > GPU_MAX_RANKS ||
+                                  comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY);
+}
+
+static bool needs_host_executor(const rondo_comm *comm) {
+    return !is_on_device(comm) || needs_ferry(comm);
 }
 
 struct patience comm_patience(const rondo_comm *comm, rondo_status (*check)(const void *),
@@ -100,7 +110,7 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
     const int rank_count = comm->rank_count;
     if (is_first) {
         const size_t executor_bytes =
-            is_on_device(comm) ? gpu_region_bytes(rank_count) : shm_links_bytes(rank_count);
+            needs_host_executor(comm) ? shm_links_bytes(rank_count) : gpu_region_bytes(rank_count);
         RETURN_IF_FAILED(
             memory_file_create(SEGMENT_FILE_NAME, roster_bytes(rank_count) + executor_bytes, file));
     }
@@ -149,7 +159,8 @@ static rondo_status check_agreement(const rondo_comm *comm, int rank,
                                     const struct introduction *theirs,
                                     const struct introduction *first) {
     const bool places_differ = theirs->on_device != first->on_device;
-    if (!places_differ && memcmp(&theirs->policy, &first->policy, sizeof first->policy) == 0) {
+    if (!places_differ && theirs->is_ferried == first->is_ferried &&
+        memcmp(&theirs->policy, &first->policy, sizeof first->policy) == 0) {
         return RONDO_OK;
     }
     struct text text = {0};
@@ -157,6 +168,8 @@ static rondo_status check_agreement(const rondo_comm *comm, int rank,
     if (places_differ) {
         text_add(&text, " is on %s, but rank 0 is on %s (see RONDO_DEVICE)",
                  theirs->on_device ? "a GPU" : "the host", first->on_device ? "a GPU" : "the host");
+    } else if (theirs->is_ferried != first->is_ferried) {
+        text_add(&text, " and rank 0 differ in RONDO_GPU_SCHEDULE=proxy, which needs all ranks");
     } else {
         text_add(&text, " and rank 0 differ in RONDO_ALGO, NCCL_ALGO or NCCL_PROTO, which must be "
                         "the same on all ranks");
@@ -168,11 +181,12 @@ static rondo_status introduce(rondo_comm *comm, struct patience *patience) {
     struct introduction own;
     memset(&own, 0, sizeof own);
     own.on_device = is_on_device(comm);
+    own.is_ferried = comm->is_ferried;
     own.policy = comm->options.policy;
     if (sched_getaffinity(0, sizeof own.cores, &own.cores) != 0) {
         memset(&own.cores, 0xff, sizeof own.cores); /* there are more than the set holds */
     }
-    if (!own.on_device) {
+    if (needs_host_executor(comm)) {
         own.loan_address = comm->host.loans.addresses[comm->rank];
     }
     RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, &own, sizeof own));
@@ -185,7 +199,7 @@ static rondo_status introduce(rondo_comm *comm, struct patience *patience) {
         exchange_read(&comm->roster, rank, &theirs, sizeof theirs);
         RETURN_IF_FAILED(check_agreement(comm, rank, &theirs, &first));
         CPU_OR(&cores, &cores, &theirs.cores);
-        if (!own.on_device) {
+        if (needs_host_executor(comm)) {
             comm->host.loans.addresses[rank] = theirs.loan_address;
         }
     }
@@ -201,12 +215,17 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
     if (!comm->transfer_calls) {
         return fail_no_memory("a communicator");
     }
-    if (!is_on_device(comm)) {
+    comm->is_ferried = needs_ferry(comm);
+    if (needs_host_executor(comm)) {
         RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->roster,
                                             comm->segment->base + offset, options->settings.isa));
-        return introduce(comm, patience);
     }
     RETURN_IF_FAILED(introduce(comm, patience));
+    if (!is_on_device(comm)) {
+        return RONDO_OK;
+    }
+    const struct ferry_setup ferry = {.message_bytes = comm->host.links.slot_bytes,
+                                      .proxy_bell = &comm->proxy->bell};
     comm->watch.hold_seconds = watch_hold_seconds(&options->settings);
     const struct gpu_setup setup = {.roster = &comm->roster,
                                     .patience = patience,
@@ -215,16 +234,9 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
                                     .max_blocks = options->max_blocks,
                                     .segment = comm->segment,
                                     .file = file,
-                                    .region_offset = offset};
+                                    .region_offset = offset,
+                                    .ferry = comm->is_ferried ? &ferry : NULL};
     return gpu_executor_open(&comm->gpu, &setup);
-}
-
-static rondo_status check_fit(const rondo_comm *comm) {
-    if (is_on_device(comm) && comm->rank_count > GPU_MAX_RANKS) {
-        return fail(RONDO_ERROR_ARGUMENT, "size is %d, but at most %d GPU ranks fit on one host",
-                    comm->rank_count, GPU_MAX_RANKS);
-    }
-    return RONDO_OK;
 }
 
 /* If this rank now leaves the parent, a peer that it has not met would take it for the cause. */
@@ -243,10 +255,7 @@ static void set_up(const struct setup *setup) {
     struct patience patience = comm_patience(comm, check_prospects, setup);
     struct hub hub = HUB_CLOSED;
     int file = -1;
-    rondo_status status = check_fit(comm);
-    if (status == RONDO_OK) {
-        status = patience_error(&patience);
-    }
+    rondo_status status = patience_error(&patience);
     if (status == RONDO_OK) {
         status = meet(comm, &hub, &patience, &file);
     }

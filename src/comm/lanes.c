@@ -71,24 +71,28 @@ static rondo_status run_on_host(struct task **lanes, size_t lane_count) {
     return drive_host_lanes(lanes, lane_count);
 }
 
+/* Enqueues the device lanes of one sort, and leaves the rest. */
+static rondo_status run_on_device(struct task ***rest, size_t *rest_count, bool are_ferried) {
+    struct task **lanes = *rest;
+    size_t count = 0;
+    for (size_t i = 0; i < *rest_count; i++) {
+        struct task *lane = lanes[i];
+        if (lane->comm->gpu && lane->comm->is_ferried == are_ferried) {
+            lanes[i] = lanes[count];
+            lanes[count++] = lane;
+        }
+    }
+    *rest += count;
+    *rest_count -= count;
+    return count > 0 ? drive_device_lanes(lanes, count) : RONDO_OK;
+}
+
 /* Device lanes go first: enqueueing them does not wait, and host lanes do. */
 static rondo_status run(struct task **lanes, size_t lane_count, rondo_request **request) {
     RETURN_IF_FAILED(pair_own_transfers(lanes, lane_count));
-    size_t device_count = 0;
-    for (size_t i = 0; i < lane_count; i++) {
-        struct task *lane = lanes[i];
-        if (lane->comm->gpu) {
-            lanes[i] = lanes[device_count];
-            lanes[device_count++] = lane;
-        }
-    }
-    if (device_count > 0) {
-        RETURN_IF_FAILED(drive_device_lanes(lanes, device_count));
-    }
-    if (request) {
-        return jobs_start(lanes + device_count, lane_count - device_count, request);
-    }
-    return run_on_host(lanes + device_count, lane_count - device_count);
+    RETURN_IF_FAILED(run_on_device(&lanes, &lane_count, false));
+    RETURN_IF_FAILED(run_on_device(&lanes, &lane_count, true));
+    return request ? jobs_start(lanes, lane_count, request) : run_on_host(lanes, lane_count);
 }
 
 rondo_status lanes_run(struct task *tasks, size_t task_count, rondo_request **request) {

@@ -19,7 +19,7 @@ static struct algo_request request_for(const rondo_comm *comm, const struct oper
                                  .rank_count = comm->rank_count,
                                  .placement = comm->placement,
                                  .core_count = comm->core_count,
-                                 .on_device = comm->gpu != NULL};
+                                 .on_device = comm_runs_on_gpu(comm)};
 }
 
 static struct algo_choice choose(const rondo_comm *comm, const struct operation *operation) {
@@ -66,7 +66,7 @@ static void log_choice(const rondo_comm *comm, const struct operation *operation
     if (choice->overrides_policy && comm->rank == 0) {
         /* On a GPU, or where data is only moved, the user has asked for nothing that would differ.
          */
-        const bool for_the_contract = !comm->gpu && operation->op != OP_COPY;
+        const bool for_the_contract = !comm_runs_on_gpu(comm) && operation->op != OP_COPY;
         log_once(for_the_contract ? LOG_WARN : LOG_INFO,
                  "no algorithm that RONDO_ALGO or NCCL_ALGO allows can serve %s of %s here%s, so "
                  "it falls back to another",
@@ -82,7 +82,7 @@ rondo_status recipe_make(rondo_comm *comm, const struct operation *operation,
     log_choice(comm, operation, &choice);
     const struct plan *plan;
     RETURN_IF_FAILED(find_plan(comm, choice.algorithm, operation, &plan));
-    if (comm->gpu) {
+    if (comm_runs_on_gpu(comm)) {
         recipe->schedule.plan = plan;
         return RONDO_OK;
     }

@@ -47,6 +47,9 @@ static rondo_status start_task(struct task *task) {
     }
     const struct host_schedule *schedule;
     RETURN_IF_FAILED(host_prepare(task->comm, operation, &schedule));
+    if (!task->is_signed) {
+        task_sign(task->comm, operation);
+    }
     task->schedule = *schedule;
     host_run_start(&task->run, &task->comm->host, &task->schedule, operation);
     task->run.peer = task->comm->rank;

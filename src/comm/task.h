@@ -7,6 +7,7 @@
 struct task {
     rondo_comm *comm;
     struct operation operation;
+    bool is_signed; /* already, as a part of a larger operation */
     /*
      * A lane is a communicator's collectives, its sends to one rank, or its receives from one.
      * The tasks of a lane run in order, and lanes run side by side.

@@ -90,11 +90,13 @@ void watch_tick(void *owner) {
         return;
     }
     watch_for_mismatch(comm);
-    if (comm->gpu && atomic_load(&comm->status) == RONDO_OK) {
+    if (comm_runs_on_gpu(comm) && atomic_load(&comm->status) == RONDO_OK) {
         watch_streams(comm);
     }
     if (comm->gpu && atomic_load(&comm->status) > RONDO_IN_PROGRESS) {
-        stall_end(comm);
+        if (comm_runs_on_gpu(comm)) {
+            stall_end(comm);
+        }
         hold_then_release_streams(comm);
     }
 }

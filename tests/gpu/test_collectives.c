@@ -88,7 +88,7 @@ static void everything_staged(void) {
 
 /* The next two take the paths for ranks on different GPUs. */
 static void each_rank_does_its_share(void) {
-    setenv("RONDO_GPU_SCHEDULE", "each", 1);
+    setenv("RONDO_GPU_SCHEDULE", "each", 0);
     run(3, 1, all_operations);
     run(2, 2, small_operations);
 }

@@ -49,7 +49,7 @@ static void a_mismatch_names_its_rank(void) {
 }
 
 static void a_mismatch_with_each_rank_doing_its_share(void) {
-    setenv("RONDO_GPU_SCHEDULE", "each", 1);
+    setenv("RONDO_GPU_SCHEDULE", "each", 0);
     run(3, disagree_on_count, 0);
 }
 
@@ -238,7 +238,7 @@ static void replay_different_graphs(struct rank *rank) {
 
 static void a_mismatch_between_replays(void) {
     run(3, replay_different_graphs, 0);
-    setenv("RONDO_GPU_SCHEDULE", "each", 1);
+    setenv("RONDO_GPU_SCHEDULE", "each", 0);
     run(3, replay_different_graphs, 0);
 }
 
@@ -294,7 +294,7 @@ static void lose_rank_zero_at_work(struct rank *rank) {
 
 static void a_rank_killed_at_work_faults_nobody(void) {
     run(3, lose_rank_zero_at_work, 1 << 0);
-    setenv("RONDO_GPU_SCHEDULE", "each", 1);
+    setenv("RONDO_GPU_SCHEDULE", "each", 0);
     run(3, lose_rank_zero_at_work, 1 << 0);
 }
 

@@ -26,7 +26,7 @@ static void by_default(void) {
 }
 
 static void each_rank_does_its_share(void) {
-    setenv("RONDO_GPU_SCHEDULE", "each", 1);
+    setenv("RONDO_GPU_SCHEDULE", "each", 0);
     check_every_size();
 }
 

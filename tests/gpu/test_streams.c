@@ -148,7 +148,7 @@ static void staged_graphs(void) {
 }
 
 static void graphs_with_each_rank_doing_its_share(void) {
-    setenv("RONDO_GPU_SCHEDULE", "each", 1);
+    setenv("RONDO_GPU_SCHEDULE", "each", 0);
     run(2, 1, replay_both);
 }
 

@@ -66,7 +66,7 @@ rondo_status gpu_check_operation(const struct gpu_executor *executor,
         status = check(executor, call, "output (recvbuff)", operation->output,
                        operation->output_bytes, is_capturing, &facts);
     }
-    if (is_capturing) {
+    if (is_capturing && !executor->ferry) {
         atomic_store(&executor->launch_counts[executor->rank].has_captured, true);
     }
     context_leave(visit);

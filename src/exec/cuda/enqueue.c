@@ -3,12 +3,9 @@
  * before any lane's wait, so lanes that share a stream or a hardware queue do not block each other.
  */
 #include "base/backoff.h"
-#include "exec/cuda/state.h"
+#include "exec/cuda/ferry_state.h"
 
-typedef rondo_status lane_action(struct gpu_lane *lane);
-
-/* `action` sees the lanes that are due, each in its own context. */
-static rondo_status for_each_lane(struct gpu_lane *lanes, size_t lane_count, lane_action *action) {
+rondo_status lanes_do(struct gpu_lane *lanes, size_t lane_count, lane_action *action) {
     for (struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
         if (!lane->is_due) {
             continue;
@@ -47,25 +44,14 @@ static rondo_status enter(struct gpu_lane *lane) {
     return RONDO_OK;
 }
 
-/*
- * A lane that launches again after a wait must not be held up by the other lanes' waits. A graph
- * keeps them on one stream: it may run its branches one after another, which would deadlock.
- */
+/* A lane that launches again after a wait must not be held up by the other lanes' waits. */
 static rondo_status fork_if_long(struct gpu_lane *lane) {
     struct gpu_executor *executor = lane->executor;
     if (lane->task_count == 1 && task_wait_count(lane, lane->tasks) <= 1) {
         return RONDO_OK;
     }
     executor->settling_lane = NULL;
-    if (executor->is_capturing) {
-        return RONDO_OK;
-    }
-    cu_stream *side = &executor->side_streams[lane->number];
-    if (!*side) {
-        RETURN_IF_CUDA_FAILED(cuda.stream_create(side, CU_STREAM_NONBLOCKING));
-    }
-    lane->stream = *side;
-    return order_after(executor, lane->stream, executor->main_stream);
+    return order_fork(lane, lane->number);
 }
 
 static rondo_status launch(struct gpu_lane *lane) {
@@ -130,33 +116,38 @@ static bool choose_lanes(struct gpu_lane *lanes, size_t lane_count) {
     }
 }
 
-static void choose_all(struct gpu_lane *lanes, size_t lane_count) {
+void lanes_choose_all(struct gpu_lane *lanes, size_t lane_count) {
     for (size_t i = 0; i < lane_count; i++) {
         lanes[i].is_due = true;
     }
 }
 
+rondo_status lanes_leave(struct gpu_lane *lanes, size_t lane_count) {
+    RETURN_IF_FAILED(lanes_do(lanes, lane_count, join));
+    return lanes_do(lanes, lane_count, leave);
+}
+
 static rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count) {
-    choose_all(lanes, lane_count);
-    RETURN_IF_FAILED(for_each_lane(lanes, lane_count, enter));
+    lanes_choose_all(lanes, lane_count);
+    RETURN_IF_FAILED(lanes_do(lanes, lane_count, enter));
     if (lane_count > 1) {
-        RETURN_IF_FAILED(for_each_lane(lanes, lane_count, fork_if_long));
+        RETURN_IF_FAILED(lanes_do(lanes, lane_count, fork_if_long));
     }
-    RETURN_IF_FAILED(for_each_lane(lanes, lane_count, launch));
+    RETURN_IF_FAILED(lanes_do(lanes, lane_count, launch));
     while (choose_lanes(lanes, lane_count)) {
-        RETURN_IF_FAILED(for_each_lane(lanes, lane_count, wait_for_peers));
-        RETURN_IF_FAILED(for_each_lane(lanes, lane_count, launch_next));
+        RETURN_IF_FAILED(lanes_do(lanes, lane_count, wait_for_peers));
+        RETURN_IF_FAILED(lanes_do(lanes, lane_count, launch_next));
     }
-    choose_all(lanes, lane_count);
-    RETURN_IF_FAILED(for_each_lane(lanes, lane_count, wait_for_peers));
-    RETURN_IF_FAILED(for_each_lane(lanes, lane_count, join));
-    return for_each_lane(lanes, lane_count, leave);
+    lanes_choose_all(lanes, lane_count);
+    RETURN_IF_FAILED(lanes_do(lanes, lane_count, wait_for_peers));
+    return lanes_leave(lanes, lane_count);
 }
 
 rondo_status gpu_enqueue(struct gpu_lane *lanes, size_t lane_count) {
     const struct context_visit visit = context_enter(lanes->executor->peers.context);
     reaper_hold();
-    const rondo_status status = enqueue_phases(lanes, lane_count);
+    const rondo_status status = lanes->executor->ferry ? ferry_enqueue(lanes, lane_count)
+                                                       : enqueue_phases(lanes, lane_count);
     reaper_resume();
     context_leave(visit);
     return status;

@@ -1,6 +1,6 @@
 /* The GPU executor's life cycle. */
 #include "bootstrap/exchange.h"
-#include "exec/cuda/state.h"
+#include "exec/cuda/ferry_state.h"
 
 #include <stdlib.h>
 
@@ -55,6 +55,9 @@ static void release_executor(struct remains *remains) {
     if (executor->arenas) {
         executor->arenas->remains.release(&executor->arenas->remains);
     }
+    if (executor->ferry) {
+        ferry_close(executor->ferry);
+    }
     pinned_close(&executor->table);
     pinned_close(&executor->signals);
     free(executor);
@@ -63,7 +66,6 @@ static void release_executor(struct remains *remains) {
 static rondo_status open_own_resources(struct gpu_executor *executor,
                                        const struct gpu_setup *setup) {
     cu_context context = setup->device.context;
-    const size_t ranks = (size_t)executor->rank_count;
     RETURN_IF_FAILED(gpu_kernels_load(context, &executor->kernels));
     int sm_count;
     RETURN_IF_CUDA_FAILED(
@@ -77,7 +79,11 @@ static rondo_status open_own_resources(struct gpu_executor *executor,
     reaper_watch(&executor->latest_work);
     RETURN_IF_CUDA_FAILED(cuda.event_create(&executor->latest_captured, CU_EVENT_NO_TIMING));
     RETURN_IF_CUDA_FAILED(cuda.event_create(&executor->handoff, CU_EVENT_NO_TIMING));
+    return RONDO_OK;
+}
 
+static rondo_status open_meetings(struct gpu_executor *executor, const struct gpu_setup *setup) {
+    const size_t ranks = (size_t)executor->rank_count;
     const size_t desk_bytes = GPU_LANES * sizeof(struct gpu_desk);
     RETURN_IF_FAILED(device_memory_alloc(&executor->desks, desk_bytes, desk_bytes));
     RETURN_IF_FAILED(
@@ -113,12 +119,19 @@ static rondo_status open_arenas(struct gpu_executor *executor, const struct gpu_
 }
 
 static rondo_status open_in_context(struct gpu_executor *executor, const struct gpu_setup *setup) {
+    RETURN_IF_FAILED(open_own_resources(executor, setup));
+    if (setup->ferry) {
+        executor->peers.context = setup->device.context;
+        RETURN_IF_FAILED(ferry_open(executor, setup->ferry));
+        RETURN_IF_FAILED(ferry_siblings_join(executor, setup->segment));
+        return exchange_notes(setup->roster, setup->patience, "", 0);
+    }
     const struct region region = region_for(executor->rank_count);
     char *shared = setup->segment->base + setup->region_offset;
     struct gpu_peers *peers = &executor->peers;
     executor->launch_counts = (struct launch_counts *)(shared + region.launch_counts);
 
-    RETURN_IF_FAILED(open_own_resources(executor, setup));
+    RETURN_IF_FAILED(open_meetings(executor, setup));
     RETURN_IF_FAILED(gpu_peers_meet(peers, setup->roster, setup->patience, setup->settings,
                                     executor->ordinal, setup->segment->process_token));
     RETURN_IF_FAILED(open_arenas(executor, setup));
@@ -161,7 +174,7 @@ bool gpu_executor_is_idle(const struct gpu_executor *executor) {
 }
 
 bool gpu_executor_has_graphs(const struct gpu_executor *executor) {
-    for (int rank = 0; rank < executor->rank_count; rank++) {
+    for (int rank = 0; !executor->ferry && rank < executor->rank_count; rank++) {
         if (atomic_load(&executor->launch_counts[rank].has_captured)) {
             return true;
         }
@@ -172,6 +185,10 @@ bool gpu_executor_has_graphs(const struct gpu_executor *executor) {
 void gpu_executor_close(struct gpu_executor *executor) {
     if (executor->mappings) {
         mappings_close(executor->mappings);
+    }
+    if (executor->ferry) {
+        ferry_siblings_leave(executor->ferry);
+        ferry_release_streams(executor->ferry); /* for graphs that are replayed from now on */
     }
     /* Freeing waits for the user's kernels too, and an abort must not. */
     if (atomic_load(&roster_own_card(executor->roster)->presence) != PRESENCE_LEFT) {

@@ -13,6 +13,12 @@ struct gpu_executor;
 
 /* ---- Life cycle ---- */
 
+/* For a communicator whose operations run on the host, by way of the ferry. */
+struct ferry_setup {
+    size_t message_bytes; /* into which the host executor cuts a transfer */
+    struct bell *proxy_bell;
+};
+
 struct gpu_setup {
     const struct roster *roster;
     struct patience *patience;
@@ -22,6 +28,7 @@ struct gpu_setup {
     struct segment *segment;
     int file; /* the segment's */
     size_t region_offset;
+    const struct ferry_setup *ferry; /* if not NULL, the region is unused */
 };
 
 /* How much of the segment the executors need. */
@@ -47,7 +54,7 @@ void gpu_executor_release_streams(struct gpu_executor *executor);
 /* What cannot be freed without blocking is freed later. */
 void gpu_executor_close(struct gpu_executor *executor);
 
-/* Whether any rank has captured a call. Ranks' host calls then need not match one for one. */
+/* Whether any rank has captured a call. Ranks' histories then need not match one for one. */
 bool gpu_executor_has_graphs(const struct gpu_executor *executor);
 
 /* ---- Arguments ---- */
@@ -70,7 +77,7 @@ struct gpu_placement {
 
 struct gpu_task {
     const struct operation *operation;
-    const struct plan *plan; /* NULL for a transfer */
+    const struct plan *plan; /* NULL for a transfer, and on the ferry */
 
     /* The rest is the executor's. */
     struct gpu_placement input;
@@ -95,6 +102,7 @@ struct gpu_lane {
     bool is_due;         /* for its next step */
 };
 
+/* Either all the lanes are on the ferry, or none. */
 rondo_status gpu_enqueue(struct gpu_lane *lanes, size_t lane_count);
 
 /* ---- What the watcher looks for, without entering the driver ---- */

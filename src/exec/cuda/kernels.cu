@@ -1,4 +1,5 @@
 /* The kernels. Profilers count them as communication because of how their names begin. */
+#include "exec/cuda/ferry_protocol.h"
 #include "exec/cuda/meeting.cuh"
 
 enum Decision : uint32_t {
@@ -211,4 +212,44 @@ KERNEL(copy)(const __grid_constant__ gpu_copy copy) {
                    copy.from + blockIdx.y * copy.from_stride + offset,
                    min(slice_bytes, bytes - offset));
     }
+}
+
+__device__ static void copy_rows(Slice &slice, const ferry_copy &copy) {
+    if (copy.row_count == 0) {
+        return;
+    }
+    const size_t slice_bytes = slice_bytes_for(copy.row_bytes, copy.row_count);
+    const size_t slices_per_row = divide_up(copy.row_bytes, slice_bytes);
+    for (size_t index = blockIdx.x; index < slices_per_row * copy.row_count; index += gridDim.x) {
+        const size_t row = index / slices_per_row;
+        const size_t offset = (index - row * slices_per_row) * slice_bytes;
+        copy_bytes(slice, copy.to + row * copy.to_stride + offset,
+                   copy.from + row * copy.from_stride + offset,
+                   min(slice_bytes, copy.row_bytes - offset));
+    }
+}
+
+__device__ static void hand_in_ticket(ferry_berth &berth, const ferry_job &job) {
+    ferry_ticket ticket = job.ticket;
+    for (uint32_t i = 0; i < job.scalar_bytes; i++) {
+        const uint64_t byte = reinterpret_cast<const volatile uint8_t *>(job.scalar_address)[i];
+        ticket.scalar |= byte << 8 * i;
+    }
+    berth.ticket = ticket;
+    *const_cast<volatile uint8_t *>(&berth.gate.open) = 0;
+}
+
+/* Once its stream is released the berth holds nothing of worth, and the buffers are left alone. */
+KERNEL(ferry)(const __grid_constant__ ferry_job job) {
+    __shared__ Slice slice;
+    ferry_berth &berth = *reinterpret_cast<ferry_berth *>(job.berth);
+    if (__syncthreads_or(threadIdx.x == 0 &&
+                         *const_cast<volatile uint8_t *>(&berth.gate.released))) {
+        return;
+    }
+    if (job.has_ticket && blockIdx.x == 0 && threadIdx.x == 0) {
+        hand_in_ticket(berth, job);
+    }
+    copy_rows(slice, job.unload);
+    copy_rows(slice, job.load);
 }

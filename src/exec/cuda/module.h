@@ -10,6 +10,7 @@ struct gpu_kernels {
     cu_function move;
     cu_function arrive;
     cu_function copy;
+    cu_function ferry;
 };
 
 /* `context` is current. Every kernel is loaded now: a first launch would block on waiting streams.

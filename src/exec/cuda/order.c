@@ -89,3 +89,17 @@ rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stre
     }
     return RONDO_OK;
 }
+
+/* A graph keeps to one stream: it may run its branches one after another, which would deadlock. */
+rondo_status order_fork(struct gpu_lane *lane, int side_stream) {
+    struct gpu_executor *executor = lane->executor;
+    if (executor->is_capturing) {
+        return RONDO_OK;
+    }
+    cu_stream *side = &executor->side_streams[side_stream];
+    if (!*side) {
+        RETURN_IF_CUDA_FAILED(cuda.stream_create(side, CU_STREAM_NONBLOCKING));
+    }
+    lane->stream = *side;
+    return order_after(executor, lane->stream, executor->main_stream);
+}

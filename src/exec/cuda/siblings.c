@@ -8,8 +8,6 @@
 
 #include <stdlib.h>
 
-#define COURTESY (20 * MILLISECOND)
-
 enum {
     DEFAULT_HARDWARE_QUEUES = 8
 };
@@ -22,6 +20,11 @@ int hardware_queue_count(void) {
 
 void gpu_executor_keep_in_step(struct gpu_executor *executor) {
     executor->hardware_queues = 1;
+}
+
+bool siblings_share_a_queue(const struct gpu_executor *executor, int ranks_in_context) {
+    return (uintptr_t)executor->main_stream <= CU_STREAM_LEGACY ||
+           ranks_in_context >= executor->hardware_queues;
 }
 
 static bool takes_part(const struct gpu_lane *lane) {
@@ -61,8 +64,7 @@ bool siblings_allow_wait(const struct gpu_lane *lane, int64_t waited) {
     if (!lane->needs_siblings || roster_is_gone(executor->roster, executor->rank)) {
         return true;
     }
-    const bool shares_a_queue = (uintptr_t)executor->main_stream <= CU_STREAM_LEGACY ||
-                                peers->ranks_in_context >= executor->hardware_queues;
+    const bool shares_a_queue = siblings_share_a_queue(executor, peers->ranks_in_context);
     const int peer = peer_of_lane(lane->number);
     for (int rank = 0; rank < executor->rank_count; rank++) {
         if (peers->contexts[rank] != peers->context || (peer != ALL_PEERS && peer != rank) ||
@@ -71,7 +73,7 @@ bool siblings_allow_wait(const struct gpu_lane *lane, int64_t waited) {
         }
         /* If it is further behind than this one launch, we have given up on it before. */
         const int lead = lead_over(lane, rank);
-        if (lead > 0 && (shares_a_queue || (lead == 1 && waited < COURTESY))) {
+        if (lead > 0 && (shares_a_queue || (lead == 1 && waited < SIBLINGS_COURTESY))) {
             return false;
         }
     }

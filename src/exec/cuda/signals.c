@@ -1,6 +1,6 @@
 /* The CPU's side of the signals: stopping kernels, releasing streams, and seeing what they wait
  * for. */
-#include "exec/cuda/state.h"
+#include "exec/cuda/ferry_state.h"
 
 #define TIME_FOR_CLAIMS (500 * MILLISECOND)
 /* A dead rank's kernel may run on for a moment, but may also never clear its claim. */
@@ -34,6 +34,9 @@ static bool is_claimed(const struct gpu_executor *executor, bool by_the_dead_too
 }
 
 void gpu_executor_release_streams(struct gpu_executor *executor) {
+    if (executor->ferry) {
+        ferry_release_streams(executor->ferry);
+    }
     if (!executor->signals.memory) {
         return;
     }

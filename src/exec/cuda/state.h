@@ -25,6 +25,7 @@ struct gpu_executor {
     int hardware_queues;
     struct gpu_kernels kernels;
 
+    struct ferry *ferry; /* if not NULL, the rest of this paragraph is unused but for the context */
     struct gpu_peers peers;
     enum staging staging;
     bool across_gpus; /* or treated so */
@@ -78,12 +79,21 @@ size_t task_wait_count(const struct gpu_lane *lane, const struct gpu_task *task)
 rondo_status phase_launch(const struct gpu_lane *lane);
 rondo_status phase_wait(const struct gpu_lane *lane);
 
+/* enqueue.c: `action` sees the lanes that are due, each in its own context. */
+typedef rondo_status lane_action(struct gpu_lane *lane);
+rondo_status lanes_do(struct gpu_lane *lanes, size_t lane_count, lane_action *action);
+void lanes_choose_all(struct gpu_lane *lanes, size_t lane_count);
+rondo_status lanes_leave(struct gpu_lane *lanes, size_t lane_count);
+
 /* order.c: a communicator's operations run one after another, whatever their streams. */
 rondo_status order_enter(struct gpu_executor *executor, cu_stream stream);
 rondo_status order_leave(struct gpu_executor *executor);
 rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stream earlier);
+rondo_status order_fork(struct gpu_lane *lane, int side_stream);
 
 /* siblings.c: ranks in one context launch their kernels before any of them makes a stream wait. */
+#define SIBLINGS_COURTESY (20 * MILLISECOND)
+bool siblings_share_a_queue(const struct gpu_executor *executor, int ranks_in_context);
 void siblings_before_launch(struct gpu_lane *lane);
 void siblings_after_launch(const struct gpu_lane *lane);
 bool siblings_allow_wait(const struct gpu_lane *lane, int64_t waited);

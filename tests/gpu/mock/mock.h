@@ -1,0 +1,28 @@
+/*
+ * A stand-in for the CUDA driver, with just enough to run the ferry's tests without a GPU. Device
+ * memory is host memory, a stream is a thread, and the only kernel is a C twin of the ferry's.
+ */
+#ifndef RONDO_TESTS_MOCK_H
+#define RONDO_TESTS_MOCK_H
+
+#include "base/cuda_driver.h"
+
+enum {
+    MOCK_NOT_SUPPORTED = 801
+};
+
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): these are parts of a declaration */
+#define MOCK_DECLARATION(member, symbol, parameters) cu_result symbol parameters;
+FOR_EACH_CUDA_FUNCTION(MOCK_DECLARATION)
+
+/* Only tests call this. */
+cu_result cuMemsetD32Async(cu_address to, unsigned value, size_t count, cu_stream stream);
+
+static inline char *mock_pointer(cu_address address) {
+    return (char *)(uintptr_t)address;
+}
+
+/* streams.c */
+void mock_drain_streams(void);
+
+#endif
