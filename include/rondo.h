@@ -97,7 +97,7 @@ typedef struct rondo_comm rondo_comm;
 
 /*
  * Names one communicator that is yet to be made. It holds a secret: give it to the ranks only. The
- * process that made it must live until all ranks have joined.
+ * process that made it must live until all ranks have joined, and listens on a TCP port until then.
  */
 typedef struct rondo_unique_id {
     char bytes[128];
@@ -136,6 +136,13 @@ RONDO_API rondo_status rondo_unique_id_create(rondo_unique_id *id);
  */
 RONDO_API rondo_status rondo_comm_create(rondo_comm **comm, const rondo_unique_id *id, int rank,
                                          int size, int device, const rondo_comm_config *config);
+
+/*
+ * Joins the ranks that torchrun, mpirun, Slurm's srun or `rondo run` has started, with no id to
+ * pass around. Without a launcher it makes a communicator of one rank.
+ */
+RONDO_API rondo_status rondo_comm_create_from_environment(rondo_comm **comm, int device,
+                                                          const rondo_comm_config *config);
 
 /*
  * Makes all `size` ranks in this process. With NULL `devices`, rank i is on device i, or on the

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+# A unique id opens a port, which tests keep on loopback.
+os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+
 TIME_LIMIT = 120
 
 

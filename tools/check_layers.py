@@ -17,6 +17,7 @@ LAYERS: dict[str, list[str] | None] = {
     "exec": None,
     "transport": None,
     "bootstrap": None,
+    "network": ["base"],
     "topology": ["base"],
     "plan": None,
     "link": None,

@@ -32,6 +32,13 @@ static inline int64_t clock_wall_offset(void) {
     return offset;
 }
 
+/* Nanoseconds since 1970. */
+static inline int64_t clock_wall_time(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * SECOND + now.tv_nsec;
+}
+
 static inline struct timespec clock_timespec(int64_t time) {
     const struct timespec converted = {.tv_sec = time / SECOND, .tv_nsec = time % SECOND};
     return converted;

@@ -22,17 +22,23 @@ static bool read_text(const char *path, char *text, size_t capacity) {
     return length > 0;
 }
 
+uint64_t process_machine(void) {
+    char boot_id[64];
+    return read_text("/proc/sys/kernel/random/boot_id", boot_id, sizeof boot_id)
+               ? hash_bytes(0, boot_id, strlen(boot_id))
+               : 0;
+}
+
 struct process process_self(void) {
     struct process self = {.pid = getpid()};
-    char boot_id[64];
+    const uint64_t machine = process_machine();
     char pid_in_proc[32] = "";
     struct stat pid_namespace;
     /* /proc may be that of another namespace, whose pids mean nothing to us. */
     if (readlink("/proc/self", pid_in_proc, sizeof pid_in_proc - 1) > 0 &&
-        strtol(pid_in_proc, NULL, 10) == self.pid &&
-        read_text("/proc/sys/kernel/random/boot_id", boot_id, sizeof boot_id) &&
+        strtol(pid_in_proc, NULL, 10) == self.pid && machine != 0 &&
         stat("/proc/self/ns/pid", &pid_namespace) == 0) {
-        self.scope = hash_bytes(pid_namespace.st_ino, boot_id, strlen(boot_id));
+        self.scope = hash_bytes(pid_namespace.st_ino, &machine, sizeof machine);
     }
     return self;
 }

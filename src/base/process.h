@@ -12,6 +12,9 @@ struct process {
 
 struct process process_self(void);
 
+/* The same for processes under one kernel, whatever their containers. 0 if it is unknown. */
+uint64_t process_machine(void);
+
 /* False whenever it cannot be told, as for a process in another scope. */
 bool process_has_ended(const struct process *process);
 

@@ -80,6 +80,13 @@ static void warn_of_unknown_names(const struct settings_source *source) {
     }
 }
 
+static const char *shown_value(const struct setting *setting, const struct variable *variable) {
+    if (!variable) {
+        return setting->default_value;
+    }
+    return setting->type == &setting_type_secret ? "(hidden)" : variable->value;
+}
+
 static bool parse(const struct setting *setting, const char *text, struct setting_values *values) {
     return setting->bytes == 0 ||
            setting->type->parse(setting, text, (char *)values + setting->offset);
@@ -111,8 +118,8 @@ static rondo_status load(const struct settings_source *source, struct settings *
     if (malformed) {
         const struct variable *variable = variable_for(source, malformed);
         return fail(RONDO_ERROR_ARGUMENT, "%s is \"%.300s\" in %s, but it takes %s", variable->name,
-                    variable->value, settings_source_origin(source, variable->origin),
-                    malformed->type->accepted);
+                    shown_value(malformed, variable),
+                    settings_source_origin(source, variable->origin), malformed->type->accepted);
     }
     *settings = values.settings;
     settings->p2p_disable |= values.p2p_level == 0;
@@ -136,7 +143,7 @@ static void describe(const struct settings_source *source, const struct setting 
     const struct setting_description description = {
         .name = setting->name,
         .alias = setting->alias,
-        .value = variable ? variable->value : setting->default_value,
+        .value = shown_value(setting, variable),
         .default_value = setting->default_value,
         .origin = variable ? settings_source_origin(source, variable->origin) : NULL,
         .accepted = setting->type ? setting->type->accepted : "anything",

@@ -32,6 +32,18 @@ enum gpu_schedule {
     GPU_SCHEDULE_PROXY
 };
 
+enum socket_family {
+    SOCKET_FAMILY_ANY,
+    SOCKET_FAMILY_V4,
+    SOCKET_FAMILY_V6
+};
+
+/* Zeros for any port. */
+struct port_range {
+    int first;
+    int last;
+};
+
 struct settings {
     enum device_choice device;          /* RONDO_DEVICE=auto|host */
     enum isa isa;                       /* RONDO_ISA=auto|portable|avx2|avx512|neon */
@@ -49,6 +61,17 @@ struct settings {
     bool shm_disable;                   /* NCCL_SHM_DISABLE */
     int max_blocks;                     /* NCCL_MAX_CTAS or NCCL_MAX_NCHANNELS; 0 when unset */
     int blocking;                       /* NCCL_COMM_BLOCKING; -1 when unset */
+
+    bool network;                               /* RONDO_NETWORK */
+    char root[SETTING_TEXT_BYTES];              /* RONDO_ROOT */
+    char comm_id[SETTING_TEXT_BYTES];           /* NCCL_COMM_ID */
+    char secret[SETTING_TEXT_BYTES];            /* RONDO_SECRET */
+    char host_id[SETTING_TEXT_BYTES];           /* NCCL_HOSTID */
+    char socket_interfaces[SETTING_TEXT_BYTES]; /* NCCL_SOCKET_IFNAME */
+    enum socket_family socket_family;           /* NCCL_SOCKET_FAMILY */
+    struct port_range ports;                    /* RONDO_PORTS */
+    double net_timeout;                         /* RONDO_NET_TIMEOUT, seconds; 0 is none */
+    int channels;                               /* RONDO_CHANNELS; 0 lets Rondo choose */
 
     char net[SETTING_TEXT_BYTES];        /* NCCL_NET */
     char net_plugin[SETTING_TEXT_BYTES]; /* NCCL_NET_PLUGIN */

@@ -3,6 +3,7 @@
 #include "base/util.h"
 
 #include <locale.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -59,12 +60,31 @@ static bool parse_text(const struct setting *setting, const char *text, void *fi
     return true;
 }
 
+static bool parse_ports(const struct setting *setting, const char *text, void *field) {
+    (void)setting;
+    char *end = NULL;
+    const long first = strtol(text, &end, 10);
+    const long last = *end == '-' ? strtol(end + 1, &end, 10) : first;
+    *(struct port_range *)field = (struct port_range){(int)first, (int)last};
+    return !*text || (!*end && first > 0 && first <= last && last <= UINT16_MAX);
+}
+
 #define WORDS(...) ((const struct setting_word[]){__VA_ARGS__, {NULL, 0}})
 
 static const struct setting_type count = {parse_count, "a whole number, 0 or more", NULL};
 static const struct setting_type seconds = {parse_seconds, "seconds, from 0 to 1e9", NULL};
 static const struct setting_type list = {parse_text, "a list of at most 255 characters", NULL};
 static const struct setting_type path = {parse_text, "a path", NULL};
+
+static const struct setting_type word = {parse_text, "at most 255 characters", NULL};
+static const struct setting_type address = {parse_text, "host:port", NULL};
+static const struct setting_type ports = {parse_ports, "a port, or a range such as 5000-5100",
+                                          NULL};
+const struct setting_type setting_type_secret = {parse_text, "at most 255 characters", NULL};
+
+static const struct setting_type socket_family = {
+    parse_word, "AF_INET or AF_INET6",
+    WORDS({"", SOCKET_FAMILY_ANY}, {"AF_INET", SOCKET_FAMILY_V4}, {"AF_INET6", SOCKET_FAMILY_V6})};
 
 static const struct setting_type flag = {parse_flag, "0 or 1",
                                          WORDS({"0", 0}, {"false", 0}, {"no", 0}, {"off", 0},
@@ -116,8 +136,8 @@ static const struct setting_type plugin_version = {
 #define IGNORED(name, why)                                                                         \
     { name, NULL, NULL, NO_FIELD, "", why }
 
-static const char one_host[] = "All ranks are on one host.";
 static const char no_plugins[] = "Only network plugins are loaded.";
+static const char no_retries[] = "RONDO_INIT_TIMEOUT and RONDO_NET_TIMEOUT bound the retries.";
 static const char no_tuning[] = "It tunes a part of NCCL that Rondo does not have.";
 
 const struct setting setting_table[] = {
@@ -167,11 +187,31 @@ const struct setting setting_table[] = {
     {"NCCL_P2P_PXN_LEVEL", NULL, &count, FIELD(pxn_level), "2",
      "0 acts as NCCL_PXN_DISABLE=1. Other levels relay where it pays."},
     {"NCCL_SHM_DISABLE", NULL, &flag, FIELD(settings.shm_disable), "0",
-     "Has no effect: shared memory is the only path between ranks on the host."},
+     "Ranks on one host use the network too. GPU ranks do so only with NCCL_P2P_DISABLE=1."},
     {"NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", &count, FIELD(settings.max_blocks), "0",
      "The most thread blocks that one kernel may use. 0 lets Rondo choose."},
     {"NCCL_COMM_BLOCKING", NULL, &optional_flag, FIELD(settings.blocking), "",
      "Makes every communicator blocking (1) or non-blocking (0), whatever its config says."},
+    {"RONDO_NETWORK", NULL, &flag, FIELD(settings.network), "1",
+     "With 0, a unique id opens no port, and all its ranks must be on one host."},
+    {"RONDO_ROOT", NULL, &address, FIELD(settings.root), "",
+     "Where rank 0 listens when a job starts from its launcher's environment."},
+    {"NCCL_COMM_ID", NULL, &address, FIELD(settings.comm_id), "",
+     "Where rank 0 listens. Unique ids are then the same wherever they are made."},
+    {"RONDO_SECRET", NULL, &setting_type_secret, FIELD(settings.secret), "",
+     "What ranks prove that they know when no unique id is passed around."},
+    {"NCCL_HOSTID", NULL, &word, FIELD(settings.host_id), "",
+     "Names this host. Ranks that differ in it use the network."},
+    {"NCCL_SOCKET_IFNAME", NULL, &list, FIELD(settings.socket_interfaces), "",
+     "The network interfaces to use, by prefix. A leading ^ excludes, and = takes whole names."},
+    {"NCCL_SOCKET_FAMILY", NULL, &socket_family, FIELD(settings.socket_family), "",
+     "Uses only IPv4 or only IPv6."},
+    {"RONDO_PORTS", NULL, &ports, FIELD(settings.ports), "",
+     "The TCP ports on which Rondo may listen. Each process takes one."},
+    {"RONDO_NET_TIMEOUT", NULL, &seconds, FIELD(settings.net_timeout), "15",
+     "How long a host may give no answer before the link to it counts as cut. 0 is for ever."},
+    {"RONDO_CHANNELS", "NCCL_NSOCKS_PERTHREAD", &count, FIELD(settings.channels), "0",
+     "Connections in each link to another host, up to 8. 0 is one for each spare NIC."},
     {"NCCL_NET", NULL, &network, FIELD(settings.net), "",
      "The network that must be used between hosts."},
     {"NCCL_NET_PLUGIN", NULL, &list, FIELD(settings.net_plugin), "",
@@ -191,14 +231,9 @@ const struct setting setting_table[] = {
     IGNORED("NCCL_MULTI_RANK_GPU_ENABLE", "Ranks may always share a GPU."),
     IGNORED("NCCL_CHECK_POINTERS", "Rondo's checks are always on."),
     IGNORED("NCCL_GRAPH_MIXING_SUPPORT", "Graph replays and direct calls may always be mixed."),
-    IGNORED("NCCL_COMM_ID", one_host),
-    IGNORED("NCCL_HOSTID", one_host),
-    IGNORED("NCCL_SOCKET_IFNAME", one_host),
-    IGNORED("NCCL_SOCKET_FAMILY", one_host),
-    IGNORED("NCCL_SOCKET_NTHREADS", one_host),
-    IGNORED("NCCL_NSOCKS_PERTHREAD", one_host),
-    IGNORED("NCCL_SOCKET_RETRY_CNT", one_host),
-    IGNORED("NCCL_SOCKET_RETRY_SLEEP_MSEC", one_host),
+    IGNORED("NCCL_SOCKET_NTHREADS", "The thread that runs an operation drives its sockets."),
+    IGNORED("NCCL_SOCKET_RETRY_CNT", no_retries),
+    IGNORED("NCCL_SOCKET_RETRY_SLEEP_MSEC", no_retries),
     IGNORED("NCCL_IB_TIMEOUT", "UCX has its own, UCX_RC_TIMEOUT."),
     IGNORED("NCCL_NET_GDR_LEVEL", "GPU data crosses the network through host memory."),
     IGNORED("NCCL_TUNER_PLUGIN", no_plugins),

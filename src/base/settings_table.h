@@ -26,6 +26,9 @@ struct setting_type {
     const struct setting_word *words; /* for an enum; ends with a NULL text */
 };
 
+/* The type of a value that is never shown. */
+extern const struct setting_type setting_type_secret;
+
 struct setting {
     const char *name;
     const char *alias;

@@ -18,7 +18,7 @@ static bool all_are_stuck(const struct roster *roster, int start) {
             !notice.is_settled) {
             return false;
         }
-        latest_since = notice.since > latest_since ? notice.since : latest_since;
+        latest_since = notice.settled_since > latest_since ? notice.settled_since : latest_since;
         earliest_look = notice.looked_at < earliest_look ? notice.looked_at : earliest_look;
         if (earliest_look - latest_since < STUCK_TOGETHER_FOR) {
             return false;

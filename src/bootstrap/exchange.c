@@ -41,8 +41,19 @@ static void list_missing(const struct roster *roster, unsigned exchange, struct 
     if (missing > NAMED_RANKS) {
         text_add(text, " and %d more", missing - NAMED_RANKS);
     }
-    if (some_absent) {
-        text_add(text, " (every rank must be on this host, in one network namespace)");
+    /* A stopped hub keeps the others out. */
+    for (int rank = 0; some_absent && rank < roster->rank_count; rank++) {
+        if (atomic_load(&roster->cards[rank].presence) == PRESENCE_HERE &&
+            roster_is_silent(roster, rank)) {
+            text_add(text, "; ");
+            roster_name(roster, rank, text);
+            text_add(text, " is not responding");
+            break;
+        }
+    }
+    const char *hint = some_absent ? roster_read_hint(roster) : NULL;
+    if (hint) {
+        text_add(text, " (%s)", hint);
     }
 }
 
@@ -91,18 +102,18 @@ rondo_status exchange_check_next(const struct roster *roster, struct patience *p
     return check(roster, patience, own_posts(roster) + 1);
 }
 
-/* Two notes are enough: nobody posts a third before everyone has posted a second. */
 rondo_status exchange_notes(const struct roster *roster, struct patience *patience,
                             const void *note, size_t bytes) {
     struct card *card = roster_own_card(roster);
     const unsigned exchange = own_posts(roster) + 1;
-    memcpy(card->notes[exchange % 2], note, bytes);
+    char *place = card->notes[exchange % NOTES_KEPT];
+    memcpy(place, note, bytes);
+    memset(place + bytes, 0, NOTE_BYTES - bytes); /* zeros cost nothing to send */
     atomic_store(&card->notes_posted, exchange);
+    roster_send_news(roster);
 
     if (all_have_posted(roster, exchange)) {
-        for (int rank = 0; rank < roster->rank_count; rank++) {
-            bell_wake(&roster->cards[rank].caller_bell);
-        }
+        roster_wake_callers(roster);
         return RONDO_OK;
     }
     rondo_status status = RONDO_OK;
@@ -121,5 +132,5 @@ rondo_status exchange_notes(const struct roster *roster, struct patience *patien
 }
 
 void exchange_read(const struct roster *roster, int rank, void *note, size_t bytes) {
-    memcpy(note, roster->cards[rank].notes[own_posts(roster) % 2], bytes);
+    memcpy(note, roster->cards[rank].notes[own_posts(roster) % NOTES_KEPT], bytes);
 }

@@ -27,7 +27,7 @@ static void serve(struct hub *hub, const struct unique_id *id, int file, int awa
     const int64_t until = clock_now() + stay;
     hub->served = 0;
     while (hub->served < awaited && clock_now() < until &&
-           hub_serve(hub, id, file, NULL) == RONDO_OK) {
+           hub_serve(hub, id, file, NULL, PATIENCE_TICK) == RONDO_OK) {
     }
 }
 

@@ -35,6 +35,14 @@ static inline void history_add(struct history *history, uint32_t position,
     atomic_store_explicit(&history->latest, position, memory_order_release);
 }
 
+/* For a mirror that has missed the calls up to `position`. */
+static inline void history_skip_to(struct history *history, uint32_t position) {
+    for (unsigned place = 0; place < HISTORY_LENGTH; place++) {
+        atomic_store_explicit(&history->entries[place].call, 0, memory_order_release);
+    }
+    atomic_store_explicit(&history->latest, position, memory_order_release);
+}
+
 static inline uint32_t history_latest(const struct history *history) {
     return atomic_load_explicit(&history->latest, memory_order_acquire);
 }

@@ -13,7 +13,8 @@
 #include <stdint.h>
 
 enum {
-    MAX_RANKS = 4096
+    MAX_RANKS = 4096,
+    NOTICE_CALL_BYTES = 128
 };
 
 struct rank_set {
@@ -32,9 +33,10 @@ struct notice {
     /* The rank got nowhere from `since` until a look that it began at `looked_at`. */
     int64_t since;
     int64_t looked_at;
-    char call[128]; /* such as "call 7 (all_reduce of 4 int8 (sum))" */
-    int blocker;    /* whom that call waits for */
-    int suspect;    /* the likely cause: if it can be told, a rank that has not called */
+    int64_t settled_since;        /* from then on it was also settled, as below */
+    char call[NOTICE_CALL_BYTES]; /* such as "call 7 (all_reduce of 4 int8 (sum))" */
+    int blocker;                  /* whom that call waits for */
+    int suspect; /* the likely cause: if it can be told, a rank that has not called */
     bool suspect_has_called;
     bool is_settled;          /* only one of `blockers` can get this rank going again */
     struct rank_set blockers; /* a group may wait for several */

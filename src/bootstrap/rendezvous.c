@@ -204,14 +204,14 @@ static rondo_status attend(struct hub *hub, int index, const struct unique_id *i
 }
 
 rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
-                       const struct roster *roster) {
+                       const struct roster *roster, int64_t limit) {
     struct pollfd watched[RENDEZVOUS_GUESTS + 1];
     const int guest_count = hub->guest_count;
     for (int i = 0; i < guest_count; i++) {
         watched[i] = (struct pollfd){.fd = hub->guests[i].socket, .events = POLLIN};
     }
     watched[guest_count] = (struct pollfd){.fd = hub->listener, .events = POLLIN};
-    if (poll(watched, (nfds_t)guest_count + 1, PATIENCE_TICK / MILLISECOND) < 0) {
+    if (poll(watched, (nfds_t)guest_count + 1, (int)(limit / MILLISECOND)) < 0) {
         return errno == EINTR ? RONDO_OK : fail_errno("poll");
     }
 

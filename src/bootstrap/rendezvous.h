@@ -43,9 +43,9 @@ bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_
 /* Becomes the hub, if nobody is. */
 bool hub_open(struct hub *hub, const struct unique_id *id);
 
-/* Serves those who come within one tick. It marks no-shows on the roster, if given one. */
+/* Serves those who come within `limit`. It marks no-shows on the roster, if given one. */
 rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
-                       const struct roster *roster);
+                       const struct roster *roster, int64_t limit);
 
 void hub_close(struct hub *hub);
 

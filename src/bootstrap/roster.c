@@ -9,18 +9,29 @@
 
 #define SILENCE (250 * MILLISECOND)
 
-enum refusal_state {
-    REFUSAL_NONE,
-    REFUSAL_BEING_WRITTEN,
-    REFUSAL_READY
+enum text_state {
+    TEXT_NONE,
+    TEXT_BEING_WRITTEN,
+    TEXT_READY,
+    TEXT_WITHDRAWN
 };
 
-/* Every release starts the segment like this, so that any two can tell each other apart. */
+/* The one who moves its state from TEXT_NONE writes it. */
+struct text_once {
+    _Atomic enum text_state state;
+    char string[ROSTER_TEXT_BYTES];
+};
+
+/* Every release starts the segment with the first three, so that any two can tell each other apart.
+ */
 struct roster_header {
     char version[32];
     int rank_count;
-    _Atomic enum refusal_state refusal_state; /* the one who moves it from NONE writes the text */
-    char refusal[512];
+    struct text_once refusal;
+    struct text_once hint;
+    uint64_t host_token;
+    _Atomic int64_t roll_calls_since;
+    _Atomic int64_t roll_called_at;
 };
 
 static size_t cards_offset(void) {
@@ -31,10 +42,11 @@ size_t roster_bytes(int rank_count) {
     return round_up(cards_offset() + (size_t)rank_count * sizeof(struct card), SEGMENT_ALIGNMENT);
 }
 
-void roster_format(void *memory, int rank_count) {
+void roster_format(void *memory, int rank_count, uint64_t host_token) {
     struct roster_header *header = memory;
     snprintf(header->version, sizeof header->version, "%s", rondo_version());
     header->rank_count = rank_count;
+    header->host_token = host_token;
 
     pthread_mutexattr_t attributes;
     pthread_mutexattr_init(&attributes);
@@ -47,36 +59,68 @@ void roster_format(void *memory, int rank_count) {
     pthread_mutexattr_destroy(&attributes);
 }
 
-static rondo_status refuse(struct roster_header *header, const struct text *reason) {
-    enum refusal_state expected = REFUSAL_NONE;
-    if (atomic_compare_exchange_strong(&header->refusal_state, &expected, REFUSAL_BEING_WRITTEN)) {
-        memcpy(header->refusal, reason->string, sizeof header->refusal - 1);
-        atomic_store(&header->refusal_state, REFUSAL_READY);
+static void write_once(struct text_once *text, const char *string) {
+    enum text_state expected = TEXT_NONE;
+    if (atomic_compare_exchange_strong(&text->state, &expected, TEXT_BEING_WRITTEN)) {
+        snprintf(text->string, sizeof text->string, "%.*s", ROSTER_TEXT_BYTES - 1, string);
+        atomic_store(&text->state, TEXT_READY);
     }
-    return fail(RONDO_ERROR_MISMATCH, "%s", reason->string);
+}
+
+static const char *read_once(const struct text_once *text) {
+    return atomic_load(&text->state) == TEXT_READY ? text->string : NULL;
+}
+
+void roster_refuse(const struct roster *roster, const char *reason) {
+    write_once(&roster->header->refusal, reason);
 }
 
 const char *roster_refusal(const struct roster *roster) {
-    const bool ready = atomic_load(&roster->header->refusal_state) == REFUSAL_READY;
-    return ready ? roster->header->refusal : NULL;
+    return read_once(&roster->header->refusal);
+}
+
+void roster_hint(const struct roster *roster, const char *hint) {
+    if (*hint) {
+        write_once(&roster->header->hint, hint);
+    } else {
+        atomic_store(&roster->header->hint.state, TEXT_WITHDRAWN);
+    }
+}
+
+const char *roster_read_hint(const struct roster *roster) {
+    return read_once(&roster->header->hint);
+}
+
+static bool admits(struct roster_header *header, const char *claimant, const char *version,
+                   int rank_count, struct text *reason) {
+    if (strcmp(header->version, version) != 0) {
+        text_add(reason, "%s runs Rondo %s, but the first rank to arrive runs %s", claimant,
+                 version, header->version);
+    } else if (header->rank_count != rank_count) {
+        text_add(reason,
+                 "%s gives the communicator's size as %d, but the first rank to arrive gave %d",
+                 claimant, rank_count, header->rank_count);
+    } else {
+        return true;
+    }
+    write_once(&header->refusal, reason->string);
+    return false;
+}
+
+bool roster_admits(const struct roster *roster, const char *claimant, const char *version,
+                   int rank_count) {
+    struct text reason = {0};
+    return admits(roster->header, claimant, version, rank_count, &reason);
 }
 
 rondo_status roster_open(struct roster *roster, void *memory, int rank, int rank_count) {
-    struct roster_header *header = memory;
+    char claimant[64];
+    snprintf(claimant, sizeof claimant, "rank %d (pid %d)", rank, getpid());
     struct text reason = {0};
-    if (strcmp(header->version, rondo_version()) != 0) {
-        text_add(&reason, "rank %d (pid %d) runs Rondo %s, but the first rank to arrive runs %s",
-                 rank, getpid(), rondo_version(), header->version);
-        return refuse(header, &reason);
+    if (!admits(memory, claimant, rondo_version(), rank_count, &reason)) {
+        return fail(RONDO_ERROR_MISMATCH, "%s", reason.string);
     }
-    if (header->rank_count != rank_count) {
-        text_add(&reason,
-                 "rank %d (pid %d) gives the communicator's size as %d, but the first rank to "
-                 "arrive gave %d",
-                 rank, getpid(), rank_count, header->rank_count);
-        return refuse(header, &reason);
-    }
-    *roster = (struct roster){.header = header,
+    *roster = (struct roster){.header = memory,
                               .cards = (struct card *)((char *)memory + cards_offset()),
                               .rank = rank,
                               .rank_count = rank_count};
@@ -97,12 +141,18 @@ bool roster_view(struct roster *roster, const void *memory, size_t bytes) {
     return rank_count >= 1 && rank_count <= MAX_RANKS && roster_bytes(rank_count) <= bytes;
 }
 
-rondo_status roster_sign_in(const struct roster *roster, const char *comm_name, int device) {
+rondo_status roster_sign_in(const struct roster *roster, const char *host_name,
+                            const char *comm_name, int device) {
     struct card *card = roster_own_card(roster);
     const int error = pthread_mutex_trylock(&card->life);
     if (error == 0 && atomic_load(&card->presence) == PRESENCE_AWAITED) {
         card->pid = getpid();
-        gethostname(card->host, sizeof card->host - 1);
+        card->host_token = roster->header->host_token;
+        if (*host_name) {
+            snprintf(card->host, sizeof card->host, "%s", host_name);
+        } else {
+            gethostname(card->host, sizeof card->host - 1);
+        }
         snprintf(card->comm.name, sizeof card->comm.name, "%s", comm_name);
         card->comm.device = device;
         atomic_store(&card->heartbeat, clock_now());
@@ -114,7 +164,8 @@ rondo_status roster_sign_in(const struct roster *roster, const char *comm_name, 
     }
     struct text reason = {0};
     text_add(&reason, "duplicate rank: pid %d also claims to be rank %d", getpid(), roster->rank);
-    return refuse(roster->header, &reason);
+    roster_refuse(roster, reason.string);
+    return fail(RONDO_ERROR_MISMATCH, "%s", reason.string);
 }
 
 void roster_sign_out(const struct roster *roster) {
@@ -122,7 +173,7 @@ void roster_sign_out(const struct roster *roster) {
     pthread_mutex_unlock(&roster_own_card(roster)->life);
 }
 
-static void announce(const struct roster *roster, int rank, enum presence presence) {
+void roster_announce(const struct roster *roster, int rank, enum presence presence) {
     enum presence expected = PRESENCE_HERE;
     if (!atomic_compare_exchange_strong(&roster->cards[rank].presence, &expected, presence)) {
         return;
@@ -137,7 +188,16 @@ void roster_depart(const struct roster *roster, enum presence presence,
     if (failure && !roster_is_gone(roster, roster->rank)) {
         roster_own_card(roster)->failure = *failure;
     }
-    announce(roster, roster->rank, presence);
+    roster_announce(roster, roster->rank, presence);
+    roster_send_news(roster);
+}
+
+void roster_wake_callers(const struct roster *roster) {
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        if (!roster_is_remote(roster, rank)) {
+            bell_wake(&roster->cards[rank].caller_bell);
+        }
+    }
 }
 
 void roster_mark_no_show(const struct roster *roster, int rank, int pid) {
@@ -151,6 +211,7 @@ void roster_mark_no_show(const struct roster *roster, int rank, int pid) {
     }
     if (atomic_load(&card->presence) == PRESENCE_AWAITED) {
         card->pid = pid;
+        card->host_token = roster->header->host_token;
         memcpy(card->host, roster_own_card(roster)->host, sizeof card->host);
         card->failure.status = RONDO_ERROR_SYSTEM;
         snprintf(card->failure.text, sizeof card->failure.text, "it died or gave up while joining");
@@ -164,7 +225,7 @@ void roster_check_lives(const struct roster *roster) {
     for (int rank = 0; rank < roster->rank_count; rank++) {
         struct card *card = &roster->cards[rank];
         if (rank == roster->rank || atomic_load(&card->presence) == PRESENCE_AWAITED ||
-            atomic_load(&card->has_ended)) {
+            card->is_mirror || atomic_load(&card->has_ended)) {
             continue;
         }
         const int error = pthread_mutex_trylock(&card->life);
@@ -173,7 +234,7 @@ void roster_check_lives(const struct roster *roster) {
         }
         /* A rank that leaves in good order says so before it lets go, and then this does nothing.
          */
-        announce(roster, rank, PRESENCE_DEAD);
+        roster_announce(roster, rank, PRESENCE_DEAD);
         atomic_store(&card->has_ended, true);
         if (error == 0 || error == EOWNERDEAD) {
             pthread_mutex_unlock(&card->life);
@@ -189,8 +250,32 @@ int roster_count_awaited(const struct roster *roster) {
     return count;
 }
 
+/* Every rank's pulse goes everywhere, so a larger job takes longer over it. */
+int64_t roster_roll_call_period(const struct roster *roster) {
+    return (100 + 8 * roster->rank_count) * MILLISECOND;
+}
+
+static int64_t remote_silence(const struct roster *roster) {
+    return roster_roll_call_period(roster) + SILENCE / 2;
+}
+
+void roster_note_roll_call(const struct roster *roster) {
+    const int64_t now = clock_now();
+    if (now - atomic_load(&roster->header->roll_called_at) > remote_silence(roster)) {
+        atomic_store(&roster->header->roll_calls_since, now);
+    }
+    atomic_store(&roster->header->roll_called_at, now);
+}
+
 bool roster_is_silent(const struct roster *roster, int rank) {
-    return clock_now() - atomic_load(&roster->cards[rank].heartbeat) > SILENCE;
+    const int64_t now = clock_now();
+    const int64_t quiet = now - atomic_load(&roster->cards[rank].heartbeat);
+    if (!roster_is_remote(roster, rank)) {
+        return quiet > SILENCE;
+    }
+    const int64_t limit = remote_silence(roster);
+    return quiet > limit && now - atomic_load(&roster->header->roll_called_at) <= limit &&
+           now - atomic_load(&roster->header->roll_calls_since) > limit;
 }
 
 void roster_name(const struct roster *roster, int rank, struct text *text) {
@@ -216,6 +301,8 @@ rondo_status roster_explain_absence(const struct roster *roster, int rank, struc
     roster_name(roster, rank, text);
     if (presence == PRESENCE_FAILED) {
         text_add(text, " failed: %s", card->failure.text);
+    } else if (presence == PRESENCE_UNREACHABLE) {
+        text_add(text, " cannot be reached: %s", card->failure.text);
     } else if (presence == PRESENCE_REVOKED) {
         text_add(text, " revoked the communicator");
     } else if (presence == PRESENCE_ABORTED) {

@@ -17,7 +17,14 @@
 
 enum {
     COMM_NAME_BYTES = 128,
+    HOST_NAME_BYTES = 64,
+    ROSTER_TEXT_BYTES = 1024,
     NOTE_BYTES = 512,
+    /*
+     * Nobody posts a note before everyone has posted the one before. So while a rank passes on
+     * another's last two, and cannot post itself, that other can write two more at most.
+     */
+    NOTES_KEPT = 4,
     CARD_SPACING = 2 * CACHE_LINE
 };
 
@@ -29,7 +36,8 @@ enum presence {
     PRESENCE_REVOKED,
     PRESENCE_ABORTED,
     PRESENCE_LEFT,
-    PRESENCE_DEAD
+    PRESENCE_DEAD,
+    PRESENCE_UNREACHABLE
 };
 
 struct failure {
@@ -42,7 +50,9 @@ struct card {
     alignas(CARD_SPACING) _Atomic enum presence presence;
     atomic_bool has_ended; /* it no longer holds the communicator, so it cannot derive another */
     int pid;
-    char host[64];
+    bool is_mirror;      /* of a rank on another host */
+    uint64_t host_token; /* equal for ranks that share a segment */
+    char host[HOST_NAME_BYTES];
     struct {
         char name[COMM_NAME_BYTES];
         int device;
@@ -53,6 +63,9 @@ struct card {
     /* Held by the watcher. It is robust, so the kernel marks it when the process ends in any way.
      */
     pthread_mutex_t life;
+    uint32_t pulse_serial;        /* of the latest in a mirror */
+    atomic_bool wants_inquest;    /* it asks other hosts for their ranks' latest calls */
+    _Atomic int64_t clock_offset; /* rank 0's wall clock, less this host's */
 
     /* Set for the length of a lone host call, for onlookers. */
     alignas(CARD_SPACING) atomic_bool in_call;
@@ -64,8 +77,8 @@ struct card {
 
     alignas(CARD_SPACING) atomic_uint notes_posted;
     atomic_bool is_out_of_step; /* it gave up on an exchange, and takes part in no more */
-    char notes[2][NOTE_BYTES];
-    struct failure failure; /* with PRESENCE_FAILED */
+    char notes[NOTES_KEPT][NOTE_BYTES];
+    struct failure failure; /* with PRESENCE_FAILED or PRESENCE_UNREACHABLE */
     /* Why its last set-up of a derived communicator failed, or empty. Read it after `has_ended`. */
     char child_failure[STATUS_TEXT_BYTES];
 };
@@ -77,26 +90,46 @@ struct roster {
     struct card *cards;
     int rank;
     int rank_count;
+    /* If set, it is called after this rank posts a note or departs, to tell other hosts. */
+    void (*on_news)(void *owner);
+    void *owner;
 };
 
 size_t roster_bytes(int rank_count);
 
 /* The hub does this before it shares the memory. */
-void roster_format(void *memory, int rank_count);
+void roster_format(void *memory, int rank_count, uint64_t host_token);
 
 /* Fails, for every rank, if they disagree on the rank count or the version of Rondo. */
 rondo_status roster_open(struct roster *roster, void *memory, int rank, int rank_count);
+
+/* Likewise, for a `claimant` that is described in words. */
+bool roster_admits(const struct roster *roster, const char *claimant, const char *version,
+                   int rank_count);
 
 /* For an onlooker, who is no rank and only reads. False if this release cannot read the memory. */
 bool roster_view(struct roster *roster, const void *memory, size_t bytes);
 
 /* The thread that signs in stands for the rank's life, until it signs out. */
-rondo_status roster_sign_in(const struct roster *roster, const char *comm_name, int device);
+rondo_status roster_sign_in(const struct roster *roster, const char *host_name,
+                            const char *comm_name, int device);
 void roster_sign_out(const struct roster *roster);
 
 /* Tells the others that this rank will do nothing more. Only its first word counts. */
 void roster_depart(const struct roster *roster, enum presence presence,
                    const struct failure *failure);
+
+/* Sets the presence of a rank that is here, and wakes those that may wait for it. */
+void roster_announce(const struct roster *roster, int rank, enum presence presence);
+
+/* Wakes this host's ranks. */
+void roster_wake_callers(const struct roster *roster);
+
+static inline void roster_send_news(const struct roster *roster) {
+    if (roster->on_news) {
+        roster->on_news(roster->owner);
+    }
+}
 
 /* For a rank that was given the roster and has hung up. It does nothing if that rank signed in. */
 void roster_mark_no_show(const struct roster *roster, int rank, int pid);
@@ -112,13 +145,30 @@ static inline bool roster_is_gone(const struct roster *roster, int rank) {
     return atomic_load(&roster->cards[rank].presence) > PRESENCE_HERE;
 }
 
+/* False for a rank that has yet to come. */
+static inline bool roster_is_remote(const struct roster *roster, int rank) {
+    const struct card *card = &roster->cards[rank];
+    return atomic_load(&card->presence) != PRESENCE_AWAITED && card->is_mirror;
+}
+
 int roster_count_awaited(const struct roster *roster);
 
-/* Whether its watcher has not run for a while, as when its process is stopped. */
+/*
+ * Whether its watcher has not run for a while, as when its process is stopped. Of a rank on
+ * another host that can be told only while the roll is being called.
+ */
 bool roster_is_silent(const struct roster *roster, int rank);
+
+int64_t roster_roll_call_period(const struct roster *roster);
+void roster_note_roll_call(const struct roster *roster);
 
 /* Why start-up was refused to all ranks, or NULL. */
 const char *roster_refusal(const struct roster *roster);
+void roster_refuse(const struct roster *roster, const char *reason);
+
+/* Why ranks may be missing, or NULL. The first text stands, until an empty one withdraws it. */
+const char *roster_read_hint(const struct roster *roster);
+void roster_hint(const struct roster *roster, const char *hint);
 
 /* Adds "rank 3 (host gpu7, pid 1234)". */
 void roster_name(const struct roster *roster, int rank, struct text *text);

@@ -1,19 +1,28 @@
 #include "bootstrap/unique_id.h"
 
-#include "base/status.h"
+#include "base/log.h"
+#include "base/siphash.h"
 #include "base/system.h"
+#include "bootstrap/launcher.h"
+#include "bootstrap/root.h"
 
 #include <string.h>
 
 #define ID_MAGIC UINT64_C(0x3164696f646e6f52) /* "Rondoid1" */
 
-_Static_assert(sizeof(struct unique_id) <= sizeof(rondo_unique_id), "the id fits");
+_Static_assert(sizeof(struct unique_id) == sizeof(rondo_unique_id), "the id fits");
 
 rondo_status unique_id_create(struct unique_id *id) {
-    RETURN_IF_FAILED(random_bytes(id, sizeof *id));
-    id->magic = ID_MAGIC;
-    id->maker = (struct process){0};
-    return RONDO_OK;
+    *id = (struct unique_id){.magic = ID_MAGIC};
+    RETURN_IF_FAILED(random_bytes(id->name, sizeof id->name));
+    return random_bytes(id->secret, sizeof id->secret);
+}
+
+void unique_id_agree(const char *words, struct unique_id *id) {
+    static const uint64_t public_key[2] = {ID_MAGIC, 0};
+    *id = (struct unique_id){.magic = ID_MAGIC};
+    siphash(public_key, words, strlen(words), id->secret);
+    siphash(id->secret, "name", strlen("name"), id->name);
 }
 
 rondo_status unique_id_read(const rondo_unique_id *given, struct unique_id *id) {
@@ -27,14 +36,38 @@ rondo_status unique_id_read(const rondo_unique_id *given, struct unique_id *id) 
     return RONDO_OK;
 }
 
+void unique_id_discard(const rondo_unique_id *given) {
+    struct unique_id id;
+    memcpy(&id, given->bytes, sizeof id);
+    if (id.magic == ID_MAGIC && id.maker.pid != 0 && id.root.port != 0) {
+        root_close(&id, false);
+    }
+}
+
+/* A job on one host needs no network, so only one that the user has asked for must work. */
+static rondo_status create_with_root(const struct settings *settings, struct unique_id *id) {
+    RETURN_IF_FAILED(unique_id_create(id));
+    id->maker = process_self();
+    const rondo_status status = settings->network ? root_open(id, settings) : RONDO_OK;
+    if (status == RONDO_OK || settings->socket_interfaces[0] || settings->ports.last != 0 ||
+        settings->socket_family != SOCKET_FAMILY_ANY) {
+        return status;
+    }
+    log_once(LOG_WARN, "so all ranks must be on this host; RONDO_NETWORK=0 says that they are");
+    id->root = (struct contact){0};
+    return RONDO_OK;
+}
+
 rondo_status rondo_unique_id_create(rondo_unique_id *id) {
     if (!id) {
         return fail(RONDO_ERROR_ARGUMENT, "id is NULL");
     }
     struct unique_id contents;
-    RETURN_IF_FAILED(unique_id_create(&contents));
-    contents.maker = process_self();
-    memset(id, 0, sizeof *id);
+    struct settings settings;
+    RETURN_IF_FAILED(settings_load(&settings));
+    RETURN_IF_FAILED(settings.comm_id[0] && settings.network
+                         ? launcher_read_comm_id(&settings, &contents)
+                         : create_with_root(&settings, &contents));
     memcpy(id->bytes, &contents, sizeof contents);
     return RONDO_OK;
 }

@@ -2,19 +2,33 @@
 #define RONDO_BOOTSTRAP_UNIQUE_ID_H
 
 #include "base/process.h"
-#include "rondo.h"
+#include "network/contact.h"
 
 #include <stdint.h>
 
-/* The contents of a rondo_unique_id. The rest of it is zeros. */
+/* The contents of a rondo_unique_id. */
 struct unique_id {
     uint64_t magic;
     uint64_t name[2];     /* of the socket at which ranks meet; anyone on the host can list it */
     uint64_t secret[2];   /* proves that a process was given the id */
-    struct process maker; /* if it ends, ranks that have not come never will; zeros if derived */
+    struct process maker; /* if it ends, ranks that have not come never will; zeros if none */
+    struct contact root;  /* its port is 0 if all ranks must be on one host */
 };
 
+/* One with no root. */
 rondo_status unique_id_create(struct unique_id *id);
+
+/* The same in every process that gives the same words, which are its secret. */
+void unique_id_agree(const char *words, struct unique_id *id);
+
+/* Whether the user has said where the root is. Rank 0 then opens it. */
+static inline bool unique_id_has_fixed_root(const struct unique_id *id) {
+    return id->root.port != 0 && id->maker.pid == 0;
+}
+
 rondo_status unique_id_read(const rondo_unique_id *given, struct unique_id *id);
+
+/* Closes its root, if this process has that. */
+void unique_id_discard(const rondo_unique_id *given);
 
 #endif

@@ -1,5 +1,6 @@
 /* `rondo run`: a command with the drop-in preloaded, alone or as several local ranks. */
 #include "base/cuda_driver.h"
+#include "base/system.h"
 #include "base/util.h"
 #include "cli/arguments.h"
 #include "cli/commands.h"
@@ -11,6 +12,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <getopt.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -153,6 +155,16 @@ static bool set_free_port(const char *name) {
     return found && set_number(name, ntohs(address.sin_port));
 }
 
+static bool set_secret(void) {
+    uint64_t secret[2];
+    if (random_bytes(secret, sizeof secret) != RONDO_OK) {
+        return false;
+    }
+    char digits[2 * sizeof secret + 1];
+    snprintf(digits, sizeof digits, "%016" PRIx64 "%016" PRIx64, secret[0], secret[1]);
+    return set_text("RONDO_SECRET", digits);
+}
+
 static bool set_job_variables(int rank_count) {
     static const struct {
         const char *name;
@@ -183,6 +195,7 @@ static bool set_job_variables(int rank_count) {
         }
     }
     return (rank_count == 1 || is_set("OMP_NUM_THREADS") || set_number("OMP_NUM_THREADS", 1)) &&
+           (is_set("RONDO_SECRET") || set_secret()) &&
            (is_set("MASTER_PORT") || set_free_port("MASTER_PORT"));
 }
 

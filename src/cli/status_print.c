@@ -28,7 +28,7 @@ static const char *state_of(const struct card *card, const struct rank_view *see
         [PRESENCE_AWAITED] = "missing", [PRESENCE_HERE] = "alive",
         [PRESENCE_FAILED] = "failed",   [PRESENCE_REVOKED] = "revoked",
         [PRESENCE_ABORTED] = "aborted", [PRESENCE_LEFT] = "left",
-        [PRESENCE_DEAD] = "dead"};
+        [PRESENCE_DEAD] = "dead",       [PRESENCE_UNREACHABLE] = "unreachable"};
     if (seen->is_silent) {
         return "not_responding";
     }

@@ -28,9 +28,9 @@ static bool kernel_saw_death(const struct card *card) {
 }
 
 static enum presence read_presence(const struct card *card) {
-    const bool has_died = kernel_saw_death(card);
+    const bool has_died = !card->is_mirror && kernel_saw_death(card);
     const enum presence presence = atomic_load(&card->presence);
-    if ((unsigned)presence > PRESENCE_DEAD) {
+    if ((unsigned)presence > PRESENCE_UNREACHABLE) {
         return PRESENCE_AWAITED;
     }
     return presence == PRESENCE_HERE && has_died ? PRESENCE_DEAD : presence;

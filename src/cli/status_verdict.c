@@ -262,6 +262,7 @@ void view_judge(const struct comm_view *view, const struct comm_view *all,
     *verdict = (struct verdict){.kind = VERDICT_HEALTHY, .rank = NO_RANK};
     const bool has_news = judge_unreadable(view, verdict) ||
                           judge_absence(view, PRESENCE_DEAD, VERDICT_DIED, verdict) ||
+                          judge_absence(view, PRESENCE_UNREACHABLE, VERDICT_DIED, verdict) ||
                           judge_deadlock(view, verdict) || judge_failure(view, verdict) ||
                           judge_silence(view, verdict) || judge_start(view, verdict) ||
                           judge_cycle(view, all, verdict) || judge_wait(view, all, verdict) ||

@@ -53,6 +53,7 @@ void comm_release(rondo_comm *comm) {
         gpu_executor_close(comm->gpu);
         comm->gpu = NULL;
     }
+    cluster_close(&comm->cluster);
     host_executor_close(&comm->host);
     recipes_free(&comm->recipes);
     premul_table_free(&comm->premuls);

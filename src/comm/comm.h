@@ -5,6 +5,7 @@
 #include "algo/algo.h"
 #include "bootstrap/segment.h"
 #include "bootstrap/unique_id.h"
+#include "comm/cluster.h"
 #include "comm/inner.h"
 #include "comm/premul.h"
 #include "comm/recipes.h"
@@ -72,11 +73,13 @@ struct rondo_comm {
 
     struct comm_options options;
     struct segment *segment;
+    struct cluster cluster;
     struct watcher watcher;
     struct watch watch;
     struct stall stall;
     struct traced_comm traced;
     struct unique_id id;
+    struct unique_id meeting_place; /* of this host's ranks */
     struct process vanished_hub;
     struct shrinkage *shrinkages;
     struct attachment *_Atomic attachment;

@@ -1,4 +1,5 @@
 /* The calls that make communicators: their arguments and options. */
+#include "bootstrap/launcher.h"
 #include "comm/derive.h"
 #include "comm/group.h"
 #include "comm/health.h"
@@ -91,6 +92,19 @@ static rondo_status check_size(int size) {
     return RONDO_OK;
 }
 
+static rondo_status join(rondo_comm **comm, const struct unique_id *id, int rank, int size,
+                         int device, const rondo_comm_config *config) {
+    struct comm_options options = {0};
+    RETURN_IF_FAILED(read_options(config, &options));
+    RETURN_IF_FAILED(gpu_device_find(device, &options.settings, &options.device));
+    struct setup *setup;
+    RETURN_IF_FAILED(setup_new(&setup, &options, NULL, comm));
+    setup->id = *id;
+    setup->comm->rank = rank;
+    setup->comm->rank_count = size;
+    return begin(setup);
+}
+
 static rondo_status create(rondo_comm **comm, const rondo_unique_id *id, int rank, int size,
                            int device, const rondo_comm_config *config) {
     if (!comm) {
@@ -103,20 +117,36 @@ static rondo_status create(rondo_comm **comm, const rondo_unique_id *id, int ran
     }
     struct unique_id contents;
     RETURN_IF_FAILED(size > 1 ? unique_id_read(id, &contents) : unique_id_create(&contents));
-    struct comm_options options = {0};
-    RETURN_IF_FAILED(read_options(config, &options));
-    RETURN_IF_FAILED(gpu_device_find(device, &options.settings, &options.device));
-    struct setup *setup;
-    RETURN_IF_FAILED(setup_new(&setup, &options, NULL, comm));
-    setup->id = contents;
-    setup->comm->rank = rank;
-    setup->comm->rank_count = size;
-    return begin(setup);
+    if (size == 1 && id) {
+        unique_id_discard(id);
+    }
+    return join(comm, &contents, rank, size, device, config);
 }
 
 rondo_status rondo_comm_create(rondo_comm **comm, const rondo_unique_id *id, int rank, int size,
                                int device, const rondo_comm_config *config) {
     return group_note(create(comm, id, rank, size, device, config));
+}
+
+static rondo_status create_from_environment(rondo_comm **comm, int device,
+                                            const rondo_comm_config *config) {
+    if (!comm) {
+        return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
+    }
+    *comm = NULL;
+    struct settings settings;
+    RETURN_IF_FAILED(settings_load(&settings));
+    struct unique_id id;
+    int rank;
+    int size;
+    RETURN_IF_FAILED(launcher_read(&settings, &rank, &size, &id));
+    RETURN_IF_FAILED(check_size(size));
+    return join(comm, &id, rank, size, device, config);
+}
+
+rondo_status rondo_comm_create_from_environment(rondo_comm **comm, int device,
+                                                const rondo_comm_config *config) {
+    return group_note(create_from_environment(comm, device, config));
 }
 
 rondo_status rondo_gpu_count(int *count) {
@@ -137,14 +167,14 @@ static rondo_status create_all(rondo_comm **comms, int size, const int *devices)
     if (!devices) {
         RETURN_IF_FAILED(rondo_gpu_count(&gpus));
     }
-    rondo_unique_id id;
-    RETURN_IF_FAILED(rondo_unique_id_create(&id));
+    struct unique_id id;
+    RETURN_IF_FAILED(unique_id_create(&id));
 
     rondo_group_start();
     for (int rank = 0; rank < size; rank++) {
         const int by_default = gpus > 0 ? rank : RONDO_DEVICE_HOST;
-        rondo_comm_create(&comms[rank], &id, rank, size, devices ? devices[rank] : by_default,
-                          NULL);
+        comms[rank] = NULL;
+        group_note(join(&comms[rank], &id, rank, size, devices ? devices[rank] : by_default, NULL));
     }
     return rondo_group_end();
 }

@@ -40,8 +40,11 @@ static int find_gone_source(const rondo_comm *comm, const struct host_run *run) 
         if (peer == comm->rank || !roster_is_gone(&comm->roster, peer)) {
             continue;
         }
-        if (host_run_lacks_messages(run, peer) || (!has_called(comm, run->operation, peer) &&
-                                                   result_depends_on(comm, run->operation, peer))) {
+        /* Another host's last calls may never be heard of. */
+        const bool never_called =
+            !roster_is_remote(&comm->roster, peer) && !has_called(comm, run->operation, peer);
+        if (host_run_is_starved_by(run, peer) ||
+            (never_called && result_depends_on(comm, run->operation, peer))) {
             return peer;
         }
     }
@@ -58,6 +61,7 @@ static rondo_status fail_for_absence(rondo_comm *comm, const struct host_run *ru
 rondo_status host_check_long_wait(rondo_comm *comm, const struct host_run *run,
                                   const struct rank_set *blockers, bool is_settled) {
     const struct operation *operation = run->operation;
+    is_settled = is_settled && (!comm->placement || lines_are_settled(&comm->cluster.routes.lines));
     struct notice notice = {.blocker = run->peer,
                             .suspect = run->peer,
                             .suspect_has_called = has_called(comm, operation, run->peer),
@@ -83,7 +87,7 @@ enum run_outcome host_advance_warily(rondo_comm *comm, struct host_run *run, boo
     }
     /* Looked at first: whatever the peer sent before it went is then there for the run to find. */
     const int peer = run->peer;
-    const bool peer_is_gone = roster_is_gone(&comm->roster, peer);
+    const bool peer_is_gone = host_run_peer_is_gone(run, peer);
     const enum run_outcome outcome = host_run_advance(run);
     if (outcome != RUN_BLOCKED) {
         return outcome;

@@ -1,27 +1,15 @@
-/* A rank meets the others, checks that they agree, and opens its executor. */
+/* A rank meets the others, and opens its executor. */
 #include "base/log.h"
 #include "base/system.h"
 #include "bootstrap/exchange.h"
 #include "bootstrap/herald.h"
 #include "comm/health.h"
+#include "comm/introduce.h"
 #include "comm/setup.h"
 #include "comm/tracing.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-
-/* What each rank tells the others first. */
-struct introduction {
-    bool on_device;
-    bool is_ferried;
-    struct algo_policy policy;
-    struct loan_address loan_address;
-    cpu_set_t cores;
-};
-
-_Static_assert(sizeof(struct introduction) <= NOTE_BYTES, "it fits a note");
 
 static bool is_on_device(const rondo_comm *comm) {
     return comm->options.device.ordinal != RONDO_DEVICE_HOST;
@@ -30,10 +18,6 @@ static bool is_on_device(const rondo_comm *comm) {
 static bool needs_ferry(const rondo_comm *comm) {
     return is_on_device(comm) && (comm->placement || comm->rank_count > GPU_MAX_RANKS ||
                                   comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY);
-}
-
-static bool needs_host_executor(const rondo_comm *comm) {
-    return !is_on_device(comm) || needs_ferry(comm);
 }
 
 struct patience comm_patience(const rondo_comm *comm, rondo_status (*check)(const void *),
@@ -100,7 +84,8 @@ static rondo_status check_prospects(const void *context) {
     const struct setup *setup = context;
     RETURN_IF_FAILED(comm_check_not_failed(setup->comm));
     RETURN_IF_FAILED(check_parent_ranks(setup));
-    const rondo_comm *comm = setup->comm;
+    rondo_comm *comm = setup->comm;
+    RETURN_IF_FAILED(cluster_check(comm));
     RETURN_IF_FAILED(check_process(comm, &comm->id.maker, "the process that made the unique id"));
     return check_process(comm, &comm->vanished_hub, "the first rank to arrive");
 }
@@ -108,18 +93,25 @@ static rondo_status check_prospects(const void *context) {
 static rondo_status sign_in(rondo_comm *comm, int *file) {
     const bool is_first = *file < 0;
     const int rank_count = comm->rank_count;
+    uint64_t host_token = 0;
     if (is_first) {
-        const size_t executor_bytes =
-            needs_host_executor(comm) ? shm_links_bytes(rank_count) : gpu_region_bytes(rank_count);
+        size_t executor_bytes = shm_links_bytes(rank_count, comm->id.root.port != 0);
+        if (is_on_device(comm) && rank_count <= GPU_MAX_RANKS) {
+            executor_bytes = max_size(executor_bytes, gpu_region_bytes(rank_count));
+        }
+        RETURN_IF_FAILED(random_bytes(&host_token, sizeof host_token));
         RETURN_IF_FAILED(
             memory_file_create(SEGMENT_FILE_NAME, roster_bytes(rank_count) + executor_bytes, file));
     }
     RETURN_IF_FAILED(segment_map(*file, &comm->segment));
     if (is_first) {
-        roster_format(comm->segment->base, rank_count);
+        roster_format(comm->segment->base, rank_count, host_token);
     }
     RETURN_IF_FAILED(roster_open(&comm->roster, comm->segment->base, comm->rank, rank_count));
+    comm->roster.on_news = cluster_publish;
+    comm->roster.owner = comm;
     comm->watcher = (struct watcher){.roster = &comm->roster,
+                                     .host_name = comm->options.settings.host_id,
                                      .comm_name = comm->options.name,
                                      .device = comm->options.device.ordinal,
                                      .tick = watch_tick,
@@ -139,72 +131,25 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
 
 static rondo_status meet(rondo_comm *comm, struct hub *hub, struct patience *patience, int *file) {
     if (comm->rank_count > 1) {
-        RETURN_IF_FAILED(rendezvous_begin(&comm->id, comm->rank, patience, hub, file));
+        RETURN_IF_FAILED(rendezvous_begin(&comm->meeting_place, comm->rank, patience, hub, file));
         comm->vanished_hub = hub->vanished;
     }
     RETURN_IF_FAILED(sign_in(comm, file));
+    const int64_t began = clock_now();
     while (hub->listener >= 0 && roster_count_awaited(&comm->roster) > 0) {
         RETURN_IF_FAILED(exchange_check_next(&comm->roster, patience));
-        RETURN_IF_FAILED(hub_serve(hub, &comm->id, *file, &comm->roster));
+        /* News from other hosts does not end this wait, so it is short at first. */
+        const int64_t waited = clock_now() - began;
+        const int64_t limit = waited < 10 * PATIENCE_TICK ? MILLISECOND : PATIENCE_TICK;
+        RETURN_IF_FAILED(hub_serve(hub, &comm->meeting_place, *file, &comm->roster, limit));
+        if (roster_count_awaited(&comm->roster) > 0) {
+            RETURN_IF_FAILED(cluster_look_abroad(comm, waited));
+        }
         if (hub->news[0]) {
             return fail(RONDO_ERROR_PEER, "%s", hub->news);
         }
     }
     hub_close(hub);
-    return RONDO_OK;
-}
-
-/* Everyone compares with rank 0, so that all give the same reason. */
-static rondo_status check_agreement(const rondo_comm *comm, int rank,
-                                    const struct introduction *theirs,
-                                    const struct introduction *first) {
-    const bool places_differ = theirs->on_device != first->on_device;
-    if (!places_differ && theirs->is_ferried == first->is_ferried &&
-        memcmp(&theirs->policy, &first->policy, sizeof first->policy) == 0) {
-        return RONDO_OK;
-    }
-    struct text text = {0};
-    roster_name(&comm->roster, rank, &text);
-    if (places_differ) {
-        text_add(&text, " is on %s, but rank 0 is on %s (see RONDO_DEVICE)",
-                 theirs->on_device ? "a GPU" : "the host", first->on_device ? "a GPU" : "the host");
-    } else if (theirs->is_ferried != first->is_ferried) {
-        text_add(&text, " and rank 0 differ in RONDO_GPU_SCHEDULE=proxy, which needs all ranks");
-    } else {
-        text_add(&text, " and rank 0 differ in RONDO_ALGO, NCCL_ALGO or NCCL_PROTO, which must be "
-                        "the same on all ranks");
-    }
-    return fail(RONDO_ERROR_MISMATCH, "%s", text.string);
-}
-
-static rondo_status introduce(rondo_comm *comm, struct patience *patience) {
-    struct introduction own;
-    memset(&own, 0, sizeof own);
-    own.on_device = is_on_device(comm);
-    own.is_ferried = comm->is_ferried;
-    own.policy = comm->options.policy;
-    if (sched_getaffinity(0, sizeof own.cores, &own.cores) != 0) {
-        memset(&own.cores, 0xff, sizeof own.cores); /* there are more than the set holds */
-    }
-    if (needs_host_executor(comm)) {
-        own.loan_address = comm->host.loans.addresses[comm->rank];
-    }
-    RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, &own, sizeof own));
-
-    struct introduction first;
-    exchange_read(&comm->roster, 0, &first, sizeof first);
-    cpu_set_t cores = own.cores;
-    for (int rank = 0; rank < comm->rank_count; rank++) {
-        struct introduction theirs;
-        exchange_read(&comm->roster, rank, &theirs, sizeof theirs);
-        RETURN_IF_FAILED(check_agreement(comm, rank, &theirs, &first));
-        CPU_OR(&cores, &cores, &theirs.cores);
-        if (needs_host_executor(comm)) {
-            comm->host.loans.addresses[rank] = theirs.loan_address;
-        }
-    }
-    comm->core_count = CPU_COUNT(&cores);
-    comm->crowded = comm->rank_count > comm->core_count;
     return RONDO_OK;
 }
 
@@ -215,12 +160,20 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
     if (!comm->transfer_calls) {
         return fail_no_memory("a communicator");
     }
-    comm->is_ferried = needs_ferry(comm);
-    if (needs_host_executor(comm)) {
-        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->roster,
-                                            comm->segment->base + offset, options->settings.isa));
+    if (!is_on_device(comm)) {
+        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->roster, options->settings.isa));
     }
-    RETURN_IF_FAILED(introduce(comm, patience));
+    bool is_one_machine;
+    RETURN_IF_FAILED(comm_introduce(comm, patience, &is_one_machine));
+    RETURN_IF_FAILED(cluster_connect(comm, patience, is_one_machine));
+    comm->is_ferried = needs_ferry(comm);
+    if (comm->is_ferried) {
+        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->roster, options->settings.isa));
+    }
+    if (!is_on_device(comm) || comm->is_ferried) {
+        RETURN_IF_FAILED(host_executor_link(&comm->host, comm->placement,
+                                            comm->segment->base + offset, &comm->cluster.routes));
+    }
     if (!is_on_device(comm)) {
         return RONDO_OK;
     }
@@ -257,6 +210,10 @@ static void set_up(const struct setup *setup) {
     int file = -1;
     rondo_status status = patience_error(&patience);
     if (status == RONDO_OK) {
+        status = cluster_find_root(setup);
+        comm->meeting_place = cluster_meeting_place(comm);
+    }
+    if (status == RONDO_OK) {
         status = meet(comm, &hub, &patience, &file);
     }
     if (status == RONDO_OK) {
@@ -273,11 +230,12 @@ static void set_up(const struct setup *setup) {
     const bool has_companions = setup->companions && setup->companions->next;
     const bool failed_alone = status == RONDO_ERROR_SYSTEM && !has_companions;
     if (comm->on_roster && (status == RONDO_ERROR_MISMATCH || failed_alone)) {
-        herald_linger(&hub, &comm->id, file, &comm->roster);
+        herald_linger(&hub, &comm->meeting_place, file, &comm->roster);
     } else if (comm->on_roster && status == RONDO_ERROR_PEER && !setup->shrinkage) {
         /* A shrink needs none: its ranks watch each other, and may come back to try again. */
-        herald_start(&hub, &comm->id, file, &comm->roster);
+        herald_start(&hub, &comm->meeting_place, file, &comm->roster);
     }
+    cluster_end_setup(setup, status);
     hub_close(&hub);
     descriptor_close(&file);
 }

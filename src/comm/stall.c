@@ -80,8 +80,12 @@ rondo_status stall_check(rondo_comm *comm, struct notice *notice) {
     struct stall *stall = &comm->stall;
     const int64_t now = clock_now();
     if (stall->since == 0) {
-        *stall = (struct stall){.since = now, .last_check = now};
+        *stall = (struct stall){.since = now, .settled_since = now, .last_check = now};
     }
+    if (!notice->is_settled) {
+        stall->settled_since = now;
+    }
+    notice->settled_since = stall->settled_since;
     notice->since = stall->since;
     notice->looked_at = stall->last_check;
     stall->last_check = now;

@@ -7,6 +7,7 @@
 
 /* The caller has it on the host, and the watcher on a GPU. */
 struct stall {
+    int64_t settled_since;
     int64_t since; /* 0 when there is none */
     int64_t last_check;
     unsigned warnings;

@@ -109,6 +109,7 @@ static rondo_status judge_collective(rondo_comm *comm, uint32_t call,
                                      const struct testimony pair[2]) {
     struct testimony *all = malloc((size_t)comm->rank_count * sizeof *all);
     const int64_t deadline = clock_now() + TIME_FOR_WITNESSES;
+    atomic_store(&comm->card->wants_inquest, true);
     int count = 0;
     while (all && atomic_load(&comm->status) == RONDO_OK) {
         int yet_to_call;

@@ -34,7 +34,8 @@ enum {
 enum carriage {
     CARRIED_IN_SLOT,
     CARRIED_INLINE,
-    CARRIED_ON_LOAN /* still in the sender's buffer, which the receiver reads in place */
+    CARRIED_ON_LOAN,   /* still in the sender's buffer, which the receiver reads in place */
+    CARRIED_BY_ADDRESS /* likewise, to a carrier in the same process */
 };
 
 struct loan {
@@ -50,7 +51,9 @@ struct link_message {
     union {
         char payload[LINK_INLINE_BYTES];
         struct loan loan;
+        const char *address;
     };
+    uint32_t bytes; /* of the payload; set only on a route, since it is in a second line */
 };
 
 /* One direction, in shared memory. It starts as zeros. */
@@ -65,6 +68,7 @@ struct link {
     struct link_queue *outgoing;
     struct link_queue *incoming;
     struct bell *peer_bell;
+    struct route *route; /* if the peer is on another host */
     char *slots;
     uint32_t slot_bytes;
     uint32_t sent;
@@ -73,7 +77,8 @@ struct link {
     uint8_t send_slots[LINK_DEPTH]; /* by message number */
     uint8_t warm_slots;             /* how many of the next sends have a kept slot */
     uint8_t slot_to_hand_back;
-    bool has_kept_slot; /* of the message now at the front */
+    bool keeps_no_slots; /* it may be filling its next one */
+    bool has_kept_slot;  /* of the message now at the front */
 };
 
 /* `queues` holds two, and `slots` 2 * LINK_DEPTH. The ends differ in `side`: 0 or 1. */
@@ -144,6 +149,21 @@ static inline const struct link_message *link_front(const struct link *link) {
     return &link->incoming->messages[link->taken % LINK_DEPTH];
 }
 
+/* `ahead` places behind the front. Ask link_holds first. */
+static inline const struct link_message *link_message_ahead(const struct link *link,
+                                                            unsigned ahead) {
+    return &link->incoming->messages[(link->taken + ahead) % LINK_DEPTH];
+}
+
+/* For any carriage but a loan. */
+static inline const char *link_payload(const struct link *link,
+                                       const struct link_message *message) {
+    if (message->carriage == CARRIED_BY_ADDRESS) {
+        return message->address;
+    }
+    return message->carriage == CARRIED_INLINE ? message->payload : link_slot(link, message->slot);
+}
+
 /* The oldest message not yet taken, or NULL. */
 static inline const struct link_message *link_peek(const struct link *link) {
     const struct link_message *message = link_front(link);
@@ -172,7 +192,8 @@ static inline void link_take(struct link *link) {
     const struct link_message *message = link_front(link);
     if (!link->has_kept_slot) {
         link->slot_to_hand_back = message->slot;
-        if (message->carriage == CARRIED_IN_SLOT && link->warm_slots < link_known_room(link)) {
+        if (message->carriage == CARRIED_IN_SLOT && !link->keeps_no_slots &&
+            link->warm_slots < link_known_room(link)) {
             link_keep_slot(link, link->warm_slots);
         }
     }

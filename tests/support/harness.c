@@ -76,6 +76,9 @@ static bool is_selected(const char *name, int argc, char **argv) {
 }
 
 int run_cases(const struct test_case *cases, size_t count, int argc, char **argv) {
+    /* Ports open only where a test asks, and only on loopback or in a namespace of its own. */
+    setenv("RONDO_NETWORK", "0", 0);
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     int passed = 0;
     int failed = 0;
     for (size_t i = 0; i < count; i++) {

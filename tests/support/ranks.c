@@ -1,9 +1,13 @@
 #include "support/ranks.h"
 
+#include "support/expect.h"
 #include "support/gpu.h"
+#include "support/process.h"
 
+#include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -13,6 +17,13 @@
 enum {
     MOST_RANKS = 64,
     DEFAULT_WORKSPACE_BYTES = 32 << 20
+};
+
+/* The id is made after the forks, since it starts a thread. */
+struct meeting {
+    pthread_barrier_t barrier;
+    sem_t id_is_made;
+    rondo_unique_id id;
 };
 
 struct start {
@@ -64,8 +75,38 @@ static void *rank_main(void *argument) {
     return NULL;
 }
 
-static _Noreturn void process_main(const struct job *job, struct rank first, int thread_count) {
+bool hosts_are_spread(void) {
+    return getenv("TEST_HOSTS") != NULL;
+}
+
+static char host_of(const struct job *job, int rank) {
+    if (job->hosts) {
+        return job->hosts[rank];
+    }
+    const char *spread = getenv("TEST_HOSTS");
+    CHECK(spread);
+    if (strcmp(spread, "halves") == 0) {
+        return 2 * rank < job->size ? '0' : '1';
+    }
+    CHECK(strcmp(spread, "interleaved") == 0 || strcmp(spread, "apart") == 0);
+    return (char)('0' + (strcmp(spread, "apart") == 0 ? rank : rank % 2));
+}
+
+static void enter_host(const struct job *job, int rank) {
+    if (job->enter_host) {
+        job->enter_host(host_of(job, rank));
+    } else if (job->hosts || hosts_are_spread()) {
+        const char name[] = {'h', host_of(job, rank), '\0'};
+        setenv("NCCL_HOSTID", name, 1);
+    }
+}
+
+static _Noreturn void process_main(const struct job *job, struct meeting *meeting,
+                                   struct rank first, int thread_count) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    enter_host(job, first.rank);
+    CHECK(sem_wait(&meeting->id_is_made) == 0);
+    first.id = meeting->id;
     pthread_barrier_t siblings;
     pthread_barrier_init(&siblings, NULL, (unsigned)thread_count);
     static struct start starts[MOST_RANKS];
@@ -82,15 +123,15 @@ static _Noreturn void process_main(const struct job *job, struct rank first, int
     exit(0);
 }
 
-static pthread_barrier_t *shared_barrier_new(int count) {
-    pthread_barrier_t *barrier =
-        mmap(NULL, sizeof *barrier, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(barrier != MAP_FAILED);
+static struct meeting *meeting_new(int count) {
+    struct meeting *meeting =
+        mmap(NULL, sizeof *meeting, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(meeting != MAP_FAILED && sem_init(&meeting->id_is_made, 1, 0) == 0);
     pthread_barrierattr_t attributes;
     pthread_barrierattr_init(&attributes);
     pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-    pthread_barrier_init(barrier, &attributes, (unsigned)count);
-    return barrier;
+    pthread_barrier_init(&meeting->barrier, &attributes, (unsigned)count);
+    return meeting;
 }
 
 /* On a failure the harness ends the other ranks, which are in this process group. */
@@ -110,13 +151,25 @@ static void await_process(const struct job *job, const pid_t *pids) {
                "rank %d of %d ended with wait status %#x", rank, job->size, (unsigned)status);
 }
 
+/* The next job's forks must find this process with one thread. A lone rank uses the id up. */
+static void close_root(const rondo_unique_id *id) {
+    rondo_comm *comm;
+    CHECK_OK(rondo_comm_create(&comm, id, 0, 1, RONDO_DEVICE_HOST, NULL));
+    CHECK_OK(rondo_comm_destroy(comm));
+    CHECK_EVENTUALLY(count_threads_named("rondo-network") == 0);
+}
+
 void run_job(const struct job *job) {
     CHECK(job->size <= MOST_RANKS);
+    const bool uses_network = job->hosts || hosts_are_spread();
+    if (uses_network) {
+        setenv("RONDO_NETWORK", "1", 1);
+    }
+    struct meeting *meeting = meeting_new(job->size);
     struct rank rank = {.size = job->size,
                         .argument = job->argument,
                         .device = memory_is_for_gpu(job->memory) ? 0 : RONDO_DEVICE_HOST,
-                        .barrier = shared_barrier_new(job->size)};
-    CHECK_OK(rondo_unique_id_create(&rank.id));
+                        .barrier = &meeting->barrier};
 
     const int per_process = job->threads_per_process ? job->threads_per_process : 1;
     pid_t pids[MOST_RANKS] = {0};
@@ -126,11 +179,18 @@ void run_job(const struct job *job) {
         CHECK(pids[rank.rank] >= 0);
         if (pids[rank.rank] == 0) {
             const int left = job->size - rank.rank;
-            process_main(job, rank, left < per_process ? left : per_process);
+            process_main(job, meeting, rank, left < per_process ? left : per_process);
         }
+    }
+    CHECK_OK(rondo_unique_id_create(&meeting->id));
+    for (int i = 0; i < process_count; i++) {
+        sem_post(&meeting->id_is_made);
     }
     for (; process_count > 0; process_count--) {
         await_process(job, pids);
     }
-    munmap(rank.barrier, sizeof *rank.barrier);
+    if (uses_network) {
+        close_root(&meeting->id);
+    }
+    munmap(meeting, sizeof *meeting);
 }

@@ -23,7 +23,13 @@ struct job {
     enum memory memory;      /* which also decides between the host and GPU 0 */
     size_t workspace_bytes;  /* 0 means a default */
     bool without_comm;       /* the body makes its own, if any */
-    uint64_t dying_ranks;    /* a bit for each rank whose process is expected to get SIGKILL */
+    /*
+     * A character for each rank, such as "0011": ranks that differ in it are on different hosts.
+     * If it is NULL, TEST_HOSTS may say halves, interleaved or apart.
+     */
+    const char *hosts;
+    void (*enter_host)(char host); /* in place of setting NCCL_HOSTID */
+    uint64_t dying_ranks; /* a bit for each rank whose process is expected to get SIGKILL */
 };
 
 struct rank {
@@ -46,6 +52,9 @@ void rank_barrier(const struct rank *rank);
 
 /* Waits for the rank's stream, if it has one. */
 void rank_synchronize(const struct rank *rank);
+
+/* Whether TEST_HOSTS spreads jobs over hosts. */
+bool hosts_are_spread(void);
 
 void sleep_milliseconds(int milliseconds);
 

@@ -61,7 +61,7 @@ static int count_ranks_that_avoid_peer_memory(const char *links) {
     void *memory =
         mmap(NULL, roster_bytes(RANKS), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(memory != MAP_FAILED);
-    roster_format(memory, RANKS);
+    roster_format(memory, RANKS, 1);
     static struct member members[RANKS];
     for (int rank = 0; rank < RANKS; rank++) {
         CHECK_EQUAL(roster_open(&members[rank].roster, memory, rank, RANKS), RONDO_OK);

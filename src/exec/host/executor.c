@@ -1,19 +1,26 @@
 #include "exec/host/executor.h"
 
+#include "exec/host/remote.h"
+
 #include <stdlib.h>
 
 /* Past this the output no longer stays in the cache, and reading it in first is wasted. */
 #define SMALLEST_STREAMED_OUTPUT (8 * MIB)
 
 rondo_status host_executor_open(struct host_executor *executor, const struct roster *roster,
-                                char *link_region, enum isa isa) {
+                                enum isa isa) {
     executor->roster = roster;
     executor->kernels = reduce_kernels_for(isa);
     if (!executor->kernels) {
         return fail(RONDO_ERROR_ARGUMENT, "RONDO_ISA names an instruction set that this CPU lacks");
     }
-    RETURN_IF_FAILED(shm_links_open(&executor->links, roster, link_region));
     return loans_open(&executor->loans, roster);
+}
+
+rondo_status host_executor_link(struct host_executor *executor, const struct placement *placement,
+                                char *link_region, struct routes *routes) {
+    executor->routes = routes;
+    return shm_links_open(&executor->links, executor->roster, placement, link_region);
 }
 
 static void free_operands(struct host_executor *executor) {
@@ -145,7 +152,8 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
         .partial_bytes = (uint8_t)widest,
         .inline_bytes = inline_payload ? LINK_INLINE_BYTES : 0,
         .scales_input = scales_input};
-    schedule->is_swap = is_swap(schedule);
+    RETURN_IF_FAILED(remote_open_routes(executor, operation, schedule));
+    schedule->is_swap = !schedule->is_remote && is_swap(schedule);
     RETURN_IF_FAILED(find_reads_input_once(plan, &schedule->reads_input_once));
     RETURN_IF_FAILED(reserve_operands(executor, plan));
     return reserve_scratch(executor, schedule);
@@ -161,7 +169,11 @@ void host_run_prepare_large(struct host_run *run) {
 
     /* An output that replaces the input was just read, so it is in the cache already. */
     run->streams_output = operation->output_bytes >= SMALLEST_STREAMED_OUTPUT && !replaces_input;
-    run->lends_input = (!replaces_input || run->schedule->reads_input_once) &&
+    run->input_stays = !replaces_input || run->schedule->reads_input_once;
+    if (max_size(operation->input_bytes, operation->output_bytes) < HEAP_SMALLEST_LOAN) {
+        return;
+    }
+    run->lends_input = run->input_stays &&
                        heap_find(operation->input, operation->input_bytes, &run->input_allocation);
     run->lends_output =
         heap_find(operation->output, operation->output_bytes, &run->output_allocation);

@@ -7,6 +7,7 @@
 #include "exec/tracing.h"
 #include "plan/plan.h"
 #include "reduce/reduce.h"
+#include "transport/network/routes.h"
 #include "transport/shm/links.h"
 #include "transport/shm/loans.h"
 
@@ -16,6 +17,7 @@ struct host_executor {
     const struct roster *roster;
     const struct traced_comm *traced_comm;
     struct shm_links links;
+    struct routes *routes;
     struct loans loans;
     char *scratch; /* only collectives use it, and they run one at a time */
     size_t scratch_bytes;
@@ -39,7 +41,8 @@ struct host_schedule {
     uint8_t inline_bytes; /* the largest payload that travels in the message itself */
     bool scales_input;    /* so a rank's input already travels as a partial result */
     bool reads_input_once;
-    bool is_swap; /* two ranks send each other all of a one-tile input, and both combine */
+    bool is_remote; /* some of its links are routes */
+    bool is_swap;   /* two ranks send each other all of a one-tile input, and both combine */
 };
 
 enum run_outcome {
@@ -68,6 +71,9 @@ struct host_run {
     bool streams_output;
     bool lends_input;
     bool lends_output;
+    bool input_stays; /* as it is, until all that was sent from it has been read */
+    bool awaits_room; /* rather than a message; kept up only if the schedule is remote */
+    struct route *unflushed;
     struct shared_allocation input_allocation;
     struct shared_allocation output_allocation;
 
@@ -79,14 +85,17 @@ struct host_run {
 
 /* Closing is safe whether or not opening succeeded. */
 rondo_status host_executor_open(struct host_executor *executor, const struct roster *roster,
-                                char *link_region, enum isa isa);
+                                enum isa isa);
+/* The second half of opening, once it is known where the ranks are. */
+rondo_status host_executor_link(struct host_executor *executor, const struct placement *placement,
+                                char *link_region, struct routes *routes);
 void host_executor_close(struct host_executor *executor);
 
 rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,
                                 const struct operation *operation, bool inline_payload,
                                 struct host_schedule *schedule);
 
-/* Looks into what only large buffers gain from. */
+/* Looks into what only large buffers and routes gain from. */
 void host_run_prepare_large(struct host_run *run);
 
 static inline void host_run_start(struct host_run *run, struct host_executor *executor,
@@ -102,7 +111,11 @@ static inline void host_run_start(struct host_run *run, struct host_executor *ex
     run->streams_output = false;
     run->lends_input = false;
     run->lends_output = false;
-    if (max_size(operation->input_bytes, operation->output_bytes) >= HEAP_SMALLEST_LOAN) {
+    run->input_stays = false;
+    run->awaits_room = false;
+    run->unflushed = NULL;
+    if (max_size(operation->input_bytes, operation->output_bytes) >= HEAP_SMALLEST_LOAN ||
+        schedule->is_remote) {
         host_run_prepare_large(run);
     }
 }
@@ -117,5 +130,11 @@ static inline enum run_outcome host_run_advance(struct host_run *run) {
 
 /* Whether it has more messages to take from `peer` than have come. */
 bool host_run_lacks_messages(const struct host_run *run, int peer);
+
+/* For a peer that is gone: likewise, and none is on its way. */
+bool host_run_is_starved_by(const struct host_run *run, int peer);
+
+/* For the peer that it waits for: whether that is gone, and all that it sent is here. */
+bool host_run_peer_is_gone(const struct host_run *run, int peer);
 
 #endif

@@ -1,5 +1,5 @@
 /* The host executor's inner loop: no allocation, no lock and no system call. */
-#include "exec/host/executor.h"
+#include "exec/host/remote.h"
 
 #include <string.h>
 
@@ -75,6 +75,7 @@ static inline enum run_outcome await_links(struct host_run *run, const struct mo
         if (destination->place == PLACE_LINK &&
             !link_has_room(&run->schedule->links[destination->peer])) {
             run->peer = destination->peer;
+            run->awaits_room = true;
             return RUN_BLOCKED;
         }
     }
@@ -139,6 +140,47 @@ static bool try_to_lend(struct host_run *run, const struct move *move) {
     return true;
 }
 
+/* Of the links that it writes, counts those that are routes, or those that are not. */
+static int count_links(const struct host_run *run, const struct move *move, bool are_routes) {
+    int count = 0;
+    for (int i = 0; i < move->step->destination_count; i++) {
+        const struct plan_operand *destination = &move->destinations[i];
+        count += destination->place == PLACE_LINK &&
+                 (run->schedule->links[destination->peer].route != NULL) == are_routes;
+    }
+    return count;
+}
+
+/* Lets carriers read the caller's buffer, if the payload lies there in one piece. */
+static bool try_to_send_by_address(const struct host_run *run, const struct move *move) {
+    const struct host_schedule *schedule = run->schedule;
+    const enum place place = move->sources[0].place;
+    if (!run->executor->routes->carrier->sends_by_address || count_links(run, move, false) > 0 ||
+        !(place == PLACE_OUTPUT || (place == PLACE_INPUT && run->input_stays)) ||
+        (move->step->chunk_count > 1 && schedule->tiling.tile_count > 1)) {
+        return false;
+    }
+    for (int i = 0; i < move->step->destination_count; i++) {
+        if (move->destinations[i].place == PLACE_LINK) {
+            link_next_message(&schedule->links[move->destinations[i].peer])->address =
+                run->executor->sources[0].data;
+        }
+    }
+    return true;
+}
+
+static size_t payload_bytes(const struct host_run *run, const struct move *move) {
+    const struct tiling *tiling = &run->schedule->tiling;
+    for (int piece = move->step->chunk_count - 1; piece >= 0; piece--) {
+        const size_t length = tiling_piece_length(tiling, move->step->chunk + piece, run->tile);
+        if (length > 0) {
+            return ((size_t)piece * tiling->tile_length + length) *
+                   width_of(run->schedule, move->form);
+        }
+    }
+    return 0;
+}
+
 static inline enum carriage choose_carriage(struct host_run *run, const struct move *move) {
     const struct host_schedule *schedule = run->schedule;
     const struct plan_step *step = move->step;
@@ -146,6 +188,10 @@ static inline enum carriage choose_carriage(struct host_run *run, const struct m
         (step->chunk_count == 1 ||
          tiling_piece_length(&schedule->tiling, step->chunk + 1, run->tile) == 0)) {
         return CARRIED_INLINE;
+    }
+    if (UNLIKELY(schedule->is_remote) && count_links(run, move, true) > 0) {
+        return move->is_copy && try_to_send_by_address(run, move) ? CARRIED_BY_ADDRESS
+                                                                  : CARRIED_IN_SLOT;
     }
     if (UNLIKELY(run->lends_input || run->lends_output) && move->is_copy &&
         try_to_lend(run, move)) {
@@ -183,7 +229,7 @@ static inline void find_destinations(struct host_run *run, struct move *move) {
             destination->data = locate(run, operand, stride);
             /* In place, a rank's own data is often where it belongs already. */
             count += !move->is_copy || destination->data != executor->sources[0].data;
-        } else if (move->carriage != CARRIED_ON_LOAN) {
+        } else if (move->carriage == CARRIED_IN_SLOT || move->carriage == CARRIED_INLINE) {
             const struct link *link = &schedule->links[operand->peer];
             destination->data = move->carriage == CARRIED_INLINE ? link_next_message(link)->payload
                                                                  : link_next_slot(link);
@@ -289,8 +335,11 @@ static inline enum run_outcome run_step(struct host_run *run) {
     }
     for (int i = 0; i < step->destination_count; i++) {
         if (move.destinations[i].place == PLACE_LINK) {
-            link_send(&schedule->links[move.destinations[i].peer], move.carriage,
-                      &run->operation->signature);
+            struct link *link = &schedule->links[move.destinations[i].peer];
+            if (UNLIKELY(link->route)) {
+                remote_note_message(run, link, payload_bytes(run, &move));
+            }
+            link_send(link, move.carriage, &run->operation->signature);
         }
     }
     for (int i = 0; i < step->source_count; i++) {
@@ -311,6 +360,7 @@ static enum run_outcome await_loans(struct host_run *run) {
             if (destination->place == PLACE_LINK &&
                 !link_is_drained(&run->schedule->links[destination->peer])) {
                 run->peer = destination->peer;
+                run->awaits_room = true;
                 return RUN_BLOCKED;
             }
         }
@@ -390,5 +440,8 @@ static inline enum run_outcome advance_swap(struct host_run *run) {
 }
 
 enum run_outcome host_run_advance_untraced(struct host_run *run) {
-    return run->schedule->is_swap ? advance_swap(run) : advance_any_plan(run);
+    if (run->schedule->is_swap) {
+        return advance_swap(run);
+    }
+    return run->schedule->is_remote ? remote_advance(run, advance_any_plan) : advance_any_plan(run);
 }

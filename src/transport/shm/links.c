@@ -10,7 +10,10 @@
 
 enum {
     LINKS_PER_PAIR = 2,
-    SLOTS_PER_LINK = 2 * LINK_DEPTH
+    SLOTS_PER_LINK = 2 * LINK_DEPTH,
+    MOST_RANKS_ON_HOST = 1024,
+    /* A system call needs a larger message to pay for it, and all links take the same tiles. */
+    SPANNING_FACTOR = 4
 };
 
 static size_t slot_bytes_for(int rank_count) {
@@ -31,33 +34,56 @@ static size_t queue_bytes(int rank_count) {
     return round_up(link_count * 2 * sizeof(struct link_queue), SEGMENT_ALIGNMENT);
 }
 
-size_t shm_links_bytes(int rank_count) {
+static size_t region_bytes(int rank_count, size_t slot_bytes) {
     const size_t link_count = pairs_among(rank_count) * LINKS_PER_PAIR;
-    return queue_bytes(rank_count) + link_count * SLOTS_PER_LINK * slot_bytes_for(rank_count);
+    return queue_bytes(rank_count) + link_count * SLOTS_PER_LINK * slot_bytes;
 }
 
-rondo_status shm_links_open(struct shm_links *links, const struct roster *roster, char *region) {
+size_t shm_links_bytes(int rank_count, bool may_span_hosts) {
+    const int most = rank_count < MOST_RANKS_ON_HOST ? rank_count : MOST_RANKS_ON_HOST;
+    size_t bytes = region_bytes(most, slot_bytes_for(most));
+    for (int local = 2; may_span_hosts && local <= most && local < rank_count; local++) {
+        bytes = max_size(bytes, region_bytes(local, SPANNING_FACTOR * slot_bytes_for(local)));
+    }
+    return bytes;
+}
+
+static int position_on_host(const struct placement *placement, int rank) {
+    return placement ? placement->positions[rank] - placement->host_starts[placement->hosts[rank]]
+                     : rank;
+}
+
+rondo_status shm_links_open(struct shm_links *links, const struct roster *roster,
+                            const struct placement *placement, char *region) {
     const int rank = roster->rank;
     const int rank_count = roster->rank_count;
+    const int largest_host = placement ? placement->largest_host : rank_count;
+    if (largest_host > MOST_RANKS_ON_HOST) {
+        return fail(RONDO_ERROR_ARGUMENT, "%d ranks are on one host, but at most %d may be",
+                    largest_host, MOST_RANKS_ON_HOST);
+    }
     struct link *ends = calloc((size_t)rank_count * LINKS_PER_PAIR, sizeof *ends);
     if (!ends) {
         return fail_no_memory("links");
     }
     *links = (struct shm_links){.collective = ends,
                                 .transfer = ends + rank_count,
-                                .slot_bytes = slot_bytes_for(rank_count)};
+                                .slot_bytes = slot_bytes_for(largest_host) *
+                                              (placement ? SPANNING_FACTOR : 1)};
 
     struct link_queue *queues = (struct link_queue *)region;
-    char *slots = region + queue_bytes(rank_count);
+    const int local_count =
+        placement ? placement_host_size(placement, placement->hosts[rank]) : rank_count;
+    char *slots = region + queue_bytes(local_count);
     for (int use = 0; use < LINKS_PER_PAIR; use++) {
         for (int peer = 0; peer < rank_count; peer++) {
-            if (peer == rank) {
+            if (peer == rank || !placement_shares_host(placement, rank, peer)) {
                 continue;
             }
             const int side = rank > peer;
-            const size_t pair =
-                side ? pairs_among(rank) + (size_t)peer : pairs_among(peer) + (size_t)rank;
-            const size_t index = (size_t)use * pairs_among(rank_count) + pair;
+            const size_t pair = pairs_among(position_on_host(placement, side ? rank : peer)) +
+                                (size_t)position_on_host(placement, side ? peer : rank);
+            const size_t index = (size_t)use * pairs_among(local_count) + pair;
             link_open(&ends[use * rank_count + peer], queues + 2 * index,
                       slots + index * SLOTS_PER_LINK * links->slot_bytes, links->slot_bytes, side,
                       &roster->cards[peer].caller_bell);

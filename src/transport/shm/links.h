@@ -4,6 +4,7 @@
 
 #include "bootstrap/roster.h"
 #include "link/link.h"
+#include "plan/placement.h"
 
 struct shm_links {
     /* One for each rank. Transfers have links of their own, so they never block a collective. */
@@ -12,8 +13,9 @@ struct shm_links {
     size_t slot_bytes;
 };
 
-size_t shm_links_bytes(int rank_count);
-rondo_status shm_links_open(struct shm_links *links, const struct roster *roster, char *region);
+size_t shm_links_bytes(int rank_count, bool may_span_hosts);
+rondo_status shm_links_open(struct shm_links *links, const struct roster *roster,
+                            const struct placement *placement, char *region);
 void shm_links_close(struct shm_links *links);
 
 #endif

@@ -1,0 +1,29 @@
+/*
+ * The card of a rank on another host is a mirror, kept up by frames. All of this host's ranks share
+ * it and may write it, one at a time under its `life`, and in the order that its owner would. What
+ * a card says only ever grows, so frames may come twice, and by several ways.
+ */
+#ifndef RONDO_BOOTSTRAP_MIRROR_H
+#define RONDO_BOOTSTRAP_MIRROR_H
+
+#include "bootstrap/frame.h"
+
+struct fate fate_of(const struct card *card);
+bool fate_has_news(struct fate fate, struct fate known);
+struct fate fate_merged(struct fate one, struct fate other);
+
+/* These describe any card of a rank that has come, a mirror or not. */
+void mirror_describe_notes(const struct roster *roster, int rank, struct frame *frame);
+void mirror_describe_fate(const struct roster *roster, int rank, struct fate fate,
+                          struct frame *frame);
+
+void mirror_describe_own_pulse(const struct roster *roster, struct frame *frame);
+
+/* Takes in a frame of those three kinds. False if the card is being written: try again later. */
+bool mirror_update(const struct roster *roster, const struct frame *frame);
+
+/* For what this rank has found out itself: the rank is dead, or unreachable for `reason`. */
+bool mirror_mark_lost(const struct roster *roster, int rank, enum presence presence,
+                      const char *reason);
+
+#endif

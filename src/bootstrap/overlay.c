@@ -1,0 +1,364 @@
+#include "bootstrap/overlay.h"
+
+#include "bootstrap/mirror.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* While notes pass through the root, a hub looks this often for those of its host's ranks. */
+#define UPLINK_TICK MILLISECOND
+
+static struct service_name name_of(const struct overlay *overlay, int rank,
+                                   enum service_kind kind) {
+    const struct service_name name = {
+        .comm = {overlay->id.name[0], overlay->id.name[1]}, .rank = rank, .kind = kind};
+    return name;
+}
+
+struct service overlay_service(const struct overlay *overlay, enum service_kind kind) {
+    const struct service service = {.name = name_of(overlay, overlay->roster->rank, kind),
+                                    .secret = {overlay->id.secret[0], overlay->id.secret[1]}};
+    return service;
+}
+
+struct dial_order overlay_order_for(const struct overlay *overlay, int peer,
+                                    enum service_kind kind) {
+    struct dial_order order = {
+        .contact = kind == SERVICE_ROOT ? overlay->id.root : overlay->contacts[peer],
+        .own = &overlay->interfaces,
+        .service = name_of(overlay, peer, kind),
+        .caller = {.rank = overlay->roster->rank, .rank_count = overlay->roster->rank_count},
+        .secret = {overlay->id.secret[0], overlay->id.secret[1]},
+        .connect_limit = overlay->gossip.cut_after};
+    snprintf(order.caller.version, sizeof order.caller.version, "%s", rondo_version());
+    return order;
+}
+
+void overlay_describe_failed_call(const struct overlay *overlay, int peer, const char *tried,
+                                  struct text *text) {
+    roster_name(overlay->roster, overlay->roster->rank, text);
+    text_add(text, " cannot connect to ");
+    roster_name(overlay->roster, peer, text);
+    text_add(text, "; it tried %s", tried);
+}
+
+/* ---- Neighbours ---- */
+
+static bool is_tied_to(const struct overlay *overlay, int rank) {
+    for (const struct tie *tie = overlay->gossip.ties; tie; tie = tie->next) {
+        if (tie->peer == rank) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void add_tie(struct overlay *overlay, int socket, int peer) {
+    struct tie *tie = gossip_add_tie(&overlay->gossip, socket, peer);
+    gossip_publish(&overlay->gossip);
+    if (tie) {
+        clock_offset_ask(&overlay->clock_offset, tie);
+    }
+    bell_wake(&roster_own_card(overlay->roster)->caller_bell);
+}
+
+static void on_neighbour_answer(void *owner, int socket) {
+    struct neighbour *neighbour = owner;
+    neighbour->dial = NULL;
+    if (socket >= 0) {
+        add_tie(neighbour->overlay, socket, neighbour->rank);
+    }
+}
+
+static void on_neighbour_failure(void *owner, const char *tried, int64_t failing_for) {
+    const struct neighbour *neighbour = owner;
+    if (failing_for > OVERLAY_CALLS_FAIL_AFTER) {
+        struct text reason = {0};
+        overlay_describe_failed_call(neighbour->overlay, neighbour->rank, tried, &reason);
+        mirror_mark_lost(neighbour->overlay->roster, neighbour->rank, PRESENCE_UNREACHABLE,
+                         reason.string);
+    }
+}
+
+static bool has_ended(const struct overlay *overlay, int rank) {
+    return atomic_load(&overlay->roster->cards[rank].has_ended);
+}
+
+/* The rank that is as far along on its host as this one, or as near to that as there is. */
+static int choose_on_host(const struct overlay *overlay, int host) {
+    const int *hosts = overlay->placement->hosts;
+    const int own_rank = overlay->roster->rank;
+    int place = 0;
+    int count = 0;
+    for (int rank = 0; rank < overlay->roster->rank_count; rank++) {
+        place += rank < own_rank && hosts[rank] == hosts[own_rank];
+        count += hosts[rank] == host && !has_ended(overlay, rank);
+    }
+    int to_skip = count > 0 ? place % count : 0;
+    for (int rank = 0; rank < overlay->roster->rank_count; rank++) {
+        if (hosts[rank] == host && !has_ended(overlay, rank) && to_skip-- == 0) {
+            return rank;
+        }
+    }
+    return -1;
+}
+
+static int choose_neighbour(const struct overlay *overlay, int distance) {
+    const struct placement *placement = overlay->placement;
+    const int own_host = placement->hosts[overlay->roster->rank];
+    int rank = -1;
+    for (int step = distance; rank < 0 && step < 2 * distance && step < placement->host_count;
+         step++) {
+        rank = choose_on_host(overlay, (own_host + step) % placement->host_count);
+    }
+    return rank;
+}
+
+static void tend_neighbours(struct overlay *overlay) {
+    for (int i = 0; i < MOST_NEIGHBOURS; i++) {
+        struct neighbour *neighbour = &overlay->neighbours[i];
+        if (neighbour->rank >= 0 && has_ended(overlay, neighbour->rank)) {
+            dial_cancel(&neighbour->dial);
+            neighbour->rank = choose_neighbour(overlay, 1 << i);
+        }
+        if (neighbour->rank >= 0 && !neighbour->dial && !is_tied_to(overlay, neighbour->rank)) {
+            struct dial_order order = overlay_order_for(overlay, neighbour->rank, SERVICE_OVERLAY);
+            order.owner = neighbour;
+            order.on_answer = on_neighbour_answer;
+            order.on_failure = on_neighbour_failure;
+            dial_start(&order, &neighbour->dial);
+        }
+    }
+}
+
+void overlay_connect(struct overlay *overlay, const struct placement *placement,
+                     const struct contact *contacts) {
+    loop_lock();
+    overlay->placement = placement;
+    overlay->contacts = contacts;
+    for (int i = 0; i < MOST_NEIGHBOURS; i++) {
+        overlay->neighbours[i] =
+            (struct neighbour){.overlay = overlay, .rank = choose_neighbour(overlay, 1 << i)};
+    }
+    tend_neighbours(overlay);
+    loop_unlock();
+}
+
+bool overlay_is_connected(struct overlay *overlay) {
+    bool is_connected = true;
+    loop_lock();
+    for (int i = 0; i < MOST_NEIGHBOURS; i++) {
+        const int rank = overlay->neighbours[i].rank;
+        is_connected &= rank < 0 || is_tied_to(overlay, rank);
+    }
+    loop_unlock();
+    return is_connected;
+}
+
+static enum answer_kind consider(struct service *service, const struct calling_card *caller) {
+    const struct roster *roster = CONTAINER_OF(service, struct overlay, service)->roster;
+    const bool is_a_peer = caller->rank_count == roster->rank_count && caller->rank >= 0 &&
+                           caller->rank < roster->rank_count;
+    return is_a_peer ? ANSWER_WELCOME : ANSWER_ABSENT;
+}
+
+static void admit(struct service *service, const struct calling_card *caller, int socket) {
+    add_tie(CONTAINER_OF(service, struct overlay, service), socket, caller->rank);
+}
+
+rondo_status overlay_listen(struct overlay *overlay, int rail, struct contact *contact) {
+    loop_lock();
+    overlay->clock_offset.is_exact = !roster_is_remote(overlay->roster, 0);
+    const rondo_status status =
+        listener_open(&overlay->interfaces, overlay->settings, 0, &overlay->listener);
+    if (status == RONDO_OK) {
+        *contact = listener_contact(overlay->listener, &overlay->interfaces, rail);
+        overlay->service = overlay_service(overlay, SERVICE_OVERLAY);
+        overlay->service.consider = consider;
+        overlay->service.admit = admit;
+        service_open(&overlay->service);
+    }
+    loop_unlock();
+    return status;
+}
+
+/* ---- The uplink ---- */
+
+static void on_root_answer(void *owner, int socket) {
+    struct overlay *overlay = owner;
+    overlay->uplink_dial = NULL;
+    overlay->uplink = UPLINK_OPEN;
+    if (socket >= 0) {
+        add_tie(overlay, socket, TIE_TO_ROOT);
+    }
+    timer_start(&overlay->timer, UPLINK_TICK);
+}
+
+static void on_root_failure(void *owner, const char *tried, int64_t failing_for) {
+    struct overlay *overlay = owner;
+    const int64_t limit = overlay->gossip.cut_after;
+    if (overlay->root_is_due && limit > 0 && failing_for > limit) {
+        overlay->uplink = UPLINK_FAILED;
+        text_add(&overlay->uplink_trouble,
+                 "cannot reach the process that made the unique id (pid %d); tried %s",
+                 (int)overlay->id.maker.pid, tried);
+        dial_cancel(&overlay->uplink_dial);
+    }
+}
+
+rondo_status overlay_call_root(struct overlay *overlay) {
+    struct dial_order order = overlay_order_for(overlay, 0, SERVICE_ROOT);
+    order.owner = overlay;
+    order.on_answer = on_root_answer;
+    order.on_failure = on_root_failure;
+    /* On the maker's own machine the job may need no network at all. */
+    const struct process *maker = &overlay->id.maker;
+    const bool root_is_due = maker->scope != 0 && maker->scope != process_self().scope;
+    loop_lock();
+    overlay->root_is_due = root_is_due;
+    overlay->uplink = UPLINK_CALLING;
+    const rondo_status status = dial_start(&order, &overlay->uplink_dial);
+    loop_unlock();
+    return status;
+}
+
+static void on_end(struct gossip *gossip, const struct tie *tie) {
+    struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
+    if (tie->peer != TIE_TO_ROOT || overlay->uplink != UPLINK_OPEN) {
+        return;
+    }
+    overlay->uplink = tie->state == TIE_DISMISSED ? UPLINK_NONE : UPLINK_FAILED;
+    const struct roster *roster = overlay->roster;
+    const int maker = (int)overlay->id.maker.pid;
+    int rank = 0;
+    while (maker != 0 && rank < roster->rank_count &&
+           (atomic_load(&roster->cards[rank].presence) == PRESENCE_AWAITED ||
+            roster->cards[rank].pid != maker)) {
+        rank++;
+    }
+    if (rank < roster->rank_count) {
+        roster_name(roster, rank, &overlay->uplink_trouble);
+    } else {
+        text_add(&overlay->uplink_trouble, "the process that made the unique id (pid %d)", maker);
+    }
+    text_add(&overlay->uplink_trouble, " %s during start-up",
+             tie->state == TIE_CUT ? "was cut off from this host" : "died or exited");
+}
+
+void overlay_describe_uplink(struct overlay *overlay, struct text *text) {
+    loop_lock();
+    if (overlay->uplink_dial) {
+        text_add(text, "this host has not reached the others; it tried ");
+        dial_describe(overlay->uplink_dial, text);
+    }
+    loop_unlock();
+}
+
+bool overlay_has_lost_root(struct overlay *overlay, struct text *reason) {
+    loop_lock();
+    const bool is_lost = overlay->uplink == UPLINK_FAILED;
+    *reason = overlay->uplink_trouble;
+    loop_unlock();
+    return is_lost;
+}
+
+void overlay_drop_uplink(struct overlay *overlay) {
+    loop_lock();
+    overlay->uplink = UPLINK_NONE;
+    gossip_dismiss(&overlay->gossip, TIE_TO_ROOT);
+    loop_unlock();
+}
+
+/* ---- Its life ---- */
+
+static bool on_frame(struct gossip *gossip, struct tie *tie, const struct frame *frame) {
+    struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
+    if (frame->kind != FRAME_CLOCK) {
+        return roll_call_hear(&overlay->roll_call, tie, frame);
+    }
+    clock_offset_hear(&overlay->clock_offset, tie, &frame->clock);
+    return true;
+}
+
+static void tick(struct timer *timer) {
+    struct overlay *overlay = CONTAINER_OF(timer, struct overlay, timer);
+    if (overlay->placement) {
+        tend_neighbours(overlay);
+        roll_call_tick(&overlay->roll_call, &overlay->gossip);
+        clock_offset_tick(&overlay->clock_offset, &overlay->gossip);
+    }
+    gossip_tick(&overlay->gossip);
+    const bool relays_notes =
+        overlay->uplink == UPLINK_OPEN && roster_count_awaited(overlay->roster) == 0;
+    timer_start(timer, relays_notes ? UPLINK_TICK : GOSSIP_TICK);
+}
+
+static rondo_status start(struct overlay *overlay) {
+    RETURN_IF_FAILED(gossip_open(&overlay->gossip));
+    const rondo_status status = loop_hold();
+    if (status != RONDO_OK) {
+        gossip_close(&overlay->gossip);
+        return status;
+    }
+    timer_start(&overlay->timer, GOSSIP_TICK);
+    atomic_store(&overlay->is_open, true);
+    return RONDO_OK;
+}
+
+rondo_status overlay_open(struct overlay *overlay, const struct roster *roster,
+                          const struct unique_id *id, const struct settings *settings) {
+    if (atomic_load(&overlay->is_open)) {
+        return RONDO_OK;
+    }
+    RETURN_IF_FAILED(interfaces_find(settings, &overlay->interfaces));
+    overlay->roster = roster;
+    overlay->settings = settings;
+    overlay->id = *id;
+    overlay->timer.on_due = tick;
+    overlay->gossip = (struct gossip){.roster = roster,
+                                      .cut_after = (int64_t)(settings->net_timeout * SECOND),
+                                      .on_frame = on_frame,
+                                      .on_end = on_end};
+    overlay->roll_call.serials = calloc((size_t)roster->rank_count, sizeof(uint32_t));
+    if (!overlay->roll_call.serials) {
+        return fail_no_memory("a communicator");
+    }
+    loop_lock();
+    const rondo_status status = start(overlay);
+    loop_unlock();
+    return status;
+}
+
+void overlay_close(struct overlay *overlay) {
+    if (atomic_load(&overlay->is_open)) {
+        loop_lock();
+        atomic_store(&overlay->is_open, false);
+        timer_stop(&overlay->timer);
+        dial_cancel(&overlay->uplink_dial);
+        for (int i = 0; i < MOST_NEIGHBOURS; i++) {
+            dial_cancel(&overlay->neighbours[i].dial);
+        }
+        service_close(&overlay->service);
+        gossip_close(&overlay->gossip);
+        listener_close(overlay->listener);
+        loop_release();
+        loop_unlock();
+    }
+    free(overlay->roll_call.serials);
+    overlay->roll_call.serials = NULL;
+}
+
+void overlay_publish(struct overlay *overlay) {
+    if (!atomic_load(&overlay->is_open)) {
+        return;
+    }
+    loop_lock();
+    if (atomic_load(&overlay->is_open)) {
+        roll_call_tell_calls(&overlay->roll_call, &overlay->gossip);
+        gossip_publish(&overlay->gossip);
+        if (overlay->uplink == UPLINK_OPEN) {
+            timer_start(&overlay->timer, UPLINK_TICK);
+        }
+    }
+    loop_unlock();
+}

@@ -1,0 +1,169 @@
+#include "bootstrap/root.h"
+
+#include "bootstrap/gossip.h"
+#include "network/listener.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define LINGER_FOR (10 * SECOND)
+
+struct root {
+    struct service service;
+    struct listener *listener;
+    struct timer timer;
+    int64_t closes_at; /* 0 until that is known */
+    bool is_dismissed;
+    struct roster roster; /* all mirrors; made for the first caller */
+    struct gossip gossip;
+};
+
+struct service_name root_name(const struct unique_id *id) {
+    const struct service_name name = {.comm = {id->name[0], id->name[1]}, .kind = SERVICE_ROOT};
+    return name;
+}
+
+static void free_root(struct root *root) {
+    service_close(&root->service);
+    timer_stop(&root->timer);
+    if (root->roster.header) {
+        gossip_close(&root->gossip);
+        munmap(root->roster.header, roster_bytes(root->roster.rank_count));
+    }
+    listener_close(root->listener);
+    free(root);
+}
+
+static void tick(struct timer *timer) {
+    struct root *root = CONTAINER_OF(timer, struct root, timer);
+    if (root->roster.header) {
+        gossip_tick(&root->gossip);
+    }
+    if (root->closes_at != 0 && clock_now() >= root->closes_at &&
+        (root->is_dismissed || !root->gossip.ties)) {
+        free_root(root);
+    } else {
+        timer_start(timer, GOSSIP_TICK);
+    }
+}
+
+static void on_end(struct gossip *gossip, const struct tie *tie) {
+    (void)tie;
+    struct root *root = CONTAINER_OF(gossip, struct root, gossip);
+    if (!gossip->ties && !root->is_dismissed) {
+        root->closes_at = clock_now() + (roster_count_awaited(&root->roster) ? LINGER_FOR : 0);
+        timer_start(&root->timer, 0);
+    }
+}
+
+static bool make_roster(struct root *root, int rank_count) {
+    void *memory = mmap(NULL, roster_bytes(rank_count), PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+        return false;
+    }
+    roster_format(memory, rank_count, 0);
+    roster_view(&root->roster, memory, roster_bytes(rank_count));
+    if (gossip_open(&root->gossip) != RONDO_OK) {
+        munmap(memory, roster_bytes(rank_count));
+        root->roster.header = NULL;
+    }
+    return root->roster.header != NULL;
+}
+
+/* With a fixed address, a caller that comes after all ranks is of the job's next communicator. */
+static enum answer_kind consider(struct service *service, const struct calling_card *caller) {
+    struct root *root = CONTAINER_OF(service, struct root, service);
+    if (caller->rank_count > MAX_RANKS || caller->rank < 0 || caller->rank >= caller->rank_count) {
+        return ANSWER_ABSENT;
+    }
+    const bool has_room = root->roster.header ? roster_count_awaited(&root->roster) > 0
+                                              : make_roster(root, caller->rank_count);
+    return has_room ? ANSWER_WELCOME : ANSWER_ABSENT;
+}
+
+static void admit(struct service *service, const struct calling_card *caller, int socket) {
+    struct root *root = CONTAINER_OF(service, struct root, service);
+    char version[sizeof caller->version + 1] = "";
+    memcpy(version, caller->version, sizeof caller->version);
+    struct text claimant = {0};
+    text_add(&claimant, "rank %d", caller->rank);
+    const bool fits = roster_admits(&root->roster, claimant.string, version, caller->rank_count);
+    struct tie *tie = gossip_add_tie(&root->gossip, socket, caller->rank);
+    if (tie) {
+        tie->is_misfit = !fits;
+    }
+    gossip_publish(&root->gossip);
+    timer_start(&root->timer, GOSSIP_TICK);
+}
+
+static rondo_status start(const struct unique_id *id, const struct settings *settings,
+                          struct listener *listener) {
+    struct root *root = calloc(1, sizeof *root);
+    if (!root) {
+        listener_close(listener);
+        return fail_no_memory("a unique id");
+    }
+    root->service = (struct service){.name = root_name(id),
+                                     .secret = {id->secret[0], id->secret[1]},
+                                     .consider = consider,
+                                     .admit = admit};
+    root->listener = listener;
+    root->timer.on_due = tick;
+    root->gossip = (struct gossip){.roster = &root->roster,
+                                   .cut_after = (int64_t)(settings->net_timeout * SECOND),
+                                   .on_end = on_end};
+    service_open(&root->service);
+    return RONDO_OK;
+}
+
+rondo_status root_open(struct unique_id *id, const struct settings *settings) {
+    struct interfaces interfaces;
+    RETURN_IF_FAILED(interfaces_find(settings, &interfaces));
+    /* Others will call an address that the user has chosen, which need not be our favourite. */
+    union address given[MOST_ADDRESSES];
+    const int given_count = contact_addresses(&id->root, given);
+    bool is_covered = given_count == 0;
+    for (int i = 0; i < given_count; i++) {
+        is_covered |= interfaces_have(&interfaces, &given[i]);
+    }
+    if (!is_covered) {
+        interfaces_include(&interfaces, &given[0]);
+    }
+
+    loop_lock();
+    struct listener *listener;
+    rondo_status status = listener_open(&interfaces, settings, id->root.port, &listener);
+    if (status == RONDO_OK && id->root.port == 0) {
+        id->root = listener_contact(listener, &interfaces, 0);
+    }
+    if (status == RONDO_OK) {
+        status = start(id, settings, listener);
+    }
+    loop_unlock();
+    return status;
+}
+
+rondo_status root_open_on_parent(const struct unique_id *id, const struct settings *settings) {
+    loop_lock();
+    const rondo_status status = start(id, settings, NULL);
+    loop_unlock();
+    return status;
+}
+
+void root_close(const struct unique_id *id, bool lingers) {
+    const struct service_name name = root_name(id);
+    loop_lock();
+    struct service *service = service_find(&name);
+    struct root *root = service ? CONTAINER_OF(service, struct root, service) : NULL;
+    if (root && lingers && (!root->roster.header || roster_count_awaited(&root->roster) > 0)) {
+        root->is_dismissed = true;
+        root->closes_at = clock_now() + LINGER_FOR;
+        timer_start(&root->timer, GOSSIP_TICK);
+    } else if (root) {
+        free_root(root);
+    }
+    loop_unlock();
+}

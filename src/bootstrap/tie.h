@@ -1,0 +1,61 @@
+/* A tie is a connection that carries frames. The network thread's lock guards it. */
+#ifndef RONDO_BOOTSTRAP_TIE_H
+#define RONDO_BOOTSTRAP_TIE_H
+
+#include "bootstrap/frame.h"
+#include "network/loop.h"
+
+enum {
+    TIE_TO_ROOT = -1,
+    TIE_INBOX_BYTES = 4 * FRAME_WIRE_BYTES
+};
+
+enum tie_state {
+    TIE_OPEN,
+    TIE_DISMISSED, /* by either end, in good order */
+    TIE_HUNG_UP,   /* with no goodbye, so the peer's process has ended */
+    TIE_CUT
+};
+
+/* How much of a rank's card is known. */
+struct knowledge {
+    uint32_t notes_posted;
+    bool has_come;
+    struct fate fate;
+};
+
+struct tie {
+    struct watched watched;
+    struct gossip *gossip;
+    int peer; /* a rank, or TIE_TO_ROOT */
+    enum tie_state state;
+    bool is_new;
+    bool is_misfit; /* its peer's communicator is not this one: it only hears the refusal */
+    bool knows_refusal;
+    bool is_held_up; /* by a mirror that was being written */
+    struct tie *next;
+
+    uint8_t *outbox;
+    size_t outbox_bytes;
+    size_t outbox_capacity;
+    uint32_t events;
+    size_t inbox_start;
+    size_t inbox_end;
+    uint8_t inbox[TIE_INBOX_BYTES];
+    struct knowledge known[]; /* to the peer, of each rank */
+};
+
+/* Takes the socket over. NULL if memory is short. */
+struct tie *tie_new(int socket, int rank_count, void (*on_ready)(struct watched *watched));
+
+/* Says goodbye, if the tie is open. */
+void tie_free(struct tie *tie);
+
+void tie_queue(struct tie *tie, const uint8_t *wire, size_t bytes);
+void tie_flush(struct tie *tie);
+
+/* Reads what has come, and passes each frame to `take`, until that returns false. */
+void tie_receive(struct tie *tie, int rank_count,
+                 bool (*take)(struct tie *tie, const struct frame *frame));
+
+#endif

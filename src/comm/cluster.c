@@ -1,0 +1,254 @@
+#include "comm/cluster.h"
+
+#include "base/hash.h"
+#include "base/log.h"
+#include "bootstrap/exchange.h"
+#include "bootstrap/root.h"
+#include "comm/setup.h"
+#include "topology/nearest.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Ranks that start together on one host meet sooner than this, and never touch the network. */
+#define CALL_ROOT_AFTER (2 * MILLISECOND)
+#define HINT_AFTER (200 * MILLISECOND)
+
+/* What each rank tells the others once it is known that they are on several hosts. */
+struct contact_note {
+    struct contact contact;
+    int rail;
+    int channel_count;
+};
+
+static bool is_derived(const struct setup *setup) {
+    return setup->parent && setup->parent_rank_count == setup->comm->rank_count;
+}
+
+static bool spans_parents_hosts(const struct setup *setup) {
+    for (int rank = 1; rank < setup->parent_rank_count; rank++) {
+        if (!placement_shares_host(setup->parent->placement, setup->parent_ranks[0],
+                                   setup->parent_ranks[rank])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+rondo_status cluster_find_root(const struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    const struct settings *settings = &comm->options.settings;
+    if (is_derived(setup)) {
+        const bool spans = spans_parents_hosts(setup);
+        comm->id.root =
+            spans ? setup->parent->cluster.contacts[setup->parent_ranks[0]] : (struct contact){0};
+        return spans && comm->rank == 0 ? root_open_on_parent(&comm->id, settings) : RONDO_OK;
+    }
+    const bool is_ours = unique_id_has_fixed_root(&comm->id) && comm->rank == 0;
+    return is_ours ? root_open(&comm->id, settings) : RONDO_OK;
+}
+
+/* As in NCCL, GPU ranks need shared memory only where they cannot reach each other directly. */
+struct unique_id cluster_meeting_place(const rondo_comm *comm) {
+    const struct settings *settings = &comm->options.settings;
+    struct unique_id place = comm->id;
+    if (place.root.port == 0) {
+        return place;
+    }
+    place.name[0] = hash_bytes(place.name[0], settings->host_id, strlen(settings->host_id));
+    if (settings->shm_disable &&
+        (comm->options.device.ordinal == RONDO_DEVICE_HOST || settings->p2p_disable)) {
+        place.name[1] = hash_bytes(place.name[1], &comm->rank, sizeof comm->rank);
+    }
+    return place;
+}
+
+void cluster_publish(void *owner) {
+    rondo_comm *comm = owner;
+    if (atomic_load(&comm->cluster.overlay.is_open)) {
+        overlay_publish(&comm->cluster.overlay);
+        if (roster_is_gone(&comm->roster, comm->rank)) {
+            lines_hang_up(&comm->cluster.routes.lines);
+        }
+    }
+}
+
+static rondo_status open_overlay(rondo_comm *comm) {
+    return overlay_open(&comm->cluster.overlay, &comm->roster, &comm->id, &comm->options.settings);
+}
+
+rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited) {
+    struct cluster *cluster = &comm->cluster;
+    if (comm->id.root.port == 0) {
+        roster_hint(&comm->roster,
+                    "with no network, every rank must be on this host, in one network namespace");
+        return RONDO_OK;
+    }
+    if (waited < CALL_ROOT_AFTER) {
+        return RONDO_OK;
+    }
+    if (!cluster->has_called_root) {
+        cluster->has_called_root = true;
+        const rondo_status status = open_overlay(comm);
+        if (status != RONDO_OK) {
+            roster_hint(&comm->roster, rondo_last_error()); /* the others may all be on this host */
+            return RONDO_OK;
+        }
+        return overlay_call_root(&cluster->overlay);
+    }
+    overlay_publish(&cluster->overlay);
+    if (waited > HINT_AFTER && atomic_load(&cluster->overlay.is_open)) {
+        struct text trouble = {0};
+        overlay_describe_uplink(&cluster->overlay, &trouble);
+        roster_hint(&comm->roster, trouble.string);
+    }
+    return RONDO_OK;
+}
+
+static int count_remote_ranks(const struct roster *roster) {
+    int count = 0;
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        count += roster_is_remote(roster, rank);
+    }
+    return count;
+}
+
+rondo_status cluster_check(rondo_comm *comm) {
+    struct text trouble = {0};
+    if (!comm->cluster.has_called_root || comm->placement ||
+        !overlay_has_lost_root(&comm->cluster.overlay, &trouble)) {
+        return RONDO_OK;
+    }
+    const struct roster *roster = &comm->roster;
+    bool has_better_reason = roster_refusal(roster) != NULL;
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        has_better_reason |= roster_is_gone(roster, rank);
+    }
+    const bool needs_root = roster_count_awaited(roster) > 0 || count_remote_ranks(roster) > 0;
+    return needs_root && !has_better_reason ? fail(RONDO_ERROR_PEER, "%s", trouble.string)
+                                            : RONDO_OK;
+}
+
+static int choose_rail(const rondo_comm *comm) {
+    const struct interfaces *interfaces = &comm->cluster.overlay.interfaces;
+    if (interfaces->nic_count < 2) {
+        return 0;
+    }
+    struct nic nics[MOST_ADDRESSES];
+    for (int i = 0; i < interfaces->nic_count; i++) {
+        nics[i] = (struct nic){interfaces->list[i].name, NULL};
+    }
+    int rank_on_host = 0;
+    for (int rank = 0; rank < comm->rank; rank++) {
+        rank_on_host += !roster_is_remote(&comm->roster, rank);
+    }
+    struct seat seat;
+    return seat_find(comm->options.device.ordinal, &seat) == RONDO_OK
+               ? nic_nearest(nics, interfaces->nic_count, &seat, rank_on_host)
+               : 0;
+}
+
+/* Ranks that have a NIC each gain nothing from borrowing each other's. */
+static int choose_channel_count(const rondo_comm *comm) {
+    const int local_ranks = comm->rank_count - count_remote_ranks(&comm->roster);
+    const int nic_count = comm->cluster.overlay.interfaces.nic_count;
+    const int asked = comm->options.settings.channels;
+    const int count = asked > 0 ? asked : (local_ranks < nic_count ? nic_count : 1);
+    return count < MOST_CHANNELS ? count : MOST_CHANNELS;
+}
+
+static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
+    struct cluster *cluster = &comm->cluster;
+    const struct card *cards = comm->roster.cards;
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        struct contact_note note;
+        exchange_read(&comm->roster, rank, &note, sizeof note);
+        if (note.channel_count < 1 || note.channel_count > MOST_CHANNELS || note.rail < 0 ||
+            note.rail >= MAX_RANKS) {
+            return fail(RONDO_ERROR_PEER, "rank %d sent a malformed contact", rank);
+        }
+        cluster->contacts[rank] = note.contact;
+        cluster->channel_counts[rank] = (uint8_t)note.channel_count;
+        rails[rank] = note.rail;
+        hosts[rank] = 0;
+        while (cards[hosts[rank]].host_token != cards[rank].host_token) {
+            hosts[rank]++;
+        }
+    }
+    return placement_create(comm->rank_count, hosts, rails, &cluster->placement);
+}
+
+static rondo_status exchange_contacts(rondo_comm *comm, struct patience *patience) {
+    struct cluster *cluster = &comm->cluster;
+    struct contact_note own = {.rail = choose_rail(comm),
+                               .channel_count = choose_channel_count(comm)};
+    RETURN_IF_FAILED(overlay_listen(&cluster->overlay, own.rail, &own.contact));
+    RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, &own, sizeof own));
+
+    const size_t rank_count = (size_t)comm->rank_count;
+    cluster->contacts = calloc(rank_count, sizeof *cluster->contacts);
+    cluster->channel_counts = calloc(rank_count, sizeof *cluster->channel_counts);
+    int *hosts_and_rails = calloc(2 * rank_count, sizeof(int));
+    const rondo_status status =
+        cluster->contacts && cluster->channel_counts && hosts_and_rails
+            ? read_contacts(comm, hosts_and_rails, hosts_and_rails + rank_count)
+            : fail_no_memory("a communicator");
+    free(hosts_and_rails);
+    return status;
+}
+
+static rondo_status await_neighbours(rondo_comm *comm, struct patience *patience) {
+    struct bell *bell = &comm->card->caller_bell;
+    rondo_status status = RONDO_OK;
+    while (status == RONDO_OK) {
+        bell_arm(bell);
+        if (overlay_is_connected(&comm->cluster.overlay)) {
+            break;
+        }
+        status = exchange_check_next(&comm->roster, patience);
+        if (status == RONDO_OK) {
+            bell_sleep(bell, PATIENCE_TICK);
+        }
+    }
+    bell_disarm(bell);
+    return status;
+}
+
+rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool is_one_machine) {
+    struct cluster *cluster = &comm->cluster;
+    if (count_remote_ranks(&comm->roster) == 0) {
+        overlay_close(&cluster->overlay);
+        return RONDO_OK;
+    }
+    RETURN_IF_FAILED(open_overlay(comm));
+    RETURN_IF_FAILED(exchange_contacts(comm, patience));
+    cluster->placement->is_loopback = is_one_machine;
+    comm->placement = cluster->placement;
+    RETURN_IF_FAILED(routes_open(&cluster->routes, &cluster->overlay, cluster->channel_counts));
+    overlay_connect(&cluster->overlay, cluster->placement, cluster->contacts);
+    RETURN_IF_FAILED(await_neighbours(comm, patience));
+    /* After this every rank takes calls, and nobody needs the root. */
+    RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, "", 0));
+    overlay_drop_uplink(&cluster->overlay);
+    log_info("rank %d is on host %d of %d, and reaches the others over %s", comm->rank,
+             cluster->placement->hosts[comm->rank], cluster->placement->host_count,
+             cluster->routes.carrier->name);
+    return RONDO_OK;
+}
+
+/* The ranks of a derived communicator watch each other, and may come back to try again. */
+void cluster_end_setup(const struct setup *setup, rondo_status status) {
+    const rondo_comm *comm = setup->comm;
+    if (comm->id.root.port != 0 && (!is_derived(setup) || comm->rank == 0)) {
+        root_close(&comm->id, status != RONDO_OK && !is_derived(setup));
+    }
+}
+
+void cluster_close(struct cluster *cluster) {
+    overlay_publish(&cluster->overlay);
+    routes_close(&cluster->routes);
+    overlay_close(&cluster->overlay);
+    free(cluster->placement);
+    free(cluster->contacts);
+    free(cluster->channel_counts);
+}

@@ -1,0 +1,41 @@
+/* What a communicator has, and does at start-up, because its ranks may be on several hosts. */
+#ifndef RONDO_COMM_CLUSTER_H
+#define RONDO_COMM_CLUSTER_H
+
+#include "transport/network/routes.h"
+
+struct cluster {
+    struct overlay overlay;
+    struct routes routes;
+    struct placement *placement;
+    struct contact *contacts; /* of every rank */
+    uint8_t *channel_counts;
+    bool has_called_root;
+};
+
+struct setup;
+
+/* Settles where the root is, and opens it if that is this rank's part. */
+rondo_status cluster_find_root(const struct setup *setup);
+
+/* The id under which this host's ranks meet each other. */
+struct unique_id cluster_meeting_place(const rondo_comm *comm);
+
+/* For the roster's on_news. */
+void cluster_publish(void *comm);
+
+/* For the hub, while ranks are awaited. They may be on other hosts, so it soon calls the root. */
+rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited);
+
+/* Fails if the root is needed and lost. */
+rondo_status cluster_check(rondo_comm *comm);
+
+/* Once all ranks have come. If some are on other hosts, it ties them and sets the placement. */
+rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool is_one_machine);
+
+void cluster_end_setup(const struct setup *setup, rondo_status status);
+
+/* After the watcher has stopped. */
+void cluster_close(struct cluster *cluster);
+
+#endif

@@ -1,0 +1,105 @@
+#include "comm/introduce.h"
+
+#include "bootstrap/exchange.h"
+
+#include <sched.h>
+#include <string.h>
+
+struct introduction {
+    uint64_t machine; /* several hosts may be containers on one */
+    uint8_t on_device;
+    uint8_t asks_for_ferry;
+    struct algo_policy policy;
+    struct loan_address loan_address;
+    cpu_set_t cores;
+};
+
+_Static_assert(sizeof(struct introduction) <= NOTE_BYTES, "it fits a note");
+
+/* Everyone compares with rank 0, so that all give the same reason. */
+static rondo_status check_agreement(const rondo_comm *comm, int rank,
+                                    const struct introduction *theirs,
+                                    const struct introduction *first) {
+    const bool places_differ = theirs->on_device != first->on_device;
+    const bool schedules_differ = theirs->asks_for_ferry != first->asks_for_ferry;
+    if (!places_differ && !schedules_differ &&
+        memcmp(&theirs->policy, &first->policy, sizeof first->policy) == 0) {
+        return RONDO_OK;
+    }
+    struct text text = {0};
+    roster_name(&comm->roster, rank, &text);
+    if (places_differ) {
+        text_add(&text, " is on %s, but rank 0 is on %s (see RONDO_DEVICE)",
+                 theirs->on_device ? "a GPU" : "the host", first->on_device ? "a GPU" : "the host");
+    } else if (schedules_differ) {
+        text_add(&text, " and rank 0 differ in RONDO_GPU_SCHEDULE=proxy, which needs all ranks");
+    } else {
+        text_add(&text, " and rank 0 differ in RONDO_ALGO, NCCL_ALGO, NCCL_PROTO or "
+                        "NCCL_PXN_DISABLE, which must be the same on all ranks");
+    }
+    return fail(RONDO_ERROR_MISMATCH, "%s", text.string);
+}
+
+static uint64_t machine_of(const rondo_comm *comm, int rank) {
+    uint64_t machine;
+    exchange_read(&comm->roster, rank, &machine, sizeof machine);
+    return machine;
+}
+
+/* Counts the cores of the machine whose first rank is `first`, and marks its ranks. */
+static void count_machine(rondo_comm *comm, int first, struct rank_set *counted) {
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    int rank_count = 0;
+    for (int rank = first; rank < comm->rank_count; rank++) {
+        if (!rank_set_has(counted, rank) && machine_of(comm, rank) == machine_of(comm, first)) {
+            struct introduction theirs;
+            exchange_read(&comm->roster, rank, &theirs, sizeof theirs);
+            CPU_OR(&cores, &cores, &theirs.cores);
+            rank_set_add(counted, rank);
+            rank_count++;
+        }
+    }
+    comm->core_count += CPU_COUNT(&cores);
+    if (machine_of(comm, comm->rank) == machine_of(comm, first)) {
+        comm->crowded = rank_count > CPU_COUNT(&cores);
+    }
+}
+
+rondo_status comm_introduce(rondo_comm *comm, struct patience *patience, bool *is_one_machine) {
+    struct loan_address *loan_addresses = comm->host.loans.addresses;
+    struct introduction own;
+    memset(&own, 0, sizeof own);
+    own.machine = roster_own_card(&comm->roster)->host_token;
+    if (comm->id.root.port != 0) {
+        own.machine = process_machine();
+    }
+    own.on_device = comm->options.device.ordinal != RONDO_DEVICE_HOST;
+    own.asks_for_ferry = own.on_device && comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY;
+    own.policy = comm->options.policy;
+    if (sched_getaffinity(0, sizeof own.cores, &own.cores) != 0) {
+        memset(&own.cores, 0xff, sizeof own.cores); /* there are more than the set holds */
+    }
+    if (loan_addresses) {
+        own.loan_address = loan_addresses[comm->rank];
+    }
+    RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, &own, sizeof own));
+
+    struct introduction first;
+    exchange_read(&comm->roster, 0, &first, sizeof first);
+    struct rank_set counted = {0};
+    *is_one_machine = true;
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        struct introduction theirs;
+        exchange_read(&comm->roster, rank, &theirs, sizeof theirs);
+        RETURN_IF_FAILED(check_agreement(comm, rank, &theirs, &first));
+        if (loan_addresses) {
+            loan_addresses[rank] = theirs.loan_address;
+        }
+        if (!rank_set_has(&counted, rank)) {
+            *is_one_machine = rank == 0;
+            count_machine(comm, rank, &counted);
+        }
+    }
+    return RONDO_OK;
+}

@@ -1,0 +1,28 @@
+/* What a run does besides its steps when some of its links are routes to other hosts. */
+#ifndef RONDO_EXEC_HOST_REMOTE_H
+#define RONDO_EXEC_HOST_REMOTE_H
+
+#include "exec/host/executor.h"
+
+/* Opens the routes that the plan needs, and sets `is_remote` if there are any. */
+rondo_status remote_open_routes(struct host_executor *executor, const struct operation *operation,
+                                struct host_schedule *schedule);
+
+/* Call it before link_send. */
+static inline void remote_note_message(struct host_run *run, struct link *link, size_t bytes) {
+    struct route *route = link->route;
+    link_next_message(link)->bytes = (uint32_t)bytes;
+    route->messages_sent++;
+    route->bytes_sent += bytes;
+    if (!route->is_unflushed) {
+        route->is_unflushed = true;
+        route->next_unflushed = run->unflushed;
+        run->unflushed = route;
+    }
+}
+
+/* Takes turns between `take_steps` and the carriers. The run ends once all it sent has left. */
+enum run_outcome remote_advance(struct host_run *run,
+                                enum run_outcome (*take_steps)(struct host_run *run));
+
+#endif

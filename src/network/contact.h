@@ -1,0 +1,47 @@
+/* Where a process listens: a port, and every address at which it may be found. No lock is needed.
+ */
+#ifndef RONDO_NETWORK_CONTACT_H
+#define RONDO_NETWORK_CONTACT_H
+
+#include "base/settings.h"
+#include "base/text.h"
+
+#include <netinet/in.h>
+
+enum {
+    CONTACT_ADDRESS_BYTES = 70, /* what is left of a unique id */
+    MOST_ADDRESSES = CONTACT_ADDRESS_BYTES / 5
+};
+
+struct contact {
+    uint16_t port; /* 0 if there is nobody to call */
+    /* The best first. Each is its length, 4 or 16, and its bytes. Any other length ends them. */
+    uint8_t addresses[CONTACT_ADDRESS_BYTES];
+};
+
+union address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+/* Does nothing if the address is there already, or does not fit. */
+void contact_add(struct contact *contact, const struct sockaddr *address);
+
+/* Gives their number. They have the contact's port. */
+int contact_addresses(const struct contact *contact, union address addresses[MOST_ADDRESSES]);
+
+/* From "host:port" or "[IPv6 address]:port". `origin` names the setting, for an error. */
+rondo_status contact_resolve(const char *text, const char *origin, const struct settings *settings,
+                             struct contact *contact);
+
+bool address_family_is_allowed(int family, const struct settings *settings);
+bool address_is_loopback(const union address *address);
+bool address_is_link_local(const union address *address);
+socklen_t address_length(const union address *address);
+void address_set_port(union address *address, int port);
+
+/* Adds "10.0.0.1:5000" or "[fd00::1]:5000". */
+void address_describe(const union address *address, struct text *text);
+
+#endif

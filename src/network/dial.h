@@ -1,0 +1,39 @@
+/*
+ * A dial calls a contact's addresses, each a little after the last, until one answers as the right
+ * peer. When all have failed it starts again, until its owner cancels it.
+ */
+#ifndef RONDO_NETWORK_DIAL_H
+#define RONDO_NETWORK_DIAL_H
+
+#include "network/handshake.h"
+#include "network/interfaces.h"
+#include "network/loop.h"
+
+struct dial_order {
+    struct contact contact;
+    int first_address;            /* an index, which wraps */
+    const struct interfaces *own; /* an address that this host has too is tried last */
+    struct service_name service;
+    struct calling_card caller;
+    uint64_t secret[2];
+    int64_t connect_limit; /* for one address; 0 leaves it to the kernel */
+
+    void *owner;
+    /* The dial is freed by then. It passes on the socket, or -1 if the calls crossed. */
+    void (*on_answer)(void *owner, int socket);
+    /* After each round. `tried` lists the addresses and what each did. It may cancel the dial. */
+    void (*on_failure)(void *owner, const char *tried, int64_t failing_for);
+};
+
+struct dial;
+
+/* No callback comes before it returns. */
+rondo_status dial_start(const struct dial_order *order, struct dial **dial);
+
+/* Sets *dial to NULL, and does nothing if it is. */
+void dial_cancel(struct dial **dial);
+
+/* Adds the addresses and what each has done so far. */
+void dial_describe(const struct dial *dial, struct text *text);
+
+#endif

@@ -1,0 +1,224 @@
+#include "transport/network/lines.h"
+
+#include "network/tcp.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define HEALTH_CHECK_EVERY (250 * MILLISECOND)
+
+static const struct roster *roster_of(const struct lines *lines) {
+    return lines->overlay->roster;
+}
+
+static void wake_caller(const struct lines *lines) {
+    bell_wake(&roster_own_card(roster_of(lines))->caller_bell);
+}
+
+static void on_ready(struct watched *watched) {
+    struct line *line = CONTAINER_OF(watched, struct line, watched);
+    atomic_store(&line->awaited_events, 0);
+    wake_caller(line->lines);
+}
+
+static struct line *find(struct lines *lines, int peer, enum line_use use, int channel) {
+    struct line *line = lines->of_peer[peer];
+    while (line && (line->use != use || line->channel != channel)) {
+        line = line->next_of_peer;
+    }
+    if (line) {
+        return line;
+    }
+    line = malloc(sizeof *line);
+    if (!line) {
+        return NULL;
+    }
+    *line = (struct line){.socket = -1,
+                          .lines = lines,
+                          .peer = peer,
+                          .use = use,
+                          .channel = channel,
+                          .watched = {.socket = -1, .on_ready = on_ready},
+                          .next_of_peer = lines->of_peer[peer],
+                          .next = lines->all};
+    lines->of_peer[peer] = line;
+    lines->all = line;
+    return line;
+}
+
+struct line *lines_find(struct lines *lines, int peer, enum line_use use, int channel) {
+    loop_lock();
+    struct line *line = find(lines, peer, use, channel);
+    loop_unlock();
+    return line;
+}
+
+static void break_line(struct line *line, const char *trouble) {
+    dial_cancel(&line->dial);
+    if (!atomic_load(&line->is_broken)) {
+        line->trouble = strdup(trouble);
+        atomic_store(&line->is_broken, true);
+        wake_caller(line->lines);
+    }
+}
+
+static void attach(struct line *line, int socket) {
+    dial_cancel(&line->dial);
+    if (loop_watch(&line->watched, socket, EPOLLONESHOT) != RONDO_OK) {
+        break_line(line, rondo_last_error());
+        return;
+    }
+    if (line->lines->has_hung_up) {
+        shutdown(socket, SHUT_WR);
+    }
+    atomic_store(&line->socket, socket);
+    wake_caller(line->lines);
+}
+
+/* If the calls crossed, the peer's is on its way. */
+static void on_answer(void *owner, int socket) {
+    struct line *line = owner;
+    line->dial = NULL;
+    if (socket >= 0) {
+        attach(line, socket);
+    }
+}
+
+static void on_failure(void *owner, const char *tried, int64_t failing_for) {
+    struct line *line = owner;
+    if (failing_for > OVERLAY_CALLS_FAIL_AFTER) {
+        struct text trouble = {0};
+        overlay_describe_failed_call(line->lines->overlay, line->peer, tried, &trouble);
+        break_line(line, trouble.string);
+    }
+}
+
+void line_request(struct line *line) {
+    if (atomic_exchange(&line->was_requested, true)) {
+        return;
+    }
+    struct dial_order order = overlay_order_for(line->lines->overlay, line->peer, SERVICE_LINES);
+    order.first_address = line->channel;
+    order.caller.use = line->use;
+    order.caller.channel = (uint32_t)line->channel;
+    order.owner = line;
+    order.on_answer = on_answer;
+    order.on_failure = on_failure;
+    loop_lock();
+    if (line->watched.socket < 0 && dial_start(&order, &line->dial) != RONDO_OK) {
+        break_line(line, rondo_last_error());
+    }
+    loop_unlock();
+}
+
+/* When both ranks call at once, the lower rank's call stands. */
+static enum answer_kind consider(struct service *service, const struct calling_card *caller) {
+    struct lines *lines = CONTAINER_OF(service, struct lines, service);
+    const struct roster *roster = roster_of(lines);
+    if (caller->rank < 0 || caller->rank >= roster->rank_count || caller->use >= LINE_USES ||
+        caller->channel >= MOST_CHANNELS) {
+        return ANSWER_ABSENT;
+    }
+    const struct line *line = find(lines, caller->rank, caller->use, (int)caller->channel);
+    if (!line) {
+        return ANSWER_ABSENT;
+    }
+    const bool ours_stands =
+        line->watched.socket >= 0 || (line->dial && roster->rank < caller->rank);
+    return ours_stands ? ANSWER_CROSSED : ANSWER_WELCOME;
+}
+
+static void admit(struct service *service, const struct calling_card *caller, int socket) {
+    struct lines *lines = CONTAINER_OF(service, struct lines, service);
+    attach(find(lines, caller->rank, caller->use, (int)caller->channel), socket);
+}
+
+/*
+ * The network thread clears the events before it rings. So if they still stand here, after the
+ * caller has armed its bell, that ring is yet to come.
+ */
+void line_await(struct line *line, bool to_read, bool to_write) {
+    if (!atomic_load(&roster_own_card(roster_of(line->lines))->caller_bell.armed)) {
+        return;
+    }
+    const unsigned wanted = (to_read ? EPOLLIN : 0) | (to_write ? EPOLLOUT : 0);
+    const unsigned standing = atomic_fetch_or(&line->awaited_events, wanted);
+    if ((standing & wanted) != wanted) {
+        loop_set_events(&line->watched, standing | wanted | EPOLLONESHOT);
+    }
+}
+
+static void check_health(struct timer *timer) {
+    struct lines *lines = CONTAINER_OF(timer, struct lines, timer);
+    for (struct line *line = lines->all; line; line = line->next) {
+        const int socket = line->watched.socket;
+        if (socket >= 0 && tcp_is_cut(socket, lines->overlay->gossip.cut_after)) {
+            struct text trouble = {0};
+            gossip_describe_cut(roster_of(lines), line->peer, socket, &trouble);
+            break_line(line, trouble.string);
+        }
+    }
+    timer_start(timer, HEALTH_CHECK_EVERY);
+}
+
+void lines_hang_up(struct lines *lines) {
+    loop_lock();
+    lines->has_hung_up = true;
+    for (const struct line *line = lines->all; line; line = line->next) {
+        if (line->watched.socket >= 0) {
+            shutdown(line->watched.socket, SHUT_WR);
+        }
+    }
+    loop_unlock();
+}
+
+bool lines_are_settled(struct lines *lines) {
+    bool are_settled = true;
+    loop_lock();
+    for (const struct line *line = lines->all; line && are_settled; line = line->next) {
+        const int socket = line->watched.socket;
+        are_settled =
+            socket >= 0 ? !tcp_has_data_in_flight(socket) : !atomic_load(&line->was_requested);
+    }
+    loop_unlock();
+    return are_settled;
+}
+
+rondo_status lines_open(struct lines *lines, struct overlay *overlay) {
+    struct line **of_peer = calloc((size_t)overlay->roster->rank_count, sizeof(struct line *));
+    if (!of_peer) {
+        return fail_no_memory("links");
+    }
+    loop_lock();
+    lines->overlay = overlay;
+    lines->of_peer = of_peer;
+    lines->service = overlay_service(overlay, SERVICE_LINES);
+    lines->service.consider = consider;
+    lines->service.admit = admit;
+    service_open(&lines->service);
+    lines->timer.on_due = check_health;
+    timer_start(&lines->timer, HEALTH_CHECK_EVERY);
+    loop_unlock();
+    return RONDO_OK;
+}
+
+void lines_close(struct lines *lines) {
+    if (!lines->overlay) {
+        return;
+    }
+    loop_lock();
+    service_close(&lines->service);
+    timer_stop(&lines->timer);
+    while (lines->all) {
+        struct line *line = lines->all;
+        lines->all = line->next;
+        dial_cancel(&line->dial);
+        loop_close(&line->watched);
+        free(line->trouble);
+        free(line);
+    }
+    free(lines->of_peer);
+    lines->overlay = NULL;
+    loop_unlock();
+}

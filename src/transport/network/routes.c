@@ -1,0 +1,88 @@
+#include "transport/network/routes.h"
+
+#include "base/log.h"
+#include "transport/network/tcp_carrier.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+rondo_status routes_open(struct routes *routes, struct overlay *overlay,
+                         const uint8_t *channel_counts) {
+    routes->carrier = &tcp_carrier;
+    routes->channel_counts = channel_counts;
+    RETURN_IF_FAILED(lines_open(&routes->lines, overlay));
+    routes->all = calloc(LINK_USES * (size_t)overlay->roster->rank_count, sizeof(struct route *));
+    return routes->all ? RONDO_OK : fail_no_memory("links");
+}
+
+/* The queues follow the slots, whose pages cost nothing until they are used. */
+static size_t mapped_bytes(const struct route *route) {
+    return route->all_slots_bytes + 2 * sizeof(struct link_queue);
+}
+
+static void free_route(struct route *route) {
+    munmap(route->far_end.slots, mapped_bytes(route));
+    free(route);
+}
+
+rondo_status routes_add(struct routes *routes, int peer, enum link_use use, size_t slot_bytes,
+                        struct link *link) {
+    const struct roster *roster = routes->lines.overlay->roster;
+    struct route *route = malloc(sizeof *route);
+    if (!route) {
+        return fail_no_memory("a link");
+    }
+    const size_t channel_count =
+        min_size(routes->channel_counts[peer], routes->channel_counts[roster->rank]);
+    *route = (struct route){.all_slots_bytes = slot_bytes * 2 * LINK_DEPTH,
+                            .carrier = routes->carrier,
+                            .carrier_context = routes->carrier_context,
+                            .lines = &routes->lines,
+                            .peer = peer,
+                            .use = use,
+                            .channel_count = (int)channel_count};
+    char *slots =
+        mmap(NULL, mapped_bytes(route), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (slots == MAP_FAILED) {
+        free(route);
+        return fail_no_memory("a link");
+    }
+    struct link_queue *queues = (struct link_queue *)(slots + route->all_slots_bytes);
+    link_open(&route->far_end, queues, slots, slot_bytes, 1, &routes->unheard);
+    route->far_end.keeps_no_slots = true;
+    const rondo_status status = route->carrier->open(route);
+    if (status != RONDO_OK) {
+        free_route(route);
+        return status;
+    }
+    link_open(link, queues, slots, slot_bytes, 0, &routes->unheard);
+    link->route = route;
+    routes->all[(int)use * roster->rank_count + peer] = route;
+    return RONDO_OK;
+}
+
+void routes_close(struct routes *routes) {
+    if (routes->all) {
+        const struct roster *roster = routes->lines.overlay->roster;
+        uint64_t messages = 0;
+        uint64_t bytes = 0;
+        int count = 0;
+        for (int i = 0; i < LINK_USES * roster->rank_count; i++) {
+            struct route *route = routes->all[i];
+            if (route) {
+                messages += route->messages_sent;
+                bytes += route->bytes_sent;
+                count++;
+                route->carrier->close(route);
+                free_route(route);
+            }
+        }
+        log_info("rank %d sent %" PRIu64 " messages with %" PRIu64
+                 " bytes of payload to other hosts, on %d links over %s",
+                 roster->rank, messages, bytes, count, routes->carrier->name);
+    }
+    free(routes->all);
+    routes->all = NULL;
+    lines_close(&routes->lines);
+}

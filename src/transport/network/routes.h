@@ -1,0 +1,26 @@
+/* A rank's routes. Each is opened when a plan first names its peer. */
+#ifndef RONDO_TRANSPORT_NETWORK_ROUTES_H
+#define RONDO_TRANSPORT_NETWORK_ROUTES_H
+
+#include "transport/network/route.h"
+
+struct routes {
+    struct lines lines;
+    const struct carrier *carrier;
+    void *carrier_context;
+    const uint8_t *channel_counts; /* that each rank would like */
+    struct route **all;            /* for each use, of each rank */
+    struct bell unheard;           /* a far end never sleeps */
+};
+
+rondo_status routes_open(struct routes *routes, struct overlay *overlay,
+                         const uint8_t *channel_counts);
+
+/* Safe if they were never opened. It logs what was sent. */
+void routes_close(struct routes *routes);
+
+/* Makes `link` the near end of a new route. */
+rondo_status routes_add(struct routes *routes, int peer, enum link_use use, size_t slot_bytes,
+                        struct link *link);
+
+#endif
