@@ -146,9 +146,13 @@ static struct store combine_in_team(const struct member *self) {
 }
 
 static void send_to_team(const struct member *self, struct store store, struct range range) {
-    for (int i = 1; i < self->team_size; i++) {
+    for (int i = 1; i < self->team_size && range.count > 0; i++) {
         const int peer = rank_in_seat(self, (self->seat + i) % self->team_size);
-        send_range(self->builder, store, range, store.form, peer);
+        if (i == 1) {
+            send_range(self->builder, store, range, store.form, peer);
+        } else {
+            plan_to_link(self->builder, peer);
+        }
     }
 }
 
