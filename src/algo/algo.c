@@ -5,10 +5,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum {
-    FEW_CONNECTIONS = 15 /* so that a job of 16 ranks may use any plan */
-};
-
 #define ALGORITHM_ROW(constant, name) [constant] = &algo_##name,
 const struct algorithm_info *const algorithm_table[ALGO_COUNT] = {
     FOR_EACH_ALGORITHM(ALGORITHM_ROW)};
@@ -47,9 +43,17 @@ static const struct algorithm_info *info_for(enum algorithm algorithm, int rank_
     return rank_count == 1 && !info->on_device ? &algo_one_shot : info;
 }
 
+/* A small job may use any plan. An all-to-all must at least reach every host. */
+static int most_connections(const struct algo_job *job) {
+    if (job->kind == KIND_ALL_TO_ALL) {
+        return max_int(127, job->placement->host_count);
+    }
+    return max_int(15, 2 * doublings(job->rank_count));
+}
+
 struct estimate {
     double microseconds;
-    bool is_dense; /* it needs more than O(log n) network connections a rank */
+    bool is_dense; /* it needs more than most_connections */
 };
 
 static struct estimate estimate(enum algorithm algorithm, const struct algo_request *request) {
@@ -68,11 +72,9 @@ static struct estimate estimate(enum algorithm algorithm, const struct algo_requ
     if (job.placement && info->network_load) {
         load.network = info->network_load(&job, &load);
     }
-    /* An all-to-all has data for every host, so none of its plans has few connections. */
-    const int most_links = max_int(FEW_CONNECTIONS, 2 * doublings(request->rank_count));
     return (struct estimate){.microseconds = cost_microseconds(request, &load),
-                             .is_dense = load.network.links > most_links &&
-                                         request->kind != KIND_ALL_TO_ALL};
+                             .is_dense =
+                                 job.placement && load.network.links > most_connections(&job)};
 }
 
 double algo_estimate(enum algorithm algorithm, const struct algo_request *request) {

@@ -14,7 +14,7 @@ struct roles {
 };
 
 static int half_width(const struct butterfly *self) {
-    return 1 << (doublings(self->teams->count) - 1);
+    return (1 << doublings(self->teams->count)) / 2;
 }
 
 static bool is_ghost(const struct butterfly *self, int node) {

@@ -252,6 +252,12 @@ static void a_small_all_to_all_is_relayed(void) {
     }
 }
 
+static void a_large_job_relays_at_every_size(void) {
+    place_in_blocks(4096, 8);
+    const struct algo_request request = request_for(KIND_ALL_TO_ALL, RONDO_FLOAT32, 16 * MIB);
+    CHECK_EQUAL(network_traffic(choose(&request, false), &request, 1234).links, 511);
+}
+
 static void a_forced_relay_yields_to_pxn_disable(void) {
     place_in_blocks(16, 4);
     const struct algo_request request = request_for(KIND_GATHER, RONDO_FLOAT32, 8);
@@ -373,6 +379,7 @@ int main(int argc, char **argv) {
         CASE(combining_hosts_that_are_not_blocks_is_rejected),
         CASE(a_large_all_reduce_crosses_once_each_way),
         CASE(a_small_all_to_all_is_relayed),
+        CASE(a_large_job_relays_at_every_size),
         CASE(a_forced_relay_yields_to_pxn_disable),
         CASE(traffic_stays_on_its_rail),
         CASE(connections_stay_logarithmic),
