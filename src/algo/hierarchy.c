@@ -22,15 +22,15 @@ struct member {
     int spare;        /* scratch for one message */
 };
 
-struct cut hierarchy_cut(const struct plan_shape *shape, int most_slices, int most_halvings) {
+struct cut hierarchy_cut(const struct plan_shape *shape, struct grain grain) {
     struct cut cut = {.teams = teams_for(shape)};
-    cut.slice_count = min_int(most_slices, cut.teams.smallest);
+    cut.slice_count = min_int(grain.most_slices, cut.teams.smallest);
     const int levels = doublings(cut.teams.count);
     if (!plan_splits_count(shape->kind)) {
         cut.halvings = levels;
     } else if (kind_table[shape->kind].reduces) {
         /* Halving at the last level would add a hop and save nothing. */
-        cut.halvings = min_int(most_halvings, levels - 1);
+        cut.halvings = min_int(grain.most_halvings, levels - 1);
     }
     return cut;
 }
@@ -337,21 +337,22 @@ static void barrier(const struct member *self) {
     }
 }
 
-void hierarchy_build(struct plan_builder *builder, const struct cut *cut) {
+void hierarchy_build(struct plan_builder *builder, const struct plan_shape *shape,
+                     struct grain grain) {
     static void (*const stages[COLLECTIVE_COUNT])(const struct member *) = {
         [KIND_ALL_REDUCE] = all_reduce, [KIND_REDUCE_SCATTER] = reduce_scatter,
         [KIND_REDUCE] = reduce,         [KIND_ALL_GATHER] = all_gather,
         [KIND_BROADCAST] = broadcast,   [KIND_BARRIER] = barrier,
     };
-    const struct plan_shape *shape = &builder->plan.shape;
-    const int team = team_of(&cut->teams, shape->rank);
+    const struct cut cut = hierarchy_cut(shape, grain);
+    const int team = team_of(&cut.teams, shape->rank);
     struct member self = {.builder = builder,
-                          .teams = &cut->teams,
-                          .slice_count = cut->slice_count,
-                          .cell_count = 1 << cut->halvings,
+                          .teams = &cut.teams,
+                          .slice_count = cut.slice_count,
+                          .cell_count = 1 << cut.halvings,
                           .team = team,
-                          .team_size = team_size(&cut->teams, team),
-                          .seat = team_seat_of(&cut->teams, shape->rank)};
+                          .team_size = team_size(&cut.teams, team),
+                          .seat = team_seat_of(&cut.teams, shape->rank)};
     const int start_count = self.slice_count * self.cell_count + 1;
     const bool has_ranks = !plan_splits_count(shape->kind);
     self.cell_starts = plan_new_table(builder, start_count + (has_ranks ? shape->rank_count : 0));

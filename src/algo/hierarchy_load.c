@@ -35,21 +35,23 @@ static struct agent_work butterfly_work(const struct algo_job *job, const struct
                                .combined_bytes = 2 * partials};
 }
 
-struct algo_load hierarchy_load(const struct algo_job *job, const struct cut *cut) {
+struct algo_load hierarchy_load(const struct algo_job *job, struct grain grain) {
+    const struct plan_shape shape = job_shape(job);
+    const struct cut cut = hierarchy_cut(&shape, grain);
     const bool reduces = kind_table[job->kind].reduces;
     const bool is_split = plan_splits_count(job->kind);
     const bool is_broadcast = job->kind == KIND_BROADCAST;
-    const int slices = cut->slice_count;
-    const int mates = cut->teams.largest - 1;
+    const int slices = cut.slice_count;
+    const int mates = cut.teams.largest - 1;
     const double share = (is_split ? 1.0 : job->rank_count) / slices;
     const double slice_bytes = share * job->bytes;
     const double partial_bytes = share * job->partial_bytes;
 
-    const int slice_chunks = is_split ? 1 << cut->halvings : (job->rank_count - 1) / slices + 1;
+    const int slice_chunks = is_split ? 1 << cut.halvings : (job->rank_count - 1) / slices + 1;
     const int message_chunks = hierarchy_message_chunks(slice_chunks);
     const int parts = (slice_chunks - 1) / message_chunks + 1;
-    struct agent_work agent = is_broadcast ? broadcast_work(cut, slice_bytes)
-                                           : butterfly_work(job, cut, slice_bytes, partial_bytes);
+    struct agent_work agent = is_broadcast ? broadcast_work(&cut, slice_bytes)
+                                           : butterfly_work(job, &cut, slice_bytes, partial_bytes);
     agent.hops += max_int(0, parts - 2);
     agent.sends += max_int(0, parts - 2);
 
@@ -57,8 +59,8 @@ struct algo_load hierarchy_load(const struct algo_job *job, const struct cut *cu
     const int stages = mates == 0 ? 0 : is_split && !is_broadcast ? 2 : 1;
     const int slices_moved = stages * (mates + slices - 1);
     const int packings = is_split || message_chunks == 1 ? 0 : 2 * slices;
-    const int agents = slices * cut->teams.count;
-    const int senders = slices * ((job->placement->largest_host - 1) / cut->teams.largest + 1);
+    const int agents = slices * cut.teams.count;
+    const int senders = slices * ((job->placement->largest_host - 1) / cut.teams.largest + 1);
     return (struct algo_load){
         .hops = agent.hops + stages * parts + (!is_split && mates >= slices),
         .one_way = is_broadcast,

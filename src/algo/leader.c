@@ -4,19 +4,14 @@
  */
 #include "algo/hierarchy.h"
 
-static struct cut cut_for(const struct plan_shape *shape) {
-    return hierarchy_cut(shape, 1, 0);
-}
+static const struct grain grain = {.most_slices = 1, .most_halvings = 0};
 
 static void build(struct plan_builder *builder, const struct plan_shape *shape) {
-    const struct cut cut = cut_for(shape);
-    hierarchy_build(builder, &cut);
+    hierarchy_build(builder, shape, grain);
 }
 
 static struct algo_load load(const struct algo_job *job) {
-    const struct plan_shape shape = job_shape(job);
-    const struct cut cut = cut_for(&shape);
-    return hierarchy_load(job, &cut);
+    return hierarchy_load(job, grain);
 }
 
 const struct algorithm_info algo_leader = {

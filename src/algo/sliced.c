@@ -6,24 +6,15 @@
 
 #include <limits.h>
 
-/* Then 1/32 is left. Halving that would save few bytes, and make tiles and messages tiny. */
-enum {
-    MOST_HALVINGS = 5
-};
-
-static struct cut cut_for(const struct plan_shape *shape) {
-    return hierarchy_cut(shape, INT_MAX, MOST_HALVINGS);
-}
+/* Five halvings leave 1/32. More would save few bytes, and make tiles and messages tiny. */
+static const struct grain grain = {.most_slices = INT_MAX, .most_halvings = 5};
 
 static void build(struct plan_builder *builder, const struct plan_shape *shape) {
-    const struct cut cut = cut_for(shape);
-    hierarchy_build(builder, &cut);
+    hierarchy_build(builder, shape, grain);
 }
 
 static struct algo_load load(const struct algo_job *job) {
-    const struct plan_shape shape = job_shape(job);
-    const struct cut cut = cut_for(&shape);
-    return hierarchy_load(job, &cut);
+    return hierarchy_load(job, grain);
 }
 
 const struct algorithm_info algo_sliced = {
