@@ -6,6 +6,8 @@
 #include "bootstrap/root.h"
 #include "comm/setup.h"
 #include "topology/nearest.h"
+#include "transport/plugin/loader.h"
+#include "transport/plugin/offer.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +21,7 @@ struct contact_note {
     struct contact contact;
     int rail;
     int channel_count;
+    struct plugin_offer offer;
 };
 
 static bool is_derived(const struct setup *setup) {
@@ -129,6 +132,25 @@ rondo_status cluster_check(rondo_comm *comm) {
                                             : RONDO_OK;
 }
 
+static int nearest_of(const rondo_comm *comm, const struct nic *nics, int count) {
+    int rank_on_host = 0;
+    for (int rank = 0; rank < comm->rank; rank++) {
+        rank_on_host += !roster_is_remote(&comm->roster, rank);
+    }
+    struct seat seat;
+    return seat_find(comm->options.device.ordinal, &seat) == RONDO_OK
+               ? nic_nearest(nics, count, &seat, rank_on_host)
+               : 0;
+}
+
+static int choose_plugin_device(const rondo_comm *comm, const struct plugin *plugin) {
+    struct nic nics[PLUGIN_MOST_DEVICES];
+    for (int i = 0; i < plugin->device_count; i++) {
+        nics[i] = (struct nic){plugin->devices[i].name, plugin->devices[i].pci_path};
+    }
+    return nearest_of(comm, nics, plugin->device_count);
+}
+
 static int choose_rail(const rondo_comm *comm) {
     const struct interfaces *interfaces = &comm->cluster.overlay.interfaces;
     if (interfaces->nic_count < 2) {
@@ -138,14 +160,7 @@ static int choose_rail(const rondo_comm *comm) {
     for (int i = 0; i < interfaces->nic_count; i++) {
         nics[i] = (struct nic){interfaces->list[i].name, NULL};
     }
-    int rank_on_host = 0;
-    for (int rank = 0; rank < comm->rank; rank++) {
-        rank_on_host += !roster_is_remote(&comm->roster, rank);
-    }
-    struct seat seat;
-    return seat_find(comm->options.device.ordinal, &seat) == RONDO_OK
-               ? nic_nearest(nics, interfaces->nic_count, &seat, rank_on_host)
-               : 0;
+    return nearest_of(comm, nics, interfaces->nic_count);
 }
 
 /* Ranks that have a NIC each gain nothing from borrowing each other's. */
@@ -157,6 +172,33 @@ static int choose_channel_count(const rondo_comm *comm) {
     return count < MOST_CHANNELS ? count : MOST_CHANNELS;
 }
 
+static rondo_status agree_on_plugin(rondo_comm *comm) {
+    struct contact_note first;
+    exchange_read(&comm->roster, 0, &first, sizeof first);
+    bool is_required = false;
+    int dissenter = 0;
+    struct contact_note note;
+    for (int rank = comm->rank_count - 1; rank >= 0; rank--) {
+        exchange_read(&comm->roster, rank, &note, sizeof note);
+        is_required |= note.offer.is_required;
+        dissenter = plugin_offers_match(&first.offer, &note.offer) ? dissenter : rank;
+    }
+    if (dissenter == 0) {
+        return RONDO_OK;
+    }
+    comm->cluster.plugin = NULL;
+    struct text text = {0};
+    plugin_offer_describe(&first.offer, &comm->roster, 0, &text);
+    text_add(&text, ", but ");
+    exchange_read(&comm->roster, dissenter, &note, sizeof note);
+    plugin_offer_describe(&note.offer, &comm->roster, dissenter, &text);
+    if (is_required) {
+        return fail(RONDO_ERROR_MISMATCH, "the ranks must use one network: %s", text.string);
+    }
+    log_at(comm->rank == 0 ? LOG_WARN : LOG_INFO, "all ranks use TCP, since %s", text.string);
+    return RONDO_OK;
+}
+
 static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
     struct cluster *cluster = &comm->cluster;
     const struct card *cards = comm->roster.cards;
@@ -164,12 +206,12 @@ static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
         struct contact_note note;
         exchange_read(&comm->roster, rank, &note, sizeof note);
         if (note.channel_count < 1 || note.channel_count > MOST_CHANNELS || note.rail < 0 ||
-            note.rail >= MAX_RANKS) {
+            note.rail >= MAX_RANKS || note.offer.device >= PLUGIN_MOST_DEVICES) {
             return fail(RONDO_ERROR_PEER, "rank %d sent a malformed contact", rank);
         }
         cluster->contacts[rank] = note.contact;
         cluster->channel_counts[rank] = (uint8_t)note.channel_count;
-        rails[rank] = note.rail;
+        rails[rank] = cluster->plugin ? note.offer.device : note.rail;
         hosts[rank] = 0;
         while (cards[hosts[rank]].host_token != cards[rank].host_token) {
             hosts[rank]++;
@@ -180,10 +222,15 @@ static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
 
 static rondo_status exchange_contacts(rondo_comm *comm, struct patience *patience) {
     struct cluster *cluster = &comm->cluster;
+    const struct settings *settings = &comm->options.settings;
+    RETURN_IF_FAILED(plugin_choose(settings, &cluster->plugin));
+    const int device = cluster->plugin ? choose_plugin_device(comm, cluster->plugin) : 0;
     struct contact_note own = {.rail = choose_rail(comm),
+                               .offer = plugin_offer_of(cluster->plugin, device, settings),
                                .channel_count = choose_channel_count(comm)};
     RETURN_IF_FAILED(overlay_listen(&cluster->overlay, own.rail, &own.contact));
     RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, &own, sizeof own));
+    RETURN_IF_FAILED(agree_on_plugin(comm));
 
     const size_t rank_count = (size_t)comm->rank_count;
     cluster->contacts = calloc(rank_count, sizeof *cluster->contacts);
@@ -224,7 +271,8 @@ rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool i
     RETURN_IF_FAILED(exchange_contacts(comm, patience));
     cluster->placement->is_loopback = is_one_machine;
     comm->placement = cluster->placement;
-    RETURN_IF_FAILED(routes_open(&cluster->routes, &cluster->overlay, cluster->channel_counts));
+    RETURN_IF_FAILED(routes_open(&cluster->routes, &cluster->overlay, cluster->channel_counts,
+                                 cluster->plugin, cluster->placement->rails[comm->rank]));
     overlay_connect(&cluster->overlay, cluster->placement, cluster->contacts);
     RETURN_IF_FAILED(await_neighbours(comm, patience));
     /* After this every rank takes calls, and nobody needs the root. */
@@ -232,7 +280,7 @@ rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool i
     overlay_drop_uplink(&cluster->overlay);
     log_info("rank %d is on host %d of %d, and reaches the others over %s", comm->rank,
              cluster->placement->hosts[comm->rank], cluster->placement->host_count,
-             cluster->routes.carrier->name);
+             cluster->routes.network);
     return RONDO_OK;
 }
 

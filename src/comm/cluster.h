@@ -10,6 +10,7 @@ struct cluster {
     struct placement *placement;
     struct contact *contacts; /* of every rank */
     uint8_t *channel_counts;
+    const struct plugin *plugin; /* NULL for TCP */
     bool has_called_root;
 };
 

@@ -35,7 +35,7 @@ enum carriage {
     CARRIED_IN_SLOT,
     CARRIED_INLINE,
     CARRIED_ON_LOAN,   /* still in the sender's buffer, which the receiver reads in place */
-    CARRIED_BY_ADDRESS /* likewise, to a carrier in the same process */
+    CARRIED_BY_ADDRESS /* likewise, to or from a carrier in the same process */
 };
 
 struct loan {

@@ -101,6 +101,8 @@ static inline rondo_status find_sources(struct host_run *run, struct move *move)
             source->data = message->payload;
         } else if (message->carriage == CARRIED_IN_SLOT) {
             source->data = link_slot(link, message->slot);
+        } else if (message->carriage == CARRIED_BY_ADDRESS) {
+            source->data = message->address;
         } else {
             const char *data;
             RETURN_IF_FAILED(loans_locate(&executor->loans, operand->peer, &message->loan, &data));

@@ -2,18 +2,29 @@
 
 #include "base/log.h"
 #include "transport/network/tcp_carrier.h"
+#include "transport/plugin/carrier.h"
+#include "transport/plugin/conduits.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
 rondo_status routes_open(struct routes *routes, struct overlay *overlay,
-                         const uint8_t *channel_counts) {
-    routes->carrier = &tcp_carrier;
+                         const uint8_t *channel_counts, const struct plugin *plugin, int device) {
+    routes->carrier = plugin ? &plugin_carrier : &tcp_carrier;
+    routes->network = plugin ? plugin->calls.name : tcp_carrier.name;
     routes->channel_counts = channel_counts;
     RETURN_IF_FAILED(lines_open(&routes->lines, overlay));
+    if (plugin) {
+        RETURN_IF_FAILED(conduits_open(&routes->conduits, &routes->lines, plugin, device));
+    }
     routes->all = calloc(LINK_USES * (size_t)overlay->roster->rank_count, sizeof(struct route *));
     return routes->all ? RONDO_OK : fail_no_memory("links");
+}
+
+bool routes_are_settled(struct routes *routes) {
+    return routes->conduits ? conduits_are_settled(routes->conduits)
+                            : lines_are_settled(&routes->lines);
 }
 
 /* The queues follow the slots, whose pages cost nothing until they are used. */
@@ -37,7 +48,7 @@ rondo_status routes_add(struct routes *routes, int peer, enum link_use use, size
         min_size(routes->channel_counts[peer], routes->channel_counts[roster->rank]);
     *route = (struct route){.all_slots_bytes = slot_bytes * 2 * LINK_DEPTH,
                             .carrier = routes->carrier,
-                            .carrier_context = routes->carrier_context,
+                            .carrier_context = routes->conduits,
                             .lines = &routes->lines,
                             .peer = peer,
                             .use = use,
@@ -63,6 +74,10 @@ rondo_status routes_add(struct routes *routes, int peer, enum link_use use, size
 }
 
 void routes_close(struct routes *routes) {
+    if (routes->conduits) {
+        conduits_close(routes->conduits);
+        routes->conduits = NULL;
+    }
     if (routes->all) {
         const struct roster *roster = routes->lines.overlay->roster;
         uint64_t messages = 0;
@@ -80,7 +95,7 @@ void routes_close(struct routes *routes) {
         }
         log_info("rank %d sent %" PRIu64 " messages with %" PRIu64
                  " bytes of payload to other hosts, on %d links over %s",
-                 roster->rank, messages, bytes, count, routes->carrier->name);
+                 roster->rank, messages, bytes, count, routes->network);
     }
     free(routes->all);
     routes->all = NULL;

@@ -7,14 +7,21 @@
 struct routes {
     struct lines lines;
     const struct carrier *carrier;
-    void *carrier_context;
+    struct conduits *conduits;     /* with a plugin */
+    const char *network;           /* its name, or TCP */
     const uint8_t *channel_counts; /* that each rank would like */
     struct route **all;            /* for each use, of each rank */
     struct bell unheard;           /* a far end never sleeps */
 };
 
+struct plugin;
+
+/* They go over that device of the plugin, or over TCP if it is NULL. */
 rondo_status routes_open(struct routes *routes, struct overlay *overlay,
-                         const uint8_t *channel_counts);
+                         const uint8_t *channel_counts, const struct plugin *plugin, int device);
+
+/* Whether all that was sent has arrived, and no connection is being made. */
+bool routes_are_settled(struct routes *routes);
 
 /* Safe if they were never opened. It logs what was sent. */
 void routes_close(struct routes *routes);

@@ -1,0 +1,105 @@
+#include "transport/plugin/carrier.h"
+
+#include "transport/plugin/conduits.h"
+#include "transport/plugin/handshake.h"
+
+/* A plugin's error is often the first sign of a peer's end, which the roster tells better. */
+#define NEWS_TAKES (500 * MILLISECOND)
+/* RDMA tells a receiver nothing when its sender has gone. */
+#define LAST_MESSAGES_TAKE (500 * MILLISECOND)
+
+static rondo_status open_route(struct route *route) {
+    struct conduit *conduit = conduits_find(route->carrier_context, route->peer, route->use);
+    if (!conduit) {
+        return fail_no_memory("a link");
+    }
+    pthread_mutex_lock(&conduit->lock);
+    conduit->far_end = &route->far_end;
+    pthread_mutex_unlock(&conduit->lock);
+    route->carried = conduit;
+    return RONDO_OK;
+}
+
+static void close_route(struct route *route) {
+    (void)route; /* its conduit has been closed with the others */
+}
+
+static __attribute__((cold, noinline)) enum flow report(struct route *route,
+                                                        const struct way *way) {
+    const struct conduit *conduit = route->carried;
+    const struct roster *roster = route->lines->overlay->roster;
+    struct text text = {0};
+    text_add(&text, "the network plugin %s failed on %s, on the link from ",
+             conduit->plugin->calls.name, conduit->plugin->devices[conduit->device].name);
+    roster_name(roster, roster->rank, &text);
+    text_add(&text, " to ");
+    roster_name(roster, route->peer, &text);
+    text_add(&text, ": %s", way->trouble ? way->trouble : "out of memory");
+    status_remember(text.string);
+    route->status = RONDO_ERROR_SYSTEM;
+    return FLOW_FAILED;
+}
+
+/* After a look that moved nothing. */
+static enum flow explain(struct route *route, struct conduit *conduit, enum direction direction) {
+    const struct way *way = &conduit->ways[direction];
+    const bool peer_is_gone = roster_is_gone(route->lines->overlay->roster, route->peer);
+    if (UNLIKELY(way->stage == STAGE_BROKEN)) {
+        const bool is_certain = !way->may_be_peers_fault ||
+                                (!peer_is_gone && clock_now() - way->broken_at > NEWS_TAKES);
+        return is_certain ? report(route, way) : FLOW_ENDED;
+    }
+    if (UNLIKELY(peer_is_gone || way->line_has_ended)) {
+        const bool never_began = way->stage < STAGE_CONNECTING && way->line_has_ended;
+        if (never_began || conduit_stillness(conduit, clock_now()) > LAST_MESSAGES_TAKE) {
+            return FLOW_ENDED;
+        }
+    }
+    if (way->stage < STAGE_OPEN && atomic_load(&way->line->socket) >= 0 && !way->line_has_ended) {
+        line_await(way->line, true, false);
+    }
+    return route_check_line(route, way->line);
+}
+
+static enum flow push(struct route *route) {
+    struct conduit *conduit = route->carried;
+    const struct way *way = &conduit->ways[OUTGOING];
+    if (!link_peek(&route->far_end)) {
+        return FLOW_WAITS;
+    }
+    pthread_mutex_lock(&conduit->lock);
+    const uint32_t before = conduit->steps;
+    if (UNLIKELY(way->stage == STAGE_UNUSED)) {
+        handshake_begin(conduit, route->far_end.slot_bytes);
+    }
+    if (UNLIKELY(way->stage < STAGE_OPEN)) {
+        handshake_advance(conduit);
+    }
+    conduit_send(conduit);
+    const enum flow flow =
+        conduit->steps != before ? FLOW_MOVED : explain(route, conduit, OUTGOING);
+    pthread_mutex_unlock(&conduit->lock);
+    return flow;
+}
+
+static enum flow pull(struct route *route) {
+    struct conduit *conduit = route->carried;
+    pthread_mutex_lock(&conduit->lock);
+    const uint32_t before = conduit->steps;
+    conduit->was_pulled = true;
+    if (UNLIKELY(conduit->ways[INCOMING].stage < STAGE_OPEN)) {
+        handshake_advance(conduit);
+    }
+    conduit_receive(conduit);
+    const bool has_moved = conduit_deliver(conduit) || conduit->steps != before;
+    const enum flow flow = has_moved ? FLOW_MOVED : explain(route, conduit, INCOMING);
+    pthread_mutex_unlock(&conduit->lock);
+    return flow;
+}
+
+const struct carrier plugin_carrier = {.name = "a plugin",
+                                       .sends_by_address = true,
+                                       .open = open_route,
+                                       .push = push,
+                                       .pull = pull,
+                                       .close = close_route};

@@ -1,0 +1,102 @@
+/*
+ * A conduit carries one link over a plugin. Each direction is a connection of the plugin's, with a
+ * ring of registered buffers. A message is one transfer from one buffer to another.
+ *
+ * The functions need the conduit's lock, and none of them waits.
+ */
+#ifndef RONDO_TRANSPORT_PLUGIN_CONDUIT_H
+#define RONDO_TRANSPORT_PLUGIN_CONDUIT_H
+
+#include "transport/network/route.h"
+#include "transport/plugin/plugin.h"
+
+#define CONDUIT_LARGEST_PAYLOAD (16 * MIB)
+
+enum stage {
+    STAGE_UNUSED,
+    STAGE_CALLING,    /* the sender waits for its line */
+    STAGE_ASKED,      /* the sender has asked for a handle */
+    STAGE_HAS_HANDLE, /* the receiver listens */
+    STAGE_CONNECTING, /* the sender has called connect at least once */
+    STAGE_OPEN,
+    STAGE_BROKEN
+};
+
+/* What the two ends tell each other on their line. */
+struct remark {
+    uint32_t kind;
+    uint32_t number;
+    uint64_t token;
+    char handle[NET_HANDLE_BYTES];
+};
+
+/* One direction. */
+struct way {
+    enum stage stage;
+    struct line *line;
+    struct remark remark; /* being read from the line */
+    size_t remark_bytes;
+    bool line_has_ended;
+
+    char handle[NET_HANDLE_BYTES];
+    uint64_t token; /* every message shows it, since anyone may connect to a plugin */
+    void *listener;
+    void *connection;
+
+    char *ring;
+    size_t payload_bytes; /* of each buffer */
+    void *region;
+    bool is_registered;
+    void *requests[LINK_DEPTH];
+    uint32_t filled; /* these count messages; only a sender fills */
+    uint32_t posted;
+    uint32_t completed;
+    uint32_t acknowledged; /* the receiver's `completed`, as last told */
+
+    /* With STAGE_BROKEN. */
+    char *trouble;
+    bool may_be_peers_fault;
+    int64_t broken_at;
+};
+
+struct conduit {
+    pthread_mutex_t lock;
+    const struct plugin *plugin;
+    int device;
+    struct way ways[DIRECTIONS];
+    struct link *far_end; /* NULL until this rank uses the link */
+    uint32_t steps;       /* it grows whenever anything moves */
+    uint32_t steps_seen;
+    int64_t still_since;
+    bool was_pulled; /* by the caller, since it was last tended */
+    struct conduit *next;
+};
+
+/* How long nothing has been seen to move. It keeps the clock off the path of messages. */
+static inline int64_t conduit_stillness(struct conduit *conduit, int64_t now) {
+    if (conduit->steps != conduit->steps_seen || conduit->still_since == 0) {
+        conduit->steps_seen = conduit->steps;
+        conduit->still_since = now;
+    }
+    return now - conduit->still_since;
+}
+
+/* Sends what the far end holds, and takes from it what has been sent. */
+void conduit_send(struct conduit *conduit);
+
+/* Keeps receives posted. It needs no far end. */
+void conduit_receive(struct conduit *conduit);
+
+/* Gives the far end what has come. Returns whether there was any. */
+bool conduit_deliver(struct conduit *conduit);
+
+/* Makes the ring of a way that has its connection, and opens it. */
+void conduit_open_way(struct conduit *conduit, struct way *way);
+
+/* False, and the way is broken, unless `result` of the plugin's `call` is success. */
+bool way_accepts(struct way *way, const char *call, int result, bool may_be_peers_fault);
+void way_break(struct way *way, const char *trouble, bool may_be_peers_fault);
+
+void conduit_close(struct conduit *conduit);
+
+#endif

@@ -1,0 +1,192 @@
+#include "transport/plugin/conduits.h"
+
+#include "base/system.h"
+#include "transport/plugin/handshake.h"
+
+#include <stdlib.h>
+
+#define SHORTEST_SLEEP (50 * MICROSECOND)
+#define LONGEST_SLEEP (10 * MILLISECOND)
+/* A plugin does not say what it has in flight, so only a long stillness shows that it is nothing.
+ */
+#define SETTLED_AFTER (400 * MILLISECOND)
+#define LONGEST_LINGER (5 * SECOND)
+
+struct conduits {
+    struct lines *lines;
+    const struct plugin *plugin;
+    int device;
+
+    pthread_mutex_t lock; /* for adding a conduit */
+    struct conduit **all; /* for each use, of each rank */
+    /* Stored after the conduit is filled in. The list only grows, at its head. */
+    _Atomic(struct conduit *) newest;
+
+    pthread_t thread;
+    struct bell bell;
+    atomic_bool must_stop;
+    const struct line *newest_line; /* that the thread has seen */
+};
+
+static const struct roster *roster_of(const struct conduits *conduits) {
+    return conduits->lines->overlay->roster;
+}
+
+static struct conduit *add(struct conduits *conduits, int peer, enum link_use use) {
+    struct route future = {.lines = conduits->lines, .peer = peer, .use = use};
+    struct line *out = route_line(&future, OUTGOING, 0);
+    struct line *in = route_line(&future, INCOMING, 0);
+    struct conduit *conduit = out && in ? malloc(sizeof *conduit) : NULL;
+    if (conduit) {
+        *conduit = (struct conduit){.lock = PTHREAD_MUTEX_INITIALIZER,
+                                    .plugin = conduits->plugin,
+                                    .device = conduits->device,
+                                    .ways = {[OUTGOING].line = out, [INCOMING].line = in},
+                                    .next = atomic_load(&conduits->newest)};
+        atomic_store(&conduits->newest, conduit);
+    }
+    return conduit;
+}
+
+struct conduit *conduits_find(struct conduits *conduits, int peer, enum link_use use) {
+    struct conduit **place = &conduits->all[(int)use * roster_of(conduits)->rank_count + peer];
+    pthread_mutex_lock(&conduits->lock);
+    if (!*place) {
+        *place = add(conduits, peer, use);
+    }
+    struct conduit *conduit = *place;
+    pthread_mutex_unlock(&conduits->lock);
+    return conduit;
+}
+
+/* A line that this rank did not ask for is a peer's first send. */
+static void notice_new_lines(struct conduits *conduits) {
+    loop_lock();
+    const struct line *newest = conduits->lines->all;
+    loop_unlock();
+    for (const struct line *line = newest; line != conduits->newest_line; line = line->next) {
+        const bool is_collective = line->use == LINE_FOR_COLLECTIVES;
+        if (!conduits_find(conduits, line->peer,
+                           is_collective ? LINK_FOR_COLLECTIVES : LINK_FOR_TRANSFERS)) {
+            return;
+        }
+    }
+    conduits->newest_line = newest;
+}
+
+static bool is_connecting(const struct way *way) {
+    return way->stage != STAGE_UNUSED && way->stage < STAGE_OPEN && !way->line_has_ended;
+}
+
+/* Returns whether it moved anything. Messages are left to a caller that is pulling them itself. */
+static bool tend(struct conduit *conduit) {
+    pthread_mutex_lock(&conduit->lock);
+    const uint32_t before = conduit->steps;
+    handshake_advance(conduit);
+    if (!conduit->was_pulled) {
+        conduit_receive(conduit);
+    }
+    conduit->was_pulled = false;
+    handshake_acknowledge(conduit);
+    const bool has_moved = conduit->steps != before;
+    pthread_mutex_unlock(&conduit->lock);
+    return has_moved;
+}
+
+static void *tend_all(void *argument) {
+    struct conduits *conduits = argument;
+    int64_t sleep = LONGEST_SLEEP;
+    while (!atomic_load(&conduits->must_stop)) {
+        notice_new_lines(conduits);
+        bool has_moved = false;
+        for (struct conduit *each = atomic_load(&conduits->newest); each; each = each->next) {
+            has_moved |= tend(each);
+        }
+        if (has_moved) {
+            bell_wake(&roster_own_card(roster_of(conduits))->caller_bell);
+        }
+        sleep = has_moved ? SHORTEST_SLEEP : sleep + sleep / 2;
+        sleep = sleep < LONGEST_SLEEP ? sleep : LONGEST_SLEEP;
+        bell_arm(&conduits->bell);
+        if (!has_moved && !atomic_load(&conduits->must_stop)) {
+            bell_sleep(&conduits->bell, sleep);
+        }
+    }
+    return NULL;
+}
+
+bool conduits_are_settled(struct conduits *conduits) {
+    const int64_t now = clock_now();
+    bool are_settled = true;
+    for (struct conduit *each = atomic_load(&conduits->newest); each; each = each->next) {
+        pthread_mutex_lock(&each->lock);
+        const struct way *out = &each->ways[OUTGOING];
+        const bool is_all_known = out->acknowledged == out->filled && out->completed == out->filled;
+        are_settled &=
+            !is_connecting(out) && (is_all_known || conduit_stillness(each, now) > SETTLED_AFTER);
+        pthread_mutex_unlock(&each->lock);
+    }
+    return are_settled;
+}
+
+rondo_status conduits_open(struct conduits **opened, struct lines *lines,
+                           const struct plugin *plugin, int device) {
+    const size_t count = LINK_USES * (size_t)lines->overlay->roster->rank_count;
+    struct conduits *conduits = malloc(sizeof *conduits);
+    struct conduit **all = calloc(count, sizeof(struct conduit *));
+    rondo_status status = conduits && all ? RONDO_OK : fail_no_memory("links");
+    if (status == RONDO_OK) {
+        *conduits = (struct conduits){.lines = lines,
+                                      .plugin = plugin,
+                                      .device = device,
+                                      .lock = PTHREAD_MUTEX_INITIALIZER,
+                                      .all = all};
+        status = thread_start(&conduits->thread, "rondo-plugin", tend_all, conduits);
+    }
+    if (status != RONDO_OK) {
+        free(all);
+        free(conduits);
+        return status;
+    }
+    *opened = conduits;
+    return RONDO_OK;
+}
+
+static bool awaits_arrival(const struct conduits *conduits, struct conduit *conduit) {
+    pthread_mutex_lock(&conduit->lock);
+    const struct way *way = &conduit->ways[OUTGOING];
+    const bool awaits = (int32_t)(way->completed - way->acknowledged) > 0 && !way->line_has_ended &&
+                        !roster_is_gone(roster_of(conduits), way->line->peer);
+    pthread_mutex_unlock(&conduit->lock);
+    return awaits;
+}
+
+/* With some plugins, a receiver that sees the connection close drops what it has yet to report. */
+static void linger(struct conduits *conduits) {
+    const enum presence presence = atomic_load(&roster_own_card(roster_of(conduits))->presence);
+    if (presence != PRESENCE_HERE && presence != PRESENCE_LEFT) {
+        return;
+    }
+    const int64_t deadline = clock_now() + LONGEST_LINGER;
+    for (struct conduit *each = atomic_load(&conduits->newest); each; each = each->next) {
+        while (awaits_arrival(conduits, each) && clock_now() < deadline) {
+            bell_wake(&conduits->bell);
+            clock_sleep(MILLISECOND);
+        }
+    }
+}
+
+void conduits_close(struct conduits *conduits) {
+    linger(conduits);
+    atomic_store(&conduits->must_stop, true);
+    bell_wake(&conduits->bell);
+    pthread_join(conduits->thread, NULL);
+    for (struct conduit *each = atomic_load(&conduits->newest); each;) {
+        struct conduit *next = each->next;
+        conduit_close(each);
+        free(each);
+        each = next;
+    }
+    free(conduits->all);
+    free(conduits);
+}

@@ -1,0 +1,145 @@
+#include "transport/plugin/handshake.h"
+
+#include "base/system.h"
+#include "network/tcp.h"
+
+#include <string.h>
+#include <sys/socket.h>
+
+enum remark_kind {
+    REMARK_ASK,    /* number: the largest payload */
+    REMARK_HANDLE, /* with the token */
+    REMARK_CONNECTING,
+    REMARK_RECEIVED /* number: how many messages */
+};
+
+/* Remarks are so few and short that the socket takes each whole, unless the peer has hung up. */
+static bool say(const struct way *way, const struct remark *remark) {
+    return send(atomic_load(&way->line->socket), remark, sizeof *remark, MSG_NOSIGNAL) ==
+           (ssize_t)sizeof *remark;
+}
+
+static void say_and_enter(struct conduit *conduit, struct way *way, const struct remark *remark,
+                          enum stage stage) {
+    if (say(way, remark)) {
+        way->stage = stage;
+        conduit->steps++;
+    } else {
+        way_break(way, "the peer hung up before it was connected", true);
+    }
+}
+
+void handshake_begin(struct conduit *conduit, size_t payload_bytes) {
+    struct way *way = &conduit->ways[OUTGOING];
+    way->payload_bytes = payload_bytes;
+    way->stage = STAGE_CALLING;
+    line_request(way->line);
+}
+
+static void start_listening(struct conduit *conduit, struct way *way, size_t payload_bytes) {
+    way->payload_bytes = payload_bytes;
+    if (random_bytes(&way->token, sizeof way->token) != RONDO_OK) {
+        way_break(way, rondo_last_error(), false);
+        return;
+    }
+    struct remark answer = {.kind = REMARK_HANDLE, .token = way->token};
+    void *listener = NULL;
+    const int result = conduit->plugin->calls.listen(conduit->device, answer.handle, &listener);
+    if (way_accepts(way, "listen", result, false)) {
+        way->listener = listener;
+        say_and_enter(conduit, way, &answer, STAGE_HAS_HANDLE);
+    }
+}
+
+static void heed(struct conduit *conduit, const struct remark *remark) {
+    struct way *out = &conduit->ways[OUTGOING];
+    struct way *in = &conduit->ways[INCOMING];
+    if (remark->kind == REMARK_RECEIVED) {
+        out->acknowledged = remark->number;
+    } else if (remark->kind == REMARK_ASK && in->stage == STAGE_UNUSED &&
+               remark->number <= CONDUIT_LARGEST_PAYLOAD) {
+        start_listening(conduit, in, remark->number);
+    } else if (remark->kind == REMARK_HANDLE && out->stage == STAGE_ASKED) {
+        memcpy(out->handle, remark->handle, sizeof out->handle);
+        out->token = remark->token;
+        out->stage = STAGE_HAS_HANDLE;
+    } else if (remark->kind == REMARK_CONNECTING && in->stage == STAGE_HAS_HANDLE) {
+        in->stage = STAGE_CONNECTING;
+    } else {
+        way_break(remark->kind == REMARK_HANDLE ? out : in, "the peer spoke out of turn", false);
+    }
+}
+
+static void read_remarks(struct conduit *conduit, struct way *way) {
+    const int socket = atomic_load(&way->line->socket);
+    while (socket >= 0 && !way->line_has_ended) {
+        const ssize_t received = recv(socket, (char *)&way->remark + way->remark_bytes,
+                                      sizeof way->remark - way->remark_bytes, 0);
+        if (received <= 0) {
+            way->line_has_ended = received == 0 || !tcp_would_block();
+            return;
+        }
+        way->remark_bytes += (size_t)received;
+        if (way->remark_bytes == sizeof way->remark) {
+            way->remark_bytes = 0;
+            heed(conduit, &way->remark);
+        }
+    }
+}
+
+/* A plugin keeps the state of an unfinished connect in the handle. */
+static void try_to_connect(struct conduit *conduit, struct way *way) {
+    void *sender = NULL;
+    const int result = conduit->plugin->calls.connect(conduit->device, way->handle, &sender);
+    if (!way_accepts(way, "connect", result, true)) {
+        return;
+    }
+    way->connection = sender;
+    if (way->stage == STAGE_HAS_HANDLE) {
+        say_and_enter(conduit, way, &(struct remark){.kind = REMARK_CONNECTING}, STAGE_CONNECTING);
+    }
+}
+
+/* The listener stays open, as some plugins' receivers depend on it. */
+static void try_to_accept(struct conduit *conduit, struct way *way) {
+    void *receiver = NULL;
+    if (way_accepts(way, "accept", conduit->plugin->calls.accept(way->listener, &receiver), true)) {
+        way->connection = receiver;
+    }
+}
+
+void handshake_advance(struct conduit *conduit) {
+    struct way *out = &conduit->ways[OUTGOING];
+    struct way *in = &conduit->ways[INCOMING];
+    if (out->stage == STAGE_CALLING && atomic_load(&out->line->socket) >= 0) {
+        const struct remark ask = {.kind = REMARK_ASK, .number = (uint32_t)out->payload_bytes};
+        say_and_enter(conduit, out, &ask, STAGE_ASKED);
+    }
+    read_remarks(conduit, in);
+    if (out->line == in->line) {
+        out->line_has_ended = in->line_has_ended;
+    } else {
+        read_remarks(conduit, out);
+    }
+    if (!out->line_has_ended &&
+        (out->stage == STAGE_HAS_HANDLE || out->stage == STAGE_CONNECTING)) {
+        try_to_connect(conduit, out);
+    }
+    if (in->stage == STAGE_CONNECTING) {
+        try_to_accept(conduit, in);
+    }
+    for (struct way *way = conduit->ways; way < conduit->ways + DIRECTIONS; way++) {
+        if (way->stage == STAGE_CONNECTING && way->connection) {
+            conduit_open_way(conduit, way);
+            conduit->steps++;
+        }
+    }
+}
+
+void handshake_acknowledge(struct conduit *conduit) {
+    struct way *way = &conduit->ways[INCOMING];
+    const struct remark received = {.kind = REMARK_RECEIVED, .number = way->completed};
+    if (way->acknowledged != way->completed && say(way, &received)) {
+        way->acknowledged = way->completed;
+    }
+}

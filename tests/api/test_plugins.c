@@ -1,0 +1,205 @@
+/* Ranks on several hosts, joined by network plugins. */
+#include "support/capture.h"
+#include "support/expect.h"
+#include "support/plugins.h"
+#include "support/process.h"
+#include "support/scenarios.h"
+
+#include <dlfcn.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    LARGE = 1 << 20
+};
+
+static long long bytes_sent_by_strict_plugin(void) {
+    void *library = dlopen(in_build_folder(STRICT_PLUGIN), RTLD_NOW);
+    const atomic_llong *bytes = library ? dlsym(library, "strict_net_bytes_sent") : NULL;
+    CHECK(bytes);
+    return atomic_load(bytes);
+}
+
+static void operations(struct rank *rank) {
+    try_every_kind(rank);
+    try_transfers(rank, LARGE);
+}
+
+static void operations_over_strict_plugin(struct rank *rank) {
+    operations(rank);
+    CHECK(bytes_sent_by_strict_plugin() > LARGE);
+}
+
+static void each_version_carries_every_operation(void) {
+    static const char *const placements[] = {"01", "012", "0101"};
+    for (int version = 4; version <= 6; version++) {
+        const char *hosts = placements[version - 4];
+        use_strict_plugin(version);
+        run_job(&(struct job){
+            .size = (int)strlen(hosts), .hosts = hosts, .body = operations_over_strict_plugin});
+    }
+}
+
+static void ucx_carries_every_operation(void) {
+    use_ucx_plugin();
+    run_job(&(struct job){.size = 3, .hosts = "010", .body = operations});
+}
+
+/* The receiver makes no call until the sender has destroyed its communicator. */
+static void send_and_leave(struct rank *rank) {
+    enum {
+        COUNT = 3000,
+        SENDS = 4
+    };
+    static int numbers[COUNT];
+    for (int send = 0; rank->rank == 0 && send < SENDS; send++) {
+        numbers[COUNT - 1] = send + 1;
+        CHECK_OK(rondo_send(rank->comm, numbers, COUNT, RONDO_INT32, 1, NULL));
+    }
+    if (rank->rank == 0) {
+        CHECK_OK(rondo_comm_destroy(rank->comm));
+        rank->comm = NULL;
+    }
+    rank_barrier(rank);
+    for (int send = 0; rank->rank == 1 && send < SENDS; send++) {
+        CHECK_OK(rondo_recv(rank->comm, numbers, COUNT, RONDO_INT32, 0, NULL));
+        CHECK_EQUAL(numbers[COUNT - 1], send + 1);
+    }
+    if (rank->rank == 1) {
+        CHECK_FAILS(rondo_recv(rank->comm, numbers, 1, RONDO_INT32, 0, NULL), RONDO_ERROR_PEER,
+                    "rank 0");
+    }
+}
+
+static void die_between_calls(struct rank *rank) {
+    static float values[LARGE];
+    check_usable(rank->comm);
+    rank_barrier(rank);
+    if (rank->rank == 1) {
+        raise(SIGKILL);
+    }
+    CHECK_FAILS(rondo_all_reduce(rank->comm, values, values, LARGE, RONDO_FLOAT32, RONDO_SUM, NULL),
+                RONDO_ERROR_PEER, "rank 1 (host h1");
+}
+
+static void try_departures(void) {
+    run_job(&(struct job){.size = 2, .hosts = "01", .body = send_and_leave});
+    run_job(&(struct job){.size = 2, .hosts = "01", .dying_ranks = 2, .body = die_between_calls});
+}
+
+static void peers_leave_and_die(void) {
+    use_strict_plugin(6);
+    try_departures();
+}
+
+static void peers_leave_and_die_over_ucx(void) {
+    use_ucx_plugin();
+    try_departures();
+}
+
+static void fail_on_rank_1(struct rank *rank) {
+    const char *order = rank->argument;
+    if (rank->rank == 1) {
+        setenv("STRICT_NET_FAIL", order, 1);
+    }
+    CHECK_OK(rondo_comm_create(&rank->comm, &rank->id, rank->rank, 2, RONDO_DEVICE_HOST, NULL));
+    rondo_status status = RONDO_OK;
+    for (int call = 0; status == RONDO_OK && call < 100; call++) {
+        status = rondo_barrier(rank->comm, NULL);
+    }
+    CHECK_EQUAL(status, rank->rank == 1 ? RONDO_ERROR_SYSTEM : RONDO_ERROR_PEER);
+    char expected[64];
+    snprintf(expected, sizeof expected, "(told to fail in %.*s)", (int)strcspn(order, ":"), order);
+    CHECK_CONTAINS(rondo_last_error(), expected);
+    CHECK_CONTAINS(rondo_last_error(), "plugin Strict failed on strict0, on the link from rank 1");
+    rank_barrier(rank);
+}
+
+static void a_plugins_error_reaches_every_rank(void) {
+    static const char *const orders[] = {"listen",  "connect",  "accept", "regMr",
+                                         "isend:3", "irecv:12", "test:20"};
+    use_strict_plugin(6);
+    for (size_t i = 0; i < LENGTH(orders); i++) {
+        run_job(&(struct job){.size = 2,
+                              .hosts = "01",
+                              .without_comm = true,
+                              .argument = orders[i],
+                              .body = fail_on_rank_1});
+    }
+}
+
+static rondo_status create_with_no_device_on_rank_1(struct rank *rank) {
+    if (rank->rank == 1) {
+        unsetenv("NCCL_NET");
+        setenv("STRICT_NET_DEVICES", "0", 1);
+    }
+    return rondo_comm_create(&rank->comm, &rank->id, rank->rank, 2, RONDO_DEVICE_HOST, NULL);
+}
+
+static void fall_back(struct rank *rank) {
+    const struct capture capture = capture_begin(STDERR_FILENO);
+    const rondo_status status = create_with_no_device_on_rank_1(rank);
+    const char *log = capture_end(capture);
+    CHECK_OK(status);
+    CHECK_CONTAINS(log, rank->rank == 0 ? "all ranks use TCP" : "it found no device");
+    check_usable(rank->comm);
+    CHECK_EQUAL(bytes_sent_by_strict_plugin(), 0);
+}
+
+static void refuse_to_fall_back(struct rank *rank) {
+    CHECK(create_with_no_device_on_rank_1(rank) != RONDO_OK);
+    CHECK_CONTAINS(rondo_last_error(), "has Strict through ABI v6, but rank 1");
+}
+
+static void ranks_with_different_networks_use_tcp_unless_one_is_required(void) {
+    setenv("NCCL_NET_PLUGIN", in_build_folder(STRICT_PLUGIN), 1);
+    setenv("NCCL_IB_DISABLE", "1", 1);
+    run_job(&(struct job){.size = 2, .hosts = "01", .without_comm = true, .body = fall_back});
+    setenv("NCCL_NET", "Strict", 1);
+    run_job(
+        &(struct job){.size = 2, .hosts = "01", .without_comm = true, .body = refuse_to_fall_back});
+}
+
+static void create_use_and_destroy(struct rank *rank) {
+    const int descriptors = count_descriptors();
+    CHECK_OK(rondo_comm_create(&rank->comm, &rank->id, rank->rank, 2, RONDO_DEVICE_HOST, NULL));
+    check_usable(rank->comm);
+    CHECK_EQUAL(count_threads_named("rondo-plugin"), 1);
+    CHECK_OK(rondo_comm_destroy(rank->comm));
+    rank->comm = NULL;
+    check_nothing_is_held(descriptors);
+}
+
+static void nothing_is_held_afterwards(void) {
+    use_strict_plugin(5);
+    run_job(&(struct job){
+        .size = 2, .hosts = "01", .without_comm = true, .body = create_use_and_destroy});
+}
+
+static void check_no_plugin_is_loaded(struct rank *rank) {
+    check_usable(rank->comm);
+    CHECK_EQUAL(find_mappings("libnccl-net").count + find_mappings("libhwloc").count, 0);
+}
+
+static void one_host_loads_nothing(void) {
+    use_strict_plugin(6);
+    run_job(&(struct job){.size = 2, .hosts = "00", .body = check_no_plugin_is_loaded});
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(each_version_carries_every_operation),
+        CASE(ucx_carries_every_operation),
+        CASE(peers_leave_and_die),
+        CASE(peers_leave_and_die_over_ucx),
+        CASE(a_plugins_error_reaches_every_rank),
+        CASE(ranks_with_different_networks_use_tcp_unless_one_is_required),
+        CASE(nothing_is_held_afterwards),
+        CASE(one_host_loads_nothing),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
