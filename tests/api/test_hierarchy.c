@@ -1,0 +1,195 @@
+/* Each algorithm across hosts, against the scalar reference, and what it sends between them. */
+#include "support/capture.h"
+#include "support/scenarios.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+static const bool is_sanitized = true;
+#else
+static const bool is_sanitized = false;
+#endif
+
+static const char two_by_two[] = "0011";
+static const char three_and_two[] = "00011";
+static const char interleaved[] = "012012";
+static const char four_by_four[] = "0000111122223333";
+
+static void run_on(const char *hosts, void (*body)(struct rank *), enum memory memory) {
+    run_job(
+        &(struct job){.size = (int)strlen(hosts), .hosts = hosts, .body = body, .memory = memory});
+}
+
+/* Floats keep the contract's order, and integers let whole hosts combine first. */
+static void try_kinds_briefly(struct rank *rank) {
+    static const struct trial_shape shapes[] = {
+        {.type = RONDO_FLOAT32, .op = RONDO_SUM, .count = 3},
+        {.type = RONDO_BFLOAT16, .op = RONDO_AVG, .count = 1031, .in_place = true},
+        {.type = RONDO_FLOAT16, .op = REFERENCE_PREMUL_SUM, .count = 130},
+        {.type = RONDO_INT32, .op = RONDO_AVG, .count = 523, .misalignment = 1},
+        {.type = RONDO_FLOAT64, .op = RONDO_MIN, .count = 67, .in_place = true},
+    };
+    for (int i = 0; i < TRIAL_KIND_COUNT * (int)LENGTH(shapes); i++) {
+        struct trial_shape shape = shapes[i / TRIAL_KIND_COUNT];
+        shape.kind = (enum trial_kind)(i % TRIAL_KIND_COUNT);
+        shape.root = (i / TRIAL_KIND_COUNT * 3 + 1) % rank->size;
+        shape.seed = (uint64_t)i;
+        if (shape.kind != TRIAL_SHIFT) {
+            trial_run(rank, shape);
+        }
+    }
+}
+
+/* The log shows that the algorithm ran, and not one that it fell back to. */
+static void force(const char *algorithm, const char *hosts) {
+    setenv("RONDO_ALGO", algorithm, 1);
+    setenv("RONDO_LOG", "error", 1); /* falling back is expected */
+    setenv("NCCL_DEBUG", "TRACE", 1);
+    const struct capture capture = capture_begin(STDOUT_FILENO);
+    run_on(hosts, try_kinds_briefly, MEMORY_MALLOC);
+    const char *log = capture_end(capture);
+    char words[32];
+    snprintf(words, sizeof words, " uses %s\n", algorithm);
+    CHECK_THAT(occurrences(log, words) > 0, "%s never ran on the hosts %s", algorithm, hosts);
+}
+
+static void force_each(const char *hosts) {
+    static const char *const algorithms[] = {"leader",  "sliced", "relay",  "ring",    "chain",
+                                             "halving", "tree",   "direct", "one_shot"};
+    const size_t made_for_hosts = 3;
+    for (size_t i = 0; i < (is_sanitized ? made_for_hosts : LENGTH(algorithms)); i++) {
+        force(algorithms[i], hosts);
+    }
+}
+
+static void on_two_by_two(void) {
+    force_each(two_by_two);
+}
+
+static void on_three_and_two(void) {
+    force_each(three_and_two);
+}
+
+static void on_interleaved_ranks(void) {
+    force_each(interleaved);
+}
+
+static void on_four_by_four(void) {
+    if (is_sanitized) {
+        test_skip("too slow under a sanitizer");
+    }
+    force_each(four_by_four);
+}
+
+/* More than a batch of tiles in every chunk. */
+static void try_several_batches(struct rank *rank) {
+    try_large(rank, is_sanitized ? 1 << 20 : 3 << 20);
+}
+
+static void large_buffers_that_peers_read_in_place(void) {
+    setenv("RONDO_ALGO", "sliced,relay", 1);
+    run_on("001122", try_several_batches, MEMORY_SHARED);
+    if (!is_sanitized) {
+        setenv("RONDO_ALGO", "leader", 1);
+        run_on(three_and_two, try_several_batches, MEMORY_SHARED);
+    }
+}
+
+struct traffic {
+    long messages;
+    long bytes;
+};
+
+/* What the ranks of each host say that they sent to other hosts. */
+static void count_traffic(const char *hosts, void (*body)(struct rank *),
+                          struct traffic *of_hosts) {
+    setenv("NCCL_DEBUG", "INFO", 1);
+    const struct capture capture = capture_begin(STDOUT_FILENO);
+    run_on(hosts, body, MEMORY_MALLOC);
+    const char *log = capture_end(capture);
+    for (size_t rank = 0; hosts[rank]; rank++) {
+        char words[32];
+        const int length = snprintf(words, sizeof words, "rank %zu sent ", rank);
+        CHECK_EQUAL(occurrences(log, words), 1);
+        struct traffic *traffic = &of_hosts[hosts[rank] - '0'];
+        char *rest = NULL;
+        traffic->messages += strtol(strstr(log, words) + length, &rest, 10);
+        traffic->bytes += strtol(rest + strlen(" messages with "), NULL, 10);
+    }
+}
+
+enum {
+    LARGE_BYTES = 64 << 20
+};
+
+static void all_reduce_much(struct rank *rank) {
+    const size_t count = LARGE_BYTES / sizeof(float);
+    float *values = malloc(LARGE_BYTES);
+    CHECK(values);
+    for (size_t i = 0; i < count; i++) {
+        values[i] = (float)((i % 4099) << rank->rank);
+    }
+    CHECK_OK(rondo_all_reduce(rank->comm, values, values, count, RONDO_FLOAT32, RONDO_SUM, NULL));
+    for (size_t i = 0; i < count; i++) {
+        CHECK(values[i] == (float)(i % 4099 * 15));
+    }
+    free(values);
+}
+
+static void a_large_all_reduce_crosses_once_each_way(void) {
+    if (is_sanitized) {
+        test_skip("too slow under a sanitizer");
+    }
+    struct traffic traffic[2] = {0};
+    count_traffic(two_by_two, all_reduce_much, traffic);
+    CHECK_EQUAL(traffic[0].bytes, LARGE_BYTES);
+    CHECK_EQUAL(traffic[1].bytes, LARGE_BYTES);
+}
+
+static void exchange_little(struct rank *rank) {
+    trial_run(rank,
+              (struct trial_shape){.kind = TRIAL_ALL_TO_ALL, .type = RONDO_INT32, .count = 16});
+}
+
+static long messages_of_all_to_all(void) {
+    struct traffic traffic[4] = {0};
+    count_traffic(four_by_four, exchange_little, traffic);
+    return traffic[0].messages + traffic[1].messages + traffic[2].messages + traffic[3].messages;
+}
+
+static void relaying_bundles_small_messages(void) {
+    CHECK_EQUAL(messages_of_all_to_all(), 48);
+    setenv("NCCL_PXN_DISABLE", "1", 1);
+    CHECK_EQUAL(messages_of_all_to_all(), 192);
+}
+
+static void join_with_own_setting(struct rank *rank) {
+    setenv("NCCL_PXN_DISABLE", rank->rank == 2 ? "1" : "0", 1);
+    rondo_comm *comm = NULL;
+    CHECK_EQUAL(rondo_comm_create(&comm, &rank->id, rank->rank, rank->size, rank->device, NULL),
+                RONDO_ERROR_MISMATCH);
+    CHECK_CONTAINS(rondo_last_error(), "NCCL_PXN_DISABLE");
+    CHECK_CONTAINS(rondo_last_error(), "rank 2");
+}
+
+static void ranks_must_agree_on_relaying(void) {
+    run_job(&(struct job){
+        .size = 4, .hosts = two_by_two, .body = join_with_own_setting, .without_comm = true});
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(on_two_by_two),
+        CASE(on_three_and_two),
+        CASE(on_interleaved_ranks),
+        CASE(on_four_by_four),
+        CASE(large_buffers_that_peers_read_in_place),
+        CASE(a_large_all_reduce_crosses_once_each_way),
+        CASE(relaying_bundles_small_messages),
+        CASE(ranks_must_agree_on_relaying),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
