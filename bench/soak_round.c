@@ -131,6 +131,16 @@ bool soak_victim_was_missing(const struct round *round) {
     return missing && atomic_load(&round->reports[round->victim].stage) == STAGE_STARTING;
 }
 
+static bool victim_still_lives(const struct round *round) {
+    siginfo_t info = {0};
+    waitid(P_PID, (id_t)round->reports[round->victim].pid, &info, WEXITED | WNOHANG | WNOWAIT);
+    if (info.si_pid != 0) {
+        complain("the stopped rank ended with %s %d",
+                 info.si_code == CLD_EXITED ? "status" : "signal", info.si_status);
+    }
+    return info.si_pid == 0;
+}
+
 static bool judge_reports(const struct round *round) {
     rondo_status expected = RONDO_ERROR_PEER;
     if (victim_comes_back(round)) {
@@ -138,7 +148,7 @@ static bool judge_reports(const struct round *round) {
     } else if (round->fault == FAULT_FREEZE || soak_victim_was_missing(round)) {
         expected = RONDO_ERROR_TIMEOUT;
     }
-    bool is_sound = true;
+    bool is_sound = round->fault != FAULT_FREEZE || victim_still_lives(round);
     for (int rank = 0; rank < round->size; rank++) {
         const struct report *report = &round->reports[rank];
         if (!survives(round, rank)) {
