@@ -17,11 +17,14 @@ CUDA = 1
 WERROR = 0
 # A value for -fsanitize=.
 SANITIZE =
-# A regular expression that selects C tests.
+# Regular expressions that select C tests, and that leave some out.
 TESTS = .
+EXCEPT = ^$$
 # More arguments for CMake.
 CMAKE_FLAGS =
 JOBS := $(shell nproc)
+# Many tests mostly wait, so more run at once than there are cores.
+TEST_JOBS = 4
 
 export RONDO_BUILD_DIR := $(abspath $(BUILD))
 MAKEFLAGS += --no-print-directory
@@ -55,7 +58,8 @@ test: test-c test-python
 
 # CTest says nothing of the cases that a passing program skipped, but its log does.
 test-c: all
-	@$(TOOL) ctest --test-dir "$(BUILD)" -R '$(TESTS)' --output-on-failure --no-tests=error
+	@$(TOOL) ctest --test-dir "$(BUILD)" -R '$(TESTS)' -E '$(EXCEPT)' --parallel $(TEST_JOBS) \
+	    --output-on-failure --no-tests=error
 	@awk '/^[0-9]+\/[0-9]+ Test: / { program = $$3 } \
 	      /^skipped: / { reason = substr($$0, 10) } \
 	      /^skip / { print "SKIPPED " program " " $$2 ": " reason }' \

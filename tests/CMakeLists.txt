@@ -19,6 +19,10 @@ foreach(source IN LISTS test_sources)
   endif()
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES LABELS ${folder} TIMEOUT 300 SKIP_RETURN_CODE 77)
+  # Tests run side by side, except those that may use the GPU.
+  if(folder MATCHES "gpu|nccl")
+    set_tests_properties(${name} PROPERTIES RESOURCE_LOCK gpu)
+  endif()
 endforeach()
 
 # This test stands between the library and each C function that it names in a WRAP line.
