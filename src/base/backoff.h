@@ -1,4 +1,4 @@
-/* How a thread waits: it spins briefly, then yields, then sleeps. */
+/* How a thread waits: it spins briefly, then yields unless that has proved costly, then sleeps. */
 #ifndef RONDO_BASE_BACKOFF_H
 #define RONDO_BASE_BACKOFF_H
 
