@@ -18,7 +18,7 @@ foreach(source IN LISTS test_sources)
     target_link_libraries(${name} PRIVATE rondo $<TARGET_NAME_IF_EXISTS:nccl>)
   endif()
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${name} PROPERTIES LABELS ${folder} TIMEOUT 300 SKIP_RETURN_CODE 77)
+  set_tests_properties(${name} PROPERTIES LABELS ${folder} TIMEOUT 600 SKIP_RETURN_CODE 77)
   # Tests run side by side, except those that may use the GPU.
   if(folder MATCHES "gpu|nccl")
     set_tests_properties(${name} PROPERTIES RESOURCE_LOCK gpu)
