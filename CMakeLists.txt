@@ -38,7 +38,7 @@ endif()
 find_package(Threads REQUIRED)
 
 # The native library's code, as an archive that the command and the unit tests link too.
-set(layers base trace reduce link plan topology network bootstrap transport exec algo proxy comm)
+set(layers base trace reduce link plan topology network bootstrap transport exec algo proxy comm keyed)
 list(TRANSFORM layers REPLACE ".+" "src/\\0/*.c")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layers})
 list(FILTER sources EXCLUDE REGEX "base/version.c$")

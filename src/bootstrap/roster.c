@@ -286,6 +286,20 @@ void roster_name(const struct roster *roster, int rank, struct text *text) {
     }
 }
 
+void roster_name_set(const struct roster *roster, const struct rank_set *ranks, struct text *text) {
+    const int most_named = 8;
+    int count = 0;
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        if (rank_set_has(ranks, rank) && count++ < most_named) {
+            text_add(text, "%s", count > 1 ? ", " : "");
+            roster_name(roster, rank, text);
+        }
+    }
+    if (count > most_named) {
+        text_add(text, " and %d more", count - most_named);
+    }
+}
+
 rondo_status roster_explain_absence(const struct roster *roster, int rank, struct text *text) {
     const struct card *card = &roster->cards[rank];
     const enum presence presence = atomic_load(&card->presence);

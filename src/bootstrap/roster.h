@@ -19,6 +19,7 @@ enum {
     COMM_NAME_BYTES = 128,
     HOST_NAME_BYTES = 64,
     ROSTER_TEXT_BYTES = 1024,
+    CARD_HIDDEN = 0x68696465, /* which damaged memory is unlikely to hold */
     NOTE_BYTES = 512,
     /*
      * Nobody posts a note before everyone has posted the one before. So while a rank passes on
@@ -73,7 +74,7 @@ struct card {
     struct history transfers; /* with their true kinds, and their peers as roots */
     struct notice_board wait;
     struct notice_board stalled_key; /* `blockers` are the ranks that have not submitted it */
-    atomic_bool is_hidden; /* from onlookers: what it waits for is posted as a stalled key */
+    atomic_uint hiding; /* CARD_HIDDEN if its waits are posted as another card's stalled key */
 
     alignas(CARD_SPACING) atomic_uint notes_posted;
     atomic_bool is_out_of_step; /* it gave up on an exchange, and takes part in no more */
@@ -172,6 +173,9 @@ void roster_hint(const struct roster *roster, const char *hint);
 
 /* Adds "rank 3 (host gpu7, pid 1234)". */
 void roster_name(const struct roster *roster, int rank, struct text *text);
+
+/* Adds "rank 1 (host a, pid 7), rank 4 (host b, pid 9)", or the first few "and 3 more". */
+void roster_name_set(const struct roster *roster, const struct rank_set *ranks, struct text *text);
 
 /* Says what became of a rank that is gone, and gives the status for those who needed it. */
 rondo_status roster_explain_absence(const struct roster *roster, int rank, struct text *text);

@@ -18,6 +18,7 @@
     X(VERDICT_STARTING, "starting")                                                                \
     X(VERDICT_LIKELY_DEADLOCK, "likely_deadlock")                                                  \
     X(VERDICT_WAITING, "waiting")                                                                  \
+    X(VERDICT_STALLED_KEY, "stalled_key")                                                          \
     X(VERDICT_ENDING, "ending")                                                                    \
     X(VERDICT_HEALTHY, "healthy")
 
@@ -42,6 +43,9 @@ struct rank_view {
     bool is_waiting;
     struct notice notice; /* these two with is_waiting */
     double waited_seconds;
+    bool has_stalled_key;
+    struct notice stalled_key; /* these two with has_stalled_key */
+    double stalled_seconds;
     char latest_collective[CALL_NAME_BYTES]; /* empty if there was none */
     char latest_transfer[CALL_NAME_BYTES];
 };
@@ -49,7 +53,8 @@ struct rank_view {
 struct comm_view {
     dev_t device;
     ino_t inode;
-    bool is_shown; /* the others still serve to follow waits across communicators */
+    bool is_shown;  /* the others still serve to follow waits across communicators */
+    bool is_hidden; /* the library's own, and never shown */
     char name[COMM_NAME_BYTES];
     /* A private copy with no header. Its strings end, and its rank numbers are in range. */
     struct roster roster;

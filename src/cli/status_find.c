@@ -85,7 +85,7 @@ static bool search_process(pid_t pid, pid_t wanted, struct comm_view **views) {
         if (!view) {
             complain("out of memory");
             has_memory = false;
-        } else if (!view->is_shown) {
+        } else if (!view->is_shown && !view->is_hidden) {
             view->is_shown = wanted == 0 || pid == wanted || descends_from(pid, wanted);
         }
     }

@@ -65,10 +65,10 @@ static void make_row(const struct comm_view *view, int rank, struct row *row) {
 }
 
 /* Gives the number of characters printed. */
-static int print_blockers(const struct comm_view *view, int rank, const char *separator) {
-    const struct notice *notice = &view->ranks[rank].notice;
+static int print_blockers(const struct comm_view *view, const struct notice *notice,
+                          const char *separator) {
     int printed = 0;
-    for (int peer = 0; view->ranks[rank].is_waiting && peer < view->roster.rank_count; peer++) {
+    for (int peer = 0; peer < view->roster.rank_count; peer++) {
         if (peer == notice->blocker || rank_set_has(&notice->blockers, peer)) {
             printed += printf("%s%d", printed ? separator : "", peer);
         }
@@ -90,7 +90,7 @@ static void print_table_row(const struct comm_view *view, int rank) {
     printf("%6d  %8d  %-7s  %-14s  ", rank, row.card->pid, row.device.string, row.state);
     if (row.seen->is_waiting) {
         printf("%7.3f s  ", row.seen->waited_seconds);
-        pad(print_blockers(view, rank, ","), WAITS_FOR_WIDTH);
+        pad(print_blockers(view, &row.seen->notice, ","), WAITS_FOR_WIDTH);
     } else {
         printf("%9s  %-*s  ", "-", WAITS_FOR_WIDTH, "-");
     }
@@ -99,6 +99,13 @@ static void print_table_row(const struct comm_view *view, int rank) {
         add_latest_calls(row.seen, &row.call);
     }
     print_for_terminal(stdout, row.call.length ? row.call.string : "-");
+    putchar('\n');
+}
+
+static void print_stalled_key_row(const struct comm_view *view, const struct rank_view *seen) {
+    printf("%6s  %8s  %-7s  %-14s  %7.3f s  ", "", "", "", "", seen->stalled_seconds);
+    pad(print_blockers(view, &seen->stalled_key, ","), WAITS_FOR_WIDTH);
+    print_for_terminal(stdout, seen->stalled_key.call);
     putchar('\n');
 }
 
@@ -114,6 +121,9 @@ static void print_table(const struct comm_view *view, const struct verdict *verd
     }
     for (int rank = 0; rank < view->roster.rank_count; rank++) {
         print_table_row(view, rank);
+        if (view->ranks[rank].has_stalled_key) {
+            print_stalled_key_row(view, &view->ranks[rank]);
+        }
     }
 }
 
@@ -148,6 +158,18 @@ static void print_number_field(const char *name, bool is_known, double number, i
     }
 }
 
+static void print_json_stalled_key(const struct comm_view *view, const struct rank_view *seen) {
+    if (!seen->has_stalled_key) {
+        print_text_field("stalled_key", "");
+        return;
+    }
+    printf(", \"stalled_key\": {\"waited_seconds\": %.3f", seen->stalled_seconds);
+    print_text_field("call", seen->stalled_key.call);
+    fputs(", \"waits_for\": [", stdout);
+    print_blockers(view, &seen->stalled_key, ", ");
+    fputs("]}", stdout);
+}
+
 static void print_json_rank(const struct comm_view *view, int rank) {
     struct row row;
     make_row(view, rank, &row);
@@ -159,10 +181,13 @@ static void print_json_rank(const struct comm_view *view, int rank) {
     print_text_field("call", row.call.string);
     print_number_field("waited_seconds", row.seen->is_waiting, row.seen->waited_seconds, 3);
     fputs(", \"waits_for\": [", stdout);
-    print_blockers(view, rank, ", ");
+    if (row.seen->is_waiting) {
+        print_blockers(view, &row.seen->notice, ", ");
+    }
     putchar(']');
     print_text_field("latest_collective", row.seen->latest_collective);
     print_text_field("latest_transfer", row.seen->latest_transfer);
+    print_json_stalled_key(view, row.seen);
     print_text_field("error", row.card->failure.text);
     putchar('}');
 }

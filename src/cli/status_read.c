@@ -47,8 +47,9 @@ static bool is_a_rank(const struct roster *roster, int rank) {
     return rank >= 0 && rank < roster->rank_count;
 }
 
-static bool read_notice(const struct roster *roster, int rank, struct notice *notice) {
-    if (!notice_read(&roster->cards[rank].wait, notice)) {
+static bool read_notice(const struct roster *roster, const struct notice_board *board,
+                        struct notice *notice) {
+    if (!notice_read(board, notice)) {
         return false;
     }
     notice->call[sizeof notice->call - 1] = '\0';
@@ -65,6 +66,7 @@ static void copy_rank(struct comm_view *view, const struct roster *shared, int r
     if (presence == PRESENCE_AWAITED) {
         return;
     }
+    view->is_hidden |= atomic_load(&card->hiding) == CARD_HIDDEN;
     copy->pid = card->pid;
     copy->comm.device = card->comm.device;
     copy_string(copy->host, card->host, sizeof copy->host);
@@ -82,7 +84,12 @@ static void copy_rank(struct comm_view *view, const struct roster *shared, int r
     }
     atomic_store(&copy->in_call, atomic_load(&card->in_call));
     seen->is_silent = roster_is_silent(shared, rank);
-    seen->is_waiting = read_notice(shared, rank, &seen->notice);
+    seen->has_stalled_key = read_notice(shared, &card->stalled_key, &seen->stalled_key) &&
+                            strncmp(seen->stalled_key.call, "key ", strlen("key ")) == 0;
+    if (seen->has_stalled_key) {
+        seen->stalled_seconds = (double)(clock_now() - seen->stalled_key.since) / SECOND;
+    }
+    seen->is_waiting = read_notice(shared, &card->wait, &seen->notice);
     if (seen->is_waiting) {
         seen->waited_seconds = (double)(clock_now() - seen->notice.since) / SECOND;
         notice_post(&copy->wait, &seen->notice);

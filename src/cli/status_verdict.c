@@ -257,6 +257,22 @@ static bool judge_wait(const struct comm_view *view, const struct comm_view *all
     return false;
 }
 
+static bool judge_stalled_key(const struct comm_view *view, struct verdict *verdict) {
+    const struct rank_view *longest = view->ranks;
+    for (int rank = 1; rank < view->roster.rank_count; rank++) {
+        if (view->ranks[rank].stalled_seconds > longest->stalled_seconds) {
+            longest = &view->ranks[rank];
+        }
+    }
+    if (longest->stalled_seconds < LONG_WAIT_SECONDS) {
+        return false;
+    }
+    text_add(&verdict->text, "%s has waited %.1f s for ", longest->stalled_key.call,
+             longest->stalled_seconds);
+    roster_name_set(&view->roster, &longest->stalled_key.blockers, &verdict->text);
+    return conclude(verdict, VERDICT_STALLED_KEY, longest->stalled_key.suspect);
+}
+
 void view_judge(const struct comm_view *view, const struct comm_view *all,
                 struct verdict *verdict) {
     *verdict = (struct verdict){.kind = VERDICT_HEALTHY, .rank = NO_RANK};
@@ -266,6 +282,7 @@ void view_judge(const struct comm_view *view, const struct comm_view *all,
                           judge_deadlock(view, verdict) || judge_failure(view, verdict) ||
                           judge_silence(view, verdict) || judge_start(view, verdict) ||
                           judge_cycle(view, all, verdict) || judge_wait(view, all, verdict) ||
+                          judge_stalled_key(view, verdict) ||
                           judge_absence(view, PRESENCE_LEFT, VERDICT_ENDING, verdict);
     if (!has_news) {
         text_add(&verdict->text, "healthy");

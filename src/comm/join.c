@@ -118,7 +118,9 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
                                      .owner = comm};
     RETURN_IF_FAILED(watcher_start(&comm->watcher));
     comm->card = roster_own_card(&comm->roster);
-    atomic_store(&comm->card->is_hidden, comm->options.is_inner && !is_on_device(comm));
+    if (comm->options.is_inner && !is_on_device(comm)) {
+        atomic_store(&comm->card->hiding, CARD_HIDDEN);
+    }
 
     pthread_mutex_lock(&comm->status_lock);
     comm->on_roster = true;

@@ -64,6 +64,10 @@ static void release(rondo_request *request) {
     free(request);
 }
 
+void request_hold(rondo_request *request) {
+    atomic_fetch_add(&request->holders, 1);
+}
+
 void *request_context(const rondo_request *request, const struct request_worker *worker) {
     return request->worker == worker ? request->context : NULL;
 }

@@ -32,6 +32,9 @@ static inline void request_complete(rondo_request *request, rondo_status status,
     request_let_go(request);
 }
 
+/* One more hold, which rondo_request_free gives up. */
+void request_hold(rondo_request *request);
+
 /* The context that it was made with, or NULL if it is another worker's. */
 void *request_context(const rondo_request *request, const struct request_worker *worker);
 

@@ -37,6 +37,13 @@ static void send_to_next(const struct rank *rank, rondo_comm *comm) {
     rondo_send(comm, input, LARGE, RONDO_INT8, (rank->index + 1) % rank->size, NULL);
 }
 
+static void submit(rondo_comm *comm, const char *name) {
+    rondo_keyed *keyed;
+    rondo_request *request;
+    rondo_comm_keyed(comm, &keyed);
+    rondo_keyed_barrier(keyed, &(rondo_key)RONDO_KEY_INIT(name), NULL, &request);
+}
+
 static void take_step(struct rank *rank, char step) {
     rondo_comm_config config = RONDO_COMM_CONFIG_INIT;
     switch (step) {
@@ -76,6 +83,12 @@ static void take_step(struct rank *rank, char step) {
             }
         }
         rondo_group_end();
+        break;
+    case 'k':
+        submit(rank->first, "kernel");
+        break;
+    case 'K':
+        submit(rank->first, "Kernel\033");
         break;
     case 'd':
         rondo_comm_destroy(rank->first);

@@ -141,6 +141,26 @@ def test_late_rank(job, wait_for, rondo):
     assert rows[1].split() == ["1", str(pids[1]), "host", "alive", "-", "-", "-"]
 
 
+@pytest.mark.parametrize("scripts", [("jk", "j", "jk", "j"), ("jkk", "jk", "jkk", "jk")])
+def test_stalled_key(job, wait_for, look, scripts):
+    launcher, pids = job(*scripts)
+    comm = wait_for(launcher, "stalled_key", ["alive"] * 4)
+    assert comm["suspect"] == 1
+    assert comm["summary"].startswith('key "kernel" has waited ')
+    assert f"pid {pids[1]}), rank 3 (" in comm["summary"]
+    stalled = comm["ranks"][2]["stalled_key"]
+    assert (stalled["call"], stalled["waits_for"]) == ('key "kernel"', [1, 3])
+    assert len(look(launcher)) == 1
+
+
+def test_each_rank_shows_its_own_stalled_key(job, wait_for, rondo):
+    launcher, _ = job("jk", "jK")
+    wait_for(launcher, "stalled_key", ["alive"] * 2, lambda comm: all(column(comm, "stalled_key")))
+    rows = rondo("status", launcher).stdout.splitlines()[2:]
+    assert rows[1].split()[2:] == ["1", "key", '"kernel"']
+    assert rows[3].split()[2:] == ["0", "key", '"Kernel\\x1b"']
+
+
 def test_a_group_waits_for_several(job, wait_for):
     launcher, _ = job("j", "jg", "j")
     comm = wait_for(launcher, "waiting", ["alive", "waiting", "alive"])

@@ -139,19 +139,72 @@ static rondo_status issue(const struct trial *trial, rondo_op op, rondo_stream s
     }
 }
 
-rondo_status trial_issue(const struct trial *trial, rondo_stream stream) {
-    if (!reduces(trial) || trial->shape.op != REFERENCE_PREMUL_SUM) {
-        return issue(trial, trial->shape.op, stream);
+static rondo_op make_op(const struct trial *trial) {
+    rondo_op op = trial->shape.op;
+    if (reduces(trial) && op == REFERENCE_PREMUL_SUM) {
+        uint64_t scalars[MOST_RANKS];
+        fill_scalars(trial, (char *)scalars);
+        const size_t offset = (size_t)trial->rank->rank * reference_type_bytes(trial->shape.type);
+        CHECK_OK(rondo_op_create_premul_sum(trial->rank->comm, &op, (char *)scalars + offset,
+                                            trial->shape.type, 0));
     }
-    uint64_t scalars[MOST_RANKS];
-    fill_scalars(trial, (char *)scalars);
-    const size_t offset = (size_t)trial->rank->rank * reference_type_bytes(trial->shape.type);
-    rondo_op op;
-    CHECK_OK(rondo_op_create_premul_sum(trial->rank->comm, &op, (char *)scalars + offset,
-                                        trial->shape.type, 0));
+    return op;
+}
+
+static void destroy_op(const struct trial *trial, rondo_op op) {
+    if (op != trial->shape.op) {
+        CHECK_OK(rondo_op_destroy(trial->rank->comm, op));
+    }
+}
+
+rondo_status trial_issue(const struct trial *trial, rondo_stream stream) {
+    const rondo_op op = make_op(trial);
     const rondo_status status = issue(trial, op, stream);
-    CHECK_OK(rondo_op_destroy(trial->rank->comm, op));
+    destroy_op(trial, op);
     return status;
+}
+
+static rondo_status submit(const struct trial *trial, rondo_keyed *keyed, const rondo_key *key,
+                           rondo_op op, rondo_request **request) {
+    const struct trial_shape *shape = &trial->shape;
+    rondo_stream stream = trial->rank->stream;
+    switch (shape->kind) {
+    case TRIAL_ALL_REDUCE:
+        return rondo_keyed_all_reduce(keyed, key, trial->input, trial->output, shape->count,
+                                      shape->type, op, stream, request);
+    case TRIAL_REDUCE_SCATTER:
+        return rondo_keyed_reduce_scatter(keyed, key, trial->input, trial->output, shape->count,
+                                          shape->type, op, stream, request);
+    case TRIAL_REDUCE:
+        return rondo_keyed_reduce(keyed, key, trial->input, trial->output, shape->count,
+                                  shape->type, op, shape->root, stream, request);
+    case TRIAL_ALL_GATHER:
+        return rondo_keyed_all_gather(keyed, key, trial->input, trial->output, shape->count,
+                                      shape->type, stream, request);
+    case TRIAL_BROADCAST:
+        return rondo_keyed_broadcast(keyed, key, trial->input, trial->output, shape->count,
+                                     shape->type, shape->root, stream, request);
+    case TRIAL_GATHER:
+        return rondo_keyed_gather(keyed, key, trial->input, trial->output, shape->count,
+                                  shape->type, shape->root, stream, request);
+    case TRIAL_SCATTER:
+        return rondo_keyed_scatter(keyed, key, trial->input, trial->output, shape->count,
+                                   shape->type, shape->root, stream, request);
+    case TRIAL_ALL_TO_ALL:
+        return rondo_keyed_all_to_all(keyed, key, trial->input, trial->output, shape->count,
+                                      shape->type, stream, request);
+    default:
+        return rondo_keyed_barrier(keyed, key, stream, request);
+    }
+}
+
+rondo_request *trial_submit(const struct trial *trial, rondo_keyed *keyed, const rondo_key *key) {
+    CHECK(trial->shape.kind != TRIAL_SHIFT);
+    const rondo_op op = make_op(trial);
+    rondo_request *request;
+    CHECK_OK(submit(trial, keyed, key, op, &request));
+    destroy_op(trial, op);
+    return request;
 }
 
 static void expect_reduced(const struct trial *trial, char *expected) {

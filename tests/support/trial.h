@@ -49,6 +49,9 @@ void trial_refill(struct trial *trial, uint64_t seed);
 
 rondo_status trial_issue(const struct trial *trial, rondo_stream stream);
 
+/* Issues it with a key, on the rank's stream. */
+rondo_request *trial_submit(const struct trial *trial, rondo_keyed *keyed, const rondo_key *key);
+
 /* Checks the output, and that nothing else changed. The operation must be complete. */
 void trial_verify(struct trial *trial);
 

@@ -1,0 +1,126 @@
+#include "keyed/cache.h"
+
+#include "base/backoff.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static struct members *cached;
+
+bool members_have_failed(const struct members *members) {
+    for (int rank = 0; rank < members->count; rank++) {
+        if (atomic_load(&members->managers[rank]->has_failed)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void members_destroy(struct members *members) {
+    if (!members) {
+        return;
+    }
+    for (int rank = 0; members->comms && rank < members->count; rank++) {
+        if (members->comms[rank]) {
+            comm_destroy_now(members->comms[rank]);
+        }
+    }
+    free(members->devices);
+    free((void *)members->comms);
+    free((void *)members->managers);
+    free(members);
+}
+
+/* So that a failed set-up shows now, and is never cached. */
+static rondo_status await_managers(const struct members *members) {
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    for (;;) {
+        int ready = 0;
+        for (int rank = 0; rank < members->count; rank++) {
+            struct failure failure;
+            if (manager_recall(members->managers[rank], false, &failure) != RONDO_OK) {
+                status_remember(failure.text);
+                return failure.status;
+            }
+            ready += atomic_load(&members->managers[rank]->has_met_all);
+        }
+        if (ready == members->count) {
+            return RONDO_OK;
+        }
+        backoff_pause(&backoff);
+    }
+}
+
+/* NCCL_COMM_BLOCKING=0 makes them in the background. */
+static rondo_status await_comm(const rondo_comm *comm) {
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    while (rondo_comm_error(comm) == RONDO_IN_PROGRESS) {
+        backoff_pause(&backoff);
+    }
+    return rondo_comm_error(comm);
+}
+
+static rondo_status set_up(struct members *members, const int *devices) {
+    const size_t count = (size_t)members->count;
+    members->devices = malloc(count * sizeof *devices);
+    members->comms = calloc(count, sizeof(rondo_comm *));
+    members->managers = calloc(count, sizeof(struct manager *));
+    if (!members->devices || !members->comms || !members->managers) {
+        return fail_no_memory("a group of replicas");
+    }
+    memcpy(members->devices, devices, count * sizeof *devices);
+    const rondo_status status = rondo_comm_create_all(members->comms, members->count, devices);
+    if (status > RONDO_IN_PROGRESS) {
+        return status;
+    }
+    for (size_t rank = 0; rank < count; rank++) {
+        RETURN_IF_FAILED(await_comm(members->comms[rank]));
+        RETURN_IF_FAILED(manager_of(members->comms[rank], &members->managers[rank]));
+        manager_start(members->managers[rank]);
+    }
+    return await_managers(members);
+}
+
+rondo_status cache_acquire(int count, const int *devices, struct members **members) {
+    for (*members = cached; *members; *members = (*members)->next) {
+        if ((*members)->count == count &&
+            memcmp((*members)->devices, devices, (size_t)count * sizeof *devices) == 0 &&
+            !members_have_failed(*members)) {
+            (*members)->users++;
+            return RONDO_OK;
+        }
+    }
+    struct members *made = calloc(1, sizeof *made);
+    if (!made) {
+        return fail_no_memory("a group of replicas");
+    }
+    made->count = count;
+    const rondo_status status = set_up(made, devices);
+    if (status != RONDO_OK) {
+        struct text reason = {0};
+        text_add(&reason, "%s", rondo_last_error());
+        members_destroy(made);
+        status_remember(reason.string);
+        return status;
+    }
+    made->users = 1;
+    made->next = cached;
+    *members = cached = made;
+    return RONDO_OK;
+}
+
+struct members *cache_release(struct members *members) {
+    if (!members || --members->users > 0) {
+        return NULL;
+    }
+    struct members **place = &cached;
+    while (*place != members) {
+        place = &(*place)->next;
+    }
+    *place = members->next;
+    return members;
+}
+
+void cache_forget(void) {
+    cached = NULL;
+}

@@ -1,0 +1,320 @@
+/* The public calls on a handle: they check their arguments, and post to the manager. */
+#include "base/fork.h"
+#include "comm/health.h"
+#include "comm/uneven.h"
+#include "keyed/device.h"
+#include "keyed/replicas.h"
+
+#include <stdalign.h>
+#include <string.h>
+
+enum {
+    MOST_DEPENDENCIES = 1 << 16
+};
+
+/* A collective's arguments. An uneven one has blocks in place of a count. */
+struct call {
+    struct operation operation;
+    rondo_op op;
+    struct blocks *inputs; /* NULL for an all-gather */
+    struct blocks *outputs;
+};
+
+static rondo_status check_handle(const rondo_keyed *keyed) {
+    if (!keyed) {
+        return fail(RONDO_ERROR_ARGUMENT, "keyed is NULL");
+    }
+    if (keyed->fork_generation != fork_generation) {
+        return fail(RONDO_ERROR_USAGE, "keyed belongs to the process that forked this one");
+    }
+    return RONDO_OK;
+}
+
+static bool is_a_name(const char *name) {
+    return name && name[0] && strnlen(name, RONDO_KEY_MAX_LENGTH + 1) <= RONDO_KEY_MAX_LENGTH;
+}
+
+static rondo_status read_key(const rondo_key *given, rondo_key *key) {
+    if (!given) {
+        return fail(RONDO_ERROR_ARGUMENT, "key is NULL");
+    }
+    if (given->size < sizeof *key || given->size % alignof(rondo_key) != 0) {
+        return fail(RONDO_ERROR_ARGUMENT, "key->size is %zu: start from RONDO_KEY_INIT",
+                    given->size);
+    }
+    *key = *given;
+    if (!is_a_name(key->name)) {
+        return fail(RONDO_ERROR_ARGUMENT, "key->name must be a name of 1 to %d bytes",
+                    RONDO_KEY_MAX_LENGTH);
+    }
+    if (key->after_count < 0 || key->after_count > MOST_DEPENDENCIES) {
+        return fail(RONDO_ERROR_ARGUMENT, "key \"%s\": after_count is %d, but must be from 0 to %d",
+                    key->name, key->after_count, MOST_DEPENDENCIES);
+    }
+    for (int i = 0; i < key->after_count; i++) {
+        if (!key->after || !is_a_name(key->after[i])) {
+            return fail(RONDO_ERROR_ARGUMENT,
+                        "key \"%s\": after[%d] must be a name of 1 to %d bytes", key->name, i,
+                        RONDO_KEY_MAX_LENGTH);
+        }
+    }
+    return RONDO_OK;
+}
+
+/* The handle is locked. The error becomes the thread's last. */
+static rondo_status recall_error(const rondo_keyed *keyed, bool is_shown) {
+    if (keyed->failure.status != RONDO_OK) {
+        status_remember(keyed->failure.text);
+        return keyed->failure.status;
+    }
+    struct failure failure;
+    if (atomic_load(&keyed->manager->has_failed) &&
+        manager_recall(keyed->manager, is_shown, &failure) != RONDO_OK) {
+        status_remember(failure.text);
+        return failure.status;
+    }
+    return comm_status(keyed->manager->parent);
+}
+
+static rondo_status fill_transfers(struct submission *submission, const rondo_comm *comm,
+                                   const struct call *call) {
+    const struct operation *given = &call->operation;
+    if ((unsigned)given->type >= TYPE_COUNT) {
+        return fail(RONDO_ERROR_ARGUMENT, "datatype is %d, which is not a type", (int)given->type);
+    }
+    uint64_t *counts = uneven_counts(submission->announcement, comm->rank_count);
+    for (int peer = 0; peer < comm->rank_count; peer++) {
+        struct operation *send = &submission->operations[peer];
+        struct operation *receive = &submission->operations[comm->rank_count + peer];
+        *send = (struct operation){
+            .kind = KIND_SEND, .type = given->type, .root = peer, .stream = given->stream};
+        *receive = *send;
+        receive->kind = KIND_RECV;
+        char *input = (char *)given->input;
+        RETURN_IF_FAILED(blocks_next(call->outputs, peer, given->type, &receive->output));
+        if (call->inputs) {
+            RETURN_IF_FAILED(blocks_next(call->inputs, peer, given->type, &input));
+        }
+        send->input = input;
+        send->count = call->inputs ? call->inputs->counts[peer] : call->outputs->counts[comm->rank];
+        receive->count = call->outputs->counts[peer];
+        RETURN_IF_FAILED(comm_check_operation(comm, send, 0));
+        RETURN_IF_FAILED(comm_check_operation(comm, receive, 0));
+        counts[peer] = send->count;
+        counts[comm->rank_count + peer] = receive->count;
+    }
+    if (counts[comm->rank] != counts[comm->rank_count + comm->rank]) {
+        return fail(RONDO_ERROR_ARGUMENT, "input_counts and output_counts differ for this rank");
+    }
+    return RONDO_OK;
+}
+
+static rondo_status fill(struct submission *submission, const rondo_comm *comm,
+                         const struct call *call) {
+    const struct operation *given = &call->operation;
+    if (call->outputs) {
+        RETURN_IF_FAILED(fill_transfers(submission, comm, call));
+    } else {
+        *submission->operations = *given;
+        RETURN_IF_FAILED(comm_check_operation(comm, submission->operations, call->op));
+    }
+    submission->announcement->shape = (struct shape){.count = given->count,
+                                                     .root = given->root,
+                                                     .kind = (uint8_t)given->kind,
+                                                     .type = (uint8_t)given->type,
+                                                     .op = (uint8_t)submission->operations->op,
+                                                     .is_uneven = call->outputs != NULL};
+    if (comm->gpu) {
+        RETURN_IF_FAILED(
+            device_mark_input(submission, comm->options.device.context, given->stream));
+    }
+    return submission_make_request(submission);
+}
+
+static rondo_status post(rondo_keyed *keyed, const rondo_key *key, const struct call *call,
+                         rondo_request **request) {
+    RETURN_IF_FAILED(recall_error(keyed, true));
+    const rondo_comm *comm = keyed->manager->parent;
+    struct submission *submission;
+    RETURN_IF_FAILED(
+        submission_new(&submission, keyed, key, call->outputs != NULL, comm->rank_count));
+    const rondo_status status = fill(submission, comm, call);
+    if (status != RONDO_OK) {
+        submission_discard(submission);
+        return status;
+    }
+    *request = submission->request;
+    atomic_fetch_add(&keyed->pending, 1);
+    if (manager_post(keyed->manager, submission)) {
+        return RONDO_OK;
+    }
+    atomic_fetch_sub(&keyed->pending, 1);
+    *request = NULL;
+    submission_discard(submission);
+    return recall_error(keyed, true);
+}
+
+static rondo_status submit(rondo_keyed *keyed, const rondo_key *given, const struct call *call,
+                           rondo_request **request) {
+    if (!request) {
+        return fail(RONDO_ERROR_ARGUMENT, "request is NULL");
+    }
+    *request = NULL;
+    rondo_key key;
+    RETURN_IF_FAILED(check_handle(keyed));
+    RETURN_IF_FAILED(read_key(given, &key));
+    pthread_mutex_lock(&keyed->lock);
+    const rondo_status status = post(keyed, &key, call, request);
+    pthread_mutex_unlock(&keyed->lock);
+    if (status != RONDO_OK) {
+        struct text error = {0};
+        handle_name_key(keyed, key.name, &error);
+        text_add(&error, ": %s", rondo_last_error());
+        status_remember(error.string);
+    }
+    return status;
+}
+
+static rondo_status submit_even(enum kind kind, rondo_keyed *keyed, const rondo_key *key,
+                                const void *input, void *output, size_t count, rondo_type type,
+                                rondo_op op, int root, rondo_stream stream,
+                                rondo_request **request) {
+    const struct call call = {.operation = {.kind = kind,
+                                            .type = type,
+                                            .root = root,
+                                            .count = count,
+                                            .input = input,
+                                            .output = output,
+                                            .stream = stream},
+                              .op = op};
+    return submit(keyed, key, &call, request);
+}
+
+rondo_status rondo_keyed_all_reduce(rondo_keyed *keyed, const rondo_key *key, const void *input,
+                                    void *output, size_t count, rondo_type type, rondo_op op,
+                                    rondo_stream stream, rondo_request **request) {
+    return submit_even(KIND_ALL_REDUCE, keyed, key, input, output, count, type, op, 0, stream,
+                       request);
+}
+
+rondo_status rondo_keyed_reduce_scatter(rondo_keyed *keyed, const rondo_key *key, const void *input,
+                                        void *output, size_t count, rondo_type type, rondo_op op,
+                                        rondo_stream stream, rondo_request **request) {
+    return submit_even(KIND_REDUCE_SCATTER, keyed, key, input, output, count, type, op, 0, stream,
+                       request);
+}
+
+rondo_status rondo_keyed_reduce(rondo_keyed *keyed, const rondo_key *key, const void *input,
+                                void *output, size_t count, rondo_type type, rondo_op op, int root,
+                                rondo_stream stream, rondo_request **request) {
+    return submit_even(KIND_REDUCE, keyed, key, input, output, count, type, op, root, stream,
+                       request);
+}
+
+rondo_status rondo_keyed_all_gather(rondo_keyed *keyed, const rondo_key *key, const void *input,
+                                    void *output, size_t count, rondo_type type,
+                                    rondo_stream stream, rondo_request **request) {
+    return submit_even(KIND_ALL_GATHER, keyed, key, input, output, count, type, 0, 0, stream,
+                       request);
+}
+
+rondo_status rondo_keyed_broadcast(rondo_keyed *keyed, const rondo_key *key, const void *input,
+                                   void *output, size_t count, rondo_type type, int root,
+                                   rondo_stream stream, rondo_request **request) {
+    return submit_even(KIND_BROADCAST, keyed, key, input, output, count, type, 0, root, stream,
+                       request);
+}
+
+rondo_status rondo_keyed_gather(rondo_keyed *keyed, const rondo_key *key, const void *input,
+                                void *output, size_t count, rondo_type type, int root,
+                                rondo_stream stream, rondo_request **request) {
+    return submit_even(KIND_GATHER, keyed, key, input, output, count, type, 0, root, stream,
+                       request);
+}
+
+rondo_status rondo_keyed_scatter(rondo_keyed *keyed, const rondo_key *key, const void *input,
+                                 void *output, size_t count, rondo_type type, int root,
+                                 rondo_stream stream, rondo_request **request) {
+    return submit_even(KIND_SCATTER, keyed, key, input, output, count, type, 0, root, stream,
+                       request);
+}
+
+rondo_status rondo_keyed_all_to_all(rondo_keyed *keyed, const rondo_key *key, const void *input,
+                                    void *output, size_t count, rondo_type type,
+                                    rondo_stream stream, rondo_request **request) {
+    return submit_even(KIND_ALL_TO_ALL, keyed, key, input, output, count, type, 0, 0, stream,
+                       request);
+}
+
+rondo_status rondo_keyed_barrier(rondo_keyed *keyed, const rondo_key *key, rondo_stream stream,
+                                 rondo_request **request) {
+    return submit_even(KIND_BARRIER, keyed, key, NULL, NULL, 0, RONDO_UINT8, 0, 0, stream, request);
+}
+
+rondo_status rondo_keyed_all_gather_v(rondo_keyed *keyed, const rondo_key *key, const void *input,
+                                      void *output, const size_t *counts, const size_t *offsets,
+                                      rondo_type type, rondo_stream stream,
+                                      rondo_request **request) {
+    struct blocks outputs = {"", output, counts, offsets, 0};
+    const struct call call = {
+        .operation = {.kind = KIND_ALL_GATHER, .type = type, .input = input, .stream = stream},
+        .outputs = &outputs};
+    return submit(keyed, key, &call, request);
+}
+
+rondo_status rondo_keyed_all_to_all_v(rondo_keyed *keyed, const rondo_key *key, const void *input,
+                                      const size_t *input_counts, const size_t *input_offsets,
+                                      void *output, const size_t *output_counts,
+                                      const size_t *output_offsets, rondo_type type,
+                                      rondo_stream stream, rondo_request **request) {
+    struct blocks inputs = {"input_", input, input_counts, input_offsets, 0};
+    struct blocks outputs = {"output_", output, output_counts, output_offsets, 0};
+    const struct call call = {
+        .operation = {.kind = KIND_ALL_TO_ALL, .type = type, .stream = stream},
+        .inputs = &inputs,
+        .outputs = &outputs};
+    return submit(keyed, key, &call, request);
+}
+
+rondo_status rondo_comm_keyed(rondo_comm *comm, rondo_keyed **keyed) {
+    if (!comm || !keyed) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", comm ? "keyed" : "comm");
+    }
+    *keyed = NULL;
+    RETURN_IF_FAILED(comm_check_usable(comm));
+    struct manager *manager;
+    RETURN_IF_FAILED(manager_of(comm, &manager));
+    *keyed = &manager->handle;
+    return RONDO_OK;
+}
+
+rondo_status rondo_keyed_error(rondo_keyed *keyed) {
+    RETURN_IF_FAILED(check_handle(keyed));
+    pthread_mutex_lock(&keyed->lock);
+    const rondo_status status = recall_error(keyed, false);
+    pthread_mutex_unlock(&keyed->lock);
+    return status;
+}
+
+rondo_status rondo_keyed_abort(rondo_keyed *keyed, const char *reason) {
+    RETURN_IF_FAILED(check_handle(keyed));
+    struct text text = {0};
+    text_add(&text, "keyed operations were aborted%s%s", reason ? ": " : "", reason ? reason : "");
+    if (keyed->group) {
+        replica_abort(keyed, text.string);
+    } else {
+        manager_abort(keyed->manager, text.string);
+    }
+    return RONDO_OK;
+}
+
+rondo_status rondo_keyed_reset(rondo_keyed *keyed) {
+    static const char text[] = "keyed operations were reset";
+    RETURN_IF_FAILED(check_handle(keyed));
+    RETURN_IF_FAILED(refuse_on_keyed_thread("rondo_keyed_reset"));
+    if (keyed->group) {
+        return replica_reset(keyed, text);
+    }
+    manager_reset(keyed->manager, text);
+    return comm_status(keyed->manager->parent);
+}

@@ -1,0 +1,118 @@
+#include "keyed/disagreement.h"
+
+#include <inttypes.h>
+
+enum {
+    MOST_SIDES_SHOWN = 4
+};
+
+enum field {
+    FIELD_KIND,
+    FIELD_COUNT,
+    FIELD_TYPE,
+    FIELD_OPERATOR,
+    FIELD_ROOT,
+    FIELD_END
+};
+
+static const char *const field_names[FIELD_END] = {"kind", "count", "type", "operator", "root"};
+
+static uint64_t value_of(const struct shape *shape, enum field field) {
+    const uint64_t values[FIELD_END] = {shape->kind + (uint64_t)KIND_COUNT * shape->is_uneven,
+                                        shape->count, shape->type, shape->op,
+                                        (uint64_t)shape->root};
+    return values[field];
+}
+
+static void add_value(const struct shape *shape, enum field field, struct text *text) {
+    if (field == FIELD_KIND) {
+        text_add(text, "%s%s", kind_table[shape->kind].name, shape->is_uneven ? "_v" : "");
+    } else if (field == FIELD_TYPE) {
+        text_add(text, "%s", type_table[shape->type].name);
+    } else if (field == FIELD_OPERATOR) {
+        text_add(text, "%s", op_names[shape->op]);
+    } else {
+        text_add(text, "%" PRIu64, value_of(shape, field));
+    }
+}
+
+/* The ranks that gave one value. */
+struct side {
+    int first_rank;
+    int size;
+    struct rank_set ranks;
+};
+
+/* Gives their number, with the smallest first. Ranks beyond the sides that fit are left out. */
+static int find_sides(const struct shape *shapes, int rank_count, enum field field,
+                      struct side sides[MOST_SIDES_SHOWN]) {
+    int count = 0;
+    for (int rank = 0; rank < rank_count; rank++) {
+        int side = 0;
+        while (side < count &&
+               value_of(&shapes[sides[side].first_rank], field) != value_of(&shapes[rank], field)) {
+            side++;
+        }
+        if (side == count && count < MOST_SIDES_SHOWN) {
+            sides[count++] = (struct side){.first_rank = rank};
+        }
+        if (side < count) {
+            sides[side].size++;
+            rank_set_add(&sides[side].ranks, rank);
+        }
+    }
+    for (int sorted = 1; sorted < count; sorted++) {
+        for (int i = sorted; i > 0 && sides[i].size < sides[i - 1].size; i--) {
+            const struct side moved = sides[i];
+            sides[i] = sides[i - 1];
+            sides[i - 1] = moved;
+        }
+    }
+    return count;
+}
+
+static bool describe_field(const struct shape *shapes, enum field field,
+                           const struct roster *roster, struct text *text) {
+    struct side sides[MOST_SIDES_SHOWN];
+    const int count = find_sides(shapes, roster->rank_count, field, sides);
+    if (count < 2) {
+        return false;
+    }
+    text_add(text, "the ranks disagree on the %s: ", field_names[field]);
+    for (int side = 0; side < count; side++) {
+        text_add(text, "%s", side > 0 ? "; " : "");
+        roster_name_set(roster, &sides[side].ranks, text);
+        text_add(text, " gave ");
+        add_value(&shapes[sides[side].first_rank], field, text);
+    }
+    return true;
+}
+
+static bool describe_uneven_counts(const uint64_t *counts, const struct roster *roster,
+                                   struct text *text) {
+    const size_t n = (size_t)roster->rank_count;
+    for (size_t sender = 0; sender < n; sender++) {
+        for (size_t receiver = 0; receiver < n; receiver++) {
+            const uint64_t sent = counts[2 * n * sender + receiver];
+            const uint64_t expected = counts[2 * n * receiver + n + sender];
+            if (sent != expected) {
+                text_add(text, "the ranks disagree on the count: ");
+                roster_name(roster, (int)sender, text);
+                text_add(text, " sends %" PRIu64 " to ", sent);
+                roster_name(roster, (int)receiver, text);
+                text_add(text, ", which expects %" PRIu64, expected);
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+bool disagreement_describe(const struct use *use, const struct roster *roster, struct text *text) {
+    for (enum field field = 0; use->shapes && field < FIELD_END; field++) {
+        if (describe_field(use->shapes, field, roster, text)) {
+            return true;
+        }
+    }
+    return use->counts && describe_uneven_counts(use->counts, roster, text);
+}

@@ -1,0 +1,33 @@
+#include "keyed/handle.h"
+
+#include "base/backoff.h"
+#include "base/fork.h"
+
+_Thread_local bool is_keyed_thread;
+
+void handle_init(rondo_keyed *keyed) {
+    keyed->fork_generation = fork_generation;
+    pthread_mutex_init(&keyed->lock, NULL);
+}
+
+void handle_await_pending(const rondo_keyed *keyed) {
+    struct backoff backoff = backoff_start(NULL, 2 * MILLISECOND, true);
+    while (atomic_load(&keyed->pending) > 0) {
+        backoff_pause(&backoff);
+    }
+}
+
+void handle_name_key(const rondo_keyed *keyed, const char *name, struct text *text) {
+    text_add(text, "key \"%s\"", name);
+    if (keyed && keyed->group) {
+        text_add(text, " of group \"%s\"", keyed->group);
+    }
+}
+
+rondo_status refuse_on_keyed_thread(const char *call) {
+    if (is_keyed_thread) {
+        return fail(RONDO_ERROR_USAGE,
+                    "%s waits for keyed operations, so their callbacks cannot call it", call);
+    }
+    return RONDO_OK;
+}

@@ -1,0 +1,30 @@
+/* What a rondo_keyed is: a way into a manager, which several may share. */
+#ifndef RONDO_KEYED_HANDLE_H
+#define RONDO_KEYED_HANDLE_H
+
+#include "bootstrap/roster.h"
+
+struct rondo_keyed {
+    unsigned fork_generation;
+    const char *group;     /* a replica's; NULL for a communicator's own handle */
+    atomic_size_t pending; /* an operation counts until its callback has returned */
+
+    /* Held throughout a submission, and taken before the manager's. It guards what follows. */
+    pthread_mutex_t lock;
+    struct manager *manager;
+    uint32_t scope;
+    struct failure failure; /* of a replica's group; while there is one, `manager` may be NULL */
+};
+
+void handle_init(rondo_keyed *keyed);
+void handle_await_pending(const rondo_keyed *keyed);
+
+/* Adds `key "name"`, and a replica's group. `keyed` may be NULL. */
+void handle_name_key(const rondo_keyed *keyed, const char *name, struct text *text);
+
+/* Set on the threads that run callbacks, which must never wait for keyed operations. */
+extern _Thread_local bool is_keyed_thread;
+
+rondo_status refuse_on_keyed_thread(const char *call);
+
+#endif

@@ -1,0 +1,145 @@
+#include "keyed/keys.h"
+
+#include "keyed/cycles.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    FIRST_BUCKET_COUNT = 1024
+};
+
+static struct key **bucket_of(const struct keys *keys, uint64_t hash) {
+    return &keys->buckets[(hash ^ hash >> 32) & (keys->bucket_count - 1)];
+}
+
+static void insert(struct keys *keys, struct key *key) {
+    struct key **bucket = bucket_of(keys, key->hash);
+    key->next_in_bucket = *bucket;
+    *bucket = key;
+}
+
+static rondo_status grow(struct keys *keys) {
+    const struct keys old = *keys;
+    const size_t bucket_count = max_size(4 * old.bucket_count, FIRST_BUCKET_COUNT);
+    struct key **buckets = calloc(bucket_count, sizeof(struct key *));
+    if (!buckets) {
+        return fail_no_memory("the table of keys");
+    }
+    keys->buckets = buckets;
+    keys->bucket_count = bucket_count;
+    for (size_t i = 0; i < old.bucket_count; i++) {
+        for (struct key *key = old.buckets[i], *next; key; key = next) {
+            next = key->next_in_bucket;
+            insert(keys, key);
+        }
+    }
+    free((void *)old.buckets);
+    return RONDO_OK;
+}
+
+rondo_status keys_find(struct keys *keys, uint32_t scope, const struct mention *mention,
+                       struct key **key) {
+    if (keys->key_count == keys->bucket_count) {
+        RETURN_IF_FAILED(grow(keys));
+    }
+    for (*key = *bucket_of(keys, mention->hash); *key; *key = (*key)->next_in_bucket) {
+        if ((*key)->hash == mention->hash && (*key)->scope == scope &&
+            strcmp((*key)->name, mention->name) == 0) {
+            return RONDO_OK;
+        }
+    }
+    *key = malloc(sizeof **key + mention->length + 1);
+    if (!*key) {
+        return fail_no_memory("a key");
+    }
+    **key = (struct key){.hash = mention->hash, .scope = scope};
+    memcpy((*key)->name, mention->name, mention->length + 1);
+    insert(keys, *key);
+    keys->key_count++;
+    return RONDO_OK;
+}
+
+/* That use or, if it is yet to be made, the newest. Each rank asks for them in rising order. */
+static struct use *walk_to(struct key *key, uint64_t number) {
+    struct use *use =
+        key->bookmark && key->bookmark->number <= number ? key->bookmark : key->oldest;
+    while (use && use->number < number && use->next_of_key) {
+        use = use->next_of_key;
+    }
+    key->bookmark = use;
+    return use;
+}
+
+rondo_status keys_find_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
+                           struct use **use) {
+    *use = NULL;
+    if (number < key->past_uses) {
+        return RONDO_OK;
+    }
+    struct use *nearest = walk_to(key, number);
+    if (nearest && nearest->number == number) {
+        *use = nearest;
+        return RONDO_OK;
+    }
+    const size_t arrival_bytes = divide_up((size_t)keys->rank_count, 64) * sizeof(uint64_t);
+    struct use *made = malloc(sizeof *made + arrival_bytes);
+    if (!made) {
+        return fail_no_memory("a key");
+    }
+    *made = (struct use){.key = key, .number = number, .earlier = keys->latest, .since = now};
+    memset(made->arrivals, 0, arrival_bytes);
+    *(nearest ? &nearest->next_of_key : &key->oldest) = made;
+    *(keys->latest ? &keys->latest->later : &keys->earliest) = made;
+    keys->latest = made;
+    *use = made;
+    return RONDO_OK;
+}
+
+struct use *dependent_find(const struct dependent *dependent) {
+    struct key *key = dependent->key;
+    return dependent->number < key->past_uses ? NULL : walk_to(key, dependent->number);
+}
+
+void keys_retire(struct keys *keys, struct key *key) {
+    struct use *use = key->oldest;
+    key->oldest = use->next_of_key;
+    key->bookmark = key->bookmark == use ? NULL : key->bookmark;
+    key->past_uses++;
+    *(use->earlier ? &use->earlier->later : &keys->earliest) = use->later;
+    *(use->later ? &use->later->earlier : &keys->latest) = use->earlier;
+    while (use->dependents) {
+        struct dependent *dependent = use->dependents;
+        use->dependents = dependent->next;
+        free(dependent);
+    }
+    cycle_release(use->cycle);
+    free(use->shapes);
+    free(use->counts);
+    free(use);
+}
+
+static void forget(struct keys *keys, const uint32_t *only_scope) {
+    for (size_t i = 0; i < keys->bucket_count; i++) {
+        for (struct key **place = &keys->buckets[i]; *place;) {
+            struct key *key = *place;
+            if (only_scope && key->scope != *only_scope) {
+                place = &key->next_in_bucket;
+                continue;
+            }
+            *place = key->next_in_bucket;
+            keys->key_count--;
+            free(key);
+        }
+    }
+}
+
+void keys_forget_scope(struct keys *keys, uint32_t scope) {
+    forget(keys, &scope);
+}
+
+void keys_free(struct keys *keys) {
+    forget(keys, NULL);
+    free((void *)keys->buckets);
+    *keys = (struct keys){0};
+}

@@ -1,0 +1,90 @@
+/* Every key that has been used, and its uses that have yet to be launched. */
+#ifndef RONDO_KEYED_KEYS_H
+#define RONDO_KEYED_KEYS_H
+
+#include "keyed/submission.h"
+
+struct key {
+    struct key *next_in_bucket;
+    uint64_t hash;
+    uint32_t scope;
+    uint64_t own_uses;    /* that this rank has announced */
+    uint64_t past_uses;   /* that were launched or refused */
+    struct use *oldest;   /* the others follow it, with no gap in their numbers */
+    struct use *bookmark; /* the latest that was looked for, or NULL */
+    char name[];
+};
+
+/* A use that must come later. It is not held by its address, since one in a cycle may go first. */
+struct dependent {
+    struct key *key;
+    uint64_t number;
+    int rank; /* that said so */
+    struct dependent *next;
+};
+
+/* A depth-first search's marks on a use. */
+struct visit {
+    uint64_t search;
+    bool is_on_path;
+    bool has_tried_next_use;
+    struct dependent *untried;
+    struct use *came_from;
+    int rank; /* whose dependency led here, or -1 from the key's previous use */
+};
+
+struct use {
+    struct key *key;
+    uint64_t number;
+    struct use *next_of_key;
+    struct use *earlier; /* among all uses, in the order of their first mention */
+    struct use *later;
+    int64_t since;
+
+    struct submission *own;
+    struct shape shape;   /* the first that was announced */
+    struct shape *shapes; /* each rank's, once any two differ */
+    uint64_t *counts;     /* each rank's uneven counts */
+    int priority;
+    int arrival_count;
+
+    struct dependent *dependents;
+    int blocker_count;
+    struct cycle *cycle; /* that it lies on; its dependencies then no longer count */
+    struct visit visit;
+
+    bool is_ready;
+    uint64_t wave;       /* the latest batch when it became ready */
+    uint64_t arrivals[]; /* a bit for each rank that has announced it */
+};
+
+static inline bool use_has_arrival(const struct use *use, int rank) {
+    return use->arrivals[rank / 64] >> rank % 64 & 1;
+}
+
+struct keys {
+    int rank_count;
+    struct key **buckets;
+    size_t bucket_count; /* a power of two */
+    size_t key_count;
+    struct use *earliest;
+    struct use *latest;
+};
+
+/* These two make what is not there. A use that is past gives NULL. */
+rondo_status keys_find(struct keys *keys, uint32_t scope, const struct mention *mention,
+                       struct key **key);
+rondo_status keys_find_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
+                           struct use **use);
+
+/* NULL if it is past. */
+struct use *dependent_find(const struct dependent *dependent);
+
+/* Frees the key's oldest use. */
+void keys_retire(struct keys *keys, struct key *key);
+
+/* These free keys that have no uses left. */
+void keys_forget_scope(struct keys *keys, uint32_t scope);
+void keys_free(struct keys *keys);
+
+#endif

@@ -1,0 +1,93 @@
+/* One all-gather carries a few announcements from each rank, and a second any that did not fit. */
+#include "keyed/session.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* All ranks' announcements in one round, unless each has only one. */
+#define MOST_BYTES (4 * MIB)
+
+enum {
+    SLIP_BYTES = 256
+};
+
+struct slip {
+    uint64_t bytes;
+    char announcements[SLIP_BYTES - sizeof(uint64_t)]; /* if they fit */
+};
+
+static rondo_status reserve(struct bytes *bytes, size_t needed) {
+    if (needed <= bytes->capacity) {
+        return RONDO_OK;
+    }
+    const size_t capacity = max_size(needed, 2 * bytes->capacity);
+    char *data = realloc(bytes->data, capacity);
+    if (!data) {
+        return fail_no_memory("announcing keys");
+    }
+    *bytes = (struct bytes){data, capacity};
+    return RONDO_OK;
+}
+
+static rondo_status write_announcements(struct session *session, size_t *bytes) {
+    const size_t share = MOST_BYTES / (size_t)session->control->rank_count;
+    while (session->unannounced.first && *bytes < share) {
+        struct announcement *announcement = session->unannounced.first->announcement;
+        RETURN_IF_FAILED(agenda_number(&session->agenda, announcement));
+        RETURN_IF_FAILED(reserve(&session->outgoing, *bytes + announcement->bytes));
+        memcpy(session->outgoing.data + *bytes, announcement, announcement->bytes);
+        *bytes += announcement->bytes;
+        queue_push(&session->announced, queue_pop(&session->unannounced));
+    }
+    return RONDO_OK;
+}
+
+static rondo_status hear(struct session *session, int rank, const char *announcements, size_t bytes,
+                         int64_t now) {
+    for (size_t offset = 0; offset < bytes;) {
+        const struct announcement *announcement =
+            (const struct announcement *)(announcements + offset);
+        RETURN_IF_FAILED(
+            agenda_hear(&session->agenda, rank, announcement, &session->announced, now));
+        offset += announcement->bytes;
+    }
+    return RONDO_OK;
+}
+
+rondo_status round_run(struct session *session, bool *has_news) {
+    rondo_comm *control = session->control;
+    const size_t rank_count = (size_t)control->rank_count;
+    const size_t slips_bytes = rank_count * sizeof(struct slip);
+    size_t bytes = 0;
+    RETURN_IF_FAILED(write_announcements(session, &bytes));
+    struct slip own = {.bytes = bytes};
+    if (bytes > 0 && bytes <= sizeof own.announcements) {
+        memcpy(own.announcements, session->outgoing.data, bytes);
+    }
+    RETURN_IF_FAILED(reserve(&session->incoming, slips_bytes));
+    RETURN_IF_FAILED(
+        rondo_all_gather(control, &own, session->incoming.data, sizeof own, RONDO_UINT8, NULL));
+
+    size_t longest = 0;
+    for (size_t rank = 0; rank < rank_count; rank++) {
+        longest = max_size(longest, ((const struct slip *)session->incoming.data)[rank].bytes);
+    }
+    *has_news = longest > 0;
+    const bool all_fit = longest <= sizeof own.announcements;
+    if (!all_fit) {
+        RETURN_IF_FAILED(reserve(&session->outgoing, longest));
+        RETURN_IF_FAILED(reserve(&session->incoming, slips_bytes + rank_count * longest));
+        memset(session->outgoing.data + bytes, 0, longest - bytes);
+        RETURN_IF_FAILED(rondo_all_gather(control, session->outgoing.data,
+                                          session->incoming.data + slips_bytes, longest,
+                                          RONDO_UINT8, NULL));
+    }
+    const int64_t now = clock_now();
+    for (size_t rank = 0; rank < rank_count; rank++) {
+        const struct slip *slip = (const struct slip *)session->incoming.data + rank;
+        const char *announcements =
+            all_fit ? slip->announcements : session->incoming.data + slips_bytes + rank * longest;
+        RETURN_IF_FAILED(hear(session, (int)rank, announcements, slip->bytes, now));
+    }
+    return RONDO_OK;
+}

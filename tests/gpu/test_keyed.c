@@ -1,0 +1,220 @@
+/* Keyed collectives on device buffers. */
+#include "support/gpu.h"
+#include "support/keyed.h"
+
+#include <signal.h>
+#include <stdlib.h>
+
+enum {
+    COUNT = 1 << 18,
+    NOT_READY = 600,
+    MAPPED = 2,
+    WAIT_UNTIL_EQUAL = 1
+};
+
+static void run(int size, int threads_per_process, void (*body)(struct rank *),
+                const void *argument) {
+    run_job(&(struct job){.size = size,
+                          .threads_per_process = threads_per_process,
+                          .memory = MEMORY_DEVICE,
+                          .body = body,
+                          .argument = argument});
+}
+
+static void random_orders(void) {
+    run(2, 1, keyed_storm_body, &(struct keyed_storm){1, 60, 1});
+    run(4, 2, keyed_storm_body, &(struct keyed_storm){3, 30, 2});
+}
+
+static void storm_as_replica(struct rank *rank) {
+    rondo_keyed *keyed;
+    CHECK_OK(rondo_replica_open(&keyed, "model", rank->rank, rank->size, (int[]){0, 0, 0}));
+    keyed_storm_run(rank, keyed, &(struct keyed_storm){5, 60, 2});
+    CHECK_OK(rondo_replica_close(keyed));
+}
+
+static void replicas_on_one_gpu(void) {
+    run_job(&(struct job){.size = 3,
+                          .threads_per_process = 3,
+                          .memory = MEMORY_DEVICE,
+                          .without_comm = true,
+                          .body = storm_as_replica});
+}
+
+static void uneven_counts(void) {
+    run(3, 1, keyed_uneven_body, NULL);
+}
+
+static void abort_and_reset(void) {
+    run(2, 1, keyed_abort_and_reset_body, NULL);
+}
+
+/* Holds a stream until the CPU writes 1 to the flag. */
+static volatile uint32_t *hold(rondo_stream stream) {
+    uint32_t *flag;
+    GPU(cuMemHostAlloc, &flag, sizeof *flag, MAPPED);
+    *flag = 0;
+    GPU(cuStreamWaitValue32_v2, stream, flag, 1, WAIT_UNTIL_EQUAL);
+    return flag;
+}
+
+static rondo_request *submit_sum(const struct rank *rank, char *data, rondo_stream stream) {
+    rondo_request *request;
+    CHECK_OK(rondo_keyed_all_reduce(keyed_of(rank), &(rondo_key)RONDO_KEY_INIT("sum"), data, data,
+                                    COUNT, RONDO_INT32, RONDO_SUM, stream, &request));
+    return request;
+}
+
+static void check_all_equal(struct rank *rank, const char *data, int32_t expected) {
+    int32_t *values = malloc(COUNT * sizeof *values);
+    CHECK(values);
+    workspace_copy(&rank->workspace, values, data, COUNT * sizeof *values);
+    for (int i = 0; i < COUNT; i++) {
+        CHECK_EQUAL(values[i], expected);
+    }
+    free(values);
+}
+
+/* The first sum also loads what the driver loads lazily, which would block behind a held stream. */
+static char *warm_up(struct rank *rank) {
+    char *data = workspace_take(&rank->workspace, COUNT * sizeof(int32_t));
+    GPU(cuMemsetD32Async, data, 0, COUNT, rank->stream);
+    CHECK_OK(finish(submit_sum(rank, data, rank->stream)));
+    rank_barrier(rank);
+    return data;
+}
+
+/* The input is written only after the operation has been launched and handed on. */
+static void pass_between_streams(struct rank *rank) {
+    rondo_stream consumer = gpu_stream_new();
+    char *copy = workspace_take(&rank->workspace, COUNT * sizeof(int32_t));
+    char *data = warm_up(rank);
+    GPU(cuMemcpyAsync, copy, data, COUNT * sizeof(int32_t), consumer);
+    GPU(cuStreamSynchronize, consumer);
+    volatile uint32_t *flag = hold(rank->stream);
+    GPU(cuMemsetD32Async, data, 1 + rank->rank, COUNT, rank->stream);
+    rondo_request *request = submit_sum(rank, data, rank->stream);
+    CHECK_OK(rondo_request_hand_to_stream(request, consumer));
+    GPU(cuMemcpyAsync, copy, data, COUNT * sizeof(int32_t), consumer);
+    sleep_milliseconds(50);
+    CHECK_EQUAL(rondo_request_test(request), RONDO_IN_PROGRESS);
+    CHECK_EQUAL(GPU_RESULT(cuStreamQuery, consumer), NOT_READY);
+    *flag = 1;
+    GPU(cuStreamSynchronize, consumer);
+    check_all_equal(rank, copy, 3);
+    CHECK_OK(finish(request));
+}
+
+static void it_waits_for_one_stream_and_is_handed_to_another(void) {
+    run(2, 1, pass_between_streams, NULL);
+}
+
+/* A free blocks while any stream waits, and meanwhile holds up other threads' kernels. */
+static void free_while_waiting(struct rank *rank) {
+    char *data = warm_up(rank);
+    for (int round = 0; round < 30; round++) {
+        uintptr_t spare;
+        GPU(cuMemAlloc_v2, &spare, 1 << 20);
+        GPU(cuMemsetD32Async, data, round, COUNT, rank->stream);
+        sleep_milliseconds(round % 2 == rank->rank ? 3 : 0);
+        rondo_request *request = submit_sum(rank, data, rank->stream);
+        if (round % 3 != 0) {
+            CHECK_OK(rondo_request_hand_to_stream(request, rank->stream));
+        }
+        GPU(cuMemFree_v2, spare);
+        CHECK_OK(finish(request));
+        check_all_equal(rank, data, 2 * round);
+    }
+}
+
+static void freeing_memory_meanwhile_blocks_nothing(void) {
+    run(2, 1, free_while_waiting, NULL);
+    run(2, 2, free_while_waiting, NULL);
+}
+
+/* Rank 1's input never comes, so rank 0's launched operation waits on the GPU. */
+static void fail_after_launch(struct rank *rank) {
+    const bool peer_dies = rank->argument != NULL;
+    char *data = warm_up(rank);
+    volatile uint32_t *flag = rank->rank == 1 ? hold(rank->stream) : NULL;
+    rondo_request *request = submit_sum(rank, data, rank->stream);
+    CHECK_OK(rondo_request_hand_to_stream(request, rank->stream));
+    rank_barrier(rank);
+    if (peer_dies && rank->rank == 1) {
+        raise(SIGKILL);
+    } else if (peer_dies) {
+        CHECK_FAILS(finish(request), RONDO_ERROR_PEER, "died");
+        CHECK_EQUAL(GPU_RESULT(cuStreamQuery, rank->stream), NOT_READY);
+        CHECK_OK(rondo_keyed_abort(keyed_of(rank), NULL));
+        rank_synchronize(rank);
+        return;
+    }
+    CHECK_OK(rondo_keyed_abort(keyed_of(rank), "enough"));
+    CHECK(finish(request) > RONDO_IN_PROGRESS);
+    CHECK_CONTAINS(rondo_last_error(), "enough");
+    if (!flag) {
+        rank_synchronize(rank);
+    }
+    rank_barrier(rank);
+    if (flag) {
+        *flag = 1;
+    }
+    CHECK_OK(rondo_keyed_reset(keyed_of(rank)));
+    GPU(cuMemsetD32Async, data, 4, COUNT, rank->stream);
+    CHECK_OK(finish(submit_sum(rank, data, rank->stream)));
+    check_all_equal(rank, data, 8);
+}
+
+static void an_abort_frees_the_streams_of_a_launched_operation(void) {
+    run(2, 1, fail_after_launch, NULL);
+}
+
+static void a_death_holds_them_until_the_abort(void) {
+    setenv("RONDO_HOLD_STREAMS", "60", 1);
+    run_job(&(struct job){.size = 2,
+                          .memory = MEMORY_DEVICE,
+                          .body = fail_after_launch,
+                          .argument = "dies",
+                          .dying_ranks = 2});
+}
+
+static void submit_badly(struct rank *rank) {
+    const rondo_key key = RONDO_KEY_INIT("a");
+    int pageable = 0;
+    rondo_request *request;
+    CHECK_FAILS(rondo_keyed_all_reduce(keyed_of(rank), &key, &pageable, &pageable, 1, RONDO_INT32,
+                                       RONDO_SUM, rank->stream, &request),
+                RONDO_ERROR_ARGUMENT, "pageable");
+    char *data = workspace_take(&rank->workspace, 8);
+    gpu_capture_begin(rank->stream);
+    GPU(cuMemsetD32Async, data, 0, 2, rank->stream);
+    CHECK_FAILS(rondo_keyed_barrier(keyed_of(rank), &key, rank->stream, &request),
+                RONDO_ERROR_USAGE, "cannot be captured");
+    gpu_capture_end(rank->stream);
+
+    CHECK_OK(rondo_keyed_all_reduce(keyed_of(rank), &key, data, data, 1 + (size_t)rank->rank,
+                                    RONDO_INT32, RONDO_SUM, rank->stream, &request));
+    CHECK_FAILS(rondo_request_hand_to_stream(request, rank->stream), RONDO_ERROR_MISMATCH,
+                "key \"a\": the ranks disagree on the count");
+    rondo_request_free(request);
+    warm_up(rank);
+}
+
+static void bad_submissions_fail_alone(void) {
+    run(2, 1, submit_badly, NULL);
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(random_orders),
+        CASE(replicas_on_one_gpu),
+        CASE(uneven_counts),
+        CASE(abort_and_reset),
+        CASE(it_waits_for_one_stream_and_is_handed_to_another),
+        CASE(freeing_memory_meanwhile_blocks_nothing),
+        CASE(an_abort_frees_the_streams_of_a_launched_operation),
+        CASE(a_death_holds_them_until_the_abort),
+        CASE(bad_submissions_fail_alone),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
