@@ -1,0 +1,213 @@
+/* Times shuffled keyed all-reduces against the same calls in order, without keys. */
+#include "base/clock.h"
+#include "cli/arguments.h"
+
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static const char usage[] =
+    "usage: rondo run -n 2 rondo-keyed-bench [--bytes SIZE] [--repeats N] [--new-names] [KEYS...]\n"
+    "\n"
+    "For each number of KEYS (1000 and 10000), each rank submits that many all-reduces of SIZE\n"
+    "bytes (1K) in a random order of its own, and waits for them. Times are the median of N "
+    "repeats\n"
+    "(15), each as long as its slowest rank. With --new-names no key is used twice.\n";
+
+enum {
+    MOST_REPEATS = 1000,
+    MOST_SIZES = 16,
+    NAME_BYTES = 40
+};
+
+struct bench {
+    size_t bytes;
+    int repeats;
+    bool uses_new_names;
+    int key_counts[MOST_SIZES];
+    int size_count;
+
+    rondo_comm *comm;
+    rondo_keyed *keyed;
+    int rank;
+    int rank_count;
+    unsigned seed;
+    int pass;
+};
+
+struct item {
+    char name[NAME_BYTES];
+    float *values;
+    rondo_request *request;
+};
+
+static void check(rondo_status status) {
+    if (status != RONDO_OK) {
+        complain("%s", rondo_last_error());
+        exit(EXIT_FAILURE);
+    }
+}
+
+static size_t value_count(const struct bench *bench) {
+    return bench->bytes / sizeof(float);
+}
+
+static void prepare(struct bench *bench, struct item *items, float *memory, int count,
+                    bool shuffles) {
+    bench->pass += bench->uses_new_names;
+    for (int i = 0; i < count; i++) {
+        const int place = shuffles ? rand_r(&bench->seed) % (i + 1) : i;
+        items[i] = items[place];
+        snprintf(items[place].name, NAME_BYTES, "pass%d/layer%d/gradient", bench->pass, i);
+        items[place].values = memory + (size_t)i * value_count(bench);
+        for (size_t j = 0; j < value_count(bench); j++) {
+            items[place].values[j] = (float)(i % 1000 + bench->rank);
+        }
+    }
+}
+
+static void verify(const struct bench *bench, const float *memory, int count) {
+    const int n = bench->rank_count;
+    for (size_t i = 0; i < (size_t)count * value_count(bench); i++) {
+        const int expected = (int)(i / value_count(bench) % 1000) * n + n * (n - 1) / 2;
+        if (memory[i] != (float)expected) {
+            complain("rank %d has %g for %d at element %zu", bench->rank, (double)memory[i],
+                     expected, i);
+            exit(EXIT_FAILURE);
+        }
+    }
+}
+
+static void run_with_keys(const struct bench *bench, struct item *items, int count) {
+    for (struct item *item = items; item < items + count; item++) {
+        check(rondo_keyed_all_reduce(bench->keyed, &(rondo_key)RONDO_KEY_INIT(item->name),
+                                     item->values, item->values, value_count(bench), RONDO_FLOAT32,
+                                     RONDO_SUM, NULL, &item->request));
+    }
+    for (struct item *item = items; item < items + count; item++) {
+        check(rondo_request_wait(item->request, RONDO_NO_TIMEOUT, 0));
+        rondo_request_free(item->request);
+    }
+}
+
+static void run_in_order(const struct bench *bench, const struct item *items, int count) {
+    for (const struct item *item = items; item < items + count; item++) {
+        check(rondo_all_reduce(bench->comm, item->values, item->values, value_count(bench),
+                               RONDO_FLOAT32, RONDO_SUM, NULL));
+    }
+}
+
+static double time_once(struct bench *bench, struct item *items, float *memory, int count,
+                        bool has_keys) {
+    prepare(bench, items, memory, count, has_keys);
+    check(rondo_barrier(bench->comm, NULL));
+    const int64_t start = clock_now();
+    if (has_keys) {
+        run_with_keys(bench, items, count);
+    } else {
+        run_in_order(bench, items, count);
+    }
+    double microseconds = (double)(clock_now() - start) / MICROSECOND;
+    check(rondo_all_reduce(bench->comm, &microseconds, &microseconds, 1, RONDO_FLOAT64, RONDO_MAX,
+                           NULL));
+    verify(bench, memory, count);
+    return microseconds;
+}
+
+static int compare_times(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median(double *times, int count) {
+    qsort(times, (size_t)count, sizeof *times, compare_times);
+    return times[count / 2];
+}
+
+/* The contenders take turns, so that a change in the machine's state meets them all. */
+static void measure(struct bench *bench) {
+    static double times[MOST_SIZES][2][MOST_REPEATS + 1];
+    int most = 1;
+    for (int size = 0; size < bench->size_count; size++) {
+        most = bench->key_counts[size] > most ? bench->key_counts[size] : most;
+    }
+    struct item *items = calloc((size_t)most, sizeof *items);
+    float *memory = calloc((size_t)most, bench->bytes);
+    if (!items || !memory) {
+        complain("out of memory");
+        exit(EXIT_FAILURE);
+    }
+    for (int repeat = 0; repeat <= bench->repeats; repeat++) {
+        for (int size = 0; size < bench->size_count; size++) {
+            for (int has_keys = 0; has_keys < 2; has_keys++) {
+                times[size][has_keys][repeat] =
+                    time_once(bench, items, memory, bench->key_counts[size], has_keys);
+            }
+        }
+    }
+    if (bench->rank == 0) {
+        printf("%8s  %12s  %14s  %17s\n", "keys", "keyed (us)", "a key (us)", "in order, a call");
+    }
+    for (int size = 0; bench->rank == 0 && size < bench->size_count; size++) {
+        const int count = bench->key_counts[size];
+        const double keyed = median(times[size][1] + 1, bench->repeats); /* less the warm-up */
+        const double in_order = median(times[size][0] + 1, bench->repeats);
+        printf("%8d  %12.0f  %14.3f  %17.3f\n", count, keyed, keyed / count, in_order / count);
+    }
+    free(items);
+    free(memory);
+}
+
+static bool parse_option(int option, char **argv, struct bench *bench) {
+    if (option == 'b') {
+        return parse_size("--bytes", optarg, &bench->bytes);
+    }
+    if (option == 'r') {
+        return parse_integer("--repeats", optarg, 1, MOST_REPEATS, &bench->repeats);
+    }
+    bench->uses_new_names |= option == 'n';
+    if (option != 'n' && option != 'h') {
+        complain_about_option(option, argv);
+    }
+    return option == 'n';
+}
+
+static bool parse_options(int argc, char **argv, struct bench *bench) {
+    static const struct option known[] = {{"bytes", required_argument, NULL, 'b'},
+                                          {"repeats", required_argument, NULL, 'r'},
+                                          {"new-names", no_argument, NULL, 'n'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
+    for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
+        if (!parse_option(option, argv, bench)) {
+            return false;
+        }
+    }
+    if (argc - optind > MOST_SIZES || bench->bytes < sizeof(float)) {
+        complain("give at most %d numbers of keys, and at least 4 bytes", MOST_SIZES);
+        return false;
+    }
+    bench->size_count = optind < argc ? argc - optind : bench->size_count;
+    for (int i = optind; i < argc; i++) {
+        if (!parse_integer("KEYS", argv[i], 1, 10000000, &bench->key_counts[i - optind])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+int main(int argc, char **argv) {
+    struct bench bench = {
+        .bytes = 1024, .repeats = 15, .key_counts = {1000, 10000}, .size_count = 2};
+    if (!parse_options(argc, argv, &bench)) {
+        fputs(usage, stderr);
+        return EXIT_USAGE;
+    }
+    check(rondo_comm_create_from_environment(&bench.comm, RONDO_DEVICE_HOST, NULL));
+    check(rondo_comm_keyed(bench.comm, &bench.keyed));
+    check(rondo_comm_rank(bench.comm, &bench.rank));
+    check(rondo_comm_size(bench.comm, &bench.rank_count));
+    bench.seed = 1 + (unsigned)bench.rank;
+    measure(&bench);
+    check(rondo_comm_destroy(bench.comm));
+    return EXIT_SUCCESS;
+}
