@@ -30,7 +30,7 @@ struct cut hierarchy_cut(const struct plan_shape *shape, struct grain grain) {
         cut.halvings = levels;
     } else if (kind_table[shape->kind].reduces) {
         /* Halving at the last level would add a hop and save nothing. */
-        cut.halvings = min_int(grain.most_halvings, levels - 1);
+        cut.halvings = min_int(grain.most_halvings, max_int(0, levels - 1));
     }
     return cut;
 }
