@@ -141,18 +141,13 @@ bool roster_view(struct roster *roster, const void *memory, size_t bytes) {
     return rank_count >= 1 && rank_count <= MAX_RANKS && roster_bytes(rank_count) <= bytes;
 }
 
-rondo_status roster_sign_in(const struct roster *roster, const char *host_name,
-                            const char *comm_name, int device) {
+rondo_status roster_sign_in(const struct roster *roster, const char *comm_name, int device) {
     struct card *card = roster_own_card(roster);
     const int error = pthread_mutex_trylock(&card->life);
     if (error == 0 && atomic_load(&card->presence) == PRESENCE_AWAITED) {
         card->pid = getpid();
         card->host_token = roster->header->host_token;
-        if (*host_name) {
-            snprintf(card->host, sizeof card->host, "%s", host_name);
-        } else {
-            gethostname(card->host, sizeof card->host - 1);
-        }
+        gethostname(card->host, sizeof card->host - 1);
         snprintf(card->comm.name, sizeof card->comm.name, "%s", comm_name);
         card->comm.device = device;
         atomic_store(&card->heartbeat, clock_now());

@@ -112,8 +112,7 @@ bool roster_admits(const struct roster *roster, const char *claimant, const char
 bool roster_view(struct roster *roster, const void *memory, size_t bytes);
 
 /* The thread that signs in stands for the rank's life, until it signs out. */
-rondo_status roster_sign_in(const struct roster *roster, const char *host_name,
-                            const char *comm_name, int device);
+rondo_status roster_sign_in(const struct roster *roster, const char *comm_name, int device);
 void roster_sign_out(const struct roster *roster);
 
 /* Tells the others that this rank will do nothing more. Only its first word counts. */

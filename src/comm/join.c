@@ -111,7 +111,6 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
     comm->roster.on_news = cluster_publish;
     comm->roster.owner = comm;
     comm->watcher = (struct watcher){.roster = &comm->roster,
-                                     .host_name = comm->options.settings.host_id,
                                      .comm_name = comm->options.name,
                                      .device = comm->options.device.ordinal,
                                      .tick = watch_tick,

@@ -7,7 +7,7 @@
 static void *watcher_main(void *argument) {
     struct watcher *watcher = argument;
     const rondo_status status =
-        roster_sign_in(watcher->roster, watcher->host_name, watcher->comm_name, watcher->device);
+        roster_sign_in(watcher->roster, watcher->comm_name, watcher->device);
     watcher->sign_in.status = status;
     if (status != RONDO_OK) {
         snprintf(watcher->sign_in.text, sizeof watcher->sign_in.text, "%s", rondo_last_error());

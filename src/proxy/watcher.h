@@ -13,7 +13,6 @@
 
 struct watcher {
     const struct roster *roster;
-    const char *host_name; /* empty for the system's */
     const char *comm_name;
     int device;
     void (*tick)(void *owner);

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 enum {
-    LARGE_BYTES = 4 << 20,
+    LARGE_BYTES = 16 << 20, /* more than a TCP connection holds */
     MOST_RANKS = 4,
     LONGER_THAN_A_VERDICT_MS = 2000
 };
@@ -67,8 +67,8 @@ static void run_cycle(int size, struct cycle cycle) {
     run_job(&job);
 }
 
-#define FIRST_SEND "send 1 (transfer of 4194304 int8)"
-#define FIRST_RECEIVE "recv 1 (transfer of 4194304 int8)"
+#define FIRST_SEND "send 1 (transfer of 16777216 int8)"
+#define FIRST_RECEIVE "recv 1 (transfer of 16777216 int8)"
 
 static void two_large_sends(void) {
     run_cycle(2, (struct cycle){2, send_to, {FIRST_SEND, FIRST_SEND}});

@@ -241,7 +241,9 @@ static void skip_if_starved(const struct rank *rank, time_t began) {
 static void make_many_tiny_calls(struct rank *rank) {
     const time_t began = time(NULL);
     uint64_t state = 1;
-    for (int call = 0; call < (UNDER_SANITIZER ? 300000 : 10000000); call++) {
+    const int fewer = hosts_are_spread() ? 50000 : 300000; /* where each is far slower */
+    const int call_count = UNDER_SANITIZER || hosts_are_spread() ? fewer : 10000000;
+    for (int call = 0; call < call_count; call++) {
         CHECK_OK(make_tiny_call(rank, random_below(&state, 128)));
         if (call % 4096 == 0) {
             skip_if_starved(rank, began);
@@ -274,7 +276,7 @@ static void among_the_ranks_of_one_thread(void) {
 /* Signatures change with every call, and roots run ahead, while the watchers compare. */
 static void agree_at_length(struct rank *rank) {
     int values[7] = {0};
-    for (int call = 0; call < 200000; call++) {
+    for (int call = 0; call < (hosts_are_spread() ? 20000 : 200000); call++) {
         const size_t count = 1 + (size_t)call % LENGTH(values);
         const rondo_type type = call % 3 ? RONDO_INT32 : RONDO_UINT32;
         const int root = call / 100 % rank->size;

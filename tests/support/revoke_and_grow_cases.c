@@ -155,9 +155,11 @@ static void bad_arguments_to_grow(void) {
 
 /* Rank 1 leaves, and comes back as a new rank. */
 static void shrink_and_grow(struct rank *rank) {
-    rondo_unique_id id;
+    rondo_unique_id id = {0};
     char *shared = rank->workspace.base;
-    CHECK_OK(rondo_unique_id_create(&id));
+    if (rank->rank == 0) {
+        CHECK_OK(rondo_unique_id_create(&id));
+    }
     workspace_copy(&rank->workspace, shared, &id, sizeof id);
     CHECK_OK(rondo_broadcast(rank->comm, shared, shared, sizeof id, RONDO_UINT8, 0, rank->stream));
     rank_synchronize(rank);
@@ -198,6 +200,9 @@ static void shrink_and_grow_often(struct rank *rank) {
 }
 
 static void shrinking_and_growing_leak_nothing(void) {
+    if (hosts_are_spread()) {
+        test_skip("a live communicator's connections vary; tests/network counts between them");
+    }
     run((struct job){.size = 2, .body = shrink_and_grow_often});
 }
 
