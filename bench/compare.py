@@ -46,6 +46,8 @@ class Peer:
     settings: dict[str, str]
     # Added when ranks outnumber cores.
     crowded_settings: dict[str, str] = field(default_factory=dict)
+    # Added to keep it off shared memory, and on TCP over loopback.
+    tcp_settings: dict[str, str] = field(default_factory=dict)
 
 
 HYDRA_FLAGS = ("-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1")
@@ -58,6 +60,11 @@ OPEN_MPI_SETTINGS = {
     "OMPI_MCA_mpi_yield_when_idle": "0",
 }
 OPEN_MPI_CROWDED = {"OMPI_MCA_mpi_yield_when_idle": "1"}
+UCX_TCP = {"UCX_TLS": "self,tcp", "UCX_NET_DEVICES": "lo"}
+MPICH_TCP = {**UCX_TCP, "MPIR_CVAR_NOLOCAL": "1"}
+OPEN_MPI_TCP = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+INTEL_TCP = {"I_MPI_FABRICS": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+RONDO_TCP = {"NCCL_SHM_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo", "RONDO_NETWORK": "1"}
 UCC_SETTINGS = {"OMPI_MCA_coll_ucc_enable": "1", "OMPI_MCA_coll_ucc_priority": "100"}
 
 PEERS = {
@@ -69,8 +76,9 @@ PEERS = {
         HYDRA_FLAGS,
         {"I_MPI_FABRICS": "shm"},
         {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1", "I_MPI_PIN": "0"},
+        INTEL_TCP,
     ),
-    "mpich": Peer("MPICH", "mpich", "mpich", HYDRA_FLAGS, UCX_SETTINGS),
+    "mpich": Peer("MPICH", "mpich", "mpich", HYDRA_FLAGS, UCX_SETTINGS, {}, MPICH_TCP),
     # MPICH's shared-memory collectives win on small sizes, and its plain messages on large ones.
     "mpich-p2p": Peer(
         "MPICH p2p",
@@ -78,9 +86,17 @@ PEERS = {
         "mpich",
         HYDRA_FLAGS,
         {**UCX_SETTINGS, "MPIR_CVAR_DEVICE_COLLECTIVES": "none"},
+        {},
+        MPICH_TCP,
     ),
     "openmpi": Peer(
-        "Open MPI", "openmpi", "openmpi", OPEN_MPI_FLAGS, OPEN_MPI_SETTINGS, OPEN_MPI_CROWDED
+        "Open MPI",
+        "openmpi",
+        "openmpi",
+        OPEN_MPI_FLAGS,
+        OPEN_MPI_SETTINGS,
+        OPEN_MPI_CROWDED,
+        OPEN_MPI_TCP,
     ),
     "ucc": Peer(
         "UCC",
@@ -89,6 +105,7 @@ PEERS = {
         OPEN_MPI_FLAGS,
         {**OPEN_MPI_SETTINGS, **UCX_SETTINGS, **UCC_SETTINGS},
         OPEN_MPI_CROWDED,
+        {**OPEN_MPI_TCP, **UCX_TCP, "UCC_TLS": "ucp,self"},
     ),
 }
 
@@ -192,6 +209,7 @@ def prepare_peers(options: argparse.Namespace, cpus: list[int]) -> list[Contende
             "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}",
             **peer.settings,
             **({} if cpus else peer.crowded_settings),
+            **(peer.tcp_settings if options.tcp else {}),
         }
         contenders.append(Contender(peer.name, [*launcher, str(twin), *pinning], settings))
     return contenders
@@ -322,6 +340,7 @@ def parse_options() -> argparse.Namespace:
     add("--type", default="float32", help="an integer type, float32 or float64 (float32)")
     add("--op", default="sum", help="sum, prod, max or min (sum)")
     add("--in-place", action="store_true", help="use one buffer for input and output")
+    add("--tcp", action="store_true", help="use TCP over loopback, not shared memory")
     add("--seconds", type=positive, default=120, help="start rounds for this long (120)")
     add("--rounds", type=positive, help="or run this many")
     add("--only", type=peer_list, default=list(PEERS), help=f"some of {','.join(PEERS)}")
@@ -349,7 +368,7 @@ def compare(options: argparse.Namespace) -> None:
     flags += ["--placement", "in" if options.in_place else "out"]
 
     host_bench = [str(command), "bench", "--device", "host", "--ranks", str(options.ranks)]
-    rondo = Contender(RONDO, host_bench, {})
+    rondo = Contender(RONDO, host_bench, RONDO_TCP if options.tcp else {})
     # A trial run checks the flags, chooses the CPUs and turns the sizes into numbers.
     trial = benchmark(rondo, [*flags, "--sizes", options.sizes, "--passes", "1"], folder)
     cpus = trial["cpus"]
@@ -361,12 +380,14 @@ def compare(options: argparse.Namespace) -> None:
 
     samples, versions = run_rounds([rondo, *peers], flags, sizes, options)
     place = f"on CPUs {','.join(map(str, cpus))}" if cpus else "not pinned"
+    place += ", over TCP" if options.tcp else ""
     print(f"{' '.join(flags)}: {options.ranks} ranks, {place}; median times in microseconds")
     for name, version in versions.items():
         print(f"  {name}: {version}")
     print(format_table(summarize(samples)))
     if options.json:
         heading = {"flags": flags, "ranks": options.ranks, "cpus": cpus, "libraries": versions}
+        heading["tcp"] = options.tcp
         write_json(options.json, heading, samples)
 
 

@@ -222,6 +222,13 @@ rondo_status overlay_call_root(struct overlay *overlay) {
     return status;
 }
 
+bool overlay_is_calling_root(struct overlay *overlay) {
+    loop_lock();
+    const bool is_calling = overlay->uplink_dial != NULL;
+    loop_unlock();
+    return is_calling;
+}
+
 static void on_end(struct gossip *gossip, const struct tie *tie) {
     struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
     if (tie->peer != TIE_TO_ROOT || overlay->uplink != UPLINK_OPEN) {

@@ -67,6 +67,7 @@ void overlay_close(struct overlay *overlay);
 void overlay_publish(struct overlay *overlay);
 
 rondo_status overlay_call_root(struct overlay *overlay);
+bool overlay_is_calling_root(struct overlay *overlay);
 
 /* While the root has not answered, adds what has been tried. */
 void overlay_describe_uplink(struct overlay *overlay, struct text *text);

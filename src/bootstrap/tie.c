@@ -24,15 +24,13 @@ struct tie *tie_new(int socket, int rank_count, void (*on_ready)(struct watched 
 }
 
 void tie_free(struct tie *tie) {
-    if (tie->state == TIE_OPEN) {
-        struct frame goodbye;
-        frame_start(&goodbye, FRAME_GOODBYE);
-        uint8_t wire[FRAME_WIRE_BYTES];
-        tie_queue(tie, wire, frame_encode(&goodbye, wire));
-        tie_flush(tie);
-        /* Closing with anything unread would discard what is yet to be sent. */
-        recv(tie->watched.socket, NULL, INT32_MAX, MSG_TRUNC);
-    }
+    struct frame goodbye;
+    frame_start(&goodbye, FRAME_GOODBYE);
+    uint8_t wire[FRAME_WIRE_BYTES];
+    tie_queue(tie, wire, frame_encode(&goodbye, wire));
+    tie_flush(tie);
+    /* Closing with anything unread would discard what is yet to be sent. */
+    recv(tie->watched.socket, NULL, INT32_MAX, MSG_TRUNC);
     loop_close(&tie->watched);
     free(tie->outbox);
     free(tie);
@@ -40,7 +38,7 @@ void tie_free(struct tie *tie) {
 
 void tie_queue(struct tie *tie, const uint8_t *wire, size_t bytes) {
     if (tie->outbox_bytes + bytes > tie->outbox_capacity) {
-        const size_t capacity = 2 * (tie->outbox_bytes + bytes);
+        const size_t capacity = max_size(2 * (tie->outbox_bytes + bytes), 4 * KIB);
         uint8_t *grown = realloc(tie->outbox, capacity);
         if (!grown) {
             tie->state = TIE_CUT;
@@ -106,10 +104,11 @@ void tie_receive(struct tie *tie, int rank_count,
     const ssize_t received = recv(tie->watched.socket, tie->inbox + tie->inbox_end,
                                   sizeof tie->inbox - tie->inbox_end, 0);
     if (received > 0 && !tie->is_misfit) {
+        tie->has_spoken = true;
         tie->inbox_end += (size_t)received;
         take_frames(tie, rank_count, take);
     } else if (received == 0 || (received < 0 && tcp_was_hung_up_on())) {
-        tie->state = tie->is_misfit ? TIE_DISMISSED : TIE_HUNG_UP;
+        tie->state = tie->has_spoken || tie->peer == TIE_TO_ROOT ? TIE_HUNG_UP : TIE_DISMISSED;
     } else if (received < 0 && !tcp_would_block()) {
         tie->state = TIE_CUT;
     }

@@ -30,7 +30,8 @@ struct tie {
     int peer; /* a rank, or TIE_TO_ROOT */
     enum tie_state state;
     bool is_new;
-    bool is_misfit; /* its peer's communicator is not this one: it only hears the refusal */
+    bool has_spoken; /* until then, the peer may yet cancel its call without a goodbye */
+    bool is_misfit;  /* its peer's communicator is not this one: it only hears the refusal */
     bool knows_refusal;
     bool is_held_up; /* by a mirror that was being written */
     struct tie *next;
@@ -48,7 +49,7 @@ struct tie {
 /* Takes the socket over. NULL if memory is short. */
 struct tie *tie_new(int socket, int rank_count, void (*on_ready)(struct watched *watched));
 
-/* Says goodbye, if the tie is open. */
+/* Says goodbye. */
 void tie_free(struct tie *tie);
 
 void tie_queue(struct tie *tie, const uint8_t *wire, size_t bytes);

@@ -14,6 +14,7 @@
 
 /* Ranks that start together on one host meet sooner than this, and never touch the network. */
 #define CALL_ROOT_AFTER (2 * MILLISECOND)
+#define TIME_TO_TELL_ROOT (50 * MILLISECOND) /* it delays the error */
 #define HINT_AFTER (200 * MILLISECOND)
 
 /* What each rank tells the others once it is known that they are on several hosts. */
@@ -80,6 +81,18 @@ static rondo_status open_overlay(rondo_comm *comm) {
     return overlay_open(&comm->cluster.overlay, &comm->roster, &comm->id, &comm->options.settings);
 }
 
+static rondo_status call_root(rondo_comm *comm) {
+    if (comm->cluster.has_called_root) {
+        return RONDO_OK;
+    }
+    comm->cluster.has_called_root = true;
+    if (open_overlay(comm) != RONDO_OK) {
+        roster_hint(&comm->roster, rondo_last_error()); /* the others may all be on this host */
+        return RONDO_OK;
+    }
+    return overlay_call_root(&comm->cluster.overlay);
+}
+
 rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited) {
     struct cluster *cluster = &comm->cluster;
     if (comm->id.root.port == 0) {
@@ -90,15 +103,7 @@ rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited) {
     if (waited < CALL_ROOT_AFTER) {
         return RONDO_OK;
     }
-    if (!cluster->has_called_root) {
-        cluster->has_called_root = true;
-        const rondo_status status = open_overlay(comm);
-        if (status != RONDO_OK) {
-            roster_hint(&comm->roster, rondo_last_error()); /* the others may all be on this host */
-            return RONDO_OK;
-        }
-        return overlay_call_root(&cluster->overlay);
-    }
+    RETURN_IF_FAILED(call_root(comm));
     overlay_publish(&cluster->overlay);
     if (waited > HINT_AFTER && atomic_load(&cluster->overlay.is_open)) {
         struct text trouble = {0};
@@ -128,6 +133,10 @@ rondo_status cluster_check(rondo_comm *comm) {
         has_better_reason |= roster_is_gone(roster, rank);
     }
     const bool needs_root = roster_count_awaited(roster) > 0 || count_remote_ranks(roster) > 0;
+    if (roster_count_awaited(roster) > 0) {
+        text_add(&trouble, ", before the arrival of ");
+        exchange_list_missing(roster, &trouble);
+    }
     return needs_root && !has_better_reason ? fail(RONDO_ERROR_PEER, "%s", trouble.string)
                                             : RONDO_OK;
 }
@@ -284,9 +293,24 @@ rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool i
     return RONDO_OK;
 }
 
+/* The hub may have failed before it called, or be the rank that died. */
+static void tell_root_of_failure(rondo_comm *comm) {
+    const int64_t until = clock_now() + TIME_TO_TELL_ROOT;
+    if (call_root(comm) == RONDO_OK) {
+        while (overlay_is_calling_root(&comm->cluster.overlay) && clock_now() < until) {
+            clock_sleep(200 * MICROSECOND);
+        }
+        overlay_publish(&comm->cluster.overlay);
+    }
+}
+
 /* The ranks of a derived communicator watch each other, and may come back to try again. */
 void cluster_end_setup(const struct setup *setup, rondo_status status) {
-    const rondo_comm *comm = setup->comm;
+    rondo_comm *comm = setup->comm;
+    if (comm->id.root.port != 0 && status != RONDO_OK && comm->on_roster && !is_derived(setup) &&
+        roster_count_awaited(&comm->roster) > 0) {
+        tell_root_of_failure(comm);
+    }
     if (comm->id.root.port != 0 && (!is_derived(setup) || comm->rank == 0)) {
         root_close(&comm->id, status != RONDO_OK && !is_derived(setup));
     }

@@ -227,6 +227,7 @@ static void set_up(const struct setup *setup) {
     if (setup->parent) {
         leave_word_in_parent(setup, status);
     }
+    cluster_end_setup(setup, status);
     /* Companions hear of this rank's own failure when it returns. */
     const bool has_companions = setup->companions && setup->companions->next;
     const bool failed_alone = status == RONDO_ERROR_SYSTEM && !has_companions;
@@ -236,7 +237,6 @@ static void set_up(const struct setup *setup) {
         /* A shrink needs none: its ranks watch each other, and may come back to try again. */
         herald_start(&hub, &comm->meeting_place, file, &comm->roster);
     }
-    cluster_end_setup(setup, status);
     hub_close(&hub);
     descriptor_close(&file);
 }

@@ -15,6 +15,7 @@ enum {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t fate_is_known = PTHREAD_COND_INITIALIZER; /* it has ended, or is held anew */
 static int holders;
 static int poller = -1; /* open while the thread runs */
 static int alarm_bell = -1;
@@ -29,8 +30,15 @@ void loop_lock(void) {
     pthread_mutex_lock(&lock);
 }
 
-void loop_unlock(void) {
+static void unlock(void) {
     pthread_mutex_unlock(&lock);
+}
+
+void loop_unlock(void) {
+    while (holders == 0 && poller >= 0) {
+        pthread_cond_wait(&fate_is_known, &lock);
+    }
+    unlock();
 }
 
 static void close_loop(void) {
@@ -51,11 +59,12 @@ static void enter_child(void) {
     holders = 0;
     sleeps_until = 0;
     timers = NULL;
-    loop_unlock();
+    pthread_cond_init(&fate_is_known, NULL);
+    unlock();
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(loop_lock, loop_unlock, enter_child);
+    pthread_atfork(loop_lock, unlock, enter_child);
 }
 
 static void wake_by(int64_t time) {
@@ -107,7 +116,7 @@ static void serve_events(void) {
     }
     struct epoll_event events[EVENTS_AT_ONCE];
     const int own_poller = poller;
-    loop_unlock();
+    unlock();
     const int count = epoll_wait(own_poller, events, EVENTS_AT_ONCE, milliseconds);
     loop_lock();
     sleeps_until = 0;
@@ -130,7 +139,8 @@ static void *loop_main(void *unused) {
         fire_timers();
     }
     close_loop();
-    loop_unlock();
+    pthread_cond_broadcast(&fate_is_known);
+    unlock();
     return unused;
 }
 
@@ -157,6 +167,7 @@ rondo_status loop_hold(void) {
         return status;
     }
     holders++;
+    pthread_cond_broadcast(&fate_is_known);
     return RONDO_OK;
 }
 

@@ -17,6 +17,8 @@
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
 void loop_lock(void);
+
+/* After the last release, it first waits for the thread to close its descriptors. */
 void loop_unlock(void);
 
 rondo_status loop_hold(void);

@@ -324,7 +324,8 @@ static void a_rank_that_fails_while_joining_is_named(void) {
     if (UNDER_SANITIZER) {
         test_skip("sanitizers choose threads' stacks themselves");
     }
-    run_job(&(struct job){.size = 2, .without_comm = true, .body = fail_before_signing_in});
+    run_job(&(struct job){
+        .size = 2, .hosts = "00", .without_comm = true, .body = fail_before_signing_in});
 }
 
 int main(int argc, char **argv) {
