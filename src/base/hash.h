@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* FNV-1a. It tells things apart, and keeps no secrets. */
 static inline uint64_t hash_bytes(uint64_t seed, const void *bytes, size_t count) {
@@ -11,6 +12,10 @@ static inline uint64_t hash_bytes(uint64_t seed, const void *bytes, size_t count
         hash = (hash ^ ((const unsigned char *)bytes)[i]) * UINT64_C(0x100000001b3);
     }
     return hash;
+}
+
+static inline uint64_t hash_text(const char *text) {
+    return hash_bytes(0, text, strlen(text));
 }
 
 #endif

@@ -107,4 +107,7 @@ extern const struct type_info type_table[TYPE_COUNT];
 extern const struct kind_info kind_table[KIND_COUNT];
 extern const char *const op_names[OP_COUNT];
 
+/* Bus bandwidth over algorithm bandwidth, as nccl-tests defines it. */
+double kind_bus_factor(enum kind kind, int rank_count);
+
 #endif

@@ -1,5 +1,6 @@
 /* `rondo info`: the build, the machine and the settings. */
 #include "algo/algo.h"
+#include "analyze/input/source.h"
 #include "base/cuda_driver.h"
 #include "base/settings.h"
 #include "base/util.h"
@@ -42,6 +43,8 @@ static void print_build(void) {
     printf("Drop-in: %s%s\n", path, has_drop_in ? "" : " (missing)");
     printf("GPU kernels: %s\n", architectures ? architectures : "none (built without CUDA)");
     printf("NVTX: %s\n", nvtx_is_built_in() ? "yes" : "no (built without its headers)");
+    const char *zlib = source_zlib_version();
+    printf("zlib: %s\n", zlib ? zlib : "none (analyze cannot read gzip)");
 }
 
 static void print_cpu_model(void) {

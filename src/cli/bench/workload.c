@@ -24,14 +24,7 @@ bool workload_is_defined(const struct workload *workload) {
 }
 
 double workload_bus_factor(const struct workload *workload) {
-    const double others = (workload->rank_count - 1.0) / workload->rank_count;
-    if (workload->kind == KIND_ALL_REDUCE) {
-        return 2 * others;
-    }
-    const struct kind_info *kind = &kind_table[workload->kind];
-    const bool has_blocks =
-        kind->input == EXTENT_COUNT_PER_RANK || kind->output == EXTENT_COUNT_PER_RANK;
-    return has_blocks ? others : 1;
+    return kind_bus_factor(workload->kind, workload->rank_count);
 }
 
 static struct region region_of(const struct workload *workload, int rank, enum extent extent,

@@ -1,0 +1,23 @@
+# The trace analyser. Only the command links it, so the library never depends on zlib.
+file(GLOB_RECURSE analyze_sources CONFIGURE_DEPENDS src/analyze/*.c)
+add_library(rondo_analyze STATIC ${analyze_sources})
+target_link_libraries(rondo_analyze PUBLIC rondo_internal)
+
+find_package(ZLIB 1.2.9)
+if(ZLIB_FOUND)
+  target_compile_definitions(rondo_analyze PRIVATE RONDO_HAS_ZLIB)
+  target_link_libraries(rondo_analyze PRIVATE ZLIB::ZLIB)
+endif()
+
+set(page_folder ${PROJECT_SOURCE_DIR}/src/analyze/page)
+file(GLOB page_files CONFIGURE_DEPENDS ${page_folder}/*)
+set_source_files_properties(src/analyze/report/html.c PROPERTIES
+  OBJECT_DEPENDS "${page_files}"
+  COMPILE_DEFINITIONS "PAGE_FOLDER=\"${page_folder}\"")
+
+# With Clang and RONDO_SANITIZE=fuzzer-no-link,address,undefined: the coverage-guided fuzzer.
+if(RONDO_SANITIZE MATCHES fuzzer-no-link)
+  add_executable(fuzz_analyze tests/fuzz/analyze.c src/base/version.c)
+  target_include_directories(fuzz_analyze PRIVATE tests)
+  target_link_libraries(fuzz_analyze PRIVATE rondo_analyze -fsanitize=fuzzer)
+endif()

@@ -1,0 +1,22 @@
+/* A file's text as UTF-8, whether it is gzipped or not, and in whichever form of Unicode. */
+#ifndef RONDO_ANALYZE_INPUT_SOURCE_H
+#define RONDO_ANALYZE_INPUT_SOURCE_H
+
+#include <stddef.h>
+
+struct source;
+
+/* A failure shows in source_error. */
+struct source *source_open(const char *path);
+void source_close(struct source *source);
+
+/* Returns 0 at the end, or after a failure. `capacity` is at least 4. */
+size_t source_read(struct source *source, char *buffer, size_t capacity);
+
+/* Why the file could not be read, or NULL. */
+const char *source_error(const struct source *source);
+
+/* Or NULL, in a build that cannot read gzip. */
+const char *source_zlib_version(void);
+
+#endif
