@@ -113,7 +113,8 @@ function showWaits(section) {
     return;
   }
   const waiters = leading(matched, 16, (rank) => rank.wait_ns);
-  const culprits = leading(matched, 8, (rank) => rank.delay_ns);
+  const blamed = new Set(matched.flatMap((waiter) => waiter.waits_for.map(({ rank }) => rank)));
+  const culprits = leading(matched.filter(({ rank }) => blamed.has(rank)), 8, (rank) => rank.delay_ns);
   const waitOf = (waiter, culprit) =>
     waiter.waits_for.find(({ rank }) => rank === culprit.rank)?.wait_ns ?? 0;
   const longest = largest(waiters.flatMap((waiter) => culprits.map((each) => waitOf(waiter, each))));
@@ -130,7 +131,7 @@ function showWaits(section) {
     ...waiters.map((waiter) => row(`rank ${waiter.rank}`, culprits.map((each) => cell(waiter, each)))),
   );
   section.append(note("How long each row's rank waited for the column's rank to arrive."), table);
-  if (culprits.length < matched.length) {
+  if (waiters.length < matched.length || culprits.length < blamed.size) {
     section.append(note("Shown are the ranks that waited most, and those that delayed most."));
   }
 }

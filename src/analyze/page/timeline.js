@@ -137,15 +137,15 @@ class Timeline {
     const right = LEFT + this.width;
     const colour = colourOf(variable);
     const ink = variable === "--others" ? colourOf("--ink") : "#10151d";
-    let painted = 0;
+    let painted = LEFT;
     for (let at = Timeline.firstAfter(lane, this.from); lane[at] < this.from + this.length; at += 3) {
-      const start = Math.max(this.x(lane[at]), LEFT);
+      const start = Math.max(this.x(lane[at]), painted);
       const end = Math.min(this.x(lane[at] + lane[at + 1]), right);
       if (end < painted) {
         continue;
       }
       const width = end - start > 4 ? end - start - 1 : Math.max(end - start, 0.5);
-      painted = start + width;
+      painted = Math.max(end, start + width);
       context.fillStyle = colour;
       context.fillRect(start, y + top, width, height);
       if (width > 36 && height > 10) {

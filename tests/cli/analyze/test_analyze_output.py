@@ -123,7 +123,7 @@ def test_names_stay_text(rondo, analyze, hostile_trace):
 def test_the_page_draws_and_zooms(browse):
     seen = browse(*GPU_PAIR)
     assert (seen["bars"], seen["dots"]) == (4, 1)
-    assert seen["waits"] == ["", "800 µs", "", ""]
+    assert seen["waits"] == ["800 µs", ""]
     assert "Rank 1 is a straggler" in seen["findings"]
     assert seen["tip"] == "computation, 300 µs: gemm"
     views = [seen[moment] for moment in ("whole", "zoomed", "dragged")]

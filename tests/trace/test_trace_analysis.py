@@ -1,0 +1,68 @@
+"""`rondo analyze` on the traces of real jobs."""
+
+import json
+
+import pytest
+from traces import MILLISECOND
+
+STEPS = 4
+
+
+@pytest.fixture
+def analyze(rondo, job):
+    def run():
+        result = rondo("analyze", "--format", "json", job.folder)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    return run
+
+
+def steps(actions, marked):
+    mark = "step:{}" if marked else ""
+    return " ".join(f"{mark.format(n)} {actions}" for n in range(STEPS)) + " step" * marked
+
+
+@pytest.mark.parametrize("marked", [False, True])
+@pytest.mark.parametrize("call", ["all_reduce:100000", "group all_gather:8 submit wait"])
+def test_a_planted_straggler_is_named_with_its_delay(job, analyze, call, marked):
+    job.run(3, "join barrier " + steps(f"1@sleep:150 time {call}", marked))
+    # A loaded machine stretches the sleep, so the ranks note when they really arrive.
+    arrivals = zip(*(job.notes(rank, "time") for rank in range(3)), strict=True)
+    planted = sum(late - max(first, third) for first, late, third in arrivals)
+    report = analyze()
+    [straggler] = report["stragglers"]
+    assert straggler["rank"] == 1
+    assert straggler["delay_ns"] == pytest.approx(planted, rel=0.1)
+    labels = [step["step"] for step in report["ranks"][1]["steps"]]
+    assert labels == [str(number) for number in range(STEPS if marked else 1)]
+
+
+def test_nobody_is_named_when_all_are_as_slow(job, analyze):
+    job.run(3, "join barrier " + steps("sleep:200 all_reduce:1000 broadcast:10", marked=True))
+    report = analyze()
+    assert report["stragglers"] == []
+    rows = [(r["kind"], r["bytes"], r["group_size"], r["calls"]) for r in report["collectives"]]
+    assert rows == [("all_reduce", 4000, 3, 3 * STEPS), ("broadcast", 10, 3, 3 * STEPS)]
+
+
+def test_only_background_work_overlaps(job, analyze):
+    blocking = "step:0 1@sleep:50 begin:a all_reduce:8 sleep:20 end"
+    background = "step:1 1@sleep:400 begin:b group all_reduce:8 submit sleep:100 wait end step"
+    job.run(2, f"join barrier {blocking} {background}")
+    first, second = analyze()["ranks"][0]["steps"]
+    assert first["overlap_ns"] == 0
+    assert first["computation_ns"] >= 20 * MILLISECOND
+
+    trace = job.traces()[0]
+    operation, wait = trace.of("operation")[-1], trace.of("wait")[-1]
+    hidden = max(0, min(operation["end"], wait["start"]) - operation["start"])
+    assert second["overlap_ns"] == pytest.approx(hidden, abs=MILLISECOND)
+    assert second["communication_ns"] == operation["end"] - operation["start"]
+
+
+def test_a_killed_rank_s_trace_is_recovered(job, analyze):
+    job.start(2, "join barrier all_reduce:8 1@kill barrier")
+    job.finish()
+    report = analyze()
+    assert [rank["matched_calls"] for rank in report["ranks"]] == [2, 2]
