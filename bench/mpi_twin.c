@@ -7,10 +7,14 @@
 #include "cli/bench/pinning.h"
 #include "cli/bench/sweep.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <mpi.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 struct mpi_contender {
     struct contender contender;
@@ -112,25 +116,23 @@ static void make_progress(void) {
     MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
 }
 
-static struct team_board *share_board(int rank, int size, MPI_Win *window) {
-    MPI_Comm neighbours = MPI_COMM_NULL;
-    int neighbour_count = 0;
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &neighbours);
-    MPI_Comm_size(neighbours, &neighbour_count);
-    if (neighbour_count != size) {
+/* Not through an MPI window, which there is none of when MPI is kept off shared memory. */
+static struct team_board *share_board(int rank) {
+    char path[64] = "";
+    if (rank == 0) {
+        const int made = memfd_create("team", 0);
+        if (made < 0 || ftruncate(made, sizeof(struct team_board)) != 0) {
+            fatal("cannot make shared memory");
+        }
+        snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), made);
+    }
+    MPI_Bcast(path, sizeof path, MPI_CHAR, 0, MPI_COMM_WORLD);
+    void *board = mmap(NULL, sizeof(struct team_board), PROT_READ | PROT_WRITE, MAP_SHARED,
+                       open(path, O_RDWR), 0);
+    if (board == MAP_FAILED) {
         fatal("all ranks must be on one machine");
     }
-    MPI_Aint bytes = rank == 0 ? sizeof(struct team_board) + TEAM_ALIGNMENT : 0;
-    char *memory = NULL;
-    int unit = 1;
-    MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, neighbours, &memory, window);
-    MPI_Win_shared_query(*window, 0, &bytes, &unit, &memory);
-    struct team_board *board = (void *)(memory + -(uintptr_t)memory % TEAM_ALIGNMENT);
-    if (rank == 0) {
-        memset(board, 0, sizeof *board);
-    }
-    MPI_Barrier(neighbours);
-    MPI_Comm_free(&neighbours);
+    MPI_Barrier(MPI_COMM_WORLD);
     return board;
 }
 
@@ -165,18 +167,14 @@ static size_t measure(struct options *options, int rank, int size) {
     int length = 0;
     MPI_Get_library_version(name, &length);
     name[strcspn(name, ",\n")] = '\0';
-    MPI_Win window = MPI_WIN_NULL;
-    worker.team = (struct team){.board = share_board(rank, size, &window),
-                                .index = rank,
-                                .size = size,
-                                .while_waiting = make_progress};
+    worker.team = (struct team){
+        .board = share_board(rank), .index = rank, .size = size, .while_waiting = make_progress};
     pinning_choose(options);
     worker_open(&worker);
     contender_alloc_lanes(contender);
     const size_t wrong = sweep(&contender, 1);
     contender_free_lanes(contender);
     worker_close(&worker);
-    MPI_Win_free(&window);
     return wrong;
 }
 

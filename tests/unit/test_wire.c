@@ -1,0 +1,249 @@
+/* The decoders of what comes from other hosts, on good input and on seeded mutations of it. */
+#include "base/log.h"
+#include "base/siphash.h"
+#include "bootstrap/mirror.h"
+#include "network/handshake.h"
+#include "network/interfaces.h"
+#include "support/harness.h"
+#include "support/scenarios.h"
+#include "transport/network/tcp_carrier.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    RANKS = 5,
+    SLOT_BYTES = 32768
+};
+
+static int fuzz_rounds(int usual) {
+    const char *factor = getenv("TEST_FUZZ_FACTOR");
+    return usual * (factor ? (int)strtol(factor, NULL, 10) : 1);
+}
+
+static void fill_randomly(void *bytes, size_t count, uint64_t *state) {
+    for (size_t i = 0; i < count; i++) {
+        ((uint8_t *)bytes)[i] = (uint8_t)random_below(state, 256);
+    }
+}
+
+/* The values are OpenSSL's, for the key and the message 0, 1, 2, … */
+static void siphash_matches_its_test_vectors(void) {
+    static const uint64_t key[2] = {0x0706050403020100, 0x0f0e0d0c0b0a0908};
+    static const uint8_t message[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14};
+    uint64_t hash[2];
+    siphash(key, message, 0, hash);
+    CHECK(memcmp(hash, "\xa3\x81\x7f\x04\xba\x25\xa8\xe6\x6d\xf6\x72\x14\xc7\x55\x02\x93", 16) ==
+          0);
+    siphash(key, message, 15, hash);
+    CHECK(memcmp(hash, "\x54\x93\xe9\x99\x33\xb0\xa8\x11\x7e\x08\xec\x0f\x97\xcf\xc3\xd9", 16) ==
+          0);
+}
+
+static void a_proof_covers_every_bit_before_it(void) {
+    uint64_t state = 1;
+    uint64_t secret[2];
+    struct handshake handshake;
+    fill_randomly(secret, sizeof secret, &state);
+    fill_randomly(&handshake, sizeof handshake, &state);
+    handshake_prove(&handshake, handshake.answer.proof, secret);
+    CHECK(handshake_is_proven(&handshake, handshake.answer.proof, secret));
+    for (size_t bit = 0; bit < 8 * sizeof handshake; bit++) {
+        struct handshake changed = handshake;
+        ((uint8_t *)&changed)[bit / 8] ^= (uint8_t)(1 << bit % 8);
+        CHECK(!handshake_is_proven(&changed, changed.answer.proof, secret));
+    }
+    secret[1] ^= 1;
+    CHECK(!handshake_is_proven(&handshake, handshake.answer.proof, secret));
+}
+
+static void interface_filters_are_nccls(void) {
+    CHECK(interface_is_admitted("", "eth0"));
+    CHECK(interface_is_admitted("ib,eth", "eth10") && !interface_is_admitted("ib,eth", "lo"));
+    CHECK(interface_is_admitted("=eth1", "eth1") && !interface_is_admitted("=eth1", "eth10"));
+    CHECK(interface_is_admitted("^docker,lo", "eth0") &&
+          !interface_is_admitted("^docker,lo", "lo"));
+    CHECK(interface_is_admitted("^=eth1", "eth10") && !interface_is_admitted("^=eth1", "eth1"));
+    CHECK(!interface_is_admitted(",", "eth0"));
+}
+
+static void contacts_hold_only_whole_addresses(void) {
+    uint64_t state = 2;
+    for (int round = 0; round < fuzz_rounds(5000); round++) {
+        struct contact *contact = malloc(sizeof *contact); /* so that ASan sees a step past it */
+        CHECK(contact);
+        for (size_t i = 0; i < CONTACT_ADDRESS_BYTES; i++) {
+            contact->addresses[i] = (uint8_t[]){4, 4, 4, 16, 16, 255}[random_below(&state, 6)];
+        }
+        contact->port = 1;
+        union address addresses[MOST_ADDRESSES];
+        size_t used = 0;
+        for (int i = contact_addresses(contact, addresses); i-- > 0;) {
+            used += addresses[i].any.sa_family == AF_INET ? 5 : 17;
+        }
+        CHECK(used <= CONTACT_ADDRESS_BYTES);
+        free(contact);
+    }
+}
+
+static struct frame sound_frame(uint64_t *state) {
+    struct frame frame;
+    memset(&frame, 0, sizeof frame);
+    frame.kind = (enum frame_kind)random_below(state, FRAME_KINDS);
+    const int rank = (int)random_below(state, RANKS);
+    if (frame.kind == FRAME_NOTES) {
+        frame.notes.rank = rank;
+        frame.notes.notes_posted = (uint32_t)random_below(state, 9);
+        fill_randomly(frame.notes.notes, random_below(state, sizeof frame.notes.notes), state);
+    } else if (frame.kind == FRAME_FATE) {
+        frame.fate.rank = rank;
+        frame.fate.fate.presence = (uint8_t)(PRESENCE_HERE + random_below(state, 7));
+        memset(frame.fate.failure, 'x', random_below(state, STATUS_TEXT_BYTES));
+    } else if (frame.kind == FRAME_PULSE) {
+        frame.pulse.rank = rank;
+        frame.pulse.is_waiting = true;
+        fill_randomly(&frame.pulse.serial, sizeof frame.pulse.serial, state);
+        fill_randomly(&frame.pulse.latest_call, sizeof frame.pulse.latest_call, state);
+        fill_randomly(frame.pulse.calls, random_below(state, sizeof frame.pulse.calls), state);
+    } else if (frame.kind == FRAME_REFUSAL) {
+        memset(frame.refusal, 'x', random_below(state, sizeof frame.refusal));
+    }
+    return frame;
+}
+
+/* As errors and `rondo status` would. */
+static void read_roster(const struct roster *roster) {
+    for (int rank = 0; rank < RANKS; rank++) {
+        const struct card *card = &roster->cards[rank];
+        struct text text = {0};
+        struct notice notice;
+        struct signature signature;
+        CHECK(!roster_is_gone(roster, rank) ||
+              roster_explain_absence(roster, rank, &text) > RONDO_IN_PROGRESS);
+        CHECK(!notice_read(&card->wait, &notice) ||
+              ((unsigned)notice.blocker < RANKS && (unsigned)notice.suspect < RANKS));
+        if (history_find(&card->history, history_latest(&card->history), &signature)) {
+            signature_describe(&signature, &text);
+        }
+    }
+}
+
+static int decode_exactly(const uint8_t *wire, size_t bytes, struct frame *frame) {
+    uint8_t *copy = malloc(bytes + (bytes == 0));
+    CHECK(copy);
+    memcpy(copy, wire, bytes);
+    const int used = frame_decode(copy, bytes, RANKS, frame);
+    free(copy);
+    CHECK(used <= (int)bytes);
+    return used;
+}
+
+static void frames_come_through_and_mutants_do_no_harm(void) {
+    uint64_t state = 3;
+    void *memory = aligned_alloc(CARD_SPACING, roster_bytes(RANKS));
+    CHECK(memory);
+    struct roster roster;
+    int refused = 0;
+    for (int round = 0; round < fuzz_rounds(10000); round++) {
+        if (round % 40 == 0) {
+            memset(memory, 0, roster_bytes(RANKS));
+            roster_format(memory, RANKS, 1);
+            CHECK(roster_view(&roster, memory, roster_bytes(RANKS)));
+        }
+        const struct frame frame = sound_frame(&state);
+        uint8_t wire[FRAME_WIRE_BYTES];
+        const size_t bytes = frame_encode(&frame, wire);
+        struct frame decoded;
+        memset(&decoded, 0, sizeof decoded);
+        CHECK_EQUAL(decode_exactly(wire, bytes, &decoded), bytes);
+        CHECK(memcmp((const char *)&decoded, (const char *)&frame, sizeof frame) == 0);
+        CHECK_EQUAL(decode_exactly(wire, random_below(&state, bytes), &decoded),
+                    FRAME_IS_INCOMPLETE);
+
+        for (uint64_t changes = random_below(&state, 4); changes > 0; changes--) {
+            const size_t reach = random_below(&state, 2) ? bytes : min_size(bytes, 128);
+            fill_randomly(&wire[random_below(&state, reach)], 1, &state);
+        }
+        const int used = decode_exactly(wire, bytes, &decoded);
+        refused += used == FRAME_IS_MALFORMED;
+        if (used > 0 && decoded.kind >= FRAME_NOTES && decoded.kind <= FRAME_PULSE) {
+            CHECK(mirror_update(&roster, &decoded));
+            read_roster(&roster);
+        }
+    }
+    CHECK(refused > 0);
+    free(memory);
+}
+
+/* Feeds the carrier a stream in random pieces. Its last header gives a length that no slot holds.
+ */
+static void feed_carrier(uint64_t *state, char *slots, char *stream) {
+    size_t lengths[12];
+    size_t total = 0;
+    for (size_t i = 0; i < LENGTH(lengths); i++) {
+        lengths[i] = random_below(state, random_below(state, 2) ? 50 : SLOT_BYTES + 1);
+        const bool is_last = i + 1 == LENGTH(lengths);
+        const struct tcp_header header = {
+            .signature.count = total,
+            .bytes = (uint32_t)(is_last ? SLOT_BYTES + 1 + lengths[i] * 99991 : lengths[i])};
+        memcpy(stream + total, &header, sizeof header);
+        total += sizeof header + lengths[i];
+    }
+    int ends[2];
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
+    static struct card card;
+    const struct roster roster = {.cards = &card};
+    struct overlay overlay = {.roster = &roster};
+    struct line line = {.socket = ends[0]};
+    struct lines lines = {.overlay = &overlay, .of_peer = (struct line *[]){&line}};
+    line.lines = &lines;
+    struct route route = {.lines = &lines, .channel_count = 1};
+    struct link_queue queues[2] = {0};
+    struct link near_end;
+    link_open(&near_end, queues, slots, SLOT_BYTES, 0, &card.caller_bell);
+    link_open(&route.far_end, queues, slots, SLOT_BYTES, 1, &card.caller_bell);
+    CHECK_EQUAL(tcp_carrier.open(&route), RONDO_OK);
+
+    size_t fed = 0;
+    size_t delivered = 0;
+    while (tcp_carrier.pull(&route) != FLOW_FAILED) {
+        const ssize_t sent =
+            write(ends[1], stream + fed, min_size(total - fed, 1 << random_below(state, 17)));
+        fed += sent > 0 ? (size_t)sent : 0;
+        for (const struct link_message *message; (message = link_peek(&near_end));) {
+            const char *expected = stream + message->signature.count + sizeof(struct tcp_header);
+            CHECK(delivered < LENGTH(lengths));
+            CHECK(memcmp(link_payload(&near_end, message), expected, lengths[delivered++]) == 0);
+            link_take(&near_end);
+        }
+    }
+    CHECK_EQUAL(delivered, LENGTH(lengths) - 1);
+    CHECK_CONTAINS(rondo_last_error(), "too long");
+    tcp_carrier.close(&route);
+    close(ends[0]);
+    close(ends[1]);
+}
+
+static void messages_survive_any_split_and_lengths_are_bounded(void) {
+    log_configure(&(struct log_config){.level = LOG_ERROR, .nccl_level = LOG_OFF});
+    static char slots[2 * LINK_DEPTH * SLOT_BYTES];
+    static char stream[16 * SLOT_BYTES];
+    uint64_t state = 4;
+    fill_randomly(stream, sizeof stream, &state);
+    for (int round = 0; round < fuzz_rounds(200); round++) {
+        feed_carrier(&state, slots, stream);
+    }
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(siphash_matches_its_test_vectors),
+        CASE(a_proof_covers_every_bit_before_it),
+        CASE(interface_filters_are_nccls),
+        CASE(contacts_hold_only_whole_addresses),
+        CASE(frames_come_through_and_mutants_do_no_harm),
+        CASE(messages_survive_any_split_and_lengths_are_bounded),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
