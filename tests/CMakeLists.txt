@@ -35,3 +35,4 @@ target_sources(unit_gpu_peers PRIVATE ../src/base/version.c)
 
 target_sources(unit_analyze_fuzz PRIVATE fuzz/analyze.c)
 target_link_libraries(unit_analyze_fuzz PRIVATE rondo_analyze)
+target_sources(unit_wire PRIVATE ../src/base/version.c)

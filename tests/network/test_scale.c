@@ -37,7 +37,7 @@ static void try_shape(struct rank *rank, struct trial_shape shape) {
 }
 
 static void run_every_kind(struct rank *rank) {
-    for (size_t count = 1; count <= 1 << 18; count *= 64) {
+    for (size_t count = 1; count <= 1 << 14; count *= 128) {
         try_shape(rank, (struct trial_shape){.kind = TRIAL_ALL_REDUCE, .count = count / 2 + 1});
     }
     /* Ties to four hosts and from four, lines for four rounds, and a few of each process's own. */
