@@ -26,6 +26,7 @@ TORCH_SCENARIOS = [
 JOBS = [
     Job("torch_2_lazy", "torch", 2, TORCH_SCENARIOS),
     Job("torch_4_eager", "torch", 4, TORCH_SCENARIOS, {"EAGER_INIT": "1"}),
+    Job("torch_2_hosts", "torch", 2, TORCH_SCENARIOS, {"HOST_PER_RANK": "1"}),
     Job(
         "torch_2_expandable",
         "torch",

@@ -60,6 +60,8 @@ def run(functions):
     with (folder() / f"rank{os.environ['RANK']}.log").open("a") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
+    if os.environ.get("HOST_PER_RANK"):
+        os.environ["NCCL_HOSTID"] = f"host{os.environ['RANK']}"
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)
     run_stage(START, functions[START], START_SECONDS)
