@@ -94,9 +94,19 @@ static void sum_unattended(struct rank *rank) {
         check_sum(data, count, rank->size);
     }
     CHECK_EQUAL(count_threads_named("rondo-proxy"), 1);
+    CHECK_EVENTUALLY(thread_stays_asleep("rondo-proxy"));
+    /* With no callback, and nobody to help, a small request must still wake it. */
+    rank_barrier(rank);
+    rondo_request *request = start_sum(rank->comm, buffer_of(rank, 0), 20000 / sizeof(int32_t));
+    if (rank->rank == 0) {
+        CHECK_OK(rondo_request_wait(request, RONDO_NO_TIMEOUT, 0));
+    }
+    rank_barrier(rank);
+    CHECK_OK(finish(request));
 }
 
 static void the_proxy_works_while_nobody_waits(void) {
+    setenv("RONDO_ALGO", "ring", 1); /* in which every rank must pass data on */
     run(3, sum_unattended);
 }
 

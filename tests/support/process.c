@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum {
     LINE_BYTES = 4352
@@ -40,6 +41,35 @@ int count_descriptors(void) {
     const int count = (int)found.gl_pathc;
     globfree(&found);
     return count;
+}
+
+/* How often the thread of that name has gone to sleep, or -1 if it is awake or there is none. */
+static long count_sleeps(const char *name) {
+    glob_t found;
+    CHECK(glob("/proc/self/task/*/status", 0, NULL, &found) == 0);
+    long sleeps = -1;
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        FILE *file = fopen(found.gl_pathv[i], "re");
+        char line[LINE_BYTES];
+        bool is_wanted = file && fgets(line, sizeof line, file) && strstr(line, name);
+        while (is_wanted && fgets(line, sizeof line, file)) {
+            is_wanted = !starts_with(line, "State:") || strstr(line, "sleeping");
+            if (starts_with(line, "voluntary_ctxt_switches:")) {
+                sleeps = strtol(strchr(line, ':') + 1, NULL, 10);
+            }
+        }
+        if (file) {
+            fclose(file);
+        }
+    }
+    globfree(&found);
+    return sleeps;
+}
+
+bool thread_stays_asleep(const char *name) {
+    const long before = count_sleeps(name);
+    nanosleep(&(struct timespec){.tv_nsec = 100000000}, NULL);
+    return before >= 0 && count_sleeps(name) == before;
 }
 
 int count_threads_named(const char *start) {

@@ -17,6 +17,9 @@ int count_descriptors(void);
 int count_library_threads(void);
 int count_threads_named(const char *start);
 
+/* Whether the one thread of that name does not run at all in the next 100 ms. */
+bool thread_stays_asleep(const char *name);
+
 struct mappings {
     int count;
     size_t resident_bytes;

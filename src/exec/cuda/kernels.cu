@@ -250,6 +250,7 @@ KERNEL(ferry)(const __grid_constant__ ferry_job job) {
     if (job.has_ticket && blockIdx.x == 0 && threadIdx.x == 0) {
         hand_in_ticket(berth, job);
     }
-    copy_rows(slice, job.unload);
-    copy_rows(slice, job.load);
+    const bool loads_first = blockIdx.x % 2; /* so that the bus is busy in both directions */
+    copy_rows(slice, loads_first ? job.load : job.unload);
+    copy_rows(slice, loads_first ? job.unload : job.load);
 }
