@@ -19,6 +19,9 @@ struct ferry_setup {
     struct bell *proxy_bell;
 };
 
+/* The largest that keeps pinned memory bounded when a group has a transfer with every rank. */
+size_t ferry_message_bytes(int rank_count, size_t slot_bytes);
+
 struct gpu_setup {
     const struct roster *roster;
     struct patience *patience;

@@ -6,12 +6,25 @@
 #include <stdlib.h>
 
 #define USUAL_TRANSFER_SPACE (16 * MIB)
+#define LARGEST_TRANSFER_SPACE (128 * MIB)
 
 _Static_assert(sizeof(struct ferry_berth) == CACHE_LINE, "berths do not share lines");
 
+/* A rank may send to and receive from every other, and each berth must hold a message. */
+static size_t most_transfer_berths(int rank_count) {
+    return 2 * (size_t)(rank_count - 1) * FERRY_BERTHS_PER_LANE;
+}
+
+size_t ferry_message_bytes(int rank_count, size_t slot_bytes) {
+    size_t bytes = slot_bytes;
+    while (most_transfer_berths(rank_count) * bytes > LARGEST_TRANSFER_SPACE) {
+        bytes /= 2;
+    }
+    return bytes;
+}
+
 rondo_status ferry_open(struct gpu_executor *executor, const struct ferry_setup *setup) {
-    const size_t most_transfer_lanes = 2 * (size_t)(executor->rank_count - 1);
-    const size_t most_lanes = 1 + most_transfer_lanes;
+    const size_t most_lanes = 2 * (size_t)executor->rank_count - 1;
     struct ferry *ferry = calloc(1, sizeof *ferry + most_lanes);
     if (!ferry) {
         return fail_no_memory("a communicator");
@@ -24,7 +37,7 @@ rondo_status ferry_open(struct gpu_executor *executor, const struct ferry_setup 
     ferry->transfer_space =
         ferry->collective_space + FERRY_LARGEST_LOAD * 2 * FERRY_BERTHS_PER_LANE;
     ferry->transfer_space_bytes = max_size(
-        USUAL_TRANSFER_SPACE, most_transfer_lanes * FERRY_BERTHS_PER_LANE * setup->message_bytes);
+        USUAL_TRANSFER_SPACE, most_transfer_berths(executor->rank_count) * setup->message_bytes);
     return pinned_open(&ferry->pinned, -1, 0, ferry->transfer_space + ferry->transfer_space_bytes);
 }
 

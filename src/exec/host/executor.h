@@ -19,7 +19,8 @@ struct host_executor {
     struct shm_links links;
     struct routes *routes;
     struct loans loans;
-    char *scratch; /* only collectives use it, and they run one at a time */
+    size_t transfer_message_bytes; /* if not 0, used in place of a whole slot; all ranks agree */
+    char *scratch;                 /* only collectives use it, and they run one at a time */
     size_t scratch_bytes;
 
     /* The operands of the step in hand, and how far apart their pieces lie. */
