@@ -100,7 +100,11 @@ static void abort_first(struct rank *rank) {
     }
     rank_barrier(rank);
     if (rank->rank == 1) {
-        enqueue_sum(rank, COUNT);
+        /* Through a proxy, all of rank 0's first call may have been sent, and so complete here. */
+        char *spare = rank->workspace.base + COUNT * sizeof(int32_t);
+        rondo_all_reduce(rank->comm, spare, spare, COUNT, RONDO_INT32, RONDO_SUM, rank->stream);
+        rondo_all_reduce(rank->comm, rank->workspace.base, rank->workspace.base, COUNT, RONDO_INT32,
+                         RONDO_SUM, rank->stream);
         await_error(rank, RONDO_ERROR_PEER, "aborted");
     }
     rank_barrier(rank);
@@ -186,13 +190,13 @@ static void a_timeout_tells_a_stopped_rank(void) {
 
 static void both_send_first(struct rank *rank) {
     const int peer = 1 - rank->rank;
-    const size_t bytes = 1 << 20;
+    const size_t bytes = 16 << 20; /* more than sockets hold */
     char *data = rank->workspace.base;
     CHECK_OK(rondo_send(rank->comm, data, bytes, RONDO_INT8, peer, rank->stream));
     CHECK_OK(rondo_recv(rank->comm, data + bytes, bytes, RONDO_INT8, peer, rank->stream));
     await_error(rank, RONDO_ERROR_MISMATCH, "deadlock");
-    CHECK_CONTAINS(rondo_last_error(), "waits in send 1 (transfer of 1048576 int8) for rank 0");
-    CHECK_CONTAINS(rondo_last_error(), "waits in send 1 (transfer of 1048576 int8) for rank 1");
+    CHECK_CONTAINS(rondo_last_error(), "waits in send 1 (transfer of 16777216 int8) for rank 0");
+    CHECK_CONTAINS(rondo_last_error(), "waits in send 1 (transfer of 16777216 int8) for rank 1");
 }
 
 static void a_deadlock_shows_its_cycle(void) {
