@@ -6,6 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A turn of the worker may move only a fragment, and a caller that sees nothing end may sleep. */
+enum {
+    MOST_TURNS = 64
+};
+
 struct region {
     ucp_mem_h memory;
     ucs_memory_type_t type;
@@ -179,13 +184,14 @@ int transfer_test(void *opaque_request, int *is_done, int *bytes) {
     struct device *device = connection->device;
     pthread_mutex_lock(&device->lock);
     ucs_status_t status = check_request(request);
-    if (status == UCS_INPROGRESS) {
-        const bool is_idle = ucp_worker_progress(device->worker) == 0;
+    bool is_idle = false;
+    for (int turn = 0; status == UCS_INPROGRESS && !is_idle && turn < MOST_TURNS; turn++) {
+        is_idle = ucp_worker_progress(device->worker) == 0;
         status = check_request(request);
-        /* Receives belong to the worker, so UCX does not end them when an endpoint fails. */
-        if (status == UCS_INPROGRESS && is_idle && connection->failure != UCS_OK) {
-            status = connection->failure;
-        }
+    }
+    /* Receives belong to the worker, so UCX does not end them when an endpoint fails. */
+    if (status == UCS_INPROGRESS && is_idle && connection->failure != UCS_OK) {
+        status = connection->failure;
     }
     const char *action = request->is_receive ? "receive" : "send";
     *is_done = status == UCS_OK;

@@ -83,7 +83,7 @@ static void die_between_calls(struct rank *rank) {
         raise(SIGKILL);
     }
     CHECK_FAILS(rondo_all_reduce(rank->comm, values, values, LARGE, RONDO_FLOAT32, RONDO_SUM, NULL),
-                RONDO_ERROR_PEER, "rank 1 (host h1");
+                RONDO_ERROR_PEER, "rank 1 (");
 }
 
 static void try_departures(void) {

@@ -42,6 +42,7 @@ struct way {
     uint64_t token; /* every message shows it, since anyone may connect to a plugin */
     void *listener;
     void *connection;
+    bool is_accepted;
 
     char *ring;
     size_t payload_bytes; /* of each buffer */

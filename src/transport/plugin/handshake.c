@@ -10,6 +10,7 @@ enum remark_kind {
     REMARK_ASK,    /* number: the largest payload */
     REMARK_HANDLE, /* with the token */
     REMARK_CONNECTING,
+    REMARK_ACCEPTED,
     REMARK_RECEIVED /* number: how many messages */
 };
 
@@ -65,6 +66,8 @@ static void heed(struct conduit *conduit, const struct remark *remark) {
         out->stage = STAGE_HAS_HANDLE;
     } else if (remark->kind == REMARK_CONNECTING && in->stage == STAGE_HAS_HANDLE) {
         in->stage = STAGE_CONNECTING;
+    } else if (remark->kind == REMARK_ACCEPTED) {
+        out->is_accepted = true;
     } else {
         way_break(remark->kind == REMARK_HANDLE ? out : in, "the peer spoke out of turn", false);
     }
@@ -106,6 +109,10 @@ static void try_to_accept(struct conduit *conduit, struct way *way) {
     if (way_accepts(way, "accept", conduit->plugin->calls.accept(way->listener, &receiver), true)) {
         way->connection = receiver;
     }
+    if (way->connection) {
+        way->is_accepted = true;
+        say_and_enter(conduit, way, &(struct remark){.kind = REMARK_ACCEPTED}, STAGE_CONNECTING);
+    }
 }
 
 void handshake_advance(struct conduit *conduit) {
@@ -121,7 +128,7 @@ void handshake_advance(struct conduit *conduit) {
     } else {
         read_remarks(conduit, out);
     }
-    if (!out->line_has_ended &&
+    if (!out->line_has_ended && !out->connection &&
         (out->stage == STAGE_HAS_HANDLE || out->stage == STAGE_CONNECTING)) {
         try_to_connect(conduit, out);
     }
@@ -129,7 +136,7 @@ void handshake_advance(struct conduit *conduit) {
         try_to_accept(conduit, in);
     }
     for (struct way *way = conduit->ways; way < conduit->ways + DIRECTIONS; way++) {
-        if (way->stage == STAGE_CONNECTING && way->connection) {
+        if (way->stage == STAGE_CONNECTING && way->connection && way->is_accepted) {
             conduit_open_way(conduit, way);
             conduit->steps++;
         }

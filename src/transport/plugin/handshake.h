@@ -1,11 +1,12 @@
 /*
  * Connects the ways of a conduit, by remarks on their lines:
  *
- *   sender     asks                connects, and says so
- *   receiver         listens, and          accepts         ...says how much has come
- *                    gives the handle
+ *   1. The sender asks.
+ *   2. The receiver listens, and gives the handle.
+ *   3. The sender starts to connect, and says so. Some plugins' accept would block until then.
+ *   4. The receiver accepts, and says so. Some plugins' connect returns before it can send.
  *
- * Some plugins block in accept, which is why the receiver waits to be told. The functions need the
+ * From then on the receiver says now and then how many messages have come. The functions need the
  * conduit's lock.
  */
 #ifndef RONDO_TRANSPORT_PLUGIN_HANDSHAKE_H
