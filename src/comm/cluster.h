@@ -22,8 +22,8 @@ rondo_status cluster_find_root(const struct setup *setup);
 /* The id under which this host's ranks meet each other. */
 struct unique_id cluster_meeting_place(const rondo_comm *comm);
 
-/* For the roster's on_news. */
-void cluster_publish(void *comm);
+/* For the roster's on_news, whose owner is the communicator. */
+void cluster_publish(void *owner);
 
 /* For the hub, while ranks are awaited. They may be on other hosts, so it soon calls the root. */
 rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited);

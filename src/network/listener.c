@@ -127,9 +127,6 @@ static void challenge(struct listener *listener, int socket) {
         close(socket);
         return;
     }
-    if (listener->stranger_count == MOST_STRANGERS) {
-        dismiss(listener->strangers);
-    }
     struct stranger **end = &listener->strangers;
     while (*end) {
         end = &(*end)->next;
@@ -160,6 +157,9 @@ static void take_call(struct watched *watched) {
     const int socket = accept4(watched->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (socket >= 0) {
         challenge(listener, socket);
+        if (listener->stranger_count > MOST_STRANGERS) {
+            dismiss(listener->strangers);
+        }
     } else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
         log_once(LOG_WARN, "cannot take a connection (see ulimit -n): %s", strerror(errno));
         loop_set_events(watched, 0);

@@ -179,7 +179,7 @@ static void pester(void) {
             junk[at] = (unsigned char)(at * 131 + i * 17);
         }
         if (i % 2) {
-            memcpy(junk, "Rondocp1", 8); /* the opening of a true hello */
+            memcpy(junk, "Rondocp1", sizeof "Rondocp1"); /* the opening of a true hello */
         }
         const int stray = connect_as_stray();
         send(stray, junk, i * i % sizeof junk, MSG_NOSIGNAL);

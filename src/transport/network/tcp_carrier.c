@@ -86,7 +86,7 @@ static size_t gather(const struct route *route, struct tcp_header *headers, stru
 }
 
 static ssize_t send_from(int socket, struct iovec *parts, size_t part_count, size_t offset) {
-    while (offset >= parts->iov_len) {
+    while (part_count > 1 && offset >= parts->iov_len) {
         offset -= parts->iov_len;
         parts++;
         part_count--;
