@@ -315,6 +315,22 @@ static inline rondo_status move_data(struct host_run *run, struct move *move) {
     return UNLIKELY(move->borrows) ? check_lenders(run, move) : RONDO_OK;
 }
 
+/* A message that is only to be copied into the output may as well be received there. */
+static void offer_landing(const struct host_run *run, struct move *move) {
+    const struct plan_step *step = move->step;
+    struct route *route = run->schedule->links[run->peer].route;
+    if (!route || run->awaits_room || step->source_count != 1 || step->chunk_count != 1) {
+        return;
+    }
+    move->form = form_of(run->schedule, move->destinations);
+    if (step->destination_count == 1 && move->destinations->place == PLACE_OUTPUT &&
+        form_of(run->schedule, move->sources) == move->form) {
+        size_t stride;
+        route->landing = (struct landing){locate(run, move->destinations, &stride),
+                                          payload_bytes(run, move), run->operation->signature};
+    }
+}
+
 static inline enum run_outcome run_step(struct host_run *run) {
     const struct host_schedule *schedule = run->schedule;
     const struct plan_step *step = &schedule->plan->steps[run->step];
@@ -324,6 +340,9 @@ static inline enum run_outcome run_step(struct host_run *run) {
                         .carriage = CARRIED_INLINE};
     const enum run_outcome outcome = await_links(run, &move);
     if (outcome != RUN_DONE) {
+        if (UNLIKELY(schedule->is_remote) && outcome == RUN_BLOCKED) {
+            offer_landing(run, &move);
+        }
         return outcome;
     }
     if (step->chunk_count > 0) {

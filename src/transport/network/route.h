@@ -29,6 +29,13 @@ enum flow {
     FLOW_FAILED /* with the route's `status`, already reported */
 };
 
+/* Where the next message is wanted, if it is the one that is expected. */
+struct landing {
+    char *address; /* NULL if there is no such place */
+    size_t bytes;
+    struct signature signature;
+};
+
 struct route;
 
 /* None of these waits. */
@@ -54,6 +61,8 @@ struct route {
     enum link_use use;
     int channel_count; /* the same at both ends */
     rondo_status status;
+    /* A carrier that uses it delivers the message by address, and clears it with every delivery. */
+    struct landing landing;
 
     /* The rest is not the carrier's. */
     int64_t still_since[DIRECTIONS]; /* first seen not to move while the peer was gone or hung up */

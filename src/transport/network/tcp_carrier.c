@@ -21,6 +21,7 @@ struct receiver {
     int channel;
     bool has_header;
     struct tcp_header header;
+    char *payload;   /* where it goes */
     size_t received; /* of its payload */
     size_t inbox_start;
     size_t inbox_end;
@@ -154,14 +155,21 @@ static enum flow deliver(struct route *route, struct receiver *receiver) {
         }
         receiver->has_header = true;
         receiver->received = 0;
+        const struct landing *landing = &route->landing;
+        const bool lands = landing->address && landing->bytes == receiver->header.bytes &&
+                           signature_equal(&landing->signature, &receiver->header.signature);
+        receiver->payload = lands ? landing->address : link_next_slot(end);
     }
     const size_t bytes = receiver->header.bytes;
-    receiver->received += take_from_inbox(receiver, link_next_slot(end) + receiver->received,
+    receiver->received += take_from_inbox(receiver, receiver->payload + receiver->received,
                                           bytes - receiver->received);
     if (receiver->received < bytes) {
         return FLOW_WAITS;
     }
-    link_send(end, CARRIED_IN_SLOT, &receiver->header.signature);
+    link_next_message(end)->address = receiver->payload;
+    link_send(end, receiver->payload == link_next_slot(end) ? CARRIED_IN_SLOT : CARRIED_BY_ADDRESS,
+              &receiver->header.signature);
+    route->landing.address = NULL;
     receiver->has_header = false;
     if (ends_stripe(route, bytes)) {
         receiver->channel = (receiver->channel + 1) % route->channel_count;
@@ -192,7 +200,7 @@ static enum flow receive(struct route *route, struct receiver *receiver) {
     receiver->inbox_end = kept;
 
     const size_t missing = receiver->has_header ? receiver->header.bytes - receiver->received : 0;
-    struct iovec parts[2] = {{link_next_slot(&route->far_end) + receiver->received, missing},
+    struct iovec parts[2] = {{missing > 0 ? receiver->payload + receiver->received : NULL, missing},
                              {receiver->inbox + kept, read_ahead(route, receiver) - kept}};
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
     const ssize_t received = missing > 0 ? recvmsg(socket, &message, 0)
