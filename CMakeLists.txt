@@ -19,6 +19,7 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
@@ -47,7 +48,7 @@ target_include_directories(rondo_internal PUBLIC include src)
 target_link_libraries(rondo_internal PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(rondo SHARED src/base/version.c)
-target_include_directories(rondo PUBLIC include)
+target_include_directories(rondo PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(rondo PRIVATE -Wl,--whole-archive rondo_internal -Wl,--no-whole-archive)
 # Its threads may outlive a dlclose, so it is never unloaded.
 target_link_options(rondo PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions)

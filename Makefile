@@ -3,6 +3,7 @@
 #   make           build into build/
 #   make run       build, then run a checked all-reduce benchmark
 #   make test      build, then run every test; test-c and test-python run one half
+#   make install   build, then install under PREFIX; DESTDIR stages it
 #   make lint      check format, static analysis, types and layers
 #   make format    reformat the sources
 #   make clean     remove what was compiled
@@ -20,6 +21,8 @@ SANITIZE =
 # Regular expressions that select C tests, and that leave some out.
 TESTS = .
 EXCEPT = ^$$
+# Where to install.
+PREFIX = /usr/local
 # More arguments for CMake.
 CMAKE_FLAGS =
 JOBS := $(shell nproc)
@@ -35,8 +38,8 @@ BENCH = $(RONDO) bench all_reduce -n 20 -b 8 -e 64M -f 8 --ranks 2
 C_FILES = $(shell find $(wildcard bench examples include plugins python src tests) \
                        -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: all configure run test test-c test-python lint lint-format lint-c lint-python lint-layers \
-        format clean
+.PHONY: all configure install run test test-c test-python lint lint-format lint-c lint-python \
+        lint-layers format clean
 .NOTPARALLEL:
 
 all: configure
@@ -45,6 +48,9 @@ all: configure
 configure:
 	@$(TOOL) cmake -S . -B "$(BUILD)" -DRONDO_CUDA=$(if $(filter 0,$(CUDA)),OFF,ON) \
 	    -DRONDO_WERROR=$(if $(filter 1,$(WERROR)),ON,OFF) -DRONDO_SANITIZE=$(SANITIZE) $(CMAKE_FLAGS)
+
+install: all
+	@$(TOOL) cmake --install "$(BUILD)" --prefix "$(PREFIX)"
 
 run: all
 	$(BENCH) --device host

@@ -1,7 +1,8 @@
 # The drop-in. It has a folder of its own, so that it shadows NVIDIA's library only on request.
 file(GLOB nccl_sources CONFIGURE_DEPENDS src/nccl/*.c)
 add_library(nccl SHARED ${nccl_sources})
-target_include_directories(nccl PUBLIC include/nccl PRIVATE src)
+target_include_directories(nccl PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/nccl>
+                                PRIVATE src)
 target_link_libraries(nccl PRIVATE rondo)
 # Saves a jump on every call of the native library.
 target_compile_options(nccl PRIVATE -fno-plt)

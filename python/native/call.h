@@ -1,0 +1,44 @@
+/* One operation, read from Python's tuple so that it can be made without the GIL. */
+#ifndef RONDO_PYTHON_CALL_H
+#define RONDO_PYTHON_CALL_H
+
+#include "native.h"
+
+/* As in _calls.py. */
+enum call_kind {
+    CALL_ALL_REDUCE,
+    CALL_REDUCE_SCATTER,
+    CALL_REDUCE,
+    CALL_ALL_GATHER,
+    CALL_BROADCAST,
+    CALL_GATHER,
+    CALL_SCATTER,
+    CALL_ALL_TO_ALL,
+    CALL_BARRIER,
+    CALL_ALL_GATHER_V,
+    CALL_ALL_TO_ALL_V,
+    CALL_SEND,
+    CALL_RECV
+};
+
+struct call {
+    enum call_kind kind;
+    const void *input;
+    void *output;
+    size_t count;
+    size_t *counts; /* an uneven call's: one a rank, and for all-to-all then the output's */
+    rondo_type type;
+    rondo_op op;
+    const void *scalar; /* not NULL: a pre-multiplied sum. It belongs to the tuple. */
+    int root;
+};
+
+/* False with an exception set. Either way, call_clear frees what it holds. */
+bool call_parse(struct call *call, PyObject *tuple, int rank_count);
+void call_clear(struct call *call);
+
+rondo_status call_make(const struct call *call, rondo_comm *comm, rondo_stream stream);
+rondo_status call_submit(const struct call *call, rondo_comm *comm, const rondo_key *key,
+                         rondo_stream stream, rondo_request **request);
+
+#endif

@@ -1,0 +1,31 @@
+/* The Comm type, as comm.c and comm_calls.c see it. */
+#ifndef RONDO_PYTHON_COMM_H
+#define RONDO_PYTHON_COMM_H
+
+#include "native.h"
+
+#include <pthread.h>
+
+/* The GIL guards every field. */
+struct comm {
+    PyObject object;
+    rondo_comm *handle; /* NULL once it has ended */
+    int rank_count;     /* 0 until it is ready */
+    bool is_aborted;
+    pthread_mutex_t turn; /* the library allows one thread at a time */
+    unsigned long caller; /* the thread that holds `turn`, or 0 */
+};
+
+/* False with an exception set if it has ended. */
+bool comm_check_open(const struct comm *comm);
+
+/* Waits for other threads' calls. Gives the handle, or NULL with an exception set. */
+rondo_comm *comm_take_turn(struct comm *comm);
+void comm_end_turn(struct comm *comm);
+
+/* comm_calls.c */
+PyObject *comm_run(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
+PyObject *comm_start(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
+PyObject *comm_submit(struct comm *comm, PyObject *arguments);
+
+#endif

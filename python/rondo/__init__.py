@@ -1,0 +1,39 @@
+"""Collective communication for CPUs and GPUs.
+
+>>> comm = rondo.init()
+>>> comm.all_reduce(array)
+"""
+
+from rondo import _native
+from rondo.communicator import Communicator, init, join, unique_id
+from rondo.errors import (
+    AbortedError,
+    ArgumentError,
+    CudaError,
+    Error,
+    MismatchError,
+    PeerError,
+    ResourceError,
+    TimeoutError,
+    UsageError,
+)
+from rondo.work import Work
+
+__version__ = _native.version()
+
+__all__ = [
+    "AbortedError",
+    "ArgumentError",
+    "Communicator",
+    "CudaError",
+    "Error",
+    "MismatchError",
+    "PeerError",
+    "ResourceError",
+    "TimeoutError",
+    "UsageError",
+    "Work",
+    "init",
+    "join",
+    "unique_id",
+]

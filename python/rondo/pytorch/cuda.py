@@ -1,0 +1,166 @@
+"""Runs batches of CUDA tensors, and watches for errors that come after a call has returned."""
+
+import ctypes
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.futures import Future
+
+from rondo import _native, _waiting, errors
+from rondo.pytorch.batch import Batch
+from rondo.pytorch.store import Meeting
+from rondo.pytorch.work import NO_TIMEOUT, Work
+
+_WATCH_SECONDS = 0.1
+# How long the program has to meet an error in a call of its own.
+_GRACE_SECONDS = 1.0
+
+
+class CudaWork(Work):
+    """As with NCCL, a wait makes the current stream wait, and not the host."""
+
+    def __init__(self, batches: Sequence[Batch], event: Any, check: Callable[[], None]) -> None:
+        super().__init__([each for batch in batches for each in batch.results], batches[0].peer)
+        self._device = batches[0].device
+        self._event = event
+        self._check = check
+        self._future: Future | None = None
+
+    def keep_future(self) -> None:
+        """Called on the operation's stream, which the future's users then wait for."""
+        self._future = Future(devices=[self._device])
+        self._future.set_result(self._results)
+
+    def is_completed(self) -> bool:
+        return bool(self._event.query()) or self.exception() is not None
+
+    def exception(self) -> BaseException | None:
+        try:
+            self._check()
+        except errors.Error as error:
+            return error
+        return None
+
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        if timeout and not _waiting.poll(self.is_completed, timeout.total_seconds()):
+            raise errors.TimeoutError(f"the operation is still under way after {timeout}")
+        self._check()
+        torch.cuda.current_stream(self._device).wait_event(self._event)
+        return True
+
+    def get_future(self) -> Future:
+        return self._future or super().get_future()
+
+
+def _raise_in_main_thread(error: errors.Error) -> None:
+    """Python can send only a class to another thread, so this one knows its message."""
+    kind = type(error)
+
+    def init(self: BaseException) -> None:
+        kind.__init__(self, *error.args)
+
+    sent = type(kind.__name__, (kind,), {"__init__": init, "__module__": kind.__module__})
+    main = ctypes.c_ulong(threading.main_thread().ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(sent))
+
+
+class CudaEngine:
+    """One communicator for the collectives, and one for each peer's sends and receives.
+
+    A communicator runs its calls in order, and making one takes all its ranks. So with a single
+    one, a send could hold up a collective, or wait for ranks that have no part in it.
+    """
+
+    def __init__(self, meeting: Meeting, rank: int, size: int, device: torch.device) -> None:
+        self.device = device
+        self._meeting = meeting
+        self._rank = rank
+        self._size = size
+        self._lanes: dict[int | None, tuple[_native.Comm, Any]] = {}
+        self._lanes_lock = threading.Lock()
+        self._failure: errors.Error | None = None
+        self._has_raised = False
+        self._stopped = threading.Event()
+        threading.Thread(target=self._watch, name="rondo-watchdog", daemon=True).start()
+
+    def comms(self) -> list[_native.Comm]:
+        return [comm for comm, _ in list(self._lanes.values())]
+
+    def stop_watching(self) -> None:
+        self._stopped.set()
+
+    def rank_in_pair(self, peer: int) -> int:
+        return int(peer > self._rank)
+
+    def lane(self, peer: int | None) -> tuple[_native.Comm, Any]:
+        """The communicator, and the stream for its asynchronous work."""
+        with self._lanes_lock:
+            if peer not in self._lanes:
+                ranks = range(self._size) if peer is None else sorted({self._rank, peer})
+                name = "cuda" if peer is None else f"cuda-{ranks[0]}-{ranks[-1]}"
+                rank = ranks.index(self._rank)
+                comm = self._meeting.join(name, rank, len(ranks), self.device.index)
+                self._lanes[peer] = comm, torch.cuda.Stream(self.device, priority=-1)
+            return self._lanes[peer]
+
+    def check(self) -> None:
+        self._failure = self._failure or self._find_failure()
+        if self._failure is not None:
+            self._has_raised = True
+            raise self._failure
+
+    def launch(self, batches: Sequence[Batch], is_async: bool) -> Work:
+        """The batches are one collective, or transfers with one peer."""
+        comm, side = self.lane(batches[0].peer)
+        current = torch.cuda.current_stream(self.device)
+        if not is_async:
+            self._enqueue(comm, current, batches)
+            return Work(batches[0].results)
+        side.wait_stream(current)
+        with torch.cuda.stream(side):
+            self._enqueue(comm, side, batches)
+            for batch in batches:
+                for tensor in batch.buffers:
+                    tensor.record_stream(side)
+            work = CudaWork(batches, side.record_event(), self.check)
+            if batches[0].peer is None:
+                work.keep_future()
+        return work
+
+    def _enqueue(self, comm: _native.Comm, stream: Any, batches: Sequence[Batch]) -> None:
+        try:
+            comm.run(stream.cuda_stream, *(call for batch in batches for call in batch.calls))
+        except errors.Error:
+            self.check()
+            raise
+        for batch in batches:
+            batch.finish()
+
+    def _find_failure(self) -> errors.Error | None:
+        try:
+            for comm in self.comms():
+                comm.poll()
+        except errors.UsageError:  # it is closed, and its work was done
+            return None
+        except errors.Error as error:
+            return error
+        return None
+
+    def _watch(self) -> None:
+        """Ends a program's wait for a failed stream with the error, before it can use the output."""
+        deadline = math.inf
+        while not self._stopped.wait(_WATCH_SECONDS) and not self._has_raised:
+            failure = self._failure = self._failure or self._find_failure()
+            if failure is None:
+                continue
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            if time.monotonic() > deadline:
+                _raise_in_main_thread(failure)
+                for comm in self.comms():
+                    comm.abort()
+                return

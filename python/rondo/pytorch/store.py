@@ -1,0 +1,29 @@
+"""Makes communicators whose ids pass through a group's Store."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed.constants import default_pg_timeout
+
+from rondo import _native, _waiting
+
+
+@dataclass
+class Meeting:
+    store: Any
+    timeout: timedelta
+
+    def join(self, name: str, rank: int, size: int, device: int) -> _native.Comm:
+        # A Store outlives groups and restarts, and their names recur.
+        key = f"rondo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{name}"
+        key += f"/{self.store.add(f'{key}/uses/{rank}', 1)}"
+        if rank == 0:
+            self.store.set(key, _native.unique_id())
+        self.store.wait([key], self.timeout)
+        comm = _native.create(self.store.get(key), rank, size, device, None)
+        _waiting.ready(comm, self.timeout.total_seconds())
+        if self.timeout != default_pg_timeout or "RONDO_TIMEOUT" not in os.environ:
+            comm.set_timeout(self.timeout.total_seconds())
+        return comm

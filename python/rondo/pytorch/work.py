@@ -1,0 +1,152 @@
+"""PyTorch's handles for operations that have finished, run on the host, or are several."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from rondo import _native, _waiting, errors
+from rondo.pytorch import completer
+from rondo.pytorch.batch import Batch
+
+NO_TIMEOUT = timedelta(0)
+
+
+class Work(dist.Work):
+    """It is complete from the start, unless a subclass says otherwise."""
+
+    def __init__(self, results: list[Tensor], peer: int | None = None) -> None:
+        dist.Work.__init__(self)
+        self._results = results
+        self._peer = peer
+
+    def is_completed(self) -> bool:
+        return True
+
+    def exception(self) -> BaseException | None:
+        return None
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.exception() is None
+
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def result(self) -> list[Tensor]:
+        return self._results
+
+    def source_rank(self) -> int:
+        if self._peer is None:
+            raise errors.UsageError("only a receive has a source rank")
+        return self._peer
+
+    _source_rank = source_rank
+
+    def get_future(self) -> Future:
+        self.wait()
+        future = Future(devices=list({each.device for each in self._results if each.is_cuda}))
+        future.set_result(self._results)
+        return future
+
+
+def _raise_if_failed(outcome: Future) -> Any:
+    value = outcome.value()
+    if isinstance(value, BaseException):
+        raise value
+    return value
+
+
+class HostWork(Work):
+    def __init__(self, batch: Batch, request: _native.Request) -> None:
+        super().__init__(batch.results, batch.peer)
+        self._batch = batch
+        self._request = request
+        self._lock = threading.Lock()
+        self._is_finished = False
+        self._error: BaseException | None = None
+        self._outcome: Future | None = None
+        self._future: Future | None = None
+
+    def _finish(self) -> None:
+        """Called once the request is complete, perhaps by two threads."""
+        with self._lock:
+            if self._is_finished:
+                return
+            try:
+                self._request.test()
+                self._batch.finish()
+            except Exception as error:
+                self._error = error
+            self._is_finished = True
+            outcome = self._outcome
+        if outcome is not None:
+            outcome.set_result(self._error or self._results)
+
+    def _wait(self, seconds: float) -> bool:
+        with contextlib.suppress(errors.Error):  # which _finish meets again
+            if not _waiting.wait_for_request(self._request, seconds):
+                return False
+        self._finish()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._is_finished or self._wait(0)
+
+    def exception(self) -> BaseException | None:
+        return self._error if self.is_completed() else None
+
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        if not self._wait(timeout.total_seconds() if timeout else math.inf):
+            raise errors.TimeoutError(f"{self._batch.name} is still under way after {timeout}")
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def get_future(self) -> Future:
+        # A callback that then waited for this future would hold up the thread that completes it.
+        if completer.is_current_thread():
+            self._wait(math.inf)
+        with self._lock:
+            if self._future is None:
+                self._outcome = Future()
+                # Only a callback's exception fails a future in a way that PyTorch's C++ sees.
+                self._future = self._outcome.then(_raise_if_failed)
+                if self._is_finished:
+                    self._outcome.set_result(self._error or self._results)
+                else:
+                    completer.call_when_complete(self._request, self._finish)
+            return self._future
+
+
+class JoinedWork(Work):
+    def __init__(self, works: Sequence[Work]) -> None:
+        super().__init__([tensor for work in works for tensor in work.result()])
+        self._works = works
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def exception(self) -> BaseException | None:
+        return next(filter(None, (work.exception() for work in self._works)), None)
+
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def get_future(self) -> Future:
+        if not self._works or not all(isinstance(work, HostWork) for work in self._works):
+            return super().get_future()
+        parts = torch.futures.collect_all([work.get_future() for work in self._works])
+        return parts.then(lambda _: self.wait() and self._results)

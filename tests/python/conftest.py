@@ -1,0 +1,101 @@
+"""Starts jobs that import the package from the build folder.
+
+Importing PyTorch is slow, so one job runs many cases: each rank runs pytest on files in ranks/.
+"""
+
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+RANKS = Path(__file__).resolve().parent / "ranks"
+JOB_SECONDS = 400
+LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+@pytest.fixture(scope="session")
+def environment(build_dir):
+    if not list(build_dir.glob("python/rondo/_native*.so")):
+        pytest.skip("the Python package was not built")
+    paths = [str(build_dir / "python"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    kept = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
+    return {**kept, "PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture(scope="session")
+def need():
+    def skip_without(*modules):
+        for module in modules:
+            if importlib.util.find_spec(module) is None:
+                pytest.skip(f"{module} is not installed")
+
+    return skip_without
+
+
+@pytest.fixture(scope="session")
+def gpu(build_dir):
+    info = subprocess.check_output([build_dir / "bin/rondo", "info"], text=True, timeout=60)
+    if "\nGPU 0" not in info:
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(scope="session")
+def cases():
+    """The arguments with which Python runs the cases in some files of ranks/."""
+
+    def arguments(*names):
+        files = [RANKS / f"{name}.py" for name in names]
+        return ["-m", "pytest", "-xq", "--tb=short", "-pno:cacheprovider", *files]
+
+    return arguments
+
+
+@contextmanager
+def _started(command, environment, log):
+    with (
+        log.open("w") as file,
+        subprocess.Popen(
+            command, env=environment, stdout=file, stderr=file, start_new_session=True
+        ) as process,
+    ):
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                # torchrun's ranks have sessions of their own, so it must end them itself.
+                process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(40)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def run(environment, tmp_path):
+    """Runs commands side by side, requires them to succeed, and gives their output."""
+
+    def run_all(*commands, **variables):
+        logs = [tmp_path / f"command{index}.log" for index in range(len(commands))]
+        with ExitStack() as stack, suppress(subprocess.TimeoutExpired):
+            processes = [
+                stack.enter_context(_started(command, {**environment, **variables}, log))
+                for command, log in zip(commands, logs, strict=True)
+            ]
+            for process in processes:
+                process.wait(JOB_SECONDS)
+        output = "".join(log.read_text(errors="replace") for log in logs)
+        print(output)
+        assert [process.returncode for process in processes] == [0] * len(commands)
+        return output
+
+    return run_all
+
+
+@pytest.fixture
+def rondo_run(build_dir):
+    return lambda size: [build_dir / "bin/rondo", "run", "-n", str(size), sys.executable]

@@ -1,0 +1,165 @@
+"""Asynchrony, refusals, timeouts and aborts. A case that breaks a group makes its own."""
+
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+from torch.nn.parallel import DistributedDataParallel
+
+import rondo
+
+PATIENCE = 120
+
+
+@pytest.fixture
+def group(device):
+    made = dist.new_group()
+    yield made
+    dist.barrier()  # an abort would change the error that the others see
+    dist.distributed_c10d._abort_process_group(made)
+
+
+def ones(device, count=4):
+    return torch.ones(count, device=device)
+
+
+def test_work_runs_and_completes_behind_the_caller(group, rank, size):
+    tensor = ones("cpu", 1 << 21)
+    if rank == 0:
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        called_back = threading.Event()
+        work.get_future().then(lambda _: called_back.set())
+        assert not work.is_completed()
+        with pytest.raises(TimeoutError):
+            work.wait(timedelta(milliseconds=20))
+        dist.barrier()
+        assert called_back.wait(PATIENCE)
+    else:
+        dist.barrier()
+        dist.all_reduce(tensor, group=group)
+    assert torch.equal(tensor, size * ones("cpu", 1 << 21))
+
+
+def test_ddp_reduces_during_the_backward_pass(group, rank):
+    """Rank 0 stops in mid-pass until rank 1 has the result of an earlier bucket."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+    parallel = DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.01)
+    reduced = threading.Event()
+
+    def hook(_, bucket):
+        future = dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future()
+        return future.then(lambda done: reduced.set() or done.value()[0])
+
+    parallel.register_comm_hook(None, hook)
+    parallel(ones("cpu", 64)).sum().backward()  # after which DDP forms its buckets
+    reduced.clear()
+    seen = []
+    model[0].weight.register_hook(lambda _: seen.append(reduced.wait(PATIENCE)))
+    parallel(ones("cpu", 64)).sum().backward()
+    assert seen == [True]
+
+
+def test_refusals_leave_the_group_usable(device, size):
+    tensor = ones(device)
+    for message, call in {
+        "sparse": lambda: dist.all_reduce(tensor.to_sparse()),
+        "BAND takes integer": lambda: dist.all_reduce(tensor, ReduceOp.BAND),
+        "bool takes": lambda: dist.all_reduce(tensor.bool(), ReduceOp.AVG),
+        "no memory|meta": lambda: dist.all_reduce(tensor.to("meta")),
+        "must have": lambda: dist.all_gather_into_tensor(ones(device, 5), tensor),
+        "do not split": lambda: dist.all_to_all_single(ones(device, 7), ones(device, 7)),
+        "a list has 1": lambda: dist.all_gather([tensor], tensor),
+        "no rank 9": lambda: dist.isend(tensor, group_dst=9),
+    }.items():
+        with pytest.raises(rondo.Error, match=message):
+            call()
+    dist.all_reduce(tensor)
+    assert tensor[0] == size
+
+
+def test_tags_and_unnamed_sources(group, rank, size):
+    tensor = ones("cpu") * rank
+    if rank == 1:
+        for tag in (5, 6, 0):
+            dist.send(tensor, 0, group, tag)
+    elif rank == 0:
+        dist.recv(tensor, 1, group, tag=5)
+        assert tensor[0] == 1
+        with pytest.raises(rondo.MismatchError, match="sent tag 6 where tag 7"):
+            dist.recv(tensor, 1, group, tag=7)
+        if size == 2:
+            assert dist.recv(tensor, group=group) == 1
+        else:
+            with pytest.raises(rondo.UsageError, match="give src"):
+                dist.recv(tensor, group=group)
+
+
+def test_a_mismatch_fails_the_work_and_its_future(group, rank):
+    work = dist.all_reduce(ones("cpu", 4 + (rank == 1)), group=group, async_op=True)
+    with pytest.raises(RuntimeError, match=r"rank 1.*5 float32"):
+        work.get_future().wait()
+    with pytest.raises(rondo.MismatchError):
+        work.wait()
+    assert not work.is_success()
+
+
+def test_ddp_raises_the_error_of_a_bucket(group, rank):
+    parallel = DistributedDataParallel(torch.nn.Linear(4, 4), process_group=group)
+    loss = parallel(ones("cpu")).sum()
+    if rank == 1:
+        group.abort()
+    else:
+        with pytest.raises(RuntimeError, match=r"rank 1.*aborted"):
+            loss.backward()
+
+
+def test_a_timeout_names_the_late_rank(group, device, rank):
+    """On a GPU the call has returned by then, and the error ends the wait for its result."""
+    tensor = ones(device)
+    dist.all_reduce(tensor, group=group)
+    tensor.tolist()
+    group.set_timeout(timedelta(seconds=0.3))
+    if rank != 1:
+        with pytest.raises(rondo.TimeoutError, match=r"rank 1.*has not called"):
+            dist.all_reduce(tensor, group=group)
+            tensor.tolist()
+            pytest.fail("the result was used")
+
+
+def test_a_group_has_the_timeout_that_it_was_made_with(device, rank):
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=4))
+    if rank == 0:
+        with pytest.raises(rondo.TimeoutError, match=r"waited [4-9]\.\d s"):
+            dist.barrier(group)
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def test_an_abort_ends_a_wait_on_another_thread(group, device, rank):
+    tensor = ones(device)
+    dist.all_reduce(tensor, group=group)
+    tensor.tolist()
+    if rank == 0:
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        aborter = threading.Thread(target=lambda: time.sleep(0.1) or group.abort())
+        aborter.start()
+        with pytest.raises(rondo.AbortedError):
+            work.wait(timedelta(seconds=PATIENCE))
+        aborter.join()
+        with pytest.raises(rondo.AbortedError):
+            dist.all_reduce(tensor, group=group)
+
+
+def test_the_default_group_can_be_made_again(device, size):
+    for end in (dist.destroy_process_group, dist.distributed_c10d._abort_process_group):
+        dist.barrier()
+        end()
+        dist.init_process_group("rondo", device_id=device if device.type == "cuda" else None)
+        tensor = ones(device)
+        dist.all_reduce(tensor)
+        assert tensor[0] == size
