@@ -306,7 +306,9 @@ class ProcessGroupRondo(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        # While it makes a group that has any, PyTorch attaches its flight recorder to C++ backends.
+        is_made = self in dist.distributed_c10d._world.pg_map
+        return [torch.device("cpu"), torch.device("cuda")] if is_made else []
 
     def _get_backend(self, device: torch.device) -> Any:
         return SimpleNamespace(
