@@ -261,6 +261,7 @@ bool comm_type_add(PyObject *module) {
         {"run", METHOD(comm_run), METH_FASTCALL, NULL},
         {"start", METHOD(comm_start), METH_FASTCALL, NULL},
         {"submit", METHOD(comm_submit), METH_VARARGS, NULL},
+        {"mark_stream", METHOD(comm_mark_stream), METH_VARARGS, NULL},
         {"poll", METHOD(comm_poll), METH_NOARGS, NULL},
         {"place", METHOD(comm_place), METH_NOARGS, NULL},
         {"set_timeout", METHOD(comm_set_timeout), METH_VARARGS, NULL},

@@ -1,4 +1,4 @@
-/* The Comm type, as comm.c and comm_calls.c see it. */
+/* The Comm type, as the files with its methods see it. */
 #ifndef RONDO_PYTHON_COMM_H
 #define RONDO_PYTHON_COMM_H
 
@@ -27,5 +27,8 @@ void comm_end_turn(struct comm *comm);
 PyObject *comm_run(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
 PyObject *comm_start(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
 PyObject *comm_submit(struct comm *comm, PyObject *arguments);
+
+/* trace.c */
+PyObject *comm_mark_stream(struct comm *comm, PyObject *arguments);
 
 #endif

@@ -34,6 +34,9 @@ bool comm_type_add(PyObject *module);
 PyObject *comm_create(PyObject *module, PyObject *arguments);
 PyObject *comm_create_from_environment(PyObject *module, PyObject *arguments);
 
+/* trace.c */
+bool trace_functions_add(PyObject *module);
+
 /* request.c */
 bool request_type_add(PyObject *module);
 

@@ -4,7 +4,7 @@
 >>> comm.all_reduce(array)
 """
 
-from rondo import _native
+from rondo import _native, trace
 from rondo.communicator import Communicator, init, join, unique_id
 from rondo.errors import (
     AbortedError,
@@ -35,5 +35,6 @@ __all__ = [
     "Work",
     "init",
     "join",
+    "trace",
     "unique_id",
 ]

@@ -30,7 +30,9 @@ def _call(function: str, *arguments: object) -> bool:
 
 
 def stream_handle(stream: Any) -> int:
-    """Takes an integer, or a stream of PyTorch, CuPy, Numba or cuda.core."""
+    """Takes None, an integer, or a stream of PyTorch, CuPy, Numba or cuda.core."""
+    if stream is None:
+        return 0
     if isinstance(stream, int):
         return stream
     if hasattr(stream, "__cuda_stream__"):

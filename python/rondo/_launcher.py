@@ -39,31 +39,31 @@ class Launcher:
         self.host = host
         self.name = name
         self.timeout = timeout
-        self._device: _Device | None = None
+        self.device: _Device | None = None
         self._device_lock = threading.Lock()
         self._prepare(host)
 
     def _prepare(self, comm: _native.Comm) -> _native.Comm:
-        _waiting.ready(comm, self.timeout)
+        _waiting.ready(comm)
         if self.timeout is not None:
             comm.set_timeout(self.timeout)
         return comm
 
     def comms(self) -> list[_native.Comm]:
-        return [self._device.comm, self.host] if self._device else [self.host]
+        return [self.device.comm, self.host] if self.device else [self.host]
 
     def connect(self, ordinal: int) -> _Device:
         """The first call waits for every rank's."""
         with self._device_lock:
-            if self._device is None:
+            if self.device is None:
                 rank, size = self.host.place()
                 comm = _native.create(self._share_id(rank), rank, size, ordinal, self.name)
-                self._device = _Device(ordinal, self._prepare(comm))
-        if ordinal != self._device.ordinal:
+                self.device = _Device(ordinal, self._prepare(comm))
+        if ordinal != self.device.ordinal:
             raise ArgumentError(
-                f"the array is on CUDA device {ordinal}, but this rank uses {self._device.ordinal}"
+                f"the array is on CUDA device {ordinal}, but this rank uses {self.device.ordinal}"
             )
-        return self._device
+        return self.device
 
     def _share_id(self, rank: int) -> bytes:
         """By key, since ranks may come here at different points among their other calls."""
@@ -84,7 +84,7 @@ class Launcher:
         key: str | None = None,
         after: Sequence[str] = (),
         priority: int = 0,
-        stream: Any = 0,
+        stream: Any = None,
     ) -> Any:
         work: Work
         if key is not None:

@@ -29,10 +29,10 @@ def wait_for_request(request: _native.Request, seconds: float = math.inf) -> boo
     return request.wait(seconds, threading.active_count() == 1)
 
 
-def ready(comm: _native.Comm, seconds: float | None) -> _native.Comm:
+def ready(comm: _native.Comm, seconds: float = math.inf) -> _native.Comm:
     """Waits for a new communicator's set-up."""
     try:
-        if not poll(comm.poll, seconds or math.inf):
+        if not poll(comm.poll, seconds):
             raise errors.TimeoutError(f"not all ranks joined within {seconds:g} s")
     except BaseException:
         comm.abort()

@@ -255,6 +255,11 @@ class Communicator:
         else:
             self.abort()
 
+    def _device_lane(self, stream: Any) -> tuple[_native.Comm, int] | None:
+        """For `rondo.trace`."""
+        device = self._launcher.device
+        return None if device is None else (device.comm, stream_handle(stream))
+
     def _derive(self, child: _native.Comm) -> Communicator:
         return Communicator(Launcher(child, self._launcher.name, self._launcher.timeout))
 

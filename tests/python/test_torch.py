@@ -1,6 +1,8 @@
 """The backend "rondo" under torchrun."""
 
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,3 +37,11 @@ def test_importing_torch_registers_the_backend_and_loads_no_more(run):
         assert "rondo" not in sys.modules
     """
     run([sys.executable, "-c", program])
+
+
+def test_the_benchmark_compares_every_part(run):
+    script = Path(__file__).resolve().parents[2] / "bench/beside_gloo.py"
+    flags = ["--sizes", "8", "--rounds", "1", "--seconds", "0"]
+    output = run([*on_one_host(2), script, *flags], GLOO_SOCKET_IFNAME="lo")
+    rows = re.findall(r"^(\S.*?) +[\d.]+ +[\d.]+ +[\d.]+x", output, re.M)
+    assert rows == ["all-reduce of 8 B", "DDP step", "decoded token"]

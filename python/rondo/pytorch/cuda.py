@@ -91,6 +91,9 @@ class CudaEngine:
     def comms(self) -> list[_native.Comm]:
         return [comm for comm, _ in list(self._lanes.values())]
 
+    def collectives(self) -> _native.Comm | None:
+        return self._lanes[None][0] if None in self._lanes else None
+
     def stop_watching(self) -> None:
         self._stopped.set()
 

@@ -42,6 +42,9 @@ class Engine:
             raise ArgumentError(f"a tensor is on {device}, but this rank uses {self._cuda.device}")
         return self._cuda
 
+    def cuda_collectives(self) -> _native.Comm | None:
+        return self._cuda.collectives() if self._cuda else None
+
     def launch(self, batch: Batch, is_async: bool) -> Work:
         if is_profiling():
             work = launch_in_span(batch, lambda: self._launch(batch, is_async))

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from rondo import _calls
+from rondo import _calls, _native
+from rondo._cuda import stream_handle
 from rondo.errors import UsageError
 from rondo.pytorch.batch import element_of, is_plain
 from rondo.pytorch.engine import Engine
@@ -272,6 +273,13 @@ class ProcessGroupRondo(dist.ProcessGroup):
                 f'the backend "{config}" cannot take CUDA tensors: '
                 f'use "{NAME}" alone, or a group for each backend'
             )
+
+    def _device_lane(self, stream: Any) -> tuple[_native.Comm, int] | None:
+        """For `rondo.trace`."""
+        comm = self._engine.cuda_collectives()
+        if comm is None:
+            return None
+        return comm, stream_handle(torch.cuda.current_stream() if stream is None else stream)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._engine.set_timeout(timeout)

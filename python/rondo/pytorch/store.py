@@ -1,5 +1,6 @@
 """Makes communicators whose ids pass through a group's Store."""
 
+import math
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -23,7 +24,7 @@ class Meeting:
             self.store.set(key, _native.unique_id())
         self.store.wait([key], self.timeout)
         comm = _native.create(self.store.get(key), rank, size, device, None)
-        _waiting.ready(comm, self.timeout.total_seconds())
+        _waiting.ready(comm, self.timeout.total_seconds() or math.inf)
         if self.timeout != default_pg_timeout or "RONDO_TIMEOUT" not in os.environ:
             comm.set_timeout(self.timeout.total_seconds())
         return comm

@@ -1,0 +1,147 @@
+"""Waits end when they should, with the library's text. Each case breaks its own communicator."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import rondo
+
+
+@pytest.fixture(scope="session")
+def world():
+    with rondo.init() as made:
+        yield made
+
+
+@pytest.fixture
+def fresh_id(world):
+    return bytes(world.broadcast(bytearray(rondo.unique_id())))
+
+
+@pytest.fixture
+def comm(world, fresh_id):
+    made = rondo.join(fresh_id, world.rank, world.size)
+    world.barrier()
+    yield made
+    world.barrier()
+    made.abort()
+
+
+@contextmanager
+def soon(action):
+    """The timer's thread can run only if the waiting call has let go of the GIL."""
+    timer = threading.Timer(0.2, action)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.join()
+
+
+def ctrl_c():
+    return soon(lambda: os.kill(os.getpid(), signal.SIGINT))
+
+
+@contextmanager
+def handling_ctrl_c(handler):
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        with ctrl_c():
+            yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def interrupted(wait, *arguments):
+    with pytest.raises(KeyboardInterrupt), handling_ctrl_c(signal.default_int_handler):
+        wait(*arguments)
+
+
+def test_ctrl_c_ends_a_blocking_call_and_tells_the_others(world, comm):
+    if comm.rank == 0:
+        interrupted(comm.all_reduce, np.ones(4))
+        with pytest.raises(rondo.AbortedError, match="interrupted"):
+            comm.barrier()
+    world.barrier()
+    if comm.rank > 0:
+        with pytest.raises(rondo.PeerError, match="rank 0"):
+            comm.all_reduce(np.ones(4))
+            comm.barrier()
+
+
+def test_ctrl_c_and_a_time_limit_leave_asynchronous_work_running(world, comm):
+    if comm.rank > 0:
+        world.barrier()
+    work = comm.all_reduce(np.ones(4), async_op=True)
+    if comm.rank == 0:
+        interrupted(work.wait)
+        with pytest.raises(TimeoutError):
+            work.wait(0.01)
+        assert not work.done()
+        world.barrier()
+    assert work.wait()[0] == comm.size
+
+
+def test_ctrl_c_ends_a_join_and_a_close(comm):
+    if comm.rank == 0:
+        interrupted(rondo.join, rondo.unique_id(), 0, 2)
+        comm.recv(np.ones(1), 1, async_op=True)
+        interrupted(comm.close)
+
+
+@pytest.mark.parametrize("ending", ["abort", "close"])
+def test_a_signal_handler_may_end_the_communicator(comm, ending):
+    if comm.rank == 0:
+        with pytest.raises(rondo.AbortedError), handling_ctrl_c(lambda *_: getattr(comm, ending)()):
+            comm.barrier()
+
+
+def test_a_handler_that_returns_lets_the_call_go_on(world, comm):
+    if comm.rank == 0:
+        with handling_ctrl_c(lambda *_: world.barrier()):
+            assert comm.all_reduce(np.ones(1))[0] == comm.size
+    else:
+        world.barrier()
+        comm.all_reduce(np.ones(1))
+
+
+def test_an_abort_ends_another_thread_s_wait(comm):
+    if comm.rank == 0:
+        with pytest.raises(rondo.AbortedError), soon(comm.abort):
+            comm.barrier()
+
+
+def test_a_mismatch_names_the_rank(comm):
+    with pytest.raises(rondo.MismatchError, match=r"rank 1 \(host .*5 float64"):
+        comm.all_reduce(np.ones(4 + (comm.rank == 1)))
+
+
+def test_a_timeout_names_the_rank(world, fresh_id):
+    comm = rondo.join(fresh_id, world.rank, world.size, timeout=0.2)
+    world.barrier()
+    if comm.rank != 1:
+        with pytest.raises(rondo.TimeoutError, match=r"rank 1 .*has not called"):
+            comm.barrier()
+    world.barrier()
+
+
+def test_survivors_shrink_after_a_death(world, fresh_id):
+    size = world.size
+    program = f"import os, rondo; c = rondo.join({fresh_id!r}, {size}, {size + 1}); c.barrier()"
+    child = None
+    if world.rank == 0:
+        child = subprocess.Popen([sys.executable, "-c", f"{program}; os._exit(0)"])
+    comm = rondo.join(fresh_id, world.rank, size + 1)
+    with pytest.raises(rondo.PeerError, match=f"rank {size}"):
+        comm.barrier()
+        comm.barrier()
+    assert comm.lost_ranks() == [size]
+    with comm.shrink([size]) as survivors:
+        assert survivors.all_reduce(np.ones(1))[0] == size
+    assert child is None or child.wait(60) == 0

@@ -1,0 +1,28 @@
+"""The module `rondo` on arrays."""
+
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("file", ["array_calls", "array_failures"])
+def test_on_the_host(need, run, rondo_run, cases, file, size):
+    need("numpy")
+    run([*rondo_run(size), *cases(file)])
+
+
+def test_on_a_gpu(gpu, need, run, rondo_run, cases):
+    need("cupy", "torch")
+    run([*rondo_run(3), *cases("array_calls")], TEST_DEVICE="cuda")
+
+
+def test_without_a_launcher_it_is_one_rank_and_needs_no_other_package(run):
+    program = """if True:
+        import array, sys, rondo
+        comm = rondo.init()
+        assert (comm.rank, comm.size) == (0, 1)
+        assert comm.all_reduce(array.array("i", [7]), key="k", async_op=True).wait()[0] == 7
+        assert not {"numpy", "torch"} & set(sys.modules)
+    """
+    run([sys.executable, "-c", program])
