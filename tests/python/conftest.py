@@ -38,8 +38,8 @@ def need():
 
 
 @pytest.fixture(scope="session")
-def gpu(build_dir):
-    info = subprocess.check_output([build_dir / "bin/rondo", "info"], text=True, timeout=60)
+def gpu(rondo_path):
+    info = subprocess.check_output([rondo_path, "info"], text=True, timeout=60)
     if "\nGPU 0" not in info:
         pytest.skip("there is no GPU")
 
@@ -97,5 +97,5 @@ def run(environment, tmp_path):
 
 
 @pytest.fixture
-def rondo_run(build_dir):
-    return lambda size: [build_dir / "bin/rondo", "run", "-n", str(size), sys.executable]
+def rondo_run(rondo_path):
+    return lambda size: [rondo_path, "run", "-n", str(size), sys.executable]

@@ -40,7 +40,7 @@ def _stop() -> None:
 
 
 def _forget() -> None:
-    global _thread, _lock  # noqa: PLW0603
+    global _thread, _lock
     _thread, _lock = None, threading.Lock()
 
 

@@ -155,7 +155,7 @@ class CudaEngine:
         return None
 
     def _watch(self) -> None:
-        """Ends a program's wait for a failed stream with the error, before it can use the output."""
+        """Ends a wait for a failed stream with the error, before the output can be used."""
         deadline = math.inf
         while not self._stopped.wait(_WATCH_SECONDS) and not self._has_raised:
             failure = self._failure = self._failure or self._find_failure()

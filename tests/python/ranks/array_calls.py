@@ -264,7 +264,9 @@ def test_the_trace_has_steps_ranges_and_operations(comm, tmp_path):
             values += 1
         comm.all_reduce(values)
     (file,) = tmp_path.glob("*.json")
-    spans = {(span.get("cat"), span["name"]) for span in json.loads(file.read_text())["traceEvents"]}
+    spans = {
+        (span.get("cat"), span["name"]) for span in json.loads(file.read_text())["traceEvents"]
+    }
     where = "gpu_" if ON_GPU else ""
     assert {("step", "Step 7"), ("compute", "forward")} <= spans
     assert {(f"{where}compute", "layer"), (f"{where}operation", "all_reduce")} <= spans

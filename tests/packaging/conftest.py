@@ -1,0 +1,40 @@
+import os
+import subprocess
+
+import pytest
+
+# None of these may help a program to find the checkout or its build.
+SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
+
+
+@pytest.fixture
+def output_of(tmp_path):
+    """Runs a command outside the checkout, and requires it to succeed."""
+    environment = {name: value for name, value in os.environ.items() if name not in SEARCH_PATHS}
+
+    def run(*command, **variables):
+        result = subprocess.run(
+            command,
+            cwd=tmp_path,
+            env={**environment, **variables},
+            capture_output=True,
+            text=True,
+            timeout=900,
+            check=False,
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    return run
+
+
+@pytest.fixture
+def check_command(output_of):
+    """`rondo run` preloads the drop-in from under `home`, and that finds the native library."""
+
+    def check(command, home):
+        maps = output_of(command, "run", "cat", "/proc/self/maps")
+        assert f"{home.resolve()}/lib/rondo/libnccl.so.2" in maps
+        assert f"{home.resolve()}/lib/librondo.so.0" in maps
+
+    return check
