@@ -4,8 +4,6 @@
 #include <string.h>
 #include <time.h>
 
-rondo_status rondo_comm_create_from_environment(rondo_comm **, int,
-                                                const rondo_comm_config *); // TEMP
 static PyTypeObject *comm_type;
 
 bool comm_check_open(const struct comm *comm) {
