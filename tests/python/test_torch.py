@@ -24,6 +24,15 @@ def test_on_cpus(run, cases, size):
     run([*on_one_host(size), *cases(*FILES)])
 
 
+def test_across_two_namespaces(run, cases, two_hosts):
+    meeting = ["--nnodes=2", f"--master-addr={two_hosts[0].address}", "--master-port=29500"]
+    commands = [
+        [*host.enter, *TORCHRUN, *meeting, f"--node-rank={index}", f"--nproc-per-node={2 - index}"]
+        for index, host in enumerate(two_hosts)
+    ]
+    run(*([*command, *cases("torch_calls", "torch_models")] for command in commands))
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_with_cuda_tensors(gpu, run, cases, size):
     run([*on_one_host(size), *cases(*FILES)], TEST_DEVICE="cuda")
