@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 RANKS = Path(__file__).resolve().parent / "ranks"
-JOB_SECONDS = 400
+JOB_SECONDS = 300
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
@@ -52,7 +52,8 @@ def cases():
 
     def arguments(*names):
         files = [RANKS / f"{name}.py" for name in names]
-        return ["-m", "pytest", "-xq", "--tb=short", "-pno:cacheprovider", *files]
+        flags = ["-xq", "--tb=short", "-pno:cacheprovider", f"--confcutdir={RANKS}"]
+        return ["-m", "pytest", *flags, *files]
 
     return arguments
 

@@ -30,7 +30,8 @@ def test_across_two_namespaces(run, cases, two_hosts):
         [*host.enter, *TORCHRUN, *meeting, f"--node-rank={index}", f"--nproc-per-node={2 - index}"]
         for index, host in enumerate(two_hosts)
     ]
-    run(*([*command, *cases("torch_calls", "torch_models")] for command in commands))
+    arguments = cases("torch_calls", "torch_models")
+    run(*([*command, *arguments] for command in commands), NCCL_SOCKET_IFNAME="eth0")
 
 
 @pytest.mark.parametrize("size", [2, 3])
