@@ -83,6 +83,7 @@ class CudaEngine:
         self._size = size
         self._lanes: dict[int | None, tuple[_native.Comm, Any]] = {}
         self._lanes_lock = threading.Lock()
+        self._streams_used: dict[int, Any] = {}
         self._failure: errors.Error | None = None
         self._has_raised = False
         self._stopped = threading.Event()
@@ -136,8 +137,10 @@ class CudaEngine:
         return work
 
     def _enqueue(self, comm: _native.Comm, stream: Any, batches: Sequence[Batch]) -> None:
+        handle = stream.cuda_stream
+        self._streams_used[handle] = stream
         try:
-            comm.run(stream.cuda_stream, *(call for batch in batches for call in batch.calls))
+            comm.run(handle, *(call for batch in batches for call in batch.calls))
         except errors.Error:
             self.check()
             raise
@@ -159,7 +162,8 @@ class CudaEngine:
         deadline = math.inf
         while not self._stopped.wait(_WATCH_SECONDS) and not self._has_raised:
             failure = self._failure = self._failure or self._find_failure()
-            if failure is None:
+            if failure is None or all(each.query() for each in list(self._streams_used.values())):
+                deadline = math.inf
                 continue
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             if time.monotonic() > deadline:

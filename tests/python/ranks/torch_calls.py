@@ -292,6 +292,21 @@ def test_unusual_tensors(data, device, rank, size):
     assert scalar.item() == size
 
 
+def test_a_cuda_graph_replays_collectives(data, device, rank, size):
+    if device.type != "cuda":
+        pytest.skip("it needs a GPU")
+    tensor = data(rank)
+    dist.all_reduce(tensor)
+    total = tensor.clone()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, async_op=True).wait()
+    graph.replay()
+    graph.replay()
+    assert same(tensor, size**4 * total)
+
+
 def test_subgroups(data, rank, size):
     pair = dist.new_group([0, size - 1])
     if rank in (0, size - 1):
