@@ -31,7 +31,7 @@ void progress_add(uint64_t bytes) {
     if (!progress.activity) {
         return;
     }
-    const uint64_t done = progress.done_bytes += bytes;
+    const uint64_t done = atomic_fetch_add(&progress.done_bytes, bytes) + bytes;
     const int64_t now = clock_now();
     int64_t due = progress.next_time;
     if (now < due || !atomic_compare_exchange_strong(&progress.next_time, &due, now + PERIOD)) {

@@ -14,7 +14,8 @@ rondo_status host_prepare(rondo_comm *comm, struct operation *operation,
                           const struct host_schedule **schedule) {
     const rondo_status status = recipes_find(&comm->recipes, comm, operation, schedule);
     if (UNLIKELY(status != RONDO_OK)) {
-        return comm_fail_with_last_error(comm, status);
+        const rondo_status standing = comm_fail_with_last_error(comm, status);
+        return standing != RONDO_OK ? standing : status; /* so that analysers see a failure */
     }
     if (UNLIKELY(operation->scalar_on_device)) {
         const void *scalar = (const void *)(uintptr_t)operation->scalar;
@@ -145,7 +146,7 @@ static enum run_outcome wait_to_advance(rondo_comm *comm, struct host_run *run) 
 }
 
 static rondo_status run_alone(rondo_comm *comm, struct operation *operation) {
-    const struct host_schedule *schedule = NULL;
+    const struct host_schedule *schedule;
     RETURN_IF_FAILED(host_prepare(comm, operation, &schedule));
     task_sign(comm, operation);
     struct host_run run;
