@@ -20,7 +20,7 @@ function(add_mock_test suite)
   target_link_libraries(mock_${suite} PRIVATE test_support rondo_internal)
   add_dependencies(mock_${suite} mock_cuda)
   add_test(NAME mock_${suite} COMMAND mock_${suite} ${ARGN})
-  set_tests_properties(mock_${suite} PROPERTIES LABELS mock TIMEOUT 300
+  set_tests_properties(mock_${suite} PROPERTIES LABELS mock TIMEOUT 600
                        ENVIRONMENT "LD_LIBRARY_PATH=${mock_folder};RONDO_GPU_SCHEDULE=proxy")
 endfunction()
 

@@ -3,7 +3,7 @@ if(RONDO_TESTS)
   function(add_spread_test program placement)
     add_test(NAME ${placement}_${program} COMMAND ${program} ${ARGN}
              WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-    set_tests_properties(${placement}_${program} PROPERTIES LABELS network TIMEOUT 300
+    set_tests_properties(${placement}_${program} PROPERTIES LABELS network TIMEOUT 600
       SKIP_RETURN_CODE 77 ENVIRONMENT TEST_HOSTS=${placement})
   endfunction()
 

@@ -4,6 +4,8 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC . ../include)
 target_link_libraries(test_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
+# The reference is no code under test, and a sanitizer would spend most of its time there.
+set_property(SOURCE support/reference.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
 
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
 foreach(source IN LISTS test_sources)

@@ -62,8 +62,23 @@ static void fill_scalars(const struct trial *trial, char *scalars) {
     reference_fill(scalars, (size_t)trial->rank->size, trial->shape.type, trial->shape.count);
 }
 
+/*
+ * Only the two copies touch what the library sees. Watching the trial's private memory too would
+ * take most of ThreadSanitizer's time.
+ */
+#ifdef __SANITIZE_THREAD__
+void __tsan_ignore_thread_begin(void);
+void __tsan_ignore_thread_end(void);
+#define BEGIN_PRIVATE_WORK() __tsan_ignore_thread_begin()
+#define END_PRIVATE_WORK() __tsan_ignore_thread_end()
+#else
+#define BEGIN_PRIVATE_WORK() (void)0
+#define END_PRIVATE_WORK() (void)0
+#endif
+
 void trial_refill(struct trial *trial, uint64_t seed) {
     trial->shape.seed = seed;
+    BEGIN_PRIVATE_WORK();
     free(trial->before);
     trial->before = malloc(trial->memory_bytes);
     CHECK(trial->before);
@@ -72,6 +87,7 @@ void trial_refill(struct trial *trial, uint64_t seed) {
         char *input = trial->before + (trial->input - trial->memory);
         fill_block(trial, input + (size_t)i * block_bytes(trial), trial->rank->rank, i);
     }
+    END_PRIVATE_WORK();
     workspace_copy(&trial->rank->workspace, trial->memory, trial->before, trial->memory_bytes);
 }
 
@@ -245,10 +261,13 @@ static void require(const struct trial *trial, bool holds, const char *what, siz
 }
 
 void trial_verify(struct trial *trial) {
+    BEGIN_PRIVATE_WORK();
     char *after = malloc(trial->memory_bytes);
+    END_PRIVATE_WORK();
     char *expected = trial->before;
     CHECK(after);
     workspace_copy(&trial->rank->workspace, after, trial->memory, trial->memory_bytes);
+    BEGIN_PRIVATE_WORK();
     for (int block = 0; block < output_blocks(trial); block++) {
         const size_t at =
             (size_t)(trial->output - trial->memory) + (size_t)block * block_bytes(trial);
@@ -271,6 +290,7 @@ void trial_verify(struct trial *trial) {
     }
     free(after);
     free(trial->before);
+    END_PRIVATE_WORK();
     trial->before = NULL;
 }
 
