@@ -26,6 +26,7 @@ RONDO = "Rondo"
 LARGEST_QUICK_SIZE = 4 << 20
 ROUNDS_PER_LARGE_ROUND = 3
 UCC_PROBE_CALLS = 200
+TCP_PROBE_CALLS = 5000
 
 # Each is a conda-forge package, installed in a folder of its name.
 PACKAGES = {
@@ -63,7 +64,12 @@ OPEN_MPI_CROWDED = {"OMPI_MCA_mpi_yield_when_idle": "1"}
 UCX_TCP = {"UCX_TLS": "self,tcp", "UCX_NET_DEVICES": "lo"}
 MPICH_TCP = {**UCX_TCP, "MPIR_CVAR_NOLOCAL": "1"}
 OPEN_MPI_TCP = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
-INTEL_TCP = {"I_MPI_FABRICS": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+INTEL_TCP = {
+    "I_MPI_FABRICS": "ofi",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+    "I_MPI_COLL_INTRANODE": "pt2pt",
+}
 RONDO_TCP = {"NCCL_SHM_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo", "RONDO_NETWORK": "1"}
 UCC_SETTINGS = {"OMPI_MCA_coll_ucc_enable": "1", "OMPI_MCA_coll_ucc_priority": "100"}
 
@@ -235,6 +241,19 @@ def require_ucc_in_use(contender: Contender, flags: list[str]) -> None:
         raise CompareError("UCC did not run the calls: leave it out with --only")
 
 
+def loopback_packets() -> int:
+    return int(Path("/sys/class/net/lo/statistics/tx_packets").read_text())
+
+
+def require_tcp_in_use(contender: Contender, flags: list[str]) -> None:
+    """Libraries keep shortcuts through shared memory for tiny messages."""
+    before = loopback_packets()
+    probe = ["--sizes", "16", "-n", str(TCP_PROBE_CALLS), "--passes", "1"]
+    run([*contender.command, *flags, *probe], contender.settings)
+    if loopback_packets() - before < TCP_PROBE_CALLS:
+        raise CompareError(f"{contender.name} did not use TCP: leave it out with --only")
+
+
 def runs_in_round(index: int, sizes: list[int]) -> list[list[str]]:
     """The flags of each run that every contender makes in this round."""
     quick = ",".join(str(size) for size in sizes if size <= LARGEST_QUICK_SIZE)
@@ -377,6 +396,8 @@ def compare(options: argparse.Namespace) -> None:
     for peer in peers:
         if peer.name == PEERS["ucc"].name:
             require_ucc_in_use(peer, flags)
+    for contender in [rondo, *peers] if options.tcp else []:
+        require_tcp_in_use(contender, flags)
 
     samples, versions = run_rounds([rondo, *peers], flags, sizes, options)
     place = f"on CPUs {','.join(map(str, cpus))}" if cpus else "not pinned"
