@@ -18,6 +18,7 @@
     X(ALGO_MAPPED, mapped)                                                                         \
     X(ALGO_LEADER, leader)                                                                         \
     X(ALGO_SLICED, sliced)                                                                         \
+    X(ALGO_STREAMED, streamed)                                                                     \
     X(ALGO_RELAY, relay)
 
 enum algorithm {

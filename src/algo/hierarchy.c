@@ -111,21 +111,10 @@ static void give_inputs(const struct member *self, int part) {
 }
 
 static void combine_inputs(const struct member *self, struct range range, struct store sums) {
-    struct plan_builder *builder = self->builder;
-    if (range.count == 0) {
-        return;
+    if (range.count > 0) {
+        const struct store packed = pack_input(self->builder, self->ranks, range, self->spare);
+        team_combine(self->builder, self->teams, packed, range, sums);
     }
-    const struct store packed = pack_input(builder, self->ranks, range, self->spare);
-    plan_add_step(builder, range.first, range.count, FORM_PARTIAL);
-    for (int i = 0; i < self->team_size; i++) {
-        const int rank = team_member(self->teams, self->team, i);
-        if (rank == builder->plan.shape.rank) {
-            from_store(builder, packed, range.first);
-        } else {
-            plan_from_link(builder, rank, FORM_INPUT);
-        }
-    }
-    to_store(builder, sums, range.first);
 }
 
 /* The first stage. Returns where an agent has its team's slice. */
@@ -145,17 +134,6 @@ static struct store combine_in_team(const struct member *self) {
     return sums;
 }
 
-static void send_to_team(const struct member *self, struct store store, struct range range) {
-    for (int i = 1; i < self->team_size && range.count > 0; i++) {
-        const int peer = rank_in_seat(self, (self->seat + i) % self->team_size);
-        if (i == 1) {
-            send_range(self->builder, store, range, store.form, peer);
-        } else {
-            plan_to_link(self->builder, peer);
-        }
-    }
-}
-
 static void collect_slices(const struct member *self, int part) {
     for (int i = self->slice_count; i > 0; i--) {
         const int slice = (self->seat + i) % self->slice_count;
@@ -172,7 +150,7 @@ static void share_in_team(const struct member *self, struct store results) {
     for (int part = 0; part < most_parts(self); part++) {
         if (is_agent(self)) {
             const struct range range = part_of(self->builder, slice_range(self, self->seat), part);
-            send_to_team(self, results, range);
+            team_send(self->builder, self->teams, results, range);
             unpack_output(self->builder, results, self->ranks, range);
         }
         collect_slices(self, part);
@@ -288,7 +266,7 @@ static void broadcast_in_root_team(const struct member *self) {
             to_children(self, 0);
         }
         if (self->seat == 0) {
-            send_to_team(self, output, range);
+            team_send(self->builder, self->teams, output, range);
         }
     }
 }

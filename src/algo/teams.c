@@ -31,7 +31,8 @@ int team_size(const struct teams *teams, int team) {
     return placement_host_size(teams->placement, team);
 }
 
-int team_member(const struct teams *teams, int team, int index) {
+/* By ascending rank, which is the order of combining. */
+static int team_member(const struct teams *teams, int team, int index) {
     if (teams->block_size) {
         return team * teams->block_size + index;
     }
@@ -50,4 +51,34 @@ int team_rank_in_seat(const struct teams *teams, int team, int seat) {
         return team_member(teams, team, index);
     }
     return teams->placement->seated[teams->placement->host_starts[team] + index];
+}
+
+void team_combine(struct plan_builder *builder, const struct teams *teams, struct store own,
+                  struct range range, struct store sums) {
+    const int rank = builder->plan.shape.rank;
+    const int team = team_of(teams, rank);
+    plan_add_step(builder, range.first, range.count, FORM_PARTIAL);
+    for (int i = 0; i < team_size(teams, team); i++) {
+        const int member = team_member(teams, team, i);
+        if (member == rank) {
+            from_store(builder, own, range.first);
+        } else {
+            plan_from_link(builder, member, FORM_INPUT);
+        }
+    }
+    to_store(builder, sums, range.first);
+}
+
+void team_send(struct plan_builder *builder, const struct teams *teams, struct store store,
+               struct range range) {
+    const int team = team_of(teams, builder->plan.shape.rank);
+    const int seat = team_seat_of(teams, builder->plan.shape.rank);
+    for (int i = 1; i < team_size(teams, team) && range.count > 0; i++) {
+        const int peer = team_rank_in_seat(teams, team, seat + i);
+        if (i == 1) {
+            send_range(builder, store, range, store.form, peer);
+        } else {
+            plan_to_link(builder, peer);
+        }
+    }
 }

@@ -9,7 +9,7 @@
 #ifndef RONDO_ALGO_TEAMS_H
 #define RONDO_ALGO_TEAMS_H
 
-#include "plan/plan.h"
+#include "algo/stores.h"
 
 struct teams {
     const struct placement *placement;
@@ -25,10 +25,15 @@ struct teams teams_for(const struct plan_shape *shape);
 int team_of(const struct teams *teams, int rank);
 int team_size(const struct teams *teams, int team);
 
-/* By ascending rank, which is the order of combining. */
-int team_member(const struct teams *teams, int team, int index);
-
 int team_seat_of(const struct teams *teams, int rank);
 int team_rank_in_seat(const struct teams *teams, int team, int seat);
+
+/* Adds the step that combines this rank's input, which is in `own`, with what its team sends. */
+void team_combine(struct plan_builder *builder, const struct teams *teams, struct store own,
+                  struct range range, struct store sums);
+
+/* Sends to the rest of this rank's team. */
+void team_send(struct plan_builder *builder, const struct teams *teams, struct store store,
+               struct range range);
 
 #endif

@@ -57,9 +57,9 @@ static void force(const char *algorithm, const char *hosts) {
 }
 
 static void force_each(const char *hosts) {
-    static const char *const algorithms[] = {"leader",  "sliced", "relay",  "ring",    "chain",
-                                             "halving", "tree",   "direct", "one_shot"};
-    const size_t made_for_hosts = 3;
+    static const char *const algorithms[] = {"leader", "sliced",  "streamed", "relay",  "ring",
+                                             "chain",  "halving", "tree",     "direct", "one_shot"};
+    const size_t made_for_hosts = 4;
     for (size_t i = 0; i < (is_sanitized ? made_for_hosts : LENGTH(algorithms)); i++) {
         force(algorithms[i], hosts);
     }
@@ -89,12 +89,23 @@ static void try_several_batches(struct rank *rank) {
     try_large(rank, is_sanitized ? 1 << 20 : 3 << 20);
 }
 
+static void all_reduce_in_waves(struct rank *rank) {
+    const struct trial_shape shape = {.kind = TRIAL_ALL_REDUCE,
+                                      .type = RONDO_BFLOAT16,
+                                      .op = RONDO_SUM,
+                                      .count = (9 << 18) + 1,
+                                      .in_place = true};
+    trial_run(rank, shape);
+}
+
 static void large_buffers_that_peers_read_in_place(void) {
     setenv("RONDO_ALGO", "sliced,relay", 1);
     run_on("001122", try_several_batches, MEMORY_SHARED);
     if (!is_sanitized) {
         setenv("RONDO_ALGO", "leader", 1);
         run_on(three_and_two, try_several_batches, MEMORY_SHARED);
+        setenv("RONDO_ALGO", "streamed", 1);
+        run_on("001", all_reduce_in_waves, MEMORY_SHARED);
     }
 }
 

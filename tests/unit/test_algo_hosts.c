@@ -59,8 +59,8 @@ static void prove(enum algorithm algorithm, struct plan_shape shape) {
 
 /* Every plan that depends on the placement. */
 static void prove_all(int root) {
-    static const enum algorithm algorithms[] = {ALGO_LEADER, ALGO_SLICED, ALGO_RELAY, ALGO_RING,
-                                                ALGO_CHAIN};
+    static const enum algorithm algorithms[] = {ALGO_LEADER, ALGO_SLICED, ALGO_STREAMED,
+                                                ALGO_RELAY,  ALGO_RING,   ALGO_CHAIN};
     for (size_t i = 0; i < LENGTH(algorithms) && placement->host_count > 1; i++) {
         for (int kind = 0; kind < COLLECTIVE_COUNT; kind++) {
             if (!algo_has_plan(algorithms[i], kind)) {
@@ -355,6 +355,10 @@ static void small_goes_to_leaders_and_large_to_slices(void) {
     const struct algo_request large = request_for(KIND_ALL_REDUCE, RONDO_FLOAT32, 64 * MIB);
     CHECK_EQUAL(choose(&small, false), ALGO_LEADER);
     CHECK_EQUAL(choose(&large, false), ALGO_SLICED);
+
+    place_in_blocks(4, 2);
+    const struct algo_request between_two = request_for(KIND_ALL_REDUCE, RONDO_FLOAT32, 64 * MIB);
+    CHECK_EQUAL(choose(&between_two, false), ALGO_STREAMED);
 }
 
 static void a_placement_of_one_host_changes_nothing(void) {
