@@ -254,7 +254,8 @@ static void abort_a_lent_send(struct rank *rank) {
 }
 
 static void an_aborted_send_is_not_delivered(void) {
-    run_job(&(struct job){.size = 2, .memory = MEMORY_SHARED, .body = abort_a_lent_send});
+    run_job(&(struct job){
+        .size = 2, .hosts = "00", .memory = MEMORY_SHARED, .body = abort_a_lent_send});
 }
 
 /* ---- Lateness ---- */
