@@ -3,6 +3,7 @@
 #include "soak.h"
 #include "support/harness.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
@@ -111,9 +112,10 @@ static bool names_the_victim(const struct round *round, const char *text) {
         return true;
     }
     const char *awaited = strstr(text, "ran out while waiting for");
-    for (const char *end = ", "; awaited && *end; end++) {
-        snprintf(part, sizeof part, "rank %d%c", round->victim, *end);
-        if (strstr(awaited, part)) {
+    const int length = snprintf(part, sizeof part, "rank %d", round->victim);
+    while (awaited && (awaited = strstr(awaited, part))) {
+        awaited += length;
+        if (!isdigit((unsigned char)*awaited)) {
             return true;
         }
     }

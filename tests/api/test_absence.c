@@ -238,10 +238,18 @@ static void abort_from_another_thread(void) {
 
 /* The sender takes its buffer back, so what the receiver then reads there is not the message. */
 static void abort_a_lent_send(struct rank *rank) {
+    const char message_byte = 0x11;
+    char *data = rank->workspace.base;
+    memset(data, rank->rank == ABSENT ? 0 : message_byte, LARGE_BYTES);
     if (rank->rank == ABSENT) {
         rank_barrier(rank);
-        CHECK_FAILS(rondo_recv(rank->comm, rank->workspace.base, LARGE_BYTES, RONDO_INT8, 0, NULL),
-                    RONDO_ERROR_PEER, "aborted");
+        const rondo_status status = rondo_recv(rank->comm, data, LARGE_BYTES, RONDO_INT8, 0, NULL);
+        if (status == RONDO_OK && hosts_are_spread()) {
+            /* A whole copy had left the sender's host before the abort. */
+            CHECK(data[0] == message_byte && memcmp(data, data + 1, LARGE_BYTES - 1) == 0);
+        } else {
+            CHECK_FAILS(status, RONDO_ERROR_PEER, "aborted");
+        }
         return;
     }
     struct waiter waiter;
@@ -249,7 +257,7 @@ static void abort_a_lent_send(struct rank *rank) {
     CHECK_OK(rondo_comm_abort(rank->comm));
     CHECK_EQUAL(waiter_finish(&waiter), RONDO_ERROR_ABORTED);
     rank->comm = NULL;
-    memset(rank->workspace.base, 0xff, LARGE_BYTES);
+    memset(data, 0xff, LARGE_BYTES);
     rank_barrier(rank);
 }
 

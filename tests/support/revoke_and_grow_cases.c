@@ -70,6 +70,10 @@ static void revoke_and_carry_on(struct rank *rank) {
     }
     rank_barrier(rank);
     if (rank->rank == 1) {
+        /* Rank 0's part of this sum may reach another host before the news of its revocation. */
+        if (hosts_are_spread()) {
+            issue_sum(rank, comm, COUNT);
+        }
         check_sum_fails(rank, COUNT, RONDO_ERROR_PEER, "revoked the communicator");
         CHECK_CONTAINS(rondo_last_error(), "rank 0 (");
     }
