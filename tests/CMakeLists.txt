@@ -33,6 +33,7 @@ file(STRINGS unit/test_failing_calls.c wrapped REGEX "^WRAP")
 list(TRANSFORM wrapped REPLACE "^WRAP[A-Z_]*\\(([a-z0-9_]+),.*" "-Wl,--wrap=\\1")
 target_link_options(unit_failing_calls PRIVATE ${wrapped})
 target_sources(unit_failing_calls PRIVATE ../src/base/version.c)
+target_sources(unit_recorder PRIVATE ../src/base/version.c)
 target_sources(unit_gpu_peers PRIVATE ../src/base/version.c)
 
 target_sources(unit_analyze_fuzz PRIVATE fuzz/analyze.c)

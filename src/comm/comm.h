@@ -83,8 +83,8 @@ struct rondo_comm {
     struct process vanished_hub;
     struct shrinkage *shrinkages;
     struct attachment *_Atomic attachment;
-    struct supervisor supervisor;    /* of an inner communicator */
-    const struct keyed_label *label; /* of the keyed operation that it is running, else NULL */
+    struct supervisor supervisor; /* of an inner communicator */
+    const char *key;              /* of the (first) keyed operation that it is running, else NULL */
 
     pthread_mutex_t status_lock;
     bool on_roster;

@@ -3,6 +3,7 @@
 #include "comm/health.h"
 #include "comm/sweep.h"
 #include "exec/cuda/ferry.h"
+#include "trace/states.h"
 
 #include <stdlib.h>
 
@@ -24,6 +25,7 @@ struct ferry_driver {
     struct backoff idleness; /* while no load is running */
     size_t group_lanes;      /* of the group under way */
     size_t ended_lanes;
+    struct span state;
     struct ferry_lane lanes[]; /* and then the sweep's */
 };
 
@@ -38,7 +40,10 @@ static void end_load(struct sweep *sweep, struct task *task, rondo_status status
     if (lane->is_last_load && ++driver->ended_lanes == driver->group_lanes) {
         driver->ended_lanes = 0;
     }
-    ferry_give_back(driver->comm->gpu, (size_t)(lane - driver->lanes));
+    const int64_t arrived =
+        task->run.tracing == TRACING_BEGUN ? task->run.traced.span.event.arrived : 0;
+    ferry_give_back(driver->comm->gpu, (size_t)(lane - driver->lanes),
+                    task->operation.signature.call, arrived);
 }
 
 /* Later groups stand behind this one, so only its own lanes can post more. */
@@ -73,7 +78,10 @@ static bool start_posted_loads(struct ferry_driver *driver) {
     for (size_t number = 0; number < lane_count; number++) {
         struct ferry_load load;
         if (!driver->lanes[number].is_running && ferry_take(executor, number, &load)) {
+            trace_state(&driver->state, EVENT_NONE);
+            const int64_t start = trace_time();
             start_load(driver, &driver->lanes[number], &load);
+            trace_since(start, EVENT_APPEND, 1);
             started = true;
         }
     }
@@ -88,11 +96,13 @@ static void await_post(struct ferry_driver *driver) {
     if (outlook == FERRY_HAS_CALLS ||
         (outlook == FERRY_HAS_GRAPHS && idleness->waited < DORMANT_AFTER)) {
         idleness->longest_sleep = idleness->waited < DORMANT_AFTER ? POLL : DORMANT_POLL;
+        trace_state(&driver->state, EVENT_IDLE);
         backoff_pause(idleness);
         return;
     }
     bell_arm(&proxy->bell);
     if (ferry_outlook(executor) == outlook && !atomic_load(&proxy->is_stopped)) {
+        trace_state(&driver->state, EVENT_SLEEP);
         bell_sleep(&proxy->bell, outlook == FERRY_IDLE ? REST : DORMANT_POLL);
     }
     bell_disarm(&proxy->bell);
@@ -112,6 +122,7 @@ static void serve(struct proxy *proxy) {
             await_post(driver);
         }
     }
+    trace_state(&driver->state, EVENT_NONE);
     stall_end(comm);
     free(driver);
     proxy_end_turn(proxy, 1);

@@ -31,12 +31,6 @@ struct supervisor {
     void *context;
 };
 
-struct keyed_label {
-    const char *key; /* the first, where several operations are fused */
-    uint64_t use;    /* from 1 */
-    int fused;       /* how many operations */
-};
-
 /*
  * Starts to make an inner communicator of the parent's ranks, which needs nothing from the parent's
  * links. Poll rondo_comm_error until it is made. All ranks give the same `number`, and never again.

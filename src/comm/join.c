@@ -186,6 +186,7 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
     const struct gpu_setup setup = {.roster = &comm->roster,
                                     .patience = patience,
                                     .settings = &options->settings,
+                                    .traced_comm = &comm->traced,
                                     .device = options->device,
                                     .max_blocks = options->max_blocks,
                                     .segment = comm->segment,

@@ -1,24 +1,43 @@
 #include "comm/tracing.h"
 
+#include "base/fork.h"
 #include "base/hash.h"
 #include "comm/comm.h"
+#include "trace/marks.h"
+#include "transport/network/tcp_carrier.h"
 
 #include <stdio.h>
 
-_Static_assert((int)ALGO_COUNT <= (int)RING_ALGORITHMS && (int)MAX_RANKS <= UINT16_MAX,
+_Static_assert((int)ALGO_COUNT <= (int)UNKNOWN_ALGORITHM && (int)MAX_RANKS <= UINT16_MAX,
                "events have room for them");
 
 static int64_t refresh(void *owner) {
-    (void)owner;
-    return 0;
+    const rondo_comm *comm = owner;
+    if (comm->gpu) {
+        gpu_read_stamps(comm->gpu);
+    }
+    return atomic_load(&comm->card->clock_offset);
+}
+
+static bool is_remote(void *owner, int peer) {
+    return roster_is_remote(&((const rondo_comm *)owner)->roster, peer);
+}
+
+static void name_transports(const rondo_comm *comm, struct ring_comm *facts) {
+    const char *local = comm->gpu && !comm->is_ferried ? "cuda" : "shm";
+    for (int peer = 0; peer < comm->rank_count; peer++) {
+        if (roster_is_remote(&comm->roster, peer)) {
+            const bool is_tcp = comm->cluster.routes.carrier == &tcp_carrier;
+            snprintf(facts->remote_transport, RING_NAME_BYTES, "%s", is_tcp ? "tcp" : "plugin");
+        } else if (peer != comm->rank) {
+            snprintf(facts->local_transport, RING_NAME_BYTES, "%s", local);
+        }
+    }
 }
 
 /* An inner communicator's operations without a key are the library's own chatter. */
-static bool label(void *owner, struct event *event, const char **key) {
-    const rondo_comm *comm = owner;
-    (void)event;
-    *key = comm->label ? comm->label->key : NULL;
-    return comm->label != NULL;
+static const char *current_key(void *owner) {
+    return ((const rondo_comm *)owner)->key;
 }
 
 /* A communicator of one rank has no unique id. */
@@ -34,30 +53,47 @@ void comm_join_trace(rondo_comm *comm, const rondo_comm *parent) {
                               .size = comm->rank_count,
                               .device = comm->options.device.ordinal};
     snprintf(facts.name, sizeof facts.name, "%s", comm->options.name);
-    snprintf(facts.local_transport, sizeof facts.local_transport, "%s", comm->gpu ? "cuda" : "shm");
+    name_transports(comm, &facts);
     for (int algorithm = 0; algorithm < ALGO_COUNT; algorithm++) {
         trace_name_algorithm(algorithm, algo_name(algorithm));
     }
     comm->traced.owner = comm;
+    comm->traced.is_on_device = comm->gpu != NULL;
     comm->traced.refresh = refresh;
-    comm->traced.label = comm->options.is_inner ? label : NULL;
+    comm->traced.is_remote = facts.remote_transport[0] ? is_remote : NULL;
+    comm->traced.current_key = comm->options.is_inner ? current_key : NULL;
     comm->host.traced_comm = &comm->traced;
     trace_join(&comm->traced, &facts, parent ? &parent->traced : NULL, &comm->options.settings);
 }
 
-static rondo_status check_comm(const rondo_comm *comm, const char *call) {
-    return comm ? RONDO_OK : fail(RONDO_ERROR_ARGUMENT, "%s: comm is NULL", call);
+/* A communicator that has failed, or is not yet made, leaves the stream alone. */
+static rondo_status stamp_range(rondo_comm *comm, rondo_stream stream, const char *name) {
+    const struct span *range = trace_is_on() ? marks_innermost_range() : NULL;
+    if (!range || atomic_load(&comm->status) != RONDO_OK || !comm->gpu ||
+        comm->fork_generation != fork_generation) {
+        return RONDO_OK;
+    }
+    return gpu_stamp_range(comm->gpu, stream, name ? range : NULL, name);
 }
 
 rondo_status rondo_trace_stream_range_begin(rondo_comm *comm, const char *name,
                                             rondo_stream stream) {
-    RETURN_IF_FAILED(check_comm(comm, "trace_stream_range_begin"));
-    (void)stream;
-    return rondo_trace_range_begin(name);
+    if (!comm) {
+        return fail(RONDO_ERROR_ARGUMENT, "trace_stream_range_begin: comm is NULL");
+    }
+    RETURN_IF_FAILED(rondo_trace_range_begin(name));
+    const rondo_status status = stamp_range(comm, stream, name);
+    if (status != RONDO_OK) {
+        rondo_trace_range_end();
+    }
+    return status;
 }
 
 rondo_status rondo_trace_stream_range_end(rondo_comm *comm, rondo_stream stream) {
-    RETURN_IF_FAILED(check_comm(comm, "trace_stream_range_end"));
-    (void)stream;
-    return rondo_trace_range_end();
+    if (!comm) {
+        return fail(RONDO_ERROR_ARGUMENT, "trace_stream_range_end: comm is NULL");
+    }
+    const rondo_status status = stamp_range(comm, stream, NULL);
+    RETURN_IF_FAILED(rondo_trace_range_end());
+    return status;
 }

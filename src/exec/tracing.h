@@ -16,16 +16,19 @@ static inline void note_queueing(struct operation *operation) {
     if (!operation->is_queued) {
         operation->is_queued = true;
         operation->queueing =
-            trace_is_on() ? (struct queueing){clock_now(), trace_thread()} : (struct queueing){0};
+            trace_is_on() ? (struct queueing){trace_now(), trace_thread()} : (struct queueing){0};
     }
 }
 
-/* Fills in all but the type and the arrival. False if the operation is not to be traced. */
-static inline bool describe_operation(const struct traced_comm *comm,
+/* Fills in all but the arrival. False if the operation is not to be traced. */
+static inline bool describe_operation(const struct traced_comm *comm, enum event_type type,
                                       const struct operation *operation, int algorithm, int64_t now,
                                       struct traced_operation *traced) {
-    traced->key = NULL;
-    traced->span.event = (struct event){.start = now,
+    /* A load runs after its call, when the communicator's key is another. */
+    const bool needs_key = comm->current_key && type != EVENT_LOAD;
+    traced->key = needs_key ? comm->current_key(comm->owner) : NULL;
+    traced->span.event = (struct event){.type = (uint8_t)type,
+                                        .start = now,
                                         .comm = comm->index,
                                         .peer = (uint16_t)operation->root,
                                         .sequence = operation->signature.call,
@@ -40,7 +43,7 @@ static inline bool describe_operation(const struct traced_comm *comm,
         traced->span.event.submitted = operation->queueing.time ? operation->queueing.time : now;
         traced->span.event.thread = operation->queueing.thread;
     }
-    return !comm->label || comm->label(comm->owner, &traced->span.event, &traced->key);
+    return !needs_key || traced->key;
 }
 
 #endif

@@ -143,6 +143,9 @@ static rondo_status post(rondo_keyed *keyed, const rondo_key *key, const struct 
         submission_discard(submission);
         return status;
     }
+    if (trace_is_on()) {
+        submission_trace(submission, &comm->traced);
+    }
     *request = submission->request;
     atomic_fetch_add(&keyed->pending, 1);
     if (manager_post(keyed->manager, submission)) {

@@ -104,25 +104,27 @@ static rondo_status run(struct session *session) {
     return comm_run_collective(session->data, first->operations);
 }
 
-static rondo_status run_with_label(struct session *session) {
-    const struct mention *key = first_mention(session->batch.members.first->announcement);
-    const struct keyed_label label = {
-        .key = key->name, .use = key->number + 1, .fused = session->batch.member_count};
-    session->data->label = &label;
+static rondo_status run_traced(struct session *session) {
+    for (struct submission *member = session->batch.members.first; member && trace_is_on();
+         member = member->next) {
+        member->span.event.arrived = trace_now();
+        member->span.event.sequence = (uint32_t)first_mention(member->announcement)->number + 1;
+    }
+    session->data->key = submission_key(session->batch.members.first);
     const rondo_status status = run(session);
-    session->data->label = NULL;
+    session->data->key = NULL;
     return status;
 }
 
 static rondo_status enqueue(struct session *session) {
     RETURN_IF_FAILED(device_await_inputs(session->device, &session->batch.members));
-    RETURN_IF_FAILED(run_with_label(session));
+    RETURN_IF_FAILED(run_traced(session));
     return device_follow(session->device, &session->batch.members);
 }
 
 rondo_status launch_batch(struct session *session) {
     if (!session->device) {
-        RETURN_IF_FAILED(run_with_label(session));
+        RETURN_IF_FAILED(run_traced(session));
         submissions_succeed(&session->batch.members);
         return RONDO_OK;
     }

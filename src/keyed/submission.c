@@ -72,7 +72,32 @@ rondo_status submission_make_request(struct submission *submission) {
     return request_new(&submission->request, &worker, submission);
 }
 
+void submission_trace(struct submission *submission, const struct traced_comm *comm) {
+    const struct shape *shape = &submission->announcement->shape;
+    note_queueing(submission->operations);
+    submission->span.event = (struct event){.type = EVENT_KEYED,
+                                            .start = submission->operations->queueing.time,
+                                            .comm = comm->index,
+                                            .peer = (uint16_t)shape->root,
+                                            .count = shape->count,
+                                            .kind = shape->kind,
+                                            .data_type = shape->type,
+                                            .op = shape->op,
+                                            .algorithm = UNKNOWN_ALGORITHM};
+    if (submission->span.event.start != 0) {
+        span_open(&submission->span, submission_key(submission));
+    }
+}
+
+static void end_span(struct submission *submission) {
+    if (trace_is_on() && span_is_open(&submission->span)) {
+        submission->span.event.end = trace_now();
+        span_close(&submission->span, submission_key(submission));
+    }
+}
+
 void submission_discard(struct submission *submission) {
+    end_span(submission);
     rondo_request *request = submission->request;
     if (request) {
         request_let_go(request);
@@ -105,6 +130,7 @@ void submissions_succeed(struct queue *queue) {
         reversed = submission->next;
         submission->next = queue->first;
         queue->first = submission;
+        end_span(submission);
         request_set_result(submission->request, RONDO_OK, NULL);
     }
     for (struct submission *submission; (submission = queue_pop(queue));) {
@@ -121,6 +147,7 @@ void submissions_fail(struct queue *queue, rondo_status status, const char *text
         struct text error = {0};
         handle_name_key(submission->owner, submission_key(submission), &error);
         text_add(&error, ": %s", text);
+        end_span(submission);
         request_set_result(submission->request, status, error.string);
         bell_wake(&submission->launch_bell);
         let_go(submission);

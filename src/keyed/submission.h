@@ -3,7 +3,7 @@
 #define RONDO_KEYED_SUBMISSION_H
 
 #include "base/cuda_driver.h"
-#include "exec/operation.h"
+#include "exec/tracing.h"
 #include "keyed/announcement.h"
 #include "keyed/handle.h"
 
@@ -12,6 +12,7 @@ struct submission {
     rondo_keyed *owner;
     rondo_request *request; /* NULL for the closing of a scope */
     int64_t since;
+    struct span span;
     struct announcement *announcement;
 
     /* On a device. The event marks the input and then, from `is_launched` on, the result. */
@@ -64,6 +65,9 @@ rondo_status submission_make_request(struct submission *submission);
 
 /* For one that the user has never seen. */
 void submission_discard(struct submission *submission);
+
+/* Once it is filled in. The span ends with its result. */
+void submission_trace(struct submission *submission, const struct traced_comm *comm);
 
 void submission_note_launch(struct submission *submission);
 

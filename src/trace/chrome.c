@@ -151,7 +151,7 @@ static void print_header(struct printer *printer, int owner, const struct survey
     const int64_t offset = wall_offset + host_offset;
     const int64_t began_at = (is_time(catalog->began_at) ? catalog->began_at : 0) + offset;
     const int64_t base = began_at - began_at % BASE_PERIOD;
-    const uint64_t recorded = ring->head - ring->surplus + ring->lost;
+    const uint64_t recorded = ring_count_events(ring);
     printer->shift = offset - base;
 
     fprintf(file,

@@ -17,6 +17,8 @@ static const struct {
     const char *name; /* if it is always the same */
 } event_names[EVENT_TYPE_COUNT] = {
     [EVENT_OPERATION] = {"operation", NULL},
+    [EVENT_LOAD] = {"load", NULL},
+    [EVENT_KEYED] = {"keyed", NULL},
     [EVENT_ENQUEUE] = {"enqueue", NULL},
     [EVENT_GPU_OPERATION] = {"gpu_operation", NULL},
     [EVENT_RANGE] = {"compute", NULL},
@@ -103,9 +105,10 @@ static uint64_t track_of(const struct event *event) {
     if (type == EVENT_STEP) {
         return type;
     }
-    const bool is_operation = type == EVENT_OPERATION || type == EVENT_GPU_OPERATION;
+    const bool is_operation =
+        type == EVENT_OPERATION || type == EVENT_LOAD || type == EVENT_GPU_OPERATION;
     const uint64_t track = type | (uint64_t)event->comm << 8;
-    if (is_operation && !is_transfer(event)) {
+    if (type == EVENT_KEYED || (is_operation && !is_transfer(event))) {
         return track;
     }
     const uint64_t lane = is_operation ? event->kind : event->channel;
@@ -113,12 +116,16 @@ static uint64_t track_of(const struct event *event) {
 }
 
 static void describe_lane(const struct event *event, char *lane, size_t bytes) {
-    const char *place = event->type == EVENT_GPU_OPERATION ? "GPU " : "";
+    const char *place = event->type == EVENT_GPU_OPERATION ? "GPU "
+                        : event->type == EVENT_LOAD        ? "loads of "
+                                                           : "";
     if (event_is_net(event)) {
         snprintf(lane, bytes, "channel %d %s %d", event->channel,
                  event->type == EVENT_NET_SEND ? "to" : "from", event->peer);
     } else if (event->type == EVENT_GPU_RANGE) {
         snprintf(lane, bytes, "GPU stream %d", event->peer);
+    } else if (event->type == EVENT_KEYED) {
+        snprintf(lane, bytes, "keys");
     } else if (is_transfer(event)) {
         snprintf(lane, bytes, "%s%s %d", place,
                  event->kind == KIND_SEND ? "sends to" : "receives from", event->peer);
@@ -146,8 +153,8 @@ static void name_row(const struct printer *printer, const struct event *event,
 
 static bool needs_track(const struct event *event) {
     return event_is_net(event) || event->type == EVENT_STEP || event->type == EVENT_GPU_RANGE ||
-           event->type == EVENT_GPU_OPERATION ||
-           (event->type == EVENT_OPERATION && event->submitted != 0);
+           event->type == EVENT_GPU_OPERATION || event->type == EVENT_LOAD ||
+           event->type == EVENT_KEYED || (event->type == EVENT_OPERATION && event->submitted != 0);
 }
 
 static int place(struct printer *printer, const struct event *event) {
@@ -191,7 +198,9 @@ static void put_submission(const struct printer *printer, const struct event *ev
     if (event->submitted == 0 && is_on_gpu) {
         put(printer, ",\"replay\":true");
     } else {
-        put_time(printer, ",\"submitted\":", event->submitted ? event->submitted : event->start);
+        /* Two threads' clocks may differ by a little. */
+        const bool is_earlier = event->submitted != 0 && event->submitted < event->start;
+        put_time(printer, ",\"submitted\":", is_earlier ? event->submitted : event->start);
     }
 }
 
@@ -216,7 +225,9 @@ static void put_operation(const struct printer *printer, const struct event *eve
         kind->input == EXTENT_COUNT_PER_RANK || kind->output == EXTENT_COUNT_PER_RANK;
     const uint64_t blocks = per_rank ? (uint64_t)comm_of(printer, event)->size : 1;
     put_comm(printer, event);
-    put_number(printer, ",\"seq\":", event->sequence);
+    if (event->sequence != 0) {
+        put_number(printer, ",\"seq\":", event->sequence);
+    }
     put_number(printer, ",\"bytes\":", event->count * type->bytes * blocks);
     put_number(printer, ",\"count\":", event->count);
     put_string(printer, ",\"type\":", type->name);
@@ -226,7 +237,9 @@ static void put_operation(const struct printer *printer, const struct event *eve
     if (is_transfer(event) || kind->rooted != ROOTED_NOT) {
         put_number(printer, is_transfer(event) ? ",\"peer\":" : ",\"root\":", event->peer);
     }
-    put_string(printer, ",\"algorithm\":", printer->ring->catalog.algorithms[event->algorithm]);
+    if (event->algorithm != UNKNOWN_ALGORITHM) {
+        put_string(printer, ",\"algorithm\":", printer->ring->catalog.algorithms[event->algorithm]);
+    }
     put_transport(printer, event);
     if (*key) {
         put_string(printer, ",\"key\":", key);
@@ -256,6 +269,7 @@ static void print_net(const struct printer *printer, const struct event *event, 
     put(printer, ",");
     put_comm(printer, event);
     put_number(printer, ",\"seq\":", event->sequence);
+    put_string(printer, ",\"link\":", event->net.is_for_transfer ? "transfers" : "collectives");
     put_number(printer, ",\"bytes\":", event->net.bytes);
     put(printer, "}}");
 
@@ -278,6 +292,8 @@ static bool print_open_event(const struct printer *printer, const struct event *
     char name[LABEL_BYTES];
     switch (event->type) {
     case EVENT_OPERATION:
+    case EVENT_LOAD:
+    case EVENT_KEYED:
     case EVENT_ENQUEUE:
     case EVENT_GPU_OPERATION:
         begin_event(printer, event, thread_id, kind_table[event->kind].name);

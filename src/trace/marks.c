@@ -1,7 +1,8 @@
 /* The public calls that mark steps and ranges of computation on the calling thread. */
+#include "trace/marks.h"
+
 #include "base/status.h"
 #include "trace/nvtx.h"
-#include "trace/recorder.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -58,7 +59,7 @@ static void end_step(int64_t now) {
 
 rondo_status rondo_trace_step_begin(uint64_t number) {
     if (trace_is_on() && ensure_marks()) {
-        const int64_t now = clock_now();
+        const int64_t now = trace_now();
         end_step(now);
         marks->step.event = (struct event){.type = EVENT_STEP, .start = now, .count = number};
         span_open(&marks->step, NULL);
@@ -69,7 +70,7 @@ rondo_status rondo_trace_step_begin(uint64_t number) {
 
 rondo_status rondo_trace_step_end(void) {
     if (trace_is_on() && marks) {
-        end_step(clock_now());
+        end_step(trace_now());
     }
     return RONDO_OK;
 }
@@ -80,7 +81,7 @@ static void begin_range(struct range *range, const char *name) {
     if (range->is_in_nvtx) {
         nvtx_push(name, 0);
     }
-    range->span.event = (struct event){.type = EVENT_RANGE, .start = clock_now()};
+    range->span.event = (struct event){.type = EVENT_RANGE, .start = trace_now()};
     span_open(&range->span, range->name);
 }
 
@@ -99,6 +100,14 @@ rondo_status rondo_trace_range_begin(const char *name) {
     return RONDO_OK;
 }
 
+const struct span *marks_innermost_range(void) {
+    if (!trace_has_outlet(OUTLET_RING) || !marks || depth == 0 || depth > DEEPEST_RANGE) {
+        return NULL;
+    }
+    const struct span *span = &marks->ranges[depth - 1].span;
+    return span_is_open(span) ? span : NULL;
+}
+
 rondo_status rondo_trace_range_end(void) {
     if (depth == 0) {
         return fail(RONDO_ERROR_USAGE, "trace_range_end: this thread has no open range");
@@ -106,7 +115,7 @@ rondo_status rondo_trace_range_end(void) {
     depth--;
     if (trace_is_on() && marks && depth < DEEPEST_RANGE) {
         struct range *range = &marks->ranges[depth];
-        range->span.event.end = clock_now();
+        range->span.event.end = trace_now();
         span_close(&range->span, range->name);
         if (range->is_in_nvtx) {
             nvtx_pop();

@@ -5,16 +5,19 @@
 #include <unistd.h>
 
 enum {
-    PREFETCH_DISTANCE = 4
+    PREFETCH_DISTANCE = 4,
+    POSITIONS_IN_HAND = 64
 };
 
 atomic_uint trace_outlets;
 struct recorder recorder;
 
-static _Thread_local struct {
+static _Thread_local struct writer {
     unsigned session;
     uint16_t number;
-} this_thread;
+    uint64_t last_used; /* of the positions that it has in hand */
+    uint64_t last_in_hand;
+} this_writer;
 
 static unsigned current_session(void) {
     return atomic_load_explicit(&recorder.session, memory_order_relaxed);
@@ -31,12 +34,32 @@ static uint16_t enrol_thread(void) {
     return (uint16_t)(index + 1);
 }
 
-uint16_t trace_thread(void) {
-    if (UNLIKELY(this_thread.session != current_session()) && trace_has_outlet(OUTLET_RING)) {
-        this_thread.session = current_session();
-        this_thread.number = enrol_thread();
+static inline struct writer *find_writer(void) {
+    struct writer *writer = &this_writer;
+    if (UNLIKELY(writer->session != current_session())) {
+        *writer = (struct writer){.session = current_session(), .number = enrol_thread()};
     }
-    return this_thread.number;
+    return writer;
+}
+
+uint16_t trace_thread(void) {
+    return trace_has_outlet(OUTLET_RING) ? find_writer()->number : 0;
+}
+
+static inline void count_event(const struct writer *writer) {
+    _Atomic uint64_t *count = &recorder.ring->threads[writer->number - 1].event_count;
+    if (UNLIKELY(writer->number == RING_THREADS)) {
+        atomic_fetch_add(count, 1);
+    } else {
+        const uint64_t before = atomic_load_explicit(count, memory_order_relaxed);
+        atomic_store_explicit(count, before + 1, memory_order_relaxed);
+    }
+}
+
+/* The cell of such a position is gone, or may go at any moment. */
+static inline bool is_old(uint64_t position) {
+    const uint64_t head = atomic_load_explicit(&recorder.ring->head, memory_order_relaxed);
+    return UNLIKELY(head - position > recorder.capacity / 2);
 }
 
 static inline struct cell *cell_at(uint64_t position) {
@@ -71,7 +94,6 @@ static uint64_t store_text(struct event *event, const char *text) {
     const size_t bytes = strnlen(text, RING_TEXT_BYTES);
     const size_t parts = divide_up(bytes, CELL_TEXT_BYTES);
     const uint64_t position = atomic_fetch_add(&recorder.ring->head, 1 + parts) + 1;
-    atomic_fetch_add(&recorder.ring->surplus, parts);
     event->text_bytes = (uint16_t)bytes;
     for (size_t i = 0; i < parts; i++) {
         struct event part = {.type = EVENT_TEXT};
@@ -83,32 +105,50 @@ static uint64_t store_text(struct event *event, const char *text) {
 }
 
 static inline uint64_t append(struct event *event, const char *text) {
-    if (event->thread == 0) {
-        event->thread = trace_thread();
-    }
     const uint64_t position =
         text ? store_text(event, text) : atomic_fetch_add(&recorder.ring->head, 1) + 1;
     store_cell(position, event);
-    /* A store that missed the cache would hold up the caller's next message. */
-    __builtin_prefetch(cell_at(position + PREFETCH_DISTANCE), 1);
     return position;
+}
+
+static inline struct writer *sign(struct event *event) {
+    struct writer *writer = find_writer();
+    event->thread = event->thread ? event->thread : writer->number;
+    count_event(writer);
+    return writer;
 }
 
 void span_open(struct span *span, const char *text) {
     span->position = 0;
     if (trace_has_outlet(OUTLET_RING)) {
-        span->session = current_session();
+        span->session = sign(&span->event)->session;
         span->position = append(&span->event, text);
     }
 }
 
-/* Its cell is gone or may go at any moment, so it becomes a new event. */
+void span_open_quickly(struct span *span) {
+    span->position = 0;
+    if (!trace_has_outlet(OUTLET_RING)) {
+        return;
+    }
+    struct writer *writer = sign(&span->event);
+    if (writer->last_used == writer->last_in_hand || is_old(writer->last_used)) {
+        writer->last_used = atomic_fetch_add(&recorder.ring->head, POSITIONS_IN_HAND);
+        writer->last_in_hand = writer->last_used + POSITIONS_IN_HAND;
+    }
+    span->session = writer->session;
+    span->position = ++writer->last_used;
+    store_cell(span->position, &span->event);
+    /* A store that missed the cache would hold up the caller's next message. */
+    __builtin_prefetch(cell_at(span->position + PREFETCH_DISTANCE), 1);
+}
+
+/* It moves to a new position. */
 static void close_old_span(struct span *span, const char *text) {
     uint64_t first_word;
     memcpy(&first_word, &span->event, sizeof first_word);
     atomic_compare_exchange_strong(&cell_at(span->position)->words[0], &first_word, 0);
     note_change(span->position);
-    atomic_fetch_add(&recorder.ring->surplus, 1);
     append(&span->event, text);
 }
 
@@ -120,10 +160,10 @@ void span_close(struct span *span, const char *text) {
     if (!span_is_open(span)) {
         return;
     }
-    const uint64_t head = atomic_load_explicit(&recorder.ring->head, memory_order_relaxed);
-    if (UNLIKELY(head - span->position > recorder.capacity / 2)) {
+    if (is_old(span->position)) {
         close_old_span(span, text);
     } else {
+        store_word(cell_at(span->position), &span->event, offsetof(struct event, comm));
         store_word(cell_at(span->position), &span->event, offsetof(struct event, arrived));
         store_word(cell_at(span->position), &span->event, offsetof(struct event, end));
         note_change(span->position);
@@ -134,6 +174,7 @@ void span_close(struct span *span, const char *text) {
 void trace_add(const struct event *event, const char *text) {
     if (trace_has_outlet(OUTLET_RING)) {
         struct event copy = *event;
+        sign(&copy);
         append(&copy, text);
     }
 }
@@ -141,6 +182,10 @@ void trace_add(const struct event *event, const char *text) {
 bool trace_find(uint64_t position, struct event *event, char text[RING_TEXT_BYTES + 1]) {
     return trace_has_outlet(OUTLET_RING) &&
            ring_read(recorder.ring, recorder.capacity, position, event, text);
+}
+
+bool trace_covers(int64_t time) {
+    return time >= recorder.began_at;
 }
 
 void trace_count_lost(uint64_t events) {

@@ -6,6 +6,7 @@
 #define RONDO_TRACE_RECORDER_H
 
 #include "base/clock.h"
+#include "trace/clock.h"
 #include "trace/ring.h"
 
 /* Where events go. */
@@ -33,10 +34,17 @@ struct span {
 
 /*
  * `text` may be NULL, and the span is closed with the same. An event with no thread gets the
- * caller's. The caller sets the event's start first, and its end and arrival before closing.
+ * caller's. The caller sets the event's start first, and its end before closing. Its arrival and
+ * sequence may change until then.
  */
 void span_open(struct span *span, const char *text);
 void span_close(struct span *span, const char *text);
+
+/*
+ * The same with no text, in a position that the thread took beforehand. Taking one waits for all of
+ * the thread's stores, and that would delay a small call by a cache miss.
+ */
+void span_open_quickly(struct span *span);
 
 bool span_is_open(const struct span *span);
 
@@ -45,6 +53,9 @@ void trace_add(const struct event *event, const char *text);
 
 /* Reads back an event of this session, unless it has been overwritten. */
 bool trace_find(uint64_t position, struct event *event, char text[RING_TEXT_BYTES + 1]);
+
+/* Whether this session had begun by then. */
+bool trace_covers(int64_t time);
 
 void trace_count_lost(uint64_t events);
 
@@ -63,6 +74,7 @@ extern __attribute__((visibility("hidden"))) struct recorder {
     size_t capacity;
     atomic_bool *changed_blocks; /* set with release after a cell of the block is written */
     atomic_uint session;
+    _Atomic int64_t began_at;
 } recorder;
 
 #endif

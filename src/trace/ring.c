@@ -11,6 +11,14 @@ static void load_cell(const struct cell *cell, uint64_t words[CELL_WORDS]) {
     }
 }
 
+uint64_t ring_count_events(const struct ring *ring) {
+    uint64_t count = ring->lost;
+    for (size_t i = 0; i < min_size(ring->thread_count, RING_THREADS); i++) {
+        count += ring->threads[i].event_count;
+    }
+    return count;
+}
+
 void cell_copy(struct cell *to, const struct cell *from) {
     uint64_t words[CELL_WORDS];
     load_cell(from, words);
@@ -22,10 +30,10 @@ void ring_copy_header(struct ring *to, const struct ring *from) {
     to->version = from->version;
     to->capacity = from->capacity;
     to->head = from->head;
-    to->surplus = from->surplus;
     to->lost = from->lost;
     to->thread_count = from->thread_count;
     for (size_t i = 0; i < min_size(to->thread_count, RING_THREADS); i++) {
+        to->threads[i].event_count = from->threads[i].event_count;
         to->threads[i].id = from->threads[i].id;
         if (to->threads[i].id != 0) {
             memcpy(to->threads[i].name, from->threads[i].name, sizeof to->threads[i].name);

@@ -6,8 +6,8 @@
  * Ordering. A writer takes positions by adding to `head`. In each cell it clears the first word,
  * stores the others, and stores the first with the position in it, all with release. A reader loads
  * the first word, the others and the first again, all with acquire. If it saw any part of a newer
- * event, the two loads differ. An open event gets its arrival and then its end, and is read in the
- * opposite order.
+ * event, the two loads differ. An open event gets its end last, and a reader
+ * loads that before the rest.
  */
 #ifndef RONDO_TRACE_RING_H
 #define RONDO_TRACE_RING_H
@@ -26,8 +26,9 @@ enum {
     RING_VERSION = 1,
     RING_COMMS = 1024,
     RING_RANKS = 1024,
-    RING_THREADS = 4096, /* later ones share the last entry */
+    RING_THREADS = 2048, /* later ones share the last entry */
     RING_ALGORITHMS = 32,
+    UNKNOWN_ALGORITHM = RING_ALGORITHMS - 1,
     RING_NAME_BYTES = 32,
     RING_TEXT_BYTES = 1024,      /* of a key, a name or a message; the rest is cut off */
     RING_HEADER_BYTES = 1 << 19, /* the cells follow */
@@ -40,6 +41,8 @@ enum event_type {
     EVENT_NONE,
     EVENT_TEXT, /* a part of the text of the event before it */
     EVENT_OPERATION,
+    EVENT_LOAD,  /* a part of a device operation that the proxy runs */
+    EVENT_KEYED, /* from its submission to its result, alone or fused */
     EVENT_ENQUEUE,
     EVENT_GPU_OPERATION,
     EVENT_RANGE,
@@ -83,8 +86,9 @@ struct event {
             uint8_t is_remote; /* a transfer whose peer is across the network */
         };
         struct {
-            int64_t phase_ends[MOST_PHASES - 1]; /* 0 for a phase that was skipped */
-            uint32_t bytes;
+            int64_t phase_ends[MOST_PHASES - 1]; /* the last ends with the event */
+            unsigned bytes : 31;
+            unsigned is_for_transfer : 1;
             uint32_t step;
         } net;
     };
@@ -135,6 +139,7 @@ struct ring_catalog {
 };
 
 struct ring_thread {
+    alignas(CACHE_LINE) _Atomic uint64_t event_count;
     atomic_int id; /* stored with release after the name */
     char name[16];
 };
@@ -145,7 +150,6 @@ struct ring {
     uint64_t capacity; /* in cells; a power of two */
 
     alignas(CACHE_LINE) _Atomic uint64_t head; /* the latest position; they count from 1 */
-    _Atomic uint64_t surplus;                  /* positions that hold text, or an event twice */
     _Atomic uint64_t lost;                     /* events that never got a position */
     atomic_uint thread_count;
 
@@ -166,6 +170,9 @@ static inline struct cell *ring_cells(const struct ring *ring) {
 static inline bool event_is_net(const struct event *event) {
     return event->type == EVENT_NET_SEND || event->type == EVENT_NET_RECV;
 }
+
+/* All that were ever recorded or lost. */
+uint64_t ring_count_events(const struct ring *ring);
 
 /* Copies a cell that may be being written. If it was, the copy is all zeros. */
 void cell_copy(struct cell *to, const struct cell *from);

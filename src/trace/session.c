@@ -31,7 +31,7 @@ static struct ring_catalog catalog;
 static struct session {
     struct traced_comm *comms;
     char folder[PATH_MAX];
-    uint64_t written_head; /* the ring's, when the files were last complete */
+    uint64_t written_events; /* recorded by the time that the files were last complete */
     int clock_comm_size;
     bool has_warned;
     bool has_keeper;
@@ -140,7 +140,7 @@ static void stand_guard(void) {
 
 /* If the files cannot be written, the ring's file stays, to be recovered when they can. */
 static void stand_down(void) {
-    session.written_head = recorder.ring->head;
+    session.written_events = ring_count_events(recorder.ring);
     const bool is_written = write_files(true);
     if (!is_written) {
         storage_update_file();
@@ -159,6 +159,7 @@ static void begin_session(const char *folder, const char *file_prefix, int megab
         warn_once();
         return;
     }
+    trace_calibrate_clock();
     catalog.began_at = clock_now();
     catalog.wall_offset = clock_wall_offset();
     catalog.pid = getpid();
@@ -169,6 +170,7 @@ static void begin_session(const char *folder, const char *file_prefix, int megab
     recorder.ring->version = RING_VERSION;
     recorder.ring->capacity = recorder.capacity;
     recorder.ring->catalog = catalog;
+    recorder.began_at = catalog.began_at;
     atomic_fetch_add(&recorder.session, 1);
     stand_guard();
     atomic_fetch_or(&trace_outlets, OUTLET_RING);
@@ -285,7 +287,8 @@ rondo_status rondo_trace_stop(void) {
 __attribute__((destructor)) static void write_at_exit(void) {
     const struct timespec limit = {.tv_sec = time(NULL) + SECONDS_FOR_LOCK_AT_EXIT};
     if (is_recording() && pthread_mutex_timedlock(&lock, &limit) == 0) {
-        if (session.comms || storage_has_file() || recorder.ring->head != session.written_head) {
+        if (session.comms || storage_has_file() ||
+            ring_count_events(recorder.ring) != session.written_events) {
             stand_down();
         }
         atomic_fetch_and(&trace_outlets, ~(unsigned)OUTLET_RING);

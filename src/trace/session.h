@@ -13,6 +13,7 @@
 struct traced_comm {
     uint16_t index; /* for its events */
     bool has_joined;
+    bool is_on_device;
     int size;
 
     /*
@@ -22,9 +23,9 @@ struct traced_comm {
      */
     int64_t (*refresh)(void *owner);
 
-    /* These may be NULL. `label` adds a key to an operation, or returns false to leave it out. */
+    /* These may be NULL. With `current_key`, an operation that has no key is left out. */
     bool (*is_remote)(void *owner, int peer);
-    bool (*label)(void *owner, struct event *event, const char **key);
+    const char *(*current_key)(void *owner);
 
     void *owner;
     struct traced_comm *next;

@@ -14,6 +14,10 @@ struct row {
     int thread_id;
     bool is_new; /* the caller names it, and clears this */
     int64_t busy_until;
+
+    /* In a track's first row only */
+    int row_count;
+    int latest_tried;
 };
 
 /* It starts as zeros. */
@@ -22,7 +26,7 @@ struct tracks {
     int row_count;
 };
 
-/* Books the track's first row that is free from `start` on. NULL without memory. */
+/* Books a row of the track that is free from `start` on. NULL without memory. */
 struct row *tracks_book(struct tracks *tracks, uint64_t track, int64_t start, int64_t end);
 
 void tracks_free(struct tracks *tracks);

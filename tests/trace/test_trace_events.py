@@ -1,11 +1,16 @@
 """What a trace says."""
 
+from collections import Counter, defaultdict
 from statistics import median
 
 import pytest
 from traces import MILLISECOND, contains, namespace
 
 DELAY = 20 * MILLISECOND
+PHASES = {
+    "Send": ["BufferWait", "GPUWait", "SendWait"],
+    "Recv": ["BufferWait", "RecvWait", "FlushWait", "GPUWait"],
+}
 
 
 def test_operations_carry_their_facts_and_match_across_ranks(job):
@@ -124,12 +129,112 @@ def test_a_planted_delay_appears_despite_a_skewed_clock(job):
     assert round((first - skewed) / 1e9) == 98765
 
 
+def test_a_planted_delay_appears_across_hosts_despite_a_skewed_clock(job):
+    skew = namespace("--time", "--monotonic", "98765", "--kill-child")
+    check_planted_delay(job, "all_reduce:50000", wrappers={1: skew}, hosts="abb")
+
+
+def test_a_host_with_a_wrong_wall_clock_is_put_on_the_same_timeline(job, build_dir):
+    """The library sets the wall clock 1000 s ahead."""
+    skew = ["env", f"LD_PRELOAD={build_dir / 'tests/libfast_clock.so'}"]
+    job.run(2, "join sleep:1000 " + "barrier " * 20, wrappers={1: skew}, hosts="ab")
+    first, second = job.traces()
+    assert first.header["clockOffsetNanoseconds"] == 0
+    assert abs(second.header["clockOffsetNanoseconds"] + 1000 * 10**9) < DELAY / 10
+    for a, b in zip(first.of("operation"), second.of("operation"), strict=True):
+        assert max(a["start"], b["start"]) < min(a["end"], b["end"]) + DELAY / 10
+
+
+def messages(trace, direction):
+    """Those of one direction, each checked to be made of its phases."""
+    found = [event for event in trace.of("NET") if event["name"].startswith(f"{direction}-")]
+    phases = defaultdict(list)
+    for event in trace.of("NET"):
+        if event["name"].endswith("Wait"):
+            phases[event["tid"], event["args"]["step"]].append(event)
+    for message in found:
+        facts = message["args"]
+        assert message["name"] == f"{direction}-{facts['peer']}-{facts['step']}"
+        inside = [each for each in phases[message["tid"], facts["step"]] if contains(message, each)]
+        assert sorted(phase["name"] for phase in inside) == sorted(PHASES[direction])
+        inside.sort(key=lambda phase: PHASES[direction].index(phase["name"]))
+        assert [message["start"], *(phase["end"] for phase in inside)] == [
+            *(phase["start"] for phase in inside),
+            message["end"],
+        ]
+    return found
+
+
+@pytest.mark.parametrize("ending", ["run", "submit wait"])
+def test_network_messages_have_phases_and_their_bytes_add_up(job, ending):
+    actions = f"join all_reduce:1500000 group send:2000001 recv:2000001 all_gather:3 {ending}"
+    job.run(2, actions, hosts="ab", env={"RONDO_CHANNELS": "2"})
+    traces = job.traces()
+    facts = ("link", "step", "seq", "channel", "bytes")
+    for trace, other in (traces, traces[::-1]):
+        assert {event["args"]["transport"] for event in trace.of("operation")} == {"tcp"}
+        sent = sorted(tuple(map(each["args"].get, facts)) for each in messages(trace, "Send"))
+        received = sorted(tuple(map(each["args"].get, facts)) for each in messages(other, "Recv"))
+        assert sent == received
+        totals = Counter()
+        for link, _, seq, _, size in sent:
+            totals[link, seq] += size
+        assert totals == {
+            ("collectives", 1): 6000000,
+            ("collectives", 2): 6,
+            ("transfers", 1): 8000004,
+        }
+        assert {channel for _, _, _, channel, _ in sent} == {0, 1}
+
+
+def test_the_wait_for_a_late_sender_is_recv_wait_and_transports_are_told_apart(job):
+    job.run(3, "join barrier 1@sleep:300 send:1 recv:1", hosts="aab")
+    _, late, waiting = job.traces()
+    assert [event["args"]["transport"] for event in late.of("operation")] == [
+        "shm+tcp",
+        "tcp",
+        "shm",
+    ]
+    (send,) = late.of("operation", "send")
+    assert waiting.of("NET", "RecvWait")[-1]["end"] > send["start"] - DELAY / 10
+
+
+@pytest.mark.parametrize("hosts", [None, "ab"])
+def test_each_key_shows_and_the_bytes_of_fused_keys_add_up(job, hosts):
+    keys = [f"layer{number}" for number in range(40)]
+    forwards, backwards = [f"0@key:{key}" for key in keys], [f"1@key:{key}" for key in keys[::-1]]
+    again = ["wait", "key:layer3", "wait", "destroy", "vanish"]
+    job.run(2, ["join", *forwards, *backwards, *again], hosts=hosts)
+    traces = job.traces()
+    for trace in traces:
+        uses = sorted((event["args"]["key"], event["args"]["seq"]) for event in trace.of("keyed"))
+        assert uses == sorted([("layer3", 2), *((key, 1) for key in keys)])
+        assert {event["args"]["bytes"] for event in trace.of("keyed")} == {400}
+        assert sum(event["args"]["bytes"] for event in trace.of("operation")) == 41 * 400
+        assert {event["args"]["key"] for event in trace.of("operation")} <= set(keys)
+        assert trace.header["complete"] and not trace.of("error")
+    runs = [[(e["args"]["comm"], e["args"]["seq"]) for e in t.of("operation")] for t in traces]
+    assert runs[0] == runs[1]
+
+
+def test_a_late_key_appears_on_the_right_rank(job):
+    job.run(2, "join key:first wait " + "barrier 1@sleep:20 time key:late wait " * 15)
+    early, late = (trace.of("keyed")[1:] for trace in job.traces())
+    planted = [b - a for a, b in zip(job.notes(0, "time"), job.notes(1, "time"), strict=True)]
+    waits = [event["arrived"] - event["start"] for event in early]
+    assert median(planted) > DELAY / 2
+    assert sorted(abs(a - b) for a, b in zip(waits, planted, strict=True))[2] < DELAY / 10
+    assert sorted(event["arrived"] - event["start"] for event in late)[2] < DELAY / 10
+
+
 def test_any_name_gives_valid_json(job):
     name = b'"\\\n\x01</script>\xff\xc0\x80\xe2\x82\xac'
     text = '"\\\n\x01</script>\ufffd\ufffd\ufffd\u20ac'
-    job.run(1, [b"join:" + name, b"begin:" + name, b"begin:" + b"x" * 1023 + b"\xe2\x82\xac"])
+    ranges = [b"begin:" + name, b"begin:" + b"x" * 1023 + b"\xe2\x82\xac"]
+    job.run(1, [b"join:" + name, b"key:" + name, "wait", *ranges])
     (trace,) = job.traces()
     assert trace.header["communicators"][0]["name"] == text
+    assert [event["args"]["key"] for event in trace.of("keyed") + trace.of("operation")] == [text] * 2
     assert [event["name"] for event in trace.of("compute")] == [text, "x" * 1023 + "\ufffd"]
 
 

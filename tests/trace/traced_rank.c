@@ -18,7 +18,7 @@
 
 enum {
     MOST_ELEMENTS = 8 << 20,
-    MOST_REQUESTS = 16,
+    MOST_REQUESTS = 64,
     LIFETIME_SECONDS = 120,
     EXIT_ON_ERROR = 3
 };
@@ -67,6 +67,16 @@ static void join(const char *name) {
 
 static void all_reduce(size_t count) {
     require(rondo_all_reduce(comm, input, output, count, RONDO_FLOAT32, RONDO_SUM, NULL));
+}
+
+static void submit_key(const char *name) {
+    const size_t count = 100;
+    const size_t offset = (size_t)request_count * count;
+    rondo_keyed *keyed;
+    require(rondo_comm_keyed(comm, &keyed));
+    require(rondo_keyed_all_reduce(keyed, &(rondo_key)RONDO_KEY_INIT(name), input + offset,
+                                   output + offset, count, RONDO_FLOAT32, RONDO_SUM, NULL,
+                                   &requests[request_count++]));
 }
 
 static void *run_thread(void *own_comm) {
@@ -129,6 +139,8 @@ static int communicate(const char *name, const char *argument) {
         require(rondo_send(comm, input, count, RONDO_INT32, (rank + 1) % size, NULL));
     } else if (IS("recv")) {
         require(rondo_recv(comm, output, count, RONDO_INT32, (rank + size - 1) % size, NULL));
+    } else if (IS("key")) {
+        submit_key(argument);
     } else if (IS("group")) {
         require(rondo_group_start());
     } else if (IS("run")) {

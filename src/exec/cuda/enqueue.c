@@ -145,10 +145,17 @@ static rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count) {
 
 rondo_status gpu_enqueue(struct gpu_lane *lanes, size_t lane_count) {
     const struct context_visit visit = context_enter(lanes->executor->peers.context);
+    const bool is_traced = trace_is_on();
+    if (is_traced) {
+        stamps_enter(lanes, lane_count);
+    }
     reaper_hold();
     const rondo_status status = lanes->executor->ferry ? ferry_enqueue(lanes, lane_count)
                                                        : enqueue_phases(lanes, lane_count);
     reaper_resume();
+    if (is_traced) {
+        stamps_leave(lanes, lane_count);
+    }
     context_leave(visit);
     return status;
 }

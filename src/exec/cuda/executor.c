@@ -58,6 +58,7 @@ static void release_executor(struct remains *remains) {
     if (executor->ferry) {
         ferry_close(executor->ferry);
     }
+    stamps_close(&executor->stamps);
     pinned_close(&executor->table);
     pinned_close(&executor->signals);
     free(executor);
@@ -79,7 +80,7 @@ static rondo_status open_own_resources(struct gpu_executor *executor,
     reaper_watch(&executor->latest_work);
     RETURN_IF_CUDA_FAILED(cuda.event_create(&executor->latest_captured, CU_EVENT_NO_TIMING));
     RETURN_IF_CUDA_FAILED(cuda.event_create(&executor->handoff, CU_EVENT_NO_TIMING));
-    return RONDO_OK;
+    return stamps_open(&executor->stamps, setup->traced_comm);
 }
 
 static rondo_status open_meetings(struct gpu_executor *executor, const struct gpu_setup *setup) {

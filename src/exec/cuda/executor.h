@@ -6,7 +6,7 @@
 #include "bootstrap/segment.h"
 #include "exec/cuda/device.h"
 #include "exec/cuda/protocol.h"
-#include "exec/operation.h"
+#include "exec/tracing.h"
 #include "plan/plan.h"
 
 struct gpu_executor;
@@ -26,6 +26,7 @@ struct gpu_setup {
     const struct roster *roster;
     struct patience *patience;
     const struct settings *settings;
+    const struct traced_comm *traced_comm;
     struct gpu_device device;
     int max_blocks;
     struct segment *segment;
@@ -88,6 +89,8 @@ struct gpu_task {
     struct tiling tiling;
     bool is_staged;
     bool is_eager;
+    bool is_traced;
+    struct traced_operation traced;
 };
 
 /* The tasks of a lane run in order, and lanes run side by side. */
@@ -107,6 +110,15 @@ struct gpu_lane {
 
 /* Either all the lanes are on the ferry, or none. */
 rondo_status gpu_enqueue(struct gpu_lane *lanes, size_t lane_count);
+
+/* ---- For the profiler ---- */
+
+/* Marks on the stream the beginning of an open range, or with NULL the end of the latest. */
+rondo_status gpu_stamp_range(struct gpu_executor *executor, rondo_stream stream,
+                             const struct span *range, const char *name);
+
+/* Records what has run since the last call. One thread at a time may call it. */
+void gpu_read_stamps(struct gpu_executor *executor);
 
 /* ---- What the watcher looks for, without entering the driver ---- */
 

@@ -8,7 +8,7 @@
 #define USUAL_TRANSFER_SPACE (16 * MIB)
 #define LARGEST_TRANSFER_SPACE (128 * MIB)
 
-_Static_assert(sizeof(struct ferry_berth) == CACHE_LINE, "berths do not share lines");
+_Static_assert(sizeof(struct ferry_berth) % CACHE_LINE == 0, "berths do not share lines");
 
 /* A rank may send to and receive from every other, and each berth must hold a message. */
 static size_t most_transfer_berths(int rank_count) {
@@ -97,10 +97,14 @@ bool ferry_take(struct gpu_executor *executor, size_t lane, struct ferry_load *l
     return true;
 }
 
-void ferry_give_back(struct gpu_executor *executor, size_t lane) {
+void ferry_give_back(struct gpu_executor *executor, size_t lane, uint32_t call, int64_t arrived) {
     struct ferry *ferry = executor->ferry;
     uint8_t *next = &ferry->next_berths[lane];
     struct ferry_berth *berth = berth_of(ferry, lane, *next);
+    if (berth->ticket.starts_operation) {
+        berth->call = call;
+        berth->arrived = arrived;
+    }
     *next = berth->ticket.ends_operation ? 0 : (*next + 1) % FERRY_BERTHS_PER_LANE;
     if (berth->ticket.ends_lane && !berth->ticket.is_captured) {
         atomic_fetch_sub(&ferry->called_lanes, 1);

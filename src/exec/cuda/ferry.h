@@ -26,7 +26,7 @@ size_t ferry_lanes_in_use(const struct gpu_executor *executor);
 /* Takes the lane's next load, if the stream has posted it. Give it back before taking another. */
 bool ferry_take(struct gpu_executor *executor, size_t lane, struct ferry_load *load);
 
-/* Lets the stream go on, with the load's output. */
-void ferry_give_back(struct gpu_executor *executor, size_t lane);
+/* Lets the stream go on, with the load's output. The last two are for the profiler. */
+void ferry_give_back(struct gpu_executor *executor, size_t lane, uint32_t call, int64_t arrived);
 
 #endif

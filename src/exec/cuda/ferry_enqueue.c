@@ -244,10 +244,19 @@ static rondo_status fork_if_long(struct gpu_lane *lane) {
     return order_fork(lane, lane->number % GPU_LANES);
 }
 
+static rondo_status stamp(const struct gpu_lane *lane, const struct gpu_task *task, bool is_end) {
+    const cu_address berth = berth_address(lane, 0);
+    return stamp_task(lane, task, is_end, is_end ? berth + offsetof(struct ferry_berth, call) : 0,
+                      berth + offsetof(struct ferry_berth, arrived));
+}
+
 static rondo_status post_first_loads(struct gpu_lane *lane) {
     const struct gpu_task *task = &lane->tasks[lane->task];
     if (lane->number == NO_LANE) {
         return copy_to_self(lane, task);
+    }
+    if (task->is_traced) {
+        RETURN_IF_FAILED(stamp(lane, task, false));
     }
     for (lane->phase = 0; lane->phase < min_size(task->tiling.tile_count, FERRY_BERTHS_PER_LANE);
          lane->phase++) {
@@ -273,7 +282,7 @@ static rondo_status finish_task(struct gpu_lane *lane) {
         RETURN_IF_FAILED(await_load(lane, load));
         RETURN_IF_FAILED(launch(lane, &job));
     }
-    return RONDO_OK;
+    return task->is_traced ? stamp(lane, task, true) : RONDO_OK;
 }
 
 /* ---- The order ---- */

@@ -40,6 +40,10 @@ struct ferry_berth {
     struct gpu_gate gate;
     uint32_t is_posted;
     struct ferry_ticket ticket;
+    /* For the stamp at an operation's end. The proxy writes them in its first berth. */
+    int64_t arrived;
+    uint32_t call;
+    uint32_t unused[13];
 };
 
 /* Device addresses. */

@@ -1,6 +1,7 @@
 /* The kernels. Profilers count them as communication because of how their names begin. */
 #include "exec/cuda/ferry_protocol.h"
 #include "exec/cuda/meeting.cuh"
+#include "exec/cuda/stamp_protocol.h"
 
 enum Decision : uint32_t {
     UNDECIDED,
@@ -253,4 +254,21 @@ KERNEL(ferry)(const __grid_constant__ ferry_job job) {
     const bool loads_first = blockIdx.x % 2; /* so that the bus is busy in both directions */
     copy_rows(slice, loads_first ? job.load : job.unload);
     copy_rows(slice, loads_first ? job.unload : job.load);
+}
+
+KERNEL(stamp)(const __grid_constant__ stamp_job job) {
+    stamp_log &log = *reinterpret_cast<stamp_log *>(job.log);
+    gpu_stamp stamp = job.stamp;
+    stamp.time = gpu_time();
+    if (!job.counter) {
+        store_shared(log.clock_reading, stamp.time);
+        return;
+    }
+    const uint64_t number = atomicAdd(reinterpret_cast<unsigned long long *>(job.counter), 1) + 1;
+    stamp.call = job.call ? load_shared(*reinterpret_cast<uint32_t *>(job.call)) : 0;
+    stamp.arrived = job.arrived ? load_shared(*reinterpret_cast<int64_t *>(job.arrived)) : 0;
+    gpu_stamp &place = log.stamps[number % STAMP_LOG_LENGTH];
+    place = stamp;
+    __threadfence_system();
+    store_shared(place.number, number);
 }

@@ -30,6 +30,13 @@ template <class T> __device__ __forceinline__ T load_struct(const T &source) {
     return copy;
 }
 
+/* In nanoseconds. All contexts on one GPU share this clock. */
+__device__ __forceinline__ int64_t gpu_time() {
+    int64_t time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
 struct Meeting {
     const gpu_job &job;
 
@@ -237,6 +244,10 @@ struct Meeting {
             entry.step_count = theirs.step_count;
             entry.is_staged = theirs.is_staged;
             entry.waits = theirs.waits;
+        }
+        /* Another GPU's clock would mean nothing to a member. */
+        if (job.is_traced && tile == 0 && is_member && (!job.across_gpus || member == job.member)) {
+            store_shared(signals(rank_of(member)).met_at[lane_of(member)], gpu_time());
         }
         if (member == 0) {
             desk().tile = tile;

@@ -10,6 +10,7 @@ struct gpu_kernels {
     cu_function move;
     cu_function arrive;
     cu_function copy;
+    cu_function stamp;
     cu_function ferry;
 };
 

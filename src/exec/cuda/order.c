@@ -45,13 +45,25 @@ static void forget_graph(void *executor) {
 }
 
 /* The graph's kernels use the executor's memory, which must therefore outlive the graph. */
-static rondo_status remember_graph(struct gpu_executor *executor, void *graph) {
+static rondo_status remember_graph(struct gpu_executor *executor, const struct capture *capture) {
+    if (capture->id == 0 || capture->id == executor->remembered_capture) {
+        return RONDO_OK;
+    }
     void *object;
     RETURN_IF_CUDA_FAILED(
         cuda.user_object_create(&object, executor, forget_graph, 1, CU_USER_OBJECT_NO_SYNC));
     atomic_fetch_add(&executor->remains.users, 1);
-    RETURN_IF_CUDA_FAILED(cuda.graph_retain(graph, object, 1, CU_USER_OBJECT_MOVE));
+    RETURN_IF_CUDA_FAILED(cuda.graph_retain(capture->graph, object, 1, CU_USER_OBJECT_MOVE));
+    executor->remembered_capture = capture->id;
     return RONDO_OK;
+}
+
+rondo_status order_outlive_graph(struct gpu_executor *executor, cu_stream stream,
+                                 bool *is_capturing) {
+    struct capture capture;
+    RETURN_IF_FAILED(find_capture(stream, &capture));
+    *is_capturing = capture.id != 0;
+    return remember_graph(executor, &capture);
 }
 
 rondo_status order_enter(struct gpu_executor *executor, cu_stream stream) {
@@ -65,7 +77,7 @@ rondo_status order_enter(struct gpu_executor *executor, cu_stream stream) {
     } else if (capture.id == executor->latest_capture) {
         RETURN_IF_CUDA_FAILED(cuda.stream_wait_event(stream, executor->latest_captured, 0));
     } else {
-        RETURN_IF_FAILED(remember_graph(executor, capture.graph));
+        RETURN_IF_FAILED(remember_graph(executor, &capture));
         RETURN_IF_CUDA_FAILED(cuda.stream_wait_event(stream, latest, CU_EVENT_EXTERNAL));
         executor->latest_capture = capture.id;
     }

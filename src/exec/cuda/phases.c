@@ -148,6 +148,7 @@ static void describe(const struct gpu_lane *lane, const struct gpu_task *task, s
                          .element_bytes = (int32_t)type_table[operation->type].bytes,
                          .across_gpus = executor->across_gpus,
                          .settles = lane == executor->settling_lane,
+                         .is_traced = task->is_traced,
                          .seat.heading = {.signed_as = operation->signature,
                                           .input = task->input.shared,
                                           .output = task->output.shared,
@@ -177,6 +178,16 @@ static rondo_status launch_work(const struct gpu_lane *lane, const struct gpu_ta
     return launch(lane, kernel, bytes, 1, job);
 }
 
+static rondo_status stamp(const struct gpu_lane *lane, const struct gpu_task *task, bool is_end) {
+    const struct gpu_executor *executor = lane->executor;
+    const size_t number = (size_t)lane->number;
+    const cu_address own =
+        executor->signals.address + (size_t)executor->rank * sizeof(struct gpu_signals);
+    return stamp_task(lane, task, is_end,
+                      own + offsetof(struct gpu_signals, meetings) + number * sizeof(uint32_t),
+                      own + offsetof(struct gpu_signals, met_at) + number * sizeof(int64_t));
+}
+
 rondo_status phase_launch(const struct gpu_lane *lane) {
     const struct gpu_task *task = &lane->tasks[lane->task];
     const size_t tile = lane->phase / phases_per_tile(lane);
@@ -186,6 +197,9 @@ rondo_status phase_launch(const struct gpu_lane *lane) {
     }
     if (tile > 0 && task_wait_count(lane, task) == 1) {
         return RONDO_OK;
+    }
+    if (task->is_traced && lane->phase == 0) {
+        RETURN_IF_FAILED(stamp(lane, task, false));
     }
     if (begins_tile) {
         RETURN_IF_FAILED(copy_staging(lane, task, tile, false));
@@ -230,5 +244,6 @@ rondo_status phase_wait(const struct gpu_lane *lane) {
     } else {
         RETURN_IF_FAILED(wait_at_gates(lane, GPU_GATE_FINISHED, rank_count));
     }
-    return copy_staging(lane, task, lane->phase / phases_per_tile(lane), true);
+    RETURN_IF_FAILED(copy_staging(lane, task, lane->phase / phases_per_tile(lane), true));
+    return task->is_traced && is_last ? stamp(lane, task, true) : RONDO_OK;
 }

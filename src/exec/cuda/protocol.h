@@ -54,6 +54,7 @@ struct gpu_signals {
     uint32_t meetings[GPU_LANES]; /* how many this rank has arrived at */
     uint32_t is_settled;          /* the latest kernel's `settles` */
     struct signature latest[GPU_LANES];
+    int64_t met_at[GPU_LANES]; /* when the last member arrived, if that one was tracing */
     uint32_t disagreeing_lane; /* plus 1; written after the signatures and a fence */
     struct signature signatures[GPU_MAX_RANKS];
 };
@@ -148,6 +149,7 @@ struct gpu_job {
     int32_t element_bytes;
     int32_t across_gpus;
     int32_t settles; /* the rank launches nothing more until a gate opens */
+    int32_t is_traced;
     struct gpu_seat seat;
 };
 

@@ -5,6 +5,7 @@
 #include "exec/cuda/executor.h"
 #include "exec/cuda/layout.h"
 #include "exec/cuda/module.h"
+#include "exec/cuda/stamps.h"
 #include "transport/cuda/arenas.h"
 #include "transport/cuda/context.h"
 #include "transport/cuda/mappings.h"
@@ -24,6 +25,7 @@ struct gpu_executor {
     unsigned max_blocks;
     int hardware_queues;
     struct gpu_kernels kernels;
+    struct stamps stamps;
 
     struct ferry *ferry; /* if not NULL, the rest of this paragraph is unused but for the context */
     struct gpu_peers peers;
@@ -41,6 +43,7 @@ struct gpu_executor {
     struct work_marker latest_work;
     cu_event latest_captured; /* the same, within the capture numbered `latest_capture` */
     uint64_t latest_capture;
+    uint64_t remembered_capture; /* the latest whose graph keeps the executor alive */
     cu_event handoff;
     cu_stream side_streams[GPU_LANES];
 
@@ -87,6 +90,8 @@ rondo_status lanes_leave(struct gpu_lane *lanes, size_t lane_count);
 
 /* order.c: a communicator's operations run one after another, whatever their streams. */
 rondo_status order_enter(struct gpu_executor *executor, cu_stream stream);
+rondo_status order_outlive_graph(struct gpu_executor *executor, cu_stream stream,
+                                 bool *is_capturing);
 rondo_status order_leave(struct gpu_executor *executor);
 rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stream earlier);
 rondo_status order_fork(struct gpu_lane *lane, int side_stream);

@@ -33,6 +33,9 @@ static enum flow push_all(struct host_run *run) {
             run->status = route->status;
             return flow;
         }
+        if (run_is_traced(run)) {
+            phases_note_push(run, route);
+        }
         overall = flow == FLOW_MOVED ? flow : overall;
         if (link_peek(&route->far_end)) {
             place = &route->next_unflushed;
@@ -50,6 +53,9 @@ static enum flow pull_awaited(struct host_run *run) {
         return FLOW_WAITS;
     }
     const enum flow flow = route_pull(route);
+    if (run_is_traced(run)) {
+        phases_note_pull(run, &run->schedule->links[run->peer]);
+    }
     if (flow == FLOW_FAILED) {
         run->status = route->status;
     }

@@ -2,7 +2,7 @@
 #ifndef RONDO_EXEC_HOST_REMOTE_H
 #define RONDO_EXEC_HOST_REMOTE_H
 
-#include "exec/host/executor.h"
+#include "exec/host/phases.h"
 
 /* Opens the routes that the plan needs, and sets `is_remote` if there are any. */
 rondo_status remote_open_routes(struct host_executor *executor, const struct operation *operation,
@@ -12,6 +12,9 @@ rondo_status remote_open_routes(struct host_executor *executor, const struct ope
 static inline void remote_note_message(struct host_run *run, struct link *link, size_t bytes) {
     struct route *route = link->route;
     link_next_message(link)->bytes = (uint32_t)bytes;
+    if (run_is_traced(run)) {
+        phases_note_send(run, link, bytes);
+    }
     route->messages_sent++;
     route->bytes_sent += bytes;
     if (!route->is_unflushed) {

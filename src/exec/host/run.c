@@ -171,13 +171,12 @@ static bool try_to_send_by_address(const struct host_run *run, const struct move
     return true;
 }
 
-static size_t payload_bytes(const struct host_run *run, const struct move *move) {
+static size_t payload_bytes(const struct host_run *run, const struct move *move, enum form form) {
     const struct tiling *tiling = &run->schedule->tiling;
     for (int piece = move->step->chunk_count - 1; piece >= 0; piece--) {
         const size_t length = tiling_piece_length(tiling, move->step->chunk + piece, run->tile);
         if (length > 0) {
-            return ((size_t)piece * tiling->tile_length + length) *
-                   width_of(run->schedule, move->form);
+            return ((size_t)piece * tiling->tile_length + length) * width_of(run->schedule, form);
         }
     }
     return 0;
@@ -326,8 +325,10 @@ static void offer_landing(const struct host_run *run, struct move *move) {
     if (step->destination_count == 1 && move->destinations->place == PLACE_OUTPUT &&
         form_of(run->schedule, move->sources) == move->form) {
         size_t stride;
-        route->landing = (struct landing){locate(run, move->destinations, &stride),
-                                          payload_bytes(run, move), run->operation->signature};
+        route->landing =
+            (struct landing){locate(run, move->destinations, &stride),
+                             payload_bytes(run, move, form_of(run->schedule, move->sources)),
+                             run->operation->signature};
     }
 }
 
@@ -358,14 +359,19 @@ static inline enum run_outcome run_step(struct host_run *run) {
         if (move.destinations[i].place == PLACE_LINK) {
             struct link *link = &schedule->links[move.destinations[i].peer];
             if (UNLIKELY(link->route)) {
-                remote_note_message(run, link, payload_bytes(run, &move));
+                remote_note_message(run, link, payload_bytes(run, &move, move.form));
             }
             link_send(link, move.carriage, &run->operation->signature);
         }
     }
     for (int i = 0; i < step->source_count; i++) {
         if (move.sources[i].place == PLACE_LINK) {
-            link_take(&schedule->links[move.sources[i].peer]);
+            struct link *link = &schedule->links[move.sources[i].peer];
+            if (UNLIKELY(link->route) && run_is_traced(run)) {
+                const enum form form = form_of(schedule, &move.sources[i]);
+                phases_note_take(run, link, payload_bytes(run, &move, form));
+            }
+            link_take(link);
         }
     }
     return RUN_DONE;

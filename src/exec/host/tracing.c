@@ -23,7 +23,7 @@ static bool is_small(const struct operation *operation) {
 static void finish(struct host_run *run, bool has_waited) {
     struct traced_operation *traced = &run->traced;
     struct event *event = &traced->span.event;
-    event->end = clock_now();
+    event->end = trace_now();
     if (event->arrived == 0) {
         event->arrived = has_waited && is_small(run->operation) ? event->end : event->start;
     }
@@ -36,25 +36,26 @@ static void finish(struct host_run *run, bool has_waited) {
 static enum run_outcome begin(struct host_run *run) {
     const struct operation *operation = run->operation;
     struct traced_operation *traced = &run->traced;
-    if (!describe_operation(run->executor->traced_comm, operation, run->schedule->plan->algorithm,
-                            clock_now(), traced)) {
+    const struct traced_comm *comm = run->executor->traced_comm;
+    if (!describe_operation(comm, comm->is_on_device ? EVENT_LOAD : EVENT_OPERATION, operation,
+                            run->schedule->plan->algorithm, trace_now(), traced)) {
         run->tracing = TRACING_DECLINED;
         return host_run_advance_untraced(run);
     }
     run->tracing = TRACING_BEGUN;
-    traced->span.event.type = EVENT_OPERATION;
     traced->nvtx_range = 0;
     if (UNLIKELY(trace_has_outlet(OUTLET_NVTX))) {
         traced->nvtx_range = nvtx_start(kind_table[operation->kind].name, operation->count);
     }
     /* A small call is recorded while its messages travel. */
-    const bool records_first = !is_small(operation);
+    const bool records_first =
+        !is_small(operation) || operation->is_queued || run->schedule->is_remote || traced->key;
     if (records_first) {
         span_open(&traced->span, traced->key);
     }
     const enum run_outcome outcome = host_run_advance_untraced(run);
     if (!records_first) {
-        span_open(&traced->span, traced->key);
+        span_open_quickly(&traced->span);
     }
     if (outcome == RUN_DONE) {
         finish(run, false);
@@ -66,7 +67,7 @@ enum run_outcome host_run_advance_traced(struct host_run *run) {
     if (run->tracing != TRACING_BEGUN) {
         return run->tracing == TRACING_UNDECIDED ? begin(run) : host_run_advance_untraced(run);
     }
-    const int64_t looked_at = !is_small(run->operation) && awaits_arrival(run) ? clock_now() : 0;
+    const int64_t looked_at = !is_small(run->operation) && awaits_arrival(run) ? trace_now() : 0;
     const enum run_outcome outcome = host_run_advance_untraced(run);
     if (outcome != RUN_BLOCKED && looked_at != 0) {
         run->traced.span.event.arrived = looked_at;

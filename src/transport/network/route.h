@@ -50,6 +50,16 @@ struct carrier {
     void (*close)(struct route *route);
 };
 
+/* For the profiler: one message's way through its slot. */
+struct passage {
+    int64_t start;
+    int64_t had_slot_at;
+    int64_t filled_at;
+    int64_t end;
+    uint32_t step; /* its number on the route */
+    uint32_t bytes;
+};
+
 struct route {
     struct link far_end;
     size_t all_slots_bytes; /* from far_end.slots, which is aligned to a page */
@@ -63,12 +73,14 @@ struct route {
     rondo_status status;
     /* A carrier that uses it delivers the message by address, and clears it with every delivery. */
     struct landing landing;
+    uint8_t channels_used[DIRECTIONS][LINK_DEPTH]; /* by message number */
 
     /* The rest is not the carrier's. */
     int64_t still_since[DIRECTIONS]; /* first seen not to move while the peer was gone or hung up */
     bool has_ended[DIRECTIONS];
     uint64_t messages_sent;
     uint64_t bytes_sent;
+    struct passage passages[DIRECTIONS][LINK_DEPTH];
     bool is_unflushed;
     struct route *next_unflushed;
 };

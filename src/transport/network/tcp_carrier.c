@@ -124,6 +124,8 @@ static enum flow push(struct route *route) {
                 return flow; /* the socket is full */
             }
             sender->sent -= sizeof *headers + headers[i].bytes;
+            route->channels_used[OUTGOING][route->far_end.taken % LINK_DEPTH] =
+                (uint8_t)sender->channel;
             link_take(&route->far_end);
         }
         if (ends_stripe(route, headers[count - 1].bytes)) {
@@ -166,6 +168,7 @@ static enum flow deliver(struct route *route, struct receiver *receiver) {
     if (receiver->received < bytes) {
         return FLOW_WAITS;
     }
+    route->channels_used[INCOMING][end->sent % LINK_DEPTH] = (uint8_t)receiver->channel;
     link_next_message(end)->address = receiver->payload;
     link_send(end, receiver->payload == link_next_slot(end) ? CARRIED_IN_SLOT : CARRIED_BY_ADDRESS,
               &receiver->header.signature);

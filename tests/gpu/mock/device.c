@@ -63,9 +63,10 @@ cu_result cuModuleLoadData(cu_module *module, const void *image) {
     return CU_SUCCESS;
 }
 
-/* Only the ferry's kernel gets a handle that can be launched. */
+/* Only two kernels get handles that can be launched. */
 cu_result cuModuleGetFunction(cu_function *function, cu_module module, const char *name) {
     *function = strstr(name, "_ferry") ? (cu_function)&the_context : NULL;
+    *function = strstr(name, "_stamp") ? MOCK_STAMP_KERNEL : *function;
     return CU_SUCCESS;
 }
 

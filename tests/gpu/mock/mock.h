@@ -1,6 +1,7 @@
 /*
  * A stand-in for the CUDA driver, with just enough to run the ferry's tests without a GPU. Device
- * memory is host memory, a stream is a thread, and the only kernel is a C twin of the ferry's.
+ * memory is host memory, a stream is a thread, and the kernels are C twins of the ferry's and the
+ * stamp's.
  */
 #ifndef RONDO_TESTS_MOCK_H
 #define RONDO_TESTS_MOCK_H
@@ -21,6 +22,8 @@ cu_result cuMemsetD32Async(cu_address to, unsigned value, size_t count, cu_strea
 static inline char *mock_pointer(cu_address address) {
     return (char *)(uintptr_t)address;
 }
+
+#define MOCK_STAMP_KERNEL ((cu_function)1)
 
 /* streams.c */
 void mock_drain_streams(void);

@@ -1,6 +1,7 @@
 /* The mock's streams, events and graphs. A graph is a plain list: it has no branches. */
 #include "base/clock.h"
 #include "exec/cuda/ferry_protocol.h"
+#include "exec/cuda/stamp_protocol.h"
 #include "mock.h"
 
 #include <pthread.h>
@@ -14,6 +15,7 @@
 struct command {
     void (*run)(const struct command *command);
     struct ferry_job job; /* a copy or a fill uses its `load` */
+    struct stamp_job stamp;
     cu_address address;
     uint32_t value;
     size_t value_bytes;
@@ -113,6 +115,23 @@ static void run_ferry_kernel(const struct command *command) {
     }
     copy_rows(&job->unload);
     copy_rows(&job->load);
+}
+
+static void run_stamp_kernel(const struct command *command) {
+    const struct stamp_job *job = &command->stamp;
+    struct stamp_log *log = (struct stamp_log *)mock_pointer(job->log);
+    struct gpu_stamp stamp = job->stamp;
+    stamp.time = clock_now() + 12345 * SECOND;
+    if (!job->counter) {
+        __atomic_store_n(&log->clock_reading, stamp.time, __ATOMIC_RELEASE);
+        return;
+    }
+    const uint64_t number = atomic_fetch_add((_Atomic uint64_t *)mock_pointer(job->counter), 1) + 1;
+    stamp.call = job->call ? *(uint32_t *)mock_pointer(job->call) : 0;
+    stamp.arrived = job->arrived ? *(int64_t *)mock_pointer(job->arrived) : 0;
+    struct gpu_stamp *place = &log->stamps[number % STAMP_LOG_LENGTH];
+    memcpy(&place->time, &stamp.time, sizeof stamp - sizeof stamp.number);
+    __atomic_store_n(&place->number, number, __ATOMIC_RELEASE);
 }
 
 static void run_write(const struct command *command) {
@@ -225,6 +244,10 @@ cu_result cuLaunchKernel(cu_function function, unsigned grid_x, unsigned grid_y,
                          unsigned shared_bytes, cu_stream stream, void **arguments, void **extra) {
     if (!function) {
         return MOCK_NOT_SUPPORTED;
+    }
+    if (function == MOCK_STAMP_KERNEL) {
+        const struct stamp_job *job = arguments[0];
+        return enqueue(stream, (struct command){.run = run_stamp_kernel, .stamp = *job});
     }
     const struct ferry_job *job = arguments[0];
     return enqueue(stream, (struct command){.run = run_ferry_kernel, .job = *job});
