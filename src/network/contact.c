@@ -29,7 +29,7 @@ void contact_add(struct contact *contact, const struct sockaddr *address) {
             return;
         }
     }
-    if (offset + 1 + length <= CONTACT_ADDRESS_BYTES) {
+    if (offset < CONTACT_ADDRESS_BYTES - length) {
         contact->addresses[offset] = (uint8_t)length;
         memcpy(&contact->addresses[offset + 1], bytes, length);
     }
