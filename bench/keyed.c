@@ -3,16 +3,20 @@
 #include "cli/arguments.h"
 
 #include <getopt.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 static const char usage[] =
-    "usage: rondo run -n 2 rondo-keyed-bench [--bytes SIZE] [--repeats N] [--new-names] [KEYS...]\n"
+    "usage: rondo run -n 2 rondo-keyed-bench [OPTIONS] [KEYS...]\n"
     "\n"
-    "For each number of KEYS (1000 and 10000), each rank submits that many all-reduces of SIZE\n"
-    "bytes (1K) in a random order of its own, and waits for them. Times are the median of N "
-    "repeats\n"
-    "(15), each as long as its slowest rank. With --new-names no key is used twice.\n";
+    "For each number of KEYS (1000 and 10000), each rank submits that many all-reduces in a\n"
+    "random order of its own, and waits for them. A repeat is as long as its slowest rank.\n"
+    "\n"
+    "  --bytes SIZE   of each all-reduce (1K)\n"
+    "  --repeats N    of which the median is shown (15)\n"
+    "  --new-names    use no key twice\n"
+    "  --unpinned     do not keep each rank, with its manager, on a CPU of its own\n";
 
 enum {
     MOST_REPEATS = 1000,
@@ -24,6 +28,7 @@ struct bench {
     size_t bytes;
     int repeats;
     bool uses_new_names;
+    bool is_unpinned;
     int key_counts[MOST_SIZES];
     int size_count;
 
@@ -157,6 +162,23 @@ static void measure(struct bench *bench) {
     free(memory);
 }
 
+/* The manager starts later, and inherits the CPU. */
+static void pin(const struct bench *bench) {
+    cpu_set_t allowed;
+    if (bench->is_unpinned || sched_getaffinity(0, sizeof allowed, &allowed) != 0 ||
+        CPU_COUNT(&allowed) < bench->rank_count) {
+        return;
+    }
+    for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (CPU_ISSET(cpu, &allowed) && seen++ != bench->rank) {
+            CPU_CLR(cpu, &allowed);
+        }
+    }
+    if (sched_setaffinity(0, sizeof allowed, &allowed) != 0) {
+        complain("rank %d cannot be pinned", bench->rank);
+    }
+}
+
 static bool parse_option(int option, char **argv, struct bench *bench) {
     if (option == 'b') {
         return parse_size("--bytes", optarg, &bench->bytes);
@@ -165,18 +187,18 @@ static bool parse_option(int option, char **argv, struct bench *bench) {
         return parse_integer("--repeats", optarg, 1, MOST_REPEATS, &bench->repeats);
     }
     bench->uses_new_names |= option == 'n';
-    if (option != 'n' && option != 'h') {
+    bench->is_unpinned |= option == 'u';
+    if (option == '?' || option == ':') {
         complain_about_option(option, argv);
     }
-    return option == 'n';
+    return option == 'n' || option == 'u';
 }
 
 static bool parse_options(int argc, char **argv, struct bench *bench) {
-    static const struct option known[] = {{"bytes", required_argument, NULL, 'b'},
-                                          {"repeats", required_argument, NULL, 'r'},
-                                          {"new-names", no_argument, NULL, 'n'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {0}};
+    static const struct option known[] = {
+        {"bytes", required_argument, NULL, 'b'}, {"repeats", required_argument, NULL, 'r'},
+        {"new-names", no_argument, NULL, 'n'},   {"unpinned", no_argument, NULL, 'u'},
+        {"help", no_argument, NULL, 'h'},        {0}};
     for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
         if (!parse_option(option, argv, bench)) {
             return false;
@@ -207,6 +229,7 @@ int main(int argc, char **argv) {
     check(rondo_comm_rank(bench.comm, &bench.rank));
     check(rondo_comm_size(bench.comm, &bench.rank_count));
     bench.seed = 1 + (unsigned)bench.rank;
+    pin(&bench);
     measure(&bench);
     check(rondo_comm_destroy(bench.comm));
     return EXIT_SUCCESS;

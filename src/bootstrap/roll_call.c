@@ -54,10 +54,11 @@ void roll_call_tick(struct roll_call *roll_call, struct gossip *gossip) {
     struct card *card = roster_own_card(gossip->roster);
     struct notice notice;
     const bool is_waiting = notice_read(&card->wait, &notice);
+    const bool has_cause = is_waiting || notice_read(&card->stalled_key, &notice);
     const int64_t now = clock_now();
     if (atomic_exchange(&card->wants_inquest, false)) {
         answer_and_pass_on(roll_call, gossip, NULL, (struct roll_call_frame){.is_inquest = true});
-    } else if (is_waiting && now - notice.since > WAIT_BEFORE_CALLING &&
+    } else if (has_cause && now - notice.since > WAIT_BEFORE_CALLING &&
                now - roll_call->called_at > roster_roll_call_period(gossip->roster)) {
         answer_and_pass_on(roll_call, gossip, NULL, (struct roll_call_frame){0});
     } else if (roll_call->told_of_wait && !is_waiting) {
