@@ -42,13 +42,13 @@ static rondo_status write_announcements(struct session *session, size_t *bytes) 
     return RONDO_OK;
 }
 
-static rondo_status hear(struct session *session, int rank, const char *announcements, size_t bytes,
-                         int64_t now) {
+static rondo_status hear(struct session *session, int rank, const char *announcements,
+                         size_t bytes) {
     for (size_t offset = 0; offset < bytes;) {
         const struct announcement *announcement =
             (const struct announcement *)(announcements + offset);
-        RETURN_IF_FAILED(
-            agenda_hear(&session->agenda, rank, announcement, &session->announced, now));
+        RETURN_IF_FAILED(agenda_hear(&session->agenda, rank, announcement, &session->announced,
+                                     session->heard_at));
         offset += announcement->bytes;
     }
     return RONDO_OK;
@@ -82,12 +82,12 @@ rondo_status round_run(struct session *session, bool *has_news) {
                                           session->incoming.data + slips_bytes, longest,
                                           RONDO_UINT8, NULL));
     }
-    const int64_t now = clock_now();
+    session->heard_at = clock_now();
     for (size_t rank = 0; rank < rank_count; rank++) {
         const struct slip *slip = (const struct slip *)session->incoming.data + rank;
         const char *announcements =
             all_fit ? slip->announcements : session->incoming.data + slips_bytes + rank * longest;
-        RETURN_IF_FAILED(hear(session, (int)rank, announcements, slip->bytes, now));
+        RETURN_IF_FAILED(hear(session, (int)rank, announcements, slip->bytes));
     }
     return RONDO_OK;
 }

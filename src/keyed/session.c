@@ -1,10 +1,10 @@
 #include "keyed/session.h"
 
+#include "base/backoff.h"
 #include "base/log.h"
 #include "comm/health.h"
 #include "keyed/device.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -226,13 +226,15 @@ static int64_t time_until_round(const struct session *session, int64_t quiet_for
 static void await_round(struct session *session, int64_t last_news) {
     int64_t now = clock_now();
     const int64_t due = now + time_until_round(session, now - last_news);
+    struct backoff backoff = backoff_start(&session->manager->bell, STAY_AWAKE_FOR, true);
     for (; now < due && !has_work(session); now = clock_now()) {
         if (now - last_news < STAY_AWAKE_FOR) {
-            sched_yield();
+            backoff_pause(&backoff);
         } else {
             sleep_unless(session, has_work, due - now);
         }
     }
+    backoff_end(&backoff);
 }
 
 static void fail_dropped(struct session *session) {

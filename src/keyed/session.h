@@ -28,6 +28,7 @@ struct session {
     struct fusion_limits limits;
     char *fusion_memory; /* for an input and an output of `batch_bytes` each */
 
+    int64_t heard_at; /* the end of the latest round */
     int64_t next_review;
     int64_t last_warning;
     unsigned warnings;

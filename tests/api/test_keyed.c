@@ -1,11 +1,14 @@
 /* Keyed collectives on the host: their results, and the order in which they run. */
+#include "support/capture.h"
 #include "support/keyed.h"
+#include "support/namespaces.h"
 #include "support/process.h"
 
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static void storm(int size, int threads_per_process, struct keyed_storm shape) {
     run_job(&(struct job){.size = size,
@@ -24,6 +27,64 @@ static void random_orders_from_several_threads(void) {
     for (int size = 2; size <= 8; size++) {
         storm(size, size % 2 ? 1 : 2, (struct keyed_storm){.seed = 100 * (uint64_t)size, 40, 3});
     }
+}
+
+static void storm_on_hosts(void (*enter_host)(char host)) {
+    static const char *const layouts[] = {"01", "01201", "00112233"};
+    for (size_t i = 0; i < LENGTH(layouts); i++) {
+        run_job(&(struct job){.size = (int)strlen(layouts[i]),
+                              .hosts = layouts[i],
+                              .enter_host = enter_host,
+                              .body = keyed_storm_body,
+                              .argument = &(struct keyed_storm){1000 * (i + 1), 30, 2}});
+    }
+}
+
+static void random_orders_across_hosts(void) {
+    storm_on_hosts(NULL);
+}
+
+static void random_orders_across_namespaces(void) {
+    hosts_make("0123");
+    storm_on_hosts(hosts_enter);
+}
+
+static void count_messages(struct rank *rank) {
+    enum {
+        KEYS = 1000
+    };
+    static struct trial trials[KEYS];
+    static rondo_request *requests[KEYS];
+    const char *gate = "gate";
+    for (int i = 0; i < KEYS; i++) {
+        const rondo_type type = i % 2 ? RONDO_FLOAT32 : RONDO_BFLOAT16;
+        trials[i] = trial_prepare(
+            rank, (struct trial_shape){.type = type, .count = 9, .seed = (uint64_t)i});
+    }
+    for (int i = 0; i < KEYS; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "%d", i);
+        requests[i] = trial_submit(&trials[i], keyed_of(rank),
+                                   &(rondo_key){sizeof(rondo_key), name, &gate, 1, 0});
+    }
+    CHECK_OK(finish(submit_barrier(keyed_of(rank), gate, NULL)));
+    for (int i = 0; i < KEYS; i++) {
+        CHECK_OK(finish(requests[i]));
+        trial_verify(&trials[i]);
+    }
+    const struct capture capture = capture_begin(STDERR_FILENO);
+    CHECK_OK(rondo_comm_destroy(rank->comm));
+    rank->comm = NULL;
+    long messages = 0;
+    for (const char *next = capture_end(capture); (next = strstr(next, " sent ")); next++) {
+        messages += strtol(next + strlen(" sent "), NULL, 10);
+    }
+    CHECK_THAT(messages > 0 && messages < KEYS / 2, "%ld messages were sent", messages);
+}
+
+static void small_operations_share_messages(void) {
+    setenv("RONDO_LOG", "info", 1);
+    run_job(&(struct job){.size = 2, .hosts = "01", .body = count_messages});
 }
 
 static void uneven_counts(void) {
@@ -229,6 +290,9 @@ int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(random_orders_from_one_thread),
         CASE(random_orders_from_several_threads),
+        CASE(random_orders_across_hosts),
+        CASE(random_orders_across_namespaces),
+        CASE(small_operations_share_messages),
         CASE(uneven_counts),
         CASE(the_highest_priority_of_any_rank_counts),
         CASE(every_ranks_dependencies_hold),

@@ -30,7 +30,7 @@ static void disagree_on_each_field(struct rank *rank) {
         {"root", {TRIAL_REDUCE, RONDO_FLOAT32, .count = 4, .root = 1}, {"1", "0"}},
     };
     rondo_keyed *keyed = keyed_of(rank);
-    const int culprit_pid = share_pid(rank, 2);
+    const char *culprit = name_of_rank(2, share_pid(rank, 2));
     for (size_t i = 0; i < LENGTH(oddities); i++) {
         struct trial odd = trial_prepare(rank, rank->rank == 2 ? oddities[i].shape : usual);
         struct trial reused = trial_prepare(rank, usual);
@@ -42,7 +42,7 @@ static void disagree_on_each_field(struct rank *rank) {
         char expected[256];
         snprintf(expected, sizeof expected,
                  "key \"weights\": the ranks disagree on the %s: %s gave %s; rank 0 (",
-                 oddities[i].field, name_of_rank(2, culprit_pid), oddities[i].values[0]);
+                 oddities[i].field, culprit, oddities[i].values[0]);
         CHECK_FAILS(finish(requests[0]), RONDO_ERROR_MISMATCH, expected);
         CHECK_CONTAINS(rondo_last_error(), "), rank 1 (");
         CHECK_CONTAINS(strrchr(rondo_last_error(), ')'), oddities[i].values[1]);
@@ -120,14 +120,14 @@ static void await_warning(struct capture capture, const char *part) {
 
 /* Rank 2 lacks the key: first before it has made any keyed call, and then while it is idle. */
 static void stall_twice(struct rank *rank) {
-    const int pid = share_pid(rank, 2);
+    const char *latecomer = name_of_rank(2, share_pid(rank, 2));
     for (int pass = 0; pass < 2; pass++) {
         const char *name = pass ? "second" : "first";
         const struct capture capture = capture_begin(STDERR_FILENO);
         rondo_request *request = rank->rank < 2 ? submit_barrier(keyed_of(rank), name, NULL) : NULL;
         char part[256] = "";
         if (request || pass == 1) {
-            snprintf(part, sizeof part, " s for %s to submit it", name_of_rank(2, pid));
+            snprintf(part, sizeof part, " s for %s to submit it", latecomer);
         }
         await_warning(capture, part);
         rank_barrier(rank);
@@ -139,6 +139,7 @@ static void stall_twice(struct rank *rank) {
 static void a_stalled_key_is_warned_of_with_the_missing_ranks(void) {
     setenv("RONDO_WARN_AFTER", "0.2", 1);
     run_job(&(struct job){.size = 3, .body = stall_twice});
+    run_job(&(struct job){.size = 3, .hosts = "011", .body = stall_twice});
 }
 
 static void misspell(struct rank *rank) {
@@ -191,6 +192,7 @@ static void an_idle_manager_sleeps_and_says_nothing(void) {
 
 static void abort_fails_everything_until_a_reset(void) {
     run_job(&(struct job){.size = 3, .body = keyed_abort_and_reset_body});
+    run_job(&(struct job){.size = 3, .hosts = "010", .body = keyed_abort_and_reset_body});
 }
 
 static void reset_at_once(struct rank *rank) {
@@ -239,7 +241,7 @@ static void end_rank(struct rank *rank, enum ending ending) {
 
 static void lose_rank(struct rank *rank) {
     const struct loss *loss = rank->argument;
-    const int pid = share_pid(rank, 1);
+    const char *lost = name_of_rank(1, share_pid(rank, 1));
     if (loss->after_a_key) {
         check_still_works(keyed_of(rank), "first");
     }
@@ -250,7 +252,7 @@ static void lose_rank(struct rank *rank) {
         return;
     }
     CHECK_FAILS(finish(request), RONDO_ERROR_PEER, loss->part);
-    CHECK_CONTAINS(rondo_last_error(), name_of_rank(1, pid));
+    CHECK_CONTAINS(rondo_last_error(), lost);
 }
 
 static void a_lost_rank_fails_pending_keys(void) {
@@ -260,10 +262,13 @@ static void a_lost_rank_fails_pending_keys(void) {
         {ENDING_ABORT, true, "aborted"}, {ENDING_REVOKE, true, "revoked"},
     };
     for (const struct loss *loss = losses; loss < losses + LENGTH(losses); loss++) {
-        run_job(&(struct job){.size = 2,
-                              .body = lose_rank,
-                              .argument = loss,
-                              .dying_ranks = loss->ending == ENDING_DEATH ? 2 : 0});
+        for (int is_remote = 0; is_remote < 2; is_remote++) {
+            run_job(&(struct job){.size = 2,
+                                  .hosts = is_remote ? "01" : NULL,
+                                  .body = lose_rank,
+                                  .argument = loss,
+                                  .dying_ranks = loss->ending == ENDING_DEATH ? 2 : 0});
+        }
     }
 }
 
@@ -288,6 +293,7 @@ static void abort_beside_a_stopped_rank(struct rank *rank) {
 static void a_stopped_rank_is_named_and_holds_up_no_abort(void) {
     setenv("RONDO_WARN_AFTER", "0.2", 1);
     run_job(&(struct job){.size = 2, .body = abort_beside_a_stopped_rank});
+    run_job(&(struct job){.size = 2, .hosts = "01", .body = abort_beside_a_stopped_rank});
 }
 
 static atomic_int callbacks;

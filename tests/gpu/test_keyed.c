@@ -3,13 +3,16 @@
 #include "support/keyed.h"
 
 #include <signal.h>
+#include <stdalign.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 enum {
     COUNT = 1 << 18,
     NOT_READY = 600,
     MAPPED = 2,
-    WAIT_UNTIL_EQUAL = 1
+    WAIT_FOR_VALUE = 1,
+    PAGE_BYTES = 4096
 };
 
 static void run(int size, int threads_per_process, void (*body)(struct rank *),
@@ -24,6 +27,14 @@ static void run(int size, int threads_per_process, void (*body)(struct rank *),
 static void random_orders(void) {
     run(2, 1, keyed_storm_body, &(struct keyed_storm){1, 60, 1});
     run(4, 2, keyed_storm_body, &(struct keyed_storm){3, 30, 2});
+}
+
+static void random_orders_across_hosts(void) {
+    run_job(&(struct job){.size = 2,
+                          .hosts = "01",
+                          .memory = MEMORY_DEVICE,
+                          .body = keyed_storm_body,
+                          .argument = &(struct keyed_storm){7, 30, 2}});
 }
 
 static void storm_as_replica(struct rank *rank) {
@@ -50,11 +61,17 @@ static void abort_and_reset(void) {
 }
 
 /* Holds a stream until the CPU writes 1 to the flag. */
-static volatile uint32_t *hold(rondo_stream stream) {
-    uint32_t *flag;
-    GPU(cuMemHostAlloc, &flag, sizeof *flag, MAPPED);
-    *flag = 0;
-    GPU(cuStreamWaitValue32_v2, stream, flag, 1, WAIT_UNTIL_EQUAL);
+static atomic_uint *hold(rondo_stream stream) {
+    static alignas(PAGE_BYTES) atomic_uint flag[PAGE_BYTES / sizeof(atomic_uint)];
+    struct {
+        unsigned operation;
+        uint64_t address;
+        uint64_t value;
+        uint64_t rest[3];
+    } wait = {.operation = WAIT_FOR_VALUE, .value = 1};
+    GPU(cuMemHostRegister_v2, flag, sizeof flag, MAPPED);
+    GPU(cuMemHostGetDevicePointer_v2, &wait.address, flag, 0);
+    GPU(cuStreamBatchMemOp_v2, stream, 1, &wait, 0);
     return flag;
 }
 
@@ -91,7 +108,7 @@ static void pass_between_streams(struct rank *rank) {
     char *data = warm_up(rank);
     GPU(cuMemcpyAsync, copy, data, COUNT * sizeof(int32_t), consumer);
     GPU(cuStreamSynchronize, consumer);
-    volatile uint32_t *flag = hold(rank->stream);
+    atomic_uint *flag = hold(rank->stream);
     GPU(cuMemsetD32Async, data, 1 + rank->rank, COUNT, rank->stream);
     rondo_request *request = submit_sum(rank, data, rank->stream);
     CHECK_OK(rondo_request_hand_to_stream(request, consumer));
@@ -136,7 +153,7 @@ static void freeing_memory_meanwhile_blocks_nothing(void) {
 static void fail_after_launch(struct rank *rank) {
     const bool peer_dies = rank->argument != NULL;
     char *data = warm_up(rank);
-    volatile uint32_t *flag = rank->rank == 1 ? hold(rank->stream) : NULL;
+    atomic_uint *flag = rank->rank == 1 ? hold(rank->stream) : NULL;
     rondo_request *request = submit_sum(rank, data, rank->stream);
     CHECK_OK(rondo_request_hand_to_stream(request, rank->stream));
     rank_barrier(rank);
@@ -207,6 +224,7 @@ static void bad_submissions_fail_alone(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(random_orders),
+        CASE(random_orders_across_hosts),
         CASE(replicas_on_one_gpu),
         CASE(uneven_counts),
         CASE(abort_and_reset),

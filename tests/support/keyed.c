@@ -219,8 +219,11 @@ void keyed_abort_and_reset_body(struct rank *rank) {
     for (int pass = 0; pass < 3; pass++) {
         const bool aborts = rank->rank == pass % rank->size;
         const rondo_status expected = aborts ? RONDO_ERROR_ABORTED : RONDO_ERROR_PEER;
-        rondo_request *lonely =
-            aborts && pass == 0 ? NULL : submit_barrier(keyed, aborts ? "left" : "right", NULL);
+        const rondo_key key = RONDO_KEY_INIT(aborts ? "left" : "right");
+        rondo_request *lonely = NULL;
+        if (!aborts || pass > 0) {
+            CHECK_OK(rondo_keyed_barrier(keyed, &key, rank->stream, &lonely));
+        }
         rank_barrier(rank);
         if (aborts) {
             CHECK_OK(rondo_keyed_abort(keyed, "the loss is NaN"));
@@ -231,8 +234,8 @@ void keyed_abort_and_reset_body(struct rank *rank) {
             CHECK_CONTAINS(rondo_last_error(), aborts ? "key \"left\": " : "key \"right\": rank ");
         }
         rondo_request *refused;
-        CHECK_FAILS(rondo_keyed_barrier(keyed, &(rondo_key)RONDO_KEY_INIT("late"), NULL, &refused),
-                    expected, "the loss is NaN");
+        CHECK_FAILS(rondo_keyed_barrier(keyed, &key, rank->stream, &refused), expected,
+                    "the loss is NaN");
         CHECK(!refused);
         CHECK_FAILS(rondo_keyed_error(keyed), expected, "the loss is NaN");
         trial_run(rank, (struct trial_shape){.type = RONDO_FLOAT32, .count = 10});
