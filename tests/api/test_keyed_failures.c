@@ -261,8 +261,8 @@ static void a_lost_rank_fails_pending_keys(void) {
         {ENDING_DESTROY, true, "left"},  {ENDING_DESTROY, false, "left"},
         {ENDING_ABORT, true, "aborted"}, {ENDING_REVOKE, true, "revoked"},
     };
-    for (const struct loss *loss = losses; loss < losses + LENGTH(losses); loss++) {
-        for (int is_remote = 0; is_remote < 2; is_remote++) {
+    for (int is_remote = 0; is_remote < 2; is_remote++) {
+        for (const struct loss *loss = losses; loss < losses + LENGTH(losses); loss++) {
             run_job(&(struct job){.size = 2,
                                   .hosts = is_remote ? "01" : NULL,
                                   .body = lose_rank,
