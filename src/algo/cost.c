@@ -20,11 +20,14 @@ static const double CACHE_BYTES = 2 * MIB; /* that one rank's slots can count on
 static const double SPILL = 1.5;           /* how much slower it is when they do not fit */
 static const double SLOT_BYTES = 32 * KIB;
 
-/* Across hosts. A message takes two SOCKET_CALLs and a flight: 6 us on loopback, 25 in a cluster.
+/*
+ * Across hosts. A message takes two SOCKET_CALLs and a flight: 6 us on loopback, 25 in a cluster.
+ * For an all-reduce on two ranks over loopback, one_shot and direct meet near 512 KiB.
  */
 static const double NETWORK_SLOT_BYTES = 128 * KIB;
-static const double SOCKET_CALL = 2.5;  /* to send or to take a message */
-static const double SOCKET_SPEED = 6e3; /* of one rank, into the kernel or out of it */
+static const double NETWORK_COMBINE_SPEED = 20e3; /* what a socket delivers is in the cache */
+static const double SOCKET_CALL = 2.5;            /* to send or to take a message */
+static const double SOCKET_SPEED = 6e3;           /* of one rank, into the kernel or out of it */
 static const double LOOPBACK_FLIGHT = 1.0;
 static const double LOOPBACK_SPEED = 20e3;
 static const double CLUSTER_FLIGHT = 20.0;
@@ -66,13 +69,13 @@ static double batches_of(const struct algo_load *load, double slot_bytes) {
 }
 
 static double host_microseconds(const struct algo_request *request, const struct algo_load *load,
-                                double slot_bytes) {
+                                double slot_bytes, double combine_speed) {
     const double tiles = tiles_of(load, slot_bytes);
     const double batches = batches_of(load, slot_bytes);
 
     /* Arithmetic runs while cache lines are on their way, so only the slower of the two counts. */
     const double copying = load->moved_bytes / (2 * COPY_SPEED);
-    const double combining = load->combined_bytes / COMBINE_SPEED;
+    const double combining = load->combined_bytes / combine_speed;
     const double slots = load->links * smaller(load->message_bytes, LINK_DEPTH * SLOT_BYTES);
     const double streaming = larger(copying, combining) * (slots > CACHE_BYTES ? SPILL : 1);
     const double work = load->links * LINK + load->messages * tiles * MESSAGE + streaming;
@@ -112,8 +115,7 @@ static double network_microseconds(const struct algo_request *request,
     const double waits =
         load->one_way
             ? network->hops * flight + (network->hops - 1) * (2 * SOCKET_CALL + first_tile)
-            : network->hops * flight * batches_of(load, NETWORK_SLOT_BYTES);
-
+            : network->hops * (flight + first_tile) * batches_of(load, NETWORK_SLOT_BYTES);
     return waits + sockets + wire;
 }
 
@@ -122,8 +124,8 @@ double cost_microseconds(const struct algo_request *request, const struct algo_l
         return DEVICE_LAUNCH + load->moved_bytes * load->busy_ranks / DEVICE_SPEED;
     }
     if (!placement_spans_hosts(request->placement)) {
-        return host_microseconds(request, load, SLOT_BYTES);
+        return host_microseconds(request, load, SLOT_BYTES, COMBINE_SPEED);
     }
-    return host_microseconds(request, load, NETWORK_SLOT_BYTES) +
+    return host_microseconds(request, load, NETWORK_SLOT_BYTES, NETWORK_COMBINE_SPEED) +
            network_microseconds(request, load);
 }

@@ -361,6 +361,16 @@ static void small_goes_to_leaders_and_large_to_slices(void) {
     CHECK_EQUAL(choose(&between_two, false), ALGO_STREAMED);
 }
 
+static void two_ranks_on_loopback_change_from_one_shot_to_direct(void) {
+    place_in_blocks(2, 1);
+    placement->is_loopback = true;
+    for (size_t bytes = 8; bytes <= 16 * MIB; bytes *= 2) {
+        const struct algo_request request = request_for(KIND_ALL_REDUCE, RONDO_FLOAT32, bytes);
+        CHECK(bytes > 256 * KIB || choose(&request, false) == ALGO_ONE_SHOT);
+        CHECK(bytes < MIB || choose(&request, false) == ALGO_DIRECT);
+    }
+}
+
 static void a_placement_of_one_host_changes_nothing(void) {
     place_in_blocks(12, 12);
     for (int i = 0; i < ALGO_COUNT * KIND_COUNT; i++) {
@@ -388,6 +398,7 @@ int main(int argc, char **argv) {
         CASE(traffic_stays_on_its_rail),
         CASE(connections_stay_logarithmic),
         CASE(small_goes_to_leaders_and_large_to_slices),
+        CASE(two_ranks_on_loopback_change_from_one_shot_to_direct),
         CASE(a_placement_of_one_host_changes_nothing),
     };
     return RUN_CASES(cases, argc, argv);
