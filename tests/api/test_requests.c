@@ -140,6 +140,7 @@ static void mix_requests_and_calls(struct rank *rank) {
 
 static void requests_and_blocking_calls_keep_their_order(void) {
     run(2, mix_requests_and_calls);
+    run_job(&(struct job){.size = 2, .hosts = "01", .body = mix_requests_and_calls});
 }
 
 static void receive_first(struct rank *rank) {
@@ -178,6 +179,7 @@ static void receive_first(struct rank *rank) {
 
 static void receives_hold_nothing_up(void) {
     run(2, receive_first);
+    run_job(&(struct job){.size = 2, .hosts = "01", .body = receive_first});
 }
 
 static void one_request_spans_communicators(void) {

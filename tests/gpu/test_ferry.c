@@ -39,6 +39,9 @@ static void try_all_sizes(struct rank *rank) {
     shape.in_place = rank->rank == 1;
     trial_run(rank, shape);
     trial_run(rank, shape_of(TRIAL_ALL_GATHER, 2 * LOAD / (size_t)rank->size));
+    if (!UNDER_SANITIZER) {
+        trial_run(rank, shape_of(TRIAL_ALL_REDUCE, 4 * LOAD)); /* every place is used again */
+    }
     CHECK_EQUAL(count_threads_named("rondo-proxy"), 1);
 }
 

@@ -13,7 +13,7 @@
 #define NO_LOAD SIZE_MAX
 
 enum {
-    BLOCKS_TO_FILL_THE_BUS = 32,
+    BLOCKS_TO_FILL_THE_BUS = 8,
     NO_LANE = -1 /* for a transfer with oneself, which needs no berth */
 };
 
@@ -23,6 +23,12 @@ static struct ferry *ferry_of(const struct gpu_lane *lane) {
 
 static bool is_per_rank(enum extent extent) {
     return extent == EXTENT_COUNT_PER_RANK;
+}
+
+/* Whether either buffer has a block for each rank. */
+static bool has_blocks(const struct gpu_task *task) {
+    const struct kind_info *kind = &kind_table[task->operation->kind];
+    return is_per_rank(kind->input) || is_per_rank(kind->output);
 }
 
 /* ---- Where loads lie ---- */
@@ -38,11 +44,17 @@ static size_t berth_bytes(const struct gpu_lane *lane) {
     return round_down(min_size(share, FERRY_LARGEST_LOAD), ferry->message_bytes);
 }
 
-static size_t cargo_offset(const struct gpu_lane *lane, size_t load, bool is_output) {
+/*
+ * A kernel empties and fills a berth at once, so a collective's berth has two places. Where the
+ * output can replace the input, which spares the proxy's cache, its loads use the two in turn.
+ */
+static size_t cargo_offset(const struct gpu_lane *lane, const struct gpu_task *task, size_t load,
+                           bool is_output) {
     const struct ferry *ferry = ferry_of(lane);
     const size_t berth = load % FERRY_BERTHS_PER_LANE;
     if (lane->number == FERRY_COLLECTIVE_LANE) {
-        return ferry->collective_space + (2 * berth + is_output) * FERRY_LARGEST_LOAD;
+        const size_t half = has_blocks(task) ? is_output : load / FERRY_BERTHS_PER_LANE % 2;
+        return ferry->collective_space + (2 * berth + half) * FERRY_LARGEST_LOAD;
     }
     const size_t place = (size_t)(lane->number - 1) * FERRY_BERTHS_PER_LANE + berth;
     return ferry->transfer_space + place * berth_bytes(lane);
@@ -65,9 +77,7 @@ static rondo_status find_address(const void *buffer, size_t bytes, cu_address *a
 /* Each tile of the task is a load. */
 static rondo_status cut_into_loads(const struct gpu_lane *lane, struct gpu_task *task) {
     const struct operation *operation = task->operation;
-    const struct kind_info *kind = &kind_table[operation->kind];
-    const int blocks =
-        is_per_rank(kind->input) || is_per_rank(kind->output) ? lane->executor->rank_count : 1;
+    const int blocks = has_blocks(task) ? lane->executor->rank_count : 1;
     size_t longest = SIZE_MAX;
     if (lane->number != NO_LANE) {
         longest = berth_bytes(lane) / (size_t)blocks / type_table[operation->type].bytes;
@@ -89,16 +99,17 @@ static struct ferry_copy plan_copy(const struct gpu_lane *lane, const struct gpu
     const size_t element_bytes = type_table[operation->type].bytes;
     const size_t row_bytes = tiling_piece_length(&task->tiling, 0, load) * element_bytes;
     const size_t block_bytes = operation->count * element_bytes;
-    const cu_address cargo = ferry_of(lane)->pinned.address + cargo_offset(lane, load, is_output);
+    const cu_address cargo =
+        ferry_of(lane)->pinned.address + cargo_offset(lane, task, load, is_output);
     const cu_address buffer = (is_output ? task->output.address : task->input.address) +
                               load * task->tiling.tile_length * element_bytes;
-    const bool has_blocks = is_per_rank(is_output ? kind->output : kind->input);
+    const bool has_rows = is_per_rank(is_output ? kind->output : kind->input);
     return (struct ferry_copy){.from = is_output ? cargo : buffer,
                                .from_stride = is_output ? row_bytes : block_bytes,
                                .to = is_output ? buffer : cargo,
                                .to_stride = is_output ? block_bytes : row_bytes,
                                .row_bytes = row_bytes,
-                               .row_count = has_blocks ? (size_t)lane->executor->rank_count : 1};
+                               .row_count = has_rows ? (size_t)lane->executor->rank_count : 1};
 }
 
 static size_t bytes_of(const struct ferry_copy *copy) {
@@ -115,9 +126,9 @@ static void write_ticket(const struct gpu_lane *lane, const struct gpu_task *tas
         .whole_count = operation->count,
         .count = tiling_piece_length(&task->tiling, 0, load),
         .scalar = operation->scalar_on_device ? 0 : operation->scalar,
-        .input = (uint32_t)cargo_offset(lane, load, false),
+        .input = (uint32_t)cargo_offset(lane, task, load, false),
         .input_bytes = (uint32_t)bytes_of(&job->load),
-        .output = (uint32_t)cargo_offset(lane, load, true),
+        .output = (uint32_t)cargo_offset(lane, task, load, true),
         .output_bytes = (uint32_t)bytes_of(&unload),
         .root = (uint32_t)operation->root,
         .lane_count = (uint32_t)ferry_of(lane)->lane_count,

@@ -14,7 +14,7 @@ enum {
 struct ferry {
     struct pinned pinned; /* the berths, then the two spaces below */
     size_t most_lanes;
-    size_t collective_space; /* an input and an output for each of its berths */
+    size_t collective_space; /* two loads for each of its berths */
     size_t transfer_space;   /* which each group shares out among its lanes */
     size_t transfer_space_bytes;
     size_t message_bytes;
