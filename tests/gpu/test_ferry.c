@@ -159,6 +159,9 @@ static void sum_on_many_ranks(struct rank *driver) {
 }
 
 static void more_ranks_than_kernels_can_serve(void) {
+    if (UNDER_SANITIZER) {
+        test_skip("hundreds of threads are too slow under a sanitizer");
+    }
     unsetenv("RONDO_GPU_SCHEDULE");
     run_job(&(struct job){
         .size = 1, .memory = MEMORY_DEVICE, .without_comm = true, .body = sum_on_many_ranks});

@@ -1,5 +1,6 @@
 /* The mock's streams, events and graphs. A graph is a plain list: it has no branches. */
 #include "base/clock.h"
+#include "base/util.h"
 #include "exec/cuda/ferry_protocol.h"
 #include "exec/cuda/stamp_protocol.h"
 #include "mock.h"
@@ -95,8 +96,11 @@ static void run_copy(const struct command *command) {
 }
 
 static void run_fill(const struct command *command) {
-    for (size_t at = 0; at < command->job.load.row_bytes; at += command->value_bytes) {
-        memcpy(mock_pointer(command->address + at), &command->value, command->value_bytes);
+    char *memory = mock_pointer(command->address);
+    const size_t bytes = command->job.load.row_bytes;
+    memcpy(memory, &command->value, min_size(command->value_bytes, bytes));
+    for (size_t filled = command->value_bytes; filled < bytes; filled *= 2) {
+        memcpy(memory + filled, memory, min_size(filled, bytes - filled));
     }
 }
 
