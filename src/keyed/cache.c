@@ -62,7 +62,7 @@ static rondo_status await_comm(const rondo_comm *comm) {
 
 static rondo_status set_up(struct members *members, const int *devices) {
     const size_t count = (size_t)members->count;
-    members->devices = malloc(count * sizeof *devices);
+    members->devices = calloc(count, sizeof *devices);
     members->comms = calloc(count, sizeof(rondo_comm *));
     members->managers = calloc(count, sizeof(struct manager *));
     if (!members->devices || !members->comms || !members->managers) {

@@ -28,7 +28,8 @@ static rondo_status mark(struct use *first, struct use *last, int rank) {
     struct text text = {0};
     text_add(&text, "the dependencies form a cycle: \"%s\"", first->key->name);
     add_link(last, rank, &text);
-    for (const struct use *use = last; use != first; use = use->visit.came_from) {
+    for (const struct use *use = last; use != first && use->visit.came_from;
+         use = use->visit.came_from) {
         add_link(use->visit.came_from, use->visit.rank, &text);
     }
     struct cycle *cycle = malloc(sizeof *cycle + text.length + 1);
@@ -37,7 +38,7 @@ static rondo_status mark(struct use *first, struct use *last, int rank) {
     }
     cycle->holders = 1;
     memcpy(cycle->text, text.string, text.length + 1);
-    for (struct use *use = last; use != first->visit.came_from; use = use->visit.came_from) {
+    for (struct use *use = last; use && use != first->visit.came_from; use = use->visit.came_from) {
         if (!use->cycle) {
             use->cycle = cycle;
             cycle->holders++;

@@ -105,12 +105,12 @@ static rondo_status run(struct session *session) {
 }
 
 static rondo_status run_traced(struct session *session) {
+    session->data->key = submission_key(session->batch.members.first);
     for (struct submission *member = session->batch.members.first; member && trace_is_on();
          member = member->next) {
         member->span.event.arrived = trace_now();
         member->span.event.sequence = (uint32_t)first_mention(member->announcement)->number + 1;
     }
-    session->data->key = submission_key(session->batch.members.first);
     const rondo_status status = run(session);
     session->data->key = NULL;
     return status;

@@ -145,7 +145,7 @@ static void check_agreement(struct replica_group *group, const struct replica *n
 }
 
 static bool is_named_like(const struct replica_group *group, const struct replica *replica) {
-    return strcmp(group->replicas->name, replica->name) == 0;
+    return group->replicas && strcmp(group->replicas->name, replica->name) == 0;
 }
 
 static rondo_status check_index_is_free(const struct replica *replica) {
@@ -191,7 +191,7 @@ static struct members *leave(struct replica *replica) {
     }
     replica->group = NULL;
     struct replica **place = &group->replicas;
-    while (*place != replica) {
+    while (*place && *place != replica) {
         place = &(*place)->next;
     }
     *place = replica->next;
