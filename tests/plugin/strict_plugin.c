@@ -16,7 +16,8 @@ enum {
 
 struct handle {
     struct sockaddr_in address;
-    struct connection *under_way;
+    bool is_under_way;
+    int socket;
 };
 
 struct listener {
@@ -152,27 +153,26 @@ static int connect_as(int version, int device, void *opaque_handle, void **sende
     struct handle handle;
     memcpy(&handle, opaque_handle, sizeof handle);
     *sender = NULL;
-    if (!handle.under_way) {
+    if (!handle.is_under_way) {
         if (strict_is_told_to_fail("connect")) {
             return NET_SYSTEM_ERROR;
         }
-        struct connection *connection =
-            new_connection(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), version, true);
-        if (connect(connection->socket, (struct sockaddr *)&handle.address,
-                    sizeof handle.address) != 0) {
-            close_connection(connection);
-            return strict_lose_peer();
-        }
-        handle.under_way = connection;
+        handle.is_under_way = true;
+        handle.socket = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
         memcpy(opaque_handle, &handle, sizeof handle);
-        *sender = version == 4 ? connection : NULL;
-    } else if (is_readable(handle.under_way->socket, 0)) {
-        char greeting;
-        if (read(handle.under_way->socket, &greeting, 1) != 1) {
-            close_connection(handle.under_way);
+        if (connect(handle.socket, (struct sockaddr *)&handle.address, sizeof handle.address) !=
+            0) {
+            close(handle.socket);
             return strict_lose_peer();
         }
-        *sender = handle.under_way;
+        *sender = version == 4 ? new_connection(handle.socket, version, true) : NULL;
+    } else if (is_readable(handle.socket, 0)) {
+        char greeting;
+        if (read(handle.socket, &greeting, 1) != 1) {
+            close(handle.socket);
+            return strict_lose_peer();
+        }
+        *sender = new_connection(handle.socket, version, true);
     }
     return NET_SUCCESS;
 }

@@ -8,6 +8,14 @@
 #include <string.h>
 #include <unistd.h>
 
+#ifdef __SANITIZE_ADDRESS__
+/* GCC 12's leak checker misjudges the thread-local storage of loaded libraries, and crashes. */
+__attribute__((visibility("default"))) const char *__asan_default_options(void);
+const char *__asan_default_options(void) {
+    return "intercept_tls_get_addr=0";
+}
+#endif
+
 const char *in_build_folder(const char *path) {
     static char full[2 * PATH_MAX];
     char program[PATH_MAX];

@@ -11,7 +11,7 @@
 
 struct conduits;
 
-rondo_status conduits_open(struct conduits **conduits, struct lines *lines,
+rondo_status conduits_open(struct conduits **opened, struct lines *lines,
                            const struct plugin *plugin, int device);
 
 /* If this rank leaves in good order, it first waits a while for its last messages to arrive. */
