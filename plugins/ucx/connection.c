@@ -86,14 +86,17 @@ static void close_connection(struct connection *connection, bool delivers) {
     const ucp_request_param_t how = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                      .flags = is_forced ? UCP_EP_CLOSE_FLAG_FORCE : 0};
     void *closing = ucp_ep_close_nbx(connection->endpoint, &how);
+    const int64_t deadline = clock_now() + LONGEST_CLOSE;
     if (UCS_PTR_IS_PTR(closing)) {
-        const int64_t deadline = clock_now() + LONGEST_CLOSE;
         while (ucp_request_check_status(closing) == UCS_INPROGRESS && clock_now() < deadline) {
             if (ucp_worker_progress(connection->device->worker) == 0) {
                 sched_yield();
             }
         }
         ucp_request_free(closing);
+    }
+    /* UCX frees the endpoint's lanes in a later turn, and there may be no other. */
+    while (ucp_worker_progress(connection->device->worker) != 0 && clock_now() < deadline) {
     }
     free(connection);
 }

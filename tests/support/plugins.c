@@ -14,6 +14,12 @@ __attribute__((visibility("default"))) const char *__asan_default_options(void);
 const char *__asan_default_options(void) {
     return "intercept_tls_get_addr=0";
 }
+
+/* UCX keeps its pointers in pools that the leak checker does not scan. */
+__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void);
+const char *__lsan_default_suppressions(void) {
+    return "leak:libucs.so";
+}
 #endif
 
 const char *in_build_folder(const char *path) {
