@@ -19,6 +19,8 @@ struct reader {
     struct record record;
     void *states[COUNT_OF(formats)];
     int64_t taken[COUNT_OF(formats)];
+    int64_t strangers; /* spans that no format took */
+    const char *strange_cat;
     int64_t objects;
     bool has_events;
 };
@@ -38,6 +40,9 @@ static void offer(struct reader *reader, struct event *event) {
             reader->taken[i]++;
             return;
         }
+    }
+    if (event->ph == 'X' && reader->strangers++ == 0) {
+        reader->strange_cat = reading_keep(&reader->reading, event->cat);
     }
 }
 
@@ -116,6 +121,10 @@ static void finish_trace(struct reader *reader, struct scanner *scanner) {
     }
     const int64_t base_time = record_count(&reading->document.header, HEADER_BASE_TIME);
     trace->base_time = base_time > 0 && is_time_in_range(base_time) ? base_time : 0;
+    if (reader->strangers > 0) {
+        note(&trace->warnings, "spans of unknown categories, such as '%.80s', left out: %" PRId64,
+             reader->strange_cat, reader->strangers);
+    }
     warn_of_losses(reading, first_rank, scanner_offset(scanner));
 }
 

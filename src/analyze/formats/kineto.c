@@ -95,6 +95,18 @@ static bool is_launch(const struct event *event) {
            (suffix && (strcmp(suffix, "_runtime") == 0 || strcmp(suffix, "_driver") == 0));
 }
 
+static bool is_not_work(const struct event *event) {
+    static const char *const cats[] = {
+        "python_function", "gpu_memcpy", "gpu_memset", "Memcpy", "Memset",
+        "cuda_sync",       "cuda_event", "overhead",   "Trace",  "gpu_user_annotation"};
+    for (size_t i = 0; i < COUNT_OF(cats); i++) {
+        if (is_cat(event, cats[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool take(void *state, struct reading *reading, const struct event *event) {
     struct kineto *kineto = state;
     if (event->ph != 'X') {
@@ -110,7 +122,7 @@ static bool take(void *state, struct reading *reading, const struct event *event
     } else if (is_launch(event)) {
         launches_add(&kineto->kernels.launches, event, KINETO_CORRELATION);
     } else {
-        return is_cat(event, "python_function") || is_cat(event, "Trace");
+        return is_not_work(event);
     }
     return true;
 }

@@ -2,8 +2,7 @@
 #include "analyze/formats/format.h"
 #include "analyze/formats/phases.h"
 #include "base/hash.h"
-
-#include <inttypes.h>
+#include "base/util.h"
 
 enum {
     RECORD_LIMIT = 200000
@@ -78,19 +77,21 @@ static void finish(void *state, struct reading *reading) {
     struct rank *rank =
         reading_add_rank(reading, proxy->rank_plus_one - 1, &(struct markers){0}, false);
     struct phase_spans phases = {0};
-    int64_t unfinished = 0;
+    size_t ends = 0;
+    size_t pairs = 0;
     LIST_SORT(&proxy->edges, by_span);
     FOR_EACH(begin, &proxy->edges) {
         if (begin->is_end) {
+            ends++;
             continue;
         }
         /* An end that never came is written as 0, and so sorts before its beginning. */
         const struct edge *end = begin + 1;
         if (end == proxy->edges.items + proxy->edges.count || !end->is_end ||
             end->key != begin->key || end->name != begin->name) {
-            unfinished++;
             continue;
         }
+        pairs++;
         const struct span span = {
             {begin->time, end->time}, begin->name, ROLE_HOST_COMMUNICATION, 0};
         rank->steps.items[0].extent = hull(rank->steps.items[0].extent, span.time);
@@ -104,9 +105,9 @@ static void finish(void *state, struct reading *reading) {
     }
     rank_add_phases(rank, &phases);
     LIST_FREE(&phases);
-    if (unfinished > 0) {
-        note(&reading->trace->warnings, "spans dropped because they never ended: %" PRId64,
-             unfinished);
+    const size_t halves = max_size(ends, proxy->edges.count - ends) - pairs;
+    if (halves > 0) {
+        note(&reading->trace->warnings, "spans dropped for lack of an end or a start: %zu", halves);
     }
     if (proxy->last_id == RECORD_LIMIT - 1) {
         note(&reading->trace->warnings, "it is at NCCL's limit of %d records: later ones were lost",

@@ -87,7 +87,7 @@ static bool take(void *state, struct reading *reading, const struct event *event
     } else if (is_cat(event, "gpu_compute")) {
         LIST_ADD(&rondo->device_ranges, range_of(reading, event));
     } else if (!is_cat(event, "NET") && !is_cat(event, "proxy")) {
-        return false;
+        return is_cat(event, "enqueue");
     } else if (!is_network_transfer(event->name)) {
         LIST_ADD(&rondo->phases,
                  (struct phase_span){event->time, reading_keep(reading, event->name)});

@@ -14,14 +14,15 @@ const PARTS = [
   },
   { label: "others", colour: "var(--others)", of: (step) => step.others_ns },
 ];
-const SERIES_COLOURS = ["#3b7dd8", "#f0a030", "#2fa88c", "#d1453b", "#8e63ce", "#8a6d4b", "#d66bb0"];
+const SERIES_COLOURS = ["#3b7dd8", "#f0a030", "#2fa88c", "#d1453b", "#8e63ce", "#8a6d4b"];
 const MOST_BARS = 128;
 const LEFT = 62;
 
 function showHeader() {
   const formats = [...new Set(report.ranks.map((rank) => rank.format))].join(", ");
   const steps = largest(report.ranks.map((rank) => rank.steps.length));
-  byId("summary").append(`${plural(report.ranks.length, "rank")}, ${plural(steps, "step")}, ${formats}`);
+  const facts = [plural(report.ranks.length, "rank"), plural(steps, "step"), formats];
+  byId("summary").append(facts.join(", "));
   byId("findings").append(...report.findings.map((text) => html("li", {}, text)));
   const warnings = byId("warnings");
   warnings.hidden = report.warnings.length === 0;
@@ -114,10 +115,11 @@ function showWaits(section) {
   }
   const waiters = leading(matched, 16, (rank) => rank.wait_ns);
   const blamed = new Set(matched.flatMap((waiter) => waiter.waits_for.map(({ rank }) => rank)));
-  const culprits = leading(matched.filter(({ rank }) => blamed.has(rank)), 8, (rank) => rank.delay_ns);
+  const awaited = matched.filter(({ rank }) => blamed.has(rank));
+  const culprits = leading(awaited, 8, (rank) => rank.delay_ns);
   const waitOf = (waiter, culprit) =>
     waiter.waits_for.find(({ rank }) => rank === culprit.rank)?.wait_ns ?? 0;
-  const longest = largest(waiters.flatMap((waiter) => culprits.map((each) => waitOf(waiter, each))));
+  const longest = largest(waiters.flatMap((one) => culprits.map((other) => waitOf(one, other))));
   const cell = (waiter, culprit) => {
     const wait = waitOf(waiter, culprit);
     const style = `background: rgb(209 69 59 / ${wait && (0.7 * wait) / longest})`;
@@ -128,7 +130,7 @@ function showWaits(section) {
     "table",
     { class: "matrix" },
     row("waits for", culprits.map(({ rank }) => html("th", {}, `rank ${rank}`))),
-    ...waiters.map((waiter) => row(`rank ${waiter.rank}`, culprits.map((each) => cell(waiter, each)))),
+    ...waiters.map((one) => row(`rank ${one.rank}`, culprits.map((other) => cell(one, other)))),
   );
   section.append(note("How long each row's rank waited for the column's rank to arrive."), table);
   if (waiters.length < matched.length || culprits.length < blamed.size) {
@@ -196,7 +198,9 @@ function showTables() {
     ["algorithm GB/s", (row) => known(row.algbw_gb_per_s, threeDigits)],
     ["bus GB/s", (row) => known(row.busbw_gb_per_s, threeDigits)],
   ]);
-  const phases = report.ranks.flatMap(({ rank, phases }) => phases.map((each) => ({ rank, ...each })));
+  const phases = report.ranks.flatMap(({ rank, phases }) =>
+    phases.map((phase) => ({ rank, ...phase })),
+  );
   showTable(byId("phases"), phases, [
     ["rank", (row) => row.rank],
     ["phase", (row) => shorten(row.name, 80), "text"],

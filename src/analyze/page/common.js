@@ -73,7 +73,7 @@ function paginate(controls, items, perPage, noun, labelOf, show) {
   if (items.length > perPage) {
     const menu = html("select", { "aria-label": noun });
     for (let start = 0; start < items.length; start += perPage) {
-      const ends = [items[start], page(start).at(-1)].map((item) => shorten(`${labelOf(item)}`, 20));
+      const ends = [0, -1].map((index) => shorten(`${labelOf(page(start).at(index))}`, 20));
       menu.append(html("option", { value: start }, `${noun} ${[...new Set(ends)].join(" to ")}`));
     }
     menu.addEventListener("change", () => show(page(Number(menu.value))));
@@ -86,8 +86,10 @@ function paginate(controls, items, perPage, noun, labelOf, show) {
 function showTable(section, rows, columns) {
   const controls = html("div", { class: "controls" });
   const table = html("table");
-  const line = (tag, textOf) =>
-    html("tr", {}, ...columns.map((column) => html(tag, { class: column[2] ?? "" }, textOf(column))));
+  const line = (tag, textOf) => {
+    const cells = columns.map((column) => html(tag, { class: column[2] ?? "" }, textOf(column)));
+    return html("tr", {}, ...cells);
+  };
   const numbered = rows.map((row, index) => ({ row, number: index + 1 }));
   paginate(controls, numbered, 50, "rows", ({ number }) => number, (page) => {
     const lines = page.map(({ row }) => line("td", (column) => column[1](row)));

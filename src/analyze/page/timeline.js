@@ -14,7 +14,7 @@ class Timeline {
   constructor(section, data) {
     this.names = data.names;
     this.readout = html("span", { id: "view", class: "note" });
-    this.canvas = html("canvas", { tabindex: 0, role: "img", "aria-label": "Timeline of each rank" });
+    this.canvas = html("canvas", { tabindex: 0, role: "img", "aria-label": "Timeline" });
     const lanes = data.ranks.flat().filter((lane) => lane.length > 0);
     this.first = lanes.length ? smallest(lanes.map((lane) => lane[0])) : 0;
     const last = largest(lanes.map((lane) => lane.at(-3) + lane.at(-2)));
@@ -22,7 +22,8 @@ class Timeline {
     this.from = this.first;
     this.length = this.whole;
 
-    const controls = legend(LANES.map(({ label, variable }) => ({ label, colour: `var(${variable})` })));
+    const entries = LANES.map(({ label, variable }) => ({ label, colour: `var(${variable})` }));
+    const controls = legend(entries);
     const button = (id, label, action) => {
       const node = html("button", { id }, label);
       node.addEventListener("click", action);
@@ -34,7 +35,8 @@ class Timeline {
       button("zoom-reset", "Show all", () => this.view(this.first, this.whole)),
       this.readout,
     );
-    section.append(controls, this.canvas, note("Scroll to zoom, and drag to move; or use the arrow keys."));
+    const help = note("Scroll to zoom, and drag to move; or use the arrow keys.");
+    section.append(controls, this.canvas, help);
     const ranks = data.ranks.map((own, index) => ({ rank: report.ranks[index].rank, lanes: own }));
     paginate(controls, ranks, 16, "ranks", ({ rank }) => rank, (page) => {
       this.ranks = page;
@@ -109,7 +111,11 @@ class Timeline {
     let [low, high] = [0, lane.length / 3];
     while (low < high) {
       const middle = (low + high) >> 1;
-      [low, high] = lane[3 * middle] + lane[3 * middle + 1] < time ? [middle + 1, high] : [low, middle];
+      if (lane[3 * middle] + lane[3 * middle + 1] < time) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
     }
     return 3 * low;
   }
@@ -138,7 +144,8 @@ class Timeline {
     const colour = colourOf(variable);
     const ink = variable === "--others" ? colourOf("--ink") : "#10151d";
     let painted = LEFT;
-    for (let at = Timeline.firstAfter(lane, this.from); lane[at] < this.from + this.length; at += 3) {
+    const until = this.from + this.length;
+    for (let at = Timeline.firstAfter(lane, this.from); lane[at] < until; at += 3) {
       const start = Math.max(this.x(lane[at]), painted);
       const end = Math.min(this.x(lane[at] + lane[at + 1]), right);
       if (end < painted) {
@@ -151,7 +158,8 @@ class Timeline {
       if (width > 36 && height > 10) {
         const text = (variable === "--others" ? "step " : "") + this.nameOf(lane[at + 2]);
         context.fillStyle = ink;
-        context.fillText(shorten(text, Math.floor(width / 7) - 1), start + 3, y + top + 11, width - 4);
+        const fitting = shorten(text, Math.floor(width / 7) - 1);
+        context.fillText(fitting, start + 3, y + top + 11, width - 4);
       }
     }
   }

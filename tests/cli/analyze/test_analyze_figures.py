@@ -55,7 +55,7 @@ def test_phases_are_merged_and_added_up(analyze):
         {"name": "SendWait", "spans": 2, "busy_ns": 250_000, "total_ns": 350_000},
         {"name": "Sleep", "spans": 1, "busy_ns": 99_875, "total_ns": 99_875},
     ]
-    assert "never ended: 1" in report["warnings"][0]
+    assert "an end or a start: 1" in report["warnings"][0]
 
 
 def test_a_kernel_stretches_the_step_that_launched_it(rank_of):

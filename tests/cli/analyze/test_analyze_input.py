@@ -135,6 +135,12 @@ def test_lost_times_are_dropped_and_counted(read, times_text):
     assert warnings.endswith("impossible times: 1")
 
 
+def test_unknown_categories_are_counted(read):
+    figures, warnings = read(with_event(json.dumps(span("npu_kernel", "k", 1, 2)).encode()))
+    assert figures == FIGURES
+    assert warnings.endswith("such as 'npu_kernel', left out: 1")
+
+
 def test_gzip(read, with_zlib):
     members = [gzip.compress(part) for part in (CLEAN[:700], b"", CLEAN[700:])]
     assert read(b"".join(members)) == (FIGURES, "")
