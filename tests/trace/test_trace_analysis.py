@@ -24,15 +24,18 @@ def steps(actions, marked):
 
 
 @pytest.mark.parametrize("marked", [False, True])
-@pytest.mark.parametrize("call", ["all_reduce:100000", "group all_gather:8 submit wait"])
+@pytest.mark.parametrize(
+    "call", ["all_reduce:100000", "group all_gather:8 submit wait", "key:a key:b wait"]
+)
 def test_a_planted_straggler_is_named_with_its_delay(job, analyze, call, marked):
-    job.run(3, "join barrier " + steps(f"1@sleep:150 time {call}", marked))
+    job.run(3, "join key:first wait barrier " + steps(f"1@sleep:150 time {call}", marked))
     # A loaded machine stretches the sleep, so the ranks note when they really arrive.
     arrivals = zip(*(job.notes(rank, "time") for rank in range(3)), strict=True)
     planted = sum(late - max(first, third) for first, late, third in arrivals)
     report = analyze()
     [straggler] = report["stragglers"]
     assert straggler["rank"] == 1
+    assert not any("unknown" in warning for warning in report["warnings"])
     assert straggler["delay_ns"] == pytest.approx(planted, rel=0.1)
     labels = [step["step"] for step in report["ranks"][1]["steps"]]
     assert labels == [str(number) for number in range(STEPS if marked else 1)]

@@ -10,7 +10,9 @@ struct operation {
     int64_t submitted;
     int64_t wait; /* or UNKNOWN */
     struct traits traits;
+    uint64_t comm;
     bool is_unfinished;
+    bool serves_keys; /* whose own spans have the arrivals, since it starts when all are ready */
 };
 
 struct range {
@@ -32,6 +34,7 @@ struct rondo {
     LIST(struct thread_span) blocked; /* in host operations, or waiting for them */
     struct phase_spans phases;
     int64_t pid;
+    bool has_keys;
 };
 
 static int64_t time_or(const struct event *event, enum field field, int64_t otherwise) {
@@ -60,9 +63,14 @@ static void take_operation(struct rondo *rondo, struct reading *reading, const s
         .is_unfinished = record_is(record, OWN_UNFINISHED, "true")};
     operation.traits.bytes = record_count(record, OWN_BYTES);
     operation.traits.sequence = record_count(record, OWN_SEQUENCE);
-    operation.traits.group = hash_text(record_text(record, OWN_COMM));
+    const char *key = record_text(record, OWN_KEY);
+    const bool is_key = is_cat(event, "keyed");
+    operation.comm = hash_text(record_text(record, OWN_COMM));
+    operation.traits.group = hash_bytes(operation.comm, key, strlen(key));
+    operation.serves_keys = !is_key && record_has(record, OWN_KEY);
+    rondo->has_keys |= is_key;
     LIST_ADD(&rondo->operations, operation);
-    if (role == ROLE_HOST_COMMUNICATION) {
+    if (role == ROLE_HOST_COMMUNICATION && !is_key) {
         LIST_ADD(&rondo->blocked, (struct thread_span){range.thread, event->time});
     }
 }
@@ -73,7 +81,7 @@ static bool take(void *state, struct reading *reading, const struct event *event
         return false;
     }
     const bool has_comm = record_has(event->record, OWN_COMM);
-    if (is_cat(event, "operation") && has_comm) {
+    if ((is_cat(event, "operation") || is_cat(event, "keyed")) && has_comm) {
         take_operation(rondo, reading, event, ROLE_HOST_COMMUNICATION);
     } else if (is_cat(event, "gpu_operation") && has_comm) {
         take_operation(rondo, reading, event, ROLE_DEVICE_COMMUNICATION);
@@ -87,7 +95,7 @@ static bool take(void *state, struct reading *reading, const struct event *event
     } else if (is_cat(event, "gpu_compute")) {
         LIST_ADD(&rondo->device_ranges, range_of(reading, event));
     } else if (!is_cat(event, "NET") && !is_cat(event, "proxy")) {
-        return is_cat(event, "enqueue");
+        return is_cat(event, "enqueue") || is_cat(event, "load");
     } else if (!is_network_transfer(event->name)) {
         LIST_ADD(&rondo->phases,
                  (struct phase_span){event->time, reading_keep(reading, event->name)});
@@ -157,11 +165,16 @@ static void place_operations(struct rondo *rondo, struct reading *reading, struc
     int64_t unfinished = 0;
     LIST_SORT(&reading->document.comm_sizes, by_comm);
     FOR_EACH(operation, &rondo->operations) {
+        /* On the host, a key's span covers the operation that serves it. */
+        const bool is_covered = rondo->has_keys && operation->serves_keys;
+        if (is_covered && operation->span.role == ROLE_HOST_COMMUNICATION) {
+            continue;
+        }
         unfinished += operation->is_unfinished;
-        operation->traits.group_size = size_of_comm(&reading->document, operation->traits.group);
-        struct collective *collective =
-            rank_add_span(rank, operation->span, operation->submitted,
-                          operation->is_unfinished ? NULL : &operation->traits);
+        operation->traits.group_size = size_of_comm(&reading->document, operation->comm);
+        const bool is_compared = !operation->is_unfinished && !is_covered;
+        struct collective *collective = rank_add_span(rank, operation->span, operation->submitted,
+                                                      is_compared ? &operation->traits : NULL);
         if (collective) {
             collective->wait = operation->wait;
         }

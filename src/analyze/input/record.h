@@ -50,6 +50,7 @@ enum scope {
     X(PLUGIN_TYPE, SCOPE_ARGS, "Datatype")                                                         \
     X(OWN_COMM, SCOPE_ARGS, "comm")                                                                \
     X(OWN_SEQUENCE, SCOPE_ARGS, "seq")                                                             \
+    X(OWN_KEY, SCOPE_ARGS, "key")                                                                  \
     X(OWN_BYTES, SCOPE_ARGS, "bytes")                                                              \
     X(OWN_SUBMITTED, SCOPE_ARGS, "submitted")                                                      \
     X(OWN_ARRIVED, SCOPE_ARGS, "arrived")                                                          \

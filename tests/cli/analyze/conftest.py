@@ -1,4 +1,4 @@
-"""Fixtures for `rondo analyze`. RONDO_TEST_TRACES names the folder of real traces."""
+"""Fixtures for `rondo analyze`. TEST_TRACES names the folder of real traces."""
 
 import os
 from pathlib import Path
@@ -40,7 +40,7 @@ def with_zlib(rondo):
 
 @pytest.fixture(scope="session")
 def real_traces(with_zlib):
-    folder = Path(os.environ.get("RONDO_TEST_TRACES", ROOT.parent / "shared" / "traces"))
+    folder = Path(os.environ.get("TEST_TRACES", ROOT.parent / "shared" / "traces"))
     if not (folder / "expected.json").exists():
-        pytest.skip("the real traces are not here: set RONDO_TEST_TRACES")
+        pytest.skip("the real traces are not here: set TEST_TRACES")
     return folder
