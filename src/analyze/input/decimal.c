@@ -26,7 +26,7 @@ static const char *parse_exponent(const char *at, long *exponent) {
     return end;
 }
 
-const char *decimal_parse(const char *text, int scale, int64_t *value) {
+static const char *parse_in_general(const char *text, int scale, int64_t *value) {
     const bool is_negative = *text == '-';
     const char *at = text + is_negative;
     const char *point = skip_digits(at);
@@ -50,4 +50,26 @@ const char *decimal_parse(const char *text, int scale, int64_t *value) {
     magnitude += whole_digits == 0 && at < digits_end && *at >= '5';
     *value = is_negative ? -magnitude : magnitude;
     return end;
+}
+
+/* Most numbers have few enough digits to be read in one pass, with no rounding or overflow. */
+const char *decimal_parse(const char *text, int scale, int64_t *value) {
+    const char *at = text;
+    uint64_t number = 0;
+    for (; is_digit(*at); at++) {
+        number = 10 * number + (uint64_t)(*at - '0');
+    }
+    const long digits = at - text + scale;
+    const bool is_simple = at > text && digits <= (*text < '9' ? 19 : 18);
+    at += *at == '.';
+    for (int place = 0; place < scale; place++) {
+        const bool has_digit = is_digit(*at);
+        number = 10 * number + (uint64_t)(has_digit ? *at - '0' : 0);
+        at += has_digit;
+    }
+    if (!is_simple || *at) {
+        return parse_in_general(text, scale, value);
+    }
+    *value = (int64_t)number;
+    return at;
 }

@@ -11,13 +11,6 @@ enum {
     UNICODE_ESCAPE_BYTES = 6
 };
 
-static char *next_quote_or_backslash(char *at) {
-    while (*at != '"' && *at != '\\' && *at) {
-        at++;
-    }
-    return at;
-}
-
 /* In these tests a zero counts as a yes: the text was cut there. */
 static bool starts_key(char *at) {
     if (*at != '"') {

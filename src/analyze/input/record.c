@@ -3,7 +3,7 @@
 #include "analyze/input/decimal.h"
 
 enum {
-    SLOT_COUNT = 256,
+    SLOT_COUNT = 1024,
     LONGEST_ARRAY_TEXT = 256
 };
 
@@ -32,7 +32,16 @@ __attribute__((constructor)) static void fill_slots(void) {
     }
 }
 
-enum field record_find_field(const struct scanner *scanner, enum scope scope) {
+/* The keys are too short to be worth a call of memcmp. */
+static inline bool is_key(const char *key, const char *text) {
+    while (*key && *key == *text) {
+        key++;
+        text++;
+    }
+    return !*key;
+}
+
+static inline enum field find_field(const struct scanner *scanner, enum scope scope) {
     if (scanner->length == 0) {
         return FIELD_UNKNOWN;
     }
@@ -40,10 +49,14 @@ enum field record_find_field(const struct scanner *scanner, enum scope scope) {
         const enum field field = slots[slot % SLOT_COUNT];
         if (field == FIELD_UNKNOWN ||
             (fields[field].length == scanner->length && fields[field].scope == scope &&
-             memcmp(fields[field].key, scanner->text, scanner->length) == 0)) {
+             is_key(fields[field].key, scanner->text))) {
             return field;
         }
     }
+}
+
+enum field record_find_field(const struct scanner *scanner, enum scope scope) {
+    return find_field(scanner, scope);
 }
 
 void record_clear(struct record *record) {
@@ -55,7 +68,7 @@ void record_free(struct record *record) {
     LIST_FREE(&record->texts);
 }
 
-static void append(struct record *record, const char *text, size_t length, char terminator) {
+static inline void append(struct record *record, const char *text, size_t length, char terminator) {
     LIST_RESERVE(&record->texts, length + 1);
     memcpy(record->texts.items + record->texts.count, text, length);
     record->texts.count += length;
@@ -105,8 +118,11 @@ enum token record_read_value(struct record *record, enum field field, struct sca
 enum token record_read(struct record *record, enum scope scope, struct scanner *scanner) {
     enum token token;
     while ((token = scan_key(scanner)) == TOKEN_STRING) {
-        const enum field field = record_find_field(scanner, scope);
+        const enum field field = find_field(scanner, scope);
         token = scan_value(scanner);
+        if (field == FIELD_UNKNOWN && is_scalar(token)) {
+            continue;
+        }
         token = field == FIELD_ARGS && token == TOKEN_OBJECT
                     ? record_read(record, SCOPE_ARGS, scanner)
                     : record_read_value(record, field, scanner, token);

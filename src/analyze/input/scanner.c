@@ -14,8 +14,7 @@ enum {
 };
 
 void scanner_open(struct scanner *scanner, const char *path) {
-    char *buffer = allocated(malloc(FIRST_CAPACITY + 1));
-    buffer[0] = 0;
+    char *buffer = allocated(calloc(1, FIRST_CAPACITY + TEXT_PADDING));
     *scanner = (struct scanner){.source = source_open(path),
                                 .buffer = buffer,
                                 .capacity = FIRST_CAPACITY,
@@ -51,13 +50,13 @@ static enum token fail_as_too_long(struct scanner *scanner) {
 }
 
 /* Keeps what follows `next`, and adds to it. A token that ran into the end is scanned again. */
-static void refill(struct scanner *scanner) {
+__attribute__((cold, noinline)) static void refill(struct scanner *scanner) {
     size_t length = (size_t)(scanner->end - scanner->next);
     scanner->buffer_offset = scanner_offset(scanner);
     memmove(scanner->buffer, scanner->next, length);
     if (length > scanner->capacity / 2) {
         scanner->capacity *= 2;
-        scanner->buffer = allocated(realloc(scanner->buffer, scanner->capacity + 1));
+        scanner->buffer = allocated(realloc(scanner->buffer, scanner->capacity + TEXT_PADDING));
     }
     while (!scanner->is_drained && scanner->capacity - length > CACHE_LINE) {
         const size_t got =
@@ -67,7 +66,7 @@ static void refill(struct scanner *scanner) {
     }
     scanner->next = scanner->buffer;
     scanner->end = scanner->buffer + length;
-    *scanner->end = 0;
+    memset(scanner->end, 0, TEXT_PADDING);
     if (source_error(scanner->source)) {
         scanner->next = scanner->end;
         scanner_fail(scanner, "%s", source_error(scanner->source));
@@ -125,7 +124,7 @@ static enum token scan_string(struct scanner *scanner, enum string_place place) 
     }
 }
 
-static enum token scan_word(struct scanner *scanner) {
+static inline enum token scan_word(struct scanner *scanner) {
     static const bool ends_word[256] = {
         [0] = true,   ['\n'] = true, ['"'] = true, [','] = true,
         ['['] = true, [']'] = true,  ['{'] = true, ['}'] = true,
@@ -165,7 +164,7 @@ static enum token scan_closing(struct scanner *scanner) {
     return TOKEN_CLOSE;
 }
 
-static enum token scan_any(struct scanner *scanner, char first, enum string_place place) {
+static inline enum token scan_any(struct scanner *scanner, char first, enum string_place place) {
     if (first == '"') {
         return scan_string(scanner, place);
     }
@@ -187,7 +186,19 @@ enum token scan_key(struct scanner *scanner) {
     if (first == '}') {
         return scan_closing(scanner);
     }
-    return first == '"' ? scan_string(scanner, STRING_KEY) : junk_or_end(scanner);
+    if (first != '"') {
+        return junk_or_end(scanner);
+    }
+    /* Most of a trace is short, plain keys. */
+    char *start = scanner->next + 1;
+    char *quote = next_quote_or_backslash(start);
+    if (UNLIKELY(*quote != '"' || quote - start > LONGEST_STRING)) {
+        return scan_string(scanner, STRING_KEY);
+    }
+    scanner->text = start;
+    scanner->length = (size_t)(quote - start);
+    scanner->next = quote + 1;
+    return TOKEN_STRING;
 }
 
 enum token scan_value(struct scanner *scanner) {

@@ -37,7 +37,7 @@ struct scanner {
     char *buffer;
     size_t capacity;
     char *next;
-    char *end; /* a zero stands here, so loops need no other bound */
+    char *end; /* zeros follow, so loops need no other bound */
     uint64_t buffer_offset;
     bool is_drained;
 };
