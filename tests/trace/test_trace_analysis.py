@@ -25,13 +25,16 @@ def steps(actions, marked):
 
 @pytest.mark.parametrize("marked", [False, True])
 @pytest.mark.parametrize(
-    "call", ["all_reduce:100000", "group all_gather:8 submit wait", "key:a key:b wait"]
+    "call", ["all_reduce:100000", "group all_gather:8 submit wait", "key:a wait"]
 )
 def test_a_planted_straggler_is_named_with_its_delay(job, analyze, call, marked):
-    job.run(3, "join key:first wait barrier " + steps(f"1@sleep:150 time {call}", marked))
+    # Tracing starts after set-up, in which any rank may be late.
+    set_up = ["join", "key:first", "wait", "barrier", f"start:{job.folder}"]
+    actions = set_up + steps(f"1@sleep:150 time {call}", marked).split()
+    job.run(3, actions, env={"RONDO_TRACE": ""})
     # A loaded machine stretches the sleep, so the ranks note when they really arrive.
     arrivals = zip(*(job.notes(rank, "time") for rank in range(3)), strict=True)
-    planted = sum(late - max(first, third) for first, late, third in arrivals)
+    planted = sum(max(0, late - max(first, third)) for first, late, third in arrivals)
     report = analyze()
     [straggler] = report["stragglers"]
     assert straggler["rank"] == 1
