@@ -238,6 +238,8 @@ static void replay_different_graphs(struct rank *rank) {
     GPU(cuGraphLaunch, graphs[rank->rank == 1], rank->stream);
     await_error(rank, RONDO_ERROR_MISMATCH, "rank 1 (");
     CHECK_CONTAINS(rondo_last_error(), "1001 int32");
+    GPU(cuGraphExecDestroy, graphs[0]);
+    GPU(cuGraphExecDestroy, graphs[1]);
 }
 
 static void a_mismatch_between_replays(void) {
