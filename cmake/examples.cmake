@@ -15,5 +15,5 @@ add_example(all_reduce "^rank 1 has 2 1 10\\.5\nrank 0 has 2 1 10\\.5\n$")
 add_example(launched "^1 ranks have the sum 1\n$")
 add_example(elastic_training "rank 2 [^\n]* died.*\n3 ranks resume from step 10
 after 200 steps: slope 3\\.0000, intercept -2\\.0000\n3 of 4 workers finished\n$")
-add_example(keyed_training "after 300 steps: loss 0\\.0[0-9]*, from [0-9.]*
+add_example(keyed_training "after 60 steps: loss 0\\.0[0-9]*, from [0-9.]*
 .*all 3 runs gave the same weights, bit for bit\n$")

@@ -16,11 +16,11 @@ enum {
     DEPTH = 2,
     WIDTH = 8,
     BATCH = 8, /* on each replica */
-    STEPS = 300,
+    STEPS = 60,
     RUNS = 3
 };
 
-#define LEARNING_RATE 0.05F
+#define LEARNING_RATE 0.1F
 
 struct layer {
     char name[32];
