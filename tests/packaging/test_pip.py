@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PIP = [sys.executable, "-m", "pip"]
 # With the build folder at one place in the sources, ccache lets both cases share their objects.
 SETTINGS = ["-Ccmake.define.RONDO_CUDA=OFF", "-Cbuild-dir=build-wheel"]
+# Optimising the arithmetic would take most of the time, and has no bearing on packaging.
+SETTINGS.append("-Ccmake.define.CMAKE_C_FLAGS_RELEASE=-Og -DREDUCE_UNSPECIALIZED")
 if shutil.which("ccache"):
     SETTINGS.append("-Ccmake.define.CMAKE_C_COMPILER_LAUNCHER=ccache")
 

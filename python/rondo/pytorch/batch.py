@@ -10,6 +10,8 @@ from rondo import _calls
 from rondo._calls import Call, Element
 from rondo.errors import ArgumentError, UsageError
 
+CPU = torch.device("cpu")
+
 
 @functools.cache
 def element_of(dtype: torch.dtype) -> Element:
@@ -32,8 +34,8 @@ class Batch:
         self.name = name
         self.inputs = inputs
         self.results = list(results)
-        self.buffers = [*inputs, *results]
-        self.device = self.buffers[0].device if self.buffers else torch.device("cpu")
+        self.buffers = [*inputs] if inputs is results else [*inputs, *results]
+        self.device = self.buffers[0].device if self.buffers else CPU
         self.peer: int | None = None  # of a send or receive
         self.calls: list[Call] = []
         self.steps: list[Callable[[], object]] = []

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rondo import _calls, _native, _waiting
 from rondo.errors import ArgumentError, MismatchError, UsageError
-from rondo.pytorch.batch import Batch
+from rondo.pytorch.batch import CPU, Batch
 from rondo.pytorch.cuda import CudaEngine
 from rondo.pytorch.profiling import is_profiling, launch_in_span
 from rondo.pytorch.store import Meeting
@@ -55,7 +55,7 @@ class Engine:
         return work
 
     def _launch(self, batch: Batch, is_async: bool) -> Work:
-        if batch.device.type != "cpu":
+        if batch.device != CPU:
             return self.cuda(batch.device).launch([batch], is_async)
         if not is_async:
             self.host.run(0, *batch.calls)

@@ -18,6 +18,7 @@ OPS = {
     int(ReduceOp.MIN): "min",
     int(ReduceOp.AVG): "avg",
 }
+_PREMUL_SUM = int(ReduceOp.PREMUL_SUM)
 _BITWISE = {
     int(ReduceOp.BAND): torch.bitwise_and,
     int(ReduceOp.BOR): torch.bitwise_or,
@@ -25,9 +26,9 @@ _BITWISE = {
 }
 
 
-def _operator(op: Any, dtype: torch.dtype) -> int | bytes:
-    if op.op != ReduceOp.PREMUL_SUM:
-        return element_of(dtype).operator(OPS.get(int(op.op), op.op.name))
+def _operator(op: Any, code: int, dtype: torch.dtype) -> int | bytes:
+    if code != _PREMUL_SUM:
+        return element_of(dtype).operator(OPS.get(code) or op.op.name)
     if not dtype.is_floating_point:
         raise ArgumentError(f"PREMUL_SUM takes floating-point tensors, not {dtype}")
     factor = op.__getstate__()[1]
@@ -68,7 +69,8 @@ def add_reduction(
     root: int = 0,
 ) -> None:
     """`result` is None on a rank that gets none."""
-    if int(op.op) in _BITWISE:
+    code = int(op.op)
+    if code in _BITWISE:
         _add_bitwise(batch, kind, source, result, op, size, root)
         return
     count = (source if result is None else result).numel()
@@ -83,4 +85,4 @@ def add_reduction(
     else:
         staged = batch.source(source)
         target = staged if result is None else batch.target(result)
-    batch.add(kind, staged, target, count, _operator(op, staged.dtype), root)
+    batch.add(kind, staged, target, count, _operator(op, code, staged.dtype), root)
