@@ -16,6 +16,11 @@ static void *manager_main(void *argument) {
     for (uint64_t generation = 0; !atomic_load(&manager->is_closing); generation++) {
         session_run(manager, generation);
     }
+    struct queue unread = {0};
+    pthread_mutex_lock(&manager->lock);
+    queue_take_all(&unread, &manager->inbox);
+    pthread_mutex_unlock(&manager->lock);
+    manager_fail_submissions(manager, &unread);
     comm_release(manager->parent);
     return NULL;
 }
