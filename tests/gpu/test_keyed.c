@@ -207,7 +207,7 @@ static void submit_badly(struct rank *rank) {
     GPU(cuMemsetD32Async, data, 0, 2, rank->stream);
     CHECK_FAILS(rondo_keyed_barrier(keyed_of(rank), &key, rank->stream, &request),
                 RONDO_ERROR_USAGE, "cannot be captured");
-    gpu_capture_end(rank->stream);
+    GPU(cuGraphExecDestroy, gpu_capture_end(rank->stream));
 
     CHECK_OK(rondo_keyed_all_reduce(keyed_of(rank), &key, data, data, 1 + (size_t)rank->rank,
                                     RONDO_INT32, RONDO_SUM, rank->stream, &request));
