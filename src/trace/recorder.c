@@ -77,15 +77,24 @@ static inline void store_word(struct cell *cell, const struct event *event, size
     atomic_store_explicit(&cell->words[offset / sizeof word], word, memory_order_release);
 }
 
-static inline void store_cell(uint64_t position, struct event *event) {
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "first_word lays out the fields");
+
+/* Put together in a register: loading it whole would wait for the narrow stores to its fields. */
+static inline uint64_t first_word(uint64_t position, const struct event *event) {
+    return (uint32_t)position | (uint64_t)event->type << 8 * offsetof(struct event, type) |
+           (uint64_t)event->channel << 8 * offsetof(struct event, channel) |
+           (uint64_t)event->thread << 8 * offsetof(struct event, thread);
+}
+
+static inline void store_cell(uint64_t position, const struct event *event) {
     struct cell *cell = cell_at(position);
-    event->position = (uint32_t)position;
+    const uint64_t first = first_word(position, event);
     atomic_store_explicit(&cell->words[0], 0, memory_order_release);
 #pragma GCC unroll 8
     for (size_t word = 1; word < CELL_WORDS; word++) {
         store_word(cell, event, word * sizeof(uint64_t));
     }
-    store_word(cell, event, 0);
+    atomic_store_explicit(&cell->words[0], first, memory_order_release);
     note_change(position);
 }
 
@@ -145,9 +154,8 @@ void span_open_quickly(struct span *span) {
 
 /* It moves to a new position. */
 static void close_old_span(struct span *span, const char *text) {
-    uint64_t first_word;
-    memcpy(&first_word, &span->event, sizeof first_word);
-    atomic_compare_exchange_strong(&cell_at(span->position)->words[0], &first_word, 0);
+    uint64_t first = first_word(span->position, &span->event);
+    atomic_compare_exchange_strong(&cell_at(span->position)->words[0], &first, 0);
     note_change(span->position);
     append(&span->event, text);
 }

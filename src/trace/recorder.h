@@ -42,7 +42,8 @@ void span_close(struct span *span, const char *text);
 
 /*
  * The same with no text, in a position that the thread took beforehand. Taking one waits for all of
- * the thread's stores, and that would delay a small call by a cache miss.
+ * the thread's stores, and that would delay a small call by a cache miss. An event that has
+ * its end already needs no closing.
  */
 void span_open_quickly(struct span *span);
 

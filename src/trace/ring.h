@@ -7,7 +7,8 @@
  * stores the others, and stores the first with the position in it, all with release. A reader loads
  * the first word, the others and the first again, all with acquire. If it saw any part of a newer
  * event, the two loads differ. An open event gets its end last, and a reader
- * loads that before the rest.
+ * loads that before the rest. Only a writer that is held up for a whole lap in the middle of a cell
+ * can spoil another's event, so readers check what they find.
  */
 #ifndef RONDO_TRACE_RING_H
 #define RONDO_TRACE_RING_H

@@ -33,30 +33,45 @@ static void finish(struct host_run *run, bool has_waited) {
     }
 }
 
+static inline bool describe(struct host_run *run, int64_t start) {
+    const struct traced_comm *comm = run->executor->traced_comm;
+    const bool is_traced =
+        describe_operation(comm, comm->is_on_device ? EVENT_LOAD : EVENT_OPERATION, run->operation,
+                           run->schedule->plan->algorithm, start, &run->traced);
+    run->tracing = is_traced ? TRACING_BEGUN : TRACING_DECLINED;
+    run->traced.nvtx_range = 0;
+    return is_traced;
+}
+
+/* A small call over shared memory is recorded while its messages travel. */
+static enum run_outcome begin_quickly(struct host_run *run) {
+    const int64_t start = trace_now();
+    const enum run_outcome outcome = host_run_advance_untraced(run);
+    describe(run, start);
+    struct event *event = &run->traced.span.event;
+    if (outcome == RUN_DONE) {
+        event->arrived = start;
+        event->end = trace_now();
+    }
+    span_open_quickly(&run->traced.span);
+    return outcome;
+}
+
 static enum run_outcome begin(struct host_run *run) {
     const struct operation *operation = run->operation;
-    struct traced_operation *traced = &run->traced;
-    const struct traced_comm *comm = run->executor->traced_comm;
-    if (!describe_operation(comm, comm->is_on_device ? EVENT_LOAD : EVENT_OPERATION, operation,
-                            run->schedule->plan->algorithm, trace_now(), traced)) {
-        run->tracing = TRACING_DECLINED;
+    const bool has_nvtx = trace_has_outlet(OUTLET_NVTX);
+    if (is_small(operation) && !operation->is_queued && !run->schedule->is_remote && !has_nvtx &&
+        !run->executor->traced_comm->current_key) {
+        return begin_quickly(run);
+    }
+    if (!describe(run, trace_now())) {
         return host_run_advance_untraced(run);
     }
-    run->tracing = TRACING_BEGUN;
-    traced->nvtx_range = 0;
-    if (UNLIKELY(trace_has_outlet(OUTLET_NVTX))) {
-        traced->nvtx_range = nvtx_start(kind_table[operation->kind].name, operation->count);
+    if (has_nvtx) {
+        run->traced.nvtx_range = nvtx_start(kind_table[operation->kind].name, operation->count);
     }
-    /* A small call is recorded while its messages travel. */
-    const bool records_first =
-        !is_small(operation) || operation->is_queued || run->schedule->is_remote || traced->key;
-    if (records_first) {
-        span_open(&traced->span, traced->key);
-    }
+    span_open(&run->traced.span, run->traced.key);
     const enum run_outcome outcome = host_run_advance_untraced(run);
-    if (!records_first) {
-        span_open_quickly(&traced->span);
-    }
     if (outcome == RUN_DONE) {
         finish(run, false);
     }
