@@ -137,8 +137,9 @@ static bool copy_block(size_t block) {
 }
 
 bool storage_update_file(void) {
+    struct ring *staging = file.staging;
     bool has_changed = false;
-    for (size_t block = 0; file.staging && block < recorder.capacity / BLOCK_CELLS; block++) {
+    for (size_t block = 0; staging && block < recorder.capacity / BLOCK_CELLS; block++) {
         if (atomic_exchange(&recorder.changed_blocks[block], false)) {
             has_changed = true;
             if (!copy_block(block)) {
@@ -149,11 +150,11 @@ bool storage_update_file(void) {
     if (!has_changed) {
         return true;
     }
-    memset((void *)file.staging, 0, sizeof *file.staging);
-    ring_copy_header(file.staging, recorder.ring);
-    const struct ring_catalog *catalog = &file.staging->catalog;
+    memset((void *)staging, 0, sizeof *staging);
+    ring_copy_header(staging, recorder.ring);
+    const struct ring_catalog *catalog = &staging->catalog;
     const char *end = (const char *)&catalog->comms[catalog->comm_count];
-    return write_staged((size_t)(end - (const char *)file.staging), 0);
+    return write_staged((size_t)(end - (const char *)staging), 0);
 }
 
 void storage_close_file(bool remove) {

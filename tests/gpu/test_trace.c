@@ -219,6 +219,7 @@ static void the_lanes_of_a_group_are_traced(void) {
 static void compare_with_events(struct rank *rank) {
     enum {
         COUNT = 32 << 20,
+        FILLS = 40, /* they keep the stream busy until the last event is enqueued */
         TIMER_DOUBT = 5,
         STAMP_TIME = 30
     };
@@ -230,8 +231,7 @@ static void compare_with_events(struct rank *rank) {
     for (int round = 0; round < ROUNDS; round++) {
         rank_barrier(rank);
         sleep_milliseconds(rank->rank == 1 && round % 2 ? 5 : 0);
-        for (int fill = 0; fill < 4;
-             fill++) { /* keeps the stream busy while the rest is enqueued */
+        for (int fill = 0; fill < FILLS; fill++) {
             GPU(cuMemsetD32Async, data, 1, COUNT, rank->stream);
         }
         GPU(cuEventRecord, events[0], rank->stream);

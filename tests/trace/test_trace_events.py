@@ -234,7 +234,9 @@ def test_any_name_gives_valid_json(job):
     job.run(1, [b"join:" + name, b"key:" + name, "wait", *ranges])
     (trace,) = job.traces()
     assert trace.header["communicators"][0]["name"] == text
-    assert [event["args"]["key"] for event in trace.of("keyed") + trace.of("operation")] == [text] * 2
+    assert [event["args"]["key"] for event in trace.of("keyed") + trace.of("operation")] == [
+        text
+    ] * 2
     assert [event["name"] for event in trace.of("compute")] == [text, "x" * 1023 + "\ufffd"]
 
 

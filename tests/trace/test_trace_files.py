@@ -73,7 +73,7 @@ def test_the_newest_events_are_kept_and_the_rest_counted(job):
     job.run(1, "join begin:all many:50000 end", env=SMALL)
     (trace,) = job.traces()
     kept = sequence_numbers(trace)
-    assert kept == list(range(50001 - len(kept), 50001)) 
+    assert kept == list(range(50001 - len(kept), 50001))
     assert SMALL_CAPACITY - 128 <= len(kept) <= SMALL_CAPACITY
     assert trace.header["dropped"] == 50000 - len(kept)
     (whole,) = trace.of("compute", "all")
