@@ -123,6 +123,8 @@ static void note(const char *name, long long value) {
 
 static int communicate(const char *name, const char *argument) {
     const size_t count = number(argument);
+    const int next_rank = rank + 1 < size ? rank + 1 : 0;
+    const int previous_rank = rank > 0 ? rank - 1 : size - 1;
     if (IS("all_reduce")) {
         all_reduce(count);
     } else if (IS("many")) {
@@ -136,9 +138,9 @@ static int communicate(const char *name, const char *argument) {
     } else if (IS("barrier")) {
         require(rondo_barrier(comm, NULL));
     } else if (IS("send")) {
-        require(rondo_send(comm, input, count, RONDO_INT32, (rank + 1) % size, NULL));
+        require(rondo_send(comm, input, count, RONDO_INT32, next_rank, NULL));
     } else if (IS("recv")) {
-        require(rondo_recv(comm, output, count, RONDO_INT32, (rank + size - 1) % size, NULL));
+        require(rondo_recv(comm, output, count, RONDO_INT32, previous_rank, NULL));
     } else if (IS("key")) {
         submit_key(argument);
     } else if (IS("group")) {
