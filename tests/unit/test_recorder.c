@@ -66,10 +66,10 @@ static void with_writers(void (*body)(void)) {
     }
 }
 
-/* The oldest position is the one that writers are overwriting. */
+/* The oldest positions are those that writers are about to overwrite. */
 static void read_the_oldest(void) {
-    for (int whole = 0; whole < 20000;) {
-        const uint64_t position = recorder.ring->head - recorder.capacity + (uint64_t)whole % 8;
+    for (uint64_t attempt = 0, whole = 0; whole < 20000; attempt++) {
+        const uint64_t position = recorder.ring->head - recorder.capacity + 1 + attempt % 16;
         struct event event;
         char text[RING_TEXT_BYTES + 1];
         const bool is_found = trace_find(position, &event, text);
