@@ -102,7 +102,7 @@ def test_a_request_overlaps_computation_and_the_proxy_shows_its_states(job):
 
 def check_planted_delay(job, call, **options):
     """A loaded machine stretches sleeps, so the ranks' own clock readings say what was planted."""
-    job.run(3, "join " + f"barrier 1@sleep:20 time {call} " * 15, **options)
+    job.run(3, "join " + f"barrier 1@sleep:20 time {call} " * 40, **options)
     name = call.split(":")[0]
     calls = [trace.of("operation", name) for trace in job.traces()]
     entries = [job.notes(rank, "time") for rank in range(3)]
@@ -218,7 +218,7 @@ def test_each_key_shows_and_the_bytes_of_fused_keys_add_up(job, hosts):
 
 
 def test_a_late_key_appears_on_the_right_rank(job):
-    job.run(2, "join key:first wait " + "barrier 1@sleep:20 time key:late wait " * 15)
+    job.run(2, "join key:first wait " + "barrier 1@sleep:20 time key:late wait " * 40)
     early, late = (trace.of("keyed")[1:] for trace in job.traces())
     planted = [b - a for a, b in zip(job.notes(0, "time"), job.notes(1, "time"), strict=True)]
     waits = [event["arrived"] - event["start"] for event in early]
