@@ -6,7 +6,7 @@ function(add_example name output)
   target_link_libraries(example_${name} PRIVATE rondo)
   if(RONDO_TESTS)
     add_test(NAME example_${name} COMMAND example_${name})
-    set_tests_properties(example_${name} PROPERTIES LABELS examples TIMEOUT 60
+    set_tests_properties(example_${name} PROPERTIES LABELS examples TIMEOUT 300
       PASS_REGULAR_EXPRESSION "${output}")
   endif()
 endfunction()

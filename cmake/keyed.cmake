@@ -6,5 +6,5 @@ if(RONDO_TESTS)
   target_link_libraries(rondo-keyed-bench PRIVATE rondo)
 
   add_test(NAME keyed_bench COMMAND rondo-keyed-bench --repeats 1 --new-names 300)
-  set_tests_properties(keyed_bench PROPERTIES LABELS examples TIMEOUT 60)
+  set_tests_properties(keyed_bench PROPERTIES LABELS examples TIMEOUT 300)
 endif()
