@@ -238,18 +238,10 @@ static void abort_from_another_thread(void) {
 
 /* The sender takes its buffer back, so what the receiver then reads there is not the message. */
 static void abort_a_lent_send(struct rank *rank) {
-    const char message_byte = 0x11;
-    char *data = rank->workspace.base;
-    memset(data, rank->rank == ABSENT ? 0 : message_byte, LARGE_BYTES);
     if (rank->rank == ABSENT) {
         rank_barrier(rank);
-        const rondo_status status = rondo_recv(rank->comm, data, LARGE_BYTES, RONDO_INT8, 0, NULL);
-        if (status == RONDO_OK && hosts_are_spread()) {
-            /* A whole copy had left the sender's host before the abort. */
-            CHECK(data[0] == message_byte && memcmp(data, data + 1, LARGE_BYTES - 1) == 0);
-        } else {
-            CHECK_FAILS(status, RONDO_ERROR_PEER, "aborted");
-        }
+        CHECK_FAILS(rondo_recv(rank->comm, rank->workspace.base, LARGE_BYTES, RONDO_INT8, 0, NULL),
+                    RONDO_ERROR_PEER, "aborted");
         return;
     }
     struct waiter waiter;
@@ -257,7 +249,7 @@ static void abort_a_lent_send(struct rank *rank) {
     CHECK_OK(rondo_comm_abort(rank->comm));
     CHECK_EQUAL(waiter_finish(&waiter), RONDO_ERROR_ABORTED);
     rank->comm = NULL;
-    memset(data, 0xff, LARGE_BYTES);
+    memset(rank->workspace.base, 0xff, LARGE_BYTES);
     rank_barrier(rank);
 }
 
@@ -273,8 +265,9 @@ static void outlast_the_timeout(struct rank *rank) {
     const bool splits = call_of(rank) == split;
     if (rank->rank != ABSENT) {
         CHECK_FAILS(call_of(rank)(rank), RONDO_ERROR_TIMEOUT, name_of_rank(ABSENT, pid));
-        CHECK_CONTAINS(rondo_last_error(),
-                       splits ? "RONDO_INIT_TIMEOUT" : "has not called (RONDO_TIMEOUT)");
+        /* On a busy machine, another rank may be named as silent between these two parts. */
+        CHECK_CONTAINS(rondo_last_error(), splits ? "waiting for" : "has not called");
+        CHECK_CONTAINS(rondo_last_error(), splits ? "RONDO_INIT_TIMEOUT" : "(RONDO_TIMEOUT)");
         CHECK_EQUAL(rondo_comm_error(rank->comm), RONDO_ERROR_TIMEOUT);
     }
     rank_barrier(rank);
