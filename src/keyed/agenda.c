@@ -216,7 +216,7 @@ rondo_status agenda_break_cycles(struct agenda *agenda) {
         return RONDO_OK;
     }
     agenda->has_new_dependencies = false;
-    RETURN_IF_FAILED(cycles_mark(&agenda->keys, ++agenda->searches));
+    RETURN_IF_FAILED(cycles_mark(&agenda->keys, &agenda->searches));
     for (struct use *use = agenda->keys.earliest; use; use = use->later) {
         RETURN_IF_FAILED(consider(agenda, use));
     }

@@ -74,7 +74,7 @@ static struct use *enter(struct use *use, struct use *came_from, int rank, uint6
     return use;
 }
 
-static rondo_status search_from(struct use *start, uint64_t search) {
+static rondo_status search_from(struct use *start, uint64_t search, bool *has_found) {
     for (struct use *use = enter(start, NULL, BY_REUSE, search); use;) {
         int rank;
         struct use *follower = next_follower(use, &rank);
@@ -84,16 +84,22 @@ static rondo_status search_from(struct use *start, uint64_t search) {
         } else if (follower->visit.search != search) {
             use = enter(follower, use, rank, search);
         } else if (follower->visit.is_on_path) {
+            *has_found = true;
             RETURN_IF_FAILED(mark(follower, use, rank));
         }
     }
     return RONDO_OK;
 }
 
-rondo_status cycles_mark(struct keys *keys, uint64_t search) {
-    for (struct use *use = keys->earliest; use; use = use->later) {
-        if (use->visit.search != search) {
-            RETURN_IF_FAILED(search_from(use, search));
+/* A mark lifts dependencies but not the order of a key's uses, so one search may leave a cycle. */
+rondo_status cycles_mark(struct keys *keys, uint64_t *searches) {
+    for (bool has_found = true; has_found;) {
+        has_found = false;
+        const uint64_t search = ++*searches;
+        for (struct use *use = keys->earliest; use; use = use->later) {
+            if (use->visit.search != search) {
+                RETURN_IF_FAILED(search_from(use, search, &has_found));
+            }
         }
     }
     return RONDO_OK;

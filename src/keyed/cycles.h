@@ -9,8 +9,8 @@ struct cycle {
     char text[];
 };
 
-/* Gives each use on a cycle its `cycle`. `search` is higher at each call. */
-rondo_status cycles_mark(struct keys *keys, uint64_t search);
+/* Gives uses their `cycle` until none is left unbroken. `searches` counts on from call to call. */
+rondo_status cycles_mark(struct keys *keys, uint64_t *searches);
 
 /* Takes NULL too. */
 void cycle_release(struct cycle *cycle);

@@ -108,6 +108,30 @@ static void a_cycle_is_shown(void) {
     run_job(&(struct job){.size = 3, .body = make_cycles});
 }
 
+/* The last use of "x" lies on two cycles, and is the first that a search from "late" comes to. */
+static void make_overlapping_cycles(struct rank *rank) {
+    static const char *const links[][2] = {
+        {"x", "b"}, {"x", "a"}, {"x", "late"}, {"b", "x"}, {"a", "x"}};
+    rondo_keyed *keyed = keyed_of(rank);
+    rondo_request *requests[LENGTH(links)];
+    rondo_request *late = rank->rank == 0 ? submit_barrier(keyed, "late", NULL) : NULL;
+    for (int turn = 0; turn < 2; turn++) {
+        for (size_t i = 0; turn == rank->rank && i < LENGTH(links); i++) {
+            requests[i] = submit_barrier(keyed, links[i][0], turn == 0 ? links[i][1] : NULL);
+        }
+        rank_barrier(rank);
+    }
+    for (size_t i = 0; i < LENGTH(links); i++) {
+        CHECK_FAILS(rondo_request_wait(requests[i], 20, 0), RONDO_ERROR_USAGE, "form a cycle");
+        rondo_request_free(requests[i]);
+    }
+    CHECK_OK(finish(late ? late : submit_barrier(keyed, "late", NULL)));
+}
+
+static void cycles_that_overlap_are_all_broken(void) {
+    run_job(&(struct job){.size = 2, .body = make_overlapping_cycles});
+}
+
 static void await_warning(struct capture capture, const char *part) {
     char text[8192] = "";
     for (int tries = 0; !strstr(text, part) && tries < 2000; tries++) {
@@ -374,6 +398,7 @@ int main(int argc, char **argv) {
         CASE(a_disagreement_fails_only_its_operation),
         CASE(uneven_counts_are_compared),
         CASE(a_cycle_is_shown),
+        CASE(cycles_that_overlap_are_all_broken),
         CASE(a_stalled_key_is_warned_of_with_the_missing_ranks),
         CASE(a_timeout_shows_what_each_rank_waits_for),
         CASE(an_idle_manager_sleeps_and_says_nothing),
