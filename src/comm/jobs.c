@@ -156,8 +156,10 @@ static void release(void *proxy) {
     proxy_release(proxy);
 }
 
-static const struct request_worker small_job_worker = {help, hurry, release};
-static const struct request_worker large_job_worker = {help_unless_testing, hurry, release};
+static const struct request_worker small_job_worker = {
+    .help = help, .hurry = hurry, .release = release};
+static const struct request_worker large_job_worker = {
+    .help = help_unless_testing, .hurry = hurry, .release = release};
 
 static rondo_status open_jobs(rondo_comm *comm) {
     if (!comm->jobs) {

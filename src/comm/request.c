@@ -142,8 +142,15 @@ rondo_status rondo_request_wait(rondo_request *request, double seconds, int flag
     }
     atomic_fetch_add(&request->holders, 1); /* its callback may free it */
     const int64_t deadline = seconds == 0 ? 0 : time_after_seconds(seconds);
-    const bool blocks_its_maker = (deadline == INT64_MAX || (flags & RONDO_WAIT_AGAIN)) &&
-                                  pthread_equal(request->maker, pthread_self());
+    const bool is_endless = deadline == INT64_MAX || (flags & RONDO_WAIT_AGAIN);
+    const rondo_status refusal = is_endless && request->worker->check_may_block
+                                     ? request->worker->check_may_block()
+                                     : RONDO_OK;
+    if (refusal != RONDO_OK) {
+        release(request);
+        return refusal;
+    }
+    const bool blocks_its_maker = is_endless && pthread_equal(request->maker, pthread_self());
     if (blocks_its_maker) {
         atomic_store(&request->blocks_its_maker, true);
     }

@@ -15,6 +15,8 @@ struct request_worker {
     void (*hurry)(void *context);
     /* The request is being freed. */
     void (*release)(void *context);
+    /* Gives an error if a wait without end, on this thread, would keep the work from being done. */
+    rondo_status (*check_may_block)(void);
 };
 
 /* `worker` may be NULL. One allocation. */

@@ -17,7 +17,12 @@ static void release(void *context) {
     free(submission);
 }
 
-static const struct request_worker worker = {.release = release};
+static rondo_status check_may_block(void) {
+    return refuse_on_keyed_thread("rondo_request_wait");
+}
+
+static const struct request_worker worker = {.release = release,
+                                             .check_may_block = check_may_block};
 
 static rondo_status allocate(struct submission **submission, size_t operation_count,
                              size_t announcement_bytes) {

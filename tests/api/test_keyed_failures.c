@@ -346,6 +346,28 @@ static void a_callback_may_abort_the_communicator(void) {
     run_job(&(struct job){.size = 1, .body = abort_in_a_callback});
 }
 
+static void wait_for_another_key(rondo_status status, void *keyed) {
+    CHECK_OK(status);
+    rondo_request *request = submit_barrier(keyed, "b", NULL);
+    CHECK_EQUAL(rondo_request_wait(request, 0.001, 0), RONDO_IN_PROGRESS);
+    CHECK_FAILS(finish(request), RONDO_ERROR_USAGE, "callbacks cannot call it");
+    atomic_fetch_add(&callbacks, 1);
+}
+
+static void wait_in_a_callback(struct rank *rank) {
+    rondo_keyed *keyed = keyed_of(rank);
+    rondo_request *request = submit_barrier(keyed, "a", "gate");
+    CHECK_OK(rondo_request_set_callback(request, wait_for_another_key, keyed));
+    rondo_request_free(request);
+    check_still_works(keyed, "gate");
+    CHECK_EVENTUALLY(atomic_load(&callbacks) == 1);
+    check_still_works(keyed, "b");
+}
+
+static void a_callback_cannot_wait_for_ever(void) {
+    run_job(&(struct job){.size = 1, .body = wait_in_a_callback});
+}
+
 static void submit_badly(struct rank *rank) {
     rondo_keyed *keyed = keyed_of(rank);
     char too_long[RONDO_KEY_MAX_LENGTH + 2] = "";
@@ -407,6 +429,7 @@ int main(int argc, char **argv) {
         CASE(a_lost_rank_fails_pending_keys),
         CASE(a_stopped_rank_is_named_and_holds_up_no_abort),
         CASE(a_callback_may_abort_the_communicator),
+        CASE(a_callback_cannot_wait_for_ever),
         CASE(bad_arguments_use_up_no_key),
     };
     return RUN_CASES(cases, argc, argv);
