@@ -80,11 +80,25 @@ bool files_is_ring(const char *path) {
     return ends_with(path, RING_SUFFIX);
 }
 
+/* Ranks of different communicators in one process can have the same number. */
+static int count_earlier_namesakes(const struct ring_catalog *catalog, int owner) {
+    int count = 0;
+    for (int earlier = 0; earlier < owner; earlier++) {
+        count += catalog->ranks[earlier].number == catalog->ranks[owner].number;
+    }
+    return count;
+}
+
 static bool name_trace(const char *folder, const struct ring_catalog *catalog, int rank,
-                       char *path) {
+                       int namesakes, char *path) {
     char tag[TAG_BYTES];
+    char ordinal[16] = "";
     make_tag(catalog, tag);
-    return format_path(path, "%s/%srank%d-%s" JSON_SUFFIX, folder, catalog->file_prefix, rank, tag);
+    if (namesakes > 0) {
+        snprintf(ordinal, sizeof ordinal, ".%d", namesakes + 1);
+    }
+    return format_path(path, "%s/%srank%d%s-%s" JSON_SUFFIX, folder, catalog->file_prefix, rank,
+                       ordinal, tag);
 }
 
 static bool is_taken(const char *folder, const struct ring_catalog *catalog) {
@@ -133,7 +147,7 @@ static void remove_outdated(const char *folder, const struct ring_catalog *catal
     for (int i = 0; catalog->rank_count == 1 && i < catalog->comm_count; i++) {
         char path[PATH_MAX];
         const int rank = catalog->comms[i].rank;
-        if (rank != catalog->ranks[0].number && name_trace(folder, catalog, rank, path)) {
+        if (rank != catalog->ranks[0].number && name_trace(folder, catalog, rank, 0, path)) {
             unlink(path);
         }
     }
@@ -177,7 +191,8 @@ bool files_write(const char *folder, const struct ring *ring, bool is_complete,
     bool is_fine = true;
     for (int owner = 0; is_fine && owner < catalog->rank_count; owner++) {
         char path[PATH_MAX];
-        is_fine = name_trace(folder, catalog, catalog->ranks[owner].number, path) &&
+        is_fine = name_trace(folder, catalog, catalog->ranks[owner].number,
+                             count_earlier_namesakes(catalog, owner), path) &&
                   write_trace(path, copy, owner, is_complete);
         if (is_fine && written) {
             written(path);

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from statistics import median
 
 import pytest
-from traces import MILLISECOND, contains, namespace
+from traces import MILLISECOND, Trace, contains, namespace
 
 DELAY = 20 * MILLISECOND
 PHASES = {
@@ -56,6 +56,13 @@ def test_ranks_that_are_threads_get_their_own_files_and_ranges(job):
     for trace in job.traces():
         (barrier,), (work,) = trace.of("operation"), trace.of("compute")
         assert work["name"] == trace.thread_of(barrier) == f"worker-{trace.rank}"
+
+
+def test_ranks_of_one_process_that_have_the_same_number_keep_their_own_files(job):
+    job.run(3, "join barrier threads")
+    traces = [Trace(path) for path in job.folder.glob("*.json")]
+    assert len(traces) == 6
+    assert sum(len(trace.of("operation")) for trace in traces) == 9
 
 
 def test_the_lanes_of_a_group_lie_on_tracks_and_their_bytes_add_up(job):
