@@ -1,5 +1,6 @@
 #include "comm/jobs.h"
 
+#include "comm/group.h"
 #include "comm/health.h"
 #include "comm/request.h"
 #include "comm/sweep.h"
@@ -131,6 +132,10 @@ static bool try_to_work(struct proxy *proxy, int64_t deadline) {
 }
 
 static void help(void *proxy, rondo_request *request, int64_t deadline) {
+    if (group_is_open()) {
+        proxy_hurry(proxy); /* a callback's calls would join this thread's group */
+        return;
+    }
     while (try_to_work(proxy, deadline)) {
         if (request_is_done(request) || (deadline != INT64_MAX && clock_now() >= deadline)) {
             return;

@@ -235,6 +235,31 @@ static void several_threads_wait(void) {
     run(2, race_waiters_and_callbacks);
 }
 
+static void make_a_request(rondo_status status, void *calls) {
+    CHECK_OK(status);
+    rondo_group_start();
+    CHECK_OK(finish(end_group()));
+    atomic_fetch_add((atomic_int *)calls, 1);
+}
+
+static void wait_in_a_group(struct rank *rank) {
+    for (int round = 0; round < 200; round++) {
+        atomic_int calls = 0;
+        rondo_request *request = start_sum(rank->comm, buffer_of(rank, 0), 3);
+        CHECK_OK(rondo_request_set_callback(request, make_a_request, &calls));
+        rondo_group_start();
+        CHECK_OK(finish(request));
+        CHECK_OK(rondo_group_end());
+        while (atomic_load(&calls) == 0) {
+            usleep(10);
+        }
+    }
+}
+
+static void a_callback_joins_no_waiters_group(void) {
+    run(2, wait_in_a_group);
+}
+
 /* ---- Failures ---- */
 
 static void disagree(struct rank *rank) {
@@ -417,6 +442,7 @@ int main(int argc, char **argv) {
                                       CASE(receives_hold_nothing_up),
                                       CASE(one_request_spans_communicators),
                                       CASE(several_threads_wait),
+                                      CASE(a_callback_joins_no_waiters_group),
                                       CASE(a_mismatch_fails_request_and_communicator),
                                       CASE(a_death_fails_every_request),
                                       CASE(a_deadlock_of_waits_is_reported),
