@@ -144,6 +144,11 @@ void submissions_succeed(struct queue *queue) {
 }
 
 void submissions_fail(struct queue *queue, rondo_status status, const char *text) {
+    /* One that raced with a destroy or a second reset finds no error standing, but has not run. */
+    if (status == RONDO_OK) {
+        status = RONDO_ERROR_ABORTED;
+        text = "its handle was destroyed or reset meanwhile";
+    }
     for (struct submission *submission; (submission = queue_pop(queue));) {
         if (!submission->request) {
             release(submission);
