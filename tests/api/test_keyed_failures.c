@@ -113,7 +113,7 @@ static void make_overlapping_cycles(struct rank *rank) {
     static const char *const links[][2] = {
         {"x", "b"}, {"x", "a"}, {"x", "late"}, {"b", "x"}, {"a", "x"}};
     rondo_keyed *keyed = keyed_of(rank);
-    rondo_request *requests[LENGTH(links)];
+    rondo_request *requests[LENGTH(links)] = {0};
     rondo_request *late = rank->rank == 0 ? submit_barrier(keyed, "late", NULL) : NULL;
     for (int turn = 0; turn < 2; turn++) {
         for (size_t i = 0; turn == rank->rank && i < LENGTH(links); i++) {
