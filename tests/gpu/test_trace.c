@@ -215,11 +215,16 @@ static void the_lanes_of_a_group_are_traced(void) {
     run(1, trace_a_group);
 }
 
+/* Until the last event is enqueued. A kernel would also hold up the stamps of a rank beside it. */
+static void hold_stream(void *unused) {
+    (void)unused;
+    sleep_milliseconds(3);
+}
+
 /* The events stand outside the stamps, and another process may get the GPU in between. */
 static void compare_with_events(struct rank *rank) {
     enum {
         COUNT = 32 << 20,
-        FILLS = 40, /* they keep the stream busy until the last event is enqueued */
         TIMER_DOUBT = 5,
         STAMP_TIME = 30
     };
@@ -231,9 +236,7 @@ static void compare_with_events(struct rank *rank) {
     for (int round = 0; round < ROUNDS; round++) {
         rank_barrier(rank);
         sleep_milliseconds(rank->rank == 1 && round % 2 ? 5 : 0);
-        for (int fill = 0; fill < FILLS; fill++) {
-            GPU(cuMemsetD32Async, data, 1, COUNT, rank->stream);
-        }
+        GPU(cuLaunchHostFunc, rank->stream, hold_stream, NULL);
         GPU(cuEventRecord, events[0], rank->stream);
         CHECK_OK(
             rondo_all_reduce(rank->comm, data, data, COUNT, RONDO_INT32, RONDO_SUM, rank->stream));
@@ -249,7 +252,8 @@ static void compare_with_events(struct rank *rank) {
     for (int round = 0; round < ROUNDS; round++) {
         const double traced = trace.spans[round].end - trace.spans[round].start;
         const double by_events = 1000.0 * milliseconds[round];
-        printf("rank %d: %.1f us in the trace, %.1f by events\n", rank->rank, traced, by_events);
+        fprintf(stderr, "rank %d: %.1f us in the trace, %.1f by events\n", rank->rank, traced,
+                by_events);
         CHECK(traced < by_events + TIMER_DOUBT);
         agreeing += by_events - traced < STAMP_TIME;
     }

@@ -162,6 +162,8 @@ static void close_root(const rondo_unique_id *id) {
 void run_job(const struct job *job) {
     CHECK(job->size <= MOST_RANKS);
     const bool uses_network = job->hosts || hosts_are_spread();
+    const char *setting = getenv("RONDO_NETWORK");
+    const bool network_was_off = setting && strcmp(setting, "0") == 0;
     if (uses_network) {
         setenv("RONDO_NETWORK", "1", 1);
     }
@@ -191,6 +193,9 @@ void run_job(const struct job *job) {
     }
     if (uses_network) {
         close_root(&meeting->id);
+    }
+    if (network_was_off) {
+        setenv("RONDO_NETWORK", "0", 1);
     }
     munmap(meeting, sizeof *meeting);
 }
