@@ -1,6 +1,7 @@
 #include "bootstrap/root.h"
 
 #include "bootstrap/gossip.h"
+#include "bootstrap/mirror.h"
 #include "network/listener.h"
 
 #include <stdlib.h>
@@ -153,11 +154,42 @@ rondo_status root_open_on_parent(const struct unique_id *id, const struct settin
     return status;
 }
 
-void root_close(const struct unique_id *id, bool lingers) {
+static struct root *find_root(const struct unique_id *id) {
     const struct service_name name = root_name(id);
-    loop_lock();
     struct service *service = service_find(&name);
-    struct root *root = service ? CONTAINER_OF(service, struct root, service) : NULL;
+    return service ? CONTAINER_OF(service, struct root, service) : NULL;
+}
+
+static void copy_cards(const struct roster *from, const struct roster *to) {
+    for (int rank = 0; rank < from->rank_count; rank++) {
+        const struct fate fate = fate_of(&from->cards[rank]);
+        if (fate.presence != PRESENCE_AWAITED) {
+            struct frame frame;
+            mirror_describe_notes(from, rank, &frame);
+            mirror_update(to, &frame);
+            mirror_describe_fate(from, rank, fate, &frame);
+            mirror_update(to, &frame);
+        }
+    }
+}
+
+void root_hear(const struct unique_id *id, const struct roster *roster) {
+    loop_lock();
+    struct root *root = find_root(id);
+    if (root && root->roster.header && root->roster.rank_count == roster->rank_count) {
+        const char *refusal = roster_refusal(roster);
+        if (refusal) {
+            roster_refuse(&root->roster, refusal);
+        }
+        copy_cards(roster, &root->roster);
+        gossip_publish(&root->gossip);
+    }
+    loop_unlock();
+}
+
+void root_close(const struct unique_id *id, bool lingers) {
+    loop_lock();
+    struct root *root = find_root(id);
     if (root && lingers && (!root->roster.header || roster_count_awaited(&root->roster) > 0)) {
         root->is_dismissed = true;
         root->closes_at = clock_now() + LINGER_FOR;

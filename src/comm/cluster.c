@@ -311,9 +311,15 @@ void cluster_end_setup(const struct setup *setup, rondo_status status) {
         roster_count_awaited(&comm->roster) > 0) {
         tell_root_of_failure(comm);
     }
-    if (comm->id.root.port != 0 && (!is_derived(setup) || comm->rank == 0)) {
-        root_close(&comm->id, status != RONDO_OK && !is_derived(setup));
+    /* A fixed root may already be that of rank 0's next communicator. */
+    const bool is_rank_0s = is_derived(setup) || unique_id_has_fixed_root(&comm->id);
+    if (comm->id.root.port == 0 || (is_rank_0s && comm->rank != 0)) {
+        return;
     }
+    if (status != RONDO_OK && comm->on_roster) {
+        root_hear(&comm->id, &comm->roster);
+    }
+    root_close(&comm->id, status != RONDO_OK && !is_derived(setup));
 }
 
 void cluster_close(struct cluster *cluster) {
