@@ -8,10 +8,12 @@
 /* While notes pass through the root, a hub looks this often for those of its host's ranks. */
 #define UPLINK_TICK MILLISECOND
 
+/* With a fixed root, a job's communicators all have one id. Each has host tokens of its own. */
 static struct service_name name_of(const struct overlay *overlay, int rank,
                                    enum service_kind kind) {
+    const uint64_t token = kind == SERVICE_ROOT ? 0 : overlay->roster->cards[0].host_token;
     const struct service_name name = {
-        .comm = {overlay->id.name[0], overlay->id.name[1]}, .rank = rank, .kind = kind};
+        .comm = {overlay->id.name[0], overlay->id.name[1] ^ token}, .rank = rank, .kind = kind};
     return name;
 }
 

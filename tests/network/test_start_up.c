@@ -227,6 +227,56 @@ static void nccl_comm_id_needs_no_id_passed(void) {
     CHECK_FAILS(rondo_unique_id_create(&id), RONDO_ERROR_ARGUMENT, "NCCL_COMM_ID gives");
 }
 
+/* The first one's lines are made only once the second exists. */
+static void hold_two_at_comm_id(struct rank *rank) {
+    rondo_comm *comms[2];
+    for (int i = 0; i < 2; i++) {
+        rondo_unique_id id;
+        CHECK_OK(rondo_unique_id_create(&id));
+        CHECK_OK(rondo_comm_create(&comms[i], &id, rank->rank, rank->size, HOST, NULL));
+    }
+    rank_barrier(rank);
+    for (int32_t i = 0; i < 2; i++) {
+        const int32_t which = rank->rank == 0 ? i : 1 - i;
+        int32_t value = rank->rank == 0 ? which : -1;
+        CHECK_OK(rank->rank == 0 ? rondo_send(comms[which], &value, 1, RONDO_INT32, 1, NULL)
+                                 : rondo_recv(comms[which], &value, 1, RONDO_INT32, 0, NULL));
+        CHECK_EQUAL(value, which);
+    }
+    for (int i = 0; i < 2; i++) {
+        check_usable(comms[i]);
+        CHECK_OK(rondo_comm_destroy(comms[i]));
+    }
+}
+
+static void communicators_with_one_id_stay_apart(void) {
+    hosts_make("01");
+    setenv("NCCL_COMM_ID", "10.77.0.1:7000", 1);
+    setenv("RONDO_TIMEOUT", "20", 1);
+    run_on("01", hold_two_at_comm_id, NULL);
+}
+
+/* Rank 0 comes last, so another rank is the hub that speaks to its root. */
+static void fail_beside_the_root(struct rank *rank) {
+    if (rank->rank == 0) {
+        CHECK_OK(rondo_unique_id_create(shared_id));
+        setenv("NCCL_NET", "no-such-network", 1);
+    }
+    rank_barrier(rank);
+    sleep_milliseconds(rank->rank == 0 ? 300 : 0);
+    CHECK(rondo_comm_create(&rank->comm, shared_id, rank->rank, rank->size, HOST, NULL) !=
+          RONDO_OK);
+    CHECK_CONTAINS(rondo_last_error(), "no-such-network");
+    rank_barrier(rank);
+}
+
+static void the_makers_failure_reaches_other_hosts(void) {
+    hosts_make("01");
+    setenv("RONDO_INIT_TIMEOUT", "20", 1);
+    run_on("001", fail_beside_the_root, NULL);
+    run_on("01", fail_beside_the_root, NULL);
+}
+
 static void join_with_own_secret(struct rank *rank) {
     setenv("RONDO_SECRET", rank->rank == 0 ? "one" : "another", 1);
     rondo_unique_id id;
@@ -288,6 +338,8 @@ int main(int argc, char **argv) {
         CASE(too_few_ports),
         CASE(a_failure_lists_what_was_tried),
         CASE(nccl_comm_id_needs_no_id_passed),
+        CASE(communicators_with_one_id_stay_apart),
+        CASE(the_makers_failure_reaches_other_hosts),
         CASE(a_wrong_secret_is_not_let_in),
         CASE(communicators_leak_nothing),
     };
