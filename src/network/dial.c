@@ -44,6 +44,7 @@ struct dial {
     struct dial_order order;
     struct timer timer;
     int64_t begun_at;
+    int64_t sent_away_at; /* for the first time; 0 until then */
     int rounds_reported;
     int attempt_count;
     struct attempt attempts[MOST_ATTEMPTS];
@@ -92,6 +93,14 @@ static void give_up(struct attempt *attempt, int error, const char *outcome) {
     timer_start(&dial->timer, 0);
 }
 
+/* A listener sends a caller away if either process was stopped. That wait was no failure. */
+static void note_hang_up(struct attempt *attempt) {
+    if (attempt->stage != STAGE_AWAITS_CHALLENGE && attempt->dial->sent_away_at == 0) {
+        attempt->dial->sent_away_at = clock_now();
+    }
+    give_up(attempt, errno, "hung up");
+}
+
 /* One at a time, or the peer might admit two. */
 static void say_hello(struct dial *dial) {
     struct attempt *chosen = NULL;
@@ -116,7 +125,7 @@ static void say_hello(struct dial *dial) {
     }
     handshake_prove(handshake, handshake->hello.proof, dial->order.secret);
     if (!handshake_send(chosen->watched.socket, &handshake->hello, sizeof handshake->hello)) {
-        give_up(chosen, errno, "hung up");
+        note_hang_up(chosen);
     }
 }
 
@@ -145,7 +154,7 @@ static void hear(struct watched *watched) {
                          : handshake_receive(watched->socket, &handshake->answer,
                                              sizeof handshake->answer, &attempt->received);
     if (progress == PROGRESS_FAILED) {
-        give_up(attempt, errno, "hung up");
+        note_hang_up(attempt);
     } else if (progress == PROGRESS_PARTIAL) {
         return;
     } else if (attempt->stage == STAGE_AWAITS_ANSWER) {
@@ -210,7 +219,8 @@ static void tend(struct timer *timer) {
         dial->rounds_reported = rounds;
         struct text tried = {0};
         dial_describe(dial, &tried);
-        dial->order.on_failure(dial->order.owner, tried.string, now - dial->begun_at);
+        const int64_t since = dial->sent_away_at != 0 ? dial->sent_away_at : dial->begun_at;
+        dial->order.on_failure(dial->order.owner, tried.string, now - since);
     }
 }
 
