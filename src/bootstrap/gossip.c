@@ -192,7 +192,7 @@ static bool mark_host_unreachable(const struct roster *roster, const struct tie 
 }
 
 static bool record_end(const struct roster *roster, const struct tie *tie) {
-    if (tie->peer == TIE_TO_ROOT || tie->state == TIE_DISMISSED ||
+    if (tie->peer == TIE_TO_ROOT || tie->state == TIE_DISMISSED || tie->is_misfit ||
         !roster_is_remote(roster, tie->peer)) {
         return true;
     }
