@@ -4,6 +4,9 @@
 #include "bootstrap/deadlock.h"
 #include "comm/health.h"
 
+/* After a longer one, such as a stop, notices that were sent meanwhile arrive as if new. */
+#define LONGEST_ABSENCE (500 * MILLISECOND)
+
 static _Thread_local struct {
     int (*check)(void *context);
     void *context;
@@ -82,7 +85,8 @@ rondo_status stall_check(rondo_comm *comm, struct notice *notice) {
     if (stall->since == 0) {
         *stall = (struct stall){.since = now, .settled_since = now, .last_check = now};
     }
-    if (!notice->is_settled) {
+    const bool has_old_news = comm->placement && now - stall->last_check > LONGEST_ABSENCE;
+    if (!notice->is_settled || has_old_news) {
         stall->settled_since = now;
     }
     notice->settled_since = stall->settled_since;
