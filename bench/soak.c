@@ -18,6 +18,7 @@ static const char usage[] =
     "  --rounds N      how many rounds (1000)\n"
     "  --seed N        of the first round; each later round takes the next (1)\n"
     "  --ranks N       the most ranks in a job (4)\n"
+    "  --hosts N       put each rank on any of N pretended hosts, joined by TCP on loopback (1)\n"
     "  --timeout-ms N  RONDO_TIMEOUT and RONDO_INIT_TIMEOUT, in rounds that need them (500)\n"
     "  --late          instead, measure the CPU use of ranks that wait 5 s for a late one\n";
 
@@ -32,6 +33,7 @@ struct options {
     int rounds;
     int seed;
     int ranks;
+    int hosts;
     int timeout_ms;
     bool late;
 };
@@ -53,6 +55,8 @@ static bool parse_option(int option, char **argv, struct options *options) {
         return parse_integer("--seed", optarg, 0, INT_MAX, &options->seed);
     case 'r':
         return parse_integer("--ranks", optarg, 2, SOAK_MOST_RANKS, &options->ranks);
+    case 'H':
+        return parse_integer("--hosts", optarg, 1, SOAK_MOST_RANKS, &options->hosts);
     case 't':
         return parse_integer("--timeout-ms", optarg, 400, 600000, &options->timeout_ms);
     case 'l':
@@ -71,6 +75,7 @@ static bool parse_options(int argc, char **argv, struct options *options) {
     static const struct option known[] = {{"rounds", required_argument, NULL, 'n'},
                                           {"seed", required_argument, NULL, 's'},
                                           {"ranks", required_argument, NULL, 'r'},
+                                          {"hosts", required_argument, NULL, 'H'},
                                           {"timeout-ms", required_argument, NULL, 't'},
                                           {"late", no_argument, NULL, 'l'},
                                           {"help", no_argument, NULL, 'h'},
@@ -97,10 +102,14 @@ static enum fault draw_fault(uint64_t *state) {
 
 static void draw_round(struct round *round, const struct options *options, uint64_t seed) {
     uint64_t state = series_of(seed, SERIES_ROUND);
-    *round = (struct round){.seed = seed, .timeout_ms = options->timeout_ms};
+    *round = (struct round){
+        .seed = seed, .host_count = options->hosts, .timeout_ms = options->timeout_ms};
     round->size = 2 + (int)random_below(&state, (uint64_t)options->ranks - 1);
     round->fault = draw_fault(&state);
     round->victim = (int)random_below(&state, (uint64_t)round->size);
+    if (round->fault == FAULT_KILL_LEAVING_CHILD && options->hosts > 1) {
+        round->fault = FAULT_KILL; /* a child made without fork() keeps the connections open */
+    }
     round->rank_0_makes_id = random_below(&state, 2);
     round->strikes_at_start_up = random_below(&state, 5) == 0;
     round->delay =
@@ -174,8 +183,10 @@ static bool soak(struct round *round, const struct options *options) {
 }
 
 static bool measure_waiting(struct round *round, const struct options *options) {
-    *round =
-        (struct round){.size = options->ranks, .fault = FAULT_LATENESS, .duration = 5 * SECOND};
+    *round = (struct round){.size = options->ranks,
+                            .host_count = options->hosts,
+                            .fault = FAULT_LATENESS,
+                            .duration = 5 * SECOND};
     if (!soak_round_run(round)) {
         return false;
     }
@@ -187,9 +198,13 @@ static bool measure_waiting(struct round *round, const struct options *options) 
 }
 
 int main(int argc, char **argv) {
-    struct options options = {.rounds = 1000, .seed = 1, .ranks = 4, .timeout_ms = 500};
+    struct options options = {.rounds = 1000, .seed = 1, .ranks = 4, .hosts = 1, .timeout_ms = 500};
     if (!parse_options(argc, argv, &options)) {
         return EXIT_USAGE;
+    }
+    if (options.hosts > 1) {
+        setenv("RONDO_NETWORK", "1", 1);
+        setenv("NCCL_SOCKET_IFNAME", "=lo", 1);
     }
     prctl(PR_SET_NAME, "soak"); /* a thread named "rondo..." is taken for the library's */
     struct round *round =

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "rondo.h"
+#include "support/scenarios.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -19,7 +20,8 @@ enum {
 enum series {
     SERIES_ROUND,
     SERIES_STEPS,
-    SERIES_FIRST_RANK
+    SERIES_FIRST_RANK,
+    SERIES_FIRST_HOST = SERIES_FIRST_RANK + SOAK_MOST_RANKS
 };
 
 enum fault {
@@ -51,6 +53,7 @@ struct report {
 struct round {
     uint64_t seed;
     int size;
+    int host_count;
     enum fault fault;
     int victim;
     bool strikes_at_start_up;
@@ -75,6 +78,11 @@ static inline uint64_t series_of(uint64_t seed, int series) {
     const int length =
         snprintf(text, sizeof text, "%llu, series %d", (unsigned long long)seed, series);
     return hash_bytes(0, text, (size_t)length);
+}
+
+static inline int host_of(const struct round *round, int rank) {
+    uint64_t state = series_of(round->seed, SERIES_FIRST_HOST + rank);
+    return (int)random_below(&state, (uint64_t)round->host_count);
 }
 
 static inline bool fault_kills(enum fault fault) {

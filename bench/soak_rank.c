@@ -231,10 +231,17 @@ static void set_timeouts(const struct round *round) {
     setenv("RONDO_INIT_TIMEOUT", freezes || may_go_missing ? seconds : "0", 1);
 }
 
+static void enter_host(const struct round *round, int rank) {
+    char name[32];
+    snprintf(name, sizeof name, "soak-%d", host_of(round, rank));
+    setenv("NCCL_HOSTID", name, 1);
+}
+
 void soak_rank_main(struct round *round, int rank) {
     struct report *report = &round->reports[rank];
     const int descriptors = count_descriptors();
     set_timeouts(round);
+    enter_host(round, rank);
     if (!atomic_load(&round->has_id)) {
         CHECK_OK(rondo_unique_id_create(&round->id));
         atomic_store(&round->has_id, true);
