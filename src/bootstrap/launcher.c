@@ -17,15 +17,12 @@ struct launcher {
     const char *rank;
     const char *rank_count;
     const char *local_rank_count;
-    const char *job[3]; /* the same on all of a job's ranks, and different in other jobs */
+    const char *job[2]; /* the same on all of a job's ranks, and different in other jobs */
 };
 
 /* The innermost first: torchrun may be started by mpirun, and either within a Slurm job. */
 static const struct launcher launchers[] = {
-    {"RANK",
-     "WORLD_SIZE",
-     "LOCAL_WORLD_SIZE",
-     {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"}},
+    {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", {"TORCHELASTIC_RUN_ID", "MASTER_PORT"}},
     {"OMPI_COMM_WORLD_RANK",
      "OMPI_COMM_WORLD_SIZE",
      "OMPI_COMM_WORLD_LOCAL_SIZE",

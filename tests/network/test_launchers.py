@@ -99,6 +99,16 @@ def test_each_launchers_variables(program, launcher, hosts):
     assert log.count("reaches the others over TCP") == (4 if hosts > 1 else 0)
 
 
+def test_hosts_may_count_torchruns_restarts_differently(program):
+    rank_name, common = torchrun(2, free_port())
+    common["RONDO_INIT_TIMEOUT"] = 60
+    on_host = [{"NCCL_HOSTID": host, "TORCHELASTIC_RESTART_COUNT": host} for host in range(2)]
+    output, log = run_all(
+        ([program], {**common, **on_host[rank // 2], rank_name: rank}) for rank in range(4)
+    )
+    assert output == FOUR_RANKS, log
+
+
 def test_rondo_run(rondo, program):
     assert rondo("run", "-n", 4, program).stdout == FOUR_RANKS
 
