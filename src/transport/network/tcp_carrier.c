@@ -10,6 +10,11 @@
 /* A small message is read whole in one call, and copied: that costs less than a second call. */
 #define INBOX_BYTES (16 * KIB)
 
+enum {
+    /* Each look takes the socket's lock, which the kernel needs to deliver what we wait for. */
+    PAUSES_BETWEEN_LOOKS = 32
+};
+
 struct sender {
     struct line *lines[MOST_CHANNELS];
     int channel;
@@ -66,6 +71,9 @@ static enum flow explain(struct route *route, struct line *line, ssize_t result,
         status_report_errno("the link to %s failed", name.string);
         route->status = RONDO_ERROR_PEER;
         return FLOW_FAILED;
+    }
+    for (int i = 0; i < PAUSES_BETWEEN_LOOKS; i++) {
+        cpu_relax();
     }
     line_await(line, direction == INCOMING, direction == OUTGOING);
     return route_check_line(route, line);
