@@ -15,6 +15,12 @@ enum {
     CACHE_LINE = 64
 };
 
+static inline void prefetch_bytes(const void *start, size_t bytes) {
+    for (size_t offset = 0; offset < bytes; offset += CACHE_LINE) {
+        __builtin_prefetch((const char *)start + offset);
+    }
+}
+
 static inline size_t min_size(size_t a, size_t b) {
     return a < b ? a : b;
 }

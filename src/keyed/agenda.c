@@ -224,6 +224,7 @@ rondo_status agenda_break_cycles(struct agenda *agenda) {
 }
 
 static rondo_status move_to_batch(struct agenda *agenda, struct use *use, struct batch *batch) {
+    prefetch_bytes(use->own, sizeof *use->own + sizeof *use->own->operations);
     queue_push(&batch->members, use->own);
     use->own = NULL;
     batch->member_count++;

@@ -40,7 +40,7 @@ static rondo_status grow(struct keys *keys) {
 
 rondo_status keys_find(struct keys *keys, uint32_t scope, const struct mention *mention,
                        struct key **key) {
-    if (keys->key_count == keys->bucket_count) {
+    if (2 * keys->key_count >= keys->bucket_count) {
         RETURN_IF_FAILED(grow(keys));
     }
     for (*key = *bucket_of(keys, mention->hash); *key; *key = (*key)->next_in_bucket) {
@@ -58,6 +58,24 @@ rondo_status keys_find(struct keys *keys, uint32_t scope, const struct mention *
     insert(keys, *key);
     keys->key_count++;
     return RONDO_OK;
+}
+
+void keys_prefetch(const struct keys *keys, const uint64_t *hashes, int count) {
+    if (keys->bucket_count == 0) {
+        return;
+    }
+    for (int i = 0; i < count; i++) {
+        __builtin_prefetch(bucket_of(keys, hashes[i]));
+    }
+    for (int i = 0; i < count; i++) {
+        const struct key *key = *bucket_of(keys, hashes[i]);
+        prefetch_bytes(key, key ? sizeof *key + CACHE_LINE : 0);
+    }
+    for (int i = 0; i < count; i++) {
+        const struct key *key = *bucket_of(keys, hashes[i]);
+        const struct use *use = key ? key->oldest : NULL;
+        prefetch_bytes(use, use ? sizeof *use + CACHE_LINE : 0);
+    }
 }
 
 /* That use or, if it is yet to be made, the newest. Each rank asks for them in rising order. */

@@ -77,6 +77,13 @@ rondo_status keys_find(struct keys *keys, uint32_t scope, const struct mention *
 rondo_status keys_find_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
                            struct use **use);
 
+enum {
+    KEYS_AT_ONCE = 16
+};
+
+/* Shuffled keys miss the cache at every step. Fetching several at once overlaps those misses. */
+void keys_prefetch(const struct keys *keys, const uint64_t *hashes, int count);
+
 /* NULL if it is past. */
 struct use *dependent_find(const struct dependent *dependent);
 

@@ -70,6 +70,9 @@ struct use *ready_pop(struct ready *ready) {
         place = child;
     }
     entries[place] = last;
+    for (size_t soon = 1; soon <= 2 && soon < ready->count; soon++) {
+        prefetch_bytes(entries[soon].use, sizeof(struct use));
+    }
     return first;
 }
 

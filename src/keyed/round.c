@@ -29,9 +29,35 @@ static rondo_status reserve(struct bytes *bytes, size_t needed) {
     return RONDO_OK;
 }
 
+static uint64_t hash_in(const struct announcement *announcement) {
+    return announcement->mention_count > 0 ? first_mention(announcement)->hash : 0;
+}
+
+static void prefetch_unannounced(const struct session *session) {
+    uint64_t hashes[KEYS_AT_ONCE];
+    int count = 0;
+    for (const struct submission *each = session->unannounced.first; each && count < KEYS_AT_ONCE;
+         each = each->next) {
+        hashes[count++] = hash_in(each->announcement);
+    }
+    keys_prefetch(&session->agenda.keys, hashes, count);
+}
+
+static void prefetch_heard(const struct session *session, const char *next, const char *end) {
+    uint64_t hashes[KEYS_AT_ONCE];
+    int count = 0;
+    for (; next < end && count < KEYS_AT_ONCE; next += ((const struct announcement *)next)->bytes) {
+        hashes[count++] = hash_in((const struct announcement *)next);
+    }
+    keys_prefetch(&session->agenda.keys, hashes, count);
+}
+
 static rondo_status write_announcements(struct session *session, size_t *bytes) {
     const size_t share = MOST_BYTES / (size_t)session->control->rank_count;
-    while (session->unannounced.first && *bytes < share) {
+    for (size_t done = 0; session->unannounced.first && *bytes < share; done++) {
+        if (done % KEYS_AT_ONCE == 0) {
+            prefetch_unannounced(session);
+        }
         struct announcement *announcement = session->unannounced.first->announcement;
         RETURN_IF_FAILED(agenda_number(&session->agenda, announcement));
         RETURN_IF_FAILED(reserve(&session->outgoing, *bytes + announcement->bytes));
@@ -44,7 +70,10 @@ static rondo_status write_announcements(struct session *session, size_t *bytes) 
 
 static rondo_status hear(struct session *session, int rank, const char *announcements,
                          size_t bytes) {
-    for (size_t offset = 0; offset < bytes;) {
+    for (size_t offset = 0, done = 0; offset < bytes; done++) {
+        if (done % KEYS_AT_ONCE == 0) {
+            prefetch_heard(session, announcements + offset, announcements + bytes);
+        }
         const struct announcement *announcement =
             (const struct announcement *)(announcements + offset);
         RETURN_IF_FAILED(agenda_hear(&session->agenda, rank, announcement, &session->announced,
