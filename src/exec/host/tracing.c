@@ -43,15 +43,19 @@ static inline bool describe(struct host_run *run, int64_t start) {
     return is_traced;
 }
 
-/* A small call over shared memory is recorded while its messages travel. */
+/*
+ * A small call over shared memory is stamped and recorded while its messages travel. So one that
+ * never waits reads the clock once, and has no length to speak of.
+ */
 static enum run_outcome begin_quickly(struct host_run *run) {
-    const int64_t start = trace_now();
     const enum run_outcome outcome = host_run_advance_untraced(run);
+    const int64_t now = trace_now();
+    const int64_t start = outcome == RUN_DONE ? now - 1 : now;
     describe(run, start);
     struct event *event = &run->traced.span.event;
     if (outcome == RUN_DONE) {
         event->arrived = start;
-        event->end = trace_now();
+        event->end = now;
     }
     span_open_quickly(&run->traced.span);
     return outcome;
