@@ -3,6 +3,7 @@
 #include "base/status.h"
 
 #include <errno.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -15,36 +16,36 @@ struct thread_plan {
     const char *name;
     void *(*body)(void *);
     void *argument;
+    sem_t started;
 };
 
-/* The profiler takes a thread's name at its first event, which may come before its maker runs on.
- */
 static void *run_named(void *memory) {
-    const struct thread_plan plan = *(struct thread_plan *)memory;
-    free(memory);
-    pthread_setname_np(pthread_self(), plan.name);
-    return plan.body(plan.argument);
+    struct thread_plan *plan = memory;
+    void *(*const body)(void *) = plan->body;
+    void *const argument = plan->argument;
+    pthread_setname_np(pthread_self(), plan->name);
+    sem_post(&plan->started);
+    return body(argument);
 }
 
 rondo_status thread_start(pthread_t *thread, const char *name, void *(*body)(void *),
                           void *argument) {
-    struct thread_plan *plan = malloc(sizeof *plan);
-    if (!plan) {
-        return fail_no_memory("a thread");
-    }
-    *plan = (struct thread_plan){name, body, argument};
+    struct thread_plan plan = {.name = name, .body = body, .argument = argument};
+    sem_init(&plan.started, 0, 0);
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    const int error = pthread_create(thread, NULL, run_named, plan);
+    const int error = pthread_create(thread, NULL, run_named, &plan);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error) {
-        free(plan);
         errno = error;
         return fail_errno("cannot start the thread %s", name);
     }
-    pthread_setname_np(*thread, name);
+    /* The caller may fork next, and a thread that is still starting holds a sanitizer's locks. */
+    while (sem_wait(&plan.started) != 0) {
+        /* interrupted by a signal */
+    }
     return RONDO_OK;
 }
 
