@@ -64,7 +64,7 @@ test: test-c test-python
 
 # CTest says nothing of the cases that a passing program skipped, but its log does.
 test-c: all
-	@$(TOOL) ctest --test-dir "$(BUILD)" -R '$(TESTS)' -E '$(EXCEPT)' --parallel $(TEST_JOBS) \
+	@NCCL_SOCKET_IFNAME=lo $(TOOL) ctest --test-dir "$(BUILD)" -R '$(TESTS)' -E '$(EXCEPT)' --parallel $(TEST_JOBS) \
 	    --output-on-failure --no-tests=error
 	@awk '/^[0-9]+\/[0-9]+ Test: / { program = $$3 } \
 	      /^skipped: / { reason = substr($$0, 10) } \
