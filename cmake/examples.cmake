@@ -7,6 +7,7 @@ function(add_example name output)
   if(RONDO_TESTS)
     add_test(NAME example_${name} COMMAND example_${name})
     set_tests_properties(example_${name} PROPERTIES LABELS examples TIMEOUT 300
+      ENVIRONMENT RONDO_NETWORK=0 # they fork, and sanitizers cannot follow a parent with a thread
       PASS_REGULAR_EXPRESSION "${output}")
   endif()
 endfunction()

@@ -52,8 +52,8 @@ def _options(given: Any, kind: Any, root: int | None = None, op: Any = None) -> 
     return options
 
 
-def _enclosing_batch_length() -> int:
-    """How many transfers the batch_isend_irecv has that is calling, or 0.
+def _left_in_enclosing_batch() -> int:
+    """How many transfers the calling batch_isend_irecv has left, this one included, or 0.
 
     PyTorch 2.11 announces a batch only to groups written in C++. On a GPU, a send and a receive
     that are launched apart can wait for each other, so this looks up the stack instead.
@@ -63,7 +63,8 @@ def _enclosing_batch_length() -> int:
         if frame is None:
             break
         if frame.f_code is _BATCH_CODE:
-            return len(frame.f_locals["p2p_op_list"])
+            transfers: list[dist.P2POp] = frame.f_locals["p2p_op_list"]
+            return len(transfers) - transfers.index(frame.f_locals["p2p_op"])
         frame = frame.f_back
     return 0
 
@@ -226,7 +227,7 @@ class ProcessGroupRondo(dist.ProcessGroup):
 
     def _transfer(self, kind: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
         if tensor.is_cuda and not self._engine.is_coalescing:
-            self._left_in_batch = _enclosing_batch_length()
+            self._left_in_batch = _left_in_enclosing_batch()
             if self._left_in_batch:
                 self._engine.start_coalescing()
         try:

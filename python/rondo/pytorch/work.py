@@ -1,6 +1,5 @@
 """PyTorch's handles for operations that have finished, run on the host, or are several."""
 
-import contextlib
 import math
 import threading
 from collections.abc import Sequence
@@ -95,10 +94,21 @@ class HostWork(Work):
         if outcome is not None:
             outcome.set_result(self._error or self._results)
 
+    def _has_failed(self) -> bool:
+        try:
+            self._request.test()
+        except errors.Error:
+            return True
+        return False
+
     def _wait(self, seconds: float) -> bool:
-        with contextlib.suppress(errors.Error):  # which _finish meets again
+        try:
             if not _waiting.wait_for_request(self._request, seconds):
                 return False
+        except errors.Error:
+            # The request's own error is met again by _finish. Any other has only ended the wait.
+            if not self._has_failed():
+                raise
         self._finish()
         return True
 

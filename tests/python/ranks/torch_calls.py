@@ -259,6 +259,20 @@ def test_batched_ring(data, rank, size, count):
     assert same([from_before, from_after], [data(before, count), -data(after, count)])
 
 
+def test_a_batch_that_opens_with_cpu_tensors(data, rank, size):
+    after, before = (rank + 1) % size, (rank - 1) % size
+    shape, payload = data(rank, 6).cpu(), data(rank, 6)
+    transfers = [
+        dist.P2POp(dist.isend, data(rank, 6).cpu(), after),
+        dist.P2POp(dist.irecv, shape, before),
+        dist.P2POp(dist.isend, -data(rank, 6), after),
+        dist.P2POp(dist.irecv, payload, before),
+    ]
+    for work in dist.batch_isend_irecv(transfers):
+        work.wait()
+    assert same([shape, payload], [data(before, 6).cpu(), -data(before, 6)])
+
+
 def test_an_uneven_collective_passes_a_posted_receive(data, rank, size):
     received = -data(0, 1)
     work = dist.irecv(received.cpu(), 1) if rank == 0 else None
