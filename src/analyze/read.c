@@ -21,6 +21,8 @@ struct reader {
     int64_t taken[COUNT_OF(formats)];
     int64_t strangers; /* spans that no format took */
     const char *strange_cat;
+    int64_t spans_taken[COUNT_OF(formats)];
+    int64_t shapeless; /* events that may be work, but are no whole spans */
     int64_t objects;
     bool has_events;
 };
@@ -38,6 +40,7 @@ static void offer(struct reader *reader, struct event *event) {
     for (size_t i = 0; i < COUNT_OF(formats) && (is_span || event->ph == 'M'); i++) {
         if (formats[i]->take(reader->states[i], &reader->reading, event)) {
             reader->taken[i]++;
+            reader->spans_taken[i] += event->ph == 'X';
             return;
         }
     }
@@ -58,6 +61,9 @@ static enum token read_event(struct scanner *scanner, void *context) {
     struct event event = event_of(record);
     if (token == TOKEN_CLOSE && event.ph) {
         offer(reader, &event);
+    }
+    if (token == TOKEN_CLOSE) {
+        reader->shapeless += event.ph ? event.ph == 'B' : *event.name != '\0';
     }
     return token;
 }
@@ -125,6 +131,15 @@ static void finish_trace(struct reader *reader, struct scanner *scanner) {
         note(&trace->warnings, "spans of unknown categories, such as '%.80s', left out: %" PRId64,
              reader->strange_cat, reader->strangers);
     }
+    for (int i = 0; i < (int)COUNT_OF(formats); i++) {
+        reader->shapeless += i != chosen ? reader->spans_taken[i] : 0;
+    }
+    if (reader->shapeless > 0) {
+        note(&trace->warnings,
+             "events left out, as they have no phase, are B and E pairs, or are of another "
+             "format: %" PRId64,
+             reader->shapeless);
+    }
     warn_of_losses(reading, first_rank, scanner_offset(scanner));
 }
 
@@ -173,7 +188,11 @@ void input_read(struct input *input, const struct patterns *patterns, bool keeps
         is_foreign = read_trace(input, patterns, &scanner, token);
     } while ((token = scan_outermost(&scanner)) != TOKEN_END);
 
-    if (is_foreign && input->traces.count > 0) {
+    if (scanner.error.length == 0 &&
+        source_count_event_keys(scanner.source) > input->traces.count) {
+        note(&input->errors, "a trace that is cut off runs into another: split the file before "
+                             "each trace, so that their ranks are not mixed");
+    } else if (is_foreign && input->traces.count > 0) {
         note(&input->warnings, "the rest was left out: %s", scanner.error.string);
     } else if (is_foreign && !input->is_named) {
         note(&input->warnings, "skipped: %s", scanner.error.string);

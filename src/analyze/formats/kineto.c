@@ -14,6 +14,8 @@ struct kineto {
     LIST(struct call) host_collectives;
     int64_t gloo_spans;
     int64_t nccl_spans;
+    int64_t gpu; /* of the latest kernel */
+    bool has_several_gpus;
 };
 
 /* From record_shapes: the first input's bytes. */
@@ -115,6 +117,9 @@ static bool take(void *state, struct reading *reading, const struct event *event
     if (is_cat(event, "cpu_op") || is_cat(event, "user_annotation") || is_cat(event, "Operator")) {
         take_host_span(kineto, reading, event);
     } else if (is_cat(event, "kernel") || is_cat(event, "Kernel")) {
+        const int64_t gpu = record_count(event->record, FIELD_PID);
+        kineto->has_several_gpus |= kineto->kernels.kernels.count > 0 && gpu != kineto->gpu;
+        kineto->gpu = gpu;
         const bool has_traits = record_has(event->record, KINETO_COLLECTIVE);
         const struct traits traits = has_traits ? traits_of(event) : (struct traits){0};
         kernels_add(&kineto->kernels, reading, event, KINETO_CORRELATION,
@@ -150,6 +155,10 @@ static void finish(void *state, struct reading *reading) {
         kernels_place(&kineto->kernels, reading, rank);
     } else {
         place_host_spans(kineto, rank);
+    }
+    if (kineto->has_several_gpus) {
+        note(&reading->trace->warnings,
+             "it holds kernels of several GPUs, which count as one, so overlap is overstated");
     }
     if (has_kernels && kineto->gloo_spans > 0) {
         note(&reading->trace->warnings,

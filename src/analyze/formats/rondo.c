@@ -34,6 +34,8 @@ struct rondo {
     LIST(struct thread_span) blocked; /* in host operations, or waiting for them */
     struct phase_spans phases;
     int64_t pid;
+    bool has_pid;
+    bool has_several_pids;
     bool has_keys;
 };
 
@@ -100,7 +102,10 @@ static bool take(void *state, struct reading *reading, const struct event *event
         LIST_ADD(&rondo->phases,
                  (struct phase_span){event->time, reading_keep(reading, event->name)});
     }
-    rondo->pid = record_count(event->record, FIELD_PID);
+    const int64_t pid = record_count(event->record, FIELD_PID);
+    rondo->has_several_pids |= rondo->has_pid && pid != rondo->pid;
+    rondo->has_pid = true;
+    rondo->pid = pid;
     return true;
 }
 
@@ -192,6 +197,9 @@ static void finish(void *state, struct reading *reading) {
     const int64_t number =
         record_has(header, HEADER_RANK) ? record_count(header, HEADER_RANK) : rondo->pid;
     struct rank *rank = reading_add_rank(reading, number, &rondo->markers, false);
+    if (rondo->has_several_pids) {
+        note(&reading->trace->warnings, "it holds events of several ranks, which count as one");
+    }
     place_operations(rondo, reading, rank);
     /* With ranges on the GPU, those on the host only launch. */
     if (rondo->device_ranges.count == 0) {

@@ -235,11 +235,15 @@ enum token scan_rest(struct scanner *scanner, enum token token) {
 
 void scan_recover(struct scanner *scanner, int depth) {
     scanner->depth = depth;
-    /* The object of an event's arguments follows a colon. */
+    /* The object of an event's arguments follows a colon, and so does a list of such objects. */
+    int open_lists = 0;
     for (char previous = 0;; previous = *scanner->next++) {
         const char current = peek(scanner);
-        if (scanner->next == scanner->end || (current == '{' && previous != ':')) {
+        if (scanner->next == scanner->end ||
+            (current == '{' && previous != ':' && open_lists == 0)) {
             return;
         }
+        open_lists += current == '[' && (previous == ':' || open_lists > 0);
+        open_lists -= current == ']' && open_lists > 0;
     }
 }

@@ -16,7 +16,11 @@
 #include <zlib.h>
 #endif
 
+#define EVENTS_KEY "\"traceEvents\":"
+
 enum {
+    EVENTS_KEY_BYTES = sizeof EVENTS_KEY - 1,
+    SEAM_BYTES = EVENTS_KEY_BYTES - 1,
     CHUNK_BYTES = 64 << 10,
     LONGEST_CHARACTER = 4
 };
@@ -39,6 +43,8 @@ struct source {
     struct chunk plain; /* uncompressed, but not yet converted */
     size_t unit_bytes;  /* of the encoding: above 1, there is a converter */
     iconv_t converter;
+    size_t event_keys;
+    char seam[2 * SEAM_BYTES]; /* the last bytes read, with room for the next */
 };
 
 typedef size_t byte_reader(struct source *source, char *buffer, size_t capacity);
@@ -106,13 +112,28 @@ static void close_gzip(struct source *source) {
     inflateEnd(&source->inflater);
 }
 
+/* Padding may lie between members. Anything else would be lost without a word. */
+static bool find_next_member(struct source *source) {
+    while (fill(source, &source->stored, 1, read_stored)) {
+        if (is_at_gzip_member(source)) {
+            return true;
+        }
+        if (*source->stored.next && !strchr(" \t\r\n", *source->stored.next)) {
+            text_add(&source->error, "the gzip data is followed by something else");
+            break;
+        }
+        consume(&source->stored, 1);
+    }
+    return false;
+}
+
 /* A cut stream ends without an error: the scanner reports that. */
 static size_t read_gzip(struct source *source, char *buffer, size_t capacity) {
     z_stream *inflater = &source->inflater;
     inflater->next_out = (Bytef *)buffer;
     inflater->avail_out = (uInt)capacity;
     while (inflater->avail_out == capacity && !source_error(source)) {
-        if (source->is_between_members && !is_at_gzip_member(source)) {
+        if (source->is_between_members && !find_next_member(source)) {
             break;
         }
         const bool has_input = fill(source, &source->stored, 1, read_stored);
@@ -237,12 +258,37 @@ void source_close(struct source *source) {
     free(source);
 }
 
-size_t source_read(struct source *source, char *buffer, size_t capacity) {
+static size_t read_text(struct source *source, char *buffer, size_t capacity) {
     if (source->unit_bytes > 1) {
         return read_converted(source, buffer, capacity);
     }
     return source->plain.left > 0 ? take(&source->plain, buffer, capacity)
                                   : read_plain(source, buffer, capacity);
+}
+
+static size_t count_event_keys(const char *text, size_t bytes) {
+    size_t count = 0;
+    const char *end = text + bytes;
+    while ((text = memmem(text, (size_t)(end - text), EVENTS_KEY, EVENTS_KEY_BYTES))) {
+        text++;
+        count++;
+    }
+    return count;
+}
+
+size_t source_read(struct source *source, char *buffer, size_t capacity) {
+    const size_t bytes = read_text(source, buffer, capacity);
+    const size_t edge = min_size(bytes, SEAM_BYTES);
+    memcpy(source->seam + SEAM_BYTES, buffer, edge);
+    source->event_keys += count_event_keys(source->seam, SEAM_BYTES + edge);
+    source->event_keys += count_event_keys(buffer, bytes);
+    memmove(source->seam, source->seam + edge, SEAM_BYTES);
+    memcpy(source->seam + SEAM_BYTES - edge, buffer + bytes - edge, edge);
+    return bytes;
+}
+
+size_t source_count_event_keys(const struct source *source) {
+    return source->event_keys;
 }
 
 const char *source_error(const struct source *source) {

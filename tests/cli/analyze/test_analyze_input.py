@@ -141,6 +141,48 @@ def test_unknown_categories_are_counted(read):
     assert warnings.endswith("such as 'npu_kernel', left out: 1")
 
 
+@pytest.mark.parametrize(
+    "event", ['"name": "k"', '"ph": "B", "cat": "kernel", "name": "k"', '"ph": "X", "name": "k"']
+)
+def test_events_that_are_no_spans_of_the_format_are_counted(read, event):
+    figures, warnings = read(with_event(f'{{{event}, "ts": 1200, "dur": 5}}'.encode()))
+    assert figures == FIGURES
+    assert warnings.endswith("of another format: 1")
+
+
+def test_a_list_of_objects_after_junk_does_not_end_the_events(read):
+    figures, warnings = read(with_event(b'{"ph": "X", junk, "args": {"a": [{"b": 1}, {"c": 2}]}}'))
+    assert figures == FIGURES
+    assert "dropped: 1," in warnings
+
+
+@pytest.mark.parametrize("cut_after", [b'"gem', b"}},"])
+@pytest.mark.parametrize("padding", [0, *range(65490, 65540, 7)])
+def test_a_cut_trace_is_not_merged_with_the_next(rondo, tmp_path, cut_after, padding):
+    cut = CLEAN[: CLEAN.index(cut_after) + len(cut_after)]
+    following = json.dumps(kineto([span("kernel", "k", 1, 2)], rank=1)).encode()
+    spaces = b" " * max(0, padding - len(cut) - following.index(b'"traceEvents"'))
+    result = rondo("analyze", write(tmp_path / "t", spaces + cut + following))
+    assert result.returncode == 1
+    assert "runs into another" in result.stderr
+
+
+def test_several_gpus_or_ranks_in_one_trace_get_a_warning(analyze, tmp_path):
+    kernels = [span("kernel", "k", 1, 2, pid=gpu) for gpu in range(2)]
+    assert "several GPUs" in analyze(write(tmp_path / "g", kineto(kernels)))["warnings"][-1]
+    calls = [
+        span("operation", "all_reduce", 1, 2, {"comm": "a", "seq": 1}, rank) for rank in range(2)
+    ]
+    assert "several ranks" in " ".join(analyze(write(tmp_path / "r", calls))["warnings"])
+
+
+def test_nothing_after_a_gzip_member_is_passed_over(read, rondo, tmp_path, with_zlib):
+    assert read(gzip.compress(CLEAN[:700]) + b"\n" + gzip.compress(CLEAN[700:])) == (FIGURES, "")
+    result = rondo("analyze", write(tmp_path / "t.gz", gzip.compress(CLEAN) + CLEAN))
+    assert result.returncode == 1
+    assert "followed by something else" in result.stderr
+
+
 def test_gzip(read, with_zlib):
     members = [gzip.compress(part) for part in (CLEAN[:700], b"", CLEAN[700:])]
     assert read(b"".join(members)) == (FIGURES, "")
