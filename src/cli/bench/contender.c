@@ -5,10 +5,12 @@
 #include "cli/arguments.h"
 #include "cli/bench/fatal.h"
 #include "cli/bench/pinning.h"
+#include "cli/bench/turns.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
     TILES_PER_READ = 256
@@ -20,6 +22,7 @@ void worker_open(struct worker *worker) {
     fatal_set_rank(first_rank);
     fatal_after(worker->options->timeout);
     pinning_apply(worker->options, &worker->team);
+    worker->turns = worker->options->turns ? turns_join(worker->options->turns) : -1;
     worker->seats = allocate_or_die((size_t)worker->seat_count, sizeof *worker->seats);
     for (int i = 0; i < worker->seat_count; i++) {
         worker->seats[i].rank = first_rank + i;
@@ -32,6 +35,9 @@ void worker_close(struct worker *worker) {
         worker->device->close(&worker->seats[i]);
     }
     free(worker->seats);
+    if (worker->turns >= 0) {
+        close(worker->turns);
+    }
 }
 
 static const struct seat *seat_of(const struct contender *contender, const struct lane *lane) {

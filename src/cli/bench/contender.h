@@ -51,6 +51,7 @@ struct worker {
     struct team team;
     struct seat *seats;
     int seat_count;
+    int turns; /* the socket of --turns */
 };
 
 enum {

@@ -19,7 +19,8 @@ enum {
     FLAG_CPUS,
     FLAG_PASSES,
     FLAG_LIBRARY,
-    FLAG_PEER
+    FLAG_PEER,
+    FLAG_TURNS
 };
 
 #define NOT_GIVEN SIZE_MAX
@@ -72,6 +73,7 @@ static const struct flag {
      "seconds that a pass may take; 0 is no limit (120)"},
     {FLAG_LIBRARY, "library", TEXT("PATH"), "the libnccl.so.2 to time (Rondo's)"},
     {FLAG_PEER, "peer", TEXT("PATH"), "another one, to time beside it"},
+    {FLAG_TURNS, "turns", TEXT("SOCKET"), "take turns with other benchmarks, row by row"},
     {'J', "output_file", TEXT("FILE"), "write JSON too; - writes it instead of the table"},
     {'h', "help", TEXT(NULL), "print this text"},
 };
@@ -210,6 +212,9 @@ static bool parse_flag(const struct flag *flag, const char *text, struct options
         return true;
     case FLAG_PEER:
         options->peer = text;
+        return true;
+    case FLAG_TURNS:
+        options->turns = text;
         return true;
     case 'J':
         options->json = text;

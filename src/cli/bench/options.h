@@ -78,6 +78,7 @@ struct options {
 
     const char *library;
     const char *peer;
+    const char *turns;
     const char *json;
 };
 

@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "cli/bench/fatal.h"
 #include "cli/bench/report.h"
+#include "cli/bench/turns.h"
 
 #include <stdlib.h>
 
@@ -74,6 +75,9 @@ static void sweep_sizes(struct contender *const *contenders, int contender_count
     const struct options *options = worker->options;
     const struct choices placements = choices_of(options->placement, PLACEMENT_COUNT);
     for (int size = 0; size < options->size_count; size++) {
+        if (options->turns) {
+            turns_await(worker->turns);
+        }
         struct row row = {.workload = *workload};
         workload_set_size(&row.workload, options->sizes[size]);
         row.iterations = iterations_for(worker, &row.workload);
@@ -112,6 +116,9 @@ size_t sweep(struct contender *const *contenders, int contender_count) {
                 }
             }
         }
+    }
+    if (options->turns) {
+        turns_await(contenders[0]->worker->turns); /* shutting down would disturb the others */
     }
     report_totals(&report);
     report_end(&report);

@@ -1,0 +1,169 @@
+"""Runs benchmarks side by side. All stay alive, and take turns that last milliseconds.
+
+The latency between cores can change from one second to the next, so only times that were taken
+moments apart can be compared.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+START_SECONDS = 120
+# Of each size, in one life of the processes. Their pages and addresses differ in the next.
+TURNS_PER_ROUND = 7
+
+# Microseconds, by size and contender: one for each turn.
+Samples = dict[int, dict[str, list[float]]]
+
+
+class CompareError(Exception):
+    """A failure that the user can act on."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    command: list[str]  # takes the flags of `rondo bench`
+    settings: dict[str, str]
+    flags: list[str] = field(default_factory=list)  # override those that all get
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def run(command: list[str], settings: dict[str, str] | None = None) -> str:
+    """Gives the output. The benchmarks have a time limit of their own."""
+    try:
+        result = subprocess.run(
+            command,
+            env={**os.environ, **(settings or {})},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    except OSError as error:
+        raise CompareError(f"cannot run {command[0]}: {error.strerror}") from error
+    if result.returncode != 0:
+        output = result.stdout + result.stderr
+        raise CompareError(f"{command[0]} ended with status {result.returncode}:\n{output}")
+    return result.stdout
+
+
+def benchmark(contender: Contender, flags: list[str]) -> dict[str, Any]:
+    """Runs one alone. Its report comes through a file, since libraries write to stdout too."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "report.json")
+        run([*contender.command, *flags, *contender.flags, "-J", str(path)], contender.settings)
+        report: dict[str, Any] = json.loads(path.read_text())
+    return report
+
+
+class Running:
+    """A contender whose ranks wait for their turn."""
+
+    def __init__(self, contender: Contender, flags: list[str], stack: ExitStack) -> None:
+        self.name = contender.name
+        self.stack = stack
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.ranks: list[socket.socket] = []
+        self.listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        self.listener.bind(str(self.folder / "turns"))
+        self.listener.listen()
+        self.listener.settimeout(0.1)
+        paths = ["--turns", str(self.folder / "turns"), "-J", str(self.folder / "report.json")]
+        with (self.folder / "output").open("w") as output:
+            self.process = subprocess.Popen(
+                [*contender.command, *flags, *contender.flags, *paths],
+                env={**os.environ, **contender.settings},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        stack.callback(self.stop)
+
+    def stop(self) -> None:
+        self.process.terminate()
+        self.process.wait()
+
+    def failure(self) -> CompareError:
+        self.stop()
+        output = (self.folder / "output").read_text(errors="replace")
+        return CompareError(f"{self.name} ended with status {self.process.returncode}:\n{output}")
+
+    def await_ranks(self, rank_count: int) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while len(self.ranks) < rank_count:
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise self.failure()
+            try:
+                self.ranks.append(self.stack.enter_context(self.listener.accept()[0]))
+            except TimeoutError:
+                continue
+        self.await_end_of_turn()
+
+    def await_end_of_turn(self) -> None:
+        if not all(rank.recv(1) for rank in self.ranks):
+            raise self.failure()
+
+    def give_turn(self) -> None:
+        for rank in self.ranks:
+            rank.sendall(b".")
+
+    def finish(self) -> dict[str, Any]:
+        self.give_turn()
+        if self.process.wait() != 0:
+            raise self.failure()
+        report: dict[str, Any] = json.loads((self.folder / "report.json").read_text())
+        return report
+
+
+def run_round(
+    contenders: list[Contender], flags: list[str], sizes: list[int], rank_count: int
+) -> dict[str, dict[str, Any]]:
+    """Gives each contender's report. The benchmarks have a time limit of their own."""
+    table = ["--sizes", ",".join(map(str, sizes)), "--passes", "1", "-N", str(TURNS_PER_ROUND)]
+    with ExitStack() as stack:
+        entrants = []
+        for contender in contenders:
+            entrants.append(Running(contender, [*flags, *table], stack))
+            entrants[-1].await_ranks(rank_count)
+        for cycle in range(TURNS_PER_ROUND):
+            first = cycle % len(entrants)
+            for _ in sizes:
+                for running in entrants[first:] + entrants[:first]:
+                    running.give_turn()
+                    running.await_end_of_turn()
+        return {running.name: running.finish() for running in entrants}
+
+
+def run_rounds(
+    contenders: list[Contender], flags: list[str], sizes: list[int], rank_count: int, rounds: int
+) -> tuple[Samples, dict[str, str]]:
+    """Also gives each contender's own account of its version."""
+    samples: Samples = {size: {contender.name: [] for contender in contenders} for size in sizes}
+    versions = {}
+    for index in range(rounds):
+        for name, report in run_round(contenders, flags, sizes, rank_count).items():
+            versions[name] = report["library"]
+            for result in report["results"]:
+                samples[result["bytes"]][name].append(result["time_us"])
+        note(f"Round {index + 1} of {rounds} done")
+    return samples, versions
+
+
+def ratio(times: list[float], base_times: list[float]) -> float:
+    """The median over the turns, each time against its neighbour."""
+    return statistics.median(time / base for time, base in zip(times, base_times, strict=True))
