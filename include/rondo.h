@@ -396,7 +396,8 @@ RONDO_API rondo_status rondo_comm_keyed(rondo_comm *comm, rondo_keyed **keyed);
 
 /*
  * Makes this replica `index` of the `count` that give the same `group` in this process. It waits
- * for none of them. All pass the same `devices`: one for each replica, or NULL for the host.
+ * for none of them. All pass the same `devices`: one for each replica, or NULL for the host. While
+ * they disagree their operations fail, until the odd one has closed and opened again.
  */
 RONDO_API rondo_status rondo_replica_open(rondo_keyed **keyed, const char *group, int index,
                                           int count, const int *devices);

@@ -7,13 +7,39 @@
 
 static struct members *cached;
 
-bool members_have_failed(const struct members *members) {
+static struct manager *find_failed(const struct members *members) {
     for (int rank = 0; rank < members->count; rank++) {
         if (atomic_load(&members->managers[rank]->has_failed)) {
-            return true;
+            return members->managers[rank];
         }
     }
-    return false;
+    return NULL;
+}
+
+bool members_abort_if_failed(const struct members *members, struct failure *failure) {
+    struct manager *failed = find_failed(members);
+    if (!failed) {
+        return false;
+    }
+    manager_recall(failed, false, failure);
+    for (int rank = 0; rank < members->count; rank++) {
+        manager_abort(members->managers[rank], failure->text);
+    }
+    return true;
+}
+
+/* Until the communicator fails, a request is complete only when the GPU has finished with it. */
+void members_await_buffers(const struct members *members) {
+    struct failure failure;
+    if (!members_abort_if_failed(members, &failure)) {
+        return;
+    }
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    for (int rank = 0; rank < members->count; rank++) {
+        while (atomic_load(&members->managers[rank]->may_use_gpu_buffers)) {
+            backoff_pause(&backoff);
+        }
+    }
 }
 
 void members_destroy(struct members *members) {
@@ -85,7 +111,7 @@ rondo_status cache_acquire(int count, const int *devices, struct members **membe
     for (*members = cached; *members; *members = (*members)->next) {
         if ((*members)->count == count &&
             memcmp((*members)->devices, devices, (size_t)count * sizeof *devices) == 0 &&
-            !members_have_failed(*members)) {
+            !find_failed(*members)) {
             (*members)->users++;
             return RONDO_OK;
         }

@@ -24,7 +24,11 @@ struct members *cache_release(struct members *members);
 /* In a forked child, whose copies of the communicators are of no use. */
 void cache_forget(void);
 
-bool members_have_failed(const struct members *members);
+/* If a rank has failed, gives its error and aborts all, which lets held streams go. */
+bool members_abort_if_failed(const struct members *members, struct failure *failure);
+
+/* Waits until the GPU uses no buffer of a request that is complete, so hold no lock. */
+void members_await_buffers(const struct members *members);
 
 /* It waits for threads that run callbacks, so hold no lock. It takes NULL too. */
 void members_destroy(struct members *members);

@@ -147,6 +147,7 @@ static rondo_status post(rondo_keyed *keyed, const rondo_key *key, const struct 
         submission_trace(submission, &comm->traced);
     }
     *request = submission->request;
+    keyed->has_submitted = true;
     atomic_fetch_add(&keyed->pending, 1);
     if (manager_post(keyed->manager, submission)) {
         return RONDO_OK;
@@ -167,8 +168,13 @@ static rondo_status submit(rondo_keyed *keyed, const rondo_key *given, const str
     RETURN_IF_FAILED(check_handle(keyed));
     RETURN_IF_FAILED(read_key(given, &key));
     pthread_mutex_lock(&keyed->lock);
-    const rondo_status status = post(keyed, &key, call, request);
+    rondo_status status = post(keyed, &key, call, request);
     pthread_mutex_unlock(&keyed->lock);
+    if (UNLIKELY(status == RONDO_ERROR_MISMATCH) && replica_try_to_recover(keyed)) {
+        pthread_mutex_lock(&keyed->lock);
+        status = post(keyed, &key, call, request);
+        pthread_mutex_unlock(&keyed->lock);
+    }
     if (status != RONDO_OK) {
         struct text error = {0};
         handle_name_key(keyed, key.name, &error);
@@ -291,12 +297,18 @@ rondo_status rondo_comm_keyed(rondo_comm *comm, rondo_keyed **keyed) {
     return RONDO_OK;
 }
 
-rondo_status rondo_keyed_error(rondo_keyed *keyed) {
-    RETURN_IF_FAILED(check_handle(keyed));
+static rondo_status standing_error(rondo_keyed *keyed) {
     pthread_mutex_lock(&keyed->lock);
     const rondo_status status = recall_error(keyed, false);
     pthread_mutex_unlock(&keyed->lock);
     return status;
+}
+
+rondo_status rondo_keyed_error(rondo_keyed *keyed) {
+    RETURN_IF_FAILED(check_handle(keyed));
+    const rondo_status status = standing_error(keyed);
+    const bool may_be_over = status == RONDO_ERROR_MISMATCH && replica_try_to_recover(keyed);
+    return may_be_over ? standing_error(keyed) : status;
 }
 
 rondo_status rondo_keyed_abort(rondo_keyed *keyed, const char *reason) {

@@ -7,6 +7,7 @@ _Thread_local bool is_keyed_thread;
 
 void handle_init(rondo_keyed *keyed) {
     keyed->fork_generation = fork_generation;
+    pthread_mutex_init(&keyed->reset_lock, NULL);
     pthread_mutex_init(&keyed->lock, NULL);
 }
 

@@ -9,10 +9,14 @@ struct rondo_keyed {
     const char *group;     /* a replica's; NULL for a communicator's own handle */
     atomic_size_t pending; /* an operation counts until its callback has returned */
 
+    /* Resets take turns, since the ranks must count them alike. It is taken before any other. */
+    pthread_mutex_t reset_lock;
+
     /* Held throughout a submission, and taken before the manager's. It guards what follows. */
     pthread_mutex_t lock;
     struct manager *manager;
     uint32_t scope;
+    bool has_submitted;
     struct failure failure; /* of a replica's group; while there is one, `manager` may be NULL */
 };
 

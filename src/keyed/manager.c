@@ -139,14 +139,14 @@ static void await_quiet(const struct manager *manager, uint64_t generation) {
 }
 
 void manager_reset(struct manager *manager, const char *text) {
+    pthread_mutex_lock(&manager->handle.reset_lock);
     const uint64_t generation = atomic_load(&manager->generation);
     manager_abort(manager, text);
     await_quiet(manager, generation);
 
     pthread_mutex_lock(&manager->handle.lock);
     pthread_mutex_lock(&manager->lock);
-    if (atomic_load(&manager->generation) == generation &&
-        atomic_load(&manager->parent->status) == RONDO_OK) {
+    if (atomic_load(&manager->parent->status) == RONDO_OK) {
         /* In this order, so that the old session sees one of the two at all times. */
         atomic_store(&manager->generation, generation + 1);
         atomic_store(&manager->has_failed, false);
@@ -154,6 +154,7 @@ void manager_reset(struct manager *manager, const char *text) {
     }
     unlock_and_wake(manager);
     pthread_mutex_unlock(&manager->handle.lock);
+    pthread_mutex_unlock(&manager->handle.reset_lock);
 }
 
 static bool is_busy(struct attachment *attachment) {

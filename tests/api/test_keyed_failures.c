@@ -234,6 +234,14 @@ static void resets_need_no_abort_and_no_earlier_use(void) {
     run_job(&(struct job){.size = 2, .body = reset_at_once});
 }
 
+static void reset_from_threads(struct rank *rank) {
+    keyed_reset_from_threads(rank, keyed_of(rank));
+}
+
+static void resets_at_once_all_count(void) {
+    run_job(&(struct job){.size = 2, .body = reset_from_threads});
+}
+
 enum ending {
     ENDING_DEATH,
     ENDING_DESTROY,
@@ -426,6 +434,7 @@ int main(int argc, char **argv) {
         CASE(an_idle_manager_sleeps_and_says_nothing),
         CASE(abort_fails_everything_until_a_reset),
         CASE(resets_need_no_abort_and_no_earlier_use),
+        CASE(resets_at_once_all_count),
         CASE(a_lost_rank_fails_pending_keys),
         CASE(a_stopped_rank_is_named_and_holds_up_no_abort),
         CASE(a_callback_may_abort_the_communicator),

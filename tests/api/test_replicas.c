@@ -100,24 +100,160 @@ static void an_abort_spares_other_groups(void) {
     close_all(spared, 2);
 }
 
-static void replicas_disagree_on_their_count(void) {
-    rondo_keyed *replicas[3];
-    CHECK_OK(rondo_replica_open(&replicas[0], "model", 0, 3, NULL));
-    CHECK_OK(rondo_replica_open(&replicas[1], "model", 1, 3, NULL));
-    rondo_request *request = submit_barrier(replicas[0], "a", NULL);
-    CHECK_OK(rondo_replica_open(&replicas[2], "model", 3, 4, NULL));
-    const char *expected = "key \"a\" of group \"model\": the replicas disagree on the replica "
-                           "count: replica 3 gave 4; replicas 0, 1 gave 3";
-    CHECK_FAILS(finish(request), RONDO_ERROR_MISMATCH, expected);
-    for (int i = 1; i < 3; i++) {
-        CHECK_FAILS(
-            rondo_keyed_barrier(replicas[i], &(rondo_key)RONDO_KEY_INIT("a"), NULL, &request),
-            RONDO_ERROR_MISMATCH, expected);
+static void check_refused(rondo_keyed *keyed, const char *part) {
+    rondo_request *request;
+    CHECK_FAILS(rondo_keyed_barrier(keyed, &(rondo_key)RONDO_KEY_INIT("a"), NULL, &request),
+                RONDO_ERROR_MISMATCH, part);
+}
+
+static void check_barrier_works(rondo_keyed **replicas, int count) {
+    rondo_request *requests[4];
+    for (int index = 0; index < count; index++) {
+        requests[index] = submit_barrier(replicas[index], "a", NULL);
     }
+    for (int index = 0; index < count; index++) {
+        CHECK_OK(finish(requests[index]));
+        CHECK_OK(rondo_keyed_error(replicas[index]));
+    }
+}
+
+/* Replica 2 gives a count of 4. All three are told of it. */
+static void disagree(rondo_keyed **replicas, bool odd_one_is_first) {
+    const char *expected = "key \"a\" of group \"model\": the replicas disagree on the replica "
+                           "count: replicas 0, 1 gave 3; replica 2 gave 4";
+    rondo_request *request = NULL;
+    for (int turn = 0; turn < 3; turn++) {
+        const int index = (turn + 2 * odd_one_is_first) % 3;
+        CHECK_OK(rondo_replica_open(&replicas[index], "model", index, 3 + (index == 2), NULL));
+        request = request ? request : submit_barrier(replicas[index], "a", NULL);
+    }
+    CHECK_FAILS(finish(request), RONDO_ERROR_MISMATCH, odd_one_is_first ? "2 gave 4" : expected);
+    for (int index = 0; index < 3; index++) {
+        check_refused(replicas[index], expected);
+    }
+}
+
+static void the_others_go_on_once_a_wrong_count_is_mended(void) {
+    const int descriptors = count_descriptors();
+    for (int odd_one_is_first = 0; odd_one_is_first < 2; odd_one_is_first++) {
+        rondo_keyed *replicas[3];
+        disagree(replicas, odd_one_is_first);
+        CHECK_OK(rondo_replica_close(replicas[2]));
+        check_refused(replicas[0], "replica 2 gave 4"); /* it may never come back */
+        CHECK_OK(rondo_replica_open(&replicas[2], "model", 2, 3, NULL));
+        CHECK_OK(rondo_keyed_error(replicas[1]));
+        check_barrier_works(replicas, 3);
+        close_all(replicas, 3);
+    }
+    check_nothing_is_held(descriptors);
+}
+
+static void all_may_open_again_in_any_order(void) {
+    for (int first = 0; first < 3; first++) {
+        rondo_keyed *replicas[3];
+        disagree(replicas, false);
+        for (int turn = 0; turn < 3; turn++) {
+            const int index = (first + turn) % 3;
+            CHECK_OK(rondo_replica_close(replicas[index]));
+            CHECK_OK(rondo_replica_open(&replicas[index], "model", index, 3, NULL));
+            CHECK_OK(rondo_keyed_error(replicas[index]));
+        }
+        check_barrier_works(replicas, 3);
+        close_all(replicas, 3);
+    }
+}
+
+static void an_abort_outlasts_a_disagreement(void) {
+    rondo_keyed *replicas[3];
+    disagree(replicas, false);
+    CHECK_OK(rondo_keyed_abort(replicas[0], NULL));
+    CHECK_OK(rondo_replica_close(replicas[2]));
+    CHECK_OK(rondo_replica_open(&replicas[2], "model", 2, 3, NULL));
+    for (int index = 0; index < 2; index++) {
+        check_refused(replicas[index], "replica 2 gave 4");
+        CHECK_OK(rondo_keyed_reset(replicas[index]));
+    }
+    check_barrier_works(replicas, 3);
     close_all(replicas, 3);
+}
+
+static void a_replica_too_many_harms_no_group_at_work(void) {
+    rondo_keyed *replicas[3];
     open_all(replicas, "model", 2);
+    CHECK_OK(rondo_replica_open(&replicas[2], "model", 2, 3, NULL));
+    check_refused(replicas[0], "replicas 0, 1 gave 2; replica 2 gave 3");
+    CHECK_OK(rondo_replica_close(replicas[2]));
     check_pair_works(replicas);
-    close_all(replicas, 2);
+
+    rondo_request *request = submit_barrier(replicas[0], "a", NULL);
+    CHECK_FAILS(rondo_replica_open(&replicas[2], "model", 2, 3, NULL), RONDO_ERROR_MISMATCH,
+                "replicas 0, 1 gave 2; replica 2 gave 3");
+    CHECK_OK(finish(submit_barrier(replicas[1], "a", NULL)));
+    CHECK_OK(finish(request));
+
+    /* Once that group is ending, it is the first of a larger one. */
+    CHECK_OK(rondo_replica_close(replicas[0]));
+    CHECK_OK(rondo_replica_open(&replicas[2], "model", 2, 3, NULL));
+    CHECK_OK(rondo_replica_close(replicas[1]));
+    for (int index = 0; index < 2; index++) {
+        CHECK_OK(rondo_replica_open(&replicas[index], "model", index, 3, NULL));
+    }
+    check_barrier_works(replicas, 3);
+    close_all(replicas, 3);
+}
+
+/* Each thread tries its sum until it works, and the last mends its count at the first error. */
+static void retry_as_replica(struct rank *rank) {
+    for (int round = 0; round < 5; round++) {
+        bool is_wrong = rank->rank == rank->size - 1;
+        rondo_keyed *keyed;
+        CHECK_OK(rondo_replica_open(&keyed, "model", rank->rank, rank->size + is_wrong, NULL));
+        for (int value = 1; value != rank->size;) {
+            rondo_request *request;
+            rondo_status status =
+                rondo_keyed_all_reduce(keyed, &(rondo_key)RONDO_KEY_INIT("sum"), &value, &value, 1,
+                                       RONDO_INT32, RONDO_SUM, NULL, &request);
+            status = status == RONDO_OK ? finish(request) : status;
+            CHECK_EQUAL(status, value == 1 ? RONDO_ERROR_MISMATCH : RONDO_OK);
+            if (is_wrong) {
+                is_wrong = false;
+                CHECK_OK(rondo_replica_close(keyed));
+                CHECK_OK(rondo_replica_open(&keyed, "model", rank->rank, rank->size, NULL));
+            }
+            sleep_milliseconds(1);
+        }
+        CHECK_OK(rondo_replica_close(keyed));
+        rank_barrier(rank);
+    }
+}
+
+static void threads_retry_until_they_agree(void) {
+    run_job(&(struct job){
+        .size = 3, .threads_per_process = 3, .without_comm = true, .body = retry_as_replica});
+}
+
+static void one_replica_may_be_several_resets_ahead(void) {
+    rondo_keyed *replicas[3];
+    open_all(replicas, "model", 3);
+    for (int index = 0; index < 3; index++) {
+        for (int reset = 0; reset < 3; reset++) {
+            CHECK_OK(rondo_keyed_reset(replicas[index]));
+        }
+    }
+    check_barrier_works(replicas, 3);
+    close_all(replicas, 3);
+}
+
+static void reset_as_replica(struct rank *rank) {
+    rondo_keyed *keyed;
+    CHECK_OK(rondo_replica_open(&keyed, "model", rank->rank, rank->size, NULL));
+    keyed_reset_from_threads(rank, keyed);
+    CHECK_OK(rondo_replica_close(keyed));
+}
+
+static void resets_at_once_all_count(void) {
+    run_job(&(struct job){
+        .size = 2, .threads_per_process = 2, .without_comm = true, .body = reset_as_replica});
 }
 
 static void closing_fails_what_waits_for_that_replica(void) {
@@ -178,7 +314,13 @@ int main(int argc, char **argv) {
         CASE(threads_meet_by_name),
         CASE(groups_share_a_communicator_but_no_keys),
         CASE(an_abort_spares_other_groups),
-        CASE(replicas_disagree_on_their_count),
+        CASE(the_others_go_on_once_a_wrong_count_is_mended),
+        CASE(all_may_open_again_in_any_order),
+        CASE(an_abort_outlasts_a_disagreement),
+        CASE(a_replica_too_many_harms_no_group_at_work),
+        CASE(threads_retry_until_they_agree),
+        CASE(one_replica_may_be_several_resets_ahead),
+        CASE(resets_at_once_all_count),
         CASE(closing_fails_what_waits_for_that_replica),
         CASE(a_communicator_that_has_failed_is_replaced),
         CASE(a_failed_set_up_poisons_nothing),

@@ -2,6 +2,7 @@
 #include "support/gpu.h"
 #include "support/keyed.h"
 
+#include <pthread.h>
 #include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
@@ -195,6 +196,64 @@ static void a_death_holds_them_until_the_abort(void) {
                           .dying_ranks = 2});
 }
 
+static void *let_go_soon(void *flag) {
+    sleep_milliseconds(100);
+    *(atomic_uint *)flag = 1;
+    return NULL;
+}
+
+/*
+ * A launched operation times out, as replica 1's input is late. The other group keeps the
+ * communicator from being destroyed, which would also wait for the GPU.
+ */
+static void end_after_a_timeout(struct rank *rank) {
+    const bool closes = rank->argument != NULL;
+    const int devices[] = {0, 0};
+    rondo_keyed *pair[2];
+    rondo_keyed *other;
+    rondo_stream streams[] = {rank->stream, gpu_stream_new()};
+    char *data[2];
+    CHECK_OK(rondo_replica_open(&other, "other", 0, 2, devices));
+    for (int index = 0; index < 2; index++) {
+        CHECK_OK(rondo_replica_open(&pair[index], "model", index, 2, devices));
+        data[index] = workspace_take(&rank->workspace, COUNT * sizeof(int32_t));
+    }
+    atomic_uint *flag = NULL;
+    for (int pass = 0; pass < 2; pass++) {
+        flag = pass == 1 ? hold(streams[1]) : NULL;
+        rondo_request *requests[2];
+        for (int index = 0; index < 2; index++) {
+            CHECK_OK(rondo_keyed_all_reduce(pair[index], &(rondo_key)RONDO_KEY_INIT("sum"),
+                                            data[index], data[index], COUNT, RONDO_INT32, RONDO_SUM,
+                                            streams[index], &requests[index]));
+        }
+        for (int index = 0; index < 2; index++) {
+            CHECK_OK(rondo_request_hand_to_stream(requests[index], streams[index]));
+        }
+        CHECK_EQUAL(finish(requests[0]), flag ? RONDO_ERROR_TIMEOUT : RONDO_OK);
+        CHECK_OK(flag ? rondo_request_free(requests[1]) : finish(requests[1]));
+    }
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, let_go_soon, flag) == 0);
+    CHECK_OK((closes ? rondo_replica_close : rondo_keyed_reset)(pair[1]));
+    CHECK_THAT(*flag == 1, "the operation still waits for its input");
+    CHECK(pthread_join(thread, NULL) == 0);
+    CHECK_OK(rondo_replica_close(closes ? NULL : pair[1]));
+    CHECK_OK(rondo_replica_close(pair[0]));
+    CHECK_OK(rondo_replica_close(other));
+}
+
+static void a_replica_s_reset_and_close_wait_for_the_gpu(void) {
+    setenv("RONDO_TIMEOUT", "2", 1);
+    for (int closes = 0; closes < 2; closes++) {
+        run_job(&(struct job){.size = 1,
+                              .memory = MEMORY_DEVICE,
+                              .without_comm = true,
+                              .body = end_after_a_timeout,
+                              .argument = closes ? "closes" : NULL});
+    }
+}
+
 static void submit_badly(struct rank *rank) {
     const rondo_key key = RONDO_KEY_INIT("a");
     int pageable = 0;
@@ -232,6 +291,7 @@ int main(int argc, char **argv) {
         CASE(freeing_memory_meanwhile_blocks_nothing),
         CASE(an_abort_frees_the_streams_of_a_launched_operation),
         CASE(a_death_holds_them_until_the_abort),
+        CASE(a_replica_s_reset_and_close_wait_for_the_gpu),
         CASE(bad_submissions_fail_alone),
     };
     return RUN_CASES(cases, argc, argv);

@@ -246,3 +246,37 @@ void keyed_abort_and_reset_body(struct rank *rank) {
         rank_barrier(rank);
     }
 }
+
+static void *reset(void *keyed) {
+    CHECK_OK(rondo_keyed_reset(keyed));
+    return NULL;
+}
+
+/* A reset waits for callbacks, so this one keeps the first under way while the others begin. */
+static void linger(rondo_status status, void *context) {
+    (void)status;
+    (void)context;
+    sleep_milliseconds(50);
+}
+
+void keyed_reset_from_threads(struct rank *rank, rondo_keyed *keyed) {
+    CHECK_OK(finish(submit_barrier(keyed, "before", NULL)));
+    rondo_request *request = submit_barrier(keyed, "pending", "never");
+    CHECK_OK(rondo_request_set_callback(request, linger, NULL));
+    rank_barrier(rank);
+    pthread_t threads[3];
+    for (size_t i = 0; i < LENGTH(threads); i++) {
+        if (rank->rank == 0) {
+            CHECK(pthread_create(&threads[i], NULL, reset, keyed) == 0);
+        } else {
+            reset(keyed);
+        }
+    }
+    for (size_t i = 0; rank->rank == 0 && i < LENGTH(threads); i++) {
+        CHECK(pthread_join(threads[i], NULL) == 0);
+    }
+    CHECK(finish(request) > RONDO_IN_PROGRESS);
+    request = submit_barrier(keyed, "after", NULL);
+    CHECK_OK(rondo_request_wait(request, 30, 0));
+    rondo_request_free(request);
+}

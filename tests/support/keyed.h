@@ -28,6 +28,9 @@ void keyed_storm_body(struct rank *rank);
 /* The keyed half of that, for a rank that is a replica. */
 void keyed_storm_run(struct rank *rank, rondo_keyed *keyed, const struct keyed_storm *storm);
 
+/* Rank 0 resets from several threads at once, and the others as often from one. */
+void keyed_reset_from_threads(struct rank *rank, rondo_keyed *keyed);
+
 /* Job bodies that need no argument. */
 void keyed_uneven_body(struct rank *rank);
 void keyed_abort_and_reset_body(struct rank *rank);

@@ -1,0 +1,373 @@
+#include "keyed/groups.h"
+
+#include "base/log.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* An index joins it once. If it comes again, that is for the next group of this name. */
+struct replica_group {
+    struct replica *replicas; /* those that are open, by index; there is always one */
+    struct rank_set indices;
+    uint64_t number;
+    struct members *members;
+    uint32_t scope;
+    struct queue closings; /* one for each rank, made beforehand so that failing cannot fail */
+    struct failure failure;
+    bool is_disputed; /* it failed since its replicas disagree, and none has aborted */
+    struct replica_group *next;
+};
+
+static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct replica_group *groups; /* those of one name are in the order of their numbers */
+static uint32_t latest_scope;
+
+static void forget_all(void) {
+    pthread_mutex_init(&registry_lock, NULL);
+    groups = NULL;
+    cache_forget();
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, forget_all);
+}
+
+static bool has_failed(const struct replica_group *group) {
+    return group->failure.status != RONDO_OK;
+}
+
+static bool is_named_like(const struct replica_group *group, const struct replica *replica) {
+    return strcmp(group->replicas->name, replica->name) == 0;
+}
+
+static bool has_open_index(const struct replica_group *group, int index) {
+    const struct replica *open = group->replicas;
+    while (open && open->index != index) {
+        open = open->next;
+    }
+    return open != NULL;
+}
+
+/* ---- A group's life ---- */
+
+static void failure_set(struct failure *failure, rondo_status status, const char *text) {
+    failure->status = status;
+    snprintf(failure->text, sizeof failure->text, "%s", text);
+}
+
+static void point_at_group(struct replica *replica) {
+    const struct replica_group *group = replica->group;
+    pthread_mutex_lock(&replica->handle.lock);
+    replica->handle.manager = has_failed(group) ? NULL : group->members->managers[replica->index];
+    replica->handle.scope = group->scope;
+    replica->handle.failure = group->failure;
+    pthread_mutex_unlock(&replica->handle.lock);
+}
+
+static void set_group_failure(struct replica_group *group, rondo_status status, const char *text) {
+    failure_set(&group->failure, status, text);
+    for (struct replica *replica = group->replicas; replica; replica = replica->next) {
+        point_at_group(replica);
+    }
+}
+
+/* Submissions stop first, so that each rank's closing is its last word in the scope. */
+static void fail_group(struct replica_group *group, rondo_status status, const char *text) {
+    const struct members *members = group->members;
+    struct failure earlier;
+    const bool had_failed = members_abort_if_failed(members, &earlier);
+    if (has_failed(group)) {
+        return;
+    }
+    set_group_failure(group, had_failed ? earlier.status : status,
+                      had_failed ? earlier.text : text);
+    for (int rank = 0; rank < members->count; rank++) {
+        struct submission *closing = queue_pop(&group->closings);
+        if (!manager_post(members->managers[rank], closing)) {
+            submission_discard(closing);
+        }
+    }
+}
+
+static void free_group(struct replica_group *group) {
+    for (struct submission *closing; (closing = queue_pop(&group->closings));) {
+        submission_discard(closing);
+    }
+    free(group);
+}
+
+static rondo_status equip_group(struct replica_group *group, const struct replica *first) {
+    group->scope = ++latest_scope;
+    for (int rank = 0; rank < first->count; rank++) {
+        struct submission *closing;
+        RETURN_IF_FAILED(submission_new_closing(&closing, group->scope));
+        queue_push(&group->closings, closing);
+    }
+    return cache_acquire(first->count, first->devices, &group->members);
+}
+
+static rondo_status insert_group(struct replica_group **place, const struct replica *first,
+                                 uint64_t number) {
+    struct replica_group *made = calloc(1, sizeof *made);
+    if (!made) {
+        return fail_no_memory("a group of replicas");
+    }
+    const rondo_status status = equip_group(made, first);
+    if (status != RONDO_OK) {
+        free_group(made);
+        return status;
+    }
+    made->number = number;
+    made->next = *place;
+    *place = made;
+    return RONDO_OK;
+}
+
+/* ---- Disagreements ---- */
+
+static bool agree(const struct replica *a, const struct replica *b) {
+    return a->count == b->count &&
+           memcmp(a->devices, b->devices, (size_t)a->count * sizeof *a->devices) == 0;
+}
+
+static const struct replica *find_opponent(const struct replica_group *group,
+                                           const struct replica *replica) {
+    const struct replica *open = group->replicas;
+    while (open && agree(open, replica)) {
+        open = open->next;
+    }
+    return open;
+}
+
+/* Names `first` and the later replicas that agree with it, and adds them to `named`. */
+static void describe_side(const struct replica *first, bool shows_devices, struct rank_set *named,
+                          struct text *text) {
+    struct text others = {0};
+    for (const struct replica *other = first->next; other; other = other->next) {
+        if (shows_devices ? agree(first, other) : first->count == other->count) {
+            rank_set_add(named, other->index);
+            text_add(&others, ", %d", other->index);
+        }
+    }
+    text_add(text, "replica%s %d%s gave ", others.length > 0 ? "s" : "", first->index,
+             others.string);
+    if (!shows_devices) {
+        text_add(text, "%d", first->count);
+    }
+    for (int rank = 0; shows_devices && rank < first->count; rank++) {
+        text_add(text, "%s%d", rank > 0 ? "," : "", first->devices[rank]);
+    }
+}
+
+static void describe_disagreement(const struct replica_group *group, struct text *text) {
+    bool counts_agree = true;
+    for (const struct replica *open = group->replicas; open; open = open->next) {
+        counts_agree &= open->count == group->replicas->count;
+    }
+    text_add(text, "the replicas disagree on the %s", counts_agree ? "devices" : "replica count");
+    struct rank_set named = {0};
+    for (const struct replica *open = group->replicas; open; open = open->next) {
+        if (!rank_set_has(&named, open->index)) {
+            text_add(text, "%s", open == group->replicas ? ": " : "; ");
+            describe_side(open, counts_agree, &named, text);
+        }
+    }
+}
+
+static bool is_complete(const struct replica_group *group) {
+    for (int index = 0; index < group->members->count; index++) {
+        if (!rank_set_has(&group->indices, index)) {
+            return false;
+        }
+    }
+    return !group->is_disputed;
+}
+
+static bool is_at_work(const struct replica_group *group) {
+    bool has_submitted = false;
+    for (struct replica *open = group->replicas; open; open = open->next) {
+        pthread_mutex_lock(&open->handle.lock);
+        has_submitted |= open->handle.has_submitted;
+        pthread_mutex_unlock(&open->handle.lock);
+    }
+    return has_submitted && is_complete(group);
+}
+
+/* Whether a replica that the others need has left the group, and has not come to a later one. */
+static bool is_missed(const struct replica_group *group, int index) {
+    if (!rank_set_has(&group->indices, index) || has_open_index(group, index)) {
+        return false;
+    }
+    for (const struct replica_group *later = group->next; later; later = later->next) {
+        if (is_named_like(later, group->replicas) && rank_set_has(&later->indices, index)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool groups_disagreement_is_over(const struct replica *replica) {
+    pthread_mutex_lock(&registry_lock);
+    const struct replica_group *group = replica->group;
+    bool is_over = group && group->is_disputed && !find_opponent(group, replica);
+    for (int index = 0; is_over && index < replica->count; index++) {
+        is_over = !is_missed(group, index);
+    }
+    pthread_mutex_unlock(&registry_lock);
+    return is_over;
+}
+
+/* ---- Coming and going ---- */
+
+static struct replica **place_in(struct replica_group *group, int index) {
+    struct replica **place = &group->replicas;
+    while (*place && (*place)->index < index) {
+        place = &(*place)->next;
+    }
+    return place;
+}
+
+/* No operation can have run in a group that takes one who disagrees. */
+static rondo_status enter(struct replica_group *group, struct replica *replica) {
+    const bool disagrees = find_opponent(group, replica) != NULL;
+    const bool is_refused = disagrees && is_at_work(group);
+    struct replica **place = place_in(group, replica->index);
+    replica->next = *place;
+    *place = replica;
+    struct text text = {0};
+    if (disagrees) {
+        describe_disagreement(group, &text);
+    }
+    if (is_refused) {
+        *place = replica->next;
+        return fail(RONDO_ERROR_MISMATCH, "group \"%s\": %s", replica->name, text.string);
+    }
+    rank_set_add(&group->indices, replica->index);
+    replica->group = group;
+    replica->group_number = group->number;
+    if (disagrees && group->is_disputed) {
+        set_group_failure(group, RONDO_ERROR_MISMATCH, text.string);
+    } else if (disagrees && !has_failed(group)) {
+        log_error("group \"%s\": %s", replica->name, text.string);
+        fail_group(group, RONDO_ERROR_MISMATCH, text.string);
+        group->is_disputed = group->failure.status == RONDO_ERROR_MISMATCH;
+    }
+    point_at_group(replica);
+    return RONDO_OK;
+}
+
+static bool awaits(const struct replica_group *group, const struct replica *replica) {
+    return !rank_set_has(&group->indices, replica->index) &&
+           !(has_failed(group) && is_complete(group));
+}
+
+/*
+ * `next_number` is that of the group that a moving replica is due in, or else 0. If the others have
+ * all passed through that group it is gone, and is made again for this one to pass through.
+ */
+static rondo_status join(struct replica *replica, uint64_t next_number) {
+    uint64_t last_number = 0;
+    struct replica_group **place = &groups;
+    for (; *place; place = &(*place)->next) {
+        if (is_named_like(*place, replica) && awaits(*place, replica)) {
+            break;
+        }
+        last_number = is_named_like(*place, replica) ? (*place)->number : last_number;
+    }
+    const struct replica_group *found = *place;
+    if (!found) {
+        const uint64_t number = next_number > last_number ? next_number : last_number + 1;
+        RETURN_IF_FAILED(insert_group(place, replica, number));
+    } else if (next_number > last_number && next_number < found->number) {
+        RETURN_IF_FAILED(insert_group(place, replica, next_number));
+        (*place)->indices = found->indices;
+        fail_group(*place, RONDO_ERROR_ABORTED, "another replica has been reset more often");
+    }
+    return enter(*place, replica);
+}
+
+static rondo_status check_index_is_free(const struct replica *replica) {
+    for (const struct replica_group *group = groups; group; group = group->next) {
+        if (is_named_like(group, replica) && has_open_index(group, replica->index)) {
+            return fail(RONDO_ERROR_USAGE,
+                        "replica %d of group \"%s\" is open already: two programs need two names",
+                        replica->index, replica->name);
+        }
+    }
+    return RONDO_OK;
+}
+
+static rondo_status join_if_free(struct replica *replica, uint64_t next_number) {
+    RETURN_IF_FAILED(check_index_is_free(replica));
+    return join(replica, next_number);
+}
+
+rondo_status groups_join(struct replica *replica) {
+    pthread_mutex_lock(&registry_lock);
+    const rondo_status status = join_if_free(replica, 0);
+    pthread_mutex_unlock(&registry_lock);
+    return status;
+}
+
+void groups_fail(struct replica *replica, rondo_status status, const char *text) {
+    pthread_mutex_lock(&registry_lock);
+    if (replica->group) {
+        fail_group(replica->group, status, text);
+        replica->group->is_disputed &= status != RONDO_ERROR_ABORTED;
+    }
+    pthread_mutex_unlock(&registry_lock);
+}
+
+/* If this was the group's last replica, gives its communicator, to be released. */
+static struct members *leave(struct replica *replica) {
+    struct replica_group *group = replica->group;
+    if (!group) {
+        return NULL;
+    }
+    replica->group = NULL;
+    *place_in(group, replica->index) = replica->next;
+    if (group->replicas) {
+        return NULL;
+    }
+    struct replica_group **entry = &groups;
+    while (*entry != group) {
+        entry = &(*entry)->next;
+    }
+    *entry = group->next;
+    struct members *members = group->members;
+    free_group(group);
+    return members;
+}
+
+/* Only the replica's own calls change its group, which keeps its members. */
+static void await_buffers(const struct replica *replica) {
+    if (replica->group) {
+        members_await_buffers(replica->group->members);
+    }
+}
+
+void groups_leave(struct replica *replica) {
+    await_buffers(replica);
+    pthread_mutex_lock(&registry_lock);
+    struct members *unused = cache_release(leave(replica));
+    pthread_mutex_unlock(&registry_lock);
+    members_destroy(unused);
+}
+
+/* The old communicator is released last, so that the new group can have it. */
+rondo_status groups_move_on(struct replica *replica) {
+    await_buffers(replica);
+    pthread_mutex_lock(&registry_lock);
+    struct members *old = leave(replica);
+    const rondo_status status = join_if_free(replica, replica->group_number + 1);
+    if (status != RONDO_OK) {
+        pthread_mutex_lock(&replica->handle.lock);
+        failure_set(&replica->handle.failure, status, rondo_last_error());
+        pthread_mutex_unlock(&replica->handle.lock);
+    }
+    struct members *unused = cache_release(old);
+    pthread_mutex_unlock(&registry_lock);
+    members_destroy(unused);
+    return status;
+}
