@@ -17,11 +17,15 @@ enum {
     LARGE = 1 << 20
 };
 
-static long long bytes_sent_by_strict_plugin(void) {
+static const void *in_strict_plugin(const char *name) {
     void *library = dlopen(in_build_folder(STRICT_PLUGIN), RTLD_NOW);
-    const atomic_llong *bytes = library ? dlsym(library, "strict_net_bytes_sent") : NULL;
-    CHECK(bytes);
-    return atomic_load(bytes);
+    const void *variable = library ? dlsym(library, name) : NULL;
+    CHECK(variable);
+    return variable;
+}
+
+static long long bytes_sent_by_strict_plugin(void) {
+    return atomic_load((const atomic_llong *)in_strict_plugin("strict_net_bytes_sent"));
 }
 
 static void operations(struct rank *rank) {
@@ -132,6 +136,38 @@ static void a_plugins_error_reaches_every_rank(void) {
     }
 }
 
+static void be_blocked_on_rank_1(struct rank *rank) {
+    if (rank->rank == 1) {
+        setenv("STRICT_NET_BLOCK", rank->argument, 1);
+    }
+    CHECK_OK(rondo_comm_create(&rank->comm, &rank->id, rank->rank, 2, RONDO_DEVICE_HOST, NULL));
+    if (rank->rank == 0) {
+        CHECK_FAILS(rondo_barrier(rank->comm, NULL), RONDO_ERROR_PEER, "aborted");
+        return;
+    }
+    rondo_request *request;
+    CHECK_OK(rondo_group_start());
+    CHECK_OK(rondo_barrier(rank->comm, NULL));
+    CHECK_OK(rondo_group_end_async(&request));
+    CHECK_EVENTUALLY(atomic_load((const atomic_bool *)in_strict_plugin("strict_net_is_blocked")));
+    CHECK_OK(rondo_comm_abort(rank->comm));
+    rank->comm = NULL;
+    CHECK_FAILS(rondo_request_wait(request, RONDO_NO_TIMEOUT, 0), RONDO_ERROR_ABORTED, "aborted");
+    rondo_request_free(request);
+}
+
+static void a_call_that_blocks_holds_up_no_abort(void) {
+    static const char *const calls[] = {"connect", "accept"};
+    use_strict_plugin(6);
+    for (size_t i = 0; i < LENGTH(calls); i++) {
+        run_job(&(struct job){.size = 2,
+                              .hosts = "01",
+                              .without_comm = true,
+                              .argument = calls[i],
+                              .body = be_blocked_on_rank_1});
+    }
+}
+
 static rondo_status create_with_no_device_on_rank_1(struct rank *rank) {
     if (rank->rank == 1) {
         unsetenv("NCCL_NET");
@@ -197,6 +233,7 @@ int main(int argc, char **argv) {
         CASE(peers_leave_and_die),
         CASE(peers_leave_and_die_over_ucx),
         CASE(a_plugins_error_reaches_every_rank),
+        CASE(a_call_that_blocks_holds_up_no_abort),
         CASE(ranks_with_different_networks_use_tcp_unless_one_is_required),
         CASE(nothing_is_held_afterwards),
         CASE(one_host_loads_nothing),

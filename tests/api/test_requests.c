@@ -81,7 +81,18 @@ static void bear_witness(rondo_status status, void *context) {
 
 /* ---- Results and order ---- */
 
+/* A network plugin may start threads as links are used, and they take their starter's name. */
+static void use_every_link(struct rank *rank) {
+    for (size_t count = 1; count <= LARGE_COUNT; count *= 32) {
+        for (int turn = 0; turn < 4; turn++) {
+            int32_t *data = buffer_of(rank, 0);
+            CHECK_OK(rondo_all_reduce(rank->comm, data, data, count, RONDO_INT32, RONDO_SUM, NULL));
+        }
+    }
+}
+
 static void sum_unattended(struct rank *rank) {
+    use_every_link(rank);
     CHECK_EQUAL(count_threads_named("rondo-proxy"), 0);
     for (size_t count = 1; count <= LARGE_COUNT; count *= 32) {
         int32_t *data = fill(buffer_of(rank, 0), count, rank->rank);

@@ -4,8 +4,9 @@
  * moves unless it is tested, and, as on InfiniBand, a send waits until its receive is posted.
  *
  * STRICT_NET_FAIL=CALL[:N]  makes that call fail, after it has succeeded N times.
+ * STRICT_NET_BLOCK=CALL     makes connect or accept block for ever.
  * STRICT_NET_DEVICES=N      is how many devices it has. Up to 4; the first two are on PCI buses 13
- * and 93.
+ *                           and 93.
  */
 #ifndef RONDO_TESTS_PLUGIN_STRICT_H
 #define RONDO_TESTS_PLUGIN_STRICT_H

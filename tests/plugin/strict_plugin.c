@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,6 +28,8 @@ struct listener {
 
 static net_logger *logger;
 
+__attribute__((visibility("default"))) atomic_bool strict_net_is_blocked;
+
 void strict_violation(const char *rule) {
     fprintf(stderr, "the strict plugin's caller broke a rule: %s\n", rule);
     abort();
@@ -48,7 +51,16 @@ bool strict_is_told_to_fail(const char *call) {
 
 int strict_lose_peer(void) {
     logger(NET_LOG_WARN, NET_LOG_SUBSYSTEM, __FILE__, __LINE__, "the peer has hung up");
+    raise(SIGPIPE); /* as a write to its socket might */
     return NET_REMOTE_ERROR;
+}
+
+static void block_if_told_to(const char *call) {
+    const char *order = getenv("STRICT_NET_BLOCK");
+    while (order && strcmp(order, call) == 0) {
+        atomic_store(&strict_net_is_blocked, true);
+        pause();
+    }
 }
 
 static int init(net_logger *given) {
@@ -153,6 +165,7 @@ static int connect_as(int version, int device, void *opaque_handle, void **sende
     struct handle handle;
     memcpy(&handle, opaque_handle, sizeof handle);
     *sender = NULL;
+    block_if_told_to("connect");
     if (!handle.is_under_way) {
         if (strict_is_told_to_fail("connect")) {
             return NET_SYSTEM_ERROR;
@@ -180,6 +193,7 @@ static int connect_as(int version, int device, void *opaque_handle, void **sende
 static int accept_any(void *opaque_listener, void **receiver) {
     const struct listener *listener = opaque_listener;
     *receiver = NULL;
+    block_if_told_to("accept");
     if (listener->version == 4) {
         REQUIRE(is_readable(listener->socket, 10000), "an accept that blocks follows its connect");
     } else if (!is_readable(listener->socket, 0)) {

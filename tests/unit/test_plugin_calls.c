@@ -3,6 +3,7 @@
 #include "support/plugins.h"
 #include "transport/plugin/loader.h"
 
+#include <signal.h>
 #include <string.h>
 
 enum {
@@ -195,5 +196,6 @@ int main(int argc, char **argv) {
         CASE(ucx),
         CASE(ucx_turns_away_a_caller_with_the_wrong_key),
     };
+    signal(SIGPIPE, SIG_IGN); /* these calls go past the shield */
     return RUN_CASES(cases, argc, argv);
 }

@@ -67,6 +67,7 @@ static enum flow push(struct route *route) {
     if (!link_peek(&route->far_end)) {
         return FLOW_WAITS;
     }
+    const bool is_shielded = plugin_raise_shield(conduit->plugin);
     pthread_mutex_lock(&conduit->lock);
     const uint32_t before = conduit->steps;
     if (UNLIKELY(way->stage == STAGE_UNUSED)) {
@@ -79,11 +80,13 @@ static enum flow push(struct route *route) {
     const enum flow flow =
         conduit->steps != before ? FLOW_MOVED : explain(route, conduit, OUTGOING);
     pthread_mutex_unlock(&conduit->lock);
+    plugin_lower_shield(is_shielded);
     return flow;
 }
 
 static enum flow pull(struct route *route) {
     struct conduit *conduit = route->carried;
+    const bool is_shielded = plugin_raise_shield(conduit->plugin);
     pthread_mutex_lock(&conduit->lock);
     const uint32_t before = conduit->steps;
     conduit->was_pulled = true;
@@ -94,6 +97,7 @@ static enum flow pull(struct route *route) {
     const bool has_moved = conduit_deliver(conduit) || conduit->steps != before;
     const enum flow flow = has_moved ? FLOW_MOVED : explain(route, conduit, INCOMING);
     pthread_mutex_unlock(&conduit->lock);
+    plugin_lower_shield(is_shielded);
     return flow;
 }
 

@@ -72,7 +72,11 @@ static bool oldest_completes(struct conduit *conduit, struct way *way) {
     int is_done = 0;
     int bytes = 0;
     void *request = way->requests[way->completed % LINK_DEPTH];
-    if (!way_accepts(way, "test", conduit->plugin->calls.test(request, &is_done, &bytes), true)) {
+    int result = conduit->plugin->calls.test(request, &is_done, &bytes);
+    if (UNLIKELY(result != NET_SUCCESS) && conduit->plugin->reads_ahead) {
+        result = conduit->plugin->calls.test(request, &is_done, &bytes);
+    }
+    if (!way_accepts(way, "test", result, true)) {
         return false;
     }
     conduit->steps += is_done != 0;
@@ -122,7 +126,8 @@ static bool post_receive(struct conduit *conduit, struct way *way) {
     const struct link *end = conduit->far_end;
     const uint32_t taken =
         end ? atomic_load_explicit(&end->outgoing->taken, memory_order_acquire) : 0;
-    if (way->posted - taken == LINK_DEPTH) {
+    if (way->posted - taken == LINK_DEPTH ||
+        (conduit->plugin->reads_ahead && way->posted != way->completed)) {
         return false;
     }
     void *data = header_of(way, way->posted);
@@ -171,10 +176,12 @@ void conduit_close(struct conduit *conduit) {
         if (way->is_registered) {
             calls->deregister_memory(way->connection, way->region);
         }
-        if (way->connection) {
+        if (way->connection && !(way->may_be_unfinished && way->posted == 0)) {
             (direction == OUTGOING ? calls->close_sender : calls->close_receiver)(way->connection);
         }
-        if (way->listener) {
+        if (way->errand) {
+            errand_abandon(way->errand);
+        } else if (way->listener) {
             calls->close_listener(way->listener);
         }
         if (way->ring) {

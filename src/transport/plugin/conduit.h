@@ -8,16 +8,16 @@
 #define RONDO_TRANSPORT_PLUGIN_CONDUIT_H
 
 #include "transport/network/route.h"
-#include "transport/plugin/plugin.h"
+#include "transport/plugin/errand.h"
 
 #define CONDUIT_LARGEST_PAYLOAD (16 * MIB)
 
 enum stage {
     STAGE_UNUSED,
-    STAGE_CALLING,    /* the sender waits for its line */
-    STAGE_ASKED,      /* the sender has asked for a handle */
-    STAGE_HAS_HANDLE, /* the receiver listens */
-    STAGE_CONNECTING, /* the sender has called connect at least once */
+    STAGE_CALLING,   /* the sender waits for its line */
+    STAGE_ASKED,     /* the sender has asked for a handle */
+    STAGE_LISTENING, /* the receiver has given it */
+    STAGE_CONNECTING,
     STAGE_OPEN,
     STAGE_BROKEN
 };
@@ -38,10 +38,11 @@ struct way {
     size_t remark_bytes;
     bool line_has_ended;
 
-    char handle[NET_HANDLE_BYTES];
     uint64_t token; /* every message shows it, since anyone may connect to a plugin */
     void *listener;
+    struct errand *errand; /* while it is under way */
     void *connection;
+    bool may_be_unfinished; /* and so must not be closed, until it has carried a message */
     bool is_accepted;
 
     char *ring;
@@ -64,6 +65,7 @@ struct conduit {
     pthread_mutex_t lock;
     const struct plugin *plugin;
     int device;
+    struct bell *tenders_bell;
     struct way ways[DIRECTIONS];
     struct link *far_end; /* NULL until this rank uses the link */
     uint32_t steps;       /* it grows whenever anything moves */

@@ -41,6 +41,7 @@ static struct conduit *add(struct conduits *conduits, int peer, enum link_use us
         *conduit = (struct conduit){.lock = PTHREAD_MUTEX_INITIALIZER,
                                     .plugin = conduits->plugin,
                                     .device = conduits->device,
+                                    .tenders_bell = &conduits->bell,
                                     .ways = {[OUTGOING].line = out, [INCOMING].line = in},
                                     .next = atomic_load(&conduits->newest)};
         atomic_store(&conduits->newest, conduit);
@@ -97,6 +98,7 @@ static void *tend_all(void *argument) {
     struct conduits *conduits = argument;
     int64_t sleep = LONGEST_SLEEP;
     while (!atomic_load(&conduits->must_stop)) {
+        bell_arm(&conduits->bell);
         notice_new_lines(conduits);
         bool has_moved = false;
         for (struct conduit *each = atomic_load(&conduits->newest); each; each = each->next) {
@@ -107,7 +109,6 @@ static void *tend_all(void *argument) {
         }
         sleep = has_moved ? SHORTEST_SLEEP : sleep + sleep / 2;
         sleep = sleep < LONGEST_SLEEP ? sleep : LONGEST_SLEEP;
-        bell_arm(&conduits->bell);
         if (!has_moved && !atomic_load(&conduits->must_stop)) {
             bell_sleep(&conduits->bell, sleep);
         }
@@ -181,12 +182,14 @@ void conduits_close(struct conduits *conduits) {
     atomic_store(&conduits->must_stop, true);
     bell_wake(&conduits->bell);
     pthread_join(conduits->thread, NULL);
+    const bool is_shielded = plugin_raise_shield(conduits->plugin);
     for (struct conduit *each = atomic_load(&conduits->newest); each;) {
         struct conduit *next = each->next;
         conduit_close(each);
         free(each);
         each = next;
     }
+    plugin_lower_shield(is_shielded);
     free(conduits->all);
     free(conduits);
 }

@@ -48,7 +48,21 @@ static void start_listening(struct conduit *conduit, struct way *way, size_t pay
     const int result = conduit->plugin->calls.listen(conduit->device, answer.handle, &listener);
     if (way_accepts(way, "listen", result, false)) {
         way->listener = listener;
-        say_and_enter(conduit, way, &answer, STAGE_HAS_HANDLE);
+        say_and_enter(conduit, way, &answer, STAGE_LISTENING);
+    }
+}
+
+static void start_errand(struct conduit *conduit, struct way *way, const struct remark *remark) {
+    struct errand_order order = {.plugin = conduit->plugin,
+                                 .device = conduit->device,
+                                 .listener = way->listener,
+                                 .bell = conduit->tenders_bell};
+    memcpy(order.handle, remark->handle, sizeof order.handle);
+    way->stage = STAGE_CONNECTING;
+    if (errand_start(&order, &way->errand) != RONDO_OK) {
+        way_break(way, rondo_last_error(), false);
+    } else if (!way->listener) {
+        say_and_enter(conduit, way, &(struct remark){.kind = REMARK_CONNECTING}, STAGE_CONNECTING);
     }
 }
 
@@ -61,11 +75,10 @@ static void heed(struct conduit *conduit, const struct remark *remark) {
                remark->number <= CONDUIT_LARGEST_PAYLOAD) {
         start_listening(conduit, in, remark->number);
     } else if (remark->kind == REMARK_HANDLE && out->stage == STAGE_ASKED) {
-        memcpy(out->handle, remark->handle, sizeof out->handle);
         out->token = remark->token;
-        out->stage = STAGE_HAS_HANDLE;
-    } else if (remark->kind == REMARK_CONNECTING && in->stage == STAGE_HAS_HANDLE) {
-        in->stage = STAGE_CONNECTING;
+        start_errand(conduit, out, remark);
+    } else if (remark->kind == REMARK_CONNECTING && in->stage == STAGE_LISTENING) {
+        start_errand(conduit, in, remark);
     } else if (remark->kind == REMARK_ACCEPTED) {
         out->is_accepted = true;
     } else {
@@ -90,26 +103,17 @@ static void read_remarks(struct conduit *conduit, struct way *way) {
     }
 }
 
-/* A plugin keeps the state of an unfinished connect in the handle. */
-static void try_to_connect(struct conduit *conduit, struct way *way) {
-    void *sender = NULL;
-    const int result = conduit->plugin->calls.connect(conduit->device, way->handle, &sender);
-    if (!way_accepts(way, "connect", result, true)) {
+/* The listener stays open, as some plugins' receivers depend on it. */
+static void collect_connection(struct conduit *conduit, struct way *way) {
+    struct errand_result result;
+    if (!errand_collect(&way->errand, &result)) {
         return;
     }
-    way->connection = sender;
-    if (way->stage == STAGE_HAS_HANDLE) {
-        say_and_enter(conduit, way, &(struct remark){.kind = REMARK_CONNECTING}, STAGE_CONNECTING);
-    }
-}
-
-/* The listener stays open, as some plugins' receivers depend on it. */
-static void try_to_accept(struct conduit *conduit, struct way *way) {
-    void *receiver = NULL;
-    if (way_accepts(way, "accept", conduit->plugin->calls.accept(way->listener, &receiver), true)) {
-        way->connection = receiver;
-    }
-    if (way->connection) {
+    way->connection = result.connection;
+    way->may_be_unfinished = result.may_be_unfinished;
+    if (!way->connection) {
+        way_break(way, result.trouble.string, true);
+    } else if (way->listener && way->stage == STAGE_CONNECTING) {
         way->is_accepted = true;
         say_and_enter(conduit, way, &(struct remark){.kind = REMARK_ACCEPTED}, STAGE_CONNECTING);
     }
@@ -128,14 +132,10 @@ void handshake_advance(struct conduit *conduit) {
     } else {
         read_remarks(conduit, out);
     }
-    if (!out->line_has_ended && !out->connection &&
-        (out->stage == STAGE_HAS_HANDLE || out->stage == STAGE_CONNECTING)) {
-        try_to_connect(conduit, out);
-    }
-    if (in->stage == STAGE_CONNECTING) {
-        try_to_accept(conduit, in);
-    }
     for (struct way *way = conduit->ways; way < conduit->ways + DIRECTIONS; way++) {
+        if (way->errand) {
+            collect_connection(conduit, way);
+        }
         if (way->stage == STAGE_CONNECTING && way->connection && way->is_accepted) {
             conduit_open_way(conduit, way);
             conduit->steps++;

@@ -3,7 +3,7 @@
  *
  *   1. The sender asks.
  *   2. The receiver listens, and gives the handle.
- *   3. The sender starts to connect, and says so. Some plugins' accept would block until then.
+ *   3. The sender starts to connect, and says so. Some plugins' accept never ends without that.
  *   4. The receiver accepts, and says so. Some plugins' connect returns before it can send.
  *
  * From then on the receiver says now and then how many messages have come. The functions need the

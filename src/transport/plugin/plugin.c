@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/util.h"
 
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -56,6 +57,37 @@ void plugin_explain(const char *call, int result, struct text *text) {
         text_add(text, "its %s gave error %d", call, result);
     }
     add_last_warning(text);
+}
+
+/* ---- SIGPIPE ---- */
+
+static sigset_t sigpipe_alone(void) {
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, SIGPIPE);
+    return set;
+}
+
+static bool sigpipe_is_ignored(void) {
+    struct sigaction action;
+    return sigaction(SIGPIPE, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+bool plugin_raise_shield(const struct plugin *plugin) {
+    if (!plugin->may_raise_sigpipe) {
+        return false;
+    }
+    const sigset_t sigpipe = sigpipe_alone();
+    sigset_t before;
+    return pthread_sigmask(SIG_BLOCK, &sigpipe, &before) == 0 && !sigismember(&before, SIGPIPE);
+}
+
+void plugin_lower_shield(bool was_raised) {
+    if (was_raised) {
+        const sigset_t sigpipe = sigpipe_alone();
+        sigtimedwait(&sigpipe, NULL, &(struct timespec){0});
+        pthread_sigmask(SIG_UNBLOCK, &sigpipe, NULL);
+    }
 }
 
 /* ---- Adapters ---- */
@@ -171,5 +203,7 @@ bool plugin_start(struct plugin *plugin, struct text *why) {
     /* A plugin may fill in the rest of its table during init. */
     plugin->calls = adapt(plugin);
     plugin->calls.name = plugin->calls.name ? plugin->calls.name : "unnamed";
+    plugin->reads_ahead = strcmp(plugin->calls.name, "FastSocket") == 0;
+    plugin->may_raise_sigpipe = !sigpipe_is_ignored();
     return list_devices(plugin, why);
 }

@@ -19,6 +19,12 @@ enum {
 struct plugin {
     const char *path;
     int version;
+    /*
+     * It reads ahead, and so finds that a sender has gone before it reports that sender's last
+     * messages. They are saved by posting one receive at a time, and repeating a test that fails.
+     */
+    bool reads_ahead;
+    bool may_raise_sigpipe;
     int device_count;
     struct net_properties_v5 devices[PLUGIN_MOST_DEVICES];
     struct net_table_v5 calls; /* but send and receive through the functions below */
@@ -35,6 +41,13 @@ int plugin_send(const struct plugin *plugin, void *sender, void *data, int bytes
 /* `count` is from 1 to the device's most_grouped. All buffers lie in the one region. */
 int plugin_receive(const struct plugin *plugin, void *receiver, int count, void **data, int *bytes,
                    int *tags, void *region, void **request);
+
+/*
+ * Some plugins write to sockets with no guard against SIGPIPE. Between these two, that signal harms
+ * neither this thread nor those that the plugin starts from it. Pass the first's result on.
+ */
+bool plugin_raise_shield(const struct plugin *plugin);
+void plugin_lower_shield(bool was_raised);
 
 /* Adds that `call` failed, with the last warning that a plugin logged on this thread. */
 void plugin_explain(const char *call, int result, struct text *text);
