@@ -1,5 +1,7 @@
 #include "ports.h"
 
+#include "base/name_list.h"
+
 #include <dirent.h>
 #include <ifaddrs.h>
 #include <stdio.h>
@@ -11,28 +13,6 @@ enum {
     LINE_BYTES = 64,
     DEFAULT_MEGABITS = 10000
 };
-
-/* NCCL's lists: prefixes, each perhaps with ":PORT". A leading ^ excludes, and = wants whole names.
- */
-static bool list_allows(const char *list, const char *name, int port) {
-    if (!list || !*list) {
-        return true;
-    }
-    const bool excludes = *list == '^';
-    list += excludes;
-    const bool is_exact = *list == '=';
-    list += is_exact;
-    for (; *list; list += strspn(list, ",")) {
-        const size_t length = strcspn(list, ":,");
-        const bool has_name =
-            length > 0 && strncmp(name, list, length) == 0 && (!is_exact || !name[length]);
-        if (has_name && (list[length] != ':' || strtol(list + length + 1, NULL, 10) == port)) {
-            return !excludes;
-        }
-        list += strcspn(list, ",");
-    }
-    return excludes;
-}
 
 /* The line is empty if there is no such file. */
 static void read_line(const char *folder, const char *name, char line[LINE_BYTES]) {
@@ -99,7 +79,7 @@ int ports_list(const char *folder, struct port *ports, int most) {
     for (int i = 0; i < card_count; i++) {
         const char *name = cards[i]->d_name;
         for (int number = 1; number <= MOST_PORTS_ON_A_CARD && count < most; number++) {
-            count += list_allows(allowed, name, number) &&
+            count += name_list_admits(allowed ? allowed : "", name, number) &&
                      read_port(folder, name, number, &ports[count]);
         }
         free(cards[i]);
@@ -123,7 +103,7 @@ static bool is_usable(const struct ifaddrs *entry) {
 
 static bool find_interface(const struct ifaddrs *entry, const char *list, struct interface *found) {
     for (; entry; entry = entry->ifa_next) {
-        if (is_usable(entry) && list_allows(list, entry->ifa_name, 0)) {
+        if (is_usable(entry) && name_list_admits(list, entry->ifa_name, ANY_PORT)) {
             const bool is_v4 = entry->ifa_addr->sa_family == AF_INET;
             snprintf(found->name, sizeof found->name, "%s", entry->ifa_name);
             memcpy(&found->address, entry->ifa_addr,

@@ -15,28 +15,27 @@ static inline int64_t clock_now(void) {
     return now.tv_sec * SECOND + now.tv_nsec;
 }
 
-/* Add it to a time to get the wall clock's, which time namespaces do not shift. */
-static inline int64_t clock_wall_offset(void) {
-    int64_t offset = 0;
-    int64_t least_doubt = INT64_MAX;
-    for (int attempt = 0; attempt < 3; attempt++) {
-        struct timespec wall;
-        const int64_t before = clock_now();
-        clock_gettime(CLOCK_REALTIME, &wall);
-        const int64_t doubt = clock_now() - before;
-        if (doubt < least_doubt) {
-            least_doubt = doubt;
-            offset = wall.tv_sec * SECOND + wall.tv_nsec - (before + doubt / 2);
-        }
-    }
-    return offset;
-}
-
 /* Nanoseconds since 1970. */
 static inline int64_t clock_wall_time(void) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     return now.tv_sec * SECOND + now.tv_nsec;
+}
+
+/* Add it to a time to get the wall clock's, which time namespaces do not shift. */
+static inline int64_t clock_wall_offset(void) {
+    int64_t offset = 0;
+    int64_t least_doubt = INT64_MAX;
+    for (int attempt = 0; attempt < 3; attempt++) {
+        const int64_t before = clock_now();
+        const int64_t wall = clock_wall_time();
+        const int64_t doubt = clock_now() - before;
+        if (doubt < least_doubt) {
+            least_doubt = doubt;
+            offset = wall - (before + doubt / 2);
+        }
+    }
+    return offset;
 }
 
 static inline struct timespec clock_timespec(int64_t time) {

@@ -57,8 +57,13 @@ static void list_missing(const struct roster *roster, unsigned exchange, struct 
     }
 }
 
-void exchange_list_missing(const struct roster *roster, struct text *text) {
-    list_missing(roster, own_posts(roster), text);
+void exchange_describe_loss(const struct roster *roster, bool was_cut, struct text *text) {
+    text_add(text, " %s during start-up",
+             was_cut ? "was cut off from this host" : "died or exited");
+    if (roster_count_awaited(roster) > 0) {
+        text_add(text, ", before the arrival of ");
+        list_missing(roster, own_posts(roster), text);
+    }
 }
 
 static bool is_out(const struct roster *roster, const struct patience *patience, int rank) {
@@ -102,6 +107,33 @@ rondo_status exchange_check_next(const struct roster *roster, struct patience *p
     return check(roster, patience, own_posts(roster) + 1);
 }
 
+static rondo_status await(const struct roster *roster, struct patience *patience, unsigned exchange,
+                          bool (*is_over)(const void *context), const void *context) {
+    struct bell *bell = &roster_own_card(roster)->caller_bell;
+    rondo_status status = RONDO_OK;
+    while (status == RONDO_OK) {
+        bell_arm(bell);
+        if (is_over(context)) {
+            break;
+        }
+        status = check(roster, patience, exchange);
+        if (status == RONDO_OK) {
+            bell_sleep(bell, PATIENCE_TICK);
+        }
+    }
+    bell_disarm(bell);
+    return status;
+}
+
+rondo_status exchange_await(const struct roster *roster, struct patience *patience,
+                            bool (*is_over)(const void *context), const void *context) {
+    return await(roster, patience, own_posts(roster) + 1, is_over, context);
+}
+
+static bool is_complete(const void *roster) {
+    return all_have_posted(roster, own_posts(roster));
+}
+
 rondo_status exchange_notes(const struct roster *roster, struct patience *patience,
                             const void *note, size_t bytes) {
     struct card *card = roster_own_card(roster);
@@ -116,19 +148,7 @@ rondo_status exchange_notes(const struct roster *roster, struct patience *patien
         roster_wake_callers(roster);
         return RONDO_OK;
     }
-    rondo_status status = RONDO_OK;
-    while (status == RONDO_OK) {
-        bell_arm(&card->caller_bell);
-        if (all_have_posted(roster, exchange)) {
-            break;
-        }
-        status = check(roster, patience, exchange);
-        if (status == RONDO_OK) {
-            bell_sleep(&card->caller_bell, PATIENCE_TICK);
-        }
-    }
-    bell_disarm(&card->caller_bell);
-    return status;
+    return await(roster, patience, exchange, is_complete, roster);
 }
 
 void exchange_read(const struct roster *roster, int rank, void *note, size_t bytes) {

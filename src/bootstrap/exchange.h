@@ -17,7 +17,11 @@ void exchange_read(const struct roster *roster, int rank, void *note, size_t byt
  */
 rondo_status exchange_check_next(const struct roster *roster, struct patience *patience);
 
-/* Adds the ranks that this one waits for. */
-void exchange_list_missing(const struct roster *roster, struct text *text);
+/* Likewise, it waits for that work to be over. The caller's bell should ring when it may be. */
+rondo_status exchange_await(const struct roster *roster, struct patience *patience,
+                            bool (*is_over)(const void *context), const void *context);
+
+/* After the name of a process that start-up needs, adds how it was lost and who had yet to come. */
+void exchange_describe_loss(const struct roster *roster, bool was_cut, struct text *text);
 
 #endif

@@ -1,5 +1,6 @@
 #include "bootstrap/overlay.h"
 
+#include "bootstrap/exchange.h"
 #include "bootstrap/mirror.h"
 
 #include <stdio.h>
@@ -146,7 +147,7 @@ void overlay_connect(struct overlay *overlay, const struct placement *placement,
     loop_unlock();
 }
 
-bool overlay_is_connected(struct overlay *overlay) {
+bool overlay_is_connected(const struct overlay *overlay) {
     bool is_connected = true;
     loop_lock();
     for (int i = 0; i < MOST_NEIGHBOURS; i++) {
@@ -250,8 +251,7 @@ static void on_end(struct gossip *gossip, const struct tie *tie) {
     } else {
         text_add(&overlay->uplink_trouble, "the process that made the unique id (pid %d)", maker);
     }
-    text_add(&overlay->uplink_trouble, " %s during start-up",
-             tie->state == TIE_CUT ? "was cut off from this host" : "died or exited");
+    exchange_describe_loss(roster, tie->state == TIE_CUT, &overlay->uplink_trouble);
 }
 
 void overlay_describe_uplink(struct overlay *overlay, struct text *text) {

@@ -80,7 +80,7 @@ rondo_status overlay_listen(struct overlay *overlay, int rail, struct contact *c
 /* Starts to call the neighbours. The caller's bell rings as they answer. */
 void overlay_connect(struct overlay *overlay, const struct placement *placement,
                      const struct contact *contacts);
-bool overlay_is_connected(struct overlay *overlay);
+bool overlay_is_connected(const struct overlay *overlay);
 
 /* Needs no lock. The order lacks only its callbacks. */
 struct dial_order overlay_order_for(const struct overlay *overlay, int peer,

@@ -31,7 +31,7 @@ static bool is_derived(const struct setup *setup) {
 
 static bool spans_parents_hosts(const struct setup *setup) {
     for (int rank = 1; rank < setup->parent_rank_count; rank++) {
-        if (!placement_shares_host(setup->parent->placement, setup->parent_ranks[0],
+        if (!placement_shares_host(setup->parent->cluster.placement, setup->parent_ranks[0],
                                    setup->parent_ranks[rank])) {
             return true;
         }
@@ -123,7 +123,7 @@ static int count_remote_ranks(const struct roster *roster) {
 
 rondo_status cluster_check(rondo_comm *comm) {
     struct text trouble = {0};
-    if (!comm->cluster.has_called_root || comm->placement ||
+    if (!comm->cluster.has_called_root || comm->cluster.has_all_contacts ||
         !overlay_has_lost_root(&comm->cluster.overlay, &trouble)) {
         return RONDO_OK;
     }
@@ -133,10 +133,6 @@ rondo_status cluster_check(rondo_comm *comm) {
         has_better_reason |= roster_is_gone(roster, rank);
     }
     const bool needs_root = roster_count_awaited(roster) > 0 || count_remote_ranks(roster) > 0;
-    if (roster_count_awaited(roster) > 0) {
-        text_add(&trouble, ", before the arrival of ");
-        exchange_list_missing(roster, &trouble);
-    }
     return needs_root && !has_better_reason ? fail(RONDO_ERROR_PEER, "%s", trouble.string)
                                             : RONDO_OK;
 }
@@ -253,21 +249,8 @@ static rondo_status exchange_contacts(rondo_comm *comm, struct patience *patienc
     return status;
 }
 
-static rondo_status await_neighbours(rondo_comm *comm, struct patience *patience) {
-    struct bell *bell = &comm->card->caller_bell;
-    rondo_status status = RONDO_OK;
-    while (status == RONDO_OK) {
-        bell_arm(bell);
-        if (overlay_is_connected(&comm->cluster.overlay)) {
-            break;
-        }
-        status = exchange_check_next(&comm->roster, patience);
-        if (status == RONDO_OK) {
-            bell_sleep(bell, PATIENCE_TICK);
-        }
-    }
-    bell_disarm(bell);
-    return status;
+static bool is_connected(const void *overlay) {
+    return overlay_is_connected(overlay);
 }
 
 rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool is_one_machine) {
@@ -278,12 +261,12 @@ rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool i
     }
     RETURN_IF_FAILED(open_overlay(comm));
     RETURN_IF_FAILED(exchange_contacts(comm, patience));
+    cluster->has_all_contacts = true;
     cluster->placement->is_loopback = is_one_machine;
-    comm->placement = cluster->placement;
     RETURN_IF_FAILED(routes_open(&cluster->routes, &cluster->overlay, cluster->channel_counts,
                                  cluster->plugin, cluster->placement->rails[comm->rank]));
     overlay_connect(&cluster->overlay, cluster->placement, cluster->contacts);
-    RETURN_IF_FAILED(await_neighbours(comm, patience));
+    RETURN_IF_FAILED(exchange_await(&comm->roster, patience, is_connected, &cluster->overlay));
     /* After this every rank takes calls, and nobody needs the root. */
     RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, "", 0));
     overlay_drop_uplink(&cluster->overlay);

@@ -7,11 +7,12 @@
 struct cluster {
     struct overlay overlay;
     struct routes routes;
-    struct placement *placement;
-    struct contact *contacts; /* of every rank */
+    struct placement *placement; /* NULL on one host */
+    struct contact *contacts;    /* of every rank */
     uint8_t *channel_counts;
     const struct plugin *plugin; /* NULL for TCP */
     bool has_called_root;
+    bool has_all_contacts; /* so the ranks can do without the root */
 };
 
 struct setup;

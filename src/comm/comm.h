@@ -62,7 +62,6 @@ struct rondo_comm {
     uint32_t transfer_count;
     uint32_t *transfer_calls; /* sends to each rank, then receives from each */
 
-    const struct placement *placement; /* NULL on one host */
     struct roster roster;
     struct host_executor host;
     struct gpu_executor *gpu; /* NULL on a host communicator */

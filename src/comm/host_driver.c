@@ -62,7 +62,8 @@ static rondo_status fail_for_absence(rondo_comm *comm, const struct host_run *ru
 rondo_status host_check_long_wait(rondo_comm *comm, const struct host_run *run,
                                   const struct rank_set *blockers, bool is_settled) {
     const struct operation *operation = run->operation;
-    is_settled = is_settled && (!comm->placement || routes_are_settled(&comm->cluster.routes));
+    is_settled =
+        is_settled && (!comm->cluster.placement || routes_are_settled(&comm->cluster.routes));
     struct notice notice = {.blocker = run->peer,
                             .suspect = run->peer,
                             .suspect_has_called = has_called(comm, operation, run->peer),

@@ -16,7 +16,7 @@ static bool is_on_device(const rondo_comm *comm) {
 }
 
 static bool needs_ferry(const rondo_comm *comm) {
-    return is_on_device(comm) && (comm->placement || comm->rank_count > GPU_MAX_RANKS ||
+    return is_on_device(comm) && (comm->cluster.placement || comm->rank_count > GPU_MAX_RANKS ||
                                   comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY);
 }
 
@@ -73,11 +73,10 @@ static rondo_status check_process(const rondo_comm *comm, const struct process *
         !process_has_ended(process)) {
         return RONDO_OK;
     }
-    struct text missing = {0};
-    exchange_list_missing(&comm->roster, &missing);
-    return fail(RONDO_ERROR_PEER,
-                "%s (pid %d) died or exited during start-up, before the arrival of %s", role,
-                (int)process->pid, missing.string);
+    struct text reason = {0};
+    text_add(&reason, "%s (pid %d)", role, (int)process->pid);
+    exchange_describe_loss(&comm->roster, false, &reason);
+    return fail(RONDO_ERROR_PEER, "%s", reason.string);
 }
 
 static rondo_status check_prospects(const void *context) {
@@ -172,7 +171,7 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
         RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->roster, options->settings.isa));
     }
     if (!is_on_device(comm) || comm->is_ferried) {
-        RETURN_IF_FAILED(host_executor_link(&comm->host, comm->placement,
+        RETURN_IF_FAILED(host_executor_link(&comm->host, comm->cluster.placement,
                                             comm->segment->base + offset, &comm->cluster.routes));
     }
     if (!is_on_device(comm)) {

@@ -17,7 +17,7 @@ static struct algo_request request_for(const rondo_comm *comm, const struct oper
                                  .op = operation->op,
                                  .count = operation->count,
                                  .rank_count = comm->rank_count,
-                                 .placement = comm->placement,
+                                 .placement = comm->cluster.placement,
                                  .core_count = comm->core_count,
                                  .on_device = comm_runs_on_gpu(comm)};
 }

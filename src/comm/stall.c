@@ -85,7 +85,7 @@ rondo_status stall_check(rondo_comm *comm, struct notice *notice) {
     if (stall->since == 0) {
         *stall = (struct stall){.since = now, .settled_since = now, .last_check = now};
     }
-    const bool has_old_news = comm->placement && now - stall->last_check > LONGEST_ABSENCE;
+    const bool has_old_news = comm->cluster.placement && now - stall->last_check > LONGEST_ABSENCE;
     if (!notice->is_settled || has_old_news) {
         stall->settled_since = now;
     }

@@ -1,5 +1,6 @@
 #include "network/interfaces.h"
 
+#include "base/name_list.h"
 #include "base/system.h"
 #include "base/util.h"
 
@@ -17,26 +18,6 @@ enum standing {
     STANDING_LINK_LOCAL,
     STANDING_LOOPBACK
 };
-
-bool interface_is_admitted(const char *filter, const char *name) {
-    const bool excludes = *filter == '^';
-    filter += excludes;
-    const bool is_exact = *filter == '=';
-    filter += is_exact;
-    if (!*filter) {
-        return true;
-    }
-    while (*filter) {
-        const size_t length = strcspn(filter, ",");
-        const size_t name_length = strcspn(filter, ",:"); /* NCCL allows a port after a colon */
-        if (name_length > 0 && strncmp(name, filter, name_length) == 0 &&
-            (!is_exact || !name[name_length])) {
-            return !excludes;
-        }
-        filter += length + (filter[length] == ',');
-    }
-    return excludes;
-}
 
 static uint32_t speed_of(const char *name, int socket) {
     struct ethtool_cmd command = {.cmd = ETHTOOL_GSET};
@@ -57,7 +38,7 @@ static enum standing standing_of(const struct interfaces *known,
     if (address_is_link_local(&interface->address)) {
         return STANDING_LINK_LOCAL;
     }
-    if (interface_is_admitted("docker,virbr,br-,podman,cni,lxcbr,lxdbr", interface->name)) {
+    if (name_list_admits("docker,virbr,br-,podman,cni,lxcbr,lxdbr", interface->name, ANY_PORT)) {
         return STANDING_PRIVATE_BRIDGE;
     }
     for (int i = 0; i < known->count; i++) {
@@ -94,7 +75,7 @@ static void collect(const struct ifaddrs *all, const struct settings *settings,
     for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
         if (!each->ifa_addr || !(each->ifa_flags & IFF_UP) ||
             !address_family_is_allowed(each->ifa_addr->sa_family, settings) ||
-            !interface_is_admitted(settings->socket_interfaces, each->ifa_name)) {
+            !name_list_admits(settings->socket_interfaces, each->ifa_name, ANY_PORT)) {
             continue;
         }
         struct interface interface = {.address.any.sa_family = each->ifa_addr->sa_family};

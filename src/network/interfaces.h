@@ -26,7 +26,4 @@ void interfaces_include(struct interfaces *interfaces, const union address *addr
 
 bool interfaces_have(const struct interfaces *interfaces, const union address *address);
 
-/* Whether NCCL_SOCKET_IFNAME's `filter` admits the name. */
-bool interface_is_admitted(const char *filter, const char *name);
-
 #endif

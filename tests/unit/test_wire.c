@@ -1,5 +1,6 @@
 /* The decoders of what comes from other hosts, on good input and on seeded mutations of it. */
 #include "base/log.h"
+#include "base/name_list.h"
 #include "base/siphash.h"
 #include "bootstrap/mirror.h"
 #include "network/handshake.h"
@@ -59,13 +60,16 @@ static void a_proof_covers_every_bit_before_it(void) {
 }
 
 static void interface_filters_are_nccls(void) {
-    CHECK(interface_is_admitted("", "eth0"));
-    CHECK(interface_is_admitted("ib,eth", "eth10") && !interface_is_admitted("ib,eth", "lo"));
-    CHECK(interface_is_admitted("=eth1", "eth1") && !interface_is_admitted("=eth1", "eth10"));
-    CHECK(interface_is_admitted("^docker,lo", "eth0") &&
-          !interface_is_admitted("^docker,lo", "lo"));
-    CHECK(interface_is_admitted("^=eth1", "eth10") && !interface_is_admitted("^=eth1", "eth1"));
-    CHECK(!interface_is_admitted(",", "eth0"));
+    CHECK(name_list_admits("", "eth0", ANY_PORT));
+    CHECK(name_list_admits("ib,eth", "eth10", ANY_PORT) &&
+          !name_list_admits("ib,eth", "lo", ANY_PORT));
+    CHECK(name_list_admits("=eth1", "eth1", ANY_PORT) &&
+          !name_list_admits("=eth1", "eth10", ANY_PORT));
+    CHECK(name_list_admits("^docker,lo", "eth0", ANY_PORT) &&
+          !name_list_admits("^docker,lo", "lo", ANY_PORT));
+    CHECK(name_list_admits("^=eth1", "eth10", ANY_PORT) &&
+          !name_list_admits("^=eth1", "eth1", ANY_PORT));
+    CHECK(!name_list_admits(",", "eth0", ANY_PORT));
 }
 
 static void contacts_hold_only_whole_addresses(void) {
