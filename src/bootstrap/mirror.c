@@ -5,8 +5,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#define WRITER_IS_STOPPED_AFTER (20 * MILLISECOND)
+
 enum {
-    LOCK_ATTEMPTS = 8 /* the holder's process may be stopped */
+    LOCK_ATTEMPTS = 8
 };
 
 /* In this order, since a rank departs before it ends. */
@@ -103,7 +105,7 @@ static void update_notes(struct card *card, const struct notes_frame *notes) {
         atomic_store(&card->heartbeat, clock_now());
         atomic_store(&card->presence, PRESENCE_HERE);
     }
-    const unsigned posted = atomic_load(&card->notes_posted);
+    unsigned posted = atomic_load(&card->notes_posted);
     if (!card->is_mirror || !call_is_before(posted, notes->notes_posted)) {
         return;
     }
@@ -113,7 +115,9 @@ static void update_notes(struct card *card, const struct notes_frame *notes) {
             memcpy(card->notes[exchange % NOTES_KEPT], notes->notes[back], NOTE_BYTES);
         }
     }
-    atomic_store(&card->notes_posted, notes->notes_posted);
+    while (call_is_before(posted, notes->notes_posted) &&
+           !atomic_compare_exchange_weak(&card->notes_posted, &posted, notes->notes_posted)) {
+    }
 }
 
 static void update_fate(const struct roster *roster, struct card *card,
@@ -167,14 +171,25 @@ static void update_pulse(struct card *card, const struct pulse_frame *pulse) {
     notice_post(&card->wait, &notice);
 }
 
+static bool writer_is_stopped(const struct card *card) {
+    const int64_t since = atomic_load(&card->busy_since);
+    return since != 0 && clock_now() - since > WRITER_IS_STOPPED_AFTER;
+}
+
 static bool lock(struct card *card) {
     for (int attempt = 0; attempt < LOCK_ATTEMPTS; attempt++) {
         const int error = pthread_mutex_trylock(&card->life);
         if (error == 0 || (error == EOWNERDEAD && pthread_mutex_consistent(&card->life) == 0)) {
+            atomic_store(&card->busy_since, 0);
             return true;
+        }
+        if (writer_is_stopped(card)) {
+            return false;
         }
         sched_yield();
     }
+    int64_t never = 0;
+    atomic_compare_exchange_strong(&card->busy_since, &never, clock_now());
     return false;
 }
 
@@ -207,17 +222,22 @@ bool mirror_update(const struct roster *roster, const struct frame *frame) {
     if (has_come ? !card->is_mirror : frame->kind != FRAME_NOTES) {
         return true;
     }
-    if (!lock(card)) {
+    const bool is_locked = lock(card);
+    if (!is_locked && !(has_come && writer_is_stopped(card))) {
         return false;
     }
     if (frame->kind == FRAME_NOTES) {
         update_notes(card, &frame->notes);
     } else if (frame->kind == FRAME_FATE) {
         update_fate(roster, card, &frame->fate);
-    } else {
+    } else if (is_locked) {
         update_pulse(card, &frame->pulse);
+    } else {
+        atomic_store(&card->heartbeat, clock_now());
     }
-    pthread_mutex_unlock(&card->life);
+    if (is_locked) {
+        pthread_mutex_unlock(&card->life);
+    }
     return true;
 }
 

@@ -2,6 +2,12 @@
  * The card of a rank on another host is a mirror, kept up by frames. All of this host's ranks share
  * it and may write it, one at a time under its `life`, and in the order that its owner would. What
  * a card says only ever grows, so frames may come twice, and by several ways.
+ *
+ * A writer whose process is stopped keeps the lock, so after a while the others write notes and
+ * fates without it. When that writer goes on, it can only store the same notes again (see
+ * NOTES_KEPT), or another true reason for the same end; `presence` and `notes_posted` never go
+ * back. A history and a notice need one writer, so until then a pulse only shows that its rank
+ * lives.
  */
 #ifndef RONDO_BOOTSTRAP_MIRROR_H
 #define RONDO_BOOTSTRAP_MIRROR_H

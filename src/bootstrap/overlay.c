@@ -232,12 +232,22 @@ bool overlay_is_calling_root(struct overlay *overlay) {
     return is_calling;
 }
 
+/* A rank that dies before it has any tie would otherwise only be found to refuse calls. */
+static void mark_root_holders_dead(const struct overlay *overlay) {
+    for (int rank = 0; rank < overlay->roster->rank_count; rank++) {
+        if (rank_set_has(&overlay->root_holders, rank) && !has_ended(overlay, rank)) {
+            mirror_mark_lost(overlay->roster, rank, PRESENCE_DEAD, "");
+        }
+    }
+}
+
 static void on_end(struct gossip *gossip, const struct tie *tie) {
     struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
     if (tie->peer != TIE_TO_ROOT || overlay->uplink != UPLINK_OPEN) {
         return;
     }
     overlay->uplink = tie->state == TIE_DISMISSED ? UPLINK_NONE : UPLINK_FAILED;
+    overlay->root_has_died = tie->state == TIE_HUNG_UP;
     const struct roster *roster = overlay->roster;
     const int maker = (int)overlay->id.maker.pid;
     int rank = 0;
@@ -291,6 +301,9 @@ static bool on_frame(struct gossip *gossip, struct tie *tie, const struct frame 
 
 static void tick(struct timer *timer) {
     struct overlay *overlay = CONTAINER_OF(timer, struct overlay, timer);
+    if (overlay->placement && overlay->root_has_died) {
+        mark_root_holders_dead(overlay);
+    }
     if (overlay->placement) {
         tend_neighbours(overlay);
         roll_call_tick(&overlay->roll_call, &overlay->gossip);

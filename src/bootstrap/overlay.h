@@ -48,6 +48,8 @@ struct overlay {
     struct dial *uplink_dial;
     bool root_is_due; /* it was there before the id was given out, so a refusal is final */
     struct text uplink_trouble;
+    bool root_has_died;
+    struct rank_set root_holders; /* the ranks in its process; set before overlay_connect */
 
     struct listener *listener;
     struct service service;

@@ -64,6 +64,7 @@ struct card {
     /* Held by the watcher. It is robust, so the kernel marks it when the process ends in any way.
      */
     pthread_mutex_t life;
+    _Atomic int64_t busy_since;   /* when a mirror's writer was first found in the way, or 0 */
     uint32_t pulse_serial;        /* of the latest in a mirror */
     atomic_bool wants_inquest;    /* it asks other hosts for their ranks' latest calls */
     _Atomic int64_t clock_offset; /* rank 0's wall clock, less this host's */

@@ -23,6 +23,7 @@ struct contact_note {
     int rail;
     int channel_count;
     struct plugin_offer offer;
+    uint8_t holds_root;
 };
 
 static bool is_derived(const struct setup *setup) {
@@ -216,6 +217,9 @@ static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
         }
         cluster->contacts[rank] = note.contact;
         cluster->channel_counts[rank] = (uint8_t)note.channel_count;
+        if (note.holds_root) {
+            rank_set_add(&cluster->overlay.root_holders, rank);
+        }
         rails[rank] = cluster->plugin ? note.offer.device : note.rail;
         hosts[rank] = 0;
         while (cards[hosts[rank]].host_token != cards[rank].host_token) {
@@ -232,7 +236,8 @@ static rondo_status exchange_contacts(rondo_comm *comm, struct patience *patienc
     const int device = cluster->plugin ? choose_plugin_device(comm, cluster->plugin) : 0;
     struct contact_note own = {.rail = choose_rail(comm),
                                .offer = plugin_offer_of(cluster->plugin, device, settings),
-                               .channel_count = choose_channel_count(comm)};
+                               .channel_count = choose_channel_count(comm),
+                               .holds_root = root_is_in_this_process(&comm->id)};
     RETURN_IF_FAILED(overlay_listen(&cluster->overlay, own.rail, &own.contact));
     RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, &own, sizeof own));
     RETURN_IF_FAILED(agree_on_plugin(comm));

@@ -253,6 +253,40 @@ static void the_overlay_mends_itself(void) {
         .size = 8, .hosts = "01234567", .dying_ranks = 1 << 3, .body = outlive_all_neighbours});
 }
 
+static void *die_once_called(void *unused) {
+    hosts_run('1', "until ss -Htn state syn-sent dport = :%d | grep -q .; do sleep 0.01; done",
+              PORT);
+    raise(SIGKILL);
+    return unused;
+}
+
+/* The ranks have each other's contacts but no tie, so only the root's end can tell of the death. */
+static void lose_the_root_before_any_tie(struct rank *rank) {
+    pthread_t killer;
+    CHECK(rank->rank != 0 || pthread_create(&killer, NULL, die_once_called, NULL) == 0);
+    setenv("RANK", rank->rank == 0 ? "0" : "1", 1);
+    CHECK_FAILS(rondo_comm_create_from_environment(&rank->comm, RONDO_DEVICE_HOST, NULL),
+                RONDO_ERROR_PEER, "rank 0 (");
+    CHECK_CONTAINS(rondo_last_error(), "died");
+}
+
+static void a_death_before_any_tie_is_known_at_once(void) {
+    hosts_make("01");
+    for (const char *host = "01"; *host; host++) {
+        hosts_run(*host, "ip rule add ipproto tcp sport %d dport 10000-65534 blackhole", PORT);
+    }
+    setenv("WORLD_SIZE", "2", 1);
+    setenv("RONDO_ROOT", "10.77.0.1:7000", 1);
+    setenv("RONDO_PORTS", "6000", 1);
+    setenv("NCCL_SOCKET_FAMILY", "AF_INET", 1);
+    run_job(&(struct job){.size = 2,
+                          .hosts = "01",
+                          .enter_host = hosts_enter,
+                          .without_comm = true,
+                          .dying_ranks = 1,
+                          .body = lose_the_root_before_any_tie});
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(a_partition_in_mid_transfer_names_the_link),
@@ -262,6 +296,7 @@ int main(int argc, char **argv) {
         CASE(a_slow_link_is_no_deadlock),
         CASE(strays_change_nothing),
         CASE(the_overlay_mends_itself),
+        CASE(a_death_before_any_tie_is_known_at_once),
     };
     return RUN_CASES(cases, argc, argv);
 }
