@@ -206,8 +206,12 @@ RONDO_API rondo_status rondo_comm_abort(rondo_comm *comm);
 /* RONDO_OK, RONDO_IN_PROGRESS, or the communicator's first error (see rondo_last_error). */
 RONDO_API rondo_status rondo_comm_error(const rondo_comm *comm);
 
-/* Replaces RONDO_TIMEOUT for this communicator. 0 is for ever. No operation may be under way. */
+/*
+ * Replaces RONDO_TIMEOUT for this communicator. 0 is for ever. A request of rondo_group_end_async
+ * keeps the timeout that it was made with. No other operation may be under way.
+ */
 RONDO_API rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds);
+RONDO_API rondo_status rondo_comm_timeout(const rondo_comm *comm, double *seconds);
 
 /*
  * For layers that handle signals, such as Python. A host operation that has waited a millisecond on

@@ -60,7 +60,8 @@ static rondo_status fail_for_absence(rondo_comm *comm, const struct host_run *ru
 }
 
 rondo_status host_check_long_wait(rondo_comm *comm, const struct host_run *run,
-                                  const struct rank_set *blockers, bool is_settled) {
+                                  const struct rank_set *blockers, bool is_settled,
+                                  double timeout) {
     const struct operation *operation = run->operation;
     is_settled =
         is_settled && (!comm->cluster.placement || routes_are_settled(&comm->cluster.routes));
@@ -79,7 +80,7 @@ rondo_status host_check_long_wait(rondo_comm *comm, const struct host_run *run,
             notice.suspect = peer;
         }
     }
-    return stall_check(comm, &notice);
+    return stall_check(comm, &notice, timeout);
 }
 
 enum run_outcome host_advance_warily(rondo_comm *comm, struct host_run *run, bool is_long) {
@@ -137,7 +138,8 @@ static enum run_outcome wait_to_advance(rondo_comm *comm, struct host_run *run) 
         if (outcome == RUN_BLOCKED && is_long) {
             struct rank_set blockers = {0};
             rank_set_add(&blockers, run->peer);
-            run->status = host_check_long_wait(comm, run, &blockers, true);
+            run->status =
+                host_check_long_wait(comm, run, &blockers, true, comm->options.settings.timeout);
             outcome = run->status == RONDO_OK ? RUN_BLOCKED : RUN_FAILED;
         }
     }

@@ -20,7 +20,7 @@ enum run_outcome host_advance_warily(rondo_comm *comm, struct host_run *run, boo
  * nothing else can end it, as new work from the user could.
  */
 rondo_status host_check_long_wait(rondo_comm *comm, const struct host_run *run,
-                                  const struct rank_set *blockers, bool is_settled);
+                                  const struct rank_set *blockers, bool is_settled, double timeout);
 
 rondo_status host_fail_run(rondo_comm *comm, const struct host_run *run, enum run_outcome outcome);
 

@@ -199,6 +199,7 @@ static size_t copy_lane(const struct task *lane, struct job *job, struct task *c
         note_queueing(&copies[count].operation);
         copies[count].next_in_lane = task->next_in_lane ? &copies[count + 1] : NULL;
         copies[count].job = job;
+        copies[count].timeout = task->comm->options.settings.timeout;
         copies[count].is_signed = false;
     }
     copies->last_in_lane = &copies[count - 1];

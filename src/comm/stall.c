@@ -29,6 +29,15 @@ rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds) {
     return RONDO_OK;
 }
 
+rondo_status rondo_comm_timeout(const rondo_comm *comm, double *seconds) {
+    if (!comm || !seconds) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", comm ? "seconds" : "comm");
+    }
+    RETURN_IF_FAILED(comm_check_usable(comm));
+    *seconds = comm->options.settings.timeout;
+    return RONDO_OK;
+}
+
 /* The rank at the end of the chain of waits that starts at `rank`. */
 static int end_of_chain(const struct roster *roster, int rank) {
     struct notice notice;
@@ -76,7 +85,7 @@ static void describe(const rondo_comm *comm, const struct notice *notice, double
     add_root_cause(&comm->roster, notice->suspect, text);
 }
 
-rondo_status stall_check(rondo_comm *comm, struct notice *notice) {
+rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout) {
     if (comm->supervisor.check) {
         return comm->supervisor.check(comm->supervisor.context, notice->suspect);
     }
@@ -106,7 +115,7 @@ rondo_status stall_check(rondo_comm *comm, struct notice *notice) {
         text_add(&text, "rank %d was interrupted in %s", comm->rank, notice->call);
         return comm_record_failure(comm, RONDO_ERROR_ABORTED, text.string);
     }
-    if (settings->timeout > 0 && seconds >= settings->timeout) {
+    if (timeout > 0 && seconds >= timeout) {
         describe(comm, notice, seconds, &text);
         text_add(&text, " (RONDO_TIMEOUT)");
         return comm_fail(comm, RONDO_ERROR_TIMEOUT, text.string);

@@ -14,7 +14,7 @@ struct stall {
 };
 
 /* Call it after each look that got nowhere. It fills in the notice's times. */
-rondo_status stall_check(rondo_comm *comm, struct notice *notice);
+rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout);
 
 /* Call it on any progress. */
 void stall_end(rondo_comm *comm);

@@ -4,6 +4,7 @@
 #include "comm/host_driver.h"
 #include "trace/states.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -127,21 +128,31 @@ bool sweep_advance(struct sweep *sweep) {
     return advanced;
 }
 
+static double timeout_of(const struct task *task) {
+    const double seconds = task->job ? task->timeout : task->comm->options.settings.timeout;
+    return seconds > 0 ? seconds : INFINITY;
+}
+
 /* Each communicator is checked at its first lane. An error shows at the lanes' next look. */
 static void check_long_waits(const struct sweep *sweep) {
     struct task *const *lanes = sweep->lanes;
     const bool is_settled = sweep->is_settled(sweep);
     for (size_t i = 0; i < sweep->lane_count; i++) {
         struct rank_set blockers = {0};
+        const struct task *most_urgent = lanes[i];
         bool is_first = true;
         for (size_t other = 0; is_first && other < sweep->lane_count; other++) {
             if (lanes[other]->comm == lanes[i]->comm) {
                 rank_set_add(&blockers, lanes[other]->run.peer);
                 is_first = other >= i;
+                if (timeout_of(lanes[other]) < timeout_of(most_urgent)) {
+                    most_urgent = lanes[other];
+                }
             }
         }
         if (is_first) {
-            host_check_long_wait(lanes[i]->comm, &lanes[i]->run, &blockers, is_settled);
+            host_check_long_wait(lanes[i]->comm, &most_urgent->run, &blockers, is_settled,
+                                 timeout_of(most_urgent));
         }
     }
 }

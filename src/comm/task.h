@@ -15,6 +15,7 @@ struct task {
     struct task *next_in_lane;
     struct task *last_in_lane; /* kept up to date in the first only */
     struct job *job;           /* if it runs on the proxy */
+    double timeout;            /* in a job: the communicator's when that was made */
 
     struct host_schedule schedule;
     struct host_run run;

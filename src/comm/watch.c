@@ -71,7 +71,7 @@ static void watch_streams(rondo_comm *comm) {
     if (wait.peer_is_gone && (!wait.has_called || (comm->stall.since != 0 && !wait.is_running))) {
         comm_fail_for_absence(comm, wait.peer, notice.call);
     } else {
-        stall_check(comm, &notice);
+        stall_check(comm, &notice, comm->options.settings.timeout);
     }
 }
 

@@ -333,6 +333,28 @@ static void a_stall_times_out_with_nobody_waiting(void) {
     run(2, stall);
 }
 
+/* Rank 1 makes no call. Only the second request has a timeout. */
+static void stall_with_two_timeouts(struct rank *rank) {
+    if (rank->rank == 0) {
+        double seconds;
+        rondo_request *patient = start_receive(rank->comm, buffer_of(rank, 0), 1, 1);
+        CHECK_OK(rondo_comm_set_timeout(rank->comm, 0.2));
+        CHECK_OK(rondo_comm_timeout(rank->comm, &seconds));
+        CHECK(seconds == 0.2);
+        CHECK_FAILS(rondo_comm_timeout(rank->comm, NULL), RONDO_ERROR_ARGUMENT, "seconds is NULL");
+        CHECK_EQUAL(rondo_request_wait(patient, 0.4, 0), RONDO_IN_PROGRESS);
+        rondo_request *hasty = start_sum(rank->comm, buffer_of(rank, 0), 1);
+        rondo_comm_set_timeout(rank->comm, 0);
+        CHECK_FAILS(finish(hasty), RONDO_ERROR_TIMEOUT, "all_reduce");
+        CHECK_EQUAL(finish(patient), RONDO_ERROR_TIMEOUT);
+    }
+    rank_barrier(rank);
+}
+
+static void a_request_keeps_its_timeout(void) {
+    run(2, stall_with_two_timeouts);
+}
+
 static void end_early(struct rank *rank) {
     struct witness witness = {0};
     rondo_request *request = start_receive(rank->comm, buffer_of(rank, 0), 1, 2);
@@ -458,6 +480,7 @@ int main(int argc, char **argv) {
                                       CASE(a_death_fails_every_request),
                                       CASE(a_deadlock_of_waits_is_reported),
                                       CASE(a_stall_times_out_with_nobody_waiting),
+        CASE(a_request_keeps_its_timeout),
                                       CASE(abort_and_revoke_fail_requests),
                                       CASE(a_callback_may_abort),
                                       CASE(a_forked_child_leaves_requests_alone),
