@@ -6,8 +6,12 @@
 
 static PyTypeObject *comm_type;
 
+_Thread_local const struct comm *comm_under_handlers;
+
 bool comm_check_open(const struct comm *comm) {
-    if (comm->is_aborted) {
+    if (comm->was_interrupted) {
+        raise_error(RONDO_ERROR_ABORTED, "a blocking call was interrupted, and left half done");
+    } else if (comm->is_aborted) {
         raise_error(RONDO_ERROR_ABORTED, "the communicator was aborted");
     } else if (!comm->handle) {
         raise_error(RONDO_ERROR_USAGE, "the communicator is closed");
@@ -222,7 +226,7 @@ static PyObject *comm_set_timeout(struct comm *comm, PyObject *arguments) {
 }
 
 static PyObject *comm_is_interrupted(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
-    return PyBool_FromLong(is_in_own_call(comm));
+    return PyBool_FromLong(is_in_own_call(comm) || comm == comm_under_handlers);
 }
 
 static PyObject *comm_close(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
@@ -239,13 +243,17 @@ static PyObject *comm_close(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *comm_abort(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
+void comm_abort(struct comm *comm) {
     if (comm->handle) {
         comm->is_aborted = true;
         if (!is_in_own_call(comm)) {
             end_with(comm, rondo_comm_abort);
         }
     }
+}
+
+static PyObject *comm_abort_method(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
+    comm_abort(comm);
     Py_RETURN_NONE;
 }
 
@@ -258,7 +266,9 @@ static void comm_dealloc(struct comm *comm) {
 bool comm_type_add(PyObject *module) {
     static PyMethodDef methods[] = {
         {"run", METHOD(comm_run), METH_FASTCALL, NULL},
+        {"run_as_request", METHOD(comm_run_as_request), METH_O, NULL},
         {"start", METHOD(comm_start), METH_FASTCALL, NULL},
+        {"start_with_timeout", METHOD(comm_start_with_timeout), METH_FASTCALL, NULL},
         {"submit", METHOD(comm_submit), METH_VARARGS, NULL},
         {"mark_stream", METHOD(comm_mark_stream), METH_VARARGS, NULL},
         {"poll", METHOD(comm_poll), METH_NOARGS, NULL},
@@ -269,7 +279,7 @@ bool comm_type_add(PyObject *module) {
         {"lost_ranks", METHOD(comm_lost_ranks), METH_NOARGS, NULL},
         {"is_interrupted", METHOD(comm_is_interrupted), METH_NOARGS, NULL},
         {"close", METHOD(comm_close), METH_NOARGS, NULL},
-        {"abort", METHOD(comm_abort), METH_NOARGS, NULL},
+        {"abort", METHOD(comm_abort_method), METH_NOARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
     static PyType_Slot slots[] = {

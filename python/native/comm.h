@@ -12,6 +12,7 @@ struct comm {
     rondo_comm *handle; /* NULL once it has ended */
     int rank_count;     /* 0 until it is ready */
     bool is_aborted;
+    bool was_interrupted; /* which is why it was aborted */
     pthread_mutex_t turn; /* the library allows one thread at a time */
     unsigned long caller; /* the thread that holds `turn`, or 0 */
 };
@@ -23,8 +24,16 @@ bool comm_check_open(const struct comm *comm);
 rondo_comm *comm_take_turn(struct comm *comm);
 void comm_end_turn(struct comm *comm);
 
+/* From a signal handler inside a call that holds the turn, it takes effect when that ends. */
+void comm_abort(struct comm *comm);
+
+/* Set while this thread runs signal handlers in a blocking call that has given up its turn. */
+extern _Thread_local const struct comm *comm_under_handlers;
+
 /* comm_calls.c */
 PyObject *comm_run(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
+PyObject *comm_run_as_request(struct comm *comm, PyObject *call);
+PyObject *comm_start_with_timeout(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
 PyObject *comm_start(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
 PyObject *comm_submit(struct comm *comm, PyObject *arguments);
 

@@ -2,6 +2,8 @@
 #include "call.h"
 #include "comm.h"
 
+#define USUAL_TIMEOUT (-1.0) /* the communicator's own */
+
 struct batch {
     struct call *calls;
     Py_ssize_t count;
@@ -109,6 +111,102 @@ PyObject *comm_run(struct comm *comm, PyObject *const *arguments, Py_ssize_t cou
     return result;
 }
 
+/* Aborting ends the request, so the caller's buffers are free however this returns. */
+static PyObject *await_request(struct comm *comm, rondo_request *request) {
+    for (;;) {
+        PyThreadState *thread = PyEval_SaveThread();
+        const rondo_status status = rondo_request_wait(request, SIGNAL_CHECK_SECONDS, 0);
+        PyEval_RestoreThread(thread);
+        if (status != RONDO_IN_PROGRESS) {
+            return none_or_raise(status);
+        }
+        const struct comm *outer = comm_under_handlers;
+        comm_under_handlers = comm;
+        const bool has_raised = PyErr_CheckSignals() != 0;
+        comm_under_handlers = outer;
+        if (has_raised) {
+            comm->was_interrupted = !comm->is_aborted;
+            comm_abort(comm);
+            thread = PyEval_SaveThread();
+            rondo_request_wait(request, RONDO_NO_TIMEOUT, 0); /* another thread may be aborting */
+            PyEval_RestoreThread(thread);
+            return NULL;
+        }
+    }
+}
+
+static rondo_status start_request(const struct batch *batch, rondo_comm *handle, double timeout,
+                                  rondo_request **request) {
+    double usual_timeout;
+    const bool has_own_timeout = timeout >= 0 &&
+                                 rondo_comm_timeout(handle, &usual_timeout) == RONDO_OK &&
+                                 rondo_comm_set_timeout(handle, timeout) == RONDO_OK;
+    batch_open_group(batch, handle, NULL);
+    const rondo_status status = rondo_group_end_async(request);
+    if (has_own_timeout) {
+        rondo_comm_set_timeout(handle, usual_timeout);
+    }
+    return status;
+}
+
+static bool start_in_turn(struct comm *comm, const struct batch *batch, double timeout,
+                          rondo_request **request) {
+    rondo_comm *handle = comm_take_turn(comm);
+    if (!handle) {
+        return false;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    const rondo_status status = start_request(batch, handle, timeout, request);
+    PyEval_RestoreThread(thread);
+    if (status != RONDO_OK) {
+        raise_last_error(status);
+    }
+    comm_end_turn(comm);
+    return status == RONDO_OK;
+}
+
+PyObject *comm_run_as_request(struct comm *comm, PyObject *call) {
+    request_release_buffers();
+    struct batch batch;
+    rondo_request *request = NULL;
+    PyObject *result = NULL;
+    if (batch_parse(&batch, comm, (PyObject *[]){NULL, call}, 2) &&
+        start_in_turn(comm, &batch, USUAL_TIMEOUT, &request)) {
+        result = await_request(comm, request);
+    }
+    rondo_request_free(request);
+    batch_clear(&batch);
+    return result;
+}
+
+/* The first argument is the buffers. */
+static PyObject *start(struct comm *comm, double timeout, PyObject *const *arguments,
+                       Py_ssize_t count) {
+    request_release_buffers();
+    struct batch batch;
+    rondo_request **slot;
+    const bool is_parsed = batch_parse(&batch, comm, arguments, count);
+    PyObject *request = is_parsed ? request_new(&comm->object, arguments[0], &slot) : NULL;
+    if (request && !start_in_turn(comm, &batch, timeout, slot)) {
+        Py_CLEAR(request);
+    }
+    batch_clear(&batch);
+    return request;
+}
+
+PyObject *comm_start(struct comm *comm, PyObject *const *arguments, Py_ssize_t count) {
+    return start(comm, USUAL_TIMEOUT, arguments, count);
+}
+
+PyObject *comm_start_with_timeout(struct comm *comm, PyObject *const *arguments, Py_ssize_t count) {
+    if (count == 0) {
+        PyErr_SetString(PyExc_TypeError, "the timeout is missing");
+        return NULL;
+    }
+    const double timeout = PyFloat_AsDouble(arguments[0]);
+    return PyErr_Occurred() ? NULL : start(comm, timeout, arguments + 1, count - 1);
+}
+
 static PyObject *request_or_raise(PyObject *request, rondo_status status) {
     if (status == RONDO_OK) {
         return request;
@@ -116,31 +214,6 @@ static PyObject *request_or_raise(PyObject *request, rondo_status status) {
     raise_last_error(status);
     Py_DECREF(request);
     return NULL;
-}
-
-static PyObject *start(struct comm *comm, const struct batch *batch, PyObject *buffers) {
-    rondo_request **slot;
-    PyObject *request = request_new(&comm->object, buffers, &slot);
-    rondo_comm *handle = request ? comm_take_turn(comm) : NULL;
-    if (!handle) {
-        Py_XDECREF(request);
-        return NULL;
-    }
-    PyThreadState *thread = PyEval_SaveThread();
-    batch_open_group(batch, handle, NULL);
-    const rondo_status status = rondo_group_end_async(slot);
-    PyEval_RestoreThread(thread);
-    comm_end_turn(comm);
-    return request_or_raise(request, status);
-}
-
-PyObject *comm_start(struct comm *comm, PyObject *const *arguments, Py_ssize_t count) {
-    request_release_buffers();
-    struct batch batch;
-    const bool is_parsed = batch_parse(&batch, comm, arguments, count);
-    PyObject *request = is_parsed ? start(comm, &batch, arguments[0]) : NULL;
-    batch_clear(&batch);
-    return request;
 }
 
 /* The names belong to the tuple. */

@@ -99,6 +99,9 @@ class Launcher:
         elif async_op:
             work = RequestWork(result, self.host.start(buffers, call))
         else:
-            self.host.run(0, call)
+            if threading.active_count() == 1:
+                self.host.run(0, call)
+            else:  # the peers may be waiting for another thread's send
+                self.host.run_as_request(call)
             return result
         return work if async_op else work.wait()

@@ -38,7 +38,11 @@ class Request:
 @final
 class Comm:
     def run(self, stream: int, /, *calls: Call) -> None: ...
+    def run_as_request(self, call: Call, /) -> None:
+        """Like `run` on the host, but other threads can use the communicator while it waits."""
+
     def start(self, buffers: object, /, *calls: Call) -> Request: ...
+    def start_with_timeout(self, seconds: float, buffers: object, /, *calls: Call) -> Request: ...
     def submit(
         self,
         buffers: object,

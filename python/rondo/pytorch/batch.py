@@ -37,6 +37,7 @@ class Batch:
         self.buffers = [*inputs] if inputs is results else [*inputs, *results]
         self.device = self.buffers[0].device if self.buffers else CPU
         self.peer: int | None = None  # of a send or receive
+        self.timeout: float | None = None  # in place of the group's
         self.calls: list[Call] = []
         self.steps: list[Callable[[], object]] = []
         self.has_deliveries = False

@@ -62,7 +62,11 @@ class Engine:
             batch.finish()
             return Work(batch.results)
         comm = self.host if batch.peer is None else self._host_transfers
-        work = HostWork(batch, comm.start(batch.buffers, *batch.calls))
+        if batch.timeout is None:
+            request = comm.start(batch.buffers, *batch.calls)
+        else:
+            request = comm.start_with_timeout(batch.timeout, batch.buffers, *batch.calls)
+        work = HostWork(batch, request)
         if batch.has_deliveries:
             work.get_future()  # so that the outputs arrive even if nobody waits
         return work
@@ -122,11 +126,12 @@ class Engine:
             _waiting.poll(self._is_stream_idle)
         batch = Batch("barrier", [], [])
         batch.calls.append(_calls.BARRIER_CALL)
-        if timeout is None or is_async:
+        if timeout is None:
             return self.launch(batch, is_async)
-        self.host.set_timeout(timeout.total_seconds())
-        work = self.launch(batch, is_async)
-        self.host.set_timeout(self.meeting.timeout.total_seconds())
+        batch.timeout = timeout.total_seconds()  # which only a request can have
+        work = self.launch(batch, is_async=True)
+        if not is_async:
+            work.wait()
         return work
 
     def _is_stream_idle(self) -> bool:

@@ -126,9 +126,6 @@ class HostWork(Work):
         return True
 
     def get_future(self) -> Future:
-        # A callback that then waited for this future would hold up the thread that completes it.
-        if completer.is_current_thread():
-            self._wait(math.inf)
         with self._lock:
             if self._future is None:
                 self._outcome = Future()

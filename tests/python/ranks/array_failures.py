@@ -1,6 +1,5 @@
 """Waits end when they should, with the library's text. Each case breaks its own communicator."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -44,18 +43,36 @@ def soon(action):
         timer.join()
 
 
-def ctrl_c():
-    return soon(lambda: os.kill(os.getpid(), signal.SIGINT))
+def become_the_only_thread():
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        thread.join()
+
+
+@pytest.fixture(params=["alone", "among threads"])
+def threads(request):
+    """A blocking collective takes another path when there are other threads."""
+    if request.param == "alone":
+        become_the_only_thread()
+        yield
+        return
+    has_ended = threading.Event()
+    bystander = threading.Thread(target=has_ended.wait)
+    bystander.start()
+    yield
+    has_ended.set()
+    bystander.join()
 
 
 @contextmanager
 def handling_ctrl_c(handler):
-    previous = signal.signal(signal.SIGINT, handler)
+    """An alarm stands in for it, since that needs no thread."""
+    previous = signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
     try:
-        with ctrl_c():
-            yield
+        yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
 
 
 def interrupted(wait, *arguments):
@@ -63,7 +80,7 @@ def interrupted(wait, *arguments):
         wait(*arguments)
 
 
-def test_ctrl_c_ends_a_blocking_call_and_tells_the_others(world, comm):
+def test_ctrl_c_ends_a_blocking_call_and_tells_the_others(world, comm, threads):
     if comm.rank == 0:
         interrupted(comm.all_reduce, np.ones(4))
         with pytest.raises(rondo.AbortedError, match="interrupted"):
@@ -96,13 +113,13 @@ def test_ctrl_c_ends_a_join_and_a_close(comm):
 
 
 @pytest.mark.parametrize("ending", ["abort", "close"])
-def test_a_signal_handler_may_end_the_communicator(comm, ending):
+def test_a_signal_handler_may_end_the_communicator(comm, ending, threads):
     if comm.rank == 0:
         with pytest.raises(rondo.AbortedError), handling_ctrl_c(lambda *_: getattr(comm, ending)()):
             comm.barrier()
 
 
-def test_a_handler_that_returns_lets_the_call_go_on(world, comm):
+def test_a_handler_that_returns_lets_the_call_go_on(world, comm, threads):
     if comm.rank == 0:
         with handling_ctrl_c(lambda *_: world.barrier()):
             assert comm.all_reduce(np.ones(1))[0] == comm.size
@@ -117,12 +134,33 @@ def test_an_abort_ends_another_thread_s_wait(comm):
             comm.barrier()
 
 
-def test_a_mismatch_names_the_rank(comm):
+def test_a_blocking_collective_lets_other_threads_send_and_receive(comm):
+    """Rank 1 joins the collective only after an exchange that rank 0 begins once it is inside."""
+    message = np.zeros(1)
+
+    def exchange():
+        comm.send(np.ones(1), 1)
+        comm.recv(message, 1)
+
+    if comm.rank == 1:
+        comm.send(2 * comm.recv(message, 0), 0)
+    with soon(exchange if comm.rank == 0 else lambda: None):
+        assert comm.all_reduce(np.ones(1))[0] == comm.size
+    assert comm.rank > 0 or message[0] == 2
+
+
+def test_ranks_with_one_thread_are_told_of_a_deadlock(comm):
+    become_the_only_thread()
+    with pytest.raises(rondo.MismatchError, match="deadlock"):
+        comm.recv(np.ones(1), 0) if comm.rank == 1 else comm.barrier()
+
+
+def test_a_mismatch_names_the_rank(comm, threads):
     with pytest.raises(rondo.MismatchError, match=r"rank 1 \(host .*5 float64"):
         comm.all_reduce(np.ones(4 + (comm.rank == 1)))
 
 
-def test_a_timeout_names_the_rank(world, fresh_id):
+def test_a_timeout_names_the_rank(world, fresh_id, threads):
     comm = rondo.join(fresh_id, world.rank, world.size, timeout=0.2)
     world.barrier()
     if comm.rank != 1:

@@ -1,5 +1,6 @@
 """Asynchrony, refusals, timeouts and aborts. A case that breaks a group makes its own."""
 
+import signal
 import threading
 import time
 from datetime import timedelta
@@ -61,6 +62,103 @@ def test_ddp_reduces_during_the_backward_pass(group, rank):
     model[0].weight.register_hook(lambda _: seen.append(reduced.wait(PATIENCE)))
     parallel(ones("cpu", 64)).sum().backward()
     assert seen == [True]
+
+
+def sum_when_rank_0_says(groups, rank):
+    """Rank 0 gets futures that are not complete, and then calls dist.barrier()."""
+    if rank > 0:
+        dist.barrier()
+    works = [dist.all_reduce(ones("cpu"), group=each, async_op=True) for each in groups]
+    return [work.get_future() for work in works]
+
+
+def assert_completes(future):
+    is_done = threading.Event()
+    future.add_done_callback(lambda _: is_done.set())
+    assert is_done.wait(PATIENCE)
+    return future.value()
+
+
+def test_callbacks_may_wait_for_later_futures(group, rank, size):
+    futures = sum_when_rank_0_says([group] * 6, rank)
+    waiters = [each.then(lambda _: futures[-1].wait()[0][0].item()) for each in futures[:-1]]
+    if rank == 0:
+        dist.barrier()
+    assert [assert_completes(waiter) for waiter in waiters] == [size] * 5
+
+
+def test_callbacks_may_wait_for_other_groups(group, rank, size):
+    """The ranks' callbacks come to two groups in different orders."""
+    others = [dist.new_group(), dist.new_group()]
+
+    def summer(other):
+        def callback(_):
+            tensor = ones("cpu")
+            dist.all_reduce(tensor, group=other)
+            return tensor[0].item()
+
+        return callback
+
+    futures = sum_when_rank_0_says([group] * 2, rank)
+    if rank == 0:
+        waiters = [each.then(summer(other)) for each, other in zip(futures, others, strict=True)]
+        dist.barrier()
+        assert [assert_completes(waiter) for waiter in waiters] == [size] * 2
+    else:
+        assert [summer(other)(None) for other in reversed(others)] == [size] * 2
+    for other in others:
+        dist.destroy_process_group(other)
+
+
+def test_a_callback_s_own_calls_are_asynchronous(group, rank):
+    answer = torch.zeros(1)
+
+    def ask(_):
+        answered = dist.irecv(answer, 1, group).get_future()
+        dist.send(ones("cpu", 1), 1, group)
+        return answered.wait()[0].item()
+
+    (future,) = sum_when_rank_0_says([group], rank)
+    if rank == 0:
+        asker = future.then(ask)
+        dist.barrier()
+        assert assert_completes(asker) == 2
+    elif rank == 1:
+        dist.recv(answer, 0, group)
+        dist.send(2 * answer, 0, group)
+
+
+def test_a_burst_of_futures_leaves_few_threads(group, rank):
+    futures = sum_when_rank_0_says([group] * 200, rank)
+    if rank == 0:
+        dist.barrier()
+    assert_completes(torch.futures.collect_all(futures))
+    deadline = time.monotonic() + PATIENCE
+    while sum(each.name == "rondo-completer" for each in threading.enumerate()) > 2:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_another_error_that_ends_a_wait_is_not_taken_for_the_result(group, rank, size):
+    """A signal handler raises one here, as the watchdog of another group's GPU can."""
+
+    def handler(*_):
+        raise rondo.PeerError("of another group")
+
+    tensor = ones("cpu")
+    if rank > 0:
+        dist.barrier()
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    if rank == 0:
+        previous = signal.signal(signal.SIGALRM, handler)
+        with pytest.raises(rondo.PeerError, match="of another group"):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            work.wait()
+        signal.signal(signal.SIGALRM, previous)
+        assert not work.is_completed()
+        dist.barrier()
+    assert work.wait()
+    assert tensor[0] == size
 
 
 def test_refusals_leave_the_group_usable(device, size):
@@ -138,6 +236,55 @@ def test_a_group_has_the_timeout_that_it_was_made_with(device, rank):
             dist.barrier(group)
     dist.barrier()
     dist.destroy_process_group(group)
+
+
+def barrier(group, seconds, is_async=False):
+    options = dist.distributed_c10d.BarrierOptions()
+    options.timeout = timedelta(seconds=seconds)
+    options.asyncOp = is_async
+    return group.barrier(options)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_barrier_has_a_timeout_of_its_own(group, rank, is_async):
+    if rank != 1:
+        with pytest.raises(rondo.TimeoutError, match=r"rank 1.*has not called"):
+            barrier(group, 0.3, is_async).wait(timedelta(seconds=PATIENCE))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_barrier_may_outlast_rondo_timeout_and_leaves_it(device, rank, monkeypatch, is_async):
+    monkeypatch.setenv("RONDO_TIMEOUT", "0.2")
+    group = dist.new_group()
+    time.sleep(0.5 if rank == 1 else 0)
+    assert barrier(group, PATIENCE, is_async).wait()
+    dist.barrier()
+    if rank == 0:
+        work = dist.all_reduce(ones("cpu"), group=group, async_op=True)
+        with pytest.raises(rondo.TimeoutError, match="RONDO_TIMEOUT"):
+            work.wait(timedelta(seconds=PATIENCE))
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_restarted_group_meets_through_the_same_store(device, rank, size, monkeypatch, hosts):
+    """On one host, a rank of the last attempt got further than the others. On two, one agent has
+    counted a restart that the other has not."""
+    from rondo.pytorch.group import ProcessGroupRondo
+
+    store = dist.PrefixStore(f"restart{hosts}", dist.group.WORLD.get_group_store())
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(size // hosts))
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0")
+    if hosts == 1 and rank == 1:
+        with pytest.raises(dist.DistError):
+            ProcessGroupRondo(store, rank, size, timedelta(seconds=0.1))
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(1 if hosts == 1 else rank))
+    group = ProcessGroupRondo(store, rank, size, timedelta(seconds=PATIENCE))
+    tensor = ones("cpu")
+    group.allreduce([tensor]).wait()
+    assert tensor[0] == size
+    group.shutdown()
 
 
 def test_an_abort_ends_a_wait_on_another_thread(group, device, rank):
