@@ -49,6 +49,30 @@ def test_importing_torch_registers_the_backend_and_loads_no_more(run):
     run([sys.executable, "-c", program])
 
 
+def test_the_analyser_finds_the_communication_in_a_profile_of_ddp(run, rondo_path, tmp_path):
+    program = """if True:
+        import sys, torch, torch.distributed as dist
+        dist.init_process_group("rondo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64, bias=False))
+        path = f"{sys.argv[1]}/{dist.get_rank()}.json"
+        with torch.profiler.profile(
+            record_shapes=True,
+            schedule=torch.profiler.schedule(wait=0, warmup=2, active=3, repeat=1),
+            on_trace_ready=lambda profile: profile.export_chrome_trace(path),
+        ) as profile:
+            for _ in range(5):
+                model(torch.ones(64)).sum().backward()
+                profile.step()
+        dist.destroy_process_group()
+    """
+    run([*on_one_host(2), "--no-python", sys.executable, "-c", program, tmp_path])
+    report = run([rondo_path, "analyze", tmp_path / "0.json", tmp_path / "1.json"])
+    steps = re.findall(r"^  (\d) +[\d.]+ +([\d.]+) .*% +(\d+) +0$", report, re.M)
+    assert [(step, calls) for step, _, calls in steps] == 2 * [("2", "1"), ("3", "1"), ("4", "1")]
+    assert all(float(communication) > 0 for _, communication, _ in steps)
+    assert re.search(r"all_reduce +16\.0 KiB +2 +6 ", report)
+
+
 def test_the_benchmark_compares_every_part(run):
     script = Path(__file__).resolve().parents[2] / "bench/beside_gloo.py"
     flags = ["--sizes", "8", "--rounds", "1", "--seconds", "0"]

@@ -1,6 +1,7 @@
 """PyTorch's handles for operations that have finished, run on the host, or are several."""
 
 import math
+import sys
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
@@ -16,6 +17,13 @@ from rondo.pytorch import completer
 from rondo.pytorch.batch import Batch
 
 NO_TIMEOUT = timedelta(0)
+
+# These make collectives in callbacks while DDP makes the next bucket's. The ranks have them in one
+# order only if, as with NCCL, a future is complete when they get it.
+_CHAINING_HOOKS = {
+    f"torch.distributed.algorithms.ddp_comm_hooks.{name}"
+    for name in ("powerSGD_hook", "quantization_hooks")
+}
 
 
 class Work(dist.Work):
@@ -66,6 +74,12 @@ def _raise_if_failed(outcome: Future) -> Any:
     if isinstance(value, BaseException):
         raise value
     return value
+
+
+def _caller_of_caller() -> str | None:
+    """Gives its module's name, unless it is C++ on a thread with no Python above it."""
+    frame = sys._getframe(1).f_back
+    return frame.f_globals.get("__name__") if frame else None
 
 
 class HostWork(Work):
@@ -126,6 +140,8 @@ class HostWork(Work):
         return True
 
     def get_future(self) -> Future:
+        if _caller_of_caller() in _CHAINING_HOOKS:
+            self._wait(math.inf)
         with self._lock:
             if self._future is None:
                 self._outcome = Future()

@@ -74,11 +74,14 @@ def test_ddp(model, alone, rank, size, finds_unused):
     assert_same_weights(train(parallel, backward, slice(rank, None, size)), alone)
 
 
-def test_ddp_with_a_hook_that_waits_inside_callbacks(model, rank, size, device):
-    parallel = DistributedDataParallel(model)
+def test_ddp_with_a_hook_that_chains_collectives_in_callbacks(rank, size, device):
+    """The buckets are alike, so no mismatch would show if the ranks took them in other orders."""
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(12))).to(device)
+    parallel = DistributedDataParallel(model, bucket_cap_mb=0.0005)
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
     parallel.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    weight = train(parallel, backward, slice(rank, None, size)).module[0][0].weight.detach()
+    trained = train(parallel, backward, slice(rank, None, size))
+    weight = nn.utils.parameters_to_vector(trained.parameters()).detach()
     first = weight.clone()
     dist.broadcast(first, 0)
     assert state.total_numel_after_compression > 0
