@@ -114,7 +114,9 @@ rondo_status host_fail_run(rondo_comm *comm, const struct host_run *run, enum ru
 }
 
 struct backoff host_start_waiting(const rondo_comm *comm) {
-    return backoff_start(&comm->card->caller_bell, SLEEP_WITH_BELL, comm->crowded);
+    /* A plugin may have threads of its own, which need this core to move a message. */
+    const bool shares_its_core = comm->crowded || comm->cluster.plugin;
+    return backoff_start(&comm->card->caller_bell, SLEEP_WITH_BELL, shares_its_core);
 }
 
 void host_pause(rondo_comm *comm, struct backoff *backoff) {
