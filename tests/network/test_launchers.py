@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -135,6 +136,7 @@ def test_real_mpi_launchers(program, script, needs):
         "OMPI_ALLOW_RUN_AS_ROOT": 1,
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
         "OMPI_MCA_hwloc_base_binding_policy": "none",
+        "PRTE_MCA_hwloc_default_binding_policy": "none",  # its name from Open MPI 5 on
     }
     output, log = run_all([([SCRIPTS / script, "127.0.0.1:4", program], variables)])
     assert output == FOUR_RANKS, log
@@ -142,13 +144,14 @@ def test_real_mpi_launchers(program, script, needs):
 
 
 def test_real_torchrun(program):
-    if not shutil.which("torchrun"):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    if not shutil.which("torchrun", path=path):
         pytest.skip("it needs torchrun")
     port = free_port() - 1
     output, log = run_all(
         (
             [SCRIPTS / "torchrun.sh", "127.0.0.1", str(host), program],
-            {"PORT": port, "NCCL_HOSTID": host},
+            {"PATH": path, "PORT": port, "NCCL_HOSTID": host},
         )
         for host in range(2)
     )
