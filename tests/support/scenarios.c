@@ -199,8 +199,9 @@ void try_transfers(struct rank *rank, size_t large_bytes) {
     try_exchange(rank, peer, large_bytes, rank->rank < peer, false);
 }
 
-static size_t uneven_count(int from, int to) {
-    return (size_t)((from * 7 + to * 3) % 5) * 30011;
+/* The total grows with the square of the job's size. */
+static size_t uneven_count(const struct rank *rank, int from, int to) {
+    return (size_t)((from * 7 + to * 3) % 5) * (rank->size > 16 ? 211 : 30011);
 }
 
 static uint64_t uneven_seed(int from, int to) {
@@ -214,18 +215,18 @@ void try_uneven(struct rank *rank) {
     size_t output_counts[MOST_RANKS];
     size_t gathered_counts[MOST_RANKS];
     for (int peer = 0; peer < rank->size; peer++) {
-        input_counts[peer] = uneven_count(own, peer);
+        input_counts[peer] = uneven_count(rank, own, peer);
         const char *block = make_message(rank, input_counts[peer], uneven_seed(own, peer));
         input_offsets[peer] = (size_t)(block - rank->workspace.base);
-        output_counts[peer] = uneven_count(peer, own);
-        gathered_counts[peer] = uneven_count(peer, 0);
+        output_counts[peer] = uneven_count(rank, peer, own);
+        gathered_counts[peer] = uneven_count(rank, peer, 0);
     }
-    const size_t most_bytes = (size_t)rank->size * uneven_count(2, 0);
+    const size_t most_bytes = (size_t)rank->size * uneven_count(rank, 2, 0);
     char *output = make_message(rank, most_bytes, 999);
     char *gathered = make_message(rank, most_bytes, 999);
     CHECK_OK(rondo_all_to_all_v(rank->comm, rank->workspace.base, input_counts, input_offsets,
                                 output, output_counts, NULL, RONDO_UINT8, rank->stream));
-    const char *own_block = make_message(rank, uneven_count(own, 0), uneven_seed(own, 0));
+    const char *own_block = make_message(rank, uneven_count(rank, own, 0), uneven_seed(own, 0));
     CHECK_OK(rondo_all_gather_v(rank->comm, own_block, gathered, gathered_counts, NULL, RONDO_UINT8,
                                 rank->stream));
     rank_synchronize(rank);
