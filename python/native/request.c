@@ -27,7 +27,7 @@ struct parcel {
 struct request {
     PyObject object;
     rondo_request *handle;
-    struct parcel *buffers;
+    struct parcel *buffers; /* NULL once it has been seen to succeed */
 };
 
 static PyTypeObject *request_type;
@@ -123,8 +123,19 @@ PyObject *request_new(PyObject *comm, PyObject *buffers, rondo_request ***handle
     return &request->object;
 }
 
+/* A bytearray, for one, cannot be resized while it is held. After an error a GPU may still write.
+ */
+static PyObject *report(struct request *request, rondo_status status) {
+    struct parcel *buffers = request->buffers;
+    if (status == RONDO_OK && buffers) {
+        request->buffers = NULL;
+        parcel_free(buffers);
+    }
+    return done_or_raise(status);
+}
+
 static PyObject *request_test(struct request *request, PyObject *Py_UNUSED(arguments)) {
-    return done_or_raise(rondo_request_test(request->handle));
+    return report(request, rondo_request_test(request->handle));
 }
 
 static PyObject *request_wait(struct request *request, PyObject *arguments) {
@@ -149,7 +160,7 @@ static PyObject *request_wait(struct request *request, PyObject *arguments) {
         }
         seconds = deadline - monotonic_seconds();
     } while (seconds > 0);
-    return done_or_raise(status);
+    return report(request, status);
 }
 
 /* The notice holds the request, which therefore is never dropped unfinished. */
@@ -168,7 +179,7 @@ static PyObject *request_notify(struct request *request, PyObject *notice) {
 static void request_dealloc(struct request *request) {
     if (request->handle && rondo_request_test(request->handle) == RONDO_IN_PROGRESS) {
         rondo_request_set_callback(request->handle, deliver, request->buffers);
-    } else {
+    } else if (request->buffers) {
         parcel_free(request->buffers);
     }
     rondo_request_free(request->handle);

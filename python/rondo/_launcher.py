@@ -1,5 +1,6 @@
 """Sends a call on its way: to the host or a GPU, blocking or not, keyed or in order."""
 
+import _thread
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -99,9 +100,10 @@ class Launcher:
         elif async_op:
             work = RequestWork(result, self.host.start(buffers, call))
         else:
-            if threading.active_count() == 1:
+            # The first count is ten times as quick, but a forked child inherits its parent's.
+            if _thread._count() and threading.active_count() > 1:
+                self.host.run_as_request(call)  # the peers may be waiting for another thread's send
+            else:
                 self.host.run(0, call)
-            else:  # the peers may be waiting for another thread's send
-                self.host.run_as_request(call)
             return result
         return work if async_op else work.wait()

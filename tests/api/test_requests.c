@@ -480,7 +480,7 @@ int main(int argc, char **argv) {
                                       CASE(a_death_fails_every_request),
                                       CASE(a_deadlock_of_waits_is_reported),
                                       CASE(a_stall_times_out_with_nobody_waiting),
-        CASE(a_request_keeps_its_timeout),
+                                      CASE(a_request_keeps_its_timeout),
                                       CASE(abort_and_revoke_fail_requests),
                                       CASE(a_callback_may_abort),
                                       CASE(a_forked_child_leaves_requests_alone),

@@ -49,13 +49,15 @@ class _Pool:
         self._idle_count += 1
 
     def _serve(self) -> None:
-        while self._run_next_notice():
+        try:
+            while self._run_next_notice():
+                with self._lock:
+                    if self._idle_count >= _MOST_IDLE_THREADS:
+                        return
+                    self._idle_count += 1
+        finally:
             with self._lock:
-                if self._idle_count >= _MOST_IDLE_THREADS:
-                    break
-                self._idle_count += 1
-        with self._lock:
-            self._threads.remove(threading.current_thread())
+                self._threads.remove(threading.current_thread())
 
     def _run_next_notice(self) -> bool:
         running = threading.Lock()

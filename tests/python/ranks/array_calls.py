@@ -257,6 +257,14 @@ def test_a_dropped_operation_keeps_its_array_until_it_is_done(comm, key):
         pause.wait(0.01)
 
 
+@pytest.mark.parametrize("key", [None, "k"])
+def test_finished_work_lets_go_of_its_buffer(comm, key):
+    text = bytearray(b"a" if comm.rank else b"b")
+    work = comm.broadcast(text, key=key, async_op=True)
+    work.wait().extend(b"c")
+    assert text == b"bc"
+
+
 def test_the_trace_has_steps_ranges_and_operations(comm, tmp_path):
     values = comm.all_reduce(data(0))
     with rondo.trace.recording(tmp_path), rondo.trace.step(7):
