@@ -110,11 +110,15 @@ static inline unsigned link_known_room(const struct link *link) {
     return LINK_DEPTH - (link->sent - link->acknowledged);
 }
 
-static inline bool link_has_room(struct link *link) {
-    if (UNLIKELY(link_known_room(link) == 0)) {
+static inline bool link_has_room_for(struct link *link, unsigned count) {
+    if (UNLIKELY(link_known_room(link) < count)) {
         link_collect_slots(link);
     }
-    return link_known_room(link) != 0;
+    return link_known_room(link) >= count;
+}
+
+static inline bool link_has_room(struct link *link) {
+    return link_has_room_for(link, 1);
 }
 
 static inline bool link_is_drained(struct link *link) {
@@ -128,6 +132,11 @@ static inline struct link_message *link_next_message(const struct link *link) {
 
 static inline char *link_next_slot(const struct link *link) {
     return link_slot(link, link->send_slots[link->sent % LINK_DEPTH]);
+}
+
+/* A cold slot's lines are in the peer's cache, and each must be taken from there to be written. */
+static inline bool link_next_slot_is_cold(const struct link *link) {
+    return link->warm_slots == 0 && !link->route;
 }
 
 static inline void link_send(struct link *link, enum carriage carriage,
@@ -193,7 +202,7 @@ static inline void link_take(struct link *link) {
     if (!link->has_kept_slot) {
         link->slot_to_hand_back = message->slot;
         if (message->carriage == CARRIED_IN_SLOT && !link->keeps_no_slots &&
-            link->warm_slots < link_known_room(link)) {
+            link_has_room_for(link, link->warm_slots + 1U)) {
             link_keep_slot(link, link->warm_slots);
         }
     }

@@ -5,9 +5,10 @@
 #ifndef RONDO_REDUCE_COPY_H
 #define RONDO_REDUCE_COPY_H
 
-#include "reduce/vector.h"
+#include "reduce/walk.h"
 
 enum {
+    SMALLEST_LONG_COPY = 2048,
     COPY_VECTORS = 4,
     COPY_STRIDE = COPY_VECTORS * VECTOR_BYTES
 };
@@ -40,53 +41,74 @@ static ALWAYS_INLINE void copy_short(char *to, const char *from, size_t bytes) {
     }
 }
 
-static ALWAYS_INLINE void copy_edge(const char *source,
-                                    const struct reduce_destination *destinations,
-                                    int destination_count, size_t first, size_t end) {
-    for (int i = 0; i < destination_count && first < end; i++) {
-        copy_short((char *)destinations[i].data + first, source + first, end - first);
+/* A destination whose first `head` bytes lie before the line at which streaming can start. */
+struct aligned_copy {
+    char *to;
+    const char *from;
+    size_t head;
+    bool streaming;
+};
+
+static ALWAYS_INLINE struct aligned_copy align_copy(const char *source,
+                                                    const struct reduce_destination *destination) {
+    const size_t head = bytes_before_streaming(destination, 1);
+    return (struct aligned_copy){destination->data, source, head, destination->streaming};
+}
+
+static ALWAYS_INLINE void copy_run(struct aligned_copy copy, struct stretch run) {
+    for (size_t offset = copy.head + run.first; offset < copy.head + run.end;
+         offset += COPY_STRIDE) {
+        vector values[COPY_VECTORS];
+        UNROLLED for (size_t i = 0; i < COPY_VECTORS; i++) {
+            values[i] = load(copy.from + offset + i * VECTOR_BYTES);
+        }
+        store_all(copy.to + offset, values, COPY_VECTORS, copy.streaming);
     }
+}
+
+/* All that follows `done` bytes of runs, and the head. Whole lines are still streamed. */
+static ALWAYS_INLINE void copy_edges(struct aligned_copy copy, size_t done, size_t bytes) {
+    size_t tail = copy.head + done;
+    for (; copy.streaming && tail + CACHE_LINE <= bytes; tail += CACHE_LINE) {
+        UNROLLED for (size_t offset = tail; offset < tail + CACHE_LINE; offset += VECTOR_BYTES) {
+            stream(copy.to + offset, load(copy.from + offset));
+        }
+    }
+    copy_short(copy.to, copy.from, copy.head);
+    copy_short(copy.to + tail, copy.from + tail, bytes - tail);
 }
 
 /* Serves one or two destinations with one pass over the source. */
-static void copy_strides(const char *source, const struct reduce_destination *destinations,
-                         bool has_two, size_t first, size_t end) {
-    char *one = destinations[0].data;
-    char *two = destinations[has_two].data;
-    const bool streams_one = destinations[0].streaming && can_stream(one + first);
-    const bool streams_two = destinations[has_two].streaming && can_stream(two + first);
-    for (size_t offset = first; offset < end; offset += COPY_STRIDE) {
-        vector values[COPY_VECTORS];
-        UNROLLED for (size_t i = 0; i < COPY_VECTORS; i++) {
-            values[i] = load(source + offset + i * VECTOR_BYTES);
-        }
-        store_all(one + offset, values, COPY_VECTORS, streams_one);
+static NEVER_INLINE void copy_long(const char *source,
+                                   const struct reduce_destination *destinations, bool has_two,
+                                   size_t bytes) {
+    const struct aligned_copy one = align_copy(source, &destinations[0]);
+    const struct aligned_copy two = align_copy(source, &destinations[has_two]);
+    const size_t in_runs = round_down(bytes - max_size(one.head, two.head), COPY_STRIDE);
+    prefetch_ragged_ends(destinations, 1 + has_two, bytes);
+    struct walk walk = walk_start(0, in_runs, 1);
+    FOR_EACH_RUN(run, walk) {
+        copy_run(one, run);
         if (has_two) {
-            store_all(two + offset, values, COPY_VECTORS, streams_two);
+            copy_run(two, run);
         }
     }
-}
-
-static NEVER_INLINE void copy_long(const char *source,
-                                   const struct reduce_destination *destinations,
-                                   int destination_count, size_t bytes) {
-    for (int i = 0; i < destination_count; i += 2) {
-        const struct reduce_destination *pair = &destinations[i];
-        const int pair_count = i + 1 < destination_count ? 2 : 1;
-        const size_t head = bytes_before_streaming(pair, pair_count);
-        const size_t tail = head + round_down(bytes - head, COPY_STRIDE);
-        copy_edge(source, pair, pair_count, 0, head);
-        copy_strides(source, pair, pair_count == 2, head, tail);
-        copy_edge(source, pair, pair_count, tail, bytes);
+    copy_edges(one, in_runs, bytes);
+    if (has_two) {
+        copy_edges(two, in_runs, bytes);
     }
 }
 
 static void copy_bytes(const void *source, const struct reduce_destination *destinations,
                        int destination_count, size_t bytes) {
-    if (bytes <= COPY_STRIDE) {
-        copy_edge(source, destinations, destination_count, 0, bytes);
-    } else {
-        copy_long(source, destinations, destination_count, bytes);
+    if (bytes < SMALLEST_LONG_COPY) {
+        for (int i = 0; i < destination_count; i++) {
+            copy_short(destinations[i].data, source, bytes);
+        }
+        return;
+    }
+    for (int i = 0; i < destination_count; i += 2) {
+        copy_long(source, &destinations[i], i + 1 < destination_count, bytes);
     }
 }
 

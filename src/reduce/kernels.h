@@ -27,6 +27,7 @@ static NEVER_INLINE void run_long(const struct reduce_job *job, enum op op,
     const size_t head_bytes = bytes_before_streaming(job->destinations, job->destination_count);
     const size_t head = min_size(head_bytes >> __builtin_ctzll(bytes), job->count);
     const size_t tail = job->count - ((job->count - head) & (loops->block_elements - 1));
+    prefetch_ragged_ends(job->destinations, job->destination_count, job->count * bytes);
     if (head > 0) {
         loops->pieces(job, op, 0, head);
     }

@@ -3,6 +3,7 @@
 #define RONDO_REDUCE_LOOPS_H
 
 #include "reduce/span.h"
+#include "reduce/walk.h"
 
 enum {
     TREE_DEPTH = 30, /* enough for INT_MAX sources */
@@ -152,20 +153,23 @@ static ALWAYS_INLINE void reduce_inputs(struct variant variant, const struct red
     if (prefetches) {
         prefetch(variant, sources, source_count, first, min_size(ahead, end - first));
     }
-    while (first < end) {
-        const struct span span = next_span(variant, first, end);
-        if (prefetches && first + ahead < end) {
-            prefetch(variant, sources, source_count, first + ahead, span.count);
+    struct walk walk = walk_start(first, end, variant.bytes);
+    FOR_EACH_RUN(run, walk) {
+        while (run.first < run.end) {
+            const struct span span = next_span(variant, run.first, run.end);
+            if (prefetches && run.first + ahead < end) {
+                prefetch(variant, sources, source_count, run.first + ahead, span.count);
+            }
+            struct block total;
+            vector elements[BLOCK_VECTORS];
+            combine_eight(variant, span, sources, source_count, &total);
+            finish(variant, &scaling, &total, elements);
+            write_span(variant, span, one, variant.bytes, elements, vectors_per_span(variant));
+            if (has_two) {
+                write_span(variant, span, two, variant.bytes, elements, vectors_per_span(variant));
+            }
+            run.first += span.count;
         }
-        struct block total;
-        vector elements[BLOCK_VECTORS];
-        combine_eight(variant, span, sources, source_count, &total);
-        finish(variant, &scaling, &total, elements);
-        write_span(variant, span, one, variant.bytes, elements, vectors_per_span(variant));
-        if (has_two) {
-            write_span(variant, span, two, variant.bytes, elements, vectors_per_span(variant));
-        }
-        first += span.count;
     }
 }
 

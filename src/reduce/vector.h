@@ -84,6 +84,17 @@ static inline size_t bytes_before_streaming(const struct reduce_destination *des
     return 0;
 }
 
+/* A line that is streamed only in part has to be read first, and all later stores would wait. */
+static inline void prefetch_ragged_ends(const struct reduce_destination *destinations,
+                                        int destination_count, size_t bytes) {
+    for (int i = 0; i < destination_count; i++) {
+        const char *end = (const char *)destinations[i].data + bytes;
+        if (destinations[i].streaming && (uintptr_t)end % CACHE_LINE != 0) {
+            __builtin_prefetch(end - 1, 1);
+        }
+    }
+}
+
 /* ---- Pieces: the low bytes of a vector, a power of two of them ---- */
 
 static inline uint64_t load_word(const char *address, size_t bytes) {

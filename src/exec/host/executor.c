@@ -1,6 +1,7 @@
 #include "exec/host/executor.h"
 
 #include "exec/host/remote.h"
+#include "exec/host/shortcuts.h"
 
 #include <stdlib.h>
 
@@ -111,23 +112,6 @@ static rondo_status find_reads_input_once(const struct plan *plan, bool *once) {
     return RONDO_OK;
 }
 
-static bool is_swap(const struct host_schedule *schedule) {
-    const struct plan *plan = schedule->plan;
-    if (plan->shape.kind != KIND_ALL_REDUCE || plan->shape.rank_count != 2 ||
-        plan->step_count != 2 || plan->chunk_count != 1 || schedule->tiling.tile_count != 1 ||
-        schedule->scales_input) {
-        return false;
-    }
-    const struct plan_step *send = &plan->steps[0];
-    const struct plan_step *combine = &plan->steps[1];
-    return send->source_count == 1 && send->destination_count == 1 &&
-           plan_sources(plan, send)->place == PLACE_INPUT &&
-           plan_destinations(plan, send)->form == FORM_INPUT && combine->source_count == 2 &&
-           combine->destination_count == 1 &&
-           plan_sources(plan, combine)[plan->shape.rank].place == PLACE_INPUT &&
-           plan_sources(plan, combine)[1 - plan->shape.rank].form == FORM_INPUT;
-}
-
 rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,
                                 const struct operation *operation, bool inline_payload,
                                 struct host_schedule *schedule) {
@@ -157,7 +141,11 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
         .inline_bytes = inline_payload ? LINK_INLINE_BYTES : 0,
         .scales_input = scales_input};
     RETURN_IF_FAILED(remote_open_routes(executor, operation, schedule));
-    schedule->is_swap = !schedule->is_remote && is_swap(schedule);
+    schedule->shortcut = shortcut_for(schedule);
+    schedule->times_cold_slots = schedule->tiling.tile_length * widest >= SMALLEST_TIMED_COPY;
+    schedule->copies_last = operation->kind == KIND_BROADCAST && !schedule->is_remote &&
+!schedule->shortcut &&                            plan->shape.rank == plan->shape.root &&
+                            operation->output_bytes < SMALLEST_STREAMED_OUTPUT;
     RETURN_IF_FAILED(find_reads_input_once(plan, &schedule->reads_input_once));
     RETURN_IF_FAILED(reserve_operands(executor, plan));
     return reserve_scratch(executor, schedule);
@@ -180,7 +168,7 @@ void host_run_prepare_large(struct host_run *run) {
     run->lends_input = run->input_stays &&
                        heap_find(operation->input, operation->input_bytes, &run->input_allocation);
     run->lends_output =
-        heap_find(operation->output, operation->output_bytes, &run->output_allocation);
+        heap_find(run->output, operation->output_bytes, &run->output_allocation);
 }
 
 bool host_run_lacks_messages(const struct host_run *run, int peer) {

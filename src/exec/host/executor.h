@@ -2,6 +2,7 @@
 #ifndef RONDO_EXEC_HOST_EXECUTOR_H
 #define RONDO_EXEC_HOST_EXECUTOR_H
 
+#include "exec/host/cold_slots.h"
 #include "exec/operation.h"
 #include "exec/tiling.h"
 #include "exec/tracing.h"
@@ -19,6 +20,7 @@ struct host_executor {
     struct shm_links links;
     struct routes *routes;
     struct loans loans;
+    struct cold_slots cold_slots;
     size_t transfer_message_bytes; /* if not 0, used in place of a whole slot; all ranks agree */
     char *scratch;                 /* only collectives use it, and they run one at a time */
     size_t scratch_bytes;
@@ -31,6 +33,19 @@ struct host_executor {
     int operand_capacity;
 };
 
+enum run_outcome {
+    RUN_DONE,
+    RUN_ADVANCED, /* it got further, but now waits for `peer` */
+    RUN_BLOCKED,  /* it still waits for `peer` */
+    RUN_MISMATCH, /* `peer` sent `disagreeing` */
+    RUN_FAILED    /* with `status`, already reported */
+};
+
+struct host_run;
+
+/* Goes as far as it can without waiting. */
+typedef enum run_outcome advance_function(struct host_run *run);
+
 /* A plan fitted to a count, a type and an operator. It serves any number of calls. */
 struct host_schedule {
     const struct plan *plan;
@@ -42,16 +57,10 @@ struct host_schedule {
     uint8_t inline_bytes; /* the largest payload that travels in the message itself */
     bool scales_input;    /* so a rank's input already travels as a partial result */
     bool reads_input_once;
+    bool times_cold_slots;
+    bool copies_last; /* a broadcast's root serves its peers before its own output */
     bool is_remote; /* some of its links are routes */
-    bool is_swap;   /* two ranks send each other all of a one-tile input, and both combine */
-};
-
-enum run_outcome {
-    RUN_DONE,
-    RUN_ADVANCED, /* it got further, but now waits for `peer` */
-    RUN_BLOCKED,  /* it still waits for `peer` */
-    RUN_MISMATCH, /* `peer` sent `disagreeing` */
-    RUN_FAILED    /* with `status`, already reported */
+    advance_function *shortcut; /* or NULL */
 };
 
 enum tracing {
@@ -65,6 +74,7 @@ struct host_run {
     struct host_executor *executor;
     const struct operation *operation;
     const struct host_schedule *schedule;
+    char *output; /* the operation's, or its input until a root has copied that */
     size_t batch_start;
     size_t tile;
     int step;
@@ -105,6 +115,7 @@ static inline void host_run_start(struct host_run *run, struct host_executor *ex
     run->executor = executor;
     run->operation = operation;
     run->schedule = schedule;
+    run->output = schedule->copies_last ? (char *)operation->input : operation->output;
     run->batch_start = 0;
     run->tile = 0;
     run->step = 0;
@@ -124,7 +135,6 @@ static inline void host_run_start(struct host_run *run, struct host_executor *ex
 enum run_outcome host_run_advance_untraced(struct host_run *run);
 enum run_outcome host_run_advance_traced(struct host_run *run);
 
-/* Goes as far as it can without waiting. */
 static inline enum run_outcome host_run_advance(struct host_run *run) {
     return trace_is_on() ? host_run_advance_traced(run) : host_run_advance_untraced(run);
 }

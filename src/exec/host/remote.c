@@ -62,8 +62,7 @@ static enum flow pull_awaited(struct host_run *run) {
     return flow;
 }
 
-enum run_outcome remote_advance(struct host_run *run,
-                                enum run_outcome (*take_steps)(struct host_run *run)) {
+enum run_outcome remote_advance(struct host_run *run, advance_function *take_steps) {
     for (enum run_outcome when_blocked = RUN_BLOCKED;; when_blocked = RUN_ADVANCED) {
         run->awaits_room = false;
         const enum run_outcome outcome = take_steps(run);

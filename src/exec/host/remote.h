@@ -25,7 +25,6 @@ static inline void remote_note_message(struct host_run *run, struct link *link, 
 }
 
 /* Takes turns between `take_steps` and the carriers. The run ends once all it sent has left. */
-enum run_outcome remote_advance(struct host_run *run,
-                                enum run_outcome (*take_steps)(struct host_run *run));
+enum run_outcome remote_advance(struct host_run *run, advance_function *take_steps);
 
 #endif

@@ -1,5 +1,7 @@
 /* The host executor's inner loop: no allocation, no lock and no system call. */
+#include "exec/host/await.h"
 #include "exec/host/remote.h"
+#include "exec/host/shortcuts.h"
 
 #include <string.h>
 
@@ -13,6 +15,8 @@ struct move {
     enum carriage carriage; /* on the links that it writes */
     bool is_copy;
     bool borrows;
+    bool fills_cold_slot;
+    bool streams_cold_slots;
     int destination_count; /* that are written: a link that gets a loan is not */
 };
 
@@ -41,45 +45,10 @@ static inline char *locate(const struct host_run *run, const struct plan_operand
         return run->executor->scratch + (tile_start + (size_t)operand->chunk) * *stride;
     }
     char *buffer =
-        operand->place == PLACE_INPUT ? (char *)run->operation->input : run->operation->output;
+        operand->place == PLACE_INPUT ? (char *)run->operation->input : run->output;
     *stride = tiling->chunk_length * schedule->element_bytes;
     return buffer + (size_t)operand->chunk * *stride +
            run->tile * tiling->tile_length * schedule->element_bytes;
-}
-
-/* RUN_DONE means that there is a message, and that it belongs to this call. */
-static inline enum run_outcome await_message(struct host_run *run, int peer) {
-    const struct link_message *message = link_peek(&run->schedule->links[peer]);
-    run->peer = peer;
-    if (!message) {
-        return RUN_BLOCKED;
-    }
-    if (UNLIKELY(!signature_equal(&message->signature, &run->operation->signature))) {
-        run->disagreeing = message->signature;
-        return RUN_MISMATCH;
-    }
-    return RUN_DONE;
-}
-
-static inline enum run_outcome await_links(struct host_run *run, const struct move *move) {
-    for (int i = 0; i < move->step->source_count; i++) {
-        if (move->sources[i].place == PLACE_LINK) {
-            const enum run_outcome outcome = await_message(run, move->sources[i].peer);
-            if (outcome != RUN_DONE) {
-                return outcome;
-            }
-        }
-    }
-    for (int i = 0; i < move->step->destination_count; i++) {
-        const struct plan_operand *destination = &move->destinations[i];
-        if (destination->place == PLACE_LINK &&
-            !link_has_room(&run->schedule->links[destination->peer])) {
-            run->peer = destination->peer;
-            run->awaits_room = true;
-            return RUN_BLOCKED;
-        }
-    }
-    return RUN_DONE;
 }
 
 static inline rondo_status find_sources(struct host_run *run, struct move *move) {
@@ -217,6 +186,14 @@ static inline void answer_in_place(const struct host_run *run, const struct move
     }
 }
 
+static bool streams_cold_slot(struct host_executor *executor, struct move *move) {
+    if (!move->fills_cold_slot) {
+        move->fills_cold_slot = true;
+        move->streams_cold_slots = cold_slots_should_stream(&executor->cold_slots);
+    }
+    return move->streams_cold_slots;
+}
+
 static inline void find_destinations(struct host_run *run, struct move *move) {
     const struct host_schedule *schedule = run->schedule;
     struct host_executor *executor = run->executor;
@@ -235,6 +212,9 @@ static inline void find_destinations(struct host_run *run, struct move *move) {
             destination->data = move->carriage == CARRIED_INLINE ? link_next_message(link)->payload
                                                                  : link_next_slot(link);
             *stride = schedule->tiling.tile_length * width_of(schedule, move->form);
+            if (schedule->times_cold_slots && move->is_copy && link_next_slot_is_cold(link)) {
+                destination->streaming = streams_cold_slot(executor, move);
+            }
             count++;
         }
     }
@@ -275,6 +255,19 @@ static inline void combine_pieces(const struct host_run *run, const struct move 
     }
 }
 
+static void fill_cold_slots(const struct host_run *run, const struct move *move) {
+    const int64_t began = clock_now();
+    combine_pieces(run, move);
+    if (move->streams_cold_slots) {
+        reduce_fence();
+    }
+    const size_t bytes = payload_bytes(run, move, move->form) * (size_t)move->destination_count;
+    if (bytes >= SMALLEST_TIMED_COPY) {
+        cold_slots_note(&run->executor->cold_slots, move->streams_cold_slots, bytes,
+                        clock_now() - began);
+    }
+}
+
 /*
  * A lender stays in its call until we take its message, unless it gives up, and it announces that
  * before its buffer can change. So what we read is good if it is still here afterwards.
@@ -308,7 +301,9 @@ static inline rondo_status move_data(struct host_run *run, struct move *move) {
         answer_in_place(run, move);
     }
     find_destinations(run, move);
-    if (move->destination_count > 0) {
+    if (move->fills_cold_slot) {
+        fill_cold_slots(run, move);
+    } else if (move->destination_count > 0) {
         combine_pieces(run, move);
     }
     return UNLIKELY(move->borrows) ? check_lenders(run, move) : RONDO_OK;
@@ -339,7 +334,7 @@ static inline enum run_outcome run_step(struct host_run *run) {
                         .sources = plan_sources(schedule->plan, step),
                         .destinations = plan_destinations(schedule->plan, step),
                         .carriage = CARRIED_INLINE};
-    const enum run_outcome outcome = await_links(run, &move);
+    const enum run_outcome outcome = await_links(run, step);
     if (outcome != RUN_DONE) {
         if (UNLIKELY(schedule->is_remote) && outcome == RUN_BLOCKED) {
             offer_landing(run, &move);
@@ -395,6 +390,13 @@ static enum run_outcome await_loans(struct host_run *run) {
     return RUN_DONE;
 }
 
+static void copy_to_output_at_last(struct host_run *run) {
+    const struct operation *operation = run->operation;
+    const struct reduce_destination output = {.data = operation->output};
+    run->executor->kernels->copy(operation->input, &output, 1, operation->output_bytes);
+    run->output = operation->output;
+}
+
 static enum run_outcome advance_any_plan(struct host_run *run) {
     const size_t tile_count = run->schedule->tiling.tile_count;
     const int step_count = run->schedule->plan->step_count;
@@ -415,6 +417,9 @@ static enum run_outcome advance_any_plan(struct host_run *run) {
         run->batch_start = batch_end;
         run->tile = batch_end;
     }
+    if (run->output != run->operation->output) {
+        copy_to_output_at_last(run);
+    }
     if (run->streams_output) {
         reduce_fence();
     }
@@ -424,51 +429,9 @@ static enum run_outcome advance_any_plan(struct host_run *run) {
     return RUN_DONE;
 }
 
-/* The two steps of a swap, with nothing to look up. It sends what the general loop would. */
-static inline enum run_outcome advance_swap(struct host_run *run) {
-    const struct host_schedule *schedule = run->schedule;
-    const struct operation *operation = run->operation;
-    const int rank = schedule->plan->shape.rank;
-    const int peer = 1 - rank;
-    struct link *link = &schedule->links[peer];
-    const bool sends = run->step == 0;
-    if (sends) {
-        if (!link_has_room(link)) {
-            run->peer = peer;
-            return RUN_BLOCKED;
-        }
-        const bool fits_inline = operation->input_bytes <= schedule->inline_bytes;
-        const struct reduce_destination outgoing = {
-            .data = fits_inline ? link_next_message(link)->payload : link_next_slot(link)};
-        run->executor->kernels->copy(operation->input, &outgoing, 1, operation->input_bytes);
-        link_send(link, fits_inline ? CARRIED_INLINE : CARRIED_IN_SLOT, &operation->signature);
-        run->step = 1;
-    }
-    const enum run_outcome outcome = await_message(run, peer);
-    if (outcome != RUN_DONE) {
-        return outcome == RUN_BLOCKED && sends ? RUN_ADVANCED : outcome;
-    }
-    const struct link_message *message = link_front(link);
-    struct reduce_source sources[2] = {{.form = FORM_INPUT}, {.form = FORM_INPUT}};
-    sources[rank].data = operation->input;
-    sources[peer].data =
-        message->carriage == CARRIED_INLINE ? message->payload : link_slot(link, message->slot);
-    const struct reduce_destination output = {.data = operation->output};
-    const struct reduce_job job = {.sources = sources,
-                                   .destinations = &output,
-                                   .source_count = 2,
-                                   .destination_count = 1,
-                                   .destination_form = FORM_RESULT,
-                                   .count = operation->count,
-                                   .rank_count = 2};
-    schedule->reduce(&job);
-    link_take(link);
-    return RUN_DONE;
-}
-
 enum run_outcome host_run_advance_untraced(struct host_run *run) {
-    if (run->schedule->is_swap) {
-        return advance_swap(run);
+    if (run->schedule->shortcut) {
+        return run->schedule->shortcut(run);
     }
     return run->schedule->is_remote ? remote_advance(run, advance_any_plan) : advance_any_plan(run);
 }

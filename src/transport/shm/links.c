@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#define LARGEST_SLOT (32 * KIB)
+#define LARGEST_SLOT (64 * KIB)
 #define SMALLEST_SLOT (4 * KIB)
 #define SLOT_BUDGET (2 * MIB) /* a rank's share of the slots for collectives */
 
