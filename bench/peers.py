@@ -47,6 +47,7 @@ OPEN_MPI_SETTINGS = {
     "OMPI_MCA_mpi_yield_when_idle": "0",
 }
 OPEN_MPI_CROWDED = {"OMPI_MCA_mpi_yield_when_idle": "1"}
+MPICH_CROWDED = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "MPIR_CVAR_POLLS_BEFORE_YIELD": "1"}
 UCX_TCP = {"UCX_TLS": "self,tcp", "UCX_NET_DEVICES": "lo"}
 MPICH_TCP = {**UCX_TCP, "MPIR_CVAR_NOLOCAL": "1"}
 OPEN_MPI_TCP = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
@@ -69,7 +70,7 @@ PEERS = {
         {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1", "I_MPI_PIN": "0"},
         INTEL_TCP,
     ),
-    "mpich": Peer("MPICH", "mpich", "mpich", HYDRA_FLAGS, UCX_SETTINGS, {}, MPICH_TCP),
+    "mpich": Peer("MPICH", "mpich", "mpich", HYDRA_FLAGS, UCX_SETTINGS, MPICH_CROWDED, MPICH_TCP),
     # MPICH's shared-memory collectives win on small sizes, and its plain messages on large ones.
     "mpich-p2p": Peer(
         "MPICH p2p",
@@ -77,7 +78,7 @@ PEERS = {
         "mpich",
         HYDRA_FLAGS,
         {**UCX_SETTINGS, "MPIR_CVAR_DEVICE_COLLECTIVES": "none"},
-        {},
+        MPICH_CROWDED,
         MPICH_TCP,
     ),
     "openmpi": Peer(

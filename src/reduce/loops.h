@@ -7,8 +7,7 @@
 
 enum {
     TREE_DEPTH = 30, /* enough for INT_MAX sources */
-    COMMON_SOURCES = 8,
-    PREFETCH_BYTES = 1024
+    COMMON_SOURCES = 8
 };
 
 /* ---- Any job ---- */
@@ -53,7 +52,7 @@ static ALWAYS_INLINE void reduce_span(struct variant variant, const struct scali
         vector elements[BLOCK_VECTORS];
         finish(variant, scaling, &total, elements);
         for (int i = 0; i < job->destination_count; i++) {
-            write_span(variant, span, job->destinations[i], variant.bytes, elements,
+            write_span(variant, span, settle_streaming(job->destinations[i], span.first, variant.bytes), variant.bytes, elements,
                        vectors_per_span(variant));
         }
         return;
@@ -64,7 +63,7 @@ static ALWAYS_INLINE void reduce_span(struct variant variant, const struct scali
         }
     }
     for (int i = 0; i < job->destination_count; i++) {
-        write_span(variant, span, job->destinations[i], variant.partial_bytes, total.parts,
+        write_span(variant, span, settle_streaming(job->destinations[i], span.first, variant.partial_bytes), variant.partial_bytes, total.parts,
                    parts_per_span(variant));
     }
 }
@@ -131,35 +130,18 @@ static ALWAYS_INLINE void combine_eight(struct variant variant, struct span span
     }
 }
 
-static ALWAYS_INLINE void prefetch(struct variant variant, const struct reduce_source *sources,
-                                   int source_count, size_t first, size_t count) {
-    for (size_t offset = 0; offset < count * variant.bytes; offset += CACHE_LINE) {
-        for (int i = 0; i < source_count; i++) {
-            __builtin_prefetch((const char *)sources[i].data + first * variant.bytes + offset);
-        }
-    }
-}
-
 static ALWAYS_INLINE void reduce_inputs(struct variant variant, const struct reduce_job *job,
                                         enum op op, const struct reduce_source *sources,
                                         int source_count, size_t first, size_t end) {
     const struct scaling scaling = scaling_of(variant, op == OP_AVG ? OP_AVG : OP_SUM, job);
     const bool has_two = job->destination_count == 2;
-    const struct reduce_destination one = job->destinations[0];
-    const struct reduce_destination two = job->destinations[has_two];
-    /* Conversions leave the CPU too little room to look ahead for other cores' lines itself. */
-    const bool prefetches = variant.whole_blocks && variant.bytes == 2;
-    const size_t ahead = PREFETCH_BYTES / variant.bytes;
-    if (prefetches) {
-        prefetch(variant, sources, source_count, first, min_size(ahead, end - first));
-    }
+    const struct reduce_destination one = settle_streaming(job->destinations[0], first, variant.bytes);
+    const struct reduce_destination two =
+        settle_streaming(job->destinations[has_two], first, variant.bytes);
     struct walk walk = walk_start(first, end, variant.bytes);
     FOR_EACH_RUN(run, walk) {
         while (run.first < run.end) {
             const struct span span = next_span(variant, run.first, run.end);
-            if (prefetches && run.first + ahead < end) {
-                prefetch(variant, sources, source_count, run.first + ahead, span.count);
-            }
             struct block total;
             vector elements[BLOCK_VECTORS];
             combine_eight(variant, span, sources, source_count, &total);
@@ -181,7 +163,11 @@ static ALWAYS_INLINE void reduce_few(struct variant variant, const struct reduce
 static ALWAYS_INLINE void reduce_pair(struct variant variant, const struct reduce_job *job,
                                       enum op op, size_t first, size_t end) {
     const struct reduce_source pair[] = {job->sources[0], job->sources[1]};
-    reduce_inputs(variant, job, op, pair, 2, first, end);
+    if (op == OP_AVG) {
+        reduce_inputs(variant, job, OP_AVG, pair, 2, first, end);
+    } else {
+        reduce_inputs(variant, job, OP_SUM, pair, 2, first, end);
+    }
 }
 
 #endif

@@ -95,12 +95,19 @@ static ALWAYS_INLINE void read_span(struct variant variant, struct span span, co
     }
 }
 
+/* A store past the cache needs an aligned address. If the block at `first` has one, all have. */
+static ALWAYS_INLINE struct reduce_destination settle_streaming(struct reduce_destination destination,
+                                                                size_t first, size_t bytes) {
+    destination.streaming &= ((uintptr_t)destination.data + first * bytes) % VECTOR_BYTES == 0;
+    return destination;
+}
+
 static ALWAYS_INLINE void write_span(struct variant variant, struct span span,
                                      struct reduce_destination destination, size_t bytes,
                                      const vector *vectors, size_t count) {
     char *address = (char *)destination.data + span.first * bytes;
     if (variant.whole_blocks) {
-        store_all(address, vectors, count, destination.streaming && can_stream(address));
+        store_all(address, vectors, count, destination.streaming);
         return;
     }
     UNROLLED for (size_t i = 0; i < count; i++) {

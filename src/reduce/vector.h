@@ -56,10 +56,6 @@ static inline void store(char *address, vector value) {
 static inline void stream(char *address, vector value);
 static inline bool may_have_nan(float32_vector values);
 
-static inline bool can_stream(const char *address) {
-    return (uintptr_t)address % VECTOR_BYTES == 0;
-}
-
 static ALWAYS_INLINE void store_all(char *address, const vector *values, size_t count,
                                     bool streaming) {
     if (streaming) {
