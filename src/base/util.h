@@ -5,6 +5,7 @@
 #include <stddef.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+#define FORCED_INLINE inline __attribute__((always_inline))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
@@ -15,9 +16,13 @@ enum {
     CACHE_LINE = 64
 };
 
-static inline void prefetch_bytes(const void *start, size_t bytes) {
+/* GCC takes a function that only prefetches for one without effect, and drops calls to it. */
+static FORCED_INLINE void prefetch_bytes(const void *start, size_t bytes) {
     for (size_t offset = 0; offset < bytes; offset += CACHE_LINE) {
         __builtin_prefetch((const char *)start + offset);
+    }
+    if (bytes > 0) {
+        __builtin_prefetch((const char *)start + bytes - 1);
     }
 }
 

@@ -5,7 +5,7 @@
 #include "comm/lanes.h"
 
 /* Each call is its own copy of the checks, in which the kind is a constant. */
-#define INLINE static inline __attribute__((always_inline))
+#define INLINE static FORCED_INLINE
 
 #define KIND_ROW(constant, name, ...) [constant] = {#name, __VA_ARGS__},
 static const struct kind_info kinds[KIND_COUNT] = {FOR_EACH_KIND(KIND_ROW)};

@@ -34,12 +34,13 @@ struct rondo_request {
     void *callback_context;
     const struct request_worker *worker;
     void *context;
+    max_align_t room[];
 };
 
-rondo_status request_new(rondo_request **request, const struct request_worker *worker,
-                         void *context) {
+rondo_status request_new_with_room(rondo_request **request, const struct request_worker *worker,
+                                   size_t bytes) {
     static const struct request_worker unaided = {0};
-    rondo_request *made = malloc(sizeof *made);
+    rondo_request *made = malloc(sizeof *made + bytes);
     if (!made) {
         return fail_no_memory("a request");
     }
@@ -48,8 +49,15 @@ rondo_status request_new(rondo_request **request, const struct request_worker *w
                             .fork_generation = fork_generation,
                             .maker = pthread_self(),
                             .worker = worker ? worker : &unaided,
-                            .context = context};
+                            .context = made->room};
     *request = made;
+    return RONDO_OK;
+}
+
+rondo_status request_new(rondo_request **request, const struct request_worker *worker,
+                         void *context) {
+    RETURN_IF_FAILED(request_new_with_room(request, worker, 0));
+    (*request)->context = context;
     return RONDO_OK;
 }
 

@@ -5,6 +5,7 @@
 #include "rondo.h"
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* How the user's threads can speed the work up. Any entry may be NULL. */
@@ -22,6 +23,10 @@ struct request_worker {
 /* `worker` may be NULL. One allocation. */
 rondo_status request_new(rondo_request **request, const struct request_worker *worker,
                          void *context);
+
+/* Likewise, but its context is `bytes` of memory that last as long as the request. */
+rondo_status request_new_with_room(rondo_request **request, const struct request_worker *worker,
+                                   size_t bytes);
 
 /* Publishes the result and wakes the waiters. `text` is for an error, and is copied. */
 void request_set_result(rondo_request *request, rondo_status status, const char *text);

@@ -223,8 +223,27 @@ rondo_status agenda_break_cycles(struct agenda *agenda) {
     return RONDO_OK;
 }
 
+/* A launch follows pointers to places that are far apart. Each is fetched a few launches sooner. */
+static FORCED_INLINE void prefetch_coming_launches(const struct ready *ready) {
+    const struct use *use = ready_peek_ahead(ready, 9);
+    prefetch_bytes(use, use ? sizeof *use : 0);
+    use = ready_peek_ahead(ready, 6);
+    if (use) {
+        prefetch_bytes(use->own, sizeof *use->own + sizeof *use->own->operations);
+        prefetch_bytes(use->key, sizeof *use->key);
+        __builtin_prefetch(use->earlier ? &use->earlier->later : NULL);
+        __builtin_prefetch(use->later ? &use->later->earlier : NULL);
+    }
+    use = ready_peek_ahead(ready, 3);
+    if (use && !use->own->event) {
+        const struct operation *operation = use->own->operations;
+        prefetch_bytes(operation->input, min_size(operation->input_bytes, KIB));
+        __builtin_prefetch(use->own->request);
+    }
+}
+
 static rondo_status move_to_batch(struct agenda *agenda, struct use *use, struct batch *batch) {
-    prefetch_bytes(use->own, sizeof *use->own + sizeof *use->own->operations);
+    prefetch_coming_launches(&agenda->ready);
     queue_push(&batch->members, use->own);
     use->own = NULL;
     batch->member_count++;

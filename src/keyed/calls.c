@@ -128,7 +128,7 @@ static rondo_status fill(struct submission *submission, const rondo_comm *comm,
         RETURN_IF_FAILED(
             device_mark_input(submission, comm->options.device.context, given->stream));
     }
-    return submission_make_request(submission);
+    return RONDO_OK;
 }
 
 static rondo_status post(rondo_keyed *keyed, const rondo_key *key, const struct call *call,

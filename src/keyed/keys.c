@@ -89,6 +89,16 @@ static struct use *walk_to(struct key *key, uint64_t number) {
     return use;
 }
 
+static struct use *new_use(struct keys *keys, size_t bytes) {
+    struct use *use = keys->spares;
+    if (!use) {
+        return malloc(bytes);
+    }
+    keys->spares = use->later;
+    prefetch_bytes(use->later, use->later ? bytes : 0);
+    return use;
+}
+
 rondo_status keys_find_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
                            struct use **use) {
     *use = NULL;
@@ -101,7 +111,7 @@ rondo_status keys_find_use(struct keys *keys, struct key *key, uint64_t number, 
         return RONDO_OK;
     }
     const size_t arrival_bytes = divide_up((size_t)keys->rank_count, 64) * sizeof(uint64_t);
-    struct use *made = malloc(sizeof *made + arrival_bytes);
+    struct use *made = new_use(keys, sizeof *made + arrival_bytes);
     if (!made) {
         return fail_no_memory("a key");
     }
@@ -134,7 +144,8 @@ void keys_retire(struct keys *keys, struct key *key) {
     cycle_release(use->cycle);
     free(use->shapes);
     free(use->counts);
-    free(use);
+    use->later = keys->spares;
+    keys->spares = use;
 }
 
 static void forget(struct keys *keys, const uint32_t *only_scope) {
@@ -158,6 +169,11 @@ void keys_forget_scope(struct keys *keys, uint32_t scope) {
 
 void keys_free(struct keys *keys) {
     forget(keys, NULL);
+    while (keys->spares) {
+        struct use *spare = keys->spares;
+        keys->spares = spare->later;
+        free(spare);
+    }
     free((void *)keys->buckets);
     *keys = (struct keys){0};
 }

@@ -69,6 +69,7 @@ struct keys {
     size_t key_count;
     struct use *earliest;
     struct use *latest;
+    struct use *spares; /* retired ones, listed through `later` */
 };
 
 /* These two make what is not there. A use that is past gives NULL. */
@@ -87,7 +88,7 @@ void keys_prefetch(const struct keys *keys, const uint64_t *hashes, int count);
 /* NULL if it is past. */
 struct use *dependent_find(const struct dependent *dependent);
 
-/* Frees the key's oldest use. */
+/* Ends the key's oldest use. */
 void keys_retire(struct keys *keys, struct key *key);
 
 /* These free keys that have no uses left. */

@@ -65,9 +65,6 @@ static rondo_status run_fused(struct session *session) {
     fused.output_bytes = 0;
     for (const struct submission *member = session->batch.members.first; member;
          member = member->next) {
-        prefetch_bytes(member->operations->input,
-                       session->device ? 0 : min_size(member->operations->input_bytes, KIB));
-        __builtin_prefetch(member->request);
         fused.input_bytes += member->operations->input_bytes;
         fused.output_bytes += member->operations->output_bytes;
     }

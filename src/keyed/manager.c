@@ -108,7 +108,7 @@ void manager_fail(struct manager *manager, uint64_t generation, rondo_status sta
 void manager_fail_submissions(struct manager *manager, struct queue *queue) {
     bool has_requests = false;
     for (const struct submission *next = queue->first; next && !has_requests; next = next->next) {
-        has_requests = next->request != NULL;
+        has_requests = next->owner != NULL;
     }
     if (queue->first) {
         struct failure failure;

@@ -1,6 +1,7 @@
 #include "keyed/ready.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* It holds all that the order needs, so that sorting touches no use. */
 struct ready_entry {
@@ -22,24 +23,45 @@ static bool goes_before(const struct ready_entry *a, const struct ready_entry *b
     return a->shape_class != b->shape_class ? a->shape_class < b->shape_class : a->turn < b->turn;
 }
 
+static void move_to_front(struct ready *ready) {
+    if (ready->first > 0) {
+        ready->end -= ready->first;
+        memmove(ready->entries, ready->entries + ready->first, ready->end * sizeof *ready->entries);
+        ready->first = 0;
+    }
+}
+
 static void insert(struct ready *ready, struct ready_entry entry) {
-    size_t place = ready->count++;
-    while (place > 0 && goes_before(&entry, &ready->entries[(place - 1) / 2])) {
+    if (!ready->is_heap && ready->end > 0 && goes_before(&entry, &ready->entries[ready->end - 1])) {
+        move_to_front(ready); /* a sorted array is a heap */
+        ready->is_heap = true;
+    }
+    size_t place = ready->end++;
+    while (ready->is_heap && place > 0 && goes_before(&entry, &ready->entries[(place - 1) / 2])) {
         ready->entries[place] = ready->entries[(place - 1) / 2];
         place = (place - 1) / 2;
     }
     ready->entries[place] = entry;
 }
 
+static rondo_status make_room(struct ready *ready) {
+    move_to_front(ready);
+    if (2 * ready->end < ready->capacity) {
+        return RONDO_OK;
+    }
+    const size_t capacity = max_size(2 * ready->capacity, 64);
+    struct ready_entry *entries = realloc(ready->entries, capacity * sizeof *entries);
+    if (!entries) {
+        return fail_no_memory("the keys that are ready");
+    }
+    ready->entries = entries;
+    ready->capacity = capacity;
+    return RONDO_OK;
+}
+
 rondo_status ready_push(struct ready *ready, struct use *use) {
-    if (ready->count == ready->capacity) {
-        const size_t capacity = max_size(2 * ready->capacity, 64);
-        struct ready_entry *entries = realloc(ready->entries, capacity * sizeof *entries);
-        if (!entries) {
-            return fail_no_memory("the keys that are ready");
-        }
-        ready->entries = entries;
-        ready->capacity = capacity;
+    if (ready->end == ready->capacity) {
+        RETURN_IF_FAILED(make_room(ready));
     }
     insert(ready, (struct ready_entry){.priority = use->priority,
                                        .wave = use->wave,
@@ -49,20 +71,16 @@ rondo_status ready_push(struct ready *ready, struct use *use) {
     return RONDO_OK;
 }
 
-struct use *ready_peek(const struct ready *ready) {
-    return ready->count > 0 ? ready->entries[0].use : NULL;
+struct use *ready_peek_ahead(const struct ready *ready, size_t ahead) {
+    return ready->first + ahead < ready->end ? ready->entries[ready->first + ahead].use : NULL;
 }
 
-struct use *ready_pop(struct ready *ready) {
-    if (ready->count == 0) {
-        return NULL;
-    }
+static void remove_top_of_heap(struct ready *ready) {
     struct ready_entry *entries = ready->entries;
-    struct use *first = entries[0].use;
-    const struct ready_entry last = entries[--ready->count];
+    const struct ready_entry last = entries[--ready->end];
     size_t place = 0;
-    for (size_t child = 1; child < ready->count; child = 2 * place + 1) {
-        child += child + 1 < ready->count && goes_before(&entries[child + 1], &entries[child]);
+    for (size_t child = 1; child < ready->end; child = 2 * place + 1) {
+        child += child + 1 < ready->end && goes_before(&entries[child + 1], &entries[child]);
         if (!goes_before(&entries[child], &last)) {
             break;
         }
@@ -70,16 +88,30 @@ struct use *ready_pop(struct ready *ready) {
         place = child;
     }
     entries[place] = last;
-    for (size_t soon = 1; soon <= 2 && soon < ready->count; soon++) {
-        prefetch_bytes(entries[soon].use, sizeof(struct use));
+}
+
+static void make_empty(struct ready *ready) {
+    ready->first = 0;
+    ready->end = 0;
+    ready->is_heap = false;
+}
+
+struct use *ready_pop(struct ready *ready) {
+    struct use *use = ready_peek(ready);
+    if (ready->end - ready->first <= 1) {
+        make_empty(ready);
+    } else if (ready->is_heap) {
+        remove_top_of_heap(ready);
+    } else {
+        ready->first++;
     }
-    return first;
+    return use;
 }
 
 void ready_remove_scope(struct ready *ready, uint32_t scope) {
-    const size_t count = ready->count;
-    ready->count = 0;
-    for (size_t i = 0; i < count; i++) {
+    const struct ready before = *ready;
+    make_empty(ready);
+    for (size_t i = before.first; i < before.end; i++) {
         if (ready->entries[i].use->key->scope != scope) {
             insert(ready, ready->entries[i]);
         }

@@ -6,6 +6,8 @@
 
 /* All ranks' announcements in one round, unless each has only one. */
 #define MOST_BYTES (4 * MIB)
+/* One rank's, unless priorities must be weighed: these are launched while still in the cache. */
+#define USUAL_SHARE (16 * KIB)
 
 enum {
     SLIP_BYTES = 256
@@ -53,7 +55,8 @@ static void prefetch_heard(const struct session *session, const char *next, cons
 }
 
 static rondo_status write_announcements(struct session *session, size_t *bytes) {
-    const size_t share = MOST_BYTES / (size_t)session->control->rank_count;
+    const size_t most = MOST_BYTES / (size_t)session->control->rank_count;
+    const size_t share = session->unannounced.has_priorities ? most : min_size(most, USUAL_SHARE);
     for (size_t done = 0; session->unannounced.first && *bytes < share; done++) {
         if (done % KEYS_AT_ONCE == 0) {
             prefetch_unannounced(session);

@@ -64,7 +64,7 @@ static void find_outside_agenda(struct session *session, const struct rank_set *
                                     &session->unannounced, &manager->inbox};
     for (size_t i = 0; i < COUNT_OF(queues) && keys->count == 0; i++) {
         const struct submission *oldest = queues[i]->first;
-        if (oldest && oldest->request) {
+        if (oldest && oldest->owner) {
             struct stalled_key *stalled = keys->shown;
             *stalled = (struct stalled_key){
                 .since = oldest->since > session->heard_at ? oldest->since : session->heard_at,

@@ -14,7 +14,6 @@ static void release(void *context) {
         cuda.event_destroy(submission->event);
         context_leave(visit);
     }
-    free(submission);
 }
 
 static rondo_status check_may_block(void) {
@@ -27,11 +26,11 @@ static const struct request_worker worker = {.release = release,
 static rondo_status allocate(struct submission **submission, size_t operation_count,
                              size_t announcement_bytes) {
     const size_t head_bytes = sizeof **submission + operation_count * sizeof(struct operation);
-    struct submission *made = malloc(head_bytes + announcement_bytes);
-    if (!made) {
-        return fail_no_memory("a keyed operation");
-    }
-    *made = (struct submission){.since = clock_now(),
+    rondo_request *request;
+    RETURN_IF_FAILED(request_new_with_room(&request, &worker, head_bytes + announcement_bytes));
+    struct submission *made = request_context(request, &worker);
+    *made = (struct submission){.request = request,
+                                .since = clock_now(),
                                 .announcement = (struct announcement *)((char *)made + head_bytes)};
     memset(made->announcement, 0, announcement_bytes);
     made->announcement->bytes = (uint32_t)announcement_bytes;
@@ -73,10 +72,6 @@ rondo_status submission_new_closing(struct submission **submission, uint32_t sco
     return RONDO_OK;
 }
 
-rondo_status submission_make_request(struct submission *submission) {
-    return request_new(&submission->request, &worker, submission);
-}
-
 void submission_trace(struct submission *submission, const struct traced_comm *comm) {
     const struct shape *shape = &submission->announcement->shape;
     note_queueing(submission->operations);
@@ -104,12 +99,8 @@ static void end_span(struct submission *submission) {
 void submission_discard(struct submission *submission) {
     end_span(submission);
     rondo_request *request = submission->request;
-    if (request) {
-        request_let_go(request);
-        rondo_request_free(request);
-    } else {
-        release(submission);
-    }
+    request_let_go(request);
+    rondo_request_free(request);
 }
 
 void submission_note_launch(struct submission *submission) {
@@ -150,8 +141,8 @@ void submissions_fail(struct queue *queue, rondo_status status, const char *text
         text = "its handle was destroyed or reset meanwhile";
     }
     for (struct submission *submission; (submission = queue_pop(queue));) {
-        if (!submission->request) {
-            release(submission);
+        if (!submission->owner) {
+            submission_discard(submission);
             continue;
         }
         struct text error = {0};

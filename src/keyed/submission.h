@@ -9,8 +9,8 @@
 
 struct submission {
     struct submission *next;
-    rondo_keyed *owner;
-    rondo_request *request; /* NULL for the closing of a scope */
+    rondo_keyed *owner;     /* NULL for the closing of a scope */
+    rondo_request *request; /* in whose memory it lives */
     int64_t since;
     struct span span;
     struct announcement *announcement;
@@ -28,10 +28,13 @@ struct submission {
 struct queue {
     struct submission *first;
     struct submission *last;
+    bool has_priorities; /* among those that have joined it since it was empty */
 };
 
 static inline void queue_push(struct queue *queue, struct submission *submission) {
     submission->next = NULL;
+    queue->has_priorities =
+        (queue->first && queue->has_priorities) || submission->announcement->priority != 0;
     *(queue->first ? &queue->last->next : &queue->first) = submission;
     queue->last = submission;
 }
@@ -45,6 +48,7 @@ static inline struct submission *queue_pop(struct queue *queue) {
 /* Empties `from` onto the end of `queue`. */
 static inline void queue_take_all(struct queue *queue, struct queue *from) {
     if (from->first) {
+        queue->has_priorities = (queue->first && queue->has_priorities) || from->has_priorities;
         *(queue->first ? &queue->last->next : &queue->first) = from->first;
         queue->last = from->last;
         from->first = NULL;
@@ -59,9 +63,6 @@ static inline const char *submission_key(const struct submission *submission) {
 rondo_status submission_new(struct submission **submission, rondo_keyed *owner,
                             const rondo_key *key, bool is_uneven, int rank_count);
 rondo_status submission_new_closing(struct submission **submission, uint32_t scope);
-
-/* From now on the request owns the submission. */
-rondo_status submission_make_request(struct submission *submission);
 
 /* For one that the user has never seen. */
 void submission_discard(struct submission *submission);

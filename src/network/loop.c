@@ -4,6 +4,7 @@
 #include "base/system.h"
 #include "base/util.h"
 
+#include <errno.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -210,12 +211,18 @@ rondo_status loop_watch(struct watched *watched, int socket, uint32_t events) {
 
 void loop_set_events(const struct watched *watched, uint32_t events) {
     struct epoll_event event = {.events = events, .data.fd = watched->socket};
-    epoll_ctl(poller, EPOLL_CTL_MOD, watched->socket, &event);
+    if (epoll_ctl(poller, EPOLL_CTL_MOD, watched->socket, &event) != 0 && errno == ENOENT) {
+        epoll_ctl(poller, EPOLL_CTL_ADD, watched->socket, &event);
+    }
+}
+
+void loop_ignore(const struct watched *watched) {
+    epoll_ctl(poller, EPOLL_CTL_DEL, watched->socket, NULL);
 }
 
 int loop_hand_over(struct watched *watched) {
     const int socket = watched->socket;
-    epoll_ctl(poller, EPOLL_CTL_DEL, socket, NULL);
+    loop_ignore(watched);
     by_socket[socket] = NULL;
     watched->socket = -1;
     return socket;

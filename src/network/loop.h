@@ -36,6 +36,9 @@ rondo_status loop_watch(struct watched *watched, int socket, uint32_t events);
 /* Needs no lock. */
 void loop_set_events(const struct watched *watched, uint32_t events);
 
+/* Until events are set again. Even with none set, a polled socket's packets cost more. */
+void loop_ignore(const struct watched *watched);
+
 /* Gives up the socket without closing it. It must be watched again before the lock is released. */
 int loop_hand_over(struct watched *watched);
 

@@ -52,8 +52,9 @@ static ALWAYS_INLINE void reduce_span(struct variant variant, const struct scali
         vector elements[BLOCK_VECTORS];
         finish(variant, scaling, &total, elements);
         for (int i = 0; i < job->destination_count; i++) {
-            write_span(variant, span, settle_streaming(job->destinations[i], span.first, variant.bytes), variant.bytes, elements,
-                       vectors_per_span(variant));
+            write_span(variant, span,
+                       settle_streaming(job->destinations[i], span.first, variant.bytes),
+                       variant.bytes, elements, vectors_per_span(variant));
         }
         return;
     }
@@ -63,8 +64,9 @@ static ALWAYS_INLINE void reduce_span(struct variant variant, const struct scali
         }
     }
     for (int i = 0; i < job->destination_count; i++) {
-        write_span(variant, span, settle_streaming(job->destinations[i], span.first, variant.partial_bytes), variant.partial_bytes, total.parts,
-                   parts_per_span(variant));
+        write_span(variant, span,
+                   settle_streaming(job->destinations[i], span.first, variant.partial_bytes),
+                   variant.partial_bytes, total.parts, parts_per_span(variant));
     }
 }
 
@@ -135,7 +137,8 @@ static ALWAYS_INLINE void reduce_inputs(struct variant variant, const struct red
                                         int source_count, size_t first, size_t end) {
     const struct scaling scaling = scaling_of(variant, op == OP_AVG ? OP_AVG : OP_SUM, job);
     const bool has_two = job->destination_count == 2;
-    const struct reduce_destination one = settle_streaming(job->destinations[0], first, variant.bytes);
+    const struct reduce_destination one =
+        settle_streaming(job->destinations[0], first, variant.bytes);
     const struct reduce_destination two =
         settle_streaming(job->destinations[has_two], first, variant.bytes);
     struct walk walk = walk_start(first, end, variant.bytes);

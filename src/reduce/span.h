@@ -96,8 +96,8 @@ static ALWAYS_INLINE void read_span(struct variant variant, struct span span, co
 }
 
 /* A store past the cache needs an aligned address. If the block at `first` has one, all have. */
-static ALWAYS_INLINE struct reduce_destination settle_streaming(struct reduce_destination destination,
-                                                                size_t first, size_t bytes) {
+static ALWAYS_INLINE struct reduce_destination
+settle_streaming(struct reduce_destination destination, size_t first, size_t bytes) {
     destination.streaming &= ((uintptr_t)destination.data + first * bytes) % VECTOR_BYTES == 0;
     return destination;
 }

@@ -14,7 +14,7 @@
 #define INLINES_ALL
 #define UNROLLED
 #else
-#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE FORCED_INLINE
 #define INLINES_ALL __attribute__((flatten))
 #define UNROLLED _Pragma("GCC unroll 4")
 #endif
@@ -81,8 +81,8 @@ static inline size_t bytes_before_streaming(const struct reduce_destination *des
 }
 
 /* A line that is streamed only in part has to be read first, and all later stores would wait. */
-static inline void prefetch_ragged_ends(const struct reduce_destination *destinations,
-                                        int destination_count, size_t bytes) {
+static FORCED_INLINE void prefetch_ragged_ends(const struct reduce_destination *destinations,
+                                               int destination_count, size_t bytes) {
     for (int i = 0; i < destination_count; i++) {
         const char *end = (const char *)destinations[i].data + bytes;
         if (destinations[i].streaming && (uintptr_t)end % CACHE_LINE != 0) {

@@ -144,7 +144,7 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
     schedule->shortcut = shortcut_for(schedule);
     schedule->times_cold_slots = schedule->tiling.tile_length * widest >= SMALLEST_TIMED_COPY;
     schedule->copies_last = operation->kind == KIND_BROADCAST && !schedule->is_remote &&
-!schedule->shortcut &&                            plan->shape.rank == plan->shape.root &&
+                            !schedule->shortcut && plan->shape.rank == plan->shape.root &&
                             operation->output_bytes < SMALLEST_STREAMED_OUTPUT;
     RETURN_IF_FAILED(find_reads_input_once(plan, &schedule->reads_input_once));
     RETURN_IF_FAILED(reserve_operands(executor, plan));
@@ -167,8 +167,7 @@ void host_run_prepare_large(struct host_run *run) {
     }
     run->lends_input = run->input_stays &&
                        heap_find(operation->input, operation->input_bytes, &run->input_allocation);
-    run->lends_output =
-        heap_find(run->output, operation->output_bytes, &run->output_allocation);
+    run->lends_output = heap_find(run->output, operation->output_bytes, &run->output_allocation);
 }
 
 bool host_run_lacks_messages(const struct host_run *run, int peer) {

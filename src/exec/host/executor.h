@@ -58,8 +58,8 @@ struct host_schedule {
     bool scales_input;    /* so a rank's input already travels as a partial result */
     bool reads_input_once;
     bool times_cold_slots;
-    bool copies_last; /* a broadcast's root serves its peers before its own output */
-    bool is_remote; /* some of its links are routes */
+    bool copies_last;           /* a broadcast's root serves its peers before its own output */
+    bool is_remote;             /* some of its links are routes */
     advance_function *shortcut; /* or NULL */
 };
 

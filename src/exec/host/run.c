@@ -44,8 +44,7 @@ static inline char *locate(const struct host_run *run, const struct plan_operand
         *stride = tiling->tile_length * schedule->partial_bytes;
         return run->executor->scratch + (tile_start + (size_t)operand->chunk) * *stride;
     }
-    char *buffer =
-        operand->place == PLACE_INPUT ? (char *)run->operation->input : run->output;
+    char *buffer = operand->place == PLACE_INPUT ? (char *)run->operation->input : run->output;
     *stride = tiling->chunk_length * schedule->element_bytes;
     return buffer + (size_t)operand->chunk * *stride +
            run->tile * tiling->tile_length * schedule->element_bytes;

@@ -18,8 +18,7 @@ static inline void send_copy(const struct host_run *run, struct link *link, cons
 static bool is_swap(const struct host_schedule *schedule) {
     const struct plan *plan = schedule->plan;
     if (plan->shape.kind != KIND_ALL_REDUCE || plan->shape.rank_count != 2 ||
-        plan->step_count != 2 || plan->chunk_count != 1 ||
-        schedule->scales_input) {
+        plan->step_count != 2 || plan->chunk_count != 1 || schedule->scales_input) {
         return false;
     }
     const struct plan_step *send = &plan->steps[0];
@@ -98,7 +97,8 @@ static enum run_outcome advance_short_copies(struct host_run *run) {
         }
         const struct plan_operand *source = plan_sources(plan, step);
         struct link *link = source->place == PLACE_LINK ? &schedule->links[source->peer] : NULL;
-        const char *from = link ? link_payload(link, link_front(link)) : chunk_of(run, source, bytes);
+        const char *from =
+            link ? link_payload(link, link_front(link)) : chunk_of(run, source, bytes);
         for (int i = 0; i < step->destination_count; i++) {
             const struct plan_operand *destination = &plan_destinations(plan, step)[i];
             if (destination->place == PLACE_LINK) {

@@ -18,6 +18,7 @@ static void wake_caller(const struct lines *lines) {
 
 static void on_ready(struct watched *watched) {
     struct line *line = CONTAINER_OF(watched, struct line, watched);
+    loop_ignore(watched);
     atomic_store(&line->awaited_events, 0);
     wake_caller(line->lines);
 }
@@ -69,6 +70,7 @@ static void attach(struct line *line, int socket) {
         break_line(line, rondo_last_error());
         return;
     }
+    loop_ignore(&line->watched);
     if (line->lines->has_hung_up) {
         shutdown(socket, SHUT_WR);
     }

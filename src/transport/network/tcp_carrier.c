@@ -9,10 +9,12 @@
 #define SMALLEST_STRIPE (16 * KIB)
 /* A small message is read whole in one call, and copied: that costs less than a second call. */
 #define INBOX_BYTES (16 * KIB)
+/* Likewise, joining it to its header costs less than giving the kernel a list. */
+#define OUTBOX_BYTES (2 * KIB)
 
 enum {
     /* Each look takes the socket's lock, which the kernel needs to deliver what we wait for. */
-    PAUSES_BETWEEN_LOOKS = 32
+    PAUSES_BETWEEN_LOOKS = 8
 };
 
 struct sender {
@@ -102,6 +104,12 @@ static ssize_t send_from(int socket, struct iovec *parts, size_t part_count, siz
     }
     parts->iov_base = (char *)parts->iov_base + offset;
     parts->iov_len -= offset;
+    if (part_count == 2 && parts[0].iov_len + parts[1].iov_len <= OUTBOX_BYTES) {
+        char outbox[OUTBOX_BYTES];
+        char *end = mempcpy(outbox, parts[0].iov_base, parts[0].iov_len);
+        end = mempcpy(end, parts[1].iov_base, parts[1].iov_len);
+        return send(socket, outbox, (size_t)(end - outbox), MSG_NOSIGNAL);
+    }
     const struct msghdr message = {.msg_iov = parts, .msg_iovlen = part_count};
     return sendmsg(socket, &message, MSG_NOSIGNAL);
 }
