@@ -18,13 +18,13 @@ static const double DEVICE_LAUNCH = 12.0;  /* to meet and to run an empty kernel
 static const double DEVICE_SPEED = 2700e3; /* of reads and writes together */
 static const double CACHE_BYTES = 2 * MIB; /* that one rank's slots can count on */
 static const double SPILL = 1.5;           /* how much slower it is when they do not fit */
-static const double SLOT_BYTES = 32 * KIB;
+static const double SLOT_BYTES = 64 * KIB;
 
 /*
  * Across hosts. A message takes two SOCKET_CALLs and a flight: 6 us on loopback, 25 in a cluster.
  * For an all-reduce on two ranks over loopback, one_shot and direct meet near 512 KiB.
  */
-static const double NETWORK_SLOT_BYTES = 128 * KIB;
+static const double NETWORK_SLOT_BYTES = 256 * KIB;
 static const double NETWORK_COMBINE_SPEED = 20e3; /* what a socket delivers is in the cache */
 static const double SOCKET_CALL = 2.5;            /* to send or to take a message */
 static const double SOCKET_SPEED = 6e3;           /* of one rank, into the kernel or out of it */
