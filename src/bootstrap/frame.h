@@ -25,6 +25,7 @@ struct notes_frame {
     int32_t pid;
     int32_t device;
     uint32_t notes_posted;
+    uint64_t pid_scope;
     uint64_t host_token;
     char host[HOST_NAME_BYTES];
     char comm_name[COMM_NAME_BYTES];

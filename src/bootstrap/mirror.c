@@ -39,6 +39,7 @@ void mirror_describe_notes(const struct roster *roster, int rank, struct frame *
     struct notes_frame *notes = &frame->notes;
     notes->rank = rank;
     notes->pid = card->pid;
+    notes->pid_scope = card->pid_scope;
     notes->device = card->comm.device;
     notes->host_token = card->host_token;
     memcpy(notes->host, card->host, sizeof notes->host - 1);
@@ -98,6 +99,7 @@ static void update_notes(struct card *card, const struct notes_frame *notes) {
     if (atomic_load(&card->presence) == PRESENCE_AWAITED) {
         card->is_mirror = true;
         card->pid = notes->pid;
+        card->pid_scope = notes->pid_scope;
         card->comm.device = notes->device;
         card->host_token = notes->host_token;
         memcpy(card->host, notes->host, sizeof card->host);

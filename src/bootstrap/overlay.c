@@ -232,12 +232,18 @@ bool overlay_is_calling_root(struct overlay *overlay) {
     return is_calling;
 }
 
+/* Or -1, if no rank that has come is in the root's process. */
+static int rank_beside_root(const struct overlay *overlay) {
+    const struct process *maker = &overlay->id.maker;
+    return maker->pid == 0 ? 0 : roster_find_process(overlay->roster, maker);
+}
+
 /* A rank that dies before it has any tie would otherwise only be found to refuse calls. */
-static void mark_root_holders_dead(const struct overlay *overlay) {
-    for (int rank = 0; rank < overlay->roster->rank_count; rank++) {
-        if (rank_set_has(&overlay->root_holders, rank) && !has_ended(overlay, rank)) {
-            mirror_mark_lost(overlay->roster, rank, PRESENCE_DEAD, "");
-        }
+static void mark_rank_beside_root_dead(const struct overlay *overlay) {
+    const bool is_certain = overlay->id.maker.pid == 0 || overlay->id.maker.scope != 0;
+    const int rank = rank_beside_root(overlay);
+    if (is_certain && rank >= 0 && !has_ended(overlay, rank)) {
+        mirror_mark_lost(overlay->roster, rank, PRESENCE_DEAD, "");
     }
 }
 
@@ -249,17 +255,12 @@ static void on_end(struct gossip *gossip, const struct tie *tie) {
     overlay->uplink = tie->state == TIE_DISMISSED ? UPLINK_NONE : UPLINK_FAILED;
     overlay->root_has_died = tie->state == TIE_HUNG_UP;
     const struct roster *roster = overlay->roster;
-    const int maker = (int)overlay->id.maker.pid;
-    int rank = 0;
-    while (maker != 0 && rank < roster->rank_count &&
-           (atomic_load(&roster->cards[rank].presence) == PRESENCE_AWAITED ||
-            roster->cards[rank].pid != maker)) {
-        rank++;
-    }
-    if (rank < roster->rank_count) {
+    const int rank = rank_beside_root(overlay);
+    if (rank >= 0) {
         roster_name(roster, rank, &overlay->uplink_trouble);
     } else {
-        text_add(&overlay->uplink_trouble, "the process that made the unique id (pid %d)", maker);
+        text_add(&overlay->uplink_trouble, "the process that made the unique id (pid %d)",
+                 (int)overlay->id.maker.pid);
     }
     exchange_describe_loss(roster, tie->state == TIE_CUT, &overlay->uplink_trouble);
 }
@@ -302,7 +303,7 @@ static bool on_frame(struct gossip *gossip, struct tie *tie, const struct frame 
 static void tick(struct timer *timer) {
     struct overlay *overlay = CONTAINER_OF(timer, struct overlay, timer);
     if (overlay->placement && overlay->root_has_died) {
-        mark_root_holders_dead(overlay);
+        mark_rank_beside_root_dead(overlay);
     }
     if (overlay->placement) {
         tend_neighbours(overlay);

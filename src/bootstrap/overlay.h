@@ -49,7 +49,6 @@ struct overlay {
     bool root_is_due; /* it was there before the id was given out, so a refusal is final */
     struct text uplink_trouble;
     bool root_has_died;
-    struct rank_set root_holders; /* the ranks in its process; set before overlay_connect */
 
     struct listener *listener;
     struct service service;

@@ -160,13 +160,6 @@ static struct root *find_root(const struct unique_id *id) {
     return service ? CONTAINER_OF(service, struct root, service) : NULL;
 }
 
-bool root_is_in_this_process(const struct unique_id *id) {
-    loop_lock();
-    const bool is_here = find_root(id) != NULL;
-    loop_unlock();
-    return is_here;
-}
-
 static void copy_cards(const struct roster *from, const struct roster *to) {
     for (int rank = 0; rank < from->rank_count; rank++) {
         const struct fate fate = fate_of(&from->cards[rank]);

@@ -18,8 +18,6 @@ rondo_status root_open(struct unique_id *id, const struct settings *settings);
 /* For a derived communicator: the parent's listener serves it. */
 rondo_status root_open_on_parent(const struct unique_id *id, const struct settings *settings);
 
-bool root_is_in_this_process(const struct unique_id *id);
-
 /* Passes on what a host knows, if this process has that root. Its hub may be too slow to. */
 void root_hear(const struct unique_id *id, const struct roster *roster);
 

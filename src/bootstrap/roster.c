@@ -146,6 +146,7 @@ rondo_status roster_sign_in(const struct roster *roster, const char *comm_name, 
     const int error = pthread_mutex_trylock(&card->life);
     if (error == 0 && atomic_load(&card->presence) == PRESENCE_AWAITED) {
         card->pid = getpid();
+        card->pid_scope = process_self().scope;
         card->host_token = roster->header->host_token;
         gethostname(card->host, sizeof card->host - 1);
         snprintf(card->comm.name, sizeof card->comm.name, "%s", comm_name);
@@ -206,6 +207,7 @@ void roster_mark_no_show(const struct roster *roster, int rank, int pid) {
     }
     if (atomic_load(&card->presence) == PRESENCE_AWAITED) {
         card->pid = pid;
+        card->pid_scope = roster_own_card(roster)->pid_scope;
         card->host_token = roster->header->host_token;
         memcpy(card->host, roster_own_card(roster)->host, sizeof card->host);
         card->failure.status = RONDO_ERROR_SYSTEM;
@@ -235,6 +237,17 @@ void roster_check_lives(const struct roster *roster) {
             pthread_mutex_unlock(&card->life);
         }
     }
+}
+
+int roster_find_process(const struct roster *roster, const struct process *process) {
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        const struct card *card = &roster->cards[rank];
+        if (atomic_load(&card->presence) != PRESENCE_AWAITED && card->pid == process->pid &&
+            card->pid_scope == process->scope) {
+            return rank;
+        }
+    }
+    return -1;
 }
 
 int roster_count_awaited(const struct roster *roster) {

@@ -7,6 +7,7 @@
 #define RONDO_BOOTSTRAP_ROSTER_H
 
 #include "base/bell.h"
+#include "base/process.h"
 #include "base/text.h"
 #include "bootstrap/history.h"
 #include "bootstrap/notice.h"
@@ -51,6 +52,7 @@ struct card {
     alignas(CARD_SPACING) _Atomic enum presence presence;
     atomic_bool has_ended; /* it no longer holds the communicator, so it cannot derive another */
     int pid;
+    uint64_t pid_scope;  /* as in a struct process: containers often have equal pids */
     bool is_mirror;      /* of a rank on another host */
     uint64_t host_token; /* equal for ranks that share a segment */
     char host[HOST_NAME_BYTES];
@@ -151,6 +153,9 @@ static inline bool roster_is_remote(const struct roster *roster, int rank) {
     const struct card *card = &roster->cards[rank];
     return atomic_load(&card->presence) != PRESENCE_AWAITED && card->is_mirror;
 }
+
+/* The first rank that has come and is in that process, or -1. */
+int roster_find_process(const struct roster *roster, const struct process *process);
 
 int roster_count_awaited(const struct roster *roster);
 

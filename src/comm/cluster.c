@@ -23,7 +23,6 @@ struct contact_note {
     int rail;
     int channel_count;
     struct plugin_offer offer;
-    uint8_t holds_root;
 };
 
 static bool is_derived(const struct setup *setup) {
@@ -217,9 +216,6 @@ static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
         }
         cluster->contacts[rank] = note.contact;
         cluster->channel_counts[rank] = (uint8_t)note.channel_count;
-        if (note.holds_root) {
-            rank_set_add(&cluster->overlay.root_holders, rank);
-        }
         rails[rank] = cluster->plugin ? note.offer.device : note.rail;
         hosts[rank] = 0;
         while (cards[hosts[rank]].host_token != cards[rank].host_token) {
@@ -236,8 +232,7 @@ static rondo_status exchange_contacts(rondo_comm *comm, struct patience *patienc
     const int device = cluster->plugin ? choose_plugin_device(comm, cluster->plugin) : 0;
     struct contact_note own = {.rail = choose_rail(comm),
                                .offer = plugin_offer_of(cluster->plugin, device, settings),
-                               .channel_count = choose_channel_count(comm),
-                               .holds_root = root_is_in_this_process(&comm->id)};
+                               .channel_count = choose_channel_count(comm)};
     RETURN_IF_FAILED(overlay_listen(&cluster->overlay, own.rail, &own.contact));
     RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, &own, sizeof own));
     RETURN_IF_FAILED(agree_on_plugin(comm));

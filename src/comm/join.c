@@ -64,13 +64,8 @@ static rondo_status check_parent_ranks(const struct setup *setup) {
 /* If the process is a rank that has come, the roster tells of its end, and names it. */
 static rondo_status check_process(const rondo_comm *comm, const struct process *process,
                                   const char *role) {
-    for (int rank = 0; comm->on_roster && rank < comm->rank_count; rank++) {
-        if (!is_awaited(comm, rank) && comm->roster.cards[rank].pid == process->pid) {
-            return RONDO_OK;
-        }
-    }
     if (!comm->on_roster || roster_count_awaited(&comm->roster) == 0 ||
-        !process_has_ended(process)) {
+        roster_find_process(&comm->roster, process) >= 0 || !process_has_ended(process)) {
         return RONDO_OK;
     }
     struct text reason = {0};

@@ -1,4 +1,4 @@
-/* Mirrors, while another process of the host is stopped in the middle of writing one. */
+/* The cards of ranks on other hosts. */
 #include "bootstrap/mirror.h"
 #include "support/harness.h"
 
@@ -51,13 +51,18 @@ static pid_t stop_a_writer(struct card *card) {
     return writer;
 }
 
-static void news_passes_a_stopped_writer(void) {
+static struct roster make_roster(void) {
     void *memory =
         mmap(NULL, roster_bytes(RANKS), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(memory != MAP_FAILED);
     roster_format(memory, RANKS, 1);
     struct roster roster;
     CHECK(roster_view(&roster, memory, roster_bytes(RANKS)));
+    return roster;
+}
+
+static void news_passes_a_stopped_writer(void) {
+    const struct roster roster = make_roster();
     struct card *card = &roster.cards[REMOTE];
     deliver_note(&roster, 1);
     const pid_t writer = stop_a_writer(card);
@@ -78,7 +83,25 @@ static void news_passes_a_stopped_writer(void) {
     CHECK_EQUAL(history_latest(&card->history), 6);
 }
 
+/* Each rank is process 1 of a container. */
+static void equal_pids_are_told_apart(void) {
+    const struct roster roster = make_roster();
+    for (int rank = 0; rank < RANKS; rank++) {
+        struct frame frame;
+        frame_start(&frame, FRAME_NOTES);
+        frame.notes.rank = rank;
+        frame.notes.pid = 1;
+        frame.notes.pid_scope = 70 + (uint64_t)rank;
+        deliver(&roster, &frame);
+    }
+    CHECK_EQUAL(roster_find_process(&roster, &(struct process){.scope = 71, .pid = 1}), 1);
+    CHECK_EQUAL(roster_find_process(&roster, &(struct process){.scope = 72, .pid = 1}), -1);
+}
+
 int main(int argc, char **argv) {
-    static const struct test_case cases[] = {CASE(news_passes_a_stopped_writer)};
+    static const struct test_case cases[] = {
+        CASE(news_passes_a_stopped_writer),
+        CASE(equal_pids_are_told_apart),
+    };
     return RUN_CASES(cases, argc, argv);
 }
