@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from contenders import CompareError, Contender, note, run
@@ -31,10 +31,10 @@ class Peer:
     header_package: str
     launch_flags: tuple[str, ...]
     settings: dict[str, str]
-    # Added when ranks outnumber cores.
-    crowded_settings: dict[str, str] = field(default_factory=dict)
+    # Added when ranks outnumber cores. None if nothing stops it spinning, and it then sits out.
+    crowded_settings: dict[str, str] | None
     # Added to keep it off shared memory, and on TCP over loopback.
-    tcp_settings: dict[str, str] = field(default_factory=dict)
+    tcp_settings: dict[str, str]
 
 
 HYDRA_FLAGS = ("-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1")
@@ -70,7 +70,7 @@ PEERS = {
         {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1", "I_MPI_PIN": "0"},
         INTEL_TCP,
     ),
-    "mpich": Peer("MPICH", "mpich", "mpich", HYDRA_FLAGS, UCX_SETTINGS, MPICH_CROWDED, MPICH_TCP),
+    "mpich": Peer("MPICH", "mpich", "mpich", HYDRA_FLAGS, UCX_SETTINGS, None, MPICH_TCP),
     # MPICH's shared-memory collectives win on small sizes, and its plain messages on large ones.
     "mpich-p2p": Peer(
         "MPICH p2p",
@@ -136,6 +136,10 @@ def prepare_peers(options: argparse.Namespace, cpus: list[int]) -> list[Contende
     contenders = []
     built = set()
     for peer in (PEERS[key] for key in options.only):
+        crowded_settings = {} if cpus else peer.crowded_settings
+        if crowded_settings is None:
+            note(f"{peer.name} sits out: it spins through its time slices")
+            continue
         prefix = install(peer.package, options.peers)
         twin = options.build / "bench" / f"twin-{peer.package}"
         if twin not in built:
@@ -147,10 +151,12 @@ def prepare_peers(options: argparse.Namespace, cpus: list[int]) -> list[Contende
             "I_MPI_ROOT": str(prefix),
             "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}",
             **peer.settings,
-            **({} if cpus else peer.crowded_settings),
+            **crowded_settings,
             **(peer.tcp_settings if options.tcp else {}),
         }
         contenders.append(Contender(peer.name, [*launcher, str(twin), *pinning], settings))
+    if not contenders:
+        raise CompareError("no peer is left to compare with: give another with --only")
     return contenders
 
 
