@@ -112,6 +112,40 @@ static rondo_status find_reads_input_once(const struct plan *plan, bool *once) {
     return RONDO_OK;
 }
 
+/*
+ * A broadcast's root serves its peers first, unless its input would have to come from memory twice.
+ * An all-to-all's own block is copied fastest in one piece.
+ */
+static bool gains_from_late_copy(const struct host_schedule *schedule,
+                                 const struct operation *operation) {
+    const bool is_large = operation->output_bytes >= SMALLEST_STREAMED_OUTPUT;
+    const bool is_whole_broadcast =
+        operation->kind == KIND_BROADCAST && schedule->plan->chunk_count == 1;
+    return !schedule->is_remote && !schedule->shortcut &&
+           (is_large ? operation->kind == KIND_ALL_TO_ALL : is_whole_broadcast);
+}
+
+/* A step that copies one chunk of the input to the same of the output, if nothing reads that. */
+static const struct plan_step *find_own_copy(const struct plan *plan) {
+    const struct plan_step *found = NULL;
+    for (const struct plan_step *step = plan->steps; step < plan->steps + plan->step_count;
+         step++) {
+        const struct plan_operand *sources = plan_sources(plan, step);
+        for (int i = 0; i < step->source_count; i++) {
+            if (sources[i].place == PLACE_OUTPUT) {
+                return NULL;
+            }
+        }
+        const struct plan_operand *first = plan_destinations(plan, step);
+        if (step->chunk_count == 1 && sources->place == PLACE_INPUT &&
+            first->place == PLACE_OUTPUT && sources->chunk == step->chunk &&
+            first->chunk == step->chunk) {
+            found = step;
+        }
+    }
+    return found;
+}
+
 rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,
                                 const struct operation *operation, bool inline_payload,
                                 struct host_schedule *schedule) {
@@ -143,9 +177,7 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
     RETURN_IF_FAILED(remote_open_routes(executor, operation, schedule));
     schedule->shortcut = shortcut_for(schedule);
     schedule->times_cold_slots = schedule->tiling.tile_length * widest >= SMALLEST_TIMED_COPY;
-    schedule->copies_last = operation->kind == KIND_BROADCAST && !schedule->is_remote &&
-                            !schedule->shortcut && plan->shape.rank == plan->shape.root &&
-                            operation->output_bytes < SMALLEST_STREAMED_OUTPUT;
+    schedule->late_step = gains_from_late_copy(schedule, operation) ? find_own_copy(plan) : NULL;
     RETURN_IF_FAILED(find_reads_input_once(plan, &schedule->reads_input_once));
     RETURN_IF_FAILED(reserve_operands(executor, plan));
     return reserve_scratch(executor, schedule);
@@ -167,7 +199,8 @@ void host_run_prepare_large(struct host_run *run) {
     }
     run->lends_input = run->input_stays &&
                        heap_find(operation->input, operation->input_bytes, &run->input_allocation);
-    run->lends_output = heap_find(run->output, operation->output_bytes, &run->output_allocation);
+    run->lends_output =
+        heap_find(operation->output, operation->output_bytes, &run->output_allocation);
 }
 
 bool host_run_lacks_messages(const struct host_run *run, int peer) {

@@ -58,9 +58,9 @@ struct host_schedule {
     bool scales_input;    /* so a rank's input already travels as a partial result */
     bool reads_input_once;
     bool times_cold_slots;
-    bool copies_last;           /* a broadcast's root serves its peers before its own output */
-    bool is_remote;             /* some of its links are routes */
-    advance_function *shortcut; /* or NULL */
+    bool is_remote;                    /* some of its links are routes */
+    const struct plan_step *late_step; /* whose copy to the output is left to the end; or NULL */
+    advance_function *shortcut;        /* or NULL */
 };
 
 enum tracing {
@@ -74,12 +74,12 @@ struct host_run {
     struct host_executor *executor;
     const struct operation *operation;
     const struct host_schedule *schedule;
-    char *output; /* the operation's, or its input until a root has copied that */
     size_t batch_start;
     size_t tile;
     int step;
     enum tracing tracing;
     bool streams_output;
+    bool owes_late_copy;
     bool lends_input;
     bool lends_output;
     bool input_stays; /* as it is, until all that was sent from it has been read */
@@ -115,12 +115,12 @@ static inline void host_run_start(struct host_run *run, struct host_executor *ex
     run->executor = executor;
     run->operation = operation;
     run->schedule = schedule;
-    run->output = schedule->copies_last ? (char *)operation->input : operation->output;
     run->batch_start = 0;
     run->tile = 0;
     run->step = 0;
     run->tracing = TRACING_UNDECIDED;
     run->streams_output = false;
+    run->owes_late_copy = schedule->late_step != NULL;
     run->lends_input = false;
     run->lends_output = false;
     run->input_stays = false;

@@ -44,7 +44,8 @@ static inline char *locate(const struct host_run *run, const struct plan_operand
         *stride = tiling->tile_length * schedule->partial_bytes;
         return run->executor->scratch + (tile_start + (size_t)operand->chunk) * *stride;
     }
-    char *buffer = operand->place == PLACE_INPUT ? (char *)run->operation->input : run->output;
+    char *buffer =
+        operand->place == PLACE_INPUT ? (char *)run->operation->input : run->operation->output;
     *stride = tiling->chunk_length * schedule->element_bytes;
     return buffer + (size_t)operand->chunk * *stride +
            run->tile * tiling->tile_length * schedule->element_bytes;
@@ -205,7 +206,9 @@ static inline void find_destinations(struct host_run *run, struct move *move) {
         if (operand->place != PLACE_LINK) {
             destination->data = locate(run, operand, stride);
             /* In place, a rank's own data is often where it belongs already. */
-            count += !move->is_copy || destination->data != executor->sources[0].data;
+            const bool is_there = move->is_copy && destination->data == executor->sources[0].data;
+            const bool is_late = move->step == schedule->late_step && i == 0;
+            count += !is_there && !is_late;
         } else if (move->carriage == CARRIED_IN_SLOT || move->carriage == CARRIED_INLINE) {
             const struct link *link = &schedule->links[operand->peer];
             destination->data = move->carriage == CARRIED_INLINE ? link_next_message(link)->payload
@@ -389,11 +392,15 @@ static enum run_outcome await_loans(struct host_run *run) {
     return RUN_DONE;
 }
 
-static void copy_to_output_at_last(struct host_run *run) {
-    const struct operation *operation = run->operation;
-    const struct reduce_destination output = {.data = operation->output};
-    run->executor->kernels->copy(operation->input, &output, 1, operation->output_bytes);
-    run->output = operation->output;
+static void make_late_copy(struct host_run *run) {
+    const struct host_schedule *schedule = run->schedule;
+    const size_t bytes = schedule->tiling.chunk_length * schedule->element_bytes;
+    const size_t offset = (size_t)schedule->late_step->chunk * bytes;
+    const struct reduce_destination output = {run->operation->output + offset, run->streams_output};
+    if (output.data != run->operation->input + offset) {
+        run->executor->kernels->copy(run->operation->input + offset, &output, 1, bytes);
+    }
+    run->owes_late_copy = false;
 }
 
 static enum run_outcome advance_any_plan(struct host_run *run) {
@@ -416,8 +423,8 @@ static enum run_outcome advance_any_plan(struct host_run *run) {
         run->batch_start = batch_end;
         run->tile = batch_end;
     }
-    if (run->output != run->operation->output) {
-        copy_to_output_at_last(run);
+    if (run->owes_late_copy) {
+        make_late_copy(run);
     }
     if (run->streams_output) {
         reduce_fence();

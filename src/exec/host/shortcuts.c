@@ -81,7 +81,8 @@ static bool is_short_copies(const struct host_schedule *schedule) {
 
 static inline char *chunk_of(const struct host_run *run, const struct plan_operand *operand,
                              size_t bytes) {
-    char *buffer = operand->place == PLACE_INPUT ? (char *)run->operation->input : run->output;
+    char *buffer =
+        operand->place == PLACE_INPUT ? (char *)run->operation->input : run->operation->output;
     return buffer + (size_t)operand->chunk * bytes;
 }
 
