@@ -50,6 +50,7 @@ enum {
     CU_DEVICE_PCI_DOMAIN = 50,
     CU_DEVICE_COMPUTE_MAJOR = 75,
     CU_DEVICE_COMPUTE_MINOR = 76,
+    CU_DEVICE_MPS_ENABLED = 133,
 
     CU_POINTER_CONTEXT = 1,
     CU_POINTER_MEMORY_TYPE = 2,
@@ -122,6 +123,7 @@ enum {
     X(ipc_close, cuIpcCloseMemHandle, (cu_address address))                                        \
     X(stream_create, cuStreamCreate, (cu_stream * stream, unsigned flags))                         \
     X(stream_destroy, cuStreamDestroy_v2, (cu_stream stream))                                      \
+    X(stream_id, cuStreamGetId, (cu_stream stream, unsigned long long *id))                        \
     X(stream_query, cuStreamQuery, (cu_stream stream))                                             \
     X(stream_synchronize, cuStreamSynchronize, (cu_stream stream))                                 \
     X(stream_wait_event, cuStreamWaitEvent, (cu_stream stream, cu_event event, unsigned flags))    \

@@ -40,6 +40,7 @@ static rondo_status enter(struct gpu_lane *lane) {
     for (struct gpu_task *task = lane->tasks; task < lane->tasks + lane->task_count; task++) {
         RETURN_IF_FAILED(order_after(executor, executor->main_stream, task->operation->stream));
         RETURN_IF_FAILED(task_place(executor, lane->number, task));
+        task_choose_attendance(lane, task);
     }
     return RONDO_OK;
 }
@@ -63,7 +64,7 @@ static rondo_status launch(struct gpu_lane *lane) {
 
 static bool is_last_phase(const struct gpu_lane *lane) {
     return lane->task + 1 == lane->task_count &&
-           lane->phase + 1 == task_phase_count(lane, &lane->tasks[lane->task]);
+           lane->phase + 1 == task_phase_count(&lane->tasks[lane->task]);
 }
 
 static rondo_status wait_for_peers(struct gpu_lane *lane) {
@@ -71,7 +72,7 @@ static rondo_status wait_for_peers(struct gpu_lane *lane) {
 }
 
 static rondo_status launch_next(struct gpu_lane *lane) {
-    if (++lane->phase == task_phase_count(lane, &lane->tasks[lane->task])) {
+    if (++lane->phase == task_phase_count(&lane->tasks[lane->task])) {
         lane->phase = 0;
         lane->task++;
     }
@@ -128,6 +129,9 @@ rondo_status lanes_leave(struct gpu_lane *lanes, size_t lane_count) {
 }
 
 static rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count) {
+    for (size_t i = 0; i < lane_count; i++) {
+        lanes[i].executor->lane_count = lane_count;
+    }
     lanes_choose_all(lanes, lane_count);
     RETURN_IF_FAILED(lanes_do(lanes, lane_count, enter));
     if (lane_count > 1) {

@@ -72,6 +72,8 @@ static rondo_status open_own_resources(struct gpu_executor *executor,
     RETURN_IF_CUDA_FAILED(
         cuda.device_attribute(&sm_count, CU_DEVICE_MULTIPROCESSOR_COUNT, executor->ordinal));
     const int most_blocks = sm_count * GPU_BLOCKS_PER_SM;
+    executor->resident_blocks = (unsigned)most_blocks;
+    executor->x = getenv("RONDO_X") ? atoi(getenv("RONDO_X")) : 0;
     const bool is_capped = setup->max_blocks > 0 && setup->max_blocks < most_blocks;
     executor->max_blocks = (unsigned)(is_capped ? setup->max_blocks : most_blocks);
 
@@ -92,8 +94,8 @@ static rondo_status open_meetings(struct gpu_executor *executor, const struct gp
     RETURN_IF_FAILED(pinned_open(&executor->signals, setup->file, setup->region_offset,
                                  region_for(executor->rank_count).signals_bytes));
     struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
-    for (int gate = 0; gate < GPU_GATES; gate++) {
-        gates[gate].open = gate < GPU_GATE_ARRIVED || gate >= GPU_GATE_FINISHED;
+    for (int lane = 0; lane < GPU_LANES; lane++) {
+        gates[lane].open = true;
     }
     return RONDO_OK;
 }
@@ -136,7 +138,7 @@ static rondo_status open_in_context(struct gpu_executor *executor, const struct 
     RETURN_IF_FAILED(gpu_peers_meet(peers, setup->roster, setup->patience, setup->settings,
                                     executor->ordinal, setup->segment->process_token));
     RETURN_IF_FAILED(open_arenas(executor, setup));
-    executor->across_gpus =
+    executor->shares_out =
         !peers->on_one_gpu || peers->forces_sharing_out || executor->staging == STAGING_ON_HOST;
 
     cu_address *table = executor->table.memory;

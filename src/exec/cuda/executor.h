@@ -89,6 +89,9 @@ struct gpu_task {
     struct tiling tiling;
     bool is_staged;
     bool is_eager;
+    bool musters;
+    bool waits_in_kernel;
+    uint32_t linger_cycles;
     bool is_traced;
     struct traced_operation traced;
 };

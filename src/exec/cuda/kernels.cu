@@ -3,13 +3,11 @@
 #include "exec/cuda/meeting.cuh"
 #include "exec/cuda/stamp_protocol.h"
 
-enum Decision : uint32_t {
+enum Decision : uint64_t {
     UNDECIDED,
     NO_WORK,
     WORK
 };
-
-constexpr size_t largest_slice = 128 << 10;
 
 __device__ static size_t divide_up(size_t value, size_t divisor) {
     return (value + divisor - 1) / divisor;
@@ -19,52 +17,58 @@ __device__ static size_t divide_up(size_t value, size_t divisor) {
 __device__ static size_t slice_bytes_for(size_t piece_bytes, size_t piece_count) {
     const size_t slices_per_piece = max(gridDim.x / piece_count, size_t(1));
     const size_t units = divide_up(divide_up(piece_bytes, slices_per_piece), GPU_SMALLEST_SLICE);
-    return min(max(units, size_t(1)) * GPU_SMALLEST_SLICE, largest_slice);
+    return min(max(units, size_t(1)) * GPU_SMALLEST_SLICE, size_t(GPU_LARGEST_SLICE));
 }
 
-/* Returns whether this kernel is to do the work. */
-__device__ static bool attend(const Meeting &meeting, Slice &slice) {
-    if (meeting.is_shared_out()) {
-        return meeting.read_seats(meeting.resume());
+/* Block. */
+__device__ static void copy_agenda(gpu_agenda &to, const gpu_agenda &from, int member_count) {
+    const unsigned words = (offsetof(gpu_agenda, members) + member_count * sizeof(gpu_member)) / 8;
+    for (unsigned i = threadIdx.x; i < words; i += GPU_BLOCK_THREADS) {
+        store_shared(reinterpret_cast<uint64_t *>(&to)[i],
+                     load_shared(reinterpret_cast<const uint64_t *>(&from)[i]));
     }
-    if (meeting.is_called_off()) {
-        return false;
-    }
-    const uint32_t number = meeting.take_seat(slice);
-    return meeting.arrive(number) && meeting.read_seats(number);
+    __syncthreads();
 }
 
 /*
  * The first block to start attends the meeting, while the others wait for its decision. It is
  * running, so they cannot starve it. It writes the desk, fences and stores the decision; they load
- * the decision, fence and read the desk.
+ * the decision with acquire, and read the desk.
  */
 __device__ static bool decide(const Meeting &meeting, Slice &slice) {
     gpu_desk &desk = meeting.desk();
     const bool is_alone = gridDim.x == 1;
+    const uint32_t meetings_so_far = load_shared(desk.meetings);
     if (is_alone || __syncthreads_or(threadIdx.x == 0 && atomicAdd(&desk.started_blocks, 1) == 0)) {
-        const bool works = attend(meeting, slice);
+        const bool works = meeting.attend(slice, meetings_so_far);
+        if (works && !is_alone) {
+            copy_agenda(desk.agenda, meeting.agenda, meeting.job.member_count);
+        }
         if (threadIdx.x == 0 && !is_alone) {
             __threadfence();
             store_shared(desk.decision, works ? WORK : NO_WORK);
         }
         return works;
     }
-    uint32_t decision = UNDECIDED;
-    if (threadIdx.x == 0) {
-        while ((decision = load_shared(desk.decision)) == UNDECIDED) {
-            __nanosleep(40);
-        }
-        __threadfence();
+    uint64_t decision = UNDECIDED;
+    while (threadIdx.x == 0 && (decision = load_acquire(desk.decision)) == UNDECIDED) {
+        __nanosleep(20);
     }
-    return __syncthreads_or(decision == WORK);
+    const bool works = __syncthreads_or(decision == WORK);
+    if (works) {
+        copy_agenda(meeting.agenda, desk.agenda, meeting.job.member_count);
+    }
+    return works;
 }
 
-/* True in the last block to get here, which also leaves the desk ready for the next kernel. */
+/*
+ * True in the first warp of the last block to get here, which also leaves the desk ready for the
+ * next kernel. The caller fences before it tells anyone of the blocks' work.
+ */
 __device__ static bool finish(gpu_desk &desk) {
     __syncthreads();
-    if (gridDim.x == 1) {
-        return true;
+    if (gridDim.x == 1 || threadIdx.x >= warp_threads) {
+        return threadIdx.x < warp_threads;
     }
     bool is_last = false;
     if (threadIdx.x == 0) {
@@ -74,10 +78,9 @@ __device__ static bool finish(gpu_desk &desk) {
             desk.started_blocks = 0;
             desk.finished_blocks = 0;
             desk.decision = UNDECIDED;
-            __threadfence();
         }
     }
-    return __syncthreads_or(is_last);
+    return __any_sync(whole_warp, is_last);
 }
 
 /* Points the slice at `offset` bytes into the step's piece. */
@@ -114,68 +117,61 @@ __device__ static void aim(Slice &slice, const gpu_step &step, const gpu_member 
     }
 }
 
-template <class Worker>
-__device__ static void run_steps(const Meeting &meeting, uint32_t number, const gpu_member *members,
-                                 const tiling &cut, uint32_t tile, Slice &slice) {
+__device__ static gpu_step step_of(const Meeting &meeting, int member, unsigned index) {
     const gpu_job &job = meeting.job;
-    /* A transfer's one step is in the sender's seat. */
-    const int first_member = meeting.is_shared_out() ? job.member : 0;
-    const int member_count =
-        meeting.is_shared_out() || meeting.is_transfer() ? 1 : job.member_count;
-    const size_t step_count = member_count * job.steps_per_member;
-    const size_t piece_bytes = cut.tile_length * job.element_bytes;
-    const size_t slice_bytes = slice_bytes_for(piece_bytes, step_count);
-    const size_t slices_per_step = divide_up(piece_bytes, slice_bytes);
+    if (member == job.member) {
+        return job.seat.steps[index];
+    }
+    return load_struct(Venue{job, meeting.agenda.meeting}.seat(member).steps[index]);
+}
 
-    for (size_t index = blockIdx.x; index < slices_per_step * step_count; index += gridDim.x) {
-        const unsigned step_index = index / slices_per_step;
-        const size_t offset = (index - step_index * slices_per_step) * slice_bytes;
-        const int member = first_member + step_index / job.steps_per_member;
-        const unsigned own_step = step_index % job.steps_per_member;
-        if (own_step >= members[member].step_count) {
-            continue;
-        }
-        const gpu_step step = load_struct(meeting.seat(number, member).steps[own_step]);
-        const size_t bytes = tiling_piece_length(&cut, step.chunk, tile) * job.element_bytes;
-        if (offset < bytes) {
-            aim(slice, step, members, offset, job.op == OP_COPY);
-            Worker::run(slice, min(slice_bytes, bytes - offset), job.op);
+/* The blocks take each step's slices in turn. Dividing would cost a small call too much. */
+template <class Worker> __device__ static void run_steps(const Meeting &meeting, Slice &slice) {
+    const gpu_job &job = meeting.job;
+    const gpu_agenda &agenda = meeting.agenda;
+    tiling cut = job.tiling;
+    if (!agenda.is_tiled) {
+        cut.tile_length = cut.chunk_length;
+    }
+    const size_t stride = size_t(gridDim.x) * job.slice_bytes;
+    unsigned turn = blockIdx.x;
+    for (uint64_t duties = agenda.duties; duties; duties &= duties - 1) {
+        const int member = __ffsll(duties) - 1;
+        for (unsigned index = 0; index < agenda.members[member].step_count; index++) {
+            size_t offset = size_t(turn) * job.slice_bytes;
+            turn += (turn < job.blocks_per_step ? gridDim.x : 0) - job.blocks_per_step;
+            if (offset >= cut.tile_length * job.element_bytes) {
+                continue;
+            }
+            const gpu_step step = step_of(meeting, member, index);
+            const size_t bytes =
+                tiling_piece_length(&cut, step.chunk, job.tile) * job.element_bytes;
+            for (; offset < bytes; offset += stride) {
+                aim(slice, step, agenda.members, offset, job.op == OP_COPY);
+                Worker::run(slice, min(size_t(job.slice_bytes), bytes - offset), job.op);
+            }
         }
     }
 }
 
 template <class Worker> __device__ static void meet_and_work(const gpu_job &job) {
     __shared__ Slice slice;
-    __shared__ gpu_member members[GPU_MAX_RANKS];
-    const Meeting meeting{job};
-    gpu_desk &desk = meeting.desk();
+    __shared__ gpu_agenda agenda;
+    const Meeting meeting{job, agenda};
 
     const bool works = decide(meeting, slice);
-    uint32_t number = 0;
-    bool is_over = true;
-    if (works) {
-        if (threadIdx.x < job.member_count) {
-            members[threadIdx.x] = load_struct(desk.members[threadIdx.x]);
-        }
-        number = load_shared(desk.meetings);
-        const uint32_t tile = load_shared(desk.tile);
-        tiling cut = job.tiling;
-        if (load_shared(desk.is_tiled)) {
-            is_over = tile + 1 == cut.tile_count;
-        } else {
-            cut.tile_length = cut.chunk_length;
-        }
-        __syncthreads();
-        run_steps<Worker>(meeting, number, members, cut, tile, slice);
+    if (works && !job.is_muster) {
+        run_steps<Worker>(meeting, slice);
     }
-    if (!finish(desk)) {
+    if (!finish(meeting.desk())) {
         return;
     }
-    if (works) {
-        meeting.adjourn(number, members, is_over);
+    if (!works) {
+        meeting.set_claim(false);
     }
-    if (threadIdx.x == 0) {
-        meeting.claim(false);
+    const bool is_gate_open = works && meeting.adjourn();
+    if (job.waits_at_gate && !is_gate_open) {
+        meeting.wait_at_gate();
     }
 }
 
@@ -192,13 +188,6 @@ FOR_EACH_TYPE(REDUCE_KERNEL)
 
 KERNEL(move)(const __grid_constant__ gpu_job job) {
     meet_and_work<Copier>(job);
-}
-
-KERNEL(arrive)(const __grid_constant__ gpu_job job) {
-    __shared__ Slice slice;
-    const Meeting meeting{job};
-    meeting.take_seat(slice);
-    meeting.announce_arrival();
 }
 
 /* The grid has a row for each chunk. */

@@ -19,7 +19,7 @@ static const struct {
 };
 
 static size_t venue_bytes(size_t member_count) {
-    return round_up(sizeof(struct gpu_venue) + member_count * sizeof(struct gpu_seat), ALIGNMENT);
+    return round_up(member_count * (sizeof(struct gpu_badge) + sizeof(struct gpu_seat)), ALIGNMENT);
 }
 
 struct arena_layout arena_layout_for(int rank_count, enum staging staging) {

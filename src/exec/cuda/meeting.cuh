@@ -1,52 +1,39 @@
 /*
- * The kernels' side of a meeting (see protocol.h). One whole block calls each of these.
+ * The kernels' side of a meeting (see protocol.h). One whole block calls each function that says
+ * "block", and one whole warp each that says "warp".
  *
- * Ordering. A member writes its seat, fences, and arrives. The last one arrives, fences, and reads
- * the seats and buffers. When the work is done it resets the venue, fences, and opens the gates.
- * The fences have system scope, since members may be other processes or other GPUs.
+ * Ordering. A present member writes its share, fences, and shows that it has finished. None goes on
+ * until all have, and the first of them then fences and opens the gates of the absent.
  */
 #pragma once
 
 #include "exec/cuda/arithmetic.cuh"
+#include "exec/cuda/venue.cuh"
 
-template <class T> __device__ __forceinline__ T load_shared(const T &word) {
-    return *const_cast<const volatile T *>(&word);
-}
+/* A wait for a running kernel that takes longer than this is shown to the watcher. */
+constexpr uint32_t suspicious_cycles = 10000000;
 
-template <class T, class Value> __device__ __forceinline__ void store_shared(T &word, Value value) {
-    *const_cast<volatile T *>(&word) = T(value);
-}
+enum class Wait {
+    PROMPT,
+    LONG,
+    STOPPED
+};
 
-/* Copies a struct that another kernel wrote, past this SM's cache. */
-template <class T> __device__ __forceinline__ T load_struct(const T &source) {
-    static_assert(sizeof(T) % 8 == 0, "whole words");
-    uint64_t words[sizeof(T) / 8];
-#pragma unroll
-    for (unsigned i = 0; i < sizeof(T) / 8; i++) {
-        words[i] = load_shared(reinterpret_cast<const uint64_t *>(&source)[i]);
-    }
-    T copy;
-    memcpy(&copy, words, sizeof copy);
-    return copy;
-}
-
-/* In nanoseconds. All contexts on one GPU share this clock. */
-__device__ __forceinline__ int64_t gpu_time() {
-    int64_t time;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-    return time;
-}
+/* What the attending block has found out, besides the agenda. In shared memory. */
+struct Findings {
+    uint64_t stopped;
+    bool all_have_come;
+    bool is_mapped;
+    bool agrees;
+    bool works;
+};
 
 struct Meeting {
     const gpu_job &job;
+    gpu_agenda &agenda; /* in shared memory */
 
     __device__ bool is_transfer() const {
         return job.peer >= 0;
-    }
-
-    /* Each rank runs only its own steps. */
-    __device__ bool is_shared_out() const {
-        return job.across_gpus && !is_transfer();
     }
 
     __device__ gpu_desk &desk() const {
@@ -67,234 +54,292 @@ struct Meeting {
         return member == 0 ? GPU_LANE_SEND + rank_of(1) : GPU_LANE_RECV + rank_of(0);
     }
 
-    __device__ gpu_signals &signals(int rank) const {
-        return reinterpret_cast<gpu_signals *>(job.signals)[rank];
+    __device__ gpu_signals &signals(int member) const {
+        return reinterpret_cast<gpu_signals *>(job.signals)[rank_of(member)];
     }
 
-    __device__ void set_gate(int rank, int gate, bool open) const {
-        store_shared(signals(rank).gates[gate].open, open);
+    __device__ gpu_signals &own_signals() const {
+        return reinterpret_cast<gpu_signals *>(job.signals)[job.rank];
     }
 
-    __device__ gpu_venue &venue(uint32_t meeting) const {
-        const uint64_t index = meeting % job.venue_count;
-        return *reinterpret_cast<gpu_venue *>(job.venues + index * job.venue_bytes);
+    /* Warp. An eager sender's gate stays open, unless it has said that it waits. */
+    __device__ void set_own_gate(bool open) const {
+        if (Venue::place_in_warp() == 0 && agenda.members[job.member].waits) {
+            store_shared(own_signals().gates[job.lane].open, open);
+            __threadfence_system();
+        }
+        __syncwarp();
     }
 
-    __device__ gpu_seat &seat(uint32_t meeting, int member) const {
-        return reinterpret_cast<gpu_seat *>(&venue(meeting) + 1)[member];
+    /* Warp. */
+    __device__ void set_claim(bool claimed) const {
+        if (job.x & 2)
+            return;
+        if (Venue::place_in_warp() == 0) {
+            store_shared(own_signals().claims[job.lane], claimed);
+        }
+        __syncwarp();
     }
 
-    __device__ void claim(bool claimed) const {
-        store_shared(signals(job.rank).claims[job.lane], claimed);
+    /* Warp. Returns the members whose buffers the claim has come too late for. */
+    __device__ uint64_t claim(const Venue &venue) const {
+        if (job.x & 2)
+            return 0;
+        set_claim(true);
+        __threadfence_system();
+        return venue.members_where(
+            [&](int member) { return load_shared(signals(member).stopped); });
     }
 
-    /* A released stream runs on. It must not send garbage, or spoil what it had sent before. */
+    /* Warp: for the watchers. */
+    __device__ void publish(const Venue &venue) const {
+        if (job.x & 2)
+            return;
+        if (Venue::place_in_warp() == 0) {
+            own_signals().latest[job.lane] = job.seat.heading.signed_as;
+            store_shared(own_signals().meetings[job.lane], venue.meeting);
+            store_shared(own_signals().is_settled, job.settles);
+        }
+    }
+
+    /* Block. A released stream runs on. It must not send garbage, or spoil what it had sent. */
     __device__ bool is_called_off() const {
         return is_transfer() &&
-               __syncthreads_or(threadIdx.x == 0 && load_shared(signals(job.rank).stopped));
+               __syncthreads_or(threadIdx.x == 0 && load_shared(own_signals().stopped));
     }
 
-    /* Writes this member's seat and closes its gates. Returns the meeting's number. */
-    __device__ uint32_t take_seat(Slice &slice) const {
-        const uint32_t meeting = load_shared(desk().meetings) + (job.seat.heading.tile == 0);
-        gpu_heading &own = seat(meeting, job.member).heading;
+    __device__ uint64_t eager_offset(const Venue &venue) const {
+        return venue.turn() * job.eager_slot_bytes;
+    }
+
+    /* Warp. */
+    __device__ void take_seat(const Venue &venue) const {
+        gpu_heading &own = venue.seat(job.member).heading;
         const unsigned words = sizeof own / 8 + job.seat.heading.step_count;
-        if (threadIdx.x < words) {
-            store_shared(reinterpret_cast<uint64_t *>(&own)[threadIdx.x],
-                         reinterpret_cast<const uint64_t *>(&job.seat)[threadIdx.x]);
+#pragma unroll 1
+        for (unsigned i = threadIdx.x; i < words; i += warp_threads) {
+            store_shared(reinterpret_cast<uint64_t *>(&own)[i],
+                         reinterpret_cast<const uint64_t *>(&job.seat)[i]);
         }
-        const uint64_t eager_offset = uint64_t(meeting % job.venue_count) * job.eager_slot_bytes;
-        if (job.eager_slots) {
-            copy_bytes(slice, job.eager_slots + eager_offset, job.eager_source,
-                       job.tiling.total_length * job.element_bytes);
-        }
-        __syncthreads();
+        __syncwarp();
         if (threadIdx.x == 0) {
             bool waits = true;
-            if (job.eager_slots) {
+            if (RARELY(job.eager_slots)) {
                 /* It may go on only if the venue of its next send is free. */
-                waits = load_shared(venue(meeting + 1).arrivals) != 0;
+                waits = !Venue{job, venue.meeting + 1}.is_free();
                 store_shared(own.waits, waits);
-                store_shared(own.input.offset, job.seat.heading.input.offset + eager_offset);
+                store_shared(own.input.offset, job.seat.heading.input.offset + eager_offset(venue));
             }
-            if (job.scalar_address) {
+            if (RARELY(job.scalar_address)) {
                 uint64_t scalar = 0;
                 memcpy(&scalar, reinterpret_cast<void *>(job.scalar_address), job.element_bytes);
                 store_shared(own.scalar, scalar);
             }
-            store_shared(desk().meetings, meeting);
-            signals(job.rank).latest[job.lane] = job.seat.heading.signed_as;
-            store_shared(signals(job.rank).meetings[job.lane], meeting);
-            store_shared(signals(job.rank).is_settled, job.settles);
-            if (!is_shared_out()) {
-                set_gate(job.rank, job.lane, !waits);
-                claim(true);
-            }
+            agenda.members[job.member].waits = waits;
         }
-        if (is_shared_out() && threadIdx.x < job.member_count) {
-            set_gate(job.rank, GPU_GATE_FINISHED + threadIdx.x, false);
-        }
-        __syncthreads();
-        return meeting;
+        __syncwarp();
     }
 
-    /* Only a running kernel holds the lock, and only for these few accesses. */
-    __device__ uint32_t count_under_lock(gpu_venue &place) const {
-        const int other = 1 - job.member;
-        store_shared(place.wants_lock[job.member], 1);
-        __threadfence_system();
-        store_shared(place.yielding, job.member);
-        __threadfence_system();
-        while (load_shared(place.wants_lock[other]) && load_shared(place.yielding) == job.member) {
-            if (load_shared(signals(job.rank).stopped)) {
-                return 0; /* the holder has died */
-            }
-        }
-        __threadfence_system();
-        const uint32_t arrivals = load_shared(place.arrivals) + 1;
-        store_shared(place.arrivals, arrivals);
-        __threadfence_system();
-        store_shared(place.wants_lock[job.member], 0);
-        return arrivals;
+    /* Returns false if the mapping has been dropped, as when its owner is gone. */
+    __device__ bool locate(const gpu_buffer &buffer, uint64_t &address) const {
+        const uint64_t tile_bytes = job.tiling.tile_length * job.element_bytes;
+        const uint64_t *table = reinterpret_cast<const uint64_t *>(job.table);
+        const bool needs_base = buffer.mapping != GPU_SAME_CONTEXT;
+        const uint64_t base =
+            needs_base ? load_shared(table[buffer.owner * GPU_MAPPINGS + buffer.mapping]) : 0;
+        address = base + buffer.offset + (buffer.is_staged ? 0 : job.tile * tile_bytes);
+        return base || !needs_base;
     }
 
-    /* Returns whether this member is the last. */
-    __device__ bool arrive(uint32_t meeting) const {
-        bool is_last = false;
-        if (threadIdx.x == 0) {
-            gpu_venue &place = venue(meeting);
-            __threadfence_system();
-            const uint32_t arrivals =
-                job.across_gpus ? count_under_lock(place) : atomicAdd(&place.arrivals, 1) + 1;
-            is_last = arrivals == job.member_count;
-            fence_members();
-        }
-        return __syncthreads_or(is_last);
-    }
-
-    __device__ void fence_members() const {
-        if (job.across_gpus) {
-            __threadfence_system();
-        } else {
-            __threadfence();
-        }
-    }
-
-    /* Across GPUs: tells every rank's stream of this one's arrival. */
-    __device__ void announce_arrival() const {
-        if (threadIdx.x < job.member_count) {
-            __threadfence_system();
-            set_gate(threadIdx.x, GPU_GATE_ARRIVED + job.rank, true);
-        }
-    }
-
-    /* Across GPUs: the stream has seen every arrival. Returns the meeting's number. */
-    __device__ uint32_t resume() const {
-        if (threadIdx.x < job.member_count) {
-            set_gate(job.rank, GPU_GATE_ARRIVED + threadIdx.x, false);
-            claim(true);
-            __threadfence_system();
-        }
-        return load_shared(desk().meetings);
-    }
-
-    /* Clears `usable` if the mapping has been dropped, as when its owner is gone. */
-    __device__ uint64_t locate(const gpu_buffer &buffer, uint32_t tile, bool &usable) const {
-        uint64_t address = buffer.offset;
-        if (buffer.mapping != GPU_SAME_CONTEXT) {
-            const uint64_t *table = reinterpret_cast<const uint64_t *>(job.table);
-            const uint64_t base = load_shared(table[buffer.owner * GPU_MAPPINGS + buffer.mapping]);
-            usable &= base != 0;
-            address += base;
-        }
-        return address + (buffer.is_staged ? 0 : tile * job.tiling.tile_length * job.element_bytes);
-    }
-
-    /* Checks the seats and puts them on the desk. If they will not do, the gates stay closed. */
-    __device__ bool read_seats(uint32_t meeting) const {
-        __shared__ uint32_t tile;
-
-        const int member = threadIdx.x;
-        const bool is_member = member < job.member_count;
-        gpu_heading theirs = {};
-        bool usable = true;
-        if (is_member) {
-            const bool is_stopped = load_shared(signals(rank_of(member)).stopped);
-            theirs = load_struct(seat(meeting, member).heading);
-            usable = !is_stopped || !theirs.waits; /* a finished send no longer needs its sender */
-        }
-        if (member == 0) {
-            tile = job.seat.heading.tile;
-        }
-        const bool is_tiled = __syncthreads_or(theirs.is_staged || is_shared_out());
-        if (theirs.is_staged) {
-            atomicMax(&tile, theirs.tile);
-        }
-        /* Call numbers are not compared: a graph's are those of its capture. */
+    /* Warp. Each buffer has a thread of its own, so that their look-ups cross the bus together. */
+    __device__ void read_seats(const Venue &venue, Findings &findings) const {
         const signature &ours = job.seat.heading.signed_as;
-        const bool disagree = __syncthreads_or(is_member && (theirs.signed_as.count != ours.count ||
-                                                             theirs.signed_as.shape != ours.shape));
-        if (is_member && !disagree) {
-            gpu_member &entry = desk().members[member];
-            entry.input = locate(theirs.input, tile, usable);
-            entry.output = locate(theirs.output, tile, usable);
-            entry.input_stride = theirs.input.chunk_stride;
-            entry.output_stride = theirs.output.chunk_stride;
+        const bool is_output = threadIdx.x % 2;
+        bool agrees = true;
+        bool is_mapped = true;
+        bool is_tiled = false;
+#pragma unroll 1
+        for (int member = threadIdx.x / 2; member < job.member_count; member += warp_threads / 2) {
+            const gpu_heading theirs = load_struct(venue.seat(member).heading);
+            const gpu_buffer buffer = is_output ? theirs.output : theirs.input;
+            /* Call numbers are not compared: a graph's are those of its capture. */
+            agrees &= theirs.signed_as.count == ours.count && theirs.signed_as.shape == ours.shape;
+            is_tiled |= theirs.is_staged;
+            gpu_member &entry = agenda.members[member];
             entry.scalar = theirs.scalar;
             entry.step_count = theirs.step_count;
             entry.is_staged = theirs.is_staged;
             entry.waits = theirs.waits;
+            (is_output ? entry.output_stride : entry.input_stride) = buffer.chunk_stride;
+            is_mapped &= locate(buffer, is_output ? entry.output : entry.input);
         }
-        /* Another GPU's clock would mean nothing to a member. */
-        if (job.is_traced && tile == 0 && is_member && (!job.across_gpus || member == job.member)) {
-            store_shared(signals(rank_of(member)).met_at[lane_of(member)], gpu_time());
-        }
-        if (member == 0) {
-            desk().tile = tile;
-            desk().is_tiled = is_tiled;
-        }
-        if (!__syncthreads_and(usable)) {
-            return false;
-        }
-        if (disagree) {
-            report_disagreement(theirs.signed_as);
-        }
-        return !disagree;
+        findings.agrees = __all_sync(whole_warp, agrees);
+        findings.is_mapped = __all_sync(whole_warp, is_mapped);
+        agenda.is_tiled = __any_sync(whole_warp, is_tiled);
     }
 
-    __device__ void report_disagreement(const signature &of_member) const {
-        gpu_signals &own = signals(job.rank);
-        if (threadIdx.x < job.member_count) {
-            own.signatures[threadIdx.x] = of_member;
-            __threadfence_system();
-        }
-        __syncthreads();
-        if (threadIdx.x == 0) {
-            store_shared(own.disagreeing_lane, job.lane + 1);
-        }
-    }
-
-    /* After the work. Members that are not staged stay seated until the last tile. */
-    __device__ void adjourn(uint32_t meeting, const gpu_member *members, bool is_over) const {
-        const int member = threadIdx.x;
-        const bool is_member = member < job.member_count;
-        if (is_shared_out()) {
-            if (is_member) {
-                __threadfence_system();
-                set_gate(member, GPU_GATE_FINISHED + job.rank, true);
-            }
+    /* Warp. */
+    __device__ void arrive(const Venue &venue, Findings &findings) const {
+        take_seat(venue);
+        const bool all_have_come = venue.linger();
+        findings.all_have_come = all_have_come;
+        if (RARELY(!all_have_come)) {
+            set_own_gate(false);
+            venue.show(ABSENT);
             return;
         }
-        const bool stays = is_member && !is_over && !members[member].is_staged;
-        const int staying = __syncthreads_count(stays);
-        if (member == 0) {
-            fence_members(); /* an eager sender takes a free venue to mean that its slot was read */
-            store_shared(venue(meeting).arrivals, staying);
+        venue.show(PRESENT);
+        read_seats(venue, findings);
+    }
+
+    /*
+     * Warp: waits for kernels that are running, unless their rank has died. The watcher looks into
+     * that only behind a closed gate, and once there is no claim.
+     */
+    template <class Condition>
+    __device__ Wait outlast(Condition condition, bool is_gate_closed) const {
+        if (!RARELY(!spin_for(suspicious_cycles, condition))) {
+            return Wait::PROMPT;
+        }
+        set_claim(false);
+        if (!is_gate_closed) {
+            set_own_gate(false);
+        }
+        while (!condition()) {
+            if (__any_sync(whole_warp, load_shared(own_signals().stopped))) {
+                return Wait::STOPPED;
+            }
+        }
+        if (!is_gate_closed) {
+            set_own_gate(true);
+        }
+        return Wait::LONG;
+    }
+
+    /* Warp. */
+    __device__ void report_disagreement(const Venue &venue) const {
+        for (int member = threadIdx.x; member < job.member_count; member += warp_threads) {
+            own_signals().signatures[member] = load_struct(venue.seat(member).heading.signed_as);
+        }
+        __threadfence_system();
+        __syncwarp();
+        if (threadIdx.x == 0) {
+            store_shared(own_signals().disagreeing_lane, job.lane + 1);
+        }
+    }
+
+    /* Warp: its own steps, and in turn with the others that are present, those of the absent. */
+    __device__ uint64_t find_duties(const Venue &venue) const {
+        const uint64_t present = agenda.present;
+        if (!RARELY(__popcll(present) < job.member_count)) {
+            return uint64_t(1) << job.member;
+        }
+        const auto before = [](uint64_t set, int member) {
+            return __popcll(set & ((uint64_t(1) << member) - 1));
+        };
+        return venue.members_where([&](int member) {
+            if (present >> member & 1) {
+                return member == job.member;
+            }
+            return before(~present, member) % __popcll(present) == before(present, job.member);
+        });
+    }
+
+    /* Warp. Another GPU's clock would mean nothing to a member. */
+    __device__ void note_time() const {
+        for (int member = threadIdx.x; member < job.member_count; member += warp_threads) {
+            if (member == job.member || (!job.across_gpus && (agenda.duties >> member & 1))) {
+                store_shared(signals(member).met_at[lane_of(member)], gpu_time());
+            }
+        }
+    }
+
+    /* Warp: after all have come. If the seats will not do, the gates stay closed. */
+    __device__ bool can_work(const Venue &venue, const Findings &findings) const {
+        const Wait wait = outlast([&] { return venue.call_roll(agenda.present); }, false);
+        if (RARELY(wait == Wait::STOPPED)) {
+            return false;
+        }
+        const uint64_t stopped = RARELY(wait == Wait::LONG) ? claim(venue) : findings.stopped;
+        /* A finished send no longer needs its sender, which is member 0. */
+        const bool is_usable = findings.is_mapped && stopped >> !agenda.members[0].waits == 0;
+        if (RARELY(!is_usable || !findings.agrees)) {
+            set_own_gate(false);
+            if (is_usable) {
+                report_disagreement(venue);
+            }
+            return false;
+        }
+        agenda.duties = find_duties(venue);
+        if (RARELY(job.is_traced && job.round == 0)) {
+            note_time();
+        }
+        return true;
+    }
+
+    /* Block. Returns whether this kernel is to work, and if so has filled in the agenda. */
+    __device__ bool attend(Slice &slice, uint32_t meetings_so_far) const {
+        __shared__ Findings findings;
+        if (is_called_off()) {
+            return false;
+        }
+        const Venue venue{job, meetings_so_far + (job.round == 0)};
+        if (RARELY(job.eager_slots)) {
+            copy_bytes(slice, job.eager_slots + eager_offset(venue), job.eager_source,
+                       job.tiling.total_length * job.element_bytes);
+            __syncthreads();
+        }
+        /* The claim crosses the bus twice, so another warp makes it meanwhile. */
+        const unsigned warp = threadIdx.x / warp_threads;
+        if (warp == 0) {
+            arrive(venue, findings);
+        } else if (warp == 1) {
+            publish(venue);
+            findings.stopped = claim(venue);
         }
         __syncthreads();
-        if (is_member && !stays && members[member].waits) {
-            __threadfence_system();
-            set_gate(rank_of(member), lane_of(member), true);
+        if (warp == 0) {
+            agenda.meeting = venue.meeting;
+            store_shared(desk().meetings, venue.meeting);
+            findings.works = findings.all_have_come && can_work(venue, findings);
+        }
+        __syncthreads();
+        return findings.works;
+    }
+
+    /* Warp: after the work. Returns whether this member's gate is open. */
+    __device__ bool adjourn() const {
+        const Venue venue{job, agenda.meeting};
+        const bool is_over = !agenda.is_tiled || job.tile + 1 == job.tiling.tile_count;
+        const auto stays = [&](int member) {
+            return !is_over && !agenda.members[member].is_staged;
+        };
+        if (RARELY(stays(job.member))) {
+            set_own_gate(false);
+        }
+        venue.show_finished();
+        set_claim(false);
+        const uint64_t present = agenda.present;
+        const uint64_t others = present & ~(uint64_t(1) << job.member);
+        const auto others_have_finished = [&] { return venue.have_finished(others); };
+        if (others && outlast(others_have_finished, stays(job.member)) == Wait::STOPPED) {
+            return false;
+        }
+        if (__popcll(present) < job.member_count && job.member + 1 == __ffsll(present)) {
+            for (int member = threadIdx.x; member < job.member_count; member += warp_threads) {
+                if (!(present >> member & 1) && !stays(member) && agenda.members[member].waits) {
+                    __threadfence_system();
+                    store_shared(signals(member).gates[lane_of(member)].open, true);
+                }
+            }
+        }
+        return !stays(job.member);
+    }
+
+    /* As a stream would. */
+    __device__ void wait_at_gate() const {
+        while (!load_shared(reinterpret_cast<const uint32_t &>(own_signals().gates[job.lane]))) {
+            __nanosleep(200);
         }
     }
 };

@@ -45,7 +45,6 @@ static rondo_status load(struct gpu_kernels *kernels) {
     }
     RETURN_IF_FAILED(find_kernel(module, "", "stamp", &kernels->stamp));
     RETURN_IF_FAILED(find_kernel(module, "", "move", &kernels->move));
-    RETURN_IF_FAILED(find_kernel(module, "", "arrive", &kernels->arrive));
     RETURN_IF_FAILED(find_kernel(module, "", "ferry", &kernels->ferry));
     return find_kernel(module, "", "copy", &kernels->copy);
 }

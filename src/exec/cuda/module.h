@@ -8,7 +8,6 @@
 struct gpu_kernels {
     cu_function reduce[TYPE_COUNT];
     cu_function move;
-    cu_function arrive;
     cu_function copy;
     cu_function stamp;
     cu_function ferry;

@@ -66,6 +66,16 @@ rondo_status order_outlive_graph(struct gpu_executor *executor, cu_stream stream
     return remember_graph(executor, &capture);
 }
 
+/* Unlike its handle, a stream's id is never reused. A graph records the event unseen by us. */
+static bool continues_stream(struct gpu_executor *executor, cu_stream stream) {
+    const uint64_t previous = executor->latest_stream;
+    unsigned long long id = 0;
+    const bool is_known =
+        executor->latest_capture == 0 && cuda.stream_id(stream, &id) == CU_SUCCESS;
+    executor->latest_stream = is_known ? id + 1 : 0;
+    return is_known && executor->latest_stream == previous;
+}
+
 rondo_status order_enter(struct gpu_executor *executor, cu_stream stream) {
     struct capture capture;
     RETURN_IF_FAILED(find_capture(stream, &capture));
@@ -73,7 +83,9 @@ rondo_status order_enter(struct gpu_executor *executor, cu_stream stream) {
     executor->is_capturing = capture.id != 0;
     cu_event latest = executor->latest_work.event;
     if (!executor->is_capturing) {
-        RETURN_IF_CUDA_FAILED(cuda.stream_wait_event(stream, latest, 0));
+        if (!continues_stream(executor, stream)) {
+            RETURN_IF_CUDA_FAILED(cuda.stream_wait_event(stream, latest, 0));
+        }
     } else if (capture.id == executor->latest_capture) {
         RETURN_IF_CUDA_FAILED(cuda.stream_wait_event(stream, executor->latest_captured, 0));
     } else {

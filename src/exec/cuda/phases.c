@@ -1,7 +1,7 @@
 /*
  * What a task puts on its stream. For each tile: copy the input to staging, meet, wait, and copy
  * the output back. A task that stages nothing meets at the first tile and waits at the last. A
- * collective across GPUs has two phases a tile: one to arrive, and one to work.
+ * muster is a phase of its own, before these.
  */
 #include "exec/cuda/state.h"
 
@@ -11,29 +11,27 @@ static bool is_with_self(const struct gpu_lane *lane) {
     return peer_of_lane(lane->number) == lane->executor->rank;
 }
 
-static bool is_shared_out(const struct gpu_lane *lane) {
-    return lane->number == GPU_LANE_COLLECTIVE && lane->executor->across_gpus;
+static bool is_muster(const struct gpu_lane *lane, const struct gpu_task *task) {
+    return task->musters && lane->phase == 0;
 }
 
-static size_t phases_per_tile(const struct gpu_lane *lane) {
-    return is_shared_out(lane) ? 2 : 1;
+static size_t tile_of(const struct gpu_lane *lane, const struct gpu_task *task) {
+    return is_muster(lane, task) ? 0 : lane->phase - task->musters;
 }
 
-size_t task_phase_count(const struct gpu_lane *lane, const struct gpu_task *task) {
-    return task->tiling.tile_count * phases_per_tile(lane);
+size_t task_phase_count(const struct gpu_task *task) {
+    return task->musters + task->tiling.tile_count;
 }
 
 size_t task_wait_count(const struct gpu_lane *lane, const struct gpu_task *task) {
     if (is_with_self(lane)) {
         return 0;
     }
-    return task->is_staged || is_shared_out(lane) ? task_phase_count(lane, task) : 1;
+    return task->musters + (task->is_staged ? task->tiling.tile_count : 1);
 }
 
-static rondo_status launch(const struct gpu_lane *lane, cu_function kernel, size_t bytes_per_row,
+static rondo_status launch(const struct gpu_lane *lane, cu_function kernel, size_t blocks,
                            unsigned rows, void *argument) {
-    const size_t most_blocks = max_size(lane->executor->max_blocks / rows, 1);
-    const size_t blocks = min_size(divide_up(bytes_per_row, GPU_SMALLEST_SLICE), most_blocks);
     void *arguments[] = {argument};
     const cu_result result = cuda.launch(kernel, (unsigned)max_size(blocks, 1), rows, 1,
                                          GPU_BLOCK_THREADS, 1, 1, 0, lane->stream, arguments, NULL);
@@ -43,7 +41,9 @@ static rondo_status launch(const struct gpu_lane *lane, cu_function kernel, size
 static rondo_status launch_copy(const struct gpu_lane *lane, struct gpu_copy *copy,
                                 unsigned chunk_count) {
     const size_t piece_bytes = copy->tiling.tile_length * copy->element_bytes;
-    return launch(lane, lane->executor->kernels.copy, piece_bytes, chunk_count, copy);
+    const size_t blocks = min_size(divide_up(piece_bytes, GPU_SMALLEST_SLICE),
+                                   lane->executor->max_blocks / chunk_count);
+    return launch(lane, lane->executor->kernels.copy, blocks, chunk_count, copy);
 }
 
 static rondo_status copy_staging(const struct gpu_lane *lane, const struct gpu_task *task,
@@ -84,11 +84,8 @@ static rondo_status copy_to_self(const struct gpu_lane *lane, const struct gpu_t
 static void describe_collective(const struct gpu_executor *executor, const struct plan *plan,
                                 struct gpu_job *job) {
     job->venues = executor->arenas->addresses[0];
-    job->venue_bytes = (uint32_t)executor->layout.collective_venue_bytes;
-    job->venue_count = 1;
     job->member = executor->rank;
     job->member_count = executor->rank_count;
-    job->steps_per_member = plan->step_count > 1 ? plan->step_count : 1;
     job->seat.heading.step_count = (uint16_t)plan->step_count;
     for (int i = 0; i < plan->step_count; i++) {
         const struct plan_step *step = &plan->steps[i];
@@ -113,11 +110,9 @@ static void describe_transfer(const struct gpu_executor *executor, const struct 
     const size_t first_venue = (size_t)(is_send ? executor->rank : job->peer) * GPU_TRANSFER_VENUES;
     const cu_address arena = executor->arenas->addresses[receiver];
     job->venues = arena + layout->transfer_venues + first_venue * layout->transfer_venue_bytes;
-    job->venue_bytes = (uint32_t)layout->transfer_venue_bytes;
-    job->venue_count = GPU_TRANSFER_VENUES;
+    job->venue_stride = (uint32_t)layout->transfer_venue_bytes;
     job->member = !is_send;
     job->member_count = 2;
-    job->steps_per_member = 1;
     job->seat.heading.step_count = is_send;
     job->seat.steps[0] =
         (struct gpu_step){.source_count = 1, .first_destination = 1, .destination_count = 1};
@@ -131,31 +126,36 @@ static void describe_transfer(const struct gpu_executor *executor, const struct 
     }
 }
 
-static void describe(const struct gpu_lane *lane, const struct gpu_task *task, size_t tile,
+static void describe(const struct gpu_lane *lane, const struct gpu_task *task,
                      struct gpu_job *job) {
     const struct gpu_executor *executor = lane->executor;
     const struct operation *operation = task->operation;
-    *job =
-        (struct gpu_job){.desk = executor->desks + (size_t)lane->number * sizeof(struct gpu_desk),
-                         .signals = executor->signals.address,
-                         .table = executor->table.address,
-                         .scalar_address = operation->scalar_on_device ? operation->scalar : 0,
-                         .tiling = task->tiling,
-                         .rank = executor->rank,
-                         .peer = peer_of_lane(lane->number),
-                         .lane = lane->number,
-                         .op = operation->op,
-                         .element_bytes = (int32_t)type_table[operation->type].bytes,
-                         .across_gpus = executor->across_gpus,
-                         .settles = lane == executor->settling_lane,
-                         .is_traced = task->is_traced,
-                         .seat.heading = {.signed_as = operation->signature,
-                                          .input = task->input.shared,
-                                          .output = task->output.shared,
-                                          .scalar = operation->scalar,
-                                          .tile = (uint32_t)tile,
-                                          .is_staged = task->is_staged,
-                                          .waits = true}};
+    *job = (struct gpu_job){
+        .desk = executor->desks + (size_t)lane->number * sizeof(struct gpu_desk),
+        .signals = executor->signals.address,
+        .table = executor->table.address,
+        .scalar_address = operation->scalar_on_device ? operation->scalar : 0,
+        .tiling = task->tiling,
+        .rank = executor->rank,
+        .peer = peer_of_lane(lane->number),
+        .lane = lane->number,
+        .op = operation->op,
+        .element_bytes = (int32_t)type_table[operation->type].bytes,
+        .round = (uint32_t)lane->phase,
+        .tile = (uint32_t)tile_of(lane, task),
+        .is_muster = is_muster(lane, task),
+        .linger_cycles = task->linger_cycles,
+        .waits_at_gate = task->waits_in_kernel,
+        .x = executor->x,
+        .across_gpus = !executor->peers.on_one_gpu || executor->staging == STAGING_ON_HOST,
+        .settles = lane == executor->settling_lane,
+        .is_traced = task->is_traced,
+        .seat.heading = {.signed_as = operation->signature,
+                         .input = task->input.shared,
+                         .output = task->output.shared,
+                         .scalar = operation->scalar,
+                         .is_staged = task->is_staged || is_muster(lane, task),
+                         .waits = true}};
     if (task->plan) {
         describe_collective(executor, task->plan, job);
     } else {
@@ -163,19 +163,40 @@ static void describe(const struct gpu_lane *lane, const struct gpu_task *task, s
     }
 }
 
-static rondo_status launch_work(const struct gpu_lane *lane, const struct gpu_task *task,
-                                struct gpu_job *job) {
+/*
+ * Cuts the steps into about one slice for each block, and returns the number of blocks. A kernel
+ * that lingers expects to run only its own steps, and leaves room for the others.
+ */
+static size_t cut_into_slices(const struct gpu_executor *executor, const struct gpu_task *task,
+                              struct gpu_job *job) {
+    size_t step_count = max_size(job->seat.heading.step_count, 1);
+    size_t most_blocks = executor->max_blocks;
+    if (task->plan && task->linger_cycles == 0) {
+        step_count *= (size_t)job->member_count;
+    } else if (task->plan && !executor->peers.take_turns) {
+        const size_t room = executor->resident_blocks / (size_t)executor->peers.ranks_on_gpu;
+        most_blocks = min_size(most_blocks, max_size(room, 1));
+    }
+    const size_t length = task->is_staged ? task->tiling.tile_length : task->tiling.chunk_length;
+    const size_t bytes = max_size(length * (size_t)job->element_bytes, 1);
+    const size_t even_slice = divide_up(bytes, max_size(most_blocks / step_count, 1));
+    const size_t slice = min_size(round_up(even_slice, GPU_SMALLEST_SLICE), GPU_LARGEST_SLICE);
+    const size_t slices_per_step = divide_up(bytes, slice);
+    const size_t blocks = min_size(slices_per_step * step_count, most_blocks);
+    job->slice_bytes = (uint32_t)slice;
+    job->blocks_per_step = (uint32_t)(slices_per_step % blocks);
+    return blocks;
+}
+
+static rondo_status launch_meeting(const struct gpu_lane *lane, const struct gpu_task *task) {
     const struct gpu_kernels *kernels = &lane->executor->kernels;
     const struct operation *operation = task->operation;
-    const bool is_tiled = task->is_staged || is_shared_out(lane);
-    const size_t piece_length = is_tiled ? task->tiling.tile_length : task->tiling.chunk_length;
-    const size_t piece_bytes = piece_length * (size_t)job->element_bytes;
-    const size_t members = task->plan && !is_shared_out(lane) ? (size_t)job->member_count : 1;
-    const size_t bytes =
-        round_up(piece_bytes, GPU_SMALLEST_SLICE) * members * (size_t)job->steps_per_member;
+    struct gpu_job job;
+    describe(lane, task, &job);
     cu_function kernel =
         operation->op == OP_COPY ? kernels->move : kernels->reduce[operation->type];
-    return launch(lane, kernel, bytes, 1, job);
+    const size_t blocks = job.is_muster ? 1 : cut_into_slices(lane->executor, task, &job);
+    return launch(lane, kernel, blocks, 1, &job);
 }
 
 static rondo_status stamp(const struct gpu_lane *lane, const struct gpu_task *task, bool is_end) {
@@ -190,60 +211,48 @@ static rondo_status stamp(const struct gpu_lane *lane, const struct gpu_task *ta
 
 rondo_status phase_launch(const struct gpu_lane *lane) {
     const struct gpu_task *task = &lane->tasks[lane->task];
-    const size_t tile = lane->phase / phases_per_tile(lane);
-    const bool begins_tile = lane->phase % phases_per_tile(lane) == 0;
+    const size_t tile = tile_of(lane, task);
     if (is_with_self(lane)) {
         return copy_to_self(lane, task);
     }
-    if (tile > 0 && task_wait_count(lane, task) == 1) {
+    if (tile > 0 && !task->is_staged) {
         return RONDO_OK;
     }
     if (task->is_traced && lane->phase == 0) {
         RETURN_IF_FAILED(stamp(lane, task, false));
     }
-    if (begins_tile) {
+    if (!is_muster(lane, task)) {
         RETURN_IF_FAILED(copy_staging(lane, task, tile, false));
     }
-    struct gpu_job job;
-    describe(lane, task, tile, &job);
-    if (is_shared_out(lane) && begins_tile) {
-        return launch(lane, lane->executor->kernels.arrive, 0, 1, &job);
-    }
-    return launch_work(lane, task, &job);
+    return launch_meeting(lane, task);
 }
 
-static rondo_status wait_at_gates(const struct gpu_lane *lane, int first_gate, int gate_count) {
+static rondo_status wait_at_gate(const struct gpu_lane *lane) {
     const struct gpu_executor *executor = lane->executor;
-    const cu_address gates = executor->signals.address +
-                             (size_t)executor->rank * sizeof(struct gpu_signals) +
-                             offsetof(struct gpu_signals, gates);
-    cu_memory_op waits[GPU_MAX_RANKS];
-    for (int i = 0; i < gate_count; i++) {
-        memset(&waits[i], 0, sizeof waits[i]);
-        waits[i].operation = CU_MEMORY_OP_WAIT_32;
-        waits[i].address = gates + (size_t)(first_gate + i) * sizeof(struct gpu_gate);
-        waits[i].value = 1;
-        waits[i].flags = CU_WAIT_AT_LEAST;
-    }
-    RETURN_IF_CUDA_FAILED(cuda.stream_memory_ops(lane->stream, (unsigned)gate_count, waits, 0));
+    cu_memory_op wait;
+    memset(&wait, 0, sizeof wait);
+    wait.operation = CU_MEMORY_OP_WAIT_32;
+    wait.address = executor->signals.address + (size_t)executor->rank * sizeof(struct gpu_signals) +
+                   offsetof(struct gpu_signals, gates) +
+                   (size_t)lane->number * sizeof(struct gpu_gate);
+    wait.value = 1;
+    wait.flags = CU_WAIT_AT_LEAST;
+    RETURN_IF_CUDA_FAILED(cuda.stream_memory_ops(lane->stream, 1, &wait, 0));
     return RONDO_OK;
 }
 
 rondo_status phase_wait(const struct gpu_lane *lane) {
     const struct gpu_task *task = &lane->tasks[lane->task];
-    const size_t wait_count = task_wait_count(lane, task);
-    const bool is_last = lane->phase + 1 == task_phase_count(lane, task);
-    if (wait_count == 0 || (wait_count == 1 && !is_last)) {
+    const bool is_last = lane->phase + 1 == task_phase_count(task);
+    if (is_muster(lane, task)) {
+        return wait_at_gate(lane);
+    }
+    if (is_with_self(lane) || !(is_last || task->is_staged)) {
         return RONDO_OK;
     }
-    const int rank_count = lane->executor->rank_count;
-    if (!is_shared_out(lane)) {
-        RETURN_IF_FAILED(wait_at_gates(lane, lane->number, 1));
-    } else if (lane->phase % 2 == 0) {
-        return wait_at_gates(lane, GPU_GATE_ARRIVED, rank_count);
-    } else {
-        RETURN_IF_FAILED(wait_at_gates(lane, GPU_GATE_FINISHED, rank_count));
+    if (!task->waits_in_kernel) {
+        RETURN_IF_FAILED(wait_at_gate(lane));
     }
-    RETURN_IF_FAILED(copy_staging(lane, task, lane->phase / phases_per_tile(lane), true));
+    RETURN_IF_FAILED(copy_staging(lane, task, tile_of(lane, task), true));
     return task->is_traced && is_last ? stamp(lane, task, true) : RONDO_OK;
 }

@@ -2,13 +2,14 @@
  * What the host and the kernels share. Addresses are device addresses.
  *
  * An operation is a meeting of its members: all ranks for a collective, two for a transfer. Each
- * member's kernel closes its gate, writes its seat at the venue, and arrives. The last to arrive
- * checks the signatures, runs every member's steps, and opens the gates. Each member's stream waits
- * at its gate. So no kernel waits for another, and nothing that changes between calls is frozen in
- * a kernel's arguments: a captured graph can be replayed as it is.
+ * member's kernel writes its seat at the venue, and lingers for the others for a bounded time. If
+ * they do not come, it closes its gate, at which its stream then waits, and leaves. Those that are
+ * present when the last arrives check the signatures, run their own steps, share out those of the
+ * absent, and open the gates. Nothing that changes between calls is frozen in a kernel's arguments,
+ * so a captured graph can be replayed as it is.
  *
- * Across GPUs a collective takes two kernels instead: one arrives, and after the stream has waited
- * for every arrival, the other runs the rank's own steps.
+ * A meeting has a round for each tile. It may begin with a muster: a round without work, after
+ * which all members come at the same moment.
  */
 #ifndef RONDO_EXEC_CUDA_PROTOCOL_H
 #define RONDO_EXEC_CUDA_PROTOCOL_H
@@ -21,16 +22,14 @@ enum {
     GPU_BLOCK_THREADS = 256,
     GPU_BLOCKS_PER_SM = 4,
     GPU_SMALLEST_SLICE = GPU_BLOCK_THREADS * 16, /* bytes that are worth a block */
-    GPU_TRANSFER_VENUES = 8,                     /* used in turn, for each ordered pair */
+    GPU_LARGEST_SLICE = 128 << 10,
+    GPU_TRANSFER_VENUES = 8, /* used in turn, for each ordered pair */
 
     /* A lane's number is also that of its gate. Add a rank to all but the first. */
     GPU_LANE_COLLECTIVE = 0,
     GPU_LANE_SEND = 1,
     GPU_LANE_RECV = GPU_LANE_SEND + GPU_MAX_RANKS,
-    GPU_LANES = GPU_LANE_RECV + GPU_MAX_RANKS,
-    GPU_GATE_ARRIVED = GPU_LANES, /* across GPUs, that rank has arrived */
-    GPU_GATE_FINISHED = GPU_GATE_ARRIVED + GPU_MAX_RANKS,
-    GPU_GATES = GPU_GATE_FINISHED + GPU_MAX_RANKS
+    GPU_LANES = GPU_LANE_RECV + GPU_MAX_RANKS
 };
 
 /* A stream passes when the word is not 0. No kernel writes `released`, so an abort is final. */
@@ -48,7 +47,7 @@ struct gpu_gate {
  * buffers, or the CPU sees the claim and waits for it.
  */
 struct gpu_signals {
-    struct gpu_gate gates[GPU_GATES];
+    struct gpu_gate gates[GPU_LANES];
     uint32_t stopped;
     uint32_t claims[GPU_LANES];
     uint32_t meetings[GPU_LANES]; /* how many this rank has arrived at */
@@ -83,8 +82,8 @@ struct gpu_heading {
     struct gpu_buffer input;
     struct gpu_buffer output;
     uint64_t scalar;
-    uint32_t tile;
-    uint8_t is_staged; /* it comes once for each tile; other members come once for all */
+    uint32_t padding;
+    uint8_t is_staged; /* it comes to every round; other members come to one, and stay seated */
     uint8_t waits;     /* an eager sender may have gone on */
     uint16_t step_count;
 };
@@ -94,15 +93,13 @@ struct gpu_seat {
     struct gpu_step steps[GPU_MAX_RANKS];
 };
 
-/* A seat for each member follows it. It starts as zeros. */
-struct gpu_venue {
-    uint32_t arrivals;
-    uint32_t
-        wants_lock[2]; /* Peterson's lock, where GPUs may lack atomics on each other's memory */
-    uint32_t yielding;
+/* A venue starts as zeros. It has a badge for each member, and then a seat for each. */
+struct gpu_badge {
+    uint64_t attendance; /* see venue.cuh */
+    uint64_t finished;   /* its attendance when it last finished a share of work */
 };
 
-/* A member's seat, as the rank that does the work sees it. */
+/* A member's seat, as a rank that does the work sees it. */
 struct gpu_member {
     uint64_t input, input_stride;
     uint64_t output, output_stride;
@@ -112,15 +109,22 @@ struct gpu_member {
     uint8_t waits;
 };
 
+/* What a kernel has found out at the venue. Sets of members have a bit for each. */
+struct gpu_agenda {
+    uint64_t present;
+    uint64_t duties; /* whose steps this kernel runs */
+    uint32_t meeting;
+    uint32_t is_tiled;
+    struct gpu_member members[GPU_MAX_RANKS];
+};
+
 /* How the blocks of one kernel keep in step. There is one for each lane, in device memory. */
 struct gpu_desk {
     uint32_t started_blocks;
     uint32_t finished_blocks;
-    uint32_t decision;
+    uint64_t decision;
     uint32_t meetings;
-    uint32_t tile;
-    uint32_t is_tiled;
-    struct gpu_member members[GPU_MAX_RANKS];
+    struct gpu_agenda agenda;
 };
 
 /* The argument of a meeting's kernel. */
@@ -129,9 +133,10 @@ struct gpu_job {
     uint64_t signals; /* of rank 0; the other ranks' follow */
     uint64_t table;   /* the address of each rank's each mapping, or 0 */
     uint64_t venues;
-    uint32_t venue_bytes;
-    uint32_t venue_count;
-    uint64_t scalar_address; /* 0 if the seat has the scalar */
+    uint32_t venue_stride;
+    uint32_t slice_bytes;
+    uint32_t blocks_per_step; /* by which the first block moves on from step to step */
+    uint64_t scalar_address;  /* 0 if the seat has the scalar */
 
     /* A small send is copied to the receiver's arena, so that the sender need not wait. */
     uint64_t eager_source;
@@ -144,10 +149,15 @@ struct gpu_job {
     int32_t lane;
     int32_t member; /* a sender is 0, and its receiver 1 */
     int32_t member_count;
-    int32_t steps_per_member; /* at most */
     int32_t op;
     int32_t element_bytes;
+    uint32_t round;
+    uint32_t tile;
+    int32_t is_muster;
+    uint32_t linger_cycles;
+    int32_t waits_at_gate; /* in place of the stream */
     int32_t across_gpus;
+    int32_t x;
     int32_t settles; /* the rank launches nothing more until a gate opens */
     int32_t is_traced;
     struct gpu_seat seat;

@@ -49,7 +49,7 @@ void gpu_executor_release_streams(struct gpu_executor *executor) {
         }
         clock_sleep(50 * MICROSECOND);
     }
-    for (int gate = 0; gate < GPU_GATES; gate++) {
+    for (int gate = 0; gate < GPU_LANES; gate++) {
         STORE(gates[gate].released, 1);
     }
 }
@@ -75,12 +75,6 @@ bool gpu_find_disagreement(const struct gpu_executor *executor,
     return true;
 }
 
-static bool is_held_up_by(const struct gpu_executor *executor, int lane, int peer) {
-    const struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
-    const bool is_shared_out = lane == GPU_LANE_COLLECTIVE && executor->across_gpus;
-    return !LOAD(gates[is_shared_out ? GPU_GATE_FINISHED + peer : lane].open);
-}
-
 /* A rank that is gone outweighs one that is late, and that outweighs one that has arrived. */
 static int weight_of(const struct gpu_wait *wait) {
     return 1 + !wait->has_called + 2 * wait->peer_is_gone;
@@ -93,7 +87,7 @@ static bool examine(const struct gpu_executor *executor, int lane, int peer,
     const uint32_t meeting = LOAD(signals_of(executor, executor->rank)->meetings[lane]);
     const uint32_t theirs =
         LOAD(signals_of(executor, peer)->meetings[opposite_lane(executor, lane)]);
-    if (!is_held_up_by(executor, lane, peer)) {
+    if (LOAD(signals_of(executor, executor->rank)->gates[lane].open)) {
         return false;
     }
     const bool has_called = !call_is_before(theirs, meeting);

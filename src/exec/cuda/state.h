@@ -22,7 +22,9 @@ struct gpu_executor {
     int rank;
     int rank_count;
     int ordinal;
+    unsigned resident_blocks; /* how many the GPU can run at once */
     unsigned max_blocks;
+    int x;
     int hardware_queues;
     struct gpu_kernels kernels;
     struct stamps stamps;
@@ -30,7 +32,7 @@ struct gpu_executor {
     struct ferry *ferry; /* if not NULL, the rest of this paragraph is unused but for the context */
     struct gpu_peers peers;
     enum staging staging;
-    bool across_gpus; /* or treated so */
+    bool shares_out; /* large collectives too, as it must across GPUs */
     struct arena_layout layout;
     struct arenas *arenas;
     struct mappings *mappings; /* NULL if every buffer is staged, or none need be mapped */
@@ -41,6 +43,7 @@ struct gpu_executor {
 
     /* Order among streams */
     struct work_marker latest_work;
+    uint64_t latest_stream;   /* the driver's id, plus 1, of the stream that recorded it; or 0 */
     cu_event latest_captured; /* the same, within the capture numbered `latest_capture` */
     uint64_t latest_capture;
     uint64_t remembered_capture; /* the latest whose graph keeps the executor alive */
@@ -50,6 +53,7 @@ struct gpu_executor {
     /* Of the call or group being enqueued */
     cu_stream main_stream;
     const struct gpu_lane *settling_lane; /* the last on the main stream; NULL if any is long */
+    size_t lane_count;                    /* those of other communicators too */
     bool is_entered;
     bool is_capturing;
 };
@@ -76,8 +80,11 @@ static inline int peer_of_lane(int lane) {
 /* buffers.c: cuts a task into tiles, and decides which of its buffers are staged. */
 rondo_status task_place(struct gpu_executor *executor, int lane, struct gpu_task *task);
 
+/* attendance.c: how the kernels of a placed task come to its meeting, and wait there. */
+void task_choose_attendance(const struct gpu_lane *lane, struct gpu_task *task);
+
 /* phases.c: a task is a series of phases, each some kernels and then a wait for the peers. */
-size_t task_phase_count(const struct gpu_lane *lane, const struct gpu_task *task);
+size_t task_phase_count(const struct gpu_task *task);
 size_t task_wait_count(const struct gpu_lane *lane, const struct gpu_task *task);
 rondo_status phase_launch(const struct gpu_lane *lane);
 rondo_status phase_wait(const struct gpu_lane *lane);

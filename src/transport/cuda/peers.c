@@ -11,6 +11,7 @@ struct whereabouts {
     struct pci_address address;
     uint64_t process_token;
     cu_context context;
+    bool is_under_mps;
     bool forces_staging;
     bool forces_sharing_out;
     bool forbids_peer_memory;
@@ -40,10 +41,18 @@ static rondo_status avoid_dead_links(struct gpu_peers *peers, struct patience *p
     return RONDO_OK;
 }
 
+/* Drivers before 12.3 cannot tell. */
+static bool is_under_mps(int ordinal) {
+    int is_enabled = 0;
+    return cuda.device_attribute(&is_enabled, CU_DEVICE_MPS_ENABLED, ordinal) == CU_SUCCESS &&
+           is_enabled;
+}
+
 rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster,
                             struct patience *patience, const struct settings *settings, int ordinal,
                             uint64_t process_token) {
     struct whereabouts own = {.process_token = process_token,
+                              .is_under_mps = is_under_mps(ordinal),
                               .forces_staging = settings->gpu_staging,
                               .forces_sharing_out = settings->gpu_schedule == GPU_SCHEDULE_EACH,
                               .forbids_peer_memory = settings->p2p_disable};
@@ -53,7 +62,6 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster
     RETURN_IF_FAILED(exchange_notes(roster, patience, &own, sizeof own));
 
     *peers = (struct gpu_peers){.roster = roster, .context = own.context};
-    int ranks_on_gpu = 0;
     int first_on_gpu = roster->rank;
     for (int rank = roster->rank_count - 1; rank >= 0; rank--) {
         struct whereabouts theirs;
@@ -63,15 +71,17 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster
             peers->ranks_in_context += theirs.context == own.context;
         }
         if (memcmp(&theirs.gpu, &own.gpu, sizeof own.gpu) == 0) {
-            ranks_on_gpu++;
+            peers->ranks_on_gpu++;
+            peers->take_turns |=
+                peers->contexts[rank] != own.context && !(own.is_under_mps && theirs.is_under_mps);
             first_on_gpu = rank;
         }
         peers->forces_staging |= theirs.forces_staging;
         peers->forces_sharing_out |= theirs.forces_sharing_out;
         peers->forbids_peer_memory |= theirs.forbids_peer_memory;
     }
-    peers->on_one_gpu = ranks_on_gpu == roster->rank_count;
-    if (ranks_on_gpu > 1 && first_on_gpu == roster->rank) {
+    peers->on_one_gpu = peers->ranks_on_gpu == roster->rank_count;
+    if (peers->ranks_on_gpu > 1 && first_on_gpu == roster->rank) {
         log_once(LOG_WARN,
                  "several ranks share GPU %d. That works, but if each was meant to have its own, "
                  "check how they choose their devices",

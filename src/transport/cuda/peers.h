@@ -12,7 +12,9 @@ struct gpu_peers {
     cu_context context;
     cu_context contexts[GPU_MAX_RANKS]; /* NULL for a rank in another process */
     int ranks_in_context;               /* this one too */
+    int ranks_on_gpu;                   /* likewise */
     bool on_one_gpu;
+    bool take_turns; /* the kernels of those on this GPU cannot run at the same time */
 
     /* Each holds for all ranks if any one of them asks for it. */
     bool forces_staging;

@@ -1,0 +1,41 @@
+/* Words that kernels share with other kernels, streams and CPUs while they run. */
+#pragma once
+
+#include <stdint.h>
+
+#define RARELY(condition) __builtin_expect(bool(condition), false)
+
+template <class T> __device__ __forceinline__ T load_shared(const T &word) {
+    return *const_cast<const volatile T *>(&word);
+}
+
+template <class T, class Value> __device__ __forceinline__ void store_shared(T &word, Value value) {
+    *const_cast<volatile T *>(&word) = T(value);
+}
+
+/* Later accesses stay after it. That costs much less than a fence. */
+__device__ __forceinline__ uint64_t load_acquire(const uint64_t &word) {
+    uint64_t value;
+    asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+    return value;
+}
+
+/* Copies a struct that another kernel wrote, past this SM's cache. */
+template <class T> __device__ __forceinline__ T load_struct(const T &source) {
+    static_assert(sizeof(T) % 8 == 0, "whole words");
+    uint64_t words[sizeof(T) / 8];
+#pragma unroll
+    for (unsigned i = 0; i < sizeof(T) / 8; i++) {
+        words[i] = load_shared(reinterpret_cast<const uint64_t *>(&source)[i]);
+    }
+    T copy;
+    memcpy(&copy, words, sizeof copy);
+    return copy;
+}
+
+/* In nanoseconds. All contexts on one GPU share this clock. */
+__device__ __forceinline__ int64_t gpu_time() {
+    int64_t time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
