@@ -32,6 +32,13 @@ enum gpu_schedule {
     GPU_SCHEDULE_PROXY
 };
 
+enum gpu_waiter {
+    GPU_WAITER_AUTO,
+    GPU_WAITER_KERNEL,
+    GPU_WAITER_STREAM,
+    GPU_WAITER_YIELD
+};
+
 enum socket_family {
     SOCKET_FAMILY_ANY,
     SOCKET_FAMILY_V4,
@@ -55,6 +62,7 @@ struct settings {
     double warn_after;                  /* RONDO_WARN_AFTER, seconds; default 60 */
     double hold_streams;                /* 0 lets Rondo choose */
     enum gpu_schedule gpu_schedule;     /* RONDO_GPU_SCHEDULE=auto|each|proxy */
+    enum gpu_waiter gpu_waiter;         /* RONDO_GPU_WAIT=auto|kernel|stream|yield */
     bool gpu_staging;                   /* RONDO_GPU_STAGING: never map a peer's buffers */
     bool p2p_disable;                   /* NCCL_P2P_DISABLE, or NCCL_P2P_LEVEL=LOC */
     bool pxn_disable;                   /* NCCL_PXN_DISABLE, or NCCL_P2P_PXN_LEVEL=0 */

@@ -105,6 +105,11 @@ static const struct setting_type gpu_schedule = {
     parse_word, "auto, each or proxy",
     WORDS({"auto", GPU_SCHEDULE_AUTO}, {"each", GPU_SCHEDULE_EACH}, {"proxy", GPU_SCHEDULE_PROXY})};
 
+static const struct setting_type gpu_waiter = {
+    parse_word, "auto, kernel, stream or yield",
+    WORDS({"auto", GPU_WAITER_AUTO}, {"kernel", GPU_WAITER_KERNEL}, {"stream", GPU_WAITER_STREAM},
+          {"yield", GPU_WAITER_YIELD})};
+
 static const struct setting_type log_level = {parse_word, "error, warn, info or trace",
                                               WORDS({"error", LOG_ERROR}, {"warn", LOG_WARN},
                                                     {"warning", LOG_WARN}, {"info", LOG_INFO},
@@ -176,6 +181,10 @@ const struct setting setting_table[] = {
     {"RONDO_GPU_SCHEDULE", NULL, &gpu_schedule, FIELD(settings.gpu_schedule), "auto",
      "With each, every rank runs its own kernels even where ranks share a GPU. With proxy, on all "
      "ranks, GPU data goes through the host as it does across hosts."},
+    {"RONDO_GPU_WAIT", NULL, &gpu_waiter, FIELD(settings.gpu_waiter), "auto",
+     "What waits for a late rank. With stream, no kernel does. With yield, a waiting process also "
+     "hands a shared GPU over while its other streams wait for that one. With kernel, small "
+     "collectives wait in kernels even among processes that take turns, which is slow."},
     {"RONDO_GPU_STAGING", NULL, &flag, FIELD(settings.gpu_staging), "0",
      "Stages all GPU data, and never maps a peer's buffers."},
     {"NCCL_P2P_DISABLE", NULL, &flag, FIELD(settings.p2p_disable), "0",

@@ -1,9 +1,8 @@
 #include "comm/watch.h"
 
+#include "base/system.h"
 #include "comm/health.h"
 #include "comm/verdict.h"
-
-#include <dlfcn.h>
 
 enum {
     HOLD_SECONDS = 2,
@@ -16,12 +15,7 @@ double watch_hold_seconds(const struct settings *settings) {
     if (settings->hold_streams > 0) {
         return settings->hold_streams;
     }
-    void *pytorch = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    if (!pytorch) {
-        return HOLD_SECONDS;
-    }
-    dlclose(pytorch);
-    return HOLD_SECONDS_IN_PYTORCH;
+    return process_has_pytorch_for_cuda() ? HOLD_SECONDS_IN_PYTORCH : HOLD_SECONDS;
 }
 
 /* A mismatch dooms every rank, whomever it waits for. */

@@ -3,6 +3,7 @@
 #include "support/scenarios.h"
 
 #include <stdlib.h>
+#include <time.h>
 
 #define MIB ((size_t)1 << 20)
 
@@ -98,6 +99,67 @@ static void through_pinned_host_memory(void) {
     run(3, 1, all_operations);
 }
 
+/* As across GPUs or under MPS, where small all-reduces go by way of trays. */
+static void kernels_that_wait(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    run(3, 1, small_operations);
+}
+
+static void streams_that_yield(void) {
+    setenv("RONDO_GPU_WAIT", "yield", 1);
+    run(2, 1, kinds_and_transfers);
+}
+
+static void dawdle(unsigned microseconds) {
+    struct timespec start;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    do {
+        clock_gettime(CLOCK_MONOTONIC, &now);
+    } while ((now.tv_sec - start.tv_sec) * 1000000 + (now.tv_nsec - start.tv_nsec) / 1000 <
+             microseconds);
+}
+
+/* The delays are about as long as a kernel lingers, so the set of ranks that are present varies. */
+static void sum_with_delays(struct rank *rank) {
+    enum {
+        ROUNDS = 600,
+        SAMPLES = 16
+    };
+    static const size_t counts[] = {128, 25000, 128000, 200000, 800000};
+    char *data = workspace_take(&rank->workspace, 800000 * sizeof(int32_t));
+    int32_t found[ROUNDS][SAMPLES];
+    char *samples = workspace_take(&rank->workspace, sizeof found);
+    unsigned seed = (unsigned)rank->rank;
+    for (size_t round = 0; round < ROUNDS; round++) {
+        const size_t count = counts[round / 3 % 5];
+        GPU(cuMemsetD32Async, data, round << rank->rank, count, rank->stream);
+        dawdle((unsigned)rand_r(&seed) % (round % 2 ? 100 : 400));
+        CHECK_OK(
+            rondo_all_reduce(rank->comm, data, data, count, RONDO_INT32, RONDO_SUM, rank->stream));
+        for (size_t i = 0; i < SAMPLES; i++) {
+            const size_t index = (count - 1) * i / (SAMPLES - 1);
+            GPU(cuMemcpyAsync, samples + (round * SAMPLES + i) * sizeof(int32_t),
+                data + index * sizeof(int32_t), sizeof(int32_t), rank->stream);
+        }
+        rank_synchronize(rank);
+    }
+    workspace_copy(&rank->workspace, found, samples, sizeof found);
+    for (int round = 0; round < ROUNDS; round++) {
+        for (int i = 0; i < SAMPLES; i++) {
+            CHECK_EQUAL(found[round][i], round * ((1 << rank->size) - 1));
+        }
+    }
+    rank_barrier(rank);
+}
+
+static void some_ranks_come_late(void) {
+    run(4, 4, sum_with_delays);
+    setenv("RONDO_GPU_SCHEDULE", "each", 0);
+    run(4, 4, sum_with_delays);
+    run(3, 1, sum_with_delays);
+}
+
 enum {
     DRIVEN_RANKS = 3
 };
@@ -150,6 +212,9 @@ int main(int argc, char **argv) {
         CASE(everything_staged),
         CASE(each_rank_does_its_share),
         CASE(through_pinned_host_memory),
+        CASE(kernels_that_wait),
+        CASE(streams_that_yield),
+        CASE(some_ranks_come_late),
         CASE(one_thread_drives_all_ranks),
     };
     return RUN_CASES(cases, argc, argv);

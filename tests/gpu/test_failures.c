@@ -304,6 +304,57 @@ static void a_rank_killed_at_work_faults_nobody(void) {
     run(3, lose_rank_zero_at_work, 1 << 0);
 }
 
+/* One rank's call goes by way of trays, and the other's is too large for that. */
+static void replay_unlike_sizes(struct rank *rank) {
+    void *graphs[] = {capture_sum(rank, COUNT), capture_sum(rank, 1 << 20)};
+    GPU(cuGraphLaunch, graphs[rank->rank == 1], rank->stream);
+    await_error(rank, RONDO_ERROR_MISMATCH, "1048576 int32");
+    GPU(cuGraphExecDestroy, graphs[0]);
+    GPU(cuGraphExecDestroy, graphs[1]);
+}
+
+static void mismatches_with_kernels_that_wait(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    run(3, disagree_on_count, 0);
+    run(3, replay_different_graphs, 0);
+    run(2, replay_unlike_sizes, 0);
+}
+
+/* Rank 0's released stream runs on through calls with other data, before rank 1 makes its first. */
+static void abort_with_a_tray_laid(struct rank *rank) {
+    if (rank->rank == 0) {
+        for (int value = 1; value <= 4; value++) {
+            GPU(cuMemsetD32Async, rank->workspace.base, value, COUNT, rank->stream);
+            enqueue_sum(rank, COUNT);
+        }
+        sleep_milliseconds(200);
+        CHECK_OK(rondo_comm_abort(rank->comm));
+        rank->comm = NULL;
+        rank_synchronize(rank);
+    }
+    rank_barrier(rank);
+    if (rank->rank == 1) {
+        char *data = rank->workspace.base;
+        GPU(cuMemsetD32Async, data, 10, COUNT, rank->stream);
+        rondo_all_reduce(rank->comm, data, data, COUNT, RONDO_INT32, RONDO_SUM, rank->stream);
+        rank_synchronize(rank);
+        int32_t sum;
+        workspace_copy(&rank->workspace, &sum, data, sizeof sum);
+        CHECK(sum == 11 || rondo_comm_error(rank->comm) != RONDO_OK);
+        rondo_all_reduce(rank->comm, data, data, COUNT, RONDO_INT32, RONDO_SUM, rank->stream);
+        await_error(rank, RONDO_ERROR_PEER, "aborted");
+    }
+    rank_barrier(rank);
+}
+
+static void absences_with_kernels_that_wait(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    run(3, lose_rank_one, 1 << 1);
+    run(2, abort_with_a_tray_laid, 0);
+    run(2, abort_under_a_graph, 0);
+    a_timeout_names_the_late_rank();
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(a_mismatch_names_its_rank),
@@ -320,6 +371,8 @@ int main(int argc, char **argv) {
         CASE(a_mismatch_between_replays),
         CASE(an_abort_from_another_thread_with_a_graph_alive),
         CASE(a_rank_killed_at_work_faults_nobody),
+        CASE(mismatches_with_kernels_that_wait),
+        CASE(absences_with_kernels_that_wait),
     };
     return RUN_CASES(cases, argc, argv);
 }

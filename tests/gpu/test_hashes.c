@@ -40,12 +40,17 @@ static void through_pinned_host_memory(void) {
     check_every_size();
 }
 
+static void by_way_of_trays(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    contract_check(
+        (struct job){.size = contract_sizes[0], .memory = MEMORY_DEVICE, .body = compute});
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(by_default),
-        CASE(each_rank_does_its_share),
-        CASE(everything_staged),
-        CASE(through_pinned_host_memory),
+        CASE(by_default),        CASE(each_rank_does_its_share),
+        CASE(everything_staged), CASE(through_pinned_host_memory),
+        CASE(by_way_of_trays),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -152,6 +152,11 @@ static void graphs_with_each_rank_doing_its_share(void) {
     run(2, 1, replay_both);
 }
 
+static void graphs_with_kernels_that_wait(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    run(2, 1, replay_small);
+}
+
 static void issue_all_shifts(const struct rank *rank, const struct trial *trials) {
     CHECK_OK(rondo_group_start());
     for (int distance = 0; distance < rank->size; distance++) {
@@ -256,6 +261,7 @@ int main(int argc, char **argv) {
         CASE(graphs_among_threads),
         CASE(staged_graphs),
         CASE(graphs_with_each_rank_doing_its_share),
+        CASE(graphs_with_kernels_that_wait),
         CASE(many_long_lanes),
         CASE(a_scalar_on_the_device),
         CASE(two_communicators_at_once),

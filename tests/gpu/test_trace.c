@@ -181,6 +181,11 @@ static void calls_and_replays_are_traced(void) {
     run(1, trace_calls_and_replays);
 }
 
+static void kernels_that_wait_are_traced(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    run(1, trace_calls_and_replays);
+}
+
 static void threads_are_traced(void) {
     run(2, trace_calls_and_replays);
 }
@@ -268,6 +273,7 @@ static void times_agree_with_cuda_events(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(calls_and_replays_are_traced),
+        CASE(kernels_that_wait_are_traced),
         CASE(threads_are_traced),
         CASE(the_lanes_of_a_group_are_traced),
         CASE(times_agree_with_cuda_events),

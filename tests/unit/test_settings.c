@@ -71,6 +71,7 @@ static void every_field_is_read(void) {
     setenv("RONDO_TIMEOUT", "0.25", 1);
     setenv("RONDO_WARN_AFTER", "1e2", 1);
     setenv("RONDO_GPU_SCHEDULE", "each", 1);
+    setenv("RONDO_GPU_WAIT", "yield", 1);
     setenv("RONDO_GPU_STAGING", "true", 1);
     setenv("NCCL_P2P_DISABLE", "1", 1);
     setenv("NCCL_SHM_DISABLE", "1", 1);
@@ -82,6 +83,7 @@ static void every_field_is_read(void) {
     CHECK(strcmp(settings.proto, "LL,Simple") == 0);
     CHECK(settings.init_timeout == 0 && settings.timeout == 0.25 && settings.warn_after == 100);
     CHECK(settings.gpu_schedule == GPU_SCHEDULE_EACH && settings.gpu_staging);
+    CHECK(settings.gpu_waiter == GPU_WAITER_YIELD);
     CHECK(settings.p2p_disable && settings.shm_disable);
     CHECK(settings.max_blocks == 16 && settings.blocking == 0);
 }

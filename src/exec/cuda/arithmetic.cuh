@@ -245,11 +245,11 @@ template <class Type> struct Reducer {
 
         const Body body(slice, bytes, word_bytes);
         for (unsigned at = body.start + threadIdx.x * word_bytes; at < body.end;
-             at += GPU_BLOCK_THREADS * word_bytes) {
+             at += blockDim.x * word_bytes) {
             store_all(slice, at, combine_all<Many>(slice, at, op).finish(op, slice.source_count));
         }
         for (unsigned i = threadIdx.x * element_bytes; body.around(i) < bytes;
-             i += GPU_BLOCK_THREADS * element_bytes) {
+             i += blockDim.x * element_bytes) {
             const unsigned at = body.around(i);
             store_all(slice, at, combine_all<One>(slice, at, op).finish(op, slice.source_count));
         }

@@ -1,6 +1,7 @@
 /*
  * Ranks may differ in how long they linger and in what waits at the gate, since neither changes the
- * result. They must agree on the muster, so that follows only from the call and the communicator.
+ * result. They must agree on trays and musters, so those follow only from the call and the
+ * communicator.
  */
 #include "exec/cuda/state.h"
 
@@ -13,10 +14,21 @@ enum {
     LINGER_CYCLES_AFTER_MUSTER = 400000
 };
 
+/* Every rank reads all the trays. */
+#define MOST_BYTES_FROM_TRAYS (2 * MIB)
+
+bool task_suits_trays(const struct gpu_executor *executor, const struct gpu_task *task) {
+    const struct operation *operation = task->operation;
+    return executor->peers.all_kernels_may_wait && executor->staging == STAGING_ON_DEVICE &&
+           executor->rank_count <= GPU_TRAY_RANKS && operation->kind == KIND_ALL_REDUCE &&
+           operation->op != OP_PREMUL_SUM && operation->input_bytes <= GPU_TRAY_BYTES &&
+           operation->input_bytes * (size_t)executor->rank_count <= MOST_BYTES_FROM_TRAYS;
+}
+
 void task_choose_attendance(const struct gpu_lane *lane, struct gpu_task *task) {
     const struct gpu_executor *executor = lane->executor;
     const struct gpu_peers *peers = &executor->peers;
-    if (!task->plan || executor->rank_count == 1) {
+    if (!task->plan) {
         return;
     }
     const size_t bytes = task->tiling.total_length * type_table[task->operation->type].bytes;
@@ -26,13 +38,11 @@ void task_choose_attendance(const struct gpu_lane *lane, struct gpu_task *task) 
         task->linger_cycles = task->musters ? LINGER_CYCLES_AFTER_MUSTER : 0;
         return;
     }
-    const bool has_siblings = peers->ranks_in_context > 1;
-    if (peers->take_turns ||
-        (has_siblings && siblings_share_a_queue(executor, peers->ranks_in_context))) {
-        return;
+    const bool shares_a_queue =
+        peers->ranks_in_context > 1 && siblings_share_a_queue(executor, peers->ranks_in_context);
+    if (peers->kernels_may_wait || !(peers->take_turns || shares_a_queue)) {
+        task->linger_cycles = QUICK_LINGER_CYCLES;
     }
-    task->linger_cycles = executor->x & 4 ? 0 : QUICK_LINGER_CYCLES;
-    /* A kernel that waits would hold up a sibling's, or that of another lane. */
-    task->waits_in_kernel =
-        (!has_siblings || executor->x & 8) && executor->lane_count == 1 && !(executor->x & 1);
+    /* A kernel that waits would hold up those of the other lanes. */
+    task->waits_in_kernel = peers->kernels_may_wait && executor->lane_count == 1;
 }

@@ -133,7 +133,8 @@ static rondo_status place(struct gpu_executor *executor, int lane, struct gpu_ta
     shared->owner = (uint16_t)executor->rank;
     shared->offset = facts.address;
     shared->chunk_stride = task->tiling.chunk_length * element_bytes;
-    if (executor->staging == STAGING_NONE || task->is_eager || peer == executor->rank) {
+    if (executor->staging == STAGING_NONE || task->is_eager || task->uses_trays ||
+        peer == executor->rank) {
         return RONDO_OK;
     }
     const int mapping = executor->mappings ? mappings_share(executor->mappings, &facts, peer,
@@ -171,6 +172,7 @@ rondo_status task_place(struct gpu_executor *executor, int lane, struct gpu_task
         tiling_for(operation->kind, operation->count, operation->type, chunk_count, longest_tile);
     task->is_eager = operation->kind == KIND_SEND && !is_with_self &&
                      operation->input_bytes <= layout->eager_slot_bytes;
+    task->uses_trays = task_suits_trays(executor, task);
     RETURN_IF_FAILED(place(executor, lane, task, false));
     return place(executor, lane, task, true);
 }

@@ -1,4 +1,5 @@
 /* The GPU executor's life cycle. */
+#include "base/system.h"
 #include "bootstrap/exchange.h"
 #include "exec/cuda/ferry_state.h"
 
@@ -73,7 +74,6 @@ static rondo_status open_own_resources(struct gpu_executor *executor,
         cuda.device_attribute(&sm_count, CU_DEVICE_MULTIPROCESSOR_COUNT, executor->ordinal));
     const int most_blocks = sm_count * GPU_BLOCKS_PER_SM;
     executor->resident_blocks = (unsigned)most_blocks;
-    executor->x = getenv("RONDO_X") ? atoi(getenv("RONDO_X")) : 0;
     const bool is_capped = setup->max_blocks > 0 && setup->max_blocks < most_blocks;
     executor->max_blocks = (unsigned)(is_capped ? setup->max_blocks : most_blocks);
 
@@ -140,6 +140,11 @@ static rondo_status open_in_context(struct gpu_executor *executor, const struct 
     RETURN_IF_FAILED(open_arenas(executor, setup));
     executor->shares_out =
         !peers->on_one_gpu || peers->forces_sharing_out || executor->staging == STAGING_ON_HOST;
+
+    const enum gpu_waiter waiter = setup->settings->gpu_waiter;
+    executor->yields =
+        peers->take_turns && (waiter == GPU_WAITER_YIELD ||
+                              (waiter == GPU_WAITER_AUTO && process_has_pytorch_for_cuda()));
 
     cu_address *table = executor->table.memory;
     for (size_t rank = 0; rank < (size_t)executor->rank_count; rank++) {

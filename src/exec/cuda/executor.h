@@ -89,6 +89,7 @@ struct gpu_task {
     struct tiling tiling;
     bool is_staged;
     bool is_eager;
+    bool uses_trays;
     bool musters;
     bool waits_in_kernel;
     uint32_t linger_cycles;

@@ -2,6 +2,7 @@
 #include "exec/cuda/ferry_protocol.h"
 #include "exec/cuda/meeting.cuh"
 #include "exec/cuda/stamp_protocol.h"
+#include "exec/cuda/trays.cuh"
 
 enum Decision : uint64_t {
     UNDECIDED,
@@ -35,12 +36,12 @@ __device__ static void copy_agenda(gpu_agenda &to, const gpu_agenda &from, int m
  * running, so they cannot starve it. It writes the desk, fences and stores the decision; they load
  * the decision with acquire, and read the desk.
  */
-__device__ static bool decide(const Meeting &meeting, Slice &slice) {
+template <bool may_send> __device__ static bool decide(const Meeting &meeting, Slice &slice) {
     gpu_desk &desk = meeting.desk();
     const bool is_alone = gridDim.x == 1;
     const uint32_t meetings_so_far = load_shared(desk.meetings);
     if (is_alone || __syncthreads_or(threadIdx.x == 0 && atomicAdd(&desk.started_blocks, 1) == 0)) {
-        const bool works = meeting.attend(slice, meetings_so_far);
+        const bool works = meeting.attend<may_send>(slice, meetings_so_far);
         if (works && !is_alone) {
             copy_agenda(desk.agenda, meeting.agenda, meeting.job.member_count);
         }
@@ -120,7 +121,7 @@ __device__ static void aim(Slice &slice, const gpu_step &step, const gpu_member 
 __device__ static gpu_step step_of(const Meeting &meeting, int member, unsigned index) {
     const gpu_job &job = meeting.job;
     if (member == job.member) {
-        return job.seat.steps[index];
+        return meeting.steps[index];
     }
     return load_struct(Venue{job, meeting.agenda.meeting}.seat(member).steps[index]);
 }
@@ -154,12 +155,13 @@ template <class Worker> __device__ static void run_steps(const Meeting &meeting,
     }
 }
 
-template <class Worker> __device__ static void meet_and_work(const gpu_job &job) {
+template <class Worker>
+__device__ static void meet_and_work(const gpu_job &job, const gpu_step *steps) {
     __shared__ Slice slice;
     __shared__ gpu_agenda agenda;
-    const Meeting meeting{job, agenda};
+    const Meeting meeting{job, steps, agenda};
 
-    const bool works = decide(meeting, slice);
+    const bool works = decide<std::is_same_v<Worker, Copier>>(meeting, slice);
     if (works && !job.is_muster) {
         run_steps<Worker>(meeting, slice);
     }
@@ -175,19 +177,48 @@ template <class Worker> __device__ static void meet_and_work(const gpu_job &job)
     }
 }
 
-#define KERNEL(name)                                                                               \
-    extern "C" __global__ void __launch_bounds__(GPU_BLOCK_THREADS, GPU_BLOCKS_PER_SM)             \
-        ncclDevKernel_Rondo_##name
+template <class Type>
+__device__ static void reduce_from_trays(const gpu_job &job, const gpu_tray_job &tray_job) {
+    __shared__ Slice slice;
+    __shared__ gpu_agenda agenda;
+    const Meeting meeting{job, nullptr, agenda};
+    gpu_desk &desk = meeting.desk();
+    const Trays trays{meeting, tray_job, {job, load_shared(desk.meetings) + 1}};
+    if (tray_job.lays) {
+        trays.lay();
+    }
+    if (tray_job.collects) {
+        trays.collect<Type>(slice);
+        if (finish(desk)) {
+            trays.conclude();
+        }
+    }
+}
 
-#define REDUCE_KERNEL(constant, name, ...)                                                         \
-    KERNEL(reduce_##name)(const __grid_constant__ gpu_job job) {                                   \
-        meet_and_work<Reducer<types::name>>(job);                                                  \
+#define KERNEL_OF(threads, name)                                                                   \
+    extern "C" __global__ void __launch_bounds__(threads, GPU_BLOCK_THREADS *GPU_BLOCKS_PER_SM /   \
+                                                              threads) ncclDevKernel_Rondo_##name
+
+#define KERNEL(name) KERNEL_OF(GPU_BLOCK_THREADS, name)
+
+/* Every byte of a kernel's arguments slows its launch, so only one has room for all the steps. */
+template <int count> struct alignas(8) Steps { gpu_step steps[count]; };
+
+#define REDUCE_KERNELS(constant, name, ...)                                                        \
+    KERNEL(reduce_##name)                                                                          \
+    (const __grid_constant__ gpu_job job, const __grid_constant__ Steps<1> own) {                  \
+        meet_and_work<Reducer<types::name>>(job, own.steps);                                       \
+    }                                                                                              \
+    KERNEL_OF(GPU_TRAY_THREADS, collect_##name)                                                    \
+    (const __grid_constant__ gpu_job job, const __grid_constant__ gpu_tray_job tray_job) {         \
+        reduce_from_trays<types::name>(job, tray_job);                                             \
     }
 
-FOR_EACH_TYPE(REDUCE_KERNEL)
+FOR_EACH_TYPE(REDUCE_KERNELS)
 
-KERNEL(move)(const __grid_constant__ gpu_job job) {
-    meet_and_work<Copier>(job);
+KERNEL(move)
+(const __grid_constant__ gpu_job job, const __grid_constant__ Steps<GPU_MAX_RANKS> own) {
+    meet_and_work<Copier>(job, own.steps);
 }
 
 /* The grid has a row for each chunk. */

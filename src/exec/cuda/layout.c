@@ -35,7 +35,9 @@ struct arena_layout arena_layout_for(int rank_count, enum staging staging) {
         .transfer_staging_bytes =
             round_down(staging_budgets[staging].transfer / transfer_lanes, ALIGNMENT)};
     layout.transfer_venues = layout.collective_venue_bytes;
-    layout.eager_slots = layout.transfer_venues + venue_count * layout.transfer_venue_bytes;
+    layout.trays = layout.transfer_venues + venue_count * layout.transfer_venue_bytes;
+    const bool has_trays = staging == STAGING_ON_DEVICE && rank_count <= GPU_TRAY_RANKS;
+    layout.eager_slots = layout.trays + (has_trays ? 2 * sizeof(struct gpu_tray) : 0);
     layout.collective_staging = layout.eager_slots + venue_count * layout.eager_slot_bytes;
     layout.transfer_staging = layout.collective_staging + layout.collective_staging_bytes;
     layout.bytes =

@@ -15,7 +15,8 @@ struct arena_layout {
     size_t collective_venue_bytes;
     size_t transfer_venues; /* GPU_TRANSFER_VENUES for each sender */
     size_t transfer_venue_bytes;
-    size_t eager_slots; /* one for each of those venues; all before them starts as zeros */
+    size_t trays;       /* two, which collectives use in turn */
+    size_t eager_slots; /* one for each transfer venue; all before them starts as zeros */
     size_t eager_slot_bytes;
     size_t collective_staging;
     size_t collective_staging_bytes;

@@ -30,6 +30,7 @@ struct Findings {
 
 struct Meeting {
     const gpu_job &job;
+    const gpu_step *steps;
     gpu_agenda &agenda; /* in shared memory */
 
     __device__ bool is_transfer() const {
@@ -73,8 +74,6 @@ struct Meeting {
 
     /* Warp. */
     __device__ void set_claim(bool claimed) const {
-        if (job.x & 2)
-            return;
         if (Venue::place_in_warp() == 0) {
             store_shared(own_signals().claims[job.lane], claimed);
         }
@@ -83,8 +82,6 @@ struct Meeting {
 
     /* Warp. Returns the members whose buffers the claim has come too late for. */
     __device__ uint64_t claim(const Venue &venue) const {
-        if (job.x & 2)
-            return 0;
         set_claim(true);
         __threadfence_system();
         return venue.members_where(
@@ -93,10 +90,8 @@ struct Meeting {
 
     /* Warp: for the watchers. */
     __device__ void publish(const Venue &venue) const {
-        if (job.x & 2)
-            return;
         if (Venue::place_in_warp() == 0) {
-            own_signals().latest[job.lane] = job.seat.heading.signed_as;
+            own_signals().latest[job.lane] = job.heading.signed_as;
             store_shared(own_signals().meetings[job.lane], venue.meeting);
             store_shared(own_signals().is_settled, job.settles);
         }
@@ -115,12 +110,9 @@ struct Meeting {
     /* Warp. */
     __device__ void take_seat(const Venue &venue) const {
         gpu_heading &own = venue.seat(job.member).heading;
-        const unsigned words = sizeof own / 8 + job.seat.heading.step_count;
-#pragma unroll 1
-        for (unsigned i = threadIdx.x; i < words; i += warp_threads) {
-            store_shared(reinterpret_cast<uint64_t *>(&own)[i],
-                         reinterpret_cast<const uint64_t *>(&job.seat)[i]);
-        }
+        copy_words(&own, &job.heading, sizeof own, threadIdx.x, warp_threads);
+        copy_words(venue.seat(job.member).steps, steps, job.heading.step_count * sizeof *steps,
+                   threadIdx.x, warp_threads);
         __syncwarp();
         if (threadIdx.x == 0) {
             bool waits = true;
@@ -128,7 +120,7 @@ struct Meeting {
                 /* It may go on only if the venue of its next send is free. */
                 waits = !Venue{job, venue.meeting + 1}.is_free();
                 store_shared(own.waits, waits);
-                store_shared(own.input.offset, job.seat.heading.input.offset + eager_offset(venue));
+                store_shared(own.input.offset, job.heading.input.offset + eager_offset(venue));
             }
             if (RARELY(job.scalar_address)) {
                 uint64_t scalar = 0;
@@ -153,7 +145,7 @@ struct Meeting {
 
     /* Warp. Each buffer has a thread of its own, so that their look-ups cross the bus together. */
     __device__ void read_seats(const Venue &venue, Findings &findings) const {
-        const signature &ours = job.seat.heading.signed_as;
+        const signature &ours = job.heading.signed_as;
         const bool is_output = threadIdx.x % 2;
         bool agrees = true;
         bool is_mapped = true;
@@ -278,13 +270,13 @@ struct Meeting {
     }
 
     /* Block. Returns whether this kernel is to work, and if so has filled in the agenda. */
-    __device__ bool attend(Slice &slice, uint32_t meetings_so_far) const {
+    template <bool may_send> __device__ bool attend(Slice &slice, uint32_t meetings_so_far) const {
         __shared__ Findings findings;
         if (is_called_off()) {
             return false;
         }
         const Venue venue{job, meetings_so_far + (job.round == 0)};
-        if (RARELY(job.eager_slots)) {
+        if (may_send && RARELY(job.eager_slots)) {
             copy_bytes(slice, job.eager_slots + eager_offset(venue), job.eager_source,
                        job.tiling.total_length * job.element_bytes);
             __syncthreads();

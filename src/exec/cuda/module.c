@@ -42,6 +42,8 @@ static rondo_status load(struct gpu_kernels *kernels) {
     for (int type = 0; type < TYPE_COUNT; type++) {
         RETURN_IF_FAILED(
             find_kernel(module, "reduce_", type_table[type].name, &kernels->reduce[type]));
+        RETURN_IF_FAILED(
+            find_kernel(module, "collect_", type_table[type].name, &kernels->collect[type]));
     }
     RETURN_IF_FAILED(find_kernel(module, "", "stamp", &kernels->stamp));
     RETURN_IF_FAILED(find_kernel(module, "", "move", &kernels->move));

@@ -7,6 +7,7 @@
 
 struct gpu_kernels {
     cu_function reduce[TYPE_COUNT];
+    cu_function collect[TYPE_COUNT]; /* from trays */
     cu_function move;
     cu_function copy;
     cu_function stamp;

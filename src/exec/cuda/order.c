@@ -96,7 +96,23 @@ rondo_status order_enter(struct gpu_executor *executor, cu_stream stream) {
     return RONDO_OK;
 }
 
+/*
+ * A process whose stream waits at a gate hands the GPU to the next, unless another of its streams
+ * waits for that one: it then idles through its whole turn. That does not happen if the stream ends
+ * in a copy to the host. The copy costs one more switch, which the default stream can do without.
+ */
+static rondo_status yield_while_awaited(const struct gpu_executor *executor) {
+    cu_stream stream = executor->main_stream;
+    if (executor->yields && !executor->is_capturing && (uintptr_t)stream > CU_STREAM_LEGACY) {
+        uint32_t *spare = &signals_of(executor, executor->rank)->spare;
+        RETURN_IF_CUDA_FAILED(
+            cuda.copy_async(cuda_address(spare), executor->desks, sizeof *spare, stream));
+    }
+    return RONDO_OK;
+}
+
 rondo_status order_leave(struct gpu_executor *executor) {
+    RETURN_IF_FAILED(yield_while_awaited(executor));
     cu_stream stream = executor->main_stream;
     const unsigned flags = executor->is_capturing ? CU_EVENT_EXTERNAL : 0;
     RETURN_IF_CUDA_FAILED(cuda.event_record(executor->latest_work.event, stream, flags));

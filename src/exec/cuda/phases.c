@@ -30,11 +30,17 @@ size_t task_wait_count(const struct gpu_lane *lane, const struct gpu_task *task)
     return task->musters + (task->is_staged ? task->tiling.tile_count : 1);
 }
 
-static rondo_status launch(const struct gpu_lane *lane, cu_function kernel, size_t blocks,
-                           unsigned rows, void *argument) {
-    void *arguments[] = {argument};
-    const cu_result result = cuda.launch(kernel, (unsigned)max_size(blocks, 1), rows, 1,
-                                         GPU_BLOCK_THREADS, 1, 1, 0, lane->stream, arguments, NULL);
+struct grid {
+    size_t blocks;
+    unsigned rows;
+    size_t threads;
+};
+
+static rondo_status launch(const struct gpu_lane *lane, cu_function kernel, struct grid grid,
+                           void **arguments) {
+    const cu_result result =
+        cuda.launch(kernel, (unsigned)max_size(grid.blocks, 1), grid.rows, 1,
+                    (unsigned)grid.threads, 1, 1, 0, lane->stream, arguments, NULL);
     return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "cannot launch a kernel on stream");
 }
 
@@ -43,7 +49,8 @@ static rondo_status launch_copy(const struct gpu_lane *lane, struct gpu_copy *co
     const size_t piece_bytes = copy->tiling.tile_length * copy->element_bytes;
     const size_t blocks = min_size(divide_up(piece_bytes, GPU_SMALLEST_SLICE),
                                    lane->executor->max_blocks / chunk_count);
-    return launch(lane, lane->executor->kernels.copy, blocks, chunk_count, copy);
+    return launch(lane, lane->executor->kernels.copy,
+                  (struct grid){blocks, chunk_count, GPU_BLOCK_THREADS}, (void *[]){copy});
 }
 
 static rondo_status copy_staging(const struct gpu_lane *lane, const struct gpu_task *task,
@@ -81,25 +88,32 @@ static rondo_status copy_to_self(const struct gpu_lane *lane, const struct gpu_t
     return launch_copy(lane, &copy, 1);
 }
 
+static void describe_steps(const struct plan *plan, struct gpu_step *steps) {
+    if (!plan) {
+        steps[0] =
+            (struct gpu_step){.source_count = 1, .first_destination = 1, .destination_count = 1};
+        return;
+    }
+    for (int i = 0; i < plan->step_count; i++) {
+        const struct plan_step *step = &plan->steps[i];
+        const struct plan_operand *source = plan_sources(plan, step);
+        const struct plan_operand *destination = plan_destinations(plan, step);
+        steps[i] = (struct gpu_step){.chunk = (uint8_t)step->chunk,
+                                     .first_source = (uint8_t)source->peer,
+                                     .source_count = (uint8_t)step->source_count,
+                                     .source_chunk = (uint8_t)source->chunk,
+                                     .first_destination = (uint8_t)destination->peer,
+                                     .destination_count = (uint8_t)step->destination_count,
+                                     .destination_chunk = (uint8_t)destination->chunk};
+    }
+}
+
 static void describe_collective(const struct gpu_executor *executor, const struct plan *plan,
                                 struct gpu_job *job) {
     job->venues = executor->arenas->addresses[0];
     job->member = executor->rank;
     job->member_count = executor->rank_count;
-    job->seat.heading.step_count = (uint16_t)plan->step_count;
-    for (int i = 0; i < plan->step_count; i++) {
-        const struct plan_step *step = &plan->steps[i];
-        const struct plan_operand *source = plan_sources(plan, step);
-        const struct plan_operand *destination = plan_destinations(plan, step);
-        job->seat.steps[i] =
-            (struct gpu_step){.chunk = (uint8_t)step->chunk,
-                              .first_source = (uint8_t)source->peer,
-                              .source_count = (uint8_t)step->source_count,
-                              .source_chunk = (uint8_t)source->chunk,
-                              .first_destination = (uint8_t)destination->peer,
-                              .destination_count = (uint8_t)step->destination_count,
-                              .destination_chunk = (uint8_t)destination->chunk};
-    }
+    job->heading.step_count = (uint16_t)plan->step_count;
 }
 
 static void describe_transfer(const struct gpu_executor *executor, const struct gpu_task *task,
@@ -113,15 +127,13 @@ static void describe_transfer(const struct gpu_executor *executor, const struct 
     job->venue_stride = (uint32_t)layout->transfer_venue_bytes;
     job->member = !is_send;
     job->member_count = 2;
-    job->seat.heading.step_count = is_send;
-    job->seat.steps[0] =
-        (struct gpu_step){.source_count = 1, .first_destination = 1, .destination_count = 1};
+    job->heading.step_count = is_send;
     if (task->is_eager) {
         const size_t slots = layout->eager_slots + first_venue * layout->eager_slot_bytes;
         job->eager_source = task->input.address;
         job->eager_slots = arena + slots;
         job->eager_slot_bytes = (uint32_t)layout->eager_slot_bytes;
-        job->seat.heading.input = (struct gpu_buffer){
+        job->heading.input = (struct gpu_buffer){
             .offset = slots, .owner = (uint16_t)receiver, .mapping = GPU_ARENA_MAPPING};
     }
 }
@@ -146,16 +158,16 @@ static void describe(const struct gpu_lane *lane, const struct gpu_task *task,
         .is_muster = is_muster(lane, task),
         .linger_cycles = task->linger_cycles,
         .waits_at_gate = task->waits_in_kernel,
-        .x = executor->x,
+
         .across_gpus = !executor->peers.on_one_gpu || executor->staging == STAGING_ON_HOST,
         .settles = lane == executor->settling_lane,
         .is_traced = task->is_traced,
-        .seat.heading = {.signed_as = operation->signature,
-                         .input = task->input.shared,
-                         .output = task->output.shared,
-                         .scalar = operation->scalar,
-                         .is_staged = task->is_staged || is_muster(lane, task),
-                         .waits = true}};
+        .heading = {.signed_as = operation->signature,
+                    .input = task->input.shared,
+                    .output = task->output.shared,
+                    .scalar = operation->scalar,
+                    .is_staged = task->is_staged || is_muster(lane, task),
+                    .waits = true}};
     if (task->plan) {
         describe_collective(executor, task->plan, job);
     } else {
@@ -169,7 +181,7 @@ static void describe(const struct gpu_lane *lane, const struct gpu_task *task,
  */
 static size_t cut_into_slices(const struct gpu_executor *executor, const struct gpu_task *task,
                               struct gpu_job *job) {
-    size_t step_count = max_size(job->seat.heading.step_count, 1);
+    size_t step_count = max_size(job->heading.step_count, 1);
     size_t most_blocks = executor->max_blocks;
     if (task->plan && task->linger_cycles == 0) {
         step_count *= (size_t)job->member_count;
@@ -192,11 +204,40 @@ static rondo_status launch_meeting(const struct gpu_lane *lane, const struct gpu
     const struct gpu_kernels *kernels = &lane->executor->kernels;
     const struct operation *operation = task->operation;
     struct gpu_job job;
+    struct gpu_step steps[GPU_MAX_RANKS] = {0};
     describe(lane, task, &job);
+    describe_steps(task->plan, steps);
     cu_function kernel =
         operation->op == OP_COPY ? kernels->move : kernels->reduce[operation->type];
     const size_t blocks = job.is_muster ? 1 : cut_into_slices(lane->executor, task, &job);
-    return launch(lane, kernel, blocks, 1, &job);
+    return launch(lane, kernel, (struct grid){blocks, 1, GPU_BLOCK_THREADS},
+                  (void *[]){&job, steps});
+}
+
+/* Blocks that wait hold their SMs, so half of those are left for the ranks that are late. */
+static rondo_status launch_at_trays(const struct gpu_lane *lane, const struct gpu_task *task,
+                                    bool lays, bool collects) {
+    const struct gpu_executor *executor = lane->executor;
+    struct gpu_job job;
+    describe(lane, task, &job);
+    job.heading.step_count = 0;
+    struct gpu_tray_job tray_job = {.input = task->input.address,
+                                    .output = task->output.address,
+                                    .lays = lays,
+                                    .collects = collects};
+    for (int rank = 0; rank < executor->rank_count; rank++) {
+        tray_job.trays[rank] = executor->arenas->addresses[rank] + executor->layout.trays;
+    }
+    const size_t bytes = task->operation->input_bytes;
+    const size_t sm_count = executor->resident_blocks / GPU_BLOCKS_PER_SM;
+    const size_t room = sm_count / 2 / (size_t)executor->peers.ranks_on_gpu;
+    const size_t most_blocks = min_size(executor->max_blocks, room);
+    const struct grid grid = {.blocks = min_size(divide_up(bytes, GPU_TRAY_SLICE), most_blocks),
+                              .rows = 1,
+                              .threads = bytes <= GPU_SMALLEST_SLICE ? GPU_BLOCK_THREADS
+                                                                     : GPU_TRAY_THREADS};
+    return launch(lane, executor->kernels.collect[task->operation->type], grid,
+                  (void *[]){&job, &tray_job});
 }
 
 static rondo_status stamp(const struct gpu_lane *lane, const struct gpu_task *task, bool is_end) {
@@ -220,6 +261,9 @@ rondo_status phase_launch(const struct gpu_lane *lane) {
     }
     if (task->is_traced && lane->phase == 0) {
         RETURN_IF_FAILED(stamp(lane, task, false));
+    }
+    if (task->uses_trays) {
+        return launch_at_trays(lane, task, true, task->waits_in_kernel);
     }
     if (!is_muster(lane, task)) {
         RETURN_IF_FAILED(copy_staging(lane, task, tile, false));
@@ -251,7 +295,8 @@ rondo_status phase_wait(const struct gpu_lane *lane) {
         return RONDO_OK;
     }
     if (!task->waits_in_kernel) {
-        RETURN_IF_FAILED(wait_at_gate(lane));
+        RETURN_IF_FAILED(task->uses_trays ? launch_at_trays(lane, task, false, true)
+                                          : wait_at_gate(lane));
     }
     RETURN_IF_FAILED(copy_staging(lane, task, tile_of(lane, task), true));
     return task->is_traced && is_last ? stamp(lane, task, true) : RONDO_OK;

@@ -23,6 +23,10 @@ enum {
     GPU_BLOCKS_PER_SM = 4,
     GPU_SMALLEST_SLICE = GPU_BLOCK_THREADS * 16, /* bytes that are worth a block */
     GPU_LARGEST_SLICE = 128 << 10,
+    GPU_TRAY_RANKS = 8, /* at most */
+    GPU_TRAY_BYTES = 512 << 10,
+    GPU_TRAY_THREADS = 1024,
+    GPU_TRAY_SLICE = GPU_TRAY_THREADS * 16,
     GPU_TRANSFER_VENUES = 8, /* used in turn, for each ordered pair */
 
     /* A lane's number is also that of its gate. Add a rank to all but the first. */
@@ -56,6 +60,7 @@ struct gpu_signals {
     int64_t met_at[GPU_LANES]; /* when the last member arrived, if that one was tracing */
     uint32_t disagreeing_lane; /* plus 1; written after the signatures and a fence */
     struct signature signatures[GPU_MAX_RANKS];
+    uint32_t spare; /* never read */
 };
 
 #define GPU_SAME_CONTEXT UINT16_MAX /* in place of a mapping: `offset` is the address */
@@ -124,10 +129,12 @@ struct gpu_desk {
     uint32_t finished_blocks;
     uint64_t decision;
     uint32_t meetings;
+    uint32_t has_closed_gate; /* a block that collects from trays */
+    uint64_t relayed_stop;    /* to the blocks that lay a tray */
     struct gpu_agenda agenda;
 };
 
-/* The argument of a meeting's kernel. */
+/* The first argument of a meeting's kernel. The member's steps follow: one, if it reduces. */
 struct gpu_job {
     uint64_t desk;
     uint64_t signals; /* of rank 0; the other ranks' follow */
@@ -157,10 +164,24 @@ struct gpu_job {
     uint32_t linger_cycles;
     int32_t waits_at_gate; /* in place of the stream */
     int32_t across_gpus;
-    int32_t x;
     int32_t settles; /* the rank launches nothing more until a gate opens */
     int32_t is_traced;
-    struct gpu_seat seat;
+    struct gpu_heading heading;
+};
+
+/* A rank's input to a small all-reduce, laid out for all to read (see trays.cuh). */
+struct gpu_tray {
+    uint64_t labels[GPU_TRAY_BYTES / GPU_TRAY_SLICE];
+    uint8_t data[GPU_TRAY_BYTES];
+};
+
+/* It follows the job, in place of its steps. */
+struct gpu_tray_job {
+    uint64_t input;
+    uint64_t output;
+    uint32_t lays;
+    uint32_t collects;
+    uint64_t trays[GPU_TRAY_RANKS]; /* each rank's two */
 };
 
 /* The argument of the kernel that copies one tile of a buffer to or from staging. */

@@ -33,6 +33,15 @@ template <class T> __device__ __forceinline__ T load_struct(const T &source) {
     return copy;
 }
 
+/* Several threads copy to where another kernel will read. */
+__device__ __forceinline__ void copy_words(void *to, const void *from, unsigned bytes,
+                                           unsigned thread, unsigned thread_count) {
+#pragma unroll 1
+    for (unsigned i = thread; i < bytes / 8; i += thread_count) {
+        store_shared(static_cast<uint64_t *>(to)[i], static_cast<const uint64_t *>(from)[i]);
+    }
+}
+
 /* In nanoseconds. All contexts on one GPU share this clock. */
 __device__ __forceinline__ int64_t gpu_time() {
     int64_t time;

@@ -24,7 +24,6 @@ struct gpu_executor {
     int ordinal;
     unsigned resident_blocks; /* how many the GPU can run at once */
     unsigned max_blocks;
-    int x;
     int hardware_queues;
     struct gpu_kernels kernels;
     struct stamps stamps;
@@ -33,6 +32,7 @@ struct gpu_executor {
     struct gpu_peers peers;
     enum staging staging;
     bool shares_out; /* large collectives too, as it must across GPUs */
+    bool yields;     /* see order.c */
     struct arena_layout layout;
     struct arenas *arenas;
     struct mappings *mappings; /* NULL if every buffer is staged, or none need be mapped */
@@ -80,7 +80,8 @@ static inline int peer_of_lane(int lane) {
 /* buffers.c: cuts a task into tiles, and decides which of its buffers are staged. */
 rondo_status task_place(struct gpu_executor *executor, int lane, struct gpu_task *task);
 
-/* attendance.c: how the kernels of a placed task come to its meeting, and wait there. */
+/* attendance.c: how a task's kernels come to its meeting, once it is placed, and wait there. */
+bool task_suits_trays(const struct gpu_executor *executor, const struct gpu_task *task);
 void task_choose_attendance(const struct gpu_lane *lane, struct gpu_task *task);
 
 /* phases.c: a task is a series of phases, each some kernels and then a wait for the peers. */

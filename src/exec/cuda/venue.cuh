@@ -96,7 +96,7 @@ struct Venue {
     }
 
     __device__ Attendance own(Presence presence) const {
-        return {presence, !job.seat.heading.is_staged, job.round, meeting};
+        return {presence, !job.heading.is_staged, job.round, meeting};
     }
 
     /* Warp. */

@@ -48,6 +48,21 @@ static bool is_under_mps(int ordinal) {
            is_enabled;
 }
 
+/* A kernel that waits can hold up a sibling's, and burns the turn of a process that takes turns. */
+static rondo_status agree_on_waiting(struct gpu_peers *peers, struct patience *patience,
+                                     enum gpu_waiter waiter) {
+    const bool is_wanted =
+        waiter == GPU_WAITER_KERNEL || (waiter == GPU_WAITER_AUTO && !peers->take_turns);
+    bool may_wait = is_wanted && peers->ranks_in_context == 1;
+    peers->kernels_may_wait = may_wait;
+    RETURN_IF_FAILED(exchange_notes(peers->roster, patience, &may_wait, sizeof may_wait));
+    for (int rank = 0; may_wait && rank < peers->roster->rank_count; rank++) {
+        exchange_read(peers->roster, rank, &may_wait, sizeof may_wait);
+    }
+    peers->all_kernels_may_wait = may_wait;
+    return RONDO_OK;
+}
+
 rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster,
                             struct patience *patience, const struct settings *settings, int ordinal,
                             uint64_t process_token) {
@@ -87,8 +102,8 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster
                  "check how they choose their devices",
                  ordinal);
     }
-    if (peers->on_one_gpu || peers->forbids_peer_memory) {
-        return RONDO_OK;
+    if (!peers->on_one_gpu && !peers->forbids_peer_memory) {
+        RETURN_IF_FAILED(avoid_dead_links(peers, patience, own.address));
     }
-    return avoid_dead_links(peers, patience, own.address);
+    return agree_on_waiting(peers, patience, settings->gpu_waiter);
 }

@@ -14,7 +14,9 @@ struct gpu_peers {
     int ranks_in_context;               /* this one too */
     int ranks_on_gpu;                   /* likewise */
     bool on_one_gpu;
-    bool take_turns; /* the kernels of those on this GPU cannot run at the same time */
+    bool take_turns;       /* the kernels of those on this GPU cannot run at the same time */
+    bool kernels_may_wait; /* for other ranks' kernels, without limit */
+    bool all_kernels_may_wait;
 
     /* Each holds for all ranks if any one of them asks for it. */
     bool forces_staging;
