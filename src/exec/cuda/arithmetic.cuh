@@ -235,8 +235,9 @@ struct Body {
     }
 };
 
-template <class Type> struct Reducer {
-    static __device__ void run(const Slice &slice, unsigned bytes, int op) {
+struct Reducer {
+    template <class Type>
+    static __device__ void reduce(const Slice &slice, unsigned bytes, int op) {
         constexpr unsigned element_bytes = sizeof(typename Type::Stored);
         /* Sixteen widened bytes would not fit the registers. */
         using Many = Pack<Type, element_bytes == 1 ? 8 : 16 / element_bytes>;
@@ -253,6 +254,14 @@ template <class Type> struct Reducer {
             const unsigned at = body.around(i);
             store_all(slice, at, combine_all<One>(slice, at, op).finish(op, slice.source_count));
         }
+    }
+
+    static __device__ void run(const Slice &slice, unsigned bytes, const gpu_job &job) {
+#define REDUCE_CASE(constant, name, ...)                                                           \
+    case constant:                                                                                 \
+        return reduce<types::name>(slice, bytes, job.op);
+
+        switch (job.type) { FOR_EACH_TYPE(REDUCE_CASE) }
     }
 };
 
@@ -285,7 +294,7 @@ struct Copier {
         }
     }
 
-    static __device__ void run(const Slice &slice, unsigned bytes, int) {
+    static __device__ void copy(const Slice &slice, unsigned bytes) {
         if (slice.misalignment == 0) {
             copy_in<uint4>(slice, bytes);
         } else if (slice.misalignment % 4 == 0) {
@@ -295,6 +304,10 @@ struct Copier {
         } else {
             copy_in<uint8_t>(slice, bytes);
         }
+    }
+
+    static __device__ void run(const Slice &slice, unsigned bytes, const gpu_job &) {
+        copy(slice, bytes);
     }
 };
 
@@ -308,5 +321,5 @@ __device__ inline void copy_bytes(Slice &slice, uint64_t to, uint64_t from, unsi
         slice.misalignment = (to ^ from) % 16;
     }
     __syncthreads();
-    Copier::run(slice, bytes, OP_COPY);
+    Copier::copy(slice, bytes);
 }

@@ -149,7 +149,7 @@ template <class Worker> __device__ static void run_steps(const Meeting &meeting,
                 tiling_piece_length(&cut, step.chunk, job.tile) * job.element_bytes;
             for (; offset < bytes; offset += stride) {
                 aim(slice, step, agenda.members, offset, job.op == OP_COPY);
-                Worker::run(slice, min(size_t(job.slice_bytes), bytes - offset), job.op);
+                Worker::run(slice, min(size_t(job.slice_bytes), bytes - offset), job);
             }
         }
     }
@@ -177,24 +177,6 @@ __device__ static void meet_and_work(const gpu_job &job, const gpu_step *steps) 
     }
 }
 
-template <class Type>
-__device__ static void reduce_from_trays(const gpu_job &job, const gpu_tray_job &tray_job) {
-    __shared__ Slice slice;
-    __shared__ gpu_agenda agenda;
-    const Meeting meeting{job, nullptr, agenda};
-    gpu_desk &desk = meeting.desk();
-    const Trays trays{meeting, tray_job, {job, load_shared(desk.meetings) + 1}};
-    if (tray_job.lays) {
-        trays.lay();
-    }
-    if (tray_job.collects) {
-        trays.collect<Type>(slice);
-        if (finish(desk)) {
-            trays.conclude();
-        }
-    }
-}
-
 #define KERNEL_OF(threads, name)                                                                   \
     extern "C" __global__ void __launch_bounds__(threads, GPU_BLOCK_THREADS *GPU_BLOCKS_PER_SM /   \
                                                               threads) ncclDevKernel_Rondo_##name
@@ -204,21 +186,31 @@ __device__ static void reduce_from_trays(const gpu_job &job, const gpu_tray_job 
 /* Every byte of a kernel's arguments slows its launch, so only one has room for all the steps. */
 template <int count> struct alignas(8) Steps { gpu_step steps[count]; };
 
-#define REDUCE_KERNELS(constant, name, ...)                                                        \
-    KERNEL(reduce_##name)                                                                          \
-    (const __grid_constant__ gpu_job job, const __grid_constant__ Steps<1> own) {                  \
-        meet_and_work<Reducer<types::name>>(job, own.steps);                                       \
-    }                                                                                              \
-    KERNEL_OF(GPU_TRAY_THREADS, collect_##name)                                                    \
-    (const __grid_constant__ gpu_job job, const __grid_constant__ gpu_tray_job tray_job) {         \
-        reduce_from_trays<types::name>(job, tray_job);                                             \
-    }
-
-FOR_EACH_TYPE(REDUCE_KERNELS)
+KERNEL(reduce)(const __grid_constant__ gpu_job job, const __grid_constant__ Steps<1> own) {
+    meet_and_work<Reducer>(job, own.steps);
+}
 
 KERNEL(move)
 (const __grid_constant__ gpu_job job, const __grid_constant__ Steps<GPU_MAX_RANKS> own) {
     meet_and_work<Copier>(job, own.steps);
+}
+
+KERNEL_OF(GPU_TRAY_THREADS, trays)
+(const __grid_constant__ gpu_job job, const __grid_constant__ gpu_tray_job tray_job) {
+    __shared__ Slice slice;
+    __shared__ gpu_agenda agenda;
+    const Meeting meeting{job, nullptr, agenda};
+    gpu_desk &desk = meeting.desk();
+    const Trays trays{meeting, tray_job, {job, load_shared(desk.meetings) + 1}};
+    if (tray_job.lays) {
+        trays.lay();
+    }
+    if (tray_job.collects) {
+        trays.collect(slice);
+        if (finish(desk)) {
+            trays.conclude();
+        }
+    }
 }
 
 /* The grid has a row for each chunk. */

@@ -16,10 +16,9 @@ struct loaded_module {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct loaded_module *modules;
 
-static rondo_status find_kernel(cu_module module, const char *prefix, const char *name,
-                                cu_function *function) {
+static rondo_status find_kernel(cu_module module, const char *name, cu_function *function) {
     char symbol[64];
-    snprintf(symbol, sizeof symbol, "ncclDevKernel_Rondo_%s%s", prefix, name);
+    snprintf(symbol, sizeof symbol, "ncclDevKernel_Rondo_%s", name);
     RETURN_IF_CUDA_FAILED(cuda.module_function(function, module, symbol));
     int registers; /* asking for it makes a lazy driver finish loading the kernel */
     RETURN_IF_CUDA_FAILED(
@@ -39,16 +38,12 @@ static rondo_status load(struct gpu_kernels *kernels) {
         return fail(RONDO_ERROR_CUDA, "cannot load the kernels, which were built for %s: %s",
                     gpu_kernel_architectures(), cuda_error_text(result));
     }
-    for (int type = 0; type < TYPE_COUNT; type++) {
-        RETURN_IF_FAILED(
-            find_kernel(module, "reduce_", type_table[type].name, &kernels->reduce[type]));
-        RETURN_IF_FAILED(
-            find_kernel(module, "collect_", type_table[type].name, &kernels->collect[type]));
-    }
-    RETURN_IF_FAILED(find_kernel(module, "", "stamp", &kernels->stamp));
-    RETURN_IF_FAILED(find_kernel(module, "", "move", &kernels->move));
-    RETURN_IF_FAILED(find_kernel(module, "", "ferry", &kernels->ferry));
-    return find_kernel(module, "", "copy", &kernels->copy);
+    RETURN_IF_FAILED(find_kernel(module, "reduce", &kernels->reduce));
+    RETURN_IF_FAILED(find_kernel(module, "trays", &kernels->trays));
+    RETURN_IF_FAILED(find_kernel(module, "stamp", &kernels->stamp));
+    RETURN_IF_FAILED(find_kernel(module, "move", &kernels->move));
+    RETURN_IF_FAILED(find_kernel(module, "ferry", &kernels->ferry));
+    return find_kernel(module, "copy", &kernels->copy);
 }
 
 static rondo_status find_or_load(unsigned long long context_id, struct gpu_kernels *kernels) {

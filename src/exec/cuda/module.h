@@ -3,11 +3,10 @@
 #define RONDO_EXEC_CUDA_MODULE_H
 
 #include "base/cuda_driver.h"
-#include "base/types.h"
 
 struct gpu_kernels {
-    cu_function reduce[TYPE_COUNT];
-    cu_function collect[TYPE_COUNT]; /* from trays */
+    cu_function reduce;
+    cu_function trays;
     cu_function move;
     cu_function copy;
     cu_function stamp;

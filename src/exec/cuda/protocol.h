@@ -156,6 +156,7 @@ struct gpu_job {
     int32_t lane;
     int32_t member; /* a sender is 0, and its receiver 1 */
     int32_t member_count;
+    int32_t type;
     int32_t op;
     int32_t element_bytes;
     uint32_t round;

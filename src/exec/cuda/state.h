@@ -75,6 +75,14 @@ static inline int peer_of_lane(int lane) {
     return lane == GPU_LANE_COLLECTIVE ? ALL_PEERS : (lane - GPU_LANE_SEND) % GPU_MAX_RANKS;
 }
 
+static inline bool phase_is_muster(const struct gpu_lane *lane) {
+    return lane->tasks[lane->task].musters && lane->phase == 0;
+}
+
+static inline size_t phase_tile(const struct gpu_lane *lane) {
+    return phase_is_muster(lane) ? 0 : lane->phase - lane->tasks[lane->task].musters;
+}
+
 /* The functions below are called in the executor's context. */
 
 /* buffers.c: cuts a task into tiles, and decides which of its buffers are staged. */
@@ -83,6 +91,14 @@ rondo_status task_place(struct gpu_executor *executor, int lane, struct gpu_task
 /* attendance.c: how a task's kernels come to its meeting, once it is placed, and wait there. */
 bool task_suits_trays(const struct gpu_executor *executor, const struct gpu_task *task);
 void task_choose_attendance(const struct gpu_lane *lane, struct gpu_task *task);
+
+/* launches.c: the kernels of the lane's current phase. */
+rondo_status launch_staging_copy(const struct gpu_lane *lane, const struct gpu_task *task,
+                                 size_t tile, bool is_output);
+rondo_status launch_copy_to_self(const struct gpu_lane *lane, const struct gpu_task *task);
+rondo_status launch_meeting(const struct gpu_lane *lane, const struct gpu_task *task);
+rondo_status launch_at_trays(const struct gpu_lane *lane, const struct gpu_task *task, bool lays,
+                             bool collects);
 
 /* phases.c: a task is a series of phases, each some kernels and then a wait for the peers. */
 size_t task_phase_count(const struct gpu_task *task);

@@ -138,7 +138,7 @@ struct Trays {
     }
 
     /* Block. */
-    template <class Type> __device__ void collect(Slice &slice) const {
+    __device__ void collect(Slice &slice) const {
         const gpu_job &job = venue.job;
         for (unsigned i = blockIdx.x; i * GPU_TRAY_SLICE < bytes(); i += gridDim.x) {
             const unsigned offset = i * GPU_TRAY_SLICE;
@@ -162,7 +162,7 @@ struct Trays {
             if (__syncthreads_or(is_released)) {
                 return;
             }
-            Reducer<Type>::run(slice, min(bytes() - offset, unsigned(GPU_TRAY_SLICE)), job.op);
+            Reducer::run(slice, min(bytes() - offset, unsigned(GPU_TRAY_SLICE)), job);
             __syncthreads();
         }
     }
