@@ -168,7 +168,7 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_
     made->rank = setup->roster->rank;
     made->rank_count = setup->roster->rank_count;
     made->ordinal = setup->device.ordinal;
-    made->hardware_queues = hardware_queue_count();
+    made->hardware_queues = hardware_queue_count(made->ordinal);
     *executor = made;
 
     const struct context_visit visit = context_enter(setup->device.context);

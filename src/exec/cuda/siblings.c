@@ -9,13 +9,17 @@
 #include <stdlib.h>
 
 enum {
-    DEFAULT_HARDWARE_QUEUES = 8
+    DEFAULT_HARDWARE_QUEUES = 8,
+    DEFAULT_HARDWARE_QUEUES_UNDER_MPS = 2
 };
 
-int hardware_queue_count(void) {
+int hardware_queue_count(int ordinal) {
     const char *setting = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
     const long count = setting ? strtol(setting, NULL, 10) : 0;
-    return count > 0 && count <= GPU_MAX_RANKS ? (int)count : DEFAULT_HARDWARE_QUEUES;
+    if (count > 0 && count <= GPU_MAX_RANKS) {
+        return (int)count;
+    }
+    return gpu_is_under_mps(ordinal) ? DEFAULT_HARDWARE_QUEUES_UNDER_MPS : DEFAULT_HARDWARE_QUEUES;
 }
 
 void gpu_executor_keep_in_step(struct gpu_executor *executor) {

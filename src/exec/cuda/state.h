@@ -126,6 +126,6 @@ bool siblings_share_a_queue(const struct gpu_executor *executor, int ranks_in_co
 void siblings_before_launch(struct gpu_lane *lane);
 void siblings_after_launch(const struct gpu_lane *lane);
 bool siblings_allow_wait(const struct gpu_lane *lane, int64_t waited);
-int hardware_queue_count(void);
+int hardware_queue_count(int ordinal);
 
 #endif

@@ -41,8 +41,7 @@ static rondo_status avoid_dead_links(struct gpu_peers *peers, struct patience *p
     return RONDO_OK;
 }
 
-/* Drivers before 12.3 cannot tell. */
-static bool is_under_mps(int ordinal) {
+bool gpu_is_under_mps(int ordinal) {
     int is_enabled = 0;
     return cuda.device_attribute(&is_enabled, CU_DEVICE_MPS_ENABLED, ordinal) == CU_SUCCESS &&
            is_enabled;
@@ -67,7 +66,7 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster
                             struct patience *patience, const struct settings *settings, int ordinal,
                             uint64_t process_token) {
     struct whereabouts own = {.process_token = process_token,
-                              .is_under_mps = is_under_mps(ordinal),
+                              .is_under_mps = gpu_is_under_mps(ordinal),
                               .forces_staging = settings->gpu_staging,
                               .forces_sharing_out = settings->gpu_schedule == GPU_SCHEDULE_EACH,
                               .forbids_peer_memory = settings->p2p_disable};

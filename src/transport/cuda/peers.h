@@ -24,6 +24,9 @@ struct gpu_peers {
     bool forbids_peer_memory;
 };
 
+/* False with a driver before 12.3, which cannot tell. */
+bool gpu_is_under_mps(int ordinal);
+
 /* Called by all ranks together, in their contexts. */
 rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster,
                             struct patience *patience, const struct settings *settings, int ordinal,

@@ -29,7 +29,7 @@ cu_result cuDeviceGetCount(int *count) {
 }
 
 cu_result cuDeviceGetAttribute(int *value, int attribute, int device) {
-    *value = 1;
+    *value = attribute != CU_DEVICE_MPS_ENABLED;
     return CU_SUCCESS;
 }
 
