@@ -66,7 +66,7 @@ def read_results(report: Any) -> Tables:
 def print_tables(report: dict[str, Any], tables: Tables) -> None:
     for fact in ("gpu", "library", "peer", "read_and_written_gbps"):
         print(f"# {fact}: {report.get(fact, 'not known')}")
-    print("# Each cell has Rondo's microseconds, the other's, and the other's over Rondo's.")
+    print("# Each row has Rondo's microseconds, the other's, and the other's over Rondo's.")
     for (test, beside), jobs in tables.items():
         print(f"\n{test} beside {beside}")
         for job, cells in jobs.items():

@@ -179,7 +179,8 @@ const struct setting setting_table[] = {
     {"RONDO_TRACE_MEMORY", NULL, &count, FIELD(settings.trace_megabytes), "16",
      "MiB for the newest events of a trace, rounded down to a power of two."},
     {"RONDO_GPU_SCHEDULE", NULL, &gpu_schedule, FIELD(settings.gpu_schedule), "auto",
-     "With each, every rank runs its own kernels even where ranks share a GPU. With proxy, on all "
+     "With each, ranks that share a GPU run large collectives as if each had its own. With proxy, "
+     "on all "
      "ranks, GPU data goes through the host as it does across hosts."},
     {"RONDO_GPU_WAIT", NULL, &gpu_waiter, FIELD(settings.gpu_waiter), "auto",
      "What waits for a late rank. With stream, no kernel does. With yield, a waiting process also "

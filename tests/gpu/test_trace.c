@@ -272,10 +272,8 @@ static void times_agree_with_cuda_events(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(calls_and_replays_are_traced),
-        CASE(kernels_that_wait_are_traced),
-        CASE(threads_are_traced),
-        CASE(the_lanes_of_a_group_are_traced),
+        CASE(calls_and_replays_are_traced), CASE(kernels_that_wait_are_traced),
+        CASE(threads_are_traced),           CASE(the_lanes_of_a_group_are_traced),
         CASE(times_agree_with_cuda_events),
     };
     return RUN_CASES(cases, argc, argv);
