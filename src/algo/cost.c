@@ -22,12 +22,12 @@ static const double SLOT_BYTES = 64 * KIB;
 
 /*
  * Across hosts. A message takes two SOCKET_CALLs and a flight: 6 us on loopback, 25 in a cluster.
- * For an all-reduce on two ranks over loopback, one_shot and direct meet near 512 KiB.
+ * For an all-reduce on two ranks over loopback, one_shot and direct meet near 2 MiB.
  */
 static const double NETWORK_SLOT_BYTES = 256 * KIB;
-static const double NETWORK_COMBINE_SPEED = 20e3; /* what a socket delivers is in the cache */
-static const double SOCKET_CALL = 2.5;            /* to send or to take a message */
-static const double SOCKET_SPEED = 6e3;           /* of one rank, into the kernel or out of it */
+static const double NETWORK_COMBINE_SPEED = 20.6e3; /* what a socket delivers is in the cache */
+static const double SOCKET_CALL = 2.5;              /* to send or to take a message */
+static const double SOCKET_SPEED = 6e3;             /* of one rank, into the kernel or out of it */
 static const double LOOPBACK_FLIGHT = 1.0;
 static const double LOOPBACK_SPEED = 20e3;
 static const double CLUSTER_FLIGHT = 20.0;

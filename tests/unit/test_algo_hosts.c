@@ -366,8 +366,8 @@ static void two_ranks_on_loopback_change_from_one_shot_to_direct(void) {
     placement->is_loopback = true;
     for (size_t bytes = 8; bytes <= 16 * MIB; bytes *= 2) {
         const struct algo_request request = request_for(KIND_ALL_REDUCE, RONDO_FLOAT32, bytes);
-        CHECK(bytes > 256 * KIB || choose(&request, false) == ALGO_ONE_SHOT);
-        CHECK(bytes < MIB || choose(&request, false) == ALGO_DIRECT);
+        CHECK(bytes > MIB || choose(&request, false) == ALGO_ONE_SHOT);
+        CHECK(bytes < 4 * MIB || choose(&request, false) == ALGO_DIRECT);
     }
 }
 
