@@ -34,6 +34,7 @@ static void every_algorithm(void) {
         run_job(&(struct job){.size = 2, .body = try_every_kind});
         run_job(&(struct job){.size = 5, .threads_per_process = 5, .body = try_every_kind});
         run_job(&(struct job){.size = 6, .body = try_every_type});
+        run_job(&(struct job){.size = 4, .body = try_read_only_broadcasts});
     }
 }
 
@@ -52,7 +53,24 @@ static void large_buffers(void) {
     run_job(&(struct job){.size = 2, .body = large_operations});
 }
 
+/* Out of place, the root fills its own output last. The second runs on the proxy. */
+static void broadcast_out_of_place(struct rank *rank) {
+    const struct trial_shape shape = {
+        .kind = TRIAL_BROADCAST, .type = RONDO_INT8, .count = 700001, .misalignment = 3};
+    trial_run(rank, shape);
+
+    struct trial trial = trial_prepare(rank, shape);
+    rondo_request *request;
+    CHECK_OK(rondo_group_start());
+    CHECK_OK(trial_issue(&trial, NULL));
+    CHECK_OK(rondo_group_end_async(&request));
+    CHECK_OK(rondo_request_wait(request, RONDO_NO_TIMEOUT, 0));
+    rondo_request_free(request);
+    trial_verify(&trial);
+}
+
 static void lent_operations(struct rank *rank) {
+    broadcast_out_of_place(rank);
     try_large(rank, 3 << 19);
     try_transfers(rank, 1 << 20);
 }

@@ -65,6 +65,41 @@ static void force_each(const char *hosts) {
     }
 }
 
+static void a_broadcast_never_writes_its_input(void) {
+    static const char *const algorithms[] = {"leader", "sliced", "chain", "tree"};
+    for (size_t i = 0; i < LENGTH(algorithms); i++) {
+        setenv("RONDO_ALGO", algorithms[i], 1);
+        run_on(three_and_two, try_read_only_broadcasts, MEMORY_MALLOC);
+    }
+}
+
+enum {
+    CROWD = 130
+};
+
+/* Each block is short, but the whole is large enough for the ranks at a host's edge to lend. */
+static void gather_short_blocks(struct rank *rank) {
+    trial_run(rank,
+              (struct trial_shape){.kind = TRIAL_ALL_GATHER, .type = RONDO_INT8, .count = 4090});
+}
+
+static void short_blocks_on_loan(void) {
+    if (is_sanitized) {
+        test_skip("a sanitizer makes this many ranks too slow");
+    }
+    char hosts[CROWD + 1] = "";
+    for (int rank = 0; rank < CROWD; rank++) {
+        hosts[rank] = rank < CROWD / 2 ? '0' : '1';
+    }
+    setenv("RONDO_ALGO", "ring", 1);
+    run_job(&(struct job){.size = CROWD,
+                          .threads_per_process = 13,
+                          .hosts = hosts,
+                          .memory = MEMORY_SHARED,
+                          .workspace_bytes = 1 << 20,
+                          .body = gather_short_blocks});
+}
+
 static void on_two_by_two(void) {
     force_each(two_by_two);
 }
@@ -193,6 +228,8 @@ static void ranks_must_agree_on_relaying(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
+        CASE(a_broadcast_never_writes_its_input),
+        CASE(short_blocks_on_loan),
         CASE(on_two_by_two),
         CASE(on_three_and_two),
         CASE(on_interleaved_ranks),

@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum {
-    MOST_RANKS = 64,
+    MOST_RANKS = 256,
     DEFAULT_WORKSPACE_BYTES = 32 << 20
 };
 
@@ -147,8 +147,9 @@ static void await_process(const struct job *job, const pid_t *pids) {
         _exit(TEST_SKIPPED);
     }
     const bool was_killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
-    CHECK_THAT(job->dying_ranks >> rank & 1 ? was_killed : status == 0,
-               "rank %d of %d ended with wait status %#x", rank, job->size, (unsigned)status);
+    const bool must_die = rank < 64 && (job->dying_ranks >> rank & 1);
+    CHECK_THAT(must_die ? was_killed : status == 0, "rank %d of %d ended with wait status %#x",
+               rank, job->size, (unsigned)status);
 }
 
 /* The next job's forks must find this process with one thread. A lone rank uses the id up. */

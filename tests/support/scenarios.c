@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum {
     MOST_RANKS = 64,
@@ -121,6 +122,21 @@ static void check_message(struct rank *rank, const char *message, size_t bytes, 
                "rank %d got the wrong %zu bytes for seed %llu", rank->rank, bytes,
                (unsigned long long)seed);
     free(copies);
+}
+
+void try_read_only_broadcasts(struct rank *rank) {
+    const size_t bytes = 300007;
+    char *input = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(input != MAP_FAILED);
+    reference_fill(input, bytes, RONDO_UINT8, (uint64_t)rank->rank);
+    CHECK(mprotect(input, bytes, PROT_READ) == 0);
+    for (int root = 0; root < rank->size; root++) {
+        char *output = make_message(rank, bytes, 999);
+        CHECK_OK(rondo_broadcast(rank->comm, input, output, bytes, RONDO_UINT8, root, NULL));
+        check_message(rank, output, bytes, (uint64_t)root);
+        rank->workspace.used = 0;
+    }
+    munmap(input, bytes);
 }
 
 /* More sends than any queue holds, of mixed sizes, to a receiver that starts late. */

@@ -15,6 +15,9 @@ void try_every_type(struct rank *rank);
 /* Every kind on buffers of about `bytes`. */
 void try_large(struct rank *rank, size_t bytes);
 
+/* From each root in turn, out of place. On the host only: the input is read-only memory. */
+void try_read_only_broadcasts(struct rank *rank);
+
 /* `argument` points to a uint64_t seed, from which it draws groups of operations. */
 void try_random_groups(struct rank *rank);
 

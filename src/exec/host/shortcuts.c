@@ -66,13 +66,17 @@ static enum run_outcome advance_swap(struct host_run *run) {
     return RUN_DONE;
 }
 
-/* Every step copies one whole, short chunk between the caller's buffers and links. */
+/*
+ * Every step copies one whole, short chunk between the caller's buffers and links. It takes no
+ * loans, so all chunks together must be too few for a peer on the general path to lend.
+ */
 static bool is_short_copies(const struct host_schedule *schedule) {
     const struct plan *plan = schedule->plan;
     const struct tiling *tiling = &schedule->tiling;
     bool is_plain = !schedule->reduce && plan->scratch_chunks == 0 && tiling->chunk_length > 0 &&
                     tiling->chunk_length * (size_t)plan->chunk_count == tiling->total_length &&
-                    tiling->chunk_length * schedule->element_bytes < SMALLEST_TIMED_COPY;
+                    tiling->chunk_length * schedule->element_bytes < SMALLEST_TIMED_COPY &&
+                    tiling->total_length * schedule->element_bytes < HEAP_SMALLEST_LOAN;
     for (int i = 0; is_plain && i < plan->step_count; i++) {
         is_plain = plan->steps[i].chunk_count == 1 && plan->steps[i].source_count == 1;
     }
