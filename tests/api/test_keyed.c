@@ -132,6 +132,38 @@ static void the_highest_priority_of_any_rank_counts(void) {
     run_job(&(struct job){.size = 3, .body = prioritise});
 }
 
+static atomic_bool manager_is_held;
+
+static void hold_manager(rondo_status status, void *unused) {
+    (void)unused;
+    CHECK_OK(status);
+    atomic_store(&manager_is_held, true);
+    CHECK_EVENTUALLY(!atomic_load(&manager_is_held));
+}
+
+/* The backlog is more than a round usually announces. */
+static void overtake_backlog(struct rank *rank) {
+    rondo_request *holder = submit_barrier(keyed_of(rank), "holder", "start");
+    CHECK_OK(rondo_request_set_callback(holder, hold_manager, NULL));
+    rondo_request_free(holder);
+    rondo_request_free(submit_barrier(keyed_of(rank), "start", NULL));
+    CHECK_EVENTUALLY(atomic_load(&manager_is_held));
+
+    static char plain[] = "p";
+    static char urgent[] = "u";
+    submit_noted(keyed_of(rank), plain, NULL, 0);
+    for (int i = 0; i < 1000; i++) {
+        rondo_request_free(submit_barrier(keyed_of(rank), "backlog", NULL));
+    }
+    submit_noted(keyed_of(rank), urgent, NULL, 1);
+    atomic_store(&manager_is_held, false);
+    open_gate_and_expect(rank, "up");
+}
+
+static void an_urgent_key_overtakes_a_backlog(void) {
+    run_job(&(struct job){.size = 2, .body = overtake_backlog});
+}
+
 /* Each rank knows one link of the chain, and the priorities pull the other way. */
 static void depend(struct rank *rank) {
     rondo_keyed *keyed = keyed_of(rank);
@@ -295,6 +327,7 @@ int main(int argc, char **argv) {
         CASE(small_operations_share_messages),
         CASE(uneven_counts),
         CASE(the_highest_priority_of_any_rank_counts),
+        CASE(an_urgent_key_overtakes_a_backlog),
         CASE(every_ranks_dependencies_hold),
         CASE(a_dependency_means_the_latest_use),
         CASE(fusion_keeps_dependent_operations_apart),

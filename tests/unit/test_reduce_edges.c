@@ -117,6 +117,24 @@ static void edges(void) {
     for_each_reduction(MAX_SOURCES, LONG_COUNT, check_edges);
 }
 
+/* From 16 KiB the loops take two halves in turn. The shapes cover every alignment of an element. */
+static void long_sums(void) {
+    static const size_t lengths[] = {16 * KIB, 16 * KIB + 300, 24 * KIB + 300, 29 * KIB};
+    static const rondo_type types[] = {RONDO_FLOAT32, RONDO_BFLOAT16, RONDO_UINT64,
+                                       RONDO_FLOAT8_E4M3};
+    for (size_t i = 0; i < 2 * LENGTH(types); i++) {
+        const rondo_type type = types[i / 2];
+        const size_t bytes = reference_type_bytes(type);
+        const struct problem problem =
+            make_problem(type, i % 4 == 2 ? OP_AVG : OP_SUM, i % 2 ? 3 : 2, 29 * KIB / bytes);
+        for (size_t shape = 0; shape < 7 * (size_t)CACHE_LINE / bytes + 60; shape++) {
+            const size_t count = lengths[shape / 4 % LENGTH(lengths)] / bytes - shape % 11;
+            check_result_edges(&problem, count, shape);
+        }
+        free_problem(&problem);
+    }
+}
+
 static void check_copy(const char *original, size_t bytes, size_t shape) {
     struct guarded buffers[MAX_DESTINATIONS];
     struct reduce_destination destinations[MAX_DESTINATIONS];
@@ -141,12 +159,16 @@ static void copies(void) {
     }
     for (size_t shape = 0; shape < 450; shape++) {
         check_copy(original, longest - shape % 17, shape);
+        /* Around the sizes at which a copy starts to stream, and to take two halves in turn. */
+        check_copy(original, 2 * KIB - 3 + shape % 331, shape);
+        check_copy(original, 16 * KIB - 3 + shape % 331, shape);
     }
     free(original);
 }
 
 #define FOR_EACH_CHECK(X, name, isa)                                                               \
     X(name, isa, edges)                                                                            \
+    X(name, isa, long_sums)                                                                        \
     X(name, isa, copies)
 
 MAIN_FOR_EACH_ISA
