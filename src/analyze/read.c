@@ -188,11 +188,7 @@ void input_read(struct input *input, const struct patterns *patterns, bool keeps
         is_foreign = read_trace(input, patterns, &scanner, token);
     } while ((token = scan_outermost(&scanner)) != TOKEN_END);
 
-    if (scanner.error.length == 0 &&
-        source_count_event_keys(scanner.source) > input->traces.count) {
-        note(&input->errors, "a trace that is cut off runs into another: split the file before "
-                             "each trace, so that their ranks are not mixed");
-    } else if (is_foreign && input->traces.count > 0) {
+    if (is_foreign && input->traces.count > 0) {
         note(&input->warnings, "the rest was left out: %s", scanner.error.string);
     } else if (is_foreign && !input->is_named) {
         note(&input->warnings, "skipped: %s", scanner.error.string);

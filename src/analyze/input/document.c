@@ -17,7 +17,7 @@ static enum token read_events(struct document *document, struct scanner *scanner
     const int depth = scanner->depth;
     document->has_event_array = true;
     for (bool is_first = true;; is_first = false) {
-        enum token token = scan_element(scanner);
+        enum token token = scan_event(scanner);
         if (token == TOKEN_CLOSE || token == TOKEN_END) {
             return token;
         }

@@ -4,12 +4,16 @@
 #include "analyze/list.h"
 #include "base/util.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
+#define EVENTS_KEY "\"traceEvents\":"
+
 enum {
+    EVENTS_KEY_LENGTH = sizeof "traceEvents" - 1,
     FIRST_CAPACITY = 128 << 10
 };
 
@@ -98,6 +102,43 @@ static enum token junk_or_end(const struct scanner *scanner) {
     return scanner->next == scanner->end ? TOKEN_END : TOKEN_JUNK;
 }
 
+/* ---- A trace that starts where another was cut off, which tolerance would join to it ---- */
+
+static bool is_events_key(const char *at) {
+    return *at == '"' && strncmp(at, EVENTS_KEY, strlen(EVENTS_KEY)) == 0;
+}
+
+/* The letter tells a key from the end of a string. */
+static bool opens_array_of_objects(char *at) {
+    if (*at != '[' || *(at = skip_spaces(at + 1)) != '{') {
+        return false;
+    }
+    at = skip_spaces(at + 1);
+    return *at == '"' && isalpha((unsigned char)at[1]);
+}
+
+/* A name that is itself JSON closes its braces. */
+static char *find_trace_in_string(char *opening_quote, const char *closing_quote) {
+    char *open_array = NULL;
+    for (char *at = opening_quote; at <= closing_quote; at++) {
+        if (is_events_key(at)) {
+            return at;
+        }
+        if (*at == '}' || opens_array_of_objects(at)) {
+            open_array = *at == '[' ? at : NULL;
+        }
+    }
+    return open_array;
+}
+
+static enum token fail_at_other_trace(struct scanner *scanner, char *at) {
+    scanner->next = at;
+    return scanner_fail(scanner, "a trace that is cut off runs into another: split the file before "
+                                 "each trace, so that their ranks are not mixed");
+}
+
+/* ---- Tokens ---- */
+
 static enum token scan_string(struct scanner *scanner, enum string_place place) {
     for (;; refill(scanner)) {
         if (scanner->next == scanner->end) {
@@ -116,6 +157,15 @@ static enum token scan_string(struct scanner *scanner, enum string_place place) 
         if (quote == scanner->end) {
             scanner->next = quote;
             return TOKEN_END;
+        }
+        if (place == STRING_KEY && scanner->depth == 1 && !scanner->has_events_key &&
+            is_events_key(scanner->next)) {
+            scanner->has_events_key = true;
+        } else if (!is_plain || place == STRING_KEY) {
+            char *other_trace = find_trace_in_string(scanner->next, quote);
+            if (other_trace) {
+                return fail_at_other_trace(scanner, other_trace);
+            }
         }
         scanner->text = start;
         scanner->length = is_plain ? length : unescape(start, length);
@@ -177,6 +227,7 @@ enum token scan_outermost(struct scanner *scanner) {
         scanner->next += strlen(byte_order_mark);
     }
     scanner->depth = 0;
+    scanner->has_events_key = false;
     const char first = *scanner->next;
     return first == '{' || first == '[' ? scan_opening(scanner) : junk_or_end(scanner);
 }
@@ -192,7 +243,8 @@ enum token scan_key(struct scanner *scanner) {
     /* Most of a trace is short, plain keys. */
     char *start = scanner->next + 1;
     char *quote = next_quote_or_backslash(start);
-    if (UNLIKELY(*quote != '"' || quote - start > LONGEST_STRING)) {
+    if (UNLIKELY(*quote != '"' || quote[1] != ':' || quote - start > LONGEST_STRING ||
+                 (quote - start == EVENTS_KEY_LENGTH && is_events_key(scanner->next)))) {
         return scan_string(scanner, STRING_KEY);
     }
     scanner->text = start;
@@ -217,6 +269,12 @@ enum token scan_element(struct scanner *scanner) {
     return first == '}' ? TOKEN_JUNK : scan_any(scanner, first, STRING_ELEMENT);
 }
 
+enum token scan_event(struct scanner *scanner) {
+    peek_past_commas(scanner);
+    return opens_array_of_objects(scanner->next) ? fail_at_other_trace(scanner, scanner->next)
+                                                 : scan_element(scanner);
+}
+
 enum token scan_rest(struct scanner *scanner, enum token token) {
     if (token != TOKEN_OBJECT && token != TOKEN_ARRAY) {
         return is_scalar(token) ? TOKEN_CLOSE : token;
@@ -239,6 +297,9 @@ void scan_recover(struct scanner *scanner, int depth) {
     int open_lists = 0;
     for (char previous = 0;; previous = *scanner->next++) {
         const char current = peek(scanner);
+        if (is_events_key(scanner->next) || (!previous && opens_array_of_objects(scanner->next))) {
+            fail_at_other_trace(scanner, scanner->next);
+        }
         if (scanner->next == scanner->end ||
             (current == '{' && previous != ':' && open_lists == 0)) {
             return;

@@ -1,6 +1,7 @@
 /*
  * A streaming JSON tokenizer that also reads what profilers write by mistake: bare words, missing
- * values, dangling commas, and strings with raw quotes, backslashes or control characters.
+ * values, dangling commas, and strings with raw quotes, backslashes or control characters. It fails
+ * where a trace starts inside another.
  */
 #ifndef RONDO_ANALYZE_INPUT_SCANNER_H
 #define RONDO_ANALYZE_INPUT_SCANNER_H
@@ -40,6 +41,7 @@ struct scanner {
     char *end; /* zeros follow, so loops need no other bound */
     uint64_t buffer_offset;
     bool is_drained;
+    bool has_events_key; /* in this outermost value */
 };
 
 void scanner_open(struct scanner *scanner, const char *path);
@@ -61,6 +63,9 @@ enum token scan_value(struct scanner *scanner);
 
 /* In an array. */
 enum token scan_element(struct scanner *scanner);
+
+/* In the array of events. */
+enum token scan_event(struct scanner *scanner);
 
 /* Passes the value that began with `token`. Returns TOKEN_CLOSE, or what stopped it. */
 enum token scan_rest(struct scanner *scanner, enum token token);

@@ -16,11 +16,7 @@
 #include <zlib.h>
 #endif
 
-#define EVENTS_KEY "\"traceEvents\":"
-
 enum {
-    EVENTS_KEY_BYTES = sizeof EVENTS_KEY - 1,
-    SEAM_BYTES = EVENTS_KEY_BYTES - 1,
     CHUNK_BYTES = 64 << 10,
     LONGEST_CHARACTER = 4
 };
@@ -43,8 +39,6 @@ struct source {
     struct chunk plain; /* uncompressed, but not yet converted */
     size_t unit_bytes;  /* of the encoding: above 1, there is a converter */
     iconv_t converter;
-    size_t event_keys;
-    char seam[2 * SEAM_BYTES]; /* the last bytes read, with room for the next */
 };
 
 typedef size_t byte_reader(struct source *source, char *buffer, size_t capacity);
@@ -258,37 +252,12 @@ void source_close(struct source *source) {
     free(source);
 }
 
-static size_t read_text(struct source *source, char *buffer, size_t capacity) {
+size_t source_read(struct source *source, char *buffer, size_t capacity) {
     if (source->unit_bytes > 1) {
         return read_converted(source, buffer, capacity);
     }
     return source->plain.left > 0 ? take(&source->plain, buffer, capacity)
                                   : read_plain(source, buffer, capacity);
-}
-
-static size_t count_event_keys(const char *text, size_t bytes) {
-    size_t count = 0;
-    const char *end = text + bytes;
-    while ((text = memmem(text, (size_t)(end - text), EVENTS_KEY, EVENTS_KEY_BYTES))) {
-        text++;
-        count++;
-    }
-    return count;
-}
-
-size_t source_read(struct source *source, char *buffer, size_t capacity) {
-    const size_t bytes = read_text(source, buffer, capacity);
-    const size_t edge = min_size(bytes, SEAM_BYTES);
-    memcpy(source->seam + SEAM_BYTES, buffer, edge);
-    source->event_keys += count_event_keys(source->seam, SEAM_BYTES + edge);
-    source->event_keys += count_event_keys(buffer, bytes);
-    memmove(source->seam, source->seam + edge, SEAM_BYTES);
-    memcpy(source->seam + SEAM_BYTES - edge, buffer + bytes - edge, edge);
-    return bytes;
-}
-
-size_t source_count_event_keys(const struct source *source) {
-    return source->event_keys;
 }
 
 const char *source_error(const struct source *source) {

@@ -13,9 +13,6 @@ void source_close(struct source *source);
 /* Returns 0 at the end, or after a failure. `capacity` is at least 4. */
 size_t source_read(struct source *source, char *buffer, size_t capacity);
 
-/* How often the key of an array of events has passed, even where damage hid it from the scanner. */
-size_t source_count_event_keys(const struct source *source);
-
 /* Why the file could not be read, or NULL. */
 const char *source_error(const struct source *source);
 

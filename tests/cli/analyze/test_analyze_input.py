@@ -58,6 +58,7 @@ NAMES = {
     b'f("a", "b")': 'f("a", "b")',
     b'x["a"], y': 'x["a"], y',
     b'{"a": "b", "c": {"d": "e"}}': '{"a": "b", "c": {"d": "e"}}',
+    b'[{"a": "b"}, {"c": [{"d": 1}]}] "x"': '[{"a": "b"}, {"c": [{"d": 1}]}] "x"',
     b'one " and {': 'one " and {',
 }
 
@@ -157,14 +158,36 @@ def test_a_list_of_objects_after_junk_does_not_end_the_events(read):
 
 
 @pytest.mark.parametrize("cut_after", [b'"gem', b"}},"])
-@pytest.mark.parametrize("padding", [0, *range(65490, 65540, 7)])
+@pytest.mark.parametrize("padding", [0, *range(131030, 131080, 7)])
 def test_a_cut_trace_is_not_merged_with_the_next(rondo, tmp_path, cut_after, padding):
     cut = CLEAN[: CLEAN.index(cut_after) + len(cut_after)]
     following = json.dumps(kineto([span("kernel", "k", 1, 2)], rank=1)).encode()
     spaces = b" " * max(0, padding - len(cut) - following.index(b'"traceEvents"'))
     result = rondo("analyze", write(tmp_path / "t", spaces + cut + following))
     assert result.returncode == 1
-    assert "runs into another" in result.stderr
+    offset = (spaces + cut + following).rindex(b'"traceEvents"')
+    assert f"offset {offset}: a trace that is cut off runs into another" in result.stderr
+
+
+@pytest.mark.parametrize("is_first_bare", [False, True])
+@pytest.mark.parametrize("is_second_bare", [False, True])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_cut_anywhere_is_told_from_the_next_trace(
+    rondo, tmp_path, is_first_bare, is_second_bare, indent
+):
+    events = [span("kernel", "gemm", n, n + 1, {"grid": [1, 2]}) for n in range(1, 4)]
+    first = json.dumps(events if is_first_bare else kineto(events)).encode()
+    second = json.dumps(events if is_second_bare else kineto(events), indent=indent).encode()
+    cuts = range(first.index(b"}}") + 2, first.rindex(b"}}") + 3)
+    for cut in cuts:
+        write(tmp_path / f"{cut}.json", first[:cut] + second)
+    errors = rondo("analyze", tmp_path).stderr
+    found = re.findall(r"/(\d+)\.json: offset (\d+): a trace that is cut off runs into", errors)
+    # An array where a value belongs is that value: it is dropped with the event, as damage.
+    in_place_of_value = re.compile(rb"(: ?|\[[\d, ]*)$")
+    told = [c for c in cuts if not (is_second_bare and in_place_of_value.search(first[:c]))]
+    start = second.index(b"[" if is_second_bare else b'"traceEvents"')
+    assert sorted((int(cut), int(at)) for cut, at in found) == [(c, c + start) for c in told]
 
 
 def test_several_gpus_or_ranks_in_one_trace_get_a_warning(analyze, tmp_path):
