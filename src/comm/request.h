@@ -34,11 +34,6 @@ void request_set_result(rondo_request *request, rondo_status status, const char 
 /* After that: calls the callback, so hold no lock, and gives up the worker's hold. */
 void request_let_go(rondo_request *request);
 
-static inline void request_complete(rondo_request *request, rondo_status status, const char *text) {
-    request_set_result(request, status, text);
-    request_let_go(request);
-}
-
 /* One more hold, which rondo_request_free gives up. */
 void request_hold(rondo_request *request);
 
