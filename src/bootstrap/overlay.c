@@ -240,9 +240,12 @@ static int rank_beside_root(const struct overlay *overlay) {
 
 /* A rank that dies before it has any tie would otherwise only be found to refuse calls. */
 static void mark_rank_beside_root_dead(const struct overlay *overlay) {
-    const bool is_certain = overlay->id.maker.pid == 0 || overlay->id.maker.scope != 0;
+    const struct process *maker = &overlay->id.maker;
     const int rank = rank_beside_root(overlay);
-    if (is_certain && rank >= 0 && !has_ended(overlay, rank)) {
+    if (rank < 0 || has_ended(overlay, rank)) {
+        return;
+    }
+    if (maker->pid == 0 || (maker->scope != 0 && overlay->roster->cards[rank].pid_scope != 0)) {
         mirror_mark_lost(overlay->roster, rank, PRESENCE_DEAD, "");
     }
 }

@@ -243,7 +243,7 @@ int roster_find_process(const struct roster *roster, const struct process *proce
     for (int rank = 0; rank < roster->rank_count; rank++) {
         const struct card *card = &roster->cards[rank];
         if (atomic_load(&card->presence) != PRESENCE_AWAITED && card->pid == process->pid &&
-            card->pid_scope == process->scope) {
+            (card->pid_scope == process->scope || card->pid_scope == 0 || process->scope == 0)) {
             return rank;
         }
     }

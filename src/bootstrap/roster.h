@@ -154,7 +154,7 @@ static inline bool roster_is_remote(const struct roster *roster, int rank) {
     return atomic_load(&card->presence) != PRESENCE_AWAITED && card->is_mirror;
 }
 
-/* The first rank that has come and is in that process, or -1. */
+/* The first rank that has come and is in that process, or -1. An unknown scope matches any. */
 int roster_find_process(const struct roster *roster, const struct process *process);
 
 int roster_count_awaited(const struct roster *roster);

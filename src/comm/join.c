@@ -62,16 +62,21 @@ static rondo_status check_parent_ranks(const struct setup *setup) {
 }
 
 /* If the process is a rank that has come, the roster tells of its end, and names it. */
+static bool needs_watching(const rondo_comm *comm, const struct process *process) {
+    return comm->on_roster && roster_count_awaited(&comm->roster) > 0 &&
+           roster_find_process(&comm->roster, process) < 0;
+}
+
 static rondo_status check_process(const rondo_comm *comm, const struct process *process,
                                   const char *role) {
-    if (!comm->on_roster || roster_count_awaited(&comm->roster) == 0 ||
-        roster_find_process(&comm->roster, process) >= 0 || !process_has_ended(process)) {
+    if (!needs_watching(comm, process) || !process_has_ended(process)) {
         return RONDO_OK;
     }
     struct text reason = {0};
     text_add(&reason, "%s (pid %d)", role, (int)process->pid);
     exchange_describe_loss(&comm->roster, false, &reason);
-    return fail(RONDO_ERROR_PEER, "%s", reason.string);
+    /* It may have come, and gone, since the first look. */
+    return needs_watching(comm, process) ? fail(RONDO_ERROR_PEER, "%s", reason.string) : RONDO_OK;
 }
 
 static rondo_status check_prospects(const void *context) {
