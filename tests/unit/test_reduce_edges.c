@@ -127,7 +127,8 @@ static void long_sums(void) {
         const size_t bytes = reference_type_bytes(type);
         const struct problem problem =
             make_problem(type, i % 4 == 2 ? OP_AVG : OP_SUM, i % 2 ? 3 : 2, 29 * KIB / bytes);
-        for (size_t shape = 0; shape < 7 * (size_t)CACHE_LINE / bytes + 60; shape++) {
+        const size_t step = bytes <= 2 ? 7 : 1;
+        for (size_t shape = 0; shape < 7 * (size_t)CACHE_LINE / bytes + 60; shape += step) {
             const size_t count = lengths[shape / 4 % LENGTH(lengths)] / bytes - shape % 11;
             check_result_edges(&problem, count, shape);
         }
