@@ -24,6 +24,61 @@ rondo_status remote_open_routes(struct host_executor *executor, const struct ope
     return RONDO_OK;
 }
 
+/* Of the links that it writes, counts those that are routes, or those that are not. */
+static int count_links(const struct host_run *run, const struct move *move, bool are_routes) {
+    int count = 0;
+    for (int i = 0; i < move->step->destination_count; i++) {
+        const struct plan_operand *destination = &move->destinations[i];
+        count += destination->place == PLACE_LINK &&
+                 (run->schedule->links[destination->peer].route != NULL) == are_routes;
+    }
+    return count;
+}
+
+/* Lets carriers read the caller's buffer, if the payload lies there in one piece. */
+static bool try_to_send_by_address(const struct host_run *run, const struct move *move) {
+    const struct host_schedule *schedule = run->schedule;
+    const enum place place = move->sources[0].place;
+    if (!run->executor->routes->carrier->sends_by_address || count_links(run, move, false) > 0 ||
+        !(place == PLACE_OUTPUT || (place == PLACE_INPUT && run->input_stays)) ||
+        (move->step->chunk_count > 1 && schedule->tiling.tile_count > 1)) {
+        return false;
+    }
+    for (int i = 0; i < move->step->destination_count; i++) {
+        if (move->destinations[i].place == PLACE_LINK) {
+            link_next_message(&schedule->links[move->destinations[i].peer])->address =
+                run->executor->sources[0].data;
+        }
+    }
+    return true;
+}
+
+enum carriage remote_choose_carriage(const struct host_run *run, const struct move *move) {
+    return move->is_copy && try_to_send_by_address(run, move) ? CARRIED_BY_ADDRESS
+                                                              : CARRIED_IN_SLOT;
+}
+
+bool remote_is_written(const struct host_run *run, const struct move *move) {
+    return count_links(run, move, true) > 0;
+}
+
+void remote_offer_landing(const struct host_run *run, struct move *move) {
+    const struct plan_step *step = move->step;
+    struct route *route = run->schedule->links[run->peer].route;
+    if (!route || run->awaits_room || step->source_count != 1 || step->chunk_count != 1) {
+        return;
+    }
+    move->form = form_of(run->schedule, move->destinations);
+    if (step->destination_count == 1 && move->destinations->place == PLACE_OUTPUT &&
+        form_of(run->schedule, move->sources) == move->form) {
+        size_t stride;
+        route->landing =
+            (struct landing){locate(run, move->destinations, &stride),
+                             payload_bytes(run, move, form_of(run->schedule, move->sources)),
+                             run->operation->signature};
+    }
+}
+
 static enum flow push_all(struct host_run *run) {
     enum flow overall = FLOW_WAITS;
     for (struct route **place = &run->unflushed; *place;) {

@@ -2,11 +2,19 @@
 #ifndef RONDO_EXEC_HOST_REMOTE_H
 #define RONDO_EXEC_HOST_REMOTE_H
 
+#include "exec/host/move.h"
 #include "exec/host/phases.h"
 
 /* Opens the routes that the plan needs, and sets `is_remote` if there are any. */
 rondo_status remote_open_routes(struct host_executor *executor, const struct operation *operation,
                                 struct host_schedule *schedule);
+
+/* Whether the move writes to a route, and how its payload then travels. */
+bool remote_is_written(const struct host_run *run, const struct move *move);
+enum carriage remote_choose_carriage(const struct host_run *run, const struct move *move);
+
+/* A message that is only to be copied into the output may as well be received there. */
+void remote_offer_landing(const struct host_run *run, struct move *move);
 
 /* Call it before link_send. */
 static inline void remote_note_message(struct host_run *run, struct link *link, size_t bytes) {

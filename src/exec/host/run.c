@@ -1,55 +1,7 @@
 /* The host executor's inner loop: no allocation, no lock and no system call. */
 #include "exec/host/await.h"
+#include "exec/host/lending.h"
 #include "exec/host/remote.h"
-#include "exec/host/shortcuts.h"
-
-#include <string.h>
-
-/* One step of one tile. */
-struct move {
-    const struct plan_step *step;
-    const struct plan_operand *sources;
-    const struct plan_operand *destinations;
-    size_t first_length;    /* of its first piece */
-    enum form form;         /* of the destinations */
-    enum carriage carriage; /* on the links that it writes */
-    bool is_copy;
-    bool borrows;
-    bool fills_cold_slot;
-    bool streams_cold_slots;
-    int destination_count; /* that are written: a link that gets a loan is not */
-};
-
-static inline enum form form_of(const struct host_schedule *schedule,
-                                const struct plan_operand *operand) {
-    if (UNLIKELY(schedule->scales_input) && operand->form == FORM_INPUT &&
-        operand->place != PLACE_INPUT) {
-        return FORM_PARTIAL;
-    }
-    return operand->form;
-}
-
-static inline size_t width_of(const struct host_schedule *schedule, enum form form) {
-    return form == FORM_PARTIAL ? schedule->partial_bytes : schedule->element_bytes;
-}
-
-/* Finds an operand that is not a link. */
-static inline char *locate(const struct host_run *run, const struct plan_operand *operand,
-                           size_t *stride) {
-    const struct host_schedule *schedule = run->schedule;
-    const struct tiling *tiling = &schedule->tiling;
-    if (operand->place == PLACE_SCRATCH) {
-        const size_t tile_start =
-            (run->tile - run->batch_start) * (size_t)schedule->plan->scratch_chunks;
-        *stride = tiling->tile_length * schedule->partial_bytes;
-        return run->executor->scratch + (tile_start + (size_t)operand->chunk) * *stride;
-    }
-    char *buffer =
-        operand->place == PLACE_INPUT ? (char *)run->operation->input : run->operation->output;
-    *stride = tiling->chunk_length * schedule->element_bytes;
-    return buffer + (size_t)operand->chunk * *stride +
-           run->tile * tiling->tile_length * schedule->element_bytes;
-}
 
 static inline rondo_status find_sources(struct host_run *run, struct move *move) {
     const struct host_schedule *schedule = run->schedule;
@@ -83,74 +35,6 @@ static inline rondo_status find_sources(struct host_run *run, struct move *move)
     return RONDO_OK;
 }
 
-/* Writes a loan into the next message of each link, if all of them can take one. */
-static bool try_to_lend(struct host_run *run, const struct move *move) {
-    const enum place place = move->sources[0].place;
-    if (!(place == PLACE_INPUT && run->lends_input) &&
-        !(place == PLACE_OUTPUT && run->lends_output)) {
-        return false;
-    }
-    const struct shared_allocation *allocation =
-        place == PLACE_INPUT ? &run->input_allocation : &run->output_allocation;
-    const struct loan loan = {
-        .allocation = allocation->number,
-        .offset = (uint64_t)((const char *)run->executor->sources[0].data - allocation->base)};
-    for (int i = 0; i < move->step->destination_count; i++) {
-        const struct plan_operand *destination = &move->destinations[i];
-        if (destination->place != PLACE_LINK) {
-            continue;
-        }
-        if (!loans_offer(&run->executor->loans, destination->peer, allocation)) {
-            return false;
-        }
-        link_next_message(&run->schedule->links[destination->peer])->loan = loan;
-    }
-    if (place == PLACE_OUTPUT && run->streams_output) {
-        reduce_fence();
-    }
-    return true;
-}
-
-/* Of the links that it writes, counts those that are routes, or those that are not. */
-static int count_links(const struct host_run *run, const struct move *move, bool are_routes) {
-    int count = 0;
-    for (int i = 0; i < move->step->destination_count; i++) {
-        const struct plan_operand *destination = &move->destinations[i];
-        count += destination->place == PLACE_LINK &&
-                 (run->schedule->links[destination->peer].route != NULL) == are_routes;
-    }
-    return count;
-}
-
-/* Lets carriers read the caller's buffer, if the payload lies there in one piece. */
-static bool try_to_send_by_address(const struct host_run *run, const struct move *move) {
-    const struct host_schedule *schedule = run->schedule;
-    const enum place place = move->sources[0].place;
-    if (!run->executor->routes->carrier->sends_by_address || count_links(run, move, false) > 0 ||
-        !(place == PLACE_OUTPUT || (place == PLACE_INPUT && run->input_stays)) ||
-        (move->step->chunk_count > 1 && schedule->tiling.tile_count > 1)) {
-        return false;
-    }
-    for (int i = 0; i < move->step->destination_count; i++) {
-        if (move->destinations[i].place == PLACE_LINK) {
-            link_next_message(&schedule->links[move->destinations[i].peer])->address =
-                run->executor->sources[0].data;
-        }
-    }
-    return true;
-}
-
-static size_t payload_bytes(const struct host_run *run, const struct move *move, enum form form) {
-    const struct tiling *tiling = &run->schedule->tiling;
-    for (int piece = move->step->chunk_count - 1; piece >= 0; piece--) {
-        const size_t length = tiling_piece_length(tiling, move->step->chunk + piece, run->tile);
-        if (length > 0) {
-            return ((size_t)piece * tiling->tile_length + length) * width_of(run->schedule, form);
-        }
-    }
-    return 0;
-}
-
 static inline enum carriage choose_carriage(struct host_run *run, const struct move *move) {
     const struct host_schedule *schedule = run->schedule;
     const struct plan_step *step = move->step;
@@ -159,12 +43,11 @@ static inline enum carriage choose_carriage(struct host_run *run, const struct m
          tiling_piece_length(&schedule->tiling, step->chunk + 1, run->tile) == 0)) {
         return CARRIED_INLINE;
     }
-    if (UNLIKELY(schedule->is_remote) && count_links(run, move, true) > 0) {
-        return move->is_copy && try_to_send_by_address(run, move) ? CARRIED_BY_ADDRESS
-                                                                  : CARRIED_IN_SLOT;
+    if (UNLIKELY(schedule->is_remote) && remote_is_written(run, move)) {
+        return remote_choose_carriage(run, move);
     }
     if (UNLIKELY(run->lends_input || run->lends_output) && move->is_copy &&
-        try_to_lend(run, move)) {
+        lending_try(run, move)) {
         return CARRIED_ON_LOAN;
     }
     return CARRIED_IN_SLOT;
@@ -270,30 +153,6 @@ static void fill_cold_slots(const struct host_run *run, const struct move *move)
     }
 }
 
-/*
- * A lender stays in its call until we take its message, unless it gives up, and it announces that
- * before its buffer can change. So what we read is good if it is still here afterwards.
- */
-static rondo_status check_lenders(const struct host_run *run, const struct move *move) {
-    const struct roster *roster = run->executor->roster;
-    for (int i = 0; i < move->step->source_count; i++) {
-        const int peer = move->sources[i].peer;
-        if (move->sources[i].place != PLACE_LINK ||
-            link_front(&run->schedule->links[peer])->carriage != CARRIED_ON_LOAN) {
-            continue;
-        }
-        /* A read-modify-write, to keep our reads of the buffer before it. */
-        enum presence here = PRESENCE_HERE;
-        if (!atomic_compare_exchange_strong(&roster->cards[peer].presence, &here, PRESENCE_HERE)) {
-            struct text text = {0};
-            const rondo_status status = roster_explain_absence(roster, peer, &text);
-            status_remember(text.string);
-            return status;
-        }
-    }
-    return RONDO_OK;
-}
-
 static inline rondo_status move_data(struct host_run *run, struct move *move) {
     RETURN_IF_FAILED(find_sources(run, move));
     move->form = form_of(run->schedule, move->destinations);
@@ -308,25 +167,7 @@ static inline rondo_status move_data(struct host_run *run, struct move *move) {
     } else if (move->destination_count > 0) {
         combine_pieces(run, move);
     }
-    return UNLIKELY(move->borrows) ? check_lenders(run, move) : RONDO_OK;
-}
-
-/* A message that is only to be copied into the output may as well be received there. */
-static void offer_landing(const struct host_run *run, struct move *move) {
-    const struct plan_step *step = move->step;
-    struct route *route = run->schedule->links[run->peer].route;
-    if (!route || run->awaits_room || step->source_count != 1 || step->chunk_count != 1) {
-        return;
-    }
-    move->form = form_of(run->schedule, move->destinations);
-    if (step->destination_count == 1 && move->destinations->place == PLACE_OUTPUT &&
-        form_of(run->schedule, move->sources) == move->form) {
-        size_t stride;
-        route->landing =
-            (struct landing){locate(run, move->destinations, &stride),
-                             payload_bytes(run, move, form_of(run->schedule, move->sources)),
-                             run->operation->signature};
-    }
+    return UNLIKELY(move->borrows) ? lending_check_lenders(run, move) : RONDO_OK;
 }
 
 static inline enum run_outcome run_step(struct host_run *run) {
@@ -339,7 +180,7 @@ static inline enum run_outcome run_step(struct host_run *run) {
     const enum run_outcome outcome = await_links(run, step);
     if (outcome != RUN_DONE) {
         if (UNLIKELY(schedule->is_remote) && outcome == RUN_BLOCKED) {
-            offer_landing(run, &move);
+            remote_offer_landing(run, &move);
         }
         return outcome;
     }
@@ -369,24 +210,6 @@ static inline enum run_outcome run_step(struct host_run *run) {
                 phases_note_take(run, link, payload_bytes(run, &move, form));
             }
             link_take(link);
-        }
-    }
-    return RUN_DONE;
-}
-
-/* The caller may change its buffers once we return, so every loan must have been read by then. */
-static enum run_outcome await_loans(struct host_run *run) {
-    const struct plan *plan = run->schedule->plan;
-    for (const struct plan_step *step = plan->steps; step < plan->steps + plan->step_count;
-         step++) {
-        for (int i = 0; i < step->destination_count; i++) {
-            const struct plan_operand *destination = &plan_destinations(plan, step)[i];
-            if (destination->place == PLACE_LINK &&
-                !link_is_drained(&run->schedule->links[destination->peer])) {
-                run->peer = destination->peer;
-                run->awaits_room = true;
-                return RUN_BLOCKED;
-            }
         }
     }
     return RUN_DONE;
@@ -429,7 +252,7 @@ static enum run_outcome advance_any_plan(struct host_run *run) {
     if (run->streams_output) {
         reduce_fence();
     }
-    if (UNLIKELY(run->lends_input || run->lends_output) && await_loans(run) != RUN_DONE) {
+    if (UNLIKELY(run->lends_input || run->lends_output) && lending_await_readers(run) != RUN_DONE) {
         return when_blocked;
     }
     return RUN_DONE;
