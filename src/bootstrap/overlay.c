@@ -87,14 +87,21 @@ static bool has_ended(const struct overlay *overlay, int rank) {
     return atomic_load(&overlay->roster->cards[rank].has_ended);
 }
 
-/* The rank that is as far along on its host as this one, or as near to that as there is. */
-static int choose_on_host(const struct overlay *overlay, int host) {
+static int own_place(const struct overlay *overlay) {
     const int *hosts = overlay->placement->hosts;
     const int own_rank = overlay->roster->rank;
     int place = 0;
+    for (int rank = 0; rank < own_rank; rank++) {
+        place += hosts[rank] == hosts[own_rank];
+    }
+    return place;
+}
+
+/* The rank that is that far along on its host, or as near to that as there is. */
+static int choose_on_host(const struct overlay *overlay, int host, int place) {
+    const int *hosts = overlay->placement->hosts;
     int count = 0;
     for (int rank = 0; rank < overlay->roster->rank_count; rank++) {
-        place += rank < own_rank && hosts[rank] == hosts[own_rank];
         count += hosts[rank] == host && !has_ended(overlay, rank);
     }
     int to_skip = count > 0 ? place % count : 0;
@@ -106,15 +113,24 @@ static int choose_on_host(const struct overlay *overlay, int host) {
     return -1;
 }
 
-static int choose_neighbour(const struct overlay *overlay, int distance) {
+static int choose_at_distance(const struct overlay *overlay, int distance, int place) {
     const struct placement *placement = overlay->placement;
     const int own_host = placement->hosts[overlay->roster->rank];
     int rank = -1;
     for (int step = distance; rank < 0 && step < 2 * distance && step < placement->host_count;
          step++) {
-        rank = choose_on_host(overlay, (own_host + step) % placement->host_count);
+        rank = choose_on_host(overlay, (own_host + step) % placement->host_count, place);
     }
     return rank;
+}
+
+static int choose_neighbour(const struct overlay *overlay, int index) {
+    const int place = own_place(overlay);
+    if (index < MOST_DISTANCES) {
+        return choose_at_distance(overlay, 1 << index, place);
+    }
+    const int rank = choose_at_distance(overlay, 1, place / 2);
+    return rank == overlay->neighbours[0].rank ? -1 : rank;
 }
 
 static void tend_neighbours(struct overlay *overlay) {
@@ -122,7 +138,7 @@ static void tend_neighbours(struct overlay *overlay) {
         struct neighbour *neighbour = &overlay->neighbours[i];
         if (neighbour->rank >= 0 && has_ended(overlay, neighbour->rank)) {
             dial_cancel(&neighbour->dial);
-            neighbour->rank = choose_neighbour(overlay, 1 << i);
+            neighbour->rank = choose_neighbour(overlay, i);
         }
         if (neighbour->rank >= 0 && !neighbour->dial && !is_tied_to(overlay, neighbour->rank)) {
             struct dial_order order = overlay_order_for(overlay, neighbour->rank, SERVICE_OVERLAY);
@@ -141,7 +157,7 @@ void overlay_connect(struct overlay *overlay, const struct placement *placement,
     overlay->contacts = contacts;
     for (int i = 0; i < MOST_NEIGHBOURS; i++) {
         overlay->neighbours[i] =
-            (struct neighbour){.overlay = overlay, .rank = choose_neighbour(overlay, 1 << i)};
+            (struct neighbour){.overlay = overlay, .rank = choose_neighbour(overlay, i)};
     }
     tend_neighbours(overlay);
     loop_unlock();

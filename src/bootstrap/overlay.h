@@ -1,7 +1,8 @@
 /*
  * The overlay is a rank's ties to other hosts. It calls one rank on each of the hosts that lie 1,
- * 2, 4, … places after its own, and replaces those that end. During start-up a hub also has a tie
- * to the root, its uplink.
+ * 2, 4, … places after its own, and replaces those that end. Those ranks are as far along on their
+ * hosts as it is, so it also calls one on the next host that is half as far along. That joins all
+ * ranks, even if one is stopped. During start-up a hub also has a tie to the root, its uplink.
  *
  * These functions take the network thread's lock, unless they say otherwise.
  */
@@ -16,7 +17,8 @@
 #include "plan/placement.h"
 
 enum {
-    MOST_NEIGHBOURS = 12 /* for MAX_RANKS hosts */
+    MOST_DISTANCES = 12, /* for MAX_RANKS hosts */
+    MOST_NEIGHBOURS = MOST_DISTANCES + 1
 };
 
 struct neighbour {

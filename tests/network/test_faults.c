@@ -253,6 +253,22 @@ static void the_overlay_mends_itself(void) {
         .size = 8, .hosts = "01234567", .dying_ranks = 1 << 3, .body = outlive_all_neighbours});
 }
 
+/* Only rank 0 waits. It is the first on its host, and the late rank is the second on its own. */
+static void wait_for_another_place(struct rank *rank) {
+    const int pid = share_pid(rank, 3);
+    if (rank->rank == 0) {
+        CHECK_FAILS(rondo_recv(rank->comm, rank->workspace.base, 1, RONDO_INT8, 3, NULL),
+                    RONDO_ERROR_TIMEOUT, name_of_rank(3, pid));
+        CHECK_CONTAINS(rondo_last_error(), "alive but has not called");
+    }
+    rank_barrier(rank);
+}
+
+static void a_roll_call_reaches_every_rank(void) {
+    setenv("RONDO_TIMEOUT", "1.5", 1);
+    run_job(&(struct job){.size = 4, .hosts = "0011", .body = wait_for_another_place});
+}
+
 static void *die_once_called(void *unused) {
     hosts_run('1', "until ss -Htn state syn-sent dport = :%d | grep -q .; do sleep 0.01; done",
               PORT);
@@ -296,6 +312,7 @@ int main(int argc, char **argv) {
         CASE(a_slow_link_is_no_deadlock),
         CASE(strays_change_nothing),
         CASE(the_overlay_mends_itself),
+        CASE(a_roll_call_reaches_every_rank),
         CASE(a_death_before_any_tie_is_known_at_once),
     };
     return RUN_CASES(cases, argc, argv);

@@ -54,7 +54,7 @@ static void run_every_kind(struct rank *rank) {
     for (size_t count = 1; count <= 1 << 14; count *= 128) {
         trial_run(rank, (struct trial_shape){.type = RONDO_BFLOAT16, .count = count / 2 + 1});
     }
-    /* Ties to four hosts and from four, lines for four rounds, and a few of each process's own. */
+    /* About ten ties, lines for four rounds, and a few of each process's own. */
     CHECK_THAT(count_descriptors() < SCALE_HOSTS + 32, "%d descriptors", count_descriptors());
     try_kinds(rank, RONDO_BFLOAT16, 37);
     try_a_request(rank);
