@@ -208,7 +208,8 @@ RONDO_API rondo_status rondo_comm_error(const rondo_comm *comm);
 
 /*
  * Replaces RONDO_TIMEOUT for this communicator. 0 is for ever. A request of rondo_group_end_async
- * keeps the timeout that it was made with. No other operation may be under way.
+ * keeps the timeout that it was made with, unless one with a shorter timeout queues behind it. No
+ * other operation may be under way.
  */
 RONDO_API rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds);
 RONDO_API rondo_status rondo_comm_timeout(const rondo_comm *comm, double *seconds);

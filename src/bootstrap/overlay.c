@@ -272,7 +272,7 @@ static void on_end(struct gossip *gossip, const struct tie *tie) {
         return;
     }
     overlay->uplink = tie->state == TIE_DISMISSED ? UPLINK_NONE : UPLINK_FAILED;
-    overlay->root_has_died = tie->state == TIE_HUNG_UP;
+    overlay->root_has_died = tie->state == TIE_HUNG_UP && !overlay->root_may_close;
     const struct roster *roster = overlay->roster;
     const int rank = rank_beside_root(overlay);
     if (rank >= 0) {
@@ -299,6 +299,12 @@ bool overlay_has_lost_root(struct overlay *overlay, struct text *reason) {
     *reason = overlay->uplink_trouble;
     loop_unlock();
     return is_lost;
+}
+
+void overlay_let_root_close(struct overlay *overlay) {
+    loop_lock();
+    overlay->root_may_close = true;
+    loop_unlock();
 }
 
 void overlay_drop_uplink(struct overlay *overlay) {

@@ -50,6 +50,7 @@ struct overlay {
     struct dial *uplink_dial;
     bool root_is_due; /* it was there before the id was given out, so a refusal is final */
     struct text uplink_trouble;
+    bool root_may_close; /* its goodbye can be lost, so a hang-up no longer proves a death */
     bool root_has_died;
 
     struct listener *listener;
@@ -75,6 +76,7 @@ bool overlay_is_calling_root(struct overlay *overlay);
 /* While the root has not answered, adds what has been tried. */
 void overlay_describe_uplink(struct overlay *overlay, struct text *text);
 bool overlay_has_lost_root(struct overlay *overlay, struct text *reason);
+void overlay_let_root_close(struct overlay *overlay);
 void overlay_drop_uplink(struct overlay *overlay);
 
 /* The contact names the NIC of index `rail` first. */

@@ -268,6 +268,7 @@ rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool i
     overlay_connect(&cluster->overlay, cluster->placement, cluster->contacts);
     RETURN_IF_FAILED(exchange_await(&comm->roster, patience, is_connected, &cluster->overlay));
     /* After this every rank takes calls, and nobody needs the root. */
+    overlay_let_root_close(&cluster->overlay);
     RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, "", 0));
     overlay_drop_uplink(&cluster->overlay);
     log_info("rank %d is on host %d of %d, and reaches the others over %s", comm->rank,

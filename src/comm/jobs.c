@@ -298,9 +298,25 @@ rondo_status jobs_start(struct task **lanes, size_t lane_count, rondo_request **
     return start(lanes, lane_count, false, request);
 }
 
+/* While the proxy's thread does the work, only this one can see that it is interrupted. */
+static void watch_for_interrupts(rondo_request *request, struct task **lanes, size_t lane_count) {
+    const double seconds = 0.02;
+    while (rondo_request_wait(request, seconds, RONDO_WAIT_AGAIN) == RONDO_IN_PROGRESS) {
+        if (stall_is_interrupted()) {
+            for (size_t i = 0; i < lane_count; i++) {
+                stall_fail_as_interrupted(lanes[i]->comm, "a call behind a request");
+            }
+            return;
+        }
+    }
+}
+
 rondo_status jobs_run_lanes(struct task **lanes, size_t lane_count) {
     rondo_request *request;
     RETURN_IF_FAILED(start(lanes, lane_count, true, &request));
+    if (stall_may_be_interrupted()) {
+        watch_for_interrupts(request, lanes, lane_count);
+    }
     const rondo_status status = rondo_request_wait(request, RONDO_NO_TIMEOUT, 0);
     rondo_request_free(request);
     return status;

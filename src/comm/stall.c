@@ -17,6 +17,20 @@ void rondo_thread_set_interrupt(int (*is_interrupted)(void *context), void *cont
     interrupt.context = context;
 }
 
+bool stall_may_be_interrupted(void) {
+    return interrupt.check != NULL;
+}
+
+bool stall_is_interrupted(void) {
+    return interrupt.check && interrupt.check(interrupt.context);
+}
+
+rondo_status stall_fail_as_interrupted(rondo_comm *comm, const char *call) {
+    struct text text = {0};
+    text_add(&text, "rank %d was interrupted in %s", comm->rank, call);
+    return comm_record_failure(comm, RONDO_ERROR_ABORTED, text.string);
+}
+
 rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds) {
     if (!comm) {
         return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
@@ -111,9 +125,8 @@ rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout
     const struct settings *settings = &comm->options.settings;
     const double seconds = (double)(now - stall->since) / SECOND;
     text = (struct text){0};
-    if (interrupt.check && interrupt.check(interrupt.context)) {
-        text_add(&text, "rank %d was interrupted in %s", comm->rank, notice->call);
-        return comm_record_failure(comm, RONDO_ERROR_ABORTED, text.string);
+    if (stall_is_interrupted()) {
+        return stall_fail_as_interrupted(comm, notice->call);
     }
     if (timeout > 0 && seconds >= timeout) {
         describe(comm, notice, seconds, &text);

@@ -19,4 +19,10 @@ rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout
 /* Call it on any progress. */
 void stall_end(rondo_comm *comm);
 
+/* These two concern the calling thread: see rondo_thread_set_interrupt. */
+bool stall_may_be_interrupted(void);
+bool stall_is_interrupted(void);
+
+rondo_status stall_fail_as_interrupted(rondo_comm *comm, const char *call);
+
 #endif

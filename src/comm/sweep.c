@@ -81,10 +81,28 @@ void sweep_add_lane(struct sweep *sweep, struct task *first) {
     }
 }
 
+static double timeout_of(const struct task *task) {
+    const double seconds = task->job ? task->timeout : task->comm->options.settings.timeout;
+    return seconds > 0 ? seconds : INFINITY;
+}
+
+/* Only a running task can time out, so those ahead of a more urgent one take on its timeout. */
+static void pass_timeout_ahead(struct task *running, const struct task *urgent) {
+    stall_end(urgent->comm); /* its wait starts now */
+    for (struct task *ahead = running; ahead; ahead = ahead->next_in_lane) {
+        if (timeout_of(urgent) < timeout_of(ahead)) {
+            ahead->timeout = urgent->timeout;
+        }
+    }
+}
+
 void sweep_append(struct sweep *sweep, struct task *first) {
     for (size_t i = 0; i < sweep->lane_count; i++) {
         struct task *running = sweep->lanes[i];
         if (tasks_share_a_lane(running, first)) {
+            if (timeout_of(first) < timeout_of(running->last_in_lane)) {
+                pass_timeout_ahead(running, first);
+            }
             running->last_in_lane->next_in_lane = first;
             running->last_in_lane = first->last_in_lane;
             return;
@@ -126,11 +144,6 @@ bool sweep_advance(struct sweep *sweep) {
     }
     sweep->lane_count = kept;
     return advanced;
-}
-
-static double timeout_of(const struct task *task) {
-    const double seconds = task->job ? task->timeout : task->comm->options.settings.timeout;
-    return seconds > 0 ? seconds : INFINITY;
 }
 
 /* Each communicator is checked at its first lane. An error shows at the lanes' next look. */

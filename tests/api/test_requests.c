@@ -337,7 +337,9 @@ static void a_stall_times_out_with_nobody_waiting(void) {
 static void stall_with_two_timeouts(struct rank *rank) {
     if (rank->rank == 0) {
         double seconds;
-        rondo_request *patient = start_receive(rank->comm, buffer_of(rank, 0), 1, 1);
+        const bool share_a_lane = rank->argument != NULL;
+        rondo_request *patient = share_a_lane ? start_sum(rank->comm, buffer_of(rank, 0), 1)
+                                              : start_receive(rank->comm, buffer_of(rank, 0), 1, 1);
         CHECK_OK(rondo_comm_set_timeout(rank->comm, 0.2));
         CHECK_OK(rondo_comm_timeout(rank->comm, &seconds));
         CHECK(seconds == 0.2);
@@ -353,6 +355,7 @@ static void stall_with_two_timeouts(struct rank *rank) {
 
 static void a_request_keeps_its_timeout(void) {
     run(2, stall_with_two_timeouts);
+    run_job(&(struct job){.size = 2, .body = stall_with_two_timeouts, .argument = "one lane"});
 }
 
 static void end_early(struct rank *rank) {

@@ -70,6 +70,7 @@ class Work(dist.Work):
 
 
 def _raise_if_failed(outcome: Future) -> Any:
+    """Only a callback's exception fails a future in a way that PyTorch's C++ sees."""
     value = outcome.value()
     if isinstance(value, BaseException):
         raise value
@@ -142,10 +143,13 @@ class HostWork(Work):
     def get_future(self) -> Future:
         if _caller_of_caller() in _CHAINING_HOOKS:
             self._wait(math.inf)
+            # A completer may have finished the work, but not yet the future that it shares.
+            outcome = Future()
+            outcome.set_result(self._error or self._results)
+            return outcome.then(_raise_if_failed)
         with self._lock:
             if self._future is None:
                 self._outcome = Future()
-                # Only a callback's exception fails a future in a way that PyTorch's C++ sees.
                 self._future = self._outcome.then(_raise_if_failed)
                 if self._is_finished:
                     self._outcome.set_result(self._error or self._results)

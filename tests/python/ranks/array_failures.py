@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -80,8 +81,15 @@ def interrupted(wait, *arguments):
         wait(*arguments)
 
 
-def test_ctrl_c_ends_a_blocking_call_and_tells_the_others(world, comm, threads):
+@pytest.mark.parametrize("is_behind_a_request", [False, True])
+def test_ctrl_c_ends_a_blocking_call_and_tells_the_others(
+    world, comm, threads, is_behind_a_request
+):
     if comm.rank == 0:
+        if is_behind_a_request:
+            pending = comm.recv(np.ones(1), 1, async_op=True)
+            time.sleep(0.05)  # so that the proxy's thread takes it on
+            assert not pending.done()
         interrupted(comm.all_reduce, np.ones(4))
         with pytest.raises(rondo.AbortedError, match="interrupted"):
             comm.barrier()

@@ -79,6 +79,33 @@ def assert_completes(future):
     return future.value()
 
 
+def test_a_chaining_hook_gets_a_complete_future(group, rank, monkeypatch):
+    """The completer has finished the work, but is slow to say so."""
+    has_finished, may_go_on = threading.Event(), threading.Event()
+    set_result = torch.futures.Future.set_result
+
+    def set_result_late(future, result):
+        if threading.current_thread().name == "rondo-completer":
+            has_finished.set()
+            may_go_on.wait(PATIENCE)
+        set_result(future, result)
+
+    if rank > 0:
+        dist.barrier()
+        dist.all_reduce(ones("cpu"), group=group)
+        return
+    monkeypatch.setattr(torch.futures.Future, "set_result", set_result_late)
+    work = dist.all_reduce(ones("cpu"), group=group, async_op=True)
+    shared = work.get_future()
+    dist.barrier()
+    assert has_finished.wait(PATIENCE)
+    monkeypatch.setattr("rondo.pytorch.work._CHAINING_HOOKS", {__name__})
+    is_complete = work.get_future().done()
+    may_go_on.set()
+    assert_completes(shared)
+    assert is_complete
+
+
 def test_callbacks_may_wait_for_later_futures(group, rank, size):
     futures = sum_when_rank_0_says([group] * 6, rank)
     waiters = [each.then(lambda _: futures[-1].wait()[0][0].item()) for each in futures[:-1]]
