@@ -105,6 +105,72 @@ static void kernels_that_wait(void) {
     run(3, 1, small_operations);
 }
 
+/* Rank 1's output is misaligned, so the ranks compute it in different loops. */
+static void sum_unlike_nans(struct rank *rank) {
+    uint64_t values[64];
+    const size_t count = sizeof values / sizeof *values;
+    char *input = workspace_take(&rank->workspace, sizeof values);
+    char *output = workspace_take(&rank->workspace, 2 * sizeof values);
+    output += (size_t)rank->rank * sizeof *values;
+    GPU(cuMemsetD32Async, input, 0x7ff80001 + rank->rank, 2 * count, rank->stream);
+    CHECK_OK(
+        rondo_all_reduce(rank->comm, input, output, count, RONDO_FLOAT64, RONDO_SUM, rank->stream));
+    CHECK_OK(rondo_broadcast(rank->comm, output, input, count, RONDO_UINT64, 0, rank->stream));
+    rank_synchronize(rank);
+    uint64_t at_rank_0[64];
+    workspace_copy(&rank->workspace, values, output, sizeof values);
+    workspace_copy(&rank->workspace, at_rank_0, input, sizeof at_rank_0);
+    for (size_t i = 0; i < count; i++) {
+        CHECK(values[i] == at_rank_0[i] && values[i] << 1 > (uint64_t)0x7ff << 53);
+    }
+    rank_barrier(rank);
+}
+
+static void all_ranks_get_the_same_nan(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    run(2, 1, sum_unlike_nans);
+}
+
+/* The calls that each rank makes first would fill its GPU, if all their blocks went on waiting. */
+static void sum_in_opposite_orders(struct rank *rank) {
+    enum {
+        COMMS = 10,
+        COUNT = 1 << 17
+    };
+    rondo_comm *comms[COMMS];
+    rondo_stream streams[COMMS];
+    char *data[COMMS];
+    for (int i = 0; i < COMMS; i++) {
+        CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &comms[i], NULL));
+        data[i] = workspace_take(&rank->workspace, COUNT * sizeof(int32_t));
+        GPU(cuMemsetD32Async, data[i], i + rank->rank, COUNT, rank->stream);
+    }
+    for (int i = 0; i < COMMS; i++) {
+        streams[i] = gpu_stream_new();
+    }
+    rank_synchronize(rank);
+    for (int turn = 0; turn < COMMS; turn++) {
+        const int i = rank->rank == 0 ? turn : COMMS - 1 - turn;
+        CHECK_OK(rondo_all_reduce(comms[i], data[i], data[i], COUNT, RONDO_INT32, RONDO_SUM,
+                                  streams[i]));
+    }
+    GPU(cuCtxSynchronize, 0);
+    static int32_t sums[COUNT];
+    for (int i = 0; i < COMMS; i++) {
+        workspace_copy(&rank->workspace, sums, data[i], sizeof sums);
+        for (int index = 0; index < COUNT; index++) {
+            CHECK_EQUAL(sums[index], 2 * i + 1);
+        }
+        CHECK_OK(rondo_comm_destroy(comms[i]));
+    }
+}
+
+static void waiting_kernels_leave_room_for_others(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    run(2, 1, sum_in_opposite_orders);
+}
+
 static void streams_that_yield(void) {
     setenv("RONDO_GPU_WAIT", "yield", 1);
     run(2, 1, kinds_and_transfers);
@@ -213,6 +279,8 @@ int main(int argc, char **argv) {
         CASE(each_rank_does_its_share),
         CASE(through_pinned_host_memory),
         CASE(kernels_that_wait),
+        CASE(all_ranks_get_the_same_nan),
+        CASE(waiting_kernels_leave_room_for_others),
         CASE(streams_that_yield),
         CASE(some_ranks_come_late),
         CASE(one_thread_drives_all_ranks),

@@ -64,6 +64,37 @@ static void a_send_and_receive_that_disagree(void) {
     run(2, disagree_on_type, 0);
 }
 
+/* Rank 0 knows of the mismatch before its stream comes to the receive, for which nothing is sent.
+ */
+static void fail_ahead_of_a_receive(struct rank *rank) {
+    trial_run(rank, (struct trial_shape){.kind = TRIAL_SHIFT, .count = COUNT, .root = 1});
+    void *consumer = NULL;
+    atomic_uint *flag = NULL;
+    if (rank->rank == 0) {
+        GPU(cuEventCreate, &consumer, 0);
+        flag = gpu_stream_hold(rank->stream);
+        CHECK_OK(rondo_recv(rank->comm, rank->workspace.base, COUNT, RONDO_INT32, 1, rank->stream));
+        GPU(cuEventRecord, consumer, rank->stream);
+    }
+    enqueue_sum(rank, COUNT + (size_t)rank->rank);
+    if (flag) {
+        await_error(rank, RONDO_ERROR_MISMATCH, "count of call");
+        sleep_milliseconds(100);
+        *flag = 1;
+        sleep_milliseconds(200);
+        CHECK_EQUAL(GPU_RESULT(cuEventQuery, consumer), NOT_READY);
+    }
+    rank_barrier(rank);
+    CHECK_OK(rondo_comm_abort(rank->comm));
+    rank->comm = NULL;
+    rank_synchronize(rank);
+}
+
+static void a_receive_that_is_called_off_holds_its_stream(void) {
+    setenv("RONDO_HOLD_STREAMS", "30", 1);
+    run(2, fail_ahead_of_a_receive, 0);
+}
+
 static void lose_rank_one(struct rank *rank) {
     trial_run(rank, (struct trial_shape){.type = RONDO_FLOAT32, .count = COUNT});
     if (rank->rank != 1) {
@@ -201,6 +232,22 @@ static void both_send_first(struct rank *rank) {
 
 static void a_deadlock_shows_its_cycle(void) {
     run(2, both_send_first, 0);
+}
+
+static void both_receive_and_one_sums(struct rank *rank) {
+    char *inbox = rank->workspace.base + COUNT * sizeof(int32_t);
+    CHECK_OK(rondo_group_start());
+    CHECK_OK(rondo_recv(rank->comm, inbox, COUNT, RONDO_INT32, 1 - rank->rank, rank->stream));
+    if (rank->rank == 0) {
+        enqueue_sum(rank, COUNT);
+    }
+    CHECK_OK(rondo_group_end());
+    await_error(rank, RONDO_ERROR_MISMATCH, "deadlock");
+}
+
+static void a_deadlock_of_a_group_at_the_trays(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    run(2, both_receive_and_one_sums, 0);
 }
 
 static void wait_in_a_chain(struct rank *rank) {
@@ -360,12 +407,14 @@ int main(int argc, char **argv) {
         CASE(a_mismatch_names_its_rank),
         CASE(a_mismatch_with_each_rank_doing_its_share),
         CASE(a_send_and_receive_that_disagree),
+        CASE(a_receive_that_is_called_off_holds_its_stream),
         CASE(a_killed_rank_is_named),
         CASE(an_abort_releases_the_stream_and_guards_the_buffers),
         CASE(what_was_sent_before_leaving_arrives),
         CASE(a_timeout_names_the_late_rank),
         CASE(a_timeout_tells_a_stopped_rank),
         CASE(a_deadlock_shows_its_cycle),
+        CASE(a_deadlock_of_a_group_at_the_trays),
         CASE(a_late_rank_is_no_deadlock),
         CASE(a_mismatch_shows_before_all_have_called),
         CASE(a_mismatch_between_replays),

@@ -42,8 +42,8 @@ static void through_pinned_host_memory(void) {
 
 static void by_way_of_trays(void) {
     setenv("RONDO_GPU_WAIT", "kernel", 1);
-    contract_check(
-        (struct job){.size = contract_sizes[0], .memory = MEMORY_DEVICE, .body = compute});
+    contract_check((struct job){.size = 2, .memory = MEMORY_DEVICE, .body = compute});
+    contract_check((struct job){.size = 5, .memory = MEMORY_DEVICE, .body = compute});
 }
 
 int main(int argc, char **argv) {

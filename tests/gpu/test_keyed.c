@@ -4,16 +4,12 @@
 
 #include <pthread.h>
 #include <signal.h>
-#include <stdalign.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 enum {
     COUNT = 1 << 18,
-    NOT_READY = 600,
-    MAPPED = 2,
-    WAIT_FOR_VALUE = 1,
-    PAGE_BYTES = 4096
+    NOT_READY = 600
 };
 
 static void run(int size, int threads_per_process, void (*body)(struct rank *),
@@ -61,21 +57,6 @@ static void abort_and_reset(void) {
     run(2, 1, keyed_abort_and_reset_body, NULL);
 }
 
-/* Holds a stream until the CPU writes 1 to the flag. */
-static atomic_uint *hold(rondo_stream stream) {
-    static alignas(PAGE_BYTES) atomic_uint flag[PAGE_BYTES / sizeof(atomic_uint)];
-    struct {
-        unsigned operation;
-        uint64_t address;
-        uint64_t value;
-        uint64_t rest[3];
-    } wait = {.operation = WAIT_FOR_VALUE, .value = 1};
-    GPU(cuMemHostRegister_v2, flag, sizeof flag, MAPPED);
-    GPU(cuMemHostGetDevicePointer_v2, &wait.address, flag, 0);
-    GPU(cuStreamBatchMemOp_v2, stream, 1, &wait, 0);
-    return flag;
-}
-
 static rondo_request *submit_sum(const struct rank *rank, char *data, rondo_stream stream) {
     rondo_request *request;
     CHECK_OK(rondo_keyed_all_reduce(keyed_of(rank), &(rondo_key)RONDO_KEY_INIT("sum"), data, data,
@@ -109,7 +90,7 @@ static void pass_between_streams(struct rank *rank) {
     char *data = warm_up(rank);
     GPU(cuMemcpyAsync, copy, data, COUNT * sizeof(int32_t), consumer);
     GPU(cuStreamSynchronize, consumer);
-    atomic_uint *flag = hold(rank->stream);
+    atomic_uint *flag = gpu_stream_hold(rank->stream);
     GPU(cuMemsetD32Async, data, 1 + rank->rank, COUNT, rank->stream);
     rondo_request *request = submit_sum(rank, data, rank->stream);
     CHECK_OK(rondo_request_hand_to_stream(request, consumer));
@@ -154,7 +135,7 @@ static void freeing_memory_meanwhile_blocks_nothing(void) {
 static void fail_after_launch(struct rank *rank) {
     const bool peer_dies = rank->argument != NULL;
     char *data = warm_up(rank);
-    atomic_uint *flag = rank->rank == 1 ? hold(rank->stream) : NULL;
+    atomic_uint *flag = rank->rank == 1 ? gpu_stream_hold(rank->stream) : NULL;
     rondo_request *request = submit_sum(rank, data, rank->stream);
     CHECK_OK(rondo_request_hand_to_stream(request, rank->stream));
     rank_barrier(rank);
@@ -220,7 +201,7 @@ static void end_after_a_timeout(struct rank *rank) {
     }
     atomic_uint *flag = NULL;
     for (int pass = 0; pass < 2; pass++) {
-        flag = pass == 1 ? hold(streams[1]) : NULL;
+        flag = pass == 1 ? gpu_stream_hold(streams[1]) : NULL;
         rondo_request *requests[2];
         for (int index = 0; index < 2; index++) {
             CHECK_OK(rondo_keyed_all_reduce(pair[index], &(rondo_key)RONDO_KEY_INIT("sum"),

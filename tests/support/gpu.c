@@ -1,13 +1,17 @@
 #include "support/gpu.h"
 
 #include <dlfcn.h>
+#include <stdalign.h>
 #include <string.h>
 
 enum {
     STUB_LIBRARY = 34,
     NO_DEVICE = 100,
     NON_BLOCKING = 1,
-    CAPTURE_GLOBAL = 0
+    CAPTURE_GLOBAL = 0,
+    MAPPED = 2,
+    WAIT_FOR_VALUE = 1,
+    PAGE_BYTES = 4096
 };
 
 driver_function *gpu_function(const char *name) {
@@ -37,6 +41,20 @@ rondo_stream gpu_stream_new(void) {
     rondo_stream stream = NULL;
     GPU(cuStreamCreate, &stream, NON_BLOCKING);
     return stream;
+}
+
+atomic_uint *gpu_stream_hold(rondo_stream stream) {
+    static alignas(PAGE_BYTES) atomic_uint flag[PAGE_BYTES / sizeof(atomic_uint)];
+    struct {
+        unsigned operation;
+        uint64_t address;
+        uint64_t value;
+        uint64_t rest[3];
+    } wait = {.operation = WAIT_FOR_VALUE, .value = 1};
+    GPU(cuMemHostRegister_v2, flag, sizeof flag, MAPPED);
+    GPU(cuMemHostGetDevicePointer_v2, &wait.address, flag, 0);
+    GPU(cuStreamBatchMemOp_v2, stream, 1, &wait, 0);
+    return flag;
 }
 
 size_t gpu_free_bytes(void) {

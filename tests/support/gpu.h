@@ -5,6 +5,7 @@
 #include "rondo.h"
 #include "support/harness.h"
 
+#include <stdatomic.h>
 #include <stdint.h>
 
 /* Every argument used here is an integer or a pointer, so one type serves all the functions. */
@@ -23,6 +24,9 @@ void gpu_start(void);
 
 rondo_stream gpu_stream_new(void);
 size_t gpu_free_bytes(void);
+
+/* Holds a stream until the CPU writes 1 to the flag. A process can do so once. */
+atomic_uint *gpu_stream_hold(rondo_stream stream);
 
 /* Captures in the strictest mode. The end gives an executable graph. */
 void gpu_capture_begin(rondo_stream stream);

@@ -53,6 +53,10 @@ template <class Element, class Precision> struct Float {
     }
     /* To nearest even. The fp8 types saturate. */
     static __device__ Stored narrow(Wide value) {
+        /* Only doubles pass a NaN's payload on, and whose depends on how a loop was compiled. */
+        if constexpr (std::is_same_v<Wide, double>) {
+            return isnan(value) ? __longlong_as_double(INT64_MAX) : value;
+        }
         return Stored(value);
     }
     static __device__ Wide add(Wide a, Wide b) {

@@ -205,12 +205,21 @@ KERNEL_OF(GPU_TRAY_THREADS, trays)
     if (tray_job.lays) {
         trays.lay();
     }
-    if (tray_job.collects) {
-        trays.collect(slice);
-        if (finish(desk)) {
-            trays.conclude();
+    if (!tray_job.collects) {
+        return;
+    }
+    /* A loop, so that the arithmetic is compiled once. */
+#pragma unroll 1
+    for (bool is_alone = gridDim.x == 1;; is_alone = true) {
+        trays.collect(slice, is_alone);
+        if (!is_alone && !__syncthreads_or(finish(desk))) {
+            return;
+        }
+        if (is_alone || !trays.have_others_given_up()) {
+            break;
         }
     }
+    trays.conclude();
 }
 
 /* The grid has a row for each chunk. */

@@ -191,6 +191,7 @@ rondo_status launch_at_trays(const struct gpu_lane *lane, const struct gpu_task 
     struct gpu_job job;
     describe(lane, task, &job);
     job.heading.step_count = 0;
+    job.settles |= !lays && executor->settling_lane; /* it follows every lane's launch */
     struct gpu_tray_job tray_job = {.input = task->input.address,
                                     .output = task->output.address,
                                     .lays = lays,

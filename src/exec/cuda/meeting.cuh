@@ -63,13 +63,20 @@ struct Meeting {
         return reinterpret_cast<gpu_signals *>(job.signals)[job.rank];
     }
 
-    /* Warp. An eager sender's gate stays open, unless it has said that it waits. */
+    /* Warp. */
     __device__ void set_own_gate(bool open) const {
-        if (Venue::place_in_warp() == 0 && agenda.members[job.member].waits) {
+        if (Venue::place_in_warp() == 0) {
             store_shared(own_signals().gates[job.lane].open, open);
             __threadfence_system();
         }
         __syncwarp();
+    }
+
+    /* Warp. No peer would open an eager sender's gate, unless it has said that it waits. */
+    __device__ void close_gate_for_peers() const {
+        if (agenda.members[job.member].waits) {
+            set_own_gate(false);
+        }
     }
 
     /* Warp. */
@@ -176,7 +183,7 @@ struct Meeting {
         const bool all_have_come = venue.linger();
         findings.all_have_come = all_have_come;
         if (RARELY(!all_have_come)) {
-            set_own_gate(false);
+            close_gate_for_peers();
             venue.show(ABSENT);
             return;
         }
@@ -256,7 +263,7 @@ struct Meeting {
         /* A finished send no longer needs its sender, which is member 0. */
         const bool is_usable = findings.is_mapped && stopped >> !agenda.members[0].waits == 0;
         if (RARELY(!is_usable || !findings.agrees)) {
-            set_own_gate(false);
+            close_gate_for_peers();
             if (is_usable) {
                 report_disagreement(venue);
             }
@@ -273,6 +280,9 @@ struct Meeting {
     template <bool may_send> __device__ bool attend(Slice &slice, uint32_t meetings_so_far) const {
         __shared__ Findings findings;
         if (is_called_off()) {
+            if (threadIdx.x < warp_threads) {
+                set_own_gate(false); /* what follows must wait for the release */
+            }
             return false;
         }
         const Venue venue{job, meetings_so_far + (job.round == 0)};
@@ -307,7 +317,7 @@ struct Meeting {
             return !is_over && !agenda.members[member].is_staged;
         };
         if (RARELY(stays(job.member))) {
-            set_own_gate(false);
+            close_gate_for_peers();
         }
         venue.show_finished();
         set_claim(false);

@@ -129,7 +129,7 @@ struct gpu_desk {
     uint32_t finished_blocks;
     uint64_t decision;
     uint32_t meetings;
-    uint32_t has_closed_gate; /* a block that collects from trays */
+    uint32_t has_waited_long; /* a block that collects from trays */
     uint64_t relayed_stop;    /* to the blocks that lay a tray */
     struct gpu_agenda agenda;
 };

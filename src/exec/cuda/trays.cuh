@@ -1,8 +1,8 @@
 /*
  * A small all-reduce in one hop, for ranks whose kernels may wait for each other. Each rank lays a
  * copy of its input on a tray in its own arena, and computes all of its output from the trays. It
- * touches no peer's buffer, so it needs no mapping and no claim. Blocks work on their own slices,
- * and go to the venue only if they wait long.
+ * touches no peer's buffer, so it needs no mapping and no claim. Blocks work on their own slices.
+ * If they wait long they give up their SMs, and the last one goes to the venue and does it all.
  *
  * Ordering. A block writes a slice, fences, and writes its label; readers load that with acquire.
  * A rank lays this tray again two meetings later. It has then seen every peer come to the meeting
@@ -96,8 +96,8 @@ struct Trays {
     }
 
     /* Warp. */
-    __device__ bool await_labels(unsigned index) const {
-        return spin_for(tray_patience_cycles, [&] { return are_laid(index); });
+    __device__ bool await_labels(unsigned index, uint32_t cycles) const {
+        return spin_for(cycles, [&] { return are_laid(index); });
     }
 
     /* Warp. A peer takes its next seat only after it has seen every label. */
@@ -116,7 +116,6 @@ struct Trays {
 
     /* Warp: waits where the watcher and the peers can see it. Returns false once released. */
     __device__ bool wait_long(unsigned index) const {
-        store_shared(meeting.desk().has_closed_gate, true);
         meeting.publish(venue);
         meeting.take_seat(venue);
         meeting.set_own_gate(false);
@@ -133,16 +132,18 @@ struct Trays {
                 meeting.report_disagreement(venue);
                 has_reported = true;
             }
-        } while (!await_labels(index));
+        } while (!await_labels(index, tray_patience_cycles));
         return true;
     }
 
-    /* Block. */
-    __device__ void collect(Slice &slice) const {
+    /* Block. It reads only trays, so it may be done again, in place too. */
+    __device__ void collect(Slice &slice, bool is_alone) const {
         const gpu_job &job = venue.job;
-        for (unsigned i = blockIdx.x; i * GPU_TRAY_SLICE < bytes(); i += gridDim.x) {
+        const unsigned stride = is_alone ? 1 : gridDim.x;
+        const uint32_t patience = is_alone ? tray_patience_cycles : suspicious_cycles;
+        for (unsigned i = is_alone ? 0 : blockIdx.x; i * GPU_TRAY_SLICE < bytes(); i += stride) {
             const unsigned offset = i * GPU_TRAY_SLICE;
-            bool is_released = false;
+            bool gives_up = false;
             if (threadIdx.x < warp_threads) {
                 if (threadIdx.x < job.member_count) {
                     slice.sources[threadIdx.x] =
@@ -152,14 +153,15 @@ struct Trays {
                 slice.source_count = job.member_count;
                 slice.destination_count = 1;
                 slice.misalignment = tray_job.output % 16;
-                if (RARELY(!await_labels(i))) {
-                    is_released = !wait_long(i);
+                if (RARELY(!await_labels(i, patience))) {
+                    store_shared(meeting.desk().has_waited_long, true);
+                    gives_up = !is_alone || !wait_long(i);
                 }
                 if (RARELY(job.is_traced && i == 0)) {
                     store_shared(meeting.own_signals().met_at[GPU_LANE_COLLECTIVE], gpu_time());
                 }
             }
-            if (__syncthreads_or(is_released)) {
+            if (__syncthreads_or(gives_up)) {
                 return;
             }
             Reducer::run(slice, min(bytes() - offset, unsigned(GPU_TRAY_SLICE)), job);
@@ -167,15 +169,23 @@ struct Trays {
         }
     }
 
-    /* Warp: after all the blocks. */
+    /* Block: the last to finish. */
+    __device__ bool have_others_given_up() const {
+        if (threadIdx.x == 0) {
+            __threadfence();
+        }
+        return __syncthreads_or(threadIdx.x == 0 && load_shared(meeting.desk().has_waited_long));
+    }
+
+    /* Block: after all the others. */
     __device__ void conclude() const {
         gpu_desk &desk = meeting.desk();
         if (threadIdx.x > 0) {
             return;
         }
         store_shared(desk.meetings, venue.meeting);
-        if (RARELY(load_shared(desk.has_closed_gate))) {
-            desk.has_closed_gate = false;
+        if (RARELY(load_shared(desk.has_waited_long))) {
+            desk.has_waited_long = false;
             __threadfence_system();
             store_shared(meeting.own_signals().gates[GPU_LANE_COLLECTIVE].open, true);
         }
