@@ -52,11 +52,11 @@ struct rondo_comm {
     bool finalized;
     bool revoked_by_shrink; /* which leaves it fit to be finalized */
     bool is_ferried; /* on a device, but its operations run on the host executor, by the proxy */
-    bool crowded;    /* more ranks than cores */
     int rank;
     int rank_count;
     int core_count;
-    struct card *card; /* this rank's */
+    int ranks_per_core; /* on this machine, rounded up */
+    struct card *card;  /* this rank's */
     struct proxy *proxy;
     uint32_t collective_calls;
     uint32_t transfer_count;

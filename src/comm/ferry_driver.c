@@ -115,7 +115,7 @@ static void serve(struct proxy *proxy) {
     while (atomic_load(&comm->status) == RONDO_OK && !atomic_load(&proxy->is_stopped)) {
         const bool started = start_posted_loads(driver);
         if (sweep_advance(sweep) || started) {
-            driver->idleness = backoff_start(NULL, POLL, comm->crowded);
+            driver->idleness = backoff_start(NULL, POLL, comm->ranks_per_core > 1);
         } else if (sweep->lane_count > 0) {
             sweep_pause(sweep, needs_no_post(sweep) ? INT64_MAX : POLL);
         } else {

@@ -115,7 +115,7 @@ rondo_status host_fail_run(rondo_comm *comm, const struct host_run *run, enum ru
 
 struct backoff host_start_waiting(const rondo_comm *comm) {
     /* A plugin may have threads of its own, which need this core to move a message. */
-    const bool shares_its_core = comm->crowded || comm->cluster.plugin;
+    const bool shares_its_core = comm->ranks_per_core > 1 || comm->cluster.plugin;
     return backoff_start(&comm->card->caller_bell, SLEEP_WITH_BELL, shares_its_core);
 }
 

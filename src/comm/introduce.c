@@ -62,7 +62,8 @@ static void count_machine(rondo_comm *comm, int first, struct rank_set *counted)
     }
     comm->core_count += CPU_COUNT(&cores);
     if (machine_of(comm, comm->rank) == machine_of(comm, first)) {
-        comm->crowded = rank_count > CPU_COUNT(&cores);
+        const size_t core_count = max_size((size_t)CPU_COUNT(&cores), 1);
+        comm->ranks_per_core = (int)divide_up((size_t)rank_count, core_count);
     }
 }
 

@@ -172,7 +172,8 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
     }
     if (!is_on_device(comm) || comm->is_ferried) {
         RETURN_IF_FAILED(host_executor_link(&comm->host, comm->cluster.placement,
-                                            comm->segment->base + offset, &comm->cluster.routes));
+                                            comm->segment->base + offset, &comm->cluster.routes,
+                                            comm->ranks_per_core));
     }
     if (!is_on_device(comm)) {
         return RONDO_OK;

@@ -10,7 +10,7 @@ struct fusion_limits launch_limits(const rondo_comm *data) {
     if (data->gpu) {
         return (struct fusion_limits){.member_bytes = 256 * KIB, .batch_bytes = 4 * MIB};
     }
-    if (data->cluster.placement || data->crowded) {
+    if (data->cluster.placement || data->ranks_per_core > 1) {
         return (struct fusion_limits){.member_bytes = 64 * KIB, .batch_bytes = MIB};
     }
     return (struct fusion_limits){.member_bytes = 2 * KIB, .batch_bytes = 64 * KIB};

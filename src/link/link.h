@@ -34,6 +34,7 @@ enum {
 enum carriage {
     CARRIED_IN_SLOT,
     CARRIED_INLINE,
+    CARRIED_ON_TRAY,   /* which other ranks read too: see trays.h */
     CARRIED_ON_LOAN,   /* still in the sender's buffer, which the receiver reads in place */
     CARRIED_BY_ADDRESS /* likewise, to or from a carrier in the same process */
 };
@@ -52,6 +53,7 @@ struct link_message {
         char payload[LINK_INLINE_BYTES];
         struct loan loan;
         const char *address;
+        ptrdiff_t tray_offset; /* from the link's slots, which is the same in every process */
     };
     uint32_t bytes; /* of the payload; set only on a route, since it is in a second line */
 };
@@ -169,6 +171,9 @@ static inline const char *link_payload(const struct link *link,
                                        const struct link_message *message) {
     if (message->carriage == CARRIED_BY_ADDRESS) {
         return message->address;
+    }
+    if (message->carriage == CARRIED_ON_TRAY) {
+        return link->slots + message->tray_offset;
     }
     return message->carriage == CARRIED_INLINE ? message->payload : link_slot(link, message->slot);
 }

@@ -7,6 +7,7 @@
 extern const struct reduce_kernels reduce_portable;
 extern const struct reduce_kernels reduce_avx2;
 extern const struct reduce_kernels reduce_avx512;
+extern const struct reduce_kernels reduce_avx512_on_intel;
 extern const struct reduce_kernels reduce_neon;
 
 #endif

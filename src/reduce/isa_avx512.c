@@ -30,4 +30,24 @@ static inline vector narrow_float16(const vector *parts) {
 
 const struct reduce_kernels reduce_avx512 = KERNELS("avx512");
 
+/* Intel's `rep movsb`, which libc uses, writes whole lines without fetching them first. */
+static void copy_on_intel(const void *source, const struct reduce_destination *destinations,
+                          int destination_count, size_t bytes) {
+    bool suits_libc = bytes >= SMALLEST_LONG_COPY;
+    for (int i = 0; suits_libc && i < destination_count; i++) {
+        suits_libc = !destinations[i].streaming;
+    }
+    if (!suits_libc) {
+        copy_bytes(source, destinations, destination_count, bytes);
+        return;
+    }
+    for (int i = 0; i < destination_count; i++) {
+        memmove(destinations[i].data, source, bytes);
+    }
+}
+
+/* A Xeon's shared cache is little faster than its memory. */
+const struct reduce_kernels reduce_avx512_on_intel =
+    TUNED_KERNELS("avx512", copy_on_intel, 4 * MIB);
+
 #endif

@@ -108,7 +108,11 @@ FOR_EACH_TYPE(DEFINE_KERNELS)
 
 #define KERNEL_CELL(op, loops, name) [op] = name##_##op,
 #define KERNEL_ROW(type, name, ...) [type] = {FOR_EACH_REDUCTION(KERNEL_CELL, name)},
-#define KERNELS(isa_name)                                                                          \
-    { .name = (isa_name), .copy = copy_bytes, .reduce = {FOR_EACH_TYPE(KERNEL_ROW)}, }
+#define TUNED_KERNELS(isa_name, copier, cache)                                                     \
+    {                                                                                              \
+        .name = (isa_name), .cache_bytes = (cache), .copy = (copier),                              \
+        .reduce = {FOR_EACH_TYPE(KERNEL_ROW)},                                                     \
+    }
+#define KERNELS(isa_name) TUNED_KERNELS(isa_name, copy_bytes, 8 * MIB)
 
 #endif

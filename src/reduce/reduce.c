@@ -22,6 +22,10 @@ static bool has_avx512(void) {
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+static bool has_intel_avx512(void) {
+    return has_avx512() && __builtin_cpu_is("intel");
+}
+
 #endif
 
 /* The fastest comes first. */
@@ -31,6 +35,7 @@ static const struct {
     const struct reduce_kernels *kernels;
 } choices[] = {
 #if defined(__x86_64__)
+    {ISA_AVX512, has_intel_avx512, &reduce_avx512_on_intel},
     {ISA_AVX512, has_avx512, &reduce_avx512},
     {ISA_AVX2, has_avx2, &reduce_avx2},
 #elif defined(__aarch64__)

@@ -48,6 +48,7 @@ typedef void copy_function(const void *source, const struct reduce_destination *
 
 struct reduce_kernels {
     const char *name;
+    size_t cache_bytes; /* of output that one core can write and still read back cheaply */
     copy_function *copy;
     reduce_function *reduce[TYPE_COUNT][OP_COPY];
 };

@@ -1,12 +1,10 @@
 #include "exec/host/executor.h"
 
+#include "exec/host/fan_out.h"
 #include "exec/host/remote.h"
 #include "exec/host/shortcuts.h"
 
 #include <stdlib.h>
-
-/* Past this the output no longer stays in the cache, and reading it in first is wasted. */
-#define SMALLEST_STREAMED_OUTPUT (8 * MIB)
 
 rondo_status host_executor_open(struct host_executor *executor, const struct roster *roster,
                                 enum isa isa) {
@@ -19,8 +17,10 @@ rondo_status host_executor_open(struct host_executor *executor, const struct ros
 }
 
 rondo_status host_executor_link(struct host_executor *executor, const struct placement *placement,
-                                char *link_region, struct routes *routes) {
+                                char *link_region, struct routes *routes, int ranks_per_core) {
     executor->routes = routes;
+    executor->smallest_streamed_output =
+        max_size(executor->kernels->cache_bytes / (size_t)ranks_per_core, HEAP_SMALLEST_LOAN);
     return shm_links_open(&executor->links, executor->roster, placement, link_region);
 }
 
@@ -102,8 +102,8 @@ static rondo_status find_reads_input_once(const struct plan *plan, bool *once) {
         for (int i = 0; i < step->source_count; i++) {
             const struct plan_operand *source = &plan_sources(plan, step)[i];
             for (int j = 0; source->place == PLACE_INPUT && j < step->chunk_count; j++) {
-                const bool fans_out = step->source_count == 1 && step->destination_count > 1;
-                *once &= !was_read[source->chunk + j] && !fans_out;
+                const bool is_shared = step->source_count == 1 && step->destination_count > 1;
+                *once &= !was_read[source->chunk + j] && !is_shared;
                 was_read[source->chunk + j] = true;
             }
         }
@@ -116,9 +116,10 @@ static rondo_status find_reads_input_once(const struct plan *plan, bool *once) {
  * A broadcast's root serves its peers first, unless its input would have to come from memory twice.
  * An all-to-all's own block is copied fastest in one piece.
  */
-static bool gains_from_late_copy(const struct host_schedule *schedule,
+static bool gains_from_late_copy(const struct host_executor *executor,
+                                 const struct host_schedule *schedule,
                                  const struct operation *operation) {
-    const bool is_large = operation->output_bytes >= SMALLEST_STREAMED_OUTPUT;
+    const bool is_large = operation->output_bytes >= executor->smallest_streamed_output;
     const bool is_whole_broadcast =
         operation->kind == KIND_BROADCAST && schedule->plan->chunk_count == 1;
     return !schedule->is_remote && !schedule->shortcut &&
@@ -175,9 +176,11 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
         .inline_bytes = inline_payload ? LINK_INLINE_BYTES : 0,
         .scales_input = scales_input};
     RETURN_IF_FAILED(remote_open_routes(executor, operation, schedule));
+    schedule->fans_out = fan_out_is_in(plan);
     schedule->shortcut = shortcut_for(schedule);
     schedule->times_cold_slots = schedule->tiling.tile_length * widest >= SMALLEST_TIMED_COPY;
-    schedule->late_step = gains_from_late_copy(schedule, operation) ? find_own_copy(plan) : NULL;
+    schedule->late_step =
+        gains_from_late_copy(executor, schedule, operation) ? find_own_copy(plan) : NULL;
     RETURN_IF_FAILED(find_reads_input_once(plan, &schedule->reads_input_once));
     RETURN_IF_FAILED(reserve_operands(executor, plan));
     return reserve_scratch(executor, schedule);
@@ -192,7 +195,8 @@ void host_run_prepare_large(struct host_run *run) {
     const bool replaces_input = in_place && run->schedule->reduce;
 
     /* An output that replaces the input was just read, so it is in the cache already. */
-    run->streams_output = operation->output_bytes >= SMALLEST_STREAMED_OUTPUT && !replaces_input;
+    run->streams_output =
+        operation->output_bytes >= run->executor->smallest_streamed_output && !replaces_input;
     run->input_stays = !replaces_input || run->schedule->reads_input_once;
     if (max_size(operation->input_bytes, operation->output_bytes) < HEAP_SMALLEST_LOAN) {
         return;

@@ -21,6 +21,7 @@ struct host_executor {
     struct routes *routes;
     struct loans loans;
     struct cold_slots cold_slots;
+    size_t smallest_streamed_output;
     size_t transfer_message_bytes; /* if not 0, used in place of a whole slot; all ranks agree */
     char *scratch;                 /* only collectives use it, and they run one at a time */
     size_t scratch_bytes;
@@ -58,6 +59,7 @@ struct host_schedule {
     bool scales_input;    /* so a rank's input already travels as a partial result */
     bool reads_input_once;
     bool times_cold_slots;
+    bool fans_out;                     /* a step of it copies to several links */
     bool is_remote;                    /* some of its links are routes */
     const struct plan_step *late_step; /* whose copy to the output is left to the end; or NULL */
     advance_function *shortcut;        /* or NULL */
@@ -99,7 +101,7 @@ rondo_status host_executor_open(struct host_executor *executor, const struct ros
                                 enum isa isa);
 /* The second half of opening, once it is known where the ranks are. */
 rondo_status host_executor_link(struct host_executor *executor, const struct placement *placement,
-                                char *link_region, struct routes *routes);
+                                char *link_region, struct routes *routes, int ranks_per_core);
 void host_executor_close(struct host_executor *executor);
 
 rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,

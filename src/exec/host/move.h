@@ -11,6 +11,7 @@ struct move {
     size_t first_length;    /* of its first piece */
     enum form form;         /* of the destinations */
     enum carriage carriage; /* on the links that it writes */
+    char *tray;             /* if that is CARRIED_ON_TRAY */
     bool is_copy;
     bool borrows;
     bool fills_cold_slot;

@@ -1,5 +1,6 @@
 /* The host executor's inner loop: no allocation, no lock and no system call. */
 #include "exec/host/await.h"
+#include "exec/host/fan_out.h"
 #include "exec/host/lending.h"
 #include "exec/host/remote.h"
 
@@ -22,8 +23,8 @@ static inline rondo_status find_sources(struct host_run *run, struct move *move)
             source->data = message->payload;
         } else if (message->carriage == CARRIED_IN_SLOT) {
             source->data = link_slot(link, message->slot);
-        } else if (message->carriage == CARRIED_BY_ADDRESS) {
-            source->data = message->address;
+        } else if (message->carriage != CARRIED_ON_LOAN) {
+            source->data = link_payload(link, message);
         } else {
             const char *data;
             RETURN_IF_FAILED(loans_locate(&executor->loans, operand->peer, &message->loan, &data));
@@ -35,7 +36,7 @@ static inline rondo_status find_sources(struct host_run *run, struct move *move)
     return RONDO_OK;
 }
 
-static inline enum carriage choose_carriage(struct host_run *run, const struct move *move) {
+static inline enum carriage choose_carriage(struct host_run *run, struct move *move) {
     const struct host_schedule *schedule = run->schedule;
     const struct plan_step *step = move->step;
     if (move->first_length * width_of(schedule, move->form) <= schedule->inline_bytes &&
@@ -49,6 +50,9 @@ static inline enum carriage choose_carriage(struct host_run *run, const struct m
     if (UNLIKELY(run->lends_input || run->lends_output) && move->is_copy &&
         lending_try(run, move)) {
         return CARRIED_ON_LOAN;
+    }
+    if (schedule->fans_out && move->is_copy && fan_out_try(run, move)) {
+        return CARRIED_ON_TRAY;
     }
     return CARRIED_IN_SLOT;
 }
@@ -102,6 +106,12 @@ static inline void find_destinations(struct host_run *run, struct move *move) {
             }
             count++;
         }
+    }
+    if (move->carriage == CARRIED_ON_TRAY) {
+        const bool streams = schedule->times_cold_slots && streams_cold_slot(executor, move);
+        executor->destinations[count] = (struct reduce_destination){move->tray, streams};
+        executor->destination_strides[count++] =
+            schedule->tiling.tile_length * width_of(schedule, move->form);
     }
     move->destination_count = count;
 }

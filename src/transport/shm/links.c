@@ -34,15 +34,20 @@ static size_t queue_bytes(int rank_count) {
     return round_up(link_count * 2 * sizeof(struct link_queue), SEGMENT_ALIGNMENT);
 }
 
-static size_t region_bytes(int rank_count, size_t slot_bytes) {
+/* The ranks' trays follow all the links' slots. */
+static size_t slots_before_trays(int rank_count, int position) {
     const size_t link_count = pairs_among(rank_count) * LINKS_PER_PAIR;
-    return queue_bytes(rank_count) + link_count * SLOTS_PER_LINK * slot_bytes;
+    return link_count * SLOTS_PER_LINK + (size_t)position * TRAY_COUNT;
+}
+
+static size_t region_bytes(int rank_count, size_t slot_bytes) {
+    return queue_bytes(rank_count) + slots_before_trays(rank_count, rank_count) * slot_bytes;
 }
 
 size_t shm_links_bytes(int rank_count, bool may_span_hosts) {
     const int most = rank_count < MOST_RANKS_ON_HOST ? rank_count : MOST_RANKS_ON_HOST;
     size_t bytes = region_bytes(most, slot_bytes_for(most));
-    for (int local = 2; may_span_hosts && local <= most && local < rank_count; local++) {
+    for (int local = 1; may_span_hosts && local <= most && local < rank_count; local++) {
         bytes = max_size(bytes, region_bytes(local, SPANNING_FACTOR * slot_bytes_for(local)));
     }
     return bytes;
@@ -63,11 +68,15 @@ rondo_status shm_links_open(struct shm_links *links, const struct roster *roster
                     largest_host, MOST_RANKS_ON_HOST);
     }
     struct link *ends = calloc((size_t)rank_count * LINKS_PER_PAIR, sizeof *ends);
-    if (!ends) {
+    struct tray_reader *readers = calloc((size_t)largest_host * TRAY_COUNT, sizeof *readers);
+    if (!ends || !readers) {
+        free(ends);
+        free(readers);
         return fail_no_memory("links");
     }
     *links = (struct shm_links){.collective = ends,
                                 .transfer = ends + rank_count,
+                                .tray_readers = readers,
                                 .slot_bytes = slot_bytes_for(largest_host) *
                                               (placement ? SPANNING_FACTOR : 1)};
 
@@ -75,6 +84,9 @@ rondo_status shm_links_open(struct shm_links *links, const struct roster *roster
     const int local_count =
         placement ? placement_host_size(placement, placement->hosts[rank]) : rank_count;
     char *slots = region + queue_bytes(local_count);
+    const size_t first_tray = slots_before_trays(local_count, position_on_host(placement, rank));
+    trays_open(&links->trays, slots + first_tray * links->slot_bytes, links->slot_bytes, readers,
+               (size_t)largest_host);
     for (int use = 0; use < LINKS_PER_PAIR; use++) {
         for (int peer = 0; peer < rank_count; peer++) {
             if (peer == rank || !placement_shares_host(placement, rank, peer)) {
@@ -94,5 +106,6 @@ rondo_status shm_links_open(struct shm_links *links, const struct roster *roster
 
 void shm_links_close(struct shm_links *links) {
     free(links->collective);
+    free(links->tray_readers);
     *links = (struct shm_links){0};
 }

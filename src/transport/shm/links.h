@@ -3,7 +3,7 @@
 #define RONDO_TRANSPORT_SHM_LINKS_H
 
 #include "bootstrap/roster.h"
-#include "link/link.h"
+#include "link/trays.h"
 #include "plan/placement.h"
 
 struct shm_links {
@@ -11,6 +11,8 @@ struct shm_links {
     struct link *collective;
     struct link *transfer;
     size_t slot_bytes;
+    struct trays trays;
+    struct tray_reader *tray_readers;
 };
 
 size_t shm_links_bytes(int rank_count, bool may_span_hosts);
