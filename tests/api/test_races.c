@@ -1,4 +1,4 @@
-/* Aborts, deaths and forks at awkward moments. */
+/* Aborts, deaths, forks and late ranks at awkward moments. */
 #include "support/trial.h"
 
 #include <signal.h>
@@ -197,12 +197,39 @@ static void a_forked_child_is_refused(void) {
     run_job(&(struct job){.size = 2, .body = call_from_a_child});
 }
 
+/*
+ * In a tree of 7, rank 0 serves rank 4 in a broadcast of its own, but not in one from rank 3. So it
+ * can run ahead, and come round to a tray that rank 4 has yet to read.
+ */
+static void outrun_a_late_reader(struct rank *rank) {
+    if (rank->rank == 4) {
+        sleep_milliseconds(300);
+    }
+    for (int call = 0; call < 24; call++) {
+        const int root = call == 0 ? 0 : 3;
+        int32_t data[2048];
+        for (size_t i = 0; i < LENGTH(data); i++) {
+            data[i] = rank->rank == root ? call : -1;
+        }
+        CHECK_OK(rondo_broadcast(rank->comm, data, data, LENGTH(data), RONDO_INT32, root, NULL));
+        for (size_t i = 0; i < LENGTH(data); i++) {
+            CHECK_EQUAL(data[i], call);
+        }
+    }
+}
+
+static void a_late_reader_keeps_its_tray(void) {
+    setenv("RONDO_ALGO", "tree", 1);
+    run_job(&(struct job){.size = 7, .body = outrun_a_late_reader});
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(an_abort_waits_for_no_other_communicator),
         CASE(an_abort_races_with_calls),
         CASE(a_late_rank_hides_no_death),
         CASE(leaving_hides_no_mismatch),
+        CASE(a_late_reader_keeps_its_tray),
         CASE(a_failed_shrink_can_be_tried_again),
         CASE(a_revoke_ends_a_split),
         CASE(forked_ranks_do_not_share_an_allocation),
