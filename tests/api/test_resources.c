@@ -11,12 +11,17 @@
 #define LENT_MEMORY "memfd:rondo-heap"
 
 static void make_use_and_end(const struct rank *rank, int turn) {
-    rondo_unique_id id;
-    CHECK_OK(rondo_unique_id_create(&id));
-    CHECK_OK(rondo_broadcast(rank->comm, &id, &id, sizeof id, RONDO_UINT8, 0, NULL));
     rondo_comm *comm;
-    CHECK_OK(turn % 3 ? rondo_comm_create(&comm, &id, rank->rank, rank->size, rank->device, NULL)
-                      : rondo_comm_split(rank->comm, 0, 0, &comm, NULL));
+    if (turn % 3 == 0) {
+        CHECK_OK(rondo_comm_split(rank->comm, 0, 0, &comm, NULL));
+    } else {
+        rondo_unique_id id;
+        if (rank->rank == 0) {
+            CHECK_OK(rondo_unique_id_create(&id));
+        }
+        CHECK_OK(rondo_broadcast(rank->comm, &id, &id, sizeof id, RONDO_UINT8, 0, NULL));
+        CHECK_OK(rondo_comm_create(&comm, &id, rank->rank, rank->size, rank->device, NULL));
+    }
     rondo_op op;
     CHECK_OK(rondo_op_create_premul_sum(comm, &op, &turn, RONDO_INT32, 0));
     check_usable(comm);
@@ -44,7 +49,8 @@ static void make_a_thousand(struct rank *rank) {
     CHECK_EQUAL(count_descriptors(), descriptors);
     CHECK_EQUAL(find_mappings("memfd:").count, shared_mappings);
     CHECK(UNDER_SANITIZER || find_mappings("").count <= all_mappings);
-    CHECK_EVENTUALLY(count_library_threads() == 1);
+    /* The proxy, and across hosts the network's thread. */
+    CHECK_EVENTUALLY(count_library_threads() == (hosts_are_spread() ? 2 : 1));
 }
 
 static void a_thousand_communicators_leak_nothing(void) {
@@ -122,7 +128,14 @@ static void lend_and_free(struct rank *rank) {
     }
 }
 
+static void skip_across_hosts(void) {
+    if (hosts_are_spread()) {
+        test_skip("memory is lent only within a host");
+    }
+}
+
 static void peers_read_in_place_and_the_pages_come_back(void) {
+    skip_across_hosts();
     run_job(&(struct job){.size = 2, .body = lend_and_free});
 }
 
@@ -165,6 +178,7 @@ static void hold_many(struct rank *rank) {
 }
 
 static void many_allocations(void) {
+    skip_across_hosts();
     run_job(&(struct job){.size = 2, .body = hold_many});
 }
 
