@@ -85,6 +85,28 @@ static void buffers_that_peers_read_in_place(void) {
     }
 }
 
+/* Out of place, and 8 MiB of each type. */
+static void sum_past_the_cache(struct rank *rank) {
+    static const rondo_type types[] = {RONDO_FLOAT32, RONDO_BFLOAT16};
+    for (size_t i = 0; i < LENGTH(types); i++) {
+        trial_run(rank, (struct trial_shape){.kind = TRIAL_ALL_REDUCE,
+                                             .type = types[i],
+                                             .op = i ? REFERENCE_PREMUL_SUM : RONDO_SUM,
+                                             .count = (2 << 20) * (i + 1) + 3,
+                                             .misalignment = (size_t)rank->rank,
+                                             .seed = i});
+    }
+}
+
+static void results_that_peers_read_in_place(void) {
+    static const char *const algorithms[] = {"direct", "halving", "tree"};
+    for (size_t i = 0; i < LENGTH(algorithms); i++) {
+        setenv("RONDO_ALGO", algorithms[i], 1);
+        run_job(
+            &(struct job){.size = i ? 2 : 3, .memory = MEMORY_SHARED, .body = sum_past_the_cache});
+    }
+}
+
 static void random_groups(void) {
     for (uint64_t seed = 1; seed <= 12; seed++) {
         uint64_t state = seed;
@@ -106,6 +128,7 @@ int main(int argc, char **argv) {
         CASE(without_the_cache_line_protocol),
         CASE(large_buffers),
         CASE(buffers_that_peers_read_in_place),
+        CASE(results_that_peers_read_in_place),
         CASE(random_groups),
     };
     return RUN_CASES(cases, argc, argv);

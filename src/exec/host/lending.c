@@ -1,16 +1,14 @@
 #include "exec/host/lending.h"
 
-bool lending_try(struct host_run *run, const struct move *move) {
-    const enum place place = move->sources[0].place;
-    if (!(place == PLACE_INPUT && run->lends_input) &&
-        !(place == PLACE_OUTPUT && run->lends_output)) {
-        return false;
-    }
+static bool offer(struct host_run *run, const struct move *move,
+                  const struct plan_operand *buffer) {
     const struct shared_allocation *allocation =
-        place == PLACE_INPUT ? &run->input_allocation : &run->output_allocation;
+        buffer->place == PLACE_INPUT ? &run->input_allocation : &run->output_allocation;
+    size_t stride;
     const struct loan loan = {
         .allocation = allocation->number,
-        .offset = (uint64_t)((const char *)run->executor->sources[0].data - allocation->base)};
+        .offset = (uint64_t)(locate(run, buffer, &stride) - allocation->base),
+    };
     for (int i = 0; i < move->step->destination_count; i++) {
         const struct plan_operand *destination = &move->destinations[i];
         if (destination->place != PLACE_LINK) {
@@ -21,10 +19,26 @@ bool lending_try(struct host_run *run, const struct move *move) {
         }
         link_next_message(&run->schedule->links[destination->peer])->loan = loan;
     }
-    if (place == PLACE_OUTPUT && run->streams_output) {
-        reduce_fence();
-    }
     return true;
+}
+
+/*
+ * A sum of loans has no warm slot to go into. If it is streamed to the output, peers read it
+ * fastest from there. If it stays in our cache, they would slow down our next write of it.
+ */
+static bool lends_result(const struct host_run *run, const struct move *move) {
+    return move->borrows && run->lends_output && run->streams_output &&
+           move->step->destination_count > 1 && move->destinations->place == PLACE_OUTPUT;
+}
+
+bool lending_try(struct host_run *run, const struct move *move) {
+    if (!move->is_copy) {
+        return lends_result(run, move) && offer(run, move, move->destinations);
+    }
+    const enum place place = move->sources->place;
+    const bool can_lend =
+        (place == PLACE_INPUT && run->lends_input) || (place == PLACE_OUTPUT && run->lends_output);
+    return can_lend && offer(run, move, move->sources);
 }
 
 /*

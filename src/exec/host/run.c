@@ -47,8 +47,7 @@ static inline enum carriage choose_carriage(struct host_run *run, struct move *m
     if (UNLIKELY(schedule->is_remote) && remote_is_written(run, move)) {
         return remote_choose_carriage(run, move);
     }
-    if (UNLIKELY(run->lends_input || run->lends_output) && move->is_copy &&
-        lending_try(run, move)) {
+    if (UNLIKELY(run->lends_input || run->lends_output) && lending_try(run, move)) {
         return CARRIED_ON_LOAN;
     }
     if (schedule->fans_out && move->is_copy && fan_out_try(run, move)) {
@@ -101,7 +100,8 @@ static inline void find_destinations(struct host_run *run, struct move *move) {
             destination->data = move->carriage == CARRIED_INLINE ? link_next_message(link)->payload
                                                                  : link_next_slot(link);
             *stride = schedule->tiling.tile_length * width_of(schedule, move->form);
-            if (schedule->times_cold_slots && move->is_copy && link_next_slot_is_cold(link)) {
+            const bool flows_one_way = move->is_copy || move->borrows;
+            if (schedule->times_cold_slots && flows_one_way && link_next_slot_is_cold(link)) {
                 destination->streaming = streams_cold_slot(executor, move);
             }
             count++;
@@ -176,6 +176,10 @@ static inline rondo_status move_data(struct host_run *run, struct move *move) {
         fill_cold_slots(run, move);
     } else if (move->destination_count > 0) {
         combine_pieces(run, move);
+    }
+    /* The message's release does not order streamed stores before it. */
+    if (UNLIKELY(move->carriage == CARRIED_ON_LOAN) && run->streams_output) {
+        reduce_fence();
     }
     return UNLIKELY(move->borrows) ? lending_check_lenders(run, move) : RONDO_OK;
 }
