@@ -26,6 +26,15 @@ static FORCED_INLINE void prefetch_bytes(const void *start, size_t bytes) {
     }
 }
 
+/* For a baseline x86-64, the compiler's own would only prefetch to read. */
+static FORCED_INLINE void prefetch_to_write(const void *line) {
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw (%0)" : : "r"(line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 static inline size_t min_size(size_t a, size_t b) {
     return a < b ? a : b;
 }

@@ -26,6 +26,7 @@
 
 enum {
     LINK_INLINE_BYTES = 40,
+    LINK_LOOKAHEAD = 2, /* messages */
     /* CPUs fetch lines in pairs, so words with different writers stay this far apart. */
     LINK_SPACING = 2 * CACHE_LINE
 };
@@ -164,6 +165,24 @@ static inline const struct link_message *link_front(const struct link *link) {
 static inline const struct link_message *link_message_ahead(const struct link *link,
                                                             unsigned ahead) {
     return &link->incoming->messages[(link->taken + ahead) % LINK_DEPTH];
+}
+
+/*
+ * Where inline messages flow one way, each end would stall on every line that the other had last.
+ * These fetch the lines early. The first follows a send, and the second precedes a take.
+ */
+static FORCED_INLINE void link_prefetch_sends(struct link *link) {
+    if (!link_has_room_for(link, LINK_LOOKAHEAD + 1)) {
+        return;
+    }
+    if (link_known_room(link) == LINK_LOOKAHEAD + 1) {
+        __builtin_prefetch(&link->outgoing->taken);
+    }
+    prefetch_to_write(&link->outgoing->messages[(link->sent + LINK_LOOKAHEAD) % LINK_DEPTH]);
+}
+
+static FORCED_INLINE void link_prefetch_takes(const struct link *link) {
+    __builtin_prefetch(link_message_ahead(link, LINK_LOOKAHEAD));
 }
 
 /* For any carriage but a loan. */

@@ -94,6 +94,8 @@ static enum run_outcome advance_short_copies(struct host_run *run) {
     const struct host_schedule *schedule = run->schedule;
     const struct plan *plan = schedule->plan;
     const size_t bytes = schedule->tiling.chunk_length * schedule->element_bytes;
+    const bool prefetches =
+        bytes <= schedule->inline_bytes && kind_table[plan->shape.kind].rooted != ROOTED_NOT;
     for (const int first = run->step; run->step < plan->step_count; run->step++) {
         const struct plan_step *step = &plan->steps[run->step];
         const enum run_outcome outcome = await_links(run, step);
@@ -107,12 +109,19 @@ static enum run_outcome advance_short_copies(struct host_run *run) {
         for (int i = 0; i < step->destination_count; i++) {
             const struct plan_operand *destination = &plan_destinations(plan, step)[i];
             if (destination->place == PLACE_LINK) {
-                send_copy(run, &schedule->links[destination->peer], from, bytes);
+                struct link *to = &schedule->links[destination->peer];
+                send_copy(run, to, from, bytes);
+                if (prefetches) {
+                    link_prefetch_sends(to);
+                }
             } else if (chunk_of(run, destination, bytes) != from) {
                 copy(run, chunk_of(run, destination, bytes), from, bytes);
             }
         }
         if (link) {
+            if (prefetches) {
+                link_prefetch_takes(link);
+            }
             link_take(link);
         }
     }
