@@ -6,7 +6,7 @@ include(CMakePackageConfigHelpers)
 if(SKBUILD)
   set_property(TARGET rondo PROPERTY VERSION)
 endif()
-set_target_properties(nccl PROPERTIES INSTALL_RPATH $ORIGIN/..)
+set_target_properties(nccl PROPERTIES INSTALL_RPATH $ORIGIN/.. BUILD_WITH_INSTALL_RPATH ON)
 
 install(TARGETS rondo_command DESTINATION bin)
 install(TARGETS rondo EXPORT rondo INCLUDES DESTINATION include
