@@ -110,6 +110,10 @@ static void await_post(struct ferry_driver *driver) {
 
 static void serve(struct proxy *proxy) {
     struct ferry_driver *driver = proxy_dequeue(proxy);
+    if (!driver) { /* it is counted before it is queued */
+        proxy_end_turn(proxy, 0);
+        return;
+    }
     rondo_comm *comm = driver->comm;
     struct sweep *sweep = &driver->sweep;
     while (atomic_load(&comm->status) == RONDO_OK && !atomic_load(&proxy->is_stopped)) {
