@@ -87,24 +87,28 @@ static void buffers_that_peers_read_in_place(void) {
 
 /* Out of place, and 8 MiB of each type. */
 static void sum_past_the_cache(struct rank *rank) {
-    static const rondo_type types[] = {RONDO_FLOAT32, RONDO_BFLOAT16};
-    for (size_t i = 0; i < LENGTH(types); i++) {
-        trial_run(rank, (struct trial_shape){.kind = TRIAL_ALL_REDUCE,
-                                             .type = types[i],
-                                             .op = i ? REFERENCE_PREMUL_SUM : RONDO_SUM,
-                                             .count = (2 << 20) * (i + 1) + 3,
-                                             .misalignment = (size_t)rank->rank,
-                                             .seed = i});
-    }
+    struct trial_shape shape = {.kind = TRIAL_ALL_REDUCE,
+                                .type = RONDO_FLOAT32,
+                                .op = RONDO_SUM,
+                                .count = (2 << 20) + 3,
+                                .misalignment = (size_t)rank->rank};
+    trial_run(rank, shape);
+    shape.type = RONDO_BFLOAT16;
+    shape.op = RONDO_AVG;
+    shape.count *= 2;
+    trial_run(rank, shape);
 }
 
 static void results_that_peers_read_in_place(void) {
-    static const char *const algorithms[] = {"direct", "halving", "tree"};
-    for (size_t i = 0; i < LENGTH(algorithms); i++) {
-        setenv("RONDO_ALGO", algorithms[i], 1);
-        run_job(
-            &(struct job){.size = i ? 2 : 3, .memory = MEMORY_SHARED, .body = sum_past_the_cache});
-    }
+    struct job job = {.size = 3, .memory = MEMORY_SHARED, .body = sum_past_the_cache};
+    setenv("RONDO_ALGO", "direct", 1);
+    run_job(&job);
+    job.size = 2;
+    setenv("RONDO_ALGO", "halving", 1);
+    run_job(&job);
+    job.size = 4; /* so that partial sums of loans travel too */
+    setenv("RONDO_ALGO", "tree", 1);
+    run_job(&job);
 }
 
 static void random_groups(void) {

@@ -20,7 +20,7 @@ struct host_executor {
     struct shm_links links;
     struct routes *routes;
     struct loans loans;
-    struct cold_slots cold_slots;
+    struct cold_slots cold_slots[2]; /* for sums, and for copies */
     size_t smallest_streamed_output;
     size_t transfer_message_bytes; /* if not 0, used in place of a whole slot; all ranks agree */
     char *scratch;                 /* only collectives use it, and they run one at a time */

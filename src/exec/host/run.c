@@ -75,7 +75,7 @@ static inline void answer_in_place(const struct host_run *run, const struct move
 static bool streams_cold_slot(struct host_executor *executor, struct move *move) {
     if (!move->fills_cold_slot) {
         move->fills_cold_slot = true;
-        move->streams_cold_slots = cold_slots_should_stream(&executor->cold_slots);
+        move->streams_cold_slots = cold_slots_should_stream(&executor->cold_slots[move->is_copy]);
     }
     return move->streams_cold_slots;
 }
@@ -158,7 +158,7 @@ static void fill_cold_slots(const struct host_run *run, const struct move *move)
     }
     const size_t bytes = payload_bytes(run, move, move->form) * (size_t)move->destination_count;
     if (bytes >= SMALLEST_TIMED_COPY) {
-        cold_slots_note(&run->executor->cold_slots, move->streams_cold_slots, bytes,
+        cold_slots_note(&run->executor->cold_slots[move->is_copy], move->streams_cold_slots, bytes,
                         clock_now() - began);
     }
 }
@@ -178,7 +178,8 @@ static inline rondo_status move_data(struct host_run *run, struct move *move) {
         combine_pieces(run, move);
     }
     /* The message's release does not order streamed stores before it. */
-    if (UNLIKELY(move->carriage == CARRIED_ON_LOAN) && run->streams_output) {
+    if (UNLIKELY(move->carriage == CARRIED_ON_LOAN) && run->streams_output &&
+        !(move->is_copy && move->sources->place == PLACE_INPUT)) {
         reduce_fence();
     }
     return UNLIKELY(move->borrows) ? lending_check_lenders(run, move) : RONDO_OK;
