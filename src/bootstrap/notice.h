@@ -1,9 +1,12 @@
 /*
  * A rank that has waited for a while posts a notice on its card, for its peers and `rondo status`.
  *
- * Ordering. The one writer makes `edition` odd, stores the words, and makes it even, all with
- * release. A reader that loads the same even edition before and after the words, all with acquire,
- * has read one whole notice.
+ * Editions use two sheets in turn, so the latest can be read while the writer is halfway through
+ * the next, or has been stopped there.
+ *
+ * Ordering. The one writer stores the other sheet's words and then raises `edition`, all with
+ * release. A reader that loads the same edition before and after its sheet's words, all with
+ * acquire, has read one whole notice: that sheet is not written again until the edition has risen.
  */
 #ifndef RONDO_BOOTSTRAP_NOTICE_H
 #define RONDO_BOOTSTRAP_NOTICE_H
@@ -42,9 +45,13 @@ struct notice {
     struct rank_set blockers; /* a group may wait for several */
 };
 
+enum {
+    NOTICE_WORDS = sizeof(struct notice) / sizeof(uint64_t)
+};
+
 struct notice_board {
     atomic_uint edition;
-    _Atomic uint64_t words[sizeof(struct notice) / sizeof(uint64_t)];
+    _Atomic uint64_t sheets[2][NOTICE_WORDS];
 };
 
 void notice_post(struct notice_board *board, const struct notice *notice);

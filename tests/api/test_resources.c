@@ -46,7 +46,10 @@ static void make_a_thousand(struct rank *rank) {
     }
     /* The smallest block, lost each time, would make 32,000 bytes. */
     CHECK_THAT(heap_bytes() < heap + 16000, "the heap grew by %zu bytes", heap_bytes() - heap);
-    CHECK_EQUAL(count_descriptors(), descriptors);
+    /* A live communicator's connections vary, so tests/network counts those between lives. */
+    if (!hosts_are_spread()) {
+        CHECK_EQUAL(count_descriptors(), descriptors);
+    }
     CHECK_EQUAL(find_mappings("memfd:").count, shared_mappings);
     CHECK(UNDER_SANITIZER || find_mappings("").count <= all_mappings);
     /* The proxy, and across hosts the network's thread. */
