@@ -14,6 +14,12 @@ static void post_numbered(struct notice_board *board, int64_t number) {
     notice_post(board, &notice);
 }
 
+static _Noreturn void post_for_ever(struct notice_board *board) {
+    for (int64_t number = 2;; number++) {
+        post_numbered(board, number);
+    }
+}
+
 static bool is_whole(const struct notice *notice) {
     struct rank_set expected;
     memset(&expected, (unsigned char)notice->since, sizeof expected);
@@ -27,8 +33,8 @@ static void a_writer_that_stops_halfway_leaves_its_last_notice(void) {
     post_numbered(board, 1);
     const pid_t writer = fork();
     CHECK(writer >= 0);
-    for (int64_t number = 2; writer == 0; number++) {
-        post_numbered(board, number);
+    if (writer == 0) {
+        post_for_ever(board);
     }
     for (int stop = 0; stop < 100; stop++) {
         struct notice notice;
