@@ -90,6 +90,16 @@ static void begin(struct gpu_executor *executor, const struct gpu_stamp *stamp, 
     span_open(&open->span, text_of(open));
 }
 
+/* The ferry's proxy notes it by the host's clock, which may put it just outside the operation. */
+static int64_t arrival(const struct gpu_executor *executor, const struct gpu_stamp *stamp,
+                       int64_t start, int64_t end) {
+    if (!executor->ferry) {
+        return stamp->arrived + executor->stamps.offset;
+    }
+    const int64_t arrived = stamp->arrived < end ? stamp->arrived : end;
+    return arrived > start ? arrived : start;
+}
+
 static void end(struct gpu_executor *executor, const struct gpu_stamp *stamp, int64_t time) {
     struct open_stamp **place = &executor->stamps.open;
     while (*place && ((*place)->track != stamp->track || (*place)->is_range != stamp->is_range)) {
@@ -99,11 +109,9 @@ static void end(struct gpu_executor *executor, const struct gpu_stamp *stamp, in
     if (!open) {
         return;
     }
-    /* The ferry's proxy notes an arrival by the host's clock. */
-    const int64_t offset = executor->ferry ? 0 : executor->stamps.offset;
     struct event *event = &open->span.event;
     event->sequence = stamp->call;
-    event->arrived = stamp->arrived ? stamp->arrived + offset : 0;
+    event->arrived = stamp->arrived ? arrival(executor, stamp, event->start, time) : 0;
     event->end = time;
     span_close(&open->span, text_of(open));
     *place = open->next;

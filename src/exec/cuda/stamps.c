@@ -52,7 +52,11 @@ struct measurement {
     int64_t doubt;
 };
 
-/* The answer came between the last two looks, which are far apart if this thread was held up. */
+/*
+ * The answer came between the last two looks, which are far apart if this thread was held up. The
+ * first then counts: every call's stamp can correct an offset that is too low, but hardly one that
+ * is too high.
+ */
 static struct measurement measure_offset(const struct gpu_executor *executor, cu_stream stream,
                                          int64_t deadline) {
     int64_t *answer = &((struct stamp_log *)executor->stamps.log.memory)->clock_reading;
@@ -64,7 +68,9 @@ static struct measurement measure_offset(const struct gpu_executor *executor, cu
         const int64_t reading = __atomic_load_n(answer, __ATOMIC_SEQ_CST);
         if (reading != 0) {
             const int64_t now = clock_now();
-            return (struct measurement){.offset = now - reading, .doubt = now - missed_at};
+            const int64_t doubt = now - missed_at;
+            const int64_t answered_at = doubt <= GOOD_ENOUGH ? now : missed_at;
+            return (struct measurement){.offset = answered_at - reading, .doubt = doubt};
         }
         missed_at = looked_at;
         sched_yield();
@@ -90,7 +96,9 @@ static void calibrate(struct gpu_executor *executor) {
     const int64_t deadline = clock_now() + TIME_TO_CALIBRATE;
     while (stamps->doubt > GOOD_ENOUGH && clock_now() < deadline) {
         const struct measurement measured = measure_offset(executor, stream, deadline);
-        if (measured.doubt < stamps->doubt) {
+        /* A second doubtful one would undo what the reader has learnt since the first. */
+        const bool is_first = stamps->doubt == INT64_MAX && measured.doubt != INT64_MAX;
+        if (is_first || measured.doubt <= GOOD_ENOUGH) {
             stamps->doubt = measured.doubt;
             atomic_store(&stamps->measured_offset, measured.offset);
         }
