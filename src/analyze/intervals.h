@@ -3,6 +3,7 @@
 #define RONDO_ANALYZE_INTERVALS_H
 
 #include "analyze/list.h"
+#include "base/clock.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -30,14 +31,6 @@ struct times {
     size_t count;
     size_t capacity;
 };
-
-static inline int64_t min_time(int64_t a, int64_t b) {
-    return a < b ? a : b;
-}
-
-static inline int64_t max_time(int64_t a, int64_t b) {
-    return a > b ? a : b;
-}
 
 /* Saturates, since nothing bounds a sum of many. The result can be negated. */
 static inline int64_t add_times(int64_t a, int64_t b) {

@@ -9,6 +9,14 @@
 #define MILLISECOND INT64_C(1000000)
 #define SECOND INT64_C(1000000000)
 
+static inline int64_t min_time(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static inline int64_t max_time(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
 static inline int64_t clock_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

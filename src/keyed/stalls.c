@@ -67,7 +67,7 @@ static void find_outside_agenda(struct session *session, const struct rank_set *
         if (oldest && oldest->owner) {
             struct stalled_key *stalled = keys->shown;
             *stalled = (struct stalled_key){
-                .since = oldest->since > session->heard_at ? oldest->since : session->heard_at,
+                .since = max_time(oldest->since, session->heard_at),
                 .is_own = true,
                 .lacks_submissions = atomic_load(&session->control->status) == RONDO_IN_PROGRESS,
                 .missing = *unheard};

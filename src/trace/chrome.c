@@ -88,17 +88,13 @@ static bool next_event(struct cursor *cursor) {
     return false;
 }
 
-static int64_t later(int64_t a, int64_t b) {
-    return a > b ? a : b;
-}
-
 static void take_survey(const struct ring *ring, int owner, struct survey *survey) {
     struct cursor cursor;
     const struct event *event = &cursor.event;
     survey->end = is_time(ring->catalog.alive_at) ? ring->catalog.alive_at : 0;
     for (rewind_cursor(&cursor, ring); next_event(&cursor);) {
         survey->event_count++;
-        survey->end = later(survey->end, later(event->start, event->end));
+        survey->end = max_time(survey->end, max_time(event->start, event->end));
         if (event->type == EVENT_ERROR) {
             survey->failed_at[event->comm] = event->start;
         } else if (is_operation(event)) {
@@ -122,7 +118,7 @@ static bool belongs_to(const struct ring *ring, int owner, const struct survey *
 static int64_t end_of(const struct survey *survey, const struct event *event) {
     const int64_t failed_at = has_comm(event) ? survey->failed_at[event->comm] : 0;
     const int64_t cut_off_at = failed_at != 0 ? failed_at : survey->end;
-    return later(event->start, event->end != 0 ? event->end : cut_off_at);
+    return max_time(event->start, event->end != 0 ? event->end : cut_off_at);
 }
 
 static void print_comms(FILE *file, const struct ring_catalog *catalog, int owner) {

@@ -96,8 +96,7 @@ static int64_t arrival(const struct gpu_executor *executor, const struct gpu_sta
     if (!executor->ferry) {
         return stamp->arrived + executor->stamps.offset;
     }
-    const int64_t arrived = stamp->arrived < end ? stamp->arrived : end;
-    return arrived > start ? arrived : start;
+    return max_time(min_time(stamp->arrived, end), start);
 }
 
 static void end(struct gpu_executor *executor, const struct gpu_stamp *stamp, int64_t time) {

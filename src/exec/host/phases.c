@@ -1,8 +1,7 @@
 #include "exec/host/phases.h"
 
 static int64_t clamp_time(int64_t time, int64_t earliest, int64_t latest) {
-    const int64_t raised = time > earliest ? time : earliest;
-    return raised < latest ? raised : latest;
+    return min_time(max_time(time, earliest), latest);
 }
 
 static struct passage *passage_of(struct route *route, enum direction direction, uint32_t step) {
