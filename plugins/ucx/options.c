@@ -2,6 +2,7 @@
 
 #include "report.h"
 
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -10,14 +11,15 @@ struct option {
     const char *ucx_name;
     long automatic; /* NCCL's value for leaving the choice to the library */
     long highest;
+    bool is_off_otherwise; /* NCCL takes any other number as 0 */
 };
 
 /* Which names ucp_config_modify takes for a transport varies among releases. These do not. */
 static const struct option options[] = {
-    {"NCCL_IB_PCI_RELAXED_ORDERING", "UCX_IB_PCI_RELAXED_ORDERING", 2, 2},
-    {"NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX", -1, 255},
-    {"NCCL_IB_TC", "UCX_IB_TRAFFIC_CLASS", -1, 255},
-    {"NCCL_IB_SL", "UCX_IB_SL", -1, 15},
+    {"NCCL_IB_PCI_RELAXED_ORDERING", "UCX_IB_PCI_RELAXED_ORDERING", 2, 2, true},
+    {"NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX", -1, 255, false},
+    {"NCCL_IB_TC", "UCX_IB_TRAFFIC_CLASS", -1, 255, false},
+    {"NCCL_IB_SL", "UCX_IB_SL", -1, 15, false},
 };
 
 int options_translate(void) {
@@ -27,12 +29,17 @@ int options_translate(void) {
         if (!text || !*text) {
             continue;
         }
+        /* As in NCCL, what follows the number does not matter. */
         char *end = NULL;
-        const long value = strtol(text, &end, 0);
-        if (*end || (value != option->automatic && (value < 0 || value > option->highest))) {
-            return refuse(NET_INVALID_ARGUMENT, "%s is \"%s\", but it takes 0 to %ld",
-                          option->nccl_name, text, option->highest);
+        long value = strtol(text, &end, 0);
+        const bool is_in_range =
+            value == option->automatic || (value >= 0 && value <= option->highest);
+        if (end == text || (!is_in_range && !option->is_off_otherwise)) {
+            report(NET_LOG_WARN, "ignoring %s: it is \"%s\", but it takes 0 to %ld",
+                   option->nccl_name, text, option->highest);
+            continue;
         }
+        value = is_in_range ? value : 0;
         char decimal[24];
         snprintf(decimal, sizeof decimal, "%ld", value);
         if (value != option->automatic && setenv(option->ucx_name, decimal, 0) != 0) {

@@ -70,7 +70,7 @@ struct plan_shape algo_shape(const struct algo_request *request, int rank, int r
 /* The cost model's microseconds, or infinity if the algorithm cannot serve the request. */
 double algo_estimate(enum algorithm algorithm, const struct algo_request *request);
 
-/* Reads RONDO_ALGO, NCCL_ALGO and NCCL_PROTO. A malformed one is an error that names it. */
+/* A malformed RONDO_ALGO is an error. A malformed NCCL_ALGO or NCCL_PROTO gets a warning. */
 rondo_status algo_policy_parse(const struct settings *settings, struct algo_policy *policy);
 
 /* Serves every kind, sends and receives too. Allocates nothing. */

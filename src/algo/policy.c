@@ -5,10 +5,12 @@
  *     list    = ["^"] word { "," word }
  *
  * A list names what is allowed or, after ^, what is not. One with a collective in front replaces
- * the general list for that collective. Case, underscores and spaces do not matter.
+ * the general list for that collective. Case, underscores and spaces do not matter. NCCL also takes
+ * an empty list, and stray colons.
  */
 #include "algo/algo.h"
-#include "base/status.h"
+#include "base/log.h"
+#include "base/text.h"
 #include "base/util.h"
 
 #include <ctype.h>
@@ -26,6 +28,7 @@ struct grammar {
     const char *variable;
     const struct word *words;
     size_t word_count;
+    bool is_nccls;
 };
 
 enum {
@@ -54,9 +57,11 @@ static const struct word nccl_protocols[] = {
 };
 
 static const struct grammar rondo_algo = {"RONDO_ALGO", rondo_algorithms,
-                                          COUNT_OF(rondo_algorithms)};
-static const struct grammar nccl_algo = {"NCCL_ALGO", nccl_algorithms, COUNT_OF(nccl_algorithms)};
-static const struct grammar nccl_proto = {"NCCL_PROTO", nccl_protocols, COUNT_OF(nccl_protocols)};
+                                          COUNT_OF(rondo_algorithms), false};
+static const struct grammar nccl_algo = {"NCCL_ALGO", nccl_algorithms, COUNT_OF(nccl_algorithms),
+                                         true};
+static const struct grammar nccl_proto = {"NCCL_PROTO", nccl_protocols, COUNT_OF(nccl_protocols),
+                                          true};
 
 static const char *skip_filler(const char *text) {
     return text + strspn(text, "_ \t");
@@ -75,77 +80,101 @@ static bool same_word(const char *a, const char *b) {
     }
 }
 
-static rondo_status find_word(const struct grammar *grammar, const char *text, unsigned *bits) {
-    char known[SETTING_TEXT_BYTES] = "";
+static bool find_word(const struct grammar *grammar, const char *text, unsigned *bits,
+                      struct text *why) {
     for (size_t i = 0; i < grammar->word_count; i++) {
         if (same_word(text, grammar->words[i].name)) {
             *bits = grammar->words[i].bits;
-            return RONDO_OK;
+            return true;
         }
-        const size_t used = strlen(known);
-        snprintf(known + used, sizeof known - used, "%s%s", i == 0 ? "" : ", ",
-                 grammar->words[i].name);
     }
-    return fail(RONDO_ERROR_ARGUMENT, "%s: \"%s\" is not one of %s", grammar->variable, text,
-                known);
+    text_add(why, "\"%s\" is not one of ", text);
+    for (size_t i = 0; i < grammar->word_count; i++) {
+        text_add(why, "%s%s", i == 0 ? "" : ", ", grammar->words[i].name);
+    }
+    return false;
 }
 
-static rondo_status parse_list(const struct grammar *grammar, char *list, unsigned *allowed) {
+static bool parse_list(const struct grammar *grammar, char *list, unsigned *allowed,
+                       struct text *why) {
     list += strspn(list, " \t");
     const bool inverted = *list == '^';
     char *rest = NULL;
     const char *word = strtok_r(list + inverted, ",", &rest);
-    if (word == NULL) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s: a list is empty", grammar->variable);
+    if (word == NULL && !grammar->is_nccls) {
+        text_add(why, "a list is empty");
+        return false;
     }
     unsigned named = 0;
     for (; word != NULL; word = strtok_r(NULL, ",", &rest)) {
         unsigned bits = 0;
-        RETURN_IF_FAILED(find_word(grammar, word, &bits));
+        if (!find_word(grammar, word, &bits, why)) {
+            return false;
+        }
         named |= bits;
     }
     *allowed = inverted ? ~named : named;
-    return RONDO_OK;
+    return true;
 }
 
-static rondo_status parse_entry(const struct grammar *grammar, char *entry, bool is_first,
-                                unsigned allowed[COLLECTIVE_COUNT]) {
-    char *colon = strchr(entry, ':');
-    if (colon == NULL) {
-        if (!is_first) {
-            return fail(RONDO_ERROR_ARGUMENT,
-                        "%s: only the first list may lack a collective, but \"%s\" has none",
-                        grammar->variable, entry);
-        }
-        RETURN_IF_FAILED(parse_list(grammar, entry, &allowed[0]));
-        for (int kind = 1; kind < COLLECTIVE_COUNT; kind++) {
-            allowed[kind] = allowed[0];
-        }
-        return RONDO_OK;
+static bool parse_general_list(const struct grammar *grammar, char *list,
+                               unsigned allowed[COLLECTIVE_COUNT], struct text *why) {
+    const bool parsed = parse_list(grammar, list, &allowed[0], why);
+    for (int kind = 1; kind < COLLECTIVE_COUNT; kind++) {
+        allowed[kind] = allowed[0];
     }
+    return parsed;
+}
 
-    *colon = '\0';
+static bool parse_entry(const struct grammar *grammar, char *entry, bool is_first,
+                        unsigned allowed[COLLECTIVE_COUNT], struct text *why) {
+    char *rest = entry;
+    char *head = grammar->is_nccls ? strtok_r(entry, ":", &rest) : strsep(&rest, ":");
+    if (head == NULL) {
+        return true;
+    }
+    char *list = grammar->is_nccls ? strtok_r(NULL, ":", &rest) : rest;
+    if (list == NULL && is_first) {
+        return parse_general_list(grammar, head, allowed, why);
+    }
+    if (list == NULL) {
+        text_add(why, "only the first list may lack a collective, but \"%s\" has none", head);
+        return false;
+    }
     for (int kind = 0; kind < COLLECTIVE_COUNT; kind++) {
-        if (same_word(entry, kind_table[kind].name)) {
-            return parse_list(grammar, colon + 1, &allowed[kind]);
+        if (same_word(head, kind_table[kind].name)) {
+            return parse_list(grammar, list, &allowed[kind], why);
         }
     }
-    return fail(RONDO_ERROR_ARGUMENT, "%s: \"%s\" is not a collective", grammar->variable, entry);
+    text_add(why, "\"%s\" is not a collective", head);
+    return false;
 }
 
-/* Changes `allowed` only for the collectives that the setting speaks of. */
+/* Changes `allowed` only for the collectives that a well-formed setting speaks of. */
 static rondo_status parse_setting(const struct grammar *grammar, const char *setting,
                                   unsigned allowed[COLLECTIVE_COUNT]) {
-    char text[SETTING_TEXT_BYTES];
+    char text[SETTING_LIST_BYTES];
     snprintf(text, sizeof text, "%s", setting);
+    unsigned parsed[COLLECTIVE_COUNT];
+    memcpy(parsed, allowed, sizeof parsed);
 
+    struct text why = {0};
     bool is_first = true;
+    bool is_well_formed = true;
     char *rest = NULL;
-    for (char *entry = strtok_r(text, ";", &rest); entry; entry = strtok_r(NULL, ";", &rest)) {
+    for (char *entry = strtok_r(text, ";", &rest); entry && is_well_formed;
+         entry = strtok_r(NULL, ";", &rest)) {
         if (*skip_filler(entry) != '\0') {
-            RETURN_IF_FAILED(parse_entry(grammar, entry, is_first, allowed));
+            is_well_formed = parse_entry(grammar, entry, is_first, parsed, &why);
             is_first = false;
         }
+    }
+    if (is_well_formed) {
+        memcpy(allowed, parsed, sizeof parsed);
+    } else if (grammar->is_nccls) {
+        log_once(LOG_WARN, "ignoring %s: %s", grammar->variable, why.string);
+    } else {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: %s", grammar->variable, why.string);
     }
     return RONDO_OK;
 }

@@ -4,6 +4,7 @@
 #include "base/settings_source.h"
 #include "base/settings_table.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "base/util.h"
 
 #include <ctype.h>
@@ -14,23 +15,40 @@ enum {
     NAME_BYTES_COMPARED = 64
 };
 
-static bool is_in_table(const char *name) {
+static const struct setting *find_setting(const char *name) {
     for (size_t i = 0; i < setting_count; i++) {
         const struct setting *setting = &setting_table[i];
         if (strcmp(name, setting->name) == 0 ||
             (setting->alias && strcmp(name, setting->alias) == 0)) {
-            return true;
+            return setting;
         }
     }
-    return false;
+    return NULL;
+}
+
+static bool parse(const struct setting *setting, const char *name, const char *text,
+                  struct setting_values *values) {
+    return setting->bytes == 0 || setting_type_under(setting, name)
+                                      ->parse(setting, text, (char *)values + setting->offset);
+}
+
+static bool is_well_formed(const struct setting *setting, const struct variable *variable) {
+    struct setting_values scratch;
+    return parse(setting, variable->name, variable->value, &scratch);
+}
+
+/* NCCL passes over what it cannot read, so a malformed NCCL_ value counts as unset. */
+static const struct variable *find_in_force(const struct settings_source *source,
+                                            const struct setting *setting, const char *name) {
+    const struct variable *variable = name ? settings_source_find(source, name) : NULL;
+    return variable && (is_rondo_name(name) || is_well_formed(setting, variable)) ? variable : NULL;
 }
 
 /* The alias counts only if the name is unset, or set with lower priority. */
 static const struct variable *variable_for(const struct settings_source *source,
                                            const struct setting *setting) {
-    const struct variable *named = settings_source_find(source, setting->name);
-    const struct variable *aliased =
-        setting->alias ? settings_source_find(source, setting->alias) : NULL;
+    const struct variable *named = find_in_force(source, setting, setting->name);
+    const struct variable *aliased = find_in_force(source, setting, setting->alias);
     return aliased && (!named || aliased->origin < named->origin) ? aliased : named;
 }
 
@@ -70,13 +88,34 @@ static const char *nearest_name(const char *name) {
     return nearest;
 }
 
-static void warn_of_unknown_names(const struct settings_source *source) {
-    for (const struct variable *each = source->variables; each; each = each->next) {
-        const bool for_the_tests = strcmp(each->name, "RONDO_BUILD_DIR") == 0;
-        if (is_rondo_name(each->name) && !is_in_table(each->name) && !for_the_tests) {
-            log_once(LOG_WARN, "%s in %s is not a setting; the nearest is %s", each->name,
-                     settings_source_origin(source, each->origin), nearest_name(each->name));
+static void warn_if_unusable(const struct settings_source *source,
+                             const struct variable *variable) {
+    const struct setting *setting = find_setting(variable->name);
+    const char *origin = settings_source_origin(source, variable->origin);
+    if (is_rondo_name(variable->name)) {
+        const bool for_the_tests = strcmp(variable->name, "RONDO_BUILD_DIR") == 0;
+        if (!setting && !for_the_tests) {
+            log_once(LOG_WARN, "%s in %s is not a setting; the nearest is %s", variable->name,
+                     origin, nearest_name(variable->name));
         }
+    } else if (setting && variable->value[0] && !is_well_formed(setting, variable)) {
+        log_once(LOG_WARN, "ignoring %s: it is \"%.300s\" in %s, but it takes %s", variable->name,
+                 variable->value, origin, setting->type->accepted);
+    }
+}
+
+/* A cluster's file may hold many such names, so they share a warning. */
+static void warn_of_ignored_names(const struct settings_source *source, enum origin file) {
+    struct text names = {0};
+    for (const struct variable *each = source->variables; each; each = each->next) {
+        const struct setting *setting = find_setting(each->name);
+        if (each->origin == file && !is_rondo_name(each->name) && !(setting && setting->type)) {
+            text_add(&names, "%s%s", names.length ? ", " : "", each->name);
+        }
+    }
+    if (names.length) {
+        log_once(LOG_WARN, "%s sets what only a network plugin may use, and Rondo does not: %s",
+                 settings_source_origin(source, file), names.string);
     }
 }
 
@@ -87,11 +126,6 @@ static const char *shown_value(const struct setting *setting, const struct varia
     return setting->type == &setting_type_secret ? "(hidden)" : variable->value;
 }
 
-static bool parse(const struct setting *setting, const char *text, struct setting_values *values) {
-    return setting->bytes == 0 ||
-           setting->type->parse(setting, text, (char *)values + setting->offset);
-}
-
 /* A malformed setting keeps its default. Gives the first such, or NULL. */
 static const struct setting *parse_all(const struct settings_source *source,
                                        struct setting_values *values) {
@@ -99,10 +133,10 @@ static const struct setting *parse_all(const struct settings_source *source,
     for (size_t i = 0; i < setting_count; i++) {
         const struct setting *setting = &setting_table[i];
         const struct variable *variable = variable_for(source, setting);
-        if (variable && parse(setting, variable->value, values)) {
+        if (variable && parse(setting, variable->name, variable->value, values)) {
             continue;
         }
-        parse(setting, setting->default_value, values);
+        parse(setting, setting->name, setting->default_value, values);
         if (variable && !malformed) {
             malformed = setting;
         }
@@ -114,11 +148,15 @@ static rondo_status load(const struct settings_source *source, struct settings *
     struct setting_values values = {0};
     const struct setting *malformed = parse_all(source, &values);
     log_configure(&values.log);
-    warn_of_unknown_names(source);
+    for (const struct variable *each = source->variables; each; each = each->next) {
+        warn_if_unusable(source, each);
+    }
+    warn_of_ignored_names(source, ORIGIN_USER_FILE);
+    warn_of_ignored_names(source, ORIGIN_SYSTEM_FILE);
     if (malformed) {
         const struct variable *variable = variable_for(source, malformed);
-        return fail(RONDO_ERROR_ARGUMENT, "%s is \"%.300s\" in %s, but it takes %s", variable->name,
-                    shown_value(malformed, variable),
+        return fail(RONDO_ERROR_ARGUMENT, "%s is \"%.*s\" in %s, but it takes %s", variable->name,
+                    SETTING_LIST_BYTES, shown_value(malformed, variable),
                     settings_source_origin(source, variable->origin), malformed->type->accepted);
     }
     *settings = values.settings;
@@ -161,7 +199,7 @@ rondo_status settings_describe(setting_visitor *visit, void *context) {
             describe(&source, &setting_table[i], visit, context);
         }
         for (const struct variable *each = source.variables; each; each = each->next) {
-            if (!is_rondo_name(each->name) && !is_in_table(each->name)) {
+            if (!is_rondo_name(each->name) && !find_setting(each->name)) {
                 const struct setting other = {
                     .name = each->name, .default_value = "", .help = "Rondo has no such setting."};
                 describe(&source, &other, visit, context);

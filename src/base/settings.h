@@ -9,6 +9,7 @@
 
 enum {
     SETTING_TEXT_BYTES = 256,
+    SETTING_LIST_BYTES = 1024, /* as much as NCCL takes from a line of its files */
     SETTING_PATH_BYTES = 4096
 };
 
@@ -54,9 +55,9 @@ struct port_range {
 struct settings {
     enum device_choice device;          /* RONDO_DEVICE=auto|host */
     enum isa isa;                       /* RONDO_ISA=auto|portable|avx2|avx512|neon */
-    char algo[SETTING_TEXT_BYTES];      /* RONDO_ALGO; algo_policy_parse reads it */
-    char nccl_algo[SETTING_TEXT_BYTES]; /* NCCL_ALGO; likewise */
-    char proto[SETTING_TEXT_BYTES];     /* NCCL_PROTO; likewise */
+    char algo[SETTING_LIST_BYTES];      /* RONDO_ALGO; algo_policy_parse reads it */
+    char nccl_algo[SETTING_LIST_BYTES]; /* NCCL_ALGO; likewise */
+    char proto[SETTING_LIST_BYTES];     /* NCCL_PROTO; likewise */
     double init_timeout;                /* RONDO_INIT_TIMEOUT, seconds; 0 is none; default 600 */
     double timeout;                     /* RONDO_TIMEOUT, seconds; 0 is none, the default */
     double warn_after;                  /* RONDO_WARN_AFTER, seconds; default 60 */
@@ -74,15 +75,15 @@ struct settings {
     char root[SETTING_TEXT_BYTES];              /* RONDO_ROOT */
     char comm_id[SETTING_TEXT_BYTES];           /* NCCL_COMM_ID */
     char secret[SETTING_TEXT_BYTES];            /* RONDO_SECRET */
-    char host_id[SETTING_TEXT_BYTES];           /* NCCL_HOSTID */
-    char socket_interfaces[SETTING_TEXT_BYTES]; /* NCCL_SOCKET_IFNAME */
+    char host_id[SETTING_LIST_BYTES];           /* NCCL_HOSTID */
+    char socket_interfaces[SETTING_LIST_BYTES]; /* NCCL_SOCKET_IFNAME */
     enum socket_family socket_family;           /* NCCL_SOCKET_FAMILY */
     struct port_range ports;                    /* RONDO_PORTS */
     double net_timeout;                         /* RONDO_NET_TIMEOUT, seconds; 0 is none */
     int channels;                               /* RONDO_CHANNELS; 0 lets Rondo choose */
 
     char net[SETTING_TEXT_BYTES];        /* NCCL_NET */
-    char net_plugin[SETTING_TEXT_BYTES]; /* NCCL_NET_PLUGIN */
+    char net_plugin[SETTING_LIST_BYTES]; /* NCCL_NET_PLUGIN */
     int net_plugin_version;              /* RONDO_NET_PLUGIN_VERSION; 0 is the newest */
     bool ib_disable;                     /* NCCL_IB_DISABLE */
 
@@ -91,7 +92,10 @@ struct settings {
     int trace_megabytes;                    /* RONDO_TRACE_MEMORY */
 };
 
-/* Also sets up the log. A malformed setting is RONDO_ERROR_ARGUMENT, and the message names it. */
+/*
+ * Also sets up the log. A malformed RONDO_ value is RONDO_ERROR_ARGUMENT, and the message names it.
+ * A malformed NCCL_ value gets a warning, and counts as unset.
+ */
 rondo_status settings_load(struct settings *settings);
 
 struct setting_description {

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/status.h"
+#include "base/util.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -10,7 +11,8 @@
 #include <unistd.h>
 
 enum {
-    FILE_BYTES_LIMIT = 1 << 20
+    FILE_BYTES_LIMIT = 1 << 20,
+    NAME_BYTES_SHOWN = 64
 };
 
 static const char system_file[] = "/etc/nccl.conf";
@@ -47,19 +49,31 @@ static struct span trimmed(const char *start, const char *end) {
     return (struct span){start, end};
 }
 
+static bool is_setting_name(const char *name) {
+    return is_rondo_name(name) || starts_with(name, "NCCL_");
+}
+
+static bool spells(const char *text, struct span span) {
+    return strncmp(text, span.start, length_of(span)) == 0 && !text[length_of(span)];
+}
+
+/* The link to the variable of that name, or the null one at the end of the list. */
+static struct variable **link_to(struct settings_source *source, struct span name) {
+    struct variable **link = &source->variables;
+    while (*link && !spells((*link)->name, name)) {
+        link = &(*link)->next;
+    }
+    return link;
+}
+
 /* As in NCCL, the first value that a name gets is the one that counts. */
 static rondo_status add(struct settings_source *source, struct span name, struct span value,
                         enum origin origin) {
-    if (!is_rondo_name(name.start) && !starts_with(name.start, "NCCL_")) {
+    struct variable **tail = link_to(source, name);
+    if (*tail) {
         return RONDO_OK;
     }
     const size_t name_length = length_of(name);
-    struct variable **tail = &source->variables;
-    for (; *tail; tail = &(*tail)->next) {
-        if (strncmp((*tail)->name, name.start, name_length) == 0 && !(*tail)->name[name_length]) {
-            return RONDO_OK;
-        }
-    }
     struct variable *variable = calloc(1, sizeof *variable + name_length + length_of(value) + 2);
     if (!variable) {
         return fail_no_memory("the settings");
@@ -74,7 +88,7 @@ static rondo_status add(struct settings_source *source, struct span name, struct
 static rondo_status read_environment(struct settings_source *source) {
     for (char **entry = environ; entry && *entry; entry++) {
         const char *equals = strchr(*entry, '=');
-        if (equals) {
+        if (equals && is_setting_name(*entry)) {
             const struct span name = {*entry, equals};
             const struct span value = trimmed(equals + 1, strchr(equals, '\0'));
             RETURN_IF_FAILED(add(source, name, value, ORIGIN_ENVIRONMENT));
@@ -83,39 +97,75 @@ static rondo_status read_environment(struct settings_source *source) {
     return RONDO_OK;
 }
 
-/* People write these files as they would a shell script: with quotes and trailing comments. */
-static struct span value_in_line(const char *text) {
-    struct span value = trimmed(text, strchr(text, '\0'));
+/*
+ * People write these files as they would a shell script: with quotes and trailing comments.
+ * `rest` is what follows the value.
+ */
+static struct span value_in_line(const char *text, const char **rest) {
+    const struct span value = trimmed(text, strchr(text, '\0'));
     if (*value.start == '"' || *value.start == '\'') {
         const char *closing = strchr(value.start + 1, *value.start);
         if (closing) {
+            *rest = closing + 1;
             return trimmed(value.start + 1, closing);
         }
     }
-    for (const char *next = text; next < value.end; next++) {
-        if (is_space(next[0]) && next[1] == '#') {
-            return trimmed(text, next);
+    for (*rest = text; *rest < value.end; ++*rest) {
+        if (is_space((*rest)[0]) && (*rest)[1] == '#') {
+            break;
         }
     }
-    return value;
+    return trimmed(text, *rest);
 }
 
+static bool says_nothing(const char *text) {
+    text += strspn(text, " \t");
+    return text[0] == '\0' || text[0] == '#';
+}
+
+/* Why the line has no effect, or NULL. */
+static const char *reason_to_ignore(struct settings_source *source, struct span name,
+                                    struct span value, enum origin origin) {
+    if (!is_setting_name(name.start)) {
+        return "only RONDO_ and NCCL_ names are read from a file";
+    }
+    if (spells("NCCL_CONF_FILE", name)) {
+        return "it works only in the environment";
+    }
+    const struct variable *first = *link_to(source, name);
+    const bool is_repeated = first && first->origin == origin && !spells(first->value, value);
+    return is_repeated ? "an earlier line has set it, and the first value counts" : NULL;
+}
+
+/* Warnings quote no value, which may be a secret. */
 static rondo_status read_line(struct settings_source *source, const char *line, int number,
                               enum origin origin) {
-    line += strspn(line, " \t");
-    if (line[0] == '\0' || line[0] == '#') {
+    if (says_nothing(line)) {
         return RONDO_OK;
     }
+    line += strspn(line, " \t");
     if (starts_with(line, "export") && is_space(line[strlen("export")])) {
         line += strlen("export");
     }
+    const char *path = settings_source_origin(source, origin);
     const char *equals = strchr(line, '=');
     if (!equals) {
-        log_once(LOG_WARN, "%s, line %d: ignoring \"%.200s\", which is not NAME=VALUE",
-                 settings_source_origin(source, origin), number, line);
+        log_once(LOG_WARN, "%s, line %d: ignoring it, since it is not NAME=VALUE", path, number);
         return RONDO_OK;
     }
-    return add(source, trimmed(line, equals), value_in_line(equals + 1), origin);
+    const char *rest = NULL;
+    const struct span name = trimmed(line, equals);
+    const struct span value = value_in_line(equals + 1, &rest);
+    const char *reason = reason_to_ignore(source, name, value, origin);
+    if (reason) {
+        log_once(LOG_WARN, "%s, line %d: ignoring \"%.*s\": %s", path, number,
+                 (int)min_size(length_of(name), NAME_BYTES_SHOWN), name.start, reason);
+        return RONDO_OK;
+    }
+    if (!says_nothing(rest)) {
+        log_once(LOG_WARN, "%s, line %d: ignoring what follows the closing quote", path, number);
+    }
+    return add(source, name, value, origin);
 }
 
 static rondo_status read_lines(struct settings_source *source, char *text, enum origin origin) {
@@ -140,8 +190,9 @@ static rondo_status read_file(struct settings_source *source, enum origin origin
     const char *path = settings_source_origin(source, origin);
     FILE *file = fopen(path, "re");
     if (!file) {
-        if (expected || (errno != ENOENT && errno != ENOTDIR && errno != EACCES)) {
-            warn_unread(path, errno);
+        const int cause = errno;
+        if (expected || access(path, F_OK) == 0) {
+            warn_unread(path, cause);
         }
         return RONDO_OK;
     }

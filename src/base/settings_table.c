@@ -1,9 +1,12 @@
 #include "base/settings_table.h"
 
+#include "base/settings_source.h"
 #include "base/util.h"
 
+#include <errno.h>
 #include <locale.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -27,7 +30,6 @@ static bool parse_flag(const struct setting *setting, const char *text, void *fi
     return parsed;
 }
 
-/* In C's syntax, as NCCL reads integers. */
 static bool parse_count(const struct setting *setting, const char *text, void *field) {
     (void)setting;
     char *end = NULL;
@@ -69,14 +71,72 @@ static bool parse_ports(const struct setting *setting, const char *text, void *f
     return !*text || (!*end && first > 0 && first <= last && last <= UINT16_MAX);
 }
 
+/* NCCL reads an integer in C's syntax, and passes over whatever follows it. */
+static bool read_nccl_integer(const char *text, long long *value) {
+    char *end = NULL;
+    errno = 0;
+    *value = strtoll(text, &end, 0);
+    return end != text && errno == 0;
+}
+
+/* NCCL's own default for some counts is -2. */
+static bool parse_nccl_count(const struct setting *setting, const char *text, void *field) {
+    (void)setting;
+    long long value = 0;
+    if (!read_nccl_integer(text, &value) || (value < 0 && value != -2)) {
+        return false;
+    }
+    *(int *)field = value < 0 ? 0 : (int)min_size((size_t)value, INT_MAX);
+    return true;
+}
+
+/* One of the type's words, or any integer. Only 0 is told from the other levels. */
+static bool parse_nccl_level(const struct setting *setting, const char *text, void *field) {
+    long long value = 0;
+    const bool is_integer = read_nccl_integer(text, &value);
+    *(int *)field = value != 0;
+    return is_integer || parse_word(setting, text, field);
+}
+
+static bool parse_nccl_nonzero(const struct setting *setting, const char *text, void *field) {
+    int value = 0;
+    const bool parsed = parse_nccl_level(setting, text, &value);
+    *(bool *)field = value;
+    return parsed;
+}
+
+/* NCCL acts on 0 and 1, and passes over other integers. */
+static bool parse_nccl_bit(const struct setting *setting, const char *text, void *field) {
+    long long value = 0;
+    if (!read_nccl_integer(text, &value)) {
+        return parse_word(setting, text, field);
+    }
+    *(int *)field = value == 1;
+    return value == 0 || value == 1;
+}
+
+static bool parse_nccl_flag(const struct setting *setting, const char *text, void *field) {
+    int value = 0;
+    const bool parsed = parse_nccl_bit(setting, text, &value);
+    *(bool *)field = value;
+    return parsed;
+}
+
+/* NCCL too cuts off a name that is too long. */
+static bool parse_host_id(const struct setting *setting, const char *text, void *field) {
+    snprintf(field, setting->bytes, "%s", text);
+    return true;
+}
+
 #define WORDS(...) ((const struct setting_word[]){__VA_ARGS__, {NULL, 0}})
 
 static const struct setting_type count = {parse_count, "a whole number, 0 or more", NULL};
+static const struct setting_type nccl_count = {parse_nccl_count, "a whole number, 0 or more", NULL};
 static const struct setting_type seconds = {parse_seconds, "seconds, from 0 to 1e9", NULL};
-static const struct setting_type list = {parse_text, "a list of at most 255 characters", NULL};
+static const struct setting_type list = {parse_text, "a list of at most 1023 characters", NULL};
 static const struct setting_type path = {parse_text, "a path", NULL};
 
-static const struct setting_type word = {parse_text, "at most 255 characters", NULL};
+static const struct setting_type host_id = {parse_host_id, "any text", NULL};
 static const struct setting_type address = {parse_text, "host:port", NULL};
 static const struct setting_type ports = {parse_ports, "a port, or a range such as 5000-5100",
                                           NULL};
@@ -86,12 +146,13 @@ static const struct setting_type socket_family = {
     parse_word, "AF_INET or AF_INET6",
     WORDS({"", SOCKET_FAMILY_ANY}, {"AF_INET", SOCKET_FAMILY_V4}, {"AF_INET6", SOCKET_FAMILY_V6})};
 
-static const struct setting_type flag = {parse_flag, "0 or 1",
-                                         WORDS({"0", 0}, {"false", 0}, {"no", 0}, {"off", 0},
-                                               {"1", 1}, {"true", 1}, {"yes", 1}, {"on", 1})};
-
-static const struct setting_type optional_flag = {parse_word, "0 or 1",
-                                                  WORDS({"", -1}, {"0", 0}, {"1", 1})};
+static const struct setting_word flag_words[] = {{"0", 0},   {"false", 0}, {"no", 0},
+                                                 {"off", 0}, {"1", 1},     {"true", 1},
+                                                 {"yes", 1}, {"on", 1},    {NULL, 0}};
+static const struct setting_type flag = {parse_flag, "0 or 1", flag_words};
+static const struct setting_type nccl_flag = {parse_nccl_flag, "0 or 1", flag_words};
+static const struct setting_type nccl_nonzero = {parse_nccl_nonzero, "0 or 1", flag_words};
+static const struct setting_type optional_flag = {parse_nccl_bit, "0 or 1", WORDS({"", -1})};
 
 static const struct setting_type device = {
     parse_word, "auto or host", WORDS({"auto", DEVICE_CHOICE_AUTO}, {"host", DEVICE_CHOICE_HOST})};
@@ -122,10 +183,12 @@ static const struct setting_type nccl_log_level = {
           {"ERROR", LOG_ERROR}, {"WARN", LOG_WARN}, {"WARNING", LOG_WARN}, {"INFO", LOG_INFO},
           {"1", LOG_INFO}, {"DEBUG", LOG_INFO}, {"ABORT", LOG_INFO}, {"TRACE", LOG_TRACE})};
 
-static const struct setting_type p2p_level = {parse_word, "LOC, NVL, PIX, PXB, PHB, SYS, or 0 to 5",
-                                              WORDS({"LOC", 0}, {"NVL", 1}, {"PIX", 2}, {"PXB", 3},
-                                                    {"PHB", 4}, {"SYS", 5}, {"0", 0}, {"1", 1},
-                                                    {"2", 2}, {"3", 3}, {"4", 4}, {"5", 5})};
+static const struct setting_type p2p_level = {
+    parse_nccl_level, "LOC, NVL, NVB, C2C, PIX, PXB, P2C, PXN, PHB, SYS or a number",
+    WORDS({"LOC", 0}, {"NVL", 1}, {"NVB", 1}, {"C2C", 1}, {"PIX", 1}, {"PXB", 1}, {"P2C", 1},
+          {"PXN", 1}, {"PHB", 1}, {"SYS", 1})};
+
+static const struct setting_type pxn_level = {parse_nccl_level, "0, 1 or 2", WORDS({"", 1})};
 
 static const struct setting_type for_plugin = {parse_text, "what the plugin takes", NULL};
 static const struct setting_type network = {parse_text, "Socket, IB or a plugin's name", NULL};
@@ -188,17 +251,17 @@ const struct setting setting_table[] = {
      "collectives wait in kernels even among processes that take turns, which is slow."},
     {"RONDO_GPU_STAGING", NULL, &flag, FIELD(settings.gpu_staging), "0",
      "Stages all GPU data, and never maps a peer's buffers."},
-    {"NCCL_P2P_DISABLE", NULL, &flag, FIELD(settings.p2p_disable), "0",
+    {"NCCL_P2P_DISABLE", NULL, &nccl_flag, FIELD(settings.p2p_disable), "0",
      "Keeps ranks from reaching each other's GPU memory directly."},
     {"NCCL_P2P_LEVEL", NULL, &p2p_level, FIELD(p2p_level), "SYS",
      "LOC or 0 acts as NCCL_P2P_DISABLE=1. Other levels have no effect."},
-    {"NCCL_PXN_DISABLE", NULL, &flag, FIELD(settings.pxn_disable), "0",
+    {"NCCL_PXN_DISABLE", NULL, &nccl_flag, FIELD(settings.pxn_disable), "0",
      "Keeps all-to-all, gather and scatter from relaying data through other ranks."},
-    {"NCCL_P2P_PXN_LEVEL", NULL, &count, FIELD(pxn_level), "2",
+    {"NCCL_P2P_PXN_LEVEL", NULL, &pxn_level, FIELD(pxn_level), "2",
      "0 acts as NCCL_PXN_DISABLE=1. Other levels relay where it pays."},
-    {"NCCL_SHM_DISABLE", NULL, &flag, FIELD(settings.shm_disable), "0",
+    {"NCCL_SHM_DISABLE", NULL, &nccl_flag, FIELD(settings.shm_disable), "0",
      "Ranks on one host use the network too. GPU ranks do so only with NCCL_P2P_DISABLE=1."},
-    {"NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", &count, FIELD(settings.max_blocks), "0",
+    {"NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", &nccl_count, FIELD(settings.max_blocks), "0",
      "The most thread blocks that one kernel may use. 0 lets Rondo choose."},
     {"NCCL_COMM_BLOCKING", NULL, &optional_flag, FIELD(settings.blocking), "",
      "Makes every communicator blocking (1) or non-blocking (0), whatever its config says."},
@@ -210,7 +273,7 @@ const struct setting setting_table[] = {
      "Where rank 0 listens. Unique ids are then the same wherever they are made."},
     {"RONDO_SECRET", NULL, &setting_type_secret, FIELD(settings.secret), "",
      "What ranks prove that they know when no unique id is passed around."},
-    {"NCCL_HOSTID", NULL, &word, FIELD(settings.host_id), "",
+    {"NCCL_HOSTID", NULL, &host_id, FIELD(settings.host_id), "",
      "Names this host. Ranks that differ in it use the network."},
     {"NCCL_SOCKET_IFNAME", NULL, &list, FIELD(settings.socket_interfaces), "",
      "The network interfaces to use, by prefix. A leading ^ excludes, and = takes whole names."},
@@ -229,7 +292,7 @@ const struct setting setting_table[] = {
      "The network plugins to try, by path or by name, or none."},
     {"RONDO_NET_PLUGIN_VERSION", NULL, &plugin_version, FIELD(settings.net_plugin_version), "auto",
      "The version of the ABI through which a network plugin is used."},
-    {"NCCL_IB_DISABLE", NULL, &flag, FIELD(settings.ib_disable), "0",
+    {"NCCL_IB_DISABLE", NULL, &nccl_nonzero, FIELD(settings.ib_disable), "0",
      "Keeps Rondo from loading its UCX plugin unless NCCL_NET_PLUGIN names it."},
     {"NCCL_IB_HCA", NULL, &for_plugin, NO_FIELD, "", "The RDMA cards and ports that may be used."},
     {"NCCL_IB_PCI_RELAXED_ORDERING", NULL, &for_plugin, NO_FIELD, "2",
@@ -261,3 +324,7 @@ const struct setting setting_table[] = {
 };
 
 const size_t setting_count = COUNT_OF(setting_table);
+
+const struct setting_type *setting_type_under(const struct setting *setting, const char *name) {
+    return setting->type == &count && !is_rondo_name(name) ? &nccl_count : setting->type;
+}

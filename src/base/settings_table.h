@@ -42,4 +42,7 @@ struct setting {
 extern const struct setting setting_table[];
 extern const size_t setting_count;
 
+/* The type by which the setting is read when it is given as `name`, which may be its alias. */
+const struct setting_type *setting_type_under(const struct setting *setting, const char *name);
+
 #endif

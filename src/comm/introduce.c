@@ -1,5 +1,7 @@
 #include "comm/introduce.h"
 
+#include "base/hash.h"
+#include "base/log.h"
 #include "bootstrap/exchange.h"
 
 #include <sched.h>
@@ -10,11 +12,16 @@ struct introduction {
     uint8_t on_device;
     uint8_t asks_for_ferry;
     struct algo_policy policy;
+    uint64_t rondo_algo; /* a hash of RONDO_ALGO */
     struct loan_address loan_address;
     cpu_set_t cores;
 };
 
 _Static_assert(sizeof(struct introduction) <= NOTE_BYTES, "it fits a note");
+
+static bool policies_differ(const struct introduction *one, const struct introduction *other) {
+    return memcmp(&one->policy, &other->policy, sizeof one->policy) != 0;
+}
 
 /* Everyone compares with rank 0, so that all give the same reason. */
 static rondo_status check_agreement(const rondo_comm *comm, int rank,
@@ -22,8 +29,9 @@ static rondo_status check_agreement(const rondo_comm *comm, int rank,
                                     const struct introduction *first) {
     const bool places_differ = theirs->on_device != first->on_device;
     const bool schedules_differ = theirs->asks_for_ferry != first->asks_for_ferry;
-    if (!places_differ && !schedules_differ &&
-        memcmp(&theirs->policy, &first->policy, sizeof first->policy) == 0) {
+    const bool algorithms_differ =
+        theirs->rondo_algo != first->rondo_algo && policies_differ(theirs, first);
+    if (!places_differ && !schedules_differ && !algorithms_differ) {
         return RONDO_OK;
     }
     struct text text = {0};
@@ -34,10 +42,19 @@ static rondo_status check_agreement(const rondo_comm *comm, int rank,
     } else if (schedules_differ) {
         text_add(&text, " and rank 0 differ in RONDO_GPU_SCHEDULE=proxy, which needs all ranks");
     } else {
-        text_add(&text, " and rank 0 differ in RONDO_ALGO, NCCL_ALGO, NCCL_PROTO or "
-                        "NCCL_PXN_DISABLE, which must be the same on all ranks");
+        text_add(&text, " and rank 0 differ in RONDO_ALGO, which must be the same on all ranks");
     }
     return fail(RONDO_ERROR_MISMATCH, "%s", text.string);
+}
+
+/* NCCL lets ranks differ in its settings, but plans fit only if all choose alike. */
+static void adopt_policy(rondo_comm *comm, const struct introduction *own,
+                         const struct introduction *first) {
+    if (policies_differ(own, first)) {
+        log_once(LOG_WARN, "this process differs from its rank 0 in NCCL_ALGO, NCCL_PROTO, "
+                           "NCCL_PXN_DISABLE or NCCL_P2P_PXN_LEVEL, and takes rank 0's values");
+        comm->options.policy = first->policy;
+    }
 }
 
 static uint64_t machine_of(const rondo_comm *comm, int rank) {
@@ -78,6 +95,8 @@ rondo_status comm_introduce(rondo_comm *comm, struct patience *patience, bool *i
     own.on_device = comm->options.device.ordinal != RONDO_DEVICE_HOST;
     own.asks_for_ferry = own.on_device && comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY;
     own.policy = comm->options.policy;
+    const char *rondo_algo = comm->options.settings.algo;
+    own.rondo_algo = hash_bytes(0, rondo_algo, strlen(rondo_algo));
     if (sched_getaffinity(0, sizeof own.cores, &own.cores) != 0) {
         memset(&own.cores, 0xff, sizeof own.cores); /* there are more than the set holds */
     }
@@ -102,5 +121,6 @@ rondo_status comm_introduce(rondo_comm *comm, struct patience *patience, bool *i
             count_machine(comm, rank, &counted);
         }
     }
+    adopt_policy(comm, &own, &first);
     return RONDO_OK;
 }

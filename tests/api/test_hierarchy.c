@@ -212,20 +212,6 @@ static void relaying_bundles_small_messages(void) {
     CHECK_EQUAL(messages_of_all_to_all(), 192);
 }
 
-static void join_with_own_setting(struct rank *rank) {
-    setenv("NCCL_PXN_DISABLE", rank->rank == 2 ? "1" : "0", 1);
-    rondo_comm *comm = NULL;
-    CHECK_EQUAL(rondo_comm_create(&comm, &rank->id, rank->rank, rank->size, rank->device, NULL),
-                RONDO_ERROR_MISMATCH);
-    CHECK_CONTAINS(rondo_last_error(), "NCCL_PXN_DISABLE");
-    CHECK_CONTAINS(rondo_last_error(), "rank 2");
-}
-
-static void ranks_must_agree_on_relaying(void) {
-    run_job(&(struct job){
-        .size = 4, .hosts = two_by_two, .body = join_with_own_setting, .without_comm = true});
-}
-
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(a_broadcast_never_writes_its_input),
@@ -237,7 +223,6 @@ int main(int argc, char **argv) {
         CASE(large_buffers_that_peers_read_in_place),
         CASE(a_large_all_reduce_crosses_once_each_way),
         CASE(relaying_bundles_small_messages),
-        CASE(ranks_must_agree_on_relaying),
     };
     return RUN_CASES(cases, argc, argv);
 }

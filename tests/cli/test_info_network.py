@@ -78,8 +78,22 @@ def test_a_plugin_that_does_not_start_gives_way_unless_required(info, variables,
     check_refused(info(NCCL_NET_PLUGIN="strict", NCCL_NET="Strict", **variables), cause)
 
 
+def test_a_missing_plugin_gives_way_with_a_warning(info):
+    result = info(NCCL_NET_PLUGIN="absent")
+    assert result.returncode == 0
+    assert network(result).startswith("TCP")
+    assert "libnccl-net-absent.so" in result.stderr
+
+
+def test_a_missing_plugin_gives_way_to_the_network_that_is_demanded(ucx_info):
+    result = ucx_info(UCX_TLS="tcp", NCCL_NET="IB", NCCL_NET_PLUGIN="absent")
+    assert result.returncode == 0
+    assert network(result).startswith("UCX")
+    assert "libnccl-net-absent.so" in result.stderr
+
+
 def test_what_cannot_be_had_is_an_error_with_its_cause(info):
-    check_refused(info(NCCL_NET_PLUGIN="absent"), "NCCL_NET_PLUGIN", "libnccl-net-absent.so")
+    check_refused(info(NCCL_NET_PLUGIN="absent", NCCL_NET="OFI"), "OFI", "libnccl-net-absent.so")
     check_refused(info(NCCL_NET_PLUGIN="strict", NCCL_NET="OFI"), "OFI", "is called Strict")
     check_refused(info(NCCL_NET_PLUGIN="none", RONDO_NET_PLUGIN_VERSION="5"), "VERSION is 5")
     check_refused(info(NCCL_NET="IB"), "NCCL_IB_DISABLE")
@@ -89,7 +103,9 @@ def test_a_plugin_that_is_too_new_says_what_it_has(info, compile_library, tmp_pa
     source = tmp_path / "new.c"
     source.write_text("void *ncclNetPlugin_v9[32], *ncclNetPlugin_v11[32];")
     library = compile_library(tmp_path / "new.so", source)
-    check_refused(info(NCCL_NET_PLUGIN=str(library)), "none of", "but has v9 v11")
+    result = info(NCCL_NET_PLUGIN=str(library))
+    assert result.returncode == 0
+    assert re.search("none of .* but has v9 v11", result.stderr)
 
 
 @pytest.mark.parametrize("name", [{"NCCL_NET": "IB"}, {"NCCL_NET_PLUGIN": "ucx"}])
@@ -106,9 +122,10 @@ def test_the_ucx_plugin_says_why_it_cannot_serve(ucx_info):
 
 
 def test_a_plugin_sees_the_settings_in_files(ucx_info, tmp_path):
-    (tmp_path / "conf").write_text("NCCL_IB_PCI_RELAXED_ORDERING=7\n")
-    result = ucx_info(NCCL_NET="IB", NCCL_CONF_FILE=str(tmp_path / "conf"))
-    check_refused(result, 'NCCL_IB_PCI_RELAXED_ORDERING is "7", but it takes 0 to 2')
+    (tmp_path / "conf").write_text("NCCL_IB_SL=16\n")
+    result = ucx_info(UCX_TLS="tcp", NCCL_NET="IB", NCCL_CONF_FILE=str(tmp_path / "conf"))
+    assert network(result).startswith("UCX")
+    assert 'ignoring NCCL_IB_SL: it is "16", but it takes 0 to 15' in result.stderr
 
 
 def test_it_shows_the_nvlinks(info):

@@ -74,9 +74,9 @@ static void bad_arguments_are_named(void) {
 
 static void a_malformed_setting_is_named(void) {
     const ncclUniqueId id = new_id();
-    setenv("NCCL_ALGO", "Rign", 1);
+    setenv("RONDO_ALGO", "Rign", 1);
     ncclComm_t comm = NULL;
-    CHECK_BAD(ncclCommInitRank(&comm, 1, id, 0), "NCCL_ALGO");
+    CHECK_BAD(ncclCommInitRank(&comm, 1, id, 0), "RONDO_ALGO");
 }
 
 static void a_refused_call_fails_its_group(void) {

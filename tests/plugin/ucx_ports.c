@@ -89,6 +89,7 @@ static void relaxed_ordering_reaches_ucx(void) {
     check_relaxed_ordering("0", "off or no");
     check_relaxed_ordering("1", "on or yes");
     check_relaxed_ordering("2", "auto");
+    check_relaxed_ordering("7", "off or no");
     setenv("UCX_IB_PCI_RELAXED_ORDERING", "0", 1);
     check_relaxed_ordering("1", "off or no");
 }

@@ -1,10 +1,13 @@
 /* The settings that limit the choice of algorithm, and the choice itself. */
 #include "algo/algo.h"
 #include "base/util.h"
+#include "support/capture.h"
 #include "support/harness.h"
 
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
+#include <unistd.h>
 
 #define BIT(algorithm) (1 << (algorithm))
 
@@ -32,6 +35,10 @@ static void lists_of_algorithms(void) {
          ALGO_ALL - BIT(ALGO_RING) - BIT(ALGO_TREE)},
         {"", "ring;allreduce:^tree", ALGO_ALL - BIT(ALGO_TREE), BIT(ALGO_RING)},
         {"", "AllReduce:Tree;", BIT(ALGO_TREE), ALGO_ALL},
+        {"", "ring;allreduce:^", ALGO_ALL, BIT(ALGO_RING)},
+        {"", "ring;allreduce:,", 0, BIT(ALGO_RING)},
+        {"", ":ring:", BIT(ALGO_RING), BIT(ALGO_RING)},
+        {"", "allreduce::tree:ring", BIT(ALGO_TREE), ALGO_ALL},
         {"one_shot,Halving", "", BIT(ALGO_ONE_SHOT) + BIT(ALGO_HALVING),
          BIT(ALGO_ONE_SHOT) + BIT(ALGO_HALVING)},
         {"direct", "Tree", BIT(ALGO_DIRECT), BIT(ALGO_DIRECT)},
@@ -68,19 +75,36 @@ static void malformed_settings(void) {
     static const char *const rows[][4] = {
         {"butterfly", "", "", "RONDO_ALGO: \"butterfly\" is not one of one_shot, direct"},
         {"NVLS", "", "", "RONDO_ALGO: \"NVLS\""},
-        {"direct", "rin", "", "NCCL_ALGO: \"rin\" is not one of Ring, Tree"},
-        {"", "ring,^tree", "", "NCCL_ALGO: \"^tree\""},
-        {"", "%s%n", "", "NCCL_ALGO: \"%s%n\""},
-        {"", "^", "", "NCCL_ALGO: a list is empty"},
-        {"", "allreduce:", "", "NCCL_ALGO: a list is empty"},
-        {"", "scan:ring", "", "NCCL_ALGO: \"scan\" is not a collective"},
-        {"", "allreduce:ring;tree", "", "NCCL_ALGO: only the first list"},
-        {"", "", "LL64", "NCCL_PROTO: \"LL64\""},
+        {"ring,^tree", "", "", "RONDO_ALGO: \"^tree\""},
+        {"^", "", "", "RONDO_ALGO: a list is empty"},
+        {"allreduce:", "", "", "RONDO_ALGO: a list is empty"},
+        {"scan:ring", "", "", "RONDO_ALGO: \"scan\" is not a collective"},
+        {"allreduce:ring;tree", "", "", "RONDO_ALGO: only the first list"},
     };
     for (size_t i = 0; i < LENGTH(rows); i++) {
         struct algo_policy policy;
         CHECK_EQUAL(parse(rows[i][0], rows[i][1], rows[i][2], &policy), RONDO_ERROR_ARGUMENT);
         CHECK_CONTAINS(rondo_last_error(), rows[i][3]);
+    }
+}
+
+static void malformed_nccl_settings_are_passed_over(void) {
+    static const char *const rows[][3] = {
+        {"rin", "", "NCCL_ALGO: \"rin\" is not one of Ring, Tree"},
+        {"%s%n", "", "NCCL_ALGO: \"%s%n\""},
+        {"tree;scan:ring", "", "NCCL_ALGO: \"scan\" is not a collective"},
+        {"allreduce:ring;tree", "", "NCCL_ALGO: only the first list"},
+        {"", "Simple,LL64", "NCCL_PROTO: \"LL64\""},
+    };
+    struct algo_policy unlimited;
+    CHECK_EQUAL(parse("", "", "", &unlimited), RONDO_OK);
+    for (size_t i = 0; i < LENGTH(rows); i++) {
+        struct algo_policy policy;
+        const struct capture capture = capture_begin(STDERR_FILENO);
+        const rondo_status status = parse("", rows[i][0], rows[i][1], &policy);
+        CHECK_CONTAINS(capture_end(capture), rows[i][2]);
+        CHECK_EQUAL(status, RONDO_OK);
+        CHECK(memcmp(&policy, &unlimited, sizeof policy) == 0);
     }
 }
 
@@ -205,6 +229,7 @@ int main(int argc, char **argv) {
         CASE(lists_of_algorithms),
         CASE(lists_of_protocols),
         CASE(malformed_settings),
+        CASE(malformed_nccl_settings_are_passed_over),
         CASE(two_ranks_change_from_one_shot_to_direct),
         CASE(many_ranks_avoid_a_link_to_everyone),
         CASE(shared_cores_favour_few_hops),

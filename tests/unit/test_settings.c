@@ -3,6 +3,7 @@
 #include "support/capture.h"
 #include "support/harness.h"
 
+#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -97,22 +98,21 @@ static void the_lowest_p2p_level_disables_p2p(void) {
 }
 
 static void a_malformed_value_is_named(void) {
-    char too_long[SETTING_TEXT_BYTES + 1] = "";
-    memset(too_long, 'x', SETTING_TEXT_BYTES);
+    char too_long[SETTING_LIST_BYTES + 1] = "";
+    memset(too_long, 'x', SETTING_LIST_BYTES);
     const char *const rows[][3] = {
         {"RONDO_DEVICE", "cpu", "auto or host"},
         {"RONDO_LOG", "loud", "error, warn, info or trace"},
-        {"NCCL_DEBUG", "INF", "WARN, INFO"},
         {"RONDO_TIMEOUT", "30s", "seconds"},
         {"RONDO_TIMEOUT", "1,5", "seconds"},
         {"RONDO_TIMEOUT", "-1", "seconds"},
         {"RONDO_TIMEOUT", "nan", "seconds"},
         {"RONDO_TIMEOUT", "1e300", "seconds"},
-        {"NCCL_SHM_DISABLE", "maybe", "0 or 1"},
-        {"NCCL_COMM_BLOCKING", "2", "0 or 1"},
-        {"NCCL_MAX_CTAS", "4294967297", "whole number"},
-        {"NCCL_MAX_NCHANNELS", "1.5", "whole number"},
-        {"NCCL_ALGO", too_long, "255 characters"},
+        {"RONDO_NETWORK", "0x1", "0 or 1"},
+        {"RONDO_CHANNELS", "-2", "whole number"},
+        {"RONDO_CHANNELS", "1.5", "whole number"},
+        {"RONDO_TRACE_MEMORY", "4294967297", "whole number"},
+        {"RONDO_ALGO", too_long, "1023 characters"},
     };
     for (size_t i = 0; i < LENGTH(rows); i++) {
         setenv(rows[i][0], rows[i][1], 1);
@@ -180,7 +180,7 @@ static void files_as_people_save_them(void) {
         "\xef\xbb\xbfNCCL_ALGO=ring;allreduce:^tree\nRONDO_TIMEOUT=5\n",
         "\n  NCCL_ALGO = ring;allreduce:^tree \n\t\n\tRONDO_TIMEOUT\t=\t5\t\n\n",
         "# RONDO_TIMEOUT=9\n  # Caf\xe9\nNCCL_ALGO=ring;allreduce:^tree # why\nRONDO_TIMEOUT=5\n",
-        "export NCCL_ALGO=\"ring;allreduce:^tree\" # why\nexport\tRONDO_TIMEOUT='5'\nPATH=/\n",
+        "export NCCL_ALGO=\"ring;allreduce:^tree\" # why\nexport\tRONDO_TIMEOUT='5'\n",
     };
     for (size_t i = 0; i < LENGTH(texts); i++) {
         set_conf(texts[i]);
@@ -199,7 +199,7 @@ static void check_one_warning(const char *part) {
 
 static void what_cannot_be_read_gets_one_warning(void) {
     set_conf("# fine\r\nNCCL_DEBUG INFO\r\nRONDO_TIMEOUT=5\r\n");
-    check_one_warning("line 2: ignoring \"NCCL_DEBUG INFO\"");
+    check_one_warning("line 2: ignoring it, since it is not NAME=VALUE");
     CHECK(load().timeout == 5);
     static const char utf16[] = "\xff\xfeN\0C\0C\0L\0";
     set_conf_bytes(utf16, sizeof utf16 - 1);
@@ -208,6 +208,123 @@ static void what_cannot_be_read_gets_one_warning(void) {
     check_one_warning("no/such/file: No such file");
     setenv("NCCL_CONF_FILE", "tests", 1);
     check_one_warning("tests: Is a directory");
+}
+
+static void nccl_values_mean_what_they_do_in_nccl(void) {
+    static const struct {
+        const char *name;
+        const char *value;
+        struct meaning {
+            bool p2p_disable;
+            bool pxn_disable;
+            bool ib_disable;
+            bool nonblocking;
+            int max_blocks;
+            int channels;
+        } meaning;
+    } rows[] = {
+        {"NCCL_P2P_DISABLE", "0x1", {.p2p_disable = true}},
+        {"NCCL_P2P_DISABLE", "1;", {.p2p_disable = true}},
+        {"NCCL_P2P_LEVEL", "00", {.p2p_disable = true}},
+        {"NCCL_P2P_LEVEL", "NVB", {0}},
+        {"NCCL_P2P_LEVEL", "PXN", {0}},
+        {"NCCL_P2P_LEVEL", "6", {0}},
+        {"NCCL_PXN_DISABLE", "+1", {.pxn_disable = true}},
+        {"NCCL_P2P_PXN_LEVEL", "-1", {0}},
+        {"NCCL_IB_DISABLE", "2", {.ib_disable = true}},
+        {"NCCL_COMM_BLOCKING", "0x0", {.nonblocking = true}},
+        {"NCCL_MAX_CTAS", "4.5", {.max_blocks = 4}},
+        {"NCCL_MAX_CTAS", "4294967297", {.max_blocks = INT_MAX}},
+        {"NCCL_MAX_NCHANNELS", "-2", {0}},
+        {"NCCL_NSOCKS_PERTHREAD", "-2", {0}},
+        {"NCCL_NSOCKS_PERTHREAD", "4 sockets", {.channels = 4}},
+    };
+    for (size_t i = 0; i < LENGTH(rows); i++) {
+        setenv(rows[i].name, rows[i].value, 1);
+        CHECK_EQUAL(strlen(warnings_of_two_loads()), 0);
+        const struct settings got = load();
+        const struct meaning meaning = {got.p2p_disable,   got.pxn_disable, got.ib_disable,
+                                        got.blocking == 0, got.max_blocks,  got.channels};
+        CHECK_THAT(memcmp(&meaning, &rows[i].meaning, sizeof meaning) == 0, "misread: %s=%s",
+                   rows[i].name, rows[i].value);
+        unsetenv(rows[i].name);
+    }
+}
+
+static void long_nccl_values_are_taken(void) {
+    char value[2 * SETTING_LIST_BYTES] = "";
+    memset(value, 'x', sizeof value - 1);
+    setenv("NCCL_HOSTID", value, 1);
+    value[1000] = '\0';
+    setenv("NCCL_SOCKET_IFNAME", value, 1);
+    const struct settings settings = load();
+    CHECK_EQUAL(strlen(settings.host_id), 1023);
+    CHECK_EQUAL(strlen(settings.socket_interfaces), 1000);
+}
+
+static void a_malformed_nccl_value_gets_one_warning(void) {
+    static const char *const rows[][2] = {
+        {"NCCL_DEBUG", "INF"},
+        {"NCCL_P2P_DISABLE", "2"},
+        {"NCCL_P2P_DISABLE", "\"1\""},
+        {"NCCL_P2P_LEVEL", "near"},
+        {"NCCL_SHM_DISABLE", "maybe"},
+        {"NCCL_COMM_BLOCKING", "2"},
+        {"NCCL_SOCKET_FAMILY", "IPv4"},
+        {"NCCL_MAX_CTAS", "-1"},
+        {"NCCL_NSOCKS_PERTHREAD", "many"},
+    };
+    for (size_t i = 0; i < LENGTH(rows); i++) {
+        setenv(rows[i][0], rows[i][1], 1);
+        check_one_warning(rows[i][0]);
+    }
+    set_conf("RONDO_CHANNELS=3\n");
+    const struct settings settings = load();
+    CHECK(!settings.p2p_disable && !settings.shm_disable && settings.blocking == -1);
+    CHECK(settings.socket_family == SOCKET_FAMILY_ANY && settings.max_blocks == 0);
+    CHECK_EQUAL(settings.channels, 3);
+}
+
+static void no_nccl_value_is_fatal(void) {
+    char too_long[SETTING_PATH_BYTES + 1] = "";
+    memset(too_long, '7', SETTING_PATH_BYTES);
+    const char *const values[] = {"-7", "%s%n", "'", too_long};
+    for (size_t each = 0; each < LENGTH(values); each++) {
+        for (size_t i = 0; i < setting_count; i++) {
+            const struct setting *setting = &setting_table[i];
+            if (setting->name[0] == 'N') {
+                setenv(setting->name, values[each], 1);
+            }
+            if (setting->alias && setting->alias[0] == 'N') {
+                setenv(setting->alias, values[each], 1);
+            }
+        }
+        warnings_of_two_loads();
+    }
+}
+
+static void a_line_that_is_not_used_gets_one_warning(void) {
+    static const char *const rows[][2] = {
+        {"nccl_debug=INFO\n", "line 1: ignoring \"nccl_debug\""},
+        {"\nFI_PROVIDER=efa\n", "line 2: ignoring \"FI_PROVIDER\""},
+        {"set RONDO_TIMEOUT=5\n", "line 1: ignoring \"set RONDO_TIMEOUT\""},
+        {"=5\n", "line 1: ignoring \"\""},
+        {"RONDO_TIMEOUT=5\nRONDO_TIMEOUT=6\n", "line 2: ignoring \"RONDO_TIMEOUT\": an earlier"},
+        {"NCCL_CONF_FILE=other\n", "only in the environment"},
+        {"NCCL_ALGO='Ring' NCCL_PROTO=LL\n", "line 1: ignoring what follows"},
+        {"NCCL_DEBUGG=INFO\nNCCL_BUFFSIZE=1\n", "does not: NCCL_DEBUGG, NCCL_BUFFSIZE\n"},
+    };
+    for (size_t i = 0; i < LENGTH(rows); i++) {
+        set_conf(rows[i][0]);
+        check_one_warning(rows[i][1]);
+    }
+}
+
+static void a_warning_shows_no_secret(void) {
+    set_conf("RONDO_SECRET hunter2\nrondo_secret=hunter2\n");
+    const char *text = warnings_of_two_loads();
+    CHECK_EQUAL(occurrences(text, "\n"), 2);
+    CHECK(!strstr(text, "hunter2"));
 }
 
 static void *load_often(void *unused) {
@@ -297,6 +414,12 @@ int main(int argc, char **argv) {
         CASE(a_named_file_replaces_the_one_at_home),
         CASE(files_as_people_save_them),
         CASE(what_cannot_be_read_gets_one_warning),
+        CASE(nccl_values_mean_what_they_do_in_nccl),
+        CASE(long_nccl_values_are_taken),
+        CASE(a_malformed_nccl_value_gets_one_warning),
+        CASE(no_nccl_value_is_fatal),
+        CASE(a_line_that_is_not_used_gets_one_warning),
+        CASE(a_warning_shows_no_secret),
         CASE(threads_load_at_once),
         CASE(descriptions_give_the_value_in_force),
         CASE(the_manual_matches_the_table),

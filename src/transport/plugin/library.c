@@ -120,27 +120,26 @@ static const struct attempt *start_once(void *library, int version) {
     return attempt;
 }
 
-enum library_outcome plugin_library_open(const char *name, enum library_place place, int version,
-                                         const struct plugin **plugin, struct text *why) {
+const struct plugin *plugin_library_open(const char *name, enum library_place place, int version,
+                                         struct text *why) {
     struct text misses = {0};
     void *library =
         place == LIBRARY_BUNDLED ? open_bundled(name, &misses) : open_anywhere(name, &misses);
     if (!library) {
         text_add(why, "%s", misses.string);
-        return LIBRARY_ABSENT;
+        return NULL;
     }
     const int chosen = choose_version(library, version);
     if (!chosen) {
         explain_versions(library, version, why);
-        return LIBRARY_UNFIT;
+        return NULL;
     }
     pthread_mutex_lock(&lock);
     const struct attempt *attempt = start_once(library, chosen);
     pthread_mutex_unlock(&lock);
     if (!attempt || !attempt->has_started) {
         text_add(why, "%s", attempt ? attempt->why_not.string : "out of memory");
-        return LIBRARY_IDLE;
+        return NULL;
     }
-    *plugin = &attempt->plugin;
-    return LIBRARY_STARTED;
+    return &attempt->plugin;
 }

@@ -9,15 +9,8 @@ enum library_place {
     LIBRARY_BUNDLED   /* NAME, in Rondo's lib/rondo */
 };
 
-enum library_outcome {
-    LIBRARY_STARTED,
-    LIBRARY_ABSENT,
-    LIBRARY_UNFIT, /* it has no table of a version that is wanted */
-    LIBRARY_IDLE   /* it did not start, or found no device */
-};
-
-/* Version 0 is the newest that both sides have. Adds to `why` unless the plugin has started. */
-enum library_outcome plugin_library_open(const char *name, enum library_place place, int version,
-                                         const struct plugin **plugin, struct text *why);
+/* Version 0 is the newest that both sides have. Gives NULL, and adds to `why`, unless it starts. */
+const struct plugin *plugin_library_open(const char *name, enum library_place place, int version,
+                                         struct text *why);
 
 #endif

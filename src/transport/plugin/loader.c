@@ -13,7 +13,6 @@
 struct search {
     const struct settings *settings;
     const struct plugin *found;
-    bool lacks_a_library; /* one that the user named */
     struct text reasons;
 };
 
@@ -22,13 +21,12 @@ static void add_reason(struct search *search, const char *library, const char *r
 }
 
 /* `network` is the name that the plugin must have, or empty. */
-static enum library_outcome consider(struct search *search, const char *name,
-                                     enum library_place place, const char *network) {
+static void consider(struct search *search, const char *name, enum library_place place,
+                     const char *network) {
     struct text why = {0};
-    const struct plugin *plugin = NULL;
-    const enum library_outcome outcome =
-        plugin_library_open(name, place, search->settings->net_plugin_version, &plugin, &why);
-    if (outcome != LIBRARY_STARTED) {
+    const struct plugin *plugin =
+        plugin_library_open(name, place, search->settings->net_plugin_version, &why);
+    if (!plugin) {
         add_reason(search, name, why.string);
     } else if (*network && strcasecmp(network, plugin->calls.name) != 0) {
         text_add(&why, "its network is called %s", plugin->calls.name);
@@ -36,18 +34,15 @@ static enum library_outcome consider(struct search *search, const char *name,
     } else {
         search->found = plugin;
     }
-    return outcome;
 }
 
 static void consider_named(struct search *search) {
-    char list[SETTING_TEXT_BYTES];
+    char list[SETTING_LIST_BYTES];
     memcpy(list, search->settings->net_plugin, sizeof list);
     char *rest = NULL;
     for (const char *name = strtok_r(list, ",", &rest); name && !search->found;
          name = strtok_r(NULL, ",", &rest)) {
-        const enum library_outcome outcome =
-            consider(search, name, LIBRARY_ANYWHERE, search->settings->net);
-        search->lacks_a_library |= outcome == LIBRARY_ABSENT || outcome == LIBRARY_UNFIT;
+        consider(search, name, LIBRARY_ANYWHERE, search->settings->net);
     }
 }
 
@@ -70,10 +65,12 @@ static void consider_ucx(struct search *search) {
     }
 }
 
-static rondo_status conclude(const struct search *search, bool names_libraries) {
+static rondo_status conclude(const struct search *search, bool lacks_the_named) {
     const struct settings *settings = search->settings;
     const char *reasons = search->reasons.length ? search->reasons.string : "no plugin was tried";
-    if (search->found) {
+    if (search->found && lacks_the_named) {
+        log_once(LOG_WARN, "the network is %s: %s", search->found->calls.name, reasons);
+    } else if (search->found) {
         log_once(LOG_INFO, "the network is %s, from %s through ABI v%d", search->found->calls.name,
                  search->found->path, search->found->version);
     } else if (*settings->net) {
@@ -84,7 +81,7 @@ static rondo_status conclude(const struct search *search, bool names_libraries) 
                     "RONDO_NET_PLUGIN_VERSION is %d, but no plugin serves it: %s",
                     settings->net_plugin_version, reasons);
     } else {
-        log_once(names_libraries ? LOG_WARN : LOG_INFO, "the network is TCP: %s", reasons);
+        log_once(lacks_the_named ? LOG_WARN : LOG_INFO, "the network is TCP: %s", reasons);
     }
     return RONDO_OK;
 }
@@ -102,15 +99,10 @@ rondo_status plugin_choose(const struct settings *settings, const struct plugin 
     } else if (!*settings->net_plugin) {
         consider(&search, DEFAULT_LIBRARY, LIBRARY_ANYWHERE, settings->net);
     }
-    if (!search.found && search.lacks_a_library) {
-        return fail(RONDO_ERROR_ARGUMENT,
-                    "NCCL_NET_PLUGIN names no plugin that can be loaded: %s. Set it to none to do "
-                    "without one",
-                    search.reasons.string);
-    }
+    const bool lacks_the_named = names_libraries && !search.found;
     if (!search.found) {
         consider_ucx(&search);
     }
     *plugin = search.found;
-    return conclude(&search, names_libraries);
+    return conclude(&search, lacks_the_named);
 }

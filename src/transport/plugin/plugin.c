@@ -15,7 +15,7 @@ enum {
 
 static _Thread_local char last_warning[LINE_BYTES];
 
-/* Plugins warn of things that Rondo recovers from, so a warning is loud only within an error. */
+/* Plugins warn of things that Rondo recovers from, so most warnings are loud only in an error. */
 __attribute__((format(printf, 5, 6))) static void log_for_plugin(int level,
                                                                  unsigned long subsystems,
                                                                  const char *file, int line,
@@ -205,5 +205,13 @@ bool plugin_start(struct plugin *plugin, struct text *why) {
     plugin->calls.name = plugin->calls.name ? plugin->calls.name : "unnamed";
     plugin->reads_ahead = strcmp(plugin->calls.name, "FastSocket") == 0;
     plugin->may_raise_sigpipe = !sigpipe_is_ignored();
-    return list_devices(plugin, why);
+    if (!list_devices(plugin, why)) {
+        return false;
+    }
+    if (last_warning[0]) {
+        log_warn("the network plugin %s started with a warning: %s", plugin->calls.name,
+                 last_warning);
+        last_warning[0] = '\0';
+    }
+    return true;
 }
