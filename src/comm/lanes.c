@@ -34,7 +34,8 @@ static rondo_status pair_up(struct task *send, struct task *receive) {
     for (; send && receive; send = send->next_in_lane, receive = receive->next_in_lane) {
         const struct operation *sent = &send->operation;
         const struct operation *expected = &receive->operation;
-        if (sent->count != expected->count || sent->type != expected->type) {
+        if (sent->input_bytes != expected->output_bytes ||
+            !moved_types_match(sent->type, expected->type)) {
             return fail(RONDO_ERROR_USAGE, "rank %d sends itself %zu %s, but receives %zu %s",
                         send->comm->rank, sent->count, type_table[sent->type].name, expected->count,
                         type_table[expected->type].name);

@@ -17,16 +17,43 @@ struct testimony {
     struct signature signature;
 };
 
-static bool same_call(const struct signature *a, const struct signature *b) {
-    return a->count == b->count && a->shape == b->shape;
-}
-
 static int count_agreeing(const struct testimony *all, int count, const struct testimony *with) {
     int agreeing = 0;
     for (int i = 0; i < count; i++) {
-        agreeing += same_call(&all[i].signature, &with->signature);
+        agreeing += signature_agrees(&all[i].signature, &with->signature);
     }
     return agreeing;
+}
+
+/* A byte type sides with every type that it agrees with, so it speaks for no such party. */
+static bool speaks_for_party(const struct testimony *all, int count, const struct testimony *one) {
+    for (int i = 0; type_is_byte(signature_type(&one->signature)) && i < count; i++) {
+        if (!type_is_byte(signature_type(&all[i].signature)) &&
+            signature_agrees(&all[i].signature, &one->signature)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool all_agree(const struct testimony *all, int count) {
+    for (const struct testimony *each = all; each < all + count; each++) {
+        if (speaks_for_party(all, count, each)) {
+            return count_agreeing(all, count, each) == count;
+        }
+    }
+    return true;
+}
+
+static bool party_has_other_types(const struct testimony *all, int count,
+                                  const struct testimony *speaker) {
+    for (int i = 0; i < count; i++) {
+        if (all[i].signature.shape != speaker->signature.shape &&
+            signature_agrees(&all[i].signature, &speaker->signature)) {
+            return true;
+        }
+    }
+    return false;
 }
 
 static void add_side(const rondo_comm *comm, const struct testimony *side, struct text *text) {
@@ -42,18 +69,20 @@ static void word_verdict(const rondo_comm *comm, const struct testimony *all, in
     int majority_size = 0;
     bool tied = false;
     for (const struct testimony *each = all; each < all + count; each++) {
-        const int size = count_agreeing(all, count, each);
+        const int size = speaks_for_party(all, count, each) ? count_agreeing(all, count, each) : 0;
         if (size > majority_size) {
             majority = each;
             majority_size = size;
             tied = false;
-        } else if (size == majority_size && !same_call(&each->signature, &majority->signature)) {
+        } else if (size == majority_size &&
+                   !signature_agrees(&each->signature, &majority->signature)) {
             tied = true;
         }
     }
     int culprits = 0;
     for (const struct testimony *each = all; each < all + count; each++) {
-        if (same_call(&each->signature, &majority->signature) || culprits++ >= NAMED_CULPRITS) {
+        if (signature_agrees(&each->signature, &majority->signature) ||
+            culprits++ >= NAMED_CULPRITS) {
             continue;
         }
         if (culprits == 1) {
@@ -73,6 +102,8 @@ static void word_verdict(const rondo_comm *comm, const struct testimony *all, in
     } else {
         text_add(text, "%d other ranks called ", majority_size);
         signature_describe(&majority->signature, text);
+        text_add(text, "%s",
+                 party_has_other_types(all, count, majority) ? " or as many bytes" : "");
     }
 }
 
@@ -121,7 +152,7 @@ static rondo_status judge_collective(rondo_comm *comm, uint32_t call,
         roster_check_lives(&comm->roster); /* this may be the watcher, which would do so */
     }
     struct text text = {0};
-    if (count > 0 && count_agreeing(all, count, all) < count) {
+    if (!all_agree(all, count)) {
         word_verdict(comm, all, count, &text);
     } else {
         text_add(&text, "mismatch in the %s of call %u: ",
@@ -212,7 +243,7 @@ void verdict_compare_histories(rondo_comm *comm) {
             struct testimony pair[2] = {{.rank = peer}, {.rank = comm->rank}};
             if (history_find(theirs, latest - back, &pair[0].signature) &&
                 history_find(ours, latest - back, &pair[1].signature) &&
-                !same_call(&pair[0].signature, &pair[1].signature)) {
+                !signature_agrees(&pair[0].signature, &pair[1].signature)) {
                 if (!comm->gpu || !gpu_executor_has_graphs(comm->gpu)) {
                     judge_collective(comm, latest - back, pair);
                 }

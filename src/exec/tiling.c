@@ -14,6 +14,8 @@ struct tiling tiling_for(enum kind kind, size_t count, rondo_type type, int chun
     }
     if (longest_tile > line_length) {
         longest_tile = round_down(longest_tile, line_length);
+    } else if (!info->reduces) {
+        longest_tile = round_down(longest_tile, sizeof(uint64_t) / type_table[type].bytes);
     }
     tiling.tile_length = min_size(tiling.chunk_length, longest_tile);
     tiling.tile_count = count ? divide_up(tiling.chunk_length, tiling.tile_length) : 1;

@@ -18,7 +18,10 @@ struct tiling {
     size_t tile_count; /* at least 1, even with no elements */
 };
 
-/* It depends only on what all ranks agree on, so they all cut alike. */
+/*
+ * It depends only on what all ranks agree on, so they all cut alike. Data that is only moved is cut
+ * at the same bytes whatever its type, since the ranks' types may differ.
+ */
 struct tiling tiling_for(enum kind kind, size_t count, rondo_type type, int chunk_count,
                          size_t longest_tile);
 

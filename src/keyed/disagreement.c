@@ -1,5 +1,7 @@
 #include "keyed/disagreement.h"
 
+#include "link/signature.h"
+
 #include <inttypes.h>
 
 enum {
@@ -9,17 +11,22 @@ enum {
 enum field {
     FIELD_KIND,
     FIELD_COUNT,
+    FIELD_SIZE, /* in place of the count, where a byte type meets another */
     FIELD_TYPE,
     FIELD_OPERATOR,
     FIELD_ROOT,
     FIELD_END
 };
 
-static const char *const field_names[FIELD_END] = {"kind", "count", "type", "operator", "root"};
+static const char *const field_names[FIELD_END] = {"kind", "count",    "size",
+                                                   "type", "operator", "root"};
 
 static uint64_t value_of(const struct shape *shape, enum field field) {
     const uint64_t values[FIELD_END] = {shape->kind + (uint64_t)KIND_COUNT * shape->is_uneven,
-                                        shape->count, shape->type, shape->op,
+                                        shape->count,
+                                        shape->count * type_table[shape->type].bytes,
+                                        shape->type,
+                                        shape->op,
                                         (uint64_t)shape->root};
     return values[field];
 }
@@ -27,6 +34,8 @@ static uint64_t value_of(const struct shape *shape, enum field field) {
 static void add_value(const struct shape *shape, enum field field, struct text *text) {
     if (field == FIELD_KIND) {
         text_add(text, "%s%s", kind_table[shape->kind].name, shape->is_uneven ? "_v" : "");
+    } else if (field == FIELD_SIZE) {
+        text_add(text, "%" PRIu64 " bytes", value_of(shape, field));
     } else if (field == FIELD_TYPE) {
         text_add(text, "%s", type_table[shape->type].name);
     } else if (field == FIELD_OPERATOR) {
@@ -34,6 +43,20 @@ static void add_value(const struct shape *shape, enum field field, struct text *
     } else {
         text_add(text, "%" PRIu64, value_of(shape, field));
     }
+}
+
+static bool matches_any_type(const struct shape *shape) {
+    return shape->op == OP_COPY && type_is_byte(shape->type);
+}
+
+static bool compares_sizes(const struct shape *shapes, int rank_count) {
+    bool has_bytes = false;
+    bool has_several_types = false;
+    for (int rank = 0; rank < rank_count; rank++) {
+        has_bytes |= matches_any_type(&shapes[rank]);
+        has_several_types |= shapes[rank].type != shapes[0].type;
+    }
+    return has_bytes && has_several_types;
 }
 
 /* The ranks that gave one value. */
@@ -48,6 +71,9 @@ static int find_sides(const struct shape *shapes, int rank_count, enum field fie
                       struct side sides[MOST_SIDES_SHOWN]) {
     int count = 0;
     for (int rank = 0; rank < rank_count; rank++) {
+        if (field == FIELD_TYPE && matches_any_type(&shapes[rank])) {
+            continue;
+        }
         int side = 0;
         while (side < count &&
                value_of(&shapes[sides[side].first_rank], field) != value_of(&shapes[rank], field)) {
@@ -88,19 +114,34 @@ static bool describe_field(const struct shape *shapes, enum field field,
     return true;
 }
 
-static bool describe_uneven_counts(const uint64_t *counts, const struct roster *roster,
+static const struct type_info *type_of(const struct use *use, size_t rank) {
+    return &type_table[use->shapes ? use->shapes[rank].type : use->shape.type];
+}
+
+static void add_count(const struct use *use, size_t rank, uint64_t count, struct text *text) {
+    text_add(text, "%" PRIu64, count);
+    if (use->shapes) {
+        text_add(text, " %s", type_of(use, rank)->name);
+    }
+}
+
+static bool describe_uneven_counts(const struct use *use, const struct roster *roster,
                                    struct text *text) {
     const size_t n = (size_t)roster->rank_count;
     for (size_t sender = 0; sender < n; sender++) {
         for (size_t receiver = 0; receiver < n; receiver++) {
-            const uint64_t sent = counts[2 * n * sender + receiver];
-            const uint64_t expected = counts[2 * n * receiver + n + sender];
-            if (sent != expected) {
-                text_add(text, "the ranks disagree on the count: ");
+            const uint64_t sent = use->counts[2 * n * sender + receiver];
+            const uint64_t expected = use->counts[2 * n * receiver + n + sender];
+            if (sent * type_of(use, sender)->bytes != expected * type_of(use, receiver)->bytes) {
+                text_add(text, "the ranks disagree on the %s: ",
+                         field_names[use->shapes ? FIELD_SIZE : FIELD_COUNT]);
                 roster_name(roster, (int)sender, text);
-                text_add(text, " sends %" PRIu64 " to ", sent);
+                text_add(text, " sends ");
+                add_count(use, sender, sent, text);
+                text_add(text, " to ");
                 roster_name(roster, (int)receiver, text);
-                text_add(text, ", which expects %" PRIu64, expected);
+                text_add(text, ", which expects ");
+                add_count(use, receiver, expected, text);
                 return true;
             }
         }
@@ -108,11 +149,18 @@ static bool describe_uneven_counts(const uint64_t *counts, const struct roster *
     return false;
 }
 
-bool disagreement_describe(const struct use *use, const struct roster *roster, struct text *text) {
-    for (enum field field = 0; use->shapes && field < FIELD_END; field++) {
-        if (describe_field(use->shapes, field, roster, text)) {
+static bool describe_shapes(const struct shape *shapes, const struct roster *roster,
+                            struct text *text) {
+    const enum field unused = compares_sizes(shapes, roster->rank_count) ? FIELD_COUNT : FIELD_SIZE;
+    for (enum field field = 0; field < FIELD_END; field++) {
+        if (field != unused && describe_field(shapes, field, roster, text)) {
             return true;
         }
     }
-    return use->counts && describe_uneven_counts(use->counts, roster, text);
+    return false;
+}
+
+bool disagreement_describe(const struct use *use, const struct roster *roster, struct text *text) {
+    return (use->shapes && describe_shapes(use->shapes, roster, text)) ||
+           (use->counts && describe_uneven_counts(use, roster, text));
 }

@@ -16,10 +16,20 @@ struct fields {
 static struct fields fields_of(const struct signature *signature) {
     const uint32_t shape = signature->shape;
     const struct fields fields = {.kind = signature_kind(signature),
-                                  .type = (shape >> 4 & 15) % TYPE_COUNT,
+                                  .type = signature_type(signature) % TYPE_COUNT,
                                   .op = (shape >> 8 & 15) % OP_COUNT,
                                   .root = (unsigned)signature_root(signature)};
     return fields;
+}
+
+bool signature_accept(struct signature *ours, const struct signature *theirs) {
+    if (ours->call != theirs->call || !signature_agrees(ours, theirs)) {
+        return false;
+    }
+    if (!type_is_byte(signature_type(theirs))) {
+        *ours = *theirs;
+    }
+    return true;
 }
 
 void signature_describe(const struct signature *signature, struct text *text) {
@@ -53,11 +63,11 @@ const char *signature_difference(const struct signature *a, const struct signatu
     if (left.kind != right.kind) {
         return "kind of collective";
     }
-    if (left.type != right.type) {
+    if (left.op == OP_COPY ? !moved_types_match(left.type, right.type) : left.type != right.type) {
         return "type";
     }
-    if (a->count != b->count) {
-        return "count";
+    if (signature_bytes(a) != signature_bytes(b)) {
+        return left.type == right.type ? "count" : "size";
     }
     if (left.op != right.op) {
         return "operator";

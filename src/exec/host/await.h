@@ -13,7 +13,9 @@ static inline enum run_outcome await_message(struct host_run *run, int peer) {
         return RUN_BLOCKED;
     }
     __builtin_prefetch(link_message_ahead(link, 1)); /* it may be there already */
-    if (UNLIKELY(!signature_equal(&message->signature, &run->operation->signature))) {
+    struct signature *ours = &run->operation->signature;
+    if (UNLIKELY(!signature_equal(&message->signature, ours)) &&
+        !signature_accept(ours, &message->signature)) {
         run->disagreeing = message->signature;
         return RUN_MISMATCH;
     }

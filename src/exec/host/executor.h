@@ -74,7 +74,7 @@ enum tracing {
 /* An operation under way. */
 struct host_run {
     struct host_executor *executor;
-    const struct operation *operation;
+    struct operation *operation; /* only its signature changes: see signature_accept */
     const struct host_schedule *schedule;
     size_t batch_start;
     size_t tile;
@@ -113,7 +113,7 @@ void host_run_prepare_large(struct host_run *run);
 
 static inline void host_run_start(struct host_run *run, struct host_executor *executor,
                                   const struct host_schedule *schedule,
-                                  const struct operation *operation) {
+                                  struct operation *operation) {
     run->executor = executor;
     run->operation = operation;
     run->schedule = schedule;
