@@ -9,6 +9,7 @@
 
 #include <ctype.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -37,11 +38,27 @@ static bool is_well_formed(const struct setting *setting, const struct variable 
     return parse(setting, variable->name, variable->value, &scratch);
 }
 
+/*
+ * vLLM and SGLang pin NCCL's channel count, down to 1, because its sums depend on it. Rondo's do
+ * not, and one block would make it a hundred times slower.
+ */
+static bool pins_channel_count(const struct settings_source *source,
+                               const struct variable *variable) {
+    if (strcmp(variable->name, "NCCL_MAX_NCHANNELS") != 0) {
+        return false;
+    }
+    const struct variable *minimum = settings_source_find(source, "NCCL_MIN_NCHANNELS");
+    return minimum && strtol(minimum->value, NULL, 0) == strtol(variable->value, NULL, 0);
+}
+
 /* NCCL passes over what it cannot read, so a malformed NCCL_ value counts as unset. */
 static const struct variable *find_in_force(const struct settings_source *source,
                                             const struct setting *setting, const char *name) {
     const struct variable *variable = name ? settings_source_find(source, name) : NULL;
-    return variable && (is_rondo_name(name) || is_well_formed(setting, variable)) ? variable : NULL;
+    if (!variable || pins_channel_count(source, variable)) {
+        return NULL;
+    }
+    return is_rondo_name(name) || is_well_formed(setting, variable) ? variable : NULL;
 }
 
 /* The alias counts only if the name is unset, or set with lower priority. */

@@ -64,7 +64,7 @@ struct settings {
     double hold_streams;                /* 0 lets Rondo choose */
     enum gpu_schedule gpu_schedule;     /* RONDO_GPU_SCHEDULE=auto|each|proxy */
     enum gpu_waiter gpu_waiter;         /* RONDO_GPU_WAIT=auto|kernel|stream|yield */
-    bool gpu_staging;                   /* RONDO_GPU_STAGING: never map a peer's buffers */
+    bool gpu_staging;                   /* RONDO_GPU_STAGING: even within one context */
     bool p2p_disable;                   /* NCCL_P2P_DISABLE, or NCCL_P2P_LEVEL=LOC */
     bool pxn_disable;                   /* NCCL_PXN_DISABLE, or NCCL_P2P_PXN_LEVEL=0 */
     bool shm_disable;                   /* NCCL_SHM_DISABLE */

@@ -233,8 +233,8 @@ const struct setting setting_table[] = {
     {"RONDO_WARN_AFTER", NULL, &seconds, FIELD(settings.warn_after), "60",
      "How long a rank waits before it warns and says whom it waits for."},
     {"RONDO_HOLD_STREAMS", NULL, &seconds, FIELD(settings.hold_streams), "0",
-     "How long a failed GPU operation holds its stream. 0 is 2 s, or 90 s in a PyTorch process, "
-     "whose watchdog takes a minute to act."},
+     "How long the program has to abort after a GPU operation fails, before the CUDA context is "
+     "failed. 0 is 90 s if it has ever asked for an asynchronous error, and else 2 s."},
     {"RONDO_TRACE", NULL, &path, FIELD(settings.trace), "",
      "Writes a trace for each rank into this folder."},
     {"NCCL_PROXY_PROFILE", NULL, &path, FIELD(settings.proxy_profile), "",
@@ -250,7 +250,7 @@ const struct setting setting_table[] = {
      "hands a shared GPU over while its other streams wait for that one. With kernel, small "
      "collectives wait in kernels even among processes that take turns, which is slow."},
     {"RONDO_GPU_STAGING", NULL, &flag, FIELD(settings.gpu_staging), "0",
-     "Stages all GPU data, and never maps a peer's buffers."},
+     "Stages GPU data even among ranks that share one CUDA context."},
     {"NCCL_P2P_DISABLE", NULL, &nccl_flag, FIELD(settings.p2p_disable), "0",
      "Keeps ranks from reaching each other's GPU memory directly."},
     {"NCCL_P2P_LEVEL", NULL, &p2p_level, FIELD(p2p_level), "SYS",
@@ -263,6 +263,9 @@ const struct setting setting_table[] = {
      "Ranks on one host use the network too. GPU ranks do so only with NCCL_P2P_DISABLE=1."},
     {"NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", &nccl_count, FIELD(settings.max_blocks), "0",
      "The most thread blocks that one kernel may use. 0 lets Rondo choose."},
+    {"NCCL_MIN_NCHANNELS", NULL, &nccl_count, NO_FIELD, "0",
+     "If it equals NCCL_MAX_NCHANNELS, as when both are set to fix NCCL's bits, that caps "
+     "nothing."},
     {"NCCL_COMM_BLOCKING", NULL, &optional_flag, FIELD(settings.blocking), "",
      "Makes every communicator blocking (1) or non-blocking (0), whatever its config says."},
     {"RONDO_NETWORK", NULL, &flag, FIELD(settings.network), "1",
@@ -314,7 +317,6 @@ const struct setting setting_table[] = {
     IGNORED("NCCL_PROFILER_PLUGIN", no_plugins),
     IGNORED("NCCL_BUFFSIZE", no_tuning),
     IGNORED("NCCL_MIN_CTAS", no_tuning),
-    IGNORED("NCCL_MIN_NCHANNELS", no_tuning),
     IGNORED("NCCL_CUMEM_ENABLE", no_tuning),
     IGNORED("NCCL_NVLS_ENABLE", no_tuning),
     IGNORED("NCCL_LAUNCH_ORDER_IMPLICIT", no_tuning),

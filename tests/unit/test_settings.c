@@ -251,6 +251,18 @@ static void nccl_values_mean_what_they_do_in_nccl(void) {
     }
 }
 
+static void a_pinned_channel_count_caps_nothing(void) {
+    setenv("NCCL_MAX_NCHANNELS", "8", 1);
+    setenv("NCCL_MIN_NCHANNELS", "1", 1);
+    CHECK_EQUAL(load().max_blocks, 8);
+    setenv("NCCL_MAX_NCHANNELS", "1", 1);
+    CHECK_EQUAL(load().max_blocks, 0);
+    set_conf("NCCL_MAX_CTAS=4\n");
+    CHECK_EQUAL(load().max_blocks, 4);
+    setenv("NCCL_MAX_CTAS", "1", 1);
+    CHECK_EQUAL(load().max_blocks, 1);
+}
+
 static void long_nccl_values_are_taken(void) {
     char value[2 * SETTING_LIST_BYTES] = "";
     memset(value, 'x', sizeof value - 1);
@@ -415,6 +427,7 @@ int main(int argc, char **argv) {
         CASE(files_as_people_save_them),
         CASE(what_cannot_be_read_gets_one_warning),
         CASE(nccl_values_mean_what_they_do_in_nccl),
+        CASE(a_pinned_channel_count_caps_nothing),
         CASE(long_nccl_values_are_taken),
         CASE(a_malformed_nccl_value_gets_one_warning),
         CASE(no_nccl_value_is_fatal),
