@@ -26,9 +26,10 @@ def exports(library):
     return {line.split()[-1] for line in lines}
 
 
-def test_the_drop_in_exports_nccl_names_and_their_twins_only(build_dir):
+def test_the_drop_in_exports_nccl_names_their_twins_and_its_wrappers_only(build_dir):
     twins = [f"p{name}" for name in NCCL_NAMES]
-    assert exports(build_dir / "lib/rondo/libnccl.so.2") == {*NCCL_NAMES, *twins}
+    wrappers = ["dlopen", "dlmopen"]
+    assert exports(build_dir / "lib/rondo/libnccl.so.2") == {*NCCL_NAMES, *twins, *wrappers}
 
 
 def test_the_native_library_exports_its_own_names_only(build_dir):

@@ -1,10 +1,17 @@
 import os
 import subprocess
+import sys
 
 import pytest
 
 # None of these may help a program to find the checkout or its build.
 SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
+OPEN_NCCL = """if True:
+    import ctypes
+    version = ctypes.c_int()
+    ctypes.CDLL("elsewhere/libnccl.so").ncclGetVersion(ctypes.byref(version))
+    print(version.value)
+"""
 
 
 @pytest.fixture
@@ -36,5 +43,6 @@ def check_command(output_of):
         maps = output_of(command, "run", "cat", "/proc/self/maps")
         assert f"{home.resolve()}/lib/rondo/libnccl.so.2" in maps
         assert f"{home.resolve()}/lib/librondo.so.0" in maps
+        assert output_of(command, "run", sys.executable, "-c", OPEN_NCCL) == "23203\n"
 
     return check
