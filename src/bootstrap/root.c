@@ -122,7 +122,7 @@ static rondo_status start(const struct unique_id *id, const struct settings *set
 
 rondo_status root_open(struct unique_id *id, const struct settings *settings) {
     struct interfaces interfaces;
-    RETURN_IF_FAILED(interfaces_find(settings, &interfaces));
+    RETURN_IF_FAILED(interfaces_find_for(settings, &id->root, &interfaces));
     /* Others will call an address that the user has chosen, which need not be our favourite. */
     union address given[MOST_ADDRESSES];
     const int given_count = contact_addresses(&id->root, given);
@@ -136,8 +136,9 @@ rondo_status root_open(struct unique_id *id, const struct settings *settings) {
 
     loop_lock();
     struct listener *listener;
-    rondo_status status = listener_open(&interfaces, settings, id->root.port, &listener);
-    if (status == RONDO_OK && id->root.port == 0) {
+    const struct contact *fixed = id->root.port != 0 ? &id->root : NULL;
+    rondo_status status = listener_open(&interfaces, settings, fixed, &listener);
+    if (status == RONDO_OK && !fixed) {
         id->root = listener_contact(listener, &interfaces, 0);
     }
     if (status == RONDO_OK) {

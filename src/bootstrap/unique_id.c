@@ -5,10 +5,11 @@
 #include "base/system.h"
 #include "bootstrap/launcher.h"
 #include "bootstrap/root.h"
+#include "network/interfaces.h"
 
 #include <string.h>
 
-#define ID_MAGIC UINT64_C(0x3164696f646e6f52) /* "Rondoid1" */
+#define ID_MAGIC UINT32_C(0x32646e52) /* "Rnd2" */
 
 _Static_assert(sizeof(struct unique_id) == sizeof(rondo_unique_id), "the id fits");
 
@@ -44,13 +45,16 @@ void unique_id_discard(const rondo_unique_id *given) {
     }
 }
 
-/* A job on one host needs no network, so only one that the user has asked for must work. */
+/* A job on one host needs no network, so only ports that the user has asked for must open. */
 static rondo_status create_with_root(const struct settings *settings, struct unique_id *id) {
     RETURN_IF_FAILED(unique_id_create(id));
     id->maker = process_self();
-    const rondo_status status = settings->network ? root_open(id, settings) : RONDO_OK;
-    if (status == RONDO_OK || settings->socket_interfaces[0] || settings->ports.last != 0 ||
-        settings->socket_family != SOCKET_FAMILY_ANY) {
+    if (!settings->network) {
+        return RONDO_OK;
+    }
+    interfaces_check(settings);
+    const rondo_status status = root_open(id, settings);
+    if (status == RONDO_OK || settings->ports.last != 0) {
         return status;
     }
     log_once(LOG_WARN, "so all ranks must be on this host; RONDO_NETWORK=0 says that they are");

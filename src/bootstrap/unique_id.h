@@ -8,11 +8,11 @@
 
 /* The contents of a rondo_unique_id. */
 struct unique_id {
-    uint64_t magic;
+    uint32_t magic;
+    struct contact root;  /* its port is 0 if all ranks must be on one host */
     uint64_t name[2];     /* of the socket at which ranks meet; anyone on the host can list it */
     uint64_t secret[2];   /* proves that a process was given the id */
     struct process maker; /* if it ends, ranks that have not come never will; zeros if none */
-    struct contact root;  /* its port is 0 if all ranks must be on one host */
 };
 
 /* One with no root. */

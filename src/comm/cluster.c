@@ -48,6 +48,9 @@ rondo_status cluster_find_root(const struct setup *setup) {
             spans ? setup->parent->cluster.contacts[setup->parent_ranks[0]] : (struct contact){0};
         return spans && comm->rank == 0 ? root_open_on_parent(&comm->id, settings) : RONDO_OK;
     }
+    if (settings->network) {
+        interfaces_check(settings);
+    }
     const bool is_ours = unique_id_has_fixed_root(&comm->id) && comm->rank == 0;
     return is_ours ? root_open(&comm->id, settings) : RONDO_OK;
 }
@@ -119,6 +122,12 @@ static int count_remote_ranks(const struct roster *roster) {
         count += roster_is_remote(roster, rank);
     }
     return count;
+}
+
+static rondo_status fail_for_lack_of_interface(const rondo_comm *comm) {
+    struct text lack = {0};
+    interfaces_describe_lack(&comm->options.settings, &lack);
+    return fail(RONDO_ERROR_SYSTEM, "the job is on several hosts, but %s", lack.string);
 }
 
 rondo_status cluster_check(rondo_comm *comm) {
@@ -260,6 +269,9 @@ rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool i
         return RONDO_OK;
     }
     RETURN_IF_FAILED(open_overlay(comm));
+    if (cluster->overlay.interfaces.are_substitutes) {
+        return fail_for_lack_of_interface(comm);
+    }
     RETURN_IF_FAILED(exchange_contacts(comm, patience));
     cluster->has_all_contacts = true;
     cluster->placement->is_loopback = is_one_machine;

@@ -18,6 +18,17 @@ static size_t length_at(const struct contact *contact, size_t offset) {
     return is_known && offset + 1 + length <= CONTACT_ADDRESS_BYTES ? length : 0;
 }
 
+size_t contact_bytes_for(const union address *address) {
+    return 1 + (address->any.sa_family == AF_INET ? V4_BYTES : V6_BYTES);
+}
+
+/* Past the last port they go down instead. */
+int contact_port(const struct contact *contact, int index) {
+    const int distance = index * contact->port_step;
+    const bool goes_up = contact->port + contact->spare_ports * contact->port_step <= UINT16_MAX;
+    return goes_up ? contact->port + distance : contact->port - distance;
+}
+
 void contact_add(struct contact *contact, const struct sockaddr *address) {
     const bool is_v4 = address->sa_family == AF_INET;
     const size_t length = is_v4 ? V4_BYTES : V6_BYTES;
@@ -63,6 +74,12 @@ static bool split(const char *text, char host[SETTING_TEXT_BYTES], uint16_t *por
     return length > 0 && !*end && number > 0 && number <= UINT16_MAX;
 }
 
+int contact_port_in(const char *text) {
+    char host[SETTING_TEXT_BYTES];
+    uint16_t port;
+    return split(text, host, &port) ? port : 0;
+}
+
 rondo_status contact_resolve(const char *text, const char *origin, const struct settings *settings,
                              struct contact *contact) {
     *contact = (struct contact){0};
@@ -80,7 +97,7 @@ rondo_status contact_resolve(const char *text, const char *origin, const struct 
                     origin, host, gai_strerror(error));
     }
     for (const struct addrinfo *each = found; each; each = each->ai_next) {
-        if (address_family_is_allowed(each->ai_family, settings)) {
+        if (address_family_is_allowed(each->ai_family, settings->socket_family)) {
             contact_add(contact, each->ai_addr);
         }
     }
@@ -93,9 +110,35 @@ rondo_status contact_resolve(const char *text, const char *origin, const struct 
     return RONDO_OK;
 }
 
-bool address_family_is_allowed(int family, const struct settings *settings) {
-    return (family == AF_INET && settings->socket_family != SOCKET_FAMILY_V6) ||
-           (family == AF_INET6 && settings->socket_family != SOCKET_FAMILY_V4);
+bool address_family_is_allowed(int family, enum socket_family allowed) {
+    return (family == AF_INET && allowed != SOCKET_FAMILY_V6) ||
+           (family == AF_INET6 && allowed != SOCKET_FAMILY_V4);
+}
+
+bool address_equals(const union address *one, const union address *other) {
+    if (one->any.sa_family != other->any.sa_family) {
+        return false;
+    }
+    return one->any.sa_family == AF_INET
+               ? one->v4.sin_addr.s_addr == other->v4.sin_addr.s_addr
+               : IN6_ARE_ADDR_EQUAL(&one->v6.sin6_addr, &other->v6.sin6_addr);
+}
+
+bool address_shares_subnet(const union address *one, const union address *other,
+                           const union address *mask) {
+    if (one->any.sa_family != other->any.sa_family) {
+        return false;
+    }
+    if (one->any.sa_family == AF_INET) {
+        return ((one->v4.sin_addr.s_addr ^ other->v4.sin_addr.s_addr) & mask->v4.sin_addr.s_addr) ==
+               0;
+    }
+    int differences = 0;
+    for (size_t i = 0; i < V6_BYTES; i++) {
+        differences |= (one->v6.sin6_addr.s6_addr[i] ^ other->v6.sin6_addr.s6_addr[i]) &
+                       mask->v6.sin6_addr.s6_addr[i];
+    }
+    return differences == 0;
 }
 
 bool address_is_loopback(const union address *address) {
@@ -110,6 +153,14 @@ bool address_is_link_local(const union address *address) {
 
 socklen_t address_length(const union address *address) {
     return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
+}
+
+void address_unmap(union address *address) {
+    if (address->any.sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&address->v6.sin6_addr)) {
+        struct sockaddr_in plain = {.sin_family = AF_INET, .sin_port = address->v6.sin6_port};
+        memcpy(&plain.sin_addr, &address->v6.sin6_addr.s6_addr[V6_BYTES - V4_BYTES], V4_BYTES);
+        address->v4 = plain;
+    }
 }
 
 /* Both families keep the port in the same place. */

@@ -1,20 +1,26 @@
 #include "network/dial.h"
 
+#include "base/log.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "network/discovery.h"
 #include "network/tcp.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define HEAD_START (50 * MILLISECOND)
 #define SHORTEST_REST MILLISECOND
 #define LONGEST_REST (250 * MILLISECOND)
 #define LOOK_AGAIN (250 * MILLISECOND)
+#define ASK_AGAIN (500 * MILLISECOND)
+#define UNBIND_AFTER (2500 * MILLISECOND) /* TCP has tried at least twice by then */
+#define WARN_AFTER (5 * SECOND)
 
 enum {
-    MOST_ATTEMPTS = 2 * MOST_ADDRESSES
+    MOST_ATTEMPTS = 4 * MOST_ADDRESSES
 };
 
 enum stage {
@@ -29,6 +35,8 @@ struct attempt {
     struct watched watched;
     struct dial *dial;
     union address address;
+    const struct interface *via; /* which calls are bound to, or NULL */
+    bool is_detour;              /* a bound call did not get through, so this one is not bound */
     enum stage stage;
     int64_t begun_at;
     int64_t rests_until;
@@ -45,6 +53,10 @@ struct dial {
     struct timer timer;
     int64_t begun_at;
     int64_t sent_away_at; /* for the first time; 0 until then */
+    int64_t met_other_key_at;
+    int64_t asks_at;
+    struct discovery discovery;
+    bool has_warned;
     int rounds_reported;
     int attempt_count;
     struct attempt attempts[MOST_ATTEMPTS];
@@ -57,9 +69,14 @@ void dial_cancel(struct dial **dial) {
     for (int i = 0; i < (*dial)->attempt_count; i++) {
         loop_close(&(*dial)->attempts[i].watched);
     }
+    discovery_close(&(*dial)->discovery);
     timer_stop(&(*dial)->timer);
     free(*dial);
     *dial = NULL;
+}
+
+int64_t dial_met_other_key_at(const struct dial *dial) {
+    return dial->met_other_key_at;
 }
 
 void dial_describe(const struct dial *dial, struct text *text) {
@@ -74,9 +91,26 @@ void dial_describe(const struct dial *dial, struct text *text) {
     }
 }
 
+static bool is_bound(const struct attempt *attempt) {
+    return attempt->via && !attempt->is_detour;
+}
+
+/* The peer's answers may come in by another interface, where a bound socket cannot hear them. */
+static void take_detour(struct attempt *attempt) {
+    loop_close(&attempt->watched);
+    attempt->stage = STAGE_RESTING;
+    attempt->is_detour = true;
+    timer_start(&attempt->dial->timer, 0);
+}
+
 /* The next address that has not been tried need not wait any longer. */
 static void give_up(struct attempt *attempt, int error, const char *outcome) {
     struct dial *dial = attempt->dial;
+    if (is_bound(attempt) && (error == ENETUNREACH || error == EHOSTUNREACH)) {
+        take_detour(attempt);
+        return;
+    }
+    attempt->is_detour = false;
     loop_close(&attempt->watched);
     attempt->stage = STAGE_RESTING;
     attempt->error = error;
@@ -117,6 +151,7 @@ static void say_hello(struct dial *dial) {
     handshake->hello.magic = HANDSHAKE_MAGIC;
     handshake->hello.service = dial->order.service;
     handshake->hello.caller = dial->order.caller;
+    handshake->hello.caller.uid = geteuid();
     chosen->stage = STAGE_AWAITS_ANSWER;
     chosen->received = 0;
     if (random_bytes(handshake->hello.nonce, sizeof handshake->hello.nonce) != RONDO_OK) {
@@ -132,10 +167,22 @@ static void say_hello(struct dial *dial) {
 static void take_answer(struct attempt *attempt) {
     struct dial *dial = attempt->dial;
     const struct handshake *handshake = &attempt->handshake;
+    if (handshake->answer.kind == ANSWER_OTHER_KEY) {
+        dial->met_other_key_at = dial->met_other_key_at ? dial->met_other_key_at : clock_now();
+        give_up(attempt, 0, "another key; see RONDO_SECRET");
+        return;
+    }
+    if (handshake->answer.kind == ANSWER_OTHER_USER) {
+        give_up(attempt, 0, "another user's job; if it is this one, set RONDO_SECRET");
+        return;
+    }
     if (handshake->answer.kind == ANSWER_ABSENT ||
         !handshake_is_proven(handshake, handshake->answer.proof, dial->order.secret)) {
         give_up(attempt, 0, "another process or job, or another secret");
         return;
+    }
+    if (attempt->is_detour && dial->order.service.kind == SERVICE_LINES) {
+        interface_warn_of_detour(attempt->via);
     }
     const int socket =
         handshake->answer.kind == ANSWER_WELCOME ? loop_hand_over(&attempt->watched) : -1;
@@ -168,6 +215,16 @@ static void hear(struct watched *watched) {
     }
 }
 
+/* The source address counts too: for routes that go by it, and for the peer's answers. */
+static void bind_to(const struct interface *via, int socket) {
+    const int yes = 1;
+    setsockopt(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &yes, sizeof yes);
+    interface_bind(via, socket);
+    if (bind(socket, &via->address.any, address_length(&via->address)) != 0) {
+        log_once(LOG_WARN, "cannot call from the address of %s: %s", via->name, strerror(errno));
+    }
+}
+
 /* The listener speaks first, so a socket becomes readable whether it connects or fails to. */
 static void call(struct attempt *attempt, int64_t now) {
     attempt->begun_at = now;
@@ -179,6 +236,9 @@ static void call(struct attempt *attempt, int64_t now) {
         return;
     }
     tcp_configure(socket);
+    if (is_bound(attempt)) {
+        bind_to(attempt->via, socket);
+    }
     const int error =
         connect(socket, &attempt->address.any, address_length(&attempt->address)) ? errno : 0;
     if (loop_watch(&attempt->watched, socket, EPOLLIN) != RONDO_OK) {
@@ -196,6 +256,42 @@ static bool is_lost(const struct attempt *attempt, int64_t now) {
            (tcp_is_connecting(socket) || tcp_is_cut(socket, limit));
 }
 
+static bool needs_detour(const struct attempt *attempt, int64_t now) {
+    return is_bound(attempt) && attempt->stage == STAGE_AWAITS_CHALLENGE &&
+           now - attempt->begun_at > UNBIND_AFTER && tcp_is_connecting(attempt->watched.socket);
+}
+
+/* Once every address of the contact has had its turn. */
+static void ask_for_more_addresses(struct dial *dial, int64_t now) {
+    if (!dial->order.contact.is_partial || now < dial->asks_at) {
+        return;
+    }
+    for (int i = 0; i < dial->attempt_count; i++) {
+        if (dial->attempts[i].begun_at == 0) {
+            return;
+        }
+    }
+    dial->asks_at = now + ASK_AGAIN;
+    discovery_ask(&dial->discovery, &dial->order.own->filter);
+}
+
+static void warn_if_late(struct dial *dial, int64_t now) {
+    if (dial->has_warned || now - dial->begun_at < WARN_AFTER) {
+        return;
+    }
+    dial->has_warned = true;
+    struct text text = {0};
+    text_add(&text, "rank %d has not yet reached ", dial->order.caller.rank);
+    if (dial->order.service.kind == SERVICE_ROOT) {
+        text_add(&text, "rank 0, or the maker of the unique id,");
+    } else {
+        text_add(&text, "rank %d,", dial->order.service.rank);
+    }
+    text_add(&text, " and goes on calling ");
+    dial_describe(dial, &text);
+    log_warn("%s", text.string);
+}
+
 static void tend(struct timer *timer) {
     struct dial *dial = CONTAINER_OF(timer, struct dial, timer);
     const int64_t now = clock_now();
@@ -203,6 +299,9 @@ static void tend(struct timer *timer) {
     int rounds = dial->rounds_reported + 1;
     for (struct attempt *each = dial->attempts; each < dial->attempts + dial->attempt_count;
          each++) {
+        if (needs_detour(each, now)) {
+            take_detour(each);
+        }
         if (each->stage != STAGE_RESTING && is_lost(each, now)) {
             give_up(each, 0, "no answer");
         } else if (each->stage == STAGE_RESTING && each->rests_until <= now) {
@@ -215,6 +314,8 @@ static void tend(struct timer *timer) {
     }
     timer_start(timer, next_look - now);
     say_hello(dial);
+    ask_for_more_addresses(dial, now);
+    warn_if_late(dial, now);
     if (rounds > dial->rounds_reported) {
         dial->rounds_reported = rounds;
         struct text tried = {0};
@@ -225,11 +326,14 @@ static void tend(struct timer *timer) {
 }
 
 static void add_attempt(struct dial *dial, const union address *address) {
+    /* No data goes to the root, and its address may well be on another network. */
+    const bool only_on_link = dial->order.service.kind == SERVICE_ROOT;
     if (dial->attempt_count < MOST_ATTEMPTS) {
         dial->attempts[dial->attempt_count] =
             (struct attempt){.watched = {.socket = -1, .on_ready = hear},
                              .dial = dial,
                              .address = *address,
+                             .via = interfaces_choose(dial->order.own, address, only_on_link),
                              .rests_until = dial->begun_at + dial->attempt_count * HEAD_START,
                              .rest = SHORTEST_REST,
                              .outcome = "no answer yet"};
@@ -250,6 +354,31 @@ static void add_attempts(struct dial *dial, union address address) {
     }
 }
 
+static void add_discovered(struct discovery *discovery, const union address *address) {
+    struct dial *dial = CONTAINER_OF(discovery, struct dial, discovery);
+    for (int i = 0; i < dial->attempt_count; i++) {
+        if (address_equals(&dial->attempts[i].address, address)) {
+            return;
+        }
+    }
+    add_attempt(dial, address);
+    dial->attempts[dial->attempt_count - 1].rests_until = 0;
+    timer_start(&dial->timer, 0);
+}
+
+static void add_attempts_at(struct dial *dial, int port) {
+    const struct dial_order *order = &dial->order;
+    union address addresses[MOST_ADDRESSES];
+    const int count = contact_addresses(&order->contact, addresses);
+    for (int i = 0; i < 2 * count; i++) {
+        union address *address = &addresses[(order->first_address + i) % count];
+        address_set_port(address, port);
+        if (interfaces_have(order->own, address) == (i >= count)) {
+            add_attempts(dial, *address);
+        }
+    }
+}
+
 rondo_status dial_start(const struct dial_order *order, struct dial **dial) {
     struct dial *made = calloc(1, sizeof *made);
     if (!made) {
@@ -258,14 +387,11 @@ rondo_status dial_start(const struct dial_order *order, struct dial **dial) {
     made->order = *order;
     made->begun_at = clock_now();
     made->timer.on_due = tend;
-
-    union address addresses[MOST_ADDRESSES];
-    const int count = contact_addresses(&order->contact, addresses);
-    for (int i = 0; i < 2 * count; i++) {
-        const union address *address = &addresses[(order->first_address + i) % count];
-        if (interfaces_have(order->own, address) == (i >= count)) {
-            add_attempts(made, *address);
-        }
+    made->discovery = (struct discovery){
+        .service = order->service, .port = order->contact.port, .on_found = add_discovered};
+    discovery_prepare(&made->discovery);
+    for (int i = 0; i <= order->contact.spare_ports; i++) {
+        add_attempts_at(made, contact_port(&order->contact, i));
     }
     timer_start(&made->timer, 0);
     *dial = made;

@@ -1,6 +1,7 @@
 /*
  * A dial calls a contact's addresses, each a little after the last, until one answers as the right
- * peer. When all have failed it starts again, until its owner cancels it.
+ * peer. When all have failed it starts again, until its owner cancels it. If that takes long,
+ * it warns and says where it is calling.
  */
 #ifndef RONDO_NETWORK_DIAL_H
 #define RONDO_NETWORK_DIAL_H
@@ -32,6 +33,9 @@ rondo_status dial_start(const struct dial_order *order, struct dial **dial);
 
 /* Sets *dial to NULL, and does nothing if it is. */
 void dial_cancel(struct dial **dial);
+
+/* When it first found the service held by this user under another key, or 0. */
+int64_t dial_met_other_key_at(const struct dial *dial);
 
 /* Adds the addresses and what each has done so far. */
 void dial_describe(const struct dial *dial, struct text *text);

@@ -32,12 +32,17 @@ struct calling_card {
     int32_t rank_count;
     uint32_t use;
     uint32_t channel;
+    uint32_t uid; /* the dial fills it in */
+    uint32_t unused;
 };
 
 enum answer_kind {
     ANSWER_ABSENT, /* no such service is here, or not now; this one has no proof */
     ANSWER_WELCOME,
-    ANSWER_CROSSED /* the listener is making this very connection, and its attempt stands */
+    ANSWER_CROSSED, /* the listener is making this very connection, and its attempt stands */
+    /* The service is here, but has another key than the caller. These two have no proof either. */
+    ANSWER_OTHER_KEY,
+    ANSWER_OTHER_USER
 };
 
 struct handshake {

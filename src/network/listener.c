@@ -3,6 +3,7 @@
 #include "base/fork.h"
 #include "base/log.h"
 #include "base/system.h"
+#include "network/discovery.h"
 #include "network/tcp.h"
 
 #include <errno.h>
@@ -28,8 +29,20 @@ struct stranger {
     struct stranger *next;
 };
 
-struct listener {
+struct entrance {
     struct watched watched;
+    struct listener *listener;
+};
+
+struct listener {
+    /*
+     * The first takes calls on any interface. Each of the others is bound to one that is shadowed,
+     * so that calls which come in by it are answered by it.
+     */
+    struct entrance entrances[1 + MOST_ADDRESSES];
+    int entrance_count;
+    struct responder responder;
+    struct interfaces interfaces;
     union address address; /* as it was asked for, without a port */
     int port;
     int users;
@@ -84,6 +97,24 @@ static void expire(struct timer *timer) {
     dismiss(CONTAINER_OF(timer, struct stranger, expiry));
 }
 
+/* A call that came in by another interface is answered by the routes. */
+static void warn_of_detour(const struct listener *listener, int socket) {
+    int bound_to = 0;
+    socklen_t length = sizeof bound_to;
+    if (listener->entrance_count == 1 ||
+        getsockopt(socket, SOL_SOCKET, SO_BINDTOIFINDEX, &bound_to, &length) != 0 || bound_to) {
+        return;
+    }
+    union address peer = {.v6 = {0}};
+    length = sizeof peer;
+    getpeername(socket, &peer.any, &length);
+    address_unmap(&peer);
+    const struct interface *named = interfaces_choose(&listener->interfaces, &peer, true);
+    if (named) {
+        interface_warn_of_detour(named);
+    }
+}
+
 /*
  * The service has the socket before the lock is released, and so before this thread can hear any
  * later news of the caller.
@@ -93,14 +124,19 @@ static void answer(struct stranger *stranger) {
     struct service *service = service_find(&handshake.hello.service);
     if (service && handshake_is_proven(&handshake, handshake.hello.proof, service->secret)) {
         handshake.answer.kind = service->consider(service, &handshake.hello.caller);
-    }
-    if (service && handshake.answer.kind != ANSWER_ABSENT) {
-        handshake_prove(&handshake, handshake.answer.proof, service->secret);
+        if (handshake.answer.kind != ANSWER_ABSENT) {
+            handshake_prove(&handshake, handshake.answer.proof, service->secret);
+        }
+    } else if (service && service->refuse) {
+        handshake.answer.kind = service->refuse(service, &handshake.hello.caller);
     }
     const bool is_admitted =
         handshake_send(stranger->watched.socket, &handshake.answer, sizeof handshake.answer) &&
         service && handshake.answer.kind == ANSWER_WELCOME;
     const int socket = is_admitted ? loop_hand_over(&stranger->watched) : -1;
+    if (is_admitted && service->name.kind == SERVICE_LINES) {
+        warn_of_detour(stranger->listener, socket);
+    }
     dismiss(stranger);
     if (is_admitted) {
         service->admit(service, &handshake.hello.caller, socket);
@@ -149,11 +185,14 @@ static void challenge(struct listener *listener, int socket) {
 }
 
 static void resume(struct timer *timer) {
-    loop_set_events(&CONTAINER_OF(timer, struct listener, pause)->watched, EPOLLIN);
+    const struct listener *listener = CONTAINER_OF(timer, struct listener, pause);
+    for (int i = 0; i < listener->entrance_count; i++) {
+        loop_set_events(&listener->entrances[i].watched, EPOLLIN);
+    }
 }
 
 static void take_call(struct watched *watched) {
-    struct listener *listener = CONTAINER_OF(watched, struct listener, watched);
+    struct listener *listener = CONTAINER_OF(watched, struct entrance, watched)->listener;
     const int socket = accept4(watched->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (socket >= 0) {
         challenge(listener, socket);
@@ -171,27 +210,34 @@ static void take_call(struct watched *watched) {
 static union address address_to_bind(const struct interfaces *interfaces) {
     union address address;
     memset(&address, 0, sizeof address);
-    address.any.sa_family = AF_INET;
-    for (int i = 0; i < interfaces->count; i++) {
-        if (interfaces->list[i].address.any.sa_family == AF_INET6) {
-            address.any.sa_family = AF_INET6;
-        }
-    }
-    return interfaces->count == 1 ? interfaces->list[0].address : address;
+    address.any.sa_family = interfaces->takes_v6 ? AF_INET6 : AF_INET;
+    return interfaces->count == 1 && !interfaces->takes_other ? interfaces->list[0].address
+                                                              : address;
 }
 
-static int listen_on(union address address, int *port) {
+static void share_port(int socket) {
+    const int yes = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEPORT, &yes, sizeof yes);
+}
+
+static int listen_on(union address address, const struct interface *only, int *port) {
     int socket = tcp_new(address.any.sa_family);
+    if (socket < 0) {
+        return -1;
+    }
     const int no = 0;
     const int yes = 1;
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
     if (address.any.sa_family == AF_INET6) {
         setsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
     }
+    if (only) {
+        share_port(socket);
+    }
     address_set_port(&address, *port);
     socklen_t length = address_length(&address);
-    if (socket < 0 || bind(socket, &address.any, length) != 0 || listen(socket, SOMAXCONN) != 0 ||
-        getsockname(socket, &address.any, &length) != 0) {
+    if ((only && !interface_bind(only, socket)) || bind(socket, &address.any, length) != 0 ||
+        listen(socket, SOMAXCONN) != 0 || getsockname(socket, &address.any, &length) != 0) {
         const int error = errno;
         descriptor_close(&socket);
         errno = error;
@@ -201,29 +247,111 @@ static int listen_on(union address address, int *port) {
     return socket;
 }
 
-static rondo_status listen_in(struct listener *listener, struct port_range range) {
-    for (int port = range.first; port <= range.last; port++) {
-        listener->port = port;
-        const int socket = listen_on(listener->address, &listener->port);
+static rondo_status add_entrance(struct listener *listener, int socket) {
+    struct entrance *entrance = &listener->entrances[listener->entrance_count++];
+    *entrance =
+        (struct entrance){.watched = {.socket = -1, .on_ready = take_call}, .listener = listener};
+    return loop_watch(&entrance->watched, socket, EPOLLIN);
+}
+
+/* True for only one of an interface's addresses. */
+static bool needs_entrance(const struct interfaces *interfaces, int index) {
+    const struct interface *list = interfaces->list;
+    for (int i = 0; i < index; i++) {
+        if (list[i].is_shadowed && strcmp(list[i].name, list[index].name) == 0) {
+            return false;
+        }
+    }
+    return list[index].is_shadowed;
+}
+
+static bool is_served(const struct service_name *name) {
+    return service_find(name) != NULL;
+}
+
+/* The first socket shares its port only once it has it, so no two listeners get the same one. */
+static rondo_status open_entrances(struct listener *listener, int first) {
+    const struct interfaces *interfaces = &listener->interfaces;
+    RETURN_IF_FAILED(add_entrance(listener, first));
+    for (int i = 0; i < interfaces->count; i++) {
+        if (!needs_entrance(interfaces, i)) {
+            continue;
+        }
+        share_port(first);
+        const int socket = listen_on(listener->address, &interfaces->list[i], &listener->port);
         if (socket >= 0) {
-            return loop_watch(&listener->watched, socket, EPOLLIN);
+            RETURN_IF_FAILED(add_entrance(listener, socket));
+        } else if (errno != EPERM) {
+            return fail_errno("cannot listen on %s", interfaces->list[i].name);
+        }
+    }
+    if (interfaces->is_partial) {
+        union address address = listener->address;
+        address_set_port(&address, listener->port);
+        responder_open(&listener->responder, &address);
+    }
+    return RONDO_OK;
+}
+
+/* The ports that a listener may take, in the order in which it tries them. */
+struct ports {
+    const struct contact *fixed;
+    struct port_range range;
+    int reserved; /* NCCL_COMM_ID's, which rank 0 may yet want */
+};
+
+static int count_ports(const struct ports *ports) {
+    return 1 + (ports->fixed ? ports->fixed->spare_ports : ports->range.last - ports->range.first);
+}
+
+static int port_at(const struct ports *ports, int index) {
+    return ports->fixed ? contact_port(ports->fixed, index) : ports->range.first + index;
+}
+
+static bool has_port(const struct ports *ports, int port) {
+    for (int i = 0; i < count_ports(ports); i++) {
+        if (port_at(ports, i) == port || port_at(ports, i) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static rondo_status listen_in(struct listener *listener, const struct ports *ports) {
+    const int count = count_ports(ports);
+    for (int i = 0; i < count; i++) {
+        listener->port = port_at(ports, i);
+        if (count > 1 && listener->port == ports->reserved) {
+            continue;
+        }
+        const int socket = listen_on(listener->address, NULL, &listener->port);
+        if (socket >= 0) {
+            return open_entrances(listener, socket);
         }
         if (errno != EADDRINUSE) {
             break;
         }
     }
-    if (range.first == range.last) {
-        return fail_errno("cannot listen on TCP port %d", range.first);
+    if (count == 1) {
+        return fail_errno("cannot listen on TCP port %d", port_at(ports, 0));
     }
-    return fail_errno("cannot listen on any TCP port from %d to %d (RONDO_PORTS)", range.first,
-                      range.last);
+    if (ports->fixed) {
+        return fail_errno("cannot listen on TCP port %d, or on any of the %d that may replace it",
+                          port_at(ports, 0), count - 1);
+    }
+    return fail_errno("cannot listen on any TCP port from %d to %d (RONDO_PORTS)",
+                      ports->range.first, ports->range.last);
 }
 
-static struct listener *find_listener(const union address *address, struct port_range range) {
+static struct listener *find_listener(const union address *address,
+                                      const struct interfaces *interfaces,
+                                      const struct ports *ports) {
     for (struct listener *listener = listeners; listener; listener = listener->next) {
         if (listener->fork_generation == fork_generation &&
             memcmp(&listener->address, address, address_length(address)) == 0 &&
-            (range.last == 0 || (listener->port >= range.first && listener->port <= range.last))) {
+            strcmp(listener->interfaces.filter.names, interfaces->filter.names) == 0 &&
+            listener->interfaces.is_partial == interfaces->is_partial &&
+            has_port(ports, listener->port)) {
             return listener;
         }
     }
@@ -231,10 +359,12 @@ static struct listener *find_listener(const union address *address, struct port_
 }
 
 rondo_status listener_open(const struct interfaces *interfaces, const struct settings *settings,
-                           int port, struct listener **listener) {
+                           const struct contact *fixed, struct listener **listener) {
     const union address address = address_to_bind(interfaces);
-    const struct port_range range = port ? (struct port_range){port, port} : settings->ports;
-    *listener = find_listener(&address, range);
+    const struct ports ports = {.fixed = fixed,
+                                .range = settings->ports,
+                                .reserved = fixed ? 0 : contact_port_in(settings->comm_id)};
+    *listener = find_listener(&address, interfaces, &ports);
     if (*listener) {
         (*listener)->users++;
         return RONDO_OK;
@@ -245,14 +375,15 @@ rondo_status listener_open(const struct interfaces *interfaces, const struct set
         loop_release();
         return fail_no_memory("a listener");
     }
-    *made = (struct listener){.watched = {.socket = -1, .on_ready = take_call},
+    *made = (struct listener){.responder = {.watched.socket = -1, .is_here = is_served},
+                              .interfaces = *interfaces,
                               .address = address,
                               .users = 1,
                               .pause.on_due = resume,
                               .fork_generation = fork_generation,
                               .next = listeners};
     listeners = made;
-    const rondo_status status = listen_in(made, range);
+    const rondo_status status = listen_in(made, &ports);
     if (status != RONDO_OK) {
         listener_close(made);
         return status;
@@ -275,14 +406,18 @@ void listener_close(struct listener *listener) {
         dismiss(stranger);
     }
     timer_stop(&listener->pause);
-    loop_close(&listener->watched);
+    for (int i = 0; i < listener->entrance_count; i++) {
+        loop_close(&listener->entrances[i].watched);
+    }
+    loop_close(&listener->responder.watched);
     free(listener);
     loop_release();
 }
 
 struct contact listener_contact(const struct listener *listener,
                                 const struct interfaces *interfaces, int first) {
-    struct contact contact = {.port = (uint16_t)listener->port};
+    struct contact contact = {.port = (uint16_t)listener->port,
+                              .is_partial = interfaces->is_partial};
     for (int i = 0; i < interfaces->count; i++) {
         const int index = i < interfaces->nic_count ? (first + i) % interfaces->nic_count : i;
         contact_add(&contact, &interfaces->list[index].address.any);

@@ -12,6 +12,8 @@ struct service {
     enum answer_kind (*consider)(struct service *service, const struct calling_card *caller);
     /* After a welcome. It takes the socket over. */
     void (*admit)(struct service *service, const struct calling_card *caller, int socket);
+    /* May be NULL. For a caller who has the name but not the secret, and so may be lying. */
+    enum answer_kind (*refuse)(struct service *service, const struct calling_card *caller);
 
     unsigned fork_generation;
     struct service *next;
@@ -28,11 +30,11 @@ struct service *service_find(const struct service_name *name);
 struct listener;
 
 /*
- * Shares a listener that suits, or makes one. It holds the network thread. A `port` of 0 takes any
- * that RONDO_PORTS allows.
+ * Shares a listener that suits, or makes one. It holds the network thread. It takes one of the
+ * ports of `fixed`, or if that is NULL any that RONDO_PORTS allows.
  */
 rondo_status listener_open(const struct interfaces *interfaces, const struct settings *settings,
-                           int port, struct listener **listener);
+                           const struct contact *fixed, struct listener **listener);
 void listener_close(struct listener *listener);
 
 /* The contact names the interface of index `first` first, and the other NICs in turn. */

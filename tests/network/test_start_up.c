@@ -132,9 +132,6 @@ static void the_interface_can_be_named(void) {
     run_on("01", measure_nics, (const bool[]){false, true});
     setenv("NCCL_SOCKET_IFNAME", "^eth1", 1);
     run_on("01", measure_nics, (const bool[]){true, false});
-    setenv("NCCL_SOCKET_IFNAME", "ib", 1);
-    rondo_unique_id id;
-    CHECK_FAILS(rondo_unique_id_create(&id), RONDO_ERROR_SYSTEM, "NCCL_SOCKET_IFNAME (\"ib\")");
 }
 
 /* Gives the number of connections in the table, after checking every listener's port. */
