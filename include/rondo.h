@@ -7,9 +7,9 @@
  * returns once it is enqueued on `stream`.
  *
  * One thread at a time may use a communicator. rondo_comm_error, rondo_comm_revoke and
- * rondo_comm_abort may be called from other threads meanwhile. A call that loses the race with an
- * abort returns an error, and the handle must then be dropped. A forked child cannot use
- * its parent's communicators.
+ * rondo_comm_abort may be called from other threads meanwhile. A call that races with an abort, or
+ * comes at any time after an abort or a destroy, returns RONDO_ERROR_ABORTED or the error that
+ * stood. A forked child cannot use its parent's communicators.
  */
 #ifndef RONDO_H
 #define RONDO_H
@@ -93,6 +93,7 @@ typedef void *rondo_stream;
 
 /* ---- Communicators ---- */
 
+/* A handle is a number that is never given out twice. It points to no memory. */
 typedef struct rondo_comm rondo_comm;
 
 /*
@@ -202,6 +203,12 @@ RONDO_API rondo_status rondo_comm_destroy(rondo_comm *comm);
 
 /* Ends this rank's waits, on the host and on the GPU, and frees the communicator. */
 RONDO_API rondo_status rondo_comm_abort(rondo_comm *comm);
+
+/*
+ * For layers built on Rondo: RONDO_OK if this library gave out the handle, even if the communicator
+ * has ended since. Every call refuses any other with RONDO_ERROR_ARGUMENT, and does not read it.
+ */
+RONDO_API rondo_status rondo_comm_check(const rondo_comm *comm);
 
 /* RONDO_OK, RONDO_IN_PROGRESS, or the communicator's first error (see rondo_last_error). */
 RONDO_API rondo_status rondo_comm_error(const rondo_comm *comm);

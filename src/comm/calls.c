@@ -134,12 +134,11 @@ rondo_status comm_run_collective(rondo_comm *comm, struct operation *operation) 
     return comm->gpu ? drive_device_call(comm, operation) : drive_host_call(comm, operation);
 }
 
-INLINE rondo_status submit(enum kind kind, rondo_comm *comm, const void *input, void *output,
+INLINE rondo_status submit(enum kind kind, rondo_comm *handle, const void *input, void *output,
                            size_t count, rondo_type type, rondo_op op, int root,
                            rondo_stream stream) {
-    if (UNLIKELY(!comm)) {
-        return group_note(fail(RONDO_ERROR_ARGUMENT, "%s: comm is NULL", kinds[kind].name));
-    }
+    rondo_comm *comm;
+    RETURN_IF_FAILED(group_note(comm_enter(handle, &comm)));
     /* Field by field: clearing the whole struct first would cost a tiny call dearly. */
     struct operation operation;
     operation.kind = kind;
@@ -154,12 +153,7 @@ INLINE rondo_status submit(enum kind kind, rondo_comm *comm, const void *input, 
     operation.scalar_on_device = false;
     operation.stream = stream;
     operation.is_queued = false;
-    /* No fence, which would tax every call: see await_calls. */
-    atomic_store_explicit(&comm->in_call, true, memory_order_relaxed);
-    atomic_signal_fence(memory_order_seq_cst);
-    const rondo_status status = dispatch(comm, &operation, op);
-    atomic_store_explicit(&comm->in_call, false, memory_order_release);
-    return group_note(status);
+    return group_note(handle_leave(dispatch(comm, &operation, op)));
 }
 
 rondo_status rondo_all_reduce(rondo_comm *comm, const void *input, void *output, size_t count,

@@ -10,11 +10,19 @@ rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
     if (!made) {
         return fail_no_memory("a communicator");
     }
-    const rondo_status status = proxy_new(&made->proxy, made);
+    rondo_status status = proxy_new(&made->proxy, made);
     if (status != RONDO_OK) {
         free(made);
         return status;
     }
+    void *handle;
+    status = handle_open(HANDLE_COMM, made, &handle);
+    if (status != RONDO_OK) {
+        proxy_release(made->proxy);
+        free(made);
+        return status;
+    }
+    made->handle = handle;
     made->options = *options;
     made->fork_generation = fork_generation;
     atomic_init(&made->status, RONDO_IN_PROGRESS);
@@ -29,23 +37,16 @@ void comm_retain(rondo_comm *comm) {
     atomic_fetch_add(&comm->references, 1);
 }
 
-/*
- * An abort is meant to race with other threads' calls, and one of those may start just after it. So
- * the latest aborted communicators stay, as shells that give their error. Returns one to free.
- */
-static rondo_comm *keep_shell(rondo_comm *comm) {
-    static rondo_comm *_Atomic shells[4];
-    static atomic_uint kept;
-    return atomic_exchange(&shells[atomic_fetch_add(&kept, 1) % COUNT_OF(shells)], comm);
+rondo_status comm_acquire(const rondo_comm *handle, rondo_comm **comm) {
+    RETURN_IF_FAILED(comm_enter(handle, comm));
+    comm_retain(*comm);
+    return handle_leave(RONDO_OK);
 }
 
 void comm_release(rondo_comm *comm) {
-    if (atomic_fetch_sub(&comm->references, 1) != 1 ||
-        atomic_exchange(&comm->is_dismantled, true)) {
+    if (atomic_fetch_sub(&comm->references, 1) != 1) {
         return;
     }
-    atomic_store(&comm->is_set_up, false);
-    atomic_store(&comm->revoked, false);
     watcher_stop(&comm->watcher);
     trace_leave(&comm->traced);
     free(comm->jobs);
@@ -66,59 +67,77 @@ void comm_release(rondo_comm *comm) {
     if (comm->segment) {
         segment_release(comm->segment);
     }
-    rondo_comm *unused = atomic_load(&comm->was_aborted) ? keep_shell(comm) : comm;
-    if (unused) {
-        attachment_tell(unused, ATTACHMENT_FREE);
-        proxy_release(unused->proxy);
-        free(unused);
-    }
+    attachment_tell(comm, ATTACHMENT_FREE);
+    proxy_release(comm->proxy);
+    free(comm);
 }
 
-rondo_status rondo_comm_error(const rondo_comm *comm) {
-    if (!comm) {
-        return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
-    }
+rondo_status comm_error(const rondo_comm *comm) {
     if (atomic_load(&comm->status) <= RONDO_IN_PROGRESS || !atomic_load(&comm->revoked)) {
         RETURN_IF_FAILED(comm_status(comm));
     }
     return atomic_load(&comm->background_exchanges) > 0 ? RONDO_IN_PROGRESS : RONDO_OK;
 }
 
-static rondo_status check_query(const rondo_comm *comm, const int *answer, const char *name) {
-    if (!comm || !answer) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", comm ? name : "comm");
+rondo_status rondo_comm_check(const rondo_comm *comm) {
+    if (!handle_has_kind(comm, HANDLE_COMM)) {
+        handle_report(comm, HANDLE_COMM);
+        return RONDO_ERROR_ARGUMENT;
     }
-    return atomic_load(&comm->is_set_up) ? RONDO_OK : comm_check_usable(comm);
+    return RONDO_OK;
+}
+
+rondo_status rondo_comm_error(const rondo_comm *comm) {
+    rondo_comm *object;
+    RETURN_IF_FAILED(comm_enter(comm, &object));
+    return handle_leave(comm_error(object));
+}
+
+static rondo_status enter_query(const rondo_comm *handle, const int *answer, const char *name,
+                                rondo_comm **comm) {
+    if (!answer) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", name);
+    }
+    RETURN_IF_FAILED(comm_enter(handle, comm));
+    const rondo_status status =
+        atomic_load(&(*comm)->is_set_up) ? RONDO_OK : comm_check_usable(*comm);
+    return status == RONDO_OK ? RONDO_OK : handle_leave(status);
 }
 
 rondo_status rondo_comm_rank(const rondo_comm *comm, int *rank) {
-    RETURN_IF_FAILED(check_query(comm, rank, "rank"));
-    *rank = comm->rank;
-    return RONDO_OK;
+    rondo_comm *object;
+    RETURN_IF_FAILED(enter_query(comm, rank, "rank", &object));
+    *rank = object->rank;
+    return handle_leave(RONDO_OK);
 }
 
 rondo_status rondo_comm_size(const rondo_comm *comm, int *size) {
-    RETURN_IF_FAILED(check_query(comm, size, "size"));
-    *size = comm->rank_count;
-    return RONDO_OK;
+    rondo_comm *object;
+    RETURN_IF_FAILED(enter_query(comm, size, "size", &object));
+    *size = object->rank_count;
+    return handle_leave(RONDO_OK);
 }
 
 rondo_status rondo_comm_lost_ranks(const rondo_comm *comm, int *ranks, int *count) {
-    RETURN_IF_FAILED(check_query(comm, ranks, "ranks"));
-    RETURN_IF_FAILED(check_query(comm, count, "count"));
-    roster_check_lives(&comm->roster);
+    if (!ranks) {
+        return fail(RONDO_ERROR_ARGUMENT, "ranks is NULL");
+    }
+    rondo_comm *object;
+    RETURN_IF_FAILED(enter_query(comm, count, "count", &object));
+    roster_check_lives(&object->roster);
     *count = 0;
-    for (int rank = 0; rank < comm->rank_count; rank++) {
-        const struct card *card = &comm->roster.cards[rank];
+    for (int rank = 0; rank < object->rank_count; rank++) {
+        const struct card *card = &object->roster.cards[rank];
         if (atomic_load(&card->presence) > PRESENCE_REVOKED || atomic_load(&card->has_ended)) {
             ranks[(*count)++] = rank;
         }
     }
-    return RONDO_OK;
+    return handle_leave(RONDO_OK);
 }
 
 rondo_status rondo_comm_device(const rondo_comm *comm, int *device) {
-    RETURN_IF_FAILED(check_query(comm, device, "device"));
-    *device = comm->options.device.ordinal;
-    return RONDO_OK;
+    rondo_comm *object;
+    RETURN_IF_FAILED(enter_query(comm, device, "device", &object));
+    *device = object->options.device.ordinal;
+    return handle_leave(RONDO_OK);
 }

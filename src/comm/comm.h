@@ -3,6 +3,7 @@
 #define RONDO_COMM_COMM_H
 
 #include "algo/algo.h"
+#include "base/handles.h"
 #include "bootstrap/segment.h"
 #include "bootstrap/unique_id.h"
 #include "comm/cluster.h"
@@ -43,11 +44,7 @@ struct rondo_comm {
      */
     _Atomic rondo_status status;
 
-    /*
-     * Set by a call that moves data before it loads `status`. Whoever stores an error, and then
-     * waits for this to clear, knows that no call is under way.
-     */
-    atomic_bool in_call;
+    rondo_comm *handle; /* what users hold, and the public calls take: see base/handles.h */
     unsigned fork_generation;
     bool finalized;
     bool revoked_by_shrink; /* which leaves it fit to be finalized */
@@ -95,8 +92,6 @@ struct rondo_comm {
     atomic_int references;      /* the handle's, and one for each task or set-up that names it */
     atomic_bool closed;         /* whoever sets it gives up the handle's reference */
     atomic_uint revocations;
-    atomic_bool was_aborted; /* by the user, after its set-up */
-    atomic_bool is_dismantled;
     atomic_int running_lanes;    /* of host groups; an abort waits for them, as for a call */
     atomic_uint exchanges_begun; /* of notes, to split or to grow */
     atomic_uint exchanges_done;
@@ -112,6 +107,20 @@ rondo_status comm_new(rondo_comm **comm, const struct comm_options *options);
 void comm_retain(rondo_comm *comm);
 void comm_release(rondo_comm *comm);
 
+/* Begins a call that cannot end the communicator. handle_leave ends it. */
+static FORCED_INLINE rondo_status comm_enter(const rondo_comm *handle, rondo_comm **comm) {
+    void *object;
+    RETURN_IF_FAILED(handle_enter(handle, HANDLE_COMM, &object));
+    *comm = object;
+    return RONDO_OK;
+}
+
+/* For any other call: gives a reference, which keeps no abort waiting. */
+rondo_status comm_acquire(const rondo_comm *handle, rondo_comm **comm);
+
+/* What rondo_comm_error gives. */
+rondo_status comm_error(const rondo_comm *comm);
+
 /* calls.c: the two halves of a public call. Any thread may check. */
 rondo_status comm_check_operation(const rondo_comm *comm, struct operation *operation, rondo_op op);
 rondo_status comm_run_collective(rondo_comm *comm, struct operation *operation);
@@ -124,7 +133,8 @@ struct patience comm_patience(const rondo_comm *comm, rondo_status (*check)(cons
 
 /* leave.c */
 void comm_release_streams_if_failed(rondo_comm *comm);
-rondo_status comm_finalize_now(rondo_comm *comm);
 rondo_status comm_destroy_now(rondo_comm *comm);
+rondo_status comm_revoke(rondo_comm *comm);
+rondo_status comm_abort(rondo_comm *comm);
 
 #endif

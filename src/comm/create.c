@@ -67,7 +67,7 @@ static rondo_status setup_new(struct setup **made, const struct comm_options *op
 
 /* The handle is written at once, so that another thread can abort. */
 static rondo_status begin(struct setup *setup) {
-    __atomic_store_n(setup->handle, setup->color == RONDO_NO_COLOR ? NULL : setup->comm,
+    __atomic_store_n(setup->handle, setup->color == RONDO_NO_COLOR ? NULL : setup->comm->handle,
                      __ATOMIC_RELEASE);
     return group_is_open() ? group_add_setup(setup) : setups_run(setup);
 }
@@ -183,11 +183,21 @@ rondo_status rondo_comm_create_all(rondo_comm **comms, int size, const int *devi
     return group_note(create_all(comms, size, devices));
 }
 
-static rondo_status check_parent(const rondo_comm *parent, rondo_comm **child) {
-    if (!parent || !child) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", parent ? "child" : "parent");
+static rondo_status acquire_parent(const rondo_comm *handle, rondo_comm **child,
+                                   rondo_comm **parent) {
+    if (!handle || !child) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", handle ? "child" : "parent");
     }
     *child = NULL;
+    return comm_acquire(handle, parent);
+}
+
+static rondo_status release_parent(rondo_comm *parent, rondo_status status) {
+    comm_release(parent);
+    return group_note(status);
+}
+
+static rondo_status check_parent(const rondo_comm *parent) {
     if (parent->finalized) {
         return fail(RONDO_ERROR_USAGE, "parent was finalized");
     }
@@ -203,7 +213,7 @@ static rondo_status setup_child(struct setup **setup, rondo_comm *parent, rondo_
 
 static rondo_status split(rondo_comm *parent, int color, int key, rondo_comm **child,
                           const rondo_comm_config *config) {
-    RETURN_IF_FAILED(check_parent(parent, child));
+    RETURN_IF_FAILED(check_parent(parent));
     RETURN_IF_FAILED(comm_check_can_derive(parent));
     struct unique_id id;
     RETURN_IF_FAILED(unique_id_create(&id));
@@ -218,7 +228,9 @@ static rondo_status split(rondo_comm *parent, int color, int key, rondo_comm **c
 
 rondo_status rondo_comm_split(rondo_comm *parent, int color, int key, rondo_comm **child,
                               const rondo_comm_config *config) {
-    return group_note(split(parent, color, key, child, config));
+    rondo_comm *object;
+    RETURN_IF_FAILED(group_note(acquire_parent(parent, child, &object)));
+    return release_parent(object, split(object, color, key, child, config));
 }
 
 static rondo_status read_exclusions(const rondo_comm *parent, const int *excluded, int count,
@@ -239,7 +251,7 @@ static rondo_status read_exclusions(const rondo_comm *parent, const int *exclude
 
 static rondo_status shrink(rondo_comm *parent, const int *excluded, int excluded_count, int flags,
                            rondo_comm **child, const rondo_comm_config *config) {
-    RETURN_IF_FAILED(check_parent(parent, child));
+    RETURN_IF_FAILED(check_parent(parent));
     struct rank_set set = {0};
     RETURN_IF_FAILED(read_exclusions(parent, excluded, excluded_count, &set));
     if (flags & ~RONDO_SHRINK_REVOKE) {
@@ -254,7 +266,7 @@ static rondo_status shrink(rondo_comm *parent, const int *excluded, int excluded
     }
     if ((flags & RONDO_SHRINK_REVOKE) && !atomic_load(&parent->revoked)) {
         parent->revoked_by_shrink = true;
-        rondo_comm_revoke(parent);
+        comm_revoke(parent);
     }
     /* PyTorch polls the parent, and then takes the child to be ready. */
     setup->keeps_parent_busy = setup->comm->options.nonblocking;
@@ -265,12 +277,14 @@ static rondo_status shrink(rondo_comm *parent, const int *excluded, int excluded
 
 rondo_status rondo_comm_shrink(rondo_comm *parent, const int *excluded, int excluded_count,
                                int flags, rondo_comm **child, const rondo_comm_config *config) {
-    return group_note(shrink(parent, excluded, excluded_count, flags, child, config));
+    rondo_comm *object;
+    RETURN_IF_FAILED(group_note(acquire_parent(parent, child, &object)));
+    return release_parent(object, shrink(object, excluded, excluded_count, flags, child, config));
 }
 
 static rondo_status grow(rondo_comm *parent, const rondo_unique_id *id, int size,
                          rondo_comm **child, const rondo_comm_config *config) {
-    RETURN_IF_FAILED(check_parent(parent, child));
+    RETURN_IF_FAILED(check_parent(parent));
     RETURN_IF_FAILED(comm_check_can_derive(parent));
     RETURN_IF_FAILED(check_size(size));
     if (size <= parent->rank_count) {
@@ -292,5 +306,7 @@ static rondo_status grow(rondo_comm *parent, const rondo_unique_id *id, int size
 
 rondo_status rondo_comm_grow(rondo_comm *parent, const rondo_unique_id *id, int size,
                              rondo_comm **child, const rondo_comm_config *config) {
-    return group_note(grow(parent, id, size, child, config));
+    rondo_comm *object;
+    RETURN_IF_FAILED(group_note(acquire_parent(parent, child, &object)));
+    return release_parent(object, grow(object, id, size, child, config));
 }

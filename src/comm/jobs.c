@@ -327,7 +327,7 @@ rondo_status jobs_run_call(rondo_comm *comm, const struct operation *operation) 
     struct task *lane = &task;
     /* An abort waits for the job instead. It may come from a callback that runs on this thread. */
     comm_retain(comm);
-    atomic_store(&comm->in_call, false);
+    handle_drop_hazard(comm->handle);
     const rondo_status status = jobs_run_lanes(&lane, 1);
     comm_release(comm);
     return status;

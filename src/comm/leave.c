@@ -6,7 +6,7 @@
 #include "comm/jobs.h"
 
 static bool is_busy(rondo_comm *comm) {
-    const rondo_status status = rondo_comm_error(comm);
+    const rondo_status status = comm_error(comm);
     if (status != RONDO_OK) {
         return status == RONDO_IN_PROGRESS;
     }
@@ -21,17 +21,19 @@ static rondo_status drain(rondo_comm *comm) {
         backoff_pause(&backoff);
     }
     watch_for_mismatch(comm); /* in the last calls, which the watcher may not have seen yet */
-    return rondo_comm_error(comm);
+    return comm_error(comm);
 }
 
 /*
- * After an error, a call on another thread soon ends. One that has just missed the error may still
- * have its flag in a store buffer, and those drain in far less than the first sleep.
+ * A call that has seen the error does nothing, and one that has missed it soon ends. A group counts
+ * its lanes before it looks for an error, as a lone call sets its hazard pointer.
  */
 static void await_calls(const rondo_comm *comm) {
-    do {
-        clock_sleep(100 * MICROSECOND);
-    } while (atomic_load(&comm->running_lanes) > 0 || atomic_load(&comm->in_call));
+    handle_await_calls(comm->handle);
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    while (atomic_load(&comm->running_lanes) > 0) {
+        backoff_pause(&backoff);
+    }
 }
 
 /* Streams come first: a call may be stuck in the driver behind them. */
@@ -57,6 +59,7 @@ static void close_comm(rondo_comm *comm) {
     if (atomic_load(&comm->status) != RONDO_OK) {
         end_work(comm);
     }
+    handle_close(comm->handle);
     attachment_tell(comm, ATTACHMENT_CLOSE);
     pthread_mutex_lock(&comm->status_lock);
     if (comm->on_roster) {
@@ -69,13 +72,6 @@ static void close_comm(rondo_comm *comm) {
     comm_release(comm);
 }
 
-rondo_status comm_finalize_now(rondo_comm *comm) {
-    comm_retain(comm); /* against an abort from another thread */
-    const rondo_status status = drain(comm);
-    comm_release(comm);
-    return status;
-}
-
 rondo_status comm_destroy_now(rondo_comm *comm) {
     comm_retain(comm);
     drain(comm);
@@ -84,8 +80,25 @@ rondo_status comm_destroy_now(rondo_comm *comm) {
     return RONDO_OK;
 }
 
-static bool is_inherited(const rondo_comm *comm) {
-    return comm->fork_generation != fork_generation;
+rondo_status comm_revoke(rondo_comm *comm) {
+    if (!atomic_load(&comm->is_set_up)) {
+        return group_note(comm_check_usable(comm));
+    }
+    comm_record_revocation(comm);
+    end_work(comm);
+    return RONDO_OK;
+}
+
+rondo_status comm_abort(rondo_comm *comm) {
+    comm_retain(comm);
+    comm_record_failure(comm, RONDO_ERROR_ABORTED, "the communicator was aborted");
+    /* Another thread is closing it, but this call too must not return while work goes on. */
+    if (atomic_load(&comm->closed) && atomic_load(&comm->is_set_up)) {
+        end_work(comm);
+    }
+    close_comm(comm);
+    comm_release(comm);
+    return RONDO_OK;
 }
 
 /* PyTorch finalizes the parent after every shrink, and NCCL allows that. */
@@ -98,44 +111,44 @@ static rondo_status check_can_finalize(const rondo_comm *comm) {
     return comm->finalized ? fail(RONDO_ERROR_ARGUMENT, "comm was already finalized") : RONDO_OK;
 }
 
-rondo_status rondo_comm_finalize(rondo_comm *comm) {
-    if (!comm || is_inherited(comm)) {
-        return RONDO_OK;
-    }
+static rondo_status finalize(rondo_comm *comm) {
     RETURN_IF_FAILED(group_note(check_can_finalize(comm)));
     comm->finalized = true;
-    return group_is_open() ? group_add_ending(comm, comm_finalize_now) : comm_finalize_now(comm);
+    return group_is_open() ? group_add_ending(comm, drain) : drain(comm);
 }
 
-rondo_status rondo_comm_destroy(rondo_comm *comm) {
-    if (!comm || is_inherited(comm)) {
-        return RONDO_OK;
-    }
+static rondo_status destroy(rondo_comm *comm) {
     return group_is_open() ? group_add_ending(comm, comm_destroy_now) : comm_destroy_now(comm);
 }
 
-rondo_status rondo_comm_revoke(rondo_comm *comm) {
-    if (!comm || is_inherited(comm)) {
+/* A forked child leaves its parent's communicators alone. */
+static rondo_status end_with(const rondo_comm *handle, rondo_status (*end)(rondo_comm *comm)) {
+    if (!handle) {
         return RONDO_OK;
     }
-    if (!atomic_load(&comm->is_set_up)) {
-        return group_note(comm_check_usable(comm));
+    rondo_comm *comm;
+    const rondo_status found = comm_acquire(handle, &comm);
+    if (found == RONDO_ERROR_ABORTED && end != finalize) {
+        return RONDO_OK; /* it has ended already */
     }
-    comm_retain(comm);
-    comm_record_revocation(comm);
-    end_work(comm);
+    RETURN_IF_FAILED(group_note(found));
+    const rondo_status status = comm->fork_generation == fork_generation ? end(comm) : RONDO_OK;
     comm_release(comm);
-    return RONDO_OK;
+    return status;
+}
+
+rondo_status rondo_comm_finalize(rondo_comm *comm) {
+    return end_with(comm, finalize);
+}
+
+rondo_status rondo_comm_destroy(rondo_comm *comm) {
+    return end_with(comm, destroy);
+}
+
+rondo_status rondo_comm_revoke(rondo_comm *comm) {
+    return end_with(comm, comm_revoke);
 }
 
 rondo_status rondo_comm_abort(rondo_comm *comm) {
-    if (!comm || is_inherited(comm)) {
-        return RONDO_OK;
-    }
-    comm_retain(comm);
-    atomic_store(&comm->was_aborted, atomic_load(&comm->is_set_up));
-    comm_record_failure(comm, RONDO_ERROR_ABORTED, "the communicator was aborted");
-    close_comm(comm);
-    comm_release(comm);
-    return RONDO_OK;
+    return end_with(comm, comm_abort);
 }

@@ -60,10 +60,10 @@ static rondo_status find_free_entry(struct premul_table *table, int *index) {
     return RONDO_OK;
 }
 
-rondo_status rondo_op_create_premul_sum(rondo_comm *comm, rondo_op *op, const void *scalar,
-                                        rondo_type type, int scalar_on_device) {
-    if (!comm || !op) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", comm ? "op" : "comm");
+static rondo_status create(rondo_comm *comm, rondo_op *op, const void *scalar, rondo_type type,
+                           int scalar_on_device) {
+    if (!op) {
+        return fail(RONDO_ERROR_ARGUMENT, "op is NULL");
     }
     if (!scalar) {
         return fail(RONDO_ERROR_ARGUMENT, "scalar is NULL");
@@ -87,10 +87,14 @@ rondo_status rondo_op_create_premul_sum(rondo_comm *comm, rondo_op *op, const vo
     return RONDO_OK;
 }
 
-rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op) {
-    if (!comm) {
-        return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
-    }
+rondo_status rondo_op_create_premul_sum(rondo_comm *comm, rondo_op *op, const void *scalar,
+                                        rondo_type type, int scalar_on_device) {
+    rondo_comm *object;
+    RETURN_IF_FAILED(comm_enter(comm, &object));
+    return handle_leave(create(object, op, scalar, type, scalar_on_device));
+}
+
+static rondo_status destroy(rondo_comm *comm, rondo_op op) {
     if (op >= RONDO_SUM && op <= RONDO_AVG) {
         return fail(RONDO_ERROR_ARGUMENT, "op is %s, which is built in", op_names[op]);
     }
@@ -100,6 +104,12 @@ rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op) {
     }
     premul->in_use = false;
     return RONDO_OK;
+}
+
+rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op) {
+    rondo_comm *object;
+    RETURN_IF_FAILED(comm_enter(comm, &object));
+    return handle_leave(destroy(object, op));
 }
 
 void premul_table_free(struct premul_table *table) {

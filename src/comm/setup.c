@@ -43,7 +43,8 @@ static void *run(void *argument) {
 
 static void free_setup(struct setup *setup) {
     if (has_no_color(setup)) {
-        comm_release(setup->comm); /* for the handle that nobody got */
+        handle_close(setup->comm->handle); /* which nobody got */
+        comm_release(setup->comm);
     }
     if (setup->parent) {
         atomic_fetch_sub(&setup->parent->background_exchanges, setup->keeps_parent_busy);
@@ -66,7 +67,7 @@ static void give_up(struct setup *setup) {
         __atomic_store_n(setup->handle, NULL, __ATOMIC_RELEASE);
         struct text reason = {0};
         text_add(&reason, "%s", rondo_last_error());
-        rondo_comm_abort(setup->comm);
+        comm_abort(setup->comm);
         status_remember(reason.string);
     }
     free_setup(setup);

@@ -32,24 +32,29 @@ rondo_status stall_fail_as_interrupted(rondo_comm *comm, const char *call) {
 }
 
 rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds) {
-    if (!comm) {
-        return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
-    }
     if (!(seconds >= 0)) {
         return fail(RONDO_ERROR_ARGUMENT, "the timeout is %g s, but must be 0 or more", seconds);
     }
-    RETURN_IF_FAILED(comm_check_usable(comm));
-    comm->options.settings.timeout = seconds;
-    return RONDO_OK;
+    rondo_comm *object;
+    RETURN_IF_FAILED(comm_enter(comm, &object));
+    const rondo_status status = comm_check_usable(object);
+    if (status == RONDO_OK) {
+        object->options.settings.timeout = seconds;
+    }
+    return handle_leave(status);
 }
 
 rondo_status rondo_comm_timeout(const rondo_comm *comm, double *seconds) {
-    if (!comm || !seconds) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", comm ? "seconds" : "comm");
+    if (!seconds) {
+        return fail(RONDO_ERROR_ARGUMENT, "seconds is NULL");
     }
-    RETURN_IF_FAILED(comm_check_usable(comm));
-    *seconds = comm->options.settings.timeout;
-    return RONDO_OK;
+    rondo_comm *object;
+    RETURN_IF_FAILED(comm_enter(comm, &object));
+    const rondo_status status = comm_check_usable(object);
+    if (status == RONDO_OK) {
+        *seconds = object->options.settings.timeout;
+    }
+    return handle_leave(status);
 }
 
 /* The rank at the end of the chain of waits that starts at `rank`. */

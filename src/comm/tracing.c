@@ -66,21 +66,23 @@ void comm_join_trace(rondo_comm *comm, const rondo_comm *parent) {
     trace_join(&comm->traced, &facts, parent ? &parent->traced : NULL, &comm->options.settings);
 }
 
-/* A communicator that has failed, or is not yet made, leaves the stream alone. */
-static rondo_status stamp_range(rondo_comm *comm, rondo_stream stream, const char *name) {
+/* A communicator that has failed or ended, or is not yet made, leaves the stream alone. */
+static rondo_status stamp_range(const rondo_comm *handle, rondo_stream stream, const char *name) {
     const struct span *range = trace_is_on() ? marks_innermost_range() : NULL;
-    if (!range || atomic_load(&comm->status) != RONDO_OK || !comm->gpu ||
-        comm->fork_generation != fork_generation) {
+    rondo_comm *comm;
+    if (!range || comm_enter(handle, &comm) != RONDO_OK) {
         return RONDO_OK;
     }
-    return gpu_stamp_range(comm->gpu, stream, name ? range : NULL, name);
+    if (atomic_load(&comm->status) != RONDO_OK || !comm->gpu ||
+        comm->fork_generation != fork_generation) {
+        return handle_leave(RONDO_OK);
+    }
+    return handle_leave(gpu_stamp_range(comm->gpu, stream, name ? range : NULL, name));
 }
 
 rondo_status rondo_trace_stream_range_begin(rondo_comm *comm, const char *name,
                                             rondo_stream stream) {
-    if (!comm) {
-        return fail(RONDO_ERROR_ARGUMENT, "trace_stream_range_begin: comm is NULL");
-    }
+    RETURN_IF_FAILED(rondo_comm_check(comm));
     RETURN_IF_FAILED(rondo_trace_range_begin(name));
     const rondo_status status = stamp_range(comm, stream, name);
     if (status != RONDO_OK) {
@@ -90,9 +92,7 @@ rondo_status rondo_trace_stream_range_begin(rondo_comm *comm, const char *name,
 }
 
 rondo_status rondo_trace_stream_range_end(rondo_comm *comm, rondo_stream stream) {
-    if (!comm) {
-        return fail(RONDO_ERROR_ARGUMENT, "trace_stream_range_end: comm is NULL");
-    }
+    RETURN_IF_FAILED(rondo_comm_check(comm));
     const rondo_status status = stamp_range(comm, stream, NULL);
     RETURN_IF_FAILED(rondo_trace_range_end());
     return status;

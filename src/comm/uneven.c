@@ -5,9 +5,6 @@
 #include "comm/health.h"
 
 static rondo_status check(const char *call, const rondo_comm *comm, rondo_type type) {
-    if (!comm) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s: comm is NULL", call);
-    }
     if ((unsigned)type >= TYPE_COUNT) {
         return fail(RONDO_ERROR_ARGUMENT, "%s: datatype is %d, which is not a type", call,
                     (int)type);
@@ -36,8 +33,10 @@ static rondo_status queue_all_gather(rondo_comm *comm, const void *input, struct
     for (int peer = 0; peer < comm->rank_count; peer++) {
         char *output;
         RETURN_IF_FAILED(blocks_next(outputs, peer, type, &output));
-        RETURN_IF_FAILED(rondo_send(comm, input, outputs->counts[comm->rank], type, peer, stream));
-        RETURN_IF_FAILED(rondo_recv(comm, output, outputs->counts[peer], type, peer, stream));
+        RETURN_IF_FAILED(
+            rondo_send(comm->handle, input, outputs->counts[comm->rank], type, peer, stream));
+        RETURN_IF_FAILED(
+            rondo_recv(comm->handle, output, outputs->counts[peer], type, peer, stream));
     }
     return RONDO_OK;
 }
@@ -50,8 +49,9 @@ static rondo_status queue_all_to_all(rondo_comm *comm, struct blocks *inputs,
         char *output;
         RETURN_IF_FAILED(blocks_next(inputs, peer, type, &input));
         RETURN_IF_FAILED(blocks_next(outputs, peer, type, &output));
-        RETURN_IF_FAILED(rondo_send(comm, input, inputs->counts[peer], type, peer, stream));
-        RETURN_IF_FAILED(rondo_recv(comm, output, outputs->counts[peer], type, peer, stream));
+        RETURN_IF_FAILED(rondo_send(comm->handle, input, inputs->counts[peer], type, peer, stream));
+        RETURN_IF_FAILED(
+            rondo_recv(comm->handle, output, outputs->counts[peer], type, peer, stream));
     }
     return RONDO_OK;
 }
@@ -66,8 +66,10 @@ rondo_status rondo_all_gather_v(rondo_comm *comm, const void *input, void *outpu
                                 const size_t *counts, const size_t *offsets, rondo_type type,
                                 rondo_stream stream) {
     struct blocks outputs = {"", output, counts, offsets, 0};
+    rondo_comm *object;
+    RETURN_IF_FAILED(group_note(comm_enter(comm, &object)));
     rondo_group_start();
-    return end_group(queue_all_gather(comm, input, &outputs, type, stream));
+    return end_group(handle_leave(queue_all_gather(object, input, &outputs, type, stream)));
 }
 
 rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input, const size_t *input_counts,
@@ -76,6 +78,8 @@ rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input, const size_
                                 rondo_type type, rondo_stream stream) {
     struct blocks inputs = {"input_", input, input_counts, input_offsets, 0};
     struct blocks outputs = {"output_", output, output_counts, output_offsets, 0};
+    rondo_comm *object;
+    RETURN_IF_FAILED(group_note(comm_enter(comm, &object)));
     rondo_group_start();
-    return end_group(queue_all_to_all(comm, &inputs, &outputs, type, stream));
+    return end_group(handle_leave(queue_all_to_all(object, &inputs, &outputs, type, stream)));
 }

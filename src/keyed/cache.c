@@ -47,8 +47,10 @@ void members_destroy(struct members *members) {
         return;
     }
     for (int rank = 0; members->comms && rank < members->count; rank++) {
-        if (members->comms[rank]) {
-            comm_destroy_now(members->comms[rank]);
+        rondo_comm *comm;
+        if (members->comms[rank] && comm_acquire(members->comms[rank], &comm) == RONDO_OK) {
+            comm_destroy_now(comm); /* even if this thread has an open group */
+            comm_release(comm);
         }
     }
     free(members->devices);
@@ -101,7 +103,9 @@ static rondo_status set_up(struct members *members, const int *devices) {
     }
     for (size_t rank = 0; rank < count; rank++) {
         RETURN_IF_FAILED(await_comm(members->comms[rank]));
-        RETURN_IF_FAILED(manager_of(members->comms[rank], &members->managers[rank]));
+        rondo_comm *comm;
+        RETURN_IF_FAILED(comm_enter(members->comms[rank], &comm));
+        RETURN_IF_FAILED(handle_leave(manager_of(comm, &members->managers[rank])));
         manager_start(members->managers[rank]);
     }
     return await_managers(members);

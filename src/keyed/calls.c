@@ -1,5 +1,4 @@
 /* The public calls on a handle: they check their arguments, and post to the manager. */
-#include "base/fork.h"
 #include "comm/health.h"
 #include "comm/uneven.h"
 #include "keyed/device.h"
@@ -19,16 +18,6 @@ struct call {
     struct blocks *inputs; /* NULL for an all-gather */
     struct blocks *outputs;
 };
-
-static rondo_status check_handle(const rondo_keyed *keyed) {
-    if (!keyed) {
-        return fail(RONDO_ERROR_ARGUMENT, "keyed is NULL");
-    }
-    if (keyed->fork_generation != fork_generation) {
-        return fail(RONDO_ERROR_USAGE, "keyed belongs to the process that forked this one");
-    }
-    return RONDO_OK;
-}
 
 static bool is_a_name(const char *name) {
     return name && name[0] && strnlen(name, RONDO_KEY_MAX_LENGTH + 1) <= RONDO_KEY_MAX_LENGTH;
@@ -158,15 +147,16 @@ static rondo_status post(rondo_keyed *keyed, const rondo_key *key, const struct 
     return recall_error(keyed, true);
 }
 
-static rondo_status submit(rondo_keyed *keyed, const rondo_key *given, const struct call *call,
-                           rondo_request **request) {
+static rondo_status submit(const rondo_keyed *handle, const rondo_key *given,
+                           const struct call *call, rondo_request **request) {
     if (!request) {
         return fail(RONDO_ERROR_ARGUMENT, "request is NULL");
     }
     *request = NULL;
     rondo_key key;
-    RETURN_IF_FAILED(check_handle(keyed));
     RETURN_IF_FAILED(read_key(given, &key));
+    rondo_keyed *keyed;
+    RETURN_IF_FAILED(handle_enter_keyed(handle, &keyed));
     pthread_mutex_lock(&keyed->lock);
     rondo_status status = post(keyed, &key, call, request);
     pthread_mutex_unlock(&keyed->lock);
@@ -181,7 +171,7 @@ static rondo_status submit(rondo_keyed *keyed, const rondo_key *given, const str
         text_add(&error, ": %s", rondo_last_error());
         status_remember(error.string);
     }
-    return status;
+    return handle_leave(status);
 }
 
 static rondo_status submit_even(enum kind kind, rondo_keyed *keyed, const rondo_key *key,
@@ -285,16 +275,22 @@ rondo_status rondo_keyed_all_to_all_v(rondo_keyed *keyed, const rondo_key *key, 
     return submit(keyed, key, &call, request);
 }
 
-rondo_status rondo_comm_keyed(rondo_comm *comm, rondo_keyed **keyed) {
-    if (!comm || !keyed) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", comm ? "keyed" : "comm");
-    }
-    *keyed = NULL;
+static rondo_status give_handle(rondo_comm *comm, rondo_keyed **keyed) {
     RETURN_IF_FAILED(comm_check_usable(comm));
     struct manager *manager;
     RETURN_IF_FAILED(manager_of(comm, &manager));
-    *keyed = &manager->handle;
+    *keyed = manager->handle.user_handle;
     return RONDO_OK;
+}
+
+rondo_status rondo_comm_keyed(rondo_comm *comm, rondo_keyed **keyed) {
+    if (!keyed) {
+        return fail(RONDO_ERROR_ARGUMENT, "keyed is NULL");
+    }
+    *keyed = NULL;
+    rondo_comm *object;
+    RETURN_IF_FAILED(comm_enter(comm, &object));
+    return handle_leave(give_handle(object, keyed));
 }
 
 static rondo_status standing_error(rondo_keyed *keyed) {
@@ -305,31 +301,41 @@ static rondo_status standing_error(rondo_keyed *keyed) {
 }
 
 rondo_status rondo_keyed_error(rondo_keyed *keyed) {
-    RETURN_IF_FAILED(check_handle(keyed));
-    const rondo_status status = standing_error(keyed);
-    const bool may_be_over = status == RONDO_ERROR_MISMATCH && replica_try_to_recover(keyed);
-    return may_be_over ? standing_error(keyed) : status;
+    rondo_keyed *object;
+    RETURN_IF_FAILED(handle_enter_keyed(keyed, &object));
+    const rondo_status status = standing_error(object);
+    const bool may_be_over = status == RONDO_ERROR_MISMATCH && replica_try_to_recover(object);
+    return handle_leave(may_be_over ? standing_error(object) : status);
 }
 
 rondo_status rondo_keyed_abort(rondo_keyed *keyed, const char *reason) {
-    RETURN_IF_FAILED(check_handle(keyed));
+    rondo_keyed *object;
+    RETURN_IF_FAILED(handle_enter_keyed(keyed, &object));
     struct text text = {0};
     text_add(&text, "keyed operations were aborted%s%s", reason ? ": " : "", reason ? reason : "");
-    if (keyed->group) {
-        replica_abort(keyed, text.string);
+    if (object->group) {
+        replica_abort(object, text.string);
     } else {
-        manager_abort(keyed->manager, text.string);
+        manager_abort(object->manager, text.string);
     }
-    return RONDO_OK;
+    return handle_leave(RONDO_OK);
 }
 
 rondo_status rondo_keyed_reset(rondo_keyed *keyed) {
     static const char text[] = "keyed operations were reset";
-    RETURN_IF_FAILED(check_handle(keyed));
     RETURN_IF_FAILED(refuse_on_keyed_thread("rondo_keyed_reset"));
-    if (keyed->group) {
-        return replica_reset(keyed, text);
+    rondo_keyed *object;
+    RETURN_IF_FAILED(handle_enter_keyed(keyed, &object));
+    if (object->group) {
+        return handle_leave(replica_reset(object, text));
     }
-    manager_reset(keyed->manager, text);
-    return comm_status(keyed->manager->parent);
+    /* It waits for callbacks, and one of those may abort the communicator. */
+    struct manager *manager = object->manager;
+    rondo_comm *comm = manager->parent;
+    comm_retain(comm);
+    handle_leave(RONDO_OK);
+    manager_reset(manager, text);
+    const rondo_status status = comm_status(comm);
+    comm_release(comm);
+    return status;
 }

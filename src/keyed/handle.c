@@ -5,10 +5,25 @@
 
 _Thread_local bool is_keyed_thread;
 
-void handle_init(rondo_keyed *keyed) {
+rondo_status handle_init(rondo_keyed *keyed) {
     keyed->fork_generation = fork_generation;
     pthread_mutex_init(&keyed->reset_lock, NULL);
     pthread_mutex_init(&keyed->lock, NULL);
+    void *user_handle;
+    RETURN_IF_FAILED(handle_open(HANDLE_KEYED, keyed, &user_handle));
+    keyed->user_handle = user_handle;
+    return RONDO_OK;
+}
+
+rondo_status handle_enter_keyed(const rondo_keyed *user_handle, rondo_keyed **keyed) {
+    void *object;
+    RETURN_IF_FAILED(handle_enter(user_handle, HANDLE_KEYED, &object));
+    *keyed = object;
+    if ((*keyed)->fork_generation != fork_generation) {
+        return handle_leave(
+            fail(RONDO_ERROR_USAGE, "keyed belongs to the process that forked this one"));
+    }
+    return RONDO_OK;
 }
 
 void handle_await_pending(const rondo_keyed *keyed) {

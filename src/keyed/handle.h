@@ -2,9 +2,11 @@
 #ifndef RONDO_KEYED_HANDLE_H
 #define RONDO_KEYED_HANDLE_H
 
+#include "base/handles.h"
 #include "bootstrap/roster.h"
 
 struct rondo_keyed {
+    rondo_keyed *user_handle; /* what the public calls take: see base/handles.h */
     unsigned fork_generation;
     const char *group;     /* a replica's; NULL for a communicator's own handle */
     atomic_size_t pending; /* an operation counts until its callback has returned */
@@ -20,7 +22,11 @@ struct rondo_keyed {
     struct failure failure; /* of a replica's group; while there is one, `manager` may be NULL */
 };
 
-void handle_init(rondo_keyed *keyed);
+rondo_status handle_init(rondo_keyed *keyed);
+
+/* Begins a public call. handle_leave ends it. */
+rondo_status handle_enter_keyed(const rondo_keyed *user_handle, rondo_keyed **keyed);
+
 void handle_await_pending(const rondo_keyed *keyed);
 
 /* Adds `key "name"`, and a replica's group. `keyed` may be NULL. */

@@ -86,8 +86,9 @@ static rondo_status run_uneven(struct session *session, const struct operation *
     for (int peer = 0; peer < data->rank_count; peer++) {
         const struct operation *send = &transfers[peer];
         const struct operation *receive = &transfers[data->rank_count + peer];
-        rondo_send(data, send->input, send->count, send->type, peer, stream_of(session));
-        rondo_recv(data, receive->output, receive->count, receive->type, peer, stream_of(session));
+        rondo_send(data->handle, send->input, send->count, send->type, peer, stream_of(session));
+        rondo_recv(data->handle, receive->output, receive->count, receive->type, peer,
+                   stream_of(session));
     }
     return rondo_group_end();
 }

@@ -175,6 +175,7 @@ static void end_work(struct manager *manager) {
 }
 
 static void close_manager(struct manager *manager) {
+    handle_close(manager->handle.user_handle);
     if (atomic_load(&manager->handle.pending) > 0) {
         abort_with(manager, RONDO_ERROR_ABORTED, "the communicator was destroyed");
     }
@@ -214,10 +215,15 @@ rondo_status manager_of(rondo_comm *comm, struct manager **manager) {
     made->parent = comm;
     made->options = comm->options;
     pthread_mutex_init(&made->lock, NULL);
-    handle_init(&made->handle);
+    const rondo_status status = handle_init(&made->handle);
+    if (status != RONDO_OK) {
+        free(made);
+        return status;
+    }
     made->handle.fork_generation = comm->fork_generation;
     made->handle.manager = made;
     if (!atomic_compare_exchange_strong(&comm->attachment, &attached, &made->attachment)) {
+        handle_close(made->handle.user_handle);
         free(made);
         made = (struct manager *)attached;
     }

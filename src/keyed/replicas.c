@@ -62,6 +62,15 @@ static rondo_status check_arguments(const char *group, int index, int count) {
     return refuse_in_group("rondo_replica_open");
 }
 
+static rondo_status join(struct replica *replica) {
+    RETURN_IF_FAILED(handle_init(&replica->handle));
+    const rondo_status status = groups_join(replica);
+    if (status != RONDO_OK) {
+        handle_close(replica->handle.user_handle);
+    }
+    return status;
+}
+
 rondo_status rondo_replica_open(rondo_keyed **keyed, const char *group, int index, int count,
                                 const int *devices) {
     if (!keyed) {
@@ -73,7 +82,6 @@ rondo_status rondo_replica_open(rondo_keyed **keyed, const char *group, int inde
     if (!replica) {
         return fail_no_memory("a replica");
     }
-    handle_init(&replica->handle);
     snprintf(replica->name, sizeof replica->name, "%s", group);
     replica->handle.group = replica->name;
     replica->index = index;
@@ -81,25 +89,36 @@ rondo_status rondo_replica_open(rondo_keyed **keyed, const char *group, int inde
     for (int rank = 0; rank < count; rank++) {
         replica->devices[rank] = devices ? devices[rank] : RONDO_DEVICE_HOST;
     }
-    const rondo_status status = groups_join(replica);
+    const rondo_status status = join(replica);
     if (status != RONDO_OK) {
         free(replica);
         return status;
     }
-    *keyed = &replica->handle;
+    *keyed = replica->handle.user_handle;
     return RONDO_OK;
 }
 
 rondo_status rondo_replica_close(rondo_keyed *keyed) {
-    if (!keyed || keyed->fork_generation != fork_generation) {
+    if (!keyed) {
         return RONDO_OK;
     }
-    if (!keyed->group) {
+    void *object;
+    RETURN_IF_FAILED(handle_enter(keyed, HANDLE_KEYED, &object));
+    struct replica *replica = object;
+    const bool is_inherited = replica->handle.fork_generation != fork_generation;
+    const bool is_a_replica = replica->handle.group != NULL;
+    handle_leave(RONDO_OK);
+    if (is_inherited) {
+        return RONDO_OK;
+    }
+    if (!is_a_replica) {
         return fail(RONDO_ERROR_ARGUMENT, "keyed is a communicator's handle, not a replica's");
     }
     RETURN_IF_FAILED(refuse_on_keyed_thread("rondo_replica_close"));
-    struct replica *replica = (struct replica *)keyed;
-    handle_await_pending(keyed);
+    /* Until nothing is pending, callbacks may submit more and other threads may abort. */
+    handle_await_pending(&replica->handle);
+    handle_close(keyed);
+    handle_await_pending(&replica->handle);
     struct text text = {0};
     text_add(&text, "replica %d was closed", replica->index);
     groups_fail(replica, RONDO_ERROR_PEER, text.string);

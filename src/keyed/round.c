@@ -97,8 +97,8 @@ rondo_status round_run(struct session *session, bool *has_news) {
         memcpy(own.announcements, session->outgoing.data, bytes);
     }
     RETURN_IF_FAILED(reserve(&session->incoming, slips_bytes));
-    RETURN_IF_FAILED(
-        rondo_all_gather(control, &own, session->incoming.data, sizeof own, RONDO_UINT8, NULL));
+    RETURN_IF_FAILED(rondo_all_gather(control->handle, &own, session->incoming.data, sizeof own,
+                                      RONDO_UINT8, NULL));
 
     size_t longest = 0;
     for (size_t rank = 0; rank < rank_count; rank++) {
@@ -110,7 +110,7 @@ rondo_status round_run(struct session *session, bool *has_news) {
         RETURN_IF_FAILED(reserve(&session->outgoing, longest));
         RETURN_IF_FAILED(reserve(&session->incoming, slips_bytes + rank_count * longest));
         memset(session->outgoing.data + bytes, 0, longest - bytes);
-        RETURN_IF_FAILED(rondo_all_gather(control, session->outgoing.data,
+        RETURN_IF_FAILED(rondo_all_gather(control->handle, session->outgoing.data,
                                           session->incoming.data + slips_bytes, longest,
                                           RONDO_UINT8, NULL));
     }

@@ -330,7 +330,7 @@ static void tell_peers(const struct session *session, rondo_comm *inner) {
 
 static void close_inner(rondo_comm *inner) {
     if (inner && atomic_load(&inner->status) == RONDO_IN_PROGRESS) {
-        rondo_comm_abort(inner);
+        comm_abort(inner);
     } else if (inner) {
         comm_destroy_now(inner);
     }

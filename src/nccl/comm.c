@@ -80,7 +80,7 @@ EXPORT_TWIN(ncclCommShrink);
 
 /* Any fresh id serves for growing. */
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id) {
-    RETURN_IF_NULL(comm);
+    RETURN_IF_FOREIGN(comm);
     return ncclGetUniqueId(id);
 }
 EXPORT_TWIN(ncclCommGetUniqueId);
@@ -144,7 +144,7 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device) {
 EXPORT_TWIN(ncclCommCuDevice);
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
-    RETURN_IF_NULL(comm);
+    RETURN_IF_FOREIGN(comm);
     RETURN_IF_NULL(state);
     *state = result_of(rondo_comm_error(native(comm)));
     return ncclSuccess;

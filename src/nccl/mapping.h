@@ -58,4 +58,7 @@ ncclResult_t refuse(rondo_status status, const char *format, ...)
         }                                                                                          \
     } while (0)
 
+/* For functions that make no native call which would check it. */
+#define RETURN_IF_FOREIGN(comm) RETURN_IF_REFUSED(result_of(rondo_comm_check(native(comm))))
+
 #endif

@@ -24,7 +24,7 @@ static ncclResult_t check_handle(const char *function, const void *handle) {
 }
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void **handle) {
-    RETURN_IF_NULL(comm);
+    RETURN_IF_FOREIGN(comm);
     RETURN_IF_NULL(handle);
     (void)buffer;
     (void)bytes;
@@ -34,14 +34,14 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void 
 EXPORT_TWIN(ncclCommRegister);
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) {
-    RETURN_IF_NULL(comm);
+    RETURN_IF_FOREIGN(comm);
     return check_handle(__func__, handle);
 }
 EXPORT_TWIN(ncclCommDeregister);
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
                                     ncclWindow_t *window, int flags) {
-    RETURN_IF_NULL(comm);
+    RETURN_IF_FOREIGN(comm);
     RETURN_IF_NULL(window);
     (void)flags;
     *window = NULL;
@@ -54,13 +54,13 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
 EXPORT_TWIN(ncclCommWindowRegister);
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
-    RETURN_IF_NULL(comm);
+    RETURN_IF_FOREIGN(comm);
     return check_handle(__func__, window);
 }
 EXPORT_TWIN(ncclCommWindowDeregister);
 
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buffer) {
-    RETURN_IF_NULL(comm);
+    RETURN_IF_FOREIGN(comm);
     RETURN_IF_NULL(buffer);
     *buffer = NULL;
     return check_handle(__func__, window);

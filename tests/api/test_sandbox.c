@@ -54,7 +54,33 @@ static void one_rank_without_pidfd_and_process_vm(void) {
     run_job(&job);
 }
 
+static void *copy_until_aborted(void *comm) {
+    static char buffers[2][1 << 20];
+    rondo_status status = RONDO_OK;
+    while (status == RONDO_OK) {
+        status = rondo_all_gather(comm, buffers[0], buffers[1], sizeof *buffers, RONDO_INT8, NULL);
+    }
+    CHECK_EQUAL(status, RONDO_ERROR_ABORTED);
+    return NULL;
+}
+
+static void aborts_race_with_calls_without_membarrier(void) {
+    forbid(SYS_membarrier);
+    for (int round = 0; round < 50; round++) {
+        rondo_comm *comm;
+        CHECK_OK(rondo_comm_create(&comm, NULL, 0, 1, RONDO_DEVICE_HOST, NULL));
+        pthread_t thread;
+        CHECK(pthread_create(&thread, NULL, copy_until_aborted, comm) == 0);
+        sleep_milliseconds(round % 2);
+        CHECK_OK(rondo_comm_abort(comm));
+        pthread_join(thread, NULL);
+    }
+}
+
 int main(int argc, char **argv) {
-    static const struct test_case cases[] = {CASE(one_rank_without_pidfd_and_process_vm)};
+    static const struct test_case cases[] = {
+        CASE(one_rank_without_pidfd_and_process_vm),
+        CASE(aborts_race_with_calls_without_membarrier),
+    };
     return RUN_CASES(cases, argc, argv);
 }
