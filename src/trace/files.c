@@ -127,7 +127,12 @@ void files_choose_session(const char *folder, struct ring_catalog *catalog) {
 
 static bool write_trace(const char *path, const struct ring *ring, int owner, bool is_complete) {
     char draft[PATH_MAX];
-    FILE *file = format_path(draft, "%s.%d.part", path, getpid()) ? fopen(draft, "we") : NULL;
+    if (!format_path(draft, "%s.%d.part", path, getpid())) {
+        return false;
+    }
+    /* In a shared folder, another user may have left a link or a pipe under that name. */
+    unlink(draft);
+    FILE *file = fopen(draft, "wxe");
     if (!file) {
         return false;
     }

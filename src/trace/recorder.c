@@ -1,5 +1,7 @@
 #include "trace/recorder.h"
 
+#include "trace/guard.h"
+
 #include <string.h>
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -24,6 +26,7 @@ static unsigned current_session(void) {
 }
 
 static uint16_t enrol_thread(void) {
+    guard_this_thread();
     const unsigned index = atomic_fetch_add(&recorder.ring->thread_count, 1);
     if (index >= RING_THREADS - 1) {
         return RING_THREADS;
@@ -198,6 +201,7 @@ bool trace_covers(int64_t time) {
 
 void trace_count_lost(uint64_t events) {
     if (trace_has_outlet(OUTLET_RING)) {
+        guard_this_thread();
         atomic_fetch_add(&recorder.ring->lost, events);
     }
 }

@@ -6,6 +6,7 @@
 #include "base/system.h"
 #include "trace/catalog.h"
 #include "trace/files.h"
+#include "trace/guard.h"
 #include "trace/nvtx.h"
 #include "trace/recorder.h"
 #include "trace/storage.h"
@@ -57,6 +58,7 @@ static void warn_once(void) {
 
 static void publish_catalog(void) {
     if (is_recording()) {
+        guard_this_thread();
         recorder.ring->catalog = catalog;
         recorder.changed_blocks[0] = true;
     }
@@ -64,6 +66,7 @@ static void publish_catalog(void) {
 
 /* The largest communicator, and the oldest of those, sets the clock. */
 static void refresh_comms(void) {
+    guard_this_thread();
     for (struct traced_comm *comm = session.comms; comm; comm = comm->next) {
         const int64_t host_offset = comm->refresh(comm->owner);
         if (comm->size >= session.clock_comm_size) {
@@ -78,8 +81,17 @@ static void refresh_comms(void) {
     recorder.ring->catalog.host_offset = catalog.host_offset;
 }
 
+static void update_ring_file(void) {
+    if (!storage_update_file()) {
+        warn_once();
+        storage_close_file(true);
+        publish_catalog();
+    }
+}
+
 static bool write_files(bool is_complete) {
     refresh_comms();
+    update_ring_file();
     const bool is_written = files_write(session.folder, recorder.ring, is_complete, NULL);
     if (!is_written) {
         warn_once();
@@ -94,10 +106,7 @@ static void keep(void) {
         atomic_store(&writes_done, asked);
     }
     refresh_comms();
-    if (!storage_update_file()) {
-        warn_once();
-        storage_close_file(true);
-    }
+    update_ring_file();
 }
 
 static void *keeper_main(void *unused) {
@@ -125,6 +134,7 @@ static unsigned ask_keeper_to_write(void) {
 
 /* Readies the session for a kill, a hang or an error. */
 static void stand_guard(void) {
+    guard_this_thread();
     char path[PATH_MAX];
     if (!storage_has_file() && !session.has_warned &&
         !(files_name_ring(session.folder, &catalog, path) && storage_open_file(path))) {
@@ -140,11 +150,9 @@ static void stand_guard(void) {
 
 /* If the files cannot be written, the ring's file stays, to be recovered when they can. */
 static void stand_down(void) {
+    guard_this_thread();
     session.written_events = ring_count_events(recorder.ring);
     const bool is_written = write_files(true);
-    if (!is_written) {
-        storage_update_file();
-    }
     storage_close_file(is_written);
     atomic_store(&writes_done, atomic_load(&writes_asked));
 }
@@ -166,9 +174,6 @@ static void begin_session(const char *folder, const char *file_prefix, int megab
     gethostname(catalog.host, sizeof catalog.host - 1);
     snprintf(catalog.file_prefix, sizeof catalog.file_prefix, "%s", file_prefix);
     files_choose_session(session.folder, &catalog);
-    recorder.ring->magic = RING_MAGIC;
-    recorder.ring->version = RING_VERSION;
-    recorder.ring->capacity = recorder.capacity;
     recorder.ring->catalog = catalog;
     recorder.began_at = catalog.began_at;
     atomic_fetch_add(&recorder.session, 1);
@@ -302,8 +307,8 @@ static void forget_parent(void) {
     atomic_store(&trace_outlets, 0);
     atomic_fetch_add(&recorder.session, 1);
     if (recorder.ring) {
-        storage_close_file(false);
         storage_reset(0);
+        storage_close_file(false);
     }
     if (catalog.comm_count > 0) {
         memset(&catalog, 0, sizeof catalog);

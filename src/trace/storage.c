@@ -1,6 +1,7 @@
 #include "trace/storage.h"
 
 #include "base/system.h"
+#include "trace/guard.h"
 #include "trace/recorder.h"
 
 #include <errno.h>
@@ -17,8 +18,13 @@
 static struct {
     int descriptor;
     char path[PATH_MAX];
-    struct ring *staging; /* for a header or a block; NULL if the file is mapped */
+    struct ring *staging; /* for a header or a block */
+    bool is_mapped;       /* it is the ring itself, and not a copy */
 } file = {.descriptor = -1};
+
+/* The guard's handler shares these. Neither orders any other memory. */
+static _Atomic uint64_t events_at_last_update;
+static atomic_bool has_faulted;
 
 _Static_assert(BLOCK_CELLS * sizeof(struct cell) <= RING_HEADER_BYTES, "a block fits too");
 
@@ -40,11 +46,23 @@ static size_t capacity_for(size_t bytes) {
     return capacity;
 }
 
+static struct ring *new_ring(size_t capacity) {
+    struct ring *ring = mmap(NULL, ring_bytes(capacity), PROT_READ | PROT_WRITE,
+                             MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (ring == MAP_FAILED) {
+        return NULL;
+    }
+    ring->magic = RING_MAGIC;
+    ring->version = RING_VERSION;
+    ring->capacity = capacity;
+    return ring;
+}
+
 bool storage_reset(size_t bytes) {
+    file.is_mapped = false;
     const size_t capacity = recorder.ring ? recorder.capacity : capacity_for(bytes);
-    void *memory = mmap(NULL, ring_bytes(capacity), PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) {
+    struct ring *memory = new_ring(capacity);
+    if (!memory) {
         return false;
     }
     if (recorder.ring) {
@@ -60,32 +78,65 @@ bool storage_reset(size_t bytes) {
     return true;
 }
 
-/*
- * These rewrite an allocated block where it is. On others a store to a mapping may need space, or a
- * server, and lacking it raises SIGBUS.
- */
-static bool is_safe_to_map(int descriptor) {
+/* After a fault the file cannot even be read safely, so recording starts anew in private memory. */
+static bool abandon_mapping(void) {
+    struct ring *ring = new_ring(recorder.capacity);
+    if (!ring) {
+        return false;
+    }
+    ring->lost = atomic_load(&events_at_last_update);
+    if (!replace_ring(ring)) {
+        return false;
+    }
+    atomic_fetch_add(&recorder.session, 1);
+    atomic_store(&has_faulted, true);
+    return true;
+}
+
+/* On others a store to a mapping may wait for a server, or allocate blocks anew each time. */
+static bool is_worth_mapping(int descriptor) {
     struct statfs system;
     return fstatfs(descriptor, &system) == 0 &&
            (system.f_type == EXT4_SUPER_MAGIC || system.f_type == XFS_SUPER_MAGIC ||
             system.f_type == TMPFS_MAGIC || system.f_type == OVERLAYFS_SUPER_MAGIC);
 }
 
+/* Takes the page faults now. Writers may be at work, so it changes no value. */
+static void touch_cells(void) {
+    volatile struct cell *cells = ring_cells(recorder.ring);
+    const size_t cells_in_page = (size_t)sysconf(_SC_PAGESIZE) / sizeof *cells;
+    for (size_t i = 0; i < recorder.capacity; i += cells_in_page) {
+        atomic_fetch_add_explicit(&cells[i].words[0], 0, memory_order_relaxed);
+    }
+}
+
 static bool map_file(size_t bytes) {
+    guard_install(recorder.ring, bytes, abandon_mapping);
+    if (!guard_is_in_place()) {
+        return storage_update_file();
+    }
     errno = posix_fallocate(file.descriptor, 0, (off_t)bytes);
-    if (errno != 0) {
+    if (errno != 0 || !storage_update_file()) {
         return false;
     }
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.descriptor, 0);
-    if (memory == MAP_FAILED) {
+    if (memory == MAP_FAILED || !replace_ring(memory)) {
         return false;
     }
-    memset(memory, 0, bytes); /* takes the page faults now */
-    ring_copy(memory, recorder.ring);
-    return replace_ring(memory);
+    file.is_mapped = true;
+    touch_cells();
+    return true;
 }
 
-static bool start_copy(size_t bytes) {
+static void unmap_file(void) {
+    struct ring *ring = file.is_mapped ? new_ring(recorder.capacity) : NULL;
+    if (ring) {
+        ring_copy(ring, recorder.ring);
+        file.is_mapped = !replace_ring(ring);
+    }
+}
+
+static bool fill_file(size_t bytes) {
     file.staging = aligned_alloc(CACHE_LINE, RING_HEADER_BYTES);
     if (!file.staging || ftruncate(file.descriptor, (off_t)bytes) != 0) {
         return false;
@@ -94,23 +145,30 @@ static bool start_copy(size_t bytes) {
     for (size_t block = 0; block < divide_up(used_cells, BLOCK_CELLS); block++) {
         recorder.changed_blocks[block] = true;
     }
-    return storage_update_file();
+    return is_worth_mapping(file.descriptor) ? map_file(bytes) : storage_update_file();
+}
+
+/* Passing the limit would raise SIGXFSZ, and the program may lower it at any time. */
+static bool is_within_limit(size_t bytes) {
+    errno = EFBIG;
+    return bytes <= file_size_limit();
 }
 
 bool storage_open_file(const char *path) {
     const size_t bytes = ring_bytes(recorder.capacity);
-    if (bytes > file_size_limit()) {
-        errno = EFBIG;
+    if (!is_within_limit(bytes)) {
         return false;
     }
-    file.descriptor = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    /* Whoever can write to it can write to this process's memory. */
+    file.descriptor = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
     if (file.descriptor < 0) {
         return false;
     }
     snprintf(file.path, sizeof file.path, "%s", path);
+    atomic_store(&has_faulted, false);
     /* A forked child does not inherit this kind of lock. Some file systems have none. */
     fcntl(file.descriptor, F_SETLK, &(struct flock){.l_type = F_WRLCK});
-    if (!(is_safe_to_map(file.descriptor) ? map_file(bytes) : start_copy(bytes))) {
+    if (!fill_file(bytes)) {
         const int error = errno;
         storage_close_file(true);
         errno = error;
@@ -124,6 +182,9 @@ bool storage_has_file(void) {
 }
 
 static bool write_staged(size_t bytes, size_t offset) {
+    if (!is_within_limit(offset + bytes)) {
+        return false;
+    }
     errno = ENOSPC; /* for a short write */
     return pwrite(file.descriptor, file.staging, bytes, (off_t)offset) == (ssize_t)bytes;
 }
@@ -136,10 +197,10 @@ static bool copy_block(size_t block) {
     return write_staged(BLOCK_CELLS * sizeof(struct cell), ring_bytes(block * BLOCK_CELLS));
 }
 
-bool storage_update_file(void) {
+static bool copy_changes(void) {
     struct ring *staging = file.staging;
     bool has_changed = false;
-    for (size_t block = 0; staging && block < recorder.capacity / BLOCK_CELLS; block++) {
+    for (size_t block = 0; block < recorder.capacity / BLOCK_CELLS; block++) {
         if (atomic_exchange(&recorder.changed_blocks[block], false)) {
             has_changed = true;
             if (!copy_block(block)) {
@@ -157,7 +218,23 @@ bool storage_update_file(void) {
     return write_staged((size_t)(end - (const char *)staging), 0);
 }
 
+bool storage_update_file(void) {
+    if (!storage_has_file()) {
+        return true;
+    }
+    atomic_store(&events_at_last_update, ring_count_events(recorder.ring));
+    if (file.is_mapped && !guard_is_in_place()) {
+        unmap_file();
+    }
+    if (atomic_load(&has_faulted)) {
+        errno = ENOSPC;
+        return false;
+    }
+    return file.is_mapped || copy_changes();
+}
+
 void storage_close_file(bool remove) {
+    unmap_file();
     if (storage_has_file() && remove) {
         unlink(file.path);
     }

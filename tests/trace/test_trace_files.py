@@ -1,8 +1,12 @@
 """When and where traces are written, and what survives."""
 
 import json
+import os
 import random
+import resource
 import signal
+import subprocess
+from pathlib import Path
 
 import pytest
 from traces import Trace, contains, namespace, read_traces, wait_until
@@ -182,3 +186,80 @@ def test_a_full_disk_gives_one_warning_and_no_torn_trace(job, room):
 
 def test_a_limit_on_file_size_raises_no_signal(job):
     check_one_warning(job, "File too large", wrappers={0: ["prlimit", f"--fsize={3 * MIB}"]})
+
+
+def start_and_pause(job, before, after, **options):
+    """The rank goes on when the job is finished. Gives its pid."""
+    job.start(1, f"{before} ready input {after}", **{"env": SMALL, **options})
+    assert job.processes[0].stdout.readline() == "ready\n"
+    return job.processes[0].pid
+
+
+def is_mapped(pid):
+    return ".ring" in Path(f"/proc/{pid}/maps").read_text()
+
+
+@pytest.mark.parametrize("first", ["", "block", "handle"])
+def test_a_ring_that_is_cut_short_raises_no_signal(job, first):
+    start_and_pause(job, f"{first} join many:100", "sleep:100 many:5")
+    os.truncate(next(job.folder.glob("*.ring")), 0)
+    assert job.finish() == [0]
+    (trace,) = job.traces()
+    assert sequence_numbers(trace)[-5:] == [101, 102, 103, 104, 105]
+    assert trace.header["communicators"]
+
+
+def test_a_ring_that_loses_its_blocks_on_a_full_disk_raises_no_signal(job):
+    """As when a file system copies on write, and a snapshot or a reflink holds the old blocks."""
+    wrappers = on_file_system(job.folder, "-t tmpfs -o size=4m")
+    pid = start_and_pause(job, "join", "many:20000", wrappers=wrappers)
+    folder = Path(f"/proc/{pid}/root{job.folder}")
+    hole = ["--punch-hole", f"--offset={MIB}", f"--length={MIB // 2}"]
+    subprocess.run(["fallocate", *hole, next(folder.glob("*.ring"))], check=True, timeout=60)
+    with pytest.raises(OSError, match="No space"):
+        (folder / "filler").write_bytes(bytes(4 * MIB))
+    assert job.finish() == [0]
+    (warning,) = job.errors[0].splitlines()
+    assert "No space left" in warning
+
+
+def test_under_a_later_handler_of_sigbus_the_ring_is_copied(job, rondo):
+    pid = start_and_pause(job, "join many:5 handle", "many:5 sleep:1000 kill")
+    wait_until(lambda: not is_mapped(pid))
+    job.finish()
+    assert rondo("status", "--recover", job.folder).returncode == 0
+    assert sequence_numbers(job.traces()[0]) == list(range(1, 11))
+
+
+@pytest.mark.parametrize(("first", "status"), [("", -signal.SIGBUS), ("handle", 4)])
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_any_other_sigbus_reaches_the_program(job, first, status, is_sent):
+    pid = start_and_pause(job, f"{first} join", "hang" if is_sent else "fault")
+    if is_sent:
+        os.kill(pid, signal.SIGBUS)
+    assert job.finish() == [status]
+
+
+def test_a_limit_on_file_size_that_comes_later_raises_no_signal(job):
+    pid = start_and_pause(job, "join handle", "many:100 destroy")
+    wait_until(lambda: not is_mapped(pid))
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (4096, 4096))
+    assert job.finish() == [0]
+    assert "File too large" in job.errors[0]
+
+
+def test_a_link_in_the_folder_is_not_followed(job, tmp_path):
+    pid = start_and_pause(job, "join barrier", "")
+    (ring,) = job.folder.iterdir()
+    precious = tmp_path / "precious"
+    precious.write_text("mine")
+    (job.folder / f"rank0-{ring.stem}.json.{pid}.part").symlink_to(precious)
+    assert job.finish() == [0]
+    assert precious.read_text() == "mine"
+    assert sequence_numbers(job.traces()[0]) == [1]
+
+
+def test_only_its_owner_may_write_to_a_ring(job):
+    start_and_pause(job, "join", "", wrappers={0: ["sh", "-c", 'umask 0; exec "$@"', "sh"]})
+    (ring,) = job.folder.iterdir()
+    assert ring.stat().st_mode & 0o022 == 0

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -20,7 +21,8 @@ enum {
     MOST_ELEMENTS = 8 << 20,
     MOST_REQUESTS = 64,
     LIFETIME_SECONDS = 120,
-    EXIT_ON_ERROR = 3
+    EXIT_ON_ERROR = 3,
+    EXIT_ON_SIGNAL = 4
 };
 
 static const char *id_path;
@@ -110,6 +112,11 @@ static void mark_in_child(void) {
         exit(EXIT_SUCCESS);
     }
     wait(NULL);
+}
+
+static void exit_on_signal(int number) {
+    (void)number;
+    _exit(EXIT_ON_SIGNAL);
 }
 
 /* Kept until the end, since printing would delay what follows. */
@@ -203,6 +210,17 @@ static int use_system(const char *name, const char *argument) {
     } else if (IS("ready")) {
         puts("ready");
         fflush(stdout);
+    } else if (IS("input")) {
+        getchar();
+    } else if (IS("block")) {
+        sigset_t signals;
+        sigfillset(&signals);
+        sigdelset(&signals, SIGALRM);
+        pthread_sigmask(SIG_BLOCK, &signals, NULL);
+    } else if (IS("handle")) {
+        signal(SIGBUS, exit_on_signal);
+    } else if (IS("fault")) {
+        *(volatile char *)mmap(NULL, 1, PROT_WRITE, MAP_SHARED, memfd_create("empty", 0), 0) = 1;
     } else if (IS("hang")) {
         pause();
     } else if (IS("kill")) {

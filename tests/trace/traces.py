@@ -103,6 +103,7 @@ class Job:
             process = subprocess.Popen(
                 [*(wrappers or {}).get(rank, []), *self.command, *actions],
                 env={**os.environ, **env, **host, "RANK": str(rank)},
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 encoding="utf-8",
@@ -132,5 +133,6 @@ class Job:
         for process in self.processes:
             process.kill()
             process.wait()
+            process.stdin.close()
             process.stdout.close()
             process.stderr.close()
