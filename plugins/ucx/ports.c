@@ -120,6 +120,12 @@ bool interface_choose(struct interface *chosen) {
         return false;
     }
     const char *list = getenv("NCCL_SOCKET_IFNAME");
+    const char *gloos = getenv("GLOO_SOCKET_IFNAME");
+    char whole_names[LINE_MAX];
+    if ((!list || !*list) && gloos && *gloos) {
+        snprintf(whole_names, sizeof whole_names, "=%s", gloos);
+        list = whole_names;
+    }
     const bool is_found = list && *list ? find_interface(entries, list, chosen)
                                         : find_interface(entries, "ib", chosen) ||
                                               find_interface(entries, "^docker,virbr,lo", chosen) ||

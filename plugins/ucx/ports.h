@@ -30,7 +30,7 @@ struct interface {
 /* The active ports under `folder`, which is /sys/class/infiniband, that NCCL_IB_HCA allows. */
 int ports_list(const char *folder, struct port *ports, int most);
 
-/* Follows NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY. False if no interface will do. */
+/* Follows NCCL_SOCKET_IFNAME (or Gloo's) and NCCL_SOCKET_FAMILY. False if no interface will do. */
 bool interface_choose(struct interface *chosen);
 
 /* The interface itself as a port, for UCX's TCP. */

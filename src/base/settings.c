@@ -9,6 +9,7 @@
 
 #include <ctype.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -179,6 +180,11 @@ static rondo_status load(const struct settings_source *source, struct settings *
     *settings = values.settings;
     settings->p2p_disable |= values.p2p_level == 0;
     settings->pxn_disable |= values.pxn_level == 0;
+    if (!settings->socket_interfaces[0] && values.gloo_interfaces[0]) {
+        settings->interfaces_are_gloos = true;
+        snprintf(settings->socket_interfaces, sizeof settings->socket_interfaces, "=%s",
+                 values.gloo_interfaces);
+    }
     return RONDO_OK;
 }
 

@@ -77,6 +77,8 @@ struct settings {
     char secret[SETTING_TEXT_BYTES];            /* RONDO_SECRET */
     char host_id[SETTING_LIST_BYTES];           /* NCCL_HOSTID */
     char socket_interfaces[SETTING_LIST_BYTES]; /* NCCL_SOCKET_IFNAME */
+    bool interfaces_are_gloos;                  /* they are GLOO_SOCKET_IFNAME's, after a "=" */
+    char public_address[SETTING_TEXT_BYTES];    /* RONDO_PUBLIC_ADDRESS */
     enum socket_family socket_family;           /* NCCL_SOCKET_FAMILY */
     struct port_range ports;                    /* RONDO_PORTS */
     double net_timeout;                         /* RONDO_NET_TIMEOUT, seconds; 0 is none */

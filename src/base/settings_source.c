@@ -50,7 +50,8 @@ static struct span trimmed(const char *start, const char *end) {
 }
 
 static bool is_setting_name(const char *name) {
-    return is_rondo_name(name) || starts_with(name, "NCCL_");
+    return is_rondo_name(name) || starts_with(name, "NCCL_") ||
+           starts_with(name, "GLOO_SOCKET_IFNAME=");
 }
 
 static bool spells(const char *text, struct span span) {

@@ -137,6 +137,8 @@ static const struct setting_type list = {parse_text, "a list of at most 1023 cha
 static const struct setting_type path = {parse_text, "a path", NULL};
 
 static const struct setting_type host_id = {parse_host_id, "any text", NULL};
+static const struct setting_type names = {parse_text, "names, with commas between them", NULL};
+static const struct setting_type host = {parse_text, "an address or a host's name", NULL};
 static const struct setting_type address = {parse_text, "host:port", NULL};
 static const struct setting_type ports = {parse_ports, "a port, or a range such as 5000-5100",
                                           NULL};
@@ -273,13 +275,19 @@ const struct setting setting_table[] = {
     {"RONDO_ROOT", NULL, &address, FIELD(settings.root), "",
      "Where rank 0 listens when a job starts from its launcher's environment."},
     {"NCCL_COMM_ID", NULL, &address, FIELD(settings.comm_id), "",
-     "Where rank 0 listens. Unique ids are then the same wherever they are made."},
+     "Where rank 0 listens for the job's first communicator, whose id then need not be passed."},
     {"RONDO_SECRET", NULL, &setting_type_secret, FIELD(settings.secret), "",
-     "What ranks prove that they know when no unique id is passed around."},
+     "What ranks prove that they know when no unique id is passed. It replaces the uid and the "
+     "user's key."},
     {"NCCL_HOSTID", NULL, &host_id, FIELD(settings.host_id), "",
      "Names this host. Ranks that differ in it use the network."},
     {"NCCL_SOCKET_IFNAME", NULL, &list, FIELD(settings.socket_interfaces), "",
      "The network interfaces to use, by prefix. A leading ^ excludes, and = takes whole names."},
+    {"GLOO_SOCKET_IFNAME", NULL, &names, FIELD(gloo_interfaces), "",
+     "The network interfaces to use, by whole names, if NCCL_SOCKET_IFNAME is unset."},
+    {"RONDO_PUBLIC_ADDRESS", NULL, &host, FIELD(settings.public_address), "",
+     "The address at which other hosts reach this one, from behind a NAT that forwards "
+     "RONDO_PORTS."},
     {"NCCL_SOCKET_FAMILY", NULL, &socket_family, FIELD(settings.socket_family), "",
      "Uses only IPv4 or only IPv6."},
     {"RONDO_PORTS", NULL, &ports, FIELD(settings.ports), "",

@@ -11,6 +11,7 @@ struct setting_values {
     struct log_config log;
     int p2p_level;
     int pxn_level;
+    char gloo_interfaces[SETTING_LIST_BYTES - 1];
 };
 
 struct setting_word {

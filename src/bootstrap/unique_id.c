@@ -54,7 +54,7 @@ static rondo_status create_with_root(const struct settings *settings, struct uni
     }
     interfaces_check(settings);
     const rondo_status status = root_open(id, settings);
-    if (status == RONDO_OK || settings->ports.last != 0) {
+    if (status != RONDO_ERROR_SYSTEM || settings->ports.last != 0) {
         return status;
     }
     log_once(LOG_WARN, "so all ranks must be on this host; RONDO_NETWORK=0 says that they are");

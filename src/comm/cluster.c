@@ -89,11 +89,12 @@ static rondo_status call_root(rondo_comm *comm) {
         return RONDO_OK;
     }
     comm->cluster.has_called_root = true;
-    if (open_overlay(comm) != RONDO_OK) {
+    const rondo_status status = open_overlay(comm);
+    if (status == RONDO_ERROR_SYSTEM) {
         roster_hint(&comm->roster, rondo_last_error()); /* the others may all be on this host */
         return RONDO_OK;
     }
-    return overlay_call_root(&comm->cluster.overlay);
+    return status == RONDO_OK ? overlay_call_root(&comm->cluster.overlay) : status;
 }
 
 rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited) {

@@ -89,6 +89,11 @@ rondo_status contact_resolve(const char *text, const char *origin, const struct 
                     "%s gives \"%s\", but it takes host:port, with a port from 1 to 65535", origin,
                     text);
     }
+    return contact_add_host(contact, host, origin, settings);
+}
+
+rondo_status contact_add_host(struct contact *contact, const char *host, const char *origin,
+                              const struct settings *settings) {
     const struct addrinfo hints = {.ai_socktype = SOCK_STREAM};
     struct addrinfo *found;
     const int error = getaddrinfo(host, NULL, &hints, &found);

@@ -41,7 +41,11 @@ void contact_add(struct contact *contact, const struct sockaddr *address);
 /* Gives their number. They have the contact's port. */
 int contact_addresses(const struct contact *contact, union address addresses[MOST_ADDRESSES]);
 
-/* From "host:port" or "[IPv6 address]:port". `origin` names the setting, for an error. */
+/* Adds at least one address, or fails. `origin` names the setting, for an error. */
+rondo_status contact_add_host(struct contact *contact, const char *host, const char *origin,
+                              const struct settings *settings);
+
+/* From "host:port" or "[IPv6 address]:port". */
 rondo_status contact_resolve(const char *text, const char *origin, const struct settings *settings,
                              struct contact *contact);
 

@@ -238,10 +238,15 @@ static void offer(struct host_addresses *all, const struct contact *root,
     for (int i = 0; i < all->count; i++) {
         interfaces->takes_v6 |= all->list[i].address.any.sa_family == AF_INET6;
     }
-    interfaces->is_partial = fit_contact(all, root, CONTACT_ADDRESS_BYTES);
+    const union address *public_address = &interfaces->public_address;
+    const size_t taken = public_address->any.sa_family ? contact_bytes_for(public_address) : 0;
+    interfaces->is_partial = fit_contact(all, root, CONTACT_ADDRESS_BYTES - taken);
     interfaces->takes_other = interfaces->is_partial;
     interfaces->count = all->count;
     memcpy(interfaces->list, all->list, (size_t)all->count * sizeof *all->list);
+    if (taken > 0) {
+        interfaces_include(interfaces, public_address); /* it may be this host's own after all */
+    }
 
     const struct interface *best = &interfaces->list[0];
     interfaces->nic_count = 1;
@@ -261,6 +266,14 @@ static struct interface_filter filter_of(const struct settings *settings) {
 rondo_status interfaces_find_for(const struct settings *settings, const struct contact *root,
                                  struct interfaces *interfaces) {
     *interfaces = (struct interfaces){.filter = filter_of(settings)};
+    if (settings->public_address[0]) {
+        struct contact contact = {0};
+        RETURN_IF_FAILED(
+            contact_add_host(&contact, settings->public_address, "RONDO_PUBLIC_ADDRESS", settings));
+        union address addresses[MOST_ADDRESSES];
+        contact_addresses(&contact, addresses);
+        interfaces->public_address = addresses[0];
+    }
     struct host_addresses all;
     RETURN_IF_FAILED(host_addresses_list(&interfaces->filter, &all));
     if (!allows_any(&all)) {
@@ -286,7 +299,9 @@ void interfaces_describe_lack(const struct settings *settings, struct text *text
     const bool has_names = settings->socket_interfaces[0];
     const bool has_family = settings->socket_family != SOCKET_FAMILY_ANY;
     text_add(text, "no network interface is up that ");
-    if (has_names) {
+    if (settings->interfaces_are_gloos) {
+        text_add(text, "GLOO_SOCKET_IFNAME (\"%s\") ", settings->socket_interfaces + 1);
+    } else if (has_names) {
         text_add(text, "NCCL_SOCKET_IFNAME (\"%s\") ", settings->socket_interfaces);
     }
     if (has_family) {

@@ -20,7 +20,7 @@ struct interface {
 };
 
 struct interface_filter {
-    char names[SETTING_TEXT_BYTES]; /* in NCCL's syntax */
+    char names[SETTING_LIST_BYTES]; /* in NCCL's syntax */
     enum socket_family family;
 };
 
@@ -38,6 +38,7 @@ struct interfaces {
     int nic_count; /* the first so many are different NICs, all as good as the best */
     struct interface list[MOST_ADDRESSES];
     struct interface_filter filter;
+    union address public_address; /* offered before the others; zeros if there is none */
     bool is_partial;
     bool takes_v6;    /* calls may come to an IPv6 address, which need not be in the list */
     bool takes_other; /* calls may come to an address that is not in the list */

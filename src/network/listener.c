@@ -418,6 +418,9 @@ struct contact listener_contact(const struct listener *listener,
                                 const struct interfaces *interfaces, int first) {
     struct contact contact = {.port = (uint16_t)listener->port,
                               .is_partial = interfaces->is_partial};
+    if (interfaces->public_address.any.sa_family) {
+        contact_add(&contact, &interfaces->public_address.any);
+    }
     for (int i = 0; i < interfaces->count; i++) {
         const int index = i < interfaces->nic_count ? (first + i) % interfaces->nic_count : i;
         contact_add(&contact, &interfaces->list[index].address.any);

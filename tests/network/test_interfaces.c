@@ -100,6 +100,17 @@ static void the_named_nic_carries_the_data_in_a_shared_subnet(void) {
     run_on("01", use_only_eth1, &(bool){false});
 }
 
+/* Gloo takes whole names, so "eth" names nothing. */
+static void gloos_setting_counts_if_nccls_is_unset(void) {
+    hosts_make("01");
+    hosts_add_second_nics("01");
+    setenv("GLOO_SOCKET_IFNAME", "eth,eth1,switch0", 1);
+    run_on("01", use_only_eth1, &(bool){true});
+    setenv("GLOO_SOCKET_IFNAME", "eth0", 1);
+    setenv("NCCL_SOCKET_IFNAME", "eth1,switch0", 1);
+    run_on("01", use_only_eth1, &(bool){true});
+}
+
 static void put_both_nics_on_one_switch(void) {
     hosts_make("01");
     hosts_add_second_nics("01");
@@ -150,6 +161,9 @@ static void an_absent_interface_is_only_a_warning_on_one_host(void) {
     setenv("NCCL_SOCKET_IFNAME", "switch0", 1);
     run_on("00", sum_and_warn, "NCCL_SOCKET_IFNAME (\"switch0\")");
     unsetenv("NCCL_SOCKET_IFNAME");
+    setenv("GLOO_SOCKET_IFNAME", "switch0", 1);
+    run_on("00", sum_and_warn, "GLOO_SOCKET_IFNAME (\"switch0\")");
+    unsetenv("GLOO_SOCKET_IFNAME");
     hosts_run('0', "ip -6 address flush dev eth0; ip -6 address flush dev lo");
     setenv("NCCL_SOCKET_FAMILY", "AF_INET6", 1);
     run_on("00", sum_and_warn, "NCCL_SOCKET_FAMILY (AF_INET6)");
@@ -216,6 +230,29 @@ static void a_routed_address_is_found_among_many(void) {
     run_on("01", join_and_sum, NULL);
 }
 
+/* ---- Behind a NAT ---- */
+
+static void offer_public_address(struct rank *rank) {
+    setenv("RONDO_PUBLIC_ADDRESS", rank->rank == 0 ? "10.77.0.1" : "10.77.0.2", 1);
+    join_and_sum(rank);
+}
+
+/* As in two containers: both have one private address, and no interface has the public one. */
+static void a_public_address_is_offered(void) {
+    hosts_make("01");
+    for (const char *host = "01"; *host; host++) {
+        hosts_run(*host,
+                  "ip address flush dev eth0; ip address add 172.17.0.2/16 dev eth0; "
+                  "ip route add local 10.77.0.%c dev eth0; "
+                  "ip route add 10.77.0.0/24 dev eth0 src 10.77.0.%c",
+                  *host + 1, *host + 1);
+    }
+    run_on("01", offer_public_address, NULL);
+    rondo_unique_id id;
+    setenv("RONDO_PUBLIC_ADDRESS", "10.77.0.1:5000", 1);
+    CHECK_FAILS(rondo_unique_id_create(&id), RONDO_ERROR_ARGUMENT, "RONDO_PUBLIC_ADDRESS names");
+}
+
 /* ---- An address that cannot be reached ---- */
 
 static void wait_and_say_where(struct rank *rank) {
@@ -246,12 +283,14 @@ static void a_rank_soon_says_where_it_is_calling(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(the_named_nic_carries_the_data_in_a_shared_subnet),
+        CASE(gloos_setting_counts_if_nccls_is_unset),
         CASE(the_named_nic_carries_the_data_on_a_shared_switch),
         CASE(a_job_goes_on_where_the_named_nic_cannot_be_heard),
         CASE(an_absent_interface_is_only_a_warning_on_one_host),
         CASE(on_several_hosts_every_rank_hears_of_an_absent_interface),
         CASE(a_shared_subnet_is_found_among_many),
         CASE(a_routed_address_is_found_among_many),
+        CASE(a_public_address_is_offered),
         CASE(a_rank_soon_says_where_it_is_calling),
     };
     return RUN_CASES(cases, argc, argv);

@@ -393,7 +393,9 @@ static void the_manual_matches_the_table(void) {
             rows++;
         }
     }
-    CHECK_EQUAL(occurrences(manual, "\n| `RONDO_") + occurrences(manual, "\n| `NCCL_"), rows);
+    CHECK_EQUAL(occurrences(manual, "\n| `RONDO_") + occurrences(manual, "\n| `NCCL_") +
+                    occurrences(manual, "\n| `GLOO_"),
+                rows);
 }
 
 static void the_compatibility_table_has_each_nccl_setting(void) {
