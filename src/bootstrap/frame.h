@@ -16,6 +16,7 @@ enum frame_kind {
     FRAME_PULSE,
     FRAME_ROLL_CALL,
     FRAME_CLOCK,
+    FRAME_GREETING, /* opens a canary: from now on its caller says goodbye before it closes it */
     FRAME_KINDS
 };
 
@@ -64,6 +65,9 @@ struct pulse_frame {
     int32_t suspect;
     char call[NOTICE_CALL_BYTES];
     struct rank_set blockers;
+    uint64_t epoch;
+    uint64_t epochs_seen;
+    struct link_states links;
 };
 
 struct roll_call_frame {

@@ -1,12 +1,10 @@
 #include "bootstrap/gossip.h"
 
 #include "bootstrap/mirror.h"
-#include "network/tcp.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-#define HEALTH_CHECK_EVERY (200 * MILLISECOND)
 /* A peer that is this far behind is stopped, and need not catch up on passing news. */
 #define LONGEST_BACKLOG (256 * KIB)
 
@@ -22,19 +20,47 @@ rondo_status gossip_open(struct gossip *gossip) {
     return RONDO_OK;
 }
 
+static void queue_frame(struct tie *tie, const struct frame *frame) {
+    uint8_t wire[FRAME_WIRE_BYTES];
+    tie_queue(tie, wire, frame_encode(frame, wire));
+}
+
+/* What the other ties have yet to deliver is lost if the peer speaks on them after they close. */
+static void queue_own_fate(const struct roster *roster, struct tie *canary) {
+    struct frame frame;
+    mirror_describe_fate(roster, roster->rank, fate_of(roster_own_card(roster)), &frame);
+    queue_frame(canary, &frame);
+}
+
 void gossip_close(struct gossip *gossip) {
     gossip_publish(gossip);
     while (gossip->ties) {
         struct tie *tie = gossip->ties;
         gossip->ties = tie->next;
+        if (tie->is_canary) {
+            queue_own_fate(gossip->roster, tie);
+        }
         tie_free(tie);
     }
     free(gossip->published);
     free(gossip->fates);
 }
 
+const struct tie *gossip_find_tie(const struct gossip *gossip, int peer, bool is_canary) {
+    const struct tie *tie = gossip->ties;
+    while (tie && (tie->peer != peer || tie->state != TIE_OPEN || tie->is_canary != is_canary)) {
+        tie = tie->next;
+    }
+    return tie;
+}
+
+/* A canary's news must not overtake what the peer had sent before it. */
+static bool must_wait_its_turn(const struct tie *tie) {
+    return tie->is_canary && gossip_find_tie(tie->gossip, tie->peer, false);
+}
+
 static bool listens(const struct tie *tie) {
-    return tie->state == TIE_OPEN && !tie->is_misfit;
+    return tie->state == TIE_OPEN && !tie->is_misfit && !tie->is_canary;
 }
 
 static bool lacks_notes(const struct knowledge *known, uint32_t notes_posted) {
@@ -122,7 +148,7 @@ void gossip_publish(struct gossip *gossip) {
 }
 
 static void queue_unless_behind(struct tie *tie, const uint8_t *wire, size_t bytes) {
-    if (tie->state == TIE_OPEN && tie->outbox_bytes < LONGEST_BACKLOG) {
+    if (tie->state == TIE_OPEN && !tie->is_canary && tie->outbox_bytes < LONGEST_BACKLOG) {
         tie_queue(tie, wire, bytes);
     }
 }
@@ -145,6 +171,12 @@ void gossip_tell_others(struct gossip *gossip, const struct tie *except,
 
 static bool take(struct tie *tie, const struct frame *frame) {
     struct gossip *gossip = tie->gossip;
+    if (frame->kind == FRAME_GREETING) {
+        return true;
+    }
+    if (must_wait_its_turn(tie)) {
+        return false;
+    }
     switch (frame->kind) {
     case FRAME_REFUSAL:
         tie->knows_refusal = true;
@@ -163,7 +195,8 @@ static bool take(struct tie *tie, const struct frame *frame) {
     }
 }
 
-void gossip_describe_cut(const struct roster *roster, int peer, int socket, struct text *text) {
+void gossip_describe_link(const struct roster *roster, int peer, const struct tcp_monitor *monitor,
+                          struct text *text) {
     text_add(text, "the link from ");
     if (roster->rank >= 0) {
         roster_name(roster, roster->rank, text);
@@ -172,23 +205,28 @@ void gossip_describe_cut(const struct roster *roster, int peer, int socket, stru
     }
     text_add(text, " to ");
     roster_name(roster, peer, text);
-    text_add(text, ", ");
-    tcp_describe(socket, text);
-    text_add(text, ", is cut: that host gave no answer within RONDO_NET_TIMEOUT");
+    if (monitor) {
+        text_add(text, ", ");
+        tcp_monitor_describe(monitor, text);
+        text_add(text, ",");
+    }
 }
 
-/* Heartbeats are answered by the kernel, so a cut takes the whole host away. */
-static bool mark_host_unreachable(const struct roster *roster, const struct tie *tie) {
-    struct text reason = {0};
-    gossip_describe_cut(roster, tie->peer, tie->watched.socket, &reason);
-    bool are_marked = true;
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        if (roster_is_remote(roster, rank) &&
-            roster->cards[rank].host_token == roster->cards[tie->peer].host_token) {
-            are_marked &= mirror_mark_lost(roster, rank, PRESENCE_UNREACHABLE, reason.string);
-        }
+void gossip_describe_cut(const struct roster *roster, int peer, const struct tcp_monitor *monitor,
+                         struct text *text) {
+    gossip_describe_link(roster, peer, monitor, text);
+    text_add(text, " is cut: that host gave no answer within RONDO_NET_TIMEOUT");
+}
+
+/* The root cannot call a rank back, and tells the others of either end. */
+static bool record_reset(const struct roster *roster, const struct tie *tie) {
+    if (roster->rank >= 0) {
+        return true;
     }
-    return are_marked;
+    struct text reason = {0};
+    gossip_describe_link(roster, tie->peer, &tie->monitor, &reason);
+    text_add(&reason, " was reset during start-up: either that rank died, or the network did it");
+    return mirror_mark_lost(roster, tie->peer, PRESENCE_UNREACHABLE, reason.string);
 }
 
 static bool record_end(const struct roster *roster, const struct tie *tie) {
@@ -196,8 +234,15 @@ static bool record_end(const struct roster *roster, const struct tie *tie) {
         !roster_is_remote(roster, tie->peer)) {
         return true;
     }
-    return tie->state == TIE_CUT ? mark_host_unreachable(roster, tie)
-                                 : mirror_mark_lost(roster, tie->peer, PRESENCE_DEAD, "");
+    if (tie->state == TIE_RESET) {
+        return record_reset(roster, tie);
+    }
+    if (tie->state == TIE_HUNG_UP) {
+        return !must_wait_its_turn(tie) && mirror_mark_lost(roster, tie->peer, PRESENCE_DEAD, "");
+    }
+    struct text reason = {0};
+    gossip_describe_cut(roster, tie->peer, &tie->monitor, &reason);
+    return mirror_mark_host_unreachable(roster, tie->peer, reason.string);
 }
 
 static void clear_ended_ties(struct gossip *gossip) {
@@ -250,21 +295,50 @@ struct tie *gossip_add_tie(struct gossip *gossip, int socket, int peer) {
         tie->peer = peer;
         tie->next = gossip->ties;
         gossip->ties = tie;
+        tcp_monitor_start(&tie->monitor, socket, gossip->cut_after);
     }
     return tie;
 }
 
+void gossip_add_canary(struct gossip *gossip, int socket, int peer, bool is_caller) {
+    struct tie *canary = gossip_add_tie(gossip, socket, peer);
+    if (!canary) {
+        return;
+    }
+    canary->is_canary = true;
+    canary->is_new = false;
+    if (is_caller) {
+        canary->has_spoken = true; /* by its welcome */
+        struct frame frame;
+        frame_start(&frame, FRAME_GREETING);
+        queue_frame(canary, &frame);
+        tie_flush(canary);
+    }
+}
+
+static void check_health(struct gossip *gossip, struct tie *tie) {
+    if (tie->is_overdue) {
+        tie->state = TIE_CUT;
+        return;
+    }
+    const enum tcp_health health = tcp_monitor_check(&tie->monitor, tie->watched.socket);
+    tie->is_overdue = health == HEALTH_CUT;
+    if (health != HEALTH_GOOD && tie->peer != TIE_TO_ROOT && gossip->on_trouble) {
+        gossip->on_trouble(gossip, tie->peer, health);
+    }
+}
+
 void gossip_tick(struct gossip *gossip) {
     const int64_t now = clock_now();
-    const bool checks_health = now - gossip->health_checked_at > HEALTH_CHECK_EVERY;
+    const bool checks_health = now - gossip->health_checked_at > TCP_CHECK_EVERY;
     if (checks_health) {
         gossip->health_checked_at = now;
     }
     for (struct tie *tie = gossip->ties; tie; tie = tie->next) {
         if (tie->is_held_up) {
             tie_receive(tie, gossip->roster->rank_count, take);
-        } else if (checks_health && tcp_is_cut(tie->watched.socket, gossip->cut_after)) {
-            tie->state = TIE_CUT;
+        } else if (checks_health) {
+            check_health(gossip, tie);
         }
     }
     digest(gossip);

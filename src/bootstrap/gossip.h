@@ -17,8 +17,10 @@ struct gossip {
     int64_t cut_after;
     /* For frames about more than the roster, or NULL. False has the frame come again later. */
     bool (*on_frame)(struct gossip *gossip, struct tie *tie, const struct frame *frame);
-    /* The tie is freed afterwards. If its peer is a rank, the roster already says how it ended. */
+    /* The tie is freed afterwards. If its peer is dead or cut off, the roster already says so. */
     void (*on_end)(struct gossip *gossip, const struct tie *tie);
+    /* At each check that finds a tie to a rank stalled or cut; or NULL. */
+    void (*on_trouble)(struct gossip *gossip, int peer, enum tcp_health health);
 
     /* The rest is for gossip.c. */
     struct tie *ties;
@@ -35,6 +37,10 @@ void gossip_close(struct gossip *gossip);
 
 /* Takes the socket over. NULL if memory is short. Publish afterwards. */
 struct tie *gossip_add_tie(struct gossip *gossip, int socket, int peer);
+void gossip_add_canary(struct gossip *gossip, int socket, int peer, bool is_caller);
+
+/* One that is open, or NULL. */
+const struct tie *gossip_find_tie(const struct gossip *gossip, int peer, bool is_canary);
 
 void gossip_publish(struct gossip *gossip);
 
@@ -48,7 +54,12 @@ void gossip_tell_others(struct gossip *gossip, const struct tie *except, const s
 /* Looks for cut ties, and publishes. Call it at least once a GOSSIP_TICK. */
 void gossip_tick(struct gossip *gossip);
 
-/* Adds "the link from rank 0 (…) to rank 2 (…), 10.0.0.1:1 to 10.0.0.2:2, is cut: …". */
-void gossip_describe_cut(const struct roster *roster, int peer, int socket, struct text *text);
+/* Adds "the link from rank 0 (…) to rank 2 (…)", and ", 10.0.0.1:1 to 10.0.0.2:2," if it can. */
+void gossip_describe_link(const struct roster *roster, int peer, const struct tcp_monitor *monitor,
+                          struct text *text);
+
+/* Likewise, and " is cut: …". */
+void gossip_describe_cut(const struct roster *roster, int peer, const struct tcp_monitor *monitor,
+                         struct text *text);
 
 #endif

@@ -6,6 +6,8 @@
 #include <string.h>
 
 #define WRITER_IS_STOPPED_AFTER (20 * MILLISECOND)
+/* A stall that goes on is noted again within this time. */
+#define STALL_IS_CURRENT (1200 * MILLISECOND)
 
 enum {
     LOCK_ATTEMPTS = 8
@@ -92,6 +94,9 @@ void mirror_describe_own_pulse(const struct roster *roster, struct frame *frame)
     pulse->blocker = notice.blocker;
     pulse->suspect = notice.suspect;
     pulse->blockers = notice.blockers;
+    pulse->epoch = notice.epoch;
+    pulse->epochs_seen = notice.epochs_seen;
+    pulse->links = notice.links;
     snprintf(pulse->call, sizeof pulse->call, "%s", notice.call);
 }
 
@@ -168,7 +173,10 @@ static void update_pulse(struct card *card, const struct pulse_frame *pulse) {
                             .suspect = pulse->suspect,
                             .suspect_has_called = pulse->suspect_has_called,
                             .is_settled = pulse->is_settled,
-                            .blockers = pulse->blockers};
+                            .blockers = pulse->blockers,
+                            .epoch = pulse->epoch,
+                            .epochs_seen = pulse->epochs_seen,
+                            .links = pulse->links};
     memcpy(notice.call, pulse->call, sizeof notice.call);
     notice_post(&card->wait, &notice);
 }
@@ -251,4 +259,37 @@ bool mirror_mark_lost(const struct roster *roster, int rank, enum presence prese
     frame.fate.fate = (struct fate){.presence = (uint8_t)presence, .has_ended = true};
     snprintf(frame.fate.failure, sizeof frame.fate.failure, "%s", reason);
     return mirror_update(roster, &frame);
+}
+
+bool mirror_mark_host_unreachable(const struct roster *roster, int rank, const char *reason) {
+    bool are_marked = true;
+    for (int other = 0; other < roster->rank_count; other++) {
+        if (roster_is_remote(roster, other) &&
+            roster->cards[other].host_token == roster->cards[rank].host_token) {
+            are_marked &= mirror_mark_lost(roster, other, PRESENCE_UNREACHABLE, reason);
+        }
+    }
+    return are_marked;
+}
+
+/* `seen_at` is stored last and loaded first. Ranks that race here store things that are all true.
+ */
+void mirror_note_stall(const struct roster *roster, int rank) {
+    struct card *card = &roster->cards[rank];
+    const int64_t now = clock_now();
+    if (!mirror_is_stalled(roster, rank)) {
+        atomic_store(&card->link_stall.since, now);
+    }
+    atomic_store(&card->link_stall.local_rank, roster->rank);
+    atomic_store(&card->link_stall.seen_at, now);
+}
+
+bool mirror_is_stalled(const struct roster *roster, int rank) {
+    return mirror_stalled_since(roster, rank, STALL_IS_CURRENT) != 0;
+}
+
+int64_t mirror_stalled_since(const struct roster *roster, int rank, int64_t age) {
+    const struct card *card = &roster->cards[rank];
+    const int64_t seen_at = atomic_load(&card->link_stall.seen_at);
+    return seen_at > 0 && clock_now() - seen_at <= age ? atomic_load(&card->link_stall.since) : 0;
 }

@@ -32,4 +32,16 @@ bool mirror_update(const struct roster *roster, const struct frame *frame);
 bool mirror_mark_lost(const struct roster *roster, int rank, enum presence presence,
                       const char *reason);
 
+/* Heartbeats are answered by the kernel, so a cut takes all the ranks of that one's host away. */
+bool mirror_mark_host_unreachable(const struct roster *roster, int rank, const char *reason);
+
+/* Notes that bytes do not get through between this rank and that one, in either direction. */
+void mirror_note_stall(const struct roster *roster, int rank);
+
+/* Whether a rank of this host has noted that just now. */
+bool mirror_is_stalled(const struct roster *roster, int rank);
+
+/* When the latest stall of a link to that rank began, if it was seen within `age`; or else 0. */
+int64_t mirror_stalled_since(const struct roster *roster, int rank, int64_t age);
+
 #endif

@@ -17,7 +17,8 @@
 
 enum {
     MAX_RANKS = 4096,
-    NOTICE_CALL_BYTES = 128
+    NOTICE_CALL_BYTES = 128,
+    NOTICE_PEERS = 128
 };
 
 struct rank_set {
@@ -32,6 +33,19 @@ static inline bool rank_set_has(const struct rank_set *set, int rank) {
     return set->words[rank / 64] >> rank % 64 & 1;
 }
 
+/* How a waiting rank's links to other hosts stand, by the counts of what was sent and received. */
+struct link_states {
+    /* The peers to which something is on its way, or a connection is being made or has failed. */
+    struct rank_set busy;
+    /*
+     * By peer, a bit for each connection on which this rank has more to send but no room, and for
+     * each on which it has no room to receive. Peers that are NOTICE_PEERS apart share a place.
+     */
+    uint16_t held_up[NOTICE_PEERS];
+    uint16_t full[NOTICE_PEERS];
+    uint64_t acknowledged; /* a count that grows whenever something that was sent arrives */
+};
+
 struct notice {
     /* The rank got nowhere from `since` until a look that it began at `looked_at`. */
     int64_t since;
@@ -43,6 +57,11 @@ struct notice {
     bool suspect_has_called;
     bool is_settled;          /* only one of `blockers` can get this rank going again */
     struct rank_set blockers; /* a group may wait for several */
+
+    /* These are explained in deadlock.h. */
+    uint64_t epoch;
+    uint64_t epochs_seen;
+    struct link_states links;
 };
 
 enum {

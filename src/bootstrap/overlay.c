@@ -8,6 +8,10 @@
 
 /* While notes pass through the root, a hub looks this often for those of its host's ranks. */
 #define UPLINK_TICK MILLISECOND
+/* A peer that has just left refuses calls, so this is longer than the news of that can take. */
+#define CALLS_FAIL_AFTER (2 * SECOND)
+/* Start-up can do without one, as where only the peer's calls get through. */
+#define CANARY_IS_AWAITED_FOR SECOND
 
 /* With a fixed root, a job's communicators all have one id. Each has host tokens of its own. */
 static struct service_name name_of(const struct overlay *overlay, int rank,
@@ -45,18 +49,31 @@ void overlay_describe_failed_call(const struct overlay *overlay, int peer, const
     text_add(text, "; it tried %s", tried);
 }
 
-/* ---- Neighbours ---- */
-
-static bool is_tied_to(const struct overlay *overlay, int rank) {
-    for (const struct tie *tie = overlay->gossip.ties; tie; tie = tie->next) {
-        if (tie->peer == rank) {
-            return true;
-        }
-    }
-    return false;
+bool overlay_gives_up(const struct overlay *overlay, const struct dial *dial, int64_t failing_for,
+                      bool refusal_is_final) {
+    const int64_t limit = overlay->gossip.cut_after;
+    const enum dial_failure failure = dial_failure_of(dial);
+    const bool may_heal =
+        failure == DIAL_UNANSWERED || (failure == DIAL_REFUSED && !refusal_is_final);
+    return failing_for > CALLS_FAIL_AFTER && (!may_heal || (limit > 0 && failing_for > limit));
 }
 
-static void add_tie(struct overlay *overlay, int socket, int peer) {
+void overlay_report_stall(struct overlay *overlay, int peer) {
+    mirror_note_stall(overlay->roster, peer);
+    redial_start(overlay, peer, CALL_OF_STALL);
+}
+
+static void on_trouble(struct gossip *gossip, int peer, enum tcp_health health) {
+    struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
+    overlay_report_stall(overlay, peer);
+    if (health == HEALTH_CUT) {
+        redial_start(overlay, peer, CALL_OF_CUT);
+    }
+}
+
+/* ---- Neighbours ---- */
+
+void overlay_add_tie(struct overlay *overlay, int socket, int peer) {
     struct tie *tie = gossip_add_tie(&overlay->gossip, socket, peer);
     gossip_publish(&overlay->gossip);
     if (tie) {
@@ -69,13 +86,13 @@ static void on_neighbour_answer(void *owner, int socket) {
     struct neighbour *neighbour = owner;
     neighbour->dial = NULL;
     if (socket >= 0) {
-        add_tie(neighbour->overlay, socket, neighbour->rank);
+        overlay_add_tie(neighbour->overlay, socket, neighbour->rank);
     }
 }
 
 static void on_neighbour_failure(void *owner, const char *tried, int64_t failing_for) {
     const struct neighbour *neighbour = owner;
-    if (failing_for > OVERLAY_CALLS_FAIL_AFTER) {
+    if (overlay_gives_up(neighbour->overlay, neighbour->dial, failing_for, true)) {
         struct text reason = {0};
         overlay_describe_failed_call(neighbour->overlay, neighbour->rank, tried, &reason);
         mirror_mark_lost(neighbour->overlay->roster, neighbour->rank, PRESENCE_UNREACHABLE,
@@ -133,6 +150,41 @@ static int choose_neighbour(const struct overlay *overlay, int index) {
     return rank == overlay->neighbours[0].rank ? -1 : rank;
 }
 
+static void on_canary_answer(void *owner, int socket) {
+    struct neighbour *canary = owner;
+    canary->dial = NULL;
+    if (socket >= 0) {
+        gossip_add_canary(&canary->overlay->gossip, socket, canary->rank, true);
+        bell_wake(&roster_own_card(canary->overlay->roster)->caller_bell);
+    }
+}
+
+/* The tie to the same rank is the one to judge by. */
+static void on_canary_failure(void *owner, const char *tried, int64_t failing_for) {
+    (void)owner;
+    (void)tried;
+    (void)failing_for;
+}
+
+static bool is_missing(const struct overlay *overlay, const struct neighbour *neighbour) {
+    const bool is_canary = neighbour == &overlay->canary;
+    return neighbour->rank >= 0 && !gossip_find_tie(&overlay->gossip, neighbour->rank, is_canary);
+}
+
+static void call_if_missing(struct overlay *overlay, struct neighbour *neighbour) {
+    if (neighbour->dial || !is_missing(overlay, neighbour) ||
+        redial_is_tying(overlay, neighbour->rank)) {
+        return;
+    }
+    const bool is_canary = neighbour == &overlay->canary;
+    struct dial_order order = overlay_order_for(overlay, neighbour->rank, SERVICE_OVERLAY);
+    order.caller.use = is_canary ? CALL_FOR_CANARY : CALL_FOR_TIE;
+    order.owner = neighbour;
+    order.on_answer = is_canary ? on_canary_answer : on_neighbour_answer;
+    order.on_failure = is_canary ? on_canary_failure : on_neighbour_failure;
+    dial_start(&order, &neighbour->dial);
+}
+
 static void tend_neighbours(struct overlay *overlay) {
     for (int i = 0; i < MOST_NEIGHBOURS; i++) {
         struct neighbour *neighbour = &overlay->neighbours[i];
@@ -140,14 +192,13 @@ static void tend_neighbours(struct overlay *overlay) {
             dial_cancel(&neighbour->dial);
             neighbour->rank = choose_neighbour(overlay, i);
         }
-        if (neighbour->rank >= 0 && !neighbour->dial && !is_tied_to(overlay, neighbour->rank)) {
-            struct dial_order order = overlay_order_for(overlay, neighbour->rank, SERVICE_OVERLAY);
-            order.owner = neighbour;
-            order.on_answer = on_neighbour_answer;
-            order.on_failure = on_neighbour_failure;
-            dial_start(&order, &neighbour->dial);
-        }
+        call_if_missing(overlay, neighbour);
     }
+    if (overlay->canary.rank != overlay->neighbours[0].rank) {
+        dial_cancel(&overlay->canary.dial);
+        overlay->canary.rank = overlay->neighbours[0].rank;
+    }
+    call_if_missing(overlay, &overlay->canary);
 }
 
 void overlay_connect(struct overlay *overlay, const struct placement *placement,
@@ -159,30 +210,42 @@ void overlay_connect(struct overlay *overlay, const struct placement *placement,
         overlay->neighbours[i] =
             (struct neighbour){.overlay = overlay, .rank = choose_neighbour(overlay, i)};
     }
+    overlay->canary.overlay = overlay;
+    overlay->canary_is_due_at = clock_now() + CANARY_IS_AWAITED_FOR;
     tend_neighbours(overlay);
     loop_unlock();
 }
 
 bool overlay_is_connected(const struct overlay *overlay) {
-    bool is_connected = true;
     loop_lock();
+    bool is_connected =
+        !is_missing(overlay, &overlay->canary) || clock_now() > overlay->canary_is_due_at;
     for (int i = 0; i < MOST_NEIGHBOURS; i++) {
-        const int rank = overlay->neighbours[i].rank;
-        is_connected &= rank < 0 || is_tied_to(overlay, rank);
+        is_connected &= !is_missing(overlay, &overlay->neighbours[i]);
     }
     loop_unlock();
     return is_connected;
 }
 
 static enum answer_kind consider(struct service *service, const struct calling_card *caller) {
-    const struct roster *roster = CONTAINER_OF(service, struct overlay, service)->roster;
-    const bool is_a_peer = caller->rank_count == roster->rank_count && caller->rank >= 0 &&
-                           caller->rank < roster->rank_count;
-    return is_a_peer ? ANSWER_WELCOME : ANSWER_ABSENT;
+    struct overlay *overlay = CONTAINER_OF(service, struct overlay, service);
+    const int rank_count = overlay->roster->rank_count;
+    if (caller->rank_count != rank_count || caller->rank < 0 || caller->rank >= rank_count) {
+        return ANSWER_ABSENT;
+    }
+    if (caller->use == CALL_FOR_TIE || caller->use == CALL_FOR_CANARY) {
+        return ANSWER_WELCOME;
+    }
+    return redial_hear(overlay, caller) ? ANSWER_CROSSED : ANSWER_ABSENT;
 }
 
 static void admit(struct service *service, const struct calling_card *caller, int socket) {
-    add_tie(CONTAINER_OF(service, struct overlay, service), socket, caller->rank);
+    struct overlay *overlay = CONTAINER_OF(service, struct overlay, service);
+    if (caller->use == CALL_FOR_CANARY) {
+        gossip_add_canary(&overlay->gossip, socket, caller->rank, false);
+    } else {
+        overlay_add_tie(overlay, socket, caller->rank);
+    }
 }
 
 rondo_status overlay_listen(struct overlay *overlay, int rail, struct contact *contact) {
@@ -208,7 +271,7 @@ static void on_root_answer(void *owner, int socket) {
     overlay->uplink_dial = NULL;
     overlay->uplink = UPLINK_OPEN;
     if (socket >= 0) {
-        add_tie(overlay, socket, TIE_TO_ROOT);
+        overlay_add_tie(overlay, socket, TIE_TO_ROOT);
     }
     timer_start(&overlay->timer, UPLINK_TICK);
 }
@@ -262,17 +325,24 @@ static void mark_rank_beside_root_dead(const struct overlay *overlay) {
         return;
     }
     if (maker->pid == 0 || (maker->scope != 0 && overlay->roster->cards[rank].pid_scope != 0)) {
-        mirror_mark_lost(overlay->roster, rank, PRESENCE_DEAD, "");
+        mirror_mark_lost(overlay->roster, rank,
+                         overlay->root_was_reset ? PRESENCE_UNREACHABLE : PRESENCE_DEAD,
+                         overlay->uplink_trouble.string);
     }
 }
 
 static void on_end(struct gossip *gossip, const struct tie *tie) {
     struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
+    if (tie->peer != TIE_TO_ROOT && tie->state == TIE_RESET) {
+        redial_start(overlay, tie->peer, CALL_FOR_TIE);
+    }
     if (tie->peer != TIE_TO_ROOT || overlay->uplink != UPLINK_OPEN) {
         return;
     }
     overlay->uplink = tie->state == TIE_DISMISSED ? UPLINK_NONE : UPLINK_FAILED;
-    overlay->root_has_died = tie->state == TIE_HUNG_UP && !overlay->root_may_close;
+    overlay->root_was_reset = tie->state == TIE_RESET;
+    overlay->root_has_died =
+        (tie->state == TIE_HUNG_UP || overlay->root_was_reset) && !overlay->root_may_close;
     const struct roster *roster = overlay->roster;
     const int rank = rank_beside_root(overlay);
     if (rank >= 0) {
@@ -282,6 +352,10 @@ static void on_end(struct gossip *gossip, const struct tie *tie) {
                  (int)overlay->id.maker.pid);
     }
     exchange_describe_loss(roster, tie->state == TIE_CUT, &overlay->uplink_trouble);
+    if (overlay->root_was_reset) {
+        text_add(&overlay->uplink_trouble, "; or else the network reset the link to it, ");
+        tcp_monitor_describe(&tie->monitor, &overlay->uplink_trouble);
+    }
 }
 
 void overlay_describe_uplink(struct overlay *overlay, struct text *text) {
@@ -309,6 +383,7 @@ void overlay_let_root_close(struct overlay *overlay) {
 
 void overlay_drop_uplink(struct overlay *overlay) {
     loop_lock();
+    overlay->is_established = true;
     overlay->uplink = UPLINK_NONE;
     gossip_dismiss(&overlay->gossip, TIE_TO_ROOT);
     loop_unlock();
@@ -331,6 +406,7 @@ static void tick(struct timer *timer) {
         mark_rank_beside_root_dead(overlay);
     }
     if (overlay->placement) {
+        redial_tick(overlay);
         tend_neighbours(overlay);
         roll_call_tick(&overlay->roll_call, &overlay->gossip);
         clock_offset_tick(&overlay->clock_offset, &overlay->gossip);
@@ -366,7 +442,8 @@ rondo_status overlay_open(struct overlay *overlay, const struct roster *roster,
     overlay->gossip = (struct gossip){.roster = roster,
                                       .cut_after = (int64_t)(settings->net_timeout * SECOND),
                                       .on_frame = on_frame,
-                                      .on_end = on_end};
+                                      .on_end = on_end,
+                                      .on_trouble = on_trouble};
     overlay->roll_call.serials = calloc((size_t)roster->rank_count, sizeof(uint32_t));
     if (!overlay->roll_call.serials) {
         return fail_no_memory("a communicator");
@@ -386,6 +463,8 @@ void overlay_close(struct overlay *overlay) {
         for (int i = 0; i < MOST_NEIGHBOURS; i++) {
             dial_cancel(&overlay->neighbours[i].dial);
         }
+        dial_cancel(&overlay->canary.dial);
+        redial_cancel_all(overlay);
         service_close(&overlay->service);
         gossip_close(&overlay->gossip);
         listener_close(overlay->listener);

@@ -2,7 +2,8 @@
  * The overlay is a rank's ties to other hosts. It calls one rank on each of the hosts that lie 1,
  * 2, 4, … places after its own, and replaces those that end. Those ranks are as far along on their
  * hosts as it is, so it also calls one on the next host that is half as far along. That joins all
- * ranks, even if one is stopped. During start-up a hub also has a tie to the root, its uplink.
+ * ranks, even if one is stopped. It has a canary to the first of them. During start-up a hub also
+ * has a tie to the root, its uplink.
  *
  * These functions take the network thread's lock, unless they say otherwise.
  */
@@ -10,6 +11,7 @@
 #define RONDO_BOOTSTRAP_OVERLAY_H
 
 #include "bootstrap/clock_offset.h"
+#include "bootstrap/redial.h"
 #include "bootstrap/roll_call.h"
 #include "bootstrap/unique_id.h"
 #include "network/dial.h"
@@ -52,12 +54,17 @@ struct overlay {
     struct text uplink_trouble;
     bool root_may_close; /* its goodbye can be lost, so a hang-up no longer proves a death */
     bool root_has_died;
+    bool root_was_reset; /* so that may have been the network's doing */
 
     struct listener *listener;
     struct service service;
     const struct placement *placement;
     const struct contact *contacts; /* of every rank */
     struct neighbour neighbours[MOST_NEIGHBOURS];
+    struct neighbour canary;
+    int64_t canary_is_due_at;
+    bool is_established; /* every rank has its ties */
+    struct redial *redials;
 };
 
 /* Does nothing if it is open. Its arguments must outlive it. */
@@ -92,8 +99,18 @@ struct dial_order overlay_order_for(const struct overlay *overlay, int peer,
                                     enum service_kind kind);
 struct service overlay_service(const struct overlay *overlay, enum service_kind kind);
 
-/* A peer that has just left refuses calls, so this is longer than the news of that can take. */
-#define OVERLAY_CALLS_FAIL_AFTER (2 * SECOND)
+/* These three need the lock. The first takes the socket over. */
+void overlay_add_tie(struct overlay *overlay, int socket, int peer);
+
+/* For as long as bytes do not get through to `peer`: has both hosts know of it. */
+void overlay_report_stall(struct overlay *overlay, int peer);
+
+/*
+ * For a dial's on_failure. An outage is waited out. A firewall's may show as refusals, so those are
+ * too, unless the caller knows better.
+ */
+bool overlay_gives_up(const struct overlay *overlay, const struct dial *dial, int64_t failing_for,
+                      bool refusal_is_final);
 
 /* Needs no lock. Adds "rank 0 (…) cannot connect to rank 2 (…); it tried …". */
 void overlay_describe_failed_call(const struct overlay *overlay, int peer, const char *tried,

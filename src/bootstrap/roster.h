@@ -70,6 +70,12 @@ struct card {
     uint32_t pulse_serial;        /* of the latest in a mirror */
     atomic_bool wants_inquest;    /* it asks other hosts for their ranks' latest calls */
     _Atomic int64_t clock_offset; /* rank 0's wall clock, less this host's */
+    /* In a mirror: the latest stall of a link between its rank and one of this host. */
+    struct {
+        _Atomic int64_t since;
+        _Atomic int64_t seen_at;
+        atomic_int local_rank;
+    } link_stall;
 
     /* Set for the length of a lone host call, for onlookers. */
     alignas(CARD_SPACING) atomic_bool in_call;

@@ -2,6 +2,7 @@
 
 #include "network/tcp.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -51,6 +52,12 @@ void tie_queue(struct tie *tie, const uint8_t *wire, size_t bytes) {
     tie->outbox_bytes += bytes;
 }
 
+static void note_error(struct tie *tie) {
+    if (tie->error == 0) {
+        tie->error = errno;
+    }
+}
+
 /* A failure is for the reader to find, after the frames that came before it. */
 void tie_flush(struct tie *tie) {
     if (tie->outbox_bytes > 0) {
@@ -60,6 +67,7 @@ void tie_flush(struct tie *tie) {
             tie->outbox_bytes -= (size_t)sent;
             memmove(tie->outbox, tie->outbox + sent, tie->outbox_bytes);
         } else if (!tcp_would_block()) {
+            note_error(tie);
             tie->outbox_bytes = 0;
         }
     }
@@ -92,6 +100,18 @@ static void take_frames(struct tie *tie, int rank_count,
     }
 }
 
+/* EPIPE is a reset that came after the peer had closed. */
+static enum tie_state state_at_end(const struct tie *tie) {
+    const bool was_reset = tcp_is_reset(tie->error);
+    if (tie->error != 0 && tie->error != EPIPE && !was_reset) {
+        return TIE_CUT;
+    }
+    if (!tie->has_spoken && tie->peer != TIE_TO_ROOT) {
+        return TIE_DISMISSED;
+    }
+    return was_reset ? TIE_RESET : TIE_HUNG_UP;
+}
+
 void tie_receive(struct tie *tie, int rank_count,
                  bool (*take)(struct tie *tie, const struct frame *frame)) {
     take_frames(tie, rank_count, take);
@@ -107,9 +127,10 @@ void tie_receive(struct tie *tie, int rank_count,
         tie->has_spoken = true;
         tie->inbox_end += (size_t)received;
         take_frames(tie, rank_count, take);
-    } else if (received == 0 || (received < 0 && tcp_was_hung_up_on())) {
-        tie->state = tie->has_spoken || tie->peer == TIE_TO_ROOT ? TIE_HUNG_UP : TIE_DISMISSED;
+    } else if (received == 0) {
+        tie->state = state_at_end(tie);
     } else if (received < 0 && !tcp_would_block()) {
-        tie->state = TIE_CUT;
+        note_error(tie);
+        tie->state = state_at_end(tie);
     }
 }

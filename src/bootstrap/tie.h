@@ -1,9 +1,16 @@
-/* A tie is a connection that carries frames. The network thread's lock guards it. */
+/*
+ * A tie is a connection that carries frames. The network thread's lock guards it.
+ *
+ * A process that ends with frames unread resets its ties, which is also what a firewall does. A
+ * canary is a second tie to a rank, on which nothing is sent until the goodbye. With nothing unread
+ * there, the kernel closes it in good order, and that is proof of a death.
+ */
 #ifndef RONDO_BOOTSTRAP_TIE_H
 #define RONDO_BOOTSTRAP_TIE_H
 
 #include "bootstrap/frame.h"
 #include "network/loop.h"
+#include "network/tcp_health.h"
 
 enum {
     TIE_TO_ROOT = -1,
@@ -14,6 +21,7 @@ enum tie_state {
     TIE_OPEN,
     TIE_DISMISSED, /* by either end, in good order */
     TIE_HUNG_UP,   /* with no goodbye, so the peer's process has ended */
+    TIE_RESET,
     TIE_CUT
 };
 
@@ -29,11 +37,15 @@ struct tie {
     struct gossip *gossip;
     int peer; /* a rank, or TIE_TO_ROOT */
     enum tie_state state;
+    struct tcp_monitor monitor;
+    int error;       /* the first that the socket gave */
+    bool is_overdue; /* it will be cut at the next check, once the peer has been told */
+    bool is_canary;
     bool is_new;
     bool has_spoken; /* until then, the peer may yet cancel its call without a goodbye */
     bool is_misfit;  /* its peer's communicator is not this one: it only hears the refusal */
     bool knows_refusal;
-    bool is_held_up; /* by a mirror that was being written */
+    bool is_held_up; /* by a mirror that was being written, or for a canary by other ties */
     struct tie *next;
 
     uint8_t *outbox;

@@ -12,8 +12,10 @@
 #define FOR_EACH_VERDICT(X)                                                                        \
     X(VERDICT_UNREADABLE, "unreadable")                                                            \
     X(VERDICT_DIED, "died")                                                                        \
+    X(VERDICT_UNREACHABLE, "unreachable")                                                          \
     X(VERDICT_DEADLOCK, "deadlock")                                                                \
     X(VERDICT_FAILED, "failed")                                                                    \
+    X(VERDICT_STALLED_LINK, "stalled_link")                                                        \
     X(VERDICT_NOT_RESPONDING, "not_responding")                                                    \
     X(VERDICT_STARTING, "starting")                                                                \
     X(VERDICT_LIKELY_DEADLOCK, "likely_deadlock")                                                  \
@@ -40,6 +42,7 @@ struct verdict {
 /* What a card's clocks, histories and notice said when it was copied. */
 struct rank_view {
     bool is_silent;
+    int stalled_with; /* the rank of this host to which its link is stalled, or NO_RANK */
     bool is_waiting;
     struct notice notice; /* these two with is_waiting */
     double waited_seconds;

@@ -2,6 +2,7 @@
  * Copies a roster out of a job's memory, which may change or hold anything. Only this file looks at
  * that memory. It writes nothing there and takes no lock.
  */
+#include "bootstrap/mirror.h"
 #include "bootstrap/segment.h"
 #include "cli/status.h"
 
@@ -63,11 +64,13 @@ static void copy_rank(struct comm_view *view, const struct roster *shared, int r
     struct rank_view *seen = &view->ranks[rank];
     const enum presence presence = read_presence(card);
     atomic_store(&copy->presence, presence);
+    seen->stalled_with = NO_RANK;
     if (presence == PRESENCE_AWAITED) {
         return;
     }
     view->is_hidden |= atomic_load(&card->hiding) == CARD_HIDDEN;
     copy->pid = card->pid;
+    copy->host_token = card->host_token;
     copy->comm.device = card->comm.device;
     copy_string(copy->host, card->host, sizeof copy->host);
     if (!view->name[0]) {
@@ -75,7 +78,7 @@ static void copy_rank(struct comm_view *view, const struct roster *shared, int r
     }
     name_latest_call(&card->history, seen->latest_collective);
     name_latest_call(&card->transfers, seen->latest_transfer);
-    if (presence == PRESENCE_FAILED) {
+    if (presence == PRESENCE_FAILED || presence == PRESENCE_UNREACHABLE) {
         copy->failure.status = card->failure.status;
         copy_string(copy->failure.text, card->failure.text, sizeof copy->failure.text);
     }
@@ -83,7 +86,11 @@ static void copy_rank(struct comm_view *view, const struct roster *shared, int r
         return;
     }
     atomic_store(&copy->in_call, atomic_load(&card->in_call));
-    seen->is_silent = roster_is_silent(shared, rank);
+    if (mirror_is_stalled(shared, rank)) {
+        const int local_rank = atomic_load(&card->link_stall.local_rank);
+        seen->stalled_with = is_a_rank(shared, local_rank) ? local_rank : NO_RANK;
+    }
+    seen->is_silent = seen->stalled_with == NO_RANK && roster_is_silent(shared, rank);
     seen->has_stalled_key = read_notice(shared, &card->stalled_key, &seen->stalled_key) &&
                             strncmp(seen->stalled_key.call, "key ", strlen("key ")) == 0;
     if (seen->has_stalled_key) {

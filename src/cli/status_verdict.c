@@ -95,6 +95,62 @@ static bool judge_failure(const struct comm_view *view, struct verdict *verdict)
     return conclude(verdict, VERDICT_FAILED, NO_RANK);
 }
 
+static void add_call_of(const struct comm_view *view, int rank, struct text *text) {
+    const struct rank_view *seen = &view->ranks[rank];
+    if (seen->is_waiting) {
+        text_add(text, "; rank %d is in %s", rank, seen->notice.call);
+    } else if (seen->latest_collective[0]) {
+        text_add(text, "; rank %d was last known to make %s", rank, seen->latest_collective);
+    }
+}
+
+static bool conclude_stalled_link(const struct comm_view *view, int near, int far,
+                                  struct verdict *verdict) {
+    struct text *text = &verdict->text;
+    text_add(text, "no bytes move on the link between ");
+    roster_name(&view->roster, near, text);
+    text_add(text, " and ");
+    roster_name(&view->roster, far, text);
+    const struct rank_view *one = &view->ranks[near];
+    const struct rank_view *other = &view->ranks[far];
+    if (one->is_waiting && other->is_waiting && strcmp(one->notice.call, other->notice.call) == 0) {
+        text_add(text, "; both ranks are in %s", one->notice.call);
+    } else {
+        add_call_of(view, near, text);
+        add_call_of(view, far, text);
+    }
+    return conclude(verdict, VERDICT_STALLED_LINK, far);
+}
+
+/* News may queue behind data on a slow link, while the calls go on. */
+static bool advances(const struct comm_view *view, int rank) {
+    return !waits_long(view, rank) &&
+           (view->ranks[rank].is_waiting || atomic_load(&view->roster.cards[rank].in_call));
+}
+
+/* The ranks of a hidden communicator have the numbers and processes of its parent's. */
+static bool is_or_serves(const struct comm_view *candidate, const struct comm_view *view) {
+    bool serves = candidate->is_hidden && candidate->roster.rank_count == view->roster.rank_count;
+    for (int rank = 0; serves && rank < view->roster.rank_count; rank++) {
+        serves = candidate->roster.cards[rank].pid == view->roster.cards[rank].pid;
+    }
+    return serves || candidate == view;
+}
+
+static bool judge_stalled_link(const struct comm_view *view, const struct comm_view *all,
+                               struct verdict *verdict) {
+    for (const struct comm_view *each = all; each; each = each->next) {
+        const int rank_count = is_or_serves(each, view) ? each->roster.rank_count : 0;
+        for (int rank = 0; rank < rank_count; rank++) {
+            const int near = each->ranks[rank].stalled_with;
+            if (near != NO_RANK && !advances(view, near)) {
+                return conclude_stalled_link(view, near, rank, verdict);
+            }
+        }
+    }
+    return false;
+}
+
 static bool judge_silence(const struct comm_view *view, struct verdict *verdict) {
     int first = NO_RANK;
     int count = 0;
@@ -207,6 +263,37 @@ static void describe_wait(struct member waiter, const struct comm_view *all, str
     text_add(text, " for rank %d", main_blocker(waiter, all));
 }
 
+/* Whether the link would let it go on, if only that worked. */
+static bool waits_for_link(struct member waiter, int blocker) {
+    const struct comm_view *view = waiter.view;
+    if (view->roster.cards[waiter.rank].host_token == view->roster.cards[blocker].host_token) {
+        return false;
+    }
+    if (seen(waiter)->stalled_with != NO_RANK || view->ranks[blocker].stalled_with != NO_RANK) {
+        return true;
+    }
+    const struct link_states *own = &seen(waiter)->notice.links;
+    if (!view->ranks[blocker].is_waiting) {
+        return rank_set_has(&own->busy, blocker);
+    }
+    return !deadlock_links_are_at_rest(own, waiter.rank, &view->ranks[blocker].notice.links,
+                                       blocker);
+}
+
+/* Ranks that wait for each other are not to blame while a link between them is not at rest. */
+static bool judge_links_of_cycle(struct member first, const struct comm_view *all,
+                                 struct verdict *verdict) {
+    struct member waiter = first;
+    do {
+        const int blocker = main_blocker(waiter, all);
+        if (waits_for_link(waiter, blocker)) {
+            return conclude_stalled_link(waiter.view, waiter.rank, blocker, verdict);
+        }
+        waiter = next_wait(waiter, all);
+    } while (waiter.view && !is_same_member(waiter, first));
+    return false;
+}
+
 static bool judge_cycle(const struct comm_view *view, const struct comm_view *all,
                         struct verdict *verdict) {
     for (int rank = 0; rank < view->roster.rank_count; rank++) {
@@ -216,6 +303,9 @@ static bool judge_cycle(const struct comm_view *view, const struct comm_view *al
         const struct member first = find_cycle((struct member){view, rank}, all);
         if (!first.view) {
             continue;
+        }
+        if (judge_links_of_cycle(first, all, verdict)) {
+            return conclude(verdict, VERDICT_STALLED_LINK, rank);
         }
         const char *opening = "likely deadlock: ";
         struct member waiter = first;
@@ -278,11 +368,11 @@ void view_judge(const struct comm_view *view, const struct comm_view *all,
     *verdict = (struct verdict){.kind = VERDICT_HEALTHY, .rank = NO_RANK};
     const bool has_news = judge_unreadable(view, verdict) ||
                           judge_absence(view, PRESENCE_DEAD, VERDICT_DIED, verdict) ||
-                          judge_absence(view, PRESENCE_UNREACHABLE, VERDICT_DIED, verdict) ||
+                          judge_absence(view, PRESENCE_UNREACHABLE, VERDICT_UNREACHABLE, verdict) ||
                           judge_deadlock(view, verdict) || judge_failure(view, verdict) ||
-                          judge_silence(view, verdict) || judge_start(view, verdict) ||
-                          judge_cycle(view, all, verdict) || judge_wait(view, all, verdict) ||
-                          judge_stalled_key(view, verdict) ||
+                          judge_stalled_link(view, all, verdict) || judge_silence(view, verdict) ||
+                          judge_start(view, verdict) || judge_cycle(view, all, verdict) ||
+                          judge_wait(view, all, verdict) || judge_stalled_key(view, verdict) ||
                           judge_absence(view, PRESENCE_LEFT, VERDICT_ENDING, verdict);
     if (!has_news) {
         text_add(&verdict->text, "healthy");

@@ -1,11 +1,14 @@
 #include "comm/stall.h"
 
+#include "base/hash.h"
 #include "base/log.h"
 #include "bootstrap/deadlock.h"
+#include "bootstrap/mirror.h"
 #include "comm/health.h"
 
-/* After a longer one, such as a stop, notices that were sent meanwhile arrive as if new. */
-#define LONGEST_ABSENCE (500 * MILLISECOND)
+/* Most waits are over before these, and are spared the cost. */
+#define SURVEY_LINKS_AFTER (30 * MILLISECOND)
+#define READ_EPOCHS_AFTER (100 * MILLISECOND)
 
 static _Thread_local struct {
     int (*check)(void *context);
@@ -69,6 +72,13 @@ static int end_of_chain(const struct roster *roster, int rank) {
     return rank;
 }
 
+static const char *condition_of(const struct roster *roster, int rank) {
+    if (mirror_is_stalled(roster, rank)) {
+        return "behind a link on which no bytes move";
+    }
+    return roster_is_silent(roster, rank) ? "not responding" : "alive";
+}
+
 /* The suspect may be held up itself. A group waits for several ranks, so chains can miss the cause.
  */
 static void add_root_cause(const struct roster *roster, int suspect, struct text *text) {
@@ -76,15 +86,14 @@ static void add_root_cause(const struct roster *roster, int suspect, struct text
     if (last != suspect && last != roster->rank) {
         text_add(text, "; the chain of waits ends at ");
         roster_name(roster, last, text);
-        text_add(text, ", which is %s",
-                 roster_is_silent(roster, last) ? "not responding" : "alive");
+        text_add(text, ", which is %s", condition_of(roster, last));
     }
     for (int rank = 0; !roster_is_silent(roster, last) && rank < roster->rank_count; rank++) {
         if (rank != roster->rank && roster_is_silent(roster, rank) &&
             !roster_is_gone(roster, rank)) {
             text_add(text, "; ");
             roster_name(roster, rank, text);
-            text_add(text, " is not responding");
+            text_add(text, " is %s", condition_of(roster, rank));
             return;
         }
     }
@@ -94,6 +103,10 @@ static void describe(const rondo_comm *comm, const struct notice *notice, double
                      struct text *text) {
     text_add(text, "rank %d has waited %.1f s in %s for ", comm->rank, seconds, notice->call);
     roster_name(&comm->roster, notice->suspect, text);
+    if (mirror_is_stalled(&comm->roster, notice->suspect)) {
+        text_add(text, ", and no bytes move on the link to it");
+        return;
+    }
     if (roster_is_silent(&comm->roster, notice->suspect)) {
         text_add(text, ", which is not responding");
     } else if (notice->suspect_has_called) {
@@ -102,6 +115,34 @@ static void describe(const rondo_comm *comm, const struct notice *notice, double
         text_add(text, ", which is alive but has not called");
     }
     add_root_cause(&comm->roster, notice->suspect, text);
+    if (notice->blocker != notice->suspect && mirror_is_stalled(&comm->roster, notice->blocker)) {
+        text_add(text, "; no bytes move on the link to ");
+        roster_name(&comm->roster, notice->blocker, text);
+    }
+}
+
+/* Begins a new epoch unless the rank is still settled, and its links are as they were. */
+static void settle(rondo_comm *comm, struct notice *notice, int64_t now) {
+    struct stall *stall = &comm->stall;
+    uint64_t links_hash = 0;
+    if (comm->cluster.placement && now - stall->since < SURVEY_LINKS_AFTER) {
+        notice->is_settled = false;
+    } else if (comm->cluster.placement) {
+        routes_survey(&comm->cluster.routes, &notice->links);
+        links_hash = hash_bytes(0, &notice->links, sizeof notice->links);
+    }
+    if (!notice->is_settled || links_hash != stall->links_hash) {
+        stall->epoch++;
+        stall->epochs_seen = 0;
+        stall->links_hash = links_hash;
+        stall->settled_since = now;
+    }
+    notice->epoch = stall->epoch;
+    notice->epochs_seen = stall->epochs_seen;
+    notice->settled_since = stall->settled_since;
+    if (now - stall->settled_since > READ_EPOCHS_AFTER) {
+        stall->epochs_seen = deadlock_sum_epochs(&comm->roster, &notice->blockers);
+    }
 }
 
 rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout) {
@@ -111,13 +152,10 @@ rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout
     struct stall *stall = &comm->stall;
     const int64_t now = clock_now();
     if (stall->since == 0) {
-        *stall = (struct stall){.since = now, .settled_since = now, .last_check = now};
+        *stall = (struct stall){
+            .since = now, .settled_since = now, .last_check = now, .epoch = stall->epoch + 1};
     }
-    const bool has_old_news = comm->cluster.placement && now - stall->last_check > LONGEST_ABSENCE;
-    if (!notice->is_settled || has_old_news) {
-        stall->settled_since = now;
-    }
-    notice->settled_since = stall->settled_since;
+    settle(comm, notice, now);
     notice->since = stall->since;
     notice->looked_at = stall->last_check;
     stall->last_check = now;

@@ -11,9 +11,14 @@ struct stall {
     int64_t since; /* 0 when there is none */
     int64_t last_check;
     unsigned warnings;
+
+    /* For the proof in deadlock.h. */
+    uint64_t epoch;
+    uint64_t epochs_seen; /* before the look that is under way */
+    uint64_t links_hash;
 };
 
-/* Call it after each look that got nowhere. It fills in the notice's times. */
+/* Call it after each look that got nowhere. It fills in the notice's times and links. */
 rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout);
 
 /* Call it on any progress. */

@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "network/discovery.h"
 #include "network/tcp.h"
+#include "network/tcp_health.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -44,6 +45,8 @@ struct attempt {
     int failures;
     const char *outcome; /* of the last call, unless `error` is set */
     int error;
+    enum dial_failure failure;
+    struct tcp_monitor monitor;
     struct handshake handshake;
     size_t received;
 };
@@ -77,6 +80,24 @@ void dial_cancel(struct dial **dial) {
 
 int64_t dial_met_other_key_at(const struct dial *dial) {
     return dial->met_other_key_at;
+}
+
+enum dial_failure dial_failure_of(const struct dial *dial) {
+    enum dial_failure best = DIAL_IMPOSSIBLE;
+    for (int i = 0; i < dial->attempt_count; i++) {
+        best = dial->attempts[i].failure > best ? dial->attempts[i].failure : best;
+    }
+    return best;
+}
+
+/* 0 is for an answer that was no welcome. */
+static enum dial_failure failure_for(int error) {
+    if (error == EMFILE || error == ENFILE || error == ENOMEM || error == EAFNOSUPPORT) {
+        return DIAL_IMPOSSIBLE;
+    }
+    const bool is_refusal =
+        error == 0 || error == ECONNREFUSED || error == EPIPE || tcp_is_reset(error);
+    return is_refusal ? DIAL_REFUSED : DIAL_UNANSWERED;
 }
 
 void dial_describe(const struct dial *dial, struct text *text) {
@@ -114,6 +135,7 @@ static void give_up(struct attempt *attempt, int error, const char *outcome) {
     loop_close(&attempt->watched);
     attempt->stage = STAGE_RESTING;
     attempt->error = error;
+    attempt->failure = failure_for(error);
     attempt->outcome = outcome;
     attempt->failures++;
     attempt->rests_until = clock_now() + attempt->rest;
@@ -241,6 +263,7 @@ static void call(struct attempt *attempt, int64_t now) {
     }
     const int error =
         connect(socket, &attempt->address.any, address_length(&attempt->address)) ? errno : 0;
+    tcp_monitor_start(&attempt->monitor, socket, attempt->dial->order.connect_limit);
     if (loop_watch(&attempt->watched, socket, EPOLLIN) != RONDO_OK) {
         give_up(attempt, ENOMEM, "");
     } else if (error != 0 && error != EINPROGRESS) {
@@ -248,17 +271,25 @@ static void call(struct attempt *attempt, int64_t now) {
     }
 }
 
-/* One that has connected may wait for ever: the peer's process could be stopped. */
-static bool is_lost(const struct attempt *attempt, int64_t now) {
-    const int64_t limit = attempt->dial->order.connect_limit;
+/*
+ * The kernel tries ever more seldom, so a fresh call follows an outage of half the limit. One that
+ * has connected may wait for ever: the peer's process could be stopped.
+ */
+static bool is_lost(struct attempt *attempt, int64_t now) {
     const int socket = attempt->watched.socket;
-    return limit > 0 && now - attempt->begun_at > limit &&
-           (tcp_is_connecting(socket) || tcp_is_cut(socket, limit));
+    if (!tcp_state_of(socket).is_connecting) {
+        return tcp_monitor_check(&attempt->monitor, socket) == HEALTH_CUT;
+    }
+    const int64_t limit = attempt->dial->order.connect_limit;
+    const int64_t deadline = attempt->dial->begun_at + limit;
+    return limit > 0 && (now - attempt->begun_at > limit / 2 ||
+                         (attempt->begun_at < deadline && now > deadline));
 }
 
 static bool needs_detour(const struct attempt *attempt, int64_t now) {
     return is_bound(attempt) && attempt->stage == STAGE_AWAITS_CHALLENGE &&
-           now - attempt->begun_at > UNBIND_AFTER && tcp_is_connecting(attempt->watched.socket);
+           now - attempt->begun_at > UNBIND_AFTER &&
+           tcp_state_of(attempt->watched.socket).is_connecting;
 }
 
 /* Once every address of the contact has had its turn. */
@@ -304,6 +335,7 @@ static void tend(struct timer *timer) {
         }
         if (each->stage != STAGE_RESTING && is_lost(each, now)) {
             give_up(each, 0, "no answer");
+            each->failure = DIAL_UNANSWERED;
         } else if (each->stage == STAGE_RESTING && each->rests_until <= now) {
             call(each, now);
         }

@@ -17,7 +17,7 @@ struct dial_order {
     struct service_name service;
     struct calling_card caller;
     uint64_t secret[2];
-    int64_t connect_limit; /* for one address; 0 leaves it to the kernel */
+    int64_t connect_limit; /* by then a silent address has failed; 0 leaves it to the kernel */
 
     void *owner;
     /* The dial is freed by then. It passes on the socket, or -1 if the calls crossed. */
@@ -36,6 +36,16 @@ void dial_cancel(struct dial **dial);
 
 /* When it first found the service held by this user under another key, or 0. */
 int64_t dial_met_other_key_at(const struct dial *dial);
+
+/* From the least likely to heal to the most. */
+enum dial_failure {
+    DIAL_IMPOSSIBLE, /* on this host, as for want of descriptors */
+    DIAL_REFUSED,
+    DIAL_UNANSWERED
+};
+
+/* For on_failure: the most hopeful way in which an address has failed. */
+enum dial_failure dial_failure_of(const struct dial *dial);
 
 /* Adds the addresses and what each has done so far. */
 void dial_describe(const struct dial *dial, struct text *text);

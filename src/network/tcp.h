@@ -1,8 +1,6 @@
-/* TCP sockets, and what the kernel knows of their health. No lock is needed. */
+/* TCP sockets. No lock is needed. */
 #ifndef RONDO_NETWORK_TCP_H
 #define RONDO_NETWORK_TCP_H
-
-#include "base/text.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -16,20 +14,19 @@ int tcp_new(int family);
  */
 void tcp_configure(int socket);
 
-bool tcp_is_connecting(int socket);
+/* Spaces unanswered heartbeats so that the kernel does not give up within `limit`. 0 is none. */
+void tcp_outlast(int socket, int64_t limit);
 
-/* Whether data or heartbeats have had no answer for `limit`, which is never if that is 0. */
-bool tcp_is_cut(int socket, int64_t limit);
-
-bool tcp_has_data_in_flight(int socket);
-
-/* Adds "10.0.0.1:40000 to 10.0.0.2:5000". */
-void tcp_describe(int socket, struct text *text);
+/* Ends the connection for both ends, even where large packets are lost. The socket stays open. */
+void tcp_reset(int socket);
 
 /* Of the errno that a non-blocking call has left: whether to try again later. */
 bool tcp_would_block(void);
 
-/* Likewise: whether the peer's kernel has ended the connection, rather than the network. */
-bool tcp_was_hung_up_on(void);
+/*
+ * Only the first call after a reset gets such an error: later ones see a plain end. A process that
+ * ends with bytes unread resets its connection, but so may anything on the way.
+ */
+bool tcp_is_reset(int error);
 
 #endif

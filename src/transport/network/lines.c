@@ -1,12 +1,12 @@
 #include "transport/network/lines.h"
 
+#include "base/log.h"
 #include "network/tcp.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#define HEALTH_CHECK_EVERY (250 * MILLISECOND)
 
 static const struct roster *roster_of(const struct lines *lines) {
     return lines->overlay->roster;
@@ -71,6 +71,7 @@ static void attach(struct line *line, int socket) {
         return;
     }
     loop_ignore(&line->watched);
+    tcp_monitor_start(&line->monitor, socket, line->lines->overlay->gossip.cut_after);
     if (line->lines->has_hung_up) {
         shutdown(socket, SHUT_WR);
     }
@@ -89,7 +90,7 @@ static void on_answer(void *owner, int socket) {
 
 static void on_failure(void *owner, const char *tried, int64_t failing_for) {
     struct line *line = owner;
-    if (failing_for > OVERLAY_CALLS_FAIL_AFTER) {
+    if (overlay_gives_up(line->lines->overlay, line->dial, failing_for, false)) {
         struct text trouble = {0};
         overlay_describe_failed_call(line->lines->overlay, line->peer, tried, &trouble);
         break_line(line, trouble.string);
@@ -151,40 +152,119 @@ void line_await(struct line *line, bool to_read, bool to_write) {
     }
 }
 
+void line_note_error(struct line *line, int error) {
+    int none = 0;
+    if (error != EPIPE) {
+        atomic_compare_exchange_strong(&line->error, &none, error);
+    }
+}
+
+/* A reset discards what is unread, which a peer that has gone may have left for this rank. */
+static void cut(struct line *line, const char *trouble) {
+    break_line(line, trouble);
+    if (!roster_is_gone(roster_of(line->lines), line->peer)) {
+        tcp_reset(line->watched.socket);
+    }
+}
+
+void line_cut(struct line *line, const char *trouble) {
+    loop_lock();
+    cut(line, trouble);
+    loop_unlock();
+}
+
+static void check_line(struct line *line) {
+    const int socket = line->watched.socket;
+    const enum tcp_health health = tcp_monitor_check(&line->monitor, socket);
+    if (health != HEALTH_GOOD) {
+        overlay_report_stall(line->lines->overlay, line->peer);
+    }
+    if (health == HEALTH_CUT) {
+        struct text trouble = {0};
+        gossip_describe_cut(roster_of(line->lines), line->peer, &line->monitor, &trouble);
+        cut(line, trouble.string);
+    }
+}
+
 static void check_health(struct timer *timer) {
     struct lines *lines = CONTAINER_OF(timer, struct lines, timer);
     for (struct line *line = lines->all; line; line = line->next) {
-        const int socket = line->watched.socket;
-        if (socket >= 0 && tcp_is_cut(socket, lines->overlay->gossip.cut_after)) {
-            struct text trouble = {0};
-            gossip_describe_cut(roster_of(lines), line->peer, socket, &trouble);
-            break_line(line, trouble.string);
+        if (line->watched.socket >= 0 && !atomic_load(&line->is_broken)) {
+            check_line(line);
         }
     }
-    timer_start(timer, HEALTH_CHECK_EVERY);
+    timer_start(timer, TCP_CHECK_EVERY);
+}
+
+void line_hang_up(const struct line *line) {
+    const int socket = atomic_load(&line->socket);
+    if (socket >= 0) {
+        shutdown(socket, SHUT_WR);
+    }
 }
 
 void lines_hang_up(struct lines *lines) {
     loop_lock();
     lines->has_hung_up = true;
     for (const struct line *line = lines->all; line; line = line->next) {
-        if (line->watched.socket >= 0) {
-            shutdown(line->watched.socket, SHUT_WR);
-        }
+        line_hang_up(line);
     }
     loop_unlock();
 }
 
-bool lines_are_settled(struct lines *lines) {
-    bool are_settled = true;
+static bool is_delivering(const struct line *line) {
+    const int socket = atomic_load(&line->socket);
+    if (socket < 0 || atomic_load(&line->is_broken) ||
+        roster_is_gone(roster_of(line->lines), line->peer)) {
+        return false;
+    }
+    const struct tcp_state state = tcp_state_of(socket);
+    return !state.is_closed && state.backlog == BACKLOG_MOVING && state.has_data_queued;
+}
+
+/* The list only grows, at its head, and a line that is added now has nothing to deliver. */
+void lines_flush(struct lines *lines) {
     loop_lock();
-    for (const struct line *line = lines->all; line && are_settled; line = line->next) {
-        const int socket = line->watched.socket;
-        are_settled =
-            socket >= 0 ? !tcp_has_data_in_flight(socket) : !atomic_load(&line->was_requested);
+    const struct line *first = lines->all;
+    loop_unlock();
+    for (const struct line *line = first; line; line = line->next) {
+        bool has_waited = false;
+        for (; is_delivering(line); has_waited = true) {
+            clock_sleep(MILLISECOND);
+        }
+        if (has_waited && atomic_load(&line->is_broken) && line->trouble) {
+            log_warn("the last sends may not have arrived, since %s", line->trouble);
+        }
+    }
+}
+
+static void survey_line(const struct line *line, struct link_states *states) {
+    const int socket = line->watched.socket;
+    if (socket < 0) {
+        if (atomic_load(&line->was_requested) || atomic_load(&line->is_broken)) {
+            rank_set_add(&states->busy, line->peer);
+        }
+        return;
+    }
+    const struct tcp_state state = tcp_state_of(socket);
+    if (state.backlog == BACKLOG_MOVING || state.has_ended || atomic_load(&line->is_broken)) {
+        rank_set_add(&states->busy, line->peer);
+    }
+    if (state.backlog == BACKLOG_HELD) {
+        states->held_up[line->peer % NOTICE_PEERS] |= line_bit(line);
+    }
+    if (state.is_full) {
+        states->full[line->peer % NOTICE_PEERS] |= line_bit(line);
+    }
+    states->acknowledged += state.bytes_acknowledged;
+}
+
+void lines_survey(struct lines *lines, struct link_states *states) {
+    loop_lock();
+    for (const struct line *line = lines->all; line; line = line->next) {
+        survey_line(line, states);
     }
     loop_unlock();
-    return are_settled;
 }
 
 rondo_status lines_open(struct lines *lines, struct overlay *overlay) {
@@ -200,7 +280,7 @@ rondo_status lines_open(struct lines *lines, struct overlay *overlay) {
     lines->service.admit = admit;
     service_open(&lines->service);
     lines->timer.on_due = check_health;
-    timer_start(&lines->timer, HEALTH_CHECK_EVERY);
+    timer_start(&lines->timer, TCP_CHECK_EVERY);
     loop_unlock();
     return RONDO_OK;
 }

@@ -2,8 +2,9 @@
  * A line is a TCP connection that carries data between two ranks. Either may ask for it, on first
  * use, and the network thread makes it. The ranks' own threads then read and write it.
  *
- * Ordering. The network thread stores `socket` once, and `is_broken` once after `trouble`. Both are
- * sequentially consistent, and a socket stays open until the communicator is dismantled.
+ * Ordering. The network thread stores `socket` once after the monitor's addresses, and `is_broken`
+ * once after `trouble`. Both are sequentially consistent, and a socket stays open until the
+ * communicator is dismantled.
  */
 #ifndef RONDO_TRANSPORT_NETWORK_LINES_H
 #define RONDO_TRANSPORT_NETWORK_LINES_H
@@ -26,6 +27,8 @@ struct line {
     atomic_int socket; /* non-blocking; -1 until it is connected */
     atomic_bool is_broken;
     char *trouble;
+    atomic_int error; /* the first that the socket gave, unless the peer had closed it; or 0 */
+    struct tcp_monitor monitor;
 
     /* The rest is for lines.c. */
     struct lines *lines;
@@ -63,10 +66,29 @@ void line_request(struct line *line);
 /* If the caller is about to sleep, has its bell rung when the socket is ready. */
 void line_await(struct line *line, bool to_read, bool to_write);
 
-/* Tells the peers that nothing more will come, after what has been sent. Any thread may call it. */
+/* For the errno of a call on the socket that failed for good. Any thread may call it. */
+void line_note_error(struct line *line, int error);
+
+/* Fails the line at both ends. It takes the network thread's lock. */
+void line_cut(struct line *line, const char *trouble);
+
+/* These tell peers that nothing more will come, after what has been sent. Any thread may call. */
+void line_hang_up(const struct line *line);
 void lines_hang_up(struct lines *lines);
 
-/* Whether all that was sent has been acknowledged, and no line is being made. */
-bool lines_are_settled(struct lines *lines);
+/*
+ * Waits until the peers' kernels have all that was sent and that they have room for, or their links
+ * fail. This kernel would go on by itself, but not for long, and not if its container goes.
+ */
+void lines_flush(struct lines *lines);
+
+/* Adds how the lines stand. */
+void lines_survey(struct lines *lines, struct link_states *states);
+
+/* In a `struct link_states`. */
+static inline uint16_t line_bit(const struct line *line) {
+    return (
+        uint16_t)(1 << (line->channel + (line->use == LINE_FOR_COLLECTIVES ? 0 : MOST_CHANNELS)));
+}
 
 #endif

@@ -25,7 +25,7 @@ enum direction {
 enum flow {
     FLOW_WAITS, /* nothing moved */
     FLOW_MOVED, /* some bytes did, if not a whole message */
-    FLOW_ENDED, /* nothing moved, and the peer has hung up */
+    FLOW_ENDED, /* nothing moved, and nothing will: the connection has ended */
     FLOW_FAILED /* with the route's `status`, already reported */
 };
 
@@ -69,7 +69,8 @@ struct route {
     struct lines *lines;
     int peer;
     enum link_use use;
-    int channel_count; /* the same at both ends */
+    int channel_count;        /* the same at both ends */
+    int channels[DIRECTIONS]; /* whose turn it is */
     rondo_status status;
     /* A carrier that uses it delivers the message by address, and clears it with every delivery. */
     struct landing landing;
@@ -77,6 +78,7 @@ struct route {
 
     /* The rest is not the carrier's. */
     int64_t still_since[DIRECTIONS]; /* first seen not to move while the peer was gone or hung up */
+    int64_t stalled_since;           /* if the link was stalled at that time */
     bool has_ended[DIRECTIONS];
     uint64_t messages_sent;
     uint64_t bytes_sent;
@@ -94,6 +96,9 @@ struct line *route_line(struct route *route, enum direction direction, int chann
 
 /* FLOW_FAILED if the line is cut or cannot be made, and otherwise FLOW_WAITS. */
 enum flow route_check_line(struct route *route, const struct line *line);
+
+/* How long to wait for what takes `usual`, given that an outage may have held it up. */
+int64_t route_patience(const struct route *route, int64_t usual);
 
 /* These drive the carrier. */
 enum flow route_push(struct route *route);

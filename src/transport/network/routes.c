@@ -13,6 +13,7 @@ rondo_status routes_open(struct routes *routes, struct overlay *overlay,
                          const uint8_t *channel_counts, const struct plugin *plugin, int device) {
     routes->carrier = plugin ? &plugin_carrier : &tcp_carrier;
     routes->network = plugin ? plugin->calls.name : tcp_carrier.name;
+    routes->has_plugin = plugin != NULL;
     routes->channel_counts = channel_counts;
     RETURN_IF_FAILED(lines_open(&routes->lines, overlay));
     if (plugin) {
@@ -22,9 +23,44 @@ rondo_status routes_open(struct routes *routes, struct overlay *overlay,
     return routes->all ? RONDO_OK : fail_no_memory("links");
 }
 
+void routes_survey(struct routes *routes, struct link_states *states) {
+    if (routes->conduits) {
+        conduits_survey(routes->conduits, states);
+    } else {
+        lines_survey(&routes->lines, states);
+    }
+    for (int i = 0; i < LINK_USES * routes->lines.overlay->roster->rank_count; i++) {
+        const struct route *route = routes->all[i];
+        if (route && link_peek(&route->far_end) && !states->held_up[route->peer % NOTICE_PEERS]) {
+            rank_set_add(&states->busy, route->peer);
+        }
+    }
+}
+
 bool routes_are_settled(struct routes *routes) {
-    return routes->conduits ? conduits_are_settled(routes->conduits)
-                            : lines_are_settled(&routes->lines);
+    struct link_states states = {0};
+    routes_survey(routes, &states);
+    uint64_t busy = 0;
+    for (size_t i = 0; i < COUNT_OF(states.busy.words); i++) {
+        busy |= states.busy.words[i];
+    }
+    return busy == 0;
+}
+
+static bool has_left(const struct routes *routes) {
+    const struct card *card = roster_own_card(routes->lines.overlay->roster);
+    return atomic_load(&card->presence) == PRESENCE_LEFT;
+}
+
+/* A plugin's last messages do not go ahead of the hang-up, so that waits until they have arrived.
+ */
+void routes_hang_up(struct routes *routes) {
+    loop_lock();
+    const bool is_put_off = routes->lines.overlay && routes->has_plugin && has_left(routes);
+    loop_unlock();
+    if (!is_put_off) {
+        lines_hang_up(&routes->lines);
+    }
 }
 
 /* The queues follow the slots, whose pages cost nothing until they are used. */
@@ -77,6 +113,8 @@ void routes_close(struct routes *routes) {
     if (routes->conduits) {
         conduits_close(routes->conduits);
         routes->conduits = NULL;
+    } else if (routes->all && has_left(routes)) {
+        lines_flush(&routes->lines);
     }
     if (routes->all) {
         const struct roster *roster = routes->lines.overlay->roster;

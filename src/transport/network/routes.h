@@ -7,6 +7,7 @@
 struct routes {
     struct lines lines;
     const struct carrier *carrier;
+    bool has_plugin;
     struct conduits *conduits;     /* with a plugin */
     const char *network;           /* its name, or TCP */
     const uint8_t *channel_counts; /* that each rank would like */
@@ -20,10 +21,17 @@ struct plugin;
 rondo_status routes_open(struct routes *routes, struct overlay *overlay,
                          const uint8_t *channel_counts, const struct plugin *plugin, int device);
 
-/* Whether all that was sent has arrived, and no connection is being made. */
+/* Whether nothing is on its way to any peer. */
 bool routes_are_settled(struct routes *routes);
 
-/* Safe if they were never opened. It logs what was sent. */
+/* For the thread that drives them. `states` starts as zeros. */
+void routes_survey(struct routes *routes, struct link_states *states);
+
+/* For a rank that is gone: tells the peers that nothing more will come. Any thread may call it. */
+void routes_hang_up(struct routes *routes);
+
+/* Safe if they were never opened. A rank that leaves in good order first waits for its last sends.
+ */
 void routes_close(struct routes *routes);
 
 /* Makes `link` the near end of a new route. */

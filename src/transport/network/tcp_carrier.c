@@ -2,6 +2,7 @@
 
 #include "network/tcp.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -19,13 +20,11 @@ enum {
 
 struct sender {
     struct line *lines[MOST_CHANNELS];
-    int channel;
     size_t sent; /* of the front message, with its header */
 };
 
 struct receiver {
     struct line *lines[MOST_CHANNELS];
-    int channel;
     bool has_header;
     struct tcp_header header;
     char *payload;   /* where it goes */
@@ -53,26 +52,30 @@ static bool ends_stripe(const struct route *route, size_t bytes) {
     return route->channel_count > 1 && bytes >= SMALLEST_STRIPE;
 }
 
-static struct line *line_of(struct route *route, struct line **lines, enum direction direction,
-                            int channel) {
+static struct line *line_of(struct route *route, struct line **lines, enum direction direction) {
+    const int channel = route->channels[direction];
     if (UNLIKELY(!lines[channel])) {
         lines[channel] = route_line(route, direction, channel);
     }
     return lines[channel];
 }
 
+static void take_next_channel(struct route *route, enum direction direction) {
+    route->channels[direction] = (route->channels[direction] + 1) % route->channel_count;
+}
+
+/* The socket gives an error only once. */
+static void keep_error(struct line *line, ssize_t result) {
+    if (UNLIKELY(result < 0 && !tcp_would_block())) {
+        line_note_error(line, errno);
+    }
+}
+
 /* After a call that moved nothing. */
 static enum flow explain(struct route *route, struct line *line, ssize_t result,
                          enum direction direction) {
-    if (result == 0 || tcp_was_hung_up_on()) {
-        return FLOW_ENDED;
-    }
-    if (!tcp_would_block()) {
-        struct text name = {0};
-        roster_name(line->lines->overlay->roster, route->peer, &name);
-        status_report_errno("the link to %s failed", name.string);
-        route->status = RONDO_ERROR_PEER;
-        return FLOW_FAILED;
+    if (UNLIKELY(result == 0 || !tcp_would_block())) {
+        return route_check_line(route, line) == FLOW_FAILED ? FLOW_FAILED : FLOW_ENDED;
     }
     for (int i = 0; i < PAUSES_BETWEEN_LOOKS; i++) {
         cpu_relax();
@@ -120,7 +123,7 @@ static enum flow push(struct route *route) {
     struct tcp_header headers[LINK_DEPTH];
     struct iovec parts[2 * LINK_DEPTH];
     for (size_t count; (count = gather(route, headers, parts)) > 0;) {
-        struct line *line = line_of(route, sender->lines, OUTGOING, sender->channel);
+        struct line *line = line_of(route, sender->lines, OUTGOING);
         if (!line) {
             return FLOW_FAILED;
         }
@@ -131,6 +134,7 @@ static enum flow push(struct route *route) {
         }
         const ssize_t sent = send_from(socket, parts, 2 * count, sender->sent);
         if (sent <= 0) {
+            keep_error(line, sent);
             return flow == FLOW_MOVED ? flow : explain(route, line, sent, OUTGOING);
         }
         flow = FLOW_MOVED;
@@ -141,11 +145,11 @@ static enum flow push(struct route *route) {
             }
             sender->sent -= sizeof *headers + headers[i].bytes;
             route->channels_used[OUTGOING][route->far_end.taken % LINK_DEPTH] =
-                (uint8_t)sender->channel;
+                (uint8_t)route->channels[OUTGOING];
             link_take(&route->far_end);
         }
         if (ends_stripe(route, headers[count - 1].bytes)) {
-            sender->channel = (sender->channel + 1) % route->channel_count;
+            take_next_channel(route, OUTGOING);
         }
     }
     return flow;
@@ -184,14 +188,14 @@ static enum flow deliver(struct route *route, struct receiver *receiver) {
     if (receiver->received < bytes) {
         return FLOW_WAITS;
     }
-    route->channels_used[INCOMING][end->sent % LINK_DEPTH] = (uint8_t)receiver->channel;
+    route->channels_used[INCOMING][end->sent % LINK_DEPTH] = (uint8_t)route->channels[INCOMING];
     link_next_message(end)->address = receiver->payload;
     link_send(end, receiver->payload == link_next_slot(end) ? CARRIED_IN_SLOT : CARRIED_BY_ADDRESS,
               &receiver->header.signature);
     route->landing.address = NULL;
     receiver->has_header = false;
     if (ends_stripe(route, bytes)) {
-        receiver->channel = (receiver->channel + 1) % route->channel_count;
+        take_next_channel(route, INCOMING);
     }
     return FLOW_MOVED;
 }
@@ -205,7 +209,7 @@ static size_t read_ahead(const struct route *route, const struct receiver *recei
 }
 
 static enum flow receive(struct route *route, struct receiver *receiver) {
-    struct line *line = line_of(route, receiver->lines, INCOMING, receiver->channel);
+    struct line *line = line_of(route, receiver->lines, INCOMING);
     if (!line) {
         return FLOW_FAILED;
     }
@@ -225,6 +229,7 @@ static enum flow receive(struct route *route, struct receiver *receiver) {
     const ssize_t received = missing > 0 ? recvmsg(socket, &message, 0)
                                          : recv(socket, parts[1].iov_base, parts[1].iov_len, 0);
     if (received <= 0) {
+        keep_error(line, received);
         return explain(route, line, received, INCOMING);
     }
     const size_t into_slot = min_size((size_t)received, missing);

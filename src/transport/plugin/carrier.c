@@ -44,21 +44,26 @@ static __attribute__((cold, noinline)) enum flow report(struct route *route,
 static enum flow explain(struct route *route, struct conduit *conduit, enum direction direction) {
     const struct way *way = &conduit->ways[direction];
     const bool peer_is_gone = roster_is_gone(route->lines->overlay->roster, route->peer);
+    if (route_check_line(route, way->line) == FLOW_FAILED) {
+        return FLOW_FAILED;
+    }
     if (UNLIKELY(way->stage == STAGE_BROKEN)) {
         const bool is_certain = !way->may_be_peers_fault ||
                                 (!peer_is_gone && clock_now() - way->broken_at > NEWS_TAKES);
         return is_certain ? report(route, way) : FLOW_ENDED;
     }
-    if (UNLIKELY(peer_is_gone || way->line_has_ended)) {
-        const bool never_began = way->stage < STAGE_CONNECTING && way->line_has_ended;
-        if (never_began || conduit_stillness(conduit, clock_now()) > LAST_MESSAGES_TAKE) {
-            return FLOW_ENDED;
-        }
+    if (UNLIKELY(way->line_ended_at != 0)) {
+        const int64_t now = clock_now();
+        const int64_t still_for =
+            min_time(conduit_stillness(conduit, now), now - way->line_ended_at);
+        const bool has_ended =
+            way->stage < STAGE_CONNECTING || still_for > route_patience(route, LAST_MESSAGES_TAKE);
+        return has_ended ? FLOW_ENDED : FLOW_WAITS;
     }
-    if (way->stage < STAGE_OPEN && atomic_load(&way->line->socket) >= 0 && !way->line_has_ended) {
+    if (way->stage < STAGE_OPEN && atomic_load(&way->line->socket) >= 0) {
         line_await(way->line, true, false);
     }
-    return route_check_line(route, way->line);
+    return FLOW_WAITS;
 }
 
 static enum flow push(struct route *route) {

@@ -36,7 +36,7 @@ struct way {
     struct line *line;
     struct remark remark; /* being read from the line */
     size_t remark_bytes;
-    bool line_has_ended;
+    int64_t line_ended_at; /* 0 while it is open */
 
     uint64_t token; /* every message shows it, since anyone may connect to a plugin */
     void *listener;
@@ -54,6 +54,11 @@ struct way {
     uint32_t posted;
     uint32_t completed;
     uint32_t acknowledged; /* the receiver's `completed`, as last told */
+    /* When the sender last reminded the receiver of a message, or last had no cause to. */
+    int64_t reminded_at;
+    /* A receiver's: how long it has been reminded of one message that does not come. */
+    int64_t overdue_for;
+    uint32_t overdue_message;
 
     /* With STAGE_BROKEN. */
     char *trouble;
@@ -82,6 +87,13 @@ static inline int64_t conduit_stillness(struct conduit *conduit, int64_t now) {
         conduit->still_since = now;
     }
     return now - conduit->still_since;
+}
+
+/* Whether every buffer for receiving holds a message that the executor has yet to take. */
+static inline bool conduit_is_full(const struct conduit *conduit) {
+    const struct link *end = conduit->far_end;
+    const uint32_t taken = end ? atomic_load(&end->outgoing->taken) : 0;
+    return conduit->ways[INCOMING].completed - taken == LINK_DEPTH;
 }
 
 /* Sends what the far end holds, and takes from it what has been sent. */

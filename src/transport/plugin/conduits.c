@@ -7,10 +7,9 @@
 
 #define SHORTEST_SLEEP (50 * MICROSECOND)
 #define LONGEST_SLEEP (10 * MILLISECOND)
-/* A plugin does not say what it has in flight, so only a long stillness shows that it is nothing.
- */
-#define SETTLED_AFTER (400 * MILLISECOND)
-#define LONGEST_LINGER (5 * SECOND)
+/* A plugin may have buffers of its own, and does not say when they are full. */
+#define BUFFERS_FILL_WITHIN (400 * MILLISECOND)
+#define SHORTEST_LINGER (5 * SECOND)
 
 struct conduits {
     struct lines *lines;
@@ -76,7 +75,7 @@ static void notice_new_lines(struct conduits *conduits) {
 }
 
 static bool is_connecting(const struct way *way) {
-    return way->stage != STAGE_UNUSED && way->stage < STAGE_OPEN && !way->line_has_ended;
+    return way->stage != STAGE_UNUSED && way->stage < STAGE_OPEN;
 }
 
 /* Returns whether it moved anything. Messages are left to a caller that is pulling them itself. */
@@ -89,6 +88,7 @@ static bool tend(struct conduit *conduit) {
     }
     conduit->was_pulled = false;
     handshake_acknowledge(conduit);
+    handshake_remind(conduit);
     const bool has_moved = conduit->steps != before;
     pthread_mutex_unlock(&conduit->lock);
     return has_moved;
@@ -116,18 +116,35 @@ static void *tend_all(void *argument) {
     return NULL;
 }
 
-bool conduits_are_settled(struct conduits *conduits) {
-    const int64_t now = clock_now();
-    bool are_settled = true;
+static bool is_in_trouble(const struct way *way) {
+    return way->stage == STAGE_BROKEN || way->line_ended_at != 0 ||
+           atomic_load(&way->line->is_broken);
+}
+
+static void survey(struct conduit *conduit, struct link_states *states) {
+    const struct way *out = &conduit->ways[OUTGOING];
+    const struct way *in = &conduit->ways[INCOMING];
+    const int peer = out->line->peer;
+    const bool is_all_known = out->acknowledged == out->filled && out->completed == out->filled;
+    if (is_connecting(out) || is_connecting(in) || is_in_trouble(out) || is_in_trouble(in) ||
+        (!is_all_known && conduit_stillness(conduit, clock_now()) <= BUFFERS_FILL_WITHIN)) {
+        rank_set_add(&states->busy, peer);
+    }
+    if (!is_all_known) {
+        states->held_up[peer % NOTICE_PEERS] |= line_bit(out->line);
+    }
+    if (conduit_is_full(conduit)) {
+        states->full[peer % NOTICE_PEERS] |= line_bit(in->line);
+    }
+    states->acknowledged += out->acknowledged;
+}
+
+void conduits_survey(struct conduits *conduits, struct link_states *states) {
     for (struct conduit *each = atomic_load(&conduits->newest); each; each = each->next) {
         pthread_mutex_lock(&each->lock);
-        const struct way *out = &each->ways[OUTGOING];
-        const bool is_all_known = out->acknowledged == out->filled && out->completed == out->filled;
-        are_settled &=
-            !is_connecting(out) && (is_all_known || conduit_stillness(each, now) > SETTLED_AFTER);
+        survey(each, states);
         pthread_mutex_unlock(&each->lock);
     }
-    return are_settled;
 }
 
 rondo_status conduits_open(struct conduits **opened, struct lines *lines,
@@ -153,28 +170,39 @@ rondo_status conduits_open(struct conduits **opened, struct lines *lines,
     return RONDO_OK;
 }
 
+/* Once it has all, the peer is told that nothing more will come. */
 static bool awaits_arrival(const struct conduits *conduits, struct conduit *conduit) {
     pthread_mutex_lock(&conduit->lock);
     const struct way *way = &conduit->ways[OUTGOING];
-    const bool awaits = (int32_t)(way->completed - way->acknowledged) > 0 && !way->line_has_ended &&
+    const bool awaits = (int32_t)(way->completed - way->acknowledged) > 0 && !is_in_trouble(way) &&
                         !roster_is_gone(roster_of(conduits), way->line->peer);
+    if (!awaits) {
+        line_hang_up(way->line);
+    }
     pthread_mutex_unlock(&conduit->lock);
     return awaits;
 }
 
 /* With some plugins, a receiver that sees the connection close drops what it has yet to report. */
 static void linger(struct conduits *conduits) {
-    const enum presence presence = atomic_load(&roster_own_card(roster_of(conduits))->presence);
-    if (presence != PRESENCE_HERE && presence != PRESENCE_LEFT) {
+    if (atomic_load(&roster_own_card(roster_of(conduits))->presence) != PRESENCE_LEFT) {
         return;
     }
-    const int64_t deadline = clock_now() + LONGEST_LINGER;
-    for (struct conduit *each = atomic_load(&conduits->newest); each; each = each->next) {
-        while (awaits_arrival(conduits, each) && clock_now() < deadline) {
-            bell_wake(&conduits->bell);
-            clock_sleep(MILLISECOND);
+    const int64_t limit = conduits->lines->overlay->gossip.cut_after;
+    const int64_t patience = max_time(SHORTEST_LINGER, limit > 0 ? tcp_longest_delay(limit) : 0);
+    const int64_t deadline = clock_now() + patience;
+    for (;;) {
+        bool awaits = false;
+        for (struct conduit *each = atomic_load(&conduits->newest); each; each = each->next) {
+            awaits |= awaits_arrival(conduits, each);
         }
+        if (!awaits || clock_now() > deadline) {
+            break;
+        }
+        bell_wake(&conduits->bell);
+        clock_sleep(MILLISECOND);
     }
+    lines_hang_up(conduits->lines);
 }
 
 void conduits_close(struct conduits *conduits) {

@@ -20,7 +20,7 @@ void conduits_close(struct conduits *conduits);
 /* Makes it on first use. NULL if memory is short. */
 struct conduit *conduits_find(struct conduits *conduits, int peer, enum link_use use);
 
-/* Whether no connection is being made, and no message can still be on its way. */
-bool conduits_are_settled(struct conduits *conduits);
+/* Adds how they stand. */
+void conduits_survey(struct conduits *conduits, struct link_states *states);
 
 #endif

@@ -3,21 +3,29 @@
 #include "base/system.h"
 #include "network/tcp.h"
 
+#include <errno.h>
 #include <string.h>
 #include <sys/socket.h>
+
+#define REMIND_EVERY (500 * MILLISECOND)
 
 enum remark_kind {
     REMARK_ASK,    /* number: the largest payload */
     REMARK_HANDLE, /* with the token */
     REMARK_CONNECTING,
     REMARK_ACCEPTED,
-    REMARK_RECEIVED /* number: how many messages */
+    REMARK_RECEIVED, /* number: how many messages */
+    REMARK_SENT      /* likewise */
 };
 
 /* Remarks are so few and short that the socket takes each whole, unless the peer has hung up. */
 static bool say(const struct way *way, const struct remark *remark) {
-    return send(atomic_load(&way->line->socket), remark, sizeof *remark, MSG_NOSIGNAL) ==
-           (ssize_t)sizeof *remark;
+    const ssize_t sent =
+        send(atomic_load(&way->line->socket), remark, sizeof *remark, MSG_NOSIGNAL);
+    if (sent < 0 && !tcp_would_block()) {
+        line_note_error(way->line, errno);
+    }
+    return sent == (ssize_t)sizeof *remark;
 }
 
 static void say_and_enter(struct conduit *conduit, struct way *way, const struct remark *remark,
@@ -66,11 +74,43 @@ static void start_errand(struct conduit *conduit, struct way *way, const struct 
     }
 }
 
+/* Only time in which both ranks ran counts. The peer is still heard, so it gets twice the limit. */
+static void hear_reminder(struct conduit *conduit, uint32_t sent) {
+    struct way *way = &conduit->ways[INCOMING];
+    const int64_t now = clock_now();
+    const bool is_due = way->stage == STAGE_OPEN && (int32_t)(sent - way->completed) > 0 &&
+                        !conduit_is_full(conduit);
+    const bool is_same = is_due && way->overdue_message == way->completed + 1;
+    way->overdue_for =
+        is_same ? way->overdue_for + min_time(now - way->reminded_at, 2 * REMIND_EVERY) : 0;
+    way->overdue_message = is_due ? way->completed + 1 : way->completed;
+    way->reminded_at = now;
+    if (way->overdue_for < REMIND_EVERY / 2) {
+        return;
+    }
+    struct overlay *overlay = way->line->lines->overlay;
+    loop_lock();
+    overlay_report_stall(overlay, way->line->peer);
+    loop_unlock();
+    const int64_t limit = overlay->gossip.cut_after;
+    if (limit > 0 && way->overdue_for > 2 * limit) {
+        struct text trouble = {0};
+        gossip_describe_link(overlay->roster, way->line->peer, NULL, &trouble);
+        text_add(&trouble,
+                 " is cut: the network plugin %s delivered nothing on %s within "
+                 "RONDO_NET_TIMEOUT",
+                 conduit->plugin->calls.name, conduit->plugin->devices[conduit->device].name);
+        line_cut(way->line, trouble.string);
+    }
+}
+
 static void heed(struct conduit *conduit, const struct remark *remark) {
     struct way *out = &conduit->ways[OUTGOING];
     struct way *in = &conduit->ways[INCOMING];
     if (remark->kind == REMARK_RECEIVED) {
         out->acknowledged = remark->number;
+    } else if (remark->kind == REMARK_SENT) {
+        hear_reminder(conduit, remark->number);
     } else if (remark->kind == REMARK_ASK && in->stage == STAGE_UNUSED &&
                remark->number <= CONDUIT_LARGEST_PAYLOAD) {
         start_listening(conduit, in, remark->number);
@@ -88,11 +128,15 @@ static void heed(struct conduit *conduit, const struct remark *remark) {
 
 static void read_remarks(struct conduit *conduit, struct way *way) {
     const int socket = atomic_load(&way->line->socket);
-    while (socket >= 0 && !way->line_has_ended) {
+    while (socket >= 0 && way->line_ended_at == 0) {
         const ssize_t received = recv(socket, (char *)&way->remark + way->remark_bytes,
                                       sizeof way->remark - way->remark_bytes, 0);
+        if (received < 0 && tcp_would_block()) {
+            return;
+        }
         if (received <= 0) {
-            way->line_has_ended = received == 0 || !tcp_would_block();
+            line_note_error(way->line, received < 0 ? errno : 0);
+            way->line_ended_at = clock_now();
             return;
         }
         way->remark_bytes += (size_t)received;
@@ -128,7 +172,7 @@ void handshake_advance(struct conduit *conduit) {
     }
     read_remarks(conduit, in);
     if (out->line == in->line) {
-        out->line_has_ended = in->line_has_ended;
+        out->line_ended_at = in->line_ended_at;
     } else {
         read_remarks(conduit, out);
     }
@@ -148,5 +192,19 @@ void handshake_acknowledge(struct conduit *conduit) {
     const struct remark received = {.kind = REMARK_RECEIVED, .number = way->completed};
     if (way->acknowledged != way->completed && say(way, &received)) {
         way->acknowledged = way->completed;
+    }
+}
+
+/* Reminders must not pile up in the socket while the peer is stopped. */
+void handshake_remind(struct conduit *conduit) {
+    struct way *way = &conduit->ways[OUTGOING];
+    const int64_t now = clock_now();
+    if (way->stage != STAGE_OPEN || way->acknowledged == way->filled) {
+        way->reminded_at = now;
+    } else if (now - way->reminded_at > REMIND_EVERY) {
+        way->reminded_at = now;
+        if (tcp_state_of(atomic_load(&way->line->socket)).backlog == BACKLOG_NONE) {
+            say(way, &(struct remark){.kind = REMARK_SENT, .number = way->filled});
+        }
     }
 }

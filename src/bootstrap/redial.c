@@ -1,0 +1,157 @@
+#include "bootstrap/redial.h"
+
+#include "bootstrap/mirror.h"
+#include "bootstrap/overlay.h"
+
+#include <stdlib.h>
+
+#define STALL_IS_TOLD_EVERY (400 * MILLISECOND)
+
+enum {
+    MOST_STALLS_TOLD = 16 /* at once, or an outage would double the descriptors in use */
+};
+
+struct redial {
+    struct overlay *overlay;
+    int peer;
+    enum overlay_call purpose;
+    struct dial *dial; /* NULL once it is over */
+    int64_t begun_at;
+    int64_t wanted_at;
+    struct redial *next;
+};
+
+static struct redial *find(const struct overlay *overlay, int peer, enum overlay_call purpose) {
+    struct redial *redial = overlay->redials;
+    while (redial && (redial->peer != peer || redial->purpose != purpose)) {
+        redial = redial->next;
+    }
+    return redial;
+}
+
+static int count_with(const struct overlay *overlay, enum overlay_call purpose) {
+    int count = 0;
+    for (const struct redial *each = overlay->redials; each; each = each->next) {
+        count += each->purpose == purpose;
+    }
+    return count;
+}
+
+static void on_answer(void *owner, int socket) {
+    struct redial *redial = owner;
+    redial->dial = NULL;
+    if (socket >= 0) {
+        overlay_add_tie(redial->overlay, socket, redial->peer);
+    }
+}
+
+/*
+ * Whatever reset the tie may refuse calls too, so a refusal proves no death: that takes a canary,
+ * or a rank on the peer's host. But there may be neither in start-up, or after other deaths.
+ */
+static bool death_may_go_unseen(const struct overlay *overlay) {
+    bool has_deaths = false;
+    for (int rank = 0; rank < overlay->roster->rank_count; rank++) {
+        has_deaths |= atomic_load(&overlay->roster->cards[rank].presence) == PRESENCE_DEAD;
+    }
+    return has_deaths || !overlay->is_established;
+}
+
+static void on_failure(void *owner, const char *tried, int64_t failing_for) {
+    struct redial *redial = owner;
+    const struct overlay *overlay = redial->overlay;
+    if (!overlay_gives_up(overlay, redial->dial, failing_for, death_may_go_unseen(overlay))) {
+        return;
+    }
+    if (redial->purpose == CALL_FOR_TIE) {
+        struct text reason = {0};
+        gossip_describe_link(overlay->roster, redial->peer, NULL, &reason);
+        text_add(&reason, " was reset, and cannot be made again; it tried %s", tried);
+        mirror_mark_lost(overlay->roster, redial->peer, PRESENCE_UNREACHABLE, reason.string);
+    } else if (dial_failure_of(redial->dial) == DIAL_REFUSED) {
+        dial_cancel(&redial->dial);
+    }
+}
+
+void redial_start(struct overlay *overlay, int peer, enum overlay_call purpose) {
+    const int64_t now = clock_now();
+    struct redial *redial = find(overlay, peer, purpose);
+    if (redial) {
+        redial->wanted_at = now;
+        return;
+    }
+    if (!overlay->contacts ||
+        (purpose == CALL_OF_STALL && count_with(overlay, purpose) >= MOST_STALLS_TOLD)) {
+        return;
+    }
+    redial = malloc(sizeof *redial);
+    if (!redial) {
+        return;
+    }
+    *redial = (struct redial){.overlay = overlay,
+                              .peer = peer,
+                              .purpose = purpose,
+                              .begun_at = now,
+                              .wanted_at = now,
+                              .next = overlay->redials};
+    overlay->redials = redial;
+    struct dial_order order = overlay_order_for(overlay, peer, SERVICE_OVERLAY);
+    order.caller.use = purpose;
+    order.owner = redial;
+    order.on_answer = on_answer;
+    order.on_failure = on_failure;
+    dial_start(&order, &redial->dial);
+}
+
+bool redial_is_tying(const struct overlay *overlay, int peer) {
+    return find(overlay, peer, CALL_FOR_TIE) != NULL;
+}
+
+static bool is_needed(const struct redial *redial, int64_t now) {
+    const struct overlay *overlay = redial->overlay;
+    switch (redial->purpose) {
+    case CALL_FOR_TIE:
+        return redial->dial && !atomic_load(&overlay->roster->cards[redial->peer].has_ended) &&
+               !gossip_find_tie(&overlay->gossip, redial->peer, false);
+    case CALL_OF_STALL:
+        return now - (redial->dial ? redial->wanted_at : redial->begun_at) < STALL_IS_TOLD_EVERY;
+    default:
+        return redial->dial != NULL;
+    }
+}
+
+static void drop(struct redial **place) {
+    struct redial *redial = *place;
+    *place = redial->next;
+    dial_cancel(&redial->dial);
+    free(redial);
+}
+
+void redial_tick(struct overlay *overlay) {
+    const int64_t now = clock_now();
+    for (struct redial **place = &overlay->redials; *place;) {
+        if (is_needed(*place, now)) {
+            place = &(*place)->next;
+        } else {
+            drop(place);
+        }
+    }
+}
+
+void redial_cancel_all(struct overlay *overlay) {
+    while (overlay->redials) {
+        drop(&overlay->redials);
+    }
+}
+
+bool redial_hear(struct overlay *overlay, const struct calling_card *caller) {
+    mirror_note_stall(overlay->roster, caller->rank);
+    if (caller->use != CALL_OF_CUT) {
+        return true;
+    }
+    const struct tie *tie = gossip_find_tie(&overlay->gossip, caller->rank, false);
+    struct text reason = {0};
+    gossip_describe_link(overlay->roster, caller->rank, tie ? &tie->monitor : NULL, &reason);
+    text_add(&reason, " is cut: what that rank sent did not get here within RONDO_NET_TIMEOUT");
+    return mirror_mark_host_unreachable(overlay->roster, caller->rank, reason.string);
+}

@@ -1,0 +1,148 @@
+#include "network/tcp_health.h"
+
+#include "network/tcp.h"
+
+#include <netinet/tcp.h>
+#include <stddef.h>
+#include <string.h>
+#include <sys/ioctl.h>
+
+#define STALLED_AFTER (500 * MILLISECOND)
+/* A longer gap between checks means that this process or machine was stopped. */
+#define LONGEST_COUNTED_GAP SECOND
+
+/* The kernel's struct has outgrown the C library's. Fields that a kernel lacks stay 0. */
+union info {
+    struct {
+        uint8_t earlier[120];
+        uint64_t bytes_acknowledged;
+        uint8_t segments[16];
+        uint32_t unsent_bytes;
+        uint8_t rates[80];
+        uint32_t send_window;    /* since Linux 5.4 */
+        uint32_t receive_window; /* since Linux 6.2 */
+    };
+    struct tcp_info basic;
+};
+
+_Static_assert(offsetof(union info, receive_window) == 232, "as tcpi_rcv_wnd");
+
+static union info info_of(int socket) {
+    union info info;
+    memset(&info, 0, sizeof info);
+    socklen_t length = sizeof info;
+    getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &length);
+    return info;
+}
+
+/* Bytes that this host's own firewall or queue drops count as unsent, not as unacknowledged. */
+static enum tcp_backlog backlog_of(const union info *info) {
+    if (info->basic.tcpi_unacked == 0 && info->unsent_bytes == 0) {
+        return BACKLOG_NONE;
+    }
+    return info->send_window > 0 ? BACKLOG_MOVING : BACKLOG_HELD;
+}
+
+struct tcp_state tcp_state_of(int socket) {
+    const union info info = info_of(socket);
+    int unread = 0;
+    int queued = 0;
+    ioctl(socket, FIONREAD, &unread);
+    ioctl(socket, TIOCOUTQ, &queued);
+    const struct tcp_state state = {.is_connecting = info.basic.tcpi_state == TCP_SYN_SENT,
+                                    .has_ended = info.basic.tcpi_state > TCP_SYN_RECV,
+                                    .is_closed = info.basic.tcpi_state == TCP_CLOSE,
+                                    .backlog = backlog_of(&info),
+                                    .bytes_acknowledged = info.bytes_acknowledged,
+                                    .has_data_queued = queued > 1,
+                                    .is_full = unread > 0 && info.receive_window == 0};
+    return state;
+}
+
+void tcp_monitor_start(struct tcp_monitor *monitor, int socket, int64_t limit) {
+    *monitor = (struct tcp_monitor){.limit = limit, .checked_at = clock_now()};
+    socklen_t length = sizeof monitor->near;
+    getsockname(socket, &monitor->near.any, &length);
+    length = sizeof monitor->far;
+    getpeername(socket, &monitor->far.any, &length);
+    tcp_outlast(socket, limit);
+}
+
+static int64_t quiet_for(const struct tcp_info *info) {
+    return min_time(info->tcpi_last_ack_recv, info->tcpi_last_data_recv) * MILLISECOND;
+}
+
+/* A heartbeat, or a probe of a closed window. One whose data was dropped is probed with that. */
+static bool awaits_any_answer(const struct tcp_info *info) {
+    return info->tcpi_probes > 0 ||
+           (info->tcpi_unacked > 0 && info->tcpi_last_ack_recv > info->tcpi_last_data_sent);
+}
+
+/*
+ * Retries come ever more seldom, so time alone proves nothing: one must have been made, in vain,
+ * after an outage that is to be survived would have ended. Where the peer is still heard, the link
+ * may only be lossy, and gets twice as long.
+ */
+static bool is_cut(const struct tcp_monitor *monitor, const union info *info) {
+    const int64_t waited = monitor->unanswered_for;
+    if (monitor->limit == 0 || waited <= monitor->limit) {
+        return false;
+    }
+    const int64_t round_trip =
+        (info->basic.tcpi_rtt + 4 * (int64_t)info->basic.tcpi_rttvar) * MICROSECOND;
+    const bool retried_in_vain =
+        monitor->retried_after != 0 && waited - monitor->retried_after > round_trip;
+    if (retried_in_vain && quiet_for(&info->basic) > monitor->limit) {
+        return true;
+    }
+    return backlog_of(info) == BACKLOG_MOVING && waited > 2 * monitor->limit + round_trip;
+}
+
+enum tcp_health tcp_monitor_check(struct tcp_monitor *monitor, int socket) {
+    const union info info = info_of(socket);
+    const int64_t now = clock_now();
+    const int64_t gap = now - monitor->checked_at;
+    const uint32_t retries =
+        info.basic.tcpi_total_retrans + info.basic.tcpi_probes + info.basic.tcpi_backoff;
+    const bool has_retried = retries != monitor->retries;
+    /* Where only large packets are lost, answers keep coming but acknowledge nothing. */
+    const bool is_unanswered = info.basic.tcpi_state != TCP_CLOSE &&
+                               info.bytes_acknowledged == monitor->bytes_acknowledged &&
+                               (backlog_of(&info) == BACKLOG_MOVING ||
+                                (awaits_any_answer(&info.basic) && quiet_for(&info.basic) > gap));
+    monitor->checked_at = now;
+    monitor->retries = retries;
+    monitor->bytes_acknowledged = info.bytes_acknowledged;
+    if (!is_unanswered) {
+        monitor->unanswered_for = monitor->retried_after = 0;
+        return HEALTH_GOOD;
+    }
+
+    const bool is_late = monitor->unanswered_for > monitor->limit / 2;
+    /* The wait began at some time in the first gap, which therefore does not count. */
+    monitor->unanswered_for += monitor->unanswered_for ? min_time(gap, LONGEST_COUNTED_GAP) : 1;
+    if (has_retried && is_late && monitor->retried_after == 0) {
+        monitor->retried_after = monitor->unanswered_for;
+    }
+    if (is_cut(monitor, &info)) {
+        return HEALTH_CUT;
+    }
+    return monitor->unanswered_for > STALLED_AFTER ? HEALTH_STALLED : HEALTH_GOOD;
+}
+
+static void describe_end(union address address, struct text *text) {
+    if (address.any.sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&address.v6.sin6_addr)) {
+        struct sockaddr_in plain = {.sin_family = AF_INET, .sin_port = address.v6.sin6_port};
+        memcpy(&plain.sin_addr, &address.v6.sin6_addr.s6_addr[12], sizeof plain.sin_addr);
+        address.v4 = plain;
+    }
+    address_describe(&address, text);
+}
+
+void tcp_monitor_describe(const struct tcp_monitor *monitor, struct text *text) {
+    describe_end(monitor->near, text);
+    if (monitor->far.any.sa_family != AF_UNSPEC) {
+        text_add(text, " to ");
+        describe_end(monitor->far, text);
+    }
+}
