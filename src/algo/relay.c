@@ -99,17 +99,27 @@ static void forward(const struct exchange *self, struct range served, int chunk)
     }
 }
 
-static void relay_part(const struct exchange *self, int part) {
+/*
+ * A member's last destination is itself, and what it keeps replaces input if the call is in place.
+ * So the parts are counted from the end: all last parts come together, after every other read.
+ */
+static struct range part_before_end(const struct exchange *self, int index, int parts_left) {
+    const struct range all = destinations_of(self, index);
+    const int part = part_count(self->builder, all.count) - parts_left;
+    return part < 0 ? (struct range){all.first, 0} : part_of(self->builder, all, part);
+}
+
+static void relay_part(const struct exchange *self, int parts_left) {
     struct plan_builder *builder = self->builder;
     for (int i = 1; i < self->size; i++) {
         const int index = (self->index + i) % self->size;
-        const struct range range = part_of(builder, destinations_of(self, index), part);
+        const struct range range = part_before_end(self, index, parts_left);
         if (range.count > 0) {
             const struct store packed = pack_input(builder, self->ranks, range, self->spare);
             send_range(builder, packed, range, FORM_INPUT, self->members[index]);
         }
     }
-    const struct range served = part_of(builder, destinations_of(self, self->index), part);
+    const struct range served = part_before_end(self, self->index, parts_left);
     for (int i = self->size - 1; i > 0; i--) {
         const int index = (self->index + i) % self->size;
         receive_range(builder, self->members[index], served, inbox_of(self, index, served));
@@ -143,8 +153,8 @@ static void all_to_all(struct plan_builder *builder, const struct plan_shape *sh
     for (int index = 0; index < own.count; index++) {
         longest = max_int(longest, destinations_of(&self, index).count);
     }
-    for (int part = 0; part < part_count(builder, longest); part++) {
-        relay_part(&self, part);
+    for (int parts_left = part_count(builder, longest); parts_left > 0; parts_left--) {
+        relay_part(&self, parts_left);
     }
     for (int i = placement->host_count - 1; i > 0; i--) {
         const int other = (host + i) % placement->host_count;

@@ -32,20 +32,12 @@ INLINE rondo_status check_buffer(const rondo_comm *comm, const struct operation 
     return RONDO_OK;
 }
 
-/* Buffers may overlap only as the call's in-place form has it. */
+/* Buffers may overlap only as the call's in-place form has it. The host's all-to-all takes any. */
 INLINE rondo_status check_overlap(const rondo_comm *comm, const struct operation *operation) {
     const struct kind_info *kind = &kinds[operation->kind];
-    const uintptr_t input = (uintptr_t)operation->input;
-    const uintptr_t output = (uintptr_t)operation->output;
-    if (LIKELY(input >= output + operation->output_bytes ||
-               output >= input + operation->input_bytes) ||
-        operation->kind == KIND_ALL_TO_ALL) {
-        return RONDO_OK;
-    }
-    const size_t own_block =
-        (size_t)comm->rank * min_size(operation->input_bytes, operation->output_bytes);
-    if (input + (kind->input == EXTENT_COUNT_PER_RANK ? own_block : 0) ==
-        output + (kind->output == EXTENT_COUNT_PER_RANK ? own_block : 0)) {
+    if (LIKELY(!operation_overlaps_itself(operation)) ||
+        operation_is_in_place(operation, kind, comm->rank) ||
+        (operation->kind == KIND_ALL_TO_ALL && !comm->gpu)) {
         return RONDO_OK;
     }
     return fail(RONDO_ERROR_ARGUMENT,

@@ -56,9 +56,23 @@ rondo_status group_add_operation(rondo_comm *comm, const struct operation *opera
         group->task_capacity = capacity;
     }
     comm_retain(comm);
-    group->tasks[group->task_count] = (struct task){.comm = comm, .operation = *operation};
+    group->tasks[group->task_count] = (struct task){.comm = comm,
+                                                    .operation = *operation,
+                                                    .called_as = operation->kind,
+                                                    .call = group->task_count};
     note_queueing(&group->tasks[group->task_count++].operation);
     return RONDO_OK;
+}
+
+size_t group_size(void) {
+    return open_group.task_count;
+}
+
+void group_make_one_call(size_t first, enum kind kind) {
+    for (size_t i = first; i < open_group.task_count; i++) {
+        open_group.tasks[i].called_as = kind;
+        open_group.tasks[i].call = first;
+    }
 }
 
 rondo_status group_add_setup(struct setup *setup) {

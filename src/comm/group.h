@@ -22,6 +22,10 @@ static inline rondo_status group_note(rondo_status status) {
 
 rondo_status group_add_operation(rondo_comm *comm, const struct operation *operation);
 
+/* The second makes the transfers that were added since the first into one uneven collective. */
+size_t group_size(void);
+void group_make_one_call(size_t first, enum kind kind);
+
 /* Takes the set-up over, even on failure. */
 rondo_status group_add_setup(struct setup *setup);
 

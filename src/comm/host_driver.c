@@ -12,7 +12,11 @@
 
 rondo_status host_prepare(rondo_comm *comm, struct operation *operation,
                           const struct host_schedule **schedule) {
-    const rondo_status status = recipes_find(&comm->recipes, comm, operation, schedule);
+    rondo_status status = recipes_find(&comm->recipes, comm, operation, schedule);
+    if (UNLIKELY(operation->kind == KIND_ALL_TO_ALL) && status == RONDO_OK &&
+        operation->input != operation->output && operation_overlaps_itself(operation)) {
+        status = host_executor_save_input(&comm->host, operation);
+    }
     if (UNLIKELY(status != RONDO_OK)) {
         const rondo_status standing = comm_fail_with_last_error(comm, status);
         return standing != RONDO_OK ? standing : status; /* so that analysers see a failure */
@@ -161,7 +165,10 @@ static rondo_status run_alone(rondo_comm *comm, struct operation *operation) {
         run.status = comm_status(comm);
         outcome = run.status == RONDO_OK ? wait_to_advance(comm, &run) : RUN_FAILED;
     }
-    return LIKELY(outcome == RUN_DONE) ? RONDO_OK : host_fail_run(comm, &run, outcome);
+    const rondo_status status =
+        LIKELY(outcome == RUN_DONE) ? RONDO_OK : host_fail_run(comm, &run, outcome);
+    host_executor_end_collective(&comm->host);
+    return status;
 }
 
 rondo_status drive_host_call(rondo_comm *comm, struct operation *operation) {

@@ -8,7 +8,7 @@
 /* Before this, a wait looks only at the rank that blocks it. */
 #define LONG_WAIT (1 * MILLISECOND)
 
-/* Finds the operation's schedule, and reads its scalar. */
+/* Finds the operation's schedule, reads its scalar, and saves its input if need be. */
 rondo_status host_prepare(rondo_comm *comm, struct operation *operation,
                           const struct host_schedule **schedule);
 

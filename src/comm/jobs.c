@@ -19,6 +19,7 @@ struct job {
     atomic_size_t unfinished;
     _Atomic rondo_status status;
     char *text;
+    char *memory; /* which its tasks use */
     struct job *next_done;
     struct task tasks[];
 };
@@ -49,6 +50,7 @@ static bool count_off(struct job *job, rondo_status status) {
 static void retire(struct job *job) {
     rondo_request *request = job->request;
     free(job->text);
+    free(job->memory);
     free(job);
     request_let_go(request);
 }
@@ -264,7 +266,7 @@ static rondo_status new_job(const struct survey *survey, struct job **job) {
     return RONDO_OK;
 }
 
-static rondo_status start(struct task **lanes, size_t lane_count, bool is_awaited,
+static rondo_status start(struct task **lanes, size_t lane_count, bool is_awaited, char **memory,
                           rondo_request **request) {
     for (size_t i = 0; i < lane_count; i++) {
         RETURN_IF_FAILED(open_jobs(lanes[i]->comm));
@@ -273,6 +275,8 @@ static rondo_status start(struct task **lanes, size_t lane_count, bool is_awaite
     struct job *job;
     RETURN_IF_FAILED(new_job(&survey, &job));
     *request = job->request;
+    job->memory = *memory;
+    *memory = NULL;
 
     const bool caller_starts =
         survey.only_proxy && survey.is_small && !proxy_is_busy(survey.only_proxy);
@@ -294,8 +298,9 @@ static rondo_status start(struct task **lanes, size_t lane_count, bool is_awaite
     return RONDO_OK;
 }
 
-rondo_status jobs_start(struct task **lanes, size_t lane_count, rondo_request **request) {
-    return start(lanes, lane_count, false, request);
+rondo_status jobs_start(struct task **lanes, size_t lane_count, char **memory,
+                        rondo_request **request) {
+    return start(lanes, lane_count, false, memory, request);
 }
 
 /* While the proxy's thread does the work, only this one can see that it is interrupted. */
@@ -313,7 +318,8 @@ static void watch_for_interrupts(rondo_request *request, struct task **lanes, si
 
 rondo_status jobs_run_lanes(struct task **lanes, size_t lane_count) {
     rondo_request *request;
-    RETURN_IF_FAILED(start(lanes, lane_count, true, &request));
+    char *no_memory = NULL;
+    RETURN_IF_FAILED(start(lanes, lane_count, true, &no_memory, &request));
     if (stall_may_be_interrupted()) {
         watch_for_interrupts(request, lanes, lane_count);
     }

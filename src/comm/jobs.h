@@ -4,8 +4,9 @@
 
 #include "comm/task.h"
 
-/* The job has its own copy of the tasks. */
-rondo_status jobs_start(struct task **lanes, size_t lane_count, rondo_request **request);
+/* The job has its own copy of the tasks. It takes `*memory` over, and frees that at its end. */
+rondo_status jobs_start(struct task **lanes, size_t lane_count, char **memory,
+                        rondo_request **request);
 
 /* For a blocking group or call that must take its place behind requests. */
 rondo_status jobs_run_lanes(struct task **lanes, size_t lane_count);

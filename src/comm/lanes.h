@@ -7,4 +7,8 @@
  * started. */
 rondo_status lanes_run(struct task *tasks, size_t task_count, rondo_request **request);
 
+/* Refuses what lanes_run would, of a send to each rank and then a receive from each. */
+rondo_status lanes_check_uneven(const rondo_comm *comm, enum kind kind,
+                                const struct operation *transfers);
+
 #endif

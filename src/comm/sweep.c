@@ -24,6 +24,9 @@ static struct task *end_task(struct sweep *sweep, struct task *task, rondo_statu
     if (next) {
         next->last_in_lane = task->last_in_lane;
     }
+    if (!operation_is_transfer(&task->operation)) {
+        host_executor_end_collective(&task->comm->host);
+    }
     stop_waiting(sweep); /* while the communicator, whose bell it uses, is sure to be there */
     sweep->end_task(sweep, task, status);
     return next;

@@ -8,6 +8,9 @@ struct task {
     rondo_comm *comm;
     struct operation operation;
     bool is_signed; /* already, as a part of a larger operation */
+    /* In a group. The sends and receives of an uneven collective all have that call's. */
+    enum kind called_as;
+    size_t call; /* it grows from each call to the next */
     /*
      * A lane is a communicator's collectives, its sends to one rank, or its receives from one.
      * The tasks of a lane run in order, and lanes run side by side.

@@ -56,7 +56,8 @@ static rondo_status queue_all_to_all(rondo_comm *comm, struct blocks *inputs,
     return RONDO_OK;
 }
 
-static rondo_status end_group(rondo_status queued) {
+static rondo_status end_group(enum kind kind, size_t first, rondo_status queued) {
+    group_make_one_call(first, kind);
     group_note(queued);
     const rondo_status ended = rondo_group_end();
     return queued != RONDO_OK ? queued : ended;
@@ -69,7 +70,9 @@ rondo_status rondo_all_gather_v(rondo_comm *comm, const void *input, void *outpu
     rondo_comm *object;
     RETURN_IF_FAILED(group_note(comm_enter(comm, &object)));
     rondo_group_start();
-    return end_group(handle_leave(queue_all_gather(object, input, &outputs, type, stream)));
+    const size_t first = group_size();
+    return end_group(KIND_ALL_GATHER, first,
+                     handle_leave(queue_all_gather(object, input, &outputs, type, stream)));
 }
 
 rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input, const size_t *input_counts,
@@ -81,5 +84,7 @@ rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input, const size_
     rondo_comm *object;
     RETURN_IF_FAILED(group_note(comm_enter(comm, &object)));
     rondo_group_start();
-    return end_group(handle_leave(queue_all_to_all(object, &inputs, &outputs, type, stream)));
+    const size_t first = group_size();
+    return end_group(KIND_ALL_TO_ALL, first,
+                     handle_leave(queue_all_to_all(object, &inputs, &outputs, type, stream)));
 }

@@ -32,4 +32,21 @@ static inline bool operation_is_transfer(const struct operation *operation) {
     return operation->kind == KIND_SEND || operation->kind == KIND_RECV;
 }
 
+static inline bool buffers_overlap(const char *a, size_t a_bytes, const char *b, size_t b_bytes) {
+    return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
+}
+
+static inline bool operation_overlaps_itself(const struct operation *operation) {
+    return buffers_overlap(operation->input, operation->input_bytes, operation->output,
+                           operation->output_bytes);
+}
+
+/* Whether the rank's own block is at one address in both buffers. `kind` is the operation's. */
+static inline bool operation_is_in_place(const struct operation *operation,
+                                         const struct kind_info *kind, int rank) {
+    const size_t own_block = (size_t)rank * operation->count * type_table[operation->type].bytes;
+    return (uintptr_t)operation->input + (kind->input == EXTENT_COUNT_PER_RANK ? own_block : 0) ==
+           (uintptr_t)operation->output + (kind->output == EXTENT_COUNT_PER_RANK ? own_block : 0);
+}
+
 #endif

@@ -1,5 +1,6 @@
 /* The public calls on a handle: they check their arguments, and post to the manager. */
 #include "comm/health.h"
+#include "comm/lanes.h"
 #include "comm/uneven.h"
 #include "keyed/device.h"
 #include "keyed/replicas.h"
@@ -95,7 +96,7 @@ static rondo_status fill_transfers(struct submission *submission, const rondo_co
     if (counts[comm->rank] != counts[comm->rank_count + comm->rank]) {
         return fail(RONDO_ERROR_ARGUMENT, "input_counts and output_counts differ for this rank");
     }
-    return RONDO_OK;
+    return lanes_check_uneven(comm, given->kind, submission->operations);
 }
 
 static rondo_status fill(struct submission *submission, const rondo_comm *comm,

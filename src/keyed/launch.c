@@ -1,4 +1,5 @@
 /* Runs a batch. Fusing changes no bits, since by the bit contract offsets and counts do not. */
+#include "comm/group.h"
 #include "keyed/device.h"
 #include "keyed/session.h"
 #include "transport/cuda/context.h"
@@ -80,7 +81,8 @@ static rondo_status run_fused(struct session *session) {
 }
 
 /* An error in the group comes back at its end. */
-static rondo_status run_uneven(struct session *session, const struct operation *transfers) {
+static rondo_status run_uneven(struct session *session, enum kind kind,
+                               const struct operation *transfers) {
     rondo_comm *data = session->data;
     rondo_group_start();
     for (int peer = 0; peer < data->rank_count; peer++) {
@@ -90,6 +92,7 @@ static rondo_status run_uneven(struct session *session, const struct operation *
         rondo_recv(data->handle, receive->output, receive->count, receive->type, peer,
                    stream_of(session));
     }
+    group_make_one_call(0, kind);
     return rondo_group_end();
 }
 
@@ -99,7 +102,7 @@ static rondo_status run(struct session *session) {
         return run_fused(session);
     }
     if (first->announcement->shape.is_uneven) {
-        return run_uneven(session, first->operations);
+        return run_uneven(session, first->announcement->shape.kind, first->operations);
     }
     first->operations->stream = stream_of(session);
     return comm_run_collective(session->data, first->operations);

@@ -52,8 +52,11 @@ void memory_free(struct checker *checker) {
 
 int memory_alias_of_input(const struct plan *plan, int chunk) {
     const struct kind_info *kind = &kind_table[plan->shape.kind];
-    if (plan->shape.kind == KIND_ALL_TO_ALL || plan_output_chunks(plan) == 0) {
+    if (plan_output_chunks(plan) == 0) {
         return -1;
+    }
+    if (plan->shape.kind == KIND_ALL_TO_ALL) {
+        return plan->mapped ? -1 : chunk;
     }
     if (kind->input == EXTENT_COUNT_PER_RANK) {
         return chunk == plan->shape.rank ? 0 : -1;
@@ -76,7 +79,9 @@ static rondo_status read_input(const struct checker *checker, struct site site, 
     }
     /* An input that is only copied to the output stays as it was. */
     const struct cell *cell = cell_of(checker->memories[site.rank].output, alias, site.tile);
-    if (is_written(cell, site.tile) && cell->symbol.form != FORM_INPUT) {
+    const bool is_own_input =
+        cell->symbol.form == FORM_INPUT && cell->symbol.expression == site.rank;
+    if (is_written(cell, site.tile) && !is_own_input) {
         return flaw(site, "in place, reads input chunk %d after the output has overwritten it",
                     chunk);
     }

@@ -5,6 +5,7 @@
 #include "exec/host/shortcuts.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 rondo_status host_executor_open(struct host_executor *executor, const struct roster *roster,
                                 enum isa isa) {
@@ -36,6 +37,7 @@ void host_executor_close(struct host_executor *executor) {
     loans_close(&executor->loans);
     shm_links_close(&executor->links);
     free(executor->scratch);
+    free(executor->saved_input);
     free_operands(executor);
     *executor = (struct host_executor){0};
 }
@@ -186,18 +188,26 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
     return reserve_scratch(executor, schedule);
 }
 
+rondo_status host_executor_save_input(struct host_executor *executor, struct operation *operation) {
+    executor->saved_input = malloc(operation->input_bytes);
+    if (!executor->saved_input) {
+        return fail_no_memory("a copy of an input that overlaps the output");
+    }
+    operation->input = memcpy(executor->saved_input, operation->input, operation->input_bytes);
+    return RONDO_OK;
+}
+
 void host_run_prepare_large(struct host_run *run) {
     const struct operation *operation = run->operation;
-    const uintptr_t input = (uintptr_t)operation->input;
-    const uintptr_t output = (uintptr_t)operation->output;
-    const bool in_place =
-        input < output + operation->output_bytes && output < input + operation->input_bytes;
-    const bool replaces_input = in_place && run->schedule->reduce;
+    const bool is_all_to_all = operation->kind == KIND_ALL_TO_ALL;
+    const bool replaces_input =
+        operation_overlaps_itself(operation) && (run->schedule->reduce || is_all_to_all);
 
     /* An output that replaces the input was just read, so it is in the cache already. */
     run->streams_output =
         operation->output_bytes >= run->executor->smallest_streamed_output && !replaces_input;
-    run->input_stays = !replaces_input || run->schedule->reads_input_once;
+    /* What an all-to-all receives does not wait for the peer's read of what it replaces. */
+    run->input_stays = !replaces_input || (run->schedule->reads_input_once && !is_all_to_all);
     if (max_size(operation->input_bytes, operation->output_bytes) < HEAP_SMALLEST_LOAN) {
         return;
     }

@@ -12,6 +12,8 @@
 #include "transport/shm/links.h"
 #include "transport/shm/loans.h"
 
+#include <stdlib.h>
+
 /* One rank's means of running plans. */
 struct host_executor {
     const struct reduce_kernels *kernels;
@@ -25,6 +27,7 @@ struct host_executor {
     size_t transfer_message_bytes; /* if not 0, used in place of a whole slot; all ranks agree */
     char *scratch;                 /* only collectives use it, and they run one at a time */
     size_t scratch_bytes;
+    char *saved_input; /* of the collective under way, or NULL */
 
     /* The operands of the step in hand, and how far apart their pieces lie. */
     struct reduce_source *sources;
@@ -107,6 +110,16 @@ void host_executor_close(struct host_executor *executor);
 rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,
                                 const struct operation *operation, bool inline_payload,
                                 struct host_schedule *schedule);
+
+/* Plans work in place or apart, so an input that overlaps the output otherwise is copied first. */
+rondo_status host_executor_save_input(struct host_executor *executor, struct operation *operation);
+
+static inline void host_executor_end_collective(struct host_executor *executor) {
+    if (UNLIKELY(executor->saved_input)) {
+        free(executor->saved_input);
+        executor->saved_input = NULL;
+    }
+}
 
 /* Looks into what only large buffers and routes gain from. */
 void host_run_prepare_large(struct host_run *run);

@@ -1,0 +1,420 @@
+#include "comm/overlap.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    FEW_TASKS = 16,        /* which are quicker to compare in pairs than to sort */
+    ACCESSES_PER_TASK = 3, /* its input, and its output on either side of its own block */
+    SORTS = 4              /* of access: a read or a write, plain or not */
+};
+
+/* A range that a lane reads or writes. Overlapping ones of one lane and sort are merged. */
+struct access {
+    uintptr_t start;
+    uintptr_t end;
+    const struct task *task; /* the one that reaches furthest */
+    size_t lane;
+    size_t place_in_lane;
+    size_t first_call;
+    size_t last_call;
+    bool is_write;
+    bool is_plain;    /* the user's own send or receive, and no part of a collective */
+    bool is_in_place; /* it is part of an exchange in place on a device */
+    bool must_be_saved;
+    bool follows_own_copy; /* it sends what an earlier transfer with oneself writes */
+    char *copy;
+    struct access *next_open;
+};
+
+struct survey {
+    struct access *accesses; /* by their starts, once they are all there */
+    size_t count;
+    bool runs_local_first;
+    bool saves;
+    /* An uneven collective's send that needs the result of such a transfer, or NULLs. */
+    const struct access *own_copy;
+    const struct access *its_sender;
+};
+
+/* ---- The usual case: a few tasks that share nothing ---- */
+
+static bool writes_into(const struct operation *writer, const char *buffer, size_t bytes) {
+    return writer->kind != KIND_SEND &&
+           buffers_overlap(writer->output, writer->output_bytes, buffer, bytes);
+}
+
+static bool may_disturb(const struct operation *a, const struct operation *b) {
+    return writes_into(a, b->input, b->input_bytes) || writes_into(b, a->input, a->input_bytes) ||
+           (b->kind != KIND_SEND && writes_into(a, b->output, b->output_bytes));
+}
+
+static bool are_few_and_apart(struct task *const *lanes, size_t lane_count) {
+    const struct operation *seen[FEW_TASKS];
+    size_t count = 0;
+    for (size_t lane = 0; lane < lane_count; lane++) {
+        const size_t in_other_lanes = count;
+        for (const struct task *task = lanes[lane]; task; task = task->next_in_lane) {
+            if (count == FEW_TASKS) {
+                return false;
+            }
+            for (size_t i = 0; i < in_other_lanes; i++) {
+                if (may_disturb(seen[i], &task->operation)) {
+                    return false;
+                }
+            }
+            seen[count++] = &task->operation;
+        }
+    }
+    return true;
+}
+
+/* ---- What each task reads and writes ---- */
+
+static void add(struct survey *survey, struct access access, const char *start, size_t bytes,
+                bool is_write) {
+    if (bytes > 0) {
+        access.start = (uintptr_t)start;
+        access.end = access.start + bytes;
+        access.is_write = is_write;
+        survey->accesses[survey->count++] = access;
+    }
+}
+
+/* In place, a collective that only moves data leaves this rank's own block as it is. */
+static void add_output(struct survey *survey, const struct access *blank) {
+    const struct operation *operation = &blank->task->operation;
+    const struct kind_info *kind = &kind_table[operation->kind];
+    const int rank = blank->task->comm->rank;
+    size_t before = operation->output_bytes;
+    size_t kept = 0;
+    if (!kind->reduces && operation->input_bytes > 0 && operation->output_bytes > 0 &&
+        operation_is_in_place(operation, kind, rank)) {
+        kept = operation->count * type_table[operation->type].bytes;
+        before = kind->output == EXTENT_COUNT_PER_RANK ? (size_t)rank * kept : 0;
+    }
+    add(survey, *blank, operation->output, before, true);
+    if (kept > 0) {
+        add(survey, *blank, operation->output + before + kept,
+            operation->output_bytes - before - kept, true);
+    }
+}
+
+static bool rewrites_the_same_values(const struct task *task) {
+    const struct operation *operation = &task->operation;
+    return !task->comm->gpu && task->comm->rank_count == 1 && kind_table[operation->kind].reduces &&
+           operation->op != OP_PREMUL_SUM && operation->input == operation->output;
+}
+
+static void add_task(struct survey *survey, const struct access *blank) {
+    const struct operation *operation = &blank->task->operation;
+    if (rewrites_the_same_values(blank->task)) {
+        survey->runs_local_first = true;
+    } else if (task_is_with_self(blank->task) && operation->input == operation->output) {
+        /* Nothing moves, but another block of the same call must not land there. */
+        if (operation->kind == KIND_RECV && !blank->is_plain) {
+            add(survey, *blank, operation->output, operation->output_bytes, false);
+        }
+    } else {
+        add(survey, *blank, operation->input, operation->input_bytes, false);
+        if (operation->kind != KIND_SEND) {
+            add_output(survey, blank);
+        }
+    }
+}
+
+static int compare_starts(const void *left, const void *right) {
+    const struct access *a = left;
+    const struct access *b = right;
+    return (a->start > b->start) - (a->start < b->start);
+}
+
+static rondo_status list_accesses(struct survey *survey, struct task *const *lanes,
+                                  size_t lane_count) {
+    size_t task_count = 0;
+    for (size_t lane = 0; lane < lane_count; lane++) {
+        for (const struct task *task = lanes[lane]; task; task = task->next_in_lane) {
+            task_count++;
+        }
+    }
+    survey->accesses = malloc(max_size(task_count, 1) * ACCESSES_PER_TASK * sizeof(struct access));
+    if (!survey->accesses) {
+        return fail_no_memory("a group");
+    }
+    for (size_t lane = 0; lane < lane_count; lane++) {
+        size_t place = 0;
+        for (const struct task *task = lanes[lane]; task; task = task->next_in_lane) {
+            const struct access blank = {.task = task,
+                                         .lane = lane,
+                                         .place_in_lane = place++,
+                                         .first_call = task->call,
+                                         .last_call = task->call,
+                                         .is_plain = task->called_as >= KIND_SEND};
+            add_task(survey, &blank);
+        }
+    }
+    qsort(survey->accesses, survey->count, sizeof *survey->accesses, compare_starts);
+    return RONDO_OK;
+}
+
+/* ---- Two accesses of different lanes that overlap, and of which the first writes ---- */
+
+static enum kind kind_of(const struct access *access) {
+    return access->task->operation.kind;
+}
+
+static bool is_on_host(const struct access *access) {
+    return !access->task->comm->gpu;
+}
+
+/* A send that follows a collective might be meant to send its result, which is not there yet. */
+static bool sends_old_values(const struct access *write, const struct access *other) {
+    return kind_of(other) == KIND_SEND &&
+           (other->last_call <= write->first_call || (other->is_plain && write->is_plain));
+}
+
+/* Its sends and receives start together, and each of the rest overlaps one of those before it. */
+static bool is_exchange_in_place(const struct access *write, const struct access *send) {
+    const bool is_one_all_to_all =
+        send->task->called_as == KIND_ALL_TO_ALL && send->task->call == write->task->call;
+    return (is_one_all_to_all || (write->is_plain && send->is_plain)) &&
+           (write->start == send->start || write->is_in_place || send->is_in_place);
+}
+
+static bool is_earlier_own_copy(const struct access *copy, const struct access *other) {
+    const bool is_in_step = kind_of(other) == KIND_SEND && other->task->comm == copy->task->comm;
+    return task_is_with_self(copy->task) && kind_of(copy) == KIND_RECV && copy->is_write &&
+           is_on_host(copy) && is_on_host(other) && copy->last_call < other->first_call &&
+           (is_in_step || !task_is_with_self(other->task));
+}
+
+static bool is_idle_in_another_call(const struct access *write, const struct access *other) {
+    return kind_of(other) == KIND_RECV && !other->is_write &&
+           (other->last_call < write->first_call || write->last_call < other->first_call);
+}
+
+/* One thread may drive several ranks, and give them one buffer for a result that they share. */
+static bool is_one_result(const struct access *write, const struct access *other) {
+    const struct task *a = write->task;
+    const struct task *b = other->task;
+    const enum kind kind = a->operation.kind;
+    const bool is_one_call =
+        a->comm->rank != b->comm->rank &&
+        memcmp(a->comm->id.name, b->comm->id.name, sizeof a->comm->id.name) == 0 &&
+        write->first_call == write->last_call && other->first_call == other->last_call &&
+        write->place_in_lane == other->place_in_lane && kind == kind_of(other);
+    if (!is_one_call || a->operation.output != b->operation.output) {
+        return false;
+    }
+    if (kind == KIND_ALL_REDUCE) {
+        return other->is_write;
+    }
+    return (kind == KIND_ALL_GATHER || kind == KIND_BROADCAST) &&
+           (other->is_write ||
+            operation_is_in_place(&b->operation, &kind_table[kind], b->comm->rank));
+}
+
+static void describe(const struct access *access, struct text *text) {
+    const struct task *task = access->task;
+    const struct operation *operation = &task->operation;
+    const bool is_output = access->is_write || operation->kind == KIND_RECV;
+    const bool is_uneven = task->called_as != operation->kind;
+    text_add(text, "the %s of %s%s", is_output ? "output (recvbuff)" : "input (sendbuff)",
+             kind_table[task->called_as].name, is_uneven ? "_v" : "");
+    if (operation_is_transfer(operation)) {
+        text_add(text, " %s rank %d", is_output ? "from" : "to", operation->root);
+    }
+    text_add(text, " (%zu bytes at %p)",
+             is_output ? operation->output_bytes : operation->input_bytes,
+             (const void *)(is_output ? operation->output : operation->input));
+}
+
+static rondo_status refuse(const struct access *write, const struct access *other) {
+    struct text text = {0};
+    describe(write, &text);
+    text_add(&text, " overlaps ");
+    describe(other, &text);
+    if (write->task->comm != other->task->comm) {
+        text_add(&text, " on another communicator");
+    }
+    if (write->task->call != other->task->call) {
+        text_add(&text, ". In one group they run side by side, so give them separate buffers or "
+                        "separate groups");
+    }
+    return fail(RONDO_ERROR_ARGUMENT, "%s", text.string);
+}
+
+static void follow_own_copy(struct survey *survey, const struct access *copy, struct access *send) {
+    send->follows_own_copy = true;
+    if (!sends_old_values(copy, send)) {
+        survey->own_copy = copy;
+        survey->its_sender = send;
+    }
+}
+
+static rondo_status judge(struct survey *survey, struct access *write, struct access *other) {
+    if (is_idle_in_another_call(write, other)) {
+        return RONDO_OK;
+    }
+    if (is_earlier_own_copy(write, other) || is_earlier_own_copy(other, write)) {
+        survey->runs_local_first = true;
+        if (kind_of(other) == KIND_SEND) {
+            follow_own_copy(survey, write, other);
+        }
+    } else if (sends_old_values(write, other) && is_on_host(other)) {
+        other->must_be_saved = true;
+        survey->saves = true;
+    } else if (sends_old_values(write, other) && is_exchange_in_place(write, other)) {
+        write->is_in_place = true;
+        other->is_in_place = true;
+    } else if (!is_one_result(write, other)) {
+        return refuse(write, other);
+    }
+    return RONDO_OK;
+}
+
+/* ---- Finding those, in the order of their addresses ---- */
+
+/* `open` lists earlier accesses. Those that have ended are dropped from it on the way. */
+static rondo_status judge_against(struct survey *survey, struct access **open,
+                                  struct access *access) {
+    while (*open) {
+        struct access *earlier = *open;
+        if (earlier->end <= access->start) {
+            *open = earlier->next_open;
+            continue;
+        }
+        if (earlier->lane != access->lane) {
+            RETURN_IF_FAILED(earlier->is_write ? judge(survey, earlier, access)
+                                               : judge(survey, access, earlier));
+        }
+        open = &earlier->next_open;
+    }
+    return RONDO_OK;
+}
+
+static void merge(struct access *into, const struct access *access) {
+    if (access->end > into->end) {
+        into->end = access->end;
+        into->task = access->task;
+    }
+    into->first_call = min_size(into->first_call, access->first_call);
+    into->last_call = max_size(into->last_call, access->last_call);
+    into->is_in_place |= access->is_in_place;
+    into->must_be_saved |= access->must_be_saved;
+    into->follows_own_copy |= access->follows_own_copy;
+}
+
+/* `latest` has room for each sort in each lane. Merging keeps no more than those open. */
+static rondo_status judge_all(struct survey *survey, struct access **latest) {
+    struct access *open_reads = NULL;
+    struct access *open_writes = NULL;
+    for (size_t i = 0; i < survey->count; i++) {
+        struct access *access = &survey->accesses[i];
+        RETURN_IF_FAILED(judge_against(survey, &open_writes, access));
+        if (access->is_write) {
+            RETURN_IF_FAILED(judge_against(survey, &open_reads, access));
+        }
+        struct access **own =
+            &latest[SORTS * access->lane + 2 * (size_t)access->is_plain + access->is_write];
+        if (*own && access->start < (*own)->end) {
+            merge(*own, access);
+            continue;
+        }
+        struct access **open = access->is_write ? &open_writes : &open_reads;
+        access->next_open = *open;
+        *open = access;
+        *own = access;
+    }
+    /* In an exchange in place all sends read the old values, so none can pass on a copy. */
+    return survey->saves && survey->own_copy ? refuse(survey->own_copy, survey->its_sender)
+                                             : RONDO_OK;
+}
+
+/* ---- Saving what sends read ---- */
+
+/* Leaves only the ranges to be saved, and none that overlap. Gives their size. */
+static size_t keep_saved_ranges(struct survey *survey) {
+    struct access *kept = survey->accesses;
+    size_t count = 0;
+    for (size_t i = 0; i < survey->count; i++) {
+        const struct access *access = &survey->accesses[i];
+        if (!access->must_be_saved && !access->follows_own_copy) {
+            continue;
+        }
+        if (count > 0 && access->start < kept[count - 1].end) {
+            merge(&kept[count - 1], access);
+        } else {
+            kept[count++] = *access;
+        }
+    }
+    survey->count = count;
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        bytes += kept[i].end - kept[i].start;
+    }
+    return bytes;
+}
+
+static int locate_input(const void *operation, const void *access) {
+    const uintptr_t input = (uintptr_t)((const struct operation *)operation)->input;
+    const struct access *range = access;
+    return (input >= range->end) - (input < range->start);
+}
+
+static void redirect_send(const struct survey *survey, struct operation *send) {
+    const struct access *range =
+        bsearch(send, survey->accesses, survey->count, sizeof *range, locate_input);
+    const uintptr_t input = (uintptr_t)send->input;
+    if (range && send->input != send->output && input + send->input_bytes <= range->end) {
+        send->input = range->copy + (input - range->start);
+    }
+}
+
+static rondo_status save_inputs(struct survey *survey, struct task *const *lanes, size_t lane_count,
+                                char **saved) {
+    const size_t bytes = survey->saves ? keep_saved_ranges(survey) : 0;
+    if (bytes == 0) {
+        return RONDO_OK;
+    }
+    *saved = malloc(bytes);
+    if (!*saved) {
+        return fail_no_memory("a copy of what a group sends and also overwrites");
+    }
+    char *place = *saved;
+    for (size_t i = 0; i < survey->count; i++) {
+        struct access *range = &survey->accesses[i];
+        range->copy = memcpy(place, (const void *)range->start, range->end - range->start);
+        place += range->end - range->start;
+    }
+    for (size_t lane = 0; lane < lane_count; lane++) {
+        const bool sends = lanes[lane]->operation.kind == KIND_SEND && !lanes[lane]->comm->gpu;
+        for (struct task *task = lanes[lane]; sends && task; task = task->next_in_lane) {
+            redirect_send(survey, &task->operation);
+        }
+    }
+    return RONDO_OK;
+}
+
+static rondo_status survey_lanes(struct survey *survey, struct task *const *lanes,
+                                 size_t lane_count) {
+    RETURN_IF_FAILED(list_accesses(survey, lanes, lane_count));
+    struct access **latest = calloc(SORTS * lane_count, sizeof(struct access *));
+    const rondo_status status = latest ? judge_all(survey, latest) : fail_no_memory("a group");
+    free((void *)latest);
+    return status;
+}
+
+rondo_status overlap_resolve(struct task *const *lanes, size_t lane_count, struct remedy *remedy) {
+    if (lane_count < 2 || are_few_and_apart(lanes, lane_count)) {
+        return RONDO_OK;
+    }
+    struct survey survey = {0};
+    rondo_status status = survey_lanes(&survey, lanes, lane_count);
+    if (status == RONDO_OK && remedy) {
+        remedy->runs_local_first = survey.runs_local_first;
+        status = save_inputs(&survey, lanes, lane_count, &remedy->saved_inputs);
+    }
+    free(survey.accesses);
+    return status;
+}
