@@ -3,6 +3,7 @@
 #include "base/settings_source.h"
 #include "base/util.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <locale.h>
 #include <stdint.h>
@@ -122,6 +123,12 @@ static bool parse_nccl_flag(const struct setting *setting, const char *text, voi
     return parsed;
 }
 
+/* NCCL passes over a list of one character, such as * or 0. A letter is taken as a prefix. */
+static bool parse_interfaces(const struct setting *setting, const char *text, void *field) {
+    const bool is_stray = strlen(text) == 1 && !isalpha((unsigned char)text[0]);
+    return !is_stray && parse_text(setting, text, field);
+}
+
 /* NCCL too cuts off a name that is too long. */
 static bool parse_host_id(const struct setting *setting, const char *text, void *field) {
     snprintf(field, setting->bytes, "%s", text);
@@ -134,6 +141,8 @@ static const struct setting_type count = {parse_count, "a whole number, 0 or mor
 static const struct setting_type nccl_count = {parse_nccl_count, "a whole number, 0 or more", NULL};
 static const struct setting_type seconds = {parse_seconds, "seconds, from 0 to 1e9", NULL};
 static const struct setting_type list = {parse_text, "a list of at most 1023 characters", NULL};
+static const struct setting_type interfaces = {parse_interfaces,
+                                               "a list of at most 1023 characters", NULL};
 static const struct setting_type path = {parse_text, "a path", NULL};
 
 static const struct setting_type host_id = {parse_host_id, "any text", NULL};
@@ -281,7 +290,7 @@ const struct setting setting_table[] = {
      "user's key."},
     {"NCCL_HOSTID", NULL, &host_id, FIELD(settings.host_id), "",
      "Names this host. Ranks that differ in it use the network."},
-    {"NCCL_SOCKET_IFNAME", NULL, &list, FIELD(settings.socket_interfaces), "",
+    {"NCCL_SOCKET_IFNAME", NULL, &interfaces, FIELD(settings.socket_interfaces), "",
      "The network interfaces to use, by prefix. A leading ^ excludes, and = takes whole names."},
     {"GLOO_SOCKET_IFNAME", NULL, &names, FIELD(gloo_interfaces), "",
      "The network interfaces to use, by whole names, if NCCL_SOCKET_IFNAME is unset."},

@@ -285,6 +285,7 @@ static void a_malformed_nccl_value_gets_one_warning(void) {
         {"NCCL_SOCKET_FAMILY", "IPv4"},
         {"NCCL_MAX_CTAS", "-1"},
         {"NCCL_NSOCKS_PERTHREAD", "many"},
+        {"NCCL_SOCKET_IFNAME", "*"},
     };
     for (size_t i = 0; i < LENGTH(rows); i++) {
         setenv(rows[i][0], rows[i][1], 1);
