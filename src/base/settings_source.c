@@ -1,5 +1,6 @@
 #include "base/settings_source.h"
 
+#include "base/descriptors.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/util.h"
@@ -190,6 +191,10 @@ static void warn_unread(const char *path, int cause) {
 static rondo_status read_file(struct settings_source *source, enum origin origin, bool expected) {
     const char *path = settings_source_origin(source, origin);
     FILE *file = fopen(path, "re");
+    /* Without its settings, a rank might not find the peers that it must tell of the shortage. */
+    if (!file && is_lack_of_descriptors(errno) && reserve_release()) {
+        file = fopen(path, "re");
+    }
     if (!file) {
         const int cause = errno;
         if (expected || access(path, F_OK) == 0) {

@@ -24,7 +24,9 @@ static struct service_name name_of(const struct overlay *overlay, int rank,
 
 struct service overlay_service(const struct overlay *overlay, enum service_kind kind) {
     const struct service service = {.name = name_of(overlay, overlay->roster->rank, kind),
-                                    .secret = {overlay->id.secret[0], overlay->id.secret[1]}};
+                                    .secret = {overlay->id.secret[0], overlay->id.secret[1]},
+                                    .lacks_descriptors =
+                                        &roster_own_card(overlay->roster)->lacks_descriptors};
     return service;
 }
 
@@ -36,7 +38,8 @@ struct dial_order overlay_order_for(const struct overlay *overlay, int peer,
         .service = name_of(overlay, peer, kind),
         .caller = {.rank = overlay->roster->rank, .rank_count = overlay->roster->rank_count},
         .secret = {overlay->id.secret[0], overlay->id.secret[1]},
-        .connect_limit = overlay->gossip.cut_after};
+        .connect_limit = overlay->gossip.cut_after,
+        .lacks_descriptors = &roster_own_card(overlay->roster)->lacks_descriptors};
     snprintf(order.caller.version, sizeof order.caller.version, "%s", rondo_version());
     return order;
 }
@@ -179,6 +182,7 @@ static void call_if_missing(struct overlay *overlay, struct neighbour *neighbour
     const bool is_canary = neighbour == &overlay->canary;
     struct dial_order order = overlay_order_for(overlay, neighbour->rank, SERVICE_OVERLAY);
     order.caller.use = is_canary ? CALL_FOR_CANARY : CALL_FOR_TIE;
+    order.lacks_descriptors = is_canary ? NULL : order.lacks_descriptors;
     order.owner = neighbour;
     order.on_answer = is_canary ? on_canary_answer : on_neighbour_answer;
     order.on_failure = is_canary ? on_canary_failure : on_neighbour_failure;

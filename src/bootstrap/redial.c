@@ -97,6 +97,7 @@ void redial_start(struct overlay *overlay, int peer, enum overlay_call purpose) 
     overlay->redials = redial;
     struct dial_order order = overlay_order_for(overlay, peer, SERVICE_OVERLAY);
     order.caller.use = purpose;
+    order.lacks_descriptors = purpose == CALL_FOR_TIE ? order.lacks_descriptors : NULL;
     order.owner = redial;
     order.on_answer = on_answer;
     order.on_failure = on_failure;

@@ -66,10 +66,11 @@ struct card {
     /* Held by the watcher. It is robust, so the kernel marks it when the process ends in any way.
      */
     pthread_mutex_t life;
-    _Atomic int64_t busy_since;   /* when a mirror's writer was first found in the way, or 0 */
-    uint32_t pulse_serial;        /* of the latest in a mirror */
-    atomic_bool wants_inquest;    /* it asks other hosts for their ranks' latest calls */
-    _Atomic int64_t clock_offset; /* rank 0's wall clock, less this host's */
+    _Atomic int64_t busy_since;    /* when a mirror's writer was first found in the way, or 0 */
+    uint32_t pulse_serial;         /* of the latest in a mirror */
+    atomic_bool lacks_descriptors; /* for a connection; the network thread sets it */
+    atomic_bool wants_inquest;     /* it asks other hosts for their ranks' latest calls */
+    _Atomic int64_t clock_offset;  /* rank 0's wall clock, less this host's */
     /* In a mirror: the latest stall of a link between its rank and one of this host. */
     struct {
         _Atomic int64_t since;

@@ -1,5 +1,6 @@
 #include "bootstrap/segment.h"
 
+#include "base/descriptors.h"
 #include "base/status.h"
 #include "base/system.h"
 
@@ -62,6 +63,7 @@ static rondo_status find_or_map(int file, const struct stat *facts, struct segme
                                 .users = 1,
                                 .next = segments};
     segments = segment;
+    reserve_hold();
     *found = segment;
     return RONDO_OK;
 }
@@ -88,6 +90,8 @@ void segment_release(struct segment *segment) {
         munmap(segment->base, segment->bytes);
         close(segment->file);
         free(segment);
+        reserve_drop();
+        reserve_fill();
     }
     pthread_mutex_unlock(&lock);
 }

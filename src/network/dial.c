@@ -1,5 +1,6 @@
 #include "network/dial.h"
 
+#include "base/descriptors.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "base/util.h"
@@ -58,6 +59,7 @@ struct dial {
     int64_t sent_away_at; /* for the first time; 0 until then */
     int64_t met_other_key_at;
     int64_t asks_at;
+    int64_t lacks_descriptors_since; /* 0 while it gets sockets */
     struct discovery discovery;
     bool has_warned;
     int rounds_reported;
@@ -92,7 +94,7 @@ enum dial_failure dial_failure_of(const struct dial *dial) {
 
 /* 0 is for an answer that was no welcome. */
 static enum dial_failure failure_for(int error) {
-    if (error == EMFILE || error == ENFILE || error == ENOMEM || error == EAFNOSUPPORT) {
+    if (is_lack_of_descriptors(error) || error == ENOMEM || error == EAFNOSUPPORT) {
         return DIAL_IMPOSSIBLE;
     }
     const bool is_refusal =
@@ -247,6 +249,20 @@ static void bind_to(const struct interface *via, int socket) {
     }
 }
 
+/* Until the root is reached, no other host could learn of a failure. So it gets the reserve. */
+static void note_lack_of_descriptors(struct dial *dial, int64_t now) {
+    if (dial->order.service.kind == SERVICE_ROOT) {
+        reserve_release();
+    }
+    if (dial->lacks_descriptors_since == 0) {
+        dial->lacks_descriptors_since = now;
+    }
+    if (now - dial->lacks_descriptors_since >= DESCRIPTORS_AWAITED_FOR &&
+        dial->order.lacks_descriptors) {
+        atomic_store(dial->order.lacks_descriptors, true);
+    }
+}
+
 /* The listener speaks first, so a socket becomes readable whether it connects or fails to. */
 static void call(struct attempt *attempt, int64_t now) {
     attempt->begun_at = now;
@@ -255,8 +271,12 @@ static void call(struct attempt *attempt, int64_t now) {
     const int socket = tcp_new(attempt->address.any.sa_family);
     if (socket < 0) {
         give_up(attempt, errno, "no socket");
+        if (is_lack_of_descriptors(attempt->error)) {
+            note_lack_of_descriptors(attempt->dial, now);
+        }
         return;
     }
+    attempt->dial->lacks_descriptors_since = 0;
     tcp_configure(socket);
     if (is_bound(attempt)) {
         bind_to(attempt->via, socket);

@@ -10,6 +10,8 @@
 #include "network/interfaces.h"
 #include "network/loop.h"
 
+#include <stdatomic.h>
+
 struct dial_order {
     struct contact contact;
     int first_address;            /* an index, which wraps */
@@ -18,6 +20,8 @@ struct dial_order {
     struct calling_card caller;
     uint64_t secret[2];
     int64_t connect_limit; /* by then a silent address has failed; 0 leaves it to the kernel */
+    /* Set if no socket can be had for a while. NULL for a call that the rank can do without. */
+    atomic_bool *lacks_descriptors;
 
     void *owner;
     /* The dial is freed by then. It passes on the socket, or -1 if the calls crossed. */

@@ -1,5 +1,6 @@
 #include "network/listener.h"
 
+#include "base/descriptors.h"
 #include "base/fork.h"
 #include "base/log.h"
 #include "base/system.h"
@@ -47,6 +48,8 @@ struct listener {
     int port;
     int users;
     struct timer pause;
+    int64_t lacks_descriptors_since; /* 0 while it can accept */
+    bool is_on_reserve;
     struct stranger *strangers; /* oldest first */
     int stranger_count;
     unsigned fork_generation;
@@ -81,6 +84,12 @@ struct service *service_find(const struct service_name *name) {
     return NULL;
 }
 
+static void tell_of_lack(const struct service *service) {
+    if (service->lacks_descriptors && service->fork_generation == fork_generation) {
+        atomic_store(service->lacks_descriptors, true);
+    }
+}
+
 static void dismiss(struct stranger *stranger) {
     struct stranger **place = &stranger->listener->strangers;
     while (*place != stranger) {
@@ -90,6 +99,9 @@ static void dismiss(struct stranger *stranger) {
     stranger->listener->stranger_count--;
     timer_stop(&stranger->expiry);
     loop_close(&stranger->watched);
+    if (stranger->listener->is_on_reserve) {
+        stranger->listener->is_on_reserve = !reserve_fill();
+    }
     free(stranger);
 }
 
@@ -137,7 +149,12 @@ static void answer(struct stranger *stranger) {
     if (is_admitted && service->name.kind == SERVICE_LINES) {
         warn_of_detour(stranger->listener, socket);
     }
+    const struct listener *listener = stranger->listener;
     dismiss(stranger);
+    /* The root's connections end with start-up, so it may keep the reserve that long. */
+    if (is_admitted && listener->is_on_reserve && service->name.kind != SERVICE_ROOT) {
+        tell_of_lack(service);
+    }
     if (is_admitted) {
         service->admit(service, &handshake.hello.caller, socket);
     }
@@ -191,16 +208,41 @@ static void resume(struct timer *timer) {
     }
 }
 
+/*
+ * Only the caller can say which service it wants, or prove that it is a peer at all. So the reserve
+ * is spent on hearing it. Without one, any service may be waiting for the call.
+ */
+static void note_lack_of_descriptors(struct listener *listener) {
+    const int64_t now = clock_now();
+    if (listener->lacks_descriptors_since == 0) {
+        listener->lacks_descriptors_since = now;
+    }
+    if (now - listener->lacks_descriptors_since < DESCRIPTORS_AWAITED_FOR) {
+        return;
+    }
+    listener->is_on_reserve = true;
+    if (reserve_release()) {
+        return;
+    }
+    for (const struct service *service = services; service; service = service->next) {
+        tell_of_lack(service);
+    }
+}
+
 static void take_call(struct watched *watched) {
     struct listener *listener = CONTAINER_OF(watched, struct entrance, watched)->listener;
     const int socket = accept4(watched->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (socket >= 0) {
+        listener->lacks_descriptors_since = 0;
         challenge(listener, socket);
         if (listener->stranger_count > MOST_STRANGERS) {
             dismiss(listener->strangers);
         }
-    } else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
-        log_once(LOG_WARN, "cannot take a connection (see ulimit -n): %s", strerror(errno));
+    } else if (is_lack_of_descriptors(errno) || errno == ENOBUFS || errno == ENOMEM) {
+        log_once(LOG_WARN, "cannot take a connection: %s", strerror(errno));
+        if (is_lack_of_descriptors(errno)) {
+            note_lack_of_descriptors(listener);
+        }
         loop_set_events(watched, 0);
         timer_start(&listener->pause, PAUSE_WITHOUT_DESCRIPTORS);
     }
@@ -383,11 +425,13 @@ rondo_status listener_open(const struct interfaces *interfaces, const struct set
                               .fork_generation = fork_generation,
                               .next = listeners};
     listeners = made;
+    reserve_hold();
     const rondo_status status = listen_in(made, &ports);
     if (status != RONDO_OK) {
         listener_close(made);
         return status;
     }
+    reserve_fill();
     *listener = made;
     return RONDO_OK;
 }
@@ -411,6 +455,7 @@ void listener_close(struct listener *listener) {
     }
     loop_close(&listener->responder.watched);
     free(listener);
+    reserve_drop();
     loop_release();
 }
 

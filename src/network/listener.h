@@ -6,6 +6,8 @@
 #include "network/interfaces.h"
 #include "network/loop.h"
 
+#include <stdatomic.h>
+
 struct service {
     struct service_name name;
     uint64_t secret[2];
@@ -14,6 +16,8 @@ struct service {
     void (*admit)(struct service *service, const struct calling_card *caller, int socket);
     /* May be NULL. For a caller who has the name but not the secret, and so may be lying. */
     enum answer_kind (*refuse)(struct service *service, const struct calling_card *caller);
+    /* May be NULL. Set if no descriptor is left for a call that is, or may be, for this service. */
+    atomic_bool *lacks_descriptors;
 
     unsigned fork_generation;
     struct service *next;

@@ -1,5 +1,6 @@
 #include "transport/plugin/carrier.h"
 
+#include "base/descriptors.h"
 #include "transport/plugin/conduits.h"
 #include "transport/plugin/handshake.h"
 
@@ -29,6 +30,12 @@ static __attribute__((cold, noinline)) enum flow report(struct route *route,
     const struct conduit *conduit = route->carried;
     const struct roster *roster = route->lines->overlay->roster;
     struct text text = {0};
+    /* A plugin need not say so, and may have closed one or two again. */
+    if (!descriptors_are_free(3)) {
+        text_add(&text, "rank %d ", roster->rank);
+        descriptors_describe_lack(&text);
+        text_add(&text, ": ");
+    }
     text_add(&text, "the network plugin %s failed on %s, on the link from ",
              conduit->plugin->calls.name, conduit->plugin->devices[conduit->device].name);
     roster_name(roster, roster->rank, &text);

@@ -2,6 +2,7 @@
 
 #include "base/backoff.h"
 #include "base/clock.h"
+#include "base/descriptors.h"
 #include "base/status.h"
 #include "base/system.h"
 
@@ -45,11 +46,28 @@ static bool call_settles_it(struct errand *errand) {
     return connection != NULL;
 }
 
+/* A plugin that gets no descriptor may only ever say that it is not ready. */
+static bool lacks_descriptors(struct errand *errand, int64_t *had_some_at) {
+    const int64_t now = clock_now();
+    if (now - *had_some_at < DESCRIPTORS_AWAITED_FOR) {
+        return false;
+    }
+    if (descriptors_are_free(1)) {
+        *had_some_at = now;
+        return false;
+    }
+    text_add(&errand->result.trouble, "its %s did not finish",
+             errand->order.listener ? "accept" : "connect");
+    return true;
+}
+
 static void *run(void *argument) {
     struct errand *errand = argument;
     struct backoff backoff = backoff_start(NULL, LONGEST_SLEEP, true);
     errand->result.may_be_unfinished = !errand->order.listener;
-    while (!call_settles_it(errand) && !atomic_load(&errand->is_abandoned)) {
+    int64_t had_some_at = clock_now();
+    while (!call_settles_it(errand) && !atomic_load(&errand->is_abandoned) &&
+           !lacks_descriptors(errand, &had_some_at)) {
         errand->result.may_be_unfinished = false;
         backoff_pause(&backoff);
     }
