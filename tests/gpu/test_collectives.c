@@ -82,9 +82,9 @@ static void threads_in_several_processes(void) {
     run(4, 2, all_operations);
 }
 
-static void everything_staged(void) {
+static void threads_that_stage(void) {
     setenv("RONDO_GPU_STAGING", "1", 1);
-    run(3, 1, all_operations);
+    run(3, 3, all_operations);
 }
 
 /* The next two take the paths for ranks on different GPUs. */
@@ -275,7 +275,7 @@ int main(int argc, char **argv) {
         CASE(processes_with_one_hardware_queue),
         CASE(threads_with_one_hardware_queue),
         CASE(threads_in_several_processes),
-        CASE(everything_staged),
+        CASE(threads_that_stage),
         CASE(each_rank_does_its_share),
         CASE(through_pinned_host_memory),
         CASE(kernels_that_wait),

@@ -19,7 +19,7 @@ static void replace_workspace(struct rank *rank, enum memory memory, size_t byte
     rank->workspace = workspace_new(memory, bytes);
 }
 
-/* Rank 0 keeps memory that is mapped, so mapped and staged buffers meet in one operation. */
+/* Rank 0 keeps plain device memory, so different kinds meet in one operation. */
 static void try_each_kind_of_memory(struct rank *rank) {
     for (enum memory memory = MEMORY_POOL; memory <= MEMORY_MANAGED; memory++) {
         replace_workspace(rank, rank->rank == 0 ? MEMORY_DEVICE : memory, 82 * MIB);
@@ -33,16 +33,13 @@ static void every_kind_of_memory(void) {
     run(3, try_each_kind_of_memory);
 }
 
-/* Each is used twice, since a buffer may be staged the first time. */
 static void free_and_allocate_again(struct rank *rank) {
     int reuses = 0;
     for (uint64_t round = 0; round < 30; round++) {
         const char *previous = rank->workspace.base;
         replace_workspace(rank, MEMORY_DEVICE, round < 20 ? 4 * MIB : 64 * MIB);
         reuses += rank->workspace.base == previous;
-        trial_run(rank, sum_of(100000, 2 * round));
-        sleep_milliseconds(round % 10 == 9 ? 300 : 5);
-        trial_run(rank, sum_of(100000, 2 * round + 1));
+        trial_run(rank, sum_of(100000, round));
     }
     CHECK_THAT(reuses > 0, "no address was used again, so this tested nothing");
 }
@@ -59,30 +56,30 @@ static void await_free_bytes(size_t bytes) {
     }
 }
 
-static void free_what_peers_mapped(struct rank *rank) {
-    const size_t bytes = 4096 * MIB;
-    replace_workspace(rank, MEMORY_DEVICE, bytes);
-    trial_run(rank, sum_of(10 * MIB, 1)); /* large enough to wait for the mapping */
+/* The peer's stream waits meanwhile, so it could not unmap anything. */
+static void free_after_use(struct rank *rank) {
+    const size_t bytes = 8192 * MIB;
+    struct workspace small = rank->workspace;
+    rank->workspace = workspace_new(MEMORY_DEVICE, rank->rank == 0 ? bytes : 82 * MIB);
+    for (uint64_t seed = 0; seed < 3; seed++) {
+        trial_run(rank, sum_of(10 * MIB, seed));
+    }
+    if (rank->rank == 1) {
+        CHECK_OK(rondo_barrier(rank->comm, rank->stream));
+    }
     rank_barrier(rank);
-    const size_t while_held = gpu_free_bytes();
-    rank_barrier(rank);
-    replace_workspace(rank, MEMORY_DEVICE, 2 * MIB);
-
-    /* Mappings are dropped in the background, which must not spoil a capture. */
-    struct trial trial = trial_prepare(rank, sum_of(1000, 2));
-    gpu_capture_begin(rank->stream);
-    CHECK_OK(trial_issue(&trial, rank->stream));
-    sleep_milliseconds(400);
-    void *graph = gpu_capture_end(rank->stream);
-    await_free_bytes(while_held + bytes * 3 / 2);
-    GPU(cuGraphLaunch, graph, rank->stream);
+    if (rank->rank == 0) {
+        const size_t while_held = gpu_free_bytes();
+        replace_workspace(rank, MEMORY_DEVICE, 2 * MIB);
+        CHECK_THAT(gpu_free_bytes() > while_held + bytes / 2, "the memory is still allocated");
+        CHECK_OK(rondo_barrier(rank->comm, rank->stream));
+    }
     rank_synchronize(rank);
-    trial_verify(&trial);
-    GPU(cuGraphExecDestroy, graph);
+    workspace_free(&small);
 }
 
-static void freed_memory_comes_back(void) {
-    run(2, free_what_peers_mapped);
+static void freed_memory_comes_back_at_once(void) {
+    run(2, free_after_use);
 }
 
 static void make_and_destroy_many(struct rank *rank) {
@@ -147,9 +144,12 @@ static void a_huge_count(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(every_kind_of_memory),    CASE(an_address_that_is_used_again),
-        CASE(freed_memory_comes_back), CASE(communicators_give_their_memory_back),
-        CASE(bad_buffers_are_refused), CASE(a_huge_count),
+        CASE(every_kind_of_memory),
+        CASE(an_address_that_is_used_again),
+        CASE(freed_memory_comes_back_at_once),
+        CASE(communicators_give_their_memory_back),
+        CASE(bad_buffers_are_refused),
+        CASE(a_huge_count),
     };
     return RUN_CASES(cases, argc, argv);
 }

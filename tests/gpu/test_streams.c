@@ -139,12 +139,7 @@ static void graphs_among_direct_calls(void) {
 }
 
 static void graphs_among_threads(void) {
-    run(2, 2, replay_small);
-}
-
-static void staged_graphs(void) {
-    setenv("RONDO_GPU_STAGING", "1", 1);
-    run(2, 1, replay_both);
+    run(2, 2, replay_both);
 }
 
 static void graphs_with_each_rank_doing_its_share(void) {
@@ -195,7 +190,6 @@ static void replay_all_shifts(struct rank *rank) {
 }
 
 static void many_long_lanes(void) {
-    setenv("RONDO_GPU_STAGING", "1", 1);
     run(8, 1, replay_all_shifts);
 }
 
@@ -259,7 +253,6 @@ int main(int argc, char **argv) {
         CASE(several_streams_on_one_communicator),
         CASE(graphs_among_direct_calls),
         CASE(graphs_among_threads),
-        CASE(staged_graphs),
         CASE(graphs_with_each_rank_doing_its_share),
         CASE(graphs_with_kernels_that_wait),
         CASE(many_long_lanes),

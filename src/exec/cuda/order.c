@@ -96,14 +96,28 @@ rondo_status order_enter(struct gpu_executor *executor, cu_stream stream) {
     return RONDO_OK;
 }
 
+/* A query would spoil the capture of a blocking stream, during which the first call fails. */
+static bool default_stream_is_busy(void) {
+    int state = 0;
+    return cuda.stream_capture_info(NULL, &state, NULL, NULL, NULL, NULL) == CU_SUCCESS &&
+           cuda.stream_query(NULL) == CU_ERROR_NOT_READY;
+}
+
 /*
  * A process whose stream waits at a gate hands the GPU to the next, unless another of its streams
  * waits for that one: it then idles through its whole turn. That does not happen if the stream ends
- * in a copy to the host. The copy costs one more switch, which the default stream can do without.
+ * in a copy to the host, which costs two more switches. Who waits for a stream cannot be seen, but
+ * a program that computes on the default stream, and communicates on another, is sure to join them.
  */
-static rondo_status yield_while_awaited(const struct gpu_executor *executor) {
+static rondo_status yield_while_awaited(struct gpu_executor *executor) {
     cu_stream stream = executor->main_stream;
-    if (executor->yields && !executor->is_capturing && (uintptr_t)stream > CU_STREAM_LEGACY) {
+    if (executor->is_capturing || (uintptr_t)stream <= CU_STREAM_LEGACY) {
+        return RONDO_OK;
+    }
+    if (executor->may_come_to_yield && !executor->yields) {
+        executor->yields = default_stream_is_busy();
+    }
+    if (executor->yields) {
         uint32_t *spare = &signals_of(executor, executor->rank)->spare;
         RETURN_IF_CUDA_FAILED(
             cuda.copy_async(cuda_address(spare), executor->desks, sizeof *spare, stream));
