@@ -26,6 +26,7 @@ endfunction()
 
 add_mock_test(ferry)
 add_mock_test(failures a_killed_rank an_abort_from a_deadlock a_mismatch_between_replays)
+add_mock_test(held_streams)
 add_mock_test(streams a_call_returns a_scalar_on_the_device)
 add_mock_test(trace calls_and_replays the_lanes_of_a_group)
 add_mock_test(keyed)

@@ -210,7 +210,13 @@ RONDO_API rondo_status rondo_comm_abort(rondo_comm *comm);
  */
 RONDO_API rondo_status rondo_comm_check(const rondo_comm *comm);
 
-/* RONDO_OK, RONDO_IN_PROGRESS, or the communicator's first error (see rondo_last_error). */
+/*
+ * RONDO_OK, RONDO_IN_PROGRESS, or the communicator's first error (see rondo_last_error).
+ *
+ * A device operation that fails holds its streams until an abort, revoke, shrink or destroy. If
+ * none comes, Rondo fails the CUDA context: after 90 s if this function has ever been called for
+ * the communicator, other than to await its set-up, and else after 2 s (RONDO_HOLD_STREAMS).
+ */
 RONDO_API rondo_status rondo_comm_error(const rondo_comm *comm);
 
 /*
@@ -247,7 +253,8 @@ RONDO_API rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op);
 /* ---- Memory ---- */
 
 /*
- * Memory that peers read in place. On the host that saves a copy; any other memory works too.
+ * On the host, memory that peers read in place, which saves a copy; any other memory works too.
+ * On a device it is plain device memory.
  * A forked child may use it, but must write it before reading it.
  */
 RONDO_API rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device);

@@ -2,7 +2,6 @@
 
 #include "base/status.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -52,15 +51,6 @@ rondo_status thread_start(pthread_t *thread, const char *name, void *(*body)(voi
 
 rondo_status random_bytes(void *bytes, size_t count) {
     return getentropy(bytes, count) == 0 ? RONDO_OK : fail_errno("getentropy");
-}
-
-bool process_has_pytorch_for_cuda(void) {
-    void *library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    if (!library) {
-        return false;
-    }
-    dlclose(library);
-    return true;
 }
 
 size_t file_size_limit(void) {

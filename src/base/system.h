@@ -5,7 +5,6 @@
 #include "rondo.h"
 
 #include <pthread.h>
-#include <stdbool.h>
 #include <stddef.h>
 
 /* The thread takes none of the user's signals. */
@@ -13,8 +12,6 @@ rondo_status thread_start(pthread_t *thread, const char *name, void *(*body)(voi
                           void *argument);
 
 rondo_status random_bytes(void *bytes, size_t count);
-
-bool process_has_pytorch_for_cuda(void);
 
 /* Growing a file past this would raise SIGXFSZ. SIZE_MAX if there is no limit. */
 size_t file_size_limit(void);

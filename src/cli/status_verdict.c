@@ -272,9 +272,6 @@ static bool waits_for_link(struct member waiter, int blocker) {
     if (seen(waiter)->stalled_with != NO_RANK || view->ranks[blocker].stalled_with != NO_RANK) {
         return true;
     }
-    if (seen(waiter)->stalled_with != NO_RANK || view->ranks[blocker].stalled_with != NO_RANK) {
-        return true;
-    }
     const struct link_states *own = &seen(waiter)->notice.links;
     if (!view->ranks[blocker].is_waiting) {
         return rank_set_has(&own->busy, blocker);

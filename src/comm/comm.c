@@ -90,7 +90,9 @@ rondo_status rondo_comm_check(const rondo_comm *comm) {
 rondo_status rondo_comm_error(const rondo_comm *comm) {
     rondo_comm *object;
     RETURN_IF_FAILED(comm_enter(comm, &object));
-    return handle_leave(comm_error(object));
+    const rondo_status status = comm_error(object);
+    watch_note_error_query(object, status);
+    return handle_leave(status);
 }
 
 static rondo_status enter_query(const rondo_comm *handle, const int *answer, const char *name,

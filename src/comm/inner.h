@@ -9,6 +9,7 @@
 
 enum attachment_event {
     ATTACHMENT_END_WORK, /* the communicator was revoked, or has failed and is being closed */
+    ATTACHMENT_RELEASE_STREAMS, /* of work that has failed */
     ATTACHMENT_CLOSE,
     ATTACHMENT_FREE
 };

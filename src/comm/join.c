@@ -182,7 +182,6 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
         ferry_message_bytes(comm->rank_count, comm->host.links.slot_bytes);
     const struct ferry_setup ferry = {.message_bytes = comm->host.transfer_message_bytes,
                                       .proxy_bell = &comm->proxy->bell};
-    comm->watch.hold_seconds = watch_hold_seconds(&options->settings);
     const struct gpu_setup setup = {.roster = &comm->roster,
                                     .patience = patience,
                                     .settings = &options->settings,

@@ -49,6 +49,7 @@ void comm_release_streams_if_failed(rondo_comm *comm) {
         gpu_executor_stop(comm->gpu);
         gpu_executor_release_streams(comm->gpu);
     }
+    attachment_tell(comm, ATTACHMENT_RELEASE_STREAMS);
 }
 
 static void close_comm(rondo_comm *comm) {

@@ -1,21 +1,34 @@
 #include "comm/watch.h"
 
-#include "base/system.h"
+#include "base/log.h"
 #include "comm/health.h"
 #include "comm/verdict.h"
 
 enum {
     HOLD_SECONDS = 2,
-    /* Its watchdog sleeps for a minute before it ends the process, with an optimizer step queued.
-     */
-    HOLD_SECONDS_IN_PYTORCH = 90
+    /* PyTorch's watchdog takes a minute to act on an error, and XLA asks every 30 s. */
+    HOLD_SECONDS_IF_ASKED = 90,
+    REMINDER_SECONDS = 60
 };
 
-double watch_hold_seconds(const struct settings *settings) {
-    if (settings->hold_streams > 0) {
-        return settings->hold_streams;
+void watch_note_error_query(rondo_comm *comm, rondo_status answer) {
+    atomic_uint *queries = &comm->watch.error_queries;
+    if (answer != RONDO_IN_PROGRESS && atomic_load_explicit(queries, memory_order_relaxed) < 2) {
+        atomic_fetch_add(queries, 1);
     }
-    return process_has_pytorch_for_cuda() ? HOLD_SECONDS_IN_PYTORCH : HOLD_SECONDS;
+}
+
+/*
+ * A non-blocking communicator's first answer only says that it is made. An inner one's errors reach
+ * the program through its requests, which it always has.
+ */
+static double hold_seconds(const rondo_comm *comm) {
+    const struct comm_options *options = &comm->options;
+    if (options->settings.hold_streams > 0) {
+        return options->settings.hold_streams;
+    }
+    const bool has_asked = atomic_load(&comm->watch.error_queries) > (options->nonblocking ? 1 : 0);
+    return has_asked || options->is_inner ? HOLD_SECONDS_IF_ASKED : HOLD_SECONDS;
 }
 
 /* A mismatch dooms every rank, whomever it waits for. */
@@ -69,13 +82,34 @@ static void watch_streams(rondo_comm *comm) {
     }
 }
 
-static void hold_then_release_streams(rondo_comm *comm) {
-    if (comm->watch.release_at == 0) {
-        comm->watch.release_at = time_after_seconds(comm->watch.hold_seconds);
+/*
+ * Only the program lets a failed operation's stream go on. If no stream is held, nothing can take
+ * garbage for a result and the context is left alone, until a graph is replayed.
+ */
+static void hold_streams(rondo_comm *comm) {
+    struct watch *watch = &comm->watch;
+    const int64_t now = clock_now();
+    if (watch->failed_at == 0) {
+        watch->failed_at = now;
         gpu_executor_stop(comm->gpu);
-    } else if (clock_now() > comm->watch.release_at) {
-        gpu_executor_release_streams(comm->gpu);
     }
+    const double seconds = (double)(now - watch->failed_at) / SECOND;
+    if (seconds < hold_seconds(comm) || now < watch->remind_at ||
+        !gpu_executor_holds_streams(comm->gpu)) {
+        return;
+    }
+    const bool fails_context = gpu_executor_may_fail_context(comm->gpu);
+    log_error("on rank %d: an operation failed %.1f s ago and the program has not aborted, so %s. "
+              "The error was: %s",
+              comm->rank, seconds,
+              fails_context ? "a device-side assertion now fails the CUDA context"
+                            : "its stream stays held, since failing the CUDA context could harm "
+                              "other processes under MPS",
+              comm->failure.text);
+    if (fails_context) {
+        gpu_executor_fail_context(comm->gpu);
+    }
+    watch->remind_at = now + REMINDER_SECONDS * SECOND;
 }
 
 void watch_tick(void *owner) {
@@ -91,6 +125,6 @@ void watch_tick(void *owner) {
         if (comm_runs_on_gpu(comm)) {
             stall_end(comm);
         }
-        hold_then_release_streams(comm);
+        hold_streams(comm);
     }
 }

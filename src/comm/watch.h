@@ -2,20 +2,22 @@
 #ifndef RONDO_COMM_WATCH_H
 #define RONDO_COMM_WATCH_H
 
-#include "base/settings.h"
+#include "rondo.h"
 
+#include <stdatomic.h>
 #include <stdint.h>
 
-/* Only the watcher touches it. */
 struct watch {
-
+    /* Only the watcher touches these. */
     uint64_t stream_progress;
-    double hold_seconds; /* written before the set-up ends */
-    int64_t release_at;
+    int64_t failed_at; /* 0 until it has seen an error */
+    int64_t remind_at; /* of streams that stay held */
+
+    atomic_uint error_queries; /* by the program; it stops counting at 2 */
 };
 
-/* After an error streams are held, so that nothing consumes garbage before the user can react. */
-double watch_hold_seconds(const struct settings *settings);
+/* The program has asked for the communicator's asynchronous error, and was given `answer`. */
+void watch_note_error_query(rondo_comm *comm, rondo_status answer);
 
 /* Fails the communicator if any ranks have disagreed. Any thread may call it. */
 void watch_for_mismatch(rondo_comm *comm);

@@ -174,6 +174,18 @@ static void end_work(struct manager *manager) {
     }
 }
 
+static void release_streams_if_failed(struct manager *manager) {
+    const rondo_status status = comm_status(manager->parent);
+    pthread_mutex_lock(&manager->lock);
+    if (status != RONDO_OK) {
+        record_failure(manager, status, rondo_last_error());
+    }
+    if (atomic_load(&manager->has_failed)) {
+        atomic_store(&manager->was_aborted, true);
+    }
+    unlock_and_wake(manager);
+}
+
 static void close_manager(struct manager *manager) {
     handle_close(manager->handle.user_handle);
     if (atomic_load(&manager->handle.pending) > 0) {
@@ -194,6 +206,8 @@ static void hear(struct attachment *attachment, enum attachment_event event) {
     struct manager *manager = (struct manager *)attachment;
     if (event == ATTACHMENT_END_WORK) {
         end_work(manager);
+    } else if (event == ATTACHMENT_RELEASE_STREAMS) {
+        release_streams_if_failed(manager);
     } else if (event == ATTACHMENT_CLOSE) {
         close_manager(manager);
     } else {

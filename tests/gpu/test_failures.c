@@ -1,4 +1,4 @@
-/* On a GPU a call has returned before it fails: the error comes later, and the stream is let go. */
+/* On a GPU a call has returned before it fails: the error comes later, and the stream is held. */
 #include "support/gpu.h"
 #include "support/trial.h"
 
@@ -30,6 +30,14 @@ static void await_error(const struct rank *rank, rondo_status status, const char
     CHECK_CONTAINS(rondo_last_error(), words);
 }
 
+/* After an error the stream stays held. */
+static void await_stream_or_error(const struct rank *rank) {
+    while (GPU_RESULT(cuStreamQuery, rank->stream) == NOT_READY &&
+           rondo_comm_error(rank->comm) == RONDO_OK) {
+        sleep_milliseconds(1);
+    }
+}
+
 static void disagree_on_count(struct rank *rank) {
     GPU(cuMemsetD32Async, rank->workspace.base, 7, COUNT + 2, rank->stream);
     const size_t count = rank->rank == 1 ? COUNT + 1 : COUNT;
@@ -37,7 +45,8 @@ static void disagree_on_count(struct rank *rank) {
     enqueue_sum(rank, count);
     await_error(rank, RONDO_ERROR_MISMATCH, "count of call 1: rank 1 (");
     CHECK_EQUAL(rondo_barrier(rank->comm, rank->stream), RONDO_ERROR_MISMATCH);
-    rank_synchronize(rank); /* which ends although nobody aborts */
+    CHECK_OK(rondo_comm_revoke(rank->comm));
+    rank_synchronize(rank);
     int32_t beyond;
     workspace_copy(&rank->workspace, &beyond, rank->workspace.base + count * sizeof beyond,
                    sizeof beyond);
@@ -91,7 +100,6 @@ static void fail_ahead_of_a_receive(struct rank *rank) {
 }
 
 static void a_receive_that_is_called_off_holds_its_stream(void) {
-    setenv("RONDO_HOLD_STREAMS", "30", 1);
     run(2, fail_ahead_of_a_receive, 0);
 }
 
@@ -325,7 +333,7 @@ static void an_abort_from_another_thread_with_a_graph_alive(void) {
     run(2, abort_under_a_graph, 0);
 }
 
-/* Rank 0 owns the venue, and dies with work enqueued on buffers that its peers have mapped. */
+/* Rank 0 owns the venue, and dies with work enqueued on staging that its peers have mapped. */
 static void lose_rank_zero_at_work(struct rank *rank) {
     const size_t count = 5 << 20;
     char *data = rank->workspace.base;
@@ -336,7 +344,7 @@ static void lose_rank_zero_at_work(struct rank *rank) {
             raise(SIGKILL);
         }
         if (call % 8 == 7) {
-            rank_synchronize(rank);
+            await_stream_or_error(rank);
         }
     }
     await_error(rank, RONDO_ERROR_PEER, "rank 0 (");
@@ -384,7 +392,7 @@ static void abort_with_a_tray_laid(struct rank *rank) {
         char *data = rank->workspace.base;
         GPU(cuMemsetD32Async, data, 10, COUNT, rank->stream);
         rondo_all_reduce(rank->comm, data, data, COUNT, RONDO_INT32, RONDO_SUM, rank->stream);
-        rank_synchronize(rank);
+        await_stream_or_error(rank);
         int32_t sum;
         workspace_copy(&rank->workspace, &sum, data, sizeof sum);
         CHECK(sum == 11 || rondo_comm_error(rank->comm) != RONDO_OK);

@@ -39,6 +39,29 @@ def test_with_cuda_tensors(gpu, run, cases, size):
     run([*on_one_host(size), *cases(*FILES)], TEST_DEVICE="cuda")
 
 
+def test_nothing_runs_behind_a_failed_cuda_operation(gpu, run):
+    program = """if True:
+        import os, pytest, torch, torch.distributed as dist
+        from datetime import timedelta
+        dist.init_process_group("rondo")
+        group = dist.new_group()
+        tensor, consumed = torch.ones(4, device="cuda"), torch.zeros(4, pin_memory=True)
+        dist.all_reduce(tensor, group=group)
+        torch.cuda.synchronize()
+        group.set_timeout(timedelta(seconds=0.3))
+        if dist.get_rank() == 0:
+            dist.all_reduce(tensor, group=group)
+            consumed.copy_(tensor, non_blocking=True)
+            with pytest.raises(RuntimeError, match="device-side assert"):
+                torch.cuda.synchronize()
+            assert not consumed.any()
+        dist.barrier()
+        os._exit(0)
+    """
+    output = run([*on_one_host(2), "--no-python", sys.executable, "-c", program])
+    assert re.search(r"fails the CUDA context.*rank 1.*has not called", output)
+
+
 def test_importing_torch_registers_the_backend_and_loads_no_more(run):
     program = """if True:
         import sys

@@ -1,9 +1,6 @@
-"""Runs batches of CUDA tensors, and watches for errors that come after a call has returned."""
+"""Runs batches of CUDA tensors. An error that comes after its call is raised by a later one."""
 
-import ctypes
-import math
 import threading
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,10 +12,6 @@ from rondo import _native, _waiting, errors
 from rondo.pytorch.batch import Batch
 from rondo.pytorch.store import Meeting
 from rondo.pytorch.work import NO_TIMEOUT, Work
-
-_WATCH_SECONDS = 0.1
-# How long the program has to meet an error in a call of its own.
-_GRACE_SECONDS = 1.0
 
 
 class CudaWork(Work):
@@ -57,18 +50,6 @@ class CudaWork(Work):
         return self._future or super().get_future()
 
 
-def _raise_in_main_thread(error: errors.Error) -> None:
-    """Python can send only a class to another thread, so this one knows its message."""
-    kind = type(error)
-
-    def init(self: BaseException) -> None:
-        kind.__init__(self, *error.args)
-
-    sent = type(kind.__name__, (kind,), {"__init__": init, "__module__": kind.__module__})
-    main = ctypes.c_ulong(threading.main_thread().ident or 0)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(sent))
-
-
 class CudaEngine:
     """One communicator for the collectives, and one for each peer's sends and receives.
 
@@ -83,20 +64,13 @@ class CudaEngine:
         self._size = size
         self._lanes: dict[int | None, tuple[_native.Comm, Any]] = {}
         self._lanes_lock = threading.Lock()
-        self._streams_used: dict[int, Any] = {}
         self._failure: errors.Error | None = None
-        self._has_raised = False
-        self._stopped = threading.Event()
-        threading.Thread(target=self._watch, name="rondo-watchdog", daemon=True).start()
 
     def comms(self) -> list[_native.Comm]:
         return [comm for comm, _ in list(self._lanes.values())]
 
     def collectives(self) -> _native.Comm | None:
         return self._lanes[None][0] if None in self._lanes else None
-
-    def stop_watching(self) -> None:
-        self._stopped.set()
 
     def rank_in_pair(self, peer: int) -> int:
         return int(peer > self._rank)
@@ -115,7 +89,6 @@ class CudaEngine:
     def check(self) -> None:
         self._failure = self._failure or self._find_failure()
         if self._failure is not None:
-            self._has_raised = True
             raise self._failure
 
     def launch(self, batches: Sequence[Batch], is_async: bool) -> Work:
@@ -137,10 +110,8 @@ class CudaEngine:
         return work
 
     def _enqueue(self, comm: _native.Comm, stream: Any, batches: Sequence[Batch]) -> None:
-        handle = stream.cuda_stream
-        self._streams_used[handle] = stream
         try:
-            comm.run(handle, *(call for batch in batches for call in batch.calls))
+            comm.run(stream.cuda_stream, *(call for batch in batches for call in batch.calls))
         except errors.Error:
             self.check()
             raise
@@ -156,18 +127,3 @@ class CudaEngine:
         except errors.Error as error:
             return error
         return None
-
-    def _watch(self) -> None:
-        """Ends a wait for a failed stream with the error, before the output can be used."""
-        deadline = math.inf
-        while not self._stopped.wait(_WATCH_SECONDS) and not self._has_raised:
-            failure = self._failure = self._failure or self._find_failure()
-            if failure is None or all(each.query() for each in list(self._streams_used.values())):
-                deadline = math.inf
-                continue
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            if time.monotonic() > deadline:
-                _raise_in_main_thread(failure)
-                for comm in self.comms():
-                    comm.abort()
-                return

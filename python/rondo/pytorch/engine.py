@@ -153,8 +153,6 @@ class Engine:
             self.abort()
 
     def abort(self) -> None:
-        if self._cuda is not None:
-            self._cuda.stop_watching()
         for comm in self._comms():
             comm.abort()
 

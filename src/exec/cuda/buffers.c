@@ -1,12 +1,12 @@
-/* Users' buffers: whether kernels can use them, and whether peers read them in place or staged. */
+/*
+ * Users' buffers: whether kernels can use them, and whether peers read them in place or staged.
+ * None is ever mapped into another context: its owner may free it unannounced, and the mapping
+ * would keep the memory allocated.
+ */
 #include "exec/cuda/state.h"
 
 #include <errno.h>
 #include <unistd.h>
-
-/* Staging a large buffer takes several rounds, and a graph would stage it at every replay. */
-#define PATIENCE_WHEN_LARGE (20 * MILLISECOND)
-#define PATIENCE_WHEN_CAPTURING (200 * MILLISECOND)
 
 static rondo_status check_stream(const char *call, rondo_stream stream, bool *is_capturing) {
     int state = 0;
@@ -43,7 +43,7 @@ static rondo_status check(const struct gpu_executor *executor, const char *call,
                     facts->ordinal, executor->ordinal);
     }
     const size_t room = facts->allocation_start + facts->allocation_bytes - facts->address;
-    if (facts->is_exportable && bytes > room) {
+    if (facts->is_plain && bytes > room) {
         return fail(RONDO_ERROR_ARGUMENT,
                     "%s: count needs %zu bytes of %s, but its allocation ends after %zu", call,
                     bytes, name, room);
@@ -107,18 +107,11 @@ static size_t transfer_staging_offset(const struct gpu_executor *executor, int p
     return layout->transfer_staging + (2 * other + is_output) * layout->transfer_staging_bytes;
 }
 
-static int64_t patience_for(const struct gpu_executor *executor, const struct gpu_task *task) {
-    if (executor->is_capturing) {
-        return PATIENCE_WHEN_CAPTURING;
-    }
-    return task->tiling.tile_count > 1 ? PATIENCE_WHEN_LARGE : 0;
-}
-
-static rondo_status place(struct gpu_executor *executor, int lane, struct gpu_task *task,
+static rondo_status place(const struct gpu_executor *executor, int lane, struct gpu_task *task,
                           bool is_output) {
     const struct operation *operation = task->operation;
     struct gpu_placement *placement = is_output ? &task->output : &task->input;
-    *placement = (struct gpu_placement){.shared.mapping = GPU_SAME_CONTEXT};
+    *placement = (struct gpu_placement){0};
     if ((is_output ? operation->output_bytes : operation->input_bytes) == 0) {
         return RONDO_OK;
     }
@@ -130,34 +123,23 @@ static rondo_status place(struct gpu_executor *executor, int lane, struct gpu_ta
     const int peer = peer_of_lane(lane);
     struct gpu_buffer *shared = &placement->shared;
     placement->address = facts.address;
-    shared->owner = (uint16_t)executor->rank;
     shared->offset = facts.address;
     shared->chunk_stride = task->tiling.chunk_length * element_bytes;
     if (executor->staging == STAGING_NONE || task->is_eager || task->uses_trays ||
         peer == executor->rank) {
         return RONDO_OK;
     }
-    const int mapping = executor->mappings ? mappings_share(executor->mappings, &facts, peer,
-                                                            patience_for(executor, task))
-                                           : NO_MAPPING;
-    if (mapping != NO_MAPPING) {
-        shared->mapping = (uint16_t)mapping;
-        shared->offset -= facts.allocation_start;
-        return RONDO_OK;
-    }
-    shared->mapping = GPU_ARENA_MAPPING;
-
+    shared->owner = (uint32_t)executor->rank;
     shared->chunk_stride = round_up(task->tiling.tile_length * element_bytes, CACHE_LINE);
     shared->offset = task->plan ? collective_staging_offset(executor, operation->kind, is_output,
                                                             shared->chunk_stride)
                                 : transfer_staging_offset(executor, peer, is_output);
     shared->is_staged = true;
-    task->is_staged = true;
     return RONDO_OK;
 }
 
-/* A tile is what fits the staging space. All ranks cut alike, whether or not they stage. */
-rondo_status task_place(struct gpu_executor *executor, int lane, struct gpu_task *task) {
+/* A tile is what fits the staging space. */
+rondo_status task_place(const struct gpu_executor *executor, int lane, struct gpu_task *task) {
     const struct operation *operation = task->operation;
     const struct arena_layout *layout = &executor->layout;
     const int chunk_count = task->plan ? task->plan->chunk_count : 1;

@@ -48,7 +48,7 @@ static rondo_status enter(struct gpu_lane *lane) {
 /* A lane that launches again after a wait must not be held up by the other lanes' waits. */
 static rondo_status fork_if_long(struct gpu_lane *lane) {
     struct gpu_executor *executor = lane->executor;
-    if (lane->task_count == 1 && task_wait_count(lane, lane->tasks) <= 1) {
+    if (lane->task_count == 1 && task_phase_count(lane->tasks) == 1) {
         return RONDO_OK;
     }
     executor->settling_lane = NULL;

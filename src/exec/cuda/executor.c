@@ -1,5 +1,4 @@
 /* The GPU executor's life cycle. */
-#include "base/system.h"
 #include "bootstrap/exchange.h"
 #include "exec/cuda/ferry_state.h"
 
@@ -9,7 +8,6 @@
 struct region {
     size_t signals_bytes; /* they come first */
     size_t launch_counts;
-    size_t boards;
     size_t host_arenas; /* untouched unless they are needed */
     size_t bytes;
 };
@@ -19,9 +17,8 @@ static struct region region_for(int rank_count) {
     struct region region;
     region.signals_bytes = round_up(ranks * sizeof(struct gpu_signals), SEGMENT_ALIGNMENT);
     region.launch_counts = region.signals_bytes;
-    region.boards =
+    region.host_arenas =
         region.launch_counts + round_up(ranks * sizeof(struct launch_counts), SEGMENT_ALIGNMENT);
-    region.host_arenas = region.boards + mappings_bytes(rank_count);
     region.bytes = region.host_arenas + ranks * arena_layout_for(rank_count, STAGING_ON_HOST).bytes;
     return region;
 }
@@ -89,8 +86,7 @@ static rondo_status open_meetings(struct gpu_executor *executor, const struct gp
     const size_t ranks = (size_t)executor->rank_count;
     const size_t desk_bytes = GPU_LANES * sizeof(struct gpu_desk);
     RETURN_IF_FAILED(device_memory_alloc(&executor->desks, desk_bytes, desk_bytes));
-    RETURN_IF_FAILED(
-        pinned_open(&executor->table, -1, 0, ranks * GPU_MAPPINGS * sizeof(cu_address)));
+    RETURN_IF_FAILED(pinned_open(&executor->table, -1, 0, ranks * sizeof(cu_address)));
     RETURN_IF_FAILED(pinned_open(&executor->signals, setup->file, setup->region_offset,
                                  region_for(executor->rank_count).signals_bytes));
     struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
@@ -142,16 +138,12 @@ static rondo_status open_in_context(struct gpu_executor *executor, const struct 
         !peers->on_one_gpu || peers->forces_sharing_out || executor->staging == STAGING_ON_HOST;
 
     const enum gpu_waiter waiter = setup->settings->gpu_waiter;
-    executor->yields =
-        peers->take_turns && (waiter == GPU_WAITER_YIELD ||
-                              (waiter == GPU_WAITER_AUTO && process_has_pytorch_for_cuda()));
+    executor->yields = peers->take_turns && waiter == GPU_WAITER_YIELD;
+    executor->may_come_to_yield = peers->take_turns && waiter == GPU_WAITER_AUTO;
 
     cu_address *table = executor->table.memory;
     for (size_t rank = 0; rank < (size_t)executor->rank_count; rank++) {
-        table[rank * GPU_MAPPINGS + GPU_ARENA_MAPPING] = executor->arenas->addresses[rank];
-    }
-    if (executor->staging == STAGING_ON_DEVICE && !peers->forces_staging) {
-        RETURN_IF_FAILED(mappings_open(&executor->mappings, peers, shared + region.boards, table));
+        table[rank] = executor->arenas->addresses[rank];
     }
     /* A stream that waits could block a sibling that is still setting up. */
     return exchange_notes(setup->roster, setup->patience, "", 0);
@@ -169,6 +161,7 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_
     made->rank_count = setup->roster->rank_count;
     made->ordinal = setup->device.ordinal;
     made->hardware_queues = hardware_queue_count(made->ordinal);
+    made->may_fail_context = gpu_mps_state(made->ordinal) == MPS_OFF;
     *executor = made;
 
     const struct context_visit visit = context_enter(setup->device.context);
@@ -191,12 +184,12 @@ bool gpu_executor_has_graphs(const struct gpu_executor *executor) {
 }
 
 void gpu_executor_close(struct gpu_executor *executor) {
-    if (executor->mappings) {
-        mappings_close(executor->mappings);
-    }
     if (executor->ferry) {
         ferry_siblings_leave(executor->ferry);
-        ferry_release_streams(executor->ferry); /* for graphs that are replayed from now on */
+    }
+    /* A graph that is replayed from now on gets no result. An abort's release stands. */
+    if (atomic_load(&executor->remains.users) > 0 && executor->may_fail_context) {
+        gpu_executor_fail_context(executor);
     }
     /* Freeing waits for the user's kernels too, and an abort must not. */
     if (atomic_load(&roster_own_card(executor->roster)->presence) != PRESENCE_LEFT) {

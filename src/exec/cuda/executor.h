@@ -55,6 +55,15 @@ void gpu_executor_stop(struct gpu_executor *executor);
  */
 void gpu_executor_release_streams(struct gpu_executor *executor);
 
+/* Whether a stream, or a kernel in its place, waits at a closed gate or is about to. */
+bool gpu_executor_holds_streams(const struct gpu_executor *executor);
+
+/* Not under MPS, where a failed assertion can take other processes with it. */
+bool gpu_executor_may_fail_context(const struct gpu_executor *executor);
+
+/* Like a release, but each stream runs into a failed assertion, and no further. */
+void gpu_executor_fail_context(struct gpu_executor *executor);
+
 /* What cannot be freed without blocking is freed later. */
 void gpu_executor_close(struct gpu_executor *executor);
 
@@ -87,7 +96,6 @@ struct gpu_task {
     struct gpu_placement input;
     struct gpu_placement output;
     struct tiling tiling;
-    bool is_staged;
     bool is_eager;
     bool uses_trays;
     bool musters;

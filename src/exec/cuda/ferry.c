@@ -23,6 +23,11 @@ size_t ferry_message_bytes(int rank_count, size_t slot_bytes) {
     return bytes;
 }
 
+/* It is shared with a kernel, so its words cannot be declared atomic. */
+static struct ferry_berth *berth_of(const struct ferry *ferry, size_t lane, size_t berth) {
+    return (struct ferry_berth *)((char *)ferry->pinned.memory + ferry_berth_offset(lane, berth));
+}
+
 rondo_status ferry_open(struct gpu_executor *executor, const struct ferry_setup *setup) {
     const size_t most_lanes = 2 * (size_t)executor->rank_count - 1;
     struct ferry *ferry = calloc(1, sizeof *ferry + most_lanes);
@@ -38,7 +43,14 @@ rondo_status ferry_open(struct gpu_executor *executor, const struct ferry_setup 
         ferry->collective_space + FERRY_LARGEST_LOAD * 2 * FERRY_BERTHS_PER_LANE;
     ferry->transfer_space_bytes = max_size(
         USUAL_TRANSFER_SPACE, most_transfer_berths(executor->rank_count) * setup->message_bytes);
-    return pinned_open(&ferry->pinned, -1, 0, ferry->transfer_space + ferry->transfer_space_bytes);
+    RETURN_IF_FAILED(
+        pinned_open(&ferry->pinned, -1, 0, ferry->transfer_space + ferry->transfer_space_bytes));
+    for (size_t lane = 0; lane < most_lanes; lane++) {
+        for (size_t berth = 0; berth < FERRY_BERTHS_PER_LANE; berth++) {
+            berth_of(ferry, lane, berth)->gate.open = true;
+        }
+    }
+    return RONDO_OK;
 }
 
 void ferry_close(struct ferry *ferry) {
@@ -46,17 +58,23 @@ void ferry_close(struct ferry *ferry) {
     free(ferry);
 }
 
-/* It is shared with a kernel, so its words cannot be declared atomic. */
-static struct ferry_berth *berth_of(const struct ferry *ferry, size_t lane, size_t berth) {
-    return (struct ferry_berth *)((char *)ferry->pinned.memory + ferry_berth_offset(lane, berth));
-}
-
-void ferry_release_streams(struct ferry *ferry) {
+void ferry_release_streams(struct ferry *ferry, enum gpu_release how) {
     for (size_t lane = 0; ferry->pinned.memory && lane < ferry->most_lanes; lane++) {
         for (size_t berth = 0; berth < FERRY_BERTHS_PER_LANE; berth++) {
-            __atomic_store_n(&berth_of(ferry, lane, berth)->gate.released, 1, __ATOMIC_SEQ_CST);
+            gate_release(&berth_of(ferry, lane, berth)->gate, how);
         }
     }
+}
+
+bool ferry_holds_streams(const struct ferry *ferry) {
+    for (size_t lane = 0; lane < atomic_load(&ferry->lanes_in_use); lane++) {
+        for (size_t berth = 0; berth < FERRY_BERTHS_PER_LANE; berth++) {
+            if (gate_is_closed(&berth_of(ferry, lane, berth)->gate)) {
+                return true;
+            }
+        }
+    }
+    return false;
 }
 
 enum ferry_outlook ferry_outlook(const struct gpu_executor *executor) {

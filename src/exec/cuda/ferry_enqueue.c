@@ -148,9 +148,6 @@ static void write_ticket(const struct gpu_lane *lane, const struct gpu_task *tas
 static rondo_status launch(const struct gpu_lane *lane, struct ferry_job *job) {
     const struct gpu_executor *executor = lane->executor;
     const size_t bytes = max_size(bytes_of(&job->load), bytes_of(&job->unload));
-    if (bytes == 0 && !job->has_ticket) {
-        return RONDO_OK;
-    }
     size_t blocks = min_size(divide_up(bytes, GPU_SMALLEST_SLICE), executor->max_blocks);
     if (lane->number != NO_LANE) {
         blocks = min_size(blocks, BLOCKS_TO_FILL_THE_BUS);
@@ -197,11 +194,13 @@ static rondo_status post_load(const struct gpu_lane *lane, const struct gpu_task
 }
 
 static rondo_status copy_to_self(const struct gpu_lane *lane, const struct gpu_task *task) {
-    const bool moves = task->input.address != task->output.address;
+    if (task->operation->input_bytes == 0 || task->input.address == task->output.address) {
+        return RONDO_OK;
+    }
     struct ferry_job job = {.load = {.from = task->input.address,
                                      .to = task->output.address,
                                      .row_bytes = task->operation->input_bytes,
-                                     .row_count = moves},
+                                     .row_count = 1},
                             .berth = ferry_of(lane)->pinned.address};
     return launch(lane, &job);
 }
@@ -284,6 +283,7 @@ static rondo_status post_next_load(struct gpu_lane *lane) {
     return post_load(lane, &lane->tasks[lane->task], lane->phase++);
 }
 
+/* A kernel follows each wait even if there is no output, since it also checks the gate. */
 static rondo_status finish_task(struct gpu_lane *lane) {
     const struct gpu_task *task = &lane->tasks[lane->task++];
     const size_t count = lane->number == NO_LANE ? 0 : task->tiling.tile_count;

@@ -39,7 +39,8 @@ static inline size_t ferry_berth_offset(size_t lane, size_t berth) {
 
 /* ferry.c */
 rondo_status ferry_open(struct gpu_executor *executor, const struct ferry_setup *setup);
-void ferry_release_streams(struct ferry *ferry);
+void ferry_release_streams(struct ferry *ferry, enum gpu_release how);
+bool ferry_holds_streams(const struct ferry *ferry);
 void ferry_close(struct ferry *ferry);
 
 /* ferry_siblings.c: all ranks join before any enqueues. `bytes` are those of the load. */

@@ -130,10 +130,7 @@ __device__ static gpu_step step_of(const Meeting &meeting, int member, unsigned 
 template <class Worker> __device__ static void run_steps(const Meeting &meeting, Slice &slice) {
     const gpu_job &job = meeting.job;
     const gpu_agenda &agenda = meeting.agenda;
-    tiling cut = job.tiling;
-    if (!agenda.is_tiled) {
-        cut.tile_length = cut.chunk_length;
-    }
+    const tiling &cut = job.tiling;
     const size_t stride = size_t(gridDim.x) * job.slice_bytes;
     unsigned turn = blockIdx.x;
     for (uint64_t duties = agenda.duties; duties; duties &= duties - 1) {
@@ -173,7 +170,7 @@ __device__ static void meet_and_work(const gpu_job &job, const gpu_step *steps) 
     }
     const bool is_gate_open = works && meeting.adjourn();
     if (job.waits_at_gate && !is_gate_open) {
-        meeting.wait_at_gate();
+        wait_at_gate(meeting.own_signals().gates[job.lane]);
     }
 }
 
@@ -225,6 +222,9 @@ KERNEL_OF(GPU_TRAY_THREADS, trays)
 /* The grid has a row for each chunk. */
 KERNEL(copy)(const __grid_constant__ gpu_copy copy) {
     __shared__ Slice slice;
+    if (copy.gate && blockIdx.x + blockIdx.y + threadIdx.x == 0) {
+        check_release(load_shared(reinterpret_cast<const gpu_gate *>(copy.gate)->released));
+    }
     const size_t bytes =
         tiling_piece_length(&copy.tiling, blockIdx.y, copy.tile) * copy.element_bytes;
     const size_t slice_bytes = slice_bytes_for(bytes, 1);
@@ -265,8 +265,7 @@ __device__ static void hand_in_ticket(ferry_berth &berth, const ferry_job &job) 
 KERNEL(ferry)(const __grid_constant__ ferry_job job) {
     __shared__ Slice slice;
     ferry_berth &berth = *reinterpret_cast<ferry_berth *>(job.berth);
-    if (__syncthreads_or(threadIdx.x == 0 &&
-                         *const_cast<volatile uint8_t *>(&berth.gate.released))) {
+    if (__syncthreads_or(threadIdx.x == 0 && check_release(load_shared(berth.gate.released)))) {
         return;
     }
     if (job.has_ticket && blockIdx.x == 0 && threadIdx.x == 0) {

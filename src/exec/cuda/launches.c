@@ -24,11 +24,15 @@ static rondo_status launch_copy(const struct gpu_lane *lane, struct gpu_copy *co
                   (struct grid){blocks, chunk_count, GPU_BLOCK_THREADS}, (void *[]){copy});
 }
 
+/* With no output to copy, an empty copy still checks the gate after the task's last wait. */
 rondo_status launch_staging_copy(const struct gpu_lane *lane, const struct gpu_task *task,
                                  size_t tile, bool is_output) {
     const struct gpu_placement *placement = is_output ? &task->output : &task->input;
+    const bool follows_wait = is_output && !task->waits_in_kernel && !task->uses_trays;
+    const cu_address gate = follows_wait ? lane_gate(lane) : 0;
     if (!placement->shared.is_staged) {
-        return RONDO_OK;
+        const bool must_check = gate && tile + 1 == task->tiling.tile_count;
+        return must_check ? launch_copy(lane, &(struct gpu_copy){.gate = gate}, 1) : RONDO_OK;
     }
     const struct operation *operation = task->operation;
     const size_t element_bytes = type_table[operation->type].bytes;
@@ -43,7 +47,8 @@ rondo_status launch_staging_copy(const struct gpu_lane *lane, const struct gpu_t
                             .to_stride = is_output ? chunk_bytes : staging_stride,
                             .tiling = task->tiling,
                             .tile = tile,
-                            .element_bytes = element_bytes};
+                            .element_bytes = element_bytes,
+                            .gate = gate};
     const size_t bytes = is_output ? operation->output_bytes : operation->input_bytes;
     return launch_copy(lane, &copy, (unsigned)divide_up(bytes, chunk_bytes));
 }
@@ -84,7 +89,7 @@ static void describe_collective(const struct gpu_executor *executor, const struc
     job->venues = executor->arenas->addresses[0];
     job->member = executor->rank;
     job->member_count = executor->rank_count;
-    job->heading.step_count = (uint16_t)plan->step_count;
+    job->heading.step_count = (uint32_t)plan->step_count;
 }
 
 static void describe_transfer(const struct gpu_executor *executor, const struct gpu_task *task,
@@ -104,8 +109,8 @@ static void describe_transfer(const struct gpu_executor *executor, const struct 
         job->eager_source = task->input.address;
         job->eager_slots = arena + slots;
         job->eager_slot_bytes = (uint32_t)layout->eager_slot_bytes;
-        job->heading.input = (struct gpu_buffer){
-            .offset = slots, .owner = (uint16_t)receiver, .mapping = GPU_ARENA_MAPPING};
+        job->heading.input =
+            (struct gpu_buffer){.offset = slots, .owner = (uint32_t)receiver, .is_staged = true};
     }
 }
 
@@ -137,7 +142,6 @@ static void describe(const struct gpu_lane *lane, const struct gpu_task *task,
                     .input = task->input.shared,
                     .output = task->output.shared,
                     .scalar = operation->scalar,
-                    .is_staged = task->is_staged || phase_is_muster(lane),
                     .waits = true}};
     if (task->plan) {
         describe_collective(executor, task->plan, job);
@@ -160,8 +164,7 @@ static size_t cut_into_slices(const struct gpu_executor *executor, const struct 
         const size_t room = executor->resident_blocks / (size_t)executor->peers.ranks_on_gpu;
         most_blocks = min_size(most_blocks, max_size(room, 1));
     }
-    const size_t length = task->is_staged ? task->tiling.tile_length : task->tiling.chunk_length;
-    const size_t bytes = max_size(length * (size_t)job->element_bytes, 1);
+    const size_t bytes = max_size(task->tiling.tile_length * (size_t)job->element_bytes, 1);
     const size_t even_slice = divide_up(bytes, max_size(most_blocks / step_count, 1));
     const size_t slice = min_size(round_up(even_slice, GPU_SMALLEST_SLICE), GPU_LARGEST_SLICE);
     const size_t slices_per_step = divide_up(bytes, slice);

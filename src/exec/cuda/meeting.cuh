@@ -8,6 +8,7 @@
 #pragma once
 
 #include "exec/cuda/arithmetic.cuh"
+#include "exec/cuda/gate.cuh"
 #include "exec/cuda/venue.cuh"
 
 /* A wait for a running kernel that takes longer than this is shown to the watcher. */
@@ -23,7 +24,6 @@ enum class Wait {
 struct Findings {
     uint64_t stopped;
     bool all_have_come;
-    bool is_mapped;
     bool agrees;
     bool works;
 };
@@ -139,15 +139,9 @@ struct Meeting {
         __syncwarp();
     }
 
-    /* Returns false if the mapping has been dropped, as when its owner is gone. */
-    __device__ bool locate(const gpu_buffer &buffer, uint64_t &address) const {
-        const uint64_t tile_bytes = job.tiling.tile_length * job.element_bytes;
-        const uint64_t *table = reinterpret_cast<const uint64_t *>(job.table);
-        const bool needs_base = buffer.mapping != GPU_SAME_CONTEXT;
-        const uint64_t base =
-            needs_base ? load_shared(table[buffer.owner * GPU_MAPPINGS + buffer.mapping]) : 0;
-        address = base + buffer.offset + (buffer.is_staged ? 0 : job.tile * tile_bytes);
-        return base || !needs_base;
+    __device__ uint64_t locate(const gpu_buffer &buffer) const {
+        const uint64_t *arenas = reinterpret_cast<const uint64_t *>(job.table);
+        return buffer.offset + (buffer.is_staged ? load_shared(arenas[buffer.owner]) : 0);
     }
 
     /* Warp. Each buffer has a thread of its own, so that their look-ups cross the bus together. */
@@ -155,26 +149,20 @@ struct Meeting {
         const signature &ours = job.heading.signed_as;
         const bool is_output = threadIdx.x % 2;
         bool agrees = true;
-        bool is_mapped = true;
-        bool is_tiled = false;
 #pragma unroll 1
         for (int member = threadIdx.x / 2; member < job.member_count; member += warp_threads / 2) {
             const gpu_heading theirs = load_struct(venue.seat(member).heading);
             const gpu_buffer buffer = is_output ? theirs.output : theirs.input;
             /* Call numbers are not compared: a graph's are those of its capture. */
             agrees &= theirs.signed_as.count == ours.count && theirs.signed_as.shape == ours.shape;
-            is_tiled |= theirs.is_staged;
             gpu_member &entry = agenda.members[member];
             entry.scalar = theirs.scalar;
             entry.step_count = theirs.step_count;
-            entry.is_staged = theirs.is_staged;
             entry.waits = theirs.waits;
             (is_output ? entry.output_stride : entry.input_stride) = buffer.chunk_stride;
-            is_mapped &= locate(buffer, is_output ? entry.output : entry.input);
+            (is_output ? entry.output : entry.input) = locate(buffer);
         }
         findings.agrees = __all_sync(whole_warp, agrees);
-        findings.is_mapped = __all_sync(whole_warp, is_mapped);
-        agenda.is_tiled = __any_sync(whole_warp, is_tiled);
     }
 
     /* Warp. */
@@ -195,23 +183,18 @@ struct Meeting {
      * Warp: waits for kernels that are running, unless their rank has died. The watcher looks into
      * that only behind a closed gate, and once there is no claim.
      */
-    template <class Condition>
-    __device__ Wait outlast(Condition condition, bool is_gate_closed) const {
+    template <class Condition> __device__ Wait outlast(Condition condition) const {
         if (!RARELY(!spin_for(suspicious_cycles, condition))) {
             return Wait::PROMPT;
         }
         set_claim(false);
-        if (!is_gate_closed) {
-            set_own_gate(false);
-        }
+        set_own_gate(false);
         while (!condition()) {
             if (__any_sync(whole_warp, load_shared(own_signals().stopped))) {
                 return Wait::STOPPED;
             }
         }
-        if (!is_gate_closed) {
-            set_own_gate(true);
-        }
+        set_own_gate(true);
         return Wait::LONG;
     }
 
@@ -255,13 +238,13 @@ struct Meeting {
 
     /* Warp: after all have come. If the seats will not do, the gates stay closed. */
     __device__ bool can_work(const Venue &venue, const Findings &findings) const {
-        const Wait wait = outlast([&] { return venue.call_roll(agenda.present); }, false);
+        const Wait wait = outlast([&] { return venue.call_roll(agenda.present); });
         if (RARELY(wait == Wait::STOPPED)) {
             return false;
         }
         const uint64_t stopped = RARELY(wait == Wait::LONG) ? claim(venue) : findings.stopped;
         /* A finished send no longer needs its sender, which is member 0. */
-        const bool is_usable = findings.is_mapped && stopped >> !agenda.members[0].waits == 0;
+        const bool is_usable = stopped >> !agenda.members[0].waits == 0;
         if (RARELY(!is_usable || !findings.agrees)) {
             close_gate_for_peers();
             if (is_usable) {
@@ -312,36 +295,22 @@ struct Meeting {
     /* Warp: after the work. Returns whether this member's gate is open. */
     __device__ bool adjourn() const {
         const Venue venue{job, agenda.meeting};
-        const bool is_over = !agenda.is_tiled || job.tile + 1 == job.tiling.tile_count;
-        const auto stays = [&](int member) {
-            return !is_over && !agenda.members[member].is_staged;
-        };
-        if (RARELY(stays(job.member))) {
-            close_gate_for_peers();
-        }
         venue.show_finished();
         set_claim(false);
         const uint64_t present = agenda.present;
         const uint64_t others = present & ~(uint64_t(1) << job.member);
         const auto others_have_finished = [&] { return venue.have_finished(others); };
-        if (others && outlast(others_have_finished, stays(job.member)) == Wait::STOPPED) {
+        if (others && outlast(others_have_finished) == Wait::STOPPED) {
             return false;
         }
         if (__popcll(present) < job.member_count && job.member + 1 == __ffsll(present)) {
             for (int member = threadIdx.x; member < job.member_count; member += warp_threads) {
-                if (!(present >> member & 1) && !stays(member) && agenda.members[member].waits) {
+                if (!(present >> member & 1) && agenda.members[member].waits) {
                     __threadfence_system();
                     store_shared(signals(member).gates[lane_of(member)].open, true);
                 }
             }
         }
-        return !stays(job.member);
-    }
-
-    /* As a stream would. */
-    __device__ void wait_at_gate() const {
-        while (!load_shared(reinterpret_cast<const uint32_t &>(own_signals().gates[job.lane]))) {
-            __nanosleep(200);
-        }
+        return true;
     }
 };

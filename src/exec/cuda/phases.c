@@ -1,7 +1,7 @@
 /*
  * What a task puts on its stream. For each tile: copy the input to staging, meet, wait, and copy
- * the output back. A task that stages nothing meets at the first tile and waits at the last. A
- * muster is a phase of its own, before these.
+ * the output back. A task that stages nothing has one tile. A muster is a phase of its own, before
+ * these.
  */
 #include "exec/cuda/state.h"
 
@@ -13,13 +13,6 @@ static bool is_with_self(const struct gpu_lane *lane) {
 
 size_t task_phase_count(const struct gpu_task *task) {
     return task->musters + task->tiling.tile_count;
-}
-
-size_t task_wait_count(const struct gpu_lane *lane, const struct gpu_task *task) {
-    if (is_with_self(lane)) {
-        return 0;
-    }
-    return task->musters + (task->is_staged ? task->tiling.tile_count : 1);
 }
 
 static rondo_status stamp(const struct gpu_lane *lane, const struct gpu_task *task, bool is_end) {
@@ -38,9 +31,6 @@ rondo_status phase_launch(const struct gpu_lane *lane) {
     if (is_with_self(lane)) {
         return launch_copy_to_self(lane, task);
     }
-    if (tile > 0 && !task->is_staged) {
-        return RONDO_OK;
-    }
     if (task->is_traced && lane->phase == 0) {
         RETURN_IF_FAILED(stamp(lane, task, false));
     }
@@ -54,13 +44,10 @@ rondo_status phase_launch(const struct gpu_lane *lane) {
 }
 
 static rondo_status wait_at_gate(const struct gpu_lane *lane) {
-    const struct gpu_executor *executor = lane->executor;
     cu_memory_op wait;
     memset(&wait, 0, sizeof wait);
     wait.operation = CU_MEMORY_OP_WAIT_32;
-    wait.address = executor->signals.address + (size_t)executor->rank * sizeof(struct gpu_signals) +
-                   offsetof(struct gpu_signals, gates) +
-                   (size_t)lane->number * sizeof(struct gpu_gate);
+    wait.address = lane_gate(lane);
     wait.value = 1;
     wait.flags = CU_WAIT_AT_LEAST;
     RETURN_IF_CUDA_FAILED(cuda.stream_memory_ops(lane->stream, 1, &wait, 0));
@@ -73,7 +60,7 @@ rondo_status phase_wait(const struct gpu_lane *lane) {
     if (phase_is_muster(lane)) {
         return wait_at_gate(lane);
     }
-    if (is_with_self(lane) || !(is_last || task->is_staged)) {
+    if (is_with_self(lane)) {
         return RONDO_OK;
     }
     if (!task->waits_in_kernel) {

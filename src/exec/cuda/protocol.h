@@ -36,10 +36,22 @@ enum {
     GPU_LANES = GPU_LANE_RECV + GPU_MAX_RANKS
 };
 
-/* A stream passes when the word is not 0. No kernel writes `released`, so an abort is final. */
+enum gpu_release {
+    GPU_NOT_RELEASED,
+    GPU_RELEASED,        /* by the program, which has given the communicator up */
+    GPU_RELEASED_TO_FAIL /* into an assertion */
+};
+
+/*
+ * A stream passes when the word is not 0. No kernel writes `released`, so a release is final.
+ *
+ * A task's last wait is always followed by a kernel that checks the gate (see gate.cuh). So the CPU
+ * can fail the context with a store, where a launch could be stuck behind the very stream that is
+ * held: in its hardware queue, or because another thread frees memory or loads a kernel.
+ */
 struct gpu_gate {
     uint8_t open;
-    uint8_t released;
+    uint8_t released; /* enum gpu_release */
     uint16_t zero;
 };
 
@@ -63,14 +75,11 @@ struct gpu_signals {
     uint32_t spare; /* never read */
 };
 
-#define GPU_SAME_CONTEXT UINT16_MAX /* in place of a mapping: `offset` is the address */
-
 /* A buffer, in terms that every rank can turn into an address of its own. */
 struct gpu_buffer {
-    uint64_t offset;
+    uint64_t offset; /* into its owner's arena if it is staged, else its address */
     uint64_t chunk_stride;
-    uint16_t owner;
-    uint16_t mapping;
+    uint32_t owner;
     uint32_t is_staged; /* it holds only the current tile */
 };
 
@@ -87,10 +96,8 @@ struct gpu_heading {
     struct gpu_buffer input;
     struct gpu_buffer output;
     uint64_t scalar;
-    uint32_t padding;
-    uint8_t is_staged; /* it comes to every round; other members come to one, and stay seated */
-    uint8_t waits;     /* an eager sender may have gone on */
-    uint16_t step_count;
+    uint32_t waits; /* an eager sender may have gone on */
+    uint32_t step_count;
 };
 
 struct gpu_seat {
@@ -110,8 +117,7 @@ struct gpu_member {
     uint64_t output, output_stride;
     uint64_t scalar;
     uint32_t step_count;
-    uint8_t is_staged;
-    uint8_t waits;
+    uint32_t waits;
 };
 
 /* What a kernel has found out at the venue. Sets of members have a bit for each. */
@@ -119,7 +125,6 @@ struct gpu_agenda {
     uint64_t present;
     uint64_t duties; /* whose steps this kernel runs */
     uint32_t meeting;
-    uint32_t is_tiled;
     struct gpu_member members[GPU_MAX_RANKS];
 };
 
@@ -138,7 +143,7 @@ struct gpu_desk {
 struct gpu_job {
     uint64_t desk;
     uint64_t signals; /* of rank 0; the other ranks' follow */
-    uint64_t table;   /* the address of each rank's each mapping, or 0 */
+    uint64_t table;   /* the address of each rank's arena */
     uint64_t venues;
     uint32_t venue_stride;
     uint32_t slice_bytes;
@@ -192,6 +197,7 @@ struct gpu_copy {
     struct tiling tiling;
     uint64_t tile;
     uint64_t element_bytes;
+    uint64_t gate; /* at which the stream has just waited, or 0 */
 };
 
 #endif

@@ -19,7 +19,8 @@ int hardware_queue_count(int ordinal) {
     if (count > 0 && count <= GPU_MAX_RANKS) {
         return (int)count;
     }
-    return gpu_is_under_mps(ordinal) ? DEFAULT_HARDWARE_QUEUES_UNDER_MPS : DEFAULT_HARDWARE_QUEUES;
+    return gpu_mps_state(ordinal) == MPS_ON ? DEFAULT_HARDWARE_QUEUES_UNDER_MPS
+                                            : DEFAULT_HARDWARE_QUEUES;
 }
 
 void gpu_executor_keep_in_step(struct gpu_executor *executor) {

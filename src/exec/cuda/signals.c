@@ -33,9 +33,23 @@ static bool is_claimed(const struct gpu_executor *executor, bool by_the_dead_too
     return false;
 }
 
-void gpu_executor_release_streams(struct gpu_executor *executor) {
+void gate_release(struct gpu_gate *gate, enum gpu_release how) {
+    if (how == GPU_RELEASED) {
+        STORE(gate->released, GPU_RELEASED);
+        return;
+    }
+    uint8_t expected = GPU_NOT_RELEASED;
+    __atomic_compare_exchange_n(&gate->released, &expected, how, false, __ATOMIC_SEQ_CST,
+                                __ATOMIC_SEQ_CST);
+}
+
+bool gate_is_closed(const struct gpu_gate *gate) {
+    return !LOAD(gate->open) && LOAD(gate->released) == GPU_NOT_RELEASED;
+}
+
+static void release_gates(struct gpu_executor *executor, enum gpu_release how) {
     if (executor->ferry) {
-        ferry_release_streams(executor->ferry);
+        ferry_release_streams(executor->ferry, how);
     }
     if (!executor->signals.memory) {
         return;
@@ -50,8 +64,33 @@ void gpu_executor_release_streams(struct gpu_executor *executor) {
         clock_sleep(50 * MICROSECOND);
     }
     for (int gate = 0; gate < GPU_LANES; gate++) {
-        STORE(gates[gate].released, 1);
+        gate_release(&gates[gate], how);
     }
+}
+
+void gpu_executor_release_streams(struct gpu_executor *executor) {
+    release_gates(executor, GPU_RELEASED);
+}
+
+bool gpu_executor_holds_streams(const struct gpu_executor *executor) {
+    if (executor->ferry) {
+        return ferry_holds_streams(executor->ferry);
+    }
+    const struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
+    for (int gate = 0; gate < GPU_LANES; gate++) {
+        if (gate_is_closed(&gates[gate])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool gpu_executor_may_fail_context(const struct gpu_executor *executor) {
+    return executor->may_fail_context;
+}
+
+void gpu_executor_fail_context(struct gpu_executor *executor) {
+    release_gates(executor, GPU_RELEASED_TO_FAIL);
 }
 
 bool gpu_find_disagreement(const struct gpu_executor *executor,

@@ -8,7 +8,11 @@
 #include "exec/cuda/stamps.h"
 #include "transport/cuda/arenas.h"
 #include "transport/cuda/context.h"
-#include "transport/cuda/mappings.h"
+#include "transport/cuda/pointer.h"
+
+enum {
+    ALL_PEERS = -1
+};
 
 /* How many phases a rank has launched on each lane, for the ranks that share its context. */
 struct launch_counts {
@@ -25,6 +29,7 @@ struct gpu_executor {
     unsigned resident_blocks; /* how many the GPU can run at once */
     unsigned max_blocks;
     int hardware_queues;
+    bool may_fail_context;
     struct gpu_kernels kernels;
     struct stamps stamps;
 
@@ -33,11 +38,11 @@ struct gpu_executor {
     enum staging staging;
     bool shares_out; /* large collectives too, as it must across GPUs */
     bool yields;     /* see order.c */
+    bool may_come_to_yield;
     struct arena_layout layout;
     struct arenas *arenas;
-    struct mappings *mappings; /* NULL if every buffer is staged, or none need be mapped */
-    struct pinned signals;     /* of all ranks */
-    struct pinned table;
+    struct pinned signals; /* of all ranks */
+    struct pinned table;   /* of the arenas' addresses */
     cu_address desks;
     struct launch_counts *launch_counts; /* of all ranks */
 
@@ -75,6 +80,12 @@ static inline int peer_of_lane(int lane) {
     return lane == GPU_LANE_COLLECTIVE ? ALL_PEERS : (lane - GPU_LANE_SEND) % GPU_MAX_RANKS;
 }
 
+static inline cu_address lane_gate(const struct gpu_lane *lane) {
+    const struct gpu_executor *executor = lane->executor;
+    return executor->signals.address + (size_t)executor->rank * sizeof(struct gpu_signals) +
+           offsetof(struct gpu_signals, gates) + (size_t)lane->number * sizeof(struct gpu_gate);
+}
+
 static inline bool phase_is_muster(const struct gpu_lane *lane) {
     return lane->tasks[lane->task].musters && lane->phase == 0;
 }
@@ -83,10 +94,14 @@ static inline size_t phase_tile(const struct gpu_lane *lane) {
     return phase_is_muster(lane) ? 0 : lane->phase - lane->tasks[lane->task].musters;
 }
 
+/* signals.c. A release by the program stands, whichever comes first. */
+void gate_release(struct gpu_gate *gate, enum gpu_release how);
+bool gate_is_closed(const struct gpu_gate *gate);
+
 /* The functions below are called in the executor's context. */
 
-/* buffers.c: cuts a task into tiles, and decides which of its buffers are staged. */
-rondo_status task_place(struct gpu_executor *executor, int lane, struct gpu_task *task);
+/* buffers.c: cuts a task into tiles, and decides whether its buffers are staged. */
+rondo_status task_place(const struct gpu_executor *executor, int lane, struct gpu_task *task);
 
 /* attendance.c: how a task's kernels come to its meeting, once it is placed, and wait there. */
 bool task_suits_trays(const struct gpu_executor *executor, const struct gpu_task *task);
@@ -102,7 +117,6 @@ rondo_status launch_at_trays(const struct gpu_lane *lane, const struct gpu_task 
 
 /* phases.c: a task is a series of phases, each some kernels and then a wait for the peers. */
 size_t task_phase_count(const struct gpu_task *task);
-size_t task_wait_count(const struct gpu_lane *lane, const struct gpu_task *task);
 rondo_status phase_launch(const struct gpu_lane *lane);
 rondo_status phase_wait(const struct gpu_lane *lane);
 

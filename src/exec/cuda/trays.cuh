@@ -1,7 +1,7 @@
 /*
  * A small all-reduce in one hop, for ranks whose kernels may wait for each other. Each rank lays a
  * copy of its input on a tray in its own arena, and computes all of its output from the trays. It
- * touches no peer's buffer, so it needs no mapping and no claim. Blocks work on their own slices.
+ * touches no peer's buffer, so it needs no claim. Blocks work on their own slices.
  * If they wait long they give up their SMs, and the last one goes to the venue and does it all.
  *
  * Ordering. A block writes a slice, fences, and writes its label; readers load that with acquire.
@@ -125,7 +125,7 @@ struct Trays {
         bool has_reported = false;
         do {
             const gpu_gate &gate = meeting.own_signals().gates[GPU_LANE_COLLECTIVE];
-            if (__any_sync(whole_warp, load_shared(gate.released))) {
+            if (__any_sync(whole_warp, check_release(load_shared(gate.released)))) {
                 return false;
             }
             if (!has_reported && finds_disagreement(index)) {

@@ -25,8 +25,7 @@ enum Presence : uint32_t {
 /* One word, so that it is written at once. */
 struct alignas(8) Attendance {
     uint32_t presence : 2;
-    uint32_t stays_seated : 1; /* for the later rounds, as absent */
-    uint32_t round : 29;
+    uint32_t round : 30;
     uint32_t meeting;
 
     static __device__ Attendance load(const uint64_t &word) {
@@ -96,7 +95,7 @@ struct Venue {
     }
 
     __device__ Attendance own(Presence presence) const {
-        return {presence, !job.heading.is_staged, job.round, meeting};
+        return {presence, job.round, meeting};
     }
 
     /* Warp. */
@@ -111,9 +110,7 @@ struct Venue {
     __device__ bool all_have_come() const {
         return !members_where([&](int member) {
             const Attendance theirs = Attendance::load(badges()[member].attendance);
-            return theirs.meeting != meeting ||
-                   !(theirs.round == job.round ||
-                     (theirs.stays_seated && theirs.round < job.round));
+            return theirs.meeting != meeting || theirs.round != job.round;
         });
     }
 
@@ -151,11 +148,11 @@ struct Venue {
         __syncwarp();
     }
 
-    /* Warp. Later rounds go on without a member that stays seated, so it may see those. */
+    /* Warp. */
     __device__ bool have_finished(uint64_t members) const {
         return !members_where([&](int member) {
             const Attendance theirs = Attendance::load(badges()[member].finished);
-            const bool has_finished = theirs.meeting == meeting && theirs.round >= job.round;
+            const bool has_finished = theirs.meeting == meeting && theirs.round == job.round;
             return (members >> member & 1) && !has_finished;
         });
     }

@@ -41,10 +41,12 @@ static rondo_status avoid_dead_links(struct gpu_peers *peers, struct patience *p
     return RONDO_OK;
 }
 
-bool gpu_is_under_mps(int ordinal) {
+enum mps_state gpu_mps_state(int ordinal) {
     int is_enabled = 0;
-    return cuda.device_attribute(&is_enabled, CU_DEVICE_MPS_ENABLED, ordinal) == CU_SUCCESS &&
-           is_enabled;
+    if (cuda.device_attribute(&is_enabled, CU_DEVICE_MPS_ENABLED, ordinal) != CU_SUCCESS) {
+        return MPS_UNKNOWN;
+    }
+    return is_enabled ? MPS_ON : MPS_OFF;
 }
 
 /* A kernel that waits can hold up a sibling's, and burns the turn of a process that takes turns. */
@@ -66,7 +68,7 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster
                             struct patience *patience, const struct settings *settings, int ordinal,
                             uint64_t process_token) {
     struct whereabouts own = {.process_token = process_token,
-                              .is_under_mps = gpu_is_under_mps(ordinal),
+                              .is_under_mps = gpu_mps_state(ordinal) == MPS_ON,
                               .forces_staging = settings->gpu_staging,
                               .forces_sharing_out = settings->gpu_schedule == GPU_SCHEDULE_EACH,
                               .forbids_peer_memory = settings->p2p_disable};

@@ -24,8 +24,13 @@ struct gpu_peers {
     bool forbids_peer_memory;
 };
 
-/* False with a driver before 12.3, which cannot tell. */
-bool gpu_is_under_mps(int ordinal);
+enum mps_state {
+    MPS_OFF,
+    MPS_ON,
+    MPS_UNKNOWN /* a driver before 12.3 cannot tell */
+};
+
+enum mps_state gpu_mps_state(int ordinal);
 
 /* Called by all ranks together, in their contexts. */
 rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster,

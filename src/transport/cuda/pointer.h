@@ -7,12 +7,11 @@
 #include <stdbool.h>
 
 struct pointer_facts {
-    bool is_known;       /* else it is pageable memory, or none at all */
-    bool is_on_one_gpu;  /* neither pinned host memory nor managed */
-    bool is_exportable;  /* other processes can map it */
-    int ordinal;         /* of that GPU */
-    cu_address address;  /* by which kernels reach it */
-    uint64_t allocation; /* never used twice in a process */
+    bool is_known;      /* else it is pageable memory, or none at all */
+    bool is_on_one_gpu; /* neither pinned host memory nor managed */
+    bool is_plain;      /* from cuMemAlloc, so no other allocation continues it */
+    int ordinal;        /* of that GPU */
+    cu_address address; /* by which kernels reach it */
     cu_address allocation_start;
     size_t allocation_bytes;
 };

@@ -12,7 +12,6 @@ static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct work_marker *markers;
 static struct remains *pending;
 static bool has_thread;
-static atomic_uint generation;
 
 bool work_marker_is_reached(const struct work_marker *marker) {
     const struct context_visit visit = context_enter(marker->context);
@@ -69,7 +68,6 @@ static void reap(void) {
         const struct context_visit visit = context_enter(due->context);
         due->release(due);
         context_leave(visit);
-        atomic_fetch_add(&generation, 1);
     }
     pthread_rwlock_unlock(&quiet_lock);
 }
@@ -113,10 +111,6 @@ void reaper_release(struct remains *remains) {
     add(remains);
     reap();
     leave_the_rest_to_a_thread();
-}
-
-unsigned reaper_generation(void) {
-    return atomic_load(&generation);
 }
 
 void reaper_hold(void) {

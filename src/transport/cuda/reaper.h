@@ -36,9 +36,6 @@ void reaper_defer(struct remains *remains);
 /* Releases them on this thread if that is safe now, else later. */
 void reaper_release(struct remains *remains);
 
-/* Changes whenever something has been released. */
-unsigned reaper_generation(void);
-
 /* Work is enqueued between these two. Any number of threads may do so at once. */
 void reaper_hold(void);
 void reaper_resume(void);

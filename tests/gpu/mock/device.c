@@ -29,7 +29,7 @@ cu_result cuDeviceGetCount(int *count) {
 }
 
 cu_result cuDeviceGetAttribute(int *value, int attribute, int device) {
-    *value = attribute != CU_DEVICE_MPS_ENABLED;
+    *value = attribute != CU_DEVICE_MPS_ENABLED || getenv("MOCK_UNDER_MPS");
     return CU_SUCCESS;
 }
 

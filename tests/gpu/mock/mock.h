@@ -9,6 +9,7 @@
 #include "base/cuda_driver.h"
 
 enum {
+    MOCK_ASSERTION_FAILED = 710,
     MOCK_NOT_SUPPORTED = 801
 };
 

@@ -57,6 +57,7 @@ struct cu_event_handle {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
 static cu_stream streams;
+static atomic_int sticky_error; /* after which nothing more runs */
 
 static void *allocate(size_t bytes) {
     void *memory = calloc(1, bytes);
@@ -107,7 +108,11 @@ static void run_fill(const struct command *command) {
 static void run_ferry_kernel(const struct command *command) {
     const struct ferry_job *job = &command->job;
     struct ferry_berth *berth = (struct ferry_berth *)mock_pointer(job->berth);
-    if (__atomic_load_n(&berth->gate.released, __ATOMIC_ACQUIRE)) {
+    const uint8_t released = __atomic_load_n(&berth->gate.released, __ATOMIC_ACQUIRE);
+    if (released == GPU_RELEASED_TO_FAIL) {
+        sticky_error = MOCK_ASSERTION_FAILED;
+    }
+    if (released != GPU_NOT_RELEASED) {
         return;
     }
     if (job->has_ticket) {
@@ -144,6 +149,7 @@ static void run_write(const struct command *command) {
 
 static void run_wait(const struct command *command) {
     for (int64_t nap = 20 * MICROSECOND;
+         !sticky_error &&
          atomic_load((atomic_uint *)mock_pointer(command->address)) < command->value;
          nap += nap < MILLISECOND ? nap / 8 : 0) {
         clock_sleep(nap);
@@ -167,7 +173,9 @@ static void *stream_main(void *argument) {
         }
         stream->commands.first = command->next;
         pthread_mutex_unlock(&lock);
-        command->run(command);
+        if (!sticky_error) {
+            command->run(command);
+        }
         free(command);
         pthread_mutex_lock(&lock);
         stream->finished++;
@@ -223,7 +231,7 @@ cu_result cuStreamQuery(cu_stream stream) {
     pthread_mutex_lock(&lock);
     const bool is_idle = stream->finished == stream->enqueued;
     pthread_mutex_unlock(&lock);
-    return is_idle ? CU_SUCCESS : CU_ERROR_NOT_READY;
+    return is_idle ? sticky_error : CU_ERROR_NOT_READY;
 }
 
 cu_result cuStreamSynchronize(cu_stream stream) {
@@ -231,7 +239,7 @@ cu_result cuStreamSynchronize(cu_stream stream) {
     const size_t count = stream->enqueued;
     pthread_mutex_unlock(&lock);
     await_count(stream, count);
-    return CU_SUCCESS;
+    return sticky_error;
 }
 
 void mock_drain_streams(void) {
@@ -307,7 +315,7 @@ cu_result cuEventQuery(cu_event event) {
     pthread_mutex_lock(&lock);
     const bool is_reached = !event->stream || event->stream->finished >= event->count;
     pthread_mutex_unlock(&lock);
-    return is_reached ? CU_SUCCESS : CU_ERROR_NOT_READY;
+    return is_reached ? sticky_error : CU_ERROR_NOT_READY;
 }
 
 cu_result cuEventRecordWithFlags(cu_event event, cu_stream stream, unsigned flags) {

@@ -167,7 +167,7 @@ def test_a_burst_of_futures_leaves_few_threads(group, rank):
 
 
 def test_another_error_that_ends_a_wait_is_not_taken_for_the_result(group, rank, size):
-    """A signal handler raises one here, as the watchdog of another group's GPU can."""
+    """A signal handler raises one here."""
 
     def handler(*_):
         raise rondo.PeerError("of another group")
@@ -243,7 +243,7 @@ def test_ddp_raises_the_error_of_a_bucket(group, rank):
 
 
 def test_a_timeout_names_the_late_rank(group, device, rank):
-    """On a GPU the call has returned by then, and the error ends the wait for its result."""
+    """On a GPU the call has returned by then, and the next wait on the host raises the error."""
     tensor = ones(device)
     dist.all_reduce(tensor, group=group)
     tensor.tolist()
@@ -251,8 +251,9 @@ def test_a_timeout_names_the_late_rank(group, device, rank):
     if rank != 1:
         with pytest.raises(rondo.TimeoutError, match=r"rank 1.*has not called"):
             dist.all_reduce(tensor, group=group)
-            tensor.tolist()
+            dist.barrier(group)
             pytest.fail("the result was used")
+        group.abort()  # which lets the stream go on
 
 
 def test_a_group_has_the_timeout_that_it_was_made_with(device, rank):
