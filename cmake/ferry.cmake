@@ -24,6 +24,7 @@ function(add_mock_test suite)
                        ENVIRONMENT "LD_LIBRARY_PATH=${mock_folder};RONDO_GPU_SCHEDULE=proxy")
 endfunction()
 
+add_mock_test(byte_types among_processes bytes_do_not)
 add_mock_test(ferry)
 add_mock_test(failures a_killed_rank an_abort_from a_deadlock a_mismatch_between_replays)
 add_mock_test(held_streams)

@@ -144,23 +144,40 @@ struct Meeting {
         return buffer.offset + (buffer.is_staged ? load_shared(arenas[buffer.owner]) : 0);
     }
 
+    /* A byte type agrees with any other, but must not join two that disagree. */
+    __device__ bool mixes_wider_types(const Venue &venue) const {
+        unsigned types = 0;
+#pragma unroll 1
+        for (int member = 0; member < job.member_count; member++) {
+            const signature theirs = load_struct(venue.seat(member).heading.signed_as);
+            const unsigned type = signature_type(&theirs);
+            types |= type_is_byte(type) ? 0 : 1U << type;
+        }
+        return __popc(types) > 1;
+    }
+
     /* Warp. Each buffer has a thread of its own, so that their look-ups cross the bus together. */
     __device__ void read_seats(const Venue &venue, Findings &findings) const {
         const signature &ours = job.heading.signed_as;
         const bool is_output = threadIdx.x % 2;
         bool agrees = true;
+        bool is_alike = true;
 #pragma unroll 1
         for (int member = threadIdx.x / 2; member < job.member_count; member += warp_threads / 2) {
             const gpu_heading theirs = load_struct(venue.seat(member).heading);
             const gpu_buffer buffer = is_output ? theirs.output : theirs.input;
             /* Call numbers are not compared: a graph's are those of its capture. */
-            agrees &= theirs.signed_as.count == ours.count && theirs.signed_as.shape == ours.shape;
+            agrees &= signature_agrees(&theirs.signed_as, &ours);
+            is_alike &= theirs.signed_as.shape == ours.shape;
             gpu_member &entry = agenda.members[member];
             entry.scalar = theirs.scalar;
             entry.step_count = theirs.step_count;
             entry.waits = theirs.waits;
             (is_output ? entry.output_stride : entry.input_stride) = buffer.chunk_stride;
             (is_output ? entry.output : entry.input) = locate(buffer);
+        }
+        if (RARELY(!is_alike)) {
+            agrees &= !mixes_wider_types(venue);
         }
         findings.agrees = __all_sync(whole_warp, agrees);
     }
