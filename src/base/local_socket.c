@@ -1,9 +1,18 @@
 #include "base/local_socket.h"
 
+#include "base/hash.h"
+
+#include <fcntl.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+enum {
+    UNMAPPED_UID = 65534, /* how the kernel shows a user whom our namespace does not know */
+    UID_MAP_BYTES = 256
+};
 
 union file_control {
     struct cmsghdr header;
@@ -18,14 +27,47 @@ struct local_address local_address_for(const uint64_t name[2]) {
     return address;
 }
 
-bool local_send(int socket, const struct local_address *to, const void *data, size_t bytes,
-                int file) {
+/* Empty where there is no /proc. */
+static void read_uid_map(char map[UID_MAP_BYTES]) {
+    const int file = open("/proc/self/uid_map", O_RDONLY | O_CLOEXEC);
+    const ssize_t length = file < 0 ? 0 : read(file, map, UID_MAP_BYTES - 1);
+    map[length > 0 ? length : 0] = '\0';
+    if (file >= 0) {
+        close(file);
+    }
+}
+
+static bool maps_every_uid(const char *map) {
+    return strstr(map, " 4294967295\n") != NULL;
+}
+
+uint64_t local_user(void) {
+    char map[UID_MAP_BYTES];
+    read_uid_map(map);
+    return hash_bytes(geteuid(), map, maps_every_uid(map) ? 0 : strlen(map));
+}
+
+struct ucred local_peer(int socket) {
+    struct ucred peer = {.uid = (uid_t)-1};
+    socklen_t length = sizeof peer;
+    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length);
+    return peer;
+}
+
+bool local_peer_is_this_user(int socket) {
+    const struct ucred peer = local_peer(socket);
+    if (peer.uid != geteuid() || peer.uid != UNMAPPED_UID) {
+        return peer.uid == geteuid();
+    }
+    /* The right to signal a process goes by its true uid. */
+    char map[UID_MAP_BYTES];
+    read_uid_map(map);
+    return maps_every_uid(map) || (peer.pid > 0 && kill(peer.pid, 0) == 0);
+}
+
+bool local_send(int socket, const void *data, size_t bytes, int file) {
     struct iovec part = {.iov_base = (void *)data, .iov_len = bytes};
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
-    if (to) {
-        message.msg_name = (void *)&to->any;
-        message.msg_namelen = to->length;
-    }
     union file_control control = {.bytes = {0}};
     if (file >= 0) {
         message.msg_control = &control;

@@ -18,9 +18,16 @@ struct local_address {
 
 struct local_address local_address_for(const uint64_t name[2]);
 
-/* Neither call blocks. `to` is NULL on a connected socket, and `file` is -1 where there is none. */
-bool local_send(int socket, const struct local_address *to, const void *data, size_t bytes,
-                int file);
+/* Tells users apart, also two that are each root in a user namespace of their own. */
+uint64_t local_user(void);
+
+/* Of the process at the other end of a connection. The uid is -1 if that cannot be told. */
+struct ucred local_peer(int socket);
+
+bool local_peer_is_this_user(int socket);
+
+/* Neither call blocks. The socket is connected, and `file` is -1 where there is none. */
+bool local_send(int socket, const void *data, size_t bytes, int file);
 
 /* Returns what recvmsg does. */
 ssize_t local_receive(int socket, void *data, size_t bytes, int *file);

@@ -1,6 +1,7 @@
 #include "bootstrap/launcher.h"
 
 #include "base/util.h"
+#include "bootstrap/comm_id.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -10,7 +11,10 @@
 
 enum {
     SLURM_FIRST_PORT = 20000, /* below the ports that the kernel hands out */
-    SLURM_PORTS = 10000
+    SLURM_PORTS = 10000,
+    /* For a port that the user did not choose. Its neighbours are often other jobs' MASTER_PORT. */
+    SPARE_PORTS = 7,
+    PORT_STEP = 101
 };
 
 struct launcher {
@@ -69,6 +73,11 @@ static bool is_on_one_host(const struct launcher *launcher) {
                                             : !variable("MASTER_ADDR");
 }
 
+static bool is_on_several_hosts(const struct launcher *launcher) {
+    return (variable(launcher->local_rank_count) || variable("SLURM_STEP_NUM_NODES")) &&
+           !is_on_one_host(launcher);
+}
+
 /* "gpu[07-09,12],login1" begins with gpu07. */
 static void add_first_node(const char *list, struct text *text) {
     while (*list && *list != ',') {
@@ -83,30 +92,49 @@ static void add_first_node(const char *list, struct text *text) {
     }
 }
 
-/* Gives the name of what said so, or NULL if nothing does. */
-static rondo_status find_root(const struct settings *settings, struct text *root,
-                              const char **origin) {
-    const char *nodes = variable("SLURM_STEP_NODELIST");
+static rondo_status find_root_beside_master(const struct settings *settings, struct contact *root) {
     int port = 0;
-    *origin = NULL;
-    if (settings->root[0] || settings->comm_id[0]) {
-        *origin = settings->root[0] ? "RONDO_ROOT" : "NCCL_COMM_ID";
-        text_add(root, "%s", settings->root[0] ? settings->root : settings->comm_id);
-    } else if (variable("MASTER_ADDR")) {
-        *origin = "MASTER_ADDR with MASTER_PORT + 1";
-        RETURN_IF_FAILED(read_number("MASTER_PORT", &port));
-        text_add(root, "%s:%ld", variable("MASTER_ADDR"), port + 1L);
-    } else if (nodes) {
-        *origin = "SLURM_STEP_NODELIST";
-        int job = 0;
-        int step = 0;
-        RETURN_IF_FAILED(read_number("SLURM_JOB_ID", &job));
-        RETURN_IF_FAILED(read_number("SLURM_STEP_ID", &step));
-        port = SLURM_FIRST_PORT + (int)((job * 17L + step) % SLURM_PORTS);
-        add_first_node(nodes, root);
-        text_add(root, ":%d", settings->ports.first ? settings->ports.first : port);
-    }
+    RETURN_IF_FAILED(read_number("MASTER_PORT", &port));
+    struct text address = {0};
+    text_add(&address, "%s:%ld", variable("MASTER_ADDR"), port + 1L);
+    RETURN_IF_FAILED(
+        contact_resolve(address.string, "MASTER_ADDR with MASTER_PORT + 1", settings, root));
+    root->spare_ports = SPARE_PORTS;
+    root->port_step = PORT_STEP;
     return RONDO_OK;
+}
+
+static rondo_status find_root_on_first_node(const struct settings *settings, struct contact *root) {
+    int job = 0;
+    int step = 0;
+    RETURN_IF_FAILED(read_number("SLURM_JOB_ID", &job));
+    RETURN_IF_FAILED(read_number("SLURM_STEP_ID", &step));
+    const struct port_range allowed = settings->ports;
+    const int port = SLURM_FIRST_PORT + (int)((job * 17L + step) % SLURM_PORTS);
+    struct text address = {0};
+    add_first_node(variable("SLURM_STEP_NODELIST"), &address);
+    text_add(&address, ":%d", allowed.first ? allowed.first : port);
+    RETURN_IF_FAILED(contact_resolve(address.string, "SLURM_STEP_NODELIST", settings, root));
+    const size_t spare = allowed.first ? (size_t)(allowed.last - allowed.first) : SPARE_PORTS;
+    root->spare_ports = (uint8_t)min_size(spare, SPARE_PORTS);
+    root->port_step = allowed.first ? 1 : PORT_STEP;
+    return RONDO_OK;
+}
+
+/* Leaves the port at 0 if nothing says where it is. */
+static rondo_status find_root(const struct settings *settings, bool takes_comm_id,
+                              struct contact *root) {
+    if (settings->root[0]) {
+        return contact_resolve(settings->root, "RONDO_ROOT", settings, root);
+    }
+    if (!takes_comm_id && variable("MASTER_ADDR")) {
+        return find_root_beside_master(settings, root);
+    }
+    if (!takes_comm_id && variable("SLURM_STEP_NODELIST")) {
+        return find_root_on_first_node(settings, root);
+    }
+    return settings->comm_id[0] ? contact_resolve(settings->comm_id, "NCCL_COMM_ID", settings, root)
+                                : RONDO_OK;
 }
 
 static void agree_on_id(const struct settings *settings, const struct launcher *launcher,
@@ -114,7 +142,7 @@ static void agree_on_id(const struct settings *settings, const struct launcher *
     struct text words = {0};
     text_add(&words, "%s\n%u", settings->secret, root->port);
     bool has_job_id = false;
-    for (size_t i = 0; launcher && i < COUNT_OF(launcher->job); i++) {
+    for (size_t i = 0; i < COUNT_OF(launcher->job); i++) {
         const char *value = variable(launcher->job[i]);
         has_job_id |= value != NULL;
         text_add(&words, "\n%.256s", value ? value : "");
@@ -125,6 +153,7 @@ static void agree_on_id(const struct settings *settings, const struct launcher *
     }
     unique_id_agree(words.string, id);
     id->root = *root;
+    id->spans_hosts = root->port != 0 && is_on_several_hosts(launcher);
 }
 
 rondo_status launcher_read(const struct settings *settings, int *rank, int *rank_count,
@@ -142,26 +171,31 @@ rondo_status launcher_read(const struct settings *settings, int *rank, int *rank
                     launcher->rank_count, *rank_count);
     }
     const bool acts_as_several = settings->root[0] || settings->host_id[0] || settings->shm_disable;
+    const bool takes_comm_id = settings->comm_id[0] && !settings->root[0] && comm_id_is_unused();
     struct contact root = {0};
     if (*rank_count > 1 && settings->network && (acts_as_several || !is_on_one_host(launcher))) {
-        struct text address = {0};
-        const char *origin;
-        RETURN_IF_FAILED(find_root(settings, &address, &origin));
-        if (origin) {
-            RETURN_IF_FAILED(contact_resolve(address.string, origin, settings, &root));
-        } else if (!is_on_one_host(launcher)) {
+        RETURN_IF_FAILED(find_root(settings, takes_comm_id, &root));
+        if (root.port == 0 && !is_on_one_host(launcher)) {
             return fail(RONDO_ERROR_ARGUMENT,
                         "the job is on several hosts: set RONDO_ROOT to host:port, where host is "
                         "rank 0's and port is free there");
         }
     }
     agree_on_id(settings, launcher, &root, id);
-    return RONDO_OK;
+    if (settings->secret[0] || (takes_comm_id && root.port != 0)) {
+        return RONDO_OK;
+    }
+    id->proof = PROOF_UID;
+    return root.port != 0 ? unique_id_lock_with_key(id) : RONDO_OK;
 }
 
-rondo_status launcher_read_comm_id(const struct settings *settings, struct unique_id *id) {
+rondo_status launcher_read_comm_id(const struct settings *settings, int rank_count,
+                                   struct unique_id *id) {
     struct contact root;
     RETURN_IF_FAILED(contact_resolve(settings->comm_id, "NCCL_COMM_ID", settings, &root));
-    agree_on_id(settings, NULL, &root, id);
+    struct text words = {0};
+    text_add(&words, "%s\n%u\n%d", settings->secret, root.port, rank_count);
+    unique_id_agree(words.string, id);
+    id->root = root;
     return RONDO_OK;
 }

@@ -1,6 +1,7 @@
 #include "bootstrap/rendezvous.h"
 
 #include "base/local_socket.h"
+#include "base/siphash.h"
 #include "base/status.h"
 #include "base/system.h"
 
@@ -10,9 +11,15 @@
 #include <string.h>
 #include <unistd.h>
 
-/* What a guest sends. A rank stops before the news, which is a herald's. */
+enum role {
+    ROLE_RANK,
+    ROLE_HERALD,
+    ROLE_HUB
+};
+
+/* What a guest sends first. A rank stops before the news, which is a herald's. */
 struct greeting {
-    uint64_t secret[2];
+    uint64_t proof[2];
     int64_t rank;
     char news[STATUS_TEXT_BYTES];
 };
@@ -23,10 +30,29 @@ static bool other_end_is_at_fault(void) {
 }
 
 static struct process process_behind(int connection) {
-    struct ucred credentials = {0};
-    socklen_t length = sizeof credentials;
-    getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &credentials, &length);
-    return (struct process){.scope = process_self().scope, .pid = credentials.pid};
+    return (struct process){.scope = process_self().scope, .pid = local_peer(connection).pid};
+}
+
+static void prove(const struct unique_id *id, const struct local_address *guest, enum role role,
+                  uint64_t proof[2]) {
+    struct {
+        uint64_t role;
+        uint64_t hub[2];
+        char guest[sizeof guest->local.sun_path];
+    } words;
+    memset(&words, 0, sizeof words);
+    words.role = role;
+    memcpy(words.hub, id->name, sizeof words.hub);
+    memcpy(words.guest, guest->local.sun_path, sizeof words.guest);
+    siphash(id->secret, &words, sizeof words, proof);
+}
+
+static bool are_equal(const uint64_t one[2], const uint64_t other[2]) {
+    return ((one[0] ^ other[0]) | (one[1] ^ other[1])) == 0;
+}
+
+static bool has_right_uid(const struct unique_id *id, int connection) {
+    return id->proof == PROOF_SECRET || local_peer_is_this_user(connection);
 }
 
 static rondo_status check_hub(int connection, const struct patience *patience) {
@@ -50,11 +76,12 @@ static int poll_for_answer(int connection) {
                 PATIENCE_TICK / MILLISECOND);
 }
 
-/* Leaves *file at -1 if the hub went away. */
-static rondo_status ask_hub(int connection, const struct unique_id *id, int rank,
-                            const struct patience *patience, int *file) {
-    const struct greeting greeting = {.secret = {id->secret[0], id->secret[1]}, .rank = rank};
-    if (!local_send(connection, NULL, &greeting, offsetof(struct greeting, news), -1)) {
+/* Leaves *received at 0 or less if the hub went away. */
+static rondo_status tell_and_hear(int connection, const struct patience *patience,
+                                  struct iovec told, struct iovec heard, ssize_t *received,
+                                  int *file) {
+    *received = 0;
+    if (!local_send(connection, told.iov_base, told.iov_len, -1)) {
         return other_end_is_at_fault() ? RONDO_OK : fail_errno("cannot send on a local socket");
     }
     for (int ready; (ready = poll_for_answer(connection)) <= 0;) {
@@ -63,11 +90,49 @@ static rondo_status ask_hub(int connection, const struct unique_id *id, int rank
         }
         RETURN_IF_FAILED(check_hub(connection, patience));
     }
-    char byte;
-    const ssize_t received = local_receive(connection, &byte, 1, file);
-    if (received < 0 && !other_end_is_at_fault()) {
+    *received = local_receive(connection, heard.iov_base, heard.iov_len, file);
+    if (*received < 0 && !other_end_is_at_fault()) {
         return fail_errno("cannot receive on a local socket");
     }
+    return RONDO_OK;
+}
+
+static rondo_status fail_for_stranger(int connection) {
+    const struct ucred stranger = local_peer(connection);
+    return fail(RONDO_ERROR_SYSTEM,
+                "a process that is not of this job (pid %d, uid %u) holds the Unix socket at which "
+                "its ranks meet",
+                (int)stranger.pid, stranger.uid);
+}
+
+/* Leaves *file at -1 if the hub went away. */
+static rondo_status ask_hub(int connection, const struct local_address *own,
+                            const struct unique_id *id, int rank, const struct patience *patience,
+                            int *file) {
+    if (!has_right_uid(id, connection)) {
+        return fail_for_stranger(connection);
+    }
+    struct greeting greeting = {.rank = rank};
+    prove(id, own, ROLE_RANK, greeting.proof);
+    uint64_t proof[2] = {0};
+    ssize_t received;
+    RETURN_IF_FAILED(tell_and_hear(connection, patience,
+                                   (struct iovec){&greeting, offsetof(struct greeting, news)},
+                                   (struct iovec){proof, sizeof proof}, &received, file));
+    descriptor_close(file);
+    if (received <= 0) {
+        return RONDO_OK;
+    }
+    uint64_t expected[2];
+    prove(id, own, ROLE_HUB, expected);
+    if (!are_equal(proof, expected)) {
+        return fail_for_stranger(connection);
+    }
+
+    uint64_t secret[2] = {id->secret[0], id->secret[1]};
+    char byte;
+    RETURN_IF_FAILED(tell_and_hear(connection, patience, (struct iovec){secret, sizeof secret},
+                                   (struct iovec){&byte, 1}, &received, file));
     if (received == 1 && *file < 0) {
         return fail(RONDO_ERROR_SYSTEM, "cannot receive the shared memory: too many open files");
     }
@@ -76,6 +141,19 @@ static rondo_status ask_hub(int connection, const struct unique_id *id, int rank
 
 static int new_socket(void) {
     return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+}
+
+static rondo_status open_guest_socket(int *connection, struct local_address *own) {
+    uint64_t name[2];
+    RETURN_IF_FAILED(random_bytes(name, sizeof name));
+    *own = local_address_for(name);
+    *connection = new_socket();
+    if (*connection >= 0 && bind(*connection, &own->any, own->length) == 0) {
+        return RONDO_OK;
+    }
+    const rondo_status status = fail_errno("cannot open a local socket");
+    descriptor_close(connection);
+    return status;
 }
 
 /* It leaves errno as the failure set it. */
@@ -97,14 +175,16 @@ static rondo_status try_to_meet(const struct unique_id *id, int rank,
     if (hub_open(hub, id)) {
         return RONDO_OK;
     }
-    const int connection = errno == EADDRINUSE ? new_socket() : -1;
-    if (connection < 0) {
+    if (errno != EADDRINUSE) {
         return fail_errno("cannot open a local socket");
     }
+    int connection;
+    struct local_address own;
+    RETURN_IF_FAILED(open_guest_socket(&connection, &own));
     const struct local_address address = local_address_for(id->name);
     rondo_status status = RONDO_OK;
     if (connect(connection, &address.any, address.length) == 0) {
-        status = ask_hub(connection, id, rank, patience, file);
+        status = ask_hub(connection, &own, id, rank, patience, file);
         if (*file >= 0) {
             hub->connection = connection;
             return status;
@@ -136,13 +216,18 @@ rondo_status rendezvous_begin(const struct unique_id *id, int rank, const struct
 }
 
 bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_up_at) {
-    struct greeting greeting = {.secret = {id->secret[0], id->secret[1]}};
+    int connection;
+    struct local_address own;
+    if (open_guest_socket(&connection, &own) != RONDO_OK) {
+        return false;
+    }
+    struct greeting greeting = {0};
+    prove(id, &own, ROLE_HERALD, greeting.proof);
     snprintf(greeting.news, sizeof greeting.news, "%s", news);
     const struct local_address address = local_address_for(id->name);
-    int connection = new_socket();
     bool is_told = false;
-    if (connection >= 0 && connect(connection, &address.any, address.length) == 0 &&
-        local_send(connection, NULL, &greeting, sizeof greeting, -1)) {
+    if (connect(connection, &address.any, address.length) == 0 && has_right_uid(id, connection) &&
+        local_send(connection, &greeting, sizeof greeting, -1)) {
         const struct process hub = process_behind(connection);
         while (clock_now() < give_up_at && poll_for_answer(connection) == 0 &&
                !process_has_ended(&hub)) {
@@ -161,25 +246,41 @@ static void drop_guest(struct hub *hub, int index) {
             (size_t)(hub->guest_count - index) * sizeof *hub->guests);
 }
 
-static rondo_status answer_guest(struct hub *hub, struct guest *guest, const struct unique_id *id,
-                                 int file) {
-    struct greeting greeting;
+static rondo_status hear_guest(const struct guest *guest, void *data, size_t bytes,
+                               ssize_t *received) {
     int unwanted_file;
-    const ssize_t received =
-        local_receive(guest->socket, &greeting, sizeof greeting, &unwanted_file);
-    if (received < 0 && !other_end_is_at_fault()) {
+    *received = local_receive(guest->socket, data, bytes, &unwanted_file);
+    if (*received < 0 && !other_end_is_at_fault()) {
         return fail_errno("cannot receive on a local socket");
     }
     descriptor_close(&unwanted_file);
-    if (received < (ssize_t)offsetof(struct greeting, news) ||
-        ((greeting.secret[0] ^ id->secret[0]) | (greeting.secret[1] ^ id->secret[1])) != 0) {
+    return RONDO_OK;
+}
+
+/* Sets the guest's rank, if it is to stay. */
+static rondo_status answer_greeting(struct hub *hub, struct guest *guest,
+                                    const struct unique_id *id) {
+    struct greeting greeting;
+    ssize_t received;
+    RETURN_IF_FAILED(hear_guest(guest, &greeting, sizeof greeting, &received));
+    struct local_address address = {.local = {0}, .length = sizeof address.local};
+    if (received < (ssize_t)offsetof(struct greeting, news) || !has_right_uid(id, guest->socket) ||
+        getpeername(guest->socket, &address.any, &address.length) != 0) {
         return RONDO_OK;
     }
-    if (received == sizeof greeting) {
+    const bool is_herald = received == sizeof greeting;
+    uint64_t proof[2];
+    prove(id, &address, is_herald ? ROLE_HERALD : ROLE_RANK, proof);
+    if (!are_equal(proof, greeting.proof)) {
+        return RONDO_OK;
+    }
+    if (is_herald) {
         snprintf(hub->news, sizeof hub->news, "%.*s", (int)sizeof hub->news - 1, greeting.news);
-        local_send(guest->socket, NULL, "", 1, -1);
-    } else if (local_send(guest->socket, NULL, "", 1, file)) {
-        hub->served++;
+        local_send(guest->socket, "", 1, -1);
+        return RONDO_OK;
+    }
+    prove(id, &address, ROLE_HUB, proof);
+    if (local_send(guest->socket, proof, sizeof proof, -1)) {
         guest->rank = (int)greeting.rank;
     } else if (!other_end_is_at_fault()) {
         return fail_errno("cannot send on a local socket");
@@ -187,13 +288,36 @@ static rondo_status answer_guest(struct hub *hub, struct guest *guest, const str
     return RONDO_OK;
 }
 
-/* A guest speaks twice: to greet, and by hanging up. */
+/* A greeting could be one that was recorded, so it earns nothing. */
+static rondo_status serve_guest(struct hub *hub, struct guest *guest, const struct unique_id *id,
+                                int file) {
+    uint64_t secret[2];
+    ssize_t received;
+    RETURN_IF_FAILED(hear_guest(guest, secret, sizeof secret, &received));
+    if (received != sizeof secret || !are_equal(secret, id->secret)) {
+        return RONDO_OK;
+    }
+    if (local_send(guest->socket, "", 1, file)) {
+        hub->served++;
+        guest->is_served = true;
+    } else if (!other_end_is_at_fault()) {
+        return fail_errno("cannot send on a local socket");
+    }
+    return RONDO_OK;
+}
+
+/* A guest speaks three times: to greet, to show the secret, and by hanging up. */
 static rondo_status attend(struct hub *hub, int index, const struct unique_id *id, int file,
                            const struct roster *roster) {
     struct guest *guest = &hub->guests[index];
     if (guest->rank < 0) {
-        RETURN_IF_FAILED(answer_guest(hub, guest, id, file));
+        RETURN_IF_FAILED(answer_greeting(hub, guest, id));
         if (guest->rank >= 0) {
+            return RONDO_OK;
+        }
+    } else if (!guest->is_served) {
+        RETURN_IF_FAILED(serve_guest(hub, guest, id, file));
+        if (guest->is_served) {
             return RONDO_OK;
         }
     } else if (roster && guest->rank < roster->rank_count) {

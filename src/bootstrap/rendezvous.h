@@ -1,6 +1,11 @@
 /*
  * Ranks on one host come by the same memory file. The first to bind the id's socket is the hub: it
  * makes the file and hands it to every process that shows the id's secret.
+ *
+ * Anyone can bind that socket's name, so the hub proves itself first. The guest binds a random name
+ * of its own, and each sends a hash of both names, keyed by the secret. Only a hub with that very
+ * socket as its peer gives the right one, so no third process can pass it on. The guest then sends
+ * the secret. Where there is no secret, each checks the other's uid.
  */
 #ifndef RONDO_BOOTSTRAP_RENDEZVOUS_H
 #define RONDO_BOOTSTRAP_RENDEZVOUS_H
@@ -15,7 +20,8 @@ enum {
 
 struct guest {
     int socket;
-    int rank; /* once it has been served, else -1 */
+    int rank; /* once it has greeted, else -1 */
+    bool is_served;
 };
 
 struct hub {

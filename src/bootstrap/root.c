@@ -17,6 +17,8 @@ struct root {
     struct timer timer;
     int64_t closes_at; /* 0 until that is known */
     bool is_dismissed;
+    bool was_called;
+    struct refusals refusals;
     struct roster roster; /* all mirrors; made for the first caller */
     struct gossip gossip;
 };
@@ -74,15 +76,37 @@ static bool make_roster(struct root *root, int rank_count) {
     return root->roster.header != NULL;
 }
 
+static bool is_plausible(const struct calling_card *caller) {
+    return caller->rank_count <= MAX_RANKS && caller->rank >= 0 &&
+           caller->rank < caller->rank_count;
+}
+
 /* With a fixed address, a caller that comes after all ranks is of the job's next communicator. */
 static enum answer_kind consider(struct service *service, const struct calling_card *caller) {
     struct root *root = CONTAINER_OF(service, struct root, service);
-    if (caller->rank_count > MAX_RANKS || caller->rank < 0 || caller->rank >= caller->rank_count) {
+    if (!is_plausible(caller)) {
         return ANSWER_ABSENT;
+    }
+    root->was_called = true;
+    if (caller->use == ROOT_USE_PROBE) {
+        return ANSWER_CROSSED;
     }
     const bool has_room = root->roster.header ? roster_count_awaited(&root->roster) > 0
                                               : make_roster(root, caller->rank_count);
     return has_room ? ANSWER_WELCOME : ANSWER_ABSENT;
+}
+
+/* Two users' jobs may well have the same launcher variables. Two of one user's hardly do. */
+static enum answer_kind refuse(struct service *service, const struct calling_card *caller) {
+    struct root *root = CONTAINER_OF(service, struct root, service);
+    if (caller->uid != geteuid()) {
+        return ANSWER_OTHER_USER;
+    }
+    if (is_plausible(caller) && !rank_set_has(&root->refusals.ranks, caller->rank)) {
+        rank_set_add(&root->refusals.ranks, caller->rank);
+        root->refusals.latest_at = clock_now();
+    }
+    return ANSWER_OTHER_KEY;
 }
 
 static void admit(struct service *service, const struct calling_card *caller, int socket) {
@@ -110,7 +134,8 @@ static rondo_status start(const struct unique_id *id, const struct settings *set
     root->service = (struct service){.name = root_name(id),
                                      .secret = {id->secret[0], id->secret[1]},
                                      .consider = consider,
-                                     .admit = admit};
+                                     .admit = admit,
+                                     .refuse = id->proof == PROOF_SECRET ? NULL : refuse};
     root->listener = listener;
     root->timer.on_due = tick;
     root->gossip = (struct gossip){.roster = &root->roster,
@@ -159,6 +184,22 @@ static struct root *find_root(const struct unique_id *id) {
     const struct service_name name = root_name(id);
     struct service *service = service_find(&name);
     return service ? CONTAINER_OF(service, struct root, service) : NULL;
+}
+
+bool root_was_called(const struct unique_id *id) {
+    loop_lock();
+    const struct root *root = find_root(id);
+    const bool was_called = root && root->was_called;
+    loop_unlock();
+    return was_called;
+}
+
+struct refusals root_refusals(const struct unique_id *id) {
+    loop_lock();
+    const struct root *root = find_root(id);
+    const struct refusals refusals = root ? root->refusals : (struct refusals){0};
+    loop_unlock();
+    return refusals;
 }
 
 static void copy_cards(const struct roster *from, const struct roster *to) {

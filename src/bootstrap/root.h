@@ -10,6 +10,12 @@
 #include "bootstrap/unique_id.h"
 #include "network/handshake.h"
 
+/* For a calling card. */
+enum root_use {
+    ROOT_USE_GOSSIP,
+    ROOT_USE_PROBE /* the caller only learns that the root is there */
+};
+
 struct service_name root_name(const struct unique_id *id);
 
 /* If the id has no port, it takes any and writes this process's contact into the id. */
@@ -17,6 +23,18 @@ rondo_status root_open(struct unique_id *id, const struct settings *settings);
 
 /* For a derived communicator: the parent's listener serves it. */
 rondo_status root_open_on_parent(const struct unique_id *id, const struct settings *settings);
+
+/* Whether this process has that root, and a rank has reached it. */
+bool root_was_called(const struct unique_id *id);
+
+/* The callers that named this job but had another key. Anyone could have been behind them. */
+struct refusals {
+    struct rank_set ranks; /* which they claimed to be, with this process's uid */
+    int64_t latest_at;     /* when that set last grew; 0 if it is empty */
+};
+
+/* None, unless this process has that root. */
+struct refusals root_refusals(const struct unique_id *id);
 
 /* Passes on what a host knows, if this process has that root. Its hub may be too slow to. */
 void root_hear(const struct unique_id *id, const struct roster *roster);

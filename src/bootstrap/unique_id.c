@@ -3,8 +3,8 @@
 #include "base/log.h"
 #include "base/siphash.h"
 #include "base/system.h"
-#include "bootstrap/launcher.h"
 #include "bootstrap/root.h"
+#include "bootstrap/user_key.h"
 #include "network/interfaces.h"
 
 #include <string.h>
@@ -24,6 +24,20 @@ void unique_id_agree(const char *words, struct unique_id *id) {
     *id = (struct unique_id){.magic = ID_MAGIC};
     siphash(public_key, words, strlen(words), id->secret);
     siphash(id->secret, "name", strlen("name"), id->name);
+}
+
+rondo_status unique_id_lock_with_key(struct unique_id *id) {
+    uint64_t key[2];
+    struct text trouble = {0};
+    if (!user_key_load(key, &trouble)) {
+        id->proof = PROOF_NO_KEY;
+        log_at(id->spans_hosts ? LOG_WARN : LOG_INFO, "there is no key for other hosts: %s",
+               trouble.string);
+        return random_bytes(id->secret, sizeof id->secret);
+    }
+    id->proof = PROOF_KEY;
+    siphash(key, id->name, sizeof id->name, id->secret);
+    return RONDO_OK;
 }
 
 rondo_status unique_id_read(const rondo_unique_id *given, struct unique_id *id) {
@@ -54,7 +68,7 @@ static rondo_status create_with_root(const struct settings *settings, struct uni
     }
     interfaces_check(settings);
     const rondo_status status = root_open(id, settings);
-    if (status != RONDO_ERROR_SYSTEM || settings->ports.last != 0) {
+    if (status != RONDO_ERROR_SYSTEM || settings->ports.last != 0 || settings->comm_id[0]) {
         return status;
     }
     log_once(LOG_WARN, "so all ranks must be on this host; RONDO_NETWORK=0 says that they are");
@@ -69,9 +83,11 @@ rondo_status rondo_unique_id_create(rondo_unique_id *id) {
     struct unique_id contents;
     struct settings settings;
     RETURN_IF_FAILED(settings_load(&settings));
-    RETURN_IF_FAILED(settings.comm_id[0] && settings.network
-                         ? launcher_read_comm_id(&settings, &contents)
-                         : create_with_root(&settings, &contents));
+    if (settings.comm_id[0] && settings.network) {
+        struct contact checked;
+        RETURN_IF_FAILED(contact_resolve(settings.comm_id, "NCCL_COMM_ID", &settings, &checked));
+    }
+    RETURN_IF_FAILED(create_with_root(&settings, &contents));
     memcpy(id->bytes, &contents, sizeof contents);
     return RONDO_OK;
 }

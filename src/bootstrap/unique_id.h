@@ -6,9 +6,21 @@
 
 #include <stdint.h>
 
+/* How a process shows that it is a rank. */
+enum proof {
+    PROOF_SECRET,
+    /* The user gave no secret. On a host ranks must have one uid, and the rest is for other hosts.
+     */
+    PROOF_UID,    /* there are none */
+    PROOF_KEY,    /* the secret follows from the user's key, but the name does not */
+    PROOF_NO_KEY, /* the key could not be had, so the secret is one that nobody shares */
+};
+
 /* The contents of a rondo_unique_id. */
 struct unique_id {
     uint32_t magic;
+    uint8_t proof;
+    uint8_t spans_hosts;  /* the launcher says so */
     struct contact root;  /* its port is 0 if all ranks must be on one host */
     uint64_t name[2];     /* of the socket at which ranks meet; anyone on the host can list it */
     uint64_t secret[2];   /* proves that a process was given the id */
@@ -20,6 +32,9 @@ rondo_status unique_id_create(struct unique_id *id);
 
 /* The same in every process that gives the same words, which are its secret. */
 void unique_id_agree(const char *words, struct unique_id *id);
+
+/* Has the ranks of an agreed id prove the user's key. */
+rondo_status unique_id_lock_with_key(struct unique_id *id);
 
 /* Whether the user has said where the root is. Rank 0 then opens it. */
 static inline bool unique_id_has_fixed_root(const struct unique_id *id) {

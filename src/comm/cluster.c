@@ -1,9 +1,14 @@
 #include "comm/cluster.h"
 
 #include "base/hash.h"
+#include "base/local_socket.h"
 #include "base/log.h"
+#include "base/siphash.h"
+#include "bootstrap/comm_id.h"
 #include "bootstrap/exchange.h"
 #include "bootstrap/root.h"
+#include "bootstrap/user_key.h"
+#include "comm/health.h"
 #include "comm/setup.h"
 #include "topology/nearest.h"
 #include "transport/plugin/loader.h"
@@ -16,6 +21,9 @@
 #define CALL_ROOT_AFTER (2 * MILLISECOND)
 #define TIME_TO_TELL_ROOT (50 * MILLISECOND) /* it delays the error */
 #define HINT_AFTER (200 * MILLISECOND)
+/* Time for the true rank to come, if a stranger has called, and for other hosts to hear of it. */
+#define GIVE_UP_ON_OTHER_HOSTS_AFTER (5 * SECOND)
+#define WARN_OF_REUSE_AFTER (5 * SECOND)
 
 /* What each rank tells the others once it is known that they are on several hosts. */
 struct contact_note {
@@ -39,6 +47,10 @@ static bool spans_parents_hosts(const struct setup *setup) {
     return false;
 }
 
+static rondo_status check_not_failed(const void *comm) {
+    return comm_check_not_failed(comm);
+}
+
 rondo_status cluster_find_root(const struct setup *setup) {
     rondo_comm *comm = setup->comm;
     const struct settings *settings = &comm->options.settings;
@@ -48,20 +60,41 @@ rondo_status cluster_find_root(const struct setup *setup) {
             spans ? setup->parent->cluster.contacts[setup->parent_ranks[0]] : (struct contact){0};
         return spans && comm->rank == 0 ? root_open_on_parent(&comm->id, settings) : RONDO_OK;
     }
-    if (settings->network) {
-        interfaces_check(settings);
+    if (!setup->parent) {
+        comm_id_begin(&comm->id, comm->rank);
     }
-    const bool is_ours = unique_id_has_fixed_root(&comm->id) && comm->rank == 0;
-    return is_ours ? root_open(&comm->id, settings) : RONDO_OK;
+    comm->cluster.began_at = clock_now();
+    comm->cluster.lacks_interface = settings->network && !interfaces_check(settings);
+    if (unique_id_has_fixed_root(&comm->id)) {
+        return comm->rank == 0 ? root_open(&comm->id, settings) : RONDO_OK;
+    }
+    const struct patience patience = comm_patience(comm, check_not_failed, comm);
+    return comm_id_settle(&comm->id, comm->rank, comm->rank_count, settings, &patience);
+}
+
+/* A name server may give them in any order. */
+static uint64_t hash_addresses(const struct contact *contact) {
+    union address addresses[MOST_ADDRESSES];
+    uint64_t sum = 0;
+    for (int i = contact_addresses(contact, addresses) - 1; i >= 0; i--) {
+        sum += hash_bytes(0, &addresses[i], address_length(&addresses[i]));
+    }
+    return sum;
 }
 
 /* As in NCCL, GPU ranks need shared memory only where they cannot reach each other directly. */
 struct unique_id cluster_meeting_place(const rondo_comm *comm) {
     const struct settings *settings = &comm->options.settings;
     struct unique_id place = comm->id;
+    if (place.proof != PROOF_SECRET) {
+        place.name[0] ^= local_user();
+        memset(place.secret, 0, sizeof place.secret);
+    }
     if (place.root.port == 0) {
         return place;
     }
+    /* Two jobs that share this host may differ in nothing but rank 0's host. */
+    place.name[1] ^= hash_addresses(&place.root);
     place.name[0] = hash_bytes(place.name[0], settings->host_id, strlen(settings->host_id));
     if (settings->shm_disable &&
         (comm->options.device.ordinal == RONDO_DEVICE_HOST || settings->p2p_disable)) {
@@ -99,6 +132,11 @@ static rondo_status call_root(rondo_comm *comm) {
 
 rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited) {
     struct cluster *cluster = &comm->cluster;
+    if (comm->id.proof == PROOF_UID && comm->id.root.port == 0) {
+        roster_hint(&comm->roster, "every rank must be on this host, in one network namespace, and "
+                                   "have this uid unless RONDO_SECRET is set");
+        return RONDO_OK;
+    }
     if (comm->id.root.port == 0) {
         roster_hint(&comm->roster,
                     "with no network, every rank must be on this host, in one network namespace");
@@ -109,7 +147,16 @@ rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited) {
     }
     RETURN_IF_FAILED(call_root(comm));
     overlay_publish(&cluster->overlay);
-    if (waited > HINT_AFTER && atomic_load(&cluster->overlay.is_open)) {
+    if (waited > HINT_AFTER && comm_id_seems_reused(&comm->id)) {
+        static const char reuse[] =
+            "NCCL_COMM_ID serves only the first communicator: for this one, "
+            "one rank must make the id and pass it to the others";
+        roster_hint(&comm->roster, reuse);
+        if (waited > WARN_OF_REUSE_AFTER &&
+            roster_count_awaited(&comm->roster) + 1 == comm->rank_count) {
+            log_once(LOG_WARN, "no other rank has come; %s", reuse);
+        }
+    } else if (waited > HINT_AFTER && atomic_load(&cluster->overlay.is_open)) {
         struct text trouble = {0};
         overlay_describe_uplink(&cluster->overlay, &trouble);
         roster_hint(&comm->roster, trouble.string);
@@ -131,7 +178,70 @@ static rondo_status fail_for_lack_of_interface(const rondo_comm *comm) {
     return fail(RONDO_ERROR_SYSTEM, "the job is on several hosts, but %s", lack.string);
 }
 
+static rondo_status fail_for_lack_of_key(int rank, int other_rank) {
+    static const char remedy[] =
+        "Set RONDO_SECRET to the same long random text on every host, such as the output of "
+        "`openssl rand -hex 16`";
+    uint64_t key[2];
+    struct text trouble = {0};
+    if (!user_key_load(key, &trouble)) {
+        return fail(RONDO_ERROR_SYSTEM,
+                    "the job is on several hosts, but rank %d has no key to prove: %s. %s", rank,
+                    trouble.string, remedy);
+    }
+    return fail(RONDO_ERROR_PEER,
+                "rank %d and rank %d have different keys, so their hosts seem not to share "
+                "~/" USER_KEY_FILE ". %s",
+                rank, other_rank, remedy);
+}
+
+static bool is_awaited(const rondo_comm *comm, int rank) {
+    return atomic_load(&comm->roster.cards[rank].presence) == PRESENCE_AWAITED;
+}
+
+/* A rank that has not come, for which a process with another key has stood since then. Or -1. */
+static int find_rank_with_other_key(rondo_comm *comm, int64_t since) {
+    if (comm->rank == 0) {
+        const struct refusals refusals = root_refusals(&comm->id);
+        for (int rank = 1; refusals.latest_at < since && rank < comm->rank_count; rank++) {
+            if (rank_set_has(&refusals.ranks, rank) && is_awaited(comm, rank)) {
+                return rank;
+            }
+        }
+        return -1;
+    }
+    loop_lock();
+    const struct dial *dial = comm->cluster.overlay.uplink_dial;
+    const int64_t met_at = dial ? dial_met_other_key_at(dial) : 0;
+    loop_unlock();
+    return met_at != 0 && met_at < since && is_awaited(comm, 0) ? 0 : -1;
+}
+
+/* Fails if the ranks that are awaited could never get in. */
+static rondo_status check_admission(rondo_comm *comm) {
+    const struct cluster *cluster = &comm->cluster;
+    if (cluster->began_at == 0 || !unique_id_has_fixed_root(&comm->id) || !comm->on_roster ||
+        roster_count_awaited(&comm->roster) == 0) {
+        return RONDO_OK;
+    }
+    const int64_t half_of_timeout = (int64_t)(comm->options.settings.init_timeout * SECOND) / 2;
+    const bool is_hurried = half_of_timeout > 0 && half_of_timeout < GIVE_UP_ON_OTHER_HOSTS_AFTER;
+    const int64_t since =
+        clock_now() - (is_hurried ? half_of_timeout : GIVE_UP_ON_OTHER_HOSTS_AFTER);
+    if (comm->id.spans_hosts && cluster->began_at < since) {
+        if (cluster->lacks_interface) {
+            return fail_for_lack_of_interface(comm);
+        }
+        if (comm->id.proof == PROOF_NO_KEY) {
+            return fail_for_lack_of_key(comm->rank, 0);
+        }
+    }
+    const int other = comm->id.proof == PROOF_SECRET ? -1 : find_rank_with_other_key(comm, since);
+    return other >= 0 ? fail_for_lack_of_key(comm->rank, other) : RONDO_OK;
+}
+
 rondo_status cluster_check(rondo_comm *comm) {
+    RETURN_IF_FAILED(check_admission(comm));
     struct text trouble = {0};
     if (!comm->cluster.has_called_root || comm->cluster.has_all_contacts ||
         !overlay_has_lost_root(&comm->cluster.overlay, &trouble)) {
@@ -263,10 +373,17 @@ static bool is_connected(const void *overlay) {
     return overlay_is_connected(overlay);
 }
 
+/* The id may be public, or lie in a store. It must not open what is derived from this one. */
+static void renew_secret(rondo_comm *comm) {
+    const uint64_t old[2] = {comm->id.secret[0], comm->id.secret[1]};
+    siphash(old, &comm->roster.cards[0].host_token, sizeof(uint64_t), comm->id.secret);
+}
+
 rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool is_one_machine) {
     struct cluster *cluster = &comm->cluster;
     if (count_remote_ranks(&comm->roster) == 0) {
         overlay_close(&cluster->overlay);
+        renew_secret(comm);
         return RONDO_OK;
     }
     RETURN_IF_FAILED(open_overlay(comm));
@@ -284,6 +401,7 @@ rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool i
     overlay_let_root_close(&cluster->overlay);
     RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, "", 0));
     overlay_drop_uplink(&cluster->overlay);
+    renew_secret(comm);
     log_info("rank %d is on host %d of %d, and reaches the others over %s", comm->rank,
              cluster->placement->hosts[comm->rank], cluster->placement->host_count,
              cluster->routes.network);
@@ -304,6 +422,9 @@ static void tell_root_of_failure(rondo_comm *comm) {
 /* The ranks of a derived communicator watch each other, and may come back to try again. */
 void cluster_end_setup(const struct setup *setup, rondo_status status) {
     rondo_comm *comm = setup->comm;
+    if (!setup->parent) {
+        comm_id_end(&setup->id, status);
+    }
     if (comm->id.root.port != 0 && status != RONDO_OK && comm->on_roster && !is_derived(setup) &&
         roster_count_awaited(&comm->roster) > 0) {
         tell_root_of_failure(comm);

@@ -11,6 +11,8 @@ struct cluster {
     struct contact *contacts;    /* of every rank */
     uint8_t *channel_counts;
     const struct plugin *plugin; /* NULL for TCP */
+    int64_t began_at;            /* 0 for a derived communicator */
+    bool lacks_interface;
     bool has_called_root;
     bool has_all_contacts; /* so the ranks can do without the root */
 };
@@ -29,7 +31,7 @@ void cluster_publish(void *owner);
 /* For the hub, while ranks are awaited. They may be on other hosts, so it soon calls the root. */
 rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited);
 
-/* Fails if the root is needed and lost. */
+/* Fails if the root is needed and lost, or if the ranks of other hosts cannot get in. */
 rondo_status cluster_check(rondo_comm *comm);
 
 /* Once all ranks have come. If some are on other hosts, it ties them and sets the placement. */

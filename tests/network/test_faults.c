@@ -293,6 +293,7 @@ static void a_death_before_any_tie_is_known_at_once(void) {
     }
     setenv("WORLD_SIZE", "2", 1);
     setenv("RONDO_ROOT", "10.77.0.1:7000", 1);
+    setenv("RONDO_SECRET", "open sesame", 1);
     setenv("RONDO_PORTS", "6000", 1);
     setenv("NCCL_SOCKET_FAMILY", "AF_INET", 1);
     run_job(&(struct job){.size = 2,

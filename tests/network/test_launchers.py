@@ -14,6 +14,12 @@ FOUR_RANKS = "4 ranks have the sum 10\n"
 TIME_LIMIT = 120
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Jobs on several hosts keep a key there."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
 @pytest.fixture
 def program(build_dir):
     return build_dir / "examples" / "launched"

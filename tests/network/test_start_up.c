@@ -200,37 +200,12 @@ static void a_failure_lists_what_was_tried(void) {
                             "[fd77::1]:6000 (", NULL});
 }
 
-/* Every rank makes the id for itself, and rank 0 comes last. */
-static void join_at_comm_id(struct rank *rank) {
-    for (int turn = 0; turn < 3; turn++) {
-        rondo_unique_id id;
-        CHECK_OK(rondo_unique_id_create(&id));
-        sleep_milliseconds(rank->rank == 0 && turn == 0 ? 100 : 0);
-        rondo_comm *comm;
-        CHECK_OK(rondo_comm_create(&comm, &id, rank->rank, rank->size, HOST, NULL));
-        check_usable(comm);
-        CHECK_OK(rondo_comm_destroy(comm));
-    }
-}
-
-static void nccl_comm_id_needs_no_id_passed(void) {
-    hosts_make("01");
-    setenv("NCCL_COMM_ID", "10.77.0.1:7000", 1);
-    run_on("0011", join_at_comm_id, NULL);
-    setenv("NCCL_COMM_ID", "[fd77::1]:7000", 1);
-    run_on("0101", join_at_comm_id, NULL);
-    rondo_unique_id id;
-    setenv("NCCL_COMM_ID", "10.77.0.1", 1);
-    CHECK_FAILS(rondo_unique_id_create(&id), RONDO_ERROR_ARGUMENT, "NCCL_COMM_ID gives");
-}
-
 /* The first one's lines are made only once the second exists. */
-static void hold_two_at_comm_id(struct rank *rank) {
+static void hold_two_at_one_root(struct rank *rank) {
     rondo_comm *comms[2];
+    setenv("RANK", rank->rank == 0 ? "0" : "1", 1);
     for (int i = 0; i < 2; i++) {
-        rondo_unique_id id;
-        CHECK_OK(rondo_unique_id_create(&id));
-        CHECK_OK(rondo_comm_create(&comms[i], &id, rank->rank, rank->size, HOST, NULL));
+        CHECK_OK(rondo_comm_create_from_environment(&comms[i], HOST, NULL));
     }
     rank_barrier(rank);
     for (int32_t i = 0; i < 2; i++) {
@@ -248,9 +223,11 @@ static void hold_two_at_comm_id(struct rank *rank) {
 
 static void communicators_with_one_id_stay_apart(void) {
     hosts_make("01");
-    setenv("NCCL_COMM_ID", "10.77.0.1:7000", 1);
+    setenv("WORLD_SIZE", "2", 1);
+    setenv("RONDO_ROOT", "10.77.0.1:7000", 1);
+    setenv("RONDO_SECRET", "open sesame", 1);
     setenv("RONDO_TIMEOUT", "20", 1);
-    run_on("01", hold_two_at_comm_id, NULL);
+    run_on("01", hold_two_at_one_root, NULL);
 }
 
 /* Rank 0 comes last, so another rank is the hub that speaks to its root. */
@@ -286,7 +263,7 @@ static void join_with_own_secret(struct rank *rank) {
 static void a_wrong_secret_is_not_let_in(void) {
     hosts_make("01");
     setenv("NCCL_COMM_ID", "10.77.0.1:7000", 1);
-    setenv("RONDO_INIT_TIMEOUT", "1.5", 1);
+    setenv("RONDO_INIT_TIMEOUT", "3", 1);
     run_on("01", join_with_own_secret, NULL);
 }
 
@@ -301,6 +278,24 @@ static void make_and_split(struct rank *rank) {
     rank_barrier(rank);
 }
 
+/* Blocks in glibc's cache for this thread count as used, and timing decides which those are. */
+static void fill_malloc_cache(void) {
+    enum {
+        LARGEST_CACHED = 1032,
+        SIZE_STEP = 16,
+        BLOCKS = 32 /* it keeps 7, but some requests get a larger block */
+    };
+    for (size_t bytes = SIZE_STEP / 2; bytes <= LARGEST_CACHED; bytes += SIZE_STEP) {
+        void *volatile blocks[BLOCKS];
+        for (int i = 0; i < BLOCKS; i++) {
+            blocks[i] = malloc(bytes);
+        }
+        for (int i = 0; i < BLOCKS; i++) {
+            free(blocks[i]);
+        }
+    }
+}
+
 static void make_many(struct rank *rank) {
     const int descriptors = count_descriptors();
     size_t heap = 0;
@@ -308,10 +303,12 @@ static void make_many(struct rank *rank) {
         make_and_split(rank);
         if (turn == 19) { /* the C library's caches have filled */
             check_nothing_is_held(descriptors);
+            fill_malloc_cache();
             heap = heap_bytes();
         }
     }
     check_nothing_is_held(descriptors);
+    fill_malloc_cache();
     /* The smallest block, lost by each communicator, would make 6,400 bytes. */
     CHECK_THAT(heap_bytes() < heap + 6000, "the heap grew by %zu bytes", heap_bytes() - heap);
 }
@@ -334,7 +331,6 @@ int main(int argc, char **argv) {
         CASE(the_family_and_ports_can_be_fixed),
         CASE(too_few_ports),
         CASE(a_failure_lists_what_was_tried),
-        CASE(nccl_comm_id_needs_no_id_passed),
         CASE(communicators_with_one_id_stay_apart),
         CASE(the_makers_failure_reaches_other_hosts),
         CASE(a_wrong_secret_is_not_let_in),

@@ -69,6 +69,24 @@ static struct loan_ledger *ledger_for(struct loans *loans, int peer) {
     return loans->ledgers[peer];
 }
 
+/*
+ * A stranger can take the name of a rank that is gone. The connection holds on to whichever socket
+ * had the name, and a rank counts as gone before its socket closes. So if it is still here after
+ * that, the socket was its own.
+ */
+static bool send_offer(const struct loans *loans, int peer, const struct offer *offer, int file) {
+    const struct local_address address = local_address_for(loans->addresses[peer].name);
+    int connection = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    bool is_sent = connection >= 0 && connect(connection, &address.any, address.length) == 0;
+    if (is_sent) {
+        roster_check_lives(loans->roster);
+        is_sent = !roster_is_gone(loans->roster, peer) &&
+                  local_send(connection, offer, sizeof *offer, file);
+    }
+    descriptor_close(&connection);
+    return is_sent;
+}
+
 bool loans_offer(struct loans *loans, int peer, const struct shared_allocation *allocation) {
     struct loan_ledger *ledger = ledger_for(loans, peer);
     if (!ledger) {
@@ -78,16 +96,11 @@ bool loans_offer(struct loans *loans, int peer, const struct shared_allocation *
     if (*offered == allocation->number) {
         return true;
     }
-    /* The name of a rank that is gone may have been taken by a stranger. */
-    if (roster_is_gone(loans->roster, peer)) {
-        return false;
-    }
     const struct offer offer = {.secret = loans->addresses[peer].secret,
                                 .lender = (uint64_t)loans->roster->rank,
                                 .number = allocation->number,
                                 .bytes = allocation->bytes};
-    const struct local_address address = local_address_for(loans->addresses[peer].name);
-    if (!local_send(loans->socket, &address, &offer, sizeof offer, allocation->file)) {
+    if (!send_offer(loans, peer, &offer, allocation->file)) {
         return false;
     }
     *offered = allocation->number;

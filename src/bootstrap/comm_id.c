@@ -1,0 +1,238 @@
+#include "bootstrap/comm_id.h"
+
+#include "base/log.h"
+#include "bootstrap/launcher.h"
+#include "bootstrap/root.h"
+#include "network/dial.h"
+
+#include <string.h>
+#include <unistd.h>
+
+/* Ranks that were passed the id come first, if they come promptly. */
+#define TRY_ADDRESS_AFTER SECOND
+
+enum place {
+    PLACE_UNKNOWN,
+    PLACE_OWN_ROOT,
+    PLACE_ADDRESS
+};
+
+struct first_comm {
+    pid_t process; /* a forked child has had none */
+    uint64_t name[2];
+    int ranks_begun;
+    int ranks_ended;
+    bool has_rank_0;
+    bool has_failed;
+    enum place place;
+};
+
+static struct first_comm first;
+
+static bool is_first(const struct unique_id *id) {
+    return first.process == getpid() && memcmp(first.name, id->name, sizeof first.name) == 0 &&
+           first.ranks_ended < first.ranks_begun;
+}
+
+static bool is_own(const struct unique_id *id) {
+    return id->maker.pid == getpid() && id->maker.scope == process_self().scope;
+}
+
+void comm_id_begin(const struct unique_id *id, int rank) {
+    loop_lock();
+    const bool is_unused = first.process != getpid();
+    if (is_unused) {
+        first = (struct first_comm){.process = getpid(), .name = {id->name[0], id->name[1]}};
+    }
+    if (is_unused || is_first(id)) {
+        first.ranks_begun++;
+        first.has_rank_0 |= rank == 0;
+    }
+    loop_unlock();
+}
+
+void comm_id_end(const struct unique_id *id, rondo_status status) {
+    loop_lock();
+    if (is_first(id)) {
+        first.has_failed |= status != RONDO_OK;
+        if (++first.ranks_ended == first.ranks_begun && first.has_failed) {
+            first = (struct first_comm){0};
+        }
+    }
+    loop_unlock();
+}
+
+bool comm_id_is_unused(void) {
+    loop_lock();
+    const bool is_unused = first.process != getpid();
+    loop_unlock();
+    return is_unused;
+}
+
+bool comm_id_seems_reused(const struct unique_id *id) {
+    loop_lock();
+    const bool was_used = first.process == getpid() && first.place == PLACE_ADDRESS;
+    loop_unlock();
+    return was_used && is_own(id);
+}
+
+/* One rank's wait. */
+struct search {
+    const struct unique_id *own;
+    struct unique_id agreed;
+    int rank;
+    int rank_count;
+    const struct settings *settings;
+
+    bool has_tried_address;
+    bool has_root;
+    struct text trouble; /* why rank 0 has none */
+    struct interfaces interfaces;
+    struct dial *dial;
+    bool holds_loop;
+};
+
+/* The ranks of a process all follow the first of them to find out. */
+static void decide(enum place place) {
+    if (first.place == PLACE_UNKNOWN) {
+        first.place = place;
+    }
+}
+
+static void on_answer(void *owner, int socket) {
+    (void)socket; /* a probe gets none */
+    struct search *search = owner;
+    search->dial = NULL;
+    decide(PLACE_ADDRESS);
+}
+
+static void on_failure(void *owner, const char *tried, int64_t failing_for) {
+    (void)owner;
+    (void)tried;
+    (void)failing_for;
+}
+
+static rondo_status start_probe(struct search *search) {
+    const struct unique_id *id = &search->agreed;
+    RETURN_IF_FAILED(interfaces_find_for(search->settings, &id->root, &search->interfaces));
+    const struct dial_order order = {
+        .contact = id->root,
+        .own = &search->interfaces,
+        .service = root_name(id),
+        .caller = {.rank = search->rank, .rank_count = search->rank_count, .use = ROOT_USE_PROBE},
+        .secret = {id->secret[0], id->secret[1]},
+        .connect_limit = (int64_t)(search->settings->net_timeout * SECOND),
+        .owner = search,
+        .on_answer = on_answer,
+        .on_failure = on_failure};
+    loop_lock();
+    rondo_status status = RONDO_OK;
+    if (!first.has_rank_0) {
+        status = loop_hold();
+        search->holds_loop = status == RONDO_OK;
+    }
+    if (search->holds_loop) {
+        status = dial_start(&order, &search->dial);
+    }
+    loop_unlock();
+    return status;
+}
+
+/* The port may be another communicator's, whose rank 0 was as unsure. That ends nothing. */
+static rondo_status try_address(struct search *search) {
+    search->has_tried_address = true;
+    if (search->rank != 0) {
+        return start_probe(search);
+    }
+    search->has_root = root_open(&search->agreed, search->settings) == RONDO_OK;
+    if (!search->has_root) {
+        text_add(&search->trouble, "%s", rondo_last_error());
+    }
+    return RONDO_OK;
+}
+
+static enum place look(const struct search *search) {
+    const bool was_passed = root_was_called(search->own);
+    const bool was_probed = search->has_root && root_was_called(&search->agreed);
+    loop_lock();
+    if (was_passed || first.ranks_begun >= search->rank_count) {
+        decide(PLACE_OWN_ROOT);
+    } else if (was_probed) {
+        decide(PLACE_ADDRESS);
+    }
+    const enum place place = first.place;
+    loop_unlock();
+    return place;
+}
+
+static void describe_wait(const struct search *search, struct text *text) {
+    text_add(text, "rank %d%s at NCCL_COMM_ID, or for any rank that was passed this process's id",
+             search->rank == 0 ? 1 : 0,
+             search->rank == 0 && search->rank_count > 2 ? " and the others" : "");
+    if (search->trouble.length > 0) {
+        text_add(text, " (%s)", search->trouble.string);
+    }
+    loop_lock();
+    if (search->dial) {
+        text_add(text, "; it tried ");
+        dial_describe(search->dial, text);
+    }
+    loop_unlock();
+}
+
+static rondo_status await_place(struct search *search, struct patience patience) {
+    const int64_t began = clock_now();
+    while (look(search) == PLACE_UNKNOWN) {
+        RETURN_IF_FAILED(patience_error(&patience));
+        const int64_t now = clock_now();
+        struct text awaited = {0};
+        if (now > patience.give_up_at) {
+            describe_wait(search, &awaited);
+            return fail(RONDO_ERROR_TIMEOUT, "RONDO_INIT_TIMEOUT ran out while waiting for %s",
+                        awaited.string);
+        }
+        if (now > patience.warn_at) {
+            patience.warn_at = INT64_MAX;
+            describe_wait(search, &awaited);
+            log_warn("rank %d is making a communicator and still waits for %s", search->rank,
+                     awaited.string);
+        }
+        if (!search->has_tried_address && now - began > TRY_ADDRESS_AFTER) {
+            RETURN_IF_FAILED(try_address(search));
+        }
+        clock_sleep(search->has_tried_address ? PATIENCE_TICK : MILLISECOND);
+    }
+    return RONDO_OK;
+}
+
+rondo_status comm_id_settle(struct unique_id *id, int rank, int rank_count,
+                            const struct settings *settings, const struct patience *patience) {
+    if (!settings->comm_id[0] || id->root.port == 0 || !is_own(id)) {
+        return RONDO_OK;
+    }
+    loop_lock();
+    const bool may_meet_at_address = is_first(id);
+    loop_unlock();
+    if (!may_meet_at_address) {
+        return RONDO_OK;
+    }
+    struct search search = {
+        .own = id, .rank = rank, .rank_count = rank_count, .settings = settings};
+    RETURN_IF_FAILED(launcher_read_comm_id(settings, rank_count, &search.agreed));
+    const rondo_status status = await_place(&search, *patience);
+
+    loop_lock();
+    dial_cancel(&search.dial);
+    if (search.holds_loop) {
+        loop_release();
+    }
+    const bool is_at_address = status == RONDO_OK && first.place == PLACE_ADDRESS;
+    loop_unlock();
+    if (is_at_address) {
+        root_close(id, false);
+        *id = search.agreed;
+    } else if (search.has_root) {
+        root_close(&search.agreed, false);
+    }
+    return status;
+}
