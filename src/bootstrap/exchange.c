@@ -21,7 +21,7 @@ static bool all_have_posted(const struct roster *roster, unsigned exchange) {
     return true;
 }
 
-static unsigned own_posts(const struct roster *roster) {
+unsigned exchange_count(const struct roster *roster) {
     return atomic_load(&roster_own_card(roster)->notes_posted);
 }
 
@@ -62,7 +62,7 @@ void exchange_describe_loss(const struct roster *roster, bool was_cut, struct te
              was_cut ? "was cut off from this host" : "died or exited");
     if (roster_count_awaited(roster) > 0) {
         text_add(text, ", before the arrival of ");
-        list_missing(roster, own_posts(roster), text);
+        list_missing(roster, exchange_count(roster), text);
     }
 }
 
@@ -73,21 +73,9 @@ static bool is_out(const struct roster *roster, const struct patience *patience,
                : roster_is_gone(roster, rank);
 }
 
-static rondo_status check(const struct roster *roster, struct patience *patience,
-                          unsigned exchange) {
-    RETURN_IF_FAILED(patience_error(patience));
-    const char *refusal = roster_refusal(roster);
-    if (refusal) {
-        return fail(RONDO_ERROR_MISMATCH, "%s", refusal);
-    }
+static rondo_status check_time(const struct roster *roster, struct patience *patience,
+                               unsigned exchange) {
     struct text text = {0};
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        /* In this order: a rank may go in good faith as soon as all have posted. */
-        if (is_out(roster, patience, rank) && !all_have_posted(roster, exchange)) {
-            const rondo_status status = roster_explain_absence(roster, rank, &text);
-            return fail(status, "%s", text.string);
-        }
-    }
     const int64_t now = clock_now();
     if (now > patience->give_up_at) {
         list_missing(roster, exchange, &text);
@@ -96,15 +84,34 @@ static rondo_status check(const struct roster *roster, struct patience *patience
     }
     if (now > patience->warn_at) {
         patience->warn_at = INT64_MAX;
+        roster_name(roster, roster->rank, &text);
+        text_add(&text, " is making a communicator and still waits for ");
         list_missing(roster, exchange, &text);
-        log_warn("rank %d is making a communicator and still waits for %s", roster->rank,
-                 text.string);
+        log_warn("%s", text.string);
     }
     return RONDO_OK;
 }
 
+static rondo_status check(const struct roster *roster, struct patience *patience,
+                          unsigned exchange) {
+    RETURN_IF_FAILED(patience_error(patience));
+    const char *refusal = roster_refusal(roster);
+    if (refusal) {
+        return fail(RONDO_ERROR_MISMATCH, "%s", refusal);
+    }
+    for (int rank = 0; rank < roster->rank_count; rank++) {
+        /* In this order: a rank may go in good faith as soon as all have posted. */
+        if (is_out(roster, patience, rank) && !all_have_posted(roster, exchange)) {
+            struct text text = {0};
+            const rondo_status status = roster_explain_absence(roster, rank, &text);
+            return fail(status, "%s", text.string);
+        }
+    }
+    return check_time(roster, patience, exchange);
+}
+
 rondo_status exchange_check_next(const struct roster *roster, struct patience *patience) {
-    return check(roster, patience, own_posts(roster) + 1);
+    return check(roster, patience, exchange_count(roster) + 1);
 }
 
 static rondo_status await(const struct roster *roster, struct patience *patience, unsigned exchange,
@@ -127,30 +134,68 @@ static rondo_status await(const struct roster *roster, struct patience *patience
 
 rondo_status exchange_await(const struct roster *roster, struct patience *patience,
                             bool (*is_over)(const void *context), const void *context) {
-    return await(roster, patience, own_posts(roster) + 1, is_over, context);
+    return await(roster, patience, exchange_count(roster) + 1, is_over, context);
+}
+
+rondo_status exchange_await_rank(const struct roster *roster, struct patience *patience, int rank,
+                                 unsigned exchange) {
+    struct bell *bell = &roster_own_card(roster)->caller_bell;
+    rondo_status status = RONDO_OK;
+    while (status == RONDO_OK) {
+        bell_arm(bell);
+        if (roster_is_gone(roster, rank) || has_posted(roster, rank, exchange)) {
+            break;
+        }
+        status = patience_error(patience);
+        if (status == RONDO_OK) {
+            status = check_time(roster, patience, exchange);
+        }
+        if (status == RONDO_OK) {
+            bell_sleep(bell, PATIENCE_TICK);
+        }
+    }
+    bell_disarm(bell);
+    return status;
 }
 
 static bool is_complete(const void *roster) {
-    return all_have_posted(roster, own_posts(roster));
+    return all_have_posted(roster, exchange_count(roster));
 }
 
-rondo_status exchange_notes(const struct roster *roster, struct patience *patience,
-                            const void *note, size_t bytes) {
+static void post(const struct roster *roster, const void *note, size_t bytes) {
     struct card *card = roster_own_card(roster);
-    const unsigned exchange = own_posts(roster) + 1;
+    const unsigned exchange = exchange_count(roster) + 1;
     char *place = card->notes[exchange % NOTES_KEPT];
     memcpy(place, note, bytes);
     memset(place + bytes, 0, NOTE_BYTES - bytes); /* zeros cost nothing to send */
     atomic_store(&card->notes_posted, exchange);
     roster_send_news(roster);
+}
 
-    if (all_have_posted(roster, exchange)) {
+void exchange_post(const struct roster *roster, const void *note, size_t bytes) {
+    post(roster, note, bytes);
+    roster_wake_callers(roster);
+}
+
+rondo_status exchange_notes(const struct roster *roster, struct patience *patience,
+                            const void *note, size_t bytes) {
+    post(roster, note, bytes);
+    if (is_complete(roster)) {
         roster_wake_callers(roster);
         return RONDO_OK;
     }
-    return await(roster, patience, exchange, is_complete, roster);
+    return await(roster, patience, exchange_count(roster), is_complete, roster);
 }
 
 void exchange_read(const struct roster *roster, int rank, void *note, size_t bytes) {
-    memcpy(note, roster->cards[rank].notes[own_posts(roster) % NOTES_KEPT], bytes);
+    memcpy(note, roster->cards[rank].notes[exchange_count(roster) % NOTES_KEPT], bytes);
+}
+
+bool exchange_try_read(const struct roster *roster, int rank, unsigned exchange, void *note,
+                       size_t bytes) {
+    const bool is_there = has_posted(roster, rank, exchange);
+    if (is_there) {
+        memcpy(note, roster->cards[rank].notes[exchange % NOTES_KEPT], bytes);
+    }
+    return is_there;
 }

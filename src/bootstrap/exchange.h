@@ -11,6 +11,19 @@ rondo_status exchange_notes(const struct roster *roster, struct patience *patien
 /* Copies a note of the latest exchange. Notes last until this rank's next exchange. */
 void exchange_read(const struct roster *roster, int rank, void *note, size_t bytes);
 
+/* How many notes this rank has posted, which is the number of its latest exchange. */
+unsigned exchange_count(const struct roster *roster);
+
+/*
+ * These three are for exchanges that go on when ranks have gone. A rank's note must be read before
+ * it has posted two more. The wait ends when the rank has posted or has gone.
+ */
+void exchange_post(const struct roster *roster, const void *note, size_t bytes);
+rondo_status exchange_await_rank(const struct roster *roster, struct patience *patience, int rank,
+                                 unsigned exchange);
+bool exchange_try_read(const struct roster *roster, int rank, unsigned exchange, void *note,
+                       size_t bytes);
+
 /*
  * Fails if the next exchange cannot succeed, or time is up; warns once when that is due.
  * For a rank that has other work to do before it posts.

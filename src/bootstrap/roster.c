@@ -288,9 +288,13 @@ bool roster_is_silent(const struct roster *roster, int rank) {
 
 void roster_name(const struct roster *roster, int rank, struct text *text) {
     const struct card *card = &roster->cards[rank];
-    text_add(text, "rank %d", rank);
+    const int *parent_ranks = atomic_load(&roster->parent_ranks);
+    text_add(text, "rank %d", parent_ranks ? parent_ranks[rank] : rank);
     if (atomic_load(&card->presence) != PRESENCE_AWAITED) {
         text_add(text, " (host %.63s, pid %d)", card->host, card->pid);
+    }
+    if (parent_ranks) {
+        text_add(text, OF_THE_PARENT);
     }
 }
 

@@ -104,7 +104,11 @@ struct roster {
     /* If set, it is called after this rank posts a note or departs, to tell other hosts. */
     void (*on_news)(void *owner);
     void *owner;
+    /* While a shrink is under way, each rank's number in the parent: the one that users know. */
+    const int *_Atomic parent_ranks;
 };
+
+#define OF_THE_PARENT " of the parent communicator"
 
 size_t roster_bytes(int rank_count);
 
@@ -183,7 +187,7 @@ void roster_refuse(const struct roster *roster, const char *reason);
 const char *roster_read_hint(const struct roster *roster);
 void roster_hint(const struct roster *roster, const char *hint);
 
-/* Adds "rank 3 (host gpu7, pid 1234)". */
+/* Adds "rank 3 (host gpu7, pid 1234)", and during a shrink OF_THE_PARENT. */
 void roster_name(const struct roster *roster, int rank, struct text *text);
 
 /* Adds "rank 1 (host a, pid 7), rank 4 (host b, pid 9)", or the first few "and 3 more". */

@@ -59,6 +59,7 @@ void comm_release(rondo_comm *comm) {
     recipes_free(&comm->recipes);
     premul_table_free(&comm->premuls);
     free(comm->transfer_calls);
+    free(comm->parent_ranks);
     while (comm->shrinkages) {
         struct shrinkage *shrinkage = comm->shrinkages;
         comm->shrinkages = shrinkage->next;

@@ -77,6 +77,9 @@ struct rondo_comm {
     struct unique_id id;
     struct unique_id meeting_place; /* of this host's ranks */
     struct process vanished_hub;
+    bool is_derived;   /* by a split, a shrink or a growth */
+    int *parent_ranks; /* of those of its ranks that the parent has; NULL without a parent */
+    bool is_shrunk;    /* until it is set up, messages then give ranks the parent's numbers */
     struct shrinkage *shrinkages;
     struct attachment *_Atomic attachment;
     struct supervisor supervisor; /* of an inner communicator */

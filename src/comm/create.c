@@ -59,7 +59,7 @@ static rondo_status setup_new(struct setup **made, const struct comm_options *op
         comm_retain(parent);
     }
     setup->parent = parent;
-    setup->parent_ranks = parent_ranks;
+    setup->parent_ranks = setup->comm->parent_ranks = parent_ranks;
     setup->handle = handle;
     *made = setup;
     return RONDO_OK;
@@ -208,7 +208,9 @@ static rondo_status setup_child(struct setup **setup, rondo_comm *parent, rondo_
                                 const rondo_comm_config *config) {
     struct comm_options options = parent->options;
     RETURN_IF_FAILED(read_options(config, &options));
-    return setup_new(setup, &options, parent, child);
+    RETURN_IF_FAILED(setup_new(setup, &options, parent, child));
+    (*setup)->comm->is_derived = true;
+    return RONDO_OK;
 }
 
 static rondo_status split(rondo_comm *parent, int color, int key, rondo_comm **child,
@@ -259,6 +261,7 @@ static rondo_status shrink(rondo_comm *parent, const int *excluded, int excluded
     }
     struct setup *setup;
     RETURN_IF_FAILED(setup_child(&setup, parent, child, config));
+    setup->comm->is_shrunk = true;
     const rondo_status status = derive_by_shrinking(setup, &set);
     if (status != RONDO_OK) {
         setups_discard(setup);

@@ -12,6 +12,19 @@ rondo_status comm_recall_error(const rondo_comm *comm) {
     return revoked ? RONDO_ERROR_USAGE : comm->failure.status;
 }
 
+static void show(const rondo_comm *comm, const char *error) {
+    struct text place = {0};
+    if (comm->options.name[0]) {
+        text_add(&place, "communicator %s ", comm->options.name);
+    }
+    if (comm->is_shrunk && !atomic_load(&comm->is_set_up)) {
+        text_add(&place, "on rank %d" OF_THE_PARENT, comm->parent_ranks[comm->rank]);
+    } else {
+        text_add(&place, "on rank %d", comm->rank);
+    }
+    log_error("%s: %s", place.string, error);
+}
+
 static rondo_status record(rondo_comm *comm, rondo_status status, const char *text,
                            enum presence presence, bool is_news) {
     pthread_mutex_lock(&comm->status_lock);
@@ -20,8 +33,7 @@ static rondo_status record(rondo_comm *comm, rondo_status status, const char *te
         snprintf(comm->failure.text, sizeof comm->failure.text, "%s", text);
         /* Before the error shows, since the user may end the process as soon as it does. */
         if (is_news && !comm->options.is_inner) {
-            log_error("%s%s%son rank %d: %s", comm->options.name[0] ? "communicator " : "",
-                      comm->options.name, comm->options.name[0] ? " " : "", comm->rank, text);
+            show(comm, text);
         }
         /* Likewise: once the call returns, a peer must no longer trust this rank's buffers. */
         if (comm->on_roster) {

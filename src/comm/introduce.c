@@ -11,6 +11,7 @@ struct introduction {
     uint64_t machine; /* several hosts may be containers on one */
     uint8_t on_device;
     uint8_t asks_for_ferry;
+    uint8_t has_parent;
     struct algo_policy policy;
     uint64_t rondo_algo; /* a hash of RONDO_ALGO */
     struct loan_address loan_address;
@@ -94,6 +95,7 @@ rondo_status comm_introduce(rondo_comm *comm, struct patience *patience, bool *i
     }
     own.on_device = comm->options.device.ordinal != RONDO_DEVICE_HOST;
     own.asks_for_ferry = own.on_device && comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY;
+    own.has_parent = comm->is_derived;
     own.policy = comm->options.policy;
     const char *rondo_algo = comm->options.settings.algo;
     own.rondo_algo = hash_bytes(0, rondo_algo, strlen(rondo_algo));
@@ -113,6 +115,7 @@ rondo_status comm_introduce(rondo_comm *comm, struct patience *patience, bool *i
         struct introduction theirs;
         exchange_read(&comm->roster, rank, &theirs, sizeof theirs);
         RETURN_IF_FAILED(check_agreement(comm, rank, &theirs, &first));
+        comm->is_derived |= theirs.has_parent; /* the new ranks of a growth learn it here */
         if (loan_addresses) {
             loan_addresses[rank] = theirs.loan_address;
         }

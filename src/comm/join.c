@@ -1,6 +1,7 @@
 /* A rank meets the others, and opens its executor. */
 #include "base/log.h"
 #include "base/system.h"
+#include "bootstrap/commit.h"
 #include "bootstrap/exchange.h"
 #include "bootstrap/herald.h"
 #include "comm/health.h"
@@ -109,6 +110,7 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
     RETURN_IF_FAILED(roster_open(&comm->roster, comm->segment->base, comm->rank, rank_count));
     comm->roster.on_news = cluster_publish;
     comm->roster.owner = comm;
+    atomic_store(&comm->roster.parent_ranks, comm->is_shrunk ? comm->parent_ranks : NULL);
     comm->watcher = (struct watcher){.roster = &comm->roster,
                                      .comm_name = comm->options.name,
                                      .device = comm->options.device.ordinal,
@@ -222,6 +224,9 @@ static void set_up(const struct setup *setup) {
     if (status == RONDO_OK) {
         status = open_executor(comm, file, &patience);
     }
+    if (status == RONDO_OK && comm->is_derived) {
+        status = commit_set_up(&comm->roster, &patience);
+    }
     if (status != RONDO_OK) {
         setup_note_failure(setup);
         comm_fail_with_last_error(comm, status);
@@ -252,6 +257,7 @@ rondo_status comm_join(const struct setup *setup) {
         comm_join_trace(comm, setup->parent);
         log_info("rank %d of %d is ready on %s", comm->rank, comm->rank_count,
                  comm->gpu ? "a GPU" : comm->host.kernels->name);
+        atomic_store(&comm->roster.parent_ranks, NULL);
         atomic_store(&comm->is_set_up, true);
         atomic_store(&comm->status, RONDO_OK);
     }

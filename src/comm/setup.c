@@ -51,7 +51,6 @@ static void free_setup(struct setup *setup) {
         comm_release(setup->parent);
     }
     comm_release(setup->comm);
-    free(setup->parent_ranks);
     free(setup);
 }
 
