@@ -1,7 +1,5 @@
 """Looks at an array's memory, through the buffer protocol or DLPack, without copying it."""
 
-import copy
-import ctypes
 import functools
 import sys
 from typing import Any
@@ -120,15 +118,6 @@ class View:
     def overlaps(self, other: "View") -> bool:
         start = max(self.address, other.address)
         return all(start < view.address + view.count * view.element.bytes for view in (self, other))
-
-    def copy(self) -> "View":
-        if self.device != HOST:
-            raise ArgumentError(f"{self.name} is on a GPU, so this call needs a separate out")
-        twin = copy.copy(self)
-        memory = (ctypes.c_char * (self.count * self.element.bytes)).from_address(self.address)
-        twin.owner = memoryview(bytearray(memory))
-        twin.address = _native.buffer_address(twin.owner)
-        return twin
 
     def expect(self, count: int) -> None:
         if self.count != count:

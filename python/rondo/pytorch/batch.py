@@ -9,6 +9,7 @@ from torch import Tensor
 from rondo import _calls
 from rondo._calls import Call, Element
 from rondo.errors import ArgumentError, UsageError
+from rondo.pytorch import pending
 
 CPU = torch.device("cpu")
 
@@ -46,6 +47,7 @@ class Batch:
                 raise ArgumentError(f"{name}: tensors are on {self.device} and {tensor.device}")
             if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
                 raise UsageError(f"{name}: Rondo takes no sparse, nested or quantized tensors")
+        pending.await_deliveries(self.buffers)
 
     def scratch(self, like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
@@ -53,6 +55,7 @@ class Batch:
         return tensor
 
     def copy_of(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        pending.await_writer(tensor)
         return self.scratch(tensor, *tensor.shape, dtype=dtype).copy_(tensor.detach())
 
     def source(self, tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch._C import _distributed_c10d as c10d
 from rondo import _calls, _native
 from rondo._cuda import stream_handle
 from rondo.errors import UsageError
+from rondo.pytorch import pending
 from rondo.pytorch.batch import element_of, is_plain
 from rondo.pytorch.engine import Engine
 from rondo.pytorch.operations import Operations, Tensors
@@ -52,8 +53,8 @@ def _options(given: Any, kind: Any, root: int | None = None, op: Any = None) -> 
     return options
 
 
-def _left_in_enclosing_batch() -> int:
-    """How many transfers the calling batch_isend_irecv has left, this one included, or 0.
+def _enclosing_batch() -> tuple[list[dist.P2POp], dist.P2POp] | None:
+    """The transfers of the calling batch_isend_irecv, and the one in hand.
 
     PyTorch 2.11 announces a batch only to groups written in C++. On a GPU, a send and a receive
     that are launched apart can wait for each other, so this looks up the stack instead.
@@ -63,10 +64,19 @@ def _left_in_enclosing_batch() -> int:
         if frame is None:
             break
         if frame.f_code is _BATCH_CODE:
-            transfers: list[dist.P2POp] = frame.f_locals["p2p_op_list"]
-            return len(transfers) - transfers.index(frame.f_locals["p2p_op"])
+            return frame.f_locals["p2p_op_list"], frame.f_locals["p2p_op"]
         frame = frame.f_back
-    return 0
+    return None
+
+
+def _save_overwritten(transfers: list[dist.P2POp]) -> dict[dist.P2POp, Tensor]:
+    """Copies what a batch sends from a storage that it also receives into."""
+    written = {pending.storage_of(each.tensor) for each in transfers if each.op is dist.irecv}
+    return {
+        each: each.tensor.detach().clone()
+        for each in transfers
+        if each.op is dist.isend and pending.storage_of(each.tensor) in written
+    }
 
 
 class ProcessGroupRondo(dist.ProcessGroup):
@@ -76,6 +86,7 @@ class ProcessGroupRondo(dist.ProcessGroup):
         self._operations = Operations(rank, size)
         self._engine = Engine(Meeting(store, timeout), rank, size, self._check_serves_cuda)
         self._left_in_batch = 0
+        self._saved_sends: dict[dist.P2POp, Tensor] = {}
 
     # ---- Collectives. A method has as many names as PyTorch's versions give it. ----
 
@@ -95,6 +106,7 @@ class ProcessGroupRondo(dist.ProcessGroup):
         op = element.ops.get(OPS.get(int(opts.reduceOp.op), ""))
         if op is None or is_profiling() or getattr(opts, "config", None) is not None:
             return None
+        pending.await_deliveries([tensor])
         address = tensor.data_ptr()
         count = tensor.numel() * element.parts
         self._engine.host.run(0, (_calls.ALL_REDUCE, address, address, count, element.type, op, 0))
@@ -226,9 +238,13 @@ class ProcessGroupRondo(dist.ProcessGroup):
         return self._transfer(_calls.RECV, _only(tensors), 1 - self.rank(), tag)
 
     def _transfer(self, kind: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
-        if tensor.is_cuda and not self._engine.is_coalescing:
-            self._left_in_batch = _left_in_enclosing_batch()
-            if self._left_in_batch:
+        if batch := _enclosing_batch():
+            transfers, transfer = batch
+            if transfer is transfers[0]:
+                self._saved_sends = _save_overwritten(transfers)
+            tensor = self._saved_sends.pop(transfer, tensor)
+            if tensor.is_cuda and not self._engine.is_coalescing:
+                self._left_in_batch = len(transfers) - transfers.index(transfer)
                 self._engine.start_coalescing()
         try:
             work = self._engine.transfer(kind, tensor, peer, tag)

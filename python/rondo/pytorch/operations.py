@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rondo import _calls
 from rondo.errors import ArgumentError
+from rondo.pytorch import pending
 from rondo.pytorch.batch import Batch
 from rondo.pytorch.reductions import add_reduction
 
@@ -171,6 +172,7 @@ class Operations:
         whole = batch.scratch(blocks[0], self.size, blocks[0].numel())
         with torch.no_grad():
             for row, block in zip(whole, blocks, strict=True):
+                pending.await_writer(block)
                 row.view(block.shape).copy_(block)
         return whole
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from rondo import _native, _waiting, errors
-from rondo.pytorch import completer
+from rondo.pytorch import completer, pending
 from rondo.pytorch.batch import Batch
 
 NO_TIMEOUT = timedelta(0)
@@ -93,6 +93,13 @@ class HostWork(Work):
         self._error: BaseException | None = None
         self._outcome: Future | None = None
         self._future: Future | None = None
+        if batch.peer is None:
+            pending.note(self, batch.results, batch.has_deliveries)
+
+    def settle(self) -> None:
+        """Waits, and leaves any error to `wait`."""
+        if not self._is_finished:
+            self._wait(math.inf)
 
     def _finish(self) -> None:
         """Called once the request is complete, perhaps by two threads."""

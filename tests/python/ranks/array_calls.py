@@ -132,6 +132,19 @@ def test_uneven_counts(comm, call):
     assert same(call(comm.all_to_all, sent, out=blank(len(wanted)), **sizes), wanted)
 
 
+@on_host
+def test_an_all_to_all_in_place_reads_the_result_of_the_call_before(comm):
+    values = np.full(comm.size, comm.rank + 1)
+    if comm.rank == 0:
+        comm.recv(blank(1), 1)  # so that the sum is still pending at rank 1's second call
+    summed = comm.all_reduce(values, async_op=True)
+    exchanged = comm.all_to_all(values, async_op=True)
+    if comm.rank == 1:
+        comm.send(blank(1), 0)
+    summed.wait()
+    assert (exchanged.wait() == sum(range(comm.size + 1))).all()
+
+
 def test_a_send_meets_its_receive(comm):
     if comm.rank == 0:
         comm.send(data(0), 1)

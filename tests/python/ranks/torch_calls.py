@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import time
 
 import pytest
 import torch
@@ -257,6 +258,29 @@ def test_batched_ring(data, rank, size, count):
     for work in dist.batch_isend_irecv(transfers):
         work.wait()
     assert same([from_before, from_after], [data(before, count), -data(after, count)])
+
+
+@pytest.mark.parametrize("receives_first", [False, True])
+def test_a_batch_sends_and_receives_one_tensor(data, rank, size, receives_first):
+    after, before = (rank + 1) % size, (rank - 1) % size
+    tensor = data(rank, 1 << 20)
+    transfers = [dist.P2POp(dist.isend, tensor, after), dist.P2POp(dist.irecv, tensor, before)]
+    if rank == 0:
+        time.sleep(0.05)  # so that data is there when it receives
+    for work in dist.batch_isend_irecv(transfers[::-1] if receives_first else transfers):
+        work.wait()
+    assert same([tensor], [data(before, 1 << 20)])
+
+
+def test_queued_work_on_a_view_sees_the_work_before_it(device, rank, size):
+    whole = torch.ones(64, 64, device=device)
+    part = whole[:, :32]
+    if rank == 0:
+        time.sleep(0.05)  # so that the others' work is still pending at their next call
+    for work in [dist.all_reduce(each, async_op=True) for each in (whole, part, part, whole)]:
+        work.wait()
+    assert (part == size**4).all()
+    assert (whole[:, 32:] == size**2).all()
 
 
 def test_a_batch_that_opens_with_cpu_tensors(data, rank, size):
