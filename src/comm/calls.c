@@ -115,7 +115,14 @@ INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rond
 
 rondo_status comm_check_operation(const rondo_comm *comm, struct operation *operation,
                                   rondo_op op) {
-    return check(comm, operation, op);
+    if ((unsigned)op <= RONDO_AVG) {
+        return check(comm, operation, op);
+    }
+    pthread_mutex_t *lock = (pthread_mutex_t *)&comm->premuls.lock;
+    pthread_mutex_lock(lock);
+    const rondo_status status = check(comm, operation, op);
+    pthread_mutex_unlock(lock);
+    return status;
 }
 
 rondo_status comm_run_collective(rondo_comm *comm, struct operation *operation) {

@@ -80,11 +80,16 @@ static rondo_status create(rondo_comm *comm, rondo_op *op, const void *scalar, r
     } else {
         premul.scalar = (uintptr_t)scalar;
     }
+    struct premul_table *table = &comm->premuls;
     int index;
-    RETURN_IF_FAILED(find_free_entry(&comm->premuls, &index));
-    comm->premuls.entries[index] = premul;
-    *op = comm->premuls.first_handle + index;
-    return RONDO_OK;
+    pthread_mutex_lock(&table->lock);
+    const rondo_status status = find_free_entry(table, &index);
+    if (status == RONDO_OK) {
+        table->entries[index] = premul;
+        *op = table->first_handle + index;
+    }
+    pthread_mutex_unlock(&table->lock);
+    return status;
 }
 
 rondo_status rondo_op_create_premul_sum(rondo_comm *comm, rondo_op *op, const void *scalar,
@@ -98,12 +103,13 @@ static rondo_status destroy(rondo_comm *comm, rondo_op op) {
     if (op >= RONDO_SUM && op <= RONDO_AVG) {
         return fail(RONDO_ERROR_ARGUMENT, "op is %s, which is built in", op_names[op]);
     }
+    pthread_mutex_lock(&comm->premuls.lock);
     struct premul *premul = find(&comm->premuls, op);
-    if (!premul) {
-        return RONDO_ERROR_ARGUMENT;
+    if (premul) {
+        premul->in_use = false;
     }
-    premul->in_use = false;
-    return RONDO_OK;
+    pthread_mutex_unlock(&comm->premuls.lock);
+    return premul ? RONDO_OK : RONDO_ERROR_ARGUMENT;
 }
 
 rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op) {

@@ -4,6 +4,8 @@
 
 #include "exec/operation.h"
 
+#include <pthread.h>
+
 struct premul {
     bool in_use;
     bool scalar_on_device;
@@ -12,6 +14,8 @@ struct premul {
 };
 
 struct premul_table {
+    /* Against keyed calls, which any thread may make. Ordinary ones read without it. */
+    pthread_mutex_t lock;
     struct premul *entries;
     int capacity;
     int first_handle; /* differs between communicators, so that a stray handle is caught */
