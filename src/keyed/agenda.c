@@ -71,10 +71,21 @@ static rondo_status consider(struct agenda *agenda, struct use *use) {
 }
 
 static rondo_status find_use(struct agenda *agenda, uint32_t scope, const struct mention *mention,
-                             int64_t now, struct use **use) {
-    struct key *key;
-    RETURN_IF_FAILED(keys_find(&agenda->keys, scope, mention, &key));
-    return keys_find_use(&agenda->keys, key, mention->number, now, use);
+                             int64_t now, struct key **key, struct use **use) {
+    RETURN_IF_FAILED(keys_find(&agenda->keys, scope, mention, key));
+    return keys_find_use(&agenda->keys, *key, mention->number, now, use);
+}
+
+static void widen(struct address_range *range, uintptr_t start, uintptr_t end) {
+    if (start < end) {
+        range->start = range->end == 0 ? start : min_size(range->start, start);
+        range->end = max_size(range->end, end);
+    }
+}
+
+static void follow_refusal(struct use *use, struct key *refused) {
+    use->refused_blocker = refused;
+    widen(&use->unwritten, refused->unwritten.start, refused->unwritten.end);
 }
 
 static rondo_status note_shape(struct use *use, int rank, int rank_count,
@@ -131,8 +142,9 @@ static rondo_status hear_use(struct agenda *agenda, int rank,
                              const struct announcement *announcement, struct queue *own,
                              int64_t now) {
     const struct mention *mention = first_mention(announcement);
+    struct key *key;
     struct use *use;
-    RETURN_IF_FAILED(find_use(agenda, announcement->scope, mention, now, &use));
+    RETURN_IF_FAILED(find_use(agenda, announcement->scope, mention, now, &key, &use));
     if (!use) {
         return fail(RONDO_ERROR_INTERNAL, "rank %d announced a past use of a key", rank);
     }
@@ -150,9 +162,11 @@ static rondo_status hear_use(struct agenda *agenda, int rank,
     for (uint32_t i = 1; i < announcement->mention_count; i++) {
         mention = next_mention(mention);
         struct use *blocker;
-        RETURN_IF_FAILED(find_use(agenda, announcement->scope, mention, now, &blocker));
+        RETURN_IF_FAILED(find_use(agenda, announcement->scope, mention, now, &key, &blocker));
         if (blocker) {
             RETURN_IF_FAILED(add_dependency(agenda, use, blocker, rank));
+        } else if (key->was_refused) {
+            follow_refusal(use, key);
         }
     }
     return consider(agenda, use);
@@ -242,8 +256,37 @@ static FORCED_INLINE void prefetch_coming_launches(const struct ready *ready) {
     }
 }
 
+static size_t operation_count(const struct agenda *agenda, const struct use *use) {
+    return use->own->announcement->shape.is_uneven ? 2 * (size_t)agenda->roster->rank_count : 1;
+}
+
+static void note_unwritten(const struct agenda *agenda, const struct use *use) {
+    use->key->unwritten = (struct address_range){0};
+    for (size_t i = 0; i < operation_count(agenda, use); i++) {
+        const struct operation *operation = &use->own->operations[i];
+        const uintptr_t output = (uintptr_t)operation->output;
+        widen(&use->key->unwritten, output, output + operation->output_bytes);
+    }
+}
+
+int agenda_vote(const struct agenda *agenda, const struct use *use) {
+    for (size_t i = 0; i < operation_count(agenda, use); i++) {
+        const struct operation *operation = &use->own->operations[i];
+        const uintptr_t input = (uintptr_t)operation->input;
+        if (max_size(input, use->unwritten.start) <
+            min_size(input + operation->input_bytes, use->unwritten.end)) {
+            return agenda->roster->rank;
+        }
+    }
+    return agenda->roster->rank_count;
+}
+
 static rondo_status move_to_batch(struct agenda *agenda, struct use *use, struct batch *batch) {
     prefetch_coming_launches(&agenda->ready);
+    use->key->was_refused = batch->status != RONDO_OK;
+    if (use->key->was_refused) {
+        note_unwritten(agenda, use);
+    }
     queue_push(&batch->members, use->own);
     use->own = NULL;
     batch->member_count++;
@@ -253,6 +296,9 @@ static rondo_status move_to_batch(struct agenda *agenda, struct use *use, struct
     for (const struct dependent *entry = use->dependents; entry; entry = entry->next) {
         struct use *dependent = dependent_find(entry);
         if (dependent) {
+            if (use->key->was_refused) {
+                follow_refusal(dependent, use->key);
+            }
             dependent->blocker_count--;
             RETURN_IF_FAILED(consider(agenda, dependent));
         }
@@ -264,7 +310,8 @@ static rondo_status move_to_batch(struct agenda *agenda, struct use *use, struct
 
 /* The scalars of a PreMulSum differ from one operation to the next. */
 static bool is_fusible(const struct use *use, const struct fusion_limits *limits, int rank_count) {
-    return !use->cycle && !use->shapes && !use->shape.is_uneven && use->shape.op != OP_PREMUL_SUM &&
+    return !use->cycle && !use->refused_blocker && !use->shapes && !use->shape.is_uneven &&
+           use->shape.op != OP_PREMUL_SUM &&
            shape_bytes(&use->shape, rank_count) <= limits->member_bytes;
 }
 
@@ -276,6 +323,12 @@ static void judge(const struct agenda *agenda, const struct use *use, struct bat
         batch->status = RONDO_ERROR_USAGE;
     } else if (disagreement_describe(use, agenda->roster, &batch->refusal)) {
         batch->status = RONDO_ERROR_MISMATCH;
+    } else if (use->refused_blocker && use->first_to_read_unwritten < agenda->roster->rank_count) {
+        text_add(&batch->refusal,
+                 "it comes after key \"%s\", which failed, and on rank %d it would read the "
+                 "output of an operation that failed",
+                 use->refused_blocker->name, use->first_to_read_unwritten);
+        batch->status = RONDO_ERROR_USAGE;
     }
 }
 

@@ -57,7 +57,14 @@ struct batch {
     struct text refusal;
 };
 
-/* Takes the next batch. Something must be ready. Even on failure it may have members. */
+/* For a use with a refused blocker: this rank if it would read a missing result, else rank_count.
+ */
+int agenda_vote(const struct agenda *agenda, const struct use *use);
+
+/*
+ * Takes the next batch. Something must be ready, and have been voted on if it has a refused
+ * blocker. Even on failure the batch may have members.
+ */
 rondo_status agenda_take(struct agenda *agenda, const struct fusion_limits *limits,
                          struct batch *batch);
 

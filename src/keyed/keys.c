@@ -101,6 +101,8 @@ static struct use *new_use(struct keys *keys, size_t bytes) {
 
 rondo_status keys_find_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
                            struct use **use) {
+    keys->recent_count += !key->is_recent;
+    key->is_recent = true;
     *use = NULL;
     if (number < key->past_uses) {
         return RONDO_OK;
@@ -148,11 +150,12 @@ void keys_retire(struct keys *keys, struct key *key) {
     keys->spares = use;
 }
 
-static void forget(struct keys *keys, const uint32_t *only_scope) {
+static void forget(struct keys *keys, bool (*goes)(struct key *key, uint32_t scope),
+                   uint32_t scope) {
     for (size_t i = 0; i < keys->bucket_count; i++) {
         for (struct key **place = &keys->buckets[i]; *place;) {
             struct key *key = *place;
-            if (only_scope && key->scope != *only_scope) {
+            if (!goes(key, scope)) {
                 place = &key->next_in_bucket;
                 continue;
             }
@@ -163,12 +166,46 @@ static void forget(struct keys *keys, const uint32_t *only_scope) {
     }
 }
 
+static bool ages_out(struct key *key, uint32_t scope) {
+    (void)scope;
+    const bool is_stale = !key->is_recent;
+    key->is_recent = false;
+    return is_stale;
+}
+
+static bool is_in_scope(struct key *key, uint32_t scope) {
+    return key->scope == scope;
+}
+
+static bool always(struct key *key, uint32_t scope) {
+    (void)key;
+    (void)scope;
+    return true;
+}
+
+void keys_forget_stale(struct keys *keys) {
+    if (keys->recent_count < KEYS_REMEMBERED) {
+        return;
+    }
+    keys->recent_count = 0;
+    for (const struct use *use = keys->earliest; use; use = use->later) {
+        use->key->is_recent = true;
+        if (use->refused_blocker) {
+            use->refused_blocker->is_recent = true;
+        }
+        for (const struct dependent *each = use->dependents; each; each = each->next) {
+            each->key->is_recent = true;
+        }
+    }
+    forget(keys, ages_out, 0);
+}
+
 void keys_forget_scope(struct keys *keys, uint32_t scope) {
-    forget(keys, &scope);
+    forget(keys, is_in_scope, scope);
 }
 
 void keys_free(struct keys *keys) {
-    forget(keys, NULL);
+    forget(keys, always, 0);
     while (keys->spares) {
         struct use *spare = keys->spares;
         keys->spares = spare->later;

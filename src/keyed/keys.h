@@ -1,13 +1,22 @@
-/* Every key that has been used, and its uses that have yet to be launched. */
+/* The keys that have been used, and their uses that have yet to be launched. */
 #ifndef RONDO_KEYED_KEYS_H
 #define RONDO_KEYED_KEYS_H
 
 #include "keyed/submission.h"
 
+/* From the first to the last byte of some buffers of this rank; empty if `end` is 0. */
+struct address_range {
+    uintptr_t start;
+    uintptr_t end;
+};
+
 struct key {
     struct key *next_in_bucket;
     uint64_t hash;
     uint32_t scope;
+    bool is_recent;   /* a use of it was looked for since keys were last forgotten */
+    bool was_refused; /* at its latest launch, which so left `unwritten` as it was */
+    struct address_range unwritten;
     uint64_t own_uses;    /* that this rank has announced */
     uint64_t past_uses;   /* that were launched or refused */
     struct use *oldest;   /* the others follow it, with no gap in their numbers */
@@ -53,6 +62,11 @@ struct use {
     struct cycle *cycle; /* that it lies on; its dependencies then no longer count */
     struct visit visit;
 
+    /* Of those that it comes after: one that was refused, and the outputs of all such. */
+    struct key *refused_blocker;
+    struct address_range unwritten;
+    int first_to_read_unwritten; /* the ranks' vote; rank_count if none would */
+
     bool is_ready;
     uint64_t wave;       /* the latest batch when it became ready */
     uint64_t arrivals[]; /* a bit for each rank that has announced it */
@@ -67,6 +81,7 @@ struct keys {
     struct key **buckets;
     size_t bucket_count; /* a power of two */
     size_t key_count;
+    size_t recent_count;
     struct use *earliest;
     struct use *latest;
     struct use *spares; /* retired ones, listed through `later` */
@@ -79,7 +94,8 @@ rondo_status keys_find_use(struct keys *keys, struct key *key, uint64_t number, 
                            struct use **use);
 
 enum {
-    KEYS_AT_ONCE = 16
+    KEYS_AT_ONCE = 16,
+    KEYS_REMEMBERED = 1 << 17
 };
 
 /* Shuffled keys miss the cache at every step. Fetching several at once overlaps those misses. */
@@ -90,6 +106,12 @@ struct use *dependent_find(const struct dependent *dependent);
 
 /* Ends the key's oldest use. */
 void keys_retire(struct keys *keys, struct key *key);
+
+/*
+ * Once KEYS_REMEMBERED keys are recent, forgets the others. All
+ * ranks must call it at the same point, when no announcement is on its way.
+ */
+void keys_forget_stale(struct keys *keys);
 
 /* These free keys that have no uses left. */
 void keys_forget_scope(struct keys *keys, uint32_t scope);

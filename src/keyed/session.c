@@ -260,10 +260,21 @@ static void refuse_batch(struct session *session) {
     submissions_fail(&batch->members, batch->status, batch->refusal.string);
 }
 
+/* Only each rank knows its buffers, and all must decide alike. */
+static rondo_status vote(const struct session *session, struct use *use) {
+    const int32_t own = agenda_vote(&session->agenda, use);
+    return rondo_all_reduce(session->control->handle, &own, &use->first_to_read_unwritten, 1,
+                            RONDO_INT32, RONDO_MIN, NULL);
+}
+
 static rondo_status launch_ready(struct session *session) {
     struct batch *batch = &session->batch;
     size_t bytes = 0;
     while (bytes < BYTES_PER_ROUND && ready_peek(&session->agenda.ready) && !has_failed(session)) {
+        struct use *next = ready_peek(&session->agenda.ready);
+        if (next->refused_blocker) {
+            RETURN_IF_FAILED(vote(session, next));
+        }
         RETURN_IF_FAILED(agenda_take(&session->agenda, &session->limits, batch));
         if (batch->status != RONDO_OK) {
             refuse_batch(session);
@@ -282,6 +293,7 @@ static rondo_status serve(struct session *session) {
         bool has_news;
         RETURN_IF_FAILED(round_run(session, &has_news));
         fail_dropped(session);
+        keys_forget_stale(&session->agenda.keys);
         if (!has_news || round % ROUNDS_PER_CYCLE_SEARCH == 0) {
             RETURN_IF_FAILED(agenda_break_cycles(&session->agenda));
         }
