@@ -6,7 +6,6 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -18,7 +17,10 @@ enum {
 /* The process dies in place of the send that brings this to 0. */
 static atomic_int sends_left;
 
-RONDO_API ssize_t send(int socket, const void *data, size_t bytes, int flags) {
+RONDO_API ssize_t send_or_die(int socket, const void *data, size_t bytes,
+                              int flags) __asm__("send");
+
+ssize_t send_or_die(int socket, const void *data, size_t bytes, int flags) {
     if (atomic_fetch_sub(&sends_left, 1) == 1) {
         raise(SIGKILL);
     }
