@@ -255,7 +255,7 @@ RONDO_API rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op);
 /*
  * On the host, memory that peers read in place, which saves a copy; any other memory works too.
  * On a device it is plain device memory.
- * A forked child may use it, but must write it before reading it.
+ * A forked child gets a copy of it, which fork takes the time to make.
  */
 RONDO_API rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device);
 RONDO_API rondo_status rondo_mem_free(void *memory);

@@ -183,6 +183,27 @@ static void forked_ranks_do_not_share_an_allocation(void) {
     CHECK_OK(rondo_mem_free(data));
 }
 
+static void a_forked_child_keeps_what_was_there(void) {
+    int32_t *data;
+    CHECK_OK(rondo_mem_alloc((void **)&data, SHARED_COUNT * sizeof *data + 1, RONDO_DEVICE_HOST));
+    data[0] = 7;
+    data[SHARED_COUNT - 1] = 8;
+    int go[2];
+    CHECK(pipe(go) == 0);
+    const pid_t child = fork();
+    if (child == 0) {
+        char byte;
+        const bool has_waited = read(go[0], &byte, 1) == 1;
+        _exit(!has_waited || data[0] != 7 || data[SHARED_COUNT / 2] != 0 ||
+              data[SHARED_COUNT - 1] != 8);
+    }
+    data[0] = data[SHARED_COUNT / 2] = 9;
+    CHECK_OK(rondo_mem_free(data));
+    CHECK(write(go[1], "", 1) == 1);
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
 static void call_from_a_child(struct rank *rank) {
     const pid_t child = fork();
     if (child == 0) {
@@ -233,6 +254,7 @@ int main(int argc, char **argv) {
         CASE(a_failed_shrink_can_be_tried_again),
         CASE(a_revoke_ends_a_split),
         CASE(forked_ranks_do_not_share_an_allocation),
+        CASE(a_forked_child_keeps_what_was_there),
         CASE(a_forked_child_is_refused),
     };
     return RUN_CASES(cases, argc, argv);

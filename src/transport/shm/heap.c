@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -22,28 +23,66 @@ static struct private_allocation *private_allocations;
 /* Lets most programs skip the lock. Whoever holds a buffer has seen the count that includes it. */
 static atomic_int shared_count;
 
-static void lock_heap(void) {
-    pthread_mutex_lock(&lock);
+/*
+ * A forked child must see memory as it was at the fork, whatever either process writes or frees
+ * later. A private mapping of the file would show the parent's writes, so the child gets copies.
+ */
+static void *copies_for_child[HEAP_SHARED_ALLOCATIONS];
+
+static bool has_file(const struct shared_allocation *allocation) {
+    return allocation->number && allocation->file >= 0;
 }
 
-static void unlock_heap(void) {
+/* Pages that were never touched are left out. */
+static void *copy_privately(const struct shared_allocation *allocation) {
+    char *copy = mmap(NULL, allocation->bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    off_t start = lseek(allocation->file, 0, SEEK_DATA);
+    while (copy != MAP_FAILED && start >= 0) {
+        const off_t end = lseek(allocation->file, start, SEEK_HOLE);
+        memcpy(copy + start, allocation->base + start, (size_t)(end - start));
+        start = lseek(allocation->file, end, SEEK_DATA);
+    }
+    return copy;
+}
+
+static void prepare_to_fork(void) {
+    pthread_mutex_lock(&lock);
+    for (size_t place = 0; place < COUNT_OF(shared); place++) {
+        if (has_file(&shared[place])) {
+            copies_for_child[place] = copy_privately(&shared[place]);
+        }
+    }
+}
+
+static void resume_in_parent(void) {
+    for (size_t place = 0; place < COUNT_OF(shared); place++) {
+        if (has_file(&shared[place]) && copies_for_child[place] != MAP_FAILED) {
+            munmap(copies_for_child[place], shared[place].bytes);
+        }
+    }
     pthread_mutex_unlock(&lock);
 }
 
-/* What a child writes must not reach its parent. Without the file, it lends and frees no pages. */
-static void make_private_in_child(void) {
-    for (struct shared_allocation *each = shared; each < shared + COUNT_OF(shared); each++) {
-        if (each->number && each->file >= 0) {
-            (void)mmap(each->base, each->bytes, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, each->file, 0);
-            descriptor_close(&each->file);
+/* Without the file, a child lends and frees no pages. Without a copy, a fault beats wrong data. */
+static void resume_in_child(void) {
+    for (size_t place = 0; place < COUNT_OF(shared); place++) {
+        struct shared_allocation *each = &shared[place];
+        if (!has_file(each)) {
+            continue;
         }
+        if (copies_for_child[place] == MAP_FAILED ||
+            mremap(copies_for_child[place], each->bytes, each->bytes, MREMAP_MAYMOVE | MREMAP_FIXED,
+                   each->base) == MAP_FAILED) {
+            mprotect(each->base, each->bytes, PROT_NONE);
+        }
+        descriptor_close(&each->file);
     }
-    unlock_heap();
+    pthread_mutex_unlock(&lock);
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(lock_heap, unlock_heap, make_private_in_child);
+    pthread_atfork(prepare_to_fork, resume_in_parent, resume_in_child);
 }
 
 static rondo_status alloc_shared(size_t place, size_t bytes, void **memory) {
@@ -138,7 +177,7 @@ bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *alloc
     pthread_mutex_lock(&lock);
     for (size_t place = 0; place < COUNT_OF(shared) && !found; place++) {
         const uintptr_t offset = (uintptr_t)buffer - (uintptr_t)shared[place].base;
-        found = shared[place].number && shared[place].file >= 0 && offset < shared[place].bytes &&
+        found = has_file(&shared[place]) && offset < shared[place].bytes &&
                 bytes <= shared[place].bytes - offset;
         if (found) {
             *allocation = shared[place];
