@@ -140,7 +140,9 @@ RONDO_API rondo_status rondo_comm_create(rondo_comm **comm, const rondo_unique_i
 
 /*
  * Joins the ranks that torchrun, mpirun, Slurm's srun or `rondo run` has started, with no id to
- * pass around. Without a launcher it makes a communicator of one rank.
+ * pass around. Without a launcher it makes a communicator of one rank. Unless RONDO_SECRET is set,
+ * ranks on one host must have one uid, and ranks on several must share ~/.rondo_key, which this
+ * call makes.
  */
 RONDO_API rondo_status rondo_comm_create_from_environment(rondo_comm **comm, int device,
                                                           const rondo_comm_config *config);

@@ -1,0 +1,51 @@
+/* To whom a rank's memory is lent. */
+#include "base/local_socket.h"
+#include "base/system.h"
+#include "support/harness.h"
+#include "transport/shm/loans.h"
+
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum {
+    RANKS = 2
+};
+
+/* No watcher runs here, so nobody has noticed the death. */
+static void a_dead_ranks_name_earns_no_memory(void) {
+    void *memory =
+        mmap(NULL, roster_bytes(RANKS), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(memory != MAP_FAILED);
+    roster_format(memory, RANKS, 1);
+    const pid_t peer = fork();
+    CHECK(peer >= 0);
+    struct roster roster;
+    CHECK(roster_open(&roster, memory, peer == 0, RANKS) == RONDO_OK);
+    CHECK(roster_sign_in(&roster, "", RONDO_DEVICE_HOST) == RONDO_OK);
+    if (peer == 0) {
+        _exit(0);
+    }
+    CHECK(waitpid(peer, NULL, 0) == peer);
+
+    struct loans loans;
+    CHECK(loans_open(&loans, &roster) == RONDO_OK);
+    CHECK(random_bytes(&loans.addresses[1], sizeof loans.addresses[1]) == RONDO_OK);
+    const struct local_address name = local_address_for(loans.addresses[1].name);
+    const int stranger = socket(AF_UNIX, SOCK_DGRAM, 0);
+    CHECK(stranger >= 0 && bind(stranger, &name.any, name.length) == 0);
+
+    struct shared_allocation allocation = {.number = 1, .bytes = 1};
+    CHECK(memory_file_create("lent", allocation.bytes, &allocation.file) == RONDO_OK);
+    CHECK(!loans_offer(&loans, 1, &allocation));
+    char byte;
+    CHECK(recv(stranger, &byte, 1, MSG_DONTWAIT) < 0);
+    loans_close(&loans);
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(a_dead_ranks_name_earns_no_memory),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
