@@ -67,8 +67,6 @@ rondo_status host_check_long_wait(rondo_comm *comm, const struct host_run *run,
                                   const struct rank_set *blockers, bool is_settled,
                                   double timeout) {
     const struct operation *operation = run->operation;
-    is_settled =
-        is_settled && (!comm->cluster.placement || routes_are_settled(&comm->cluster.routes));
     struct notice notice = {.blocker = run->peer,
                             .suspect = run->peer,
                             .suspect_has_called = has_called(comm, operation, run->peer),

@@ -1,5 +1,6 @@
 #include "network/tcp_health.h"
 
+#include "base/util.h"
 #include "network/tcp.h"
 
 #include <netinet/tcp.h>
@@ -10,6 +11,11 @@
 #define STALLED_AFTER (500 * MILLISECOND)
 /* A longer gap between checks means that this process or machine was stopped. */
 #define LONGEST_COUNTED_GAP SECOND
+#define SHORTEST_RETRY_PAUSE (200 * MILLISECOND)
+
+enum {
+    ENOUGH_RETRIES = 6
+};
 
 /* The kernel's struct has outgrown the C library's. Fields that a kernel lacks stay 0. */
 union info {
@@ -78,6 +84,14 @@ static bool awaits_any_answer(const struct tcp_info *info) {
            (info->tcpi_unacked > 0 && info->tcpi_last_ack_recv > info->tcpi_last_data_sent);
 }
 
+/* As many as a sound link makes in that time. On a lossy one the kernel pauses for much longer. */
+static bool has_tried_enough(const union info *info, int64_t time) {
+    const size_t retries = backlog_of(info) == BACKLOG_HELD
+                               ? info->basic.tcpi_backoff
+                               : max_size(info->basic.tcpi_retransmits, info->basic.tcpi_probes);
+    return retries >= ENOUGH_RETRIES || SHORTEST_RETRY_PAUSE * ((2 << retries) - 1) > time;
+}
+
 /*
  * Retries come ever more seldom, so time alone proves nothing: one must have been made, in vain,
  * after an outage that is to be survived would have ended. Where the peer is still heard, the link
@@ -95,23 +109,25 @@ static bool is_cut(const struct tcp_monitor *monitor, const union info *info) {
     if (retried_in_vain && quiet_for(&info->basic) > monitor->limit) {
         return true;
     }
-    return backlog_of(info) == BACKLOG_MOVING && waited > 2 * monitor->limit + round_trip;
+    const bool cannot_leave_host = info->basic.tcpi_unacked == 0;
+    return backlog_of(info) == BACKLOG_MOVING && waited > 2 * monitor->limit + round_trip &&
+           (has_tried_enough(info, 2 * monitor->limit) || cannot_leave_host);
 }
 
 enum tcp_health tcp_monitor_check(struct tcp_monitor *monitor, int socket) {
     const union info info = info_of(socket);
     const int64_t now = clock_now();
     const int64_t gap = now - monitor->checked_at;
-    const uint32_t retries =
+    const uint32_t retry_mark =
         info.basic.tcpi_total_retrans + info.basic.tcpi_probes + info.basic.tcpi_backoff;
-    const bool has_retried = retries != monitor->retries;
+    const bool has_retried = retry_mark != monitor->retry_mark;
     /* Where only large packets are lost, answers keep coming but acknowledge nothing. */
     const bool is_unanswered = info.basic.tcpi_state != TCP_CLOSE &&
                                info.bytes_acknowledged == monitor->bytes_acknowledged &&
                                (backlog_of(&info) == BACKLOG_MOVING ||
                                 (awaits_any_answer(&info.basic) && quiet_for(&info.basic) > gap));
     monitor->checked_at = now;
-    monitor->retries = retries;
+    monitor->retry_mark = retry_mark;
     monitor->bytes_acknowledged = info.bytes_acknowledged;
     if (!is_unanswered) {
         monitor->unanswered_for = monitor->retried_after = 0;
@@ -121,7 +137,8 @@ enum tcp_health tcp_monitor_check(struct tcp_monitor *monitor, int socket) {
     const bool is_late = monitor->unanswered_for > monitor->limit / 2;
     /* The wait began at some time in the first gap, which therefore does not count. */
     monitor->unanswered_for += monitor->unanswered_for ? min_time(gap, LONGEST_COUNTED_GAP) : 1;
-    if (has_retried && is_late && monitor->retried_after == 0) {
+    if (has_retried && is_late && has_tried_enough(&info, monitor->limit) &&
+        monitor->retried_after == 0) {
         monitor->retried_after = monitor->unanswered_for;
     }
     if (is_cut(monitor, &info)) {

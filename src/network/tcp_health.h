@@ -22,7 +22,7 @@ struct tcp_monitor {
     int64_t unanswered_for;
     int64_t retried_after; /* how far into that the kernel tried again past half the limit, or 0 */
     uint64_t bytes_acknowledged;
-    uint32_t retries;
+    uint32_t retry_mark; /* it changes when the kernel tries again */
 };
 
 /* For a socket that is connected. */

@@ -37,16 +37,6 @@ void routes_survey(struct routes *routes, struct link_states *states) {
     }
 }
 
-bool routes_are_settled(struct routes *routes) {
-    struct link_states states = {0};
-    routes_survey(routes, &states);
-    uint64_t busy = 0;
-    for (size_t i = 0; i < COUNT_OF(states.busy.words); i++) {
-        busy |= states.busy.words[i];
-    }
-    return busy == 0;
-}
-
 static bool has_left(const struct routes *routes) {
     const struct card *card = roster_own_card(routes->lines.overlay->roster);
     return atomic_load(&card->presence) == PRESENCE_LEFT;

@@ -21,9 +21,6 @@ struct plugin;
 rondo_status routes_open(struct routes *routes, struct overlay *overlay,
                          const uint8_t *channel_counts, const struct plugin *plugin, int device);
 
-/* Whether nothing is on its way to any peer. */
-bool routes_are_settled(struct routes *routes);
-
 /* For the thread that drives them. `states` starts as zeros. */
 void routes_survey(struct routes *routes, struct link_states *states);
 
