@@ -3,6 +3,7 @@
 #include "support/gpu.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     RANKS = 3,
@@ -20,8 +21,18 @@ enum move {
     MOVE_COUNT
 };
 
-static char byte_of(int rank, size_t offset) {
-    return (char)((offset * 2654435761U >> 11) + 37 * (size_t)rank);
+/* Each rank's input is this, from an offset of its own. Its period is a prime. */
+static char *pattern_new(size_t bytes) {
+    const size_t period = 65521;
+    char *pattern = malloc(bytes);
+    CHECK(pattern);
+    for (size_t i = 0; i < period; i++) {
+        pattern[i] = (char)(i * 2654435761U >> 11);
+    }
+    for (size_t filled = period; filled < bytes; filled *= 2) {
+        memcpy(pattern + filled, pattern, filled < bytes - filled ? filled : bytes - filled);
+    }
+    return pattern;
 }
 
 static char *input_of(const struct rank *rank) {
@@ -54,7 +65,8 @@ static rondo_status issue(const struct rank *rank, enum move move, size_t count,
     }
 }
 
-static void verify(const struct rank *rank, enum move move, size_t bytes, char *scratch) {
+static void verify(const struct rank *rank, enum move move, size_t bytes, const char *pattern,
+                   char *scratch) {
     const bool is_from_all = move == ALL_GATHER || move == GATHER || move == ALL_TO_ALL;
     const int sender = move == SHIFT ? (rank->rank + 1) % RANKS : ROOT;
     const size_t start = move == SCATTER || move == ALL_TO_ALL ? (size_t)rank->rank * bytes : 0;
@@ -63,22 +75,18 @@ static void verify(const struct rank *rank, enum move move, size_t bytes, char *
     }
     for (int block = 0; block < (is_from_all ? RANKS : 1); block++) {
         workspace_copy(&rank->workspace, scratch, output_of(rank) + (size_t)block * bytes, bytes);
-        for (size_t i = 0; i < bytes; i++) {
-            CHECK_THAT(scratch[i] == byte_of(is_from_all ? block : sender, start + i),
-                       "move %d of %zu bytes: byte %zu of block %d", move, bytes, i, block);
-        }
+        CHECK_THAT(memcmp(scratch, pattern + (is_from_all ? block : sender) + start, bytes) == 0,
+                   "move %d of %zu bytes: block %d is wrong", move, bytes, block);
     }
 }
 
 static void move_every_way(struct rank *rank) {
     static const size_t sizes[] = {8, 70008, LARGEST_BLOCK};
     const size_t input_bytes = (size_t)RANKS * LARGEST_BLOCK;
-    char *scratch = malloc(input_bytes);
+    char *pattern = pattern_new(input_bytes + RANKS);
+    char *scratch = malloc(LARGEST_BLOCK);
     CHECK(scratch);
-    for (size_t i = 0; i < input_bytes; i++) {
-        scratch[i] = byte_of(rank->rank, i);
-    }
-    workspace_copy(&rank->workspace, input_of(rank), scratch, input_bytes);
+    workspace_copy(&rank->workspace, input_of(rank), pattern + rank->rank, input_bytes);
     for (size_t size = 0; size < LENGTH(sizes); size++) {
         for (enum move move = 0; move < MOVE_COUNT; move++) {
             const size_t bytes = sizes[size];
@@ -87,10 +95,11 @@ static void move_every_way(struct rank *rank) {
             CHECK_OK(is_wide ? issue(rank, move, bytes / sizeof(double), RONDO_FLOAT64)
                              : issue(rank, move, bytes, rank->rank ? RONDO_INT8 : RONDO_UINT8));
             rank_synchronize(rank);
-            verify(rank, move, bytes, scratch);
+            verify(rank, move, bytes, pattern, scratch);
         }
     }
     free(scratch);
+    free(pattern);
     CHECK_OK(rondo_comm_finalize(rank->comm));
 }
 
