@@ -1,5 +1,6 @@
 #include "bootstrap/root.h"
 
+#include "base/descriptors.h"
 #include "bootstrap/gossip.h"
 #include "bootstrap/mirror.h"
 #include "network/listener.h"
@@ -18,6 +19,7 @@ struct root {
     int64_t closes_at; /* 0 until that is known */
     bool is_dismissed;
     bool was_called;
+    atomic_bool lacks_descriptors;
     struct refusals refusals;
     struct roster roster; /* all mirrors; made for the first caller */
     struct gossip gossip;
@@ -39,9 +41,20 @@ static void free_root(struct root *root) {
     free(root);
 }
 
+/* The ranks that it has admitted learn of it now, and the others as those hang up. */
+static void refuse_for_lack_of_descriptors(const struct root *root) {
+    struct text reason = {0};
+    text_add(&reason, "rank 0, or the maker of the unique id (pid %d), ", getpid());
+    descriptors_describe_lack(&reason);
+    roster_refuse(&root->roster, reason.string);
+}
+
 static void tick(struct timer *timer) {
     struct root *root = CONTAINER_OF(timer, struct root, timer);
     if (root->roster.header) {
+        if (atomic_exchange(&root->lacks_descriptors, false)) {
+            refuse_for_lack_of_descriptors(root);
+        }
         gossip_tick(&root->gossip);
     }
     if (root->closes_at != 0 && clock_now() >= root->closes_at &&
@@ -135,7 +148,8 @@ static rondo_status start(const struct unique_id *id, const struct settings *set
                                      .secret = {id->secret[0], id->secret[1]},
                                      .consider = consider,
                                      .admit = admit,
-                                     .refuse = id->proof == PROOF_SECRET ? NULL : refuse};
+                                     .refuse = id->proof == PROOF_SECRET ? NULL : refuse,
+                                     .lacks_descriptors = &root->lacks_descriptors};
     root->listener = listener;
     root->timer.on_due = tick;
     root->gossip = (struct gossip){.roster = &root->roster,

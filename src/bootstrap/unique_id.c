@@ -1,11 +1,13 @@
 #include "bootstrap/unique_id.h"
 
+#include "base/descriptors.h"
 #include "base/log.h"
 #include "base/siphash.h"
 #include "base/system.h"
 #include "bootstrap/root.h"
 #include "bootstrap/user_key.h"
 #include "network/interfaces.h"
+#include "network/loop.h"
 
 #include <string.h>
 
@@ -59,7 +61,10 @@ void unique_id_discard(const rondo_unique_id *given) {
     }
 }
 
-/* A job on one host needs no network, so only ports that the user has asked for must open. */
+/*
+ * A job on one host needs no network, so only ports that the user has asked for must open.
+ * A lack of descriptors says nothing about the network, and stays an error.
+ */
 static rondo_status create_with_root(const struct settings *settings, struct unique_id *id) {
     RETURN_IF_FAILED(unique_id_create(id));
     id->maker = process_self();
@@ -68,7 +73,8 @@ static rondo_status create_with_root(const struct settings *settings, struct uni
     }
     interfaces_check(settings);
     const rondo_status status = root_open(id, settings);
-    if (status != RONDO_ERROR_SYSTEM || settings->ports.last != 0 || settings->comm_id[0]) {
+    if (status != RONDO_ERROR_SYSTEM || settings->ports.last != 0 || settings->comm_id[0] ||
+        !descriptors_are_free(LOOP_DESCRIPTORS + 1)) {
         return status;
     }
     log_once(LOG_WARN, "so all ranks must be on this host; RONDO_NETWORK=0 says that they are");

@@ -1,5 +1,6 @@
 #include "comm/cluster.h"
 
+#include "base/descriptors.h"
 #include "base/hash.h"
 #include "base/local_socket.h"
 #include "base/log.h"
@@ -121,8 +122,11 @@ static rondo_status call_root(rondo_comm *comm) {
     if (comm->cluster.has_called_root) {
         return RONDO_OK;
     }
-    comm->cluster.has_called_root = true;
     const rondo_status status = open_overlay(comm);
+    if (status == RONDO_ERROR_SYSTEM && !descriptors_are_free(LOOP_DESCRIPTORS)) {
+        return status; /* with the reserve, it can call to say so */
+    }
+    comm->cluster.has_called_root = true;
     if (status == RONDO_ERROR_SYSTEM) {
         roster_hint(&comm->roster, rondo_last_error()); /* the others may all be on this host */
         return RONDO_OK;
@@ -417,6 +421,16 @@ static void tell_root_of_failure(rondo_comm *comm) {
         }
         overlay_publish(&comm->cluster.overlay);
     }
+}
+
+void cluster_tell_others(rondo_comm *comm, int64_t until) {
+    if (call_root(comm) != RONDO_OK) {
+        return;
+    }
+    while (roster_count_awaited(&comm->roster) > 0 && clock_now() < until) {
+        clock_sleep(MILLISECOND);
+    }
+    overlay_publish(&comm->cluster.overlay);
 }
 
 /* The ranks of a derived communicator watch each other, and may come back to try again. */

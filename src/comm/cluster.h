@@ -39,6 +39,9 @@ rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool i
 
 void cluster_end_setup(const struct setup *setup, rondo_status status);
 
+/* After a failure: calls the root, and stays until every rank has come there or the time is up. */
+void cluster_tell_others(rondo_comm *comm, int64_t until);
+
 /* After the watcher has stopped. */
 void cluster_close(struct cluster *cluster);
 

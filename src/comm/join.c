@@ -1,4 +1,5 @@
 /* A rank meets the others, and opens its executor. */
+#include "base/descriptors.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "bootstrap/commit.h"
@@ -7,6 +8,7 @@
 #include "comm/health.h"
 #include "comm/introduce.h"
 #include "comm/setup.h"
+#include "comm/shortage.h"
 #include "comm/tracing.h"
 
 #include <stdio.h>
@@ -41,18 +43,20 @@ static rondo_status check_parent_ranks(const struct setup *setup) {
     for (int rank = 0; setup->comm->on_roster && rank < setup->parent_rank_count; rank++) {
         const struct roster *parent = &setup->parent->roster;
         const int parent_rank = setup->parent_ranks[rank];
-        if (setup->derive && atomic_load(&parent->cards[parent_rank].is_out_of_step) &&
+        const struct card *card = &parent->cards[parent_rank];
+        if (!setup->shrinkage && atomic_load(&card->is_out_of_step) &&
             is_awaited(setup->comm, rank)) {
-            struct text reason = {0};
-            roster_name(parent, parent_rank, &reason);
-            return fail(RONDO_ERROR_PEER,
-                        "%s of the parent communicator gave up on this split or growth",
-                        reason.string);
-        }
-        if (atomic_load(&parent->cards[parent_rank].has_ended) && is_awaited(setup->comm, rank)) {
             struct text name = {0};
             roster_name(parent, parent_rank, &name);
-            const char *cause = parent->cards[parent_rank].child_failure;
+            const bool has_failed = atomic_load(&card->presence) == PRESENCE_FAILED;
+            return fail(RONDO_ERROR_PEER, "%s of the parent communicator gave up on this %s%s%s",
+                        name.string, setup->derive ? "split or growth" : "set-up",
+                        has_failed ? ": " : "", has_failed ? card->failure.text : "");
+        }
+        if (atomic_load(&card->has_ended) && is_awaited(setup->comm, rank)) {
+            struct text name = {0};
+            roster_name(parent, parent_rank, &name);
+            const char *cause = card->child_failure;
             return fail(
                 RONDO_ERROR_PEER,
                 "%s of the parent communicator died or left before it joined the new one%s%s",
@@ -85,6 +89,7 @@ static rondo_status check_prospects(const void *context) {
     RETURN_IF_FAILED(comm_check_not_failed(setup->comm));
     RETURN_IF_FAILED(check_parent_ranks(setup));
     rondo_comm *comm = setup->comm;
+    RETURN_IF_FAILED(shortage_check_connections(comm));
     RETURN_IF_FAILED(cluster_check(comm));
     RETURN_IF_FAILED(check_process(comm, &comm->id.maker, "the process that made the unique id"));
     return check_process(comm, &comm->vanished_hub, "the first rank to arrive");
@@ -133,10 +138,12 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
 
 static rondo_status meet(rondo_comm *comm, struct hub *hub, struct patience *patience, int *file) {
     if (comm->rank_count > 1) {
+        RETURN_IF_FAILED(shortage_check_before_meeting(comm));
         RETURN_IF_FAILED(rendezvous_begin(&comm->meeting_place, comm->rank, patience, hub, file));
         comm->vanished_hub = hub->vanished;
     }
     RETURN_IF_FAILED(sign_in(comm, file));
+    RETURN_IF_FAILED(shortage_check_on_roster(comm));
     const int64_t began = clock_now();
     while (hub->listener >= 0 && roster_count_awaited(&comm->roster) > 0) {
         RETURN_IF_FAILED(exchange_check_next(&comm->roster, patience));
@@ -215,6 +222,7 @@ static void set_up(const struct setup *setup) {
     int file = -1;
     rondo_status status = patience_error(&patience);
     if (status == RONDO_OK) {
+        reserve_release(); /* a fixed root needs a listener */
         status = cluster_find_root(setup);
         comm->meeting_place = cluster_meeting_place(comm);
     }
@@ -227,16 +235,27 @@ static void set_up(const struct setup *setup) {
     if (status == RONDO_OK && comm->is_derived) {
         status = commit_set_up(&comm->roster, &patience);
     }
+    const bool is_short = status == RONDO_ERROR_SYSTEM && shortage_caused_failure(comm);
     if (status != RONDO_OK) {
+        reserve_release(); /* for telling the others */
         setup_note_failure(setup);
         comm_fail_with_last_error(comm, status);
+    }
+    /* Companions hear of this rank's own failure when it returns. */
+    const bool has_companions = setup->companions && setup->companions->next;
+    if (is_short) {
+        if (comm->on_roster && !has_companions) {
+            herald_linger(&hub, &comm->meeting_place, file, &comm->roster);
+        }
+        /* Calling the root may need these. */
+        hub_close(&hub);
+        descriptor_close(&file);
+        shortage_tell_others(setup);
     }
     if (setup->parent) {
         leave_word_in_parent(setup, status);
     }
     cluster_end_setup(setup, status);
-    /* Companions hear of this rank's own failure when it returns. */
-    const bool has_companions = setup->companions && setup->companions->next;
     const bool failed_alone = status == RONDO_ERROR_SYSTEM && !has_companions;
     if (comm->on_roster && (status == RONDO_ERROR_MISMATCH || failed_alone)) {
         herald_linger(&hub, &comm->meeting_place, file, &comm->roster);
@@ -246,6 +265,7 @@ static void set_up(const struct setup *setup) {
     }
     hub_close(&hub);
     descriptor_close(&file);
+    reserve_fill();
 }
 
 rondo_status comm_join(const struct setup *setup) {

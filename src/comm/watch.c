@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "comm/health.h"
+#include "comm/shortage.h"
 #include "comm/verdict.h"
 
 enum {
@@ -118,6 +119,9 @@ void watch_tick(void *owner) {
         return;
     }
     watch_for_mismatch(comm);
+    if (atomic_load(&comm->status) == RONDO_OK && shortage_check_connections(comm) != RONDO_OK) {
+        comm_fail_with_last_error(comm, RONDO_ERROR_SYSTEM);
+    }
     if (comm_runs_on_gpu(comm) && atomic_load(&comm->status) == RONDO_OK) {
         watch_streams(comm);
     }

@@ -188,6 +188,13 @@ static void say_hello(struct dial *dial) {
     }
 }
 
+/* The socket may have come from the reserve, if the listener has let go of that. */
+static void check_reserve(const struct dial_order *order) {
+    if (order->lacks_descriptors && order->service.kind != SERVICE_ROOT && !reserve_fill()) {
+        atomic_store(order->lacks_descriptors, true);
+    }
+}
+
 static void take_answer(struct attempt *attempt) {
     struct dial *dial = attempt->dial;
     const struct handshake *handshake = &attempt->handshake;
@@ -212,6 +219,7 @@ static void take_answer(struct attempt *attempt) {
         handshake->answer.kind == ANSWER_WELCOME ? loop_hand_over(&attempt->watched) : -1;
     const struct dial_order order = dial->order;
     dial_cancel(&dial);
+    check_reserve(&order);
     order.on_answer(order.owner, socket);
 }
 

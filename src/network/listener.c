@@ -127,6 +127,12 @@ static void warn_of_detour(const struct listener *listener, int socket) {
     }
 }
 
+/* Whether a connection stays after start-up. If calls for a line cross, the other one does. */
+static bool lasts(const struct service *service, uint64_t answer_kind) {
+    return (service->name.kind != SERVICE_ROOT && answer_kind == ANSWER_WELCOME) ||
+           (service->name.kind == SERVICE_LINES && answer_kind == ANSWER_CROSSED);
+}
+
 /*
  * The service has the socket before the lock is released, and so before this thread can hear any
  * later news of the caller.
@@ -151,8 +157,7 @@ static void answer(struct stranger *stranger) {
     }
     const struct listener *listener = stranger->listener;
     dismiss(stranger);
-    /* The root's connections end with start-up, so it may keep the reserve that long. */
-    if (is_admitted && listener->is_on_reserve && service->name.kind != SERVICE_ROOT) {
+    if (service && listener->is_on_reserve && lasts(service, handshake.answer.kind)) {
         tell_of_lack(service);
     }
     if (is_admitted) {

@@ -16,6 +16,10 @@
 
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
+enum {
+    LOOP_DESCRIPTORS = 2 /* that the thread itself holds */
+};
+
 void loop_lock(void);
 
 /* After the last release, it first waits for the thread to close its descriptors. */

@@ -1,5 +1,6 @@
 #include "strict.h"
 
+#include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -120,6 +121,10 @@ static int listen_as(int version, int device, void *opaque_handle, void **opened
     struct listener *listener = malloc(sizeof *listener);
     REQUIRE(listener, "there must be memory");
     *listener = (struct listener){socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), version};
+    if (listener->socket < 0) {
+        free(listener);
+        return NET_SYSTEM_ERROR;
+    }
     struct handle handle = {.address = {.sin_family = AF_INET}};
     handle.address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
     socklen_t bytes = sizeof handle.address;
@@ -203,6 +208,9 @@ static int accept_any(void *opaque_listener, void **receiver) {
         return NET_SYSTEM_ERROR;
     }
     const int accepted = accept4(listener->socket, NULL, NULL, SOCK_CLOEXEC);
+    if (accepted < 0 && errno == EMFILE) {
+        return NET_SUCCESS; /* the caller must not wait for ever on a plugin that is never ready */
+    }
     *receiver = new_connection(accepted, listener->version, false);
     if (listener->version > 4) {
         (void)send(accepted, "", 1, MSG_NOSIGNAL);

@@ -1,5 +1,6 @@
 #include "transport/shm/loans.h"
 
+#include "base/descriptors.h"
 #include "base/local_socket.h"
 #include "base/system.h"
 
@@ -131,8 +132,11 @@ rondo_status loans_locate(struct loans *loans, int peer, const struct loan *loan
         int file;
         const ssize_t received = local_receive(loans->socket, &offer, sizeof offer, &file);
         if (received < 0) {
-            return fail(RONDO_ERROR_SYSTEM,
-                        "the memory that rank %d lent did not arrive: too many open files?", peer);
+            /* The kernel drops a descriptor for which the receiver has no room. */
+            struct text lack = {0};
+            descriptors_describe_lack(&lack);
+            return fail(RONDO_ERROR_SYSTEM, "rank %d %s, so it cannot read the memory of rank %d",
+                        loans->roster->rank, lack.string, peer);
         }
         rondo_status status = RONDO_OK;
         if (received == sizeof offer && file >= 0 &&
