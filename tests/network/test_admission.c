@@ -275,15 +275,22 @@ static void meet_a_stranger(struct rank *rank) {
     close(stranger);
 }
 
+static void run_with_stranger(uid_t uid) {
+    run_job(&(struct job){.size = 1,
+                          .hosts = "0",
+                          .enter_host = hosts_enter,
+                          .without_comm = true,
+                          .body = meet_a_stranger,
+                          .argument = &uid});
+}
+
 static void a_rank_does_not_trust_whoever_holds_the_name(void) {
     prepare("0", "2");
     setenv("RONDO_SECRET", "open sesame", 1);
-    run_job(&(struct job){
-        .size = 1, .without_comm = true, .body = meet_a_stranger, .argument = &(uid_t){0}});
+    run_with_stranger(0);
     give_homes_to_two_users();
     unsetenv("RONDO_SECRET");
-    run_job(&(struct job){
-        .size = 1, .without_comm = true, .body = meet_a_stranger, .argument = &(uid_t){BOB}});
+    run_with_stranger(BOB);
 }
 
 int main(int argc, char **argv) {
