@@ -185,9 +185,9 @@ RONDO_API rondo_status rondo_comm_grow(rondo_comm *parent, const rondo_unique_id
                                        rondo_comm **child, const rondo_comm_config *config);
 
 /*
- * Says which ranks have died, aborted or left, as far as this rank knows: those to exclude after an
- * error. `ranks` has room for the communicator's size. Ranks that merely share the error are not
- * listed.
+ * Says which ranks have died, aborted, left or been cut off, as far as this rank knows: those to
+ * exclude after an error. `ranks` has room for the communicator's size. Ranks that merely share the
+ * error are not listed, nor are those that can still be reached after one connection has failed.
  */
 RONDO_API rondo_status rondo_comm_lost_ranks(const rondo_comm *comm, int *ranks, int *count);
 
@@ -200,7 +200,10 @@ RONDO_API rondo_status rondo_comm_revoke(rondo_comm *comm);
 /* Waits for this rank's enqueued work. The communicator then takes no more operations. */
 RONDO_API rondo_status rondo_comm_finalize(rondo_comm *comm);
 
-/* Waits for this rank's enqueued work, never for a peer's destroy, and frees the communicator. */
+/*
+ * Waits for this rank's enqueued work and for its last sends to reach other hosts, but never for a
+ * peer's destroy, and frees the communicator.
+ */
 RONDO_API rondo_status rondo_comm_destroy(rondo_comm *comm);
 
 /* Ends this rank's waits, on the host and on the GPU, and frees the communicator. */

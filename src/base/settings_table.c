@@ -302,8 +302,8 @@ const struct setting setting_table[] = {
     {"RONDO_PORTS", NULL, &ports, FIELD(settings.ports), "",
      "The TCP ports on which Rondo may listen. Each process takes one."},
     {"RONDO_NET_TIMEOUT", NULL, &seconds, FIELD(settings.net_timeout), "15",
-     "How long a host may give no answer before the link to it counts as cut. At most 127, as with "
-     "0."},
+     "How long a link may deliver nothing before it counts as cut. Outages of up to half of it are "
+     "survived. With 0, only TCP gives up."},
     {"RONDO_CHANNELS", "NCCL_NSOCKS_PERTHREAD", &count, FIELD(settings.channels), "0",
      "Connections in each link to another host, up to 8. 0 is one for each spare NIC."},
     {"NCCL_NET", NULL, &network, FIELD(settings.net), "",

@@ -1,6 +1,7 @@
 #include "bootstrap/gossip.h"
 
 #include "bootstrap/mirror.h"
+#include "network/tcp.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -323,8 +324,10 @@ static void check_health(struct gossip *gossip, struct tie *tie) {
     }
     const enum tcp_health health = tcp_monitor_check(&tie->monitor, tie->watched.socket);
     tie->is_overdue = health == HEALTH_CUT;
-    if (health != HEALTH_GOOD && tie->peer != TIE_TO_ROOT && gossip->on_trouble) {
-        gossip->on_trouble(gossip, tie->peer, health);
+    if (health != HEALTH_GOOD && tie->peer != TIE_TO_ROOT && gossip->on_trouble &&
+        gossip->on_trouble(gossip, tie, health)) {
+        tcp_reset(tie->watched.socket);
+        tie->state = TIE_RESET;
     }
 }
 

@@ -19,8 +19,11 @@ struct gossip {
     bool (*on_frame)(struct gossip *gossip, struct tie *tie, const struct frame *frame);
     /* The tie is freed afterwards. If its peer is dead or cut off, the roster already says so. */
     void (*on_end)(struct gossip *gossip, const struct tie *tie);
-    /* At each check that finds a tie to a rank stalled or cut; or NULL. */
-    void (*on_trouble)(struct gossip *gossip, int peer, enum tcp_health health);
+    /*
+     * At each check that finds a tie to a rank stalled or cut; or NULL. True has the tie reset,
+     * where otherwise a cut takes the peer's host away.
+     */
+    bool (*on_trouble)(struct gossip *gossip, const struct tie *tie, enum tcp_health health);
 
     /* The rest is for gossip.c. */
     struct tie *ties;

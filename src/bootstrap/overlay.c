@@ -66,12 +66,19 @@ void overlay_report_stall(struct overlay *overlay, int peer) {
     redial_start(overlay, peer, CALL_OF_STALL);
 }
 
-static void on_trouble(struct gossip *gossip, int peer, enum tcp_health health) {
+/* A firewall or a router can lose one connection alone. If so, a new one will do. */
+static bool on_trouble(struct gossip *gossip, const struct tie *tie, enum tcp_health health) {
     struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
-    overlay_report_stall(overlay, peer);
-    if (health == HEALTH_CUT) {
-        redial_start(overlay, peer, CALL_OF_CUT);
+    overlay_report_stall(overlay, tie->peer);
+    if (health != HEALTH_CUT) {
+        return false;
     }
+    if (tie->monitor.has_worked && tie->monitor.is_silent &&
+        redial_gets_through(overlay, tie->peer)) {
+        return true;
+    }
+    redial_start(overlay, tie->peer, CALL_OF_CUT);
+    return false;
 }
 
 /* ---- Neighbours ---- */

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #define STALL_IS_TOLD_EVERY (400 * MILLISECOND)
+#define ANSWER_HOLDS_FOR (2 * SECOND)
 
 enum {
     MOST_STALLS_TOLD = 16 /* at once, or an outage would double the descriptors in use */
@@ -15,8 +16,9 @@ struct redial {
     struct overlay *overlay;
     int peer;
     enum overlay_call purpose;
-    struct dial *dial; /* NULL once it is over */
-    int64_t begun_at;
+    struct dial *dial;   /* NULL once it is over */
+    int64_t begun_at;    /* of the latest call */
+    int64_t answered_at; /* 0 until one is */
     int64_t wanted_at;
     struct redial *next;
 };
@@ -40,6 +42,7 @@ static int count_with(const struct overlay *overlay, enum overlay_call purpose) 
 static void on_answer(void *owner, int socket) {
     struct redial *redial = owner;
     redial->dial = NULL;
+    redial->answered_at = clock_now();
     if (socket >= 0) {
         overlay_add_tie(redial->overlay, socket, redial->peer);
     }
@@ -73,39 +76,52 @@ static void on_failure(void *owner, const char *tried, int64_t failing_for) {
     }
 }
 
-void redial_start(struct overlay *overlay, int peer, enum overlay_call purpose) {
-    const int64_t now = clock_now();
-    struct redial *redial = find(overlay, peer, purpose);
-    if (redial) {
-        redial->wanted_at = now;
-        return;
-    }
-    if (!overlay->contacts ||
-        (purpose == CALL_OF_STALL && count_with(overlay, purpose) >= MOST_STALLS_TOLD)) {
-        return;
-    }
-    redial = malloc(sizeof *redial);
-    if (!redial) {
-        return;
-    }
-    *redial = (struct redial){.overlay = overlay,
-                              .peer = peer,
-                              .purpose = purpose,
-                              .begun_at = now,
-                              .wanted_at = now,
-                              .next = overlay->redials};
-    overlay->redials = redial;
-    struct dial_order order = overlay_order_for(overlay, peer, SERVICE_OVERLAY);
-    order.caller.use = purpose;
-    order.lacks_descriptors = purpose == CALL_FOR_TIE ? order.lacks_descriptors : NULL;
+static void call(struct redial *redial) {
+    redial->begun_at = clock_now();
+    struct dial_order order = overlay_order_for(redial->overlay, redial->peer, SERVICE_OVERLAY);
+    order.caller.use = redial->purpose;
+    order.lacks_descriptors = redial->purpose == CALL_FOR_TIE ? order.lacks_descriptors : NULL;
     order.owner = redial;
     order.on_answer = on_answer;
     order.on_failure = on_failure;
     dial_start(&order, &redial->dial);
 }
 
+static struct redial *add(struct overlay *overlay, int peer, enum overlay_call purpose) {
+    if (!overlay->contacts ||
+        (purpose == CALL_OF_STALL && count_with(overlay, purpose) >= MOST_STALLS_TOLD)) {
+        return NULL;
+    }
+    struct redial *redial = malloc(sizeof *redial);
+    if (redial) {
+        *redial = (struct redial){
+            .overlay = overlay, .peer = peer, .purpose = purpose, .next = overlay->redials};
+        overlay->redials = redial;
+    }
+    return redial;
+}
+
+void redial_start(struct overlay *overlay, int peer, enum overlay_call purpose) {
+    struct redial *redial = find(overlay, peer, purpose);
+    redial = redial ? redial : add(overlay, peer, purpose);
+    if (!redial) {
+        return;
+    }
+    redial->wanted_at = clock_now();
+    const int64_t pause = purpose == CALL_OF_STALL ? STALL_IS_TOLD_EVERY : 0;
+    if (!redial->dial && redial->wanted_at - redial->begun_at >= pause) {
+        call(redial);
+    }
+}
+
 bool redial_is_tying(const struct overlay *overlay, int peer) {
     return find(overlay, peer, CALL_FOR_TIE) != NULL;
+}
+
+bool redial_gets_through(const struct overlay *overlay, int peer) {
+    const struct redial *redial = find(overlay, peer, CALL_OF_STALL);
+    return redial && redial->answered_at != 0 &&
+           clock_now() - redial->answered_at < ANSWER_HOLDS_FOR;
 }
 
 static bool is_needed(const struct redial *redial, int64_t now) {
@@ -115,7 +131,7 @@ static bool is_needed(const struct redial *redial, int64_t now) {
         return redial->dial && !atomic_load(&overlay->roster->cards[redial->peer].has_ended) &&
                !gossip_find_tie(&overlay->gossip, redial->peer, false);
     case CALL_OF_STALL:
-        return now - (redial->dial ? redial->wanted_at : redial->begun_at) < STALL_IS_TOLD_EVERY;
+        return now - redial->wanted_at < 2 * STALL_IS_TOLD_EVERY;
     default:
         return redial->dial != NULL;
     }

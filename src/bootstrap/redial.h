@@ -25,6 +25,9 @@ void redial_start(struct overlay *overlay, int peer, enum overlay_call purpose);
 
 bool redial_is_tying(const struct overlay *overlay, int peer);
 
+/* Whether the calls that tell of a stall are being answered. */
+bool redial_gets_through(const struct overlay *overlay, int peer);
+
 /* Drops the calls that are no longer needed. */
 void redial_tick(struct overlay *overlay);
 void redial_cancel_all(struct overlay *overlay);

@@ -109,7 +109,7 @@ void cluster_publish(void *owner) {
     if (atomic_load(&comm->cluster.overlay.is_open)) {
         overlay_publish(&comm->cluster.overlay);
         if (roster_is_gone(&comm->roster, comm->rank)) {
-            lines_hang_up(&comm->cluster.routes.lines);
+            routes_hang_up(&comm->cluster.routes);
         }
     }
 }

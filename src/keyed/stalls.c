@@ -1,5 +1,6 @@
 /* Keys that wait: they are posted for `rondo status`, warned of, and timed out. */
 #include "base/log.h"
+#include "bootstrap/mirror.h"
 #include "keyed/session.h"
 
 #include <stdio.h>
@@ -78,8 +79,12 @@ static void find_outside_agenda(struct session *session, const struct rank_set *
     pthread_mutex_unlock(&manager->lock);
 }
 
-static void describe(const struct stalled_keys *keys, const struct roster *roster, int64_t now,
+static void describe(const struct session *session, const struct stalled_keys *keys, int64_t now,
                      struct text *text) {
+    const struct roster *roster = &session->manager->parent->roster;
+    const struct roster *control = session->control && atomic_load(&session->control->is_set_up)
+                                       ? &session->control->roster
+                                       : NULL;
     for (const struct stalled_key *key = keys->shown; key < keys->shown + keys->shown_count;
          key++) {
         text_add(text, "%s%s%s has waited %.1f s for ", key == keys->shown ? "" : "; ",
@@ -92,7 +97,14 @@ static void describe(const struct stalled_keys *keys, const struct roster *roste
         text_add(text, "; %zu more are waiting", keys->count - keys->shown_count);
     }
     for (int rank = 0; rank < roster->rank_count; rank++) {
-        if (rank_set_has(&keys->shown->missing, rank) && roster_is_silent(roster, rank)) {
+        if (!rank_set_has(&keys->shown->missing, rank)) {
+            continue;
+        }
+        if (mirror_is_stalled(roster, rank) || (control && mirror_is_stalled(control, rank))) {
+            text_add(text, "; no bytes move on the link to rank %d", rank);
+            return;
+        }
+        if (roster_is_silent(roster, rank)) {
             text_add(text, "; rank %d is not responding", rank);
             return;
         }
@@ -126,7 +138,7 @@ static void report(struct session *session, const struct stalled_keys *keys, int
     const double since_warning = (double)(now - session->last_warning) / SECOND;
     struct text text = {0};
     if (timeout > 0 && waited >= timeout) {
-        describe(keys, &parent->roster, now, &text);
+        describe(session, keys, now, &text);
         text_add(&text, " (RONDO_TIMEOUT)");
         manager_fail(manager, atomic_load(&manager->generation), RONDO_ERROR_TIMEOUT, text.string);
     } else if (waited < warn_after) {
@@ -134,7 +146,7 @@ static void report(struct session *session, const struct stalled_keys *keys, int
     } else if (warn_after > 0 && since_warning >= warn_after * session->warnings) {
         session->warnings = 2 * session->warnings + 2; /* ever more seldom */
         session->last_warning = now;
-        describe(keys, &parent->roster, now, &text);
+        describe(session, keys, now, &text);
         log_warn("on rank %d: %s", parent->rank, text.string);
     }
 }

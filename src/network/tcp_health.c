@@ -106,7 +106,7 @@ static bool is_cut(const struct tcp_monitor *monitor, const union info *info) {
         (info->basic.tcpi_rtt + 4 * (int64_t)info->basic.tcpi_rttvar) * MICROSECOND;
     const bool retried_in_vain =
         monitor->retried_after != 0 && waited - monitor->retried_after > round_trip;
-    if (retried_in_vain && quiet_for(&info->basic) > monitor->limit) {
+    if (retried_in_vain && monitor->is_silent) {
         return true;
     }
     const bool cannot_leave_host = info->basic.tcpi_unacked == 0;
@@ -126,6 +126,8 @@ enum tcp_health tcp_monitor_check(struct tcp_monitor *monitor, int socket) {
                                info.bytes_acknowledged == monitor->bytes_acknowledged &&
                                (backlog_of(&info) == BACKLOG_MOVING ||
                                 (awaits_any_answer(&info.basic) && quiet_for(&info.basic) > gap));
+    monitor->has_worked |= backlog_of(&info) == BACKLOG_NONE;
+    monitor->is_silent = quiet_for(&info.basic) > monitor->limit;
     monitor->checked_at = now;
     monitor->retry_mark = retry_mark;
     monitor->bytes_acknowledged = info.bytes_acknowledged;

@@ -208,6 +208,34 @@ static void control_connections_that_are_reset_are_made_again(void) {
     run_on("01", have_every_connection_reset, NULL, 1 << 1);
 }
 
+/* As when a firewall forgets its connections: new ones pass. Rank 0 waits all the while. */
+static void have_old_connections_dropped(struct rank *rank) {
+    rank_barrier(rank);
+    if (rank->rank == 0) {
+        CHECK_OK(receive_from(rank, 1));
+    } else {
+        sleep_milliseconds(500); /* for them to be seen to work */
+        hosts_run(
+            '1',
+            "old=$(ss -Htn state established | awk '{print $3, $4}');"
+            "nft 'add table inet t; add chain inet t c { type filter hook input priority 0; }';"
+            "echo \"$old\" | while read near far; do "
+            "nft add rule inet t c tcp dport ${near##*:} tcp sport ${far##*:} drop; done;"
+            "for pair in $(echo \"$old\" | tr ' ' ','); do "
+            "while ss -Htn state established | awk '{print $3 \",\" $4}' | grep -qF $pair; "
+            "do sleep 0.1; done; done");
+        CHECK_OK(send_to(rank, 0));
+    }
+    check_usable(rank->comm);
+    CHECK_EQUAL(count_lost(rank), 0);
+    rank_barrier(rank);
+}
+
+static void control_connections_that_fall_silent_are_made_again(void) {
+    make_two_hosts("1.5");
+    run_on("01", have_old_connections_dropped, NULL, 0);
+}
+
 /* ---- Who gets the blame ---- */
 
 static void *kill_with_news_unread(void *pid) {
@@ -356,6 +384,40 @@ static void finished_sends_outlast_an_outage_and_their_senders(void) {
     run_on("0001", send_and_go, NULL, 1 << 2);
 }
 
+/* The receiver's kernel has no room for most of it, and the sender's would not keep it for long. */
+static void send_to_a_late_rank_and_die(struct rank *rank) {
+    enum {
+        COUNT = 100000
+    };
+    int *numbers = (int *)rank->workspace.base;
+    for (int i = 0; i < COUNT; i++) {
+        numbers[i] = rank->rank == 0 ? i : -1;
+    }
+    if (rank->rank == 0) {
+        CHECK_OK(rondo_send(rank->comm, numbers, COUNT, RONDO_INT32, 1, NULL));
+        raise(SIGKILL);
+    }
+    CHECK_EVENTUALLY(count_lost(rank) == 1);
+    hosts_run('0', "while ss -Htn state fin-wait-1 | grep -q .; do sleep 0.05; done");
+    hosts_run(SWITCH, "ip link set port0 nomaster");
+    CHECK_OK(rondo_recv(rank->comm, numbers, COUNT, RONDO_INT32, 0, NULL));
+    for (int i = 0; i < COUNT; i++) {
+        CHECK_EQUAL(numbers[i], i);
+    }
+}
+
+static void a_late_rank_takes_in_what_a_dead_one_had_sent(void) {
+    make_two_hosts("15");
+    hosts_run('0', "echo 4096 1000000 1000000 > /proc/sys/net/ipv4/tcp_wmem");
+    hosts_run('1', "echo 4096 65536 65536 > /proc/sys/net/ipv4/tcp_rmem");
+    run_on("01", send_to_a_late_rank_and_die, NULL, 1 << 0);
+}
+
+static void a_plugins_finished_send_outlasts_an_outage(void) {
+    make_two_hosts("15");
+    run_over_plugin(send_and_go, NULL);
+}
+
 /* The outage ends only once the abort has returned. */
 static void abort_during_an_outage(struct rank *rank) {
     CHECK_OK(rank->rank == 0 ? send_to(rank, 1) : receive_from(rank, 0));
@@ -431,6 +493,7 @@ int main(int argc, char **argv) {
         CASE(a_stalled_plugin_is_no_deadlock),
         CASE(a_first_connection_outlasts_an_outage),
         CASE(control_connections_that_are_reset_are_made_again),
+        CASE(control_connections_that_fall_silent_are_made_again),
         CASE(a_death_that_resets_the_connections_is_a_death),
         CASE(a_reset_names_the_link_and_loses_no_rank),
         CASE(a_reset_is_not_taken_for_a_departure),
@@ -438,6 +501,8 @@ int main(int argc, char **argv) {
         CASE(a_control_connection_that_fails_one_way_fails_both_ends),
         CASE(a_plugin_that_delivers_nothing_fails_both_ends),
         CASE(finished_sends_outlast_an_outage_and_their_senders),
+        CASE(a_late_rank_takes_in_what_a_dead_one_had_sent),
+        CASE(a_plugins_finished_send_outlasts_an_outage),
         CASE(an_abort_waits_for_no_link),
         CASE(status_shows_a_stalled_link_on_both_hosts),
     };

@@ -186,11 +186,22 @@ static void check_line(struct line *line) {
     }
 }
 
+static void spill_if_late(struct line *line) {
+    const int socket = line->watched.socket;
+    if (line->lines->serve_plugin || !roster_is_gone(roster_of(line->lines), line->peer) ||
+        line->spill.has_all || !(atomic_load(&line->spill.is_on) || tcp_state_of(socket).is_full)) {
+        return;
+    }
+    line_note_error(line, spill_fill(&line->spill, socket));
+    wake_caller(line->lines); /* the socket will not */
+}
+
 static void check_health(struct timer *timer) {
     struct lines *lines = CONTAINER_OF(timer, struct lines, timer);
     for (struct line *line = lines->all; line; line = line->next) {
         if (line->watched.socket >= 0 && !atomic_load(&line->is_broken)) {
             check_line(line);
+            spill_if_late(line);
         }
     }
     timer_start(timer, TCP_CHECK_EVERY);
@@ -267,13 +278,14 @@ void lines_survey(struct lines *lines, struct link_states *states) {
     loop_unlock();
 }
 
-rondo_status lines_open(struct lines *lines, struct overlay *overlay) {
+rondo_status lines_open(struct lines *lines, struct overlay *overlay, bool serve_plugin) {
     struct line **of_peer = calloc((size_t)overlay->roster->rank_count, sizeof(struct line *));
     if (!of_peer) {
         return fail_no_memory("links");
     }
     loop_lock();
     lines->overlay = overlay;
+    lines->serve_plugin = serve_plugin;
     lines->of_peer = of_peer;
     lines->service = overlay_service(overlay, SERVICE_LINES);
     lines->service.consider = consider;
@@ -297,6 +309,7 @@ void lines_close(struct lines *lines) {
         lines->all = line->next;
         dial_cancel(&line->dial);
         loop_close(&line->watched);
+        spill_free(&line->spill);
         free(line->trouble);
         free(line);
     }

@@ -10,6 +10,7 @@
 #define RONDO_TRANSPORT_NETWORK_LINES_H
 
 #include "bootstrap/overlay.h"
+#include "transport/network/spill.h"
 
 enum {
     MOST_CHANNELS = 8
@@ -29,6 +30,7 @@ struct line {
     char *trouble;
     atomic_int error; /* the first that the socket gave, unless the peer had closed it; or 0 */
     struct tcp_monitor monitor;
+    struct spill spill;
 
     /* The rest is for lines.c. */
     struct lines *lines;
@@ -50,11 +52,12 @@ struct lines {
     struct line *all;
     struct service service;
     struct timer timer;
+    bool serve_plugin; /* so they carry its remarks, and no data */
     bool has_hung_up;
 };
 
 /* The overlay must be open, and outlive them. Closing is safe if they were never opened. */
-rondo_status lines_open(struct lines *lines, struct overlay *overlay);
+rondo_status lines_open(struct lines *lines, struct overlay *overlay, bool serve_plugin);
 void lines_close(struct lines *lines);
 
 /* Takes a lock, so keep the result. NULL if memory is short. */

@@ -13,9 +13,8 @@ rondo_status routes_open(struct routes *routes, struct overlay *overlay,
                          const uint8_t *channel_counts, const struct plugin *plugin, int device) {
     routes->carrier = plugin ? &plugin_carrier : &tcp_carrier;
     routes->network = plugin ? plugin->calls.name : tcp_carrier.name;
-    routes->has_plugin = plugin != NULL;
     routes->channel_counts = channel_counts;
-    RETURN_IF_FAILED(lines_open(&routes->lines, overlay));
+    RETURN_IF_FAILED(lines_open(&routes->lines, overlay, plugin != NULL));
     if (plugin) {
         RETURN_IF_FAILED(conduits_open(&routes->conduits, &routes->lines, plugin, device));
     }
@@ -46,7 +45,7 @@ static bool has_left(const struct routes *routes) {
  */
 void routes_hang_up(struct routes *routes) {
     loop_lock();
-    const bool is_put_off = routes->lines.overlay && routes->has_plugin && has_left(routes);
+    const bool is_put_off = routes->lines.overlay && routes->lines.serve_plugin && has_left(routes);
     loop_unlock();
     if (!is_put_off) {
         lines_hang_up(&routes->lines);

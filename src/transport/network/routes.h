@@ -7,7 +7,6 @@
 struct routes {
     struct lines lines;
     const struct carrier *carrier;
-    bool has_plugin;
     struct conduits *conduits;     /* with a plugin */
     const char *network;           /* its name, or TCP */
     const uint8_t *channel_counts; /* that each rank would like */

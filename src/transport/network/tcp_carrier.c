@@ -208,6 +208,20 @@ static size_t read_ahead(const struct route *route, const struct receiver *recei
     return ends_stripe(route, receiver->header.bytes) ? 0 : sizeof receiver->header;
 }
 
+static ssize_t receive_into(struct line *line, int socket, struct iovec parts[2]) {
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
+    ssize_t received;
+    if (UNLIKELY(!spill_begin_read(&line->spill))) {
+        received = spill_read(&line->spill, socket, &message);
+    } else if (parts[0].iov_len > 0) {
+        received = recvmsg(socket, &message, 0);
+    } else {
+        received = recv(socket, parts[1].iov_base, parts[1].iov_len, 0);
+    }
+    spill_end_read(&line->spill);
+    return received;
+}
+
 static enum flow receive(struct route *route, struct receiver *receiver) {
     struct line *line = line_of(route, receiver->lines, INCOMING);
     if (!line) {
@@ -225,9 +239,7 @@ static enum flow receive(struct route *route, struct receiver *receiver) {
     const size_t missing = receiver->has_header ? receiver->header.bytes - receiver->received : 0;
     struct iovec parts[2] = {{missing > 0 ? receiver->payload + receiver->received : NULL, missing},
                              {receiver->inbox + kept, read_ahead(route, receiver) - kept}};
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
-    const ssize_t received = missing > 0 ? recvmsg(socket, &message, 0)
-                                         : recv(socket, parts[1].iov_base, parts[1].iov_len, 0);
+    const ssize_t received = receive_into(line, socket, parts);
     if (received <= 0) {
         keep_error(line, received);
         return explain(route, line, received, INCOMING);

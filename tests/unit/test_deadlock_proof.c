@@ -1,0 +1,99 @@
+/* Two ranks on two hosts wait for each other. What their notices must show for that to be final. */
+#include "bootstrap/deadlock.h"
+#include "support/harness.h"
+
+#include <sys/mman.h>
+
+enum {
+    RANKS = 2
+};
+
+static struct roster roster;
+static struct notice notices[RANKS];
+
+static void post(int rank) {
+    notice_post(&roster.cards[rank].wait, &notices[rank]);
+}
+
+static void look_again(int rank) {
+    notices[rank].epochs_seen = deadlock_sum_epochs(&roster, &notices[rank].blockers);
+    post(rank);
+}
+
+/* By their clocks, both have been stuck for a minute. */
+static void wait_for_each_other(void) {
+    void *memory =
+        mmap(NULL, roster_bytes(RANKS), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(memory != MAP_FAILED);
+    roster_format(memory, RANKS, 1);
+    CHECK(roster_view(&roster, memory, roster_bytes(RANKS)));
+    for (int rank = 0; rank < RANKS; rank++) {
+        roster.cards[rank].host_token = 1 + (uint64_t)rank;
+        atomic_store(&roster.cards[rank].presence, PRESENCE_HERE);
+        notices[rank] = (struct notice){.since = 1,
+                                        .settled_since = 1,
+                                        .looked_at = 60 * SECOND,
+                                        .blocker = !rank,
+                                        .is_settled = true,
+                                        .epoch = 1};
+        rank_set_add(&notices[rank].blockers, !rank);
+        post(rank);
+    }
+}
+
+static bool is_deadlock(void) {
+    struct text text = {0};
+    const bool is_found = deadlock_find(&roster, 0, &text);
+    CHECK_EQUAL(deadlock_find(&roster, 1, &text), is_found);
+    return is_found;
+}
+
+static bool is_deadlock_after_both_look(void) {
+    look_again(0);
+    look_again(1);
+    return is_deadlock();
+}
+
+static void time_alone_proves_nothing(void) {
+    wait_for_each_other();
+    CHECK(!is_deadlock());
+    look_again(0);
+    CHECK(!is_deadlock());
+    look_again(1);
+    CHECK(is_deadlock());
+}
+
+/* Rank 1 has sent and waits anew. Rank 0's notice is from before that, and has come late. */
+static void a_stale_notice_proves_nothing(void) {
+    wait_for_each_other();
+    CHECK(is_deadlock_after_both_look());
+    notices[1].epoch++;
+    look_again(1);
+    CHECK(!is_deadlock());
+}
+
+static void a_busy_link_is_no_deadlock(void) {
+    wait_for_each_other();
+    rank_set_add(&notices[1].links.busy, 0);
+    CHECK(!is_deadlock_after_both_look());
+}
+
+static void a_sender_is_held_up_only_if_the_receiver_says_so(void) {
+    wait_for_each_other();
+    notices[0].links.held_up[1] = 1 << 2;
+    CHECK(!is_deadlock_after_both_look());
+    notices[1].links.full[0] = 1 << 3;
+    CHECK(!is_deadlock_after_both_look());
+    notices[1].links.full[0] |= 1 << 2;
+    CHECK(is_deadlock_after_both_look());
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(time_alone_proves_nothing),
+        CASE(a_stale_notice_proves_nothing),
+        CASE(a_busy_link_is_no_deadlock),
+        CASE(a_sender_is_held_up_only_if_the_receiver_says_so),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
