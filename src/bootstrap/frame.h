@@ -33,11 +33,12 @@ struct notes_frame {
     char notes[2][NOTE_BYTES]; /* the latest first */
 };
 
-/* Each field changes once. */
+/* Each field changes once, but for `cause_state`, which only rises. */
 struct fate {
     uint8_t presence;
     uint8_t has_ended;
     uint8_t is_out_of_step;
+    uint8_t cause_state;
 };
 
 struct fate_frame {
@@ -46,6 +47,7 @@ struct fate_frame {
     struct fate fate;
     alignas(uint64_t) char failure[STATUS_TEXT_BYTES];
     char child_failure[STATUS_TEXT_BYTES];
+    char cause[ROSTER_TEXT_BYTES];
 };
 
 /* A sign of life, with the rank's latest calls and its notice. Times are ages. */

@@ -13,25 +13,28 @@ enum {
     LOCK_ATTEMPTS = 8
 };
 
-/* In this order, since a rank departs before it ends. */
+/* In this order, since a rank posts its cause before it departs, and departs before it ends. */
 struct fate fate_of(const struct card *card) {
     struct fate fate;
     fate.has_ended = atomic_load(&card->has_ended);
     fate.is_out_of_step = atomic_load(&card->is_out_of_step);
     fate.presence = (uint8_t)atomic_load(&card->presence);
+    fate.cause_state = (uint8_t)atomic_load(&card->cause_state);
     return fate;
 }
 
 bool fate_has_news(struct fate fate, struct fate known) {
     return (fate.presence > PRESENCE_HERE && known.presence <= PRESENCE_HERE) ||
-           (fate.has_ended && !known.has_ended) || (fate.is_out_of_step && !known.is_out_of_step);
+           (fate.has_ended && !known.has_ended) || (fate.is_out_of_step && !known.is_out_of_step) ||
+           fate.cause_state > known.cause_state;
 }
 
 struct fate fate_merged(struct fate one, struct fate other) {
-    const struct fate merged = {.presence =
-                                    one.presence > PRESENCE_HERE ? one.presence : other.presence,
-                                .has_ended = one.has_ended || other.has_ended,
-                                .is_out_of_step = one.is_out_of_step || other.is_out_of_step};
+    const struct fate merged = {
+        .presence = one.presence > PRESENCE_HERE ? one.presence : other.presence,
+        .has_ended = one.has_ended || other.has_ended,
+        .is_out_of_step = one.is_out_of_step || other.is_out_of_step,
+        .cause_state = (uint8_t)max_int(one.cause_state, other.cause_state)};
     return merged;
 }
 
@@ -62,6 +65,9 @@ void mirror_describe_fate(const struct roster *roster, int rank, struct fate fat
     if (fate.presence == PRESENCE_FAILED || fate.presence == PRESENCE_UNREACHABLE) {
         frame->fate.status = (int32_t)card->failure.status;
         snprintf(frame->fate.failure, sizeof frame->fate.failure, "%s", card->failure.text);
+    }
+    if (fate.cause_state == CAUSE_STANDS) {
+        memcpy(frame->fate.cause, card->cause, sizeof card->cause - 1);
     }
     if (fate.has_ended) {
         snprintf(frame->fate.child_failure, sizeof frame->fate.child_failure, "%s",
@@ -129,6 +135,12 @@ static void update_notes(struct card *card, const struct notes_frame *notes) {
 
 static void update_fate(const struct roster *roster, struct card *card,
                         const struct fate_frame *frame) {
+    if (frame->fate.cause_state > atomic_load(&card->cause_state)) {
+        if (frame->fate.cause_state == CAUSE_STANDS) {
+            memcpy(card->cause, frame->cause, sizeof card->cause);
+        }
+        atomic_store(&card->cause_state, frame->fate.cause_state);
+    }
     if (frame->fate.presence > PRESENCE_HERE && atomic_load(&card->presence) == PRESENCE_HERE) {
         card->failure.status = frame->status > RONDO_IN_PROGRESS ? frame->status : RONDO_ERROR_PEER;
         memcpy(card->failure.text, frame->failure, sizeof card->failure.text);

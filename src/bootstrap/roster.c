@@ -289,12 +289,20 @@ bool roster_is_silent(const struct roster *roster, int rank) {
 void roster_name(const struct roster *roster, int rank, struct text *text) {
     const struct card *card = &roster->cards[rank];
     const int *parent_ranks = atomic_load(&roster->parent_ranks);
+    const struct subgroup *subgroup = roster->subgroup;
     text_add(text, "rank %d", parent_ranks ? parent_ranks[rank] : rank);
     if (atomic_load(&card->presence) != PRESENCE_AWAITED) {
         text_add(text, " (host %.63s, pid %d)", card->host, card->pid);
     }
     if (parent_ranks) {
         text_add(text, OF_THE_PARENT);
+    } else if (subgroup && subgroup->name[0]) {
+        text_add(text, " of group \"%s\"", subgroup->name);
+    } else if (subgroup) {
+        text_add(text, " of a subgroup");
+    }
+    if (subgroup) {
+        text_add(text, " (rank %d of the job)", subgroup->job_ranks[rank]);
     }
 }
 
@@ -315,14 +323,12 @@ void roster_name_set(const struct roster *roster, const struct rank_set *ranks, 
 rondo_status roster_explain_absence(const struct roster *roster, int rank, struct text *text) {
     const struct card *card = &roster->cards[rank];
     const enum presence presence = atomic_load(&card->presence);
-    if (presence == PRESENCE_FAILED) {
-        const rondo_status status = card->failure.status;
-        /* These already name their culprit, who need not be this rank. */
-        if (status == RONDO_ERROR_MISMATCH || status == RONDO_ERROR_PEER ||
-            status == RONDO_ERROR_TIMEOUT) {
-            text_add(text, "%s", card->failure.text);
-            return status;
-        }
+    if (presence == PRESENCE_FAILED && status_names_culprit(card->failure.status)) {
+        text_add(text, "%s", card->failure.text);
+        return card->failure.status;
+    }
+    if (presence != PRESENCE_UNREACHABLE) {
+        cause_describe(roster, rank, text);
     }
     roster_name(roster, rank, text);
     if (presence == PRESENCE_FAILED) {

@@ -9,12 +9,14 @@
 #include "base/bell.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "bootstrap/cause.h"
 #include "bootstrap/history.h"
 #include "bootstrap/notice.h"
 #include "bootstrap/patience.h"
 
 #include <pthread.h>
 #include <stdalign.h>
+#include <sys/queue.h>
 
 enum {
     COMM_NAME_BYTES = 128,
@@ -92,6 +94,14 @@ struct card {
     struct failure failure; /* with PRESENCE_FAILED or PRESENCE_UNREACHABLE */
     /* Why its last set-up of a derived communicator failed, or empty. Read it after `has_ended`. */
     char child_failure[STATUS_TEXT_BYTES];
+    _Atomic enum cause_state cause_state; /* see cause.h */
+    char cause[ROSTER_TEXT_BYTES];
+};
+
+/* A communicator that comes of a split, and has not all of the job's ranks in their order. */
+struct subgroup {
+    char name[COMM_NAME_BYTES];
+    int job_ranks[];
 };
 
 struct roster_header;
@@ -106,6 +116,8 @@ struct roster {
     void *owner;
     /* While a shrink is under way, each rank's number in the parent: the one that users know. */
     const int *_Atomic parent_ranks;
+    const struct subgroup *subgroup; /* or NULL */
+    LIST_ENTRY(roster) in_process;
 };
 
 #define OF_THE_PARENT " of the parent communicator"
@@ -187,7 +199,10 @@ void roster_refuse(const struct roster *roster, const char *reason);
 const char *roster_read_hint(const struct roster *roster);
 void roster_hint(const struct roster *roster, const char *hint);
 
-/* Adds "rank 3 (host gpu7, pid 1234)", and during a shrink OF_THE_PARENT. */
+/*
+ * Adds "rank 3 (host gpu7, pid 1234)", during a shrink OF_THE_PARENT, and in a subgroup its name
+ * and the rank's number in the job.
+ */
 void roster_name(const struct roster *roster, int rank, struct text *text);
 
 /* Adds "rank 1 (host a, pid 7), rank 4 (host b, pid 9)", or the first few "and 3 more". */

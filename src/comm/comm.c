@@ -29,6 +29,7 @@ rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
     atomic_init(&made->references, 1);
     pthread_mutex_init(&made->status_lock, NULL);
     pthread_mutex_init(&made->setup_lock, NULL);
+    pthread_mutex_init(&made->premuls.lock, NULL);
     *comm = made;
     return RONDO_OK;
 }
@@ -47,6 +48,9 @@ void comm_release(rondo_comm *comm) {
     if (atomic_fetch_sub(&comm->references, 1) != 1) {
         return;
     }
+    if (comm->on_roster) {
+        cause_remove_roster(&comm->roster);
+    }
     watcher_stop(&comm->watcher);
     trace_leave(&comm->traced);
     free(comm->jobs);
@@ -60,6 +64,7 @@ void comm_release(rondo_comm *comm) {
     premul_table_free(&comm->premuls);
     free(comm->transfer_calls);
     free(comm->parent_ranks);
+    free(comm->subgroup);
     while (comm->shrinkages) {
         struct shrinkage *shrinkage = comm->shrinkages;
         comm->shrinkages = shrinkage->next;

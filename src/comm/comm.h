@@ -79,7 +79,8 @@ struct rondo_comm {
     struct process vanished_hub;
     bool is_derived;   /* by a split, a shrink or a growth */
     int *parent_ranks; /* of those of its ranks that the parent has; NULL without a parent */
-    bool is_shrunk;    /* until it is set up, messages then give ranks the parent's numbers */
+    struct subgroup *subgroup; /* or NULL */
+    bool is_shrunk; /* until it is set up, messages then give ranks the parent's numbers */
     struct shrinkage *shrinkages;
     struct attachment *_Atomic attachment;
     struct supervisor supervisor; /* of an inner communicator */

@@ -4,6 +4,7 @@
 #include "bootstrap/exchange.h"
 #include "comm/health.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* What each rank of the parent brings to a split or a growth. */
@@ -205,4 +206,37 @@ void derive_inner(struct setup *setup, uint64_t number) {
     }
     setup->comm->rank = parent->rank;
     setup->comm->rank_count = setup->parent_rank_count = parent->rank_count;
+}
+
+/* A shrink or a growth of the whole job makes a new job. */
+static bool is_subgroup(const struct setup *setup) {
+    const rondo_comm *parent = setup->parent;
+    if (setup->derive != derive_by_split) {
+        return parent->subgroup && setup->derive != derive_by_growth;
+    }
+    bool differs = parent->subgroup || setup->comm->rank_count != parent->rank_count;
+    for (int rank = 0; rank < setup->comm->rank_count; rank++) {
+        differs |= setup->parent_ranks[rank] != rank;
+    }
+    return differs;
+}
+
+rondo_status derive_job_ranks(const struct setup *setup) {
+    if (!setup->parent || !is_subgroup(setup)) {
+        return RONDO_OK;
+    }
+    rondo_comm *comm = setup->comm;
+    const struct subgroup *outer = setup->parent->subgroup;
+    struct subgroup *made = malloc(sizeof *made + (size_t)comm->rank_count * sizeof(int));
+    if (!made) {
+        return fail_no_memory("a communicator");
+    }
+    const rondo_comm *named = comm->options.is_inner ? setup->parent : comm;
+    snprintf(made->name, sizeof made->name, "%s", named->options.name);
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        const int parent_rank = setup->parent_ranks[rank];
+        made->job_ranks[rank] = outer ? outer->job_ranks[parent_rank] : parent_rank;
+    }
+    comm->subgroup = made;
+    return RONDO_OK;
 }

@@ -19,4 +19,7 @@ rondo_status derive_by_shrinking(struct setup *setup, const struct rank_set *exc
 /* The same ranks, at a meeting place that follows from the parent's and from `number`. */
 void derive_inner(struct setup *setup, uint64_t number);
 
+/* Once the ranks are known: if they are a subgroup of the job, notes their numbers in that. */
+rondo_status derive_job_ranks(const struct setup *setup);
+
 #endif

@@ -35,6 +35,9 @@ static rondo_status record(rondo_comm *comm, rondo_status status, const char *te
         if (is_news && !comm->options.is_inner) {
             show(comm, text);
         }
+        if (!comm->options.is_inner && status_names_culprit(status)) {
+            cause_post(&comm->roster, text);
+        }
         /* Likewise: once the call returns, a peer must no longer trust this rank's buffers. */
         if (comm->on_roster) {
             roster_depart(&comm->roster, presence, &comm->failure);

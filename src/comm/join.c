@@ -5,6 +5,7 @@
 #include "bootstrap/commit.h"
 #include "bootstrap/exchange.h"
 #include "bootstrap/herald.h"
+#include "comm/derive.h"
 #include "comm/health.h"
 #include "comm/introduce.h"
 #include "comm/setup.h"
@@ -55,6 +56,9 @@ static rondo_status check_parent_ranks(const struct setup *setup) {
         }
         if (atomic_load(&card->has_ended) && is_awaited(setup->comm, rank)) {
             struct text name = {0};
+            if (!setup->shrinkage) { /* whose ranks have all had an error, and gone on */
+                cause_describe(parent, parent_rank, &name);
+            }
             roster_name(parent, parent_rank, &name);
             const char *cause = card->child_failure;
             return fail(
@@ -116,6 +120,7 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
     comm->roster.on_news = cluster_publish;
     comm->roster.owner = comm;
     atomic_store(&comm->roster.parent_ranks, comm->is_shrunk ? comm->parent_ranks : NULL);
+    comm->roster.subgroup = comm->subgroup;
     comm->watcher = (struct watcher){.roster = &comm->roster,
                                      .comm_name = comm->options.name,
                                      .device = comm->options.device.ordinal,
@@ -127,6 +132,7 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
         atomic_store(&comm->card->hiding, CARD_HIDDEN);
     }
 
+    cause_add_roster(&comm->roster);
     pthread_mutex_lock(&comm->status_lock);
     comm->on_roster = true;
     if (atomic_load(&comm->status) != RONDO_IN_PROGRESS) {
@@ -222,6 +228,9 @@ static void set_up(const struct setup *setup) {
     int file = -1;
     rondo_status status = patience_error(&patience);
     if (status == RONDO_OK) {
+        status = derive_job_ranks(setup);
+    }
+    if (status == RONDO_OK) {
         reserve_release(); /* a fixed root needs a listener */
         status = cluster_find_root(setup);
         comm->meeting_place = cluster_meeting_place(comm);
@@ -278,6 +287,9 @@ rondo_status comm_join(const struct setup *setup) {
         log_info("rank %d of %d is ready on %s", comm->rank, comm->rank_count,
                  comm->gpu ? "a GPU" : comm->host.kernels->name);
         atomic_store(&comm->roster.parent_ranks, NULL);
+        if (!comm->options.is_inner) {
+            cause_withdraw(); /* a process that makes a communicator has got over its error */
+        }
         atomic_store(&comm->is_set_up, true);
         atomic_store(&comm->status, RONDO_OK);
     }

@@ -60,6 +60,7 @@ static rondo_status recall_error(const rondo_keyed *keyed, bool is_shown) {
     struct failure failure;
     if (atomic_load(&keyed->manager->has_failed) &&
         manager_recall(keyed->manager, is_shown, &failure) != RONDO_OK) {
+        manager_post_cause(keyed->manager, &failure);
         status_remember(failure.text);
         return failure.status;
     }

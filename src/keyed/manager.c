@@ -96,6 +96,20 @@ rondo_status manager_recall(struct manager *manager, bool is_shown, struct failu
     return failure->status;
 }
 
+void manager_post_cause(const struct manager *manager, const struct failure *failure) {
+    const rondo_comm *parent = manager->parent;
+    if (failure->status == RONDO_ERROR_ABORTED || atomic_load(&parent->status) != RONDO_OK) {
+        return;
+    }
+    struct text cause = {0};
+    if (!status_names_culprit(failure->status)) {
+        roster_name(&parent->roster, parent->rank, &cause);
+        text_add(&cause, " failed: ");
+    }
+    text_add(&cause, "%s", failure->text);
+    cause_post(&parent->roster, cause.string);
+}
+
 void manager_fail(struct manager *manager, uint64_t generation, rondo_status status,
                   const char *text) {
     pthread_mutex_lock(&manager->lock);
@@ -113,6 +127,9 @@ void manager_fail_submissions(struct manager *manager, struct queue *queue) {
     if (queue->first) {
         struct failure failure;
         manager_recall(manager, has_requests, &failure);
+        if (has_requests && failure.status != RONDO_OK) {
+            manager_post_cause(manager, &failure);
+        }
         submissions_fail(queue, failure.status, failure.text);
     }
 }
@@ -151,6 +168,7 @@ void manager_reset(struct manager *manager, const char *text) {
         atomic_store(&manager->generation, generation + 1);
         atomic_store(&manager->has_failed, false);
         atomic_store(&manager->was_aborted, false);
+        cause_withdraw();
     }
     unlock_and_wake(manager);
     pthread_mutex_unlock(&manager->handle.lock);

@@ -46,6 +46,9 @@ bool manager_post(struct manager *manager, struct submission *submission);
 /* Gives the error that stands, if there is one. With `is_shown`, it reaches stderr once. */
 rondo_status manager_recall(struct manager *manager, bool is_shown, struct failure *failure);
 
+/* Before the user gets that error. An idle manager's, as when a peer is done, causes nothing. */
+void manager_post_cause(const struct manager *manager, const struct failure *failure);
+
 void manager_abort(struct manager *manager, const char *text);
 void manager_reset(struct manager *manager, const char *text);
 

@@ -14,6 +14,7 @@
 /* Submissions come in bursts, and a sleeping manager would cost each of them a system call. */
 #define STAY_AWAKE_FOR (200 * MICROSECOND)
 #define PATIENCE_WHEN_CLOSING (500 * MILLISECOND)
+#define TIME_TO_HEAR_OF_A_LOSS (250 * MILLISECOND)
 
 /* After this much the ranks confer again, so that an urgent key does not wait for a long queue. */
 #define BYTES_PER_ROUND (8 * MIB)
@@ -97,16 +98,34 @@ static void fail_unannounced(struct session *session) {
 
 /* ---- Meeting the other ranks ---- */
 
+/* Of the ranks that are gone, one that went of itself is blamed before one that had an error. */
 static rondo_status check_ranks_are_there(const rondo_comm *comm) {
-    for (int rank = 0; rank < comm->rank_count; rank++) {
-        if (rank != comm->rank && roster_is_gone(&comm->roster, rank)) {
-            struct text text = {0};
-            const rondo_status status = roster_explain_absence(&comm->roster, rank, &text);
-            status_remember(text.string);
-            return status;
+    int blamed = -1;
+    for (int rank = comm->rank_count - 1; rank >= 0; rank--) {
+        if (rank != comm->rank && roster_is_gone(&comm->roster, rank) &&
+            (blamed < 0 || !cause_stands(&comm->roster, rank))) {
+            blamed = rank;
         }
     }
-    return RONDO_OK;
+    if (blamed < 0) {
+        return RONDO_OK;
+    }
+    struct text text = {0};
+    const rondo_status status = roster_explain_absence(&comm->roster, blamed, &text);
+    status_remember(text.string);
+    return status;
+}
+
+/* Ranks give up on a set-up when they miss one, so its own error may name any of them. */
+static rondo_status explain_failed_set_up(struct session *session, const rondo_comm *inner,
+                                          const rondo_comm *known) {
+    const int64_t deadline = clock_now() + TIME_TO_HEAR_OF_A_LOSS;
+    while (!is_over(session) && clock_now() < deadline) {
+        RETURN_IF_FAILED(comm_status(session->manager->parent));
+        RETURN_IF_FAILED(check_ranks_are_there(known));
+        sleep_unless(session, is_over, MILLISECOND);
+    }
+    return comm_status(inner);
 }
 
 static void find_latecomers(rondo_comm *inner, struct rank_set *late) {
@@ -135,7 +154,8 @@ static rondo_status await_inner(struct session *session, rondo_comm *inner, cons
         const int64_t pause = (clock_now() - start) / 8;
         sleep_unless(session, gives_up, pause < 5 * LONGEST_POLL ? pause : 5 * LONGEST_POLL);
     }
-    return comm_status(inner);
+    const rondo_status status = comm_status(inner);
+    return status == RONDO_ERROR_PEER ? explain_failed_set_up(session, inner, known) : status;
 }
 
 static rondo_status supervise(void *context, int suspect) {

@@ -1,0 +1,171 @@
+/* An error names the first culprit, even if it comes by way of a rank that has left because of it.
+ */
+#include "support/keyed.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* The one that passes the error on has the lowest number, so it is the first to be looked at. */
+enum {
+    PASSER,
+    WITNESS,
+    CULPRIT,
+    RANKS
+};
+
+enum way_out {
+    DESTROYS,
+    ABORTS,
+    EXITS,
+    WAYS_OUT
+};
+
+static void go(struct rank *rank) {
+    const enum way_out way = *(const enum way_out *)rank->argument;
+    if (way == EXITS) {
+        _exit(0);
+    }
+    CHECK_OK(way == ABORTS ? rondo_comm_abort(rank->comm) : rondo_comm_destroy(rank->comm));
+    rank->comm = NULL;
+}
+
+static void await_lost_ranks(const struct rank *rank, int expected) {
+    int lost[RANKS];
+    int count = 0;
+    CHECK_EVENTUALLY(rondo_comm_lost_ranks(rank->comm, lost, &count) == RONDO_OK &&
+                     count == expected);
+}
+
+static void run_every_way(void (*body)(struct rank *rank)) {
+    static const char *const layouts[] = {NULL, "012"};
+    for (size_t layout = 0; layout < LENGTH(layouts); layout++) {
+        for (enum way_out way = 0; way < WAYS_OUT; way++) {
+            run_job(&(struct job){.size = RANKS,
+                                  .body = body,
+                                  .argument = &way,
+                                  .hosts = layouts[layout],
+                                  .dying_ranks = 1 << CULPRIT});
+        }
+    }
+}
+
+/* Gives the culprit's pid to the others. It dies once they have it. */
+static int lose_the_culprit(struct rank *rank) {
+    const int pid = share_pid(rank, CULPRIT);
+    rank_barrier(rank);
+    if (rank->rank == CULPRIT) {
+        raise(SIGKILL);
+    }
+    return pid;
+}
+
+static void submit_a_first_key_late(struct rank *rank) {
+    const int pid = lose_the_culprit(rank);
+    if (rank->rank == WITNESS) {
+        await_lost_ranks(rank, 2);
+    }
+    CHECK_FAILS(finish(submit_barrier(keyed_of(rank), "k", NULL)), RONDO_ERROR_PEER,
+                name_of_rank(CULPRIT, pid));
+    CHECK_THAT(!strstr(rondo_last_error(), "rank 0"), "%s", rondo_last_error());
+    if (rank->rank == PASSER) {
+        go(rank);
+    }
+}
+
+static void a_key_that_comes_after_both_have_gone(void) {
+    run_every_way(submit_a_first_key_late);
+}
+
+static void receive_from_one_whose_key_fails(struct rank *rank) {
+    const int pid = lose_the_culprit(rank);
+    char byte;
+    if (rank->rank == PASSER) {
+        CHECK_EQUAL(finish(submit_barrier(keyed_of(rank), "k", NULL)), RONDO_ERROR_PEER);
+        go(rank);
+        return;
+    }
+    CHECK_FAILS(rondo_recv(rank->comm, &byte, 1, RONDO_INT8, PASSER, NULL), RONDO_ERROR_PEER,
+                ". After that error, rank 0 (");
+    CHECK(strstr(rondo_last_error(), name_of_rank(CULPRIT, pid)) == rondo_last_error());
+}
+
+static void a_plain_call_after_a_keyed_error(void) {
+    run_every_way(receive_from_one_whose_key_fails);
+}
+
+static void receive_from_one_whose_subgroup_fails(struct rank *rank) {
+    rondo_comm_config config = RONDO_COMM_CONFIG_INIT;
+    config.name = "pair";
+    rondo_comm *pair;
+    CHECK_OK(rondo_comm_split(rank->comm, rank->rank == WITNESS ? RONDO_NO_COLOR : 0, 0, &pair,
+                              &config));
+    const int pid = lose_the_culprit(rank);
+    char byte;
+    CHECK_FAILS(rank->rank == PASSER ? rondo_barrier(pair, NULL)
+                                     : rondo_recv(rank->comm, &byte, 1, RONDO_INT8, PASSER, NULL),
+                RONDO_ERROR_PEER, name_of_rank(1, pid));
+    CHECK_CONTAINS(rondo_last_error(), ") of group \"pair\" (rank 2 of the job) died");
+    if (rank->rank == PASSER) {
+        go(rank);
+        CHECK_OK(rondo_comm_destroy(pair));
+    }
+}
+
+static void a_plain_call_after_an_error_in_a_subgroup(void) {
+    run_every_way(receive_from_one_whose_subgroup_fails);
+}
+
+static void leave_after_a_reset(struct rank *rank) {
+    rondo_keyed *keyed = keyed_of(rank);
+    char byte;
+    CHECK_OK(finish(submit_barrier(keyed, "met", NULL)));
+    if (rank->rank == WITNESS) {
+        rank_barrier(rank);
+        CHECK_OK(rondo_keyed_abort(keyed, "on purpose"));
+    } else {
+        rondo_request *request = submit_barrier(keyed, "k", NULL);
+        rank_barrier(rank);
+        CHECK_FAILS(finish(request), RONDO_ERROR_PEER, "on purpose");
+    }
+    CHECK_OK(rondo_keyed_reset(keyed));
+    if (rank->rank == WITNESS) {
+        CHECK_FAILS(rondo_recv(rank->comm, &byte, 1, RONDO_INT8, PASSER, NULL), RONDO_ERROR_PEER,
+                    "destroyed the communicator and left");
+        CHECK_THAT(!strstr(rondo_last_error(), "on purpose"), "%s", rondo_last_error());
+    }
+}
+
+static void an_error_that_is_over_is_not_blamed(void) {
+    run_job(&(struct job){.size = 2, .body = leave_after_a_reset});
+    run_job(&(struct job){.size = 2, .body = leave_after_a_reset, .hosts = "01"});
+}
+
+static void disagree_in_a_nested_subgroup(struct rank *rank) {
+    rondo_comm *reversed;
+    rondo_comm *pair;
+    CHECK_OK(rondo_comm_split(rank->comm, 0, -rank->rank, &reversed, NULL));
+    CHECK_OK(rondo_comm_split(reversed, rank->rank == 0 ? RONDO_NO_COLOR : 0, 0, &pair, NULL));
+    int32_t data[2] = {0};
+    if (pair) {
+        CHECK_FAILS(
+            rondo_all_reduce(pair, data, data, (size_t)rank->rank, RONDO_INT32, RONDO_SUM, NULL),
+            RONDO_ERROR_MISMATCH, "of a subgroup (rank 2 of the job) called all_reduce of 2");
+    }
+    CHECK_OK(rondo_comm_destroy(pair));
+    CHECK_OK(rondo_comm_destroy(reversed));
+}
+
+static void a_subgroup_gives_the_numbers_in_the_job(void) {
+    run_job(&(struct job){.size = RANKS, .body = disagree_in_a_nested_subgroup});
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(a_key_that_comes_after_both_have_gone),     CASE(a_plain_call_after_a_keyed_error),
+        CASE(a_plain_call_after_an_error_in_a_subgroup), CASE(an_error_that_is_over_is_not_blamed),
+        CASE(a_subgroup_gives_the_numbers_in_the_job),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
