@@ -1,7 +1,7 @@
 /* What keyed operations do after a failure of one, with endless keys, and beside new operators. */
 #include "support/keyed.h"
+#include "support/process.h"
 
-#include <malloc.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -70,9 +70,9 @@ static void put_the_step_in_the_key(struct rank *rank) {
     CHECK_OK(finish(submit_barrier(keyed_of(rank), "once", NULL)));
     rondo_request *waiting = rank->rank == 0 ? submit_barrier(keyed_of(rank), "last", NULL) : NULL;
     run_steps(rank, 0);
-    const size_t before = mallinfo2().uordblks;
+    const size_t before = heap_bytes();
     run_steps(rank, STEPS_TO_FILL);
-    const size_t after = mallinfo2().uordblks;
+    const size_t after = heap_bytes();
     CHECK_THAT(after < before + (8 << 20), "the heap grew from %zu to %zu bytes", before, after);
     CHECK_OK(finish(waiting ? waiting : submit_barrier(keyed_of(rank), "last", NULL)));
     CHECK_OK(finish(submit_barrier(keyed_of(rank), "once", NULL)));
