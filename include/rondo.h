@@ -265,7 +265,13 @@ RONDO_API rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op);
 RONDO_API rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device);
 RONDO_API rondo_status rondo_mem_free(void *memory);
 
-/* ---- Collectives. Counts are in elements, and n is the communicator's size. ---- */
+/*
+ * ---- Collectives. Counts are in elements, and n is the communicator's size. ----
+ *
+ * Where data is only moved, in sends and receives too, RONDO_INT8 and RONDO_UINT8 match any type
+ * of the same total size. An overlap of buffers that is not named below is refused with
+ * RONDO_ERROR_ARGUMENT, before anything is sent.
+ */
 
 /* In place: input == output. */
 RONDO_API rondo_status rondo_all_reduce(rondo_comm *comm, const void *input, void *output,
@@ -298,7 +304,10 @@ RONDO_API rondo_status rondo_gather(rondo_comm *comm, const void *input, void *o
 RONDO_API rondo_status rondo_scatter(rondo_comm *comm, const void *input, void *output,
                                      size_t count, rondo_type type, int root, rondo_stream stream);
 
-/* Both buffers hold n * count elements. If they overlap, the output is undefined. */
+/*
+ * Both buffers hold n * count elements. On the host they may overlap, and input == output needs no
+ * copy. On a device that is accepted, but its result is not yet right.
+ */
 RONDO_API rondo_status rondo_all_to_all(rondo_comm *comm, const void *input, void *output,
                                         size_t count, rondo_type type, rondo_stream stream);
 
@@ -308,13 +317,17 @@ RONDO_API rondo_status rondo_barrier(rondo_comm *comm, rondo_stream stream);
 /*
  * All-gather with uneven counts: rank r gives counts[r] elements, which land at element offsets[r]
  * of every output. NULL offsets pack the blocks in rank order. It runs as a group of sends and
- * receives, and takes its turn among them.
+ * receives, and takes its turn among them. In place: input == output + offsets[rank]. On the host
+ * the input may overlap the output in any way. The output's blocks may not overlap each other.
  */
 RONDO_API rondo_status rondo_all_gather_v(rondo_comm *comm, const void *input, void *output,
                                           const size_t *counts, const size_t *offsets,
                                           rondo_type type, rondo_stream stream);
 
-/* All-to-all with uneven counts. Each array has one entry a rank; the rest is as above. */
+/*
+ * All-to-all with uneven counts. Each array has one entry a rank; the rest is as above. On a device
+ * blocks that are packed from input == output are accepted, but the result is not yet right.
+ */
 RONDO_API rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input,
                                           const size_t *input_counts, const size_t *input_offsets,
                                           void *output, const size_t *output_counts,
@@ -334,6 +347,11 @@ RONDO_API rondo_status rondo_recv(rondo_comm *comm, void *output, size_t count, 
  * A thread's calls between these two are queued, and run together at the outermost end. That lets
  * one thread drive several ranks, and sends and receives progress side by side. If a queued call
  * fails, the whole group is discarded and the outermost end returns that error again.
+ *
+ * A communicator's collectives run in order, so each may use the output of the one before. On the
+ * host a send gives the old contents of a buffer that the group receives into; on a device that is
+ * accepted, but not yet right. The end refuses most other overlaps of what one operation writes
+ * with what another uses. "Buffers and types" in the manual has the rules.
  */
 RONDO_API rondo_status rondo_group_start(void);
 RONDO_API rondo_status rondo_group_end(void);
