@@ -114,7 +114,7 @@ static void on_failure(void *owner, const char *tried, int64_t failing_for) {
 
 static rondo_status start_probe(struct search *search) {
     const struct unique_id *id = &search->agreed;
-    RETURN_IF_FAILED(interfaces_find_for(search->settings, &id->root, &search->interfaces));
+    RETURN_IF_FAILED(interfaces_find(search->settings, &id->root, &search->interfaces));
     const struct dial_order order = {
         .contact = id->root,
         .own = &search->interfaces,

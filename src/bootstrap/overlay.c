@@ -263,7 +263,7 @@ rondo_status overlay_listen(struct overlay *overlay, int rail, struct contact *c
     loop_lock();
     overlay->clock_offset.is_exact = !roster_is_remote(overlay->roster, 0);
     const rondo_status status =
-        listener_open(&overlay->interfaces, overlay->settings, 0, &overlay->listener);
+        listener_open(&overlay->interfaces, overlay->settings, NULL, &overlay->listener);
     if (status == RONDO_OK) {
         *contact = listener_contact(overlay->listener, &overlay->interfaces, rail);
         overlay->service = overlay_service(overlay, SERVICE_OVERLAY);
@@ -445,7 +445,7 @@ rondo_status overlay_open(struct overlay *overlay, const struct roster *roster,
     if (atomic_load(&overlay->is_open)) {
         return RONDO_OK;
     }
-    RETURN_IF_FAILED(interfaces_find(settings, &overlay->interfaces));
+    RETURN_IF_FAILED(interfaces_find(settings, &id->root, &overlay->interfaces));
     overlay->roster = roster;
     overlay->settings = settings;
     overlay->id = *id;

@@ -161,7 +161,7 @@ static rondo_status start(const struct unique_id *id, const struct settings *set
 
 rondo_status root_open(struct unique_id *id, const struct settings *settings) {
     struct interfaces interfaces;
-    RETURN_IF_FAILED(interfaces_find_for(settings, &id->root, &interfaces));
+    RETURN_IF_FAILED(interfaces_find(settings, &id->root, &interfaces));
     /* Others will call an address that the user has chosen, which need not be our favourite. */
     union address given[MOST_ADDRESSES];
     const int given_count = contact_addresses(&id->root, given);

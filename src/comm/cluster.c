@@ -61,9 +61,6 @@ rondo_status cluster_find_root(const struct setup *setup) {
             spans ? setup->parent->cluster.contacts[setup->parent_ranks[0]] : (struct contact){0};
         return spans && comm->rank == 0 ? root_open_on_parent(&comm->id, settings) : RONDO_OK;
     }
-    if (!setup->parent) {
-        comm_id_begin(&comm->id, comm->rank);
-    }
     comm->cluster.began_at = clock_now();
     comm->cluster.lacks_interface = settings->network && !interfaces_check(settings);
     if (unique_id_has_fixed_root(&comm->id)) {

@@ -1,4 +1,5 @@
 /* The calls that make communicators: their arguments and options. */
+#include "bootstrap/comm_id.h"
 #include "bootstrap/launcher.h"
 #include "comm/derive.h"
 #include "comm/group.h"
@@ -102,6 +103,9 @@ static rondo_status join(rondo_comm **comm, const struct unique_id *id, int rank
     setup->id = *id;
     setup->comm->rank = rank;
     setup->comm->rank_count = size;
+    if (size > 1) {
+        comm_id_begin(id, rank);
+    }
     return begin(setup);
 }
 

@@ -348,7 +348,7 @@ static void warn_if_late(struct dial *dial, int64_t now) {
     }
     text_add(&text, " and goes on calling ");
     dial_describe(dial, &text);
-    log_warn("%s", text.string);
+    log_once(LOG_WARN, "%s", text.string);
 }
 
 static void tend(struct timer *timer) {

@@ -263,8 +263,8 @@ static struct interface_filter filter_of(const struct settings *settings) {
     return filter;
 }
 
-rondo_status interfaces_find_for(const struct settings *settings, const struct contact *root,
-                                 struct interfaces *interfaces) {
+rondo_status interfaces_find(const struct settings *settings, const struct contact *root,
+                             struct interfaces *interfaces) {
     *interfaces = (struct interfaces){.filter = filter_of(settings)};
     if (settings->public_address[0]) {
         struct contact contact = {0};
@@ -289,10 +289,6 @@ rondo_status interfaces_find_for(const struct settings *settings, const struct c
     free(all.list);
     return interfaces->count > 0 ? RONDO_OK
                                  : fail(RONDO_ERROR_SYSTEM, "no network interface is up");
-}
-
-rondo_status interfaces_find(const struct settings *settings, struct interfaces *interfaces) {
-    return interfaces_find_for(settings, &(struct contact){0}, interfaces);
 }
 
 void interfaces_describe_lack(const struct settings *settings, struct text *text) {

@@ -46,11 +46,9 @@ struct interfaces {
     bool are_substitutes;
 };
 
-rondo_status interfaces_find(const struct settings *settings, struct interfaces *interfaces);
-
 /* The address from which this host calls `root` is sure of a place. */
-rondo_status interfaces_find_for(const struct settings *settings, const struct contact *root,
-                                 struct interfaces *interfaces);
+rondo_status interfaces_find(const struct settings *settings, const struct contact *root,
+                             struct interfaces *interfaces);
 
 /* Warns, once, if the settings allow no interface. Gives whether they do. */
 bool interfaces_check(const struct settings *settings);

@@ -150,11 +150,7 @@ enum tcp_health tcp_monitor_check(struct tcp_monitor *monitor, int socket) {
 }
 
 static void describe_end(union address address, struct text *text) {
-    if (address.any.sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&address.v6.sin6_addr)) {
-        struct sockaddr_in plain = {.sin_family = AF_INET, .sin_port = address.v6.sin6_port};
-        memcpy(&plain.sin_addr, &address.v6.sin6_addr.s6_addr[12], sizeof plain.sin_addr);
-        address.v4 = plain;
-    }
+    address_unmap(&address);
     address_describe(&address, text);
 }
 
