@@ -9,6 +9,7 @@ import torch
 from torch.futures import Future
 
 from rondo import _native, _waiting, errors
+from rondo.pytorch import pending
 from rondo.pytorch.batch import Batch
 from rondo.pytorch.store import Meeting
 from rondo.pytorch.work import NO_TIMEOUT, Work
@@ -23,6 +24,14 @@ class CudaWork(Work):
         self._event = event
         self._check = check
         self._future: Future | None = None
+        self._is_awaited = False
+        if batches[0].peer is None:
+            pending.note(self, self._results, batches[0].has_deliveries)
+
+    def settle(self) -> None:
+        """Python's copies run on the current stream, and the operation on another."""
+        if not self._is_awaited:
+            torch.cuda.current_stream(self._device).wait_event(self._event)
 
     def keep_future(self) -> None:
         """Called on the operation's stream, which the future's users then wait for."""
@@ -44,6 +53,7 @@ class CudaWork(Work):
             raise errors.TimeoutError(f"the operation is still under way after {timeout}")
         self._check()
         torch.cuda.current_stream(self._device).wait_event(self._event)
+        self._is_awaited = True
         return True
 
     def get_future(self) -> Future:
