@@ -30,8 +30,7 @@ static __attribute__((cold, noinline)) enum flow report(struct route *route,
     const struct conduit *conduit = route->carried;
     const struct roster *roster = route->lines->overlay->roster;
     struct text text = {0};
-    /* A plugin need not say so, and may have closed one or two again. */
-    if (!descriptors_are_free(3)) {
+    if (plugin_lacks_descriptors()) {
         text_add(&text, "rank %d ", roster->rank);
         descriptors_describe_lack(&text);
         text_add(&text, ": ");

@@ -2,13 +2,14 @@
 
 #include "base/backoff.h"
 #include "base/clock.h"
-#include "base/descriptors.h"
 #include "base/status.h"
 #include "base/system.h"
 
 #include <stdlib.h>
 
 #define LONGEST_SLEEP (10 * MILLISECOND)
+/* The peer's call may have failed at once, and it waits only so long to hear why. */
+#define CHECK_DESCRIPTORS_EVERY (200 * MILLISECOND)
 
 /* Whoever finds that the other has let go frees it. */
 struct errand {
@@ -49,10 +50,10 @@ static bool call_settles_it(struct errand *errand) {
 /* A plugin that gets no descriptor may only ever say that it is not ready. */
 static bool lacks_descriptors(struct errand *errand, int64_t *had_some_at) {
     const int64_t now = clock_now();
-    if (now - *had_some_at < DESCRIPTORS_AWAITED_FOR) {
+    if (now - *had_some_at < CHECK_DESCRIPTORS_EVERY) {
         return false;
     }
-    if (descriptors_are_free(1)) {
+    if (!plugin_lacks_descriptors()) {
         *had_some_at = now;
         return false;
     }

@@ -156,7 +156,7 @@ static void collect_connection(struct conduit *conduit, struct way *way) {
     way->connection = result.connection;
     way->may_be_unfinished = result.may_be_unfinished;
     if (!way->connection) {
-        way_break(way, result.trouble.string, true);
+        way_break(way, result.trouble.string, !plugin_lacks_descriptors());
     } else if (way->listener && way->stage == STAGE_CONNECTING) {
         way->is_accepted = true;
         say_and_enter(conduit, way, &(struct remark){.kind = REMARK_ACCEPTED}, STAGE_CONNECTING);

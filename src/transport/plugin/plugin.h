@@ -5,6 +5,7 @@
 #ifndef RONDO_TRANSPORT_PLUGIN_PLUGIN_H
 #define RONDO_TRANSPORT_PLUGIN_PLUGIN_H
 
+#include "base/descriptors.h"
 #include "base/text.h"
 #include "transport/plugin/abi.h"
 
@@ -51,5 +52,10 @@ void plugin_lower_shield(bool was_raised);
 
 /* Adds that `call` failed, with the last warning that a plugin logged on this thread. */
 void plugin_explain(const char *call, int result, struct text *text);
+
+/* A plugin need not say that it has run out of them, and may have closed a few again. */
+static inline bool plugin_lacks_descriptors(void) {
+    return !descriptors_are_free(4);
+}
 
 #endif
