@@ -462,6 +462,9 @@ rondo_status overlay_open(struct overlay *overlay, const struct roster *roster,
     loop_lock();
     const rondo_status status = start(overlay);
     loop_unlock();
+    if (status != RONDO_OK) {
+        overlay_close(overlay); /* it may be opened again */
+    }
     return status;
 }
 
