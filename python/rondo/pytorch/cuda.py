@@ -15,6 +15,25 @@ from rondo.pytorch.store import Meeting
 from rondo.pytorch.work import NO_TIMEOUT, Work
 
 
+class _Completion:
+    """The end of an operation on its stream. Unlike a work, it keeps no tensor alive."""
+
+    def __init__(self, event: Any, device: torch.device) -> None:
+        self._event = event
+        self._device = device
+        self.is_captured = torch.cuda.is_current_stream_capturing()
+        self.is_awaited = False
+
+    def has_ended(self) -> bool:
+        """A capture may not ask."""
+        return not torch.cuda.is_current_stream_capturing() and bool(self._event.query())
+
+    def settle(self) -> None:
+        """Python's copies run on the current stream. A graph cannot wait for what is outside it."""
+        if not self.is_awaited and self.is_captured == torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(self._device).wait_event(self._event)
+
+
 class CudaWork(Work):
     """As with NCCL, a wait makes the current stream wait, and not the host."""
 
@@ -24,14 +43,11 @@ class CudaWork(Work):
         self._event = event
         self._check = check
         self._future: Future | None = None
-        self._is_awaited = False
+        self._completion = _Completion(event, self._device)
         if batches[0].peer is None:
-            pending.note(self, self._results, batches[0].has_deliveries)
-
-    def settle(self) -> None:
-        """Python's copies run on the current stream, and the operation on another."""
-        if not self._is_awaited:
-            torch.cuda.current_stream(self._device).wait_event(self._event)
+            pending.note(self._completion, self._results, batches[0].has_deliveries)
+            if not self._completion.is_captured:
+                pending.hold(self._completion)
 
     def keep_future(self) -> None:
         """Called on the operation's stream, which the future's users then wait for."""
@@ -53,7 +69,8 @@ class CudaWork(Work):
             raise errors.TimeoutError(f"the operation is still under way after {timeout}")
         self._check()
         torch.cuda.current_stream(self._device).wait_event(self._event)
-        self._is_awaited = True
+        self._completion.is_awaited = True
+        pending.release(self._completion)
         return True
 
     def get_future(self) -> Future:

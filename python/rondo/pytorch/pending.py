@@ -4,6 +4,7 @@ The library orders its own calls. But a tensor that is not contiguous is copied 
 written back after it, so those copies must wait for earlier work on the same storage.
 """
 
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Protocol
@@ -14,9 +15,14 @@ from torch import Tensor
 class _Writer(Protocol):
     def settle(self) -> None: ...
 
+    def has_ended(self) -> bool: ...
+
 
 _writers: "weakref.WeakValueDictionary[int, _Writer]" = weakref.WeakValueDictionary()
 _deliverers: "weakref.WeakValueDictionary[int, _Writer]" = weakref.WeakValueDictionary()
+# Oldest first. It keeps those in the tables above whose handles the program has dropped.
+_held: dict[_Writer, None] = {}
+_held_lock = threading.Lock()
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -31,6 +37,26 @@ def note(work: _Writer, results: Iterable[Tensor], has_deliveries: bool) -> None
             _writers[storage_of(tensor)] = work
             if has_deliveries:
                 _deliverers[storage_of(tensor)] = work
+
+
+def hold(work: _Writer) -> None:
+    """Until it is released, or a later call finds it complete."""
+    while oldest := _oldest():
+        if not oldest.has_ended():
+            break
+        release(oldest)
+    with _held_lock:
+        _held[work] = None
+
+
+def release(work: _Writer) -> None:
+    with _held_lock:
+        _held.pop(work, None)
+
+
+def _oldest() -> _Writer | None:
+    with _held_lock:
+        return next(iter(_held), None)
 
 
 def await_writer(tensor: Tensor) -> None:

@@ -95,11 +95,19 @@ class HostWork(Work):
         self._future: Future | None = None
         if batch.peer is None:
             pending.note(self, batch.results, batch.has_deliveries)
+            pending.hold(self)
 
     def settle(self) -> None:
         """Waits, and leaves any error to `wait`."""
         if not self._is_finished:
             self._wait(math.inf)
+
+    def has_ended(self) -> bool:
+        """Unlike `is_completed`, this runs no callback."""
+        try:
+            return self._request.test()
+        except errors.Error:
+            return True
 
     def _finish(self) -> None:
         """Called once the request is complete, perhaps by two threads."""
@@ -113,6 +121,7 @@ class HostWork(Work):
                 self._error = error
             self._is_finished = True
             outcome = self._outcome
+        pending.release(self)
         if outcome is not None:
             outcome.set_result(self._error or self._results)
 

@@ -283,6 +283,18 @@ def test_queued_work_on_a_view_sees_the_work_before_it(device, rank, size):
     assert (whole[:, 32:] == size**2).all()
 
 
+def test_queued_work_is_seen_though_its_handle_is_dropped(device, rank, size):
+    whole = torch.ones(64, 64, device=device)
+    part = whole[:, :32]
+    if rank == 0:
+        time.sleep(0.05)  # so that the others' work is still pending at their next call
+    for each in (whole, part, part):
+        dist.all_reduce(each, async_op=True)
+    dist.all_reduce(whole)
+    assert (part == size**4).all()
+    assert (whole[:, 32:] == size**2).all()
+
+
 def test_a_batch_that_opens_with_cpu_tensors(data, rank, size):
     after, before = (rank + 1) % size, (rank - 1) % size
     shape, payload = data(rank, 6).cpu(), data(rank, 6)
