@@ -271,6 +271,17 @@ static void note_lack_of_descriptors(struct dial *dial, int64_t now) {
     }
 }
 
+/*
+ * The kernel may give a call the very port that it is for, if nothing listens there yet. It then
+ * connects to itself, and would keep the listener from that port for ever.
+ */
+static bool calls_itself(int socket, const union address *peer) {
+    union address own = {.v6 = {0}};
+    socklen_t length = sizeof own;
+    return getsockname(socket, &own.any, &length) == 0 && address_equals(&own, peer) &&
+           own.v4.sin_port == peer->v4.sin_port;
+}
+
 /* The listener speaks first, so a socket becomes readable whether it connects or fails to. */
 static void call(struct attempt *attempt, int64_t now) {
     attempt->begun_at = now;
@@ -296,6 +307,9 @@ static void call(struct attempt *attempt, int64_t now) {
         give_up(attempt, ENOMEM, "");
     } else if (error != 0 && error != EINPROGRESS) {
         give_up(attempt, error, "");
+    } else if (calls_itself(socket, &attempt->address)) {
+        tcp_reset(socket); /* TIME_WAIT would hold the port too */
+        give_up(attempt, ECONNREFUSED, "");
     }
 }
 

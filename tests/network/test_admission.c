@@ -225,6 +225,34 @@ static void the_port_after_the_masters_may_be_taken(void) {
     close(silent);
 }
 
+static void give_callers_ports(const char *range) {
+    hosts_run('0', "echo %s > /proc/sys/net/ipv4/ip_local_port_range", range);
+}
+
+static void come_after_the_first_calls(struct rank *rank) {
+    if (rank->rank == 0) {
+        sleep_milliseconds(500);
+        give_callers_ports("40000 50000");
+    }
+    setenv("RANK", rank->rank == 0 ? "0" : "1", 1);
+    CHECK_OK(rondo_comm_create_from_environment(&rank->comm, HOST, NULL));
+    check_usable(rank->comm);
+}
+
+/* While nothing listens there, a call from the root's own port connects to itself. */
+static void an_early_caller_does_not_take_the_roots_port(void) {
+    prepare("0", "2");
+    setenv("RONDO_ROOT", "10.77.0.1:6000", 1);
+    setenv("RONDO_SECRET", "open sesame", 1);
+    setenv("RONDO_INIT_TIMEOUT", "10", 1);
+    give_callers_ports("6000 6000");
+    run_job(&(struct job){.size = 2,
+                          .hosts = "00",
+                          .enter_host = hosts_enter,
+                          .without_comm = true,
+                          .body = come_after_the_first_calls});
+}
+
 /* ---- A stranger at the Unix socket, whose name anyone can list ---- */
 
 /* Has a lone rank open the socket, and then give up. */
@@ -305,6 +333,7 @@ int main(int argc, char **argv) {
         CASE(a_key_that_others_may_know_is_refused),
         CASE(one_host_needs_no_home),
         CASE(the_port_after_the_masters_may_be_taken),
+        CASE(an_early_caller_does_not_take_the_roots_port),
         CASE(a_rank_does_not_trust_whoever_holds_the_name),
     };
     return RUN_CASES(cases, argc, argv);
