@@ -50,13 +50,13 @@ static struct span trimmed(const char *start, const char *end) {
     return (struct span){start, end};
 }
 
-static bool is_setting_name(const char *name) {
-    return is_rondo_name(name) || starts_with(name, "NCCL_") ||
-           starts_with(name, "GLOO_SOCKET_IFNAME=");
-}
-
 static bool spells(const char *text, struct span span) {
     return strncmp(text, span.start, length_of(span)) == 0 && !text[length_of(span)];
+}
+
+static bool is_setting_name(struct span name) {
+    return is_rondo_name(name.start) || starts_with(name.start, "NCCL_") ||
+           spells("GLOO_SOCKET_IFNAME", name);
 }
 
 /* The link to the variable of that name, or the null one at the end of the list. */
@@ -90,7 +90,7 @@ static rondo_status add(struct settings_source *source, struct span name, struct
 static rondo_status read_environment(struct settings_source *source) {
     for (char **entry = environ; entry && *entry; entry++) {
         const char *equals = strchr(*entry, '=');
-        if (equals && is_setting_name(*entry)) {
+        if (equals && is_setting_name((struct span){*entry, equals})) {
             const struct span name = {*entry, equals};
             const struct span value = trimmed(equals + 1, strchr(equals, '\0'));
             RETURN_IF_FAILED(add(source, name, value, ORIGIN_ENVIRONMENT));
@@ -128,7 +128,7 @@ static bool says_nothing(const char *text) {
 /* Why the line has no effect, or NULL. */
 static const char *reason_to_ignore(struct settings_source *source, struct span name,
                                     struct span value, enum origin origin) {
-    if (!is_setting_name(name.start)) {
+    if (!is_setting_name(name)) {
         return "only RONDO_ and NCCL_ names are read from a file";
     }
     if (spells("NCCL_CONF_FILE", name)) {
@@ -151,12 +151,13 @@ static rondo_status read_line(struct settings_source *source, const char *line, 
     }
     const char *path = settings_source_origin(source, origin);
     const char *equals = strchr(line, '=');
-    if (!equals) {
+    const struct span name = trimmed(line, equals ? equals : line);
+    /* In "NAME: text==" the sign is part of the value. */
+    if (!equals || strcspn(name.start, " \t:") < length_of(name)) {
         log_once(LOG_WARN, "%s, line %d: ignoring it, since it is not NAME=VALUE", path, number);
         return RONDO_OK;
     }
     const char *rest = NULL;
-    const struct span name = trimmed(line, equals);
     const struct span value = value_in_line(equals + 1, &rest);
     const char *reason = reason_to_ignore(source, name, value, origin);
     if (reason) {

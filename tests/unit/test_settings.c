@@ -210,6 +210,20 @@ static void what_cannot_be_read_gets_one_warning(void) {
     check_one_warning("tests: Is a directory");
 }
 
+static void a_line_without_its_equals_sign_shows_no_secret(void) {
+    set_conf("RONDO_SECRET: c2VzYW1lcw==\n");
+    const char *text = warnings_of_two_loads();
+    CHECK_CONTAINS(text, "line 1: ignoring it, since it is not NAME=VALUE");
+    CHECK(!strstr(text, "c2VzYW1lcw"));
+}
+
+static void spaces_may_follow_gloos_name(void) {
+    unsetenv("NCCL_SOCKET_IFNAME");
+    set_conf("GLOO_SOCKET_IFNAME = eth7\n");
+    const struct settings settings = load();
+    CHECK_CONTAINS(settings.socket_interfaces, "=eth7");
+}
+
 static void nccl_values_mean_what_they_do_in_nccl(void) {
     static const struct {
         const char *name;
@@ -320,7 +334,7 @@ static void a_line_that_is_not_used_gets_one_warning(void) {
     static const char *const rows[][2] = {
         {"nccl_debug=INFO\n", "line 1: ignoring \"nccl_debug\""},
         {"\nFI_PROVIDER=efa\n", "line 2: ignoring \"FI_PROVIDER\""},
-        {"set RONDO_TIMEOUT=5\n", "line 1: ignoring \"set RONDO_TIMEOUT\""},
+        {"set RONDO_TIMEOUT=5\n", "line 1: ignoring it, since it is not NAME=VALUE"},
         {"=5\n", "line 1: ignoring \"\""},
         {"RONDO_TIMEOUT=5\nRONDO_TIMEOUT=6\n", "line 2: ignoring \"RONDO_TIMEOUT\": an earlier"},
         {"NCCL_CONF_FILE=other\n", "only in the environment"},
@@ -429,6 +443,8 @@ int main(int argc, char **argv) {
         CASE(a_named_file_replaces_the_one_at_home),
         CASE(files_as_people_save_them),
         CASE(what_cannot_be_read_gets_one_warning),
+        CASE(a_line_without_its_equals_sign_shows_no_secret),
+        CASE(spaces_may_follow_gloos_name),
         CASE(nccl_values_mean_what_they_do_in_nccl),
         CASE(a_pinned_channel_count_caps_nothing),
         CASE(long_nccl_values_are_taken),
