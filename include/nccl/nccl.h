@@ -326,6 +326,10 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buffer);
 
+/* In Rondo these succeed, but free no memory. */
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclCommResume(ncclComm_t comm);
+
 /* ---- Operators ---- */
 
 /* A sum in which this rank's input is first multiplied by `*scalar`. */
@@ -394,10 +398,8 @@ ncclResult_t ncclGroupEnd(void);
 /* Ends the group without running it, and estimates its time. */
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info);
 
-/* ---- In Rondo these return ncclInvalidUsage. ---- */
+/* ---- In Rondo this returns ncclInvalidUsage. ---- */
 
-ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
-ncclResult_t ncclCommResume(ncclComm_t comm);
 ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value);
 
 #pragma GCC visibility pop

@@ -66,3 +66,17 @@ ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buff
     return check_handle(__func__, window);
 }
 EXPORT_TWIN(ncclWinGetUserPtr);
+
+/* These free nothing. Programs call them on the strength of the version, and end on an error. */
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags) {
+    RETURN_IF_FOREIGN(comm);
+    (void)flags;
+    return ncclSuccess;
+}
+EXPORT_TWIN(ncclCommSuspend);
+
+ncclResult_t ncclCommResume(ncclComm_t comm) {
+    RETURN_IF_FOREIGN(comm);
+    return ncclSuccess;
+}
+EXPORT_TWIN(ncclCommResume);

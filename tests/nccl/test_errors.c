@@ -82,8 +82,9 @@ static void a_malformed_setting_is_named(void) {
 static void a_refused_call_fails_its_group(void) {
     ncclComm_t comm = comm_of_one();
     CHECK_SUCCESS(ncclGroupStart());
-    CHECK_RESULT(ncclCommResume(comm), ncclInvalidUsage);
-    CHECK_REFUSED(ncclGroupEnd(), ncclInvalidUsage, "ncclCommResume");
+    uint64_t bytes;
+    CHECK_RESULT(ncclCommMemStats(comm, ncclStatGpuMemSuspend, &bytes), ncclInvalidUsage);
+    CHECK_REFUSED(ncclGroupEnd(), ncclInvalidUsage, "ncclCommMemStats");
     CHECK_EQUAL(sum_over(comm, 7), 7);
     CHECK_SUCCESS(ncclCommDestroy(comm));
 }

@@ -185,6 +185,15 @@ static void allocated_and_registered_memory(void) {
     CHECK_SUCCESS(ncclMemFree(memory));
 }
 
+static void a_communicator_works_after_a_suspension(void) {
+    ncclComm_t comm = comm_of_one();
+    CHECK_SUCCESS(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
+    CHECK_SUCCESS(ncclCommResume(comm));
+    CHECK_EQUAL(sum_over(comm, 7), 7);
+    CHECK_SUCCESS(ncclCommDestroy(comm));
+    CHECK_RESULT(ncclCommSuspend(NULL, NCCL_SUSPEND_MEM), ncclInvalidArgument);
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(scalable_init_among_threads_and_processes),
@@ -195,6 +204,7 @@ int main(int argc, char **argv) {
         CASE(one_rank_needs_no_id),
         CASE(ending_null_succeeds),
         CASE(allocated_and_registered_memory),
+        CASE(a_communicator_works_after_a_suspension),
     };
     return RUN_HOST_CASES(cases, argc, argv);
 }
