@@ -28,13 +28,12 @@ void cause_remove_roster(struct roster *roster) {
     pthread_mutex_unlock(&lock);
 }
 
-static bool is_here_with(const struct roster *roster, enum cause_state state) {
-    return !roster_is_gone(roster, roster->rank) &&
-           atomic_load(&roster_own_card(roster)->cause_state) == state;
+static bool is_here(const struct roster *roster) {
+    return !roster_is_gone(roster, roster->rank);
 }
 
-static void announce(const struct roster *roster, enum cause_state state) {
-    atomic_store(&roster_own_card(roster)->cause_state, state);
+static void announce_change(const struct roster *roster) {
+    atomic_fetch_add(&roster_own_card(roster)->cause_state, 1);
     roster_send_news(roster);
 }
 
@@ -42,11 +41,11 @@ void cause_post(const struct roster *origin, const char *error) {
     pthread_mutex_lock(&lock);
     struct roster *roster;
     LIST_FOREACH(roster, &rosters, in_process) {
-        if (is_here_with(roster, CAUSE_NONE)) {
+        if (is_here(roster) && !cause_stands(roster, roster->rank)) {
             snprintf(roster_own_card(roster)->cause, ROSTER_TEXT_BYTES, "%s%.*s",
                      roster == origin ? "" : "in another communicator, ", ROSTER_TEXT_BYTES - 32,
                      error);
-            announce(roster, CAUSE_STANDS);
+            announce_change(roster);
         }
     }
     pthread_mutex_unlock(&lock);
@@ -56,15 +55,15 @@ void cause_withdraw(void) {
     pthread_mutex_lock(&lock);
     struct roster *roster;
     LIST_FOREACH(roster, &rosters, in_process) {
-        if (is_here_with(roster, CAUSE_STANDS)) {
-            announce(roster, CAUSE_WITHDRAWN);
+        if (is_here(roster) && cause_stands(roster, roster->rank)) {
+            announce_change(roster);
         }
     }
     pthread_mutex_unlock(&lock);
 }
 
 bool cause_stands(const struct roster *roster, int rank) {
-    return atomic_load(&roster->cards[rank].cause_state) == CAUSE_STANDS;
+    return cause_state_stands(atomic_load(&roster->cards[rank].cause_state));
 }
 
 void cause_describe(const struct roster *roster, int rank, struct text *text) {

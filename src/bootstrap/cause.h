@@ -3,7 +3,9 @@
  * miss it should hear of the first culprit. So before the error shows, it is posted as the cause on
  * each of the process's cards, and stands there until the process has recovered.
  *
- * Ordering. A card's `cause` is written once, before its `cause_state` leaves CAUSE_NONE.
+ * Ordering. A card's `cause_state` rises by one with each posting and each withdrawal, so it is odd
+ * while a cause stands. `cause` is written before it turns odd, and never once the rank has gone,
+ * which is when peers read it.
  */
 #ifndef RONDO_BOOTSTRAP_CAUSE_H
 #define RONDO_BOOTSTRAP_CAUSE_H
@@ -11,13 +13,11 @@
 #include "base/text.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 
-/* It only moves forward. */
-enum cause_state {
-    CAUSE_NONE,
-    CAUSE_STANDS,
-    CAUSE_WITHDRAWN
-};
+static inline bool cause_state_stands(uint32_t state) {
+    return state % 2 == 1;
+}
 
 struct roster;
 

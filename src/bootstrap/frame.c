@@ -71,8 +71,7 @@ static bool is_sound(const struct frame *frame, int rank_count) {
         return is_rank(fate->rank, rank_count) && fate->fate.presence >= PRESENCE_HERE &&
                fate->fate.presence <= PRESENCE_UNREACHABLE && fate->status >= RONDO_OK &&
                fate->status <= RONDO_ERROR_INTERNAL && ENDS(fate->failure) &&
-               ENDS(fate->child_failure) && fate->fate.cause_state <= CAUSE_WITHDRAWN &&
-               ENDS(fate->cause);
+               ENDS(fate->child_failure) && ENDS(fate->cause);
     case FRAME_PULSE:
         return is_rank(pulse->rank, rank_count) && is_rank(pulse->blocker, rank_count) &&
                is_rank(pulse->suspect, rank_count) && ENDS(pulse->call) && is_age(pulse->since) &&

@@ -35,10 +35,10 @@ struct notes_frame {
 
 /* Each field changes once, but for `cause_state`, which only rises. */
 struct fate {
-    uint8_t presence;
+    uint16_t presence;
     uint8_t has_ended;
     uint8_t is_out_of_step;
-    uint8_t cause_state;
+    uint32_t cause_state;
 };
 
 struct fate_frame {

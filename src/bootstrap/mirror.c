@@ -19,7 +19,7 @@ struct fate fate_of(const struct card *card) {
     fate.has_ended = atomic_load(&card->has_ended);
     fate.is_out_of_step = atomic_load(&card->is_out_of_step);
     fate.presence = (uint8_t)atomic_load(&card->presence);
-    fate.cause_state = (uint8_t)atomic_load(&card->cause_state);
+    fate.cause_state = atomic_load(&card->cause_state);
     return fate;
 }
 
@@ -34,7 +34,7 @@ struct fate fate_merged(struct fate one, struct fate other) {
         .presence = one.presence > PRESENCE_HERE ? one.presence : other.presence,
         .has_ended = one.has_ended || other.has_ended,
         .is_out_of_step = one.is_out_of_step || other.is_out_of_step,
-        .cause_state = (uint8_t)max_int(one.cause_state, other.cause_state)};
+        .cause_state = (uint32_t)max_size(one.cause_state, other.cause_state)};
     return merged;
 }
 
@@ -66,7 +66,7 @@ void mirror_describe_fate(const struct roster *roster, int rank, struct fate fat
         frame->fate.status = (int32_t)card->failure.status;
         snprintf(frame->fate.failure, sizeof frame->fate.failure, "%s", card->failure.text);
     }
-    if (fate.cause_state == CAUSE_STANDS) {
+    if (cause_state_stands(fate.cause_state)) {
         memcpy(frame->fate.cause, card->cause, sizeof card->cause - 1);
     }
     if (fate.has_ended) {
@@ -136,7 +136,7 @@ static void update_notes(struct card *card, const struct notes_frame *notes) {
 static void update_fate(const struct roster *roster, struct card *card,
                         const struct fate_frame *frame) {
     if (frame->fate.cause_state > atomic_load(&card->cause_state)) {
-        if (frame->fate.cause_state == CAUSE_STANDS) {
+        if (cause_state_stands(frame->fate.cause_state)) {
             memcpy(card->cause, frame->cause, sizeof card->cause);
         }
         atomic_store(&card->cause_state, frame->fate.cause_state);

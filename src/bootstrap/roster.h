@@ -94,7 +94,7 @@ struct card {
     struct failure failure; /* with PRESENCE_FAILED or PRESENCE_UNREACHABLE */
     /* Why its last set-up of a derived communicator failed, or empty. Read it after `has_ended`. */
     char child_failure[STATUS_TEXT_BYTES];
-    _Atomic enum cause_state cause_state; /* see cause.h */
+    _Atomic uint32_t cause_state; /* see cause.h */
     char cause[ROSTER_TEXT_BYTES];
 };
 

@@ -117,9 +117,8 @@ static void a_plain_call_after_an_error_in_a_subgroup(void) {
     run_every_way(receive_from_one_whose_subgroup_fails);
 }
 
-static void leave_after_a_reset(struct rank *rank) {
+static void get_over_a_keyed_error(struct rank *rank) {
     rondo_keyed *keyed = keyed_of(rank);
-    char byte;
     CHECK_OK(finish(submit_barrier(keyed, "met", NULL)));
     if (rank->rank == WITNESS) {
         rank_barrier(rank);
@@ -130,6 +129,11 @@ static void leave_after_a_reset(struct rank *rank) {
         CHECK_FAILS(finish(request), RONDO_ERROR_PEER, "on purpose");
     }
     CHECK_OK(rondo_keyed_reset(keyed));
+}
+
+static void leave_after_a_reset(struct rank *rank) {
+    char byte;
+    get_over_a_keyed_error(rank);
     if (rank->rank == WITNESS) {
         CHECK_FAILS(rondo_recv(rank->comm, &byte, 1, RONDO_INT8, PASSER, NULL), RONDO_ERROR_PEER,
                     "destroyed the communicator and left");
@@ -140,6 +144,16 @@ static void leave_after_a_reset(struct rank *rank) {
 static void an_error_that_is_over_is_not_blamed(void) {
     run_job(&(struct job){.size = 2, .body = leave_after_a_reset});
     run_job(&(struct job){.size = 2, .body = leave_after_a_reset, .hosts = "01"});
+}
+
+static void fail_again_after_resets(struct rank *rank) {
+    get_over_a_keyed_error(rank);
+    get_over_a_keyed_error(rank);
+    receive_from_one_whose_key_fails(rank);
+}
+
+static void a_later_error_is_blamed_like_the_first(void) {
+    run_every_way(fail_again_after_resets);
 }
 
 static void disagree_in_a_nested_subgroup(struct rank *rank) {
@@ -163,8 +177,11 @@ static void a_subgroup_gives_the_numbers_in_the_job(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(a_key_that_comes_after_both_have_gone),     CASE(a_plain_call_after_a_keyed_error),
-        CASE(a_plain_call_after_an_error_in_a_subgroup), CASE(an_error_that_is_over_is_not_blamed),
+        CASE(a_key_that_comes_after_both_have_gone),
+        CASE(a_plain_call_after_a_keyed_error),
+        CASE(a_plain_call_after_an_error_in_a_subgroup),
+        CASE(an_error_that_is_over_is_not_blamed),
+        CASE(a_later_error_is_blamed_like_the_first),
         CASE(a_subgroup_gives_the_numbers_in_the_job),
     };
     return RUN_CASES(cases, argc, argv);
