@@ -52,9 +52,10 @@ void comm_release_streams_if_failed(rondo_comm *comm) {
     attachment_tell(comm, ATTACHMENT_RELEASE_STREAMS);
 }
 
-static void close_comm(rondo_comm *comm) {
+/* Returns false if another thread has closed it, or is doing so. */
+static bool close_comm(rondo_comm *comm) {
     if (atomic_exchange(&comm->closed, true)) {
-        return;
+        return false;
     }
     pthread_mutex_lock(&comm->setup_lock);
     if (atomic_load(&comm->status) != RONDO_OK) {
@@ -71,6 +72,7 @@ static void close_comm(rondo_comm *comm) {
     proxy_stop(comm->proxy);
     jobs_finish(comm); /* any that raced with an abort from a callback */
     comm_release(comm);
+    return true;
 }
 
 rondo_status comm_destroy_now(rondo_comm *comm) {
@@ -93,11 +95,10 @@ rondo_status comm_revoke(rondo_comm *comm) {
 rondo_status comm_abort(rondo_comm *comm) {
     comm_retain(comm);
     comm_record_failure(comm, RONDO_ERROR_ABORTED, "the communicator was aborted");
-    /* Another thread is closing it, but this call too must not return while work goes on. */
-    if (atomic_load(&comm->closed) && atomic_load(&comm->is_set_up)) {
+    /* Even if another thread closes it, this call must not return while work goes on. */
+    if (!close_comm(comm) && atomic_load(&comm->is_set_up)) {
         end_work(comm);
     }
-    close_comm(comm);
     comm_release(comm);
     return RONDO_OK;
 }
