@@ -47,6 +47,23 @@ bool gate_is_closed(const struct gpu_gate *gate) {
     return !LOAD(gate->open) && LOAD(gate->released) == GPU_NOT_RELEASED;
 }
 
+/*
+ * Where buffers are staged, a late kernel writes only the arena, so the wait has a limit: its
+ * process may be stopped. Otherwise it runs in this context and writes the user's buffers, however
+ * long that takes. If the context fails, its claim stays, but the executor then counts as idle.
+ */
+static bool must_await_claims(const struct gpu_executor *executor, enum gpu_release how,
+                              int64_t waited) {
+    if (!is_claimed(executor, waited < TIME_FOR_CLAIMS_OF_THE_DEAD)) {
+        return false;
+    }
+    if (waited < TIME_FOR_CLAIMS) {
+        return true;
+    }
+    return how == GPU_RELEASED && executor->staging == STAGING_NONE &&
+           !gpu_executor_is_idle(executor);
+}
+
 static void release_gates(struct gpu_executor *executor, enum gpu_release how) {
     if (executor->ferry) {
         ferry_release_streams(executor->ferry, how);
@@ -56,11 +73,7 @@ static void release_gates(struct gpu_executor *executor, enum gpu_release how) {
     }
     struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
     const int64_t start = clock_now();
-    for (int64_t waited = 0; !LOAD(gates[0].released) && waited < TIME_FOR_CLAIMS;
-         waited = clock_now() - start) {
-        if (!is_claimed(executor, waited < TIME_FOR_CLAIMS_OF_THE_DEAD)) {
-            break;
-        }
+    while (!LOAD(gates[0].released) && must_await_claims(executor, how, clock_now() - start)) {
         clock_sleep(50 * MICROSECOND);
     }
     for (int gate = 0; gate < GPU_LANES; gate++) {
