@@ -235,7 +235,7 @@ RONDO_API rondo_status rondo_comm_timeout(const rondo_comm *comm, double *second
 /*
  * For layers that handle signals, such as Python. A host operation that has waited a millisecond on
  * this thread calls `is_interrupted` at least every 50 ms. A non-zero answer fails the operation's
- * communicator with RONDO_ERROR_ABORTED. NULL ends the checks.
+ * communicator with RONDO_ERROR_ABORTED. It must make no call of Rondo's. NULL ends the checks.
  */
 RONDO_API void rondo_thread_set_interrupt(int (*is_interrupted)(void *context), void *context);
 

@@ -191,8 +191,8 @@ static void pester(void) {
  */
 static void call_with_wrong_ids(const rondo_unique_id *id) {
     enum {
-        NAME_AT = 8,
-        SECRET_AT = 24
+        NAME_AT = 80,
+        SECRET_AT = 96
     };
     setenv("RONDO_INIT_TIMEOUT", "0.5", 1);
     for (int place = NAME_AT; place <= SECRET_AT; place += SECRET_AT - NAME_AT) {

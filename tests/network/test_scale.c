@@ -50,12 +50,17 @@ static void try_transfers_in_pairs(const struct rank *rank) {
     CHECK_OK(rondo_comm_destroy(half.comm));
 }
 
+enum {
+    RESERVED_DESCRIPTORS = 8 /* which a process keeps for telling of a shortage */
+};
+
 static void run_every_kind(struct rank *rank) {
     for (size_t count = 1; count <= 1 << 14; count *= 128) {
         trial_run(rank, (struct trial_shape){.type = RONDO_BFLOAT16, .count = count / 2 + 1});
     }
     /* About ten ties, lines for four rounds, and a few of each process's own. */
-    CHECK_THAT(count_descriptors() < SCALE_HOSTS + 32, "%d descriptors", count_descriptors());
+    const int in_use = count_descriptors() - RESERVED_DESCRIPTORS;
+    CHECK_THAT(in_use < SCALE_HOSTS + 32, "%d descriptors", in_use);
     try_kinds(rank, RONDO_BFLOAT16, 37);
     try_a_request(rank);
     try_uneven(rank);
