@@ -11,6 +11,7 @@
 #define STALLED_AFTER (500 * MILLISECOND)
 /* A longer gap between checks means that this process or machine was stopped. */
 #define LONGEST_COUNTED_GAP SECOND
+#define HEARTBEAT_COMES_WITHIN (2500 * MILLISECOND)
 #define SHORTEST_RETRY_PAUSE (200 * MILLISECOND)
 
 enum {
@@ -22,7 +23,8 @@ union info {
     struct {
         uint8_t earlier[120];
         uint64_t bytes_acknowledged;
-        uint8_t segments[16];
+        uint8_t counts[12];
+        uint32_t segments_in;
         uint32_t unsent_bytes;
         uint8_t rates[80];
         uint32_t send_window;    /* since Linux 5.4 */
@@ -78,10 +80,25 @@ static int64_t quiet_for(const struct tcp_info *info) {
     return min_time(info->tcpi_last_ack_recv, info->tcpi_last_data_recv) * MILLISECOND;
 }
 
-/* A heartbeat, or a probe of a closed window. One whose data was dropped is probed with that. */
-static bool awaits_any_answer(const struct tcp_info *info) {
-    return info->tcpi_probes > 0 ||
-           (info->tcpi_unacked > 0 && info->tcpi_last_ack_recv > info->tcpi_last_data_sent);
+/*
+ * Where only large packets are lost, answers keep coming but acknowledge nothing. Probes of a
+ * closed window may be minutes apart, so meanwhile the peer's own heartbeats stand for the answer.
+ */
+static bool is_unanswered(const struct tcp_monitor *monitor, const union info *info, int64_t gap) {
+    const struct tcp_info *basic = &info->basic;
+    const enum tcp_backlog backlog = backlog_of(info);
+    if (basic->tcpi_state == TCP_CLOSE || info->bytes_acknowledged != monitor->bytes_acknowledged) {
+        return false;
+    }
+    if (backlog == BACKLOG_MOVING) {
+        return true;
+    }
+    if (basic->tcpi_unacked > 0) {
+        return basic->tcpi_last_ack_recv > basic->tcpi_last_data_sent && quiet_for(basic) > gap;
+    }
+    const bool is_heard = clock_now() - monitor->heard_at < HEARTBEAT_COMES_WITHIN;
+    return basic->tcpi_probes > 0 && quiet_for(basic) > gap &&
+           !(backlog == BACKLOG_HELD && is_heard);
 }
 
 /* As many as a sound link makes in that time. On a lossy one the kernel pauses for much longer. */
@@ -121,17 +138,17 @@ enum tcp_health tcp_monitor_check(struct tcp_monitor *monitor, int socket) {
     const uint32_t retry_mark =
         info.basic.tcpi_total_retrans + info.basic.tcpi_probes + info.basic.tcpi_backoff;
     const bool has_retried = retry_mark != monitor->retry_mark;
-    /* Where only large packets are lost, answers keep coming but acknowledge nothing. */
-    const bool is_unanswered = info.basic.tcpi_state != TCP_CLOSE &&
-                               info.bytes_acknowledged == monitor->bytes_acknowledged &&
-                               (backlog_of(&info) == BACKLOG_MOVING ||
-                                (awaits_any_answer(&info.basic) && quiet_for(&info.basic) > gap));
+    if (info.segments_in != monitor->segments_in) {
+        monitor->segments_in = info.segments_in;
+        monitor->heard_at = now;
+    }
+    const bool is_waiting = is_unanswered(monitor, &info, gap);
     monitor->has_worked |= backlog_of(&info) == BACKLOG_NONE;
     monitor->is_silent = quiet_for(&info.basic) > monitor->limit;
     monitor->checked_at = now;
     monitor->retry_mark = retry_mark;
     monitor->bytes_acknowledged = info.bytes_acknowledged;
-    if (!is_unanswered) {
+    if (!is_waiting) {
         monitor->unanswered_for = monitor->retried_after = 0;
         return HEALTH_GOOD;
     }

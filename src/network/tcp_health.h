@@ -24,6 +24,8 @@ struct tcp_monitor {
     bool has_worked;       /* it was once seen with all acknowledged */
     bool is_silent;        /* with HEALTH_CUT: nothing comes from the peer either */
     uint64_t bytes_acknowledged;
+    int64_t heard_at; /* when `segments_in` was last seen to change */
+    uint32_t segments_in;
     uint32_t retry_mark; /* it changes when the kernel tries again */
 };
 
