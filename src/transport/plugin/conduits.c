@@ -4,6 +4,7 @@
 #include "transport/plugin/handshake.h"
 
 #include <stdlib.h>
+#include <time.h>
 
 #define SHORTEST_SLEEP (50 * MICROSECOND)
 #define LONGEST_SLEEP (10 * MILLISECOND)
@@ -25,7 +26,14 @@ struct conduits {
     struct bell bell;
     atomic_bool must_stop;
     const struct line *newest_line; /* that the thread has seen */
+    struct conduits *next_open;
 };
+
+/* Those of the whole process, for its exit. */
+static struct {
+    pthread_mutex_t lock;
+    struct conduits *first;
+} open_conduits = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static const struct roster *roster_of(const struct conduits *conduits) {
     return conduits->lines->overlay->roster;
@@ -147,6 +155,89 @@ void conduits_survey(struct conduits *conduits, struct link_states *states) {
     }
 }
 
+static bool is_on_its_way(const struct conduits *conduits, const struct way *way, uint32_t sent) {
+    return (int32_t)(sent - way->acknowledged) > 0 && !is_in_trouble(way) &&
+           !roster_is_gone(roster_of(conduits), way->line->peer);
+}
+
+static int64_t longest_linger(const struct conduits *conduits) {
+    const int64_t limit = conduits->lines->overlay->gossip.cut_after;
+    return max_time(SHORTEST_LINGER, limit > 0 ? tcp_longest_delay(limit) : 0);
+}
+
+/* The wait has a limit because exit may be called from a signal handler, with the lock held. */
+static bool lock_at_exit(pthread_mutex_t *lock) {
+    const struct timespec limit = {.tv_sec = time(NULL) + 2};
+    return pthread_mutex_timedlock(lock, &limit) == 0;
+}
+
+/* Other threads may go on sending, so only what is finished now counts. */
+static void await_arrival_at_exit(struct conduits *conduits, struct conduit *conduit,
+                                  int64_t deadline) {
+    if (!lock_at_exit(&conduit->lock)) {
+        return;
+    }
+    const struct way *way = &conduit->ways[OUTGOING];
+    const uint32_t sent = way->completed;
+    while (is_on_its_way(conduits, way, sent) && clock_now() < deadline) {
+        pthread_mutex_unlock(&conduit->lock);
+        bell_wake(&conduits->bell);
+        clock_sleep(MILLISECOND);
+        if (!lock_at_exit(&conduit->lock)) {
+            return;
+        }
+    }
+    pthread_mutex_unlock(&conduit->lock);
+}
+
+/* What a plugin has yet to deliver ends with the process. Later handlers may still make calls. */
+static void linger_at_exit(void) {
+    if (!lock_at_exit(&open_conduits.lock)) {
+        return;
+    }
+    const int64_t now = clock_now();
+    for (struct conduits *each = open_conduits.first; each; each = each->next_open) {
+        const enum presence own = atomic_load(&roster_own_card(roster_of(each))->presence);
+        if (own != PRESENCE_HERE && own != PRESENCE_LEFT) {
+            continue;
+        }
+        for (struct conduit *one = atomic_load(&each->newest); one; one = one->next) {
+            await_arrival_at_exit(each, one, now + longest_linger(each));
+        }
+    }
+    pthread_mutex_unlock(&open_conduits.lock);
+}
+
+static void forget_parents(void) {
+    pthread_mutex_init(&open_conduits.lock, NULL);
+    open_conduits.first = NULL;
+}
+
+/* The plugin has been loaded by now, so its own handlers run after this one. */
+static void watch_exit(void) {
+    pthread_atfork(NULL, NULL, forget_parents);
+    atexit(linger_at_exit);
+}
+
+static void note_open(struct conduits *conduits) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_exit);
+    pthread_mutex_lock(&open_conduits.lock);
+    conduits->next_open = open_conduits.first;
+    open_conduits.first = conduits;
+    pthread_mutex_unlock(&open_conduits.lock);
+}
+
+static void note_closed(const struct conduits *conduits) {
+    pthread_mutex_lock(&open_conduits.lock);
+    struct conduits **place = &open_conduits.first;
+    while (*place != conduits) {
+        place = &(*place)->next_open;
+    }
+    *place = conduits->next_open;
+    pthread_mutex_unlock(&open_conduits.lock);
+}
+
 rondo_status conduits_open(struct conduits **opened, struct lines *lines,
                            const struct plugin *plugin, int device) {
     const size_t count = LINK_USES * (size_t)lines->overlay->roster->rank_count;
@@ -166,6 +257,7 @@ rondo_status conduits_open(struct conduits **opened, struct lines *lines,
         free(conduits);
         return status;
     }
+    note_open(conduits);
     *opened = conduits;
     return RONDO_OK;
 }
@@ -174,8 +266,7 @@ rondo_status conduits_open(struct conduits **opened, struct lines *lines,
 static bool awaits_arrival(const struct conduits *conduits, struct conduit *conduit) {
     pthread_mutex_lock(&conduit->lock);
     const struct way *way = &conduit->ways[OUTGOING];
-    const bool awaits = (int32_t)(way->completed - way->acknowledged) > 0 && !is_in_trouble(way) &&
-                        !roster_is_gone(roster_of(conduits), way->line->peer);
+    const bool awaits = is_on_its_way(conduits, way, way->completed);
     if (!awaits) {
         line_hang_up(way->line);
     }
@@ -188,9 +279,7 @@ static void linger(struct conduits *conduits) {
     if (atomic_load(&roster_own_card(roster_of(conduits))->presence) != PRESENCE_LEFT) {
         return;
     }
-    const int64_t limit = conduits->lines->overlay->gossip.cut_after;
-    const int64_t patience = max_time(SHORTEST_LINGER, limit > 0 ? tcp_longest_delay(limit) : 0);
-    const int64_t deadline = clock_now() + patience;
+    const int64_t deadline = clock_now() + longest_linger(conduits);
     for (;;) {
         bool awaits = false;
         for (struct conduit *each = atomic_load(&conduits->newest); each; each = each->next) {
@@ -207,6 +296,7 @@ static void linger(struct conduits *conduits) {
 
 void conduits_close(struct conduits *conduits) {
     linger(conduits);
+    note_closed(conduits);
     atomic_store(&conduits->must_stop, true);
     bell_wake(&conduits->bell);
     pthread_join(conduits->thread, NULL);
