@@ -45,6 +45,7 @@ struct fate_frame {
     int32_t rank;
     int32_t status;
     struct fate fate;
+    uint8_t refuses_calls;
     alignas(uint64_t) char failure[STATUS_TEXT_BYTES];
     char child_failure[STATUS_TEXT_BYTES];
     char cause[ROSTER_TEXT_BYTES];

@@ -64,6 +64,7 @@ void mirror_describe_fate(const struct roster *roster, int rank, struct fate fat
     frame->fate.fate = fate;
     if (fate.presence == PRESENCE_FAILED || fate.presence == PRESENCE_UNREACHABLE) {
         frame->fate.status = (int32_t)card->failure.status;
+        frame->fate.refuses_calls = card->failure.refuses_calls;
         snprintf(frame->fate.failure, sizeof frame->fate.failure, "%s", card->failure.text);
     }
     if (cause_state_stands(fate.cause_state)) {
@@ -143,6 +144,7 @@ static void update_fate(const struct roster *roster, struct card *card,
     }
     if (frame->fate.presence > PRESENCE_HERE && atomic_load(&card->presence) == PRESENCE_HERE) {
         card->failure.status = frame->status > RONDO_IN_PROGRESS ? frame->status : RONDO_ERROR_PEER;
+        card->failure.refuses_calls = frame->refuses_calls != 0;
         memcpy(card->failure.text, frame->failure, sizeof card->failure.text);
         roster_announce(roster, frame->rank, frame->fate.presence);
     }
@@ -263,14 +265,25 @@ bool mirror_update(const struct roster *roster, const struct frame *frame) {
     return true;
 }
 
-bool mirror_mark_lost(const struct roster *roster, int rank, enum presence presence,
-                      const char *reason) {
+static bool mark_lost(const struct roster *roster, int rank, enum presence presence,
+                      bool refuses_calls, const char *reason) {
     struct frame frame;
     frame_start(&frame, FRAME_FATE);
     frame.fate.rank = rank;
     frame.fate.fate = (struct fate){.presence = (uint8_t)presence, .has_ended = true};
+    frame.fate.refuses_calls = refuses_calls;
     snprintf(frame.fate.failure, sizeof frame.fate.failure, "%s", reason);
     return mirror_update(roster, &frame);
+}
+
+bool mirror_mark_lost(const struct roster *roster, int rank, enum presence presence,
+                      const char *reason) {
+    return mark_lost(roster, rank, presence, false, reason);
+}
+
+bool mirror_mark_call_failed(const struct roster *roster, int rank, bool was_refused,
+                             const char *reason) {
+    return mark_lost(roster, rank, PRESENCE_UNREACHABLE, was_refused, reason);
 }
 
 bool mirror_mark_host_unreachable(const struct roster *roster, int rank, const char *reason) {

@@ -32,6 +32,10 @@ bool mirror_update(const struct roster *roster, const struct frame *frame);
 bool mirror_mark_lost(const struct roster *roster, int rank, enum presence presence,
                       const char *reason);
 
+/* Marks it unreachable. If it refused the call, what it had sent is still waited for. */
+bool mirror_mark_call_failed(const struct roster *roster, int rank, bool was_refused,
+                             const char *reason);
+
 /* Heartbeats are answered by the kernel, so a cut takes all the ranks of that one's host away. */
 bool mirror_mark_host_unreachable(const struct roster *roster, int rank, const char *reason);
 

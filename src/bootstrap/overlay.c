@@ -105,8 +105,8 @@ static void on_neighbour_failure(void *owner, const char *tried, int64_t failing
     if (overlay_gives_up(neighbour->overlay, neighbour->dial, failing_for, true)) {
         struct text reason = {0};
         overlay_describe_failed_call(neighbour->overlay, neighbour->rank, tried, &reason);
-        mirror_mark_lost(neighbour->overlay->roster, neighbour->rank, PRESENCE_UNREACHABLE,
-                         reason.string);
+        mirror_mark_call_failed(neighbour->overlay->roster, neighbour->rank,
+                                dial_failure_of(neighbour->dial) == DIAL_REFUSED, reason.string);
     }
 }
 

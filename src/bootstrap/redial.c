@@ -5,7 +5,8 @@
 
 #include <stdlib.h>
 
-#define STALL_IS_TOLD_EVERY (400 * MILLISECOND)
+/* Whatever reset a tie may reset each new one at once, and the peer keeps its end for a while. */
+#define PAUSE_BETWEEN_CALLS (400 * MILLISECOND)
 #define ANSWER_HOLDS_FOR (2 * SECOND)
 
 enum {
@@ -20,6 +21,7 @@ struct redial {
     int64_t begun_at;    /* of the latest call */
     int64_t answered_at; /* 0 until one is */
     int64_t wanted_at;
+    bool is_put_off; /* until the pause is over */
     struct redial *next;
 };
 
@@ -66,12 +68,13 @@ static void on_failure(void *owner, const char *tried, int64_t failing_for) {
     if (!overlay_gives_up(overlay, redial->dial, failing_for, death_may_go_unseen(overlay))) {
         return;
     }
+    const bool was_refused = dial_failure_of(redial->dial) == DIAL_REFUSED;
     if (redial->purpose == CALL_FOR_TIE) {
         struct text reason = {0};
         gossip_describe_link(overlay->roster, redial->peer, NULL, &reason);
         text_add(&reason, " was reset, and cannot be made again; it tried %s", tried);
-        mirror_mark_lost(overlay->roster, redial->peer, PRESENCE_UNREACHABLE, reason.string);
-    } else if (dial_failure_of(redial->dial) == DIAL_REFUSED) {
+        mirror_mark_call_failed(overlay->roster, redial->peer, was_refused, reason.string);
+    } else if (was_refused) {
         dial_cancel(&redial->dial);
     }
 }
@@ -85,6 +88,15 @@ static void call(struct redial *redial) {
     order.on_answer = on_answer;
     order.on_failure = on_failure;
     dial_start(&order, &redial->dial);
+}
+
+static void call_after_pause(struct redial *redial, int64_t now) {
+    const bool must_pause =
+        redial->purpose != CALL_OF_CUT && now - redial->begun_at < PAUSE_BETWEEN_CALLS;
+    redial->is_put_off = !redial->dial && must_pause;
+    if (!redial->dial && !must_pause) {
+        call(redial);
+    }
 }
 
 static struct redial *add(struct overlay *overlay, int peer, enum overlay_call purpose) {
@@ -108,14 +120,12 @@ void redial_start(struct overlay *overlay, int peer, enum overlay_call purpose) 
         return;
     }
     redial->wanted_at = clock_now();
-    const int64_t pause = purpose == CALL_OF_STALL ? STALL_IS_TOLD_EVERY : 0;
-    if (!redial->dial && redial->wanted_at - redial->begun_at >= pause) {
-        call(redial);
-    }
+    call_after_pause(redial, redial->wanted_at);
 }
 
 bool redial_is_tying(const struct overlay *overlay, int peer) {
-    return find(overlay, peer, CALL_FOR_TIE) != NULL;
+    const struct redial *redial = find(overlay, peer, CALL_FOR_TIE);
+    return redial && (redial->dial || redial->is_put_off);
 }
 
 bool redial_gets_through(const struct overlay *overlay, int peer) {
@@ -124,14 +134,23 @@ bool redial_gets_through(const struct overlay *overlay, int peer) {
            clock_now() - redial->answered_at < ANSWER_HOLDS_FOR;
 }
 
-static bool is_needed(const struct redial *redial, int64_t now) {
+static void tend_call_for_tie(struct redial *redial, int64_t now) {
     const struct overlay *overlay = redial->overlay;
+    if (atomic_load(&overlay->roster->cards[redial->peer].has_ended) ||
+        gossip_find_tie(&overlay->gossip, redial->peer, false)) {
+        dial_cancel(&redial->dial);
+        redial->is_put_off = false;
+    } else if (redial->is_put_off) {
+        call_after_pause(redial, now);
+    }
+}
+
+static bool is_needed(const struct redial *redial, int64_t now) {
     switch (redial->purpose) {
     case CALL_FOR_TIE:
-        return redial->dial && !atomic_load(&overlay->roster->cards[redial->peer].has_ended) &&
-               !gossip_find_tie(&overlay->gossip, redial->peer, false);
+        return redial->dial || redial->is_put_off || now - redial->begun_at < PAUSE_BETWEEN_CALLS;
     case CALL_OF_STALL:
-        return now - redial->wanted_at < 2 * STALL_IS_TOLD_EVERY;
+        return now - redial->wanted_at < 2 * PAUSE_BETWEEN_CALLS;
     default:
         return redial->dial != NULL;
     }
@@ -147,6 +166,9 @@ static void drop(struct redial **place) {
 void redial_tick(struct overlay *overlay) {
     const int64_t now = clock_now();
     for (struct redial **place = &overlay->redials; *place;) {
+        if ((*place)->purpose == CALL_FOR_TIE) {
+            tend_call_for_tie(*place, now);
+        }
         if (is_needed(*place, now)) {
             place = &(*place)->next;
         } else {

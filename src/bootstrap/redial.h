@@ -28,7 +28,7 @@ bool redial_is_tying(const struct overlay *overlay, int peer);
 /* Whether the calls that tell of a stall are being answered. */
 bool redial_gets_through(const struct overlay *overlay, int peer);
 
-/* Drops the calls that are no longer needed. */
+/* Makes the calls for ties that were put off, and drops those that are no longer needed. */
 void redial_tick(struct overlay *overlay);
 void redial_cancel_all(struct overlay *overlay);
 

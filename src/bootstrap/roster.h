@@ -46,6 +46,7 @@ enum presence {
 
 struct failure {
     rondo_status status;
+    bool refuses_calls; /* so an unreachable rank may have ended, with bytes still on their way */
     char text[STATUS_TEXT_BYTES];
 };
 

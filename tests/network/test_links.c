@@ -19,12 +19,16 @@ enum {
 
 #define DROP_LARGE "meta length gt 1000 drop"
 
-static void make_two_hosts(const char *net_timeout) {
-    hosts_make("01");
+static void make_hosts(const char *names, const char *net_timeout) {
+    hosts_make(names);
     if (access("/usr/sbin/nft", X_OK) != 0) {
         test_skip("it needs nftables");
     }
     setenv("RONDO_NET_TIMEOUT", net_timeout, 1);
+}
+
+static void make_two_hosts(const char *net_timeout) {
+    make_hosts("01", net_timeout);
 }
 
 static void run_on(const char *hosts, void (*body)(struct rank *rank), const void *argument,
@@ -100,7 +104,7 @@ static rondo_status receive_from(const struct rank *rank, int peer) {
 }
 
 static int count_lost(const struct rank *rank) {
-    int lost[4];
+    int lost[8];
     int count = 0;
     CHECK_OK(rondo_comm_lost_ranks(rank->comm, lost, &count));
     return count;
@@ -206,6 +210,34 @@ static void have_every_connection_reset(struct rank *rank) {
 static void control_connections_that_are_reset_are_made_again(void) {
     make_two_hosts("15");
     run_on("01", have_every_connection_reset, NULL, 1 << 1);
+}
+
+/* Each new one is reset by its first news. Rank 0 waits all the while. */
+static void have_resets_go_on(struct rank *rank) {
+    for (int call = 0; call < 20; call++) {
+        CHECK_OK(rondo_barrier(rank->comm, NULL));
+    }
+    filter_between_calls(rank, '1', "input",
+                         "meta l4proto tcp meta length gt 250 reject with tcp reset");
+    if (rank->rank == 0) {
+        CHECK_OK(receive_from(rank, 4));
+    } else if (rank->rank == 4) {
+        /* The ranks of this host have 16 peers in all, and a few connections to each. */
+        hosts_run('1', "for look in $(seq 30); do sleep 0.1; "
+                       "count=$(ss -Htn state established | wc -l); "
+                       "[ $count -lt 120 ] || { echo $count connections; exit 1; }; done");
+        heal('1');
+        CHECK_OK(send_to(rank, 0));
+    }
+    rank_barrier(rank);
+    check_usable(rank->comm);
+    CHECK_EQUAL(count_lost(rank), 0);
+    rank_barrier(rank);
+}
+
+static void endless_resets_do_not_pile_up_connections(void) {
+    make_two_hosts("15");
+    run_on("00001111", have_resets_go_on, NULL, 0);
 }
 
 /* As when a firewall forgets its connections: new ones pass. Rank 0 waits all the while. */
@@ -321,19 +353,21 @@ static void large_packets_lost_one_way_fail_both_ends(void) {
     run_on("01", fall_into_a_black_hole, "meta length gt 1400 drop", 0);
 }
 
-/* No data is sent. The news of many calls makes large frames. */
+/* Rank 0 waits for 2, and 2 for 1, which is idle. News of many calls makes large frames. */
 static void lose_only_news(struct rank *rank) {
     for (int call = 0; call < 20; call++) {
         CHECK_OK(rondo_barrier(rank->comm, NULL));
     }
     filter_between_calls(rank, '1', "input", "meta length gt 200 drop");
-    check_link_is_blamed(receive_from(rank, !rank->rank), "is cut");
+    if (rank->rank != 1) {
+        check_link_is_blamed(receive_from(rank, rank->rank == 0 ? 2 : 1), "is cut");
+    }
     rank_barrier(rank);
 }
 
 static void a_control_connection_that_fails_one_way_fails_both_ends(void) {
     make_two_hosts("1");
-    run_on("01", lose_only_news, NULL, 0);
+    run_on("001", lose_only_news, NULL, 0);
 }
 
 static void lose_a_plugins_messages(struct rank *rank) {
@@ -418,6 +452,69 @@ static void a_plugins_finished_send_outlasts_an_outage(void) {
     run_over_plugin(send_and_go, NULL);
 }
 
+static void send_and_exit(struct rank *rank) {
+    CHECK_OK(rank->rank == 0 ? send_to(rank, 1) : receive_from(rank, 0));
+    filter_between_calls(rank, '0', "output", DROP_LARGE);
+    if (rank->rank == 0) {
+        CHECK_OK(send_to(rank, 1));
+        exit(0);
+    }
+    struct outage outage = {.host = '0', .milliseconds = LONGER_THAN_NEWS_MS};
+    end_later(&outage);
+    CHECK_OK(receive_from(rank, 0));
+    CHECK(pthread_join(outage.thread, NULL) == 0);
+    CHECK_FAILS(receive_from(rank, 0), RONDO_ERROR_PEER, "died, or exited");
+}
+
+static void a_plugins_finished_send_outlasts_an_exit(void) {
+    make_two_hosts("15");
+    run_over_plugin(send_and_exit, NULL);
+}
+
+static void *kill_all_but_rank_0(void *argument) {
+    const struct rank *rank = argument;
+    const int *pids = rank->argument;
+    hosts_run('2', "until ss -Htn dst 10.77.0.1 | grep -q '^ESTAB *[1-9]'; do sleep 0.05; done");
+    kill(pids[1], SIGKILL);
+    kill(pids[3], SIGKILL);
+    CHECK_EVENTUALLY(count_lost(rank) == 2);
+    sleep_milliseconds(300);
+    kill(pids[2], SIGKILL);
+    CHECK_EVENTUALLY(count_lost(rank) == 3);
+    heal('2');
+    return NULL;
+}
+
+/* Rank 2 ends with news unread, and with those who hold its canaries. Only a call finds it gone. */
+static void send_and_end_unseen(struct rank *rank) {
+    static int pids[4];
+    for (int peer = 1; peer < rank->size; peer++) {
+        pids[peer] = share_pid(rank, peer);
+    }
+    if (rank->rank % 2 == 0) {
+        CHECK_OK(rank->rank == 2 ? send_to(rank, 0) : receive_from(rank, 2));
+    }
+    filter_between_calls(rank, '2', "output", DROP_LARGE);
+    if (rank->rank == 2) {
+        CHECK_OK(send_to(rank, 0));
+    }
+    if (rank->rank != 0) {
+        raise(SIGSTOP);
+    }
+    CHECK_EVENTUALLY(state_of(pids[2]) == 'T');
+    rank->argument = pids;
+    pthread_t killer;
+    CHECK(pthread_create(&killer, NULL, kill_all_but_rank_0, rank) == 0);
+    CHECK_OK(receive_from(rank, 2));
+    CHECK(pthread_join(killer, NULL) == 0);
+    CHECK_FAILS(receive_from(rank, 2), RONDO_ERROR_PEER, "rank 2 (");
+}
+
+static void a_finished_send_outlasts_a_sender_whose_end_nobody_saw(void) {
+    make_hosts("0123", "15");
+    run_on("0123", send_and_end_unseen, NULL, 0xe);
+}
+
 /* The outage ends only once the abort has returned. */
 static void abort_during_an_outage(struct rank *rank) {
     CHECK_OK(rank->rank == 0 ? send_to(rank, 1) : receive_from(rank, 0));
@@ -493,6 +590,7 @@ int main(int argc, char **argv) {
         CASE(a_stalled_plugin_is_no_deadlock),
         CASE(a_first_connection_outlasts_an_outage),
         CASE(control_connections_that_are_reset_are_made_again),
+        CASE(endless_resets_do_not_pile_up_connections),
         CASE(control_connections_that_fall_silent_are_made_again),
         CASE(a_death_that_resets_the_connections_is_a_death),
         CASE(a_reset_names_the_link_and_loses_no_rank),
@@ -503,6 +601,8 @@ int main(int argc, char **argv) {
         CASE(finished_sends_outlast_an_outage_and_their_senders),
         CASE(a_late_rank_takes_in_what_a_dead_one_had_sent),
         CASE(a_plugins_finished_send_outlasts_an_outage),
+        CASE(a_plugins_finished_send_outlasts_an_exit),
+        CASE(a_finished_send_outlasts_a_sender_whose_end_nobody_saw),
         CASE(an_abort_waits_for_no_link),
         CASE(status_shows_a_stalled_link_on_both_hosts),
     };

@@ -97,9 +97,11 @@ static enum outlook judge_open(struct route *route, enum direction direction,
  * the line, and the lock in route_line waits for one that is being admitted.
  */
 static enum outlook judge(struct route *route, enum direction direction) {
-    const enum presence presence = atomic_load(&roster_of(route)->cards[route->peer].presence);
+    const struct card *card = &roster_of(route)->cards[route->peer];
+    const enum presence presence = atomic_load(&card->presence);
+    const bool is_cut_off = presence == PRESENCE_UNREACHABLE && !card->failure.refuses_calls;
     const struct line *line = route_line(route, direction, route->channels[direction]);
-    if (!line || atomic_load(&line->socket) < 0 || presence == PRESENCE_UNREACHABLE) {
+    if (!line || atomic_load(&line->socket) < 0 || is_cut_off) {
         return OUTLOOK_PEER_ENDED;
     }
     return route->has_ended[direction] ? judge_ended(route, direction, line, presence)
