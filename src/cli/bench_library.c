@@ -5,6 +5,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <gnu/lib-names.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,11 +22,14 @@ static const struct {
 /*
  * With RTLD_LOCAL neither library sees the other's names. A preloaded one, as under `rondo run`,
  * would still capture the calls that this one makes to itself, unless it binds deeply. That is not
- * done otherwise, since sanitizers forbid it.
+ * done otherwise, since sanitizers forbid it. It would also answer to any NCCL's path through its
+ * own dlopen, so this calls the C library's.
  */
 static void *open_apart(const char *path) {
     const int binding = dlsym(RTLD_DEFAULT, "ncclGetVersion") ? RTLD_DEEPBIND : 0;
-    void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL | binding);
+    typedef void *open_function(const char *file, int mode);
+    open_function *true_dlopen = (open_function *)dlsym(dlopen(LIBDL_SO, RTLD_NOW), "dlopen");
+    void *handle = true_dlopen(path, RTLD_NOW | RTLD_LOCAL | binding);
     if (!handle) {
         fatal("cannot load %s", dlerror());
     }

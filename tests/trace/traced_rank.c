@@ -34,6 +34,7 @@ static rondo_request *requests[MOST_REQUESTS];
 static int request_count;
 static float input[MOST_ELEMENTS];
 static float output[MOST_ELEMENTS];
+static float received[MOST_ELEMENTS]; /* in a group, a receive runs beside the collectives */
 
 static size_t number(const char *text) {
     return text ? strtoull(text, NULL, 10) : 0;
@@ -147,7 +148,7 @@ static int communicate(const char *name, const char *argument) {
     } else if (IS("send")) {
         require(rondo_send(comm, input, count, RONDO_INT32, next_rank, NULL));
     } else if (IS("recv")) {
-        require(rondo_recv(comm, output, count, RONDO_INT32, previous_rank, NULL));
+        require(rondo_recv(comm, received, count, RONDO_INT32, previous_rank, NULL));
     } else if (IS("key")) {
         submit_key(argument);
     } else if (IS("group")) {
