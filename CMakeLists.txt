@@ -39,15 +39,13 @@ endif()
 find_package(Threads REQUIRED)
 
 # The native library's code, as an archive that the command and the unit tests link too.
-set(layers base trace reduce link plan topology network bootstrap transport exec algo proxy comm keyed)
-list(TRANSFORM layers REPLACE ".+" "src/\\0/*.c")
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layers})
-list(FILTER sources EXCLUDE REGEX "base/version.c$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
+list(FILTER sources EXCLUDE REGEX "^src/(nccl/|util/version.c$)")
 add_library(rondo_internal STATIC ${sources})
 target_include_directories(rondo_internal PUBLIC include src)
 target_link_libraries(rondo_internal PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-add_library(rondo SHARED src/base/version.c)
+add_library(rondo SHARED src/util/version.c)
 target_include_directories(rondo PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(rondo PRIVATE -Wl,--whole-archive rondo_internal -Wl,--no-whole-archive)
 # Its threads may outlive a dlclose, so it is never unloaded.

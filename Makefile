@@ -35,7 +35,7 @@ MAKEFLAGS += --no-print-directory
 TOOL = sh tools/run_tool.sh "$(BUILD)/venv"
 RONDO = "$(BUILD)/bin/rondo"
 BENCH = $(RONDO) bench all_reduce -n 20 -b 8 -e 64M -f 8 --ranks 2
-C_FILES = $(shell find $(wildcard bench examples include plugins python src tests) \
+C_FILES = $(shell find $(wildcard bench examples include plugins python src tests tools) \
                        -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: all configure install run test test-c test-python lint lint-format lint-c lint-python \

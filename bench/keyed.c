@@ -1,6 +1,6 @@
 /* Times shuffled keyed all-reduces against the same calls in order, without keys. */
-#include "base/clock.h"
-#include "cli/arguments.h"
+#include "rondo/arguments.h"
+#include "util/clock.h"
 
 #include <getopt.h>
 #include <sched.h>

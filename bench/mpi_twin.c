@@ -2,10 +2,10 @@
  * `rondo bench` with an MPI library as the contender: the same flags, timing loop, data and checks.
  * compare.py builds it, and mpiexec starts its ranks, all on one machine.
  */
-#include "cli/arguments.h"
-#include "cli/bench/fatal.h"
-#include "cli/bench/pinning.h"
-#include "cli/bench/sweep.h"
+#include "rondo/arguments.h"
+#include "rondo/bench/fatal.h"
+#include "rondo/bench/pinning.h"
+#include "rondo/bench/sweep.h"
 
 #include <fcntl.h>
 #include <limits.h>

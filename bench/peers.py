@@ -13,6 +13,7 @@ from contenders import CompareError, Contender, note, run
 ROOT = Path(__file__).resolve().parents[1]
 UCC_PROBE_CALLS = 200
 TCP_PROBE_CALLS = 5000
+SHARED_WITH_TWIN = "contender fatal host options pattern pinning report sweep team turns workload"
 
 # Each is a conda-forge package, installed in a folder of its name.
 PACKAGES = {
@@ -118,12 +119,13 @@ def install(package: str, folder: Path) -> Path:
 def build_twin(prefix: Path, header_prefix: Path, twin: Path) -> None:
     sources = [
         ROOT / "bench/mpi_twin.c",
-        ROOT / "src/cli/arguments.c",
-        ROOT / "src/base/escape.c",
-        ROOT / "src/base/types.c",
-        *sorted(ROOT.glob("src/cli/bench/*.c")),
+        ROOT / "tools/rondo/arguments.c",
+        ROOT / "src/util/escape.c",
+        ROOT / "src/util/types.c",
+        *(ROOT / f"tools/rondo/bench/{name}.c" for name in SHARED_WITH_TWIN.split()),
     ]
-    includes = [f"-I{path}" for path in (ROOT / "include", ROOT / "src", header_prefix / "include")]
+    folders = (ROOT / "include", ROOT / "src", ROOT / "tools", header_prefix / "include")
+    includes = [f"-I{path}" for path in folders]
     library = prefix / "lib"
     linking = [f"-L{library}", "-Xlinker", f"-rpath={library}", "-lmpi", "-lm"]
     compiler = [os.environ.get("CC", "cc"), "-std=c11", "-O2", "-D_GNU_SOURCE"]

@@ -2,9 +2,9 @@
  * Times a 64 MiB float32 all-reduce among 2 x 2 ranks, beside a plain TCP stream, on a link that is
  * shaped to 1 Gbit/s. The hosts are network namespaces.
  */
-#include "base/clock.h"
 #include "support/namespaces.h"
 #include "support/ranks.h"
+#include "util/clock.h"
 
 #include <arpa/inet.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 /* rondo-soak: kills and stops ranks at random moments, and measures how soon the others know. */
 #include "soak.h"
 
-#include "cli/arguments.h"
+#include "rondo/arguments.h"
 #include "support/scenarios.h"
 
 #include <getopt.h>

@@ -2,10 +2,10 @@
 #ifndef RONDO_BENCH_SOAK_H
 #define RONDO_BENCH_SOAK_H
 
-#include "base/clock.h"
-#include "base/hash.h"
 #include "rondo.h"
 #include "support/scenarios.h"
+#include "util/clock.h"
+#include "util/hash.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>

@@ -1,5 +1,5 @@
 /* Starts a round's ranks, strikes the victim, and judges what the others report. */
-#include "cli/arguments.h"
+#include "rondo/arguments.h"
 #include "soak.h"
 #include "support/harness.h"
 

@@ -1,6 +1,8 @@
 # The trace analyser. Only the command links it, so the library never depends on zlib.
-file(GLOB_RECURSE analyze_sources CONFIGURE_DEPENDS src/analyze/*.c)
+file(GLOB_RECURSE analyze_sources CONFIGURE_DEPENDS tools/rondo/analyze/*.c)
+list(FILTER analyze_sources EXCLUDE REGEX "/command.c$")
 add_library(rondo_analyze STATIC ${analyze_sources})
+target_include_directories(rondo_analyze PUBLIC tools)
 target_link_libraries(rondo_analyze PUBLIC rondo_internal)
 
 find_package(ZLIB 1.2.9)
@@ -9,15 +11,15 @@ if(ZLIB_FOUND)
   target_link_libraries(rondo_analyze PRIVATE ZLIB::ZLIB)
 endif()
 
-set(page_folder ${PROJECT_SOURCE_DIR}/src/analyze/page)
+set(page_folder ${PROJECT_SOURCE_DIR}/tools/rondo/analyze/page)
 file(GLOB page_files CONFIGURE_DEPENDS ${page_folder}/*)
-set_source_files_properties(src/analyze/report/html.c PROPERTIES
+set_source_files_properties(tools/rondo/analyze/report/html.c PROPERTIES
   OBJECT_DEPENDS "${page_files}"
   COMPILE_DEFINITIONS "PAGE_FOLDER=\"${page_folder}\"")
 
 # With Clang and RONDO_SANITIZE=fuzzer-no-link,address,undefined: the coverage-guided fuzzer.
 if(RONDO_SANITIZE MATCHES fuzzer-no-link)
-  add_executable(fuzz_analyze tests/fuzz/analyze.c src/base/version.c)
+  add_executable(fuzz_analyze tests/fuzz/analyze.c src/util/version.c)
   target_include_directories(fuzz_analyze PRIVATE tests)
   target_link_libraries(fuzz_analyze PRIVATE rondo_analyze -fsanitize=fuzzer)
 endif()

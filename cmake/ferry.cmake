@@ -15,7 +15,7 @@ set_target_properties(mock_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 C_VISIBI
 # The further arguments select cases.
 function(add_mock_test suite)
   add_executable(mock_${suite} tests/gpu/test_${suite}.c tests/gpu/mock/kernel_image.c
-                               src/base/version.c)
+                               src/util/version.c)
   set_target_properties(mock_${suite} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${mock_folder})
   target_link_libraries(mock_${suite} PRIVATE test_support rondo_internal)
   add_dependencies(mock_${suite} mock_cuda)

@@ -26,7 +26,7 @@ if(RONDO_WERROR)
 endif()
 
 set(kernel_image ${PROJECT_BINARY_DIR}/kernels.fatbin)
-set(kernel_source ${PROJECT_SOURCE_DIR}/src/exec/cuda/kernels.cu)
+set(kernel_source ${PROJECT_SOURCE_DIR}/src/exec/gpu/kernels/kernels.cu)
 add_custom_command(
   OUTPUT ${kernel_image}
   COMMAND ${RONDO_NVCC} ${nvcc_options} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
@@ -34,7 +34,7 @@ add_custom_command(
   DEPENDS ${kernel_source}
   DEPFILE ${kernel_image}.d
   COMMENT "Building the GPU kernels")
-set_source_files_properties(src/exec/cuda/kernel_image.c PROPERTIES
+set_source_files_properties(src/exec/gpu/kernels/kernel_image.c PROPERTIES
   OBJECT_DEPENDS ${kernel_image}
   COMPILE_DEFINITIONS
   "KERNEL_IMAGE_PATH=\"${kernel_image}\";KERNEL_ARCHITECTURES=\"${built_architectures}compute_75\"")

@@ -16,6 +16,6 @@ if(RONDO_TESTS)
   endforeach()
 
   add_executable(rondo-shaped-link bench/shaped_link.c)
-  target_include_directories(rondo-shaped-link PRIVATE src)
+  target_include_directories(rondo-shaped-link PRIVATE src tools)
   target_link_libraries(rondo-shaped-link PRIVATE test_support rondo)
 endif()

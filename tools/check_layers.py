@@ -7,23 +7,25 @@ from pathlib import Path
 
 # From the top down. A layer may include those below it, or only the ones that it lists.
 LAYERS: dict[str, list[str] | None] = {
-    "cli": None,
-    "analyze": ["base"],
     "nccl": [],
     "keyed": None,
     "comm": None,
-    "proxy": None,
-    "algo": ["plan", "base"],
+    "progress": None,
     "exec": None,
+    "algo": ["plan", "config", "util"],
     "transport": None,
+    "mem": None,
+    "monitor": None,
     "bootstrap": None,
-    "network": ["base"],
-    "topology": ["base"],
+    "peers": None,
+    "socket": ["config", "util"],
+    "topology": ["gpu", "config", "util"],
     "plan": None,
-    "link": None,
     "reduce": None,
     "trace": None,
-    "base": None,
+    "gpu": None,
+    "config": None,
+    "util": None,
 }
 
 SUFFIXES = {".c", ".h", ".cu", ".cuh"}

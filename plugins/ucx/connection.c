@@ -1,6 +1,6 @@
 #include "connection.h"
 
-#include "base/clock.h"
+#include "util/clock.h"
 
 #include <sched.h>
 #include <stdlib.h>

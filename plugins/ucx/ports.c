@@ -1,6 +1,6 @@
 #include "ports.h"
 
-#include "base/name_list.h"
+#include "config/name_list.h"
 
 #include <dirent.h>
 #include <ifaddrs.h>

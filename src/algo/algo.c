@@ -1,6 +1,6 @@
 #include "algo/algorithm.h"
-#include "base/status.h"
 #include "plan/check.h"
+#include "util/status.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef RONDO_ALGO_ALGO_H
 #define RONDO_ALGO_ALGO_H
 
-#include "base/settings.h"
+#include "config/settings.h"
 #include "plan/plan.h"
 
 #include <stdint.h>

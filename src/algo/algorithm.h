@@ -7,8 +7,8 @@
 
 #include "algo/algo.h"
 #include "algo/cost.h"
-#include "base/util.h"
 #include "plan/builder.h"
+#include "util/util.h"
 
 /* Only one_shot and mapped are asked to build for a single rank. */
 typedef void algo_build_function(struct plan_builder *builder, const struct plan_shape *shape);

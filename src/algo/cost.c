@@ -1,6 +1,6 @@
 #include "algo/cost.h"
 
-#include "base/util.h"
+#include "util/util.h"
 
 /*
  * Every constant of the model. Times are in microseconds and speeds in bytes a microsecond.

@@ -9,9 +9,9 @@
  * an empty list, and stray colons.
  */
 #include "algo/algo.h"
-#include "base/log.h"
-#include "base/text.h"
-#include "base/util.h"
+#include "util/log.h"
+#include "util/text.h"
+#include "util/util.h"
 
 #include <ctype.h>
 #include <stdio.h>

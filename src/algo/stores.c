@@ -1,6 +1,6 @@
 #include "algo/stores.h"
 
-#include "base/util.h"
+#include "util/util.h"
 
 int part_count(const struct plan_builder *builder, int chunk_count) {
     return (int)divide_up((size_t)chunk_count, (size_t)builder->plan.message_chunks);

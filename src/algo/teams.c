@@ -1,6 +1,6 @@
 #include "algo/teams.h"
 
-#include "base/util.h"
+#include "util/util.h"
 
 struct teams teams_for(const struct plan_shape *shape) {
     const struct placement *placement = shape->placement;

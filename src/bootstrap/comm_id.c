@@ -1,9 +1,9 @@
 #include "bootstrap/comm_id.h"
 
-#include "base/log.h"
 #include "bootstrap/launcher.h"
 #include "bootstrap/root.h"
-#include "network/dial.h"
+#include "socket/dial.h"
+#include "util/log.h"
 
 #include <string.h>
 #include <unistd.h>

@@ -11,8 +11,8 @@
 #ifndef RONDO_BOOTSTRAP_COMM_ID_H
 #define RONDO_BOOTSTRAP_COMM_ID_H
 
-#include "bootstrap/patience.h"
 #include "bootstrap/unique_id.h"
+#include "peers/deadline.h"
 
 /* For each rank of a communicator that is not derived, in the order of the program's calls. */
 void comm_id_begin(const struct unique_id *id, int rank);

@@ -11,7 +11,7 @@
  */
 #include "bootstrap/commit.h"
 
-#include "bootstrap/exchange.h"
+#include "bootstrap/all_gather.h"
 
 #include <stdio.h>
 

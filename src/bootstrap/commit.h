@@ -2,7 +2,7 @@
 #ifndef RONDO_BOOTSTRAP_COMMIT_H
 #define RONDO_BOOTSTRAP_COMMIT_H
 
-#include "bootstrap/roster.h"
+#include "peers/peer_table.h"
 
 /*
  * Called by each rank whose set-up has succeeded. It succeeds on all the ranks that live, or on

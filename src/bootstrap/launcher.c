@@ -1,7 +1,7 @@
 #include "bootstrap/launcher.h"
 
-#include "base/util.h"
 #include "bootstrap/comm_id.h"
+#include "util/util.h"
 
 #include <limits.h>
 #include <stdio.h>

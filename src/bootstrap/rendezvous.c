@@ -1,9 +1,9 @@
 #include "bootstrap/rendezvous.h"
 
-#include "base/local_socket.h"
-#include "base/siphash.h"
-#include "base/status.h"
-#include "base/system.h"
+#include "socket/local_socket.h"
+#include "util/siphash.h"
+#include "util/status.h"
+#include "util/system.h"
 
 #include <errno.h>
 #include <poll.h>

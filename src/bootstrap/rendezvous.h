@@ -10,9 +10,9 @@
 #ifndef RONDO_BOOTSTRAP_RENDEZVOUS_H
 #define RONDO_BOOTSTRAP_RENDEZVOUS_H
 
-#include "base/status.h"
-#include "bootstrap/roster.h"
 #include "bootstrap/unique_id.h"
+#include "peers/peer_table.h"
+#include "util/status.h"
 
 enum {
     RENDEZVOUS_GUESTS = 64

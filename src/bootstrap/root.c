@@ -1,9 +1,9 @@
 #include "bootstrap/root.h"
 
-#include "base/descriptors.h"
-#include "bootstrap/gossip.h"
-#include "bootstrap/mirror.h"
-#include "network/listener.h"
+#include "peers/remote/gossip.h"
+#include "peers/remote/mirror.h"
+#include "socket/listener.h"
+#include "util/descriptors.h"
 
 #include <stdlib.h>
 #include <string.h>

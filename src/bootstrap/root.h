@@ -6,9 +6,9 @@
 #ifndef RONDO_BOOTSTRAP_ROOT_H
 #define RONDO_BOOTSTRAP_ROOT_H
 
-#include "bootstrap/roster.h"
 #include "bootstrap/unique_id.h"
-#include "network/handshake.h"
+#include "peers/peer_table.h"
+#include "socket/handshake.h"
 
 /* For a calling card. */
 enum root_use {

@@ -1,13 +1,13 @@
 #include "bootstrap/unique_id.h"
 
-#include "base/descriptors.h"
-#include "base/log.h"
-#include "base/siphash.h"
-#include "base/system.h"
 #include "bootstrap/root.h"
 #include "bootstrap/user_key.h"
-#include "network/interfaces.h"
-#include "network/loop.h"
+#include "socket/interfaces.h"
+#include "socket/loop.h"
+#include "util/descriptors.h"
+#include "util/log.h"
+#include "util/siphash.h"
+#include "util/system.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 #ifndef RONDO_BOOTSTRAP_UNIQUE_ID_H
 #define RONDO_BOOTSTRAP_UNIQUE_ID_H
 
-#include "base/process.h"
-#include "network/contact.h"
+#include "socket/contact.h"
+#include "util/process.h"
 
 #include <stdint.h>
 

@@ -1,6 +1,6 @@
 #include "bootstrap/user_key.h"
 
-#include "base/system.h"
+#include "util/system.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -5,7 +5,7 @@
 #ifndef RONDO_BOOTSTRAP_USER_KEY_H
 #define RONDO_BOOTSTRAP_USER_KEY_H
 
-#include "base/text.h"
+#include "util/text.h"
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,8 +1,8 @@
 /* The public calls that move data: they check their arguments, then run or join the open group. */
-#include "base/fork.h"
 #include "comm/group.h"
 #include "comm/health.h"
 #include "comm/lanes.h"
+#include "util/fork.h"
 
 /* Each call is its own copy of the checks, in which the kind is a constant. */
 #define INLINE static FORCED_INLINE

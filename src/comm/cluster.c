@@ -1,19 +1,19 @@
 #include "comm/cluster.h"
 
-#include "base/descriptors.h"
-#include "base/hash.h"
-#include "base/local_socket.h"
-#include "base/log.h"
-#include "base/siphash.h"
+#include "bootstrap/all_gather.h"
 #include "bootstrap/comm_id.h"
-#include "bootstrap/exchange.h"
 #include "bootstrap/root.h"
 #include "bootstrap/user_key.h"
 #include "comm/health.h"
 #include "comm/setup.h"
+#include "socket/local_socket.h"
 #include "topology/nearest.h"
 #include "transport/plugin/loader.h"
 #include "transport/plugin/offer.h"
+#include "util/descriptors.h"
+#include "util/hash.h"
+#include "util/log.h"
+#include "util/siphash.h"
 
 #include <stdlib.h>
 #include <string.h>

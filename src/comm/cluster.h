@@ -2,7 +2,7 @@
 #ifndef RONDO_COMM_CLUSTER_H
 #define RONDO_COMM_CLUSTER_H
 
-#include "transport/network/routes.h"
+#include "transport/routes.h"
 
 struct cluster {
     struct overlay overlay;

@@ -1,7 +1,7 @@
 #include "comm/comm.h"
 
-#include "base/fork.h"
 #include "comm/health.h"
+#include "util/fork.h"
 
 #include <stdlib.h>
 

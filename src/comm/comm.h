@@ -3,8 +3,6 @@
 #define RONDO_COMM_COMM_H
 
 #include "algo/algo.h"
-#include "base/handles.h"
-#include "bootstrap/segment.h"
 #include "bootstrap/unique_id.h"
 #include "comm/cluster.h"
 #include "comm/inner.h"
@@ -12,11 +10,13 @@
 #include "comm/recipes.h"
 #include "comm/stall.h"
 #include "comm/watch.h"
-#include "exec/cuda/executor.h"
+#include "exec/gpu/executor.h"
 #include "exec/host/executor.h"
+#include "monitor/watcher.h"
+#include "peers/segment.h"
 #include "plan/placement.h"
-#include "proxy/proxy.h"
-#include "proxy/watcher.h"
+#include "progress/proxy.h"
+#include "util/handles.h"
 
 /* What a communicator is made with. One that is derived from it inherits these. */
 struct comm_options {
@@ -44,7 +44,7 @@ struct rondo_comm {
      */
     _Atomic rondo_status status;
 
-    rondo_comm *handle; /* what users hold, and the public calls take: see base/handles.h */
+    rondo_comm *handle; /* what users hold, and the public calls take: see util/handles.h */
     unsigned fork_generation;
     bool finalized;
     bool revoked_by_shrink; /* which leaves it fit to be finalized */

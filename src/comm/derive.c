@@ -1,8 +1,8 @@
 #include "comm/derive.h"
 
-#include "base/hash.h"
-#include "bootstrap/exchange.h"
+#include "bootstrap/all_gather.h"
 #include "comm/health.h"
+#include "util/hash.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 
 #include "comm/health.h"
 #include "comm/sweep.h"
-#include "exec/cuda/ferry.h"
+#include "exec/gpu/ferry.h"
 #include "trace/states.h"
 
 #include <stdlib.h>

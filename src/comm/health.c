@@ -1,6 +1,6 @@
 #include "comm/health.h"
 
-#include "base/log.h"
+#include "util/log.h"
 
 #include <stdio.h>
 

@@ -2,8 +2,8 @@
 #ifndef RONDO_COMM_HOST_DRIVER_H
 #define RONDO_COMM_HOST_DRIVER_H
 
-#include "base/backoff.h"
 #include "comm/comm.h"
+#include "util/backoff.h"
 
 /* Before this, a wait looks only at the rank that blocks it. */
 #define LONG_WAIT (1 * MILLISECOND)

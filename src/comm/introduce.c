@@ -1,8 +1,8 @@
 #include "comm/introduce.h"
 
-#include "base/hash.h"
-#include "base/log.h"
-#include "bootstrap/exchange.h"
+#include "bootstrap/all_gather.h"
+#include "util/hash.h"
+#include "util/log.h"
 
 #include <sched.h>
 #include <string.h>

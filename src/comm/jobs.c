@@ -2,8 +2,8 @@
 
 #include "comm/group.h"
 #include "comm/health.h"
-#include "comm/request.h"
 #include "comm/sweep.h"
+#include "progress/request.h"
 #include "trace/states.h"
 
 #include <sched.h>

@@ -1,16 +1,16 @@
 /* A rank meets the others, and opens its executor. */
-#include "base/descriptors.h"
-#include "base/log.h"
-#include "base/system.h"
+#include "bootstrap/all_gather.h"
 #include "bootstrap/commit.h"
-#include "bootstrap/exchange.h"
-#include "bootstrap/herald.h"
+#include "bootstrap/failure_responder.h"
 #include "comm/derive.h"
 #include "comm/health.h"
 #include "comm/introduce.h"
 #include "comm/setup.h"
 #include "comm/shortage.h"
 #include "comm/tracing.h"
+#include "util/descriptors.h"
+#include "util/log.h"
+#include "util/system.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,9 +1,9 @@
 /* Finalize, destroy, revoke and abort. */
-#include "base/backoff.h"
-#include "base/fork.h"
 #include "comm/group.h"
 #include "comm/health.h"
 #include "comm/jobs.h"
+#include "util/backoff.h"
+#include "util/fork.h"
 
 static bool is_busy(rondo_comm *comm) {
     const rondo_status status = comm_error(comm);

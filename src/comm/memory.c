@@ -1,8 +1,8 @@
 /* Memory that peers read in place. */
-#include "base/settings.h"
-#include "base/status.h"
-#include "exec/cuda/executor.h"
-#include "transport/shm/heap.h"
+#include "config/settings.h"
+#include "exec/gpu/executor.h"
+#include "mem/heap.h"
+#include "util/status.h"
 
 rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device) {
     if (!memory) {

@@ -1,7 +1,7 @@
 #include "comm/recipes.h"
 
-#include "base/log.h"
 #include "comm/comm.h"
+#include "util/log.h"
 
 #include <stdlib.h>
 

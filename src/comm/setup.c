@@ -1,6 +1,6 @@
 #include "comm/setup.h"
 
-#include "base/system.h"
+#include "util/system.h"
 
 #include "comm/derive.h"
 #include "comm/health.h"

@@ -1,8 +1,8 @@
 #include "comm/shortage.h"
 
-#include "base/descriptors.h"
 #include "bootstrap/rendezvous.h"
 #include "comm/health.h"
+#include "util/descriptors.h"
 
 #include <string.h>
 

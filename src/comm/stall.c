@@ -1,10 +1,10 @@
 #include "comm/stall.h"
 
-#include "base/hash.h"
-#include "base/log.h"
-#include "bootstrap/deadlock.h"
-#include "bootstrap/mirror.h"
 #include "comm/health.h"
+#include "monitor/deadlock.h"
+#include "peers/remote/mirror.h"
+#include "util/hash.h"
+#include "util/log.h"
 
 /* Most waits are over before these, and are spared the cost. */
 #define SURVEY_LINKS_AFTER (30 * MILLISECOND)

@@ -2,7 +2,7 @@
 #ifndef RONDO_COMM_STALL_H
 #define RONDO_COMM_STALL_H
 
-#include "bootstrap/notice.h"
+#include "peers/wait_record.h"
 #include "rondo.h"
 
 /* The caller has it on the host, and the watcher on a GPU. */

@@ -2,8 +2,8 @@
 #ifndef RONDO_COMM_SWEEP_H
 #define RONDO_COMM_SWEEP_H
 
-#include "base/backoff.h"
 #include "comm/task.h"
+#include "util/backoff.h"
 
 struct sweep {
     struct task **lanes; /* the running task of each; the owner provides the room */

@@ -1,10 +1,10 @@
 #include "comm/tracing.h"
 
-#include "base/fork.h"
-#include "base/hash.h"
 #include "comm/comm.h"
 #include "trace/marks.h"
-#include "transport/network/tcp_carrier.h"
+#include "transport/tcp/tcp_carrier.h"
+#include "util/fork.h"
+#include "util/hash.h"
 
 #include <stdio.h>
 

@@ -1,9 +1,9 @@
 #include "comm/watch.h"
 
-#include "base/log.h"
 #include "comm/health.h"
 #include "comm/shortage.h"
 #include "comm/verdict.h"
+#include "util/log.h"
 
 enum {
     HOLD_SECONDS = 2,

@@ -2,7 +2,7 @@
 #ifndef RONDO_EXEC_OPERATION_H
 #define RONDO_EXEC_OPERATION_H
 
-#include "link/signature.h"
+#include "peers/signature.h"
 
 /* For the profiler: when, and by which of its threads, an operation was put aside to run later. */
 struct queueing {

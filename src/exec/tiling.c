@@ -1,6 +1,6 @@
 #include "exec/tiling.h"
 
-#include "base/util.h"
+#include "util/util.h"
 
 struct tiling tiling_for(enum kind kind, size_t count, rondo_type type, int chunk_count,
                          size_t longest_tile) {

@@ -2,7 +2,7 @@
 #ifndef RONDO_EXEC_TILING_H
 #define RONDO_EXEC_TILING_H
 
-#include "base/types.h"
+#include "util/types.h"
 
 #ifdef __CUDACC__
 #define TILING_FUNCTION __device__ static inline

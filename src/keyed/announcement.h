@@ -5,8 +5,8 @@
 #ifndef RONDO_KEYED_ANNOUNCEMENT_H
 #define RONDO_KEYED_ANNOUNCEMENT_H
 
-#include "base/types.h"
-#include "base/util.h"
+#include "util/types.h"
+#include "util/util.h"
 
 #include <stdint.h>
 

@@ -1,6 +1,6 @@
 #include "keyed/cache.h"
 
-#include "base/backoff.h"
+#include "util/backoff.h"
 
 #include <stdlib.h>
 #include <string.h>

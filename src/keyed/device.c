@@ -1,10 +1,10 @@
 #include "keyed/device.h"
 
-#include "base/backoff.h"
-#include "base/system.h"
 #include "comm/health.h"
-#include "transport/cuda/context.h"
-#include "transport/cuda/reaper.h"
+#include "gpu/context.h"
+#include "transport/gpu/reaper.h"
+#include "util/backoff.h"
+#include "util/system.h"
 
 #include <stdlib.h>
 

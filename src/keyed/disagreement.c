@@ -1,6 +1,6 @@
 #include "keyed/disagreement.h"
 
-#include "link/signature.h"
+#include "peers/signature.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 #include "keyed/handle.h"
 
-#include "base/backoff.h"
-#include "base/fork.h"
+#include "util/backoff.h"
+#include "util/fork.h"
 
 _Thread_local bool is_keyed_thread;
 

@@ -2,11 +2,11 @@
 #ifndef RONDO_KEYED_HANDLE_H
 #define RONDO_KEYED_HANDLE_H
 
-#include "base/handles.h"
-#include "bootstrap/roster.h"
+#include "peers/peer_table.h"
+#include "util/handles.h"
 
 struct rondo_keyed {
-    rondo_keyed *user_handle; /* what the public calls take: see base/handles.h */
+    rondo_keyed *user_handle; /* what the public calls take: see util/handles.h */
     unsigned fork_generation;
     const char *group;     /* a replica's; NULL for a communicator's own handle */
     atomic_size_t pending; /* an operation counts until its callback has returned */

@@ -1,8 +1,8 @@
 /* Runs a batch. Fusing changes no bits, since by the bit contract offsets and counts do not. */
 #include "comm/group.h"
+#include "gpu/context.h"
 #include "keyed/device.h"
 #include "keyed/session.h"
-#include "transport/cuda/context.h"
 
 #include <string.h>
 

@@ -1,10 +1,10 @@
 #include "keyed/manager.h"
 
-#include "base/backoff.h"
-#include "base/log.h"
-#include "base/system.h"
 #include "comm/health.h"
 #include "keyed/session.h"
+#include "util/backoff.h"
+#include "util/log.h"
+#include "util/system.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,9 +1,9 @@
 /* The calls on a replica: a thread that meets others by the name of a group. */
 #include "keyed/replicas.h"
 
-#include "base/fork.h"
 #include "comm/group.h"
 #include "keyed/groups.h"
+#include "util/fork.h"
 
 #include <stdio.h>
 #include <stdlib.h>

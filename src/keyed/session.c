@@ -1,9 +1,9 @@
 #include "keyed/session.h"
 
-#include "base/backoff.h"
-#include "base/log.h"
 #include "comm/health.h"
 #include "keyed/device.h"
+#include "util/backoff.h"
+#include "util/log.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Keys that wait: they are posted for `rondo status`, warned of, and timed out. */
-#include "base/log.h"
-#include "bootstrap/mirror.h"
 #include "keyed/session.h"
+#include "peers/remote/mirror.h"
+#include "util/log.h"
 
 #include <stdio.h>
 

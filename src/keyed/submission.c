@@ -1,8 +1,8 @@
 #include "keyed/submission.h"
 
-#include "base/hash.h"
-#include "comm/request.h"
-#include "transport/cuda/context.h"
+#include "gpu/context.h"
+#include "progress/request.h"
+#include "util/hash.h"
 
 #include <stdlib.h>
 #include <string.h>

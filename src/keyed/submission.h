@@ -2,8 +2,8 @@
 #ifndef RONDO_KEYED_SUBMISSION_H
 #define RONDO_KEYED_SUBMISSION_H
 
-#include "base/cuda_driver.h"
 #include "exec/tracing.h"
+#include "gpu/driver.h"
 #include "keyed/announcement.h"
 #include "keyed/handle.h"
 

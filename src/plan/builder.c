@@ -1,6 +1,6 @@
 #include "plan/builder.h"
 
-#include "base/status.h"
+#include "util/status.h"
 
 #include <stdlib.h>
 

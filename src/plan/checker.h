@@ -2,9 +2,9 @@
 #ifndef RONDO_PLAN_CHECKER_H
 #define RONDO_PLAN_CHECKER_H
 
-#include "base/status.h"
 #include "plan/check.h"
 #include "plan/expression.h"
+#include "util/status.h"
 
 enum {
     WHOLE_PLAN = -1

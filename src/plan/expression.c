@@ -1,6 +1,6 @@
 #include "plan/expression.h"
 
-#include "base/status.h"
+#include "util/status.h"
 
 #include <stdbool.h>
 #include <stdint.h>

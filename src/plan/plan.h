@@ -22,9 +22,9 @@
 #ifndef RONDO_PLAN_PLAN_H
 #define RONDO_PLAN_PLAN_H
 
-#include "base/types.h"
-#include "link/depth.h"
+#include "plan/depth.h"
 #include "plan/placement.h"
+#include "util/types.h"
 
 #include <stdbool.h>
 

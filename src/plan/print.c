@@ -1,7 +1,7 @@
 #include "plan/print.h"
 
-#include "base/status.h"
-#include "base/util.h"
+#include "util/status.h"
+#include "util/util.h"
 
 #include <stdlib.h>
 

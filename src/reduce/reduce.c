@@ -1,8 +1,8 @@
 /* Chooses an instruction set. This file is compiled for the baseline, unlike those it points to. */
 #include "reduce/reduce.h"
 
-#include "base/util.h"
 #include "reduce/isa.h"
+#include "util/util.h"
 
 static bool always(void) {
     return true;

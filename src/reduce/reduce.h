@@ -2,8 +2,8 @@
 #ifndef RONDO_REDUCE_REDUCE_H
 #define RONDO_REDUCE_REDUCE_H
 
-#include "base/settings.h"
-#include "base/types.h"
+#include "config/settings.h"
+#include "util/types.h"
 
 #include <stdbool.h>
 #include <stddef.h>

@@ -2,8 +2,8 @@
 #ifndef RONDO_REDUCE_VECTOR_H
 #define RONDO_REDUCE_VECTOR_H
 
-#include "base/util.h"
 #include "reduce/reduce.h"
+#include "util/util.h"
 
 #include <stdint.h>
 #include <string.h>

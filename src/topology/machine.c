@@ -4,8 +4,8 @@ static const struct distance unknown_distance = {SCOPE_UNKNOWN, 0};
 
 #ifdef RONDO_HAS_HWLOC
 
-#include "base/symbols.h"
-#include "base/util.h"
+#include "util/symbols.h"
+#include "util/util.h"
 
 #include <dlfcn.h>
 #include <hwloc.h>

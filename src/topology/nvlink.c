@@ -1,8 +1,8 @@
 #include "topology/nvlink.h"
 
-#include "base/symbols.h"
-#include "base/util.h"
 #include "topology/nvml.h"
+#include "util/symbols.h"
+#include "util/util.h"
 
 #include <dlfcn.h>
 #include <pthread.h>

@@ -1,6 +1,6 @@
 #include "topology/pci.h"
 
-#include "base/cuda_driver.h"
+#include "gpu/driver.h"
 
 #include <ctype.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "trace/catalog.h"
 
-#include "base/clock.h"
+#include "util/clock.h"
 
 #include <stdlib.h>
 

@@ -1,10 +1,10 @@
 /* Decides which events are a rank's, and prints the file around them. */
 #include "trace/chrome.h"
 
-#include "base/clock.h"
-#include "base/escape.h"
-#include "base/types.h"
 #include "trace/printer.h"
+#include "util/clock.h"
+#include "util/escape.h"
+#include "util/types.h"
 
 #include <errno.h>
 #include <inttypes.h>

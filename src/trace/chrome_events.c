@@ -1,7 +1,7 @@
 /* Prints each type of event, on its thread or on a track. */
-#include "base/escape.h"
-#include "base/types.h"
 #include "trace/printer.h"
+#include "util/escape.h"
+#include "util/types.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 /* A thread reads the real clock now and then, and counts the CPU's ticks in between. */
 #include "trace/clock.h"
 
-#include "base/clock.h"
-#include "base/util.h"
+#include "util/clock.h"
+#include "util/util.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>

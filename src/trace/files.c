@@ -1,8 +1,8 @@
 #include "trace/files.h"
 
-#include "base/system.h"
 #include "trace/catalog.h"
 #include "trace/chrome.h"
+#include "util/system.h"
 
 #include <ctype.h>
 #include <dirent.h>

@@ -1,8 +1,8 @@
 /* The public calls that mark steps and ranges of computation on the calling thread. */
 #include "trace/marks.h"
 
-#include "base/status.h"
 #include "trace/nvtx.h"
+#include "util/status.h"
 
 #include <pthread.h>
 #include <stdio.h>

@@ -5,9 +5,9 @@
 #ifndef RONDO_TRACE_RECORDER_H
 #define RONDO_TRACE_RECORDER_H
 
-#include "base/clock.h"
 #include "trace/clock.h"
 #include "trace/ring.h"
+#include "util/clock.h"
 
 /* Where events go. */
 enum outlet {

@@ -13,7 +13,7 @@
 #ifndef RONDO_TRACE_RING_H
 #define RONDO_TRACE_RING_H
 
-#include "base/util.h"
+#include "util/util.h"
 
 #include <stdalign.h>
 #include <stdatomic.h>

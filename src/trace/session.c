@@ -1,15 +1,15 @@
 #include "trace/session.h"
 
-#include "base/bell.h"
-#include "base/log.h"
-#include "base/status.h"
-#include "base/system.h"
 #include "trace/catalog.h"
 #include "trace/files.h"
 #include "trace/guard.h"
 #include "trace/nvtx.h"
 #include "trace/recorder.h"
 #include "trace/storage.h"
+#include "util/doorbell.h"
+#include "util/log.h"
+#include "util/status.h"
+#include "util/system.h"
 
 #include <errno.h>
 #include <stdio.h>

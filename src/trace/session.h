@@ -6,7 +6,7 @@
 #ifndef RONDO_TRACE_SESSION_H
 #define RONDO_TRACE_SESSION_H
 
-#include "base/settings.h"
+#include "config/settings.h"
 #include "trace/ring.h"
 
 /* A communicator, as the profiler sees it. It starts as zeros. */

@@ -1,8 +1,8 @@
 #include "trace/storage.h"
 
-#include "base/system.h"
 #include "trace/guard.h"
 #include "trace/recorder.h"
+#include "util/system.h"
 
 #include <errno.h>
 #include <fcntl.h>

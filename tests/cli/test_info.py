@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-SETTINGS_TABLE = Path(__file__).resolve().parents[2] / "src/base/settings_table.c"
+SETTINGS_TABLE = Path(__file__).resolve().parents[2] / "src/config/table.c"
 
 
 def test_it_describes_the_build_and_the_machine(rondo, build_dir):

@@ -1,8 +1,8 @@
 /* The fuzz driver of `rondo analyze`, for libFuzzer and for unit/test_analyze_fuzz.c. */
 #include "fuzz/analyze.h"
 
-#include "analyze/analysis.h"
-#include "analyze/report/report.h"
+#include "rondo/analyze/analysis.h"
+#include "rondo/analyze/report/report.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -8,7 +8,7 @@ SCRIPT = Path(__file__).resolve().parents[2] / "tools" / "check_layers.py"
 
 
 def check(root, name, included):
-    files = {f"{layer}/{layer}.h": "" for layer in ("base", "exec", "comm", "nccl")}
+    files = {f"{layer}/{layer}.h": "" for layer in ("util", "exec", "comm", "nccl")}
     files[name] = f"/* A file. */\n#include {included}\n"
     for path, text in files.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
@@ -25,7 +25,7 @@ def check(root, name, included):
         ("exec/host/a.c", '"exec/exec.h"'),
         ("nccl/a.c", '"rondo.h"'),
         ("nccl/a.c", '"nccl/nccl.h"'),
-        ("base/a.c", "<sys/mman.h>"),
+        ("util/a.c", "<sys/mman.h>"),
     ],
 )
 def test_accepts(tmp_path, name, included):
@@ -35,12 +35,12 @@ def test_accepts(tmp_path, name, included):
 @pytest.mark.parametrize(
     ("name", "included", "message"),
     [
-        ("base/a.h", '"comm/comm.h"', "base/a.h:2: base may not include comm"),
-        ("base/a.c", '"../comm/comm.h"', "base may not include comm"),
-        ("exec/cuda/a.cu", "<comm/comm.h>", "exec may not include comm"),
-        ("nccl/a.c", '"base/base.h"', "nccl may not include base"),
+        ("util/a.h", '"comm/comm.h"', "util/a.h:2: util may not include comm"),
+        ("util/a.c", '"../comm/comm.h"', "util may not include comm"),
+        ("exec/gpu/a.cu", "<comm/comm.h>", "exec may not include comm"),
+        ("nccl/a.c", '"util/util.h"', "nccl may not include util"),
         ("algo/a.c", '"exec/exec.h"', "algo may not include exec"),
-        ("misc/a.c", '"base/base.h"', "misc is not in the table"),
+        ("misc/a.c", '"util/util.h"', "misc is not in the table"),
     ],
 )
 def test_rejects(tmp_path, name, included, message):

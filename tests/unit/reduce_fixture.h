@@ -2,10 +2,10 @@
 #ifndef RONDO_TESTS_REDUCE_FIXTURE_H
 #define RONDO_TESTS_REDUCE_FIXTURE_H
 
-#include "base/util.h"
 #include "reduce/reduce.h"
 #include "support/harness.h"
 #include "support/reference.h"
+#include "util/util.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 /* The settings that limit the choice of algorithm, and the choice itself. */
 #include "algo/algo.h"
-#include "base/util.h"
 #include "support/capture.h"
 #include "support/harness.h"
+#include "util/util.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* Two ranks on two hosts wait for each other. What their notices must show for that to be final. */
-#include "bootstrap/deadlock.h"
+#include "monitor/deadlock.h"
 #include "support/harness.h"
 
 #include <sys/mman.h>

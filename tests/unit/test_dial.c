@@ -1,7 +1,7 @@
 /* A dial, against a listener that the test plays by hand. */
-#include "base/clock.h"
-#include "network/dial.h"
+#include "socket/dial.h"
 #include "support/harness.h"
+#include "util/clock.h"
 
 #include <stdatomic.h>
 #include <unistd.h>

@@ -2,7 +2,7 @@
 #include "support/capture.h"
 #include "support/harness.h"
 #include "support/plugins.h"
-#include "transport/cuda/peers.h"
+#include "transport/gpu/peers.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>

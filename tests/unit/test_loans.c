@@ -1,8 +1,8 @@
 /* To whom a rank's memory is lent. */
-#include "base/local_socket.h"
-#include "base/system.h"
+#include "socket/local_socket.h"
 #include "support/harness.h"
 #include "transport/shm/loans.h"
+#include "util/system.h"
 
 #include <sys/mman.h>
 #include <sys/wait.h>

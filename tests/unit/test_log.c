@@ -1,7 +1,7 @@
-#include "base/log.h"
-#include "base/settings.h"
+#include "config/settings.h"
 #include "support/capture.h"
 #include "support/harness.h"
+#include "util/log.h"
 
 #include <errno.h>
 #include <pthread.h>

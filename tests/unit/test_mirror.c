@@ -1,5 +1,5 @@
 /* The cards of ranks on other hosts. */
-#include "bootstrap/mirror.h"
+#include "peers/remote/mirror.h"
 #include "support/harness.h"
 
 #include <signal.h>

@@ -1,5 +1,5 @@
 /* A notice board, read by one process while another writes it. */
-#include "bootstrap/notice.h"
+#include "peers/wait_record.h"
 #include "support/expect.h"
 
 #include <signal.h>

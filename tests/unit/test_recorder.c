@@ -1,7 +1,7 @@
 /* The recorder, while other threads read it, stop it and start it again. */
-#include "base/system.h"
 #include "support/ranks.h"
 #include "trace/recorder.h"
+#include "util/system.h"
 
 #include <glob.h>
 #include <stdio.h>

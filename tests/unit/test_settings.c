@@ -1,5 +1,5 @@
-#include "base/settings.h"
-#include "base/settings_table.h"
+#include "config/settings.h"
+#include "config/table.h"
 #include "support/capture.h"
 #include "support/harness.h"
 

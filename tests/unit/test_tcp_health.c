@@ -1,6 +1,6 @@
 /* What the monitor makes of a real connection on loopback. */
-#include "network/tcp.h"
-#include "network/tcp_health.h"
+#include "socket/tcp.h"
+#include "socket/tcp_health.h"
 #include "support/expect.h"
 
 #include <linux/filter.h>

@@ -1,6 +1,6 @@
 /* When a tray may be laid again. One thread plays the writer and its readers. */
-#include "link/trays.h"
 #include "support/harness.h"
+#include "transport/trays.h"
 
 #include <string.h>
 

@@ -1,13 +1,13 @@
 /* The decoders of what comes from other hosts, on good input and on seeded mutations of it. */
-#include "base/log.h"
-#include "base/name_list.h"
-#include "base/siphash.h"
-#include "bootstrap/mirror.h"
-#include "network/handshake.h"
-#include "network/interfaces.h"
+#include "config/name_list.h"
+#include "peers/remote/mirror.h"
+#include "socket/handshake.h"
+#include "socket/interfaces.h"
 #include "support/harness.h"
 #include "support/scenarios.h"
-#include "transport/network/tcp_carrier.h"
+#include "transport/tcp/tcp_carrier.h"
+#include "util/log.h"
+#include "util/siphash.h"
 
 #include <stdlib.h>
 #include <string.h>

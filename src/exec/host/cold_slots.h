@@ -6,7 +6,7 @@
 #ifndef RONDO_EXEC_HOST_COLD_SLOTS_H
 #define RONDO_EXEC_HOST_COLD_SLOTS_H
 
-#include "base/util.h"
+#include "util/util.h"
 
 #include <stdbool.h>
 #include <stdint.h>

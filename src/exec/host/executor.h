@@ -8,7 +8,7 @@
 #include "exec/tracing.h"
 #include "plan/plan.h"
 #include "reduce/reduce.h"
-#include "transport/network/routes.h"
+#include "transport/routes.h"
 #include "transport/shm/links.h"
 #include "transport/shm/loans.h"
 

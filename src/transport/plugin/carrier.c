@@ -1,8 +1,8 @@
 #include "transport/plugin/carrier.h"
 
-#include "base/descriptors.h"
 #include "transport/plugin/conduits.h"
 #include "transport/plugin/handshake.h"
+#include "util/descriptors.h"
 
 /* A plugin's error is often the first sign of a peer's end, which the roster tells better. */
 #define NEWS_TAKES (500 * MILLISECOND)

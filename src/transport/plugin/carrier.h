@@ -2,7 +2,7 @@
 #ifndef RONDO_TRANSPORT_PLUGIN_CARRIER_H
 #define RONDO_TRANSPORT_PLUGIN_CARRIER_H
 
-#include "transport/network/route.h"
+#include "transport/route.h"
 
 extern const struct carrier plugin_carrier;
 

@@ -7,8 +7,8 @@
 #ifndef RONDO_TRANSPORT_PLUGIN_CONDUIT_H
 #define RONDO_TRANSPORT_PLUGIN_CONDUIT_H
 
-#include "transport/network/route.h"
 #include "transport/plugin/errand.h"
+#include "transport/route.h"
 
 #define CONDUIT_LARGEST_PAYLOAD (16 * MIB)
 

@@ -1,7 +1,7 @@
 #include "transport/plugin/conduits.h"
 
-#include "base/system.h"
 #include "transport/plugin/handshake.h"
+#include "util/system.h"
 
 #include <stdlib.h>
 #include <time.h>

@@ -1,9 +1,9 @@
 #include "transport/plugin/errand.h"
 
-#include "base/backoff.h"
-#include "base/clock.h"
-#include "base/status.h"
-#include "base/system.h"
+#include "util/backoff.h"
+#include "util/clock.h"
+#include "util/status.h"
+#include "util/system.h"
 
 #include <stdlib.h>
 

@@ -5,9 +5,9 @@
 #ifndef RONDO_TRANSPORT_PLUGIN_ERRAND_H
 #define RONDO_TRANSPORT_PLUGIN_ERRAND_H
 
-#include "base/bell.h"
 #include "rondo.h"
 #include "transport/plugin/plugin.h"
+#include "util/doorbell.h"
 
 struct errand_order {
     const struct plugin *plugin;

@@ -1,7 +1,7 @@
 #include "transport/plugin/handshake.h"
 
-#include "base/system.h"
-#include "network/tcp.h"
+#include "socket/tcp.h"
+#include "util/system.h"
 
 #include <errno.h>
 #include <string.h>

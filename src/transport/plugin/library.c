@@ -1,6 +1,6 @@
 #include "transport/plugin/library.h"
 
-#include "base/settings.h"
+#include "config/settings.h"
 
 #include <dlfcn.h>
 #include <limits.h>

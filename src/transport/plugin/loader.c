@@ -1,7 +1,7 @@
 #include "transport/plugin/loader.h"
 
-#include "base/log.h"
 #include "transport/plugin/library.h"
+#include "util/log.h"
 
 #include <glob.h>
 #include <string.h>

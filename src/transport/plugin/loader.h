@@ -2,7 +2,7 @@
 #ifndef RONDO_TRANSPORT_PLUGIN_LOADER_H
 #define RONDO_TRANSPORT_PLUGIN_LOADER_H
 
-#include "base/settings.h"
+#include "config/settings.h"
 #include "transport/plugin/plugin.h"
 
 /* Gives NULL where Rondo's own TCP is to be used. */

@@ -2,8 +2,8 @@
 #ifndef RONDO_TRANSPORT_PLUGIN_OFFER_H
 #define RONDO_TRANSPORT_PLUGIN_OFFER_H
 
-#include "base/settings.h"
-#include "bootstrap/roster.h"
+#include "config/settings.h"
+#include "peers/peer_table.h"
 #include "transport/plugin/plugin.h"
 
 struct plugin_offer {

@@ -1,7 +1,7 @@
 #include "transport/plugin/plugin.h"
 
-#include "base/log.h"
-#include "base/util.h"
+#include "util/log.h"
+#include "util/util.h"
 
 #include <signal.h>
 #include <stdarg.h>

@@ -5,9 +5,9 @@
 #ifndef RONDO_TRANSPORT_PLUGIN_PLUGIN_H
 #define RONDO_TRANSPORT_PLUGIN_PLUGIN_H
 
-#include "base/descriptors.h"
-#include "base/text.h"
 #include "transport/plugin/abi.h"
+#include "util/descriptors.h"
+#include "util/text.h"
 
 #include <stdbool.h>
 

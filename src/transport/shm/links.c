@@ -1,6 +1,6 @@
 #include "transport/shm/links.h"
 
-#include "bootstrap/segment.h"
+#include "peers/segment.h"
 
 #include <stdlib.h>
 

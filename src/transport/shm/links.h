@@ -2,9 +2,9 @@
 #ifndef RONDO_TRANSPORT_SHM_LINKS_H
 #define RONDO_TRANSPORT_SHM_LINKS_H
 
-#include "bootstrap/roster.h"
-#include "link/trays.h"
+#include "peers/peer_table.h"
 #include "plan/placement.h"
+#include "transport/trays.h"
 
 struct shm_links {
     /* One for each rank. Transfers have links of their own, so they never block a collective. */

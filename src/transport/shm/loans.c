@@ -1,8 +1,8 @@
 #include "transport/shm/loans.h"
 
-#include "base/descriptors.h"
-#include "base/local_socket.h"
-#include "base/system.h"
+#include "socket/local_socket.h"
+#include "util/descriptors.h"
+#include "util/system.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>

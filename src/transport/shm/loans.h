@@ -5,9 +5,9 @@
 #ifndef RONDO_TRANSPORT_SHM_LOANS_H
 #define RONDO_TRANSPORT_SHM_LOANS_H
 
-#include "bootstrap/roster.h"
-#include "link/link.h"
-#include "transport/shm/heap.h"
+#include "mem/heap.h"
+#include "peers/peer_table.h"
+#include "transport/link.h"
 
 /* What a rank tells the others at start-up. */
 struct loan_address {

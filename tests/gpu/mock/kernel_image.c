@@ -1,5 +1,5 @@
 /* Linked in place of the library's own, so that a build without nvcc can run on the mock. */
-#include "exec/cuda/kernel_image.h"
+#include "exec/gpu/kernels/kernel_image.h"
 
 const void *gpu_kernel_image(void) {
     return "";

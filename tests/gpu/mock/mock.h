@@ -6,7 +6,7 @@
 #ifndef RONDO_TESTS_MOCK_H
 #define RONDO_TESTS_MOCK_H
 
-#include "base/cuda_driver.h"
+#include "gpu/driver.h"
 
 enum {
     MOCK_ASSERTION_FAILED = 710,

@@ -1,9 +1,9 @@
 /* The mock's streams, events and graphs. A graph is a plain list: it has no branches. */
-#include "base/clock.h"
-#include "base/util.h"
-#include "exec/cuda/ferry_protocol.h"
-#include "exec/cuda/stamp_protocol.h"
+#include "exec/gpu/kernels/ferry_protocol.h"
+#include "exec/gpu/kernels/stamp_protocol.h"
 #include "mock.h"
+#include "util/clock.h"
+#include "util/util.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

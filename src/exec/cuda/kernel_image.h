@@ -1,8 +1,0 @@
-/* The kernels, embedded as a fat binary. Both functions give NULL in a build without CUDA. */
-#ifndef RONDO_EXEC_CUDA_KERNEL_IMAGE_H
-#define RONDO_EXEC_CUDA_KERNEL_IMAGE_H
-
-const void *gpu_kernel_image(void);
-const char *gpu_kernel_architectures(void);
-
-#endif

@@ -1,0 +1,32 @@
+/* The proxy's side of the ferry (see ferry_protocol.h). None of this enters the driver. */
+#ifndef RONDO_EXEC_GPU_FERRY_H
+#define RONDO_EXEC_GPU_FERRY_H
+
+#include "exec/gpu/executor.h"
+
+struct ferry_load {
+    struct operation operation; /* on host memory, and unsigned */
+    size_t whole_count;
+    size_t lane_count; /* of its group, which is over before the next posts a load */
+    bool starts_operation;
+    bool ends_lane;
+};
+
+enum ferry_outlook {
+    FERRY_IDLE,       /* until the setup's bell rings */
+    FERRY_HAS_GRAPHS, /* which may be replayed at any time, without notice */
+    FERRY_HAS_CALLS
+};
+
+enum ferry_outlook ferry_outlook(const struct gpu_executor *executor);
+
+/* Lanes are numbered afresh in each group, from 0. This many numbers have been used. */
+size_t ferry_lanes_in_use(const struct gpu_executor *executor);
+
+/* Takes the lane's next load, if the stream has posted it. Give it back before taking another. */
+bool ferry_take(struct gpu_executor *executor, size_t lane, struct ferry_load *load);
+
+/* Lets the stream go on, with the load's output. The last two are for the profiler. */
+void ferry_give_back(struct gpu_executor *executor, size_t lane, uint32_t call, int64_t arrived);
+
+#endif

@@ -1,0 +1,146 @@
+/*
+ * What siblings.c does for meetings, for the ferry: before a rank makes its stream wait for a load,
+ * the ranks in its context get the time to post theirs. Ranks cut transfers differently, so a
+ * transfer lane's position counts messages. The collectives' lane counts loads.
+ */
+#include "exec/gpu/ferry_state.h"
+#include "plan/depth.h"
+#include "util/backoff.h"
+
+#include <stdlib.h>
+
+struct position {
+    _Atomic uint64_t posted;
+    uint64_t after_berth[FERRY_BERTHS_PER_LANE]; /* what it was after the berth's latest load */
+    uint64_t given_up_at; /* a sibling that is short of this gets no more time */
+};
+
+struct ferry_member {
+    const struct segment *segment; /* stands for the communicator */
+    cu_context context;
+    const struct gpu_executor *executor;
+    int sibling_count;
+    struct ferry_member *next;
+    struct position positions[]; /* collectives, then sends to each rank, then receives */
+};
+
+static pthread_mutex_t members_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct ferry_member *members;
+
+static bool are_siblings(const struct ferry_member *one, const struct ferry_member *other) {
+    return one != other && one->segment == other->segment && one->context == other->context;
+}
+
+rondo_status ferry_siblings_join(struct gpu_executor *executor, const struct segment *segment) {
+    const size_t lane_count = 1 + 2 * (size_t)executor->rank_count;
+    struct ferry_member *member = calloc(1, sizeof *member + lane_count * sizeof(struct position));
+    if (!member) {
+        return fail_no_memory("a communicator");
+    }
+    member->segment = segment;
+    member->context = executor->peers.context;
+    member->executor = executor;
+    executor->ferry->member = member;
+    pthread_mutex_lock(&members_lock);
+    for (struct ferry_member *other = members; other; other = other->next) {
+        other->sibling_count += are_siblings(member, other);
+        member->sibling_count += are_siblings(member, other);
+    }
+    member->next = members;
+    members = member;
+    pthread_mutex_unlock(&members_lock);
+    return RONDO_OK;
+}
+
+void ferry_siblings_leave(struct ferry *ferry) {
+    if (!ferry->member) {
+        return;
+    }
+    pthread_mutex_lock(&members_lock);
+    struct ferry_member **place = &members;
+    while (*place != ferry->member) {
+        place = &(*place)->next;
+    }
+    *place = ferry->member->next;
+    pthread_mutex_unlock(&members_lock);
+    free(ferry->member);
+    ferry->member = NULL;
+}
+
+static size_t lane_index(int rank_count, enum kind kind, int peer) {
+    if (kind != KIND_SEND && kind != KIND_RECV) {
+        return 0;
+    }
+    return 1 + (size_t)peer + (kind == KIND_RECV ? (size_t)rank_count : 0);
+}
+
+/* NULL if there is nobody to wait for, or to tell. */
+static struct position *position_of(const struct gpu_lane *lane) {
+    const struct gpu_executor *executor = lane->executor;
+    const struct operation *operation = lane->tasks->operation;
+    struct ferry_member *member = executor->ferry->member;
+    if (member->sibling_count == 0 || executor->is_capturing) {
+        return NULL;
+    }
+    return &member->positions[lane_index(executor->rank_count, operation->kind, operation->root)];
+}
+
+void ferry_siblings_after_post(const struct gpu_lane *lane, size_t load, size_t bytes) {
+    struct position *position = position_of(lane);
+    if (!position) {
+        return;
+    }
+    const size_t messages = divide_up(max_size(bytes, 1), lane->executor->ferry->message_bytes);
+    const uint64_t posted =
+        atomic_load(&position->posted) + (lane->number == FERRY_COLLECTIVE_LANE ? 1 : messages);
+    position->after_berth[load % FERRY_BERTHS_PER_LANE] = posted;
+    atomic_store(&position->posted, posted);
+}
+
+/* The least position of the siblings that the lane needs, and that another thread drives. */
+static uint64_t least_position(const struct gpu_lane *lane) {
+    const struct gpu_executor *executor = lane->executor;
+    const struct operation *operation = lane->tasks->operation;
+    const bool is_transfer = operation_is_transfer(operation);
+    const enum kind opposite = operation->kind == KIND_SEND ? KIND_RECV : KIND_SEND;
+    const size_t index =
+        is_transfer ? lane_index(executor->rank_count, opposite, executor->rank) : 0;
+    const void *group = atomic_load(&executor->ferry->group);
+    uint64_t least = INT64_MAX;
+    pthread_mutex_lock(&members_lock);
+    for (const struct ferry_member *other = members; other; other = other->next) {
+        const int rank = other->executor->rank;
+        if (are_siblings(executor->ferry->member, other) &&
+            (!is_transfer || rank == operation->root) && !roster_is_gone(executor->roster, rank) &&
+            atomic_load(&other->executor->ferry->group) != group) {
+            least = min_size(least, atomic_load(&other->positions[index].posted));
+        }
+    }
+    pthread_mutex_unlock(&members_lock);
+    return least;
+}
+
+void ferry_siblings_before_wait(const struct gpu_lane *lane, size_t load) {
+    struct position *position = position_of(lane);
+    if (!position) {
+        return;
+    }
+    const struct gpu_executor *executor = lane->executor;
+    const bool must_wait =
+        siblings_share_a_queue(executor, 1 + executor->ferry->member->sibling_count);
+    const uint64_t posted = position->after_berth[load % FERRY_BERTHS_PER_LANE];
+    const uint64_t buffered = lane->tasks->operation->kind == KIND_SEND ? LINK_DEPTH : 0;
+    const uint64_t needed = posted - min_size(posted, buffered);
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    while (!roster_is_gone(executor->roster, executor->rank)) {
+        const uint64_t least = least_position(lane);
+        if (least >= needed || (!must_wait && least < position->given_up_at)) {
+            return;
+        }
+        if (!must_wait && backoff.waited > SIBLINGS_COURTESY) {
+            position->given_up_at = needed;
+            return;
+        }
+        backoff_pause(&backoff);
+    }
+}

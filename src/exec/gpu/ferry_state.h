@@ -1,0 +1,55 @@
+/* The ferry, as the files of this folder see it. */
+#ifndef RONDO_EXEC_GPU_FERRY_STATE_H
+#define RONDO_EXEC_GPU_FERRY_STATE_H
+
+#include "exec/gpu/kernels/ferry_protocol.h"
+#include "exec/gpu/state.h"
+
+#define FERRY_LARGEST_LOAD (4 * MIB)
+
+enum {
+    FERRY_COLLECTIVE_LANE = 0
+};
+
+struct ferry {
+    struct pinned pinned; /* the berths, then the two spaces below */
+    size_t most_lanes;
+    size_t collective_space; /* two loads for each of its berths */
+    size_t transfer_space;   /* which each group shares out among its lanes */
+    size_t transfer_space_bytes;
+    size_t message_bytes;
+    struct bell *proxy_bell;
+    struct ferry_member *member;
+
+    /* Both rise before the loads are enqueued, and the bell is rung after them. */
+    atomic_size_t lanes_in_use;
+    atomic_size_t called_lanes; /* enqueued directly, and not yet given back in full */
+
+    /* Of the group being enqueued */
+    _Atomic(const void *) group; /* tells it from those of other threads; else NULL */
+    size_t lane_count;
+    size_t transfer_lane_count;
+
+    uint8_t next_berths[]; /* the proxy's, for each lane */
+};
+
+static inline size_t ferry_berth_offset(size_t lane, size_t berth) {
+    return (lane * FERRY_BERTHS_PER_LANE + berth) * sizeof(struct ferry_berth);
+}
+
+/* ferry.c */
+rondo_status ferry_open(struct gpu_executor *executor, const struct ferry_setup *setup);
+void ferry_release_streams(struct ferry *ferry, enum gpu_release how);
+bool ferry_holds_streams(const struct ferry *ferry);
+void ferry_close(struct ferry *ferry);
+
+/* ferry_siblings.c: all ranks join before any enqueues. `bytes` are those of the load. */
+rondo_status ferry_siblings_join(struct gpu_executor *executor, const struct segment *segment);
+void ferry_siblings_leave(struct ferry *ferry);
+void ferry_siblings_after_post(const struct gpu_lane *lane, size_t load, size_t bytes);
+void ferry_siblings_before_wait(const struct gpu_lane *lane, size_t load);
+
+/* ferry_enqueue.c: called in the first lane's context. */
+rondo_status ferry_enqueue(struct gpu_lane *lanes, size_t lane_count);
+
+#endif

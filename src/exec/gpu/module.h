@@ -1,0 +1,20 @@
+/* The kernels, loaded once for each context. */
+#ifndef RONDO_EXEC_GPU_MODULE_H
+#define RONDO_EXEC_GPU_MODULE_H
+
+#include "gpu/driver.h"
+
+struct gpu_kernels {
+    cu_function reduce;
+    cu_function trays;
+    cu_function move;
+    cu_function copy;
+    cu_function stamp;
+    cu_function ferry;
+};
+
+/* `context` is current. Every kernel is loaded now: a first launch would block on waiting streams.
+ */
+rondo_status gpu_kernels_load(cu_context context, struct gpu_kernels *kernels);
+
+#endif

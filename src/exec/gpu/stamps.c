@@ -1,0 +1,216 @@
+/* Puts stamps on streams. */
+#include "exec/gpu/state.h"
+#include "trace/nvtx.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define GOOD_ENOUGH (20 * MICROSECOND)
+#define TIME_TO_CALIBRATE (10 * MILLISECOND)
+
+enum {
+    CALIBRATIONS = 8
+};
+
+rondo_status stamps_open(struct stamps *stamps, const struct traced_comm *comm) {
+    stamps->comm = comm;
+    RETURN_IF_FAILED(device_memory_alloc(&stamps->counter, sizeof(uint64_t), sizeof(uint64_t)));
+    return pinned_open(&stamps->log, -1, 0, sizeof(struct stamp_log));
+}
+
+/* Freeing comes first: it waits for the stamps of ranges, which no other wait covers. */
+void stamps_close(struct stamps *stamps) {
+    if (stamps->counter) {
+        cuda.free(stamps->counter);
+    }
+    pinned_close(&stamps->log);
+    stamps_forget_open(stamps);
+    for (struct captured_origin *origin = stamps->captured; origin;) {
+        struct captured_origin *next = origin->next;
+        free(origin);
+        origin = next;
+    }
+}
+
+static cu_result launch(const struct gpu_executor *executor, cu_stream stream,
+                        struct stamp_job *job) {
+    void *arguments[] = {job};
+    job->log = executor->stamps.log.address;
+    return cuda.launch(executor->kernels.stamp, 1, 1, 1, 1, 1, 1, 0, stream, arguments, NULL);
+}
+
+static rondo_status launch_stamp(const struct gpu_executor *executor, cu_stream stream,
+                                 struct stamp_job *job) {
+    job->counter = executor->stamps.counter;
+    const cu_result result = launch(executor, stream, job);
+    return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "cannot launch a kernel on stream");
+}
+
+struct measurement {
+    int64_t offset;
+    int64_t doubt;
+};
+
+/*
+ * The answer came between the last two looks, which are far apart if this thread was held up. The
+ * first then counts: every call's stamp can correct an offset that is too low, but hardly one that
+ * is too high.
+ */
+static struct measurement measure_offset(const struct gpu_executor *executor, cu_stream stream,
+                                         int64_t deadline) {
+    int64_t *answer = &((struct stamp_log *)executor->stamps.log.memory)->clock_reading;
+    __atomic_store_n(answer, 0, __ATOMIC_SEQ_CST);
+    int64_t missed_at = clock_now();
+    const bool is_launched = launch(executor, stream, &(struct stamp_job){0}) == CU_SUCCESS;
+    while (is_launched && missed_at < deadline) {
+        const int64_t looked_at = clock_now();
+        const int64_t reading = __atomic_load_n(answer, __ATOMIC_SEQ_CST);
+        if (reading != 0) {
+            const int64_t now = clock_now();
+            const int64_t doubt = now - missed_at;
+            const int64_t answered_at = doubt <= GOOD_ENOUGH ? now : missed_at;
+            return (struct measurement){.offset = answered_at - reading, .doubt = doubt};
+        }
+        missed_at = looked_at;
+        sched_yield();
+    }
+    return (struct measurement){.doubt = INT64_MAX};
+}
+
+/* If the GPU or the host is too busy, later calls try again, and the reader meanwhile makes do. */
+static void calibrate(struct gpu_executor *executor) {
+    struct stamps *stamps = &executor->stamps;
+    const unsigned session = atomic_load(&recorder.session);
+    if (stamps->calibrated_session != session) {
+        stamps->calibrated_session = session;
+        stamps->calibrations_left = CALIBRATIONS;
+        stamps->doubt = INT64_MAX;
+    }
+    cu_stream stream;
+    if (stamps->doubt <= GOOD_ENOUGH || stamps->calibrations_left == 0 ||
+        cuda.stream_create(&stream, CU_STREAM_NONBLOCKING) != CU_SUCCESS) {
+        return;
+    }
+    stamps->calibrations_left--;
+    const int64_t deadline = clock_now() + TIME_TO_CALIBRATE;
+    while (stamps->doubt > GOOD_ENOUGH && clock_now() < deadline) {
+        const struct measurement measured = measure_offset(executor, stream, deadline);
+        /* A second doubtful one would undo what the reader has learnt since the first. */
+        const bool is_first = stamps->doubt == INT64_MAX && measured.doubt != INT64_MAX;
+        if (is_first || measured.doubt <= GOOD_ENOUGH) {
+            stamps->doubt = measured.doubt;
+            atomic_store(&stamps->measured_offset, measured.offset);
+        }
+    }
+    cuda.stream_destroy(stream);
+}
+
+/* A graph outlives the events in the ring, so it gets a copy. */
+static rondo_status set_origin(struct stamps *stamps, const struct span *span, const char *text,
+                               bool is_capturing, struct gpu_stamp *stamp) {
+    if (!is_capturing) {
+        stamp->origin = span->position;
+        stamp->origin_time = span->event.start;
+        return RONDO_OK;
+    }
+    const size_t bytes = text ? strnlen(text, RING_TEXT_BYTES) : 0;
+    struct captured_origin *origin = calloc(1, sizeof *origin + bytes + 1);
+    if (!origin) {
+        return fail_no_memory("a trace");
+    }
+    origin->event = span->event;
+    memcpy(origin->text, text ? text : "", bytes);
+    origin->next = stamps->captured;
+    stamps->captured = origin;
+    stamp->origin = (uintptr_t)origin;
+    return RONDO_OK;
+}
+
+void stamps_enter(struct gpu_lane *lanes, size_t lane_count) {
+    const int64_t now = trace_now();
+    for (struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
+        const struct gpu_executor *executor = lane->executor;
+        for (struct gpu_task *task = lane->tasks; task < lane->tasks + lane->task_count; task++) {
+            const struct operation *operation = task->operation;
+            struct traced_operation *traced = &task->traced;
+            const bool is_with_self =
+                operation_is_transfer(operation) && operation->root == executor->rank;
+            const int algorithm = task->plan ? task->plan->algorithm : UNKNOWN_ALGORITHM;
+            if (is_with_self || !describe_operation(executor->stamps.comm, EVENT_ENQUEUE, operation,
+                                                    algorithm, now, traced)) {
+                continue;
+            }
+            traced->span.event.thread = 0;
+            if (executor->ferry) {
+                traced->span.event.sequence = 0; /* it gets its number when it runs */
+            }
+            span_open(&traced->span, traced->key);
+            task->is_traced = span_is_open(&traced->span);
+            traced->nvtx_range = trace_has_outlet(OUTLET_NVTX);
+            if (traced->nvtx_range) {
+                nvtx_push(kind_table[operation->kind].name, operation->count);
+            }
+        }
+    }
+}
+
+void stamps_leave(struct gpu_lane *lanes, size_t lane_count) {
+    const int64_t now = trace_now();
+    for (struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
+        for (struct gpu_task *task = lane->tasks; task < lane->tasks + lane->task_count; task++) {
+            task->traced.span.event.end = now;
+            span_close(&task->traced.span, task->traced.key);
+            if (task->traced.nvtx_range) {
+                nvtx_pop();
+            }
+        }
+    }
+}
+
+rondo_status stamp_task(const struct gpu_lane *lane, const struct gpu_task *task, bool is_end,
+                        cu_address call, cu_address arrived) {
+    struct gpu_executor *executor = lane->executor;
+    struct stamp_job job = {.call = call,
+                            .arrived = is_end ? arrived : 0,
+                            .stamp = {.track = (uint16_t)lane->number, .is_end = is_end}};
+    if (!is_end) {
+        calibrate(executor);
+        RETURN_IF_FAILED(set_origin(&executor->stamps, &task->traced.span, task->traced.key,
+                                    executor->is_capturing, &job.stamp));
+    }
+    return launch_stamp(executor, lane->stream, &job);
+}
+
+static uint16_t number_stream(struct stamps *stamps, cu_stream stream) {
+    int number = 0;
+    while (number < stamps->stream_count && stamps->streams[number] != stream) {
+        number++;
+    }
+    if (number == stamps->stream_count && number < STAMPED_STREAMS) {
+        stamps->streams[stamps->stream_count++] = stream;
+    }
+    return (uint16_t)number;
+}
+
+static rondo_status stamp_range(struct gpu_executor *executor, cu_stream stream,
+                                const struct span *range, const char *name) {
+    struct stamps *stamps = &executor->stamps;
+    struct stamp_job job = {
+        .stamp = {.track = number_stream(stamps, stream), .is_end = !range, .is_range = true}};
+    bool is_capturing;
+    RETURN_IF_FAILED(order_outlive_graph(executor, stream, &is_capturing));
+    if (range) {
+        calibrate(executor);
+        RETURN_IF_FAILED(set_origin(stamps, range, name, is_capturing, &job.stamp));
+    }
+    return launch_stamp(executor, stream, &job);
+}
+
+rondo_status gpu_stamp_range(struct gpu_executor *executor, rondo_stream stream,
+                             const struct span *range, const char *name) {
+    const struct context_visit visit = context_enter(executor->peers.context);
+    const rondo_status status = stamp_range(executor, stream, range, name);
+    context_leave(visit);
+    return status;
+}

@@ -1,0 +1,61 @@
+/* Device operations and ranges, timed on the GPU for the profiler (see stamp_protocol.h). */
+#ifndef RONDO_EXEC_GPU_STAMPS_H
+#define RONDO_EXEC_GPU_STAMPS_H
+
+#include "exec/gpu/executor.h"
+#include "exec/gpu/kernels/stamp_protocol.h"
+#include "transport/gpu/pinned.h"
+
+enum {
+    STAMPED_STREAMS = 32 /* further ones share the last number */
+};
+
+/* What a graph's stamps stand for. It lasts as long as the executor. */
+struct captured_origin {
+    struct captured_origin *next;
+    struct event event;
+    char text[];
+};
+
+struct open_stamp;
+
+struct stamps {
+    const struct traced_comm *comm;
+    struct pinned log;
+    cu_address counter;
+
+    /* The enqueueing thread's */
+    struct captured_origin *_Atomic captured; /* its store publishes them to the reader */
+    cu_stream streams[STAMPED_STREAMS];
+    int stream_count;
+    unsigned calibrated_session;
+    int calibrations_left;
+    int64_t doubt;                   /* of the best measurement */
+    _Atomic int64_t measured_offset; /* for the reader to take; 0 if there is none */
+
+    /* The reader's */
+    uint64_t read;
+    unsigned read_session; /* stamps from before a session are not its loss */
+    int64_t offset;        /* from the GPU's clock to the host's; 0 while unknown */
+    struct open_stamp *open;
+};
+
+/* stamps.c. These are called in the executor's context. */
+rondo_status stamps_open(struct stamps *stamps, const struct traced_comm *comm);
+void stamps_close(struct stamps *stamps);
+
+/* Around the enqueueing of a call or group, while tracing is on. */
+void stamps_enter(struct gpu_lane *lanes, size_t lane_count);
+void stamps_leave(struct gpu_lane *lanes, size_t lane_count);
+
+/*
+ * Around a task that `is_traced`. `call` and `arrived` are where the task's number and its last
+ * arrival will be by its end.
+ */
+rondo_status stamp_task(const struct gpu_lane *lane, const struct gpu_task *task, bool is_end,
+                        cu_address call, cu_address arrived);
+
+/* stamp_reader.c */
+void stamps_forget_open(struct stamps *stamps);
+
+#endif

@@ -1,0 +1,35 @@
+/* Host memory from rondo_mem_alloc. Large allocations are memory files that peers can map. */
+#ifndef RONDO_MEM_HEAP_H
+#define RONDO_MEM_HEAP_H
+
+#include "rondo.h"
+#include "util/util.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    /* Each costs a descriptor. Further allocations are ordinary memory. */
+    HEAP_SHARED_ALLOCATIONS = 128
+};
+
+/* Less than this is copied sooner than lent, and fits in a link so that a send need not wait. */
+#define HEAP_SMALLEST_LOAN (512 * KIB)
+
+struct shared_allocation {
+    /* Never 0, and never used twice. Live ones differ modulo HEAP_SHARED_ALLOCATIONS. */
+    uint64_t number;
+    char *base;
+    size_t bytes;
+    int file;
+};
+
+rondo_status heap_alloc(size_t bytes, void **memory);
+
+/* False if `memory` is not from heap_alloc. */
+bool heap_free(void *memory);
+
+/* Finds the shared allocation that holds all of a buffer. */
+bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *allocation);
+
+#endif

@@ -1,0 +1,73 @@
+#include "monitor/remote/clock_offset.h"
+
+#define UNKNOWN (1000 * SECOND)
+
+enum {
+    QUICK_ROUNDS = 8,
+    DRIFT_DIVISOR = 20000 /* two clocks part by up to 50 millionths */
+};
+
+static int64_t error_now(const struct clock_offset *offset) {
+    if (offset->is_exact) {
+        return 0;
+    }
+    return offset->learnt_at == 0
+               ? UNKNOWN
+               : offset->error + (clock_now() - offset->learnt_at) / DRIFT_DIVISOR;
+}
+
+void clock_offset_ask(const struct clock_offset *offset, struct tie *tie) {
+    struct frame frame;
+    frame_start(&frame, FRAME_CLOCK);
+    frame.clock = (struct clock_frame){.asked_at = clock_wall_time(), .error = error_now(offset)};
+    if (tie->peer != TIE_TO_ROOT) {
+        gossip_tell(tie, &frame);
+        tie_flush(tie);
+    }
+}
+
+static void ask_all(const struct clock_offset *offset, struct gossip *gossip) {
+    for (struct tie *tie = gossip->ties; tie; tie = tie->next) {
+        clock_offset_ask(offset, tie);
+    }
+}
+
+void clock_offset_tick(struct clock_offset *offset, struct gossip *gossip) {
+    const int64_t now = clock_now();
+    if (!offset->is_exact && now >= offset->ask_at) {
+        offset->rounds += offset->rounds < QUICK_ROUNDS;
+        offset->ask_at = now + (offset->rounds < QUICK_ROUNDS ? GOSSIP_TICK / 2 : SECOND);
+        ask_all(offset, gossip);
+    }
+}
+
+/* A first estimate spreads at once: asking shows that we have one, and those without ask back. */
+void clock_offset_hear(struct clock_offset *offset, struct tie *tie,
+                       const struct clock_frame *heard) {
+    struct card *card = roster_own_card(tie->gossip->roster);
+    const int64_t now = clock_wall_time();
+    const int64_t own_error = error_now(offset);
+    if (!heard->is_answer) {
+        struct frame frame;
+        frame_start(&frame, FRAME_CLOCK);
+        frame.clock = (struct clock_frame){.is_answer = true,
+                                           .asked_at = heard->asked_at,
+                                           .answered_at = now + atomic_load(&card->clock_offset),
+                                           .error = own_error};
+        gossip_tell(tie, &frame);
+        tie_flush(tie);
+        if (own_error == UNKNOWN && heard->error < UNKNOWN) {
+            clock_offset_ask(offset, tie);
+        }
+        return;
+    }
+    const int64_t half_trip = (now - heard->asked_at) / 2;
+    if (half_trip >= 0 && heard->error + half_trip < own_error) {
+        offset->error = heard->error + half_trip;
+        offset->learnt_at = clock_now();
+        atomic_store(&card->clock_offset, heard->answered_at + half_trip - now);
+        if (own_error == UNKNOWN) {
+            ask_all(offset, tie->gossip);
+        }
+    }
+}

@@ -1,0 +1,35 @@
+/*
+ * A rank's watcher thread. It stands for the rank's life on the roster, watches the other ranks'
+ * lives, and does its owner's periodic work. It makes no call that could block it for long.
+ */
+#ifndef RONDO_MONITOR_WATCHER_H
+#define RONDO_MONITOR_WATCHER_H
+
+#include "peers/peer_table.h"
+
+#include <semaphore.h>
+
+#define WATCHER_TICK (20 * MILLISECOND)
+
+struct watcher {
+    const struct roster *roster;
+    const char *comm_name;
+    int device;
+    void (*tick)(void *owner);
+    void *owner;
+
+    /* The rest is the watcher's. */
+    pthread_t thread;
+    bool running;
+    atomic_bool stopping;
+    sem_t signed_in;
+    struct failure sign_in; /* how it went; the semaphore publishes it */
+};
+
+/* Returns once the rank is on the roster. */
+rondo_status watcher_start(struct watcher *watcher);
+
+/* Depart from the roster first, or the rank counts as dead. Safe if it never started. */
+void watcher_stop(struct watcher *watcher);
+
+#endif

@@ -1,0 +1,113 @@
+#include "peers/remote/frame.h"
+
+#include <string.h>
+
+enum {
+    WORD = sizeof(uint64_t)
+};
+
+struct header {
+    uint16_t bytes; /* of the whole frame */
+    uint16_t kind;
+};
+
+static const size_t body_words[FRAME_KINDS] = {[FRAME_REFUSAL] = ROSTER_TEXT_BYTES / WORD,
+                                               [FRAME_NOTES] = sizeof(struct notes_frame) / WORD,
+                                               [FRAME_FATE] = sizeof(struct fate_frame) / WORD,
+                                               [FRAME_PULSE] = sizeof(struct pulse_frame) / WORD,
+                                               [FRAME_ROLL_CALL] =
+                                                   sizeof(struct roll_call_frame) / WORD,
+                                               [FRAME_CLOCK] = sizeof(struct clock_frame) / WORD};
+
+void frame_start(struct frame *frame, enum frame_kind kind) {
+    frame->kind = kind;
+    memset((char *)frame + offsetof(struct frame, body), 0, body_words[kind] * WORD);
+}
+
+size_t frame_encode(const struct frame *frame, uint8_t wire[FRAME_WIRE_BYTES]) {
+    const char *body = (const char *)frame + offsetof(struct frame, body);
+    const size_t word_count = body_words[frame->kind];
+    uint8_t *bits = wire + sizeof(struct header);
+    size_t bytes = sizeof(struct header) + divide_up(word_count, 8);
+    memset(wire, 0, bytes);
+    for (size_t i = 0; i < word_count; i++) {
+        uint64_t word;
+        memcpy(&word, body + i * WORD, WORD);
+        if (word != 0) {
+            bits[i / 8] |= (uint8_t)(1 << i % 8);
+            memcpy(wire + bytes, &word, WORD);
+            bytes += WORD;
+        }
+    }
+    const struct header header = {(uint16_t)bytes, (uint16_t)frame->kind};
+    memcpy(wire, &header, sizeof header);
+    return bytes;
+}
+
+static bool is_rank(int rank, int rank_count) {
+    return rank >= 0 && rank < rank_count;
+}
+
+static bool is_age(int64_t age) {
+    return age >= 0 && age < INT64_MAX / 4;
+}
+
+static bool is_time(int64_t time) {
+    return time >= 0 && time < INT64_MAX / 2;
+}
+
+#define ENDS(text) (memchr(text, '\0', sizeof(text)) != NULL)
+
+static bool is_sound(const struct frame *frame, int rank_count) {
+    const struct pulse_frame *pulse = &frame->pulse;
+    const struct fate_frame *fate = &frame->fate;
+    switch (frame->kind) {
+    case FRAME_REFUSAL:
+        return ENDS(frame->refusal);
+    case FRAME_NOTES:
+        return is_rank(frame->notes.rank, rank_count) && ENDS(frame->notes.host) &&
+               ENDS(frame->notes.comm_name);
+    case FRAME_FATE:
+        return is_rank(fate->rank, rank_count) && fate->fate.presence >= PRESENCE_HERE &&
+               fate->fate.presence <= PRESENCE_UNREACHABLE && fate->status >= RONDO_OK &&
+               fate->status <= RONDO_ERROR_INTERNAL && ENDS(fate->failure) &&
+               ENDS(fate->child_failure) && ENDS(fate->cause);
+    case FRAME_PULSE:
+        return is_rank(pulse->rank, rank_count) && is_rank(pulse->blocker, rank_count) &&
+               is_rank(pulse->suspect, rank_count) && ENDS(pulse->call) && is_age(pulse->since) &&
+               is_age(pulse->settled_since) && is_age(pulse->looked_at);
+    case FRAME_CLOCK:
+        return is_time(frame->clock.asked_at) && is_time(frame->clock.answered_at) &&
+               is_age(frame->clock.error);
+    default:
+        return true;
+    }
+}
+
+int frame_decode(const uint8_t *wire, size_t bytes, int rank_count, struct frame *frame) {
+    struct header header;
+    if (bytes < sizeof header) {
+        return FRAME_IS_INCOMPLETE;
+    }
+    memcpy(&header, wire, sizeof header);
+    if (header.kind >= FRAME_KINDS || header.bytes > FRAME_WIRE_BYTES) {
+        return FRAME_IS_MALFORMED;
+    }
+    if (bytes < header.bytes) {
+        return FRAME_IS_INCOMPLETE;
+    }
+    frame_start(frame, header.kind);
+    char *body = (char *)frame + offsetof(struct frame, body);
+    const size_t word_count = body_words[header.kind];
+    const uint8_t *bits = wire + sizeof header;
+    size_t used = sizeof header + divide_up(word_count, 8);
+    for (size_t i = 0; i < word_count && used <= header.bytes; i++) {
+        if (bits[i / 8] >> i % 8 & 1) {
+            used += WORD;
+            if (used <= header.bytes) {
+                memcpy(body + i * WORD, wire + used - WORD, WORD);
+            }
+        }
+    }
+    return used == header.bytes && is_sound(frame, rank_count) ? header.bytes : FRAME_IS_MALFORMED;
+}

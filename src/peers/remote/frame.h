@@ -1,0 +1,115 @@
+/*
+ * What hosts tell each other about a communicator's ranks. On the wire a frame is its length and
+ * kind, a bit for each word of its body, and the words that are not zero. So no length inside a
+ * frame comes from the wire. Only ranks of one release speak it to each other.
+ */
+#ifndef RONDO_PEERS_REMOTE_FRAME_H
+#define RONDO_PEERS_REMOTE_FRAME_H
+
+#include "peers/peer_table.h"
+
+enum frame_kind {
+    FRAME_GOODBYE, /* the connection ends, but not because its process does */
+    FRAME_REFUSAL,
+    FRAME_NOTES,
+    FRAME_FATE,
+    FRAME_PULSE,
+    FRAME_ROLL_CALL,
+    FRAME_CLOCK,
+    FRAME_GREETING, /* opens a canary: from now on its caller says goodbye before it closes it */
+    FRAME_KINDS
+};
+
+/* Who a rank is, and its last two notes. */
+struct notes_frame {
+    int32_t rank;
+    int32_t pid;
+    int32_t device;
+    uint32_t notes_posted;
+    uint64_t pid_scope;
+    uint64_t host_token;
+    char host[HOST_NAME_BYTES];
+    char comm_name[COMM_NAME_BYTES];
+    char notes[2][NOTE_BYTES]; /* the latest first */
+};
+
+/* Each field changes once, but for `cause_state`, which only rises. */
+struct fate {
+    uint16_t presence;
+    uint8_t has_ended;
+    uint8_t is_out_of_step;
+    uint32_t cause_state;
+};
+
+struct fate_frame {
+    int32_t rank;
+    int32_t status;
+    struct fate fate;
+    uint8_t refuses_calls;
+    alignas(uint64_t) char failure[STATUS_TEXT_BYTES];
+    char child_failure[STATUS_TEXT_BYTES];
+    char cause[ROSTER_TEXT_BYTES];
+};
+
+/* A sign of life, with the rank's latest calls and its notice. Times are ages. */
+struct pulse_frame {
+    int32_t rank;
+    uint32_t serial;
+    uint32_t latest_call;
+    uint8_t is_for_all; /* else for its neighbours alone */
+    uint8_t is_waiting;
+    uint8_t suspect_has_called;
+    uint8_t is_settled;
+    struct signature calls[HISTORY_LENGTH - 1]; /* the latest first; zeros if forgotten */
+    int64_t since;
+    int64_t settled_since;
+    int64_t looked_at;
+    int32_t blocker;
+    int32_t suspect;
+    char call[NOTICE_CALL_BYTES];
+    struct rank_set blockers;
+    uint64_t epoch;
+    uint64_t epochs_seen;
+    struct link_states links;
+};
+
+struct roll_call_frame {
+    uint32_t is_inquest;
+    uint32_t hops;
+};
+
+struct clock_frame {
+    uint64_t is_answer;
+    int64_t asked_at;    /* by the asker's clock */
+    int64_t answered_at; /* by rank 0's clock, as the answerer knows it */
+    int64_t error;       /* of the sender's knowledge of that clock */
+};
+
+struct frame {
+    enum frame_kind kind;
+    union {
+        uint64_t body; /* its first word */
+        char refusal[ROSTER_TEXT_BYTES];
+        struct notes_frame notes;
+        struct fate_frame fate;
+        struct pulse_frame pulse;
+        struct roll_call_frame roll_call;
+        struct clock_frame clock;
+    };
+};
+
+enum {
+    FRAME_WIRE_BYTES = sizeof(struct frame) + sizeof(struct frame) / 64 + 8, /* at most */
+    FRAME_IS_INCOMPLETE = 0,
+    FRAME_IS_MALFORMED = -1
+};
+
+/* Gives it a body of zeros. */
+void frame_start(struct frame *frame, enum frame_kind kind);
+
+size_t frame_encode(const struct frame *frame, uint8_t wire[FRAME_WIRE_BYTES]);
+
+/* Gives the bytes used. Then every rank in the frame is below `rank_count`, and every text ends. */
+int frame_decode(const uint8_t *wire, size_t bytes, int rank_count, struct frame *frame);
+
+#endif

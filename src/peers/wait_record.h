@@ -1,0 +1,82 @@
+/*
+ * A rank that has waited for a while posts a notice on its card, for its peers and `rondo status`.
+ *
+ * Editions use two sheets in turn, so the latest can be read while the writer is halfway through
+ * the next, or has been stopped there.
+ *
+ * Ordering. The one writer stores the other sheet's words and then raises `edition`, all with
+ * release. A reader that loads the same edition before and after its sheet's words, all with
+ * acquire, has read one whole notice: that sheet is not written again until the edition has risen.
+ */
+#ifndef RONDO_PEERS_WAIT_RECORD_H
+#define RONDO_PEERS_WAIT_RECORD_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    MAX_RANKS = 4096,
+    NOTICE_CALL_BYTES = 128,
+    NOTICE_PEERS = 128
+};
+
+struct rank_set {
+    uint64_t words[MAX_RANKS / 64];
+};
+
+static inline void rank_set_add(struct rank_set *set, int rank) {
+    set->words[rank / 64] |= UINT64_C(1) << rank % 64;
+}
+
+static inline bool rank_set_has(const struct rank_set *set, int rank) {
+    return set->words[rank / 64] >> rank % 64 & 1;
+}
+
+/* How a waiting rank's links to other hosts stand, by the counts of what was sent and received. */
+struct link_states {
+    /* The peers to which something is on its way, or a connection is being made or has failed. */
+    struct rank_set busy;
+    /*
+     * By peer, a bit for each connection on which this rank has more to send but no room, and for
+     * each on which it has no room to receive. Peers that are NOTICE_PEERS apart share a place.
+     */
+    uint16_t held_up[NOTICE_PEERS];
+    uint16_t full[NOTICE_PEERS];
+    uint64_t acknowledged; /* a count that grows whenever something that was sent arrives */
+};
+
+struct notice {
+    /* The rank got nowhere from `since` until a look that it began at `looked_at`. */
+    int64_t since;
+    int64_t looked_at;
+    int64_t settled_since;        /* from then on it was also settled, as below */
+    char call[NOTICE_CALL_BYTES]; /* such as "call 7 (all_reduce of 4 int8 (sum))" */
+    int blocker;                  /* whom that call waits for */
+    int suspect; /* the likely cause: if it can be told, a rank that has not called */
+    bool suspect_has_called;
+    bool is_settled;          /* only one of `blockers` can get this rank going again */
+    struct rank_set blockers; /* a group may wait for several */
+
+    /* These are explained in deadlock.h. */
+    uint64_t epoch;
+    uint64_t epochs_seen;
+    struct link_states links;
+};
+
+enum {
+    NOTICE_WORDS = sizeof(struct notice) / sizeof(uint64_t)
+};
+
+struct notice_board {
+    atomic_uint edition;
+    _Atomic uint64_t sheets[2][NOTICE_WORDS];
+};
+
+void notice_post(struct notice_board *board, const struct notice *notice);
+void notice_withdraw(struct notice_board *board);
+
+/* False if there is none. */
+bool notice_read(const struct notice_board *board, struct notice *notice);
+
+#endif

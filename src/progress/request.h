@@ -1,0 +1,48 @@
+/* A request: the result of background work. The user and the worker each hold it until done. */
+#ifndef RONDO_PROGRESS_REQUEST_H
+#define RONDO_PROGRESS_REQUEST_H
+
+#include "rondo.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* How the user's threads can speed the work up. Any entry may be NULL. */
+struct request_worker {
+    /* Works on this thread until the request is done or the deadline passes. It may stop sooner. */
+    void (*help)(void *context, rondo_request *request, int64_t deadline);
+    /* A callback was set, so perhaps nobody will come to help. */
+    void (*hurry)(void *context);
+    /* The request is being freed. */
+    void (*release)(void *context);
+    /* Gives an error if a wait without end, on this thread, would keep the work from being done. */
+    rondo_status (*check_may_block)(void);
+};
+
+/* `worker` may be NULL. One allocation. */
+rondo_status request_new(rondo_request **request, const struct request_worker *worker,
+                         void *context);
+
+/* Likewise, but its context is `bytes` of memory that last as long as the request. */
+rondo_status request_new_with_room(rondo_request **request, const struct request_worker *worker,
+                                   size_t bytes);
+
+/* Publishes the result and wakes the waiters. `text` is for an error, and is copied. */
+void request_set_result(rondo_request *request, rondo_status status, const char *text);
+
+/* After that: calls the callback, so hold no lock, and gives up the worker's hold. */
+void request_let_go(rondo_request *request);
+
+/* One more hold, which rondo_request_free gives up. */
+void request_hold(rondo_request *request);
+
+/* The context that it was made with, or NULL if it is another worker's. */
+void *request_context(const rondo_request *request, const struct request_worker *worker);
+
+bool request_is_done(const rondo_request *request);
+
+/* Whether the thread that made it can do nothing else until it is done. */
+bool request_blocks_its_maker(const rondo_request *request);
+
+#endif

@@ -1,0 +1,83 @@
+/*
+ * How a connection opens. The listener sends a challenge, the caller a hello, and the listener an
+ * answer. Each of the last two carries a proof: a hash, keyed by the job's secret, of all that came
+ * before it. Both sides bring a fresh number, so no proof can be used again. No lock is needed.
+ */
+#ifndef RONDO_SOCKET_HANDSHAKE_H
+#define RONDO_SOCKET_HANDSHAKE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define HANDSHAKE_MAGIC UINT64_C(0x3170636f646e6f52) /* "Rondocp1" */
+
+enum service_kind {
+    SERVICE_ROOT,
+    SERVICE_OVERLAY,
+    SERVICE_LINES
+};
+
+/* What is called. One listener serves all of a process's. */
+struct service_name {
+    uint64_t comm[2];
+    int32_t rank;
+    uint32_t kind;
+};
+
+/* Who calls, and what for. */
+struct calling_card {
+    char version[16];
+    int32_t rank;
+    int32_t rank_count;
+    uint32_t use;
+    uint32_t channel;
+    uint32_t uid; /* the dial fills it in */
+    uint32_t unused;
+};
+
+enum answer_kind {
+    ANSWER_ABSENT, /* no such service is here, or not now; this one has no proof */
+    ANSWER_WELCOME,
+    ANSWER_CROSSED, /* the listener is making this very connection, and its attempt stands */
+    /* The service is here, but has another key than the caller. These two have no proof either. */
+    ANSWER_OTHER_KEY,
+    ANSWER_OTHER_USER
+};
+
+struct handshake {
+    struct {
+        uint64_t magic;
+        uint64_t nonce[2];
+    } challenge;
+    struct {
+        uint64_t magic;
+        uint64_t nonce[2];
+        struct service_name service;
+        struct calling_card caller;
+        uint64_t proof[2];
+    } hello;
+    struct {
+        uint64_t kind;
+        uint64_t proof[2];
+    } answer;
+};
+
+/* `proof` is one of the two in the handshake. */
+void handshake_prove(struct handshake *handshake, uint64_t proof[2], const uint64_t secret[2]);
+bool handshake_is_proven(const struct handshake *handshake, const uint64_t proof[2],
+                         const uint64_t secret[2]);
+
+enum progress {
+    PROGRESS_PARTIAL,
+    PROGRESS_COMPLETE,
+    PROGRESS_FAILED /* errno is 0 if the peer hung up */
+};
+
+/* Reads on into one part of a handshake, and never past it. */
+enum progress handshake_receive(int socket, void *part, size_t bytes, size_t *received);
+
+/* A new connection always has room for it. */
+bool handshake_send(int socket, const void *part, size_t bytes);
+
+#endif

@@ -1,0 +1,479 @@
+#include "socket/listener.h"
+
+#include "socket/discovery.h"
+#include "socket/tcp.h"
+#include "util/descriptors.h"
+#include "util/fork.h"
+#include "util/log.h"
+#include "util/system.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define STRANGERS_STAY (10 * SECOND)
+#define PAUSE_WITHOUT_DESCRIPTORS (100 * MILLISECOND)
+
+enum {
+    /* Past this the oldest is sent away. If it was a true peer, it calls again. */
+    MOST_STRANGERS = 128
+};
+
+/* A caller that has yet to prove anything. */
+struct stranger {
+    struct watched watched;
+    struct listener *listener;
+    struct timer expiry;
+    struct handshake handshake;
+    size_t received;
+    struct stranger *next;
+};
+
+struct entrance {
+    struct watched watched;
+    struct listener *listener;
+};
+
+struct listener {
+    /*
+     * The first takes calls on any interface. Each of the others is bound to one that is shadowed,
+     * so that calls which come in by it are answered by it.
+     */
+    struct entrance entrances[1 + MOST_ADDRESSES];
+    int entrance_count;
+    struct responder responder;
+    struct interfaces interfaces;
+    union address address; /* as it was asked for, without a port */
+    int port;
+    int users;
+    struct timer pause;
+    int64_t lacks_descriptors_since; /* 0 while it can accept */
+    bool is_on_reserve;
+    struct stranger *strangers; /* oldest first */
+    int stranger_count;
+    unsigned fork_generation;
+    struct listener *next;
+};
+
+static struct service *services;
+static struct listener *listeners;
+
+void service_open(struct service *service) {
+    service->fork_generation = fork_generation;
+    service->next = services;
+    services = service;
+}
+
+void service_close(struct service *service) {
+    for (struct service **place = &services; *place; place = &(*place)->next) {
+        if (*place == service) {
+            *place = service->next;
+            return;
+        }
+    }
+}
+
+struct service *service_find(const struct service_name *name) {
+    for (struct service *service = services; service; service = service->next) {
+        if (service->fork_generation == fork_generation &&
+            memcmp(&service->name, name, sizeof *name) == 0) {
+            return service;
+        }
+    }
+    return NULL;
+}
+
+static void tell_of_lack(const struct service *service) {
+    if (service->lacks_descriptors && service->fork_generation == fork_generation) {
+        atomic_store(service->lacks_descriptors, true);
+    }
+}
+
+static void dismiss(struct stranger *stranger) {
+    struct stranger **place = &stranger->listener->strangers;
+    while (*place != stranger) {
+        place = &(*place)->next;
+    }
+    *place = stranger->next;
+    stranger->listener->stranger_count--;
+    timer_stop(&stranger->expiry);
+    loop_close(&stranger->watched);
+    if (stranger->listener->is_on_reserve) {
+        stranger->listener->is_on_reserve = !reserve_fill();
+    }
+    free(stranger);
+}
+
+static void expire(struct timer *timer) {
+    dismiss(CONTAINER_OF(timer, struct stranger, expiry));
+}
+
+/* A call that came in by another interface is answered by the routes. */
+static void warn_of_detour(const struct listener *listener, int socket) {
+    int bound_to = 0;
+    socklen_t length = sizeof bound_to;
+    if (listener->entrance_count == 1 ||
+        getsockopt(socket, SOL_SOCKET, SO_BINDTOIFINDEX, &bound_to, &length) != 0 || bound_to) {
+        return;
+    }
+    union address peer = {.v6 = {0}};
+    length = sizeof peer;
+    getpeername(socket, &peer.any, &length);
+    address_unmap(&peer);
+    const struct interface *named = interfaces_choose(&listener->interfaces, &peer, true);
+    if (named) {
+        interface_warn_of_detour(named);
+    }
+}
+
+/* Whether a connection stays after start-up. If calls for a line cross, the other one does. */
+static bool lasts(const struct service *service, uint64_t answer_kind) {
+    return (service->name.kind != SERVICE_ROOT && answer_kind == ANSWER_WELCOME) ||
+           (service->name.kind == SERVICE_LINES && answer_kind == ANSWER_CROSSED);
+}
+
+/*
+ * The service has the socket before the lock is released, and so before this thread can hear any
+ * later news of the caller.
+ */
+static void answer(struct stranger *stranger) {
+    struct handshake handshake = stranger->handshake;
+    struct service *service = service_find(&handshake.hello.service);
+    if (service && handshake_is_proven(&handshake, handshake.hello.proof, service->secret)) {
+        handshake.answer.kind = service->consider(service, &handshake.hello.caller);
+        if (handshake.answer.kind != ANSWER_ABSENT) {
+            handshake_prove(&handshake, handshake.answer.proof, service->secret);
+        }
+    } else if (service && service->refuse) {
+        handshake.answer.kind = service->refuse(service, &handshake.hello.caller);
+    }
+    const bool is_admitted =
+        handshake_send(stranger->watched.socket, &handshake.answer, sizeof handshake.answer) &&
+        service && handshake.answer.kind == ANSWER_WELCOME;
+    const int socket = is_admitted ? loop_hand_over(&stranger->watched) : -1;
+    if (is_admitted && service->name.kind == SERVICE_LINES) {
+        warn_of_detour(stranger->listener, socket);
+    }
+    const struct listener *listener = stranger->listener;
+    dismiss(stranger);
+    if (service && listener->is_on_reserve && lasts(service, handshake.answer.kind)) {
+        tell_of_lack(service);
+    }
+    if (is_admitted) {
+        service->admit(service, &handshake.hello.caller, socket);
+    }
+}
+
+static void hear(struct watched *watched) {
+    struct stranger *stranger = CONTAINER_OF(watched, struct stranger, watched);
+    struct handshake *handshake = &stranger->handshake;
+    const enum progress progress = handshake_receive(watched->socket, &handshake->hello,
+                                                     sizeof handshake->hello, &stranger->received);
+    const bool is_junk = stranger->received >= sizeof handshake->hello.magic &&
+                         handshake->hello.magic != HANDSHAKE_MAGIC;
+    if (progress == PROGRESS_FAILED || is_junk) {
+        dismiss(stranger);
+    } else if (progress == PROGRESS_COMPLETE) {
+        answer(stranger);
+    }
+}
+
+static void challenge(struct listener *listener, int socket) {
+    struct stranger *stranger = calloc(1, sizeof *stranger);
+    if (!stranger) {
+        close(socket);
+        return;
+    }
+    struct stranger **end = &listener->strangers;
+    while (*end) {
+        end = &(*end)->next;
+    }
+    *end = stranger;
+    listener->stranger_count++;
+    stranger->listener = listener;
+    stranger->watched.on_ready = hear;
+    stranger->expiry.on_due = expire;
+    timer_start(&stranger->expiry, STRANGERS_STAY);
+
+    struct handshake *handshake = &stranger->handshake;
+    handshake->challenge.magic = HANDSHAKE_MAGIC;
+    tcp_configure(socket);
+    if (loop_watch(&stranger->watched, socket, EPOLLIN) != RONDO_OK ||
+        random_bytes(handshake->challenge.nonce, sizeof handshake->challenge.nonce) != RONDO_OK ||
+        !handshake_send(socket, &handshake->challenge, sizeof handshake->challenge)) {
+        dismiss(stranger);
+    }
+}
+
+static void resume(struct timer *timer) {
+    const struct listener *listener = CONTAINER_OF(timer, struct listener, pause);
+    for (int i = 0; i < listener->entrance_count; i++) {
+        loop_set_events(&listener->entrances[i].watched, EPOLLIN);
+    }
+}
+
+/*
+ * Only the caller can say which service it wants, or prove that it is a peer at all. So the reserve
+ * is spent on hearing it. Without one, any service may be waiting for the call.
+ */
+static void note_lack_of_descriptors(struct listener *listener) {
+    const int64_t now = clock_now();
+    if (listener->lacks_descriptors_since == 0) {
+        listener->lacks_descriptors_since = now;
+    }
+    if (now - listener->lacks_descriptors_since < DESCRIPTORS_AWAITED_FOR) {
+        return;
+    }
+    listener->is_on_reserve = true;
+    if (reserve_release()) {
+        return;
+    }
+    for (const struct service *service = services; service; service = service->next) {
+        tell_of_lack(service);
+    }
+}
+
+static void take_call(struct watched *watched) {
+    struct listener *listener = CONTAINER_OF(watched, struct entrance, watched)->listener;
+    const int socket = accept4(watched->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (socket >= 0) {
+        listener->lacks_descriptors_since = 0;
+        challenge(listener, socket);
+        if (listener->stranger_count > MOST_STRANGERS) {
+            dismiss(listener->strangers);
+        }
+    } else if (is_lack_of_descriptors(errno) || errno == ENOBUFS || errno == ENOMEM) {
+        log_once(LOG_WARN, "cannot take a connection: %s", strerror(errno));
+        if (is_lack_of_descriptors(errno)) {
+            note_lack_of_descriptors(listener);
+        }
+        loop_set_events(watched, 0);
+        timer_start(&listener->pause, PAUSE_WITHOUT_DESCRIPTORS);
+    }
+}
+
+/* A lone address is bound as it is, so that naming one interface keeps the others closed. */
+static union address address_to_bind(const struct interfaces *interfaces) {
+    union address address;
+    memset(&address, 0, sizeof address);
+    address.any.sa_family = interfaces->takes_v6 ? AF_INET6 : AF_INET;
+    return interfaces->count == 1 && !interfaces->takes_other ? interfaces->list[0].address
+                                                              : address;
+}
+
+static void share_port(int socket) {
+    const int yes = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEPORT, &yes, sizeof yes);
+}
+
+static int listen_on(union address address, const struct interface *only, int *port) {
+    int socket = tcp_new(address.any.sa_family);
+    if (socket < 0) {
+        return -1;
+    }
+    const int no = 0;
+    const int yes = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+    if (address.any.sa_family == AF_INET6) {
+        setsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
+    }
+    if (only) {
+        share_port(socket);
+    }
+    address_set_port(&address, *port);
+    socklen_t length = address_length(&address);
+    if ((only && !interface_bind(only, socket)) || bind(socket, &address.any, length) != 0 ||
+        listen(socket, SOMAXCONN) != 0 || getsockname(socket, &address.any, &length) != 0) {
+        const int error = errno;
+        descriptor_close(&socket);
+        errno = error;
+        return -1;
+    }
+    *port = ntohs(address.v4.sin_port);
+    return socket;
+}
+
+static rondo_status add_entrance(struct listener *listener, int socket) {
+    struct entrance *entrance = &listener->entrances[listener->entrance_count++];
+    *entrance =
+        (struct entrance){.watched = {.socket = -1, .on_ready = take_call}, .listener = listener};
+    return loop_watch(&entrance->watched, socket, EPOLLIN);
+}
+
+/* True for only one of an interface's addresses. */
+static bool needs_entrance(const struct interfaces *interfaces, int index) {
+    const struct interface *list = interfaces->list;
+    for (int i = 0; i < index; i++) {
+        if (list[i].is_shadowed && strcmp(list[i].name, list[index].name) == 0) {
+            return false;
+        }
+    }
+    return list[index].is_shadowed;
+}
+
+static bool is_served(const struct service_name *name) {
+    return service_find(name) != NULL;
+}
+
+/* The first socket shares its port only once it has it, so no two listeners get the same one. */
+static rondo_status open_entrances(struct listener *listener, int first) {
+    const struct interfaces *interfaces = &listener->interfaces;
+    RETURN_IF_FAILED(add_entrance(listener, first));
+    for (int i = 0; i < interfaces->count; i++) {
+        if (!needs_entrance(interfaces, i)) {
+            continue;
+        }
+        share_port(first);
+        const int socket = listen_on(listener->address, &interfaces->list[i], &listener->port);
+        if (socket >= 0) {
+            RETURN_IF_FAILED(add_entrance(listener, socket));
+        } else if (errno != EPERM) {
+            return fail_errno("cannot listen on %s", interfaces->list[i].name);
+        }
+    }
+    if (interfaces->is_partial) {
+        union address address = listener->address;
+        address_set_port(&address, listener->port);
+        responder_open(&listener->responder, &address);
+    }
+    return RONDO_OK;
+}
+
+/* The ports that a listener may take, in the order in which it tries them. */
+struct ports {
+    const struct contact *fixed;
+    struct port_range range;
+    int reserved; /* NCCL_COMM_ID's, which rank 0 may yet want */
+};
+
+static int count_ports(const struct ports *ports) {
+    return 1 + (ports->fixed ? ports->fixed->spare_ports : ports->range.last - ports->range.first);
+}
+
+static int port_at(const struct ports *ports, int index) {
+    return ports->fixed ? contact_port(ports->fixed, index) : ports->range.first + index;
+}
+
+static bool has_port(const struct ports *ports, int port) {
+    for (int i = 0; i < count_ports(ports); i++) {
+        if (port_at(ports, i) == port || port_at(ports, i) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static rondo_status listen_in(struct listener *listener, const struct ports *ports) {
+    const int count = count_ports(ports);
+    for (int i = 0; i < count; i++) {
+        listener->port = port_at(ports, i);
+        if (count > 1 && listener->port == ports->reserved) {
+            continue;
+        }
+        const int socket = listen_on(listener->address, NULL, &listener->port);
+        if (socket >= 0) {
+            return open_entrances(listener, socket);
+        }
+        if (errno != EADDRINUSE) {
+            break;
+        }
+    }
+    if (count == 1) {
+        return fail_errno("cannot listen on TCP port %d", port_at(ports, 0));
+    }
+    if (ports->fixed) {
+        return fail_errno("cannot listen on TCP port %d, or on any of the %d that may replace it",
+                          port_at(ports, 0), count - 1);
+    }
+    return fail_errno("cannot listen on any TCP port from %d to %d (RONDO_PORTS)",
+                      ports->range.first, ports->range.last);
+}
+
+static struct listener *find_listener(const union address *address,
+                                      const struct interfaces *interfaces,
+                                      const struct ports *ports) {
+    for (struct listener *listener = listeners; listener; listener = listener->next) {
+        if (listener->fork_generation == fork_generation &&
+            memcmp(&listener->address, address, address_length(address)) == 0 &&
+            strcmp(listener->interfaces.filter.names, interfaces->filter.names) == 0 &&
+            listener->interfaces.is_partial == interfaces->is_partial &&
+            has_port(ports, listener->port)) {
+            return listener;
+        }
+    }
+    return NULL;
+}
+
+rondo_status listener_open(const struct interfaces *interfaces, const struct settings *settings,
+                           const struct contact *fixed, struct listener **listener) {
+    const union address address = address_to_bind(interfaces);
+    const struct ports ports = {.fixed = fixed,
+                                .range = settings->ports,
+                                .reserved = fixed ? 0 : contact_port_in(settings->comm_id)};
+    *listener = find_listener(&address, interfaces, &ports);
+    if (*listener) {
+        (*listener)->users++;
+        return RONDO_OK;
+    }
+    RETURN_IF_FAILED(loop_hold());
+    struct listener *made = calloc(1, sizeof *made);
+    if (!made) {
+        loop_release();
+        return fail_no_memory("a listener");
+    }
+    *made = (struct listener){.responder = {.watched.socket = -1, .is_here = is_served},
+                              .interfaces = *interfaces,
+                              .address = address,
+                              .users = 1,
+                              .pause.on_due = resume,
+                              .fork_generation = fork_generation,
+                              .next = listeners};
+    listeners = made;
+    reserve_hold();
+    const rondo_status status = listen_in(made, &ports);
+    if (status != RONDO_OK) {
+        listener_close(made);
+        return status;
+    }
+    reserve_fill();
+    *listener = made;
+    return RONDO_OK;
+}
+
+void listener_close(struct listener *listener) {
+    if (!listener || --listener->users > 0) {
+        return;
+    }
+    struct listener **place = &listeners;
+    while (*place != listener) {
+        place = &(*place)->next;
+    }
+    *place = listener->next;
+    for (struct stranger *stranger = listener->strangers, *next; stranger; stranger = next) {
+        next = stranger->next;
+        dismiss(stranger);
+    }
+    timer_stop(&listener->pause);
+    for (int i = 0; i < listener->entrance_count; i++) {
+        loop_close(&listener->entrances[i].watched);
+    }
+    loop_close(&listener->responder.watched);
+    free(listener);
+    reserve_drop();
+    loop_release();
+}
+
+struct contact listener_contact(const struct listener *listener,
+                                const struct interfaces *interfaces, int first) {
+    struct contact contact = {.port = (uint16_t)listener->port,
+                              .is_partial = interfaces->is_partial};
+    if (interfaces->public_address.any.sa_family) {
+        contact_add(&contact, &interfaces->public_address.any);
+    }
+    for (int i = 0; i < interfaces->count; i++) {
+        const int index = i < interfaces->nic_count ? (first + i) % interfaces->nic_count : i;
+        contact_add(&contact, &interfaces->list[index].address.any);
+    }
+    return contact;
+}

@@ -1,0 +1,48 @@
+/* Listeners take calls, and pass those who prove a secret to the service that they ask for. */
+#ifndef RONDO_SOCKET_LISTENER_H
+#define RONDO_SOCKET_LISTENER_H
+
+#include "socket/handshake.h"
+#include "socket/interfaces.h"
+#include "socket/loop.h"
+
+#include <stdatomic.h>
+
+struct service {
+    struct service_name name;
+    uint64_t secret[2];
+    enum answer_kind (*consider)(struct service *service, const struct calling_card *caller);
+    /* After a welcome. It takes the socket over. */
+    void (*admit)(struct service *service, const struct calling_card *caller, int socket);
+    /* May be NULL. For a caller who has the name but not the secret, and so may be lying. */
+    enum answer_kind (*refuse)(struct service *service, const struct calling_card *caller);
+    /* May be NULL. Set if no descriptor is left for a call that is, or may be, for this service. */
+    atomic_bool *lacks_descriptors;
+
+    unsigned fork_generation;
+    struct service *next;
+};
+
+void service_open(struct service *service);
+
+/* Does nothing if it is not open. */
+void service_close(struct service *service);
+
+/* Of two with one name, the newer. NULL if there is none. */
+struct service *service_find(const struct service_name *name);
+
+struct listener;
+
+/*
+ * Shares a listener that suits, or makes one. It holds the network thread. It takes one of the
+ * ports of `fixed`, or if that is NULL any that RONDO_PORTS allows.
+ */
+rondo_status listener_open(const struct interfaces *interfaces, const struct settings *settings,
+                           const struct contact *fixed, struct listener **listener);
+void listener_close(struct listener *listener);
+
+/* The contact names the interface of index `first` first, and the other NICs in turn. */
+struct contact listener_contact(const struct listener *listener,
+                                const struct interfaces *interfaces, int first);
+
+#endif

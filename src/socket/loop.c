@@ -1,0 +1,235 @@
+#include "socket/loop.h"
+
+#include "util/status.h"
+#include "util/system.h"
+#include "util/util.h"
+
+#include <errno.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+enum {
+    EVENTS_AT_ONCE = 64
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t fate_is_known = PTHREAD_COND_INITIALIZER; /* it has ended, or is held anew */
+static int holders;
+static int poller = -1; /* open while the thread runs */
+static int alarm_bell = -1;
+static int64_t sleeps_until; /* 0 while the thread is awake */
+static struct timer *timers;
+
+/* Events name sockets, not objects, since an object may be freed while its event is on the way. */
+static struct watched **by_socket;
+static size_t socket_capacity;
+
+void loop_lock(void) {
+    pthread_mutex_lock(&lock);
+}
+
+static void unlock(void) {
+    pthread_mutex_unlock(&lock);
+}
+
+void loop_unlock(void) {
+    while (holders == 0 && poller >= 0) {
+        pthread_cond_wait(&fate_is_known, &lock);
+    }
+    unlock();
+}
+
+static void close_loop(void) {
+    descriptor_close(&poller);
+    descriptor_close(&alarm_bell);
+    free(by_socket);
+    by_socket = NULL;
+    socket_capacity = 0;
+}
+
+static void enter_child(void) {
+    for (size_t socket = 0; socket < socket_capacity; socket++) {
+        if (by_socket[socket]) {
+            close((int)socket);
+        }
+    }
+    close_loop();
+    holders = 0;
+    sleeps_until = 0;
+    timers = NULL;
+    pthread_cond_init(&fate_is_known, NULL);
+    unlock();
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(loop_lock, unlock, enter_child);
+}
+
+static void wake_by(int64_t time) {
+    if (time < sleeps_until) {
+        sleeps_until = 0;
+        eventfd_write(alarm_bell, 1);
+    }
+}
+
+void timer_stop(struct timer *timer) {
+    if (timer->due_at == 0) {
+        return;
+    }
+    struct timer **place = &timers;
+    while (*place != timer) {
+        place = &(*place)->next;
+    }
+    *place = timer->next;
+    timer->due_at = 0;
+}
+
+void timer_start(struct timer *timer, int64_t delay) {
+    timer_stop(timer);
+    timer->due_at = clock_now() + delay;
+    struct timer **place = &timers;
+    while (*place && (*place)->due_at <= timer->due_at) {
+        place = &(*place)->next;
+    }
+    timer->next = *place;
+    *place = timer;
+    wake_by(timer->due_at);
+}
+
+static void fire_timers(void) {
+    const int64_t now = clock_now();
+    while (timers && timers->due_at < now) {
+        struct timer *timer = timers;
+        timer_stop(timer);
+        timer->on_due(timer);
+    }
+}
+
+static void serve_events(void) {
+    sleeps_until = timers ? timers->due_at : INT64_MAX;
+    int milliseconds = -1;
+    if (timers) {
+        const int64_t left = sleeps_until - clock_now();
+        milliseconds = left > 0 ? (int)((left + MILLISECOND - 1) / MILLISECOND) : 0;
+    }
+    struct epoll_event events[EVENTS_AT_ONCE];
+    const int own_poller = poller;
+    unlock();
+    const int count = epoll_wait(own_poller, events, EVENTS_AT_ONCE, milliseconds);
+    loop_lock();
+    sleeps_until = 0;
+
+    for (int i = 0; i < count; i++) {
+        const int socket = events[i].data.fd;
+        if (socket == alarm_bell) {
+            eventfd_t rings;
+            eventfd_read(alarm_bell, &rings);
+        } else if (by_socket[socket]) {
+            by_socket[socket]->on_ready(by_socket[socket]);
+        }
+    }
+}
+
+static void *loop_main(void *unused) {
+    loop_lock();
+    while (holders > 0) {
+        serve_events();
+        fire_timers();
+    }
+    close_loop();
+    pthread_cond_broadcast(&fate_is_known);
+    unlock();
+    return unused;
+}
+
+static rondo_status open_loop(void) {
+    poller = epoll_create1(EPOLL_CLOEXEC);
+    if (poller < 0) {
+        return fail_errno("epoll_create1");
+    }
+    alarm_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    struct epoll_event event = {.events = EPOLLIN, .data.fd = alarm_bell};
+    if (alarm_bell < 0 || epoll_ctl(poller, EPOLL_CTL_ADD, alarm_bell, &event) != 0) {
+        return fail_errno("cannot make the network thread's eventfd");
+    }
+    pthread_t thread;
+    RETURN_IF_FAILED(thread_start(&thread, "rondo-network", loop_main, NULL));
+    pthread_detach(thread);
+    return RONDO_OK;
+}
+
+rondo_status loop_hold(void) {
+    const rondo_status status = poller < 0 ? open_loop() : RONDO_OK;
+    if (status != RONDO_OK) {
+        close_loop();
+        return status;
+    }
+    holders++;
+    pthread_cond_broadcast(&fate_is_known);
+    return RONDO_OK;
+}
+
+void loop_release(void) {
+    if (--holders == 0) {
+        wake_by(0);
+    }
+}
+
+static rondo_status make_room_for(size_t socket) {
+    if (socket < socket_capacity) {
+        return RONDO_OK;
+    }
+    const size_t capacity = max_size(2 * socket, 64);
+    struct watched **grown = realloc(by_socket, capacity * sizeof(struct watched *));
+    if (!grown) {
+        return fail_no_memory("a connection");
+    }
+    memset(grown + socket_capacity, 0, (capacity - socket_capacity) * sizeof(struct watched *));
+    by_socket = grown;
+    socket_capacity = capacity;
+    return RONDO_OK;
+}
+
+rondo_status loop_watch(struct watched *watched, int socket, uint32_t events) {
+    struct epoll_event event = {.events = events, .data.fd = socket};
+    rondo_status status = make_room_for((size_t)socket);
+    if (status == RONDO_OK && epoll_ctl(poller, EPOLL_CTL_ADD, socket, &event) != 0) {
+        status = fail_errno("epoll_ctl");
+    }
+    if (status != RONDO_OK) {
+        close(socket);
+        watched->socket = -1;
+        return status;
+    }
+    watched->socket = socket;
+    by_socket[socket] = watched;
+    return RONDO_OK;
+}
+
+void loop_set_events(const struct watched *watched, uint32_t events) {
+    struct epoll_event event = {.events = events, .data.fd = watched->socket};
+    if (epoll_ctl(poller, EPOLL_CTL_MOD, watched->socket, &event) != 0 && errno == ENOENT) {
+        epoll_ctl(poller, EPOLL_CTL_ADD, watched->socket, &event);
+    }
+}
+
+void loop_ignore(const struct watched *watched) {
+    epoll_ctl(poller, EPOLL_CTL_DEL, watched->socket, NULL);
+}
+
+int loop_hand_over(struct watched *watched) {
+    const int socket = watched->socket;
+    loop_ignore(watched);
+    by_socket[socket] = NULL;
+    watched->socket = -1;
+    return socket;
+}
+
+void loop_close(struct watched *watched) {
+    if (watched->socket >= 0) {
+        close(loop_hand_over(watched));
+    }
+}

@@ -1,9 +1,0 @@
-/* Kernels include this file too. */
-#ifndef RONDO_TRANSPORT_CUDA_LIMITS_H
-#define RONDO_TRANSPORT_CUDA_LIMITS_H
-
-enum {
-    GPU_MAX_RANKS = 64
-};
-
-#endif

@@ -1,0 +1,172 @@
+#include "transport/gpu/arenas.h"
+
+#include "bootstrap/all_gather.h"
+#include "gpu/context.h"
+#include "util/log.h"
+
+#include <stdlib.h>
+
+/* A mapping keeps another process's arena alive. Within a process, this count does. */
+struct device_arena {
+    cu_context context;
+    cu_address address;
+    int users;
+    struct device_arena *next;
+};
+
+struct arena_note {
+    cu_address address;
+    cu_ipc_handle handle;
+    bool has_handle;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct device_arena *device_arenas;
+
+rondo_status device_memory_alloc(cu_address *address, size_t bytes, size_t zeroed_bytes) {
+    cu_result result = cuda.alloc(address, bytes);
+    if (result != CU_SUCCESS) {
+        return fail(RONDO_ERROR_CUDA, "cannot allocate %zu bytes of device memory: %s", bytes,
+                    cuda_error_text(result));
+    }
+    cu_stream stream;
+    RETURN_IF_CUDA_FAILED(cuda.stream_create(&stream, CU_STREAM_NONBLOCKING));
+    result = cuda.fill_async(*address, 0, zeroed_bytes, stream);
+    if (result == CU_SUCCESS) {
+        result = cuda.stream_synchronize(stream);
+    }
+    cuda.stream_destroy(stream);
+    return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "cannot clear device memory");
+}
+
+static struct device_arena *retain(cu_address address) {
+    pthread_mutex_lock(&lock);
+    struct device_arena *arena = device_arenas;
+    while (arena && arena->address != address) {
+        arena = arena->next;
+    }
+    if (arena) {
+        arena->users++;
+    }
+    pthread_mutex_unlock(&lock);
+    return arena;
+}
+
+static void release(struct device_arena *arena) {
+    pthread_mutex_lock(&lock);
+    const bool is_last = --arena->users == 0;
+    for (struct device_arena **place = &device_arenas; is_last && *place; place = &(*place)->next) {
+        if (*place == arena) {
+            *place = arena->next;
+            break;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    if (is_last) {
+        const struct context_visit visit = context_enter(arena->context);
+        cuda.free(arena->address);
+        context_leave(visit);
+        free(arena);
+    }
+}
+
+static void close_arenas(struct remains *remains) {
+    struct arenas *arenas = (struct arenas *)remains;
+    for (int rank = 0; rank < GPU_MAX_RANKS; rank++) {
+        if (arenas->is_imported[rank]) {
+            cuda.ipc_close(arenas->addresses[rank]);
+        } else if (arenas->in_process[rank]) {
+            release(arenas->in_process[rank]);
+        }
+    }
+    pinned_close(&arenas->on_host);
+    free(arenas);
+}
+
+static rondo_status make_empty(struct arenas **arenas, const struct gpu_peers *peers) {
+    *arenas = calloc(1, sizeof **arenas);
+    if (!*arenas) {
+        return fail_no_memory("a communicator");
+    }
+    (*arenas)->remains.context = peers->context;
+    (*arenas)->remains.release = close_arenas;
+    return RONDO_OK;
+}
+
+static rondo_status allocate_own(struct arenas *arenas, const struct gpu_peers *peers, size_t bytes,
+                                 size_t zeroed_bytes) {
+    struct device_arena *own = calloc(1, sizeof *own);
+    if (!own) {
+        return fail_no_memory("a communicator");
+    }
+    own->context = peers->context;
+    own->users = 1;
+    arenas->in_process[peers->roster->rank] = own;
+    RETURN_IF_FAILED(device_memory_alloc(&own->address, bytes, zeroed_bytes));
+    arenas->addresses[peers->roster->rank] = own->address;
+    pthread_mutex_lock(&lock);
+    own->next = device_arenas;
+    device_arenas = own;
+    pthread_mutex_unlock(&lock);
+    return RONDO_OK;
+}
+
+static bool reach(struct arenas *arenas, const struct gpu_peers *peers, int rank) {
+    struct arena_note note;
+    exchange_read(peers->roster, rank, &note, sizeof note);
+    cu_context context = peers->contexts[rank];
+    if (!context) {
+        arenas->is_imported[rank] =
+            note.has_handle && cuda.ipc_open(&arenas->addresses[rank], note.handle,
+                                             CU_IPC_ENABLE_PEER_ACCESS) == CU_SUCCESS;
+        return arenas->is_imported[rank];
+    }
+    if (context != peers->context) {
+        const cu_result result = cuda.context_enable_peer(context, 0);
+        if (result != CU_SUCCESS && result != CU_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
+            return false;
+        }
+    }
+    arenas->addresses[rank] = note.address;
+    arenas->in_process[rank] = retain(note.address);
+    return arenas->in_process[rank] != NULL;
+}
+
+rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peers *peers,
+                                   struct patience *patience, size_t bytes, size_t zeroed_bytes) {
+    const struct roster *roster = peers->roster;
+    RETURN_IF_FAILED(make_empty(arenas, peers));
+    RETURN_IF_FAILED(allocate_own(*arenas, peers, bytes, zeroed_bytes));
+    struct arena_note own = {.address = (*arenas)->addresses[roster->rank]};
+    own.has_handle = cuda.ipc_export(&own.handle, own.address) == CU_SUCCESS;
+    RETURN_IF_FAILED(exchange_notes(roster, patience, &own, sizeof own));
+
+    bool reached = true;
+    for (int rank = 0; reached && rank < roster->rank_count; rank++) {
+        reached = rank == roster->rank || reach(*arenas, peers, rank);
+        if (!reached) {
+            log_info("rank %d has no peer access to rank %d, so all ranks use pinned host memory",
+                     roster->rank, rank);
+        }
+    }
+    RETURN_IF_FAILED(exchange_notes(roster, patience, &reached, sizeof reached));
+    for (int rank = 0; reached && rank < roster->rank_count; rank++) {
+        exchange_read(roster, rank, &reached, sizeof reached);
+    }
+    if (!reached) {
+        reaper_defer(&(*arenas)->remains);
+        *arenas = NULL;
+    }
+    return RONDO_OK;
+}
+
+rondo_status arenas_open_on_host(struct arenas **arenas, const struct gpu_peers *peers, int file,
+                                 size_t offset, size_t bytes) {
+    const size_t rank_count = (size_t)peers->roster->rank_count;
+    RETURN_IF_FAILED(make_empty(arenas, peers));
+    RETURN_IF_FAILED(pinned_open(&(*arenas)->on_host, file, offset, rank_count * bytes));
+    for (size_t rank = 0; rank < rank_count; rank++) {
+        (*arenas)->addresses[rank] = (*arenas)->on_host.address + rank * bytes;
+    }
+    return RONDO_OK;
+}

@@ -1,0 +1,37 @@
+/*
+ * A rank's arena is memory that every rank's kernels can reach: on its GPU where all ranks have
+ * peer access, and else pinned on the host.
+ */
+#ifndef RONDO_TRANSPORT_GPU_ARENAS_H
+#define RONDO_TRANSPORT_GPU_ARENAS_H
+
+#include "transport/gpu/peers.h"
+#include "transport/gpu/pinned.h"
+#include "transport/gpu/reaper.h"
+
+struct device_arena;
+
+struct arenas {
+    struct remains remains; /* its `release` closes them */
+    cu_address addresses[GPU_MAX_RANKS];
+
+    struct device_arena *in_process[GPU_MAX_RANKS];
+    bool is_imported[GPU_MAX_RANKS];
+    struct pinned on_host;
+};
+
+/*
+ * Called by all ranks together. The first `zeroed_bytes` are cleared. If some rank cannot reach
+ * some other's, all get NULL.
+ */
+rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peers *peers,
+                                   struct patience *patience, size_t bytes, size_t zeroed_bytes);
+
+/* The arenas lie one after another in `file`, from `offset`. */
+rondo_status arenas_open_on_host(struct arenas **arenas, const struct gpu_peers *peers, int file,
+                                 size_t offset, size_t bytes);
+
+/* The first `zeroed_bytes` are cleared before it returns. On failure *address may still be set. */
+rondo_status device_memory_alloc(cu_address *address, size_t bytes, size_t zeroed_bytes);
+
+#endif

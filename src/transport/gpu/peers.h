@@ -1,0 +1,40 @@
+/* Where the ranks of a device communicator are, and what they agree on. */
+#ifndef RONDO_TRANSPORT_GPU_PEERS_H
+#define RONDO_TRANSPORT_GPU_PEERS_H
+
+#include "config/settings.h"
+#include "gpu/driver.h"
+#include "peers/peer_table.h"
+#include "transport/gpu/limits.h"
+
+struct gpu_peers {
+    const struct roster *roster;
+    cu_context context;
+    cu_context contexts[GPU_MAX_RANKS]; /* NULL for a rank in another process */
+    int ranks_in_context;               /* this one too */
+    int ranks_on_gpu;                   /* likewise */
+    bool on_one_gpu;
+    bool take_turns;       /* the kernels of those on this GPU cannot run at the same time */
+    bool kernels_may_wait; /* for other ranks' kernels, without limit */
+    bool all_kernels_may_wait;
+
+    /* Each holds for all ranks if any one of them asks for it. */
+    bool forces_staging;
+    bool forces_sharing_out;
+    bool forbids_peer_memory;
+};
+
+enum mps_state {
+    MPS_OFF,
+    MPS_ON,
+    MPS_UNKNOWN /* a driver before 12.3 cannot tell */
+};
+
+enum mps_state gpu_mps_state(int ordinal);
+
+/* Called by all ranks together, in their contexts. */
+rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster,
+                            struct patience *patience, const struct settings *settings, int ordinal,
+                            uint64_t process_token);
+
+#endif

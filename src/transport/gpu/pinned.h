@@ -1,0 +1,19 @@
+/* Host memory that this rank's kernels and streams can reach. */
+#ifndef RONDO_TRANSPORT_GPU_PINNED_H
+#define RONDO_TRANSPORT_GPU_PINNED_H
+
+#include "gpu/driver.h"
+
+struct pinned {
+    void *memory; /* a mapping of its own, since the driver pins an address only once */
+    size_t bytes;
+    cu_address address;
+};
+
+/* Pins a part of a memory file, or fresh zeros if `file` is -1. */
+rondo_status pinned_open(struct pinned *pinned, int file, size_t offset, size_t bytes);
+
+/* For the reaper to call. Safe if it was never opened. */
+void pinned_close(struct pinned *pinned);
+
+#endif

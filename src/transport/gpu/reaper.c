@@ -1,0 +1,122 @@
+#include "transport/gpu/reaper.h"
+
+#include "gpu/context.h"
+#include "util/clock.h"
+#include "util/system.h"
+
+#define RETRY_AFTER (20 * MILLISECOND)
+
+/* Taken before `list_lock`. The reaper only ever tries it, so it never makes a reader queue. */
+static pthread_rwlock_t quiet_lock = PTHREAD_RWLOCK_INITIALIZER;
+static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct work_marker *markers;
+static struct remains *pending;
+static bool has_thread;
+
+bool work_marker_is_reached(const struct work_marker *marker) {
+    const struct context_visit visit = context_enter(marker->context);
+    const cu_result result = cuda.event_query(marker->event);
+    context_leave(visit);
+    return result != CU_ERROR_NOT_READY;
+}
+
+void reaper_watch(struct work_marker *marker) {
+    pthread_mutex_lock(&list_lock);
+    marker->next = markers;
+    markers = marker;
+    pthread_mutex_unlock(&list_lock);
+}
+
+void reaper_unwatch(struct work_marker *marker) {
+    pthread_mutex_lock(&list_lock);
+    struct work_marker **place = &markers;
+    while (*place != marker) {
+        place = &(*place)->next;
+    }
+    *place = marker->next;
+    pthread_mutex_unlock(&list_lock);
+}
+
+static struct remains *take_what_is_due(void) {
+    struct remains **place = &pending;
+    while (*place && atomic_load(&(*place)->users) > 0) {
+        place = &(*place)->next;
+    }
+    struct remains *due = *place;
+    for (const struct work_marker *marker = markers; due && marker; marker = marker->next) {
+        if (!work_marker_is_reached(marker)) {
+            return NULL;
+        }
+    }
+    if (due) {
+        *place = due->next;
+    }
+    return due;
+}
+
+static void reap(void) {
+    if (pthread_rwlock_trywrlock(&quiet_lock) != 0) {
+        return;
+    }
+    for (;;) {
+        pthread_mutex_lock(&list_lock);
+        struct remains *due = take_what_is_due();
+        pthread_mutex_unlock(&list_lock);
+        if (!due) {
+            break;
+        }
+        const struct context_visit visit = context_enter(due->context);
+        due->release(due);
+        context_leave(visit);
+    }
+    pthread_rwlock_unlock(&quiet_lock);
+}
+
+static void *reaper_main(void *unused) {
+    for (bool goes_on = true; goes_on;) {
+        clock_sleep(RETRY_AFTER);
+        reap();
+        pthread_mutex_lock(&list_lock);
+        goes_on = has_thread = pending != NULL;
+        pthread_mutex_unlock(&list_lock);
+    }
+    return unused;
+}
+
+static void add(struct remains *remains) {
+    pthread_mutex_lock(&list_lock);
+    remains->next = pending;
+    pending = remains;
+    pthread_mutex_unlock(&list_lock);
+}
+
+/* If no thread can be had, the next call tries again. */
+static void leave_the_rest_to_a_thread(void) {
+    pthread_mutex_lock(&list_lock);
+    pthread_t thread;
+    if (pending && !has_thread &&
+        thread_start(&thread, "rondo-reaper", reaper_main, NULL) == RONDO_OK) {
+        pthread_detach(thread);
+        has_thread = true;
+    }
+    pthread_mutex_unlock(&list_lock);
+}
+
+void reaper_defer(struct remains *remains) {
+    add(remains);
+    leave_the_rest_to_a_thread();
+}
+
+void reaper_release(struct remains *remains) {
+    add(remains);
+    reap();
+    leave_the_rest_to_a_thread();
+}
+
+void reaper_hold(void) {
+    pthread_rwlock_rdlock(&quiet_lock);
+}
+
+void reaper_resume(void) {
+    pthread_rwlock_unlock(&quiet_lock);
+}

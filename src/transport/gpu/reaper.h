@@ -1,0 +1,43 @@
+/*
+ * Freeing or unmapping GPU memory blocks until every stream of the process drains, and meanwhile
+ * holds up kernels that other threads launch. If a stream waits for a peer that needs such a
+ * kernel, that is a deadlock. So these calls are made only while none of Rondo's work is enqueued.
+ */
+#ifndef RONDO_TRANSPORT_GPU_REAPER_H
+#define RONDO_TRANSPORT_GPU_REAPER_H
+
+#include "gpu/driver.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+/* An event that is complete when a communicator's enqueued work is. */
+struct work_marker {
+    cu_context context;
+    cu_event event;
+    struct work_marker *next;
+};
+
+bool work_marker_is_reached(const struct work_marker *marker);
+void reaper_watch(struct work_marker *marker);
+void reaper_unwatch(struct work_marker *marker);
+
+/* Something to release. `release` runs in `context`, and frees the remains themselves. */
+struct remains {
+    cu_context context;
+    void (*release)(struct remains *remains);
+    atomic_int users; /* captured graphs; it is kept while there are any */
+    struct remains *next;
+};
+
+/* Leaves them to a background thread. */
+void reaper_defer(struct remains *remains);
+
+/* Releases them on this thread if that is safe now, else later. */
+void reaper_release(struct remains *remains);
+
+/* Work is enqueued between these two. Any number of threads may do so at once. */
+void reaper_hold(void);
+void reaper_resume(void);
+
+#endif

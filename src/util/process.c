@@ -1,0 +1,60 @@
+#include "util/process.h"
+
+#include "util/hash.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool read_text(const char *path, char *text, size_t capacity) {
+    const int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) {
+        return false;
+    }
+    const ssize_t length = read(file, text, capacity - 1);
+    close(file);
+    text[length > 0 ? length : 0] = '\0';
+    return length > 0;
+}
+
+uint64_t process_machine(void) {
+    char boot_id[64];
+    return read_text("/proc/sys/kernel/random/boot_id", boot_id, sizeof boot_id)
+               ? hash_bytes(0, boot_id, strlen(boot_id))
+               : 0;
+}
+
+struct process process_self(void) {
+    struct process self = {.pid = getpid()};
+    const uint64_t machine = process_machine();
+    char pid_in_proc[32] = "";
+    struct stat pid_namespace;
+    /* /proc may be that of another namespace, whose pids mean nothing to us. */
+    if (readlink("/proc/self", pid_in_proc, sizeof pid_in_proc - 1) > 0 &&
+        strtol(pid_in_proc, NULL, 10) == self.pid && machine != 0 &&
+        stat("/proc/self/ns/pid", &pid_namespace) == 0) {
+        self.scope = hash_bytes(pid_namespace.st_ino, &machine, sizeof machine);
+    }
+    return self;
+}
+
+/* A zombie with other threads is a live process whose main thread has returned. */
+static bool is_zombie(int64_t pid) {
+    char path[64];
+    char status[4096];
+    snprintf(path, sizeof path, "/proc/%lld/status", (long long)pid);
+    return read_text(path, status, sizeof status) && strstr(status, "\nState:\tZ") &&
+           strstr(status, "\nThreads:\t1\n");
+}
+
+bool process_has_ended(const struct process *process) {
+    if (process->scope == 0 || process->pid <= 0 || process->scope != process_self().scope) {
+        return false;
+    }
+    return (kill((pid_t)process->pid, 0) != 0 && errno == ESRCH) || is_zombie(process->pid);
+}

@@ -1,0 +1,21 @@
+/* Tells whether another process has ended, with no right to it beyond reading /proc. */
+#ifndef RONDO_UTIL_PROCESS_H
+#define RONDO_UTIL_PROCESS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct process {
+    uint64_t scope; /* stands for the host and the pid namespace; 0 if that is unknown */
+    int64_t pid;
+};
+
+struct process process_self(void);
+
+/* The same for processes under one kernel, whatever their containers. 0 if it is unknown. */
+uint64_t process_machine(void);
+
+/* False whenever it cannot be told, as for a process in another scope. */
+bool process_has_ended(const struct process *process);
+
+#endif

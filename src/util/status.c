@@ -1,0 +1,87 @@
+#include "util/status.h"
+
+#include "util/log.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static _Thread_local char thread_text[STATUS_TEXT_BYTES];
+static _Thread_local char copy_of_process_text[STATUS_TEXT_BYTES];
+static char process_text[STATUS_TEXT_BYTES];
+static pthread_mutex_t process_text_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* The thread that held it is not in the child. */
+static void renew_lock(void) {
+    pthread_mutex_init(&process_text_lock, NULL);
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, renew_lock);
+}
+
+void status_remember(const char *text) {
+    if (text != thread_text) {
+        snprintf(thread_text, sizeof thread_text, "%s", text);
+    }
+    pthread_mutex_lock(&process_text_lock);
+    memcpy(process_text, thread_text, sizeof process_text);
+    pthread_mutex_unlock(&process_text_lock);
+}
+
+__attribute__((format(printf, 2, 0))) static void report(const char *cause, const char *format,
+                                                         va_list arguments) {
+    char text[STATUS_TEXT_BYTES];
+    vsnprintf(text, sizeof text, format, arguments);
+    if (cause) {
+        const size_t length = strlen(text);
+        snprintf(text + length, sizeof text - length, ": %s", cause);
+    }
+    status_remember(text);
+    log_warn("%s", text);
+}
+
+void status_report(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    report(NULL, format, arguments);
+    va_end(arguments);
+}
+
+void status_report_errno(const char *format, ...) {
+    char buffer[128];
+    const char *cause = strerror_r(errno, buffer, sizeof buffer);
+    va_list arguments;
+    va_start(arguments, format);
+    report(cause, format, arguments);
+    va_end(arguments);
+}
+
+const char *rondo_last_error(void) {
+    if (thread_text[0]) {
+        return thread_text;
+    }
+    pthread_mutex_lock(&process_text_lock);
+    memcpy(copy_of_process_text, process_text, sizeof copy_of_process_text);
+    pthread_mutex_unlock(&process_text_lock);
+    return copy_of_process_text;
+}
+
+const char *rondo_status_string(rondo_status status) {
+    static const char *const strings[] = {
+        [RONDO_OK] = "no error",
+        [RONDO_IN_PROGRESS] = "in progress",
+        [RONDO_ERROR_ARGUMENT] = "invalid argument or setting",
+        [RONDO_ERROR_USAGE] = "invalid usage",
+        [RONDO_ERROR_SYSTEM] = "system error",
+        [RONDO_ERROR_CUDA] = "CUDA error",
+        [RONDO_ERROR_MISMATCH] = "the ranks disagree",
+        [RONDO_ERROR_PEER] = "a peer died, aborted or left",
+        [RONDO_ERROR_TIMEOUT] = "timed out",
+        [RONDO_ERROR_ABORTED] = "aborted",
+        [RONDO_ERROR_INTERNAL] = "internal error",
+    };
+    return (size_t)status < sizeof strings / sizeof *strings ? strings[status] : "unknown status";
+}

@@ -1,0 +1,26 @@
+/* Services of the operating system, with Rondo's error reporting. */
+#ifndef RONDO_UTIL_SYSTEM_H
+#define RONDO_UTIL_SYSTEM_H
+
+#include "rondo.h"
+
+#include <pthread.h>
+#include <stddef.h>
+
+/* The thread takes none of the user's signals. */
+rondo_status thread_start(pthread_t *thread, const char *name, void *(*body)(void *),
+                          void *argument);
+
+rondo_status random_bytes(void *bytes, size_t count);
+
+/* Growing a file past this would raise SIGXFSZ. SIZE_MAX if there is no limit. */
+size_t file_size_limit(void);
+
+/* Anonymous memory that can be shared. Its pages cost nothing until they are touched. */
+rondo_status memory_file_create(const char *name, size_t bytes, int *file);
+rondo_status memory_file_map(int file, size_t offset, size_t bytes, void **memory);
+
+/* Closes *descriptor unless it is -1, and sets it to -1. */
+void descriptor_close(int *descriptor);
+
+#endif

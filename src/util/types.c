@@ -1,0 +1,22 @@
+#include "util/types.h"
+
+_Static_assert((int)OP_SUM == RONDO_SUM && (int)OP_PROD == RONDO_PROD && (int)OP_MAX == RONDO_MAX &&
+                   (int)OP_MIN == RONDO_MIN && (int)OP_AVG == RONDO_AVG,
+               "built-in operators keep their public values");
+
+#define INFO_ROW(constant, name, ...) [constant] = {#name, __VA_ARGS__},
+#define NAME_ROW(constant, name) [constant] = #name,
+
+const struct type_info type_table[TYPE_COUNT] = {FOR_EACH_TYPE(INFO_ROW)};
+const struct kind_info kind_table[KIND_COUNT] = {FOR_EACH_KIND(INFO_ROW)};
+const char *const op_names[OP_COUNT] = {FOR_EACH_OP(NAME_ROW)};
+
+double kind_bus_factor(enum kind kind, int rank_count) {
+    const double others = (rank_count - 1.0) / rank_count;
+    if (kind == KIND_ALL_REDUCE) {
+        return 2 * others;
+    }
+    const bool has_blocks = kind_table[kind].input == EXTENT_COUNT_PER_RANK ||
+                            kind_table[kind].output == EXTENT_COUNT_PER_RANK;
+    return has_blocks ? others : 1;
+}

@@ -1,0 +1,167 @@
+#include "rondo/analyze/figures.h"
+
+#include <string.h>
+
+static int by_time(const void *left, const void *right) {
+    const struct marker *a = left;
+    const struct marker *b = right;
+    ORDER_BY(a->time.start, b->time.start);
+    ORDER_BY(b->time.end, a->time.end);
+    return strcmp(a->label, b->label);
+}
+
+void rank_set_steps(struct rank *rank, struct markers *markers) {
+    LIST_SORT(markers, by_time);
+    int longest = 0;
+    FOR_EACH(marker, markers) {
+        if (marker->time.end > markers->items[longest].time.end) {
+            longest = (int)rank->steps.count;
+        }
+        LIST_ADD(&rank->steps, (struct step){.label = marker->label,
+                                             .marker = marker->time,
+                                             .extent = marker->time,
+                                             .longest_so_far = longest});
+    }
+    if (markers->count == 0) {
+        rank->is_clipped = false;
+        LIST_ADD(
+            &rank->steps,
+            (struct step){.label = "0", .marker = {NO_LAUNCH, INT64_MAX}, .extent = NO_INTERVAL});
+    }
+}
+
+/* The step that holds the interval's start, or else the first that starts within it. */
+static int find_step(const struct rank *rank, struct interval time) {
+    const struct step *steps = rank->steps.items;
+    int later = 0;
+    for (int limit = (int)rank->steps.count; later < limit;) {
+        const int middle = later + (limit - later) / 2;
+        if (steps[middle].marker.start <= time.start) {
+            later = middle + 1;
+        } else {
+            limit = middle;
+        }
+    }
+    if (later > 0 && time.start < steps[later - 1].marker.end) {
+        return later - 1;
+    }
+    if (later > 0 && time.start < steps[steps[later - 1].longest_so_far].marker.end) {
+        return steps[later - 1].longest_so_far;
+    }
+    return later < (int)rank->steps.count && steps[later].marker.start < time.end ? later : NO_STEP;
+}
+
+struct collective *rank_add_span(struct rank *rank, struct span span, int64_t launch,
+                                 const struct traits *traits) {
+    span.step = find_step(rank, rank->is_clipped ? span.time : (struct interval){launch, launch});
+    if (span.step == NO_STEP) {
+        rank->outside_steps++;
+        return NULL;
+    }
+    LIST_ADD(&rank->spans, span);
+    if (!traits) {
+        return NULL;
+    }
+    LIST_ADD(&rank->collectives, (struct collective){span.time, *traits, span.step, UNKNOWN});
+    return &rank->collectives.items[rank->collectives.count - 1];
+}
+
+struct work {
+    struct intervals communication;
+    struct intervals computation;
+};
+
+static void add_work(struct work *work, const struct span *span) {
+    struct intervals *list =
+        span->role == ROLE_COMPUTATION ? &work->computation : &work->communication;
+    LIST_ADD(list, span->time);
+}
+
+static void clip_work(const struct work *merged, struct interval window, struct work *clipped) {
+    intervals_clip(&merged->communication, window, &clipped->communication);
+    intervals_clip(&merged->computation, window, &clipped->computation);
+}
+
+static void free_work(struct work *work) {
+    LIST_FREE(&work->communication);
+    LIST_FREE(&work->computation);
+}
+
+/* Leaves the work merged. */
+static void measure(struct figures *figures, int64_t step_length, struct work *work) {
+    figures->step = step_length;
+    figures->communication = intervals_merge(&work->communication);
+    figures->computation = intervals_merge(&work->computation);
+    struct intervals both = {0};
+    FOR_EACH(interval, &work->communication) {
+        intervals_clip(&work->computation, *interval, &both);
+    }
+    figures->overlap = intervals_merge(&both);
+    figures->others =
+        step_length - figures->communication - (figures->computation - figures->overlap);
+    LIST_FREE(&both);
+}
+
+static void count_call(struct figures *figures, const struct span *span) {
+    figures->host_calls += span->role == ROLE_HOST_COMMUNICATION;
+    figures->device_calls += span->role == ROLE_DEVICE_COMMUNICATION;
+}
+
+static void measure_steps(struct rank *rank, const struct work *merged) {
+    struct work *works = allocated(calloc(rank->steps.count, sizeof *works));
+    FOR_EACH(span, &rank->spans) {
+        if (!rank->is_clipped) {
+            add_work(&works[span->step], span);
+        }
+    }
+    FOR_EACH(step, &rank->steps) {
+        struct work *work = &works[step - rank->steps.items];
+        if (rank->is_clipped) {
+            clip_work(merged, step->extent, work);
+        }
+        measure(&step->figures, length_of(step->extent), work);
+        free_work(work);
+    }
+    free(works);
+}
+
+static void measure_all(struct rank *rank, const struct work *merged) {
+    struct intervals extents = {0};
+    FOR_EACH(step, &rank->steps) {
+        LIST_ADD(&extents, step->extent);
+    }
+    const int64_t length = intervals_merge(&extents);
+    struct work work = {0};
+    FOR_EACH(extent, &extents) {
+        clip_work(merged, *extent, &work);
+    }
+    measure(&rank->all, length, &work);
+    free_work(&work);
+    LIST_FREE(&extents);
+}
+
+void rank_add_figures(struct rank *rank) {
+    struct work work = {0};
+    FOR_EACH(span, &rank->spans) {
+        struct step *step = &rank->steps.items[span->step];
+        if (!rank->is_clipped) {
+            step->extent = hull(step->extent, span->time);
+        }
+        count_call(&step->figures, span);
+        count_call(&rank->all, span);
+        add_work(&work, span);
+    }
+    intervals_merge(&work.communication);
+    intervals_merge(&work.computation);
+    measure_steps(rank, &work);
+    measure_all(rank, &work);
+    free_work(&work);
+}
+
+void rank_free(struct rank *rank) {
+    LIST_FREE(&rank->steps);
+    LIST_FREE(&rank->spans);
+    LIST_FREE(&rank->collectives);
+    LIST_FREE(&rank->phases);
+    LIST_FREE(&rank->waits);
+}

@@ -1,0 +1,48 @@
+#include "rondo/analyze/formats/format.h"
+
+#include "rondo/analyze/input/decimal.h"
+#include "util/hash.h"
+
+struct rank *reading_add_rank(struct reading *reading, int64_t number, struct markers *markers,
+                              bool is_clipped) {
+    struct rank rank = {
+        .trace = reading->trace, .number = as_rank(number), .is_clipped = is_clipped};
+    rank_set_steps(&rank, markers);
+    LIST_ADD(reading->ranks, rank);
+    return &reading->ranks->items[reading->ranks->count - 1];
+}
+
+const char *reading_keep(struct reading *reading, const char *name) {
+    return names_text(&reading->trace->names, names_add(&reading->trace->names, name));
+}
+
+uint64_t event_thread(const struct event *event) {
+    const char *thread = record_text(event->record, FIELD_TID);
+    const uint64_t process = hash_text(record_text(event->record, FIELD_PID));
+    return hash_bytes(process, thread, strcspn(thread, "("));
+}
+
+bool record_time(const struct record *record, enum field field, int64_t *time) {
+    const char *end = decimal_parse(record_text(record, field), 3, time);
+    return end && !*end && is_time_in_range(*time);
+}
+
+struct event event_of(const struct record *record) {
+    return (struct event){.record = record,
+                          .ph = record_text(record, FIELD_PH)[0],
+                          .cat = record_text(record, FIELD_CAT),
+                          .name = record_text(record, FIELD_NAME)};
+}
+
+bool event_read_times(struct event *event) {
+    int64_t duration = 0;
+    /* XLA leaves out a duration of zero. */
+    const bool has_duration = event->ph == 'X' && record_has(event->record, FIELD_DUR);
+    if (!record_time(event->record, FIELD_TS, &event->time.start) ||
+        (has_duration && !record_time(event->record, FIELD_DUR, &duration)) || duration < 0 ||
+        duration > LONGEST_DURATION) {
+        return false;
+    }
+    event->time.end = event->time.start + duration;
+    return true;
+}

@@ -1,0 +1,81 @@
+/*
+ * A format's reader. Events come in any order and may be all that tells the format, so each is
+ * offered to every reader, and the one that took the most turns its events into ranks.
+ */
+#ifndef RONDO_ANALYZE_FORMATS_FORMAT_H
+#define RONDO_ANALYZE_FORMATS_FORMAT_H
+
+#include "rondo/analyze/figures.h"
+#include "rondo/analyze/input/document.h"
+#include "rondo/analyze/kinds.h"
+
+struct event {
+    const struct record *record;
+    char ph;
+    const char *cat;
+    const char *name;
+    struct interval time; /* from ts and dur */
+};
+
+struct reading {
+    const struct patterns *patterns;
+    struct document document;
+    struct trace *trace;
+    struct ranks *ranks;
+    int64_t bad_times; /* events that were dropped for them */
+};
+
+/* What a trace's times count from. */
+enum clock {
+    CLOCK_OF_FILE, /* its own start */
+    CLOCK_OF_HOST,
+    CLOCK_OF_JOB
+};
+
+struct format {
+    const char *name;
+    enum clock clock;
+    bool numbers_devices; /* its ranks are ordinals on one host */
+    size_t state_bytes;   /* the state starts as zeros */
+    bool (*take)(void *state, struct reading *reading, const struct event *event);
+    void (*finish)(void *state, struct reading *reading);
+    void (*release)(void *state);
+};
+
+extern const struct format rondo_format;
+extern const struct format paddle_format;
+extern const struct format kineto_format;
+extern const struct format xla_format;
+extern const struct format proxy_format;
+
+/* The rank stays in place until the next is added. A `number` out of range counts as UNKNOWN. */
+struct rank *reading_add_rank(struct reading *reading, int64_t number, struct markers *markers,
+                              bool is_clipped);
+
+/* A copy that lasts as long as the trace. Equal names give equal pointers. */
+const char *reading_keep(struct reading *reading, const char *name);
+
+/* The time is read apart, since metadata has none. That fails if it is missing or impossible. */
+struct event event_of(const struct record *record);
+bool event_read_times(struct event *event);
+
+/* Tells threads apart. Paddle's "12(Python)" and "12(C++)" are one. */
+uint64_t event_thread(const struct event *event);
+
+/* Microseconds as nanoseconds. False if the field holds no time in range. */
+bool record_time(const struct record *record, enum field field, int64_t *time);
+
+static inline bool is_time_in_range(int64_t time) {
+    return time >= -LONGEST_DURATION && time <= LATEST_TIME;
+}
+
+static inline bool is_cat(const struct event *event, const char *cat) {
+    return event->cat[0] == cat[0] && strcmp(event->cat, cat) == 0;
+}
+
+/* UNKNOWN for what cannot be a rank or a count of them. */
+static inline int as_rank(int64_t number) {
+    return number >= 0 && number < 1 << 24 ? (int)number : UNKNOWN;
+}
+
+#endif

@@ -1,0 +1,238 @@
+/* JAX and TensorFlow. A file is a host, and only the names of its threads say what a span is. */
+#include "rondo/analyze/formats/kernels.h"
+#include "rondo/analyze/input/decimal.h"
+#include "util/hash.h"
+
+#include <stdio.h>
+
+enum {
+    EXPORT_LIMIT = 1000000
+};
+
+/* A thread, or a process. */
+struct track {
+    uint32_t process;
+    const char *name; /* or NULL */
+};
+
+struct piece {
+    struct interval time;
+    int64_t correlation;
+    const char *name;
+    const char *operation; /* of HLO, or NULL */
+    uint32_t thread;
+    int device;   /* or UNKNOWN */
+    bool is_step; /* then `name` is its label */
+};
+
+struct xla {
+    struct names track_keys;
+    LIST(struct track) tracks;
+    LIST(struct piece) pieces;
+    struct markers host_markers;
+    struct launches launches;
+    int64_t event_count;
+};
+
+/* `tid` is NULL for the process. */
+static uint32_t find_track(struct xla *xla, const char *pid, const char *tid) {
+    char key[128];
+    snprintf(key, sizeof key, "%.48s%s%.48s", pid, tid ? "/" : "", tid ? tid : "");
+    const uint32_t track = names_add(&xla->track_keys, key);
+    if (track == xla->tracks.count) {
+        LIST_ADD(&xla->tracks, (struct track){.process = track});
+        const uint32_t process = tid ? find_track(xla, pid, NULL) : track;
+        xla->tracks.items[track].process = process;
+    }
+    return track;
+}
+
+static void take_name(struct xla *xla, struct reading *reading, const struct event *event) {
+    const bool is_thread = strcmp(event->name, "thread_name") == 0;
+    if (is_thread || strcmp(event->name, "process_name") == 0) {
+        const uint32_t track = find_track(xla, record_text(event->record, FIELD_PID),
+                                          is_thread ? record_text(event->record, FIELD_TID) : NULL);
+        xla->tracks.items[track].name =
+            reading_keep(reading, record_text(event->record, FIELD_GIVEN_NAME));
+    }
+}
+
+static bool take(void *state, struct reading *reading, const struct event *event) {
+    struct xla *xla = state;
+    const struct record *record = event->record;
+    xla->event_count++;
+    if (event->ph == 'M') {
+        take_name(xla, reading, event);
+    }
+    if (event->ph != 'X' || *event->cat) {
+        return false;
+    }
+    const struct piece piece = {
+        .time = event->time,
+        .correlation = record_count(record, XLA_CORRELATION),
+        .name = reading_keep(reading, record_has(record, XLA_STEP) ? record_text(record, XLA_STEP)
+                                                                   : event->name),
+        .operation = record_has(record, XLA_OPERATION) && !starts_with(event->name, "end: ")
+                         ? reading_keep(reading, record_text(record, XLA_OPERATION))
+                         : NULL,
+        .thread = find_track(xla, record_text(record, FIELD_PID), record_text(record, FIELD_TID)),
+        .device = as_rank(record_count(record, XLA_ORDINAL)),
+        .is_step = record_has(record, XLA_STEP)};
+    LIST_ADD(&xla->pieces, piece);
+    return true;
+}
+
+/* The ordinal in /device:GPU:3 or /device:TPU:0 (pid 2), or UNKNOWN on the host. */
+static int device_of(const struct xla *xla, const struct piece *piece) {
+    const char *process = xla->tracks.items[xla->tracks.items[piece->thread].process].name;
+    const char *type = process ? strstr(process, "/device:") : NULL;
+    const char *colon = type ? strchr(type + strlen("/device:"), ':') : NULL;
+    int64_t ordinal = 0;
+    return colon && !starts_with(type, "/device:CUSTOM") && decimal_parse(colon + 1, 0, &ordinal)
+               ? as_rank(ordinal)
+               : UNKNOWN;
+}
+
+static bool is_on(const struct xla *xla, const struct piece *piece, const char *thread_prefix) {
+    const char *thread = xla->tracks.items[piece->thread].name;
+    return thread && starts_with(thread, thread_prefix);
+}
+
+static bool has_device_work(const struct xla *xla, const char *thread_prefix) {
+    FOR_EACH(piece, &xla->pieces) {
+        if (is_on(xla, piece, thread_prefix) && device_of(xla, piece) != UNKNOWN) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/*
+ * Takes the host's markers and launches. Keeps the devices' markers, and their work on threads
+ * named `work_threads`; or, if that is NULL, the work of CPU devices.
+ */
+static void sift(struct xla *xla, const char *work_threads) {
+    size_t kept = 0;
+    FOR_EACH(piece, &xla->pieces) {
+        const int device = device_of(xla, piece);
+        bool is_kept = false;
+        if (device != UNKNOWN) {
+            piece->device = device;
+            piece->is_step = is_on(xla, piece, "Steps");
+            is_kept = work_threads && (piece->is_step || is_on(xla, piece, work_threads));
+        } else if (piece->is_step) {
+            LIST_ADD(&xla->host_markers, (struct marker){piece->time, piece->name});
+        } else if (piece->correlation != UNKNOWN) {
+            LIST_ADD(&xla->launches, (struct launch){piece->correlation, piece->time.start, 0});
+        } else {
+            is_kept = !work_threads && piece->operation && piece->device != UNKNOWN;
+        }
+        if (is_kept) {
+            xla->pieces.items[kept++] = *piece;
+        }
+    }
+    xla->pieces.count = kept;
+}
+
+static int markers_first_by_device(const void *left, const void *right) {
+    const struct piece *a = left;
+    const struct piece *b = right;
+    ORDER_BY(a->device, b->device);
+    ORDER_BY(b->is_step, a->is_step);
+    return 0;
+}
+
+enum hardware {
+    HARDWARE_GPU,
+    HARDWARE_TPU,
+    HARDWARE_CPU
+};
+
+static void place(const struct xla *xla, struct reading *reading, struct rank *rank,
+                  const struct piece *piece, enum hardware hardware) {
+    if (starts_with(piece->name, "Memcpy") || starts_with(piece->name, "Memset")) {
+        return;
+    }
+    if (piece->time.start == 0 && piece->time.end == 0) {
+        reading->bad_times++;
+        return;
+    }
+    int64_t launch_time = piece->time.start;
+    if (hardware == HARDWARE_GPU && xla->host_markers.count > 0) {
+        const struct launch *launch = launches_find(&xla->launches, piece->correlation);
+        launch_time = launch ? launch->time : NO_LAUNCH;
+    }
+    const char *operation = piece->operation ? piece->operation : piece->name;
+    const bool is_collective = is_xla_collective(operation);
+    struct span span = {.time = piece->time, .name = piece->name};
+    if (!is_collective && !matches_pattern(reading->patterns, piece->name) &&
+        !(hardware == HARDWARE_GPU && is_communication_kernel(piece->name))) {
+        rank_add_span(rank, span, launch_time, NULL);
+        return;
+    }
+    span.role = hardware == HARDWARE_CPU ? ROLE_HOST_COMMUNICATION : ROLE_DEVICE_COMMUNICATION;
+    struct traits traits = traits_of_name(is_collective ? operation : piece->name);
+    /* Independent operations may run in any order, but each has the same name on every device. */
+    traits.group = is_collective ? hash_text(operation) : 0;
+    rank_add_span(rank, span, launch_time, &traits);
+}
+
+/* Returns the first piece of the next device. */
+static const struct piece *add_device(struct xla *xla, struct reading *reading,
+                                      const struct piece *piece, enum hardware hardware) {
+    const struct piece *end = xla->pieces.items + xla->pieces.count;
+    const int device = piece->device;
+    struct markers own = {0};
+    for (; piece < end && piece->device == device && piece->is_step; piece++) {
+        LIST_ADD(&own, (struct marker){piece->time, piece->name});
+    }
+    if (piece < end && piece->device == device) {
+        struct markers *markers = xla->host_markers.count > 0 ? &xla->host_markers : &own;
+        struct rank *rank = reading_add_rank(reading, device, markers, false);
+        for (; piece < end && piece->device == device; piece++) {
+            place(xla, reading, rank, piece, hardware);
+        }
+    }
+    LIST_FREE(&own);
+    return piece;
+}
+
+static void finish(void *state, struct reading *reading) {
+    /* A device's other threads restate the same time. */
+    static const char *const work_threads[] = {
+        [HARDWARE_GPU] = "Stream #", [HARDWARE_TPU] = "XLA Ops", [HARDWARE_CPU] = NULL};
+    struct xla *xla = state;
+    if (xla->event_count >= EXPORT_LIMIT && xla->pieces.count <= EXPORT_LIMIT) {
+        note(&reading->trace->warnings,
+             "it is at XLA's limit of %d events, so some are probably missing: raise "
+             "TF_PROFILER_TRACE_VIEWER_MAX_EVENTS",
+             EXPORT_LIMIT);
+    }
+    enum hardware hardware = HARDWARE_GPU;
+    while (hardware != HARDWARE_CPU && !has_device_work(xla, work_threads[hardware])) {
+        hardware++;
+    }
+    sift(xla, work_threads[hardware]);
+    launches_sort(&xla->launches);
+    LIST_SORT(&xla->pieces, markers_first_by_device);
+    for (size_t i = 0; i < xla->pieces.count;) {
+        i = (size_t)(add_device(xla, reading, &xla->pieces.items[i], hardware) - xla->pieces.items);
+    }
+}
+
+static void release(void *state) {
+    struct xla *xla = state;
+    names_free(&xla->track_keys);
+    LIST_FREE(&xla->tracks);
+    LIST_FREE(&xla->pieces);
+    LIST_FREE(&xla->host_markers);
+    LIST_FREE(&xla->launches);
+}
+
+const struct format xla_format = {.name = "xla",
+                                  .clock = CLOCK_OF_FILE,
+                                  .numbers_devices = true,
+                                  .state_bytes = sizeof(struct xla),
+                                  .take = take,
+                                  .finish = finish,
+                                  .release = release};

@@ -1,0 +1,100 @@
+#include "rondo/analyze/input/document.h"
+
+#include "util/hash.h"
+
+enum token document_reject(struct document *document, struct scanner *scanner, const char *why) {
+    document->is_foreign |= scanner->error.length == 0;
+    return scanner_fail(scanner, "not a trace: %s", why);
+}
+
+static void count_damage(struct document *document, uint64_t offset) {
+    if (document->damaged_events++ == 0) {
+        document->first_damage_offset = offset;
+    }
+}
+
+static enum token read_events(struct document *document, struct scanner *scanner) {
+    const int depth = scanner->depth;
+    document->has_event_array = true;
+    for (bool is_first = true;; is_first = false) {
+        enum token token = scan_event(scanner);
+        if (token == TOKEN_CLOSE || token == TOKEN_END) {
+            return token;
+        }
+        if (is_first && token != TOKEN_OBJECT) {
+            return document_reject(document, scanner, "its array does not hold events");
+        }
+        if (token != TOKEN_OBJECT ||
+            document->read_event(scanner, document->context) != TOKEN_CLOSE) {
+            count_damage(document, scanner_offset(scanner));
+            scan_recover(scanner, depth);
+        }
+    }
+}
+
+static enum token read_comms(struct document *document, struct scanner *scanner) {
+    struct record comm = {0};
+    enum token token;
+    while ((token = scan_element(scanner)) == TOKEN_OBJECT) {
+        record_clear(&comm);
+        token = record_read(&comm, SCOPE_HEADER, scanner);
+        if (token != TOKEN_CLOSE) {
+            break;
+        }
+        LIST_ADD(&document->comm_sizes, (struct comm_size){hash_text(record_text(&comm, HEADER_ID)),
+                                                           record_count(&comm, HEADER_SIZE)});
+    }
+    record_free(&comm);
+    return token;
+}
+
+static enum token read_header(struct document *document, struct record *record,
+                              struct scanner *scanner) {
+    const bool is_outermost = record == &document->header;
+    enum token token;
+    while ((token = scan_key(scanner)) == TOKEN_STRING) {
+        const enum field field = record_find_field(scanner, SCOPE_HEADER);
+        token = scan_value(scanner);
+        if (is_outermost && field == HEADER_MERGED) {
+            token = document_reject(document, scanner, "it is the output of --merge");
+        } else if (is_outermost && field == HEADER_EVENTS && token == TOKEN_ARRAY) {
+            token = read_events(document, scanner);
+        } else if (field == HEADER_DISTRIBUTED && token == TOKEN_OBJECT) {
+            token = read_header(document, &document->distributed, scanner);
+        } else if (field == HEADER_OWN && token == TOKEN_OBJECT) {
+            token = read_header(document, &document->own, scanner);
+        } else if (record == &document->own && field == HEADER_COMMS && token == TOKEN_ARRAY) {
+            token = read_comms(document, scanner);
+        } else {
+            token = record_read_value(record, field, scanner, token);
+        }
+        if (token != TOKEN_CLOSE) {
+            break;
+        }
+    }
+    return token;
+}
+
+void document_read(struct document *document, struct scanner *scanner, enum token token) {
+    if (token == TOKEN_END) {
+        document_reject(document, scanner, "it is empty");
+        return;
+    }
+    if (token == TOKEN_ARRAY) {
+        token = read_events(document, scanner);
+    } else if (token == TOKEN_OBJECT) {
+        token = read_header(document, &document->header, scanner);
+    }
+    document->is_cut = token == TOKEN_END;
+    if (!document->has_event_array) {
+        document_reject(document, scanner,
+                        token == TOKEN_JUNK ? "it is not JSON" : "it has no traceEvents array");
+    }
+}
+
+void document_free(struct document *document) {
+    record_free(&document->header);
+    record_free(&document->distributed);
+    record_free(&document->own);
+    LIST_FREE(&document->comm_sizes);
+}

@@ -1,0 +1,200 @@
+#include "rondo/analyze/kinds.h"
+
+#include "util/util.h"
+
+#include <ctype.h>
+#include <string.h>
+
+struct word {
+    const char *letters;
+    int value;
+};
+
+bool matches_pattern(const struct patterns *patterns, const char *name) {
+    FOR_EACH(pattern, patterns) {
+        if (regexec(pattern, name, 0, NULL, 0) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Ignores case and separators, so "allreduce" is spelt by All_Reduce. Returns the end, or NULL. */
+static const char *spells(const char *at, const char *letters) {
+    for (; *letters; letters++) {
+        if (tolower((unsigned char)*at++) != *letters) {
+            return NULL;
+        }
+        at += letters[1] && (*at == '_' || *at == '-');
+    }
+    return at;
+}
+
+/* Only where a word starts: small_gather is no all-gather. */
+static bool mentions(const char *name, size_t length, const char *letters) {
+    for (size_t i = 0; i < length; i++) {
+        const int previous = i > 0 ? (unsigned char)name[i - 1] : 0;
+        const bool starts_word =
+            !isalpha(previous) || (islower(previous) && isupper((unsigned char)name[i]));
+        if (starts_word && spells(name + i, letters)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Up to the template arguments or parameters, which may name anything. */
+static size_t function_name_length(const char *name) {
+    static const char unnamed[] = "(anonymous namespace)";
+    size_t length = strcspn(name, "<(");
+    while (starts_with(name + length, unnamed)) {
+        length += strlen(unnamed);
+        length += strcspn(name + length, "<(");
+    }
+    return length;
+}
+
+bool is_communication_kernel(const char *name) {
+    static const char *const words[] = {
+        "rccl",        "msccl",       "hccl",          "oneccl",   "nvshmem",
+        "allreduce",   "allgather",   "reducescatter", "alltoall", "crossdevicereduce",
+        "quickreduce", "userbuffers", "dpsk::ep::",    "deepep::",
+    };
+    /* Inductor names a fused kernel after every operation that fed it. */
+    if (starts_with(name, "triton_")) {
+        return false;
+    }
+    const size_t length = function_name_length(name);
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (mentions(name, length, words[i])) {
+            return true;
+        }
+    }
+    return strcasestr(name, "nccl") != NULL;
+}
+
+/* Whether the name is one of the words, followed by its end or one of `ends`. */
+static bool is_one_of(const char *name, const char *const *words, size_t count, const char *ends) {
+    for (size_t i = 0; i < count; i++) {
+        const char *end = spells(name, words[i]);
+        if (end && strchr(ends, *end)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool is_paddle_communication(const char *operator_name) {
+    static const char *const parts[] = {
+        "allreduce", "allgather", "reducescatter", "alltoall", "cbroadcast", "creduce", "rpc"};
+    /* Whole names: broadcast_tensors is local. */
+    static const char *const wholes[] = {"broadcast", "barrier", "sendv2",      "recvv2",
+                                         "psend",     "precv",   "partialsend", "partialrecv"};
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        if (mentions(operator_name, strlen(operator_name), parts[i])) {
+            return true;
+        }
+    }
+    return is_one_of(operator_name, wholes, COUNT_OF(wholes), " ");
+}
+
+bool is_xla_collective(const char *operation) {
+    static const char *const words[] = {
+        "allreduce",
+        "allgather",
+        "reducescatter",
+        "alltoall",
+        "raggedalltoall",
+        "collectivepermute",
+        "collectivebroadcast",
+        "ppermute",
+        "psum",
+        "psuminvariant",
+        "psumscatter",
+        "pmax",
+        "pmin",
+        "allgatherinvariant",
+        "send",
+        "recv",
+    };
+    return is_one_of(operation, words, COUNT_OF(words), ".-");
+}
+
+static int first_mentioned(const char *name, const struct word *words, size_t count, int absent) {
+    const size_t length = function_name_length(name);
+    for (size_t i = 0; i < count; i++) {
+        if (mentions(name, length, words[i].letters)) {
+            return words[i].value;
+        }
+    }
+    return absent;
+}
+
+struct traits traits_of_name(const char *name) {
+    static const struct word kinds[] = {
+        {"reducescatter", KIND_REDUCE_SCATTER},
+        {"psumscatter", KIND_REDUCE_SCATTER},
+        {"allreduce", KIND_ALL_REDUCE},
+        {"crossdevicereduce", KIND_ALL_REDUCE},
+        {"psum", KIND_ALL_REDUCE},
+        {"pmax", KIND_ALL_REDUCE},
+        {"pmin", KIND_ALL_REDUCE},
+        {"allgather", KIND_ALL_GATHER},
+        {"alltoall", KIND_ALL_TO_ALL},
+        {"sendrecv", KIND_SEND_RECV},
+        {"permute", KIND_SEND_RECV},
+        {"ppermute", KIND_SEND_RECV},
+        {"broadcast", KIND_BROADCAST},
+        {"barrier", KIND_BARRIER},
+        {"gather", KIND_GATHER},
+        {"scatter", KIND_SCATTER},
+        {"reduce", KIND_REDUCE},
+        {"send", KIND_SEND},
+        {"recv", KIND_RECV},
+    };
+    return (struct traits){.kind = first_mentioned(name, kinds, COUNT_OF(kinds), KIND_OTHER),
+                           .group_size = UNKNOWN,
+                           .bytes = UNKNOWN,
+                           .sequence = UNKNOWN};
+}
+
+const char *kind_name(int kind) {
+    if (kind < KIND_COUNT) {
+        return kind_table[kind].name;
+    }
+    return kind == KIND_SEND_RECV ? "send_recv" : "other";
+}
+
+int64_t multiply_sizes(int64_t a, int64_t b) {
+    int64_t product = 0;
+    return a < 0 || b < 0 || __builtin_mul_overflow(a, b, &product) ? UNKNOWN : product;
+}
+
+int64_t bytes_of(int64_t count, const char *type) {
+    /* The first that the type contains decides. */
+    static const struct word sizes[] = {
+        {"complexdouble", 16},
+        {"complex<double", 16},
+        {"complexhalf", 4},
+        {"complex", 8},
+        {"float8", 1},
+        {"int8", 1},
+        {"16", 2},
+        {"64", 8},
+        {"half", 2},
+        {"short", 2},
+        {"double", 8},
+        {"long", 8},
+        {"float", 4},
+        {"int", 4},
+        {"char", 1},
+        {"byte", 1},
+        {"bool", 1},
+    };
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        if (strcasestr(type, sizes[i].letters)) {
+            return multiply_sizes(count, sizes[i].value);
+        }
+    }
+    return UNKNOWN;
+}

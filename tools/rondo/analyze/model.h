@@ -1,0 +1,148 @@
+/* What is kept of a trace, whatever its format. */
+#ifndef RONDO_ANALYZE_MODEL_H
+#define RONDO_ANALYZE_MODEL_H
+
+#include "rondo/analyze/intervals.h"
+#include "rondo/analyze/names.h"
+
+#include <sys/stat.h>
+
+enum {
+    UNKNOWN = -1,
+    NO_STEP = -1
+};
+
+struct figures {
+    int64_t step;
+    int64_t communication;
+    int64_t computation;
+    int64_t overlap;
+    int64_t others;
+    int64_t host_calls;
+    int64_t device_calls;
+};
+
+struct step {
+    const char *label;
+    struct interval marker;
+    struct interval extent; /* the marker, stretched over the step's work */
+    int longest_so_far;     /* of the steps up to this one, that whose marker ends last */
+    struct figures figures;
+};
+
+enum role {
+    ROLE_COMPUTATION,
+    ROLE_HOST_COMMUNICATION,
+    ROLE_DEVICE_COMMUNICATION
+};
+
+struct span {
+    struct interval time;
+    const char *name;
+    enum role role;
+    int step;
+};
+
+/* What a trace says of a collective. */
+struct traits {
+    int kind;       /* see kinds.h */
+    int group_size; /* these three may be UNKNOWN */
+    int64_t bytes;
+    int64_t sequence;
+    uint64_t group;    /* a hash; 0 if the trace names none */
+    bool is_per_rank;  /* `bytes` has yet to be multiplied by the group's size */
+    bool is_unmatched; /* its length says nothing of waiting */
+};
+
+struct collective {
+    struct interval time;
+    struct traits traits;
+    int step;
+    int64_t wait; /* for the last rank, from the start; or UNKNOWN */
+};
+
+/* One of the proxy's states, such as SendWait. */
+struct phase {
+    const char *name;
+    int64_t count;
+    int64_t total; /* concurrent spans added up */
+    int64_t busy;  /* their union */
+};
+
+/* One document of one file. */
+struct trace {
+    const char *path;
+    const struct format *format;
+    struct names names; /* owns every name and label of its ranks */
+    struct notes warnings;
+    int64_t first_time; /* of any event's ts */
+    int64_t base_time;  /* added to ts, it gives the wall clock */
+    int64_t span_shift; /* added to a span's time, it gives ts */
+    int64_t offset;     /* added to ts, it gives the time on the common timeline */
+};
+
+struct wait {
+    int culprit; /* an index into the ranks */
+    int64_t time;
+};
+
+struct rank {
+    struct trace *trace;
+    int number;      /* or UNKNOWN, until all files are read */
+    bool is_clipped; /* spans count in every step that they cross, and stretch none */
+    LIST(struct step) steps;
+    LIST(struct span) spans;
+    LIST(struct collective) collectives;
+    LIST(struct phase) phases;
+    int64_t outside_steps; /* spans that are in none */
+    struct figures all;
+
+    /* Over the collectives that were matched with other ranks'. */
+    int64_t matched_calls;
+    int64_t last_arrivals;
+    int64_t transferring;
+    int64_t waiting;
+    int64_t delay;
+    int64_t caused_waiting; /* summed over the other ranks */
+    LIST(struct wait) waits;
+};
+
+struct ranks {
+    struct rank *items;
+    size_t count;
+    size_t capacity;
+};
+
+struct input {
+    char *path;
+    struct stat file;
+    bool is_named; /* by the user, not found in a folder */
+    LIST(struct trace *) traces;
+    struct ranks ranks; /* until all files are read */
+    struct notes warnings;
+    struct notes errors;
+};
+
+/* The collectives of one kind and size, on all ranks. */
+struct bandwidth {
+    int kind;
+    int group_size;
+    int64_t bytes;
+    int64_t calls;
+    int64_t time;
+    int64_t transfer_time; /* without the waits that are known */
+    double algorithm;      /* GB/s, or 0 if the trace cannot tell */
+    double bus;
+};
+
+struct analysis {
+    LIST(struct input) inputs;
+    struct ranks ranks;
+    LIST(struct bandwidth) bandwidths;
+    LIST(const struct rank *) stragglers; /* the worst first */
+    struct notes findings;
+    struct notes warnings;
+    struct notes errors;
+};
+
+#endif

@@ -1,0 +1,219 @@
+#include "rondo/analyze/read.h"
+
+#include "rondo/analyze/formats/format.h"
+#include "util/util.h"
+
+#include <inttypes.h>
+
+enum {
+    /* So many objects with no event among them are some other data. */
+    PATIENCE_OBJECTS = 1000
+};
+
+/* Paddle shares categories with Kineto, and must be asked first. */
+static const struct format *const formats[] = {&paddle_format, &kineto_format, &xla_format,
+                                               &rondo_format, &proxy_format};
+
+struct reader {
+    struct reading reading;
+    struct record record;
+    void *states[COUNT_OF(formats)];
+    int64_t taken[COUNT_OF(formats)];
+    int64_t strangers; /* spans that no format took */
+    const char *strange_cat;
+    int64_t spans_taken[COUNT_OF(formats)];
+    int64_t shapeless; /* events that may be work, but are no whole spans */
+    int64_t objects;
+    bool has_events;
+};
+
+static void offer(struct reader *reader, struct event *event) {
+    struct trace *trace = reader->reading.trace;
+    const bool is_span = event->ph == 'X' || event->ph == 'b' || event->ph == 'e';
+    if (event->ph != 'M' && !event_read_times(event)) {
+        reader->reading.bad_times += is_span;
+        return;
+    }
+    if (event->time.end != 0) {
+        trace->first_time = min_time(trace->first_time, event->time.start);
+    }
+    for (size_t i = 0; i < COUNT_OF(formats) && (is_span || event->ph == 'M'); i++) {
+        if (formats[i]->take(reader->states[i], &reader->reading, event)) {
+            reader->taken[i]++;
+            reader->spans_taken[i] += event->ph == 'X';
+            return;
+        }
+    }
+    if (event->ph == 'X' && reader->strangers++ == 0) {
+        reader->strange_cat = reading_keep(&reader->reading, event->cat);
+    }
+}
+
+static enum token read_event(struct scanner *scanner, void *context) {
+    struct reader *reader = context;
+    struct record *record = &reader->record;
+    record_clear(record);
+    const enum token token = record_read(record, SCOPE_EVENT, scanner);
+    reader->has_events |= record_has(record, FIELD_PH);
+    if (!reader->has_events && ++reader->objects > PATIENCE_OBJECTS) {
+        return document_reject(&reader->reading.document, scanner, "its objects are not events");
+    }
+    struct event event = event_of(record);
+    if (token == TOKEN_CLOSE && event.ph) {
+        offer(reader, &event);
+    }
+    if (token == TOKEN_CLOSE) {
+        reader->shapeless += event.ph ? event.ph == 'B' : *event.name != '\0';
+    }
+    return token;
+}
+
+/* An index into the formats, or UNKNOWN. The header speaks only for a trace with no work. */
+static int choose_format(const struct reader *reader) {
+    const struct document *document = &reader->reading.document;
+    const struct format *declared = record_has(&document->own, HEADER_VERSION) ? &rondo_format
+                                    : record_has(&document->distributed, HEADER_RANK) ||
+                                            record_is(&document->header, HEADER_SCHEMA, "1")
+                                        ? &kineto_format
+                                        : NULL;
+    int chosen = UNKNOWN;
+    int64_t most = 0;
+    for (size_t i = 0; i < COUNT_OF(formats); i++) {
+        const int64_t votes = 2 * reader->taken[i] + (formats[i] == declared);
+        if (votes > most) {
+            most = votes;
+            chosen = (int)i;
+        }
+    }
+    return chosen;
+}
+
+static void warn_of_losses(const struct reading *reading, size_t first_rank, uint64_t end_offset) {
+    const struct document *document = &reading->document;
+    struct notes *warnings = &reading->trace->warnings;
+    if (document->is_cut) {
+        note(warnings, "it is cut off at offset %" PRIu64, end_offset);
+    }
+    if (document->damaged_events > 0) {
+        note(warnings, "damaged events dropped: %" PRIu64 ", the first at offset %" PRIu64,
+             document->damaged_events, document->first_damage_offset);
+    }
+    if (reading->bad_times > 0) {
+        note(warnings, "events dropped for lost, negative or impossible times: %" PRId64,
+             reading->bad_times);
+    }
+    int64_t outside = 0;
+    for (size_t i = first_rank; i < reading->ranks->count; i++) {
+        outside += reading->ranks->items[i].outside_steps;
+    }
+    if (outside > 0) {
+        note(warnings, "kernels or operations left out, as no step launched them: %" PRId64,
+             outside);
+    }
+}
+
+static void finish_trace(struct reader *reader, struct scanner *scanner) {
+    struct reading *reading = &reader->reading;
+    struct trace *trace = reading->trace;
+    const size_t first_rank = reading->ranks->count;
+    const int chosen = choose_format(reader);
+    if (chosen != UNKNOWN) {
+        trace->format = formats[chosen];
+        trace->format->finish(reader->states[chosen], reading);
+    }
+    if (reading->ranks->count == first_rank) {
+        document_reject(&reading->document, scanner,
+                        "it holds no work recorded by Rondo, PyTorch, Paddle, XLA or NCCL");
+    }
+    const int64_t base_time = record_count(&reading->document.header, HEADER_BASE_TIME);
+    trace->base_time = base_time > 0 && is_time_in_range(base_time) ? base_time : 0;
+    if (reader->strangers > 0) {
+        note(&trace->warnings, "spans of unknown categories, such as '%.80s', left out: %" PRId64,
+             reader->strange_cat, reader->strangers);
+    }
+    for (int i = 0; i < (int)COUNT_OF(formats); i++) {
+        reader->shapeless += i != chosen ? reader->spans_taken[i] : 0;
+    }
+    if (reader->shapeless > 0) {
+        note(&trace->warnings,
+             "events left out, as they have no phase, are B and E pairs, or are of another "
+             "format: %" PRId64,
+             reader->shapeless);
+    }
+    warn_of_losses(reading, first_rank, scanner_offset(scanner));
+}
+
+static void trace_free(struct trace *trace) {
+    names_free(&trace->names);
+    notes_free(&trace->warnings);
+    free(trace);
+}
+
+/* Returns whether the scanner's error, if any, says only that this is no trace. */
+static bool read_trace(struct input *input, const struct patterns *patterns,
+                       struct scanner *scanner, enum token token) {
+    struct trace *trace = NEW(struct trace);
+    *trace = (struct trace){.path = input->path, .first_time = INT64_MAX};
+    struct reader reader = {.reading = {.patterns = patterns,
+                                        .document = {.read_event = read_event, .context = &reader},
+                                        .trace = trace,
+                                        .ranks = &input->ranks}};
+    for (size_t i = 0; i < COUNT_OF(formats); i++) {
+        reader.states[i] = allocated(calloc(1, formats[i]->state_bytes));
+    }
+    document_read(&reader.reading.document, scanner, token);
+    if (scanner->error.length == 0) {
+        finish_trace(&reader, scanner);
+    }
+    if (scanner->error.length == 0) {
+        LIST_ADD(&input->traces, trace);
+    } else {
+        trace_free(trace);
+    }
+    for (size_t i = 0; i < COUNT_OF(formats); i++) {
+        formats[i]->release(reader.states[i]);
+        free(reader.states[i]);
+    }
+    record_free(&reader.record);
+    document_free(&reader.reading.document);
+    return reader.reading.document.is_foreign;
+}
+
+void input_read(struct input *input, const struct patterns *patterns, bool keeps_spans) {
+    struct scanner scanner;
+    scanner_open(&scanner, input->path);
+    bool is_foreign = false;
+    enum token token = scan_outermost(&scanner);
+    do {
+        is_foreign = read_trace(input, patterns, &scanner, token);
+    } while ((token = scan_outermost(&scanner)) != TOKEN_END);
+
+    if (is_foreign && input->traces.count > 0) {
+        note(&input->warnings, "the rest was left out: %s", scanner.error.string);
+    } else if (is_foreign && !input->is_named) {
+        note(&input->warnings, "skipped: %s", scanner.error.string);
+    } else if (scanner.error.length > 0) {
+        note(&input->errors, "%s", scanner.error.string);
+    }
+    scanner_close(&scanner);
+    FOR_EACH(rank, &input->ranks) {
+        rank_add_figures(rank);
+        if (!keeps_spans) {
+            LIST_FREE(&rank->spans);
+        }
+    }
+}
+
+void input_free(struct input *input) {
+    FOR_EACH(rank, &input->ranks) {
+        rank_free(rank);
+    }
+    FOR_EACH(trace, &input->traces) {
+        trace_free(*trace);
+    }
+    LIST_FREE(&input->ranks);
+    LIST_FREE(&input->traces);
+    notes_free(&input->warnings);
+    notes_free(&input->errors);
+    free(input->path);
+}

@@ -1,0 +1,178 @@
+/* `rondo bench`: starts the processes and threads, and gives each its libraries and its device. */
+#include "config/settings.h"
+#include "exec/gpu/kernels/kernel_image.h"
+#include "gpu/driver.h"
+#include "rondo/arguments.h"
+#include "rondo/bench/cuda.h"
+#include "rondo/bench/fatal.h"
+#include "rondo/bench/nccl.h"
+#include "rondo/bench/pinning.h"
+#include "rondo/bench/setup.h"
+#include "rondo/bench/sweep.h"
+#include "rondo/commands.h"
+#include "rondo/drop_in.h"
+#include "rondo/run/launch.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum {
+    DEFAULT_PROCESSES = 2
+};
+
+/* Each process has a copy, and only the board is shared. */
+struct bench {
+    struct options options;
+    struct team_board *board;
+    const struct device *device;
+    struct library libraries[MAX_CONTENDERS];
+    int library_count;
+};
+
+struct worker_thread {
+    const struct bench *bench;
+    int index;
+    pthread_t thread;
+    size_t wrong;
+};
+
+static size_t measure_collective(struct contender *const *contenders, int count) {
+    for (int i = 0; i < count; i++) {
+        nccl_share_id(contenders[i]);
+        nccl_connect(contenders[i]);
+    }
+    const size_t wrong = sweep(contenders, count);
+    for (int i = 0; i < count; i++) {
+        nccl_disconnect(contenders[i]);
+    }
+    return wrong;
+}
+
+static void *worker_main(void *argument) {
+    struct worker_thread *thread = argument;
+    const struct bench *bench = thread->bench;
+    const int count = bench->library_count;
+    struct worker worker = {.options = &bench->options,
+                            .device = bench->device,
+                            .team = {.board = bench->board,
+                                     .index = thread->index,
+                                     .size = options_worker_count(&bench->options)}};
+    struct contender *contenders[MAX_CONTENDERS];
+    worker_open(&worker);
+    for (int i = 0; i < count; i++) {
+        contenders[i] = nccl_contender_create(&worker, &bench->libraries[i]);
+    }
+    thread->wrong = bench->options.setup ? measure_setup(contenders, count)
+                                         : measure_collective(contenders, count);
+    for (int i = 0; i < count; i++) {
+        nccl_contender_destroy(contenders[i]);
+    }
+    worker_close(&worker);
+    return NULL;
+}
+
+/* Only the job's processes may ask: CUDA does not work after a fork. */
+static const struct device *choose_device(const struct options *options) {
+    const bool defaults_to_host = !gpu_kernel_architectures();
+    if (options->device == DEVICE_HOST || (options->device == AUTOMATIC && defaults_to_host)) {
+        return &host_device;
+    }
+    int gpu_count = 0;
+    if (cuda_driver_load(&gpu_count) != RONDO_OK) {
+        fatal("%s; --device host needs no GPU", rondo_last_error());
+    }
+    if (gpu_count == 0 && options->device == DEVICE_CUDA) {
+        fatal("--device cuda found no GPU");
+    }
+    return gpu_count ? &cuda_device : &host_device;
+}
+
+static void prepare_process(struct bench *bench) {
+    struct options *options = &bench->options;
+    bench->device = choose_device(options);
+    const bool on_host = bench->device == &host_device;
+    if (on_host && options->graph_replays) {
+        fatal("-G needs a GPU");
+    }
+    if (on_host) {
+        pinning_choose(options);
+    }
+    if (setenv("RONDO_DEVICE", on_host ? "host" : "auto", 1) != 0) {
+        fatal("cannot set RONDO_DEVICE: %s", strerror(errno));
+    }
+    library_load(&bench->libraries[bench->library_count++], options->library, NULL);
+    if (options->peer) {
+        library_load(&bench->libraries[bench->library_count++], options->peer, bench->libraries);
+    }
+}
+
+static int process_main(int process, void *context) {
+    struct bench *bench = context;
+    const int thread_count = bench->options.threads;
+    fatal_set_rank(process * thread_count * bench->options.ranks_per_thread);
+    fatal_after(bench->options.timeout);
+    prepare_process(bench);
+
+    struct worker_thread *threads = allocate_or_die((size_t)thread_count, sizeof *threads);
+    for (int i = 0; i < thread_count; i++) {
+        threads[i] = (struct worker_thread){.bench = bench, .index = process * thread_count + i};
+    }
+    for (int i = 1; i < thread_count; i++) {
+        const int error = pthread_create(&threads[i].thread, NULL, worker_main, &threads[i]);
+        if (error) {
+            fatal("cannot start a thread: %s", strerror(error));
+        }
+    }
+    worker_main(&threads[0]);
+    for (int i = 1; i < thread_count; i++) {
+        pthread_join(threads[i].thread, NULL);
+    }
+    /* Only the process that reports may fail the job, or its report could be cut short. */
+    const bool failed = process == 0 && threads[0].wrong > 0;
+    free(threads);
+    return failed ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+static bool apply_settings(struct options *options) {
+    struct settings settings;
+    if (settings_load(&settings) != RONDO_OK) {
+        return false;
+    }
+    if (options->device == AUTOMATIC && settings.device == DEVICE_CHOICE_HOST) {
+        options->device = DEVICE_HOST;
+    }
+    return true;
+}
+
+int bench_command(int argc, char **argv) {
+    static struct bench bench;
+    static char drop_in[PATH_MAX];
+    struct options *options = &bench.options;
+    if (!options_parse(argc, argv, DEFAULT_PROCESSES, options)) {
+        return EXIT_USAGE;
+    }
+    if (options->help) {
+        return EXIT_SUCCESS;
+    }
+    if (!apply_settings(options) || (!options->library && !drop_in_require(drop_in))) {
+        return EXIT_FAILURE;
+    }
+    if (!options->library) {
+        options->library = drop_in;
+    }
+    bench.board =
+        mmap(NULL, sizeof *bench.board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (bench.board == MAP_FAILED) {
+        complain("cannot map shared memory: %s", strerror(errno));
+        return EXIT_FAILURE;
+    }
+    const struct job job = {.process_count = options->processes,
+                            .noun = "process",
+                            .grace_seconds = 2,
+                            .main = process_main,
+                            .context = &bench};
+    return launch(&job);
+}

@@ -1,0 +1,54 @@
+/* The benchmark's output: nccl-tests' table, and JSON. Only the team's first worker writes. */
+#ifndef RONDO_BENCH_REPORT_H
+#define RONDO_BENCH_REPORT_H
+
+#include "rondo/bench/contender.h"
+
+#include <stdio.h>
+
+struct result {
+    bool is_measured;
+    double microseconds;
+    size_t wrong;
+};
+
+struct row {
+    struct workload workload;
+    int iterations;
+    struct result results[MAX_CONTENDERS][PLACEMENT_COUNT];
+};
+
+/* What a communicator costs. Memory is in bytes a rank, on the rank that takes most. */
+struct setup_row {
+    int contender;
+    double first_milliseconds;
+    double median_milliseconds;
+    double proportional_bytes;
+    double resident_bytes;
+    double device_bytes;
+    size_t wrong;
+};
+
+struct report {
+    const struct options *options;
+    int contender_count;
+    FILE *table; /* either may be NULL */
+    FILE *json;
+    int json_results;
+    size_t wrong;
+    int timed_results; /* the first contender's, over which the next two are summed */
+    double bus_bandwidth_sum;
+    double log_speedup_sum;
+};
+
+void report_begin(struct report *report, struct contender *const *contenders, int contender_count);
+void report_end(struct report *report);
+
+void report_headings(const struct report *report);
+void report_row(struct report *report, const struct row *row);
+void report_totals(const struct report *report);
+
+void report_setup_headings(const struct report *report);
+void report_setup_row(struct report *report, const struct setup_row *row);
+
+#endif

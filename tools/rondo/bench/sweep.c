@@ -1,0 +1,126 @@
+#include "rondo/bench/sweep.h"
+
+#include "rondo/bench/fatal.h"
+#include "rondo/bench/report.h"
+#include "rondo/bench/turns.h"
+#include "util/util.h"
+
+#include <stdlib.h>
+
+/* The values that an option stands for. */
+struct choices {
+    int first;
+    int last;
+};
+
+static struct choices choices_of(int value, int count) {
+    return value == EVERY ? (struct choices){0, count - 1} : (struct choices){value, value};
+}
+
+static int compare_doubles(const void *left, const void *right) {
+    const double a = *(const double *)left;
+    const double b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+double median(double *values, int count) {
+    qsort(values, (size_t)count, sizeof *values, compare_doubles);
+    return (values[(count - 1) / 2] + values[count / 2]) / 2;
+}
+
+static int iterations_for(const struct worker *worker, const struct workload *workload) {
+    if (worker->options->iterations != AUTOMATIC) {
+        return worker->options->iterations;
+    }
+    const struct device *device = worker->device;
+    const size_t fitting = device->pass_bytes / max_size(workload_bytes(workload), 1);
+    return (int)max_size(min_size(fitting, (size_t)device->most_iterations),
+                         (size_t)device->least_iterations);
+}
+
+/* The contenders take turns pass by pass, so that a change in the machine's state hits all. */
+static void measure(struct contender *const *contenders, int contender_count, struct row *row) {
+    const struct worker *worker = contenders[0]->worker;
+    const struct options *options = worker->options;
+    const int passes = options->passes == AUTOMATIC ? worker->device->passes : options->passes;
+    const int warmups = options->warmups == AUTOMATIC ? row->iterations / 2 + 1 : options->warmups;
+    double(*times)[MAX_PASSES] = allocate_or_die((size_t)contender_count, sizeof *times);
+
+    for (int i = 0; i < contender_count; i++) {
+        contender_load(contenders[i], &row->workload);
+        if (warmups) {
+            contender_time(contenders[i], warmups);
+        }
+    }
+    for (int pass = 0; pass < passes; pass++) {
+        for (int turn = 0; turn < contender_count; turn++) {
+            const int i = (pass + turn) % contender_count;
+            times[i][pass] = contender_time(contenders[i], row->iterations);
+        }
+    }
+    for (int i = 0; i < contender_count; i++) {
+        struct result *result = &row->results[i][row->workload.placement];
+        result->is_measured = true;
+        result->microseconds = median(times[i], passes);
+        for (int check = 0; check < options->checks; check++) {
+            result->wrong += contender_check(contenders[i], &row->workload);
+        }
+    }
+    free(times);
+}
+
+static void sweep_sizes(struct contender *const *contenders, int contender_count,
+                        const struct workload *workload, struct report *report) {
+    const struct worker *worker = contenders[0]->worker;
+    const struct options *options = worker->options;
+    const struct choices placements = choices_of(options->placement, PLACEMENT_COUNT);
+    for (int size = 0; size < options->size_count; size++) {
+        if (options->turns) {
+            turns_await(worker->turns);
+        }
+        struct row row = {.workload = *workload};
+        workload_set_size(&row.workload, options->sizes[size]);
+        row.iterations = iterations_for(worker, &row.workload);
+        for (int placement = placements.first; placement <= placements.last; placement++) {
+            row.workload.placement = placement;
+            if (workload_is_defined(&row.workload)) {
+                measure(contenders, contender_count, &row);
+            }
+        }
+        report_row(report, &row);
+    }
+}
+
+size_t sweep(struct contender *const *contenders, int contender_count) {
+    const struct options *options = contenders[0]->worker->options;
+    const struct kind_info *kind = &kind_table[options->kind];
+    const int rank_count = options_rank_count(options);
+    const struct choices types = choices_of(options->type, TYPE_COUNT);
+    const struct choices ops = choices_of(kind->reduces ? options->op : OP_COPY, OP_COPY);
+    const struct choices roots = kind->rooted == ROOTED_NOT ? (struct choices){-1, -1}
+                                                            : choices_of(options->root, rank_count);
+
+    struct report report;
+    report_begin(&report, contenders, contender_count);
+    report_headings(&report);
+    for (int cycle = 0; cycle < options->cycles; cycle++) {
+        for (int type = types.first; type <= types.last; type++) {
+            for (int op = ops.first; op <= ops.last; op++) {
+                for (int root = roots.first; root <= roots.last; root++) {
+                    const struct workload workload = {.kind = options->kind,
+                                                      .type = type,
+                                                      .op = op,
+                                                      .root = root,
+                                                      .rank_count = rank_count};
+                    sweep_sizes(contenders, contender_count, &workload, &report);
+                }
+            }
+        }
+    }
+    if (options->turns) {
+        turns_await(contenders[0]->worker->turns); /* shutting down would disturb the others */
+    }
+    report_totals(&report);
+    report_end(&report);
+    return report.wrong;
+}

@@ -1,0 +1,161 @@
+/* `rondo info`: the build, the machine and the settings. */
+#include "algo/algo.h"
+#include "config/settings.h"
+#include "exec/gpu/kernels/kernel_image.h"
+#include "gpu/driver.h"
+#include "reduce/reduce.h"
+#include "rondo/analyze/input/source.h"
+#include "rondo/arguments.h"
+#include "rondo/commands.h"
+#include "rondo/drop_in.h"
+#include "rondo/info/network.h"
+#include "trace/nvtx.h"
+#include "util/util.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+static bool print_instruction_sets(enum isa wanted) {
+    fputs("Instruction sets:", stdout);
+    for (int isa = ISA_PORTABLE; isa <= ISA_NEON; isa++) {
+        const struct reduce_kernels *kernels = reduce_kernels_for(isa);
+        if (kernels) {
+            printf(" %s", kernels->name);
+        }
+    }
+    const struct reduce_kernels *in_use = reduce_kernels_for(wanted);
+    printf(" (in use: %s)\n", in_use ? in_use->name : "none");
+    if (!in_use) {
+        complain("RONDO_ISA names an instruction set that this build or this CPU lacks");
+    }
+    return in_use != NULL;
+}
+
+static void print_build(void) {
+    char path[PATH_MAX];
+    const bool has_drop_in = drop_in_locate(path);
+    const char *architectures = gpu_kernel_architectures();
+    printf("Rondo %s\n", rondo_version());
+    printf("Drop-in: %s%s\n", path, has_drop_in ? "" : " (missing)");
+    printf("GPU kernels: %s\n", architectures ? architectures : "none (built without CUDA)");
+    printf("NVTX: %s\n", nvtx_is_built_in() ? "yes" : "no (built without its headers)");
+    const char *zlib = source_zlib_version();
+    printf("zlib: %s\n", zlib ? zlib : "none (analyze cannot read gzip)");
+}
+
+static void print_cpu_model(void) {
+    static const char key[] = "model name";
+    FILE *file = fopen("/proc/cpuinfo", "re");
+    if (!file) {
+        return;
+    }
+    for (char line[256]; fgets(line, sizeof line, file);) {
+        const char *value = strstr(line, ": ");
+        if (value && strncmp(line, key, strlen(key)) == 0) {
+            printf(", %.*s", (int)strcspn(value + 2, "\n"), value + 2);
+            break;
+        }
+    }
+    fclose(file);
+}
+
+static void print_cpus(void) {
+    const long online = sysconf(_SC_NPROCESSORS_ONLN);
+    cpu_set_t allowed;
+    struct utsname system;
+    const bool has_mask = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+    printf("CPUs: %ld usable of %ld", has_mask ? CPU_COUNT(&allowed) : online, online);
+    if (uname(&system) == 0) {
+        printf(", %s", system.machine);
+    }
+    print_cpu_model();
+    putchar('\n');
+}
+
+static rondo_status print_gpu(int device) {
+    char name[256] = "";
+    size_t bytes = 0;
+    int major = 0;
+    int minor = 0;
+    int multiprocessors = 0;
+    RETURN_IF_CUDA_FAILED(cuda.device_name(name, sizeof name, device));
+    RETURN_IF_CUDA_FAILED(cuda.device_memory(&bytes, device));
+    RETURN_IF_CUDA_FAILED(cuda.device_attribute(&major, CU_DEVICE_COMPUTE_MAJOR, device));
+    RETURN_IF_CUDA_FAILED(cuda.device_attribute(&minor, CU_DEVICE_COMPUTE_MINOR, device));
+    RETURN_IF_CUDA_FAILED(
+        cuda.device_attribute(&multiprocessors, CU_DEVICE_MULTIPROCESSOR_COUNT, device));
+    printf("GPU %d: %s, sm_%d%d, %d SMs, %zu MiB\n", device, name, major, minor, multiprocessors,
+           bytes / MIB);
+    return RONDO_OK;
+}
+
+static rondo_status print_gpus(void) {
+    int count = 0;
+    int version = 0;
+    RETURN_IF_FAILED(cuda_driver_load(&count));
+    if (count == 0) {
+        puts("GPUs: none");
+        return RONDO_OK;
+    }
+    RETURN_IF_CUDA_FAILED(cuda.driver_version(&version));
+    printf("GPUs: %d, with a driver for CUDA %d.%d\n", count, version / 1000, version % 1000 / 10);
+    for (int device = 0; device < count; device++) {
+        RETURN_IF_FAILED(print_gpu(device));
+    }
+    return RONDO_OK;
+}
+
+static void print_setting(const struct setting_description *setting, void *context) {
+    bool *has_reached_ignored = context;
+    if (setting->ignored && !*has_reached_ignored) {
+        *has_reached_ignored = true;
+        puts("\nAccepted and ignored:");
+    }
+    printf("  %s=%s", setting->name, setting->value);
+    if (setting->origin) {
+        printf("  (from %s%s%s)", setting->origin, *setting->default_value ? "; default " : "",
+               setting->default_value);
+    }
+    if (setting->ignored) {
+        printf("  %s\n", setting->help);
+        return;
+    }
+    printf("\n      %s\n      Takes %s.", setting->help, setting->accepted);
+    if (setting->alias) {
+        printf(" Also read as %s.", setting->alias);
+    }
+    putchar('\n');
+}
+
+int info_command(int argc, char **argv) {
+    if (argc == 2 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0)) {
+        puts("usage: rondo info\n\nShows the build, the CPUs, the GPUs, the network and every "
+             "setting.");
+        return EXIT_SUCCESS;
+    }
+    if (argc > 1) {
+        complain("unexpected argument '%s'", argv[1]);
+        return EXIT_USAGE;
+    }
+    /* The list is printed even after an error, since that is when it helps most. */
+    struct settings settings;
+    struct algo_policy policy;
+    const bool has_settings = settings_load(&settings) == RONDO_OK;
+    const bool has_policy = has_settings && algo_policy_parse(&settings, &policy) == RONDO_OK;
+
+    print_build();
+    const bool has_isa = print_instruction_sets(has_settings ? settings.isa : ISA_AUTO);
+    print_cpus();
+    if (print_gpus() != RONDO_OK) {
+        printf("GPUs: unusable: %s\n", rondo_last_error());
+    }
+    const bool has_network = has_settings && print_network(&settings);
+    puts("\nSettings:");
+    bool has_reached_ignored = false;
+    const bool is_listed = settings_describe(print_setting, &has_reached_ignored) == RONDO_OK;
+    return has_policy && has_isa && has_network && is_listed ? EXIT_SUCCESS : EXIT_FAILURE;
+}

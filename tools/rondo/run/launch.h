@@ -1,0 +1,20 @@
+/* Starts a job's processes, and sees that none outlives a failure or the launcher. */
+#ifndef RONDO_RUN_LAUNCH_H
+#define RONDO_RUN_LAUNCH_H
+
+struct job {
+    int process_count;
+    const char *noun;  /* what messages call a process */
+    int grace_seconds; /* between SIGTERM and SIGKILL */
+    /* Runs in each new process, and gives its exit status. */
+    int (*main)(int index, void *context);
+    void *context;
+};
+
+/*
+ * Gives 0, or the status of the first process to fail: 128 + N for signal N. The caller has no
+ * other threads, and exits afterwards.
+ */
+int launch(const struct job *job);
+
+#endif

@@ -1,0 +1,217 @@
+/* The tables and the JSON of `rondo status`. */
+#include "rondo/status/status.h"
+#include "util/escape.h"
+
+#include <stdint.h>
+#include <stdio.h>
+
+enum {
+    JSON_VERSION = 1,
+    WAITS_FOR_WIDTH = 10
+};
+
+#define SECOND_COLUMN(constant, name) name,
+static const char *const verdict_names[] = {FOR_EACH_VERDICT(SECOND_COLUMN)};
+
+/* A rank as both forms show it. A text is empty if it is not known. */
+struct row {
+    const struct card *card;
+    const struct rank_view *seen;
+    bool has_joined;
+    const char *state;
+    struct text device;
+    struct text call;
+};
+
+static const char *state_of(const struct card *card, const struct rank_view *seen) {
+    static const char *const names[] = {
+        [PRESENCE_AWAITED] = "missing", [PRESENCE_HERE] = "alive",
+        [PRESENCE_FAILED] = "failed",   [PRESENCE_REVOKED] = "revoked",
+        [PRESENCE_ABORTED] = "aborted", [PRESENCE_LEFT] = "left",
+        [PRESENCE_DEAD] = "dead",       [PRESENCE_UNREACHABLE] = "unreachable"};
+    if (seen->is_silent) {
+        return "not_responding";
+    }
+    if (seen->is_waiting) {
+        return "waiting";
+    }
+    return atomic_load(&card->in_call) ? "running" : names[atomic_load(&card->presence)];
+}
+
+/* The two histories do not tell which of their latest calls came last. */
+static void add_latest_calls(const struct rank_view *seen, struct text *text) {
+    const bool has_both = seen->latest_collective[0] && seen->latest_transfer[0];
+    text_add(text, "%s%s%s", seen->latest_collective, has_both ? " or " : "",
+             seen->latest_transfer);
+}
+
+static void make_row(const struct comm_view *view, int rank, struct row *row) {
+    const struct card *card = &view->roster.cards[rank];
+    const struct rank_view *seen = &view->ranks[rank];
+    *row = (struct row){.card = card,
+                        .seen = seen,
+                        .has_joined = atomic_load(&card->presence) != PRESENCE_AWAITED,
+                        .state = state_of(card, seen)};
+    if (row->has_joined && card->comm.device < 0) {
+        text_add(&row->device, "host");
+    } else if (row->has_joined) {
+        text_add(&row->device, "cuda:%d", card->comm.device);
+    }
+    if (seen->is_waiting) {
+        text_add(&row->call, "%s", seen->notice.call);
+    } else if (atomic_load(&card->in_call)) {
+        add_latest_calls(seen, &row->call);
+    }
+}
+
+/* Gives the number of characters printed. */
+static int print_blockers(const struct comm_view *view, const struct notice *notice,
+                          const char *separator) {
+    int printed = 0;
+    for (int peer = 0; peer < view->roster.rank_count; peer++) {
+        if (peer == notice->blocker || rank_set_has(&notice->blockers, peer)) {
+            printed += printf("%s%d", printed ? separator : "", peer);
+        }
+    }
+    return printed;
+}
+
+static void pad(int printed, int width) {
+    printf("%*s", (printed < width ? width - printed : 0) + 2, "");
+}
+
+static void print_table_row(const struct comm_view *view, int rank) {
+    struct row row;
+    make_row(view, rank, &row);
+    if (!row.has_joined) {
+        printf("%6d  %8s  %-7s  %s\n", rank, "-", "-", row.state);
+        return;
+    }
+    printf("%6d  %8d  %-7s  %-14s  ", rank, row.card->pid, row.device.string, row.state);
+    if (row.seen->is_waiting) {
+        printf("%7.3f s  ", row.seen->waited_seconds);
+        pad(print_blockers(view, &row.seen->notice, ","), WAITS_FOR_WIDTH);
+    } else {
+        printf("%9s  %-*s  ", "-", WAITS_FOR_WIDTH, "-");
+    }
+    if (row.call.length == 0 && (row.seen->latest_collective[0] || row.seen->latest_transfer[0])) {
+        text_add(&row.call, "latest: ");
+        add_latest_calls(row.seen, &row.call);
+    }
+    print_for_terminal(stdout, row.call.length ? row.call.string : "-");
+    putchar('\n');
+}
+
+static void print_stalled_key_row(const struct comm_view *view, const struct rank_view *seen) {
+    printf("%6s  %8s  %-7s  %-14s  %7.3f s  ", "", "", "", "", seen->stalled_seconds);
+    pad(print_blockers(view, &seen->stalled_key, ","), WAITS_FOR_WIDTH);
+    print_for_terminal(stdout, seen->stalled_key.call);
+    putchar('\n');
+}
+
+static void print_table(const struct comm_view *view, const struct verdict *verdict) {
+    struct text title = {0};
+    view_name(view, &title);
+    text_add(&title, ": %s", verdict->text.string);
+    print_for_terminal(stdout, title.string);
+    putchar('\n');
+    if (view->roster.rank_count > 0) {
+        printf("%6s  %8s  %-7s  %-14s  %9s  %-*s  %s\n", "rank", "pid", "device", "state", "waited",
+               WAITS_FOR_WIDTH, "for ranks", "call");
+    }
+    for (int rank = 0; rank < view->roster.rank_count; rank++) {
+        print_table_row(view, rank);
+        if (view->ranks[rank].has_stalled_key) {
+            print_stalled_key_row(view, &view->ranks[rank]);
+        }
+    }
+}
+
+void views_print_tables(const struct comm_view *views) {
+    const char *separator = "";
+    for (const struct comm_view *view = views; view; view = view->next) {
+        if (view->is_shown) {
+            struct verdict verdict;
+            view_judge(view, views, &verdict);
+            fputs(separator, stdout);
+            print_table(view, &verdict);
+            separator = "\n";
+        }
+    }
+}
+
+/* These add a field that is not its object's first. What is not known is null. */
+static void print_text_field(const char *name, const char *text) {
+    printf(", \"%s\": ", name);
+    if (*text) {
+        print_json_string(stdout, text);
+    } else {
+        fputs("null", stdout);
+    }
+}
+
+static void print_number_field(const char *name, bool is_known, double number, int decimals) {
+    if (is_known) {
+        printf(", \"%s\": %.*f", name, decimals, number);
+    } else {
+        print_text_field(name, "");
+    }
+}
+
+static void print_json_stalled_key(const struct comm_view *view, const struct rank_view *seen) {
+    if (!seen->has_stalled_key) {
+        print_text_field("stalled_key", "");
+        return;
+    }
+    printf(", \"stalled_key\": {\"waited_seconds\": %.3f", seen->stalled_seconds);
+    print_text_field("call", seen->stalled_key.call);
+    fputs(", \"waits_for\": [", stdout);
+    print_blockers(view, &seen->stalled_key, ", ");
+    fputs("]}", stdout);
+}
+
+static void print_json_rank(const struct comm_view *view, int rank) {
+    struct row row;
+    make_row(view, rank, &row);
+    printf("%s\n    {\"rank\": %d", rank ? "," : "", rank);
+    print_number_field("pid", row.has_joined, row.card->pid, 0);
+    print_text_field("host", row.card->host);
+    print_text_field("device", row.device.string);
+    print_text_field("state", row.state);
+    print_text_field("call", row.call.string);
+    print_number_field("waited_seconds", row.seen->is_waiting, row.seen->waited_seconds, 3);
+    fputs(", \"waits_for\": [", stdout);
+    if (row.seen->is_waiting) {
+        print_blockers(view, &row.seen->notice, ", ");
+    }
+    putchar(']');
+    print_text_field("latest_collective", row.seen->latest_collective);
+    print_text_field("latest_transfer", row.seen->latest_transfer);
+    print_json_stalled_key(view, row.seen);
+    print_text_field("error", row.card->failure.text);
+    putchar('}');
+}
+
+void views_print_json(const struct comm_view *views) {
+    printf("{\"version\": %d, \"communicators\": [", JSON_VERSION);
+    const char *separator = "";
+    for (const struct comm_view *view = views; view; view = view->next) {
+        if (!view->is_shown) {
+            continue;
+        }
+        struct verdict verdict;
+        view_judge(view, views, &verdict);
+        printf("%s\n  {\"id\": %ju", separator, (uintmax_t)view->inode);
+        print_text_field("name", view->name);
+        print_text_field("verdict", verdict_names[verdict.kind]);
+        print_number_field("suspect", verdict.rank != NO_RANK, verdict.rank, 0);
+        print_text_field("summary", verdict.text.string);
+        fputs(", \"ranks\": [", stdout);
+        for (int rank = 0; rank < view->roster.rank_count; rank++) {
+            print_json_rank(view, rank);
+        }
+        fputs("]}", stdout);
+        separator = ",";
+    }
+    puts("]}");
+}
