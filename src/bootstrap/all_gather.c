@@ -8,194 +8,195 @@ enum {
     NAMED_RANKS = 16
 };
 
-static bool has_posted(const struct roster *roster, int rank, unsigned exchange) {
-    return !call_is_before(atomic_load(&roster->cards[rank].notes_posted), exchange);
+static bool has_posted(const struct peer_table *peers, int rank, unsigned exchange) {
+    return !call_is_before(atomic_load(&peers->entries[rank].notes_posted), exchange);
 }
 
-static bool all_have_posted(const struct roster *roster, unsigned exchange) {
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        if (!has_posted(roster, rank, exchange)) {
+static bool all_have_posted(const struct peer_table *peers, unsigned exchange) {
+    for (int rank = 0; rank < peers->rank_count; rank++) {
+        if (!has_posted(peers, rank, exchange)) {
             return false;
         }
     }
     return true;
 }
 
-unsigned exchange_count(const struct roster *roster) {
-    return atomic_load(&roster_own_card(roster)->notes_posted);
+unsigned all_gather_count(const struct peer_table *peers) {
+    return atomic_load(&peers_own_entry(peers)->notes_posted);
 }
 
-static void list_missing(const struct roster *roster, unsigned exchange, struct text *text) {
+static void list_missing(const struct peer_table *peers, unsigned exchange, struct text *text) {
     /* Those who are here may be waiting too, so they count only if nobody is absent. */
-    const bool some_absent = roster_count_awaited(roster) > 0;
+    const bool some_absent = peers_count_awaited(peers) > 0;
     int missing = 0;
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        const bool is_missing = some_absent
-                                    ? atomic_load(&roster->cards[rank].presence) == PRESENCE_AWAITED
-                                    : rank != roster->rank && !has_posted(roster, rank, exchange);
+    for (int rank = 0; rank < peers->rank_count; rank++) {
+        const bool is_missing =
+            some_absent ? atomic_load(&peers->entries[rank].presence) == PRESENCE_AWAITED
+                        : rank != peers->rank && !has_posted(peers, rank, exchange);
         if (is_missing && missing++ < NAMED_RANKS) {
             text_add(text, "%s", missing > 1 ? ", " : "");
-            roster_name(roster, rank, text);
+            peer_name(peers, rank, text);
         }
     }
     if (missing > NAMED_RANKS) {
         text_add(text, " and %d more", missing - NAMED_RANKS);
     }
     /* A stopped hub keeps the others out. */
-    for (int rank = 0; some_absent && rank < roster->rank_count; rank++) {
-        if (atomic_load(&roster->cards[rank].presence) == PRESENCE_HERE &&
-            roster_is_silent(roster, rank)) {
+    for (int rank = 0; some_absent && rank < peers->rank_count; rank++) {
+        if (atomic_load(&peers->entries[rank].presence) == PRESENCE_HERE &&
+            peer_is_silent(peers, rank)) {
             text_add(text, "; ");
-            roster_name(roster, rank, text);
+            peer_name(peers, rank, text);
             text_add(text, " is not responding");
             break;
         }
     }
-    const char *hint = some_absent ? roster_read_hint(roster) : NULL;
+    const char *hint = some_absent ? peers_read_hint(peers) : NULL;
     if (hint) {
         text_add(text, " (%s)", hint);
     }
 }
 
-void exchange_describe_loss(const struct roster *roster, bool was_cut, struct text *text) {
+void all_gather_describe_loss(const struct peer_table *peers, bool was_cut, struct text *text) {
     text_add(text, " %s during start-up",
              was_cut ? "was cut off from this host" : "died or exited");
-    if (roster_count_awaited(roster) > 0) {
+    if (peers_count_awaited(peers) > 0) {
         text_add(text, ", before the arrival of ");
-        list_missing(roster, exchange_count(roster), text);
+        list_missing(peers, all_gather_count(peers), text);
     }
 }
 
-static bool is_out(const struct roster *roster, const struct patience *patience, int rank) {
-    const struct card *card = &roster->cards[rank];
-    return patience->waits_for_failed_ranks
-               ? atomic_load(&card->has_ended) || atomic_load(&card->is_out_of_step)
-               : roster_is_gone(roster, rank);
+static bool is_out(const struct peer_table *peers, const struct deadline *deadline, int rank) {
+    const struct peer *entry = &peers->entries[rank];
+    return deadline->waits_for_failed_ranks
+               ? atomic_load(&entry->has_ended) || atomic_load(&entry->is_out_of_step)
+               : peer_is_gone(peers, rank);
 }
 
-static rondo_status check_time(const struct roster *roster, struct patience *patience,
+static rondo_status check_time(const struct peer_table *peers, struct deadline *deadline,
                                unsigned exchange) {
     struct text text = {0};
     const int64_t now = clock_now();
-    if (now > patience->give_up_at) {
-        list_missing(roster, exchange, &text);
+    if (now > deadline->give_up_at) {
+        list_missing(peers, exchange, &text);
         return fail(RONDO_ERROR_TIMEOUT, "RONDO_INIT_TIMEOUT ran out while waiting for %s",
                     text.string);
     }
-    if (now > patience->warn_at) {
-        patience->warn_at = INT64_MAX;
-        roster_name(roster, roster->rank, &text);
+    if (now > deadline->warn_at) {
+        deadline->warn_at = INT64_MAX;
+        peer_name(peers, peers->rank, &text);
         text_add(&text, " is making a communicator and still waits for ");
-        list_missing(roster, exchange, &text);
+        list_missing(peers, exchange, &text);
         log_warn("%s", text.string);
     }
     return RONDO_OK;
 }
 
-static rondo_status check(const struct roster *roster, struct patience *patience,
+static rondo_status check(const struct peer_table *peers, struct deadline *deadline,
                           unsigned exchange) {
-    RETURN_IF_FAILED(patience_error(patience));
-    const char *refusal = roster_refusal(roster);
+    RETURN_IF_FAILED(deadline_error(deadline));
+    const char *refusal = peers_refusal(peers);
     if (refusal) {
         return fail(RONDO_ERROR_MISMATCH, "%s", refusal);
     }
-    for (int rank = 0; rank < roster->rank_count; rank++) {
+    for (int rank = 0; rank < peers->rank_count; rank++) {
         /* In this order: a rank may go in good faith as soon as all have posted. */
-        if (is_out(roster, patience, rank) && !all_have_posted(roster, exchange)) {
+        if (is_out(peers, deadline, rank) && !all_have_posted(peers, exchange)) {
             struct text text = {0};
-            const rondo_status status = roster_explain_absence(roster, rank, &text);
+            const rondo_status status = peer_explain_absence(peers, rank, &text);
             return fail(status, "%s", text.string);
         }
     }
-    return check_time(roster, patience, exchange);
+    return check_time(peers, deadline, exchange);
 }
 
-rondo_status exchange_check_next(const struct roster *roster, struct patience *patience) {
-    return check(roster, patience, exchange_count(roster) + 1);
+rondo_status all_gather_check_next(const struct peer_table *peers, struct deadline *deadline) {
+    return check(peers, deadline, all_gather_count(peers) + 1);
 }
 
-static rondo_status await(const struct roster *roster, struct patience *patience, unsigned exchange,
-                          bool (*is_over)(const void *context), const void *context) {
-    struct bell *bell = &roster_own_card(roster)->caller_bell;
+static rondo_status await(const struct peer_table *peers, struct deadline *deadline,
+                          unsigned exchange, bool (*is_over)(const void *context),
+                          const void *context) {
+    struct doorbell *doorbell = &peers_own_entry(peers)->caller_doorbell;
     rondo_status status = RONDO_OK;
     while (status == RONDO_OK) {
-        bell_arm(bell);
+        doorbell_arm(doorbell);
         if (is_over(context)) {
             break;
         }
-        status = check(roster, patience, exchange);
+        status = check(peers, deadline, exchange);
         if (status == RONDO_OK) {
-            bell_sleep(bell, PATIENCE_TICK);
+            doorbell_sleep(doorbell, DEADLINE_TICK);
         }
     }
-    bell_disarm(bell);
+    doorbell_disarm(doorbell);
     return status;
 }
 
-rondo_status exchange_await(const struct roster *roster, struct patience *patience,
-                            bool (*is_over)(const void *context), const void *context) {
-    return await(roster, patience, exchange_count(roster) + 1, is_over, context);
+rondo_status all_gather_await(const struct peer_table *peers, struct deadline *deadline,
+                              bool (*is_over)(const void *context), const void *context) {
+    return await(peers, deadline, all_gather_count(peers) + 1, is_over, context);
 }
 
-rondo_status exchange_await_rank(const struct roster *roster, struct patience *patience, int rank,
-                                 unsigned exchange) {
-    struct bell *bell = &roster_own_card(roster)->caller_bell;
+rondo_status all_gather_await_rank(const struct peer_table *peers, struct deadline *deadline,
+                                   int rank, unsigned exchange) {
+    struct doorbell *doorbell = &peers_own_entry(peers)->caller_doorbell;
     rondo_status status = RONDO_OK;
     while (status == RONDO_OK) {
-        bell_arm(bell);
-        if (roster_is_gone(roster, rank) || has_posted(roster, rank, exchange)) {
+        doorbell_arm(doorbell);
+        if (peer_is_gone(peers, rank) || has_posted(peers, rank, exchange)) {
             break;
         }
-        status = patience_error(patience);
+        status = deadline_error(deadline);
         if (status == RONDO_OK) {
-            status = check_time(roster, patience, exchange);
+            status = check_time(peers, deadline, exchange);
         }
         if (status == RONDO_OK) {
-            bell_sleep(bell, PATIENCE_TICK);
+            doorbell_sleep(doorbell, DEADLINE_TICK);
         }
     }
-    bell_disarm(bell);
+    doorbell_disarm(doorbell);
     return status;
 }
 
-static bool is_complete(const void *roster) {
-    return all_have_posted(roster, exchange_count(roster));
+static bool is_complete(const void *peers) {
+    return all_have_posted(peers, all_gather_count(peers));
 }
 
-static void post(const struct roster *roster, const void *note, size_t bytes) {
-    struct card *card = roster_own_card(roster);
-    const unsigned exchange = exchange_count(roster) + 1;
-    char *place = card->notes[exchange % NOTES_KEPT];
+static void post(const struct peer_table *peers, const void *note, size_t bytes) {
+    struct peer *entry = peers_own_entry(peers);
+    const unsigned exchange = all_gather_count(peers) + 1;
+    char *place = entry->notes[exchange % NOTES_KEPT];
     memcpy(place, note, bytes);
     memset(place + bytes, 0, NOTE_BYTES - bytes); /* zeros cost nothing to send */
-    atomic_store(&card->notes_posted, exchange);
-    roster_send_news(roster);
+    atomic_store(&entry->notes_posted, exchange);
+    peers_send_news(peers);
 }
 
-void exchange_post(const struct roster *roster, const void *note, size_t bytes) {
-    post(roster, note, bytes);
-    roster_wake_callers(roster);
+void all_gather_post(const struct peer_table *peers, const void *note, size_t bytes) {
+    post(peers, note, bytes);
+    peers_wake_callers(peers);
 }
 
-rondo_status exchange_notes(const struct roster *roster, struct patience *patience,
+rondo_status all_gather_run(const struct peer_table *peers, struct deadline *deadline,
                             const void *note, size_t bytes) {
-    post(roster, note, bytes);
-    if (is_complete(roster)) {
-        roster_wake_callers(roster);
+    post(peers, note, bytes);
+    if (is_complete(peers)) {
+        peers_wake_callers(peers);
         return RONDO_OK;
     }
-    return await(roster, patience, exchange_count(roster), is_complete, roster);
+    return await(peers, deadline, all_gather_count(peers), is_complete, peers);
 }
 
-void exchange_read(const struct roster *roster, int rank, void *note, size_t bytes) {
-    memcpy(note, roster->cards[rank].notes[exchange_count(roster) % NOTES_KEPT], bytes);
+void all_gather_read(const struct peer_table *peers, int rank, void *note, size_t bytes) {
+    memcpy(note, peers->entries[rank].notes[all_gather_count(peers) % NOTES_KEPT], bytes);
 }
 
-bool exchange_try_read(const struct roster *roster, int rank, unsigned exchange, void *note,
-                       size_t bytes) {
-    const bool is_there = has_posted(roster, rank, exchange);
+bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned exchange, void *note,
+                         size_t bytes) {
+    const bool is_there = has_posted(peers, rank, exchange);
     if (is_there) {
-        memcpy(note, roster->cards[rank].notes[exchange % NOTES_KEPT], bytes);
+        memcpy(note, peers->entries[rank].notes[exchange % NOTES_KEPT], bytes);
     }
     return is_there;
 }

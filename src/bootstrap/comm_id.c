@@ -180,19 +180,19 @@ static void describe_wait(const struct search *search, struct text *text) {
     loop_unlock();
 }
 
-static rondo_status await_place(struct search *search, struct patience patience) {
+static rondo_status await_place(struct search *search, struct deadline deadline) {
     const int64_t began = clock_now();
     while (look(search) == PLACE_UNKNOWN) {
-        RETURN_IF_FAILED(patience_error(&patience));
+        RETURN_IF_FAILED(deadline_error(&deadline));
         const int64_t now = clock_now();
         struct text awaited = {0};
-        if (now > patience.give_up_at) {
+        if (now > deadline.give_up_at) {
             describe_wait(search, &awaited);
             return fail(RONDO_ERROR_TIMEOUT, "RONDO_INIT_TIMEOUT ran out while waiting for %s",
                         awaited.string);
         }
-        if (now > patience.warn_at) {
-            patience.warn_at = INT64_MAX;
+        if (now > deadline.warn_at) {
+            deadline.warn_at = INT64_MAX;
             describe_wait(search, &awaited);
             log_warn("rank %d is making a communicator and still waits for %s", search->rank,
                      awaited.string);
@@ -200,13 +200,13 @@ static rondo_status await_place(struct search *search, struct patience patience)
         if (!search->has_tried_address && now - began > TRY_ADDRESS_AFTER) {
             RETURN_IF_FAILED(try_address(search));
         }
-        clock_sleep(search->has_tried_address ? PATIENCE_TICK : MILLISECOND);
+        clock_sleep(search->has_tried_address ? DEADLINE_TICK : MILLISECOND);
     }
     return RONDO_OK;
 }
 
 rondo_status comm_id_settle(struct unique_id *id, int rank, int rank_count,
-                            const struct settings *settings, const struct patience *patience) {
+                            const struct settings *settings, const struct deadline *deadline) {
     if (!settings->comm_id[0] || id->root.port == 0 || !is_own(id)) {
         return RONDO_OK;
     }
@@ -219,7 +219,7 @@ rondo_status comm_id_settle(struct unique_id *id, int rank, int rank_count,
     struct search search = {
         .own = id, .rank = rank, .rank_count = rank_count, .settings = settings};
     RETURN_IF_FAILED(launcher_read_comm_id(settings, rank_count, &search.agreed));
-    const rondo_status status = await_place(&search, *patience);
+    const rondo_status status = await_place(&search, *deadline);
 
     loop_lock();
     dial_cancel(&search.dial);

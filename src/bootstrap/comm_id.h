@@ -27,6 +27,6 @@ bool comm_id_seems_reused(const struct unique_id *id);
 
 /* Replaces the id if the ranks meet at the address. Rank 0 then has the root open there. */
 rondo_status comm_id_settle(struct unique_id *id, int rank, int rank_count,
-                            const struct settings *settings, const struct patience *patience);
+                            const struct settings *settings, const struct deadline *deadline);
 
 #endif

@@ -29,12 +29,12 @@ static void take_error(struct commit_note *note, rondo_status status, const char
     snprintf(note->reason, sizeof note->reason, "%.*s", (int)sizeof note->reason - 1, reason);
 }
 
-static bool find_missed_vote(const struct roster *roster, unsigned decisions,
+static bool find_missed_vote(const struct peer_table *peers, unsigned decisions,
                              struct commit_note *note) {
-    for (int rank = 0; rank < roster->rank_count; rank++) {
+    for (int rank = 0; rank < peers->rank_count; rank++) {
         /* In this order: the second note may never have come if the third has. */
-        const bool has_posted = exchange_try_read(roster, rank, decisions - 1, note, sizeof *note);
-        exchange_try_read(roster, rank, decisions, note, sizeof *note);
+        const bool has_posted = all_gather_try_read(peers, rank, decisions - 1, note, sizeof *note);
+        all_gather_try_read(peers, rank, decisions, note, sizeof *note);
         if (has_posted && note->has_missed_a_vote) {
             return true;
         }
@@ -43,38 +43,38 @@ static bool find_missed_vote(const struct roster *roster, unsigned decisions,
 }
 
 /* Leaves `decision` alone if there is none to take, or none in time. */
-static void follow_lower_ranks(const struct roster *roster, struct patience *patience,
+static void follow_lower_ranks(const struct peer_table *peers, struct deadline *deadline,
                                unsigned decisions, struct commit_note *decision) {
-    for (int rank = roster->rank - 1; rank >= 0; rank--) {
-        if (exchange_await_rank(roster, patience, rank, decisions) != RONDO_OK ||
-            exchange_try_read(roster, rank, decisions, decision, sizeof *decision)) {
+    for (int rank = peers->rank - 1; rank >= 0; rank--) {
+        if (all_gather_await_rank(peers, deadline, rank, decisions) != RONDO_OK ||
+            all_gather_try_read(peers, rank, decisions, decision, sizeof *decision)) {
             return;
         }
     }
 }
 
-rondo_status commit_set_up(const struct roster *roster, struct patience *patience) {
+rondo_status commit_set_up(const struct peer_table *peers, struct deadline *deadline) {
     struct commit_note own = {0};
-    rondo_status status = exchange_notes(roster, patience, "", 0);
+    rondo_status status = all_gather_run(peers, deadline, "", 0);
     if (status == RONDO_OK) {
-        status = exchange_notes(roster, patience, &own, sizeof own);
+        status = all_gather_run(peers, deadline, &own, sizeof own);
     } else {
         own.has_missed_a_vote = true;
         take_error(&own, status, rondo_last_error());
-        exchange_post(roster, &own, sizeof own);
+        all_gather_post(peers, &own, sizeof own);
     }
 
-    const unsigned decisions = exchange_count(roster) + 1;
+    const unsigned decisions = all_gather_count(peers) + 1;
     struct commit_note decision;
-    const bool is_in_doubt = find_missed_vote(roster, decisions, &decision);
+    const bool is_in_doubt = find_missed_vote(peers, decisions, &decision);
     if (!is_in_doubt) {
         decision = (struct commit_note){0};
     }
     if (is_in_doubt || status != RONDO_OK) {
-        follow_lower_ranks(roster, patience, decisions, &decision);
+        follow_lower_ranks(peers, deadline, decisions, &decision);
     }
-    RETURN_IF_FAILED(patience_error(patience)); /* the others pass over a rank that has aborted */
+    RETURN_IF_FAILED(deadline_error(deadline)); /* the others pass over a rank that has aborted */
     decision.has_missed_a_vote = own.has_missed_a_vote;
-    exchange_post(roster, &decision, sizeof decision);
+    all_gather_post(peers, &decision, sizeof decision);
     return decision.status == RONDO_OK ? RONDO_OK : fail(decision.status, "%s", decision.reason);
 }

@@ -9,6 +9,6 @@
  * none, whoever dies meanwhile. Otherwise some would go on with the new communicator and the rest
  * with the old, and each side would take the other for lost.
  */
-rondo_status commit_set_up(const struct roster *roster, struct patience *patience);
+rondo_status commit_set_up(const struct peer_table *peers, struct deadline *deadline);
 
 #endif

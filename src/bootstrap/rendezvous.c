@@ -13,11 +13,11 @@
 
 enum role {
     ROLE_RANK,
-    ROLE_HERALD,
+    ROLE_FAILURE_RESPONDER,
     ROLE_HUB
 };
 
-/* What a guest sends first. A rank stops before the news, which is a herald's. */
+/* What a guest sends first. A rank stops before the news, which is a failure responder's. */
 struct greeting {
     uint64_t proof[2];
     int64_t rank;
@@ -55,15 +55,15 @@ static bool has_right_uid(const struct unique_id *id, int connection) {
     return id->proof == PROOF_SECRET || local_peer_is_this_user(connection);
 }
 
-static rondo_status check_hub(int connection, const struct patience *patience) {
-    RETURN_IF_FAILED(patience_error(patience));
+static rondo_status check_hub(int connection, const struct deadline *deadline) {
+    RETURN_IF_FAILED(deadline_error(deadline));
     const struct process hub = process_behind(connection);
     /* A child that it forked may be keeping its socket open. */
     if (process_has_ended(&hub)) {
         return fail(RONDO_ERROR_PEER, "the first rank to arrive (pid %d) died during start-up",
                     (int)hub.pid);
     }
-    if (clock_now() > patience->give_up_at) {
+    if (clock_now() > deadline->give_up_at) {
         return fail(RONDO_ERROR_TIMEOUT,
                     "the first rank to arrive (pid %d) did not answer within RONDO_INIT_TIMEOUT",
                     (int)hub.pid);
@@ -73,11 +73,11 @@ static rondo_status check_hub(int connection, const struct patience *patience) {
 
 static int poll_for_answer(int connection) {
     return poll(&(struct pollfd){.fd = connection, .events = POLLIN}, 1,
-                PATIENCE_TICK / MILLISECOND);
+                DEADLINE_TICK / MILLISECOND);
 }
 
 /* Leaves *received at 0 or less if the hub went away. */
-static rondo_status tell_and_hear(int connection, const struct patience *patience,
+static rondo_status tell_and_hear(int connection, const struct deadline *deadline,
                                   struct iovec told, struct iovec heard, ssize_t *received,
                                   int *file) {
     *received = 0;
@@ -88,7 +88,7 @@ static rondo_status tell_and_hear(int connection, const struct patience *patienc
         if (ready < 0 && errno != EINTR) {
             return fail_errno("poll");
         }
-        RETURN_IF_FAILED(check_hub(connection, patience));
+        RETURN_IF_FAILED(check_hub(connection, deadline));
     }
     *received = local_receive(connection, heard.iov_base, heard.iov_len, file);
     if (*received < 0 && !other_end_is_at_fault()) {
@@ -107,7 +107,7 @@ static rondo_status fail_for_stranger(int connection) {
 
 /* Leaves *file at -1 if the hub went away. */
 static rondo_status ask_hub(int connection, const struct local_address *own,
-                            const struct unique_id *id, int rank, const struct patience *patience,
+                            const struct unique_id *id, int rank, const struct deadline *deadline,
                             int *file) {
     if (!has_right_uid(id, connection)) {
         return fail_for_stranger(connection);
@@ -116,7 +116,7 @@ static rondo_status ask_hub(int connection, const struct local_address *own,
     prove(id, own, ROLE_RANK, greeting.proof);
     uint64_t proof[2] = {0};
     ssize_t received;
-    RETURN_IF_FAILED(tell_and_hear(connection, patience,
+    RETURN_IF_FAILED(tell_and_hear(connection, deadline,
                                    (struct iovec){&greeting, offsetof(struct greeting, news)},
                                    (struct iovec){proof, sizeof proof}, &received, file));
     descriptor_close(file);
@@ -131,7 +131,7 @@ static rondo_status ask_hub(int connection, const struct local_address *own,
 
     uint64_t secret[2] = {id->secret[0], id->secret[1]};
     char byte;
-    RETURN_IF_FAILED(tell_and_hear(connection, patience, (struct iovec){secret, sizeof secret},
+    RETURN_IF_FAILED(tell_and_hear(connection, deadline, (struct iovec){secret, sizeof secret},
                                    (struct iovec){&byte, 1}, &received, file));
     if (received == 1 && *file < 0) {
         return fail(RONDO_ERROR_SYSTEM, "cannot receive the shared memory: too many open files");
@@ -171,7 +171,7 @@ bool hub_open(struct hub *hub, const struct unique_id *id) {
 }
 
 static rondo_status try_to_meet(const struct unique_id *id, int rank,
-                                const struct patience *patience, struct hub *hub, int *file) {
+                                const struct deadline *deadline, struct hub *hub, int *file) {
     if (hub_open(hub, id)) {
         return RONDO_OK;
     }
@@ -184,7 +184,7 @@ static rondo_status try_to_meet(const struct unique_id *id, int rank,
     const struct local_address address = local_address_for(id->name);
     rondo_status status = RONDO_OK;
     if (connect(connection, &address.any, address.length) == 0) {
-        status = ask_hub(connection, &own, id, rank, patience, file);
+        status = ask_hub(connection, &own, id, rank, deadline, file);
         if (*file >= 0) {
             hub->connection = connection;
             return status;
@@ -197,17 +197,17 @@ static rondo_status try_to_meet(const struct unique_id *id, int rank,
     return status;
 }
 
-rondo_status rendezvous_begin(const struct unique_id *id, int rank, const struct patience *patience,
+rondo_status rendezvous_begin(const struct unique_id *id, int rank, const struct deadline *deadline,
                               struct hub *hub, int *file) {
     *hub = HUB_CLOSED;
     *file = -1;
-    for (int64_t pause = 50 * MICROSECOND;; pause += pause < PATIENCE_TICK ? pause : 0) {
-        RETURN_IF_FAILED(try_to_meet(id, rank, patience, hub, file));
+    for (int64_t pause = 50 * MICROSECOND;; pause += pause < DEADLINE_TICK ? pause : 0) {
+        RETURN_IF_FAILED(try_to_meet(id, rank, deadline, hub, file));
         if (hub->listener >= 0 || *file >= 0) {
             return RONDO_OK;
         }
-        RETURN_IF_FAILED(patience_error(patience));
-        if (clock_now() > patience->give_up_at) {
+        RETURN_IF_FAILED(deadline_error(deadline));
+        if (clock_now() > deadline->give_up_at) {
             return fail(RONDO_ERROR_TIMEOUT,
                         "the first rank to arrive did not answer within RONDO_INIT_TIMEOUT");
         }
@@ -222,7 +222,7 @@ bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_
         return false;
     }
     struct greeting greeting = {0};
-    prove(id, &own, ROLE_HERALD, greeting.proof);
+    prove(id, &own, ROLE_FAILURE_RESPONDER, greeting.proof);
     snprintf(greeting.news, sizeof greeting.news, "%s", news);
     const struct local_address address = local_address_for(id->name);
     bool is_told = false;
@@ -268,13 +268,13 @@ static rondo_status answer_greeting(struct hub *hub, struct guest *guest,
         getpeername(guest->socket, &address.any, &address.length) != 0) {
         return RONDO_OK;
     }
-    const bool is_herald = received == sizeof greeting;
+    const bool is_failure_responder = received == sizeof greeting;
     uint64_t proof[2];
-    prove(id, &address, is_herald ? ROLE_HERALD : ROLE_RANK, proof);
+    prove(id, &address, is_failure_responder ? ROLE_FAILURE_RESPONDER : ROLE_RANK, proof);
     if (!are_equal(proof, greeting.proof)) {
         return RONDO_OK;
     }
-    if (is_herald) {
+    if (is_failure_responder) {
         snprintf(hub->news, sizeof hub->news, "%.*s", (int)sizeof hub->news - 1, greeting.news);
         local_send(guest->socket, "", 1, -1);
         return RONDO_OK;
@@ -308,7 +308,7 @@ static rondo_status serve_guest(struct hub *hub, struct guest *guest, const stru
 
 /* A guest speaks three times: to greet, to show the secret, and by hanging up. */
 static rondo_status attend(struct hub *hub, int index, const struct unique_id *id, int file,
-                           const struct roster *roster) {
+                           const struct peer_table *peers) {
     struct guest *guest = &hub->guests[index];
     if (guest->rank < 0) {
         RETURN_IF_FAILED(answer_greeting(hub, guest, id));
@@ -320,15 +320,15 @@ static rondo_status attend(struct hub *hub, int index, const struct unique_id *i
         if (guest->is_served) {
             return RONDO_OK;
         }
-    } else if (roster && guest->rank < roster->rank_count) {
-        roster_mark_no_show(roster, guest->rank, (int)process_behind(guest->socket).pid);
+    } else if (peers && guest->rank < peers->rank_count) {
+        peer_mark_no_show(peers, guest->rank, (int)process_behind(guest->socket).pid);
     }
     drop_guest(hub, index);
     return RONDO_OK;
 }
 
 rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
-                       const struct roster *roster, int64_t limit) {
+                       const struct peer_table *peers, int64_t limit) {
     struct pollfd watched[RENDEZVOUS_GUESTS + 1];
     const int guest_count = hub->guest_count;
     for (int i = 0; i < guest_count; i++) {
@@ -341,7 +341,7 @@ rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
 
     for (int i = guest_count - 1; i >= 0; i--) {
         if (watched[i].revents) {
-            RETURN_IF_FAILED(attend(hub, i, id, file, roster));
+            RETURN_IF_FAILED(attend(hub, i, id, file, peers));
         }
     }
     if (!watched[guest_count].revents) {

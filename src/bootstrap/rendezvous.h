@@ -29,7 +29,7 @@ struct hub {
     struct guest guests[RENDEZVOUS_GUESTS]; /* oldest first */
     int guest_count;
     int served;
-    /* From a herald: the ranks that met before this hub have failed. */
+    /* From a failure responder: the ranks that met before this hub have failed. */
     char news[STATUS_TEXT_BYTES];
 
     /* A guest keeps this open until it has signed in, so that the hub can tell if it never does. */
@@ -40,7 +40,7 @@ struct hub {
 #define HUB_CLOSED ((struct hub){.listener = -1, .connection = -1})
 
 /* Either sets hub->listener, or gets *file from the hub. */
-rondo_status rendezvous_begin(const struct unique_id *id, int rank, const struct patience *patience,
+rondo_status rendezvous_begin(const struct unique_id *id, int rank, const struct deadline *deadline,
                               struct hub *hub, int *file);
 
 /* Gives `news` to the hub. True if it confirmed that in time. */
@@ -49,9 +49,9 @@ bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_
 /* Becomes the hub, if nobody is. */
 bool hub_open(struct hub *hub, const struct unique_id *id);
 
-/* Serves those who come within `limit`. It marks no-shows on the roster, if given one. */
+/* Serves those who come within `limit`. It marks no-shows in the peer table, if given one. */
 rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
-                       const struct roster *roster, int64_t limit);
+                       const struct peer_table *peers, int64_t limit);
 
 void hub_close(struct hub *hub);
 

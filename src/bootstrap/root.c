@@ -21,7 +21,7 @@ struct root {
     bool was_called;
     atomic_bool lacks_descriptors;
     struct refusals refusals;
-    struct roster roster; /* all mirrors; made for the first caller */
+    struct peer_table peers; /* all mirrors; made for the first caller */
     struct gossip gossip;
 };
 
@@ -33,9 +33,9 @@ struct service_name root_name(const struct unique_id *id) {
 static void free_root(struct root *root) {
     service_close(&root->service);
     timer_stop(&root->timer);
-    if (root->roster.header) {
+    if (root->peers.header) {
         gossip_close(&root->gossip);
-        munmap(root->roster.header, roster_bytes(root->roster.rank_count));
+        munmap(root->peers.header, peer_table_bytes(root->peers.rank_count));
     }
     listener_close(root->listener);
     free(root);
@@ -46,56 +46,56 @@ static void refuse_for_lack_of_descriptors(const struct root *root) {
     struct text reason = {0};
     text_add(&reason, "rank 0, or the maker of the unique id (pid %d), ", getpid());
     descriptors_describe_lack(&reason);
-    roster_refuse(&root->roster, reason.string);
+    peers_refuse(&root->peers, reason.string);
 }
 
 static void tick(struct timer *timer) {
     struct root *root = CONTAINER_OF(timer, struct root, timer);
-    if (root->roster.header) {
+    if (root->peers.header) {
         if (atomic_exchange(&root->lacks_descriptors, false)) {
             refuse_for_lack_of_descriptors(root);
         }
         gossip_tick(&root->gossip);
     }
     if (root->closes_at != 0 && clock_now() >= root->closes_at &&
-        (root->is_dismissed || !root->gossip.ties)) {
+        (root->is_dismissed || !root->gossip.controls)) {
         free_root(root);
     } else {
         timer_start(timer, GOSSIP_TICK);
     }
 }
 
-static void on_end(struct gossip *gossip, const struct tie *tie) {
-    (void)tie;
+static void on_end(struct gossip *gossip, const struct control *control) {
+    (void)control;
     struct root *root = CONTAINER_OF(gossip, struct root, gossip);
-    if (!gossip->ties && !root->is_dismissed) {
-        root->closes_at = clock_now() + (roster_count_awaited(&root->roster) ? LINGER_FOR : 0);
+    if (!gossip->controls && !root->is_dismissed) {
+        root->closes_at = clock_now() + (peers_count_awaited(&root->peers) ? LINGER_FOR : 0);
         timer_start(&root->timer, 0);
     }
 }
 
-static bool make_roster(struct root *root, int rank_count) {
-    void *memory = mmap(NULL, roster_bytes(rank_count), PROT_READ | PROT_WRITE,
+static bool make_peers(struct root *root, int rank_count) {
+    void *memory = mmap(NULL, peer_table_bytes(rank_count), PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) {
         return false;
     }
-    roster_format(memory, rank_count, 0);
-    roster_view(&root->roster, memory, roster_bytes(rank_count));
+    peer_table_format(memory, rank_count, 0);
+    peer_table_view(&root->peers, memory, peer_table_bytes(rank_count));
     if (gossip_open(&root->gossip) != RONDO_OK) {
-        munmap(memory, roster_bytes(rank_count));
-        root->roster.header = NULL;
+        munmap(memory, peer_table_bytes(rank_count));
+        root->peers.header = NULL;
     }
-    return root->roster.header != NULL;
+    return root->peers.header != NULL;
 }
 
-static bool is_plausible(const struct calling_card *caller) {
+static bool is_plausible(const struct caller *caller) {
     return caller->rank_count <= MAX_RANKS && caller->rank >= 0 &&
            caller->rank < caller->rank_count;
 }
 
 /* With a fixed address, a caller that comes after all ranks is of the job's next communicator. */
-static enum answer_kind consider(struct service *service, const struct calling_card *caller) {
+static enum answer_kind consider(struct service *service, const struct caller *caller) {
     struct root *root = CONTAINER_OF(service, struct root, service);
     if (!is_plausible(caller)) {
         return ANSWER_ABSENT;
@@ -104,13 +104,13 @@ static enum answer_kind consider(struct service *service, const struct calling_c
     if (caller->use == ROOT_USE_PROBE) {
         return ANSWER_CROSSED;
     }
-    const bool has_room = root->roster.header ? roster_count_awaited(&root->roster) > 0
-                                              : make_roster(root, caller->rank_count);
+    const bool has_room = root->peers.header ? peers_count_awaited(&root->peers) > 0
+                                             : make_peers(root, caller->rank_count);
     return has_room ? ANSWER_WELCOME : ANSWER_ABSENT;
 }
 
 /* Two users' jobs may well have the same launcher variables. Two of one user's hardly do. */
-static enum answer_kind refuse(struct service *service, const struct calling_card *caller) {
+static enum answer_kind refuse(struct service *service, const struct caller *caller) {
     struct root *root = CONTAINER_OF(service, struct root, service);
     if (caller->uid != geteuid()) {
         return ANSWER_OTHER_USER;
@@ -122,16 +122,16 @@ static enum answer_kind refuse(struct service *service, const struct calling_car
     return ANSWER_OTHER_KEY;
 }
 
-static void admit(struct service *service, const struct calling_card *caller, int socket) {
+static void admit(struct service *service, const struct caller *caller, int socket) {
     struct root *root = CONTAINER_OF(service, struct root, service);
     char version[sizeof caller->version + 1] = "";
     memcpy(version, caller->version, sizeof caller->version);
     struct text claimant = {0};
     text_add(&claimant, "rank %d", caller->rank);
-    const bool fits = roster_admits(&root->roster, claimant.string, version, caller->rank_count);
-    struct tie *tie = gossip_add_tie(&root->gossip, socket, caller->rank);
-    if (tie) {
-        tie->is_misfit = !fits;
+    const bool fits = peer_table_admits(&root->peers, claimant.string, version, caller->rank_count);
+    struct control *control = gossip_add_control(&root->gossip, socket, caller->rank);
+    if (control) {
+        control->is_misfit = !fits;
     }
     gossip_publish(&root->gossip);
     timer_start(&root->timer, GOSSIP_TICK);
@@ -152,7 +152,7 @@ static rondo_status start(const struct unique_id *id, const struct settings *set
                                      .lacks_descriptors = &root->lacks_descriptors};
     root->listener = listener;
     root->timer.on_due = tick;
-    root->gossip = (struct gossip){.roster = &root->roster,
+    root->gossip = (struct gossip){.peers = &root->peers,
                                    .cut_after = (int64_t)(settings->net_timeout * SECOND),
                                    .on_end = on_end};
     service_open(&root->service);
@@ -216,28 +216,28 @@ struct refusals root_refusals(const struct unique_id *id) {
     return refusals;
 }
 
-static void copy_cards(const struct roster *from, const struct roster *to) {
+static void copy_entries(const struct peer_table *from, const struct peer_table *to) {
     for (int rank = 0; rank < from->rank_count; rank++) {
-        const struct fate fate = fate_of(&from->cards[rank]);
-        if (fate.presence != PRESENCE_AWAITED) {
+        const struct peer_state state = peer_state_of(&from->entries[rank]);
+        if (state.presence != PRESENCE_AWAITED) {
             struct frame frame;
             mirror_describe_notes(from, rank, &frame);
             mirror_update(to, &frame);
-            mirror_describe_fate(from, rank, fate, &frame);
+            mirror_describe_state(from, rank, state, &frame);
             mirror_update(to, &frame);
         }
     }
 }
 
-void root_hear(const struct unique_id *id, const struct roster *roster) {
+void root_hear(const struct unique_id *id, const struct peer_table *peers) {
     loop_lock();
     struct root *root = find_root(id);
-    if (root && root->roster.header && root->roster.rank_count == roster->rank_count) {
-        const char *refusal = roster_refusal(roster);
+    if (root && root->peers.header && root->peers.rank_count == peers->rank_count) {
+        const char *refusal = peers_refusal(peers);
         if (refusal) {
-            roster_refuse(&root->roster, refusal);
+            peers_refuse(&root->peers, refusal);
         }
-        copy_cards(roster, &root->roster);
+        copy_entries(peers, &root->peers);
         gossip_publish(&root->gossip);
     }
     loop_unlock();
@@ -246,7 +246,7 @@ void root_hear(const struct unique_id *id, const struct roster *roster) {
 void root_close(const struct unique_id *id, bool lingers) {
     loop_lock();
     struct root *root = find_root(id);
-    if (root && lingers && (!root->roster.header || roster_count_awaited(&root->roster) > 0)) {
+    if (root && lingers && (!root->peers.header || peers_count_awaited(&root->peers) > 0)) {
         root->is_dismissed = true;
         root->closes_at = clock_now() + LINGER_FOR;
         timer_start(&root->timer, GOSSIP_TICK);

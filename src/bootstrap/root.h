@@ -1,7 +1,7 @@
 /*
  * The root is where hosts find each other: a service, in the process that made the unique id or in
  * rank 0. Each host's hub calls it, and it passes on their gossip until the ranks have their own
- * ties.
+ * control connections.
  */
 #ifndef RONDO_BOOTSTRAP_ROOT_H
 #define RONDO_BOOTSTRAP_ROOT_H
@@ -10,7 +10,7 @@
 #include "peers/peer_table.h"
 #include "socket/handshake.h"
 
-/* For a calling card. */
+/* For a calling entry. */
 enum root_use {
     ROOT_USE_GOSSIP,
     ROOT_USE_PROBE /* the caller only learns that the root is there */
@@ -37,7 +37,7 @@ struct refusals {
 struct refusals root_refusals(const struct unique_id *id);
 
 /* Passes on what a host knows, if this process has that root. Its hub may be too slow to. */
-void root_hear(const struct unique_id *id, const struct roster *roster);
+void root_hear(const struct unique_id *id, const struct peer_table *peers);
 
 /* If this process has that root. One that lingers tells latecomers why start-up failed. */
 void root_close(const struct unique_id *id, bool lingers);

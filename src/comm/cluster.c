@@ -66,8 +66,8 @@ rondo_status cluster_find_root(const struct setup *setup) {
     if (unique_id_has_fixed_root(&comm->id)) {
         return comm->rank == 0 ? root_open(&comm->id, settings) : RONDO_OK;
     }
-    const struct patience patience = comm_patience(comm, check_not_failed, comm);
-    return comm_id_settle(&comm->id, comm->rank, comm->rank_count, settings, &patience);
+    const struct deadline deadline = comm_deadline(comm, check_not_failed, comm);
+    return comm_id_settle(&comm->id, comm->rank, comm->rank_count, settings, &deadline);
 }
 
 /* A name server may give them in any order. */
@@ -105,14 +105,14 @@ void cluster_publish(void *owner) {
     rondo_comm *comm = owner;
     if (atomic_load(&comm->cluster.overlay.is_open)) {
         overlay_publish(&comm->cluster.overlay);
-        if (roster_is_gone(&comm->roster, comm->rank)) {
+        if (peer_is_gone(&comm->peers, comm->rank)) {
             routes_hang_up(&comm->cluster.routes);
         }
     }
 }
 
 static rondo_status open_overlay(rondo_comm *comm) {
-    return overlay_open(&comm->cluster.overlay, &comm->roster, &comm->id, &comm->options.settings);
+    return overlay_open(&comm->cluster.overlay, &comm->peers, &comm->id, &comm->options.settings);
 }
 
 static rondo_status call_root(rondo_comm *comm) {
@@ -125,7 +125,7 @@ static rondo_status call_root(rondo_comm *comm) {
     }
     comm->cluster.has_called_root = true;
     if (status == RONDO_ERROR_SYSTEM) {
-        roster_hint(&comm->roster, rondo_last_error()); /* the others may all be on this host */
+        peers_hint(&comm->peers, rondo_last_error()); /* the others may all be on this host */
         return RONDO_OK;
     }
     return status == RONDO_OK ? overlay_call_root(&comm->cluster.overlay) : status;
@@ -134,13 +134,13 @@ static rondo_status call_root(rondo_comm *comm) {
 rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited) {
     struct cluster *cluster = &comm->cluster;
     if (comm->id.proof == PROOF_UID && comm->id.root.port == 0) {
-        roster_hint(&comm->roster, "every rank must be on this host, in one network namespace, and "
-                                   "have this uid unless RONDO_SECRET is set");
+        peers_hint(&comm->peers, "every rank must be on this host, in one network namespace, and "
+                                 "have this uid unless RONDO_SECRET is set");
         return RONDO_OK;
     }
     if (comm->id.root.port == 0) {
-        roster_hint(&comm->roster,
-                    "with no network, every rank must be on this host, in one network namespace");
+        peers_hint(&comm->peers,
+                   "with no network, every rank must be on this host, in one network namespace");
         return RONDO_OK;
     }
     if (waited < CALL_ROOT_AFTER) {
@@ -152,23 +152,23 @@ rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited) {
         static const char reuse[] =
             "NCCL_COMM_ID serves only the first communicator: for this one, "
             "one rank must make the id and pass it to the others";
-        roster_hint(&comm->roster, reuse);
+        peers_hint(&comm->peers, reuse);
         if (waited > WARN_OF_REUSE_AFTER &&
-            roster_count_awaited(&comm->roster) + 1 == comm->rank_count) {
+            peers_count_awaited(&comm->peers) + 1 == comm->rank_count) {
             log_once(LOG_WARN, "no other rank has come; %s", reuse);
         }
     } else if (waited > HINT_AFTER && atomic_load(&cluster->overlay.is_open)) {
         struct text trouble = {0};
         overlay_describe_uplink(&cluster->overlay, &trouble);
-        roster_hint(&comm->roster, trouble.string);
+        peers_hint(&comm->peers, trouble.string);
     }
     return RONDO_OK;
 }
 
-static int count_remote_ranks(const struct roster *roster) {
+static int count_remote_ranks(const struct peer_table *peers) {
     int count = 0;
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        count += roster_is_remote(roster, rank);
+    for (int rank = 0; rank < peers->rank_count; rank++) {
+        count += peer_is_remote(peers, rank);
     }
     return count;
 }
@@ -197,7 +197,7 @@ static rondo_status fail_for_lack_of_key(int rank, int other_rank) {
 }
 
 static bool is_awaited(const rondo_comm *comm, int rank) {
-    return atomic_load(&comm->roster.cards[rank].presence) == PRESENCE_AWAITED;
+    return atomic_load(&comm->peers.entries[rank].presence) == PRESENCE_AWAITED;
 }
 
 /* A rank that has not come, for which a process with another key has stood since then. Or -1. */
@@ -221,8 +221,8 @@ static int find_rank_with_other_key(rondo_comm *comm, int64_t since) {
 /* Fails if the ranks that are awaited could never get in. */
 static rondo_status check_admission(rondo_comm *comm) {
     const struct cluster *cluster = &comm->cluster;
-    if (cluster->began_at == 0 || !unique_id_has_fixed_root(&comm->id) || !comm->on_roster ||
-        roster_count_awaited(&comm->roster) == 0) {
+    if (cluster->began_at == 0 || !unique_id_has_fixed_root(&comm->id) || !comm->is_signed_in ||
+        peers_count_awaited(&comm->peers) == 0) {
         return RONDO_OK;
     }
     const int64_t half_of_timeout = (int64_t)(comm->options.settings.init_timeout * SECOND) / 2;
@@ -248,12 +248,12 @@ rondo_status cluster_check(rondo_comm *comm) {
         !overlay_has_lost_root(&comm->cluster.overlay, &trouble)) {
         return RONDO_OK;
     }
-    const struct roster *roster = &comm->roster;
-    bool has_better_reason = roster_refusal(roster) != NULL;
+    const struct peer_table *peers = &comm->peers;
+    bool has_better_reason = peers_refusal(peers) != NULL;
     for (int rank = 0; rank < comm->rank_count; rank++) {
-        has_better_reason |= roster_is_gone(roster, rank);
+        has_better_reason |= peer_is_gone(peers, rank);
     }
-    const bool needs_root = roster_count_awaited(roster) > 0 || count_remote_ranks(roster) > 0;
+    const bool needs_root = peers_count_awaited(peers) > 0 || count_remote_ranks(peers) > 0;
     return needs_root && !has_better_reason ? fail(RONDO_ERROR_PEER, "%s", trouble.string)
                                             : RONDO_OK;
 }
@@ -261,7 +261,7 @@ rondo_status cluster_check(rondo_comm *comm) {
 static int nearest_of(const rondo_comm *comm, const struct nic *nics, int count) {
     int rank_on_host = 0;
     for (int rank = 0; rank < comm->rank; rank++) {
-        rank_on_host += !roster_is_remote(&comm->roster, rank);
+        rank_on_host += !peer_is_remote(&comm->peers, rank);
     }
     struct seat seat;
     return seat_find(comm->options.device.ordinal, &seat) == RONDO_OK
@@ -291,7 +291,7 @@ static int choose_rail(const rondo_comm *comm) {
 
 /* Ranks that have a NIC each gain nothing from borrowing each other's. */
 static int choose_channel_count(const rondo_comm *comm) {
-    const int local_ranks = comm->rank_count - count_remote_ranks(&comm->roster);
+    const int local_ranks = comm->rank_count - count_remote_ranks(&comm->peers);
     const int nic_count = comm->cluster.overlay.interfaces.nic_count;
     const int asked = comm->options.settings.channels;
     const int count = asked > 0 ? asked : (local_ranks < nic_count ? nic_count : 1);
@@ -300,12 +300,12 @@ static int choose_channel_count(const rondo_comm *comm) {
 
 static rondo_status agree_on_plugin(rondo_comm *comm) {
     struct contact_note first;
-    exchange_read(&comm->roster, 0, &first, sizeof first);
+    all_gather_read(&comm->peers, 0, &first, sizeof first);
     bool is_required = false;
     int dissenter = 0;
     struct contact_note note;
     for (int rank = comm->rank_count - 1; rank >= 0; rank--) {
-        exchange_read(&comm->roster, rank, &note, sizeof note);
+        all_gather_read(&comm->peers, rank, &note, sizeof note);
         is_required |= note.offer.is_required;
         dissenter = plugin_offers_match(&first.offer, &note.offer) ? dissenter : rank;
     }
@@ -314,10 +314,10 @@ static rondo_status agree_on_plugin(rondo_comm *comm) {
     }
     comm->cluster.plugin = NULL;
     struct text text = {0};
-    plugin_offer_describe(&first.offer, &comm->roster, 0, &text);
+    plugin_offer_describe(&first.offer, &comm->peers, 0, &text);
     text_add(&text, ", but ");
-    exchange_read(&comm->roster, dissenter, &note, sizeof note);
-    plugin_offer_describe(&note.offer, &comm->roster, dissenter, &text);
+    all_gather_read(&comm->peers, dissenter, &note, sizeof note);
+    plugin_offer_describe(&note.offer, &comm->peers, dissenter, &text);
     if (is_required) {
         return fail(RONDO_ERROR_MISMATCH, "the ranks must use one network: %s", text.string);
     }
@@ -327,10 +327,10 @@ static rondo_status agree_on_plugin(rondo_comm *comm) {
 
 static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
     struct cluster *cluster = &comm->cluster;
-    const struct card *cards = comm->roster.cards;
+    const struct peer *entries = comm->peers.entries;
     for (int rank = 0; rank < comm->rank_count; rank++) {
         struct contact_note note;
-        exchange_read(&comm->roster, rank, &note, sizeof note);
+        all_gather_read(&comm->peers, rank, &note, sizeof note);
         if (note.channel_count < 1 || note.channel_count > MOST_CHANNELS || note.rail < 0 ||
             note.rail >= MAX_RANKS || note.offer.device >= PLUGIN_MOST_DEVICES) {
             return fail(RONDO_ERROR_PEER, "rank %d sent a malformed contact", rank);
@@ -339,14 +339,14 @@ static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
         cluster->channel_counts[rank] = (uint8_t)note.channel_count;
         rails[rank] = cluster->plugin ? note.offer.device : note.rail;
         hosts[rank] = 0;
-        while (cards[hosts[rank]].host_token != cards[rank].host_token) {
+        while (entries[hosts[rank]].host_token != entries[rank].host_token) {
             hosts[rank]++;
         }
     }
     return placement_create(comm->rank_count, hosts, rails, &cluster->placement);
 }
 
-static rondo_status exchange_contacts(rondo_comm *comm, struct patience *patience) {
+static rondo_status exchange_contacts(rondo_comm *comm, struct deadline *deadline) {
     struct cluster *cluster = &comm->cluster;
     const struct settings *settings = &comm->options.settings;
     RETURN_IF_FAILED(plugin_choose(settings, &cluster->plugin));
@@ -355,7 +355,7 @@ static rondo_status exchange_contacts(rondo_comm *comm, struct patience *patienc
                                .offer = plugin_offer_of(cluster->plugin, device, settings),
                                .channel_count = choose_channel_count(comm)};
     RETURN_IF_FAILED(overlay_listen(&cluster->overlay, own.rail, &own.contact));
-    RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, &own, sizeof own));
+    RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, &own, sizeof own));
     RETURN_IF_FAILED(agree_on_plugin(comm));
 
     const size_t rank_count = (size_t)comm->rank_count;
@@ -377,12 +377,12 @@ static bool is_connected(const void *overlay) {
 /* The id may be public, or lie in a store. It must not open what is derived from this one. */
 static void renew_secret(rondo_comm *comm) {
     const uint64_t old[2] = {comm->id.secret[0], comm->id.secret[1]};
-    siphash(old, &comm->roster.cards[0].host_token, sizeof(uint64_t), comm->id.secret);
+    siphash(old, &comm->peers.entries[0].host_token, sizeof(uint64_t), comm->id.secret);
 }
 
-rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool is_one_machine) {
+rondo_status cluster_connect(rondo_comm *comm, struct deadline *deadline, bool is_one_machine) {
     struct cluster *cluster = &comm->cluster;
-    if (count_remote_ranks(&comm->roster) == 0) {
+    if (count_remote_ranks(&comm->peers) == 0) {
         overlay_close(&cluster->overlay);
         renew_secret(comm);
         return RONDO_OK;
@@ -391,16 +391,16 @@ rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool i
     if (cluster->overlay.interfaces.are_substitutes) {
         return fail_for_lack_of_interface(comm);
     }
-    RETURN_IF_FAILED(exchange_contacts(comm, patience));
+    RETURN_IF_FAILED(exchange_contacts(comm, deadline));
     cluster->has_all_contacts = true;
     cluster->placement->is_loopback = is_one_machine;
     RETURN_IF_FAILED(routes_open(&cluster->routes, &cluster->overlay, cluster->channel_counts,
                                  cluster->plugin, cluster->placement->rails[comm->rank]));
     overlay_connect(&cluster->overlay, cluster->placement, cluster->contacts);
-    RETURN_IF_FAILED(exchange_await(&comm->roster, patience, is_connected, &cluster->overlay));
+    RETURN_IF_FAILED(all_gather_await(&comm->peers, deadline, is_connected, &cluster->overlay));
     /* After this every rank takes calls, and nobody needs the root. */
     overlay_let_root_close(&cluster->overlay);
-    RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, "", 0));
+    RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, "", 0));
     overlay_drop_uplink(&cluster->overlay);
     renew_secret(comm);
     log_info("rank %d is on host %d of %d, and reaches the others over %s", comm->rank,
@@ -424,7 +424,7 @@ void cluster_tell_others(rondo_comm *comm, int64_t until) {
     if (call_root(comm) != RONDO_OK) {
         return;
     }
-    while (roster_count_awaited(&comm->roster) > 0 && clock_now() < until) {
+    while (peers_count_awaited(&comm->peers) > 0 && clock_now() < until) {
         clock_sleep(MILLISECOND);
     }
     overlay_publish(&comm->cluster.overlay);
@@ -436,8 +436,8 @@ void cluster_end_setup(const struct setup *setup, rondo_status status) {
     if (!setup->parent) {
         comm_id_end(&setup->id, status);
     }
-    if (comm->id.root.port != 0 && status != RONDO_OK && comm->on_roster && !is_derived(setup) &&
-        roster_count_awaited(&comm->roster) > 0) {
+    if (comm->id.root.port != 0 && status != RONDO_OK && comm->is_signed_in && !is_derived(setup) &&
+        peers_count_awaited(&comm->peers) > 0) {
         tell_root_of_failure(comm);
     }
     /* A fixed root may already be that of rank 0's next communicator. */
@@ -445,8 +445,8 @@ void cluster_end_setup(const struct setup *setup, rondo_status status) {
     if (comm->id.root.port == 0 || (is_rank_0s && comm->rank != 0)) {
         return;
     }
-    if (status != RONDO_OK && comm->on_roster) {
-        root_hear(&comm->id, &comm->roster);
+    if (status != RONDO_OK && comm->is_signed_in) {
+        root_hear(&comm->id, &comm->peers);
     }
     root_close(&comm->id, status != RONDO_OK && !is_derived(setup));
 }

@@ -25,7 +25,7 @@ rondo_status cluster_find_root(const struct setup *setup);
 /* The id under which this host's ranks meet each other. */
 struct unique_id cluster_meeting_place(const rondo_comm *comm);
 
-/* For the roster's on_news, whose owner is the communicator. */
+/* For the peer table's on_news, whose owner is the communicator. */
 void cluster_publish(void *owner);
 
 /* For the hub, while ranks are awaited. They may be on other hosts, so it soon calls the root. */
@@ -34,8 +34,9 @@ rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited);
 /* Fails if the root is needed and lost, or if the ranks of other hosts cannot get in. */
 rondo_status cluster_check(rondo_comm *comm);
 
-/* Once all ranks have come. If some are on other hosts, it ties them and sets the placement. */
-rondo_status cluster_connect(rondo_comm *comm, struct patience *patience, bool is_one_machine);
+/* Once all ranks have come. If some are on other hosts, it control connections them and sets the
+ * placement. */
+rondo_status cluster_connect(rondo_comm *comm, struct deadline *deadline, bool is_one_machine);
 
 void cluster_end_setup(const struct setup *setup, rondo_status status);
 

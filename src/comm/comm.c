@@ -48,8 +48,8 @@ void comm_release(rondo_comm *comm) {
     if (atomic_fetch_sub(&comm->references, 1) != 1) {
         return;
     }
-    if (comm->on_roster) {
-        cause_remove_roster(&comm->roster);
+    if (comm->is_signed_in) {
+        cause_remove_peers(&comm->peers);
     }
     watcher_stop(&comm->watcher);
     trace_leave(&comm->traced);
@@ -132,11 +132,11 @@ rondo_status rondo_comm_lost_ranks(const rondo_comm *comm, int *ranks, int *coun
     }
     rondo_comm *object;
     RETURN_IF_FAILED(enter_query(comm, count, "count", &object));
-    roster_check_lives(&object->roster);
+    peers_check_lives(&object->peers);
     *count = 0;
     for (int rank = 0; rank < object->rank_count; rank++) {
-        const struct card *card = &object->roster.cards[rank];
-        if (atomic_load(&card->presence) > PRESENCE_REVOKED || atomic_load(&card->has_ended)) {
+        const struct peer *entry = &object->peers.entries[rank];
+        if (atomic_load(&entry->presence) > PRESENCE_REVOKED || atomic_load(&entry->has_ended)) {
             ranks[(*count)++] = rank;
         }
     }

@@ -53,13 +53,13 @@ struct rondo_comm {
     int rank_count;
     int core_count;
     int ranks_per_core; /* on this machine, rounded up */
-    struct card *card;  /* this rank's */
+    struct peer *entry; /* this rank's */
     struct proxy *proxy;
     uint32_t collective_calls;
     uint32_t transfer_count;
     uint32_t *transfer_calls; /* sends to each rank, then receives from each */
 
-    struct roster roster;
+    struct peer_table peers;
     struct host_executor host;
     struct gpu_executor *gpu; /* NULL on a host communicator */
     struct recipes recipes;
@@ -87,7 +87,7 @@ struct rondo_comm {
     const char *key;              /* of the (first) keyed operation that it is running, else NULL */
 
     pthread_mutex_t status_lock;
-    bool on_roster;
+    bool is_signed_in;
     atomic_bool is_set_up;
     atomic_bool revoked; /* set after `status` has become an error */
     struct failure failure;
@@ -132,7 +132,7 @@ rondo_status comm_run_collective(rondo_comm *comm, struct operation *operation);
 /* join.c: meeting the other ranks */
 struct setup;
 rondo_status comm_join(const struct setup *setup);
-struct patience comm_patience(const rondo_comm *comm, rondo_status (*check)(const void *),
+struct deadline comm_deadline(const rondo_comm *comm, rondo_status (*check)(const void *),
                               const void *context);
 
 /* leave.c */

@@ -25,7 +25,7 @@ static rondo_status check_parent_and_child(const void *context) {
     if (atomic_load(&setup->parent->revocations) != setup->parent_revocations) {
         return fail(RONDO_ERROR_USAGE, "the parent communicator was revoked");
     }
-    if (atomic_load(&setup->parent->card->is_out_of_step)) {
+    if (atomic_load(&setup->parent->entry->is_out_of_step)) {
         return fail(RONDO_ERROR_USAGE,
                     "a split or growth of parent has failed, so it can only be shrunk");
     }
@@ -34,7 +34,7 @@ static rondo_status check_parent_and_child(const void *context) {
 
 static struct derivation_note read_note(const struct setup *setup, int rank) {
     struct derivation_note note;
-    exchange_read(&setup->parent->roster, rank, &note, sizeof note);
+    all_gather_read(&setup->parent->peers, rank, &note, sizeof note);
     return note;
 }
 
@@ -46,21 +46,21 @@ static rondo_status exchange(struct setup *setup) {
         clock_sleep(100 * MICROSECOND);
     }
     RETURN_IF_FAILED(check_parent_and_child(setup));
-    struct patience patience = comm_patience(parent, check_parent_and_child, setup);
-    patience.waits_for_failed_ranks = true;
+    struct deadline deadline = comm_deadline(parent, check_parent_and_child, setup);
+    deadline.waits_for_failed_ranks = true;
     const struct derivation_note own = {.size = setup->comm->rank_count,
                                         .color = setup->color,
                                         .key = setup->key,
                                         .has_id = setup->id.magic != 0,
                                         .id = setup->id};
-    RETURN_IF_FAILED(exchange_notes(&parent->roster, &patience, &own, sizeof own));
+    RETURN_IF_FAILED(all_gather_run(&parent->peers, &deadline, &own, sizeof own));
 
     const int size = read_note(setup, 0).size;
     for (int rank = 1; rank < parent->rank_count; rank++) {
         const int theirs = read_note(setup, rank).size;
         if (theirs != size) {
             struct text name = {0};
-            roster_name(&parent->roster, rank, &name);
+            peer_name(&parent->peers, rank, &name);
             return fail(RONDO_ERROR_MISMATCH,
                         "%s grows the communicator to %d ranks, but rank 0 to %d (0 is a split)",
                         name.string, theirs, size);
@@ -87,7 +87,7 @@ static rondo_status in_turn(struct setup *setup, rondo_status (*conclude)(struct
         struct text reason = {0};
         text_add(&reason, "%s", rondo_last_error());
         comm_fail_with_last_error(setup->parent, status);
-        atomic_store(&setup->parent->card->is_out_of_step, true);
+        atomic_store(&setup->parent->entry->is_out_of_step, true);
         status_remember(reason.string);
     } else {
         status = conclude(setup);

@@ -100,12 +100,12 @@ static void await_post(struct ferry_driver *driver) {
         backoff_pause(idleness);
         return;
     }
-    bell_arm(&proxy->bell);
+    doorbell_arm(&proxy->doorbell);
     if (ferry_outlook(executor) == outlook && !atomic_load(&proxy->is_stopped)) {
         trace_state(&driver->state, EVENT_SLEEP);
-        bell_sleep(&proxy->bell, outlook == FERRY_IDLE ? REST : DORMANT_POLL);
+        doorbell_sleep(&proxy->doorbell, outlook == FERRY_IDLE ? REST : DORMANT_POLL);
     }
-    bell_disarm(&proxy->bell);
+    doorbell_disarm(&proxy->doorbell);
 }
 
 static void serve(struct proxy *proxy) {

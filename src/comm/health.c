@@ -36,16 +36,16 @@ static rondo_status record(rondo_comm *comm, rondo_status status, const char *te
             show(comm, text);
         }
         if (!comm->options.is_inner && status_names_culprit(status)) {
-            cause_post(&comm->roster, text);
+            cause_post(&comm->peers, text);
         }
         /* Likewise: once the call returns, a peer must no longer trust this rank's buffers. */
-        if (comm->on_roster) {
-            roster_depart(&comm->roster, presence, &comm->failure);
+        if (comm->is_signed_in) {
+            peers_depart(&comm->peers, presence, &comm->failure);
         }
         trace_failure(&comm->traced, text, presence == PRESENCE_FAILED);
         atomic_store(&comm->status, status);
-        if (comm->on_roster) {
-            bell_wake(&roster_own_card(&comm->roster)->caller_bell);
+        if (comm->is_signed_in) {
+            doorbell_wake(&peers_own_entry(&comm->peers)->caller_doorbell);
         }
     }
     pthread_mutex_unlock(&comm->status_lock);
@@ -76,8 +76,8 @@ rondo_status comm_fail_with_last_error(rondo_comm *comm, rondo_status status) {
 rondo_status comm_fail_for_absence(rondo_comm *comm, int peer, const char *what) {
     watch_for_mismatch(comm); /* it may have left because it thought that it was done */
     struct text text = {0};
-    const rondo_status status = roster_explain_absence(&comm->roster, peer, &text);
-    if (atomic_load(&comm->roster.cards[peer].presence) != PRESENCE_FAILED &&
+    const rondo_status status = peer_explain_absence(&comm->peers, peer, &text);
+    if (atomic_load(&comm->peers.entries[peer].presence) != PRESENCE_FAILED &&
         !comm->options.is_inner) {
         text_add(&text, "; rank %d needed it for %s", comm->rank, what);
     }

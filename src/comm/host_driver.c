@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-#define SLEEP_WITH_BELL (50 * MILLISECOND)
+#define SLEEP_WITH_DOORBELL (50 * MILLISECOND)
 
 rondo_status host_prepare(rondo_comm *comm, struct operation *operation,
                           const struct host_schedule **schedule) {
@@ -30,7 +30,7 @@ rondo_status host_prepare(rondo_comm *comm, struct operation *operation,
 }
 
 static bool has_called(const rondo_comm *comm, const struct operation *operation, int peer) {
-    const uint32_t latest = history_latest(&comm->roster.cards[peer].history);
+    const uint32_t latest = history_latest(&comm->peers.entries[peer].history);
     return !operation_is_transfer(operation) && !call_is_before(latest, operation->signature.call);
 }
 
@@ -42,12 +42,12 @@ static bool result_depends_on(const rondo_comm *comm, const struct operation *op
 /* The run takes its steps in order, so a live but slow rank could hide one that is gone. */
 static int find_gone_source(const rondo_comm *comm, const struct host_run *run) {
     for (int peer = 0; !operation_is_transfer(run->operation) && peer < comm->rank_count; peer++) {
-        if (peer == comm->rank || !roster_is_gone(&comm->roster, peer)) {
+        if (peer == comm->rank || !peer_is_gone(&comm->peers, peer)) {
             continue;
         }
         /* Another host's last calls may never be heard of. */
         const bool never_called =
-            !roster_is_remote(&comm->roster, peer) && !has_called(comm, run->operation, peer);
+            !peer_is_remote(&comm->peers, peer) && !has_called(comm, run->operation, peer);
         if (host_run_is_starved_by(run, peer) ||
             (never_called && result_depends_on(comm, run->operation, peer))) {
             return peer;
@@ -57,32 +57,32 @@ static int find_gone_source(const rondo_comm *comm, const struct host_run *run) 
 }
 
 static rondo_status fail_for_absence(rondo_comm *comm, const struct host_run *run, int peer) {
-    struct notice notice;
-    signature_name_call(&run->operation->signature, run->operation->kind, notice.call,
-                        sizeof notice.call);
-    return comm_fail_for_absence(comm, peer, notice.call);
+    struct wait_record record;
+    signature_name_call(&run->operation->signature, run->operation->kind, record.call,
+                        sizeof record.call);
+    return comm_fail_for_absence(comm, peer, record.call);
 }
 
 rondo_status host_check_long_wait(rondo_comm *comm, const struct host_run *run,
                                   const struct rank_set *blockers, bool is_settled,
                                   double timeout) {
     const struct operation *operation = run->operation;
-    struct notice notice = {.blocker = run->peer,
-                            .suspect = run->peer,
-                            .suspect_has_called = has_called(comm, operation, run->peer),
-                            .is_settled = is_settled,
-                            .blockers = *blockers};
-    signature_name_call(&operation->signature, operation->kind, notice.call, sizeof notice.call);
+    struct wait_record record = {.blocker = run->peer,
+                                 .suspect = run->peer,
+                                 .suspect_has_called = has_called(comm, operation, run->peer),
+                                 .is_settled = is_settled,
+                                 .blockers = *blockers};
+    signature_name_call(&operation->signature, operation->kind, record.call, sizeof record.call);
     /* A rank that has made the call is probably waiting too: look for a better suspect. */
-    for (int peer = 0; notice.suspect_has_called && peer < comm->rank_count; peer++) {
+    for (int peer = 0; record.suspect_has_called && peer < comm->rank_count; peer++) {
         if (!has_called(comm, operation, peer)) {
-            notice.suspect = peer;
-            notice.suspect_has_called = false;
-        } else if (roster_is_silent(&comm->roster, peer) && !roster_is_gone(&comm->roster, peer)) {
-            notice.suspect = peer;
+            record.suspect = peer;
+            record.suspect_has_called = false;
+        } else if (peer_is_silent(&comm->peers, peer) && !peer_is_gone(&comm->peers, peer)) {
+            record.suspect = peer;
         }
     }
-    return stall_check(comm, &notice, timeout);
+    return stall_check(comm, &record, timeout);
 }
 
 enum run_outcome host_advance_warily(rondo_comm *comm, struct host_run *run, bool is_long) {
@@ -118,7 +118,7 @@ rondo_status host_fail_run(rondo_comm *comm, const struct host_run *run, enum ru
 struct backoff host_start_waiting(const rondo_comm *comm) {
     /* A plugin may have threads of its own, which need this core to move a message. */
     const bool shares_its_core = comm->ranks_per_core > 1 || comm->cluster.plugin;
-    return backoff_start(&comm->card->caller_bell, SLEEP_WITH_BELL, shares_its_core);
+    return backoff_start(&comm->entry->caller_doorbell, SLEEP_WITH_DOORBELL, shares_its_core);
 }
 
 void host_pause(rondo_comm *comm, struct backoff *backoff) {
@@ -173,8 +173,8 @@ rondo_status drive_host_call(rondo_comm *comm, struct operation *operation) {
     if (UNLIKELY(proxy_is_busy(comm->proxy))) {
         return jobs_run_call(comm, operation);
     }
-    atomic_store_explicit(&comm->card->in_call, true, memory_order_relaxed);
+    atomic_store_explicit(&comm->entry->in_call, true, memory_order_relaxed);
     const rondo_status status = run_alone(comm, operation);
-    atomic_store_explicit(&comm->card->in_call, false, memory_order_relaxed);
+    atomic_store_explicit(&comm->entry->in_call, false, memory_order_relaxed);
     return status;
 }

@@ -24,7 +24,7 @@ rondo_status host_check_long_wait(rondo_comm *comm, const struct host_run *run,
 
 rondo_status host_fail_run(rondo_comm *comm, const struct host_run *run, enum run_outcome outcome);
 
-/* How every host wait passes its time. Ringing the card's `caller_bell` ends a pause. */
+/* How every host wait passes its time. Ringing the entry's `caller_doorbell` ends a pause. */
 struct backoff host_start_waiting(const rondo_comm *comm);
 void host_pause(rondo_comm *comm, struct backoff *backoff);
 

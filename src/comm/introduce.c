@@ -36,7 +36,7 @@ static rondo_status check_agreement(const rondo_comm *comm, int rank,
         return RONDO_OK;
     }
     struct text text = {0};
-    roster_name(&comm->roster, rank, &text);
+    peer_name(&comm->peers, rank, &text);
     if (places_differ) {
         text_add(&text, " is on %s, but rank 0 is on %s (see RONDO_DEVICE)",
                  theirs->on_device ? "a GPU" : "the host", first->on_device ? "a GPU" : "the host");
@@ -60,7 +60,7 @@ static void adopt_policy(rondo_comm *comm, const struct introduction *own,
 
 static uint64_t machine_of(const rondo_comm *comm, int rank) {
     uint64_t machine;
-    exchange_read(&comm->roster, rank, &machine, sizeof machine);
+    all_gather_read(&comm->peers, rank, &machine, sizeof machine);
     return machine;
 }
 
@@ -72,7 +72,7 @@ static void count_machine(rondo_comm *comm, int first, struct rank_set *counted)
     for (int rank = first; rank < comm->rank_count; rank++) {
         if (!rank_set_has(counted, rank) && machine_of(comm, rank) == machine_of(comm, first)) {
             struct introduction theirs;
-            exchange_read(&comm->roster, rank, &theirs, sizeof theirs);
+            all_gather_read(&comm->peers, rank, &theirs, sizeof theirs);
             CPU_OR(&cores, &cores, &theirs.cores);
             rank_set_add(counted, rank);
             rank_count++;
@@ -85,11 +85,11 @@ static void count_machine(rondo_comm *comm, int first, struct rank_set *counted)
     }
 }
 
-rondo_status comm_introduce(rondo_comm *comm, struct patience *patience, bool *is_one_machine) {
+rondo_status comm_introduce(rondo_comm *comm, struct deadline *deadline, bool *is_one_machine) {
     struct loan_address *loan_addresses = comm->host.loans.addresses;
     struct introduction own;
     memset(&own, 0, sizeof own);
-    own.machine = roster_own_card(&comm->roster)->host_token;
+    own.machine = peers_own_entry(&comm->peers)->host_token;
     if (comm->id.root.port != 0) {
         own.machine = process_machine();
     }
@@ -105,15 +105,15 @@ rondo_status comm_introduce(rondo_comm *comm, struct patience *patience, bool *i
     if (loan_addresses) {
         own.loan_address = loan_addresses[comm->rank];
     }
-    RETURN_IF_FAILED(exchange_notes(&comm->roster, patience, &own, sizeof own));
+    RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, &own, sizeof own));
 
     struct introduction first;
-    exchange_read(&comm->roster, 0, &first, sizeof first);
+    all_gather_read(&comm->peers, 0, &first, sizeof first);
     struct rank_set counted = {0};
     *is_one_machine = true;
     for (int rank = 0; rank < comm->rank_count; rank++) {
         struct introduction theirs;
-        exchange_read(&comm->roster, rank, &theirs, sizeof theirs);
+        all_gather_read(&comm->peers, rank, &theirs, sizeof theirs);
         RETURN_IF_FAILED(check_agreement(comm, rank, &theirs, &first));
         comm->is_derived |= theirs.has_parent; /* the new ranks of a growth learn it here */
         if (loan_addresses) {

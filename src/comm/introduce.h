@@ -5,6 +5,6 @@
 #include "comm/comm.h"
 
 /* Sets the count of cores, and where loans go if the host executor is open. */
-rondo_status comm_introduce(rondo_comm *comm, struct patience *patience, bool *is_one_machine);
+rondo_status comm_introduce(rondo_comm *comm, struct deadline *deadline, bool *is_one_machine);
 
 #endif

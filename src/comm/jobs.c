@@ -214,7 +214,7 @@ static void enqueue_lane(struct job *job, struct task *lane, size_t task_count) 
     enum proxy_answer answer;
     do {
         answer = proxy_enqueue(comm->proxy, lane, task_count);
-        bell_wake(&comm->card->caller_bell);
+        doorbell_wake(&comm->entry->caller_doorbell);
         if (answer == PROXY_FULL && !try_to_work(comm->proxy, 0)) {
             sched_yield();
         }

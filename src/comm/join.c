@@ -24,43 +24,44 @@ static bool needs_ferry(const rondo_comm *comm) {
                                   comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY);
 }
 
-struct patience comm_patience(const rondo_comm *comm, rondo_status (*check)(const void *),
+struct deadline comm_deadline(const rondo_comm *comm, rondo_status (*check)(const void *),
                               const void *context) {
     const struct settings *settings = &comm->options.settings;
-    const struct patience patience = {.check = check,
+    const struct deadline deadline = {.check = check,
                                       .context = context,
                                       .warn_at = time_after_seconds(settings->warn_after),
                                       .give_up_at = time_after_seconds(settings->init_timeout)};
-    return patience;
+    return deadline;
 }
 
 static bool is_awaited(const rondo_comm *comm, int rank) {
-    return !comm->on_roster || atomic_load(&comm->roster.cards[rank].presence) == PRESENCE_AWAITED;
+    return !comm->is_signed_in ||
+           atomic_load(&comm->peers.entries[rank].presence) == PRESENCE_AWAITED;
 }
 
 /* Ranks that have yet to come cannot be watched, but the parent communicator knows of their ends.
  */
 static rondo_status check_parent_ranks(const struct setup *setup) {
-    for (int rank = 0; setup->comm->on_roster && rank < setup->parent_rank_count; rank++) {
-        const struct roster *parent = &setup->parent->roster;
+    for (int rank = 0; setup->comm->is_signed_in && rank < setup->parent_rank_count; rank++) {
+        const struct peer_table *parent = &setup->parent->peers;
         const int parent_rank = setup->parent_ranks[rank];
-        const struct card *card = &parent->cards[parent_rank];
-        if (!setup->shrinkage && atomic_load(&card->is_out_of_step) &&
+        const struct peer *entry = &parent->entries[parent_rank];
+        if (!setup->shrinkage && atomic_load(&entry->is_out_of_step) &&
             is_awaited(setup->comm, rank)) {
             struct text name = {0};
-            roster_name(parent, parent_rank, &name);
-            const bool has_failed = atomic_load(&card->presence) == PRESENCE_FAILED;
+            peer_name(parent, parent_rank, &name);
+            const bool has_failed = atomic_load(&entry->presence) == PRESENCE_FAILED;
             return fail(RONDO_ERROR_PEER, "%s of the parent communicator gave up on this %s%s%s",
                         name.string, setup->derive ? "split or growth" : "set-up",
-                        has_failed ? ": " : "", has_failed ? card->failure.text : "");
+                        has_failed ? ": " : "", has_failed ? entry->failure.text : "");
         }
-        if (atomic_load(&card->has_ended) && is_awaited(setup->comm, rank)) {
+        if (atomic_load(&entry->has_ended) && is_awaited(setup->comm, rank)) {
             struct text name = {0};
             if (!setup->shrinkage) { /* whose ranks have all had an error, and gone on */
                 cause_describe(parent, parent_rank, &name);
             }
-            roster_name(parent, parent_rank, &name);
-            const char *cause = card->child_failure;
+            peer_name(parent, parent_rank, &name);
+            const char *cause = entry->child_failure;
             return fail(
                 RONDO_ERROR_PEER,
                 "%s of the parent communicator died or left before it joined the new one%s%s",
@@ -70,10 +71,10 @@ static rondo_status check_parent_ranks(const struct setup *setup) {
     return RONDO_OK;
 }
 
-/* If the process is a rank that has come, the roster tells of its end, and names it. */
+/* If the process is a rank that has come, the peer table tells of its end, and names it. */
 static bool needs_watching(const rondo_comm *comm, const struct process *process) {
-    return comm->on_roster && roster_count_awaited(&comm->roster) > 0 &&
-           roster_find_process(&comm->roster, process) < 0;
+    return comm->is_signed_in && peers_count_awaited(&comm->peers) > 0 &&
+           peers_find_process(&comm->peers, process) < 0;
 }
 
 static rondo_status check_process(const rondo_comm *comm, const struct process *process,
@@ -83,7 +84,7 @@ static rondo_status check_process(const rondo_comm *comm, const struct process *
     }
     struct text reason = {0};
     text_add(&reason, "%s (pid %d)", role, (int)process->pid);
-    exchange_describe_loss(&comm->roster, false, &reason);
+    all_gather_describe_loss(&comm->peers, false, &reason);
     /* It may have come, and gone, since the first look. */
     return needs_watching(comm, process) ? fail(RONDO_ERROR_PEER, "%s", reason.string) : RONDO_OK;
 }
@@ -109,55 +110,55 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
             executor_bytes = max_size(executor_bytes, gpu_region_bytes(rank_count));
         }
         RETURN_IF_FAILED(random_bytes(&host_token, sizeof host_token));
-        RETURN_IF_FAILED(
-            memory_file_create(SEGMENT_FILE_NAME, roster_bytes(rank_count) + executor_bytes, file));
+        RETURN_IF_FAILED(memory_file_create(SEGMENT_FILE_NAME,
+                                            peer_table_bytes(rank_count) + executor_bytes, file));
     }
     RETURN_IF_FAILED(segment_map(*file, &comm->segment));
     if (is_first) {
-        roster_format(comm->segment->base, rank_count, host_token);
+        peer_table_format(comm->segment->base, rank_count, host_token);
     }
-    RETURN_IF_FAILED(roster_open(&comm->roster, comm->segment->base, comm->rank, rank_count));
-    comm->roster.on_news = cluster_publish;
-    comm->roster.owner = comm;
-    atomic_store(&comm->roster.parent_ranks, comm->is_shrunk ? comm->parent_ranks : NULL);
-    comm->roster.subgroup = comm->subgroup;
-    comm->watcher = (struct watcher){.roster = &comm->roster,
+    RETURN_IF_FAILED(peer_table_open(&comm->peers, comm->segment->base, comm->rank, rank_count));
+    comm->peers.on_news = cluster_publish;
+    comm->peers.owner = comm;
+    atomic_store(&comm->peers.parent_ranks, comm->is_shrunk ? comm->parent_ranks : NULL);
+    comm->peers.subgroup = comm->subgroup;
+    comm->watcher = (struct watcher){.peers = &comm->peers,
                                      .comm_name = comm->options.name,
                                      .device = comm->options.device.ordinal,
                                      .tick = watch_tick,
                                      .owner = comm};
     RETURN_IF_FAILED(watcher_start(&comm->watcher));
-    comm->card = roster_own_card(&comm->roster);
+    comm->entry = peers_own_entry(&comm->peers);
     if (comm->options.is_inner && !is_on_device(comm)) {
-        atomic_store(&comm->card->hiding, CARD_HIDDEN);
+        atomic_store(&comm->entry->hiding, PEER_HIDDEN);
     }
 
-    cause_add_roster(&comm->roster);
+    cause_add_peers(&comm->peers);
     pthread_mutex_lock(&comm->status_lock);
-    comm->on_roster = true;
+    comm->is_signed_in = true;
     if (atomic_load(&comm->status) != RONDO_IN_PROGRESS) {
-        roster_depart(&comm->roster, PRESENCE_ABORTED, NULL);
+        peers_depart(&comm->peers, PRESENCE_ABORTED, NULL);
     }
     pthread_mutex_unlock(&comm->status_lock);
     return RONDO_OK;
 }
 
-static rondo_status meet(rondo_comm *comm, struct hub *hub, struct patience *patience, int *file) {
+static rondo_status meet(rondo_comm *comm, struct hub *hub, struct deadline *deadline, int *file) {
     if (comm->rank_count > 1) {
         RETURN_IF_FAILED(shortage_check_before_meeting(comm));
-        RETURN_IF_FAILED(rendezvous_begin(&comm->meeting_place, comm->rank, patience, hub, file));
+        RETURN_IF_FAILED(rendezvous_begin(&comm->meeting_place, comm->rank, deadline, hub, file));
         comm->vanished_hub = hub->vanished;
     }
     RETURN_IF_FAILED(sign_in(comm, file));
-    RETURN_IF_FAILED(shortage_check_on_roster(comm));
+    RETURN_IF_FAILED(shortage_check_on_peers(comm));
     const int64_t began = clock_now();
-    while (hub->listener >= 0 && roster_count_awaited(&comm->roster) > 0) {
-        RETURN_IF_FAILED(exchange_check_next(&comm->roster, patience));
+    while (hub->listener >= 0 && peers_count_awaited(&comm->peers) > 0) {
+        RETURN_IF_FAILED(all_gather_check_next(&comm->peers, deadline));
         /* News from other hosts does not end this wait, so it is short at first. */
         const int64_t waited = clock_now() - began;
-        const int64_t limit = waited < 10 * PATIENCE_TICK ? MILLISECOND : PATIENCE_TICK;
-        RETURN_IF_FAILED(hub_serve(hub, &comm->meeting_place, *file, &comm->roster, limit));
-        if (roster_count_awaited(&comm->roster) > 0) {
+        const int64_t limit = waited < 10 * DEADLINE_TICK ? MILLISECOND : DEADLINE_TICK;
+        RETURN_IF_FAILED(hub_serve(hub, &comm->meeting_place, *file, &comm->peers, limit));
+        if (peers_count_awaited(&comm->peers) > 0) {
             RETURN_IF_FAILED(cluster_look_abroad(comm, waited));
         }
         if (hub->news[0]) {
@@ -168,22 +169,22 @@ static rondo_status meet(rondo_comm *comm, struct hub *hub, struct patience *pat
     return RONDO_OK;
 }
 
-static rondo_status open_executor(rondo_comm *comm, int file, struct patience *patience) {
-    const size_t offset = roster_bytes(comm->rank_count);
+static rondo_status open_executor(rondo_comm *comm, int file, struct deadline *deadline) {
+    const size_t offset = peer_table_bytes(comm->rank_count);
     const struct comm_options *options = &comm->options;
     comm->transfer_calls = calloc(2 * (size_t)comm->rank_count, sizeof *comm->transfer_calls);
     if (!comm->transfer_calls) {
         return fail_no_memory("a communicator");
     }
     if (!is_on_device(comm)) {
-        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->roster, options->settings.isa));
+        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->peers, options->settings.isa));
     }
     bool is_one_machine;
-    RETURN_IF_FAILED(comm_introduce(comm, patience, &is_one_machine));
-    RETURN_IF_FAILED(cluster_connect(comm, patience, is_one_machine));
+    RETURN_IF_FAILED(comm_introduce(comm, deadline, &is_one_machine));
+    RETURN_IF_FAILED(cluster_connect(comm, deadline, is_one_machine));
     comm->is_ferried = needs_ferry(comm);
     if (comm->is_ferried) {
-        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->roster, options->settings.isa));
+        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->peers, options->settings.isa));
     }
     if (!is_on_device(comm) || comm->is_ferried) {
         RETURN_IF_FAILED(host_executor_link(&comm->host, comm->cluster.placement,
@@ -196,9 +197,9 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
     comm->host.transfer_message_bytes =
         ferry_message_bytes(comm->rank_count, comm->host.links.slot_bytes);
     const struct ferry_setup ferry = {.message_bytes = comm->host.transfer_message_bytes,
-                                      .proxy_bell = &comm->proxy->bell};
-    const struct gpu_setup setup = {.roster = &comm->roster,
-                                    .patience = patience,
+                                      .proxy_doorbell = &comm->proxy->doorbell};
+    const struct gpu_setup setup = {.peer_table = &comm->peers,
+                                    .deadline = deadline,
                                     .settings = &options->settings,
                                     .traced_comm = &comm->traced,
                                     .device = options->device,
@@ -214,7 +215,7 @@ static rondo_status open_executor(rondo_comm *comm, int file, struct patience *p
 static void leave_word_in_parent(const struct setup *setup, rondo_status status) {
     rondo_comm *parent = setup->parent;
     pthread_mutex_lock(&parent->status_lock);
-    snprintf(parent->card->child_failure, sizeof parent->card->child_failure, "%s",
+    snprintf(parent->entry->child_failure, sizeof parent->entry->child_failure, "%s",
              status == RONDO_OK ? "" : rondo_last_error());
     pthread_mutex_unlock(&parent->status_lock);
 }
@@ -223,10 +224,10 @@ static void set_up(const struct setup *setup) {
     rondo_comm *comm = setup->comm;
     comm->id = setup->id;
 
-    struct patience patience = comm_patience(comm, check_prospects, setup);
+    struct deadline deadline = comm_deadline(comm, check_prospects, setup);
     struct hub hub = HUB_CLOSED;
     int file = -1;
-    rondo_status status = patience_error(&patience);
+    rondo_status status = deadline_error(&deadline);
     if (status == RONDO_OK) {
         status = derive_job_ranks(setup);
     }
@@ -236,13 +237,13 @@ static void set_up(const struct setup *setup) {
         comm->meeting_place = cluster_meeting_place(comm);
     }
     if (status == RONDO_OK) {
-        status = meet(comm, &hub, &patience, &file);
+        status = meet(comm, &hub, &deadline, &file);
     }
     if (status == RONDO_OK) {
-        status = open_executor(comm, file, &patience);
+        status = open_executor(comm, file, &deadline);
     }
     if (status == RONDO_OK && comm->is_derived) {
-        status = commit_set_up(&comm->roster, &patience);
+        status = commit_set_up(&comm->peers, &deadline);
     }
     const bool is_short = status == RONDO_ERROR_SYSTEM && shortage_caused_failure(comm);
     if (status != RONDO_OK) {
@@ -253,8 +254,8 @@ static void set_up(const struct setup *setup) {
     /* Companions hear of this rank's own failure when it returns. */
     const bool has_companions = setup->companions && setup->companions->next;
     if (is_short) {
-        if (comm->on_roster && !has_companions) {
-            herald_linger(&hub, &comm->meeting_place, file, &comm->roster);
+        if (comm->is_signed_in && !has_companions) {
+            failure_responder_linger(&hub, &comm->meeting_place, file, &comm->peers);
         }
         /* Calling the root may need these. */
         hub_close(&hub);
@@ -266,11 +267,11 @@ static void set_up(const struct setup *setup) {
     }
     cluster_end_setup(setup, status);
     const bool failed_alone = status == RONDO_ERROR_SYSTEM && !has_companions;
-    if (comm->on_roster && (status == RONDO_ERROR_MISMATCH || failed_alone)) {
-        herald_linger(&hub, &comm->meeting_place, file, &comm->roster);
-    } else if (comm->on_roster && status == RONDO_ERROR_PEER && !setup->shrinkage) {
+    if (comm->is_signed_in && (status == RONDO_ERROR_MISMATCH || failed_alone)) {
+        failure_responder_linger(&hub, &comm->meeting_place, file, &comm->peers);
+    } else if (comm->is_signed_in && status == RONDO_ERROR_PEER && !setup->shrinkage) {
         /* A shrink needs none: its ranks watch each other, and may come back to try again. */
-        herald_start(&hub, &comm->meeting_place, file, &comm->roster);
+        failure_responder_start(&hub, &comm->meeting_place, file, &comm->peers);
     }
     hub_close(&hub);
     descriptor_close(&file);
@@ -286,7 +287,7 @@ rondo_status comm_join(const struct setup *setup) {
         comm_join_trace(comm, setup->parent);
         log_info("rank %d of %d is ready on %s", comm->rank, comm->rank_count,
                  comm->gpu ? "a GPU" : comm->host.kernels->name);
-        atomic_store(&comm->roster.parent_ranks, NULL);
+        atomic_store(&comm->peers.parent_ranks, NULL);
         if (!comm->options.is_inner) {
             cause_withdraw(); /* a process that makes a communicator has got over its error */
         }

@@ -64,8 +64,8 @@ static bool close_comm(rondo_comm *comm) {
     handle_close(comm->handle);
     attachment_tell(comm, ATTACHMENT_CLOSE);
     pthread_mutex_lock(&comm->status_lock);
-    if (comm->on_roster) {
-        roster_depart(&comm->roster, PRESENCE_LEFT, NULL);
+    if (comm->is_signed_in) {
+        peers_depart(&comm->peers, PRESENCE_LEFT, NULL);
     }
     pthread_mutex_unlock(&comm->status_lock);
     pthread_mutex_unlock(&comm->setup_lock);

@@ -29,12 +29,12 @@ rondo_status shortage_check_before_meeting(const rondo_comm *comm) {
     return descriptors_are_free(DESCRIPTORS_TO_MEET) ? RONDO_OK : fail_for_shortage(comm);
 }
 
-rondo_status shortage_check_on_roster(const rondo_comm *comm) {
+rondo_status shortage_check_on_peers(const rondo_comm *comm) {
     return comm->rank_count == 1 || reserve_fill() ? RONDO_OK : fail_for_shortage(comm);
 }
 
 rondo_status shortage_check_connections(const rondo_comm *comm) {
-    const bool is_short = comm->on_roster && atomic_load(&comm->card->lacks_descriptors);
+    const bool is_short = comm->is_signed_in && atomic_load(&comm->entry->lacks_descriptors);
     return is_short ? fail_for_shortage(comm) : RONDO_OK;
 }
 
@@ -55,8 +55,8 @@ bool shortage_caused_failure(const rondo_comm *comm) {
 /* The parent's connections are there already, but carry only the parent's own failure. */
 static void fail_parent(const struct setup *setup) {
     comm_record_failure(setup->parent, RONDO_ERROR_SYSTEM, setup->comm->failure.text);
-    atomic_store(&setup->parent->card->is_out_of_step, true);
-    roster_send_news(&setup->parent->roster);
+    atomic_store(&setup->parent->entry->is_out_of_step, true);
+    peers_send_news(&setup->parent->peers);
 }
 
 /* That takes only one descriptor. */
@@ -64,7 +64,7 @@ static void tell_hub(const rondo_comm *comm) {
     const int64_t until = clock_now() + WAIT_FOR_OTHERS;
     while (descriptors_are_free(1) && clock_now() < until &&
            !rendezvous_tell(&comm->meeting_place, comm->failure.text, until)) {
-        clock_sleep(PATIENCE_TICK);
+        clock_sleep(DEADLINE_TICK);
     }
 }
 
@@ -72,13 +72,13 @@ void shortage_tell_others(const struct setup *setup) {
     rondo_comm *comm = setup->comm;
     const bool has_companions = setup->companions && setup->companions->next;
     const bool others_are_unaware =
-        !comm->on_roster || (comm->id.root.port != 0 && roster_count_awaited(&comm->roster) > 0);
+        !comm->is_signed_in || (comm->id.root.port != 0 && peers_count_awaited(&comm->peers) > 0);
     if (!others_are_unaware || comm->rank_count == 1) {
         return;
     }
     if (setup->parent && !setup->shrinkage) {
         fail_parent(setup);
-    } else if (comm->on_roster) {
+    } else if (comm->is_signed_in) {
         cluster_tell_others(comm, clock_now() + WAIT_FOR_OTHERS);
     } else if (!has_companions) {
         tell_hub(comm);

@@ -61,93 +61,92 @@ rondo_status rondo_comm_timeout(const rondo_comm *comm, double *seconds) {
 }
 
 /* The rank at the end of the chain of waits that starts at `rank`. */
-static int end_of_chain(const struct roster *roster, int rank) {
-    struct notice notice;
-    for (int hops = 0; hops < roster->rank_count; hops++) {
-        if (roster_is_silent(roster, rank) || !notice_read(&roster->cards[rank].wait, &notice)) {
+static int end_of_chain(const struct peer_table *peers, int rank) {
+    struct wait_record record;
+    for (int hops = 0; hops < peers->rank_count; hops++) {
+        if (peer_is_silent(peers, rank) || !wait_record_read(&peers->entries[rank].wait, &record)) {
             break;
         }
-        rank = notice.suspect;
+        rank = record.suspect;
     }
     return rank;
 }
 
-static const char *condition_of(const struct roster *roster, int rank) {
-    if (mirror_is_stalled(roster, rank)) {
+static const char *condition_of(const struct peer_table *peers, int rank) {
+    if (mirror_is_stalled(peers, rank)) {
         return "behind a link on which no bytes move";
     }
-    return roster_is_silent(roster, rank) ? "not responding" : "alive";
+    return peer_is_silent(peers, rank) ? "not responding" : "alive";
 }
 
 /* The suspect may be held up itself. A group waits for several ranks, so chains can miss the cause.
  */
-static void add_root_cause(const struct roster *roster, int suspect, struct text *text) {
-    const int last = end_of_chain(roster, suspect);
-    if (last != suspect && last != roster->rank) {
+static void add_root_cause(const struct peer_table *peers, int suspect, struct text *text) {
+    const int last = end_of_chain(peers, suspect);
+    if (last != suspect && last != peers->rank) {
         text_add(text, "; the chain of waits ends at ");
-        roster_name(roster, last, text);
-        text_add(text, ", which is %s", condition_of(roster, last));
+        peer_name(peers, last, text);
+        text_add(text, ", which is %s", condition_of(peers, last));
     }
-    for (int rank = 0; !roster_is_silent(roster, last) && rank < roster->rank_count; rank++) {
-        if (rank != roster->rank && roster_is_silent(roster, rank) &&
-            !roster_is_gone(roster, rank)) {
+    for (int rank = 0; !peer_is_silent(peers, last) && rank < peers->rank_count; rank++) {
+        if (rank != peers->rank && peer_is_silent(peers, rank) && !peer_is_gone(peers, rank)) {
             text_add(text, "; ");
-            roster_name(roster, rank, text);
-            text_add(text, " is %s", condition_of(roster, rank));
+            peer_name(peers, rank, text);
+            text_add(text, " is %s", condition_of(peers, rank));
             return;
         }
     }
 }
 
-static void describe(const rondo_comm *comm, const struct notice *notice, double seconds,
+static void describe(const rondo_comm *comm, const struct wait_record *record, double seconds,
                      struct text *text) {
-    text_add(text, "rank %d has waited %.1f s in %s for ", comm->rank, seconds, notice->call);
-    roster_name(&comm->roster, notice->suspect, text);
-    if (mirror_is_stalled(&comm->roster, notice->suspect)) {
+    text_add(text, "rank %d has waited %.1f s in %s for ", comm->rank, seconds, record->call);
+    peer_name(&comm->peers, record->suspect, text);
+    if (mirror_is_stalled(&comm->peers, record->suspect)) {
         text_add(text, ", and no bytes move on the link to it");
         return;
     }
-    if (roster_is_silent(&comm->roster, notice->suspect)) {
+    if (peer_is_silent(&comm->peers, record->suspect)) {
         text_add(text, ", which is not responding");
-    } else if (notice->suspect_has_called) {
+    } else if (record->suspect_has_called) {
         text_add(text, ", which is alive and has made that call");
     } else {
         text_add(text, ", which is alive but has not called");
     }
-    add_root_cause(&comm->roster, notice->suspect, text);
-    if (notice->blocker != notice->suspect && mirror_is_stalled(&comm->roster, notice->blocker)) {
+    add_root_cause(&comm->peers, record->suspect, text);
+    if (record->blocker != record->suspect && mirror_is_stalled(&comm->peers, record->blocker)) {
         text_add(text, "; no bytes move on the link to ");
-        roster_name(&comm->roster, notice->blocker, text);
+        peer_name(&comm->peers, record->blocker, text);
     }
 }
 
 /* Begins a new epoch unless the rank is still settled, and its links are as they were. */
-static void settle(rondo_comm *comm, struct notice *notice, int64_t now) {
+static void settle(rondo_comm *comm, struct wait_record *record, int64_t now) {
     struct stall *stall = &comm->stall;
     uint64_t links_hash = 0;
     if (comm->cluster.placement && now - stall->since < SURVEY_LINKS_AFTER) {
-        notice->is_settled = false;
+        record->is_settled = false;
     } else if (comm->cluster.placement) {
-        routes_survey(&comm->cluster.routes, &notice->links);
-        links_hash = hash_bytes(0, &notice->links, sizeof notice->links);
+        routes_survey(&comm->cluster.routes, &record->links);
+        links_hash = hash_bytes(0, &record->links, sizeof record->links);
     }
-    if (!notice->is_settled || links_hash != stall->links_hash) {
+    if (!record->is_settled || links_hash != stall->links_hash) {
         stall->epoch++;
         stall->epochs_seen = 0;
         stall->links_hash = links_hash;
         stall->settled_since = now;
     }
-    notice->epoch = stall->epoch;
-    notice->epochs_seen = stall->epochs_seen;
-    notice->settled_since = stall->settled_since;
+    record->epoch = stall->epoch;
+    record->epochs_seen = stall->epochs_seen;
+    record->settled_since = stall->settled_since;
     if (now - stall->settled_since > READ_EPOCHS_AFTER) {
-        stall->epochs_seen = deadlock_sum_epochs(&comm->roster, &notice->blockers);
+        stall->epochs_seen = deadlock_sum_epochs(&comm->peers, &record->blockers);
     }
 }
 
-rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout) {
+rondo_status stall_check(rondo_comm *comm, struct wait_record *record, double timeout) {
     if (comm->supervisor.check) {
-        return comm->supervisor.check(comm->supervisor.context, notice->suspect);
+        return comm->supervisor.check(comm->supervisor.context, record->suspect);
     }
     struct stall *stall = &comm->stall;
     const int64_t now = clock_now();
@@ -155,30 +154,30 @@ rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout
         *stall = (struct stall){
             .since = now, .settled_since = now, .last_check = now, .epoch = stall->epoch + 1};
     }
-    settle(comm, notice, now);
-    notice->since = stall->since;
-    notice->looked_at = stall->last_check;
+    settle(comm, record, now);
+    record->since = stall->since;
+    record->looked_at = stall->last_check;
     stall->last_check = now;
-    notice_post(&roster_own_card(&comm->roster)->wait, notice);
+    wait_record_post(&peers_own_entry(&comm->peers)->wait, record);
 
     struct text text = {0};
-    if (deadlock_find(&comm->roster, comm->rank, &text)) {
+    if (deadlock_find(&comm->peers, comm->rank, &text)) {
         return comm_fail(comm, RONDO_ERROR_MISMATCH, text.string);
     }
     const struct settings *settings = &comm->options.settings;
     const double seconds = (double)(now - stall->since) / SECOND;
     text = (struct text){0};
     if (stall_is_interrupted()) {
-        return stall_fail_as_interrupted(comm, notice->call);
+        return stall_fail_as_interrupted(comm, record->call);
     }
     if (timeout > 0 && seconds >= timeout) {
-        describe(comm, notice, seconds, &text);
+        describe(comm, record, seconds, &text);
         text_add(&text, " (RONDO_TIMEOUT)");
         return comm_fail(comm, RONDO_ERROR_TIMEOUT, text.string);
     }
     if (settings->warn_after > 0 && seconds >= settings->warn_after * (stall->warnings + 1)) {
         stall->warnings = 2 * stall->warnings + 1; /* ever more seldom */
-        describe(comm, notice, seconds, &text);
+        describe(comm, record, seconds, &text);
         log_warn("%s", text.string);
     }
     return RONDO_OK;
@@ -187,6 +186,6 @@ rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout
 void stall_end(rondo_comm *comm) {
     if (comm->stall.since != 0) {
         comm->stall.since = 0;
-        notice_withdraw(&roster_own_card(&comm->roster)->wait);
+        wait_record_withdraw(&peers_own_entry(&comm->peers)->wait);
     }
 }

@@ -18,8 +18,8 @@ struct stall {
     uint64_t links_hash;
 };
 
-/* Call it after each look that got nowhere. It fills in the notice's times and links. */
-rondo_status stall_check(rondo_comm *comm, struct notice *notice, double timeout);
+/* Call it after each look that got nowhere. It fills in the wait record's times and links. */
+rondo_status stall_check(rondo_comm *comm, struct wait_record *record, double timeout);
 
 /* Call it on any progress. */
 void stall_end(rondo_comm *comm);

@@ -8,8 +8,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* A thread that drives several communicators cannot sleep on all their bells. */
-#define SLEEP_WITHOUT_BELL (2 * MILLISECOND)
+/* A thread that drives several communicators cannot sleep on all their doorbells. */
+#define SLEEP_WITHOUT_DOORBELL (2 * MILLISECOND)
 
 static void stop_waiting(struct sweep *sweep) {
     if (sweep->is_waiting) {
@@ -27,7 +27,7 @@ static struct task *end_task(struct sweep *sweep, struct task *task, rondo_statu
     if (!operation_is_transfer(&task->operation)) {
         host_executor_end_collective(&task->comm->host);
     }
-    stop_waiting(sweep); /* while the communicator, whose bell it uses, is sure to be there */
+    stop_waiting(sweep); /* while the communicator, whose doorbell it uses, is sure to be there */
     sweep->end_task(sweep, task, status);
     return next;
 }
@@ -178,8 +178,8 @@ static void start_waiting(struct sweep *sweep) {
     sweep->backoff = host_start_waiting(sweep->lanes[0]->comm);
     for (size_t i = 1; i < sweep->lane_count; i++) {
         if (sweep->lanes[i]->comm != sweep->lanes[0]->comm) {
-            sweep->backoff.bell = NULL;
-            sweep->backoff.longest_sleep = SLEEP_WITHOUT_BELL;
+            sweep->backoff.doorbell = NULL;
+            sweep->backoff.longest_sleep = SLEEP_WITHOUT_DOORBELL;
         }
     }
 }

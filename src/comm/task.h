@@ -47,14 +47,14 @@ static inline void task_sign(rondo_comm *comm, struct operation *operation) {
         signature->call = ++comm->transfer_calls[lane];
         signature->shape =
             signature_shape(operation->kind, operation->type, OP_COPY, operation->root);
-        history_add(&comm->card->transfers, ++comm->transfer_count, signature);
+        history_add(&comm->entry->transfers, ++comm->transfer_count, signature);
         signature->shape = signature_shape(KIND_SEND, operation->type, OP_COPY, 0);
         return;
     }
     signature->call = ++comm->collective_calls;
     signature->shape =
         signature_shape(operation->kind, operation->type, operation->op, operation->root);
-    history_add(&comm->card->history, signature->call, signature);
+    history_add(&comm->entry->history, signature->call, signature);
 }
 
 /* host_driver.c, sweep.c: they return when the work is done. `lanes` has the first task of each. */

@@ -16,17 +16,17 @@ static int64_t refresh(void *owner) {
     if (comm->gpu) {
         gpu_read_stamps(comm->gpu);
     }
-    return atomic_load(&comm->card->clock_offset);
+    return atomic_load(&comm->entry->clock_offset);
 }
 
 static bool is_remote(void *owner, int peer) {
-    return roster_is_remote(&((const rondo_comm *)owner)->roster, peer);
+    return peer_is_remote(&((const rondo_comm *)owner)->peers, peer);
 }
 
 static void name_transports(const rondo_comm *comm, struct ring_comm *facts) {
     const char *local = comm->gpu && !comm->is_ferried ? "cuda" : "shm";
     for (int peer = 0; peer < comm->rank_count; peer++) {
-        if (roster_is_remote(&comm->roster, peer)) {
+        if (peer_is_remote(&comm->peers, peer)) {
             const bool is_tcp = comm->cluster.routes.carrier == &tcp_carrier;
             snprintf(facts->remote_transport, RING_NAME_BYTES, "%s", is_tcp ? "tcp" : "plugin");
         } else if (peer != comm->rank) {

@@ -57,12 +57,13 @@ static bool party_has_other_types(const struct testimony *all, int count,
 }
 
 static void add_side(const rondo_comm *comm, const struct testimony *side, struct text *text) {
-    roster_name(&comm->roster, side->rank, text);
+    peer_name(&comm->peers, side->rank, text);
     text_add(text, " called ");
     signature_describe(&side->signature, text);
 }
 
-/* The culprits are those outside the largest party. On a tie, both sides are shown alike. */
+/* The culprits are those outside the largest party. On a control connection, both sides are shown
+ * alike. */
 static void word_verdict(const rondo_comm *comm, const struct testimony *all, int count,
                          struct text *text) {
     const struct testimony *majority = all;
@@ -111,7 +112,7 @@ static void recall_matched_calls(const rondo_comm *comm, uint32_t call, struct t
     const char *opening = ". Before that: ";
     for (uint32_t back = RECALLED_CALLS; back > 0; back--) {
         struct signature signature;
-        if (history_find(&roster_own_card(&comm->roster)->history, call - back, &signature)) {
+        if (history_find(&peers_own_entry(&comm->peers)->history, call - back, &signature)) {
             text_add(text, "%scall %u, ", opening, signature.call);
             signature_describe(&signature, text);
             opening = "; ";
@@ -124,11 +125,11 @@ static int gather_testimony(const rondo_comm *comm, uint32_t call, struct testim
     int count = 0;
     *yet_to_call = 0;
     for (int rank = 0; rank < comm->rank_count; rank++) {
-        const struct history *history = &comm->roster.cards[rank].history;
+        const struct history *history = &comm->peers.entries[rank].history;
         const bool is_behind = call_is_before(history_latest(history), call);
         if (history_find(history, call, &all[count].signature)) {
             all[count++].rank = rank;
-        } else if (is_behind && !roster_is_gone(&comm->roster, rank)) {
+        } else if (is_behind && !peer_is_gone(&comm->peers, rank)) {
             ++*yet_to_call;
         }
     }
@@ -140,7 +141,7 @@ static rondo_status judge_collective(rondo_comm *comm, uint32_t call,
                                      const struct testimony pair[2]) {
     struct testimony *all = malloc((size_t)comm->rank_count * sizeof *all);
     const int64_t deadline = clock_now() + TIME_FOR_WITNESSES;
-    atomic_store(&comm->card->wants_inquest, true);
+    atomic_store(&comm->entry->wants_history_query, true);
     int count = 0;
     while (all && atomic_load(&comm->status) == RONDO_OK) {
         int yet_to_call;
@@ -149,7 +150,7 @@ static rondo_status judge_collective(rondo_comm *comm, uint32_t call,
             break;
         }
         clock_sleep(MILLISECOND);
-        roster_check_lives(&comm->roster); /* this may be the watcher, which would do so */
+        peers_check_lives(&comm->peers); /* this may be the watcher, which would do so */
     }
     struct text text = {0};
     if (!all_agree(all, count)) {
@@ -169,7 +170,7 @@ static rondo_status judge_collective(rondo_comm *comm, uint32_t call,
 
 static void recall_matched_transfers(const rondo_comm *comm, enum kind kind, int peer,
                                      uint32_t call, struct text *text) {
-    const struct history *transfers = &comm->card->transfers;
+    const struct history *transfers = &comm->entry->transfers;
     const uint32_t latest = history_latest(transfers);
     const char *opening = ". Before that: ";
     for (uint32_t back = HISTORY_LENGTH; back-- > 0;) {
@@ -190,11 +191,11 @@ static rondo_status judge_transfer(rondo_comm *comm, const struct testimony *sen
     text_add(&text, "mismatch in the %s of transfer %u: ",
              signature_difference(&sender->signature, &receiver->signature),
              receiver->signature.call);
-    roster_name(&comm->roster, sender->rank, &text);
+    peer_name(&comm->peers, sender->rank, &text);
     text_add(&text, " sent a ");
     signature_describe(&sender->signature, &text);
     text_add(&text, ", but ");
-    roster_name(&comm->roster, receiver->rank, &text);
+    peer_name(&comm->peers, receiver->rank, &text);
     text_add(&text, " expected a ");
     signature_describe(&receiver->signature, &text);
     if (comm->rank == sender->rank) {
@@ -233,10 +234,10 @@ void verdict_on_device(rondo_comm *comm, const struct gpu_disagreement *disagree
 }
 
 void verdict_compare_histories(rondo_comm *comm) {
-    const struct history *ours = &roster_own_card(&comm->roster)->history;
+    const struct history *ours = &peers_own_entry(&comm->peers)->history;
     const uint32_t own_latest = history_latest(ours);
     for (int peer = 0; peer < comm->rank_count; peer++) {
-        const struct history *theirs = &comm->roster.cards[peer].history;
+        const struct history *theirs = &comm->peers.entries[peer].history;
         const uint32_t peer_latest = history_latest(theirs);
         const uint32_t latest = call_is_before(peer_latest, own_latest) ? peer_latest : own_latest;
         for (uint32_t back = HISTORY_LENGTH - 2; peer != comm->rank && back-- > 0;) {

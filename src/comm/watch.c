@@ -35,10 +35,10 @@ static double hold_seconds(const rondo_comm *comm) {
 /* A mismatch dooms every rank, whomever it waits for. */
 static void adopt_mismatch(rondo_comm *comm) {
     for (int rank = 0; rank < comm->rank_count; rank++) {
-        const struct card *card = &comm->roster.cards[rank];
-        if (atomic_load(&card->presence) == PRESENCE_FAILED &&
-            card->failure.status == RONDO_ERROR_MISMATCH) {
-            comm_fail(comm, RONDO_ERROR_MISMATCH, card->failure.text);
+        const struct peer *entry = &comm->peers.entries[rank];
+        if (atomic_load(&entry->presence) == PRESENCE_FAILED &&
+            entry->failure.status == RONDO_ERROR_MISMATCH) {
+            comm_fail(comm, RONDO_ERROR_MISMATCH, entry->failure.text);
             return;
         }
     }
@@ -69,17 +69,17 @@ static void watch_streams(rondo_comm *comm) {
     }
     comm->watch.stream_progress = wait.progress;
 
-    struct notice notice = {.blocker = wait.peer,
-                            .suspect = wait.peer,
-                            .suspect_has_called = wait.has_called,
-                            .is_settled = wait.is_settled,
-                            .blockers.words = {wait.blockers}};
-    signature_name_call(&wait.signature, wait.kind, notice.call, sizeof notice.call);
+    struct wait_record record = {.blocker = wait.peer,
+                                 .suspect = wait.peer,
+                                 .suspect_has_called = wait.has_called,
+                                 .is_settled = wait.is_settled,
+                                 .blockers.words = {wait.blockers}};
+    signature_name_call(&wait.signature, wait.kind, record.call, sizeof record.call);
     /* A rank that came and then went may have done its part. If so, the next tick finds no wait. */
     if (wait.peer_is_gone && (!wait.has_called || (comm->stall.since != 0 && !wait.is_running))) {
-        comm_fail_for_absence(comm, wait.peer, notice.call);
+        comm_fail_for_absence(comm, wait.peer, record.call);
     } else {
-        stall_check(comm, &notice, comm->options.settings.timeout);
+        stall_check(comm, &record, comm->options.settings.timeout);
     }
 }
 

@@ -13,9 +13,9 @@ struct closed_scope {
     struct closed_scope *next;
 };
 
-rondo_status agenda_open(struct agenda *agenda, const struct roster *roster) {
-    *agenda = (struct agenda){.roster = roster, .keys.rank_count = roster->rank_count};
-    agenda->arrival_counts = calloc((size_t)roster->rank_count, sizeof *agenda->arrival_counts);
+rondo_status agenda_open(struct agenda *agenda, const struct peer_table *peers) {
+    *agenda = (struct agenda){.peers = peers, .keys.rank_count = peers->rank_count};
+    agenda->arrival_counts = calloc((size_t)peers->rank_count, sizeof *agenda->arrival_counts);
     return agenda->arrival_counts ? RONDO_OK : fail_no_memory("the table of keys");
 }
 
@@ -57,7 +57,7 @@ rondo_status agenda_number(struct agenda *agenda, struct announcement *announcem
 }
 
 static bool is_complete(const struct agenda *agenda, const struct use *use) {
-    return use->arrival_count == agenda->roster->rank_count;
+    return use->arrival_count == agenda->peers->rank_count;
 }
 
 static rondo_status consider(struct agenda *agenda, struct use *use) {
@@ -148,10 +148,10 @@ static rondo_status hear_use(struct agenda *agenda, int rank,
     if (!use) {
         return fail(RONDO_ERROR_INTERNAL, "rank %d announced a past use of a key", rank);
     }
-    if (rank == agenda->roster->rank) {
+    if (rank == agenda->peers->rank) {
         use->own = queue_pop(own);
     }
-    RETURN_IF_FAILED(note_shape(use, rank, agenda->roster->rank_count, announcement));
+    RETURN_IF_FAILED(note_shape(use, rank, agenda->peers->rank_count, announcement));
     if (use->arrival_count++ == 0 || announcement->priority > use->priority) {
         use->priority = announcement->priority;
     }
@@ -180,7 +180,7 @@ static void drop_uses(struct agenda *agenda, uint32_t scope) {
         if (use->key->scope != scope) {
             continue;
         }
-        for (int rank = 0; !is_complete(agenda, use) && rank < agenda->roster->rank_count; rank++) {
+        for (int rank = 0; !is_complete(agenda, use) && rank < agenda->peers->rank_count; rank++) {
             agenda->arrival_counts[rank] -= use_has_arrival(use, rank);
         }
         if (use->own) {
@@ -201,7 +201,7 @@ static rondo_status hear_closing(struct agenda *agenda, uint32_t scope,
         drop_uses(agenda, scope);
     }
     struct closed_scope *closed = *place;
-    if (++closed->closings == agenda->roster->rank_count) {
+    if (++closed->closings == agenda->peers->rank_count) {
         keys_forget_scope(&agenda->keys, scope);
         *place = closed->next;
         free(closed);
@@ -219,7 +219,7 @@ rondo_status agenda_hear(struct agenda *agenda, int rank, const struct announcem
     if (!is_closing && !*closed) {
         return hear_use(agenda, rank, announcement, own, now);
     }
-    if (rank == agenda->roster->rank) {
+    if (rank == agenda->peers->rank) {
         queue_push(&agenda->dropped, queue_pop(own));
     }
     return is_closing ? hear_closing(agenda, announcement->scope, closed) : RONDO_OK;
@@ -257,7 +257,7 @@ static FORCED_INLINE void prefetch_coming_launches(const struct ready *ready) {
 }
 
 static size_t operation_count(const struct agenda *agenda, const struct use *use) {
-    return use->own->announcement->shape.is_uneven ? 2 * (size_t)agenda->roster->rank_count : 1;
+    return use->own->announcement->shape.is_uneven ? 2 * (size_t)agenda->peers->rank_count : 1;
 }
 
 static void note_unwritten(const struct agenda *agenda, const struct use *use) {
@@ -275,10 +275,10 @@ int agenda_vote(const struct agenda *agenda, const struct use *use) {
         const uintptr_t input = (uintptr_t)operation->input;
         if (max_size(input, use->unwritten.start) <
             min_size(input + operation->input_bytes, use->unwritten.end)) {
-            return agenda->roster->rank;
+            return agenda->peers->rank;
         }
     }
-    return agenda->roster->rank_count;
+    return agenda->peers->rank_count;
 }
 
 static rondo_status move_to_batch(struct agenda *agenda, struct use *use, struct batch *batch) {
@@ -291,7 +291,7 @@ static rondo_status move_to_batch(struct agenda *agenda, struct use *use, struct
     use->own = NULL;
     batch->member_count++;
     batch->count += use->shape.count;
-    batch->bytes += shape_bytes(&use->shape, agenda->roster->rank_count);
+    batch->bytes += shape_bytes(&use->shape, agenda->peers->rank_count);
 
     for (const struct dependent *entry = use->dependents; entry; entry = entry->next) {
         struct use *dependent = dependent_find(entry);
@@ -321,9 +321,9 @@ static void judge(const struct agenda *agenda, const struct use *use, struct bat
     if (use->cycle) {
         text_add(&batch->refusal, "%s", use->cycle->text);
         batch->status = RONDO_ERROR_USAGE;
-    } else if (disagreement_describe(use, agenda->roster, &batch->refusal)) {
+    } else if (disagreement_describe(use, agenda->peers, &batch->refusal)) {
         batch->status = RONDO_ERROR_MISMATCH;
-    } else if (use->refused_blocker && use->first_to_read_unwritten < agenda->roster->rank_count) {
+    } else if (use->refused_blocker && use->first_to_read_unwritten < agenda->peers->rank_count) {
         text_add(&batch->refusal,
                  "it comes after key \"%s\", which failed, and on rank %d it would read the "
                  "output of an operation that failed",
@@ -334,7 +334,7 @@ static void judge(const struct agenda *agenda, const struct use *use, struct bat
 
 rondo_status agenda_take(struct agenda *agenda, const struct fusion_limits *limits,
                          struct batch *batch) {
-    const int rank_count = agenda->roster->rank_count;
+    const int rank_count = agenda->peers->rank_count;
     struct use *first = ready_pop(&agenda->ready);
     const uint64_t class = shape_class(&first->shape);
     const bool takes_more = is_fusible(first, limits, rank_count);

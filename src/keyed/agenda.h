@@ -8,7 +8,7 @@
 #include "keyed/ready.h"
 
 struct agenda {
-    const struct roster *roster;
+    const struct peer_table *peers;
     struct keys keys;
     struct ready ready;
     uint64_t wave; /* counts the batches */
@@ -22,7 +22,7 @@ struct agenda {
     struct queue dropped; /* this rank's submissions in closed scopes, for the caller to fail */
 };
 
-rondo_status agenda_open(struct agenda *agenda, const struct roster *roster);
+rondo_status agenda_open(struct agenda *agenda, const struct peer_table *peers);
 
 /* Gives this rank's submissions that were not launched. */
 void agenda_close(struct agenda *agenda, struct queue *unlaunched);

@@ -98,16 +98,16 @@ static int find_sides(const struct shape *shapes, int rank_count, enum field fie
 }
 
 static bool describe_field(const struct shape *shapes, enum field field,
-                           const struct roster *roster, struct text *text) {
+                           const struct peer_table *peers, struct text *text) {
     struct side sides[MOST_SIDES_SHOWN];
-    const int count = find_sides(shapes, roster->rank_count, field, sides);
+    const int count = find_sides(shapes, peers->rank_count, field, sides);
     if (count < 2) {
         return false;
     }
     text_add(text, "the ranks disagree on the %s: ", field_names[field]);
     for (int side = 0; side < count; side++) {
         text_add(text, "%s", side > 0 ? "; " : "");
-        roster_name_set(roster, &sides[side].ranks, text);
+        peers_name_set(peers, &sides[side].ranks, text);
         text_add(text, " gave ");
         add_value(&shapes[sides[side].first_rank], field, text);
     }
@@ -125,9 +125,9 @@ static void add_count(const struct use *use, size_t rank, uint64_t count, struct
     }
 }
 
-static bool describe_uneven_counts(const struct use *use, const struct roster *roster,
+static bool describe_uneven_counts(const struct use *use, const struct peer_table *peers,
                                    struct text *text) {
-    const size_t n = (size_t)roster->rank_count;
+    const size_t n = (size_t)peers->rank_count;
     for (size_t sender = 0; sender < n; sender++) {
         for (size_t receiver = 0; receiver < n; receiver++) {
             const uint64_t sent = use->counts[2 * n * sender + receiver];
@@ -135,11 +135,11 @@ static bool describe_uneven_counts(const struct use *use, const struct roster *r
             if (sent * type_of(use, sender)->bytes != expected * type_of(use, receiver)->bytes) {
                 text_add(text, "the ranks disagree on the %s: ",
                          field_names[use->shapes ? FIELD_SIZE : FIELD_COUNT]);
-                roster_name(roster, (int)sender, text);
+                peer_name(peers, (int)sender, text);
                 text_add(text, " sends ");
                 add_count(use, sender, sent, text);
                 text_add(text, " to ");
-                roster_name(roster, (int)receiver, text);
+                peer_name(peers, (int)receiver, text);
                 text_add(text, ", which expects ");
                 add_count(use, receiver, expected, text);
                 return true;
@@ -149,18 +149,19 @@ static bool describe_uneven_counts(const struct use *use, const struct roster *r
     return false;
 }
 
-static bool describe_shapes(const struct shape *shapes, const struct roster *roster,
+static bool describe_shapes(const struct shape *shapes, const struct peer_table *peers,
                             struct text *text) {
-    const enum field unused = compares_sizes(shapes, roster->rank_count) ? FIELD_COUNT : FIELD_SIZE;
+    const enum field unused = compares_sizes(shapes, peers->rank_count) ? FIELD_COUNT : FIELD_SIZE;
     for (enum field field = 0; field < FIELD_END; field++) {
-        if (field != unused && describe_field(shapes, field, roster, text)) {
+        if (field != unused && describe_field(shapes, field, peers, text)) {
             return true;
         }
     }
     return false;
 }
 
-bool disagreement_describe(const struct use *use, const struct roster *roster, struct text *text) {
-    return (use->shapes && describe_shapes(use->shapes, roster, text)) ||
-           (use->counts && describe_uneven_counts(use, roster, text));
+bool disagreement_describe(const struct use *use, const struct peer_table *peers,
+                           struct text *text) {
+    return (use->shapes && describe_shapes(use->shapes, peers, text)) ||
+           (use->counts && describe_uneven_counts(use, peers, text));
 }

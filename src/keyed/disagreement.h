@@ -5,6 +5,7 @@
 #include "keyed/keys.h"
 
 /* Every rank has announced the use. Adds nothing, and gives false, if they agree. */
-bool disagreement_describe(const struct use *use, const struct roster *roster, struct text *text);
+bool disagreement_describe(const struct use *use, const struct peer_table *peers,
+                           struct text *text);
 
 #endif

@@ -38,7 +38,7 @@ static void record_failure(struct manager *manager, rondo_status status, const c
 
 static void unlock_and_wake(struct manager *manager) {
     pthread_mutex_unlock(&manager->lock);
-    bell_wake(&manager->bell);
+    doorbell_wake(&manager->doorbell);
 }
 
 static void start_thread(struct manager *manager) {
@@ -76,7 +76,7 @@ bool manager_post(struct manager *manager, struct submission *submission) {
     }
     pthread_mutex_unlock(&manager->lock);
     if (is_first) {
-        bell_wake(&manager->bell);
+        doorbell_wake(&manager->doorbell);
     }
     return is_taken;
 }
@@ -103,11 +103,11 @@ void manager_post_cause(const struct manager *manager, const struct failure *fai
     }
     struct text cause = {0};
     if (!status_names_culprit(failure->status)) {
-        roster_name(&parent->roster, parent->rank, &cause);
+        peer_name(&parent->peers, parent->rank, &cause);
         text_add(&cause, " failed: ");
     }
     text_add(&cause, "%s", failure->text);
-    cause_post(&parent->roster, cause.string);
+    cause_post(&parent->peers, cause.string);
 }
 
 void manager_fail(struct manager *manager, uint64_t generation, rondo_status status,

@@ -6,7 +6,7 @@
 #include "keyed/submission.h"
 
 /*
- * The atomics change only under `lock`, and the bell is woken after each change. `failure` is
+ * The atomics change only under `lock`, and the doorbell is woken after each change. `failure` is
  * written before `has_failed`, and stays as it is for as long as any operation is pending.
  */
 struct manager {
@@ -14,7 +14,7 @@ struct manager {
     rondo_keyed handle; /* the communicator's own */
     rondo_comm *parent; /* the thread holds a reference */
     struct comm_options options;
-    struct bell bell;
+    struct doorbell doorbell;
 
     pthread_mutex_t lock;
     struct queue inbox;

@@ -72,12 +72,12 @@ void session_pass_on_failure(const struct session *session, rondo_comm *inner) {
 
 static void sleep_unless(struct session *session, bool (*has_news)(const struct session *),
                          int64_t limit) {
-    struct bell *bell = &session->manager->bell;
-    bell_arm(bell);
+    struct doorbell *doorbell = &session->manager->doorbell;
+    doorbell_arm(doorbell);
     if (!has_news(session)) {
-        bell_sleep(bell, limit);
+        doorbell_sleep(doorbell, limit);
     }
-    bell_disarm(bell);
+    doorbell_disarm(doorbell);
 }
 
 /* The mail may be a later generation's, which is taken only if that has failed too. */
@@ -102,8 +102,8 @@ static void fail_unannounced(struct session *session) {
 static rondo_status check_ranks_are_there(const rondo_comm *comm) {
     int blamed = -1;
     for (int rank = comm->rank_count - 1; rank >= 0; rank--) {
-        if (rank != comm->rank && roster_is_gone(&comm->roster, rank) &&
-            (blamed < 0 || !cause_stands(&comm->roster, rank))) {
+        if (rank != comm->rank && peer_is_gone(&comm->peers, rank) &&
+            (blamed < 0 || !cause_stands(&comm->peers, rank))) {
             blamed = rank;
         }
     }
@@ -111,7 +111,7 @@ static rondo_status check_ranks_are_there(const rondo_comm *comm) {
         return RONDO_OK;
     }
     struct text text = {0};
-    const rondo_status status = roster_explain_absence(&comm->roster, blamed, &text);
+    const rondo_status status = peer_explain_absence(&comm->peers, blamed, &text);
     status_remember(text.string);
     return status;
 }
@@ -132,8 +132,8 @@ static void find_latecomers(rondo_comm *inner, struct rank_set *late) {
     pthread_mutex_lock(&inner->status_lock);
     for (int rank = 0; rank < inner->rank_count; rank++) {
         if (rank != inner->rank &&
-            (!inner->on_roster ||
-             atomic_load(&inner->roster.cards[rank].presence) == PRESENCE_AWAITED)) {
+            (!inner->is_signed_in ||
+             atomic_load(&inner->peers.entries[rank].presence) == PRESENCE_AWAITED)) {
             rank_set_add(late, rank);
         }
     }
@@ -212,7 +212,7 @@ static rondo_status open_session(struct session *session) {
         return RONDO_IN_PROGRESS;
     }
     RETURN_IF_FAILED(open_data(session, &options));
-    return agenda_open(&session->agenda, &session->manager->parent->roster);
+    return agenda_open(&session->agenda, &session->manager->parent->peers);
 }
 
 /* ---- Serving ---- */
@@ -246,7 +246,7 @@ static int64_t time_until_round(const struct session *session, int64_t quiet_for
 static void await_round(struct session *session, int64_t last_news) {
     int64_t now = clock_now();
     const int64_t due = now + time_until_round(session, now - last_news);
-    struct backoff backoff = backoff_start(&session->manager->bell, STAY_AWAKE_FOR, true);
+    struct backoff backoff = backoff_start(&session->manager->doorbell, STAY_AWAKE_FOR, true);
     for (; now < due && !has_work(session); now = clock_now()) {
         if (now - last_news < STAY_AWAKE_FOR) {
             backoff_pause(&backoff);

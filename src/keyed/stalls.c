@@ -81,30 +81,30 @@ static void find_outside_agenda(struct session *session, const struct rank_set *
 
 static void describe(const struct session *session, const struct stalled_keys *keys, int64_t now,
                      struct text *text) {
-    const struct roster *roster = &session->manager->parent->roster;
-    const struct roster *control = session->control && atomic_load(&session->control->is_set_up)
-                                       ? &session->control->roster
-                                       : NULL;
+    const struct peer_table *peers = &session->manager->parent->peers;
+    const struct peer_table *control = session->control && atomic_load(&session->control->is_set_up)
+                                           ? &session->control->peers
+                                           : NULL;
     for (const struct stalled_key *key = keys->shown; key < keys->shown + keys->shown_count;
          key++) {
         text_add(text, "%s%s%s has waited %.1f s for ", key == keys->shown ? "" : "; ",
                  key->name.string, key->is_only_named ? ", on which another depends," : "",
                  (double)(now - key->since) / SECOND);
-        roster_name_set(roster, &key->missing, text);
+        peers_name_set(peers, &key->missing, text);
         text_add(text, " to %s", key->lacks_submissions ? "submit it" : "answer");
     }
     if (keys->count > keys->shown_count) {
         text_add(text, "; %zu more are waiting", keys->count - keys->shown_count);
     }
-    for (int rank = 0; rank < roster->rank_count; rank++) {
+    for (int rank = 0; rank < peers->rank_count; rank++) {
         if (!rank_set_has(&keys->shown->missing, rank)) {
             continue;
         }
-        if (mirror_is_stalled(roster, rank) || (control && mirror_is_stalled(control, rank))) {
+        if (mirror_is_stalled(peers, rank) || (control && mirror_is_stalled(control, rank))) {
             text_add(text, "; no bytes move on the link to rank %d", rank);
             return;
         }
-        if (roster_is_silent(roster, rank)) {
+        if (peer_is_silent(peers, rank)) {
             text_add(text, "; rank %d is not responding", rank);
             return;
         }
@@ -116,17 +116,17 @@ static void post(const struct stalled_keys *keys, const rondo_comm *parent, int6
     for (size_t i = 1; !key->is_own && i < keys->shown_count; i++) {
         key = keys->shown[i].is_own ? &keys->shown[i] : key;
     }
-    struct notice notice = {.since = key->since, .looked_at = now, .blockers = key->missing};
-    snprintf(notice.call, sizeof notice.call, "%.127s", key->name.string);
-    while (notice.blocker < parent->rank_count && !rank_set_has(&key->missing, notice.blocker)) {
-        notice.blocker++;
+    struct wait_record record = {.since = key->since, .looked_at = now, .blockers = key->missing};
+    snprintf(record.call, sizeof record.call, "%.127s", key->name.string);
+    while (record.blocker < parent->rank_count && !rank_set_has(&key->missing, record.blocker)) {
+        record.blocker++;
     }
-    notice.suspect = notice.blocker;
-    notice_post(&parent->card->stalled_key, &notice);
+    record.suspect = record.blocker;
+    wait_record_post(&parent->entry->stalled_key, &record);
 }
 
 void stalls_withdraw(const struct session *session) {
-    notice_withdraw(&session->manager->parent->card->stalled_key);
+    wait_record_withdraw(&session->manager->parent->entry->stalled_key);
 }
 
 static void report(struct session *session, const struct stalled_keys *keys, int64_t now) {

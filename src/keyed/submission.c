@@ -105,7 +105,7 @@ void submission_discard(struct submission *submission) {
 
 void submission_note_launch(struct submission *submission) {
     atomic_store(&submission->is_launched, true);
-    bell_wake(&submission->launch_bell);
+    doorbell_wake(&submission->launch_doorbell);
 }
 
 static void let_go(struct submission *submission) {
@@ -150,7 +150,7 @@ void submissions_fail(struct queue *queue, rondo_status status, const char *text
         text_add(&error, ": %s", text);
         end_span(submission);
         request_set_result(submission->request, status, error.string);
-        bell_wake(&submission->launch_bell);
+        doorbell_wake(&submission->launch_doorbell);
         let_go(submission);
     }
 }
@@ -161,11 +161,12 @@ static bool is_launched_or_done(const struct submission *submission) {
 
 static void await_launch(struct submission *submission) {
     while (!is_launched_or_done(submission)) {
-        bell_arm(&submission->launch_bell);
+        doorbell_arm(&submission->launch_doorbell);
         if (is_launched_or_done(submission)) {
-            bell_wake(&submission->launch_bell); /* another thread may sleep on our arming */
+            doorbell_wake(
+                &submission->launch_doorbell); /* another thread may sleep on our arming */
         } else {
-            bell_sleep(&submission->launch_bell, SECOND);
+            doorbell_sleep(&submission->launch_doorbell, SECOND);
         }
     }
 }

@@ -19,7 +19,8 @@ struct submission {
     cu_context context;
     cu_event event;
     atomic_bool is_launched;
-    struct bell launch_bell; /* woken after `is_launched` is set, and when the request fails */
+    struct doorbell
+        launch_doorbell; /* woken after `is_launched` is set, and when the request fails */
 
     /* The collective or, if it is uneven, a send and a receive for each rank. */
     struct operation operations[];

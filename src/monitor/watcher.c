@@ -6,8 +6,7 @@
 
 static void *watcher_main(void *argument) {
     struct watcher *watcher = argument;
-    const rondo_status status =
-        roster_sign_in(watcher->roster, watcher->comm_name, watcher->device);
+    const rondo_status status = peers_sign_in(watcher->peers, watcher->comm_name, watcher->device);
     watcher->sign_in.status = status;
     if (status != RONDO_OK) {
         snprintf(watcher->sign_in.text, sizeof watcher->sign_in.text, "%s", rondo_last_error());
@@ -17,18 +16,18 @@ static void *watcher_main(void *argument) {
         return NULL;
     }
 
-    struct card *card = roster_own_card(watcher->roster);
+    struct peer *entry = peers_own_entry(watcher->peers);
     for (;;) {
-        bell_arm(&card->watcher_bell);
+        doorbell_arm(&entry->watcher_doorbell);
         if (atomic_load(&watcher->stopping)) {
             break;
         }
-        bell_sleep(&card->watcher_bell, WATCHER_TICK);
-        atomic_store(&card->heartbeat, clock_now());
-        roster_check_lives(watcher->roster);
+        doorbell_sleep(&entry->watcher_doorbell, WATCHER_TICK);
+        atomic_store(&entry->heartbeat, clock_now());
+        peers_check_lives(watcher->peers);
         watcher->tick(watcher->owner);
     }
-    roster_sign_out(watcher->roster);
+    peers_sign_out(watcher->peers);
     return NULL;
 }
 
@@ -52,7 +51,7 @@ void watcher_stop(struct watcher *watcher) {
         return;
     }
     atomic_store(&watcher->stopping, true);
-    bell_wake(&roster_own_card(watcher->roster)->watcher_bell);
+    doorbell_wake(&peers_own_entry(watcher->peers)->watcher_doorbell);
     pthread_join(watcher->thread, NULL);
     watcher->running = false;
 }

@@ -1,6 +1,6 @@
 /*
- * A rank's watcher thread. It stands for the rank's life on the roster, watches the other ranks'
- * lives, and does its owner's periodic work. It makes no call that could block it for long.
+ * A rank's watcher thread. It stands for the rank's life in the peer table, watches the other
+ * ranks' lives, and does its owner's periodic work. It makes no call that could block it for long.
  */
 #ifndef RONDO_MONITOR_WATCHER_H
 #define RONDO_MONITOR_WATCHER_H
@@ -12,7 +12,7 @@
 #define WATCHER_TICK (20 * MILLISECOND)
 
 struct watcher {
-    const struct roster *roster;
+    const struct peer_table *peers;
     const char *comm_name;
     int device;
     void (*tick)(void *owner);
@@ -26,10 +26,10 @@ struct watcher {
     struct failure sign_in; /* how it went; the semaphore publishes it */
 };
 
-/* Returns once the rank is on the roster. */
+/* Returns once the rank is in the peer table. */
 rondo_status watcher_start(struct watcher *watcher);
 
-/* Depart from the roster first, or the rank counts as dead. Safe if it never started. */
+/* Depart from the peer table first, or the rank counts as dead. Safe if it never started. */
 void watcher_stop(struct watcher *watcher);
 
 #endif

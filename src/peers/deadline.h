@@ -7,7 +7,7 @@
 #include <stdbool.h>
 
 /* What ends a wait for other ranks while a communicator is being made. */
-struct patience {
+struct deadline {
     /* Gives an error if the wait has become pointless, as after an abort. */
     rondo_status (*check)(const void *context);
     const void *context;
@@ -16,7 +16,7 @@ struct patience {
     int64_t give_up_at;
 };
 
-#define PATIENCE_TICK (10 * MILLISECOND)
+#define DEADLINE_TICK (10 * MILLISECOND)
 
 /* 0 seconds means never. */
 static inline int64_t time_after_seconds(double seconds) {
@@ -24,8 +24,8 @@ static inline int64_t time_after_seconds(double seconds) {
     return seconds > 0 && seconds < longest ? clock_now() + (int64_t)(seconds * SECOND) : INT64_MAX;
 }
 
-static inline rondo_status patience_error(const struct patience *patience) {
-    return patience->check(patience->context);
+static inline rondo_status deadline_error(const struct deadline *deadline) {
+    return deadline->check(deadline->context);
 }
 
 #endif

@@ -19,12 +19,12 @@ enum text_state {
 /* The one who moves its state from TEXT_NONE writes it. */
 struct text_once {
     _Atomic enum text_state state;
-    char string[ROSTER_TEXT_BYTES];
+    char string[PEERS_TEXT_BYTES];
 };
 
 /* Every release starts the segment with the first three, so that any two can tell each other apart.
  */
-struct roster_header {
+struct peer_table_header {
     char version[32];
     int rank_count;
     struct text_once refusal;
@@ -34,16 +34,16 @@ struct roster_header {
     _Atomic int64_t roll_called_at;
 };
 
-static size_t cards_offset(void) {
-    return round_up(sizeof(struct roster_header), CARD_SPACING);
+static size_t entries_offset(void) {
+    return round_up(sizeof(struct peer_table_header), PEER_SPACING);
 }
 
-size_t roster_bytes(int rank_count) {
-    return round_up(cards_offset() + (size_t)rank_count * sizeof(struct card), SEGMENT_ALIGNMENT);
+size_t peer_table_bytes(int rank_count) {
+    return round_up(entries_offset() + (size_t)rank_count * sizeof(struct peer), SEGMENT_ALIGNMENT);
 }
 
-void roster_format(void *memory, int rank_count, uint64_t host_token) {
-    struct roster_header *header = memory;
+void peer_table_format(void *memory, int rank_count, uint64_t host_token) {
+    struct peer_table_header *header = memory;
     snprintf(header->version, sizeof header->version, "%s", rondo_version());
     header->rank_count = rank_count;
     header->host_token = host_token;
@@ -52,9 +52,9 @@ void roster_format(void *memory, int rank_count, uint64_t host_token) {
     pthread_mutexattr_init(&attributes);
     pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
     pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-    struct card *cards = (struct card *)((char *)memory + cards_offset());
+    struct peer *entries = (struct peer *)((char *)memory + entries_offset());
     for (int rank = 0; rank < rank_count; rank++) {
-        pthread_mutex_init(&cards[rank].life, &attributes);
+        pthread_mutex_init(&entries[rank].life, &attributes);
     }
     pthread_mutexattr_destroy(&attributes);
 }
@@ -62,7 +62,7 @@ void roster_format(void *memory, int rank_count, uint64_t host_token) {
 static void write_once(struct text_once *text, const char *string) {
     enum text_state expected = TEXT_NONE;
     if (atomic_compare_exchange_strong(&text->state, &expected, TEXT_BEING_WRITTEN)) {
-        snprintf(text->string, sizeof text->string, "%.*s", ROSTER_TEXT_BYTES - 1, string);
+        snprintf(text->string, sizeof text->string, "%.*s", PEERS_TEXT_BYTES - 1, string);
         atomic_store(&text->state, TEXT_READY);
     }
 }
@@ -71,27 +71,27 @@ static const char *read_once(const struct text_once *text) {
     return atomic_load(&text->state) == TEXT_READY ? text->string : NULL;
 }
 
-void roster_refuse(const struct roster *roster, const char *reason) {
-    write_once(&roster->header->refusal, reason);
+void peers_refuse(const struct peer_table *peers, const char *reason) {
+    write_once(&peers->header->refusal, reason);
 }
 
-const char *roster_refusal(const struct roster *roster) {
-    return read_once(&roster->header->refusal);
+const char *peers_refusal(const struct peer_table *peers) {
+    return read_once(&peers->header->refusal);
 }
 
-void roster_hint(const struct roster *roster, const char *hint) {
+void peers_hint(const struct peer_table *peers, const char *hint) {
     if (*hint) {
-        write_once(&roster->header->hint, hint);
+        write_once(&peers->header->hint, hint);
     } else {
-        atomic_store(&roster->header->hint.state, TEXT_WITHDRAWN);
+        atomic_store(&peers->header->hint.state, TEXT_WITHDRAWN);
     }
 }
 
-const char *roster_read_hint(const struct roster *roster) {
-    return read_once(&roster->header->hint);
+const char *peers_read_hint(const struct peer_table *peers) {
+    return read_once(&peers->header->hint);
 }
 
-static bool admits(struct roster_header *header, const char *claimant, const char *version,
+static bool admits(struct peer_table_header *header, const char *claimant, const char *version,
                    int rank_count, struct text *reason) {
     if (strcmp(header->version, version) != 0) {
         text_add(reason, "%s runs Rondo %s, but the first rank to arrive runs %s", claimant,
@@ -107,192 +107,193 @@ static bool admits(struct roster_header *header, const char *claimant, const cha
     return false;
 }
 
-bool roster_admits(const struct roster *roster, const char *claimant, const char *version,
-                   int rank_count) {
+bool peer_table_admits(const struct peer_table *peers, const char *claimant, const char *version,
+                       int rank_count) {
     struct text reason = {0};
-    return admits(roster->header, claimant, version, rank_count, &reason);
+    return admits(peers->header, claimant, version, rank_count, &reason);
 }
 
-rondo_status roster_open(struct roster *roster, void *memory, int rank, int rank_count) {
+rondo_status peer_table_open(struct peer_table *peers, void *memory, int rank, int rank_count) {
     char claimant[64];
     snprintf(claimant, sizeof claimant, "rank %d (pid %d)", rank, getpid());
     struct text reason = {0};
     if (!admits(memory, claimant, rondo_version(), rank_count, &reason)) {
         return fail(RONDO_ERROR_MISMATCH, "%s", reason.string);
     }
-    *roster = (struct roster){.header = memory,
-                              .cards = (struct card *)((char *)memory + cards_offset()),
-                              .rank = rank,
-                              .rank_count = rank_count};
+    *peers = (struct peer_table){.header = memory,
+                                 .entries = (struct peer *)((char *)memory + entries_offset()),
+                                 .rank = rank,
+                                 .rank_count = rank_count};
     return RONDO_OK;
 }
 
-bool roster_view(struct roster *roster, const void *memory, size_t bytes) {
-    struct roster_header *header = (struct roster_header *)memory;
+bool peer_table_view(struct peer_table *peers, const void *memory, size_t bytes) {
+    struct peer_table_header *header = (struct peer_table_header *)memory;
     if (bytes < sizeof *header ||
         strncmp(header->version, rondo_version(), sizeof header->version) != 0) {
         return false;
     }
     const int rank_count = header->rank_count;
-    *roster = (struct roster){.header = header,
-                              .cards = (struct card *)((char *)memory + cards_offset()),
-                              .rank = -1,
-                              .rank_count = rank_count};
-    return rank_count >= 1 && rank_count <= MAX_RANKS && roster_bytes(rank_count) <= bytes;
+    *peers = (struct peer_table){.header = header,
+                                 .entries = (struct peer *)((char *)memory + entries_offset()),
+                                 .rank = -1,
+                                 .rank_count = rank_count};
+    return rank_count >= 1 && rank_count <= MAX_RANKS && peer_table_bytes(rank_count) <= bytes;
 }
 
-rondo_status roster_sign_in(const struct roster *roster, const char *comm_name, int device) {
-    struct card *card = roster_own_card(roster);
-    const int error = pthread_mutex_trylock(&card->life);
-    if (error == 0 && atomic_load(&card->presence) == PRESENCE_AWAITED) {
-        card->pid = getpid();
-        card->pid_scope = process_self().scope;
-        card->host_token = roster->header->host_token;
-        gethostname(card->host, sizeof card->host - 1);
-        snprintf(card->comm.name, sizeof card->comm.name, "%s", comm_name);
-        card->comm.device = device;
-        atomic_store(&card->heartbeat, clock_now());
-        atomic_store(&card->presence, PRESENCE_HERE);
+rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name, int device) {
+    struct peer *entry = peers_own_entry(peers);
+    const int error = pthread_mutex_trylock(&entry->life);
+    if (error == 0 && atomic_load(&entry->presence) == PRESENCE_AWAITED) {
+        entry->pid = getpid();
+        entry->pid_scope = process_self().scope;
+        entry->host_token = peers->header->host_token;
+        gethostname(entry->host, sizeof entry->host - 1);
+        snprintf(entry->comm.name, sizeof entry->comm.name, "%s", comm_name);
+        entry->comm.device = device;
+        atomic_store(&entry->heartbeat, clock_now());
+        atomic_store(&entry->presence, PRESENCE_HERE);
         return RONDO_OK;
     }
     if (error == 0 || error == EOWNERDEAD) {
-        pthread_mutex_unlock(&card->life);
+        pthread_mutex_unlock(&entry->life);
     }
     struct text reason = {0};
-    text_add(&reason, "duplicate rank: pid %d also claims to be rank %d", getpid(), roster->rank);
-    roster_refuse(roster, reason.string);
+    text_add(&reason, "duplicate rank: pid %d also claims to be rank %d", getpid(), peers->rank);
+    peers_refuse(peers, reason.string);
     return fail(RONDO_ERROR_MISMATCH, "%s", reason.string);
 }
 
-void roster_sign_out(const struct roster *roster) {
-    atomic_store(&roster_own_card(roster)->has_ended, true);
-    pthread_mutex_unlock(&roster_own_card(roster)->life);
+void peers_sign_out(const struct peer_table *peers) {
+    atomic_store(&peers_own_entry(peers)->has_ended, true);
+    pthread_mutex_unlock(&peers_own_entry(peers)->life);
 }
 
-void roster_announce(const struct roster *roster, int rank, enum presence presence) {
+void peer_announce(const struct peer_table *peers, int rank, enum presence presence) {
     enum presence expected = PRESENCE_HERE;
-    if (!atomic_compare_exchange_strong(&roster->cards[rank].presence, &expected, presence)) {
+    if (!atomic_compare_exchange_strong(&peers->entries[rank].presence, &expected, presence)) {
         return;
     }
-    for (int peer = 0; peer < roster->rank_count; peer++) {
-        bell_ring(&roster->cards[peer].caller_bell);
+    for (int peer = 0; peer < peers->rank_count; peer++) {
+        doorbell_ring(&peers->entries[peer].caller_doorbell);
     }
 }
 
-void roster_depart(const struct roster *roster, enum presence presence,
-                   const struct failure *failure) {
-    if (failure && !roster_is_gone(roster, roster->rank)) {
-        roster_own_card(roster)->failure = *failure;
+void peers_depart(const struct peer_table *peers, enum presence presence,
+                  const struct failure *failure) {
+    if (failure && !peer_is_gone(peers, peers->rank)) {
+        peers_own_entry(peers)->failure = *failure;
     }
-    roster_announce(roster, roster->rank, presence);
-    roster_send_news(roster);
+    peer_announce(peers, peers->rank, presence);
+    peers_send_news(peers);
 }
 
-void roster_wake_callers(const struct roster *roster) {
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        if (!roster_is_remote(roster, rank)) {
-            bell_wake(&roster->cards[rank].caller_bell);
+void peers_wake_callers(const struct peer_table *peers) {
+    for (int rank = 0; rank < peers->rank_count; rank++) {
+        if (!peer_is_remote(peers, rank)) {
+            doorbell_wake(&peers->entries[rank].caller_doorbell);
         }
     }
 }
 
-void roster_mark_no_show(const struct roster *roster, int rank, int pid) {
-    struct card *card = &roster->cards[rank];
-    if (atomic_load(&card->presence) != PRESENCE_AWAITED) {
+void peer_mark_no_show(const struct peer_table *peers, int rank, int pid) {
+    struct peer *entry = &peers->entries[rank];
+    if (atomic_load(&entry->presence) != PRESENCE_AWAITED) {
         return;
     }
-    const int error = pthread_mutex_trylock(&card->life);
+    const int error = pthread_mutex_trylock(&entry->life);
     if (error != 0 && error != EOWNERDEAD) {
         return;
     }
-    if (atomic_load(&card->presence) == PRESENCE_AWAITED) {
-        card->pid = pid;
-        card->pid_scope = roster_own_card(roster)->pid_scope;
-        card->host_token = roster->header->host_token;
-        memcpy(card->host, roster_own_card(roster)->host, sizeof card->host);
-        card->failure.status = RONDO_ERROR_SYSTEM;
-        snprintf(card->failure.text, sizeof card->failure.text, "it died or gave up while joining");
-        atomic_store(&card->presence, PRESENCE_FAILED);
-        atomic_store(&card->has_ended, true);
+    if (atomic_load(&entry->presence) == PRESENCE_AWAITED) {
+        entry->pid = pid;
+        entry->pid_scope = peers_own_entry(peers)->pid_scope;
+        entry->host_token = peers->header->host_token;
+        memcpy(entry->host, peers_own_entry(peers)->host, sizeof entry->host);
+        entry->failure.status = RONDO_ERROR_SYSTEM;
+        snprintf(entry->failure.text, sizeof entry->failure.text,
+                 "it died or gave up while joining");
+        atomic_store(&entry->presence, PRESENCE_FAILED);
+        atomic_store(&entry->has_ended, true);
     }
-    pthread_mutex_unlock(&card->life);
+    pthread_mutex_unlock(&entry->life);
 }
 
-void roster_check_lives(const struct roster *roster) {
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        struct card *card = &roster->cards[rank];
-        if (rank == roster->rank || atomic_load(&card->presence) == PRESENCE_AWAITED ||
-            card->is_mirror || atomic_load(&card->has_ended)) {
+void peers_check_lives(const struct peer_table *peers) {
+    for (int rank = 0; rank < peers->rank_count; rank++) {
+        struct peer *entry = &peers->entries[rank];
+        if (rank == peers->rank || atomic_load(&entry->presence) == PRESENCE_AWAITED ||
+            entry->is_mirror || atomic_load(&entry->has_ended)) {
             continue;
         }
-        const int error = pthread_mutex_trylock(&card->life);
+        const int error = pthread_mutex_trylock(&entry->life);
         if (error == EBUSY) {
             continue;
         }
         /* A rank that leaves in good order says so before it lets go, and then this does nothing.
          */
-        roster_announce(roster, rank, PRESENCE_DEAD);
-        atomic_store(&card->has_ended, true);
+        peer_announce(peers, rank, PRESENCE_DEAD);
+        atomic_store(&entry->has_ended, true);
         if (error == 0 || error == EOWNERDEAD) {
-            pthread_mutex_unlock(&card->life);
+            pthread_mutex_unlock(&entry->life);
         }
     }
 }
 
-int roster_find_process(const struct roster *roster, const struct process *process) {
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        const struct card *card = &roster->cards[rank];
-        if (atomic_load(&card->presence) != PRESENCE_AWAITED && card->pid == process->pid &&
-            (card->pid_scope == process->scope || card->pid_scope == 0 || process->scope == 0)) {
+int peers_find_process(const struct peer_table *peers, const struct process *process) {
+    for (int rank = 0; rank < peers->rank_count; rank++) {
+        const struct peer *entry = &peers->entries[rank];
+        if (atomic_load(&entry->presence) != PRESENCE_AWAITED && entry->pid == process->pid &&
+            (entry->pid_scope == process->scope || entry->pid_scope == 0 || process->scope == 0)) {
             return rank;
         }
     }
     return -1;
 }
 
-int roster_count_awaited(const struct roster *roster) {
+int peers_count_awaited(const struct peer_table *peers) {
     int count = 0;
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        count += atomic_load(&roster->cards[rank].presence) == PRESENCE_AWAITED;
+    for (int rank = 0; rank < peers->rank_count; rank++) {
+        count += atomic_load(&peers->entries[rank].presence) == PRESENCE_AWAITED;
     }
     return count;
 }
 
-/* Every rank's pulse goes everywhere, so a larger job takes longer over it. */
-int64_t roster_roll_call_period(const struct roster *roster) {
-    return (100 + 8 * roster->rank_count) * MILLISECOND;
+/* Every rank's heartbeat goes everywhere, so a larger job takes longer over it. */
+int64_t peers_query_period(const struct peer_table *peers) {
+    return (100 + 8 * peers->rank_count) * MILLISECOND;
 }
 
-static int64_t remote_silence(const struct roster *roster) {
-    return roster_roll_call_period(roster) + SILENCE / 2;
+static int64_t remote_silence(const struct peer_table *peers) {
+    return peers_query_period(peers) + SILENCE / 2;
 }
 
-void roster_note_roll_call(const struct roster *roster) {
+void peers_note_query(const struct peer_table *peers) {
     const int64_t now = clock_now();
-    if (now - atomic_load(&roster->header->roll_called_at) > remote_silence(roster)) {
-        atomic_store(&roster->header->roll_calls_since, now);
+    if (now - atomic_load(&peers->header->roll_called_at) > remote_silence(peers)) {
+        atomic_store(&peers->header->roll_calls_since, now);
     }
-    atomic_store(&roster->header->roll_called_at, now);
+    atomic_store(&peers->header->roll_called_at, now);
 }
 
-bool roster_is_silent(const struct roster *roster, int rank) {
+bool peer_is_silent(const struct peer_table *peers, int rank) {
     const int64_t now = clock_now();
-    const int64_t quiet = now - atomic_load(&roster->cards[rank].heartbeat);
-    if (!roster_is_remote(roster, rank)) {
+    const int64_t quiet = now - atomic_load(&peers->entries[rank].heartbeat);
+    if (!peer_is_remote(peers, rank)) {
         return quiet > SILENCE;
     }
-    const int64_t limit = remote_silence(roster);
-    return quiet > limit && now - atomic_load(&roster->header->roll_called_at) <= limit &&
-           now - atomic_load(&roster->header->roll_calls_since) > limit;
+    const int64_t limit = remote_silence(peers);
+    return quiet > limit && now - atomic_load(&peers->header->roll_called_at) <= limit &&
+           now - atomic_load(&peers->header->roll_calls_since) > limit;
 }
 
-void roster_name(const struct roster *roster, int rank, struct text *text) {
-    const struct card *card = &roster->cards[rank];
-    const int *parent_ranks = atomic_load(&roster->parent_ranks);
-    const struct subgroup *subgroup = roster->subgroup;
+void peer_name(const struct peer_table *peers, int rank, struct text *text) {
+    const struct peer *entry = &peers->entries[rank];
+    const int *parent_ranks = atomic_load(&peers->parent_ranks);
+    const struct subgroup *subgroup = peers->subgroup;
     text_add(text, "rank %d", parent_ranks ? parent_ranks[rank] : rank);
-    if (atomic_load(&card->presence) != PRESENCE_AWAITED) {
-        text_add(text, " (host %.63s, pid %d)", card->host, card->pid);
+    if (atomic_load(&entry->presence) != PRESENCE_AWAITED) {
+        text_add(text, " (host %.63s, pid %d)", entry->host, entry->pid);
     }
     if (parent_ranks) {
         text_add(text, OF_THE_PARENT);
@@ -306,13 +307,14 @@ void roster_name(const struct roster *roster, int rank, struct text *text) {
     }
 }
 
-void roster_name_set(const struct roster *roster, const struct rank_set *ranks, struct text *text) {
+void peers_name_set(const struct peer_table *peers, const struct rank_set *ranks,
+                    struct text *text) {
     const int most_named = 8;
     int count = 0;
-    for (int rank = 0; rank < roster->rank_count; rank++) {
+    for (int rank = 0; rank < peers->rank_count; rank++) {
         if (rank_set_has(ranks, rank) && count++ < most_named) {
             text_add(text, "%s", count > 1 ? ", " : "");
-            roster_name(roster, rank, text);
+            peer_name(peers, rank, text);
         }
     }
     if (count > most_named) {
@@ -320,21 +322,21 @@ void roster_name_set(const struct roster *roster, const struct rank_set *ranks, 
     }
 }
 
-rondo_status roster_explain_absence(const struct roster *roster, int rank, struct text *text) {
-    const struct card *card = &roster->cards[rank];
-    const enum presence presence = atomic_load(&card->presence);
-    if (presence == PRESENCE_FAILED && status_names_culprit(card->failure.status)) {
-        text_add(text, "%s", card->failure.text);
-        return card->failure.status;
+rondo_status peer_explain_absence(const struct peer_table *peers, int rank, struct text *text) {
+    const struct peer *entry = &peers->entries[rank];
+    const enum presence presence = atomic_load(&entry->presence);
+    if (presence == PRESENCE_FAILED && status_names_culprit(entry->failure.status)) {
+        text_add(text, "%s", entry->failure.text);
+        return entry->failure.status;
     }
     if (presence != PRESENCE_UNREACHABLE) {
-        cause_describe(roster, rank, text);
+        cause_describe(peers, rank, text);
     }
-    roster_name(roster, rank, text);
+    peer_name(peers, rank, text);
     if (presence == PRESENCE_FAILED) {
-        text_add(text, " failed: %s", card->failure.text);
+        text_add(text, " failed: %s", entry->failure.text);
     } else if (presence == PRESENCE_UNREACHABLE) {
-        text_add(text, " cannot be reached: %s", card->failure.text);
+        text_add(text, " cannot be reached: %s", entry->failure.text);
     } else if (presence == PRESENCE_REVOKED) {
         text_add(text, " revoked the communicator");
     } else if (presence == PRESENCE_ABORTED) {

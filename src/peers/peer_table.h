@@ -1,7 +1,7 @@
 /*
- * The roster opens a communicator's segment. In it each rank keeps a card that says who it is and
- * how it fares. A card's fields are written before the `presence` or `notes_posted` that announces
- * them, and those two are sequentially consistent.
+ * The peer table opens a communicator's segment. In it each rank keeps an entry that says who it is
+ * and how it fares. An entry's fields are written before the `presence` or `notes_posted` that
+ * announces them, and those two are sequentially consistent.
  */
 #ifndef RONDO_PEERS_PEER_TABLE_H
 #define RONDO_PEERS_PEER_TABLE_H
@@ -21,15 +21,15 @@
 enum {
     COMM_NAME_BYTES = 128,
     HOST_NAME_BYTES = 64,
-    ROSTER_TEXT_BYTES = 1024,
-    CARD_HIDDEN = 0x68696465, /* which damaged memory is unlikely to hold */
+    PEERS_TEXT_BYTES = 1024,
+    PEER_HIDDEN = 0x68696465, /* which damaged memory is unlikely to hold */
     NOTE_BYTES = 512,
     /*
      * Nobody posts a note before everyone has posted the one before. So while a rank passes on
      * another's last two, and cannot post itself, that other can write two more at most.
      */
     NOTES_KEPT = 4,
-    CARD_SPACING = 2 * CACHE_LINE
+    PEER_SPACING = 2 * CACHE_LINE
 };
 
 enum presence {
@@ -50,9 +50,9 @@ struct failure {
     char text[STATUS_TEXT_BYTES];
 };
 
-struct card {
-    alignas(CARD_SPACING) struct bell caller_bell;
-    alignas(CARD_SPACING) _Atomic enum presence presence;
+struct peer {
+    alignas(PEER_SPACING) struct doorbell caller_doorbell;
+    alignas(PEER_SPACING) _Atomic enum presence presence;
     atomic_bool has_ended; /* it no longer holds the communicator, so it cannot derive another */
     int pid;
     uint64_t pid_scope;  /* as in a struct process: containers often have equal pids */
@@ -64,16 +64,16 @@ struct card {
         int device;
     } comm;
 
-    alignas(CARD_SPACING) struct bell watcher_bell;
+    alignas(PEER_SPACING) struct doorbell watcher_doorbell;
     _Atomic int64_t heartbeat; /* when the watcher last ran */
     /* Held by the watcher. It is robust, so the kernel marks it when the process ends in any way.
      */
     pthread_mutex_t life;
-    _Atomic int64_t busy_since;    /* when a mirror's writer was first found in the way, or 0 */
-    uint32_t pulse_serial;         /* of the latest in a mirror */
-    atomic_bool lacks_descriptors; /* for a connection; the network thread sets it */
-    atomic_bool wants_inquest;     /* it asks other hosts for their ranks' latest calls */
-    _Atomic int64_t clock_offset;  /* rank 0's wall clock, less this host's */
+    _Atomic int64_t busy_since;      /* when a mirror's writer was first found in the way, or 0 */
+    uint32_t heartbeat_serial;       /* of the latest in a mirror */
+    atomic_bool lacks_descriptors;   /* for a connection; the network thread sets it */
+    atomic_bool wants_history_query; /* it asks other hosts for their ranks' latest calls */
+    _Atomic int64_t clock_offset;    /* rank 0's wall clock, less this host's */
     /* In a mirror: the latest stall of a link between its rank and one of this host. */
     struct {
         _Atomic int64_t since;
@@ -82,21 +82,21 @@ struct card {
     } link_stall;
 
     /* Set for the length of a lone host call, for onlookers. */
-    alignas(CARD_SPACING) atomic_bool in_call;
+    alignas(PEER_SPACING) atomic_bool in_call;
     struct history history;   /* of collectives */
     struct history transfers; /* with their true kinds, and their peers as roots */
-    struct notice_board wait;
-    struct notice_board stalled_key; /* `blockers` are the ranks that have not submitted it */
-    atomic_uint hiding; /* CARD_HIDDEN if its waits are posted as another card's stalled key */
+    struct posted_wait wait;
+    struct posted_wait stalled_key; /* `blockers` are the ranks that have not submitted it */
+    atomic_uint hiding; /* PEER_HIDDEN if its waits are posted as another entry's stalled key */
 
-    alignas(CARD_SPACING) atomic_uint notes_posted;
+    alignas(PEER_SPACING) atomic_uint notes_posted;
     atomic_bool is_out_of_step; /* it gave up on an exchange, and takes part in no more */
     char notes[NOTES_KEPT][NOTE_BYTES];
     struct failure failure; /* with PRESENCE_FAILED or PRESENCE_UNREACHABLE */
     /* Why its last set-up of a derived communicator failed, or empty. Read it after `has_ended`. */
     char child_failure[STATUS_TEXT_BYTES];
     _Atomic uint32_t cause_state; /* see cause.h */
-    char cause[ROSTER_TEXT_BYTES];
+    char cause[PEERS_TEXT_BYTES];
 };
 
 /* A communicator that comes of a split, and has not all of the job's ranks in their order. */
@@ -105,11 +105,11 @@ struct subgroup {
     int job_ranks[];
 };
 
-struct roster_header;
+struct peer_table_header;
 
-struct roster {
-    struct roster_header *header;
-    struct card *cards;
+struct peer_table {
+    struct peer_table_header *header;
+    struct peer *entries;
     int rank;
     int rank_count;
     /* If set, it is called after this rank posts a note or departs, to tell other hosts. */
@@ -118,98 +118,100 @@ struct roster {
     /* While a shrink is under way, each rank's number in the parent: the one that users know. */
     const int *_Atomic parent_ranks;
     const struct subgroup *subgroup; /* or NULL */
-    LIST_ENTRY(roster) in_process;
+    LIST_ENTRY(peer_table) in_process;
 };
 
 #define OF_THE_PARENT " of the parent communicator"
 
-size_t roster_bytes(int rank_count);
+size_t peer_table_bytes(int rank_count);
 
 /* The hub does this before it shares the memory. */
-void roster_format(void *memory, int rank_count, uint64_t host_token);
+void peer_table_format(void *memory, int rank_count, uint64_t host_token);
 
 /* Fails, for every rank, if they disagree on the rank count or the version of Rondo. */
-rondo_status roster_open(struct roster *roster, void *memory, int rank, int rank_count);
+rondo_status peer_table_open(struct peer_table *peers, void *memory, int rank, int rank_count);
 
 /* Likewise, for a `claimant` that is described in words. */
-bool roster_admits(const struct roster *roster, const char *claimant, const char *version,
-                   int rank_count);
+bool peer_table_admits(const struct peer_table *peers, const char *claimant, const char *version,
+                       int rank_count);
 
 /* For an onlooker, who is no rank and only reads. False if this release cannot read the memory. */
-bool roster_view(struct roster *roster, const void *memory, size_t bytes);
+bool peer_table_view(struct peer_table *peers, const void *memory, size_t bytes);
 
 /* The thread that signs in stands for the rank's life, until it signs out. */
-rondo_status roster_sign_in(const struct roster *roster, const char *comm_name, int device);
-void roster_sign_out(const struct roster *roster);
+rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name, int device);
+void peers_sign_out(const struct peer_table *peers);
 
 /* Tells the others that this rank will do nothing more. Only its first word counts. */
-void roster_depart(const struct roster *roster, enum presence presence,
-                   const struct failure *failure);
+void peers_depart(const struct peer_table *peers, enum presence presence,
+                  const struct failure *failure);
 
 /* Sets the presence of a rank that is here, and wakes those that may wait for it. */
-void roster_announce(const struct roster *roster, int rank, enum presence presence);
+void peer_announce(const struct peer_table *peers, int rank, enum presence presence);
 
 /* Wakes this host's ranks. */
-void roster_wake_callers(const struct roster *roster);
+void peers_wake_callers(const struct peer_table *peers);
 
-static inline void roster_send_news(const struct roster *roster) {
-    if (roster->on_news) {
-        roster->on_news(roster->owner);
+static inline void peers_send_news(const struct peer_table *peers) {
+    if (peers->on_news) {
+        peers->on_news(peers->owner);
     }
 }
 
-/* For a rank that was given the roster and has hung up. It does nothing if that rank signed in. */
-void roster_mark_no_show(const struct roster *roster, int rank, int pid);
+/* For a rank that was given the peer table and has hung up. It does nothing if that rank signed in.
+ */
+void peer_mark_no_show(const struct peer_table *peers, int rank, int pid);
 
 /* Marks the ranks that have died. */
-void roster_check_lives(const struct roster *roster);
+void peers_check_lives(const struct peer_table *peers);
 
-static inline struct card *roster_own_card(const struct roster *roster) {
-    return &roster->cards[roster->rank];
+static inline struct peer *peers_own_entry(const struct peer_table *peers) {
+    return &peers->entries[peers->rank];
 }
 
-static inline bool roster_is_gone(const struct roster *roster, int rank) {
-    return atomic_load(&roster->cards[rank].presence) > PRESENCE_HERE;
+static inline bool peer_is_gone(const struct peer_table *peers, int rank) {
+    return atomic_load(&peers->entries[rank].presence) > PRESENCE_HERE;
 }
 
 /* False for a rank that has yet to come. */
-static inline bool roster_is_remote(const struct roster *roster, int rank) {
-    const struct card *card = &roster->cards[rank];
-    return atomic_load(&card->presence) != PRESENCE_AWAITED && card->is_mirror;
+static inline bool peer_is_remote(const struct peer_table *peers, int rank) {
+    const struct peer *entry = &peers->entries[rank];
+    return atomic_load(&entry->presence) != PRESENCE_AWAITED && entry->is_mirror;
 }
 
 /* The first rank that has come and is in that process, or -1. An unknown scope matches any. */
-int roster_find_process(const struct roster *roster, const struct process *process);
+int peers_find_process(const struct peer_table *peers, const struct process *process);
 
-int roster_count_awaited(const struct roster *roster);
+int peers_count_awaited(const struct peer_table *peers);
 
 /*
  * Whether its watcher has not run for a while, as when its process is stopped. Of a rank on
- * another host that can be told only while the roll is being called.
+ * another host that can be told only while a query is under way.
  */
-bool roster_is_silent(const struct roster *roster, int rank);
+bool peer_is_silent(const struct peer_table *peers, int rank);
 
-int64_t roster_roll_call_period(const struct roster *roster);
-void roster_note_roll_call(const struct roster *roster);
+int64_t peers_query_period(const struct peer_table *peers);
+void peers_note_query(const struct peer_table *peers);
 
 /* Why start-up was refused to all ranks, or NULL. */
-const char *roster_refusal(const struct roster *roster);
-void roster_refuse(const struct roster *roster, const char *reason);
+const char *peers_refusal(const struct peer_table *peers);
+void peers_refuse(const struct peer_table *peers, const char *reason);
 
 /* Why ranks may be missing, or NULL. The first text stands, until an empty one withdraws it. */
-const char *roster_read_hint(const struct roster *roster);
-void roster_hint(const struct roster *roster, const char *hint);
+const char *peers_read_hint(const struct peer_table *peers);
+void peers_hint(const struct peer_table *peers, const char *hint);
 
 /*
  * Adds "rank 3 (host gpu7, pid 1234)", during a shrink OF_THE_PARENT, and in a subgroup its name
  * and the rank's number in the job.
  */
-void roster_name(const struct roster *roster, int rank, struct text *text);
+void peer_name(const struct peer_table *peers, int rank, struct text *text);
 
 /* Adds "rank 1 (host a, pid 7), rank 4 (host b, pid 9)", or the first few "and 3 more". */
-void roster_name_set(const struct roster *roster, const struct rank_set *ranks, struct text *text);
+void peers_name_set(const struct peer_table *peers, const struct rank_set *ranks,
+                    struct text *text);
 
 /* Says what became of a rank that is gone, and gives the status for those who needed it. */
-rondo_status roster_explain_absence(const struct roster *roster, int rank, struct text *text);
+rondo_status peer_explain_absence(const struct peer_table *peers, int rank, struct text *text);
 
 #endif

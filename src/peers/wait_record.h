@@ -1,12 +1,14 @@
 /*
- * A rank that has waited for a while posts a notice on its card, for its peers and `rondo status`.
+ * A rank that has waited for a while posts a wait record in its entry, for its peers and `rondo
+ * status`.
  *
  * Editions use two sheets in turn, so the latest can be read while the writer is halfway through
  * the next, or has been stopped there.
  *
  * Ordering. The one writer stores the other sheet's words and then raises `edition`, all with
  * release. A reader that loads the same edition before and after its sheet's words, all with
- * acquire, has read one whole notice: that sheet is not written again until the edition has risen.
+ * acquire, has read one whole wait record: that sheet is not written again until the edition has
+ * risen.
  */
 #ifndef RONDO_PEERS_WAIT_RECORD_H
 #define RONDO_PEERS_WAIT_RECORD_H
@@ -17,8 +19,8 @@
 
 enum {
     MAX_RANKS = 4096,
-    NOTICE_CALL_BYTES = 128,
-    NOTICE_PEERS = 128
+    WAIT_RECORD_CALL_BYTES = 128,
+    WAIT_RECORD_PEERS = 128
 };
 
 struct rank_set {
@@ -39,20 +41,21 @@ struct link_states {
     struct rank_set busy;
     /*
      * By peer, a bit for each connection on which this rank has more to send but no room, and for
-     * each on which it has no room to receive. Peers that are NOTICE_PEERS apart share a place.
+     * each on which it has no room to receive. Peers that are WAIT_RECORD_PEERS apart share a
+     * place.
      */
-    uint16_t held_up[NOTICE_PEERS];
-    uint16_t full[NOTICE_PEERS];
+    uint16_t held_up[WAIT_RECORD_PEERS];
+    uint16_t full[WAIT_RECORD_PEERS];
     uint64_t acknowledged; /* a count that grows whenever something that was sent arrives */
 };
 
-struct notice {
+struct wait_record {
     /* The rank got nowhere from `since` until a look that it began at `looked_at`. */
     int64_t since;
     int64_t looked_at;
-    int64_t settled_since;        /* from then on it was also settled, as below */
-    char call[NOTICE_CALL_BYTES]; /* such as "call 7 (all_reduce of 4 int8 (sum))" */
-    int blocker;                  /* whom that call waits for */
+    int64_t settled_since;             /* from then on it was also settled, as below */
+    char call[WAIT_RECORD_CALL_BYTES]; /* such as "call 7 (all_reduce of 4 int8 (sum))" */
+    int blocker;                       /* whom that call waits for */
     int suspect; /* the likely cause: if it can be told, a rank that has not called */
     bool suspect_has_called;
     bool is_settled;          /* only one of `blockers` can get this rank going again */
@@ -65,18 +68,18 @@ struct notice {
 };
 
 enum {
-    NOTICE_WORDS = sizeof(struct notice) / sizeof(uint64_t)
+    WAIT_RECORD_WORDS = sizeof(struct wait_record) / sizeof(uint64_t)
 };
 
-struct notice_board {
+struct posted_wait {
     atomic_uint edition;
-    _Atomic uint64_t sheets[2][NOTICE_WORDS];
+    _Atomic uint64_t sheets[2][WAIT_RECORD_WORDS];
 };
 
-void notice_post(struct notice_board *board, const struct notice *notice);
-void notice_withdraw(struct notice_board *board);
+void wait_record_post(struct posted_wait *board, const struct wait_record *record);
+void wait_record_withdraw(struct posted_wait *board);
 
 /* False if there is none. */
-bool notice_read(const struct notice_board *board, struct notice *notice);
+bool wait_record_read(const struct posted_wait *board, struct wait_record *record);
 
 #endif

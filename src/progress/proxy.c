@@ -38,7 +38,7 @@ void proxy_release(struct proxy *proxy) {
 }
 
 void proxy_hurry(struct proxy *proxy) {
-    bell_wake(&proxy->bell);
+    doorbell_wake(&proxy->doorbell);
 }
 
 static void wake_unless_dozing(struct proxy *proxy) {
@@ -104,7 +104,7 @@ static void *proxy_main(void *argument) {
     unsigned enqueued = 0;
     int dozes_left = DOZES_BEFORE_SLEEP;
     for (;;) {
-        bell_arm(&proxy->bell);
+        doorbell_arm(&proxy->doorbell);
         const bool is_stopped = atomic_load(&proxy->is_stopped);
         if (is_stopped && !proxy_is_busy(proxy)) {
             break;
@@ -116,17 +116,17 @@ static void *proxy_main(void *argument) {
         }
         atomic_store(&proxy->is_dozing, dozes_left > 0);
         if (!atomic_exchange(&proxy->turn_is_wanted, false) && proxy_take_turn(proxy)) {
-            bell_disarm(&proxy->bell);
+            doorbell_disarm(&proxy->doorbell);
             trace_state(&state, EVENT_NONE);
             proxy->serve(proxy);
             dozes_left = DOZES_BEFORE_SLEEP;
         } else if (dozes_left > 0) {
             trace_state(&state, EVENT_IDLE);
-            bell_sleep(&proxy->bell, DOZE);
+            doorbell_sleep(&proxy->doorbell, DOZE);
             dozes_left--;
         } else if (!proxy_is_busy(proxy) || atomic_load(&proxy->turn_is_taken)) {
             trace_state(&state, EVENT_SLEEP);
-            bell_sleep(&proxy->bell, LONGEST_SLEEP);
+            doorbell_sleep(&proxy->doorbell, LONGEST_SLEEP);
         }
     }
     trace_state(&state, EVENT_NONE);

@@ -31,7 +31,7 @@ struct proxy {
     atomic_bool is_dozing;
     atomic_bool is_stopped;
     atomic_int references;
-    struct bell bell;
+    struct doorbell doorbell;
 
     /* Called on the thread with the turn, which it must end. */
     void (*serve)(struct proxy *proxy);

@@ -26,7 +26,7 @@ struct rondo_request {
     atomic_uint events;
     atomic_int holders;
     atomic_bool blocks_its_maker;
-    struct bell bell; /* never disarmed by a waiter, since there may be several */
+    struct doorbell doorbell; /* never disarmed by a waiter, since there may be several */
     unsigned fork_generation;
     pthread_t maker;
     char *text;
@@ -102,7 +102,7 @@ void request_set_result(rondo_request *request, rondo_status status, const char 
         request->text = strdup(text);
     }
     atomic_store(&request->status, status);
-    bell_wake(&request->bell);
+    doorbell_wake(&request->doorbell);
 }
 
 void request_let_go(rondo_request *request) {
@@ -128,11 +128,12 @@ static void sleep_until_done(rondo_request *request, int64_t deadline) {
         if (left <= 0) {
             return;
         }
-        bell_arm(&request->bell);
+        doorbell_arm(&request->doorbell);
         if (request_is_done(request)) {
-            bell_wake(&request->bell); /* another waiter may be about to sleep on our arming */
+            doorbell_wake(
+                &request->doorbell); /* another waiter may be about to sleep on our arming */
         } else {
-            bell_sleep(&request->bell, left < SECOND ? left : SECOND);
+            doorbell_sleep(&request->doorbell, left < SECOND ? left : SECOND);
         }
     }
 }

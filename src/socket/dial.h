@@ -17,7 +17,7 @@ struct dial_order {
     int first_address;            /* an index, which wraps */
     const struct interfaces *own; /* an address that this host has too is tried last */
     struct service_name service;
-    struct calling_card caller;
+    struct caller caller;
     uint64_t secret[2];
     int64_t connect_limit; /* by then a silent address has failed; 0 leaves it to the kernel */
     /* Set if no socket can be had for a while. NULL for a call that the rank can do without. */

@@ -26,7 +26,7 @@ struct service_name {
 };
 
 /* Who calls, and what for. */
-struct calling_card {
+struct caller {
     char version[16];
     int32_t rank;
     int32_t rank_count;
@@ -54,7 +54,7 @@ struct handshake {
         uint64_t magic;
         uint64_t nonce[2];
         struct service_name service;
-        struct calling_card caller;
+        struct caller caller;
         uint64_t proof[2];
     } hello;
     struct {

@@ -11,11 +11,11 @@
 struct service {
     struct service_name name;
     uint64_t secret[2];
-    enum answer_kind (*consider)(struct service *service, const struct calling_card *caller);
+    enum answer_kind (*consider)(struct service *service, const struct caller *caller);
     /* After a welcome. It takes the socket over. */
-    void (*admit)(struct service *service, const struct calling_card *caller, int socket);
+    void (*admit)(struct service *service, const struct caller *caller, int socket);
     /* May be NULL. For a caller who has the name but not the secret, and so may be lying. */
-    enum answer_kind (*refuse)(struct service *service, const struct calling_card *caller);
+    enum answer_kind (*refuse)(struct service *service, const struct caller *caller);
     /* May be NULL. Set if no descriptor is left for a call that is, or may be, for this service. */
     atomic_bool *lacks_descriptors;
 

@@ -19,7 +19,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t fate_is_known = PTHREAD_COND_INITIALIZER; /* it has ended, or is held anew */
 static int holders;
 static int poller = -1; /* open while the thread runs */
-static int alarm_bell = -1;
+static int alarm_doorbell = -1;
 static int64_t sleeps_until; /* 0 while the thread is awake */
 static struct timer *timers;
 
@@ -44,7 +44,7 @@ void loop_unlock(void) {
 
 static void close_loop(void) {
     descriptor_close(&poller);
-    descriptor_close(&alarm_bell);
+    descriptor_close(&alarm_doorbell);
     free(by_socket);
     by_socket = NULL;
     socket_capacity = 0;
@@ -71,7 +71,7 @@ __attribute__((constructor)) static void watch_forks(void) {
 static void wake_by(int64_t time) {
     if (time < sleeps_until) {
         sleeps_until = 0;
-        eventfd_write(alarm_bell, 1);
+        eventfd_write(alarm_doorbell, 1);
     }
 }
 
@@ -124,9 +124,9 @@ static void serve_events(void) {
 
     for (int i = 0; i < count; i++) {
         const int socket = events[i].data.fd;
-        if (socket == alarm_bell) {
+        if (socket == alarm_doorbell) {
             eventfd_t rings;
-            eventfd_read(alarm_bell, &rings);
+            eventfd_read(alarm_doorbell, &rings);
         } else if (by_socket[socket]) {
             by_socket[socket]->on_ready(by_socket[socket]);
         }
@@ -150,9 +150,9 @@ static rondo_status open_loop(void) {
     if (poller < 0) {
         return fail_errno("epoll_create1");
     }
-    alarm_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    struct epoll_event event = {.events = EPOLLIN, .data.fd = alarm_bell};
-    if (alarm_bell < 0 || epoll_ctl(poller, EPOLL_CTL_ADD, alarm_bell, &event) != 0) {
+    alarm_doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    struct epoll_event event = {.events = EPOLLIN, .data.fd = alarm_doorbell};
+    if (alarm_doorbell < 0 || epoll_ctl(poller, EPOLL_CTL_ADD, alarm_doorbell, &event) != 0) {
         return fail_errno("cannot make the network thread's eventfd");
     }
     pthread_t thread;

@@ -40,7 +40,7 @@ static struct session {
 } session;
 
 /* The keeper is the thread that refreshes communicators, and writes files on request. */
-static struct bell keeper_bell;
+static struct doorbell keeper_doorbell;
 static atomic_uint writes_asked;
 static atomic_uint writes_done;
 
@@ -111,7 +111,7 @@ static void keep(void) {
 
 static void *keeper_main(void *unused) {
     for (bool is_needed = true; is_needed;) {
-        bell_arm(&keeper_bell);
+        doorbell_arm(&keeper_doorbell);
         pthread_mutex_lock(&lock);
         is_needed = is_recording() && (session.comms || storage_has_file());
         session.has_keeper = is_needed;
@@ -120,7 +120,7 @@ static void *keeper_main(void *unused) {
         }
         pthread_mutex_unlock(&lock);
         if (is_needed) {
-            bell_sleep(&keeper_bell, KEEPER_TICK);
+            doorbell_sleep(&keeper_doorbell, KEEPER_TICK);
         }
     }
     return unused;
@@ -128,7 +128,7 @@ static void *keeper_main(void *unused) {
 
 static unsigned ask_keeper_to_write(void) {
     const unsigned request = atomic_fetch_add(&writes_asked, 1) + 1;
-    bell_wake(&keeper_bell);
+    doorbell_wake(&keeper_doorbell);
     return request;
 }
 

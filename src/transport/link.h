@@ -70,7 +70,7 @@ struct link_queue {
 struct link {
     struct link_queue *outgoing;
     struct link_queue *incoming;
-    struct bell *peer_bell;
+    struct doorbell *peer_doorbell;
     struct route *route; /* if the peer is on another host */
     char *slots;
     uint32_t slot_bytes;
@@ -86,10 +86,10 @@ struct link {
 
 /* `queues` holds two, and `slots` 2 * LINK_DEPTH. The ends differ in `side`: 0 or 1. */
 static inline void link_open(struct link *link, struct link_queue *queues, char *slots,
-                             size_t slot_bytes, int side, struct bell *peer_bell) {
+                             size_t slot_bytes, int side, struct doorbell *peer_doorbell) {
     *link = (struct link){.outgoing = &queues[side],
                           .incoming = &queues[1 - side],
-                          .peer_bell = peer_bell,
+                          .peer_doorbell = peer_doorbell,
                           .slot_bytes = (uint32_t)slot_bytes};
     link->slots = slots;
     for (int i = 0; i < LINK_DEPTH; i++) {
@@ -150,7 +150,7 @@ static inline void link_send(struct link *link, enum carriage carriage,
     message->signature = *signature;
     atomic_store_explicit(&message->stamp, ++link->sent, memory_order_release);
     link->warm_slots -= link->warm_slots != 0;
-    bell_ring(link->peer_bell);
+    doorbell_ring(link->peer_doorbell);
     /* Miss the cache now, while the message is on its way, and not at the next send. */
     if (link_known_room(link) == 0) {
         link_collect_slots(link);
@@ -233,7 +233,7 @@ static inline void link_take(struct link *link) {
     link->has_kept_slot = false;
     link->incoming->handed_back[link->taken % LINK_DEPTH] = link->slot_to_hand_back;
     atomic_store_explicit(&link->incoming->taken, ++link->taken, memory_order_release);
-    bell_ring(link->peer_bell);
+    doorbell_ring(link->peer_doorbell);
 }
 
 #endif

@@ -8,14 +8,14 @@
 /* How long the news of a peer and its last bytes may take to catch up with each other. */
 #define GRACE (2 * SECOND)
 
-static const struct roster *roster_of(const struct route *route) {
-    return route->lines->overlay->roster;
+static const struct peer_table *peers_of(const struct route *route) {
+    return route->lines->overlay->peers;
 }
 
 struct line *route_line(struct route *route, enum direction direction, int channel) {
     enum line_use use = LINE_FOR_COLLECTIVES;
     if (route->use == LINK_FOR_TRANSFERS) {
-        const bool goes_up = (roster_of(route)->rank < route->peer) == (direction == OUTGOING);
+        const bool goes_up = (peers_of(route)->rank < route->peer) == (direction == OUTGOING);
         use = goes_up ? LINE_FOR_TRANSFERS_UP : LINE_FOR_TRANSFERS_DOWN;
     }
     struct line *line = lines_find(route->lines, route->peer, use, channel);
@@ -38,10 +38,10 @@ static int64_t longest_delay(const struct route *route) {
     return tcp_longest_delay(route->lines->overlay->gossip.cut_after);
 }
 
-int64_t route_patience(const struct route *route, int64_t usual) {
+int64_t route_deadline(const struct route *route, int64_t usual) {
     const int64_t limit = route->lines->overlay->gossip.cut_after;
     const int64_t recently = max_time(limit, GRACE);
-    const bool was_stalled = mirror_stalled_since(roster_of(route), route->peer, recently) != 0;
+    const bool was_stalled = mirror_stalled_since(peers_of(route), route->peer, recently) != 0;
     return was_stalled ? max_time(usual, longest_delay(route)) : usual;
 }
 
@@ -49,14 +49,14 @@ static int64_t stillness(struct route *route, enum direction direction) {
     const int64_t now = clock_now();
     if (route->still_since[direction] == 0) {
         route->still_since[direction] = now;
-        route->stalled_since = mirror_stalled_since(roster_of(route), route->peer, 2 * GRACE);
+        route->stalled_since = mirror_stalled_since(peers_of(route), route->peer, 2 * GRACE);
     }
     return now - route->still_since[direction];
 }
 
 enum outlook {
     OUTLOOK_OPEN,       /* more may move, or the reason why not may yet be heard */
-    OUTLOOK_PEER_ENDED, /* the roster says why nothing will */
+    OUTLOOK_PEER_ENDED, /* the peer table says why nothing will */
     OUTLOOK_LINK_FAILED
 };
 
@@ -80,7 +80,7 @@ static enum outlook judge_open(struct route *route, enum direction direction,
     const int64_t still_for = stillness(route, direction);
     const bool may_have_finished = presence == PRESENCE_LEFT || presence == PRESENCE_DEAD;
     if (direction == OUTGOING) {
-        return may_have_finished && still_for <= route_patience(route, GRACE) ? OUTLOOK_OPEN
+        return may_have_finished && still_for <= route_deadline(route, GRACE) ? OUTLOOK_OPEN
                                                                               : OUTLOOK_PEER_ENDED;
     }
     /* One that failed while the link was stalled has had some of this time already. */
@@ -97,9 +97,9 @@ static enum outlook judge_open(struct route *route, enum direction direction,
  * the line, and the lock in route_line waits for one that is being admitted.
  */
 static enum outlook judge(struct route *route, enum direction direction) {
-    const struct card *card = &roster_of(route)->cards[route->peer];
-    const enum presence presence = atomic_load(&card->presence);
-    const bool is_cut_off = presence == PRESENCE_UNREACHABLE && !card->failure.refuses_calls;
+    const struct peer *entry = &peers_of(route)->entries[route->peer];
+    const enum presence presence = atomic_load(&entry->presence);
+    const bool is_cut_off = presence == PRESENCE_UNREACHABLE && !entry->failure.refuses_calls;
     const struct line *line = route_line(route, direction, route->channels[direction]);
     if (!line || atomic_load(&line->socket) < 0 || is_cut_off) {
         return OUTLOOK_PEER_ENDED;
@@ -110,11 +110,11 @@ static enum outlook judge(struct route *route, enum direction direction) {
 
 static __attribute__((cold, noinline)) enum flow fail_link(struct route *route,
                                                            enum direction direction) {
-    const struct roster *roster = roster_of(route);
+    const struct peer_table *peers = peers_of(route);
     const struct line *line = route_line(route, direction, route->channels[direction]);
     const int error = atomic_load(&line->error);
     struct text text = {0};
-    gossip_describe_link(roster, route->peer, &line->monitor, &text);
+    gossip_describe_link(peers, route->peer, &line->monitor, &text);
     if (!route->has_ended[direction]) {
         text_add(&text, " is cut: nothing more came within RONDO_NET_TIMEOUT");
     } else if (tcp_is_reset(error)) {
@@ -124,7 +124,7 @@ static __attribute__((cold, noinline)) enum flow fail_link(struct route *route,
     } else {
         text_add(&text, " was closed, though that rank seems to be alive");
     }
-    if (atomic_load(&roster->cards[route->peer].presence) == PRESENCE_DEAD) {
+    if (atomic_load(&peers->entries[route->peer].presence) == PRESENCE_DEAD) {
         text_add(&text, "; that rank has died or exited");
     }
     status_remember(text.string);
@@ -139,7 +139,7 @@ static enum flow take_stock(struct route *route, enum direction direction, enum 
         route->has_ended[direction] = true;
     }
     if (LIKELY(flow != FLOW_ENDED &&
-               (flow != FLOW_WAITS || !roster_is_gone(roster_of(route), route->peer)))) {
+               (flow != FLOW_WAITS || !peer_is_gone(peers_of(route), route->peer)))) {
         return flow;
     }
     return judge(route, direction) == OUTLOOK_LINK_FAILED ? fail_link(route, direction)

@@ -98,7 +98,7 @@ struct line *route_line(struct route *route, enum direction direction, int chann
 enum flow route_check_line(struct route *route, const struct line *line);
 
 /* How long to wait for what takes `usual`, given that an outage may have held it up. */
-int64_t route_patience(const struct route *route, int64_t usual);
+int64_t route_deadline(const struct route *route, int64_t usual);
 
 /* These drive the carrier. */
 enum flow route_push(struct route *route);

@@ -18,7 +18,7 @@ rondo_status routes_open(struct routes *routes, struct overlay *overlay,
     if (plugin) {
         RETURN_IF_FAILED(conduits_open(&routes->conduits, &routes->lines, plugin, device));
     }
-    routes->all = calloc(LINK_USES * (size_t)overlay->roster->rank_count, sizeof(struct route *));
+    routes->all = calloc(LINK_USES * (size_t)overlay->peers->rank_count, sizeof(struct route *));
     return routes->all ? RONDO_OK : fail_no_memory("links");
 }
 
@@ -28,17 +28,18 @@ void routes_survey(struct routes *routes, struct link_states *states) {
     } else {
         lines_survey(&routes->lines, states);
     }
-    for (int i = 0; i < LINK_USES * routes->lines.overlay->roster->rank_count; i++) {
+    for (int i = 0; i < LINK_USES * routes->lines.overlay->peers->rank_count; i++) {
         const struct route *route = routes->all[i];
-        if (route && link_peek(&route->far_end) && !states->held_up[route->peer % NOTICE_PEERS]) {
+        if (route && link_peek(&route->far_end) &&
+            !states->held_up[route->peer % WAIT_RECORD_PEERS]) {
             rank_set_add(&states->busy, route->peer);
         }
     }
 }
 
 static bool has_left(const struct routes *routes) {
-    const struct card *card = roster_own_card(routes->lines.overlay->roster);
-    return atomic_load(&card->presence) == PRESENCE_LEFT;
+    const struct peer *entry = peers_own_entry(routes->lines.overlay->peers);
+    return atomic_load(&entry->presence) == PRESENCE_LEFT;
 }
 
 /* A plugin's last messages do not go ahead of the hang-up, so that waits until they have arrived.
@@ -64,13 +65,13 @@ static void free_route(struct route *route) {
 
 rondo_status routes_add(struct routes *routes, int peer, enum link_use use, size_t slot_bytes,
                         struct link *link) {
-    const struct roster *roster = routes->lines.overlay->roster;
+    const struct peer_table *peers = routes->lines.overlay->peers;
     struct route *route = malloc(sizeof *route);
     if (!route) {
         return fail_no_memory("a link");
     }
     const size_t channel_count =
-        min_size(routes->channel_counts[peer], routes->channel_counts[roster->rank]);
+        min_size(routes->channel_counts[peer], routes->channel_counts[peers->rank]);
     *route = (struct route){.all_slots_bytes = slot_bytes * 2 * LINK_DEPTH,
                             .carrier = routes->carrier,
                             .carrier_context = routes->conduits,
@@ -94,7 +95,7 @@ rondo_status routes_add(struct routes *routes, int peer, enum link_use use, size
     }
     link_open(link, queues, slots, slot_bytes, 0, &routes->unheard);
     link->route = route;
-    routes->all[(int)use * roster->rank_count + peer] = route;
+    routes->all[(int)use * peers->rank_count + peer] = route;
     return RONDO_OK;
 }
 
@@ -106,11 +107,11 @@ void routes_close(struct routes *routes) {
         lines_flush(&routes->lines);
     }
     if (routes->all) {
-        const struct roster *roster = routes->lines.overlay->roster;
+        const struct peer_table *peers = routes->lines.overlay->peers;
         uint64_t messages = 0;
         uint64_t bytes = 0;
         int count = 0;
-        for (int i = 0; i < LINK_USES * roster->rank_count; i++) {
+        for (int i = 0; i < LINK_USES * peers->rank_count; i++) {
             struct route *route = routes->all[i];
             if (route) {
                 messages += route->messages_sent;
@@ -122,7 +123,7 @@ void routes_close(struct routes *routes) {
         }
         log_info("rank %d sent %" PRIu64 " messages with %" PRIu64
                  " bytes of payload to other hosts, on %d links over %s",
-                 roster->rank, messages, bytes, count, routes->network);
+                 peers->rank, messages, bytes, count, routes->network);
     }
     free(routes->all);
     routes->all = NULL;

@@ -11,7 +11,7 @@ struct routes {
     const char *network;           /* its name, or TCP */
     const uint8_t *channel_counts; /* that each rank would like */
     struct route **all;            /* for each use, of each rank */
-    struct bell unheard;           /* a far end never sleeps */
+    struct doorbell unheard;       /* a far end never sleeps */
 };
 
 struct plugin;

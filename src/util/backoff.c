@@ -52,7 +52,7 @@ void backoff_pause(struct backoff *backoff) {
         backoff->since = now;
     }
     backoff->waited = now - backoff->since;
-    if (backoff->waited < YIELD_FOR && (!backoff->bell || now >= yielding.resume_at)) {
+    if (backoff->waited < YIELD_FOR && (!backoff->doorbell || now >= yielding.resume_at)) {
         yield(now);
         return;
     }
@@ -62,12 +62,12 @@ void backoff_pause(struct backoff *backoff) {
     if (limit > backoff->longest_sleep) {
         limit = backoff->longest_sleep;
     }
-    if (!backoff->bell) {
+    if (!backoff->doorbell) {
         clock_sleep(limit);
-    } else if (backoff->armed && atomic_load(&backoff->bell->armed)) {
-        bell_sleep(backoff->bell, limit);
+    } else if (backoff->armed && atomic_load(&backoff->doorbell->armed)) {
+        doorbell_sleep(backoff->doorbell, limit);
     } else {
-        bell_arm(backoff->bell); /* the caller looks once more before we sleep */
+        doorbell_arm(backoff->doorbell); /* the caller looks once more before we sleep */
         backoff->armed = true;
     }
 }

@@ -8,8 +8,8 @@
 #include <stdint.h>
 
 struct backoff {
-    struct bell *bell;     /* rung when there may be news; NULL if nobody would ring */
-    int64_t longest_sleep; /* between two looks */
+    struct doorbell *doorbell; /* rung when there may be news; NULL if nobody would ring */
+    int64_t longest_sleep;     /* between two looks */
     unsigned spins_left;
     bool armed;
     int64_t since; /* when spinning ended, or 0 */
@@ -21,9 +21,11 @@ enum {
 };
 
 /* With more ranks than cores, the rank that we wait for may need this very core. */
-static inline struct backoff backoff_start(struct bell *bell, int64_t longest_sleep, bool crowded) {
-    const struct backoff backoff = {
-        .bell = bell, .longest_sleep = longest_sleep, .spins_left = crowded ? 0 : BACKOFF_SPINS};
+static inline struct backoff backoff_start(struct doorbell *doorbell, int64_t longest_sleep,
+                                           bool crowded) {
+    const struct backoff backoff = {.doorbell = doorbell,
+                                    .longest_sleep = longest_sleep,
+                                    .spins_left = crowded ? 0 : BACKOFF_SPINS};
     return backoff;
 }
 
@@ -42,7 +44,7 @@ void backoff_pause(struct backoff *backoff);
 
 static inline void backoff_end(struct backoff *backoff) {
     if (backoff->armed) {
-        bell_disarm(backoff->bell);
+        doorbell_disarm(backoff->doorbell);
         backoff->armed = false;
     }
 }

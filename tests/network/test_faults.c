@@ -264,7 +264,7 @@ static void wait_for_another_place(struct rank *rank) {
     rank_barrier(rank);
 }
 
-static void a_roll_call_reaches_every_rank(void) {
+static void a_query_reaches_every_rank(void) {
     setenv("RONDO_TIMEOUT", "1.5", 1);
     run_job(&(struct job){.size = 4, .hosts = "0011", .body = wait_for_another_place});
 }
@@ -276,8 +276,9 @@ static void *die_once_called(void *unused) {
     return unused;
 }
 
-/* The ranks have each other's contacts but no tie, so only the root's end can tell of the death. */
-static void lose_the_root_before_any_tie(struct rank *rank) {
+/* The ranks have each other's contacts but no control connection, so only the root's end can tell
+ * of the death. */
+static void lose_the_root_before_any_control(struct rank *rank) {
     pthread_t killer;
     CHECK(rank->rank != 0 || pthread_create(&killer, NULL, die_once_called, NULL) == 0);
     setenv("RANK", rank->rank == 0 ? "0" : "1", 1);
@@ -286,7 +287,7 @@ static void lose_the_root_before_any_tie(struct rank *rank) {
     CHECK_CONTAINS(rondo_last_error(), "died");
 }
 
-static void a_death_before_any_tie_is_known_at_once(void) {
+static void a_death_before_any_control_is_known_at_once(void) {
     hosts_make("01");
     for (const char *host = "01"; *host; host++) {
         hosts_run(*host, "ip rule add ipproto tcp sport %d dport 10000-65534 blackhole", PORT);
@@ -301,7 +302,7 @@ static void a_death_before_any_tie_is_known_at_once(void) {
                           .enter_host = hosts_enter,
                           .without_comm = true,
                           .dying_ranks = 1,
-                          .body = lose_the_root_before_any_tie});
+                          .body = lose_the_root_before_any_control});
 }
 
 int main(int argc, char **argv) {
@@ -313,8 +314,8 @@ int main(int argc, char **argv) {
         CASE(a_slow_link_is_no_deadlock),
         CASE(strays_change_nothing),
         CASE(the_overlay_mends_itself),
-        CASE(a_roll_call_reaches_every_rank),
-        CASE(a_death_before_any_tie_is_known_at_once),
+        CASE(a_query_reaches_every_rank),
+        CASE(a_death_before_any_control_is_known_at_once),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -58,7 +58,7 @@ static void run_every_kind(struct rank *rank) {
     for (size_t count = 1; count <= 1 << 14; count *= 128) {
         trial_run(rank, (struct trial_shape){.type = RONDO_BFLOAT16, .count = count / 2 + 1});
     }
-    /* About ten ties, lines for four rounds, and a few of each process's own. */
+    /* About ten control connections, lines for four rounds, and a few of each process's own. */
     const int in_use = count_descriptors() - RESERVED_DESCRIPTORS;
     CHECK_THAT(in_use < SCALE_HOSTS + 32, "%d descriptors", in_use);
     try_kinds(rank, RONDO_BFLOAT16, 37);

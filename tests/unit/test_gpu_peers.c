@@ -15,7 +15,7 @@ enum {
 
 struct member {
     pthread_t thread;
-    struct roster roster;
+    struct peer_table peer_table;
     struct gpu_peers peers;
 };
 
@@ -42,13 +42,13 @@ static rondo_status never_give_up(const void *context) {
 
 static void *meet(void *argument) {
     struct member *member = argument;
-    const int rank = member->roster.rank;
+    const int rank = member->peer_table.rank;
     const struct settings settings = {0};
-    struct patience patience = {
+    struct deadline deadline = {
         .check = never_give_up, .warn_at = INT64_MAX, .give_up_at = INT64_MAX};
-    CHECK_EQUAL(
-        gpu_peers_meet(&member->peers, &member->roster, &patience, &settings, rank, (uint64_t)rank),
-        RONDO_OK);
+    CHECK_EQUAL(gpu_peers_meet(&member->peers, &member->peer_table, &deadline, &settings, rank,
+                               (uint64_t)rank),
+                RONDO_OK);
     return NULL;
 }
 
@@ -58,13 +58,13 @@ static int count_ranks_that_avoid_peer_memory(const char *links) {
     cuda.device_uuid = give_uuid;
     cuda.device_attribute = give_attribute;
     cuda.context_current = give_context;
-    void *memory =
-        mmap(NULL, roster_bytes(RANKS), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    void *memory = mmap(NULL, peer_table_bytes(RANKS), PROT_READ | PROT_WRITE,
+                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(memory != MAP_FAILED);
-    roster_format(memory, RANKS, 1);
+    peer_table_format(memory, RANKS, 1);
     static struct member members[RANKS];
     for (int rank = 0; rank < RANKS; rank++) {
-        CHECK_EQUAL(roster_open(&members[rank].roster, memory, rank, RANKS), RONDO_OK);
+        CHECK_EQUAL(peer_table_open(&members[rank].peer_table, memory, rank, RANKS), RONDO_OK);
         CHECK_EQUAL(pthread_create(&members[rank].thread, NULL, meet, &members[rank]), 0);
     }
     int count = 0;

@@ -14,22 +14,22 @@ enum {
 
 /* No watcher runs here, so nobody has noticed the death. */
 static void a_dead_ranks_name_earns_no_memory(void) {
-    void *memory =
-        mmap(NULL, roster_bytes(RANKS), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    void *memory = mmap(NULL, peer_table_bytes(RANKS), PROT_READ | PROT_WRITE,
+                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(memory != MAP_FAILED);
-    roster_format(memory, RANKS, 1);
+    peer_table_format(memory, RANKS, 1);
     const pid_t peer = fork();
     CHECK(peer >= 0);
-    struct roster roster;
-    CHECK(roster_open(&roster, memory, peer == 0, RANKS) == RONDO_OK);
-    CHECK(roster_sign_in(&roster, "", RONDO_DEVICE_HOST) == RONDO_OK);
+    struct peer_table peers;
+    CHECK(peer_table_open(&peers, memory, peer == 0, RANKS) == RONDO_OK);
+    CHECK(peers_sign_in(&peers, "", RONDO_DEVICE_HOST) == RONDO_OK);
     if (peer == 0) {
         _exit(0);
     }
     CHECK(waitpid(peer, NULL, 0) == peer);
 
     struct loans loans;
-    CHECK(loans_open(&loans, &roster) == RONDO_OK);
+    CHECK(loans_open(&loans, &peers) == RONDO_OK);
     CHECK(random_bytes(&loans.addresses[1], sizeof loans.addresses[1]) == RONDO_OK);
     const struct local_address name = local_address_for(loans.addresses[1].name);
     const int stranger = socket(AF_UNIX, SOCK_DGRAM, 0);

@@ -1,4 +1,4 @@
-/* The cards of ranks on other hosts. */
+/* The entries of ranks on other hosts. */
 #include "peers/remote/mirror.h"
 #include "support/harness.h"
 
@@ -12,38 +12,38 @@ enum {
     REMOTE = 1
 };
 
-static void deliver(const struct roster *roster, const struct frame *frame) {
-    for (int tries = 0; !mirror_update(roster, frame); tries++) {
+static void deliver(const struct peer_table *peers, const struct frame *frame) {
+    for (int tries = 0; !mirror_update(peers, frame); tries++) {
         CHECK_THAT(tries < 1000, "a frame of kind %d is held up for good", (int)frame->kind);
         clock_sleep(MILLISECOND);
     }
 }
 
-static void deliver_note(const struct roster *roster, uint32_t number) {
+static void deliver_note(const struct peer_table *peers, uint32_t number) {
     struct frame frame;
     frame_start(&frame, FRAME_NOTES);
     frame.notes.rank = REMOTE;
     frame.notes.notes_posted = number;
     frame.notes.notes[0][0] = (char)number;
-    deliver(roster, &frame);
+    deliver(peers, &frame);
 }
 
-static void deliver_pulse(const struct roster *roster, uint32_t latest_call) {
+static void deliver_heartbeat(const struct peer_table *peers, uint32_t latest_call) {
     struct frame frame;
-    frame_start(&frame, FRAME_PULSE);
-    frame.pulse.rank = REMOTE;
-    frame.pulse.serial = latest_call;
-    frame.pulse.latest_call = latest_call;
-    deliver(roster, &frame);
+    frame_start(&frame, FRAME_HEARTBEAT);
+    frame.heartbeat.rank = REMOTE;
+    frame.heartbeat.serial = latest_call;
+    frame.heartbeat.latest_call = latest_call;
+    deliver(peers, &frame);
 }
 
-static pid_t stop_a_writer(struct card *card) {
+static pid_t stop_a_writer(struct peer *entry) {
     const pid_t writer = fork();
     CHECK(writer >= 0);
     if (writer == 0) {
-        CHECK(pthread_mutex_lock(&card->life) == 0);
+        CHECK(pthread_mutex_lock(&entry->life) == 0);
         raise(SIGSTOP);
-        pthread_mutex_unlock(&card->life);
+        pthread_mutex_unlock(&entry->life);
         _exit(0);
     }
     int status;
@@ -51,51 +51,51 @@ static pid_t stop_a_writer(struct card *card) {
     return writer;
 }
 
-static struct roster make_roster(void) {
-    void *memory =
-        mmap(NULL, roster_bytes(RANKS), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+static struct peer_table make_peers(void) {
+    void *memory = mmap(NULL, peer_table_bytes(RANKS), PROT_READ | PROT_WRITE,
+                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(memory != MAP_FAILED);
-    roster_format(memory, RANKS, 1);
-    struct roster roster;
-    CHECK(roster_view(&roster, memory, roster_bytes(RANKS)));
-    return roster;
+    peer_table_format(memory, RANKS, 1);
+    struct peer_table peers;
+    CHECK(peer_table_view(&peers, memory, peer_table_bytes(RANKS)));
+    return peers;
 }
 
 static void news_passes_a_stopped_writer(void) {
-    const struct roster roster = make_roster();
-    struct card *card = &roster.cards[REMOTE];
-    deliver_note(&roster, 1);
-    const pid_t writer = stop_a_writer(card);
+    const struct peer_table peers = make_peers();
+    struct peer *entry = &peers.entries[REMOTE];
+    deliver_note(&peers, 1);
+    const pid_t writer = stop_a_writer(entry);
 
     const int64_t stopped_at = clock_now();
-    deliver_pulse(&roster, 5);
-    CHECK(atomic_load(&card->heartbeat) > stopped_at);
-    CHECK_EQUAL(history_latest(&card->history), 0);
-    deliver_note(&roster, 2);
-    CHECK_EQUAL(atomic_load(&card->notes_posted), 2);
-    CHECK_EQUAL(card->notes[2][0], 2);
-    CHECK(mirror_mark_lost(&roster, REMOTE, PRESENCE_UNREACHABLE, "a cut"));
-    CHECK_EQUAL(atomic_load(&card->presence), PRESENCE_UNREACHABLE);
-    CHECK_CONTAINS(card->failure.text, "a cut");
+    deliver_heartbeat(&peers, 5);
+    CHECK(atomic_load(&entry->heartbeat) > stopped_at);
+    CHECK_EQUAL(history_latest(&entry->history), 0);
+    deliver_note(&peers, 2);
+    CHECK_EQUAL(atomic_load(&entry->notes_posted), 2);
+    CHECK_EQUAL(entry->notes[2][0], 2);
+    CHECK(mirror_mark_lost(&peers, REMOTE, PRESENCE_UNREACHABLE, "a cut"));
+    CHECK_EQUAL(atomic_load(&entry->presence), PRESENCE_UNREACHABLE);
+    CHECK_CONTAINS(entry->failure.text, "a cut");
 
     CHECK(kill(writer, SIGCONT) == 0 && waitpid(writer, NULL, 0) == writer);
-    deliver_pulse(&roster, 6);
-    CHECK_EQUAL(history_latest(&card->history), 6);
+    deliver_heartbeat(&peers, 6);
+    CHECK_EQUAL(history_latest(&entry->history), 6);
 }
 
 /* Each rank is process 1 of a container. */
 static void equal_pids_are_told_apart(void) {
-    const struct roster roster = make_roster();
+    const struct peer_table peers = make_peers();
     for (int rank = 0; rank < RANKS; rank++) {
         struct frame frame;
         frame_start(&frame, FRAME_NOTES);
         frame.notes.rank = rank;
         frame.notes.pid = 1;
         frame.notes.pid_scope = 70 + (uint64_t)rank;
-        deliver(&roster, &frame);
+        deliver(&peers, &frame);
     }
-    CHECK_EQUAL(roster_find_process(&roster, &(struct process){.scope = 71, .pid = 1}), 1);
-    CHECK_EQUAL(roster_find_process(&roster, &(struct process){.scope = 72, .pid = 1}), -1);
+    CHECK_EQUAL(peers_find_process(&peers, &(struct process){.scope = 71, .pid = 1}), 1);
+    CHECK_EQUAL(peers_find_process(&peers, &(struct process){.scope = 72, .pid = 1}), -1);
 }
 
 int main(int argc, char **argv) {

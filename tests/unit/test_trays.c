@@ -20,12 +20,12 @@ static struct trays trays;
 
 /* Every link starts as if it had carried `history` messages. */
 static void open_links(uint32_t history) {
-    static struct bell bell;
+    static struct doorbell doorbell;
     static struct tray_reader readers[TRAY_COUNT * READERS];
     trays_open(&trays, region.trays, SLOT_BYTES, readers, READERS);
     for (int i = 0; i < READERS; i++) {
-        link_open(&writer_ends[i], queues[i], region.slots[i], SLOT_BYTES, 0, &bell);
-        link_open(&reader_ends[i], queues[i], region.slots[i], SLOT_BYTES, 1, &bell);
+        link_open(&writer_ends[i], queues[i], region.slots[i], SLOT_BYTES, 0, &doorbell);
+        link_open(&reader_ends[i], queues[i], region.slots[i], SLOT_BYTES, 1, &doorbell);
         writer_ends[i].sent = history;
         writer_ends[i].acknowledged = history;
         reader_ends[i].taken = history;

@@ -100,16 +100,17 @@ static struct frame sound_frame(uint64_t *state) {
         frame.notes.rank = rank;
         frame.notes.notes_posted = (uint32_t)random_below(state, 9);
         fill_randomly(frame.notes.notes, random_below(state, sizeof frame.notes.notes), state);
-    } else if (frame.kind == FRAME_FATE) {
-        frame.fate.rank = rank;
-        frame.fate.fate.presence = (uint8_t)(PRESENCE_HERE + random_below(state, 7));
-        memset(frame.fate.failure, 'x', random_below(state, STATUS_TEXT_BYTES));
-    } else if (frame.kind == FRAME_PULSE) {
-        frame.pulse.rank = rank;
-        frame.pulse.is_waiting = true;
-        fill_randomly(&frame.pulse.serial, sizeof frame.pulse.serial, state);
-        fill_randomly(&frame.pulse.latest_call, sizeof frame.pulse.latest_call, state);
-        fill_randomly(frame.pulse.calls, random_below(state, sizeof frame.pulse.calls), state);
+    } else if (frame.kind == FRAME_STATE) {
+        frame.state.rank = rank;
+        frame.state.state.presence = (uint8_t)(PRESENCE_HERE + random_below(state, 7));
+        memset(frame.state.failure, 'x', random_below(state, STATUS_TEXT_BYTES));
+    } else if (frame.kind == FRAME_HEARTBEAT) {
+        frame.heartbeat.rank = rank;
+        frame.heartbeat.is_waiting = true;
+        fill_randomly(&frame.heartbeat.serial, sizeof frame.heartbeat.serial, state);
+        fill_randomly(&frame.heartbeat.latest_call, sizeof frame.heartbeat.latest_call, state);
+        fill_randomly(frame.heartbeat.calls, random_below(state, sizeof frame.heartbeat.calls),
+                      state);
     } else if (frame.kind == FRAME_REFUSAL) {
         memset(frame.refusal, 'x', random_below(state, sizeof frame.refusal));
     }
@@ -117,17 +118,17 @@ static struct frame sound_frame(uint64_t *state) {
 }
 
 /* As errors and `rondo status` would. */
-static void read_roster(const struct roster *roster) {
+static void read_peers(const struct peer_table *peers) {
     for (int rank = 0; rank < RANKS; rank++) {
-        const struct card *card = &roster->cards[rank];
+        const struct peer *entry = &peers->entries[rank];
         struct text text = {0};
-        struct notice notice;
+        struct wait_record record;
         struct signature signature;
-        CHECK(!roster_is_gone(roster, rank) ||
-              roster_explain_absence(roster, rank, &text) > RONDO_IN_PROGRESS);
-        CHECK(!notice_read(&card->wait, &notice) ||
-              ((unsigned)notice.blocker < RANKS && (unsigned)notice.suspect < RANKS));
-        if (history_find(&card->history, history_latest(&card->history), &signature)) {
+        CHECK(!peer_is_gone(peers, rank) ||
+              peer_explain_absence(peers, rank, &text) > RONDO_IN_PROGRESS);
+        CHECK(!wait_record_read(&entry->wait, &record) ||
+              ((unsigned)record.blocker < RANKS && (unsigned)record.suspect < RANKS));
+        if (history_find(&entry->history, history_latest(&entry->history), &signature)) {
             signature_describe(&signature, &text);
         }
     }
@@ -145,15 +146,15 @@ static int decode_exactly(const uint8_t *wire, size_t bytes, struct frame *frame
 
 static void frames_come_through_and_mutants_do_no_harm(void) {
     uint64_t state = 3;
-    void *memory = aligned_alloc(CARD_SPACING, roster_bytes(RANKS));
+    void *memory = aligned_alloc(PEER_SPACING, peer_table_bytes(RANKS));
     CHECK(memory);
-    struct roster roster;
+    struct peer_table peers;
     int refused = 0;
     for (int round = 0; round < fuzz_rounds(10000); round++) {
         if (round % 40 == 0) {
-            memset(memory, 0, roster_bytes(RANKS));
-            roster_format(memory, RANKS, 1);
-            CHECK(roster_view(&roster, memory, roster_bytes(RANKS)));
+            memset(memory, 0, peer_table_bytes(RANKS));
+            peer_table_format(memory, RANKS, 1);
+            CHECK(peer_table_view(&peers, memory, peer_table_bytes(RANKS)));
         }
         const struct frame frame = sound_frame(&state);
         uint8_t wire[FRAME_WIRE_BYTES];
@@ -171,9 +172,9 @@ static void frames_come_through_and_mutants_do_no_harm(void) {
         }
         const int used = decode_exactly(wire, bytes, &decoded);
         refused += used == FRAME_IS_MALFORMED;
-        if (used > 0 && decoded.kind >= FRAME_NOTES && decoded.kind <= FRAME_PULSE) {
-            CHECK(mirror_update(&roster, &decoded));
-            read_roster(&roster);
+        if (used > 0 && decoded.kind >= FRAME_NOTES && decoded.kind <= FRAME_HEARTBEAT) {
+            CHECK(mirror_update(&peers, &decoded));
+            read_peers(&peers);
         }
     }
     CHECK(refused > 0);
@@ -196,17 +197,17 @@ static void feed_carrier(uint64_t *state, char *slots, char *stream) {
     }
     int ends[2];
     CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
-    static struct card card;
-    const struct roster roster = {.cards = &card};
-    struct overlay overlay = {.roster = &roster};
+    static struct peer entry;
+    const struct peer_table peers = {.entries = &entry};
+    struct overlay overlay = {.peers = &peers};
     struct line line = {.socket = ends[0]};
     struct lines lines = {.overlay = &overlay, .of_peer = (struct line *[]){&line}};
     line.lines = &lines;
     struct route route = {.lines = &lines, .channel_count = 1};
     struct link_queue queues[2] = {0};
     struct link near_end;
-    link_open(&near_end, queues, slots, SLOT_BYTES, 0, &card.caller_bell);
-    link_open(&route.far_end, queues, slots, SLOT_BYTES, 1, &card.caller_bell);
+    link_open(&near_end, queues, slots, SLOT_BYTES, 0, &entry.caller_doorbell);
+    link_open(&route.far_end, queues, slots, SLOT_BYTES, 1, &entry.caller_doorbell);
     CHECK_EQUAL(tcp_carrier.open(&route), RONDO_OK);
 
     size_t fed = 0;

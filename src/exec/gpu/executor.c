@@ -103,7 +103,7 @@ static rondo_status open_arenas(struct gpu_executor *executor, const struct gpu_
         const bool needs_staging = peers->ranks_in_context < rank_count || peers->forces_staging;
         executor->staging = needs_staging ? STAGING_ON_DEVICE : STAGING_NONE;
         executor->layout = arena_layout_for(rank_count, executor->staging);
-        RETURN_IF_FAILED(arenas_open_on_device(&executor->arenas, peers, setup->patience,
+        RETURN_IF_FAILED(arenas_open_on_device(&executor->arenas, peers, setup->deadline,
                                                executor->layout.bytes,
                                                executor->layout.eager_slots));
     }
@@ -123,7 +123,7 @@ static rondo_status open_in_context(struct gpu_executor *executor, const struct 
         executor->peers.context = setup->device.context;
         RETURN_IF_FAILED(ferry_open(executor, setup->ferry));
         RETURN_IF_FAILED(ferry_siblings_join(executor, setup->segment));
-        return exchange_notes(setup->roster, setup->patience, "", 0);
+        return all_gather_run(setup->peer_table, setup->deadline, "", 0);
     }
     const struct region region = region_for(executor->rank_count);
     char *shared = setup->segment->base + setup->region_offset;
@@ -131,7 +131,7 @@ static rondo_status open_in_context(struct gpu_executor *executor, const struct 
     executor->launch_counts = (struct launch_counts *)(shared + region.launch_counts);
 
     RETURN_IF_FAILED(open_meetings(executor, setup));
-    RETURN_IF_FAILED(gpu_peers_meet(peers, setup->roster, setup->patience, setup->settings,
+    RETURN_IF_FAILED(gpu_peers_meet(peers, setup->peer_table, setup->deadline, setup->settings,
                                     executor->ordinal, setup->segment->process_token));
     RETURN_IF_FAILED(open_arenas(executor, setup));
     executor->shares_out =
@@ -146,7 +146,7 @@ static rondo_status open_in_context(struct gpu_executor *executor, const struct 
         table[rank] = executor->arenas->addresses[rank];
     }
     /* A stream that waits could block a sibling that is still setting up. */
-    return exchange_notes(setup->roster, setup->patience, "", 0);
+    return all_gather_run(setup->peer_table, setup->deadline, "", 0);
 }
 
 rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_setup *setup) {
@@ -156,9 +156,9 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_
     }
     made->remains.context = setup->device.context;
     made->remains.release = release_executor;
-    made->roster = setup->roster;
-    made->rank = setup->roster->rank;
-    made->rank_count = setup->roster->rank_count;
+    made->peer_table = setup->peer_table;
+    made->rank = setup->peer_table->rank;
+    made->rank_count = setup->peer_table->rank_count;
     made->ordinal = setup->device.ordinal;
     made->hardware_queues = hardware_queue_count(made->ordinal);
     made->may_fail_context = gpu_mps_state(made->ordinal) == MPS_OFF;
@@ -192,7 +192,7 @@ void gpu_executor_close(struct gpu_executor *executor) {
         gpu_executor_fail_context(executor);
     }
     /* Freeing waits for the user's kernels too, and an abort must not. */
-    if (atomic_load(&roster_own_card(executor->roster)->presence) != PRESENCE_LEFT) {
+    if (atomic_load(&peers_own_entry(executor->peer_table)->presence) != PRESENCE_LEFT) {
         reaper_defer(&executor->remains);
     } else {
         reaper_release(&executor->remains);

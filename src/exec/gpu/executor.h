@@ -16,15 +16,15 @@ struct gpu_executor;
 /* For a communicator whose operations run on the host, by way of the ferry. */
 struct ferry_setup {
     size_t message_bytes; /* into which the host executor cuts a transfer */
-    struct bell *proxy_bell;
+    struct doorbell *proxy_doorbell;
 };
 
 /* The largest that keeps pinned memory bounded when a group has a transfer with every rank. */
 size_t ferry_message_bytes(int rank_count, size_t slot_bytes);
 
 struct gpu_setup {
-    const struct roster *roster;
-    struct patience *patience;
+    const struct peer_table *peer_table;
+    struct deadline *deadline;
     const struct settings *settings;
     const struct traced_comm *traced_comm;
     struct gpu_device device;

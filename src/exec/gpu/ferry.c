@@ -37,7 +37,7 @@ rondo_status ferry_open(struct gpu_executor *executor, const struct ferry_setup 
     executor->ferry = ferry;
     ferry->most_lanes = most_lanes;
     ferry->message_bytes = setup->message_bytes;
-    ferry->proxy_bell = setup->proxy_bell;
+    ferry->proxy_doorbell = setup->proxy_doorbell;
     ferry->collective_space = round_up(ferry_berth_offset(most_lanes, 0), SEGMENT_ALIGNMENT);
     ferry->transfer_space =
         ferry->collective_space + FERRY_LARGEST_LOAD * 2 * FERRY_BERTHS_PER_LANE;

@@ -13,7 +13,7 @@ struct ferry_load {
 };
 
 enum ferry_outlook {
-    FERRY_IDLE,       /* until the setup's bell rings */
+    FERRY_IDLE,       /* until the setup's doorbell rings */
     FERRY_HAS_GRAPHS, /* which may be replayed at any time, without notice */
     FERRY_HAS_CALLS
 };

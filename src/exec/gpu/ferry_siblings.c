@@ -111,7 +111,8 @@ static uint64_t least_position(const struct gpu_lane *lane) {
     for (const struct ferry_member *other = members; other; other = other->next) {
         const int rank = other->executor->rank;
         if (are_siblings(executor->ferry->member, other) &&
-            (!is_transfer || rank == operation->root) && !roster_is_gone(executor->roster, rank) &&
+            (!is_transfer || rank == operation->root) &&
+            !peer_is_gone(executor->peer_table, rank) &&
             atomic_load(&other->executor->ferry->group) != group) {
             least = min_size(least, atomic_load(&other->positions[index].posted));
         }
@@ -132,7 +133,7 @@ void ferry_siblings_before_wait(const struct gpu_lane *lane, size_t load) {
     const uint64_t buffered = lane->tasks->operation->kind == KIND_SEND ? LINK_DEPTH : 0;
     const uint64_t needed = posted - min_size(posted, buffered);
     struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
-    while (!roster_is_gone(executor->roster, executor->rank)) {
+    while (!peer_is_gone(executor->peer_table, executor->rank)) {
         const uint64_t least = least_position(lane);
         if (least >= needed || (!must_wait && least < position->given_up_at)) {
             return;

@@ -18,10 +18,10 @@ struct ferry {
     size_t transfer_space;   /* which each group shares out among its lanes */
     size_t transfer_space_bytes;
     size_t message_bytes;
-    struct bell *proxy_bell;
+    struct doorbell *proxy_doorbell;
     struct ferry_member *member;
 
-    /* Both rise before the loads are enqueued, and the bell is rung after them. */
+    /* Both rise before the loads are enqueued, and the doorbell is rung after them. */
     atomic_size_t lanes_in_use;
     atomic_size_t called_lanes; /* enqueued directly, and not yet given back in full */
 

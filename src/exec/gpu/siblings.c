@@ -66,14 +66,14 @@ void siblings_after_launch(const struct gpu_lane *lane) {
 bool siblings_allow_wait(const struct gpu_lane *lane, int64_t waited) {
     const struct gpu_executor *executor = lane->executor;
     const struct gpu_peers *peers = &executor->peers;
-    if (!lane->needs_siblings || roster_is_gone(executor->roster, executor->rank)) {
+    if (!lane->needs_siblings || peer_is_gone(executor->peer_table, executor->rank)) {
         return true;
     }
     const bool shares_a_queue = siblings_share_a_queue(executor, peers->ranks_in_context);
     const int peer = peer_of_lane(lane->number);
     for (int rank = 0; rank < executor->rank_count; rank++) {
         if (peers->contexts[rank] != peers->context || (peer != ALL_PEERS && peer != rank) ||
-            roster_is_gone(executor->roster, rank)) {
+            peer_is_gone(executor->peer_table, rank)) {
             continue;
         }
         /* If it is further behind than this one launch, we have given up on it before. */

@@ -16,13 +16,13 @@ enum {
 
 /* How many phases a rank has launched on each lane, for the ranks that share its context. */
 struct launch_counts {
-    alignas(CARD_SPACING) atomic_uint lanes[GPU_LANES];
+    alignas(PEER_SPACING) atomic_uint lanes[GPU_LANES];
     atomic_bool has_captured; /* captured phases are not counted */
 };
 
 struct gpu_executor {
     struct remains remains;
-    const struct roster *roster;
+    const struct peer_table *peer_table;
     int rank;
     int rank_count;
     int ordinal;

@@ -7,14 +7,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-rondo_status host_executor_open(struct host_executor *executor, const struct roster *roster,
+rondo_status host_executor_open(struct host_executor *executor, const struct peer_table *peers,
                                 enum isa isa) {
-    executor->roster = roster;
+    executor->peers = peers;
     executor->kernels = reduce_kernels_for(isa);
     if (!executor->kernels) {
         return fail(RONDO_ERROR_ARGUMENT, "RONDO_ISA names an instruction set that this CPU lacks");
     }
-    return loans_open(&executor->loans, roster);
+    return loans_open(&executor->loans, peers);
 }
 
 rondo_status host_executor_link(struct host_executor *executor, const struct placement *placement,
@@ -22,7 +22,7 @@ rondo_status host_executor_link(struct host_executor *executor, const struct pla
     executor->routes = routes;
     executor->smallest_streamed_output =
         max_size(executor->kernels->cache_bytes / (size_t)ranks_per_core, HEAP_SMALLEST_LOAN);
-    return shm_links_open(&executor->links, executor->roster, placement, link_region);
+    return shm_links_open(&executor->links, executor->peers, placement, link_region);
 }
 
 static void free_operands(struct host_executor *executor) {

@@ -17,7 +17,7 @@
 /* One rank's means of running plans. */
 struct host_executor {
     const struct reduce_kernels *kernels;
-    const struct roster *roster;
+    const struct peer_table *peers;
     const struct traced_comm *traced_comm;
     struct shm_links links;
     struct routes *routes;
@@ -100,7 +100,7 @@ struct host_run {
 };
 
 /* Closing is safe whether or not opening succeeded. */
-rondo_status host_executor_open(struct host_executor *executor, const struct roster *roster,
+rondo_status host_executor_open(struct host_executor *executor, const struct peer_table *peers,
                                 enum isa isa);
 /* The second half of opening, once it is known where the ranks are. */
 rondo_status host_executor_link(struct host_executor *executor, const struct placement *placement,

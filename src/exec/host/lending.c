@@ -46,7 +46,7 @@ bool lending_try(struct host_run *run, const struct move *move) {
  * before its buffer can change. So what we read is good if it is still here afterwards.
  */
 rondo_status lending_check_lenders(const struct host_run *run, const struct move *move) {
-    const struct roster *roster = run->executor->roster;
+    const struct peer_table *peers = run->executor->peers;
     for (int i = 0; i < move->step->source_count; i++) {
         const int peer = move->sources[i].peer;
         if (move->sources[i].place != PLACE_LINK ||
@@ -55,9 +55,9 @@ rondo_status lending_check_lenders(const struct host_run *run, const struct move
         }
         /* A read-modify-write, to keep our reads of the buffer before it. */
         enum presence here = PRESENCE_HERE;
-        if (!atomic_compare_exchange_strong(&roster->cards[peer].presence, &here, PRESENCE_HERE)) {
+        if (!atomic_compare_exchange_strong(&peers->entries[peer].presence, &here, PRESENCE_HERE)) {
             struct text text = {0};
-            const rondo_status status = roster_explain_absence(roster, peer, &text);
+            const rondo_status status = peer_explain_absence(peers, peer, &text);
             status_remember(text.string);
             return status;
         }

@@ -9,8 +9,7 @@ rondo_status remote_open_routes(struct host_executor *executor, const struct ope
          step++) {
         for (int i = 0; i < step->source_count + step->destination_count; i++) {
             const struct plan_operand *operand = &plan_sources(plan, step)[i];
-            if (operand->place != PLACE_LINK ||
-                !roster_is_remote(executor->roster, operand->peer)) {
+            if (operand->place != PLACE_LINK || !peer_is_remote(executor->peers, operand->peer)) {
                 continue;
             }
             schedule->is_remote = true;
@@ -147,7 +146,7 @@ enum run_outcome remote_advance(struct host_run *run, advance_function *take_ste
 
 bool host_run_peer_is_gone(const struct host_run *run, int peer) {
     struct route *route = run->schedule->links[peer].route;
-    return roster_is_gone(run->executor->roster, peer) &&
+    return peer_is_gone(run->executor->peers, peer) &&
            (!route || route_is_spent(route, run->awaits_room ? OUTGOING : INCOMING));
 }
 

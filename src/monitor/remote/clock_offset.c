@@ -16,19 +16,19 @@ static int64_t error_now(const struct clock_offset *offset) {
                : offset->error + (clock_now() - offset->learnt_at) / DRIFT_DIVISOR;
 }
 
-void clock_offset_ask(const struct clock_offset *offset, struct tie *tie) {
+void clock_offset_ask(const struct clock_offset *offset, struct control *control) {
     struct frame frame;
     frame_start(&frame, FRAME_CLOCK);
     frame.clock = (struct clock_frame){.asked_at = clock_wall_time(), .error = error_now(offset)};
-    if (tie->peer != TIE_TO_ROOT) {
-        gossip_tell(tie, &frame);
-        tie_flush(tie);
+    if (control->peer != CONTROL_TO_ROOT) {
+        gossip_tell(control, &frame);
+        control_flush(control);
     }
 }
 
 static void ask_all(const struct clock_offset *offset, struct gossip *gossip) {
-    for (struct tie *tie = gossip->ties; tie; tie = tie->next) {
-        clock_offset_ask(offset, tie);
+    for (struct control *control = gossip->controls; control; control = control->next) {
+        clock_offset_ask(offset, control);
     }
 }
 
@@ -42,9 +42,9 @@ void clock_offset_tick(struct clock_offset *offset, struct gossip *gossip) {
 }
 
 /* A first estimate spreads at once: asking shows that we have one, and those without ask back. */
-void clock_offset_hear(struct clock_offset *offset, struct tie *tie,
+void clock_offset_hear(struct clock_offset *offset, struct control *control,
                        const struct clock_frame *heard) {
-    struct card *card = roster_own_card(tie->gossip->roster);
+    struct peer *entry = peers_own_entry(control->gossip->peers);
     const int64_t now = clock_wall_time();
     const int64_t own_error = error_now(offset);
     if (!heard->is_answer) {
@@ -52,12 +52,12 @@ void clock_offset_hear(struct clock_offset *offset, struct tie *tie,
         frame_start(&frame, FRAME_CLOCK);
         frame.clock = (struct clock_frame){.is_answer = true,
                                            .asked_at = heard->asked_at,
-                                           .answered_at = now + atomic_load(&card->clock_offset),
+                                           .answered_at = now + atomic_load(&entry->clock_offset),
                                            .error = own_error};
-        gossip_tell(tie, &frame);
-        tie_flush(tie);
+        gossip_tell(control, &frame);
+        control_flush(control);
         if (own_error == UNKNOWN && heard->error < UNKNOWN) {
-            clock_offset_ask(offset, tie);
+            clock_offset_ask(offset, control);
         }
         return;
     }
@@ -65,9 +65,9 @@ void clock_offset_hear(struct clock_offset *offset, struct tie *tie,
     if (half_trip >= 0 && heard->error + half_trip < own_error) {
         offset->error = heard->error + half_trip;
         offset->learnt_at = clock_now();
-        atomic_store(&card->clock_offset, heard->answered_at + half_trip - now);
+        atomic_store(&entry->clock_offset, heard->answered_at + half_trip - now);
         if (own_error == UNKNOWN) {
-            ask_all(offset, tie->gossip);
+            ask_all(offset, control->gossip);
         }
     }
 }

@@ -17,8 +17,8 @@ struct clock_offset {
 };
 
 void clock_offset_tick(struct clock_offset *offset, struct gossip *gossip);
-void clock_offset_ask(const struct clock_offset *offset, struct tie *tie);
-void clock_offset_hear(struct clock_offset *offset, struct tie *tie,
+void clock_offset_ask(const struct clock_offset *offset, struct control *control);
+void clock_offset_hear(struct clock_offset *offset, struct control *control,
                        const struct clock_frame *heard);
 
 #endif

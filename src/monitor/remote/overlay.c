@@ -16,17 +16,17 @@
 /* With a fixed root, a job's communicators all have one id. Each has host tokens of its own. */
 static struct service_name name_of(const struct overlay *overlay, int rank,
                                    enum service_kind kind) {
-    const uint64_t token = kind == SERVICE_ROOT ? 0 : overlay->roster->cards[0].host_token;
+    const uint64_t token = kind == SERVICE_ROOT ? 0 : overlay->peers->entries[0].host_token;
     const struct service_name name = {
         .comm = {overlay->id.name[0], overlay->id.name[1] ^ token}, .rank = rank, .kind = kind};
     return name;
 }
 
 struct service overlay_service(const struct overlay *overlay, enum service_kind kind) {
-    const struct service service = {.name = name_of(overlay, overlay->roster->rank, kind),
+    const struct service service = {.name = name_of(overlay, overlay->peers->rank, kind),
                                     .secret = {overlay->id.secret[0], overlay->id.secret[1]},
                                     .lacks_descriptors =
-                                        &roster_own_card(overlay->roster)->lacks_descriptors};
+                                        &peers_own_entry(overlay->peers)->lacks_descriptors};
     return service;
 }
 
@@ -36,19 +36,19 @@ struct dial_order overlay_order_for(const struct overlay *overlay, int peer,
         .contact = kind == SERVICE_ROOT ? overlay->id.root : overlay->contacts[peer],
         .own = &overlay->interfaces,
         .service = name_of(overlay, peer, kind),
-        .caller = {.rank = overlay->roster->rank, .rank_count = overlay->roster->rank_count},
+        .caller = {.rank = overlay->peers->rank, .rank_count = overlay->peers->rank_count},
         .secret = {overlay->id.secret[0], overlay->id.secret[1]},
         .connect_limit = overlay->gossip.cut_after,
-        .lacks_descriptors = &roster_own_card(overlay->roster)->lacks_descriptors};
+        .lacks_descriptors = &peers_own_entry(overlay->peers)->lacks_descriptors};
     snprintf(order.caller.version, sizeof order.caller.version, "%s", rondo_version());
     return order;
 }
 
 void overlay_describe_failed_call(const struct overlay *overlay, int peer, const char *tried,
                                   struct text *text) {
-    roster_name(overlay->roster, overlay->roster->rank, text);
+    peer_name(overlay->peers, overlay->peers->rank, text);
     text_add(text, " cannot connect to ");
-    roster_name(overlay->roster, peer, text);
+    peer_name(overlay->peers, peer, text);
     text_add(text, "; it tried %s", tried);
 }
 
@@ -62,41 +62,42 @@ bool overlay_gives_up(const struct overlay *overlay, const struct dial *dial, in
 }
 
 void overlay_report_stall(struct overlay *overlay, int peer) {
-    mirror_note_stall(overlay->roster, peer);
+    mirror_note_stall(overlay->peers, peer);
     redial_start(overlay, peer, CALL_OF_STALL);
 }
 
 /* A firewall or a router can lose one connection alone. If so, a new one will do. */
-static bool on_trouble(struct gossip *gossip, const struct tie *tie, enum tcp_health health) {
+static bool on_trouble(struct gossip *gossip, const struct control *control,
+                       enum tcp_health health) {
     struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
-    overlay_report_stall(overlay, tie->peer);
+    overlay_report_stall(overlay, control->peer);
     if (health != HEALTH_CUT) {
         return false;
     }
-    if (tie->monitor.has_worked && tie->monitor.is_silent &&
-        redial_gets_through(overlay, tie->peer)) {
+    if (control->monitor.has_worked && control->monitor.is_silent &&
+        redial_gets_through(overlay, control->peer)) {
         return true;
     }
-    redial_start(overlay, tie->peer, CALL_OF_CUT);
+    redial_start(overlay, control->peer, CALL_OF_CUT);
     return false;
 }
 
 /* ---- Neighbours ---- */
 
-void overlay_add_tie(struct overlay *overlay, int socket, int peer) {
-    struct tie *tie = gossip_add_tie(&overlay->gossip, socket, peer);
+void overlay_add_control(struct overlay *overlay, int socket, int peer) {
+    struct control *control = gossip_add_control(&overlay->gossip, socket, peer);
     gossip_publish(&overlay->gossip);
-    if (tie) {
-        clock_offset_ask(&overlay->clock_offset, tie);
+    if (control) {
+        clock_offset_ask(&overlay->clock_offset, control);
     }
-    bell_wake(&roster_own_card(overlay->roster)->caller_bell);
+    doorbell_wake(&peers_own_entry(overlay->peers)->caller_doorbell);
 }
 
 static void on_neighbour_answer(void *owner, int socket) {
     struct neighbour *neighbour = owner;
     neighbour->dial = NULL;
     if (socket >= 0) {
-        overlay_add_tie(neighbour->overlay, socket, neighbour->rank);
+        overlay_add_control(neighbour->overlay, socket, neighbour->rank);
     }
 }
 
@@ -105,18 +106,18 @@ static void on_neighbour_failure(void *owner, const char *tried, int64_t failing
     if (overlay_gives_up(neighbour->overlay, neighbour->dial, failing_for, true)) {
         struct text reason = {0};
         overlay_describe_failed_call(neighbour->overlay, neighbour->rank, tried, &reason);
-        mirror_mark_call_failed(neighbour->overlay->roster, neighbour->rank,
+        mirror_mark_call_failed(neighbour->overlay->peers, neighbour->rank,
                                 dial_failure_of(neighbour->dial) == DIAL_REFUSED, reason.string);
     }
 }
 
 static bool has_ended(const struct overlay *overlay, int rank) {
-    return atomic_load(&overlay->roster->cards[rank].has_ended);
+    return atomic_load(&overlay->peers->entries[rank].has_ended);
 }
 
 static int own_place(const struct overlay *overlay) {
     const int *hosts = overlay->placement->hosts;
-    const int own_rank = overlay->roster->rank;
+    const int own_rank = overlay->peers->rank;
     int place = 0;
     for (int rank = 0; rank < own_rank; rank++) {
         place += hosts[rank] == hosts[own_rank];
@@ -128,11 +129,11 @@ static int own_place(const struct overlay *overlay) {
 static int choose_on_host(const struct overlay *overlay, int host, int place) {
     const int *hosts = overlay->placement->hosts;
     int count = 0;
-    for (int rank = 0; rank < overlay->roster->rank_count; rank++) {
+    for (int rank = 0; rank < overlay->peers->rank_count; rank++) {
         count += hosts[rank] == host && !has_ended(overlay, rank);
     }
     int to_skip = count > 0 ? place % count : 0;
-    for (int rank = 0; rank < overlay->roster->rank_count; rank++) {
+    for (int rank = 0; rank < overlay->peers->rank_count; rank++) {
         if (hosts[rank] == host && !has_ended(overlay, rank) && to_skip-- == 0) {
             return rank;
         }
@@ -142,7 +143,7 @@ static int choose_on_host(const struct overlay *overlay, int host, int place) {
 
 static int choose_at_distance(const struct overlay *overlay, int distance, int place) {
     const struct placement *placement = overlay->placement;
-    const int own_host = placement->hosts[overlay->roster->rank];
+    const int own_host = placement->hosts[overlay->peers->rank];
     int rank = -1;
     for (int step = distance; rank < 0 && step < 2 * distance && step < placement->host_count;
          step++) {
@@ -165,11 +166,11 @@ static void on_canary_answer(void *owner, int socket) {
     canary->dial = NULL;
     if (socket >= 0) {
         gossip_add_canary(&canary->overlay->gossip, socket, canary->rank, true);
-        bell_wake(&roster_own_card(canary->overlay->roster)->caller_bell);
+        doorbell_wake(&peers_own_entry(canary->overlay->peers)->caller_doorbell);
     }
 }
 
-/* The tie to the same rank is the one to judge by. */
+/* The control connection to the same rank is the one to judge by. */
 static void on_canary_failure(void *owner, const char *tried, int64_t failing_for) {
     (void)owner;
     (void)tried;
@@ -178,7 +179,8 @@ static void on_canary_failure(void *owner, const char *tried, int64_t failing_fo
 
 static bool is_missing(const struct overlay *overlay, const struct neighbour *neighbour) {
     const bool is_canary = neighbour == &overlay->canary;
-    return neighbour->rank >= 0 && !gossip_find_tie(&overlay->gossip, neighbour->rank, is_canary);
+    return neighbour->rank >= 0 &&
+           !gossip_find_control(&overlay->gossip, neighbour->rank, is_canary);
 }
 
 static void call_if_missing(struct overlay *overlay, struct neighbour *neighbour) {
@@ -188,7 +190,7 @@ static void call_if_missing(struct overlay *overlay, struct neighbour *neighbour
     }
     const bool is_canary = neighbour == &overlay->canary;
     struct dial_order order = overlay_order_for(overlay, neighbour->rank, SERVICE_OVERLAY);
-    order.caller.use = is_canary ? CALL_FOR_CANARY : CALL_FOR_TIE;
+    order.caller.use = is_canary ? CALL_FOR_CANARY : CALL_FOR_CONTROL;
     order.lacks_descriptors = is_canary ? NULL : order.lacks_descriptors;
     order.owner = neighbour;
     order.on_answer = is_canary ? on_canary_answer : on_neighbour_answer;
@@ -238,30 +240,30 @@ bool overlay_is_connected(const struct overlay *overlay) {
     return is_connected;
 }
 
-static enum answer_kind consider(struct service *service, const struct calling_card *caller) {
+static enum answer_kind consider(struct service *service, const struct caller *caller) {
     struct overlay *overlay = CONTAINER_OF(service, struct overlay, service);
-    const int rank_count = overlay->roster->rank_count;
+    const int rank_count = overlay->peers->rank_count;
     if (caller->rank_count != rank_count || caller->rank < 0 || caller->rank >= rank_count) {
         return ANSWER_ABSENT;
     }
-    if (caller->use == CALL_FOR_TIE || caller->use == CALL_FOR_CANARY) {
+    if (caller->use == CALL_FOR_CONTROL || caller->use == CALL_FOR_CANARY) {
         return ANSWER_WELCOME;
     }
     return redial_hear(overlay, caller) ? ANSWER_CROSSED : ANSWER_ABSENT;
 }
 
-static void admit(struct service *service, const struct calling_card *caller, int socket) {
+static void admit(struct service *service, const struct caller *caller, int socket) {
     struct overlay *overlay = CONTAINER_OF(service, struct overlay, service);
     if (caller->use == CALL_FOR_CANARY) {
         gossip_add_canary(&overlay->gossip, socket, caller->rank, false);
     } else {
-        overlay_add_tie(overlay, socket, caller->rank);
+        overlay_add_control(overlay, socket, caller->rank);
     }
 }
 
 rondo_status overlay_listen(struct overlay *overlay, int rail, struct contact *contact) {
     loop_lock();
-    overlay->clock_offset.is_exact = !roster_is_remote(overlay->roster, 0);
+    overlay->clock_offset.is_exact = !peer_is_remote(overlay->peers, 0);
     const rondo_status status =
         listener_open(&overlay->interfaces, overlay->settings, NULL, &overlay->listener);
     if (status == RONDO_OK) {
@@ -282,7 +284,7 @@ static void on_root_answer(void *owner, int socket) {
     overlay->uplink_dial = NULL;
     overlay->uplink = UPLINK_OPEN;
     if (socket >= 0) {
-        overlay_add_tie(overlay, socket, TIE_TO_ROOT);
+        overlay_add_control(overlay, socket, CONTROL_TO_ROOT);
     }
     timer_start(&overlay->timer, UPLINK_TICK);
 }
@@ -325,47 +327,48 @@ bool overlay_is_calling_root(struct overlay *overlay) {
 /* Or -1, if no rank that has come is in the root's process. */
 static int rank_beside_root(const struct overlay *overlay) {
     const struct process *maker = &overlay->id.maker;
-    return maker->pid == 0 ? 0 : roster_find_process(overlay->roster, maker);
+    return maker->pid == 0 ? 0 : peers_find_process(overlay->peers, maker);
 }
 
-/* A rank that dies before it has any tie would otherwise only be found to refuse calls. */
+/* A rank that dies before it has any control connection would otherwise only be found to refuse
+ * calls. */
 static void mark_rank_beside_root_dead(const struct overlay *overlay) {
     const struct process *maker = &overlay->id.maker;
     const int rank = rank_beside_root(overlay);
     if (rank < 0 || has_ended(overlay, rank)) {
         return;
     }
-    if (maker->pid == 0 || (maker->scope != 0 && overlay->roster->cards[rank].pid_scope != 0)) {
-        mirror_mark_lost(overlay->roster, rank,
+    if (maker->pid == 0 || (maker->scope != 0 && overlay->peers->entries[rank].pid_scope != 0)) {
+        mirror_mark_lost(overlay->peers, rank,
                          overlay->root_was_reset ? PRESENCE_UNREACHABLE : PRESENCE_DEAD,
                          overlay->uplink_trouble.string);
     }
 }
 
-static void on_end(struct gossip *gossip, const struct tie *tie) {
+static void on_end(struct gossip *gossip, const struct control *control) {
     struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
-    if (tie->peer != TIE_TO_ROOT && tie->state == TIE_RESET) {
-        redial_start(overlay, tie->peer, CALL_FOR_TIE);
+    if (control->peer != CONTROL_TO_ROOT && control->state == CONTROL_RESET) {
+        redial_start(overlay, control->peer, CALL_FOR_CONTROL);
     }
-    if (tie->peer != TIE_TO_ROOT || overlay->uplink != UPLINK_OPEN) {
+    if (control->peer != CONTROL_TO_ROOT || overlay->uplink != UPLINK_OPEN) {
         return;
     }
-    overlay->uplink = tie->state == TIE_DISMISSED ? UPLINK_NONE : UPLINK_FAILED;
-    overlay->root_was_reset = tie->state == TIE_RESET;
+    overlay->uplink = control->state == CONTROL_DISMISSED ? UPLINK_NONE : UPLINK_FAILED;
+    overlay->root_was_reset = control->state == CONTROL_RESET;
     overlay->root_has_died =
-        (tie->state == TIE_HUNG_UP || overlay->root_was_reset) && !overlay->root_may_close;
-    const struct roster *roster = overlay->roster;
+        (control->state == CONTROL_HUNG_UP || overlay->root_was_reset) && !overlay->root_may_close;
+    const struct peer_table *peers = overlay->peers;
     const int rank = rank_beside_root(overlay);
     if (rank >= 0) {
-        roster_name(roster, rank, &overlay->uplink_trouble);
+        peer_name(peers, rank, &overlay->uplink_trouble);
     } else {
         text_add(&overlay->uplink_trouble, "the process that made the unique id (pid %d)",
                  (int)overlay->id.maker.pid);
     }
-    exchange_describe_loss(roster, tie->state == TIE_CUT, &overlay->uplink_trouble);
+    all_gather_describe_loss(peers, control->state == CONTROL_CUT, &overlay->uplink_trouble);
     if (overlay->root_was_reset) {
         text_add(&overlay->uplink_trouble, "; or else the network reset the link to it, ");
-        tcp_monitor_describe(&tie->monitor, &overlay->uplink_trouble);
+        tcp_monitor_describe(&control->monitor, &overlay->uplink_trouble);
     }
 }
 
@@ -396,18 +399,18 @@ void overlay_drop_uplink(struct overlay *overlay) {
     loop_lock();
     overlay->is_established = true;
     overlay->uplink = UPLINK_NONE;
-    gossip_dismiss(&overlay->gossip, TIE_TO_ROOT);
+    gossip_dismiss(&overlay->gossip, CONTROL_TO_ROOT);
     loop_unlock();
 }
 
 /* ---- Its life ---- */
 
-static bool on_frame(struct gossip *gossip, struct tie *tie, const struct frame *frame) {
+static bool on_frame(struct gossip *gossip, struct control *control, const struct frame *frame) {
     struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
     if (frame->kind != FRAME_CLOCK) {
-        return roll_call_hear(&overlay->roll_call, tie, frame);
+        return query_hear(&overlay->query, control, frame);
     }
-    clock_offset_hear(&overlay->clock_offset, tie, &frame->clock);
+    clock_offset_hear(&overlay->clock_offset, control, &frame->clock);
     return true;
 }
 
@@ -419,12 +422,12 @@ static void tick(struct timer *timer) {
     if (overlay->placement) {
         redial_tick(overlay);
         tend_neighbours(overlay);
-        roll_call_tick(&overlay->roll_call, &overlay->gossip);
+        query_tick(&overlay->query, &overlay->gossip);
         clock_offset_tick(&overlay->clock_offset, &overlay->gossip);
     }
     gossip_tick(&overlay->gossip);
     const bool relays_notes =
-        overlay->uplink == UPLINK_OPEN && roster_count_awaited(overlay->roster) == 0;
+        overlay->uplink == UPLINK_OPEN && peers_count_awaited(overlay->peers) == 0;
     timer_start(timer, relays_notes ? UPLINK_TICK : GOSSIP_TICK);
 }
 
@@ -440,23 +443,23 @@ static rondo_status start(struct overlay *overlay) {
     return RONDO_OK;
 }
 
-rondo_status overlay_open(struct overlay *overlay, const struct roster *roster,
+rondo_status overlay_open(struct overlay *overlay, const struct peer_table *peers,
                           const struct unique_id *id, const struct settings *settings) {
     if (atomic_load(&overlay->is_open)) {
         return RONDO_OK;
     }
     RETURN_IF_FAILED(interfaces_find(settings, &id->root, &overlay->interfaces));
-    overlay->roster = roster;
+    overlay->peers = peers;
     overlay->settings = settings;
     overlay->id = *id;
     overlay->timer.on_due = tick;
-    overlay->gossip = (struct gossip){.roster = roster,
+    overlay->gossip = (struct gossip){.peers = peers,
                                       .cut_after = (int64_t)(settings->net_timeout * SECOND),
                                       .on_frame = on_frame,
                                       .on_end = on_end,
                                       .on_trouble = on_trouble};
-    overlay->roll_call.serials = calloc((size_t)roster->rank_count, sizeof(uint32_t));
-    if (!overlay->roll_call.serials) {
+    overlay->query.serials = calloc((size_t)peers->rank_count, sizeof(uint32_t));
+    if (!overlay->query.serials) {
         return fail_no_memory("a communicator");
     }
     loop_lock();
@@ -485,8 +488,8 @@ void overlay_close(struct overlay *overlay) {
         loop_release();
         loop_unlock();
     }
-    free(overlay->roll_call.serials);
-    overlay->roll_call.serials = NULL;
+    free(overlay->query.serials);
+    overlay->query.serials = NULL;
 }
 
 void overlay_publish(struct overlay *overlay) {
@@ -495,7 +498,7 @@ void overlay_publish(struct overlay *overlay) {
     }
     loop_lock();
     if (atomic_load(&overlay->is_open)) {
-        roll_call_tell_calls(&overlay->roll_call, &overlay->gossip);
+        query_tell_calls(&overlay->query, &overlay->gossip);
         gossip_publish(&overlay->gossip);
         if (overlay->uplink == UPLINK_OPEN) {
             timer_start(&overlay->timer, UPLINK_TICK);

@@ -1,9 +1,9 @@
 /*
- * The overlay is a rank's ties to other hosts. It calls one rank on each of the hosts that lie 1,
- * 2, 4, … places after its own, and replaces those that end. Those ranks are as far along on their
- * hosts as it is, so it also calls one on the next host that is half as far along. That joins all
- * ranks, even if one is stopped. It has a canary to the first of them. During start-up a hub also
- * has a tie to the root, its uplink.
+ * The overlay is a rank's control connections to other hosts. It calls one rank on each of the
+ * hosts that lie 1, 2, 4, … places after its own, and replaces those that end. Those ranks are as
+ * far along on their hosts as it is, so it also calls one on the next host that is half as far
+ * along. That joins all ranks, even if one is stopped. It has a canary to the first of them. During
+ * start-up a hub also has a control connection to the root, its uplink.
  *
  * These functions take the network thread's lock, unless they say otherwise.
  */
@@ -39,12 +39,12 @@ enum uplink_state {
 /* It starts as zeros. */
 struct overlay {
     atomic_bool is_open;
-    const struct roster *roster;
+    const struct peer_table *peers;
     const struct settings *settings;
     struct unique_id id;
     struct interfaces interfaces;
     struct gossip gossip;
-    struct roll_call roll_call;
+    struct query query;
     struct clock_offset clock_offset;
     struct timer timer;
 
@@ -63,18 +63,18 @@ struct overlay {
     struct neighbour neighbours[MOST_NEIGHBOURS];
     struct neighbour canary;
     int64_t canary_is_due_at;
-    bool is_established; /* every rank has its ties */
+    bool is_established; /* every rank has its control connections */
     struct redial *redials;
 };
 
 /* Does nothing if it is open. Its arguments must outlive it. */
-rondo_status overlay_open(struct overlay *overlay, const struct roster *roster,
+rondo_status overlay_open(struct overlay *overlay, const struct peer_table *peers,
                           const struct unique_id *id, const struct settings *settings);
 
 /* Sends the last news and says goodbye. Safe if it is not open. */
 void overlay_close(struct overlay *overlay);
 
-/* Sends what is new on the roster before it returns. Does nothing if it is not open. */
+/* Sends what is new in the peer table before it returns. Does nothing if it is not open. */
 void overlay_publish(struct overlay *overlay);
 
 rondo_status overlay_call_root(struct overlay *overlay);
@@ -89,7 +89,7 @@ void overlay_drop_uplink(struct overlay *overlay);
 /* The contact names the NIC of index `rail` first. */
 rondo_status overlay_listen(struct overlay *overlay, int rail, struct contact *contact);
 
-/* Starts to call the neighbours. The caller's bell rings as they answer. */
+/* Starts to call the neighbours. The caller's doorbell rings as they answer. */
 void overlay_connect(struct overlay *overlay, const struct placement *placement,
                      const struct contact *contacts);
 bool overlay_is_connected(const struct overlay *overlay);
@@ -100,7 +100,7 @@ struct dial_order overlay_order_for(const struct overlay *overlay, int peer,
 struct service overlay_service(const struct overlay *overlay, enum service_kind kind);
 
 /* These three need the lock. The first takes the socket over. */
-void overlay_add_tie(struct overlay *overlay, int socket, int peer);
+void overlay_add_control(struct overlay *overlay, int socket, int peer);
 
 /* For as long as bytes do not get through to `peer`: has both hosts know of it. */
 void overlay_report_stall(struct overlay *overlay, int peer);

@@ -3,86 +3,87 @@
 #include "peers/remote/mirror.h"
 
 #define WAIT_BEFORE_CALLING (30 * MILLISECOND)
-#define INQUEST_LASTS (600 * MILLISECOND)
+#define HISTORY_QUERY_LASTS (600 * MILLISECOND)
 
 enum {
     MOST_HOPS = 32 /* ends an echo that slow hosts would keep alive */
 };
 
-static bool is_in_inquest(const struct roll_call *roll_call, int64_t now) {
-    return roll_call->inquest_at != 0 && now - roll_call->inquest_at < INQUEST_LASTS;
+static bool is_in_history_query(const struct query *query, int64_t now) {
+    return query->history_query_at != 0 && now - query->history_query_at < HISTORY_QUERY_LASTS;
 }
 
-static void send_pulse(struct roll_call *roll_call, struct gossip *gossip, bool is_for_all) {
+static void send_heartbeat(struct query *query, struct gossip *gossip, bool is_for_all) {
     struct frame frame;
-    mirror_describe_own_pulse(gossip->roster, &frame);
-    frame.pulse.serial = ++roll_call->serials[frame.pulse.rank];
-    frame.pulse.is_for_all = is_for_all;
-    roll_call->told_call = frame.pulse.latest_call;
-    roll_call->told_of_wait = frame.pulse.is_waiting || (roll_call->told_of_wait && !is_for_all);
+    mirror_describe_own_heartbeat(gossip->peers, &frame);
+    frame.heartbeat.serial = ++query->serials[frame.heartbeat.rank];
+    frame.heartbeat.is_for_all = is_for_all;
+    query->told_call = frame.heartbeat.latest_call;
+    query->told_of_wait = frame.heartbeat.is_waiting || (query->told_of_wait && !is_for_all);
     gossip_tell_others(gossip, NULL, &frame);
 }
 
-static void answer_and_pass_on(struct roll_call *roll_call, struct gossip *gossip,
-                               const struct tie *source, struct roll_call_frame call) {
+static void answer_and_pass_on(struct query *query, struct gossip *gossip,
+                               const struct control *source, struct query_frame call) {
     const int64_t now = clock_now();
-    const int64_t period = roster_roll_call_period(gossip->roster);
-    if (call.is_inquest ? is_in_inquest(roll_call, now) : now - roll_call->called_at < period / 2) {
+    const int64_t period = peers_query_period(gossip->peers);
+    if (call.is_history_query ? is_in_history_query(query, now)
+                              : now - query->called_at < period / 2) {
         return;
     }
-    roll_call->called_at = now;
-    if (call.is_inquest) {
-        roll_call->inquest_at = now;
+    query->called_at = now;
+    if (call.is_history_query) {
+        query->history_query_at = now;
     }
-    roster_note_roll_call(gossip->roster);
+    peers_note_query(gossip->peers);
     if (call.hops < MOST_HOPS) {
         struct frame frame;
-        frame_start(&frame, FRAME_ROLL_CALL);
-        frame.roll_call = (struct roll_call_frame){call.is_inquest, call.hops + 1};
+        frame_start(&frame, FRAME_QUERY);
+        frame.query = (struct query_frame){call.is_history_query, call.hops + 1};
         gossip_tell_others(gossip, source, &frame);
     }
-    send_pulse(roll_call, gossip, true);
+    send_heartbeat(query, gossip, true);
 }
 
-void roll_call_tell_calls(struct roll_call *roll_call, struct gossip *gossip) {
-    if (history_latest(&roster_own_card(gossip->roster)->history) != roll_call->told_call) {
-        send_pulse(roll_call, gossip, is_in_inquest(roll_call, clock_now()));
+void query_tell_calls(struct query *query, struct gossip *gossip) {
+    if (history_latest(&peers_own_entry(gossip->peers)->history) != query->told_call) {
+        send_heartbeat(query, gossip, is_in_history_query(query, clock_now()));
     }
 }
 
-void roll_call_tick(struct roll_call *roll_call, struct gossip *gossip) {
-    struct card *card = roster_own_card(gossip->roster);
-    struct notice notice;
-    const bool is_waiting = notice_read(&card->wait, &notice);
-    const bool has_cause = is_waiting || notice_read(&card->stalled_key, &notice);
+void query_tick(struct query *query, struct gossip *gossip) {
+    struct peer *entry = peers_own_entry(gossip->peers);
+    struct wait_record record;
+    const bool is_waiting = wait_record_read(&entry->wait, &record);
+    const bool has_cause = is_waiting || wait_record_read(&entry->stalled_key, &record);
     const int64_t now = clock_now();
-    if (atomic_exchange(&card->wants_inquest, false)) {
-        answer_and_pass_on(roll_call, gossip, NULL, (struct roll_call_frame){.is_inquest = true});
-    } else if (has_cause && now - notice.since > WAIT_BEFORE_CALLING &&
-               now - roll_call->called_at > roster_roll_call_period(gossip->roster)) {
-        answer_and_pass_on(roll_call, gossip, NULL, (struct roll_call_frame){0});
-    } else if (roll_call->told_of_wait && !is_waiting) {
-        send_pulse(roll_call, gossip, true);
+    if (atomic_exchange(&entry->wants_history_query, false)) {
+        answer_and_pass_on(query, gossip, NULL, (struct query_frame){.is_history_query = true});
+    } else if (has_cause && now - record.since > WAIT_BEFORE_CALLING &&
+               now - query->called_at > peers_query_period(gossip->peers)) {
+        answer_and_pass_on(query, gossip, NULL, (struct query_frame){0});
+    } else if (query->told_of_wait && !is_waiting) {
+        send_heartbeat(query, gossip, true);
     }
-    roll_call_tell_calls(roll_call, gossip);
+    query_tell_calls(query, gossip);
 }
 
-bool roll_call_hear(struct roll_call *roll_call, struct tie *tie, const struct frame *frame) {
-    struct gossip *gossip = tie->gossip;
-    if (frame->kind == FRAME_ROLL_CALL) {
-        answer_and_pass_on(roll_call, gossip, tie, frame->roll_call);
+bool query_hear(struct query *query, struct control *control, const struct frame *frame) {
+    struct gossip *gossip = control->gossip;
+    if (frame->kind == FRAME_QUERY) {
+        answer_and_pass_on(query, gossip, control, frame->query);
         return true;
     }
-    uint32_t *serial = &roll_call->serials[frame->pulse.rank];
-    if (!call_is_before(*serial, frame->pulse.serial)) {
+    uint32_t *serial = &query->serials[frame->heartbeat.rank];
+    if (!call_is_before(*serial, frame->heartbeat.serial)) {
         return true;
     }
-    if (!mirror_update(gossip->roster, frame)) {
+    if (!mirror_update(gossip->peers, frame)) {
         return false;
     }
-    *serial = frame->pulse.serial;
-    if (frame->pulse.is_for_all) {
-        gossip_tell_others(gossip, tie, frame);
+    *serial = frame->heartbeat.serial;
+    if (frame->heartbeat.is_for_all) {
+        gossip_tell_others(gossip, control, frame);
     }
     return true;
 }

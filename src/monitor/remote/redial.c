@@ -5,7 +5,8 @@
 
 #include <stdlib.h>
 
-/* Whatever reset a tie may reset each new one at once, and the peer keeps its end for a while. */
+/* Whatever reset a control connection may reset each new one at once, and the peer keeps its end
+ * for a while. */
 #define PAUSE_BETWEEN_CALLS (400 * MILLISECOND)
 #define ANSWER_HOLDS_FOR (2 * SECOND)
 
@@ -46,18 +47,19 @@ static void on_answer(void *owner, int socket) {
     redial->dial = NULL;
     redial->answered_at = clock_now();
     if (socket >= 0) {
-        overlay_add_tie(redial->overlay, socket, redial->peer);
+        overlay_add_control(redial->overlay, socket, redial->peer);
     }
 }
 
 /*
- * Whatever reset the tie may refuse calls too, so a refusal proves no death: that takes a canary,
- * or a rank on the peer's host. But there may be neither in start-up, or after other deaths.
+ * Whatever reset the control connection may refuse calls too, so a refusal proves no death: that
+ * takes a canary, or a rank on the peer's host. But there may be neither in start-up, or after
+ * other deaths.
  */
 static bool death_may_go_unseen(const struct overlay *overlay) {
     bool has_deaths = false;
-    for (int rank = 0; rank < overlay->roster->rank_count; rank++) {
-        has_deaths |= atomic_load(&overlay->roster->cards[rank].presence) == PRESENCE_DEAD;
+    for (int rank = 0; rank < overlay->peers->rank_count; rank++) {
+        has_deaths |= atomic_load(&overlay->peers->entries[rank].presence) == PRESENCE_DEAD;
     }
     return has_deaths || !overlay->is_established;
 }
@@ -69,11 +71,11 @@ static void on_failure(void *owner, const char *tried, int64_t failing_for) {
         return;
     }
     const bool was_refused = dial_failure_of(redial->dial) == DIAL_REFUSED;
-    if (redial->purpose == CALL_FOR_TIE) {
+    if (redial->purpose == CALL_FOR_CONTROL) {
         struct text reason = {0};
-        gossip_describe_link(overlay->roster, redial->peer, NULL, &reason);
+        gossip_describe_link(overlay->peers, redial->peer, NULL, &reason);
         text_add(&reason, " was reset, and cannot be made again; it tried %s", tried);
-        mirror_mark_call_failed(overlay->roster, redial->peer, was_refused, reason.string);
+        mirror_mark_call_failed(overlay->peers, redial->peer, was_refused, reason.string);
     } else if (was_refused) {
         dial_cancel(&redial->dial);
     }
@@ -83,7 +85,7 @@ static void call(struct redial *redial) {
     redial->begun_at = clock_now();
     struct dial_order order = overlay_order_for(redial->overlay, redial->peer, SERVICE_OVERLAY);
     order.caller.use = redial->purpose;
-    order.lacks_descriptors = redial->purpose == CALL_FOR_TIE ? order.lacks_descriptors : NULL;
+    order.lacks_descriptors = redial->purpose == CALL_FOR_CONTROL ? order.lacks_descriptors : NULL;
     order.owner = redial;
     order.on_answer = on_answer;
     order.on_failure = on_failure;
@@ -124,7 +126,7 @@ void redial_start(struct overlay *overlay, int peer, enum overlay_call purpose) 
 }
 
 bool redial_is_tying(const struct overlay *overlay, int peer) {
-    const struct redial *redial = find(overlay, peer, CALL_FOR_TIE);
+    const struct redial *redial = find(overlay, peer, CALL_FOR_CONTROL);
     return redial && (redial->dial || redial->is_put_off);
 }
 
@@ -134,10 +136,10 @@ bool redial_gets_through(const struct overlay *overlay, int peer) {
            clock_now() - redial->answered_at < ANSWER_HOLDS_FOR;
 }
 
-static void tend_call_for_tie(struct redial *redial, int64_t now) {
+static void tend_call_for_control(struct redial *redial, int64_t now) {
     const struct overlay *overlay = redial->overlay;
-    if (atomic_load(&overlay->roster->cards[redial->peer].has_ended) ||
-        gossip_find_tie(&overlay->gossip, redial->peer, false)) {
+    if (atomic_load(&overlay->peers->entries[redial->peer].has_ended) ||
+        gossip_find_control(&overlay->gossip, redial->peer, false)) {
         dial_cancel(&redial->dial);
         redial->is_put_off = false;
     } else if (redial->is_put_off) {
@@ -147,7 +149,7 @@ static void tend_call_for_tie(struct redial *redial, int64_t now) {
 
 static bool is_needed(const struct redial *redial, int64_t now) {
     switch (redial->purpose) {
-    case CALL_FOR_TIE:
+    case CALL_FOR_CONTROL:
         return redial->dial || redial->is_put_off || now - redial->begun_at < PAUSE_BETWEEN_CALLS;
     case CALL_OF_STALL:
         return now - redial->wanted_at < 2 * PAUSE_BETWEEN_CALLS;
@@ -166,8 +168,8 @@ static void drop(struct redial **place) {
 void redial_tick(struct overlay *overlay) {
     const int64_t now = clock_now();
     for (struct redial **place = &overlay->redials; *place;) {
-        if ((*place)->purpose == CALL_FOR_TIE) {
-            tend_call_for_tie(*place, now);
+        if ((*place)->purpose == CALL_FOR_CONTROL) {
+            tend_call_for_control(*place, now);
         }
         if (is_needed(*place, now)) {
             place = &(*place)->next;
@@ -183,14 +185,14 @@ void redial_cancel_all(struct overlay *overlay) {
     }
 }
 
-bool redial_hear(struct overlay *overlay, const struct calling_card *caller) {
-    mirror_note_stall(overlay->roster, caller->rank);
+bool redial_hear(struct overlay *overlay, const struct caller *caller) {
+    mirror_note_stall(overlay->peers, caller->rank);
     if (caller->use != CALL_OF_CUT) {
         return true;
     }
-    const struct tie *tie = gossip_find_tie(&overlay->gossip, caller->rank, false);
+    const struct control *control = gossip_find_control(&overlay->gossip, caller->rank, false);
     struct text reason = {0};
-    gossip_describe_link(overlay->roster, caller->rank, tie ? &tie->monitor : NULL, &reason);
+    gossip_describe_link(overlay->peers, caller->rank, control ? &control->monitor : NULL, &reason);
     text_add(&reason, " is cut: what that rank sent did not get here within RONDO_NET_TIMEOUT");
-    return mirror_mark_host_unreachable(overlay->roster, caller->rank, reason.string);
+    return mirror_mark_host_unreachable(overlay->peers, caller->rank, reason.string);
 }

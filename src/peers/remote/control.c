@@ -8,129 +8,132 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-struct tie *tie_new(int socket, int rank_count, void (*on_ready)(struct watched *watched)) {
-    struct tie *tie = calloc(1, sizeof *tie + (size_t)rank_count * sizeof *tie->known);
-    if (!tie) {
+struct control *control_new(int socket, int rank_count, void (*on_ready)(struct watched *watched)) {
+    struct control *control =
+        calloc(1, sizeof *control + (size_t)rank_count * sizeof *control->known);
+    if (!control) {
         close(socket);
         return NULL;
     }
-    tie->watched.on_ready = on_ready;
-    tie->events = EPOLLIN;
-    tie->is_new = true;
-    if (loop_watch(&tie->watched, socket, tie->events) != RONDO_OK) {
-        free(tie);
+    control->watched.on_ready = on_ready;
+    control->events = EPOLLIN;
+    control->is_new = true;
+    if (loop_watch(&control->watched, socket, control->events) != RONDO_OK) {
+        free(control);
         return NULL;
     }
-    return tie;
+    return control;
 }
 
-void tie_free(struct tie *tie) {
+void control_free(struct control *control) {
     struct frame goodbye;
     frame_start(&goodbye, FRAME_GOODBYE);
     uint8_t wire[FRAME_WIRE_BYTES];
-    tie_queue(tie, wire, frame_encode(&goodbye, wire));
-    tie_flush(tie);
+    control_queue(control, wire, frame_encode(&goodbye, wire));
+    control_flush(control);
     /* Closing with anything unread would discard what is yet to be sent. */
-    recv(tie->watched.socket, NULL, INT32_MAX, MSG_TRUNC);
-    loop_close(&tie->watched);
-    free(tie->outbox);
-    free(tie);
+    recv(control->watched.socket, NULL, INT32_MAX, MSG_TRUNC);
+    loop_close(&control->watched);
+    free(control->outbox);
+    free(control);
 }
 
-void tie_queue(struct tie *tie, const uint8_t *wire, size_t bytes) {
-    if (tie->outbox_bytes + bytes > tie->outbox_capacity) {
-        const size_t capacity = max_size(2 * (tie->outbox_bytes + bytes), 4 * KIB);
-        uint8_t *grown = realloc(tie->outbox, capacity);
+void control_queue(struct control *control, const uint8_t *wire, size_t bytes) {
+    if (control->outbox_bytes + bytes > control->outbox_capacity) {
+        const size_t capacity = max_size(2 * (control->outbox_bytes + bytes), 4 * KIB);
+        uint8_t *grown = realloc(control->outbox, capacity);
         if (!grown) {
-            tie->state = TIE_CUT;
+            control->state = CONTROL_CUT;
             return;
         }
-        tie->outbox = grown;
-        tie->outbox_capacity = capacity;
+        control->outbox = grown;
+        control->outbox_capacity = capacity;
     }
-    memcpy(tie->outbox + tie->outbox_bytes, wire, bytes);
-    tie->outbox_bytes += bytes;
+    memcpy(control->outbox + control->outbox_bytes, wire, bytes);
+    control->outbox_bytes += bytes;
 }
 
-static void note_error(struct tie *tie) {
-    if (tie->error == 0) {
-        tie->error = errno;
+static void note_error(struct control *control) {
+    if (control->error == 0) {
+        control->error = errno;
     }
 }
 
 /* A failure is for the reader to find, after the frames that came before it. */
-void tie_flush(struct tie *tie) {
-    if (tie->outbox_bytes > 0) {
+void control_flush(struct control *control) {
+    if (control->outbox_bytes > 0) {
         const ssize_t sent =
-            send(tie->watched.socket, tie->outbox, tie->outbox_bytes, MSG_NOSIGNAL);
+            send(control->watched.socket, control->outbox, control->outbox_bytes, MSG_NOSIGNAL);
         if (sent > 0) {
-            tie->outbox_bytes -= (size_t)sent;
-            memmove(tie->outbox, tie->outbox + sent, tie->outbox_bytes);
+            control->outbox_bytes -= (size_t)sent;
+            memmove(control->outbox, control->outbox + sent, control->outbox_bytes);
         } else if (!tcp_would_block()) {
-            note_error(tie);
-            tie->outbox_bytes = 0;
+            note_error(control);
+            control->outbox_bytes = 0;
         }
     }
-    /* A hang-up is reported whatever is asked for, so a tie that is held up asks only once. */
+    /* A hang-up is reported whatever is asked for, so a control connection that is held up asks
+     * only once. */
     const uint32_t events =
-        tie->is_held_up ? EPOLLONESHOT : EPOLLIN | (tie->outbox_bytes > 0 ? EPOLLOUT : 0);
-    if (events != tie->events) {
-        tie->events = events;
-        loop_set_events(&tie->watched, events);
+        control->is_held_up ? EPOLLONESHOT : EPOLLIN | (control->outbox_bytes > 0 ? EPOLLOUT : 0);
+    if (events != control->events) {
+        control->events = events;
+        loop_set_events(&control->watched, events);
     }
 }
 
-static void take_frames(struct tie *tie, int rank_count,
-                        bool (*take)(struct tie *tie, const struct frame *frame)) {
+static void take_frames(struct control *control, int rank_count,
+                        bool (*take)(struct control *control, const struct frame *frame)) {
     struct frame frame;
-    tie->is_held_up = false;
-    while (tie->state == TIE_OPEN && !tie->is_held_up) {
-        const int used = frame_decode(tie->inbox + tie->inbox_start,
-                                      tie->inbox_end - tie->inbox_start, rank_count, &frame);
+    control->is_held_up = false;
+    while (control->state == CONTROL_OPEN && !control->is_held_up) {
+        const int used =
+            frame_decode(control->inbox + control->inbox_start,
+                         control->inbox_end - control->inbox_start, rank_count, &frame);
         if (used == FRAME_IS_INCOMPLETE) {
             break;
         }
         if (used == FRAME_IS_MALFORMED || frame.kind == FRAME_GOODBYE) {
-            tie->state = TIE_DISMISSED;
-        } else if (take(tie, &frame)) {
-            tie->inbox_start += (size_t)used;
+            control->state = CONTROL_DISMISSED;
+        } else if (take(control, &frame)) {
+            control->inbox_start += (size_t)used;
         } else {
-            tie->is_held_up = true;
+            control->is_held_up = true;
         }
     }
 }
 
 /* EPIPE is a reset that came after the peer had closed. */
-static enum tie_state state_at_end(const struct tie *tie) {
-    const bool was_reset = tcp_is_reset(tie->error);
-    if (tie->error != 0 && tie->error != EPIPE && !was_reset) {
-        return TIE_CUT;
+static enum control_state state_at_end(const struct control *control) {
+    const bool was_reset = tcp_is_reset(control->error);
+    if (control->error != 0 && control->error != EPIPE && !was_reset) {
+        return CONTROL_CUT;
     }
-    if (!tie->has_spoken && tie->peer != TIE_TO_ROOT) {
-        return TIE_DISMISSED;
+    if (!control->has_spoken && control->peer != CONTROL_TO_ROOT) {
+        return CONTROL_DISMISSED;
     }
-    return was_reset ? TIE_RESET : TIE_HUNG_UP;
+    return was_reset ? CONTROL_RESET : CONTROL_HUNG_UP;
 }
 
-void tie_receive(struct tie *tie, int rank_count,
-                 bool (*take)(struct tie *tie, const struct frame *frame)) {
-    take_frames(tie, rank_count, take);
-    if (tie->state != TIE_OPEN || tie->is_held_up) {
+void control_receive(struct control *control, int rank_count,
+                     bool (*take)(struct control *control, const struct frame *frame)) {
+    take_frames(control, rank_count, take);
+    if (control->state != CONTROL_OPEN || control->is_held_up) {
         return;
     }
-    tie->inbox_end -= tie->inbox_start;
-    memmove(tie->inbox, tie->inbox + tie->inbox_start, tie->inbox_end);
-    tie->inbox_start = 0;
-    const ssize_t received = recv(tie->watched.socket, tie->inbox + tie->inbox_end,
-                                  sizeof tie->inbox - tie->inbox_end, 0);
-    if (received > 0 && !tie->is_misfit) {
-        tie->has_spoken = true;
-        tie->inbox_end += (size_t)received;
-        take_frames(tie, rank_count, take);
+    control->inbox_end -= control->inbox_start;
+    memmove(control->inbox, control->inbox + control->inbox_start, control->inbox_end);
+    control->inbox_start = 0;
+    const ssize_t received = recv(control->watched.socket, control->inbox + control->inbox_end,
+                                  sizeof control->inbox - control->inbox_end, 0);
+    if (received > 0 && !control->is_misfit) {
+        control->has_spoken = true;
+        control->inbox_end += (size_t)received;
+        take_frames(control, rank_count, take);
     } else if (received == 0) {
-        tie->state = state_at_end(tie);
+        control->state = state_at_end(control);
     } else if (received < 0 && !tcp_would_block()) {
-        note_error(tie);
-        tie->state = state_at_end(tie);
+        note_error(control);
+        control->state = state_at_end(control);
     }
 }

@@ -1,9 +1,10 @@
 /*
- * A tie is a connection that carries frames. The network thread's lock guards it.
+ * A control connection is a connection that carries frames. The network thread's lock guards it.
  *
- * A process that ends with frames unread resets its ties, which is also what a firewall does. A
- * canary is a second tie to a rank, on which nothing is sent until the goodbye. With nothing unread
- * there, the kernel closes it in good order, and that is proof of a death.
+ * A process that ends with frames unread resets its control connections, which is also what a
+ * firewall does. A canary is a second control connection to a rank, on which nothing is sent until
+ * the goodbye. With nothing unread there, the kernel closes it in good order, and that is proof of
+ * a death.
  */
 #ifndef RONDO_PEERS_REMOTE_CONTROL_H
 #define RONDO_PEERS_REMOTE_CONTROL_H
@@ -13,30 +14,30 @@
 #include "socket/tcp_health.h"
 
 enum {
-    TIE_TO_ROOT = -1,
-    TIE_INBOX_BYTES = 4 * FRAME_WIRE_BYTES
+    CONTROL_TO_ROOT = -1,
+    CONTROL_INBOX_BYTES = 4 * FRAME_WIRE_BYTES
 };
 
-enum tie_state {
-    TIE_OPEN,
-    TIE_DISMISSED, /* by either end, in good order */
-    TIE_HUNG_UP,   /* with no goodbye, so the peer's process has ended */
-    TIE_RESET,
-    TIE_CUT
+enum control_state {
+    CONTROL_OPEN,
+    CONTROL_DISMISSED, /* by either end, in good order */
+    CONTROL_HUNG_UP,   /* with no goodbye, so the peer's process has ended */
+    CONTROL_RESET,
+    CONTROL_CUT
 };
 
-/* How much of a rank's card is known. */
+/* How much of a rank's entry is known. */
 struct knowledge {
     uint32_t notes_posted;
     bool has_come;
-    struct fate fate;
+    struct peer_state state;
 };
 
-struct tie {
+struct control {
     struct watched watched;
     struct gossip *gossip;
-    int peer; /* a rank, or TIE_TO_ROOT */
-    enum tie_state state;
+    int peer; /* a rank, or CONTROL_TO_ROOT */
+    enum control_state state;
     struct tcp_monitor monitor;
     int error;       /* the first that the socket gave */
     bool is_overdue; /* it will be cut at the next check, once the peer has been told */
@@ -45,8 +46,9 @@ struct tie {
     bool has_spoken; /* until then, the peer may yet cancel its call without a goodbye */
     bool is_misfit;  /* its peer's communicator is not this one: it only hears the refusal */
     bool knows_refusal;
-    bool is_held_up; /* by a mirror that was being written, or for a canary by other ties */
-    struct tie *next;
+    bool is_held_up; /* by a mirror that was being written, or for a canary by other control
+                        connections */
+    struct control *next;
 
     uint8_t *outbox;
     size_t outbox_bytes;
@@ -54,21 +56,21 @@ struct tie {
     uint32_t events;
     size_t inbox_start;
     size_t inbox_end;
-    uint8_t inbox[TIE_INBOX_BYTES];
+    uint8_t inbox[CONTROL_INBOX_BYTES];
     struct knowledge known[]; /* to the peer, of each rank */
 };
 
 /* Takes the socket over. NULL if memory is short. */
-struct tie *tie_new(int socket, int rank_count, void (*on_ready)(struct watched *watched));
+struct control *control_new(int socket, int rank_count, void (*on_ready)(struct watched *watched));
 
 /* Says goodbye. */
-void tie_free(struct tie *tie);
+void control_free(struct control *control);
 
-void tie_queue(struct tie *tie, const uint8_t *wire, size_t bytes);
-void tie_flush(struct tie *tie);
+void control_queue(struct control *control, const uint8_t *wire, size_t bytes);
+void control_flush(struct control *control);
 
 /* Reads what has come, and passes each frame to `take`, until that returns false. */
-void tie_receive(struct tie *tie, int rank_count,
-                 bool (*take)(struct tie *tie, const struct frame *frame));
+void control_receive(struct control *control, int rank_count,
+                     bool (*take)(struct control *control, const struct frame *frame));
 
 #endif

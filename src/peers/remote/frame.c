@@ -11,12 +11,12 @@ struct header {
     uint16_t kind;
 };
 
-static const size_t body_words[FRAME_KINDS] = {[FRAME_REFUSAL] = ROSTER_TEXT_BYTES / WORD,
+static const size_t body_words[FRAME_KINDS] = {[FRAME_REFUSAL] = PEERS_TEXT_BYTES / WORD,
                                                [FRAME_NOTES] = sizeof(struct notes_frame) / WORD,
-                                               [FRAME_FATE] = sizeof(struct fate_frame) / WORD,
-                                               [FRAME_PULSE] = sizeof(struct pulse_frame) / WORD,
-                                               [FRAME_ROLL_CALL] =
-                                                   sizeof(struct roll_call_frame) / WORD,
+                                               [FRAME_STATE] = sizeof(struct state_frame) / WORD,
+                                               [FRAME_HEARTBEAT] =
+                                                   sizeof(struct heartbeat_frame) / WORD,
+                                               [FRAME_QUERY] = sizeof(struct query_frame) / WORD,
                                                [FRAME_CLOCK] = sizeof(struct clock_frame) / WORD};
 
 void frame_start(struct frame *frame, enum frame_kind kind) {
@@ -59,23 +59,24 @@ static bool is_time(int64_t time) {
 #define ENDS(text) (memchr(text, '\0', sizeof(text)) != NULL)
 
 static bool is_sound(const struct frame *frame, int rank_count) {
-    const struct pulse_frame *pulse = &frame->pulse;
-    const struct fate_frame *fate = &frame->fate;
+    const struct heartbeat_frame *heartbeat = &frame->heartbeat;
+    const struct state_frame *state = &frame->state;
     switch (frame->kind) {
     case FRAME_REFUSAL:
         return ENDS(frame->refusal);
     case FRAME_NOTES:
         return is_rank(frame->notes.rank, rank_count) && ENDS(frame->notes.host) &&
                ENDS(frame->notes.comm_name);
-    case FRAME_FATE:
-        return is_rank(fate->rank, rank_count) && fate->fate.presence >= PRESENCE_HERE &&
-               fate->fate.presence <= PRESENCE_UNREACHABLE && fate->status >= RONDO_OK &&
-               fate->status <= RONDO_ERROR_INTERNAL && ENDS(fate->failure) &&
-               ENDS(fate->child_failure) && ENDS(fate->cause);
-    case FRAME_PULSE:
-        return is_rank(pulse->rank, rank_count) && is_rank(pulse->blocker, rank_count) &&
-               is_rank(pulse->suspect, rank_count) && ENDS(pulse->call) && is_age(pulse->since) &&
-               is_age(pulse->settled_since) && is_age(pulse->looked_at);
+    case FRAME_STATE:
+        return is_rank(state->rank, rank_count) && state->state.presence >= PRESENCE_HERE &&
+               state->state.presence <= PRESENCE_UNREACHABLE && state->status >= RONDO_OK &&
+               state->status <= RONDO_ERROR_INTERNAL && ENDS(state->failure) &&
+               ENDS(state->child_failure) && ENDS(state->cause);
+    case FRAME_HEARTBEAT:
+        return is_rank(heartbeat->rank, rank_count) && is_rank(heartbeat->blocker, rank_count) &&
+               is_rank(heartbeat->suspect, rank_count) && ENDS(heartbeat->call) &&
+               is_age(heartbeat->since) && is_age(heartbeat->settled_since) &&
+               is_age(heartbeat->looked_at);
     case FRAME_CLOCK:
         return is_time(frame->clock.asked_at) && is_time(frame->clock.answered_at) &&
                is_age(frame->clock.error);

@@ -12,9 +12,9 @@ enum frame_kind {
     FRAME_GOODBYE, /* the connection ends, but not because its process does */
     FRAME_REFUSAL,
     FRAME_NOTES,
-    FRAME_FATE,
-    FRAME_PULSE,
-    FRAME_ROLL_CALL,
+    FRAME_STATE,
+    FRAME_HEARTBEAT,
+    FRAME_QUERY,
     FRAME_CLOCK,
     FRAME_GREETING, /* opens a canary: from now on its caller says goodbye before it closes it */
     FRAME_KINDS
@@ -34,25 +34,25 @@ struct notes_frame {
 };
 
 /* Each field changes once, but for `cause_state`, which only rises. */
-struct fate {
+struct peer_state {
     uint16_t presence;
     uint8_t has_ended;
     uint8_t is_out_of_step;
     uint32_t cause_state;
 };
 
-struct fate_frame {
+struct state_frame {
     int32_t rank;
     int32_t status;
-    struct fate fate;
+    struct peer_state state;
     uint8_t refuses_calls;
     alignas(uint64_t) char failure[STATUS_TEXT_BYTES];
     char child_failure[STATUS_TEXT_BYTES];
-    char cause[ROSTER_TEXT_BYTES];
+    char cause[PEERS_TEXT_BYTES];
 };
 
-/* A sign of life, with the rank's latest calls and its notice. Times are ages. */
-struct pulse_frame {
+/* A sign of life, with the rank's latest calls and its wait record. Times are ages. */
+struct heartbeat_frame {
     int32_t rank;
     uint32_t serial;
     uint32_t latest_call;
@@ -66,15 +66,15 @@ struct pulse_frame {
     int64_t looked_at;
     int32_t blocker;
     int32_t suspect;
-    char call[NOTICE_CALL_BYTES];
+    char call[WAIT_RECORD_CALL_BYTES];
     struct rank_set blockers;
     uint64_t epoch;
     uint64_t epochs_seen;
     struct link_states links;
 };
 
-struct roll_call_frame {
-    uint32_t is_inquest;
+struct query_frame {
+    uint32_t is_history_query;
     uint32_t hops;
 };
 
@@ -89,11 +89,11 @@ struct frame {
     enum frame_kind kind;
     union {
         uint64_t body; /* its first word */
-        char refusal[ROSTER_TEXT_BYTES];
+        char refusal[PEERS_TEXT_BYTES];
         struct notes_frame notes;
-        struct fate_frame fate;
-        struct pulse_frame pulse;
-        struct roll_call_frame roll_call;
+        struct state_frame state;
+        struct heartbeat_frame heartbeat;
+        struct query_frame query;
         struct clock_frame clock;
     };
 };

@@ -1,9 +1,9 @@
 /*
- * Gossip keeps rosters on different hosts alike: whatever a roster says that a tie's peer is not
- * known to know is sent to it. The network thread's lock guards it.
+ * Gossip keeps peer tables on different hosts alike: whatever a peer table says that a control
+ * connection's peer is not known to know is sent to it. The network thread's lock guards it.
  *
- * Ordering. A rank may leave as soon as it has everyone's notes. So a fate is sent after every note
- * that was on the roster when that fate was, and nobody takes the leaving for a failure.
+ * Ordering. A rank may leave as soon as it has everyone's notes. So a state is sent after every
+ * note that was in the peer table when that state was, and nobody takes the leaving for a failure.
  */
 #ifndef RONDO_PEERS_REMOTE_GOSSIP_H
 #define RONDO_PEERS_REMOTE_GOSSIP_H
@@ -13,22 +13,24 @@
 #define GOSSIP_TICK (40 * MILLISECOND)
 
 struct gossip {
-    const struct roster *roster;
+    const struct peer_table *peers;
     int64_t cut_after;
-    /* For frames about more than the roster, or NULL. False has the frame come again later. */
-    bool (*on_frame)(struct gossip *gossip, struct tie *tie, const struct frame *frame);
-    /* The tie is freed afterwards. If its peer is dead or cut off, the roster already says so. */
-    void (*on_end)(struct gossip *gossip, const struct tie *tie);
+    /* For frames about more than the peer table, or NULL. False has the frame come again later. */
+    bool (*on_frame)(struct gossip *gossip, struct control *control, const struct frame *frame);
+    /* The control connection is freed afterwards. If its peer is dead or cut off, the peer table
+     * already says so. */
+    void (*on_end)(struct gossip *gossip, const struct control *control);
     /*
-     * At each check that finds a tie to a rank stalled or cut; or NULL. True has the tie reset,
-     * where otherwise a cut takes the peer's host away.
+     * At each check that finds a control connection to a rank stalled or cut; or NULL. True has the
+     * control connection reset, where otherwise a cut takes the peer's host away.
      */
-    bool (*on_trouble)(struct gossip *gossip, const struct tie *tie, enum tcp_health health);
+    bool (*on_trouble)(struct gossip *gossip, const struct control *control,
+                       enum tcp_health health);
 
     /* The rest is for gossip.c. */
-    struct tie *ties;
+    struct control *controls;
     struct knowledge *published;
-    struct fate *fates;
+    struct peer_state *states;
     int64_t health_checked_at;
     bool has_taken_notes;
 };
@@ -39,30 +41,32 @@ rondo_status gossip_open(struct gossip *gossip);
 void gossip_close(struct gossip *gossip);
 
 /* Takes the socket over. NULL if memory is short. Publish afterwards. */
-struct tie *gossip_add_tie(struct gossip *gossip, int socket, int peer);
+struct control *gossip_add_control(struct gossip *gossip, int socket, int peer);
 void gossip_add_canary(struct gossip *gossip, int socket, int peer, bool is_caller);
 
 /* One that is open, or NULL. */
-const struct tie *gossip_find_tie(const struct gossip *gossip, int peer, bool is_canary);
+const struct control *gossip_find_control(const struct gossip *gossip, int peer, bool is_canary);
 
 void gossip_publish(struct gossip *gossip);
 
-/* Says goodbye on the ties to `peer`. */
+/* Says goodbye on the control connections to `peer`. */
 void gossip_dismiss(struct gossip *gossip, int peer);
 
-/* Queues a frame that may be dropped, for one tie or for those to all ranks but one. */
-void gossip_tell(struct tie *tie, const struct frame *frame);
-void gossip_tell_others(struct gossip *gossip, const struct tie *except, const struct frame *frame);
+/* Queues a frame that may be dropped, for one control connection or for those to all ranks but one.
+ */
+void gossip_tell(struct control *control, const struct frame *frame);
+void gossip_tell_others(struct gossip *gossip, const struct control *except,
+                        const struct frame *frame);
 
-/* Looks for cut ties, and publishes. Call it at least once a GOSSIP_TICK. */
+/* Looks for cut control connections, and publishes. Call it at least once a GOSSIP_TICK. */
 void gossip_tick(struct gossip *gossip);
 
 /* Adds "the link from rank 0 (…) to rank 2 (…)", and ", 10.0.0.1:1 to 10.0.0.2:2," if it can. */
-void gossip_describe_link(const struct roster *roster, int peer, const struct tcp_monitor *monitor,
-                          struct text *text);
+void gossip_describe_link(const struct peer_table *peers, int peer,
+                          const struct tcp_monitor *monitor, struct text *text);
 
 /* Likewise, and " is cut: …". */
-void gossip_describe_cut(const struct roster *roster, int peer, const struct tcp_monitor *monitor,
-                         struct text *text);
+void gossip_describe_cut(const struct peer_table *peers, int peer,
+                         const struct tcp_monitor *monitor, struct text *text);
 
 #endif

@@ -14,23 +14,23 @@ enum {
 };
 
 /* In this order, since a rank posts its cause before it departs, and departs before it ends. */
-struct fate fate_of(const struct card *card) {
-    struct fate fate;
-    fate.has_ended = atomic_load(&card->has_ended);
-    fate.is_out_of_step = atomic_load(&card->is_out_of_step);
-    fate.presence = (uint8_t)atomic_load(&card->presence);
-    fate.cause_state = atomic_load(&card->cause_state);
-    return fate;
+struct peer_state peer_state_of(const struct peer *entry) {
+    struct peer_state state;
+    state.has_ended = atomic_load(&entry->has_ended);
+    state.is_out_of_step = atomic_load(&entry->is_out_of_step);
+    state.presence = (uint8_t)atomic_load(&entry->presence);
+    state.cause_state = atomic_load(&entry->cause_state);
+    return state;
 }
 
-bool fate_has_news(struct fate fate, struct fate known) {
-    return (fate.presence > PRESENCE_HERE && known.presence <= PRESENCE_HERE) ||
-           (fate.has_ended && !known.has_ended) || (fate.is_out_of_step && !known.is_out_of_step) ||
-           fate.cause_state > known.cause_state;
+bool state_has_news(struct peer_state state, struct peer_state known) {
+    return (state.presence > PRESENCE_HERE && known.presence <= PRESENCE_HERE) ||
+           (state.has_ended && !known.has_ended) ||
+           (state.is_out_of_step && !known.is_out_of_step) || state.cause_state > known.cause_state;
 }
 
-struct fate fate_merged(struct fate one, struct fate other) {
-    const struct fate merged = {
+struct peer_state state_merged(struct peer_state one, struct peer_state other) {
+    const struct peer_state merged = {
         .presence = one.presence > PRESENCE_HERE ? one.presence : other.presence,
         .has_ended = one.has_ended || other.has_ended,
         .is_out_of_step = one.is_out_of_step || other.is_out_of_step,
@@ -38,194 +38,196 @@ struct fate fate_merged(struct fate one, struct fate other) {
     return merged;
 }
 
-void mirror_describe_notes(const struct roster *roster, int rank, struct frame *frame) {
-    const struct card *card = &roster->cards[rank];
+void mirror_describe_notes(const struct peer_table *peers, int rank, struct frame *frame) {
+    const struct peer *entry = &peers->entries[rank];
     frame_start(frame, FRAME_NOTES);
     struct notes_frame *notes = &frame->notes;
     notes->rank = rank;
-    notes->pid = card->pid;
-    notes->pid_scope = card->pid_scope;
-    notes->device = card->comm.device;
-    notes->host_token = card->host_token;
-    memcpy(notes->host, card->host, sizeof notes->host - 1);
-    memcpy(notes->comm_name, card->comm.name, sizeof notes->comm_name - 1);
-    notes->notes_posted = atomic_load(&card->notes_posted);
+    notes->pid = entry->pid;
+    notes->pid_scope = entry->pid_scope;
+    notes->device = entry->comm.device;
+    notes->host_token = entry->host_token;
+    memcpy(notes->host, entry->host, sizeof notes->host - 1);
+    memcpy(notes->comm_name, entry->comm.name, sizeof notes->comm_name - 1);
+    notes->notes_posted = atomic_load(&entry->notes_posted);
     for (unsigned back = 0; back < COUNT_OF(notes->notes); back++) {
-        memcpy(notes->notes[back], card->notes[(notes->notes_posted - back) % NOTES_KEPT],
+        memcpy(notes->notes[back], entry->notes[(notes->notes_posted - back) % NOTES_KEPT],
                NOTE_BYTES);
     }
 }
 
-void mirror_describe_fate(const struct roster *roster, int rank, struct fate fate,
-                          struct frame *frame) {
-    const struct card *card = &roster->cards[rank];
-    frame_start(frame, FRAME_FATE);
-    frame->fate.rank = rank;
-    frame->fate.fate = fate;
-    if (fate.presence == PRESENCE_FAILED || fate.presence == PRESENCE_UNREACHABLE) {
-        frame->fate.status = (int32_t)card->failure.status;
-        frame->fate.refuses_calls = card->failure.refuses_calls;
-        snprintf(frame->fate.failure, sizeof frame->fate.failure, "%s", card->failure.text);
+void mirror_describe_state(const struct peer_table *peers, int rank, struct peer_state state,
+                           struct frame *frame) {
+    const struct peer *entry = &peers->entries[rank];
+    frame_start(frame, FRAME_STATE);
+    frame->state.rank = rank;
+    frame->state.state = state;
+    if (state.presence == PRESENCE_FAILED || state.presence == PRESENCE_UNREACHABLE) {
+        frame->state.status = (int32_t)entry->failure.status;
+        frame->state.refuses_calls = entry->failure.refuses_calls;
+        snprintf(frame->state.failure, sizeof frame->state.failure, "%s", entry->failure.text);
     }
-    if (cause_state_stands(fate.cause_state)) {
-        memcpy(frame->fate.cause, card->cause, sizeof card->cause - 1);
+    if (cause_state_stands(state.cause_state)) {
+        memcpy(frame->state.cause, entry->cause, sizeof entry->cause - 1);
     }
-    if (fate.has_ended) {
-        snprintf(frame->fate.child_failure, sizeof frame->fate.child_failure, "%s",
-                 card->child_failure);
+    if (state.has_ended) {
+        snprintf(frame->state.child_failure, sizeof frame->state.child_failure, "%s",
+                 entry->child_failure);
     }
 }
 
-void mirror_describe_own_pulse(const struct roster *roster, struct frame *frame) {
-    const struct card *card = roster_own_card(roster);
-    frame_start(frame, FRAME_PULSE);
-    struct pulse_frame *pulse = &frame->pulse;
-    pulse->rank = roster->rank;
-    pulse->latest_call = history_latest(&card->history);
-    for (uint32_t back = 0; back < COUNT_OF(pulse->calls); back++) {
-        if (!history_find(&card->history, pulse->latest_call - back, &pulse->calls[back])) {
-            pulse->calls[back] = (struct signature){0};
+void mirror_describe_own_heartbeat(const struct peer_table *peers, struct frame *frame) {
+    const struct peer *entry = peers_own_entry(peers);
+    frame_start(frame, FRAME_HEARTBEAT);
+    struct heartbeat_frame *heartbeat = &frame->heartbeat;
+    heartbeat->rank = peers->rank;
+    heartbeat->latest_call = history_latest(&entry->history);
+    for (uint32_t back = 0; back < COUNT_OF(heartbeat->calls); back++) {
+        if (!history_find(&entry->history, heartbeat->latest_call - back,
+                          &heartbeat->calls[back])) {
+            heartbeat->calls[back] = (struct signature){0};
         }
     }
-    struct notice notice;
-    if (!notice_read(&card->wait, &notice)) {
+    struct wait_record record;
+    if (!wait_record_read(&entry->wait, &record)) {
         return;
     }
     const int64_t now = clock_now();
-    pulse->is_waiting = true;
-    pulse->suspect_has_called = notice.suspect_has_called;
-    pulse->is_settled = notice.is_settled;
-    pulse->since = now - notice.since;
-    pulse->settled_since = now - notice.settled_since;
-    pulse->looked_at = now - notice.looked_at;
-    pulse->blocker = notice.blocker;
-    pulse->suspect = notice.suspect;
-    pulse->blockers = notice.blockers;
-    pulse->epoch = notice.epoch;
-    pulse->epochs_seen = notice.epochs_seen;
-    pulse->links = notice.links;
-    snprintf(pulse->call, sizeof pulse->call, "%s", notice.call);
+    heartbeat->is_waiting = true;
+    heartbeat->suspect_has_called = record.suspect_has_called;
+    heartbeat->is_settled = record.is_settled;
+    heartbeat->since = now - record.since;
+    heartbeat->settled_since = now - record.settled_since;
+    heartbeat->looked_at = now - record.looked_at;
+    heartbeat->blocker = record.blocker;
+    heartbeat->suspect = record.suspect;
+    heartbeat->blockers = record.blockers;
+    heartbeat->epoch = record.epoch;
+    heartbeat->epochs_seen = record.epochs_seen;
+    heartbeat->links = record.links;
+    snprintf(heartbeat->call, sizeof heartbeat->call, "%s", record.call);
 }
 
-static void update_notes(struct card *card, const struct notes_frame *notes) {
-    if (atomic_load(&card->presence) == PRESENCE_AWAITED) {
-        card->is_mirror = true;
-        card->pid = notes->pid;
-        card->pid_scope = notes->pid_scope;
-        card->comm.device = notes->device;
-        card->host_token = notes->host_token;
-        memcpy(card->host, notes->host, sizeof card->host);
-        memcpy(card->comm.name, notes->comm_name, sizeof card->comm.name);
-        atomic_store(&card->heartbeat, clock_now());
-        atomic_store(&card->presence, PRESENCE_HERE);
+static void update_notes(struct peer *entry, const struct notes_frame *notes) {
+    if (atomic_load(&entry->presence) == PRESENCE_AWAITED) {
+        entry->is_mirror = true;
+        entry->pid = notes->pid;
+        entry->pid_scope = notes->pid_scope;
+        entry->comm.device = notes->device;
+        entry->host_token = notes->host_token;
+        memcpy(entry->host, notes->host, sizeof entry->host);
+        memcpy(entry->comm.name, notes->comm_name, sizeof entry->comm.name);
+        atomic_store(&entry->heartbeat, clock_now());
+        atomic_store(&entry->presence, PRESENCE_HERE);
     }
-    unsigned posted = atomic_load(&card->notes_posted);
-    if (!card->is_mirror || !call_is_before(posted, notes->notes_posted)) {
+    unsigned posted = atomic_load(&entry->notes_posted);
+    if (!entry->is_mirror || !call_is_before(posted, notes->notes_posted)) {
         return;
     }
     for (unsigned back = 0; back < COUNT_OF(notes->notes); back++) {
         const unsigned exchange = notes->notes_posted - back;
         if (call_is_before(posted, exchange)) {
-            memcpy(card->notes[exchange % NOTES_KEPT], notes->notes[back], NOTE_BYTES);
+            memcpy(entry->notes[exchange % NOTES_KEPT], notes->notes[back], NOTE_BYTES);
         }
     }
     while (call_is_before(posted, notes->notes_posted) &&
-           !atomic_compare_exchange_weak(&card->notes_posted, &posted, notes->notes_posted)) {
+           !atomic_compare_exchange_weak(&entry->notes_posted, &posted, notes->notes_posted)) {
     }
 }
 
-static void update_fate(const struct roster *roster, struct card *card,
-                        const struct fate_frame *frame) {
-    if (frame->fate.cause_state > atomic_load(&card->cause_state)) {
-        if (cause_state_stands(frame->fate.cause_state)) {
-            memcpy(card->cause, frame->cause, sizeof card->cause);
+static void update_state(const struct peer_table *peers, struct peer *entry,
+                         const struct state_frame *frame) {
+    if (frame->state.cause_state > atomic_load(&entry->cause_state)) {
+        if (cause_state_stands(frame->state.cause_state)) {
+            memcpy(entry->cause, frame->cause, sizeof entry->cause);
         }
-        atomic_store(&card->cause_state, frame->fate.cause_state);
+        atomic_store(&entry->cause_state, frame->state.cause_state);
     }
-    if (frame->fate.presence > PRESENCE_HERE && atomic_load(&card->presence) == PRESENCE_HERE) {
-        card->failure.status = frame->status > RONDO_IN_PROGRESS ? frame->status : RONDO_ERROR_PEER;
-        card->failure.refuses_calls = frame->refuses_calls != 0;
-        memcpy(card->failure.text, frame->failure, sizeof card->failure.text);
-        roster_announce(roster, frame->rank, frame->fate.presence);
+    if (frame->state.presence > PRESENCE_HERE && atomic_load(&entry->presence) == PRESENCE_HERE) {
+        entry->failure.status =
+            frame->status > RONDO_IN_PROGRESS ? frame->status : RONDO_ERROR_PEER;
+        entry->failure.refuses_calls = frame->refuses_calls != 0;
+        memcpy(entry->failure.text, frame->failure, sizeof entry->failure.text);
+        peer_announce(peers, frame->rank, frame->state.presence);
     }
-    if (frame->fate.is_out_of_step) {
-        atomic_store(&card->is_out_of_step, true);
+    if (frame->state.is_out_of_step) {
+        atomic_store(&entry->is_out_of_step, true);
     }
-    if (frame->fate.has_ended && !atomic_load(&card->has_ended)) {
-        memcpy(card->child_failure, frame->child_failure, sizeof card->child_failure);
-        atomic_store(&card->has_ended, true);
+    if (frame->state.has_ended && !atomic_load(&entry->has_ended)) {
+        memcpy(entry->child_failure, frame->child_failure, sizeof entry->child_failure);
+        atomic_store(&entry->has_ended, true);
     }
 }
 
-static void update_history(struct history *history, const struct pulse_frame *pulse) {
-    uint32_t missed = pulse->latest_call - history_latest(history);
-    if (missed > COUNT_OF(pulse->calls)) {
-        missed = COUNT_OF(pulse->calls);
-        history_skip_to(history, pulse->latest_call - missed);
+static void update_history(struct history *history, const struct heartbeat_frame *heartbeat) {
+    uint32_t missed = heartbeat->latest_call - history_latest(history);
+    if (missed > COUNT_OF(heartbeat->calls)) {
+        missed = COUNT_OF(heartbeat->calls);
+        history_skip_to(history, heartbeat->latest_call - missed);
     }
     while (missed-- > 0) {
-        history_add(history, pulse->latest_call - missed, &pulse->calls[missed]);
+        history_add(history, heartbeat->latest_call - missed, &heartbeat->calls[missed]);
     }
 }
 
-static void update_pulse(struct card *card, const struct pulse_frame *pulse) {
-    if (!call_is_before(card->pulse_serial, pulse->serial)) {
+static void update_heartbeat(struct peer *entry, const struct heartbeat_frame *heartbeat) {
+    if (!call_is_before(entry->heartbeat_serial, heartbeat->serial)) {
         return;
     }
-    card->pulse_serial = pulse->serial;
+    entry->heartbeat_serial = heartbeat->serial;
     const int64_t now = clock_now();
-    atomic_store(&card->heartbeat, now);
-    update_history(&card->history, pulse);
-    if (!pulse->is_waiting) {
-        notice_withdraw(&card->wait);
+    atomic_store(&entry->heartbeat, now);
+    update_history(&entry->history, heartbeat);
+    if (!heartbeat->is_waiting) {
+        wait_record_withdraw(&entry->wait);
         return;
     }
-    struct notice notice = {.since = now - pulse->since,
-                            .settled_since = now - pulse->settled_since,
-                            .looked_at = now - pulse->looked_at,
-                            .blocker = pulse->blocker,
-                            .suspect = pulse->suspect,
-                            .suspect_has_called = pulse->suspect_has_called,
-                            .is_settled = pulse->is_settled,
-                            .blockers = pulse->blockers,
-                            .epoch = pulse->epoch,
-                            .epochs_seen = pulse->epochs_seen,
-                            .links = pulse->links};
-    memcpy(notice.call, pulse->call, sizeof notice.call);
-    notice_post(&card->wait, &notice);
+    struct wait_record record = {.since = now - heartbeat->since,
+                                 .settled_since = now - heartbeat->settled_since,
+                                 .looked_at = now - heartbeat->looked_at,
+                                 .blocker = heartbeat->blocker,
+                                 .suspect = heartbeat->suspect,
+                                 .suspect_has_called = heartbeat->suspect_has_called,
+                                 .is_settled = heartbeat->is_settled,
+                                 .blockers = heartbeat->blockers,
+                                 .epoch = heartbeat->epoch,
+                                 .epochs_seen = heartbeat->epochs_seen,
+                                 .links = heartbeat->links};
+    memcpy(record.call, heartbeat->call, sizeof record.call);
+    wait_record_post(&entry->wait, &record);
 }
 
-static bool writer_is_stopped(const struct card *card) {
-    const int64_t since = atomic_load(&card->busy_since);
+static bool writer_is_stopped(const struct peer *entry) {
+    const int64_t since = atomic_load(&entry->busy_since);
     return since != 0 && clock_now() - since > WRITER_IS_STOPPED_AFTER;
 }
 
-static bool lock(struct card *card) {
+static bool lock(struct peer *entry) {
     for (int attempt = 0; attempt < LOCK_ATTEMPTS; attempt++) {
-        const int error = pthread_mutex_trylock(&card->life);
-        if (error == 0 || (error == EOWNERDEAD && pthread_mutex_consistent(&card->life) == 0)) {
-            atomic_store(&card->busy_since, 0);
+        const int error = pthread_mutex_trylock(&entry->life);
+        if (error == 0 || (error == EOWNERDEAD && pthread_mutex_consistent(&entry->life) == 0)) {
+            atomic_store(&entry->busy_since, 0);
             return true;
         }
-        if (writer_is_stopped(card)) {
+        if (writer_is_stopped(entry)) {
             return false;
         }
         sched_yield();
     }
     int64_t never = 0;
-    atomic_compare_exchange_strong(&card->busy_since, &never, clock_now());
+    atomic_compare_exchange_strong(&entry->busy_since, &never, clock_now());
     return false;
 }
 
-static bool is_another_claim(const struct roster *roster, const struct notes_frame *notes) {
-    if (notes->host_token == roster->cards[notes->rank].host_token) {
+static bool is_another_claim(const struct peer_table *peers, const struct notes_frame *notes) {
+    if (notes->host_token == peers->entries[notes->rank].host_token) {
         return false;
     }
     struct text reason = {0};
     text_add(&reason, "duplicate rank: pid %d on host %s also claims to be ", notes->pid,
              notes->host);
-    roster_name(roster, notes->rank, &reason);
-    roster_refuse(roster, reason.string);
+    peer_name(peers, notes->rank, &reason);
+    peers_refuse(peers, reason.string);
     return true;
 }
 
@@ -233,65 +235,65 @@ static int rank_in(const struct frame *frame) {
     if (frame->kind == FRAME_NOTES) {
         return frame->notes.rank;
     }
-    return frame->kind == FRAME_FATE ? frame->fate.rank : frame->pulse.rank;
+    return frame->kind == FRAME_STATE ? frame->state.rank : frame->heartbeat.rank;
 }
 
-bool mirror_update(const struct roster *roster, const struct frame *frame) {
-    struct card *card = &roster->cards[rank_in(frame)];
-    const bool has_come = atomic_load(&card->presence) != PRESENCE_AWAITED;
-    if (has_come && frame->kind == FRAME_NOTES && is_another_claim(roster, &frame->notes)) {
+bool mirror_update(const struct peer_table *peers, const struct frame *frame) {
+    struct peer *entry = &peers->entries[rank_in(frame)];
+    const bool has_come = atomic_load(&entry->presence) != PRESENCE_AWAITED;
+    if (has_come && frame->kind == FRAME_NOTES && is_another_claim(peers, &frame->notes)) {
         return true;
     }
     /* This host knows best about its own ranks. */
-    if (has_come ? !card->is_mirror : frame->kind != FRAME_NOTES) {
+    if (has_come ? !entry->is_mirror : frame->kind != FRAME_NOTES) {
         return true;
     }
-    const bool is_locked = lock(card);
-    if (!is_locked && !(has_come && writer_is_stopped(card))) {
+    const bool is_locked = lock(entry);
+    if (!is_locked && !(has_come && writer_is_stopped(entry))) {
         return false;
     }
     if (frame->kind == FRAME_NOTES) {
-        update_notes(card, &frame->notes);
-    } else if (frame->kind == FRAME_FATE) {
-        update_fate(roster, card, &frame->fate);
+        update_notes(entry, &frame->notes);
+    } else if (frame->kind == FRAME_STATE) {
+        update_state(peers, entry, &frame->state);
     } else if (is_locked) {
-        update_pulse(card, &frame->pulse);
+        update_heartbeat(entry, &frame->heartbeat);
     } else {
-        atomic_store(&card->heartbeat, clock_now());
+        atomic_store(&entry->heartbeat, clock_now());
     }
     if (is_locked) {
-        pthread_mutex_unlock(&card->life);
+        pthread_mutex_unlock(&entry->life);
     }
     return true;
 }
 
-static bool mark_lost(const struct roster *roster, int rank, enum presence presence,
+static bool mark_lost(const struct peer_table *peers, int rank, enum presence presence,
                       bool refuses_calls, const char *reason) {
     struct frame frame;
-    frame_start(&frame, FRAME_FATE);
-    frame.fate.rank = rank;
-    frame.fate.fate = (struct fate){.presence = (uint8_t)presence, .has_ended = true};
-    frame.fate.refuses_calls = refuses_calls;
-    snprintf(frame.fate.failure, sizeof frame.fate.failure, "%s", reason);
-    return mirror_update(roster, &frame);
+    frame_start(&frame, FRAME_STATE);
+    frame.state.rank = rank;
+    frame.state.state = (struct peer_state){.presence = (uint8_t)presence, .has_ended = true};
+    frame.state.refuses_calls = refuses_calls;
+    snprintf(frame.state.failure, sizeof frame.state.failure, "%s", reason);
+    return mirror_update(peers, &frame);
 }
 
-bool mirror_mark_lost(const struct roster *roster, int rank, enum presence presence,
+bool mirror_mark_lost(const struct peer_table *peers, int rank, enum presence presence,
                       const char *reason) {
-    return mark_lost(roster, rank, presence, false, reason);
+    return mark_lost(peers, rank, presence, false, reason);
 }
 
-bool mirror_mark_call_failed(const struct roster *roster, int rank, bool was_refused,
+bool mirror_mark_call_failed(const struct peer_table *peers, int rank, bool was_refused,
                              const char *reason) {
-    return mark_lost(roster, rank, PRESENCE_UNREACHABLE, was_refused, reason);
+    return mark_lost(peers, rank, PRESENCE_UNREACHABLE, was_refused, reason);
 }
 
-bool mirror_mark_host_unreachable(const struct roster *roster, int rank, const char *reason) {
+bool mirror_mark_host_unreachable(const struct peer_table *peers, int rank, const char *reason) {
     bool are_marked = true;
-    for (int other = 0; other < roster->rank_count; other++) {
-        if (roster_is_remote(roster, other) &&
-            roster->cards[other].host_token == roster->cards[rank].host_token) {
-            are_marked &= mirror_mark_lost(roster, other, PRESENCE_UNREACHABLE, reason);
+    for (int other = 0; other < peers->rank_count; other++) {
+        if (peer_is_remote(peers, other) &&
+            peers->entries[other].host_token == peers->entries[rank].host_token) {
+            are_marked &= mirror_mark_lost(peers, other, PRESENCE_UNREACHABLE, reason);
         }
     }
     return are_marked;
@@ -299,22 +301,22 @@ bool mirror_mark_host_unreachable(const struct roster *roster, int rank, const c
 
 /* `seen_at` is stored last and loaded first. Ranks that race here store things that are all true.
  */
-void mirror_note_stall(const struct roster *roster, int rank) {
-    struct card *card = &roster->cards[rank];
+void mirror_note_stall(const struct peer_table *peers, int rank) {
+    struct peer *entry = &peers->entries[rank];
     const int64_t now = clock_now();
-    if (!mirror_is_stalled(roster, rank)) {
-        atomic_store(&card->link_stall.since, now);
+    if (!mirror_is_stalled(peers, rank)) {
+        atomic_store(&entry->link_stall.since, now);
     }
-    atomic_store(&card->link_stall.local_rank, roster->rank);
-    atomic_store(&card->link_stall.seen_at, now);
+    atomic_store(&entry->link_stall.local_rank, peers->rank);
+    atomic_store(&entry->link_stall.seen_at, now);
 }
 
-bool mirror_is_stalled(const struct roster *roster, int rank) {
-    return mirror_stalled_since(roster, rank, STALL_IS_CURRENT) != 0;
+bool mirror_is_stalled(const struct peer_table *peers, int rank) {
+    return mirror_stalled_since(peers, rank, STALL_IS_CURRENT) != 0;
 }
 
-int64_t mirror_stalled_since(const struct roster *roster, int rank, int64_t age) {
-    const struct card *card = &roster->cards[rank];
-    const int64_t seen_at = atomic_load(&card->link_stall.seen_at);
-    return seen_at > 0 && clock_now() - seen_at <= age ? atomic_load(&card->link_stall.since) : 0;
+int64_t mirror_stalled_since(const struct peer_table *peers, int rank, int64_t age) {
+    const struct peer *entry = &peers->entries[rank];
+    const int64_t seen_at = atomic_load(&entry->link_stall.seen_at);
+    return seen_at > 0 && clock_now() - seen_at <= age ? atomic_load(&entry->link_stall.since) : 0;
 }

@@ -1,51 +1,51 @@
 /*
- * The card of a rank on another host is a mirror, kept up by frames. All of this host's ranks share
- * it and may write it, one at a time under its `life`, and in the order that its owner would. What
- * a card says only ever grows, so frames may come twice, and by several ways.
+ * The entry of a rank on another host is a mirror, kept up by frames. All of this host's ranks
+ * share it and may write it, one at a time under its `life`, and in the order that its owner would.
+ * What an entry says only ever grows, so frames may come twice, and by several ways.
  *
  * A writer whose process is stopped keeps the lock, so after a while the others write notes and
- * fates without it. When that writer goes on, it can only store the same notes again (see
+ * states without it. When that writer goes on, it can only store the same notes again (see
  * NOTES_KEPT), or another true reason for the same end; `presence` and `notes_posted` never go
- * back. A history and a notice need one writer, so until then a pulse only shows that its rank
- * lives.
+ * back. A history and a wait record need one writer, so until then a heartbeat only shows that its
+ * rank lives.
  */
 #ifndef RONDO_PEERS_REMOTE_MIRROR_H
 #define RONDO_PEERS_REMOTE_MIRROR_H
 
 #include "peers/remote/frame.h"
 
-struct fate fate_of(const struct card *card);
-bool fate_has_news(struct fate fate, struct fate known);
-struct fate fate_merged(struct fate one, struct fate other);
+struct peer_state peer_state_of(const struct peer *entry);
+bool state_has_news(struct peer_state state, struct peer_state known);
+struct peer_state state_merged(struct peer_state one, struct peer_state other);
 
-/* These describe any card of a rank that has come, a mirror or not. */
-void mirror_describe_notes(const struct roster *roster, int rank, struct frame *frame);
-void mirror_describe_fate(const struct roster *roster, int rank, struct fate fate,
-                          struct frame *frame);
+/* These describe any entry of a rank that has come, a mirror or not. */
+void mirror_describe_notes(const struct peer_table *peers, int rank, struct frame *frame);
+void mirror_describe_state(const struct peer_table *peers, int rank, struct peer_state state,
+                           struct frame *frame);
 
-void mirror_describe_own_pulse(const struct roster *roster, struct frame *frame);
+void mirror_describe_own_heartbeat(const struct peer_table *peers, struct frame *frame);
 
-/* Takes in a frame of those three kinds. False if the card is being written: try again later. */
-bool mirror_update(const struct roster *roster, const struct frame *frame);
+/* Takes in a frame of those three kinds. False if the entry is being written: try again later. */
+bool mirror_update(const struct peer_table *peers, const struct frame *frame);
 
 /* For what this rank has found out itself: the rank is dead, or unreachable for `reason`. */
-bool mirror_mark_lost(const struct roster *roster, int rank, enum presence presence,
+bool mirror_mark_lost(const struct peer_table *peers, int rank, enum presence presence,
                       const char *reason);
 
 /* Marks it unreachable. If it refused the call, what it had sent is still waited for. */
-bool mirror_mark_call_failed(const struct roster *roster, int rank, bool was_refused,
+bool mirror_mark_call_failed(const struct peer_table *peers, int rank, bool was_refused,
                              const char *reason);
 
 /* Heartbeats are answered by the kernel, so a cut takes all the ranks of that one's host away. */
-bool mirror_mark_host_unreachable(const struct roster *roster, int rank, const char *reason);
+bool mirror_mark_host_unreachable(const struct peer_table *peers, int rank, const char *reason);
 
 /* Notes that bytes do not get through between this rank and that one, in either direction. */
-void mirror_note_stall(const struct roster *roster, int rank);
+void mirror_note_stall(const struct peer_table *peers, int rank);
 
 /* Whether a rank of this host has noted that just now. */
-bool mirror_is_stalled(const struct roster *roster, int rank);
+bool mirror_is_stalled(const struct peer_table *peers, int rank);
 
 /* When the latest stall of a link to that rank began, if it was seen within `age`; or else 0. */
-int64_t mirror_stalled_since(const struct roster *roster, int rank, int64_t age);
+int64_t mirror_stalled_since(const struct peer_table *peers, int rank, int64_t age);
 
 #endif

@@ -101,9 +101,9 @@ static rondo_status allocate_own(struct arenas *arenas, const struct gpu_peers *
     }
     own->context = peers->context;
     own->users = 1;
-    arenas->in_process[peers->roster->rank] = own;
+    arenas->in_process[peers->peer_table->rank] = own;
     RETURN_IF_FAILED(device_memory_alloc(&own->address, bytes, zeroed_bytes));
-    arenas->addresses[peers->roster->rank] = own->address;
+    arenas->addresses[peers->peer_table->rank] = own->address;
     pthread_mutex_lock(&lock);
     own->next = device_arenas;
     device_arenas = own;
@@ -113,7 +113,7 @@ static rondo_status allocate_own(struct arenas *arenas, const struct gpu_peers *
 
 static bool reach(struct arenas *arenas, const struct gpu_peers *peers, int rank) {
     struct arena_note note;
-    exchange_read(peers->roster, rank, &note, sizeof note);
+    all_gather_read(peers->peer_table, rank, &note, sizeof note);
     cu_context context = peers->contexts[rank];
     if (!context) {
         arenas->is_imported[rank] =
@@ -133,25 +133,25 @@ static bool reach(struct arenas *arenas, const struct gpu_peers *peers, int rank
 }
 
 rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peers *peers,
-                                   struct patience *patience, size_t bytes, size_t zeroed_bytes) {
-    const struct roster *roster = peers->roster;
+                                   struct deadline *deadline, size_t bytes, size_t zeroed_bytes) {
+    const struct peer_table *peer_table = peers->peer_table;
     RETURN_IF_FAILED(make_empty(arenas, peers));
     RETURN_IF_FAILED(allocate_own(*arenas, peers, bytes, zeroed_bytes));
-    struct arena_note own = {.address = (*arenas)->addresses[roster->rank]};
+    struct arena_note own = {.address = (*arenas)->addresses[peer_table->rank]};
     own.has_handle = cuda.ipc_export(&own.handle, own.address) == CU_SUCCESS;
-    RETURN_IF_FAILED(exchange_notes(roster, patience, &own, sizeof own));
+    RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &own, sizeof own));
 
     bool reached = true;
-    for (int rank = 0; reached && rank < roster->rank_count; rank++) {
-        reached = rank == roster->rank || reach(*arenas, peers, rank);
+    for (int rank = 0; reached && rank < peer_table->rank_count; rank++) {
+        reached = rank == peer_table->rank || reach(*arenas, peers, rank);
         if (!reached) {
             log_info("rank %d has no peer access to rank %d, so all ranks use pinned host memory",
-                     roster->rank, rank);
+                     peer_table->rank, rank);
         }
     }
-    RETURN_IF_FAILED(exchange_notes(roster, patience, &reached, sizeof reached));
-    for (int rank = 0; reached && rank < roster->rank_count; rank++) {
-        exchange_read(roster, rank, &reached, sizeof reached);
+    RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &reached, sizeof reached));
+    for (int rank = 0; reached && rank < peer_table->rank_count; rank++) {
+        all_gather_read(peer_table, rank, &reached, sizeof reached);
     }
     if (!reached) {
         reaper_defer(&(*arenas)->remains);
@@ -162,7 +162,7 @@ rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peer
 
 rondo_status arenas_open_on_host(struct arenas **arenas, const struct gpu_peers *peers, int file,
                                  size_t offset, size_t bytes) {
-    const size_t rank_count = (size_t)peers->roster->rank_count;
+    const size_t rank_count = (size_t)peers->peer_table->rank_count;
     RETURN_IF_FAILED(make_empty(arenas, peers));
     RETURN_IF_FAILED(pinned_open(&(*arenas)->on_host, file, offset, rank_count * bytes));
     for (size_t rank = 0; rank < rank_count; rank++) {

@@ -25,7 +25,7 @@ struct arenas {
  * some other's, all get NULL.
  */
 rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peers *peers,
-                                   struct patience *patience, size_t bytes, size_t zeroed_bytes);
+                                   struct deadline *deadline, size_t bytes, size_t zeroed_bytes);
 
 /* The arenas lie one after another in `file`, from `offset`. */
 rondo_status arenas_open_on_host(struct arenas **arenas, const struct gpu_peers *peers, int file,

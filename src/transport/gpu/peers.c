@@ -18,13 +18,13 @@ struct whereabouts {
 };
 
 /* The driver chooses the route to a peer's memory, so a dead one is avoided by mapping nothing. */
-static rondo_status avoid_dead_links(struct gpu_peers *peers, struct patience *patience,
+static rondo_status avoid_dead_links(struct gpu_peers *peers, struct deadline *deadline,
                                      struct pci_address own) {
-    const struct roster *roster = peers->roster;
+    const struct peer_table *peer_table = peers->peer_table;
     bool is_cut_off = false;
-    for (int rank = 0; !is_cut_off && rank < roster->rank_count; rank++) {
+    for (int rank = 0; !is_cut_off && rank < peer_table->rank_count; rank++) {
         struct whereabouts theirs;
-        exchange_read(roster, rank, &theirs, sizeof theirs);
+        all_gather_read(peer_table, rank, &theirs, sizeof theirs);
         is_cut_off = nvlink_path_between(own, theirs.address).route == GPU_ROUTE_DOWN;
         if (is_cut_off) {
             log_once(
@@ -33,9 +33,9 @@ static rondo_status avoid_dead_links(struct gpu_peers *peers, struct patience *p
                 pci_address_text(own).string, pci_address_text(theirs.address).string);
         }
     }
-    RETURN_IF_FAILED(exchange_notes(roster, patience, &is_cut_off, sizeof is_cut_off));
-    for (int rank = 0; rank < roster->rank_count; rank++) {
-        exchange_read(roster, rank, &is_cut_off, sizeof is_cut_off);
+    RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &is_cut_off, sizeof is_cut_off));
+    for (int rank = 0; rank < peer_table->rank_count; rank++) {
+        all_gather_read(peer_table, rank, &is_cut_off, sizeof is_cut_off);
         peers->forbids_peer_memory |= is_cut_off;
     }
     return RONDO_OK;
@@ -50,22 +50,22 @@ enum mps_state gpu_mps_state(int ordinal) {
 }
 
 /* A kernel that waits can hold up a sibling's, and burns the turn of a process that takes turns. */
-static rondo_status agree_on_waiting(struct gpu_peers *peers, struct patience *patience,
+static rondo_status agree_on_waiting(struct gpu_peers *peers, struct deadline *deadline,
                                      enum gpu_waiter waiter) {
     const bool is_wanted =
         waiter == GPU_WAITER_KERNEL || (waiter == GPU_WAITER_AUTO && !peers->take_turns);
     bool may_wait = is_wanted && peers->ranks_in_context == 1;
     peers->kernels_may_wait = may_wait;
-    RETURN_IF_FAILED(exchange_notes(peers->roster, patience, &may_wait, sizeof may_wait));
-    for (int rank = 0; may_wait && rank < peers->roster->rank_count; rank++) {
-        exchange_read(peers->roster, rank, &may_wait, sizeof may_wait);
+    RETURN_IF_FAILED(all_gather_run(peers->peer_table, deadline, &may_wait, sizeof may_wait));
+    for (int rank = 0; may_wait && rank < peers->peer_table->rank_count; rank++) {
+        all_gather_read(peers->peer_table, rank, &may_wait, sizeof may_wait);
     }
     peers->all_kernels_may_wait = may_wait;
     return RONDO_OK;
 }
 
-rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster,
-                            struct patience *patience, const struct settings *settings, int ordinal,
+rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *peer_table,
+                            struct deadline *deadline, const struct settings *settings, int ordinal,
                             uint64_t process_token) {
     struct whereabouts own = {.process_token = process_token,
                               .is_under_mps = gpu_mps_state(ordinal) == MPS_ON,
@@ -75,13 +75,13 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster
     RETURN_IF_CUDA_FAILED(cuda.device_uuid(&own.gpu, ordinal));
     RETURN_IF_FAILED(pci_address_of_gpu(ordinal, &own.address));
     RETURN_IF_CUDA_FAILED(cuda.context_current(&own.context));
-    RETURN_IF_FAILED(exchange_notes(roster, patience, &own, sizeof own));
+    RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &own, sizeof own));
 
-    *peers = (struct gpu_peers){.roster = roster, .context = own.context};
-    int first_on_gpu = roster->rank;
-    for (int rank = roster->rank_count - 1; rank >= 0; rank--) {
+    *peers = (struct gpu_peers){.peer_table = peer_table, .context = own.context};
+    int first_on_gpu = peer_table->rank;
+    for (int rank = peer_table->rank_count - 1; rank >= 0; rank--) {
         struct whereabouts theirs;
-        exchange_read(roster, rank, &theirs, sizeof theirs);
+        all_gather_read(peer_table, rank, &theirs, sizeof theirs);
         if (theirs.process_token == process_token) {
             peers->contexts[rank] = theirs.context;
             peers->ranks_in_context += theirs.context == own.context;
@@ -96,15 +96,15 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster
         peers->forces_sharing_out |= theirs.forces_sharing_out;
         peers->forbids_peer_memory |= theirs.forbids_peer_memory;
     }
-    peers->on_one_gpu = peers->ranks_on_gpu == roster->rank_count;
-    if (peers->ranks_on_gpu > 1 && first_on_gpu == roster->rank) {
+    peers->on_one_gpu = peers->ranks_on_gpu == peer_table->rank_count;
+    if (peers->ranks_on_gpu > 1 && first_on_gpu == peer_table->rank) {
         log_once(LOG_WARN,
                  "several ranks share GPU %d. That works, but if each was meant to have its own, "
                  "check how they choose their devices",
                  ordinal);
     }
     if (!peers->on_one_gpu && !peers->forbids_peer_memory) {
-        RETURN_IF_FAILED(avoid_dead_links(peers, patience, own.address));
+        RETURN_IF_FAILED(avoid_dead_links(peers, deadline, own.address));
     }
-    return agree_on_waiting(peers, patience, settings->gpu_waiter);
+    return agree_on_waiting(peers, deadline, settings->gpu_waiter);
 }

@@ -8,7 +8,7 @@
 #include "transport/gpu/limits.h"
 
 struct gpu_peers {
-    const struct roster *roster;
+    const struct peer_table *peer_table;
     cu_context context;
     cu_context contexts[GPU_MAX_RANKS]; /* NULL for a rank in another process */
     int ranks_in_context;               /* this one too */
@@ -33,8 +33,8 @@ enum mps_state {
 enum mps_state gpu_mps_state(int ordinal);
 
 /* Called by all ranks together, in their contexts. */
-rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct roster *roster,
-                            struct patience *patience, const struct settings *settings, int ordinal,
+rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *peer_table,
+                            struct deadline *deadline, const struct settings *settings, int ordinal,
                             uint64_t process_token);
 
 #endif

@@ -4,7 +4,7 @@
 #include "transport/plugin/handshake.h"
 #include "util/descriptors.h"
 
-/* A plugin's error is often the first sign of a peer's end, which the roster tells better. */
+/* A plugin's error is often the first sign of a peer's end, which the peer table tells better. */
 #define NEWS_TAKES (500 * MILLISECOND)
 /* RDMA tells a receiver nothing when its sender has gone. */
 #define LAST_MESSAGES_TAKE (500 * MILLISECOND)
@@ -28,18 +28,18 @@ static void close_route(struct route *route) {
 static __attribute__((cold, noinline)) enum flow report(struct route *route,
                                                         const struct way *way) {
     const struct conduit *conduit = route->carried;
-    const struct roster *roster = route->lines->overlay->roster;
+    const struct peer_table *peers = route->lines->overlay->peers;
     struct text text = {0};
     if (plugin_lacks_descriptors()) {
-        text_add(&text, "rank %d ", roster->rank);
+        text_add(&text, "rank %d ", peers->rank);
         descriptors_describe_lack(&text);
         text_add(&text, ": ");
     }
     text_add(&text, "the network plugin %s failed on %s, on the link from ",
              conduit->plugin->calls.name, conduit->plugin->devices[conduit->device].name);
-    roster_name(roster, roster->rank, &text);
+    peer_name(peers, peers->rank, &text);
     text_add(&text, " to ");
-    roster_name(roster, route->peer, &text);
+    peer_name(peers, route->peer, &text);
     text_add(&text, ": %s", way->trouble ? way->trouble : "out of memory");
     status_remember(text.string);
     route->status = RONDO_ERROR_SYSTEM;
@@ -49,13 +49,13 @@ static __attribute__((cold, noinline)) enum flow report(struct route *route,
 /* After a look that moved nothing. */
 static enum flow explain(struct route *route, struct conduit *conduit, enum direction direction) {
     const struct way *way = &conduit->ways[direction];
-    const bool peer_is_gone = roster_is_gone(route->lines->overlay->roster, route->peer);
+    const bool has_gone = peer_is_gone(route->lines->overlay->peers, route->peer);
     if (route_check_line(route, way->line) == FLOW_FAILED) {
         return FLOW_FAILED;
     }
     if (UNLIKELY(way->stage == STAGE_BROKEN)) {
-        const bool is_certain = !way->may_be_peers_fault ||
-                                (!peer_is_gone && clock_now() - way->broken_at > NEWS_TAKES);
+        const bool is_certain =
+            !way->may_be_peers_fault || (!has_gone && clock_now() - way->broken_at > NEWS_TAKES);
         return is_certain ? report(route, way) : FLOW_ENDED;
     }
     if (UNLIKELY(way->line_ended_at != 0)) {
@@ -63,7 +63,7 @@ static enum flow explain(struct route *route, struct conduit *conduit, enum dire
         const int64_t still_for =
             min_time(conduit_stillness(conduit, now), now - way->line_ended_at);
         const bool has_ended =
-            way->stage < STAGE_CONNECTING || still_for > route_patience(route, LAST_MESSAGES_TAKE);
+            way->stage < STAGE_CONNECTING || still_for > route_deadline(route, LAST_MESSAGES_TAKE);
         return has_ended ? FLOW_ENDED : FLOW_WAITS;
     }
     if (way->stage < STAGE_OPEN && atomic_load(&way->line->socket) >= 0) {

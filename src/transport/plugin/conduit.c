@@ -53,7 +53,7 @@ void conduit_open_way(struct conduit *conduit, struct way *way) {
         way_break(way, "there is no memory for its buffers", false);
         return;
     }
-    /* After a fork, copy-on-write would part this process from the pages that the card writes. */
+    /* After a fork, copy-on-write would part this process from the pages that the entry writes. */
     madvise(ring, bytes, MADV_DONTFORK);
     way->ring = ring;
     const int result = conduit->plugin->calls.register_memory(way->connection, ring, (int)bytes,

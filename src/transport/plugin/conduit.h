@@ -70,7 +70,7 @@ struct conduit {
     pthread_mutex_t lock;
     const struct plugin *plugin;
     int device;
-    struct bell *tenders_bell;
+    struct doorbell *tenders_doorbell;
     struct way ways[DIRECTIONS];
     struct link *far_end; /* NULL until this rank uses the link */
     uint32_t steps;       /* it grows whenever anything moves */

@@ -23,7 +23,7 @@ struct conduits {
     _Atomic(struct conduit *) newest;
 
     pthread_t thread;
-    struct bell bell;
+    struct doorbell doorbell;
     atomic_bool must_stop;
     const struct line *newest_line; /* that the thread has seen */
     struct conduits *next_open;
@@ -35,8 +35,8 @@ static struct {
     struct conduits *first;
 } open_conduits = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-static const struct roster *roster_of(const struct conduits *conduits) {
-    return conduits->lines->overlay->roster;
+static const struct peer_table *peers_of(const struct conduits *conduits) {
+    return conduits->lines->overlay->peers;
 }
 
 static struct conduit *add(struct conduits *conduits, int peer, enum link_use use) {
@@ -48,7 +48,7 @@ static struct conduit *add(struct conduits *conduits, int peer, enum link_use us
         *conduit = (struct conduit){.lock = PTHREAD_MUTEX_INITIALIZER,
                                     .plugin = conduits->plugin,
                                     .device = conduits->device,
-                                    .tenders_bell = &conduits->bell,
+                                    .tenders_doorbell = &conduits->doorbell,
                                     .ways = {[OUTGOING].line = out, [INCOMING].line = in},
                                     .next = atomic_load(&conduits->newest)};
         atomic_store(&conduits->newest, conduit);
@@ -57,7 +57,7 @@ static struct conduit *add(struct conduits *conduits, int peer, enum link_use us
 }
 
 struct conduit *conduits_find(struct conduits *conduits, int peer, enum link_use use) {
-    struct conduit **place = &conduits->all[(int)use * roster_of(conduits)->rank_count + peer];
+    struct conduit **place = &conduits->all[(int)use * peers_of(conduits)->rank_count + peer];
     pthread_mutex_lock(&conduits->lock);
     if (!*place) {
         *place = add(conduits, peer, use);
@@ -68,7 +68,7 @@ struct conduit *conduits_find(struct conduits *conduits, int peer, enum link_use
 }
 
 /* A line that this rank did not ask for is a peer's first send. */
-static void notice_new_lines(struct conduits *conduits) {
+static void wait_record_new_lines(struct conduits *conduits) {
     loop_lock();
     const struct line *newest = conduits->lines->all;
     loop_unlock();
@@ -106,19 +106,19 @@ static void *tend_all(void *argument) {
     struct conduits *conduits = argument;
     int64_t sleep = LONGEST_SLEEP;
     while (!atomic_load(&conduits->must_stop)) {
-        bell_arm(&conduits->bell);
-        notice_new_lines(conduits);
+        doorbell_arm(&conduits->doorbell);
+        wait_record_new_lines(conduits);
         bool has_moved = false;
         for (struct conduit *each = atomic_load(&conduits->newest); each; each = each->next) {
             has_moved |= tend(each);
         }
         if (has_moved) {
-            bell_wake(&roster_own_card(roster_of(conduits))->caller_bell);
+            doorbell_wake(&peers_own_entry(peers_of(conduits))->caller_doorbell);
         }
         sleep = has_moved ? SHORTEST_SLEEP : sleep + sleep / 2;
         sleep = sleep < LONGEST_SLEEP ? sleep : LONGEST_SLEEP;
         if (!has_moved && !atomic_load(&conduits->must_stop)) {
-            bell_sleep(&conduits->bell, sleep);
+            doorbell_sleep(&conduits->doorbell, sleep);
         }
     }
     return NULL;
@@ -139,10 +139,10 @@ static void survey(struct conduit *conduit, struct link_states *states) {
         rank_set_add(&states->busy, peer);
     }
     if (!is_all_known) {
-        states->held_up[peer % NOTICE_PEERS] |= line_bit(out->line);
+        states->held_up[peer % WAIT_RECORD_PEERS] |= line_bit(out->line);
     }
     if (conduit_is_full(conduit)) {
-        states->full[peer % NOTICE_PEERS] |= line_bit(in->line);
+        states->full[peer % WAIT_RECORD_PEERS] |= line_bit(in->line);
     }
     states->acknowledged += out->acknowledged;
 }
@@ -157,7 +157,7 @@ void conduits_survey(struct conduits *conduits, struct link_states *states) {
 
 static bool is_on_its_way(const struct conduits *conduits, const struct way *way, uint32_t sent) {
     return (int32_t)(sent - way->acknowledged) > 0 && !is_in_trouble(way) &&
-           !roster_is_gone(roster_of(conduits), way->line->peer);
+           !peer_is_gone(peers_of(conduits), way->line->peer);
 }
 
 static int64_t longest_linger(const struct conduits *conduits) {
@@ -181,7 +181,7 @@ static void await_arrival_at_exit(struct conduits *conduits, struct conduit *con
     const uint32_t sent = way->completed;
     while (is_on_its_way(conduits, way, sent) && clock_now() < deadline) {
         pthread_mutex_unlock(&conduit->lock);
-        bell_wake(&conduits->bell);
+        doorbell_wake(&conduits->doorbell);
         clock_sleep(MILLISECOND);
         if (!lock_at_exit(&conduit->lock)) {
             return;
@@ -197,7 +197,7 @@ static void linger_at_exit(void) {
     }
     const int64_t now = clock_now();
     for (struct conduits *each = open_conduits.first; each; each = each->next_open) {
-        const enum presence own = atomic_load(&roster_own_card(roster_of(each))->presence);
+        const enum presence own = atomic_load(&peers_own_entry(peers_of(each))->presence);
         if (own != PRESENCE_HERE && own != PRESENCE_LEFT) {
             continue;
         }
@@ -240,7 +240,7 @@ static void note_closed(const struct conduits *conduits) {
 
 rondo_status conduits_open(struct conduits **opened, struct lines *lines,
                            const struct plugin *plugin, int device) {
-    const size_t count = LINK_USES * (size_t)lines->overlay->roster->rank_count;
+    const size_t count = LINK_USES * (size_t)lines->overlay->peers->rank_count;
     struct conduits *conduits = malloc(sizeof *conduits);
     struct conduit **all = calloc(count, sizeof(struct conduit *));
     rondo_status status = conduits && all ? RONDO_OK : fail_no_memory("links");
@@ -276,7 +276,7 @@ static bool awaits_arrival(const struct conduits *conduits, struct conduit *cond
 
 /* With some plugins, a receiver that sees the connection close drops what it has yet to report. */
 static void linger(struct conduits *conduits) {
-    if (atomic_load(&roster_own_card(roster_of(conduits))->presence) != PRESENCE_LEFT) {
+    if (atomic_load(&peers_own_entry(peers_of(conduits))->presence) != PRESENCE_LEFT) {
         return;
     }
     const int64_t deadline = clock_now() + longest_linger(conduits);
@@ -288,7 +288,7 @@ static void linger(struct conduits *conduits) {
         if (!awaits || clock_now() > deadline) {
             break;
         }
-        bell_wake(&conduits->bell);
+        doorbell_wake(&conduits->doorbell);
         clock_sleep(MILLISECOND);
     }
     lines_hang_up(conduits->lines);
@@ -298,7 +298,7 @@ void conduits_close(struct conduits *conduits) {
     linger(conduits);
     note_closed(conduits);
     atomic_store(&conduits->must_stop, true);
-    bell_wake(&conduits->bell);
+    doorbell_wake(&conduits->doorbell);
     pthread_join(conduits->thread, NULL);
     const bool is_shielded = plugin_raise_shield(conduits->plugin);
     for (struct conduit *each = atomic_load(&conduits->newest); each;) {

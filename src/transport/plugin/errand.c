@@ -76,7 +76,7 @@ static void *run(void *argument) {
     errand->is_finished = true;
     const bool is_abandoned = atomic_load(&errand->is_abandoned);
     if (!is_abandoned) {
-        bell_wake(errand->order.bell);
+        doorbell_wake(errand->order.doorbell);
     }
     pthread_mutex_unlock(&errand->lock);
     if (is_abandoned) {

@@ -14,7 +14,7 @@ struct errand_order {
     int device;
     void *listener; /* to accept from, or NULL to connect to `handle` */
     char handle[NET_HANDLE_BYTES];
-    struct bell *bell; /* rung when it is finished */
+    struct doorbell *doorbell; /* rung when it is finished */
 };
 
 struct errand_result {

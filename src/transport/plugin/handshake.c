@@ -64,7 +64,7 @@ static void start_errand(struct conduit *conduit, struct way *way, const struct 
     struct errand_order order = {.plugin = conduit->plugin,
                                  .device = conduit->device,
                                  .listener = way->listener,
-                                 .bell = conduit->tenders_bell};
+                                 .doorbell = conduit->tenders_doorbell};
     memcpy(order.handle, remark->handle, sizeof order.handle);
     way->stage = STAGE_CONNECTING;
     if (errand_start(&order, &way->errand) != RONDO_OK) {
@@ -95,7 +95,7 @@ static void hear_reminder(struct conduit *conduit, uint32_t sent) {
     const int64_t limit = overlay->gossip.cut_after;
     if (limit > 0 && way->overdue_for > 2 * limit) {
         struct text trouble = {0};
-        gossip_describe_link(overlay->roster, way->line->peer, NULL, &trouble);
+        gossip_describe_link(overlay->peers, way->line->peer, NULL, &trouble);
         text_add(&trouble,
                  " is cut: the network plugin %s delivered nothing on %s within "
                  "RONDO_NET_TIMEOUT",

@@ -46,10 +46,10 @@ static void consider_named(struct search *search) {
     }
 }
 
-static bool has_rdma_card(void) {
-    glob_t cards;
-    const bool has_any = glob("/sys/class/infiniband/*", GLOB_NOSORT, NULL, &cards) == 0;
-    globfree(&cards);
+static bool has_rdma_entry(void) {
+    glob_t entries;
+    const bool has_any = glob("/sys/class/infiniband/*", GLOB_NOSORT, NULL, &entries) == 0;
+    globfree(&entries);
     return has_any;
 }
 
@@ -60,7 +60,7 @@ static void consider_ucx(struct search *search) {
         strcasecmp(settings->net, "IB") == 0 || strcasecmp(settings->net, "UCX") == 0;
     if (is_named && settings->ib_disable) {
         add_reason(search, UCX_LIBRARY, "NCCL_IB_DISABLE is set");
-    } else if (is_named || (!*settings->net && !settings->ib_disable && has_rdma_card())) {
+    } else if (is_named || (!*settings->net && !settings->ib_disable && has_rdma_entry())) {
         consider(search, UCX_LIBRARY, LIBRARY_BUNDLED, "");
     }
 }

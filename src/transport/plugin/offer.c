@@ -18,9 +18,9 @@ bool plugin_offers_match(const struct plugin_offer *one, const struct plugin_off
     return one->version == other->version && memcmp(one->name, other->name, sizeof one->name) == 0;
 }
 
-void plugin_offer_describe(const struct plugin_offer *offer, const struct roster *roster, int rank,
-                           struct text *text) {
-    roster_name(roster, rank, text);
+void plugin_offer_describe(const struct plugin_offer *offer, const struct peer_table *peers,
+                           int rank, struct text *text) {
+    peer_name(peers, rank, text);
     if (offer->version) {
         text_add(text, " has %.*s through ABI v%d", (int)sizeof offer->name, offer->name,
                  offer->version);

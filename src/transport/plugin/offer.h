@@ -20,7 +20,7 @@ struct plugin_offer plugin_offer_of(const struct plugin *plugin, int device,
 bool plugin_offers_match(const struct plugin_offer *one, const struct plugin_offer *other);
 
 /* Adds "rank 3 (…) has UCX through ABI v6". */
-void plugin_offer_describe(const struct plugin_offer *offer, const struct roster *roster, int rank,
-                           struct text *text);
+void plugin_offer_describe(const struct plugin_offer *offer, const struct peer_table *peers,
+                           int rank, struct text *text);
 
 #endif

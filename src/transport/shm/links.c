@@ -58,10 +58,10 @@ static int position_on_host(const struct placement *placement, int rank) {
                      : rank;
 }
 
-rondo_status shm_links_open(struct shm_links *links, const struct roster *roster,
+rondo_status shm_links_open(struct shm_links *links, const struct peer_table *peers,
                             const struct placement *placement, char *region) {
-    const int rank = roster->rank;
-    const int rank_count = roster->rank_count;
+    const int rank = peers->rank;
+    const int rank_count = peers->rank_count;
     const int largest_host = placement ? placement->largest_host : rank_count;
     if (largest_host > MOST_RANKS_ON_HOST) {
         return fail(RONDO_ERROR_ARGUMENT, "%d ranks are on one host, but at most %d may be",
@@ -98,7 +98,7 @@ rondo_status shm_links_open(struct shm_links *links, const struct roster *roster
             const size_t index = (size_t)use * pairs_among(local_count) + pair;
             link_open(&ends[use * rank_count + peer], queues + 2 * index,
                       slots + index * SLOTS_PER_LINK * links->slot_bytes, links->slot_bytes, side,
-                      &roster->cards[peer].caller_bell);
+                      &peers->entries[peer].caller_doorbell);
         }
     }
     return RONDO_OK;

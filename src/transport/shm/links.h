@@ -16,7 +16,7 @@ struct shm_links {
 };
 
 size_t shm_links_bytes(int rank_count, bool may_span_hosts);
-rondo_status shm_links_open(struct shm_links *links, const struct roster *roster,
+rondo_status shm_links_open(struct shm_links *links, const struct peer_table *peers,
                             const struct placement *placement, char *region);
 void shm_links_close(struct shm_links *links);
 

@@ -20,16 +20,16 @@ struct offer {
     uint64_t bytes;
 };
 
-rondo_status loans_open(struct loans *loans, const struct roster *roster) {
-    const size_t rank_count = (size_t)roster->rank_count;
-    *loans = (struct loans){.roster = roster,
+rondo_status loans_open(struct loans *loans, const struct peer_table *peers) {
+    const size_t rank_count = (size_t)peers->rank_count;
+    *loans = (struct loans){.peers = peers,
                             .socket = -1,
                             .addresses = calloc(rank_count, sizeof *loans->addresses),
                             .ledgers = calloc(rank_count, sizeof(struct loan_ledger *))};
     if (!loans->addresses || !loans->ledgers) {
         return fail_no_memory("a communicator");
     }
-    struct loan_address *own = &loans->addresses[roster->rank];
+    struct loan_address *own = &loans->addresses[peers->rank];
     RETURN_IF_FAILED(random_bytes(own, sizeof *own));
     const struct local_address address = local_address_for(own->name);
     loans->socket = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
@@ -47,10 +47,10 @@ static void unmap(struct shared_allocation *allocation) {
 }
 
 void loans_close(struct loans *loans) {
-    if (!loans->roster) {
+    if (!loans->peers) {
         return;
     }
-    for (int peer = 0; loans->ledgers && peer < loans->roster->rank_count; peer++) {
+    for (int peer = 0; loans->ledgers && peer < loans->peers->rank_count; peer++) {
         struct loan_ledger *ledger = loans->ledgers[peer];
         for (size_t i = 0; ledger && i < HEAP_SHARED_ALLOCATIONS; i++) {
             unmap(&ledger->borrowed[i]);
@@ -80,9 +80,9 @@ static bool send_offer(const struct loans *loans, int peer, const struct offer *
     int connection = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     bool is_sent = connection >= 0 && connect(connection, &address.any, address.length) == 0;
     if (is_sent) {
-        roster_check_lives(loans->roster);
-        is_sent = !roster_is_gone(loans->roster, peer) &&
-                  local_send(connection, offer, sizeof *offer, file);
+        peers_check_lives(loans->peers);
+        is_sent =
+            !peer_is_gone(loans->peers, peer) && local_send(connection, offer, sizeof *offer, file);
     }
     descriptor_close(&connection);
     return is_sent;
@@ -98,7 +98,7 @@ bool loans_offer(struct loans *loans, int peer, const struct shared_allocation *
         return true;
     }
     const struct offer offer = {.secret = loans->addresses[peer].secret,
-                                .lender = (uint64_t)loans->roster->rank,
+                                .lender = (uint64_t)loans->peers->rank,
                                 .number = allocation->number,
                                 .bytes = allocation->bytes};
     if (!send_offer(loans, peer, &offer, allocation->file)) {
@@ -136,12 +136,12 @@ rondo_status loans_locate(struct loans *loans, int peer, const struct loan *loan
             struct text lack = {0};
             descriptors_describe_lack(&lack);
             return fail(RONDO_ERROR_SYSTEM, "rank %d %s, so it cannot read the memory of rank %d",
-                        loans->roster->rank, lack.string, peer);
+                        loans->peers->rank, lack.string, peer);
         }
         rondo_status status = RONDO_OK;
         if (received == sizeof offer && file >= 0 &&
-            offer.secret == loans->addresses[loans->roster->rank].secret &&
-            offer.lender < (uint64_t)loans->roster->rank_count) {
+            offer.secret == loans->addresses[loans->peers->rank].secret &&
+            offer.lender < (uint64_t)loans->peers->rank_count) {
             status = accept_offer(loans, &offer, file);
         }
         descriptor_close(&file);

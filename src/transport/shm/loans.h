@@ -18,13 +18,13 @@ struct loan_address {
 struct loan_ledger;
 
 struct loans {
-    const struct roster *roster;
+    const struct peer_table *peers;
     int socket;
     struct loan_address *addresses; /* of every rank; the caller fills in the others' */
     struct loan_ledger **ledgers;   /* for every rank, made on first use */
 };
 
-rondo_status loans_open(struct loans *loans, const struct roster *roster);
+rondo_status loans_open(struct loans *loans, const struct peer_table *peers);
 void loans_close(struct loans *loans);
 
 /* False if the peer cannot be given the allocation now. The data must then be copied. */

@@ -8,12 +8,12 @@
 #include <string.h>
 #include <unistd.h>
 
-static const struct roster *roster_of(const struct lines *lines) {
-    return lines->overlay->roster;
+static const struct peer_table *peers_of(const struct lines *lines) {
+    return lines->overlay->peers;
 }
 
 static void wake_caller(const struct lines *lines) {
-    bell_wake(&roster_own_card(roster_of(lines))->caller_bell);
+    doorbell_wake(&peers_own_entry(peers_of(lines))->caller_doorbell);
 }
 
 static void on_ready(struct watched *watched) {
@@ -116,10 +116,10 @@ void line_request(struct line *line) {
 }
 
 /* When both ranks call at once, the lower rank's call stands. */
-static enum answer_kind consider(struct service *service, const struct calling_card *caller) {
+static enum answer_kind consider(struct service *service, const struct caller *caller) {
     struct lines *lines = CONTAINER_OF(service, struct lines, service);
-    const struct roster *roster = roster_of(lines);
-    if (caller->rank < 0 || caller->rank >= roster->rank_count || caller->use >= LINE_USES ||
+    const struct peer_table *peers = peers_of(lines);
+    if (caller->rank < 0 || caller->rank >= peers->rank_count || caller->use >= LINE_USES ||
         caller->channel >= MOST_CHANNELS) {
         return ANSWER_ABSENT;
     }
@@ -128,21 +128,21 @@ static enum answer_kind consider(struct service *service, const struct calling_c
         return ANSWER_ABSENT;
     }
     const bool ours_stands =
-        line->watched.socket >= 0 || (line->dial && roster->rank < caller->rank);
+        line->watched.socket >= 0 || (line->dial && peers->rank < caller->rank);
     return ours_stands ? ANSWER_CROSSED : ANSWER_WELCOME;
 }
 
-static void admit(struct service *service, const struct calling_card *caller, int socket) {
+static void admit(struct service *service, const struct caller *caller, int socket) {
     struct lines *lines = CONTAINER_OF(service, struct lines, service);
     attach(find(lines, caller->rank, caller->use, (int)caller->channel), socket);
 }
 
 /*
  * The network thread clears the events before it rings. So if they still stand here, after the
- * caller has armed its bell, that ring is yet to come.
+ * caller has armed its doorbell, that ring is yet to come.
  */
 void line_await(struct line *line, bool to_read, bool to_write) {
-    if (!atomic_load(&roster_own_card(roster_of(line->lines))->caller_bell.armed)) {
+    if (!atomic_load(&peers_own_entry(peers_of(line->lines))->caller_doorbell.armed)) {
         return;
     }
     const unsigned wanted = (to_read ? EPOLLIN : 0) | (to_write ? EPOLLOUT : 0);
@@ -162,7 +162,7 @@ void line_note_error(struct line *line, int error) {
 /* A reset discards what is unread, which a peer that has gone may have left for this rank. */
 static void cut(struct line *line, const char *trouble) {
     break_line(line, trouble);
-    if (!roster_is_gone(roster_of(line->lines), line->peer)) {
+    if (!peer_is_gone(peers_of(line->lines), line->peer)) {
         tcp_reset(line->watched.socket);
     }
 }
@@ -181,14 +181,14 @@ static void check_line(struct line *line) {
     }
     if (health == HEALTH_CUT) {
         struct text trouble = {0};
-        gossip_describe_cut(roster_of(line->lines), line->peer, &line->monitor, &trouble);
+        gossip_describe_cut(peers_of(line->lines), line->peer, &line->monitor, &trouble);
         cut(line, trouble.string);
     }
 }
 
 static void spill_if_late(struct line *line) {
     const int socket = line->watched.socket;
-    if (line->lines->serve_plugin || !roster_is_gone(roster_of(line->lines), line->peer) ||
+    if (line->lines->serve_plugin || !peer_is_gone(peers_of(line->lines), line->peer) ||
         line->spill.has_all || !(atomic_load(&line->spill.is_on) || tcp_state_of(socket).is_full)) {
         return;
     }
@@ -226,7 +226,7 @@ void lines_hang_up(struct lines *lines) {
 static bool is_delivering(const struct line *line) {
     const int socket = atomic_load(&line->socket);
     if (socket < 0 || atomic_load(&line->is_broken) ||
-        roster_is_gone(roster_of(line->lines), line->peer)) {
+        peer_is_gone(peers_of(line->lines), line->peer)) {
         return false;
     }
     const struct tcp_state state = tcp_state_of(socket);
@@ -262,10 +262,10 @@ static void survey_line(const struct line *line, struct link_states *states) {
         rank_set_add(&states->busy, line->peer);
     }
     if (state.backlog == BACKLOG_HELD) {
-        states->held_up[line->peer % NOTICE_PEERS] |= line_bit(line);
+        states->held_up[line->peer % WAIT_RECORD_PEERS] |= line_bit(line);
     }
     if (state.is_full) {
-        states->full[line->peer % NOTICE_PEERS] |= line_bit(line);
+        states->full[line->peer % WAIT_RECORD_PEERS] |= line_bit(line);
     }
     states->acknowledged += state.bytes_acknowledged;
 }
@@ -279,7 +279,7 @@ void lines_survey(struct lines *lines, struct link_states *states) {
 }
 
 rondo_status lines_open(struct lines *lines, struct overlay *overlay, bool serve_plugin) {
-    struct line **of_peer = calloc((size_t)overlay->roster->rank_count, sizeof(struct line *));
+    struct line **of_peer = calloc((size_t)overlay->peers->rank_count, sizeof(struct line *));
     if (!of_peer) {
         return fail_no_memory("links");
     }

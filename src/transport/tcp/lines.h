@@ -63,10 +63,10 @@ void lines_close(struct lines *lines);
 /* Takes a lock, so keep the result. NULL if memory is short. */
 struct line *lines_find(struct lines *lines, int peer, enum line_use use, int channel);
 
-/* Has the line made, unless that is done or under way. The caller's bell rings when it is. */
+/* Has the line made, unless that is done or under way. The caller's doorbell rings when it is. */
 void line_request(struct line *line);
 
-/* If the caller is about to sleep, has its bell rung when the socket is ready. */
+/* If the caller is about to sleep, has its doorbell rung when the socket is ready. */
 void line_await(struct line *line, bool to_read, bool to_write);
 
 /* For the errno of a call on the socket that failed for good. Any thread may call it. */

@@ -158,7 +158,7 @@ struct trace_tally traces_find_and_dump(pid_t pid) {
 void views_free(struct comm_view *views) {
     while (views) {
         struct comm_view *next = views->next;
-        free(views->roster.cards);
+        free(views->peers.entries);
         free(views->ranks);
         free(views);
         views = next;

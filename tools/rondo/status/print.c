@@ -15,7 +15,7 @@ static const char *const verdict_names[] = {FOR_EACH_VERDICT(SECOND_COLUMN)};
 
 /* A rank as both forms show it. A text is empty if it is not known. */
 struct row {
-    const struct card *card;
+    const struct peer *entry;
     const struct rank_view *seen;
     bool has_joined;
     const char *state;
@@ -23,7 +23,7 @@ struct row {
     struct text call;
 };
 
-static const char *state_of(const struct card *card, const struct rank_view *seen) {
+static const char *state_of(const struct peer *entry, const struct rank_view *seen) {
     static const char *const names[] = {
         [PRESENCE_AWAITED] = "missing", [PRESENCE_HERE] = "alive",
         [PRESENCE_FAILED] = "failed",   [PRESENCE_REVOKED] = "revoked",
@@ -35,7 +35,7 @@ static const char *state_of(const struct card *card, const struct rank_view *see
     if (seen->is_waiting) {
         return "waiting";
     }
-    return atomic_load(&card->in_call) ? "running" : names[atomic_load(&card->presence)];
+    return atomic_load(&entry->in_call) ? "running" : names[atomic_load(&entry->presence)];
 }
 
 /* The two histories do not tell which of their latest calls came last. */
@@ -46,30 +46,30 @@ static void add_latest_calls(const struct rank_view *seen, struct text *text) {
 }
 
 static void make_row(const struct comm_view *view, int rank, struct row *row) {
-    const struct card *card = &view->roster.cards[rank];
+    const struct peer *entry = &view->peers.entries[rank];
     const struct rank_view *seen = &view->ranks[rank];
-    *row = (struct row){.card = card,
+    *row = (struct row){.entry = entry,
                         .seen = seen,
-                        .has_joined = atomic_load(&card->presence) != PRESENCE_AWAITED,
-                        .state = state_of(card, seen)};
-    if (row->has_joined && card->comm.device < 0) {
+                        .has_joined = atomic_load(&entry->presence) != PRESENCE_AWAITED,
+                        .state = state_of(entry, seen)};
+    if (row->has_joined && entry->comm.device < 0) {
         text_add(&row->device, "host");
     } else if (row->has_joined) {
-        text_add(&row->device, "cuda:%d", card->comm.device);
+        text_add(&row->device, "cuda:%d", entry->comm.device);
     }
     if (seen->is_waiting) {
-        text_add(&row->call, "%s", seen->notice.call);
-    } else if (atomic_load(&card->in_call)) {
+        text_add(&row->call, "%s", seen->record.call);
+    } else if (atomic_load(&entry->in_call)) {
         add_latest_calls(seen, &row->call);
     }
 }
 
 /* Gives the number of characters printed. */
-static int print_blockers(const struct comm_view *view, const struct notice *notice,
+static int print_blockers(const struct comm_view *view, const struct wait_record *record,
                           const char *separator) {
     int printed = 0;
-    for (int peer = 0; peer < view->roster.rank_count; peer++) {
-        if (peer == notice->blocker || rank_set_has(&notice->blockers, peer)) {
+    for (int peer = 0; peer < view->peers.rank_count; peer++) {
+        if (peer == record->blocker || rank_set_has(&record->blockers, peer)) {
             printed += printf("%s%d", printed ? separator : "", peer);
         }
     }
@@ -87,10 +87,10 @@ static void print_table_row(const struct comm_view *view, int rank) {
         printf("%6d  %8s  %-7s  %s\n", rank, "-", "-", row.state);
         return;
     }
-    printf("%6d  %8d  %-7s  %-14s  ", rank, row.card->pid, row.device.string, row.state);
+    printf("%6d  %8d  %-7s  %-14s  ", rank, row.entry->pid, row.device.string, row.state);
     if (row.seen->is_waiting) {
         printf("%7.3f s  ", row.seen->waited_seconds);
-        pad(print_blockers(view, &row.seen->notice, ","), WAITS_FOR_WIDTH);
+        pad(print_blockers(view, &row.seen->record, ","), WAITS_FOR_WIDTH);
     } else {
         printf("%9s  %-*s  ", "-", WAITS_FOR_WIDTH, "-");
     }
@@ -115,11 +115,11 @@ static void print_table(const struct comm_view *view, const struct verdict *verd
     text_add(&title, ": %s", verdict->text.string);
     print_for_terminal(stdout, title.string);
     putchar('\n');
-    if (view->roster.rank_count > 0) {
+    if (view->peers.rank_count > 0) {
         printf("%6s  %8s  %-7s  %-14s  %9s  %-*s  %s\n", "rank", "pid", "device", "state", "waited",
                WAITS_FOR_WIDTH, "for ranks", "call");
     }
-    for (int rank = 0; rank < view->roster.rank_count; rank++) {
+    for (int rank = 0; rank < view->peers.rank_count; rank++) {
         print_table_row(view, rank);
         if (view->ranks[rank].has_stalled_key) {
             print_stalled_key_row(view, &view->ranks[rank]);
@@ -174,21 +174,21 @@ static void print_json_rank(const struct comm_view *view, int rank) {
     struct row row;
     make_row(view, rank, &row);
     printf("%s\n    {\"rank\": %d", rank ? "," : "", rank);
-    print_number_field("pid", row.has_joined, row.card->pid, 0);
-    print_text_field("host", row.card->host);
+    print_number_field("pid", row.has_joined, row.entry->pid, 0);
+    print_text_field("host", row.entry->host);
     print_text_field("device", row.device.string);
     print_text_field("state", row.state);
     print_text_field("call", row.call.string);
     print_number_field("waited_seconds", row.seen->is_waiting, row.seen->waited_seconds, 3);
     fputs(", \"waits_for\": [", stdout);
     if (row.seen->is_waiting) {
-        print_blockers(view, &row.seen->notice, ", ");
+        print_blockers(view, &row.seen->record, ", ");
     }
     putchar(']');
     print_text_field("latest_collective", row.seen->latest_collective);
     print_text_field("latest_transfer", row.seen->latest_transfer);
     print_json_stalled_key(view, row.seen);
-    print_text_field("error", row.card->failure.text);
+    print_text_field("error", row.entry->failure.text);
     putchar('}');
 }
 
@@ -207,7 +207,7 @@ void views_print_json(const struct comm_view *views) {
         print_number_field("suspect", verdict.rank != NO_RANK, verdict.rank, 0);
         print_text_field("summary", verdict.text.string);
         fputs(", \"ranks\": [", stdout);
-        for (int rank = 0; rank < view->roster.rank_count; rank++) {
+        for (int rank = 0; rank < view->peers.rank_count; rank++) {
             print_json_rank(view, rank);
         }
         fputs("]}", stdout);

@@ -1,4 +1,5 @@
-/* The parts of `rondo status`: find communicators, copy their rosters, judge them and print them.
+/* The parts of `rondo status`: find communicators, copy their peer tables, judge them and print
+ * them.
  */
 #ifndef RONDO_STATUS_STATUS_H
 #define RONDO_STATUS_STATUS_H
@@ -39,15 +40,15 @@ struct verdict {
     struct text text;
 };
 
-/* What a card's clocks, histories and notice said when it was copied. */
+/* What an entry's clocks, histories and notice said when it was copied. */
 struct rank_view {
     bool is_silent;
     int stalled_with; /* the rank of this host to which its link is stalled, or NO_RANK */
     bool is_waiting;
-    struct notice notice; /* these two with is_waiting */
+    struct wait_record record; /* these two with is_waiting */
     double waited_seconds;
     bool has_stalled_key;
-    struct notice stalled_key; /* these two with has_stalled_key */
+    struct wait_record stalled_key; /* these two with has_stalled_key */
     double stalled_seconds;
     char latest_collective[CALL_NAME_BYTES]; /* empty if there was none */
     char latest_transfer[CALL_NAME_BYTES];
@@ -60,7 +61,7 @@ struct comm_view {
     bool is_hidden; /* the library's own, and never shown */
     char name[COMM_NAME_BYTES];
     /* A private copy with no header. Its strings end, and its rank numbers are in range. */
-    struct roster roster;
+    struct peer_table peers;
     struct rank_view *ranks;
     struct text unreadable; /* why it has no ranks */
     struct text refusal;

@@ -33,8 +33,8 @@ static bool conclude(struct verdict *verdict, enum verdict_kind kind, int rank) 
 }
 
 static int first_with(const struct comm_view *view, enum presence presence) {
-    for (int rank = 0; rank < view->roster.rank_count; rank++) {
-        if (atomic_load(&view->roster.cards[rank].presence) == presence) {
+    for (int rank = 0; rank < view->peers.rank_count; rank++) {
+        if (atomic_load(&view->peers.entries[rank].presence) == presence) {
             return rank;
         }
     }
@@ -59,18 +59,18 @@ static bool judge_absence(const struct comm_view *view, enum presence presence,
     if (rank == NO_RANK) {
         return false;
     }
-    roster_explain_absence(&view->roster, rank, &verdict->text);
+    peer_explain_absence(&view->peers, rank, &verdict->text);
     return conclude(verdict, kind, rank);
 }
 
-/* Ranks that find a deadlock fail with it, so it is mostly read from their cards. */
+/* Ranks that find a deadlock fail with it, so it is mostly read from their entries. */
 static bool judge_deadlock(const struct comm_view *view, struct verdict *verdict) {
-    for (int rank = 0; rank < view->roster.rank_count; rank++) {
-        const char *error = view->roster.cards[rank].failure.text;
+    for (int rank = 0; rank < view->peers.rank_count; rank++) {
+        const char *error = view->peers.entries[rank].failure.text;
         struct text cycle = {0};
         if (strncmp(error, DEADLOCK_OPENING, strlen(DEADLOCK_OPENING)) == 0) {
             text_add(&cycle, "%s", error);
-        } else if (!deadlock_find(&view->roster, rank, &cycle)) {
+        } else if (!deadlock_find(&view->peers, rank, &cycle)) {
             continue;
         }
         verdict->text = cycle;
@@ -90,7 +90,7 @@ static bool judge_failure(const struct comm_view *view, struct verdict *verdict)
                judge_absence(view, PRESENCE_REVOKED, VERDICT_FAILED, verdict);
     }
     struct text explanation = {0};
-    roster_explain_absence(&view->roster, rank, &explanation);
+    peer_explain_absence(&view->peers, rank, &explanation);
     text_add(&verdict->text, "failed: %s", explanation.string);
     return conclude(verdict, VERDICT_FAILED, NO_RANK);
 }
@@ -98,7 +98,7 @@ static bool judge_failure(const struct comm_view *view, struct verdict *verdict)
 static void add_call_of(const struct comm_view *view, int rank, struct text *text) {
     const struct rank_view *seen = &view->ranks[rank];
     if (seen->is_waiting) {
-        text_add(text, "; rank %d is in %s", rank, seen->notice.call);
+        text_add(text, "; rank %d is in %s", rank, seen->record.call);
     } else if (seen->latest_collective[0]) {
         text_add(text, "; rank %d was last known to make %s", rank, seen->latest_collective);
     }
@@ -108,13 +108,13 @@ static bool conclude_stalled_link(const struct comm_view *view, int near, int fa
                                   struct verdict *verdict) {
     struct text *text = &verdict->text;
     text_add(text, "no bytes move on the link between ");
-    roster_name(&view->roster, near, text);
+    peer_name(&view->peers, near, text);
     text_add(text, " and ");
-    roster_name(&view->roster, far, text);
+    peer_name(&view->peers, far, text);
     const struct rank_view *one = &view->ranks[near];
     const struct rank_view *other = &view->ranks[far];
-    if (one->is_waiting && other->is_waiting && strcmp(one->notice.call, other->notice.call) == 0) {
-        text_add(text, "; both ranks are in %s", one->notice.call);
+    if (one->is_waiting && other->is_waiting && strcmp(one->record.call, other->record.call) == 0) {
+        text_add(text, "; both ranks are in %s", one->record.call);
     } else {
         add_call_of(view, near, text);
         add_call_of(view, far, text);
@@ -125,14 +125,14 @@ static bool conclude_stalled_link(const struct comm_view *view, int near, int fa
 /* News may queue behind data on a slow link, while the calls go on. */
 static bool advances(const struct comm_view *view, int rank) {
     return !waits_long(view, rank) &&
-           (view->ranks[rank].is_waiting || atomic_load(&view->roster.cards[rank].in_call));
+           (view->ranks[rank].is_waiting || atomic_load(&view->peers.entries[rank].in_call));
 }
 
 /* The ranks of a hidden communicator have the numbers and processes of its parent's. */
 static bool is_or_serves(const struct comm_view *candidate, const struct comm_view *view) {
-    bool serves = candidate->is_hidden && candidate->roster.rank_count == view->roster.rank_count;
-    for (int rank = 0; serves && rank < view->roster.rank_count; rank++) {
-        serves = candidate->roster.cards[rank].pid == view->roster.cards[rank].pid;
+    bool serves = candidate->is_hidden && candidate->peers.rank_count == view->peers.rank_count;
+    for (int rank = 0; serves && rank < view->peers.rank_count; rank++) {
+        serves = candidate->peers.entries[rank].pid == view->peers.entries[rank].pid;
     }
     return serves || candidate == view;
 }
@@ -140,7 +140,7 @@ static bool is_or_serves(const struct comm_view *candidate, const struct comm_vi
 static bool judge_stalled_link(const struct comm_view *view, const struct comm_view *all,
                                struct verdict *verdict) {
     for (const struct comm_view *each = all; each; each = each->next) {
-        const int rank_count = is_or_serves(each, view) ? each->roster.rank_count : 0;
+        const int rank_count = is_or_serves(each, view) ? each->peers.rank_count : 0;
         for (int rank = 0; rank < rank_count; rank++) {
             const int near = each->ranks[rank].stalled_with;
             if (near != NO_RANK && !advances(view, near)) {
@@ -154,7 +154,7 @@ static bool judge_stalled_link(const struct comm_view *view, const struct comm_v
 static bool judge_silence(const struct comm_view *view, struct verdict *verdict) {
     int first = NO_RANK;
     int count = 0;
-    for (int rank = 0; rank < view->roster.rank_count; rank++) {
+    for (int rank = 0; rank < view->peers.rank_count; rank++) {
         if (view->ranks[rank].is_silent && count++ == 0) {
             first = rank;
         }
@@ -162,24 +162,23 @@ static bool judge_silence(const struct comm_view *view, struct verdict *verdict)
     if (count == 0) {
         return false;
     }
-    roster_name(&view->roster, first, &verdict->text);
+    peer_name(&view->peers, first, &verdict->text);
     text_add(&verdict->text, " is not responding, as when its process is stopped");
     if (count > 1) {
-        text_add(&verdict->text, "; in all, %d of %d ranks are not", count,
-                 view->roster.rank_count);
+        text_add(&verdict->text, "; in all, %d of %d ranks are not", count, view->peers.rank_count);
     }
     return conclude(verdict, VERDICT_NOT_RESPONDING, first);
 }
 
 static bool judge_start(const struct comm_view *view, struct verdict *verdict) {
-    const int missing = roster_count_awaited(&view->roster);
+    const int missing = peers_count_awaited(&view->peers);
     if (missing == 0) {
         return false;
     }
     text_add(&verdict->text, "starting: missing %s", missing == 1 ? "rank" : "ranks");
     int listed = 0;
-    for (int rank = 0; rank < view->roster.rank_count && listed < MOST_RANKS_LISTED; rank++) {
-        if (atomic_load(&view->roster.cards[rank].presence) == PRESENCE_AWAITED) {
+    for (int rank = 0; rank < view->peers.rank_count && listed < MOST_RANKS_LISTED; rank++) {
+        if (atomic_load(&view->peers.entries[rank].presence) == PRESENCE_AWAITED) {
             text_add(&verdict->text, "%s %d", listed++ ? "," : "", rank);
         }
     }
@@ -198,8 +197,8 @@ static bool is_same_member(struct member a, struct member b) {
 }
 
 static bool share_a_process(struct member a, struct member b) {
-    const struct card *left = &a.view->roster.cards[a.rank];
-    const struct card *right = &b.view->roster.cards[b.rank];
+    const struct peer *left = &a.view->peers.entries[a.rank];
+    const struct peer *right = &b.view->peers.entries[b.rank];
     return left->pid == right->pid && strcmp(left->host, right->host) == 0;
 }
 
@@ -207,10 +206,10 @@ static bool share_a_process(struct member a, struct member b) {
 static struct member wait_elsewhere(struct member member, const struct comm_view *all) {
     struct member longest = {0};
     for (const struct comm_view *view = all; view; view = view->next) {
-        for (int rank = 0; view != member.view && rank < view->roster.rank_count; rank++) {
+        for (int rank = 0; view != member.view && rank < view->peers.rank_count; rank++) {
             const struct member other = {view, rank};
             if (waits_long(view, rank) && share_a_process(member, other) &&
-                (!longest.view || seen(other)->notice.since < seen(longest)->notice.since)) {
+                (!longest.view || seen(other)->record.since < seen(longest)->record.since)) {
                 longest = other;
             }
         }
@@ -230,16 +229,16 @@ static struct member wait_behind(struct member waiter, int rank, const struct co
 
 /* A group has several blockers. One that is itself held up tells most. */
 static int main_blocker(struct member waiter, const struct comm_view *all) {
-    const struct notice *notice = &seen(waiter)->notice;
-    if (wait_behind(waiter, notice->blocker, all).view) {
-        return notice->blocker;
+    const struct wait_record *record = &seen(waiter)->record;
+    if (wait_behind(waiter, record->blocker, all).view) {
+        return record->blocker;
     }
-    for (int rank = 0; rank < waiter.view->roster.rank_count; rank++) {
-        if (rank_set_has(&notice->blockers, rank) && wait_behind(waiter, rank, all).view) {
+    for (int rank = 0; rank < waiter.view->peers.rank_count; rank++) {
+        if (rank_set_has(&record->blockers, rank) && wait_behind(waiter, rank, all).view) {
             return rank;
         }
     }
-    return notice->blocker;
+    return record->blocker;
 }
 
 static struct member next_wait(struct member waiter, const struct comm_view *all) {
@@ -258,7 +257,7 @@ static struct member find_cycle(struct member start, const struct comm_view *all
 }
 
 static void describe_wait(struct member waiter, const struct comm_view *all, struct text *text) {
-    text_add(text, "waits in %s of ", seen(waiter)->notice.call);
+    text_add(text, "waits in %s of ", seen(waiter)->record.call);
     view_name(waiter.view, text);
     text_add(text, " for rank %d", main_blocker(waiter, all));
 }
@@ -266,17 +265,17 @@ static void describe_wait(struct member waiter, const struct comm_view *all, str
 /* Whether the link would let it go on, if only that worked. */
 static bool waits_for_link(struct member waiter, int blocker) {
     const struct comm_view *view = waiter.view;
-    if (view->roster.cards[waiter.rank].host_token == view->roster.cards[blocker].host_token) {
+    if (view->peers.entries[waiter.rank].host_token == view->peers.entries[blocker].host_token) {
         return false;
     }
     if (seen(waiter)->stalled_with != NO_RANK || view->ranks[blocker].stalled_with != NO_RANK) {
         return true;
     }
-    const struct link_states *own = &seen(waiter)->notice.links;
+    const struct link_states *own = &seen(waiter)->record.links;
     if (!view->ranks[blocker].is_waiting) {
         return rank_set_has(&own->busy, blocker);
     }
-    return !deadlock_links_are_at_rest(own, waiter.rank, &view->ranks[blocker].notice.links,
+    return !deadlock_links_are_at_rest(own, waiter.rank, &view->ranks[blocker].record.links,
                                        blocker);
 }
 
@@ -296,7 +295,7 @@ static bool judge_links_of_cycle(struct member first, const struct comm_view *al
 
 static bool judge_cycle(const struct comm_view *view, const struct comm_view *all,
                         struct verdict *verdict) {
-    for (int rank = 0; rank < view->roster.rank_count; rank++) {
+    for (int rank = 0; rank < view->peers.rank_count; rank++) {
         if (!waits_long(view, rank)) {
             continue;
         }
@@ -311,7 +310,7 @@ static bool judge_cycle(const struct comm_view *view, const struct comm_view *al
         struct member waiter = first;
         do {
             text_add(&verdict->text, "%s", opening);
-            roster_name(&waiter.view->roster, waiter.rank, &verdict->text);
+            peer_name(&waiter.view->peers, waiter.rank, &verdict->text);
             text_add(&verdict->text, " ");
             describe_wait(waiter, all, &verdict->text);
             opening = "; ";
@@ -325,18 +324,18 @@ static bool judge_cycle(const struct comm_view *view, const struct comm_view *al
 /* With no cycle, every chain of waits ends at a rank whose blocker does not wait. */
 static bool judge_wait(const struct comm_view *view, const struct comm_view *all,
                        struct verdict *verdict) {
-    for (int rank = 0; rank < view->roster.rank_count; rank++) {
-        const struct notice *notice = &view->ranks[rank].notice;
-        if (!waits_long(view, rank) || waits_long(view, notice->blocker)) {
+    for (int rank = 0; rank < view->peers.rank_count; rank++) {
+        const struct wait_record *record = &view->ranks[rank].record;
+        if (!waits_long(view, rank) || waits_long(view, record->blocker)) {
             continue;
         }
         struct text *text = &verdict->text;
         text_add(text, "rank %d has waited %.1f s in %s for ", rank,
-                 view->ranks[rank].waited_seconds, notice->call);
-        roster_name(&view->roster, notice->suspect, text);
+                 view->ranks[rank].waited_seconds, record->call);
+        peer_name(&view->peers, record->suspect, text);
         text_add(text, ", which is alive %s",
-                 notice->suspect_has_called ? "and has made that call" : "but has not called");
-        const struct member suspect = {view, notice->suspect};
+                 record->suspect_has_called ? "and has made that call" : "but has not called");
+        const struct member suspect = {view, record->suspect};
         const struct member elsewhere = wait_elsewhere(suspect, all);
         if (elsewhere.view) {
             text_add(text, "; its process ");
@@ -349,7 +348,7 @@ static bool judge_wait(const struct comm_view *view, const struct comm_view *all
 
 static bool judge_stalled_key(const struct comm_view *view, struct verdict *verdict) {
     const struct rank_view *longest = view->ranks;
-    for (int rank = 1; rank < view->roster.rank_count; rank++) {
+    for (int rank = 1; rank < view->peers.rank_count; rank++) {
         if (view->ranks[rank].stalled_seconds > longest->stalled_seconds) {
             longest = &view->ranks[rank];
         }
@@ -359,7 +358,7 @@ static bool judge_stalled_key(const struct comm_view *view, struct verdict *verd
     }
     text_add(&verdict->text, "%s has waited %.1f s for ", longest->stalled_key.call,
              longest->stalled_seconds);
-    roster_name_set(&view->roster, &longest->stalled_key.blockers, &verdict->text);
+    peers_name_set(&view->peers, &longest->stalled_key.blockers, &verdict->text);
     return conclude(verdict, VERDICT_STALLED_KEY, longest->stalled_key.suspect);
 }
 

@@ -13,7 +13,7 @@
 #include "exec/gpu/kernels/meeting.cuh"
 
 /* Between looks at host memory, which would slow a wait that is about to end. */
-constexpr uint32_t tray_patience_cycles = 400000;
+constexpr uint32_t tray_deadline_cycles = 400000;
 
 struct Trays {
     const Meeting &meeting;
@@ -132,7 +132,7 @@ struct Trays {
                 meeting.report_disagreement(venue);
                 has_reported = true;
             }
-        } while (!await_labels(index, tray_patience_cycles));
+        } while (!await_labels(index, tray_deadline_cycles));
         return true;
     }
 
@@ -140,7 +140,7 @@ struct Trays {
     __device__ void collect(Slice &slice, bool is_alone) const {
         const gpu_job &job = venue.job;
         const unsigned stride = is_alone ? 1 : gridDim.x;
-        const uint32_t patience = is_alone ? tray_patience_cycles : suspicious_cycles;
+        const uint32_t deadline = is_alone ? tray_deadline_cycles : suspicious_cycles;
         for (unsigned i = is_alone ? 0 : blockIdx.x; i * GPU_TRAY_SLICE < bytes(); i += stride) {
             const unsigned offset = i * GPU_TRAY_SLICE;
             bool gives_up = false;
@@ -153,7 +153,7 @@ struct Trays {
                 slice.source_count = job.member_count;
                 slice.destination_count = 1;
                 slice.misalignment = tray_job.output % 16;
-                if (RARELY(!await_labels(i, patience))) {
+                if (RARELY(!await_labels(i, deadline))) {
                     store_shared(meeting.desk().has_waited_long, true);
                     gives_up = !is_alone || !wait_long(i);
                 }
