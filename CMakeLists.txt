@@ -38,16 +38,19 @@ endif()
 
 find_package(Threads REQUIRED)
 
-# The native library's code, as an archive that the command and the unit tests link too.
+# The native library, and the same code as an archive that the command and the unit tests link.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
-list(FILTER sources EXCLUDE REGEX "^src/(nccl/|util/version.c$)")
-add_library(rondo_internal STATIC ${sources})
+list(FILTER sources EXCLUDE REGEX "^src/nccl/")
+add_library(rondo_objects OBJECT ${sources})
+target_include_directories(rondo_objects PRIVATE include src)
+
+add_library(rondo_internal STATIC $<TARGET_OBJECTS:rondo_objects>)
 target_include_directories(rondo_internal PUBLIC include src)
 target_link_libraries(rondo_internal PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-add_library(rondo SHARED src/util/version.c)
+add_library(rondo SHARED $<TARGET_OBJECTS:rondo_objects>)
 target_include_directories(rondo PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(rondo PRIVATE -Wl,--whole-archive rondo_internal -Wl,--no-whole-archive)
+target_link_libraries(rondo PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # Its threads may outlive a dlclose, so it is never unloaded.
 target_link_options(rondo PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions)
 set_target_properties(rondo PROPERTIES VERSION ${PROJECT_VERSION}

@@ -120,7 +120,7 @@ def build_twin(prefix: Path, header_prefix: Path, twin: Path) -> None:
     sources = [
         ROOT / "bench/mpi_twin.c",
         ROOT / "tools/rondo/arguments.c",
-        ROOT / "src/util/escape.c",
+        ROOT / "src/util/text.c",
         ROOT / "src/util/types.c",
         *(ROOT / f"tools/rondo/bench/{name}.c" for name in SHARED_WITH_TWIN.split()),
     ]

@@ -16,10 +16,3 @@ file(GLOB page_files CONFIGURE_DEPENDS ${page_folder}/*)
 set_source_files_properties(tools/rondo/analyze/report/html.c PROPERTIES
   OBJECT_DEPENDS "${page_files}"
   COMPILE_DEFINITIONS "PAGE_FOLDER=\"${page_folder}\"")
-
-# With Clang and RONDO_SANITIZE=fuzzer-no-link,address,undefined: the coverage-guided fuzzer.
-if(RONDO_SANITIZE MATCHES fuzzer-no-link)
-  add_executable(fuzz_analyze tests/fuzz/analyze.c src/util/version.c)
-  target_include_directories(fuzz_analyze PRIVATE tests)
-  target_link_libraries(fuzz_analyze PRIVATE rondo_analyze -fsanitize=fuzzer)
-endif()

@@ -1,7 +1,7 @@
 #include "bootstrap/rendezvous.h"
 
 #include "socket/local_socket.h"
-#include "util/siphash.h"
+#include "socket/siphash.h"
 #include "util/status.h"
 #include "util/system.h"
 

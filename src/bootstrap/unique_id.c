@@ -4,9 +4,9 @@
 #include "bootstrap/user_key.h"
 #include "socket/interfaces.h"
 #include "socket/loop.h"
+#include "socket/siphash.h"
 #include "util/descriptors.h"
 #include "util/log.h"
-#include "util/siphash.h"
 #include "util/system.h"
 
 #include <string.h>

@@ -2,7 +2,7 @@
 #include "comm/group.h"
 #include "comm/health.h"
 #include "comm/lanes.h"
-#include "util/fork.h"
+#include "util/process.h"
 
 /* Each call is its own copy of the checks, in which the kind is a constant. */
 #define INLINE static FORCED_INLINE

@@ -7,13 +7,13 @@
 #include "comm/health.h"
 #include "comm/setup.h"
 #include "socket/local_socket.h"
+#include "socket/siphash.h"
 #include "topology/nearest.h"
 #include "transport/plugin/loader.h"
 #include "transport/plugin/offer.h"
 #include "util/descriptors.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
 #include "util/log.h"
-#include "util/siphash.h"
 
 #include <stdlib.h>
 #include <string.h>

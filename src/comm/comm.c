@@ -1,7 +1,7 @@
 #include "comm/comm.h"
 
 #include "comm/health.h"
-#include "util/fork.h"
+#include "util/process.h"
 
 #include <stdlib.h>
 

@@ -2,7 +2,7 @@
 
 #include "bootstrap/all_gather.h"
 #include "comm/health.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
 
 #include <stdio.h>
 #include <stdlib.h>

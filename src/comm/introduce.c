@@ -1,7 +1,7 @@
 #include "comm/introduce.h"
 
 #include "bootstrap/all_gather.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
 #include "util/log.h"
 
 #include <sched.h>

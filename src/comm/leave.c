@@ -3,7 +3,7 @@
 #include "comm/health.h"
 #include "comm/jobs.h"
 #include "util/backoff.h"
-#include "util/fork.h"
+#include "util/process.h"
 
 static bool is_busy(rondo_comm *comm) {
     const rondo_status status = comm_error(comm);

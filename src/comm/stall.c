@@ -3,7 +3,7 @@
 #include "comm/health.h"
 #include "monitor/deadlock.h"
 #include "peers/remote/mirror.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
 #include "util/log.h"
 
 /* Most waits are over before these, and are spared the cost. */

@@ -3,8 +3,8 @@
 #include "comm/comm.h"
 #include "trace/marks.h"
 #include "transport/tcp/tcp_carrier.h"
-#include "util/fork.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
+#include "util/process.h"
 
 #include <stdio.h>
 

@@ -1,6 +1,6 @@
 #include "gpu/driver.h"
 
-#include "util/symbols.h"
+#include "util/system.h"
 #include "util/util.h"
 
 #include <dlfcn.h>

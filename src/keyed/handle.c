@@ -1,7 +1,7 @@
 #include "keyed/handle.h"
 
 #include "util/backoff.h"
-#include "util/fork.h"
+#include "util/process.h"
 
 _Thread_local bool is_keyed_thread;
 

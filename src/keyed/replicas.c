@@ -3,7 +3,7 @@
 
 #include "comm/group.h"
 #include "keyed/groups.h"
-#include "util/fork.h"
+#include "util/process.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 
 #include "gpu/context.h"
 #include "progress/request.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
 
 #include <stdlib.h>
 #include <string.h>

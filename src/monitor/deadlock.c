@@ -1,6 +1,6 @@
 #include "monitor/deadlock.h"
 
-#include "util/hash.h"
+#include "util/hash_table.h"
 
 #include <stdlib.h>
 

@@ -22,13 +22,14 @@
 #ifndef RONDO_PLAN_PLAN_H
 #define RONDO_PLAN_PLAN_H
 
-#include "plan/depth.h"
 #include "plan/placement.h"
 #include "util/types.h"
 
 #include <stdbool.h>
 
 enum {
+    /* How many messages a link holds in each direction. The plan checker runs at this depth. */
+    LINK_DEPTH = 8,
     PLAN_BATCH_TILES = LINK_DEPTH / 2
 };
 

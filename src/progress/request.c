@@ -3,7 +3,7 @@
 #include "peers/deadline.h"
 #include "trace/states.h"
 #include "util/doorbell.h"
-#include "util/fork.h"
+#include "util/process.h"
 #include "util/status.h"
 
 #include <math.h>

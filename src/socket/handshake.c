@@ -1,7 +1,7 @@
 #include "socket/handshake.h"
 
+#include "socket/siphash.h"
 #include "socket/tcp.h"
-#include "util/siphash.h"
 
 #include <errno.h>
 #include <sys/socket.h>

@@ -3,8 +3,8 @@
 #include "socket/discovery.h"
 #include "socket/tcp.h"
 #include "util/descriptors.h"
-#include "util/fork.h"
 #include "util/log.h"
+#include "util/process.h"
 #include "util/system.h"
 
 #include <errno.h>

@@ -1,6 +1,6 @@
 #include "socket/local_socket.h"
 
-#include "util/hash.h"
+#include "util/hash_table.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

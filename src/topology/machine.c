@@ -4,7 +4,7 @@ static const struct distance unknown_distance = {SCOPE_UNKNOWN, 0};
 
 #ifdef RONDO_HAS_HWLOC
 
-#include "util/symbols.h"
+#include "util/system.h"
 #include "util/util.h"
 
 #include <dlfcn.h>

@@ -1,7 +1,7 @@
 #include "topology/nvlink.h"
 
 #include "topology/nvml.h"
-#include "util/symbols.h"
+#include "util/system.h"
 #include "util/util.h"
 
 #include <dlfcn.h>

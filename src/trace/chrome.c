@@ -3,7 +3,7 @@
 
 #include "trace/printer.h"
 #include "util/clock.h"
-#include "util/escape.h"
+#include "util/text.h"
 #include "util/types.h"
 
 #include <errno.h>

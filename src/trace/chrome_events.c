@@ -1,6 +1,6 @@
 /* Prints each type of event, on its thread or on a track. */
 #include "trace/printer.h"
-#include "util/escape.h"
+#include "util/text.h"
 #include "util/types.h"
 
 #include <inttypes.h>

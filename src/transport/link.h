@@ -17,7 +17,7 @@
 #define RONDO_TRANSPORT_LINK_H
 
 #include "peers/signature.h"
-#include "plan/depth.h"
+#include "plan/plan.h"
 #include "util/doorbell.h"
 #include "util/util.h"
 

@@ -1,6 +1,6 @@
 #include "util/log.h"
 
-#include "util/hash.h"
+#include "util/hash_table.h"
 #include "util/status.h"
 #include "util/util.h"
 

@@ -1,9 +1,10 @@
 #include "util/process.h"
 
-#include "util/hash.h"
+#include "util/hash_table.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,4 +58,14 @@ bool process_has_ended(const struct process *process) {
         return false;
     }
     return (kill((pid_t)process->pid, 0) != 0 && errno == ESRCH) || is_zombie(process->pid);
+}
+
+unsigned fork_generation;
+
+static void enter_child(void) {
+    fork_generation++;
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, enter_child);
 }

@@ -1,4 +1,4 @@
-/* Tells whether another process has ended, with no right to it beyond reading /proc. */
+/* Which process this is, and whether another has ended. It needs no right but to read /proc. */
 #ifndef RONDO_UTIL_PROCESS_H
 #define RONDO_UTIL_PROCESS_H
 
@@ -17,5 +17,11 @@ uint64_t process_machine(void);
 
 /* False whenever it cannot be told, as for a process in another scope. */
 bool process_has_ended(const struct process *process);
+
+/*
+ * A forked child has copies of its parent's communicators, which it must leave alone. This differs
+ * between a process and its children, and changes only while there is one thread.
+ */
+extern unsigned fork_generation;
 
 #endif

@@ -1,5 +1,6 @@
 #include "util/status.h"
 
+#include "rondo.h"
 #include "util/log.h"
 
 #include <errno.h>
@@ -84,4 +85,11 @@ const char *rondo_status_string(rondo_status status) {
         [RONDO_ERROR_INTERNAL] = "internal error",
     };
     return (size_t)status < sizeof strings / sizeof *strings ? strings[status] : "unknown status";
+}
+
+#define QUOTED(text) #text
+#define DOTTED(major, minor, patch) QUOTED(major) "." QUOTED(minor) "." QUOTED(patch)
+
+const char *rondo_version(void) {
+    return DOTTED(RONDO_VERSION_MAJOR, RONDO_VERSION_MINOR, RONDO_VERSION_PATCH);
 }

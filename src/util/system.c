@@ -2,11 +2,13 @@
 
 #include "util/status.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/resource.h>
@@ -90,4 +92,17 @@ void descriptor_close(int *descriptor) {
         close(*descriptor);
         *descriptor = -1;
     }
+}
+
+const char *symbols_bind(void *library, const struct symbol *symbols, size_t count,
+                         void *functions) {
+    const char *missing = NULL;
+    for (size_t i = 0; i < count; i++) {
+        void *function = dlsym(library, symbols[i].name);
+        if (!function) {
+            missing = symbols[i].name;
+        }
+        memcpy((char *)functions + symbols[i].offset, &function, sizeof function);
+    }
+    return missing;
 }

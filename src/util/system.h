@@ -23,4 +23,16 @@ rondo_status memory_file_map(int file, size_t offset, size_t bytes, void **memor
 /* Closes *descriptor unless it is -1, and sets it to -1. */
 void descriptor_close(int *descriptor);
 
+struct symbol {
+    const char *name;
+    size_t offset; /* of its member */
+};
+
+/*
+ * Fills a struct of function pointers from a library that was loaded at run time. Returns the name
+ * of a symbol that is missing, whose member is then NULL, or NULL if none is.
+ */
+const char *symbols_bind(void *library, const struct symbol *symbols, size_t count,
+                         void *functions);
+
 #endif

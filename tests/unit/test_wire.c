@@ -3,11 +3,11 @@
 #include "peers/remote/mirror.h"
 #include "socket/handshake.h"
 #include "socket/interfaces.h"
+#include "socket/siphash.h"
 #include "support/harness.h"
 #include "support/scenarios.h"
 #include "transport/tcp/tcp_carrier.h"
 #include "util/log.h"
-#include "util/siphash.h"
 
 #include <stdlib.h>
 #include <string.h>

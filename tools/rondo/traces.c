@@ -2,7 +2,7 @@
 
 #include "rondo/arguments.h"
 #include "trace/files.h"
-#include "util/escape.h"
+#include "util/text.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -4,7 +4,7 @@
  * transfer lane's position counts messages. The collectives' lane counts loads.
  */
 #include "exec/gpu/ferry_state.h"
-#include "plan/depth.h"
+#include "plan/plan.h"
 #include "util/backoff.h"
 
 #include <stdlib.h>

@@ -4,7 +4,7 @@
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
 #include "rondo/traces.h"
-#include "util/escape.h"
+#include "util/text.h"
 #include "util/util.h"
 
 #include <getopt.h>

@@ -1,6 +1,6 @@
 #include "rondo/analyze/names.h"
 
-#include "util/hash.h"
+#include "util/hash_table.h"
 #include "util/util.h"
 
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "rondo/bench/report.h"
 
 #include "rondo/bench/fatal.h"
-#include "util/escape.h"
+#include "util/text.h"
 #include "util/util.h"
 
 #include <errno.h>

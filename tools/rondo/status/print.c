@@ -1,6 +1,6 @@
 /* The tables and the JSON of `rondo status`. */
 #include "rondo/status/status.h"
-#include "util/escape.h"
+#include "util/text.h"
 
 #include <stdint.h>
 #include <stdio.h>

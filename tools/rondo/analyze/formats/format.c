@@ -1,7 +1,7 @@
 #include "rondo/analyze/formats/format.h"
 
 #include "rondo/analyze/input/decimal.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
 
 struct rank *reading_add_rank(struct reading *reading, int64_t number, struct markers *markers,
                               bool is_clipped) {

@@ -1,7 +1,7 @@
 /* PyTorch's profiler, in the spellings of 2021 and of today. */
 #include "rondo/analyze/formats/kernels.h"
 #include "rondo/analyze/input/decimal.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
 #include "util/util.h"
 
 #include <inttypes.h>

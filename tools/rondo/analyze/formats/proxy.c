@@ -1,7 +1,7 @@
 /* NCCL's proxy profile, and the example profiler plugin that replaced it in NCCL 2.23. */
 #include "rondo/analyze/formats/format.h"
 #include "rondo/analyze/formats/phases.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
 #include "util/util.h"
 
 enum {

@@ -1,7 +1,7 @@
 /* Rondo's own traces. */
 #include "rondo/analyze/formats/format.h"
 #include "rondo/analyze/formats/phases.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
 
 #include <inttypes.h>
 

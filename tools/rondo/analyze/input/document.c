@@ -1,6 +1,6 @@
 #include "rondo/analyze/input/document.h"
 
-#include "util/hash.h"
+#include "util/hash_table.h"
 
 enum token document_reject(struct document *document, struct scanner *scanner, const char *why) {
     document->is_foreign |= scanner->error.length == 0;

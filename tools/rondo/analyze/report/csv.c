@@ -1,5 +1,5 @@
 #include "rondo/analyze/report/report.h"
-#include "util/escape.h"
+#include "util/text.h"
 
 #include <inttypes.h>
 #include <string.h>

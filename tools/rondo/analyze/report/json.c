@@ -1,6 +1,6 @@
 #include "rondo/analyze/formats/format.h"
 #include "rondo/analyze/report/report.h"
-#include "util/escape.h"
+#include "util/text.h"
 
 #include <inttypes.h>
 

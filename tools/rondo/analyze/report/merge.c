@@ -3,7 +3,7 @@
 #include "rondo/analyze/formats/format.h"
 #include "rondo/analyze/progress.h"
 #include "rondo/analyze/report/report.h"
-#include "util/escape.h"
+#include "util/text.h"
 
 #include <inttypes.h>
 #include <stdio_ext.h>

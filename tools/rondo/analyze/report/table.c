@@ -2,7 +2,7 @@
 #include "rondo/analyze/report/report.h"
 #include "rondo/analyze/units.h"
 #include "util/clock.h"
-#include "util/escape.h"
+#include "util/text.h"
 
 #include <inttypes.h>
 

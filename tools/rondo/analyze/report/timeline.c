@@ -4,7 +4,7 @@
  */
 #include "rondo/analyze/kinds.h"
 #include "rondo/analyze/report/report.h"
-#include "util/escape.h"
+#include "util/text.h"
 #include "util/util.h"
 
 #include <inttypes.h>

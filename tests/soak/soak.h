@@ -5,7 +5,7 @@
 #include "rondo.h"
 #include "support/scenarios.h"
 #include "util/clock.h"
-#include "util/hash.h"
+#include "util/hash_table.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>

@@ -1,4 +1,4 @@
-#include "util/siphash.h"
+#include "socket/siphash.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* SipHash-2-4 with 128 bits of output: a keyed hash that proves knowledge of the key. */
-#ifndef RONDO_UTIL_SIPHASH_H
-#define RONDO_UTIL_SIPHASH_H
+#ifndef RONDO_SOCKET_SIPHASH_H
+#define RONDO_SOCKET_SIPHASH_H
 
 #include <stddef.h>
 #include <stdint.h>
