@@ -5,6 +5,15 @@
 
 #include <stdlib.h>
 
+static void name_rank(const void *owner, struct text *text) {
+    const rondo_comm *comm = owner;
+    if (comm->is_shrunk && !atomic_load(&comm->is_set_up)) {
+        text_add(text, "rank %d" OF_THE_PARENT, comm->parent_ranks[comm->rank]);
+    } else {
+        text_add(text, "rank %d", comm->rank);
+    }
+}
+
 rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
     rondo_comm *made = calloc(1, sizeof *made);
     if (!made) {
@@ -25,6 +34,11 @@ rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
     made->handle = handle;
     made->options = *options;
     made->fork_generation = fork_generation;
+    made->health.name = made->options.name;
+    made->health.is_silent = options->is_inner;
+    made->health.traced = &made->traced;
+    made->health.name_rank = name_rank;
+    made->health.owner = made;
     atomic_init(&made->status, RONDO_IN_PROGRESS);
     atomic_init(&made->references, 1);
     pthread_mutex_init(&made->status_lock, NULL);

@@ -12,6 +12,7 @@
 #include "comm/watch.h"
 #include "exec/gpu/executor.h"
 #include "exec/host/executor.h"
+#include "monitor/health.h"
 #include "monitor/watcher.h"
 #include "peers/segment.h"
 #include "plan/placement.h"
@@ -38,11 +39,15 @@ struct shrinkage {
 };
 
 struct rondo_comm {
-    /*
-     * RONDO_IN_PROGRESS, then RONDO_OK, then the first error. It is stored under `status_lock`
-     * after what it announces (the set-up, or `failure`), so whoever loads it may read those.
-     */
-    _Atomic rondo_status status;
+    union {
+        struct health health;
+        struct { /* the same, for code that has yet to use `health` */
+            _Atomic rondo_status status;
+            struct failure failure;
+            atomic_bool revoked;
+            pthread_mutex_t status_lock;
+        };
+    };
 
     rondo_comm *handle; /* what users hold, and the public calls take: see util/handles.h */
     unsigned fork_generation;
@@ -86,11 +91,8 @@ struct rondo_comm {
     struct supervisor supervisor; /* of an inner communicator */
     const char *key;              /* of the (first) keyed operation that it is running, else NULL */
 
-    pthread_mutex_t status_lock;
     bool is_signed_in;
     atomic_bool is_set_up;
-    atomic_bool revoked; /* set after `status` has become an error */
-    struct failure failure;
 
     pthread_mutex_t setup_lock; /* held throughout the set-up, and to close */
     atomic_int references;      /* the handle's, and one for each task or set-up that names it */
@@ -104,6 +106,21 @@ struct rondo_comm {
 
 static inline bool comm_runs_on_gpu(const rondo_comm *comm) {
     return comm->gpu && !comm->is_ferried;
+}
+
+static inline rondo_status comm_check_usable(const rondo_comm *comm) {
+    const rondo_status status = health_status(&comm->health);
+    if (UNLIKELY(status == RONDO_IN_PROGRESS)) {
+        return fail(RONDO_ERROR_ARGUMENT, "comm is still being made");
+    }
+    return status;
+}
+
+/* The check of a call that moves data. */
+static inline rondo_status comm_check_ready(const rondo_comm *comm, const char *call) {
+    RETURN_IF_FAILED(comm_check_usable(comm));
+    return UNLIKELY(comm->finalized) ? fail(RONDO_ERROR_USAGE, "%s: comm was finalized", call)
+                                     : RONDO_OK;
 }
 
 /* comm.c: its memory */

@@ -76,9 +76,10 @@ static rondo_status begin(struct setup *setup) {
 rondo_status comm_create_inner(rondo_comm **inner, rondo_comm *parent,
                                const struct comm_options *options, uint64_t number) {
     struct setup *setup;
-    RETURN_IF_FAILED(setup_new(&setup, options, parent, inner));
-    setup->comm->options.is_inner = true;
-    setup->comm->options.nonblocking = true;
+    struct comm_options own = *options;
+    own.is_inner = true;
+    own.nonblocking = true;
+    RETURN_IF_FAILED(setup_new(&setup, &own, parent, inner));
     derive_inner(setup, number);
     *inner = setup->comm;
     const rondo_status status = setups_run(setup);

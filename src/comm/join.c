@@ -136,6 +136,7 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
     cause_add_peers(&comm->peers);
     pthread_mutex_lock(&comm->status_lock);
     comm->is_signed_in = true;
+    comm->health.peers = &comm->peers;
     if (atomic_load(&comm->status) != RONDO_IN_PROGRESS) {
         peers_depart(&comm->peers, PRESENCE_ABORTED, NULL);
     }

@@ -87,7 +87,8 @@ rondo_status comm_revoke(rondo_comm *comm) {
     if (!atomic_load(&comm->is_set_up)) {
         return group_note(comm_check_usable(comm));
     }
-    comm_record_revocation(comm);
+    health_revoke(&comm->health);
+    atomic_fetch_add(&comm->revocations, 1);
     end_work(comm);
     return RONDO_OK;
 }

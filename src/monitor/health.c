@@ -1,0 +1,81 @@
+#include "monitor/health.h"
+
+#include "util/log.h"
+
+#include <stdio.h>
+
+#define REVOKED "the communicator was revoked"
+
+rondo_status health_recall_error(const struct health *health) {
+    const bool is_revoked = atomic_load(&health->is_revoked);
+    status_remember(is_revoked ? REVOKED : health->failure.text);
+    return is_revoked ? RONDO_ERROR_USAGE : health->failure.status;
+}
+
+static void print(const struct health *health, const char *error) {
+    struct text place = {0};
+    if (health->name[0]) {
+        text_add(&place, "communicator %s ", health->name);
+    }
+    text_add(&place, "on ");
+    health->name_rank(health->owner, &place);
+    log_error("%s: %s", place.string, error);
+}
+
+static rondo_status record(struct health *health, rondo_status status, const char *text,
+                           enum presence presence, bool is_news) {
+    pthread_mutex_lock(&health->lock);
+    if (!health_has_failed(health)) {
+        health->failure.status = status;
+        snprintf(health->failure.text, sizeof health->failure.text, "%s", text);
+        /* Before the error shows, since the user may end the process as soon as it does. */
+        if (is_news && !health->is_silent) {
+            print(health, text);
+        }
+        if (!health->is_silent && status_names_culprit(status)) {
+            cause_post(health->peers, text);
+        }
+        /* Likewise: once the call returns, a peer must not trust this rank's buffers. */
+        if (health->peers) {
+            peers_depart(health->peers, presence, &health->failure);
+        }
+        trace_failure(health->traced, text, presence == PRESENCE_FAILED);
+        atomic_store(&health->status, status);
+        if (health->peers) {
+            doorbell_wake(&peers_own_entry(health->peers)->caller_doorbell);
+        }
+    }
+    pthread_mutex_unlock(&health->lock);
+    return health_status(health);
+}
+
+rondo_status health_fail(struct health *health, rondo_status status, const char *text) {
+    return record(health, status, text, PRESENCE_FAILED, true);
+}
+
+rondo_status health_record(struct health *health, rondo_status status, const char *text) {
+    const enum presence presence =
+        status == RONDO_ERROR_ABORTED ? PRESENCE_ABORTED : PRESENCE_FAILED;
+    return record(health, status, text, presence, false);
+}
+
+rondo_status health_fail_with_last_error(struct health *health, rondo_status status) {
+    /* It was logged as a warning, which RONDO_LOG may have hidden. */
+    return record(health, status, rondo_last_error(), PRESENCE_FAILED,
+                  !log_reaches_stderr(LOG_WARN));
+}
+
+rondo_status health_fail_for_absence(struct health *health, int peer, const char *what) {
+    const struct peer_table *peers = health->peers;
+    struct text text = {0};
+    const rondo_status status = peer_explain_absence(peers, peer, &text);
+    if (atomic_load(&peers->entries[peer].presence) != PRESENCE_FAILED && !health->is_silent) {
+        text_add(&text, "; rank %d needed it for %s", peers->rank, what);
+    }
+    return health_fail(health, status, text.string);
+}
+
+void health_revoke(struct health *health) {
+    record(health, RONDO_ERROR_USAGE, REVOKED, PRESENCE_REVOKED, false);
+    atomic_store(&health->is_revoked, true);
+}

@@ -1,0 +1,73 @@
+/*
+ * One rank's error in a communicator. The first error stands for good: it is printed once, posted
+ * to the other ranks, and returned by every later call. Any thread may raise it.
+ *
+ * Ordering. `status` is stored under `lock` after what it announces (the set-up, or `failure`), so
+ * whoever loads it may read those without the lock.
+ */
+#ifndef RONDO_MONITOR_HEALTH_H
+#define RONDO_MONITOR_HEALTH_H
+
+#include "peers/peer_table.h"
+#include "trace/session.h"
+#include "util/status.h"
+
+struct health {
+    _Atomic rondo_status status; /* RONDO_IN_PROGRESS, then RONDO_OK, then the first error */
+    struct failure failure;
+    atomic_bool is_revoked; /* set after `status` has become an error, which it then hides */
+    pthread_mutex_t lock;
+    struct peer_table *peers; /* NULL until the rank has signed in */
+
+    /* The owner sets these. */
+    const char *name;
+    bool is_silent; /* whoever made the communicator reports its errors */
+    const struct traced_comm *traced;
+    /* Adds "rank 3". It is called under `lock`. */
+    void (*name_rank)(const void *owner, struct text *text);
+    void *owner;
+};
+
+rondo_status health_recall_error(const struct health *health);
+
+/* An error also becomes this thread's last error. */
+static inline rondo_status health_status(const struct health *health) {
+    const rondo_status status = atomic_load_explicit(&health->status, memory_order_acquire);
+    return UNLIKELY(status > RONDO_IN_PROGRESS) ? health_recall_error(health) : status;
+}
+
+/* The communicator is set up and has no error. This leaves the thread's last error alone. */
+static inline bool health_is_ok(const struct health *health) {
+    return atomic_load(&health->status) == RONDO_OK;
+}
+
+/* If so, `failure` may be read. This leaves the thread's last error alone. */
+static inline bool health_has_failed(const struct health *health) {
+    return atomic_load(&health->status) > RONDO_IN_PROGRESS;
+}
+
+/* As health_status, for the waits of a set-up. */
+static inline rondo_status health_check_not_failed(const struct health *health) {
+    return health_has_failed(health) ? health_recall_error(health) : RONDO_OK;
+}
+
+/*
+ * These keep the first error, tell the other ranks, and return the error that stands.
+ * health_fail writes the text to stderr; health_record is for a text that is there already.
+ */
+rondo_status health_fail(struct health *health, rondo_status status, const char *text);
+rondo_status health_record(struct health *health, rondo_status status, const char *text);
+
+/* Likewise, for the error that `fail` has just reported on this thread. */
+rondo_status health_fail_with_last_error(struct health *health, rondo_status status);
+
+/*
+ * Likewise, for a peer that is gone. `what` is the call that needed it. Look for a mismatch first,
+ * since the peer may have left because it thought that it was done.
+ */
+rondo_status health_fail_for_absence(struct health *health, int peer, const char *what);
+
+/* Like a failure, but the user's own doing. */
+void health_revoke(struct health *health);
+
+#endif
