@@ -29,8 +29,8 @@ bool algo_keeps_order(enum algorithm algorithm, const struct plan_shape *shape) 
 }
 
 struct plan_shape algo_shape(const struct algo_request *request, int rank, int root) {
-    const struct algo_job job = cost_job(request);
-    struct plan_shape shape = job_shape(&job);
+    const struct algo_call call = cost_call(request);
+    struct plan_shape shape = call_shape(&call);
     shape.rank = rank;
     shape.root = root;
     shape.any_order &= shape.placement != NULL; /* so that one host needs one plan for all types */
@@ -43,12 +43,12 @@ static const struct algorithm_info *info_for(enum algorithm algorithm, int rank_
     return rank_count == 1 && !info->on_device ? &algo_one_shot : info;
 }
 
-/* A small job may use any plan. An all-to-all must at least reach every host. */
-static int most_connections(const struct algo_job *job) {
-    if (job->kind == KIND_ALL_TO_ALL) {
-        return max_int(127, job->placement->host_count);
+/* A small call may use any plan. An all-to-all must at least reach every host. */
+static int most_connections(const struct algo_call *call) {
+    if (call->kind == KIND_ALL_TO_ALL) {
+        return max_int(127, call->placement->host_count);
     }
-    return max_int(15, 2 * doublings(job->rank_count));
+    return max_int(15, 2 * doublings(call->rank_count));
 }
 
 struct estimate {
@@ -59,22 +59,22 @@ struct estimate {
 static struct estimate estimate(enum algorithm algorithm, const struct algo_request *request) {
     const struct estimate never = {.microseconds = INFINITY};
     const struct algorithm_info *info = info_for(algorithm, request->rank_count);
-    const struct algo_job job = cost_job(request);
+    const struct algo_call call = cost_call(request);
     if (!algo_has_plan(algorithm, request->kind) || info->on_device != request->on_device ||
-        (info->reorders && !job.any_order) ||
-        (algorithm_table[algorithm]->needs_hosts && !job.placement)) {
+        (info->reorders && !call.any_order) ||
+        (algorithm_table[algorithm]->needs_hosts && !call.placement)) {
         return never;
     }
-    struct algo_load load = info->load(&job);
+    struct algo_load load = info->load(&call);
     if (load.message_chunks > MOST_MESSAGE_CHUNKS) {
         return never;
     }
-    if (job.placement && info->network_load) {
-        load.network = info->network_load(&job, &load);
+    if (call.placement && info->network_load) {
+        load.network = info->network_load(&call, &load);
     }
     return (struct estimate){.microseconds = cost_microseconds(request, &load),
                              .is_dense =
-                                 job.placement && load.network.links > most_connections(&job)};
+                                 call.placement && load.network.links > most_connections(&call)};
 }
 
 double algo_estimate(enum algorithm algorithm, const struct algo_request *request) {

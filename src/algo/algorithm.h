@@ -13,13 +13,13 @@
 /* Only one_shot and mapped are asked to build for a single rank. */
 typedef void algo_build_function(struct plan_builder *builder, const struct plan_shape *shape);
 
-/* The part of the whole load that crosses the network, for a job that spans hosts. */
-typedef struct network_load algo_network_function(const struct algo_job *job,
+/* The part of the whole load that crosses the network, for a call that spans hosts. */
+typedef struct network_load algo_network_function(const struct algo_call *call,
                                                   const struct algo_load *whole);
 
 struct algorithm_info {
     algo_build_function *build[KIND_COUNT]; /* NULL for a kind that it does not serve */
-    struct algo_load (*load)(const struct algo_job *job);
+    struct algo_load (*load)(const struct algo_call *call);
     algo_network_function *network_load; /* NULL if `load` fills that in */
     bool reorders;                       /* it combines in an order that is not the contract's */
     bool on_device;
@@ -79,8 +79,8 @@ static inline int doublings(int value) {
 }
 
 /* The levels of a tree or a butterfly on true rank numbers at which partners may be remote. */
-static inline int levels_across_hosts(const struct algo_job *job) {
-    return doublings(job->rank_count) - doublings(job->placement->block_size);
+static inline int levels_across_hosts(const struct algo_call *call) {
+    return doublings(call->rank_count) - doublings(call->placement->block_size);
 }
 
 /* The most aligned blocks, each of which exchanges its own data, that one host has. */

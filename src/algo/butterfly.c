@@ -6,7 +6,7 @@
 
 #include "algo/algorithm.h"
 
-/* The nodes that this rank plays: its team, and perhaps a ghost. */
+/* The nodes that this rank plays: its team, and perhaps a virtual node. */
 struct roles {
     int count;
     int nodes[2];
@@ -17,19 +17,19 @@ static int half_width(const struct butterfly *self) {
     return (1 << doublings(self->teams->count)) / 2;
 }
 
-static bool is_ghost(const struct butterfly *self, int node) {
+static bool is_virtual(const struct butterfly *self, int node) {
     return node >= self->teams->count;
 }
 
 static int player_of(const struct butterfly *self, int node) {
-    const int team = is_ghost(self, node) ? node - half_width(self) : node;
-    return team_rank_in_seat(self->teams, team, self->slice);
+    const int team = is_virtual(self, node) ? node - half_width(self) : node;
+    return team_rank_at_index(self->teams, team, self->slice);
 }
 
 static struct roles roles_of(const struct butterfly *self) {
     const int above = self->team + half_width(self);
-    const bool plays_ghost = self->team < half_width(self) && is_ghost(self, above);
-    return (struct roles){.count = 1 + plays_ghost, .nodes = {self->team, above}};
+    const bool plays_virtual = self->team < half_width(self) && is_virtual(self, above);
+    return (struct roles){.count = 1 + plays_virtual, .nodes = {self->team, above}};
 }
 
 int butterfly_cell_of(int team, int cell_count) {
@@ -55,13 +55,13 @@ static int most_parts(const struct butterfly *self, int distance) {
 
 /* Whether the levels below `distance` have brought `node` any team's input. */
 static bool has_sums(const struct butterfly *self, int node, int distance) {
-    return !is_ghost(self, node & ~(distance - 1));
+    return !is_virtual(self, node & ~(distance - 1));
 }
 
 /* Whether anybody needs what `node` would combine at this level. */
 static bool is_needed(const struct butterfly *self, int node, int distance) {
     if (self->target == EVERY_TEAM) {
-        return distance < half_width(self) || !is_ghost(self, node);
+        return distance < half_width(self) || !is_virtual(self, node);
     }
     const int unhalved_levels = (2 * distance - 1) & ~(self->cell_count - 1);
     return ((node ^ self->target) & unhalved_levels) == 0;
@@ -141,10 +141,11 @@ void butterfly_combine(const struct butterfly *butterfly, struct store own, stru
     }
 }
 
-/* A ghost shares its player's results, so it takes none unless it is on the way to the target. */
+/* A virtual node shares its player's results, so it takes none unless it is on the way to the
+ * target. */
 static bool takes_results(const struct butterfly *self, int node, int distance) {
     if (self->target == EVERY_TEAM) {
-        return !is_ghost(self, node);
+        return !is_virtual(self, node);
     }
     return ((node ^ self->target) & ~(distance - 1)) == 0;
 }

@@ -1,10 +1,11 @@
 /*
- * What the agents of one slice do among themselves. At distance 1, 2, 4, ... each combines with a
+ * What the owners of one slice do among themselves. At distance 1, 2, 4, ... each combines with a
  * partner, which is the contract's order. At the first levels partners take half of the chunks
  * each, which saves bytes. At the others both combine all that is left, which saves hops.
  *
- * The nodes are the teams, and then ghosts up to a power of two. A ghost has no input, and is
- * played by the team half the width below it. So an agent has at most two links for each level.
+ * The nodes are the teams, and then virtual nodes up to a power of two. A virtual node has no
+ * input, and is played by the team half the width below it. So an owner has at most two links for
+ * each level.
  */
 #ifndef RONDO_ALGO_BUTTERFLY_H
 #define RONDO_ALGO_BUTTERFLY_H

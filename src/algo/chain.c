@@ -48,8 +48,8 @@ static void reduce(struct plan_builder *builder, const struct plan_shape *shape)
     }
 }
 
-static struct algo_load load(const struct algo_job *job) {
-    const int hops = job->rank_count - 1;
+static struct algo_load load(const struct algo_call *call) {
+    const int hops = call->rank_count - 1;
     const int links = hops > 1 ? 2 : 1;
     return (struct algo_load){
         .hops = hops,
@@ -57,16 +57,17 @@ static struct algo_load load(const struct algo_job *job) {
         .one_way = true,
         .links = links,
         .messages = links,
-        .message_bytes = job->partial_bytes,
-        .moved_bytes = links * job->partial_bytes,
-        .combined_bytes = job->kind == KIND_REDUCE ? job->partial_bytes + job->bytes : 0,
+        .message_bytes = call->partial_bytes,
+        .moved_bytes = links * call->partial_bytes,
+        .combined_bytes = call->kind == KIND_REDUCE ? call->partial_bytes + call->bytes : 0,
         .busy_ranks = 2.0 * hops / links,
     };
 }
 
-static struct network_load network_load(const struct algo_job *job, const struct algo_load *whole) {
+static struct network_load network_load(const struct algo_call *call,
+                                        const struct algo_load *whole) {
     return (struct network_load){
-        .hops = min_int(whole->hops, job->placement->host_count),
+        .hops = min_int(whole->hops, call->placement->host_count),
         .links = whole->links,
         .messages = whole->messages,
         .senders = 1,

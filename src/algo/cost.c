@@ -46,11 +46,11 @@ static bool order_matters(const struct algo_request *request) {
            request->op != OP_MIN && request->op != OP_MAX;
 }
 
-struct algo_job cost_job(const struct algo_request *request) {
+struct algo_call cost_call(const struct algo_request *request) {
     const struct kind_info *kind = &kind_table[request->kind];
     const struct type_info *type = &type_table[request->type];
     const double count = request->kind == KIND_BARRIER ? 0 : (double)request->count;
-    return (struct algo_job){
+    return (struct algo_call){
         .kind = request->kind,
         .rank_count = request->rank_count,
         .placement = placement_spans_hosts(request->placement) ? request->placement : NULL,

@@ -9,7 +9,7 @@ enum {
 };
 
 /* A request, in the terms that an algorithm's load depends on. */
-struct algo_job {
+struct algo_call {
     enum kind kind;
     int rank_count;
     const struct placement *placement; /* NULL unless it spans hosts */
@@ -18,11 +18,11 @@ struct algo_job {
     double partial_bytes; /* of as many partial results; `bytes` if nothing is reduced */
 };
 
-static inline struct plan_shape job_shape(const struct algo_job *job) {
-    return (struct plan_shape){.kind = job->kind,
-                               .rank_count = job->rank_count,
-                               .placement = job->placement,
-                               .any_order = job->any_order};
+static inline struct plan_shape call_shape(const struct algo_call *call) {
+    return (struct plan_shape){.kind = call->kind,
+                               .rank_count = call->rank_count,
+                               .placement = call->placement,
+                               .any_order = call->any_order};
 }
 
 /* How much of a load crosses the network. */
@@ -49,7 +49,7 @@ struct algo_load {
     struct network_load network;
 };
 
-struct algo_job cost_job(const struct algo_request *request);
+struct algo_call cost_call(const struct algo_request *request);
 
 double cost_microseconds(const struct algo_request *request, const struct algo_load *load);
 

@@ -56,11 +56,11 @@ static void broadcast(struct plan_builder *builder, const struct plan_shape *sha
     }
 }
 
-static struct algo_load load(const struct algo_job *job) {
-    const int peers = job->rank_count - 1;
-    int chunk_count = job->rank_count;
+static struct algo_load load(const struct algo_call *call) {
+    const int peers = call->rank_count - 1;
+    int chunk_count = call->rank_count;
     int messages = 0;
-    switch (job->kind) {
+    switch (call->kind) {
     case KIND_ALL_REDUCE:
         messages = 4 * peers;
         break;
@@ -72,17 +72,17 @@ static struct algo_load load(const struct algo_job *job) {
         messages = 2 * peers - 1;
         break;
     default:
-        return algo_one_shot.load(job);
+        return algo_one_shot.load(call);
     }
-    const double chunk_bytes = job->bytes / chunk_count;
+    const double chunk_bytes = call->bytes / chunk_count;
     return (struct algo_load){
         .hops = 2,
         .links = peers,
         .messages = messages,
         .message_bytes = chunk_bytes,
         .moved_bytes = messages * chunk_bytes,
-        .combined_bytes = kind_table[job->kind].reduces ? job->bytes : 0,
-        .busy_ranks = job->rank_count,
+        .combined_bytes = kind_table[call->kind].reduces ? call->bytes : 0,
+        .busy_ranks = call->rank_count,
     };
 }
 

@@ -242,23 +242,23 @@ static void reduce_scatter(struct plan_builder *builder, const struct plan_shape
     }
 }
 
-static struct algo_load load(const struct algo_job *job) {
-    const int n = job->rank_count;
-    const int halves = kind_table[job->kind].reduces;
-    const int doubles = job->kind != KIND_REDUCE_SCATTER;
+static struct algo_load load(const struct algo_call *call) {
+    const int n = call->rank_count;
+    const int halves = kind_table[call->kind].reduces;
+    const int doubles = call->kind != KIND_REDUCE_SCATTER;
     const int has_tail = halves && n != highest_bit(n);
     const int hops = (halves + doubles) * doublings(n) + !doubles;
 
     /* The levels' halves add up to nearly all the data. Scratch and tail each add a pass. */
-    const int parts = job->kind == KIND_ALL_REDUCE ? 1 : n;
-    const double data = parts * job->bytes;
-    const double partials = parts * job->partial_bytes;
+    const int parts = call->kind == KIND_ALL_REDUCE ? 1 : n;
+    const double data = parts * call->bytes;
+    const double partials = parts * call->partial_bytes;
     const int partial_passes = halves * (3 + 2 * has_tail);
     return (struct algo_load){
         .hops = hops,
         .links = halves ? doublings(n) + 1 : 2 * doublings(n),
         .messages = 2 * hops,
-        .message_chunks = halves ? message_chunks_for(job->kind, n) : n / 2,
+        .message_chunks = halves ? message_chunks_for(call->kind, n) : n / 2,
         .message_bytes = partials / 2,
         .moved_bytes = partial_passes * partials + 2 * doubles * data,
         .combined_bytes = halves * (data + partials),
@@ -266,23 +266,24 @@ static struct algo_load load(const struct algo_job *job) {
     };
 }
 
-static struct network_load network_load(const struct algo_job *job, const struct algo_load *whole) {
-    const struct placement *placement = job->placement;
-    const int n = job->rank_count;
+static struct network_load network_load(const struct algo_call *call,
+                                        const struct algo_load *whole) {
+    const struct placement *placement = call->placement;
+    const int n = call->rank_count;
     const int senders = placement->largest_host;
-    const double data = job->kind == KIND_ALL_REDUCE ? job->bytes : n * job->bytes;
-    if (!kind_table[job->kind].reduces) {
+    const double data = call->kind == KIND_ALL_REDUCE ? call->bytes : n * call->bytes;
+    if (!kind_table[call->kind].reduces) {
         /* Round the circle, some rank of each host has a remote partner at every distance. */
         const int links = min_int(whole->links, n - placement->smallest_host);
         return (struct network_load){whole->hops, links, whole->messages, senders, senders * data};
     }
 
     /* A reduce-scatter ends with a hop to each chunk's owner. A tail is a second set of sums. */
-    const int levels = levels_across_hosts(job);
-    const int hops = job->kind == KIND_ALL_REDUCE ? 2 * levels : levels + 1;
+    const int levels = levels_across_hosts(call);
+    const int hops = call->kind == KIND_ALL_REDUCE ? 2 * levels : levels + 1;
     const double halved = blocks_on_host(placement) * (1 - 1.0 / (1 << levels));
     const double sums = (n == highest_bit(n) ? 2 : 4) * whole->message_bytes * halved;
-    const double results = job->kind == KIND_ALL_REDUCE ? data * halved : senders * job->bytes;
+    const double results = call->kind == KIND_ALL_REDUCE ? data * halved : senders * call->bytes;
     return (struct network_load){hops, levels + 1, 2 * hops, senders, sums + results};
 }
 

@@ -78,21 +78,22 @@ static void only_meet(struct plan_builder *builder, const struct plan_shape *sha
     (void)shape;
 }
 
-static double buffer_bytes(const struct algo_job *job, enum extent extent, bool only_root) {
-    const double ranks = only_root ? 1 : job->rank_count;
-    return ranks * job->bytes * (extent == EXTENT_COUNT_PER_RANK ? job->rank_count : 1);
+static double buffer_bytes(const struct algo_call *call, enum extent extent, bool only_root) {
+    const double ranks = only_root ? 1 : call->rank_count;
+    return ranks * call->bytes * (extent == EXTENT_COUNT_PER_RANK ? call->rank_count : 1);
 }
 
 /* Each input is read once and each output is written once. */
-static struct algo_load load(const struct algo_job *job) {
-    const struct kind_info *kind = &kind_table[job->kind];
-    const bool is_transfer = plan_is_transfer(job->kind);
-    const double read = buffer_bytes(job, kind->input, is_transfer || kind->rooted == ROOTED_INPUT);
+static struct algo_load load(const struct algo_call *call) {
+    const struct kind_info *kind = &kind_table[call->kind];
+    const bool is_transfer = plan_is_transfer(call->kind);
+    const double read =
+        buffer_bytes(call, kind->input, is_transfer || kind->rooted == ROOTED_INPUT);
     const double written =
-        buffer_bytes(job, kind->output, is_transfer || kind->rooted == ROOTED_OUTPUT);
+        buffer_bytes(call, kind->output, is_transfer || kind->rooted == ROOTED_OUTPUT);
     return (struct algo_load){
-        .moved_bytes = (read + written) / job->rank_count,
-        .busy_ranks = job->rank_count,
+        .moved_bytes = (read + written) / call->rank_count,
+        .busy_ranks = call->rank_count,
     };
 }
 

@@ -153,28 +153,28 @@ void one_shot_build(struct plan_builder *builder, const struct plan_shape *shape
     algo_one_shot.build[shape->kind](builder, shape);
 }
 
-static struct algo_load load(const struct algo_job *job) {
-    const struct kind_info *kind = &kind_table[job->kind];
-    const bool is_transfer = plan_is_transfer(job->kind);
+static struct algo_load load(const struct algo_call *call) {
+    const struct kind_info *kind = &kind_table[call->kind];
+    const bool is_transfer = plan_is_transfer(call->kind);
     const bool one_way = is_transfer || kind->rooted != ROOTED_NOT;
-    const int peers = is_transfer ? 1 : job->rank_count - 1;
+    const int peers = is_transfer ? 1 : call->rank_count - 1;
     const int messages = one_way ? peers : 2 * peers;
     return (struct algo_load){
         .hops = peers > 0,
         .one_way = one_way,
         .links = peers,
         .messages = messages,
-        .message_bytes = job->bytes,
-        .moved_bytes = (peers > 0 ? messages : 1) * job->bytes,
-        .combined_bytes = kind->reduces ? job->rank_count * job->bytes : 0,
-        .busy_ranks = one_way ? 2 : job->rank_count,
+        .message_bytes = call->bytes,
+        .moved_bytes = (peers > 0 ? messages : 1) * call->bytes,
+        .combined_bytes = kind->reduces ? call->rank_count * call->bytes : 0,
+        .busy_ranks = one_way ? 2 : call->rank_count,
     };
 }
 
-struct network_load one_shot_network_load(const struct algo_job *job,
+struct network_load one_shot_network_load(const struct algo_call *call,
                                           const struct algo_load *whole) {
-    const struct placement *placement = job->placement;
-    const int remote = min_int(whole->links, job->rank_count - placement->smallest_host);
+    const struct placement *placement = call->placement;
+    const int remote = min_int(whole->links, call->rank_count - placement->smallest_host);
     const double messages_each = (double)whole->messages / whole->links;
     const double host_messages =
         whole->one_way ? remote : pairs_leaving_host(placement) * messages_each / 2;

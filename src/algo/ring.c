@@ -59,13 +59,13 @@ static void all_gather(struct plan_builder *builder, const struct plan_shape *sh
     finish_all_gather(builder, shape);
 }
 
-static struct algo_load load(const struct algo_job *job) {
-    const int peers = job->rank_count - 1;
-    const int reducing_hops = job->kind == KIND_ALL_GATHER ? 0 : peers;
-    const int gathering_hops = job->kind == KIND_REDUCE_SCATTER ? 0 : peers;
-    const int parts = job->kind == KIND_ALL_REDUCE ? job->rank_count : 1;
-    const double chunk = job->bytes / parts;
-    const double partial = job->partial_bytes / parts;
+static struct algo_load load(const struct algo_call *call) {
+    const int peers = call->rank_count - 1;
+    const int reducing_hops = call->kind == KIND_ALL_GATHER ? 0 : peers;
+    const int gathering_hops = call->kind == KIND_REDUCE_SCATTER ? 0 : peers;
+    const int parts = call->kind == KIND_ALL_REDUCE ? call->rank_count : 1;
+    const double chunk = call->bytes / parts;
+    const double partial = call->partial_bytes / parts;
     return (struct algo_load){
         .hops = reducing_hops + gathering_hops,
         .links = peers > 1 ? 2 : 1,
@@ -73,15 +73,16 @@ static struct algo_load load(const struct algo_job *job) {
         .message_bytes = partial,
         .moved_bytes = 2 * (reducing_hops * partial + gathering_hops * chunk),
         .combined_bytes = reducing_hops * (partial + chunk),
-        .busy_ranks = job->rank_count,
+        .busy_ranks = call->rank_count,
     };
 }
 
-static struct network_load network_load(const struct algo_job *job, const struct algo_load *whole) {
+static struct network_load network_load(const struct algo_call *call,
+                                        const struct algo_load *whole) {
     /* One rank of a host sends to the next host, and another hears from the one before. */
-    const int laps = job->kind == KIND_ALL_REDUCE ? 2 : 1;
+    const int laps = call->kind == KIND_ALL_REDUCE ? 2 : 1;
     return (struct network_load){
-        .hops = min_int(whole->hops, laps * job->placement->host_count),
+        .hops = min_int(whole->hops, laps * call->placement->host_count),
         .links = 2,
         .messages = whole->messages,
         .senders = 1,

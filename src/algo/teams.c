@@ -16,7 +16,7 @@ struct teams teams_for(const struct plan_shape *shape) {
         teams.smallest = team_size(&teams, block_count - 1);
         teams.largest = placement->block_size;
     }
-    teams.first_seat = team_seat_of(&teams, shape->root);
+    teams.first_index = team_index_of(&teams, shape->root);
     return teams;
 }
 
@@ -39,18 +39,18 @@ static int team_member(const struct teams *teams, int team, int index) {
     return teams->placement->members[teams->placement->host_starts[team] + index];
 }
 
-int team_seat_of(const struct teams *teams, int rank) {
+int team_index_of(const struct teams *teams, int rank) {
     const int size = team_size(teams, team_of(teams, rank));
-    const int seat = teams->block_size ? rank % teams->block_size : teams->placement->seats[rank];
-    return (seat + size - teams->first_seat % size) % size;
+    const int place = teams->block_size ? rank % teams->block_size : teams->placement->seats[rank];
+    return (place + size - teams->first_index % size) % size;
 }
 
-int team_rank_in_seat(const struct teams *teams, int team, int seat) {
-    const int index = (teams->first_seat + seat) % team_size(teams, team);
+int team_rank_at_index(const struct teams *teams, int team, int index) {
+    const int place = (teams->first_index + index) % team_size(teams, team);
     if (teams->block_size) {
-        return team_member(teams, team, index);
+        return team_member(teams, team, place);
     }
-    return teams->placement->seated[teams->placement->host_starts[team] + index];
+    return teams->placement->seated[teams->placement->host_starts[team] + place];
 }
 
 void team_combine(struct plan_builder *builder, const struct teams *teams, struct store own,
@@ -72,9 +72,9 @@ void team_combine(struct plan_builder *builder, const struct teams *teams, struc
 void team_send(struct plan_builder *builder, const struct teams *teams, struct store store,
                struct range range) {
     const int team = team_of(teams, builder->plan.shape.rank);
-    const int seat = team_seat_of(teams, builder->plan.shape.rank);
+    const int index = team_index_of(teams, builder->plan.shape.rank);
     for (int i = 1; i < team_size(teams, team) && range.count > 0; i++) {
-        const int peer = team_rank_in_seat(teams, team, seat + i);
+        const int peer = team_rank_at_index(teams, team, index + i);
         if (i == 1) {
             send_range(builder, store, range, store.form, peer);
         } else {

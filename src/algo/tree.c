@@ -110,34 +110,35 @@ static void barrier(struct plan_builder *builder, const struct plan_shape *shape
     to_children(builder, shape, shape->rank);
 }
 
-static struct algo_load load(const struct algo_job *job) {
-    const int children = doublings(job->rank_count);
-    const int height = doublings(job->rank_count + 1) - 1;
-    const int up = job->kind != KIND_BROADCAST;
-    const int down = job->kind != KIND_REDUCE;
-    const int forward = job->kind == KIND_REDUCE; /* the root is seldom rank 0 */
+static struct algo_load load(const struct algo_call *call) {
+    const int children = doublings(call->rank_count);
+    const int height = doublings(call->rank_count + 1) - 1;
+    const int up = call->kind != KIND_BROADCAST;
+    const int down = call->kind != KIND_REDUCE;
+    const int forward = call->kind == KIND_REDUCE; /* the root is seldom rank 0 */
     const int hops = (up + down) * height + forward;
-    const double received = up * children * job->partial_bytes;
+    const double received = up * children * call->partial_bytes;
     return (struct algo_load){
         .hops = hops,
         .idle_hops = hops - 1,
-        .one_way = job->kind == KIND_BROADCAST,
+        .one_way = call->kind == KIND_BROADCAST,
         .links = children,
         .messages = (up + down) * children + forward,
-        .message_bytes = job->partial_bytes,
-        .moved_bytes = received + (down * children + forward) * job->bytes,
-        .combined_bytes = received + up * job->bytes,
-        .busy_ranks = 2.0 * (job->rank_count - 1) / children,
+        .message_bytes = call->partial_bytes,
+        .moved_bytes = received + (down * children + forward) * call->bytes,
+        .combined_bytes = received + up * call->bytes,
+        .busy_ranks = 2.0 * (call->rank_count - 1) / children,
     };
 }
 
-static struct network_load network_load(const struct algo_job *job, const struct algo_load *whole) {
+static struct network_load network_load(const struct algo_call *call,
+                                        const struct algo_load *whole) {
     /* A broadcast's nodes count from the root, so its subtrees need not be blocks. */
-    const int levels = job->kind == KIND_BROADCAST ? whole->links : levels_across_hosts(job);
-    const int passes = job->kind == KIND_ALL_REDUCE || job->kind == KIND_BARRIER ? 2 : 1;
-    const int hops = passes * levels + (job->kind == KIND_REDUCE);
-    const int copies =
-        job->kind == KIND_BROADCAST ? job->placement->largest_host : blocks_on_host(job->placement);
+    const int levels = call->kind == KIND_BROADCAST ? whole->links : levels_across_hosts(call);
+    const int passes = call->kind == KIND_ALL_REDUCE || call->kind == KIND_BARRIER ? 2 : 1;
+    const int hops = passes * levels + (call->kind == KIND_REDUCE);
+    const int copies = call->kind == KIND_BROADCAST ? call->placement->largest_host
+                                                    : blocks_on_host(call->placement);
     return (struct network_load){
         .hops = hops,
         .links = levels,

@@ -1,6 +1,5 @@
 #include "bootstrap/comm_id.h"
 
-#include "bootstrap/launcher.h"
 #include "bootstrap/root.h"
 #include "socket/dial.h"
 #include "util/log.h"
@@ -205,6 +204,18 @@ static rondo_status await_place(struct search *search, struct deadline deadline)
     return RONDO_OK;
 }
 
+/* The id for NCCL_COMM_ID, which is the same wherever it is made. */
+static rondo_status agree_on_id(const struct settings *settings, int rank_count,
+                                struct unique_id *id) {
+    struct contact root;
+    RETURN_IF_FAILED(contact_resolve(settings->comm_id, "NCCL_COMM_ID", settings, &root));
+    struct text words = {0};
+    text_add(&words, "%s\n%u\n%d", settings->secret, root.port, rank_count);
+    unique_id_agree(words.string, id);
+    id->root = root;
+    return RONDO_OK;
+}
+
 rondo_status comm_id_settle(struct unique_id *id, int rank, int rank_count,
                             const struct settings *settings, const struct deadline *deadline) {
     if (!settings->comm_id[0] || id->root.port == 0 || !is_own(id)) {
@@ -218,7 +229,7 @@ rondo_status comm_id_settle(struct unique_id *id, int rank, int rank_count,
     }
     struct search search = {
         .own = id, .rank = rank, .rank_count = rank_count, .settings = settings};
-    RETURN_IF_FAILED(launcher_read_comm_id(settings, rank_count, &search.agreed));
+    RETURN_IF_FAILED(agree_on_id(settings, rank_count, &search.agreed));
     const rondo_status status = await_place(&search, *deadline);
 
     loop_lock();

@@ -188,14 +188,3 @@ rondo_status launcher_read(const struct settings *settings, int *rank, int *rank
     id->proof = PROOF_UID;
     return root.port != 0 ? unique_id_lock_with_key(id) : RONDO_OK;
 }
-
-rondo_status launcher_read_comm_id(const struct settings *settings, int rank_count,
-                                   struct unique_id *id) {
-    struct contact root;
-    RETURN_IF_FAILED(contact_resolve(settings->comm_id, "NCCL_COMM_ID", settings, &root));
-    struct text words = {0};
-    text_add(&words, "%s\n%u\n%d", settings->secret, root.port, rank_count);
-    unique_id_agree(words.string, id);
-    id->root = root;
-    return RONDO_OK;
-}

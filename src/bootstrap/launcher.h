@@ -8,8 +8,4 @@
 rondo_status launcher_read(const struct settings *settings, int *rank, int *rank_count,
                            struct unique_id *id);
 
-/* The id for NCCL_COMM_ID, which is the same wherever it is made. */
-rondo_status launcher_read_comm_id(const struct settings *settings, int rank_count,
-                                   struct unique_id *id);
-
 #endif

@@ -1,5 +1,5 @@
 /* Making, asking about and ending communicators. An ncclComm_t is a rondo_comm pointer. */
-#include "nccl/config.h"
+#include "nccl/mapping.h"
 
 #include <string.h>
 

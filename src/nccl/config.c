@@ -1,4 +1,4 @@
-#include "nccl/config.h"
+#include "nccl/mapping.h"
 
 #include <string.h>
 

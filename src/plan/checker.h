@@ -51,7 +51,8 @@ static inline const struct plan_step *step_at(const struct checker *checker, str
 
 rondo_status check_structure(const struct plan *plans, int rank_count);
 
-/* ---- check_memory.c: the ranks' buffers, for one batch of tiles ---- */
+/* ---- checker.c: the ranks' buffers and the steps that work on them, for one batch of tiles ----
+ */
 
 rondo_status memory_create(struct checker *checker);
 void memory_free(struct checker *checker);
@@ -68,15 +69,13 @@ rondo_status memory_write(struct checker *checker, struct site site,
 /* Whether the rank's whole output has been written for this tile. */
 rondo_status memory_check_complete(const struct checker *checker, int rank, int tile);
 
+/* What the step makes of `checker->sources`, for the chunk `offset` places into its range. */
+rondo_status checker_combine(struct checker *checker, struct site site, int offset,
+                             struct symbol *outcome);
+
 /* ---- check_links.c and check_mapped.c: the two ways to run ---- */
 
 rondo_status run_over_links(struct checker *checker);
 rondo_status run_mapped(struct checker *checker);
-
-/* ---- check.c ---- */
-
-/* What the step makes of `checker->sources`, for the chunk `offset` places into its range. */
-rondo_status checker_combine(struct checker *checker, struct site site, int offset,
-                             struct symbol *outcome);
 
 #endif

@@ -14,64 +14,47 @@ struct expression_node {
     int census; /* the latest that came here */
 };
 
-enum {
-    EMPTY_BUCKET = 0, /* expression 0 is an input, and inputs need no bucket */
-    FIRST_CAPACITY = 64
-};
-
-static int *find_bucket(const struct expressions *expressions, int left, int right) {
-    const uint64_t golden_ratio = 0x9e3779b97f4a7c15;
-    const uint64_t hash = (((uint64_t)left * golden_ratio) + (uint64_t)right) * golden_ratio;
-    const size_t mask = 2 * (size_t)expressions->capacity - 1;
-    for (size_t i = hash >> 32;; i++) {
-        int *bucket = &expressions->buckets[i & mask];
-        const struct expression_node *node = &expressions->nodes[*bucket];
-        if (*bucket == EMPTY_BUCKET || (node->left == left && node->right == right)) {
-            return bucket;
-        }
-    }
-}
-
 static rondo_status grow(struct expressions *expressions, int capacity) {
-    struct expressions old = *expressions;
-    expressions->capacity = capacity;
-    expressions->nodes = calloc((size_t)capacity, sizeof *expressions->nodes);
-    expressions->buckets = calloc(2 * (size_t)capacity, sizeof *expressions->buckets);
+    struct expression_node *nodes =
+        reallocarray(expressions->nodes, (size_t)capacity, sizeof *nodes);
+    expressions->nodes = nodes ? nodes : expressions->nodes;
+    free(expressions->stack);
     expressions->stack = calloc((size_t)capacity + 1, sizeof *expressions->stack);
-    const bool allocated = expressions->nodes && expressions->buckets && expressions->stack;
-    for (int i = old.rank_count; allocated && i < old.count; i++) {
-        expressions->nodes[i] = old.nodes[i];
-        *find_bucket(expressions, old.nodes[i].left, old.nodes[i].right) = i;
+    if (!nodes || !expressions->stack) {
+        return fail_no_memory("the plan checker");
     }
-    expressions_free(&old);
-    return allocated ? RONDO_OK : fail_no_memory("the plan checker");
+    memset(nodes + expressions->capacity, 0,
+           (size_t)(capacity - expressions->capacity) * sizeof *nodes);
+    expressions->capacity = capacity;
+    return RONDO_OK;
 }
 
 rondo_status expressions_init(struct expressions *expressions, int rank_count) {
     *expressions = (struct expressions){.rank_count = rank_count, .count = rank_count};
-    int capacity = FIRST_CAPACITY;
-    while (capacity < 2 * rank_count) {
-        capacity *= 2;
-    }
-    return grow(expressions, capacity);
+    return grow(expressions, 2 * rank_count);
 }
 
 void expressions_free(struct expressions *expressions) {
     free(expressions->nodes);
-    free(expressions->buckets);
     free(expressions->stack);
+    hash_table_free(&expressions->by_operands);
 }
 
+/* The table holds numbers in place of pointers. None is 0, since expression 0 is an input. */
 static rondo_status combine_two(struct expressions *expressions, int *left, int right) {
-    if (expressions->count == expressions->capacity) {
-        RETURN_IF_FAILED(grow(expressions, 2 * expressions->capacity));
+    const uint64_t operands = (uint64_t)*left << 32 | (uint64_t)right;
+    intptr_t number = (intptr_t)hash_table_find(&expressions->by_operands, operands, NULL, NULL);
+    if (number == 0) {
+        if (expressions->count == expressions->capacity) {
+            RETURN_IF_FAILED(grow(expressions, 2 * expressions->capacity));
+        }
+        number = expressions->count++;
+        expressions->nodes[number] = (struct expression_node){.left = *left, .right = right};
+        if (!hash_table_add(&expressions->by_operands, operands, (void *)number)) {
+            return fail_no_memory("the plan checker");
+        }
     }
-    int *bucket = find_bucket(expressions, *left, right);
-    if (*bucket == EMPTY_BUCKET) {
-        *bucket = expressions->count++;
-        expressions->nodes[*bucket] = (struct expression_node){.left = *left, .right = right};
-    }
-    *left = *bucket;
+    *left = (int)number;
     return RONDO_OK;
 }
 

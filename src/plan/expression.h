@@ -6,17 +6,18 @@
 #define RONDO_PLAN_EXPRESSION_H
 
 #include "rondo.h"
+#include "util/hash_table.h"
 
 #include <stddef.h>
 
 struct expressions {
     int rank_count;
     int count;
-    int capacity; /* a power of two */
+    int capacity;
     struct expression_node *nodes;
-    int *buckets; /* 2 * capacity of them */
-    int *stack;   /* for a census */
-    int census;   /* the number of the latest one */
+    struct hash_table by_operands;
+    int *stack; /* for a census */
+    int census; /* the number of the latest one */
 };
 
 /* The lowest rank that an expression lacks, and one that it has more than once; -1 for none. */

@@ -46,8 +46,8 @@ static NEVER_INLINE void run_in_default_mode(const struct reduce_job *job, enum 
 }
 
 /* The loops are never inlined, so no arithmetic can move ahead of the check of the mode. */
-static ALWAYS_INLINE void run(const struct reduce_job *job, enum op op, const struct loops *loops,
-                              bool is_float) {
+static ALWAYS_INLINE void run_loops(const struct reduce_job *job, enum op op,
+                                    const struct loops *loops, bool is_float) {
     const bool uses_floats = is_float || op == OP_AVG;
     if (uses_floats && UNLIKELY(!float_mode_is_default(float_mode_get()))) {
         run_in_default_mode(job, op, loops);
@@ -87,11 +87,11 @@ static ALWAYS_INLINE void run(const struct reduce_job *job, enum op op, const st
 #define DEFINE_KERNEL(op, loops, name, widens, is_float)                                           \
     static void name##_##op(const struct reduce_job *job) {                                        \
         if (!is_common(job, op, widens)) {                                                         \
-            run(job, op, &name##_##loops, is_float);                                               \
+            run_loops(job, op, &name##_##loops, is_float);                                         \
         } else if (job->source_count == 2) {                                                       \
-            run(job, op, &name##_pair_loops, is_float);                                            \
+            run_loops(job, op, &name##_pair_loops, is_float);                                      \
         } else {                                                                                   \
-            run(job, op, &name##_few_loops, is_float);                                             \
+            run_loops(job, op, &name##_few_loops, is_float);                                       \
         }                                                                                          \
     }
 

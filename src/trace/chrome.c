@@ -1,7 +1,6 @@
 /* Decides which events are a rank's, and prints the file around them. */
 #include "trace/chrome.h"
 
-#include "trace/printer.h"
 #include "util/clock.h"
 #include "util/text.h"
 #include "util/types.h"
@@ -213,7 +212,11 @@ bool chrome_print(FILE *file, size_t most_bytes, const struct ring *ring, int ow
     struct survey *survey = calloc(1, sizeof *survey);
     __fsetlocking(file, FSETLOCKING_BYCALLER);
     const bool is_printed = survey && print_all(&printer, most_bytes, owner, survey, is_complete);
-    tracks_free(&printer.tracks);
+    size_t cursor = 0;
+    for (void *row; (row = hash_table_next(&printer.rows, &cursor));) {
+        free(row);
+    }
+    hash_table_free(&printer.rows);
     free(survey);
     return is_printed;
 }

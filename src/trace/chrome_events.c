@@ -1,16 +1,75 @@
 /* Prints each type of event, on its thread or on a track. */
-#include "trace/printer.h"
+#include "trace/chrome.h"
 #include "util/text.h"
 #include "util/types.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum {
     LABEL_BYTES = 256,
     NO_THREAD = -1,
-    SHARED_THREAD_ID = 9999999
+    SHARED_THREAD_ID = 9999999,
+    FIRST_ROW_ID = 10000000, /* above any thread id that Linux gives */
+    ROWS_TO_TRY = 8
 };
+
+/*
+ * Spans on one thread of a Chrome trace must nest. Those that run side by side, or on no thread,
+ * are laid out on tracks: made-up threads, each with as many rows as it takes.
+ */
+struct row {
+    uint64_t track;
+    int number; /* within the track, from 0 */
+    int thread_id;
+    bool is_new;
+    int64_t busy_until;
+
+    /* In a track's first row only */
+    int row_count;
+    int latest_tried;
+};
+
+static bool is_same_row(const void *item, const void *key) {
+    const struct row *row = item;
+    const struct row *wanted = key;
+    return row->track == wanted->track && row->number == wanted->number;
+}
+
+/* NULL without memory. */
+static struct row *find_or_add_row(struct hash_table *rows, uint64_t track, int number) {
+    const struct row fresh = {.track = track,
+                              .number = number,
+                              .thread_id = FIRST_ROW_ID + (int)rows->count,
+                              .is_new = true,
+                              .busy_until = INT64_MIN};
+    const uint64_t hash = hash_bytes((uint64_t)number, &track, sizeof track);
+    struct row *row = hash_table_find(rows, hash, is_same_row, &fresh);
+    if (row) {
+        return row;
+    }
+    row = malloc(sizeof *row);
+    if (!row || !hash_table_add(rows, hash, row)) {
+        free(row);
+        return NULL;
+    }
+    *row = fresh;
+    return row;
+}
+
+/* Thousands of keys can be pending, so it tries the first rows and then those next in turn. */
+static struct row *find_free_row(struct hash_table *rows, struct row *first, int64_t start) {
+    for (int attempt = 0; attempt < first->row_count && attempt < 2 * ROWS_TO_TRY; attempt++) {
+        const bool is_in_turn = attempt >= ROWS_TO_TRY && first->row_count > 2 * ROWS_TO_TRY;
+        const int number = is_in_turn ? ++first->latest_tried % first->row_count : attempt;
+        struct row *row = find_or_add_row(rows, first->track, number);
+        if (!row || row->busy_until <= start) {
+            return row;
+        }
+    }
+    return find_or_add_row(rows, first->track, first->row_count++);
+}
 
 static const struct {
     const char *category;
@@ -111,26 +170,26 @@ static uint64_t track_of(const struct event *event) {
     if (type == EVENT_KEYED || (is_operation && !is_transfer(event))) {
         return track;
     }
-    const uint64_t lane = is_operation ? event->kind : event->channel;
-    return track | lane << 24 | (uint64_t)event->peer << 32;
+    const uint64_t queue = is_operation ? event->kind : event->channel;
+    return track | queue << 24 | (uint64_t)event->peer << 32;
 }
 
-static void describe_lane(const struct event *event, char *lane, size_t bytes) {
+static void describe_queue(const struct event *event, char *queue, size_t bytes) {
     const char *place = event->type == EVENT_GPU_OPERATION ? "GPU "
                         : event->type == EVENT_LOAD        ? "loads of "
                                                            : "";
     if (event_is_net(event)) {
-        snprintf(lane, bytes, "channel %d %s %d", event->channel,
+        snprintf(queue, bytes, "channel %d %s %d", event->channel,
                  event->type == EVENT_NET_SEND ? "to" : "from", event->peer);
     } else if (event->type == EVENT_GPU_RANGE) {
-        snprintf(lane, bytes, "GPU stream %d", event->peer);
+        snprintf(queue, bytes, "GPU stream %d", event->peer);
     } else if (event->type == EVENT_KEYED) {
-        snprintf(lane, bytes, "keys");
+        snprintf(queue, bytes, "keys");
     } else if (is_transfer(event)) {
-        snprintf(lane, bytes, "%s%s %d", place,
+        snprintf(queue, bytes, "%s%s %d", place,
                  event->kind == KIND_SEND ? "sends to" : "receives from", event->peer);
     } else {
-        snprintf(lane, bytes, "%scollectives", place);
+        snprintf(queue, bytes, "%scollectives", place);
     }
 }
 
@@ -139,11 +198,11 @@ static void name_row(const struct printer *printer, const struct event *event,
     char label[LABEL_BYTES] = "steps";
     if (event->type != EVENT_STEP) {
         const struct ring_comm *comm = comm_of(printer, event);
-        char lane[64];
+        char queue[64];
         char id[24];
-        describe_lane(event, lane, sizeof lane);
+        describe_queue(event, queue, sizeof queue);
         snprintf(id, sizeof id, "%016" PRIx64, comm->id);
-        snprintf(label, sizeof label, "%s: %s", comm->name[0] ? comm->name : id, lane);
+        snprintf(label, sizeof label, "%s: %s", comm->name[0] ? comm->name : id, queue);
     }
     if (row->number > 0) {
         snprintf(label + strlen(label), sizeof label - strlen(label), " (%d)", row->number + 1);
@@ -161,12 +220,17 @@ static int place(struct printer *printer, const struct event *event) {
     if (!needs_track(event)) {
         return place_on_thread(printer, event);
     }
-    struct row *row = tracks_book(&printer->tracks, track_of(event), event->start, event->end);
-    if (row && row->is_new) {
+    struct row *first = find_or_add_row(&printer->rows, track_of(event), 0);
+    struct row *row = first ? find_free_row(&printer->rows, first, event->start) : NULL;
+    if (!row) {
+        return NO_THREAD;
+    }
+    row->busy_until = event->end;
+    if (row->is_new) {
         name_row(printer, event, row);
         row->is_new = false;
     }
-    return row ? row->thread_id : NO_THREAD;
+    return row->thread_id;
 }
 
 /* ---- Events ---- */

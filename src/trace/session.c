@@ -30,17 +30,17 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* These are under the lock. The ring holds a copy of the catalog. */
 static struct ring_catalog catalog;
 static struct session {
-    struct traced_comm *comms;
+    TAILQ_HEAD(, traced_comm) comms;
     char folder[PATH_MAX];
     uint64_t written_events; /* recorded by the time that the files were last complete */
     int clock_comm_size;
     bool has_warned;
-    bool has_keeper;
+    bool has_writer;
     bool ignores_settings; /* once any session has begun, or the program has taken charge */
-} session;
+} session = {.comms = TAILQ_HEAD_INITIALIZER(session.comms)};
 
-/* The keeper is the thread that refreshes communicators, and writes files on request. */
-static struct doorbell keeper_doorbell;
+/* The writer thread refreshes communicators, and writes files on request. */
+static struct doorbell writer_doorbell;
 static atomic_uint writes_asked;
 static atomic_uint writes_done;
 
@@ -67,7 +67,8 @@ static void publish_catalog(void) {
 /* The largest communicator, and the oldest of those, sets the clock. */
 static void refresh_comms(void) {
     guard_this_thread();
-    for (struct traced_comm *comm = session.comms; comm; comm = comm->next) {
+    struct traced_comm *comm;
+    TAILQ_FOREACH(comm, &session.comms, in_session) {
         const int64_t host_offset = comm->refresh(comm->owner);
         if (comm->size >= session.clock_comm_size) {
             catalog.host_offset = host_offset;
@@ -109,47 +110,47 @@ static void keep(void) {
     update_ring_file();
 }
 
-static void *keeper_main(void *unused) {
+static void *writer_main(void *unused) {
     for (bool is_needed = true; is_needed;) {
-        doorbell_arm(&keeper_doorbell);
+        doorbell_arm(&writer_doorbell);
         pthread_mutex_lock(&lock);
-        is_needed = is_recording() && (session.comms || storage_has_file());
-        session.has_keeper = is_needed;
+        is_needed = is_recording() && (!TAILQ_EMPTY(&session.comms) || storage_has_file());
+        session.has_writer = is_needed;
         if (is_needed) {
             keep();
         }
         pthread_mutex_unlock(&lock);
         if (is_needed) {
-            doorbell_sleep(&keeper_doorbell, KEEPER_TICK);
+            doorbell_sleep(&writer_doorbell, KEEPER_TICK);
         }
     }
     return unused;
 }
 
-static unsigned ask_keeper_to_write(void) {
+static unsigned ask_writer_to_write(void) {
     const unsigned request = atomic_fetch_add(&writes_asked, 1) + 1;
-    doorbell_wake(&keeper_doorbell);
+    doorbell_wake(&writer_doorbell);
     return request;
 }
 
 /* Readies the session for a kill, a hang or an error. */
-static void stand_guard(void) {
+static void keep_ring_in_file(void) {
     guard_this_thread();
     char path[PATH_MAX];
     if (!storage_has_file() && !session.has_warned &&
         !(files_name_ring(session.folder, &catalog, path) && storage_open_file(path))) {
         warn_once();
     }
-    pthread_t keeper;
-    if (!session.has_keeper &&
-        thread_start(&keeper, "rondo-trace", keeper_main, NULL) == RONDO_OK) {
-        pthread_detach(keeper);
-        session.has_keeper = true;
+    pthread_t writer;
+    if (!session.has_writer &&
+        thread_start(&writer, "rondo-trace", writer_main, NULL) == RONDO_OK) {
+        pthread_detach(writer);
+        session.has_writer = true;
     }
 }
 
 /* If the files cannot be written, the ring's file stays, to be recovered when they can. */
-static void stand_down(void) {
+static void write_and_close_ring_file(void) {
     guard_this_thread();
     session.written_events = ring_count_events(recorder.ring);
     const bool is_written = write_files(true);
@@ -177,13 +178,13 @@ static void begin_session(const char *folder, const char *file_prefix, int megab
     recorder.ring->catalog = catalog;
     recorder.began_at = catalog.began_at;
     atomic_fetch_add(&recorder.session, 1);
-    stand_guard();
+    keep_ring_in_file();
     atomic_fetch_or(&trace_outlets, OUTLET_RING);
 }
 
 static void end_session(void) {
     if (is_recording()) {
-        stand_down();
+        write_and_close_ring_file();
         atomic_fetch_and(&trace_outlets, ~(unsigned)OUTLET_RING);
         storage_reset(0);
     }
@@ -214,11 +215,10 @@ void trace_join(struct traced_comm *comm, const struct ring_comm *facts,
     comm->index = catalog_add(&catalog, facts, parent ? parent->index : NO_COMM);
     comm->size = facts->size;
     comm->has_joined = true;
-    comm->next = session.comms;
-    session.comms = comm;
+    TAILQ_INSERT_HEAD(&session.comms, comm, in_session);
     if (is_recording()) {
         publish_catalog();
-        stand_guard();
+        keep_ring_in_file();
     } else if (!session.ignores_settings) {
         begin_as_set(settings);
     }
@@ -233,19 +233,15 @@ void trace_leave(struct traced_comm *comm) {
     if (is_recording()) {
         refresh_comms();
     }
-    struct traced_comm **place = &session.comms;
-    while (*place && *place != comm) {
-        place = &(*place)->next;
-    }
-    *place = comm->next;
+    TAILQ_REMOVE(&session.comms, comm, in_session);
     if (comm->index != NO_COMM) {
         catalog.comms[comm->index].left_at = clock_now();
     }
     publish_catalog();
-    if (is_recording() && session.comms) {
-        ask_keeper_to_write();
+    if (is_recording() && !TAILQ_EMPTY(&session.comms)) {
+        ask_writer_to_write();
     } else if (is_recording()) {
-        stand_down(); /* the process may now end in any way */
+        write_and_close_ring_file(); /* the process may now end in any way */
     }
     pthread_mutex_unlock(&lock);
 }
@@ -260,7 +256,7 @@ void trace_failure(const struct traced_comm *comm, const char *text, bool write)
     if (!write) {
         return;
     }
-    const unsigned request = ask_keeper_to_write();
+    const unsigned request = ask_writer_to_write();
     while ((int)(atomic_load(&writes_done) - request) < 0 &&
            clock_now() - now < TIME_TO_WRITE_ON_FAILURE) {
         clock_sleep(MILLISECOND);
@@ -292,9 +288,9 @@ rondo_status rondo_trace_stop(void) {
 __attribute__((destructor)) static void write_at_exit(void) {
     const struct timespec limit = {.tv_sec = time(NULL) + SECONDS_FOR_LOCK_AT_EXIT};
     if (is_recording() && pthread_mutex_timedlock(&lock, &limit) == 0) {
-        if (session.comms || storage_has_file() ||
+        if (!TAILQ_EMPTY(&session.comms) || storage_has_file() ||
             ring_count_events(recorder.ring) != session.written_events) {
-            stand_down();
+            write_and_close_ring_file();
         }
         atomic_fetch_and(&trace_outlets, ~(unsigned)OUTLET_RING);
         pthread_mutex_unlock(&lock);
@@ -313,7 +309,7 @@ static void forget_parent(void) {
     if (catalog.comm_count > 0) {
         memset(&catalog, 0, sizeof catalog);
     }
-    session = (struct session){0};
+    session = (struct session){.comms = TAILQ_HEAD_INITIALIZER(session.comms)};
 }
 
 __attribute__((constructor)) static void watch_forks(void) {

@@ -9,6 +9,8 @@
 #include "config/settings.h"
 #include "trace/ring.h"
 
+#include <sys/queue.h>
+
 /* A communicator, as the profiler sees it. It starts as zeros. */
 struct traced_comm {
     uint16_t index; /* for its events */
@@ -28,7 +30,7 @@ struct traced_comm {
     const char *(*current_key)(void *owner);
 
     void *owner;
-    struct traced_comm *next;
+    TAILQ_ENTRY(traced_comm) in_session;
 };
 
 /* Starts tracing if the settings ask for it. The callbacks and `owner` are set; `parent` may be

@@ -3,7 +3,10 @@
  * read of the input is refused if, in place, the output would have changed it by then.
  */
 #include "plan/checker.h"
+#include "plan/print.h"
 
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 enum {
@@ -199,5 +202,54 @@ rondo_status memory_check_complete(const struct checker *checker, int rank, int 
             return flaw(site, "output chunk %d is never written", chunk);
         }
     }
+    return RONDO_OK;
+}
+
+void checker_report(struct site site, const char *format, ...) {
+    char text[STATUS_TEXT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    if (site.step == WHOLE_PLAN) {
+        status_report("rank %d: %s", site.rank, text);
+    } else {
+        status_report("rank %d, step %d: %s", site.rank, site.step, text);
+    }
+}
+
+rondo_status checker_combine(struct checker *checker, struct site site, int offset,
+                             struct symbol *outcome) {
+    const struct plan *plan = &checker->plans[site.rank];
+    const struct plan_step *step = step_at(checker, site);
+    const int chunk = checker->sources[0].chunk;
+
+    for (int i = 0; i < step->source_count; i++) {
+        const struct symbol *symbol = &checker->sources[i];
+        const enum form expected = plan_sources(plan, step)[i].form;
+        if (symbol->form != expected) {
+            return flaw(site, "source %d has the form %s, but is read as %s", i,
+                        plan_form_name(symbol->form), plan_form_name(expected));
+        }
+        if (symbol->tile != site.tile) {
+            return flaw(site, "source %d holds tile %d, but the step is at tile %d", i,
+                        symbol->tile, site.tile);
+        }
+        if (symbol->chunk != chunk) {
+            return flaw(site, "combines chunk %d with chunk %d", chunk, symbol->chunk);
+        }
+        checker->terms[i] = symbol->expression;
+    }
+    if (plan_splits_count(plan->shape.kind) && chunk != step->chunk + offset) {
+        return flaw(site, "works on chunk %d with the length of chunk %d", chunk,
+                    step->chunk + offset);
+    }
+
+    RETURN_IF_FAILED(
+        expressions_combine(&checker->expressions, checker->terms, step->source_count));
+    *outcome = (struct symbol){.expression = checker->terms[0],
+                               .chunk = chunk,
+                               .tile = site.tile,
+                               .form = plan_destinations(plan, step)->form};
     return RONDO_OK;
 }
