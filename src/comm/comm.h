@@ -125,8 +125,16 @@ static inline rondo_status comm_check_ready(const rondo_comm *comm, const char *
 
 /* comm.c: its memory */
 rondo_status comm_new(rondo_comm **comm, const struct comm_options *options);
-void comm_retain(rondo_comm *comm);
-void comm_release(rondo_comm *comm);
+
+bool attachment_is_busy(rondo_comm *comm);
+void attachment_tell(rondo_comm *comm, enum attachment_event event);
+rondo_status comm_create_inner(rondo_comm **inner, rondo_comm *parent,
+                               const struct comm_options *options, uint64_t number);
+
+static inline bool comm_awaits(const rondo_comm *comm, int rank) {
+    return !comm->is_signed_in ||
+           atomic_load(&comm->peers.entries[rank].presence) == PRESENCE_AWAITED;
+}
 
 /* Begins a call that cannot end the communicator. handle_leave ends it. */
 static FORCED_INLINE rondo_status comm_enter(const rondo_comm *handle, rondo_comm **comm) {
@@ -136,15 +144,8 @@ static FORCED_INLINE rondo_status comm_enter(const rondo_comm *handle, rondo_com
     return RONDO_OK;
 }
 
-/* For any other call: gives a reference, which keeps no abort waiting. */
-rondo_status comm_acquire(const rondo_comm *handle, rondo_comm **comm);
-
 /* What rondo_comm_error gives. */
 rondo_status comm_error(const rondo_comm *comm);
-
-/* calls.c: the two halves of a public call. Any thread may check. */
-rondo_status comm_check_operation(const rondo_comm *comm, struct operation *operation, rondo_op op);
-rondo_status comm_run_collective(rondo_comm *comm, struct operation *operation);
 
 /* join.c: meeting the other ranks */
 struct setup;
@@ -153,9 +154,6 @@ struct deadline comm_deadline(const rondo_comm *comm, rondo_status (*check)(cons
                               const void *context);
 
 /* leave.c */
-void comm_release_streams_if_failed(rondo_comm *comm);
-rondo_status comm_destroy_now(rondo_comm *comm);
 rondo_status comm_revoke(rondo_comm *comm);
-rondo_status comm_abort(rondo_comm *comm);
 
 #endif

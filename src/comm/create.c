@@ -86,6 +86,20 @@ rondo_status comm_create_inner(rondo_comm **inner, rondo_comm *parent,
     return status == RONDO_IN_PROGRESS ? RONDO_OK : status;
 }
 
+rondo_status comm_dup(rondo_comm **inner, rondo_comm *parent, bool is_on_host, uint64_t number) {
+    pthread_mutex_lock(&parent->health.lock); /* against rondo_comm_set_timeout */
+    struct comm_options options = parent->options;
+    pthread_mutex_unlock(&parent->health.lock);
+    const char *name = parent->options.name;
+    snprintf(options.name, sizeof options.name, "%.100s%s(keyed)", name, name[0] ? " " : "");
+    if (is_on_host) {
+        options.device = (struct gpu_device){.ordinal = RONDO_DEVICE_HOST};
+        options.settings.warn_after = 0;
+        options.settings.init_timeout = 0;
+    }
+    return comm_create_inner(inner, parent, &options, number);
+}
+
 static rondo_status check_size(int size) {
     if (size < 1 || size > MAX_RANKS) {
         return fail(RONDO_ERROR_ARGUMENT, "size (nranks) is %d, but must be from 1 to %d", size,

@@ -20,11 +20,6 @@ static inline rondo_status comm_fail(rondo_comm *comm, rondo_status status, cons
     return health_fail(&comm->health, status, text);
 }
 
-static inline rondo_status comm_record_failure(rondo_comm *comm, rondo_status status,
-                                               const char *text) {
-    return health_record(&comm->health, status, text);
-}
-
 static inline rondo_status comm_fail_with_last_error(rondo_comm *comm, rondo_status status) {
     return health_fail_with_last_error(&comm->health, status);
 }

@@ -1,11 +1,67 @@
-/* What a higher layer needs to do work of its own beside a user's communicator. */
+/*
+ * A communicator as the layer above sees it: opaque, and used only through these functions. Unlike
+ * the public calls they take the object, which comm_acquire or comm_enter_usable finds by its
+ * handle.
+ */
 #ifndef RONDO_COMM_INNER_H
 #define RONDO_COMM_INNER_H
 
+#include "exec/operation.h"
+#include "gpu/driver.h"
 #include "rondo.h"
 
-#include <stdbool.h>
-#include <stdint.h>
+struct peer_table;
+struct rank_set;
+struct settings;
+struct traced_comm;
+
+/* ---- Holding it ---- */
+
+/* Gives a reference, which keeps the memory but keeps no abort waiting. */
+rondo_status comm_acquire(const rondo_comm *handle, rondo_comm **comm);
+void comm_retain(rondo_comm *comm);
+void comm_release(rondo_comm *comm);
+
+/* Begins a call on one that is made and has no error. If it succeeds, handle_leave ends it. */
+rondo_status comm_enter_usable(const rondo_comm *handle, rondo_comm **comm);
+
+/* ---- Asking it ---- */
+
+/* RONDO_IN_PROGRESS, RONDO_OK, or the error, which then becomes this thread's last error. */
+rondo_status comm_current_status(const rondo_comm *comm);
+
+/* These two leave the thread's last error alone. */
+bool comm_has_failed(const rondo_comm *comm);
+bool comm_is_set_up(const rondo_comm *comm);
+
+/* While it is being made: adds the ranks that have yet to come. */
+void comm_find_absent(rondo_comm *comm, struct rank_set *absent);
+
+rondo_comm *comm_handle(const rondo_comm *comm);
+const struct peer_table *comm_peers(const rondo_comm *comm);
+const struct settings *comm_settings(const rondo_comm *comm);
+const struct traced_comm *comm_traced(const rondo_comm *comm);
+cu_context comm_gpu_context(const rondo_comm *comm);  /* NULL on the host */
+bool comm_is_of_this_process(const rondo_comm *comm); /* false in a forked child */
+
+/* Whether its ranks are on several hosts, or share cores. */
+bool comm_has_slow_links(const rondo_comm *comm);
+
+/* ---- Running on it: the two halves of a public call. Any thread may check. ---- */
+
+rondo_status comm_check_operation(const rondo_comm *comm, struct operation *operation, rondo_op op);
+rondo_status comm_run_collective(rondo_comm *comm, struct operation *operation);
+
+/* ---- Ending it ---- */
+
+/* Keeps the first error, tells the other ranks, and returns the error that stands. */
+rondo_status comm_record_failure(rondo_comm *comm, rondo_status status, const char *text);
+
+void comm_release_streams_if_failed(rondo_comm *comm);
+rondo_status comm_destroy_now(rondo_comm *comm); /* even in a group */
+rondo_status comm_abort(rondo_comm *comm);
+
+/* ---- Following its life cycle, as an MPI attribute does ---- */
 
 enum attachment_event {
     ATTACHMENT_END_WORK, /* the communicator was revoked, or has failed and is being closed */
@@ -14,30 +70,39 @@ enum attachment_event {
     ATTACHMENT_FREE
 };
 
-/* It follows a communicator through its life cycle. */
 struct attachment {
     bool (*is_busy)(struct attachment *attachment); /* finalize and destroy wait while it is */
     void (*hear)(struct attachment *attachment, enum attachment_event event);
 };
 
-bool attachment_is_busy(rondo_comm *comm);
-void attachment_tell(rondo_comm *comm, enum attachment_event event);
+/* A communicator takes only one. Both give the one that it has, or NULL. */
+struct attachment *comm_attach(rondo_comm *comm, struct attachment *attachment);
+struct attachment *comm_attachment(const rondo_comm *comm);
+
+/* ---- Inner communicators: the library's own, whose maker reports their errors ---- */
 
 /*
- * Stands in for the warnings and limits of a long host wait, on the waiting thread. It ends the
- * wait by failing the communicator and returning the error.
+ * Starts to make one of the parent's ranks, as MPI_Comm_idup does, but with no use of the parent's
+ * links. Poll comm_current_status until it is made. All ranks give the same `number`, and never
+ * again. One that `is_on_host` waits for its ranks without a warning or a time limit.
  */
+rondo_status comm_dup(rondo_comm **inner, rondo_comm *parent, bool is_on_host, uint64_t number);
+
+/* These stand in for the warnings and limits of a long host wait. */
 struct supervisor {
+    /* On the waiting thread. It ends the wait by failing the communicator and giving the error. */
     rondo_status (*check)(void *context, int suspect);
     void *context;
+    /* On the monitor thread: a peer waits for this rank in a collective, or is gone. */
+    void (*wake)(void *context);
 };
 
-/*
- * Starts to make an inner communicator of the parent's ranks, which needs nothing from the parent's
- * links. Poll rondo_comm_error until it is made. All ranks give the same `number`, and never again.
- */
-struct comm_options;
-rondo_status comm_create_inner(rondo_comm **inner, rondo_comm *parent,
-                               const struct comm_options *options, uint64_t number);
+void comm_supervise(rondo_comm *inner, struct supervisor supervisor);
+
+/* For the trace: the key of the operations that follow, or NULL. */
+void comm_set_key(rondo_comm *inner, const char *key);
+
+/* For GPU ranks that are sure to make each call together: none outruns another in its context. */
+void comm_keep_streams_in_step(rondo_comm *inner);
 
 #endif

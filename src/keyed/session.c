@@ -184,7 +184,7 @@ static rondo_status open_control(struct session *session, struct comm_options op
     RETURN_IF_FAILED(
         comm_create_inner(&session->control, parent, &options, 2 * session->generation));
     RETURN_IF_FAILED(await_inner(session, session->control, parent, is_closing));
-    session->control->supervisor = (struct supervisor){supervise, session};
+    session->control->supervisor = (struct supervisor){.check = supervise, .context = session};
     return RONDO_OK;
 }
 
