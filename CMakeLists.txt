@@ -37,6 +37,10 @@ if(RONDO_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
+if(RONDO_CUDA)
+  find_program(RONDO_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+               PATH_SUFFIXES bin)
+endif()
 
 # The native library, and the same code as an archive that the command and the unit tests link.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)

@@ -1,9 +1,20 @@
-# The examples. Each is one file.
+# The examples. Each is one file. Those named gpu_* use the CUDA runtime, which comes with nvcc.
 file(GLOB example_sources CONFIGURE_DEPENDS examples/*.c)
+if(RONDO_CUDA AND RONDO_NVCC AND NOT CMAKE_CROSSCOMPILING)
+  set(CUDAToolkit_NVCC_EXECUTABLE ${RONDO_NVCC})
+  find_package(CUDAToolkit QUIET)
+endif()
+if(NOT TARGET CUDA::cudart_static)
+  list(FILTER example_sources EXCLUDE REGEX "/gpu_[^/]*$")
+endif()
+
 foreach(source IN LISTS example_sources)
   cmake_path(GET source STEM name)
   add_executable(example_${name} ${source})
   set_target_properties(example_${name} PROPERTIES
     OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
   target_link_libraries(example_${name} PRIVATE rondo)
+  if(name MATCHES "^gpu_")
+    target_link_libraries(example_${name} PRIVATE CUDA::cudart_static)
+  endif()
 endforeach()

@@ -2,10 +2,6 @@
 set(RONDO_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING
     "GPU architectures to build machine code for; others compile the PTX when they first load it")
 
-if(RONDO_CUDA)
-  find_program(RONDO_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
-               PATH_SUFFIXES bin)
-endif()
 if(NOT RONDO_CUDA OR NOT RONDO_NVCC)
   message(STATUS "Building without GPU kernels")
   return()
