@@ -1,7 +1,7 @@
 # A thin front for CMake.
 #
 #   make           build into build/
-#   make run       build, then run a checked all-reduce benchmark
+#   make run       build the library and the command, then run a checked all-reduce benchmark
 #   make test      build, then run every test; test-c and test-python run one half
 #   make install   build, then install under PREFIX; DESTDIR stages it
 #   make lint      check format, static analysis, types and layers
@@ -33,6 +33,9 @@ export RONDO_BUILD_DIR := $(abspath $(BUILD))
 MAKEFLAGS += --no-print-directory
 
 TOOL = sh tools/run_tool.sh "$(BUILD)/venv"
+CONFIGURE = $(TOOL) cmake -S . -B "$(BUILD)" -DRONDO_CUDA=$(if $(filter 0,$(CUDA)),OFF,ON) \
+    -DRONDO_WERROR=$(if $(filter 1,$(WERROR)),ON,OFF) -DRONDO_SANITIZE=$(SANITIZE) $(CMAKE_FLAGS)
+COMPILE = $(TOOL) cmake --build "$(BUILD)" --parallel $(JOBS)
 RONDO = "$(BUILD)/bin/rondo"
 BENCH = $(RONDO) bench all_reduce -n 20 -b 8 -e 64M -f 8 --ranks 2
 C_FILES = $(shell find $(wildcard bench examples include plugins python src tests tools) \
@@ -43,21 +46,25 @@ C_FILES = $(shell find $(wildcard bench examples include plugins python src test
 .NOTPARALLEL:
 
 all: configure
-	@$(TOOL) cmake --build "$(BUILD)" --parallel $(JOBS)
+	@$(COMPILE)
 
 configure:
-	@$(TOOL) cmake -S . -B "$(BUILD)" -DRONDO_CUDA=$(if $(filter 0,$(CUDA)),OFF,ON) \
-	    -DRONDO_WERROR=$(if $(filter 1,$(WERROR)),ON,OFF) -DRONDO_SANITIZE=$(SANITIZE) $(CMAKE_FLAGS)
+	@$(CONFIGURE)
 
 install: all
 	@$(TOOL) cmake --install "$(BUILD)" --prefix "$(PREFIX)"
 
-run: all
-	$(BENCH) --device host
-	@if $(RONDO) info | grep -q '^GPU 0'; then \
-	    echo '$(BENCH) --device cuda' && $(BENCH) --device cuda; \
+# Ninja writes the compiler's errors to stdout, so the whole log is shown after a failure.
+run:
+	@mkdir -p "$(BUILD)"
+	@echo 'Building Rondo in $(BUILD), with the log in $(BUILD)/run.log. The first build takes minutes.'
+	@{ $(CONFIGURE) && $(COMPILE) --target rondo_command; } >"$(BUILD)/run.log" 2>&1 || \
+	    { cat "$(BUILD)/run.log" >&2; exit 1; }
+	@$(BENCH) --device host
+	@if $(RONDO) info | grep -q '^GPU 0' && ! $(RONDO) info | grep -q '^GPU kernels: none'; then \
+	    $(BENCH) --device cuda; \
 	else \
-	    echo 'No GPU to use: skipping the device benchmark.'; \
+	    echo 'No GPU to use, or no GPU kernels in this build: skipping the device benchmark.'; \
 	fi
 
 test: test-c test-python
