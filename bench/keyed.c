@@ -2,7 +2,6 @@
 #include "rondo/arguments.h"
 #include "util/clock.h"
 
-#include <getopt.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,12 +10,7 @@ static const char usage[] =
     "usage: rondo run -n 2 rondo-keyed-bench [OPTIONS] [KEYS...]\n"
     "\n"
     "For each number of KEYS (1000 and 10000), each rank submits that many all-reduces in a\n"
-    "random order of its own, and waits for them. A repeat is as long as its slowest rank.\n"
-    "\n"
-    "  --bytes SIZE   of each all-reduce (1K)\n"
-    "  --repeats N    of which the median is shown (15)\n"
-    "  --new-names    use no key twice\n"
-    "  --unpinned     do not keep each rank, with its manager, on a CPU of its own\n";
+    "random order of its own, and waits for them. A repeat is as long as its slowest rank.\n";
 
 enum {
     MOST_REPEATS = 1000,
@@ -179,30 +173,17 @@ static void pin(const struct bench *bench) {
     }
 }
 
-static bool parse_option(int option, char **argv, struct bench *bench) {
-    if (option == 'b') {
-        return parse_size("--bytes", optarg, &bench->bytes);
-    }
-    if (option == 'r') {
-        return parse_integer("--repeats", optarg, 1, MOST_REPEATS, &bench->repeats);
-    }
-    bench->uses_new_names |= option == 'n';
-    bench->is_unpinned |= option == 'u';
-    if (option == '?' || option == ':') {
-        complain_about_option(option, argv);
-    }
-    return option == 'n' || option == 'u';
-}
-
 static bool parse_options(int argc, char **argv, struct bench *bench) {
-    static const struct option known[] = {
-        {"bytes", required_argument, NULL, 'b'}, {"repeats", required_argument, NULL, 'r'},
-        {"new-names", no_argument, NULL, 'n'},   {"unpinned", no_argument, NULL, 'u'},
-        {"help", no_argument, NULL, 'h'},        {0}};
-    for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
-        if (!parse_option(option, argv, bench)) {
-            return false;
-        }
+    const struct flag flags[] = {
+        {0, "bytes", SIZE(&bench->bytes), "of each all-reduce (1K)"},
+        {0, "repeats", NUMBER("N", &bench->repeats, 1, MOST_REPEATS),
+         "of which the median is shown (15)"},
+        {0, "new-names", SWITCH(&bench->uses_new_names), "use no key twice"},
+        {0, "unpinned", SWITCH(&bench->is_unpinned),
+         "do not keep each rank, with its threads, on a CPU of its own"},
+        {0}};
+    if (!parse_flags(argc, argv, usage, flags, ANYWHERE)) {
+        return false;
     }
     if (argc - optind > MOST_SIZES || bench->bytes < sizeof(float)) {
         complain("give at most %d numbers of keys, and at least 4 bytes", MOST_SIZES);
@@ -221,7 +202,6 @@ int main(int argc, char **argv) {
     struct bench bench = {
         .bytes = 1024, .repeats = 15, .key_counts = {1000, 10000}, .size_count = 2};
     if (!parse_options(argc, argv, &bench)) {
-        fputs(usage, stderr);
         return EXIT_USAGE;
     }
     check(rondo_comm_create_from_environment(&bench.comm, RONDO_DEVICE_HOST, NULL));

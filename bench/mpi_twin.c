@@ -189,7 +189,7 @@ int main(int argc, char **argv) {
     fatal_set_rank(rank);
     if (!options_parse(argc, argv, size, &options)) {
         status = EXIT_USAGE;
-    } else if (!options.help && measure(&options, rank, size) > 0) {
+    } else if (measure(&options, rank, size) > 0) {
         status = EXIT_FAILURE;
     }
     MPI_Finalize();

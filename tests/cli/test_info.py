@@ -25,7 +25,30 @@ def test_hidden_gpus_are_not_listed(rondo):
 def test_it_lists_every_setting(rondo):
     names = set(re.findall(r'"((?:RONDO|NCCL)_[A-Z0-9_]+)"', SETTINGS_TABLE.read_text()))
     assert "RONDO_TIMEOUT" in names
-    assert names <= set(re.findall(r"\w+", rondo("info").stdout))
+    assert names <= set(re.findall(r"\w+", rondo("info", "--settings").stdout))
+
+
+def test_it_fits_a_screen_and_says_where_the_settings_are(rondo, build_dir):
+    unset = {name: "" for name in os.environ if name.startswith(("RONDO_", "NCCL_"))}
+    output = rondo("info", env={**unset, "CUDA_VISIBLE_DEVICES": ""}).stdout
+    lines = output.replace(str(build_dir), "build").splitlines()
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 100
+    assert "RONDO_TIMEOUT" not in output
+    assert "rondo info --settings" in lines[-1]
+
+
+def test_the_list_has_values_origins_and_help(rondo):
+    result = rondo("info", "--settings", env={"RONDO_TIMEOUT": "soon"})
+    assert result.returncode == 1
+    assert re.search(r"TIMEOUT=soon  \(from the environment.*\n +\w.*\n +Takes ", result.stdout)
+
+
+@pytest.mark.parametrize("argument", ["--setings", "settings"])
+def test_a_bad_argument_is_named(rondo, argument):
+    result = rondo("info", argument)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert argument in result.stderr
 
 
 def test_it_shows_the_values_in_force(rondo):

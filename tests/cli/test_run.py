@@ -147,6 +147,39 @@ def test_arguments_reach_the_command_untouched(start):
     assert finish(launcher) == (0, [json.dumps(arguments)], "")
 
 
+@pytest.mark.parametrize("name", ["script.py", "./script.py", "a b/script.py"])
+@pytest.mark.parametrize("mode", [0o644, 0o755])
+@pytest.mark.parametrize("first_line", ["", "#!/no/such/python"])
+def test_a_python_script_is_run_by_python3(start, tmp_path, name, mode, first_line):
+    script = tmp_path / name
+    script.parent.mkdir(exist_ok=True)
+    script.write_text(f"{first_line}{PRELUDE}{PRINT_MARKER}; say('rank', rank, *sys.argv[1:])")
+    script.chmod(mode)
+    expected = [str(MARKER)] * 2 + ["rank 0 -n x", "rank 1 -n x"]
+    assert finish(start("-n", 2, name, "-n", "x")) == (0, expected, "")
+    assert finish(start(name)) == (0, [str(MARKER), "rank -1"], "")
+
+
+def test_an_executable_script_keeps_its_own_interpreter(start, tmp_path):
+    script = tmp_path / "bin/script.py"
+    script.parent.mkdir()
+    script.write_text("#!/bin/sh\necho shell $RANK")
+    script.chmod(0o755)
+    expected = (0, ["shell 0", "shell 1"], "")
+    assert finish(start("-n", 2, "bin/script.py")) == expected
+    assert finish(start("-n", 2, "script.py", env={"PATH": str(script.parent)})) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("script.py", "no python3 on PATH"), ("program", "write ./program")]
+)
+def test_a_file_that_cannot_be_run_gets_the_cause(start, tmp_path, name, words):
+    (tmp_path / name).touch()
+    status, _, errors = finish(start("-n", 2, name, env={"PATH": "/no/such/folder"}))
+    assert status == 127
+    assert words in errors
+
+
 @pytest.mark.parametrize("folder", ["plain", "with space"])
 def test_the_drop_in_is_preloaded(start, install, tmp_path, folder):
     link = tmp_path / "link"
@@ -280,6 +313,7 @@ def test_in_a_terminal_rank_0_reads_and_ctrl_c_comes_once(start):
         (["--share-gpus", "true"], 2, "needs -n"),
         (["./no-such-program"], 127, "no-such-program"),
         (["-n", "2", "./no-such-program"], 127, "no-such-program"),
+        (["-n", "2", "absent.py"], 127, "absent.py: No such file"),
         (["-n", "2", "/dev/null"], 126, "/dev/null"),
     ],
 )

@@ -1,15 +1,21 @@
 #include "rondo/arguments.h"
 
+#include "util/text.h"
 #include "util/util.h"
 
 #include <ctype.h>
 #include <errno.h>
-#include <getopt.h>
+#include <limits.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum {
+    MOST_FLAGS = 64,
+    FIRST_LONG_CODE = UCHAR_MAX + 1 /* getopt_long's codes for flags that have no letter */
+};
 
 static const struct {
     const char *alias;
@@ -83,39 +89,21 @@ static const char *resolve_alias(const char *text) {
 bool parse_choice(const char *what, const char *text, const char *const *names, int count,
                   int *choice) {
     const char *name = resolve_alias(text);
-    char list[MESSAGE_BYTES] = "";
+    struct text list = {0};
     for (int i = 0; i < count; i++) {
         if (strcmp(name, names[i]) == 0) {
             *choice = i;
             return true;
         }
-        const size_t length = strlen(list);
-        snprintf(list + length, sizeof list - length, "%s%s", i ? ", " : "", names[i]);
+        text_add(&list, "%s%s", i ? ", " : "", names[i]);
     }
-    complain("%s must be one of %s, not '%s'", what, list, text);
+    complain("%s must be one of %s, not '%s'", what, list.string, text);
     return false;
 }
 
 #define NAME_COLUMN(constant, name, ...) #name,
 
-bool parse_type(const char *what, const char *text, rondo_type *type) {
-    static const char *const names[] = {FOR_EACH_TYPE(NAME_COLUMN)};
-    int choice = 0;
-    if (!parse_choice(what, text, names, TYPE_COUNT, &choice)) {
-        return false;
-    }
-    *type = (rondo_type)choice;
-    return true;
-}
-
-bool parse_op(const char *what, const char *text, enum op *op) {
-    int choice = 0;
-    if (!parse_choice(what, text, op_names, OP_COPY, &choice)) {
-        return false;
-    }
-    *op = (enum op)choice;
-    return true;
-}
+const char *const type_names[TYPE_COUNT] = {FOR_EACH_TYPE(NAME_COLUMN)};
 
 bool parse_collective(const char *what, const char *text, enum kind *kind) {
     static const char *const names[] = {FOR_EACH_COLLECTIVE(NAME_COLUMN)};
@@ -124,5 +112,80 @@ bool parse_collective(const char *what, const char *text, enum kind *kind) {
         return false;
     }
     *kind = (enum kind)choice;
+    return true;
+}
+
+bool flag_switch(const struct flag *flag, const char *what, const char *text) {
+    (void)what;
+    (void)text;
+    *(bool *)flag->target = true;
+    return true;
+}
+
+bool flag_text(const struct flag *flag, const char *what, const char *text) {
+    (void)what;
+    *(const char **)flag->target = text;
+    return true;
+}
+
+bool flag_size(const struct flag *flag, const char *what, const char *text) {
+    return parse_size(what, text, flag->target);
+}
+
+bool flag_number(const struct flag *flag, const char *what, const char *text) {
+    return parse_integer(what, text, flag->minimum, flag->maximum, flag->target);
+}
+
+bool flag_choice(const struct flag *flag, const char *what, const char *text) {
+    return parse_choice(what, text, flag->choices, flag->maximum + 1, flag->target);
+}
+
+static void print_flag(const struct flag *flag) {
+    char spelling[64];
+    snprintf(spelling, sizeof spelling, "--%s %s", flag->name,
+             flag->placeholder ? flag->placeholder : "");
+    const char letter[] = {'-', flag->letter, ',', '\0'};
+    printf("  %3s %-24s%s\n", flag->letter ? letter : "", spelling, flag->help);
+}
+
+static _Noreturn void exit_with_help(const char *usage, const struct flag *flags) {
+    puts(usage);
+    for (; flags->name; flags++) {
+        print_flag(flags);
+    }
+    print_flag(&(struct flag){.letter = 'h', .name = "help", .help = "print this text"});
+    exit(fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE);
+}
+
+bool parse_flags(int argc, char **argv, const char *usage, const struct flag *flags,
+                 enum flag_place place) {
+    struct option names[MOST_FLAGS + 2] = {{"help", no_argument, NULL, 'h'}};
+    const struct flag *flag_of_code[FIRST_LONG_CODE + MOST_FLAGS] = {0};
+    struct text letters = {0};
+    text_add(&letters, "%s:h", place == BEFORE_OPERANDS ? "+" : "");
+    for (int i = 0; i < MOST_FLAGS && flags[i].name; i++) {
+        const int code = flags[i].letter ? flags[i].letter : FIRST_LONG_CODE + i;
+        flag_of_code[code] = &flags[i];
+        names[i + 1] = (struct option){flags[i].name, flags[i].placeholder != NULL, NULL, code};
+        if (flags[i].letter) {
+            text_add(&letters, "%c%s", code, flags[i].placeholder ? ":" : "");
+        }
+    }
+    for (int code; (code = getopt_long(argc, argv, letters.string, names, NULL)) != -1;) {
+        const struct flag *flag = flag_of_code[code];
+        if (code == 'h') {
+            exit_with_help(usage, flags);
+        }
+        if (!flag) {
+            complain_about_option(code, argv);
+            return false;
+        }
+        char what[64];
+        snprintf(what, sizeof what, "-%c%s", flag->letter ? flag->letter : '-',
+                 flag->letter ? "" : flag->name);
+        if (!flag->parse(flag, what, optarg)) {
+            return false;
+        }
+    }
     return true;
 }

@@ -7,20 +7,13 @@
 #include "util/text.h"
 #include "util/util.h"
 
-#include <getopt.h>
-
 static const char usage[] =
     "usage: rondo analyze [OPTIONS] PATH...\n"
     "\n"
     "Shows communication, computation and their overlap for each rank and step, bandwidth by\n"
     "size, and stragglers. A PATH is a file or a folder of traces, gzipped or not, from Rondo,\n"
-    "PyTorch, Paddle, JAX or NCCL's proxy.\n"
-    "\n"
-    "  --format FORMAT          table (the default), csv or json\n"
-    "  --html FILE              also write a page with charts and a timeline\n"
-    "  --merge FILE             also write all ranks as one aligned trace, for Perfetto\n"
-    "  --communication PATTERN  count the kernels whose names match as communication: an\n"
-    "                           extended regular expression, in either case; may be repeated\n";
+    "PyTorch, Paddle, JAX or NCCL's proxy. A PATTERN is an extended regular expression that\n"
+    "ignores case.\n";
 
 static const char *const format_names[] = {"table", "csv", "json"};
 static report_writer *const format_writers[] = {write_table, write_csv, write_json};
@@ -30,56 +23,36 @@ struct options {
     const char *html;
     const char *merge;
     struct patterns patterns;
-    bool help;
 };
 
-static bool add_pattern(struct patterns *patterns, const char *text) {
+static bool add_pattern(const struct flag *flag, const char *what, const char *text) {
+    struct patterns *patterns = flag->target;
     regex_t pattern;
     const int error = regcomp(&pattern, text, REG_EXTENDED | REG_ICASE | REG_NOSUB);
     if (error) {
         char cause[256];
         regerror(error, &pattern, cause, sizeof cause);
-        complain("--communication '%s' is not a regular expression: %s", text, cause);
+        complain("%s '%s' is not a regular expression: %s", what, text, cause);
         return false;
     }
     LIST_ADD(patterns, pattern);
     return true;
 }
 
-static bool take_option(int option, char **argv, struct options *options) {
-    switch (option) {
-    case 'f':
-        return parse_choice("--format", optarg, format_names, COUNT_OF(format_names),
-                            &options->format);
-    case 'c':
-        return add_pattern(&options->patterns, optarg);
-    case 'p':
-        options->html = optarg;
-        return true;
-    case 'm':
-        options->merge = optarg;
-        return true;
-    case 'h':
-        options->help = true;
-        return true;
-    default:
-        complain_about_option(option, argv);
+static bool parse_options(int argc, char **argv, struct options *options) {
+    const struct flag flags[] = {
+        {0, "format", CHOICE("FORMAT", &options->format, format_names, COUNT_OF(format_names)),
+         "table (the default), csv or json"},
+        {0, "html", TEXT("FILE", &options->html), "also write a page with charts and a timeline"},
+        {0, "merge", TEXT("FILE", &options->merge),
+         "also write all ranks as one aligned trace, for Perfetto"},
+        {0, "communication", CUSTOM("PATTERN", add_pattern, &options->patterns),
+         "count the kernels that match as communication; may be repeated"},
+        {0}};
+    if (!parse_flags(argc, argv, usage, flags, ANYWHERE)) {
         return false;
     }
-}
-
-static bool parse_options(int argc, char **argv, struct options *options) {
-    static const struct option known[] = {
-        {"format", required_argument, NULL, 'f'}, {"html", required_argument, NULL, 'p'},
-        {"merge", required_argument, NULL, 'm'},  {"communication", required_argument, NULL, 'c'},
-        {"help", no_argument, NULL, 'h'},         {0},
-    };
-    for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
-        if (!take_option(option, argv, options)) {
-            return false;
-        }
-    }
-    if (optind == argc && !options->help) {
+    if (optind == argc) {
         complain("name a trace, or a folder of them; see --help");
         return false;
     }
@@ -123,12 +96,8 @@ static int analyze(const struct options *options, char **paths) {
 
 int analyze_command(int argc, char **argv) {
     struct options options = {0};
-    int status = parse_options(argc, argv, &options) ? EXIT_SUCCESS : EXIT_USAGE;
-    if (status == EXIT_SUCCESS && options.help) {
-        fputs(usage, stdout);
-    } else if (status == EXIT_SUCCESS) {
-        status = analyze(&options, argv + optind);
-    }
+    const int status =
+        parse_options(argc, argv, &options) ? analyze(&options, argv + optind) : EXIT_USAGE;
     FOR_EACH(pattern, &options.patterns) {
         regfree(pattern);
     }

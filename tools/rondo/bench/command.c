@@ -154,9 +154,6 @@ int bench_command(int argc, char **argv) {
     if (!options_parse(argc, argv, DEFAULT_PROCESSES, options)) {
         return EXIT_USAGE;
     }
-    if (options->help) {
-        return EXIT_SUCCESS;
-    }
     if (!apply_settings(options) || (!options->library && !drop_in_require(drop_in))) {
         return EXIT_FAILURE;
     }

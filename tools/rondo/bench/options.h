@@ -46,7 +46,6 @@ enum registration {
 };
 
 struct options {
-    bool help;
     bool setup; /* measure the making of communicators, not a collective */
     enum kind kind;
     int type;
@@ -82,7 +81,7 @@ struct options {
     const char *json;
 };
 
-/* False, after a complaint, if the command line is bad. With --help it prints the help. */
+/* False, after a complaint, if the command line is bad. With --help it does not return. */
 bool options_parse(int argc, char **argv, int default_processes, struct options *options);
 
 static inline int options_worker_count(const struct options *options) {

@@ -19,6 +19,10 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+static const char usage[] =
+    "usage: rondo info [--settings]\n\n"
+    "Shows the build, the CPUs, the GPUs, the network and the settings that are set.\n";
+
 static bool print_instruction_sets(enum isa wanted) {
     fputs("Instruction sets:", stdout);
     for (int isa = ISA_PORTABLE; isa <= ISA_NEON; isa++) {
@@ -109,17 +113,31 @@ static rondo_status print_gpus(void) {
     return RONDO_OK;
 }
 
-static void print_setting(const struct setting_description *setting, void *context) {
-    bool *has_reached_ignored = context;
-    if (setting->ignored && !*has_reached_ignored) {
-        *has_reached_ignored = true;
-        puts("\nAccepted and ignored:");
-    }
+static void print_value(const struct setting_description *setting) {
     printf("  %s=%s", setting->name, setting->value);
     if (setting->origin) {
         printf("  (from %s%s%s)", setting->origin, *setting->default_value ? "; default " : "",
                setting->default_value);
     }
+}
+
+static void print_if_set(const struct setting_description *setting, void *context) {
+    bool *is_any_set = context;
+    if (setting->origin && !setting->ignored) {
+        fputs(*is_any_set ? "" : "Settings that are set:\n", stdout);
+        *is_any_set = true;
+        print_value(setting);
+        putchar('\n');
+    }
+}
+
+static void print_with_help(const struct setting_description *setting, void *context) {
+    bool *has_reached_ignored = context;
+    if (setting->ignored && !*has_reached_ignored) {
+        *has_reached_ignored = true;
+        puts("\nAccepted and ignored:");
+    }
+    print_value(setting);
     if (setting->ignored) {
         printf("  %s\n", setting->help);
         return;
@@ -131,31 +149,42 @@ static void print_setting(const struct setting_description *setting, void *conte
     putchar('\n');
 }
 
-int info_command(int argc, char **argv) {
-    if (argc == 2 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0)) {
-        puts("usage: rondo info\n\nShows the build, the CPUs, the GPUs, the network and every "
-             "setting.");
-        return EXIT_SUCCESS;
-    }
-    if (argc > 1) {
-        complain("unexpected argument '%s'", argv[1]);
-        return EXIT_USAGE;
-    }
-    /* The list is printed even after an error, since that is when it helps most. */
-    struct settings settings;
-    struct algo_policy policy;
-    const bool has_settings = settings_load(&settings) == RONDO_OK;
-    const bool has_policy = has_settings && algo_policy_parse(&settings, &policy) == RONDO_OK;
-
+/* `settings` is NULL if they are malformed. Gives whether this machine can do what they ask. */
+static bool print_summary(const struct settings *settings) {
     print_build();
-    const bool has_isa = print_instruction_sets(has_settings ? settings.isa : ISA_AUTO);
+    const bool has_isa = print_instruction_sets(settings ? settings->isa : ISA_AUTO);
     print_cpus();
     if (print_gpus() != RONDO_OK) {
         printf("GPUs: unusable: %s\n", rondo_last_error());
     }
-    const bool has_network = has_settings && print_network(&settings);
-    puts("\nSettings:");
-    bool has_reached_ignored = false;
-    const bool is_listed = settings_describe(print_setting, &has_reached_ignored) == RONDO_OK;
-    return has_policy && has_isa && has_network && is_listed ? EXIT_SUCCESS : EXIT_FAILURE;
+    const bool has_network = settings && print_network(settings);
+    const bool is_listed = settings_describe(print_if_set, &(bool){false}) == RONDO_OK;
+    puts("`rondo info --settings` lists every setting, with its value and its meaning.");
+    return has_isa && has_network && is_listed;
+}
+
+int info_command(int argc, char **argv) {
+    bool lists_settings = false;
+    const struct flag flags[] = {
+        {0, "settings", SWITCH(&lists_settings), "list every setting instead, with its help"}, {0}};
+    if (!parse_flags(argc, argv, usage, flags, ANYWHERE)) {
+        return EXIT_USAGE;
+    }
+    if (optind < argc) {
+        complain("unexpected argument '%s'", argv[optind]);
+        return EXIT_USAGE;
+    }
+    /* The settings are shown even after an error, since that is when they help most. */
+    struct settings settings;
+    struct algo_policy policy;
+    const bool has_settings = settings_load(&settings) == RONDO_OK;
+    const bool has_policy = has_settings && algo_policy_parse(&settings, &policy) == RONDO_OK;
+    bool is_shown = false;
+    if (lists_settings) {
+        puts("Settings:");
+        is_shown = settings_describe(print_with_help, &(bool){false}) == RONDO_OK;
+    } else {
+        is_shown = print_summary(has_settings ? &settings : NULL);
+    }
+    return has_policy && is_shown ? EXIT_SUCCESS : EXIT_FAILURE;
 }

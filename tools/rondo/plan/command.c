@@ -7,7 +7,6 @@
 #include "util/status.h"
 #include "util/util.h"
 
-#include <getopt.h>
 #include <limits.h>
 #include <math.h>
 #include <stdio.h>
@@ -23,22 +22,8 @@ static const char usage[] =
     "usage: rondo plan COLLECTIVE [OPTIONS]\n"
     "\n"
     "Prints the plan that Rondo would choose for a call such as all_reduce, and checks it.\n"
-    "\n"
-    "  --ranks N         the number of ranks (default 4)\n"
-    "  --hosts N         spread them over N hosts, in blocks (default 1)\n"
-    "  --placement TEXT  hosts x ranks as in 4x8, sizes as in 3+2, each rank's host as in\n"
-    "                    0,1,0,1, or interleaved, which deals the ranks out to --hosts in turn\n"
-    "  --rails N         the NICs of each host (default 1)\n"
-    "  --loopback        the hosts are all one machine\n"
-    "  --rank R          print only this rank's steps (default: all ranks', if at most 64)\n"
-    "  --root R          the root, where there is one (default 0)\n"
-    "  --bytes SIZE      the size of `count` elements, such as 512 or 16M (default 1M)\n"
-    "  --type TYPE       the element type (default float32)\n"
-    "  --op OP           the operator (default sum)\n"
-    "  --device NAME     host or cuda (default host)\n"
-    "  --cores N         the cores that the ranks share (default: one each)\n"
-    "  --algo NAME       allow only this algorithm (default: as RONDO_ALGO and NCCL_ALGO say)\n"
-    "  --check           check the plans even where that takes long and much memory\n";
+    "A placement is hosts x ranks as in 4x8, sizes as in 3+2, each rank's host as in 0,1,0,1,\n"
+    "or interleaved, which deals the ranks out to --hosts in turn.\n";
 
 struct options {
     struct algo_request request;
@@ -49,67 +34,7 @@ struct options {
     int root;
     int algorithm; /* or UNSET */
     bool always_checks;
-    bool help;
 };
-
-static bool parse_algorithm(const char *text, int *algorithm) {
-    const char *names[ALGO_COUNT];
-    for (int i = 0; i < ALGO_COUNT; i++) {
-        names[i] = algo_name(i);
-    }
-    return parse_choice("--algo", text, names, ALGO_COUNT, algorithm);
-}
-
-static bool parse_device(const char *text, bool *on_device) {
-    static const char *const names[] = {"host", "cuda"};
-    int choice = 0;
-    const bool parsed = parse_choice("--device", text, names, 2, &choice);
-    *on_device = choice == 1;
-    return parsed;
-}
-
-static bool parse_option(int option, char **argv, struct options *options) {
-    struct algo_request *request = &options->request;
-    switch (option) {
-    case 'n':
-        return parse_integer("--ranks", optarg, 1, PLAN_MAX_RANKS, &options->hosts.rank_count);
-    case 'H':
-        return parse_integer("--hosts", optarg, 1, PLAN_MAX_RANKS, &options->hosts.host_count);
-    case 'R':
-        return parse_integer("--rails", optarg, 1, PLAN_MAX_RANKS, &options->hosts.rail_count);
-    case 'p':
-        options->hosts.text = optarg;
-        return true;
-    case 'l':
-        options->hosts.is_loopback = true;
-        return true;
-    case 'C':
-        options->always_checks = true;
-        return true;
-    case 'k':
-        return parse_integer("--rank", optarg, 0, PLAN_MAX_RANKS - 1, &options->rank);
-    case 'r':
-        return parse_integer("--root", optarg, 0, PLAN_MAX_RANKS - 1, &options->root);
-    case 'b':
-        return parse_size("--bytes", optarg, &options->bytes);
-    case 't':
-        return parse_type("--type", optarg, &request->type);
-    case 'o':
-        return parse_op("--op", optarg, &request->op);
-    case 'd':
-        return parse_device(optarg, &request->on_device);
-    case 'c':
-        return parse_integer("--cores", optarg, 1, INT_MAX, &request->core_count);
-    case 'a':
-        return parse_algorithm(optarg, &options->algorithm);
-    case 'h':
-        options->help = true;
-        return true;
-    default:
-        complain_about_option(option, argv);
-        return false;
-    }
-}
 
 static bool is_a_rank(const char *what, int rank, int rank_count) {
     if (rank >= rank_count) {
@@ -150,32 +75,44 @@ static bool complete_options(struct options *options) {
 }
 
 static bool parse_options(int argc, char **argv, struct options *options) {
-    static const struct option known[] = {
-        {"ranks", required_argument, NULL, 'n'},
-        {"hosts", required_argument, NULL, 'H'},
-        {"placement", required_argument, NULL, 'p'},
-        {"rails", required_argument, NULL, 'R'},
-        {"loopback", no_argument, NULL, 'l'},
-        {"check", no_argument, NULL, 'C'},
-        {"rank", required_argument, NULL, 'k'},
-        {"root", required_argument, NULL, 'r'},
-        {"bytes", required_argument, NULL, 'b'},
-        {"type", required_argument, NULL, 't'},
-        {"op", required_argument, NULL, 'o'},
-        {"device", required_argument, NULL, 'd'},
-        {"cores", required_argument, NULL, 'c'},
-        {"algo", required_argument, NULL, 'a'},
-        {"help", no_argument, NULL, 'h'},
-        {0},
-    };
-    for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
-        if (!parse_option(option, argv, options)) {
-            return false;
-        }
+    static const char *const devices[] = {"host", "cuda"};
+    const char *algorithms[ALGO_COUNT];
+    for (int i = 0; i < ALGO_COUNT; i++) {
+        algorithms[i] = algo_name(i);
     }
-    if (options->help) {
-        return true;
+    struct algo_request *request = &options->request;
+    struct host_options *hosts = &options->hosts;
+    int type = RONDO_FLOAT32;
+    int op = OP_SUM;
+    int device = 0;
+    const struct flag flags[] = {
+        {0, "ranks", NUMBER("N", &hosts->rank_count, 1, PLAN_MAX_RANKS), "the number of ranks (4)"},
+        {0, "hosts", NUMBER("N", &hosts->host_count, 1, PLAN_MAX_RANKS),
+         "spread them over N hosts, in blocks (1)"},
+        {0, "placement", TEXT("TEXT", &hosts->text), "where the ranks are, as above"},
+        {0, "rails", NUMBER("N", &hosts->rail_count, 1, PLAN_MAX_RANKS),
+         "the NICs of each host (1)"},
+        {0, "loopback", SWITCH(&hosts->is_loopback), "the hosts are all one machine"},
+        {0, "rank", NUMBER("R", &options->rank, 0, PLAN_MAX_RANKS - 1),
+         "print only this rank's steps (all ranks', if at most 64)"},
+        {0, "root", NUMBER("R", &options->root, 0, PLAN_MAX_RANKS - 1), "the root, if any (0)"},
+        {0, "bytes", SIZE(&options->bytes), "the size of `count` elements, as 512 or 16M (1M)"},
+        {0, "type", CHOICE("TYPE", &type, type_names, TYPE_COUNT), "the element type (float32)"},
+        {0, "op", CHOICE("OP", &op, op_names, OP_COPY), "the operator (sum)"},
+        {0, "device", CHOICE("NAME", &device, devices, 2), "host or cuda (host)"},
+        {0, "cores", NUMBER("N", &request->core_count, 1, INT_MAX),
+         "the cores that the ranks share (one each)"},
+        {0, "algo", CHOICE("NAME", &options->algorithm, algorithms, ALGO_COUNT),
+         "allow only this algorithm (as RONDO_ALGO and NCCL_ALGO say)"},
+        {0, "check", SWITCH(&options->always_checks),
+         "check the plans even where that takes long and much memory"},
+        {0}};
+    if (!parse_flags(argc, argv, usage, flags, ANYWHERE)) {
+        return false;
     }
+    request->type = type;
+    request->op = op;
+    request->on_device = device == 1;
     if (argc - optind != 1) {
         complain("name one collective, such as all_reduce; see --help");
         return false;
@@ -313,7 +250,7 @@ static rondo_status show(const struct options *options) {
 
 int plan_command(int argc, char **argv) {
     struct options options = {
-        .request = {.type = RONDO_FLOAT32, .op = OP_SUM, .core_count = UNSET},
+        .request = {.core_count = UNSET},
         .bytes = MIB,
         .rank = UNSET,
         .algorithm = UNSET,
@@ -321,8 +258,6 @@ int plan_command(int argc, char **argv) {
     int exit_status = EXIT_SUCCESS;
     if (!parse_options(argc, argv, &options)) {
         exit_status = EXIT_USAGE;
-    } else if (options.help) {
-        printf("%s", usage);
     } else if (show(&options) != RONDO_OK) {
         complain("%s", rondo_last_error());
         exit_status = EXIT_FAILURE;

@@ -11,12 +11,13 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <getopt.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum {
@@ -28,64 +29,40 @@ enum {
 
 static const char usage[] =
     "usage: rondo run [-n N] [FLAGS] COMMAND [ARGUMENTS]\n\n"
-    "Runs COMMAND with Rondo in place of NCCL.\n\n"
-    "  -n, --ranks N        start N local ranks, with the variables that torchrun sets\n"
-    "      --share-gpus     show each rank one GPU, dealt in turn, and set LOCAL_RANK=0\n"
-    "      --grace SECONDS  after a rank fails, the time from SIGTERM to SIGKILL (5)\n"
-    "      --trace FOLDER   write a trace for each rank there, even for one that is killed\n"
-    "  -h, --help           print this text\n";
+    "Runs COMMAND with Rondo in place of NCCL. COMMAND is a program, or a Python script.\n";
 
 struct run {
     int rank_count; /* 0 without -n */
     int grace_seconds;
     bool share_gpus;
-    bool help;
     const char *trace_folder;
     char **command;
 };
 
 static bool parse_run(int argc, char **argv, struct run *run) {
-    enum {
-        SHARE_GPUS = UCHAR_MAX + 1,
-        GRACE,
-        TRACE
-    };
-    static const struct option names[] = {
-        {"ranks", required_argument, NULL, 'n'},   {"share-gpus", no_argument, NULL, SHARE_GPUS},
-        {"grace", required_argument, NULL, GRACE}, {"trace", required_argument, NULL, TRACE},
-        {"help", no_argument, NULL, 'h'},          {0}};
-    bool parsed = true;
-    for (int code; parsed && (code = getopt_long(argc, argv, "+:n:h", names, NULL)) != -1;) {
-        if (code == 'n') {
-            parsed = parse_integer("-n", optarg, 1, MAX_LOCAL_RANKS, &run->rank_count);
-        } else if (code == GRACE) {
-            parsed = parse_integer("--grace", optarg, 0, INT_MAX, &run->grace_seconds);
-        } else if (code == SHARE_GPUS) {
-            run->share_gpus = true;
-        } else if (code == TRACE) {
-            run->trace_folder = optarg;
-        } else if (code == 'h') {
-            run->help = true;
-            return true;
-        } else {
-            complain_about_option(code, argv);
-            return false;
-        }
+    const struct flag flags[] = {{'n', "ranks", NUMBER("N", &run->rank_count, 1, MAX_LOCAL_RANKS),
+                                  "start N local ranks, with the variables that torchrun sets"},
+                                 {0, "share-gpus", SWITCH(&run->share_gpus),
+                                  "show each rank one GPU, dealt in turn, and set LOCAL_RANK=0"},
+                                 {0, "grace", NUMBER("SECONDS", &run->grace_seconds, 0, INT_MAX),
+                                  "after a rank fails, the time from SIGTERM to SIGKILL (5)"},
+                                 {0, "trace", TEXT("FOLDER", &run->trace_folder),
+                                  "write a trace for each rank there, even for one that is killed"},
+                                 {0}};
+    if (!parse_flags(argc, argv, usage, flags, BEFORE_OPERANDS)) {
+        return false;
     }
     run->command = argv + optind;
-    if (parsed && !run->command[0]) {
+    if (!run->command[0]) {
         complain("no command to run; see --help");
-        return false;
-    }
-    if (parsed && run->trace_folder && !*run->trace_folder) {
+    } else if (run->trace_folder && !*run->trace_folder) {
         complain("--trace needs a folder");
-        return false;
-    }
-    if (parsed && run->share_gpus && !run->rank_count) {
+    } else if (run->share_gpus && !run->rank_count) {
         complain("--share-gpus needs -n");
-        return false;
+    } else {
+        return true;
     }
-    return parsed;
+    return false;
 }
 
 static bool set_text(const char *name, const char *value) {
@@ -121,8 +98,7 @@ static bool prepend(const char *name, const char *item) {
     return done;
 }
 
-/* The loader has no quoting. It splits LD_PRELOAD at ' ' and ':', LD_LIBRARY_PATH at ':' and ';'.
- */
+/* The loader splits LD_PRELOAD at ' ' and ':', LD_LIBRARY_PATH at ':' and ';', with no quoting. */
 static bool preload_drop_in(void) {
     char path[PATH_MAX];
     if (!drop_in_require(path)) {
@@ -143,15 +119,13 @@ static bool preload_drop_in(void) {
 static bool set_free_port(const char *name) {
     struct sockaddr_in address = {.sin_family = AF_INET};
     socklen_t length = sizeof address;
-    const int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
     const bool found = probe >= 0 && bind(probe, (struct sockaddr *)&address, length) == 0 &&
                        getsockname(probe, (struct sockaddr *)&address, &length) == 0;
     if (!found) {
         complain("cannot find a free port for %s: %s", name, strerror(errno));
     }
-    if (probe >= 0) {
-        close(probe);
-    }
+    descriptor_close(&probe);
     return found && set_number(name, ntohs(address.sin_port));
 }
 
@@ -239,10 +213,47 @@ static bool detach_stdin(void) {
     return true;
 }
 
-static int execute(char **command) {
-    execvp(command[0], command);
+static bool is_file(const char *path) {
+    struct stat file;
+    return stat(path, &file) == 0 && S_ISREG(file.st_mode);
+}
+
+static bool names_its_interpreter(const char *script) {
+    char start[2] = "";
+    int file = open(script, O_RDONLY | O_CLOEXEC);
+    const bool has_line = read(file, start, sizeof start) == 2 && memcmp(start, "#!", 2) == 0;
+    descriptor_close(&file);
+    return has_line;
+}
+
+/* A script that can run by itself does, since its first line may choose another Python. */
+static int execute_script(char **command) {
+    const char *script = command[0];
+    if (names_its_interpreter(script)) {
+        execv(script, command);
+    }
+    /* The word before the command is one of ours, and has been read. */
+    command[-1] = "python3";
+    execvp(command[-1], command - 1);
     const int error = errno;
-    complain("cannot run %s: %s", command[0], strerror(error));
+    complain("cannot run %s with python3: %s", script,
+             error == ENOENT ? "there is no python3 on PATH" : strerror(error));
+    return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
+}
+
+/* Returns only after a failure, with the exit status. */
+static int execute(char **command) {
+    const char *name = command[0];
+    if (fnmatch("*.py", name, 0) == 0 && is_file(name)) {
+        return execute_script(command);
+    }
+    execvp(name, command);
+    const int error = errno;
+    if (error == ENOENT && !strchr(name, '/') && is_file(name)) {
+        complain("cannot run %s: it is not on PATH; for the file here, write ./%s", name, name);
+    } else {
+        complain("cannot run %s: %s", name, strerror(error));
+    }
     return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
 }
 
@@ -259,10 +270,6 @@ int run_command(int argc, char **argv) {
     struct run run = {.grace_seconds = 5};
     if (!parse_run(argc, argv, &run)) {
         return EXIT_USAGE;
-    }
-    if (run.help) {
-        fputs(usage, stdout);
-        return EXIT_SUCCESS;
     }
     if (!preload_drop_in() || (run.trace_folder && !set_trace_folder(run.trace_folder))) {
         return EXIT_FAILURE;
