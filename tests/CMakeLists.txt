@@ -15,6 +15,9 @@ target_include_directories(test_support PUBLIC . ../include)
 target_link_libraries(test_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
 # The reference is no code under test, and a sanitizer would spend most of its time there.
 set_property(SOURCE support/reference.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
+# ThreadSanitizer would take the test clock for synchronisation between threads, and miss races.
+set_property(SOURCE support/clock.c support/clock_calls.c APPEND PROPERTY COMPILE_OPTIONS
+                                                                          -fno-sanitize=all)
 
 # ---- The suites. Every FOLDER/test_NAME.c is the program and the test FOLDER_NAME. ----
 
@@ -57,7 +60,7 @@ endfunction()
 foreach(suite collectives groups absence mismatch deadlock shrink start_up)
   add_spread_test(api_${suite} halves)
 endforeach()
-add_spread_test(api_resources halves leak_nothing)
+add_spread_test(api_resources halves a_thousand_communicators_leak_nothing)
 foreach(suite hashes absence requests revoke_and_grow)
   add_spread_test(api_${suite} interleaved)
 endforeach()
@@ -82,14 +85,16 @@ function(add_mock_test suite)
                        ENVIRONMENT "LD_LIBRARY_PATH=${mock_folder};RONDO_GPU_SCHEDULE=proxy")
 endfunction()
 
-add_mock_test(byte_types among_processes bytes_do_not)
+add_mock_test(byte_types among_processes bytes_do_not_join_two_other_types)
 add_mock_test(ferry)
-add_mock_test(failures a_killed_rank an_abort_from a_deadlock a_mismatch_between_replays)
+add_mock_test(failures a_killed_rank_is_named an_abort_from_another_thread_with_a_graph_alive
+              a_deadlock_shows_its_cycle a_deadlock_of_a_group_at_the_trays
+              a_mismatch_between_replays)
 add_mock_test(held_streams)
 add_mock_test(in_place)
 add_mock_test(overlap)
-add_mock_test(streams a_call_returns a_scalar_on_the_device)
-add_mock_test(trace calls_and_replays the_lanes_of_a_group)
+add_mock_test(streams a_call_returns_once_enqueued a_scalar_on_the_device)
+add_mock_test(trace calls_and_replays_are_traced the_lanes_of_a_group_are_traced)
 add_mock_test(keyed)
 
 # ---- The examples, by what they print, and short runs of the soak and of a benchmark ----
@@ -145,8 +150,9 @@ target_link_libraries(scripted_job PRIVATE rondo)
 add_executable(traced_rank trace/traced_rank.c)
 target_link_libraries(traced_rank PRIVATE rondo Threads::Threads)
 add_library(nvtx_tool MODULE trace/nvtx_tool.c)
-add_library(fast_clock MODULE trace/fast_clock.c)
-target_link_libraries(fast_clock PRIVATE ${CMAKE_DL_LIBS})
+add_library(test_clock MODULE support/clock_calls.c)
+target_include_directories(test_clock PRIVATE .)
+target_link_libraries(test_clock PRIVATE ${CMAKE_DL_LIBS})
 
 # ---- The analyser's coverage-guided fuzzer, for Clang and -fsanitize=fuzzer-no-link ----
 

@@ -14,6 +14,13 @@ void check_fails(const char *file, int line, const char *call, rondo_status actu
     check_contains(file, line, rondo_last_error(), part);
 }
 
+void await_next_try(const char *file, int line, const char *condition, long tries) {
+    if (tries == 10000) {
+        dprintf(STDOUT_FILENO, "%s:%d: still waiting until %s\n", file, line, condition);
+    }
+    sleep_milliseconds(2);
+}
+
 static void issue_sum_of_ranks(rondo_comm *comm, int *value) {
     CHECK_OK(rondo_comm_error(comm));
     CHECK_OK(rondo_comm_rank(comm, value));

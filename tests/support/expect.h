@@ -2,6 +2,7 @@
 #ifndef RONDO_TESTS_EXPECT_H
 #define RONDO_TESTS_EXPECT_H
 
+#include "support/clock.h"
 #include "support/ranks.h"
 
 /* The call must give `status`, with `part` in the error's text. */
@@ -9,12 +10,12 @@
 void check_fails(const char *file, int line, const char *call, rondo_status actual,
                  rondo_status expected, const char *part);
 
-/* The limit only turns a hang into a message. */
+/* It has no limit. The message says where a case hung, if the harness has to end it. */
 #define CHECK_EVENTUALLY(condition)                                                                \
-    for (int tries = 0; !(condition); tries++) {                                                   \
-        CHECK_THAT(tries < 10000, "this never came true: %s", #condition);                         \
-        sleep_milliseconds(2);                                                                     \
+    for (long tries = 0; !(condition); tries++) {                                                  \
+        await_next_try(__FILE__, __LINE__, #condition, tries);                                     \
     }
+void await_next_try(const char *file, int line, const char *condition, long tries);
 
 /* An all-reduce on the host must give the right sum. Every rank calls it. */
 void check_usable(rondo_comm *comm);

@@ -1,5 +1,7 @@
 #include "support/harness.h"
 
+#include "support/clock.h"
+
 #include <signal.h>
 #include <stdarg.h>
 #include <stdbool.h>
@@ -51,6 +53,9 @@ static int run_case(const struct test_case *test) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         const char *seconds = getenv("TEST_CASE_SECONDS");
         alarm(seconds ? (unsigned)strtoul(seconds, NULL, 10) : CASE_SECONDS);
+        if (test->is_on_test_clock) {
+            test_clock_start();
+        }
         test->run();
         exit(0);
     }
@@ -68,14 +73,32 @@ static int run_case(const struct test_case *test) {
 
 static bool is_selected(const char *name, int argc, char **argv) {
     for (int i = 1; i < argc; i++) {
-        if (strstr(name, argv[i])) {
+        if (strcmp(name, argv[i]) == 0) {
             return true;
         }
     }
     return argc == 1;
 }
 
+static bool has_case(const struct test_case *cases, size_t count, const char *name) {
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(cases[i].name, name) == 0) {
+            return true;
+        }
+    }
+    fprintf(stderr, "There is no case %s. The cases are:\n", name);
+    for (size_t i = 0; i < count; i++) {
+        fprintf(stderr, "  %s\n", cases[i].name);
+    }
+    return false;
+}
+
 int run_cases(const struct test_case *cases, size_t count, int argc, char **argv) {
+    for (int i = 1; i < argc; i++) {
+        if (!has_case(cases, count, argv[i])) {
+            return 1;
+        }
+    }
     /* Ports open only where a test asks, and only on loopback or in a namespace of its own. */
     setenv("RONDO_NETWORK", "0", 0);
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);

@@ -1,19 +1,25 @@
 /*
  * A test program lists its cases and calls RUN_CASES. Each case runs in a process group of its own
- * under a deadline, and whatever it started is ended with it. Arguments select cases by name.
+ * under a deadline, and whatever it started is ended with it. Arguments select cases by their
+ * whole names, and one that names no case fails the program.
  */
 #ifndef RONDO_TESTS_HARNESS_H
 #define RONDO_TESTS_HARNESS_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 struct test_case {
     const char *name;
     void (*run)(void);
+    bool is_on_test_clock;
 };
 
 #define CASE(function)                                                                             \
-    { #function, function }
+    { #function, function, false }
+/* See clock.h. */
+#define CASE_ON_CLOCK(function)                                                                    \
+    { #function, function, true }
 
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
 #define RUN_CASES(cases, argc, argv) run_cases(cases, LENGTH(cases), argc, argv)
