@@ -39,9 +39,8 @@ HARMLESS = {
     "one line": json.dumps(json.loads(CLEAN), separators=(",", ":")).encode(),
     "header last": json.dumps(dict(reversed(json.loads(CLEAN).items())), indent="\t").encode(),
     **{
-        f"{encoding}{' with a mark' if mark else ''}": (mark + CLEAN.decode()).encode(encoding)
+        encoding: ("\ufeff" + CLEAN.decode()).encode(encoding)
         for encoding in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-        for mark in ("", "\ufeff")
     },
     "half a surrogate": CLEAN.decode().replace("mm", "\ud800").encode("utf-16", "surrogatepass"),
     "longest string": with_name(b"x" * LIMIT),
@@ -199,13 +198,6 @@ def test_several_gpus_or_ranks_in_one_trace_get_a_warning(analyze, tmp_path):
     assert "several ranks" in " ".join(analyze(write(tmp_path / "r", calls))["warnings"])
 
 
-def test_nothing_after_a_gzip_member_is_passed_over(read, rondo, tmp_path, with_zlib):
-    assert read(gzip.compress(CLEAN[:700]) + b"\n" + gzip.compress(CLEAN[700:])) == (FIGURES, "")
-    result = rondo("analyze", write(tmp_path / "t.gz", gzip.compress(CLEAN) + CLEAN))
-    assert result.returncode == 1
-    assert "followed by something else" in result.stderr
-
-
 def test_gzip(read, with_zlib):
     members = [gzip.compress(part) for part in (CLEAN[:700], b"", CLEAN[700:])]
     assert read(b"".join(members)) == (FIGURES, "")
@@ -214,6 +206,16 @@ def test_gzip(read, with_zlib):
     figures, warnings = read(gzip.compress(CLEAN, compresslevel=0)[:-40])
     assert figures == FIGURES
     assert "cut off" in warnings
+
+
+def test_a_cut_anywhere_in_the_gzip_data_is_told(rondo, tmp_path, with_zlib):
+    whole = gzip.compress(CLEAN)
+    paths = [write(tmp_path / f"{cut}.gz", whole[:cut]) for cut in range(2, len(whole))]
+    result = rondo("analyze", *paths)
+    assert result.returncode == 1
+    assert result.stderr.count("the gzip data is cut off") == len(paths)
+    assert f"rondo: {paths[0]}: the gzip data is cut off" in result.stderr
+    assert f"rondo: warning: {paths[-1]}: the gzip data is cut off" in result.stderr
 
 
 def test_corrupt_gzip_is_an_error(rondo, tmp_path, with_zlib):
@@ -233,6 +235,7 @@ def test_a_pipe(analyze, rondo, tmp_path):
 REFUSED = {
     "empty": (b"", "offset 0: not a trace: it is empty"),
     "text": (b"  hello", "offset 2: not a trace: it is not JSON"),
+    "UTF-16 with no mark": (CLEAN.decode().encode("utf-16-le"), "not a trace: it is not JSON"),
     "numbers": (b"[1, 2]", "does not hold events"),
     "settings": (b'{"a": 1}', "offset 8: not a trace: it has no traceEvents"),
     "records": (b"[" + b'{"a": 1},' * 100_000, "offset 9009: not a trace: its objects"),

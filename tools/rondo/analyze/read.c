@@ -195,6 +195,10 @@ void input_read(struct input *input, const struct patterns *patterns, bool keeps
     } else if (scanner.error.length > 0) {
         note(&input->errors, "%s", scanner.error.string);
     }
+    if (source_is_gzip_cut(scanner.source)) {
+        note(input->traces.count > 0 || !input->is_named ? &input->warnings : &input->errors,
+             "the gzip data is cut off: the file is not whole");
+    }
     scanner_close(&scanner);
     FOR_EACH(rank, &input->ranks) {
         rank_add_figures(rank);

@@ -8,7 +8,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <iconv.h>
-#include <stdbool.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -21,60 +20,70 @@ enum {
     LONGEST_CHARACTER = 4
 };
 
-struct chunk {
-    char *next;
-    size_t left;
-    char bytes[CHUNK_BYTES];
-};
+/* The mark of UTF-32LE starts with that of UTF-16LE, so it comes first. */
+static const struct encoding {
+    const char *name;
+    const char *mark;
+    size_t unit_bytes;
+} encodings[] = {{"UTF-32LE", "\xff\xfe\0\0", 4},
+                 {"UTF-32BE", "\0\0\xfe\xff", 4},
+                 {"UTF-16LE", "\xff\xfe", 2},
+                 {"UTF-16BE", "\xfe\xff", 2}};
 
 struct source {
     int descriptor;
-    struct text error;
-    struct chunk stored; /* as in the file */
-    bool is_gzip;
 #ifdef RONDO_HAS_ZLIB
-    z_stream inflater;
-    bool is_between_members;
+    gzFile gzip;    /* owns the descriptor, and passes other files through */
+    z_off_t offset; /* in the file */
 #endif
-    struct chunk plain; /* uncompressed, but not yet converted */
-    size_t unit_bytes;  /* of the encoding: above 1, there is a converter */
+    struct text error;
+    bool is_gzip_cut;
+    const struct encoding *encoding; /* NULL for UTF-8, which needs no converter */
     iconv_t converter;
+    size_t held_bytes; /* read, but not yet handed on */
+    char *next;
+    char held[CHUNK_BYTES];
 };
 
-typedef size_t byte_reader(struct source *source, char *buffer, size_t capacity);
+#ifdef RONDO_HAS_ZLIB
 
-/* Returns whether the chunk holds `wanted` bytes. */
-static bool fill(struct source *source, struct chunk *chunk, size_t wanted, byte_reader *reader) {
-    while (chunk->left < wanted) {
-        if (chunk->left > 0) {
-            memmove(chunk->bytes, chunk->next, chunk->left);
-        }
-        chunk->next = chunk->bytes;
-        const size_t got = reader(source, chunk->bytes + chunk->left, CHUNK_BYTES - chunk->left);
-        if (got == 0) {
-            return false;
-        }
-        chunk->left += got;
+const char *source_zlib_version(void) {
+    return zlibVersion();
+}
+
+static size_t read_file(struct source *source, char *buffer, size_t capacity) {
+    if (!source->gzip) {
+        source->gzip = allocated(gzdopen(source->descriptor, "rb"));
+        gzbuffer(source->gzip, CHUNK_BYTES / 2);
     }
-    return true;
-}
-
-static void consume(struct chunk *chunk, size_t bytes) {
-    chunk->next += bytes;
-    chunk->left -= bytes;
-}
-
-static size_t take(struct chunk *chunk, char *buffer, size_t capacity) {
-    const size_t bytes = min_size(chunk->left, capacity);
-    memcpy(buffer, chunk->next, bytes);
-    consume(chunk, bytes);
-    return bytes;
-}
-
-static size_t read_stored(struct source *source, char *buffer, size_t capacity) {
-    if (source_error(source)) {
+    const int got = gzread(source->gzip, buffer, (unsigned)capacity);
+    int code = Z_OK;
+    const char *message = gzerror(source->gzip, &code);
+    source->is_gzip_cut |= code == Z_BUF_ERROR;
+    if (got < 0) {
+        /* zlib starts its message with a name for the file. */
+        const char *space = strchr(message, ' ');
+        text_add(&source->error, code == Z_DATA_ERROR ? "the gzip data is corrupt (%s)" : "%s",
+                 code != Z_MEM_ERROR && space ? space + 1 : message);
         return 0;
     }
+    const z_off_t offset = gzoffset(source->gzip); /* a pipe has none */
+    progress_add((uint64_t)(offset < 0 ? got : offset - source->offset));
+    source->offset = offset;
+    return (size_t)got;
+}
+
+static void close_file(struct source *source) {
+    gzclose(source->gzip);
+}
+
+#else
+
+const char *source_zlib_version(void) {
+    return NULL;
+}
+
+static size_t read_file(struct source *source, char *buffer, size_t capacity) {
     const ssize_t got = TEMP_FAILURE_RETRY(read(source->descriptor, buffer, capacity));
     if (got < 0) {
         text_add(&source->error, "%s", strerror(errno));
@@ -84,182 +93,102 @@ static size_t read_stored(struct source *source, char *buffer, size_t capacity) 
     return (size_t)got;
 }
 
-static bool is_at_gzip_member(struct source *source) {
-    return fill(source, &source->stored, 2, read_stored) &&
-           memcmp(source->stored.next, "\x1f\x8b", 2) == 0;
+static void close_file(struct source *source) {
+    close(source->descriptor);
 }
-
-#ifdef RONDO_HAS_ZLIB
-
-const char *source_zlib_version(void) {
-    return zlibVersion();
-}
-
-static void open_gzip(struct source *source) {
-    const int gzip_only = 16;
-    if (inflateInit2(&source->inflater, MAX_WBITS + gzip_only) != Z_OK) {
-        text_add(&source->error, "zlib could not start");
-    }
-}
-
-static void close_gzip(struct source *source) {
-    inflateEnd(&source->inflater);
-}
-
-/* Padding may lie between members. Anything else would be lost without a word. */
-static bool find_next_member(struct source *source) {
-    while (fill(source, &source->stored, 1, read_stored)) {
-        if (is_at_gzip_member(source)) {
-            return true;
-        }
-        if (*source->stored.next && !strchr(" \t\r\n", *source->stored.next)) {
-            text_add(&source->error, "the gzip data is followed by something else");
-            break;
-        }
-        consume(&source->stored, 1);
-    }
-    return false;
-}
-
-/* A cut stream ends without an error: the scanner reports that. */
-static size_t read_gzip(struct source *source, char *buffer, size_t capacity) {
-    z_stream *inflater = &source->inflater;
-    inflater->next_out = (Bytef *)buffer;
-    inflater->avail_out = (uInt)capacity;
-    while (inflater->avail_out == capacity && !source_error(source)) {
-        if (source->is_between_members && !find_next_member(source)) {
-            break;
-        }
-        const bool has_input = fill(source, &source->stored, 1, read_stored);
-        inflater->next_in = (Bytef *)source->stored.next;
-        inflater->avail_in = (uInt)source->stored.left;
-        const int result = inflate(inflater, Z_NO_FLUSH);
-        consume(&source->stored, source->stored.left - inflater->avail_in);
-        source->is_between_members = result == Z_STREAM_END;
-        if (result == Z_STREAM_END) {
-            inflateReset(inflater);
-        } else if (result != Z_OK && result != Z_BUF_ERROR) {
-            text_add(&source->error, "the gzip data is corrupt (%s)",
-                     inflater->msg ? inflater->msg : zError(result));
-        } else if (!has_input) {
-            break;
-        }
-    }
-    return capacity - inflater->avail_out;
-}
-
-#else
-
-const char *source_zlib_version(void) {
-    return NULL;
-}
-
-static void open_gzip(struct source *source) {
-    text_add(&source->error, "it is gzipped, and Rondo was built without zlib: unpack it first");
-}
-
-static void close_gzip(struct source *source) {
-    (void)source;
-}
-
-/* It reads nothing, since the source has failed. */
-#define read_gzip read_stored
 
 #endif
 
-static size_t read_plain(struct source *source, char *buffer, size_t capacity) {
-    if (source->is_gzip) {
-        return read_gzip(source, buffer, capacity);
+/* Reads on until a whole character is held, or the file ends. */
+static void hold_a_character(struct source *source) {
+    size_t got = 1;
+    while (source->held_bytes < LONGEST_CHARACTER && got > 0 && !source_error(source)) {
+        source->next = memmove(source->held, source->next, source->held_bytes);
+        got =
+            read_file(source, source->held + source->held_bytes, CHUNK_BYTES - source->held_bytes);
+        source->held_bytes += got;
     }
-    return source->stored.left > 0 ? take(&source->stored, buffer, capacity)
-                                   : read_stored(source, buffer, capacity);
 }
 
-/* JSON starts with an ASCII character, so zeros tell the encoding where no mark does. */
-static const char *wide_encoding(const char *start, size_t *unit_bytes) {
-    const bool has_little_mark = memcmp(start, "\xff\xfe", 2) == 0;
-    const bool is_little = has_little_mark || (start[0] && !start[1]);
-    const bool is_big = memcmp(start, "\xfe\xff", 2) == 0 || !start[0];
-    if (is_little) {
-        *unit_bytes = start[2] || start[3] ? 2 : 4;
-        return *unit_bytes == 2 ? "UTF-16LE" : "UTF-32LE";
-    }
-    if (is_big) {
-        *unit_bytes = start[1] ? 2 : 4;
-        return *unit_bytes == 2 ? "UTF-16BE" : "UTF-32BE";
-    }
-    return NULL;
+static bool holds_prefix(const struct source *source, const char *prefix, size_t bytes) {
+    return source->held_bytes >= bytes && memcmp(source->next, prefix, bytes) == 0;
 }
 
-static void open_converter(struct source *source) {
-    size_t unit_bytes = 1;
-    const char *encoding = fill(source, &source->plain, LONGEST_CHARACTER, read_plain)
-                               ? wide_encoding(source->plain.next, &unit_bytes)
-                               : NULL;
-    if (!encoding) {
-        return;
-    }
-    source->converter = iconv_open("UTF-8", encoding);
+static void open_converter(struct source *source, const struct encoding *encoding) {
+    source->converter = iconv_open("UTF-8", encoding->name);
     if ((intptr_t)source->converter == -1) {
-        text_add(&source->error, "this system cannot convert %s", encoding);
+        text_add(&source->error, "this system cannot convert %s", encoding->name);
     } else {
-        source->unit_bytes = unit_bytes;
+        source->encoding = encoding;
     }
-}
-
-static size_t read_converted(struct source *source, char *buffer, size_t capacity) {
-    struct chunk *plain = &source->plain;
-    fill(source, plain, LONGEST_CHARACTER, read_plain);
-    if (plain->left < source->unit_bytes) {
-        return 0;
-    }
-    size_t room = capacity;
-    iconv(source->converter, &plain->next, &plain->left, &buffer, &room);
-    if (room < capacity) {
-        return capacity - room;
-    }
-    /* The first unit is no character. */
-    consume(plain, source->unit_bytes);
-    *buffer = '?';
-    return 1;
 }
 
 struct source *source_open(const char *path) {
     struct source *source = NEW(struct source);
-    source->unit_bytes = 1;
+    source->next = source->held;
     source->descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (source->descriptor < 0) {
         text_add(&source->error, "%s", strerror(errno));
     }
-    source->is_gzip = is_at_gzip_member(source);
-    if (source->is_gzip) {
-        open_gzip(source);
+    hold_a_character(source);
+    if (!source_zlib_version() && holds_prefix(source, "\x1f\x8b", 2)) {
+        text_add(&source->error,
+                 "it is gzipped, and Rondo was built without zlib: unpack it first");
     }
-    open_converter(source);
+    for (size_t i = 0; i < COUNT_OF(encodings); i++) {
+        if (holds_prefix(source, encodings[i].mark, encodings[i].unit_bytes)) {
+            open_converter(source, &encodings[i]);
+            break;
+        }
+    }
     return source;
 }
 
 void source_close(struct source *source) {
-    if (source->unit_bytes > 1) {
+    if (source->encoding) {
         iconv_close(source->converter);
     }
-    if (source->is_gzip) {
-        close_gzip(source);
-    }
     if (source->descriptor >= 0) {
-        close(source->descriptor);
+        close_file(source);
     }
     free(source);
 }
 
+static size_t read_converted(struct source *source, char *buffer, size_t capacity) {
+    hold_a_character(source);
+    size_t room = capacity;
+    iconv(source->converter, &source->next, &source->held_bytes, &buffer, &room);
+    if (room < capacity || source->held_bytes < source->encoding->unit_bytes) {
+        return capacity - room;
+    }
+    /* The next unit is no character, such as half a surrogate pair. */
+    source->next += source->encoding->unit_bytes;
+    source->held_bytes -= source->encoding->unit_bytes;
+    *buffer = '?';
+    return 1;
+}
+
 size_t source_read(struct source *source, char *buffer, size_t capacity) {
-    if (source->unit_bytes > 1) {
+    if (source_error(source)) {
+        return 0;
+    }
+    if (source->encoding) {
         return read_converted(source, buffer, capacity);
     }
-    return source->plain.left > 0 ? take(&source->plain, buffer, capacity)
-                                  : read_plain(source, buffer, capacity);
+    if (source->held_bytes == 0) {
+        return read_file(source, buffer, capacity);
+    }
+    const size_t bytes = min_size(source->held_bytes, capacity);
+    memcpy(buffer, source->next, bytes);
+    source->next += bytes;
+    source->held_bytes -= bytes;
+    return bytes;
 }
 
 const char *source_error(const struct source *source) {
     return source->error.length > 0 ? source->error.string : NULL;
+}
+
+bool source_is_gzip_cut(const struct source *source) {
+    return source->is_gzip_cut;
 }

@@ -1,7 +1,8 @@
-/* A file's text as UTF-8, whether it is gzipped or not, and in whichever form of Unicode. */
+/* A file's text as UTF-8. It may be gzipped, and a byte-order mark may say UTF-16 or UTF-32. */
 #ifndef RONDO_ANALYZE_INPUT_SOURCE_H
 #define RONDO_ANALYZE_INPUT_SOURCE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 struct source;
@@ -15,6 +16,9 @@ size_t source_read(struct source *source, char *buffer, size_t capacity);
 
 /* Why the file could not be read, or NULL. */
 const char *source_error(const struct source *source);
+
+/* Whether the file has ended inside a gzip stream. The text up to there is still given. */
+bool source_is_gzip_cut(const struct source *source);
 
 /* Or NULL, in a build that cannot read gzip. */
 const char *source_zlib_version(void);
