@@ -1,12 +1,6 @@
 #include "bootstrap/all_gather.h"
 
-#include "util/log.h"
-
 #include <string.h>
-
-enum {
-    NAMED_RANKS = 16
-};
 
 static bool has_posted(const struct peer_table *peers, int rank, unsigned exchange) {
     return !call_is_before(atomic_load(&peers->entries[rank].notes_posted), exchange);
@@ -25,44 +19,31 @@ unsigned all_gather_count(const struct peer_table *peers) {
     return atomic_load(&peers_own_entry(peers)->notes_posted);
 }
 
-static void list_missing(const struct peer_table *peers, unsigned exchange, struct text *text) {
+/* Gives what is known of why they are missing, or NULL. */
+static const char *find_missing(const struct peer_table *peers, unsigned exchange,
+                                struct rank_set *missing) {
     /* Those who are here may be waiting too, so they count only if nobody is absent. */
-    const bool some_absent = peers_count_awaited(peers) > 0;
-    int missing = 0;
+    const bool some_are_absent = peers_count_awaited(peers) > 0;
     for (int rank = 0; rank < peers->rank_count; rank++) {
-        const bool is_missing =
-            some_absent ? atomic_load(&peers->entries[rank].presence) == PRESENCE_AWAITED
-                        : rank != peers->rank && !has_posted(peers, rank, exchange);
-        if (is_missing && missing++ < NAMED_RANKS) {
-            text_add(text, "%s", missing > 1 ? ", " : "");
-            peer_name(peers, rank, text);
+        if (some_are_absent ? atomic_load(&peers->entries[rank].presence) == PRESENCE_AWAITED
+                            : rank != peers->rank && !has_posted(peers, rank, exchange)) {
+            rank_set_add(missing, rank);
         }
     }
-    if (missing > NAMED_RANKS) {
-        text_add(text, " and %d more", missing - NAMED_RANKS);
-    }
-    /* A stopped hub keeps the others out. */
-    for (int rank = 0; some_absent && rank < peers->rank_count; rank++) {
-        if (atomic_load(&peers->entries[rank].presence) == PRESENCE_HERE &&
-            peer_is_silent(peers, rank)) {
-            text_add(text, "; ");
-            peer_name(peers, rank, text);
-            text_add(text, " is not responding");
-            break;
-        }
-    }
-    const char *hint = some_absent ? peers_read_hint(peers) : NULL;
-    if (hint) {
-        text_add(text, " (%s)", hint);
-    }
+    return some_are_absent ? peers_read_hint(peers) : NULL;
 }
 
 void all_gather_describe_loss(const struct peer_table *peers, bool was_cut, struct text *text) {
     text_add(text, " %s during start-up",
              was_cut ? "was cut off from this host" : "died or exited");
     if (peers_count_awaited(peers) > 0) {
+        struct rank_set missing = {0};
+        const char *hint = find_missing(peers, all_gather_count(peers), &missing);
         text_add(text, ", before the arrival of ");
-        list_missing(peers, all_gather_count(peers), text);
+        peers_name_set(peers, &missing, text);
+        if (hint) {
+            text_add(text, " (%s)", hint);
+        }
     }
 }
 
@@ -75,21 +56,12 @@ static bool is_out(const struct peer_table *peers, const struct deadline *deadli
 
 static rondo_status check_time(const struct peer_table *peers, struct deadline *deadline,
                                unsigned exchange) {
-    struct text text = {0};
-    const int64_t now = clock_now();
-    if (now > deadline->give_up_at) {
-        list_missing(peers, exchange, &text);
-        return fail(RONDO_ERROR_TIMEOUT, "RONDO_INIT_TIMEOUT ran out while waiting for %s",
-                    text.string);
+    if (!deadline_is_due(deadline)) {
+        return RONDO_OK;
     }
-    if (now > deadline->warn_at) {
-        deadline->warn_at = INT64_MAX;
-        peer_name(peers, peers->rank, &text);
-        text_add(&text, " is making a communicator and still waits for ");
-        list_missing(peers, exchange, &text);
-        log_warn("%s", text.string);
-    }
-    return RONDO_OK;
+    struct rank_set missing = {0};
+    const char *hint = find_missing(peers, exchange, &missing);
+    return deadline->report(deadline, peers, &missing, hint);
 }
 
 static rondo_status check(const struct peer_table *peers, struct deadline *deadline,

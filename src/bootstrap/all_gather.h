@@ -25,7 +25,7 @@ bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned exch
                          size_t bytes);
 
 /*
- * Fails if the next exchange cannot succeed, or time is up; warns once when that is due.
+ * Fails if the next exchange cannot succeed, or time is up; warns when that is due.
  * For a rank that has other work to do before it posts.
  */
 rondo_status all_gather_check_next(const struct peer_table *peers, struct deadline *deadline);

@@ -380,6 +380,10 @@ static void renew_secret(rondo_comm *comm) {
     siphash(old, &comm->peers.entries[0].host_token, sizeof(uint64_t), comm->id.secret);
 }
 
+static void survey_links(void *routes, struct link_states *states) {
+    routes_survey(routes, states);
+}
+
 rondo_status cluster_connect(rondo_comm *comm, struct deadline *deadline, bool is_one_machine) {
     struct cluster *cluster = &comm->cluster;
     if (count_remote_ranks(&comm->peers) == 0) {
@@ -396,6 +400,8 @@ rondo_status cluster_connect(rondo_comm *comm, struct deadline *deadline, bool i
     cluster->placement->is_loopback = is_one_machine;
     RETURN_IF_FAILED(routes_open(&cluster->routes, &cluster->overlay, cluster->channel_counts,
                                  cluster->plugin, cluster->placement->rails[comm->rank]));
+    comm->stall.survey_links = survey_links;
+    comm->stall.links = &cluster->routes;
     overlay_connect(&cluster->overlay, cluster->placement, cluster->contacts);
     RETURN_IF_FAILED(all_gather_await(&comm->peers, deadline, is_connected, &cluster->overlay));
     /* After this every rank takes calls, and nobody needs the root. */

@@ -39,6 +39,9 @@ rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
     made->health.traced = &made->traced;
     made->health.name_rank = name_rank;
     made->health.owner = made;
+    made->stall.health = &made->health;
+    made->stall.warn_after = options->settings.warn_after;
+    made->stall.supervisor = &made->supervisor;
     atomic_init(&made->status, RONDO_IN_PROGRESS);
     atomic_init(&made->references, 1);
     pthread_mutex_init(&made->status_lock, NULL);
@@ -162,4 +165,30 @@ rondo_status rondo_comm_device(const rondo_comm *comm, int *device) {
     RETURN_IF_FAILED(enter_query(comm, device, "device", &object));
     *device = object->options.device.ordinal;
     return handle_leave(RONDO_OK);
+}
+
+rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds) {
+    if (!(seconds >= 0)) {
+        return fail(RONDO_ERROR_ARGUMENT, "the timeout is %g s, but must be 0 or more", seconds);
+    }
+    rondo_comm *object;
+    RETURN_IF_FAILED(comm_enter(comm, &object));
+    const rondo_status status = comm_check_usable(object);
+    if (status == RONDO_OK) {
+        object->options.settings.timeout = seconds;
+    }
+    return handle_leave(status);
+}
+
+rondo_status rondo_comm_timeout(const rondo_comm *comm, double *seconds) {
+    if (!seconds) {
+        return fail(RONDO_ERROR_ARGUMENT, "seconds is NULL");
+    }
+    rondo_comm *object;
+    RETURN_IF_FAILED(comm_enter(comm, &object));
+    const rondo_status status = comm_check_usable(object);
+    if (status == RONDO_OK) {
+        *seconds = object->options.settings.timeout;
+    }
+    return handle_leave(status);
 }

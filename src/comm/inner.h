@@ -8,6 +8,7 @@
 
 #include "exec/operation.h"
 #include "gpu/driver.h"
+#include "monitor/stall.h"
 #include "rondo.h"
 
 struct peer_table;
@@ -87,15 +88,6 @@ struct attachment *comm_attachment(const rondo_comm *comm);
  * again. One that `is_on_host` waits for its ranks without a warning or a time limit.
  */
 rondo_status comm_dup(rondo_comm **inner, rondo_comm *parent, bool is_on_host, uint64_t number);
-
-/* These stand in for the warnings and limits of a long host wait. */
-struct supervisor {
-    /* On the waiting thread. It ends the wait by failing the communicator and giving the error. */
-    rondo_status (*check)(void *context, int suspect);
-    void *context;
-    /* On the monitor thread: a peer waits for this rank in a collective, or is gone. */
-    void (*wake)(void *context);
-};
 
 void comm_supervise(rondo_comm *inner, struct supervisor supervisor);
 

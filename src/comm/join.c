@@ -26,11 +26,9 @@ static bool needs_ferry(const rondo_comm *comm) {
 
 struct deadline comm_deadline(const rondo_comm *comm, rondo_status (*check)(const void *),
                               const void *context) {
-    const struct settings *settings = &comm->options.settings;
-    const struct deadline deadline = {.check = check,
-                                      .context = context,
-                                      .warn_at = time_after_seconds(settings->warn_after),
-                                      .give_up_at = time_after_seconds(settings->init_timeout)};
+    struct deadline deadline = stall_make_deadline(&comm->options.settings, comm->rank);
+    deadline.check = check;
+    deadline.context = context;
     return deadline;
 }
 

@@ -1,14 +1,13 @@
 /*
- * A rank that has waited for a while posts a wait record in its entry, for its peers and `rondo
- * status`.
+ * A rank that has waited for a while posts a wait record in its entry of the peer table. The other
+ * ranks and `rondo status` read it.
  *
- * Editions use two sheets in turn, so the latest can be read while the writer is halfway through
+ * Versions use two copies in turn, so the latest can be read while the writer is halfway through
  * the next, or has been stopped there.
  *
- * Ordering. The one writer stores the other sheet's words and then raises `edition`, all with
- * release. A reader that loads the same edition before and after its sheet's words, all with
- * acquire, has read one whole wait record: that sheet is not written again until the edition has
- * risen.
+ * Ordering. The one writer stores the other copy's words and then raises `version`, all with
+ * release. A reader that loads the same version before and after its copy's words, all with
+ * acquire, has read one whole record: that copy is not written again until the version has risen.
  */
 #ifndef RONDO_PEERS_WAIT_RECORD_H
 #define RONDO_PEERS_WAIT_RECORD_H
@@ -34,6 +33,21 @@ static inline void rank_set_add(struct rank_set *set, int rank) {
 static inline bool rank_set_has(const struct rank_set *set, int rank) {
     return set->words[rank / 64] >> rank % 64 & 1;
 }
+
+/* The lowest rank of the set that is at least `from`, or else MAX_RANKS. */
+static inline int rank_set_next(const struct rank_set *set, int from) {
+    for (; from < MAX_RANKS; from += 64 - from % 64) {
+        const uint64_t rest = set->words[from / 64] >> from % 64;
+        if (rest) {
+            return from + __builtin_ctzll(rest);
+        }
+    }
+    return MAX_RANKS;
+}
+
+#define FOR_EACH_RANK_IN(rank, set, rank_count)                                                    \
+    for (int rank = rank_set_next(set, 0); (rank) < (rank_count);                                  \
+         (rank) = rank_set_next(set, (rank) + 1))
 
 /* How a waiting rank's links to other hosts stand, by the counts of what was sent and received. */
 struct link_states {
@@ -61,7 +75,7 @@ struct wait_record {
     bool is_settled;          /* only one of `blockers` can get this rank going again */
     struct rank_set blockers; /* a group may wait for several */
 
-    /* These are explained in deadlock.h. */
+    /* These are explained in monitor/wait_graph.h. */
     uint64_t epoch;
     uint64_t epochs_seen;
     struct link_states links;
@@ -72,14 +86,17 @@ enum {
 };
 
 struct posted_wait {
-    atomic_uint edition;
-    _Atomic uint64_t sheets[2][WAIT_RECORD_WORDS];
+    atomic_uint version;
+    _Atomic uint64_t copies[2][WAIT_RECORD_WORDS];
 };
 
-void wait_record_post(struct posted_wait *board, const struct wait_record *record);
-void wait_record_withdraw(struct posted_wait *board);
+void wait_record_post(struct posted_wait *posted, const struct wait_record *record);
+void wait_record_withdraw(struct posted_wait *posted);
+
+/* The record's `since`, or 0 if there is none. It is far cheaper than reading the whole. */
+int64_t wait_record_since(const struct posted_wait *posted);
 
 /* False if there is none. */
-bool wait_record_read(const struct posted_wait *board, struct wait_record *record);
+bool wait_record_read(const struct posted_wait *posted, struct wait_record *record);
 
 #endif

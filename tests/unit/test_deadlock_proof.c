@@ -1,6 +1,5 @@
-/* Two ranks on two hosts wait for each other. What their wait records must show for that to be
- * final. */
-#include "monitor/deadlock.h"
+/* Two ranks on two hosts wait for each other. What must their wait records show to prove it? */
+#include "monitor/wait_graph.h"
 #include "support/harness.h"
 
 #include <sys/mman.h>
@@ -64,7 +63,7 @@ static void time_alone_proves_nothing(void) {
     CHECK(is_deadlock());
 }
 
-/* Rank 1 has sent and waits anew. Rank 0's notice is from before that, and has come late. */
+/* Rank 1 has sent and waits anew. Rank 0's wait record is from before that, and has come late. */
 static void a_stale_wait_record_proves_nothing(void) {
     wait_for_each_other();
     CHECK(is_deadlock_after_both_look());

@@ -1,4 +1,4 @@
-/* A wait record board, read by one process while another writes it. */
+/* A wait record posted, read by one process while another writes it. */
 #include "peers/wait_record.h"
 #include "support/expect.h"
 
@@ -8,15 +8,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static void post_numbered(struct posted_wait *board, int64_t number) {
+static void post_numbered(struct posted_wait *posted, int64_t number) {
     struct wait_record record = {.since = number};
     memset(&record.blockers, (unsigned char)number, sizeof record.blockers);
-    wait_record_post(board, &record);
+    wait_record_post(posted, &record);
 }
 
-static _Noreturn void post_for_ever(struct posted_wait *board) {
+static _Noreturn void post_for_ever(struct posted_wait *posted) {
     for (int64_t number = 2;; number++) {
-        post_numbered(board, number);
+        post_numbered(posted, number);
     }
 }
 
@@ -27,22 +27,22 @@ static bool is_whole(const struct wait_record *record) {
 }
 
 static void a_writer_that_stops_halfway_leaves_its_last_wait_record(void) {
-    struct posted_wait *board =
-        mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(board != MAP_FAILED);
-    post_numbered(board, 1);
+    struct posted_wait *posted =
+        mmap(NULL, sizeof *posted, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(posted != MAP_FAILED);
+    post_numbered(posted, 1);
     const pid_t writer = fork();
     CHECK(writer >= 0);
     if (writer == 0) {
-        post_for_ever(board);
+        post_for_ever(posted);
     }
     for (int stop = 0; stop < 100; stop++) {
         struct wait_record record;
         sleep_milliseconds(1);
-        CHECK(!wait_record_read(board, &record) || is_whole(&record));
+        CHECK(!wait_record_read(posted, &record) || is_whole(&record));
         kill(writer, SIGSTOP);
         CHECK(waitpid(writer, NULL, WUNTRACED) == writer);
-        CHECK(wait_record_read(board, &record) && is_whole(&record));
+        CHECK(wait_record_read(posted, &record) && is_whole(&record));
         kill(writer, SIGCONT);
     }
     kill(writer, SIGKILL);
@@ -50,14 +50,14 @@ static void a_writer_that_stops_halfway_leaves_its_last_wait_record(void) {
 }
 
 static void a_withdrawn_wait_record_is_gone_until_the_next(void) {
-    static struct posted_wait board;
+    static struct posted_wait posted;
     struct wait_record record;
     for (int64_t number = 1; number <= 3; number++) {
-        CHECK(!wait_record_read(&board, &record));
-        post_numbered(&board, number);
-        CHECK(wait_record_read(&board, &record));
+        CHECK(!wait_record_read(&posted, &record));
+        post_numbered(&posted, number);
+        CHECK(wait_record_read(&posted, &record));
         CHECK_EQUAL(record.since, number);
-        wait_record_withdraw(&board);
+        wait_record_withdraw(&posted);
     }
 }
 

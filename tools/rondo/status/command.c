@@ -58,14 +58,16 @@ static bool parse_options(int argc, char **argv, struct options *options) {
     return optind == argc || parse_integer("PID", argv[optind], 1, INT_MAX, &options->pid);
 }
 
-static bool any_is_shown(const struct comm_view *views) {
-    while (views && !views->is_shown) {
-        views = views->next;
+static bool any_is_shown(const struct comm_views *views) {
+    FOR_EACH_VIEW(view, views) {
+        if (view->is_shown) {
+            return true;
+        }
     }
-    return views != NULL;
+    return false;
 }
 
-static void print(const struct options *options, const struct comm_view *views) {
+static void print(const struct options *options, const struct comm_views *views) {
     if (options->json) {
         views_print_json(views);
     } else if (any_is_shown(views)) {
@@ -105,11 +107,11 @@ int status_command(int argc, char **argv) {
     if (options.folder_to_recover) {
         return recover(options.folder_to_recover) ? EXIT_SUCCESS : EXIT_FAILURE;
     }
-    struct comm_view *views = NULL;
-    const bool has_looked = views_find(options.pid, &views);
+    struct comm_views views = {0};
+    const bool has_looked = views_find(options.pid, &views) && views_judge(&views);
     if (has_looked) {
-        print(&options, views);
+        print(&options, &views);
     }
-    views_free(views);
+    views_free(&views);
     return has_looked && (!options.trace || dump_traces(options.pid)) ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -23,16 +23,21 @@ struct row {
     struct text call;
 };
 
-static const char *state_of(const struct peer *entry, const struct rank_view *seen) {
+static double seconds_waited(const struct wait_record *record) {
+    return (double)(clock_now() - record->since) / SECOND;
+}
+
+static const char *state_of(const struct comm_view *view, int rank) {
     static const char *const names[] = {
         [PRESENCE_AWAITED] = "missing", [PRESENCE_HERE] = "alive",
         [PRESENCE_FAILED] = "failed",   [PRESENCE_REVOKED] = "revoked",
         [PRESENCE_ABORTED] = "aborted", [PRESENCE_LEFT] = "left",
         [PRESENCE_DEAD] = "dead",       [PRESENCE_UNREACHABLE] = "unreachable"};
-    if (seen->is_silent) {
+    const struct peer *entry = &view->peers.entries[rank];
+    if (view->conditions[rank] == RANK_SILENT) {
         return "not_responding";
     }
-    if (seen->is_waiting) {
+    if (view->ranks[rank].wait.since) {
         return "waiting";
     }
     return atomic_load(&entry->in_call) ? "running" : names[atomic_load(&entry->presence)];
@@ -51,14 +56,14 @@ static void make_row(const struct comm_view *view, int rank, struct row *row) {
     *row = (struct row){.entry = entry,
                         .seen = seen,
                         .has_joined = atomic_load(&entry->presence) != PRESENCE_AWAITED,
-                        .state = state_of(entry, seen)};
+                        .state = state_of(view, rank)};
     if (row->has_joined && entry->comm.device < 0) {
         text_add(&row->device, "host");
     } else if (row->has_joined) {
         text_add(&row->device, "cuda:%d", entry->comm.device);
     }
-    if (seen->is_waiting) {
-        text_add(&row->call, "%s", seen->record.call);
+    if (seen->wait.since) {
+        text_add(&row->call, "%s", seen->wait.call);
     } else if (atomic_load(&entry->in_call)) {
         add_latest_calls(seen, &row->call);
     }
@@ -88,9 +93,9 @@ static void print_table_row(const struct comm_view *view, int rank) {
         return;
     }
     printf("%6d  %8d  %-7s  %-14s  ", rank, row.entry->pid, row.device.string, row.state);
-    if (row.seen->is_waiting) {
-        printf("%7.3f s  ", row.seen->waited_seconds);
-        pad(print_blockers(view, &row.seen->record, ","), WAITS_FOR_WIDTH);
+    if (row.seen->wait.since) {
+        printf("%7.3f s  ", seconds_waited(&row.seen->wait));
+        pad(print_blockers(view, &row.seen->wait, ","), WAITS_FOR_WIDTH);
     } else {
         printf("%9s  %-*s  ", "-", WAITS_FOR_WIDTH, "-");
     }
@@ -103,17 +108,16 @@ static void print_table_row(const struct comm_view *view, int rank) {
 }
 
 static void print_stalled_key_row(const struct comm_view *view, const struct rank_view *seen) {
-    printf("%6s  %8s  %-7s  %-14s  %7.3f s  ", "", "", "", "", seen->stalled_seconds);
+    printf("%6s  %8s  %-7s  %-14s  %7.3f s  ", "", "", "", "", seconds_waited(&seen->stalled_key));
     pad(print_blockers(view, &seen->stalled_key, ","), WAITS_FOR_WIDTH);
     print_for_terminal(stdout, seen->stalled_key.call);
     putchar('\n');
 }
 
-static void print_table(const struct comm_view *view, const struct verdict *verdict) {
-    struct text title = {0};
-    view_name(view, &title);
-    text_add(&title, ": %s", verdict->text.string);
-    print_for_terminal(stdout, title.string);
+static void print_table(const struct comm_view *view) {
+    print_for_terminal(stdout, view->title);
+    fputs(": ", stdout);
+    print_for_terminal(stdout, view->verdict.text.string);
     putchar('\n');
     if (view->peers.rank_count > 0) {
         printf("%6s  %8s  %-7s  %-14s  %9s  %-*s  %s\n", "rank", "pid", "device", "state", "waited",
@@ -121,20 +125,18 @@ static void print_table(const struct comm_view *view, const struct verdict *verd
     }
     for (int rank = 0; rank < view->peers.rank_count; rank++) {
         print_table_row(view, rank);
-        if (view->ranks[rank].has_stalled_key) {
+        if (view->ranks[rank].stalled_key.since) {
             print_stalled_key_row(view, &view->ranks[rank]);
         }
     }
 }
 
-void views_print_tables(const struct comm_view *views) {
+void views_print_tables(const struct comm_views *views) {
     const char *separator = "";
-    for (const struct comm_view *view = views; view; view = view->next) {
+    FOR_EACH_VIEW(view, views) {
         if (view->is_shown) {
-            struct verdict verdict;
-            view_judge(view, views, &verdict);
             fputs(separator, stdout);
-            print_table(view, &verdict);
+            print_table(view);
             separator = "\n";
         }
     }
@@ -159,11 +161,11 @@ static void print_number_field(const char *name, bool is_known, double number, i
 }
 
 static void print_json_stalled_key(const struct comm_view *view, const struct rank_view *seen) {
-    if (!seen->has_stalled_key) {
+    if (!seen->stalled_key.since) {
         print_text_field("stalled_key", "");
         return;
     }
-    printf(", \"stalled_key\": {\"waited_seconds\": %.3f", seen->stalled_seconds);
+    printf(", \"stalled_key\": {\"waited_seconds\": %.3f", seconds_waited(&seen->stalled_key));
     print_text_field("call", seen->stalled_key.call);
     fputs(", \"waits_for\": [", stdout);
     print_blockers(view, &seen->stalled_key, ", ");
@@ -179,10 +181,10 @@ static void print_json_rank(const struct comm_view *view, int rank) {
     print_text_field("device", row.device.string);
     print_text_field("state", row.state);
     print_text_field("call", row.call.string);
-    print_number_field("waited_seconds", row.seen->is_waiting, row.seen->waited_seconds, 3);
+    print_number_field("waited_seconds", row.seen->wait.since, seconds_waited(&row.seen->wait), 3);
     fputs(", \"waits_for\": [", stdout);
-    if (row.seen->is_waiting) {
-        print_blockers(view, &row.seen->record, ", ");
+    if (row.seen->wait.since) {
+        print_blockers(view, &row.seen->wait, ", ");
     }
     putchar(']');
     print_text_field("latest_collective", row.seen->latest_collective);
@@ -192,20 +194,18 @@ static void print_json_rank(const struct comm_view *view, int rank) {
     putchar('}');
 }
 
-void views_print_json(const struct comm_view *views) {
+void views_print_json(const struct comm_views *views) {
     printf("{\"version\": %d, \"communicators\": [", JSON_VERSION);
     const char *separator = "";
-    for (const struct comm_view *view = views; view; view = view->next) {
+    FOR_EACH_VIEW(view, views) {
         if (!view->is_shown) {
             continue;
         }
-        struct verdict verdict;
-        view_judge(view, views, &verdict);
         printf("%s\n  {\"id\": %ju", separator, (uintmax_t)view->inode);
         print_text_field("name", view->name);
-        print_text_field("verdict", verdict_names[verdict.kind]);
-        print_number_field("suspect", verdict.rank != NO_RANK, verdict.rank, 0);
-        print_text_field("summary", verdict.text.string);
+        print_text_field("verdict", verdict_names[view->verdict.kind]);
+        print_number_field("suspect", view->verdict.rank != NO_RANK, view->verdict.rank, 0);
+        print_text_field("summary", view->verdict.text.string);
         fputs(", \"ranks\": [", stdout);
         for (int rank = 0; rank < view->peers.rank_count; rank++) {
             print_json_rank(view, rank);

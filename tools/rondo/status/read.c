@@ -1,16 +1,28 @@
 /*
- * Copies a peer table out of a job's memory, which may change or hold anything. Only this file
- * looks at that memory. It writes nothing there and takes no lock.
+ * Finds communicators by their memory files, which every rank's process keeps open, and copies
+ * their peer tables. That memory may change or hold anything, and only this file looks at it. It
+ * writes nothing there and takes no lock.
  */
-#include "peers/remote/mirror.h"
 #include "peers/segment.h"
+#include "rondo/arguments.h"
+#include "rondo/run/descendants.h"
 #include "rondo/status/status.h"
 
+#include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <linux/futex.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define SEGMENT_LINK "/memfd:" SEGMENT_FILE_NAME " (deleted)"
+
+/* ---- Copying a peer table ---- */
 
 /* Both arrays are `bytes` long, and the source need not end. */
 static void copy_string(char *copy, const char *source, size_t bytes) {
@@ -40,7 +52,7 @@ static enum presence read_presence(const struct peer *entry) {
 static void name_latest_call(const struct history *history, char *name) {
     struct signature signature;
     if (history_find(history, history_latest(history), &signature)) {
-        signature_name_call(&signature, signature_kind(&signature), name, CALL_NAME_BYTES);
+        signature_name_call(&signature, signature_kind(&signature), name, WAIT_RECORD_CALL_BYTES);
     }
 }
 
@@ -48,14 +60,16 @@ static bool is_a_rank(const struct peer_table *peers, int rank) {
     return rank >= 0 && rank < peers->rank_count;
 }
 
-static bool read_wait_record(const struct peer_table *peers, const struct posted_wait *board,
-                             struct wait_record *record) {
-    if (!wait_record_read(board, record)) {
-        return false;
+/* Leaves the copy alone unless there is a record, and it makes sense. */
+static void copy_wait_record(const struct peer_table *peers, const struct posted_wait *posted,
+                             const char *opening, struct wait_record *copy) {
+    struct wait_record record;
+    if (wait_record_read(posted, &record) && is_a_rank(peers, record.blocker) &&
+        is_a_rank(peers, record.suspect) && record.since > 0 && record.since <= clock_now() &&
+        record.looked_at >= 0 && strncmp(record.call, opening, strlen(opening)) == 0) {
+        record.call[sizeof record.call - 1] = '\0';
+        *copy = record;
     }
-    record->call[sizeof record->call - 1] = '\0';
-    return is_a_rank(peers, record->blocker) && is_a_rank(peers, record->suspect) &&
-           record->since > 0 && record->since <= clock_now() && record->looked_at >= 0;
 }
 
 static void copy_rank(struct comm_view *view, const struct peer_table *shared, int rank) {
@@ -66,6 +80,7 @@ static void copy_rank(struct comm_view *view, const struct peer_table *shared, i
     atomic_store(&copy->presence, presence);
     seen->stalled_with = NO_RANK;
     if (presence == PRESENCE_AWAITED) {
+        view->conditions[rank] = RANK_ABSENT;
         return;
     }
     view->is_hidden |= atomic_load(&entry->hiding) == PEER_HIDDEN;
@@ -86,28 +101,22 @@ static void copy_rank(struct comm_view *view, const struct peer_table *shared, i
         return;
     }
     atomic_store(&copy->in_call, atomic_load(&entry->in_call));
-    if (mirror_is_stalled(shared, rank)) {
-        const int local_rank = atomic_load(&entry->link_stall.local_rank);
-        seen->stalled_with = is_a_rank(shared, local_rank) ? local_rank : NO_RANK;
+    view->conditions[rank] = wait_table_condition(&(struct wait_table){.peers = shared}, rank);
+    const int local_rank = atomic_load(&entry->link_stall.local_rank);
+    if (view->conditions[rank] == RANK_LINK_STALLED && is_a_rank(shared, local_rank)) {
+        seen->stalled_with = local_rank;
     }
-    seen->is_silent = seen->stalled_with == NO_RANK && peer_is_silent(shared, rank);
-    seen->has_stalled_key = read_wait_record(shared, &entry->stalled_key, &seen->stalled_key) &&
-                            strncmp(seen->stalled_key.call, "key ", strlen("key ")) == 0;
-    if (seen->has_stalled_key) {
-        seen->stalled_seconds = (double)(clock_now() - seen->stalled_key.since) / SECOND;
-    }
-    seen->is_waiting = read_wait_record(shared, &entry->wait, &seen->record);
-    if (seen->is_waiting) {
-        seen->waited_seconds = (double)(clock_now() - seen->record.since) / SECOND;
-        wait_record_post(&copy->wait, &seen->record);
-    }
+    copy_wait_record(shared, &entry->stalled_key, "key ", &seen->stalled_key);
+    copy_wait_record(shared, &entry->wait, "", &seen->wait);
+    wait_record_post(&copy->wait, &seen->wait);
 }
 
 static void copy_peers(struct comm_view *view, const struct peer_table *shared) {
     const size_t entry_bytes = (size_t)shared->rank_count * sizeof(struct peer);
     view->peers.entries = aligned_alloc(alignof(struct peer), entry_bytes);
     view->ranks = calloc((size_t)shared->rank_count, sizeof *view->ranks);
-    if (!view->peers.entries || !view->ranks) {
+    view->conditions = calloc((size_t)shared->rank_count, sizeof *view->conditions);
+    if (!view->peers.entries || !view->ranks || !view->conditions) {
         text_add(&view->unreadable, "out of memory");
         return;
     }
@@ -155,7 +164,7 @@ static size_t read_within(struct comm_view *view, int file, size_t file_bytes, s
     return needed;
 }
 
-void view_read(struct comm_view *view, int file, size_t file_bytes) {
+static void read_view(struct comm_view *view, int file, size_t file_bytes) {
     if (file_bytes < SEGMENT_ALIGNMENT) {
         text_add(&view->unreadable, "its memory is not set up yet");
         return;
@@ -164,4 +173,162 @@ void view_read(struct comm_view *view, int file, size_t file_bytes) {
         tried = needed;
         needed = read_within(view, file, file_bytes, tried);
     }
+}
+
+/* ---- Searching the processes ---- */
+
+/* Gives the folder of the process's descriptors, or NULL and the reason. */
+static DIR *open_descriptors(pid_t pid, const char **reason) {
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d", pid);
+    struct stat facts;
+    if (stat(path, &facts) != 0) {
+        *reason = errno == ENOENT ? "there is no such process" : strerror(errno);
+        return NULL;
+    }
+    if (facts.st_uid != geteuid()) {
+        *reason = "it belongs to another user, and only that user may ask";
+        return NULL;
+    }
+    snprintf(path, sizeof path, "/proc/%d/fd", pid);
+    DIR *descriptors = opendir(path);
+    if (!descriptors) {
+        *reason = strerror(errno);
+    }
+    return descriptors;
+}
+
+/* -1 if the descriptor is anything but a communicator's memory. */
+static int open_segment(DIR *descriptors, const char *number, struct stat *facts) {
+    char link[sizeof SEGMENT_LINK + 1] = "";
+    if (readlinkat(dirfd(descriptors), number, link, sizeof link - 1) < 0 ||
+        strcmp(link, SEGMENT_LINK) != 0) {
+        return -1;
+    }
+    /* By now the number may stand for something else, such as a pipe or a terminal. */
+    const int file =
+        openat(dirfd(descriptors), number, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (file >= 0 && (fstat(file, facts) != 0 || !S_ISREG(facts->st_mode))) {
+        close(file);
+        return -1;
+    }
+    return file;
+}
+
+/* NULL without memory. */
+static struct comm_view *find_or_add(struct comm_views *views, int file, const struct stat *facts) {
+    FOR_EACH_VIEW(view, views) {
+        if (view->inode == facts->st_ino && view->device == facts->st_dev) {
+            return view;
+        }
+    }
+    struct comm_view *grown = reallocarray(views->each, views->count + 1, sizeof *grown);
+    if (!grown) {
+        return NULL;
+    }
+    views->each = grown;
+    struct comm_view *view = &grown[views->count++];
+    *view = (struct comm_view){.device = facts->st_dev, .inode = facts->st_ino};
+    read_view(view, file, (size_t)facts->st_size);
+    snprintf(view->title, sizeof view->title,
+             view->name[0] ? "communicator %ju \"%s\"" : "communicator %ju%s",
+             (uintmax_t)view->inode, view->name);
+    return view;
+}
+
+/* One open descriptor of one of this user's processes. */
+struct descriptor {
+    DIR *folder;
+    const char *number;
+    bool is_wanted;
+};
+
+/* Goes on while `visit` gives true. Process `wanted` and its descendants are wanted, or all if 0.
+ */
+static bool visit_descriptors(pid_t wanted, bool (*visit)(const struct descriptor *, void *),
+                              void *context) {
+    DIR *processes = opendir("/proc");
+    if (!processes) {
+        complain("cannot read /proc: %s", strerror(errno));
+        return false;
+    }
+    bool is_fine = true;
+    for (const struct dirent *process; is_fine && (process = readdir(processes));) {
+        const pid_t pid = (pid_t)strtol(process->d_name, NULL, 10);
+        const char *reason;
+        DIR *folder = pid > 0 ? open_descriptors(pid, &reason) : NULL;
+        if (!folder) {
+            continue;
+        }
+        const bool is_wanted = wanted == 0 || pid == wanted || descends_from(pid, wanted);
+        for (const struct dirent *entry; is_fine && (entry = readdir(folder));) {
+            is_fine = visit(&(struct descriptor){folder, entry->d_name, is_wanted}, context);
+        }
+        closedir(folder);
+    }
+    closedir(processes);
+    return is_fine;
+}
+
+static bool add_view(const struct descriptor *descriptor, void *views) {
+    struct stat facts;
+    const int file = open_segment(descriptor->folder, descriptor->number, &facts);
+    if (file < 0) {
+        return true;
+    }
+    struct comm_view *view = find_or_add(views, file, &facts);
+    close(file);
+    if (!view) {
+        complain("out of memory");
+        return false;
+    }
+    view->is_shown |= descriptor->is_wanted && !view->is_hidden;
+    return true;
+}
+
+static int compare_inodes(const void *one, const void *other) {
+    const ino_t left = ((const struct comm_view *)one)->inode;
+    const ino_t right = ((const struct comm_view *)other)->inode;
+    return (left > right) - (left < right);
+}
+
+bool views_find(pid_t pid, struct comm_views *views) {
+    if (pid != 0) {
+        const char *reason;
+        DIR *descriptors = open_descriptors(pid, &reason);
+        if (!descriptors) {
+            complain("cannot look at process %d: %s", pid, reason);
+            return false;
+        }
+        closedir(descriptors);
+    }
+    const bool is_fine = visit_descriptors(pid, add_view, views);
+    if (views->count > 1) {
+        qsort(views->each, views->count, sizeof *views->each, compare_inodes);
+    }
+    return is_fine;
+}
+
+void views_free(struct comm_views *views) {
+    FOR_EACH_VIEW(view, views) {
+        free(view->peers.entries);
+        free(view->ranks);
+        free(view->conditions);
+    }
+    free(views->each);
+}
+
+static bool dump_trace(const struct descriptor *descriptor, void *tally) {
+    char path[PATH_MAX] = "";
+    if (descriptor->is_wanted &&
+        readlinkat(dirfd(descriptor->folder), descriptor->number, path, sizeof path - 1) > 0) {
+        traces_dump(path, tally);
+    }
+    return true;
+}
+
+struct trace_tally traces_find_and_dump(pid_t pid) {
+    struct trace_tally tally = {0};
+    visit_descriptors(pid, dump_trace, &tally);
+    return tally;
 }

@@ -1,10 +1,8 @@
-/* The parts of `rondo status`: find communicators, copy their peer tables, judge them and print
- * them.
- */
+/* `rondo status` finds communicators, copies their peer tables, judges them and prints them. */
 #ifndef RONDO_STATUS_STATUS_H
 #define RONDO_STATUS_STATUS_H
 
-#include "peers/peer_table.h"
+#include "monitor/wait_graph.h"
 #include "rondo/traces.h"
 
 #include <sys/types.h>
@@ -30,8 +28,7 @@ enum verdict_kind {
 };
 
 enum {
-    NO_RANK = -1,
-    CALL_NAME_BYTES = 128
+    NO_RANK = -1
 };
 
 struct verdict {
@@ -40,18 +37,13 @@ struct verdict {
     struct text text;
 };
 
-/* What an entry's clocks, histories and notice said when it was copied. */
+/* What a rank's entry said when it was copied. A record's `since` is 0 if there was none. */
 struct rank_view {
-    bool is_silent;
     int stalled_with; /* the rank of this host to which its link is stalled, or NO_RANK */
-    bool is_waiting;
-    struct wait_record record; /* these two with is_waiting */
-    double waited_seconds;
-    bool has_stalled_key;
-    struct wait_record stalled_key; /* these two with has_stalled_key */
-    double stalled_seconds;
-    char latest_collective[CALL_NAME_BYTES]; /* empty if there was none */
-    char latest_transfer[CALL_NAME_BYTES];
+    struct wait_record wait;
+    struct wait_record stalled_key;
+    char latest_collective[WAIT_RECORD_CALL_BYTES]; /* empty if there was none */
+    char latest_transfer[WAIT_RECORD_CALL_BYTES];
 };
 
 struct comm_view {
@@ -60,35 +52,41 @@ struct comm_view {
     bool is_shown;  /* the others still serve to follow waits across communicators */
     bool is_hidden; /* the library's own, and never shown */
     char name[COMM_NAME_BYTES];
+    char title[COMM_NAME_BYTES + 40]; /* such as `communicator 1234 "train"` */
     /* A private copy with no header. Its strings end, and its rank numbers are in range. */
     struct peer_table peers;
     struct rank_view *ranks;
+    enum rank_condition *conditions;
     struct text unreadable; /* why it has no ranks */
     struct text refusal;
-    struct comm_view *next;
+    struct verdict verdict; /* if it is shown */
 };
 
+/* In the order of their inodes, which is usually that of their creation. */
+struct comm_views {
+    struct comm_view *each;
+    size_t count;
+};
+
+#define FOR_EACH_VIEW(view, views)                                                                 \
+    for (struct comm_view *view = (views)->each;                                                   \
+         (size_t)((view) - (views)->each) < (views)->count; (view)++)
+
 /*
- * status_find.c. Lists this user's communicators. It shows those of `pid` and its descendants, or
- * all if that is 0. On failure it complains, and the list must still be freed.
+ * read.c. Lists this user's communicators. It shows those of `pid` and its descendants, or all if
+ * that is 0. On failure it complains, and the views must still be freed.
  */
-bool views_find(pid_t pid, struct comm_view **views);
-void views_free(struct comm_view *views);
+bool views_find(pid_t pid, struct comm_views *views);
+void views_free(struct comm_views *views);
 
 /* Writes the traces of the same processes. */
 struct trace_tally traces_find_and_dump(pid_t pid);
 
-/* status_read.c. Fills the view from a communicator's memory file. */
-void view_read(struct comm_view *view, int file, size_t file_bytes);
+/* verdict.c. Gives each view that is shown its verdict. On failure it complains. */
+bool views_judge(const struct comm_views *views);
 
-/* status_verdict.c */
-void view_judge(const struct comm_view *view, const struct comm_view *all, struct verdict *verdict);
-
-/* Adds `communicator 1234 "name"`. */
-void view_name(const struct comm_view *view, struct text *text);
-
-/* status_print.c */
-void views_print_tables(const struct comm_view *views);
-void views_print_json(const struct comm_view *views);
+/* print.c */
+void views_print_tables(const struct comm_views *views);
+void views_print_json(const struct comm_views *views);
 
 #endif
