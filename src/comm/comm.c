@@ -68,7 +68,7 @@ void comm_release(rondo_comm *comm) {
     if (comm->is_signed_in) {
         cause_remove_peers(&comm->peers);
     }
-    watcher_stop(&comm->watcher);
+    monitor_remove(&comm->monitored);
     trace_leave(&comm->traced);
     free(comm->jobs);
     if (comm->gpu) {

@@ -13,7 +13,7 @@
 #include "exec/gpu/executor.h"
 #include "exec/host/executor.h"
 #include "monitor/health.h"
-#include "monitor/watcher.h"
+#include "monitor/monitor.h"
 #include "peers/segment.h"
 #include "plan/placement.h"
 #include "progress/proxy.h"
@@ -75,7 +75,7 @@ struct rondo_comm {
     struct comm_options options;
     struct segment *segment;
     struct cluster cluster;
-    struct watcher watcher;
+    struct monitored_rank monitored;
     struct watch watch;
     struct stall stall;
     struct traced_comm traced;

@@ -88,6 +88,7 @@ static rondo_status in_turn(struct setup *setup, rondo_status (*conclude)(struct
         text_add(&reason, "%s", rondo_last_error());
         comm_fail_with_last_error(setup->parent, status);
         atomic_store(&setup->parent->entry->is_out_of_step, true);
+        peers_send_news(&setup->parent->peers);
         status_remember(reason.string);
     } else {
         status = conclude(setup);

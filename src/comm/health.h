@@ -25,8 +25,7 @@ static inline rondo_status comm_fail_with_last_error(rondo_comm *comm, rondo_sta
 }
 
 static inline rondo_status comm_fail_for_absence(rondo_comm *comm, int peer, const char *what) {
-    watch_for_mismatch(comm);
-    return health_fail_for_absence(&comm->health, peer, what);
+    return mismatch_fail_for_absence(&comm->health, peer, what, true);
 }
 
 #endif

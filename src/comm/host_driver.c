@@ -4,7 +4,6 @@
 #include "comm/health.h"
 #include "comm/jobs.h"
 #include "comm/task.h"
-#include "comm/verdict.h"
 
 #include <string.h>
 
@@ -110,7 +109,9 @@ enum run_outcome host_advance_warily(rondo_comm *comm, struct host_run *run, boo
 
 rondo_status host_fail_run(rondo_comm *comm, const struct host_run *run, enum run_outcome outcome) {
     if (outcome == RUN_MISMATCH) {
-        return verdict_on_message(comm, run->operation, run->peer, &run->disagreeing);
+        return mismatch_fail_on_message(&comm->health, &run->operation->signature,
+                                        operation_is_transfer(run->operation), run->peer,
+                                        &run->disagreeing);
     }
     return comm_fail(comm, run->status, rondo_last_error());
 }

@@ -120,12 +120,13 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
     comm->peers.owner = comm;
     atomic_store(&comm->peers.parent_ranks, comm->is_shrunk ? comm->parent_ranks : NULL);
     comm->peers.subgroup = comm->subgroup;
-    comm->watcher = (struct watcher){.peers = &comm->peers,
-                                     .comm_name = comm->options.name,
-                                     .device = comm->options.device.ordinal,
-                                     .tick = watch_tick,
-                                     .owner = comm};
-    RETURN_IF_FAILED(watcher_start(&comm->watcher));
+    comm->monitored = (struct monitored_rank){.peers = &comm->peers,
+                                              .health = &comm->health,
+                                              .overlay = &comm->cluster.overlay,
+                                              .watch = watch_comm,
+                                              .owner = comm};
+    RETURN_IF_FAILED(
+        monitor_add(&comm->monitored, comm->options.name, comm->options.device.ordinal));
     comm->entry = peers_own_entry(&comm->peers);
     if (comm->options.is_inner && !is_on_device(comm)) {
         atomic_store(&comm->entry->hiding, PEER_HIDDEN);
@@ -294,6 +295,9 @@ rondo_status comm_join(const struct setup *setup) {
         atomic_store(&comm->status, RONDO_OK);
     }
     pthread_mutex_unlock(&comm->status_lock);
+    if (atomic_load(&comm->is_set_up)) {
+        monitor_begin_checks(&comm->monitored);
+    }
     pthread_mutex_unlock(&comm->setup_lock);
     return atomic_load(&comm->is_set_up) ? RONDO_OK : comm_status(comm);
 }

@@ -13,14 +13,14 @@ static bool is_busy(rondo_comm *comm) {
     return attachment_is_busy(comm) || (comm->gpu && !gpu_executor_is_idle(comm->gpu));
 }
 
-/* The watcher ends this wait with an error if a peer that the work needs is gone. */
+/* The monitor ends this wait with an error if a peer that the work needs is gone. */
 static rondo_status drain(rondo_comm *comm) {
     struct backoff backoff = backoff_start(NULL, 2 * MILLISECOND, true);
     jobs_finish(comm);
     while (is_busy(comm)) {
         backoff_pause(&backoff);
     }
-    watch_for_mismatch(comm); /* in the last calls, which the watcher may not have seen yet */
+    mismatch_check(&comm->health); /* in the last calls, which the monitor may not have seen yet */
     return comm_error(comm);
 }
 
@@ -58,6 +58,7 @@ static bool close_comm(rondo_comm *comm) {
         return false;
     }
     pthread_mutex_lock(&comm->setup_lock);
+    monitor_end_checks(&comm->monitored);
     if (atomic_load(&comm->status) != RONDO_OK) {
         end_work(comm);
     }

@@ -1,8 +1,6 @@
 #include "comm/watch.h"
 
-#include "comm/health.h"
-#include "comm/shortage.h"
-#include "comm/verdict.h"
+#include "comm/comm.h"
 #include "util/log.h"
 
 enum {
@@ -32,42 +30,49 @@ static double hold_seconds(const rondo_comm *comm) {
     return has_asked || options->is_inner ? HOLD_SECONDS_IF_ASKED : HOLD_SECONDS;
 }
 
-/* A mismatch dooms every rank, whomever it waits for. */
-static void adopt_mismatch(rondo_comm *comm) {
-    for (int rank = 0; rank < comm->rank_count; rank++) {
-        const struct peer *entry = &comm->peers.entries[rank];
-        if (atomic_load(&entry->presence) == PRESENCE_FAILED &&
-            entry->failure.status == RONDO_ERROR_MISMATCH) {
-            comm_fail(comm, RONDO_ERROR_MISMATCH, entry->failure.text);
-            return;
-        }
+static void report_disagreement(rondo_comm *comm, const struct gpu_disagreement *disagreement) {
+    struct rank_call calls[GPU_MAX_RANKS] = {0};
+    for (int i = 0; i < disagreement->count; i++) {
+        calls[i] = (struct rank_call){disagreement->ranks[i], disagreement->signatures[i]};
+    }
+    if (disagreement->is_transfer) {
+        mismatch_fail_on_transfer(&comm->health, &calls[0], &calls[1]);
+    } else {
+        mismatch_fail_on_calls(&comm->health, calls, disagreement->count);
     }
 }
 
-void watch_for_mismatch(rondo_comm *comm) {
-    if (atomic_load(&comm->status) == RONDO_OK) {
-        adopt_mismatch(comm);
+/*
+ * Kernels compare signatures only once all ranks have come. A kernel stores its signature and its
+ * number apart, but they belong together if two looks find the same, and some rank has yet to come:
+ * until then no kernel gets to the next collective.
+ */
+static void post_execution(rondo_comm *comm, const struct gpu_wait *wait) {
+    const bool lacks_a_rank = wait->kind < KIND_SEND && !wait->has_called;
+    if (lacks_a_rank && signature_equal(&wait->signature, &comm->watch.awaited)) {
+        mismatch_post_execution(&comm->peers, &wait->signature);
     }
-    if (atomic_load(&comm->status) == RONDO_OK) {
-        verdict_compare_histories(comm);
-    }
+    comm->watch.awaited = lacks_a_rank ? wait->signature : (struct signature){0};
 }
 
-static void watch_streams(rondo_comm *comm) {
+/* Returns whether a stream waits. */
+static bool watch_streams(rondo_comm *comm) {
     struct gpu_disagreement disagreement;
     if (gpu_find_disagreement(comm->gpu, &disagreement)) {
-        verdict_on_device(comm, &disagreement);
-        return;
+        report_disagreement(comm, &disagreement);
+        return false;
     }
     struct gpu_wait wait;
-    const bool is_waiting = gpu_find_wait(comm->gpu, &wait);
+    const bool is_waiting =
+        gpu_executor_holds_streams(comm->gpu) && gpu_find_wait(comm->gpu, &wait);
     if (!is_waiting || wait.progress != comm->watch.stream_progress) {
-        stall_end(comm);
+        stall_reset(&comm->stall);
     }
     if (!is_waiting) {
-        return;
+        return false;
     }
     comm->watch.stream_progress = wait.progress;
+    post_execution(comm, &wait);
 
     struct wait_record record = {.blocker = wait.peer,
                                  .suspect = wait.peer,
@@ -75,12 +80,13 @@ static void watch_streams(rondo_comm *comm) {
                                  .is_settled = wait.is_settled,
                                  .blockers.words = {wait.blockers}};
     signature_name_call(&wait.signature, wait.kind, record.call, sizeof record.call);
-    /* A rank that came and then went may have done its part. If so, the next tick finds no wait. */
+    /* A rank that came and then went may have done its part. If so, the next look finds no wait. */
     if (wait.peer_is_gone && (!wait.has_called || (comm->stall.since != 0 && !wait.is_running))) {
-        comm_fail_for_absence(comm, wait.peer, record.call);
+        mismatch_fail_for_absence(&comm->health, wait.peer, record.call, false);
     } else {
-        stall_check(comm, &record, comm->options.settings.timeout);
+        stall_update(&comm->stall, &record, comm->options.settings.timeout);
     }
+    return true;
 }
 
 /*
@@ -106,29 +112,25 @@ static void hold_streams(rondo_comm *comm) {
               fails_context ? "a device-side assertion now fails the CUDA context"
                             : "its stream stays held, since failing the CUDA context could harm "
                               "other processes under MPS",
-              comm->failure.text);
+              comm->health.failure.text);
     if (fails_context) {
         gpu_executor_fail_context(comm->gpu);
     }
     watch->remind_at = now + REMINDER_SECONDS * SECOND;
 }
 
-void watch_tick(void *owner) {
+bool watch_comm(void *owner) {
     rondo_comm *comm = owner;
-    if (!atomic_load(&comm->is_set_up) || atomic_load(&comm->closed)) {
-        return;
+    if (comm->supervisor.wake && peers_need_this_rank(&comm->peers)) {
+        comm->supervisor.wake(comm->supervisor.context);
     }
-    watch_for_mismatch(comm);
-    if (atomic_load(&comm->status) == RONDO_OK && shortage_check_connections(comm) != RONDO_OK) {
-        comm_fail_with_last_error(comm, RONDO_ERROR_SYSTEM);
-    }
-    if (comm_runs_on_gpu(comm) && atomic_load(&comm->status) == RONDO_OK) {
-        watch_streams(comm);
-    }
-    if (comm->gpu && atomic_load(&comm->status) > RONDO_IN_PROGRESS) {
+    const bool is_waiting =
+        comm_runs_on_gpu(comm) && health_is_ok(&comm->health) && watch_streams(comm);
+    if (comm->gpu && health_has_failed(&comm->health)) {
         if (comm_runs_on_gpu(comm)) {
-            stall_end(comm);
+            stall_reset(&comm->stall);
         }
         hold_streams(comm);
     }
+    return is_waiting;
 }

@@ -7,8 +7,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define SILENCE (250 * MILLISECOND)
-
 enum text_state {
     TEXT_NONE,
     TEXT_BEING_WRITTEN,
@@ -30,8 +28,9 @@ struct peer_table_header {
     struct text_once refusal;
     struct text_once hint;
     uint64_t host_token;
-    _Atomic int64_t roll_calls_since;
-    _Atomic int64_t roll_called_at;
+    _Atomic int64_t queries_since;
+    _Atomic int64_t queried_at;
+    alignas(PEER_SPACING) struct table_summary summary;
 };
 
 static size_t entries_offset(void) {
@@ -73,6 +72,7 @@ static const char *read_once(const struct text_once *text) {
 
 void peers_refuse(const struct peer_table *peers, const char *reason) {
     write_once(&peers->header->refusal, reason);
+    peers_count_change(peers);
 }
 
 const char *peers_refusal(const struct peer_table *peers) {
@@ -104,6 +104,7 @@ static bool admits(struct peer_table_header *header, const char *claimant, const
         return true;
     }
     write_once(&header->refusal, reason->string);
+    atomic_fetch_add(&header->summary.changes, 1);
     return false;
 }
 
@@ -113,6 +114,14 @@ bool peer_table_admits(const struct peer_table *peers, const char *claimant, con
     return admits(peers->header, claimant, version, rank_count, &reason);
 }
 
+static struct peer_table table_at(struct peer_table_header *header, int rank, int rank_count) {
+    return (struct peer_table){.header = header,
+                               .summary = &header->summary,
+                               .entries = (struct peer *)((char *)header + entries_offset()),
+                               .rank = rank,
+                               .rank_count = rank_count};
+}
+
 rondo_status peer_table_open(struct peer_table *peers, void *memory, int rank, int rank_count) {
     char claimant[64];
     snprintf(claimant, sizeof claimant, "rank %d (pid %d)", rank, getpid());
@@ -120,10 +129,7 @@ rondo_status peer_table_open(struct peer_table *peers, void *memory, int rank, i
     if (!admits(memory, claimant, rondo_version(), rank_count, &reason)) {
         return fail(RONDO_ERROR_MISMATCH, "%s", reason.string);
     }
-    *peers = (struct peer_table){.header = memory,
-                                 .entries = (struct peer *)((char *)memory + entries_offset()),
-                                 .rank = rank,
-                                 .rank_count = rank_count};
+    *peers = table_at(memory, rank, rank_count);
     return RONDO_OK;
 }
 
@@ -134,10 +140,7 @@ bool peer_table_view(struct peer_table *peers, const void *memory, size_t bytes)
         return false;
     }
     const int rank_count = header->rank_count;
-    *peers = (struct peer_table){.header = header,
-                                 .entries = (struct peer *)((char *)memory + entries_offset()),
-                                 .rank = -1,
-                                 .rank_count = rank_count};
+    *peers = table_at(header, -1, rank_count);
     return rank_count >= 1 && rank_count <= MAX_RANKS && peer_table_bytes(rank_count) <= bytes;
 }
 
@@ -153,6 +156,7 @@ rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name
         entry->comm.device = device;
         atomic_store(&entry->heartbeat, clock_now());
         atomic_store(&entry->presence, PRESENCE_HERE);
+        peers_count_change(peers);
         return RONDO_OK;
     }
     if (error == 0 || error == EOWNERDEAD) {
@@ -166,14 +170,23 @@ rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name
 
 void peers_sign_out(const struct peer_table *peers) {
     atomic_store(&peers_own_entry(peers)->has_ended, true);
+    atomic_fetch_add(&peers->summary->changes, 1);
     pthread_mutex_unlock(&peers_own_entry(peers)->life);
 }
 
 void peer_announce(const struct peer_table *peers, int rank, enum presence presence) {
-    enum presence expected = PRESENCE_HERE;
-    if (!atomic_compare_exchange_strong(&peers->entries[rank].presence, &expected, presence)) {
-        return;
+    struct peer *entry = &peers->entries[rank];
+    enum presence standing = PRESENCE_HERE;
+    if (atomic_compare_exchange_strong(&entry->presence, &standing, presence)) {
+        standing = presence;
     }
+    /* Whoever finds it dead does this again, in case it died just here. */
+    if (standing == PRESENCE_FAILED && entry->failure.status == RONDO_ERROR_MISMATCH) {
+        int none = 0;
+        atomic_compare_exchange_strong(&peers->summary->first_mismatch, &none, rank + 1);
+    }
+    atomic_store(&peers->summary->has_absences, true);
+    peers_count_change(peers);
     for (int peer = 0; peer < peers->rank_count; peer++) {
         doorbell_ring(&peers->entries[peer].caller_doorbell);
     }
@@ -215,28 +228,33 @@ void peer_mark_no_show(const struct peer_table *peers, int rank, int pid) {
                  "it died or gave up while joining");
         atomic_store(&entry->presence, PRESENCE_FAILED);
         atomic_store(&entry->has_ended, true);
+        peer_announce(peers, rank, PRESENCE_FAILED);
     }
     pthread_mutex_unlock(&entry->life);
 }
 
+void peer_check_life(const struct peer_table *peers, int rank) {
+    struct peer *entry = &peers->entries[rank];
+    if (rank == peers->rank || atomic_load(&entry->presence) == PRESENCE_AWAITED ||
+        entry->is_mirror || atomic_load(&entry->has_ended)) {
+        return;
+    }
+    const int error = pthread_mutex_trylock(&entry->life);
+    if (error == EBUSY) {
+        return;
+    }
+    /* A rank that leaves in good order says so before it lets go, and that stands. */
+    peer_announce(peers, rank, PRESENCE_DEAD);
+    atomic_store(&entry->has_ended, true);
+    peers_count_change(peers);
+    if (error == 0 || error == EOWNERDEAD) {
+        pthread_mutex_unlock(&entry->life);
+    }
+}
+
 void peers_check_lives(const struct peer_table *peers) {
     for (int rank = 0; rank < peers->rank_count; rank++) {
-        struct peer *entry = &peers->entries[rank];
-        if (rank == peers->rank || atomic_load(&entry->presence) == PRESENCE_AWAITED ||
-            entry->is_mirror || atomic_load(&entry->has_ended)) {
-            continue;
-        }
-        const int error = pthread_mutex_trylock(&entry->life);
-        if (error == EBUSY) {
-            continue;
-        }
-        /* A rank that leaves in good order says so before it lets go, and then this does nothing.
-         */
-        peer_announce(peers, rank, PRESENCE_DEAD);
-        atomic_store(&entry->has_ended, true);
-        if (error == 0 || error == EOWNERDEAD) {
-            pthread_mutex_unlock(&entry->life);
-        }
+        peer_check_life(peers, rank);
     }
 }
 
@@ -265,26 +283,26 @@ int64_t peers_query_period(const struct peer_table *peers) {
 }
 
 static int64_t remote_silence(const struct peer_table *peers) {
-    return peers_query_period(peers) + SILENCE / 2;
+    return peers_query_period(peers) + PEER_IS_SILENT_AFTER / 2;
 }
 
 void peers_note_query(const struct peer_table *peers) {
     const int64_t now = clock_now();
-    if (now - atomic_load(&peers->header->roll_called_at) > remote_silence(peers)) {
-        atomic_store(&peers->header->roll_calls_since, now);
+    if (now - atomic_load(&peers->header->queried_at) > remote_silence(peers)) {
+        atomic_store(&peers->header->queries_since, now);
     }
-    atomic_store(&peers->header->roll_called_at, now);
+    atomic_store(&peers->header->queried_at, now);
 }
 
 bool peer_is_silent(const struct peer_table *peers, int rank) {
     const int64_t now = clock_now();
     const int64_t quiet = now - atomic_load(&peers->entries[rank].heartbeat);
     if (!peer_is_remote(peers, rank)) {
-        return quiet > SILENCE;
+        return quiet > PEER_IS_SILENT_AFTER;
     }
     const int64_t limit = remote_silence(peers);
-    return quiet > limit && now - atomic_load(&peers->header->roll_called_at) <= limit &&
-           now - atomic_load(&peers->header->roll_calls_since) > limit;
+    return quiet > limit && now - atomic_load(&peers->header->queried_at) <= limit &&
+           now - atomic_load(&peers->header->queries_since) > limit;
 }
 
 void peer_name(const struct peer_table *peers, int rank, struct text *text) {

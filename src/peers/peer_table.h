@@ -18,6 +18,9 @@
 #include <stdalign.h>
 #include <sys/queue.h>
 
+/* Several of the monitor's heartbeats fit into it. */
+#define PEER_IS_SILENT_AFTER (250 * MILLISECOND)
+
 enum {
     COMM_NAME_BYTES = 128,
     HOST_NAME_BYTES = 64,
@@ -64,11 +67,10 @@ struct peer {
         int device;
     } comm;
 
-    alignas(PEER_SPACING) struct doorbell watcher_doorbell;
-    _Atomic int64_t heartbeat; /* when the watcher last ran */
-    /* Held by the watcher. It is robust, so the kernel marks it when the process ends in any way.
-     */
+    alignas(PEER_SPACING) _Atomic int64_t heartbeat; /* when its monitor last looked at it */
+    /* Held by its monitor. It is robust, so the kernel marks it however the process ends. */
     pthread_mutex_t life;
+    atomic_uint compared[2]; /* how far the monitors have compared its calls and its executions */
     _Atomic int64_t busy_since;      /* when a mirror's writer was first found in the way, or 0 */
     uint32_t heartbeat_serial;       /* of the latest in a mirror */
     atomic_bool lacks_descriptors;   /* for a connection; the network thread sets it */
@@ -83,8 +85,9 @@ struct peer {
 
     /* Set for the length of a lone host call, for onlookers. */
     alignas(PEER_SPACING) atomic_bool in_call;
-    struct history history;   /* of collectives */
-    struct history transfers; /* with their true kinds, and their peers as roots */
+    struct history history;    /* of collectives */
+    struct history transfers;  /* with their true kinds, and their peers as roots */
+    struct history executions; /* the collectives at which its stream has waited; see mismatch.h */
     struct posted_wait wait;
     struct posted_wait stalled_key; /* `blockers` are the ranks that have not submitted it */
     atomic_uint hiding; /* PEER_HIDDEN if its waits are posted as another entry's stalled key */
@@ -105,16 +108,32 @@ struct subgroup {
     int job_ranks[];
 };
 
+/* What holds for the whole table, so that no rank has to read every entry to find it out. */
+struct table_summary {
+    /* It rises after any change of an entry's identity, state or notes, and after a refusal. */
+    atomic_uint changes;
+    atomic_int first_mismatch; /* the first rank to fail with one, plus 1 */
+    atomic_bool has_absences;  /* some rank is gone */
+    atomic_bool has_captured;  /* some rank has captured a call in a CUDA graph */
+    atomic_uint latest_call;   /* of any rank, at the last comparison */
+    _Atomic int64_t lives_checked_at;
+    _Atomic int64_t calls_compared_at;
+};
+
 struct peer_table_header;
 
 struct peer_table {
     struct peer_table_header *header;
+    struct table_summary *summary;
     struct peer *entries;
     int rank;
     int rank_count;
     /* If set, it is called after this rank posts a note or departs, to tell other hosts. */
     void (*on_news)(void *owner);
     void *owner;
+    /* If set, it is called after this process has changed the table. */
+    void (*wake_monitor)(void *monitored);
+    void *monitored;
     /* While a shrink is under way, each rank's number in the parent: the one that users know. */
     const int *_Atomic parent_ranks;
     const struct subgroup *subgroup; /* or NULL */
@@ -152,7 +171,27 @@ void peer_announce(const struct peer_table *peers, int rank, enum presence prese
 /* Wakes this host's ranks. */
 void peers_wake_callers(const struct peer_table *peers);
 
+static inline void peers_wake_monitor(const struct peer_table *peers) {
+    if (peers->wake_monitor) {
+        peers->wake_monitor(peers->monitored);
+    }
+}
+
+static inline void peers_count_change(const struct peer_table *peers) {
+    atomic_fetch_add(&peers->summary->changes, 1);
+    peers_wake_monitor(peers);
+}
+
+/* Call it before the captured call enters the history. */
+static inline void peers_set_captured(const struct peer_table *peers) {
+    if (!atomic_load(&peers->summary->has_captured)) {
+        atomic_store(&peers->summary->has_captured, true);
+    }
+}
+
+/* After this rank has changed its own entry. */
 static inline void peers_send_news(const struct peer_table *peers) {
+    peers_count_change(peers);
     if (peers->on_news) {
         peers->on_news(peers->owner);
     }
@@ -162,7 +201,8 @@ static inline void peers_send_news(const struct peer_table *peers) {
  */
 void peer_mark_no_show(const struct peer_table *peers, int rank, int pid);
 
-/* Marks the ranks that have died. */
+/* These mark the ranks of this host that have died. */
+void peer_check_life(const struct peer_table *peers, int rank);
 void peers_check_lives(const struct peer_table *peers);
 
 static inline struct peer *peers_own_entry(const struct peer_table *peers) {
@@ -171,6 +211,13 @@ static inline struct peer *peers_own_entry(const struct peer_table *peers) {
 
 static inline bool peer_is_gone(const struct peer_table *peers, int rank) {
     return atomic_load(&peers->entries[rank].presence) > PRESENCE_HERE;
+}
+
+/* Whether a peer has made a collective call that this rank has not, or is gone. */
+static inline bool peers_need_this_rank(const struct peer_table *peers) {
+    return atomic_load(&peers->summary->has_absences) ||
+           call_is_before(history_latest(&peers_own_entry(peers)->history),
+                          atomic_load(&peers->summary->latest_call));
 }
 
 /* False for a rank that has yet to come. */
@@ -185,7 +232,7 @@ int peers_find_process(const struct peer_table *peers, const struct process *pro
 int peers_count_awaited(const struct peer_table *peers);
 
 /*
- * Whether its watcher has not run for a while, as when its process is stopped. Of a rank on
+ * Whether its monitor has not run for a while, as when its process is stopped. Of a rank on
  * another host that can be told only while a query is under way.
  */
 bool peer_is_silent(const struct peer_table *peers, int rank);

@@ -93,7 +93,7 @@ static void start_in_background(struct rank *rank) {
     CHECK_EQUAL(
         rondo_comm_create(&rank->comm, &rank->id, rank->rank, PROCESSES, HOST, &nonblocking),
         RONDO_IN_PROGRESS);
-    CHECK_EVENTUALLY(count_threads_named("rondo-watcher") == 1);
+    CHECK_EVENTUALLY(count_threads_named("rondo-monitor") == 1);
     sleep_milliseconds(100); /* the watcher signs the rank in */
 }
 
@@ -304,7 +304,7 @@ static void fail_before_signing_in(struct rank *rank) {
     if (rank->rank == 0) {
         const rondo_comm_config config = {.size = sizeof config, .nonblocking = 1};
         rondo_comm_create(&rank->comm, &rank->id, 0, 2, rank->device, &config);
-        CHECK_EVENTUALLY(count_threads_named("rondo-watcher") == 1);
+        CHECK_EVENTUALLY(count_threads_named("rondo-monitor") == 1);
         rank_barrier(rank);
         CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_IN_PROGRESS);
         CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_PEER, "rank 1 (");
@@ -315,7 +315,7 @@ static void fail_before_signing_in(struct rank *rank) {
         pthread_setattr_default_np(&huge);
         rank_barrier(rank);
         CHECK_FAILS(rondo_comm_create(&rank->comm, &rank->id, 1, 2, rank->device, NULL),
-                    RONDO_ERROR_SYSTEM, "rondo-watcher");
+                    RONDO_ERROR_SYSTEM, "rondo-monitor");
     }
     rank_barrier(rank);
 }

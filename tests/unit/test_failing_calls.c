@@ -163,7 +163,7 @@ static rondo_status create(struct rank *rank) {
     const bool goes_first = rank->rank == (run->victim_is_hub ? VICTIM : VICTIM + 1);
     if (goes_first && rank->rank != VICTIM) {
         rondo_comm_create(&rank->comm, &run->id, rank->rank, RANKS, rank->device, &nonblocking);
-        CHECK_EVENTUALLY(count_threads_named("rondo-watcher") == 1);
+        CHECK_EVENTUALLY(count_threads_named("rondo-monitor") == 1);
         rank_barrier(rank);
         CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_IN_PROGRESS);
         return rondo_comm_error(rank->comm);

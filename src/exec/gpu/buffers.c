@@ -67,7 +67,7 @@ rondo_status gpu_check_operation(const struct gpu_executor *executor,
                        operation->output_bytes, is_capturing, &facts);
     }
     if (is_capturing && !executor->ferry) {
-        atomic_store(&executor->launch_counts[executor->rank].has_captured, true);
+        peers_set_captured(executor->peer_table);
     }
     context_leave(visit);
     return status;

@@ -174,15 +174,6 @@ bool gpu_executor_is_idle(const struct gpu_executor *executor) {
     return work_marker_is_reached(&executor->latest_work);
 }
 
-bool gpu_executor_has_graphs(const struct gpu_executor *executor) {
-    for (int rank = 0; !executor->ferry && rank < executor->rank_count; rank++) {
-        if (atomic_load(&executor->launch_counts[rank].has_captured)) {
-            return true;
-        }
-    }
-    return false;
-}
-
 void gpu_executor_close(struct gpu_executor *executor) {
     if (executor->ferry) {
         ferry_siblings_leave(executor->ferry);

@@ -67,9 +67,6 @@ void gpu_executor_fail_context(struct gpu_executor *executor);
 /* What cannot be freed without blocking is freed later. */
 void gpu_executor_close(struct gpu_executor *executor);
 
-/* Whether any rank has captured a call. Ranks' histories then need not match one for one. */
-bool gpu_executor_has_graphs(const struct gpu_executor *executor);
-
 /* ---- Arguments ---- */
 
 /* Its buffers and its stream. */

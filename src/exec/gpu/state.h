@@ -17,7 +17,6 @@ enum {
 /* How many phases a rank has launched on each lane, for the ranks that share its context. */
 struct launch_counts {
     alignas(PEER_SPACING) atomic_uint lanes[GPU_LANES];
-    atomic_bool has_captured; /* captured phases are not counted */
 };
 
 struct gpu_executor {

@@ -2,6 +2,7 @@
 
 #include "bootstrap/all_gather.h"
 #include "peers/remote/mirror.h"
+#include "trace/recorder.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +13,18 @@
 #define CALLS_FAIL_AFTER (2 * SECOND)
 /* Start-up can do without one, as where only the peer's calls get through. */
 #define CANARY_IS_AWAITED_FOR SECOND
+/* After an event. It covers two checks of a connection's health. */
+#define OVERLAY_STAYS_AWAKE_FOR (2 * TCP_CHECK_EVERY + GOSSIP_TICK)
+/* An idle overlay only checks its connections' health, whose longest counted gap this is. */
+#define IDLE_OVERLAY_TICK SECOND
+
+static void stay_awake(struct overlay *overlay) {
+    const int64_t now = clock_now();
+    if (overlay->timer.due_at > now + GOSSIP_TICK) {
+        timer_start(&overlay->timer, 0);
+    }
+    overlay->awake_until = now + OVERLAY_STAYS_AWAKE_FOR;
+}
 
 /* With a fixed root, a job's communicators all have one id. Each has host tokens of its own. */
 static struct service_name name_of(const struct overlay *overlay, int rank,
@@ -64,6 +77,7 @@ bool overlay_gives_up(const struct overlay *overlay, const struct dial *dial, in
 void overlay_report_stall(struct overlay *overlay, int peer) {
     mirror_note_stall(overlay->peers, peer);
     redial_start(overlay, peer, CALL_OF_STALL);
+    stay_awake(overlay);
 }
 
 /* A firewall or a router can lose one connection alone. If so, a new one will do. */
@@ -87,6 +101,7 @@ static bool on_trouble(struct gossip *gossip, const struct control *control,
 void overlay_add_control(struct overlay *overlay, int socket, int peer) {
     struct control *control = gossip_add_control(&overlay->gossip, socket, peer);
     gossip_publish(&overlay->gossip);
+    stay_awake(overlay);
     if (control) {
         clock_offset_ask(&overlay->clock_offset, control);
     }
@@ -198,6 +213,14 @@ static void call_if_missing(struct overlay *overlay, struct neighbour *neighbour
     dial_start(&order, &neighbour->dial);
 }
 
+static bool has_all_neighbours(const struct overlay *overlay) {
+    bool has_all = true;
+    for (int i = 0; i < MOST_NEIGHBOURS; i++) {
+        has_all &= !is_missing(overlay, &overlay->neighbours[i]);
+    }
+    return has_all;
+}
+
 static void tend_neighbours(struct overlay *overlay) {
     for (int i = 0; i < MOST_NEIGHBOURS; i++) {
         struct neighbour *neighbour = &overlay->neighbours[i];
@@ -231,11 +254,9 @@ void overlay_connect(struct overlay *overlay, const struct placement *placement,
 
 bool overlay_is_connected(const struct overlay *overlay) {
     loop_lock();
-    bool is_connected =
-        !is_missing(overlay, &overlay->canary) || clock_now() > overlay->canary_is_due_at;
-    for (int i = 0; i < MOST_NEIGHBOURS; i++) {
-        is_connected &= !is_missing(overlay, &overlay->neighbours[i]);
-    }
+    const bool is_connected =
+        has_all_neighbours(overlay) &&
+        (!is_missing(overlay, &overlay->canary) || clock_now() > overlay->canary_is_due_at);
     loop_unlock();
     return is_connected;
 }
@@ -347,6 +368,7 @@ static void mark_rank_beside_root_dead(const struct overlay *overlay) {
 
 static void on_end(struct gossip *gossip, const struct control *control) {
     struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
+    stay_awake(overlay);
     if (control->peer != CONTROL_TO_ROOT && control->state == CONTROL_RESET) {
         redial_start(overlay, control->peer, CALL_FOR_CONTROL);
     }
@@ -408,24 +430,39 @@ void overlay_drop_uplink(struct overlay *overlay) {
 static bool on_frame(struct gossip *gossip, struct control *control, const struct frame *frame) {
     struct overlay *overlay = CONTAINER_OF(gossip, struct overlay, gossip);
     if (frame->kind != FRAME_CLOCK) {
+        stay_awake(overlay);
         return query_hear(&overlay->query, control, frame);
     }
     clock_offset_hear(&overlay->clock_offset, control, &frame->clock);
     return true;
 }
 
+static void on_held_up(struct gossip *gossip) {
+    stay_awake(CONTAINER_OF(gossip, struct overlay, gossip));
+}
+
 static void tick(struct timer *timer) {
     struct overlay *overlay = CONTAINER_OF(timer, struct overlay, timer);
+    const int64_t now = clock_now();
+    bool is_awake = now < overlay->awake_until || !overlay->is_established;
     if (overlay->placement && overlay->root_has_died) {
         mark_rank_beside_root_dead(overlay);
     }
     if (overlay->placement) {
         redial_tick(overlay);
         tend_neighbours(overlay);
-        query_tick(&overlay->query, &overlay->gossip);
-        clock_offset_tick(&overlay->clock_offset, &overlay->gossip);
+        is_awake |= query_tick(&overlay->query, &overlay->gossip);
+        if (is_awake || trace_is_on()) { /* only traces use the offset */
+            clock_offset_tick(&overlay->clock_offset, &overlay->gossip);
+        }
     }
-    gossip_tick(&overlay->gossip);
+    is_awake |= gossip_tick(&overlay->gossip);
+    if (!is_awake && !overlay->redials && has_all_neighbours(overlay) &&
+        now >= overlay->awake_until) {
+        /* All idle overlays tick at once, and share one wake-up of the thread. */
+        timer_start(timer, IDLE_OVERLAY_TICK - clock_now() % IDLE_OVERLAY_TICK);
+        return;
+    }
     const bool relays_notes =
         overlay->uplink == UPLINK_OPEN && peers_count_awaited(overlay->peers) == 0;
     timer_start(timer, relays_notes ? UPLINK_TICK : GOSSIP_TICK);
@@ -457,6 +494,7 @@ rondo_status overlay_open(struct overlay *overlay, const struct peer_table *peer
                                       .cut_after = (int64_t)(settings->net_timeout * SECOND),
                                       .on_frame = on_frame,
                                       .on_end = on_end,
+                                      .on_held_up = on_held_up,
                                       .on_trouble = on_trouble};
     overlay->query.serials = calloc((size_t)peers->rank_count, sizeof(uint32_t));
     if (!overlay->query.serials) {
@@ -500,9 +538,21 @@ void overlay_publish(struct overlay *overlay) {
     if (atomic_load(&overlay->is_open)) {
         query_tell_calls(&overlay->query, &overlay->gossip);
         gossip_publish(&overlay->gossip);
+        stay_awake(overlay);
         if (overlay->uplink == UPLINK_OPEN) {
             timer_start(&overlay->timer, UPLINK_TICK);
         }
+    }
+    loop_unlock();
+}
+
+void overlay_wake(struct overlay *overlay) {
+    if (!atomic_load(&overlay->is_open)) {
+        return;
+    }
+    loop_lock();
+    if (atomic_load(&overlay->is_open)) {
+        stay_awake(overlay);
     }
     loop_unlock();
 }

@@ -47,6 +47,7 @@ struct overlay {
     struct query query;
     struct clock_offset clock_offset;
     struct timer timer;
+    int64_t awake_until; /* after that it ticks seldom */
 
     enum uplink_state uplink;
     struct dial *uplink_dial;
@@ -76,6 +77,9 @@ void overlay_close(struct overlay *overlay);
 
 /* Sends what is new in the peer table before it returns. Does nothing if it is not open. */
 void overlay_publish(struct overlay *overlay);
+
+/* Likewise, but on the network thread, which also takes up this rank's wait record. */
+void overlay_wake(struct overlay *overlay);
 
 rondo_status overlay_call_root(struct overlay *overlay);
 bool overlay_is_calling_root(struct overlay *overlay);

@@ -51,7 +51,7 @@ void query_tell_calls(struct query *query, struct gossip *gossip) {
     }
 }
 
-void query_tick(struct query *query, struct gossip *gossip) {
+bool query_tick(struct query *query, struct gossip *gossip) {
     struct peer *entry = peers_own_entry(gossip->peers);
     struct wait_record record;
     const bool is_waiting = wait_record_read(&entry->wait, &record);
@@ -66,6 +66,7 @@ void query_tick(struct query *query, struct gossip *gossip) {
         send_heartbeat(query, gossip, true);
     }
     query_tell_calls(query, gossip);
+    return has_cause || query->told_of_wait;
 }
 
 bool query_hear(struct query *query, struct control *control, const struct frame *frame) {

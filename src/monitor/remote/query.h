@@ -16,7 +16,8 @@ struct query {
     bool told_of_wait;
 };
 
-void query_tick(struct query *query, struct gossip *gossip);
+/* Returns whether this rank waits, or is thought to. */
+bool query_tick(struct query *query, struct gossip *gossip);
 
 /* Tells the neighbours of calls that they have not heard of. */
 void query_tell_calls(struct query *query, struct gossip *gossip);

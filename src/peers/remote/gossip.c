@@ -129,13 +129,8 @@ static void publish_refusal(struct gossip *gossip) {
     }
 }
 
-void gossip_publish(struct gossip *gossip) {
+static void publish_table(struct gossip *gossip, bool has_new_controls) {
     const int rank_count = gossip->peers->rank_count;
-    bool has_new_controls = false;
-    for (struct control *control = gossip->controls; control; control = control->next) {
-        has_new_controls |= control->is_new;
-        control->is_new = false;
-    }
     publish_refusal(gossip);
     for (int rank = 0; rank < rank_count; rank++) {
         gossip->states[rank] = peer_state_of(&gossip->peers->entries[rank]);
@@ -145,6 +140,19 @@ void gossip_publish(struct gossip *gossip) {
     }
     for (int rank = 0; rank < rank_count; rank++) {
         publish_state(gossip, rank, has_new_controls);
+    }
+}
+
+void gossip_publish(struct gossip *gossip) {
+    bool has_new_controls = false;
+    for (struct control *control = gossip->controls; control; control = control->next) {
+        has_new_controls |= control->is_new;
+        control->is_new = false;
+    }
+    const unsigned changes = atomic_load(&gossip->peers->summary->changes);
+    if (has_new_controls || changes != gossip->changes_published) {
+        gossip->changes_published = changes;
+        publish_table(gossip, has_new_controls);
     }
     for (struct control *control = gossip->controls; control; control = control->next) {
         control_flush(control);
@@ -291,7 +299,11 @@ static void on_ready(struct watched *watched) {
     struct control *control = CONTAINER_OF(watched, struct control, watched);
     struct gossip *gossip = control->gossip;
     control_receive(control, gossip->peers->rank_count, take);
+    const bool is_held_up = control->is_held_up || control->state != CONTROL_OPEN;
     digest(gossip);
+    if (is_held_up && gossip->on_held_up) {
+        gossip->on_held_up(gossip);
+    }
 }
 
 struct control *gossip_add_control(struct gossip *gossip, int socket, int peer) {
@@ -336,7 +348,7 @@ static void check_health(struct gossip *gossip, struct control *control) {
     }
 }
 
-void gossip_tick(struct gossip *gossip) {
+bool gossip_tick(struct gossip *gossip) {
     const int64_t now = clock_now();
     const bool checks_health = now - gossip->health_checked_at > TCP_CHECK_EVERY;
     if (checks_health) {
@@ -350,4 +362,9 @@ void gossip_tick(struct gossip *gossip) {
         }
     }
     digest(gossip);
+    bool has_trouble = false;
+    for (const struct control *control = gossip->controls; control; control = control->next) {
+        has_trouble |= control->is_held_up || control->monitor.unanswered_for > 0;
+    }
+    return has_trouble;
 }

@@ -27,10 +27,14 @@ struct gossip {
     bool (*on_trouble)(struct gossip *gossip, const struct control *control,
                        enum tcp_health health);
 
+    /* Something that came on a control connection may have been left for a tick; or NULL. */
+    void (*on_held_up)(struct gossip *gossip);
+
     /* The rest is for gossip.c. */
     struct control *controls;
     struct knowledge *published;
     struct peer_state *states;
+    unsigned changes_published;
     int64_t health_checked_at;
     bool has_taken_notes;
 };
@@ -58,8 +62,11 @@ void gossip_tell(struct control *control, const struct frame *frame);
 void gossip_tell_others(struct gossip *gossip, const struct control *except,
                         const struct frame *frame);
 
-/* Looks for cut control connections, and publishes. Call it at least once a GOSSIP_TICK. */
-void gossip_tick(struct gossip *gossip);
+/*
+ * Looks for cut control connections, and publishes. Returns whether one is held up or gets no
+ * answer: the next call must then come within a GOSSIP_TICK, and otherwise within a second.
+ */
+bool gossip_tick(struct gossip *gossip);
 
 /* Adds "the link from rank 0 (…) to rank 2 (…)", and ", 10.0.0.1:1 to 10.0.0.2:2," if it can. */
 void gossip_describe_link(const struct peer_table *peers, int peer,

@@ -264,6 +264,11 @@ bool mirror_update(const struct peer_table *peers, const struct frame *frame) {
     if (is_locked) {
         pthread_mutex_unlock(&entry->life);
     }
+    if (frame->kind == FRAME_HEARTBEAT) {
+        peers_wake_monitor(peers);
+    } else {
+        peers_count_change(peers);
+    }
     return true;
 }
 
