@@ -121,7 +121,7 @@ rondo_status heap_alloc(size_t bytes, void **memory) {
     while (place < COUNT_OF(shared) && shared[place].number) {
         place++;
     }
-    const bool can_share = bytes >= HEAP_SMALLEST_LOAN && place < COUNT_OF(shared);
+    const bool can_share = bytes >= HEAP_SMALLEST_SHARED && place < COUNT_OF(shared);
     const rondo_status status =
         can_share ? alloc_shared(place, bytes, memory) : alloc_private(bytes, memory);
     pthread_mutex_unlock(&lock);

@@ -14,7 +14,7 @@ enum {
 };
 
 /* Less than this is copied sooner than lent, and fits in a link so that a send need not wait. */
-#define HEAP_SMALLEST_LOAN (512 * KIB)
+#define HEAP_SMALLEST_SHARED (512 * KIB)
 
 struct shared_allocation {
     /* Never 0, and never used twice. Live ones differ modulo HEAP_SHARED_ALLOCATIONS. */

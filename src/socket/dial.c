@@ -212,7 +212,7 @@ static void take_answer(struct attempt *attempt) {
         give_up(attempt, 0, "another process or job, or another secret");
         return;
     }
-    if (attempt->is_detour && dial->order.service.kind == SERVICE_LINES) {
+    if (attempt->is_detour && dial->order.service.kind == SERVICE_LINKS) {
         interface_warn_of_detour(attempt->via);
     }
     const int socket =

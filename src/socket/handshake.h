@@ -15,7 +15,7 @@
 enum service_kind {
     SERVICE_ROOT,
     SERVICE_OVERLAY,
-    SERVICE_LINES
+    SERVICE_LINKS
 };
 
 /* What is called. One listener serves all of a process's. */

@@ -130,7 +130,7 @@ static void warn_of_detour(const struct listener *listener, int socket) {
 /* Whether a connection stays after start-up. If calls for a line cross, the other one does. */
 static bool lasts(const struct service *service, uint64_t answer_kind) {
     return (service->name.kind != SERVICE_ROOT && answer_kind == ANSWER_WELCOME) ||
-           (service->name.kind == SERVICE_LINES && answer_kind == ANSWER_CROSSED);
+           (service->name.kind == SERVICE_LINKS && answer_kind == ANSWER_CROSSED);
 }
 
 /*
@@ -152,7 +152,7 @@ static void answer(struct stranger *stranger) {
         handshake_send(stranger->watched.socket, &handshake.answer, sizeof handshake.answer) &&
         service && handshake.answer.kind == ANSWER_WELCOME;
     const int socket = is_admitted ? loop_hand_over(&stranger->watched) : -1;
-    if (is_admitted && service->name.kind == SERVICE_LINES) {
+    if (is_admitted && service->name.kind == SERVICE_LINKS) {
         warn_of_detour(stranger->listener, socket);
     }
     const struct listener *listener = stranger->listener;

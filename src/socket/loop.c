@@ -16,12 +16,14 @@ enum {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t fate_is_known = PTHREAD_COND_INITIALIZER; /* it has ended, or is held anew */
+/* Signalled when the thread has ended, or is held anew. */
+static pthread_cond_t holders_changed = PTHREAD_COND_INITIALIZER;
 static int holders;
 static int poller = -1; /* open while the thread runs */
-static int alarm_doorbell = -1;
+static int wake_event = -1;
 static int64_t sleeps_until; /* 0 while the thread is awake */
-static struct timer *timers;
+static TAILQ_HEAD(timer_list, timer) timers = TAILQ_HEAD_INITIALIZER(timers); /* by due time */
+static struct timer *last_started; /* NULL once it has stopped */
 
 /* Events name sockets, not objects, since an object may be freed while its event is on the way. */
 static struct watched **by_socket;
@@ -37,14 +39,14 @@ static void unlock(void) {
 
 void loop_unlock(void) {
     while (holders == 0 && poller >= 0) {
-        pthread_cond_wait(&fate_is_known, &lock);
+        pthread_cond_wait(&holders_changed, &lock);
     }
     unlock();
 }
 
 static void close_loop(void) {
     descriptor_close(&poller);
-    descriptor_close(&alarm_doorbell);
+    descriptor_close(&wake_event);
     free(by_socket);
     by_socket = NULL;
     socket_capacity = 0;
@@ -59,8 +61,9 @@ static void enter_child(void) {
     close_loop();
     holders = 0;
     sleeps_until = 0;
-    timers = NULL;
-    pthread_cond_init(&fate_is_known, NULL);
+    TAILQ_INIT(&timers);
+    last_started = NULL;
+    pthread_cond_init(&holders_changed, NULL);
     unlock();
 }
 
@@ -71,47 +74,58 @@ __attribute__((constructor)) static void watch_forks(void) {
 static void wake_by(int64_t time) {
     if (time < sleeps_until) {
         sleeps_until = 0;
-        eventfd_write(alarm_doorbell, 1);
+        eventfd_write(wake_event, 1);
     }
 }
 
 void timer_stop(struct timer *timer) {
-    if (timer->due_at == 0) {
-        return;
+    if (timer->due_at != 0) {
+        TAILQ_REMOVE(&timers, timer, in_order);
+        timer->due_at = 0;
+        last_started = last_started == timer ? NULL : last_started;
     }
-    struct timer **place = &timers;
-    while (*place != timer) {
-        place = &(*place)->next;
+}
+
+/* Timers that fire together are started again one after another, and so need no search. */
+static void start_at(struct timer *timer, int64_t due_at) {
+    timer_stop(timer);
+    struct timer *before = last_started && last_started->due_at == due_at
+                               ? last_started
+                               : TAILQ_LAST(&timers, timer_list);
+    while (before && before->due_at > due_at) {
+        before = TAILQ_PREV(before, timer_list, in_order);
     }
-    *place = timer->next;
-    timer->due_at = 0;
+    if (before) {
+        TAILQ_INSERT_AFTER(&timers, before, timer, in_order);
+    } else {
+        TAILQ_INSERT_HEAD(&timers, timer, in_order);
+    }
+    timer->due_at = due_at;
+    last_started = timer;
+    wake_by(due_at);
 }
 
 void timer_start(struct timer *timer, int64_t delay) {
-    timer_stop(timer);
-    timer->due_at = clock_now() + delay;
-    struct timer **place = &timers;
-    while (*place && (*place)->due_at <= timer->due_at) {
-        place = &(*place)->next;
-    }
-    timer->next = *place;
-    *place = timer;
-    wake_by(timer->due_at);
+    start_at(timer, clock_now() + delay);
+}
+
+void timer_start_aligned(struct timer *timer, int64_t period) {
+    start_at(timer, (clock_now() / period + 1) * period);
 }
 
 static void fire_timers(void) {
     const int64_t now = clock_now();
-    while (timers && timers->due_at < now) {
-        struct timer *timer = timers;
+    for (struct timer *timer; (timer = TAILQ_FIRST(&timers)) && timer->due_at < now;) {
         timer_stop(timer);
         timer->on_due(timer);
     }
 }
 
 static void serve_events(void) {
-    sleeps_until = timers ? timers->due_at : INT64_MAX;
+    const struct timer *first = TAILQ_FIRST(&timers);
+    sleeps_until = first ? first->due_at : INT64_MAX;
     int milliseconds = -1;
-    if (timers) {
+    if (first) {
         const int64_t left = sleeps_until - clock_now();
         milliseconds = left > 0 ? (int)((left + MILLISECOND - 1) / MILLISECOND) : 0;
     }
@@ -124,9 +138,9 @@ static void serve_events(void) {
 
     for (int i = 0; i < count; i++) {
         const int socket = events[i].data.fd;
-        if (socket == alarm_doorbell) {
+        if (socket == wake_event) {
             eventfd_t rings;
-            eventfd_read(alarm_doorbell, &rings);
+            eventfd_read(wake_event, &rings);
         } else if (by_socket[socket]) {
             by_socket[socket]->on_ready(by_socket[socket]);
         }
@@ -140,7 +154,7 @@ static void *loop_main(void *unused) {
         fire_timers();
     }
     close_loop();
-    pthread_cond_broadcast(&fate_is_known);
+    pthread_cond_broadcast(&holders_changed);
     unlock();
     return unused;
 }
@@ -150,9 +164,9 @@ static rondo_status open_loop(void) {
     if (poller < 0) {
         return fail_errno("epoll_create1");
     }
-    alarm_doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    struct epoll_event event = {.events = EPOLLIN, .data.fd = alarm_doorbell};
-    if (alarm_doorbell < 0 || epoll_ctl(poller, EPOLL_CTL_ADD, alarm_doorbell, &event) != 0) {
+    wake_event = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    struct epoll_event event = {.events = EPOLLIN, .data.fd = wake_event};
+    if (wake_event < 0 || epoll_ctl(poller, EPOLL_CTL_ADD, wake_event, &event) != 0) {
         return fail_errno("cannot make the network thread's eventfd");
     }
     pthread_t thread;
@@ -168,7 +182,7 @@ rondo_status loop_hold(void) {
         return status;
     }
     holders++;
-    pthread_cond_broadcast(&fate_is_known);
+    pthread_cond_broadcast(&holders_changed);
     return RONDO_OK;
 }
 

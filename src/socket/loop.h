@@ -13,6 +13,7 @@
 
 #include <stddef.h>
 #include <sys/epoll.h>
+#include <sys/queue.h>
 
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
@@ -52,11 +53,14 @@ void loop_close(struct watched *watched);
 struct timer {
     void (*on_due)(struct timer *timer);
     int64_t due_at; /* 0 while it is stopped */
-    struct timer *next;
+    TAILQ_ENTRY(timer) in_order;
 };
 
 /* It fires once. Starting one that runs moves it. */
 void timer_start(struct timer *timer, int64_t delay);
 void timer_stop(struct timer *timer);
+
+/* Fires at the clock's next multiple of `period`, so that all such timers share one wake-up. */
+void timer_start_aligned(struct timer *timer, int64_t period);
 
 #endif

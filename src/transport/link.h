@@ -31,32 +31,33 @@ enum {
     LINK_SPACING = 2 * CACHE_LINE
 };
 
-/* Where a message's payload is. */
-enum carriage {
-    CARRIED_IN_SLOT,
-    CARRIED_INLINE,
-    CARRIED_ON_TRAY,   /* which other ranks read too: see trays.h */
-    CARRIED_ON_LOAN,   /* still in the sender's buffer, which the receiver reads in place */
-    CARRIED_BY_ADDRESS /* likewise, to or from a carrier in the same process */
+/* How a message's payload travels. */
+enum protocol {
+    PROTOCOL_SLOT,
+    PROTOCOL_INLINE,
+    PROTOCOL_MULTICAST, /* in a slot that other ranks read too: see multicast.h */
+    PROTOCOL_ZERO_COPY, /* it stays in the sender's buffer, which the receiver reads in place */
+    PROTOCOL_ADDRESS    /* likewise, to or from an endpoint in the same process */
 };
 
-struct loan {
-    uint64_t allocation; /* the lender's number for it, never used twice */
+/* Names a place in a sender's memory from rondo_mem_alloc. */
+struct zero_copy_key {
+    uint64_t allocation; /* the sender's number for it, never used twice */
     uint64_t offset;
 };
 
 struct link_message {
     alignas(LINK_SPACING) atomic_uint stamp; /* how many messages were sent, with this one */
     uint8_t slot;
-    uint8_t carriage;
+    uint8_t protocol;
     struct signature signature;
     union {
         char payload[LINK_INLINE_BYTES];
-        struct loan loan;
+        struct zero_copy_key key;
         const char *address;
-        ptrdiff_t tray_offset; /* from the link's slots, which is the same in every process */
+        ptrdiff_t multicast_offset; /* from the link's slots, which is the same in every process */
     };
-    uint32_t bytes; /* of the payload; set only on a route, since it is in a second line */
+    uint32_t bytes; /* of the payload; set only for an endpoint, since it is in a second line */
 };
 
 /* One direction, in shared memory. It starts as zeros. */
@@ -71,7 +72,7 @@ struct link {
     struct link_queue *outgoing;
     struct link_queue *incoming;
     struct doorbell *peer_doorbell;
-    struct route *route; /* if the peer is on another host */
+    struct endpoint *endpoint; /* NULL if the peer itself reads and writes the other end */
     char *slots;
     uint32_t slot_bytes;
     uint32_t sent;
@@ -80,7 +81,7 @@ struct link {
     uint8_t send_slots[LINK_DEPTH]; /* by message number */
     uint8_t warm_slots;             /* how many of the next sends have a kept slot */
     uint8_t slot_to_hand_back;
-    bool keeps_no_slots; /* it may be filling its next one */
+    bool keeps_no_slots; /* since it may be filling its next one */
     bool has_kept_slot;  /* of the message now at the front */
 };
 
@@ -139,14 +140,14 @@ static inline char *link_next_slot(const struct link *link) {
 
 /* A cold slot's lines are in the peer's cache, and each must be taken from there to be written. */
 static inline bool link_next_slot_is_cold(const struct link *link) {
-    return link->warm_slots == 0 && !link->route;
+    return link->warm_slots == 0 && !link->endpoint;
 }
 
-static inline void link_send(struct link *link, enum carriage carriage,
+static inline void link_send(struct link *link, enum protocol protocol,
                              const struct signature *signature) {
     struct link_message *message = link_next_message(link);
     message->slot = link->send_slots[link->sent % LINK_DEPTH];
-    message->carriage = (uint8_t)carriage;
+    message->protocol = (uint8_t)protocol;
     message->signature = *signature;
     atomic_store_explicit(&message->stamp, ++link->sent, memory_order_release);
     link->warm_slots -= link->warm_slots != 0;
@@ -185,16 +186,16 @@ static FORCED_INLINE void link_prefetch_takes(const struct link *link) {
     __builtin_prefetch(link_message_ahead(link, LINK_LOOKAHEAD));
 }
 
-/* For any carriage but a loan. */
+/* For any protocol but PROTOCOL_ZERO_COPY. */
 static inline const char *link_payload(const struct link *link,
                                        const struct link_message *message) {
-    if (message->carriage == CARRIED_BY_ADDRESS) {
+    if (message->protocol == PROTOCOL_ADDRESS) {
         return message->address;
     }
-    if (message->carriage == CARRIED_ON_TRAY) {
-        return link->slots + message->tray_offset;
+    if (message->protocol == PROTOCOL_MULTICAST) {
+        return link->slots + message->multicast_offset;
     }
-    return message->carriage == CARRIED_INLINE ? message->payload : link_slot(link, message->slot);
+    return message->protocol == PROTOCOL_INLINE ? message->payload : link_slot(link, message->slot);
 }
 
 /* The oldest message not yet taken, or NULL. */
@@ -211,8 +212,7 @@ static inline bool link_holds(const struct link *link, size_t count) {
            atomic_load(&link->incoming->messages[(last - 1) % LINK_DEPTH].stamp) == last;
 }
 
-/* Keeps the front message's slot for the send that is `ahead` sends from now. It needs that room.
- */
+/* Keeps the front message's slot for the send `ahead` sends from now. It needs that room. */
 static inline void link_keep_slot(struct link *link, unsigned ahead) {
     uint8_t *own = &link->send_slots[(link->sent + ahead) % LINK_DEPTH];
     link->slot_to_hand_back = *own;
@@ -225,7 +225,7 @@ static inline void link_take(struct link *link) {
     const struct link_message *message = link_front(link);
     if (!link->has_kept_slot) {
         link->slot_to_hand_back = message->slot;
-        if (message->carriage == CARRIED_IN_SLOT && !link->keeps_no_slots &&
+        if (message->protocol == PROTOCOL_SLOT && !link->keeps_no_slots &&
             link_has_room_for(link, link->warm_slots + 1U)) {
             link_keep_slot(link, link->warm_slots);
         }

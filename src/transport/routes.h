@@ -1,37 +1,32 @@
-/* A rank's routes. Each is opened when a plan first names its peer. */
+/* The old names, until their users have moved to transport.h. */
 #ifndef RONDO_TRANSPORT_ROUTES_H
 #define RONDO_TRANSPORT_ROUTES_H
 
-#include "transport/route.h"
+#include "monitor/remote/overlay.h"
+#include "transport/transport.h"
 
 struct routes {
-    struct lines lines;
-    const struct carrier *carrier;
-    struct conduits *conduits;     /* with a plugin */
-    const char *network;           /* its name, or TCP */
-    const uint8_t *channel_counts; /* that each rank would like */
-    struct route **all;            /* for each use, of each rank */
-    struct doorbell unheard;       /* a far end never sleeps */
+    struct transport transport;
+    const char *carrier;
+    const char *network;
 };
 
-struct plugin;
+extern const char tcp_carrier;
 
-/* They go over that device of the plugin, or over TCP if it is NULL. */
-rondo_status routes_open(struct routes *routes, struct overlay *overlay,
-                         const uint8_t *channel_counts, const struct plugin *plugin, int device);
+static inline rondo_status routes_open(struct routes *routes, struct overlay *overlay,
+                                       const uint8_t *counts, const struct plugin *plugin,
+                                       int device) {
+    RETURN_IF_FAILED(transport_open_network(&routes->transport, overlay, counts, plugin, device));
+    routes->carrier = plugin ? NULL : &tcp_carrier;
+    routes->network = routes->transport.name;
+    return RONDO_OK;
+}
 
-/* For the thread that drives them. `states` starts as zeros. */
-void routes_survey(struct routes *routes, struct link_states *states);
-
-/* For a rank that is gone: tells the peers that nothing more will come. Any thread may call it. */
-void routes_hang_up(struct routes *routes);
-
-/* Safe if they were never opened. A rank that leaves in good order first waits for its last sends.
- */
-void routes_close(struct routes *routes);
-
-/* Makes `link` the near end of a new route. */
-rondo_status routes_add(struct routes *routes, int peer, enum link_use use, size_t slot_bytes,
-                        struct link *link);
+#define routes_survey(routes, states) transport_survey((const void *)(routes), states)
+#define routes_hang_up(routes) transport_hang_up(&(routes)->transport)
+#define routes_close(routes) transport_close(&(routes)->transport)
+#define shm_links_bytes links_region_bytes
+#define loans links
+#define loan_address zero_copy_address
 
 #endif

@@ -1,7 +1,7 @@
 /* One conversation, through each version's adapter and over the UCX plugin. */
 #include "support/harness.h"
 #include "support/plugins.h"
-#include "transport/plugin/loader.h"
+#include "transport/plugin/plugin.h"
 
 #include <signal.h>
 #include <string.h>

@@ -6,7 +6,7 @@
 #include "socket/siphash.h"
 #include "support/harness.h"
 #include "support/scenarios.h"
-#include "transport/tcp/tcp_carrier.h"
+#include "transport/tcp/tcp_transport.h"
 #include "util/log.h"
 
 #include <stdlib.h>
@@ -181,9 +181,9 @@ static void frames_come_through_and_mutants_do_no_harm(void) {
     free(memory);
 }
 
-/* Feeds the carrier a stream in random pieces. Its last header gives a length that no slot holds.
+/* Feeds an endpoint a stream in random pieces. Its last header gives a length that no slot holds.
  */
-static void feed_carrier(uint64_t *state, char *slots, char *stream) {
+static void feed_endpoint(uint64_t *state, char *stream) {
     size_t lengths[12];
     size_t total = 0;
     for (size_t i = 0; i < LENGTH(lengths); i++) {
@@ -200,19 +200,17 @@ static void feed_carrier(uint64_t *state, char *slots, char *stream) {
     static struct peer entry;
     const struct peer_table peers = {.entries = &entry};
     struct overlay overlay = {.peers = &peers};
-    struct line line = {.socket = ends[0]};
-    struct lines lines = {.overlay = &overlay, .of_peer = (struct line *[]){&line}};
-    line.lines = &lines;
-    struct route route = {.lines = &lines, .channel_count = 1};
-    struct link_queue queues[2] = {0};
+    struct transport tcp;
     struct link near_end;
-    link_open(&near_end, queues, slots, SLOT_BYTES, 0, &entry.caller_doorbell);
-    link_open(&route.far_end, queues, slots, SLOT_BYTES, 1, &entry.caller_doorbell);
-    CHECK_EQUAL(tcp_carrier.open(&route), RONDO_OK);
+    const uint8_t channel_count = 1;
+    CHECK_EQUAL(tcp_transport_open(&tcp, &overlay, &channel_count), RONDO_OK);
+    CHECK_EQUAL(tcp.ops->connect(tcp.state, 0, LINK_FOR_COLLECTIVES, SLOT_BYTES, &near_end),
+                RONDO_OK);
+    atomic_store(&endpoint_socket(near_end.endpoint, INCOMING, 0)->descriptor, ends[0]);
 
     size_t fed = 0;
     size_t delivered = 0;
-    while (tcp_carrier.pull(&route) != FLOW_FAILED) {
+    while (tcp.ops->pull(near_end.endpoint) != FLOW_FAILED) {
         const ssize_t sent =
             write(ends[1], stream + fed, min_size(total - fed, 1 << random_below(state, 17)));
         fed += sent > 0 ? (size_t)sent : 0;
@@ -225,19 +223,19 @@ static void feed_carrier(uint64_t *state, char *slots, char *stream) {
     }
     CHECK_EQUAL(delivered, LENGTH(lengths) - 1);
     CHECK_CONTAINS(rondo_last_error(), "too long");
-    tcp_carrier.close(&route);
+    transport_close(&tcp);
     close(ends[0]);
     close(ends[1]);
 }
 
 static void messages_survive_any_split_and_lengths_are_bounded(void) {
     log_configure(&(struct log_config){.level = LOG_ERROR, .nccl_level = LOG_OFF});
-    static char slots[2 * LINK_DEPTH * SLOT_BYTES];
+
     static char stream[16 * SLOT_BYTES];
     uint64_t state = 4;
     fill_randomly(stream, sizeof stream, &state);
     for (int round = 0; round < fuzz_rounds(200); round++) {
-        feed_carrier(&state, slots, stream);
+        feed_endpoint(&state, stream);
     }
 }
 

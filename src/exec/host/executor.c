@@ -1,8 +1,6 @@
 #include "exec/host/executor.h"
 
-#include "exec/host/fan_out.h"
-#include "exec/host/remote.h"
-#include "exec/host/shortcuts.h"
+#include "exec/host/move.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -14,15 +12,14 @@ rondo_status host_executor_open(struct host_executor *executor, const struct pee
     if (!executor->kernels) {
         return fail(RONDO_ERROR_ARGUMENT, "RONDO_ISA names an instruction set that this CPU lacks");
     }
-    return loans_open(&executor->loans, peers);
+    return links_open(&executor->links, peers);
 }
 
 rondo_status host_executor_link(struct host_executor *executor, const struct placement *placement,
-                                char *link_region, struct routes *routes, int ranks_per_core) {
-    executor->routes = routes;
+                                char *link_region, const void *network, int ranks_per_core) {
     executor->smallest_streamed_output =
-        max_size(executor->kernels->cache_bytes / (size_t)ranks_per_core, HEAP_SMALLEST_LOAN);
-    return shm_links_open(&executor->links, executor->peers, placement, link_region);
+        max_size(executor->kernels->cache_bytes / (size_t)ranks_per_core, HEAP_SMALLEST_SHARED);
+    return links_attach(&executor->links, placement, link_region, network);
 }
 
 static void free_operands(struct host_executor *executor) {
@@ -34,8 +31,7 @@ static void free_operands(struct host_executor *executor) {
 }
 
 void host_executor_close(struct host_executor *executor) {
-    loans_close(&executor->loans);
-    shm_links_close(&executor->links);
+    links_close(&executor->links);
     free(executor->scratch);
     free(executor->saved_input);
     free_operands(executor);
@@ -149,6 +145,23 @@ static const struct plan_step *find_own_copy(const struct plan *plan) {
     return found;
 }
 
+static rondo_status connect_links(struct host_executor *executor, enum link_use use,
+                                  struct host_schedule *schedule) {
+    const struct plan *plan = schedule->plan;
+    schedule->links = executor->links.by_peer[use];
+    for (const struct plan_step *step = plan->steps; step < plan->steps + plan->step_count;
+         step++) {
+        for (int i = 0; i < step->source_count + step->destination_count; i++) {
+            const struct plan_operand *operand = &plan_sources(plan, step)[i];
+            if (operand->place == PLACE_LINK) {
+                RETURN_IF_FAILED(links_connect(&executor->links, operand->peer, use));
+                schedule->is_remote |= schedule->links[operand->peer].endpoint != NULL;
+            }
+        }
+    }
+    return RONDO_OK;
+}
+
 rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,
                                 const struct operation *operation, bool inline_payload,
                                 struct host_schedule *schedule) {
@@ -170,15 +183,15 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
         .plan = plan,
         .tiling = tiling_for(operation->kind, operation->count, operation->type, plan->chunk_count,
                              longest_tile),
-        .links = operation_is_transfer(operation) ? executor->links.transfer
-                                                  : executor->links.collective,
         .reduce = reduces ? executor->kernels->reduce[operation->type][operation->op] : NULL,
         .element_bytes = (uint8_t)type->bytes,
         .partial_bytes = (uint8_t)widest,
         .inline_bytes = inline_payload ? LINK_INLINE_BYTES : 0,
         .scales_input = scales_input};
-    RETURN_IF_FAILED(remote_open_routes(executor, operation, schedule));
-    schedule->fans_out = fan_out_is_in(plan);
+    const enum link_use use =
+        operation_is_transfer(operation) ? LINK_FOR_TRANSFERS : LINK_FOR_COLLECTIVES;
+    RETURN_IF_FAILED(connect_links(executor, use, schedule));
+    schedule->fans_out = multicast_suits(plan);
     schedule->shortcut = shortcut_for(schedule);
     schedule->times_cold_slots = schedule->tiling.tile_length * widest >= SMALLEST_TIMED_COPY;
     schedule->late_step =
@@ -203,35 +216,17 @@ void host_run_prepare_large(struct host_run *run) {
     const bool replaces_input =
         operation_overlaps_itself(operation) && (run->schedule->reduce || is_all_to_all);
 
+    TAILQ_INIT(&run->unflushed);
     /* An output that replaces the input was just read, so it is in the cache already. */
     run->streams_output =
         operation->output_bytes >= run->executor->smallest_streamed_output && !replaces_input;
     /* What an all-to-all receives does not wait for the peer's read of what it replaces. */
     run->input_stays = !replaces_input || (run->schedule->reads_input_once && !is_all_to_all);
-    if (max_size(operation->input_bytes, operation->output_bytes) < HEAP_SMALLEST_LOAN) {
+    if (max_size(operation->input_bytes, operation->output_bytes) < HEAP_SMALLEST_SHARED) {
         return;
     }
-    run->lends_input = run->input_stays &&
-                       heap_find(operation->input, operation->input_bytes, &run->input_allocation);
-    run->lends_output =
+    run->shares_input = run->input_stays &&
+                        heap_find(operation->input, operation->input_bytes, &run->input_allocation);
+    run->shares_output =
         heap_find(operation->output, operation->output_bytes, &run->output_allocation);
-}
-
-bool host_run_lacks_messages(const struct host_run *run, int peer) {
-    const struct plan *plan = run->schedule->plan;
-    const size_t tile_count = run->schedule->tiling.tile_count;
-    const size_t batch_end = min_size(run->batch_start + PLAN_BATCH_TILES, tile_count);
-    size_t to_take = 0;
-    for (int index = 0; index < plan->step_count; index++) {
-        const struct plan_step *step = &plan->steps[index];
-        size_t next_tile = index < run->step ? batch_end : run->batch_start;
-        next_tile = index == run->step ? run->tile : next_tile;
-        for (int i = 0; i < step->source_count; i++) {
-            const struct plan_operand *source = &plan_sources(plan, step)[i];
-            if (source->place == PLACE_LINK && source->peer == peer) {
-                to_take += tile_count - next_tile;
-            }
-        }
-    }
-    return to_take > 0 && !link_holds(&run->schedule->links[peer], to_take);
 }

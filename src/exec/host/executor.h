@@ -8,9 +8,7 @@
 #include "exec/tracing.h"
 #include "plan/plan.h"
 #include "reduce/reduce.h"
-#include "transport/routes.h"
-#include "transport/shm/links.h"
-#include "transport/shm/loans.h"
+#include "transport/transport.h"
 
 #include <stdlib.h>
 
@@ -19,9 +17,7 @@ struct host_executor {
     const struct reduce_kernels *kernels;
     const struct peer_table *peers;
     const struct traced_comm *traced_comm;
-    struct shm_links links;
-    struct routes *routes;
-    struct loans loans;
+    struct links links;
     struct cold_slots cold_slots[2]; /* for sums, and for copies */
     size_t smallest_streamed_output;
     size_t transfer_message_bytes; /* if not 0, used in place of a whole slot; all ranks agree */
@@ -63,7 +59,7 @@ struct host_schedule {
     bool reads_input_once;
     bool times_cold_slots;
     bool fans_out;                     /* a step of it copies to several links */
-    bool is_remote;                    /* some of its links are routes */
+    bool is_remote;                    /* some of its links lead to other hosts */
     const struct plan_step *late_step; /* whose copy to the output is left to the end; or NULL */
     advance_function *shortcut;        /* or NULL */
 };
@@ -74,7 +70,7 @@ enum tracing {
     TRACING_DECLINED
 };
 
-/* An operation under way. */
+/* An operation under way. It must stay at one address. */
 struct host_run {
     struct host_executor *executor;
     struct operation *operation; /* only its signature changes: see signature_accept */
@@ -85,11 +81,11 @@ struct host_run {
     enum tracing tracing;
     bool streams_output;
     bool owes_late_copy;
-    bool lends_input;
-    bool lends_output;
+    bool shares_input;
+    bool shares_output;
     bool input_stays; /* as it is, until all that was sent from it has been read */
     bool awaits_room; /* rather than a message; kept up only if the schedule is remote */
-    struct route *unflushed;
+    TAILQ_HEAD(, endpoint) unflushed; /* likewise: those with messages yet to be pushed */
     struct shared_allocation input_allocation;
     struct shared_allocation output_allocation;
 
@@ -104,7 +100,7 @@ rondo_status host_executor_open(struct host_executor *executor, const struct pee
                                 enum isa isa);
 /* The second half of opening, once it is known where the ranks are. */
 rondo_status host_executor_link(struct host_executor *executor, const struct placement *placement,
-                                char *link_region, struct routes *routes, int ranks_per_core);
+                                char *link_region, const void *network, int ranks_per_core);
 void host_executor_close(struct host_executor *executor);
 
 rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,
@@ -121,7 +117,7 @@ static inline void host_executor_end_collective(struct host_executor *executor) 
     }
 }
 
-/* Looks into what only large buffers and routes gain from. */
+/* Looks into what only large buffers and links to other hosts gain from. */
 void host_run_prepare_large(struct host_run *run);
 
 static inline void host_run_start(struct host_run *run, struct host_executor *executor,
@@ -136,12 +132,11 @@ static inline void host_run_start(struct host_run *run, struct host_executor *ex
     run->tracing = TRACING_UNDECIDED;
     run->streams_output = false;
     run->owes_late_copy = schedule->late_step != NULL;
-    run->lends_input = false;
-    run->lends_output = false;
+    run->shares_input = false;
+    run->shares_output = false;
     run->input_stays = false;
     run->awaits_room = false;
-    run->unflushed = NULL;
-    if (max_size(operation->input_bytes, operation->output_bytes) >= HEAP_SMALLEST_LOAN ||
+    if (max_size(operation->input_bytes, operation->output_bytes) >= HEAP_SMALLEST_SHARED ||
         schedule->is_remote) {
         host_run_prepare_large(run);
     }
@@ -154,10 +149,7 @@ static inline enum run_outcome host_run_advance(struct host_run *run) {
     return trace_is_on() ? host_run_advance_traced(run) : host_run_advance_untraced(run);
 }
 
-/* Whether it has more messages to take from `peer` than have come. */
-bool host_run_lacks_messages(const struct host_run *run, int peer);
-
-/* For a peer that is gone: likewise, and none is on its way. */
+/* For a peer that is gone: whether the run needs more messages than have come or can come. */
 bool host_run_is_starved_by(const struct host_run *run, int peer);
 
 /* For the peer that it waits for: whether that is gone, and all that it sent is here. */

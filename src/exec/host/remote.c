@@ -1,44 +1,100 @@
-#include "exec/host/remote.h"
+/* What a run does besides its steps when some of its links lead to other hosts. */
+#include "exec/host/move.h"
 
-rondo_status remote_open_routes(struct host_executor *executor, const struct operation *operation,
-                                struct host_schedule *schedule) {
-    const struct plan *plan = schedule->plan;
-    const enum link_use use =
-        operation_is_transfer(operation) ? LINK_FOR_TRANSFERS : LINK_FOR_COLLECTIVES;
-    for (const struct plan_step *step = plan->steps; step < plan->steps + plan->step_count;
-         step++) {
-        for (int i = 0; i < step->source_count + step->destination_count; i++) {
-            const struct plan_operand *operand = &plan_sources(plan, step)[i];
-            if (operand->place != PLACE_LINK || !peer_is_remote(executor->peers, operand->peer)) {
-                continue;
-            }
-            schedule->is_remote = true;
-            struct link *link = &schedule->links[operand->peer];
-            if (!link->route) {
-                RETURN_IF_FAILED(routes_add(executor->routes, operand->peer, use,
-                                            executor->links.slot_bytes, link));
-            }
-        }
-    }
-    return RONDO_OK;
+/* ---- Tracing each message in the phases of NCCL's proxy, as the link's two ends show them ---- */
+
+static int64_t clamp_time(int64_t time, int64_t earliest, int64_t latest) {
+    return min_time(max_time(time, earliest), latest);
 }
 
-/* Of the links that it writes, counts those that are routes, or those that are not. */
-static int count_links(const struct host_run *run, const struct move *move, bool are_routes) {
+static struct message_times *times_of(struct endpoint *endpoint, enum direction direction,
+                                      uint32_t step) {
+    return &endpoint->times[direction][step % LINK_DEPTH];
+}
+
+/*
+ * A message's turn came when the one before it was in its slot, or else with the operation. It had
+ * a slot once the last user of that slot was through.
+ */
+static struct message_times *note_filled(const struct host_run *run, struct endpoint *endpoint,
+                                         enum direction direction, uint32_t step) {
+    struct message_times *times = times_of(endpoint, direction, step);
+    const int64_t now = trace_now();
+    const int64_t start = clamp_time(times_of(endpoint, direction, step - 1)->filled_at,
+                                     run->traced.span.event.start, now);
+    *times = (struct message_times){.start = start,
+                                    .had_slot_at = clamp_time(times->end, start, now),
+                                    .filled_at = now,
+                                    .step = step};
+    return times;
+}
+
+static bool is_under_way(const struct message_times *times, uint32_t step) {
+    return times->step == step && times->filled_at != 0 && times->end == 0;
+}
+
+/* Data lands in host memory, so there is never a flush to wait for. */
+static void record(const struct host_run *run, struct endpoint *endpoint, enum direction direction,
+                   uint32_t step) {
+    struct message_times *times = times_of(endpoint, direction, step);
+    times->end = clamp_time(trace_now(), times->filled_at, INT64_MAX);
+    const struct event event = {
+        .type = direction == OUTGOING ? EVENT_NET_SEND : EVENT_NET_RECV,
+        .channel = endpoint->channels_used[direction][step % LINK_DEPTH],
+        .start = times->start,
+        .end = times->end,
+        .comm = run->traced.span.event.comm,
+        .peer = (uint16_t)endpoint->peer,
+        .sequence = run->operation->signature.call,
+        .net = {.phase_ends = {times->had_slot_at, times->filled_at, times->filled_at},
+                .bytes = times->bytes,
+                .is_for_transfer = endpoint->use == LINK_FOR_TRANSFERS,
+                .step = step}};
+    trace_add(&event, NULL);
+}
+
+static void trace_pushed(const struct host_run *run, struct endpoint *endpoint) {
+    const uint32_t taken = atomic_load(&endpoint->far_end.incoming->taken);
+    for (uint32_t step = taken - LINK_DEPTH; step != taken; step++) {
+        if (is_under_way(times_of(endpoint, OUTGOING, step), step)) {
+            record(run, endpoint, OUTGOING, step);
+        }
+    }
+}
+
+static void trace_pulled(const struct host_run *run, const struct link *link) {
+    for (uint32_t ahead = 0; link_holds(link, ahead + 1); ahead++) {
+        const uint32_t step = link->taken + ahead;
+        if (!is_under_way(times_of(link->endpoint, INCOMING, step), step)) {
+            note_filled(run, link->endpoint, INCOMING, step);
+        }
+    }
+}
+
+void remote_trace_take(const struct host_run *run, const struct link *link, size_t bytes) {
+    trace_pulled(run, link);
+    times_of(link->endpoint, INCOMING, link->taken)->bytes = (uint32_t)bytes;
+    record(run, link->endpoint, INCOMING, link->taken);
+}
+
+/* ---- Sending and receiving ---- */
+
+/* Of the links that it writes, counts those that lead to other hosts, or those that do not. */
+static int count_links(const struct host_run *run, const struct move *move, bool are_remote) {
     int count = 0;
     for (int i = 0; i < move->step->destination_count; i++) {
         const struct plan_operand *destination = &move->destinations[i];
         count += destination->place == PLACE_LINK &&
-                 (run->schedule->links[destination->peer].route != NULL) == are_routes;
+                 (run->schedule->links[destination->peer].endpoint != NULL) == are_remote;
     }
     return count;
 }
 
-/* Lets carriers read the caller's buffer, if the payload lies there in one piece. */
+/* Lets the transport read the caller's buffer, if the payload lies there in one piece. */
 static bool try_to_send_by_address(const struct host_run *run, const struct move *move) {
     const struct host_schedule *schedule = run->schedule;
     const enum place place = move->sources[0].place;
-    if (!run->executor->routes->carrier->sends_by_address || count_links(run, move, false) > 0 ||
+    if (count_links(run, move, false) > 0 ||
         !(place == PLACE_OUTPUT || (place == PLACE_INPUT && run->input_stays)) ||
         (move->step->chunk_count > 1 && schedule->tiling.tile_count > 1)) {
         return false;
@@ -52,66 +108,79 @@ static bool try_to_send_by_address(const struct host_run *run, const struct move
     return true;
 }
 
-enum carriage remote_choose_carriage(const struct host_run *run, const struct move *move) {
-    return move->is_copy && try_to_send_by_address(run, move) ? CARRIED_BY_ADDRESS
-                                                              : CARRIED_IN_SLOT;
+enum protocol remote_choose_protocol(const struct host_run *run, const struct move *move) {
+    return move->is_copy && try_to_send_by_address(run, move) ? PROTOCOL_ADDRESS : PROTOCOL_SLOT;
 }
 
 bool remote_is_written(const struct host_run *run, const struct move *move) {
     return count_links(run, move, true) > 0;
 }
 
-void remote_offer_landing(const struct host_run *run, struct move *move) {
+void remote_post_receive(const struct host_run *run, struct move *move) {
     const struct plan_step *step = move->step;
-    struct route *route = run->schedule->links[run->peer].route;
-    if (!route || run->awaits_room || step->source_count != 1 || step->chunk_count != 1) {
+    struct endpoint *endpoint = run->schedule->links[run->peer].endpoint;
+    if (!endpoint || run->awaits_room || step->source_count != 1 || step->chunk_count != 1) {
         return;
     }
     move->form = form_of(run->schedule, move->destinations);
     if (step->destination_count == 1 && move->destinations->place == PLACE_OUTPUT &&
         form_of(run->schedule, move->sources) == move->form) {
         size_t stride;
-        route->landing =
-            (struct landing){locate(run, move->destinations, &stride),
-                             payload_bytes(run, move, form_of(run->schedule, move->sources)),
-                             run->operation->signature};
+        endpoint->posted_receive =
+            (struct posted_receive){locate(run, move->destinations, &stride),
+                                    payload_bytes(run, move, form_of(run->schedule, move->sources)),
+                                    run->operation->signature};
+    }
+}
+
+void remote_note_send(struct host_run *run, struct link *link, size_t bytes) {
+    struct endpoint *endpoint = link->endpoint;
+    link_next_message(link)->bytes = (uint32_t)bytes;
+    if (run_is_traced(run)) {
+        trace_pushed(run, endpoint); /* a transport may have a thread of its own */
+        note_filled(run, endpoint, OUTGOING, link->sent)->bytes = (uint32_t)bytes;
+    }
+    endpoint->messages_sent++;
+    endpoint->bytes_sent += bytes;
+    if (!endpoint->is_unflushed) {
+        endpoint->is_unflushed = true;
+        TAILQ_INSERT_HEAD(&run->unflushed, endpoint, in_unflushed);
     }
 }
 
 static enum flow push_all(struct host_run *run) {
     enum flow overall = FLOW_WAITS;
-    for (struct route **place = &run->unflushed; *place;) {
-        struct route *route = *place;
-        const enum flow flow = route_push(route);
+    for (struct endpoint *endpoint = TAILQ_FIRST(&run->unflushed), *next; endpoint;
+         endpoint = next) {
+        next = TAILQ_NEXT(endpoint, in_unflushed);
+        const enum flow flow = endpoint_push(endpoint);
         if (flow == FLOW_FAILED) {
-            run->status = route->status;
+            run->status = endpoint->status;
             return flow;
         }
         if (run_is_traced(run)) {
-            phases_note_push(run, route);
+            trace_pushed(run, endpoint);
         }
         overall = flow == FLOW_MOVED ? flow : overall;
-        if (link_peek(&route->far_end)) {
-            place = &route->next_unflushed;
-        } else {
-            route->is_unflushed = false;
-            *place = route->next_unflushed;
+        if (!link_peek(&endpoint->far_end)) {
+            endpoint->is_unflushed = false;
+            TAILQ_REMOVE(&run->unflushed, endpoint, in_unflushed);
         }
     }
     return overall;
 }
 
 static enum flow pull_awaited(struct host_run *run) {
-    struct route *route = run->schedule->links[run->peer].route;
-    if (!route || run->awaits_room) {
+    struct endpoint *endpoint = run->schedule->links[run->peer].endpoint;
+    if (!endpoint || run->awaits_room) {
         return FLOW_WAITS;
     }
-    const enum flow flow = route_pull(route);
+    const enum flow flow = endpoint_pull(endpoint);
     if (run_is_traced(run)) {
-        phases_note_pull(run, &run->schedule->links[run->peer]);
+        trace_pulled(run, &run->schedule->links[run->peer]);
     }
     if (flow == FLOW_FAILED) {
-        run->status = route->status;
+        run->status = endpoint->status;
     }
     return flow;
 }
@@ -127,11 +196,11 @@ enum run_outcome remote_advance(struct host_run *run, advance_function *take_ste
         if (pushed == FLOW_FAILED) {
             return RUN_FAILED;
         }
-        if (outcome == RUN_DONE && !run->unflushed) {
+        if (outcome == RUN_DONE && TAILQ_EMPTY(&run->unflushed)) {
             return RUN_DONE;
         }
         if (outcome == RUN_DONE) {
-            run->peer = run->unflushed->peer;
+            run->peer = TAILQ_FIRST(&run->unflushed)->peer;
             run->awaits_room = true;
         }
         const enum flow pulled = pull_awaited(run);
@@ -144,20 +213,42 @@ enum run_outcome remote_advance(struct host_run *run, advance_function *take_ste
     }
 }
 
+/* ---- Peers that are gone ---- */
+
+/* Whether the run has more messages to take from `peer` than have come. */
+static bool lacks_messages(const struct host_run *run, int peer) {
+    const struct plan *plan = run->schedule->plan;
+    const size_t tile_count = run->schedule->tiling.tile_count;
+    const size_t batch_end = min_size(run->batch_start + PLAN_BATCH_TILES, tile_count);
+    size_t to_take = 0;
+    for (int index = 0; index < plan->step_count; index++) {
+        const struct plan_step *step = &plan->steps[index];
+        size_t next_tile = index < run->step ? batch_end : run->batch_start;
+        next_tile = index == run->step ? run->tile : next_tile;
+        for (int i = 0; i < step->source_count; i++) {
+            const struct plan_operand *source = &plan_sources(plan, step)[i];
+            if (source->place == PLACE_LINK && source->peer == peer) {
+                to_take += tile_count - next_tile;
+            }
+        }
+    }
+    return to_take > 0 && !link_holds(&run->schedule->links[peer], to_take);
+}
+
 bool host_run_peer_is_gone(const struct host_run *run, int peer) {
-    struct route *route = run->schedule->links[peer].route;
+    struct endpoint *endpoint = run->schedule->links[peer].endpoint;
     return peer_is_gone(run->executor->peers, peer) &&
-           (!route || route_is_spent(route, run->awaits_room ? OUTGOING : INCOMING));
+           (!endpoint || endpoint_is_finished(endpoint, run->awaits_room ? OUTGOING : INCOMING));
 }
 
 bool host_run_is_starved_by(const struct host_run *run, int peer) {
-    struct route *route = run->schedule->links[peer].route;
-    if (route && host_run_lacks_messages(run, peer)) {
-        while (route_pull(route) == FLOW_MOVED) {
+    struct endpoint *endpoint = run->schedule->links[peer].endpoint;
+    if (endpoint && lacks_messages(run, peer)) {
+        while (endpoint_pull(endpoint) == FLOW_MOVED) {
         }
-        if (!link_has_room(&route->far_end) || !route_is_spent(route, INCOMING)) {
+        if (!link_has_room(&endpoint->far_end) || !endpoint_is_finished(endpoint, INCOMING)) {
             return false;
         }
     }
-    return host_run_lacks_messages(run, peer);
+    return lacks_messages(run, peer);
 }

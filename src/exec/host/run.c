@@ -1,8 +1,5 @@
 /* The host executor's inner loop: no allocation, no lock and no system call. */
-#include "exec/host/await.h"
-#include "exec/host/fan_out.h"
-#include "exec/host/lending.h"
-#include "exec/host/remote.h"
+#include "exec/host/move.h"
 
 static inline rondo_status find_sources(struct host_run *run, struct move *move) {
     const struct host_schedule *schedule = run->schedule;
@@ -19,41 +16,41 @@ static inline rondo_status find_sources(struct host_run *run, struct move *move)
         const struct link *link = &schedule->links[operand->peer];
         const struct link_message *message = link_front(link);
         *stride = schedule->tiling.tile_length * width_of(schedule, source->form);
-        if (message->carriage == CARRIED_INLINE) {
+        if (message->protocol == PROTOCOL_INLINE) {
             source->data = message->payload;
-        } else if (message->carriage == CARRIED_IN_SLOT) {
+        } else if (message->protocol == PROTOCOL_SLOT) {
             source->data = link_slot(link, message->slot);
-        } else if (message->carriage != CARRIED_ON_LOAN) {
+        } else if (message->protocol != PROTOCOL_ZERO_COPY) {
             source->data = link_payload(link, message);
         } else {
             const char *data;
-            RETURN_IF_FAILED(loans_locate(&executor->loans, operand->peer, &message->loan, &data));
+            RETURN_IF_FAILED(links_map(&executor->links, operand->peer, &message->key, &data));
             source->data = data;
             *stride = schedule->tiling.chunk_length * schedule->element_bytes;
-            move->borrows = true;
+            move->reads_zero_copy = true;
         }
     }
     return RONDO_OK;
 }
 
-static inline enum carriage choose_carriage(struct host_run *run, struct move *move) {
+static inline enum protocol choose_protocol(struct host_run *run, struct move *move) {
     const struct host_schedule *schedule = run->schedule;
     const struct plan_step *step = move->step;
     if (move->first_length * width_of(schedule, move->form) <= schedule->inline_bytes &&
         (step->chunk_count == 1 ||
          tiling_piece_length(&schedule->tiling, step->chunk + 1, run->tile) == 0)) {
-        return CARRIED_INLINE;
+        return PROTOCOL_INLINE;
     }
     if (UNLIKELY(schedule->is_remote) && remote_is_written(run, move)) {
-        return remote_choose_carriage(run, move);
+        return remote_choose_protocol(run, move);
     }
-    if (UNLIKELY(run->lends_input || run->lends_output) && lending_try(run, move)) {
-        return CARRIED_ON_LOAN;
+    if (UNLIKELY(run->shares_input || run->shares_output) && zero_copy_try(run, move)) {
+        return PROTOCOL_ZERO_COPY;
     }
-    if (schedule->fans_out && move->is_copy && fan_out_try(run, move)) {
-        return CARRIED_ON_TRAY;
+    if (schedule->fans_out && move->is_copy && multicast_try(run, move)) {
+        return PROTOCOL_MULTICAST;
     }
-    return CARRIED_IN_SLOT;
+    return PROTOCOL_SLOT;
 }
 
 /* An answer goes into the slot of the message that it answers: those lines are already here. */
@@ -66,7 +63,7 @@ static inline void answer_in_place(const struct host_run *run, const struct move
             continue;
         }
         struct link *link = &schedule->links[source->peer];
-        if (link_front(link)->carriage == CARRIED_IN_SLOT && link_known_room(link) > 0) {
+        if (link_front(link)->protocol == PROTOCOL_SLOT && link_known_room(link) > 0) {
             link_keep_slot(link, 0);
         }
     }
@@ -95,21 +92,21 @@ static inline void find_destinations(struct host_run *run, struct move *move) {
             const bool is_there = move->is_copy && destination->data == executor->sources[0].data;
             const bool is_late = move->step == schedule->late_step && i == 0;
             count += !is_there && !is_late;
-        } else if (move->carriage == CARRIED_IN_SLOT || move->carriage == CARRIED_INLINE) {
+        } else if (move->protocol == PROTOCOL_SLOT || move->protocol == PROTOCOL_INLINE) {
             const struct link *link = &schedule->links[operand->peer];
-            destination->data = move->carriage == CARRIED_INLINE ? link_next_message(link)->payload
-                                                                 : link_next_slot(link);
+            destination->data = move->protocol == PROTOCOL_INLINE ? link_next_message(link)->payload
+                                                                  : link_next_slot(link);
             *stride = schedule->tiling.tile_length * width_of(schedule, move->form);
-            const bool flows_one_way = move->is_copy || move->borrows;
+            const bool flows_one_way = move->is_copy || move->reads_zero_copy;
             if (schedule->times_cold_slots && flows_one_way && link_next_slot_is_cold(link)) {
                 destination->streaming = streams_cold_slot(executor, move);
             }
             count++;
         }
     }
-    if (move->carriage == CARRIED_ON_TRAY) {
+    if (move->protocol == PROTOCOL_MULTICAST) {
         const bool streams = schedule->times_cold_slots && streams_cold_slot(executor, move);
-        executor->destinations[count] = (struct reduce_destination){move->tray, streams};
+        executor->destinations[count] = (struct reduce_destination){move->multicast_slot, streams};
         executor->destination_strides[count++] =
             schedule->tiling.tile_length * width_of(schedule, move->form);
     }
@@ -167,8 +164,8 @@ static inline rondo_status move_data(struct host_run *run, struct move *move) {
     RETURN_IF_FAILED(find_sources(run, move));
     move->form = form_of(run->schedule, move->destinations);
     move->is_copy = move->step->source_count == 1 && run->executor->sources[0].form == move->form;
-    move->carriage = choose_carriage(run, move);
-    if (!move->is_copy && move->carriage == CARRIED_IN_SLOT && move->step->destination_count > 1) {
+    move->protocol = choose_protocol(run, move);
+    if (!move->is_copy && move->protocol == PROTOCOL_SLOT && move->step->destination_count > 1) {
         answer_in_place(run, move);
     }
     find_destinations(run, move);
@@ -178,11 +175,11 @@ static inline rondo_status move_data(struct host_run *run, struct move *move) {
         combine_pieces(run, move);
     }
     /* The message's release does not order streamed stores before it. */
-    if (UNLIKELY(move->carriage == CARRIED_ON_LOAN) && run->streams_output &&
+    if (UNLIKELY(move->protocol == PROTOCOL_ZERO_COPY) && run->streams_output &&
         !(move->is_copy && move->sources->place == PLACE_INPUT)) {
         reduce_fence();
     }
-    return UNLIKELY(move->borrows) ? lending_check_lenders(run, move) : RONDO_OK;
+    return UNLIKELY(move->reads_zero_copy) ? zero_copy_check_senders(run, move) : RONDO_OK;
 }
 
 static inline enum run_outcome run_step(struct host_run *run) {
@@ -191,11 +188,11 @@ static inline enum run_outcome run_step(struct host_run *run) {
     struct move move = {.step = step,
                         .sources = plan_sources(schedule->plan, step),
                         .destinations = plan_destinations(schedule->plan, step),
-                        .carriage = CARRIED_INLINE};
+                        .protocol = PROTOCOL_INLINE};
     const enum run_outcome outcome = await_links(run, step);
     if (outcome != RUN_DONE) {
         if (UNLIKELY(schedule->is_remote) && outcome == RUN_BLOCKED) {
-            remote_offer_landing(run, &move);
+            remote_post_receive(run, &move);
         }
         return outcome;
     }
@@ -211,18 +208,18 @@ static inline enum run_outcome run_step(struct host_run *run) {
     for (int i = 0; i < step->destination_count; i++) {
         if (move.destinations[i].place == PLACE_LINK) {
             struct link *link = &schedule->links[move.destinations[i].peer];
-            if (UNLIKELY(link->route)) {
-                remote_note_message(run, link, payload_bytes(run, &move, move.form));
+            if (UNLIKELY(link->endpoint)) {
+                remote_note_send(run, link, payload_bytes(run, &move, move.form));
             }
-            link_send(link, move.carriage, &run->operation->signature);
+            link_send(link, move.protocol, &run->operation->signature);
         }
     }
     for (int i = 0; i < step->source_count; i++) {
         if (move.sources[i].place == PLACE_LINK) {
             struct link *link = &schedule->links[move.sources[i].peer];
-            if (UNLIKELY(link->route) && run_is_traced(run)) {
+            if (UNLIKELY(link->endpoint) && run_is_traced(run)) {
                 const enum form form = form_of(schedule, &move.sources[i]);
-                phases_note_take(run, link, payload_bytes(run, &move, form));
+                remote_trace_take(run, link, payload_bytes(run, &move, form));
             }
             link_take(link);
         }
@@ -267,7 +264,8 @@ static enum run_outcome advance_any_plan(struct host_run *run) {
     if (run->streams_output) {
         reduce_fence();
     }
-    if (UNLIKELY(run->lends_input || run->lends_output) && lending_await_readers(run) != RUN_DONE) {
+    if (UNLIKELY(run->shares_input || run->shares_output) &&
+        zero_copy_await_readers(run) != RUN_DONE) {
         return when_blocked;
     }
     return RUN_DONE;

@@ -1,6 +1,5 @@
-#include "exec/host/shortcuts.h"
-
-#include "exec/host/await.h"
+/* Loops for the commonest small plans. They send what the general loop would, so ranks may mix. */
+#include "exec/host/move.h"
 
 static inline void copy(const struct host_run *run, void *to, const void *from, size_t bytes) {
     const struct reduce_destination destination = {.data = to};
@@ -11,7 +10,7 @@ static inline void send_copy(const struct host_run *run, struct link *link, cons
                              size_t bytes) {
     const bool fits_inline = bytes <= run->schedule->inline_bytes;
     copy(run, fits_inline ? link_next_message(link)->payload : link_next_slot(link), from, bytes);
-    link_send(link, fits_inline ? CARRIED_INLINE : CARRIED_IN_SLOT, &run->operation->signature);
+    link_send(link, fits_inline ? PROTOCOL_INLINE : PROTOCOL_SLOT, &run->operation->signature);
 }
 
 /* Two ranks send each other all of their inputs, and both combine. */
@@ -67,8 +66,8 @@ static enum run_outcome advance_swap(struct host_run *run) {
 }
 
 /*
- * Every step copies one whole, short chunk between the caller's buffers and links. It takes no
- * loans, so all chunks together must be too few for a peer on the general path to lend.
+ * Every step copies one whole, short chunk between the caller's buffers and links. The loop
+ * reads no zero-copy message, so the buffers must be too small for a peer to send one.
  */
 static bool is_short_copies(const struct host_schedule *schedule) {
     const struct plan *plan = schedule->plan;
@@ -76,7 +75,7 @@ static bool is_short_copies(const struct host_schedule *schedule) {
     bool is_plain = !schedule->reduce && plan->scratch_chunks == 0 && tiling->chunk_length > 0 &&
                     tiling->chunk_length * (size_t)plan->chunk_count == tiling->total_length &&
                     tiling->chunk_length * schedule->element_bytes < SMALLEST_TIMED_COPY &&
-                    tiling->total_length * schedule->element_bytes < HEAP_SMALLEST_LOAN;
+                    tiling->total_length * schedule->element_bytes < HEAP_SMALLEST_SHARED;
     for (int i = 0; is_plain && i < plan->step_count; i++) {
         is_plain = plan->steps[i].chunk_count == 1 && plan->steps[i].source_count == 1;
     }

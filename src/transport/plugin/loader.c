@@ -1,14 +1,164 @@
-#include "transport/plugin/loader.h"
-
-#include "transport/plugin/library.h"
+/* Finds and starts the network plugin that the settings ask for. */
+#include "transport/plugin/plugin.h"
 #include "util/log.h"
 
+#include <dlfcn.h>
 #include <glob.h>
+#include <limits.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #define DEFAULT_LIBRARY "libnccl-net.so"
 #define UCX_LIBRARY "libnccl-net-ucx.so"
+
+/* ---- Opening one library ---- */
+
+enum library_place {
+    LIBRARY_ANYWHERE, /* NAME, libnccl-net-NAME.so, and then the latter among Rondo's own */
+    LIBRARY_BUNDLED   /* NAME, in Rondo's lib/rondo */
+};
+
+/* A plugin is started at most once, whether or not that succeeds. */
+struct attempt {
+    struct plugin plugin;
+    bool has_started;
+    struct text why_not;
+    TAILQ_ENTRY(attempt) in_all;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static TAILQ_HEAD(, attempt) attempts = TAILQ_HEAD_INITIALIZER(attempts);
+
+static void *open_path(const char *path, struct text *why) {
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        text_add(why, "%s%s", why->length ? ", and " : "", dlerror());
+    }
+    return library;
+}
+
+/* This code is in PREFIX/lib/librondo.so, or in a program in PREFIX/bin. */
+static void *open_bundled(const char *name, struct text *why) {
+    Dl_info symbol;
+    struct link_map *own = NULL;
+    char folder[PATH_MAX];
+    const bool is_known = dladdr1(&attempts, &symbol, (void **)&own, RTLD_DL_LINKMAP);
+    if (!is_known || !realpath(*own->l_name ? own->l_name : "/proc/self/exe", folder)) {
+        text_add(why, "%sRondo cannot find its own folder", why->length ? ", and " : "");
+        return NULL;
+    }
+    *strrchr(folder, '/') = '\0';
+    struct text path = {0};
+    text_add(&path, "%s%s/rondo/%s", folder, *own->l_name ? "" : "/../lib", name);
+    return open_path(path.string, why);
+}
+
+static void *open_anywhere(const char *name, struct text *why) {
+    if (strchr(name, '/') || strstr(name, ".so")) {
+        return open_path(name, why);
+    }
+    struct text long_name = {0};
+    text_add(&long_name, "libnccl-net-%s.so", name);
+    void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+    library = library ? library : open_path(long_name.string, why);
+    return library ? library : open_bundled(long_name.string, why);
+}
+
+static const void *table_of(void *library, int version) {
+    char symbol[32];
+    snprintf(symbol, sizeof symbol, "ncclNetPlugin_v%d", version);
+    return dlsym(library, symbol);
+}
+
+static int choose_version(void *library, int forced) {
+    for (int version = PLUGIN_NEWEST_VERSION; version >= PLUGIN_OLDEST_VERSION; version--) {
+        if ((!forced || version == forced) && table_of(library, version)) {
+            return version;
+        }
+    }
+    return 0;
+}
+
+static void explain_versions(void *library, int forced, struct text *why) {
+    if (forced) {
+        text_add(why, "it lacks ncclNetPlugin_v%d, which RONDO_NET_PLUGIN_VERSION asks for",
+                 forced);
+    } else {
+        text_add(why, "it has none of ncclNetPlugin_v%d to v%d", PLUGIN_OLDEST_VERSION,
+                 PLUGIN_NEWEST_VERSION);
+    }
+    const int far_future = 32;
+    bool has_any = false;
+    for (int version = 1; version < far_future; version++) {
+        if (table_of(library, version)) {
+            text_add(why, "%s v%d", has_any ? "" : ", but has", version);
+            has_any = true;
+        }
+    }
+}
+
+/* Plugins read only the environment, into which NCCL copies its files. */
+static void export_setting(const struct setting_description *setting, void *context) {
+    (void)context;
+    const bool is_set_as_alias = setting->alias && getenv(setting->alias);
+    if (setting->origin && !is_set_as_alias && !getenv(setting->name) &&
+        strncmp(setting->name, "NCCL_", strlen("NCCL_")) == 0) {
+        setenv(setting->name, setting->value, 0);
+    }
+}
+
+static const struct attempt *start_once(void *library, int version) {
+    const void *table = table_of(library, version);
+    const struct attempt *known;
+    TAILQ_FOREACH(known, &attempts, in_all) {
+        if (known->plugin.table == table) {
+            return known;
+        }
+    }
+    struct attempt *attempt = calloc(1, sizeof *attempt);
+    if (!attempt) {
+        return NULL;
+    }
+    struct link_map *map = NULL;
+    attempt->plugin.path = dlinfo(library, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "a library";
+    attempt->plugin.version = version;
+    attempt->plugin.table = table;
+    settings_describe(export_setting, NULL);
+    attempt->has_started = plugin_start(&attempt->plugin, &attempt->why_not);
+    TAILQ_INSERT_TAIL(&attempts, attempt, in_all);
+    return attempt;
+}
+
+/* Version 0 is the newest that both sides have. Gives NULL, and adds to `why`, unless it starts. */
+static const struct plugin *open_plugin(const char *name, enum library_place place, int version,
+                                        struct text *why) {
+    struct text misses = {0};
+    void *library =
+        place == LIBRARY_BUNDLED ? open_bundled(name, &misses) : open_anywhere(name, &misses);
+    if (!library) {
+        text_add(why, "%s", misses.string);
+        return NULL;
+    }
+    const int chosen = choose_version(library, version);
+    if (!chosen) {
+        explain_versions(library, version, why);
+        return NULL;
+    }
+    pthread_mutex_lock(&lock);
+    const struct attempt *attempt = start_once(library, chosen);
+    pthread_mutex_unlock(&lock);
+    if (!attempt || !attempt->has_started) {
+        text_add(why, "%s", attempt ? attempt->why_not.string : "out of memory");
+        return NULL;
+    }
+    return &attempt->plugin;
+}
+
+/* ---- Choosing among libraries ---- */
 
 struct search {
     const struct settings *settings;
@@ -25,7 +175,7 @@ static void consider(struct search *search, const char *name, enum library_place
                      const char *network) {
     struct text why = {0};
     const struct plugin *plugin =
-        plugin_library_open(name, place, search->settings->net_plugin_version, &why);
+        open_plugin(name, place, search->settings->net_plugin_version, &why);
     if (!plugin) {
         add_reason(search, name, why.string);
     } else if (*network && strcasecmp(network, plugin->calls.name) != 0) {
@@ -46,7 +196,7 @@ static void consider_named(struct search *search) {
     }
 }
 
-static bool has_rdma_entry(void) {
+static bool has_rdma_card(void) {
     glob_t entries;
     const bool has_any = glob("/sys/class/infiniband/*", GLOB_NOSORT, NULL, &entries) == 0;
     globfree(&entries);
@@ -60,7 +210,7 @@ static void consider_ucx(struct search *search) {
         strcasecmp(settings->net, "IB") == 0 || strcasecmp(settings->net, "UCX") == 0;
     if (is_named && settings->ib_disable) {
         add_reason(search, UCX_LIBRARY, "NCCL_IB_DISABLE is set");
-    } else if (is_named || (!*settings->net && !settings->ib_disable && has_rdma_entry())) {
+    } else if (is_named || (!*settings->net && !settings->ib_disable && has_rdma_card())) {
         consider(search, UCX_LIBRARY, LIBRARY_BUNDLED, "");
     }
 }
@@ -105,4 +255,33 @@ rondo_status plugin_choose(const struct settings *settings, const struct plugin 
     }
     *plugin = search.found;
     return conclude(&search, lacks_the_named);
+}
+
+/* ---- Agreeing with the other ranks ---- */
+
+struct plugin_choice plugin_choice_of(const struct plugin *plugin, int device,
+                                      const struct settings *settings) {
+    struct plugin_choice choice = {0};
+    if (plugin) {
+        memcpy(choice.name, plugin->calls.name, strnlen(plugin->calls.name, sizeof choice.name));
+        choice.version = (uint8_t)plugin->version;
+        choice.device = (uint8_t)device;
+        choice.is_required = *settings->net || settings->net_plugin_version;
+    }
+    return choice;
+}
+
+bool plugin_choices_match(const struct plugin_choice *one, const struct plugin_choice *other) {
+    return one->version == other->version && memcmp(one->name, other->name, sizeof one->name) == 0;
+}
+
+void plugin_choice_describe(const struct plugin_choice *choice, const struct peer_table *peers,
+                            int rank, struct text *text) {
+    peer_name(peers, rank, text);
+    if (choice->version) {
+        text_add(text, " has %.*s through ABI v%d", (int)sizeof choice->name, choice->name,
+                 choice->version);
+    } else {
+        text_add(text, " has no network plugin");
+    }
 }

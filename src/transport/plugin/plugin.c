@@ -73,7 +73,7 @@ static bool sigpipe_is_ignored(void) {
     return sigaction(SIGPIPE, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
-bool plugin_raise_shield(const struct plugin *plugin) {
+bool plugin_block_sigpipe(const struct plugin *plugin) {
     if (!plugin->may_raise_sigpipe) {
         return false;
     }
@@ -82,8 +82,8 @@ bool plugin_raise_shield(const struct plugin *plugin) {
     return pthread_sigmask(SIG_BLOCK, &sigpipe, &before) == 0 && !sigismember(&before, SIGPIPE);
 }
 
-void plugin_lower_shield(bool was_raised) {
-    if (was_raised) {
+void plugin_unblock_sigpipe(bool has_blocked) {
+    if (has_blocked) {
         const sigset_t sigpipe = sigpipe_alone();
         sigtimedwait(&sigpipe, NULL, &(struct timespec){0});
         pthread_sigmask(SIG_UNBLOCK, &sigpipe, NULL);

@@ -5,7 +5,9 @@
 #ifndef RONDO_TRANSPORT_PLUGIN_PLUGIN_H
 #define RONDO_TRANSPORT_PLUGIN_PLUGIN_H
 
+#include "config/settings.h"
 #include "transport/plugin/abi.h"
+#include "transport/transport.h"
 #include "util/descriptors.h"
 #include "util/text.h"
 
@@ -32,6 +34,36 @@ struct plugin {
     const void *table;         /* as exported */
 };
 
+/* What a rank tells the others of its network, so that all use the same one. */
+struct plugin_choice {
+    char name[32];   /* not always terminated */
+    uint8_t version; /* 0 for TCP */
+    uint8_t device;
+    uint8_t is_required; /* the user will not have TCP in its place */
+};
+
+/* ---- For set-up ---- */
+
+/* Finds the plugin that the settings ask for. Gives NULL where Rondo's own TCP is to be used. */
+rondo_status plugin_choose(const struct settings *settings, const struct plugin **plugin);
+
+/* `plugin` is NULL for TCP. */
+struct plugin_choice plugin_choice_of(const struct plugin *plugin, int device,
+                                      const struct settings *settings);
+
+bool plugin_choices_match(const struct plugin_choice *one, const struct plugin_choice *other);
+
+/* Adds "rank 3 (…) has UCX through ABI v6". */
+void plugin_choice_describe(const struct plugin_choice *choice, const struct peer_table *peers,
+                            int rank, struct text *text);
+
+/* As transport_open_network. */
+rondo_status plugin_transport_open(struct transport *transport, struct overlay *overlay,
+                                   const uint8_t *channel_counts, const struct plugin *plugin,
+                                   int device);
+
+/* ---- For the transport ---- */
+
 /* Reads `table`, and starts the plugin. If it is of no use, this adds why and returns false. */
 bool plugin_start(struct plugin *plugin, struct text *why);
 
@@ -47,8 +79,8 @@ int plugin_receive(const struct plugin *plugin, void *receiver, int count, void 
  * Some plugins write to sockets with no guard against SIGPIPE. Between these two, that signal harms
  * neither this thread nor those that the plugin starts from it. Pass the first's result on.
  */
-bool plugin_raise_shield(const struct plugin *plugin);
-void plugin_lower_shield(bool was_raised);
+bool plugin_block_sigpipe(const struct plugin *plugin);
+void plugin_unblock_sigpipe(bool has_blocked);
 
 /* Adds that `call` failed, with the last warning that a plugin logged on this thread. */
 void plugin_explain(const char *call, int result, struct text *text);

@@ -1,0 +1,243 @@
+#include "transport/endpoint.h"
+
+#include "peers/remote/mirror.h"
+#include "socket/tcp.h"
+#include "util/log.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+/* How long the news of a peer and its last bytes may take to catch up with each other. */
+#define LAST_BYTES_GRACE (2 * SECOND)
+
+void endpoints_open(struct endpoints *endpoints, const struct transport *transport,
+                    struct overlay *overlay, const uint8_t *channel_counts,
+                    void (*on_control)(struct link_sockets *sockets)) {
+    *endpoints = (struct endpoints){.transport = *transport, .channel_counts = channel_counts};
+    TAILQ_INIT(&endpoints->all);
+    link_sockets_open(&endpoints->sockets, overlay, on_control);
+}
+
+/* The two queues follow the slots, whose pages cost nothing until they are used. */
+static size_t queues_offset(size_t slot_bytes) {
+    return slot_bytes * 2 * LINK_DEPTH;
+}
+
+static size_t mapped_bytes(size_t slot_bytes) {
+    return queues_offset(slot_bytes) + 2 * sizeof(struct link_queue);
+}
+
+rondo_status endpoints_add(struct endpoints *endpoints, int peer, enum link_use use,
+                           size_t slot_bytes, void *state, struct link *link) {
+    struct endpoint *endpoint = malloc(sizeof *endpoint);
+    char *slots = endpoint ? mmap(NULL, mapped_bytes(slot_bytes), PROT_READ | PROT_WRITE,
+                                  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                           : MAP_FAILED;
+    if (slots == MAP_FAILED) {
+        free(endpoint);
+        return fail_no_memory("a link");
+    }
+    const uint8_t *counts = endpoints->channel_counts;
+    const int rank = endpoints->sockets.overlay->peers->rank;
+    *endpoint = (struct endpoint){.peer = peer,
+                                  .use = use,
+                                  .ops = endpoints->transport.ops,
+                                  .state = state,
+                                  .sockets = &endpoints->sockets,
+                                  .channel_count = (int)min_size(counts[peer], counts[rank])};
+    struct link_queue *queues = (struct link_queue *)(slots + queues_offset(slot_bytes));
+    link_open(&endpoint->far_end, queues, slots, slot_bytes, 1, &endpoints->unheard);
+    endpoint->far_end.keeps_no_slots = true;
+    link_open(link, queues, slots, slot_bytes, 0, &endpoints->unheard);
+    link->endpoint = endpoint;
+    loop_lock();
+    TAILQ_INSERT_TAIL(&endpoints->all, endpoint, in_all);
+    loop_unlock();
+    return RONDO_OK;
+}
+
+void endpoints_survey(struct endpoints *endpoints, struct link_states *states) {
+    loop_lock();
+    const struct endpoint *each;
+    TAILQ_FOREACH(each, &endpoints->all, in_all) {
+        if (link_peek(&each->far_end) && !states->held_up[each->peer % WAIT_RECORD_PEERS]) {
+            rank_set_add(&states->busy, each->peer);
+        }
+    }
+    loop_unlock();
+}
+
+void endpoints_close(struct endpoints *endpoints) {
+    uint64_t messages = 0;
+    uint64_t bytes = 0;
+    int count = 0;
+    for (struct endpoint *each = TAILQ_FIRST(&endpoints->all), *next; each; each = next) {
+        next = TAILQ_NEXT(each, in_all);
+        messages += each->messages_sent;
+        bytes += each->bytes_sent;
+        count++;
+        munmap(each->far_end.slots, mapped_bytes(each->far_end.slot_bytes));
+        free(each);
+    }
+    log_info("rank %d sent %" PRIu64 " messages with %" PRIu64
+             " bytes of payload to other hosts, on %d links over %s",
+             endpoints->sockets.overlay->peers->rank, messages, bytes, count,
+             endpoints->transport.name);
+    link_sockets_close(&endpoints->sockets);
+}
+
+static const struct peer_table *peers_of(const struct endpoint *endpoint) {
+    return endpoint->sockets->overlay->peers;
+}
+
+struct link_socket *endpoint_socket(struct endpoint *endpoint, enum direction direction,
+                                    int channel) {
+    struct link_socket *socket =
+        link_sockets_find(endpoint->sockets, endpoint->peer, endpoint->use, direction, channel);
+    if (!socket) {
+        endpoint->status = fail_no_memory("a connection");
+    }
+    return socket;
+}
+
+enum flow endpoint_check_socket(struct endpoint *endpoint, const struct link_socket *socket) {
+    if (LIKELY(!atomic_load_explicit(&socket->is_broken, memory_order_acquire))) {
+        return FLOW_WAITS;
+    }
+    status_remember(socket->trouble ? socket->trouble : "a link is cut");
+    endpoint->status = RONDO_ERROR_PEER;
+    return FLOW_FAILED;
+}
+
+static int64_t longest_delay(const struct endpoint *endpoint) {
+    return tcp_longest_delay(endpoint->sockets->overlay->gossip.cut_after);
+}
+
+int64_t endpoint_deadline(const struct endpoint *endpoint, int64_t usual) {
+    const int64_t limit = endpoint->sockets->overlay->gossip.cut_after;
+    const int64_t recently = max_time(limit, LAST_BYTES_GRACE);
+    const bool was_stalled =
+        mirror_stalled_since(peers_of(endpoint), endpoint->peer, recently) != 0;
+    return was_stalled ? max_time(usual, longest_delay(endpoint)) : usual;
+}
+
+/* ---- When a peer is gone or its socket has ended: whose fault it is, and when to give up ---- */
+
+static int64_t stillness(struct endpoint *endpoint, enum direction direction) {
+    const int64_t now = clock_now();
+    if (endpoint->still_since[direction] == 0) {
+        endpoint->still_since[direction] = now;
+        endpoint->stalled_since =
+            mirror_stalled_since(peers_of(endpoint), endpoint->peer, 2 * LAST_BYTES_GRACE);
+    }
+    return now - endpoint->still_since[direction];
+}
+
+enum outlook {
+    OUTLOOK_OPEN,       /* more may move, or the reason why not may yet be heard */
+    OUTLOOK_PEER_ENDED, /* the peer table says why nothing will */
+    OUTLOOK_LINK_FAILED
+};
+
+/* A rank that ends with bytes unread resets its socket, but one that leaves has hung up before. */
+static enum outlook judge_ended(struct endpoint *endpoint, enum direction direction,
+                                const struct link_socket *socket, enum presence presence) {
+    const int64_t still_for = stillness(endpoint, direction);
+    const bool has_error = atomic_load(&socket->error) != 0;
+    if (presence == PRESENCE_HERE ||
+        (presence == PRESENCE_LEFT && has_error && direction == INCOMING)) {
+        return still_for > LAST_BYTES_GRACE ? OUTLOOK_LINK_FAILED : OUTLOOK_OPEN;
+    }
+    const bool link_failed_first = has_error && endpoint->stalled_since != 0;
+    return presence == PRESENCE_DEAD && link_failed_first ? OUTLOOK_LINK_FAILED
+                                                          : OUTLOOK_PEER_ENDED;
+}
+
+/* The peer's kernel delivers its last bytes, and then ends the socket, however the peer went. */
+static enum outlook judge_open(struct endpoint *endpoint, enum direction direction,
+                               enum presence presence) {
+    const int64_t still_for = stillness(endpoint, direction);
+    const bool may_have_finished = presence == PRESENCE_LEFT || presence == PRESENCE_DEAD;
+    if (direction == OUTGOING) {
+        return may_have_finished && still_for <= endpoint_deadline(endpoint, LAST_BYTES_GRACE)
+                   ? OUTLOOK_OPEN
+                   : OUTLOOK_PEER_ENDED;
+    }
+    /* One that failed while the link was stalled has had some of this time already. */
+    const bool counts_stall = presence == PRESENCE_FAILED && endpoint->stalled_since != 0;
+    const int64_t stalled_for = counts_stall ? clock_now() - endpoint->stalled_since : 0;
+    if (max_time(still_for, stalled_for) <= longest_delay(endpoint)) {
+        return OUTLOOK_OPEN;
+    }
+    return may_have_finished ? OUTLOOK_LINK_FAILED : OUTLOOK_PEER_ENDED;
+}
+
+/*
+ * For an endpoint that has ended, or whose peer is gone. A peer finishes no send before this rank
+ * has the socket, and the lock in endpoint_socket waits for one that is being admitted.
+ */
+static enum outlook judge(struct endpoint *endpoint, enum direction direction) {
+    const struct peer *entry = &peers_of(endpoint)->entries[endpoint->peer];
+    const enum presence presence = atomic_load(&entry->presence);
+    const bool is_cut_off = presence == PRESENCE_UNREACHABLE && !entry->failure.refuses_calls;
+    const struct link_socket *socket =
+        endpoint_socket(endpoint, direction, endpoint->channels[direction]);
+    if (!socket || atomic_load(&socket->descriptor) < 0 || is_cut_off) {
+        return OUTLOOK_PEER_ENDED;
+    }
+    return endpoint->has_ended[direction] ? judge_ended(endpoint, direction, socket, presence)
+                                          : judge_open(endpoint, direction, presence);
+}
+
+static __attribute__((cold, noinline)) enum flow fail_link(struct endpoint *endpoint,
+                                                           enum direction direction) {
+    const struct peer_table *peers = peers_of(endpoint);
+    const struct link_socket *socket =
+        endpoint_socket(endpoint, direction, endpoint->channels[direction]);
+    const int error = atomic_load(&socket->error);
+    struct text text = {0};
+    gossip_describe_link(peers, endpoint->peer, &socket->monitor, &text);
+    if (!endpoint->has_ended[direction]) {
+        text_add(&text, " is cut: nothing more came within RONDO_NET_TIMEOUT");
+    } else if (tcp_is_reset(error)) {
+        text_add(&text, endpoint->stalled_since ? " stalled, and was then reset" : " was reset");
+    } else if (error != 0) {
+        text_add(&text, " failed: %s", strerror(error));
+    } else {
+        text_add(&text, " was closed, though that rank seems to be alive");
+    }
+    if (atomic_load(&peers->entries[endpoint->peer].presence) == PRESENCE_DEAD) {
+        text_add(&text, "; that rank has died or exited");
+    }
+    status_remember(text.string);
+    endpoint->status = RONDO_ERROR_PEER;
+    return FLOW_FAILED;
+}
+
+static enum flow check_flow(struct endpoint *endpoint, enum direction direction, enum flow flow) {
+    if (flow == FLOW_MOVED) {
+        endpoint->still_since[direction] = 0;
+    } else if (UNLIKELY(flow == FLOW_ENDED)) {
+        endpoint->has_ended[direction] = true;
+    }
+    if (LIKELY(flow != FLOW_ENDED &&
+               (flow != FLOW_WAITS || !peer_is_gone(peers_of(endpoint), endpoint->peer)))) {
+        return flow;
+    }
+    return judge(endpoint, direction) == OUTLOOK_LINK_FAILED ? fail_link(endpoint, direction)
+                                                             : FLOW_WAITS;
+}
+
+enum flow endpoint_push(struct endpoint *endpoint) {
+    return check_flow(endpoint, OUTGOING, endpoint->ops->push(endpoint));
+}
+
+enum flow endpoint_pull(struct endpoint *endpoint) {
+    return check_flow(endpoint, INCOMING, endpoint->ops->pull(endpoint));
+}
+
+bool endpoint_is_finished(struct endpoint *endpoint, enum direction direction) {
+    return judge(endpoint, direction) == OUTLOOK_PEER_ENDED;
+}

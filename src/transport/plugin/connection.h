@@ -1,0 +1,211 @@
+/*
+ * The inside of the plugin transport. A connection carries one link over a plugin. Each direction
+ * is a connector: a send or receive comm of the plugin's, with a ring of registered buffers. A
+ * message is one transfer from one buffer to another. Control messages on the link's TCP sockets
+ * set the connectors up, and acknowledge what arrives.
+ *
+ * Functions that take a connection or a connector need the connection's lock, and never wait.
+ */
+#ifndef RONDO_TRANSPORT_PLUGIN_CONNECTION_H
+#define RONDO_TRANSPORT_PLUGIN_CONNECTION_H
+
+#include "transport/endpoint.h"
+#include "transport/plugin/plugin.h"
+
+/* A sender says this often that a message has not been acknowledged. It also wakes the receiver. */
+#define PLUGIN_REMIND_EVERY (500 * MILLISECOND)
+
+#define LARGEST_PAYLOAD (16 * MIB)
+
+enum stage {
+    STAGE_UNUSED,
+    STAGE_CALLING,   /* the sender waits for its socket */
+    STAGE_ASKED,     /* the sender has asked for a handle */
+    STAGE_LISTENING, /* the receiver has given it */
+    STAGE_CONNECTING,
+    STAGE_OPEN,
+    STAGE_BROKEN
+};
+
+struct control_message {
+    uint32_t kind;
+    uint32_t number;
+    uint64_t token;
+    char handle[NET_HANDLE_BYTES];
+};
+
+struct connector {
+    enum stage stage;
+    struct link_socket *socket;
+    struct control_message message; /* being read from the socket */
+    size_t message_bytes;
+    int64_t socket_ended_at; /* 0 while it is open */
+
+    uint64_t token; /* every message shows it, since anyone may connect to a plugin */
+    void *listener;
+    struct connect_thread *connect_thread; /* while connect or accept is under way */
+    void *net_comm;
+    bool may_be_unfinished; /* and so must not be closed, until it has carried a message */
+    bool is_accepted;
+
+    char *ring;
+    size_t payload_bytes; /* of each buffer */
+    void *region;
+    bool is_registered;
+    void *requests[LINK_DEPTH];
+    uint32_t filled; /* these count messages; only a sender fills */
+    uint32_t posted;
+    uint32_t completed;
+    uint32_t acknowledged; /* the receiver's `completed`, as last told */
+    /* When a reminder last passed, or the sender was last acknowledged. */
+    int64_t reminded_at;
+    /* A receiver's: how long it has been reminded of one message that does not come. */
+    int64_t overdue_for;
+    uint32_t overdue_message;
+
+    /* With STAGE_BROKEN. */
+    char *trouble;
+    bool may_be_peers_fault;
+    int64_t broken_at;
+};
+
+struct connection {
+    pthread_mutex_t lock;
+    const struct plugin *plugin;
+    int device;
+    struct doorbell *progress_doorbell;
+    struct connector connectors[DIRECTIONS];
+    struct link *far_end; /* NULL until this rank uses the link */
+    uint32_t steps;       /* it grows whenever anything moves */
+    uint32_t steps_seen;
+    int64_t still_since;
+    bool was_pulled; /* by the caller, since the progress thread last looked */
+    struct connection *next;
+};
+
+/* One rank's connections. */
+struct plugin_transport {
+    struct endpoints endpoints;
+    const struct plugin *plugin;
+    int device;
+
+    pthread_mutex_t lock; /* for adding a connection */
+    struct hash_table by_link;
+    /* Stored after the connection is filled in. The list only grows, at its head. */
+    _Atomic(struct connection *) newest;
+
+    /* The rest is for progress_thread.c. */
+    atomic_int activity;
+    int64_t busy_at;
+    const struct link_socket *newest_socket; /* that has a connection */
+    bool is_closing;
+    TAILQ_ENTRY(plugin_transport) in_process;
+};
+
+static inline const struct peer_table *
+plugin_transport_peers(const struct plugin_transport *owner) {
+    return owner->endpoints.sockets.overlay->peers;
+}
+
+/* ---- connection.c: data ---- */
+
+static inline bool connector_is_connecting(const struct connector *connector) {
+    return connector->stage != STAGE_UNUSED && connector->stage < STAGE_OPEN;
+}
+
+static inline bool connector_is_in_trouble(const struct connector *connector) {
+    return connector->stage == STAGE_BROKEN || connector->socket_ended_at != 0 ||
+           atomic_load(&connector->socket->is_broken);
+}
+
+/* How long nothing has been seen to move. It keeps the clock off the path of messages. */
+static inline int64_t connection_stillness(struct connection *connection, int64_t now) {
+    if (connection->steps != connection->steps_seen || connection->still_since == 0) {
+        connection->steps_seen = connection->steps;
+        connection->still_since = now;
+    }
+    return now - connection->still_since;
+}
+
+/* Whether every buffer for receiving holds a message that the executor has yet to take. */
+static inline bool connection_is_full(const struct connection *connection) {
+    const struct link *end = connection->far_end;
+    const uint32_t taken = end ? atomic_load(&end->outgoing->taken) : 0;
+    return connection->connectors[INCOMING].completed - taken == LINK_DEPTH;
+}
+
+/* Sends what the far end holds, and takes from it what has been sent. */
+void connection_send(struct connection *connection);
+
+/* Keeps receives posted. It needs no far end. */
+void connection_receive(struct connection *connection);
+
+/* Gives the far end what has come. Returns whether there was any. */
+bool connection_deliver(struct connection *connection);
+
+/* Makes the ring of a connector that has its comm, and opens it. */
+void connector_open(struct connection *connection, struct connector *connector);
+
+/* False, and the connector is broken, unless `result` of the plugin's `call` is success. */
+bool connector_accepts(struct connector *connector, const char *call, int result,
+                       bool may_be_peers_fault);
+void connector_break(struct connector *connector, const char *trouble, bool may_be_peers_fault);
+
+void connection_close(struct connection *connection);
+
+/* ---- control.c: control messages ---- */
+
+/* For an outgoing connector that is unused. */
+void control_begin(struct connection *connection, size_t payload_bytes);
+
+/* Reads what the peer has said, and takes the steps that follow from it. */
+void control_advance(struct connection *connection);
+
+/* Tells the sender how many messages have come, if that is news. */
+void control_acknowledge(struct connection *connection);
+
+/* Tells the receiver of a message that it has not acknowledged, unless it was heard lately. */
+void control_remind(struct connection *connection);
+
+/* ---- connect_thread.c ---- */
+
+struct connect_order {
+    const struct plugin *plugin;
+    int device;
+    void *listener; /* to accept from, or NULL to connect to `handle` */
+    char handle[NET_HANDLE_BYTES];
+    struct doorbell *doorbell; /* rung when it is finished */
+};
+
+struct connect_result {
+    void *net_comm; /* NULL if it failed */
+    struct text trouble;
+    /* The first connect gave it, and the plugin may still be connecting behind our back. */
+    bool may_be_unfinished;
+};
+
+rondo_status connect_thread_start(const struct connect_order *order,
+                                  struct connect_thread **thread);
+
+/* False while it is under way. Otherwise it sets *thread to NULL. */
+bool connect_thread_collect(struct connect_thread **thread, struct connect_result *result);
+
+/* It does not wait. When the plugin lets it, the thread closes what it got, and the listener. */
+void connect_thread_abandon(struct connect_thread *thread);
+
+/* ---- progress_thread.c. These need no lock. ---- */
+
+/* Has the process's progress thread serve the transport, until it is removed. */
+rondo_status plugin_progress_add(struct plugin_transport *owner);
+
+/* If the rank leaves in good order, this first waits a while for its last messages to arrive. */
+void plugin_progress_remove(struct plugin_transport *owner);
+
+/* Call it when there may be work for the thread. It costs one load if the thread knows already. */
+void plugin_progress_wake(struct plugin_transport *owner);
+
+/* Makes the connection on first use. NULL if memory is short. */
+struct connection *plugin_progress_connection(struct plugin_transport *owner, int peer,
+                                              enum link_use use);
+
+#endif

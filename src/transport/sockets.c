@@ -1,0 +1,435 @@
+#include "transport/sockets.h"
+
+#include "socket/tcp.h"
+#include "util/log.h"
+
+#include <errno.h>
+#include <linux/membarrier.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Only the kernel's heartbeats pass on an idle socket, and they are this far apart. */
+#define TCP_CHECK_IDLE_EVERY SECOND
+#define SMALLEST_DRAIN (256 * KIB)
+
+static const struct peer_table *peers_of(const struct link_sockets *sockets) {
+    return sockets->overlay->peers;
+}
+
+static void wake_owner(struct link_sockets *sockets) {
+    doorbell_wake(&peers_own_entry(peers_of(sockets))->caller_doorbell);
+    if (sockets->on_control) {
+        sockets->on_control(sockets);
+    }
+}
+
+static void schedule_check(struct link_sockets *sockets, bool are_idle) {
+    atomic_store_explicit(&sockets->are_idle, are_idle, memory_order_relaxed);
+    timer_start_aligned(&sockets->timer, are_idle ? TCP_CHECK_IDLE_EVERY : TCP_CHECK_EVERY);
+}
+
+static void on_ready(struct watched *watched) {
+    struct link_socket *socket = CONTAINER_OF(watched, struct link_socket, watched);
+    loop_ignore(watched);
+    atomic_store(&socket->awaited_events, 0);
+    wake_owner(socket->sockets);
+}
+
+static struct link_socket *find(struct link_sockets *sockets, int peer, enum socket_use use,
+                                int channel) {
+    const uint64_t name = ((uint64_t)peer * SOCKET_USES + use) * MOST_CHANNELS + (uint64_t)channel;
+    struct link_socket *socket = hash_table_find(&sockets->by_name, name, NULL, NULL);
+    if (socket) {
+        return socket;
+    }
+    socket = malloc(sizeof *socket);
+    if (!socket || !hash_table_add(&sockets->by_name, name, socket)) {
+        free(socket);
+        return NULL;
+    }
+    *socket = (struct link_socket){.descriptor = -1,
+                                   .sockets = sockets,
+                                   .peer = peer,
+                                   .use = use,
+                                   .channel = channel,
+                                   .watched = {.socket = -1, .on_ready = on_ready}};
+    TAILQ_INSERT_HEAD(&sockets->all, socket, in_all);
+    return socket;
+}
+
+struct link_socket *link_sockets_find(struct link_sockets *sockets, int peer, enum link_use use,
+                                      enum direction direction, int channel) {
+    const bool goes_up = (peers_of(sockets)->rank < peer) == (direction == OUTGOING);
+    const enum socket_use for_transfers =
+        goes_up ? SOCKET_FOR_TRANSFERS_UP : SOCKET_FOR_TRANSFERS_DOWN;
+    loop_lock();
+    struct link_socket *socket = find(
+        sockets, peer, use == LINK_FOR_TRANSFERS ? for_transfers : SOCKET_FOR_COLLECTIVES, channel);
+    loop_unlock();
+    return socket;
+}
+
+struct link_socket *link_sockets_newest(struct link_sockets *sockets) {
+    loop_lock();
+    struct link_socket *newest = TAILQ_FIRST(&sockets->all);
+    loop_unlock();
+    return newest;
+}
+
+/* ---- Connecting ---- */
+
+static void break_socket(struct link_socket *socket, const char *trouble) {
+    dial_cancel(&socket->dial);
+    if (!atomic_load(&socket->is_broken)) {
+        socket->trouble = strdup(trouble);
+        atomic_store(&socket->is_broken, true);
+        wake_owner(socket->sockets);
+    }
+}
+
+static void attach(struct link_socket *socket, int descriptor) {
+    dial_cancel(&socket->dial);
+    if (loop_watch(&socket->watched, descriptor, EPOLLONESHOT) != RONDO_OK) {
+        break_socket(socket, rondo_last_error());
+        return;
+    }
+    loop_ignore(&socket->watched);
+    tcp_monitor_start(&socket->monitor, descriptor, socket->sockets->overlay->gossip.cut_after);
+    if (socket->sockets->has_hung_up) {
+        shutdown(descriptor, SHUT_WR);
+    }
+    atomic_store(&socket->descriptor, descriptor);
+    if (socket->sockets->timer.due_at == 0) {
+        schedule_check(socket->sockets, false);
+    }
+    wake_owner(socket->sockets);
+}
+
+/* If the calls crossed, the peer's is on its way. */
+static void on_answer(void *owner, int descriptor) {
+    struct link_socket *socket = owner;
+    socket->dial = NULL;
+    if (descriptor >= 0) {
+        attach(socket, descriptor);
+    }
+}
+
+static void on_failure(void *owner, const char *tried, int64_t failing_for) {
+    struct link_socket *socket = owner;
+    if (overlay_gives_up(socket->sockets->overlay, socket->dial, failing_for, false)) {
+        struct text trouble = {0};
+        overlay_describe_failed_call(socket->sockets->overlay, socket->peer, tried, &trouble);
+        break_socket(socket, trouble.string);
+    }
+}
+
+void link_socket_request(struct link_socket *socket) {
+    if (atomic_exchange(&socket->was_requested, true)) {
+        return;
+    }
+    struct dial_order order =
+        overlay_order_for(socket->sockets->overlay, socket->peer, SERVICE_LINKS);
+    order.first_address = socket->channel;
+    order.caller.use = socket->use;
+    order.caller.channel = (uint32_t)socket->channel;
+    order.owner = socket;
+    order.on_answer = on_answer;
+    order.on_failure = on_failure;
+    loop_lock();
+    if (socket->watched.socket < 0 && dial_start(&order, &socket->dial) != RONDO_OK) {
+        break_socket(socket, rondo_last_error());
+    }
+    loop_unlock();
+}
+
+/* When both ranks call at once, the lower rank's call stands. */
+static enum answer_kind consider(struct service *service, const struct caller *caller) {
+    struct link_sockets *sockets = CONTAINER_OF(service, struct link_sockets, service);
+    const struct peer_table *peers = peers_of(sockets);
+    if (caller->rank < 0 || caller->rank >= peers->rank_count || caller->use >= SOCKET_USES ||
+        caller->channel >= MOST_CHANNELS) {
+        return ANSWER_ABSENT;
+    }
+    const struct link_socket *socket =
+        find(sockets, caller->rank, caller->use, (int)caller->channel);
+    if (!socket) {
+        return ANSWER_ABSENT;
+    }
+    const bool ours_stands =
+        socket->watched.socket >= 0 || (socket->dial && peers->rank < caller->rank);
+    return ours_stands ? ANSWER_CROSSED : ANSWER_WELCOME;
+}
+
+static void admit(struct service *service, const struct caller *caller, int descriptor) {
+    struct link_sockets *sockets = CONTAINER_OF(service, struct link_sockets, service);
+    attach(find(sockets, caller->rank, caller->use, (int)caller->channel), descriptor);
+}
+
+/* ---- Reading and waiting ---- */
+
+/* The network thread clears the events before it rings. If they stand here, that is yet to come. */
+void link_socket_watch(struct link_socket *socket, enum direction direction) {
+    const unsigned wanted = direction == INCOMING ? EPOLLIN : EPOLLOUT;
+    const unsigned standing = atomic_fetch_or(&socket->awaited_events, wanted);
+    if (!(standing & wanted)) {
+        loop_set_events(&socket->watched, standing | wanted | EPOLLONESHOT);
+    }
+}
+
+void link_socket_await(struct link_socket *socket, enum direction direction) {
+    if (atomic_load(&peers_own_entry(peers_of(socket->sockets))->caller_doorbell.armed)) {
+        link_socket_watch(socket, direction);
+    }
+}
+
+static ssize_t read_descriptor(int descriptor, struct iovec parts[2]) {
+    return parts[0].iov_len == 0
+               ? recv(descriptor, parts[1].iov_base, parts[1].iov_len, 0)
+               : recvmsg(descriptor, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
+}
+
+static ssize_t read_drained(struct drain *drain, const struct iovec parts[2]) {
+    const size_t first = drain->start;
+    for (size_t i = 0; i < 2; i++) {
+        const size_t bytes = min_size(parts[i].iov_len, drain->end - drain->start);
+        if (bytes > 0) {
+            memcpy(parts[i].iov_base, drain->bytes + drain->start, bytes);
+            drain->start += bytes;
+        }
+    }
+    return (ssize_t)(drain->start - first);
+}
+
+ssize_t link_socket_read(struct link_socket *socket, struct iovec parts[2]) {
+    struct drain *drain = &socket->drain;
+    const int descriptor = atomic_load(&socket->descriptor);
+    atomic_store_explicit(&drain->is_being_read, true, memory_order_relaxed);
+    atomic_signal_fence(memory_order_seq_cst);
+    ssize_t received;
+    if (LIKELY(!atomic_load_explicit(&drain->is_on, memory_order_relaxed))) {
+        received = read_descriptor(descriptor, parts);
+    } else {
+        loop_lock();
+        received = drain->start < drain->end ? read_drained(drain, parts)
+                                             : read_descriptor(descriptor, parts);
+        const int error = errno;
+        loop_unlock();
+        errno = error;
+    }
+    atomic_store_explicit(&drain->is_being_read, false, memory_order_release);
+    return received;
+}
+
+/* ---- Health ---- */
+
+void link_socket_note_error(struct link_socket *socket, int error) {
+    int none = 0;
+    if (error != EPIPE) {
+        atomic_compare_exchange_strong(&socket->error, &none, error);
+    }
+}
+
+/* A reset discards what is unread, which a peer that has gone may have left for this rank. */
+static void cut(struct link_socket *socket, const char *trouble) {
+    break_socket(socket, trouble);
+    if (!peer_is_gone(peers_of(socket->sockets), socket->peer)) {
+        tcp_reset(socket->watched.socket);
+    }
+}
+
+void link_socket_cut(struct link_socket *socket, const char *trouble) {
+    loop_lock();
+    cut(socket, trouble);
+    loop_unlock();
+}
+
+static void check_socket(struct link_socket *socket) {
+    const int descriptor = socket->watched.socket;
+    const enum tcp_health health = tcp_monitor_check(&socket->monitor, descriptor);
+    if (health != HEALTH_GOOD) {
+        overlay_report_stall(socket->sockets->overlay, socket->peer);
+    }
+    if (health == HEALTH_CUT) {
+        struct text trouble = {0};
+        gossip_describe_cut(peers_of(socket->sockets), socket->peer, &socket->monitor, &trouble);
+        cut(socket, trouble.string);
+    }
+}
+
+/* The process registered for the membarrier when the library was loaded: see handles.c. */
+static bool has_socket_to_itself(struct drain *drain) {
+    if (!atomic_exchange(&drain->is_on, true)) {
+        drain->is_fenced = syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0;
+    }
+    return drain->is_fenced && !atomic_load(&drain->is_being_read);
+}
+
+static bool make_room(struct drain *drain) {
+    if (drain->capacity - drain->end >= SMALLEST_DRAIN) {
+        return true;
+    }
+    const size_t capacity = 2 * drain->end + SMALLEST_DRAIN;
+    char *grown = realloc(drain->bytes, capacity);
+    if (grown) {
+        drain->bytes = grown;
+        drain->capacity = capacity;
+    }
+    return grown != NULL;
+}
+
+static void drain_if_unread(struct link_socket *socket) {
+    struct drain *drain = &socket->drain;
+    const int descriptor = socket->watched.socket;
+    if (socket->sockets->on_control || !peer_is_gone(peers_of(socket->sockets), socket->peer) ||
+        drain->has_all || !(atomic_load(&drain->is_on) || tcp_state_of(descriptor).is_full) ||
+        !has_socket_to_itself(drain)) {
+        return;
+    }
+    while (!drain->has_all && make_room(drain)) {
+        const ssize_t received =
+            recv(descriptor, drain->bytes + drain->end, drain->capacity - drain->end, 0);
+        if (received > 0) {
+            drain->end += (size_t)received;
+        } else if (received < 0 && tcp_would_block()) {
+            break;
+        } else {
+            link_socket_note_error(socket, received < 0 ? errno : 0);
+            drain->has_all = true;
+        }
+    }
+    wake_owner(socket->sockets); /* since the socket will not */
+}
+
+/* The timer runs only while there is a socket to check. */
+static void check_health(struct timer *timer) {
+    struct link_sockets *sockets = CONTAINER_OF(timer, struct link_sockets, timer);
+    bool has_any = false;
+    bool are_idle = true;
+    struct link_socket *socket;
+    TAILQ_FOREACH(socket, &sockets->all, in_all) {
+        if (socket->watched.socket < 0 || atomic_load(&socket->is_broken)) {
+            continue;
+        }
+        const uint64_t acknowledged = socket->monitor.bytes_acknowledged;
+        check_socket(socket);
+        drain_if_unread(socket);
+        has_any = true;
+        are_idle &= socket->monitor.bytes_acknowledged == acknowledged &&
+                    socket->monitor.unanswered_for == 0 &&
+                    atomic_load(&socket->drain.is_on) == socket->drain.has_all;
+    }
+    if (has_any) {
+        schedule_check(sockets, are_idle);
+    }
+}
+
+void link_sockets_end_idleness(struct link_sockets *sockets) {
+    loop_lock();
+    schedule_check(sockets, false);
+    loop_unlock();
+}
+
+/* ---- Leaving ---- */
+
+void link_socket_hang_up(const struct link_socket *socket) {
+    const int descriptor = atomic_load(&socket->descriptor);
+    if (descriptor >= 0) {
+        shutdown(descriptor, SHUT_WR);
+    }
+}
+
+void link_sockets_hang_up(struct link_sockets *sockets) {
+    sockets->has_hung_up = true;
+    const struct link_socket *socket;
+    TAILQ_FOREACH(socket, &sockets->all, in_all) {
+        link_socket_hang_up(socket);
+    }
+}
+
+static bool is_delivering(const struct link_socket *socket) {
+    const int descriptor = atomic_load(&socket->descriptor);
+    if (descriptor < 0 || atomic_load(&socket->is_broken) ||
+        peer_is_gone(peers_of(socket->sockets), socket->peer)) {
+        return false;
+    }
+    const struct tcp_state state = tcp_state_of(descriptor);
+    return !state.is_closed && state.backlog == BACKLOG_MOVING && state.has_data_queued;
+}
+
+/* A socket that is added meanwhile has nothing to deliver. */
+void link_sockets_flush(struct link_sockets *sockets) {
+    for (const struct link_socket *socket = link_sockets_newest(sockets); socket;
+         socket = TAILQ_NEXT(socket, in_all)) {
+        bool has_waited = false;
+        for (; is_delivering(socket); has_waited = true) {
+            clock_sleep(MILLISECOND);
+        }
+        if (has_waited && atomic_load(&socket->is_broken) && socket->trouble) {
+            log_warn("the last sends may not have arrived, since %s", socket->trouble);
+        }
+    }
+}
+
+/* ---- All of a rank's sockets ---- */
+
+static void survey_socket(const struct link_socket *socket, struct link_states *states) {
+    const int descriptor = socket->watched.socket;
+    if (descriptor < 0) {
+        if (atomic_load(&socket->was_requested) || atomic_load(&socket->is_broken)) {
+            rank_set_add(&states->busy, socket->peer);
+        }
+        return;
+    }
+    const struct tcp_state state = tcp_state_of(descriptor);
+    if (state.backlog == BACKLOG_MOVING || state.has_ended || atomic_load(&socket->is_broken)) {
+        rank_set_add(&states->busy, socket->peer);
+    }
+    if (state.backlog == BACKLOG_HELD) {
+        states->held_up[socket->peer % WAIT_RECORD_PEERS] |= link_socket_bit(socket);
+    }
+    if (state.is_full) {
+        states->full[socket->peer % WAIT_RECORD_PEERS] |= link_socket_bit(socket);
+    }
+    states->acknowledged += state.bytes_acknowledged;
+}
+
+void link_sockets_survey(struct link_sockets *sockets, struct link_states *states) {
+    loop_lock();
+    const struct link_socket *socket;
+    TAILQ_FOREACH(socket, &sockets->all, in_all) {
+        survey_socket(socket, states);
+    }
+    loop_unlock();
+}
+
+void link_sockets_open(struct link_sockets *sockets, struct overlay *overlay,
+                       void (*on_control)(struct link_sockets *sockets)) {
+    loop_lock();
+    *sockets = (struct link_sockets){.overlay = overlay,
+                                     .on_control = on_control,
+                                     .service = overlay_service(overlay, SERVICE_LINKS),
+                                     .timer.on_due = check_health};
+    TAILQ_INIT(&sockets->all);
+    sockets->service.consider = consider;
+    sockets->service.admit = admit;
+    service_open(&sockets->service);
+    loop_unlock();
+}
+
+void link_sockets_close(struct link_sockets *sockets) {
+    loop_lock();
+    service_close(&sockets->service);
+    timer_stop(&sockets->timer);
+    for (struct link_socket *socket = TAILQ_FIRST(&sockets->all), *next; socket; socket = next) {
+        next = TAILQ_NEXT(socket, in_all);
+        dial_cancel(&socket->dial);
+        loop_close(&socket->watched);
+        free(socket->drain.bytes);
+        free(socket->trouble);
+        free(socket);
+    }
+    hash_table_free(&sockets->by_name);
+    loop_unlock();
+}

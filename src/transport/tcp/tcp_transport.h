@@ -1,0 +1,21 @@
+/*
+ * The transport over TCP. A message is a header and its payload. Messages go on one channel until a
+ * large one has passed, and then on the next: both ends can tell, so no message says where its
+ * successor is.
+ */
+#ifndef RONDO_TRANSPORT_TCP_TCP_TRANSPORT_H
+#define RONDO_TRANSPORT_TCP_TCP_TRANSPORT_H
+
+#include "transport/endpoint.h"
+
+struct tcp_header {
+    struct signature signature;
+    uint32_t bytes;
+    uint32_t reserved;
+};
+
+/* As transport_open_network. Its state is a struct endpoints. */
+rondo_status tcp_transport_open(struct transport *transport, struct overlay *overlay,
+                                const uint8_t *channel_counts);
+
+#endif

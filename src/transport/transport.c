@@ -1,0 +1,102 @@
+/* Chooses the transports, which nothing above this file tells apart. */
+#include "transport/transport.h"
+
+#include "transport/plugin/plugin.h"
+#include "transport/shm/shm.h"
+#include "transport/tcp/tcp_transport.h"
+
+#include <stdlib.h>
+
+/* The network thread's lock orders the opening and closing against transport_hang_up. */
+rondo_status transport_open_network(struct transport *network, struct overlay *overlay,
+                                    const uint8_t *channel_counts, const struct plugin *plugin,
+                                    int device) {
+    struct transport opened;
+    RETURN_IF_FAILED(plugin
+                         ? plugin_transport_open(&opened, overlay, channel_counts, plugin, device)
+                         : tcp_transport_open(&opened, overlay, channel_counts));
+    loop_lock();
+    *network = opened;
+    loop_unlock();
+    if (peer_is_gone(overlay->peers, overlay->peers->rank)) {
+        transport_hang_up(network);
+    }
+    return RONDO_OK;
+}
+
+void transport_survey(const struct transport *network, struct link_states *states) {
+    network->ops->survey(network->state, states);
+}
+
+void transport_hang_up(const struct transport *network) {
+    loop_lock();
+    if (network->ops) {
+        network->ops->hang_up(network->state);
+    }
+    loop_unlock();
+}
+
+void transport_close(struct transport *network) {
+    const struct transport_ops *ops = network->ops;
+    if (ops) {
+        loop_lock();
+        network->ops = NULL;
+        loop_unlock();
+        ops->close(network->state);
+    }
+}
+
+size_t links_region_bytes(int rank_count, bool may_span_hosts) {
+    return shm_region_bytes(rank_count, may_span_hosts);
+}
+
+rondo_status links_open(struct links *links, const struct peer_table *peers) {
+    links->peers = peers;
+    for (int use = 0; use < LINK_USES; use++) {
+        links->by_peer[use] = calloc((size_t)peers->rank_count, sizeof(struct link));
+        if (!links->by_peer[use]) {
+            return fail_no_memory("links");
+        }
+    }
+    return shm_transport_open(links);
+}
+
+rondo_status links_attach(struct links *links, const struct placement *placement, char *region,
+                          const struct transport *network) {
+    links->network = network;
+    return shm_transport_attach(links, placement, region);
+}
+
+void links_close(struct links *links) {
+    if (links->local.ops) {
+        links->local.ops->close(links->local.state);
+    }
+    for (int use = 0; use < LINK_USES; use++) {
+        free(links->by_peer[use]);
+    }
+    *links = (struct links){0};
+}
+
+static const struct transport *transport_to(const struct links *links, int peer) {
+    return peer_is_remote(links->peers, peer) ? links->network : &links->local;
+}
+
+rondo_status links_connect(struct links *links, int peer, enum link_use use) {
+    struct link *link = &links->by_peer[use][peer];
+    if (link->outgoing) {
+        return RONDO_OK;
+    }
+    const struct transport *transport = transport_to(links, peer);
+    return transport->ops->connect(transport->state, peer, use, links->slot_bytes, link);
+}
+
+bool links_share(const struct links *links, int peer, const struct shared_allocation *allocation) {
+    const struct transport *transport = transport_to(links, peer);
+    return transport->ops->share && transport->ops->share(transport->state, peer, allocation);
+}
+
+rondo_status links_map(const struct links *links, int peer, const struct zero_copy_key *key,
+                       const char **data) {
+    const struct transport *transport = transport_to(links, peer);
+    return transport->ops->map(transport->state, peer, key, data);
+}

@@ -1,0 +1,190 @@
+/*
+ * The one interface to the transports: shared memory, TCP, and network plugins.
+ *
+ * Every transport provides links (link.h), and executors send and receive on those with inline
+ * code. A link in shared memory needs nothing more. A link to another host has an endpoint, which
+ * holds the link's far end in this process: a push puts what the executor has sent on the network,
+ * and a pull passes on what has come from there. The thread that runs the operation makes both.
+ */
+#ifndef RONDO_TRANSPORT_TRANSPORT_H
+#define RONDO_TRANSPORT_TRANSPORT_H
+
+#include "mem/heap.h"
+#include "peers/peer_table.h"
+#include "plan/placement.h"
+#include "transport/link.h"
+#include "transport/multicast.h"
+
+#include <sys/queue.h>
+
+struct link_states;
+struct overlay;
+struct plugin;
+
+enum {
+    MOST_CHANNELS = 8 /* parallel sockets of one link */
+};
+
+/* Sends and receives have links of their own, so they never block a collective. */
+enum link_use {
+    LINK_FOR_COLLECTIVES,
+    LINK_FOR_TRANSFERS,
+    LINK_USES
+};
+
+enum direction {
+    OUTGOING,
+    INCOMING,
+    DIRECTIONS
+};
+
+/* What a push or a pull did. */
+enum flow {
+    FLOW_WAITS, /* nothing moved */
+    FLOW_MOVED, /* some bytes did, if not a whole message */
+    FLOW_ENDED, /* nothing moved, and nothing will: the connection has ended */
+    FLOW_FAILED /* with the endpoint's `status`, already reported */
+};
+
+/* ---- What a transport implements ---- */
+
+/* `state` is the transport's own. Only `close` may wait. */
+struct transport_ops {
+    const char *kind; /* as traces name it */
+    /* Makes `link` this rank's end of a link. Sockets are left to the first push or pull. */
+    rondo_status (*connect)(void *state, int peer, enum link_use use, size_t slot_bytes,
+                            struct link *link);
+    void (*close)(void *state);
+
+    /* For links with endpoints. A push takes a message only once it will outlive this process. */
+    enum flow (*push)(struct endpoint *endpoint);
+    enum flow (*pull)(struct endpoint *endpoint);
+    void (*survey)(void *state, struct link_states *states);
+    void (*hang_up)(void *state); /* under the network thread's lock */
+
+    /* For zero-copy, if peers can map this rank's memory: see links_share and links_map. */
+    bool (*share)(void *state, int peer, const struct shared_allocation *allocation);
+    rondo_status (*map)(void *state, int peer, const struct zero_copy_key *key, const char **data);
+};
+
+/* One rank's use of one transport. It starts as zeros. */
+struct transport {
+    const struct transport_ops *ops; /* NULL unless it is open */
+    void *state;
+    const char *name; /* for the log */
+};
+
+/* ---- The transport between hosts ---- */
+
+/*
+ * Opens that device of the plugin, or TCP if `plugin` is NULL. `channel_counts` has the number that
+ * each rank would like. It and the overlay must outlive the transport.
+ */
+rondo_status transport_open_network(struct transport *network, struct overlay *overlay,
+                                    const uint8_t *channel_counts, const struct plugin *plugin,
+                                    int device);
+
+/* Adds what is on its way, for the proof of a deadlock. For the thread that pushes and pulls. */
+void transport_survey(const struct transport *network, struct link_states *states);
+
+/* For a rank that is gone: tells the peers that nothing more will come. Safe at any time. */
+void transport_hang_up(const struct transport *network);
+
+/* Safe if it is not open. A rank that leaves in good order first waits for its last sends. */
+void transport_close(struct transport *network);
+
+/* ---- A rank's links ---- */
+
+/* Where a rank receives the descriptors of shared allocations. Ranks exchange it at start-up. */
+struct zero_copy_address {
+    uint64_t name[2];
+    uint64_t secret; /* anyone on the host can send to the socket, but only ranks know this */
+};
+
+/* It starts as zeros. */
+struct links {
+    const struct peer_table *peers;
+    struct link *by_peer[LINK_USES]; /* each is zeros until links_connect */
+    size_t slot_bytes;
+    struct multicast multicast;
+    struct zero_copy_address *addresses; /* of every rank; the caller fills in the others' */
+    struct transport local;
+    const struct transport *network;
+};
+
+/* How much of a host's segment the links between its ranks may need. */
+size_t links_region_bytes(int rank_count, bool may_span_hosts);
+
+/* Closing is safe whether or not opening succeeded. */
+rondo_status links_open(struct links *links, const struct peer_table *peers);
+void links_close(struct links *links);
+
+/* The second half of opening, once the ranks' hosts are known. `placement` is NULL on one host. */
+rondo_status links_attach(struct links *links, const struct placement *placement, char *region,
+                          const struct transport *network);
+
+/* Call it before a link's first use. It does nothing the second time. */
+rondo_status links_connect(struct links *links, int peer, enum link_use use);
+
+/* Lets a peer read an allocation in place. If that cannot be done now, the data must be copied. */
+bool links_share(const struct links *links, int peer, const struct shared_allocation *allocation);
+
+/* Finds the payload of a message with PROTOCOL_ZERO_COPY. */
+rondo_status links_map(const struct links *links, int peer, const struct zero_copy_key *key,
+                       const char **data);
+
+/* ---- Endpoints ---- */
+
+/* Where the next message is wanted, if it has this length and signature. */
+struct posted_receive {
+    char *address; /* NULL if there is no such place */
+    size_t bytes;
+    struct signature signature;
+};
+
+/* For the profiler: when one message passed through its slot. */
+struct message_times {
+    int64_t start;
+    int64_t had_slot_at;
+    int64_t filled_at;
+    int64_t end;
+    uint32_t step; /* its number on the link */
+    uint32_t bytes;
+};
+
+struct endpoint {
+    struct link far_end;
+    int peer;
+    enum link_use use;
+    rondo_status status;
+    /* A transport that receives there passes the message by address. Any delivery clears it. */
+    struct posted_receive posted_receive;
+    uint8_t channels_used[DIRECTIONS][LINK_DEPTH]; /* by message number */
+
+    /* Kept by whoever sends. */
+    uint64_t messages_sent;
+    uint64_t bytes_sent;
+    struct message_times times[DIRECTIONS][LINK_DEPTH];
+    bool is_unflushed; /* it holds messages to push, and is in a list of those that do */
+    TAILQ_ENTRY(endpoint) in_unflushed;
+
+    /* The rest is the transport's. */
+    const struct transport_ops *ops;
+    void *state;
+    struct link_sockets *sockets;
+    int channel_count;               /* the same at both ends */
+    int channels[DIRECTIONS];        /* whose turn it is */
+    int64_t still_since[DIRECTIONS]; /* first seen not to move while the peer was gone or hung up */
+    int64_t stalled_since;           /* if the link was stalled at that time */
+    bool has_ended[DIRECTIONS];
+    TAILQ_ENTRY(endpoint) in_all;
+};
+
+/* These never wait, and never give FLOW_ENDED: an end is the peer's, or fails the link. */
+enum flow endpoint_push(struct endpoint *endpoint);
+enum flow endpoint_pull(struct endpoint *endpoint);
+
+/* For a peer that is gone: whether nothing more will move. Its last data can follow the news. */
+bool endpoint_is_finished(struct endpoint *endpoint, enum direction direction);
+
+#endif
