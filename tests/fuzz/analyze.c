@@ -1,7 +1,6 @@
 /* The fuzz driver of `rondo analyze`, for libFuzzer and for unit/test_analyze_fuzz.c. */
 #include "fuzz/analyze.h"
 
-#include "rondo/analyze/analysis.h"
 #include "rondo/analyze/report/report.h"
 
 #include <sys/mman.h>

@@ -159,9 +159,9 @@ def test_the_page_s_timeline_stays_small(rondo, tmp_path):
     events = [span("kernel", "k", start, start + 1) for start in range(2, 240_000, 2)]
     rondo("analyze", write(tmp_path / "t", events), "--html", tmp_path / "page")
     data = re.search(r'id="timeline-data">(.*?)</script>', (tmp_path / "page").read_text(), re.S)
-    lane = json.loads(data[1])["ranks"][0][1]
-    assert len(lane) // 3 <= 100_000
-    assert (lane[0], lane[-3] + lane[-2]) == (0, 239_997_000)
+    track = json.loads(data[1])["ranks"][0][1]
+    assert len(track) // 3 <= 100_000
+    assert (track[0], track[-3] + track[-2]) == (0, 239_997_000)
 
 
 def feed_slowly(process, until):

@@ -14,10 +14,77 @@ bool analysis_run(struct analysis *analysis, const struct patterns *patterns, bo
 
 void analysis_free(struct analysis *analysis);
 
-/* The stages of analysis_run, once the files are read. */
-void number_ranks(struct analysis *analysis);
+/* ---- read.c: one file becomes its traces and ranks, or its errors ---- */
+
+void input_read(struct input *input, const struct patterns *patterns, bool keeps_spans);
+void input_free(struct input *input);
+
+/* ---- figures.c: a rank's work goes into steps, whose figures are added up ---- */
+
+/* The time of a launch that the trace lacks. */
+#define NO_LAUNCH INT64_MIN
+
+struct marker {
+    struct interval time;
+    const char *label;
+};
+
+NAMED_ARRAY(markers, struct marker);
+
+/* Comes first. With no markers there is one step, "0", which holds everything. */
+void rank_set_steps(struct rank *rank, struct markers *markers);
+
+/*
+ * Adds the span to the step that holds `launch`, if there is one. `traits` makes it a collective
+ * too, which is returned; it stays in place until the next call.
+ */
+struct collective *rank_add_span(struct rank *rank, struct span span, int64_t launch,
+                                 const struct traits *traits);
+
+void rank_add_figures(struct rank *rank);
+void rank_free(struct rank *rank);
+
+/* ---- matches.c, clocks.c and waits.c: the same collective is compared across ranks ---- */
+
+struct member {
+    struct rank *rank;
+    struct collective *collective;
+    const char *step; /* a label, or empty if order counts through all steps */
+    int64_t order;
+};
+
+/* Two or more members, in the order of their ranks. */
+struct match {
+    struct member *items;
+    size_t count;
+};
+
+struct matches {
+    ARRAY(struct member) members;
+    ARRAY(struct match) matches;
+};
+
+void matches_find(struct matches *matches, struct analysis *analysis);
+void matches_free(struct matches *matches);
+
+/* Sets each trace's offset. */
+void align_clocks(struct analysis *analysis, const struct matches *matches);
+
+/* Runs the three above, and finds who waited for whom. */
 void compare_ranks(struct analysis *analysis);
+
+/* ---- findings.c: bandwidth by size, and the figures in plain words ---- */
+
 void add_bandwidths(struct analysis *analysis);
 void add_findings(struct analysis *analysis);
+
+struct words {
+    char text[32];
+};
+
+/* As "1.5 MiB". An unknown size is "-". */
+struct words size_in_words(int64_t bytes);
+
+double percent(double part, double whole);
 
 #endif

@@ -1,6 +1,5 @@
 /* Puts all traces on one timeline, which starts at 0. */
 #include "rondo/analyze/formats/format.h"
-#include "rondo/analyze/matches.h"
 
 static struct interval on_timeline(const struct member *member) {
     const struct trace *trace = member->rank->trace;
@@ -35,30 +34,30 @@ static int64_t estimate_skew(const struct pair *pairs, size_t count) {
         const struct interval own = on_timeline(pairs[i].member);
         const struct interval reference = on_timeline(pairs[i].reference);
         is_impossible |= own.end < reference.start || reference.end < own.start;
-        LIST_ADD(&gaps, add_times(own.end, -reference.end));
+        ARRAY_ADD(&gaps, add_times(own.end, -reference.end));
     }
     const int64_t skew = times_median(&gaps);
     FOR_EACH(gap, &gaps) {
         *gap = llabs(add_times(*gap, -skew));
     }
     const int64_t scatter = times_median(&gaps);
-    LIST_FREE(&gaps);
+    ARRAY_FREE(&gaps);
     return is_impossible || (count >= 3 && llabs(skew) / 3 > scatter) ? skew : 0;
 }
 
 static void remove_skews(const struct matches *matches) {
-    LIST(struct pair) pairs = {0};
+    ARRAY(struct pair) pairs = {0};
     FOR_EACH(match, &matches->matches) {
         const struct member *first = match->items;
         const bool is_useful = first->rank->trace->format->clock != CLOCK_OF_JOB &&
                                is_synchronising(first->collective->traits.kind);
         FOR_EACH(member, match) {
             if (is_useful && member->rank->trace != first->rank->trace) {
-                LIST_ADD(&pairs, (struct pair){member, first});
+                ARRAY_ADD(&pairs, (struct pair){member, first});
             }
         }
     }
-    LIST_SORT(&pairs, by_rank);
+    ARRAY_SORT(&pairs, by_rank);
     for (size_t first = 0, end = 0; first < pairs.count; first = end) {
         struct trace *trace = pairs.items[first].member->rank->trace;
         while (end < pairs.count && pairs.items[end].member->rank->trace == trace) {
@@ -66,26 +65,26 @@ static void remove_skews(const struct matches *matches) {
         }
         trace->offset = add_times(trace->offset, -estimate_skew(&pairs.items[first], end - first));
     }
-    LIST_FREE(&pairs);
+    ARRAY_FREE(&pairs);
 }
 
 /* Moves the traces together, so that the earliest starts at 0. */
 static void start_at_zero(struct analysis *analysis, bool only_wall_clocks) {
     int64_t origin = INT64_MAX;
-    LIST(struct trace *) traces = {0};
+    ARRAY(struct trace *) traces = {0};
     FOR_EACH(input, &analysis->inputs) {
         FOR_EACH(trace, &input->traces) {
             if ((*trace)->first_time != INT64_MAX &&
                 (!only_wall_clocks || (*trace)->format->clock != CLOCK_OF_FILE)) {
                 origin = min_time(origin, add_times((*trace)->first_time, (*trace)->offset));
-                LIST_ADD(&traces, *trace);
+                ARRAY_ADD(&traces, *trace);
             }
         }
     }
     FOR_EACH(trace, &traces) {
         (*trace)->offset = add_times((*trace)->offset, -origin);
     }
-    LIST_FREE(&traces);
+    ARRAY_FREE(&traces);
 }
 
 void align_clocks(struct analysis *analysis, const struct matches *matches) {

@@ -1,5 +1,4 @@
 /* `rondo analyze`: communication, computation, their overlap and stragglers, from traces. */
-#include "rondo/analyze/analysis.h"
 #include "rondo/analyze/report/report.h"
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
@@ -35,7 +34,7 @@ static bool add_pattern(const struct flag *flag, const char *what, const char *t
         complain("%s '%s' is not a regular expression: %s", what, text, cause);
         return false;
     }
-    LIST_ADD(patterns, pattern);
+    ARRAY_ADD(patterns, pattern);
     return true;
 }
 
@@ -59,8 +58,8 @@ static bool parse_options(int argc, char **argv, struct options *options) {
     return true;
 }
 
-static void print_notes(const char *prefix, const struct notes *notes) {
-    FOR_EACH(text, notes) {
+static void print_messages(const char *prefix, const struct messages *messages) {
+    FOR_EACH(text, messages) {
         fputs(prefix, stderr);
         print_for_terminal(stderr, *text);
         fputc('\n', stderr);
@@ -77,7 +76,7 @@ static int analyze(const struct options *options, char **paths) {
         analysis_add_path(&analysis, *paths);
     }
     const bool is_done = analysis_run(&analysis, &options->patterns, options->html != NULL);
-    print_notes("rondo: warning: ", &analysis.warnings);
+    print_messages("rondo: warning: ", &analysis.warnings);
     if (is_done && options->html) {
         write_to_path(options->html, write_html, &analysis);
     }
@@ -88,7 +87,7 @@ static int analyze(const struct options *options, char **paths) {
         format_writers[options->format](stdout, &analysis);
         fflush(stdout);
     }
-    print_notes("rondo: ", &analysis.errors);
+    print_messages("rondo: ", &analysis.errors);
     const int status = analysis.errors.count == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
     analysis_free(&analysis);
     return status;
@@ -101,6 +100,6 @@ int analyze_command(int argc, char **argv) {
     FOR_EACH(pattern, &options.patterns) {
         regfree(pattern);
     }
-    LIST_FREE(&options.patterns);
+    ARRAY_FREE(&options.patterns);
     return status;
 }

@@ -1,4 +1,4 @@
-#include "rondo/analyze/figures.h"
+#include "rondo/analyze/analysis.h"
 
 #include <string.h>
 
@@ -11,20 +11,20 @@ static int by_time(const void *left, const void *right) {
 }
 
 void rank_set_steps(struct rank *rank, struct markers *markers) {
-    LIST_SORT(markers, by_time);
+    ARRAY_SORT(markers, by_time);
     int longest = 0;
     FOR_EACH(marker, markers) {
         if (marker->time.end > markers->items[longest].time.end) {
             longest = (int)rank->steps.count;
         }
-        LIST_ADD(&rank->steps, (struct step){.label = marker->label,
-                                             .marker = marker->time,
-                                             .extent = marker->time,
-                                             .longest_so_far = longest});
+        ARRAY_ADD(&rank->steps, (struct step){.label = marker->label,
+                                              .marker = marker->time,
+                                              .extent = marker->time,
+                                              .longest_so_far = longest});
     }
     if (markers->count == 0) {
         rank->is_clipped = false;
-        LIST_ADD(
+        ARRAY_ADD(
             &rank->steps,
             (struct step){.label = "0", .marker = {NO_LAUNCH, INT64_MAX}, .extent = NO_INTERVAL});
     }
@@ -58,11 +58,11 @@ struct collective *rank_add_span(struct rank *rank, struct span span, int64_t la
         rank->outside_steps++;
         return NULL;
     }
-    LIST_ADD(&rank->spans, span);
+    ARRAY_ADD(&rank->spans, span);
     if (!traits) {
         return NULL;
     }
-    LIST_ADD(&rank->collectives, (struct collective){span.time, *traits, span.step, UNKNOWN});
+    ARRAY_ADD(&rank->collectives, (struct collective){span.time, *traits, span.step, UNKNOWN});
     return &rank->collectives.items[rank->collectives.count - 1];
 }
 
@@ -74,7 +74,7 @@ struct work {
 static void add_work(struct work *work, const struct span *span) {
     struct intervals *list =
         span->role == ROLE_COMPUTATION ? &work->computation : &work->communication;
-    LIST_ADD(list, span->time);
+    ARRAY_ADD(list, span->time);
 }
 
 static void clip_work(const struct work *merged, struct interval window, struct work *clipped) {
@@ -83,8 +83,8 @@ static void clip_work(const struct work *merged, struct interval window, struct 
 }
 
 static void free_work(struct work *work) {
-    LIST_FREE(&work->communication);
-    LIST_FREE(&work->computation);
+    ARRAY_FREE(&work->communication);
+    ARRAY_FREE(&work->computation);
 }
 
 /* Leaves the work merged. */
@@ -99,7 +99,7 @@ static void measure(struct figures *figures, int64_t step_length, struct work *w
     figures->overlap = intervals_merge(&both);
     figures->others =
         step_length - figures->communication - (figures->computation - figures->overlap);
-    LIST_FREE(&both);
+    ARRAY_FREE(&both);
 }
 
 static void count_call(struct figures *figures, const struct span *span) {
@@ -128,7 +128,7 @@ static void measure_steps(struct rank *rank, const struct work *merged) {
 static void measure_all(struct rank *rank, const struct work *merged) {
     struct intervals extents = {0};
     FOR_EACH(step, &rank->steps) {
-        LIST_ADD(&extents, step->extent);
+        ARRAY_ADD(&extents, step->extent);
     }
     const int64_t length = intervals_merge(&extents);
     struct work work = {0};
@@ -137,7 +137,7 @@ static void measure_all(struct rank *rank, const struct work *merged) {
     }
     measure(&rank->all, length, &work);
     free_work(&work);
-    LIST_FREE(&extents);
+    ARRAY_FREE(&extents);
 }
 
 void rank_add_figures(struct rank *rank) {
@@ -159,9 +159,9 @@ void rank_add_figures(struct rank *rank) {
 }
 
 void rank_free(struct rank *rank) {
-    LIST_FREE(&rank->steps);
-    LIST_FREE(&rank->spans);
-    LIST_FREE(&rank->collectives);
-    LIST_FREE(&rank->phases);
-    LIST_FREE(&rank->waits);
+    ARRAY_FREE(&rank->steps);
+    ARRAY_FREE(&rank->spans);
+    ARRAY_FREE(&rank->collectives);
+    ARRAY_FREE(&rank->phases);
+    ARRAY_FREE(&rank->waits);
 }

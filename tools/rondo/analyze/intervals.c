@@ -6,7 +6,7 @@ static int by_start(const void *left, const void *right) {
 }
 
 int64_t intervals_merge(struct intervals *intervals) {
-    LIST_SORT(intervals, by_start);
+    ARRAY_SORT(intervals, by_start);
     size_t kept = 0;
     FOR_EACH(interval, intervals) {
         if (kept > 0 && interval->start <= intervals->items[kept - 1].end) {
@@ -35,8 +35,8 @@ void intervals_clip(const struct intervals *merged, struct interval window,
         }
     }
     for (size_t i = first; i < merged->count && merged->items[i].start < window.end; i++) {
-        LIST_ADD(common, (struct interval){max_time(merged->items[i].start, window.start),
-                                           min_time(merged->items[i].end, window.end)});
+        ARRAY_ADD(common, (struct interval){max_time(merged->items[i].start, window.start),
+                                            min_time(merged->items[i].end, window.end)});
     }
 }
 
@@ -46,7 +46,7 @@ static int by_value(const void *left, const void *right) {
 }
 
 int64_t times_median(struct times *times) {
-    LIST_SORT(times, by_value);
+    ARRAY_SORT(times, by_value);
     const struct interval middle = {times->items[(times->count - 1) / 2],
                                     times->items[times->count / 2]};
     return middle.start + length_of(middle) / 2;

@@ -2,7 +2,7 @@
 #ifndef RONDO_ANALYZE_INTERVALS_H
 #define RONDO_ANALYZE_INTERVALS_H
 
-#include "rondo/analyze/list.h"
+#include "rondo/analyze/containers.h"
 #include "util/clock.h"
 
 #include <stdbool.h>
@@ -20,17 +20,9 @@ struct interval {
 /* The start for a hull. */
 #define NO_INTERVAL ((struct interval){INT64_MAX, INT64_MIN})
 
-struct intervals {
-    struct interval *items;
-    size_t count;
-    size_t capacity;
-};
+NAMED_ARRAY(intervals, struct interval);
 
-struct times {
-    int64_t *items;
-    size_t count;
-    size_t capacity;
-};
+NAMED_ARRAY(times, int64_t);
 
 /* Saturates, since nothing bounds a sum of many. The result can be negated. */
 static inline int64_t add_times(int64_t a, int64_t b) {

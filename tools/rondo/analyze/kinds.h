@@ -14,11 +14,7 @@ enum {
 };
 
 /* The user's, for more names that mean communication. */
-struct patterns {
-    regex_t *items;
-    size_t count;
-    size_t capacity;
-};
+NAMED_ARRAY(patterns, regex_t);
 
 bool matches_pattern(const struct patterns *patterns, const char *name);
 

@@ -1,5 +1,3 @@
-#include "rondo/analyze/matches.h"
-
 #include "rondo/analyze/formats/format.h"
 
 #include <inttypes.h>
@@ -87,7 +85,7 @@ static void add_matches(struct matches *matches, struct match series) {
             has_distinct_ranks &= match.items[i].rank != match.items[i - 1].rank;
         }
         if (has_distinct_ranks) {
-            LIST_ADD(&matches->matches, match);
+            ARRAY_ADD(&matches->matches, match);
         }
     }
 }
@@ -95,7 +93,7 @@ static void add_matches(struct matches *matches, struct match series) {
 /* Where ranks recorded different spans of a job, counts can still agree step by step. */
 static int64_t match_series(struct matches *matches, struct match all, bool is_by_step) {
     int64_t unmatched = 0;
-    LIST_SORT(&all, by_series_rank_and_time);
+    ARRAY_SORT(&all, by_series_rank_and_time);
     while (all.count > 0) {
         const struct match series = take_run(&all, by_series);
         if (series.items->collective->traits.sequence != UNKNOWN || ranks_agree(series)) {
@@ -123,24 +121,25 @@ void matches_find(struct matches *matches, struct analysis *analysis) {
             has_own_kernels |= traits->is_unmatched;
             if (!traits->is_unmatched && traits->group_size != 1 &&
                 (traits->kind < COLLECTIVE_COUNT || traits->kind == KIND_OTHER)) {
-                LIST_ADD(&matches->members, (struct member){rank, collective, "", 0});
+                ARRAY_ADD(&matches->members, (struct member){rank, collective, "", 0});
             }
         }
     }
     const struct match all = {matches->members.items, matches->members.count};
     const int64_t unmatched = match_series(matches, all, false);
     if (unmatched > 0) {
-        note(&analysis->warnings,
-             "collectives not compared, as the ranks recorded different numbers of them: %" PRId64,
-             unmatched);
+        add_message(
+            &analysis->warnings,
+            "collectives not compared, as the ranks recorded different numbers of them: %" PRId64,
+            unmatched);
     }
     if (has_own_kernels) {
-        note(&analysis->warnings, "Rondo's kernels do not include the wait for other ranks: "
-                                  "record with RONDO_TRACE to find stragglers");
+        add_message(&analysis->warnings, "Rondo's kernels do not include the wait for other ranks: "
+                                         "record with RONDO_TRACE to find stragglers");
     }
 }
 
 void matches_free(struct matches *matches) {
-    LIST_FREE(&matches->members);
-    LIST_FREE(&matches->matches);
+    ARRAY_FREE(&matches->members);
+    ARRAY_FREE(&matches->matches);
 }

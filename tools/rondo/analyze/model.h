@@ -3,7 +3,6 @@
 #define RONDO_ANALYZE_MODEL_H
 
 #include "rondo/analyze/intervals.h"
-#include "rondo/analyze/names.h"
 
 #include <sys/stat.h>
 
@@ -74,7 +73,7 @@ struct trace {
     const char *path;
     const struct format *format;
     struct names names; /* owns every name and label of its ranks */
-    struct notes warnings;
+    struct messages warnings;
     int64_t first_time; /* of any event's ts */
     int64_t base_time;  /* added to ts, it gives the wall clock */
     int64_t span_shift; /* added to a span's time, it gives ts */
@@ -90,10 +89,10 @@ struct rank {
     struct trace *trace;
     int number;      /* or UNKNOWN, until all files are read */
     bool is_clipped; /* spans count in every step that they cross, and stretch none */
-    LIST(struct step) steps;
-    LIST(struct span) spans;
-    LIST(struct collective) collectives;
-    LIST(struct phase) phases;
+    ARRAY(struct step) steps;
+    ARRAY(struct span) spans;
+    ARRAY(struct collective) collectives;
+    ARRAY(struct phase) phases;
     int64_t outside_steps; /* spans that are in none */
     struct figures all;
 
@@ -104,23 +103,19 @@ struct rank {
     int64_t waiting;
     int64_t delay;
     int64_t caused_waiting; /* summed over the other ranks */
-    LIST(struct wait) waits;
+    ARRAY(struct wait) waits;
 };
 
-struct ranks {
-    struct rank *items;
-    size_t count;
-    size_t capacity;
-};
+NAMED_ARRAY(ranks, struct rank);
 
 struct input {
     char *path;
     struct stat file;
     bool is_named; /* by the user, not found in a folder */
-    LIST(struct trace *) traces;
+    ARRAY(struct trace *) traces;
     struct ranks ranks; /* until all files are read */
-    struct notes warnings;
-    struct notes errors;
+    struct messages warnings;
+    struct messages errors;
 };
 
 /* The collectives of one kind and size, on all ranks. */
@@ -136,13 +131,13 @@ struct bandwidth {
 };
 
 struct analysis {
-    LIST(struct input) inputs;
+    ARRAY(struct input) inputs;
     struct ranks ranks;
-    LIST(struct bandwidth) bandwidths;
-    LIST(const struct rank *) stragglers; /* the worst first */
-    struct notes findings;
-    struct notes warnings;
-    struct notes errors;
+    ARRAY(struct bandwidth) bandwidths;
+    ARRAY(const struct rank *) stragglers; /* the worst first */
+    struct messages findings;
+    struct messages warnings;
+    struct messages errors;
 };
 
 #endif

@@ -1,5 +1,3 @@
-#include "rondo/analyze/read.h"
-
 #include "rondo/analyze/formats/format.h"
 #include "util/util.h"
 
@@ -7,7 +5,7 @@
 
 enum {
     /* So many objects with no event among them are some other data. */
-    PATIENCE_OBJECTS = 1000
+    MOST_OBJECTS_BEFORE_EVENT = 1000
 };
 
 /* Paddle shares categories with Kineto, and must be asked first. */
@@ -19,10 +17,10 @@ struct reader {
     struct record record;
     void *states[COUNT_OF(formats)];
     int64_t taken[COUNT_OF(formats)];
-    int64_t strangers; /* spans that no format took */
-    const char *strange_cat;
+    int64_t unknown_spans; /* spans that no format took */
+    const char *unknown_cat;
     int64_t spans_taken[COUNT_OF(formats)];
-    int64_t shapeless; /* events that may be work, but are no whole spans */
+    int64_t unusable_events; /* events that may be work, but are no whole spans */
     int64_t objects;
     bool has_events;
 };
@@ -44,8 +42,8 @@ static void offer(struct reader *reader, struct event *event) {
             return;
         }
     }
-    if (event->ph == 'X' && reader->strangers++ == 0) {
-        reader->strange_cat = reading_keep(&reader->reading, event->cat);
+    if (event->ph == 'X' && reader->unknown_spans++ == 0) {
+        reader->unknown_cat = reading_keep(&reader->reading, event->cat);
     }
 }
 
@@ -55,7 +53,7 @@ static enum token read_event(struct scanner *scanner, void *context) {
     record_clear(record);
     const enum token token = record_read(record, SCOPE_EVENT, scanner);
     reader->has_events |= record_has(record, FIELD_PH);
-    if (!reader->has_events && ++reader->objects > PATIENCE_OBJECTS) {
+    if (!reader->has_events && ++reader->objects > MOST_OBJECTS_BEFORE_EVENT) {
         return document_reject(&reader->reading.document, scanner, "its objects are not events");
     }
     struct event event = event_of(record);
@@ -63,7 +61,7 @@ static enum token read_event(struct scanner *scanner, void *context) {
         offer(reader, &event);
     }
     if (token == TOKEN_CLOSE) {
-        reader->shapeless += event.ph ? event.ph == 'B' : *event.name != '\0';
+        reader->unusable_events += event.ph ? event.ph == 'B' : *event.name != '\0';
     }
     return token;
 }
@@ -90,25 +88,25 @@ static int choose_format(const struct reader *reader) {
 
 static void warn_of_losses(const struct reading *reading, size_t first_rank, uint64_t end_offset) {
     const struct document *document = &reading->document;
-    struct notes *warnings = &reading->trace->warnings;
+    struct messages *warnings = &reading->trace->warnings;
     if (document->is_cut) {
-        note(warnings, "it is cut off at offset %" PRIu64, end_offset);
+        add_message(warnings, "it is cut off at offset %" PRIu64, end_offset);
     }
     if (document->damaged_events > 0) {
-        note(warnings, "damaged events dropped: %" PRIu64 ", the first at offset %" PRIu64,
-             document->damaged_events, document->first_damage_offset);
+        add_message(warnings, "damaged events dropped: %" PRIu64 ", the first at offset %" PRIu64,
+                    document->damaged_events, document->first_damage_offset);
     }
     if (reading->bad_times > 0) {
-        note(warnings, "events dropped for lost, negative or impossible times: %" PRId64,
-             reading->bad_times);
+        add_message(warnings, "events dropped for lost, negative or impossible times: %" PRId64,
+                    reading->bad_times);
     }
     int64_t outside = 0;
     for (size_t i = first_rank; i < reading->ranks->count; i++) {
         outside += reading->ranks->items[i].outside_steps;
     }
     if (outside > 0) {
-        note(warnings, "kernels or operations left out, as no step launched them: %" PRId64,
-             outside);
+        add_message(warnings, "kernels or operations left out, as no step launched them: %" PRId64,
+                    outside);
     }
 }
 
@@ -127,25 +125,26 @@ static void finish_trace(struct reader *reader, struct scanner *scanner) {
     }
     const int64_t base_time = record_count(&reading->document.header, HEADER_BASE_TIME);
     trace->base_time = base_time > 0 && is_time_in_range(base_time) ? base_time : 0;
-    if (reader->strangers > 0) {
-        note(&trace->warnings, "spans of unknown categories, such as '%.80s', left out: %" PRId64,
-             reader->strange_cat, reader->strangers);
+    if (reader->unknown_spans > 0) {
+        add_message(&trace->warnings,
+                    "spans of unknown categories, such as '%.80s', left out: %" PRId64,
+                    reader->unknown_cat, reader->unknown_spans);
     }
     for (int i = 0; i < (int)COUNT_OF(formats); i++) {
-        reader->shapeless += i != chosen ? reader->spans_taken[i] : 0;
+        reader->unusable_events += i != chosen ? reader->spans_taken[i] : 0;
     }
-    if (reader->shapeless > 0) {
-        note(&trace->warnings,
-             "events left out, as they have no phase, are B and E pairs, or are of another "
-             "format: %" PRId64,
-             reader->shapeless);
+    if (reader->unusable_events > 0) {
+        add_message(&trace->warnings,
+                    "events left out, as they have no phase, are B and E pairs, or are of another "
+                    "format: %" PRId64,
+                    reader->unusable_events);
     }
     warn_of_losses(reading, first_rank, scanner_offset(scanner));
 }
 
 static void trace_free(struct trace *trace) {
     names_free(&trace->names);
-    notes_free(&trace->warnings);
+    messages_free(&trace->warnings);
     free(trace);
 }
 
@@ -166,7 +165,7 @@ static bool read_trace(struct input *input, const struct patterns *patterns,
         finish_trace(&reader, scanner);
     }
     if (scanner->error.length == 0) {
-        LIST_ADD(&input->traces, trace);
+        ARRAY_ADD(&input->traces, trace);
     } else {
         trace_free(trace);
     }
@@ -189,21 +188,21 @@ void input_read(struct input *input, const struct patterns *patterns, bool keeps
     } while ((token = scan_outermost(&scanner)) != TOKEN_END);
 
     if (is_foreign && input->traces.count > 0) {
-        note(&input->warnings, "the rest was left out: %s", scanner.error.string);
+        add_message(&input->warnings, "the rest was left out: %s", scanner.error.string);
     } else if (is_foreign && !input->is_named) {
-        note(&input->warnings, "skipped: %s", scanner.error.string);
+        add_message(&input->warnings, "skipped: %s", scanner.error.string);
     } else if (scanner.error.length > 0) {
-        note(&input->errors, "%s", scanner.error.string);
+        add_message(&input->errors, "%s", scanner.error.string);
     }
     if (source_is_gzip_cut(scanner.source)) {
-        note(input->traces.count > 0 || !input->is_named ? &input->warnings : &input->errors,
-             "the gzip data is cut off: the file is not whole");
+        add_message(input->traces.count > 0 || !input->is_named ? &input->warnings : &input->errors,
+                    "the gzip data is cut off: the file is not whole");
     }
     scanner_close(&scanner);
     FOR_EACH(rank, &input->ranks) {
         rank_add_figures(rank);
         if (!keeps_spans) {
-            LIST_FREE(&rank->spans);
+            ARRAY_FREE(&rank->spans);
         }
     }
 }
@@ -215,9 +214,9 @@ void input_free(struct input *input) {
     FOR_EACH(trace, &input->traces) {
         trace_free(*trace);
     }
-    LIST_FREE(&input->ranks);
-    LIST_FREE(&input->traces);
-    notes_free(&input->warnings);
-    notes_free(&input->errors);
+    ARRAY_FREE(&input->ranks);
+    ARRAY_FREE(&input->traces);
+    messages_free(&input->warnings);
+    messages_free(&input->errors);
     free(input->path);
 }

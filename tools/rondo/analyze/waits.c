@@ -1,7 +1,5 @@
 /* Who waited for whom, and which ranks are stragglers. */
-#include "rondo/analyze/analysis.h"
 #include "rondo/analyze/formats/format.h"
-#include "rondo/analyze/matches.h"
 
 /* A straggler's delay is over a tenth of its steps, and over three times the others' median. */
 enum {
@@ -9,17 +7,17 @@ enum {
     MEDIAN_MULTIPLE = 3
 };
 
-struct blame {
+struct wait_span {
     struct interval time;
     int culprit;
 };
 
 /* One rank's intervals, on its own clock. */
-struct ledger {
+struct rank_times {
     struct intervals whole;
     struct intervals transfers;
     struct intervals delays;
-    LIST(struct blame) blames;
+    ARRAY(struct wait_span) waits;
 };
 
 static bool has_arrivals(const struct member *member) {
@@ -34,7 +32,7 @@ static int64_t arrival_of(const struct member *member) {
 }
 
 static void enter_match(const struct match *match, const struct ranks *ranks,
-                        struct ledger *ledgers) {
+                        struct rank_times *all_times) {
     const struct member *last = match->items;
     FOR_EACH(member, match) {
         last = arrival_of(member) > arrival_of(last) ? member : last;
@@ -55,25 +53,25 @@ static void enter_match(const struct match *match, const struct ranks *ranks,
         gap = member == last ? gap : min_time(gap, lead);
         longest_wait = max_time(longest_wait, collective->wait);
 
-        struct ledger *ledger = &ledgers[member->rank - ranks->items];
+        struct rank_times *times = &all_times[member->rank - ranks->items];
         const int64_t all_here = time.start + collective->wait;
         member->rank->matched_calls++;
-        LIST_ADD(&ledger->whole, time);
-        LIST_ADD(&ledger->transfers, (struct interval){all_here, time.end});
+        ARRAY_ADD(&times->whole, time);
+        ARRAY_ADD(&times->transfers, (struct interval){all_here, time.end});
         if (collective->wait > 0) {
-            LIST_ADD(&ledger->blames, (struct blame){{time.start, all_here}, culprit});
+            ARRAY_ADD(&times->waits, (struct wait_span){{time.start, all_here}, culprit});
         }
     }
     gap = min_time(gap, longest_wait);
     if (gap > 0) {
         const int64_t arrival = last->collective->time.start;
         last->rank->last_arrivals++;
-        LIST_ADD(&ledgers[culprit].delays, (struct interval){arrival - gap, arrival});
+        ARRAY_ADD(&all_times[culprit].delays, (struct interval){arrival - gap, arrival});
     }
 }
 
 static int by_culprit(const void *left, const void *right) {
-    ORDER_BY(((const struct blame *)left)->culprit, ((const struct blame *)right)->culprit);
+    ORDER_BY(((const struct wait_span *)left)->culprit, ((const struct wait_span *)right)->culprit);
     return 0;
 }
 
@@ -85,31 +83,31 @@ static int64_t time_only_waiting(struct intervals *waits, const struct intervals
         intervals_clip(transfers, *wait, &both);
     }
     const int64_t transferring = intervals_merge(&both);
-    LIST_FREE(&both);
+    ARRAY_FREE(&both);
     return waiting - transferring;
 }
 
-static void settle(struct rank *rank, struct ledger *ledger, struct ranks *ranks) {
-    rank->transferring = intervals_merge(&ledger->transfers);
-    rank->waiting = intervals_merge(&ledger->whole) - rank->transferring;
-    rank->delay = intervals_merge(&ledger->delays);
-    LIST_SORT(&ledger->blames, by_culprit);
+static void add_up_waits(struct rank *rank, struct rank_times *times, struct ranks *ranks) {
+    rank->transferring = intervals_merge(&times->transfers);
+    rank->waiting = intervals_merge(&times->whole) - rank->transferring;
+    rank->delay = intervals_merge(&times->delays);
+    ARRAY_SORT(&times->waits, by_culprit);
     struct intervals waits = {0};
-    for (size_t i = 0; i < ledger->blames.count; waits.count = 0) {
-        struct wait wait = {.culprit = ledger->blames.items[i].culprit};
-        for (; i < ledger->blames.count && ledger->blames.items[i].culprit == wait.culprit; i++) {
-            LIST_ADD(&waits, ledger->blames.items[i].time);
+    for (size_t i = 0; i < times->waits.count; waits.count = 0) {
+        struct wait wait = {.culprit = times->waits.items[i].culprit};
+        for (; i < times->waits.count && times->waits.items[i].culprit == wait.culprit; i++) {
+            ARRAY_ADD(&waits, times->waits.items[i].time);
         }
-        wait.time = time_only_waiting(&waits, &ledger->transfers);
+        wait.time = time_only_waiting(&waits, &times->transfers);
         struct rank *culprit = &ranks->items[wait.culprit];
         culprit->caused_waiting = add_times(culprit->caused_waiting, wait.time);
-        LIST_ADD(&rank->waits, wait);
+        ARRAY_ADD(&rank->waits, wait);
     }
-    LIST_FREE(&waits);
-    LIST_FREE(&ledger->whole);
-    LIST_FREE(&ledger->transfers);
-    LIST_FREE(&ledger->delays);
-    LIST_FREE(&ledger->blames);
+    ARRAY_FREE(&waits);
+    ARRAY_FREE(&times->whole);
+    ARRAY_FREE(&times->transfers);
+    ARRAY_FREE(&times->delays);
+    ARRAY_FREE(&times->waits);
 }
 
 static bool is_straggler(const struct rank *rank, const struct ranks *ranks) {
@@ -119,11 +117,11 @@ static bool is_straggler(const struct rank *rank, const struct ranks *ranks) {
     struct times others = {0};
     FOR_EACH(other, ranks) {
         if (other != rank && other->matched_calls > 0) {
-            LIST_ADD(&others, other->delay);
+            ARRAY_ADD(&others, other->delay);
         }
     }
     const double median = (double)times_median(&others);
-    LIST_FREE(&others);
+    ARRAY_FREE(&others);
     return (double)rank->delay > MEDIAN_MULTIPLE * median;
 }
 
@@ -140,19 +138,19 @@ void compare_ranks(struct analysis *analysis) {
     struct matches matches = {0};
     matches_find(&matches, analysis);
     align_clocks(analysis, &matches);
-    struct ledger *ledgers = allocated(calloc(ranks->count, sizeof *ledgers));
+    struct rank_times *all_times = allocated(calloc(ranks->count, sizeof *all_times));
     FOR_EACH(match, &matches.matches) {
-        enter_match(match, ranks, ledgers);
+        enter_match(match, ranks, all_times);
     }
     matches_free(&matches);
     FOR_EACH(rank, ranks) {
-        settle(rank, &ledgers[rank - ranks->items], ranks);
+        add_up_waits(rank, &all_times[rank - ranks->items], ranks);
     }
-    free(ledgers);
+    free(all_times);
     FOR_EACH(rank, ranks) {
         if (is_straggler(rank, ranks)) {
-            LIST_ADD(&analysis->stragglers, rank);
+            ARRAY_ADD(&analysis->stragglers, rank);
         }
     }
-    LIST_SORT(&analysis->stragglers, worst_first);
+    ARRAY_SORT(&analysis->stragglers, worst_first);
 }

@@ -1,6 +1,5 @@
 #include "rondo/analyze/formats/format.h"
 
-#include "rondo/analyze/input/decimal.h"
 #include "util/hash_table.h"
 
 struct rank *reading_add_rank(struct reading *reading, int64_t number, struct markers *markers,
@@ -8,7 +7,7 @@ struct rank *reading_add_rank(struct reading *reading, int64_t number, struct ma
     struct rank rank = {
         .trace = reading->trace, .number = as_rank(number), .is_clipped = is_clipped};
     rank_set_steps(&rank, markers);
-    LIST_ADD(reading->ranks, rank);
+    ARRAY_ADD(reading->ranks, rank);
     return &reading->ranks->items[reading->ranks->count - 1];
 }
 
@@ -45,4 +44,29 @@ bool event_read_times(struct event *event) {
     }
     event->time.end = event->time.start + duration;
     return true;
+}
+
+bool is_network_transfer(const char *name) {
+    return starts_with(name, "Send-") || starts_with(name, "Recv-");
+}
+
+static int by_name(const void *left, const void *right) {
+    return strcmp(((const struct phase_span *)left)->name,
+                  ((const struct phase_span *)right)->name);
+}
+
+void rank_add_phases(struct rank *rank, struct phase_spans *spans) {
+    ARRAY_SORT(spans, by_name);
+    struct intervals times = {0};
+    for (size_t i = 0; i < spans->count; times.count = 0) {
+        struct phase phase = {.name = spans->items[i].name};
+        for (; i < spans->count && strcmp(spans->items[i].name, phase.name) == 0; i++) {
+            phase.count++;
+            phase.total = add_times(phase.total, length_of(spans->items[i].time));
+            ARRAY_ADD(&times, spans->items[i].time);
+        }
+        phase.busy = intervals_merge(&times);
+        ARRAY_ADD(&rank->phases, phase);
+    }
+    ARRAY_FREE(&times);
 }

@@ -5,9 +5,8 @@
 #ifndef RONDO_ANALYZE_FORMATS_FORMAT_H
 #define RONDO_ANALYZE_FORMATS_FORMAT_H
 
-#include "rondo/analyze/figures.h"
+#include "rondo/analyze/analysis.h"
 #include "rondo/analyze/input/document.h"
-#include "rondo/analyze/kinds.h"
 
 struct event {
     const struct record *record;
@@ -77,5 +76,19 @@ static inline bool is_cat(const struct event *event, const char *cat) {
 static inline int as_rank(int64_t number) {
     return number >= 0 && number < 1 << 24 ? (int)number : UNKNOWN;
 }
+
+/* ---- The time that a proxy spent in each phase ---- */
+
+struct phase_span {
+    struct interval time;
+    const char *name;
+};
+
+NAMED_ARRAY(phase_spans, struct phase_span);
+
+/* Whether the name is like Send-1-0: such a span holds phases, and is none. */
+bool is_network_transfer(const char *name);
+
+void rank_add_phases(struct rank *rank, struct phase_spans *spans);
 
 #endif

@@ -7,20 +7,20 @@ void kernels_add(struct kernels *kernels, struct reading *reading, const struct 
         return;
     }
     if (traits) {
-        LIST_ADD(&kernels->traits, *traits);
+        ARRAY_ADD(&kernels->traits, *traits);
     }
     const struct kernel kernel = {.time = event->time,
                                   .correlation = record_count(event->record, correlation),
                                   .name = names_add(&reading->trace->names, event->name),
                                   .traits = traits ? (uint32_t)kernels->traits.count : 0};
-    LIST_ADD(&kernels->kernels, kernel);
+    ARRAY_ADD(&kernels->kernels, kernel);
 }
 
 void launches_add(struct launches *launches, const struct event *event, enum field correlation) {
     const struct launch launch = {record_count(event->record, correlation), event->time.start,
                                   event_thread(event)};
     if (launch.correlation != UNKNOWN) {
-        LIST_ADD(launches, launch);
+        ARRAY_ADD(launches, launch);
     }
 }
 
@@ -31,7 +31,7 @@ static int by_correlation(const void *left, const void *right) {
 }
 
 void launches_sort(struct launches *launches) {
-    LIST_SORT(launches, by_correlation);
+    ARRAY_SORT(launches, by_correlation);
     /* A driver call may repeat the id of the runtime call around it. */
     size_t kept = 0;
     FOR_EACH(launch, launches) {
@@ -46,10 +46,7 @@ void launches_sort(struct launches *launches) {
 }
 
 const struct launch *launches_find(const struct launches *launches, int64_t correlation) {
-    const struct launch key = {.correlation = correlation};
-    return launches->count == 0
-               ? NULL
-               : bsearch(&key, launches->items, launches->count, sizeof key, by_correlation);
+    return ARRAY_SEARCH(launches, &(struct launch){.correlation = correlation}, by_correlation);
 }
 
 static int outermost_first(const void *left, const void *right) {
@@ -63,7 +60,7 @@ static int outermost_first(const void *left, const void *right) {
 }
 
 static void keep_outermost_calls(struct kernels *kernels) {
-    LIST_SORT(&kernels->calls, outermost_first);
+    ARRAY_SORT(&kernels->calls, outermost_first);
     size_t kept = 0;
     FOR_EACH(call, &kernels->calls) {
         struct call *last = kept > 0 ? &kernels->calls.items[kept - 1] : NULL;
@@ -81,13 +78,6 @@ static int launch_against_call(const void *left, const void *right) {
     const struct call *call = right;
     ORDER_BY(launch->thread, call->thread);
     return launch->time < call->time.start ? -1 : launch->time >= call->time.end;
-}
-
-static const struct call *find_call(const struct kernels *kernels, const struct launch *launch) {
-    return !launch || kernels->calls.count == 0
-               ? NULL
-               : bsearch(launch, kernels->calls.items, kernels->calls.count, sizeof(struct call),
-                         launch_against_call);
 }
 
 /* Names are long and few, so each is judged once. */
@@ -132,7 +122,8 @@ void kernels_place(struct kernels *kernels, struct reading *reading, struct rank
             *meaning = judge(reading, span.name);
         }
         const struct launch *launch = launches_find(&kernels->launches, kernel->correlation);
-        const struct call *call = find_call(kernels, launch);
+        const struct call *call =
+            launch ? ARRAY_SEARCH(&kernels->calls, launch, launch_against_call) : NULL;
         if (meaning->is_communication || (call && kernels->calls_claim_kernels)) {
             span.role = ROLE_DEVICE_COMMUNICATION;
         }
@@ -144,8 +135,8 @@ void kernels_place(struct kernels *kernels, struct reading *reading, struct rank
 }
 
 void kernels_free(struct kernels *kernels) {
-    LIST_FREE(&kernels->kernels);
-    LIST_FREE(&kernels->traits);
-    LIST_FREE(&kernels->calls);
-    LIST_FREE(&kernels->launches);
+    ARRAY_FREE(&kernels->kernels);
+    ARRAY_FREE(&kernels->traits);
+    ARRAY_FREE(&kernels->calls);
+    ARRAY_FREE(&kernels->launches);
 }

@@ -25,16 +25,12 @@ struct call {
     struct traits traits;
 };
 
-struct launches {
-    struct launch *items;
-    size_t count;
-    size_t capacity;
-};
+NAMED_ARRAY(launches, struct launch);
 
 struct kernels {
-    LIST(struct kernel) kernels;
-    LIST(struct traits) traits;
-    LIST(struct call) calls;
+    ARRAY(struct kernel) kernels;
+    ARRAY(struct traits) traits;
+    ARRAY(struct call) calls;
     struct launches launches;
     bool calls_claim_kernels; /* whatever a call launches is communication */
 };

@@ -1,6 +1,5 @@
 /* PyTorch's profiler, in the spellings of 2021 and of today. */
 #include "rondo/analyze/formats/kernels.h"
-#include "rondo/analyze/input/decimal.h"
 #include "util/hash_table.h"
 #include "util/util.h"
 
@@ -10,8 +9,8 @@ struct kineto {
     struct markers markers;
     struct kernels kernels;
     /* These two count only if there turn out to be no kernels. */
-    LIST(struct span) operators;
-    LIST(struct call) host_collectives;
+    ARRAY(struct span) operators;
+    ARRAY(struct call) host_collectives;
     int64_t gloo_spans;
     int64_t nccl_spans;
     int64_t gpu; /* of the latest kernel */
@@ -66,8 +65,8 @@ static void take_host_span(struct kineto *kineto, struct reading *reading,
     static const char step_prefix[] = "ProfilerStep#";
     const char *name = event->name;
     if (starts_with(name, step_prefix)) {
-        LIST_ADD(&kineto->markers,
-                 (struct marker){event->time, reading_keep(reading, name + strlen(step_prefix))});
+        ARRAY_ADD(&kineto->markers,
+                  (struct marker){event->time, reading_keep(reading, name + strlen(step_prefix))});
         return;
     }
     const bool is_gloo = starts_with(name, "gloo:");
@@ -77,17 +76,17 @@ static void take_host_span(struct kineto *kineto, struct reading *reading,
     kineto->nccl_spans += is_nccl;
     if (is_nccl || is_rondo || starts_with(name, "symm_mem::") ||
         record_has(event->record, KINETO_COLLECTIVE)) {
-        LIST_ADD(&kineto->kernels.calls, call_of(reading, event));
+        ARRAY_ADD(&kineto->kernels.calls, call_of(reading, event));
     }
     if (kineto->kernels.kernels.count > 0) {
         return;
     }
     if (is_gloo || is_rondo || matches_pattern(reading->patterns, name)) {
-        LIST_ADD(&kineto->host_collectives, call_of(reading, event));
+        ARRAY_ADD(&kineto->host_collectives, call_of(reading, event));
     } else if (!starts_with(name, "enumerate(DataLoader)#") &&
                !starts_with(name, "enumerate(DataPipe)#")) {
-        LIST_ADD(&kineto->operators,
-                 (struct span){.time = event->time, .name = reading_keep(reading, name)});
+        ARRAY_ADD(&kineto->operators,
+                  (struct span){.time = event->time, .name = reading_keep(reading, name)});
     }
 }
 
@@ -151,22 +150,24 @@ static void finish(void *state, struct reading *reading) {
     struct rank *rank = reading_add_rank(reading, record_count(distributed, HEADER_RANK),
                                          &kineto->markers, !has_kernels);
     if (has_kernels) {
-        LIST_FREE(&kineto->operators);
+        ARRAY_FREE(&kineto->operators);
         kernels_place(&kineto->kernels, reading, rank);
     } else {
         place_host_spans(kineto, rank);
     }
     if (kineto->has_several_gpus) {
-        note(&reading->trace->warnings,
-             "it holds kernels of several GPUs, which count as one, so overlap is overstated");
+        add_message(
+            &reading->trace->warnings,
+            "it holds kernels of several GPUs, which count as one, so overlap is overstated");
     }
     if (has_kernels && kineto->gloo_spans > 0) {
-        note(&reading->trace->warnings,
-             "only kernels count in a GPU trace; Gloo operations left out: %" PRId64,
-             kineto->gloo_spans);
+        add_message(&reading->trace->warnings,
+                    "only kernels count in a GPU trace; Gloo operations left out: %" PRId64,
+                    kineto->gloo_spans);
     } else if (!has_kernels && kineto->nccl_spans > 0) {
-        note(&reading->trace->warnings,
-             "it has NCCL calls but no kernels: record with ProfilerActivity.CUDA to see them");
+        add_message(
+            &reading->trace->warnings,
+            "it has NCCL calls but no kernels: record with ProfilerActivity.CUDA to see them");
     }
     const bool has_one_group = record_count(distributed, HEADER_GROUP_COUNT) <= 1;
     FOR_EACH(collective, &rank->collectives) {
@@ -178,9 +179,9 @@ static void finish(void *state, struct reading *reading) {
 
 static void release(void *state) {
     struct kineto *kineto = state;
-    LIST_FREE(&kineto->markers);
-    LIST_FREE(&kineto->operators);
-    LIST_FREE(&kineto->host_collectives);
+    ARRAY_FREE(&kineto->markers);
+    ARRAY_FREE(&kineto->operators);
+    ARRAY_FREE(&kineto->host_collectives);
     kernels_free(&kineto->kernels);
 }
 

@@ -1,12 +1,11 @@
 /* PaddlePaddle's profiler. Its precise times are strings among the arguments. */
 #include "rondo/analyze/formats/kernels.h"
-#include "rondo/analyze/input/decimal.h"
 #include "util/util.h"
 
 struct paddle {
     struct markers markers;
     struct kernels kernels;
-    LIST(char) name;
+    ARRAY(char) name;
     bool has_start;
     int64_t earliest_start;
 };
@@ -27,7 +26,7 @@ static bool parse_time(const char *text, int64_t *time) {
 static const char *strip_duration(struct paddle *paddle, const char *name) {
     const char *bracket = strrchr(name, '[');
     const size_t length = bracket ? (size_t)(bracket - name) : strlen(name);
-    LIST_RESERVE(&paddle->name, length + 1);
+    ARRAY_RESERVE(&paddle->name, length + 1);
     memcpy(paddle->name.items, name, length);
     paddle->name.items[length] = 0;
     return paddle->name.items;
@@ -64,16 +63,16 @@ static bool take(void *state, struct reading *reading, const struct event *writt
     tie_clocks(paddle, reading->trace, event.time.start, written->time.start);
     if (is_cat(&event, "ProfileStep")) {
         const char *mark = strrchr(event.name, '#');
-        LIST_ADD(&paddle->markers,
-                 (struct marker){event.time, reading_keep(reading, mark ? mark + 1 : event.name)});
+        ARRAY_ADD(&paddle->markers,
+                  (struct marker){event.time, reading_keep(reading, mark ? mark + 1 : event.name)});
     } else if (is_cat(&event, "Kernel")) {
         kernels_add(&paddle->kernels, reading, &event, PADDLE_CORRELATION, NULL);
     } else if (is_cat(&event, "CudaRuntime")) {
         launches_add(&paddle->kernels.launches, &event, PADDLE_CORRELATION);
     } else if (is_communication(reading, &event)) {
-        LIST_ADD(&paddle->kernels.calls,
-                 (struct call){event.time, event_thread(&event), reading_keep(reading, event.name),
-                               traits_of_name(event.name)});
+        ARRAY_ADD(&paddle->kernels.calls,
+                  (struct call){event.time, event_thread(&event), reading_keep(reading, event.name),
+                                traits_of_name(event.name)});
     }
     return true;
 }
@@ -92,8 +91,8 @@ static void finish(void *state, struct reading *reading) {
 
 static void release(void *state) {
     struct paddle *paddle = state;
-    LIST_FREE(&paddle->markers);
-    LIST_FREE(&paddle->name);
+    ARRAY_FREE(&paddle->markers);
+    ARRAY_FREE(&paddle->name);
     kernels_free(&paddle->kernels);
 }
 

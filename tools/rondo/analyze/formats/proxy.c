@@ -1,6 +1,5 @@
 /* NCCL's proxy profile, and the example profiler plugin that replaced it in NCCL 2.23. */
 #include "rondo/analyze/formats/format.h"
-#include "rondo/analyze/formats/phases.h"
 #include "util/hash_table.h"
 #include "util/util.h"
 
@@ -18,8 +17,8 @@ struct edge {
 };
 
 struct proxy {
-    LIST(struct edge) edges;
-    LIST(struct traits) traits;
+    ARRAY(struct edge) edges;
+    ARRAY(struct traits) traits;
     int64_t rank_plus_one;
     int64_t last_id;
 };
@@ -51,14 +50,14 @@ static bool take(void *state, struct reading *reading, const struct event *event
                         .time = event->time.start,
                         .is_end = event->ph == 'e'};
     if (is_call && !edge.is_end) {
-        LIST_ADD(&proxy->traits, traits_of(event));
+        ARRAY_ADD(&proxy->traits, traits_of(event));
         edge.traits = (uint32_t)proxy->traits.count;
     }
     if (is_call && record_has(event->record, PLUGIN_RANK)) {
         proxy->rank_plus_one = as_rank(record_count(event->record, PLUGIN_RANK)) + 1;
     }
     proxy->last_id = max_time(proxy->last_id, record_count(event->record, FIELD_ID));
-    LIST_ADD(&proxy->edges, edge);
+    ARRAY_ADD(&proxy->edges, edge);
     return true;
 }
 
@@ -79,7 +78,7 @@ static void finish(void *state, struct reading *reading) {
     struct phase_spans phases = {0};
     size_t ends = 0;
     size_t pairs = 0;
-    LIST_SORT(&proxy->edges, by_span);
+    ARRAY_SORT(&proxy->edges, by_span);
     FOR_EACH(begin, &proxy->edges) {
         if (begin->is_end) {
             ends++;
@@ -100,25 +99,26 @@ static void finish(void *state, struct reading *reading) {
         } else if (is_network_transfer(span.name)) {
             rank_add_span(rank, span, begin->time, NULL);
         } else {
-            LIST_ADD(&phases, (struct phase_span){span.time, span.name});
+            ARRAY_ADD(&phases, (struct phase_span){span.time, span.name});
         }
     }
     rank_add_phases(rank, &phases);
-    LIST_FREE(&phases);
+    ARRAY_FREE(&phases);
     const size_t halves = max_size(ends, proxy->edges.count - ends) - pairs;
     if (halves > 0) {
-        note(&reading->trace->warnings, "spans dropped for lack of an end or a start: %zu", halves);
+        add_message(&reading->trace->warnings, "spans dropped for lack of an end or a start: %zu",
+                    halves);
     }
     if (proxy->last_id == RECORD_LIMIT - 1) {
-        note(&reading->trace->warnings, "it is at NCCL's limit of %d records: later ones were lost",
-             RECORD_LIMIT);
+        add_message(&reading->trace->warnings,
+                    "it is at NCCL's limit of %d records: later ones were lost", RECORD_LIMIT);
     }
 }
 
 static void release(void *state) {
     struct proxy *proxy = state;
-    LIST_FREE(&proxy->edges);
-    LIST_FREE(&proxy->traits);
+    ARRAY_FREE(&proxy->edges);
+    ARRAY_FREE(&proxy->traits);
 }
 
 const struct format proxy_format = {.name = "nccl-proxy",

@@ -1,6 +1,5 @@
 /* Rondo's own traces. */
 #include "rondo/analyze/formats/format.h"
-#include "rondo/analyze/formats/phases.h"
 #include "util/hash_table.h"
 
 #include <inttypes.h>
@@ -28,10 +27,10 @@ struct thread_span {
 
 struct rondo {
     struct markers markers;
-    LIST(struct operation) operations;
-    LIST(struct range) host_ranges;
-    LIST(struct range) device_ranges;
-    LIST(struct thread_span) blocked; /* in host operations, or waiting for them */
+    ARRAY(struct operation) operations;
+    ARRAY(struct range) host_ranges;
+    ARRAY(struct range) device_ranges;
+    ARRAY(struct thread_span) blocked; /* in host operations, or waiting for them */
     struct phase_spans phases;
     int64_t pid;
     bool has_pid;
@@ -71,9 +70,9 @@ static void take_operation(struct rondo *rondo, struct reading *reading, const s
     operation.traits.group = hash_bytes(operation.comm, key, strlen(key));
     operation.serves_keys = !is_key && record_has(record, OWN_KEY);
     rondo->has_keys |= is_key;
-    LIST_ADD(&rondo->operations, operation);
+    ARRAY_ADD(&rondo->operations, operation);
     if (role == ROLE_HOST_COMMUNICATION && !is_key) {
-        LIST_ADD(&rondo->blocked, (struct thread_span){range.thread, event->time});
+        ARRAY_ADD(&rondo->blocked, (struct thread_span){range.thread, event->time});
     }
 }
 
@@ -89,18 +88,18 @@ static bool take(void *state, struct reading *reading, const struct event *event
         take_operation(rondo, reading, event, ROLE_DEVICE_COMMUNICATION);
     } else if (is_cat(event, "step") && record_has(event->record, OWN_STEP)) {
         const char *label = reading_keep(reading, record_text(event->record, OWN_STEP));
-        LIST_ADD(&rondo->markers, (struct marker){event->time, label});
+        ARRAY_ADD(&rondo->markers, (struct marker){event->time, label});
     } else if (is_cat(event, "wait")) {
-        LIST_ADD(&rondo->blocked, (struct thread_span){event_thread(event), event->time});
+        ARRAY_ADD(&rondo->blocked, (struct thread_span){event_thread(event), event->time});
     } else if (is_cat(event, "compute")) {
-        LIST_ADD(&rondo->host_ranges, range_of(reading, event));
+        ARRAY_ADD(&rondo->host_ranges, range_of(reading, event));
     } else if (is_cat(event, "gpu_compute")) {
-        LIST_ADD(&rondo->device_ranges, range_of(reading, event));
+        ARRAY_ADD(&rondo->device_ranges, range_of(reading, event));
     } else if (!is_cat(event, "NET") && !is_cat(event, "proxy")) {
         return is_cat(event, "enqueue") || is_cat(event, "load");
     } else if (!is_network_transfer(event->name)) {
-        LIST_ADD(&rondo->phases,
-                 (struct phase_span){event->time, reading_keep(reading, event->name)});
+        ARRAY_ADD(&rondo->phases,
+                  (struct phase_span){event->time, reading_keep(reading, event->name)});
     }
     const int64_t pid = record_count(event->record, FIELD_PID);
     rondo->has_several_pids |= rondo->has_pid && pid != rondo->pid;
@@ -126,8 +125,8 @@ static int ranges_by_thread_and_time(const void *left, const void *right) {
 
 /* A thread that is blocked in an operation computes nothing, whatever range it is in. */
 static void place_host_ranges(struct rondo *rondo, struct rank *rank) {
-    LIST_SORT(&rondo->blocked, by_thread_and_time);
-    LIST_SORT(&rondo->host_ranges, ranges_by_thread_and_time);
+    ARRAY_SORT(&rondo->blocked, by_thread_and_time);
+    ARRAY_SORT(&rondo->host_ranges, ranges_by_thread_and_time);
     const struct thread_span *blocked = rondo->blocked.items;
     size_t first = 0;
     FOR_EACH(range, &rondo->host_ranges) {
@@ -158,17 +157,14 @@ static int by_comm(const void *left, const void *right) {
 }
 
 static int size_of_comm(const struct document *document, uint64_t comm) {
-    const struct comm_size key = {.comm = comm};
-    const struct comm_size *found = document->comm_sizes.count == 0
-                                        ? NULL
-                                        : bsearch(&key, document->comm_sizes.items,
-                                                  document->comm_sizes.count, sizeof key, by_comm);
+    const struct comm_size *found =
+        ARRAY_SEARCH(&document->comm_sizes, &(struct comm_size){.comm = comm}, by_comm);
     return found ? as_rank(found->size) : UNKNOWN;
 }
 
 static void place_operations(struct rondo *rondo, struct reading *reading, struct rank *rank) {
     int64_t unfinished = 0;
-    LIST_SORT(&reading->document.comm_sizes, by_comm);
+    ARRAY_SORT(&reading->document.comm_sizes, by_comm);
     FOR_EACH(operation, &rondo->operations) {
         /* On the host, a key's span covers the operation that serves it. */
         const bool is_covered = rondo->has_keys && operation->serves_keys;
@@ -185,9 +181,9 @@ static void place_operations(struct rondo *rondo, struct reading *reading, struc
         }
     }
     if (unfinished > 0) {
-        note(&reading->trace->warnings,
-             "operations that never finished, counted to the end of the trace: %" PRId64,
-             unfinished);
+        add_message(&reading->trace->warnings,
+                    "operations that never finished, counted to the end of the trace: %" PRId64,
+                    unfinished);
     }
 }
 
@@ -198,7 +194,8 @@ static void finish(void *state, struct reading *reading) {
         record_has(header, HEADER_RANK) ? record_count(header, HEADER_RANK) : rondo->pid;
     struct rank *rank = reading_add_rank(reading, number, &rondo->markers, false);
     if (rondo->has_several_pids) {
-        note(&reading->trace->warnings, "it holds events of several ranks, which count as one");
+        add_message(&reading->trace->warnings,
+                    "it holds events of several ranks, which count as one");
     }
     place_operations(rondo, reading, rank);
     /* With ranges on the GPU, those on the host only launch. */
@@ -210,22 +207,23 @@ static void finish(void *state, struct reading *reading) {
     }
     rank_add_phases(rank, &rondo->phases);
     if (record_count(header, HEADER_DROPPED) > 0) {
-        note(&reading->trace->warnings, "older events that the recorder dropped: %" PRId64,
-             record_count(header, HEADER_DROPPED));
+        add_message(&reading->trace->warnings, "older events that the recorder dropped: %" PRId64,
+                    record_count(header, HEADER_DROPPED));
     }
     if (record_count(header, HEADER_VERSION) > 1) {
-        note(&reading->trace->warnings, "a newer Rondo wrote it, so some of it may be misread");
+        add_message(&reading->trace->warnings,
+                    "a newer Rondo wrote it, so some of it may be misread");
     }
 }
 
 static void release(void *state) {
     struct rondo *rondo = state;
-    LIST_FREE(&rondo->markers);
-    LIST_FREE(&rondo->operations);
-    LIST_FREE(&rondo->host_ranges);
-    LIST_FREE(&rondo->device_ranges);
-    LIST_FREE(&rondo->blocked);
-    LIST_FREE(&rondo->phases);
+    ARRAY_FREE(&rondo->markers);
+    ARRAY_FREE(&rondo->operations);
+    ARRAY_FREE(&rondo->host_ranges);
+    ARRAY_FREE(&rondo->device_ranges);
+    ARRAY_FREE(&rondo->blocked);
+    ARRAY_FREE(&rondo->phases);
 }
 
 const struct format rondo_format = {.name = "rondo",

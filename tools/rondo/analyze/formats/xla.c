@@ -1,6 +1,5 @@
 /* JAX and TensorFlow. A file is a host, and only the names of its threads say what a span is. */
 #include "rondo/analyze/formats/kernels.h"
-#include "rondo/analyze/input/decimal.h"
 #include "util/hash_table.h"
 
 #include <stdio.h>
@@ -27,8 +26,8 @@ struct piece {
 
 struct xla {
     struct names track_keys;
-    LIST(struct track) tracks;
-    LIST(struct piece) pieces;
+    ARRAY(struct track) tracks;
+    ARRAY(struct piece) pieces;
     struct markers host_markers;
     struct launches launches;
     int64_t event_count;
@@ -40,7 +39,7 @@ static uint32_t find_track(struct xla *xla, const char *pid, const char *tid) {
     snprintf(key, sizeof key, "%.48s%s%.48s", pid, tid ? "/" : "", tid ? tid : "");
     const uint32_t track = names_add(&xla->track_keys, key);
     if (track == xla->tracks.count) {
-        LIST_ADD(&xla->tracks, (struct track){.process = track});
+        ARRAY_ADD(&xla->tracks, (struct track){.process = track});
         const uint32_t process = tid ? find_track(xla, pid, NULL) : track;
         xla->tracks.items[track].process = process;
     }
@@ -78,7 +77,7 @@ static bool take(void *state, struct reading *reading, const struct event *event
         .thread = find_track(xla, record_text(record, FIELD_PID), record_text(record, FIELD_TID)),
         .device = as_rank(record_count(record, XLA_ORDINAL)),
         .is_step = record_has(record, XLA_STEP)};
-    LIST_ADD(&xla->pieces, piece);
+    ARRAY_ADD(&xla->pieces, piece);
     return true;
 }
 
@@ -121,9 +120,9 @@ static void sift(struct xla *xla, const char *work_threads) {
             piece->is_step = is_on(xla, piece, "Steps");
             is_kept = work_threads && (piece->is_step || is_on(xla, piece, work_threads));
         } else if (piece->is_step) {
-            LIST_ADD(&xla->host_markers, (struct marker){piece->time, piece->name});
+            ARRAY_ADD(&xla->host_markers, (struct marker){piece->time, piece->name});
         } else if (piece->correlation != UNKNOWN) {
-            LIST_ADD(&xla->launches, (struct launch){piece->correlation, piece->time.start, 0});
+            ARRAY_ADD(&xla->launches, (struct launch){piece->correlation, piece->time.start, 0});
         } else {
             is_kept = !work_threads && piece->operation && piece->device != UNKNOWN;
         }
@@ -184,7 +183,7 @@ static const struct piece *add_device(struct xla *xla, struct reading *reading,
     const int device = piece->device;
     struct markers own = {0};
     for (; piece < end && piece->device == device && piece->is_step; piece++) {
-        LIST_ADD(&own, (struct marker){piece->time, piece->name});
+        ARRAY_ADD(&own, (struct marker){piece->time, piece->name});
     }
     if (piece < end && piece->device == device) {
         struct markers *markers = xla->host_markers.count > 0 ? &xla->host_markers : &own;
@@ -193,7 +192,7 @@ static const struct piece *add_device(struct xla *xla, struct reading *reading,
             place(xla, reading, rank, piece, hardware);
         }
     }
-    LIST_FREE(&own);
+    ARRAY_FREE(&own);
     return piece;
 }
 
@@ -203,10 +202,10 @@ static void finish(void *state, struct reading *reading) {
         [HARDWARE_GPU] = "Stream #", [HARDWARE_TPU] = "XLA Ops", [HARDWARE_CPU] = NULL};
     struct xla *xla = state;
     if (xla->event_count >= EXPORT_LIMIT && xla->pieces.count <= EXPORT_LIMIT) {
-        note(&reading->trace->warnings,
-             "it is at XLA's limit of %d events, so some are probably missing: raise "
-             "TF_PROFILER_TRACE_VIEWER_MAX_EVENTS",
-             EXPORT_LIMIT);
+        add_message(&reading->trace->warnings,
+                    "it is at XLA's limit of %d events, so some are probably missing: raise "
+                    "TF_PROFILER_TRACE_VIEWER_MAX_EVENTS",
+                    EXPORT_LIMIT);
     }
     enum hardware hardware = HARDWARE_GPU;
     while (hardware != HARDWARE_CPU && !has_device_work(xla, work_threads[hardware])) {
@@ -214,7 +213,7 @@ static void finish(void *state, struct reading *reading) {
     }
     sift(xla, work_threads[hardware]);
     launches_sort(&xla->launches);
-    LIST_SORT(&xla->pieces, markers_first_by_device);
+    ARRAY_SORT(&xla->pieces, markers_first_by_device);
     for (size_t i = 0; i < xla->pieces.count;) {
         i = (size_t)(add_device(xla, reading, &xla->pieces.items[i], hardware) - xla->pieces.items);
     }
@@ -223,10 +222,10 @@ static void finish(void *state, struct reading *reading) {
 static void release(void *state) {
     struct xla *xla = state;
     names_free(&xla->track_keys);
-    LIST_FREE(&xla->tracks);
-    LIST_FREE(&xla->pieces);
-    LIST_FREE(&xla->host_markers);
-    LIST_FREE(&xla->launches);
+    ARRAY_FREE(&xla->tracks);
+    ARRAY_FREE(&xla->pieces);
+    ARRAY_FREE(&xla->host_markers);
+    ARRAY_FREE(&xla->launches);
 }
 
 const struct format xla_format = {.name = "xla",

@@ -1,7 +1,5 @@
-#include "rondo/analyze/input/decimal.h"
-
-#include <stdbool.h>
-#include <stdlib.h>
+/* Reads numbers exactly: a double would keep only 0.25 us of a time since 1970. */
+#include "rondo/analyze/input/record.h"
 
 static bool is_digit(char character) {
     return character >= '0' && character <= '9';

@@ -41,8 +41,9 @@ static enum token read_comms(struct document *document, struct scanner *scanner)
         if (token != TOKEN_CLOSE) {
             break;
         }
-        LIST_ADD(&document->comm_sizes, (struct comm_size){hash_text(record_text(&comm, HEADER_ID)),
-                                                           record_count(&comm, HEADER_SIZE)});
+        ARRAY_ADD(&document->comm_sizes,
+                  (struct comm_size){hash_text(record_text(&comm, HEADER_ID)),
+                                     record_count(&comm, HEADER_SIZE)});
     }
     record_free(&comm);
     return token;
@@ -96,5 +97,5 @@ void document_free(struct document *document) {
     record_free(&document->header);
     record_free(&document->distributed);
     record_free(&document->own);
-    LIST_FREE(&document->comm_sizes);
+    ARRAY_FREE(&document->comm_sizes);
 }

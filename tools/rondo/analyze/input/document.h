@@ -19,7 +19,7 @@ struct document {
     struct record header;      /* the outermost object's own fields */
     struct record distributed; /* PyTorch's distributedInfo */
     struct record own;         /* Rondo's rondoTrace */
-    LIST(struct comm_size) comm_sizes;
+    ARRAY(struct comm_size) comm_sizes;
 
     bool has_event_array;
     bool is_foreign; /* the scanner's error says that this is no trace */

@@ -1,7 +1,5 @@
 #include "rondo/analyze/input/record.h"
 
-#include "rondo/analyze/input/decimal.h"
-
 enum {
     SLOT_COUNT = 1024,
     LONGEST_ARRAY_TEXT = 256
@@ -65,11 +63,11 @@ void record_clear(struct record *record) {
 }
 
 void record_free(struct record *record) {
-    LIST_FREE(&record->texts);
+    ARRAY_FREE(&record->texts);
 }
 
 static inline void append(struct record *record, const char *text, size_t length, char terminator) {
-    LIST_RESERVE(&record->texts, length + 1);
+    ARRAY_RESERVE(&record->texts, length + 1);
     memcpy(record->texts.items + record->texts.count, text, length);
     record->texts.count += length;
     record->texts.items[record->texts.count++] = terminator;

@@ -2,8 +2,8 @@
 #ifndef RONDO_ANALYZE_INPUT_RECORD_H
 #define RONDO_ANALYZE_INPUT_RECORD_H
 
+#include "rondo/analyze/containers.h"
 #include "rondo/analyze/input/scanner.h"
-#include "rondo/analyze/list.h"
 
 #include <string.h>
 
@@ -81,7 +81,7 @@ enum field {
 /* All zeros is an empty record. */
 struct record {
     uint32_t offsets[FIELD_COUNT]; /* into `texts`; 0 if the field is absent */
-    LIST(char) texts;
+    ARRAY(char) texts;
 };
 
 void record_clear(struct record *record);
@@ -114,5 +114,11 @@ static inline bool record_is(const struct record *record, enum field field, cons
 
 /* A number from 0 up, quoted or not, or else -1. */
 int64_t record_count(const struct record *record, enum field field);
+
+/*
+ * Gives the number at `text` times 10 to the `scale`, rounded to nearest. Returns where the number
+ * ends, or NULL if there is none or it does not fit.
+ */
+const char *decimal_parse(const char *text, int scale, int64_t *value);
 
 #endif

@@ -1,7 +1,7 @@
 #include "rondo/analyze/input/scanner.h"
 
+#include "rondo/analyze/containers.h"
 #include "rondo/analyze/input/quotes.h"
-#include "rondo/analyze/list.h"
 #include "util/util.h"
 
 #include <ctype.h>

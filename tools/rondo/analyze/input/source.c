@@ -1,7 +1,6 @@
 #include "rondo/analyze/input/source.h"
 
-#include "rondo/analyze/list.h"
-#include "rondo/analyze/progress.h"
+#include "rondo/analyze/containers.h"
 #include "util/text.h"
 #include "util/util.h"
 
@@ -68,7 +67,7 @@ static size_t read_file(struct source *source, char *buffer, size_t capacity) {
         return 0;
     }
     const z_off_t offset = gzoffset(source->gzip); /* a pipe has none */
-    progress_add((uint64_t)(offset < 0 ? got : offset - source->offset));
+    progress_bar_add((uint64_t)(offset < 0 ? got : offset - source->offset));
     source->offset = offset;
     return (size_t)got;
 }
@@ -89,7 +88,7 @@ static size_t read_file(struct source *source, char *buffer, size_t capacity) {
         text_add(&source->error, "%s", strerror(errno));
         return 0;
     }
-    progress_add((uint64_t)got);
+    progress_bar_add((uint64_t)got);
     return (size_t)got;
 }
 

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 struct source;
 
@@ -22,5 +23,16 @@ bool source_is_gzip_cut(const struct source *source);
 
 /* Or NULL, in a build that cannot read gzip. */
 const char *source_zlib_version(void);
+
+/* ---- A line on stderr that follows long reads, if stderr is a terminal ---- */
+
+/* One runs at a time. */
+void progress_bar_start(const char *activity, uint64_t total_bytes);
+
+/* From any thread. */
+void progress_bar_add(uint64_t bytes);
+
+/* Erases the line. */
+void progress_bar_stop(void);
 
 #endif

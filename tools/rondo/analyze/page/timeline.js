@@ -1,6 +1,6 @@
-// The zoomable timeline. A lane is a flat list of start, length and name, sorted by start and end.
+// The zoomable timeline. A track is a flat list of start, length and name, sorted by start and end.
 
-const LANES = [
+const TRACKS = [
   { label: "step", variable: "--others", top: 0, height: 14 },
   { label: "computation", variable: "--computation", top: 16, height: 16 },
   { label: "communication", variable: "--communication", top: 34, height: 16 },
@@ -15,14 +15,14 @@ class Timeline {
     this.names = data.names;
     this.readout = html("span", { id: "view", class: "note" });
     this.canvas = html("canvas", { tabindex: 0, role: "img", "aria-label": "Timeline" });
-    const lanes = data.ranks.flat().filter((lane) => lane.length > 0);
-    this.first = lanes.length ? smallest(lanes.map((lane) => lane[0])) : 0;
-    const last = largest(lanes.map((lane) => lane.at(-3) + lane.at(-2)));
+    const tracks = data.ranks.flat().filter((track) => track.length > 0);
+    this.first = tracks.length ? smallest(tracks.map((track) => track[0])) : 0;
+    const last = largest(tracks.map((track) => track.at(-3) + track.at(-2)));
     this.whole = Math.max(last - this.first, NARROWEST_VIEW);
     this.from = this.first;
     this.length = this.whole;
 
-    const entries = LANES.map(({ label, variable }) => ({ label, colour: `var(${variable})` }));
+    const entries = TRACKS.map(({ label, variable }) => ({ label, colour: `var(${variable})` }));
     const controls = legend(entries);
     const button = (id, label, action) => {
       const node = html("button", { id }, label);
@@ -37,7 +37,7 @@ class Timeline {
     );
     const help = note("Scroll to zoom, and drag to move; or use the arrow keys.");
     section.append(controls, this.canvas, help);
-    const ranks = data.ranks.map((own, index) => ({ rank: report.ranks[index].rank, lanes: own }));
+    const ranks = data.ranks.map((own, index) => ({ rank: report.ranks[index].rank, tracks: own }));
     paginate(controls, ranks, 16, "ranks", ({ rank }) => rank, (page) => {
       this.ranks = page;
       this.view(this.from, this.length);
@@ -106,12 +106,12 @@ class Timeline {
     withTip(canvas, (event) => this.describe(event));
   }
 
-  // The position in the lane of the first bar that ends after `time`.
-  static firstAfter(lane, time) {
-    let [low, high] = [0, lane.length / 3];
+  // The position in the track of the first bar that ends after `time`.
+  static firstAfter(track, time) {
+    let [low, high] = [0, track.length / 3];
     while (low < high) {
       const middle = (low + high) >> 1;
-      if (lane[3 * middle] + lane[3 * middle + 1] < time) {
+      if (track[3 * middle] + track[3 * middle + 1] < time) {
         low = middle + 1;
       } else {
         high = middle;
@@ -129,25 +129,25 @@ class Timeline {
     const row = this.ranks[Math.floor(y / RANK_HEIGHT)];
     const time = this.from + this.fractionAt(event) * this.length;
     const pixel = this.length / this.width;
-    const lines = LANES.flatMap(({ label, top, height }, index) => {
-      const lane = row?.lanes[index] ?? [];
-      const at = Timeline.firstAfter(lane, time - pixel);
+    const lines = TRACKS.flatMap(({ label, top, height }, index) => {
+      const track = row?.tracks[index] ?? [];
+      const at = Timeline.firstAfter(track, time - pixel);
       const depth = (y % RANK_HEIGHT) - top;
-      const isHit = depth >= 0 && depth < height && lane[at] <= time + pixel;
-      return isHit ? [`${label}, ${timeText(lane[at + 1])}: ${this.nameOf(lane[at + 2])}`] : [];
+      const isHit = depth >= 0 && depth < height && track[at] <= time + pixel;
+      return isHit ? [`${label}, ${timeText(track[at + 1])}: ${this.nameOf(track[at + 2])}`] : [];
     });
     return lines.join("\n");
   }
 
-  drawLane(context, lane, { variable, top, height }, y, colourOf) {
+  drawTrack(context, track, { variable, top, height }, y, colourOf) {
     const right = LEFT + this.width;
     const colour = colourOf(variable);
     const ink = variable === "--others" ? colourOf("--ink") : "#10151d";
     let painted = LEFT;
     const until = this.from + this.length;
-    for (let at = Timeline.firstAfter(lane, this.from); lane[at] < until; at += 3) {
-      const start = Math.max(this.x(lane[at]), painted);
-      const end = Math.min(this.x(lane[at] + lane[at + 1]), right);
+    for (let at = Timeline.firstAfter(track, this.from); track[at] < until; at += 3) {
+      const start = Math.max(this.x(track[at]), painted);
+      const end = Math.min(this.x(track[at] + track[at + 1]), right);
       if (end < painted) {
         continue;
       }
@@ -156,7 +156,7 @@ class Timeline {
       context.fillStyle = colour;
       context.fillRect(start, y + top, width, height);
       if (width > 36 && height > 10) {
-        const text = (variable === "--others" ? "step " : "") + this.nameOf(lane[at + 2]);
+        const text = (variable === "--others" ? "step " : "") + this.nameOf(track[at + 2]);
         context.fillStyle = ink;
         const fitting = shorten(text, Math.floor(width / 7) - 1);
         context.fillText(fitting, start + 3, y + top + 11, width - 4);
@@ -185,11 +185,11 @@ class Timeline {
       context.fillStyle = colourOf("--faint");
       context.fillText(`${(time / 1e6).toFixed(decimals)} ms`, x + 4, 12);
     }
-    this.ranks.forEach(({ rank, lanes }, row) => {
+    this.ranks.forEach(({ rank, tracks }, row) => {
       const y = AXIS_HEIGHT + row * RANK_HEIGHT;
       context.fillStyle = colourOf("--ink");
       context.fillText(`rank ${rank}`, 0, y + 28);
-      LANES.forEach((look, index) => this.drawLane(context, lanes[index], look, y, colourOf));
+      TRACKS.forEach((look, index) => this.drawTrack(context, tracks[index], look, y, colourOf));
     });
   }
 }

@@ -91,10 +91,10 @@ static void write_bandwidth(FILE *file, const struct bandwidth *row) {
     fputc('}', file);
 }
 
-static void write_notes(FILE *file, const char *key, const struct notes *notes) {
+static void write_messages(FILE *file, const char *key, const struct messages *messages) {
     fprintf(file, ",\n \"%s\": [", key);
-    FOR_EACH(text, notes) {
-        open_item(file, text == notes->items, "  ");
+    FOR_EACH(text, messages) {
+        open_item(file, text == messages->items, "  ");
         print_json_string(file, *text);
     }
     fputc(']', file);
@@ -120,7 +120,7 @@ void write_json(FILE *file, struct analysis *analysis) {
         fputc('}', file);
     }
     fputc(']', file);
-    write_notes(file, "findings", &analysis->findings);
-    write_notes(file, "warnings", &analysis->warnings);
+    write_messages(file, "findings", &analysis->findings);
+    write_messages(file, "warnings", &analysis->warnings);
     fputs("}\n", file);
 }

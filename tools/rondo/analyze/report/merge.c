@@ -1,7 +1,5 @@
 /* Copies every event into one valid Chrome trace, with times aligned and ids kept apart. */
-#include "rondo/analyze/analysis.h"
 #include "rondo/analyze/formats/format.h"
-#include "rondo/analyze/progress.h"
 #include "rondo/analyze/report/report.h"
 #include "util/text.h"
 
@@ -18,10 +16,10 @@ struct merger {
     char *draft_text;
     size_t draft_bytes;
     struct record record;
-    LIST(char) scalar;
+    ARRAY(char) scalar;
 
     struct names pids; /* of this trace */
-    LIST(char *) process_names;
+    ARRAY(char *) process_names;
     struct names ids;
     size_t first_pid;
     size_t first_id;
@@ -49,7 +47,7 @@ static bool is_json_word(const char *word) {
 }
 
 static void copy_scalar(struct merger *merger, const struct scanner *scanner, enum token token) {
-    LIST_RESERVE(&merger->scalar, scanner->length + 1);
+    ARRAY_RESERVE(&merger->scalar, scanner->length + 1);
     char *text = memcpy(merger->scalar.items, scanner->text, scanner->length);
     text[scanner->length] = 0;
     if (token == TOKEN_WORD && is_json_word(text)) {
@@ -150,7 +148,7 @@ static enum token copy_event(struct scanner *scanner, void *context) {
     }
     const size_t process = names_add(&merger->pids, record_text(event.record, FIELD_PID));
     if (process == merger->process_names.count) {
-        LIST_ADD(&merger->process_names, allocated(strdup(record_text(event.record, FIELD_PID))));
+        ARRAY_ADD(&merger->process_names, allocated(strdup(record_text(event.record, FIELD_PID))));
     }
     /* Only a lost time falls before the timeline's start. */
     const int64_t time = event.ph == 'M' ? 0 : add_times(event.time.start, merger->trace->offset);
@@ -174,15 +172,15 @@ static void name_processes(struct merger *merger, const struct ranks *ranks) {
             last = rank->number;
         }
     }
-    struct notes titles = {0};
+    struct messages titles = {0};
     FOR_EACH(name, &merger->process_names) {
         const size_t pid = merger->first_pid + titles.count;
         if (first != last) {
-            note(&titles, "ranks %d-%d: %s", first, last, *name);
+            add_message(&titles, "ranks %d-%d: %s", first, last, *name);
         } else if (merger->trace->format == &rondo_format) {
-            note(&titles, "%s", *name);
+            add_message(&titles, "%s", *name);
         } else {
-            note(&titles, "rank %d: %s", first, *name);
+            add_message(&titles, "rank %d: %s", first, *name);
         }
         open_event(merger);
         fprintf(merger->file,
@@ -194,14 +192,15 @@ static void name_processes(struct merger *merger, const struct ranks *ranks) {
                 pid, first);
         free(*name);
     }
-    notes_free(&titles);
+    messages_free(&titles);
     merger->process_names.count = 0;
 }
 
 static void copy_input(struct merger *merger, struct analysis *analysis,
                        const struct input *input) {
     if (!S_ISREG(input->file.st_mode)) {
-        note(&analysis->errors, "%s: --merge reads it twice, so it must be a file", input->path);
+        add_message(&analysis->errors, "%s: --merge reads it twice, so it must be a file",
+                    input->path);
         return;
     }
     struct scanner scanner;
@@ -218,7 +217,7 @@ static void copy_input(struct merger *merger, struct analysis *analysis,
         names_free(&merger->ids);
     }
     if (scanner.error.length > 0) {
-        note(&analysis->errors, "%s: %s", input->path, scanner.error.string);
+        add_message(&analysis->errors, "%s: %s", input->path, scanner.error.string);
     }
     scanner_close(&scanner);
 }
@@ -228,17 +227,17 @@ void write_merged(FILE *file, struct analysis *analysis) {
     merger.draft = allocated(open_memstream(&merger.draft_text, &merger.draft_bytes));
     __fsetlocking(merger.draft, FSETLOCKING_BYCALLER);
     fputs("{\"rondoMerged\":1,\"displayTimeUnit\":\"ns\",\"traceEvents\":[", file);
-    progress_start("Merging", analysis_bytes(analysis));
+    progress_bar_start("Merging", analysis_bytes(analysis));
     FOR_EACH(input, &analysis->inputs) {
         if (input->traces.count > 0 && !ferror(file)) {
             copy_input(&merger, analysis, input);
         }
     }
-    progress_stop();
+    progress_bar_stop();
     fputs("\n]}\n", file);
     fclose(merger.draft);
     free(merger.draft_text);
     record_free(&merger.record);
-    LIST_FREE(&merger.scalar);
-    LIST_FREE(&merger.process_names);
+    ARRAY_FREE(&merger.scalar);
+    ARRAY_FREE(&merger.process_names);
 }

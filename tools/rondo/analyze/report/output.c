@@ -1,4 +1,3 @@
-#include "rondo/analyze/read.h"
 #include "rondo/analyze/report/report.h"
 
 #include <errno.h>
@@ -48,7 +47,7 @@ static bool holds_trace(const char *path) {
 
 void write_to_path(const char *path, report_writer *write, struct analysis *analysis) {
     if (holds_trace(path)) {
-        note(&analysis->errors, "%s seems to be a trace, and will not be overwritten", path);
+        add_message(&analysis->errors, "%s seems to be a trace, and will not be overwritten", path);
         return;
     }
     const char *suffix = strrchr(path, '.');
@@ -61,5 +60,5 @@ void write_to_path(const char *path, report_writer *write, struct analysis *anal
             return;
         }
     }
-    note(&analysis->errors, "cannot write %s: %s", path, strerror(errno));
+    add_message(&analysis->errors, "cannot write %s: %s", path, strerror(errno));
 }

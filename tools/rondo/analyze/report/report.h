@@ -2,7 +2,7 @@
 #ifndef RONDO_ANALYZE_REPORT_REPORT_H
 #define RONDO_ANALYZE_REPORT_REPORT_H
 
-#include "rondo/analyze/model.h"
+#include "rondo/analyze/analysis.h"
 
 #include <stdio.h>
 
@@ -22,9 +22,8 @@ void write_table(FILE *file, struct analysis *analysis);
 void write_csv(FILE *file, struct analysis *analysis);
 void write_json(FILE *file, struct analysis *analysis);
 
-/* These two need the ranks' spans. The second writes the data for the page's timeline. */
+/* Needs the ranks' spans. */
 void write_html(FILE *file, struct analysis *analysis);
-void write_timeline(FILE *file, struct analysis *analysis);
 
 /* Reads the inputs again. A failure goes to the analysis's errors. */
 void write_merged(FILE *file, struct analysis *analysis);

@@ -1,6 +1,5 @@
 #include "rondo/analyze/formats/format.h"
 #include "rondo/analyze/report/report.h"
-#include "rondo/analyze/units.h"
 #include "util/clock.h"
 #include "util/text.h"
 
@@ -68,11 +67,11 @@ static int longest_first(const void *left, const void *right) {
 }
 
 static void write_bandwidths(FILE *file, const struct analysis *analysis) {
-    LIST(struct bandwidth) rows = {0};
+    ARRAY(struct bandwidth) rows = {0};
     FOR_EACH(row, &analysis->bandwidths) {
-        LIST_ADD(&rows, *row);
+        ARRAY_ADD(&rows, *row);
     }
-    LIST_SORT(&rows, longest_first);
+    ARRAY_SORT(&rows, longest_first);
     fputs("Collectives, summed over the ranks (times in ms, bandwidth in GB/s)\n", file);
     fprintf(file, "  %-14s %9s %5s %9s %11s %12s %9s %9s\n", "kind", "size", "ranks", "calls",
             "time", "transferring", "algbw", "busbw");
@@ -91,7 +90,7 @@ static void write_bandwidths(FILE *file, const struct analysis *analysis) {
         fputc('\n', file);
     }
     fputc('\n', file);
-    LIST_FREE(&rows);
+    ARRAY_FREE(&rows);
 }
 
 static void write_waits(FILE *file, const struct analysis *analysis) {
