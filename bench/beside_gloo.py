@@ -3,7 +3,7 @@
     torchrun --standalone --nproc-per-node 2 bench/beside_gloo.py
 
 Both run in the same processes and take turns in short rounds. A figure is the median over the
-rounds of the slowest rank's time. The contenders' results are compared before anything is timed.
+rounds of the slowest rank's time. The libraries' results are compared before anything is timed.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ LAYERS = 6
 CONTEXT = 64
 BATCH = 2
 
-Contenders = dict[str, Callable[[], Any]]
+Calls = dict[str, Callable[[], Any]]
 
 
 def slowest_seconds(call: Callable[[], Any], repeats: int) -> float:
@@ -43,35 +43,35 @@ def slowest_seconds(call: Callable[[], Any], repeats: int) -> float:
     return float(seconds)
 
 
-def race(label: str, contenders: Contenders, options: argparse.Namespace) -> None:
+def race(label: str, calls: Calls, options: argparse.Namespace) -> None:
     repeats = {}
-    for name, call in contenders.items():
+    for name, call in calls.items():
         slowest_seconds(call, 2)
         repeats[name] = max(1, round(options.seconds / slowest_seconds(call, 2)))
     rounds = [
-        {name: slowest_seconds(call, repeats[name]) for name, call in contenders.items()}
+        {name: slowest_seconds(call, repeats[name]) for name, call in calls.items()}
         for _ in range(options.rounds)
     ]
-    medians = {name: 1e6 * statistics.median(each[name] for each in rounds) for name in contenders}
+    medians = {name: 1e6 * statistics.median(each[name] for each in rounds) for name in calls}
     row = f"{label:<24}{medians['gloo']:12.1f}"
-    for name in list(contenders)[1:]:
+    for name in list(calls)[1:]:
         row += f"{medians[name]:12.1f}{medians['gloo'] / medians[name]:8.2f}x"
     if dist.get_rank() == 0:
         print(row, flush=True)
 
 
-def all_reduce(size: int, groups: dict[str, Any], comm: rondo.Communicator) -> Contenders:
+def all_reduce(size: int, groups: dict[str, Any], comm: rondo.Communicator) -> Calls:
     tensor = torch.empty(size // 4)
-    contenders: Contenders = {
+    calls: Calls = {
         name: partial(dist.all_reduce, tensor, group=group) for name, group in groups.items()
     }
-    contenders["module"] = partial(comm.all_reduce, tensor.numpy())
-    for call in contenders.values():
+    calls["module"] = partial(comm.all_reduce, tensor.numpy())
+    for call in calls.values():
         tensor.fill_(comm.rank + 1)
         call()
         torch.testing.assert_close(tensor.unique().item(), float(sum(range(comm.size + 1))))
     tensor.zero_()  # which stays finite however often it is summed
-    return contenders
+    return calls
 
 
 def training_step(group: Any) -> Callable[[], Tensor]:
@@ -126,10 +126,10 @@ def decoding_step(group: Any) -> Callable[[], Tensor]:
     return partial(torch.no_grad()(model.forward), token)
 
 
-def on_each(make: Callable[[Any], Callable[[], Tensor]], groups: dict[str, Any]) -> Contenders:
-    contenders: Contenders = {name: make(group) for name, group in groups.items()}
-    torch.testing.assert_close(contenders["rondo"](), contenders["gloo"]())
-    return contenders
+def on_each(make: Callable[[Any], Callable[[], Tensor]], groups: dict[str, Any]) -> Calls:
+    calls: Calls = {name: make(group) for name, group in groups.items()}
+    torch.testing.assert_close(calls["rondo"](), calls["gloo"]())
+    return calls
 
 
 def main() -> None:
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=0.05, help="for a contender in a round")
+    parser.add_argument("--seconds", type=float, default=0.05, help="for a library in a round")
     options = parser.parse_args()
     if options.rounds < 1 or min(options.sizes) < 4:
         parser.error("it takes at least one round, and sizes of at least 4 bytes")

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from contenders import CompareError, Contender, Samples, benchmark, note, ratio, run_rounds
 from peers import PEERS, ROOT, prepare_peers, require_tcp_in_use, require_ucc_in_use
 from plot import format_size
+from side_by_side import CompareError, Library, Samples, benchmark, note, ratio, run_rounds
 
 JSON_VERSION = 1
 RONDO = "Rondo"
@@ -126,11 +126,11 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def rondo_for(options: argparse.Namespace) -> Contender:
+def rondo_for(options: argparse.Namespace) -> Library:
     command = options.build / "bin/rondo"
     if not command.exists():
         raise CompareError(f"{command} is missing: run make first")
-    return Contender(
+    return Library(
         RONDO,
         [str(command), "bench", "--device", "host", "--ranks", str(options.ranks)],
         RONDO_TCP if options.tcp else {},
@@ -150,8 +150,8 @@ def compare(options: argparse.Namespace) -> list[Row]:
     for peer in peers:
         if peer.name == PEERS["ucc"].name:
             require_ucc_in_use(peer, flags)
-    for contender in [rondo, *peers] if options.tcp else []:
-        require_tcp_in_use(contender, flags)
+    for library in [rondo, *peers] if options.tcp else []:
+        require_tcp_in_use(library, flags)
 
     samples, versions = run_rounds([rondo, *peers], flags, sizes, options.ranks, options.rounds)
     place = f"on CPUs {','.join(map(str, cpus))}" if cpus else "not pinned"

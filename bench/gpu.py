@@ -16,8 +16,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from contenders import CompareError, Contender, benchmark, note, run
 from gpu_report import JSON_VERSION, Result, draw, print_tables, read_results
+from side_by_side import CompareError, Library, benchmark, note, run
 
 HERE = Path(__file__).resolve().parent
 KIB, MIB = 1 << 10, 1 << 20
@@ -80,14 +80,14 @@ class Session:
     def bench(
         self, job: Job, collective: str, sizes: tuple[int, ...], with_peer: bool
     ) -> dict[tuple[str, int], float]:
-        """Gives microseconds by contender and size. Wrong results make the command fail."""
+        """Gives microseconds by library and size. Wrong results make the command fail."""
         processes, threads = (1, job.ranks) if job.sharing == "threads" else (job.ranks, 1)
         flags = [collective, "--device", "cuda", "--placement", "out", "-T", "20"]
         flags += ["--ranks", str(processes), "-t", str(threads)]
         flags += ["--sizes", ",".join(map(str, sizes))]
         flags += ["--passes", "3" if job.sharing == "processes" else "7"]
         flags += ["--peer", self.peer] if with_peer else []
-        report = benchmark(Contender("Rondo", [self.rondo, "bench"], job.environment()), flags)
+        report = benchmark(Library("Rondo", [self.rondo, "bench"], job.environment()), flags)
         self.facts |= {key: report[key] for key in ("library", "peer") if key in report}
         return {(row["contender"], row["bytes"]): row["time_us"] for row in report["results"]}
 

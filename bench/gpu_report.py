@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from contenders import CompareError
 from plot import chart, format_size
+from side_by_side import CompareError
 
 JSON_VERSION = 1
 SHARING = {"processes": "processes", "threads": "threads", "mps": "under MPS"}

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import compare
-from contenders import ratio, run_rounds
 from plot import Series, chart, format_size
+from side_by_side import ratio, run_rounds
 
 SIZES = [8, 1 << 10, 32 << 10, 1 << 20, 16 << 20, 128 << 20]
 
@@ -42,8 +42,8 @@ def narrow_rates(shared: list[str]) -> Series:
     options = compare.parse_options(shared)
     wide, *narrow = ("float32", "bfloat16", "float16")
     rondo = compare.rondo_for(options)
-    contenders = [replace(rondo, name=name, flags=["-d", name]) for name in (wide, *narrow)]
-    samples, _ = run_rounds(contenders, ["--placement", "out"], SIZES, 2, options.rounds)
+    libraries = [replace(rondo, name=name, flags=["-d", name]) for name in (wide, *narrow)]
+    samples, _ = run_rounds(libraries, ["--placement", "out"], SIZES, 2, options.rounds)
     return {
         name: [ratio(samples[size][wide], samples[size][name]) for size in SIZES] for name in narrow
     }

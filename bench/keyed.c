@@ -122,7 +122,7 @@ static double median(double *times, int count) {
     return times[count / 2];
 }
 
-/* The contenders take turns, so that a change in the machine's state meets them all. */
+/* The libraries take turns, so that a change in the machine's state meets them all. */
 static void measure(struct bench *bench) {
     static double times[MOST_SIZES][2][MOST_REPEATS + 1];
     int most = 1;

@@ -8,12 +8,12 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from contenders import CompareError, Contender, note, run
+from side_by_side import CompareError, Library, note, run
 
 ROOT = Path(__file__).resolve().parents[1]
 UCC_PROBE_CALLS = 200
 TCP_PROBE_CALLS = 5000
-SHARED_WITH_TWIN = "contender fatal host options pattern pinning report sweep team turns workload"
+TWIN_FILES = "mpi_twin collective host library options pattern report worker workload"
 
 # Each is a conda-forge package, installed in a folder of its name.
 PACKAGES = {
@@ -118,11 +118,10 @@ def install(package: str, folder: Path) -> Path:
 
 def build_twin(prefix: Path, header_prefix: Path, twin: Path) -> None:
     sources = [
-        ROOT / "bench/mpi_twin.c",
         ROOT / "tools/rondo/arguments.c",
         ROOT / "src/util/text.c",
         ROOT / "src/util/types.c",
-        *(ROOT / f"tools/rondo/bench/{name}.c" for name in SHARED_WITH_TWIN.split()),
+        *(ROOT / f"tools/rondo/bench/{name}.c" for name in TWIN_FILES.split()),
     ]
     folders = (ROOT / "include", ROOT / "src", ROOT / "tools", header_prefix / "include")
     includes = [f"-I{path}" for path in folders]
@@ -133,9 +132,9 @@ def build_twin(prefix: Path, header_prefix: Path, twin: Path) -> None:
     run([*compiler, *includes, *map(str, sources), *linking, "-o", str(twin)])
 
 
-def prepare_peers(options: argparse.Namespace, cpus: list[int]) -> list[Contender]:
+def prepare_peers(options: argparse.Namespace, cpus: list[int]) -> list[Library]:
     """`cpus` is where Rondo's ranks ran: empty if they outnumber the cores."""
-    contenders = []
+    libraries = []
     built = set()
     for peer in (PEERS[key] for key in options.only):
         crowded_settings = {} if cpus else peer.crowded_settings
@@ -156,17 +155,17 @@ def prepare_peers(options: argparse.Namespace, cpus: list[int]) -> list[Contende
             **crowded_settings,
             **(peer.tcp_settings if options.tcp else {}),
         }
-        contenders.append(Contender(peer.name, [*launcher, str(twin), *pinning], settings))
-    if not contenders:
+        libraries.append(Library(peer.name, [*launcher, str(twin), *pinning], settings))
+    if not libraries:
         raise CompareError("no peer is left to compare with: give another with --only")
-    return contenders
+    return libraries
 
 
-def require_ucc_in_use(contender: Contender, flags: list[str]) -> None:
+def require_ucc_in_use(library: Library, flags: list[str]) -> None:
     """Open MPI falls back to its own collectives without a word, so ask UCC for a trace."""
     probe = ["--sizes", "1K", "-n", str(UCC_PROBE_CALLS)]
-    settings = {**contender.settings, "UCC_COLL_TRACE": "info"}
-    trace = run([*contender.command, *flags, *probe], settings)
+    settings = {**library.settings, "UCC_COLL_TRACE": "info"}
+    trace = run([*library.command, *flags, *probe], settings)
     if trace.count("coll_init:") < UCC_PROBE_CALLS:
         raise CompareError("UCC did not run the calls: leave it out with --only")
 
@@ -175,10 +174,10 @@ def loopback_packets() -> int:
     return int(Path("/sys/class/net/lo/statistics/tx_packets").read_text())
 
 
-def require_tcp_in_use(contender: Contender, flags: list[str]) -> None:
+def require_tcp_in_use(library: Library, flags: list[str]) -> None:
     """Libraries keep shortcuts through shared memory for tiny messages."""
     before = loopback_packets()
     probe = ["--sizes", "16", "-n", str(TCP_PROBE_CALLS), "--passes", "1"]
-    run([*contender.command, *flags, *probe], contender.settings)
+    run([*library.command, *flags, *probe], library.settings)
     if loopback_packets() - before < TCP_PROBE_CALLS:
-        raise CompareError(f"{contender.name} did not use TCP: leave it out with --only")
+        raise CompareError(f"{library.name} did not use TCP: leave it out with --only")

@@ -42,29 +42,29 @@ def test_each_turn_is_compared_with_the_peers_turns_beside_it(load):
 
 
 def test_a_ucc_that_runs_no_calls_is_refused(load):
-    contenders = load("contenders")
-    with pytest.raises(contenders.CompareError, match="UCC did not run"):
-        load("peers").require_ucc_in_use(contenders.Contender("UCC", ["true"], {}), [])
+    side_by_side = load("side_by_side")
+    with pytest.raises(side_by_side.CompareError, match="UCC did not run"):
+        load("peers").require_ucc_in_use(side_by_side.Library("UCC", ["true"], {}), [])
 
 
-def bench_as(contenders, build_dir, name, *flags):
+def bench_as(side_by_side, build_dir, name, *flags):
     command = [str(build_dir / "bin/rondo"), "bench", "--device", "host", "-n", "2"]
-    return contenders.Contender(name, command, {}, list(flags))
+    return side_by_side.Library(name, command, {}, list(flags))
 
 
-def test_contenders_get_a_sample_for_each_turn(load, build_dir):
-    contenders = load("contenders")
-    pair = [bench_as(contenders, build_dir, name, "-d", name) for name in ("int8", "float64")]
-    samples, _ = contenders.run_rounds(pair, ["--placement", "out"], [8, 4096], 2, 2)
+def test_libraries_get_a_sample_for_each_turn(load, build_dir):
+    side_by_side = load("side_by_side")
+    pair = [bench_as(side_by_side, build_dir, name, "-d", name) for name in ("int8", "float64")]
+    samples, _ = side_by_side.run_rounds(pair, ["--placement", "out"], [8, 4096], 2, 2)
     counts = [len(samples[size][name]) for size in (8, 4096) for name in ("int8", "float64")]
-    assert counts == [2 * contenders.TURNS_PER_ROUND] * 4
+    assert counts == [2 * side_by_side.TURNS_PER_ROUND] * 4
 
 
-def test_a_contender_that_fails_is_named_with_its_output(load, build_dir):
-    contenders = load("contenders")
-    pair = [bench_as(contenders, build_dir, name, "-d", name) for name in ("int8", "int7")]
-    with pytest.raises(contenders.CompareError, match=r"(?s)int7 ended with status 2.*-d must"):
-        contenders.run_rounds(pair, [], [8], 2, 1)
+def test_a_library_that_fails_is_named_with_its_output(load, build_dir):
+    side_by_side = load("side_by_side")
+    pair = [bench_as(side_by_side, build_dir, name, "-d", name) for name in ("int8", "int7")]
+    with pytest.raises(side_by_side.CompareError, match=r"(?s)int7 ended with status 2.*-d must"):
+        side_by_side.run_rounds(pair, [], [8], 2, 1)
 
 
 def test_a_chart_keeps_names_as_text_and_ratios_as_distances(load, tmp_path):

@@ -3,12 +3,7 @@
 #include "exec/gpu/kernels/kernel_image.h"
 #include "gpu/driver.h"
 #include "rondo/arguments.h"
-#include "rondo/bench/cuda.h"
-#include "rondo/bench/fatal.h"
 #include "rondo/bench/nccl.h"
-#include "rondo/bench/pinning.h"
-#include "rondo/bench/setup.h"
-#include "rondo/bench/sweep.h"
 #include "rondo/commands.h"
 #include "rondo/drop_in.h"
 #include "rondo/run/launch.h"
@@ -23,13 +18,13 @@ enum {
     DEFAULT_PROCESSES = 2
 };
 
-/* Each process has a copy, and only the board is shared. */
+/* Each process has a copy, and only the sync area is shared. */
 struct bench {
     struct options options;
-    struct team_board *board;
+    struct sync_area *sync;
     const struct device *device;
-    struct library libraries[MAX_CONTENDERS];
-    int library_count;
+    struct nccl_api apis[MAX_LIBRARIES];
+    int api_count;
 };
 
 struct worker_thread {
@@ -39,14 +34,14 @@ struct worker_thread {
     size_t wrong;
 };
 
-static size_t measure_collective(struct contender *const *contenders, int count) {
+static size_t connect_and_measure(struct library *const *libraries, int count) {
     for (int i = 0; i < count; i++) {
-        nccl_share_id(contenders[i]);
-        nccl_connect(contenders[i]);
+        nccl_share_id(libraries[i]);
+        nccl_connect(libraries[i]);
     }
-    const size_t wrong = sweep(contenders, count);
+    const size_t wrong = measure_collective(libraries, count);
     for (int i = 0; i < count; i++) {
-        nccl_disconnect(contenders[i]);
+        nccl_disconnect(libraries[i]);
     }
     return wrong;
 }
@@ -54,21 +49,20 @@ static size_t measure_collective(struct contender *const *contenders, int count)
 static void *worker_main(void *argument) {
     struct worker_thread *thread = argument;
     const struct bench *bench = thread->bench;
-    const int count = bench->library_count;
+    const int count = bench->api_count;
     struct worker worker = {.options = &bench->options,
                             .device = bench->device,
-                            .team = {.board = bench->board,
-                                     .index = thread->index,
-                                     .size = options_worker_count(&bench->options)}};
-    struct contender *contenders[MAX_CONTENDERS];
+                            .sync = bench->sync,
+                            .index = thread->index};
+    struct library *libraries[MAX_LIBRARIES];
     worker_open(&worker);
     for (int i = 0; i < count; i++) {
-        contenders[i] = nccl_contender_create(&worker, &bench->libraries[i]);
+        libraries[i] = nccl_library_create(&worker, &bench->apis[i]);
     }
-    thread->wrong = bench->options.setup ? measure_setup(contenders, count)
-                                         : measure_collective(contenders, count);
+    thread->wrong = bench->options.setup ? measure_setup(libraries, count)
+                                         : connect_and_measure(libraries, count);
     for (int i = 0; i < count; i++) {
-        nccl_contender_destroy(contenders[i]);
+        nccl_library_destroy(libraries[i]);
     }
     worker_close(&worker);
     return NULL;
@@ -98,14 +92,14 @@ static void prepare_process(struct bench *bench) {
         fatal("-G needs a GPU");
     }
     if (on_host) {
-        pinning_choose(options);
+        choose_cpus(options);
     }
     if (setenv("RONDO_DEVICE", on_host ? "host" : "auto", 1) != 0) {
         fatal("cannot set RONDO_DEVICE: %s", strerror(errno));
     }
-    library_load(&bench->libraries[bench->library_count++], options->library, NULL);
+    nccl_api_load(&bench->apis[bench->api_count++], options->library, NULL);
     if (options->peer) {
-        library_load(&bench->libraries[bench->library_count++], options->peer, bench->libraries);
+        nccl_api_load(&bench->apis[bench->api_count++], options->peer, bench->apis);
     }
 }
 
@@ -160,9 +154,9 @@ int bench_command(int argc, char **argv) {
     if (!options->library) {
         options->library = drop_in;
     }
-    bench.board =
-        mmap(NULL, sizeof *bench.board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (bench.board == MAP_FAILED) {
+    bench.sync =
+        mmap(NULL, sizeof *bench.sync, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (bench.sync == MAP_FAILED) {
         complain("cannot map shared memory: %s", strerror(errno));
         return EXIT_FAILURE;
     }

@@ -1,14 +1,12 @@
 /*
- * Each rank launches a small kernel of its own before every call, as a real program would. Without
+ * Ranks on GPUs. Each launches a small kernel before every call, as a real program would. Without
  * one, ranks that share a GPU could get by with no context switch.
  *
  * While a stream waits for a peer, many driver calls block. So kernels are loaded at the start, and
  * barriers keep every other use of the driver apart from the collectives.
  */
-#include "rondo/bench/cuda.h"
-
 #include "gpu/driver.h"
-#include "rondo/bench/fatal.h"
+#include "rondo/bench/library.h"
 #include "util/clock.h"
 #include "util/util.h"
 
@@ -61,7 +59,7 @@ static const char kernels[] =
     "    bra next;\n"
     "}\n";
 
-struct gpu_seat {
+struct gpu_state {
     int gpu_count;
     cu_context context;
     cu_function own_work;
@@ -83,186 +81,186 @@ static cu_address address_of(const void *pointer) {
     return (cu_address)(uintptr_t)pointer;
 }
 
-static void cuda_select(const struct seat *seat) {
-    CUDA(context_set, seat->gpu->context);
+static void cuda_select(const struct local_rank *local) {
+    CUDA(context_set, local->gpu->context);
 }
 
-static void launch_own_work(const struct seat *seat) {
-    void *arguments[] = {&seat->gpu->word};
-    CUDA(launch, seat->gpu->own_work, 1, 1, 1, 1, 1, 1, 0, seat->stream, arguments, NULL);
+static void launch_own_work(const struct local_rank *local) {
+    void *arguments[] = {&local->gpu->word};
+    CUDA(launch, local->gpu->own_work, 1, 1, 1, 1, 1, 1, 0, local->stream, arguments, NULL);
 }
 
-static void cuda_read(const struct seat *seat, char *to_host, const char *buffer, size_t bytes) {
-    cuda_select(seat);
-    CUDA(copy_async, address_of(to_host), address_of(buffer), bytes, seat->stream);
-    CUDA(stream_synchronize, seat->stream);
+static void cuda_read(const struct local_rank *local, char *to_host, const char *buffer,
+                      size_t bytes) {
+    cuda_select(local);
+    CUDA(copy_async, address_of(to_host), address_of(buffer), bytes, local->stream);
+    CUDA(stream_synchronize, local->stream);
 }
 
-static bool cuda_repeats(const struct seat *seat, const char *buffer, size_t bytes, size_t period) {
+static bool cuda_repeats(const struct local_rank *local, const char *buffer, size_t bytes,
+                         size_t period) {
     cu_address left = address_of(buffer);
     cu_address right = left + period;
     uint64_t compared_bytes = bytes - period;
     uint32_t differs = 1;
-    void *arguments[] = {&left, &right, &compared_bytes, &seat->gpu->word};
-    cuda_select(seat);
-    CUDA(fill_async, seat->gpu->word, 0, sizeof differs, seat->stream);
-    CUDA(launch, seat->gpu->compare, COMPARE_BLOCKS, 1, 1, COMPARE_THREADS, 1, 1, 0, seat->stream,
+    void *arguments[] = {&left, &right, &compared_bytes, &local->gpu->word};
+    cuda_select(local);
+    CUDA(fill_async, local->gpu->word, 0, sizeof differs, local->stream);
+    CUDA(launch, local->gpu->compare, COMPARE_BLOCKS, 1, 1, COMPARE_THREADS, 1, 1, 0, local->stream,
          arguments, NULL);
-    CUDA(copy_async, address_of(&differs), seat->gpu->word, sizeof differs, seat->stream);
-    CUDA(stream_synchronize, seat->stream);
+    CUDA(copy_async, address_of(&differs), local->gpu->word, sizeof differs, local->stream);
+    CUDA(stream_synchronize, local->stream);
     return !differs;
 }
 
-static void cuda_open(struct seat *seat) {
-    struct gpu_seat *gpu = allocate_or_die(1, sizeof *gpu);
+static void cuda_open(struct local_rank *local) {
+    struct gpu_state *gpu = allocate_or_die(1, sizeof *gpu);
     cu_module module = NULL;
     cu_stream stream = NULL;
-    seat->gpu = gpu;
+    local->gpu = gpu;
     CUDA(device_count, &gpu->gpu_count);
-    CUDA(primary_retain, &gpu->context, seat->rank % gpu->gpu_count);
-    cuda_select(seat);
+    CUDA(primary_retain, &gpu->context, local->rank % gpu->gpu_count);
+    cuda_select(local);
     CUDA(stream_create, &stream, CU_STREAM_NONBLOCKING);
-    seat->stream = stream;
+    local->stream = stream;
     CUDA(alloc, &gpu->word, sizeof(uint32_t));
     CUDA(module_load, &module, kernels);
     CUDA(module_function, &gpu->own_work, module, "own_work");
     CUDA(module_function, &gpu->compare, module, "compare");
     /* A kernel is surely loaded only once it has run. */
-    launch_own_work(seat);
-    cuda_repeats(seat, NULL, 0, 0);
+    launch_own_work(local);
+    cuda_repeats(local, NULL, 0, 0);
 }
 
-static void cuda_close(struct seat *seat) {
-    cuda_select(seat);
-    CUDA(free, seat->gpu->word);
-    CUDA(stream_destroy, seat->stream);
-    free(seat->gpu);
+static void cuda_close(const struct local_rank *local) {
+    cuda_select(local);
+    CUDA(free, local->gpu->word);
+    CUDA(stream_destroy, local->stream);
+    free(local->gpu);
 }
 
-static void *cuda_alloc(const struct seat *seat, size_t bytes) {
+static void *cuda_alloc(size_t bytes) {
     cu_address address = 0;
-    cuda_select(seat);
     CUDA(alloc, &address, bytes);
     return (void *)(uintptr_t)address;
 }
 
-static void cuda_free(const struct seat *seat, void *memory) {
-    cuda_select(seat);
+static void cuda_free(void *memory) {
     CUDA(free, address_of(memory));
 }
 
 /* One tile crosses the bus, and the GPU doubles it. */
-static void cuda_fill(const struct seat *seat, char *buffer, size_t bytes, const char *tile,
+static void cuda_fill(const struct local_rank *local, char *buffer, size_t bytes, const char *tile,
                       size_t tile_bytes) {
     const cu_address start = address_of(buffer);
     if (bytes == 0) {
         return;
     }
-    cuda_select(seat);
-    CUDA(copy_async, start, address_of(tile), min_size(bytes, tile_bytes), seat->stream);
+    cuda_select(local);
+    CUDA(copy_async, start, address_of(tile), min_size(bytes, tile_bytes), local->stream);
     for (size_t done = tile_bytes; done < bytes; done *= 2) {
-        CUDA(copy_async, start + done, start, min_size(done, bytes - done), seat->stream);
+        CUDA(copy_async, start + done, start, min_size(done, bytes - done), local->stream);
     }
-    CUDA(stream_synchronize, seat->stream);
+    CUDA(stream_synchronize, local->stream);
 }
 
-static void for_each_seat(const struct worker *worker, void (*act)(const struct seat *seat)) {
-    for (int i = 0; i < worker->seat_count; i++) {
-        if (worker->seat_count > 1) {
-            cuda_select(&worker->seats[i]);
+static void for_each_rank(const struct worker *worker,
+                          void (*act)(const struct local_rank *local)) {
+    for (int i = 0; i < worker->local_count; i++) {
+        if (worker->local_count > 1) {
+            cuda_select(&worker->locals[i]);
         }
-        act(&worker->seats[i]);
+        act(&worker->locals[i]);
     }
 }
 
-static void synchronize(const struct seat *seat) {
-    CUDA(stream_synchronize, seat->stream);
+static void synchronize(const struct local_rank *local) {
+    CUDA(stream_synchronize, local->stream);
 }
 
-static void begin_capture(const struct seat *seat) {
-    CUDA(capture_begin, seat->stream, CU_CAPTURE_MODE_THREAD_LOCAL);
+static void begin_capture(const struct local_rank *local) {
+    CUDA(capture_begin, local->stream, CU_CAPTURE_MODE_THREAD_LOCAL);
 }
 
-static void end_capture(const struct seat *seat) {
-    CUDA(capture_end, seat->stream, &seat->gpu->graph);
+static void end_capture(const struct local_rank *local) {
+    CUDA(capture_end, local->stream, &local->gpu->graph);
 }
 
-static void instantiate_graph(const struct seat *seat) {
-    CUDA(graph_instantiate, &seat->gpu->graph_exec, seat->gpu->graph, 0);
+static void instantiate_graph(const struct local_rank *local) {
+    CUDA(graph_instantiate, &local->gpu->graph_exec, local->gpu->graph, 0);
 }
 
-static void launch_graph(const struct seat *seat) {
-    CUDA(graph_launch, seat->gpu->graph_exec, seat->stream);
+static void launch_graph(const struct local_rank *local) {
+    CUDA(graph_launch, local->gpu->graph_exec, local->stream);
 }
 
-static void destroy_graph(const struct seat *seat) {
-    CUDA(graph_exec_destroy, seat->gpu->graph_exec);
-    CUDA(graph_destroy, seat->gpu->graph);
+static void destroy_graph(const struct local_rank *local) {
+    CUDA(graph_exec_destroy, local->gpu->graph_exec);
+    CUDA(graph_destroy, local->gpu->graph);
 }
 
-static void enqueue_iteration(struct contender *contender) {
-    for_each_seat(contender->worker, launch_own_work);
-    contender->backend->issue(contender);
+static void enqueue_iteration(struct library *library) {
+    for_each_rank(library->worker, launch_own_work);
+    library->backend->issue(library);
 }
 
-static void enqueue_replay(struct contender *contender) {
-    for_each_seat(contender->worker, launch_graph);
+static void enqueue_replay(struct library *library) {
+    for_each_rank(library->worker, launch_graph);
 }
 
 /* Gives nanoseconds for each `enqueue`. */
-static double time_series(struct contender *contender, void (*enqueue)(struct contender *),
-                          int count) {
-    struct worker *worker = contender->worker;
-    team_barrier(&worker->team);
+static double time_series(struct library *library, void (*enqueue)(struct library *), int count) {
+    struct worker *worker = library->worker;
+    workers_barrier(worker);
     const int64_t began = clock_now();
     for (int i = 0; i < count; i++) {
-        enqueue(contender);
+        enqueue(library);
         if (worker->options->blocking || i == count - 1) {
-            for_each_seat(worker, synchronize);
+            for_each_rank(worker, synchronize);
         }
     }
     const int64_t time = clock_now() - began;
-    team_barrier(&worker->team);
+    workers_barrier(worker);
     return (double)time / count;
 }
 
 /* The first replay also uploads the graph, so it is not among the `timed_replays`. */
-static double time_graph(struct contender *contender, int iterations, int timed_replays) {
-    const struct worker *worker = contender->worker;
-    for_each_seat(worker, begin_capture);
+static double time_graph(struct library *library, int iterations, int timed_replays) {
+    const struct worker *worker = library->worker;
+    for_each_rank(worker, begin_capture);
     for (int i = 0; i < iterations; i++) {
-        enqueue_iteration(contender);
+        enqueue_iteration(library);
     }
-    for_each_seat(worker, end_capture);
-    for_each_seat(worker, instantiate_graph);
-    double time = time_series(contender, enqueue_replay, 1);
+    for_each_rank(worker, end_capture);
+    for_each_rank(worker, instantiate_graph);
+    double time = time_series(library, enqueue_replay, 1);
     if (timed_replays) {
-        time = time_series(contender, enqueue_replay, timed_replays);
+        time = time_series(library, enqueue_replay, timed_replays);
     }
-    for_each_seat(worker, destroy_graph);
+    for_each_rank(worker, destroy_graph);
     return time / iterations;
 }
 
-static double cuda_time(struct contender *contender, int iterations) {
-    const int replays = contender->worker->options->graph_replays;
-    return replays ? time_graph(contender, iterations, replays)
-                   : time_series(contender, enqueue_iteration, iterations);
+static double cuda_time(struct library *library, int iterations) {
+    const int replays = library->worker->options->graph_replays;
+    return replays ? time_graph(library, iterations, replays)
+                   : time_series(library, enqueue_iteration, iterations);
 }
 
-static void cuda_run_once(struct contender *contender) {
-    if (contender->worker->options->graph_replays) {
-        time_graph(contender, 1, 0);
+static void cuda_run_once(struct library *library) {
+    if (library->worker->options->graph_replays) {
+        time_graph(library, 1, 0);
     } else {
-        time_series(contender, enqueue_iteration, 1);
+        time_series(library, enqueue_iteration, 1);
     }
 }
 
-double cuda_used_bytes_per_rank(const struct seat *seat, int rank_count) {
-    const int gpu_count = seat->gpu->gpu_count;
-    const int sharers = rank_count / gpu_count + (seat->rank % gpu_count < rank_count % gpu_count);
+double cuda_used_bytes_per_rank(const struct local_rank *local, int rank_count) {
+    const int gpu_count = local->gpu->gpu_count;
+    const int sharers = rank_count / gpu_count + (local->rank % gpu_count < rank_count % gpu_count);
     size_t free_bytes = 0;
     size_t total_bytes = 0;
-    cuda_select(seat);
+    cuda_select(local);
     CUDA(memory_info, &free_bytes, &total_bytes);
     return (double)(total_bytes - free_bytes) / sharers;
 }

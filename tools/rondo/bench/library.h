@@ -1,54 +1,76 @@
-/* A libnccl.so.2, loaded by its path so that two can be in one process. */
+/*
+ * A library under test, as one worker sees it: its buffers, its timing and the check of its
+ * results. A backend makes the calls: nccl.c for `rondo bench`, and mpi_twin.c for its twin.
+ */
 #ifndef RONDO_BENCH_LIBRARY_H
 #define RONDO_BENCH_LIBRARY_H
 
-#include "nccl/nccl.h"
+#include "rondo/bench/worker.h"
+#include "rondo/bench/workload.h"
 
-#include <limits.h>
-#include <stdbool.h>
-
-/* Columns: member, symbol, whether the benchmark always needs it. */
-#define FOR_EACH_NCCL_FUNCTION(X)                                                                  \
-    X(version, ncclGetVersion, true)                                                               \
-    X(error_string, ncclGetErrorString, true)                                                      \
-    X(last_error, ncclGetLastError, false)                                                         \
-    X(unique_id, ncclGetUniqueId, true)                                                            \
-    X(init_rank, ncclCommInitRank, true)                                                           \
-    X(destroy, ncclCommDestroy, true)                                                              \
-    X(async_error, ncclCommGetAsyncError, true)                                                    \
-    X(group_start, ncclGroupStart, true)                                                           \
-    X(group_end, ncclGroupEnd, true)                                                               \
-    X(all_reduce, ncclAllReduce, true)                                                             \
-    X(reduce_scatter, ncclReduceScatter, true)                                                     \
-    X(reduce, ncclReduce, true)                                                                    \
-    X(all_gather, ncclAllGather, true)                                                             \
-    X(broadcast, ncclBroadcast, true)                                                              \
-    X(gather, ncclGather, false)                                                                   \
-    X(scatter, ncclScatter, false)                                                                 \
-    X(all_to_all, ncclAlltoAll, false)                                                             \
-    X(send, ncclSend, true)                                                                        \
-    X(recv, ncclRecv, true)                                                                        \
-    X(op_create, ncclRedOpCreatePreMulSum, true)                                                   \
-    X(op_destroy, ncclRedOpDestroy, true)                                                          \
-    X(mem_alloc, ncclMemAlloc, false)                                                              \
-    X(mem_free, ncclMemFree, false)                                                                \
-    X(buffer_register, ncclCommRegister, false)                                                    \
-    X(buffer_deregister, ncclCommDeregister, false)                                                \
-    X(window_register, ncclCommWindowRegister, false)                                              \
-    X(window_deregister, ncclCommWindowDeregister, false)
-
-#define NCCL_MEMBER(member, symbol, is_needed) __typeof__(symbol) *member;
-
-struct library {
-    char name[PATH_MAX + 64]; /* what it is, and where */
-    void *handle;
-    void *native; /* an address in the librondo under it; NULL if it is not Rondo */
-    FOR_EACH_NCCL_FUNCTION(NCCL_MEMBER)
+enum {
+    INPUT_ALLOCATION,
+    OUTPUT_ALLOCATION, /* in place, it holds the input too */
+    ALLOCATION_COUNT
 };
 
-/* `other` is the library that was loaded before, or NULL. Any failure is fatal. */
-void library_load(struct library *library, const char *path, const struct library *other);
+/* The buffers of one call in an iteration. Each local rank has a set for each -m call. */
+struct buffer_set {
+    int local; /* an index into the worker's local ranks */
+    char *input;
+    char *output;
+    size_t input_bytes;
+    char *allocations[ALLOCATION_COUNT];
+    char tile[MAX_TILE_BYTES];
+};
 
-_Noreturn void library_fail(const struct library *library, const char *what, ncclResult_t result);
+struct backend {
+    /* Makes one iteration's calls: the library's workload, on every set of buffers. */
+    void (*issue)(struct library *library);
+    /* Optional: called before and after each series of iterations, outside the timing. */
+    void (*begin)(struct library *library);
+    void (*end)(struct library *library);
+    /* The library's own memory, for -R. */
+    void *(*alloc)(struct library *library, size_t bytes);
+    void (*free)(struct library *library, void *memory);
+};
+
+/* A backend keeps its state in a struct that begins with this. */
+struct library {
+    const struct backend *backend;
+    const char *name;
+    struct worker *worker;
+    struct workload workload;
+    struct buffer_set *buffer_sets;
+    int set_count;
+    size_t allocation_bytes;
+    uint64_t seed;
+    bool has_complained;
+};
+
+/* Allocates and touches buffers that fit the largest size. */
+void library_alloc_buffers(struct library *library);
+void library_free_buffers(struct library *library);
+
+/* The rest are called by all workers, and give every worker the same answer. */
+
+/* Lays `workload` out in the buffers, with fresh inputs and poisoned outputs. */
+void library_load(struct library *library, const struct workload *workload);
+
+/* Microseconds for one call of the loaded workload. */
+double library_time(struct library *library, int iterations);
+
+/* Runs `workload` once on fresh data, and counts the wrong elements of all ranks. */
+size_t library_check(struct library *library, const struct workload *workload);
+
+/*
+ * The two benchmarks, in which the first worker reports. They give the number of wrong elements.
+ * The first takes libraries that are connected, and the second NCCL libraries that are not.
+ */
+size_t measure_collective(struct library *const *libraries, int library_count);
+size_t measure_setup(struct library *const *libraries, int library_count);
+
+/* Reorders the values. */
+double median(double *values, int count);
 
 #endif

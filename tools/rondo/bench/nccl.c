@@ -1,13 +1,17 @@
 #include "rondo/bench/nccl.h"
 
-#include "rondo/bench/fatal.h"
 #include "util/util.h"
 
+#include <dlfcn.h>
+#include <errno.h>
+#include <gnu/lib-names.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-_Static_assert(sizeof(ncclUniqueId) <= TEAM_MESSAGE_BYTES, "the team can share an id");
+_Static_assert(sizeof(ncclUniqueId) <= BROADCAST_BYTES, "the workers can broadcast an id");
 
-struct nccl_seat {
+struct nccl_rank {
     ncclComm_t comm;
     ncclRedOp_t op;
 };
@@ -17,258 +21,317 @@ union registration_handle {
     ncclWindow_t window;
 };
 
-struct nccl_contender {
-    struct contender contender;
-    const struct library *library;
+struct nccl_library {
+    struct library library;
+    const struct nccl_api *api;
     ncclUniqueId id;
-    struct nccl_seat *seats;
-    union registration_handle (*handles)[ALLOCATIONS_PER_LANE];
+    struct nccl_rank *locals;
+    union registration_handle (*handles)[ALLOCATION_COUNT];
 };
 
-#define CALL(library, member, ...) check((library), #member, (library)->member(__VA_ARGS__))
+/* ---- Loading ---- */
 
-static inline void check(const struct library *library, const char *what, ncclResult_t result) {
+/*
+ * With RTLD_LOCAL neither library sees the other's names. A preloaded one, as under `rondo run`,
+ * would still capture the calls that this one makes to itself, unless it binds deeply. That is not
+ * done otherwise, since sanitizers forbid it. It would also answer to any NCCL's path through its
+ * own dlopen, so this calls the C library's.
+ */
+static void *open_apart(const char *path) {
+    const int binding = dlsym(RTLD_DEFAULT, "ncclGetVersion") ? RTLD_DEEPBIND : 0;
+    typedef void *open_function(const char *file, int mode);
+    open_function *true_dlopen = (open_function *)dlsym(dlopen(LIBDL_SO, RTLD_NOW), "dlopen");
+    void *handle = true_dlopen(path, RTLD_NOW | RTLD_LOCAL | binding);
+    if (!handle) {
+        fatal("cannot load %s", dlerror());
+    }
+    return handle;
+}
+
+static void *find_function(void *handle, const char *path, const char *name, bool is_needed) {
+    void *function = dlsym(handle, name);
+    if (!function && is_needed) {
+        fatal("%s is not an NCCL library: it lacks %s", path, name);
+    }
+    return function;
+}
+
+void nccl_api_load(struct nccl_api *api, const char *path, const struct nccl_api *other) {
+    /* A bare file name would match the SONAME of whichever library came first. */
+    char full_path[PATH_MAX];
+    if (!realpath(path, full_path)) {
+        fatal("cannot load %s: %s", path, strerror(errno));
+    }
+    void *handle = open_apart(full_path);
+#define BIND(member, symbol, is_needed)                                                            \
+    api->member = (__typeof__(api->member))find_function(handle, path, #symbol, is_needed);
+    FOR_EACH_NCCL_FUNCTION(BIND)
+
+    api->native = dlsym(handle, "rondo_version");
+    if (other && api->native && api->native == other->native && api->version != other->version) {
+        fatal("%s is another build of Rondo, and would run the first one's librondo: time it in a "
+              "run of its own, with --library",
+              path);
+    }
+    int version = 0;
+    api->version(&version);
+    snprintf(api->name, sizeof api->name, "%s %d.%d.%d (%s)",
+             api->native ? "Rondo, as NCCL" : "NCCL", version / 10000, version / 100 % 100,
+             version % 100, full_path);
+}
+
+/* ---- Calls ---- */
+
+static _Noreturn void fail(const struct nccl_api *api, const char *what, ncclResult_t result) {
+    const char *detail = api->last_error ? api->last_error(NULL) : "";
+    fatal("%s failed in %s: %s%s%s", what, api->name, api->error_string(result),
+          *detail ? ": " : "", detail);
+}
+
+#define CALL(api, member, ...) check((api), #member, (api)->member(__VA_ARGS__))
+
+static inline void check(const struct nccl_api *api, const char *what, ncclResult_t result) {
     if (UNLIKELY(result != ncclSuccess)) {
-        library_fail(library, what, result);
+        fail(api, what, result);
     }
 }
 
-static struct nccl_contender *nccl_of(struct contender *contender) {
-    return (struct nccl_contender *)contender;
+static struct nccl_library *nccl_of(struct library *library) {
+    return (struct nccl_library *)library;
 }
 
-static void group_start(const struct library *library) {
-    check(library, "group_start", library->group_start());
+static void group_start(const struct nccl_api *api) {
+    check(api, "group_start", api->group_start());
 }
 
-static void group_end(const struct library *library) {
-    check(library, "group_end", library->group_end());
+static void group_end(const struct nccl_api *api) {
+    check(api, "group_end", api->group_end());
 }
 
-static void select_seat(const struct contender *contender, int seat) {
-    contender->worker->device->select(&contender->worker->seats[seat]);
+static void select_rank(const struct library *library, int local) {
+    library->worker->device->select(&library->worker->locals[local]);
 }
 
 /* Sendrecv, and the collectives that NCCL lacks before 2.28. */
-static void issue_transfers(const struct nccl_contender *self, const struct lane *lane) {
-    const struct library *library = self->library;
-    const struct workload *workload = &self->contender.workload;
-    const struct seat *seat = &self->contender.worker->seats[lane->seat];
-    ncclComm_t comm = self->seats[lane->seat].comm;
+static void issue_transfers(const struct nccl_library *self, const struct buffer_set *set) {
+    const struct nccl_api *api = self->api;
+    const struct workload *workload = &self->library.workload;
+    const struct local_rank *local = &self->library.worker->locals[set->local];
+    ncclComm_t comm = self->locals[set->local].comm;
     const ncclDataType_t type = (ncclDataType_t)workload->type;
     const size_t count = workload->count;
     const size_t block_bytes = count * type_table[type].bytes;
 
-    group_start(library);
+    group_start(api);
     if (workload->kind == KIND_SENDRECV) {
-        CALL(library, send, lane->input, count, type, workload_next_rank(workload, seat->rank),
-             comm, seat->stream);
-        CALL(library, recv, lane->output, count, type, workload_previous_rank(workload, seat->rank),
-             comm, seat->stream);
+        CALL(api, send, set->input, count, type, workload_next_rank(workload, local->rank), comm,
+             local->stream);
+        CALL(api, recv, set->output, count, type, workload_previous_rank(workload, local->rank),
+             comm, local->stream);
     } else {
         const bool gathers = workload->kind == KIND_GATHER;
         const bool scatters = workload->kind == KIND_SCATTER;
         for (int peer = 0; peer < workload->rank_count; peer++) {
             const size_t offset = (size_t)peer * block_bytes;
-            const bool is_root = seat->rank == workload->root;
+            const bool is_root = local->rank == workload->root;
             const bool peer_is_root = peer == workload->root;
             if ((!gathers || peer_is_root) && (!scatters || is_root)) {
-                CALL(library, send, lane->input + (gathers ? 0 : offset), count, type, peer, comm,
-                     seat->stream);
+                CALL(api, send, set->input + (gathers ? 0 : offset), count, type, peer, comm,
+                     local->stream);
             }
             if ((!gathers || is_root) && (!scatters || peer_is_root)) {
-                CALL(library, recv, lane->output + (scatters ? 0 : offset), count, type, peer, comm,
-                     seat->stream);
+                CALL(api, recv, set->output + (scatters ? 0 : offset), count, type, peer, comm,
+                     local->stream);
             }
         }
     }
-    group_end(library);
+    group_end(api);
 }
 
-static inline void issue_lane(const struct nccl_contender *self, const struct lane *lane) {
-    const struct library *library = self->library;
-    const enum kind kind = self->contender.workload.kind;
-    const size_t count = self->contender.workload.count;
-    const ncclDataType_t type = (ncclDataType_t)self->contender.workload.type;
-    const int root = self->contender.workload.root;
-    const ncclRedOp_t op = self->seats[lane->seat].op;
-    ncclComm_t comm = self->seats[lane->seat].comm;
-    cudaStream_t stream = self->contender.worker->seats[lane->seat].stream;
+static inline void issue_call(const struct nccl_library *self, const struct buffer_set *set) {
+    const struct nccl_api *api = self->api;
+    const enum kind kind = self->library.workload.kind;
+    const size_t count = self->library.workload.count;
+    const ncclDataType_t type = (ncclDataType_t)self->library.workload.type;
+    const int root = self->library.workload.root;
+    const ncclRedOp_t op = self->locals[set->local].op;
+    ncclComm_t comm = self->locals[set->local].comm;
+    cudaStream_t stream = self->library.worker->locals[set->local].stream;
 
     if (kind == KIND_ALL_REDUCE) {
-        CALL(library, all_reduce, lane->input, lane->output, count, type, op, comm, stream);
+        CALL(api, all_reduce, set->input, set->output, count, type, op, comm, stream);
     } else if (kind == KIND_REDUCE_SCATTER) {
-        CALL(library, reduce_scatter, lane->input, lane->output, count, type, op, comm, stream);
+        CALL(api, reduce_scatter, set->input, set->output, count, type, op, comm, stream);
     } else if (kind == KIND_REDUCE) {
-        CALL(library, reduce, lane->input, lane->output, count, type, op, root, comm, stream);
+        CALL(api, reduce, set->input, set->output, count, type, op, root, comm, stream);
     } else if (kind == KIND_ALL_GATHER) {
-        CALL(library, all_gather, lane->input, lane->output, count, type, comm, stream);
+        CALL(api, all_gather, set->input, set->output, count, type, comm, stream);
     } else if (kind == KIND_BROADCAST) {
-        CALL(library, broadcast, lane->input, lane->output, count, type, root, comm, stream);
-    } else if (kind == KIND_GATHER && library->gather) {
-        CALL(library, gather, lane->input, lane->output, count, type, root, comm, stream);
-    } else if (kind == KIND_SCATTER && library->scatter) {
-        CALL(library, scatter, lane->input, lane->output, count, type, root, comm, stream);
-    } else if (kind == KIND_ALL_TO_ALL && library->all_to_all) {
-        CALL(library, all_to_all, lane->input, lane->output, count, type, comm, stream);
+        CALL(api, broadcast, set->input, set->output, count, type, root, comm, stream);
+    } else if (kind == KIND_GATHER && api->gather) {
+        CALL(api, gather, set->input, set->output, count, type, root, comm, stream);
+    } else if (kind == KIND_SCATTER && api->scatter) {
+        CALL(api, scatter, set->input, set->output, count, type, root, comm, stream);
+    } else if (kind == KIND_ALL_TO_ALL && api->all_to_all) {
+        CALL(api, all_to_all, set->input, set->output, count, type, comm, stream);
     } else {
-        issue_transfers(self, lane);
+        issue_transfers(self, set);
     }
 }
 
-static void issue(struct contender *contender) {
-    const struct nccl_contender *self = nccl_of(contender);
-    const bool is_group = contender->lane_count > 1;
+static void issue(struct library *library) {
+    const struct nccl_library *self = nccl_of(library);
+    const bool is_group = library->set_count > 1;
     if (is_group) {
-        group_start(self->library);
+        group_start(self->api);
     }
-    for (int i = 0; i < contender->lane_count; i++) {
-        issue_lane(self, &contender->lanes[i]);
+    for (int i = 0; i < library->set_count; i++) {
+        issue_call(self, &library->buffer_sets[i]);
     }
     if (is_group) {
-        group_end(self->library);
+        group_end(self->api);
     }
 }
 
-static void begin(struct contender *contender) {
-    const struct nccl_contender *self = nccl_of(contender);
-    const struct workload *workload = &contender->workload;
-    for (int i = 0; i < contender->worker->seat_count; i++) {
-        struct nccl_seat *seat = &self->seats[i];
+static void begin(struct library *library) {
+    const struct nccl_library *self = nccl_of(library);
+    const struct workload *workload = &library->workload;
+    for (int i = 0; i < library->worker->local_count; i++) {
+        struct nccl_rank *local = &self->locals[i];
         if (workload->op == OP_PREMUL_SUM) {
-            uint64_t scalar = pattern_scalar(workload->type, contender->worker->seats[i].rank);
-            CALL(self->library, op_create, &seat->op, &scalar, (ncclDataType_t)workload->type,
-                 ncclScalarHostImmediate, seat->comm);
+            uint64_t scalar = pattern_scalar(workload->type, library->worker->locals[i].rank);
+            CALL(self->api, op_create, &local->op, &scalar, (ncclDataType_t)workload->type,
+                 ncclScalarHostImmediate, local->comm);
         } else {
-            seat->op = (ncclRedOp_t)workload->op;
+            local->op = (ncclRedOp_t)workload->op;
         }
     }
 }
 
-static void end(struct contender *contender) {
-    const struct nccl_contender *self = nccl_of(contender);
-    for (int i = 0; i < contender->worker->seat_count; i++) {
+static void end(struct library *library) {
+    const struct nccl_library *self = nccl_of(library);
+    for (int i = 0; i < library->worker->local_count; i++) {
         ncclResult_t state = ncclSuccess;
-        CALL(self->library, async_error, self->seats[i].comm, &state);
-        check(self->library, "the communicator", state);
-        if (contender->workload.op == OP_PREMUL_SUM) {
-            CALL(self->library, op_destroy, self->seats[i].op, self->seats[i].comm);
+        CALL(self->api, async_error, self->locals[i].comm, &state);
+        check(self->api, "the communicator", state);
+        if (library->workload.op == OP_PREMUL_SUM) {
+            CALL(self->api, op_destroy, self->locals[i].op, self->locals[i].comm);
         }
     }
 }
 
-static void *alloc_memory(struct contender *contender, size_t bytes) {
+static void *alloc_memory(struct library *library, size_t bytes) {
     void *memory = NULL;
-    CALL(nccl_of(contender)->library, mem_alloc, &memory, bytes);
+    CALL(nccl_of(library)->api, mem_alloc, &memory, bytes);
     return memory;
 }
 
-static void free_memory(struct contender *contender, void *memory) {
-    CALL(nccl_of(contender)->library, mem_free, memory);
+static void free_memory(struct library *library, void *memory) {
+    CALL(nccl_of(library)->api, mem_free, memory);
 }
 
 static const struct backend nccl_backend = {
     .issue = issue, .begin = begin, .end = end, .alloc = alloc_memory, .free = free_memory};
 
-static bool can_register(const struct library *library, enum registration registration) {
+/* ---- Communicators and registration ---- */
+
+static bool can_register(const struct nccl_api *api, enum registration registration) {
     const bool has_calls = registration == REGISTER_WINDOWS
-                               ? library->window_register && library->window_deregister
-                               : library->buffer_register && library->buffer_deregister;
-    return has_calls && library->mem_alloc && library->mem_free;
+                               ? api->window_register && api->window_deregister
+                               : api->buffer_register && api->buffer_deregister;
+    return has_calls && api->mem_alloc && api->mem_free;
 }
 
-struct contender *nccl_contender_create(struct worker *worker, const struct library *library) {
+struct library *nccl_library_create(struct worker *worker, const struct nccl_api *api) {
     const int registration = worker->options->registration;
-    if (registration && !can_register(library, registration)) {
-        fatal("%s is too old for -R %d", library->name, registration);
+    if (registration && !can_register(api, registration)) {
+        fatal("%s is too old for -R %d", api->name, registration);
     }
-    struct nccl_contender *self = allocate_or_die(1, sizeof *self);
-    self->contender =
-        (struct contender){.backend = &nccl_backend, .name = library->name, .worker = worker};
-    self->library = library;
-    contender_alloc_lanes(&self->contender);
-    self->seats = allocate_or_die((size_t)worker->seat_count, sizeof *self->seats);
-    self->handles = allocate_or_die((size_t)self->contender.lane_count, sizeof *self->handles);
-    return &self->contender;
+    struct nccl_library *self = allocate_or_die(1, sizeof *self);
+    self->library = (struct library){.backend = &nccl_backend, .name = api->name, .worker = worker};
+    self->api = api;
+    library_alloc_buffers(&self->library);
+    self->locals = allocate_or_die((size_t)worker->local_count, sizeof *self->locals);
+    self->handles = allocate_or_die((size_t)self->library.set_count, sizeof *self->handles);
+    return &self->library;
 }
 
-void nccl_contender_destroy(struct contender *contender) {
-    struct nccl_contender *self = nccl_of(contender);
-    contender_free_lanes(contender);
+void nccl_library_destroy(struct library *library) {
+    struct nccl_library *self = nccl_of(library);
+    library_free_buffers(library);
     free(self->handles);
-    free(self->seats);
+    free(self->locals);
     free(self);
 }
 
-static void set_registered(struct nccl_contender *self, int lane, int allocation, bool wanted) {
-    const struct library *library = self->library;
-    const struct contender *contender = &self->contender;
-    const bool is_window = contender->worker->options->registration == REGISTER_WINDOWS;
-    const int seat = contender->lanes[lane].seat;
-    ncclComm_t comm = self->seats[seat].comm;
-    void *buffer = contender->lanes[lane].allocations[allocation];
-    const size_t bytes = contender->allocation_bytes;
-    union registration_handle *handle = &self->handles[lane][allocation];
+static void change_registration(struct nccl_library *self, int set, int allocation, bool wanted) {
+    const struct nccl_api *api = self->api;
+    const struct library *library = &self->library;
+    const bool is_window = library->worker->options->registration == REGISTER_WINDOWS;
+    const int local = library->buffer_sets[set].local;
+    ncclComm_t comm = self->locals[local].comm;
+    void *buffer = library->buffer_sets[set].allocations[allocation];
+    const size_t bytes = library->allocation_bytes;
+    union registration_handle *handle = &self->handles[set][allocation];
 
-    select_seat(contender, seat);
+    select_rank(library, local);
     if (wanted && is_window) {
-        CALL(library, window_register, comm, buffer, bytes, &handle->window,
-             NCCL_WIN_COLL_SYMMETRIC);
+        CALL(api, window_register, comm, buffer, bytes, &handle->window, NCCL_WIN_COLL_SYMMETRIC);
     } else if (wanted) {
-        CALL(library, buffer_register, comm, buffer, bytes, &handle->buffer);
+        CALL(api, buffer_register, comm, buffer, bytes, &handle->buffer);
     } else if (is_window) {
-        CALL(library, window_deregister, comm, handle->window);
+        CALL(api, window_deregister, comm, handle->window);
     } else {
-        CALL(library, buffer_deregister, comm, handle->buffer);
+        CALL(api, buffer_deregister, comm, handle->buffer);
     }
 }
 
-static void set_all_registered(struct nccl_contender *self, bool wanted) {
-    for (int lane = 0; lane < self->contender.lane_count; lane++) {
-        for (int allocation = 0; allocation < ALLOCATIONS_PER_LANE; allocation++) {
-            set_registered(self, lane, allocation, wanted);
+static void change_registrations(struct nccl_library *self, bool wanted) {
+    for (int set = 0; set < self->library.set_count; set++) {
+        for (int allocation = 0; allocation < ALLOCATION_COUNT; allocation++) {
+            change_registration(self, set, allocation, wanted);
         }
     }
 }
 
-void nccl_share_id(struct contender *contender) {
-    struct nccl_contender *self = nccl_of(contender);
-    struct worker *worker = contender->worker;
+void nccl_share_id(struct library *library) {
+    struct nccl_library *self = nccl_of(library);
+    struct worker *worker = library->worker;
     fatal_after(worker->options->timeout);
-    if (worker->team.index == 0) {
-        CALL(self->library, unique_id, &self->id);
+    if (worker->index == 0) {
+        CALL(self->api, unique_id, &self->id);
     }
-    team_share(&worker->team, &self->id, sizeof self->id);
+    workers_broadcast(worker, &self->id, sizeof self->id);
 }
 
-void nccl_connect(struct contender *contender) {
-    struct nccl_contender *self = nccl_of(contender);
-    const struct worker *worker = contender->worker;
-    group_start(self->library);
-    for (int i = 0; i < worker->seat_count; i++) {
-        select_seat(contender, i);
-        CALL(self->library, init_rank, &self->seats[i].comm, options_rank_count(worker->options),
-             self->id, worker->seats[i].rank);
+void nccl_connect(struct library *library) {
+    struct nccl_library *self = nccl_of(library);
+    const struct worker *worker = library->worker;
+    group_start(self->api);
+    for (int i = 0; i < worker->local_count; i++) {
+        select_rank(library, i);
+        CALL(self->api, init_rank, &self->locals[i].comm, options_rank_count(worker->options),
+             self->id, worker->locals[i].rank);
     }
-    group_end(self->library);
+    group_end(self->api);
     if (worker->options->registration) {
-        group_start(self->library);
-        set_all_registered(self, true);
-        group_end(self->library);
+        group_start(self->api);
+        change_registrations(self, true);
+        group_end(self->api);
     }
 }
 
-void nccl_disconnect(struct contender *contender) {
-    struct nccl_contender *self = nccl_of(contender);
-    struct worker *worker = contender->worker;
+void nccl_disconnect(struct library *library) {
+    struct nccl_library *self = nccl_of(library);
+    struct worker *worker = library->worker;
     fatal_after(worker->options->timeout);
-    team_barrier(&worker->team);
+    workers_barrier(worker);
     if (worker->options->registration) {
-        set_all_registered(self, false);
+        change_registrations(self, false);
     }
-    for (int i = 0; i < worker->seat_count; i++) {
-        CALL(self->library, destroy, self->seats[i].comm);
+    for (int i = 0; i < worker->local_count; i++) {
+        CALL(self->api, destroy, self->locals[i].comm);
     }
     /* Peers may have mapped our buffers until now. */
-    team_barrier(&worker->team);
+    workers_barrier(worker);
 }

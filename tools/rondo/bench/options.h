@@ -11,7 +11,7 @@ enum {
     MAX_RANKS = 1024,
     MAX_SIZES = 4096,
     MAX_PASSES = 1000,
-    MAX_CONTENDERS = 2,
+    MAX_LIBRARIES = 2,
     EVERY = -1,    /* the value of type, op, root or placement for "all" */
     AUTOMATIC = -2 /* an option that was not given, and whose default is found later */
 };

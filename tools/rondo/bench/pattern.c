@@ -1,4 +1,5 @@
-#include "rondo/bench/pattern.h"
+/* The inputs of a workload, and the results that they must give. */
+#include "rondo/bench/workload.h"
 
 #include <math.h>
 #include <string.h>
@@ -19,7 +20,7 @@ static const struct float_format {
 };
 
 /* For each element, `ranks` ranks hold one of `choices` values, and the others the identity. */
-struct recipe {
+struct input_range {
     int ranks;
     int choices;
 };
@@ -58,25 +59,25 @@ uint64_t pattern_tolerance(const struct workload *workload) {
     return workload->op == OP_AVG && is_float && !reciprocal_is_exact ? 2 : 0;
 }
 
-static struct recipe sum_recipe(int ranks, int largest_sum) {
+static struct input_range range_for_sum(int ranks, int largest_sum) {
     ranks = ranks < largest_sum ? ranks : largest_sum;
-    return (struct recipe){.ranks = ranks, .choices = largest_sum / ranks + 1};
+    return (struct input_range){.ranks = ranks, .choices = largest_sum / ranks + 1};
 }
 
-static struct recipe recipe_for(const struct workload *workload) {
+static struct input_range range_for(const struct workload *workload) {
     const int bits = value_bits(workload->type);
     const int largest = 1 << bits;
     switch (workload->op) {
     case OP_SUM:
     case OP_AVG:
         /* With one term, the error of an inexact average does not grow with the rank count. */
-        return sum_recipe(pattern_tolerance(workload) ? 1 : workload->rank_count, largest);
+        return range_for_sum(pattern_tolerance(workload) ? 1 : workload->rank_count, largest);
     case OP_PREMUL_SUM:
-        return sum_recipe(workload->rank_count, largest / MAX_SCALAR);
+        return range_for_sum(workload->rank_count, largest / MAX_SCALAR);
     case OP_PROD:
-        return (struct recipe){.ranks = bits, .choices = 2};
+        return (struct input_range){.ranks = bits, .choices = 2};
     default:
-        return (struct recipe){.ranks = workload->rank_count, .choices = largest + 1};
+        return (struct input_range){.ranks = workload->rank_count, .choices = largest + 1};
     }
 }
 
@@ -88,21 +89,21 @@ static uint64_t scramble(uint64_t value) {
     return value;
 }
 
-static double input_value(const struct workload *workload, struct recipe recipe, uint64_t element,
-                          int rank) {
+static double input_value(const struct workload *workload, struct input_range range,
+                          uint64_t element, int rank) {
     const double identity = workload->op == OP_PROD ? 1 : 0;
     const uint64_t turn = (element + (uint64_t)rank) % (uint64_t)workload->rank_count;
-    if (turn >= (uint64_t)recipe.ranks) {
+    if (turn >= (uint64_t)range.ranks) {
         return identity;
     }
-    return identity + (double)(scramble(element + (uint64_t)rank) % (uint64_t)recipe.choices);
+    return identity + (double)(scramble(element + (uint64_t)rank) % (uint64_t)range.choices);
 }
 
-static double combined_value(const struct workload *workload, struct recipe recipe,
+static double combined_value(const struct workload *workload, struct input_range range,
                              uint64_t element) {
     double result = 0;
     for (int rank = 0; rank < workload->rank_count; rank++) {
-        double value = input_value(workload, recipe, element, rank);
+        double value = input_value(workload, range, element, rank);
         if (workload->op == OP_PREMUL_SUM) {
             value *= scalar_of(rank);
         }
@@ -123,13 +124,13 @@ static double combined_value(const struct workload *workload, struct recipe reci
 
 void pattern_tile(const struct workload *workload, uint64_t seed, struct origin origin,
                   void *tile) {
-    const struct recipe recipe = recipe_for(workload);
+    const struct input_range range = range_for(workload);
     const size_t width = type_table[workload->type].bytes;
     for (size_t i = 0; i < TILE_COUNT; i++) {
         const uint64_t element = scramble(seed * TILE_COUNT + (origin.first + i) % TILE_COUNT) / 2;
         const double value = origin.rank == ALL_RANKS
-                                 ? combined_value(workload, recipe, element)
-                                 : input_value(workload, recipe, element, origin.rank);
+                                 ? combined_value(workload, range, element)
+                                 : input_value(workload, range, element, origin.rank);
         const uint64_t bits = encode(workload->type, value);
         memcpy((char *)tile + i * width, &bits, width);
     }

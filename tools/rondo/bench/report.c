@@ -1,6 +1,5 @@
 #include "rondo/bench/report.h"
 
-#include "rondo/bench/fatal.h"
 #include "util/text.h"
 #include "util/util.h"
 
@@ -34,8 +33,8 @@ static void put_json_string(FILE *json, const char *text) {
     }
 }
 
-static const char *contender_label(int contender) {
-    return contender == 0 ? "library" : "peer";
+static const char *library_label(int library) {
+    return library == 0 ? "library" : "peer";
 }
 
 static void open_outputs(struct report *report) {
@@ -53,12 +52,12 @@ static void open_outputs(struct report *report) {
     }
 }
 
-void report_begin(struct report *report, struct contender *const *contenders, int contender_count) {
-    const struct worker *worker = contenders[0]->worker;
+void report_begin(struct report *report, struct library *const *libraries, int library_count) {
+    const struct worker *worker = libraries[0]->worker;
     const struct options *options = worker->options;
     const char *subject = options->setup ? "setup" : collective_name(options->kind);
-    *report = (struct report){.options = options, .contender_count = contender_count};
-    if (worker->team.index == 0) {
+    *report = (struct report){.options = options, .library_count = library_count};
+    if (worker->index == 0) {
         open_outputs(report);
     }
 
@@ -77,10 +76,10 @@ void report_begin(struct report *report, struct contender *const *contenders, in
         put(report->json, "%s%d", i ? ", " : "", options->cpus[i]);
     }
     put(report->json, "]");
-    for (int i = 0; i < contender_count; i++) {
-        put(report->table, "\n# %s: %s", contender_label(i), contenders[i]->name);
-        put(report->json, ",\n \"%s\": ", contender_label(i));
-        put_json_string(report->json, contenders[i]->name);
+    for (int i = 0; i < library_count; i++) {
+        put(report->table, "\n# %s: %s", library_label(i), libraries[i]->name);
+        put(report->json, ",\n \"%s\": ", library_label(i));
+        put_json_string(report->json, libraries[i]->name);
     }
     put(report->json, ",\n \"results\": [");
     put(report->table, "\n#");
@@ -94,15 +93,15 @@ void report_end(struct report *report) {
     }
 }
 
-static void begin_json_result(struct report *report, int contender, size_t wrong) {
+static void begin_json_result(struct report *report, int library, size_t wrong) {
     put(report->json, "%s\n  {\"contender\": \"%s\", \"wrong\": %zu, ",
-        report->json_results++ ? "," : "", contender_label(contender), wrong);
+        report->json_results++ ? "," : "", library_label(library), wrong);
     report->wrong += wrong;
 }
 
 void report_headings(const struct report *report) {
     FILE *table = report->table;
-    const bool has_peer = report->contender_count > 1;
+    const bool has_peer = report->library_count > 1;
     put(table, "#%49s%24s%34s", "", "out-of-place", "in-place");
     if (has_peer) {
         put(table, "%34s%26s", "peer out-of-place", "peer in-place");
@@ -129,7 +128,8 @@ static double algorithm_bandwidth(const struct row *row, const struct result *re
 }
 
 static double bus_bandwidth(const struct row *row, const struct result *result) {
-    return algorithm_bandwidth(row, result) * workload_bus_factor(&row->workload);
+    return algorithm_bandwidth(row, result) *
+           kind_bus_factor(row->workload.kind, row->workload.rank_count);
 }
 
 static void put_time(const struct report *report, const struct result *result) {
@@ -172,14 +172,14 @@ static void put_peer_cells(struct report *report, const struct row *row, int pla
     report->log_speedup_sum += log(speedup);
 }
 
-static void put_json_result(struct report *report, const struct row *row, int contender,
+static void put_json_result(struct report *report, const struct row *row, int library,
                             int placement) {
     const struct workload *workload = &row->workload;
-    const struct result *result = &row->results[contender][placement];
+    const struct result *result = &row->results[library][placement];
     if (!result->is_measured) {
         return;
     }
-    begin_json_result(report, contender, result->wrong);
+    begin_json_result(report, library, result->wrong);
     put(report->json,
         "\"bytes\": %zu, \"count\": %zu, \"type\": \"%s\", \"op\": \"%s\", \"root\": %d, "
         "\"in_place\": %s, \"iterations\": %d, \"time_us\": %.4f, \"algbw\": %.6g, \"busbw\": "
@@ -195,14 +195,14 @@ void report_row(struct report *report, const struct row *row) {
     put(report->table, "%12zu %11zu %11s %10s %4d", workload_bytes(workload), workload->count,
         type_table[workload->type].name, workload->op == OP_COPY ? "none" : op_names[workload->op],
         workload->root);
-    for (int contender = 0; contender < report->contender_count; contender++) {
+    for (int library = 0; library < report->library_count; library++) {
         for (int placement = 0; placement < PLACEMENT_COUNT; placement++) {
-            if (contender == 0) {
+            if (library == 0) {
                 put_own_cells(report, row, placement);
             } else {
                 put_peer_cells(report, row, placement);
             }
-            put_json_result(report, row, contender, placement);
+            put_json_result(report, row, library, placement);
         }
     }
     end_line(report->table);
@@ -215,7 +215,7 @@ void report_totals(const struct report *report) {
     }
     put(report->table, "# Avg bus bandwidth    : %.4g",
         report->bus_bandwidth_sum / report->timed_results);
-    if (report->contender_count > 1) {
+    if (report->library_count > 1) {
         put(report->table, "\n# Speedup over the peer, geometric mean : %.2f",
             exp(report->log_speedup_sum / report->timed_results));
     }
@@ -230,12 +230,11 @@ void report_setup_headings(const struct report *report) {
 }
 
 void report_setup_row(struct report *report, const struct setup_row *row) {
-    put(report->table, "%9s %11.2f %11.2f %10.2f %10.2f %10.2f %7zu",
-        contender_label(row->contender), row->first_milliseconds, row->median_milliseconds,
-        row->proportional_bytes / (double)MIB, row->resident_bytes / (double)MIB,
-        row->device_bytes / (double)MIB, row->wrong);
+    put(report->table, "%9s %11.2f %11.2f %10.2f %10.2f %10.2f %7zu", library_label(row->library),
+        row->first_milliseconds, row->median_milliseconds, row->proportional_bytes / (double)MIB,
+        row->resident_bytes / (double)MIB, row->device_bytes / (double)MIB, row->wrong);
     end_line(report->table);
-    begin_json_result(report, row->contender, row->wrong);
+    begin_json_result(report, row->library, row->wrong);
     put(report->json,
         "\"first_ms\": %.3f, \"median_ms\": %.3f, \"pss_bytes\": %.0f, \"rss_bytes\": %.0f, "
         "\"device_bytes\": %.0f}",

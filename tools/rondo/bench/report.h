@@ -1,8 +1,8 @@
-/* The benchmark's output: nccl-tests' table, and JSON. Only the team's first worker writes. */
+/* The benchmark's output: nccl-tests' table, and JSON. Only the first worker writes. */
 #ifndef RONDO_BENCH_REPORT_H
 #define RONDO_BENCH_REPORT_H
 
-#include "rondo/bench/contender.h"
+#include "rondo/bench/library.h"
 
 #include <stdio.h>
 
@@ -15,12 +15,12 @@ struct result {
 struct row {
     struct workload workload;
     int iterations;
-    struct result results[MAX_CONTENDERS][PLACEMENT_COUNT];
+    struct result results[MAX_LIBRARIES][PLACEMENT_COUNT];
 };
 
 /* What a communicator costs. Memory is in bytes a rank, on the rank that takes most. */
 struct setup_row {
-    int contender;
+    int library;
     double first_milliseconds;
     double median_milliseconds;
     double proportional_bytes;
@@ -31,17 +31,17 @@ struct setup_row {
 
 struct report {
     const struct options *options;
-    int contender_count;
+    int library_count;
     FILE *table; /* either may be NULL */
     FILE *json;
     int json_results;
     size_t wrong;
-    int timed_results; /* the first contender's, over which the next two are summed */
+    int timed_results; /* the first library's, over which the next two are summed */
     double bus_bandwidth_sum;
     double log_speedup_sum;
 };
 
-void report_begin(struct report *report, struct contender *const *contenders, int contender_count);
+void report_begin(struct report *report, struct library *const *libraries, int library_count);
 void report_end(struct report *report);
 
 void report_headings(const struct report *report);

@@ -1,10 +1,6 @@
-#include "rondo/bench/setup.h"
-
-#include "rondo/bench/cuda.h"
-#include "rondo/bench/fatal.h"
+/* `rondo bench setup`: the time and memory that a communicator takes. */
 #include "rondo/bench/nccl.h"
 #include "rondo/bench/report.h"
-#include "rondo/bench/sweep.h"
 #include "util/clock.h"
 #include "util/util.h"
 
@@ -33,7 +29,7 @@ static struct footprint measure_footprint(struct worker *worker) {
     static const char path[] = "/proc/self/smaps_rollup";
     const struct options *options = worker->options;
     struct footprint footprint = {0};
-    team_barrier(&worker->team);
+    workers_barrier(worker);
     FILE *file = fopen(path, "re");
     if (!file) {
         fatal("cannot read %s: %s", path, strerror(errno));
@@ -46,26 +42,26 @@ static struct footprint measure_footprint(struct worker *worker) {
     footprint.proportional /= options->threads * options->ranks_per_thread;
     footprint.resident /= options->threads * options->ranks_per_thread;
     if (worker->device == &cuda_device) {
-        footprint.device = cuda_used_bytes_per_rank(worker->seats, options_rank_count(options));
+        footprint.device = cuda_used_bytes_per_rank(worker->locals, options_rank_count(options));
     }
-    team_barrier(&worker->team);
+    workers_barrier(worker);
     return footprint;
 }
 
 /* Milliseconds from the first rank's call to the last rank's return. */
-static double time_connect(struct contender *contender) {
-    struct team *team = &contender->worker->team;
-    nccl_share_id(contender);
+static double time_connect(struct library *library) {
+    struct worker *worker = library->worker;
+    nccl_share_id(library);
     const double began = (double)clock_now();
-    nccl_connect(contender);
+    nccl_connect(library);
     const double ended = (double)clock_now();
-    const double last_end = team_summarize(team, ended, SUMMARY_MAX);
-    return (last_end - team_summarize(team, began, SUMMARY_MIN)) / MILLISECOND;
+    const double last_end = workers_reduce(worker, ended, SUMMARY_MAX);
+    return (last_end - workers_reduce(worker, began, SUMMARY_MIN)) / MILLISECOND;
 }
 
 /* Shared memory counts only once it is touched, so every collective runs at every size. */
-static size_t exercise(struct contender *contender) {
-    const struct options *options = contender->worker->options;
+static size_t exercise(struct library *library) {
+    const struct options *options = library->worker->options;
     size_t wrong = 0;
     for (int kind = 0; kind <= KIND_SENDRECV; kind++) {
         struct workload workload = {.kind = kind,
@@ -74,47 +70,47 @@ static size_t exercise(struct contender *contender) {
                                     .rank_count = options_rank_count(options)};
         for (int size = 0; size < options->size_count && kind != KIND_BARRIER; size++) {
             workload_set_size(&workload, options->sizes[size]);
-            wrong += contender_check(contender, &workload);
+            wrong += library_check(library, &workload);
         }
     }
     return wrong;
 }
 
 /* Memory is measured on the first communicator, so that what a library sets up once counts too. */
-static void measure_first(struct contender *contender, struct setup_row *row) {
-    struct team *team = &contender->worker->team;
-    const struct footprint before = measure_footprint(contender->worker);
-    row->first_milliseconds = time_connect(contender);
-    row->wrong = exercise(contender);
-    const struct footprint after = measure_footprint(contender->worker);
-    nccl_disconnect(contender);
+static void measure_first(struct library *library, struct setup_row *row) {
+    struct worker *worker = library->worker;
+    const struct footprint before = measure_footprint(worker);
+    row->first_milliseconds = time_connect(library);
+    row->wrong = exercise(library);
+    const struct footprint after = measure_footprint(worker);
+    nccl_disconnect(library);
     row->proportional_bytes =
-        team_summarize(team, after.proportional - before.proportional, SUMMARY_MAX);
-    row->resident_bytes = team_summarize(team, after.resident - before.resident, SUMMARY_MAX);
-    row->device_bytes = team_summarize(team, after.device - before.device, SUMMARY_MAX);
+        workers_reduce(worker, after.proportional - before.proportional, SUMMARY_MAX);
+    row->resident_bytes = workers_reduce(worker, after.resident - before.resident, SUMMARY_MAX);
+    row->device_bytes = workers_reduce(worker, after.device - before.device, SUMMARY_MAX);
 }
 
-static double median_connect_time(struct contender *contender) {
-    const int given = contender->worker->options->iterations;
+static double median_connect_time(struct library *library) {
+    const int given = library->worker->options->iterations;
     const int count = given == AUTOMATIC ? DEFAULT_COMMUNICATORS : given;
     double *times = allocate_or_die((size_t)count, sizeof *times);
     for (int i = 0; i < count; i++) {
-        times[i] = time_connect(contender);
-        nccl_disconnect(contender);
+        times[i] = time_connect(library);
+        nccl_disconnect(library);
     }
     const double time = median(times, count);
     free(times);
     return time;
 }
 
-size_t measure_setup(struct contender *const *contenders, int contender_count) {
+size_t measure_setup(struct library *const *libraries, int library_count) {
     struct report report;
-    report_begin(&report, contenders, contender_count);
+    report_begin(&report, libraries, library_count);
     report_setup_headings(&report);
-    for (int i = 0; i < contender_count; i++) {
-        struct setup_row row = {.contender = i};
-        measure_first(contenders[i], &row);
-        row.median_milliseconds = median_connect_time(contenders[i]);
+    for (int i = 0; i < library_count; i++) {
+        struct setup_row row = {.library = i};
+        measure_first(libraries[i], &row);
+        row.median_milliseconds = median_connect_time(libraries[i]);
         report_setup_row(&report, &row);
     }
     report_end(&report);

@@ -19,14 +19,6 @@ size_t workload_bytes(const struct workload *workload) {
     return workload->count * whole_blocks(workload) * type_table[workload->type].bytes;
 }
 
-bool workload_is_defined(const struct workload *workload) {
-    return workload->placement == OUT_OF_PLACE || collective_runs_in_place(workload->kind);
-}
-
-double workload_bus_factor(const struct workload *workload) {
-    return kind_bus_factor(workload->kind, workload->rank_count);
-}
-
 static struct region region_of(const struct workload *workload, int rank, enum extent extent,
                                enum rooted only_on_root) {
     const size_t blocks = blocks_in(workload, extent);

@@ -1,11 +1,9 @@
 /*
- * `rondo bench` with an MPI library as the contender: the same flags, timing loop, data and checks.
- * compare.py builds it, and mpiexec starts its ranks, all on one machine.
+ * `rondo bench` for an MPI library: the same flags, timing loop, data and checks.
+ * bench/compare.py builds it, and mpiexec starts its ranks, all on one machine.
  */
 #include "rondo/arguments.h"
-#include "rondo/bench/fatal.h"
-#include "rondo/bench/pinning.h"
-#include "rondo/bench/sweep.h"
+#include "rondo/bench/library.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -16,8 +14,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-struct mpi_contender {
-    struct contender contender;
+struct mpi_library {
+    struct library library;
     MPI_Datatype type;
     MPI_Op op;
 };
@@ -61,16 +59,16 @@ static MPI_Op mpi_op(int op) {
 }
 
 /* MPI's errors end the job by default, so no result needs checking. */
-static void issue(struct contender *contender) {
-    const struct mpi_contender *self = (struct mpi_contender *)contender;
-    const struct workload *workload = &contender->workload;
-    const int rank = contender->worker->seats->rank;
+static void issue(struct library *library) {
+    const struct mpi_library *self = (struct mpi_library *)library;
+    const struct workload *workload = &library->workload;
+    const int rank = library->worker->locals->rank;
     const int count = (int)workload->count;
     const int root = workload->root;
     MPI_Datatype type = self->type;
     MPI_Comm comm = MPI_COMM_WORLD;
-    char *input = contender->lanes->input;
-    char *output = contender->lanes->output;
+    char *input = library->buffer_sets->input;
+    char *output = library->buffer_sets->output;
     /* In a rooted collective, only the root says that it works in place. */
     const bool in_place = workload->placement == IN_PLACE && (root < 0 || rank == root);
     const void *source = in_place ? MPI_IN_PLACE : input;
@@ -92,7 +90,7 @@ static void issue(struct contender *contender) {
         /* MPI's broadcast has one buffer. The root copies last, so as to delay no one. */
         MPI_Bcast(rank == root ? input : output, count, type, root, comm);
         if (rank == root && !in_place) {
-            memcpy(output, input, contender->lanes->input_bytes);
+            memcpy(output, input, library->buffer_sets->input_bytes);
         }
         break;
     case KIND_GATHER:
@@ -117,23 +115,23 @@ static void make_progress(void) {
 }
 
 /* Not through an MPI window, which there is none of when MPI is kept off shared memory. */
-static struct team_board *share_board(int rank) {
+static struct sync_area *share_sync_area(int rank) {
     char path[64] = "";
     if (rank == 0) {
-        const int made = memfd_create("team", 0);
-        if (made < 0 || ftruncate(made, sizeof(struct team_board)) != 0) {
+        const int made = memfd_create("sync area", 0);
+        if (made < 0 || ftruncate(made, sizeof(struct sync_area)) != 0) {
             fatal("cannot make shared memory");
         }
         snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), made);
     }
     MPI_Bcast(path, sizeof path, MPI_CHAR, 0, MPI_COMM_WORLD);
-    void *board = mmap(NULL, sizeof(struct team_board), PROT_READ | PROT_WRITE, MAP_SHARED,
-                       open(path, O_RDWR), 0);
-    if (board == MAP_FAILED) {
+    void *sync = mmap(NULL, sizeof(struct sync_area), PROT_READ | PROT_WRITE, MAP_SHARED,
+                      open(path, O_RDWR), 0);
+    if (sync == MAP_FAILED) {
         fatal("all ranks must be on one machine");
     }
     MPI_Barrier(MPI_COMM_WORLD);
-    return board;
+    return sync;
 }
 
 static void refuse_what_mpi_lacks(const struct options *options, int size) {
@@ -156,24 +154,23 @@ static void refuse_what_mpi_lacks(const struct options *options, int size) {
 static size_t measure(struct options *options, int rank, int size) {
     static const struct backend backend = {.issue = issue};
     static char name[MPI_MAX_LIBRARY_VERSION_STRING];
-    struct worker worker = {.options = options, .device = &host_device};
-    struct mpi_contender self = {
-        .contender = {.backend = &backend, .name = name, .worker = &worker},
-        .type = mpi_type(options->type),
-        .op = mpi_op(options->op)};
-    struct contender *contender = &self.contender;
+    struct worker worker = {
+        .options = options, .device = &host_device, .index = rank, .while_waiting = make_progress};
+    struct mpi_library self = {.library = {.backend = &backend, .name = name, .worker = &worker},
+                               .type = mpi_type(options->type),
+                               .op = mpi_op(options->op)};
+    struct library *library = &self.library;
     refuse_what_mpi_lacks(options, size);
 
     int length = 0;
     MPI_Get_library_version(name, &length);
     name[strcspn(name, ",\n")] = '\0';
-    worker.team = (struct team){
-        .board = share_board(rank), .index = rank, .size = size, .while_waiting = make_progress};
-    pinning_choose(options);
+    worker.sync = share_sync_area(rank);
+    choose_cpus(options);
     worker_open(&worker);
-    contender_alloc_lanes(contender);
-    const size_t wrong = sweep(&contender, 1);
-    contender_free_lanes(contender);
+    library_alloc_buffers(library);
+    const size_t wrong = measure_collective(&library, 1);
+    library_free_buffers(library);
     worker_close(&worker);
     return wrong;
 }

@@ -1,8 +1,5 @@
-#include "rondo/bench/sweep.h"
-
-#include "rondo/bench/fatal.h"
+/* The table of a collective: every type, operator, root and size that was asked for. */
 #include "rondo/bench/report.h"
-#include "rondo/bench/turns.h"
 #include "util/util.h"
 
 #include <stdlib.h>
@@ -38,61 +35,59 @@ static int iterations_for(const struct worker *worker, const struct workload *wo
                          (size_t)device->least_iterations);
 }
 
-/* The contenders take turns pass by pass, so that a change in the machine's state hits all. */
-static void measure(struct contender *const *contenders, int contender_count, struct row *row) {
-    const struct worker *worker = contenders[0]->worker;
+/* The libraries alternate pass by pass, so that a change in the machine's state hits all. */
+static void measure(struct library *const *libraries, int library_count, struct row *row) {
+    const struct worker *worker = libraries[0]->worker;
     const struct options *options = worker->options;
     const int passes = options->passes == AUTOMATIC ? worker->device->passes : options->passes;
     const int warmups = options->warmups == AUTOMATIC ? row->iterations / 2 + 1 : options->warmups;
-    double(*times)[MAX_PASSES] = allocate_or_die((size_t)contender_count, sizeof *times);
+    double(*times)[MAX_PASSES] = allocate_or_die((size_t)library_count, sizeof *times);
 
-    for (int i = 0; i < contender_count; i++) {
-        contender_load(contenders[i], &row->workload);
+    for (int i = 0; i < library_count; i++) {
+        library_load(libraries[i], &row->workload);
         if (warmups) {
-            contender_time(contenders[i], warmups);
+            library_time(libraries[i], warmups);
         }
     }
     for (int pass = 0; pass < passes; pass++) {
-        for (int turn = 0; turn < contender_count; turn++) {
-            const int i = (pass + turn) % contender_count;
-            times[i][pass] = contender_time(contenders[i], row->iterations);
+        for (int turn = 0; turn < library_count; turn++) {
+            const int i = (pass + turn) % library_count;
+            times[i][pass] = library_time(libraries[i], row->iterations);
         }
     }
-    for (int i = 0; i < contender_count; i++) {
+    for (int i = 0; i < library_count; i++) {
         struct result *result = &row->results[i][row->workload.placement];
         result->is_measured = true;
         result->microseconds = median(times[i], passes);
         for (int check = 0; check < options->checks; check++) {
-            result->wrong += contender_check(contenders[i], &row->workload);
+            result->wrong += library_check(libraries[i], &row->workload);
         }
     }
     free(times);
 }
 
-static void sweep_sizes(struct contender *const *contenders, int contender_count,
-                        const struct workload *workload, struct report *report) {
-    const struct worker *worker = contenders[0]->worker;
+static void measure_sizes(struct library *const *libraries, int library_count,
+                          const struct workload *workload, struct report *report) {
+    const struct worker *worker = libraries[0]->worker;
     const struct options *options = worker->options;
     const struct choices placements = choices_of(options->placement, PLACEMENT_COUNT);
     for (int size = 0; size < options->size_count; size++) {
-        if (options->turns) {
-            turns_await(worker->turns);
-        }
+        worker_await_turn(worker);
         struct row row = {.workload = *workload};
         workload_set_size(&row.workload, options->sizes[size]);
         row.iterations = iterations_for(worker, &row.workload);
         for (int placement = placements.first; placement <= placements.last; placement++) {
             row.workload.placement = placement;
-            if (workload_is_defined(&row.workload)) {
-                measure(contenders, contender_count, &row);
+            if (placement == OUT_OF_PLACE || collective_runs_in_place(workload->kind)) {
+                measure(libraries, library_count, &row);
             }
         }
         report_row(report, &row);
     }
 }
 
-size_t sweep(struct contender *const *contenders, int contender_count) {
-    const struct options *options = contenders[0]->worker->options;
+size_t measure_collective(struct library *const *libraries, int library_count) {
+    const struct options *options = libraries[0]->worker->options;
     const struct kind_info *kind = &kind_table[options->kind];
     const int rank_count = options_rank_count(options);
     const struct choices types = choices_of(options->type, TYPE_COUNT);
@@ -101,7 +96,7 @@ size_t sweep(struct contender *const *contenders, int contender_count) {
                                                             : choices_of(options->root, rank_count);
 
     struct report report;
-    report_begin(&report, contenders, contender_count);
+    report_begin(&report, libraries, library_count);
     report_headings(&report);
     for (int cycle = 0; cycle < options->cycles; cycle++) {
         for (int type = types.first; type <= types.last; type++) {
@@ -112,14 +107,12 @@ size_t sweep(struct contender *const *contenders, int contender_count) {
                                                       .op = op,
                                                       .root = root,
                                                       .rank_count = rank_count};
-                    sweep_sizes(contenders, contender_count, &workload, &report);
+                    measure_sizes(libraries, library_count, &workload, &report);
                 }
             }
         }
     }
-    if (options->turns) {
-        turns_await(contenders[0]->worker->turns); /* shutting down would disturb the others */
-    }
+    worker_await_turn(libraries[0]->worker); /* shutting down would disturb the others */
     report_totals(&report);
     report_end(&report);
     return report.wrong;

@@ -23,7 +23,7 @@ START_SECONDS = 120
 # Of each size, in one life of the processes. Their pages and addresses differ in the next.
 TURNS_PER_ROUND = 7
 
-# Microseconds, by size and contender: one for each turn.
+# Microseconds, by size and library: one for each turn.
 Samples = dict[int, dict[str, list[float]]]
 
 
@@ -32,7 +32,7 @@ class CompareError(Exception):
 
 
 @dataclass(frozen=True)
-class Contender:
+class Library:
     name: str
     command: list[str]  # takes the flags of `rondo bench`
     settings: dict[str, str]
@@ -62,20 +62,20 @@ def run(command: list[str], settings: dict[str, str] | None = None) -> str:
     return result.stdout
 
 
-def benchmark(contender: Contender, flags: list[str]) -> dict[str, Any]:
+def benchmark(library: Library, flags: list[str]) -> dict[str, Any]:
     """Runs one alone. Its report comes through a file, since libraries write to stdout too."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
-        run([*contender.command, *flags, *contender.flags, "-J", str(path)], contender.settings)
+        run([*library.command, *flags, *library.flags, "-J", str(path)], library.settings)
         report: dict[str, Any] = json.loads(path.read_text())
     return report
 
 
 class Running:
-    """A contender whose ranks wait for their turn."""
+    """A library whose ranks wait for their turn."""
 
-    def __init__(self, contender: Contender, flags: list[str], stack: ExitStack) -> None:
-        self.name = contender.name
+    def __init__(self, library: Library, flags: list[str], stack: ExitStack) -> None:
+        self.name = library.name
         self.stack = stack
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.ranks: list[socket.socket] = []
@@ -86,8 +86,8 @@ class Running:
         paths = ["--turns", str(self.folder / "turns"), "-J", str(self.folder / "report.json")]
         with (self.folder / "output").open("w") as output:
             self.process = subprocess.Popen(
-                [*contender.command, *flags, *contender.flags, *paths],
-                env={**os.environ, **contender.settings},
+                [*library.command, *flags, *library.flags, *paths],
+                env={**os.environ, **library.settings},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -131,32 +131,32 @@ class Running:
 
 
 def run_round(
-    contenders: list[Contender], flags: list[str], sizes: list[int], rank_count: int
+    libraries: list[Library], flags: list[str], sizes: list[int], rank_count: int
 ) -> dict[str, dict[str, Any]]:
-    """Gives each contender's report. The benchmarks have a time limit of their own."""
+    """Gives each library's report. The benchmarks have a time limit of their own."""
     table = ["--sizes", ",".join(map(str, sizes)), "--passes", "1", "-N", str(TURNS_PER_ROUND)]
     with ExitStack() as stack:
-        entrants = []
-        for contender in contenders:
-            entrants.append(Running(contender, [*flags, *table], stack))
-            entrants[-1].await_ranks(rank_count)
+        started = []
+        for library in libraries:
+            started.append(Running(library, [*flags, *table], stack))
+            started[-1].await_ranks(rank_count)
         for cycle in range(TURNS_PER_ROUND):
-            first = cycle % len(entrants)
+            first = cycle % len(started)
             for _ in sizes:
-                for running in entrants[first:] + entrants[:first]:
+                for running in started[first:] + started[:first]:
                     running.give_turn()
                     running.await_end_of_turn()
-        return {running.name: running.finish() for running in entrants}
+        return {running.name: running.finish() for running in started}
 
 
 def run_rounds(
-    contenders: list[Contender], flags: list[str], sizes: list[int], rank_count: int, rounds: int
+    libraries: list[Library], flags: list[str], sizes: list[int], rank_count: int, rounds: int
 ) -> tuple[Samples, dict[str, str]]:
-    """Also gives each contender's own account of its version."""
-    samples: Samples = {size: {contender.name: [] for contender in contenders} for size in sizes}
+    """Also gives each library's own account of its version."""
+    samples: Samples = {size: {library.name: [] for library in libraries} for size in sizes}
     versions = {}
     for index in range(rounds):
-        for name, report in run_round(contenders, flags, sizes, rank_count).items():
+        for name, report in run_round(libraries, flags, sizes, rank_count).items():
             versions[name] = report["library"]
             for result in report["results"]:
                 samples[result["bytes"]][name].append(result["time_us"])
