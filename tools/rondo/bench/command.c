@@ -5,7 +5,6 @@
 #include "rondo/arguments.h"
 #include "rondo/bench/nccl.h"
 #include "rondo/commands.h"
-#include "rondo/drop_in.h"
 #include "rondo/run/launch.h"
 
 #include <errno.h>

@@ -6,7 +6,7 @@
 #include <limits.h>
 #include <sched.h>
 #include <stdint.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define NOT_GIVEN SIZE_MAX
@@ -57,18 +57,13 @@ static bool parse_cpu_item(const char *item, struct options *options) {
 
 static bool parse_list(const char *text, bool (*parse_item)(const char *, struct options *),
                        struct options *options) {
-    for (;;) {
-        char item[64];
-        const size_t length = strcspn(text, ",");
-        snprintf(item, sizeof item, "%.*s", (int)length, text);
-        if (!parse_item(item, options)) {
-            return false;
-        }
-        if (!text[length]) {
-            return true;
-        }
-        text += length + 1;
+    char *copy = strdup(text);
+    bool is_parsed = copy != NULL;
+    for (char *rest = copy; is_parsed && rest;) {
+        is_parsed = parse_item(strsep(&rest, ","), options);
     }
+    free(copy);
+    return is_parsed;
 }
 
 static bool flag_sizes(const struct flag *flag, const char *what, const char *text) {

@@ -2,8 +2,7 @@
 #include "algo/algo.h"
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
-#include "rondo/plan/hosts.h"
-#include "rondo/plan/totals.h"
+#include "rondo/plan/parts.h"
 #include "util/status.h"
 #include "util/util.h"
 

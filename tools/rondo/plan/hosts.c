@@ -1,4 +1,4 @@
-#include "rondo/plan/hosts.h"
+#include "rondo/plan/parts.h"
 
 #include "rondo/arguments.h"
 #include "util/util.h"

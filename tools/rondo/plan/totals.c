@@ -1,4 +1,4 @@
-#include "rondo/plan/totals.h"
+#include "rondo/plan/parts.h"
 
 #include <math.h>
 
@@ -32,8 +32,8 @@ struct spread {
 static const struct spread no_values = {.least = INFINITY};
 
 static void add_value(struct spread *spread, double value) {
-    spread->least = value < spread->least ? value : spread->least;
-    spread->most = value > spread->most ? value : spread->most;
+    spread->least = fmin(value, spread->least);
+    spread->most = fmax(value, spread->most);
     spread->total += value;
 }
 

@@ -2,7 +2,6 @@
 #include "gpu/driver.h"
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
-#include "rondo/drop_in.h"
 #include "rondo/run/launch.h"
 #include "rondo/traces.h"
 #include "util/system.h"

@@ -20,6 +20,7 @@
 #include <unistd.h>
 
 #define LAUNCHER_DIED SIGRTMIN
+/* How often a job that is ending is looked at, since only a child's exit sends a signal. */
 #define POLL_PERIOD (50 * MILLISECOND)
 
 enum {
@@ -82,7 +83,7 @@ static void start_job(struct supervisor *supervisor) {
     }
 }
 
-static void note_exit(struct supervisor *supervisor, int index, int wait_status) {
+static void record_exit(struct supervisor *supervisor, int index, int wait_status) {
     const long pid = supervisor->pids[index];
     const char *noun = supervisor->job->noun;
     supervisor->pids[index] = 0;
@@ -111,7 +112,7 @@ static bool reap(struct supervisor *supervisor) {
         }
         for (int index = 0; index < supervisor->job->process_count; index++) {
             if (supervisor->pids[index] == pid) {
-                note_exit(supervisor, index, wait_status);
+                record_exit(supervisor, index, wait_status);
             }
         }
     }

@@ -1,8 +1,9 @@
-/* The options of `rondo plan` that say where the ranks are. */
-#ifndef RONDO_PLAN_HOSTS_H
-#define RONDO_PLAN_HOSTS_H
+/* The parts of `rondo plan`: where the ranks are, and what is said of all of them together. */
+#ifndef RONDO_PLAN_PARTS_H
+#define RONDO_PLAN_PARTS_H
 
 #include "plan/placement.h"
+#include "plan/print.h"
 
 enum {
     PLAN_MAX_RANKS = 16384
@@ -19,5 +20,8 @@ struct host_options {
 
 /* Says on stderr what is wrong and returns NULL, or returns a placement to free. */
 struct placement *parse_placement(const struct host_options *options);
+
+/* `summaries` has one for each rank. */
+void print_totals(const struct plan_summary *summaries, const struct placement *placement);
 
 #endif
