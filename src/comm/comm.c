@@ -1,55 +1,7 @@
+/* What the user, and the keyed layer, may ask of a communicator. */
 #include "comm/comm.h"
 
-#include "comm/health.h"
 #include "util/process.h"
-
-#include <stdlib.h>
-
-static void name_rank(const void *owner, struct text *text) {
-    const rondo_comm *comm = owner;
-    if (comm->is_shrunk && !atomic_load(&comm->is_set_up)) {
-        text_add(text, "rank %d" OF_THE_PARENT, comm->parent_ranks[comm->rank]);
-    } else {
-        text_add(text, "rank %d", comm->rank);
-    }
-}
-
-rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
-    rondo_comm *made = calloc(1, sizeof *made);
-    if (!made) {
-        return fail_no_memory("a communicator");
-    }
-    rondo_status status = proxy_new(&made->proxy, made);
-    if (status != RONDO_OK) {
-        free(made);
-        return status;
-    }
-    void *handle;
-    status = handle_open(HANDLE_COMM, made, &handle);
-    if (status != RONDO_OK) {
-        proxy_release(made->proxy);
-        free(made);
-        return status;
-    }
-    made->handle = handle;
-    made->options = *options;
-    made->fork_generation = fork_generation;
-    made->health.name = made->options.name;
-    made->health.is_silent = options->is_inner;
-    made->health.traced = &made->traced;
-    made->health.name_rank = name_rank;
-    made->health.owner = made;
-    made->stall.health = &made->health;
-    made->stall.warn_after = options->settings.warn_after;
-    made->stall.supervisor = &made->supervisor;
-    atomic_init(&made->status, RONDO_IN_PROGRESS);
-    atomic_init(&made->references, 1);
-    pthread_mutex_init(&made->status_lock, NULL);
-    pthread_mutex_init(&made->setup_lock, NULL);
-    pthread_mutex_init(&made->premuls.lock, NULL);
-    *comm = made;
-    return RONDO_OK;
-}
 
 void comm_retain(rondo_comm *comm) {
     atomic_fetch_add(&comm->references, 1);
@@ -61,46 +13,22 @@ rondo_status comm_acquire(const rondo_comm *handle, rondo_comm **comm) {
     return handle_leave(RONDO_OK);
 }
 
-void comm_release(rondo_comm *comm) {
-    if (atomic_fetch_sub(&comm->references, 1) != 1) {
-        return;
-    }
-    if (comm->is_signed_in) {
-        cause_remove_peers(&comm->peers);
-    }
-    monitor_remove(&comm->monitored);
-    trace_leave(&comm->traced);
-    free(comm->jobs);
-    if (comm->gpu) {
-        gpu_executor_close(comm->gpu);
-        comm->gpu = NULL;
-    }
-    cluster_close(&comm->cluster);
-    host_executor_close(&comm->host);
-    recipes_free(&comm->recipes);
-    premul_table_free(&comm->premuls);
-    free(comm->transfer_calls);
-    free(comm->parent_ranks);
-    free(comm->subgroup);
-    while (comm->shrinkages) {
-        struct shrinkage *shrinkage = comm->shrinkages;
-        comm->shrinkages = shrinkage->next;
-        free(shrinkage);
-    }
-    if (comm->segment) {
-        segment_release(comm->segment);
-    }
-    attachment_tell(comm, ATTACHMENT_FREE);
-    proxy_release(comm->proxy);
-    free(comm);
+static rondo_status enter_for(const rondo_comm *handle, enum comm_call call, rondo_comm **comm) {
+    RETURN_IF_FAILED(comm_enter(handle, comm));
+    const rondo_status status = comm_check(*comm, call);
+    return status == RONDO_OK ? RONDO_OK : handle_leave(status);
+}
+
+rondo_status comm_enter_usable(const rondo_comm *handle, rondo_comm **comm) {
+    return enter_for(handle, CALL_CONFIGURE, comm);
 }
 
 rondo_status comm_error(const rondo_comm *comm) {
-    if (atomic_load(&comm->status) <= RONDO_IN_PROGRESS || !atomic_load(&comm->revoked)) {
-        RETURN_IF_FAILED(comm_status(comm));
-    }
-    return atomic_load(&comm->background_exchanges) > 0 ? RONDO_IN_PROGRESS : RONDO_OK;
+    RETURN_IF_FAILED(comm_check(comm, CALL_GET_ERROR));
+    return atomic_load(&comm->children.in_progress) > 0 ? RONDO_IN_PROGRESS : RONDO_OK;
 }
+
+/* ---- The public queries ---- */
 
 rondo_status rondo_comm_check(const rondo_comm *comm) {
     if (!handle_has_kind(comm, HANDLE_COMM)) {
@@ -120,13 +48,8 @@ rondo_status rondo_comm_error(const rondo_comm *comm) {
 
 static rondo_status enter_query(const rondo_comm *handle, const int *answer, const char *name,
                                 rondo_comm **comm) {
-    if (!answer) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", name);
-    }
-    RETURN_IF_FAILED(comm_enter(handle, comm));
-    const rondo_status status =
-        atomic_load(&(*comm)->is_set_up) ? RONDO_OK : comm_check_usable(*comm);
-    return status == RONDO_OK ? RONDO_OK : handle_leave(status);
+    return answer ? enter_for(handle, CALL_QUERY, comm)
+                  : fail(RONDO_ERROR_ARGUMENT, "%s is NULL", name);
 }
 
 rondo_status rondo_comm_rank(const rondo_comm *comm, int *rank) {
@@ -172,12 +95,11 @@ rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds) {
         return fail(RONDO_ERROR_ARGUMENT, "the timeout is %g s, but must be 0 or more", seconds);
     }
     rondo_comm *object;
-    RETURN_IF_FAILED(comm_enter(comm, &object));
-    const rondo_status status = comm_check_usable(object);
-    if (status == RONDO_OK) {
-        object->options.settings.timeout = seconds;
-    }
-    return handle_leave(status);
+    RETURN_IF_FAILED(comm_enter_usable(comm, &object));
+    pthread_mutex_lock(&object->health.lock); /* comm_dup copies it on another thread */
+    object->options.settings.timeout = seconds;
+    pthread_mutex_unlock(&object->health.lock);
+    return handle_leave(RONDO_OK);
 }
 
 rondo_status rondo_comm_timeout(const rondo_comm *comm, double *seconds) {
@@ -185,10 +107,88 @@ rondo_status rondo_comm_timeout(const rondo_comm *comm, double *seconds) {
         return fail(RONDO_ERROR_ARGUMENT, "seconds is NULL");
     }
     rondo_comm *object;
-    RETURN_IF_FAILED(comm_enter(comm, &object));
-    const rondo_status status = comm_check_usable(object);
-    if (status == RONDO_OK) {
-        *seconds = object->options.settings.timeout;
+    RETURN_IF_FAILED(comm_enter_usable(comm, &object));
+    *seconds = object->options.settings.timeout;
+    return handle_leave(RONDO_OK);
+}
+
+/* ---- For the keyed layer ---- */
+
+/* The health turns OK a moment before the state allows calls. */
+rondo_status comm_current_status(const rondo_comm *comm) {
+    return atomic_load(&comm->state) == COMM_CREATING ? RONDO_IN_PROGRESS
+                                                      : health_status(&comm->health);
+}
+
+bool comm_has_failed(const rondo_comm *comm) {
+    return health_has_failed(&comm->health);
+}
+
+bool comm_is_set_up(const rondo_comm *comm) {
+    const enum comm_state state = atomic_load(&comm->state);
+    return state != COMM_CREATING && state != COMM_CREATE_FAILED;
+}
+
+void comm_find_absent(rondo_comm *comm, struct rank_set *absent) {
+    pthread_mutex_lock(&comm->health.lock);
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        if (rank != comm->rank && comm_awaits(comm, rank)) {
+            rank_set_add(absent, rank);
+        }
     }
-    return handle_leave(status);
+    pthread_mutex_unlock(&comm->health.lock);
+}
+
+rondo_comm *comm_handle(const rondo_comm *comm) {
+    return comm->handle;
+}
+
+const struct peer_table *comm_peers(const rondo_comm *comm) {
+    return &comm->peers;
+}
+
+const struct settings *comm_settings(const rondo_comm *comm) {
+    return &comm->options.settings;
+}
+
+const struct traced_comm *comm_traced(const rondo_comm *comm) {
+    return &comm->traced;
+}
+
+cu_context comm_gpu_context(const rondo_comm *comm) {
+    return comm->options.device.context;
+}
+
+bool comm_is_of_this_process(const rondo_comm *comm) {
+    return comm->fork_generation == fork_generation;
+}
+
+bool comm_has_slow_links(const rondo_comm *comm) {
+    return comm->cluster.placement || comm->ranks_per_core > 1;
+}
+
+rondo_status comm_record_failure(rondo_comm *comm, rondo_status status, const char *text) {
+    return health_record(&comm->health, status, text);
+}
+
+struct attachment *comm_attach(rondo_comm *comm, struct attachment *attachment) {
+    struct attachment *earlier = NULL;
+    return atomic_compare_exchange_strong(&comm->attachment, &earlier, attachment) ? attachment
+                                                                                   : earlier;
+}
+
+struct attachment *comm_attachment(const rondo_comm *comm) {
+    return atomic_load(&comm->attachment);
+}
+
+void comm_supervise(rondo_comm *inner, struct supervisor supervisor) {
+    inner->supervisor = supervisor;
+}
+
+void comm_set_key(rondo_comm *inner, const char *key) {
+    inner->key = key;
+}
+
+void comm_keep_streams_in_step(rondo_comm *inner) {
+    gpu_executor_keep_in_step(inner->gpu);
 }

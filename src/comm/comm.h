@@ -4,22 +4,21 @@
 
 #include "algo/algo.h"
 #include "bootstrap/unique_id.h"
-#include "comm/cluster.h"
 #include "comm/inner.h"
-#include "comm/premul.h"
+#include "comm/life_cycle.h"
 #include "comm/recipes.h"
 #include "comm/stall.h"
 #include "comm/watch.h"
 #include "exec/gpu/executor.h"
 #include "exec/host/executor.h"
-#include "monitor/health.h"
 #include "monitor/monitor.h"
 #include "peers/segment.h"
 #include "plan/placement.h"
 #include "progress/proxy.h"
+#include "transport/routes.h"
 #include "util/handles.h"
 
-/* What a communicator is made with. One that is derived from it inherits these. */
+/* What a communicator is made with. Its children inherit these. */
 struct comm_options {
     char name[COMM_NAME_BYTES];
     bool nonblocking;
@@ -30,29 +29,47 @@ struct comm_options {
     struct algo_policy policy;
 };
 
+/* What it has because its ranks may be on several hosts. */
+struct cluster {
+    struct overlay overlay;
+    struct routes routes;
+    struct placement *placement; /* NULL on one host */
+    struct contact *contacts;    /* of every rank */
+    uint8_t *channel_counts;
+    const struct plugin *plugin; /* NULL for TCP */
+};
+
+/* Its PreMulSum operators. */
+struct premul_table {
+    /* Against keyed calls, which any thread may make. Ordinary ones read without it. */
+    pthread_mutex_t lock;
+    struct premul *entries;
+    int capacity;
+    int first_handle; /* differs between communicators, so that a stray handle is caught */
+};
+
 /* A shrink that succeeded or is under way. One that failed is tried again under its number. */
-struct shrinkage {
+struct shrink_record {
     uint64_t exclusion; /* a hash of the set */
     uint64_t number;    /* among those with that set */
     atomic_bool has_failed;
-    struct shrinkage *next;
+    TAILQ_ENTRY(shrink_record) link;
+};
+
+/* How it keeps track of the communicators that are made from it. */
+struct children {
+    /* Splits and growths take tickets, and run their all-gathers in that order. */
+    atomic_uint next_ticket;
+    atomic_uint serving;
+    atomic_uint revocations; /* each ends the splits and growths that began before it */
+    atomic_int in_progress;  /* non-blocking ones, for which it gives RONDO_IN_PROGRESS */
+    TAILQ_HEAD(, shrink_record) shrinks;
 };
 
 struct rondo_comm {
-    union {
-        struct health health;
-        struct { /* the same, for code that has yet to use `health` */
-            _Atomic rondo_status status;
-            struct failure failure;
-            atomic_bool revoked;
-            pthread_mutex_t status_lock;
-        };
-    };
-
+    _Atomic enum comm_state state;
     rondo_comm *handle; /* what users hold, and the public calls take: see util/handles.h */
     unsigned fork_generation;
-    bool finalized;
-    bool revoked_by_shrink; /* which leaves it fit to be finalized */
     bool is_ferried; /* on a device, but its operations run on the host executor, by the proxy */
     int rank;
     int rank_count;
@@ -71,6 +88,22 @@ struct rondo_comm {
     struct premul_table premuls;
     struct jobs *jobs;            /* NULL until the first request */
     atomic_bool jobs_are_awaited; /* no more will come */
+    atomic_int running_lanes;     /* of host groups; an abort waits for them, as for a call */
+
+    union {
+        struct health health;
+        struct { /* the same, for code that has yet to use `health` */
+            _Atomic rondo_status status;
+            struct failure failure;
+            atomic_bool revoked;
+            pthread_mutex_t status_lock;
+        };
+    };
+    /* Copies of the state, for code that has yet to use it */
+    bool finalized;
+    bool is_signed_in;
+    atomic_bool is_set_up;
+    atomic_bool closed;
 
     struct comm_options options;
     struct segment *segment;
@@ -80,59 +113,33 @@ struct rondo_comm {
     struct stall stall;
     struct traced_comm traced;
     struct unique_id id;
-    struct unique_id meeting_place; /* of this host's ranks */
-    struct process vanished_hub;
-    bool is_derived;   /* by a split, a shrink or a growth */
-    int *parent_ranks; /* of those of its ranks that the parent has; NULL without a parent */
+
+    int *parent_ranks;         /* of those of its ranks that the parent has; NULL without one */
+    bool is_from_shrink;       /* until it is set up, messages then use the parent's numbers */
     struct subgroup *subgroup; /* or NULL */
-    bool is_shrunk; /* until it is set up, messages then give ranks the parent's numbers */
-    struct shrinkage *shrinkages;
+    struct children children;
+
     struct attachment *_Atomic attachment;
     struct supervisor supervisor; /* of an inner communicator */
     const char *key;              /* of the (first) keyed operation that it is running, else NULL */
 
-    bool is_signed_in;
-    atomic_bool is_set_up;
-
-    pthread_mutex_t setup_lock; /* held throughout the set-up, and to close */
-    atomic_int references;      /* the handle's, and one for each task or set-up that names it */
-    atomic_bool closed;         /* whoever sets it gives up the handle's reference */
-    atomic_uint revocations;
-    atomic_int running_lanes;    /* of host groups; an abort waits for them, as for a call */
-    atomic_uint exchanges_begun; /* of notes, to split or to grow */
-    atomic_uint exchanges_done;
-    atomic_int background_exchanges; /* the non-blocking ones among those not done */
+    pthread_mutex_t setup_lock; /* held throughout the set-up */
+    /* One for each task or set-up that names it, and the handle's, which EVENT_CLOSE gives up. */
+    atomic_int references;
 };
 
 static inline bool comm_runs_on_gpu(const rondo_comm *comm) {
     return comm->gpu && !comm->is_ferried;
 }
 
-static inline rondo_status comm_check_usable(const rondo_comm *comm) {
-    const rondo_status status = health_status(&comm->health);
-    if (UNLIKELY(status == RONDO_IN_PROGRESS)) {
-        return fail(RONDO_ERROR_ARGUMENT, "comm is still being made");
-    }
-    return status;
+/* Ask on the set-up's thread, under the health's lock, or after the set-up. */
+static inline bool comm_is_signed_in(const rondo_comm *comm) {
+    return comm->health.peers != NULL;
 }
 
-/* The check of a call that moves data. */
-static inline rondo_status comm_check_ready(const rondo_comm *comm, const char *call) {
-    RETURN_IF_FAILED(comm_check_usable(comm));
-    return UNLIKELY(comm->finalized) ? fail(RONDO_ERROR_USAGE, "%s: comm was finalized", call)
-                                     : RONDO_OK;
-}
-
-/* comm.c: its memory */
-rondo_status comm_new(rondo_comm **comm, const struct comm_options *options);
-
-bool attachment_is_busy(rondo_comm *comm);
-void attachment_tell(rondo_comm *comm, enum attachment_event event);
-rondo_status comm_create_inner(rondo_comm **inner, rondo_comm *parent,
-                               const struct comm_options *options, uint64_t number);
-
+/* Likewise. */
 static inline bool comm_awaits(const rondo_comm *comm, int rank) {
-    return !comm->is_signed_in ||
+    return !comm_is_signed_in(comm) ||
            atomic_load(&comm->peers.entries[rank].presence) == PRESENCE_AWAITED;
 }
 
@@ -144,16 +151,37 @@ static FORCED_INLINE rondo_status comm_enter(const rondo_comm *handle, rondo_com
     return RONDO_OK;
 }
 
-/* What rondo_comm_error gives. */
+/* Whether its state allows the call. */
+static inline rondo_status comm_check(const rondo_comm *comm, enum comm_call call) {
+    return life_cycle_check(atomic_load(&comm->state), &comm->health, call, "");
+}
+
+/* Likewise for a call that moves data, which pays only one load. */
+static FORCED_INLINE rondo_status comm_check_ready(const rondo_comm *comm, const char *name) {
+    const enum comm_state state = atomic_load(&comm->state);
+    return UNLIKELY(state != COMM_READY)
+               ? life_cycle_check(state, &comm->health, CALL_COMMUNICATE, name)
+               : RONDO_OK;
+}
+
+static inline rondo_status comm_check_usable(const rondo_comm *comm) {
+    return comm_check(comm, CALL_CONFIGURE);
+}
+
+/* comm.c: what rondo_comm_error gives. */
 rondo_status comm_error(const rondo_comm *comm);
 
-/* join.c: meeting the other ranks */
-struct setup;
-rondo_status comm_join(const struct setup *setup);
-struct deadline comm_deadline(const rondo_comm *comm, rondo_status (*check)(const void *),
-                              const void *context);
+/* premul.c: copies the operator into the operation, which may then outlive it. */
+rondo_status premul_apply(const struct premul_table *table, rondo_op op,
+                          struct operation *operation);
 
-/* leave.c */
-rondo_status comm_revoke(rondo_comm *comm);
+/* teardown.c: waits until its work is done or has failed, and gives comm_error. */
+rondo_status comm_drain(rondo_comm *comm);
+
+/* teardown.c: ends its work, once EVENT_REVOKE or EVENT_REVOKE_BY_SHRINK has happened. */
+void comm_finish_revocation(rondo_comm *comm);
+
+rondo_status comm_create_inner(rondo_comm **inner, rondo_comm *parent,
+                               const struct comm_options *options, uint64_t number);
 
 #endif

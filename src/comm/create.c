@@ -1,9 +1,7 @@
-/* The calls that make communicators: their arguments and options. */
+/* The public calls that make communicators: their arguments and options. */
 #include "bootstrap/comm_id.h"
 #include "bootstrap/launcher.h"
-#include "comm/derive.h"
 #include "comm/group.h"
-#include "comm/health.h"
 #include "comm/setup.h"
 
 #include <stdalign.h>
@@ -43,29 +41,6 @@ static rondo_status read_options(const rondo_comm_config *given, struct comm_opt
     return RONDO_OK;
 }
 
-static rondo_status setup_new(struct setup **made, const struct comm_options *options,
-                              rondo_comm *parent, rondo_comm **handle) {
-    struct setup *setup = calloc(1, sizeof *setup);
-    int *parent_ranks = parent ? calloc((size_t)parent->rank_count, sizeof *parent_ranks) : NULL;
-    const rondo_status status = setup && (parent_ranks || !parent)
-                                    ? comm_new(&setup->comm, options)
-                                    : fail_no_memory("a communicator");
-    if (status != RONDO_OK) {
-        free(parent_ranks);
-        free(setup);
-        return status;
-    }
-    comm_retain(setup->comm);
-    if (parent) {
-        comm_retain(parent);
-    }
-    setup->parent = parent;
-    setup->parent_ranks = setup->comm->parent_ranks = parent_ranks;
-    setup->handle = handle;
-    *made = setup;
-    return RONDO_OK;
-}
-
 /* The handle is written at once, so that another thread can abort. */
 static rondo_status begin(struct setup *setup) {
     __atomic_store_n(setup->handle, setup->color == RONDO_NO_COLOR ? NULL : setup->comm->handle,
@@ -79,8 +54,8 @@ rondo_status comm_create_inner(rondo_comm **inner, rondo_comm *parent,
     struct comm_options own = *options;
     own.is_inner = true;
     own.nonblocking = true;
-    RETURN_IF_FAILED(setup_new(&setup, &own, parent, inner));
-    derive_inner(setup, number);
+    RETURN_IF_FAILED(setup_new(&setup, SETUP_DUP, &own, parent, inner));
+    child_dup(setup, number);
     *inner = setup->comm;
     const rondo_status status = setups_run(setup);
     return status == RONDO_IN_PROGRESS ? RONDO_OK : status;
@@ -114,7 +89,7 @@ static rondo_status join(rondo_comm **comm, const struct unique_id *id, int rank
     RETURN_IF_FAILED(read_options(config, &options));
     RETURN_IF_FAILED(gpu_device_find(device, &options.settings, &options.device));
     struct setup *setup;
-    RETURN_IF_FAILED(setup_new(&setup, &options, NULL, comm));
+    RETURN_IF_FAILED(setup_new(&setup, SETUP_NEW, &options, NULL, comm));
     setup->id = *id;
     setup->comm->rank = rank;
     setup->comm->rank_count = size;
@@ -216,31 +191,20 @@ static rondo_status release_parent(rondo_comm *parent, rondo_status status) {
     return group_note(status);
 }
 
-static rondo_status check_parent(const rondo_comm *parent) {
-    if (parent->finalized) {
-        return fail(RONDO_ERROR_USAGE, "parent was finalized");
-    }
-    return atomic_load(&parent->is_set_up) ? RONDO_OK : comm_check_usable(parent);
-}
-
-static rondo_status setup_child(struct setup **setup, rondo_comm *parent, rondo_comm **child,
-                                const rondo_comm_config *config) {
+static rondo_status setup_child(struct setup **setup, enum setup_kind kind, rondo_comm *parent,
+                                rondo_comm **child, const rondo_comm_config *config) {
     struct comm_options options = parent->options;
     RETURN_IF_FAILED(read_options(config, &options));
-    RETURN_IF_FAILED(setup_new(setup, &options, parent, child));
-    (*setup)->comm->is_derived = true;
-    return RONDO_OK;
+    return setup_new(setup, kind, &options, parent, child);
 }
 
 static rondo_status split(rondo_comm *parent, int color, int key, rondo_comm **child,
                           const rondo_comm_config *config) {
-    RETURN_IF_FAILED(check_parent(parent));
-    RETURN_IF_FAILED(comm_check_can_derive(parent));
+    RETURN_IF_FAILED(comm_check(parent, CALL_SPLIT));
     struct unique_id id;
     RETURN_IF_FAILED(unique_id_create(&id));
     struct setup *setup;
-    RETURN_IF_FAILED(setup_child(&setup, parent, child, config));
-    setup->derive = derive_by_split;
+    RETURN_IF_FAILED(setup_child(&setup, SETUP_SPLIT, parent, child, config));
     setup->id = id;
     setup->color = color;
     setup->key = key;
@@ -272,27 +236,26 @@ static rondo_status read_exclusions(const rondo_comm *parent, const int *exclude
 
 static rondo_status shrink(rondo_comm *parent, const int *excluded, int excluded_count, int flags,
                            rondo_comm **child, const rondo_comm_config *config) {
-    RETURN_IF_FAILED(check_parent(parent));
+    RETURN_IF_FAILED(comm_check(parent, CALL_SHRINK));
     struct rank_set set = {0};
     RETURN_IF_FAILED(read_exclusions(parent, excluded, excluded_count, &set));
     if (flags & ~RONDO_SHRINK_REVOKE) {
         return fail(RONDO_ERROR_ARGUMENT, "flags is %d, which has unknown bits", flags);
     }
     struct setup *setup;
-    RETURN_IF_FAILED(setup_child(&setup, parent, child, config));
-    setup->comm->is_shrunk = true;
-    const rondo_status status = derive_by_shrinking(setup, &set);
+    RETURN_IF_FAILED(setup_child(&setup, SETUP_SHRINK, parent, child, config));
+    const rondo_status status = child_shrink(setup, &set);
     if (status != RONDO_OK) {
         setups_discard(setup);
         return status;
     }
-    if ((flags & RONDO_SHRINK_REVOKE) && !atomic_load(&parent->revoked)) {
-        parent->revoked_by_shrink = true;
-        comm_revoke(parent);
+    if ((flags & RONDO_SHRINK_REVOKE) &&
+        life_cycle_advance(&parent->state, EVENT_REVOKE_BY_SHRINK)) {
+        comm_finish_revocation(parent);
     }
     /* PyTorch polls the parent, and then takes the child to be ready. */
     setup->keeps_parent_busy = setup->comm->options.nonblocking;
-    atomic_fetch_add(&parent->background_exchanges, setup->keeps_parent_busy);
+    atomic_fetch_add(&parent->children.in_progress, setup->keeps_parent_busy);
     comm_release_streams_if_failed(parent);
     return begin(setup);
 }
@@ -306,8 +269,7 @@ rondo_status rondo_comm_shrink(rondo_comm *parent, const int *excluded, int excl
 
 static rondo_status grow(rondo_comm *parent, const rondo_unique_id *id, int size,
                          rondo_comm **child, const rondo_comm_config *config) {
-    RETURN_IF_FAILED(check_parent(parent));
-    RETURN_IF_FAILED(comm_check_can_derive(parent));
+    RETURN_IF_FAILED(comm_check(parent, CALL_SPLIT));
     RETURN_IF_FAILED(check_size(size));
     if (size <= parent->rank_count) {
         return fail(RONDO_ERROR_ARGUMENT, "size (nRanks) is %d, but must exceed the parent's %d",
@@ -318,8 +280,7 @@ static rondo_status grow(rondo_comm *parent, const rondo_unique_id *id, int size
         RETURN_IF_FAILED(unique_id_read(id, &contents));
     }
     struct setup *setup;
-    RETURN_IF_FAILED(setup_child(&setup, parent, child, config));
-    setup->derive = derive_by_growth;
+    RETURN_IF_FAILED(setup_child(&setup, SETUP_GROW, parent, child, config));
     setup->id = contents;
     setup->comm->rank = parent->rank;
     setup->comm->rank_count = size;

@@ -8,14 +8,6 @@ static inline rondo_status comm_status(const rondo_comm *comm) {
     return health_status(&comm->health);
 }
 
-static inline rondo_status comm_check_not_failed(const rondo_comm *comm) {
-    return health_check_not_failed(&comm->health);
-}
-
-static inline rondo_status comm_check_can_derive(const rondo_comm *comm) {
-    return atomic_load(&comm->health.is_revoked) ? RONDO_OK : comm_check_usable(comm);
-}
-
 static inline rondo_status comm_fail(rondo_comm *comm, rondo_status status, const char *text) {
     return health_fail(&comm->health, status, text);
 }

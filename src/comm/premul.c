@@ -1,6 +1,5 @@
-#include "comm/premul.h"
-
-#include "comm/health.h"
+/* A communicator's PreMulSum operators. */
+#include "comm/comm.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +7,13 @@
 enum {
     MOST_OPERATORS = 1 << 16,
     HANDLE_RANGES = (1 << 15) - 1
+};
+
+struct premul {
+    bool in_use;
+    bool scalar_on_device;
+    rondo_type type;
+    uint64_t scalar;
 };
 
 static struct premul *find(const struct premul_table *table, rondo_op op) {
@@ -116,9 +122,4 @@ rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op) {
     rondo_comm *object;
     RETURN_IF_FAILED(comm_enter(comm, &object));
     return handle_leave(destroy(object, op));
-}
-
-void premul_table_free(struct premul_table *table) {
-    free(table->entries);
-    *table = (struct premul_table){0};
 }

@@ -1,11 +1,92 @@
+/* Makes a communicator's object, and runs set-ups side by side or in the background. */
 #include "comm/setup.h"
 
+#include "util/process.h"
 #include "util/system.h"
 
-#include "comm/derive.h"
-#include "comm/health.h"
-
 #include <stdlib.h>
+
+static void name_rank(const void *owner, struct text *text) {
+    const rondo_comm *comm = owner;
+    if (comm->is_from_shrink && !comm_is_set_up(comm)) {
+        text_add(text, "rank %d" OF_THE_PARENT, comm->parent_ranks[comm->rank]);
+    } else {
+        text_add(text, "rank %d", comm->rank);
+    }
+}
+
+static void on_failure(void *owner) {
+    life_cycle_advance(&((rondo_comm *)owner)->state, EVENT_FAIL);
+}
+
+static rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
+    rondo_comm *made = calloc(1, sizeof *made);
+    if (!made) {
+        return fail_no_memory("a communicator");
+    }
+    rondo_status status = proxy_new(&made->proxy, made);
+    if (status != RONDO_OK) {
+        free(made);
+        return status;
+    }
+    void *handle;
+    status = handle_open(HANDLE_COMM, made, &handle);
+    if (status != RONDO_OK) {
+        proxy_release(made->proxy);
+        free(made);
+        return status;
+    }
+    made->handle = handle;
+    made->options = *options;
+    made->fork_generation = fork_generation;
+    made->health = (struct health){.status = RONDO_IN_PROGRESS,
+                                   .lock = PTHREAD_MUTEX_INITIALIZER,
+                                   .name = made->options.name,
+                                   .is_silent = options->is_inner,
+                                   .traced = &made->traced,
+                                   .name_rank = name_rank,
+                                   .on_failure = on_failure,
+                                   .owner = made};
+    made->stall.health = &made->health;
+    made->stall.warn_after = options->settings.warn_after;
+    made->stall.supervisor = &made->supervisor;
+    atomic_init(&made->state, COMM_CREATING);
+    atomic_init(&made->references, 1);
+    pthread_mutex_init(&made->setup_lock, NULL);
+    pthread_mutex_init(&made->premuls.lock, NULL);
+    TAILQ_INIT(&made->children.shrinks);
+    *comm = made;
+    return RONDO_OK;
+}
+
+rondo_status setup_new(struct setup **setup, enum setup_kind kind,
+                       const struct comm_options *options, rondo_comm *parent,
+                       rondo_comm **handle) {
+    struct setup *made = calloc(1, sizeof *made);
+    int *parent_ranks = parent ? calloc((size_t)parent->rank_count, sizeof *parent_ranks) : NULL;
+    const rondo_status status = made && (parent_ranks || !parent)
+                                    ? comm_new(&made->comm, options)
+                                    : fail_no_memory("a communicator");
+    if (status != RONDO_OK) {
+        free(parent_ranks);
+        free(made);
+        return status;
+    }
+    comm_retain(made->comm);
+    if (parent) {
+        comm_retain(parent);
+    }
+    made->comm->parent_ranks = parent_ranks;
+    made->comm->is_from_shrink = kind == SETUP_SHRINK;
+    made->kind = kind;
+    made->parent = parent;
+    made->handle = handle;
+    made->hub = HUB_CLOSED;
+    made->file = -1;
+    made->needs_commit = parent && kind != SETUP_DUP;
+    *setup = made;
+    return RONDO_OK;
+}
 
 static bool has_no_color(const struct setup *setup) {
     return setup->color == RONDO_NO_COLOR;
@@ -14,26 +95,19 @@ static bool has_no_color(const struct setup *setup) {
 /* The others may be waiting for this rank, and cannot see a failure from before it met them. */
 static void fail_companions(const struct setup *setup) {
     for (struct setup *other = setup->companions; other; other = other->next) {
-        if (atomic_load(&other->comm->status) == RONDO_IN_PROGRESS) {
-            comm_record_failure(other->comm, setup->status, setup->comm->failure.text);
+        if (atomic_load(&other->comm->state) == COMM_CREATING) {
+            health_record(&other->comm->health, setup->status, setup->comm->health.failure.text);
         }
-    }
-}
-
-/* Before the error shows, since the user may then try again at once. */
-void setup_note_failure(const struct setup *setup) {
-    if (setup->shrinkage) {
-        atomic_store(&setup->shrinkage->has_failed, true);
     }
 }
 
 static void *run(void *argument) {
     struct setup *setup = argument;
-    setup->status = setup->derive ? setup->derive(setup) : RONDO_OK;
+    setup->status = setup_asks_parent(setup) ? child_split_or_grow(setup) : RONDO_OK;
     if (setup->status != RONDO_OK) {
-        comm_record_failure(setup->comm, setup->status, rondo_last_error());
+        health_record(&setup->comm->health, setup->status, rondo_last_error());
     } else if (!has_no_color(setup)) {
-        setup->status = comm_join(setup);
+        setup->status = comm_init(setup);
     }
     if (setup->status == RONDO_ERROR_SYSTEM || setup->status == RONDO_ERROR_CUDA) {
         fail_companions(setup);
@@ -47,7 +121,7 @@ static void free_setup(struct setup *setup) {
         comm_release(setup->comm);
     }
     if (setup->parent) {
-        atomic_fetch_sub(&setup->parent->background_exchanges, setup->keeps_parent_busy);
+        atomic_fetch_sub(&setup->parent->children.in_progress, setup->keeps_parent_busy);
         comm_release(setup->parent);
     }
     comm_release(setup->comm);
@@ -85,13 +159,13 @@ static void abandon(struct setup *started, struct setup *unstarted, rondo_status
     struct text reason = {0};
     text_add(&reason, "%s", rondo_last_error());
     for (struct setup *setup = started; setup; setup = setup->next) {
-        comm_record_failure(setup->comm, status, reason.string);
+        health_record(&setup->comm->health, status, reason.string);
     }
     for (struct setup *setup = unstarted; setup; setup = setup->next) {
-        setup->status = comm_record_failure(setup->comm, status, reason.string);
-        if (setup->derive) {
-            comm_record_failure(setup->parent, status, reason.string);
-            derive_end_turn(setup);
+        setup->status = health_record(&setup->comm->health, status, reason.string);
+        if (setup_asks_parent(setup)) {
+            health_record(&setup->parent->health, status, reason.string);
+            child_pass_ticket(setup);
         }
     }
 }
@@ -142,7 +216,7 @@ static rondo_status run_and_wait(struct setup *list) {
         /* A rank's own failure says more than its peers' reports of it. */
         if (first.status == RONDO_OK ||
             (first.status == RONDO_ERROR_PEER && setup->status != RONDO_ERROR_PEER)) {
-            first = setup->comm->failure;
+            first = setup->comm->health.failure;
         }
         give_up(setup);
     }
@@ -155,8 +229,8 @@ static rondo_status run_and_wait(struct setup *list) {
 rondo_status setups_run(struct setup *list) {
     const bool nonblocking = list->comm->options.nonblocking;
     for (struct setup *setup = list; setup; setup = setup->next) {
-        if (setup->derive) {
-            derive_take_turn(setup);
+        if (setup_asks_parent(setup)) {
+            child_take_ticket(setup);
         }
     }
     return nonblocking ? run_in_background(list) : run_and_wait(list);

@@ -1,10 +1,8 @@
-#include "comm/tracing.h"
-
-#include "comm/comm.h"
+/* What the profiler knows of a communicator, and the ranges that users mark on its streams. */
+#include "comm/setup.h"
 #include "trace/marks.h"
 #include "transport/tcp/tcp_carrier.h"
 #include "util/hash_table.h"
-#include "util/process.h"
 
 #include <stdio.h>
 
@@ -73,8 +71,7 @@ static rondo_status stamp_range(const rondo_comm *handle, rondo_stream stream, c
     if (!range || comm_enter(handle, &comm) != RONDO_OK) {
         return RONDO_OK;
     }
-    if (atomic_load(&comm->status) != RONDO_OK || !comm->gpu ||
-        comm->fork_generation != fork_generation) {
+    if (!health_is_ok(&comm->health) || !comm->gpu || !comm_is_of_this_process(comm)) {
         return handle_leave(RONDO_OK);
     }
     return handle_leave(gpu_stamp_range(comm->gpu, stream, name ? range : NULL, name));

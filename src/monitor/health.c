@@ -4,12 +4,17 @@
 
 #include <stdio.h>
 
-#define REVOKED "the communicator was revoked"
-
 rondo_status health_recall_error(const struct health *health) {
     const bool is_revoked = atomic_load(&health->is_revoked);
-    status_remember(is_revoked ? REVOKED : health->failure.text);
+    status_remember(is_revoked ? REVOKED_TEXT : health->failure.text);
     return is_revoked ? RONDO_ERROR_USAGE : health->failure.status;
+}
+
+bool health_confirm_failure(struct health *health) {
+    pthread_mutex_lock(&health->lock);
+    const bool has_failed = health_has_failed(health);
+    pthread_mutex_unlock(&health->lock);
+    return has_failed;
 }
 
 static void print(const struct health *health, const char *error) {
@@ -40,6 +45,7 @@ static rondo_status record(struct health *health, rondo_status status, const cha
             peers_depart(health->peers, presence, &health->failure);
         }
         trace_failure(health->traced, text, presence == PRESENCE_FAILED);
+        health->on_failure(health->owner);
         atomic_store(&health->status, status);
         if (health->peers) {
             doorbell_wake(&peers_own_entry(health->peers)->caller_doorbell);
@@ -76,6 +82,23 @@ rondo_status health_fail_for_absence(struct health *health, int peer, const char
 }
 
 void health_revoke(struct health *health) {
-    record(health, RONDO_ERROR_USAGE, REVOKED, PRESENCE_REVOKED, false);
+    record(health, RONDO_ERROR_USAGE, REVOKED_TEXT, PRESENCE_REVOKED, false);
     atomic_store(&health->is_revoked, true);
+}
+
+void health_sign_in(struct health *health, struct peer_table *peers) {
+    pthread_mutex_lock(&health->lock);
+    health->peers = peers;
+    if (health_has_failed(health)) {
+        peers_depart(peers, PRESENCE_ABORTED, NULL);
+    }
+    pthread_mutex_unlock(&health->lock);
+}
+
+void health_sign_out(struct health *health) {
+    pthread_mutex_lock(&health->lock);
+    if (health->peers) {
+        peers_depart(health->peers, PRESENCE_LEFT, NULL);
+    }
+    pthread_mutex_unlock(&health->lock);
 }

@@ -12,10 +12,12 @@
 #include "trace/session.h"
 #include "util/status.h"
 
+#define REVOKED_TEXT "the communicator was revoked"
+
 struct health {
     _Atomic rondo_status status; /* RONDO_IN_PROGRESS, then RONDO_OK, then the first error */
     struct failure failure;
-    atomic_bool is_revoked; /* set after `status` has become an error, which it then hides */
+    atomic_bool is_revoked; /* that hides an earlier error */
     pthread_mutex_t lock;
     struct peer_table *peers; /* NULL until the rank has signed in */
 
@@ -25,6 +27,8 @@ struct health {
     const struct traced_comm *traced;
     /* Adds "rank 3". It is called under `lock`. */
     void (*name_rank)(const void *owner, struct text *text);
+    /* Likewise, once `failure` is written and just before `status` shows it. */
+    void (*on_failure)(void *owner);
     void *owner;
 };
 
@@ -45,6 +49,9 @@ static inline bool health_is_ok(const struct health *health) {
 static inline bool health_has_failed(const struct health *health) {
     return atomic_load(&health->status) > RONDO_IN_PROGRESS;
 }
+
+/* Likewise, but it waits for a thread that is recording the error. */
+bool health_confirm_failure(struct health *health);
 
 /* As health_status, for the waits of a set-up. */
 static inline rondo_status health_check_not_failed(const struct health *health) {
@@ -69,5 +76,11 @@ rondo_status health_fail_for_absence(struct health *health, int peer, const char
 
 /* Like a failure, but the user's own doing. */
 void health_revoke(struct health *health);
+
+/* From then on the peers hear of an error, or of one that came before. */
+void health_sign_in(struct health *health, struct peer_table *peers);
+
+/* Tells the peers that the rank has left, unless they have heard of an error. */
+void health_sign_out(struct health *health);
 
 #endif

@@ -83,9 +83,8 @@ void handle_report(const void *handle, enum handle_kind kind) {
             handle);
     } else {
         /* Not logged: calls that race with an abort are expected. */
-        status_remember(kind == HANDLE_COMM
-                            ? "the communicator was aborted or destroyed"
-                            : "the communicator was aborted or destroyed, or the replica closed");
+        status_remember(kind == HANDLE_COMM ? CLOSED_COMM_TEXT
+                                            : CLOSED_COMM_TEXT ", or the replica closed");
     }
 }
 

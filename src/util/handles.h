@@ -32,6 +32,8 @@ enum {
     MOST_NESTED_CALLS = 16  /* through callbacks */
 };
 
+#define CLOSED_COMM_TEXT "the communicator was aborted or destroyed"
+
 struct handle_entry {
     _Atomic uintptr_t handle; /* 0 while it is not open */
     void *object;             /* the next free entry, while this one is free */

@@ -1,10 +1,8 @@
-#include "comm/cluster.h"
-
+/* What a set-up does because its ranks may be on several hosts. */
 #include "bootstrap/all_gather.h"
 #include "bootstrap/comm_id.h"
 #include "bootstrap/root.h"
 #include "bootstrap/user_key.h"
-#include "comm/health.h"
 #include "comm/setup.h"
 #include "socket/local_socket.h"
 #include "socket/siphash.h"
@@ -27,46 +25,46 @@
 #define WARN_OF_REUSE_AFTER (5 * SECOND)
 
 /* What each rank tells the others once it is known that they are on several hosts. */
-struct contact_note {
+struct contact_info {
     struct contact contact;
     int rail;
     int channel_count;
     struct plugin_offer offer;
 };
 
-static bool is_derived(const struct setup *setup) {
+static bool all_are_in_parent(const struct setup *setup) {
     return setup->parent && setup->parent_rank_count == setup->comm->rank_count;
 }
 
 static bool spans_parents_hosts(const struct setup *setup) {
     for (int rank = 1; rank < setup->parent_rank_count; rank++) {
-        if (!placement_shares_host(setup->parent->cluster.placement, setup->parent_ranks[0],
-                                   setup->parent_ranks[rank])) {
+        if (!placement_shares_host(setup->parent->cluster.placement, setup->comm->parent_ranks[0],
+                                   setup->comm->parent_ranks[rank])) {
             return true;
         }
     }
     return false;
 }
 
-static rondo_status check_not_failed(const void *comm) {
-    return comm_check_not_failed(comm);
+static rondo_status check_not_failed(const void *health) {
+    return health_check_not_failed(health);
 }
 
-rondo_status cluster_find_root(const struct setup *setup) {
+static rondo_status find_root(struct setup *setup) {
     rondo_comm *comm = setup->comm;
     const struct settings *settings = &comm->options.settings;
-    if (is_derived(setup)) {
+    if (all_are_in_parent(setup)) {
         const bool spans = spans_parents_hosts(setup);
-        comm->id.root =
-            spans ? setup->parent->cluster.contacts[setup->parent_ranks[0]] : (struct contact){0};
+        comm->id.root = spans ? setup->parent->cluster.contacts[setup->comm->parent_ranks[0]]
+                              : (struct contact){0};
         return spans && comm->rank == 0 ? root_open_on_parent(&comm->id, settings) : RONDO_OK;
     }
-    comm->cluster.began_at = clock_now();
-    comm->cluster.lacks_interface = settings->network && !interfaces_check(settings);
+    setup->began_at = clock_now();
+    setup->lacks_interface = settings->network && !interfaces_check(settings);
     if (unique_id_has_fixed_root(&comm->id)) {
         return comm->rank == 0 ? root_open(&comm->id, settings) : RONDO_OK;
     }
-    const struct deadline deadline = comm_deadline(comm, check_not_failed, comm);
+    const struct deadline deadline = comm_deadline(comm, check_not_failed, &comm->health);
     return comm_id_settle(&comm->id, comm->rank, comm->rank_count, settings, &deadline);
 }
 
@@ -81,27 +79,33 @@ static uint64_t hash_addresses(const struct contact *contact) {
 }
 
 /* As in NCCL, GPU ranks need shared memory only where they cannot reach each other directly. */
-struct unique_id cluster_meeting_place(const rondo_comm *comm) {
+static struct unique_id find_local_id(const rondo_comm *comm) {
     const struct settings *settings = &comm->options.settings;
-    struct unique_id place = comm->id;
-    if (place.proof != PROOF_SECRET) {
-        place.name[0] ^= local_user();
-        memset(place.secret, 0, sizeof place.secret);
+    struct unique_id id = comm->id;
+    if (id.proof != PROOF_SECRET) {
+        id.name[0] ^= local_user();
+        memset(id.secret, 0, sizeof id.secret);
     }
-    if (place.root.port == 0) {
-        return place;
+    if (id.root.port == 0) {
+        return id;
     }
     /* Two jobs that share this host may differ in nothing but rank 0's host. */
-    place.name[1] ^= hash_addresses(&place.root);
-    place.name[0] = hash_bytes(place.name[0], settings->host_id, strlen(settings->host_id));
+    id.name[1] ^= hash_addresses(&id.root);
+    id.name[0] = hash_bytes(id.name[0], settings->host_id, strlen(settings->host_id));
     if (settings->shm_disable &&
         (comm->options.device.ordinal == RONDO_DEVICE_HOST || settings->p2p_disable)) {
-        place.name[1] = hash_bytes(place.name[1], &comm->rank, sizeof comm->rank);
+        id.name[1] = hash_bytes(id.name[1], &comm->rank, sizeof comm->rank);
     }
-    return place;
+    return id;
 }
 
-void cluster_publish(void *owner) {
+rondo_status multi_host_find_root(struct setup *setup) {
+    const rondo_status status = find_root(setup);
+    setup->local_id = find_local_id(setup->comm);
+    return status;
+}
+
+void multi_host_publish(void *owner) {
     rondo_comm *comm = owner;
     if (atomic_load(&comm->cluster.overlay.is_open)) {
         overlay_publish(&comm->cluster.overlay);
@@ -115,15 +119,16 @@ static rondo_status open_overlay(rondo_comm *comm) {
     return overlay_open(&comm->cluster.overlay, &comm->peers, &comm->id, &comm->options.settings);
 }
 
-static rondo_status call_root(rondo_comm *comm) {
-    if (comm->cluster.has_called_root) {
+static rondo_status call_root(struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    if (setup->has_called_root) {
         return RONDO_OK;
     }
     const rondo_status status = open_overlay(comm);
     if (status == RONDO_ERROR_SYSTEM && !descriptors_are_free(LOOP_DESCRIPTORS)) {
         return status; /* with the reserve, it can call to say so */
     }
-    comm->cluster.has_called_root = true;
+    setup->has_called_root = true;
     if (status == RONDO_ERROR_SYSTEM) {
         peers_hint(&comm->peers, rondo_last_error()); /* the others may all be on this host */
         return RONDO_OK;
@@ -131,7 +136,8 @@ static rondo_status call_root(rondo_comm *comm) {
     return status == RONDO_OK ? overlay_call_root(&comm->cluster.overlay) : status;
 }
 
-rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited) {
+rondo_status multi_host_seek_ranks(struct setup *setup, int64_t waited) {
+    rondo_comm *comm = setup->comm;
     struct cluster *cluster = &comm->cluster;
     if (comm->id.proof == PROOF_UID && comm->id.root.port == 0) {
         peers_hint(&comm->peers, "every rank must be on this host, in one network namespace, and "
@@ -146,7 +152,7 @@ rondo_status cluster_look_abroad(rondo_comm *comm, int64_t waited) {
     if (waited < CALL_ROOT_AFTER) {
         return RONDO_OK;
     }
-    RETURN_IF_FAILED(call_root(comm));
+    RETURN_IF_FAILED(call_root(setup));
     overlay_publish(&cluster->overlay);
     if (waited > HINT_AFTER && comm_id_seems_reused(&comm->id)) {
         static const char reuse[] =
@@ -196,16 +202,12 @@ static rondo_status fail_for_lack_of_key(int rank, int other_rank) {
                 rank, other_rank, remedy);
 }
 
-static bool is_awaited(const rondo_comm *comm, int rank) {
-    return atomic_load(&comm->peers.entries[rank].presence) == PRESENCE_AWAITED;
-}
-
 /* A rank that has not come, for which a process with another key has stood since then. Or -1. */
 static int find_rank_with_other_key(rondo_comm *comm, int64_t since) {
     if (comm->rank == 0) {
         const struct refusals refusals = root_refusals(&comm->id);
         for (int rank = 1; refusals.latest_at < since && rank < comm->rank_count; rank++) {
-            if (rank_set_has(&refusals.ranks, rank) && is_awaited(comm, rank)) {
+            if (rank_set_has(&refusals.ranks, rank) && comm_awaits(comm, rank)) {
                 return rank;
             }
         }
@@ -215,13 +217,13 @@ static int find_rank_with_other_key(rondo_comm *comm, int64_t since) {
     const struct dial *dial = comm->cluster.overlay.uplink_dial;
     const int64_t met_at = dial ? dial_met_other_key_at(dial) : 0;
     loop_unlock();
-    return met_at != 0 && met_at < since && is_awaited(comm, 0) ? 0 : -1;
+    return met_at != 0 && met_at < since && comm_awaits(comm, 0) ? 0 : -1;
 }
 
 /* Fails if the ranks that are awaited could never get in. */
-static rondo_status check_admission(rondo_comm *comm) {
-    const struct cluster *cluster = &comm->cluster;
-    if (cluster->began_at == 0 || !unique_id_has_fixed_root(&comm->id) || !comm->is_signed_in ||
+static rondo_status check_admission(const struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    if (setup->began_at == 0 || !unique_id_has_fixed_root(&comm->id) || !comm_is_signed_in(comm) ||
         peers_count_awaited(&comm->peers) == 0) {
         return RONDO_OK;
     }
@@ -229,8 +231,8 @@ static rondo_status check_admission(rondo_comm *comm) {
     const bool is_hurried = half_of_timeout > 0 && half_of_timeout < GIVE_UP_ON_OTHER_HOSTS_AFTER;
     const int64_t since =
         clock_now() - (is_hurried ? half_of_timeout : GIVE_UP_ON_OTHER_HOSTS_AFTER);
-    if (comm->id.spans_hosts && cluster->began_at < since) {
-        if (cluster->lacks_interface) {
+    if (comm->id.spans_hosts && setup->began_at < since) {
+        if (setup->lacks_interface) {
             return fail_for_lack_of_interface(comm);
         }
         if (comm->id.proof == PROOF_NO_KEY) {
@@ -241,10 +243,11 @@ static rondo_status check_admission(rondo_comm *comm) {
     return other >= 0 ? fail_for_lack_of_key(comm->rank, other) : RONDO_OK;
 }
 
-rondo_status cluster_check(rondo_comm *comm) {
-    RETURN_IF_FAILED(check_admission(comm));
+rondo_status multi_host_check(const struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    RETURN_IF_FAILED(check_admission(setup));
     struct text trouble = {0};
-    if (!comm->cluster.has_called_root || comm->cluster.has_all_contacts ||
+    if (!setup->has_called_root || setup->has_all_contacts ||
         !overlay_has_lost_root(&comm->cluster.overlay, &trouble)) {
         return RONDO_OK;
     }
@@ -299,15 +302,15 @@ static int choose_channel_count(const rondo_comm *comm) {
 }
 
 static rondo_status agree_on_plugin(rondo_comm *comm) {
-    struct contact_note first;
+    struct contact_info first;
     all_gather_read(&comm->peers, 0, &first, sizeof first);
     bool is_required = false;
     int dissenter = 0;
-    struct contact_note note;
+    struct contact_info info;
     for (int rank = comm->rank_count - 1; rank >= 0; rank--) {
-        all_gather_read(&comm->peers, rank, &note, sizeof note);
-        is_required |= note.offer.is_required;
-        dissenter = plugin_offers_match(&first.offer, &note.offer) ? dissenter : rank;
+        all_gather_read(&comm->peers, rank, &info, sizeof info);
+        is_required |= info.offer.is_required;
+        dissenter = plugin_offers_match(&first.offer, &info.offer) ? dissenter : rank;
     }
     if (dissenter == 0) {
         return RONDO_OK;
@@ -316,8 +319,8 @@ static rondo_status agree_on_plugin(rondo_comm *comm) {
     struct text text = {0};
     plugin_offer_describe(&first.offer, &comm->peers, 0, &text);
     text_add(&text, ", but ");
-    all_gather_read(&comm->peers, dissenter, &note, sizeof note);
-    plugin_offer_describe(&note.offer, &comm->peers, dissenter, &text);
+    all_gather_read(&comm->peers, dissenter, &info, sizeof info);
+    plugin_offer_describe(&info.offer, &comm->peers, dissenter, &text);
     if (is_required) {
         return fail(RONDO_ERROR_MISMATCH, "the ranks must use one network: %s", text.string);
     }
@@ -329,15 +332,15 @@ static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
     struct cluster *cluster = &comm->cluster;
     const struct peer *entries = comm->peers.entries;
     for (int rank = 0; rank < comm->rank_count; rank++) {
-        struct contact_note note;
-        all_gather_read(&comm->peers, rank, &note, sizeof note);
-        if (note.channel_count < 1 || note.channel_count > MOST_CHANNELS || note.rail < 0 ||
-            note.rail >= MAX_RANKS || note.offer.device >= PLUGIN_MOST_DEVICES) {
+        struct contact_info info;
+        all_gather_read(&comm->peers, rank, &info, sizeof info);
+        if (info.channel_count < 1 || info.channel_count > MOST_CHANNELS || info.rail < 0 ||
+            info.rail >= MAX_RANKS || info.offer.device >= PLUGIN_MOST_DEVICES) {
             return fail(RONDO_ERROR_PEER, "rank %d sent a malformed contact", rank);
         }
-        cluster->contacts[rank] = note.contact;
-        cluster->channel_counts[rank] = (uint8_t)note.channel_count;
-        rails[rank] = cluster->plugin ? note.offer.device : note.rail;
+        cluster->contacts[rank] = info.contact;
+        cluster->channel_counts[rank] = (uint8_t)info.channel_count;
+        rails[rank] = cluster->plugin ? info.offer.device : info.rail;
         hosts[rank] = 0;
         while (entries[hosts[rank]].host_token != entries[rank].host_token) {
             hosts[rank]++;
@@ -351,7 +354,7 @@ static rondo_status exchange_contacts(rondo_comm *comm, struct deadline *deadlin
     const struct settings *settings = &comm->options.settings;
     RETURN_IF_FAILED(plugin_choose(settings, &cluster->plugin));
     const int device = cluster->plugin ? choose_plugin_device(comm, cluster->plugin) : 0;
-    struct contact_note own = {.rail = choose_rail(comm),
+    struct contact_info own = {.rail = choose_rail(comm),
                                .offer = plugin_offer_of(cluster->plugin, device, settings),
                                .channel_count = choose_channel_count(comm)};
     RETURN_IF_FAILED(overlay_listen(&cluster->overlay, own.rail, &own.contact));
@@ -384,7 +387,9 @@ static void survey_links(void *routes, struct link_states *states) {
     routes_survey(routes, states);
 }
 
-rondo_status cluster_connect(rondo_comm *comm, struct deadline *deadline, bool is_one_machine) {
+rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
+    rondo_comm *comm = setup->comm;
+    struct deadline *deadline = &setup->deadline;
     struct cluster *cluster = &comm->cluster;
     if (count_remote_ranks(&comm->peers) == 0) {
         overlay_close(&cluster->overlay);
@@ -396,7 +401,7 @@ rondo_status cluster_connect(rondo_comm *comm, struct deadline *deadline, bool i
         return fail_for_lack_of_interface(comm);
     }
     RETURN_IF_FAILED(exchange_contacts(comm, deadline));
-    cluster->has_all_contacts = true;
+    setup->has_all_contacts = true;
     cluster->placement->is_loopback = is_one_machine;
     RETURN_IF_FAILED(routes_open(&cluster->routes, &cluster->overlay, cluster->channel_counts,
                                  cluster->plugin, cluster->placement->rails[comm->rank]));
@@ -415,10 +420,11 @@ rondo_status cluster_connect(rondo_comm *comm, struct deadline *deadline, bool i
     return RONDO_OK;
 }
 
-/* The hub may have failed before it called, or be the rank that died. */
-static void tell_root_of_failure(rondo_comm *comm) {
+/* The local root may have failed before it called, or be the rank that died. */
+static void tell_root_of_failure(struct setup *setup) {
+    rondo_comm *comm = setup->comm;
     const int64_t until = clock_now() + TIME_TO_TELL_ROOT;
-    if (call_root(comm) == RONDO_OK) {
+    if (call_root(setup) == RONDO_OK) {
         while (overlay_is_calling_root(&comm->cluster.overlay) && clock_now() < until) {
             clock_sleep(200 * MICROSECOND);
         }
@@ -426,8 +432,9 @@ static void tell_root_of_failure(rondo_comm *comm) {
     }
 }
 
-void cluster_tell_others(rondo_comm *comm, int64_t until) {
-    if (call_root(comm) != RONDO_OK) {
+void multi_host_tell_others(struct setup *setup, int64_t until) {
+    rondo_comm *comm = setup->comm;
+    if (call_root(setup) != RONDO_OK) {
         return;
     }
     while (peers_count_awaited(&comm->peers) > 0 && clock_now() < until) {
@@ -436,28 +443,29 @@ void cluster_tell_others(rondo_comm *comm, int64_t until) {
     overlay_publish(&comm->cluster.overlay);
 }
 
-/* The ranks of a derived communicator watch each other, and may come back to try again. */
-void cluster_end_setup(const struct setup *setup, rondo_status status) {
+/* The ranks of a child watch each other, and may come back to try again. */
+void multi_host_end_setup(struct setup *setup, rondo_status status) {
     rondo_comm *comm = setup->comm;
     if (!setup->parent) {
         comm_id_end(&setup->id, status);
     }
-    if (comm->id.root.port != 0 && status != RONDO_OK && comm->is_signed_in && !is_derived(setup) &&
-        peers_count_awaited(&comm->peers) > 0) {
-        tell_root_of_failure(comm);
+    if (comm->id.root.port != 0 && status != RONDO_OK && comm_is_signed_in(comm) &&
+        !all_are_in_parent(setup) && peers_count_awaited(&comm->peers) > 0) {
+        tell_root_of_failure(setup);
     }
     /* A fixed root may already be that of rank 0's next communicator. */
-    const bool is_rank_0s = is_derived(setup) || unique_id_has_fixed_root(&comm->id);
+    const bool is_rank_0s = all_are_in_parent(setup) || unique_id_has_fixed_root(&comm->id);
     if (comm->id.root.port == 0 || (is_rank_0s && comm->rank != 0)) {
         return;
     }
-    if (status != RONDO_OK && comm->is_signed_in) {
+    if (status != RONDO_OK && comm_is_signed_in(comm)) {
         root_hear(&comm->id, &comm->peers);
     }
-    root_close(&comm->id, status != RONDO_OK && !is_derived(setup));
+    root_close(&comm->id, status != RONDO_OK && !all_are_in_parent(setup));
 }
 
-void cluster_close(struct cluster *cluster) {
+void multi_host_close(rondo_comm *comm) {
+    struct cluster *cluster = &comm->cluster;
     overlay_publish(&cluster->overlay);
     routes_close(&cluster->routes);
     overlay_close(&cluster->overlay);

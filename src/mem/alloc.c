@@ -1,6 +1,6 @@
-/* Memory that peers read in place. */
+/* The public calls that allocate memory which peers read in place. */
 #include "config/settings.h"
-#include "exec/gpu/executor.h"
+#include "gpu/device.h"
 #include "mem/heap.h"
 #include "util/status.h"
 

@@ -1,0 +1,507 @@
+/* A rank meets the others, agrees with them, and opens its executor. */
+#include "bootstrap/all_gather.h"
+#include "bootstrap/commit.h"
+#include "bootstrap/failure_responder.h"
+#include "comm/setup.h"
+#include "comm/shortage.h"
+#include "util/descriptors.h"
+#include "util/hash_table.h"
+#include "util/log.h"
+#include "util/system.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* How long a rank without descriptors tries to tell the others. It delays the error. */
+#define WAIT_FOR_OTHERS (2 * SECOND)
+
+enum {
+    DESCRIPTORS_TO_MEET = 4 /* the local root's socket and a guest's, and the segment twice */
+};
+
+static bool is_on_device(const rondo_comm *comm) {
+    return comm->options.device.ordinal != RONDO_DEVICE_HOST;
+}
+
+static bool needs_ferry(const rondo_comm *comm) {
+    return is_on_device(comm) && (comm->cluster.placement || comm->rank_count > GPU_MAX_RANKS ||
+                                  comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY);
+}
+
+/* Companions hear of this rank's own failure when it returns. */
+static bool has_companions(const struct setup *setup) {
+    return setup->companions && setup->companions->next;
+}
+
+/* ---- A rank that has run out of file descriptors ---- */
+
+static struct text describe_shortage(const rondo_comm *comm) {
+    struct text text = {0};
+    text_add(&text, "rank %d ", comm->rank);
+    descriptors_describe_lack(&text);
+    return text;
+}
+
+static rondo_status fail_for_shortage(const rondo_comm *comm) {
+    const struct text text = describe_shortage(comm);
+    return fail(RONDO_ERROR_SYSTEM, "%s", text.string);
+}
+
+rondo_status shortage_check_connections(const rondo_comm *comm) {
+    const bool is_short = comm_is_signed_in(comm) && atomic_load(&comm->entry->lacks_descriptors);
+    return is_short ? fail_for_shortage(comm) : RONDO_OK;
+}
+
+/* If so, the last error says it afterwards. The step that failed may have closed a few again. */
+static bool is_caused_by_shortage(const rondo_comm *comm) {
+    struct text text = describe_shortage(comm);
+    if (strcmp(rondo_last_error(), text.string) == 0) {
+        return true;
+    }
+    if (descriptors_are_free(DESCRIPTORS_TO_MEET)) {
+        return false;
+    }
+    text_add(&text, ": %s", rondo_last_error());
+    status_remember(text.string);
+    return true;
+}
+
+/* The parent's connections are there already, but carry only the parent's own failure. */
+static void fail_parent(const struct setup *setup) {
+    health_record(&setup->parent->health, RONDO_ERROR_SYSTEM, setup->comm->health.failure.text);
+    atomic_store(&setup->parent->entry->is_out_of_step, true);
+    peers_send_news(&setup->parent->peers);
+}
+
+/* That takes only one descriptor. */
+static void tell_local_root(const struct setup *setup) {
+    const int64_t until = clock_now() + WAIT_FOR_OTHERS;
+    while (descriptors_are_free(1) && clock_now() < until &&
+           !rendezvous_tell(&setup->local_id, setup->comm->health.failure.text, until)) {
+        clock_sleep(DEADLINE_TICK);
+    }
+}
+
+/* For the ranks that cannot learn of it from the peer table or the root. */
+static void tell_of_shortage(struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    const bool others_are_unaware =
+        !comm_is_signed_in(comm) ||
+        (comm->id.root.port != 0 && peers_count_awaited(&comm->peers) > 0);
+    if (!others_are_unaware || comm->rank_count == 1) {
+        return;
+    }
+    if (setup->parent && !setup->shrink) {
+        fail_parent(setup);
+    } else if (comm_is_signed_in(comm)) {
+        multi_host_tell_others(setup, clock_now() + WAIT_FOR_OTHERS);
+    } else if (!has_companions(setup)) {
+        tell_local_root(setup);
+    }
+}
+
+/* ---- Meeting ---- */
+
+/* Ranks that have yet to come cannot be watched, but the parent knows of their ends. */
+static rondo_status check_parent_ranks(const struct setup *setup) {
+    for (int rank = 0; comm_is_signed_in(setup->comm) && rank < setup->parent_rank_count; rank++) {
+        const struct peer_table *parent = &setup->parent->peers;
+        const int parent_rank = setup->comm->parent_ranks[rank];
+        const struct peer *entry = &parent->entries[parent_rank];
+        if (!setup->shrink && atomic_load(&entry->is_out_of_step) &&
+            comm_awaits(setup->comm, rank)) {
+            struct text name = {0};
+            peer_name(parent, parent_rank, &name);
+            const bool has_failed = atomic_load(&entry->presence) == PRESENCE_FAILED;
+            return fail(RONDO_ERROR_PEER, "%s of the parent communicator gave up on this %s%s%s",
+                        name.string, setup_asks_parent(setup) ? "split or growth" : "set-up",
+                        has_failed ? ": " : "", has_failed ? entry->failure.text : "");
+        }
+        if (atomic_load(&entry->has_ended) && comm_awaits(setup->comm, rank)) {
+            struct text name = {0};
+            if (!setup->shrink) { /* whose ranks have all had an error, and gone on */
+                cause_describe(parent, parent_rank, &name);
+            }
+            peer_name(parent, parent_rank, &name);
+            const char *cause = entry->child_failure;
+            return fail(
+                RONDO_ERROR_PEER,
+                "%s of the parent communicator died or left before it joined the new one%s%s",
+                name.string, cause[0] ? "; its last attempt had failed: " : "", cause);
+        }
+    }
+    return RONDO_OK;
+}
+
+/* If the process is a rank that has come, the peer table tells of its end, and names it. */
+static bool needs_watching(const rondo_comm *comm, const struct process *process) {
+    return comm_is_signed_in(comm) && peers_count_awaited(&comm->peers) > 0 &&
+           peers_find_process(&comm->peers, process) < 0;
+}
+
+static rondo_status check_process(const rondo_comm *comm, const struct process *process,
+                                  const char *role) {
+    if (!needs_watching(comm, process) || !process_has_ended(process)) {
+        return RONDO_OK;
+    }
+    struct text reason = {0};
+    text_add(&reason, "%s (pid %d)", role, (int)process->pid);
+    all_gather_describe_loss(&comm->peers, false, &reason);
+    /* It may have come, and gone, since the first look. */
+    return needs_watching(comm, process) ? fail(RONDO_ERROR_PEER, "%s", reason.string) : RONDO_OK;
+}
+
+static rondo_status check_prospects(const void *context) {
+    const struct setup *setup = context;
+    RETURN_IF_FAILED(health_check_not_failed(&setup->comm->health));
+    RETURN_IF_FAILED(check_parent_ranks(setup));
+    rondo_comm *comm = setup->comm;
+    RETURN_IF_FAILED(shortage_check_connections(comm));
+    RETURN_IF_FAILED(multi_host_check(setup));
+    RETURN_IF_FAILED(check_process(comm, &comm->id.maker, "the process that made the unique id"));
+    return check_process(comm, &setup->hub.vanished, "the first rank to arrive");
+}
+
+static rondo_status sign_in(rondo_comm *comm, int *file) {
+    const bool is_first = *file < 0;
+    const int rank_count = comm->rank_count;
+    uint64_t host_token = 0;
+    if (is_first) {
+        size_t executor_bytes = shm_links_bytes(rank_count, comm->id.root.port != 0);
+        if (is_on_device(comm) && rank_count <= GPU_MAX_RANKS) {
+            executor_bytes = max_size(executor_bytes, gpu_region_bytes(rank_count));
+        }
+        RETURN_IF_FAILED(random_bytes(&host_token, sizeof host_token));
+        RETURN_IF_FAILED(memory_file_create(SEGMENT_FILE_NAME,
+                                            peer_table_bytes(rank_count) + executor_bytes, file));
+    }
+    RETURN_IF_FAILED(segment_map(*file, &comm->segment));
+    if (is_first) {
+        peer_table_format(comm->segment->base, rank_count, host_token);
+    }
+    RETURN_IF_FAILED(peer_table_open(&comm->peers, comm->segment->base, comm->rank, rank_count));
+    comm->peers.on_news = multi_host_publish;
+    comm->peers.owner = comm;
+    atomic_store(&comm->peers.parent_ranks, comm->is_from_shrink ? comm->parent_ranks : NULL);
+    comm->peers.subgroup = comm->subgroup;
+    comm->monitored = (struct monitored_rank){.peers = &comm->peers,
+                                              .health = &comm->health,
+                                              .overlay = &comm->cluster.overlay,
+                                              .watch = watch_comm,
+                                              .owner = comm};
+    RETURN_IF_FAILED(
+        monitor_add(&comm->monitored, comm->options.name, comm->options.device.ordinal));
+    comm->entry = peers_own_entry(&comm->peers);
+    if (comm->options.is_inner && !is_on_device(comm)) {
+        atomic_store(&comm->entry->hiding, PEER_HIDDEN);
+    }
+
+    cause_add_peers(&comm->peers);
+    health_sign_in(&comm->health, &comm->peers);
+    pthread_mutex_lock(&comm->health.lock);
+    comm->is_signed_in = true;
+    pthread_mutex_unlock(&comm->health.lock);
+    return RONDO_OK;
+}
+
+static rondo_status meet(struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    struct hub *hub = &setup->hub;
+    if (comm->rank_count > 1) {
+        reserve_release(); /* so that the rank can reach the peer table */
+        if (!descriptors_are_free(DESCRIPTORS_TO_MEET)) {
+            return fail_for_shortage(comm);
+        }
+        RETURN_IF_FAILED(
+            rendezvous_begin(&setup->local_id, comm->rank, &setup->deadline, hub, &setup->file));
+    }
+    RETURN_IF_FAILED(sign_in(comm, &setup->file));
+    if (comm->rank_count > 1 && !reserve_fill()) {
+        return fail_for_shortage(comm); /* the next failure might reach nobody */
+    }
+    const int64_t began = clock_now();
+    while (hub->listener >= 0 && peers_count_awaited(&comm->peers) > 0) {
+        RETURN_IF_FAILED(all_gather_check_next(&comm->peers, &setup->deadline));
+        /* News from other hosts does not end this wait, so it is short at first. */
+        const int64_t waited = clock_now() - began;
+        const int64_t limit = waited < 10 * DEADLINE_TICK ? MILLISECOND : DEADLINE_TICK;
+        RETURN_IF_FAILED(hub_serve(hub, &setup->local_id, setup->file, &comm->peers, limit));
+        if (peers_count_awaited(&comm->peers) > 0) {
+            RETURN_IF_FAILED(multi_host_seek_ranks(setup, waited));
+        }
+        if (hub->news[0]) {
+            return fail(RONDO_ERROR_PEER, "%s", hub->news);
+        }
+    }
+    hub_close(hub);
+    return RONDO_OK;
+}
+
+/* ---- Agreeing ---- */
+
+struct rank_info {
+    uint64_t machine; /* several hosts may be containers on one */
+    uint8_t on_device;
+    uint8_t asks_for_ferry;
+    uint8_t needs_commit;
+    struct algo_policy policy;
+    uint64_t rondo_algo; /* a hash of RONDO_ALGO */
+    struct loan_address loan_address;
+    cpu_set_t cores;
+};
+
+_Static_assert(sizeof(struct rank_info) <= NOTE_BYTES, "it fits the all-gather");
+
+static bool policies_differ(const struct rank_info *one, const struct rank_info *other) {
+    return memcmp(&one->policy, &other->policy, sizeof one->policy) != 0;
+}
+
+/* Everyone compares with rank 0, so that all give the same reason. */
+static rondo_status check_agreement(const rondo_comm *comm, int rank,
+                                    const struct rank_info *theirs, const struct rank_info *first) {
+    const bool places_differ = theirs->on_device != first->on_device;
+    const bool schedules_differ = theirs->asks_for_ferry != first->asks_for_ferry;
+    const bool algorithms_differ =
+        theirs->rondo_algo != first->rondo_algo && policies_differ(theirs, first);
+    if (!places_differ && !schedules_differ && !algorithms_differ) {
+        return RONDO_OK;
+    }
+    struct text text = {0};
+    peer_name(&comm->peers, rank, &text);
+    if (places_differ) {
+        text_add(&text, " is on %s, but rank 0 is on %s (see RONDO_DEVICE)",
+                 theirs->on_device ? "a GPU" : "the host", first->on_device ? "a GPU" : "the host");
+    } else if (schedules_differ) {
+        text_add(&text, " and rank 0 differ in RONDO_GPU_SCHEDULE=proxy, which needs all ranks");
+    } else {
+        text_add(&text, " and rank 0 differ in RONDO_ALGO, which must be the same on all ranks");
+    }
+    return fail(RONDO_ERROR_MISMATCH, "%s", text.string);
+}
+
+/* NCCL lets ranks differ in its settings, but plans fit only if all choose alike. */
+static void adopt_policy(rondo_comm *comm, const struct rank_info *own,
+                         const struct rank_info *first) {
+    if (policies_differ(own, first)) {
+        log_once(LOG_WARN, "this process differs from its rank 0 in NCCL_ALGO, NCCL_PROTO, "
+                           "NCCL_PXN_DISABLE or NCCL_P2P_PXN_LEVEL, and takes rank 0's values");
+        comm->options.policy = first->policy;
+    }
+}
+
+static uint64_t machine_of(const rondo_comm *comm, int rank) {
+    uint64_t machine;
+    all_gather_read(&comm->peers, rank, &machine, sizeof machine);
+    return machine;
+}
+
+/* Counts the cores of the machine whose first rank is `first`, and marks its ranks. */
+static void count_machine(rondo_comm *comm, int first, struct rank_set *counted) {
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    int rank_count = 0;
+    for (int rank = first; rank < comm->rank_count; rank++) {
+        if (!rank_set_has(counted, rank) && machine_of(comm, rank) == machine_of(comm, first)) {
+            struct rank_info theirs;
+            all_gather_read(&comm->peers, rank, &theirs, sizeof theirs);
+            CPU_OR(&cores, &cores, &theirs.cores);
+            rank_set_add(counted, rank);
+            rank_count++;
+        }
+    }
+    comm->core_count += CPU_COUNT(&cores);
+    if (machine_of(comm, comm->rank) == machine_of(comm, first)) {
+        const size_t core_count = max_size((size_t)CPU_COUNT(&cores), 1);
+        comm->ranks_per_core = (int)divide_up((size_t)rank_count, core_count);
+    }
+}
+
+/* The first all-gather: ranks check that they agree, and learn of each other's machines. */
+static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine) {
+    rondo_comm *comm = setup->comm;
+    struct loan_address *loan_addresses = comm->host.loans.addresses;
+    struct rank_info own;
+    memset(&own, 0, sizeof own);
+    own.machine = peers_own_entry(&comm->peers)->host_token;
+    if (comm->id.root.port != 0) {
+        own.machine = process_machine();
+    }
+    own.on_device = is_on_device(comm);
+    own.asks_for_ferry = own.on_device && comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY;
+    own.needs_commit = setup->needs_commit;
+    own.policy = comm->options.policy;
+    const char *rondo_algo = comm->options.settings.algo;
+    own.rondo_algo = hash_bytes(0, rondo_algo, strlen(rondo_algo));
+    if (sched_getaffinity(0, sizeof own.cores, &own.cores) != 0) {
+        memset(&own.cores, 0xff, sizeof own.cores); /* there are more than the set holds */
+    }
+    if (loan_addresses) {
+        own.loan_address = loan_addresses[comm->rank];
+    }
+    RETURN_IF_FAILED(all_gather_run(&comm->peers, &setup->deadline, &own, sizeof own));
+
+    struct rank_info first;
+    all_gather_read(&comm->peers, 0, &first, sizeof first);
+    struct rank_set counted = {0};
+    *is_one_machine = true;
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        struct rank_info theirs;
+        all_gather_read(&comm->peers, rank, &theirs, sizeof theirs);
+        RETURN_IF_FAILED(check_agreement(comm, rank, &theirs, &first));
+        setup->needs_commit |= theirs.needs_commit; /* the new ranks of a growth learn it here */
+        if (loan_addresses) {
+            loan_addresses[rank] = theirs.loan_address;
+        }
+        if (!rank_set_has(&counted, rank)) {
+            *is_one_machine = rank == 0;
+            count_machine(comm, rank, &counted);
+        }
+    }
+    adopt_policy(comm, &own, &first);
+    return RONDO_OK;
+}
+
+/* ---- The whole set-up ---- */
+
+static rondo_status open_executor(struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    const size_t offset = peer_table_bytes(comm->rank_count);
+    const struct comm_options *options = &comm->options;
+    comm->transfer_calls = calloc(2 * (size_t)comm->rank_count, sizeof *comm->transfer_calls);
+    if (!comm->transfer_calls) {
+        return fail_no_memory("a communicator");
+    }
+    if (!is_on_device(comm)) {
+        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->peers, options->settings.isa));
+    }
+    bool is_one_machine;
+    RETURN_IF_FAILED(gather_rank_infos(setup, &is_one_machine));
+    RETURN_IF_FAILED(multi_host_connect(setup, is_one_machine));
+    comm->is_ferried = needs_ferry(comm);
+    if (comm->is_ferried) {
+        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->peers, options->settings.isa));
+    }
+    if (!is_on_device(comm) || comm->is_ferried) {
+        RETURN_IF_FAILED(host_executor_link(&comm->host, comm->cluster.placement,
+                                            comm->segment->base + offset, &comm->cluster.routes,
+                                            comm->ranks_per_core));
+    }
+    if (!is_on_device(comm)) {
+        return RONDO_OK;
+    }
+    comm->host.transfer_message_bytes =
+        ferry_message_bytes(comm->rank_count, comm->host.links.slot_bytes);
+    const struct ferry_setup ferry = {.message_bytes = comm->host.transfer_message_bytes,
+                                      .proxy_doorbell = &comm->proxy->doorbell};
+    const struct gpu_setup gpu = {.peer_table = &comm->peers,
+                                  .deadline = &setup->deadline,
+                                  .settings = &options->settings,
+                                  .traced_comm = &comm->traced,
+                                  .device = options->device,
+                                  .max_blocks = options->max_blocks,
+                                  .segment = comm->segment,
+                                  .file = setup->file,
+                                  .region_offset = offset,
+                                  .ferry = comm->is_ferried ? &ferry : NULL};
+    return gpu_executor_open(&comm->gpu, &gpu);
+}
+
+/* If this rank now leaves the parent, a peer that it has not met would take it for the cause. */
+static void leave_word_in_parent(const struct setup *setup, rondo_status status) {
+    rondo_comm *parent = setup->parent;
+    pthread_mutex_lock(&parent->health.lock);
+    snprintf(parent->entry->child_failure, sizeof parent->entry->child_failure, "%s",
+             status == RONDO_OK ? "" : rondo_last_error());
+    pthread_mutex_unlock(&parent->health.lock);
+}
+
+static rondo_status run_steps(struct setup *setup) {
+    RETURN_IF_FAILED(deadline_error(&setup->deadline));
+    RETURN_IF_FAILED(child_find_job_ranks(setup));
+    reserve_release(); /* a fixed root needs a listener */
+    RETURN_IF_FAILED(multi_host_find_root(setup));
+    RETURN_IF_FAILED(meet(setup));
+    RETURN_IF_FAILED(open_executor(setup));
+    return setup->needs_commit ? commit_set_up(&setup->comm->peers, &setup->deadline) : RONDO_OK;
+}
+
+static void close_rendezvous(struct setup *setup) {
+    hub_close(&setup->hub);
+    descriptor_close(&setup->file);
+}
+
+static void fail_setup(struct setup *setup, rondo_status status) {
+    rondo_comm *comm = setup->comm;
+    const bool is_short = status == RONDO_ERROR_SYSTEM && is_caused_by_shortage(comm);
+    reserve_release(); /* for telling the others */
+    setup_note_failure(setup);
+    health_fail_with_last_error(&comm->health, status);
+    if (is_short) {
+        if (comm_is_signed_in(comm) && !has_companions(setup)) {
+            failure_responder_linger(&setup->hub, &setup->local_id, setup->file, &comm->peers);
+        }
+        close_rendezvous(setup); /* calling the root may need its descriptors */
+        tell_of_shortage(setup);
+    }
+}
+
+/* Ranks that have yet to come must not wait for those that have given up. */
+static void answer_latecomers(struct setup *setup, rondo_status status) {
+    const struct peer_table *peers = &setup->comm->peers;
+    const bool failed_alone = status == RONDO_ERROR_SYSTEM && !has_companions(setup);
+    if (status == RONDO_ERROR_MISMATCH || failed_alone) {
+        failure_responder_linger(&setup->hub, &setup->local_id, setup->file, peers);
+    } else if (status == RONDO_ERROR_PEER && !setup->shrink) {
+        /* A shrink needs none: its ranks watch each other, and may come back to try again. */
+        failure_responder_start(&setup->hub, &setup->local_id, setup->file, peers);
+    }
+}
+
+/* Under the lock, an abort comes either wholly before this or wholly after. */
+static bool become_ready(const struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    pthread_mutex_lock(&comm->health.lock);
+    const bool is_sound = !health_has_failed(&comm->health);
+    if (is_sound) {
+        comm_join_trace(comm, setup->parent);
+        log_info("rank %d of %d is ready on %s", comm->rank, comm->rank_count,
+                 comm->gpu ? "a GPU" : comm->host.kernels->name);
+        atomic_store(&comm->peers.parent_ranks, NULL);
+        if (!comm->options.is_inner) {
+            cause_withdraw(); /* a process that makes a communicator has got over its error */
+        }
+        atomic_store(&comm->is_set_up, true);
+        atomic_store(&comm->health.status, RONDO_OK);
+        life_cycle_advance(&comm->state, EVENT_SET_UP);
+    }
+    pthread_mutex_unlock(&comm->health.lock);
+    return is_sound;
+}
+
+rondo_status comm_init(struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    pthread_mutex_lock(&comm->setup_lock);
+    comm->id = setup->id;
+    setup->deadline = comm_deadline(comm, check_prospects, setup);
+    const rondo_status status = run_steps(setup);
+    if (status != RONDO_OK) {
+        fail_setup(setup, status);
+    }
+    if (setup->parent) {
+        leave_word_in_parent(setup, status);
+    }
+    multi_host_end_setup(setup, status);
+    if (comm_is_signed_in(comm)) {
+        answer_latecomers(setup, status);
+    }
+    close_rendezvous(setup);
+    reserve_fill();
+    const bool is_ready = become_ready(setup);
+    if (is_ready) {
+        monitor_begin_checks(&comm->monitored);
+    }
+    pthread_mutex_unlock(&comm->setup_lock);
+    return is_ready ? RONDO_OK : health_status(&comm->health);
+}

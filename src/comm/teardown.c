@@ -1,0 +1,150 @@
+/* How a communicator's work is waited for or ended, and how it is closed and freed. */
+#include "comm/jobs.h"
+#include "comm/setup.h"
+#include "monitor/mismatch.h"
+#include "util/backoff.h"
+
+#include <stdlib.h>
+
+static void tell_attachment(const rondo_comm *comm, enum attachment_event event) {
+    struct attachment *attachment = comm_attachment(comm);
+    if (attachment) {
+        attachment->hear(attachment, event);
+    }
+}
+
+static bool is_busy(const rondo_comm *comm) {
+    const rondo_status status = comm_error(comm);
+    if (status != RONDO_OK) {
+        return status == RONDO_IN_PROGRESS;
+    }
+    struct attachment *attachment = comm_attachment(comm);
+    return (attachment && attachment->is_busy(attachment)) ||
+           (comm->gpu && !gpu_executor_is_idle(comm->gpu));
+}
+
+/* The monitor ends this wait with an error if a peer that the work needs is gone. */
+rondo_status comm_drain(rondo_comm *comm) {
+    struct backoff backoff = backoff_start(NULL, 2 * MILLISECOND, true);
+    jobs_finish(comm);
+    while (is_busy(comm)) {
+        backoff_pause(&backoff);
+    }
+    mismatch_check(&comm->health); /* in the last calls, which the monitor may not have seen yet */
+    return comm_error(comm);
+}
+
+void comm_release_streams_if_failed(rondo_comm *comm) {
+    if (health_confirm_failure(&comm->health) && comm->gpu) {
+        gpu_executor_stop(comm->gpu);
+        gpu_executor_release_streams(comm->gpu);
+    }
+    tell_attachment(comm, ATTACHMENT_RELEASE_STREAMS);
+}
+
+/* Once there is an error, a set-up that is under way soon ends, and a later one opens nothing. */
+static void await_setup(rondo_comm *comm) {
+    pthread_mutex_lock(&comm->setup_lock);
+    pthread_mutex_unlock(&comm->setup_lock);
+}
+
+/*
+ * A call that has seen the error does nothing, and one that has missed it soon ends. A group counts
+ * its lanes before it looks for an error, as a lone call sets its hazard pointer.
+ */
+static void await_calls(const rondo_comm *comm) {
+    handle_await_calls(comm->handle);
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    while (atomic_load(&comm->running_lanes) > 0) {
+        backoff_pause(&backoff);
+    }
+}
+
+/* There is an error. Streams come before calls, which may be stuck in the driver behind them. */
+static void end_work(rondo_comm *comm) {
+    await_setup(comm);
+    comm_release_streams_if_failed(comm);
+    await_calls(comm);
+    jobs_finish(comm);
+    tell_attachment(comm, ATTACHMENT_END_WORK);
+}
+
+/* A split that saw the count rise before the health knew of the revocation would report a failure.
+ */
+void comm_finish_revocation(rondo_comm *comm) {
+    health_revoke(&comm->health);
+    atomic_fetch_add(&comm->children.revocations, 1);
+    end_work(comm);
+}
+
+/* Returns false if another thread has closed it, or is doing so. */
+static bool close_comm(rondo_comm *comm) {
+    if (!life_cycle_advance(&comm->state, EVENT_CLOSE)) {
+        return false;
+    }
+    atomic_store(&comm->closed, true);
+    await_setup(comm);
+    monitor_end_checks(&comm->monitored);
+    if (health_confirm_failure(&comm->health)) {
+        end_work(comm);
+    }
+    handle_close(comm->handle);
+    tell_attachment(comm, ATTACHMENT_CLOSE);
+    health_sign_out(&comm->health);
+    proxy_stop(comm->proxy);
+    jobs_finish(comm); /* any that raced with an abort from a callback */
+    comm_release(comm);
+    return true;
+}
+
+rondo_status comm_destroy_now(rondo_comm *comm) {
+    comm_retain(comm);
+    comm_drain(comm);
+    close_comm(comm);
+    comm_release(comm);
+    return RONDO_OK;
+}
+
+rondo_status comm_abort(rondo_comm *comm) {
+    comm_retain(comm);
+    health_record(&comm->health, RONDO_ERROR_ABORTED, "the communicator was aborted");
+    /* Even if another thread closes it, this call must not return while work goes on. */
+    if (!close_comm(comm)) {
+        end_work(comm);
+    }
+    comm_release(comm);
+    return RONDO_OK;
+}
+
+void comm_release(rondo_comm *comm) {
+    if (atomic_fetch_sub(&comm->references, 1) != 1) {
+        return;
+    }
+    if (comm_is_signed_in(comm)) {
+        cause_remove_peers(&comm->peers);
+    }
+    monitor_remove(&comm->monitored);
+    trace_leave(&comm->traced);
+    free(comm->jobs);
+    if (comm->gpu) {
+        gpu_executor_close(comm->gpu);
+        comm->gpu = NULL;
+    }
+    multi_host_close(comm);
+    host_executor_close(&comm->host);
+    recipes_free(&comm->recipes);
+    free(comm->premuls.entries);
+    free(comm->transfer_calls);
+    free(comm->parent_ranks);
+    free(comm->subgroup);
+    for (struct shrink_record *shrink; (shrink = TAILQ_FIRST(&comm->children.shrinks));) {
+        TAILQ_REMOVE(&comm->children.shrinks, shrink, link);
+        free(shrink);
+    }
+    if (comm->segment) {
+        segment_release(comm->segment);
+    }
+    tell_attachment(comm, ATTACHMENT_FREE);
+    proxy_release(comm->proxy);
+    free(comm);
+}
