@@ -73,6 +73,7 @@ static const char *read_once(const struct text_once *text) {
 void peers_refuse(const struct peer_table *peers, const char *reason) {
     write_once(&peers->header->refusal, reason);
     peers_count_change(peers);
+    peers_wake_callers(peers);
 }
 
 const char *peers_refusal(const struct peer_table *peers) {

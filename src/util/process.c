@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,16 +31,27 @@ uint64_t process_machine(void) {
                : 0;
 }
 
-struct process process_self(void) {
-    struct process self = {.pid = getpid()};
+static uint64_t find_scope(int64_t pid) {
     const uint64_t machine = process_machine();
     char pid_in_proc[32] = "";
     struct stat pid_namespace;
     /* /proc may be that of another namespace, whose pids mean nothing to us. */
     if (readlink("/proc/self", pid_in_proc, sizeof pid_in_proc - 1) > 0 &&
-        strtol(pid_in_proc, NULL, 10) == self.pid && machine != 0 &&
+        strtol(pid_in_proc, NULL, 10) == pid && machine != 0 &&
         stat("/proc/self/ns/pid", &pid_namespace) == 0) {
-        self.scope = hash_bytes(pid_namespace.st_ino, &machine, sizeof machine);
+        return hash_bytes(pid_namespace.st_ino, &machine, sizeof machine);
+    }
+    return 0;
+}
+
+/* Only a fork changes it. Ranks that wait during start-up ask for it at every look. */
+static _Atomic uint64_t own_scope;
+
+struct process process_self(void) {
+    struct process self = {.scope = atomic_load(&own_scope), .pid = getpid()};
+    if (self.scope == 0) {
+        self.scope = find_scope(self.pid);
+        atomic_store(&own_scope, self.scope);
     }
     return self;
 }
@@ -54,7 +66,8 @@ static bool is_zombie(int64_t pid) {
 }
 
 bool process_has_ended(const struct process *process) {
-    if (process->scope == 0 || process->pid <= 0 || process->scope != process_self().scope) {
+    if (process->scope == 0 || process->pid <= 0 || process->scope != process_self().scope ||
+        process->pid == getpid()) {
         return false;
     }
     return (kill((pid_t)process->pid, 0) != 0 && errno == ESRCH) || is_zombie(process->pid);
@@ -64,6 +77,7 @@ unsigned fork_generation;
 
 static void enter_child(void) {
     fork_generation++;
+    atomic_store(&own_scope, 0);
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
