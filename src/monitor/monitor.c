@@ -135,13 +135,13 @@ static bool look_at(struct monitored_rank *rank, int64_t now) {
 
 /* ---- The thread ---- */
 
-static void look_at_ranks(struct monitor *monitor, bool idle_ones_too) {
+static void look_at_ranks(struct monitor *monitor, int64_t now, bool idle_ones_too) {
     atomic_store(&monitor->is_busy, false);
     struct monitored_rank *rank;
     TAILQ_FOREACH(rank, &monitor->ranks, in_monitor) {
         const bool is_awake =
             atomic_load(&rank->is_awake) && atomic_exchange(&rank->is_awake, false);
-        if ((is_awake || idle_ones_too) && look_at(rank, clock_now())) {
+        if ((is_awake || idle_ones_too) && look_at(rank, now)) {
             atomic_store(&rank->is_awake, true);
             atomic_store(&monitor->is_busy, true);
         }
@@ -179,15 +179,15 @@ static void *monitor_main(void *argument) {
         }
         const int64_t now = clock_now();
         const int64_t due_at =
-            atomic_load(&monitor->is_busy) ? looked_at + MONITOR_PERIOD : heartbeat_at;
+            max_time(looked_at + MONITOR_PERIOD, atomic_load(&monitor->is_busy) ? 0 : heartbeat_at);
         if (now < due_at) {
             doorbell_sleep(&monitor->doorbell, due_at - now);
             continue;
         }
         /* The pass after this one would be too late for the heartbeats. */
         const bool is_heartbeat = now + MONITOR_PERIOD > heartbeat_at;
-        look_at_ranks(monitor, is_heartbeat);
-        looked_at = now;
+        look_at_ranks(monitor, now, is_heartbeat);
+        looked_at = clock_now();
         heartbeat_at = is_heartbeat ? now + HEARTBEAT_PERIOD : heartbeat_at;
     }
 }

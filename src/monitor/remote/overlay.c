@@ -459,8 +459,7 @@ static void tick(struct timer *timer) {
     is_awake |= gossip_tick(&overlay->gossip);
     if (!is_awake && !overlay->redials && has_all_neighbours(overlay) &&
         now >= overlay->awake_until) {
-        /* All idle overlays tick at once, and share one wake-up of the thread. */
-        timer_start(timer, IDLE_OVERLAY_TICK - clock_now() % IDLE_OVERLAY_TICK);
+        timer_start_aligned(timer, IDLE_OVERLAY_TICK);
         return;
     }
     const bool relays_notes =
