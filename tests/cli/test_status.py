@@ -3,7 +3,9 @@
 import json
 import os
 import random
+import re
 import signal
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -34,9 +36,9 @@ def start():
 def job(start, build_dir):
     """Gives the pid of the launcher, and those of the ranks."""
 
-    def run(*scripts, name="first"):
+    def run(*scripts, name="first", **options):
         program = build_dir / "tests" / "scripted_job"
-        launcher = start(program, name, *scripts, stdout=subprocess.PIPE)
+        launcher = start(program, name, *scripts, stdout=subprocess.PIPE, **options)
         return launcher.pid, [int(launcher.stdout.readline()) for _ in scripts]
 
     return run
@@ -91,7 +93,7 @@ def all_have_called(comm):
     return column(comm, "latest_collective") == [FIRST_CALL] * len(comm["ranks"])
 
 
-@pytest.mark.parametrize("size", [2, 20])  # the roster of 20 is longer than the first mapping
+@pytest.mark.parametrize("size", [2, 20])  # 20 entries outgrow the first mapping
 def test_healthy(job, wait_for, look, size):
     launcher, pids = job(*["ja"] * size)
     comm = wait_for(launcher, "healthy", ["alive"] * size, all_have_called)
@@ -148,6 +150,7 @@ def test_stalled_key(job, wait_for, look, scripts):
     assert comm["suspect"] == 1
     assert comm["summary"].startswith('key "kernel" has waited ')
     assert f"pid {pids[1]}), rank 3 (" in comm["summary"]
+    assert comm["summary"].endswith(f"pid {pids[3]}) to submit it")
     stalled = comm["ranks"][2]["stalled_key"]
     assert (stalled["call"], stalled["waits_for"]) == ('key "kernel"', [1, 3])
     assert len(look(launcher)) == 1
@@ -159,6 +162,50 @@ def test_each_rank_shows_its_own_stalled_key(job, wait_for, rondo):
     rows = rondo("status", launcher).stdout.splitlines()[2:]
     assert rows[1].split()[2:] == ["1", "key", '"kernel"']
     assert rows[3].split()[2:] == ["0", "key", '"Kernel\\x1b"']
+
+
+def await_warning(log, ending):
+    """Waits for a line of the log to end so, with T in place of its seconds."""
+    deadline = time.monotonic() + PATIENCE
+    while f"{ending}\n" not in without_seconds(log.read_text()):
+        assert time.monotonic() < deadline, (ending, log.read_text())
+        time.sleep(0.05)
+
+
+def without_seconds(text):
+    return re.sub(r"waited \d+\.\d s", "waited T s", text)
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "opening"),
+    [
+        ("js", "j", "rank 0 has waited T s in {send} for {1}, which is alive but has not called"),
+        ("jk", "jk", 'on rank 0: key "kernel" has waited T s for {1} to submit it'),
+        ("j2", "j2", "{0} has waited T s in start-up for {1}, which is alive"),
+    ],
+    ids=["call", "key", "start-up"],
+)
+def test_one_stall_is_named_alike_everywhere(job, wait_for, tmp_path, first, last, opening):
+    """Rank 0 waits for rank 1, which waits for rank 2 to receive."""
+    log = tmp_path / "stderr"
+    with log.open("w") as file:
+        environment = {**os.environ, "RONDO_WARN_AFTER": "0.1"}
+        launcher, pids = job(first, "js", last, stderr=file, env=environment)
+    names = [f"rank {i} (host {socket.gethostname()}, pid {pid})" for i, pid in enumerate(pids)]
+    send = f"send 1 (transfer of {64 << 20} int8)"
+    opening = opening.format(*names, send=send)
+    states = ["waiting" if first == "js" else "alive", "waiting", "alive"]
+
+    await_warning(log, f"{opening}; the chain of waits ends at {names[2]}, which is alive")
+    cause = f"rank 1 has waited T s in {send} for {names[2]}, which is alive but has not called"
+    await_warning(log, cause)
+    comm = wait_for(launcher, "waiting", states, lambda comm: comm["suspect"] == 2)
+    assert without_seconds(comm["summary"]) == cause
+
+    os.kill(pids[2], signal.SIGSTOP)
+    await_warning(log, f"{opening}; the chain of waits ends at {names[2]}, which is not responding")
+    comm = wait_for(launcher, "not_responding", [*states[:2], "not_responding"])
+    assert comm["summary"].startswith(f"{names[2]} is not responding")
 
 
 def test_a_group_waits_for_several(job, wait_for):
@@ -263,12 +310,12 @@ def test_scribbled_memory(job, wait_for, holder, look, rondo):
     comm = wait_for(launcher, "waiting", ["waiting", "alive", "waiting"])
     links = Path(f"/proc/{pids[0]}/fd").iterdir()
     with next(link for link in links if link.stat().st_ino == comm["id"]).open("rb") as file:
-        roster = file.read(1 << 16)
+        table = file.read(1 << 16)
     header_bytes = 36  # the version and the rank count
     generator = random.Random(1)
     for share in [0.01, 0.1, 0.5] * 8:
-        scribbled = bytearray(roster)
-        for place in generator.sample(range(header_bytes, len(roster)), int(share * len(roster))):
+        scribbled = bytearray(table)
+        for place in generator.sample(range(header_bytes, len(table)), int(share * len(table))):
             scribbled[place] = generator.randrange(256)
         pid = holder(scribbled)
         assert len(look(pid)[0]["ranks"]) == 3
