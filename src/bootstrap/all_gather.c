@@ -2,13 +2,13 @@
 
 #include <string.h>
 
-static bool has_posted(const struct peer_table *peers, int rank, unsigned exchange) {
-    return !call_is_before(atomic_load(&peers->entries[rank].notes_posted), exchange);
+static bool has_posted(const struct peer_table *peers, int rank, unsigned number) {
+    return !call_is_before(atomic_load(&peers->entries[rank].notes_posted), number);
 }
 
-static bool all_have_posted(const struct peer_table *peers, unsigned exchange) {
+static bool all_have_posted(const struct peer_table *peers, unsigned number) {
     for (int rank = 0; rank < peers->rank_count; rank++) {
-        if (!has_posted(peers, rank, exchange)) {
+        if (!has_posted(peers, rank, number)) {
             return false;
         }
     }
@@ -20,13 +20,13 @@ unsigned all_gather_count(const struct peer_table *peers) {
 }
 
 /* Gives what is known of why they are missing, or NULL. */
-static const char *find_missing(const struct peer_table *peers, unsigned exchange,
+static const char *find_missing(const struct peer_table *peers, unsigned number,
                                 struct rank_set *missing) {
     /* Those who are here may be waiting too, so they count only if nobody is absent. */
     const bool some_are_absent = peers_count_awaited(peers) > 0;
     for (int rank = 0; rank < peers->rank_count; rank++) {
         if (some_are_absent ? atomic_load(&peers->entries[rank].presence) == PRESENCE_AWAITED
-                            : rank != peers->rank && !has_posted(peers, rank, exchange)) {
+                            : rank != peers->rank && !has_posted(peers, rank, number)) {
             rank_set_add(missing, rank);
         }
     }
@@ -54,41 +54,44 @@ static bool is_out(const struct peer_table *peers, const struct deadline *deadli
                : peer_is_gone(peers, rank);
 }
 
-static rondo_status check_time(const struct peer_table *peers, struct deadline *deadline,
-                               unsigned exchange) {
-    if (!deadline_is_due(deadline)) {
-        return RONDO_OK;
-    }
-    struct rank_set missing = {0};
-    const char *hint = find_missing(peers, exchange, &missing);
-    return deadline->report(deadline, peers, &missing, hint);
-}
-
-static rondo_status check(const struct peer_table *peers, struct deadline *deadline,
-                          unsigned exchange) {
-    RETURN_IF_FAILED(deadline_error(deadline));
+static rondo_status check_ranks(const struct peer_table *peers, const struct deadline *deadline,
+                                unsigned number) {
     const char *refusal = peers_refusal(peers);
     if (refusal) {
         return fail(RONDO_ERROR_MISMATCH, "%s", refusal);
     }
     for (int rank = 0; rank < peers->rank_count; rank++) {
         /* In this order: a rank may go in good faith as soon as all have posted. */
-        if (is_out(peers, deadline, rank) && !all_have_posted(peers, exchange)) {
+        if (is_out(peers, deadline, rank) && !all_have_posted(peers, number)) {
             struct text text = {0};
             const rondo_status status = peer_explain_absence(peers, rank, &text);
             return fail(status, "%s", text.string);
         }
     }
-    return check_time(peers, deadline, exchange);
+    return RONDO_OK;
+}
+
+static rondo_status check(const struct peer_table *peers, struct deadline *deadline,
+                          unsigned number, bool needs_all_ranks) {
+    RETURN_IF_FAILED(deadline_error(deadline));
+    if (needs_all_ranks) {
+        RETURN_IF_FAILED(check_ranks(peers, deadline, number));
+    }
+    if (!deadline_is_due(deadline)) {
+        return RONDO_OK;
+    }
+    struct rank_set missing = {0};
+    const char *hint = find_missing(peers, number, &missing);
+    return deadline->report(deadline, peers, &missing, hint);
 }
 
 rondo_status all_gather_check_next(const struct peer_table *peers, struct deadline *deadline) {
-    return check(peers, deadline, all_gather_count(peers) + 1);
+    return check(peers, deadline, all_gather_count(peers) + 1, true);
 }
 
 static rondo_status await(const struct peer_table *peers, struct deadline *deadline,
-                          unsigned exchange, bool (*is_over)(const void *context),
-                          const void *context) {
+                          unsigned number, bool needs_all_ranks,
+                          bool (*is_over)(const void *context), const void *context) {
     struct doorbell *doorbell = &peers_own_entry(peers)->caller_doorbell;
     rondo_status status = RONDO_OK;
     while (status == RONDO_OK) {
@@ -96,7 +99,7 @@ static rondo_status await(const struct peer_table *peers, struct deadline *deadl
         if (is_over(context)) {
             break;
         }
-        status = check(peers, deadline, exchange);
+        status = check(peers, deadline, number, needs_all_ranks);
         if (status == RONDO_OK) {
             doorbell_sleep(doorbell, DEADLINE_TICK);
         }
@@ -107,68 +110,65 @@ static rondo_status await(const struct peer_table *peers, struct deadline *deadl
 
 rondo_status all_gather_await(const struct peer_table *peers, struct deadline *deadline,
                               bool (*is_over)(const void *context), const void *context) {
-    return await(peers, deadline, all_gather_count(peers) + 1, is_over, context);
+    return await(peers, deadline, all_gather_count(peers) + 1, true, is_over, context);
+}
+
+struct awaited_rank {
+    const struct peer_table *peers;
+    int rank;
+    unsigned number;
+};
+
+static bool has_posted_or_gone(const void *context) {
+    const struct awaited_rank *awaited = context;
+    return peer_is_gone(awaited->peers, awaited->rank) ||
+           has_posted(awaited->peers, awaited->rank, awaited->number);
 }
 
 rondo_status all_gather_await_rank(const struct peer_table *peers, struct deadline *deadline,
-                                   int rank, unsigned exchange) {
-    struct doorbell *doorbell = &peers_own_entry(peers)->caller_doorbell;
-    rondo_status status = RONDO_OK;
-    while (status == RONDO_OK) {
-        doorbell_arm(doorbell);
-        if (peer_is_gone(peers, rank) || has_posted(peers, rank, exchange)) {
-            break;
-        }
-        status = deadline_error(deadline);
-        if (status == RONDO_OK) {
-            status = check_time(peers, deadline, exchange);
-        }
-        if (status == RONDO_OK) {
-            doorbell_sleep(doorbell, DEADLINE_TICK);
-        }
-    }
-    doorbell_disarm(doorbell);
-    return status;
+                                   int rank, unsigned number) {
+    const struct awaited_rank awaited = {peers, rank, number};
+    return await(peers, deadline, number, false, has_posted_or_gone, &awaited);
 }
 
 static bool is_complete(const void *peers) {
     return all_have_posted(peers, all_gather_count(peers));
 }
 
-static void post(const struct peer_table *peers, const void *note, size_t bytes) {
+static void post(const struct peer_table *peers, const void *data, size_t bytes) {
     struct peer *entry = peers_own_entry(peers);
-    const unsigned exchange = all_gather_count(peers) + 1;
-    char *place = entry->notes[exchange % NOTES_KEPT];
-    memcpy(place, note, bytes);
+    const unsigned number = all_gather_count(peers) + 1;
+    char *place = entry->notes[number % NOTES_KEPT];
+    memcpy(place, data, bytes);
     memset(place + bytes, 0, NOTE_BYTES - bytes); /* zeros cost nothing to send */
-    atomic_store(&entry->notes_posted, exchange);
+    atomic_store(&entry->notes_posted, number);
     peers_send_news(peers);
 }
 
-void all_gather_post(const struct peer_table *peers, const void *note, size_t bytes) {
-    post(peers, note, bytes);
+void all_gather_post(const struct peer_table *peers, const void *data, size_t bytes) {
+    post(peers, data, bytes);
     peers_wake_callers(peers);
 }
 
 rondo_status all_gather_run(const struct peer_table *peers, struct deadline *deadline,
-                            const void *note, size_t bytes) {
-    post(peers, note, bytes);
+                            const void *data, size_t bytes) {
+    post(peers, data, bytes);
     if (is_complete(peers)) {
         peers_wake_callers(peers);
         return RONDO_OK;
     }
-    return await(peers, deadline, all_gather_count(peers), is_complete, peers);
+    return await(peers, deadline, all_gather_count(peers), true, is_complete, peers);
 }
 
-void all_gather_read(const struct peer_table *peers, int rank, void *note, size_t bytes) {
-    memcpy(note, peers->entries[rank].notes[all_gather_count(peers) % NOTES_KEPT], bytes);
+void all_gather_read(const struct peer_table *peers, int rank, void *data, size_t bytes) {
+    memcpy(data, peers->entries[rank].notes[all_gather_count(peers) % NOTES_KEPT], bytes);
 }
 
-bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned exchange, void *note,
+bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned number, void *data,
                          size_t bytes) {
-    const bool is_there = has_posted(peers, rank, exchange);
+    const bool is_there = has_posted(peers, rank, number);
     if (is_there) {
-        memcpy(note, peers->entries[rank].notes[exchange % NOTES_KEPT], bytes);
+        memcpy(data, peers->entries[rank].notes[number % NOTES_KEPT], bytes);
     }
     return is_there;
 }

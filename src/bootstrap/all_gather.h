@@ -1,32 +1,35 @@
-/* An all-gather of small notes through the peer table, for setting communicators up. */
+/*
+ * The bootstrap all-gather: each rank posts a few hundred bytes in its entry of the peer table, and
+ * reads the others'. It sets communicators up. A table's all-gathers are numbered from 1.
+ */
 #ifndef RONDO_BOOTSTRAP_ALL_GATHER_H
 #define RONDO_BOOTSTRAP_ALL_GATHER_H
 
 #include "peers/peer_table.h"
 
-/* Posts this rank's note, and waits until every rank has posted one. */
+/* Posts this rank's data, and waits until every rank has posted. */
 rondo_status all_gather_run(const struct peer_table *peers, struct deadline *deadline,
-                            const void *note, size_t bytes);
+                            const void *data, size_t bytes);
 
-/* Copies a note of the latest exchange. Notes last until this rank's next exchange. */
-void all_gather_read(const struct peer_table *peers, int rank, void *note, size_t bytes);
+/* Copies what a rank gave to the latest all-gather. That lasts until this rank posts again. */
+void all_gather_read(const struct peer_table *peers, int rank, void *data, size_t bytes);
 
-/* How many notes this rank has posted, which is the number of its latest exchange. */
+/* The number of the latest all-gather to which this rank has posted. */
 unsigned all_gather_count(const struct peer_table *peers);
 
 /*
- * These three are for exchanges that go on when ranks have gone. A rank's note must be read before
- * it has posted two more. The wait ends when the rank has posted or has gone.
+ * These three are for all-gathers that go on when ranks have gone. A rank's data must be read
+ * before it has posted twice more. The wait ends when the rank has posted or has gone.
  */
-void all_gather_post(const struct peer_table *peers, const void *note, size_t bytes);
+void all_gather_post(const struct peer_table *peers, const void *data, size_t bytes);
 rondo_status all_gather_await_rank(const struct peer_table *peers, struct deadline *deadline,
-                                   int rank, unsigned exchange);
-bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned exchange, void *note,
+                                   int rank, unsigned number);
+bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned number, void *data,
                          size_t bytes);
 
 /*
- * Fails if the next exchange cannot succeed, or time is up; warns when that is due.
- * For a rank that has other work to do before it posts.
+ * For a rank that has other work to do before it posts. Fails if the next all-gather cannot
+ * succeed, and lets the stall reporter warn or time out.
  */
 rondo_status all_gather_check_next(const struct peer_table *peers, struct deadline *deadline);
 

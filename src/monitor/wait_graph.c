@@ -111,9 +111,9 @@ static size_t count_nodes(const struct wait_graph *graph) {
 }
 
 /*
- * Follows the waits from `*node`, and leaves it where they end. True if that is on a cycle.
- * Where no blocker waits, they end at the last suspect. They also end at the ranks of its table
- * that are in `ends`, to which those it passed are added.
+ * Follows the waits from `*node`, and leaves it on the cycle that they reach, or else at the last
+ * suspect. True for a cycle. It stops at the ranks of its table that are in `ends`, and adds those
+ * that it passes, so that walks from all ranks together take linear time.
  */
 static bool walk(const struct wait_graph *graph, struct wait_node *node, struct rank_set *ends) {
     const struct wait_table *home = node->table;
@@ -121,13 +121,10 @@ static bool walk(const struct wait_graph *graph, struct wait_node *node, struct 
     struct wait_edge edge;
     /* The count of hops is for a cycle that lies wholly in other communicators. */
     for (size_t hops = count_nodes(graph); hops > 0; hops--) {
-        if (node->table == home && rank_set_has(&met, node->rank)) {
-            break;
-        }
-        if (node->table == home && rank_set_has(ends, node->rank)) {
-            return false;
-        }
         if (node->table == home) {
+            if (rank_set_has(ends, node->rank)) {
+                return rank_set_has(&met, node->rank);
+            }
             rank_set_add(&met, node->rank);
             rank_set_add(ends, node->rank);
         }

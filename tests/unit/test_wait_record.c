@@ -1,4 +1,4 @@
-/* A wait record posted, read by one process while another writes it. */
+/* A posted wait record, read by one process while another writes it. */
 #include "peers/wait_record.h"
 #include "support/expect.h"
 
@@ -57,7 +57,9 @@ static void a_withdrawn_wait_record_is_gone_until_the_next(void) {
         post_numbered(&posted, number);
         CHECK(wait_record_read(&posted, &record));
         CHECK_EQUAL(record.since, number);
+        CHECK_EQUAL(wait_record_since(&posted), number);
         wait_record_withdraw(&posted);
+        CHECK_EQUAL(wait_record_since(&posted), 0);
     }
 }
 

@@ -131,15 +131,15 @@ static void print_table(const struct comm_view *view) {
     }
 }
 
-void views_print_tables(const struct comm_views *views) {
-    const char *separator = "";
+int views_print_tables(const struct comm_views *views) {
+    int printed = 0;
     FOR_EACH_VIEW(view, views) {
         if (view->is_shown) {
-            fputs(separator, stdout);
+            fputs(printed++ ? "\n" : "", stdout);
             print_table(view);
-            separator = "\n";
         }
     }
+    return printed;
 }
 
 /* These add a field that is not its object's first. What is not known is null. */

@@ -302,11 +302,23 @@ bool views_find(pid_t pid, struct comm_views *views) {
         }
         closedir(descriptors);
     }
-    const bool is_fine = visit_descriptors(pid, add_view, views);
-    if (views->count > 1) {
-        qsort(views->each, views->count, sizeof *views->each, compare_inodes);
+    if (!visit_descriptors(pid, add_view, views)) {
+        return false;
     }
-    return is_fine;
+    if (views->count > 0) {
+        qsort(views->each, views->count, sizeof *views->each, compare_inodes);
+        views->tables = calloc(views->count, sizeof *views->tables);
+        if (!views->tables) {
+            complain("out of memory");
+            return false;
+        }
+    }
+    for (size_t i = 0; i < views->count; i++) {
+        const struct comm_view *view = &views->each[i];
+        views->tables[i] = (struct wait_table){
+            .peers = &view->peers, .conditions = view->conditions, .name = view->title};
+    }
+    return true;
 }
 
 void views_free(struct comm_views *views) {
@@ -316,6 +328,7 @@ void views_free(struct comm_views *views) {
         free(view->conditions);
     }
     free(views->each);
+    free(views->tables);
 }
 
 static bool dump_trace(const struct descriptor *descriptor, void *tally) {

@@ -65,6 +65,7 @@ struct comm_view {
 /* In the order of their inodes, which is usually that of their creation. */
 struct comm_views {
     struct comm_view *each;
+    struct wait_table *tables; /* for each view, its part of the wait graph */
     size_t count;
 };
 
@@ -82,11 +83,11 @@ void views_free(struct comm_views *views);
 /* Writes the traces of the same processes. */
 struct trace_tally traces_find_and_dump(pid_t pid);
 
-/* verdict.c. Gives each view that is shown its verdict. On failure it complains. */
-bool views_judge(const struct comm_views *views);
+/* verdict.c. Gives each view that is shown its verdict. */
+void views_judge(const struct comm_views *views);
 
 /* print.c */
-void views_print_tables(const struct comm_views *views);
+int views_print_tables(const struct comm_views *views); /* gives their number */
 void views_print_json(const struct comm_views *views);
 
 #endif

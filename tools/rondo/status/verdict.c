@@ -1,9 +1,7 @@
 /* Sums up a communicator in one line. Each rule either gives the verdict or leaves it untouched. */
 #include "monitor/stall.h"
-#include "rondo/arguments.h"
 #include "rondo/status/status.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* Ranks of a healthy job wait for each other all the time, but briefly. */
@@ -13,19 +11,18 @@ enum {
     MOST_RANKS_LISTED = 8
 };
 
-/* The graph has a table for each view, in the same order. */
-struct job_view {
-    const struct comm_views *views;
-    struct wait_graph graph;
-};
-
-static const struct wait_table *table_of(const struct job_view *job, const struct comm_view *view) {
-    return &job->graph.tables[view - job->views->each];
+static struct wait_graph graph_of(const struct comm_views *all) {
+    return (struct wait_graph){all->tables, all->count, LONG_WAIT};
 }
 
-static bool conclude(struct verdict *verdict, enum verdict_kind kind, int rank) {
-    verdict->kind = kind;
-    verdict->rank = rank;
+static const struct wait_table *table_of(const struct comm_view *view,
+                                         const struct comm_views *all) {
+    return &all->tables[view - all->each];
+}
+
+static bool conclude(struct comm_view *view, enum verdict_kind kind, int rank) {
+    view->verdict.kind = kind;
+    view->verdict.rank = rank;
     return true;
 }
 
@@ -42,26 +39,25 @@ static bool is_long(const struct wait_record *record) {
     return record->since != 0 && clock_now() - record->since >= LONG_WAIT;
 }
 
-static bool judge_unreadable(const struct comm_view *view, struct verdict *verdict) {
+static bool judge_unreadable(struct comm_view *view) {
     if (view->unreadable.length == 0) {
         return false;
     }
-    text_add(&verdict->text, "unreadable: %s", view->unreadable.string);
-    return conclude(verdict, VERDICT_UNREADABLE, NO_RANK);
+    text_add(&view->verdict.text, "unreadable: %s", view->unreadable.string);
+    return conclude(view, VERDICT_UNREADABLE, NO_RANK);
 }
 
-static bool judge_absence(const struct comm_view *view, enum presence presence,
-                          enum verdict_kind kind, struct verdict *verdict) {
+static bool judge_absence(struct comm_view *view, enum presence presence, enum verdict_kind kind) {
     const int rank = first_with(view, presence);
     if (rank == NO_RANK) {
         return false;
     }
-    peer_explain_absence(&view->peers, rank, &verdict->text);
-    return conclude(verdict, kind, rank);
+    peer_explain_absence(&view->peers, rank, &view->verdict.text);
+    return conclude(view, kind, rank);
 }
 
 /* Ranks that find a deadlock fail with it, so it is mostly read from their entries. */
-static bool judge_deadlock(const struct comm_view *view, struct verdict *verdict) {
+static bool judge_deadlock(struct comm_view *view) {
     for (int rank = 0; rank < view->peers.rank_count; rank++) {
         const char *error = view->peers.entries[rank].failure.text;
         struct text cycle = {0};
@@ -70,26 +66,26 @@ static bool judge_deadlock(const struct comm_view *view, struct verdict *verdict
         } else if (!deadlock_find(&view->peers, rank, &cycle)) {
             continue;
         }
-        verdict->text = cycle;
-        return conclude(verdict, VERDICT_DEADLOCK, rank);
+        view->verdict.text = cycle;
+        return conclude(view, VERDICT_DEADLOCK, rank);
     }
     return false;
 }
 
-static bool judge_failure(const struct comm_view *view, struct verdict *verdict) {
+static bool judge_failure(struct comm_view *view) {
     if (view->refusal.length > 0) {
-        text_add(&verdict->text, "failed to start: %s", view->refusal.string);
-        return conclude(verdict, VERDICT_FAILED, NO_RANK);
+        text_add(&view->verdict.text, "failed to start: %s", view->refusal.string);
+        return conclude(view, VERDICT_FAILED, NO_RANK);
     }
     const int rank = first_with(view, PRESENCE_FAILED);
     if (rank == NO_RANK) {
-        return judge_absence(view, PRESENCE_ABORTED, VERDICT_FAILED, verdict) ||
-               judge_absence(view, PRESENCE_REVOKED, VERDICT_FAILED, verdict);
+        return judge_absence(view, PRESENCE_ABORTED, VERDICT_FAILED) ||
+               judge_absence(view, PRESENCE_REVOKED, VERDICT_FAILED);
     }
     struct text explanation = {0};
     peer_explain_absence(&view->peers, rank, &explanation);
-    text_add(&verdict->text, "failed: %s", explanation.string);
-    return conclude(verdict, VERDICT_FAILED, NO_RANK);
+    text_add(&view->verdict.text, "failed: %s", explanation.string);
+    return conclude(view, VERDICT_FAILED, NO_RANK);
 }
 
 static void add_call_of(const struct comm_view *view, int rank, struct text *text) {
@@ -101,9 +97,8 @@ static void add_call_of(const struct comm_view *view, int rank, struct text *tex
     }
 }
 
-static bool conclude_stalled_link(const struct comm_view *view, int near, int far,
-                                  struct verdict *verdict) {
-    struct text *text = &verdict->text;
+static void describe_stalled_link(const struct comm_view *view, int near, int far,
+                                  struct text *text) {
     text_add(text, "no bytes move on the link between ");
     peer_name(&view->peers, near, text);
     text_add(text, " and ");
@@ -116,7 +111,6 @@ static bool conclude_stalled_link(const struct comm_view *view, int near, int fa
         add_call_of(view, near, text);
         add_call_of(view, far, text);
     }
-    return conclude(verdict, VERDICT_STALLED_LINK, far);
 }
 
 /* News may queue behind data on a slow link, while the calls go on. */
@@ -134,21 +128,21 @@ static bool is_or_serves(const struct comm_view *candidate, const struct comm_vi
     return serves || candidate == view;
 }
 
-static bool judge_stalled_link(const struct comm_view *view, const struct job_view *job,
-                               struct verdict *verdict) {
-    FOR_EACH_VIEW(each, job->views) {
+static bool judge_stalled_link(struct comm_view *view, const struct comm_views *all) {
+    FOR_EACH_VIEW(each, all) {
         const int rank_count = is_or_serves(each, view) ? each->peers.rank_count : 0;
         for (int rank = 0; rank < rank_count; rank++) {
             const int near = each->ranks[rank].stalled_with;
             if (near != NO_RANK && !advances(view, near)) {
-                return conclude_stalled_link(view, near, rank, verdict);
+                describe_stalled_link(view, near, rank, &view->verdict.text);
+                return conclude(view, VERDICT_STALLED_LINK, rank);
             }
         }
     }
     return false;
 }
 
-static bool judge_silence(const struct comm_view *view, struct verdict *verdict) {
+static bool judge_silence(struct comm_view *view) {
     int first = NO_RANK;
     int count = 0;
     for (int rank = 0; rank < view->peers.rank_count; rank++) {
@@ -159,50 +153,51 @@ static bool judge_silence(const struct comm_view *view, struct verdict *verdict)
     if (count == 0) {
         return false;
     }
-    peer_name(&view->peers, first, &verdict->text);
-    text_add(&verdict->text, " is not responding, as when its process is stopped");
+    peer_name(&view->peers, first, &view->verdict.text);
+    text_add(&view->verdict.text, " is not responding, as when its process is stopped");
     if (count > 1) {
-        text_add(&verdict->text, "; in all, %d of %d ranks are not", count, view->peers.rank_count);
+        text_add(&view->verdict.text, "; in all, %d of %d ranks are not", count,
+                 view->peers.rank_count);
     }
-    return conclude(verdict, VERDICT_NOT_RESPONDING, first);
+    return conclude(view, VERDICT_NOT_RESPONDING, first);
 }
 
-static bool judge_start(const struct comm_view *view, struct verdict *verdict) {
+static bool judge_start(struct comm_view *view) {
     const int missing = peers_count_awaited(&view->peers);
     if (missing == 0) {
         return false;
     }
-    text_add(&verdict->text, "starting: missing %s", missing == 1 ? "rank" : "ranks");
+    text_add(&view->verdict.text, "starting: missing %s", missing == 1 ? "rank" : "ranks");
     int listed = 0;
     for (int rank = 0; rank < view->peers.rank_count && listed < MOST_RANKS_LISTED; rank++) {
         if (atomic_load(&view->peers.entries[rank].presence) == PRESENCE_AWAITED) {
-            text_add(&verdict->text, "%s %d", listed++ ? "," : "", rank);
+            text_add(&view->verdict.text, "%s %d", listed++ ? "," : "", rank);
         }
     }
     if (missing > listed) {
-        text_add(&verdict->text, " and %d more", missing - listed);
+        text_add(&view->verdict.text, " and %d more", missing - listed);
     }
-    return conclude(verdict, VERDICT_STARTING, first_with(view, PRESENCE_AWAITED));
+    return conclude(view, VERDICT_STARTING, first_with(view, PRESENCE_AWAITED));
 }
 
 /* Ranks that wait for each other are not to blame while a link between them is not at rest. */
-static bool judge_cycle(const struct comm_view *view, const struct job_view *job,
-                        struct verdict *verdict) {
+static bool judge_cycle(struct comm_view *view, const struct comm_views *all) {
+    const struct wait_graph graph = graph_of(all);
     int rank;
-    const struct wait_node cycle = wait_graph_find_cycle(&job->graph, table_of(job, view), &rank);
+    const struct wait_node cycle = wait_graph_find_cycle(&graph, table_of(view, all), &rank);
     if (!cycle.table) {
         return false;
     }
     int blocker;
-    const struct wait_node waiter = wait_graph_find_busy_link(&job->graph, cycle, &blocker);
+    const struct wait_node waiter = wait_graph_find_busy_link(&graph, cycle, &blocker);
     if (waiter.table) {
-        const struct comm_view *home = &job->views->each[waiter.table - job->graph.tables];
-        conclude_stalled_link(home, waiter.rank, blocker, verdict);
-        return conclude(verdict, VERDICT_STALLED_LINK, rank);
+        const struct comm_view *home = &all->each[waiter.table - all->tables];
+        describe_stalled_link(home, waiter.rank, blocker, &view->verdict.text);
+        return conclude(view, VERDICT_STALLED_LINK, rank);
     }
-    text_add(&verdict->text, "likely " DEADLOCK_OPENING);
-    wait_graph_describe_cycle(&job->graph, cycle, &verdict->text);
-    return conclude(verdict, VERDICT_LIKELY_DEADLOCK, rank);
+    text_add(&view->verdict.text, "likely " DEADLOCK_OPENING);
+    wait_graph_describe_cycle(&graph, cycle, &view->verdict.text);
+    return conclude(view, VERDICT_LIKELY_DEADLOCK, rank);
 }
 
 /* Says what the rank itself would say in a warning. */
@@ -214,25 +209,24 @@ static void describe_stall(struct wait_node node, enum stall_kind kind, struct s
 }
 
 /* With no cycle, every chain of waits ends at a rank whose blocker does not wait. */
-static bool judge_wait(const struct comm_view *view, const struct job_view *job,
-                       struct verdict *verdict) {
+static bool judge_wait(struct comm_view *view, const struct comm_views *all) {
     for (int rank = 0; rank < view->peers.rank_count; rank++) {
         const struct wait_record *record = &view->ranks[rank].wait;
         if (is_long(record) && !is_long(&view->ranks[record->blocker].wait)) {
-            const struct wait_node waiter = {table_of(job, view), rank};
+            const struct wait_graph graph = graph_of(all);
+            const struct wait_node waiter = {table_of(view, all), rank};
             const struct wait_node suspect = {waiter.table, record->suspect};
-            describe_stall(waiter, STALL_OF_CALL, stalled_call(record), &verdict->text);
-            wait_graph_describe_other_wait(&job->graph, suspect, &verdict->text);
-            return conclude(verdict, VERDICT_WAITING, suspect.rank);
+            describe_stall(waiter, STALL_OF_CALL, stalled_call(record), &view->verdict.text);
+            wait_graph_describe_other_wait(&graph, suspect, &view->verdict.text);
+            return conclude(view, VERDICT_WAITING, suspect.rank);
         }
     }
     return false;
 }
 
-static bool judge_stalled_key(const struct comm_view *view, const struct job_view *job,
-                              struct verdict *verdict) {
+static bool judge_stalled_key(struct comm_view *view, const struct comm_views *all) {
     const struct wait_record *oldest = NULL;
-    struct wait_node waiter = {table_of(job, view), 0};
+    struct wait_node waiter = {table_of(view, all), 0};
     for (int rank = 0; rank < view->peers.rank_count; rank++) {
         const struct wait_record *key = &view->ranks[rank].stalled_key;
         if (is_long(key) && (!oldest || key->since < oldest->since)) {
@@ -245,42 +239,23 @@ static bool judge_stalled_key(const struct comm_view *view, const struct job_vie
     }
     struct stalled_wait wait = stalled_call(oldest);
     wait.ranks = oldest->blockers;
-    describe_stall(waiter, STALL_OF_KEY, wait, &verdict->text);
-    return conclude(verdict, VERDICT_STALLED_KEY, oldest->suspect);
+    describe_stall(waiter, STALL_OF_KEY, wait, &view->verdict.text);
+    return conclude(view, VERDICT_STALLED_KEY, oldest->suspect);
 }
 
-static void judge(const struct comm_view *view, const struct job_view *job,
-                  struct verdict *verdict) {
-    *verdict = (struct verdict){.kind = VERDICT_HEALTHY, .rank = NO_RANK};
-    const bool has_news = judge_unreadable(view, verdict) ||
-                          judge_absence(view, PRESENCE_DEAD, VERDICT_DIED, verdict) ||
-                          judge_absence(view, PRESENCE_UNREACHABLE, VERDICT_UNREACHABLE, verdict) ||
-                          judge_deadlock(view, verdict) || judge_failure(view, verdict) ||
-                          judge_stalled_link(view, job, verdict) || judge_silence(view, verdict) ||
-                          judge_start(view, verdict) || judge_cycle(view, job, verdict) ||
-                          judge_wait(view, job, verdict) || judge_stalled_key(view, job, verdict) ||
-                          judge_absence(view, PRESENCE_LEFT, VERDICT_ENDING, verdict);
-    if (!has_news) {
-        text_add(&verdict->text, "healthy");
-    }
+static bool judge(struct comm_view *view, const struct comm_views *all) {
+    return judge_unreadable(view) || judge_absence(view, PRESENCE_DEAD, VERDICT_DIED) ||
+           judge_absence(view, PRESENCE_UNREACHABLE, VERDICT_UNREACHABLE) || judge_deadlock(view) ||
+           judge_failure(view) || judge_stalled_link(view, all) || judge_silence(view) ||
+           judge_start(view) || judge_cycle(view, all) || judge_wait(view, all) ||
+           judge_stalled_key(view, all) || judge_absence(view, PRESENCE_LEFT, VERDICT_ENDING);
 }
 
-bool views_judge(const struct comm_views *views) {
-    struct wait_table *tables = calloc(views->count + 1, sizeof *tables);
-    if (!tables) {
-        complain("out of memory");
-        return false;
-    }
+void views_judge(const struct comm_views *views) {
     FOR_EACH_VIEW(view, views) {
-        tables[view - views->each] = (struct wait_table){
-            .peers = &view->peers, .conditions = view->conditions, .name = view->title};
-    }
-    const struct job_view job = {views, {tables, views->count, LONG_WAIT}};
-    FOR_EACH_VIEW(view, views) {
-        if (view->is_shown) {
-            judge(view, &job, &view->verdict);
+        if (view->is_shown && !judge(view, views)) {
+            text_add(&view->verdict.text, "healthy");
+            conclude(view, VERDICT_HEALTHY, NO_RANK);
         }
     }
-    free(tables);
-    return true;
 }
