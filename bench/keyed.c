@@ -1,8 +1,8 @@
 /* Times shuffled keyed all-reduces against the same calls in order, without keys. */
 #include "rondo/arguments.h"
+#include "rondo/bench/worker.h"
 #include "util/clock.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -113,28 +113,15 @@ static double time_once(struct bench *bench, struct item *items, float *memory, 
     return microseconds;
 }
 
-static int compare_times(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double median(double *times, int count) {
-    qsort(times, (size_t)count, sizeof *times, compare_times);
-    return times[count / 2];
-}
-
-/* The libraries take turns, so that a change in the machine's state meets them all. */
+/* The two ways alternate, so that a change in the machine's state meets both. */
 static void measure(struct bench *bench) {
     static double times[MOST_SIZES][2][MOST_REPEATS + 1];
     int most = 1;
     for (int size = 0; size < bench->size_count; size++) {
         most = bench->key_counts[size] > most ? bench->key_counts[size] : most;
     }
-    struct item *items = calloc((size_t)most, sizeof *items);
-    float *memory = calloc((size_t)most, bench->bytes);
-    if (!items || !memory) {
-        complain("out of memory");
-        exit(EXIT_FAILURE);
-    }
+    struct item *items = allocate_or_die((size_t)most, sizeof *items);
+    float *memory = allocate_or_die((size_t)most, bench->bytes);
     for (int repeat = 0; repeat <= bench->repeats; repeat++) {
         for (int size = 0; size < bench->size_count; size++) {
             for (int has_keys = 0; has_keys < 2; has_keys++) {
@@ -154,23 +141,6 @@ static void measure(struct bench *bench) {
     }
     free(items);
     free(memory);
-}
-
-/* The manager starts later, and inherits the CPU. */
-static void pin(const struct bench *bench) {
-    cpu_set_t allowed;
-    if (bench->is_unpinned || sched_getaffinity(0, sizeof allowed, &allowed) != 0 ||
-        CPU_COUNT(&allowed) < bench->rank_count) {
-        return;
-    }
-    for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; cpu++) {
-        if (CPU_ISSET(cpu, &allowed) && seen++ != bench->rank) {
-            CPU_CLR(cpu, &allowed);
-        }
-    }
-    if (sched_setaffinity(0, sizeof allowed, &allowed) != 0) {
-        complain("rank %d cannot be pinned", bench->rank);
-    }
 }
 
 static bool parse_options(int argc, char **argv, struct bench *bench) {
@@ -209,7 +179,11 @@ int main(int argc, char **argv) {
     check(rondo_comm_rank(bench.comm, &bench.rank));
     check(rondo_comm_size(bench.comm, &bench.rank_count));
     bench.seed = 1 + (unsigned)bench.rank;
-    pin(&bench);
+    fatal_set_rank(bench.rank);
+    if (!bench.is_unpinned) {
+        /* The library's thread for keys starts later, and inherits the CPU. */
+        pin_rank(bench.rank, bench.rank_count);
+    }
     measure(&bench);
     check(rondo_comm_destroy(bench.comm));
     return EXIT_SUCCESS;

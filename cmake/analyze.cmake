@@ -3,7 +3,7 @@ file(GLOB_RECURSE analyze_sources CONFIGURE_DEPENDS tools/rondo/analyze/*.c)
 list(FILTER analyze_sources EXCLUDE REGEX "/command.c$")
 add_library(rondo_analyze STATIC ${analyze_sources})
 target_include_directories(rondo_analyze PUBLIC tools)
-target_link_libraries(rondo_analyze PUBLIC rondo_internal)
+target_link_libraries(rondo_analyze PUBLIC rondo_internal m)
 
 find_package(ZLIB 1.2.9)
 if(ZLIB_FOUND)

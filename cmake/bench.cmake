@@ -1,11 +1,12 @@
 # The programs in bench/, which time what `rondo bench` does not.
 add_executable(rondo-trace-cost bench/trace_cost.c)
-target_link_libraries(rondo-trace-cost PRIVATE rondo)
-
-add_executable(rondo-keyed-bench bench/keyed.c tools/rondo/arguments.c src/util/types.c
-                                 src/util/text.c)
-target_include_directories(rondo-keyed-bench PRIVATE src tools)
-target_link_libraries(rondo-keyed-bench PRIVATE rondo)
+add_executable(rondo-keyed-bench bench/keyed.c)
+foreach(program rondo-trace-cost rondo-keyed-bench)
+  target_sources(${program} PRIVATE tools/rondo/arguments.c tools/rondo/bench/worker.c
+                                    src/util/types.c src/util/text.c)
+  target_include_directories(${program} PRIVATE src tools)
+  target_link_libraries(${program} PRIVATE rondo m)
+endforeach()
 
 # It makes its hosts with the tests' tools.
 if(RONDO_TESTS)

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+from decimal import Decimal
 
 import pytest
 from trace_builder import FIXTURES, kineto, span, strict_json, times, write
@@ -133,6 +134,25 @@ def test_lost_times_are_dropped_and_counted(read, times_text):
     figures, warnings = read(with_event(lost.encode()))
     assert figures == FIGURES
     assert warnings.endswith("impossible times: 1")
+
+
+@pytest.mark.parametrize(
+    ("start", "duration", "nanoseconds"),
+    [
+        ("1.2e3", "25E-1", 2500),
+        ("-3.5", "0.0014999", 1),
+        ("1", "0.0015", 2),
+        ("1.712345678901234567e15", "1e+0", 1000),
+    ],
+)
+def test_times_in_any_notation_keep_their_nanoseconds(
+    analyze, tmp_path, start, duration, nanoseconds
+):
+    """Two kernels start together, so an error in either start would lengthen their union."""
+    starts = (start, f"{Decimal(start):f}")
+    events = [f'{{"ph": "X", "cat": "kernel", "ts": {ts}, "dur": {duration}}}' for ts in starts]
+    report = analyze(write(tmp_path / "t", f"[{','.join(events)}]".encode()))
+    assert report["ranks"][0]["all"]["computation_ns"] == nanoseconds
 
 
 def test_unknown_categories_are_counted(read):

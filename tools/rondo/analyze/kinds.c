@@ -43,6 +43,15 @@ static bool mentions(const char *name, size_t length, const char *letters) {
     return false;
 }
 
+static bool mentions_any(const char *name, size_t length, const char *const *words, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (mentions(name, length, words[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Up to the template arguments or parameters, which may name anything. */
 static size_t function_name_length(const char *name) {
     static const char unnamed[] = "(anonymous namespace)";
@@ -61,16 +70,9 @@ bool is_communication_kernel(const char *name) {
         "quickreduce", "userbuffers", "dpsk::ep::",    "deepep::",
     };
     /* Inductor names a fused kernel after every operation that fed it. */
-    if (starts_with(name, "triton_")) {
-        return false;
-    }
-    const size_t length = function_name_length(name);
-    for (size_t i = 0; i < COUNT_OF(words); i++) {
-        if (mentions(name, length, words[i])) {
-            return true;
-        }
-    }
-    return strcasestr(name, "nccl") != NULL;
+    return !starts_with(name, "triton_") &&
+           (mentions_any(name, function_name_length(name), words, COUNT_OF(words)) ||
+            strcasestr(name, "nccl"));
 }
 
 /* Whether the name is one of the words, followed by its end or one of `ends`. */
@@ -90,12 +92,8 @@ bool is_paddle_communication(const char *operator_name) {
     /* Whole names: broadcast_tensors is local. */
     static const char *const wholes[] = {"broadcast", "barrier", "sendv2",      "recvv2",
                                          "psend",     "precv",   "partialsend", "partialrecv"};
-    for (size_t i = 0; i < COUNT_OF(parts); i++) {
-        if (mentions(operator_name, strlen(operator_name), parts[i])) {
-            return true;
-        }
-    }
-    return is_one_of(operator_name, wholes, COUNT_OF(wholes), " ");
+    return mentions_any(operator_name, strlen(operator_name), parts, COUNT_OF(parts)) ||
+           is_one_of(operator_name, wholes, COUNT_OF(wholes), " ");
 }
 
 bool is_xla_collective(const char *operation) {

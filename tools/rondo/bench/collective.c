@@ -14,17 +14,6 @@ static struct choices choices_of(int value, int count) {
     return value == EVERY ? (struct choices){0, count - 1} : (struct choices){value, value};
 }
 
-static int compare_doubles(const void *left, const void *right) {
-    const double a = *(const double *)left;
-    const double b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
-double median(double *values, int count) {
-    qsort(values, (size_t)count, sizeof *values, compare_doubles);
-    return (values[(count - 1) / 2] + values[count / 2]) / 2;
-}
-
 static int iterations_for(const struct worker *worker, const struct workload *workload) {
     if (worker->options->iterations != AUTOMATIC) {
         return worker->options->iterations;

@@ -70,7 +70,4 @@ size_t library_check(struct library *library, const struct workload *workload);
 size_t measure_collective(struct library *const *libraries, int library_count);
 size_t measure_setup(struct library *const *libraries, int library_count);
 
-/* Reorders the values. */
-double median(double *values, int count);
-
 #endif

@@ -3,6 +3,7 @@
 #include "rondo/arguments.h"
 #include "socket/local_socket.h"
 #include "util/clock.h"
+#include "util/util.h"
 
 #include <errno.h>
 #include <math.h>
@@ -101,18 +102,30 @@ void choose_cpus(struct options *options) {
     }
 }
 
-static void pin(struct worker *worker) {
-    const struct options *options = worker->options;
-    if (!options->cpu_count) {
-        return;
-    }
-    const int cpu = options->cpus[worker->index];
+static void pin_to_cpu(int cpu) {
     cpu_set_t set;
     CPU_ZERO(&set);
     CPU_SET(cpu, &set);
     if (sched_setaffinity(0, sizeof set, &set) != 0) {
         fatal("cannot run on CPU %d: %s", cpu, strerror(errno));
     }
+}
+
+void pin_rank(int rank, int rank_count) {
+    struct options options = {.processes = min_int(rank_count, MAX_RANKS), .threads = 1};
+    choose_cpus(&options);
+    if (rank < options.cpu_count) {
+        pin_to_cpu(options.cpus[rank]);
+    }
+}
+
+static void pin(struct worker *worker) {
+    const struct options *options = worker->options;
+    if (!options->cpu_count) {
+        return;
+    }
+    const int cpu = options->cpus[worker->index];
+    pin_to_cpu(cpu);
     int sharers = 0;
     for (int i = 0; i < options->cpu_count; i++) {
         sharers += options->cpus[i] == cpu;
@@ -226,4 +239,15 @@ void workers_broadcast(struct worker *worker, void *message, size_t bytes) {
     workers_barrier(worker);
     memcpy(message, worker->sync->message, bytes);
     workers_barrier(worker);
+}
+
+static int compare_doubles(const void *left, const void *right) {
+    const double a = *(const double *)left;
+    const double b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+double median(double *values, int count) {
+    qsort(values, (size_t)count, sizeof *values, compare_doubles);
+    return (values[(count - 1) / 2] + values[count / 2]) / 2;
 }

@@ -83,6 +83,9 @@ struct worker {
 /* Unless --cpus was given, picks a CPU for each worker if there are enough: whole cores first. */
 void choose_cpus(struct options *options);
 
+/* For the programs in bench/, which have no workers: moves this rank to the CPU chosen so. */
+void pin_rank(int rank, int rank_count);
+
 /* Pins the calling thread and opens its ranks. The worker's first five members are already set. */
 void worker_open(struct worker *worker);
 void worker_close(struct worker *worker);
@@ -94,6 +97,9 @@ void worker_await_turn(const struct worker *worker);
 void workers_barrier(struct worker *worker);
 double workers_reduce(struct worker *worker, double value, enum summary summary);
 void workers_broadcast(struct worker *worker, void *message, size_t bytes);
+
+/* Reorders the values. */
+double median(double *values, int count);
 
 /* ---- A rank fails by ending its process, and the launcher ends the others ---- */
 

@@ -10,7 +10,7 @@
 #include "topology/nearest.h"
 #include "topology/nvlink.h"
 #include "trace/nvtx.h"
-#include "transport/plugin/loader.h"
+#include "transport/plugin/plugin.h"
 #include "util/util.h"
 
 #include <sched.h>

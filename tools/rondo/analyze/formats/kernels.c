@@ -1,4 +1,5 @@
-#include "rondo/analyze/formats/kernels.h"
+/* Joins kernels to the host calls that launched them. */
+#include "rondo/analyze/formats/format.h"
 
 void kernels_add(struct kernels *kernels, struct reading *reading, const struct event *event,
                  enum field correlation, const struct traits *traits) {

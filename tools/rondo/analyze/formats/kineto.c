@@ -1,5 +1,5 @@
 /* PyTorch's profiler, in the spellings of 2021 and of today. */
-#include "rondo/analyze/formats/kernels.h"
+#include "rondo/analyze/formats/format.h"
 #include "util/hash_table.h"
 #include "util/util.h"
 

@@ -1,5 +1,5 @@
 /* PaddlePaddle's profiler. Its precise times are strings among the arguments. */
-#include "rondo/analyze/formats/kernels.h"
+#include "rondo/analyze/formats/format.h"
 #include "util/util.h"
 
 struct paddle {

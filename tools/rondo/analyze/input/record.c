@@ -1,5 +1,7 @@
 #include "rondo/analyze/input/record.h"
 
+#include <math.h>
+
 enum {
     SLOT_COUNT = 1024,
     LONGEST_ARRAY_TEXT = 256
@@ -129,6 +131,48 @@ enum token record_read(struct record *record, enum scope scope, struct scanner *
         }
     }
     return token;
+}
+
+static bool is_digit(char character) {
+    return character >= '0' && character <= '9';
+}
+
+/* A long double has the 64 bits that the nanoseconds since 1970 need. */
+static const char *parse_unusual_decimal(const char *text, int scale, int64_t *value) {
+    char *end = NULL;
+    const long double number = strtold(text, &end) * powl(10, scale);
+    if (fabsl(number) >= (long double)INT64_MAX) {
+        return NULL;
+    }
+    *value = llroundl(number);
+    return end;
+}
+
+/* Most of a trace's numbers are plain digits, which strtold would read several times as slowly. */
+const char *decimal_parse(const char *text, int scale, int64_t *value) {
+    const char *first = text + (*text == '-');
+    const char *at = first;
+    uint64_t number = 0;
+    for (; is_digit(*at); at++) {
+        number = 10 * number + (uint64_t)(*at - '0');
+    }
+    if (at == first) {
+        return NULL;
+    }
+    const bool surely_fits = at - first + scale <= (*first < '9' ? 19 : 18);
+    at += *at == '.';
+    for (int place = 0; place < scale; place++) {
+        number = 10 * number + (uint64_t)(is_digit(*at) ? *at++ - '0' : 0);
+    }
+    number += is_digit(*at) && *at >= '5';
+    while (is_digit(*at)) {
+        at++;
+    }
+    if (!surely_fits || *at == 'e' || *at == 'E') {
+        return parse_unusual_decimal(text, scale, value);
+    }
+    *value = *text == '-' ? -(int64_t)number : (int64_t)number;
+    return at;
 }
 
 int64_t record_count(const struct record *record, enum field field) {

@@ -117,7 +117,8 @@ int64_t record_count(const struct record *record, enum field field);
 
 /*
  * Gives the number at `text` times 10 to the `scale`, rounded to nearest. Returns where the number
- * ends, or NULL if there is none or it does not fit.
+ * ends, or NULL if there is none or it does not fit. A double would keep only 0.25 us of a
+ * time since 1970.
  */
 const char *decimal_parse(const char *text, int scale, int64_t *value);
 
