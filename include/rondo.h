@@ -416,6 +416,14 @@ enum {
     RONDO_KEY_MAX_LENGTH = 255 /* in bytes, for keys and for the names of replica groups */
 };
 
+enum {
+    /*
+     * The key is not used again, as when it holds a step number. If every rank says so, it leaves
+     * nothing behind. Other keys can name it in `after` until its request has been freed.
+     */
+    RONDO_KEY_ONCE = 1
+};
+
 /* Start from RONDO_KEY_INIT. The call copies all of it. */
 typedef struct rondo_key {
     size_t size; /* of this struct, as the caller was compiled */
@@ -423,11 +431,12 @@ typedef struct rondo_key {
     /* Keys to launch first. Each means its latest use on this rank or, if it has none, its next. */
     const char *const *after;
     int after_count;
-    int priority; /* of those that are ready, the highest goes first; the highest given counts */
+    int priority;   /* of those that are ready, the highest goes first; the highest given counts */
+    uint64_t flags; /* 0 or RONDO_KEY_ONCE */
 } rondo_key;
 
 #define RONDO_KEY_INIT(name)                                                                       \
-    { sizeof(rondo_key), (name), NULL, 0, 0 }
+    { sizeof(rondo_key), (name), NULL, 0, 0, 0 }
 
 /*
  * Gives the communicator's own handle, which lasts as long as it does. Finalize and destroy wait

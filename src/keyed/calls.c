@@ -1,8 +1,7 @@
-/* The public calls on a handle: they check their arguments, and post to the manager. */
-#include "comm/health.h"
+/* The public calls on a handle: they check their arguments, and post to the coordinator. */
+#include "comm/group.h"
 #include "comm/lanes.h"
 #include "comm/uneven.h"
-#include "keyed/device.h"
 #include "keyed/replicas.h"
 
 #include <stdalign.h>
@@ -28,14 +27,21 @@ static rondo_status read_key(const rondo_key *given, rondo_key *key) {
     if (!given) {
         return fail(RONDO_ERROR_ARGUMENT, "key is NULL");
     }
-    if (given->size < sizeof *key || given->size % alignof(rondo_key) != 0) {
+    /* Programs that were built before the struct had flags pass a shorter one. */
+    if (given->size < offsetof(rondo_key, flags) || given->size % alignof(rondo_key) != 0) {
         return fail(RONDO_ERROR_ARGUMENT, "key->size is %zu: start from RONDO_KEY_INIT",
                     given->size);
     }
-    *key = *given;
+    *key = (rondo_key){0};
+    memcpy(key, given, offsetof(rondo_key, flags));
+    key->flags = given->size >= sizeof *key ? given->flags : 0;
     if (!is_a_name(key->name)) {
         return fail(RONDO_ERROR_ARGUMENT, "key->name must be a name of 1 to %d bytes",
                     RONDO_KEY_MAX_LENGTH);
+    }
+    if (key->flags & ~(uint64_t)RONDO_KEY_ONCE) {
+        return fail(RONDO_ERROR_ARGUMENT, "key \"%s\": flags may hold only RONDO_KEY_ONCE",
+                    key->name);
     }
     if (key->after_count < 0 || key->after_count > MOST_DEPENDENCIES) {
         return fail(RONDO_ERROR_ARGUMENT, "key \"%s\": after_count is %d, but must be from 0 to %d",
@@ -58,13 +64,13 @@ static rondo_status recall_error(const rondo_keyed *keyed, bool is_shown) {
         return keyed->failure.status;
     }
     struct failure failure;
-    if (atomic_load(&keyed->manager->has_failed) &&
-        manager_recall(keyed->manager, is_shown, &failure) != RONDO_OK) {
-        manager_post_cause(keyed->manager, &failure);
+    if (atomic_load(&keyed->coordinator->has_failed) &&
+        coordinator_recall(keyed->coordinator, is_shown, &failure) != RONDO_OK) {
+        coordinator_post_cause(keyed->coordinator, &failure);
         status_remember(failure.text);
         return failure.status;
     }
-    return comm_status(keyed->manager->parent);
+    return comm_current_status(keyed->coordinator->parent);
 }
 
 static rondo_status fill_transfers(struct submission *submission, const rondo_comm *comm,
@@ -73,10 +79,12 @@ static rondo_status fill_transfers(struct submission *submission, const rondo_co
     if ((unsigned)given->type >= TYPE_COUNT) {
         return fail(RONDO_ERROR_ARGUMENT, "datatype is %d, which is not a type", (int)given->type);
     }
-    uint64_t *counts = uneven_counts(submission->announcement, comm->rank_count);
-    for (int peer = 0; peer < comm->rank_count; peer++) {
+    const int rank = comm_peers(comm)->rank;
+    const int rank_count = comm_peers(comm)->rank_count;
+    uint64_t *counts = uneven_counts(submission->message, rank_count);
+    for (int peer = 0; peer < rank_count; peer++) {
         struct operation *send = &submission->operations[peer];
-        struct operation *receive = &submission->operations[comm->rank_count + peer];
+        struct operation *receive = &submission->operations[rank_count + peer];
         *send = (struct operation){
             .kind = KIND_SEND, .type = given->type, .root = peer, .stream = given->stream};
         *receive = *send;
@@ -87,14 +95,14 @@ static rondo_status fill_transfers(struct submission *submission, const rondo_co
             RETURN_IF_FAILED(blocks_next(call->inputs, peer, given->type, &input));
         }
         send->input = input;
-        send->count = call->inputs ? call->inputs->counts[peer] : call->outputs->counts[comm->rank];
+        send->count = call->inputs ? call->inputs->counts[peer] : call->outputs->counts[rank];
         receive->count = call->outputs->counts[peer];
         RETURN_IF_FAILED(comm_check_operation(comm, send, 0));
         RETURN_IF_FAILED(comm_check_operation(comm, receive, 0));
         counts[peer] = send->count;
-        counts[comm->rank_count + peer] = receive->count;
+        counts[rank_count + peer] = receive->count;
     }
-    if (counts[comm->rank] != counts[comm->rank_count + comm->rank]) {
+    if (counts[rank] != counts[rank_count + rank]) {
         return fail(RONDO_ERROR_ARGUMENT, "input_counts and output_counts differ for this rank");
     }
     return lanes_check_uneven(comm, given->kind, submission->operations);
@@ -109,38 +117,39 @@ static rondo_status fill(struct submission *submission, const rondo_comm *comm,
         *submission->operations = *given;
         RETURN_IF_FAILED(comm_check_operation(comm, submission->operations, call->op));
     }
-    submission->announcement->shape = (struct shape){.count = given->count,
-                                                     .root = given->root,
-                                                     .kind = (uint8_t)given->kind,
-                                                     .type = (uint8_t)given->type,
-                                                     .op = (uint8_t)submission->operations->op,
-                                                     .is_uneven = call->outputs != NULL};
-    if (comm->gpu) {
-        RETURN_IF_FAILED(
-            device_mark_input(submission, comm->options.device.context, given->stream));
+    submission->message->shape = (struct shape){.count = given->count,
+                                                .root = given->root,
+                                                .kind = (uint8_t)given->kind,
+                                                .type = (uint8_t)given->type,
+                                                .op = (uint8_t)submission->operations->op,
+                                                .is_uneven = call->outputs != NULL};
+    cu_context context = comm_gpu_context(comm);
+    if (context) {
+        RETURN_IF_FAILED(submission_mark_input(submission, context, given->stream));
     }
-    return RONDO_OK;
+    return first_ref(submission->message)->is_once ? submission_add_to_once_keys(submission)
+                                                   : RONDO_OK;
 }
 
 static rondo_status post(rondo_keyed *keyed, const rondo_key *key, const struct call *call,
                          rondo_request **request) {
     RETURN_IF_FAILED(recall_error(keyed, true));
-    const rondo_comm *comm = keyed->manager->parent;
+    const rondo_comm *comm = keyed->coordinator->parent;
     struct submission *submission;
-    RETURN_IF_FAILED(
-        submission_new(&submission, keyed, key, call->outputs != NULL, comm->rank_count));
+    RETURN_IF_FAILED(submission_new(&submission, keyed, key, call->outputs != NULL,
+                                    keyed->coordinator->peers->rank_count));
     const rondo_status status = fill(submission, comm, call);
     if (status != RONDO_OK) {
         submission_discard(submission);
         return status;
     }
     if (trace_is_on()) {
-        submission_trace(submission, &comm->traced);
+        submission_trace(submission, comm_traced(comm));
     }
     *request = submission->request;
     keyed->has_submitted = true;
     atomic_fetch_add(&keyed->pending, 1);
-    if (manager_post(keyed->manager, submission)) {
+    if (coordinator_post(keyed->coordinator, submission)) {
         return RONDO_OK;
     }
     atomic_fetch_sub(&keyed->pending, 1);
@@ -277,22 +286,17 @@ rondo_status rondo_keyed_all_to_all_v(rondo_keyed *keyed, const rondo_key *key, 
     return submit(keyed, key, &call, request);
 }
 
-static rondo_status give_handle(rondo_comm *comm, rondo_keyed **keyed) {
-    RETURN_IF_FAILED(comm_check_usable(comm));
-    struct manager *manager;
-    RETURN_IF_FAILED(manager_of(comm, &manager));
-    *keyed = manager->handle.user_handle;
-    return RONDO_OK;
-}
-
 rondo_status rondo_comm_keyed(rondo_comm *comm, rondo_keyed **keyed) {
     if (!keyed) {
         return fail(RONDO_ERROR_ARGUMENT, "keyed is NULL");
     }
     *keyed = NULL;
     rondo_comm *object;
-    RETURN_IF_FAILED(comm_enter(comm, &object));
-    return handle_leave(give_handle(object, keyed));
+    RETURN_IF_FAILED(comm_enter_usable(comm, &object));
+    struct coordinator *coordinator;
+    const rondo_status status = coordinator_of(object, &coordinator);
+    *keyed = status == RONDO_OK ? coordinator->handle.user_handle : NULL;
+    return handle_leave(status);
 }
 
 static rondo_status standing_error(rondo_keyed *keyed) {
@@ -318,7 +322,7 @@ rondo_status rondo_keyed_abort(rondo_keyed *keyed, const char *reason) {
     if (object->group) {
         replica_abort(object, text.string);
     } else {
-        manager_abort(object->manager, text.string);
+        coordinator_abort(object->coordinator, text.string);
     }
     return handle_leave(RONDO_OK);
 }
@@ -332,12 +336,12 @@ rondo_status rondo_keyed_reset(rondo_keyed *keyed) {
         return handle_leave(replica_reset(object, text));
     }
     /* It waits for callbacks, and one of those may abort the communicator. */
-    struct manager *manager = object->manager;
-    rondo_comm *comm = manager->parent;
+    struct coordinator *coordinator = object->coordinator;
+    rondo_comm *comm = coordinator->parent;
     comm_retain(comm);
     handle_leave(RONDO_OK);
-    manager_reset(manager, text);
-    const rondo_status status = comm_status(comm);
+    coordinator_reset(coordinator, text);
+    const rondo_status status = comm_current_status(comm);
     comm_release(comm);
     return status;
 }

@@ -1,5 +1,5 @@
 /* The search goes from a use to those that must follow it. A chain may be too long to recurse. */
-#include "keyed/cycles.h"
+#include "keyed/scheduler.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -7,12 +7,6 @@
 enum {
     BY_REUSE = -1
 };
-
-void cycle_release(struct cycle *cycle) {
-    if (cycle && --cycle->holders == 0) {
-        free(cycle);
-    }
-}
 
 static void add_link(const struct use *earlier, int rank, struct text *text) {
     text_add(text, " after \"%s\"", earlier->key->name);
@@ -52,7 +46,7 @@ static rondo_status mark(struct use *first, struct use *last, int rank) {
 static struct use *next_follower(struct use *use, int *rank) {
     while (use->visit.untried) {
         const struct dependent *dependent = use->visit.untried;
-        use->visit.untried = dependent->next;
+        use->visit.untried = TAILQ_NEXT(dependent, in_blocker);
         struct use *follower = dependent_find(dependent);
         if (follower && !follower->cycle) {
             *rank = dependent->rank;
@@ -62,13 +56,13 @@ static struct use *next_follower(struct use *use, int *rank) {
     *rank = BY_REUSE;
     const bool was_tried = use->visit.has_tried_next_use;
     use->visit.has_tried_next_use = true;
-    return was_tried ? NULL : use->next_of_key;
+    return was_tried ? NULL : TAILQ_NEXT(use, in_key);
 }
 
 static struct use *enter(struct use *use, struct use *came_from, int rank, uint64_t search) {
     use->visit = (struct visit){.search = search,
                                 .is_on_path = true,
-                                .untried = use->dependents,
+                                .untried = TAILQ_FIRST(&use->dependents),
                                 .came_from = came_from,
                                 .rank = rank};
     return use;
@@ -96,7 +90,8 @@ rondo_status cycles_mark(struct keys *keys, uint64_t *searches) {
     for (bool has_found = true; has_found;) {
         has_found = false;
         const uint64_t search = ++*searches;
-        for (struct use *use = keys->earliest; use; use = use->later) {
+        struct use *use;
+        TAILQ_FOREACH(use, &keys->uses, in_table) {
             if (use->visit.search != search) {
                 RETURN_IF_FAILED(search_from(use, search, &has_found));
             }

@@ -1,4 +1,4 @@
-/* What a rondo_keyed is: a way into a manager, which several may share. */
+/* What a rondo_keyed is: a way into a coordinator, which several may share. */
 #ifndef RONDO_KEYED_HANDLE_H
 #define RONDO_KEYED_HANDLE_H
 
@@ -14,12 +14,14 @@ struct rondo_keyed {
     /* Resets take turns, since the ranks must count them alike. It is taken before any other. */
     pthread_mutex_t reset_lock;
 
-    /* Held throughout a submission, and taken before the manager's. It guards what follows. */
+    /* Held throughout a submission, and taken before the coordinator's. It guards what follows. */
     pthread_mutex_t lock;
-    struct manager *manager;
+    struct coordinator *coordinator;
     uint32_t scope;
     bool has_submitted;
-    struct failure failure; /* of a replica's group; while there is one, `manager` may be NULL */
+    struct once_keys *once_keys; /* NULL until the first used-once key */
+    struct failure
+        failure; /* of a replica's group; while there is one, `coordinator` may be NULL */
 };
 
 rondo_status handle_init(rondo_keyed *keyed);

@@ -1,79 +1,58 @@
-#include "keyed/keys.h"
-
-#include "keyed/cycles.h"
+#include "keyed/scheduler.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    FIRST_BUCKET_COUNT = 1024
+void keys_init(struct keys *keys, int rank_count) {
+    *keys = (struct keys){.rank_count = rank_count};
+    TAILQ_INIT(&keys->all);
+    TAILQ_INIT(&keys->uses);
+    TAILQ_INIT(&keys->spares);
+}
+
+struct scoped_name {
+    uint32_t scope;
+    const char *name;
 };
 
-static struct key **bucket_of(const struct keys *keys, uint64_t hash) {
-    return &keys->buckets[(hash ^ hash >> 32) & (keys->bucket_count - 1)];
+static bool has_name(const void *item, const void *wanted) {
+    const struct key *key = item;
+    const struct scoped_name *name = wanted;
+    return key->scope == name->scope && strcmp(key->name, name->name) == 0;
 }
 
-static void insert(struct keys *keys, struct key *key) {
-    struct key **bucket = bucket_of(keys, key->hash);
-    key->next_in_bucket = *bucket;
-    *bucket = key;
+struct key *keys_find(const struct keys *keys, uint32_t scope, const struct key_ref *ref) {
+    const struct scoped_name name = {scope, ref->name};
+    return hash_table_find(&keys->by_name, ref->hash, has_name, &name);
 }
 
-static rondo_status grow(struct keys *keys) {
-    const struct keys old = *keys;
-    const size_t bucket_count = max_size(4 * old.bucket_count, FIRST_BUCKET_COUNT);
-    struct key **buckets = calloc(bucket_count, sizeof(struct key *));
-    if (!buckets) {
-        return fail_no_memory("the table of keys");
+rondo_status keys_get(struct keys *keys, uint32_t scope, const struct key_ref *ref,
+                      struct key **key) {
+    *key = keys_find(keys, scope, ref);
+    if (*key) {
+        return RONDO_OK;
     }
-    keys->buckets = buckets;
-    keys->bucket_count = bucket_count;
-    for (size_t i = 0; i < old.bucket_count; i++) {
-        for (struct key *key = old.buckets[i], *next; key; key = next) {
-            next = key->next_in_bucket;
-            insert(keys, key);
-        }
-    }
-    free((void *)old.buckets);
-    return RONDO_OK;
-}
-
-rondo_status keys_find(struct keys *keys, uint32_t scope, const struct mention *mention,
-                       struct key **key) {
-    if (2 * keys->key_count >= keys->bucket_count) {
-        RETURN_IF_FAILED(grow(keys));
-    }
-    for (*key = *bucket_of(keys, mention->hash); *key; *key = (*key)->next_in_bucket) {
-        if ((*key)->hash == mention->hash && (*key)->scope == scope &&
-            strcmp((*key)->name, mention->name) == 0) {
-            return RONDO_OK;
-        }
-    }
-    *key = malloc(sizeof **key + mention->length + 1);
-    if (!*key) {
+    struct key *made = malloc(sizeof *made + ref->length + 1);
+    if (!made || !hash_table_add(&keys->by_name, ref->hash, made)) {
+        free(made);
         return fail_no_memory("a key");
     }
-    **key = (struct key){.hash = mention->hash, .scope = scope};
-    memcpy((*key)->name, mention->name, mention->length + 1);
-    insert(keys, *key);
-    keys->key_count++;
+    *made = (struct key){.hash = ref->hash, .scope = scope};
+    memcpy(made->name, ref->name, ref->length + 1);
+    TAILQ_INIT(&made->uses);
+    TAILQ_INSERT_TAIL(&keys->all, made, in_table);
+    *key = made;
     return RONDO_OK;
 }
 
 void keys_prefetch(const struct keys *keys, const uint64_t *hashes, int count) {
-    if (keys->bucket_count == 0) {
-        return;
+    const struct key *found[KEYS_AT_ONCE];
+    for (int i = 0; i < count; i++) {
+        found[i] = hash_table_find(&keys->by_name, hashes[i], NULL, NULL);
+        prefetch_bytes(found[i], found[i] ? sizeof *found[i] + CACHE_LINE : 0);
     }
     for (int i = 0; i < count; i++) {
-        __builtin_prefetch(bucket_of(keys, hashes[i]));
-    }
-    for (int i = 0; i < count; i++) {
-        const struct key *key = *bucket_of(keys, hashes[i]);
-        prefetch_bytes(key, key ? sizeof *key + CACHE_LINE : 0);
-    }
-    for (int i = 0; i < count; i++) {
-        const struct key *key = *bucket_of(keys, hashes[i]);
-        const struct use *use = key ? key->oldest : NULL;
+        const struct use *use = found[i] ? TAILQ_FIRST(&found[i]->uses) : NULL;
         prefetch_bytes(use, use ? sizeof *use + CACHE_LINE : 0);
     }
 }
@@ -81,26 +60,29 @@ void keys_prefetch(const struct keys *keys, const uint64_t *hashes, int count) {
 /* That use or, if it is yet to be made, the newest. Each rank asks for them in rising order. */
 static struct use *walk_to(struct key *key, uint64_t number) {
     struct use *use =
-        key->bookmark && key->bookmark->number <= number ? key->bookmark : key->oldest;
-    while (use && use->number < number && use->next_of_key) {
-        use = use->next_of_key;
+        key->bookmark && key->bookmark->number <= number ? key->bookmark : TAILQ_FIRST(&key->uses);
+    while (use && use->number < number && TAILQ_NEXT(use, in_key)) {
+        use = TAILQ_NEXT(use, in_key);
     }
     key->bookmark = use;
     return use;
 }
 
 static struct use *new_use(struct keys *keys, size_t bytes) {
-    struct use *use = keys->spares;
+    struct use *use = TAILQ_FIRST(&keys->spares);
     if (!use) {
         return malloc(bytes);
     }
-    keys->spares = use->later;
-    prefetch_bytes(use->later, use->later ? bytes : 0);
+    TAILQ_REMOVE(&keys->spares, use, in_table);
+    const struct use *next = TAILQ_FIRST(&keys->spares);
+    prefetch_bytes(next, next ? bytes : 0);
+    __builtin_prefetch(next && TAILQ_NEXT(next, in_table) ? &TAILQ_NEXT(next, in_table)->in_table
+                                                          : NULL);
     return use;
 }
 
-rondo_status keys_find_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
-                           struct use **use) {
+rondo_status keys_get_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
+                          struct use **use) {
     keys->recent_count += !key->is_recent;
     key->is_recent = true;
     *use = NULL;
@@ -117,11 +99,11 @@ rondo_status keys_find_use(struct keys *keys, struct key *key, uint64_t number, 
     if (!made) {
         return fail_no_memory("a key");
     }
-    *made = (struct use){.key = key, .number = number, .earlier = keys->latest, .since = now};
+    *made = (struct use){.key = key, .number = number, .since = now};
     memset(made->arrivals, 0, arrival_bytes);
-    *(nearest ? &nearest->next_of_key : &key->oldest) = made;
-    *(keys->latest ? &keys->latest->later : &keys->earliest) = made;
-    keys->latest = made;
+    TAILQ_INIT(&made->dependents);
+    TAILQ_INSERT_TAIL(&key->uses, made, in_key);
+    TAILQ_INSERT_TAIL(&keys->uses, made, in_table);
     *use = made;
     return RONDO_OK;
 }
@@ -131,86 +113,81 @@ struct use *dependent_find(const struct dependent *dependent) {
     return dependent->number < key->past_uses ? NULL : walk_to(key, dependent->number);
 }
 
+void cycle_release(struct cycle *cycle) {
+    if (cycle && --cycle->holders == 0) {
+        free(cycle);
+    }
+}
+
 void keys_retire(struct keys *keys, struct key *key) {
-    struct use *use = key->oldest;
-    key->oldest = use->next_of_key;
+    struct use *use = TAILQ_FIRST(&key->uses);
     key->bookmark = key->bookmark == use ? NULL : key->bookmark;
     key->past_uses++;
-    *(use->earlier ? &use->earlier->later : &keys->earliest) = use->later;
-    *(use->later ? &use->later->earlier : &keys->latest) = use->earlier;
-    while (use->dependents) {
-        struct dependent *dependent = use->dependents;
-        use->dependents = dependent->next;
-        free(dependent);
+    TAILQ_REMOVE(&key->uses, use, in_key);
+    TAILQ_REMOVE(&keys->uses, use, in_table);
+    for (struct dependent *each = TAILQ_FIRST(&use->dependents), *next; each; each = next) {
+        next = TAILQ_NEXT(each, in_blocker);
+        free(each);
     }
     cycle_release(use->cycle);
     free(use->shapes);
     free(use->counts);
-    use->later = keys->spares;
-    keys->spares = use;
+    TAILQ_INSERT_HEAD(&keys->spares, use, in_table);
 }
 
-static void forget(struct keys *keys, bool (*goes)(struct key *key, uint32_t scope),
-                   uint32_t scope) {
-    for (size_t i = 0; i < keys->bucket_count; i++) {
-        for (struct key **place = &keys->buckets[i]; *place;) {
-            struct key *key = *place;
-            if (!goes(key, scope)) {
-                place = &key->next_in_bucket;
-                continue;
-            }
-            *place = key->next_in_bucket;
-            keys->key_count--;
-            free(key);
-        }
-    }
+void keys_forget(struct keys *keys, struct key *key) {
+    keys->recent_count -= key->is_recent;
+    hash_table_remove(&keys->by_name, key->hash, key);
+    TAILQ_REMOVE(&keys->all, key, in_table);
+    free(key);
 }
 
-static bool ages_out(struct key *key, uint32_t scope) {
-    (void)scope;
-    const bool is_stale = !key->is_recent;
-    key->is_recent = false;
-    return is_stale;
-}
-
-static bool is_in_scope(struct key *key, uint32_t scope) {
-    return key->scope == scope;
-}
-
-static bool always(struct key *key, uint32_t scope) {
-    (void)key;
-    (void)scope;
-    return true;
+static void keep(struct keys *keys, struct key *key) {
+    keys->recent_count += !key->is_recent;
+    key->is_recent = true;
 }
 
 void keys_forget_stale(struct keys *keys) {
     if (keys->recent_count < KEYS_REMEMBERED) {
         return;
     }
-    keys->recent_count = 0;
-    for (const struct use *use = keys->earliest; use; use = use->later) {
-        use->key->is_recent = true;
-        if (use->refused_blocker) {
-            use->refused_blocker->is_recent = true;
-        }
-        for (const struct dependent *each = use->dependents; each; each = each->next) {
-            each->key->is_recent = true;
+    const struct use *use;
+    TAILQ_FOREACH(use, &keys->uses, in_table) {
+        keep(keys, use->key);
+        keep(keys, use->refused_blocker ? use->refused_blocker : use->key);
+        const struct dependent *dependent;
+        TAILQ_FOREACH(dependent, &use->dependents, in_blocker) {
+            keep(keys, dependent->key);
         }
     }
-    forget(keys, ages_out, 0);
+    for (struct key *key = TAILQ_FIRST(&keys->all), *next; key; key = next) {
+        next = TAILQ_NEXT(key, in_table);
+        if (key->is_recent) {
+            key->is_recent = false;
+        } else {
+            keys_forget(keys, key);
+        }
+    }
+    keys->recent_count = 0;
 }
 
 void keys_forget_scope(struct keys *keys, uint32_t scope) {
-    forget(keys, is_in_scope, scope);
+    for (struct key *key = TAILQ_FIRST(&keys->all), *next; key; key = next) {
+        next = TAILQ_NEXT(key, in_table);
+        if (key->scope == scope) {
+            keys_forget(keys, key);
+        }
+    }
 }
 
 void keys_free(struct keys *keys) {
-    forget(keys, always, 0);
-    while (keys->spares) {
-        struct use *spare = keys->spares;
-        keys->spares = spare->later;
+    for (struct key *key = TAILQ_FIRST(&keys->all), *next; key; key = next) {
+        next = TAILQ_NEXT(key, in_table);
+        free(key);
+    }
+    for (struct use *spare = TAILQ_FIRST(&keys->spares), *next; spare; spare = next) {
+        next = TAILQ_NEXT(spare, in_table);
         free(spare);
     }
-    free((void *)keys->buckets);
-    *keys = (struct keys){0};
+    hash_table_free(&keys->by_name);
 }

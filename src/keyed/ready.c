@@ -1,4 +1,4 @@
-#include "keyed/ready.h"
+#include "keyed/scheduler.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -6,7 +6,7 @@
 /* It holds all that the order needs, so that sorting touches no use. */
 struct ready_entry {
     int priority;
-    uint64_t wave;
+    uint64_t ready_batch;
     uint64_t shape_class;
     uint64_t turn;
     struct use *use;
@@ -17,8 +17,8 @@ static bool goes_before(const struct ready_entry *a, const struct ready_entry *b
     if (a->priority != b->priority) {
         return a->priority > b->priority;
     }
-    if (a->wave != b->wave) {
-        return a->wave < b->wave;
+    if (a->ready_batch != b->ready_batch) {
+        return a->ready_batch < b->ready_batch;
     }
     return a->shape_class != b->shape_class ? a->shape_class < b->shape_class : a->turn < b->turn;
 }
@@ -64,7 +64,7 @@ rondo_status ready_push(struct ready *ready, struct use *use) {
         RETURN_IF_FAILED(make_room(ready));
     }
     insert(ready, (struct ready_entry){.priority = use->priority,
-                                       .wave = use->wave,
+                                       .ready_batch = use->ready_batch,
                                        .shape_class = shape_class(&use->shape),
                                        .turn = ready->pushes++,
                                        .use = use});

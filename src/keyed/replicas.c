@@ -2,7 +2,6 @@
 #include "keyed/replicas.h"
 
 #include "comm/group.h"
-#include "keyed/groups.h"
 #include "util/process.h"
 
 #include <stdio.h>
@@ -13,7 +12,7 @@ void replica_abort(rondo_keyed *keyed, const char *text) {
     struct replica *replica = (struct replica *)keyed;
     struct text error = {0};
     text_add(&error, "on replica %d, %s", replica->index, text);
-    groups_fail(replica, RONDO_ERROR_ABORTED, error.string);
+    replica_fail(replica, RONDO_ERROR_ABORTED, error.string);
 }
 
 static rondo_status refuse_in_group(const char *call) {
@@ -26,7 +25,7 @@ rondo_status replica_reset(rondo_keyed *keyed, const char *text) {
     pthread_mutex_lock(&keyed->reset_lock);
     replica_abort(keyed, text);
     handle_await_pending(keyed);
-    const rondo_status status = groups_move_on((struct replica *)keyed);
+    const rondo_status status = replica_move_on((struct replica *)keyed);
     pthread_mutex_unlock(&keyed->reset_lock);
     return status;
 }
@@ -38,9 +37,9 @@ bool replica_try_to_recover(rondo_keyed *keyed) {
     }
     struct replica *replica = (struct replica *)keyed;
     pthread_mutex_lock(&keyed->reset_lock);
-    if (groups_disagreement_is_over(replica)) {
+    if (replica_disagreement_is_over(replica)) {
         handle_await_pending(keyed);
-        groups_move_on(replica);
+        replica_move_on(replica);
     }
     pthread_mutex_unlock(&keyed->reset_lock);
     return true;
@@ -64,7 +63,7 @@ static rondo_status check_arguments(const char *group, int index, int count) {
 
 static rondo_status join(struct replica *replica) {
     RETURN_IF_FAILED(handle_init(&replica->handle));
-    const rondo_status status = groups_join(replica);
+    const rondo_status status = replica_join(replica);
     if (status != RONDO_OK) {
         handle_close(replica->handle.user_handle);
     }
@@ -121,8 +120,9 @@ rondo_status rondo_replica_close(rondo_keyed *keyed) {
     handle_await_pending(&replica->handle);
     struct text text = {0};
     text_add(&text, "replica %d was closed", replica->index);
-    groups_fail(replica, RONDO_ERROR_PEER, text.string);
-    groups_leave(replica);
+    replica_fail(replica, RONDO_ERROR_PEER, text.string);
+    replica_leave(replica);
+    once_keys_release(replica->handle.once_keys);
     free(replica);
     return RONDO_OK;
 }

@@ -1,173 +1,130 @@
-/* Keys that wait: they are posted for `rondo status`, warned of, and timed out. */
-#include "keyed/session.h"
-#include "peers/remote/mirror.h"
-#include "util/log.h"
-
-#include <stdio.h>
+/* Finds the keys that wait, and hands them to the stall reporter. */
+#include "keyed/coordinator.h"
+#include "monitor/stall.h"
 
 #define REVIEW_PERIOD (50 * MILLISECOND)
+/* A review visits every use, so with very many the period grows. A visit takes far less. */
+#define TIME_PER_USE MICROSECOND
 
 enum {
     MOST_KEYS_SHOWN = 3
 };
 
-struct stalled_key {
-    int64_t since;
-    bool is_own;
-    bool is_only_named;     /* as a dependency */
-    bool lacks_submissions; /* else the ranks have not been heard from */
-    struct rank_set missing;
-    struct text name;
-};
-
 /* The oldest, with this rank's own oldest among them. */
 struct stalled_keys {
+    size_t visits;
     size_t count; /* of all */
     size_t shown_count;
-    struct stalled_key shown[MOST_KEYS_SHOWN];
+    struct stalled_wait shown[MOST_KEYS_SHOWN];
+    struct text names[MOST_KEYS_SHOWN];
+    bool is_only_named[MOST_KEYS_SHOWN]; /* as a dependency */
+    const struct stalled_wait *own;      /* or NULL */
 };
 
-static void describe_use(const struct use *use, int rank_count, struct stalled_key *stalled) {
-    *stalled = (struct stalled_key){.since = use->since,
-                                    .is_own = use->own != NULL,
-                                    .is_only_named = use->arrival_count == 0,
-                                    .lacks_submissions = true};
-    handle_name_key(use->own ? use->own->owner : NULL, use->key->name, &stalled->name);
-    for (int rank = 0; rank < rank_count; rank++) {
-        if (!use_has_arrival(use, rank)) {
-            rank_set_add(&stalled->missing, rank);
-        }
+/* Fills in the last of those shown, but for its ranks. */
+static struct stalled_wait *show(struct stalled_keys *keys, const struct submission *own,
+                                 const char *name, int64_t since) {
+    const size_t place = keys->shown_count - 1;
+    keys->names[place].length = 0;
+    handle_name_key(own ? own->owner : NULL, name, &keys->names[place]);
+    keys->shown[place] = (struct stalled_wait){.since = since, .name = keys->names[place].string};
+    keys->is_only_named[place] = false;
+    if (own && !keys->own) {
+        keys->own = &keys->shown[place];
     }
+    return &keys->shown[place];
 }
 
-static void find_in_agenda(const struct agenda *agenda, struct stalled_keys *keys) {
-    bool shows_own = false;
-    for (const struct use *use = agenda->keys.earliest; use; use = use->later) {
-        if (use->arrival_count == agenda->keys.rank_count) {
+static void find_in_scheduler(const struct scheduler *scheduler, struct stalled_keys *keys) {
+    const int rank_count = scheduler->peers->rank_count;
+    const struct use *use;
+    TAILQ_FOREACH(use, &scheduler->keys.uses, in_table) {
+        keys->visits++;
+        if (use->arrival_count == rank_count) {
             continue;
         }
         keys->count++;
         const bool has_room = keys->shown_count < MOST_KEYS_SHOWN;
-        if (has_room || (use->own && !shows_own)) {
-            keys->shown_count += has_room;
-            describe_use(use, agenda->keys.rank_count, &keys->shown[keys->shown_count - 1]);
-            shows_own |= use->own != NULL;
-        }
-    }
-}
-
-/* The oldest of those that the agenda does not hold: they wait for a round, or are running. */
-static void find_outside_agenda(struct session *session, const struct rank_set *unheard,
-                                struct stalled_keys *keys) {
-    struct manager *manager = session->manager;
-    pthread_mutex_lock(&manager->lock);
-    const struct queue *queues[] = {&session->batch.members, &session->announced,
-                                    &session->unannounced, &manager->inbox};
-    for (size_t i = 0; i < COUNT_OF(queues) && keys->count == 0; i++) {
-        const struct submission *oldest = queues[i]->first;
-        if (oldest && oldest->owner) {
-            struct stalled_key *stalled = keys->shown;
-            *stalled = (struct stalled_key){
-                .since = max_time(oldest->since, session->heard_at),
-                .is_own = true,
-                .lacks_submissions = atomic_load(&session->control->status) == RONDO_IN_PROGRESS,
-                .missing = *unheard};
-            handle_name_key(oldest->owner, submission_key(oldest), &stalled->name);
-            keys->count = keys->shown_count = 1;
-        }
-    }
-    pthread_mutex_unlock(&manager->lock);
-}
-
-static void describe(const struct session *session, const struct stalled_keys *keys, int64_t now,
-                     struct text *text) {
-    const struct peer_table *peers = &session->manager->parent->peers;
-    const struct peer_table *control = session->control && atomic_load(&session->control->is_set_up)
-                                           ? &session->control->peers
-                                           : NULL;
-    for (const struct stalled_key *key = keys->shown; key < keys->shown + keys->shown_count;
-         key++) {
-        text_add(text, "%s%s%s has waited %.1f s for ", key == keys->shown ? "" : "; ",
-                 key->name.string, key->is_only_named ? ", on which another depends," : "",
-                 (double)(now - key->since) / SECOND);
-        peers_name_set(peers, &key->missing, text);
-        text_add(text, " to %s", key->lacks_submissions ? "submit it" : "answer");
-    }
-    if (keys->count > keys->shown_count) {
-        text_add(text, "; %zu more are waiting", keys->count - keys->shown_count);
-    }
-    for (int rank = 0; rank < peers->rank_count; rank++) {
-        if (!rank_set_has(&keys->shown->missing, rank)) {
+        if (!has_room && (!use->own || keys->own)) {
             continue;
         }
-        if (mirror_is_stalled(peers, rank) || (control && mirror_is_stalled(control, rank))) {
-            text_add(text, "; no bytes move on the link to rank %d", rank);
-            return;
+        keys->shown_count += has_room;
+        struct stalled_wait *wait = show(keys, use->own, use->key->name, use->since);
+        keys->is_only_named[keys->shown_count - 1] = use->arrival_count == 0;
+        for (int rank = 0; rank < rank_count; rank++) {
+            if (!use_has_arrival(use, rank)) {
+                rank_set_add(&wait->ranks, rank);
+            }
         }
-        if (peer_is_silent(peers, rank)) {
-            text_add(text, "; rank %d is not responding", rank);
-            return;
+    }
+}
+
+/* The oldest of those that the scheduler does not hold: they wait for a round, or are running. */
+static void find_outside_scheduler(struct keyed_worker *worker, const struct rank_set *unheard,
+                                   struct stalled_keys *keys) {
+    struct coordinator *coordinator = worker->coordinator;
+    const bool have_met = comm_is_set_up(worker->control);
+    pthread_mutex_lock(&coordinator->lock);
+    const struct submissions *lists[] = {&worker->batch.members, &worker->sent, &worker->unsent,
+                                         &coordinator->posted};
+    for (size_t i = 0; i < COUNT_OF(lists) && keys->count == 0; i++) {
+        const struct submission *oldest = TAILQ_FIRST(lists[i]);
+        if (oldest && oldest->owner) {
+            keys->count = keys->shown_count = 1;
+            struct stalled_wait *wait = show(keys, oldest, submission_key(oldest),
+                                             max_time(oldest->since, worker->last_round));
+            wait->ranks = *unheard;
+            wait->ranks_have_called = have_met;
         }
     }
+    pthread_mutex_unlock(&coordinator->lock);
 }
 
-static void post(const struct stalled_keys *keys, const rondo_comm *parent, int64_t now) {
-    const struct stalled_key *key = keys->shown;
-    for (size_t i = 1; !key->is_own && i < keys->shown_count; i++) {
-        key = keys->shown[i].is_own ? &keys->shown[i] : key;
+static void report(struct keyed_worker *worker, struct stalled_keys *keys) {
+    struct coordinator *coordinator = worker->coordinator;
+    stall_post_key(coordinator->peers, keys->own ? keys->own : keys->shown);
+    for (size_t i = 0; i < keys->shown_count; i++) {
+        text_add(&keys->names[i], "%s",
+                 keys->is_only_named[i] ? ", on which another depends," : "");
     }
-    struct wait_record record = {.since = key->since, .looked_at = now, .blockers = key->missing};
-    snprintf(record.call, sizeof record.call, "%.127s", key->name.string);
-    while (record.blocker < parent->rank_count && !rank_set_has(&key->missing, record.blocker)) {
-        record.blocker++;
-    }
-    record.suspect = record.blocker;
-    wait_record_post(&parent->entry->stalled_key, &record);
-}
-
-void stalls_withdraw(const struct session *session) {
-    wait_record_withdraw(&session->manager->parent->entry->stalled_key);
-}
-
-static void report(struct session *session, const struct stalled_keys *keys, int64_t now) {
-    struct manager *manager = session->manager;
-    const rondo_comm *parent = manager->parent;
-    const double waited = (double)(now - keys->shown->since) / SECOND;
-    const double timeout = atomic_load(&manager->timeout);
-    const double warn_after = manager->options.settings.warn_after;
-    const double since_warning = (double)(now - session->last_warning) / SECOND;
-    struct text text = {0};
-    if (timeout > 0 && waited >= timeout) {
-        describe(session, keys, now, &text);
-        text_add(&text, " (RONDO_TIMEOUT)");
-        manager_fail(manager, atomic_load(&manager->generation), RONDO_ERROR_TIMEOUT, text.string);
-    } else if (waited < warn_after) {
-        session->warnings = 0;
-    } else if (warn_after > 0 && since_warning >= warn_after * session->warnings) {
-        session->warnings = 2 * session->warnings + 2; /* ever more seldom */
-        session->last_warning = now;
-        describe(session, keys, now, &text);
-        log_warn("on rank %d: %s", parent->rank, text.string);
+    const struct stall_report stall = {
+        .kind = STALL_OF_KEY,
+        .rank = coordinator->peers->rank,
+        .table = {.peers = coordinator->peers,
+                  .inner = comm_is_set_up(worker->control) ? comm_peers(worker->control) : NULL},
+        .waits = keys->shown,
+        .wait_count = keys->shown_count,
+        .waits_left_out = keys->count - keys->shown_count};
+    struct text error = {0};
+    const rondo_status status =
+        stall_review(&stall, comm_settings(coordinator->parent)->warn_after,
+                     atomic_load(&coordinator->timeout), &worker->warn_at, &error);
+    if (status != RONDO_OK) {
+        coordinator_fail(coordinator, atomic_load(&coordinator->generation), status, error.string);
     }
 }
 
-void stalls_review(struct session *session, const struct rank_set *unheard) {
+void stalls_withdraw(struct keyed_worker *worker) {
+    worker->warn_at = 0;
+    stall_post_key(worker->coordinator->peers, NULL);
+}
+
+void stalls_review(struct keyed_worker *worker, const struct rank_set *unheard) {
     const int64_t now = clock_now();
-    if (now < session->next_review) {
+    if (now < worker->next_review) {
         return;
     }
-    session->next_review = now + REVIEW_PERIOD;
     struct stalled_keys keys;
-    keys.count = keys.shown_count = 0;
-    find_in_agenda(&session->agenda, &keys);
+    keys.visits = keys.count = keys.shown_count = 0;
+    keys.own = NULL;
+    find_in_scheduler(&worker->scheduler, &keys);
+    worker->next_review = now + max_time(REVIEW_PERIOD, (int64_t)keys.visits * TIME_PER_USE);
     if (keys.count == 0 && unheard) {
-        find_outside_agenda(session, unheard, &keys);
+        find_outside_scheduler(worker, unheard, &keys);
     }
     if (keys.count == 0) {
-        session->warnings = 0;
-        stalls_withdraw(session);
-        return;
+        stalls_withdraw(worker);
+    } else {
+        report(worker, &keys);
     }
-    post(&keys, session->manager->parent, now);
-    report(session, &keys, now);
 }

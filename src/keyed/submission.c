@@ -7,8 +7,92 @@
 #include <stdlib.h>
 #include <string.h>
 
+/*
+ * A handle's used-once keys whose requests are not yet freed. The scheduler forgets such a key at
+ * its launch, so only this table can tell one that has run from one that is yet to come. Requests
+ * may outlive the handle, so each of them holds the table too.
+ */
+struct once_keys {
+    pthread_mutex_t lock;
+    struct hash_table submissions; /* the latest of each name */
+    atomic_size_t holders;
+};
+
+struct scoped_ref {
+    uint32_t scope;
+    const struct key_ref *ref;
+};
+
+static bool has_key(const void *item, const void *wanted) {
+    const struct submission *submission = item;
+    const struct scoped_ref *key = wanted;
+    return submission->message->scope == key->scope &&
+           strcmp(submission_key(submission), key->ref->name) == 0;
+}
+
+/* Under the table's lock. */
+static struct submission *find_once_key(const struct once_keys *keys, uint32_t scope,
+                                        const struct key_ref *ref) {
+    return hash_table_find(&keys->submissions, ref->hash, has_key,
+                           &(struct scoped_ref){scope, ref});
+}
+
+rondo_status submission_add_to_once_keys(struct submission *submission) {
+    struct once_keys *keys = submission->owner->once_keys;
+    if (!keys) {
+        keys = submission->owner->once_keys = calloc(1, sizeof *keys);
+        if (!keys) {
+            return fail_no_memory("a key");
+        }
+        pthread_mutex_init(&keys->lock, NULL);
+        atomic_init(&keys->holders, 1);
+    }
+    atomic_fetch_add(&keys->holders, 1);
+    submission->once_keys = keys;
+    const struct key_ref *ref = first_ref(submission->message);
+    pthread_mutex_lock(&keys->lock);
+    const struct submission *earlier = find_once_key(keys, submission->message->scope, ref);
+    if (earlier) {
+        hash_table_remove(&keys->submissions, ref->hash, earlier);
+    }
+    const bool is_added = hash_table_add(&keys->submissions, ref->hash, submission);
+    pthread_mutex_unlock(&keys->lock);
+    return is_added ? RONDO_OK : fail_no_memory("a key");
+}
+
+void once_keys_release(struct once_keys *keys) {
+    if (keys && atomic_fetch_sub(&keys->holders, 1) == 1) {
+        hash_table_free(&keys->submissions);
+        free(keys);
+    }
+}
+
+static void remove_from_once_keys(const struct submission *submission) {
+    struct once_keys *keys = submission->once_keys;
+    const struct key_ref *ref = first_ref(submission->message);
+    pthread_mutex_lock(&keys->lock);
+    if (find_once_key(keys, submission->message->scope, ref) == submission) {
+        hash_table_remove(&keys->submissions, ref->hash, submission);
+    }
+    pthread_mutex_unlock(&keys->lock);
+    once_keys_release(keys);
+}
+
+static bool is_once_key(const rondo_keyed *owner, const struct key_ref *ref) {
+    if (!owner->once_keys) {
+        return false;
+    }
+    pthread_mutex_lock(&owner->once_keys->lock);
+    const bool is_there = find_once_key(owner->once_keys, owner->scope, ref) != NULL;
+    pthread_mutex_unlock(&owner->once_keys->lock);
+    return is_there;
+}
+
 static void release(void *context) {
     struct submission *submission = context;
+    if (submission->once_keys) {
+        remove_from_once_keys(submission);
+    }
     if (submission->event) {
         const struct context_visit visit = context_enter(submission->context);
         cuda.event_destroy(submission->event);
@@ -24,56 +108,59 @@ static const struct request_worker worker = {.release = release,
                                              .check_may_block = check_may_block};
 
 static rondo_status allocate(struct submission **submission, size_t operation_count,
-                             size_t announcement_bytes) {
+                             size_t message_bytes) {
     const size_t head_bytes = sizeof **submission + operation_count * sizeof(struct operation);
     rondo_request *request;
-    RETURN_IF_FAILED(request_new_with_room(&request, &worker, head_bytes + announcement_bytes));
+    RETURN_IF_FAILED(request_new_with_room(&request, &worker, head_bytes + message_bytes));
     struct submission *made = request_context(request, &worker);
     *made = (struct submission){.request = request,
                                 .since = clock_now(),
-                                .announcement = (struct announcement *)((char *)made + head_bytes)};
-    memset(made->announcement, 0, announcement_bytes);
-    made->announcement->bytes = (uint32_t)announcement_bytes;
+                                .message = (struct key_message *)((char *)made + head_bytes)};
+    memset(made->message, 0, message_bytes);
+    made->message->bytes = (uint32_t)message_bytes;
     *submission = made;
     return RONDO_OK;
 }
 
-static struct mention *write_mention(struct mention *mention, uint32_t scope, const char *name) {
-    mention->length = strlen(name);
-    mention->hash = hash_bytes(scope, name, mention->length);
-    memcpy(mention->name, name, mention->length);
-    return next_mention(mention);
+static void write_ref(struct key_ref *ref, uint32_t scope, const char *name) {
+    ref->length = (uint32_t)strlen(name);
+    ref->hash = hash_bytes(scope, name, ref->length);
+    memcpy(ref->name, name, ref->length);
 }
 
 rondo_status submission_new(struct submission **submission, rondo_keyed *owner,
                             const rondo_key *key, bool is_uneven, int rank_count) {
-    size_t bytes = sizeof(struct announcement) + mention_bytes(strlen(key->name));
+    size_t bytes = sizeof(struct key_message) + ref_bytes(strlen(key->name));
     for (int i = 0; i < key->after_count; i++) {
-        bytes += mention_bytes(strlen(key->after[i]));
+        bytes += ref_bytes(strlen(key->after[i]));
     }
     bytes += is_uneven ? uneven_counts_bytes(rank_count) : 0;
     RETURN_IF_FAILED(allocate(submission, is_uneven ? 2 * (size_t)rank_count : 1, bytes));
 
     (*submission)->owner = owner;
-    struct announcement *announcement = (*submission)->announcement;
-    announcement->scope = owner->scope;
-    announcement->priority = key->priority;
-    announcement->mention_count = 1 + (uint32_t)key->after_count;
-    struct mention *mention = write_mention(first_mention(announcement), owner->scope, key->name);
+    struct key_message *message = (*submission)->message;
+    message->scope = owner->scope;
+    message->priority = key->priority;
+    message->ref_count = 1 + (uint32_t)key->after_count;
+    struct key_ref *ref = first_ref(message);
+    write_ref(ref, owner->scope, key->name);
+    ref->is_once = (key->flags & RONDO_KEY_ONCE) != 0;
     for (int i = 0; i < key->after_count; i++) {
-        mention = write_mention(mention, owner->scope, key->after[i]);
+        ref = next_ref(ref);
+        write_ref(ref, owner->scope, key->after[i]);
+        ref->is_once = is_once_key(owner, ref);
     }
     return RONDO_OK;
 }
 
 rondo_status submission_new_closing(struct submission **submission, uint32_t scope) {
-    RETURN_IF_FAILED(allocate(submission, 0, sizeof(struct announcement)));
-    (*submission)->announcement->scope = scope;
+    RETURN_IF_FAILED(allocate(submission, 0, sizeof(struct key_message)));
+    (*submission)->message->scope = scope;
     return RONDO_OK;
 }
 
 void submission_trace(struct submission *submission, const struct traced_comm *comm) {
-    const struct shape *shape = &submission->announcement->shape;
+    const struct shape *shape = &submission->message->shape;
     note_queueing(submission->operations);
     submission->span.event = (struct event){.type = EVENT_KEYED,
                                             .start = submission->operations->queueing.time,
@@ -103,7 +190,7 @@ void submission_discard(struct submission *submission) {
     rondo_request_free(request);
 }
 
-void submission_note_launch(struct submission *submission) {
+void submission_mark_launched(struct submission *submission) {
     atomic_store(&submission->is_launched, true);
     doorbell_wake(&submission->launch_doorbell);
 }
@@ -115,44 +202,34 @@ static void let_go(struct submission *submission) {
 }
 
 /* Results go out last first: a thread that waits for each in turn is then woken only once. */
-void submissions_succeed(struct queue *queue) {
-    struct submission *reversed = NULL;
-    for (struct submission *submission; (submission = queue_pop(queue));) {
-        submission->next = reversed;
-        reversed = submission;
-    }
-    while (reversed) {
-        struct submission *submission = reversed;
-        reversed = submission->next;
-        submission->next = queue->first;
-        queue->first = submission;
+void submissions_succeed(struct submissions *list) {
+    struct submission *submission;
+    TAILQ_FOREACH_REVERSE(submission, list, submissions, in_list) {
         end_span(submission);
         request_set_result(submission->request, RONDO_OK, NULL);
     }
-    for (struct submission *submission; (submission = queue_pop(queue));) {
+    while ((submission = submissions_pop(list))) {
         let_go(submission);
     }
 }
 
-void submissions_fail(struct queue *queue, rondo_status status, const char *text) {
+void submission_fail(struct submission *submission, rondo_status status, const char *text) {
+    if (!submission->owner) {
+        submission_discard(submission);
+        return;
+    }
     /* One that raced with a destroy or a second reset finds no error standing, but has not run. */
     if (status == RONDO_OK) {
         status = RONDO_ERROR_ABORTED;
         text = "its handle was destroyed or reset meanwhile";
     }
-    for (struct submission *submission; (submission = queue_pop(queue));) {
-        if (!submission->owner) {
-            submission_discard(submission);
-            continue;
-        }
-        struct text error = {0};
-        handle_name_key(submission->owner, submission_key(submission), &error);
-        text_add(&error, ": %s", text);
-        end_span(submission);
-        request_set_result(submission->request, status, error.string);
-        doorbell_wake(&submission->launch_doorbell);
-        let_go(submission);
-    }
+    struct text error = {0};
+    handle_name_key(submission->owner, submission_key(submission), &error);
+    text_add(&error, ": %s", text);
+    end_span(submission);
+    request_set_result(submission->request, status, error.string);
+    doorbell_wake(&submission->launch_doorbell);
+    let_go(submission);
 }
 
 static bool is_launched_or_done(const struct submission *submission) {
@@ -163,8 +240,8 @@ static void await_launch(struct submission *submission) {
     while (!is_launched_or_done(submission)) {
         doorbell_arm(&submission->launch_doorbell);
         if (is_launched_or_done(submission)) {
-            doorbell_wake(
-                &submission->launch_doorbell); /* another thread may sleep on our arming */
+            /* Another thread may sleep on our arming. */
+            doorbell_wake(&submission->launch_doorbell);
         } else {
             doorbell_sleep(&submission->launch_doorbell, SECOND);
         }

@@ -4,66 +4,125 @@
 
 #include "exec/tracing.h"
 #include "gpu/driver.h"
-#include "keyed/announcement.h"
 #include "keyed/handle.h"
+#include "util/types.h"
+
+#include <sys/queue.h>
+
+/*
+ * ---- The message that tells the other ranks of a submission ----
+ *
+ * Only ranks of one release meet, so it needs no version. Every part is a multiple of 8 bytes long.
+ */
+
+/* What all ranks must agree on. */
+struct shape {
+    uint64_t count; /* 0 if uneven */
+    int32_t root;
+    uint8_t kind;
+    uint8_t type;
+    uint8_t op;
+    bool is_uneven;
+};
+
+/* In place of a use's number, for a used-once key that has run and been forgotten. */
+#define FINISHED_USE UINT64_MAX
+
+/* Refers to one use of a key. */
+struct key_ref {
+    uint64_t hash;   /* of the scope and the name */
+    uint64_t number; /* from 0 */
+    uint32_t length;
+    uint32_t is_once; /* the sender has submitted it with RONDO_KEY_ONCE */
+    char name[];      /* ends in a zero */
+};
+
+/*
+ * It is followed by a reference to its key, one to each key that it comes after and, if it is
+ * uneven, how much the rank sends to each rank and then receives from each. With no reference at
+ * all, it closes its scope.
+ */
+struct key_message {
+    struct shape shape;
+    uint32_t scope; /* keys of different scopes never meet */
+    int32_t priority;
+    uint32_t ref_count;
+    uint32_t bytes; /* with all that follows */
+};
+
+static inline size_t ref_bytes(size_t length) {
+    return sizeof(struct key_ref) + round_up(length + 1, sizeof(uint64_t));
+}
+
+static inline struct key_ref *first_ref(const struct key_message *message) {
+    return (struct key_ref *)(message + 1);
+}
+
+static inline struct key_ref *next_ref(const struct key_ref *ref) {
+    return (struct key_ref *)((const char *)ref + ref_bytes(ref->length));
+}
+
+static inline size_t uneven_counts_bytes(int rank_count) {
+    return 2 * (size_t)rank_count * sizeof(uint64_t);
+}
+
+static inline uint64_t *uneven_counts(const struct key_message *message, int rank_count) {
+    return (uint64_t *)((const char *)message + message->bytes - uneven_counts_bytes(rank_count));
+}
+
+/* ---- The submission ---- */
 
 struct submission {
-    struct submission *next;
-    rondo_keyed *owner;     /* NULL for the closing of a scope */
-    rondo_request *request; /* in whose memory it lives */
+    TAILQ_ENTRY(submission) in_list;
+    rondo_keyed *owner;          /* NULL for the closing of a scope */
+    rondo_request *request;      /* in whose memory it lives */
+    struct once_keys *once_keys; /* the table that it was put in, or NULL */
     int64_t since;
     struct span span;
-    struct announcement *announcement;
+    struct key_message *message;
 
-    /* On a device. The event marks the input and then, from `is_launched` on, the result. */
+    /* On a GPU. The event marks the input and then, from `is_launched` on, the result. */
     cu_context context;
     cu_event event;
     atomic_bool is_launched;
-    struct doorbell
-        launch_doorbell; /* woken after `is_launched` is set, and when the request fails */
+    struct doorbell launch_doorbell; /* woken at the launch, and when the request fails */
 
     /* The collective or, if it is uneven, a send and a receive for each rank. */
     struct operation operations[];
 };
 
-struct queue {
-    struct submission *first;
-    struct submission *last;
-    bool has_priorities; /* among those that have joined it since it was empty */
-};
+TAILQ_HEAD(submissions, submission);
 
-static inline void queue_push(struct queue *queue, struct submission *submission) {
-    submission->next = NULL;
-    queue->has_priorities =
-        (queue->first && queue->has_priorities) || submission->announcement->priority != 0;
-    *(queue->first ? &queue->last->next : &queue->first) = submission;
-    queue->last = submission;
-}
-
-static inline struct submission *queue_pop(struct queue *queue) {
-    struct submission *first = queue->first;
-    queue->first = first ? first->next : NULL;
+/* NULL if there is none. */
+static inline struct submission *submissions_pop(struct submissions *list) {
+    struct submission *first = TAILQ_FIRST(list);
+    if (first) {
+        TAILQ_REMOVE(list, first, in_list);
+    }
     return first;
 }
 
-/* Empties `from` onto the end of `queue`. */
-static inline void queue_take_all(struct queue *queue, struct queue *from) {
-    if (from->first) {
-        queue->has_priorities = (queue->first && queue->has_priorities) || from->has_priorities;
-        *(queue->first ? &queue->last->next : &queue->first) = from->first;
-        queue->last = from->last;
-        from->first = NULL;
-    }
+static inline void submissions_push(struct submissions *list, struct submission *submission) {
+    TAILQ_INSERT_TAIL(list, submission, in_list);
 }
 
 static inline const char *submission_key(const struct submission *submission) {
-    return first_mention(submission->announcement)->name;
+    return first_ref(submission->message)->name;
 }
 
-/* Copies the key, which has been checked. The caller fills in the operations and the shape. */
+/*
+ * Copies the key, which has been checked. The owner is locked. The caller fills in the operations
+ * and the shape.
+ */
 rondo_status submission_new(struct submission **submission, rondo_keyed *owner,
                             const rondo_key *key, bool is_uneven, int rank_count);
 rondo_status submission_new_closing(struct submission **submission, uint32_t scope);
+
+/* The last step before one with RONDO_KEY_ONCE is posted: lets later ones name it in `after`. */
+rondo_status submission_add_to_once_keys(struct submission *submission);
+
+/* For a handle that is being freed. It takes NULL too. */
+void once_keys_release(struct once_keys *keys);
 
 /* For one that the user has never seen. */
 void submission_discard(struct submission *submission);
@@ -71,10 +130,10 @@ void submission_discard(struct submission *submission);
 /* Once it is filled in. The span ends with its result. */
 void submission_trace(struct submission *submission, const struct traced_comm *comm);
 
-void submission_note_launch(struct submission *submission);
+void submission_mark_launched(struct submission *submission);
 
 /* These call callbacks, so hold no lock. `text` follows the key's name in the error. */
-void submissions_succeed(struct queue *queue);
-void submissions_fail(struct queue *queue, rondo_status status, const char *text);
+void submissions_succeed(struct submissions *list);
+void submission_fail(struct submission *submission, rondo_status status, const char *text);
 
 #endif

@@ -65,7 +65,7 @@ static void count_messages(struct rank *rank) {
         char name[16];
         snprintf(name, sizeof name, "%d", i);
         requests[i] = trial_submit(&trials[i], keyed_of(rank),
-                                   &(rondo_key){sizeof(rondo_key), name, &gate, 1, 0});
+                                   &(rondo_key){sizeof(rondo_key), name, &gate, 1, 0, 0});
     }
     CHECK_OK(finish(submit_barrier(keyed_of(rank), gate, NULL)));
     for (int i = 0; i < KEYS; i++) {
@@ -104,7 +104,7 @@ static void note_launch(rondo_status status, void *name) {
 }
 
 static void submit_noted(rondo_keyed *keyed, char *name, const char *after, int priority) {
-    const rondo_key key = {sizeof key, name, &after, after != NULL, priority};
+    const rondo_key key = {sizeof key, name, &after, after != NULL, priority, 0};
     rondo_request *request;
     CHECK_OK(rondo_keyed_barrier(keyed, &key, NULL, &request));
     CHECK_OK(rondo_request_set_callback(request, note_launch, name));
@@ -208,8 +208,8 @@ static void feed_results_forward(struct rank *rank) {
         char name[16];
         snprintf(name, sizeof name, "step %d", step);
         const char *after[] = {previous, "gate"};
-        const rondo_key keys[] = {{sizeof(rondo_key), name, after, 1, 0},
-                                  {sizeof(rondo_key), "again", after + 1, 1, step}};
+        const rondo_key keys[] = {{sizeof(rondo_key), name, after, 1, 0, 0},
+                                  {sizeof(rondo_key), "again", after + 1, 1, step, 0}};
         for (int i = 0; i < 2; i++) {
             CHECK_OK(rondo_keyed_all_reduce(keyed, &keys[i], &values[i], &values[i], 1, RONDO_INT64,
                                             RONDO_SUM, NULL, &requests[2 * step + i]));

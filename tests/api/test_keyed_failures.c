@@ -142,7 +142,7 @@ static void await_warning(struct capture capture, const char *part) {
     CHECK_CONTAINS(capture_end(capture), part);
 }
 
-/* Rank 2 lacks the key: first before it has made any keyed call, and then while it is idle. */
+/* Rank 2 lacks the key: first before it has made any keyed call, and then with no thread. */
 static void stall_twice(struct rank *rank) {
     const char *latecomer = name_of_rank(2, share_pid(rank, 2));
     for (int pass = 0; pass < 2; pass++) {
@@ -156,6 +156,7 @@ static void stall_twice(struct rank *rank) {
         await_warning(capture, part);
         rank_barrier(rank);
         CHECK_OK(finish(request ? request : submit_barrier(keyed_of(rank), name, NULL)));
+        CHECK_EVENTUALLY(count_threads_named("rondo-keyed") == 0);
         rank_barrier(rank);
     }
 }
@@ -210,7 +211,7 @@ static void idle(struct rank *rank) {
     CHECK_THAT(used < 0.1, "an idle second took %.3f s of CPU", used);
 }
 
-static void an_idle_manager_sleeps_and_says_nothing(void) {
+static void an_idle_rank_sleeps_and_says_nothing(void) {
     run_job(&(struct job){.size = 2, .body = idle});
 }
 
@@ -388,10 +389,11 @@ static void submit_badly(struct rank *rank) {
         {RONDO_KEY_INIT(NULL), "key->name"},
         {RONDO_KEY_INIT(""), "key->name"},
         {RONDO_KEY_INIT(too_long), "1 to 255 bytes"},
-        {{0, "a", NULL, 0, 0}, "RONDO_KEY_INIT"},
-        {{sizeof(rondo_key), "a", NULL, 1, 0}, "after[0]"},
-        {{sizeof(rondo_key), "a", &no_name, 1, 0}, "after[0]"},
-        {{sizeof(rondo_key), "a", &no_name, -1, 0}, "after_count"},
+        {{0, "a", NULL, 0, 0, 0}, "RONDO_KEY_INIT"},
+        {{sizeof(rondo_key), "a", NULL, 1, 0, 0}, "after[0]"},
+        {{sizeof(rondo_key), "a", &no_name, 1, 0, 0}, "after[0]"},
+        {{sizeof(rondo_key), "a", &no_name, -1, 0, 0}, "after_count"},
+        {{sizeof(rondo_key), "a", NULL, 0, 0, 2}, "flags"},
     };
     rondo_request *request;
     for (size_t i = 0; i < LENGTH(bad_keys); i++) {
@@ -431,7 +433,7 @@ int main(int argc, char **argv) {
         CASE(cycles_that_overlap_are_all_broken),
         CASE(a_stalled_key_is_warned_of_with_the_missing_ranks),
         CASE(a_timeout_shows_what_each_rank_waits_for),
-        CASE(an_idle_manager_sleeps_and_says_nothing),
+        CASE(an_idle_rank_sleeps_and_says_nothing),
         CASE(abort_fails_everything_until_a_reset),
         CASE(resets_need_no_abort_and_no_earlier_use),
         CASE(resets_at_once_all_count),

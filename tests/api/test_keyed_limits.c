@@ -1,4 +1,4 @@
-/* What keyed operations do after a failure of one, with endless keys, and beside new operators. */
+/* What keyed operations do after a failure of one, with endless keys, when idle, and so on. */
 #include "support/keyed.h"
 #include "support/process.h"
 
@@ -82,6 +82,136 @@ static void endless_keys_take_bounded_memory(void) {
     run_job(&(struct job){.size = 2, .body = put_the_step_in_the_key});
 }
 
+static rondo_request *sum_once(const struct rank *rank, const char *name, const char *after,
+                               int32_t *value, uint64_t flags) {
+    rondo_key key = RONDO_KEY_INIT(name);
+    key.after = &after;
+    key.after_count = after != NULL;
+    key.flags = flags;
+    rondo_request *request;
+    CHECK_OK(rondo_keyed_all_reduce(keyed_of(rank), &key, value, value, 1, RONDO_INT32, RONDO_SUM,
+                                    NULL, &request));
+    return request;
+}
+
+enum {
+    ONCE_KEYS_PER_STEP = 250
+};
+
+static void run_step_of_once_keys(const struct rank *rank, int step) {
+    rondo_request *requests[ONCE_KEYS_PER_STEP];
+    int32_t values[ONCE_KEYS_PER_STEP];
+    char first[32];
+    snprintf(first, sizeof first, "%d/0", step);
+    for (int turn = 0; turn < ONCE_KEYS_PER_STEP; turn++) {
+        const int i = rank->rank ? turn : ONCE_KEYS_PER_STEP - 1 - turn;
+        char name[32];
+        snprintf(name, sizeof name, "%d/%d", step, i);
+        values[i] = step + i;
+        requests[i] = sum_once(rank, name, i % 50 == 1 ? first : NULL, &values[i], RONDO_KEY_ONCE);
+    }
+    for (int i = 0; i < ONCE_KEYS_PER_STEP; i++) {
+        CHECK_OK(finish(requests[i]));
+        CHECK_EQUAL(values[i], 2 * (step + i));
+    }
+}
+
+/* The allowance is for buffers that reach their size late. It is a quarter of a byte a key. */
+static void use_a_million_keys_once(struct rank *rank) {
+    const int steps = (UNDER_SANITIZER ? 20000 : 1000000) / ONCE_KEYS_PER_STEP;
+    run_step_of_once_keys(rank, 0);
+    const size_t before = heap_bytes();
+    for (int step = 1; step < steps; step++) {
+        run_step_of_once_keys(rank, step);
+    }
+    const size_t after = heap_bytes();
+    CHECK_THAT(after < before + 250000, "the heap grew from %zu to %zu bytes", before, after);
+}
+
+static void used_once_keys_leave_the_heap_flat(void) {
+    run_job(&(struct job){.size = 2, .body = use_a_million_keys_once});
+}
+
+static void depend_on_once_keys(struct rank *rank) {
+    int32_t value = 1;
+    rondo_request *done = sum_once(rank, "done", NULL, &value, RONDO_KEY_ONCE);
+    CHECK_OK(rondo_request_wait(done, RONDO_NO_TIMEOUT, 0));
+    CHECK_OK(finish(sum_once(rank, "after it has run", "done", &value, 0)));
+    CHECK_EQUAL(value, 4);
+
+    /* After a reset the name stands for its next use, although the old request is still held. */
+    rank_barrier(rank);
+    CHECK_OK(rondo_keyed_reset(keyed_of(rank)));
+    rondo_request *early = sum_once(rank, "early", "done", &value, RONDO_KEY_ONCE);
+    CHECK_OK(finish(submit_barrier(keyed_of(rank), "meanwhile", NULL)));
+    CHECK_EQUAL(rondo_request_test(early), RONDO_IN_PROGRESS);
+    CHECK_OK(finish(sum_once(rank, "done", NULL, &value, RONDO_KEY_ONCE)));
+    CHECK_OK(finish(early));
+    CHECK_EQUAL(value, 16);
+
+    /* One that failed is remembered, so that nothing reads its output. */
+    int32_t missing[2] = {0};
+    rondo_key key = RONDO_KEY_INIT("bad");
+    key.flags = RONDO_KEY_ONCE;
+    rondo_request *bad;
+    CHECK_OK(rondo_keyed_all_reduce(keyed_of(rank), &key, missing, missing, 1 + (size_t)rank->rank,
+                                    RONDO_INT32, RONDO_SUM, NULL, &bad));
+    CHECK_FAILS(rondo_request_wait(bad, RONDO_NO_TIMEOUT, 0), RONDO_ERROR_MISMATCH, "count");
+    CHECK_FAILS(finish(sum_once(rank, "reader", "bad", missing, RONDO_KEY_ONCE)), RONDO_ERROR_USAGE,
+                "after key \"bad\", which failed");
+    rondo_request_free(bad);
+
+    rank_barrier(rank);
+    CHECK_OK(rondo_comm_destroy(rank->comm));
+    rank->comm = NULL;
+    rondo_request_free(done);
+}
+
+static void a_used_once_key_can_be_named_while_its_request_is_held(void) {
+    run_job(&(struct job){.size = 2, .body = depend_on_once_keys});
+}
+
+static void misuse_the_flag(struct rank *rank) {
+    int32_t value = 1;
+    CHECK_OK(finish(sum_once(rank, "disputed", NULL, &value, rank->rank ? RONDO_KEY_ONCE : 0)));
+    CHECK_OK(finish(sum_once(rank, "follower", rank->rank ? NULL : "disputed", &value, 0)));
+    CHECK_EQUAL(value, 4);
+
+    /* Rank 0 has all its uses pending before rank 1 makes its first. */
+    int32_t values[3] = {1, 10, 100};
+    rondo_request *requests[3];
+    for (int i = 0; rank->rank == 0 && i < 3; i++) {
+        requests[i] = sum_once(rank, "again", NULL, &values[i], RONDO_KEY_ONCE);
+    }
+    rank_barrier(rank);
+    for (int i = 0; i < 3; i++) {
+        CHECK_OK(finish(rank->rank ? sum_once(rank, "again", NULL, &values[i], RONDO_KEY_ONCE)
+                                   : requests[i]));
+    }
+    CHECK(values[0] == 2 && values[1] == 20 && values[2] == 200);
+}
+
+static void a_disputed_or_reused_flag_changes_no_result(void) {
+    run_job(&(struct job){.size = 2, .body = misuse_the_flag});
+}
+
+/* What lies behind such a struct would be refused as flags. */
+static void submit_with_a_short_struct(struct rank *rank) {
+    const rondo_key key = {.size = offsetof(rondo_key, flags), .name = "a", .flags = UINT64_MAX};
+    rondo_request *request;
+    CHECK_OK(rondo_keyed_barrier(keyed_of(rank), &key, NULL, &request));
+    CHECK_OK(finish(request));
+}
+
+static void a_key_from_an_older_header_has_no_flags(void) {
+    run_job(&(struct job){.size = 1, .body = submit_with_a_short_struct});
+}
+
+static void idle_threads_end_and_start_again(void) {
+    run_job(&(struct job){.size = 3, .body = keyed_idle_body});
+    run_job(&(struct job){.size = 3, .hosts = "012", .body = keyed_idle_body});
+}
+
 static atomic_bool has_made_all;
 
 static void *make_operators(void *comm) {
@@ -118,8 +248,14 @@ static void operators_may_be_made_meanwhile(void) {
 }
 
 int main(int argc, char **argv) {
-    static const struct test_case cases[] = {CASE(nothing_reads_the_output_of_a_failure),
-                                             CASE(endless_keys_take_bounded_memory),
-                                             CASE(operators_may_be_made_meanwhile)};
+    static const struct test_case cases[] = {
+        CASE(nothing_reads_the_output_of_a_failure),
+        CASE(endless_keys_take_bounded_memory),
+        CASE(used_once_keys_leave_the_heap_flat),
+        CASE(a_used_once_key_can_be_named_while_its_request_is_held),
+        CASE(a_disputed_or_reused_flag_changes_no_result),
+        CASE(a_key_from_an_older_header_has_no_flags),
+        CASE(idle_threads_end_and_start_again),
+        CASE(operators_may_be_made_meanwhile)};
     return RUN_CASES(cases, argc, argv);
 }

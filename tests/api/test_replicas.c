@@ -53,12 +53,13 @@ static void groups_share_a_communicator_but_no_keys(void) {
     rondo_keyed *second[2];
     rondo_keyed *larger[3];
     open_all(first, "first", 2);
+    const int mappings = find_mappings("memfd:rondo").count;
     open_all(second, "second", 2);
-    CHECK_EQUAL(count_threads_named("rondo-keyed"), 2);
+    CHECK_EQUAL(find_mappings("memfd:rondo").count, mappings);
     open_all(larger, "larger", 3);
-    CHECK_EQUAL(count_threads_named("rondo-keyed"), 5);
+    CHECK(find_mappings("memfd:rondo").count > mappings);
     close_all(larger, 3);
-    CHECK_EVENTUALLY(count_threads_named("rondo-keyed") == 2);
+    CHECK_EVENTUALLY(find_mappings("memfd:rondo").count == mappings);
 
     int values[] = {1, 20, 300, 4000};
     rondo_request *requests[4];

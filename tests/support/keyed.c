@@ -1,5 +1,7 @@
 #include "support/keyed.h"
 
+#include "support/process.h"
+
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -245,6 +247,30 @@ void keyed_abort_and_reset_body(struct rank *rank) {
         check_keyed_sum(rank);
         rank_barrier(rank);
     }
+}
+
+static void await_no_keyed_threads(struct rank *rank) {
+    CHECK_EVENTUALLY(count_threads_named("rondo-keyed") == 0);
+    rank_barrier(rank);
+}
+
+/* Each step begins with no keyed thread on any rank. */
+void keyed_idle_body(struct rank *rank) {
+    rondo_keyed *keyed = keyed_of(rank);
+    for (int pass = 0; pass < 2; pass++) {
+        check_keyed_sum(rank);
+        await_no_keyed_threads(rank);
+    }
+    if (rank->rank == 0) {
+        CHECK_OK(rondo_keyed_abort(keyed, "enough"));
+    }
+    CHECK_EVENTUALLY(rondo_keyed_error(keyed) != RONDO_OK);
+    CHECK_CONTAINS(rondo_last_error(), "aborted: enough");
+    await_no_keyed_threads(rank);
+    CHECK_OK(rondo_keyed_reset(keyed));
+    await_no_keyed_threads(rank);
+    check_keyed_sum(rank);
+    await_no_keyed_threads(rank);
 }
 
 static void *reset(void *keyed) {

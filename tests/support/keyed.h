@@ -33,6 +33,7 @@ void keyed_reset_from_threads(struct rank *rank, rondo_keyed *keyed);
 
 /* Job bodies that need no argument. */
 void keyed_uneven_body(struct rank *rank);
+void keyed_idle_body(struct rank *rank); /* one rank to a process */
 void keyed_abort_and_reset_body(struct rank *rank);
 
 #endif

@@ -1,5 +1,5 @@
 /* The order in which ready keys are launched, beside a plain list that is searched for the best. */
-#include "keyed/ready.h"
+#include "keyed/scheduler.h"
 #include "support/harness.h"
 
 #include <stdlib.h>
@@ -19,10 +19,11 @@ static uint64_t draw(uint64_t limit) {
     return (uint64_t)nrand48(state) % limit;
 }
 
-static void push(int priority, uint64_t wave, uint8_t type, struct key *key) {
+static void push(int priority, uint64_t ready_batch, uint8_t type, struct key *key) {
     struct use *use = malloc(sizeof *use);
     CHECK(use);
-    *use = (struct use){.key = key, .priority = priority, .wave = wave, .shape.type = type};
+    *use = (struct use){
+        .key = key, .priority = priority, .ready_batch = ready_batch, .shape.type = type};
     waiting[waiting_count++] = use;
     CHECK_EQUAL(ready_push(&ready, use), RONDO_OK);
 }
@@ -35,7 +36,8 @@ static void forget(size_t index) {
 }
 
 static int64_t place_in_order(const struct use *use) {
-    return ((int64_t)-use->priority * MOST_USES + (int64_t)use->wave) * 256 + use->shape.type;
+    return ((int64_t)-use->priority * MOST_USES + (int64_t)use->ready_batch) * 256 +
+           use->shape.type;
 }
 
 static void pop_and_check(void) {

@@ -1,4 +1,4 @@
-#include "keyed/groups.h"
+#include "keyed/replicas.h"
 
 #include "util/log.h"
 
@@ -8,25 +8,27 @@
 
 /* An index joins it once. If it comes again, that is for the next group of this name. */
 struct replica_group {
-    struct replica *replicas; /* those that are open, by index; there is always one */
+    TAILQ_HEAD(, replica) replicas; /* those that are open, by index; there is always one */
     struct rank_set indices;
     uint64_t number;
-    struct members *members;
+    struct shared_comm *shared;
     uint32_t scope;
-    struct queue closings; /* one for each rank, made beforehand so that failing cannot fail */
+    struct submissions
+        closings; /* one for each rank, made beforehand so that failing cannot fail */
     struct failure failure;
     bool is_disputed; /* it failed since its replicas disagree, and none has aborted */
-    struct replica_group *next;
+    TAILQ_ENTRY(replica_group) in_registry;
 };
 
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct replica_group *groups; /* those of one name are in the order of their numbers */
+/* Those of one name are in the order of their numbers. */
+static TAILQ_HEAD(, replica_group) groups = TAILQ_HEAD_INITIALIZER(groups);
 static uint32_t latest_scope;
 
 static void forget_all(void) {
     pthread_mutex_init(&registry_lock, NULL);
-    groups = NULL;
-    cache_forget();
+    TAILQ_INIT(&groups);
+    comm_cache_forget();
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
@@ -38,15 +40,21 @@ static bool has_failed(const struct replica_group *group) {
 }
 
 static bool is_named_like(const struct replica_group *group, const struct replica *replica) {
-    return strcmp(group->replicas->name, replica->name) == 0;
+    return strcmp(TAILQ_FIRST(&group->replicas)->name, replica->name) == 0;
+}
+
+/* The open replica with that index or else the next higher, or NULL. */
+static struct replica *replica_from(const struct replica_group *group, int index) {
+    struct replica *open = TAILQ_FIRST(&group->replicas);
+    while (open && open->index < index) {
+        open = TAILQ_NEXT(open, in_group);
+    }
+    return open;
 }
 
 static bool has_open_index(const struct replica_group *group, int index) {
-    const struct replica *open = group->replicas;
-    while (open && open->index != index) {
-        open = open->next;
-    }
-    return open != NULL;
+    const struct replica *open = replica_from(group, index);
+    return open && open->index == index;
 }
 
 /* ---- A group's life ---- */
@@ -59,7 +67,8 @@ static void failure_set(struct failure *failure, rondo_status status, const char
 static void point_at_group(struct replica *replica) {
     const struct replica_group *group = replica->group;
     pthread_mutex_lock(&replica->handle.lock);
-    replica->handle.manager = has_failed(group) ? NULL : group->members->managers[replica->index];
+    replica->handle.coordinator =
+        has_failed(group) ? NULL : group->shared->coordinators[replica->index];
     replica->handle.scope = group->scope;
     replica->handle.failure = group->failure;
     pthread_mutex_unlock(&replica->handle.lock);
@@ -67,31 +76,32 @@ static void point_at_group(struct replica *replica) {
 
 static void set_group_failure(struct replica_group *group, rondo_status status, const char *text) {
     failure_set(&group->failure, status, text);
-    for (struct replica *replica = group->replicas; replica; replica = replica->next) {
+    struct replica *replica;
+    TAILQ_FOREACH(replica, &group->replicas, in_group) {
         point_at_group(replica);
     }
 }
 
 /* Submissions stop first, so that each rank's closing is its last word in the scope. */
 static void fail_group(struct replica_group *group, rondo_status status, const char *text) {
-    const struct members *members = group->members;
+    const struct shared_comm *shared = group->shared;
     struct failure earlier;
-    const bool had_failed = members_abort_if_failed(members, &earlier);
+    const bool had_failed = shared_comm_abort_if_failed(shared, &earlier);
     if (has_failed(group)) {
         return;
     }
     set_group_failure(group, had_failed ? earlier.status : status,
                       had_failed ? earlier.text : text);
-    for (int rank = 0; rank < members->count; rank++) {
-        struct submission *closing = queue_pop(&group->closings);
-        if (!manager_post(members->managers[rank], closing)) {
+    for (int rank = 0; rank < shared->count; rank++) {
+        struct submission *closing = submissions_pop(&group->closings);
+        if (!coordinator_post(shared->coordinators[rank], closing)) {
             submission_discard(closing);
         }
     }
 }
 
 static void free_group(struct replica_group *group) {
-    for (struct submission *closing; (closing = queue_pop(&group->closings));) {
+    for (struct submission *closing; (closing = submissions_pop(&group->closings));) {
         submission_discard(closing);
     }
     free(group);
@@ -102,25 +112,32 @@ static rondo_status equip_group(struct replica_group *group, const struct replic
     for (int rank = 0; rank < first->count; rank++) {
         struct submission *closing;
         RETURN_IF_FAILED(submission_new_closing(&closing, group->scope));
-        queue_push(&group->closings, closing);
+        submissions_push(&group->closings, closing);
     }
-    return cache_acquire(first->count, first->devices, &group->members);
+    return comm_cache_acquire(first->count, first->devices, &group->shared);
 }
 
-static rondo_status insert_group(struct replica_group **place, const struct replica *first,
+/* The new group goes before *group, or last if that is NULL, and takes its place in *group. */
+static rondo_status insert_group(struct replica_group **group, const struct replica *first,
                                  uint64_t number) {
     struct replica_group *made = calloc(1, sizeof *made);
     if (!made) {
         return fail_no_memory("a group of replicas");
     }
+    TAILQ_INIT(&made->replicas);
+    TAILQ_INIT(&made->closings);
     const rondo_status status = equip_group(made, first);
     if (status != RONDO_OK) {
         free_group(made);
         return status;
     }
     made->number = number;
-    made->next = *place;
-    *place = made;
+    if (*group) {
+        TAILQ_INSERT_BEFORE(*group, made, in_registry);
+    } else {
+        TAILQ_INSERT_TAIL(&groups, made, in_registry);
+    }
+    *group = made;
     return RONDO_OK;
 }
 
@@ -133,9 +150,9 @@ static bool agree(const struct replica *a, const struct replica *b) {
 
 static const struct replica *find_opponent(const struct replica_group *group,
                                            const struct replica *replica) {
-    const struct replica *open = group->replicas;
+    const struct replica *open = TAILQ_FIRST(&group->replicas);
     while (open && agree(open, replica)) {
-        open = open->next;
+        open = TAILQ_NEXT(open, in_group);
     }
     return open;
 }
@@ -144,7 +161,7 @@ static const struct replica *find_opponent(const struct replica_group *group,
 static void describe_side(const struct replica *first, bool shows_devices, struct rank_set *named,
                           struct text *text) {
     struct text others = {0};
-    for (const struct replica *other = first->next; other; other = other->next) {
+    for (const struct replica *other = first; (other = TAILQ_NEXT(other, in_group));) {
         if (shows_devices ? agree(first, other) : first->count == other->count) {
             rank_set_add(named, other->index);
             text_add(&others, ", %d", other->index);
@@ -162,21 +179,22 @@ static void describe_side(const struct replica *first, bool shows_devices, struc
 
 static void describe_disagreement(const struct replica_group *group, struct text *text) {
     bool counts_agree = true;
-    for (const struct replica *open = group->replicas; open; open = open->next) {
-        counts_agree &= open->count == group->replicas->count;
+    const struct replica *open;
+    TAILQ_FOREACH(open, &group->replicas, in_group) {
+        counts_agree &= open->count == TAILQ_FIRST(&group->replicas)->count;
     }
     text_add(text, "the replicas disagree on the %s", counts_agree ? "devices" : "replica count");
     struct rank_set named = {0};
-    for (const struct replica *open = group->replicas; open; open = open->next) {
+    TAILQ_FOREACH(open, &group->replicas, in_group) {
         if (!rank_set_has(&named, open->index)) {
-            text_add(text, "%s", open == group->replicas ? ": " : "; ");
+            text_add(text, "%s", open == TAILQ_FIRST(&group->replicas) ? ": " : "; ");
             describe_side(open, counts_agree, &named, text);
         }
     }
 }
 
 static bool is_complete(const struct replica_group *group) {
-    for (int index = 0; index < group->members->count; index++) {
+    for (int index = 0; index < group->shared->count; index++) {
         if (!rank_set_has(&group->indices, index)) {
             return false;
         }
@@ -186,7 +204,8 @@ static bool is_complete(const struct replica_group *group) {
 
 static bool is_at_work(const struct replica_group *group) {
     bool has_submitted = false;
-    for (struct replica *open = group->replicas; open; open = open->next) {
+    struct replica *open;
+    TAILQ_FOREACH(open, &group->replicas, in_group) {
         pthread_mutex_lock(&open->handle.lock);
         has_submitted |= open->handle.has_submitted;
         pthread_mutex_unlock(&open->handle.lock);
@@ -199,15 +218,16 @@ static bool is_missed(const struct replica_group *group, int index) {
     if (!rank_set_has(&group->indices, index) || has_open_index(group, index)) {
         return false;
     }
-    for (const struct replica_group *later = group->next; later; later = later->next) {
-        if (is_named_like(later, group->replicas) && rank_set_has(&later->indices, index)) {
+    for (const struct replica_group *later = group; (later = TAILQ_NEXT(later, in_registry));) {
+        if (is_named_like(later, TAILQ_FIRST(&group->replicas)) &&
+            rank_set_has(&later->indices, index)) {
             return false;
         }
     }
     return true;
 }
 
-bool groups_disagreement_is_over(const struct replica *replica) {
+bool replica_disagreement_is_over(const struct replica *replica) {
     pthread_mutex_lock(&registry_lock);
     const struct replica_group *group = replica->group;
     bool is_over = group && group->is_disputed && !find_opponent(group, replica);
@@ -220,27 +240,22 @@ bool groups_disagreement_is_over(const struct replica *replica) {
 
 /* ---- Coming and going ---- */
 
-static struct replica **place_in(struct replica_group *group, int index) {
-    struct replica **place = &group->replicas;
-    while (*place && (*place)->index < index) {
-        place = &(*place)->next;
-    }
-    return place;
-}
-
 /* No operation can have run in a group that takes one who disagrees. */
 static rondo_status enter(struct replica_group *group, struct replica *replica) {
     const bool disagrees = find_opponent(group, replica) != NULL;
     const bool is_refused = disagrees && is_at_work(group);
-    struct replica **place = place_in(group, replica->index);
-    replica->next = *place;
-    *place = replica;
+    struct replica *next = replica_from(group, replica->index);
+    if (next) {
+        TAILQ_INSERT_BEFORE(next, replica, in_group);
+    } else {
+        TAILQ_INSERT_TAIL(&group->replicas, replica, in_group);
+    }
     struct text text = {0};
     if (disagrees) {
         describe_disagreement(group, &text);
     }
     if (is_refused) {
-        *place = replica->next;
+        TAILQ_REMOVE(&group->replicas, replica, in_group);
         return fail(RONDO_ERROR_MISMATCH, "group \"%s\": %s", replica->name, text.string);
     }
     rank_set_add(&group->indices, replica->index);
@@ -268,27 +283,28 @@ static bool awaits(const struct replica_group *group, const struct replica *repl
  */
 static rondo_status join(struct replica *replica, uint64_t next_number) {
     uint64_t last_number = 0;
-    struct replica_group **place = &groups;
-    for (; *place; place = &(*place)->next) {
-        if (is_named_like(*place, replica) && awaits(*place, replica)) {
+    struct replica_group *group;
+    TAILQ_FOREACH(group, &groups, in_registry) {
+        if (is_named_like(group, replica) && awaits(group, replica)) {
             break;
         }
-        last_number = is_named_like(*place, replica) ? (*place)->number : last_number;
+        last_number = is_named_like(group, replica) ? group->number : last_number;
     }
-    const struct replica_group *found = *place;
+    const struct replica_group *found = group;
     if (!found) {
         const uint64_t number = next_number > last_number ? next_number : last_number + 1;
-        RETURN_IF_FAILED(insert_group(place, replica, number));
+        RETURN_IF_FAILED(insert_group(&group, replica, number));
     } else if (next_number > last_number && next_number < found->number) {
-        RETURN_IF_FAILED(insert_group(place, replica, next_number));
-        (*place)->indices = found->indices;
-        fail_group(*place, RONDO_ERROR_ABORTED, "another replica has been reset more often");
+        RETURN_IF_FAILED(insert_group(&group, replica, next_number));
+        group->indices = found->indices;
+        fail_group(group, RONDO_ERROR_ABORTED, "another replica has been reset more often");
     }
-    return enter(*place, replica);
+    return enter(group, replica);
 }
 
 static rondo_status check_index_is_free(const struct replica *replica) {
-    for (const struct replica_group *group = groups; group; group = group->next) {
+    const struct replica_group *group;
+    TAILQ_FOREACH(group, &groups, in_registry) {
         if (is_named_like(group, replica) && has_open_index(group, replica->index)) {
             return fail(RONDO_ERROR_USAGE,
                         "replica %d of group \"%s\" is open already: two programs need two names",
@@ -303,14 +319,14 @@ static rondo_status join_if_free(struct replica *replica, uint64_t next_number) 
     return join(replica, next_number);
 }
 
-rondo_status groups_join(struct replica *replica) {
+rondo_status replica_join(struct replica *replica) {
     pthread_mutex_lock(&registry_lock);
     const rondo_status status = join_if_free(replica, 0);
     pthread_mutex_unlock(&registry_lock);
     return status;
 }
 
-void groups_fail(struct replica *replica, rondo_status status, const char *text) {
+void replica_fail(struct replica *replica, rondo_status status, const char *text) {
     pthread_mutex_lock(&registry_lock);
     if (replica->group) {
         fail_group(replica->group, status, text);
@@ -320,54 +336,50 @@ void groups_fail(struct replica *replica, rondo_status status, const char *text)
 }
 
 /* If this was the group's last replica, gives its communicator, to be released. */
-static struct members *leave(struct replica *replica) {
+static struct shared_comm *leave(struct replica *replica) {
     struct replica_group *group = replica->group;
     if (!group) {
         return NULL;
     }
     replica->group = NULL;
-    *place_in(group, replica->index) = replica->next;
-    if (group->replicas) {
+    TAILQ_REMOVE(&group->replicas, replica, in_group);
+    if (!TAILQ_EMPTY(&group->replicas)) {
         return NULL;
     }
-    struct replica_group **entry = &groups;
-    while (*entry != group) {
-        entry = &(*entry)->next;
-    }
-    *entry = group->next;
-    struct members *members = group->members;
+    TAILQ_REMOVE(&groups, group, in_registry);
+    struct shared_comm *shared = group->shared;
     free_group(group);
-    return members;
+    return shared;
 }
 
-/* Only the replica's own calls change its group, which keeps its members. */
+/* Only the replica's own calls change its group, which keeps its communicator. */
 static void await_buffers(const struct replica *replica) {
     if (replica->group) {
-        members_await_buffers(replica->group->members);
+        shared_comm_await_buffers(replica->group->shared);
     }
 }
 
-void groups_leave(struct replica *replica) {
+void replica_leave(struct replica *replica) {
     await_buffers(replica);
     pthread_mutex_lock(&registry_lock);
-    struct members *unused = cache_release(leave(replica));
+    struct shared_comm *unused = comm_cache_release(leave(replica));
     pthread_mutex_unlock(&registry_lock);
-    members_destroy(unused);
+    shared_comm_destroy(unused);
 }
 
 /* The old communicator is released last, so that the new group can have it. */
-rondo_status groups_move_on(struct replica *replica) {
+rondo_status replica_move_on(struct replica *replica) {
     await_buffers(replica);
     pthread_mutex_lock(&registry_lock);
-    struct members *old = leave(replica);
+    struct shared_comm *old = leave(replica);
     const rondo_status status = join_if_free(replica, replica->group_number + 1);
     if (status != RONDO_OK) {
         pthread_mutex_lock(&replica->handle.lock);
         failure_set(&replica->handle.failure, status, rondo_last_error());
         pthread_mutex_unlock(&replica->handle.lock);
     }
-    struct members *unused = cache_release(old);
+    struct shared_comm *unused = comm_cache_release(old);
     pthread_mutex_unlock(&registry_lock);
-    members_destroy(unused);
+    shared_comm_destroy(unused);
     return status;
 }

@@ -1,4 +1,5 @@
-#include "keyed/disagreement.h"
+/* Puts into words the ways in which ranks can differ over one use of a key. */
+#include "keyed/scheduler.h"
 
 #include "peers/signature.h"
 
@@ -160,7 +161,7 @@ static bool describe_shapes(const struct shape *shapes, const struct peer_table 
     return false;
 }
 
-bool disagreement_describe(const struct use *use, const struct peer_table *peers,
+bool use_describe_mismatch(const struct use *use, const struct peer_table *peers,
                            struct text *text) {
     return (use->shapes && describe_shapes(use->shapes, peers, text)) ||
            (use->counts && describe_uneven_counts(use, peers, text));
