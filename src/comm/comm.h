@@ -12,10 +12,11 @@
 #include "exec/gpu/executor.h"
 #include "exec/host/executor.h"
 #include "monitor/monitor.h"
+#include "monitor/remote/overlay.h"
 #include "peers/segment.h"
 #include "plan/placement.h"
 #include "progress/proxy.h"
-#include "transport/routes.h"
+#include "transport/transport.h"
 #include "util/handles.h"
 
 /* What a communicator is made with. Its children inherit these. */
@@ -32,7 +33,7 @@ struct comm_options {
 /* What it has because its ranks may be on several hosts. */
 struct cluster {
     struct overlay overlay;
-    struct routes routes;
+    struct transport network;
     struct placement *placement; /* NULL on one host */
     struct contact *contacts;    /* of every rank */
     uint8_t *channel_counts;

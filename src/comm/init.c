@@ -169,7 +169,7 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
     const int rank_count = comm->rank_count;
     uint64_t host_token = 0;
     if (is_first) {
-        size_t executor_bytes = shm_links_bytes(rank_count, comm->id.root.port != 0);
+        size_t executor_bytes = links_region_bytes(rank_count, comm->id.root.port != 0);
         if (is_on_device(comm) && rank_count <= GPU_MAX_RANKS) {
             executor_bytes = max_size(executor_bytes, gpu_region_bytes(rank_count));
         }
@@ -248,7 +248,7 @@ struct rank_info {
     uint8_t needs_commit;
     struct algo_policy policy;
     uint64_t rondo_algo; /* a hash of RONDO_ALGO */
-    struct loan_address loan_address;
+    struct zero_copy_address zero_copy_address;
     cpu_set_t cores;
 };
 
@@ -321,7 +321,7 @@ static void count_machine(rondo_comm *comm, int first, struct rank_set *counted)
 /* The first all-gather: ranks check that they agree, and learn of each other's machines. */
 static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine) {
     rondo_comm *comm = setup->comm;
-    struct loan_address *loan_addresses = comm->host.loans.addresses;
+    struct zero_copy_address *zero_copy_addresses = comm->host.links.addresses;
     struct rank_info own;
     memset(&own, 0, sizeof own);
     own.machine = peers_own_entry(&comm->peers)->host_token;
@@ -337,8 +337,8 @@ static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine)
     if (sched_getaffinity(0, sizeof own.cores, &own.cores) != 0) {
         memset(&own.cores, 0xff, sizeof own.cores); /* there are more than the set holds */
     }
-    if (loan_addresses) {
-        own.loan_address = loan_addresses[comm->rank];
+    if (zero_copy_addresses) {
+        own.zero_copy_address = zero_copy_addresses[comm->rank];
     }
     RETURN_IF_FAILED(all_gather_run(&comm->peers, &setup->deadline, &own, sizeof own));
 
@@ -351,8 +351,8 @@ static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine)
         all_gather_read(&comm->peers, rank, &theirs, sizeof theirs);
         RETURN_IF_FAILED(check_agreement(comm, rank, &theirs, &first));
         setup->needs_commit |= theirs.needs_commit; /* the new ranks of a growth learn it here */
-        if (loan_addresses) {
-            loan_addresses[rank] = theirs.loan_address;
+        if (zero_copy_addresses) {
+            zero_copy_addresses[rank] = theirs.zero_copy_address;
         }
         if (!rank_set_has(&counted, rank)) {
             *is_one_machine = rank == 0;
@@ -385,7 +385,7 @@ static rondo_status open_executor(struct setup *setup) {
     }
     if (!is_on_device(comm) || comm->is_ferried) {
         RETURN_IF_FAILED(host_executor_link(&comm->host, comm->cluster.placement,
-                                            comm->segment->base + offset, &comm->cluster.routes,
+                                            comm->segment->base + offset, &comm->cluster.network,
                                             comm->ranks_per_core));
     }
     if (!is_on_device(comm)) {

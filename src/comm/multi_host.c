@@ -7,8 +7,7 @@
 #include "socket/local_socket.h"
 #include "socket/siphash.h"
 #include "topology/nearest.h"
-#include "transport/plugin/loader.h"
-#include "transport/plugin/offer.h"
+#include "transport/plugin/plugin.h"
 #include "util/descriptors.h"
 #include "util/hash_table.h"
 #include "util/log.h"
@@ -29,7 +28,7 @@ struct contact_info {
     struct contact contact;
     int rail;
     int channel_count;
-    struct plugin_offer offer;
+    struct plugin_choice choice;
 };
 
 static bool all_are_in_parent(const struct setup *setup) {
@@ -110,7 +109,7 @@ void multi_host_publish(void *owner) {
     if (atomic_load(&comm->cluster.overlay.is_open)) {
         overlay_publish(&comm->cluster.overlay);
         if (peer_is_gone(&comm->peers, comm->rank)) {
-            routes_hang_up(&comm->cluster.routes);
+            transport_hang_up(&comm->cluster.network);
         }
     }
 }
@@ -309,18 +308,18 @@ static rondo_status agree_on_plugin(rondo_comm *comm) {
     struct contact_info info;
     for (int rank = comm->rank_count - 1; rank >= 0; rank--) {
         all_gather_read(&comm->peers, rank, &info, sizeof info);
-        is_required |= info.offer.is_required;
-        dissenter = plugin_offers_match(&first.offer, &info.offer) ? dissenter : rank;
+        is_required |= info.choice.is_required;
+        dissenter = plugin_choices_match(&first.choice, &info.choice) ? dissenter : rank;
     }
     if (dissenter == 0) {
         return RONDO_OK;
     }
     comm->cluster.plugin = NULL;
     struct text text = {0};
-    plugin_offer_describe(&first.offer, &comm->peers, 0, &text);
+    plugin_choice_describe(&first.choice, &comm->peers, 0, &text);
     text_add(&text, ", but ");
     all_gather_read(&comm->peers, dissenter, &info, sizeof info);
-    plugin_offer_describe(&info.offer, &comm->peers, dissenter, &text);
+    plugin_choice_describe(&info.choice, &comm->peers, dissenter, &text);
     if (is_required) {
         return fail(RONDO_ERROR_MISMATCH, "the ranks must use one network: %s", text.string);
     }
@@ -335,12 +334,12 @@ static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
         struct contact_info info;
         all_gather_read(&comm->peers, rank, &info, sizeof info);
         if (info.channel_count < 1 || info.channel_count > MOST_CHANNELS || info.rail < 0 ||
-            info.rail >= MAX_RANKS || info.offer.device >= PLUGIN_MOST_DEVICES) {
+            info.rail >= MAX_RANKS || info.choice.device >= PLUGIN_MOST_DEVICES) {
             return fail(RONDO_ERROR_PEER, "rank %d sent a malformed contact", rank);
         }
         cluster->contacts[rank] = info.contact;
         cluster->channel_counts[rank] = (uint8_t)info.channel_count;
-        rails[rank] = cluster->plugin ? info.offer.device : info.rail;
+        rails[rank] = cluster->plugin ? info.choice.device : info.rail;
         hosts[rank] = 0;
         while (entries[hosts[rank]].host_token != entries[rank].host_token) {
             hosts[rank]++;
@@ -355,7 +354,7 @@ static rondo_status exchange_contacts(rondo_comm *comm, struct deadline *deadlin
     RETURN_IF_FAILED(plugin_choose(settings, &cluster->plugin));
     const int device = cluster->plugin ? choose_plugin_device(comm, cluster->plugin) : 0;
     struct contact_info own = {.rail = choose_rail(comm),
-                               .offer = plugin_offer_of(cluster->plugin, device, settings),
+                               .choice = plugin_choice_of(cluster->plugin, device, settings),
                                .channel_count = choose_channel_count(comm)};
     RETURN_IF_FAILED(overlay_listen(&cluster->overlay, own.rail, &own.contact));
     RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, &own, sizeof own));
@@ -383,8 +382,8 @@ static void renew_secret(rondo_comm *comm) {
     siphash(old, &comm->peers.entries[0].host_token, sizeof(uint64_t), comm->id.secret);
 }
 
-static void survey_links(void *routes, struct link_states *states) {
-    routes_survey(routes, states);
+static void survey_links(void *network, struct link_states *states) {
+    transport_survey(network, states);
 }
 
 rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
@@ -403,10 +402,11 @@ rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
     RETURN_IF_FAILED(exchange_contacts(comm, deadline));
     setup->has_all_contacts = true;
     cluster->placement->is_loopback = is_one_machine;
-    RETURN_IF_FAILED(routes_open(&cluster->routes, &cluster->overlay, cluster->channel_counts,
-                                 cluster->plugin, cluster->placement->rails[comm->rank]));
+    RETURN_IF_FAILED(transport_open_network(&cluster->network, &cluster->overlay,
+                                            cluster->channel_counts, cluster->plugin,
+                                            cluster->placement->rails[comm->rank]));
     comm->stall.survey_links = survey_links;
-    comm->stall.links = &cluster->routes;
+    comm->stall.links = &cluster->network;
     overlay_connect(&cluster->overlay, cluster->placement, cluster->contacts);
     RETURN_IF_FAILED(all_gather_await(&comm->peers, deadline, is_connected, &cluster->overlay));
     /* After this every rank takes calls, and nobody needs the root. */
@@ -416,7 +416,7 @@ rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
     renew_secret(comm);
     log_info("rank %d is on host %d of %d, and reaches the others over %s", comm->rank,
              cluster->placement->hosts[comm->rank], cluster->placement->host_count,
-             cluster->routes.network);
+             cluster->network.name);
     return RONDO_OK;
 }
 
@@ -467,7 +467,7 @@ void multi_host_end_setup(struct setup *setup, rondo_status status) {
 void multi_host_close(rondo_comm *comm) {
     struct cluster *cluster = &comm->cluster;
     overlay_publish(&cluster->overlay);
-    routes_close(&cluster->routes);
+    transport_close(&cluster->network);
     overlay_close(&cluster->overlay);
     free(cluster->placement);
     free(cluster->contacts);

@@ -1,7 +1,6 @@
 /* What the profiler knows of a communicator, and the ranges that users mark on its streams. */
 #include "comm/setup.h"
 #include "trace/marks.h"
-#include "transport/tcp/tcp_carrier.h"
 #include "util/hash_table.h"
 
 #include <stdio.h>
@@ -25,8 +24,8 @@ static void name_transports(const rondo_comm *comm, struct ring_comm *facts) {
     const char *local = comm->gpu && !comm->is_ferried ? "cuda" : "shm";
     for (int peer = 0; peer < comm->rank_count; peer++) {
         if (peer_is_remote(&comm->peers, peer)) {
-            const bool is_tcp = comm->cluster.routes.carrier == &tcp_carrier;
-            snprintf(facts->remote_transport, RING_NAME_BYTES, "%s", is_tcp ? "tcp" : "plugin");
+            snprintf(facts->remote_transport, RING_NAME_BYTES, "%s",
+                     comm->cluster.network.ops->kind);
         } else if (peer != comm->rank) {
             snprintf(facts->local_transport, RING_NAME_BYTES, "%s", local);
         }
