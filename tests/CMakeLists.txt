@@ -21,6 +21,12 @@ set_property(SOURCE support/clock.c support/clock_calls.c APPEND PROPERTY COMPIL
 
 # ---- The suites. Every FOLDER/test_NAME.c is the program and the test FOLDER_NAME. ----
 
+file(GLOB misnamed CONFIGURE_DEPENDS api/*.c gpu/*.c nccl/*.c network/*.c tools/*.c unit/*.c)
+list(FILTER misnamed EXCLUDE REGEX "/test_[^/]*$")
+if(misnamed)
+  message(FATAL_ERROR "These would never run, since they are not named test_NAME.c: ${misnamed}")
+endif()
+
 # Those in unit/ link the library's internals. All others use only what users can.
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
 foreach(source IN LISTS test_sources)
@@ -40,6 +46,9 @@ foreach(source IN LISTS test_sources)
   endif()
 endforeach()
 
+# Where other programs hold the cores, its ten million calls are slow, and still have to be made.
+set_tests_properties(api_mismatch PROPERTIES TIMEOUT 3600)
+
 # This test stands between the library and each C function that it names in a WRAP line.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS unit/test_failing_calls.c)
 file(STRINGS unit/test_failing_calls.c wrapped REGEX "^WRAP")
@@ -51,7 +60,7 @@ target_link_libraries(unit_analyze_fuzz PRIVATE rondo_analyze)
 
 # ---- The suites of one host again, with each job's ranks spread over hosts ----
 
-# The further arguments select cases.
+# The further arguments are the whole names of cases.
 function(add_spread_test program placement)
   add_labelled_test(${placement}_${program} network ${program} ${ARGN})
   set_tests_properties(${placement}_${program} PROPERTIES ENVIRONMENT TEST_HOSTS=${placement})
@@ -74,7 +83,7 @@ target_link_libraries(mock_cuda PRIVATE Threads::Threads)
 set_target_properties(mock_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 C_VISIBILITY_PRESET default
                                            LIBRARY_OUTPUT_DIRECTORY ${mock_folder})
 
-# The further arguments select cases.
+# The further arguments are the whole names of cases.
 function(add_mock_test suite)
   add_executable(mock_${suite} gpu/test_${suite}.c gpu/mock/kernel_image.c)
   set_target_properties(mock_${suite} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${mock_folder})
@@ -111,6 +120,12 @@ add_example_test(elastic_training "rank 2 [^\n]* died.*\n3 ranks resume from ste
 after 200 steps: slope 3\\.0000, intercept -2\\.0000\n3 of 4 workers finished\n$")
 add_example_test(keyed_training "after 60 steps: loss 0\\.0[0-9]*, from [0-9.]*
 .*all 3 runs gave the same weights, bit for bit\n$")
+if(TARGET example_gpu_all_reduce)
+  add_labelled_test(example_gpu_all_reduce examples rondo_command run -n 2
+                    $<TARGET_FILE:example_gpu_all_reduce>)
+  set_tests_properties(example_gpu_all_reduce PROPERTIES SKIP_REGULAR_EXPRESSION "needs a GPU"
+                       ENVIRONMENT ASAN_OPTIONS=verify_asan_link_order=0)
+endif()
 
 add_executable(rondo-soak soak/soak.c soak/soak_rank.c soak/soak_round.c ../tools/rondo/arguments.c
                           ${src}/util/types.c ${src}/util/text.c)

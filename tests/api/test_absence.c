@@ -183,7 +183,7 @@ static void send_and_go(struct rank *rank) {
         return;
     }
     CHECK_EVENTUALLY(kill(pid, 0) != 0);
-    sleep_milliseconds(60); /* for the watcher to notice */
+    sleep_milliseconds(1000); /* by when the library knows */
 
     /* What it sent still arrives, and what does not need it still works. */
     CHECK_OK(rondo_broadcast(rank->comm, values, values, 2, RONDO_INT32, ABSENT, NULL));
@@ -265,7 +265,6 @@ static void outlast_the_timeout(struct rank *rank) {
     const bool splits = call_of(rank) == split;
     if (rank->rank != ABSENT) {
         CHECK_FAILS(call_of(rank)(rank), RONDO_ERROR_TIMEOUT, name_of_rank(ABSENT, pid));
-        /* On a busy machine, another rank may be named as silent between these two parts. */
         CHECK_CONTAINS(rondo_last_error(), splits ? "waiting for" : "has not called");
         CHECK_CONTAINS(rondo_last_error(), splits ? "RONDO_INIT_TIMEOUT" : "(RONDO_TIMEOUT)");
         CHECK_EQUAL(rondo_comm_error(rank->comm), RONDO_ERROR_TIMEOUT);
@@ -300,9 +299,7 @@ static void be_warned_about(struct rank *rank) {
     const struct capture capture = capture_begin(STDERR_FILENO);
     struct waiter waiter;
     waiter_start(&waiter, rank, sum);
-    for (int look = 0; look < 1000 && !stderr_has("\n"); look++) {
-        sleep_milliseconds(20);
-    }
+    CHECK_EVENTUALLY(stderr_has("\n"));
     const char *printed = capture_end(capture);
     kill(pid, SIGCONT);
     rank_barrier(rank);
@@ -324,11 +321,11 @@ int main(int argc, char **argv) {
         CASE(a_waiting_rank_sleeps),
         CASE(a_killed_rank_is_named),
         CASE(a_rank_killed_inside_a_call_is_named),
-        CASE(a_rank_that_sent_and_went),
+        CASE_ON_CLOCK(a_rank_that_sent_and_went),
         CASE(abort_from_another_thread),
         CASE(an_aborted_send_is_not_delivered),
-        CASE(a_timeout_names_the_late_rank),
-        CASE(a_warning_tells_late_from_stopped),
+        CASE_ON_CLOCK(a_timeout_names_the_late_rank),
+        CASE_ON_CLOCK(a_warning_tells_late_from_stopped),
     };
     return RUN_CASES(cases, argc, argv);
 }

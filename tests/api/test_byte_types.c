@@ -120,7 +120,7 @@ static void move_every_way(struct rank *rank) {
             verify(rank, &call);
         }
     }
-    sleep_milliseconds(50); /* for the watchers to compare the calls */
+    sleep_milliseconds(200); /* for the monitors to compare the calls */
     CHECK_OK(rondo_barrier(rank->comm, NULL));
 }
 
@@ -250,8 +250,8 @@ static void reductions_need_one_type(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(on_one_host),
-        CASE(across_hosts),
+        CASE_ON_CLOCK(on_one_host),
+        CASE_ON_CLOCK(across_hosts),
         CASE(keyed),
         CASE(with_oneself),
         CASE(sizes_must_be_equal),

@@ -11,7 +11,7 @@
 enum {
     LARGE_BYTES = 16 << 20, /* more than a TCP connection holds */
     MOST_RANKS = 4,
-    LONGER_THAN_A_VERDICT_MS = 2000
+    LONGER_THAN_A_REPORT_TAKES = 2000 /* milliseconds */
 };
 
 static rondo_status send_to(const struct rank *rank, int peer) {
@@ -101,7 +101,7 @@ static void hold_up_the_last(const struct rank *rank, int last_pid) {
 }
 
 static void *continue_later(void *pid) {
-    sleep_milliseconds(LONGER_THAN_A_VERDICT_MS);
+    sleep_milliseconds(LONGER_THAN_A_REPORT_TAKES);
     kill(*(int *)pid, SIGCONT);
     return NULL;
 }
@@ -113,7 +113,7 @@ static void wait_in_a_chain(struct rank *rank) {
     pthread_t thread;
     CHECK(pthread_create(&thread, NULL, continue_later, &last_pid) == 0);
     if (rank->rank == last) {
-        sleep_milliseconds(LONGER_THAN_A_VERDICT_MS);
+        sleep_milliseconds(LONGER_THAN_A_REPORT_TAKES);
     } else {
         CHECK_OK(receive_from(rank, rank->rank + 1));
     }
@@ -140,7 +140,7 @@ static void wait_for_two_at_once(struct rank *rank) {
         CHECK_OK(receive_from(rank, 2));
         CHECK_OK(rondo_send(rank->comm, &rank->rank, 1, RONDO_INT32, 0, NULL));
     } else {
-        sleep_milliseconds(LONGER_THAN_A_VERDICT_MS);
+        sleep_milliseconds(LONGER_THAN_A_REPORT_TAKES);
         CHECK_OK(send_to(rank, 0));
         CHECK_OK(send_to(rank, 1));
     }
@@ -204,15 +204,15 @@ static void a_timeout_names_the_end_of_the_chain(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(two_large_sends),
-        CASE(two_receives),
-        CASE(a_ring_of_three_and_a_bystander),
-        CASE(a_send_against_a_collective),
-        CASE(groups_that_only_send),
-        CASE(a_chain_that_ends_is_no_deadlock),
-        CASE(a_group_that_waits_for_a_late_rank_is_no_deadlock),
-        CASE(a_rank_stopped_while_it_waits_is_no_deadlock),
-        CASE(a_timeout_names_the_end_of_the_chain),
+        CASE_ON_CLOCK(two_large_sends),
+        CASE_ON_CLOCK(two_receives),
+        CASE_ON_CLOCK(a_ring_of_three_and_a_bystander),
+        CASE_ON_CLOCK(a_send_against_a_collective),
+        CASE_ON_CLOCK(groups_that_only_send),
+        CASE_ON_CLOCK(a_chain_that_ends_is_no_deadlock),
+        CASE_ON_CLOCK(a_group_that_waits_for_a_late_rank_is_no_deadlock),
+        CASE_ON_CLOCK(a_rank_stopped_while_it_waits_is_no_deadlock),
+        CASE_ON_CLOCK(a_timeout_names_the_end_of_the_chain),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -6,7 +6,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -47,11 +46,9 @@ static void disagree(struct rank *rank) {
 
     const struct capture capture = capture_begin(STDERR_FILENO);
     const rondo_status status = trial_issue(&trial, NULL);
-    for (int i = 0; i < 10000 && rondo_comm_error(rank->comm) == RONDO_OK; i++) {
-        sleep_milliseconds(2);
-    }
+    CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK);
     const rondo_status later_status = rondo_barrier(rank->comm, NULL);
-    sleep_milliseconds(30); /* for the watcher to repeat it, if it would */
+    sleep_milliseconds(100); /* for the monitor to repeat it, if it would */
     const char *printed = capture_end(capture);
 
     const bool heard_only_agreement = trial.shape.kind == TRIAL_BROADCAST && rank->rank != CULPRIT;
@@ -122,7 +119,7 @@ static void operators(void) {
     run((struct disagreement){sum_of(100), odd, "operator", "(sum)", "(premul_sum)"});
 }
 
-/* With two roots no message is ever read, or none is sent: only the watchers can tell. */
+/* With two roots no message is ever read, or none is sent: only the monitors can tell. */
 static void root(void) {
     run((struct disagreement){rooted(TRIAL_BROADCAST, 0), rooted(TRIAL_BROADCAST, CULPRIT), "root",
                               "root 0", "root 1"});
@@ -227,26 +224,15 @@ static rondo_status make_tiny_call(const struct rank *rank, uint64_t draw) {
     }
 }
 
-/* Where other programs hold the cores, each hand-over between the ranks costs a time slice. */
-static void skip_if_starved(const struct rank *rank, time_t began) {
-    int is_starved = time(NULL) - began > 90;
-    CHECK_OK(
-        rondo_all_reduce(rank->comm, &is_starved, &is_starved, 1, RONDO_INT32, RONDO_MAX, NULL));
-    if (is_starved) {
-        test_skip("it needs two free cores");
-    }
-}
-
-/* The watchers read histories that are overwritten as they read. */
+/* The monitors read histories that are overwritten as they read. */
 static void make_many_tiny_calls(struct rank *rank) {
-    const time_t began = time(NULL);
     uint64_t state = 1;
     const int fewer = hosts_are_spread() ? 50000 : 300000; /* where each is far slower */
     const int call_count = UNDER_SANITIZER || hosts_are_spread() ? fewer : 10000000;
     for (int call = 0; call < call_count; call++) {
         CHECK_OK(make_tiny_call(rank, random_below(&state, 128)));
         if (call % 4096 == 0) {
-            skip_if_starved(rank, began);
+            test_report_progress();
         }
     }
     check_usable(rank->comm);
@@ -273,7 +259,7 @@ static void among_the_ranks_of_one_thread(void) {
     }
 }
 
-/* Signatures change with every call, and roots run ahead, while the watchers compare. */
+/* Signatures change with every call, and roots run ahead, while the monitors compare. */
 static void agree_at_length(struct rank *rank) {
     int values[7] = {0};
     for (int call = 0; call < (hosts_are_spread() ? 20000 : 200000); call++) {
@@ -286,7 +272,7 @@ static void agree_at_length(struct rank *rank) {
                                                RONDO_MAX, NULL));
         CHECK_EQUAL(values[0], call);
     }
-    sleep_milliseconds(60);
+    sleep_milliseconds(60); /* for them to compare the last calls too */
     check_usable(rank->comm);
 }
 
@@ -296,13 +282,13 @@ static void no_false_alarm(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(count_by_one),
-        CASE(count_that_changes_the_algorithm),
-        CASE(count_under_each_algorithm),
-        CASE(type_of_equal_width),
-        CASE(operators),
-        CASE(root),
-        CASE(kind),
+        CASE_ON_CLOCK(count_by_one),
+        CASE_ON_CLOCK(count_that_changes_the_algorithm),
+        CASE_ON_CLOCK(count_under_each_algorithm),
+        CASE_ON_CLOCK(type_of_equal_width),
+        CASE_ON_CLOCK(operators),
+        CASE_ON_CLOCK(root),
+        CASE_ON_CLOCK(kind),
         CASE(transfers),
         CASE(a_transfer_mismatch_recalls_the_last_matched_calls),
         CASE(among_the_ranks_of_one_thread),

@@ -207,9 +207,9 @@ int main(int argc, char **argv) {
         CASE(a_refused_call_fails_its_group),
         CASE(a_mismatch_is_invalid_usage),
         CASE(a_departure_is_a_remote_error),
-        CASE(a_timeout_is_a_remote_error),
+        CASE_ON_CLOCK(a_timeout_is_a_remote_error),
         CASE(a_death_is_a_remote_error),
-        CASE(a_late_rank_is_a_remote_error_under_a_timeout),
+        CASE_ON_CLOCK(a_late_rank_is_a_remote_error_under_a_timeout),
         CASE(what_the_manual_calls_unsupported_fails_cleanly),
     };
     return RUN_HOST_CASES(cases, argc, argv);

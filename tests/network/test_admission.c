@@ -48,7 +48,6 @@ static void prepare(const char *hosts, const char *ranks_on_each) {
     setenv("LOCAL_WORLD_SIZE", ranks_on_each, 1);
     setenv("MASTER_PORT", "29500", 1);
     setenv("TORCHELASTIC_RUN_ID", "none", 1);
-    setenv("RONDO_INIT_TIMEOUT", "60", 1);
 }
 
 static void give_homes_to_two_users(void) {
@@ -323,17 +322,17 @@ static void a_rank_does_not_trust_whoever_holds_the_name(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(two_users_on_one_host_stay_apart),
-        CASE(two_users_on_two_hosts_stay_apart),
-        CASE(jobs_that_differ_only_in_their_master_stay_apart),
+        CASE_ON_CLOCK(two_users_on_one_host_stay_apart),
+        CASE_ON_CLOCK(two_users_on_two_hosts_stay_apart),
+        CASE_ON_CLOCK(jobs_that_differ_only_in_their_master_stay_apart),
         CASE(a_secret_is_proof_enough_between_users),
         CASE(many_ranks_make_one_private_key),
-        CASE(hosts_that_share_no_home_both_say_so),
-        CASE(a_caller_with_another_key_does_not_end_the_job),
-        CASE(a_key_that_others_may_know_is_refused),
-        CASE(one_host_needs_no_home),
+        CASE_ON_CLOCK(hosts_that_share_no_home_both_say_so),
+        CASE_ON_CLOCK(a_caller_with_another_key_does_not_end_the_job),
+        CASE_ON_CLOCK(a_key_that_others_may_know_is_refused),
+        CASE_ON_CLOCK(one_host_needs_no_home),
         CASE(the_port_after_the_masters_may_be_taken),
-        CASE(an_early_caller_does_not_take_the_roots_port),
+        CASE_ON_CLOCK(an_early_caller_does_not_take_the_roots_port),
         CASE(a_rank_does_not_trust_whoever_holds_the_name),
     };
     return RUN_CASES(cases, argc, argv);

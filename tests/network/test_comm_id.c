@@ -154,12 +154,12 @@ static void a_launched_job_needs_no_key_only_at_first(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(the_first_communicator_needs_no_id_passed),
-        CASE(a_process_may_hold_several_ranks),
-        CASE(later_communicators_stay_apart),
-        CASE(first_communicators_with_passed_ids_stay_apart),
-        CASE(a_later_id_that_is_not_passed_is_explained),
-        CASE(a_launched_job_needs_no_key_only_at_first),
+        CASE_ON_CLOCK(the_first_communicator_needs_no_id_passed),
+        CASE_ON_CLOCK(a_process_may_hold_several_ranks),
+        CASE_ON_CLOCK(later_communicators_stay_apart),
+        CASE_ON_CLOCK(first_communicators_with_passed_ids_stay_apart),
+        CASE_ON_CLOCK(a_later_id_that_is_not_passed_is_explained),
+        CASE_ON_CLOCK(a_launched_job_needs_no_key_only_at_first),
     };
     return RUN_CASES(cases, argc, argv);
 }

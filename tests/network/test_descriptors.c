@@ -316,7 +316,7 @@ int main(int argc, char **argv) {
         CASE(in_taking_a_connection),
         CASE(in_a_plugin),
         CASE(in_receiving_a_peers_memory),
-        CASE(a_strangers_call_fails_nothing),
+        CASE_ON_CLOCK(a_strangers_call_fails_nothing),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -314,7 +314,7 @@ int main(int argc, char **argv) {
         CASE(a_slow_link_is_no_deadlock),
         CASE(strays_change_nothing),
         CASE(the_overlay_mends_itself),
-        CASE(a_query_reaches_every_rank),
+        CASE_ON_CLOCK(a_query_reaches_every_rank),
         CASE(a_death_before_any_control_is_known_at_once),
     };
     return RUN_CASES(cases, argc, argv);

@@ -29,7 +29,6 @@ static void run_on(const char *hosts, void (*body)(struct rank *rank), const voi
     shared_id =
         mmap(NULL, sizeof *shared_id, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(shared_id != MAP_FAILED);
-    setenv("RONDO_INIT_TIMEOUT", "60", 1);
     run_job(&(struct job){.size = (int)strlen(hosts),
                           .hosts = hosts,
                           .enter_host = hosts_enter,
@@ -291,7 +290,7 @@ int main(int argc, char **argv) {
         CASE(a_shared_subnet_is_found_among_many),
         CASE(a_routed_address_is_found_among_many),
         CASE(a_public_address_is_offered),
-        CASE(a_rank_soon_says_where_it_is_calling),
+        CASE_ON_CLOCK(a_rank_soon_says_where_it_is_calling),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -330,10 +330,10 @@ int main(int argc, char **argv) {
         CASE(the_interface_can_be_named),
         CASE(the_family_and_ports_can_be_fixed),
         CASE(too_few_ports),
-        CASE(a_failure_lists_what_was_tried),
-        CASE(communicators_with_one_id_stay_apart),
-        CASE(the_makers_failure_reaches_other_hosts),
-        CASE(a_wrong_secret_is_not_let_in),
+        CASE_ON_CLOCK(a_failure_lists_what_was_tried),
+        CASE_ON_CLOCK(communicators_with_one_id_stay_apart),
+        CASE_ON_CLOCK(the_makers_failure_reaches_other_hosts),
+        CASE_ON_CLOCK(a_wrong_secret_is_not_let_in),
         CASE(communicators_leak_nothing),
     };
     return RUN_CASES(cases, argc, argv);

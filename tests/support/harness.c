@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -44,6 +45,31 @@ void check_contains(const char *file, int line, const char *text, const char *pa
     }
 }
 
+static atomic_bool *has_progressed; /* shared with every process of the case */
+
+void test_report_progress(void) {
+    atomic_store_explicit(has_progressed, true, memory_order_relaxed);
+}
+
+static void interrupt_wait(int signal_number) {
+    (void)signal_number;
+}
+
+/* Returns false if the case hangs. Otherwise it stays a zombie, so its id cannot be reused. */
+static bool await_end(pid_t child, siginfo_t *end) {
+    const char *seconds = getenv("TEST_CASE_SECONDS");
+    struct sigaction before;
+    CHECK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = interrupt_wait}, &before) == 0);
+    bool has_ended;
+    do {
+        alarm(seconds ? (unsigned)strtoul(seconds, NULL, 10) : CASE_SECONDS);
+        has_ended = waitid(P_PID, (id_t)child, end, WEXITED | WNOWAIT) == 0;
+    } while (atomic_exchange(has_progressed, false) && !has_ended);
+    alarm(0);
+    sigaction(SIGALRM, &before, NULL);
+    return has_ended;
+}
+
 static int run_case(const struct test_case *test) {
     fflush(NULL);
     const pid_t child = fork();
@@ -51,23 +77,20 @@ static int run_case(const struct test_case *test) {
     if (child == 0) {
         setpgid(0, 0);
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        const char *seconds = getenv("TEST_CASE_SECONDS");
-        alarm(seconds ? (unsigned)strtoul(seconds, NULL, 10) : CASE_SECONDS);
         if (test->is_on_test_clock) {
             test_clock_start();
         }
         test->run();
         exit(0);
     }
-    /* The child stays a zombie until its group is killed, so that the id cannot be reused. */
-    siginfo_t info;
-    CHECK(waitid(P_PID, (id_t)child, &info, WEXITED | WNOWAIT) == 0);
+    siginfo_t end;
+    const bool has_ended = await_end(child, &end);
     kill(-child, SIGKILL);
     waitpid(child, NULL, 0);
-    if (info.si_code == CLD_EXITED) {
-        return info.si_status;
+    if (has_ended && end.si_code == CLD_EXITED) {
+        return end.si_status;
     }
-    fprintf(stderr, "%s\n", info.si_status == SIGALRM ? "timed out" : strsignal(info.si_status));
+    fprintf(stderr, "%s\n", has_ended ? strsignal(end.si_status) : "timed out");
     return 1;
 }
 
@@ -99,6 +122,9 @@ int run_cases(const struct test_case *cases, size_t count, int argc, char **argv
             return 1;
         }
     }
+    has_progressed = mmap(NULL, sizeof *has_progressed, PROT_READ | PROT_WRITE,
+                          MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(has_progressed != MAP_FAILED);
     /* Ports open only where a test asks, and only on loopback or in a namespace of its own. */
     setenv("RONDO_NETWORK", "0", 0);
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);

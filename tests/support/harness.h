@@ -1,7 +1,7 @@
 /*
  * A test program lists its cases and calls RUN_CASES. Each case runs in a process group of its own
- * under a deadline, and whatever it started is ended with it. Arguments select cases by their
- * whole names, and one that names no case fails the program.
+ * under a guard against hangs, and whatever it started is ended with it. Arguments select cases by
+ * their whole names, and one that names no case fails the program.
  */
 #ifndef RONDO_TESTS_HARNESS_H
 #define RONDO_TESTS_HARNESS_H
@@ -15,11 +15,11 @@ struct test_case {
     bool is_on_test_clock;
 };
 
-#define CASE(function)                                                                             \
-    { #function, function, false }
-/* See clock.h. */
-#define CASE_ON_CLOCK(function)                                                                    \
-    { #function, function, true }
+#define CASE(function) CASE_ON_CLOCK_IF(false, function)
+/* It runs on the test clock: see clock.h. */
+#define CASE_ON_CLOCK(function) CASE_ON_CLOCK_IF(true, function)
+#define CASE_ON_CLOCK_IF(condition, function)                                                      \
+    { #function, function, condition }
 
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
 #define RUN_CASES(cases, argc, argv) run_cases(cases, LENGTH(cases), argc, argv)
@@ -30,6 +30,9 @@ int run_cases(const struct test_case *cases, size_t count, int argc, char **argv
 _Noreturn void test_fail(const char *file, int line, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 _Noreturn void test_skip(const char *reason);
+
+/* A long case calls it now and then, so that a slow machine is not taken for a hang. */
+void test_report_progress(void);
 
 enum {
     TEST_SKIPPED = 77

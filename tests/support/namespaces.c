@@ -72,6 +72,12 @@ static bool is_first_use(const char *names, const char *name) {
     return strchr(names, *name) == name;
 }
 
+/* The kernel may take a second to act on a link that has come up, and drops packets meanwhile. */
+static void await_link(char name, const char *stem, int number) {
+    hosts_run(name, "until ip link show %s%d | grep -q 'state UP'; do sleep 0.01; done", stem,
+              number);
+}
+
 static void plug_in(char name, int nic) {
     const int number = name - '0';
     hosts_run(SWITCH,
@@ -83,6 +89,9 @@ static void plug_in(char name, int nic) {
               "printf '%%s\\n' 'link set lo up' 'address add 10.%d.0.%d/24 dev eth%d' "
               "'address add fd%d::%d/64 dev eth%d' 'link set eth%d up' | ip -batch -",
               77 + nic, number + 1, nic, 77 + nic, number + 1, nic, nic);
+    await_link(name, "eth", nic);
+    await_link(SWITCH, nic ? "second" : "port", number);
+    await_link(SWITCH, "switch", nic);
 }
 
 void hosts_make(const char *names) {

@@ -211,8 +211,8 @@ static void shrinking_and_growing_leak_nothing(void) {
 }
 
 int run_revoke_and_grow_cases(enum memory memory, int argc, char **argv) {
-    static const struct test_case cases[] = {
-        CASE(a_revoke_ends_a_wait_and_leaves_a_parent),
+    const struct test_case cases[] = {
+        CASE_ON_CLOCK_IF(!memory_is_for_gpu(memory), a_revoke_ends_a_wait_and_leaves_a_parent),
         CASE(a_grown_parent_stays_usable),
         CASE(a_spare_replaces_a_dead_rank),
         CASE(bad_arguments_to_grow),

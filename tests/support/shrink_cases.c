@@ -238,7 +238,7 @@ static void bad_arguments_leave_the_parent_alone(void) {
 }
 
 int run_shrink_cases(enum memory memory, int argc, char **argv) {
-    static const struct test_case cases[] = {
+    const struct test_case cases[] = {
         CASE(after_a_death),
         CASE(after_the_death_of_rank_zero),
         CASE(after_a_death_that_leaves_one_rank),
@@ -246,7 +246,8 @@ int run_shrink_cases(enum memory memory, int argc, char **argv) {
         CASE(a_healthy_parent_shrinks_often_and_stays_usable),
         CASE(without_blocking),
         CASE(in_a_group_by_one_thread),
-        CASE(a_survivor_that_dies_meanwhile_is_named_and_a_second_try_works),
+        CASE_ON_CLOCK_IF(!memory_is_for_gpu(memory),
+                         a_survivor_that_dies_meanwhile_is_named_and_a_second_try_works),
         CASE(bad_arguments_leave_the_parent_alone),
     };
     memory_under_test = memory;
