@@ -1,5 +1,6 @@
 #include "mem/heap.h"
 
+#include "util/hash_table.h"
 #include "util/status.h"
 #include "util/system.h"
 
@@ -10,18 +11,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-struct private_allocation {
-    void *base;
-    struct private_allocation *next;
-};
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct shared_allocation shared[HEAP_SHARED_ALLOCATIONS];
-
-static uint64_t generation;
-static struct private_allocation *private_allocations;
+static struct hash_table private_blocks;                         /* each is its own hash and item */
+static struct shared_allocation shared[HEAP_SHARED_ALLOCATIONS]; /* by number */
+static struct shared_allocation *by_address[HEAP_SHARED_ALLOCATIONS]; /* the live ones, in order */
 /* Lets most programs skip the lock. Whoever holds a buffer has seen the count that includes it. */
-static atomic_int shared_count;
+static atomic_size_t shared_count;
+static uint64_t generation;
 
 /*
  * A forked child must see memory as it was at the fork, whatever either process writes or frees
@@ -64,7 +60,7 @@ static void resume_in_parent(void) {
     pthread_mutex_unlock(&lock);
 }
 
-/* Without the file, a child lends and frees no pages. Without a copy, a fault beats wrong data. */
+/* Without the file, a child shares and frees no pages. Without a copy, a fault beats wrong data. */
 static void resume_in_child(void) {
     for (size_t place = 0; place < COUNT_OF(shared); place++) {
         struct shared_allocation *each = &shared[place];
@@ -85,7 +81,21 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(prepare_to_fork, resume_in_parent, resume_in_child);
 }
 
-static rondo_status alloc_shared(size_t place, size_t bytes, void **memory) {
+/* How many shared allocations start at or below the address. */
+static size_t count_up_to(const void *address) {
+    size_t low = 0;
+    for (size_t high = shared_count; low < high;) {
+        const size_t middle = (low + high) / 2;
+        if ((uintptr_t)by_address[middle]->base <= (uintptr_t)address) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}
+
+static rondo_status alloc_shared(size_t bytes, void **memory) {
     int file;
     RETURN_IF_FAILED(memory_file_create("rondo-heap", bytes, &file));
     const rondo_status status = memory_file_map(file, 0, bytes, memory);
@@ -93,78 +103,79 @@ static rondo_status alloc_shared(size_t place, size_t bytes, void **memory) {
         close(file);
         return status;
     }
+    size_t place = 0;
+    while (shared[place].number) {
+        place++;
+    }
     shared[place] =
         (struct shared_allocation){.number = ++generation * HEAP_SHARED_ALLOCATIONS + place,
                                    .base = *memory,
                                    .bytes = bytes,
                                    .file = file};
-
-    atomic_fetch_add_explicit(&shared_count, 1, memory_order_relaxed);
+    const size_t index = count_up_to(*memory);
+    for (size_t i = shared_count++; i > index; i--) {
+        by_address[i] = by_address[i - 1];
+    }
+    by_address[index] = &shared[place];
     return RONDO_OK;
 }
 
 static rondo_status alloc_private(size_t bytes, void **memory) {
-    struct private_allocation *allocation = malloc(sizeof *allocation);
-    if (!allocation || posix_memalign(&allocation->base, 4 * KIB, bytes) != 0) {
-        free(allocation);
+    void *block = NULL;
+    if (posix_memalign(&block, 4 * KIB, bytes) != 0 ||
+        !hash_table_add(&private_blocks, (uintptr_t)block, block)) {
+        free(block);
         return fail(RONDO_ERROR_SYSTEM, "out of memory for %zu bytes", bytes);
     }
-    allocation->next = private_allocations;
-    private_allocations = allocation;
-    *memory = allocation->base;
+    *memory = block;
     return RONDO_OK;
 }
 
 rondo_status heap_alloc(size_t bytes, void **memory) {
     pthread_mutex_lock(&lock);
-    size_t place = 0;
-    while (place < COUNT_OF(shared) && shared[place].number) {
-        place++;
-    }
-    const bool can_share = bytes >= HEAP_SMALLEST_SHARED && place < COUNT_OF(shared);
+    const bool can_share = bytes >= HEAP_SMALLEST_SHARED && shared_count < HEAP_SHARED_ALLOCATIONS;
     const rondo_status status =
-        can_share ? alloc_shared(place, bytes, memory) : alloc_private(bytes, memory);
+        can_share ? alloc_shared(bytes, memory) : alloc_private(bytes, memory);
     pthread_mutex_unlock(&lock);
     return status;
 }
 
-static bool free_shared(void *memory) {
-    for (size_t place = 0; place < COUNT_OF(shared); place++) {
-        struct shared_allocation *allocation = &shared[place];
-        if (!allocation->number || allocation->base != memory) {
-            continue;
-        }
-        /* The hole frees the pages although peers still map them. */
-        if (allocation->file >= 0) {
-            fallocate(allocation->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
-                      (off_t)allocation->bytes);
-        }
-        munmap(allocation->base, allocation->bytes);
-        descriptor_close(&allocation->file);
-        allocation->number = 0;
-        atomic_fetch_sub_explicit(&shared_count, 1, memory_order_relaxed);
-        return true;
+static bool free_shared(const void *memory) {
+    const size_t count = count_up_to(memory);
+    struct shared_allocation *allocation = count > 0 ? by_address[count - 1] : NULL;
+    if (!allocation || allocation->base != memory) {
+        return false;
     }
-    return false;
+    /* The hole frees the pages although peers still map them. */
+    if (allocation->file >= 0) {
+        fallocate(allocation->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
+                  (off_t)allocation->bytes);
+    }
+    munmap(allocation->base, allocation->bytes);
+    descriptor_close(&allocation->file);
+    allocation->number = 0;
+    for (size_t i = count; i < shared_count; i++) {
+        by_address[i - 1] = by_address[i];
+    }
+    shared_count--;
+    return true;
 }
 
 static bool free_private(void *memory) {
-    for (struct private_allocation **place = &private_allocations; *place;
-         place = &(*place)->next) {
-        struct private_allocation *allocation = *place;
-        if (allocation->base == memory) {
-            *place = allocation->next;
-            free(allocation->base);
-            free(allocation);
-            return true;
-        }
+    if (!hash_table_find(&private_blocks, (uintptr_t)memory, NULL, NULL)) {
+        return false;
     }
-    return false;
+    hash_table_remove(&private_blocks, (uintptr_t)memory, memory);
+    if (private_blocks.count == 0) {
+        hash_table_free(&private_blocks);
+    }
+    free(memory);
+    return true;
 }
 
 bool heap_free(void *memory) {
     pthread_mutex_lock(&lock);
-    const bool found = free_shared(memory) || free_private(memory);
+    const bool found = free_private(memory) || free_shared(memory);
     pthread_mutex_unlock(&lock);
     return found;
 }
@@ -173,15 +184,14 @@ bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *alloc
     if (atomic_load_explicit(&shared_count, memory_order_relaxed) == 0) {
         return false;
     }
-    bool found = false;
     pthread_mutex_lock(&lock);
-    for (size_t place = 0; place < COUNT_OF(shared) && !found; place++) {
-        const uintptr_t offset = (uintptr_t)buffer - (uintptr_t)shared[place].base;
-        found = has_file(&shared[place]) && offset < shared[place].bytes &&
-                bytes <= shared[place].bytes - offset;
-        if (found) {
-            *allocation = shared[place];
-        }
+    const size_t count = count_up_to(buffer);
+    const struct shared_allocation *nearest = count > 0 ? by_address[count - 1] : NULL;
+    const uintptr_t offset = nearest ? (uintptr_t)buffer - (uintptr_t)nearest->base : 0;
+    const bool found =
+        nearest && has_file(nearest) && offset < nearest->bytes && bytes <= nearest->bytes - offset;
+    if (found) {
+        *allocation = *nearest;
     }
     pthread_mutex_unlock(&lock);
     return found;

@@ -13,7 +13,7 @@ enum {
     HEAP_SHARED_ALLOCATIONS = 128
 };
 
-/* Less than this is copied sooner than lent, and fits in a link so that a send need not wait. */
+/* Less than this is faster to copy than to share, and fits in a link, so a send need not wait. */
 #define HEAP_SMALLEST_SHARED (512 * KIB)
 
 struct shared_allocation {

@@ -78,7 +78,7 @@ static bool send_descriptor(const struct zero_copy *zero_copy, int peer,
     int connection = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     bool is_sent = connection >= 0 && connect(connection, &address.any, address.length) == 0;
     if (is_sent) {
-        peers_check_lives(zero_copy->peers);
+        peer_check_life(zero_copy->peers, peer);
         is_sent = !peer_is_gone(zero_copy->peers, peer) &&
                   local_send(connection, export, sizeof *export, file);
     }
