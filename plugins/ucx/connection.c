@@ -1,5 +1,5 @@
-#include "connection.h"
-
+/* Listening, connecting and closing. */
+#include "plugin.h"
 #include "util/clock.h"
 
 #include <sched.h>
@@ -29,7 +29,7 @@ struct listener {
     uint32_t number;
     uint64_t key;
     struct connection *callers[MOST_CALLERS]; /* who have yet to show the key */
-    ucp_conn_request_h knock;                 /* not yet answered */
+    ucp_conn_request_h conn_request;          /* not yet answered */
     unsigned caller_count;
 };
 
@@ -171,12 +171,12 @@ int connection_connect(int index, void *opaque_handle, void **sender) {
 /* ---- The receiver ---- */
 
 /* Closing an endpoint would call into the worker, which a callback may not do. */
-static void note_knock(ucp_conn_request_h knock, void *opaque_listener) {
+static void note_knock(ucp_conn_request_h conn_request, void *opaque_listener) {
     struct listener *listener = opaque_listener;
-    if (listener->knock) {
-        ucp_listener_reject(listener->ucx, listener->knock);
+    if (listener->conn_request) {
+        ucp_listener_reject(listener->ucx, listener->conn_request);
     }
-    listener->knock = knock;
+    listener->conn_request = conn_request;
 }
 
 static ucs_status_t start_listening(struct listener *listener, struct handle *handle) {
@@ -231,8 +231,8 @@ int connection_listen(int index, void *opaque_handle, void **opaque_listener) {
 /* The newest caller takes the place of the oldest, so that silent ones cannot fill the list. */
 static ucs_status_t answer_knock(struct listener *listener) {
     const ucp_ep_params_t from = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST,
-                                  .conn_request = listener->knock};
-    listener->knock = NULL;
+                                  .conn_request = listener->conn_request};
+    listener->conn_request = NULL;
     struct connection *caller = NULL;
     const ucs_status_t status = open_connection(listener->device, from, &caller);
     if (status != UCS_OK) {
@@ -273,7 +273,7 @@ int connection_accept(void *opaque_listener, void **receiver) {
     struct device *device = listener->device;
     pthread_mutex_lock(&device->lock);
     ucp_worker_progress(device->worker);
-    const ucs_status_t status = listener->knock ? answer_knock(listener) : UCS_OK;
+    const ucs_status_t status = listener->conn_request ? answer_knock(listener) : UCS_OK;
     *receiver = take_caller_with_key(listener);
     pthread_mutex_unlock(&device->lock);
     /* It may have been a stranger. If it was the peer, its connect fails. */
@@ -309,8 +309,8 @@ int connection_close_listener(void *opaque_listener) {
             close_connection(listener->callers[i], false);
         }
     }
-    if (listener->knock) {
-        ucp_listener_reject(listener->ucx, listener->knock);
+    if (listener->conn_request) {
+        ucp_listener_reject(listener->ucx, listener->conn_request);
     }
     ucp_listener_destroy(listener->ucx);
     pthread_mutex_unlock(&listener->device->lock);

@@ -1,6 +1,4 @@
-#include "device.h"
-
-#include "options.h"
+#include "plugin.h"
 
 #include <stdio.h>
 #include <stdlib.h>

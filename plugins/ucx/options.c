@@ -1,6 +1,5 @@
-#include "options.h"
-
-#include "report.h"
+/* NCCL's settings for RDMA, as UCX's. */
+#include "ports.h"
 
 #include <stdbool.h>
 #include <stdio.h>

@@ -1,6 +1,8 @@
-/* The RDMA ports of this host, and the interface through which connections to them are made. */
+/* The part of the plugin that needs no UCX: its log, its settings, and this host's ports. */
 #ifndef RONDO_UCX_PORTS_H
 #define RONDO_UCX_PORTS_H
+
+#include "transport/plugin/abi.h"
 
 #include <limits.h>
 #include <net/if.h>
@@ -8,6 +10,19 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* Messages go through the logger of the program that loaded the plugin. */
+extern net_logger *host_logger;
+
+#define report(level, ...)                                                                         \
+    host_logger((level), NET_LOG_SUBSYSTEM, __FILE__, __LINE__, "NET/UCX: " __VA_ARGS__)
+
+/* Warns, and gives `result`. */
+#define refuse(result, ...) (report(NET_LOG_WARN, __VA_ARGS__), (result))
+
+/* Sets a UCX_ variable for each NCCL_ one that is set, unless the user has. Gives a net_result. */
+int options_translate(void);
+
+/* An RDMA port. */
 struct port {
     char name[NAME_MAX + 16]; /* as UCX has it: "mlx5_0:1" */
     char pci_path[PATH_MAX];  /* empty if it has none */
@@ -22,6 +37,7 @@ union socket_address {
     struct sockaddr_in6 v6;
 };
 
+/* Connections to the ports are made through one. */
 struct interface {
     char name[IF_NAMESIZE];
     union socket_address address;

@@ -1,6 +1,5 @@
-#include "transfer.h"
-
-#include "connection.h"
+/* Registered memory, and messages over a connection. */
+#include "plugin.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>

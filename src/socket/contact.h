@@ -1,5 +1,4 @@
-/* Where a process listens: a port, and every address at which it may be found. No lock is needed.
- */
+/* Where a process listens: a port, and a list of its addresses. No lock is needed. */
 #ifndef RONDO_SOCKET_CONTACT_H
 #define RONDO_SOCKET_CONTACT_H
 
@@ -38,7 +37,7 @@ int contact_port(const struct contact *contact, int index);
 /* Does nothing if the address is there already, or does not fit. */
 void contact_add(struct contact *contact, const struct sockaddr *address);
 
-/* Gives their number. They have the contact's port. */
+/* Gives their number. They have the list's port. */
 int contact_addresses(const struct contact *contact, union address addresses[MOST_ADDRESSES]);
 
 /* Adds at least one address, or fails. `origin` names the setting, for an error. */

@@ -2,7 +2,6 @@
 
 #include "socket/discovery.h"
 #include "socket/tcp.h"
-#include "socket/tcp_health.h"
 #include "util/descriptors.h"
 #include "util/log.h"
 #include "util/system.h"
@@ -13,20 +12,21 @@
 #include <string.h>
 #include <unistd.h>
 
-#define HEAD_START (50 * MILLISECOND)
-#define SHORTEST_REST MILLISECOND
-#define LONGEST_REST (250 * MILLISECOND)
-#define LOOK_AGAIN (250 * MILLISECOND)
-#define ASK_AGAIN (500 * MILLISECOND)
-#define UNBIND_AFTER (2500 * MILLISECOND) /* TCP has tried at least twice by then */
-#define WARN_AFTER (5 * SECOND)
+#define DIAL_NEXT_ADDRESS_AFTER (50 * MILLISECOND)
+/* The pause before an address is called again doubles from the first of these to the second. */
+#define DIAL_SHORTEST_BACKOFF MILLISECOND
+#define DIAL_LONGEST_BACKOFF (250 * MILLISECOND)
+#define DIAL_CHECK_EVERY (250 * MILLISECOND)
+#define DIAL_DISCOVER_EVERY (500 * MILLISECOND)
+#define DIAL_UNBIND_AFTER (2500 * MILLISECOND) /* TCP has tried at least twice by then */
+#define DIAL_WARN_AFTER (5 * SECOND)
 
 enum {
     MOST_ATTEMPTS = 4 * MOST_ADDRESSES
 };
 
 enum stage {
-    STAGE_RESTING,
+    STAGE_IDLE,
     STAGE_AWAITS_CHALLENGE,
     STAGE_CHALLENGED,
     STAGE_AWAITS_ANSWER
@@ -38,16 +38,16 @@ struct attempt {
     struct dial *dial;
     union address address;
     const struct interface *via; /* which calls are bound to, or NULL */
-    bool is_detour;              /* a bound call did not get through, so this one is not bound */
+    bool is_fallback;            /* a bound call did not get through, so this one is not bound */
     enum stage stage;
     int64_t begun_at;
-    int64_t rests_until;
-    int64_t rest;
+    int64_t retry_at;
+    int64_t backoff;
     int failures;
     const char *outcome; /* of the last call, unless `error` is set */
     int error;
     enum dial_failure failure;
-    struct tcp_monitor monitor;
+    struct tcp_monitor tracker;
     struct handshake handshake;
     size_t received;
 };
@@ -115,14 +115,15 @@ void dial_describe(const struct dial *dial, struct text *text) {
 }
 
 static bool is_bound(const struct attempt *attempt) {
-    return attempt->via && !attempt->is_detour;
+    return attempt->via && !attempt->is_fallback;
 }
 
-/* The peer's answers may come in by another interface, where a bound socket cannot hear them. */
-static void take_detour(struct attempt *attempt) {
+/* The peer's answers may come in by another interface, where a bound socket cannot read_handshake
+ * them. */
+static void retry_unbound(struct attempt *attempt) {
     loop_close(&attempt->watched);
-    attempt->stage = STAGE_RESTING;
-    attempt->is_detour = true;
+    attempt->stage = STAGE_IDLE;
+    attempt->is_fallback = true;
     timer_start(&attempt->dial->timer, 0);
 }
 
@@ -130,21 +131,21 @@ static void take_detour(struct attempt *attempt) {
 static void give_up(struct attempt *attempt, int error, const char *outcome) {
     struct dial *dial = attempt->dial;
     if (is_bound(attempt) && (error == ENETUNREACH || error == EHOSTUNREACH)) {
-        take_detour(attempt);
+        retry_unbound(attempt);
         return;
     }
-    attempt->is_detour = false;
+    attempt->is_fallback = false;
     loop_close(&attempt->watched);
-    attempt->stage = STAGE_RESTING;
+    attempt->stage = STAGE_IDLE;
     attempt->error = error;
     attempt->failure = failure_for(error);
     attempt->outcome = outcome;
     attempt->failures++;
-    attempt->rests_until = clock_now() + attempt->rest;
-    attempt->rest = attempt->rest < LONGEST_REST / 2 ? 2 * attempt->rest : LONGEST_REST;
+    attempt->retry_at = clock_now() + attempt->backoff;
+    attempt->backoff = min_time(2 * attempt->backoff, DIAL_LONGEST_BACKOFF);
     for (struct attempt *next = attempt + 1; next < dial->attempts + dial->attempt_count; next++) {
         if (next->begun_at == 0) {
-            next->rests_until = 0;
+            next->retry_at = 0;
             break;
         }
     }
@@ -212,8 +213,8 @@ static void take_answer(struct attempt *attempt) {
         give_up(attempt, 0, "another process or job, or another secret");
         return;
     }
-    if (attempt->is_detour && dial->order.service.kind == SERVICE_LINKS) {
-        interface_warn_of_detour(attempt->via);
+    if (attempt->is_fallback && dial->order.service.kind == SERVICE_LINKS) {
+        interface_warn_of_fallback(attempt->via);
     }
     const int socket =
         handshake->answer.kind == ANSWER_WELCOME ? loop_hand_over(&attempt->watched) : -1;
@@ -223,7 +224,7 @@ static void take_answer(struct attempt *attempt) {
     order.on_answer(order.owner, socket);
 }
 
-static void hear(struct watched *watched) {
+static void read_handshake(struct watched *watched) {
     struct attempt *attempt = CONTAINER_OF(watched, struct attempt, watched);
     struct handshake *handshake = &attempt->handshake;
     const bool awaits_challenge = attempt->stage == STAGE_AWAITS_CHALLENGE;
@@ -302,7 +303,7 @@ static void call(struct attempt *attempt, int64_t now) {
     }
     const int error =
         connect(socket, &attempt->address.any, address_length(&attempt->address)) ? errno : 0;
-    tcp_monitor_start(&attempt->monitor, socket, attempt->dial->order.connect_limit);
+    tcp_monitor_start(&attempt->tracker, socket, attempt->dial->order.connect_limit);
     if (loop_watch(&attempt->watched, socket, EPOLLIN) != RONDO_OK) {
         give_up(attempt, ENOMEM, "");
     } else if (error != 0 && error != EINPROGRESS) {
@@ -320,7 +321,7 @@ static void call(struct attempt *attempt, int64_t now) {
 static bool is_lost(struct attempt *attempt, int64_t now) {
     const int socket = attempt->watched.socket;
     if (!tcp_state_of(socket).is_connecting) {
-        return tcp_monitor_check(&attempt->monitor, socket) == HEALTH_CUT;
+        return tcp_monitor_check(&attempt->tracker, socket) == HEALTH_CUT;
     }
     const int64_t limit = attempt->dial->order.connect_limit;
     const int64_t deadline = attempt->dial->begun_at + limit;
@@ -328,13 +329,13 @@ static bool is_lost(struct attempt *attempt, int64_t now) {
                          (attempt->begun_at < deadline && now > deadline));
 }
 
-static bool needs_detour(const struct attempt *attempt, int64_t now) {
+static bool needs_fallback(const struct attempt *attempt, int64_t now) {
     return is_bound(attempt) && attempt->stage == STAGE_AWAITS_CHALLENGE &&
-           now - attempt->begun_at > UNBIND_AFTER &&
+           now - attempt->begun_at > DIAL_UNBIND_AFTER &&
            tcp_state_of(attempt->watched.socket).is_connecting;
 }
 
-/* Once every address of the contact has had its turn. */
+/* Once every advertised address has had its turn. */
 static void ask_for_more_addresses(struct dial *dial, int64_t now) {
     if (!dial->order.contact.is_partial || now < dial->asks_at) {
         return;
@@ -344,12 +345,12 @@ static void ask_for_more_addresses(struct dial *dial, int64_t now) {
             return;
         }
     }
-    dial->asks_at = now + ASK_AGAIN;
+    dial->asks_at = now + DIAL_DISCOVER_EVERY;
     discovery_ask(&dial->discovery, &dial->order.own->filter);
 }
 
 static void warn_if_late(struct dial *dial, int64_t now) {
-    if (dial->has_warned || now - dial->begun_at < WARN_AFTER) {
+    if (dial->has_warned || now - dial->begun_at < DIAL_WARN_AFTER) {
         return;
     }
     dial->has_warned = true;
@@ -365,24 +366,24 @@ static void warn_if_late(struct dial *dial, int64_t now) {
     log_once(LOG_WARN, "%s", text.string);
 }
 
-static void tend(struct timer *timer) {
+static void advance(struct timer *timer) {
     struct dial *dial = CONTAINER_OF(timer, struct dial, timer);
     const int64_t now = clock_now();
-    int64_t next_look = now + LOOK_AGAIN;
+    int64_t next_look = now + DIAL_CHECK_EVERY;
     int rounds = dial->rounds_reported + 1;
     for (struct attempt *each = dial->attempts; each < dial->attempts + dial->attempt_count;
          each++) {
-        if (needs_detour(each, now)) {
-            take_detour(each);
+        if (needs_fallback(each, now)) {
+            retry_unbound(each);
         }
-        if (each->stage != STAGE_RESTING && is_lost(each, now)) {
+        if (each->stage != STAGE_IDLE && is_lost(each, now)) {
             give_up(each, 0, "no answer");
             each->failure = DIAL_UNANSWERED;
-        } else if (each->stage == STAGE_RESTING && each->rests_until <= now) {
+        } else if (each->stage == STAGE_IDLE && each->retry_at <= now) {
             call(each, now);
         }
-        if (each->stage == STAGE_RESTING && each->rests_until < next_look) {
-            next_look = each->rests_until;
+        if (each->stage == STAGE_IDLE && each->retry_at < next_look) {
+            next_look = each->retry_at;
         }
         rounds = each->failures < rounds ? each->failures : rounds;
     }
@@ -403,14 +404,14 @@ static void add_attempt(struct dial *dial, const union address *address) {
     /* No data goes to the root, and its address may well be on another network. */
     const bool only_on_link = dial->order.service.kind == SERVICE_ROOT;
     if (dial->attempt_count < MOST_ATTEMPTS) {
-        dial->attempts[dial->attempt_count] =
-            (struct attempt){.watched = {.socket = -1, .on_ready = hear},
-                             .dial = dial,
-                             .address = *address,
-                             .via = interfaces_choose(dial->order.own, address, only_on_link),
-                             .rests_until = dial->begun_at + dial->attempt_count * HEAD_START,
-                             .rest = SHORTEST_REST,
-                             .outcome = "no answer yet"};
+        dial->attempts[dial->attempt_count] = (struct attempt){
+            .watched = {.socket = -1, .on_ready = read_handshake},
+            .dial = dial,
+            .address = *address,
+            .via = interfaces_choose(dial->order.own, address, only_on_link),
+            .retry_at = dial->begun_at + dial->attempt_count * DIAL_NEXT_ADDRESS_AFTER,
+            .backoff = DIAL_SHORTEST_BACKOFF,
+            .outcome = "no answer yet"};
         dial->attempt_count++;
     }
 }
@@ -436,7 +437,7 @@ static void add_discovered(struct discovery *discovery, const union address *add
         }
     }
     add_attempt(dial, address);
-    dial->attempts[dial->attempt_count - 1].rests_until = 0;
+    dial->attempts[dial->attempt_count - 1].retry_at = 0;
     timer_start(&dial->timer, 0);
 }
 
@@ -460,7 +461,7 @@ rondo_status dial_start(const struct dial_order *order, struct dial **dial) {
     }
     made->order = *order;
     made->begun_at = clock_now();
-    made->timer.on_due = tend;
+    made->timer.on_due = advance;
     made->discovery = (struct discovery){
         .service = order->service, .port = order->contact.port, .on_found = add_discovered};
     discovery_prepare(&made->discovery);

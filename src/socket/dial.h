@@ -1,7 +1,7 @@
 /*
- * A dial calls a contact's addresses, each a little after the last, until one answers as the right
- * peer. When all have failed it starts again, until its owner cancels it. If that takes long,
- * it warns and says where it is calling.
+ * A dial makes one connection. It calls a listener's addresses, each a little after the last, until
+ * one answers as the right peer. When all have failed it starts again, until its owner cancels it.
+ * If that takes long, it warns and says where it is calling.
  */
 #ifndef RONDO_SOCKET_DIAL_H
 #define RONDO_SOCKET_DIAL_H

@@ -1,7 +1,7 @@
 /*
- * A host may have more addresses than a contact holds. Those that it leaves out are of use only on
+ * A host may have more addresses than it can advertise. Those that it leaves out are of use only on
  * their own links, so a caller asks for the service by a broadcast on each of its own, at the UDP
- * port of the contact's number. An answer proves nothing: it only gives an address to call.
+ * port with the listener's number. An answer proves nothing: it only gives an address to call.
  */
 #ifndef RONDO_SOCKET_DISCOVERY_H
 #define RONDO_SOCKET_DISCOVERY_H
@@ -15,7 +15,7 @@ struct responder {
     bool (*is_here)(const struct service_name *name);
 };
 
-/* The contact's own addresses work without it, so a failure is only a warning. */
+/* The advertised addresses work without it, so a failure is only a warning. */
 void responder_open(struct responder *responder, const union address *address);
 
 struct discovery {

@@ -1,7 +1,6 @@
 #include "socket/interfaces.h"
 
 #include "config/name_list.h"
-#include "socket/routing.h"
 #include "util/log.h"
 #include "util/system.h"
 #include "util/util.h"
@@ -10,17 +9,18 @@
 #include <ifaddrs.h>
 #include <linux/ethtool.h>
 #include <linux/sockios.h>
+#include <net/route.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 
-enum standing {
-    STANDING_FIRST_ON_NIC,
-    STANDING_FURTHER_ON_NIC,
-    STANDING_PRIVATE_BRIDGE, /* other hosts probably have the same address on theirs */
-    STANDING_LINK_LOCAL,
-    STANDING_LOOPBACK
+enum grade {
+    GRADE_FIRST_ON_NIC,
+    GRADE_FURTHER_ON_NIC,
+    GRADE_PRIVATE_BRIDGE, /* other hosts probably have the same address on theirs */
+    GRADE_LINK_LOCAL,
+    GRADE_LOOPBACK
 };
 
 static uint32_t speed_of(const char *name, int socket) {
@@ -99,6 +99,89 @@ static bool allows_any(const struct host_addresses *all) {
     return false;
 }
 
+/* ---- What the kernel's routes say. Asking sends nothing. ---- */
+
+enum {
+    MOST_COLUMNS = 10,
+    DISCARD_PORT = 9,
+    GLOBAL_UNICAST = 0x20 /* the first byte of IPv6's */
+};
+
+/* The address from which this host would call `peer`. False if there is no route. */
+static bool routing_find_source(const union address *peer, union address *source) {
+    union address target = *peer;
+    address_set_port(&target, DISCARD_PORT);
+    memset(source, 0, sizeof *source);
+    socklen_t length = sizeof *source;
+    int probe = socket(target.any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    const bool is_found = probe >= 0 && connect(probe, &target.any, address_length(&target)) == 0 &&
+                          getsockname(probe, &source->any, &length) == 0;
+    descriptor_close(&probe);
+    return is_found;
+}
+
+static bool has_gateway(const char *flags) {
+    return strtoul(flags, NULL, 16) & RTF_GATEWAY;
+}
+
+static bool read_v4_route(char *const columns[MOST_COLUMNS], union address *toward) {
+    toward->v4 = (struct sockaddr_in){.sin_family = AF_INET,
+                                      .sin_addr.s_addr = (uint32_t)strtoul(columns[2], NULL, 16)};
+    return has_gateway(columns[3]);
+}
+
+/* A gateway's own address is often link-local, so this takes the destination. */
+static bool read_v6_route(char *const columns[MOST_COLUMNS], union address *toward) {
+    toward->v6 = (struct sockaddr_in6){.sin6_family = AF_INET6};
+    struct in6_addr *address = &toward->v6.sin6_addr;
+    if (strlen(columns[0]) != 2 * sizeof *address) {
+        return false;
+    }
+    for (size_t i = 0; i < sizeof *address; i++) {
+        const char digits[] = {columns[0][2 * i], columns[0][2 * i + 1], '\0'};
+        address->s6_addr[i] = (uint8_t)strtoul(digits, NULL, 16);
+    }
+    if (IN6_IS_ADDR_UNSPECIFIED(address)) {
+        address->s6_addr[0] = GLOBAL_UNICAST;
+    }
+    return has_gateway(columns[8]);
+}
+
+static bool split_columns(char *line, char *columns[MOST_COLUMNS]) {
+    char *rest = NULL;
+    for (int i = 0; i < MOST_COLUMNS; i++) {
+        columns[i] = strtok_r(i == 0 ? line : NULL, " \t\n", &rest);
+        if (!columns[i]) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Visits, for each route through a gateway, an address that lies in its direction. */
+static void routing_visit_gateways(void (*visit)(const union address *toward, void *context),
+                                   void *context) {
+    static const struct {
+        const char *path;
+        bool (*read)(char *const columns[MOST_COLUMNS], union address *toward);
+    } tables[] = {{"/proc/thread-self/net/route", read_v4_route},
+                  {"/proc/thread-self/net/ipv6_route", read_v6_route}};
+    for (size_t i = 0; i < COUNT_OF(tables); i++) {
+        FILE *file = fopen(tables[i].path, "re");
+        if (!file) {
+            continue;
+        }
+        for (char line[256]; fgets(line, sizeof line, file);) {
+            char *columns[MOST_COLUMNS];
+            union address toward;
+            if (split_columns(line, columns) && tables[i].read(columns, &toward)) {
+                visit(&toward, context);
+            }
+        }
+        fclose(file);
+    }
+}
+
 /* ---- Interfaces whose subnets overlap ---- */
 
 /* The routes are asked about a neighbour in the narrower subnet. */
@@ -134,31 +217,29 @@ static void mark_shadowed(const struct host_addresses *all) {
     }
 }
 
-/* ---- Which to offer ---- */
+/* ---- Which to advertise ---- */
 
-static enum standing standing_of(const struct host_addresses *known,
-                                 const struct interface *interface) {
+static enum grade grade_of(const struct host_addresses *known, const struct interface *interface) {
     if (address_is_loopback(&interface->address)) {
-        return STANDING_LOOPBACK;
+        return GRADE_LOOPBACK;
     }
     if (address_is_link_local(&interface->address)) {
-        return STANDING_LINK_LOCAL;
+        return GRADE_LINK_LOCAL;
     }
     if (name_list_admits("docker,virbr,br-,podman,cni,lxcbr,lxdbr", interface->name, ANY_PORT)) {
-        return STANDING_PRIVATE_BRIDGE;
+        return GRADE_PRIVATE_BRIDGE;
     }
     for (int i = 0; i < known->count; i++) {
-        if (known->list[i].standing == STANDING_FIRST_ON_NIC &&
+        if (known->list[i].grade == GRADE_FIRST_ON_NIC &&
             strcmp(known->list[i].name, interface->name) == 0) {
-            return STANDING_FURTHER_ON_NIC;
+            return GRADE_FURTHER_ON_NIC;
         }
     }
-    return STANDING_FIRST_ON_NIC;
+    return GRADE_FIRST_ON_NIC;
 }
 
 static bool is_better(const struct interface *one, const struct interface *other) {
-    return one->standing != other->standing ? one->standing < other->standing
-                                            : one->megabits > other->megabits;
+    return one->grade != other->grade ? one->grade < other->grade : one->megabits > other->megabits;
 }
 
 /* Equals stay in the kernel's order. */
@@ -170,8 +251,8 @@ static void sort_allowed(struct host_addresses *all) {
         if (!interface.is_allowed) {
             continue;
         }
-        interface.standing = (int)standing_of(&sorted, &interface);
-        if (interface.standing < STANDING_LOOPBACK && interface.is_running) {
+        interface.grade = (int)grade_of(&sorted, &interface);
+        if (interface.grade < GRADE_LOOPBACK && interface.is_running) {
             interface.megabits = speed_of(interface.name, asker);
         }
         int place = sorted.count++;
@@ -187,8 +268,8 @@ static void sort_allowed(struct host_addresses *all) {
 /* Loopback is of use only where there is nothing else, and link-local addresses nearly so. */
 static void drop_useless(struct host_addresses *all) {
     const int useless =
-        all->list[0].standing < STANDING_PRIVATE_BRIDGE ? STANDING_LINK_LOCAL : STANDING_LOOPBACK;
-    while (all->count > 1 && all->list[all->count - 1].standing >= useless) {
+        all->list[0].grade < GRADE_PRIVATE_BRIDGE ? GRADE_LINK_LOCAL : GRADE_LOOPBACK;
+    while (all->count > 1 && all->list[all->count - 1].grade >= useless) {
         all->count--;
     }
 }
@@ -230,8 +311,8 @@ static bool fit_contact(struct host_addresses *all, const struct contact *root, 
     return true;
 }
 
-static void offer(struct host_addresses *all, const struct contact *root,
-                  struct interfaces *interfaces) {
+static void choose_advertised(struct host_addresses *all, const struct contact *root,
+                              struct interfaces *interfaces) {
     mark_shadowed(all);
     sort_allowed(all);
     drop_useless(all);
@@ -251,7 +332,7 @@ static void offer(struct host_addresses *all, const struct contact *root,
     const struct interface *best = &interfaces->list[0];
     interfaces->nic_count = 1;
     while (interfaces->nic_count < interfaces->count && best->megabits > 0 &&
-           best->standing == STANDING_FIRST_ON_NIC &&
+           best->grade == GRADE_FIRST_ON_NIC &&
            !is_better(best, &interfaces->list[interfaces->nic_count])) {
         interfaces->nic_count++;
     }
@@ -284,7 +365,7 @@ rondo_status interfaces_find(const struct settings *settings, const struct conta
         }
     }
     if (all.count > 0) {
-        offer(&all, root, interfaces);
+        choose_advertised(&all, root, interfaces);
     }
     free(all.list);
     return interfaces->count > 0 ? RONDO_OK
@@ -356,7 +437,7 @@ const struct interface *interfaces_choose(const struct interfaces *interfaces,
         if (address_shares_subnet(&own->address, peer, &own->mask)) {
             return own;
         }
-        if (!best && own->standing < STANDING_LINK_LOCAL &&
+        if (!best && own->grade < GRADE_LINK_LOCAL &&
             own->address.any.sa_family == peer->any.sa_family) {
             best = own;
         }
@@ -377,7 +458,7 @@ bool interface_bind(const struct interface *interface, int socket) {
     return true;
 }
 
-void interface_warn_of_detour(const struct interface *interface) {
+void interface_warn_of_fallback(const struct interface *interface) {
     log_once(LOG_WARN,
              "a connection does not use %s, though it was named: calls got through only by another "
              "interface. If NICs share a subnet and a switch, set net.ipv4.conf.all.arp_ignore=1 "

@@ -11,7 +11,7 @@ struct interface {
     char name[IF_NAMESIZE];
     union address address;
     union address mask;
-    int standing;      /* lower is better */
+    int grade;         /* lower is better */
     uint32_t megabits; /* a second; 0 if unknown */
     bool is_running;
     bool is_allowed;
@@ -32,13 +32,13 @@ struct host_addresses {
 /* Those of every interface that is up, whether the filter allows them or not. */
 rondo_status host_addresses_list(const struct interface_filter *filter, struct host_addresses *all);
 
-/* What a process offers, and so no more than a contact holds. */
+/* What a process advertises, and so no more than an address list holds. */
 struct interfaces {
     int count;     /* at least 1 */
     int nic_count; /* the first so many are different NICs, all as good as the best */
     struct interface list[MOST_ADDRESSES];
     struct interface_filter filter;
-    union address public_address; /* offered before the others; zeros if there is none */
+    union address public_address; /* advertised before the others; zeros if there is none */
     bool is_partial;
     bool takes_v6;    /* calls may come to an IPv6 address, which need not be in the list */
     bool takes_other; /* calls may come to an address that is not in the list */
@@ -56,7 +56,7 @@ bool interfaces_check(const struct settings *settings);
 /* Adds "no network interface is up that NCCL_SOCKET_IFNAME ("ib") allows". */
 void interfaces_describe_lack(const struct settings *settings, struct text *text);
 
-/* Has a listener take calls on that address too, though it is not offered to anyone. */
+/* Has a listener take calls on that address too, though it is not advertised to anyone. */
 void interfaces_include(struct interfaces *interfaces, const union address *address);
 
 bool interfaces_have(const struct interfaces *interfaces, const union address *address);
@@ -72,6 +72,6 @@ const struct interface *interfaces_choose(const struct interfaces *interfaces,
 bool interface_bind(const struct interface *interface, int socket);
 
 /* For a connection that could be made only through another. */
-void interface_warn_of_detour(const struct interface *interface);
+void interface_warn_of_fallback(const struct interface *interface);
 
 #endif

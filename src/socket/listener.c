@@ -12,36 +12,37 @@
 #include <string.h>
 #include <unistd.h>
 
-#define STRANGERS_STAY (10 * SECOND)
-#define PAUSE_WITHOUT_DESCRIPTORS (100 * MILLISECOND)
+/* How long a caller has to prove itself. One that was stopped for longer calls again. */
+#define HANDSHAKE_TIMEOUT (10 * SECOND)
+#define ACCEPT_RETRY_AFTER (100 * MILLISECOND) /* when descriptors or memory are short */
 
 enum {
     /* Past this the oldest is sent away. If it was a true peer, it calls again. */
-    MOST_STRANGERS = 128
+    MOST_INCOMING = 128
 };
 
-/* A caller that has yet to prove anything. */
-struct stranger {
+/* An accepted connection whose caller has yet to prove anything. */
+struct incoming {
     struct watched watched;
     struct listener *listener;
     struct timer expiry;
     struct handshake handshake;
     size_t received;
-    struct stranger *next;
+    TAILQ_ENTRY(incoming) in_listener;
 };
 
-struct entrance {
+struct listen_socket {
     struct watched watched;
     struct listener *listener;
 };
 
 struct listener {
     /*
-     * The first takes calls on any interface. Each of the others is bound to one that is shadowed,
-     * so that calls which come in by it are answered by it.
+     * The first takes calls on any interface. Each of the others is bound to an interface that the
+     * routes would pass over, so that calls which come in by it are answered by it.
      */
-    struct entrance entrances[1 + MOST_ADDRESSES];
-    int entrance_count;
+    struct listen_socket sockets[1 + MOST_ADDRESSES];
+    int socket_count;
     struct responder responder;
     struct interfaces interfaces;
     union address address; /* as it was asked for, without a port */
@@ -50,32 +51,31 @@ struct listener {
     struct timer pause;
     int64_t lacks_descriptors_since; /* 0 while it can accept */
     bool is_on_reserve;
-    struct stranger *strangers; /* oldest first */
-    int stranger_count;
+    TAILQ_HEAD(, incoming) all_incoming; /* oldest first */
+    int incoming_count;
     unsigned fork_generation;
-    struct listener *next;
+    TAILQ_ENTRY(listener) in_all;
 };
 
-static struct service *services;
-static struct listener *listeners;
+static TAILQ_HEAD(, service) services = TAILQ_HEAD_INITIALIZER(services); /* newest first */
+static TAILQ_HEAD(, listener) listeners = TAILQ_HEAD_INITIALIZER(listeners);
 
 void service_open(struct service *service) {
+    service->is_open = true;
     service->fork_generation = fork_generation;
-    service->next = services;
-    services = service;
+    TAILQ_INSERT_HEAD(&services, service, in_all);
 }
 
 void service_close(struct service *service) {
-    for (struct service **place = &services; *place; place = &(*place)->next) {
-        if (*place == service) {
-            *place = service->next;
-            return;
-        }
+    if (service->is_open) {
+        service->is_open = false;
+        TAILQ_REMOVE(&services, service, in_all);
     }
 }
 
 struct service *service_find(const struct service_name *name) {
-    for (struct service *service = services; service; service = service->next) {
+    struct service *service;
+    TAILQ_FOREACH(service, &services, in_all) {
         if (service->fork_generation == fork_generation &&
             memcmp(&service->name, name, sizeof *name) == 0) {
             return service;
@@ -90,30 +90,26 @@ static void tell_of_lack(const struct service *service) {
     }
 }
 
-static void dismiss(struct stranger *stranger) {
-    struct stranger **place = &stranger->listener->strangers;
-    while (*place != stranger) {
-        place = &(*place)->next;
+static void drop(struct incoming *incoming) {
+    TAILQ_REMOVE(&incoming->listener->all_incoming, incoming, in_listener);
+    incoming->listener->incoming_count--;
+    timer_stop(&incoming->expiry);
+    loop_close(&incoming->watched);
+    if (incoming->listener->is_on_reserve) {
+        incoming->listener->is_on_reserve = !reserve_fill();
     }
-    *place = stranger->next;
-    stranger->listener->stranger_count--;
-    timer_stop(&stranger->expiry);
-    loop_close(&stranger->watched);
-    if (stranger->listener->is_on_reserve) {
-        stranger->listener->is_on_reserve = !reserve_fill();
-    }
-    free(stranger);
+    free(incoming);
 }
 
 static void expire(struct timer *timer) {
-    dismiss(CONTAINER_OF(timer, struct stranger, expiry));
+    drop(CONTAINER_OF(timer, struct incoming, expiry));
 }
 
 /* A call that came in by another interface is answered by the routes. */
-static void warn_of_detour(const struct listener *listener, int socket) {
+static void warn_if_unbound(const struct listener *listener, int socket) {
     int bound_to = 0;
     socklen_t length = sizeof bound_to;
-    if (listener->entrance_count == 1 ||
+    if (listener->socket_count == 1 ||
         getsockopt(socket, SOL_SOCKET, SO_BINDTOIFINDEX, &bound_to, &length) != 0 || bound_to) {
         return;
     }
@@ -123,22 +119,22 @@ static void warn_of_detour(const struct listener *listener, int socket) {
     address_unmap(&peer);
     const struct interface *named = interfaces_choose(&listener->interfaces, &peer, true);
     if (named) {
-        interface_warn_of_detour(named);
+        interface_warn_of_fallback(named);
     }
 }
 
-/* Whether a connection stays after start-up. If calls for a line cross, the other one does. */
+/* Whether a connection stays after start-up. If calls for a link cross, the other one does. */
 static bool lasts(const struct service *service, uint64_t answer_kind) {
     return (service->name.kind != SERVICE_ROOT && answer_kind == ANSWER_WELCOME) ||
            (service->name.kind == SERVICE_LINKS && answer_kind == ANSWER_CROSSED);
 }
 
 /*
- * The service has the socket before the lock is released, and so before this thread can hear any
- * later news of the caller.
+ * The service has the socket before the lock is released, and so before this thread can read_hello
+ * any later news of the caller.
  */
-static void answer(struct stranger *stranger) {
-    struct handshake handshake = stranger->handshake;
+static void answer(struct incoming *incoming) {
+    struct handshake handshake = incoming->handshake;
     struct service *service = service_find(&handshake.hello.service);
     if (service && handshake_is_proven(&handshake, handshake.hello.proof, service->secret)) {
         handshake.answer.kind = service->consider(service, &handshake.hello.caller);
@@ -149,14 +145,14 @@ static void answer(struct stranger *stranger) {
         handshake.answer.kind = service->refuse(service, &handshake.hello.caller);
     }
     const bool is_admitted =
-        handshake_send(stranger->watched.socket, &handshake.answer, sizeof handshake.answer) &&
+        handshake_send(incoming->watched.socket, &handshake.answer, sizeof handshake.answer) &&
         service && handshake.answer.kind == ANSWER_WELCOME;
-    const int socket = is_admitted ? loop_hand_over(&stranger->watched) : -1;
+    const int socket = is_admitted ? loop_hand_over(&incoming->watched) : -1;
     if (is_admitted && service->name.kind == SERVICE_LINKS) {
-        warn_of_detour(stranger->listener, socket);
+        warn_if_unbound(incoming->listener, socket);
     }
-    const struct listener *listener = stranger->listener;
-    dismiss(stranger);
+    const struct listener *listener = incoming->listener;
+    drop(incoming);
     if (service && listener->is_on_reserve && lasts(service, handshake.answer.kind)) {
         tell_of_lack(service);
     }
@@ -165,51 +161,47 @@ static void answer(struct stranger *stranger) {
     }
 }
 
-static void hear(struct watched *watched) {
-    struct stranger *stranger = CONTAINER_OF(watched, struct stranger, watched);
-    struct handshake *handshake = &stranger->handshake;
+static void read_hello(struct watched *watched) {
+    struct incoming *incoming = CONTAINER_OF(watched, struct incoming, watched);
+    struct handshake *handshake = &incoming->handshake;
     const enum progress progress = handshake_receive(watched->socket, &handshake->hello,
-                                                     sizeof handshake->hello, &stranger->received);
-    const bool is_junk = stranger->received >= sizeof handshake->hello.magic &&
+                                                     sizeof handshake->hello, &incoming->received);
+    const bool is_junk = incoming->received >= sizeof handshake->hello.magic &&
                          handshake->hello.magic != HANDSHAKE_MAGIC;
     if (progress == PROGRESS_FAILED || is_junk) {
-        dismiss(stranger);
+        drop(incoming);
     } else if (progress == PROGRESS_COMPLETE) {
-        answer(stranger);
+        answer(incoming);
     }
 }
 
 static void challenge(struct listener *listener, int socket) {
-    struct stranger *stranger = calloc(1, sizeof *stranger);
-    if (!stranger) {
+    struct incoming *incoming = calloc(1, sizeof *incoming);
+    if (!incoming) {
         close(socket);
         return;
     }
-    struct stranger **end = &listener->strangers;
-    while (*end) {
-        end = &(*end)->next;
-    }
-    *end = stranger;
-    listener->stranger_count++;
-    stranger->listener = listener;
-    stranger->watched.on_ready = hear;
-    stranger->expiry.on_due = expire;
-    timer_start(&stranger->expiry, STRANGERS_STAY);
+    TAILQ_INSERT_TAIL(&listener->all_incoming, incoming, in_listener);
+    listener->incoming_count++;
+    incoming->listener = listener;
+    incoming->watched.on_ready = read_hello;
+    incoming->expiry.on_due = expire;
+    timer_start(&incoming->expiry, HANDSHAKE_TIMEOUT);
 
-    struct handshake *handshake = &stranger->handshake;
+    struct handshake *handshake = &incoming->handshake;
     handshake->challenge.magic = HANDSHAKE_MAGIC;
     tcp_configure(socket);
-    if (loop_watch(&stranger->watched, socket, EPOLLIN) != RONDO_OK ||
+    if (loop_watch(&incoming->watched, socket, EPOLLIN) != RONDO_OK ||
         random_bytes(handshake->challenge.nonce, sizeof handshake->challenge.nonce) != RONDO_OK ||
         !handshake_send(socket, &handshake->challenge, sizeof handshake->challenge)) {
-        dismiss(stranger);
+        drop(incoming);
     }
 }
 
 static void resume(struct timer *timer) {
     const struct listener *listener = CONTAINER_OF(timer, struct listener, pause);
-    for (int i = 0; i < listener->entrance_count; i++) {
-        loop_set_events(&listener->entrances[i].watched, EPOLLIN);
+    for (int i = 0; i < listener->socket_count; i++) {
+        loop_set_events(&listener->sockets[i].watched, EPOLLIN);
     }
 }
 
@@ -229,19 +221,20 @@ static void note_lack_of_descriptors(struct listener *listener) {
     if (reserve_release()) {
         return;
     }
-    for (const struct service *service = services; service; service = service->next) {
+    const struct service *service;
+    TAILQ_FOREACH(service, &services, in_all) {
         tell_of_lack(service);
     }
 }
 
 static void take_call(struct watched *watched) {
-    struct listener *listener = CONTAINER_OF(watched, struct entrance, watched)->listener;
+    struct listener *listener = CONTAINER_OF(watched, struct listen_socket, watched)->listener;
     const int socket = accept4(watched->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (socket >= 0) {
         listener->lacks_descriptors_since = 0;
         challenge(listener, socket);
-        if (listener->stranger_count > MOST_STRANGERS) {
-            dismiss(listener->strangers);
+        if (listener->incoming_count > MOST_INCOMING) {
+            drop(TAILQ_FIRST(&listener->all_incoming));
         }
     } else if (is_lack_of_descriptors(errno) || errno == ENOBUFS || errno == ENOMEM) {
         log_once(LOG_WARN, "cannot take a connection: %s", strerror(errno));
@@ -249,7 +242,7 @@ static void take_call(struct watched *watched) {
             note_lack_of_descriptors(listener);
         }
         loop_set_events(watched, 0);
-        timer_start(&listener->pause, PAUSE_WITHOUT_DESCRIPTORS);
+        timer_start(&listener->pause, ACCEPT_RETRY_AFTER);
     }
 }
 
@@ -294,15 +287,15 @@ static int listen_on(union address address, const struct interface *only, int *p
     return socket;
 }
 
-static rondo_status add_entrance(struct listener *listener, int socket) {
-    struct entrance *entrance = &listener->entrances[listener->entrance_count++];
-    *entrance =
-        (struct entrance){.watched = {.socket = -1, .on_ready = take_call}, .listener = listener};
-    return loop_watch(&entrance->watched, socket, EPOLLIN);
+static rondo_status add_socket(struct listener *listener, int socket) {
+    struct listen_socket *listen_socket = &listener->sockets[listener->socket_count++];
+    *listen_socket = (struct listen_socket){.watched = {.socket = -1, .on_ready = take_call},
+                                            .listener = listener};
+    return loop_watch(&listen_socket->watched, socket, EPOLLIN);
 }
 
 /* True for only one of an interface's addresses. */
-static bool needs_entrance(const struct interfaces *interfaces, int index) {
+static bool needs_socket(const struct interfaces *interfaces, int index) {
     const struct interface *list = interfaces->list;
     for (int i = 0; i < index; i++) {
         if (list[i].is_shadowed && strcmp(list[i].name, list[index].name) == 0) {
@@ -317,17 +310,17 @@ static bool is_served(const struct service_name *name) {
 }
 
 /* The first socket shares its port only once it has it, so no two listeners get the same one. */
-static rondo_status open_entrances(struct listener *listener, int first) {
+static rondo_status open_sockets(struct listener *listener, int first) {
     const struct interfaces *interfaces = &listener->interfaces;
-    RETURN_IF_FAILED(add_entrance(listener, first));
+    RETURN_IF_FAILED(add_socket(listener, first));
     for (int i = 0; i < interfaces->count; i++) {
-        if (!needs_entrance(interfaces, i)) {
+        if (!needs_socket(interfaces, i)) {
             continue;
         }
         share_port(first);
         const int socket = listen_on(listener->address, &interfaces->list[i], &listener->port);
         if (socket >= 0) {
-            RETURN_IF_FAILED(add_entrance(listener, socket));
+            RETURN_IF_FAILED(add_socket(listener, socket));
         } else if (errno != EPERM) {
             return fail_errno("cannot listen on %s", interfaces->list[i].name);
         }
@@ -373,7 +366,7 @@ static rondo_status listen_in(struct listener *listener, const struct ports *por
         }
         const int socket = listen_on(listener->address, NULL, &listener->port);
         if (socket >= 0) {
-            return open_entrances(listener, socket);
+            return open_sockets(listener, socket);
         }
         if (errno != EADDRINUSE) {
             break;
@@ -393,7 +386,8 @@ static rondo_status listen_in(struct listener *listener, const struct ports *por
 static struct listener *find_listener(const union address *address,
                                       const struct interfaces *interfaces,
                                       const struct ports *ports) {
-    for (struct listener *listener = listeners; listener; listener = listener->next) {
+    struct listener *listener;
+    TAILQ_FOREACH(listener, &listeners, in_all) {
         if (listener->fork_generation == fork_generation &&
             memcmp(&listener->address, address, address_length(address)) == 0 &&
             strcmp(listener->interfaces.filter.names, interfaces->filter.names) == 0 &&
@@ -427,9 +421,9 @@ rondo_status listener_open(const struct interfaces *interfaces, const struct set
                               .address = address,
                               .users = 1,
                               .pause.on_due = resume,
-                              .fork_generation = fork_generation,
-                              .next = listeners};
-    listeners = made;
+                              .fork_generation = fork_generation};
+    TAILQ_INIT(&made->all_incoming);
+    TAILQ_INSERT_HEAD(&listeners, made, in_all);
     reserve_hold();
     const rondo_status status = listen_in(made, &ports);
     if (status != RONDO_OK) {
@@ -445,18 +439,15 @@ void listener_close(struct listener *listener) {
     if (!listener || --listener->users > 0) {
         return;
     }
-    struct listener **place = &listeners;
-    while (*place != listener) {
-        place = &(*place)->next;
-    }
-    *place = listener->next;
-    for (struct stranger *stranger = listener->strangers, *next; stranger; stranger = next) {
-        next = stranger->next;
-        dismiss(stranger);
+    TAILQ_REMOVE(&listeners, listener, in_all);
+    for (struct incoming *incoming = TAILQ_FIRST(&listener->all_incoming), *next; incoming;
+         incoming = next) {
+        next = TAILQ_NEXT(incoming, in_listener);
+        drop(incoming);
     }
     timer_stop(&listener->pause);
-    for (int i = 0; i < listener->entrance_count; i++) {
-        loop_close(&listener->entrances[i].watched);
+    for (int i = 0; i < listener->socket_count; i++) {
+        loop_close(&listener->sockets[i].watched);
     }
     loop_close(&listener->responder.watched);
     free(listener);

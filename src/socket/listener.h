@@ -19,8 +19,9 @@ struct service {
     /* May be NULL. Set if no descriptor is left for a call that is, or may be, for this service. */
     atomic_bool *lacks_descriptors;
 
+    bool is_open;
     unsigned fork_generation;
-    struct service *next;
+    TAILQ_ENTRY(service) in_all;
 };
 
 void service_open(struct service *service);
@@ -41,7 +42,7 @@ rondo_status listener_open(const struct interfaces *interfaces, const struct set
                            const struct contact *fixed, struct listener **listener);
 void listener_close(struct listener *listener);
 
-/* The contact names the interface of index `first` first, and the other NICs in turn. */
+/* The list names the interface of index `first` first, and the other NICs in turn. */
 struct contact listener_contact(const struct listener *listener,
                                 const struct interfaces *interfaces, int first);
 

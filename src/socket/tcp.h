@@ -1,9 +1,9 @@
-/* TCP sockets. No lock is needed. */
+/* TCP sockets, and their health. No lock is needed. */
 #ifndef RONDO_SOCKET_TCP_H
 #define RONDO_SOCKET_TCP_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "socket/contact.h"
+#include "util/clock.h"
 
 /* A non-blocking socket, or -1 with errno set. */
 int tcp_new(int family);
@@ -28,5 +28,69 @@ bool tcp_would_block(void);
  * ends with bytes unread resets its connection, but so may anything on the way.
  */
 bool tcp_is_reset(int error);
+
+/* ---- What the kernel knows: whether a connection gets through, and what it still holds ---- */
+
+#define TCP_CHECK_EVERY (200 * MILLISECOND)
+
+enum tcp_health {
+    HEALTH_GOOD,
+    HEALTH_STALLED, /* data or heartbeats have had no answer for a while */
+    HEALTH_CUT      /* and for longer than the limit */
+};
+
+/* Follows one connection. */
+struct tcp_monitor {
+    int64_t limit; /* 0 is none */
+    union address near;
+    union address far;
+    int64_t checked_at;
+    int64_t unanswered_for;
+    int64_t retried_after; /* how far into that the kernel tried again past half the limit, or 0 */
+    bool has_worked;       /* it was once seen with all acknowledged */
+    bool is_silent;        /* with HEALTH_CUT: nothing comes from the peer either */
+    uint64_t bytes_acknowledged;
+    int64_t heard_at; /* when `segments_in` was last seen to change */
+    uint32_t segments_in;
+    uint32_t retry_mark; /* it changes when the kernel tries again */
+};
+
+/* For a socket that is connected. */
+void tcp_monitor_start(struct tcp_monitor *tracker, int socket, int64_t limit);
+
+/*
+ * Call it about every TCP_CHECK_EVERY. No outage shorter than half the limit is a cut, nor is a
+ * peer that does not read.
+ */
+enum tcp_health tcp_monitor_check(struct tcp_monitor *tracker, int socket);
+
+/* Adds "10.0.0.1:40000 to 10.0.0.2:5000", even after a reset. */
+void tcp_monitor_describe(const struct tcp_monitor *tracker, struct text *text);
+
+/*
+ * For one who cannot see the sender's socket: the longest that an outage of half the limit can hold
+ * data up. The sender doubles its pauses, and the kernel's long timers may be an eighth late.
+ */
+static inline int64_t tcp_longest_delay(int64_t limit) {
+    return limit > 0 ? limit + limit / 8 + SECOND : INT64_MAX;
+}
+
+enum tcp_backlog {
+    BACKLOG_NONE,   /* all that was sent has been acknowledged */
+    BACKLOG_MOVING, /* some is on its way, or should be */
+    BACKLOG_HELD    /* the rest waits for the peer to open its window */
+};
+
+struct tcp_state {
+    bool is_connecting;
+    bool has_ended; /* in either direction */
+    bool is_closed; /* in both, as by a reset */
+    enum tcp_backlog backlog;
+    uint64_t bytes_acknowledged;
+    bool has_data_queued; /* the backlog is more than the mark of a hang-up */
+    bool is_full;         /* it takes no more until it is read */
+};
+
+struct tcp_state tcp_state_of(int socket);
 
 #endif

@@ -198,7 +198,7 @@ static __attribute__((cold, noinline)) enum flow fail_link(struct endpoint *endp
         endpoint_socket(endpoint, direction, endpoint->channels[direction]);
     const int error = atomic_load(&socket->error);
     struct text text = {0};
-    gossip_describe_link(peers, endpoint->peer, &socket->monitor, &text);
+    gossip_describe_link(peers, endpoint->peer, &socket->tracker, &text);
     if (!endpoint->has_ended[direction]) {
         text_add(&text, " is cut: nothing more came within RONDO_NET_TIMEOUT");
     } else if (tcp_is_reset(error)) {

@@ -96,7 +96,7 @@ static void attach(struct link_socket *socket, int descriptor) {
         return;
     }
     loop_ignore(&socket->watched);
-    tcp_monitor_start(&socket->monitor, descriptor, socket->sockets->overlay->gossip.cut_after);
+    tcp_monitor_start(&socket->tracker, descriptor, socket->sockets->overlay->gossip.cut_after);
     if (socket->sockets->has_hung_up) {
         shutdown(descriptor, SHUT_WR);
     }
@@ -247,13 +247,13 @@ void link_socket_cut(struct link_socket *socket, const char *trouble) {
 
 static void check_socket(struct link_socket *socket) {
     const int descriptor = socket->watched.socket;
-    const enum tcp_health health = tcp_monitor_check(&socket->monitor, descriptor);
+    const enum tcp_health health = tcp_monitor_check(&socket->tracker, descriptor);
     if (health != HEALTH_GOOD) {
         overlay_report_stall(socket->sockets->overlay, socket->peer);
     }
     if (health == HEALTH_CUT) {
         struct text trouble = {0};
-        gossip_describe_cut(peers_of(socket->sockets), socket->peer, &socket->monitor, &trouble);
+        gossip_describe_cut(peers_of(socket->sockets), socket->peer, &socket->tracker, &trouble);
         cut(socket, trouble.string);
     }
 }
@@ -312,12 +312,12 @@ static void check_health(struct timer *timer) {
         if (socket->watched.socket < 0 || atomic_load(&socket->is_broken)) {
             continue;
         }
-        const uint64_t acknowledged = socket->monitor.bytes_acknowledged;
+        const uint64_t acknowledged = socket->tracker.bytes_acknowledged;
         check_socket(socket);
         drain_if_unread(socket);
         has_any = true;
-        are_idle &= socket->monitor.bytes_acknowledged == acknowledged &&
-                    socket->monitor.unanswered_for == 0 &&
+        are_idle &= socket->tracker.bytes_acknowledged == acknowledged &&
+                    socket->tracker.unanswered_for == 0 &&
                     atomic_load(&socket->drain.is_on) == socket->drain.has_all;
     }
     if (has_any) {

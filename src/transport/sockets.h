@@ -3,7 +3,7 @@
  * use, and the network thread connects it and checks its health. The ranks' own threads read and
  * write it.
  *
- * Ordering. The network thread stores `descriptor` once after the monitor's addresses, and
+ * Ordering. The network thread stores `descriptor` once after the tracker's addresses, and
  * `is_broken` once after `trouble`. Both are sequentially consistent, and a socket stays open until
  * the transport closes.
  */
@@ -51,7 +51,7 @@ struct link_socket {
     atomic_bool is_broken;
     char *trouble;
     atomic_int error; /* the first that the socket gave, unless the peer had closed it; or 0 */
-    struct tcp_monitor monitor;
+    struct tcp_monitor tracker;
     struct link_sockets *sockets;
     int peer;
     enum socket_use use;

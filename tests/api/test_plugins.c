@@ -216,6 +216,51 @@ static void nothing_is_held_afterwards(void) {
         .size = 2, .hosts = "01", .without_comm = true, .body = create_use_and_destroy});
 }
 
+static void await_idleness(struct rank *rank) {
+    CHECK_EVENTUALLY(thread_stays_asleep("rondo-plugin"));
+    rank_barrier(rank);
+}
+
+/* The first send comes on a new link, and the others on one that has gone idle. */
+static void send_to_an_idle_rank(struct rank *rank) {
+    enum {
+        COMMS = 20,
+        SENDS = 2
+    };
+    rondo_comm *comms[COMMS];
+    for (int i = 0; i < COMMS; i++) {
+        CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &comms[i], NULL));
+        check_usable(comms[i]);
+    }
+    CHECK_EQUAL(count_threads_named("rondo-plugin"), 1);
+    const atomic_llong *received = in_strict_plugin("strict_net_messages_received");
+    const long long before = atomic_load(received);
+    for (int send = 1; send <= SENDS; send++) {
+        await_idleness(rank);
+        if (rank->rank == 0) {
+            CHECK_OK(rondo_send(comms[0], &send, 1, RONDO_INT32, 1, NULL));
+        } else {
+            CHECK_EVENTUALLY(atomic_load(received) == before + send);
+        }
+        rank_barrier(rank);
+    }
+    for (int send = 1; rank->rank == 1 && send <= SENDS; send++) {
+        int number = 0;
+        CHECK_OK(rondo_recv(comms[0], &number, 1, RONDO_INT32, 0, NULL));
+        CHECK_EQUAL(number, send);
+    }
+    await_idleness(rank);
+    for (int i = 0; i < COMMS; i++) {
+        check_usable(comms[i]);
+        CHECK_OK(rondo_comm_destroy(comms[i]));
+    }
+}
+
+static void idle_communicators_share_a_thread_that_sleeps_until_a_send(void) {
+    use_strict_plugin(6);
+    run_job(&(struct job){.size = 2, .hosts = "01", .body = send_to_an_idle_rank});
+}
+
 static void check_no_plugin_is_loaded(struct rank *rank) {
     check_usable(rank->comm);
     CHECK_EQUAL(find_mappings("libnccl-net").count + find_mappings("libhwloc").count, 0);
@@ -236,6 +281,7 @@ int main(int argc, char **argv) {
         CASE(a_call_that_blocks_holds_up_no_abort),
         CASE(ranks_with_different_networks_use_tcp_unless_one_is_required),
         CASE(nothing_is_held_afterwards),
+        CASE(idle_communicators_share_a_thread_that_sleeps_until_a_send),
         CASE(one_host_loads_nothing),
     };
     return RUN_CASES(cases, argc, argv);

@@ -4,8 +4,9 @@
 #include <stdatomic.h>
 #include <sys/socket.h>
 
-/* Tests read it, to see that their data came this way. */
+/* Tests read them, to see that their data came this way. */
 __attribute__((visibility("default"))) atomic_llong strict_net_bytes_sent;
+__attribute__((visibility("default"))) atomic_llong strict_net_messages_received;
 
 int strict_register(void *opaque_connection, void *data, int bytes, int kind, void **region) {
     struct connection *connection = opaque_connection;
@@ -187,6 +188,7 @@ int strict_test(void *opaque_request, int *is_done, int *bytes) {
     for (int i = 0; bytes && i < request->count; i++) {
         bytes[i] = request->parts[i].bytes;
     }
+    atomic_fetch_add(&strict_net_messages_received, connection->is_sender ? 0 : request->count);
     request->count = 0;
     connection->live--;
     return NET_SUCCESS;

@@ -1,7 +1,5 @@
 /* The UCX plugin's choice of RDMA ports on a described sysfs, and the settings that UCX gets. */
-#include "options.h"
 #include "ports.h"
-#include "report.h"
 #include "support/harness.h"
 
 #include <ftw.h>

@@ -1,6 +1,5 @@
 /* What the monitor makes of a real connection on loopback. */
 #include "socket/tcp.h"
-#include "socket/tcp_health.h"
 #include "support/expect.h"
 
 #include <linux/filter.h>

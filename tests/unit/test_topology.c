@@ -42,26 +42,26 @@ static struct pci_address on_bus(unsigned bus) {
     return (struct pci_address){.bus = bus};
 }
 
-static struct seat at_cpu(int cpu) {
-    struct seat seat = {0};
-    CPU_SET(cpu, &seat.cpus);
-    return seat;
+static struct affinity at_cpu(int cpu) {
+    struct affinity affinity = {0};
+    CPU_SET(cpu, &affinity.cpus);
+    return affinity;
 }
 
 /* Its CPUs are in package 1, which must not count. */
-static struct seat at_gpu(unsigned bus) {
-    struct seat seat = at_cpu(2);
-    seat.has_gpu = true;
-    seat.gpu = on_bus(bus);
-    return seat;
+static struct affinity at_gpu(unsigned bus) {
+    struct affinity affinity = at_cpu(2);
+    affinity.has_gpu = true;
+    affinity.gpu = on_bus(bus);
+    return affinity;
 }
 
-static int nearest(struct seat seat, int turn) {
-    return nic_nearest(nics, LENGTH(nics), &seat, turn);
+static int nearest(struct affinity affinity, int turn) {
+    return nic_nearest(nics, LENGTH(nics), &affinity, turn);
 }
 
-static enum scope scope_of(int nic, struct seat seat) {
-    return nic_distance(&nics[nic], &seat).scope;
+static enum scope scope_of(int nic, struct affinity affinity) {
+    return nic_distance(&nics[nic], &affinity).scope;
 }
 
 static void distances_follow_the_tree(void) {
@@ -100,9 +100,9 @@ static void without_a_topology_ranks_spread_over_all(void) {
 }
 
 static void one_nic_and_one_gpu_load_nothing(void) {
-    struct seat seat;
-    CHECK_EQUAL(seat_find(RONDO_DEVICE_HOST, &seat), RONDO_OK);
-    CHECK_EQUAL(nic_nearest(nics, 1, &seat, 3), 0);
+    struct affinity affinity;
+    CHECK_EQUAL(affinity_find(RONDO_DEVICE_HOST, &affinity), RONDO_OK);
+    CHECK_EQUAL(nic_nearest(nics, 1, &affinity, 3), 0);
     CHECK_EQUAL(nvlink_path_between(on_bus(0x12), on_bus(0x12)).route, GPU_ROUTE_UNKNOWN);
     CHECK_EQUAL(find_mappings("libhwloc").count + find_mappings("libnvidia-ml").count, 0);
 }

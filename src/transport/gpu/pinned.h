@@ -13,7 +13,7 @@ struct pinned {
 /* Pins a part of a memory file, or fresh zeros if `file` is -1. */
 rondo_status pinned_open(struct pinned *pinned, int file, size_t offset, size_t bytes);
 
-/* For the reaper to call. Safe if it was never opened. */
+/* Only for a deferred free to call. Safe if it was never opened. */
 void pinned_close(struct pinned *pinned);
 
 #endif

@@ -95,7 +95,7 @@ static void leave_the_rest_to_a_thread(void) {
     pthread_mutex_lock(&list_lock);
     pthread_t thread;
     if (pending && !has_thread &&
-        thread_start(&thread, "rondo-reaper", reaper_main, NULL) == RONDO_OK) {
+        thread_start(&thread, "rondo-gpu-free", reaper_main, NULL) == RONDO_OK) {
         pthread_detach(thread);
         has_thread = true;
     }

@@ -1,0 +1,67 @@
+/* What the files of the UCX plugin share. The functions are those of its table: see table.c. */
+#ifndef RONDO_UCX_PLUGIN_H
+#define RONDO_UCX_PLUGIN_H
+
+#include "ports.h"
+
+#include <pthread.h>
+#include <ucp/api/ucp.h>
+
+enum {
+    MOST_GROUPED = 8,
+    MOST_REQUESTS = NET_MOST_REQUESTS * MOST_GROUPED
+};
+
+/* A port with a UCX worker, which all of the port's connections share. */
+struct device {
+    struct port port;
+    const struct interface *interface;
+    pthread_mutex_t lock; /* held for every use of the worker, and so in its callbacks */
+    ucp_context_h context;
+    ucp_worker_h worker;
+    uint32_t last_connection;
+};
+
+int devices_init(net_logger *logger);
+int devices_count(int *count);
+int device_describe(int index, struct net_properties_v5 *properties);
+
+/* Starts UCX on the device, the first time. */
+int device_open(int index, struct device **device);
+
+struct request {
+    struct connection *connection;
+    int count; /* 0 while it is free */
+    bool is_receive;
+    void *operations[MOST_GROUPED]; /* UCX's; NULL once complete */
+    int bytes[MOST_GROUPED];
+};
+
+/* It carries messages one way, over an endpoint that it shares with no other. */
+struct connection {
+    struct device *device;
+    ucp_ep_h endpoint;
+    ucs_status_t failure;
+    uint32_t number; /* the receiver's for it: the upper half of its tags */
+    uint64_t key;    /* which the sender shows first */
+    void *key_operation;
+    struct request requests[MOST_REQUESTS];
+};
+
+int connection_listen(int index, void *handle, void **listener);
+int connection_connect(int index, void *handle, void **sender);
+int connection_accept(void *listener, void **receiver);
+int connection_close_sender(void *sender);
+int connection_close_receiver(void *receiver);
+int connection_close_listener(void *listener);
+
+int transfer_register(void *connection, void *data, int bytes, int kind, void **region);
+int transfer_deregister(void *connection, void *region);
+int transfer_send(void *sender, void *data, int bytes, int tag, void *region, void **posted);
+int transfer_receive(void *receiver, int count, void **data, int *bytes, int *tags, void **regions,
+                     void **posted);
+int transfer_flush(void *receiver, int count, void **data, int *bytes, void **regions,
+                   void **request);
+int transfer_test(void *request, int *is_done, int *bytes);
+
+#endif
