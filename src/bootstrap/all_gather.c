@@ -2,6 +2,10 @@
 
 #include <string.h>
 
+/* What rings no doorbell, such as the end of a rank that has yet to come, is due within a second.
+ */
+#define LONGEST_SLEEP (500 * MILLISECOND)
+
 static bool has_posted(const struct peer_table *peers, int rank, unsigned number) {
     return !call_is_before(atomic_load(&peers->entries[rank].notes_posted), number);
 }
@@ -89,6 +93,14 @@ rondo_status all_gather_check_next(const struct peer_table *peers, struct deadli
     return check(peers, deadline, all_gather_count(peers) + 1, true);
 }
 
+/*
+ * The last post, a death and an error all ring the doorbell, so little is polled. Each look reads
+ * every entry, and all ranks together must leave the cores to those that have work.
+ */
+static int64_t sleep_limit(const struct peer_table *peers) {
+    return min_time(DEADLINE_TICK * (1 + peers->rank_count / 16), LONGEST_SLEEP);
+}
+
 static rondo_status await(const struct peer_table *peers, struct deadline *deadline,
                           unsigned number, bool needs_all_ranks,
                           bool (*is_over)(const void *context), const void *context) {
@@ -101,7 +113,7 @@ static rondo_status await(const struct peer_table *peers, struct deadline *deadl
         }
         status = check(peers, deadline, number, needs_all_ranks);
         if (status == RONDO_OK) {
-            doorbell_sleep(doorbell, DEADLINE_TICK);
+            doorbell_sleep(doorbell, sleep_limit(peers));
         }
     }
     doorbell_disarm(doorbell);

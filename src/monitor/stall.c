@@ -69,6 +69,8 @@ static void add_suspect(const struct stall_report *report, int suspect, struct t
     const bool is_alone = rank_set_next(ranks, rank_set_next(ranks, 0) + 1) == MAX_RANKS;
     if (report->kind != STALL_OF_KEY && is_alone) {
         add_condition(report, condition, text);
+    } else if (report->kind == STALL_OF_START_UP && condition == RANK_ABSENT) {
+        text_add(text, ", which have not arrived");
     } else if (is_in_trouble(condition)) {
         struct text name = {0};
         if (report->kind == STALL_OF_KEY) {
