@@ -2,7 +2,6 @@
 
 #include "bootstrap/root.h"
 #include "socket/dial.h"
-#include "util/log.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -184,17 +183,10 @@ static rondo_status await_place(struct search *search, struct deadline deadline)
     while (look(search) == PLACE_UNKNOWN) {
         RETURN_IF_FAILED(deadline_error(&deadline));
         const int64_t now = clock_now();
-        struct text awaited = {0};
-        if (now > deadline.give_up_at) {
+        if (deadline_is_due(&deadline)) {
+            struct text awaited = {0};
             describe_wait(search, &awaited);
-            return fail(RONDO_ERROR_TIMEOUT, "RONDO_INIT_TIMEOUT ran out while waiting for %s",
-                        awaited.string);
-        }
-        if (now > deadline.warn_at) {
-            deadline.warn_at = INT64_MAX;
-            describe_wait(search, &awaited);
-            log_warn("rank %d is making a communicator and still waits for %s", search->rank,
-                     awaited.string);
+            RETURN_IF_FAILED(deadline.report(&deadline, NULL, NULL, awaited.string));
         }
         if (!search->has_tried_address && now - began > TRY_ADDRESS_AFTER) {
             RETURN_IF_FAILED(try_address(search));

@@ -55,7 +55,9 @@ static bool has_right_uid(const struct unique_id *id, int connection) {
     return id->proof == PROOF_SECRET || local_peer_is_this_user(connection);
 }
 
-static rondo_status check_hub(int connection, const struct deadline *deadline) {
+#define ANSWER "an answer from the first rank to arrive"
+
+static rondo_status check_hub(int connection, struct deadline *deadline) {
     RETURN_IF_FAILED(deadline_error(deadline));
     const struct process hub = process_behind(connection);
     /* A child that it forked may be keeping its socket open. */
@@ -63,10 +65,10 @@ static rondo_status check_hub(int connection, const struct deadline *deadline) {
         return fail(RONDO_ERROR_PEER, "the first rank to arrive (pid %d) died during start-up",
                     (int)hub.pid);
     }
-    if (clock_now() > deadline->give_up_at) {
-        return fail(RONDO_ERROR_TIMEOUT,
-                    "the first rank to arrive (pid %d) did not answer within RONDO_INIT_TIMEOUT",
-                    (int)hub.pid);
+    if (deadline_is_due(deadline)) {
+        struct text awaited = {0};
+        text_add(&awaited, ANSWER " (pid %d)", (int)hub.pid);
+        return deadline->report(deadline, NULL, NULL, awaited.string);
     }
     return RONDO_OK;
 }
@@ -77,9 +79,8 @@ static int poll_for_answer(int connection) {
 }
 
 /* Leaves *received at 0 or less if the hub went away. */
-static rondo_status tell_and_hear(int connection, const struct deadline *deadline,
-                                  struct iovec told, struct iovec heard, ssize_t *received,
-                                  int *file) {
+static rondo_status tell_and_hear(int connection, struct deadline *deadline, struct iovec told,
+                                  struct iovec heard, ssize_t *received, int *file) {
     *received = 0;
     if (!local_send(connection, told.iov_base, told.iov_len, -1)) {
         return other_end_is_at_fault() ? RONDO_OK : fail_errno("cannot send on a local socket");
@@ -107,7 +108,7 @@ static rondo_status fail_for_stranger(int connection) {
 
 /* Leaves *file at -1 if the hub went away. */
 static rondo_status ask_hub(int connection, const struct local_address *own,
-                            const struct unique_id *id, int rank, const struct deadline *deadline,
+                            const struct unique_id *id, int rank, struct deadline *deadline,
                             int *file) {
     if (!has_right_uid(id, connection)) {
         return fail_for_stranger(connection);
@@ -170,8 +171,8 @@ bool hub_open(struct hub *hub, const struct unique_id *id) {
     return false;
 }
 
-static rondo_status try_to_meet(const struct unique_id *id, int rank,
-                                const struct deadline *deadline, struct hub *hub, int *file) {
+static rondo_status try_to_meet(const struct unique_id *id, int rank, struct deadline *deadline,
+                                struct hub *hub, int *file) {
     if (hub_open(hub, id)) {
         return RONDO_OK;
     }
@@ -197,7 +198,7 @@ static rondo_status try_to_meet(const struct unique_id *id, int rank,
     return status;
 }
 
-rondo_status rendezvous_begin(const struct unique_id *id, int rank, const struct deadline *deadline,
+rondo_status rendezvous_begin(const struct unique_id *id, int rank, struct deadline *deadline,
                               struct hub *hub, int *file) {
     *hub = HUB_CLOSED;
     *file = -1;
@@ -207,9 +208,8 @@ rondo_status rendezvous_begin(const struct unique_id *id, int rank, const struct
             return RONDO_OK;
         }
         RETURN_IF_FAILED(deadline_error(deadline));
-        if (clock_now() > deadline->give_up_at) {
-            return fail(RONDO_ERROR_TIMEOUT,
-                        "the first rank to arrive did not answer within RONDO_INIT_TIMEOUT");
+        if (deadline_is_due(deadline)) {
+            RETURN_IF_FAILED(deadline->report(deadline, NULL, NULL, ANSWER));
         }
         clock_sleep(pause);
     }

@@ -40,7 +40,7 @@ struct hub {
 #define HUB_CLOSED ((struct hub){.listener = -1, .connection = -1})
 
 /* Either sets hub->listener, or gets *file from the hub. */
-rondo_status rendezvous_begin(const struct unique_id *id, int rank, const struct deadline *deadline,
+rondo_status rendezvous_begin(const struct unique_id *id, int rank, struct deadline *deadline,
                               struct hub *hub, int *file);
 
 /* Gives `news` to the hub. True if it confirmed that in time. */
