@@ -11,6 +11,9 @@
 #include <string.h>
 #include <unistd.h>
 
+/* At least, before a newer guest may take its place. */
+#define GUEST_STAYS_FOR (100 * MILLISECOND)
+
 enum role {
     ROLE_RANK,
     ROLE_FAILURE_RESPONDER,
@@ -73,9 +76,9 @@ static rondo_status check_hub(int connection, struct deadline *deadline) {
     return RONDO_OK;
 }
 
-static int poll_for_answer(int connection) {
+static int poll_for_answer(int connection, int64_t limit) {
     return poll(&(struct pollfd){.fd = connection, .events = POLLIN}, 1,
-                DEADLINE_TICK / MILLISECOND);
+                (int)(limit / MILLISECOND));
 }
 
 /* Leaves *received at 0 or less if the hub went away. */
@@ -85,7 +88,10 @@ static rondo_status tell_and_hear(int connection, struct deadline *deadline, str
     if (!local_send(connection, told.iov_base, told.iov_len, -1)) {
         return other_end_is_at_fault() ? RONDO_OK : fail_errno("cannot send on a local socket");
     }
-    for (int ready; (ready = poll_for_answer(connection)) <= 0;) {
+    /* The limit grows, since hundreds of guests may be waiting their turn. */
+    int64_t limit = DEADLINE_TICK;
+    for (int ready; (ready = poll_for_answer(connection, limit)) <= 0;) {
+        limit = min_time(2 * limit, 8 * DEADLINE_TICK);
         if (ready < 0 && errno != EINTR) {
             return fail_errno("poll");
         }
@@ -229,7 +235,7 @@ bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_
     if (connect(connection, &address.any, address.length) == 0 && has_right_uid(id, connection) &&
         local_send(connection, &greeting, sizeof greeting, -1)) {
         const struct process hub = process_behind(connection);
-        while (clock_now() < give_up_at && poll_for_answer(connection) == 0 &&
+        while (clock_now() < give_up_at && poll_for_answer(connection, DEADLINE_TICK) == 0 &&
                !process_has_ended(&hub)) {
         }
         char byte;
@@ -334,7 +340,10 @@ rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
     for (int i = 0; i < guest_count; i++) {
         watched[i] = (struct pollfd){.fd = hub->guests[i].socket, .events = POLLIN};
     }
-    watched[guest_count] = (struct pollfd){.fd = hub->listener, .events = POLLIN};
+    /* Guests that wait for a core would lose their places to newer ones, again and again. */
+    const bool has_room =
+        guest_count < RENDEZVOUS_GUESTS || clock_now() - hub->guests[0].came_at > GUEST_STAYS_FOR;
+    watched[guest_count] = (struct pollfd){.fd = has_room ? hub->listener : -1, .events = POLLIN};
     if (poll(watched, (nfds_t)guest_count + 1, (int)(limit / MILLISECOND)) < 0) {
         return errno == EINTR ? RONDO_OK : fail_errno("poll");
     }
@@ -355,7 +364,8 @@ rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
     if (hub->guest_count == RENDEZVOUS_GUESTS) {
         drop_guest(hub, 0); /* a true rank tries again */
     }
-    hub->guests[hub->guest_count++] = (struct guest){.socket = guest, .rank = -1};
+    hub->guests[hub->guest_count++] =
+        (struct guest){.socket = guest, .rank = -1, .came_at = clock_now()};
     return RONDO_OK;
 }
 

@@ -22,6 +22,7 @@ struct guest {
     int socket;
     int rank; /* once it has greeted, else -1 */
     bool is_served;
+    int64_t came_at;
 };
 
 struct hub {

@@ -256,9 +256,14 @@ void trace_failure(const struct traced_comm *comm, const char *text, bool write)
     if (!write) {
         return;
     }
+    /* One thread may report many failures in a row, so those of one second share the time. */
+    static _Atomic int64_t first_failure;
+    if (now - atomic_load(&first_failure) > SECOND) {
+        atomic_store(&first_failure, now);
+    }
+    const int64_t give_up_at = atomic_load(&first_failure) + TIME_TO_WRITE_ON_FAILURE;
     const unsigned request = ask_writer_to_write();
-    while ((int)(atomic_load(&writes_done) - request) < 0 &&
-           clock_now() - now < TIME_TO_WRITE_ON_FAILURE) {
+    while ((int)(atomic_load(&writes_done) - request) < 0 && clock_now() < give_up_at) {
         clock_sleep(MILLISECOND);
     }
 }
