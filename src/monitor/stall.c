@@ -277,6 +277,7 @@ rondo_status stall_update(struct stall *stall, struct wait_record *record, doubl
     record->looked_at = stall->looked_at;
     stall->looked_at = now;
     wait_record_post(&peers_own_entry(peers)->wait, record);
+    peers_wake_monitor(peers);
 
     struct text cycle = {0};
     if (deadlock_find(peers, peers->rank, &cycle)) {
@@ -309,7 +310,7 @@ void stall_reset(struct stall *stall) {
 void stall_post_key(const struct peer_table *peers, const struct stalled_wait *key) {
     struct posted_wait *posted = &peers_own_entry(peers)->stalled_key;
     const int first = key ? rank_set_next(&key->ranks, 0) : MAX_RANKS;
-    if (first >= peers->rank_count) {
+    if (!key || first >= peers->rank_count) {
         wait_record_withdraw(posted);
         return;
     }
@@ -321,6 +322,7 @@ void stall_post_key(const struct peer_table *peers, const struct stalled_wait *k
                                  .blockers = key->ranks};
     snprintf(record.call, sizeof record.call, "%s", key->name);
     wait_record_post(posted, &record);
+    peers_wake_monitor(peers);
 }
 
 /* ---- Start-up ---- */

@@ -198,7 +198,7 @@ void wait_graph_describe_other_wait(const struct wait_graph *graph, struct wait_
                                     struct text *text) {
     const struct wait_node other = find_other_wait(graph, node);
     struct wait_edge edge;
-    if (read_edge(graph, other, &edge)) {
+    if (other.table && read_edge(graph, other, &edge)) {
         text_add(text, "; its process");
         describe_edge(other, &edge, text);
     }
