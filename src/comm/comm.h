@@ -182,7 +182,4 @@ rondo_status comm_drain(rondo_comm *comm);
 /* teardown.c: ends its work, once EVENT_REVOKE or EVENT_REVOKE_BY_SHRINK has happened. */
 void comm_finish_revocation(rondo_comm *comm);
 
-rondo_status comm_create_inner(rondo_comm **inner, rondo_comm *parent,
-                               const struct comm_options *options, uint64_t number);
-
 #endif

@@ -48,19 +48,6 @@ static rondo_status begin(struct setup *setup) {
     return group_is_open() ? group_add_setup(setup) : setups_run(setup);
 }
 
-rondo_status comm_create_inner(rondo_comm **inner, rondo_comm *parent,
-                               const struct comm_options *options, uint64_t number) {
-    struct setup *setup;
-    struct comm_options own = *options;
-    own.is_inner = true;
-    own.nonblocking = true;
-    RETURN_IF_FAILED(setup_new(&setup, SETUP_DUP, &own, parent, inner));
-    child_dup(setup, number);
-    *inner = setup->comm;
-    const rondo_status status = setups_run(setup);
-    return status == RONDO_IN_PROGRESS ? RONDO_OK : status;
-}
-
 rondo_status comm_dup(rondo_comm **inner, rondo_comm *parent, bool is_on_host, uint64_t number) {
     pthread_mutex_lock(&parent->health.lock); /* against rondo_comm_set_timeout */
     struct comm_options options = parent->options;
@@ -72,7 +59,14 @@ rondo_status comm_dup(rondo_comm **inner, rondo_comm *parent, bool is_on_host, u
         options.settings.warn_after = 0;
         options.settings.init_timeout = 0;
     }
-    return comm_create_inner(inner, parent, &options, number);
+    options.is_inner = true;
+    options.nonblocking = true;
+    struct setup *setup;
+    RETURN_IF_FAILED(setup_new(&setup, SETUP_DUP, &options, parent, inner));
+    child_dup(setup, number);
+    *inner = setup->comm;
+    const rondo_status status = setups_run(setup);
+    return status == RONDO_IN_PROGRESS ? RONDO_OK : status;
 }
 
 static rondo_status check_size(int size) {

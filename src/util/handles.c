@@ -17,7 +17,7 @@ static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct handle_entry *first_free;
 static size_t entries_touched;
 static uintptr_t handles_opened;
-static LIST_HEAD(, hazards) threads;
+static TAILQ_HEAD(, hazards) threads = TAILQ_HEAD_INITIALIZER(threads);
 static uint64_t threads_listed;
 
 static pthread_key_t thread_end;
@@ -35,9 +35,9 @@ static void unlock_table(void) {
 }
 
 static void keep_only_this_thread(void) {
-    LIST_INIT(&threads);
+    TAILQ_INIT(&threads);
     if (own_hazards.room > 0) {
-        LIST_INSERT_HEAD(&threads, &own_hazards, link);
+        TAILQ_INSERT_HEAD(&threads, &own_hazards, link);
     }
     unlock_table();
 }
@@ -45,7 +45,7 @@ static void keep_only_this_thread(void) {
 static void unlist_thread(void *argument) {
     struct hazards *hazards = argument;
     lock_table();
-    LIST_REMOVE(hazards, link);
+    TAILQ_REMOVE(&threads, hazards, link);
     unlock_table();
     hazards->room = 0;
 }
@@ -68,7 +68,7 @@ rondo_status handle_make_room(void) {
     own_hazards.room = MOST_NESTED_CALLS;
     lock_table();
     own_hazards.number = ++threads_listed;
-    LIST_INSERT_HEAD(&threads, &own_hazards, link);
+    TAILQ_INSERT_HEAD(&threads, &own_hazards, link);
     unlock_table();
     return RONDO_OK;
 }
@@ -125,9 +125,9 @@ static bool guards(const struct hazards *hazards, const void *handle) {
 /* The highest number, up to `highest`, of a thread that is in a call on the handle; or 0. */
 static uint64_t find_caller(const void *handle, uint64_t highest) {
     lock_table();
-    const struct hazards *each = LIST_FIRST(&threads);
+    const struct hazards *each = TAILQ_FIRST(&threads);
     while (each && (each->number > highest || !guards(each, handle))) {
-        each = LIST_NEXT(each, link);
+        each = TAILQ_NEXT(each, link);
     }
     const uint64_t number = each ? each->number : 0;
     unlock_table();

@@ -45,7 +45,7 @@ struct hazards {
     int room; /* 0 until the thread is on the list */
     _Atomic uintptr_t handles[MOST_NESTED_CALLS];
     uint64_t number; /* greater than that of the next */
-    LIST_ENTRY(hazards) link;
+    TAILQ_ENTRY(hazards) link;
 };
 
 extern struct handle_entry handle_table[MOST_HANDLES];

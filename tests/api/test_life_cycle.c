@@ -220,7 +220,7 @@ static void end_in_turn(struct rank *rank) {
             CHECK_FAILS(rondo_comm_finalize(rank->comm), RONDO_ERROR_ARGUMENT, "finalized");
             CHECK_OK(rondo_comm_destroy(rank->comm));
             rank->comm = NULL;
-            sleep_milliseconds(60); /* for the others' watchers to take it amiss, if they would */
+            sleep_milliseconds(1000); /* for the others' monitors to take it amiss, if they would */
         }
         rank_barrier(rank);
     }
@@ -282,7 +282,7 @@ static void fork_between_calls(struct rank *rank) {
     for (size_t i = 0; i < LENGTH(ends); i++) {
         run_in_child(rank, ends[i]);
     }
-    sleep_milliseconds(60);
+    sleep_milliseconds(1000);
     CHECK_OK(trial_issue(&trial, NULL));
     trial_verify(&trial);
 }
@@ -315,10 +315,10 @@ int main(int argc, char **argv) {
         CASE(nested_splits),
         CASE(two_splits_in_one_group),
         CASE(one_thread_splits_all_ranks),
-        CASE(finalize_and_destroy_wait_for_no_peer),
+        CASE_ON_CLOCK(finalize_and_destroy_wait_for_no_peer),
         CASE(one_rank_needs_no_id),
         CASE(exit_with_live_communicators),
-        CASE(a_forked_child_harms_nothing),
+        CASE_ON_CLOCK(a_forked_child_harms_nothing),
         CASE(sixty_four_ranks),
     };
     return RUN_CASES(cases, argc, argv);

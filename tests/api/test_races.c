@@ -132,7 +132,7 @@ static void *split_in_vain(void *comm) {
     return NULL;
 }
 
-/* Rank 1 must not take the note that rank 0 left behind for a live one. */
+/* Rank 1 must not take what rank 0 left in the all-gather for a live split. */
 static void revoke_during_a_split(struct rank *rank) {
     rondo_comm *child;
     if (rank->rank == 0) {
@@ -220,7 +220,7 @@ static void a_forked_child_is_refused(void) {
 
 /*
  * In a tree of 7, rank 0 serves rank 4 in a broadcast of its own, but not in one from rank 3. So it
- * can run ahead, and come round to a tray that rank 4 has yet to read.
+ * can run ahead, and come round to a multicast slot that rank 4 has yet to read.
  */
 static void outrun_a_late_reader(struct rank *rank) {
     if (rank->rank == 4) {
@@ -239,20 +239,20 @@ static void outrun_a_late_reader(struct rank *rank) {
     }
 }
 
-static void a_late_reader_keeps_its_tray(void) {
+static void a_late_reader_keeps_its_slot(void) {
     setenv("RONDO_ALGO", "tree", 1);
     run_job(&(struct job){.size = 7, .body = outrun_a_late_reader});
 }
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(an_abort_waits_for_no_other_communicator),
+        CASE_ON_CLOCK(an_abort_waits_for_no_other_communicator),
         CASE(an_abort_races_with_calls),
-        CASE(a_late_rank_hides_no_death),
+        CASE_ON_CLOCK(a_late_rank_hides_no_death),
         CASE(leaving_hides_no_mismatch),
-        CASE(a_late_reader_keeps_its_tray),
-        CASE(a_failed_shrink_can_be_tried_again),
-        CASE(a_revoke_ends_a_split),
+        CASE_ON_CLOCK(a_late_reader_keeps_its_slot),
+        CASE_ON_CLOCK(a_failed_shrink_can_be_tried_again),
+        CASE_ON_CLOCK(a_revoke_ends_a_split),
         CASE(forked_ranks_do_not_share_an_allocation),
         CASE(a_forked_child_keeps_what_was_there),
         CASE(a_forked_child_is_refused),

@@ -94,7 +94,7 @@ static void start_in_background(struct rank *rank) {
         rondo_comm_create(&rank->comm, &rank->id, rank->rank, PROCESSES, HOST, &nonblocking),
         RONDO_IN_PROGRESS);
     CHECK_EVENTUALLY(count_threads_named("rondo-monitor") == 1);
-    sleep_milliseconds(100); /* the watcher signs the rank in */
+    sleep_milliseconds(100); /* the monitor signs the rank in */
 }
 
 static rondo_status finish_in_background(const struct rank *rank) {
@@ -126,9 +126,9 @@ static void a_death_while_others_are_awaited(void) {
 }
 
 enum lateness {
-    AFTER_THE_NEWS,     /* the herald has taken the hub's place */
+    AFTER_THE_NEWS,     /* the responder has taken the local root's place */
     BEFORE_THE_NEWS,    /* the latecomer takes it */
-    WHILE_A_CHILD_LIVES /* the dead hub's socket stays open */
+    WHILE_A_CHILD_LIVES /* the dead local root's socket stays open */
 };
 
 /* In memory that the processes share. */
@@ -152,8 +152,8 @@ static void await_acts(int count) {
     CHECK_EVENTUALLY(atomic_load(&script->acts_done) >= count);
 }
 
-/* Rank 0 is the hub. It meets rank 1, and rank 2 kills it and only then comes. */
-static void come_after_the_hub_died(struct rank *rank) {
+/* Rank 0 is the local root. It meets rank 1, and rank 2 kills it and only then comes. */
+static void come_after_the_local_root_died(struct rank *rank) {
     const int descriptors = count_descriptors();
     script->pids[rank->rank] = getpid();
     await_acts(rank->rank);
@@ -191,14 +191,14 @@ static void come_after_the_hub_died(struct rank *rank) {
 
     CHECK_OK(rondo_comm_destroy(rank->comm));
     rank->comm = NULL;
-    CHECK_EVENTUALLY(count_library_threads() == 0); /* a herald does not stay for ever */
+    CHECK_EVENTUALLY(count_library_threads() == 0); /* a responder does not stay for ever */
     CHECK_EQUAL(count_descriptors(), descriptors);
 }
 
-static void a_latecomer_learns_that_the_hub_died(void) {
-    run_script(AFTER_THE_NEWS, come_after_the_hub_died);
-    run_script(BEFORE_THE_NEWS, come_after_the_hub_died);
-    run_script(WHILE_A_CHILD_LIVES, come_after_the_hub_died);
+static void a_latecomer_learns_that_the_local_root_died(void) {
+    run_script(AFTER_THE_NEWS, come_after_the_local_root_died);
+    run_script(BEFORE_THE_NEWS, come_after_the_local_root_died);
+    run_script(WHILE_A_CHILD_LIVES, come_after_the_local_root_died);
 }
 
 /* Rank 0 makes the id, and is killed while rank 1 waits. Rank 2 comes after that. */
@@ -234,8 +234,8 @@ struct address {
     socklen_t length;
 };
 
-/* It looks only among this process's own descriptors, so it finds no one else's hub. */
-static bool find_own_hub(struct address *address) {
+/* It looks only among this process's own descriptors, so it finds no one else's local root. */
+static bool find_own_local_root(struct address *address) {
     for (int descriptor = 3; descriptor < 256; descriptor++) {
         int listens = 0;
         socklen_t length = sizeof listens;
@@ -264,24 +264,24 @@ static void check_gets_nothing(int stray) {
     close(stray);
 }
 
-static void strays_at_the_hub_change_nothing(void) {
+static void strays_at_the_local_root_change_nothing(void) {
     rondo_unique_id id;
     rondo_comm *comms[2];
-    struct address hub;
-    CHECK(!find_own_hub(&hub));
+    struct address local_root;
+    CHECK(!find_own_local_root(&local_root));
     CHECK_OK(rondo_unique_id_create(&id));
     CHECK_EQUAL(rondo_comm_create(&comms[0], &id, 0, 2, HOST, &nonblocking), RONDO_IN_PROGRESS);
-    CHECK_EVENTUALLY(find_own_hub(&hub));
+    CHECK_EVENTUALLY(find_own_local_root(&local_root));
 
     int silent[100];
     for (size_t i = 0; i < LENGTH(silent); i++) {
-        silent[i] = connect_to(&hub);
+        silent[i] = connect_to(&local_root);
     }
-    close(connect_to(&hub));
+    close(connect_to(&local_root));
     static const size_t junk_sizes[] = {0, 1, 16, sizeof id, 10000};
     static const char junk[10000] = "GET / HTTP/1.0\r\n\r\n";
     for (size_t i = 0; i < LENGTH(junk_sizes); i++) {
-        const int stray = connect_to(&hub);
+        const int stray = connect_to(&local_root);
         CHECK_EQUAL(send(stray, junk, junk_sizes[i], MSG_NOSIGNAL), junk_sizes[i]);
         check_gets_nothing(stray);
     }
@@ -293,12 +293,12 @@ static void strays_at_the_hub_change_nothing(void) {
     for (size_t i = 0; i < LENGTH(silent); i++) {
         check_gets_nothing(silent[i]);
     }
-    CHECK(!find_own_hub(&hub));
+    CHECK(!find_own_local_root(&local_root));
     CHECK_OK(rondo_comm_destroy(comms[0]));
     CHECK_OK(rondo_comm_destroy(comms[1]));
 }
 
-/* Rank 1 gets the shared memory, but cannot start its watcher. It lives on, and so does the maker.
+/* Rank 1 gets the shared memory, but cannot start its monitor. It and the id's maker live on.
  */
 static void fail_before_signing_in(struct rank *rank) {
     if (rank->rank == 0) {
@@ -330,14 +330,14 @@ static void a_rank_that_fails_while_joining_is_named(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(a_missing_rank),
+        CASE_ON_CLOCK(a_missing_rank),
         CASE(a_duplicate_rank),
         CASE(unequal_sizes),
         CASE(different_algorithms),
-        CASE(a_death_while_others_are_awaited),
-        CASE(a_latecomer_learns_that_the_hub_died),
-        CASE(the_maker_of_the_id_dies_before_it_joins),
-        CASE(strays_at_the_hub_change_nothing),
+        CASE_ON_CLOCK(a_death_while_others_are_awaited),
+        CASE_ON_CLOCK(a_latecomer_learns_that_the_local_root_died),
+        CASE_ON_CLOCK(the_maker_of_the_id_dies_before_it_joins),
+        CASE(strays_at_the_local_root_change_nothing),
         CASE(a_rank_that_fails_while_joining_is_named),
     };
     return RUN_CASES(cases, argc, argv);
