@@ -265,9 +265,9 @@ static int nearest_of(const rondo_comm *comm, const struct nic *nics, int count)
     for (int rank = 0; rank < comm->rank; rank++) {
         rank_on_host += !peer_is_remote(&comm->peers, rank);
     }
-    struct seat seat;
-    return seat_find(comm->options.device.ordinal, &seat) == RONDO_OK
-               ? nic_nearest(nics, count, &seat, rank_on_host)
+    struct affinity affinity;
+    return affinity_find(comm->options.device.ordinal, &affinity) == RONDO_OK
+               ? nic_nearest(nics, count, &affinity, rank_on_host)
                : 0;
 }
 
