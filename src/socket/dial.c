@@ -118,8 +118,7 @@ static bool is_bound(const struct attempt *attempt) {
     return attempt->via && !attempt->is_fallback;
 }
 
-/* The peer's answers may come in by another interface, where a bound socket cannot read_handshake
- * them. */
+/* The peer's answers may come in by another interface, where a bound socket cannot hear them. */
 static void retry_unbound(struct attempt *attempt) {
     loop_close(&attempt->watched);
     attempt->stage = STAGE_IDLE;

@@ -130,8 +130,8 @@ static bool lasts(const struct service *service, uint64_t answer_kind) {
 }
 
 /*
- * The service has the socket before the lock is released, and so before this thread can read_hello
- * any later news of the caller.
+ * The service has the socket before the lock is released, and so before this thread can hear any
+ * later news of the caller.
  */
 static void answer(struct incoming *incoming) {
     struct handshake handshake = incoming->handshake;

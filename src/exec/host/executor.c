@@ -16,7 +16,8 @@ rondo_status host_executor_open(struct host_executor *executor, const struct pee
 }
 
 rondo_status host_executor_link(struct host_executor *executor, const struct placement *placement,
-                                char *link_region, const void *network, int ranks_per_core) {
+                                char *link_region, const struct transport *network,
+                                int ranks_per_core) {
     executor->smallest_streamed_output =
         max_size(executor->kernels->cache_bytes / (size_t)ranks_per_core, HEAP_SMALLEST_SHARED);
     return links_attach(&executor->links, placement, link_region, network);

@@ -100,7 +100,8 @@ rondo_status host_executor_open(struct host_executor *executor, const struct pee
                                 enum isa isa);
 /* The second half of opening, once it is known where the ranks are. */
 rondo_status host_executor_link(struct host_executor *executor, const struct placement *placement,
-                                char *link_region, const void *network, int ranks_per_core);
+                                char *link_region, const struct transport *network,
+                                int ranks_per_core);
 void host_executor_close(struct host_executor *executor);
 
 rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,

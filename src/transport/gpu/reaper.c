@@ -6,7 +6,7 @@
 
 #define RETRY_AFTER (20 * MILLISECOND)
 
-/* Taken before `list_lock`. The reaper only ever tries it, so it never makes a reader queue. */
+/* Taken before `list_lock`. Freeing only ever tries it, so it never makes a reader queue. */
 static pthread_rwlock_t quiet_lock = PTHREAD_RWLOCK_INITIALIZER;
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct work_marker *markers;

@@ -1,3 +1,4 @@
+/* Passes the descriptors of shared allocations to peers, and maps those that come from them. */
 #include "socket/local_socket.h"
 #include "transport/shm/shm.h"
 #include "util/descriptors.h"
@@ -13,7 +14,7 @@ struct mapping_table {
 };
 
 /* It travels with the descriptor. */
-struct export {
+struct announcement {
     uint64_t secret;
     uint64_t owner;
     uint64_t number;
@@ -47,7 +48,6 @@ static void unmap(struct shared_allocation *allocation) {
 }
 
 void zero_copy_close(struct zero_copy *zero_copy) {
-
     for (int peer = 0; zero_copy->tables && peer < zero_copy->peers->rank_count; peer++) {
         struct mapping_table *table = zero_copy->tables[peer];
         for (size_t i = 0; table && i < HEAP_SHARED_ALLOCATIONS; i++) {
@@ -73,14 +73,14 @@ static struct mapping_table *table_for(struct zero_copy *zero_copy, int peer) {
  * that, the socket was its own.
  */
 static bool send_descriptor(const struct zero_copy *zero_copy, int peer,
-                            const struct export *export, int file) {
+                            const struct announcement *announcement, int file) {
     const struct local_address address = local_address_for(zero_copy->addresses[peer].name);
     int connection = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     bool is_sent = connection >= 0 && connect(connection, &address.any, address.length) == 0;
     if (is_sent) {
         peer_check_life(zero_copy->peers, peer);
         is_sent = !peer_is_gone(zero_copy->peers, peer) &&
-                  local_send(connection, export, sizeof *export, file);
+                  local_send(connection, announcement, sizeof *announcement, file);
     }
     descriptor_close(&connection);
     return is_sent;
@@ -96,11 +96,11 @@ bool zero_copy_share(struct zero_copy *zero_copy, int peer,
     if (*sent == allocation->number) {
         return true;
     }
-    const struct export export = {.secret = zero_copy->addresses[peer].secret,
-                                  .owner = (uint64_t)zero_copy->peers->rank,
-                                  .number = allocation->number,
-                                  .bytes = allocation->bytes};
-    if (!send_descriptor(zero_copy, peer, &export, allocation->file)) {
+    const struct announcement announcement = {.secret = zero_copy->addresses[peer].secret,
+                                              .owner = (uint64_t)zero_copy->peers->rank,
+                                              .number = allocation->number,
+                                              .bytes = allocation->bytes};
+    if (!send_descriptor(zero_copy, peer, &announcement, allocation->file)) {
         return false;
     }
     *sent = allocation->number;
@@ -108,18 +108,19 @@ bool zero_copy_share(struct zero_copy *zero_copy, int peer,
 }
 
 /* An allocation that the new one displaces has been freed, so nothing refers to it any more. */
-static rondo_status map_allocation(struct zero_copy *zero_copy, const struct export *export,
-                                   int file) {
-    struct mapping_table *table = table_for(zero_copy, (int)export->owner);
+static rondo_status map_allocation(struct zero_copy *zero_copy,
+                                   const struct announcement *announcement, int file) {
+    struct mapping_table *table = table_for(zero_copy, (int)announcement->owner);
     if (!table) {
         return fail_no_memory("a peer's allocations");
     }
-    struct shared_allocation *mapped = &table->mapped[export->number % HEAP_SHARED_ALLOCATIONS];
+    struct shared_allocation *mapped =
+        &table->mapped[announcement->number % HEAP_SHARED_ALLOCATIONS];
     unmap(mapped);
     void *base;
-    RETURN_IF_FAILED(memory_file_map(file, 0, export->bytes, &base));
-    *mapped =
-        (struct shared_allocation){.number = export->number, .base = base, .bytes = export->bytes};
+    RETURN_IF_FAILED(memory_file_map(file, 0, announcement->bytes, &base));
+    *mapped = (struct shared_allocation){
+        .number = announcement->number, .base = base, .bytes = announcement->bytes};
     return RONDO_OK;
 }
 
@@ -128,9 +129,10 @@ rondo_status zero_copy_map(struct zero_copy *zero_copy, int peer, const struct z
     const size_t place = key->allocation % HEAP_SHARED_ALLOCATIONS;
     while (!zero_copy->tables[peer] ||
            zero_copy->tables[peer]->mapped[place].number != key->allocation) {
-        struct export export;
+        struct announcement announcement;
         int file;
-        const ssize_t received = local_receive(zero_copy->socket, &export, sizeof export, &file);
+        const ssize_t received =
+            local_receive(zero_copy->socket, &announcement, sizeof announcement, &file);
         if (received < 0) {
             /* The kernel drops a descriptor for which the receiver has no room. */
             struct text lack = {0};
@@ -139,10 +141,10 @@ rondo_status zero_copy_map(struct zero_copy *zero_copy, int peer, const struct z
                         zero_copy->peers->rank, lack.string, peer);
         }
         rondo_status status = RONDO_OK;
-        if (received == sizeof export && file >= 0 &&
-            export.secret == zero_copy->addresses[zero_copy->peers->rank].secret &&
-            export.owner < (uint64_t)zero_copy->peers->rank_count) {
-            status = map_allocation(zero_copy, &export, file);
+        if (received == sizeof announcement && file >= 0 &&
+            announcement.secret == zero_copy->addresses[zero_copy->peers->rank].secret &&
+            announcement.owner < (uint64_t)zero_copy->peers->rank_count) {
+            status = map_allocation(zero_copy, &announcement, file);
         }
         descriptor_close(&file);
         RETURN_IF_FAILED(status);

@@ -1,3 +1,0 @@
-#include "transport/routes.h"
-
-const char tcp_carrier = 0;

@@ -1,1 +1,0 @@
-#include "transport/routes.h"
