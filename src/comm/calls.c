@@ -1,7 +1,7 @@
 /* The public calls that move data: they check their arguments, then run or join the open group. */
+#include "comm/comm.h"
 #include "comm/group.h"
-#include "comm/health.h"
-#include "comm/lanes.h"
+#include "comm/group_run.h"
 #include "util/process.h"
 
 /* Each call is its own copy of the checks, in which the kind is a constant. */
@@ -37,7 +37,7 @@ INLINE rondo_status check_overlap(const rondo_comm *comm, const struct operation
     const struct kind_info *kind = &kinds[operation->kind];
     if (LIKELY(!operation_overlaps_itself(operation)) ||
         operation_is_in_place(operation, kind, comm->rank) ||
-        (operation->kind == KIND_ALL_TO_ALL && !comm->gpu)) {
+        (operation->kind == KIND_ALL_TO_ALL && !executor_is_on_device(&comm->executor))) {
         return RONDO_OK;
     }
     return fail(RONDO_ERROR_ARGUMENT,
@@ -67,19 +67,16 @@ INLINE rondo_status check_buffers(const rondo_comm *comm, struct operation *oper
                                   operation->output, "output (recvbuff)",
                                   &operation->output_bytes));
     RETURN_IF_FAILED(check_overlap(comm, operation));
-    return comm->gpu ? gpu_check_operation(comm->gpu, operation) : RONDO_OK;
+    return executor_check_operation(&comm->executor, operation);
 }
 
 INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, rondo_op op) {
     const struct kind_info *kind = &kinds[operation->kind];
 
-    RETURN_IF_FAILED(comm_check_usable(comm));
+    RETURN_IF_FAILED(comm_check_ready(comm, kind->name));
     if (UNLIKELY(comm->fork_generation != fork_generation)) {
         return fail(RONDO_ERROR_USAGE, "%s: comm belongs to the process that forked this one",
                     kind->name);
-    }
-    if (UNLIKELY(comm->finalized)) {
-        return fail(RONDO_ERROR_USAGE, "%s: comm was finalized", kind->name);
     }
     if (UNLIKELY((unsigned)operation->type >= TYPE_COUNT)) {
         return fail(RONDO_ERROR_ARGUMENT, "%s: datatype is %d, which is not a type", kind->name,
@@ -97,6 +94,23 @@ INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, r
     return check_buffers(comm, operation);
 }
 
+static rondo_status run_as_group(rondo_comm *comm, const struct operation *operation) {
+    struct task task = {.executor = &comm->executor, .operation = *operation};
+    note_queueing(&task.operation);
+    /* An abort waits for the group instead. It may come from a callback that runs on this thread.
+     */
+    comm_retain(comm);
+    handle_drop_hazard(comm->handle);
+    const rondo_status status = group_run(&task, 1, NULL);
+    comm_release(comm);
+    return status;
+}
+
+INLINE rondo_status run(rondo_comm *comm, struct operation *operation) {
+    const rondo_status status = executor_run_call(&comm->executor, operation);
+    return UNLIKELY(status == RONDO_IN_PROGRESS) ? run_as_group(comm, operation) : status;
+}
+
 INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rondo_op op) {
     RETURN_IF_FAILED(check(comm, operation, op));
     const bool is_transfer = operation_is_transfer(operation);
@@ -107,10 +121,9 @@ INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rond
         return group_add_operation(comm, operation);
     }
     if (is_transfer && operation->root == comm->rank) {
-        struct task alone = {.comm = comm, .operation = *operation};
-        return lanes_run(&alone, 1, NULL); /* which says why that cannot work */
+        return run_as_group(comm, operation); /* which says why that cannot work */
     }
-    return comm->gpu ? drive_device_call(comm, operation) : drive_host_call(comm, operation);
+    return run(comm, operation);
 }
 
 rondo_status comm_check_operation(const rondo_comm *comm, struct operation *operation,
@@ -126,11 +139,11 @@ rondo_status comm_check_operation(const rondo_comm *comm, struct operation *oper
 }
 
 rondo_status comm_run_collective(rondo_comm *comm, struct operation *operation) {
-    RETURN_IF_FAILED(comm_status(comm));
+    RETURN_IF_FAILED(health_status(&comm->health));
     if (operation->count == 0 && operation->kind != KIND_BARRIER) {
         return RONDO_OK;
     }
-    return comm->gpu ? drive_device_call(comm, operation) : drive_host_call(comm, operation);
+    return run(comm, operation);
 }
 
 INLINE rondo_status submit(enum kind kind, rondo_comm *handle, const void *input, void *output,

@@ -42,7 +42,9 @@ rondo_status rondo_comm_error(const rondo_comm *comm) {
     rondo_comm *object;
     RETURN_IF_FAILED(comm_enter(comm, &object));
     const rondo_status status = comm_error(object);
-    watch_note_error_query(object, status);
+    if (status != RONDO_IN_PROGRESS) {
+        executor_note_error_query(&object->executor);
+    }
     return handle_leave(status);
 }
 
@@ -190,5 +192,5 @@ void comm_set_key(rondo_comm *inner, const char *key) {
 }
 
 void comm_keep_streams_in_step(rondo_comm *inner) {
-    gpu_executor_keep_in_step(inner->gpu);
+    executor_keep_in_step(&inner->executor);
 }

@@ -6,16 +6,13 @@
 #include "bootstrap/unique_id.h"
 #include "comm/inner.h"
 #include "comm/life_cycle.h"
-#include "comm/recipes.h"
-#include "comm/stall.h"
-#include "comm/watch.h"
-#include "exec/gpu/executor.h"
-#include "exec/host/executor.h"
+#include "exec/executor.h"
+#include "gpu/device.h"
 #include "monitor/monitor.h"
 #include "monitor/remote/overlay.h"
+#include "monitor/stall.h"
 #include "peers/segment.h"
 #include "plan/placement.h"
-#include "progress/proxy.h"
 #include "transport/transport.h"
 #include "util/handles.h"
 
@@ -71,25 +68,15 @@ struct rondo_comm {
     _Atomic enum comm_state state;
     rondo_comm *handle; /* what users hold, and the public calls take: see util/handles.h */
     unsigned fork_generation;
-    bool is_ferried; /* on a device, but its operations run on the host executor, by the proxy */
     int rank;
     int rank_count;
     int core_count;
     int ranks_per_core; /* on this machine, rounded up */
     struct peer *entry; /* this rank's */
-    struct proxy *proxy;
-    uint32_t collective_calls;
-    uint32_t transfer_count;
-    uint32_t *transfer_calls; /* sends to each rank, then receives from each */
 
     struct peer_table peers;
-    struct host_executor host;
-    struct gpu_executor *gpu; /* NULL on a host communicator */
-    struct recipes recipes;
+    struct executor executor;
     struct premul_table premuls;
-    struct jobs *jobs;            /* NULL until the first request */
-    atomic_bool jobs_are_awaited; /* no more will come */
-    atomic_int running_lanes;     /* of host groups; an abort waits for them, as for a call */
 
     union {
         struct health health;
@@ -110,7 +97,6 @@ struct rondo_comm {
     struct segment *segment;
     struct cluster cluster;
     struct monitored_rank monitored;
-    struct watch watch;
     struct stall stall;
     struct traced_comm traced;
     struct unique_id id;
@@ -128,10 +114,6 @@ struct rondo_comm {
     /* One for each task or set-up that names it, and the handle's, which EVENT_CLOSE gives up. */
     atomic_int references;
 };
-
-static inline bool comm_runs_on_gpu(const rondo_comm *comm) {
-    return comm->gpu && !comm->is_ferried;
-}
 
 /* Ask on the set-up's thread, under the health's lock, or after the set-up. */
 static inline bool comm_is_signed_in(const rondo_comm *comm) {

@@ -1,7 +1,8 @@
 #include "comm/group.h"
 
-#include "comm/health.h"
-#include "comm/lanes.h"
+#include "comm/comm.h"
+#include "comm/group_run.h"
+#include "comm/setup.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +10,6 @@
 struct ending {
     rondo_comm *comm;
     rondo_status (*end)(rondo_comm *comm);
-    struct ending *next;
 };
 
 /* Each task and ending holds a reference to its communicator. */
@@ -19,10 +19,10 @@ struct group {
     size_t task_capacity;
     struct setup *setups;
     struct ending *endings;
+    size_t ending_count;
     rondo_status status;
 };
 
-_Thread_local int group_depth;
 static _Thread_local struct group open_group;
 static _Thread_local char failure_text[STATUS_TEXT_BYTES];
 
@@ -56,7 +56,7 @@ rondo_status group_add_operation(rondo_comm *comm, const struct operation *opera
         group->task_capacity = capacity;
     }
     comm_retain(comm);
-    group->tasks[group->task_count] = (struct task){.comm = comm,
+    group->tasks[group->task_count] = (struct task){.executor = &comm->executor,
                                                     .operation = *operation,
                                                     .called_as = operation->kind,
                                                     .call = group->task_count};
@@ -93,17 +93,14 @@ rondo_status group_add_setup(struct setup *setup) {
 }
 
 rondo_status group_add_ending(rondo_comm *comm, rondo_status (*end)(rondo_comm *comm)) {
-    struct ending *ending = malloc(sizeof *ending);
-    if (!ending) {
+    struct group *group = &open_group;
+    struct ending *endings = realloc(group->endings, (group->ending_count + 1) * sizeof *endings);
+    if (!endings) {
         return group_note(fail_no_memory("a group"));
     }
     comm_retain(comm);
-    *ending = (struct ending){.comm = comm, .end = end};
-    struct ending **last = &open_group.endings;
-    while (*last) {
-        last = &(*last)->next;
-    }
-    *last = ending;
+    group->endings = endings;
+    endings[group->ending_count++] = (struct ending){.comm = comm, .end = end};
     return RONDO_OK;
 }
 
@@ -121,20 +118,19 @@ static rondo_status dissolve(rondo_status status) {
     }
     setups_discard(group.setups);
     for (size_t i = 0; i < group.task_count; i++) {
-        comm_release(group.tasks[i].comm);
+        comm_release(group.tasks[i].executor->owner);
     }
     free(group.tasks);
-    while (group.endings) {
-        struct ending *ending = group.endings;
-        group.endings = ending->next;
+    for (size_t i = 0; i < group.ending_count; i++) {
+        const struct ending *ending = &group.endings[i];
         const rondo_status ended = ending->end(ending->comm);
         if (ended != RONDO_OK && status <= RONDO_IN_PROGRESS) {
             status = ended;
             snprintf(failure_text, sizeof failure_text, "%s", rondo_last_error());
         }
         comm_release(ending->comm);
-        free(ending);
     }
+    free(group.endings);
     if (status > RONDO_IN_PROGRESS) {
         status_remember(failure_text);
     }
@@ -149,7 +145,7 @@ static rondo_status refuse_unopened(void) {
 static rondo_status run_tasks(rondo_request **request) {
     const struct group group = open_group;
     open_group = (struct group){0};
-    const rondo_status status = lanes_run(group.tasks, group.task_count, request);
+    const rondo_status status = group_run(group.tasks, group.task_count, request);
     open_group = group;
     return status;
 }
@@ -209,7 +205,7 @@ rondo_status rondo_group_simulate_end(double *microseconds) {
     const struct group *group = &open_group;
     double total = 0;
     for (size_t i = 0; i < group->task_count; i++) {
-        total += recipe_estimate(group->tasks[i].comm, &group->tasks[i].operation);
+        total += plan_cache_estimate(&group->tasks[i].executor->plans, &group->tasks[i].operation);
     }
     if (microseconds) {
         *microseconds = total;

@@ -2,9 +2,12 @@
 #ifndef RONDO_COMM_GROUP_H
 #define RONDO_COMM_GROUP_H
 
-#include "comm/setup.h"
+#include "exec/operation.h"
+#include "progress/request.h"
+#include "util/status.h"
+#include "util/util.h"
 
-extern _Thread_local int group_depth;
+struct setup;
 
 static inline bool group_is_open(void) {
     return group_depth > 0;

@@ -4,6 +4,7 @@
 #include "bootstrap/failure_responder.h"
 #include "comm/setup.h"
 #include "comm/shortage.h"
+#include "progress/open.h"
 #include "util/descriptors.h"
 #include "util/hash_table.h"
 #include "util/log.h"
@@ -23,11 +24,6 @@ enum {
 
 static bool is_on_device(const rondo_comm *comm) {
     return comm->options.device.ordinal != RONDO_DEVICE_HOST;
-}
-
-static bool needs_ferry(const rondo_comm *comm) {
-    return is_on_device(comm) && (comm->cluster.placement || comm->rank_count > GPU_MAX_RANKS ||
-                                  comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY);
 }
 
 /* Companions hear of this rank's own failure when it returns. */
@@ -164,15 +160,21 @@ static rondo_status check_prospects(const void *context) {
     return check_process(comm, &setup->hub.vanished, "the first rank to arrive");
 }
 
+static bool watch_comm(void *owner) {
+    rondo_comm *comm = owner;
+    if (comm->supervisor.wake && peers_need_this_rank(&comm->peers)) {
+        comm->supervisor.wake(comm->supervisor.context);
+    }
+    return executor_watch(&comm->executor);
+}
+
 static rondo_status sign_in(rondo_comm *comm, int *file) {
     const bool is_first = *file < 0;
     const int rank_count = comm->rank_count;
     uint64_t host_token = 0;
     if (is_first) {
-        size_t executor_bytes = links_region_bytes(rank_count, comm->id.root.port != 0);
-        if (is_on_device(comm) && rank_count <= GPU_MAX_RANKS) {
-            executor_bytes = max_size(executor_bytes, gpu_region_bytes(rank_count));
-        }
+        const size_t executor_bytes =
+            executor_segment_bytes(rank_count, is_on_device(comm), comm->id.root.port != 0);
         RETURN_IF_FAILED(random_bytes(&host_token, sizeof host_token));
         RETURN_IF_FAILED(memory_file_create(SEGMENT_FILE_NAME,
                                             peer_table_bytes(rank_count) + executor_bytes, file));
@@ -321,7 +323,7 @@ static void count_machine(rondo_comm *comm, int first, struct rank_set *counted)
 /* The first all-gather: ranks check that they agree, and learn of each other's machines. */
 static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine) {
     rondo_comm *comm = setup->comm;
-    struct zero_copy_address *zero_copy_addresses = comm->host.links.addresses;
+    struct zero_copy_address *zero_copy_addresses = comm->executor.host.links.addresses;
     struct rank_info own;
     memset(&own, 0, sizeof own);
     own.machine = peers_own_entry(&comm->peers)->host_token;
@@ -367,45 +369,35 @@ static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine)
 
 static rondo_status open_executor(struct setup *setup) {
     rondo_comm *comm = setup->comm;
-    const size_t offset = peer_table_bytes(comm->rank_count);
     const struct comm_options *options = &comm->options;
-    comm->transfer_calls = calloc(2 * (size_t)comm->rank_count, sizeof *comm->transfer_calls);
-    if (!comm->transfer_calls) {
-        return fail_no_memory("a communicator");
-    }
-    if (!is_on_device(comm)) {
-        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->peers, options->settings.isa));
-    }
+    /*
+     * A non-blocking communicator's first answer only says that it is made. An inner one's errors
+     * reach the program through its requests, which it always has.
+     */
+    struct executor_setup executor = {.owner = comm,
+                                      .health = &comm->health,
+                                      .stall = &comm->stall,
+                                      .peers = &comm->peers,
+                                      .traced = &comm->traced,
+                                      .settings = &options->settings,
+                                      .policy = &options->policy,
+                                      .device = options->device,
+                                      .max_blocks = options->max_blocks,
+                                      .error_queries =
+                                          options->is_inner ? 0 : 1 + options->nonblocking,
+                                      .segment = comm->segment,
+                                      .file = setup->file,
+                                      .deadline = &setup->deadline,
+                                      .network = &comm->cluster.network};
+    RETURN_IF_FAILED(executor_begin_open(&comm->executor, &executor));
     bool is_one_machine;
     RETURN_IF_FAILED(gather_rank_infos(setup, &is_one_machine));
     RETURN_IF_FAILED(multi_host_connect(setup, is_one_machine));
-    comm->is_ferried = needs_ferry(comm);
-    if (comm->is_ferried) {
-        RETURN_IF_FAILED(host_executor_open(&comm->host, &comm->peers, options->settings.isa));
-    }
-    if (!is_on_device(comm) || comm->is_ferried) {
-        RETURN_IF_FAILED(host_executor_link(&comm->host, comm->cluster.placement,
-                                            comm->segment->base + offset, &comm->cluster.network,
-                                            comm->ranks_per_core));
-    }
-    if (!is_on_device(comm)) {
-        return RONDO_OK;
-    }
-    comm->host.transfer_message_bytes =
-        ferry_message_bytes(comm->rank_count, comm->host.links.slot_bytes);
-    const struct ferry_setup ferry = {.message_bytes = comm->host.transfer_message_bytes,
-                                      .proxy_doorbell = &comm->proxy->doorbell};
-    const struct gpu_setup gpu = {.peer_table = &comm->peers,
-                                  .deadline = &setup->deadline,
-                                  .settings = &options->settings,
-                                  .traced_comm = &comm->traced,
-                                  .device = options->device,
-                                  .max_blocks = options->max_blocks,
-                                  .segment = comm->segment,
-                                  .file = setup->file,
-                                  .region_offset = offset,
-                                  .ferry = comm->is_ferried ? &ferry : NULL};
-    return gpu_executor_open(&comm->gpu, &gpu);
+    executor.placement = comm->cluster.placement;
+    executor.has_plugin = comm->cluster.plugin != NULL;
+    executor.core_count = comm->core_count;
+    executor.ranks_per_core = comm->ranks_per_core;
+    return executor_open(&comm->executor, &executor);
 }
 
 /* If this rank now leaves the parent, a peer that it has not met would take it for the cause. */
@@ -467,7 +459,7 @@ static bool become_ready(const struct setup *setup) {
     if (is_sound) {
         comm_join_trace(comm, setup->parent);
         log_info("rank %d of %d is ready on %s", comm->rank, comm->rank_count,
-                 comm->gpu ? "a GPU" : comm->host.kernels->name);
+                 is_on_device(comm) ? "a GPU" : comm->executor.host.kernels->name);
         atomic_store(&comm->peers.parent_ranks, NULL);
         if (!comm->options.is_inner) {
             cause_withdraw(); /* a process that makes a communicator has got over its error */

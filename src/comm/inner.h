@@ -6,6 +6,8 @@
 #ifndef RONDO_COMM_INNER_H
 #define RONDO_COMM_INNER_H
 
+#include "comm/group.h"
+#include "comm/uneven.h"
 #include "exec/operation.h"
 #include "gpu/driver.h"
 #include "monitor/stall.h"

@@ -1,5 +1,7 @@
 #include "comm/overlap.h"
 
+#include "comm/comm.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,13 +11,13 @@ enum {
     SORTS = 4              /* of access: a read or a write, plain or not */
 };
 
-/* A range that a lane reads or writes. Overlapping ones of one lane and sort are merged. */
+/* A range that a queue reads or writes. Overlapping ones of one queue and sort are merged. */
 struct access {
     uintptr_t start;
     uintptr_t end;
     const struct task *task; /* the one that reaches furthest */
-    size_t lane;
-    size_t place_in_lane;
+    size_t queue;
+    size_t place_in_queue;
     size_t first_call;
     size_t last_call;
     bool is_write;
@@ -49,16 +51,17 @@ static bool may_disturb(const struct operation *a, const struct operation *b) {
            (b->kind != KIND_SEND && writes_into(a, b->output, b->output_bytes));
 }
 
-static bool are_few_and_apart(struct task *const *lanes, size_t lane_count) {
+static bool are_few_and_apart(const struct task_queue *queues, size_t queue_count) {
     const struct operation *seen[FEW_TASKS];
     size_t count = 0;
-    for (size_t lane = 0; lane < lane_count; lane++) {
-        const size_t in_other_lanes = count;
-        for (const struct task *task = lanes[lane]; task; task = task->next_in_lane) {
+    for (size_t queue = 0; queue < queue_count; queue++) {
+        const size_t in_other_queues = count;
+        const struct task *task;
+        TAILQ_FOREACH(task, &queues[queue].tasks, link) {
             if (count == FEW_TASKS) {
                 return false;
             }
-            for (size_t i = 0; i < in_other_lanes; i++) {
+            for (size_t i = 0; i < in_other_queues; i++) {
                 if (may_disturb(seen[i], &task->operation)) {
                     return false;
                 }
@@ -85,7 +88,7 @@ static void add(struct survey *survey, struct access access, const char *start, 
 static void add_output(struct survey *survey, const struct access *blank) {
     const struct operation *operation = &blank->task->operation;
     const struct kind_info *kind = &kind_table[operation->kind];
-    const int rank = blank->task->comm->rank;
+    const int rank = blank->task->executor->rank;
     size_t before = operation->output_bytes;
     size_t kept = 0;
     if (!kind->reduces && operation->input_bytes > 0 && operation->output_bytes > 0 &&
@@ -102,8 +105,9 @@ static void add_output(struct survey *survey, const struct access *blank) {
 
 static bool rewrites_the_same_values(const struct task *task) {
     const struct operation *operation = &task->operation;
-    return !task->comm->gpu && task->comm->rank_count == 1 && kind_table[operation->kind].reduces &&
-           operation->op != OP_PREMUL_SUM && operation->input == operation->output;
+    return !executor_is_on_device(task->executor) && task->executor->rank_count == 1 &&
+           kind_table[operation->kind].reduces && operation->op != OP_PREMUL_SUM &&
+           operation->input == operation->output;
 }
 
 static void add_task(struct survey *survey, const struct access *blank) {
@@ -129,11 +133,12 @@ static int compare_starts(const void *left, const void *right) {
     return (a->start > b->start) - (a->start < b->start);
 }
 
-static rondo_status list_accesses(struct survey *survey, struct task *const *lanes,
-                                  size_t lane_count) {
+static rondo_status list_accesses(struct survey *survey, const struct task_queue *queues,
+                                  size_t queue_count) {
     size_t task_count = 0;
-    for (size_t lane = 0; lane < lane_count; lane++) {
-        for (const struct task *task = lanes[lane]; task; task = task->next_in_lane) {
+    for (size_t queue = 0; queue < queue_count; queue++) {
+        const struct task *task;
+        TAILQ_FOREACH(task, &queues[queue].tasks, link) {
             task_count++;
         }
     }
@@ -141,12 +146,13 @@ static rondo_status list_accesses(struct survey *survey, struct task *const *lan
     if (!survey->accesses) {
         return fail_no_memory("a group");
     }
-    for (size_t lane = 0; lane < lane_count; lane++) {
+    for (size_t queue = 0; queue < queue_count; queue++) {
         size_t place = 0;
-        for (const struct task *task = lanes[lane]; task; task = task->next_in_lane) {
+        const struct task *task;
+        TAILQ_FOREACH(task, &queues[queue].tasks, link) {
             const struct access blank = {.task = task,
-                                         .lane = lane,
-                                         .place_in_lane = place++,
+                                         .queue = queue,
+                                         .place_in_queue = place++,
                                          .first_call = task->call,
                                          .last_call = task->call,
                                          .is_plain = task->called_as >= KIND_SEND};
@@ -157,14 +163,14 @@ static rondo_status list_accesses(struct survey *survey, struct task *const *lan
     return RONDO_OK;
 }
 
-/* ---- Two accesses of different lanes that overlap, and of which the first writes ---- */
+/* ---- Two accesses of different queues that overlap, and of which the first writes ---- */
 
 static enum kind kind_of(const struct access *access) {
     return access->task->operation.kind;
 }
 
 static bool is_on_host(const struct access *access) {
-    return !access->task->comm->gpu;
+    return !executor_is_on_device(access->task->executor);
 }
 
 /* A send that follows a collective might be meant to send its result, which is not there yet. */
@@ -182,7 +188,8 @@ static bool is_exchange_in_place(const struct access *write, const struct access
 }
 
 static bool is_earlier_own_copy(const struct access *copy, const struct access *other) {
-    const bool is_in_step = kind_of(other) == KIND_SEND && other->task->comm == copy->task->comm;
+    const bool is_in_step =
+        kind_of(other) == KIND_SEND && other->task->executor == copy->task->executor;
     return task_is_with_self(copy->task) && kind_of(copy) == KIND_RECV && copy->is_write &&
            is_on_host(copy) && is_on_host(other) && copy->last_call < other->first_call &&
            (is_in_step || !task_is_with_self(other->task));
@@ -193,16 +200,22 @@ static bool is_idle_in_another_call(const struct access *write, const struct acc
            (other->last_call < write->first_call || write->last_call < other->first_call);
 }
 
+static bool are_of_one_communicator(const struct executor *a, const struct executor *b) {
+    const rondo_comm *one = a->owner;
+    const rondo_comm *other = b->owner;
+    return memcmp(one->id.name, other->id.name, sizeof one->id.name) == 0;
+}
+
 /* One thread may drive several ranks, and give them one buffer for a result that they share. */
 static bool is_one_result(const struct access *write, const struct access *other) {
     const struct task *a = write->task;
     const struct task *b = other->task;
     const enum kind kind = a->operation.kind;
     const bool is_one_call =
-        a->comm->rank != b->comm->rank &&
-        memcmp(a->comm->id.name, b->comm->id.name, sizeof a->comm->id.name) == 0 &&
+        a->executor->rank != b->executor->rank &&
+        are_of_one_communicator(a->executor, b->executor) &&
         write->first_call == write->last_call && other->first_call == other->last_call &&
-        write->place_in_lane == other->place_in_lane && kind == kind_of(other);
+        write->place_in_queue == other->place_in_queue && kind == kind_of(other);
     if (!is_one_call || a->operation.output != b->operation.output) {
         return false;
     }
@@ -211,7 +224,7 @@ static bool is_one_result(const struct access *write, const struct access *other
     }
     return (kind == KIND_ALL_GATHER || kind == KIND_BROADCAST) &&
            (other->is_write ||
-            operation_is_in_place(&b->operation, &kind_table[kind], b->comm->rank));
+            operation_is_in_place(&b->operation, &kind_table[kind], b->executor->rank));
 }
 
 static void describe(const struct access *access, struct text *text) {
@@ -234,7 +247,7 @@ static rondo_status refuse(const struct access *write, const struct access *othe
     describe(write, &text);
     text_add(&text, " overlaps ");
     describe(other, &text);
-    if (write->task->comm != other->task->comm) {
+    if (write->task->executor != other->task->executor) {
         text_add(&text, " on another communicator");
     }
     if (write->task->call != other->task->call) {
@@ -284,7 +297,7 @@ static rondo_status judge_against(struct survey *survey, struct access **open,
             *open = earlier->next_open;
             continue;
         }
-        if (earlier->lane != access->lane) {
+        if (earlier->queue != access->queue) {
             RETURN_IF_FAILED(earlier->is_write ? judge(survey, earlier, access)
                                                : judge(survey, access, earlier));
         }
@@ -305,7 +318,7 @@ static void merge(struct access *into, const struct access *access) {
     into->follows_own_copy |= access->follows_own_copy;
 }
 
-/* `latest` has room for each sort in each lane. Merging keeps no more than those open. */
+/* `latest` has room for each sort in each queue. Merging keeps no more than those open. */
 static rondo_status judge_all(struct survey *survey, struct access **latest) {
     struct access *open_reads = NULL;
     struct access *open_writes = NULL;
@@ -316,7 +329,7 @@ static rondo_status judge_all(struct survey *survey, struct access **latest) {
             RETURN_IF_FAILED(judge_against(survey, &open_reads, access));
         }
         struct access **own =
-            &latest[SORTS * access->lane + 2 * (size_t)access->is_plain + access->is_write];
+            &latest[SORTS * access->queue + 2 * (size_t)access->is_plain + access->is_write];
         if (*own && access->start < (*own)->end) {
             merge(*own, access);
             continue;
@@ -371,8 +384,8 @@ static void redirect_send(const struct survey *survey, struct operation *send) {
     }
 }
 
-static rondo_status save_inputs(struct survey *survey, struct task *const *lanes, size_t lane_count,
-                                char **saved) {
+static rondo_status save_inputs(struct survey *survey, const struct task_queue *queues,
+                                size_t queue_count, char **saved) {
     const size_t bytes = survey->saves ? keep_saved_ranges(survey) : 0;
     if (bytes == 0) {
         return RONDO_OK;
@@ -387,33 +400,36 @@ static rondo_status save_inputs(struct survey *survey, struct task *const *lanes
         range->copy = memcpy(place, (const void *)range->start, range->end - range->start);
         place += range->end - range->start;
     }
-    for (size_t lane = 0; lane < lane_count; lane++) {
-        const bool sends = lanes[lane]->operation.kind == KIND_SEND && !lanes[lane]->comm->gpu;
-        for (struct task *task = lanes[lane]; sends && task; task = task->next_in_lane) {
+    for (size_t queue = 0; queue < queue_count; queue++) {
+        struct task *task = queue_first(&queues[queue]);
+        const bool sends =
+            task->operation.kind == KIND_SEND && !executor_is_on_device(task->executor);
+        for (; sends && task; task = TAILQ_NEXT(task, link)) {
             redirect_send(survey, &task->operation);
         }
     }
     return RONDO_OK;
 }
 
-static rondo_status survey_lanes(struct survey *survey, struct task *const *lanes,
-                                 size_t lane_count) {
-    RETURN_IF_FAILED(list_accesses(survey, lanes, lane_count));
-    struct access **latest = calloc(SORTS * lane_count, sizeof(struct access *));
+static rondo_status survey_queues(struct survey *survey, const struct task_queue *queues,
+                                  size_t queue_count) {
+    RETURN_IF_FAILED(list_accesses(survey, queues, queue_count));
+    struct access **latest = calloc(SORTS * queue_count, sizeof(struct access *));
     const rondo_status status = latest ? judge_all(survey, latest) : fail_no_memory("a group");
     free((void *)latest);
     return status;
 }
 
-rondo_status overlap_resolve(struct task *const *lanes, size_t lane_count, struct remedy *remedy) {
-    if (lane_count < 2 || are_few_and_apart(lanes, lane_count)) {
+rondo_status overlap_resolve(const struct task_queue *queues, size_t queue_count,
+                             struct remedy *remedy) {
+    if (queue_count < 2 || are_few_and_apart(queues, queue_count)) {
         return RONDO_OK;
     }
     struct survey survey = {0};
-    rondo_status status = survey_lanes(&survey, lanes, lane_count);
+    rondo_status status = survey_queues(&survey, queues, queue_count);
     if (status == RONDO_OK && remedy) {
         remedy->runs_local_first = survey.runs_local_first;
-        status = save_inputs(&survey, lanes, lane_count, &remedy->saved_inputs);
+        status = save_inputs(&survey, queues, queue_count, &remedy->saved_inputs);
     }
     free(survey.accesses);
     return status;

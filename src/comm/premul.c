@@ -81,10 +81,8 @@ static rondo_status create(rondo_comm *comm, rondo_op *op, const void *scalar, r
     struct premul premul = {.in_use = true, .scalar_on_device = scalar_on_device, .type = type};
     if (!scalar_on_device) {
         memcpy(&premul.scalar, scalar, type_table[type].bytes);
-    } else if (comm->gpu) {
-        RETURN_IF_FAILED(gpu_check_scalar(comm->gpu, scalar, type, &premul.scalar));
     } else {
-        premul.scalar = (uintptr_t)scalar;
+        RETURN_IF_FAILED(executor_check_scalar(&comm->executor, scalar, type, &premul.scalar));
     }
     struct premul_table *table = &comm->premuls;
     int index;

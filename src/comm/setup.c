@@ -24,15 +24,9 @@ static rondo_status comm_new(rondo_comm **comm, const struct comm_options *optio
     if (!made) {
         return fail_no_memory("a communicator");
     }
-    rondo_status status = proxy_new(&made->proxy, made);
-    if (status != RONDO_OK) {
-        free(made);
-        return status;
-    }
     void *handle;
-    status = handle_open(HANDLE_COMM, made, &handle);
+    const rondo_status status = handle_open(HANDLE_COMM, made, &handle);
     if (status != RONDO_OK) {
-        proxy_release(made->proxy);
         free(made);
         return status;
     }

@@ -1,5 +1,4 @@
 /* How a communicator's work is waited for or ended, and how it is closed and freed. */
-#include "comm/jobs.h"
 #include "comm/setup.h"
 #include "monitor/mismatch.h"
 #include "util/backoff.h"
@@ -19,14 +18,13 @@ static bool is_busy(const rondo_comm *comm) {
         return status == RONDO_IN_PROGRESS;
     }
     struct attachment *attachment = comm_attachment(comm);
-    return (attachment && attachment->is_busy(attachment)) ||
-           (comm->gpu && !gpu_executor_is_idle(comm->gpu));
+    return (attachment && attachment->is_busy(attachment)) || !executor_is_idle(&comm->executor);
 }
 
 /* The monitor ends this wait with an error if a peer that the work needs is gone. */
 rondo_status comm_drain(rondo_comm *comm) {
     struct backoff backoff = backoff_start(NULL, 2 * MILLISECOND, true);
-    jobs_finish(comm);
+    executor_finish(&comm->executor);
     while (is_busy(comm)) {
         backoff_pause(&backoff);
     }
@@ -35,9 +33,8 @@ rondo_status comm_drain(rondo_comm *comm) {
 }
 
 void comm_release_streams_if_failed(rondo_comm *comm) {
-    if (health_confirm_failure(&comm->health) && comm->gpu) {
-        gpu_executor_stop(comm->gpu);
-        gpu_executor_release_streams(comm->gpu);
+    if (health_confirm_failure(&comm->health)) {
+        executor_release_streams(&comm->executor);
     }
     tell_attachment(comm, ATTACHMENT_RELEASE_STREAMS);
 }
@@ -48,24 +45,13 @@ static void await_setup(rondo_comm *comm) {
     pthread_mutex_unlock(&comm->setup_lock);
 }
 
-/*
- * A call that has seen the error does nothing, and one that has missed it soon ends. A group counts
- * its lanes before it looks for an error, as a lone call sets its hazard pointer.
- */
-static void await_calls(const rondo_comm *comm) {
-    handle_await_calls(comm->handle);
-    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
-    while (atomic_load(&comm->running_lanes) > 0) {
-        backoff_pause(&backoff);
-    }
-}
-
 /* There is an error. Streams come before calls, which may be stuck in the driver behind them. */
 static void end_work(rondo_comm *comm) {
     await_setup(comm);
     comm_release_streams_if_failed(comm);
-    await_calls(comm);
-    jobs_finish(comm);
+    /* A call that has seen the error does nothing, and one that has missed it soon ends. */
+    handle_await_calls(comm->handle);
+    executor_finish(&comm->executor);
     tell_attachment(comm, ATTACHMENT_END_WORK);
 }
 
@@ -91,8 +77,7 @@ static bool close_comm(rondo_comm *comm) {
     handle_close(comm->handle);
     tell_attachment(comm, ATTACHMENT_CLOSE);
     health_sign_out(&comm->health);
-    proxy_stop(comm->proxy);
-    jobs_finish(comm); /* any that raced with an abort from a callback */
+    executor_shut_down(&comm->executor);
     comm_release(comm);
     return true;
 }
@@ -125,16 +110,9 @@ void comm_release(rondo_comm *comm) {
     }
     monitor_remove(&comm->monitored);
     trace_leave(&comm->traced);
-    free(comm->jobs);
-    if (comm->gpu) {
-        gpu_executor_close(comm->gpu);
-        comm->gpu = NULL;
-    }
     multi_host_close(comm);
-    host_executor_close(&comm->host);
-    recipes_free(&comm->recipes);
+    executor_close(&comm->executor);
     free(comm->premuls.entries);
-    free(comm->transfer_calls);
     free(comm->parent_ranks);
     free(comm->subgroup);
     for (struct shrink_record *shrink; (shrink = TAILQ_FIRST(&comm->children.shrinks));) {
@@ -145,6 +123,5 @@ void comm_release(rondo_comm *comm) {
         segment_release(comm->segment);
     }
     tell_attachment(comm, ATTACHMENT_FREE);
-    proxy_release(comm->proxy);
     free(comm);
 }

@@ -10,9 +10,7 @@ _Static_assert((int)ALGO_COUNT <= (int)UNKNOWN_ALGORITHM && (int)MAX_RANKS <= UI
 
 static int64_t refresh(void *owner) {
     const rondo_comm *comm = owner;
-    if (comm->gpu) {
-        gpu_read_stamps(comm->gpu);
-    }
+    executor_read_stamps(&comm->executor);
     return atomic_load(&comm->entry->clock_offset);
 }
 
@@ -21,7 +19,7 @@ static bool is_remote(void *owner, int peer) {
 }
 
 static void name_transports(const rondo_comm *comm, struct ring_comm *facts) {
-    const char *local = comm->gpu && !comm->is_ferried ? "cuda" : "shm";
+    const char *local = executor_local_transport(&comm->executor);
     for (int peer = 0; peer < comm->rank_count; peer++) {
         if (peer_is_remote(&comm->peers, peer)) {
             snprintf(facts->remote_transport, RING_NAME_BYTES, "%s",
@@ -55,11 +53,10 @@ void comm_join_trace(rondo_comm *comm, const rondo_comm *parent) {
         trace_name_algorithm(algorithm, algo_name(algorithm));
     }
     comm->traced.owner = comm;
-    comm->traced.is_on_device = comm->gpu != NULL;
+    comm->traced.is_on_device = executor_is_on_device(&comm->executor);
     comm->traced.refresh = refresh;
     comm->traced.is_remote = facts.remote_transport[0] ? is_remote : NULL;
     comm->traced.current_key = comm->options.is_inner ? current_key : NULL;
-    comm->host.traced_comm = &comm->traced;
     trace_join(&comm->traced, &facts, parent ? &parent->traced : NULL, &comm->options.settings);
 }
 
@@ -70,10 +67,10 @@ static rondo_status stamp_range(const rondo_comm *handle, rondo_stream stream, c
     if (!range || comm_enter(handle, &comm) != RONDO_OK) {
         return RONDO_OK;
     }
-    if (!health_is_ok(&comm->health) || !comm->gpu || !comm_is_of_this_process(comm)) {
+    if (!health_is_ok(&comm->health) || !comm_is_of_this_process(comm)) {
         return handle_leave(RONDO_OK);
     }
-    return handle_leave(gpu_stamp_range(comm->gpu, stream, name ? range : NULL, name));
+    return handle_leave(executor_stamp_range(&comm->executor, stream, name ? range : NULL, name));
 }
 
 rondo_status rondo_trace_stream_range_begin(rondo_comm *comm, const char *name,

@@ -1,8 +1,9 @@
 /* Collectives with uneven counts, as groups of sends and receives. */
 #include "comm/uneven.h"
 
+#include "comm/comm.h"
 #include "comm/group.h"
-#include "comm/health.h"
+#include "comm/group_run.h"
 
 static rondo_status check(const char *call, const rondo_comm *comm, rondo_type type) {
     if ((unsigned)type >= TYPE_COUNT) {
@@ -27,8 +28,26 @@ rondo_status blocks_next(struct blocks *blocks, int rank, rondo_type type, char 
     return RONDO_OK;
 }
 
-static rondo_status queue_all_gather(rondo_comm *comm, const void *input, struct blocks *outputs,
-                                     rondo_type type, rondo_stream stream) {
+rondo_status uneven_check(const rondo_comm *comm, enum kind kind,
+                          const struct operation *transfers) {
+    const size_t count = 2 * (size_t)comm->rank_count;
+    struct task *tasks = calloc(count, sizeof *tasks);
+    if (!tasks) {
+        return fail_no_memory("an uneven collective");
+    }
+    /* Backwards, so that the queues are checked in the order of the transfers. */
+    for (size_t i = 0; i < count; i++) {
+        tasks[count - 1 - i] = (struct task){.executor = (struct executor *)&comm->executor,
+                                             .operation = transfers[i],
+                                             .called_as = kind};
+    }
+    const rondo_status status = group_check(tasks, count);
+    free(tasks);
+    return status;
+}
+
+static rondo_status add_all_gather(rondo_comm *comm, const void *input, struct blocks *outputs,
+                                   rondo_type type, rondo_stream stream) {
     RETURN_IF_FAILED(check("all_gather_v", comm, type));
     for (int peer = 0; peer < comm->rank_count; peer++) {
         char *output;
@@ -41,8 +60,8 @@ static rondo_status queue_all_gather(rondo_comm *comm, const void *input, struct
     return RONDO_OK;
 }
 
-static rondo_status queue_all_to_all(rondo_comm *comm, struct blocks *inputs,
-                                     struct blocks *outputs, rondo_type type, rondo_stream stream) {
+static rondo_status add_all_to_all(rondo_comm *comm, struct blocks *inputs, struct blocks *outputs,
+                                   rondo_type type, rondo_stream stream) {
     RETURN_IF_FAILED(check("all_to_all_v", comm, type));
     for (int peer = 0; peer < comm->rank_count; peer++) {
         char *input;
@@ -56,11 +75,11 @@ static rondo_status queue_all_to_all(rondo_comm *comm, struct blocks *inputs,
     return RONDO_OK;
 }
 
-static rondo_status end_group(enum kind kind, size_t first, rondo_status queued) {
+static rondo_status end_group(enum kind kind, size_t first, rondo_status added) {
     group_make_one_call(first, kind);
-    group_note(queued);
+    group_note(added);
     const rondo_status ended = rondo_group_end();
-    return queued != RONDO_OK ? queued : ended;
+    return added != RONDO_OK ? added : ended;
 }
 
 rondo_status rondo_all_gather_v(rondo_comm *comm, const void *input, void *output,
@@ -72,7 +91,7 @@ rondo_status rondo_all_gather_v(rondo_comm *comm, const void *input, void *outpu
     rondo_group_start();
     const size_t first = group_size();
     return end_group(KIND_ALL_GATHER, first,
-                     handle_leave(queue_all_gather(object, input, &outputs, type, stream)));
+                     handle_leave(add_all_gather(object, input, &outputs, type, stream)));
 }
 
 rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input, const size_t *input_counts,
@@ -86,5 +105,5 @@ rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input, const size_
     rondo_group_start();
     const size_t first = group_size();
     return end_group(KIND_ALL_TO_ALL, first,
-                     handle_leave(queue_all_to_all(object, &inputs, &outputs, type, stream)));
+                     handle_leave(add_all_to_all(object, &inputs, &outputs, type, stream)));
 }

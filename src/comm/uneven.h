@@ -1,7 +1,8 @@
+/* Collectives with uneven counts, for the keyed layer too. */
 #ifndef RONDO_COMM_UNEVEN_H
 #define RONDO_COMM_UNEVEN_H
 
-#include "rondo.h"
+#include "exec/operation.h"
 
 /* One buffer, cut into a block for each rank. */
 struct blocks {
@@ -14,5 +15,9 @@ struct blocks {
 
 /* Call it for each rank in turn. A NULL buffer is left for the send or receive to refuse. */
 rondo_status blocks_next(struct blocks *blocks, int rank, rondo_type type, char **block);
+
+/* Refuses what a group would, of a send to each rank and then a receive from each. */
+rondo_status uneven_check(const rondo_comm *comm, enum kind kind,
+                          const struct operation *transfers);
 
 #endif

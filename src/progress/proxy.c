@@ -7,19 +7,25 @@
 
 #include <stdlib.h>
 
-#define DOZE (500 * MICROSECOND)
-#define LONGEST_SLEEP (3600 * SECOND)
+/* A small request that nobody waits for is this late at most. */
+#define PROXY_DOZE (500 * MICROSECOND)
+/* An idle thread ends after this. Starting the next costs its submitter well under a thousandth. */
+#define PROXY_IDLE_LIMIT (250 * MILLISECOND)
+/* Each new thread would get a track of its own in the trace. */
+#define PROXY_IDLE_LIMIT_WHILE_TRACING (60 * SECOND)
 
 enum {
     DOZES_BEFORE_SLEEP = 20
 };
 
-rondo_status proxy_new(struct proxy **proxy, void *owner) {
+rondo_status proxy_new(struct proxy **proxy, void (*serve)(struct proxy *proxy), void *owner) {
     struct proxy *made = calloc(1, sizeof *made);
     if (!made) {
         return fail_no_memory("a communicator");
     }
+    made->serve = serve;
     made->owner = owner;
+    TAILQ_INIT(&made->submitted);
     atomic_init(&made->references, 1);
     pthread_mutex_init(&made->lock, NULL);
     *proxy = made;
@@ -62,71 +68,70 @@ void proxy_ask_for_turn(struct proxy *proxy) {
     atomic_store(&proxy->turn_is_wanted, true);
 }
 
-void proxy_end_turn(struct proxy *proxy, size_t finished_tasks) {
-    atomic_fetch_sub(&proxy->unfinished, finished_tasks);
+void proxy_end_turn(struct proxy *proxy, size_t finished) {
+    atomic_fetch_sub(&proxy->unfinished, finished);
     atomic_store(&proxy->turn_is_taken, false);
     if (atomic_load(&proxy->unfinished) > 0) {
         wake_unless_dozing(proxy);
     }
 }
 
-enum proxy_answer proxy_enqueue(struct proxy *proxy, void *work, size_t task_count) {
-    enum proxy_answer answer = PROXY_ACCEPTED;
+size_t proxy_take_tasks(struct proxy *proxy, struct task_list *tasks) {
     pthread_mutex_lock(&proxy->lock);
-    const unsigned enqueued = atomic_load(&proxy->enqueued);
-    if (atomic_load(&proxy->is_stopped)) {
-        answer = PROXY_STOPPED;
-    } else if (enqueued - atomic_load(&proxy->dequeued) == PROXY_QUEUE_LENGTH) {
-        answer = PROXY_FULL;
-    } else {
-        atomic_fetch_add(&proxy->unfinished, task_count);
-        proxy->queue[enqueued % PROXY_QUEUE_LENGTH] = work;
-        atomic_store(&proxy->enqueued, enqueued + 1);
-    }
+    TAILQ_CONCAT(tasks, &proxy->submitted, link);
+    const unsigned submissions = atomic_load(&proxy->submissions);
+    const unsigned taken = atomic_exchange(&proxy->submissions_taken, submissions);
     pthread_mutex_unlock(&proxy->lock);
-    wake_unless_dozing(proxy);
-    return answer;
+    return submissions - taken;
 }
 
-void *proxy_dequeue(struct proxy *proxy) {
-    const unsigned dequeued = atomic_load(&proxy->dequeued);
-    if (dequeued == atomic_load(&proxy->enqueued)) {
-        return NULL;
+/* ---- The thread ---- */
+
+/* Returns whether the thread may end. Once the proxy is stopped, it is joined instead. */
+static bool detach_if_idle(struct proxy *proxy) {
+    pthread_mutex_lock(&proxy->lock);
+    const bool is_idle = !proxy_is_busy(proxy) && !atomic_load(&proxy->is_stopped);
+    if (is_idle) {
+        pthread_detach(pthread_self());
+        atomic_store(&proxy->has_thread, false);
     }
-    void *work = proxy->queue[dequeued % PROXY_QUEUE_LENGTH];
-    atomic_store(&proxy->dequeued, dequeued + 1);
-    return work;
+    pthread_mutex_unlock(&proxy->lock);
+    return is_idle;
 }
 
 static void *proxy_main(void *argument) {
     struct proxy *proxy = argument;
     struct span state = {0};
-    unsigned enqueued = 0;
-    int dozes_left = DOZES_BEFORE_SLEEP;
+    unsigned submissions = 0;
+    int idle_looks = 0; /* each ends in a doze, and the last in a sleep */
     for (;;) {
         doorbell_arm(&proxy->doorbell);
         const bool is_stopped = atomic_load(&proxy->is_stopped);
         if (is_stopped && !proxy_is_busy(proxy)) {
             break;
         }
-        const unsigned enqueued_before = enqueued;
-        enqueued = atomic_load(&proxy->enqueued);
-        if (is_stopped || enqueued != enqueued_before) {
-            dozes_left = DOZES_BEFORE_SLEEP;
+        const unsigned submissions_before = submissions;
+        submissions = atomic_load(&proxy->submissions);
+        if (is_stopped || submissions != submissions_before) {
+            idle_looks = 0;
         }
-        atomic_store(&proxy->is_dozing, dozes_left > 0);
+        atomic_store(&proxy->is_dozing, idle_looks < DOZES_BEFORE_SLEEP);
         if (!atomic_exchange(&proxy->turn_is_wanted, false) && proxy_take_turn(proxy)) {
             doorbell_disarm(&proxy->doorbell);
             trace_state(&state, EVENT_NONE);
             proxy->serve(proxy);
-            dozes_left = DOZES_BEFORE_SLEEP;
-        } else if (dozes_left > 0) {
+            idle_looks = 0;
+        } else if (idle_looks < DOZES_BEFORE_SLEEP) {
             trace_state(&state, EVENT_IDLE);
-            doorbell_sleep(&proxy->doorbell, DOZE);
-            dozes_left--;
+            doorbell_sleep(&proxy->doorbell, PROXY_DOZE);
+            idle_looks++;
+        } else if (idle_looks > DOZES_BEFORE_SLEEP && detach_if_idle(proxy)) {
+            break;
         } else if (!proxy_is_busy(proxy) || atomic_load(&proxy->turn_is_taken)) {
             trace_state(&state, EVENT_SLEEP);
-            doorbell_sleep(&proxy->doorbell, LONGEST_SLEEP);
+            doorbell_sleep(&proxy->doorbell,
+                           trace_is_on() ? PROXY_IDLE_LIMIT_WHILE_TRACING : PROXY_IDLE_LIMIT);
+            idle_looks = DOZES_BEFORE_SLEEP + 1;
         }
     }
     trace_state(&state, EVENT_NONE);
@@ -134,20 +139,41 @@ static void *proxy_main(void *argument) {
     return NULL;
 }
 
-rondo_status proxy_start(struct proxy *proxy, void (*serve)(struct proxy *proxy)) {
+/* Under the lock. */
+static rondo_status ensure_thread(struct proxy *proxy) {
+    if (atomic_load(&proxy->has_thread) || atomic_load(&proxy->is_stopped)) {
+        return RONDO_OK;
+    }
+    proxy_retain(proxy);
+    const rondo_status status = thread_start(&proxy->thread, "rondo-proxy", proxy_main, proxy);
+    atomic_store(&proxy->has_thread, status == RONDO_OK);
+    atomic_fetch_sub(&proxy->references, status != RONDO_OK);
+    return status;
+}
+
+rondo_status proxy_start(struct proxy *proxy) {
     if (atomic_load(&proxy->has_thread)) {
         return RONDO_OK;
     }
-    rondo_status status = RONDO_OK;
     pthread_mutex_lock(&proxy->lock);
-    if (!atomic_load(&proxy->has_thread) && !atomic_load(&proxy->is_stopped)) {
-        proxy->serve = serve;
-        proxy_retain(proxy);
-        status = thread_start(&proxy->thread, "rondo-proxy", proxy_main, proxy);
-        atomic_store(&proxy->has_thread, status == RONDO_OK);
-        atomic_fetch_sub(&proxy->references, status != RONDO_OK);
+    const rondo_status status = ensure_thread(proxy);
+    pthread_mutex_unlock(&proxy->lock);
+    return status;
+}
+
+rondo_status proxy_submit(struct proxy *proxy, struct task_list *tasks, size_t count) {
+    pthread_mutex_lock(&proxy->lock);
+    const rondo_status status =
+        atomic_load(&proxy->is_stopped) ? RONDO_ERROR_USAGE : ensure_thread(proxy);
+    if (status == RONDO_OK) {
+        if (tasks) {
+            TAILQ_CONCAT(&proxy->submitted, tasks, link);
+        }
+        atomic_fetch_add(&proxy->unfinished, count);
+        atomic_fetch_add(&proxy->submissions, 1);
     }
     pthread_mutex_unlock(&proxy->lock);
+    wake_unless_dozing(proxy);
     return status;
 }
 

@@ -11,6 +11,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+_Thread_local int group_depth;
+
 enum {
     CALLBACK_CLAIMED = 1,
     CALLBACK_SET = 2,
@@ -130,8 +132,8 @@ static void sleep_until_done(rondo_request *request, int64_t deadline) {
         }
         doorbell_arm(&request->doorbell);
         if (request_is_done(request)) {
-            doorbell_wake(
-                &request->doorbell); /* another waiter may be about to sleep on our arming */
+            /* Another waiter may be about to sleep on our arming. */
+            doorbell_wake(&request->doorbell);
         } else {
             doorbell_sleep(&request->doorbell, left < SECOND ? left : SECOND);
         }

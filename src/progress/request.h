@@ -20,6 +20,11 @@ struct request_worker {
     rondo_status (*check_may_block)(void);
 };
 
+/*
+ * How many groups this thread has open. It runs no callback meanwhile, whose calls would join them.
+ */
+extern _Thread_local int group_depth;
+
 /* `worker` may be NULL. One allocation. */
 rondo_status request_new(rondo_request **request, const struct request_worker *worker,
                          void *context);

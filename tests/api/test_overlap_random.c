@@ -59,7 +59,7 @@ static bool meet(size_t a, size_t a_length, size_t b, size_t b_length) {
     return a < b + b_length && b < a + a_length;
 }
 
-/* A long group keeps to two lanes, or it would nearly always be refused. */
+/* A long group keeps to two queues, or it would nearly always be refused. */
 static struct group make_group(uint64_t *state) {
     const bool is_long = below(state, 8) == 0;
     struct group group = {.count = is_long ? MOST_CALLS : 1 + (int)below(state, 4)};

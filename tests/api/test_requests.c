@@ -1,4 +1,5 @@
 /* Asynchronous host operations: their results, their order, their failures and their thread. */
+#include "support/clock.h"
 #include "support/expect.h"
 #include "support/process.h"
 
@@ -66,17 +67,17 @@ static void run(int size, void (*body)(struct rank *)) {
 }
 
 /* What a callback saw. */
-struct witness {
+struct callback_record {
     atomic_int calls;
     rondo_status status;
     bool had_text;
 };
 
-static void bear_witness(rondo_status status, void *context) {
-    struct witness *witness = context;
-    witness->status = status;
-    witness->had_text = status != RONDO_OK && rondo_last_error()[0];
-    atomic_fetch_add(&witness->calls, 1);
+static void record_callback(rondo_status status, void *context) {
+    struct callback_record *seen = context;
+    seen->status = status;
+    seen->had_text = status != RONDO_OK && rondo_last_error()[0];
+    atomic_fetch_add(&seen->calls, 1);
 }
 
 /* ---- Results and order ---- */
@@ -96,24 +97,16 @@ static void sum_unattended(struct rank *rank) {
     CHECK_EQUAL(count_threads_named("rondo-proxy"), 0);
     for (size_t count = 1; count <= LARGE_COUNT; count *= 32) {
         int32_t *data = fill(buffer_of(rank, 0), count, rank->rank);
-        struct witness witness = {0};
+        struct callback_record seen = {0};
         rondo_request *request = start_sum(rank->comm, data, count);
-        CHECK_OK(rondo_request_set_callback(request, bear_witness, &witness));
+        CHECK_OK(rondo_request_set_callback(request, record_callback, &seen));
         rondo_request_free(request);
-        CHECK_EVENTUALLY(atomic_load(&witness.calls) == 1);
-        CHECK_OK(witness.status);
+        CHECK_EVENTUALLY(atomic_load(&seen.calls) == 1);
+        CHECK_OK(seen.status);
         check_sum(data, count, rank->size);
     }
     CHECK_EQUAL(count_threads_named("rondo-proxy"), 1);
     CHECK_EVENTUALLY(thread_stays_asleep("rondo-proxy"));
-    /* With no callback, and nobody to help, a small request must still wake it. */
-    rank_barrier(rank);
-    rondo_request *request = start_sum(rank->comm, buffer_of(rank, 0), 20000 / sizeof(int32_t));
-    if (rank->rank == 0) {
-        CHECK_OK(rondo_request_wait(request, RONDO_NO_TIMEOUT, 0));
-    }
-    rank_barrier(rank);
-    CHECK_OK(finish(request));
 }
 
 static void the_proxy_works_while_nobody_waits(void) {
@@ -121,9 +114,69 @@ static void the_proxy_works_while_nobody_waits(void) {
     run(3, sum_unattended);
 }
 
+/* Only rank 0 waits, and there is no callback, so the other ranks' proxies must do the work. */
+static void sum_after_pauses(struct rank *rank) {
+    /* They find the proxy dozing, asleep, about to end, and gone. */
+    static const int pauses[] = {0, 5, 100, 257, 258, 259, 260, 261, 262, 263, 1000};
+    const size_t count = 20000 / sizeof(int32_t);
+    for (size_t i = 0; i < sizeof pauses / sizeof *pauses; i++) {
+        sleep_milliseconds(pauses[i]);
+        const double start = test_clock_milliseconds();
+        int32_t *data = fill(buffer_of(rank, 0), count, rank->rank);
+        rondo_request *request = start_sum(rank->comm, data, count);
+        if (rank->rank == 0) {
+            CHECK_OK(rondo_request_wait(request, RONDO_NO_TIMEOUT, 0));
+            CHECK_ELAPSED(start, 0, 50);
+        }
+        rank_barrier(rank);
+        CHECK_OK(finish(request));
+        check_sum(data, count, rank->size);
+    }
+}
+
+static void a_small_request_wakes_or_starts_the_proxy(void) {
+    setenv("RONDO_ALGO", "ring", 1);
+    run(3, sum_after_pauses);
+}
+
+static void leave_communicators_idle(struct rank *rank) {
+    enum {
+        COMMS = 12
+    };
+    rondo_comm *comms[COMMS];
+    rondo_request *requests[COMMS];
+    int32_t values[COMMS];
+    for (int i = 0; i < COMMS; i++) {
+        CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &comms[i], NULL));
+    }
+    for (int round = 0; round < 2; round++) {
+        for (int i = 0; i < COMMS; i++) {
+            requests[i] = start_receive(comms[i], &values[i], 1, 1 - rank->rank);
+        }
+        sleep_milliseconds(1000);
+        CHECK_EQUAL(count_threads_named("rondo-proxy"), COMMS);
+        rank_barrier(rank);
+        for (int32_t i = 0; i < COMMS; i++) {
+            CHECK_OK(
+                rondo_send(comms[i], &(int32_t){round + i}, 1, RONDO_INT32, 1 - rank->rank, NULL));
+            CHECK_OK(finish(requests[i]));
+            CHECK_EQUAL(values[i], round + i);
+        }
+        sleep_milliseconds(1000);
+        CHECK_EQUAL(count_threads_named("rondo-proxy"), 0);
+    }
+    for (int i = 0; i < COMMS; i++) {
+        CHECK_OK(rondo_comm_destroy(comms[i]));
+    }
+}
+
+static void a_proxy_has_a_thread_only_while_it_has_work(void) {
+    run(2, leave_communicators_idle);
+}
+
 static void mix_requests_and_calls(struct rank *rank) {
     enum {
-        REQUESTS = 700 /* more than the queue holds */
+        REQUESTS = 700
     };
     static rondo_request *requests[REQUESTS];
     int32_t *large = fill(buffer_of(rank, 0), LARGE_COUNT, rank->rank);
@@ -232,12 +285,12 @@ static void race_waiters_and_callbacks(struct rank *rank) {
         rondo_request *request = start_sum(rank->comm, data, count);
         pthread_t other;
         CHECK_EQUAL(pthread_create(&other, NULL, wait_for, request), 0);
-        struct witness witness = {0};
-        CHECK_OK(rondo_request_set_callback(request, bear_witness, &witness));
+        struct callback_record seen = {0};
+        CHECK_OK(rondo_request_set_callback(request, record_callback, &seen));
         wait_for(request);
         check_sum(data, count, rank->size);
         pthread_join(other, NULL);
-        CHECK_EVENTUALLY(atomic_load(&witness.calls) == 1);
+        CHECK_EVENTUALLY(atomic_load(&seen.calls) == 1);
         rondo_request_free(request);
     }
 }
@@ -274,11 +327,11 @@ static void a_callback_joins_no_waiters_group(void) {
 /* ---- Failures ---- */
 
 static void disagree(struct rank *rank) {
-    struct witness witness = {0};
+    struct callback_record seen = {0};
     rondo_request *request = start_sum(rank->comm, buffer_of(rank, 0), rank->rank == 2 ? 9 : 8);
-    CHECK_OK(rondo_request_set_callback(request, bear_witness, &witness));
-    CHECK_EVENTUALLY(atomic_load(&witness.calls) == 1);
-    CHECK(witness.status == RONDO_ERROR_MISMATCH && witness.had_text);
+    CHECK_OK(rondo_request_set_callback(request, record_callback, &seen));
+    CHECK_EVENTUALLY(atomic_load(&seen.calls) == 1);
+    CHECK(seen.status == RONDO_ERROR_MISMATCH && seen.had_text);
     rondo_report_error(RONDO_ERROR_USAGE, "something else");
     CHECK_FAILS(finish(request), RONDO_ERROR_MISMATCH, "mismatch in the count of call 1: rank 2");
     CHECK_EQUAL(rondo_comm_error(rank->comm), RONDO_ERROR_MISMATCH);
@@ -337,9 +390,10 @@ static void a_stall_times_out_with_nobody_waiting(void) {
 static void stall_with_two_timeouts(struct rank *rank) {
     if (rank->rank == 0) {
         double seconds;
-        const bool share_a_lane = rank->argument != NULL;
-        rondo_request *patient = share_a_lane ? start_sum(rank->comm, buffer_of(rank, 0), 1)
-                                              : start_receive(rank->comm, buffer_of(rank, 0), 1, 1);
+        const bool share_a_queue = rank->argument != NULL;
+        rondo_request *patient = share_a_queue
+                                     ? start_sum(rank->comm, buffer_of(rank, 0), 1)
+                                     : start_receive(rank->comm, buffer_of(rank, 0), 1, 1);
         CHECK_OK(rondo_comm_set_timeout(rank->comm, 0.2));
         CHECK_OK(rondo_comm_timeout(rank->comm, &seconds));
         CHECK(seconds == 0.2);
@@ -355,13 +409,13 @@ static void stall_with_two_timeouts(struct rank *rank) {
 
 static void a_request_keeps_its_timeout(void) {
     run(2, stall_with_two_timeouts);
-    run_job(&(struct job){.size = 2, .body = stall_with_two_timeouts, .argument = "one lane"});
+    run_job(&(struct job){.size = 2, .body = stall_with_two_timeouts, .argument = "one queue"});
 }
 
 static void end_early(struct rank *rank) {
-    struct witness witness = {0};
+    struct callback_record seen = {0};
     rondo_request *request = start_receive(rank->comm, buffer_of(rank, 0), 1, 2);
-    CHECK_OK(rondo_request_set_callback(request, bear_witness, &witness));
+    CHECK_OK(rondo_request_set_callback(request, record_callback, &seen));
     if (rank->rank == 0) {
         CHECK_OK(rondo_comm_abort(rank->comm));
         CHECK_FAILS(rondo_request_test(request), RONDO_ERROR_ABORTED, "aborted");
@@ -371,7 +425,7 @@ static void end_early(struct rank *rank) {
         CHECK_OK(rondo_comm_destroy(rank->comm));
     }
     rank->comm = NULL;
-    CHECK_EQUAL(atomic_load(&witness.calls), 1);
+    CHECK_EQUAL(atomic_load(&seen.calls), 1);
     CHECK_EVENTUALLY(count_threads_named("rondo-proxy") == 0);
     rondo_request_free(request);
 }
@@ -454,16 +508,16 @@ static void misuse(struct rank *rank) {
     CHECK(request == NULL);
     CHECK_FAILS(rondo_request_test(NULL), RONDO_ERROR_ARGUMENT, "request is NULL");
 
-    struct witness witness = {0};
+    struct callback_record seen = {0};
     rondo_group_start();
     request = end_group();
     CHECK_FAILS(rondo_request_wait(request, NAN, 0), RONDO_ERROR_ARGUMENT, "seconds");
     CHECK_FAILS(rondo_request_wait(request, 1, 2), RONDO_ERROR_ARGUMENT, "flags");
     CHECK_FAILS(rondo_request_set_callback(request, NULL, NULL), RONDO_ERROR_ARGUMENT, "callback");
-    CHECK_OK(rondo_request_set_callback(request, bear_witness, &witness));
-    CHECK_FAILS(rondo_request_set_callback(request, bear_witness, &witness), RONDO_ERROR_USAGE,
+    CHECK_OK(rondo_request_set_callback(request, record_callback, &seen));
+    CHECK_FAILS(rondo_request_set_callback(request, record_callback, &seen), RONDO_ERROR_USAGE,
                 "already");
-    CHECK_EQUAL(atomic_load(&witness.calls), 1);
+    CHECK_EQUAL(atomic_load(&seen.calls), 1);
     CHECK_OK(finish(request));
     check_usable(rank->comm);
 }
@@ -473,7 +527,9 @@ static void bad_arguments_are_refused(void) {
 }
 
 int main(int argc, char **argv) {
-    const struct test_case cases[] = {CASE(the_proxy_works_while_nobody_waits),
+    const struct test_case cases[] = {CASE_ON_CLOCK(the_proxy_works_while_nobody_waits),
+                                      CASE_ON_CLOCK(a_small_request_wakes_or_starts_the_proxy),
+                                      CASE_ON_CLOCK(a_proxy_has_a_thread_only_while_it_has_work),
                                       CASE(requests_and_blocking_calls_keep_their_order),
                                       CASE(receives_hold_nothing_up),
                                       CASE(one_request_spans_communicators),

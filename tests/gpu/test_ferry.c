@@ -42,7 +42,6 @@ static void try_all_sizes(struct rank *rank) {
     if (!UNDER_SANITIZER) {
         trial_run(rank, shape_of(TRIAL_ALL_REDUCE, 4 * LOAD)); /* every place is used again */
     }
-    CHECK_EQUAL(count_threads_named("rondo-proxy"), 1);
 }
 
 static void operations_across_hosts(void) {
@@ -64,7 +63,7 @@ static void fill_bytes(const struct rank *rank, char *data, size_t bytes, int fi
 }
 
 /*
- * Rank 0's four lanes get smaller loads than the others' two, and in a graph all lanes share one
+ * Rank 0's four queues get smaller loads than the others' two, and in a graph all queues share one
  * stream with a collective. Replays alternate with direct calls, which rank 1 alone makes.
  */
 static void replay_a_star(struct rank *rank) {
@@ -95,6 +94,9 @@ static void replay_a_star(struct rank *rank) {
         if (round == 0) {
             graph = gpu_capture_end(rank->stream);
         }
+        if (round == 2) {
+            sleep_milliseconds(600); /* in which a proxy without a graph would end */
+        }
         if (!calls_directly) {
             GPU(cuGraphLaunch, graph, rank->stream);
         }
@@ -107,6 +109,7 @@ static void replay_a_star(struct rank *rank) {
         }
     }
     GPU(cuGraphExecDestroy, graph);
+    CHECK_EVENTUALLY(count_threads_named("rondo-proxy") == 0);
 }
 
 static void ends_that_cut_a_transfer_differently(void) {
@@ -181,21 +184,33 @@ static void ranks_must_choose_the_same_path(void) {
                           .body = choose_differently});
 }
 
-static void rest_after_a_call(struct rank *rank) {
-    trial_run(rank, shape_of(TRIAL_ALL_REDUCE, 8));
-    CHECK_EVENTUALLY(thread_stays_asleep("rondo-proxy"));
-    trial_run(rank, shape_of(TRIAL_ALL_REDUCE, 8));
+static void rest_between_calls(struct rank *rank) {
+    int32_t *data = (int32_t *)rank->workspace.base;
+    for (int round = 0; round < 2; round++) {
+        CHECK_EVENTUALLY(count_threads_named("rondo-proxy") == 0);
+        /* Rank 0's call cannot end before the barrier, so its proxy must be there. */
+        if (rank->rank == 1) {
+            rank_barrier(rank);
+        }
+        CHECK_OK(rondo_all_reduce(rank->comm, data, data, 1, RONDO_INT32, RONDO_SUM, rank->stream));
+        if (rank->rank == 0) {
+            CHECK_EQUAL(count_threads_named("rondo-proxy"), 1);
+            rank_barrier(rank);
+        }
+        rank_synchronize(rank); /* the trial uses the same memory */
+        trial_run(rank, shape_of(TRIAL_ALL_REDUCE, 8));
+    }
 }
 
-static void an_idle_proxy_sleeps(void) {
-    run("01", rest_after_a_call);
+static void an_idle_proxy_ends(void) {
+    run("01", rest_between_calls);
 }
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(operations_across_hosts),         CASE(ends_that_cut_a_transfer_differently),
         CASE(a_signature_has_the_whole_count), CASE(more_ranks_than_kernels_can_serve),
-        CASE(ranks_must_choose_the_same_path), CASE(an_idle_proxy_sleeps),
+        CASE(ranks_must_choose_the_same_path), CASE(an_idle_proxy_ends),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -48,7 +48,7 @@ static rondo_status barrier(const struct rank *rank) {
     return rondo_barrier(rank->comm, rank->stream);
 }
 
-/* Its lanes are on streams of their own. */
+/* Its queues are on streams of their own. */
 static rondo_status group(const struct rank *rank) {
     char *inbox = rank->workspace.base + LARGE * sizeof(int32_t);
     CHECK_OK(rondo_group_start());
@@ -164,7 +164,7 @@ static void a_muster(void) {
     run_call(large_sum);
 }
 
-static void the_ferry(void) {
+static void staging_by_the_proxy(void) {
     setenv("RONDO_GPU_SCHEDULE", "proxy", 1);
     run_call(large_sum);
     run_call(barrier);
@@ -414,7 +414,7 @@ int main(int argc, char **argv) {
         CASE(calls_without_one),
         CASE(kernels_that_wait),
         CASE(a_muster),
-        CASE(the_ferry),
+        CASE(staging_by_the_proxy),
         CASE(a_timeout_among_threads),
         CASE(a_mismatch),
         CASE(a_peer_s_abort),

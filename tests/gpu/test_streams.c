@@ -160,7 +160,7 @@ static void issue_all_shifts(const struct rank *rank, const struct trial *trials
     CHECK_OK(rondo_group_end());
 }
 
-/* One group with a lane of several tiles to and from each peer. */
+/* One group with a queue of several tiles to and from each peer. */
 static void replay_all_shifts(struct rank *rank) {
     struct trial trials[8];
     for (int distance = 0; distance < rank->size; distance++) {
@@ -189,7 +189,7 @@ static void replay_all_shifts(struct rank *rank) {
     GPU(cuGraphExecDestroy, graph);
 }
 
-static void many_long_lanes(void) {
+static void many_long_queues(void) {
     run(8, 1, replay_all_shifts);
 }
 
@@ -255,7 +255,7 @@ int main(int argc, char **argv) {
         CASE(graphs_among_threads),
         CASE(graphs_with_each_rank_doing_its_share),
         CASE(graphs_with_kernels_that_wait),
-        CASE(many_long_lanes),
+        CASE(many_long_queues),
         CASE(a_scalar_on_the_device),
         CASE(two_communicators_at_once),
     };

@@ -2,7 +2,7 @@
  * Puts a call or a group on its streams. The lanes advance in step: every lane's kernels go in
  * before any lane's wait, so lanes that share a stream or a hardware queue do not block each other.
  */
-#include "exec/gpu/ferry_state.h"
+#include "exec/gpu/state.h"
 #include "util/backoff.h"
 
 rondo_status lanes_do(struct gpu_lane *lanes, size_t lane_count, lane_action *action) {
@@ -128,7 +128,7 @@ rondo_status lanes_leave(struct gpu_lane *lanes, size_t lane_count) {
     return lanes_do(lanes, lane_count, leave);
 }
 
-static rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count) {
+rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count) {
     for (size_t i = 0; i < lane_count; i++) {
         lanes[i].executor->lane_count = lane_count;
     }
@@ -145,21 +145,4 @@ static rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count) {
     lanes_choose_all(lanes, lane_count);
     RETURN_IF_FAILED(lanes_do(lanes, lane_count, wait_for_peers));
     return lanes_leave(lanes, lane_count);
-}
-
-rondo_status gpu_enqueue(struct gpu_lane *lanes, size_t lane_count) {
-    const struct context_visit visit = context_enter(lanes->executor->peers.context);
-    const bool is_traced = trace_is_on();
-    if (is_traced) {
-        stamps_enter(lanes, lane_count);
-    }
-    reaper_hold();
-    const rondo_status status = lanes->executor->ferry ? ferry_enqueue(lanes, lane_count)
-                                                       : enqueue_phases(lanes, lane_count);
-    reaper_resume();
-    if (is_traced) {
-        stamps_leave(lanes, lane_count);
-    }
-    context_leave(visit);
-    return status;
 }

@@ -170,17 +170,13 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_
     return status;
 }
 
-bool gpu_executor_is_idle(const struct gpu_executor *executor) {
-    return work_marker_is_reached(&executor->latest_work);
-}
-
 void gpu_executor_close(struct gpu_executor *executor) {
     if (executor->ferry) {
         ferry_siblings_leave(executor->ferry);
     }
     /* A graph that is replayed from now on gets no result. An abort's release stands. */
     if (atomic_load(&executor->remains.users) > 0 && executor->may_fail_context) {
-        gpu_executor_fail_context(executor);
+        gpu_executor_fail_context(executor, clock_now());
     }
     /* Freeing waits for the user's kernels too, and an abort must not. */
     if (atomic_load(&peers_own_entry(executor->peer_table)->presence) != PRESENCE_LEFT) {

@@ -2,14 +2,28 @@
 #ifndef RONDO_EXEC_GPU_EXECUTOR_H
 #define RONDO_EXEC_GPU_EXECUTOR_H
 
+#include "exec/executor.h"
 #include "exec/gpu/kernels/protocol.h"
-#include "exec/tracing.h"
 #include "gpu/device.h"
 #include "peers/peer_table.h"
 #include "peers/segment.h"
 #include "plan/plan.h"
 
-struct gpu_executor;
+/* ---- The interface of exec/executor.h, and what the staging executor shares of it ---- */
+
+extern const struct executor_ops gpu_executor_ops;
+extern const struct stream_ops gpu_stream_ops;
+
+/* Around the enqueueing of each queue whose operations are staged for the proxy. */
+struct gpu_hooks {
+    rondo_status (*begin)(struct executor *executor);
+    void (*end)(struct executor *executor); /* even if `begin` failed */
+};
+
+/* Without hooks, kernels run the operations, which are planned and signed here. */
+rondo_status gpu_enqueue_call(struct executor *executor, struct operation *operation,
+                              const struct gpu_hooks *hooks);
+rondo_status gpu_enqueue_group(struct queue_list *queues, const struct gpu_hooks *hooks);
 
 /* ---- Life cycle ---- */
 
@@ -58,11 +72,11 @@ void gpu_executor_release_streams(struct gpu_executor *executor);
 /* Whether a stream, or a kernel in its place, waits at a closed gate or is about to. */
 bool gpu_executor_holds_streams(const struct gpu_executor *executor);
 
-/* Not under MPS, where a failed assertion can take other processes with it. */
-bool gpu_executor_may_fail_context(const struct gpu_executor *executor);
+/* Whether failing the context would first wait for kernels. */
+bool gpu_executor_awaits_claims(const struct gpu_executor *executor, int64_t stopped_at);
 
 /* Like a release, but each stream runs into a failed assertion, and no further. */
-void gpu_executor_fail_context(struct gpu_executor *executor);
+void gpu_executor_fail_context(struct gpu_executor *executor, int64_t stopped_at);
 
 /* What cannot be freed without blocking is freed later. */
 void gpu_executor_close(struct gpu_executor *executor);
@@ -117,9 +131,6 @@ struct gpu_lane {
     bool is_due;         /* for its next step */
 };
 
-/* Either all the lanes are on the ferry, or none. */
-rondo_status gpu_enqueue(struct gpu_lane *lanes, size_t lane_count);
-
 /* ---- For the profiler ---- */
 
 /* Marks on the stream the beginning of an open range, or with NULL the end of the latest. */
@@ -129,7 +140,9 @@ rondo_status gpu_stamp_range(struct gpu_executor *executor, rondo_stream stream,
 /* Records what has run since the last call. One thread at a time may call it. */
 void gpu_read_stamps(struct gpu_executor *executor);
 
-/* ---- What the watcher looks for, without entering the driver ---- */
+/* ---- What the monitor looks for, without entering the driver ---- */
+
+bool gpu_watch(struct executor *executor);
 
 struct gpu_disagreement {
     bool is_transfer; /* then the sender comes first */

@@ -10,6 +10,10 @@
 #define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
 #define STORE(word, value) __atomic_store_n(&(word), value, __ATOMIC_SEQ_CST)
 
+bool gpu_executor_is_idle(const struct gpu_executor *executor) {
+    return work_marker_is_reached(&executor->latest_work);
+}
+
 void gpu_executor_stop(struct gpu_executor *executor) {
     if (executor->signals.memory) {
         STORE(signals_of(executor, executor->rank)->stopped, 1);
@@ -64,7 +68,7 @@ static bool must_await_claims(const struct gpu_executor *executor, enum gpu_rele
            !gpu_executor_is_idle(executor);
 }
 
-static void release_gates(struct gpu_executor *executor, enum gpu_release how) {
+static void release_gates(struct gpu_executor *executor, enum gpu_release how, int64_t start) {
     if (executor->ferry) {
         ferry_release_streams(executor->ferry, how);
     }
@@ -72,7 +76,6 @@ static void release_gates(struct gpu_executor *executor, enum gpu_release how) {
         return;
     }
     struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
-    const int64_t start = clock_now();
     while (!LOAD(gates[0].released) && must_await_claims(executor, how, clock_now() - start)) {
         clock_sleep(50 * MICROSECOND);
     }
@@ -82,7 +85,7 @@ static void release_gates(struct gpu_executor *executor, enum gpu_release how) {
 }
 
 void gpu_executor_release_streams(struct gpu_executor *executor) {
-    release_gates(executor, GPU_RELEASED);
+    release_gates(executor, GPU_RELEASED, clock_now());
 }
 
 bool gpu_executor_holds_streams(const struct gpu_executor *executor) {
@@ -98,12 +101,13 @@ bool gpu_executor_holds_streams(const struct gpu_executor *executor) {
     return false;
 }
 
-bool gpu_executor_may_fail_context(const struct gpu_executor *executor) {
-    return executor->may_fail_context;
+bool gpu_executor_awaits_claims(const struct gpu_executor *executor, int64_t stopped_at) {
+    return executor->signals.memory &&
+           must_await_claims(executor, GPU_RELEASED_TO_FAIL, clock_now() - stopped_at);
 }
 
-void gpu_executor_fail_context(struct gpu_executor *executor) {
-    release_gates(executor, GPU_RELEASED_TO_FAIL);
+void gpu_executor_fail_context(struct gpu_executor *executor, int64_t stopped_at) {
+    release_gates(executor, GPU_RELEASED_TO_FAIL, stopped_at);
 }
 
 bool gpu_find_disagreement(const struct gpu_executor *executor,

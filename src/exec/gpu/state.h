@@ -19,6 +19,14 @@ struct launch_counts {
     alignas(PEER_SPACING) atomic_uint lanes[GPU_LANES];
 };
 
+/* Only the monitor touches these. */
+struct gpu_watch {
+    uint64_t stream_progress;
+    struct signature awaited; /* the collective that lacked a rank at the last look */
+    int64_t failed_at;        /* 0 until it has seen an error */
+    int64_t remind_at;        /* of streams that stay held */
+};
+
 struct gpu_executor {
     struct remains remains;
     const struct peer_table *peer_table;
@@ -28,7 +36,8 @@ struct gpu_executor {
     unsigned resident_blocks; /* how many the GPU can run at once */
     unsigned max_blocks;
     int hardware_queues;
-    bool may_fail_context;
+    bool may_fail_context; /* not under MPS, where an assertion can take other processes with it */
+    struct gpu_watch watch;
     struct gpu_kernels kernels;
     struct stamps stamps;
 
@@ -124,6 +133,7 @@ typedef rondo_status lane_action(struct gpu_lane *lane);
 rondo_status lanes_do(struct gpu_lane *lanes, size_t lane_count, lane_action *action);
 void lanes_choose_all(struct gpu_lane *lanes, size_t lane_count);
 rondo_status lanes_leave(struct gpu_lane *lanes, size_t lane_count);
+rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count);
 
 /* order.c: a communicator's operations run one after another, whatever their streams. */
 rondo_status order_enter(struct gpu_executor *executor, cu_stream stream);

@@ -1,0 +1,177 @@
+/*
+ * The one interface to executors. A communicator holds an executor, which runs its operations in
+ * one of three ways. Only the table of operations says which: progress/open.c chooses it.
+ */
+#ifndef RONDO_EXEC_EXECUTOR_H
+#define RONDO_EXEC_EXECUTOR_H
+
+#include "exec/plan_cache.h"
+#include "exec/task.h"
+#include "monitor/health.h"
+
+/* A group's queues run kind by kind in this order, since enqueueing on a stream does not wait. */
+enum executor_kind {
+    EXECUTOR_GPU,     /* kernels run the plans: exec/gpu/interface.c */
+    EXECUTOR_STAGING, /* the proxy runs them on staged device buffers: progress/staging.c */
+    EXECUTOR_HOST     /* the CPU runs them on host buffers: progress/host.c */
+};
+
+struct gpu_executor;
+
+/* What an executor with streams can also do. The functions that call these describe them. */
+struct stream_ops {
+    rondo_status (*check_operation)(const struct gpu_executor *gpu,
+                                    const struct operation *operation);
+    rondo_status (*check_scalar)(const struct gpu_executor *gpu, const void *scalar,
+                                 rondo_type type, uint64_t *address);
+    bool (*is_idle)(const struct gpu_executor *gpu);
+    void (*release)(struct gpu_executor *gpu);
+    bool (*watch)(struct executor *executor);
+    void (*keep_in_step)(struct gpu_executor *gpu);
+    rondo_status (*stamp_range)(struct gpu_executor *gpu, rondo_stream stream,
+                                const struct span *range, const char *name);
+    void (*read_stamps)(struct gpu_executor *gpu);
+};
+
+struct executor_ops {
+    enum executor_kind kind;
+    rondo_status (*run_call)(struct executor *executor, struct operation *operation);
+    /* All the queues are of this kind of executor, but they may be of several communicators. */
+    rondo_status (*run_group)(struct queue_list *queues);
+    void (*finish)(struct executor *executor);    /* or NULL */
+    void (*shut_down)(struct executor *executor); /* or NULL */
+    void (*close)(struct executor *executor);
+    const struct stream_ops *streams; /* NULL on the host */
+};
+
+/* One rank's. It starts as zeros, and may be finished, released and closed before it is open. */
+struct executor {
+    const struct executor_ops *_Atomic ops; /* stored after `context`: a destroy may come early */
+    void *context;                          /* of operations that a higher layer provides */
+
+    /* The communicator's. */
+    void *owner;
+    int rank;
+    int rank_count;
+    bool shares_its_core; /* so a wait must not spin */
+    struct health *health;
+    const struct settings *settings;
+    const struct peer_table *peers;
+    struct peer *entry; /* this rank's */
+    struct stall *stall;
+
+    uint32_t *call_counts; /* for each queue */
+    uint32_t transfer_count;
+    atomic_int running_queues;        /* of blocking groups on the host */
+    atomic_int error_queries_lacking; /* before the program counts as one that asks for errors */
+    struct plan_cache plans;
+    struct host_executor host; /* unused where kernels run the plans */
+    struct gpu_executor *gpu;  /* NULL on the host */
+};
+
+/* ---- Calls ---- */
+
+static inline bool executor_is_on_device(const struct executor *executor) {
+    return executor->gpu != NULL;
+}
+
+/* Checks what only a device can: where the buffers lie, and the stream. */
+static inline rondo_status executor_check_operation(const struct executor *executor,
+                                                    const struct operation *operation) {
+    return executor->gpu ? executor->ops->streams->check_operation(executor->gpu, operation)
+                         : RONDO_OK;
+}
+
+/* Gives the address at which the executor will read a PreMulSum scalar. */
+rondo_status executor_check_scalar(const struct executor *executor, const void *scalar,
+                                   rondo_type type, uint64_t *address);
+
+/*
+ * Returns when the operation is done on the host, or enqueued on a device. While requests are
+ * unfinished it does nothing and gives RONDO_IN_PROGRESS: the call must then run as a group.
+ */
+static inline rondo_status executor_run_call(struct executor *executor,
+                                             struct operation *operation) {
+    return executor->ops->run_call(executor, operation);
+}
+
+/* Enqueues those of a group's queues that are on devices, and takes them off the list. */
+rondo_status executor_enqueue_group(struct queue_list *queues);
+
+/* Runs the queues that are left after that, and returns when they are done. */
+rondo_status executor_run_group(struct queue_list *queues);
+
+/* ---- The life cycle ---- */
+
+/* Whether its streams have got past all that was enqueued. */
+bool executor_is_idle(const struct executor *executor);
+
+/* Waits for unfinished requests, and after an error also for other threads' groups. */
+void executor_finish(struct executor *executor);
+
+/*
+ * After an error: keeps kernels away from this rank's buffers, and lets its streams through for
+ * good. It does not enter the driver, where it could be blocked.
+ */
+void executor_release_streams(struct executor *executor);
+
+/* Refuses further requests, and ends the proxy once it has finished the rest. */
+void executor_shut_down(struct executor *executor);
+
+/* Close the connections to other hosts first. What cannot be freed without blocking is freed later.
+ */
+void executor_close(struct executor *executor);
+
+/* ---- For the monitor ---- */
+
+/*
+ * Reports what streams wait for, and after an error holds them or fails their context. It never
+ * blocks. True while a stream waits.
+ */
+bool executor_watch(struct executor *executor);
+
+/* A program that asks for its communicator's errors gets more time to act on one. */
+void executor_note_error_query(struct executor *executor);
+
+/* ---- For keyed operations and the profiler. On the host these do nothing. ---- */
+
+/* For ranks that are sure to make each call together: none outruns another in its context. */
+void executor_keep_in_step(struct executor *executor);
+
+/* Marks on the stream the beginning of an open range, or with NULL the end of the latest. */
+rondo_status executor_stamp_range(struct executor *executor, rondo_stream stream,
+                                  const struct span *range, const char *name);
+
+/* Records what has run on streams since the last call. One thread at a time may call it. */
+void executor_read_stamps(const struct executor *executor);
+
+/* The traces' name for the way to ranks on this host. */
+const char *executor_local_transport(const struct executor *executor);
+
+/* ---- For the executors themselves ---- */
+
+static inline bool task_is_with_self(const struct task *task) {
+    return operation_is_transfer(&task->operation) && task->operation.root == task->executor->rank;
+}
+
+/* Finds the operation's schedule, reads its scalar, and saves its input if need be. */
+rondo_status executor_prepare_on_host(struct executor *executor, struct operation *operation,
+                                      const struct host_schedule **schedule);
+
+/* Gives the operation its number and signature. A send and its receive get the same. */
+static inline void executor_sign(struct executor *executor, struct operation *operation) {
+    struct signature *signature = &operation->signature;
+    const size_t queue = queue_number(operation->kind, operation->root, executor->rank_count);
+    signature->count = operation->count;
+    signature->call = ++executor->call_counts[queue];
+    signature->shape =
+        signature_shape(operation->kind, operation->type, operation->op, operation->root);
+    if (operation_is_transfer(operation)) {
+        history_add(&executor->entry->transfers, ++executor->transfer_count, signature);
+        signature->shape = signature_shape(KIND_SEND, operation->type, OP_COPY, 0);
+    } else {
+        history_add(&executor->entry->history, signature->call, signature);
+    }
+}
+
+#endif

@@ -1,0 +1,159 @@
+/* The GPU executor behind the interface of exec/executor.h. */
+#include "exec/gpu/ferry_state.h"
+
+/* ---- Calls and groups ---- */
+
+/* Either all the lanes are on the ferry, or none. */
+static rondo_status enqueue_lanes(struct gpu_lane *lanes, size_t lane_count) {
+    const struct context_visit visit = context_enter(lanes->executor->peers.context);
+    const bool is_traced = trace_is_on();
+    if (is_traced) {
+        stamps_enter(lanes, lane_count);
+    }
+    reaper_hold();
+    const rondo_status status = lanes->executor->ferry ? ferry_enqueue(lanes, lane_count)
+                                                       : enqueue_phases(lanes, lane_count);
+    reaper_resume();
+    if (is_traced) {
+        stamps_leave(lanes, lane_count);
+    }
+    context_leave(visit);
+    return status;
+}
+
+static rondo_status plan_and_sign(struct executor *executor, struct operation *operation,
+                                  struct gpu_task *task) {
+    if (!operation_is_transfer(operation)) {
+        const struct host_schedule *schedule;
+        RETURN_IF_FAILED(plan_cache_find(&executor->plans, operation, &schedule));
+        task->plan = schedule->plan;
+    }
+    executor_sign(executor, operation);
+    return RONDO_OK;
+}
+
+rondo_status gpu_enqueue_call(struct executor *executor, struct operation *operation,
+                              const struct gpu_hooks *hooks) {
+    struct gpu_task task = {.operation = operation};
+    struct gpu_lane lane = {.executor = executor->gpu, .tasks = &task, .task_count = 1};
+    rondo_status status =
+        hooks ? hooks->begin(executor) : plan_and_sign(executor, operation, &task);
+    if (status == RONDO_OK) {
+        status = enqueue_lanes(&lane, 1);
+    }
+    if (hooks) {
+        hooks->end(executor);
+    }
+    return status == RONDO_OK ? RONDO_OK : health_fail_with_last_error(executor->health, status);
+}
+
+/* A communicator's operations run in order, which those in a graph and on a stream could not. */
+static rondo_status check_queue(const struct queue_list *queues, const struct task_queue *queue,
+                                size_t *task_count) {
+    const struct executor *executor = queue_executor(queue);
+    RETURN_IF_FAILED(health_status(executor->health));
+    const struct task_queue *first = TAILQ_FIRST(queues);
+    while (queue_executor(first) != executor) {
+        first = TAILQ_NEXT(first, link);
+    }
+    const struct task *task;
+    TAILQ_FOREACH(task, &queue->tasks, link) {
+        RETURN_IF_FAILED(gpu_check_same_capture(executor->gpu, queue_first(first)->operation.stream,
+                                                task->operation.stream));
+        ++*task_count;
+    }
+    return RONDO_OK;
+}
+
+static rondo_status fill_lane(const struct task_queue *queue, const struct gpu_hooks *hooks,
+                              struct gpu_lane *lane, struct gpu_task *tasks) {
+    struct executor *executor = queue_executor(queue);
+    *lane = (struct gpu_lane){.executor = executor->gpu, .tasks = tasks};
+    struct task *task;
+    TAILQ_FOREACH(task, &queue->tasks, link) {
+        struct gpu_task *gpu_task = &tasks[lane->task_count++];
+        gpu_task->operation = &task->operation;
+        RETURN_IF_FAILED(hooks ? RONDO_OK : plan_and_sign(executor, &task->operation, gpu_task));
+    }
+    return hooks ? hooks->begin(executor) : RONDO_OK;
+}
+
+static rondo_status enqueue_queues(const struct queue_list *queues, const struct gpu_hooks *hooks,
+                                   struct gpu_lane *lanes, struct gpu_task *tasks) {
+    rondo_status status = RONDO_OK;
+    size_t lane_count = 0;
+    const struct task_queue *queue = TAILQ_FIRST(queues);
+    for (; queue && status == RONDO_OK; queue = TAILQ_NEXT(queue, link)) {
+        status = fill_lane(queue, hooks, &lanes[lane_count], tasks);
+        tasks += lanes[lane_count++].task_count;
+    }
+    if (status == RONDO_OK) {
+        status = enqueue_lanes(lanes, lane_count);
+    }
+    for (queue = TAILQ_FIRST(queues); hooks && lane_count-- > 0; queue = TAILQ_NEXT(queue, link)) {
+        hooks->end(queue_executor(queue));
+    }
+    return status;
+}
+
+rondo_status gpu_enqueue_group(struct queue_list *queues, const struct gpu_hooks *hooks) {
+    size_t queue_count = 0;
+    size_t task_count = 0;
+    const struct task_queue *queue;
+    TAILQ_FOREACH(queue, queues, link) {
+        RETURN_IF_FAILED(check_queue(queues, queue, &task_count));
+        queue_count++;
+    }
+    if (task_count == 0) {
+        return RONDO_OK;
+    }
+    struct gpu_lane *lanes = calloc(queue_count, sizeof *lanes);
+    struct gpu_task *tasks = calloc(task_count, sizeof *tasks);
+    const rondo_status status =
+        lanes && tasks ? enqueue_queues(queues, hooks, lanes, tasks) : fail_no_memory("a group");
+    free(lanes);
+    free(tasks);
+    /* Some of the group may be enqueued and some not, so none of its communicators can go on. */
+    if (status != RONDO_OK) {
+        TAILQ_FOREACH(queue, queues, link) {
+            health_fail_with_last_error(queue_executor(queue)->health, status);
+        }
+    }
+    return status;
+}
+
+static rondo_status run_call(struct executor *executor, struct operation *operation) {
+    return gpu_enqueue_call(executor, operation, NULL);
+}
+
+static rondo_status run_group(struct queue_list *queues) {
+    return gpu_enqueue_group(queues, NULL);
+}
+
+/* ---- The tables. A set-up that failed may have left no `gpu`. ---- */
+
+static void release_streams(struct gpu_executor *gpu) {
+    gpu_executor_stop(gpu);
+    gpu_executor_release_streams(gpu);
+}
+
+static void close_gpu(struct executor *executor) {
+    if (executor->gpu) {
+        gpu_executor_close(executor->gpu);
+    }
+}
+
+const struct stream_ops gpu_stream_ops = {.check_operation = gpu_check_operation,
+                                          .check_scalar = gpu_check_scalar,
+                                          .is_idle = gpu_executor_is_idle,
+                                          .release = release_streams,
+                                          .watch = gpu_watch,
+                                          .keep_in_step = gpu_executor_keep_in_step,
+                                          .stamp_range = gpu_stamp_range,
+                                          .read_stamps = gpu_read_stamps};
+
+const struct executor_ops gpu_executor_ops = {.kind = EXECUTOR_GPU,
+                                              .run_call = run_call,
+                                              .run_group = run_group,
+                                              .close = close_gpu,
+                                              .streams = &gpu_stream_ops};

@@ -1,0 +1,61 @@
+/*
+ * A task is an operation in a group or a request. A queue holds one rank's collectives, its sends
+ * to one rank, or its receives from one. The tasks of a queue run in order, and queues run side by
+ * side.
+ */
+#ifndef RONDO_EXEC_TASK_H
+#define RONDO_EXEC_TASK_H
+
+#include "exec/host/executor.h"
+
+#include <sys/queue.h>
+
+struct task {
+    struct executor *executor;
+    struct operation operation;
+    bool is_signed; /* already, as a part of a larger operation */
+    TAILQ_ENTRY(task) link;
+
+    /* In a group. The sends and receives of an uneven collective all have that call's. */
+    enum kind called_as;
+    size_t call; /* it grows from each call to the next */
+
+    rondo_request *request; /* or NULL */
+    double timeout;         /* in a request: the communicator's when that was made */
+};
+
+TAILQ_HEAD(task_list, task);
+
+struct task_queue {
+    struct task_list tasks;
+    TAILQ_ENTRY(task_queue) link;
+
+    /* Of the first task, while it runs on the host. */
+    struct host_schedule schedule;
+    struct host_run run;
+};
+
+TAILQ_HEAD(queue_list, task_queue);
+
+/* A queue that is in a list is never empty. */
+static inline struct task *queue_first(const struct task_queue *queue) {
+    return TAILQ_FIRST(&queue->tasks);
+}
+
+static inline struct executor *queue_executor(const struct task_queue *queue) {
+    return queue_first(queue)->executor;
+}
+
+/* A rank has this many queues: for collectives, for sends to each rank, and for receives. */
+static inline size_t queue_count_for(int rank_count) {
+    return 1 + 2 * (size_t)rank_count;
+}
+
+static inline size_t queue_number(enum kind kind, int peer, int rank_count) {
+    if (kind != KIND_SEND && kind != KIND_RECV) {
+        return 0;
+    }
+    return 1 + (size_t)peer + (kind == KIND_RECV ? (size_t)rank_count : 0);
+}
+
+#endif

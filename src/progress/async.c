@@ -1,0 +1,365 @@
+#include "progress/async.h"
+
+#include "monitor/stall.h"
+#include "progress/progress.h"
+#include "progress/request.h"
+#include "trace/states.h"
+
+#include <string.h>
+
+/* Up to this, doing the work costs a caller about as much as waking the proxy. */
+#define SMALL_REQUEST_BYTES (64 * KIB)
+/* How often a call that waits behind a request asks whether its thread is interrupted. */
+#define INTERRUPT_CHECK_PERIOD (20 * MILLISECOND)
+
+/*
+ * A request's context. The first task to fail writes `text`, and then counts itself off. The last
+ * to do that reads it.
+ */
+struct async_group {
+    rondo_request *request;
+    struct proxy *only_proxy; /* NULL unless there is exactly one communicator */
+    bool is_small;
+    atomic_size_t unfinished;
+    _Atomic rondo_status status;
+    char *text;
+    char *memory; /* which its tasks use */
+    TAILQ_ENTRY(async_group) link;
+    struct task tasks[];
+};
+
+TAILQ_HEAD(async_group_list, async_group);
+
+/* One rank's share of all requests. It belongs to the holder of the proxy's turn. */
+struct async {
+    struct progress progress;
+    struct proxy *proxy;
+    struct task_queue *queues; /* by their numbers; NULL until the first request */
+    atomic_bool is_awaited;    /* no more requests will come; any thread may set it */
+    size_t ended_tasks;        /* in this turn */
+    struct async_group_list ended_groups;
+};
+
+static const struct request_worker worker;
+
+static struct async *async_of(const struct executor *executor) {
+    return ((struct proxy *)executor->context)->owner;
+}
+
+/* ---- Running tasks ---- */
+
+/* Returns whether that was the group's last task. */
+static bool count_off(struct async_group *group, rondo_status status) {
+    rondo_status none = RONDO_OK;
+    if (status != RONDO_OK && atomic_compare_exchange_strong(&group->status, &none, status)) {
+        group->text = strdup(rondo_last_error());
+    }
+    if (atomic_fetch_sub(&group->unfinished, 1) > 1) {
+        return false;
+    }
+    request_set_result(group->request, atomic_load(&group->status), group->text);
+    return true;
+}
+
+static void let_go(struct async_group *group) {
+    free(group->text);
+    free(group->memory);
+    request_let_go(group->request);
+}
+
+static void end_task(struct progress *progress, struct task_queue *queue, struct task *task,
+                     rondo_status status) {
+    (void)queue;
+    struct async *async = (struct async *)progress;
+    struct async_group *group = request_context(task->request, &worker);
+    async->ended_tasks++;
+    if (count_off(group, status)) {
+        TAILQ_INSERT_TAIL(&async->ended_groups, group, link);
+    }
+}
+
+static bool blocks_a_maker(const struct progress *progress) {
+    const struct task_queue *queue;
+    const struct task *task;
+    TAILQ_FOREACH(queue, &progress->queues, link) {
+        TAILQ_FOREACH(task, &queue->tasks, link) {
+            if (request_blocks_its_maker(task->request)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* The user's thread may have submitted more work just before it blocked. */
+static bool is_settled(const struct progress *progress) {
+    const struct async *async = (const struct async *)progress;
+    return (atomic_load(&async->is_awaited) || blocks_a_maker(progress)) &&
+           !proxy_has_submitted_tasks(async->proxy);
+}
+
+static void append_submitted_tasks(struct async *async) {
+    const int64_t start = trace_time();
+    struct task_list tasks = TAILQ_HEAD_INITIALIZER(tasks);
+    const size_t queue_count = proxy_take_tasks(async->proxy, &tasks);
+    for (struct task *task = TAILQ_FIRST(&tasks), *next; task; task = next) {
+        next = TAILQ_NEXT(task, link);
+        const size_t number =
+            queue_number(task->operation.kind, task->operation.root, task->executor->rank_count);
+        progress_append(&async->progress, &async->queues[number], task);
+    }
+    trace_since(start, EVENT_APPEND, queue_count);
+}
+
+/*
+ * Works until a task ends or the deadline passes, but looks at least once. Then it ends the turn,
+ * so that callbacks may do anything, even destroy the communicator.
+ */
+static void use_turn(struct proxy *proxy, int64_t deadline) {
+    struct async *async = proxy->owner;
+    struct progress *progress = &async->progress;
+    for (;;) {
+        if (proxy_has_submitted_tasks(proxy)) {
+            append_submitted_tasks(async);
+        }
+        const bool advanced = progress_advance(progress);
+        if (async->ended_tasks > 0 || progress_is_done(progress) || deadline == 0) {
+            break;
+        }
+        const int64_t time_left = deadline == INT64_MAX ? INT64_MAX : deadline - clock_now();
+        if (time_left <= 0) {
+            break;
+        }
+        if (!advanced) {
+            progress_pause(progress, time_left);
+        }
+    }
+    struct async_group_list ended = TAILQ_HEAD_INITIALIZER(ended);
+    TAILQ_CONCAT(&ended, &async->ended_groups, link);
+    const size_t ended_tasks = async->ended_tasks;
+    async->ended_tasks = 0;
+    proxy_end_turn(proxy, ended_tasks);
+    for (struct async_group *group = TAILQ_FIRST(&ended), *next; group; group = next) {
+        next = TAILQ_NEXT(group, link);
+        let_go(group);
+    }
+}
+
+static void serve(struct proxy *proxy) {
+    use_turn(proxy, INT64_MAX);
+}
+
+static bool try_to_work(struct proxy *proxy, int64_t deadline) {
+    const bool has_turn = proxy_take_turn(proxy);
+    if (has_turn) {
+        use_turn(proxy, deadline);
+    }
+    return has_turn;
+}
+
+/* ---- What the user's threads do for a request of one communicator ---- */
+
+static void help(void *context, rondo_request *request, int64_t deadline) {
+    const struct async_group *group = context;
+    struct proxy *proxy = group->only_proxy;
+    /* One look at a large request can take long, and a test must not. */
+    if (!proxy || (deadline == 0 && !group->is_small)) {
+        return;
+    }
+    if (group_depth > 0) {
+        proxy_hurry(proxy);
+        return;
+    }
+    while (try_to_work(proxy, deadline)) {
+        if (request_is_done(request) || (deadline != INT64_MAX && clock_now() >= deadline)) {
+            return;
+        }
+    }
+    if (deadline != 0) {
+        proxy_ask_for_turn(proxy);
+    }
+}
+
+static void hurry(void *context) {
+    const struct async_group *group = context;
+    if (group->only_proxy) {
+        proxy_hurry(group->only_proxy);
+    }
+}
+
+static void release(void *context) {
+    const struct async_group *group = context;
+    if (group->only_proxy) {
+        proxy_release(group->only_proxy);
+    }
+}
+
+static const struct request_worker worker = {.help = help, .hurry = hurry, .release = release};
+
+/* ---- Making a request ---- */
+
+static rondo_status prepare_proxy(const struct executor *executor) {
+    struct async *async = async_of(executor);
+    if (!async->queues) {
+        async->queues = calloc(queue_count_for(executor->rank_count), sizeof *async->queues);
+    }
+    return async->queues ? proxy_start(async->proxy) : fail_no_memory("a request");
+}
+
+static rondo_status new_group(const struct queue_list *queues, struct async_group **group) {
+    struct proxy *only_proxy =
+        TAILQ_EMPTY(queues) ? NULL : queue_executor(TAILQ_FIRST(queues))->context;
+    size_t task_count = 0;
+    size_t bytes = 0;
+    const struct task_queue *queue;
+    const struct task *task;
+    TAILQ_FOREACH(queue, queues, link) {
+        RETURN_IF_FAILED(prepare_proxy(queue_executor(queue)));
+        only_proxy = queue_executor(queue)->context == only_proxy ? only_proxy : NULL;
+        TAILQ_FOREACH(task, &queue->tasks, link) {
+            bytes += max_size(task->operation.input_bytes, task->operation.output_bytes);
+            task_count++;
+        }
+    }
+    rondo_request *request;
+    RETURN_IF_FAILED(
+        request_new_with_room(&request, &worker, sizeof **group + task_count * sizeof *task));
+    *group = request_context(request, &worker);
+    **group = (struct async_group){.request = request,
+                                   .only_proxy = only_proxy,
+                                   .is_small = bytes <= SMALL_REQUEST_BYTES,
+                                   .unfinished = task_count + 1}; /* until all are submitted */
+    if (only_proxy) {
+        proxy_retain(only_proxy);
+    }
+    return RONDO_OK;
+}
+
+/* The group's other queues may be under way, so a proxy that cannot start fails the communicator.
+ */
+static rondo_status explain_refusal(struct executor *executor, rondo_status refusal) {
+    if (refusal != RONDO_ERROR_USAGE) {
+        return health_fail_with_last_error(executor->health, refusal);
+    }
+    RETURN_IF_FAILED(health_status(executor->health));
+    return fail(RONDO_ERROR_USAGE, "comm was destroyed while a group used it");
+}
+
+/* Returns how many copies it has made. */
+static size_t submit_queue(struct async_group *group, const struct task_queue *queue,
+                           struct task *copies) {
+    struct executor *executor = queue_executor(queue);
+    struct task_list tasks = TAILQ_HEAD_INITIALIZER(tasks);
+    size_t count = 0;
+    const struct task *task;
+    TAILQ_FOREACH(task, &queue->tasks, link) {
+        struct task *copy = &copies[count++];
+        *copy = *task;
+        copy->request = group->request;
+        copy->timeout = executor->settings->timeout;
+        TAILQ_INSERT_TAIL(&tasks, copy, link);
+    }
+    const rondo_status refusal = proxy_submit(executor->context, &tasks, count);
+    doorbell_wake(&executor->entry->caller_doorbell); /* on which the turn's holder may sleep */
+    if (refusal != RONDO_OK) {
+        const rondo_status status = explain_refusal(executor, refusal);
+        for (size_t i = 0; i < count; i++) {
+            count_off(group, status);
+        }
+    }
+    return count;
+}
+
+static void submit(struct async_group *group, const struct queue_list *queues, bool is_awaited) {
+    struct proxy *only_proxy = group->only_proxy;
+    const bool caller_starts = only_proxy && group->is_small && !proxy_is_busy(only_proxy);
+    const bool needs_thread = !only_proxy || (!group->is_small && !is_awaited);
+    struct task *copies = group->tasks;
+    const struct task_queue *queue;
+    TAILQ_FOREACH(queue, queues, link) {
+        copies += submit_queue(group, queue, copies);
+        if (needs_thread) {
+            proxy_hurry(queue_executor(queue)->context);
+        }
+    }
+    if (count_off(group, RONDO_OK)) {
+        let_go(group);
+    } else if (caller_starts) {
+        try_to_work(only_proxy, 0);
+    }
+}
+
+rondo_status async_start(const struct queue_list *queues, char **memory, rondo_request **request) {
+    struct async_group *group;
+    RETURN_IF_FAILED(new_group(queues, &group));
+    *request = group->request;
+    group->memory = *memory;
+    *memory = NULL;
+    submit(group, queues, false);
+    return RONDO_OK;
+}
+
+/* While the proxy's thread does the work, only this one can see that it is interrupted. */
+static void watch_for_interrupts(rondo_request *request, const struct queue_list *queues) {
+    const double seconds = (double)INTERRUPT_CHECK_PERIOD / SECOND;
+    while (rondo_request_wait(request, seconds, RONDO_WAIT_AGAIN) == RONDO_IN_PROGRESS) {
+        if (stall_is_interrupted()) {
+            const struct task_queue *queue;
+            TAILQ_FOREACH(queue, queues, link) {
+                stall_interrupt(queue_executor(queue)->stall, "a call behind a request");
+            }
+            return;
+        }
+    }
+}
+
+rondo_status async_run(const struct queue_list *queues) {
+    struct async_group *group;
+    RETURN_IF_FAILED(new_group(queues, &group));
+    rondo_request *request = group->request;
+    submit(group, queues, true);
+    if (stall_may_be_interrupted()) {
+        watch_for_interrupts(request, queues);
+    }
+    const rondo_status status = rondo_request_wait(request, RONDO_NO_TIMEOUT, 0);
+    rondo_request_free(request);
+    return status;
+}
+
+/* ---- The life cycle ---- */
+
+rondo_status async_open(struct executor *executor) {
+    struct async *async = calloc(1, sizeof *async);
+    if (!async) {
+        return fail_no_memory("a communicator");
+    }
+    const rondo_status status = proxy_new(&async->proxy, serve, async);
+    if (status != RONDO_OK) {
+        free(async);
+        return status;
+    }
+    async->progress = (struct progress){.end_task = end_task, .is_settled = is_settled};
+    TAILQ_INIT(&async->progress.queues);
+    TAILQ_INIT(&async->ended_groups);
+    executor->context = async->proxy;
+    return RONDO_OK;
+}
+
+/* This may be the proxy's thread, in a callback, so it cannot leave the work to that thread. */
+void async_finish(struct executor *executor) {
+    struct async *async = async_of(executor);
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    atomic_store(&async->is_awaited, true);
+    while (proxy_is_busy(async->proxy)) {
+        if (!try_to_work(async->proxy, INT64_MAX)) {
+            backoff_pause(&backoff);
+        }
+    }
+}
+
+void async_close(struct executor *executor) {
+    struct async *async = async_of(executor);
+    proxy_release(async->proxy);
+    free(async->queues);
+    free(async);
+}

@@ -1,0 +1,144 @@
+/* The host executor's operations. A blocking call or group runs on the caller's thread. */
+#include "progress/async.h"
+#include "progress/open.h"
+#include "progress/progress.h"
+#include "progress/wait.h"
+#include "trace/states.h"
+
+#include <stdio.h>
+
+/* ---- A lone call ---- */
+
+static enum run_outcome wait_to_advance(struct executor *executor, struct host_run *run) {
+    struct backoff backoff = wait_start(executor);
+    enum run_outcome outcome = RUN_BLOCKED;
+    while (outcome == RUN_BLOCKED && backoff_spin(&backoff)) {
+        outcome = host_run_advance(run);
+    }
+    if (outcome != RUN_BLOCKED) {
+        return outcome;
+    }
+    while (outcome == RUN_BLOCKED) {
+        backoff_pause(&backoff);
+        const bool is_long = backoff.waited > LONG_WAIT;
+        outcome = wait_advance_warily(executor, run, is_long);
+        if (outcome == RUN_BLOCKED && is_long) {
+            struct rank_set blockers = {0};
+            rank_set_add(&blockers, run->peer);
+            run->status =
+                wait_check_long(executor, run, &blockers, true, executor->settings->timeout);
+            outcome = run->status == RONDO_OK ? RUN_BLOCKED : RUN_FAILED;
+        }
+    }
+    stall_reset(executor->stall);
+    backoff_end(&backoff);
+    return outcome;
+}
+
+static rondo_status run_alone(struct executor *executor, struct operation *operation) {
+    const struct host_schedule *schedule;
+    RETURN_IF_FAILED(executor_prepare_on_host(executor, operation, &schedule));
+    executor_sign(executor, operation);
+    struct host_run run;
+    host_run_start(&run, &executor->host, schedule, operation);
+    enum run_outcome outcome = host_run_advance(&run);
+    while (outcome == RUN_ADVANCED || outcome == RUN_BLOCKED) {
+        run.status = health_status(executor->health);
+        outcome = run.status == RONDO_OK ? wait_to_advance(executor, &run) : RUN_FAILED;
+    }
+    const rondo_status status =
+        LIKELY(outcome == RUN_DONE) ? RONDO_OK : wait_fail(executor, &run, outcome);
+    host_executor_end_collective(&executor->host);
+    return status;
+}
+
+static rondo_status run_call(struct executor *executor, struct operation *operation) {
+    if (UNLIKELY(async_is_busy(executor))) {
+        return RONDO_IN_PROGRESS;
+    }
+    atomic_store_explicit(&executor->entry->in_call, true, memory_order_relaxed);
+    const rondo_status status = run_alone(executor, operation);
+    atomic_store_explicit(&executor->entry->in_call, false, memory_order_relaxed);
+    return status;
+}
+
+/* ---- A group ---- */
+
+struct blocking_group {
+    struct progress progress;
+    struct failure first_failure;
+};
+
+/* The other queues go on after a failure: they may be other communicators'. */
+static void end_task(struct progress *progress, struct task_queue *queue, struct task *task,
+                     rondo_status status) {
+    struct failure *first = &((struct blocking_group *)progress)->first_failure;
+    if (status != RONDO_OK && first->status == RONDO_OK) {
+        first->status = status;
+        snprintf(first->text, sizeof first->text, "%s", rondo_last_error());
+    }
+    if (TAILQ_EMPTY(&queue->tasks)) {
+        atomic_fetch_sub(&task->executor->running_queues, 1);
+    }
+}
+
+static bool is_always_settled(const struct progress *progress) {
+    (void)progress;
+    return true;
+}
+
+static rondo_status run_group(struct queue_list *queues) {
+    struct task_queue *queue;
+    TAILQ_FOREACH(queue, queues, link) {
+        if (async_is_busy(queue_executor(queue))) {
+            return async_run(queues);
+        }
+    }
+    const int64_t start = trace_time();
+    struct blocking_group group;
+    struct progress *progress = &group.progress;
+    *progress = (struct progress){.end_task = end_task, .is_settled = is_always_settled};
+    TAILQ_INIT(&progress->queues);
+    group.first_failure.status = RONDO_OK;
+    while ((queue = TAILQ_FIRST(queues))) {
+        TAILQ_REMOVE(queues, queue, link);
+        atomic_fetch_add(&queue_executor(queue)->running_queues, 1);
+        progress_start_queue(progress, queue);
+    }
+    while (!progress_is_done(progress)) {
+        if (!progress_advance(progress)) {
+            progress_pause(progress, INT64_MAX);
+        }
+    }
+    trace_since(start, EVENT_WAIT, 0);
+    if (group.first_failure.status != RONDO_OK) {
+        status_remember(group.first_failure.text);
+    }
+    return group.first_failure.status;
+}
+
+/* ---- The life cycle ---- */
+
+/*
+ * A group counts a queue before it looks for an error, and this looks at the count after the error.
+ * So a queue either does nothing or is waited for.
+ */
+static void finish(struct executor *executor) {
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    while (health_has_failed(executor->health) && atomic_load(&executor->running_queues) > 0) {
+        backoff_pause(&backoff);
+    }
+    async_finish(executor);
+}
+
+static void shut_down(struct executor *executor) {
+    proxy_stop(executor->context);
+    async_finish(executor); /* any request that raced with an abort from a callback */
+}
+
+const struct executor_ops host_executor_ops = {.kind = EXECUTOR_HOST,
+                                               .run_call = run_call,
+                                               .run_group = run_group,
+                                               .finish = finish,
+                                               .shut_down = shut_down,
+                                               .close = async_close};

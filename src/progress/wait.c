@@ -1,0 +1,97 @@
+#include "progress/wait.h"
+
+#include "monitor/mismatch.h"
+
+static bool has_called(const struct executor *executor, const struct operation *operation,
+                       int peer) {
+    const uint32_t latest = history_latest(&executor->peers->entries[peer].history);
+    return !operation_is_transfer(operation) && !call_is_before(latest, operation->signature.call);
+}
+
+static bool result_depends_on(const struct executor *executor, const struct operation *operation,
+                              int peer) {
+    const enum rooted rooted = kind_table[operation->kind].rooted;
+    return rooted == ROOTED_NOT ||
+           operation->root == (rooted == ROOTED_INPUT ? peer : executor->rank);
+}
+
+/* The run takes its steps in order, so a live but slow rank could hide one that is gone. */
+static int find_gone_source(const struct executor *executor, const struct host_run *run) {
+    for (int peer = 0; !operation_is_transfer(run->operation) && peer < executor->rank_count;
+         peer++) {
+        if (peer == executor->rank || !peer_is_gone(executor->peers, peer)) {
+            continue;
+        }
+        /* Another host's last calls may never be heard of. */
+        const bool never_called =
+            !peer_is_remote(executor->peers, peer) && !has_called(executor, run->operation, peer);
+        if (host_run_is_starved_by(run, peer) ||
+            (never_called && result_depends_on(executor, run->operation, peer))) {
+            return peer;
+        }
+    }
+    return -1;
+}
+
+static rondo_status fail_for_absence(struct executor *executor, const struct host_run *run,
+                                     int peer) {
+    struct wait_record record;
+    signature_name_call(&run->operation->signature, run->operation->kind, record.call,
+                        sizeof record.call);
+    return mismatch_fail_for_absence(executor->health, peer, record.call, true);
+}
+
+rondo_status wait_check_long(struct executor *executor, const struct host_run *run,
+                             const struct rank_set *blockers, bool is_settled, double timeout) {
+    const struct operation *operation = run->operation;
+    struct wait_record record = {.blocker = run->peer,
+                                 .suspect = run->peer,
+                                 .suspect_has_called = has_called(executor, operation, run->peer),
+                                 .is_settled = is_settled,
+                                 .blockers = *blockers};
+    signature_name_call(&operation->signature, operation->kind, record.call, sizeof record.call);
+    /* A rank that has made the call is probably waiting too: look for a better suspect. */
+    for (int peer = 0; record.suspect_has_called && peer < executor->rank_count; peer++) {
+        if (!has_called(executor, operation, peer)) {
+            record.suspect = peer;
+            record.suspect_has_called = false;
+        } else if (peer_is_silent(executor->peers, peer) && !peer_is_gone(executor->peers, peer)) {
+            record.suspect = peer;
+        }
+    }
+    return stall_update(executor->stall, &record, timeout);
+}
+
+enum run_outcome wait_advance_warily(struct executor *executor, struct host_run *run,
+                                     bool is_long) {
+    run->status = health_status(executor->health);
+    if (run->status != RONDO_OK) {
+        return RUN_FAILED;
+    }
+    /* Looked at first: whatever the peer sent before it went is then there for the run to find. */
+    const int peer = run->peer;
+    const bool peer_is_gone = host_run_peer_is_gone(run, peer);
+    const enum run_outcome outcome = host_run_advance(run);
+    if (outcome != RUN_BLOCKED) {
+        return outcome;
+    }
+    int gone = peer_is_gone && run->peer == peer ? peer : -1;
+    if (gone < 0 && is_long) {
+        gone = find_gone_source(executor, run);
+    }
+    if (gone < 0) {
+        return RUN_BLOCKED;
+    }
+    run->status = fail_for_absence(executor, run, gone);
+    return RUN_FAILED;
+}
+
+rondo_status wait_fail(struct executor *executor, const struct host_run *run,
+                       enum run_outcome outcome) {
+    if (outcome == RUN_MISMATCH) {
+        return mismatch_fail_on_message(executor->health, &run->operation->signature,
+                                        operation_is_transfer(run->operation), run->peer,
+                                        &run->disagreeing);
+    }
+    return health_fail(executor->health, run->status, rondo_last_error());
+}
