@@ -166,7 +166,7 @@ bool comm_is_of_this_process(const rondo_comm *comm) {
 }
 
 bool comm_has_slow_links(const rondo_comm *comm) {
-    return comm->cluster.placement || comm->ranks_per_core > 1;
+    return comm->remote.placement || comm->ranks_per_core > 1;
 }
 
 rondo_status comm_record_failure(rondo_comm *comm, rondo_status status, const char *text) {
@@ -185,6 +185,7 @@ struct attachment *comm_attachment(const rondo_comm *comm) {
 
 void comm_supervise(rondo_comm *inner, struct supervisor supervisor) {
     inner->supervisor = supervisor;
+    atomic_store(&inner->has_supervisor, true);
 }
 
 void comm_set_key(rondo_comm *inner, const char *key) {

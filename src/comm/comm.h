@@ -28,7 +28,7 @@ struct comm_options {
 };
 
 /* What it has because its ranks may be on several hosts. */
-struct cluster {
+struct multi_host {
     struct overlay overlay;
     struct transport network;
     struct placement *placement; /* NULL on one host */
@@ -70,32 +70,16 @@ struct rondo_comm {
     unsigned fork_generation;
     int rank;
     int rank_count;
-    int core_count;
     int ranks_per_core; /* on this machine, rounded up */
-    struct peer *entry; /* this rank's */
 
     struct peer_table peers;
     struct executor executor;
     struct premul_table premuls;
 
-    union {
-        struct health health;
-        struct { /* the same, for code that has yet to use `health` */
-            _Atomic rondo_status status;
-            struct failure failure;
-            atomic_bool revoked;
-            pthread_mutex_t status_lock;
-        };
-    };
-    /* Copies of the state, for code that has yet to use it */
-    bool finalized;
-    bool is_signed_in;
-    atomic_bool is_set_up;
-    atomic_bool closed;
-
+    struct health health;
     struct comm_options options;
     struct segment *segment;
-    struct cluster cluster;
+    struct multi_host remote;
     struct monitored_rank monitored;
     struct stall stall;
     struct traced_comm traced;
@@ -108,6 +92,7 @@ struct rondo_comm {
 
     struct attachment *_Atomic attachment;
     struct supervisor supervisor; /* of an inner communicator */
+    atomic_bool has_supervisor;   /* set after it, since the monitor is already looking */
     const char *key;              /* of the (first) keyed operation that it is running, else NULL */
 
     pthread_mutex_t setup_lock; /* held throughout the set-up */

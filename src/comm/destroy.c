@@ -6,7 +6,6 @@ static rondo_status finalize(rondo_comm *comm) {
     do {
         RETURN_IF_FAILED(group_note(comm_check(comm, CALL_FINALIZE)));
     } while (!life_cycle_advance(&comm->state, EVENT_FINALIZE));
-    comm->finalized = true;
     return group_is_open() ? group_add_ending(comm, comm_drain) : comm_drain(comm);
 }
 

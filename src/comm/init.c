@@ -3,7 +3,6 @@
 #include "bootstrap/commit.h"
 #include "bootstrap/failure_responder.h"
 #include "comm/setup.h"
-#include "comm/shortage.h"
 #include "progress/open.h"
 #include "util/descriptors.h"
 #include "util/hash_table.h"
@@ -45,11 +44,6 @@ static rondo_status fail_for_shortage(const rondo_comm *comm) {
     return fail(RONDO_ERROR_SYSTEM, "%s", text.string);
 }
 
-rondo_status shortage_check_connections(const rondo_comm *comm) {
-    const bool is_short = comm_is_signed_in(comm) && atomic_load(&comm->entry->lacks_descriptors);
-    return is_short ? fail_for_shortage(comm) : RONDO_OK;
-}
-
 /* If so, the last error says it afterwards. The step that failed may have closed a few again. */
 static bool is_caused_by_shortage(const rondo_comm *comm) {
     struct text text = describe_shortage(comm);
@@ -67,7 +61,7 @@ static bool is_caused_by_shortage(const rondo_comm *comm) {
 /* The parent's connections are there already, but carry only the parent's own failure. */
 static void fail_parent(const struct setup *setup) {
     health_record(&setup->parent->health, RONDO_ERROR_SYSTEM, setup->comm->health.failure.text);
-    atomic_store(&setup->parent->entry->is_out_of_step, true);
+    atomic_store(&peers_own_entry(&setup->parent->peers)->is_out_of_step, true);
     peers_send_news(&setup->parent->peers);
 }
 
@@ -154,7 +148,9 @@ static rondo_status check_prospects(const void *context) {
     RETURN_IF_FAILED(health_check_not_failed(&setup->comm->health));
     RETURN_IF_FAILED(check_parent_ranks(setup));
     rondo_comm *comm = setup->comm;
-    RETURN_IF_FAILED(shortage_check_connections(comm));
+    if (comm_is_signed_in(comm) && atomic_load(&peers_own_entry(&comm->peers)->lacks_descriptors)) {
+        return fail_for_shortage(comm); /* for one of its connections */
+    }
     RETURN_IF_FAILED(multi_host_check(setup));
     RETURN_IF_FAILED(check_process(comm, &comm->id.maker, "the process that made the unique id"));
     return check_process(comm, &setup->hub.vanished, "the first rank to arrive");
@@ -162,7 +158,7 @@ static rondo_status check_prospects(const void *context) {
 
 static bool watch_comm(void *owner) {
     rondo_comm *comm = owner;
-    if (comm->supervisor.wake && peers_need_this_rank(&comm->peers)) {
+    if (atomic_load(&comm->has_supervisor) && peers_need_this_rank(&comm->peers)) {
         comm->supervisor.wake(comm->supervisor.context);
     }
     return executor_watch(&comm->executor);
@@ -190,21 +186,17 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
     comm->peers.subgroup = comm->subgroup;
     comm->monitored = (struct monitored_rank){.peers = &comm->peers,
                                               .health = &comm->health,
-                                              .overlay = &comm->cluster.overlay,
+                                              .overlay = &comm->remote.overlay,
                                               .watch = watch_comm,
                                               .owner = comm};
     RETURN_IF_FAILED(
         monitor_add(&comm->monitored, comm->options.name, comm->options.device.ordinal));
-    comm->entry = peers_own_entry(&comm->peers);
     if (comm->options.is_inner && !is_on_device(comm)) {
-        atomic_store(&comm->entry->hiding, PEER_HIDDEN);
+        atomic_store(&peers_own_entry(&comm->peers)->hiding, PEER_HIDDEN);
     }
 
     cause_add_peers(&comm->peers);
     health_sign_in(&comm->health, &comm->peers);
-    pthread_mutex_lock(&comm->health.lock);
-    comm->is_signed_in = true;
-    pthread_mutex_unlock(&comm->health.lock);
     return RONDO_OK;
 }
 
@@ -246,7 +238,7 @@ static rondo_status meet(struct setup *setup) {
 struct rank_info {
     uint64_t machine; /* several hosts may be containers on one */
     uint8_t on_device;
-    uint8_t asks_for_ferry;
+    uint8_t asks_for_proxy;
     uint8_t needs_commit;
     struct algo_policy policy;
     uint64_t rondo_algo; /* a hash of RONDO_ALGO */
@@ -264,7 +256,7 @@ static bool policies_differ(const struct rank_info *one, const struct rank_info 
 static rondo_status check_agreement(const rondo_comm *comm, int rank,
                                     const struct rank_info *theirs, const struct rank_info *first) {
     const bool places_differ = theirs->on_device != first->on_device;
-    const bool schedules_differ = theirs->asks_for_ferry != first->asks_for_ferry;
+    const bool schedules_differ = theirs->asks_for_proxy != first->asks_for_proxy;
     const bool algorithms_differ =
         theirs->rondo_algo != first->rondo_algo && policies_differ(theirs, first);
     if (!places_differ && !schedules_differ && !algorithms_differ) {
@@ -300,7 +292,8 @@ static uint64_t machine_of(const rondo_comm *comm, int rank) {
 }
 
 /* Counts the cores of the machine whose first rank is `first`, and marks its ranks. */
-static void count_machine(rondo_comm *comm, int first, struct rank_set *counted) {
+static void count_machine(struct setup *setup, int first, struct rank_set *counted) {
+    rondo_comm *comm = setup->comm;
     cpu_set_t cores;
     CPU_ZERO(&cores);
     int rank_count = 0;
@@ -313,7 +306,7 @@ static void count_machine(rondo_comm *comm, int first, struct rank_set *counted)
             rank_count++;
         }
     }
-    comm->core_count += CPU_COUNT(&cores);
+    setup->core_count += CPU_COUNT(&cores);
     if (machine_of(comm, comm->rank) == machine_of(comm, first)) {
         const size_t core_count = max_size((size_t)CPU_COUNT(&cores), 1);
         comm->ranks_per_core = (int)divide_up((size_t)rank_count, core_count);
@@ -331,7 +324,7 @@ static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine)
         own.machine = process_machine();
     }
     own.on_device = is_on_device(comm);
-    own.asks_for_ferry = own.on_device && comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY;
+    own.asks_for_proxy = own.on_device && comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY;
     own.needs_commit = setup->needs_commit;
     own.policy = comm->options.policy;
     const char *rondo_algo = comm->options.settings.algo;
@@ -358,7 +351,7 @@ static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine)
         }
         if (!rank_set_has(&counted, rank)) {
             *is_one_machine = rank == 0;
-            count_machine(comm, rank, &counted);
+            count_machine(setup, rank, &counted);
         }
     }
     adopt_policy(comm, &own, &first);
@@ -388,14 +381,14 @@ static rondo_status open_executor(struct setup *setup) {
                                       .segment = comm->segment,
                                       .file = setup->file,
                                       .deadline = &setup->deadline,
-                                      .network = &comm->cluster.network};
+                                      .network = &comm->remote.network};
     RETURN_IF_FAILED(executor_begin_open(&comm->executor, &executor));
     bool is_one_machine;
     RETURN_IF_FAILED(gather_rank_infos(setup, &is_one_machine));
     RETURN_IF_FAILED(multi_host_connect(setup, is_one_machine));
-    executor.placement = comm->cluster.placement;
-    executor.has_plugin = comm->cluster.plugin != NULL;
-    executor.core_count = comm->core_count;
+    executor.placement = comm->remote.placement;
+    executor.has_plugin = comm->remote.plugin != NULL;
+    executor.core_count = setup->core_count;
     executor.ranks_per_core = comm->ranks_per_core;
     return executor_open(&comm->executor, &executor);
 }
@@ -404,7 +397,8 @@ static rondo_status open_executor(struct setup *setup) {
 static void leave_word_in_parent(const struct setup *setup, rondo_status status) {
     rondo_comm *parent = setup->parent;
     pthread_mutex_lock(&parent->health.lock);
-    snprintf(parent->entry->child_failure, sizeof parent->entry->child_failure, "%s",
+    snprintf(peers_own_entry(&parent->peers)->child_failure,
+             sizeof peers_own_entry(&parent->peers)->child_failure, "%s",
              status == RONDO_OK ? "" : rondo_last_error());
     pthread_mutex_unlock(&parent->health.lock);
 }
@@ -464,7 +458,6 @@ static bool become_ready(const struct setup *setup) {
         if (!comm->options.is_inner) {
             cause_withdraw(); /* a process that makes a communicator has got over its error */
         }
-        atomic_store(&comm->is_set_up, true);
         atomic_store(&comm->health.status, RONDO_OK);
         life_cycle_advance(&comm->state, EVENT_SET_UP);
     }

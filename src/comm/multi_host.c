@@ -37,7 +37,7 @@ static bool all_are_in_parent(const struct setup *setup) {
 
 static bool spans_parents_hosts(const struct setup *setup) {
     for (int rank = 1; rank < setup->parent_rank_count; rank++) {
-        if (!placement_shares_host(setup->parent->cluster.placement, setup->comm->parent_ranks[0],
+        if (!placement_shares_host(setup->parent->remote.placement, setup->comm->parent_ranks[0],
                                    setup->comm->parent_ranks[rank])) {
             return true;
         }
@@ -54,7 +54,7 @@ static rondo_status find_root(struct setup *setup) {
     const struct settings *settings = &comm->options.settings;
     if (all_are_in_parent(setup)) {
         const bool spans = spans_parents_hosts(setup);
-        comm->id.root = spans ? setup->parent->cluster.contacts[setup->comm->parent_ranks[0]]
+        comm->id.root = spans ? setup->parent->remote.contacts[setup->comm->parent_ranks[0]]
                               : (struct contact){0};
         return spans && comm->rank == 0 ? root_open_on_parent(&comm->id, settings) : RONDO_OK;
     }
@@ -106,16 +106,16 @@ rondo_status multi_host_find_root(struct setup *setup) {
 
 void multi_host_publish(void *owner) {
     rondo_comm *comm = owner;
-    if (atomic_load(&comm->cluster.overlay.is_open)) {
-        overlay_publish(&comm->cluster.overlay);
+    if (atomic_load(&comm->remote.overlay.is_open)) {
+        overlay_publish(&comm->remote.overlay);
         if (peer_is_gone(&comm->peers, comm->rank)) {
-            transport_hang_up(&comm->cluster.network);
+            transport_hang_up(&comm->remote.network);
         }
     }
 }
 
 static rondo_status open_overlay(rondo_comm *comm) {
-    return overlay_open(&comm->cluster.overlay, &comm->peers, &comm->id, &comm->options.settings);
+    return overlay_open(&comm->remote.overlay, &comm->peers, &comm->id, &comm->options.settings);
 }
 
 static rondo_status call_root(struct setup *setup) {
@@ -132,12 +132,12 @@ static rondo_status call_root(struct setup *setup) {
         peers_hint(&comm->peers, rondo_last_error()); /* the others may all be on this host */
         return RONDO_OK;
     }
-    return status == RONDO_OK ? overlay_call_root(&comm->cluster.overlay) : status;
+    return status == RONDO_OK ? overlay_call_root(&comm->remote.overlay) : status;
 }
 
 rondo_status multi_host_seek_ranks(struct setup *setup, int64_t waited) {
     rondo_comm *comm = setup->comm;
-    struct cluster *cluster = &comm->cluster;
+    struct multi_host *remote = &comm->remote;
     if (comm->id.proof == PROOF_UID && comm->id.root.port == 0) {
         peers_hint(&comm->peers, "every rank must be on this host, in one network namespace, and "
                                  "have this uid unless RONDO_SECRET is set");
@@ -152,7 +152,7 @@ rondo_status multi_host_seek_ranks(struct setup *setup, int64_t waited) {
         return RONDO_OK;
     }
     RETURN_IF_FAILED(call_root(setup));
-    overlay_publish(&cluster->overlay);
+    overlay_publish(&remote->overlay);
     if (waited > HINT_AFTER && comm_id_seems_reused(&comm->id)) {
         static const char reuse[] =
             "NCCL_COMM_ID serves only the first communicator: for this one, "
@@ -162,9 +162,9 @@ rondo_status multi_host_seek_ranks(struct setup *setup, int64_t waited) {
             peers_count_awaited(&comm->peers) + 1 == comm->rank_count) {
             log_once(LOG_WARN, "no other rank has come; %s", reuse);
         }
-    } else if (waited > HINT_AFTER && atomic_load(&cluster->overlay.is_open)) {
+    } else if (waited > HINT_AFTER && atomic_load(&remote->overlay.is_open)) {
         struct text trouble = {0};
-        overlay_describe_uplink(&cluster->overlay, &trouble);
+        overlay_describe_uplink(&remote->overlay, &trouble);
         peers_hint(&comm->peers, trouble.string);
     }
     return RONDO_OK;
@@ -213,7 +213,7 @@ static int find_rank_with_other_key(rondo_comm *comm, int64_t since) {
         return -1;
     }
     loop_lock();
-    const struct dial *dial = comm->cluster.overlay.uplink_dial;
+    const struct dial *dial = comm->remote.overlay.uplink_dial;
     const int64_t met_at = dial ? dial_met_other_key_at(dial) : 0;
     loop_unlock();
     return met_at != 0 && met_at < since && comm_awaits(comm, 0) ? 0 : -1;
@@ -247,7 +247,7 @@ rondo_status multi_host_check(const struct setup *setup) {
     RETURN_IF_FAILED(check_admission(setup));
     struct text trouble = {0};
     if (!setup->has_called_root || setup->has_all_contacts ||
-        !overlay_has_lost_root(&comm->cluster.overlay, &trouble)) {
+        !overlay_has_lost_root(&comm->remote.overlay, &trouble)) {
         return RONDO_OK;
     }
     const struct peer_table *peers = &comm->peers;
@@ -280,7 +280,7 @@ static int choose_plugin_device(const rondo_comm *comm, const struct plugin *plu
 }
 
 static int choose_rail(const rondo_comm *comm) {
-    const struct interfaces *interfaces = &comm->cluster.overlay.interfaces;
+    const struct interfaces *interfaces = &comm->remote.overlay.interfaces;
     if (interfaces->nic_count < 2) {
         return 0;
     }
@@ -294,7 +294,7 @@ static int choose_rail(const rondo_comm *comm) {
 /* Ranks that have a NIC each gain nothing from borrowing each other's. */
 static int choose_channel_count(const rondo_comm *comm) {
     const int local_ranks = comm->rank_count - count_remote_ranks(&comm->peers);
-    const int nic_count = comm->cluster.overlay.interfaces.nic_count;
+    const int nic_count = comm->remote.overlay.interfaces.nic_count;
     const int asked = comm->options.settings.channels;
     const int count = asked > 0 ? asked : (local_ranks < nic_count ? nic_count : 1);
     return count < MOST_CHANNELS ? count : MOST_CHANNELS;
@@ -314,7 +314,7 @@ static rondo_status agree_on_plugin(rondo_comm *comm) {
     if (dissenter == 0) {
         return RONDO_OK;
     }
-    comm->cluster.plugin = NULL;
+    comm->remote.plugin = NULL;
     struct text text = {0};
     plugin_choice_describe(&first.choice, &comm->peers, 0, &text);
     text_add(&text, ", but ");
@@ -328,7 +328,7 @@ static rondo_status agree_on_plugin(rondo_comm *comm) {
 }
 
 static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
-    struct cluster *cluster = &comm->cluster;
+    struct multi_host *remote = &comm->remote;
     const struct peer *entries = comm->peers.entries;
     for (int rank = 0; rank < comm->rank_count; rank++) {
         struct contact_info info;
@@ -337,35 +337,35 @@ static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
             info.rail >= MAX_RANKS || info.choice.device >= PLUGIN_MOST_DEVICES) {
             return fail(RONDO_ERROR_PEER, "rank %d sent a malformed contact", rank);
         }
-        cluster->contacts[rank] = info.contact;
-        cluster->channel_counts[rank] = (uint8_t)info.channel_count;
-        rails[rank] = cluster->plugin ? info.choice.device : info.rail;
+        remote->contacts[rank] = info.contact;
+        remote->channel_counts[rank] = (uint8_t)info.channel_count;
+        rails[rank] = remote->plugin ? info.choice.device : info.rail;
         hosts[rank] = 0;
         while (entries[hosts[rank]].host_token != entries[rank].host_token) {
             hosts[rank]++;
         }
     }
-    return placement_create(comm->rank_count, hosts, rails, &cluster->placement);
+    return placement_create(comm->rank_count, hosts, rails, &remote->placement);
 }
 
 static rondo_status exchange_contacts(rondo_comm *comm, struct deadline *deadline) {
-    struct cluster *cluster = &comm->cluster;
+    struct multi_host *remote = &comm->remote;
     const struct settings *settings = &comm->options.settings;
-    RETURN_IF_FAILED(plugin_choose(settings, &cluster->plugin));
-    const int device = cluster->plugin ? choose_plugin_device(comm, cluster->plugin) : 0;
+    RETURN_IF_FAILED(plugin_choose(settings, &remote->plugin));
+    const int device = remote->plugin ? choose_plugin_device(comm, remote->plugin) : 0;
     struct contact_info own = {.rail = choose_rail(comm),
-                               .choice = plugin_choice_of(cluster->plugin, device, settings),
+                               .choice = plugin_choice_of(remote->plugin, device, settings),
                                .channel_count = choose_channel_count(comm)};
-    RETURN_IF_FAILED(overlay_listen(&cluster->overlay, own.rail, &own.contact));
+    RETURN_IF_FAILED(overlay_listen(&remote->overlay, own.rail, &own.contact));
     RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, &own, sizeof own));
     RETURN_IF_FAILED(agree_on_plugin(comm));
 
     const size_t rank_count = (size_t)comm->rank_count;
-    cluster->contacts = calloc(rank_count, sizeof *cluster->contacts);
-    cluster->channel_counts = calloc(rank_count, sizeof *cluster->channel_counts);
+    remote->contacts = calloc(rank_count, sizeof *remote->contacts);
+    remote->channel_counts = calloc(rank_count, sizeof *remote->channel_counts);
     int *hosts_and_rails = calloc(2 * rank_count, sizeof(int));
     const rondo_status status =
-        cluster->contacts && cluster->channel_counts && hosts_and_rails
+        remote->contacts && remote->channel_counts && hosts_and_rails
             ? read_contacts(comm, hosts_and_rails, hosts_and_rails + rank_count)
             : fail_no_memory("a communicator");
     free(hosts_and_rails);
@@ -389,34 +389,34 @@ static void survey_links(void *network, struct link_states *states) {
 rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
     rondo_comm *comm = setup->comm;
     struct deadline *deadline = &setup->deadline;
-    struct cluster *cluster = &comm->cluster;
+    struct multi_host *remote = &comm->remote;
     if (count_remote_ranks(&comm->peers) == 0) {
-        overlay_close(&cluster->overlay);
+        overlay_close(&remote->overlay);
         renew_secret(comm);
         return RONDO_OK;
     }
     RETURN_IF_FAILED(open_overlay(comm));
-    if (cluster->overlay.interfaces.are_substitutes) {
+    if (remote->overlay.interfaces.are_substitutes) {
         return fail_for_lack_of_interface(comm);
     }
     RETURN_IF_FAILED(exchange_contacts(comm, deadline));
     setup->has_all_contacts = true;
-    cluster->placement->is_loopback = is_one_machine;
-    RETURN_IF_FAILED(transport_open_network(&cluster->network, &cluster->overlay,
-                                            cluster->channel_counts, cluster->plugin,
-                                            cluster->placement->rails[comm->rank]));
+    remote->placement->is_loopback = is_one_machine;
+    RETURN_IF_FAILED(transport_open_network(&remote->network, &remote->overlay,
+                                            remote->channel_counts, remote->plugin,
+                                            remote->placement->rails[comm->rank]));
     comm->stall.survey_links = survey_links;
-    comm->stall.links = &cluster->network;
-    overlay_connect(&cluster->overlay, cluster->placement, cluster->contacts);
-    RETURN_IF_FAILED(all_gather_await(&comm->peers, deadline, is_connected, &cluster->overlay));
+    comm->stall.links = &remote->network;
+    overlay_connect(&remote->overlay, remote->placement, remote->contacts);
+    RETURN_IF_FAILED(all_gather_await(&comm->peers, deadline, is_connected, &remote->overlay));
     /* After this every rank takes calls, and nobody needs the root. */
-    overlay_let_root_close(&cluster->overlay);
+    overlay_let_root_close(&remote->overlay);
     RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, "", 0));
-    overlay_drop_uplink(&cluster->overlay);
+    overlay_drop_uplink(&remote->overlay);
     renew_secret(comm);
     log_info("rank %d is on host %d of %d, and reaches the others over %s", comm->rank,
-             cluster->placement->hosts[comm->rank], cluster->placement->host_count,
-             cluster->network.name);
+             remote->placement->hosts[comm->rank], remote->placement->host_count,
+             remote->network.name);
     return RONDO_OK;
 }
 
@@ -425,10 +425,10 @@ static void tell_root_of_failure(struct setup *setup) {
     rondo_comm *comm = setup->comm;
     const int64_t until = clock_now() + TIME_TO_TELL_ROOT;
     if (call_root(setup) == RONDO_OK) {
-        while (overlay_is_calling_root(&comm->cluster.overlay) && clock_now() < until) {
+        while (overlay_is_calling_root(&comm->remote.overlay) && clock_now() < until) {
             clock_sleep(200 * MICROSECOND);
         }
-        overlay_publish(&comm->cluster.overlay);
+        overlay_publish(&comm->remote.overlay);
     }
 }
 
@@ -440,7 +440,7 @@ void multi_host_tell_others(struct setup *setup, int64_t until) {
     while (peers_count_awaited(&comm->peers) > 0 && clock_now() < until) {
         clock_sleep(MILLISECOND);
     }
-    overlay_publish(&comm->cluster.overlay);
+    overlay_publish(&comm->remote.overlay);
 }
 
 /* The ranks of a child watch each other, and may come back to try again. */
@@ -465,11 +465,11 @@ void multi_host_end_setup(struct setup *setup, rondo_status status) {
 }
 
 void multi_host_close(rondo_comm *comm) {
-    struct cluster *cluster = &comm->cluster;
-    overlay_publish(&cluster->overlay);
-    transport_close(&cluster->network);
-    overlay_close(&cluster->overlay);
-    free(cluster->placement);
-    free(cluster->contacts);
-    free(cluster->channel_counts);
+    struct multi_host *remote = &comm->remote;
+    overlay_publish(&remote->overlay);
+    transport_close(&remote->network);
+    overlay_close(&remote->overlay);
+    free(remote->placement);
+    free(remote->contacts);
+    free(remote->channel_counts);
 }

@@ -36,6 +36,7 @@ struct setup {
     int file;          /* of this host's segment, or -1 */
     int64_t began_at;  /* 0 if all ranks come from the parent */
     bool needs_commit; /* some rank splits, grows or shrinks, so all succeed or none does */
+    int core_count;    /* of all the machines */
     bool lacks_interface;
     bool has_called_root;
     bool has_all_contacts; /* so the ranks can do without the root */
@@ -67,7 +68,7 @@ comm_deadline(const rondo_comm *comm, rondo_status (*gives_up)(const void *), co
     return deadline;
 }
 
-/* ---- setup.c: running set-ups ---- */
+/* ---- setup_run.c: running set-ups ---- */
 
 /* It makes the communicator too, in COMM_CREATING. `parent` is NULL for SETUP_NEW. */
 rondo_status setup_new(struct setup **setup, enum setup_kind kind,

@@ -68,7 +68,6 @@ static bool close_comm(rondo_comm *comm) {
     if (!life_cycle_advance(&comm->state, EVENT_CLOSE)) {
         return false;
     }
-    atomic_store(&comm->closed, true);
     await_setup(comm);
     monitor_end_checks(&comm->monitored);
     if (health_confirm_failure(&comm->health)) {

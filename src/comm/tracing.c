@@ -11,7 +11,7 @@ _Static_assert((int)ALGO_COUNT <= (int)UNKNOWN_ALGORITHM && (int)MAX_RANKS <= UI
 static int64_t refresh(void *owner) {
     const rondo_comm *comm = owner;
     executor_read_stamps(&comm->executor);
-    return atomic_load(&comm->entry->clock_offset);
+    return atomic_load(&peers_own_entry(&comm->peers)->clock_offset);
 }
 
 static bool is_remote(void *owner, int peer) {
@@ -23,7 +23,7 @@ static void name_transports(const rondo_comm *comm, struct ring_comm *facts) {
     for (int peer = 0; peer < comm->rank_count; peer++) {
         if (peer_is_remote(&comm->peers, peer)) {
             snprintf(facts->remote_transport, RING_NAME_BYTES, "%s",
-                     comm->cluster.network.ops->kind);
+                     comm->remote.network.ops->kind);
         } else if (peer != comm->rank) {
             snprintf(facts->local_transport, RING_NAME_BYTES, "%s", local);
         }
