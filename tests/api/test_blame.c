@@ -82,7 +82,11 @@ static void receive_from_one_whose_key_fails(struct rank *rank) {
     const int pid = lose_the_culprit(rank);
     char byte;
     if (rank->rank == PASSER) {
-        CHECK_EQUAL(finish(submit_barrier(keyed_of(rank), "k", NULL)), RONDO_ERROR_PEER);
+        /* After a reset the death may be known already, and then the submission is refused. */
+        rondo_request *request;
+        const rondo_status status =
+            rondo_keyed_barrier(keyed_of(rank), &(rondo_key)RONDO_KEY_INIT("k"), NULL, &request);
+        CHECK_EQUAL(status == RONDO_OK ? finish(request) : status, RONDO_ERROR_PEER);
         go(rank);
         return;
     }

@@ -31,7 +31,7 @@ enum {
 struct fault {
     void (*body)(struct rank *rank);
     rondo_status (*call)(struct rank *rank);
-    int limit;
+    const char *hosts;
     int delay; /* for which the job first idles or waits */
 };
 
@@ -40,7 +40,8 @@ struct fault {
  * fault comes after several delays.
  */
 static void provoke(struct fault fault, const char *hosts, uint64_t dying_ranks) {
-    static const int delays[] = {0, 13, 127, 1511};
+    static const int delays[] = {0, 13, 127, 600711};
+    fault.hosts = hosts;
     for (size_t i = 0; i < LENGTH(delays); i++) {
         fault.delay = delays[i];
         run_job(&(struct job){.size = RANKS,
@@ -49,6 +50,13 @@ static void provoke(struct fault fault, const char *hosts, uint64_t dying_ranks)
                               .argument = &fault,
                               .dying_ranks = dying_ranks});
     }
+}
+
+static void pass_delay(const struct fault *fault) {
+    if (fault->delay >= 1000) {
+        test_clock_fast_forward(fault->delay / 1000);
+    }
+    sleep_milliseconds(fault->delay % 1000);
 }
 
 static rondo_status sum(struct rank *rank) {
@@ -83,35 +91,42 @@ static void die_while_others_wait(struct rank *rank) {
     const struct fault *fault = rank->argument;
     const int pid = share_pid(rank, CULPRIT);
     if (rank->rank == CULPRIT) {
-        sleep_milliseconds(fault->delay);
+        pass_delay(fault);
         *time_of_death = test_clock_milliseconds();
         raise(SIGKILL);
     }
     CHECK_FAILS(fault->call(rank), RONDO_ERROR_PEER, name_of_rank(CULPRIT, pid));
-    CHECK_ELAPSED(*time_of_death, 0, fault->limit);
-    sleep_milliseconds(fault->limit); /* leaving would tell the others */
+    const bool is_near =
+        fault->hosts ? fault->hosts[rank->rank] == fault->hosts[CULPRIT] : !hosts_are_spread();
+    const int limit = is_near ? DEATH_IS_REPORTED_WITHIN : FAULT_IS_REPORTED_WITHIN;
+    CHECK_ELAPSED(*time_of_death, 0, limit);
+    sleep_milliseconds(limit); /* leaving would tell the others */
 }
 
-static void provoke_deaths(const char *hosts, int limit) {
+static void provoke_deaths(const char *hosts) {
     static rondo_status (*const calls[])(struct rank *) = {sum, receive_from_the_culprit,
                                                            sum_as_a_request};
     time_of_death = mmap(NULL, sizeof *time_of_death, PROT_READ | PROT_WRITE,
                          MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(time_of_death != MAP_FAILED);
     for (size_t i = 0; i < LENGTH(calls); i++) {
-        provoke((struct fault){.body = die_while_others_wait, .call = calls[i], .limit = limit},
-                hosts, 1 << CULPRIT);
+        provoke((struct fault){.body = die_while_others_wait, .call = calls[i]}, hosts,
+                1 << CULPRIT);
     }
 }
 
 static void a_death_on_this_host_within_100_ms(void) {
-    provoke_deaths(ONE_HOST, DEATH_IS_REPORTED_WITHIN);
+    provoke_deaths(ONE_HOST);
     setenv("RONDO_ALGO", "ring", 1); /* some ranks never hear from the culprit directly */
-    provoke_deaths(ONE_HOST, DEATH_IS_REPORTED_WITHIN);
+    provoke_deaths(ONE_HOST);
+}
+
+static void a_death_on_this_host_within_100_ms_in_a_job_across_hosts(void) {
+    provoke_deaths("0011");
 }
 
 static void a_death_on_another_host_within_a_second(void) {
-    provoke_deaths("0122", FAULT_IS_REPORTED_WITHIN);
+    provoke_deaths("0122");
 }
 
 /* ---- Mismatches and deadlocks ---- */
@@ -141,13 +156,13 @@ static rondo_status send_much_to_the_next(struct rank *rank) {
 static void fail_together(struct rank *rank, const char *part) {
     const struct fault *fault = rank->argument;
     check_usable(rank->comm);
-    sleep_milliseconds(fault->delay);
+    pass_delay(fault);
     rank_barrier(rank);
     const double began = test_clock_milliseconds();
     if (fault->call(rank) == RONDO_OK) {
         CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK);
     }
-    CHECK_ELAPSED(began, 0, fault->limit);
+    CHECK_ELAPSED(began, 0, FAULT_IS_REPORTED_WITHIN);
     CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_MISMATCH, part);
     rank_barrier(rank);
 }
@@ -157,7 +172,7 @@ static void disagree(struct rank *rank) {
 }
 
 static void provoke_mismatches(const char *hosts) {
-    struct fault fault = {.body = disagree, .limit = FAULT_IS_REPORTED_WITHIN};
+    struct fault fault = {.body = disagree};
     fault.call = broadcast_from_each;
     provoke(fault, hosts, 0);
     fault.call = broadcast_from_none;
@@ -177,7 +192,7 @@ static void wait_in_a_cycle(struct rank *rank) {
 }
 
 static void provoke_deadlocks(const char *hosts) {
-    struct fault fault = {.body = wait_in_a_cycle, .limit = FAULT_IS_REPORTED_WITHIN};
+    struct fault fault = {.body = wait_in_a_cycle};
     fault.call = receive_from_the_next;
     provoke(fault, hosts, 0);
     fault.call = send_much_to_the_next;
@@ -262,6 +277,7 @@ static void there_is_no_deadline_by_default(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE_ON_CLOCK(a_death_on_this_host_within_100_ms),
+        CASE_ON_CLOCK(a_death_on_this_host_within_100_ms_in_a_job_across_hosts),
         CASE_ON_CLOCK(a_death_on_another_host_within_a_second),
         CASE_ON_CLOCK(messages_that_never_meet_within_a_second),
         CASE_ON_CLOCK(messages_that_never_meet_across_hosts_within_a_second),
