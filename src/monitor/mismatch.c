@@ -274,44 +274,64 @@ static bool is_disputed(const struct peer_table *peers, struct dispute *dispute)
     return false;
 }
 
+static atomic_uint *compared_of(const struct peer_table *peers, int rank, bool of_executions) {
+    return &peers->entries[rank].compared[of_executions];
+}
+
+static bool has_new_local_calls(const struct peer_table *peers, bool of_executions) {
+    FOR_EACH_LOCAL_RANK(rank, peers) {
+        if (history_latest(history_of(peers, rank, of_executions)) !=
+            atomic_load(compared_of(peers, rank, of_executions))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void raise_latest_call(struct table_summary *summary, uint32_t call) {
+    unsigned latest = atomic_load(&summary->latest_call);
+    while (call_is_before(latest, call) &&
+           !atomic_compare_exchange_weak(&summary->latest_call, &latest, call)) {
+    }
+}
+
 /*
  * Each call that is new in some history is compared once across all ranks, so the work grows with
  * the ranks and not with their pairs. All ends are read first: a call that comes later is new at
- * the next scan. Scans may race, since `compared` only ever gets a position that was compared.
+ * the next scan. Scans may race, since nothing is marked as compared until it has been.
  */
 static bool find_dispute(const struct peer_table *peers, struct dispute *dispute) {
-    const bool of_executions = atomic_load(&peers->summary->has_captured);
-    *dispute = (struct dispute){.is_of_executions = of_executions};
+    struct table_summary *summary = peers->summary;
+    const bool of_executions = atomic_load(&summary->has_captured);
+    const unsigned remote_calls = atomic_load(&summary->remote_calls);
+    if (remote_calls == atomic_load(&summary->remote_calls_compared) &&
+        !has_new_local_calls(peers, of_executions)) {
+        return false;
+    }
+    dispute->is_of_executions = of_executions;
     uint32_t ends[MAX_RANKS];
     for (int rank = 0; rank < peers->rank_count; rank++) {
         ends[rank] = history_latest(history_of(peers, rank, of_executions));
     }
     uint32_t agreed[HISTORY_LENGTH] = {0};
-    bool has_new_calls = false;
     for (int rank = 0; rank < peers->rank_count; rank++) {
-        const uint32_t unseen =
-            ends[rank] - atomic_load(&peers->entries[rank].compared[of_executions]);
-        has_new_calls |= unseen > 0;
+        const uint32_t unseen = ends[rank] - atomic_load(compared_of(peers, rank, of_executions));
         for (uint32_t back = unseen < COMPARED_CALLS ? unseen : COMPARED_CALLS; back-- > 0;) {
             dispute->call = ends[rank] - back;
             uint32_t *place = &agreed[dispute->call % HISTORY_LENGTH];
             if (*place != dispute->call && is_disputed(peers, dispute)) {
                 /* A capture is noted before its call enters the history. */
-                return of_executions || !atomic_load(&peers->summary->has_captured);
+                return of_executions || !atomic_load(&summary->has_captured);
             }
             *place = dispute->call;
         }
     }
-    for (int rank = 0; has_new_calls && rank < peers->rank_count; rank++) {
-        atomic_uint *latest = &peers->summary->latest_call;
-        if (atomic_exchange(&peers->entries[rank].compared[of_executions], ends[rank]) !=
-            ends[rank]) {
-            unsigned known = atomic_load(latest);
-            while (call_is_before(known, ends[rank]) &&
-                   !atomic_compare_exchange_weak(latest, &known, ends[rank])) {
-            }
+    for (int rank = 0; rank < peers->rank_count; rank++) {
+        if (atomic_exchange(compared_of(peers, rank, of_executions), ends[rank]) != ends[rank]) {
+            raise_latest_call(summary, ends[rank]);
         }
     }
+    atomic_store(&summary->remote_calls_compared, remote_calls);
     return false;
 }
 

@@ -84,10 +84,8 @@ static bool is_due(const _Atomic int64_t *scanned_at, int64_t now) {
 
 /* The sum of counts that only rise. */
 static bool has_news(struct monitored_rank *rank) {
-    const struct peer *entry = peers_own_entry(rank->peers);
     const unsigned news = atomic_load(&rank->peers->summary->changes) +
-                          history_latest(&entry->history) + atomic_load(&entry->wait.version) +
-                          atomic_load(&entry->stalled_key.version);
+                          history_latest(&peers_own_entry(rank->peers)->history);
     const bool is_new = news != rank->news_seen;
     rank->news_seen = news;
     return is_new;
@@ -116,7 +114,7 @@ static bool check(struct monitored_rank *rank, int64_t now) {
 }
 
 /* Returns whether the rank stays awake. */
-static bool look_at(struct monitored_rank *rank, int64_t now) {
+static bool look_at(struct monitored_rank *rank, int64_t now, bool is_awake) {
     const struct peer_table *peers = rank->peers;
     atomic_store_explicit(&peers_own_entry(peers)->heartbeat, now, memory_order_relaxed);
     if (is_due(&peers->summary->lives_checked_at, now)) {
@@ -124,7 +122,7 @@ static bool look_at(struct monitored_rank *rank, int64_t now) {
         atomic_store(&peers->summary->lives_checked_at, now);
     }
     const bool is_new = has_news(rank);
-    if (is_new) {
+    if (is_new || is_awake) {
         overlay_wake(rank->overlay);
     }
     pthread_mutex_lock(&rank->checks_lock);
@@ -141,7 +139,7 @@ static void look_at_ranks(struct monitor *monitor, int64_t now, bool idle_ones_t
     TAILQ_FOREACH(rank, &monitor->ranks, in_monitor) {
         const bool is_awake =
             atomic_load(&rank->is_awake) && atomic_exchange(&rank->is_awake, false);
-        if ((is_awake || idle_ones_too) && look_at(rank, now)) {
+        if ((is_awake || idle_ones_too) && look_at(rank, now, is_awake)) {
             atomic_store(&rank->is_awake, true);
             atomic_store(&monitor->is_busy, true);
         }

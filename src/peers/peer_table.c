@@ -156,6 +156,8 @@ rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name
         snprintf(entry->comm.name, sizeof entry->comm.name, "%s", comm_name);
         entry->comm.device = device;
         atomic_store(&entry->heartbeat, clock_now());
+        atomic_fetch_or(&peers->summary->local_ranks[peers->rank / 64], UINT64_C(1)
+                                                                            << peers->rank % 64);
         atomic_store(&entry->presence, PRESENCE_HERE);
         peers_count_change(peers);
         return RONDO_OK;
@@ -175,6 +177,16 @@ void peers_sign_out(const struct peer_table *peers) {
     pthread_mutex_unlock(&peers_own_entry(peers)->life);
 }
 
+int peers_next_local(const struct peer_table *peers, int rank) {
+    for (; rank < peers->rank_count; rank += 64 - rank % 64) {
+        const uint64_t later = atomic_load(&peers->summary->local_ranks[rank / 64]) >> rank % 64;
+        if (later != 0) {
+            return rank + __builtin_ctzll(later);
+        }
+    }
+    return peers->rank_count;
+}
+
 void peer_announce(const struct peer_table *peers, int rank, enum presence presence) {
     struct peer *entry = &peers->entries[rank];
     enum presence standing = PRESENCE_HERE;
@@ -188,9 +200,7 @@ void peer_announce(const struct peer_table *peers, int rank, enum presence prese
     }
     atomic_store(&peers->summary->has_absences, true);
     peers_count_change(peers);
-    for (int peer = 0; peer < peers->rank_count; peer++) {
-        doorbell_ring(&peers->entries[peer].caller_doorbell);
-    }
+    peers_wake_callers(peers);
 }
 
 void peers_depart(const struct peer_table *peers, enum presence presence,
@@ -203,10 +213,8 @@ void peers_depart(const struct peer_table *peers, enum presence presence,
 }
 
 void peers_wake_callers(const struct peer_table *peers) {
-    for (int rank = 0; rank < peers->rank_count; rank++) {
-        if (!peer_is_remote(peers, rank)) {
-            doorbell_wake(&peers->entries[rank].caller_doorbell);
-        }
+    FOR_EACH_LOCAL_RANK(rank, peers) {
+        doorbell_wake(&peers->entries[rank].caller_doorbell);
     }
 }
 
@@ -254,7 +262,7 @@ void peer_check_life(const struct peer_table *peers, int rank) {
 }
 
 void peers_check_lives(const struct peer_table *peers) {
-    for (int rank = 0; rank < peers->rank_count; rank++) {
+    FOR_EACH_LOCAL_RANK(rank, peers) {
         peer_check_life(peers, rank);
     }
 }

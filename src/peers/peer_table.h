@@ -118,6 +118,9 @@ struct table_summary {
     atomic_uint latest_call;   /* of any rank, at the last comparison */
     _Atomic int64_t lives_checked_at;
     _Atomic int64_t calls_compared_at;
+    atomic_uint remote_calls;          /* it rises after calls have come from another host */
+    atomic_uint remote_calls_compared; /* what that was before the last comparison */
+    _Atomic uint64_t local_ranks[MAX_RANKS / 64]; /* a bit for each that has come to this host */
 };
 
 struct peer_table_header;
@@ -200,6 +203,13 @@ static inline void peers_send_news(const struct peer_table *peers) {
 /* For a rank that was given the peer table and has hung up. It does nothing if that rank signed in.
  */
 void peer_mark_no_show(const struct peer_table *peers, int rank, int pid);
+
+/* The first rank of this host from `rank` on, or the rank count. It reads no entry. */
+int peers_next_local(const struct peer_table *peers, int rank);
+
+#define FOR_EACH_LOCAL_RANK(rank, peers)                                                           \
+    for (int rank = peers_next_local(peers, 0); (rank) < (peers)->rank_count;                      \
+         (rank) = peers_next_local(peers, (rank) + 1))
 
 /* These mark the ranks of this host that have died. */
 void peer_check_life(const struct peer_table *peers, int rank);

@@ -441,30 +441,37 @@ static void on_held_up(struct gossip *gossip) {
     stay_awake(CONTAINER_OF(gossip, struct overlay, gossip));
 }
 
+/* Returns whether anything is under way. */
+static bool tend(struct overlay *overlay) {
+    if (overlay->root_has_died) {
+        mark_rank_beside_root_dead(overlay);
+    }
+    redial_tick(overlay);
+    tend_neighbours(overlay);
+    const bool is_waiting = query_tick(&overlay->query, &overlay->gossip);
+    return is_waiting || overlay->redials || !has_all_neighbours(overlay);
+}
+
 static void tick(struct timer *timer) {
     struct overlay *overlay = CONTAINER_OF(timer, struct overlay, timer);
     const int64_t now = clock_now();
-    bool is_awake = now < overlay->awake_until || !overlay->is_established;
-    if (overlay->placement && overlay->root_has_died) {
-        mark_rank_beside_root_dead(overlay);
+    const bool is_awake = now < overlay->awake_until || !overlay->is_established;
+    if (overlay->placement && is_awake && tend(overlay)) {
+        overlay->awake_until = now + OVERLAY_STAYS_AWAKE_FOR;
     }
-    if (overlay->placement) {
-        redial_tick(overlay);
-        tend_neighbours(overlay);
-        is_awake |= query_tick(&overlay->query, &overlay->gossip);
-        if (is_awake || trace_is_on()) { /* only traces use the offset */
-            clock_offset_tick(&overlay->clock_offset, &overlay->gossip);
-        }
+    if (overlay->placement && (is_awake || trace_is_on())) { /* only traces use the offset */
+        clock_offset_tick(&overlay->clock_offset, &overlay->gossip);
     }
-    is_awake |= gossip_tick(&overlay->gossip);
-    if (!is_awake && !overlay->redials && has_all_neighbours(overlay) &&
-        now >= overlay->awake_until) {
+    if (gossip_tick(&overlay->gossip)) {
+        stay_awake(overlay);
+    }
+    if (overlay->uplink == UPLINK_OPEN && peers_count_awaited(overlay->peers) == 0) {
+        timer_start(timer, UPLINK_TICK);
+    } else if (now < overlay->awake_until || !overlay->is_established) {
+        timer_start(timer, GOSSIP_TICK);
+    } else {
         timer_start_aligned(timer, IDLE_OVERLAY_TICK);
-        return;
     }
-    const bool relays_notes =
-        overlay->uplink == UPLINK_OPEN && peers_count_awaited(overlay->peers) == 0;
-    timer_start(timer, relays_notes ? UPLINK_TICK : GOSSIP_TICK);
 }
 
 static rondo_status start(struct overlay *overlay) {

@@ -11,7 +11,7 @@
 
 #include "peers/remote/frame.h"
 #include "socket/loop.h"
-#include "socket/tcp_health.h"
+#include "socket/tcp.h"
 
 enum {
     CONTROL_TO_ROOT = -1,

@@ -265,6 +265,7 @@ bool mirror_update(const struct peer_table *peers, const struct frame *frame) {
         pthread_mutex_unlock(&entry->life);
     }
     if (frame->kind == FRAME_HEARTBEAT) {
+        atomic_fetch_add(&peers->summary->remote_calls, 1);
         peers_wake_monitor(peers);
     } else {
         peers_count_change(peers);
