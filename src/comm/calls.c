@@ -1,7 +1,6 @@
 /* The public calls that move data: they check their arguments, then run or join the open group. */
 #include "comm/comm.h"
 #include "comm/group.h"
-#include "comm/group_run.h"
 #include "util/process.h"
 
 /* Each call is its own copy of the checks, in which the kind is a constant. */

@@ -1,7 +1,6 @@
 #include "comm/group.h"
 
 #include "comm/comm.h"
-#include "comm/group_run.h"
 #include "comm/setup.h"
 
 #include <stdio.h>

@@ -8,6 +8,7 @@
 #include "util/util.h"
 
 struct setup;
+struct task;
 
 static inline bool group_is_open(void) {
     return group_depth > 0;
@@ -34,5 +35,11 @@ rondo_status group_add_setup(struct setup *setup);
 
 /* `end` is called after the group's other work, even if that fails. */
 rondo_status group_add_ending(rondo_comm *comm, rondo_status (*end)(rondo_comm *comm));
+
+/* group_run.c: runs the tasks as one group. With a `request`, host tasks are only started. */
+rondo_status group_run(struct task *tasks, size_t task_count, rondo_request **request);
+
+/* group_run.c: refuses what group_run would, and runs nothing. */
+rondo_status group_check(struct task *tasks, size_t task_count);
 
 #endif

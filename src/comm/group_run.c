@@ -1,6 +1,5 @@
 /* What the end of a group does: it sorts the tasks into queues, checks them, and runs them. */
-#include "comm/group_run.h"
-
+#include "comm/group.h"
 #include "comm/overlap.h"
 #include "progress/async.h"
 #include "util/hash_table.h"

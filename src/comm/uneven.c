@@ -3,7 +3,6 @@
 
 #include "comm/comm.h"
 #include "comm/group.h"
-#include "comm/group_run.h"
 
 static rondo_status check(const char *call, const rondo_comm *comm, rondo_type type) {
     if ((unsigned)type >= TYPE_COUNT) {

@@ -35,8 +35,7 @@ struct rondo_request {
     rondo_callback callback;
     void *callback_context;
     const struct request_worker *worker;
-    void *context;
-    max_align_t room[];
+    max_align_t context[];
 };
 
 rondo_status request_new_with_room(rondo_request **request, const struct request_worker *worker,
@@ -50,16 +49,8 @@ rondo_status request_new_with_room(rondo_request **request, const struct request
                             .holders = 2,
                             .fork_generation = fork_generation,
                             .maker = pthread_self(),
-                            .worker = worker ? worker : &unaided,
-                            .context = made->room};
+                            .worker = worker ? worker : &unaided};
     *request = made;
-    return RONDO_OK;
-}
-
-rondo_status request_new(rondo_request **request, const struct request_worker *worker,
-                         void *context) {
-    RETURN_IF_FAILED(request_new_with_room(request, worker, 0));
-    (*request)->context = context;
     return RONDO_OK;
 }
 
@@ -79,7 +70,7 @@ void request_hold(rondo_request *request) {
 }
 
 void *request_context(const rondo_request *request, const struct request_worker *worker) {
-    return request->worker == worker ? request->context : NULL;
+    return request->worker == worker ? (void *)request->context : NULL;
 }
 
 bool request_is_done(const rondo_request *request) {

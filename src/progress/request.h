@@ -25,11 +25,7 @@ struct request_worker {
  */
 extern _Thread_local int group_depth;
 
-/* `worker` may be NULL. One allocation. */
-rondo_status request_new(rondo_request **request, const struct request_worker *worker,
-                         void *context);
-
-/* Likewise, but its context is `bytes` of memory that last as long as the request. */
+/* Its context is `bytes` of memory that last as long as it does. `worker` may be NULL. */
 rondo_status request_new_with_room(rondo_request **request, const struct request_worker *worker,
                                    size_t bytes);
 
@@ -42,7 +38,7 @@ void request_let_go(rondo_request *request);
 /* One more hold, which rondo_request_free gives up. */
 void request_hold(rondo_request *request);
 
-/* The context that it was made with, or NULL if it is another worker's. */
+/* Its context, or NULL if it is another worker's. */
 void *request_context(const rondo_request *request, const struct request_worker *worker);
 
 bool request_is_done(const rondo_request *request);

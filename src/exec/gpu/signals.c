@@ -37,20 +37,6 @@ static bool is_claimed(const struct gpu_executor *executor, bool by_the_dead_too
     return false;
 }
 
-void gate_release(struct gpu_gate *gate, enum gpu_release how) {
-    if (how == GPU_RELEASED) {
-        STORE(gate->released, GPU_RELEASED);
-        return;
-    }
-    uint8_t expected = GPU_NOT_RELEASED;
-    __atomic_compare_exchange_n(&gate->released, &expected, how, false, __ATOMIC_SEQ_CST,
-                                __ATOMIC_SEQ_CST);
-}
-
-bool gate_is_closed(const struct gpu_gate *gate) {
-    return !LOAD(gate->open) && LOAD(gate->released) == GPU_NOT_RELEASED;
-}
-
 /*
  * Where buffers are staged, a late kernel writes only the arena, so the wait has a limit: its
  * process may be stopped. Otherwise it runs in this context and writes the user's buffers, however

@@ -102,9 +102,21 @@ static inline size_t phase_tile(const struct gpu_lane *lane) {
     return phase_is_muster(lane) ? 0 : lane->phase - lane->tasks[lane->task].musters;
 }
 
-/* signals.c. A release by the program stands, whichever comes first. */
-void gate_release(struct gpu_gate *gate, enum gpu_release how);
-bool gate_is_closed(const struct gpu_gate *gate);
+/* A release by the program stands, whichever comes first. */
+static inline void gate_release(struct gpu_gate *gate, enum gpu_release how) {
+    if (how == GPU_RELEASED) {
+        __atomic_store_n(&gate->released, GPU_RELEASED, __ATOMIC_SEQ_CST);
+        return;
+    }
+    uint8_t expected = GPU_NOT_RELEASED;
+    __atomic_compare_exchange_n(&gate->released, &expected, how, false, __ATOMIC_SEQ_CST,
+                                __ATOMIC_SEQ_CST);
+}
+
+static inline bool gate_is_closed(const struct gpu_gate *gate) {
+    return !__atomic_load_n(&gate->open, __ATOMIC_SEQ_CST) &&
+           __atomic_load_n(&gate->released, __ATOMIC_SEQ_CST) == GPU_NOT_RELEASED;
+}
 
 /* The functions below are called in the executor's context. */
 
