@@ -37,7 +37,7 @@ static const char memory_statistics[] = "counting a communicator's memory";
 static const char one_sided[] = "one-sided calls";
 static const char encryption[] = "encryption";
 static const char device_api[] = "the device API";
-static const char parameters[] = "reading settings by name; `rondo info` lists them";
+static const char parameters[] = "reading settings by name; `rondo info --settings` lists them";
 
 UNSUPPORTED(ncclCommMemStats, RESULT, memory_statistics);
 

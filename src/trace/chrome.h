@@ -1,4 +1,4 @@
-/* Prints a ring as a Chrome trace. docs/profiler.md describes the format. */
+/* Prints a ring as a Chrome trace. docs/reference/traces.md describes the format. */
 #ifndef RONDO_TRACE_CHROME_H
 #define RONDO_TRACE_CHROME_H
 

@@ -7,7 +7,10 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Columns: constant, name, bytes, bytes of a partial result, whether it is floating-point. */
+/*
+ * Columns: constant, name, bytes, bytes of a partial result, whether it is floating-point.
+ * docs/internals/changing.md says what else a new type needs.
+ */
 #define FOR_EACH_TYPE(X)                                                                           \
     X(RONDO_INT8, int8, 1, 1, false)                                                               \
     X(RONDO_UINT8, uint8, 1, 1, false)                                                             \
@@ -76,8 +79,13 @@ enum kind {
     FOR_EACH_KIND(FIRST_COLUMN) KIND_COUNT
 };
 
+#define PLACE_OF_TYPE(constant, ...) PLACE_OF_##constant,
+
 enum {
-    TYPE_COUNT = RONDO_FLOAT8_E5M2 + 1,
+    FOR_EACH_TYPE(PLACE_OF_TYPE) TYPE_COUNT
+};
+
+enum {
     COLLECTIVE_COUNT = KIND_SEND
 };
 
