@@ -45,7 +45,7 @@ static rondo_status read_options(const rondo_comm_config *given, struct comm_opt
 static rondo_status begin(struct setup *setup) {
     __atomic_store_n(setup->handle, setup->color == RONDO_NO_COLOR ? NULL : setup->comm->handle,
                      __ATOMIC_RELEASE);
-    return group_is_open() ? group_add_setup(setup) : setups_run(setup);
+    return group_is_open() ? group_add_setup(setup) : setups_run(&setup, 1);
 }
 
 rondo_status comm_dup(rondo_comm **inner, rondo_comm *parent, bool is_on_host, uint64_t number) {
@@ -65,7 +65,7 @@ rondo_status comm_dup(rondo_comm **inner, rondo_comm *parent, bool is_on_host, u
     RETURN_IF_FAILED(setup_new(&setup, SETUP_DUP, &options, parent, inner));
     child_dup(setup, number);
     *inner = setup->comm;
-    const rondo_status status = setups_run(setup);
+    const rondo_status status = setups_run(&setup, 1);
     return status == RONDO_IN_PROGRESS ? RONDO_OK : status;
 }
 
@@ -240,7 +240,7 @@ static rondo_status shrink(rondo_comm *parent, const int *excluded, int excluded
     RETURN_IF_FAILED(setup_child(&setup, SETUP_SHRINK, parent, child, config));
     const rondo_status status = child_shrink(setup, &set);
     if (status != RONDO_OK) {
-        setups_discard(setup);
+        setups_discard(&setup, 1);
         return status;
     }
     if ((flags & RONDO_SHRINK_REVOKE) &&

@@ -16,7 +16,8 @@ struct group {
     struct task *tasks;
     size_t task_count;
     size_t task_capacity;
-    struct setup *setups;
+    struct setup **setups;
+    size_t setup_count;
     struct ending *endings;
     size_t ending_count;
     rondo_status status;
@@ -76,15 +77,19 @@ void group_make_one_call(size_t first, enum kind kind) {
 
 rondo_status group_add_setup(struct setup *setup) {
     struct group *group = &open_group;
-    struct setup **end = &group->setups;
-    while (*end) {
-        end = &(*end)->next;
+    struct setup **setups =
+        realloc(group->setups, (group->setup_count + 1) * sizeof(struct setup *));
+    if (!setups) {
+        const rondo_status status = fail_no_memory("a group");
+        setups_discard(&setup, 1);
+        return status;
     }
-    *end = setup;
+    group->setups = setups;
+    setups[group->setup_count++] = setup;
     if (group->task_count > 0) {
         return refuse_mixing();
     }
-    if (setup->comm->options.nonblocking != group->setups->comm->options.nonblocking) {
+    if (setup->comm->options.nonblocking != setups[0]->comm->options.nonblocking) {
         return fail(RONDO_ERROR_ARGUMENT,
                     "config: one group cannot make both blocking and non-blocking communicators");
     }
@@ -115,7 +120,8 @@ static rondo_status dissolve(rondo_status status) {
     if (status > RONDO_IN_PROGRESS && group.status == RONDO_OK) {
         snprintf(failure_text, sizeof failure_text, "%s", rondo_last_error());
     }
-    setups_discard(group.setups);
+    setups_discard(group.setups, group.setup_count);
+    free(group.setups);
     for (size_t i = 0; i < group.task_count; i++) {
         comm_release(group.tasks[i].executor->owner);
     }
@@ -159,9 +165,8 @@ rondo_status rondo_group_end(void) {
     struct group *group = &open_group;
     rondo_status status = group->status;
     if (status == RONDO_OK && group->setups) {
-        struct setup *setups = group->setups;
-        group->setups = NULL;
-        status = setups_run(setups);
+        status = setups_run(group->setups, group->setup_count);
+        group->setup_count = 0;
     } else if (status == RONDO_OK && group->task_count > 0) {
         status = run_tasks(NULL);
     }

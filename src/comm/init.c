@@ -27,7 +27,7 @@ static bool is_on_device(const rondo_comm *comm) {
 
 /* Companions hear of this rank's own failure when it returns. */
 static bool has_companions(const struct setup *setup) {
-    return setup->companions && setup->companions->next;
+    return setup->companion_count > 1;
 }
 
 /* ---- A rank that has run out of file descriptors ---- */

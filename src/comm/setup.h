@@ -42,10 +42,9 @@ struct setup {
     bool has_all_contacts; /* so the ranks can do without the root */
 
     pthread_t thread;
-    bool has_thread;
-    struct setup *companions; /* all that one blocking call runs, this one included */
+    struct setup *const *companions; /* all that one blocking call runs, this one included */
+    size_t companion_count;
     rondo_status status;
-    struct setup *next;
 };
 
 /* Whether it begins with an all-gather among the parent's ranks. */
@@ -75,13 +74,13 @@ rondo_status setup_new(struct setup **setup, enum setup_kind kind,
                        const struct comm_options *options, rondo_comm *parent, rondo_comm **handle);
 
 /*
- * Runs a list of set-ups side by side, and frees it. It waits for the blocking ones, and clears the
- * handle of each that fails.
+ * Runs one or more set-ups side by side, and frees each. It waits for the blocking ones, and clears
+ * the handle of each that fails.
  */
-rondo_status setups_run(struct setup *list);
+rondo_status setups_run(struct setup *const *setups, size_t count);
 
-/* Frees a list of set-ups that never ran, and clears their handles. */
-void setups_discard(struct setup *list);
+/* Frees set-ups that never ran, and clears their handles. */
+void setups_discard(struct setup *const *setups, size_t count);
 
 /* ---- split.c: each finds a child's id, its rank and size, and its ranks in the parent ---- */
 

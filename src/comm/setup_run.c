@@ -88,9 +88,10 @@ static bool has_no_color(const struct setup *setup) {
 
 /* The others may be waiting for this rank, and cannot see a failure from before it met them. */
 static void fail_companions(const struct setup *setup) {
-    for (struct setup *other = setup->companions; other; other = other->next) {
-        if (atomic_load(&other->comm->state) == COMM_CREATING) {
-            health_record(&other->comm->health, setup->status, setup->comm->health.failure.text);
+    for (size_t i = 0; i < setup->companion_count; i++) {
+        rondo_comm *other = setup->companions[i]->comm;
+        if (atomic_load(&other->state) == COMM_CREATING) {
+            health_record(&other->health, setup->status, setup->comm->health.failure.text);
         }
     }
 }
@@ -140,22 +141,22 @@ static void give_up(struct setup *setup) {
     free_setup(setup);
 }
 
-void setups_discard(struct setup *list) {
-    while (list) {
-        struct setup *setup = list;
-        list = list->next;
-        give_up(setup);
+void setups_discard(struct setup *const *setups, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        give_up(setups[i]);
     }
 }
 
-/* Set-ups that have started may be waiting for one that cannot. */
-static void abandon(struct setup *started, struct setup *unstarted, rondo_status status) {
+/* The first few have started, and may be waiting for one that cannot. */
+static void abandon(struct setup *const *setups, size_t count, size_t started,
+                    rondo_status status) {
     struct text reason = {0};
     text_add(&reason, "%s", rondo_last_error());
-    for (struct setup *setup = started; setup; setup = setup->next) {
-        health_record(&setup->comm->health, status, reason.string);
+    for (size_t i = 0; i < started; i++) {
+        health_record(&setups[i]->comm->health, status, reason.string);
     }
-    for (struct setup *setup = unstarted; setup; setup = setup->next) {
+    for (size_t i = started; i < count; i++) {
+        struct setup *setup = setups[i];
         setup->status = health_record(&setup->comm->health, status, reason.string);
         if (setup_asks_parent(setup)) {
             health_record(&setup->parent->health, status, reason.string);
@@ -164,45 +165,47 @@ static void abandon(struct setup *started, struct setup *unstarted, rondo_status
     }
 }
 
-static rondo_status run_in_background(struct setup *list) {
-    while (list) {
-        struct setup *next = list->next;
+static rondo_status run_in_background(struct setup *const *setups, size_t count) {
+    for (size_t i = 0; i < count; i++) {
         pthread_t thread;
-        const rondo_status status = thread_start(&thread, "rondo-setup", run_and_free, list);
+        const rondo_status status = thread_start(&thread, "rondo-setup", run_and_free, setups[i]);
         if (status != RONDO_OK) {
-            abandon(NULL, list, status);
-            setups_discard(list);
+            abandon(setups + i, count - i, 0, status);
+            setups_discard(setups + i, count - i);
             return status;
         }
         pthread_detach(thread);
-        list = next;
     }
     return RONDO_IN_PROGRESS;
 }
 
-static rondo_status run_and_wait(struct setup *list) {
-    for (struct setup *setup = list; setup; setup = setup->next) {
-        setup->companions = list;
-        if (!setup->next) {
-            run(setup);
-            break;
-        }
-        const rondo_status status = thread_start(&setup->thread, "rondo-setup", run, setup);
-        if (status != RONDO_OK) {
-            abandon(list, setup, status);
-            break;
-        }
-        setup->has_thread = true;
+/* The last one runs on the calling thread. */
+static void run_side_by_side(struct setup *const *setups, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        setups[i]->companions = setups;
+        setups[i]->companion_count = count;
     }
-    for (const struct setup *setup = list; setup; setup = setup->next) {
-        if (setup->has_thread) {
-            pthread_join(setup->thread, NULL);
-        }
+    size_t started = 0;
+    rondo_status status = RONDO_OK;
+    while (status == RONDO_OK && started + 1 < count) {
+        status = thread_start(&setups[started]->thread, "rondo-setup", run, setups[started]);
+        started += status == RONDO_OK;
     }
+    if (status == RONDO_OK) {
+        run(setups[started]);
+    } else {
+        abandon(setups, count, started, status);
+    }
+    for (size_t i = 0; i < started; i++) {
+        pthread_join(setups[i]->thread, NULL);
+    }
+}
+
+static rondo_status run_and_wait(struct setup *const *setups, size_t count) {
+    run_side_by_side(setups, count);
     struct failure first = {.status = RONDO_OK};
-    while (list) {
-        struct setup *setup = list;
-        list = list->next;
+    for (size_t i = 0; i < count; i++) {
+        struct setup *setup = setups[i];
         if (setup->status == RONDO_OK) {
             free_setup(setup);
             continue;
@@ -220,12 +223,12 @@ static rondo_status run_and_wait(struct setup *list) {
     return first.status;
 }
 
-rondo_status setups_run(struct setup *list) {
-    const bool nonblocking = list->comm->options.nonblocking;
-    for (struct setup *setup = list; setup; setup = setup->next) {
-        if (setup_asks_parent(setup)) {
-            child_take_ticket(setup);
+rondo_status setups_run(struct setup *const *setups, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (setup_asks_parent(setups[i])) {
+            child_take_ticket(setups[i]);
         }
     }
-    return nonblocking ? run_in_background(list) : run_and_wait(list);
+    return setups[0]->comm->options.nonblocking ? run_in_background(setups, count)
+                                                : run_and_wait(setups, count);
 }
