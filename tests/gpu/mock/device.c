@@ -33,6 +33,11 @@ cu_result cuDeviceGetAttribute(int *value, int attribute, int device) {
     return CU_SUCCESS;
 }
 
+cu_result cuDeviceGetUuid_v2(cu_uuid *uuid, int device) {
+    memset(uuid, 1, sizeof *uuid);
+    return CU_SUCCESS;
+}
+
 cu_result cuDevicePrimaryCtxRetain(cu_context *context, int device) {
     *context = (cu_context)&the_context;
     return CU_SUCCESS;
@@ -63,10 +68,12 @@ cu_result cuModuleLoadData(cu_module *module, const void *image) {
     return CU_SUCCESS;
 }
 
-/* Only two kernels get handles that can be launched. */
+/* Only some kernels get handles that can be launched. */
 cu_result cuModuleGetFunction(cu_function *function, cu_module module, const char *name) {
     *function = strstr(name, "_ferry") ? (cu_function)&the_context : NULL;
     *function = strstr(name, "_stamp") ? MOCK_STAMP_KERNEL : *function;
+    *function = strstr(name, "_reduce") ? MOCK_MEETING_KERNEL : *function;
+    *function = strstr(name, "_copy") ? MOCK_COPY_KERNEL : *function;
     return CU_SUCCESS;
 }
 

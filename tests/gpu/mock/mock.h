@@ -1,7 +1,7 @@
 /*
  * A stand-in for the CUDA driver, with just enough to run the ferry's tests without a GPU. Device
  * memory is host memory, a stream is a thread, and the kernels are C twins of the ferry's and the
- * stamp's.
+ * stamp's. Those for one host only meet, and move no data.
  */
 #ifndef RONDO_TESTS_MOCK_H
 #define RONDO_TESTS_MOCK_H
@@ -25,6 +25,8 @@ static inline char *mock_pointer(cu_address address) {
 }
 
 #define MOCK_STAMP_KERNEL ((cu_function)1)
+#define MOCK_MEETING_KERNEL ((cu_function)2)
+#define MOCK_COPY_KERNEL ((cu_function)3)
 
 /* streams.c */
 void mock_drain_streams(void);

@@ -17,6 +17,7 @@ struct command {
     void (*run)(const struct command *command);
     struct ferry_job job; /* a copy or a fill uses its `load` */
     struct stamp_job stamp;
+    struct gpu_job meeting;
     cu_address address;
     uint32_t value;
     size_t value_bytes;
@@ -143,6 +144,23 @@ static void run_stamp_kernel(const struct command *command) {
     __atomic_store_n(&place->number, number, __ATOMIC_RELEASE);
 }
 
+/* Of one round. The last rank to come opens the gates, whatever the signatures are. */
+static void run_meeting_kernel(const struct command *command) {
+    const struct gpu_job *job = &command->meeting;
+    struct gpu_signals *all = (struct gpu_signals *)mock_pointer(job->signals);
+    struct gpu_signals *own = &all[job->rank];
+    uint32_t *arrivals = (uint32_t *)mock_pointer(job->venues);
+    __atomic_store_n(&own->latest[0].count, job->heading.signed_as.count, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&own->latest[0].shape, job->heading.signed_as.shape, __ATOMIC_SEQ_CST);
+    __atomic_add_fetch(&own->meetings[0], 1, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&own->gates[0].open, 0, __ATOMIC_SEQ_CST);
+    if (__atomic_add_fetch(arrivals, 1, __ATOMIC_SEQ_CST) % (uint32_t)job->member_count == 0) {
+        for (int rank = 0; rank < job->member_count; rank++) {
+            __atomic_store_n(&all[rank].gates[0].open, 1, __ATOMIC_SEQ_CST);
+        }
+    }
+}
+
 static void run_write(const struct command *command) {
     atomic_store((atomic_uint *)mock_pointer(command->address), command->value);
 }
@@ -256,6 +274,13 @@ cu_result cuLaunchKernel(cu_function function, unsigned grid_x, unsigned grid_y,
                          unsigned shared_bytes, cu_stream stream, void **arguments, void **extra) {
     if (!function) {
         return MOCK_NOT_SUPPORTED;
+    }
+    if (function == MOCK_COPY_KERNEL) {
+        return CU_SUCCESS;
+    }
+    if (function == MOCK_MEETING_KERNEL) {
+        const struct gpu_job *job = arguments[0];
+        return enqueue(stream, (struct command){.run = run_meeting_kernel, .meeting = *job});
     }
     if (function == MOCK_STAMP_KERNEL) {
         const struct stamp_job *job = arguments[0];
