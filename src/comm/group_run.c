@@ -1,7 +1,7 @@
 /* What the end of a group does: it sorts the tasks into queues, checks them, and runs them. */
 #include "comm/group.h"
 #include "comm/overlap.h"
-#include "progress/async.h"
+#include "exec/executor.h"
 #include "util/hash_table.h"
 
 enum {

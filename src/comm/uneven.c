@@ -4,14 +4,6 @@
 #include "comm/comm.h"
 #include "comm/group.h"
 
-static rondo_status check(const char *call, const rondo_comm *comm, rondo_type type) {
-    if ((unsigned)type >= TYPE_COUNT) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s: datatype is %d, which is not a type", call,
-                    (int)type);
-    }
-    return comm_check_usable(comm);
-}
-
 rondo_status blocks_next(struct blocks *blocks, int rank, rondo_type type, char **block) {
     if (!blocks->counts) {
         return fail(RONDO_ERROR_ARGUMENT, "%scounts is NULL", blocks->name);
@@ -45,38 +37,37 @@ rondo_status uneven_check(const rondo_comm *comm, enum kind kind,
     return status;
 }
 
-static rondo_status add_all_gather(rondo_comm *comm, const void *input, struct blocks *outputs,
-                                   rondo_type type, rondo_stream stream) {
-    RETURN_IF_FAILED(check("all_gather_v", comm, type));
+/* An all-gather sends every peer the same block, so its `inputs` has no counts of its own. */
+static rondo_status add_transfers(rondo_comm *comm, enum kind kind, struct blocks *inputs,
+                                  struct blocks *outputs, rondo_type type, rondo_stream stream) {
+    if ((unsigned)type >= TYPE_COUNT) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s_v: datatype is %d, which is not a type",
+                    kind_table[kind].name, (int)type);
+    }
+    RETURN_IF_FAILED(comm_check_usable(comm));
+    const bool gathers = kind == KIND_ALL_GATHER;
     for (int peer = 0; peer < comm->rank_count; peer++) {
+        char *input = (char *)inputs->buffer;
         char *output;
+        RETURN_IF_FAILED(gathers ? RONDO_OK : blocks_next(inputs, peer, type, &input));
         RETURN_IF_FAILED(blocks_next(outputs, peer, type, &output));
-        RETURN_IF_FAILED(
-            rondo_send(comm->handle, input, outputs->counts[comm->rank], type, peer, stream));
+        const size_t count = gathers ? outputs->counts[comm->rank] : inputs->counts[peer];
+        RETURN_IF_FAILED(rondo_send(comm->handle, input, count, type, peer, stream));
         RETURN_IF_FAILED(
             rondo_recv(comm->handle, output, outputs->counts[peer], type, peer, stream));
     }
     return RONDO_OK;
 }
 
-static rondo_status add_all_to_all(rondo_comm *comm, struct blocks *inputs, struct blocks *outputs,
-                                   rondo_type type, rondo_stream stream) {
-    RETURN_IF_FAILED(check("all_to_all_v", comm, type));
-    for (int peer = 0; peer < comm->rank_count; peer++) {
-        char *input;
-        char *output;
-        RETURN_IF_FAILED(blocks_next(inputs, peer, type, &input));
-        RETURN_IF_FAILED(blocks_next(outputs, peer, type, &output));
-        RETURN_IF_FAILED(rondo_send(comm->handle, input, inputs->counts[peer], type, peer, stream));
-        RETURN_IF_FAILED(
-            rondo_recv(comm->handle, output, outputs->counts[peer], type, peer, stream));
-    }
-    return RONDO_OK;
-}
-
-static rondo_status end_group(enum kind kind, size_t first, rondo_status added) {
+static rondo_status exchange(rondo_comm *handle, enum kind kind, struct blocks *inputs,
+                             struct blocks *outputs, rondo_type type, rondo_stream stream) {
+    rondo_comm *comm;
+    RETURN_IF_FAILED(group_note(comm_enter(handle, &comm)));
+    rondo_group_start();
+    const size_t first = group_size();
+    const rondo_status added =
+        group_note(handle_leave(add_transfers(comm, kind, inputs, outputs, type, stream)));
     group_make_one_call(first, kind);
-    group_note(added);
     const rondo_status ended = rondo_group_end();
     return added != RONDO_OK ? added : ended;
 }
@@ -84,13 +75,9 @@ static rondo_status end_group(enum kind kind, size_t first, rondo_status added) 
 rondo_status rondo_all_gather_v(rondo_comm *comm, const void *input, void *output,
                                 const size_t *counts, const size_t *offsets, rondo_type type,
                                 rondo_stream stream) {
+    struct blocks inputs = {.buffer = input};
     struct blocks outputs = {"", output, counts, offsets, 0};
-    rondo_comm *object;
-    RETURN_IF_FAILED(group_note(comm_enter(comm, &object)));
-    rondo_group_start();
-    const size_t first = group_size();
-    return end_group(KIND_ALL_GATHER, first,
-                     handle_leave(add_all_gather(object, input, &outputs, type, stream)));
+    return exchange(comm, KIND_ALL_GATHER, &inputs, &outputs, type, stream);
 }
 
 rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input, const size_t *input_counts,
@@ -99,10 +86,5 @@ rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input, const size_
                                 rondo_type type, rondo_stream stream) {
     struct blocks inputs = {"input_", input, input_counts, input_offsets, 0};
     struct blocks outputs = {"output_", output, output_counts, output_offsets, 0};
-    rondo_comm *object;
-    RETURN_IF_FAILED(group_note(comm_enter(comm, &object)));
-    rondo_group_start();
-    const size_t first = group_size();
-    return end_group(KIND_ALL_TO_ALL, first,
-                     handle_leave(add_all_to_all(object, &inputs, &outputs, type, stream)));
+    return exchange(comm, KIND_ALL_TO_ALL, &inputs, &outputs, type, stream);
 }

@@ -7,7 +7,10 @@
 
 #include "exec/plan_cache.h"
 #include "exec/task.h"
+#include "gpu/device.h"
 #include "monitor/health.h"
+#include "peers/deadline.h"
+#include "peers/segment.h"
 
 /* A group's queues run kind by kind in this order, since enqueueing on a stream does not wait. */
 enum executor_kind {
@@ -42,6 +45,30 @@ struct executor_ops {
     void (*shut_down)(struct executor *executor); /* or NULL */
     void (*close)(struct executor *executor);
     const struct stream_ops *streams; /* NULL on the host */
+};
+
+/* What is pointed to lasts as long as the executor, but for the deadline. */
+struct executor_setup {
+    void *owner;
+    struct health *health;
+    struct stall *stall;
+    const struct peer_table *peers;
+    const struct traced_comm *traced;
+    const struct settings *settings;
+    const struct algo_policy *policy;
+    struct gpu_device device;
+    int max_blocks;
+    int error_queries; /* after this many, the program counts as one that asks for errors */
+    struct segment *segment;
+    int file; /* the segment's */
+    struct deadline *deadline;
+
+    /* Known once the ranks have met. */
+    const struct placement *placement; /* NULL on one host */
+    const struct transport *network;
+    bool has_plugin;
+    int core_count;
+    int ranks_per_core;
 };
 
 /* One rank's. It starts as zeros, and may be finished, released and closed before it is open. */
@@ -83,8 +110,15 @@ static inline rondo_status executor_check_operation(const struct executor *execu
 }
 
 /* Gives the address at which the executor will read a PreMulSum scalar. */
-rondo_status executor_check_scalar(const struct executor *executor, const void *scalar,
-                                   rondo_type type, uint64_t *address);
+static inline rondo_status executor_check_scalar(const struct executor *executor,
+                                                 const void *scalar, rondo_type type,
+                                                 uint64_t *address) {
+    if (executor->gpu) {
+        return executor->ops->streams->check_scalar(executor->gpu, scalar, type, address);
+    }
+    *address = (uintptr_t)scalar;
+    return RONDO_OK;
+}
 
 /*
  * Returns when the operation is done on the host, or enqueued on a device. While requests are
@@ -99,24 +133,41 @@ static inline rondo_status executor_run_call(struct executor *executor,
 rondo_status executor_enqueue_group(struct queue_list *queues);
 
 /* Runs the queues that are left after that, and returns when they are done. */
-rondo_status executor_run_group(struct queue_list *queues);
+static inline rondo_status executor_run_group(struct queue_list *queues) {
+    return TAILQ_EMPTY(queues) ? RONDO_OK
+                               : queue_executor(TAILQ_FIRST(queues))->ops->run_group(queues);
+}
 
 /* ---- The life cycle ---- */
 
 /* Whether its streams have got past all that was enqueued. */
-bool executor_is_idle(const struct executor *executor);
+static inline bool executor_is_idle(const struct executor *executor) {
+    return !executor->gpu || executor->ops->streams->is_idle(executor->gpu);
+}
 
 /* Waits for unfinished requests, and after an error also for other threads' groups. */
-void executor_finish(struct executor *executor);
+static inline void executor_finish(struct executor *executor) {
+    if (executor->ops && executor->ops->finish) {
+        executor->ops->finish(executor);
+    }
+}
 
 /*
  * After an error: keeps kernels away from this rank's buffers, and lets its streams through for
  * good. It does not enter the driver, where it could be blocked.
  */
-void executor_release_streams(struct executor *executor);
+static inline void executor_release_streams(struct executor *executor) {
+    if (executor->gpu) {
+        executor->ops->streams->release(executor->gpu);
+    }
+}
 
 /* Refuses further requests, and ends the proxy once it has finished the rest. */
-void executor_shut_down(struct executor *executor);
+static inline void executor_shut_down(struct executor *executor) {
+    if (executor->ops && executor->ops->shut_down) {
+        executor->ops->shut_down(executor);
+    }
+}
 
 /* Close the connections to other hosts first. What cannot be freed without blocking is freed later.
  */
@@ -128,25 +179,44 @@ void executor_close(struct executor *executor);
  * Reports what streams wait for, and after an error holds them or fails their context. It never
  * blocks. True while a stream waits.
  */
-bool executor_watch(struct executor *executor);
+static inline bool executor_watch(struct executor *executor) {
+    return executor->gpu && executor->ops->streams->watch(executor);
+}
 
 /* A program that asks for its communicator's errors gets more time to act on one. */
-void executor_note_error_query(struct executor *executor);
+static inline void executor_note_error_query(struct executor *executor) {
+    if (atomic_load_explicit(&executor->error_queries_lacking, memory_order_relaxed) > 0) {
+        atomic_fetch_sub(&executor->error_queries_lacking, 1);
+    }
+}
 
 /* ---- For keyed operations and the profiler. On the host these do nothing. ---- */
 
 /* For ranks that are sure to make each call together: none outruns another in its context. */
-void executor_keep_in_step(struct executor *executor);
+static inline void executor_keep_in_step(struct executor *executor) {
+    if (executor->gpu) {
+        executor->ops->streams->keep_in_step(executor->gpu);
+    }
+}
 
 /* Marks on the stream the beginning of an open range, or with NULL the end of the latest. */
-rondo_status executor_stamp_range(struct executor *executor, rondo_stream stream,
-                                  const struct span *range, const char *name);
+static inline rondo_status executor_stamp_range(struct executor *executor, rondo_stream stream,
+                                                const struct span *range, const char *name) {
+    return executor->gpu ? executor->ops->streams->stamp_range(executor->gpu, stream, range, name)
+                         : RONDO_OK;
+}
 
 /* Records what has run on streams since the last call. One thread at a time may call it. */
-void executor_read_stamps(const struct executor *executor);
+static inline void executor_read_stamps(const struct executor *executor) {
+    if (executor->gpu) {
+        executor->ops->streams->read_stamps(executor->gpu);
+    }
+}
 
 /* The traces' name for the way to ranks on this host. */
-const char *executor_local_transport(const struct executor *executor);
+static inline const char *executor_local_transport(const struct executor *executor) {
+    return executor->ops->kind == EXECUTOR_GPU ? "cuda" : "shm";
+}
 
 /* ---- For the executors themselves ---- */
 

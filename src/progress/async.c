@@ -1,7 +1,5 @@
-#include "progress/async.h"
-
-#include "monitor/stall.h"
-#include "progress/progress.h"
+/* Host groups as requests. Their tasks run in their communicators' proxies. */
+#include "progress/proxy.h"
 #include "progress/request.h"
 #include "trace/states.h"
 
@@ -32,8 +30,7 @@ TAILQ_HEAD(async_group_list, async_group);
 
 /* One rank's share of all requests. It belongs to the holder of the proxy's turn. */
 struct async {
-    struct progress progress;
-    struct proxy *proxy;
+    struct proxy proxy;
     struct task_queue *queues; /* by their numbers; NULL until the first request */
     atomic_bool is_awaited;    /* no more requests will come; any thread may set it */
     size_t ended_tasks;        /* in this turn */
@@ -41,10 +38,6 @@ struct async {
 };
 
 static const struct request_worker worker;
-
-static struct async *async_of(const struct executor *executor) {
-    return ((struct proxy *)executor->context)->owner;
-}
 
 /* ---- Running tasks ---- */
 
@@ -95,18 +88,18 @@ static bool blocks_a_maker(const struct progress *progress) {
 static bool is_settled(const struct progress *progress) {
     const struct async *async = (const struct async *)progress;
     return (atomic_load(&async->is_awaited) || blocks_a_maker(progress)) &&
-           !proxy_has_submitted_tasks(async->proxy);
+           !proxy_has_submitted_tasks(&async->proxy);
 }
 
 static void append_submitted_tasks(struct async *async) {
     const int64_t start = trace_time();
     struct task_list tasks = TAILQ_HEAD_INITIALIZER(tasks);
-    const size_t queue_count = proxy_take_tasks(async->proxy, &tasks);
+    const size_t queue_count = proxy_take_tasks(&async->proxy, &tasks);
     for (struct task *task = TAILQ_FIRST(&tasks), *next; task; task = next) {
         next = TAILQ_NEXT(task, link);
         const size_t number =
             queue_number(task->operation.kind, task->operation.root, task->executor->rank_count);
-        progress_append(&async->progress, &async->queues[number], task);
+        progress_append(&async->proxy.progress, &async->queues[number], task);
     }
     trace_since(start, EVENT_APPEND, queue_count);
 }
@@ -116,8 +109,8 @@ static void append_submitted_tasks(struct async *async) {
  * so that callbacks may do anything, even destroy the communicator.
  */
 static void use_turn(struct proxy *proxy, int64_t deadline) {
-    struct async *async = proxy->owner;
-    struct progress *progress = &async->progress;
+    struct async *async = (struct async *)proxy;
+    struct progress *progress = &async->proxy.progress;
     for (;;) {
         if (proxy_has_submitted_tasks(proxy)) {
             append_submitted_tasks(async);
@@ -199,11 +192,11 @@ static const struct request_worker worker = {.help = help, .hurry = hurry, .rele
 /* ---- Making a request ---- */
 
 static rondo_status prepare_proxy(const struct executor *executor) {
-    struct async *async = async_of(executor);
+    struct async *async = executor->context;
     if (!async->queues) {
         async->queues = calloc(queue_count_for(executor->rank_count), sizeof *async->queues);
     }
-    return async->queues ? proxy_start(async->proxy) : fail_no_memory("a request");
+    return async->queues ? proxy_start(&async->proxy) : fail_no_memory("a request");
 }
 
 static rondo_status new_group(const struct queue_list *queues, struct async_group **group) {
@@ -235,16 +228,6 @@ static rondo_status new_group(const struct queue_list *queues, struct async_grou
     return RONDO_OK;
 }
 
-/* The group's other queues may be under way, so a proxy that cannot start fails the communicator.
- */
-static rondo_status explain_refusal(struct executor *executor, rondo_status refusal) {
-    if (refusal != RONDO_ERROR_USAGE) {
-        return health_fail_with_last_error(executor->health, refusal);
-    }
-    RETURN_IF_FAILED(health_status(executor->health));
-    return fail(RONDO_ERROR_USAGE, "comm was destroyed while a group used it");
-}
-
 /* Returns how many copies it has made. */
 static size_t submit_queue(struct async_group *group, const struct task_queue *queue,
                            struct task *copies) {
@@ -262,7 +245,7 @@ static size_t submit_queue(struct async_group *group, const struct task_queue *q
     const rondo_status refusal = proxy_submit(executor->context, &tasks, count);
     doorbell_wake(&executor->entry->caller_doorbell); /* on which the turn's holder may sleep */
     if (refusal != RONDO_OK) {
-        const rondo_status status = explain_refusal(executor, refusal);
+        const rondo_status status = proxy_explain_refusal(executor, refusal);
         for (size_t i = 0; i < count; i++) {
             count_off(group, status);
         }
@@ -329,37 +312,26 @@ rondo_status async_run(const struct queue_list *queues) {
 /* ---- The life cycle ---- */
 
 rondo_status async_open(struct executor *executor) {
-    struct async *async = calloc(1, sizeof *async);
-    if (!async) {
-        return fail_no_memory("a communicator");
-    }
-    const rondo_status status = proxy_new(&async->proxy, serve, async);
-    if (status != RONDO_OK) {
-        free(async);
-        return status;
-    }
-    async->progress = (struct progress){.end_task = end_task, .is_settled = is_settled};
-    TAILQ_INIT(&async->progress.queues);
-    TAILQ_INIT(&async->ended_groups);
-    executor->context = async->proxy;
+    static const struct progress_client client = {.end_task = end_task, .is_settled = is_settled};
+    RETURN_IF_FAILED(proxy_open(executor, sizeof(struct async), serve, &client));
+    TAILQ_INIT(&((struct async *)executor->context)->ended_groups);
     return RONDO_OK;
 }
 
 /* This may be the proxy's thread, in a callback, so it cannot leave the work to that thread. */
 void async_finish(struct executor *executor) {
-    struct async *async = async_of(executor);
+    struct async *async = executor->context;
     struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
     atomic_store(&async->is_awaited, true);
-    while (proxy_is_busy(async->proxy)) {
-        if (!try_to_work(async->proxy, INT64_MAX)) {
+    while (proxy_is_busy(&async->proxy)) {
+        if (!try_to_work(&async->proxy, INT64_MAX)) {
             backoff_pause(&backoff);
         }
     }
 }
 
 void async_close(struct executor *executor) {
-    struct async *async = async_of(executor);
-    proxy_release(async->proxy);
+    struct async *async = executor->context;
     free(async->queues);
-    free(async);
+    proxy_release(&async->proxy);
 }

@@ -1,8 +1,5 @@
 /* The host executor's operations. A blocking call or group runs on the caller's thread. */
-#include "progress/async.h"
-#include "progress/open.h"
-#include "progress/progress.h"
-#include "progress/wait.h"
+#include "progress/proxy.h"
 #include "trace/states.h"
 
 #include <stdio.h>
@@ -53,7 +50,7 @@ static rondo_status run_alone(struct executor *executor, struct operation *opera
 }
 
 static rondo_status run_call(struct executor *executor, struct operation *operation) {
-    if (UNLIKELY(async_is_busy(executor))) {
+    if (UNLIKELY(proxy_is_busy(executor->context))) {
         return RONDO_IN_PROGRESS;
     }
     atomic_store_explicit(&executor->entry->in_call, true, memory_order_relaxed);
@@ -82,23 +79,19 @@ static void end_task(struct progress *progress, struct task_queue *queue, struct
     }
 }
 
-static bool is_always_settled(const struct progress *progress) {
-    (void)progress;
-    return true;
-}
+static const struct progress_client client = {.end_task = end_task};
 
 static rondo_status run_group(struct queue_list *queues) {
     struct task_queue *queue;
     TAILQ_FOREACH(queue, queues, link) {
-        if (async_is_busy(queue_executor(queue))) {
+        if (proxy_is_busy(queue_executor(queue)->context)) {
             return async_run(queues);
         }
     }
     const int64_t start = trace_time();
     struct blocking_group group;
     struct progress *progress = &group.progress;
-    *progress = (struct progress){.end_task = end_task, .is_settled = is_always_settled};
-    TAILQ_INIT(&progress->queues);
+    progress_init(progress, &client);
     group.first_failure.status = RONDO_OK;
     while ((queue = TAILQ_FIRST(queues))) {
         TAILQ_REMOVE(queues, queue, link);

@@ -1,7 +1,7 @@
 #include "progress/open.h"
 
 #include "exec/gpu/executor.h"
-#include "progress/async.h"
+#include "progress/progress.h"
 
 size_t executor_segment_bytes(int rank_count, bool is_on_device, bool may_span_hosts) {
     const bool may_use_kernels = is_on_device && rank_count <= GPU_MAX_RANKS;
@@ -37,30 +37,15 @@ static rondo_status open_links(struct executor *executor, const struct executor_
                               setup->network, setup->ranks_per_core);
 }
 
-static rondo_status open_gpu(struct executor *executor, const struct executor_setup *setup,
-                             const struct ferry_setup *staging) {
-    const struct gpu_setup gpu = {.peer_table = setup->peers,
-                                  .deadline = setup->deadline,
-                                  .settings = setup->settings,
-                                  .traced_comm = setup->traced,
-                                  .device = setup->device,
-                                  .max_blocks = setup->max_blocks,
-                                  .segment = setup->segment,
-                                  .file = setup->file,
-                                  .region_offset = peer_table_bytes(executor->rank_count),
-                                  .ferry = staging};
-    return gpu_executor_open(&executor->gpu, &gpu);
-}
-
 static rondo_status open_staged(struct executor *executor, const struct executor_setup *setup) {
-    RETURN_IF_FAILED(host_executor_open(&executor->host, setup->peers, setup->settings->isa));
+    struct host_executor *host = &executor->host;
+    RETURN_IF_FAILED(host_executor_open(host, setup->peers, setup->settings->isa));
     RETURN_IF_FAILED(open_links(executor, setup));
-    struct ferry_setup staging = {.message_bytes = ferry_message_bytes(
-                                      executor->rank_count, executor->host.links.slot_bytes)};
-    executor->host.transfer_message_bytes = staging.message_bytes;
-    RETURN_IF_FAILED(staging_open(executor, &staging.proxy_doorbell));
+    host->transfer_message_bytes =
+        ferry_message_bytes(executor->rank_count, host->links.slot_bytes);
+    RETURN_IF_FAILED(staging_open(executor));
     executor->ops = &staging_executor_ops;
-    return open_gpu(executor, setup, &staging);
+    return gpu_executor_open(&executor->gpu, setup, host->transfer_message_bytes);
 }
 
 rondo_status executor_open(struct executor *executor, const struct executor_setup *setup) {
@@ -81,5 +66,5 @@ rondo_status executor_open(struct executor *executor, const struct executor_setu
         return open_staged(executor, setup);
     }
     executor->ops = &gpu_executor_ops;
-    return open_gpu(executor, setup, NULL);
+    return gpu_executor_open(&executor->gpu, setup, 0);
 }

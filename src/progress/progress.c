@@ -1,7 +1,5 @@
 #include "progress/progress.h"
 
-#include "progress/wait.h"
-
 #include <math.h>
 #include <string.h>
 
@@ -29,7 +27,7 @@ static void end_first_task(struct progress *progress, struct task_queue *queue,
     }
     stop_waiting(
         progress); /* while the communicator, whose doorbell it uses, is sure to be there */
-    progress->end_task(progress, queue, task, status);
+    progress->client->end_task(progress, queue, task, status);
 }
 
 static void fail_queue(struct progress *progress, struct task_queue *queue, rondo_status status) {
@@ -192,7 +190,8 @@ void progress_pause(struct progress *progress, int64_t limit) {
         start_waiting(progress);
     }
     if (backoff->waited > LONG_WAIT) {
-        const bool is_settled = progress->is_settled(progress);
+        const bool is_settled =
+            !progress->client->is_settled || progress->client->is_settled(progress);
         const struct task_queue *queue;
         TAILQ_FOREACH(queue, &progress->queues, link) {
             check_long_wait(progress, queue, is_settled);

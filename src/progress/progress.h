@@ -1,22 +1,33 @@
-/* Progress advances queues of host tasks side by side, on whichever thread calls it. */
+/* What the files of this folder share. */
 #ifndef RONDO_PROGRESS_PROGRESS_H
 #define RONDO_PROGRESS_PROGRESS_H
 
 #include "exec/executor.h"
+#include "monitor/stall.h"
 #include "util/backoff.h"
+
+/* ---- progress.c: it advances queues of host tasks side by side, on whichever thread calls it ----
+ */
 
 struct progress {
     struct queue_list queues; /* the first task of each is running */
-
-    /* The task has left its queue. After an error, its text is the thread's last error. */
-    void (*end_task)(struct progress *progress, struct task_queue *queue, struct task *task,
-                     rondo_status status);
-    /* Whether no more tasks can come until one of these advances. */
-    bool (*is_settled)(const struct progress *progress);
-
+    const struct progress_client *client;
     struct backoff backoff;
     bool is_waiting; /* so `backoff` is valid */
 };
+
+struct progress_client {
+    /* The task has left its queue. After an error, its text is the thread's last error. */
+    void (*end_task)(struct progress *progress, struct task_queue *queue, struct task *task,
+                     rondo_status status);
+    /* Whether no more tasks can come until one of these advances. NULL if none ever can. */
+    bool (*is_settled)(const struct progress *progress);
+};
+
+static inline void progress_init(struct progress *progress, const struct progress_client *client) {
+    *progress =
+        (struct progress){.queues = TAILQ_HEAD_INITIALIZER(progress->queues), .client = client};
+}
 
 static inline bool progress_is_done(const struct progress *progress) {
     return TAILQ_EMPTY(&progress->queues);
@@ -33,5 +44,51 @@ bool progress_advance(struct progress *progress);
 
 /* After a look that found nothing. It sleeps for no longer than `limit`. */
 void progress_pause(struct progress *progress, int64_t limit);
+
+/* ---- wait.c: a host run that waits for a peer ---- */
+
+/* Before this, a wait looks only at the rank that blocks it. */
+#define LONG_WAIT (1 * MILLISECOND)
+/* Peers ring the doorbell, but a ring can be missed, and time limits ring none. */
+#define SLEEP_WITH_DOORBELL (50 * MILLISECOND)
+
+/* Ringing the entry's `caller_doorbell` ends a pause. */
+static inline struct backoff wait_start(const struct executor *executor) {
+    return backoff_start(&executor->entry->caller_doorbell, SLEEP_WITH_DOORBELL,
+                         executor->shares_its_core);
+}
+
+/* Advances a blocked run, with the checks that are too dear to make while spinning. */
+enum run_outcome wait_advance_warily(struct executor *executor, struct host_run *run, bool is_long);
+
+/*
+ * Posts the wait, and looks for a deadlock or a timeout. `blockers` are those of all the rank's
+ * runs, of which this is one. The wait is settled if nothing else can end it, as a new request
+ * could.
+ */
+rondo_status wait_check_long(struct executor *executor, const struct host_run *run,
+                             const struct rank_set *blockers, bool is_settled, double timeout);
+
+/* Fails the communicator, after RUN_MISMATCH or RUN_FAILED. */
+rondo_status wait_fail(struct executor *executor, const struct host_run *run,
+                       enum run_outcome outcome);
+
+/* ---- async.c: host groups as requests ---- */
+
+rondo_status async_open(struct executor *executor);
+void async_close(struct executor *executor);
+
+/* For a blocking group that must take its place behind requests. */
+rondo_status async_run(const struct queue_list *queues);
+
+/* Returns when the executor has no unfinished request. No more may come. */
+void async_finish(struct executor *executor);
+
+/* ---- host.c and staging.c: the executors that use progress ---- */
+
+extern const struct executor_ops host_executor_ops;
+extern const struct executor_ops staging_executor_ops;
+
+rondo_status staging_open(struct executor *executor);
 
 #endif

@@ -1,11 +1,7 @@
 #include "progress/proxy.h"
 
 #include "trace/states.h"
-#include "util/clock.h"
-#include "util/status.h"
 #include "util/system.h"
-
-#include <stdlib.h>
 
 /* A small request that nobody waits for is this late at most. */
 #define PROXY_DOZE (500 * MICROSECOND)
@@ -18,17 +14,16 @@ enum {
     DOZES_BEFORE_SLEEP = 20
 };
 
-rondo_status proxy_new(struct proxy **proxy, void (*serve)(struct proxy *proxy), void *owner) {
-    struct proxy *made = calloc(1, sizeof *made);
-    if (!made) {
+rondo_status proxy_open(struct executor *executor, size_t bytes, void (*serve)(struct proxy *proxy),
+                        const struct progress_client *client) {
+    struct proxy *proxy = calloc(1, bytes);
+    if (!proxy) {
         return fail_no_memory("a communicator");
     }
-    made->serve = serve;
-    made->owner = owner;
-    TAILQ_INIT(&made->submitted);
-    atomic_init(&made->references, 1);
-    pthread_mutex_init(&made->lock, NULL);
-    *proxy = made;
+    *proxy = (struct proxy){.references = 1, .serve = serve, .lock = PTHREAD_MUTEX_INITIALIZER};
+    progress_init(&proxy->progress, client);
+    TAILQ_INIT(&proxy->submitted);
+    executor->context = proxy;
     return RONDO_OK;
 }
 
@@ -38,7 +33,6 @@ void proxy_retain(struct proxy *proxy) {
 
 void proxy_release(struct proxy *proxy) {
     if (atomic_fetch_sub(&proxy->references, 1) == 1) {
-        pthread_mutex_destroy(&proxy->lock);
         free(proxy);
     }
 }
@@ -175,6 +169,16 @@ rondo_status proxy_submit(struct proxy *proxy, struct task_list *tasks, size_t c
     pthread_mutex_unlock(&proxy->lock);
     wake_unless_dozing(proxy);
     return status;
+}
+
+/* Other work of the group may be under way, so a proxy that cannot start fails the communicator.
+ */
+rondo_status proxy_explain_refusal(struct executor *executor, rondo_status refusal) {
+    if (refusal != RONDO_ERROR_USAGE) {
+        return health_fail_with_last_error(executor->health, refusal);
+    }
+    RETURN_IF_FAILED(health_status(executor->health));
+    return fail(RONDO_ERROR_USAGE, "comm was destroyed while a group used it");
 }
 
 void proxy_stop(struct proxy *proxy) {

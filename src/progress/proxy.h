@@ -6,8 +6,8 @@
  * thread dozes for a while after any activity. It then sleeps, and ends if nothing wakes it. The
  * next submission starts another.
  *
- * The proxy is counted apart from its owner, which it may outlive. The owner lives for as long as
- * there is unfinished work, so the holder of the turn may always use it.
+ * The proxy is an executor's context, and is counted apart, since it may outlive the executor. That
+ * lives for as long as there is unfinished work, so the holder of the turn may always use it.
  *
  * Ordering. All atomics are sequentially consistent. The thread clears `is_dozing` and then looks
  * for work and a free turn; others add work or free the turn, and then load `is_dozing`. Work is
@@ -16,12 +16,12 @@
 #ifndef RONDO_PROGRESS_PROXY_H
 #define RONDO_PROGRESS_PROXY_H
 
-#include "exec/task.h"
-#include "util/doorbell.h"
+#include "progress/progress.h"
 
 #include <pthread.h>
 
 struct proxy {
+    struct progress progress; /* it belongs to the holder of the turn */
     atomic_size_t unfinished; /* tasks, submitted or under way */
     atomic_bool turn_is_taken;
     atomic_bool turn_is_wanted;
@@ -32,7 +32,6 @@ struct proxy {
 
     /* Called on the thread with the turn, which it must end. */
     void (*serve)(struct proxy *proxy);
-    void *owner;
 
     pthread_mutex_t lock; /* for writing the rest, and `is_stopped` */
     pthread_t thread;
@@ -42,7 +41,9 @@ struct proxy {
     struct task_list submitted;
 };
 
-rondo_status proxy_new(struct proxy **proxy, void (*serve)(struct proxy *proxy), void *owner);
+/* The proxy is the first member of a struct of `bytes`, which starts as zeros. */
+rondo_status proxy_open(struct executor *executor, size_t bytes, void (*serve)(struct proxy *proxy),
+                        const struct progress_client *client);
 void proxy_retain(struct proxy *proxy);
 void proxy_release(struct proxy *proxy);
 
@@ -54,11 +55,13 @@ void proxy_stop(struct proxy *proxy);
 
 /*
  * Adds `count` to the unfinished work, and takes over the tasks, which may be NULL. The thread
- * comes to them within a doze, or at once after proxy_hurry. A proxy that is stopped gives
- * RONDO_ERROR_USAGE, and leaves the words to the caller.
+ * comes to them within a doze, or at once after proxy_hurry.
  */
 rondo_status proxy_submit(struct proxy *proxy, struct task_list *tasks, size_t count);
 void proxy_hurry(struct proxy *proxy);
+
+/* Reports why proxy_submit has failed, and gives the error for the user. */
+rondo_status proxy_explain_refusal(struct executor *executor, rondo_status refusal);
 
 /* If not, all that was done with the turn is visible. */
 static inline bool proxy_is_busy(const struct proxy *proxy) {

@@ -8,6 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+struct queue_list;
+
 /* How the user's threads can speed the work up. Any entry may be NULL. */
 struct request_worker {
     /* Works on this thread until the request is done or the deadline passes. It may stop sooner. */
@@ -28,6 +30,9 @@ extern _Thread_local int group_depth;
 /* Its context is `bytes` of memory that last as long as it does. `worker` may be NULL. */
 rondo_status request_new_with_room(rondo_request **request, const struct request_worker *worker,
                                    size_t bytes);
+
+/* async.c: runs a copy of the queues' tasks. It takes `*memory` over, and frees that at the end. */
+rondo_status async_start(const struct queue_list *queues, char **memory, rondo_request **request);
 
 /* Publishes the result and wakes the waiters. `text` is for an error, and is copied. */
 void request_set_result(rondo_request *request, rondo_status status, const char *text);

@@ -3,9 +3,6 @@
  * pinned memory and post it, a load at a time, and the proxy runs the loads as host tasks.
  */
 #include "exec/gpu/ferry.h"
-#include "monitor/stall.h"
-#include "progress/open.h"
-#include "progress/progress.h"
 #include "progress/proxy.h"
 #include "trace/states.h"
 
@@ -23,9 +20,8 @@ struct staging_queue {
 };
 
 struct staging {
-    struct progress progress;
+    struct proxy proxy;
     struct executor *executor;
-    struct proxy *proxy;
 
     /*
      * Polling is the proxy's one piece of work. A caller submits it unless it is under way, and it
@@ -33,7 +29,7 @@ struct staging {
      */
     pthread_mutex_t lock;
     bool is_polling;
-    atomic_int enqueuers; /* it rises under the lock, and falls once the outlook shows the call */
+    atomic_int enqueuers; /* it rises under the lock, and falls once the call is enqueued */
 
     /* The rest is the proxy's. */
     struct backoff idleness; /* while no load is running */
@@ -91,7 +87,7 @@ static void start_load(struct staging *staging, struct staging_queue *own,
     own->is_running = true;
     own->is_last_load = load->ends_lane;
     staging->group_queues = load->lane_count;
-    progress_append(&staging->progress, &own->queue, &own->task);
+    progress_append(&staging->proxy.progress, &own->queue, &own->task);
 }
 
 static bool start_posted_loads(struct staging *staging) {
@@ -111,47 +107,31 @@ static bool start_posted_loads(struct staging *staging) {
     return started;
 }
 
-static enum ferry_outlook outlook_of(const struct staging *staging) {
-    return atomic_load(&staging->enqueuers) > 0 ? FERRY_HAS_CALLS
-                                                : ferry_outlook(staging->executor->gpu);
+static bool expects_posts(const struct staging *staging) {
+    return atomic_load(&staging->enqueuers) > 0 || ferry_may_post(staging->executor->gpu);
 }
 
-static bool stop_polling_if_idle(struct staging *staging) {
-    pthread_mutex_lock(&staging->lock);
-    const bool is_idle = outlook_of(staging) == FERRY_IDLE;
-    staging->is_polling = !is_idle;
-    pthread_mutex_unlock(&staging->lock);
-    return is_idle;
-}
-
-/* Returns false if no post can come before the next call. */
+/* Returns false, and ends the polling, if no post can come before the next call. */
 static bool await_post(struct staging *staging) {
-    const enum ferry_outlook outlook = outlook_of(staging);
-    if (outlook == FERRY_IDLE) {
-        return !stop_polling_if_idle(staging);
+    if (!expects_posts(staging)) {
+        pthread_mutex_lock(&staging->lock);
+        const bool goes_on = expects_posts(staging);
+        staging->is_polling = goes_on;
+        pthread_mutex_unlock(&staging->lock);
+        return goes_on;
     }
     const bool is_slow = staging->idleness.waited >= STAGING_SLOW_AFTER;
-    if (outlook == FERRY_HAS_CALLS || !is_slow) {
-        staging->idleness.longest_sleep = is_slow ? STAGING_SLOW_POLL : STAGING_POLL;
-        trace_state(&staging->state, EVENT_IDLE);
-        backoff_pause(&staging->idleness);
-        return true;
-    }
-    struct proxy *proxy = staging->proxy;
-    doorbell_arm(&proxy->doorbell);
-    if (outlook_of(staging) == outlook && !atomic_load(&proxy->is_stopped)) {
-        trace_state(&staging->state, EVENT_SLEEP);
-        doorbell_sleep(&proxy->doorbell, STAGING_SLOW_POLL);
-    }
-    doorbell_disarm(&proxy->doorbell);
+    staging->idleness.longest_sleep = is_slow ? STAGING_SLOW_POLL : STAGING_POLL;
+    trace_state(&staging->state, is_slow ? EVENT_SLEEP : EVENT_IDLE);
+    backoff_pause(&staging->idleness);
     return true;
 }
 
 /* After an error or a stop `is_polling` stays set, so nobody submits the work again. */
 static void serve(struct proxy *proxy) {
-    struct staging *staging = proxy->owner;
+    struct staging *staging = (struct staging *)proxy;
     struct executor *executor = staging->executor;
-    struct progress *progress = &staging->progress;
+    struct progress *progress = &staging->proxy.progress;
     const struct backoff fresh = backoff_start(NULL, STAGING_POLL, executor->shares_its_core);
     staging->idleness = fresh;
     while (health_is_ok(executor->health) && !atomic_load(&proxy->is_stopped)) {
@@ -180,11 +160,10 @@ static rondo_status start_polling(struct staging *staging) {
     if (!staging->queues) {
         return fail_no_memory("the proxy");
     }
-    const rondo_status status = proxy_submit(staging->proxy, NULL, 1);
-    staging->is_polling = status == RONDO_OK;
-    proxy_hurry(staging->proxy);
-    return status == RONDO_ERROR_USAGE ? fail(status, "comm was destroyed while a group used it")
-                                       : status;
+    RETURN_IF_FAILED(proxy_submit(&staging->proxy, NULL, 1));
+    staging->is_polling = true;
+    proxy_hurry(&staging->proxy);
+    return RONDO_OK;
 }
 
 /* The proxy must poll from now on, since enqueueing blocks once the driver's queue is full. */
@@ -194,56 +173,58 @@ static rondo_status begin_enqueueing(struct executor *executor) {
     atomic_fetch_add(&staging->enqueuers, 1);
     const rondo_status status = staging->is_polling ? RONDO_OK : start_polling(staging);
     pthread_mutex_unlock(&staging->lock);
-    return status;
+    return status == RONDO_OK ? RONDO_OK : proxy_explain_refusal(executor, status);
 }
 
 static void end_enqueueing(struct executor *executor) {
     atomic_fetch_sub(&((struct staging *)executor->context)->enqueuers, 1);
 }
 
-/* The proxy plans and signs each operation when its stream gets there. */
-static const struct gpu_hooks hooks = {.begin = begin_enqueueing, .end = end_enqueueing};
-
 static rondo_status run_call(struct executor *executor, struct operation *operation) {
-    return gpu_enqueue_call(executor, operation, &hooks);
+    rondo_status status = begin_enqueueing(executor);
+    if (status == RONDO_OK) {
+        status = gpu_executor_ops.run_call(executor, operation);
+    }
+    end_enqueueing(executor);
+    return status;
 }
 
 static rondo_status run_group(struct queue_list *queues) {
-    return gpu_enqueue_group(queues, &hooks);
+    rondo_status status = RONDO_OK;
+    const struct task_queue *queue;
+    TAILQ_FOREACH(queue, queues, link) {
+        const rondo_status begun = begin_enqueueing(queue_executor(queue));
+        status = status == RONDO_OK ? begun : status;
+    }
+    if (status == RONDO_OK) {
+        status = gpu_executor_ops.run_group(queues);
+    }
+    TAILQ_FOREACH(queue, queues, link) {
+        end_enqueueing(queue_executor(queue));
+    }
+    return status;
 }
 
 /* ---- The life cycle ---- */
 
-rondo_status staging_open(struct executor *executor, struct doorbell **doorbell) {
-    struct staging *staging = calloc(1, sizeof *staging);
-    if (!staging) {
-        return fail_no_memory("a communicator");
-    }
-    const rondo_status status = proxy_new(&staging->proxy, serve, staging);
-    if (status != RONDO_OK) {
-        free(staging);
-        return status;
-    }
-    staging->progress = (struct progress){.end_task = end_load, .is_settled = needs_no_post};
-    TAILQ_INIT(&staging->progress.queues);
-    pthread_mutex_init(&staging->lock, NULL);
+rondo_status staging_open(struct executor *executor) {
+    static const struct progress_client client = {.end_task = end_load,
+                                                  .is_settled = needs_no_post};
+    RETURN_IF_FAILED(proxy_open(executor, sizeof(struct staging), serve, &client));
+    struct staging *staging = executor->context;
     staging->executor = executor;
-    executor->context = staging;
-    *doorbell = &staging->proxy->doorbell;
+    pthread_mutex_init(&staging->lock, NULL);
     return RONDO_OK;
 }
 
 static void shut_down(struct executor *executor) {
-    proxy_stop(((struct staging *)executor->context)->proxy);
+    proxy_stop(executor->context);
 }
 
 static void close_staging(struct executor *executor) {
-    struct staging *staging = executor->context;
     gpu_executor_ops.close(executor);
-    proxy_release(staging->proxy);
-    pthread_mutex_destroy(&staging->lock);
-    free(staging->queues);
-    free(staging);
+    free(((struct staging *)executor->context)->queues);
+    proxy_release(executor->context);
 }
 
 const struct executor_ops staging_executor_ops = {.kind = EXECUTOR_STAGING,

@@ -1,6 +1,6 @@
-#include "progress/wait.h"
-
+/* How a host run that waits for a peer learns that it waits in vain. */
 #include "monitor/mismatch.h"
+#include "progress/progress.h"
 
 static bool has_called(const struct executor *executor, const struct operation *operation,
                        int peer) {

@@ -63,7 +63,7 @@ static void release_executor(struct remains *remains) {
 }
 
 static rondo_status open_own_resources(struct gpu_executor *executor,
-                                       const struct gpu_setup *setup) {
+                                       const struct executor_setup *setup) {
     cu_context context = setup->device.context;
     RETURN_IF_FAILED(gpu_kernels_load(context, &executor->kernels));
     int sm_count;
@@ -79,15 +79,17 @@ static rondo_status open_own_resources(struct gpu_executor *executor,
     reaper_watch(&executor->latest_work);
     RETURN_IF_CUDA_FAILED(cuda.event_create(&executor->latest_captured, CU_EVENT_NO_TIMING));
     RETURN_IF_CUDA_FAILED(cuda.event_create(&executor->handoff, CU_EVENT_NO_TIMING));
-    return stamps_open(&executor->stamps, setup->traced_comm);
+    return stamps_open(&executor->stamps, setup->traced);
 }
 
-static rondo_status open_meetings(struct gpu_executor *executor, const struct gpu_setup *setup) {
+static rondo_status open_meetings(struct gpu_executor *executor,
+                                  const struct executor_setup *setup) {
     const size_t ranks = (size_t)executor->rank_count;
     const size_t desk_bytes = GPU_LANES * sizeof(struct gpu_desk);
     RETURN_IF_FAILED(device_memory_alloc(&executor->desks, desk_bytes, desk_bytes));
     RETURN_IF_FAILED(pinned_open(&executor->table, -1, 0, ranks * sizeof(cu_address)));
-    RETURN_IF_FAILED(pinned_open(&executor->signals, setup->file, setup->region_offset,
+    RETURN_IF_FAILED(pinned_open(&executor->signals, setup->file,
+                                 peer_table_bytes(executor->rank_count),
                                  region_for(executor->rank_count).signals_bytes));
     struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
     for (int lane = 0; lane < GPU_LANES; lane++) {
@@ -96,7 +98,7 @@ static rondo_status open_meetings(struct gpu_executor *executor, const struct gp
     return RONDO_OK;
 }
 
-static rondo_status open_arenas(struct gpu_executor *executor, const struct gpu_setup *setup) {
+static rondo_status open_arenas(struct gpu_executor *executor, const struct executor_setup *setup) {
     const struct gpu_peers *peers = &executor->peers;
     const int rank_count = executor->rank_count;
     if (!peers->forbids_peer_memory || rank_count == 1) {
@@ -113,25 +115,27 @@ static rondo_status open_arenas(struct gpu_executor *executor, const struct gpu_
     executor->staging = STAGING_ON_HOST;
     executor->layout = arena_layout_for(rank_count, executor->staging);
     return arenas_open_on_host(&executor->arenas, peers, setup->file,
-                               setup->region_offset + region_for(rank_count).host_arenas,
+                               peer_table_bytes(executor->rank_count) +
+                                   region_for(rank_count).host_arenas,
                                executor->layout.bytes);
 }
 
-static rondo_status open_in_context(struct gpu_executor *executor, const struct gpu_setup *setup) {
+static rondo_status open_in_context(struct gpu_executor *executor,
+                                    const struct executor_setup *setup, size_t message_bytes) {
     RETURN_IF_FAILED(open_own_resources(executor, setup));
-    if (setup->ferry) {
+    if (message_bytes > 0) {
         executor->peers.context = setup->device.context;
-        RETURN_IF_FAILED(ferry_open(executor, setup->ferry));
+        RETURN_IF_FAILED(ferry_open(executor, message_bytes));
         RETURN_IF_FAILED(ferry_siblings_join(executor, setup->segment));
-        return all_gather_run(setup->peer_table, setup->deadline, "", 0);
+        return all_gather_run(setup->peers, setup->deadline, "", 0);
     }
     const struct region region = region_for(executor->rank_count);
-    char *shared = setup->segment->base + setup->region_offset;
+    char *shared = setup->segment->base + peer_table_bytes(executor->rank_count);
     struct gpu_peers *peers = &executor->peers;
     executor->launch_counts = (struct launch_counts *)(shared + region.launch_counts);
 
     RETURN_IF_FAILED(open_meetings(executor, setup));
-    RETURN_IF_FAILED(gpu_peers_meet(peers, setup->peer_table, setup->deadline, setup->settings,
+    RETURN_IF_FAILED(gpu_peers_meet(peers, setup->peers, setup->deadline, setup->settings,
                                     executor->ordinal, setup->segment->process_token));
     RETURN_IF_FAILED(open_arenas(executor, setup));
     executor->shares_out =
@@ -146,26 +150,27 @@ static rondo_status open_in_context(struct gpu_executor *executor, const struct 
         table[rank] = executor->arenas->addresses[rank];
     }
     /* A stream that waits could block a sibling that is still setting up. */
-    return all_gather_run(setup->peer_table, setup->deadline, "", 0);
+    return all_gather_run(setup->peers, setup->deadline, "", 0);
 }
 
-rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_setup *setup) {
+rondo_status gpu_executor_open(struct gpu_executor **executor, const struct executor_setup *setup,
+                               size_t message_bytes) {
     struct gpu_executor *made = calloc(1, sizeof *made);
     if (!made) {
         return fail_no_memory("a communicator");
     }
     made->remains.context = setup->device.context;
     made->remains.release = release_executor;
-    made->peer_table = setup->peer_table;
-    made->rank = setup->peer_table->rank;
-    made->rank_count = setup->peer_table->rank_count;
+    made->peer_table = setup->peers;
+    made->rank = setup->peers->rank;
+    made->rank_count = setup->peers->rank_count;
     made->ordinal = setup->device.ordinal;
     made->hardware_queues = hardware_queue_count(made->ordinal);
     made->may_fail_context = gpu_mps_state(made->ordinal) == MPS_OFF;
     *executor = made;
 
     const struct context_visit visit = context_enter(setup->device.context);
-    const rondo_status status = open_in_context(made, setup);
+    const rondo_status status = open_in_context(made, setup, message_bytes);
     context_leave(visit);
     return status;
 }

@@ -4,56 +4,26 @@
 
 #include "exec/executor.h"
 #include "exec/gpu/kernels/protocol.h"
-#include "gpu/device.h"
-#include "peers/peer_table.h"
-#include "peers/segment.h"
-#include "plan/plan.h"
 
-/* ---- The interface of exec/executor.h, and what the staging executor shares of it ---- */
+/* ---- The interface of exec/executor.h, on which the staging executor builds too ---- */
 
 extern const struct executor_ops gpu_executor_ops;
 extern const struct stream_ops gpu_stream_ops;
 
-/* Around the enqueueing of each queue whose operations are staged for the proxy. */
-struct gpu_hooks {
-    rondo_status (*begin)(struct executor *executor);
-    void (*end)(struct executor *executor); /* even if `begin` failed */
-};
-
-/* Without hooks, kernels run the operations, which are planned and signed here. */
-rondo_status gpu_enqueue_call(struct executor *executor, struct operation *operation,
-                              const struct gpu_hooks *hooks);
-rondo_status gpu_enqueue_group(struct queue_list *queues, const struct gpu_hooks *hooks);
-
 /* ---- Life cycle ---- */
-
-/* For a communicator whose operations run on the host, by way of the ferry. */
-struct ferry_setup {
-    size_t message_bytes; /* into which the host executor cuts a transfer */
-    struct doorbell *proxy_doorbell;
-};
 
 /* The largest that keeps pinned memory bounded when a group has a transfer with every rank. */
 size_t ferry_message_bytes(int rank_count, size_t slot_bytes);
 
-struct gpu_setup {
-    const struct peer_table *peer_table;
-    struct deadline *deadline;
-    const struct settings *settings;
-    const struct traced_comm *traced_comm;
-    struct gpu_device device;
-    int max_blocks;
-    struct segment *segment;
-    int file; /* the segment's */
-    size_t region_offset;
-    const struct ferry_setup *ferry; /* if not NULL, the region is unused */
-};
-
 /* How much of the segment the executors need. */
 size_t gpu_region_bytes(int rank_count);
 
-/* Called by all ranks together. Even on failure there may be an executor to close. */
-rondo_status gpu_executor_open(struct gpu_executor **executor, const struct gpu_setup *setup);
+/*
+ * Called by all ranks together. Even on failure there may be an executor to close. With
+ * `message_bytes`, into which the host executor cuts a transfer, it uses the ferry and no region.
+ */
+rondo_status gpu_executor_open(struct gpu_executor **executor, const struct executor_setup *setup,
+                               size_t message_bytes);
 
 /* For ranks that are sure to make each call together: none outruns another in its context. */
 void gpu_executor_keep_in_step(struct gpu_executor *executor);

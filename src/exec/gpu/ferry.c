@@ -28,7 +28,7 @@ static struct ferry_berth *berth_of(const struct ferry *ferry, size_t lane, size
     return (struct ferry_berth *)((char *)ferry->pinned.memory + ferry_berth_offset(lane, berth));
 }
 
-rondo_status ferry_open(struct gpu_executor *executor, const struct ferry_setup *setup) {
+rondo_status ferry_open(struct gpu_executor *executor, size_t message_bytes) {
     const size_t most_lanes = 2 * (size_t)executor->rank_count - 1;
     struct ferry *ferry = calloc(1, sizeof *ferry + most_lanes);
     if (!ferry) {
@@ -36,13 +36,12 @@ rondo_status ferry_open(struct gpu_executor *executor, const struct ferry_setup 
     }
     executor->ferry = ferry;
     ferry->most_lanes = most_lanes;
-    ferry->message_bytes = setup->message_bytes;
-    ferry->proxy_doorbell = setup->proxy_doorbell;
+    ferry->message_bytes = message_bytes;
     ferry->collective_space = round_up(ferry_berth_offset(most_lanes, 0), SEGMENT_ALIGNMENT);
     ferry->transfer_space =
         ferry->collective_space + FERRY_LARGEST_LOAD * 2 * FERRY_BERTHS_PER_LANE;
-    ferry->transfer_space_bytes = max_size(
-        USUAL_TRANSFER_SPACE, most_transfer_berths(executor->rank_count) * setup->message_bytes);
+    ferry->transfer_space_bytes =
+        max_size(USUAL_TRANSFER_SPACE, most_transfer_berths(executor->rank_count) * message_bytes);
     RETURN_IF_FAILED(
         pinned_open(&ferry->pinned, -1, 0, ferry->transfer_space + ferry->transfer_space_bytes));
     for (size_t lane = 0; lane < most_lanes; lane++) {
@@ -77,11 +76,9 @@ bool ferry_holds_streams(const struct ferry *ferry) {
     return false;
 }
 
-enum ferry_outlook ferry_outlook(const struct gpu_executor *executor) {
-    if (atomic_load(&executor->ferry->called_lanes) > 0) {
-        return FERRY_HAS_CALLS;
-    }
-    return atomic_load(&executor->remains.users) > 0 ? FERRY_HAS_GRAPHS : FERRY_IDLE;
+bool ferry_may_post(const struct gpu_executor *executor) {
+    return atomic_load(&executor->ferry->called_lanes) > 0 ||
+           atomic_load(&executor->remains.users) > 0;
 }
 
 size_t ferry_lanes_in_use(const struct gpu_executor *executor) {

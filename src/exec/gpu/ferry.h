@@ -12,13 +12,8 @@ struct ferry_load {
     bool ends_lane;
 };
 
-enum ferry_outlook {
-    FERRY_IDLE,       /* until the setup's doorbell rings */
-    FERRY_HAS_GRAPHS, /* which may be replayed at any time, without notice */
-    FERRY_HAS_CALLS
-};
-
-enum ferry_outlook ferry_outlook(const struct gpu_executor *executor);
+/* Whether a call is enqueued, or a graph exists, which may be replayed without notice. */
+bool ferry_may_post(const struct gpu_executor *executor);
 
 /* Lanes are numbered afresh in each group, from 0. This many numbers have been used. */
 size_t ferry_lanes_in_use(const struct gpu_executor *executor);

@@ -241,7 +241,6 @@ static rondo_status announce(struct gpu_lane *lane) {
     const size_t in_use = atomic_load(&ferry->lanes_in_use);
     atomic_store(&ferry->lanes_in_use, max_size(in_use, (size_t)lane->number + 1));
     atomic_fetch_add(&ferry->called_lanes, !executor->is_capturing);
-    doorbell_wake(ferry->proxy_doorbell);
     return RONDO_OK;
 }
 

@@ -18,10 +18,9 @@ struct ferry {
     size_t transfer_space;   /* which each group shares out among its lanes */
     size_t transfer_space_bytes;
     size_t message_bytes;
-    struct doorbell *proxy_doorbell;
     struct ferry_member *member;
 
-    /* Both rise before the loads are enqueued, and the doorbell is rung after them. */
+    /* Both rise before the loads are enqueued. */
     atomic_size_t lanes_in_use;
     atomic_size_t called_lanes; /* enqueued directly, and not yet given back in full */
 
@@ -38,7 +37,7 @@ static inline size_t ferry_berth_offset(size_t lane, size_t berth) {
 }
 
 /* ferry.c */
-rondo_status ferry_open(struct gpu_executor *executor, const struct ferry_setup *setup);
+rondo_status ferry_open(struct gpu_executor *executor, size_t message_bytes);
 void ferry_release_streams(struct ferry *ferry, enum gpu_release how);
 bool ferry_holds_streams(const struct ferry *ferry);
 void ferry_close(struct ferry *ferry);

@@ -21,8 +21,13 @@ static rondo_status enqueue_lanes(struct gpu_lane *lanes, size_t lane_count) {
     return status;
 }
 
-static rondo_status plan_and_sign(struct executor *executor, struct operation *operation,
-                                  struct gpu_task *task) {
+/* A staged operation is planned and signed by the proxy, when its stream gets there. */
+static rondo_status prepare(struct executor *executor, struct operation *operation,
+                            struct gpu_task *task) {
+    *task = (struct gpu_task){.operation = operation};
+    if (executor->gpu->ferry) {
+        return RONDO_OK;
+    }
     if (!operation_is_transfer(operation)) {
         const struct host_schedule *schedule;
         RETURN_IF_FAILED(plan_cache_find(&executor->plans, operation, &schedule));
@@ -32,17 +37,12 @@ static rondo_status plan_and_sign(struct executor *executor, struct operation *o
     return RONDO_OK;
 }
 
-rondo_status gpu_enqueue_call(struct executor *executor, struct operation *operation,
-                              const struct gpu_hooks *hooks) {
-    struct gpu_task task = {.operation = operation};
+static rondo_status run_call(struct executor *executor, struct operation *operation) {
+    struct gpu_task task;
     struct gpu_lane lane = {.executor = executor->gpu, .tasks = &task, .task_count = 1};
-    rondo_status status =
-        hooks ? hooks->begin(executor) : plan_and_sign(executor, operation, &task);
+    rondo_status status = prepare(executor, operation, &task);
     if (status == RONDO_OK) {
         status = enqueue_lanes(&lane, 1);
-    }
-    if (hooks) {
-        hooks->end(executor);
     }
     return status == RONDO_OK ? RONDO_OK : health_fail_with_last_error(executor->health, status);
 }
@@ -65,38 +65,23 @@ static rondo_status check_queue(const struct queue_list *queues, const struct ta
     return RONDO_OK;
 }
 
-static rondo_status fill_lane(const struct task_queue *queue, const struct gpu_hooks *hooks,
-                              struct gpu_lane *lane, struct gpu_task *tasks) {
-    struct executor *executor = queue_executor(queue);
-    *lane = (struct gpu_lane){.executor = executor->gpu, .tasks = tasks};
+static rondo_status enqueue_queues(const struct queue_list *queues, struct gpu_lane *lanes,
+                                   struct gpu_task *tasks) {
+    struct gpu_lane *lane = lanes;
+    const struct task_queue *queue;
     struct task *task;
-    TAILQ_FOREACH(task, &queue->tasks, link) {
-        struct gpu_task *gpu_task = &tasks[lane->task_count++];
-        gpu_task->operation = &task->operation;
-        RETURN_IF_FAILED(hooks ? RONDO_OK : plan_and_sign(executor, &task->operation, gpu_task));
+    TAILQ_FOREACH(queue, queues, link) {
+        *lane = (struct gpu_lane){.executor = queue_executor(queue)->gpu, .tasks = tasks};
+        TAILQ_FOREACH(task, &queue->tasks, link) {
+            RETURN_IF_FAILED(prepare(task->executor, &task->operation, tasks++));
+            lane->task_count++;
+        }
+        lane++;
     }
-    return hooks ? hooks->begin(executor) : RONDO_OK;
+    return enqueue_lanes(lanes, (size_t)(lane - lanes));
 }
 
-static rondo_status enqueue_queues(const struct queue_list *queues, const struct gpu_hooks *hooks,
-                                   struct gpu_lane *lanes, struct gpu_task *tasks) {
-    rondo_status status = RONDO_OK;
-    size_t lane_count = 0;
-    const struct task_queue *queue = TAILQ_FIRST(queues);
-    for (; queue && status == RONDO_OK; queue = TAILQ_NEXT(queue, link)) {
-        status = fill_lane(queue, hooks, &lanes[lane_count], tasks);
-        tasks += lanes[lane_count++].task_count;
-    }
-    if (status == RONDO_OK) {
-        status = enqueue_lanes(lanes, lane_count);
-    }
-    for (queue = TAILQ_FIRST(queues); hooks && lane_count-- > 0; queue = TAILQ_NEXT(queue, link)) {
-        hooks->end(queue_executor(queue));
-    }
-    return status;
-}
-
-rondo_status gpu_enqueue_group(struct queue_list *queues, const struct gpu_hooks *hooks) {
+static rondo_status run_group(struct queue_list *queues) {
     size_t queue_count = 0;
     size_t task_count = 0;
     const struct task_queue *queue;
@@ -110,7 +95,7 @@ rondo_status gpu_enqueue_group(struct queue_list *queues, const struct gpu_hooks
     struct gpu_lane *lanes = calloc(queue_count, sizeof *lanes);
     struct gpu_task *tasks = calloc(task_count, sizeof *tasks);
     const rondo_status status =
-        lanes && tasks ? enqueue_queues(queues, hooks, lanes, tasks) : fail_no_memory("a group");
+        lanes && tasks ? enqueue_queues(queues, lanes, tasks) : fail_no_memory("a group");
     free(lanes);
     free(tasks);
     /* Some of the group may be enqueued and some not, so none of its communicators can go on. */
@@ -120,14 +105,6 @@ rondo_status gpu_enqueue_group(struct queue_list *queues, const struct gpu_hooks
         }
     }
     return status;
-}
-
-static rondo_status run_call(struct executor *executor, struct operation *operation) {
-    return gpu_enqueue_call(executor, operation, NULL);
-}
-
-static rondo_status run_group(struct queue_list *queues) {
-    return gpu_enqueue_group(queues, NULL);
 }
 
 /* ---- The tables. A set-up that failed may have left no `gpu`. ---- */
