@@ -239,15 +239,17 @@ PyObject *comm_submit(struct comm *comm, PyObject *arguments) {
     PyObject *tuple;
     unsigned long long stream;
     PyObject *after;
+    int is_once;
     rondo_key key = RONDO_KEY_INIT(NULL);
-    if (!PyArg_ParseTuple(arguments, "OOKsO!i", &buffers, &tuple, &stream, &key.name, &PyTuple_Type,
-                          &after, &key.priority)) {
+    if (!PyArg_ParseTuple(arguments, "OOKsO!ip", &buffers, &tuple, &stream, &key.name,
+                          &PyTuple_Type, &after, &key.priority, &is_once)) {
         return NULL;
     }
     const char **names = parse_keys(after);
     if (!names) {
         return NULL;
     }
+    key.flags = is_once ? RONDO_KEY_ONCE : 0;
     key.after = names;
     key.after_count = (int)PyTuple_Size(after);
     struct call call;

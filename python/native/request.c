@@ -1,6 +1,6 @@
 /*
  * The Request type. The library's threads never take the GIL, since that would stall other work and
- * is unsafe while Python exits. On completion they only put a parcel in a mailbox.
+ * is unsafe while Python exits. They only put a completion in a queue.
  */
 #include "native.h"
 
@@ -8,117 +8,119 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/queue.h>
 
-struct mailbox {
+struct completion_queue {
     pthread_mutex_t lock;
-    pthread_cond_t has_mail;
-    struct parcel *_Atomic first; /* changed under the lock; atomic so that it can be glanced at */
-    struct parcel *last;
+    pthread_cond_t is_filled;
+    TAILQ_HEAD(, completion) completions;
+    atomic_size_t count; /* it changes under the lock, and can be read without */
 };
 
 /* References that a Python thread must be given once a request is complete. */
-struct parcel {
+struct completion {
     PyObject *contents;
     PyObject *owner; /* the communicator or request, which must last as long */
-    struct mailbox *mailbox;
-    struct parcel *next;
+    struct completion_queue *queue;
+    TAILQ_ENTRY(completion) in_queue;
 };
 
 struct request {
     PyObject object;
     rondo_request *handle;
-    struct parcel *buffers; /* NULL once it has been seen to succeed */
+    struct completion *buffers; /* NULL once it has been seen to succeed */
 };
 
 static PyTypeObject *request_type;
-static struct mailbox notices;
-static struct mailbox spent_buffers;
+static struct completion_queue callbacks;
+static struct completion_queue spent_buffers;
 
 /* In a forked child too, where the threads that used them are gone. */
-static void reset_mailboxes(void) {
-    const struct mailbox empty = {.lock = PTHREAD_MUTEX_INITIALIZER,
-                                  .has_mail = PTHREAD_COND_INITIALIZER};
-    notices = empty;
+static void reset_queues(void) {
+    const struct completion_queue empty = {.lock = PTHREAD_MUTEX_INITIALIZER,
+                                           .is_filled = PTHREAD_COND_INITIALIZER};
+    callbacks = empty;
     spent_buffers = empty;
+    TAILQ_INIT(&callbacks.completions);
+    TAILQ_INIT(&spent_buffers.completions);
 }
 
-static struct parcel *parcel_new(struct mailbox *mailbox, PyObject *contents, PyObject *owner) {
-    struct parcel *parcel = malloc(sizeof *parcel);
-    if (!parcel) {
+static struct completion *completion_new(struct completion_queue *queue, PyObject *contents,
+                                         PyObject *owner) {
+    struct completion *completion = malloc(sizeof *completion);
+    if (!completion) {
         PyErr_NoMemory();
         return NULL;
     }
-    *parcel = (struct parcel){Py_NewRef(contents), Py_XNewRef(owner), mailbox, NULL};
-    return parcel;
+    *completion = (struct completion){
+        .contents = Py_NewRef(contents), .owner = Py_XNewRef(owner), .queue = queue};
+    return completion;
 }
 
-static void parcel_free(struct parcel *parcel) {
-    Py_DECREF(parcel->contents);
-    Py_XDECREF(parcel->owner);
-    free(parcel);
+static void completion_free(struct completion *completion) {
+    Py_DECREF(completion->contents);
+    Py_XDECREF(completion->owner);
+    free(completion);
 }
 
 static void deliver(rondo_status Py_UNUSED(status), void *context) {
-    struct parcel *parcel = context;
-    struct mailbox *mailbox = parcel->mailbox;
-    pthread_mutex_lock(&mailbox->lock);
-    if (mailbox->first) {
-        mailbox->last->next = parcel;
-    } else {
-        mailbox->first = parcel;
-    }
-    mailbox->last = parcel;
-    pthread_mutex_unlock(&mailbox->lock);
-    pthread_cond_signal(&mailbox->has_mail);
+    struct completion *completion = context;
+    struct completion_queue *queue = completion->queue;
+    pthread_mutex_lock(&queue->lock);
+    TAILQ_INSERT_TAIL(&queue->completions, completion, in_queue);
+    queue->count++;
+    pthread_mutex_unlock(&queue->lock);
+    pthread_cond_signal(&queue->is_filled);
 }
 
-static struct parcel *collect(struct mailbox *mailbox) {
-    pthread_mutex_lock(&mailbox->lock);
-    while (!mailbox->first) {
-        pthread_cond_wait(&mailbox->has_mail, &mailbox->lock);
+static struct completion *collect(struct completion_queue *queue) {
+    pthread_mutex_lock(&queue->lock);
+    while (queue->count == 0) {
+        pthread_cond_wait(&queue->is_filled, &queue->lock);
     }
-    struct parcel *parcel = mailbox->first;
-    mailbox->first = parcel->next;
-    pthread_mutex_unlock(&mailbox->lock);
-    return parcel;
+    struct completion *completion = TAILQ_FIRST(&queue->completions);
+    TAILQ_REMOVE(&queue->completions, completion, in_queue);
+    queue->count--;
+    pthread_mutex_unlock(&queue->lock);
+    return completion;
 }
 
-/* Only the holder of the GIL collects these, so what the glance has seen is still there. */
+/* Only the holder of the GIL collects these, so what it has counted is still there. */
 void request_release_buffers(void) {
-    while (spent_buffers.first) {
-        parcel_free(collect(&spent_buffers));
+    while (spent_buffers.count > 0) {
+        completion_free(collect(&spent_buffers));
     }
 }
 
-PyObject *next_notice(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+PyObject *next_callback(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     PyThreadState *thread = PyEval_SaveThread();
-    struct parcel *parcel = collect(&notices);
+    struct completion *completion = collect(&callbacks);
     PyEval_RestoreThread(thread);
-    PyObject *notice = Py_NewRef(parcel->contents);
-    parcel_free(parcel);
-    return notice;
+    PyObject *callback = Py_NewRef(completion->contents);
+    completion_free(completion);
+    return callback;
 }
 
-PyObject *post_notice(PyObject *Py_UNUSED(module), PyObject *notice) {
-    struct parcel *parcel = parcel_new(&notices, notice, NULL);
-    if (!parcel) {
+PyObject *post_callback(PyObject *Py_UNUSED(module), PyObject *callback) {
+    struct completion *completion = completion_new(&callbacks, callback, NULL);
+    if (!completion) {
         return NULL;
     }
-    deliver(RONDO_OK, parcel);
+    deliver(RONDO_OK, completion);
     Py_RETURN_NONE;
 }
 
 PyObject *request_new(PyObject *comm, PyObject *buffers, rondo_request ***handle) {
-    struct parcel *parcel = parcel_new(&spent_buffers, buffers, comm);
-    if (!parcel) {
+    struct completion *completion = completion_new(&spent_buffers, buffers, comm);
+    if (!completion) {
         return NULL;
     }
     struct request *request = (struct request *)PyType_GenericAlloc(request_type, 0);
     if (!request) {
-        parcel_free(parcel);
+        completion_free(completion);
         return NULL;
     }
-    request->buffers = parcel;
+    request->buffers = completion;
     *handle = &request->handle;
     return &request->object;
 }
@@ -126,10 +128,10 @@ PyObject *request_new(PyObject *comm, PyObject *buffers, rondo_request ***handle
 /* A bytearray, for one, cannot be resized while it is held. After an error a GPU may still write.
  */
 static PyObject *report(struct request *request, rondo_status status) {
-    struct parcel *buffers = request->buffers;
+    struct completion *buffers = request->buffers;
     if (status == RONDO_OK && buffers) {
         request->buffers = NULL;
-        parcel_free(buffers);
+        completion_free(buffers);
     }
     return done_or_raise(status);
 }
@@ -163,15 +165,15 @@ static PyObject *request_wait(struct request *request, PyObject *arguments) {
     return report(request, status);
 }
 
-/* The notice holds the request, which therefore is never dropped unfinished. */
-static PyObject *request_notify(struct request *request, PyObject *notice) {
-    struct parcel *parcel = parcel_new(&notices, notice, &request->object);
-    if (!parcel) {
+/* The callback holds the request, which therefore is never dropped unfinished. */
+static PyObject *request_notify(struct request *request, PyObject *callback) {
+    struct completion *completion = completion_new(&callbacks, callback, &request->object);
+    if (!completion) {
         return NULL;
     }
-    const rondo_status status = rondo_request_set_callback(request->handle, deliver, parcel);
+    const rondo_status status = rondo_request_set_callback(request->handle, deliver, completion);
     if (status != RONDO_OK) {
-        parcel_free(parcel);
+        completion_free(completion);
     }
     return none_or_raise(status);
 }
@@ -180,7 +182,7 @@ static void request_dealloc(struct request *request) {
     if (request->handle && rondo_request_test(request->handle) == RONDO_IN_PROGRESS) {
         rondo_request_set_callback(request->handle, deliver, request->buffers);
     } else if (request->buffers) {
-        parcel_free(request->buffers);
+        completion_free(request->buffers);
     }
     rondo_request_free(request->handle);
     free_object(&request->object);
@@ -197,8 +199,8 @@ bool request_type_add(PyObject *module) {
         {Py_tp_methods, methods}, {Py_tp_dealloc, request_dealloc}, {0, NULL}};
     static PyType_Spec spec = {"rondo._native.Request", sizeof(struct request), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    reset_mailboxes();
-    pthread_atfork(NULL, NULL, reset_mailboxes);
+    reset_queues();
+    pthread_atfork(NULL, NULL, reset_queues);
     request_type = (PyTypeObject *)PyType_FromSpec(&spec);
     return request_type && PyModule_AddType(module, request_type) == 0;
 }

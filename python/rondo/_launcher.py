@@ -71,7 +71,8 @@ class Launcher:
         buffer = memoryview(bytearray(_native.unique_id() if rank == 0 else _ID_BYTES))
         address = _native.buffer_address(buffer)
         call = (BROADCAST, address, address, _ID_BYTES, UINT8, 0, 0)
-        _waiting.wait_for_request(self.host.submit(buffer, call, 0, "rondo.cuda_id", (), 0))
+        request = self.host.submit(buffer, call, 0, "rondo.cuda_id", (), 0, True)
+        _waiting.wait_for_request(request)
         return buffer.tobytes()
 
     def launch(
@@ -85,16 +86,17 @@ class Launcher:
         key: str | None = None,
         after: Sequence[str] = (),
         priority: int = 0,
+        once: bool = False,
         stream: Any = None,
     ) -> Any:
         work: Work
         if key is not None:
             comm = self.host if device == HOST else self.connect(device).comm
             keys = (after,) if isinstance(after, str) else tuple(after)
-            request = comm.submit(buffers, call, stream_handle(stream), key, keys, priority)
+            request = comm.submit(buffers, call, stream_handle(stream), key, keys, priority, once)
             work = RequestWork(result, request)
-        elif after or priority:
-            raise ArgumentError("after and priority need a key")
+        elif after or priority or once:
+            raise ArgumentError("after, priority and once need a key")
         elif device != HOST:
             work = self.connect(device).enqueue(call, buffers, stream_handle(stream), result)
         elif async_op:

@@ -35,6 +35,8 @@ class Options(TransferOptions, total=False):
     """Keys to launch first."""
     priority: int
     """Of the keys that are ready, the highest goes first."""
+    once: bool
+    """The key is not used again, and is forgotten. Keep its `Work` to name it in `after`."""
 
 
 def _open(
@@ -254,7 +256,7 @@ class Communicator:
         else:
             self.abort()
 
-    def _device_lane(self, stream: Any) -> tuple[_native.Comm, int] | None:
+    def _comm_and_stream(self, stream: Any) -> tuple[_native.Comm, int] | None:
         """For `rondo.trace`."""
         device = self._launcher.device
         return None if device is None else (device.comm, stream_handle(stream))

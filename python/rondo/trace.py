@@ -44,15 +44,16 @@ def range(name: str, *, on: Any = None, stream: Any = None) -> Iterator[None]:
     `on` is a Communicator or a process group. If that uses a GPU, the work enqueued on `stream`
     meanwhile is timed there too. The default stream is that of its operations.
     """
-    lane = None if on is None else on._device_lane(stream)
-    if lane is None:
+    gpu = None if on is None else on._comm_and_stream(stream)
+    if gpu is None:
         _native.range_begin(name)
     else:
-        lane[0].mark_stream(lane[1], name)
+        comm, handle = gpu
+        comm.mark_stream(handle, name)
     try:
         yield
     finally:
-        if lane is None:
+        if gpu is None:
             _native.range_end()
         else:
-            lane[0].mark_stream(lane[1], None)
+            comm.mark_stream(handle, None)

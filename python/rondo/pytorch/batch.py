@@ -41,13 +41,13 @@ class Batch:
         self.timeout: float | None = None  # in place of the group's
         self.calls: list[Call] = []
         self.steps: list[Callable[[], object]] = []
-        self.has_deliveries = False
+        self.has_copy_back = False
         for tensor in self.buffers:
             if tensor.device != self.device:
                 raise ArgumentError(f"{name}: tensors are on {self.device} and {tensor.device}")
             if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
                 raise UsageError(f"{name}: Rondo takes no sparse, nested or quantized tensors")
-        pending.await_deliveries(self.buffers)
+        pending.await_copies_back(self.buffers)
 
     def scratch(self, like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
@@ -67,11 +67,11 @@ class Batch:
         if is_plain(tensor):
             return tensor
         staged = self.copy_of(tensor) if keeps_values else self.scratch(tensor, *tensor.shape)
-        self.deliver(tensor, staged)
+        self.copy_back(tensor, staged)
         return staged
 
-    def deliver(self, tensor: Tensor, values: Tensor) -> None:
-        self.has_deliveries = True
+    def copy_back(self, tensor: Tensor, values: Tensor) -> None:
+        self.has_copy_back = True
         self.steps.append(lambda: tensor.copy_(values.view(tensor.shape)))
 
     def expect(self, what: str, tensor: Tensor, like: Tensor, count: int) -> None:

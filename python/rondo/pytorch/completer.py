@@ -1,7 +1,7 @@
 """The threads that complete futures, and so run their callbacks, while the caller goes on.
 
 A callback may wait for anything, even a later future. So while one thread runs a callback another
-collects the next notice, and goes ahead with it unless that callback soon returns.
+collects the next, and starts it as soon as the first has returned or has run for a while.
 """
 
 import atexit
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from rondo import _native
 
 # It keeps a burst of brief callbacks in order, and on few threads.
-_PATIENCE_SECONDS = 0.002
+_ORDERING_SECONDS = 0.002
 _MOST_IDLE_THREADS = 2
 _EXIT_SECONDS = 5
 
@@ -25,7 +25,7 @@ class _Pool:
         self._threads: set[threading.Thread] = set()
         self._idle_count = 0
         self._collecting = threading.Lock()  # guards the next one
-        self._latest_running = threading.Lock()  # held while the latest notice runs
+        self._latest_running = threading.Lock()  # held while the latest callback runs
 
     def start(self) -> None:
         with self._lock:
@@ -33,7 +33,7 @@ class _Pool:
                 self._add_thread()
 
     def stop(self) -> None:
-        _native.post_notice(None)
+        _native.post_callback(None)
         deadline = time.monotonic() + _EXIT_SECONDS
         while (left := deadline - time.monotonic()) > 0:
             with self._lock:
@@ -50,7 +50,7 @@ class _Pool:
 
     def _serve(self) -> None:
         try:
-            while self._run_next_notice():
+            while self._run_next_callback():
                 with self._lock:
                     if self._idle_count >= _MOST_IDLE_THREADS:
                         return
@@ -59,14 +59,14 @@ class _Pool:
             with self._lock:
                 self._threads.remove(threading.current_thread())
 
-    def _run_next_notice(self) -> bool:
+    def _run_next_callback(self) -> bool:
         running = threading.Lock()
         with self._collecting:
-            notice = _native.next_notice()
-            if notice is None:
-                _native.post_notice(None)  # for the other threads
+            callback = _native.next_callback()
+            if callback is None:
+                _native.post_callback(None)  # for the other threads
                 return False
-            self._latest_running.acquire(timeout=_PATIENCE_SECONDS)
+            self._latest_running.acquire(timeout=_ORDERING_SECONDS)
             self._latest_running = running
             running.acquire()
         with self._lock:
@@ -74,7 +74,7 @@ class _Pool:
             if not self._idle_count:
                 with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no more
                     self._add_thread()
-        notice()
+        callback()
         running.release()
         return True
 
@@ -82,10 +82,10 @@ class _Pool:
 _pool = _Pool()
 
 
-def call_when_complete(request: _native.Request, notice: Callable[[], None]) -> None:
-    """`notice` must not raise."""
+def call_when_complete(request: _native.Request, callback: Callable[[], None]) -> None:
+    """`callback` must not raise."""
     _pool.start()
-    request.notify(notice)
+    request.notify(callback)
 
 
 @atexit.register

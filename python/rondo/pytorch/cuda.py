@@ -11,7 +11,7 @@ from torch.futures import Future
 from rondo import _native, _waiting, errors
 from rondo.pytorch import pending
 from rondo.pytorch.batch import Batch
-from rondo.pytorch.store import Meeting
+from rondo.pytorch.store import Rendezvous
 from rondo.pytorch.work import NO_TIMEOUT, Work
 
 
@@ -45,7 +45,7 @@ class CudaWork(Work):
         self._future: Future | None = None
         self._completion = _Completion(event, self._device)
         if batches[0].peer is None:
-            pending.note(self._completion, self._results, batches[0].has_deliveries)
+            pending.record(self._completion, self._results, batches[0].has_copy_back)
             if not self._completion.is_captured:
                 pending.hold(self._completion)
 
@@ -84,34 +84,34 @@ class CudaEngine:
     one, a send could hold up a collective, or wait for ranks that have no part in it.
     """
 
-    def __init__(self, meeting: Meeting, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, rendezvous: Rendezvous, rank: int, size: int, device: torch.device) -> None:
         self.device = device
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         self._rank = rank
         self._size = size
-        self._lanes: dict[int | None, tuple[_native.Comm, Any]] = {}
-        self._lanes_lock = threading.Lock()
+        self._by_peer: dict[int | None, tuple[_native.Comm, Any]] = {}
+        self._by_peer_lock = threading.Lock()
         self._failure: errors.Error | None = None
 
     def comms(self) -> list[_native.Comm]:
-        return [comm for comm, _ in list(self._lanes.values())]
+        return [comm for comm, _ in list(self._by_peer.values())]
 
     def collectives(self) -> _native.Comm | None:
-        return self._lanes[None][0] if None in self._lanes else None
+        return self._by_peer[None][0] if None in self._by_peer else None
 
     def rank_in_pair(self, peer: int) -> int:
         return int(peer > self._rank)
 
-    def lane(self, peer: int | None) -> tuple[_native.Comm, Any]:
+    def connect(self, peer: int | None) -> tuple[_native.Comm, Any]:
         """The communicator, and the stream for its asynchronous work."""
-        with self._lanes_lock:
-            if peer not in self._lanes:
+        with self._by_peer_lock:
+            if peer not in self._by_peer:
                 ranks = range(self._size) if peer is None else sorted({self._rank, peer})
                 name = "cuda" if peer is None else f"cuda-{ranks[0]}-{ranks[-1]}"
                 rank = ranks.index(self._rank)
-                comm = self._meeting.join(name, rank, len(ranks), self.device.index)
-                self._lanes[peer] = comm, torch.cuda.Stream(self.device, priority=-1)
-            return self._lanes[peer]
+                comm = self._rendezvous.join(name, rank, len(ranks), self.device.index)
+                self._by_peer[peer] = comm, torch.cuda.Stream(self.device, priority=-1)
+            return self._by_peer[peer]
 
     def check(self) -> None:
         self._failure = self._failure or self._find_failure()
@@ -120,7 +120,7 @@ class CudaEngine:
 
     def launch(self, batches: Sequence[Batch], is_async: bool) -> Work:
         """The batches are one collective, or transfers with one peer."""
-        comm, side = self.lane(batches[0].peer)
+        comm, side = self.connect(batches[0].peer)
         current = torch.cuda.current_stream(self.device)
         if not is_async:
             self._enqueue(comm, current, batches)

@@ -12,21 +12,21 @@ from rondo.errors import ArgumentError, MismatchError, UsageError
 from rondo.pytorch.batch import CPU, Batch
 from rondo.pytorch.cuda import CudaEngine
 from rondo.pytorch.profiling import is_profiling, launch_in_span
-from rondo.pytorch.store import Meeting
+from rondo.pytorch.store import Rendezvous
 from rondo.pytorch.work import HostWork, JoinedWork, Work
 
 
 class Engine:
     def __init__(
-        self, meeting: Meeting, rank: int, size: int, before_cuda: Callable[[], None]
+        self, rendezvous: Rendezvous, rank: int, size: int, before_cuda: Callable[[], None]
     ) -> None:
         self._before_cuda = before_cuda
-        self.meeting = meeting
+        self.rendezvous = rendezvous
         self._rank = rank
         self._size = size
-        self.host = meeting.join("host", rank, size, _calls.HOST)
+        self.host = rendezvous.join("host", rank, size, _calls.HOST)
         # Uneven collectives are made of sends, which the user's receives must not catch.
-        self._host_transfers = meeting.join("host-transfers", rank, size, _calls.HOST)
+        self._host_transfers = rendezvous.join("host-transfers", rank, size, _calls.HOST)
         self._cuda: CudaEngine | None = None
         self._coalesced: list[Work] | None = None
         self._deferred: list[Batch] = []
@@ -37,7 +37,7 @@ class Engine:
         if self._cuda is None:
             self.host.poll()  # the group may have ended
             self._before_cuda()
-            self._cuda = CudaEngine(self.meeting, self._rank, self._size, device)
+            self._cuda = CudaEngine(self.rendezvous, self._rank, self._size, device)
         if device != self._cuda.device:
             raise ArgumentError(f"a tensor is on {device}, but this rank uses {self._cuda.device}")
         return self._cuda
@@ -67,7 +67,7 @@ class Engine:
         else:
             request = comm.start_with_timeout(batch.timeout, batch.buffers, *batch.calls)
         work = HostWork(batch, request)
-        if batch.has_deliveries:
+        if batch.has_copy_back:
             work.get_future()  # so that the outputs arrive even if nobody waits
         return work
 
@@ -141,7 +141,7 @@ class Engine:
         return is_idle
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.meeting.timeout = timeout
+        self.rendezvous.timeout = timeout
         for comm in self._comms():
             comm.set_timeout(timeout.total_seconds())
 

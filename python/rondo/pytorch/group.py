@@ -21,7 +21,7 @@ from rondo.pytorch.engine import Engine
 from rondo.pytorch.operations import Operations, Tensors
 from rondo.pytorch.profiling import is_profiling
 from rondo.pytorch.reductions import OPS
-from rondo.pytorch.store import Meeting
+from rondo.pytorch.store import Rendezvous
 from rondo.pytorch.work import Work
 
 NAME = "rondo"
@@ -84,7 +84,7 @@ class ProcessGroupRondo(dist.ProcessGroup):
         super().__init__(rank, size)
         self._name = self._description = ""
         self._operations = Operations(rank, size)
-        self._engine = Engine(Meeting(store, timeout), rank, size, self._check_serves_cuda)
+        self._engine = Engine(Rendezvous(store, timeout), rank, size, self._check_serves_cuda)
         self._left_in_batch = 0
         self._saved_sends: dict[dist.P2POp, Tensor] = {}
 
@@ -106,7 +106,7 @@ class ProcessGroupRondo(dist.ProcessGroup):
         op = element.ops.get(OPS.get(int(opts.reduceOp.op), ""))
         if op is None or is_profiling() or getattr(opts, "config", None) is not None:
             return None
-        pending.await_deliveries([tensor])
+        pending.await_copies_back([tensor])
         address = tensor.data_ptr()
         count = tensor.numel() * element.parts
         self._engine.host.run(0, (_calls.ALL_REDUCE, address, address, count, element.type, op, 0))
@@ -276,7 +276,7 @@ class ProcessGroupRondo(dist.ProcessGroup):
             return None
         name = details["group_name"]
         store = dist.PrefixStore(f"{name}/", self.get_group_store())
-        timeout = timeout or self._engine.meeting.timeout
+        timeout = timeout or self._engine.rendezvous.timeout
         child = ProcessGroupRondo(store, ranks.index(self.rank()), len(ranks), timeout)
         child.setGroupName(name)
         child.setGroupDesc(details.get("group_desc") or "")
@@ -291,7 +291,7 @@ class ProcessGroupRondo(dist.ProcessGroup):
                 f'use "{NAME}" alone, or a group for each backend'
             )
 
-    def _device_lane(self, stream: Any) -> tuple[_native.Comm, int] | None:
+    def _comm_and_stream(self, stream: Any) -> tuple[_native.Comm, int] | None:
         """For `rondo.trace`."""
         comm = self._engine.cuda_collectives()
         if comm is None:
@@ -325,7 +325,7 @@ class ProcessGroupRondo(dist.ProcessGroup):
         self._description = description
 
     def get_group_store(self) -> Any:
-        return self._engine.meeting.store
+        return self._engine.rendezvous.store
 
     _get_backend_name = getBackendName
 
@@ -338,7 +338,7 @@ class ProcessGroupRondo(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Any:
         return SimpleNamespace(
             name=self.getBackendName,
-            options=SimpleNamespace(_timeout=self._engine.meeting.timeout),
+            options=SimpleNamespace(_timeout=self._engine.rendezvous.timeout),
             # As with Gloo, a batch of CPU transfers gives a Work for each.
             supports_coalescing=device.type == "cuda",
             supports_splitting=True,
@@ -350,4 +350,4 @@ class ProcessGroupRondo(dist.ProcessGroup):
 
     def _connect(self, device: torch.device) -> None:
         if device.type != "cpu":
-            self._engine.cuda(device).lane(None)
+            self._engine.cuda(device).connect(None)

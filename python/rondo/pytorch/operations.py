@@ -179,5 +179,5 @@ class Operations:
     def _unpacked(self, batch: Batch, outputs: Tensors) -> Tensor:
         whole = batch.scratch(outputs[0], self.size, outputs[0].numel())
         for output, row in zip(outputs, whole, strict=True):
-            batch.deliver(output, row)
+            batch.copy_back(output, row)
         return whole

@@ -19,7 +19,7 @@ class _Writer(Protocol):
 
 
 _writers: "weakref.WeakValueDictionary[int, _Writer]" = weakref.WeakValueDictionary()
-_deliverers: "weakref.WeakValueDictionary[int, _Writer]" = weakref.WeakValueDictionary()
+_copiers: "weakref.WeakValueDictionary[int, _Writer]" = weakref.WeakValueDictionary()
 # Oldest first. It keeps those in the tables above whose handles the program has dropped.
 _held: dict[_Writer, None] = {}
 _held_lock = threading.Lock()
@@ -31,12 +31,12 @@ def storage_of(tensor: Tensor) -> int:
     return address
 
 
-def note(work: _Writer, results: Iterable[Tensor], has_deliveries: bool) -> None:
+def record(work: _Writer, results: Iterable[Tensor], has_copy_back: bool) -> None:
     for tensor in results:
         if tensor.data_ptr():
             _writers[storage_of(tensor)] = work
-            if has_deliveries:
-                _deliverers[storage_of(tensor)] = work
+            if has_copy_back:
+                _copiers[storage_of(tensor)] = work
 
 
 def hold(work: _Writer) -> None:
@@ -65,8 +65,8 @@ def await_writer(tensor: Tensor) -> None:
         work.settle()
 
 
-def await_deliveries(tensors: Iterable[Tensor]) -> None:
+def await_copies_back(tensors: Iterable[Tensor]) -> None:
     """Before the library uses the tensors."""
-    for tensor in tensors if _deliverers else ():
-        if work := _deliverers.get(storage_of(tensor)):
+    for tensor in tensors if _copiers else ():
+        if work := _copiers.get(storage_of(tensor)):
             work.settle()

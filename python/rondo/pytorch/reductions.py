@@ -56,7 +56,7 @@ def _add_bitwise(
         batch.steps.append(
             lambda: functools.reduce(lambda left, right: combine(left, right, out=left), rows)
         )
-        batch.deliver(result, parts[0])
+        batch.copy_back(result, parts[0])
 
 
 def add_reduction(
@@ -79,7 +79,7 @@ def add_reduction(
         staged = target = batch.copy_of(source, wider)
         if result is not None:
             target = batch.scratch(staged, count)
-            batch.deliver(result, target)
+            batch.copy_back(result, target)
     elif result is source:
         staged = target = batch.target(source, keeps_values=True)
     else:

@@ -18,7 +18,7 @@ def _attempt() -> str:
 
 
 @dataclass
-class Meeting:
+class Rendezvous:
     store: Any
     timeout: timedelta
 

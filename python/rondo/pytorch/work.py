@@ -94,7 +94,7 @@ class HostWork(Work):
         self._outcome: Future | None = None
         self._future: Future | None = None
         if batch.peer is None:
-            pending.note(self, batch.results, batch.has_deliveries)
+            pending.record(self, batch.results, batch.has_copy_back)
             pending.hold(self)
 
     def settle(self) -> None:

@@ -185,6 +185,19 @@ def test_a_key_waits_for_those_that_it_names(comm):
     assert same(second.wait(), comm.size * data(0))
 
 
+def test_a_key_that_is_used_once_is_forgotten(comm):
+    first = comm.all_reduce(data(0), key="step 1", once=True, async_op=True)
+    second = comm.all_reduce(first.wait(), key="step 2", after="step 1", once=True)
+    assert same(second, comm.size**2 * data(0))
+    comm.barrier(key="by now the library has let go of it too")
+    # With its Work gone the name is new, so `after` means its next use.
+    early = comm.barrier(key="step 3", after="step 2", async_op=True)
+    comm.barrier(key="meanwhile")
+    assert not early.done()
+    comm.barrier(key="step 2")
+    early.wait()
+
+
 def test_a_keyed_mismatch_fails_that_key_only(comm):
     with pytest.raises(rondo.MismatchError, match="odd"):
         comm.all_reduce(data(0, 4 + comm.rank), key="odd")
@@ -239,6 +252,7 @@ def test_refusals_name_the_cause_and_harm_nothing(comm):
         ("root is 9", lambda: comm.broadcast(values, 9, async_op=True)),
         ("out_counts must be", lambda: comm.all_to_all(blank(0), counts=[0] * comm.size)),
         ("need a key", lambda: comm.barrier(priority=1)),
+        ("need a key", lambda: comm.barrier(once=True)),
         ("key", lambda: comm.barrier(key="x" * 300)),
     ]:
         with pytest.raises(rondo.ArgumentError, match=message):
