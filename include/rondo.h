@@ -8,8 +8,8 @@
  *
  * One thread at a time may use a communicator. rondo_comm_error, rondo_comm_revoke and
  * rondo_comm_abort may be called from other threads meanwhile. A call that races with an abort, or
- * comes at any time after an abort or a destroy, returns RONDO_ERROR_ABORTED or the error that
- * stood. A forked child cannot use its parent's communicators.
+ * comes at any time after an abort or a destroy, returns RONDO_ERROR_ABORTED or the
+ * communicator's earlier error. A forked child cannot use its parent's communicators.
  */
 #ifndef RONDO_H
 #define RONDO_H
@@ -43,13 +43,13 @@ typedef enum rondo_status {
     RONDO_ERROR_INTERNAL = 10
 } rondo_status;
 
-/* The library's version, as "major.minor.patch". */
+/* Gives the library's version, as "major.minor.patch". */
 RONDO_API const char *rondo_version(void);
 
 RONDO_API const char *rondo_status_string(rondo_status status);
 
 /*
- * The text of the latest error returned to this thread or, if there was none, to any thread.
+ * Gives the text of the latest error returned to this thread or, if there was none, to any thread.
  * It is valid until this thread's next call of the library.
  */
 RONDO_API const char *rondo_last_error(void);
@@ -93,7 +93,7 @@ typedef void *rondo_stream;
 
 /* ---- Communicators ---- */
 
-/* A handle is a number that is never given out twice. It points to no memory. */
+/* An opaque handle. It points to no memory, and the same value is never given out twice. */
 typedef struct rondo_comm rondo_comm;
 
 /*
@@ -107,7 +107,10 @@ typedef struct rondo_unique_id {
 /* A `device` argument is a CUDA device ordinal or one of these. */
 enum {
     RONDO_DEVICE_HOST = -1,
-    /* The current CUDA device, else device 0. The host with no GPU, or with RONDO_DEVICE=host. */
+    /*
+     * The current CUDA device, or device 0 if none is current. It means the host if there is no
+     * GPU, or with RONDO_DEVICE=host.
+     */
     RONDO_DEVICE_AUTO = -2
 };
 
@@ -116,8 +119,9 @@ typedef struct rondo_comm_config {
     size_t size;      /* of this struct, as the caller was compiled */
     const char *name; /* shown in messages; copied */
     /*
-     * Non-zero: the calls that make it write the handle and may return RONDO_IN_PROGRESS. Poll
-     * rondo_comm_error until that ends. Negative: as its parent, else blocking.
+     * If positive, the call that makes the communicator writes the handle and may return
+     * RONDO_IN_PROGRESS. Poll rondo_comm_error until it gives something else. If negative, the
+     * communicator is like its parent, or blocking if it has none.
      */
     int nonblocking;
     int max_blocks; /* the most thread blocks that one kernel may use; 0 lets Rondo choose */
@@ -126,7 +130,7 @@ typedef struct rondo_comm_config {
 #define RONDO_COMM_CONFIG_INIT                                                                     \
     { sizeof(rondo_comm_config), NULL, -1, 0 }
 
-/* Gives 0 where RONDO_DEVICE_AUTO means the host. */
+/* Counts the usable GPUs. It gives 0 where RONDO_DEVICE_AUTO means the host. */
 RONDO_API rondo_status rondo_gpu_count(int *count);
 
 RONDO_API rondo_status rondo_unique_id_create(rondo_unique_id *id);
@@ -158,8 +162,8 @@ enum {
 };
 
 /*
- * Called by every rank of `parent`. Ranks of one color form a communicator, ordered by key and then
- * by parent rank. RONDO_NO_COLOR gets NULL. A NULL config inherits the parent's.
+ * Every rank of `parent` calls this. Ranks of one color form a communicator, ordered by key and
+ * then by parent rank. A rank with RONDO_NO_COLOR gets NULL. A NULL config inherits the parent's.
  */
 RONDO_API rondo_status rondo_comm_split(rondo_comm *parent, int color, int key, rondo_comm **child,
                                         const rondo_comm_config *config);
@@ -210,24 +214,26 @@ RONDO_API rondo_status rondo_comm_destroy(rondo_comm *comm);
 RONDO_API rondo_status rondo_comm_abort(rondo_comm *comm);
 
 /*
- * For layers built on Rondo: RONDO_OK if this library gave out the handle, even if the communicator
- * has ended since. Every call refuses any other with RONDO_ERROR_ARGUMENT, and does not read it.
+ * For layers built on Rondo: gives RONDO_OK if this library gave out the handle, even if the
+ * communicator has ended since. Every call refuses any other value with RONDO_ERROR_ARGUMENT, and
+ * does not read through it.
  */
 RONDO_API rondo_status rondo_comm_check(const rondo_comm *comm);
 
 /*
- * RONDO_OK, RONDO_IN_PROGRESS, or the communicator's first error (see rondo_last_error).
+ * Gives RONDO_OK, RONDO_IN_PROGRESS, or the communicator's first error (see rondo_last_error).
  *
- * A device operation that fails holds its streams until an abort, revoke, shrink or destroy. If
- * none comes, Rondo fails the CUDA context: after 90 s if this function has ever been called for
- * the communicator, other than to await its set-up, and else after 2 s (RONDO_HOLD_STREAMS).
+ * A device operation that fails blocks its streams until an abort, revoke, shrink or destroy. If
+ * none comes, Rondo fails the CUDA context after 2 s. It waits 90 s instead if this function has
+ * ever been called for the communicator, other than to await its set-up. RONDO_HOLD_STREAMS
+ * replaces both times.
  */
 RONDO_API rondo_status rondo_comm_error(const rondo_comm *comm);
 
 /*
- * Replaces RONDO_TIMEOUT for this communicator. 0 is for ever. A request of rondo_group_end_async
- * keeps the timeout that it was made with, unless one with a shorter timeout queues behind it. No
- * other operation may be under way.
+ * Replaces RONDO_TIMEOUT for this communicator. 0 means no limit. A request of
+ * rondo_group_end_async keeps the timeout that it was made with, unless one with a shorter timeout
+ * queues behind it. No other operation may be under way.
  */
 RONDO_API rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds);
 RONDO_API rondo_status rondo_comm_timeout(const rondo_comm *comm, double *seconds);
@@ -246,9 +252,9 @@ RONDO_API rondo_status rondo_comm_size(const rondo_comm *comm, int *size);
 RONDO_API rondo_status rondo_comm_device(const rondo_comm *comm, int *device);
 
 /*
- * A sum in which this rank's input is first multiplied by `*scalar`, an element of `type`. A scalar
- * on the host is copied now; one on the device is read each time the operation runs. The operator
- * may be destroyed as soon as the call that uses it returns, even inside a group.
+ * Makes a sum in which this rank's input is first multiplied by `*scalar`, an element of `type`. A
+ * scalar on the host is copied now; one on the device is read each time the operation runs. The
+ * operator may be destroyed as soon as the call that uses it returns, even inside a group.
  */
 RONDO_API rondo_status rondo_op_create_premul_sum(rondo_comm *comm, rondo_op *op,
                                                   const void *scalar, rondo_type type,
@@ -258,9 +264,9 @@ RONDO_API rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op);
 /* ---- Memory ---- */
 
 /*
- * On the host, memory that peers read in place, which saves a copy; any other memory works too.
- * On a device it is plain device memory.
- * A forked child gets a copy of it, which fork takes the time to make.
+ * On the host, this gives memory that peers read in place, which saves a copy. Any other memory
+ * works too. A forked child gets its own copy, so fork takes longer. On a device it gives plain
+ * device memory.
  */
 RONDO_API rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device);
 RONDO_API rondo_status rondo_mem_free(void *memory);
@@ -317,16 +323,16 @@ RONDO_API rondo_status rondo_barrier(rondo_comm *comm, rondo_stream stream);
 /*
  * All-gather with uneven counts: rank r gives counts[r] elements, which land at element offsets[r]
  * of every output. NULL offsets pack the blocks in rank order. It runs as a group of sends and
- * receives, and takes its turn among them. In place: input == output + offsets[rank]. On the host
- * the input may overlap the output in any way. The output's blocks may not overlap each other.
+ * receives, and is ordered with the other ones. In place: input == output + offsets[rank]. On the
+ * host the input may overlap the output in any way. The output's blocks may not overlap each other.
  */
 RONDO_API rondo_status rondo_all_gather_v(rondo_comm *comm, const void *input, void *output,
                                           const size_t *counts, const size_t *offsets,
                                           rondo_type type, rondo_stream stream);
 
 /*
- * All-to-all with uneven counts. Each array has one entry a rank; the rest is as above. On a device
- * blocks that are packed from input == output are accepted, but the result is not yet right.
+ * All-to-all with uneven counts. Each array has an entry for each rank, and the rest is as above.
+ * On a device, packed blocks with input == output are accepted, but the result is not yet right.
  */
 RONDO_API rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input,
                                           const size_t *input_counts, const size_t *input_offsets,
@@ -376,7 +382,7 @@ typedef struct rondo_request rondo_request;
  */
 RONDO_API rondo_status rondo_group_end_async(rondo_request **request);
 
-/* RONDO_IN_PROGRESS, RONDO_OK, or the request's error (see rondo_last_error). */
+/* Gives RONDO_IN_PROGRESS, RONDO_OK, or the request's error (see rondo_last_error). */
 RONDO_API rondo_status rondo_request_test(rondo_request *request);
 
 #define RONDO_NO_TIMEOUT (-1.0)
@@ -428,10 +434,14 @@ enum {
 typedef struct rondo_key {
     size_t size; /* of this struct, as the caller was compiled */
     const char *name;
-    /* Keys to launch first. Each means its latest use on this rank or, if it has none, its next. */
+    /*
+     * Keys to launch before this one. Each name means that key's latest use on this rank or, if it
+     * has had none, its next.
+     */
     const char *const *after;
     int after_count;
-    int priority;   /* of those that are ready, the highest goes first; the highest given counts */
+    /* Of the keys that are ready, the highest goes first. The highest of all ranks counts. */
+    int priority;
     uint64_t flags; /* 0 or RONDO_KEY_ONCE */
 } rondo_key;
 
@@ -448,7 +458,7 @@ RONDO_API rondo_status rondo_comm_keyed(rondo_comm *comm, rondo_keyed **keyed);
 /*
  * Makes this replica `index` of the `count` that give the same `group` in this process. It waits
  * for none of them. All pass the same `devices`: one for each replica, or NULL for the host. While
- * they disagree their operations fail, until the odd one has closed and opened again.
+ * they disagree their operations fail, until the one that is wrong has closed and opened again.
  */
 RONDO_API rondo_status rondo_replica_open(rondo_keyed **keyed, const char *group, int index,
                                           int count, const int *devices);
@@ -457,15 +467,18 @@ RONDO_API rondo_status rondo_replica_open(rondo_keyed **keyed, const char *group
 RONDO_API rondo_status rondo_replica_close(rondo_keyed *keyed);
 
 /*
- * Fails what is pending, and all later submissions, here and on the other ranks. The first error
- * stands. `reason` may be NULL.
+ * Fails what is pending, and all later submissions, here and on the other ranks. An earlier error
+ * is kept. `reason` may be NULL.
  */
 RONDO_API rondo_status rondo_keyed_abort(rondo_keyed *keyed, const char *reason);
 
-/* Aborts, waits until nothing is pending, and starts afresh. Every rank calls it equally often. */
+/*
+ * Aborts, waits until nothing is pending, and clears the error and all keys. Every rank must call
+ * it equally often.
+ */
 RONDO_API rondo_status rondo_keyed_reset(rondo_keyed *keyed);
 
-/* RONDO_OK, or the error that stands until a reset (see rondo_last_error). */
+/* Gives RONDO_OK, or the first error since the last reset (see rondo_last_error). */
 RONDO_API rondo_status rondo_keyed_error(rondo_keyed *keyed);
 
 /*
@@ -537,17 +550,17 @@ RONDO_API rondo_status rondo_trace_start(const char *folder);
 /* Writes the files, if tracing is on. */
 RONDO_API rondo_status rondo_trace_stop(void);
 
-/* A training step lasts until this thread ends it, or begins the next. */
+/* Marks a training step in the trace. It lasts until this thread ends it, or begins the next. */
 RONDO_API rondo_status rondo_trace_step_begin(uint64_t number);
 RONDO_API rondo_status rondo_trace_step_end(void);
 
-/* A range of computation on this thread. Ranges nest. `name` is copied. */
+/* Marks a range of computation on this thread. Ranges nest. `name` is copied. */
 RONDO_API rondo_status rondo_trace_range_begin(const char *name);
 RONDO_API rondo_status rondo_trace_range_end(void);
 
 /*
- * The same, and on a device communicator also a range of the work enqueued on `stream` between the
- * two, timed on the GPU. They count as calls on `comm`, and can be captured into a graph.
+ * These mark a range too. On a device communicator, the work enqueued on `stream` between the two
+ * is also timed on the GPU. They count as calls on `comm`, and can be captured into a graph.
  */
 RONDO_API rondo_status rondo_trace_stream_range_begin(rondo_comm *comm, const char *name,
                                                       rondo_stream stream);
