@@ -1,7 +1,4 @@
 /* The public calls on a handle: they check their arguments, and post to the coordinator. */
-#include "comm/group.h"
-#include "comm/lanes.h"
-#include "comm/uneven.h"
 #include "keyed/replicas.h"
 
 #include <stdalign.h>
@@ -105,7 +102,7 @@ static rondo_status fill_transfers(struct submission *submission, const rondo_co
     if (counts[rank] != counts[rank_count + rank]) {
         return fail(RONDO_ERROR_ARGUMENT, "input_counts and output_counts differ for this rank");
     }
-    return lanes_check_uneven(comm, given->kind, submission->operations);
+    return uneven_check(comm, given->kind, submission->operations);
 }
 
 static rondo_status fill(struct submission *submission, const rondo_comm *comm,

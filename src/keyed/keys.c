@@ -108,6 +108,10 @@ rondo_status keys_get_use(struct keys *keys, struct key *key, uint64_t number, i
     return RONDO_OK;
 }
 
+bool use_has_arrival(const struct use *use, int rank) {
+    return use->arrivals[rank / 64] >> rank % 64 & 1;
+}
+
 struct use *dependent_find(const struct dependent *dependent) {
     struct key *key = dependent->key;
     return dependent->number < key->past_uses ? NULL : walk_to(key, dependent->number);

@@ -1,5 +1,4 @@
 /* Runs a batch. Fusing changes no bits, since by the bit contract offsets and counts do not. */
-#include "comm/group.h"
 #include "gpu/context.h"
 #include "keyed/coordinator.h"
 

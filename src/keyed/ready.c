@@ -75,6 +75,10 @@ struct use *ready_peek_ahead(const struct ready *ready, size_t ahead) {
     return ready->first + ahead < ready->end ? ready->entries[ready->first + ahead].use : NULL;
 }
 
+struct use *ready_peek(const struct ready *ready) {
+    return ready_peek_ahead(ready, 0);
+}
+
 static void remove_top_of_heap(struct ready *ready) {
     struct ready_entry *entries = ready->entries;
     const struct ready_entry last = entries[--ready->end];

@@ -1,7 +1,6 @@
 /* The calls on a replica: a thread that meets others by the name of a group. */
 #include "keyed/replicas.h"
 
-#include "comm/group.h"
 #include "util/process.h"
 
 #include <stdio.h>

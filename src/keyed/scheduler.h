@@ -87,10 +87,6 @@ struct use {
     uint64_t arrivals[];  /* a bit for each rank whose message has arrived */
 };
 
-static inline bool use_has_arrival(const struct use *use, int rank) {
-    return use->arrivals[rank / 64] >> rank % 64 & 1;
-}
-
 struct keys {
     int rank_count;
     struct hash_table by_name;
@@ -118,6 +114,8 @@ rondo_status keys_get_use(struct keys *keys, struct key *key, uint64_t number, i
 
 /* Shuffled keys miss the cache at every step. Fetching several at once overlaps those misses. */
 void keys_prefetch(const struct keys *keys, const uint64_t *hashes, int count);
+
+bool use_has_arrival(const struct use *use, int rank);
 
 /* NULL if it is past. */
 struct use *dependent_find(const struct dependent *dependent);
@@ -163,20 +161,11 @@ rondo_status ready_push(struct ready *ready, struct use *use);
 
 /* These give NULL if there is none. Beyond the next, it is only a guess at what will follow. */
 struct use *ready_peek_ahead(const struct ready *ready, size_t ahead);
+struct use *ready_peek(const struct ready *ready);
 struct use *ready_pop(struct ready *ready);
-
-static inline struct use *ready_peek(const struct ready *ready) {
-    return ready_peek_ahead(ready, 0);
-}
 
 void ready_remove_scope(struct ready *ready, uint32_t scope);
 void ready_free(struct ready *ready);
-
-/* Equal for shapes that differ in nothing but their counts. */
-static inline uint64_t shape_class(const struct shape *shape) {
-    return (uint64_t)shape->root << 32 | (uint64_t)shape->is_uneven << 24 |
-           (uint64_t)shape->kind << 16 | (uint64_t)shape->type << 8 | shape->op;
-}
 
 /* ---- scheduler.c ---- */
 

@@ -25,6 +25,12 @@ struct shape {
     bool is_uneven;
 };
 
+/* Equal for shapes that differ in nothing but their counts. */
+static inline uint64_t shape_class(const struct shape *shape) {
+    return (uint64_t)shape->root << 32 | (uint64_t)shape->is_uneven << 24 |
+           (uint64_t)shape->kind << 16 | (uint64_t)shape->type << 8 | shape->op;
+}
+
 /* In place of a use's number, for a used-once key that has run and been forgotten. */
 #define FINISHED_USE UINT64_MAX
 

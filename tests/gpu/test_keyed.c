@@ -261,6 +261,10 @@ static void bad_submissions_fail_alone(void) {
     run(2, 1, submit_badly, NULL);
 }
 
+static void idle_threads_end_and_start_again(void) {
+    run(2, 1, keyed_idle_body, NULL);
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(random_orders),
@@ -274,6 +278,7 @@ int main(int argc, char **argv) {
         CASE(a_death_holds_them_until_the_abort),
         CASE(a_replica_s_reset_and_close_wait_for_the_gpu),
         CASE(bad_submissions_fail_alone),
+        CASE(idle_threads_end_and_start_again),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -213,6 +213,7 @@ cu_result cuStreamCreate(cu_stream *stream, unsigned flags) {
     if (pthread_create(&thread, NULL, stream_main, made) != 0) {
         abort();
     }
+    pthread_setname_np(thread, "mock-stream"); /* else it counts as one of the library's */
     pthread_detach(thread);
     *stream = made;
     return CU_SUCCESS;
