@@ -72,15 +72,18 @@ struct rondo_comm {
     int rank_count;
     int ranks_per_core; /* on this machine, rounded up */
 
+    /* What the monitor reads of an idle communicator lies together, for fewer cache misses. */
+    struct monitored_rank monitored;
+    struct supervisor supervisor; /* of an inner communicator */
+    atomic_bool has_supervisor;   /* set after it, since the monitor is already looking */
     struct peer_table peers;
-    struct executor executor;
-    struct premul_table premuls;
-
     struct health health;
+    struct executor executor;
+
+    struct premul_table premuls;
     struct comm_options options;
     struct segment *segment;
     struct multi_host remote;
-    struct monitored_rank monitored;
     struct stall stall;
     struct traced_comm traced;
     struct unique_id id;
@@ -91,9 +94,7 @@ struct rondo_comm {
     struct children children;
 
     struct attachment *_Atomic attachment;
-    struct supervisor supervisor; /* of an inner communicator */
-    atomic_bool has_supervisor;   /* set after it, since the monitor is already looking */
-    const char *key;              /* of the (first) keyed operation that it is running, else NULL */
+    const char *key; /* of the (first) keyed operation that it is running, else NULL */
 
     pthread_mutex_t setup_lock; /* held throughout the set-up */
     /* One for each task or set-up that names it, and the handle's, which EVENT_CLOSE gives up. */

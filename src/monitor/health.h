@@ -3,7 +3,8 @@
  * to the other ranks, and returned by every later call. Any thread may raise it.
  *
  * Ordering. `status` is stored under `lock` after what it announces (the set-up, or `failure`), so
- * whoever loads it may read those without the lock.
+ * whoever loads it may read those without the lock. comm/life_cycle.h says how a communicator's
+ * state keeps in step with it.
  */
 #ifndef RONDO_MONITOR_HEALTH_H
 #define RONDO_MONITOR_HEALTH_H
@@ -16,8 +17,7 @@
 
 struct health {
     _Atomic rondo_status status; /* RONDO_IN_PROGRESS, then RONDO_OK, then the first error */
-    struct failure failure;
-    atomic_bool is_revoked; /* that hides an earlier error */
+    atomic_bool is_revoked;      /* a revocation hides an earlier error */
     pthread_mutex_t lock;
     struct peer_table *peers; /* NULL until the rank has signed in */
 
@@ -30,6 +30,8 @@ struct health {
     /* Likewise, once `failure` is written and just before `status` shows it. */
     void (*on_failure)(void *owner);
     void *owner;
+
+    struct failure failure; /* last, since it is large and seldom read */
 };
 
 rondo_status health_recall_error(const struct health *health);

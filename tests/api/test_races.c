@@ -60,6 +60,56 @@ static void an_abort_races_with_calls(void) {
     }
 }
 
+struct double_abort {
+    rondo_comm *comm;
+    rondo_request *request; /* NULL while the communicator is being made */
+    pthread_barrier_t start;
+};
+
+static void *abort_with_another(void *argument) {
+    struct double_abort *race = argument;
+    pthread_barrier_wait(&race->start);
+    CHECK_OK(rondo_comm_abort(race->comm));
+    CHECK_EQUAL(rondo_comm_error(race->comm), RONDO_ERROR_ABORTED);
+    return NULL;
+}
+
+static void abort_twice_at_once(struct double_abort *race) {
+    pthread_t thread;
+    CHECK(pthread_barrier_init(&race->start, NULL, 2) == 0);
+    CHECK(pthread_create(&thread, NULL, abort_with_another, race) == 0);
+    abort_with_another(race);
+    /* Whether or not this thread's abort was the one that closed it. */
+    if (race->request) {
+        CHECK_EQUAL(rondo_request_wait(race->request, 0, 0), RONDO_ERROR_ABORTED);
+        rondo_request_free(race->request);
+    }
+    pthread_join(thread, NULL);
+    pthread_barrier_destroy(&race->start);
+}
+
+static void two_aborts_at_once(void) {
+    const rondo_comm_config nonblocking = {.size = sizeof nonblocking, .nonblocking = 1};
+    for (int round = 0; round < 30; round++) {
+        rondo_comm *comms[2];
+        CHECK_OK(rondo_comm_create_all(comms, 2, (int[]){RONDO_DEVICE_HOST, RONDO_DEVICE_HOST}));
+        struct double_abort race = {.comm = comms[0]};
+        char byte;
+        CHECK_OK(rondo_group_start());
+        CHECK_OK(rondo_recv(race.comm, &byte, 1, RONDO_INT8, 1, NULL));
+        CHECK_OK(rondo_group_end_async(&race.request));
+        abort_twice_at_once(&race);
+        CHECK_OK(rondo_comm_destroy(comms[1]));
+
+        rondo_unique_id id;
+        race = (struct double_abort){0};
+        CHECK_OK(rondo_unique_id_create(&id));
+        CHECK_EQUAL(rondo_comm_create(&race.comm, &id, 0, 2, RONDO_DEVICE_HOST, &nonblocking),
+                    RONDO_IN_PROGRESS);
+        abort_twice_at_once(&race);
+    }
+}
+
 static void *die_soon(void *unused) {
     sleep_milliseconds(100);
     kill(getpid(), SIGKILL);
@@ -248,6 +298,7 @@ int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE_ON_CLOCK(an_abort_waits_for_no_other_communicator),
         CASE(an_abort_races_with_calls),
+        CASE(two_aborts_at_once),
         CASE_ON_CLOCK(a_late_rank_hides_no_death),
         CASE(leaving_hides_no_mismatch),
         CASE_ON_CLOCK(a_late_reader_keeps_its_slot),
