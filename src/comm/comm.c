@@ -50,8 +50,8 @@ rondo_status rondo_comm_error(const rondo_comm *comm) {
 
 static rondo_status enter_query(const rondo_comm *handle, const int *answer, const char *name,
                                 rondo_comm **comm) {
-    return answer ? enter_for(handle, CALL_QUERY, comm)
-                  : fail(RONDO_ERROR_ARGUMENT, "%s is NULL", name);
+    RETURN_IF_FAILED(check_not_null(answer, name));
+    return enter_for(handle, CALL_QUERY, comm);
 }
 
 rondo_status rondo_comm_rank(const rondo_comm *comm, int *rank) {
@@ -69,9 +69,7 @@ rondo_status rondo_comm_size(const rondo_comm *comm, int *size) {
 }
 
 rondo_status rondo_comm_lost_ranks(const rondo_comm *comm, int *ranks, int *count) {
-    if (!ranks) {
-        return fail(RONDO_ERROR_ARGUMENT, "ranks is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(ranks, "ranks"));
     rondo_comm *object;
     RETURN_IF_FAILED(enter_query(comm, count, "count", &object));
     peers_check_lives(&object->peers);
@@ -105,9 +103,7 @@ rondo_status rondo_comm_set_timeout(rondo_comm *comm, double seconds) {
 }
 
 rondo_status rondo_comm_timeout(const rondo_comm *comm, double *seconds) {
-    if (!seconds) {
-        return fail(RONDO_ERROR_ARGUMENT, "seconds is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(seconds, "seconds"));
     rondo_comm *object;
     RETURN_IF_FAILED(comm_enter_usable(comm, &object));
     *seconds = object->options.settings.timeout;

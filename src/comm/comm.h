@@ -89,7 +89,6 @@ struct rondo_comm {
     struct unique_id id;
 
     int *parent_ranks;         /* of those of its ranks that the parent has; NULL without one */
-    bool is_from_shrink;       /* until it is set up, messages then use the parent's numbers */
     struct subgroup *subgroup; /* or NULL */
     struct children children;
 
@@ -100,6 +99,10 @@ struct rondo_comm {
     /* One for each task or set-up that names it, and the handle's, which EVENT_CLOSE gives up. */
     atomic_int references;
 };
+
+static inline rondo_status check_not_null(const void *argument, const char *name) {
+    return argument ? RONDO_OK : fail(RONDO_ERROR_ARGUMENT, "%s is NULL", name);
+}
 
 /* Ask on the set-up's thread, under the health's lock, or after the set-up. */
 static inline bool comm_is_signed_in(const rondo_comm *comm) {

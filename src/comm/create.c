@@ -95,9 +95,7 @@ static rondo_status join(rondo_comm **comm, const struct unique_id *id, int rank
 
 static rondo_status create(rondo_comm **comm, const rondo_unique_id *id, int rank, int size,
                            int device, const rondo_comm_config *config) {
-    if (!comm) {
-        return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(comm, "comm"));
     *comm = NULL;
     RETURN_IF_FAILED(check_size(size));
     if (rank < 0 || rank >= size) {
@@ -118,9 +116,7 @@ rondo_status rondo_comm_create(rondo_comm **comm, const rondo_unique_id *id, int
 
 static rondo_status create_from_environment(rondo_comm **comm, int device,
                                             const rondo_comm_config *config) {
-    if (!comm) {
-        return fail(RONDO_ERROR_ARGUMENT, "comm is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(comm, "comm"));
     *comm = NULL;
     struct settings settings;
     RETURN_IF_FAILED(settings_load(&settings));
@@ -138,18 +134,14 @@ rondo_status rondo_comm_create_from_environment(rondo_comm **comm, int device,
 }
 
 rondo_status rondo_gpu_count(int *count) {
-    if (!count) {
-        return fail(RONDO_ERROR_ARGUMENT, "count is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(count, "count"));
     struct settings settings;
     RETURN_IF_FAILED(settings_load(&settings));
     return gpu_count(&settings, count);
 }
 
 static rondo_status create_all(rondo_comm **comms, int size, const int *devices) {
-    if (!comms) {
-        return fail(RONDO_ERROR_ARGUMENT, "comms is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(comms, "comms"));
     RETURN_IF_FAILED(check_size(size));
     int gpus = 0;
     if (!devices) {
@@ -173,9 +165,8 @@ rondo_status rondo_comm_create_all(rondo_comm **comms, int size, const int *devi
 
 static rondo_status acquire_parent(const rondo_comm *handle, rondo_comm **child,
                                    rondo_comm **parent) {
-    if (!handle || !child) {
-        return fail(RONDO_ERROR_ARGUMENT, "%s is NULL", handle ? "child" : "parent");
-    }
+    RETURN_IF_FAILED(check_not_null(handle, "parent"));
+    RETURN_IF_FAILED(check_not_null(child, "child"));
     *child = NULL;
     return comm_acquire(handle, parent);
 }

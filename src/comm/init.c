@@ -164,7 +164,9 @@ static bool watch_comm(void *owner) {
     return executor_watch(&comm->executor);
 }
 
-static rondo_status sign_in(rondo_comm *comm, int *file) {
+static rondo_status sign_in(struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    int *file = &setup->file;
     const bool is_first = *file < 0;
     const int rank_count = comm->rank_count;
     uint64_t host_token = 0;
@@ -182,7 +184,7 @@ static rondo_status sign_in(rondo_comm *comm, int *file) {
     RETURN_IF_FAILED(peer_table_open(&comm->peers, comm->segment->base, comm->rank, rank_count));
     comm->peers.on_news = multi_host_publish;
     comm->peers.owner = comm;
-    atomic_store(&comm->peers.parent_ranks, comm->is_from_shrink ? comm->parent_ranks : NULL);
+    atomic_store(&comm->peers.parent_ranks, setup->shrink ? comm->parent_ranks : NULL);
     comm->peers.subgroup = comm->subgroup;
     comm->monitored = (struct monitored_rank){.peers = &comm->peers,
                                               .health = &comm->health,
@@ -211,7 +213,7 @@ static rondo_status meet(struct setup *setup) {
         RETURN_IF_FAILED(
             rendezvous_begin(&setup->local_id, comm->rank, &setup->deadline, hub, &setup->file));
     }
-    RETURN_IF_FAILED(sign_in(comm, &setup->file));
+    RETURN_IF_FAILED(sign_in(setup));
     if (comm->rank_count > 1 && !reserve_fill()) {
         return fail_for_shortage(comm); /* the next failure might reach nobody */
     }
@@ -407,7 +409,9 @@ static rondo_status run_steps(struct setup *setup) {
     RETURN_IF_FAILED(deadline_error(&setup->deadline));
     RETURN_IF_FAILED(child_find_job_ranks(setup));
     reserve_release(); /* a fixed root needs a listener */
-    RETURN_IF_FAILED(multi_host_find_root(setup));
+    const rondo_status found = multi_host_find_root(setup);
+    setup->local_id = multi_host_local_id(setup->comm); /* a failure is told there too */
+    RETURN_IF_FAILED(found);
     RETURN_IF_FAILED(meet(setup));
     RETURN_IF_FAILED(open_executor(setup));
     return setup->needs_commit ? commit_set_up(&setup->comm->peers, &setup->deadline) : RONDO_OK;
@@ -455,6 +459,8 @@ static bool become_ready(const struct setup *setup) {
         log_info("rank %d of %d is ready on %s", comm->rank, comm->rank_count,
                  is_on_device(comm) ? "a GPU" : comm->executor.host.kernels->name);
         atomic_store(&comm->peers.parent_ranks, NULL);
+        comm->health.rank = comm->rank;
+        comm->health.is_parent_rank = false;
         if (!comm->options.is_inner) {
             cause_withdraw(); /* a process that makes a communicator has got over its error */
         }
@@ -469,6 +475,8 @@ rondo_status comm_init(struct setup *setup) {
     rondo_comm *comm = setup->comm;
     pthread_mutex_lock(&comm->setup_lock);
     comm->id = setup->id;
+    comm->health.rank = setup->shrink ? setup->parent->rank : comm->rank;
+    comm->health.is_parent_rank = setup->shrink != NULL;
     setup->deadline = comm_deadline(comm, check_prospects, setup);
     const rondo_status status = run_steps(setup);
     if (status != RONDO_OK) {

@@ -3,9 +3,12 @@
 #include "util/handles.h"
 
 #define IN(state) (1U << COMM_##state)
-#define IF_REVOKED (IN(REVOKED) | IN(SHRUNK) | IN(FINALIZED_REVOKED))
-#define IF_FINALIZED (IN(FINALIZED) | IN(FINALIZED_FAILED) | IN(FINALIZED_REVOKED))
-#define IF_SET_UP (IN(READY) | IN(FAILED) | IF_REVOKED | IF_FINALIZED)
+
+enum {
+    IF_REVOKED = IN(REVOKED) | IN(SHRUNK) | IN(FINALIZED_REVOKED),
+    IF_FINALIZED = IN(FINALIZED) | IN(FINALIZED_FAILED) | IN(FINALIZED_REVOKED),
+    IF_SET_UP = IN(READY) | IN(FAILED) | IF_REVOKED | IF_FINALIZED
+};
 
 static const struct transition {
     unsigned from;

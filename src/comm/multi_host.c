@@ -49,7 +49,7 @@ static rondo_status check_not_failed(const void *health) {
     return health_check_not_failed(health);
 }
 
-static rondo_status find_root(struct setup *setup) {
+rondo_status multi_host_find_root(struct setup *setup) {
     rondo_comm *comm = setup->comm;
     const struct settings *settings = &comm->options.settings;
     if (all_are_in_parent(setup)) {
@@ -78,7 +78,7 @@ static uint64_t hash_addresses(const struct contact *contact) {
 }
 
 /* As in NCCL, GPU ranks need shared memory only where they cannot reach each other directly. */
-static struct unique_id find_local_id(const rondo_comm *comm) {
+struct unique_id multi_host_local_id(const rondo_comm *comm) {
     const struct settings *settings = &comm->options.settings;
     struct unique_id id = comm->id;
     if (id.proof != PROOF_SECRET) {
@@ -96,12 +96,6 @@ static struct unique_id find_local_id(const rondo_comm *comm) {
         id.name[1] = hash_bytes(id.name[1], &comm->rank, sizeof comm->rank);
     }
     return id;
-}
-
-rondo_status multi_host_find_root(struct setup *setup) {
-    const rondo_status status = find_root(setup);
-    setup->local_id = find_local_id(setup->comm);
-    return status;
 }
 
 void multi_host_publish(void *owner) {
@@ -138,14 +132,13 @@ static rondo_status call_root(struct setup *setup) {
 rondo_status multi_host_seek_ranks(struct setup *setup, int64_t waited) {
     rondo_comm *comm = setup->comm;
     struct multi_host *remote = &comm->remote;
-    if (comm->id.proof == PROOF_UID && comm->id.root.port == 0) {
-        peers_hint(&comm->peers, "every rank must be on this host, in one network namespace, and "
-                                 "have this uid unless RONDO_SECRET is set");
-        return RONDO_OK;
-    }
     if (comm->id.root.port == 0) {
-        peers_hint(&comm->peers,
-                   "with no network, every rank must be on this host, in one network namespace");
+        peers_hint(
+            &comm->peers,
+            comm->id.proof == PROOF_UID
+                ? "every rank must be on this host, in one network namespace, and have this uid "
+                  "unless RONDO_SECRET is set"
+                : "with no network, every rank must be on this host, in one network namespace");
         return RONDO_OK;
     }
     if (waited < CALL_ROOT_AFTER) {
@@ -246,7 +239,8 @@ rondo_status multi_host_check(const struct setup *setup) {
     rondo_comm *comm = setup->comm;
     RETURN_IF_FAILED(check_admission(setup));
     struct text trouble = {0};
-    if (!setup->has_called_root || setup->has_all_contacts ||
+    /* Once the ranks are placed they have all contacts, and can do without the root. */
+    if (!setup->has_called_root || comm->remote.placement ||
         !overlay_has_lost_root(&comm->remote.overlay, &trouble)) {
         return RONDO_OK;
     }
@@ -400,7 +394,6 @@ rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
         return fail_for_lack_of_interface(comm);
     }
     RETURN_IF_FAILED(exchange_contacts(comm, deadline));
-    setup->has_all_contacts = true;
     remote->placement->is_loopback = is_one_machine;
     RETURN_IF_FAILED(transport_open_network(&remote->network, &remote->overlay,
                                             remote->channel_counts, remote->plugin,

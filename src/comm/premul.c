@@ -68,12 +68,8 @@ static rondo_status find_free_entry(struct premul_table *table, int *index) {
 
 static rondo_status create(rondo_comm *comm, rondo_op *op, const void *scalar, rondo_type type,
                            int scalar_on_device) {
-    if (!op) {
-        return fail(RONDO_ERROR_ARGUMENT, "op is NULL");
-    }
-    if (!scalar) {
-        return fail(RONDO_ERROR_ARGUMENT, "scalar is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(op, "op"));
+    RETURN_IF_FAILED(check_not_null(scalar, "scalar"));
     if ((unsigned)type >= TYPE_COUNT) {
         return fail(RONDO_ERROR_ARGUMENT, "datatype is %d, which is not a type", (int)type);
     }

@@ -39,7 +39,6 @@ struct setup {
     int core_count;    /* of all the machines */
     bool lacks_interface;
     bool has_called_root;
-    bool has_all_contacts; /* so the ranks can do without the root */
 
     pthread_t thread;
     struct setup *const *companions; /* all that one blocking call runs, this one included */
@@ -102,8 +101,9 @@ rondo_status comm_init(struct setup *setup);
 
 /* ---- multi_host.c: the steps that it takes because ranks may be on other hosts ---- */
 
-/* Settles where the root is, opens it if that is this rank's part, and sets `local_id`. */
+/* Settles where the root is, and opens it if that is this rank's part. */
 rondo_status multi_host_find_root(struct setup *setup);
+struct unique_id multi_host_local_id(const rondo_comm *comm);
 
 /* For the peer table's on_news, whose owner is the communicator. */
 void multi_host_publish(void *owner);

@@ -6,50 +6,31 @@
 
 #include <stdlib.h>
 
-static void name_rank(const void *owner, struct text *text) {
-    const rondo_comm *comm = owner;
-    if (comm->is_from_shrink && !comm_is_set_up(comm)) {
-        text_add(text, "rank %d" OF_THE_PARENT, comm->parent_ranks[comm->rank]);
-    } else {
-        text_add(text, "rank %d", comm->rank);
-    }
-}
-
 static void on_failure(void *owner) {
     life_cycle_advance(&((rondo_comm *)owner)->state, EVENT_FAIL);
 }
 
-static rondo_status comm_new(rondo_comm **comm, const struct comm_options *options) {
-    rondo_comm *made = calloc(1, sizeof *made);
-    if (!made) {
-        return fail_no_memory("a communicator");
-    }
+static rondo_status comm_open(rondo_comm *comm, const struct comm_options *options) {
     void *handle;
-    const rondo_status status = handle_open(HANDLE_COMM, made, &handle);
-    if (status != RONDO_OK) {
-        free(made);
-        return status;
-    }
-    made->handle = handle;
-    made->options = *options;
-    made->fork_generation = fork_generation;
-    made->health = (struct health){.status = RONDO_IN_PROGRESS,
+    RETURN_IF_FAILED(handle_open(HANDLE_COMM, comm, &handle));
+    comm->handle = handle;
+    comm->options = *options;
+    comm->fork_generation = fork_generation;
+    comm->health = (struct health){.status = RONDO_IN_PROGRESS,
                                    .lock = PTHREAD_MUTEX_INITIALIZER,
-                                   .name = made->options.name,
+                                   .name = comm->options.name,
                                    .is_silent = options->is_inner,
-                                   .traced = &made->traced,
-                                   .name_rank = name_rank,
+                                   .traced = &comm->traced,
                                    .on_failure = on_failure,
-                                   .owner = made};
-    made->stall.health = &made->health;
-    made->stall.warn_after = options->settings.warn_after;
-    made->stall.supervisor = &made->supervisor;
-    atomic_init(&made->state, COMM_CREATING);
-    atomic_init(&made->references, 1);
-    pthread_mutex_init(&made->setup_lock, NULL);
-    pthread_mutex_init(&made->premuls.lock, NULL);
-    TAILQ_INIT(&made->children.shrinks);
-    *comm = made;
+                                   .owner = comm};
+    comm->stall.health = &comm->health;
+    comm->stall.warn_after = options->settings.warn_after;
+    comm->stall.supervisor = &comm->supervisor;
+    atomic_init(&comm->state, COMM_CREATING);
+    atomic_init(&comm->references, 2); /* the handle's and the set-up's */
+    pthread_mutex_init(&comm->setup_lock, NULL);
+    pthread_mutex_init(&comm->premuls.lock, NULL);
+    TAILQ_INIT(&comm->children.shrinks);
     return RONDO_OK;
 }
 
@@ -57,27 +38,28 @@ rondo_status setup_new(struct setup **setup, enum setup_kind kind,
                        const struct comm_options *options, rondo_comm *parent,
                        rondo_comm **handle) {
     struct setup *made = calloc(1, sizeof *made);
+    rondo_comm *comm = calloc(1, sizeof *comm);
     int *parent_ranks = parent ? calloc((size_t)parent->rank_count, sizeof *parent_ranks) : NULL;
-    const rondo_status status = made && (parent_ranks || !parent)
-                                    ? comm_new(&made->comm, options)
+    const rondo_status status = made && comm && (parent_ranks || !parent)
+                                    ? comm_open(comm, options)
                                     : fail_no_memory("a communicator");
     if (status != RONDO_OK) {
         free(parent_ranks);
+        free(comm);
         free(made);
         return status;
     }
-    comm_retain(made->comm);
     if (parent) {
         comm_retain(parent);
     }
-    made->comm->parent_ranks = parent_ranks;
-    made->comm->is_from_shrink = kind == SETUP_SHRINK;
-    made->kind = kind;
-    made->parent = parent;
-    made->handle = handle;
-    made->hub = HUB_CLOSED;
-    made->file = -1;
-    made->needs_commit = parent && kind != SETUP_DUP;
+    comm->parent_ranks = parent_ranks;
+    *made = (struct setup){.kind = kind,
+                           .comm = comm,
+                           .handle = handle,
+                           .parent = parent,
+                           .hub = HUB_CLOSED,
+                           .file = -1,
+                           .needs_commit = parent && kind != SETUP_DUP};
     *setup = made;
     return RONDO_OK;
 }

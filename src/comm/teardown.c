@@ -77,7 +77,7 @@ static bool close_comm(rondo_comm *comm) {
     tell_attachment(comm, ATTACHMENT_CLOSE);
     health_sign_out(&comm->health);
     executor_shut_down(&comm->executor);
-    comm_release(comm);
+    atomic_fetch_sub(&comm->references, 1); /* the handle's, while the caller holds another */
     return true;
 }
 

@@ -18,13 +18,10 @@ bool health_confirm_failure(struct health *health) {
 }
 
 static void print(const struct health *health, const char *error) {
-    struct text place = {0};
-    if (health->name[0]) {
-        text_add(&place, "communicator %s ", health->name);
-    }
-    text_add(&place, "on ");
-    health->name_rank(health->owner, &place);
-    log_error("%s: %s", place.string, error);
+    const bool has_name = health->name[0] != '\0';
+    log_error("%s%s%son rank %d%s: %s", has_name ? "communicator " : "", health->name,
+              has_name ? " " : "", health->rank, health->is_parent_rank ? OF_THE_PARENT : "",
+              error);
 }
 
 static rondo_status record(struct health *health, rondo_status status, const char *text,

@@ -25,9 +25,9 @@ struct health {
     const char *name;
     bool is_silent; /* whoever made the communicator reports its errors */
     const struct traced_comm *traced;
-    /* Adds "rank 3". It is called under `lock`. */
-    void (*name_rank)(const void *owner, struct text *text);
-    /* Likewise, once `failure` is written and just before `status` shows it. */
+    int rank;            /* for the message */
+    bool is_parent_rank; /* during a shrink, since users know only the parent's numbers */
+    /* It is called under `lock`, once `failure` is written and just before `status` shows it. */
     void (*on_failure)(void *owner);
     void *owner;
 
