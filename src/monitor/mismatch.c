@@ -320,7 +320,7 @@ static bool find_dispute(const struct peer_table *peers, struct dispute *dispute
             dispute->call = ends[rank] - back;
             uint32_t *place = &agreed[dispute->call % HISTORY_LENGTH];
             if (*place != dispute->call && is_disputed(peers, dispute)) {
-                /* A capture is noted before its call enters the history. */
+                /* A capture is flagged before its call enters the history. */
                 return of_executions || !atomic_load(&summary->has_captured);
             }
             *place = dispute->call;

@@ -5,26 +5,26 @@
 #include <stdio.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, peer_table) rosters = LIST_HEAD_INITIALIZER(rosters);
+static TAILQ_HEAD(, peer_table) tables = TAILQ_HEAD_INITIALIZER(tables);
 
-static void forget_rosters(void) {
+static void forget_tables(void) {
     pthread_mutex_init(&lock, NULL);
-    LIST_INIT(&rosters);
+    TAILQ_INIT(&tables);
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(NULL, NULL, forget_rosters);
+    pthread_atfork(NULL, NULL, forget_tables);
 }
 
 void cause_add_peers(struct peer_table *peers) {
     pthread_mutex_lock(&lock);
-    LIST_INSERT_HEAD(&rosters, peers, in_process);
+    TAILQ_INSERT_TAIL(&tables, peers, in_process);
     pthread_mutex_unlock(&lock);
 }
 
 void cause_remove_peers(struct peer_table *peers) {
     pthread_mutex_lock(&lock);
-    LIST_REMOVE(peers, in_process);
+    TAILQ_REMOVE(&tables, peers, in_process);
     pthread_mutex_unlock(&lock);
 }
 
@@ -40,7 +40,7 @@ static void announce_change(const struct peer_table *peers) {
 void cause_post(const struct peer_table *origin, const char *error) {
     pthread_mutex_lock(&lock);
     struct peer_table *peers;
-    LIST_FOREACH(peers, &rosters, in_process) {
+    TAILQ_FOREACH(peers, &tables, in_process) {
         if (is_here(peers) && !cause_stands(peers, peers->rank)) {
             snprintf(peers_own_entry(peers)->cause, PEERS_TEXT_BYTES, "%s%.*s",
                      peers == origin ? "" : "in another communicator, ", PEERS_TEXT_BYTES - 32,
@@ -54,7 +54,7 @@ void cause_post(const struct peer_table *origin, const char *error) {
 void cause_withdraw(void) {
     pthread_mutex_lock(&lock);
     struct peer_table *peers;
-    LIST_FOREACH(peers, &rosters, in_process) {
+    TAILQ_FOREACH(peers, &tables, in_process) {
         if (is_here(peers) && cause_stands(peers, peers->rank)) {
             announce_change(peers);
         }
@@ -71,4 +71,31 @@ void cause_describe(const struct peer_table *peers, int rank, struct text *text)
         text_add(text, "%.*s. After that error, ", PEERS_TEXT_BYTES - 1,
                  peers->entries[rank].cause);
     }
+}
+
+rondo_status peer_explain_absence(const struct peer_table *peers, int rank, struct text *text) {
+    const struct peer *entry = &peers->entries[rank];
+    const enum presence presence = atomic_load(&entry->presence);
+    if (presence == PRESENCE_FAILED && status_names_culprit(entry->failure.status)) {
+        text_add(text, "%s", entry->failure.text);
+        return entry->failure.status;
+    }
+    if (presence != PRESENCE_UNREACHABLE) {
+        cause_describe(peers, rank, text);
+    }
+    peer_name(peers, rank, text);
+    if (presence == PRESENCE_FAILED) {
+        text_add(text, " failed: %s", entry->failure.text);
+    } else if (presence == PRESENCE_UNREACHABLE) {
+        text_add(text, " cannot be reached: %s", entry->failure.text);
+    } else if (presence == PRESENCE_REVOKED) {
+        text_add(text, " revoked the communicator");
+    } else if (presence == PRESENCE_ABORTED) {
+        text_add(text, " aborted the communicator");
+    } else if (presence == PRESENCE_LEFT) {
+        text_add(text, " destroyed the communicator and left");
+    } else {
+        text_add(text, " died, or exited without destroying the communicator");
+    }
+    return RONDO_ERROR_PEER;
 }

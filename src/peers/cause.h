@@ -21,7 +21,7 @@ static inline bool cause_state_stands(uint32_t state) {
 
 struct peer_table;
 
-/* For as long as the rank is signed in. */
+/* For as long as the rank is attached. */
 void cause_add_peers(struct peer_table *peers);
 void cause_remove_peers(struct peer_table *peers);
 
@@ -39,5 +39,8 @@ bool cause_stands(const struct peer_table *peers, int rank);
 
 /* If the rank has a cause, adds it and then "After that error, ". */
 void cause_describe(const struct peer_table *peers, int rank, struct text *text);
+
+/* Says what became of a rank that is gone, and gives the status for those who needed it. */
+rondo_status peer_explain_absence(const struct peer_table *peers, int rank, struct text *text);
 
 #endif

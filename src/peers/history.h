@@ -1,5 +1,5 @@
 /*
- * A rank's latest calls, where its peers' watchers can read them.
+ * A rank's latest calls, where the monitors can read them.
  *
  * Ordering. The one writer stores an entry and then `latest`, all with release. A reader loads
  * `latest`, the entry and `latest` again, all with acquire. If it saw any part of a newer entry in
@@ -35,7 +35,7 @@ static inline void history_add(struct history *history, uint32_t position,
     atomic_store_explicit(&history->latest, position, memory_order_release);
 }
 
-/* For a mirror that has missed the calls up to `position`. */
+/* For a remote entry that has missed the calls up to `position`. */
 static inline void history_skip_to(struct history *history, uint32_t position) {
     for (unsigned place = 0; place < HISTORY_LENGTH; place++) {
         atomic_store_explicit(&history->entries[place].call, 0, memory_order_release);

@@ -20,8 +20,7 @@ struct text_once {
     char string[PEERS_TEXT_BYTES];
 };
 
-/* Every release starts the segment with the first three, so that any two can tell each other apart.
- */
+/* Every release starts the segment with the first three, so that any two can tell each other. */
 struct peer_table_header {
     char version[32];
     int rank_count;
@@ -347,31 +346,4 @@ void peers_name_set(const struct peer_table *peers, const struct rank_set *ranks
     if (count > most_named) {
         text_add(text, " and %d more", count - most_named);
     }
-}
-
-rondo_status peer_explain_absence(const struct peer_table *peers, int rank, struct text *text) {
-    const struct peer *entry = &peers->entries[rank];
-    const enum presence presence = atomic_load(&entry->presence);
-    if (presence == PRESENCE_FAILED && status_names_culprit(entry->failure.status)) {
-        text_add(text, "%s", entry->failure.text);
-        return entry->failure.status;
-    }
-    if (presence != PRESENCE_UNREACHABLE) {
-        cause_describe(peers, rank, text);
-    }
-    peer_name(peers, rank, text);
-    if (presence == PRESENCE_FAILED) {
-        text_add(text, " failed: %s", entry->failure.text);
-    } else if (presence == PRESENCE_UNREACHABLE) {
-        text_add(text, " cannot be reached: %s", entry->failure.text);
-    } else if (presence == PRESENCE_REVOKED) {
-        text_add(text, " revoked the communicator");
-    } else if (presence == PRESENCE_ABORTED) {
-        text_add(text, " aborted the communicator");
-    } else if (presence == PRESENCE_LEFT) {
-        text_add(text, " destroyed the communicator and left");
-    } else {
-        text_add(text, " died, or exited without destroying the communicator");
-    }
-    return RONDO_ERROR_PEER;
 }

@@ -1,7 +1,7 @@
 /*
  * The peer table opens a communicator's segment. In it each rank keeps an entry that says who it is
- * and how it fares. An entry's fields are written before the `presence` or `notes_posted` that
- * announces them, and those two are sequentially consistent.
+ * and how it fares. An entry's fields are written before the `presence`, or the count of its
+ * mailbox, that announces them, and those two are sequentially consistent.
  */
 #ifndef RONDO_PEERS_PEER_TABLE_H
 #define RONDO_PEERS_PEER_TABLE_H
@@ -28,8 +28,9 @@ enum {
     PEER_HIDDEN = 0x68696465, /* which damaged memory is unlikely to hold */
     NOTE_BYTES = 512,
     /*
-     * Nobody posts a note before everyone has posted the one before. So while a rank passes on
-     * another's last two, and cannot post itself, that other can write two more at most.
+     * Nobody posts to an all-gather before all have posted to the one before. So while a rank
+     * passes on another's last two posts, and cannot post itself, that other can write two more at
+     * most.
      */
     NOTES_KEPT = 4,
     PEER_SPACING = 2 * CACHE_LINE
@@ -71,19 +72,19 @@ struct peer {
     /* Held by its monitor. It is robust, so the kernel marks it however the process ends. */
     pthread_mutex_t life;
     atomic_uint compared[2]; /* how far the monitors have compared its calls and its executions */
-    _Atomic int64_t busy_since;      /* when a mirror's writer was first found in the way, or 0 */
-    uint32_t heartbeat_serial;       /* of the latest in a mirror */
+    _Atomic int64_t busy_since; /* when a remote entry's writer was first found in the way, or 0 */
+    uint32_t heartbeat_serial;  /* of the latest in a remote entry */
     atomic_bool lacks_descriptors;   /* for a connection; the network thread sets it */
     atomic_bool wants_history_query; /* it asks other hosts for their ranks' latest calls */
     _Atomic int64_t clock_offset;    /* rank 0's wall clock, less this host's */
-    /* In a mirror: the latest stall of a link between its rank and one of this host. */
+    /* In a remote entry: the latest stall of a link between its rank and one of this host. */
     struct {
         _Atomic int64_t since;
         _Atomic int64_t seen_at;
         atomic_int local_rank;
     } link_stall;
 
-    /* Set for the length of a lone host call, for onlookers. */
+    /* Set for the length of a lone host call, for `rondo status`. */
     alignas(PEER_SPACING) atomic_bool in_call;
     struct history history;    /* of collectives */
     struct history transfers;  /* with their true kinds, and their peers as roots */
@@ -93,7 +94,7 @@ struct peer {
     atomic_uint hiding; /* PEER_HIDDEN if its waits are posted as another entry's stalled key */
 
     alignas(PEER_SPACING) atomic_uint notes_posted;
-    atomic_bool is_out_of_step; /* it gave up on an exchange, and takes part in no more */
+    atomic_bool is_out_of_step; /* it gave up on an all-gather, and takes part in no more */
     char notes[NOTES_KEPT][NOTE_BYTES];
     struct failure failure; /* with PRESENCE_FAILED or PRESENCE_UNREACHABLE */
     /* Why its last set-up of a derived communicator failed, or empty. Read it after `has_ended`. */
@@ -110,7 +111,7 @@ struct subgroup {
 
 /* What holds for the whole table, so that no rank has to read every entry to find it out. */
 struct table_summary {
-    /* It rises after any change of an entry's identity, state or notes, and after a refusal. */
+    /* It rises after any change of an entry's identity, state or mailbox, and after a refusal. */
     atomic_uint changes;
     atomic_int first_mismatch; /* the first rank to fail with one, plus 1 */
     atomic_bool has_absences;  /* some rank is gone */
@@ -131,7 +132,7 @@ struct peer_table {
     struct peer *entries;
     int rank;
     int rank_count;
-    /* If set, it is called after this rank posts a note or departs, to tell other hosts. */
+    /* If set, it is called after this rank has changed its entry, to tell other hosts. */
     void (*on_news)(void *owner);
     void *owner;
     /* If set, it is called after this process has changed the table. */
@@ -140,14 +141,14 @@ struct peer_table {
     /* While a shrink is under way, each rank's number in the parent: the one that users know. */
     const int *_Atomic parent_ranks;
     const struct subgroup *subgroup; /* or NULL */
-    LIST_ENTRY(peer_table) in_process;
+    TAILQ_ENTRY(peer_table) in_process;
 };
 
 #define OF_THE_PARENT " of the parent communicator"
 
 size_t peer_table_bytes(int rank_count);
 
-/* The hub does this before it shares the memory. */
+/* The local root does this before it shares the memory. */
 void peer_table_format(void *memory, int rank_count, uint64_t host_token);
 
 /* Fails, for every rank, if they disagree on the rank count or the version of Rondo. */
@@ -157,10 +158,10 @@ rondo_status peer_table_open(struct peer_table *peers, void *memory, int rank, i
 bool peer_table_admits(const struct peer_table *peers, const char *claimant, const char *version,
                        int rank_count);
 
-/* For an onlooker, who is no rank and only reads. False if this release cannot read the memory. */
+/* For one who is no rank, such as `rondo status`. False if this release cannot read the memory. */
 bool peer_table_view(struct peer_table *peers, const void *memory, size_t bytes);
 
-/* The thread that signs in stands for the rank's life, until it signs out. */
+/* The thread that attaches the rank stands for its life, until it detaches it. */
 rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name, int device);
 void peers_sign_out(const struct peer_table *peers);
 
@@ -200,8 +201,7 @@ static inline void peers_send_news(const struct peer_table *peers) {
     }
 }
 
-/* For a rank that was given the peer table and has hung up. It does nothing if that rank signed in.
- */
+/* For a rank that was given the peer table and has hung up. It does nothing if that rank came. */
 void peer_mark_no_show(const struct peer_table *peers, int rank, int pid);
 
 /* The first rank of this host from `rank` on, or the rank count. It reads no entry. */
@@ -221,6 +221,10 @@ static inline struct peer *peers_own_entry(const struct peer_table *peers) {
 
 static inline bool peer_is_gone(const struct peer_table *peers, int rank) {
     return atomic_load(&peers->entries[rank].presence) > PRESENCE_HERE;
+}
+
+static inline bool peer_has_ended(const struct peer_table *peers, int rank) {
+    return atomic_load(&peers->entries[rank].has_ended);
 }
 
 /* Whether a peer has made a collective call that this rank has not, or is gone. */
@@ -267,8 +271,5 @@ void peer_name(const struct peer_table *peers, int rank, struct text *text);
 /* Adds "rank 1 (host a, pid 7), rank 4 (host b, pid 9)", or the first few "and 3 more". */
 void peers_name_set(const struct peer_table *peers, const struct rank_set *ranks,
                     struct text *text);
-
-/* Says what became of a rank that is gone, and gives the status for those who needed it. */
-rondo_status peer_explain_absence(const struct peer_table *peers, int rank, struct text *text);
 
 #endif

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct segment *segments;
+static TAILQ_HEAD(, segment) segments = TAILQ_HEAD_INITIALIZER(segments);
 
 static void lock_segments(void) {
     pthread_mutex_lock(&lock);
@@ -27,7 +27,8 @@ __attribute__((constructor)) static void watch_forks(void) {
 
 static rondo_status find_or_map(int file, const struct stat *facts, struct segment **found) {
     const pid_t process = getpid();
-    for (struct segment *known = segments; known; known = known->next) {
+    struct segment *known;
+    TAILQ_FOREACH(known, &segments, in_process) {
         if (known->process == process && known->device == facts->st_dev &&
             known->inode == facts->st_ino) {
             known->users++;
@@ -60,9 +61,8 @@ static rondo_status find_or_map(int file, const struct stat *facts, struct segme
                                 .process = process,
                                 .device = facts->st_dev,
                                 .inode = facts->st_ino,
-                                .users = 1,
-                                .next = segments};
-    segments = segment;
+                                .users = 1};
+    TAILQ_INSERT_HEAD(&segments, segment, in_process);
     reserve_hold();
     *found = segment;
     return RONDO_OK;
@@ -82,11 +82,7 @@ rondo_status segment_map(int file, struct segment **segment) {
 void segment_release(struct segment *segment) {
     pthread_mutex_lock(&lock);
     if (--segment->users == 0) {
-        struct segment **place = &segments;
-        while (*place != segment) {
-            place = &(*place)->next;
-        }
-        *place = segment->next;
+        TAILQ_REMOVE(&segments, segment, in_process);
         munmap(segment->base, segment->bytes);
         close(segment->file);
         free(segment);

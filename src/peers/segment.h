@@ -5,6 +5,7 @@
 #include "rondo.h"
 
 #include <stdint.h>
+#include <sys/queue.h>
 #include <sys/types.h>
 
 enum {
@@ -24,7 +25,7 @@ struct segment {
     dev_t device;
     ino_t inode;
     int users;
-    struct segment *next;
+    TAILQ_ENTRY(segment) in_process;
 };
 
 rondo_status segment_map(int file, struct segment **segment);

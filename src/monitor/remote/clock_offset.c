@@ -1,4 +1,8 @@
-#include "monitor/remote/clock_offset.h"
+/*
+ * Each rank estimates rank 0's wall clock from its neighbours' estimates, and keeps the one with
+ * the least error. A round trip adds half its time to the error.
+ */
+#include "monitor/remote/internal.h"
 
 #define UNKNOWN (1000 * SECOND)
 
@@ -16,35 +20,38 @@ static int64_t error_now(const struct clock_offset *offset) {
                : offset->error + (clock_now() - offset->learnt_at) / DRIFT_DIVISOR;
 }
 
-void clock_offset_ask(const struct clock_offset *offset, struct control *control) {
+void clock_offset_ask(const struct overlay *overlay, struct control *control) {
     struct frame frame;
     frame_start(&frame, FRAME_CLOCK);
-    frame.clock = (struct clock_frame){.asked_at = clock_wall_time(), .error = error_now(offset)};
+    frame.clock = (struct clock_frame){.asked_at = clock_wall_time(),
+                                       .error = error_now(&overlay->clock_offset)};
     if (control->peer != CONTROL_TO_ROOT) {
         gossip_tell(control, &frame);
         control_flush(control);
     }
 }
 
-static void ask_all(const struct clock_offset *offset, struct gossip *gossip) {
-    for (struct control *control = gossip->controls; control; control = control->next) {
-        clock_offset_ask(offset, control);
+static void ask_all(const struct overlay *overlay) {
+    for (struct control *control = overlay->gossip.controls; control; control = control->next) {
+        clock_offset_ask(overlay, control);
     }
 }
 
-void clock_offset_tick(struct clock_offset *offset, struct gossip *gossip) {
+void clock_offset_tick(struct overlay *overlay) {
+    struct clock_offset *offset = &overlay->clock_offset;
     const int64_t now = clock_now();
     if (!offset->is_exact && now >= offset->ask_at) {
         offset->rounds += offset->rounds < QUICK_ROUNDS;
         offset->ask_at = now + (offset->rounds < QUICK_ROUNDS ? GOSSIP_TICK / 2 : SECOND);
-        ask_all(offset, gossip);
+        ask_all(overlay);
     }
 }
 
 /* A first estimate spreads at once: asking shows that we have one, and those without ask back. */
-void clock_offset_hear(struct clock_offset *offset, struct control *control,
+void clock_offset_hear(struct overlay *overlay, struct control *control,
                        const struct clock_frame *heard) {
-    struct peer *entry = peers_own_entry(control->gossip->peers);
+    struct clock_offset *offset = &overlay->clock_offset;
+    struct peer *entry = peers_own_entry(overlay->peers);
     const int64_t now = clock_wall_time();
     const int64_t own_error = error_now(offset);
     if (!heard->is_answer) {
@@ -57,7 +64,7 @@ void clock_offset_hear(struct clock_offset *offset, struct control *control,
         gossip_tell(control, &frame);
         control_flush(control);
         if (own_error == UNKNOWN && heard->error < UNKNOWN) {
-            clock_offset_ask(offset, control);
+            clock_offset_ask(overlay, control);
         }
         return;
     }
@@ -67,7 +74,7 @@ void clock_offset_hear(struct clock_offset *offset, struct control *control,
         offset->learnt_at = clock_now();
         atomic_store(&entry->clock_offset, heard->answered_at + half_trip - now);
         if (own_error == UNKNOWN) {
-            ask_all(offset, control->gossip);
+            ask_all(overlay);
         }
     }
 }

@@ -2,8 +2,8 @@
  * The overlay is a rank's control connections to other hosts. It calls one rank on each of the
  * hosts that lie 1, 2, 4, … places after its own, and replaces those that end. Those ranks are as
  * far along on their hosts as it is, so it also calls one on the next host that is half as far
- * along. That joins all ranks, even if one is stopped. It has a canary to the first of them. During
- * start-up a hub also has a control connection to the root, its uplink.
+ * along. That joins all ranks, even if one is stopped. It has a liveness connection to the first of
+ * them. During start-up a local root also has a control connection to the root, its uplink.
  *
  * These functions take the network thread's lock, unless they say otherwise.
  */
@@ -11,9 +11,7 @@
 #define RONDO_MONITOR_REMOTE_OVERLAY_H
 
 #include "bootstrap/unique_id.h"
-#include "monitor/remote/clock_offset.h"
-#include "monitor/remote/query.h"
-#include "monitor/remote/redial.h"
+#include "peers/remote/gossip.h"
 #include "plan/placement.h"
 #include "socket/dial.h"
 #include "socket/listener.h"
@@ -27,6 +25,22 @@ struct neighbour {
     struct overlay *overlay;
     int rank; /* -1 if there is none */
     struct dial *dial;
+};
+
+struct query {
+    uint32_t *serials; /* of each rank's latest heartbeat to pass this way */
+    int64_t queried_at;
+    int64_t history_query_at;
+    uint32_t told_call; /* the latest that this rank has told of */
+    bool told_of_wait;
+};
+
+struct clock_offset {
+    bool is_exact; /* on rank 0's host */
+    int64_t error;
+    int64_t learnt_at; /* 0 if there is no estimate */
+    int64_t ask_at;
+    int rounds;
 };
 
 enum uplink_state {
@@ -62,10 +76,10 @@ struct overlay {
     const struct placement *placement;
     const struct contact *contacts; /* of every rank */
     struct neighbour neighbours[MOST_NEIGHBOURS];
-    struct neighbour canary;
-    int64_t canary_is_due_at;
+    struct neighbour liveness;
+    int64_t liveness_is_due_at;
     bool is_established; /* every rank has its control connections */
-    struct redial *redials;
+    TAILQ_HEAD(, redial) redials;
 };
 
 /* Does nothing if it is open. Its arguments must outlive it. */
@@ -103,15 +117,12 @@ struct dial_order overlay_order_for(const struct overlay *overlay, int peer,
                                     enum service_kind kind);
 struct service overlay_service(const struct overlay *overlay, enum service_kind kind);
 
-/* These three need the lock. The first takes the socket over. */
-void overlay_add_control(struct overlay *overlay, int socket, int peer);
-
-/* For as long as bytes do not get through to `peer`: has both hosts know of it. */
+/* Needs the lock. For as long as bytes do not get through to `peer`: has both hosts know of it. */
 void overlay_report_stall(struct overlay *overlay, int peer);
 
 /*
- * For a dial's on_failure. An outage is waited out. A firewall's may show as refusals, so those are
- * too, unless the caller knows better.
+ * For a dial's on_failure, which has the lock. An outage is waited out. A firewall's may show as
+ * refusals, so those are too, unless the caller knows better.
  */
 bool overlay_gives_up(const struct overlay *overlay, const struct dial *dial, int64_t failing_for,
                       bool refusal_is_final);

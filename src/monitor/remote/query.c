@@ -1,8 +1,11 @@
-#include "monitor/remote/query.h"
+/*
+ * A rank sends a heartbeat to its neighbours when it has made new calls, which is enough to find a
+ * mismatch. A rank that waits, or looks into a mismatch, sends a query, and then all heartbeats go
+ * everywhere. So a healthy job pays for its neighbours alone.
+ */
+#include "monitor/remote/internal.h"
 
-#include "peers/remote/mirror.h"
-
-#define WAIT_BEFORE_CALLING (30 * MILLISECOND)
+#define QUERY_AFTER_WAITING_FOR (30 * MILLISECOND)
 #define HISTORY_QUERY_LASTS (600 * MILLISECOND)
 
 enum {
@@ -24,53 +27,57 @@ static void send_heartbeat(struct query *query, struct gossip *gossip, bool is_f
 }
 
 static void answer_and_pass_on(struct query *query, struct gossip *gossip,
-                               const struct control *source, struct query_frame call) {
+                               const struct control *source, struct query_frame asked) {
     const int64_t now = clock_now();
     const int64_t period = peers_query_period(gossip->peers);
-    if (call.is_history_query ? is_in_history_query(query, now)
-                              : now - query->called_at < period / 2) {
+    if (asked.is_history_query ? is_in_history_query(query, now)
+                               : now - query->queried_at < period / 2) {
         return;
     }
-    query->called_at = now;
-    if (call.is_history_query) {
+    query->queried_at = now;
+    if (asked.is_history_query) {
         query->history_query_at = now;
     }
     peers_note_query(gossip->peers);
-    if (call.hops < MOST_HOPS) {
+    if (asked.hops < MOST_HOPS) {
         struct frame frame;
         frame_start(&frame, FRAME_QUERY);
-        frame.query = (struct query_frame){call.is_history_query, call.hops + 1};
+        frame.query = (struct query_frame){asked.is_history_query, asked.hops + 1};
         gossip_tell_others(gossip, source, &frame);
     }
     send_heartbeat(query, gossip, true);
 }
 
-void query_tell_calls(struct query *query, struct gossip *gossip) {
+void query_tell_calls(struct overlay *overlay) {
+    struct query *query = &overlay->query;
+    struct gossip *gossip = &overlay->gossip;
     if (history_latest(&peers_own_entry(gossip->peers)->history) != query->told_call) {
         send_heartbeat(query, gossip, is_in_history_query(query, clock_now()));
     }
 }
 
-bool query_tick(struct query *query, struct gossip *gossip) {
+bool query_tick(struct overlay *overlay) {
+    struct query *query = &overlay->query;
+    struct gossip *gossip = &overlay->gossip;
     struct peer *entry = peers_own_entry(gossip->peers);
-    struct wait_record record;
-    const bool is_waiting = wait_record_read(&entry->wait, &record);
-    const bool has_cause = is_waiting || wait_record_read(&entry->stalled_key, &record);
+    const bool is_waiting = wait_record_since(&entry->wait) != 0;
+    const int64_t since = wait_record_since(is_waiting ? &entry->wait : &entry->stalled_key);
     const int64_t now = clock_now();
     if (atomic_exchange(&entry->wants_history_query, false)) {
         answer_and_pass_on(query, gossip, NULL, (struct query_frame){.is_history_query = true});
-    } else if (has_cause && now - record.since > WAIT_BEFORE_CALLING &&
-               now - query->called_at > peers_query_period(gossip->peers)) {
+    } else if (since != 0 && now - since > QUERY_AFTER_WAITING_FOR &&
+               now - query->queried_at > peers_query_period(gossip->peers)) {
         answer_and_pass_on(query, gossip, NULL, (struct query_frame){0});
     } else if (query->told_of_wait && !is_waiting) {
         send_heartbeat(query, gossip, true);
     }
-    query_tell_calls(query, gossip);
-    return has_cause || query->told_of_wait;
+    query_tell_calls(overlay);
+    return since != 0 || query->told_of_wait;
 }
 
-bool query_hear(struct query *query, struct control *control, const struct frame *frame) {
-    struct gossip *gossip = control->gossip;
+bool query_hear(struct overlay *overlay, struct control *control, const struct frame *frame) {
+    struct query *query = &overlay->query;
+    struct gossip *gossip = &overlay->gossip;
     if (frame->kind == FRAME_QUERY) {
         answer_and_pass_on(query, gossip, control, frame->query);
         return true;

@@ -53,7 +53,7 @@ void control_queue(struct control *control, const uint8_t *wire, size_t bytes) {
     control->outbox_bytes += bytes;
 }
 
-static void note_error(struct control *control) {
+static void keep_error(struct control *control) {
     if (control->error == 0) {
         control->error = errno;
     }
@@ -68,12 +68,11 @@ void control_flush(struct control *control) {
             control->outbox_bytes -= (size_t)sent;
             memmove(control->outbox, control->outbox + sent, control->outbox_bytes);
         } else if (!tcp_would_block()) {
-            note_error(control);
+            keep_error(control);
             control->outbox_bytes = 0;
         }
     }
-    /* A hang-up is reported whatever is asked for, so a control connection that is held up asks
-     * only once. */
+    /* A hang-up is reported whatever is asked for, so one that is held up asks only once. */
     const uint32_t events =
         control->is_held_up ? EPOLLONESHOT : EPOLLIN | (control->outbox_bytes > 0 ? EPOLLOUT : 0);
     if (events != control->events) {
@@ -133,7 +132,7 @@ void control_receive(struct control *control, int rank_count,
     } else if (received == 0) {
         control->state = state_at_end(control);
     } else if (received < 0 && !tcp_would_block()) {
-        note_error(control);
+        keep_error(control);
         control->state = state_at_end(control);
     }
 }

@@ -1,8 +1,9 @@
 /*
- * A control connection is a connection that carries frames. The network thread's lock guards it.
+ * A control connection carries frames between two ranks, or a rank and the root. The network
+ * thread's lock guards it.
  *
  * A process that ends with frames unread resets its control connections, which is also what a
- * firewall does. A canary is a second control connection to a rank, on which nothing is sent until
+ * firewall does. A liveness connection is a second one to a rank, on which nothing is sent until
  * the goodbye. With nothing unread there, the kernel closes it in good order, and that is proof of
  * a death.
  */
@@ -27,7 +28,7 @@ enum control_state {
 };
 
 /* How much of a rank's entry is known. */
-struct knowledge {
+struct known_entry {
     uint32_t notes_posted;
     bool has_come;
     struct peer_state state;
@@ -38,16 +39,15 @@ struct control {
     struct gossip *gossip;
     int peer; /* a rank, or CONTROL_TO_ROOT */
     enum control_state state;
-    struct tcp_monitor monitor;
+    struct tcp_monitor tracker;
     int error;       /* the first that the socket gave */
     bool is_overdue; /* it will be cut at the next check, once the peer has been told */
-    bool is_canary;
+    bool is_liveness;
     bool is_new;
     bool has_spoken; /* until then, the peer may yet cancel its call without a goodbye */
     bool is_misfit;  /* its peer's communicator is not this one: it only hears the refusal */
     bool knows_refusal;
-    bool is_held_up; /* by a mirror that was being written, or for a canary by other control
-                        connections */
+    bool is_held_up; /* its next frame must wait for an entry's writer, or for other connections */
     struct control *next;
 
     uint8_t *outbox;
@@ -57,7 +57,7 @@ struct control {
     size_t inbox_start;
     size_t inbox_end;
     uint8_t inbox[CONTROL_INBOX_BYTES];
-    struct knowledge known[]; /* to the peer, of each rank */
+    struct known_entry known[]; /* to the peer, of each rank */
 };
 
 /* Takes the socket over. NULL if memory is short. */

@@ -16,11 +16,11 @@ enum frame_kind {
     FRAME_HEARTBEAT,
     FRAME_QUERY,
     FRAME_CLOCK,
-    FRAME_GREETING, /* opens a canary: from now on its caller says goodbye before it closes it */
+    FRAME_GREETING, /* opens a liveness connection, whose caller will say goodbye */
     FRAME_KINDS
 };
 
-/* Who a rank is, and its last two notes. */
+/* Who a rank is, and the last two posts in its mailbox. */
 struct notes_frame {
     int32_t rank;
     int32_t pid;

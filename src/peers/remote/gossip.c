@@ -26,12 +26,11 @@ static void queue_frame(struct control *control, const struct frame *frame) {
     control_queue(control, wire, frame_encode(frame, wire));
 }
 
-/* What the other control connections have yet to deliver is lost if the peer speaks on them after
- * they close. */
-static void queue_own_state(const struct peer_table *peers, struct control *canary) {
+/* What other connections have yet to deliver is lost if the peer speaks after they close. */
+static void queue_own_state(const struct peer_table *peers, struct control *liveness) {
     struct frame frame;
     mirror_describe_state(peers, peers->rank, peer_state_of(peers_own_entry(peers)), &frame);
-    queue_frame(canary, &frame);
+    queue_frame(liveness, &frame);
 }
 
 void gossip_close(struct gossip *gossip) {
@@ -39,7 +38,7 @@ void gossip_close(struct gossip *gossip) {
     while (gossip->controls) {
         struct control *control = gossip->controls;
         gossip->controls = control->next;
-        if (control->is_canary) {
+        if (control->is_liveness) {
             queue_own_state(gossip->peers, control);
         }
         control_free(control);
@@ -48,50 +47,50 @@ void gossip_close(struct gossip *gossip) {
     free(gossip->states);
 }
 
-const struct control *gossip_find_control(const struct gossip *gossip, int peer, bool is_canary) {
+const struct control *gossip_find_control(const struct gossip *gossip, int peer, bool is_liveness) {
     const struct control *control = gossip->controls;
     while (control && (control->peer != peer || control->state != CONTROL_OPEN ||
-                       control->is_canary != is_canary)) {
+                       control->is_liveness != is_liveness)) {
         control = control->next;
     }
     return control;
 }
 
-/* A canary's news must not overtake what the peer had sent before it. */
+/* News on a liveness connection must not overtake what the peer had sent before it. */
 static bool must_wait_its_turn(const struct control *control) {
-    return control->is_canary && gossip_find_control(control->gossip, control->peer, false);
+    return control->is_liveness && gossip_find_control(control->gossip, control->peer, false);
 }
 
 static bool listens(const struct control *control) {
-    return control->state == CONTROL_OPEN && !control->is_misfit && !control->is_canary;
+    return control->state == CONTROL_OPEN && !control->is_misfit && !control->is_liveness;
 }
 
-static bool lacks_notes(const struct knowledge *known, uint32_t notes_posted) {
+static bool lacks_posts(const struct known_entry *known, uint32_t notes_posted) {
     return !known->has_come || call_is_before(known->notes_posted, notes_posted);
 }
 
-static void learn_notes(struct knowledge *known, uint32_t notes_posted) {
-    if (lacks_notes(known, notes_posted)) {
+static void learn_posts(struct known_entry *known, uint32_t notes_posted) {
+    if (lacks_posts(known, notes_posted)) {
         known->has_come = true;
         known->notes_posted = notes_posted;
     }
 }
 
-static void publish_notes(struct gossip *gossip, int rank, bool has_new_controls) {
+static void publish_mailbox(struct gossip *gossip, int rank, bool has_new_controls) {
     const struct peer *entry = &gossip->peers->entries[rank];
     if (atomic_load(&entry->presence) == PRESENCE_AWAITED ||
         (!has_new_controls &&
-         !lacks_notes(&gossip->published[rank], atomic_load(&entry->notes_posted)))) {
+         !lacks_posts(&gossip->published[rank], atomic_load(&entry->notes_posted)))) {
         return;
     }
     struct frame frame;
     mirror_describe_notes(gossip->peers, rank, &frame);
     uint8_t wire[FRAME_WIRE_BYTES];
     const size_t bytes = frame_encode(&frame, wire);
-    learn_notes(&gossip->published[rank], frame.notes.notes_posted);
+    learn_posts(&gossip->published[rank], frame.notes.notes_posted);
     for (struct control *control = gossip->controls; control; control = control->next) {
-        if (listens(control) && lacks_notes(&control->known[rank], frame.notes.notes_posted)) {
-            learn_notes(&control->known[rank], frame.notes.notes_posted);
+        if (listens(control) && lacks_posts(&control->known[rank], frame.notes.notes_posted)) {
+            learn_posts(&control->known[rank], frame.notes.notes_posted);
             control_queue(control, wire, bytes);
         }
     }
@@ -136,7 +135,7 @@ static void publish_table(struct gossip *gossip, bool has_new_controls) {
         gossip->states[rank] = peer_state_of(&gossip->peers->entries[rank]);
     }
     for (int rank = 0; rank < rank_count; rank++) {
-        publish_notes(gossip, rank, has_new_controls);
+        publish_mailbox(gossip, rank, has_new_controls);
     }
     for (int rank = 0; rank < rank_count; rank++) {
         publish_state(gossip, rank, has_new_controls);
@@ -160,7 +159,7 @@ void gossip_publish(struct gossip *gossip) {
 }
 
 static void queue_unless_behind(struct control *control, const uint8_t *wire, size_t bytes) {
-    if (control->state == CONTROL_OPEN && !control->is_canary &&
+    if (control->state == CONTROL_OPEN && !control->is_liveness &&
         control->outbox_bytes < LONGEST_BACKLOG) {
         control_queue(control, wire, bytes);
     }
@@ -196,8 +195,8 @@ static bool take(struct control *control, const struct frame *frame) {
         peers_refuse(gossip->peers, frame->refusal);
         return true;
     case FRAME_NOTES:
-        gossip->has_taken_notes = true;
-        learn_notes(&control->known[frame->notes.rank], frame->notes.notes_posted);
+        gossip->has_taken_posts = true;
+        learn_posts(&control->known[frame->notes.rank], frame->notes.notes_posted);
         return mirror_update(gossip->peers, frame);
     case FRAME_STATE:
         control->known[frame->state.rank].state =
@@ -209,7 +208,7 @@ static bool take(struct control *control, const struct frame *frame) {
 }
 
 void gossip_describe_link(const struct peer_table *peers, int peer,
-                          const struct tcp_monitor *monitor, struct text *text) {
+                          const struct tcp_monitor *tracker, struct text *text) {
     text_add(text, "the link from ");
     if (peers->rank >= 0) {
         peer_name(peers, peers->rank, text);
@@ -218,16 +217,16 @@ void gossip_describe_link(const struct peer_table *peers, int peer,
     }
     text_add(text, " to ");
     peer_name(peers, peer, text);
-    if (monitor) {
+    if (tracker) {
         text_add(text, ", ");
-        tcp_monitor_describe(monitor, text);
+        tcp_monitor_describe(tracker, text);
         text_add(text, ",");
     }
 }
 
 void gossip_describe_cut(const struct peer_table *peers, int peer,
-                         const struct tcp_monitor *monitor, struct text *text) {
-    gossip_describe_link(peers, peer, monitor, text);
+                         const struct tcp_monitor *tracker, struct text *text) {
+    gossip_describe_link(peers, peer, tracker, text);
     text_add(text, " is cut: that host gave no answer within RONDO_NET_TIMEOUT");
 }
 
@@ -237,7 +236,7 @@ static bool record_reset(const struct peer_table *peers, const struct control *c
         return true;
     }
     struct text reason = {0};
-    gossip_describe_link(peers, control->peer, &control->monitor, &reason);
+    gossip_describe_link(peers, control->peer, &control->tracker, &reason);
     text_add(&reason, " was reset during start-up: either that rank died, or the network did it");
     return mirror_mark_lost(peers, control->peer, PRESENCE_UNREACHABLE, reason.string);
 }
@@ -255,7 +254,7 @@ static bool record_end(const struct peer_table *peers, const struct control *con
                mirror_mark_lost(peers, control->peer, PRESENCE_DEAD, "");
     }
     struct text reason = {0};
-    gossip_describe_cut(peers, control->peer, &control->monitor, &reason);
+    gossip_describe_cut(peers, control->peer, &control->tracker, &reason);
     return mirror_mark_host_unreachable(peers, control->peer, reason.string);
 }
 
@@ -276,8 +275,8 @@ static void clear_ended_controls(struct gossip *gossip) {
 static void digest(struct gossip *gossip) {
     clear_ended_controls(gossip);
     gossip_publish(gossip);
-    if (gossip->has_taken_notes) {
-        gossip->has_taken_notes = false;
+    if (gossip->has_taken_posts) {
+        gossip->has_taken_posts = false;
         peers_wake_callers(gossip->peers);
     }
 }
@@ -313,24 +312,24 @@ struct control *gossip_add_control(struct gossip *gossip, int socket, int peer) 
         control->peer = peer;
         control->next = gossip->controls;
         gossip->controls = control;
-        tcp_monitor_start(&control->monitor, socket, gossip->cut_after);
+        tcp_monitor_start(&control->tracker, socket, gossip->cut_after);
     }
     return control;
 }
 
-void gossip_add_canary(struct gossip *gossip, int socket, int peer, bool is_caller) {
-    struct control *canary = gossip_add_control(gossip, socket, peer);
-    if (!canary) {
+void gossip_add_liveness(struct gossip *gossip, int socket, int peer, bool is_caller) {
+    struct control *liveness = gossip_add_control(gossip, socket, peer);
+    if (!liveness) {
         return;
     }
-    canary->is_canary = true;
-    canary->is_new = false;
+    liveness->is_liveness = true;
+    liveness->is_new = false;
     if (is_caller) {
-        canary->has_spoken = true; /* by its welcome */
+        liveness->has_spoken = true; /* by its welcome */
         struct frame frame;
         frame_start(&frame, FRAME_GREETING);
-        queue_frame(canary, &frame);
-        control_flush(canary);
+        queue_frame(liveness, &frame);
+        control_flush(liveness);
     }
 }
 
@@ -339,7 +338,7 @@ static void check_health(struct gossip *gossip, struct control *control) {
         control->state = CONTROL_CUT;
         return;
     }
-    const enum tcp_health health = tcp_monitor_check(&control->monitor, control->watched.socket);
+    const enum tcp_health health = tcp_monitor_check(&control->tracker, control->watched.socket);
     control->is_overdue = health == HEALTH_CUT;
     if (health != HEALTH_GOOD && control->peer != CONTROL_TO_ROOT && gossip->on_trouble &&
         gossip->on_trouble(gossip, control, health)) {
@@ -364,7 +363,7 @@ bool gossip_tick(struct gossip *gossip) {
     digest(gossip);
     bool has_trouble = false;
     for (const struct control *control = gossip->controls; control; control = control->next) {
-        has_trouble |= control->is_held_up || control->monitor.unanswered_for > 0;
+        has_trouble |= control->is_held_up || control->tracker.unanswered_for > 0;
     }
     return has_trouble;
 }

@@ -1,9 +1,9 @@
 /*
- * Gossip keeps peer tables on different hosts alike: whatever a peer table says that a control
- * connection's peer is not known to know is sent to it. The network thread's lock guards it.
+ * Gossip keeps peer tables on different hosts alike: whatever a table says is sent on each control
+ * connection whose peer is not known to know it. The network thread's lock guards it.
  *
- * Ordering. A rank may leave as soon as it has everyone's notes. So a state is sent after every
- * note that was in the peer table when that state was, and nobody takes the leaving for a failure.
+ * Ordering. A rank may leave as soon as it has everyone's posts. So a state is sent after every
+ * post that was in the peer table when that state was, and nobody takes the leaving for a failure.
  */
 #ifndef RONDO_PEERS_REMOTE_GOSSIP_H
 #define RONDO_PEERS_REMOTE_GOSSIP_H
@@ -17,12 +17,11 @@ struct gossip {
     int64_t cut_after;
     /* For frames about more than the peer table, or NULL. False has the frame come again later. */
     bool (*on_frame)(struct gossip *gossip, struct control *control, const struct frame *frame);
-    /* The control connection is freed afterwards. If its peer is dead or cut off, the peer table
-     * already says so. */
+    /* The connection is freed afterwards. If its peer is lost, the peer table already says so. */
     void (*on_end)(struct gossip *gossip, const struct control *control);
     /*
-     * At each check that finds a control connection to a rank stalled or cut; or NULL. True has the
-     * control connection reset, where otherwise a cut takes the peer's host away.
+     * At each check that finds a connection to a rank stalled or cut; or NULL. True has the
+     * connection reset, where otherwise a cut takes the peer's host away.
      */
     bool (*on_trouble)(struct gossip *gossip, const struct control *control,
                        enum tcp_health health);
@@ -32,11 +31,11 @@ struct gossip {
 
     /* The rest is for gossip.c. */
     struct control *controls;
-    struct knowledge *published;
+    struct known_entry *published;
     struct peer_state *states;
     unsigned changes_published;
     int64_t health_checked_at;
-    bool has_taken_notes;
+    bool has_taken_posts;
 };
 
 rondo_status gossip_open(struct gossip *gossip);
@@ -46,18 +45,21 @@ void gossip_close(struct gossip *gossip);
 
 /* Takes the socket over. NULL if memory is short. Publish afterwards. */
 struct control *gossip_add_control(struct gossip *gossip, int socket, int peer);
-void gossip_add_canary(struct gossip *gossip, int socket, int peer, bool is_caller);
+void gossip_add_liveness(struct gossip *gossip, int socket, int peer, bool is_caller);
+
+static inline bool gossip_has_controls(const struct gossip *gossip) {
+    return gossip->controls != NULL;
+}
 
 /* One that is open, or NULL. */
-const struct control *gossip_find_control(const struct gossip *gossip, int peer, bool is_canary);
+const struct control *gossip_find_control(const struct gossip *gossip, int peer, bool is_liveness);
 
 void gossip_publish(struct gossip *gossip);
 
 /* Says goodbye on the control connections to `peer`. */
 void gossip_dismiss(struct gossip *gossip, int peer);
 
-/* Queues a frame that may be dropped, for one control connection or for those to all ranks but one.
- */
+/* These queue a frame that may be dropped: on one connection, or on all to ranks but one. */
 void gossip_tell(struct control *control, const struct frame *frame);
 void gossip_tell_others(struct gossip *gossip, const struct control *except,
                         const struct frame *frame);
@@ -70,10 +72,10 @@ bool gossip_tick(struct gossip *gossip);
 
 /* Adds "the link from rank 0 (…) to rank 2 (…)", and ", 10.0.0.1:1 to 10.0.0.2:2," if it can. */
 void gossip_describe_link(const struct peer_table *peers, int peer,
-                          const struct tcp_monitor *monitor, struct text *text);
+                          const struct tcp_monitor *tracker, struct text *text);
 
 /* Likewise, and " is cut: …". */
 void gossip_describe_cut(const struct peer_table *peers, int peer,
-                         const struct tcp_monitor *monitor, struct text *text);
+                         const struct tcp_monitor *tracker, struct text *text);
 
 #endif

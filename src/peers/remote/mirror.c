@@ -6,7 +6,7 @@
 #include <string.h>
 
 #define WRITER_IS_STOPPED_AFTER (20 * MILLISECOND)
-/* A stall that goes on is noted again within this time. */
+/* A stall that goes on is recorded again within this time. */
 #define STALL_IS_CURRENT (1200 * MILLISECOND)
 
 enum {
@@ -108,7 +108,7 @@ void mirror_describe_own_heartbeat(const struct peer_table *peers, struct frame 
     snprintf(heartbeat->call, sizeof heartbeat->call, "%s", record.call);
 }
 
-static void update_notes(struct peer *entry, const struct notes_frame *notes) {
+static void update_mailbox(struct peer *entry, const struct notes_frame *notes) {
     if (atomic_load(&entry->presence) == PRESENCE_AWAITED) {
         entry->is_mirror = true;
         entry->pid = notes->pid;
@@ -253,7 +253,7 @@ bool mirror_update(const struct peer_table *peers, const struct frame *frame) {
         return false;
     }
     if (frame->kind == FRAME_NOTES) {
-        update_notes(entry, &frame->notes);
+        update_mailbox(entry, &frame->notes);
     } else if (frame->kind == FRAME_STATE) {
         update_state(peers, entry, &frame->state);
     } else if (is_locked) {
@@ -305,8 +305,7 @@ bool mirror_mark_host_unreachable(const struct peer_table *peers, int rank, cons
     return are_marked;
 }
 
-/* `seen_at` is stored last and loaded first. Ranks that race here store things that are all true.
- */
+/* `seen_at` is stored last and loaded first. What racing ranks store here is all true. */
 void mirror_note_stall(const struct peer_table *peers, int rank) {
     struct peer *entry = &peers->entries[rank];
     const int64_t now = clock_now();

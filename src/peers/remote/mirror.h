@@ -1,10 +1,10 @@
 /*
- * The entry of a rank on another host is a mirror, kept up by frames. All of this host's ranks
+ * A remote entry is that of a rank on another host, and frames keep it up. All of this host's ranks
  * share it and may write it, one at a time under its `life`, and in the order that its owner would.
  * What an entry says only ever grows, so frames may come twice, and by several ways.
  *
- * A writer whose process is stopped keeps the lock, so after a while the others write notes and
- * states without it. When that writer goes on, it can only store the same notes again (see
+ * A writer whose process is stopped keeps the lock, so after a while the others write mailboxes and
+ * states without it. When that writer goes on, it can only store the same posts again (see
  * NOTES_KEPT), or another true reason for the same end; `presence` and `notes_posted` never go
  * back. A history and a wait record need one writer, so until then a heartbeat only shows that its
  * rank lives.
@@ -18,7 +18,7 @@ struct peer_state peer_state_of(const struct peer *entry);
 bool state_has_news(struct peer_state state, struct peer_state known);
 struct peer_state state_merged(struct peer_state one, struct peer_state other);
 
-/* These describe any entry of a rank that has come, a mirror or not. */
+/* These describe any entry of a rank that has come, remote or not. */
 void mirror_describe_notes(const struct peer_table *peers, int rank, struct frame *frame);
 void mirror_describe_state(const struct peer_table *peers, int rank, struct peer_state state,
                            struct frame *frame);
@@ -36,13 +36,13 @@ bool mirror_mark_lost(const struct peer_table *peers, int rank, enum presence pr
 bool mirror_mark_call_failed(const struct peer_table *peers, int rank, bool was_refused,
                              const char *reason);
 
-/* Heartbeats are answered by the kernel, so a cut takes all the ranks of that one's host away. */
+/* Keep-alives are answered by the kernel, so a cut takes all the ranks of that one's host away. */
 bool mirror_mark_host_unreachable(const struct peer_table *peers, int rank, const char *reason);
 
-/* Notes that bytes do not get through between this rank and that one, in either direction. */
+/* Records that bytes do not get through between this rank and that one, in either direction. */
 void mirror_note_stall(const struct peer_table *peers, int rank);
 
-/* Whether a rank of this host has noted that just now. */
+/* Whether a rank of this host has recorded that just now. */
 bool mirror_is_stalled(const struct peer_table *peers, int rank);
 
 /* When the latest stall of a link to that rank began, if it was seen within `age`; or else 0. */
