@@ -163,11 +163,8 @@ add_executable(scripted_job cli/scripted_job.c)
 target_link_libraries(scripted_job PRIVATE rondo)
 
 add_executable(traced_rank trace/traced_rank.c)
-target_link_libraries(traced_rank PRIVATE rondo Threads::Threads)
+target_link_libraries(traced_rank PRIVATE test_support rondo)
 add_library(nvtx_tool MODULE trace/nvtx_tool.c)
-add_library(test_clock MODULE support/clock_calls.c)
-target_include_directories(test_clock PRIVATE .)
-target_link_libraries(test_clock PRIVATE ${CMAKE_DL_LIBS})
 
 # ---- The analyser's coverage-guided fuzzer, for Clang and -fsanitize=fuzzer-no-link ----
 

@@ -85,30 +85,36 @@ static rondo_status sum_as_a_request(struct rank *rank) {
     return status;
 }
 
-static double *time_of_death; /* in shared memory */
+static struct {
+    double time_of_death;
+    pthread_barrier_t survivors;
+} * shared;
 
 static void die_while_others_wait(struct rank *rank) {
     const struct fault *fault = rank->argument;
     const int pid = share_pid(rank, CULPRIT);
     if (rank->rank == CULPRIT) {
         pass_delay(fault);
-        *time_of_death = test_clock_milliseconds();
+        shared->time_of_death = test_clock_milliseconds();
         raise(SIGKILL);
     }
     CHECK_FAILS(fault->call(rank), RONDO_ERROR_PEER, name_of_rank(CULPRIT, pid));
     const bool is_near =
         fault->hosts ? fault->hosts[rank->rank] == fault->hosts[CULPRIT] : !hosts_are_spread();
     const int limit = is_near ? DEATH_IS_REPORTED_WITHIN : FAULT_IS_REPORTED_WITHIN;
-    CHECK_ELAPSED(*time_of_death, 0, limit);
-    sleep_milliseconds(limit); /* leaving would tell the others */
+    CHECK_ELAPSED(shared->time_of_death, 0, limit);
+    pthread_barrier_wait(&shared->survivors); /* leaving would tell the others */
 }
 
 static void provoke_deaths(const char *hosts) {
     static rondo_status (*const calls[])(struct rank *) = {sum, receive_from_the_culprit,
                                                            sum_as_a_request};
-    time_of_death = mmap(NULL, sizeof *time_of_death, PROT_READ | PROT_WRITE,
-                         MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(time_of_death != MAP_FAILED);
+    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(shared != MAP_FAILED);
+    pthread_barrierattr_t attributes;
+    pthread_barrierattr_init(&attributes);
+    pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_barrier_init(&shared->survivors, &attributes, RANKS - 1);
     for (size_t i = 0; i < LENGTH(calls); i++) {
         provoke((struct fault){.body = die_while_others_wait, .call = calls[i]}, hosts,
                 1 << CULPRIT);

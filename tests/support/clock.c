@@ -262,7 +262,10 @@ static _Noreturn void move_clock_until_end_of(pid_t child) {
         }
         syscall(SYS_nanosleep, &(struct timespec){.tv_nsec = pause}, NULL);
     }
-    CHECK_THAT(WIFEXITED(status), "the case ended with: %s", strsignal(WTERMSIG(status)));
+    if (WIFSIGNALED(status)) {
+        raise(WTERMSIG(status));
+    }
+    CHECK(WIFEXITED(status));
     _exit(WEXITSTATUS(status));
 }
 

@@ -29,7 +29,10 @@ void test_clock_fast_forward(int seconds);
 
 /* ---- For the harness, and between clock.c and clock_calls.c ---- */
 
-/* It returns in a new child process, while the caller stays behind to move the clock. */
+/*
+ * The caller must have one thread, and a process group to itself. The call returns in a new child
+ * process. The caller stays behind to move the clock, and ends as that child does.
+ */
 void test_clock_start(void);
 
 #define TEST_CLOCK_SIGNAL SIGURG

@@ -5,8 +5,7 @@
  * On the test clock, a thread posts its deadline and waits in the real function for as long as it
  * takes. Real events wake it as usual, and clock.c interrupts it when the deadline has passed.
  *
- * Preloaded with TEST_WALL_CLOCK_AHEAD=SECONDS, this file sets a process's wall clock ahead, which
- * no namespace can do.
+ * TEST_WALL_CLOCK_AHEAD=SECONDS sets a process's real wall clock ahead, which no namespace can do.
  */
 #undef _FORTIFY_SOURCE
 #include "support/clock.h"
@@ -40,8 +39,9 @@ enum {
 
 #define FUNCTIONS(X)                                                                               \
     X(clock_gettime)                                                                               \
-    X(nanosleep) X(clock_nanosleep) X(usleep) X(sched_yield) X(poll) X(ppoll) X(epoll_wait)        \
-        X(syscall) X(sem_clockwait) X(pthread_cond_clockwait) X(setsockopt)
+    X(nanosleep)                                                                                   \
+    X(clock_nanosleep) X(usleep) X(sched_yield) X(poll) X(ppoll) X(epoll_wait) X(syscall)          \
+        X(sem_clockwait) X(pthread_cond_clockwait) X(setsockopt)
 #define DECLARE(name) __typeof__(name) *(name);
 #define LOOK_UP(name) *(void **)&real.name = dlsym(RTLD_NEXT, #name);
 

@@ -141,10 +141,8 @@ def test_a_planted_delay_appears_across_hosts_despite_a_skewed_clock(job):
     check_planted_delay(job, "all_reduce:50000", wrappers={1: skew}, hosts="abb")
 
 
-def test_a_host_with_a_wrong_wall_clock_is_put_on_the_same_timeline(job, build_dir):
-    """The library sets the wall clock 1000 s ahead."""
-    library = build_dir / "tests/libtest_clock.so"
-    skew = ["env", f"LD_PRELOAD={library}", "TEST_WALL_CLOCK_AHEAD=1000"]
+def test_a_host_with_a_wrong_wall_clock_is_put_on_the_same_timeline(job):
+    skew = ["env", "TEST_WALL_CLOCK_AHEAD=1000"]
     job.run(2, "join sleep:1000 " + "barrier " * 20, wrappers={1: skew}, hosts="ab")
     first, second = job.traces()
     assert first.header["clockOffsetNanoseconds"] == 0

@@ -138,7 +138,7 @@ def test_a_ring_that_cannot_be_mapped_is_copied(job, rondo, tmp_path):
     memory = tmp_path / "ramfs"
     wrappers = on_file_system(memory, "-t ramfs", then=f'cp -r "$0" "{job.folder}"')
     env = {**SMALL, "RONDO_TRACE": str(memory)}
-    job.start(1, "join many:3000 sleep:1000 kill", env=env, wrappers=wrappers)
+    job.start(1, "test_clock join many:3000 sleep:1000 kill", env=env, wrappers=wrappers)
     job.finish()
     assert rondo("status", "--recover", job.folder).returncode == 0
     assert sequence_numbers(job.traces()[0]) == list(range(1, 3001))
@@ -190,9 +190,10 @@ def test_a_limit_on_file_size_raises_no_signal(job):
 
 def start_and_pause(job, before, after, **options):
     """The rank goes on when the job is finished. Gives its pid."""
-    job.start(1, f"{before} ready input {after}", **{"env": SMALL, **options})
+    job.start(1, f"{before} pid ready input {after}", **{"env": SMALL, **options})
+    _, pid = job.processes[0].stdout.readline().split()
     assert job.processes[0].stdout.readline() == "ready\n"
-    return job.processes[0].pid
+    return int(pid)
 
 
 def is_mapped(pid):
@@ -224,7 +225,7 @@ def test_a_ring_that_loses_its_blocks_on_a_full_disk_raises_no_signal(job):
 
 
 def test_under_a_later_handler_of_sigbus_the_ring_is_copied(job, rondo):
-    pid = start_and_pause(job, "join many:5 handle", "many:5 sleep:1000 kill")
+    pid = start_and_pause(job, "test_clock join many:5 handle", "many:5 sleep:1000 kill")
     wait_until(lambda: not is_mapped(pid))
     job.finish()
     assert rondo("status", "--recover", job.folder).returncode == 0

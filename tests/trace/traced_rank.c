@@ -5,6 +5,7 @@
  * only rank R takes it. An error ends the process at once, with no chance to clean up.
  */
 #include "rondo.h"
+#include "support/clock.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -198,6 +199,9 @@ static int use_library(const char *name, const char *argument) {
 static int use_system(const char *name, const char *argument) {
     if (IS("sleep")) {
         usleep((useconds_t)number(argument) * 1000);
+    } else if (IS("test_clock")) {
+        setpgid(0, 0);
+        test_clock_start();
     } else if (IS("time")) {
         struct timespec now;
         clock_gettime(CLOCK_REALTIME, &now);
@@ -208,6 +212,8 @@ static int use_system(const char *name, const char *argument) {
         note("memory", usage.ru_maxrss * 1024LL);
     } else if (IS("fork")) {
         mark_in_child();
+    } else if (IS("pid")) {
+        note("pid", getpid());
     } else if (IS("ready")) {
         puts("ready");
         fflush(stdout);
