@@ -30,8 +30,7 @@ static rondo_status read_key(const rondo_key *given, rondo_key *key) {
                     given->size);
     }
     *key = (rondo_key){0};
-    memcpy(key, given, offsetof(rondo_key, flags));
-    key->flags = given->size >= sizeof *key ? given->flags : 0;
+    memcpy(key, given, min_size(given->size, sizeof *key));
     if (!is_a_name(key->name)) {
         return fail(RONDO_ERROR_ARGUMENT, "key->name must be a name of 1 to %d bytes",
                     RONDO_KEY_MAX_LENGTH);

@@ -21,8 +21,8 @@ enum worker_phase {
 };
 
 /*
- * What the worker holds from one reset to the next. It belongs to the thread that runs the
- * worker or, while there is none, to the holder of the coordinator's lock.
+ * What the worker holds from one reset to the next. It belongs to the worker's thread or, while
+ * there is none, to the holder of the coordinator's lock.
  */
 struct keyed_worker {
     struct coordinator *coordinator;
@@ -31,6 +31,7 @@ struct keyed_worker {
     rondo_comm *control;      /* an inner communicator on the host, on which the ranks negotiate */
     rondo_comm *data;         /* the same, or one on the GPU */
     struct keyed_stream *gpu; /* NULL on the host */
+    cu_stream stream;         /* likewise */
 
     /* A submission passes through these in turn. */
     struct submissions unsent;
@@ -123,16 +124,14 @@ rondo_status launch_batch(struct keyed_worker *worker);
 rondo_status submission_mark_input(struct submission *submission, cu_context context,
                                    cu_stream stream);
 
-/* Sets the worker's `gpu` and fusion buffer. Even on failure there may be a stream to close. */
+/* Sets the worker's stream and fusion buffer. Even on failure there may be a stream to close. */
 rondo_status keyed_stream_open(struct keyed_worker *worker);
-
-cu_stream keyed_stream_handle(const struct keyed_stream *gpu);
 
 /* In the GPU's context, before and after a batch is enqueued. The second takes the batch over. */
 rondo_status keyed_stream_begin_batch(struct keyed_stream *gpu, const struct submissions *batch);
 rondo_status keyed_stream_end_batch(struct keyed_stream *gpu, struct submissions *batch);
 
-bool keyed_stream_is_idle(struct keyed_stream *gpu);
+bool keyed_stream_is_idle(const struct keyed_stream *gpu);
 
 /* Waits until all that was launched has finished or failed, and ends the thread until the next. */
 void keyed_stream_finish(struct keyed_stream *gpu);

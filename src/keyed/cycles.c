@@ -86,10 +86,10 @@ static rondo_status search_from(struct use *start, uint64_t search, bool *has_fo
 }
 
 /* A mark lifts dependencies but not the order of a key's uses, so one search may leave a cycle. */
-rondo_status cycles_mark(struct keys *keys, uint64_t *searches) {
+rondo_status cycles_mark(struct keys *keys) {
     for (bool has_found = true; has_found;) {
         has_found = false;
-        const uint64_t search = ++*searches;
+        const uint64_t search = ++keys->searches;
         struct use *use;
         TAILQ_FOREACH(use, &keys->uses, in_table) {
             if (use->visit.search != search) {

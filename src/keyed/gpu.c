@@ -22,7 +22,7 @@ struct keyed_stream {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     struct submissions launched;
-    bool is_working; /* on some that it has taken from `launched` */
+    atomic_bool is_busy; /* until the last callback has returned; it changes under the lock */
     bool is_finishing;
 };
 
@@ -88,12 +88,11 @@ static void *completion_main(void *argument) {
     for (;;) {
         struct submissions launched = TAILQ_HEAD_INITIALIZER(launched);
         pthread_mutex_lock(&gpu->lock);
-        gpu->is_working = false;
+        atomic_store(&gpu->is_busy, !TAILQ_EMPTY(&gpu->launched));
         while (TAILQ_EMPTY(&gpu->launched) && !gpu->is_finishing) {
             pthread_cond_wait(&gpu->changed, &gpu->lock);
         }
         TAILQ_CONCAT(&launched, &gpu->launched, in_list);
-        gpu->is_working = !TAILQ_EMPTY(&launched);
         pthread_mutex_unlock(&gpu->lock);
         if (TAILQ_EMPTY(&launched)) {
             return NULL;
@@ -117,6 +116,7 @@ static rondo_status open_in_context(struct keyed_stream *gpu) {
     struct keyed_worker *worker = gpu->worker;
     RETURN_IF_CUDA_FAILED(cuda.stream_create(&gpu->stream, CU_STREAM_NONBLOCKING));
     RETURN_IF_CUDA_FAILED(cuda.alloc(&gpu->fusion_buffer, 2 * worker->limits.batch_bytes));
+    worker->stream = gpu->stream;
     worker->fusion_buffer = cuda_pointer(gpu->fusion_buffer);
     return RONDO_OK;
 }
@@ -142,10 +142,6 @@ rondo_status keyed_stream_open(struct keyed_worker *worker) {
     return status;
 }
 
-cu_stream keyed_stream_handle(const struct keyed_stream *gpu) {
-    return gpu->stream;
-}
-
 rondo_status keyed_stream_begin_batch(struct keyed_stream *gpu, const struct submissions *batch) {
     if (!gpu->has_thread) {
         gpu->is_finishing = false;
@@ -164,20 +160,19 @@ rondo_status keyed_stream_end_batch(struct keyed_stream *gpu, struct submissions
     struct submission *member;
     TAILQ_FOREACH(member, batch, in_list) {
         RETURN_IF_CUDA_FAILED(cuda.event_record(member->event, gpu->stream, 0));
-        submission_mark_launched(member);
+        atomic_store(&member->is_launched, true);
+        doorbell_wake(&member->launch_doorbell);
     }
     pthread_mutex_lock(&gpu->lock);
     TAILQ_CONCAT(&gpu->launched, batch, in_list);
+    atomic_store(&gpu->is_busy, true);
     pthread_cond_signal(&gpu->changed);
     pthread_mutex_unlock(&gpu->lock);
     return RONDO_OK;
 }
 
-bool keyed_stream_is_idle(struct keyed_stream *gpu) {
-    pthread_mutex_lock(&gpu->lock);
-    const bool is_idle = !gpu->is_working && TAILQ_EMPTY(&gpu->launched);
-    pthread_mutex_unlock(&gpu->lock);
-    return is_idle;
+bool keyed_stream_is_idle(const struct keyed_stream *gpu) {
+    return !atomic_load(&gpu->is_busy);
 }
 
 void keyed_stream_finish(struct keyed_stream *gpu) {

@@ -20,8 +20,7 @@ struct rondo_keyed {
     uint32_t scope;
     bool has_submitted;
     struct once_keys *once_keys; /* NULL until the first used-once key */
-    struct failure
-        failure; /* of a replica's group; while there is one, `coordinator` may be NULL */
+    struct failure failure;      /* of a replica's group; with one, `coordinator` may be NULL */
 };
 
 rondo_status handle_init(rondo_keyed *keyed);

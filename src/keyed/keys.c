@@ -10,25 +10,17 @@ void keys_init(struct keys *keys, int rank_count) {
     TAILQ_INIT(&keys->spares);
 }
 
-struct scoped_name {
-    uint32_t scope;
-    const char *name;
-};
-
-static bool has_name(const void *item, const void *wanted) {
-    const struct key *key = item;
-    const struct scoped_name *name = wanted;
-    return key->scope == name->scope && strcmp(key->name, name->name) == 0;
+static bool has_name(const void *key, const void *name) {
+    return strcmp(((const struct key *)key)->name, name) == 0;
 }
 
-struct key *keys_find(const struct keys *keys, uint32_t scope, const struct key_ref *ref) {
-    const struct scoped_name name = {scope, ref->name};
-    return hash_table_find(&keys->by_name, ref->hash, has_name, &name);
+struct key *keys_find(const struct keys *keys, const struct key_ref *ref) {
+    return hash_table_find(&keys->by_name, ref->hash, has_name, ref->name);
 }
 
 rondo_status keys_get(struct keys *keys, uint32_t scope, const struct key_ref *ref,
                       struct key **key) {
-    *key = keys_find(keys, scope, ref);
+    *key = keys_find(keys, ref);
     if (*key) {
         return RONDO_OK;
     }
@@ -81,10 +73,14 @@ static struct use *new_use(struct keys *keys, size_t bytes) {
     return use;
 }
 
-rondo_status keys_get_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
-                          struct use **use) {
+static void keep(struct keys *keys, struct key *key) {
     keys->recent_count += !key->is_recent;
     key->is_recent = true;
+}
+
+rondo_status keys_get_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
+                          struct use **use) {
+    keep(keys, key);
     *use = NULL;
     if (number < key->past_uses) {
         return RONDO_OK;
@@ -144,11 +140,6 @@ void keys_forget(struct keys *keys, struct key *key) {
     hash_table_remove(&keys->by_name, key->hash, key);
     TAILQ_REMOVE(&keys->all, key, in_table);
     free(key);
-}
-
-static void keep(struct keys *keys, struct key *key) {
-    keys->recent_count += !key->is_recent;
-    key->is_recent = true;
 }
 
 void keys_forget_stale(struct keys *keys) {

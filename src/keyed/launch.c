@@ -15,30 +15,23 @@ struct fusion_limits launch_limits(const rondo_comm *data) {
     return (struct fusion_limits){.member_bytes = 2 * KIB, .batch_bytes = 64 * KIB};
 }
 
-static rondo_stream stream_of(const struct keyed_worker *worker) {
-    return worker->gpu ? keyed_stream_handle(worker->gpu) : NULL;
-}
-
 static rondo_status copy(const struct keyed_worker *worker, void *to, const void *from,
                          size_t bytes) {
     if (worker->gpu) {
         RETURN_IF_CUDA_FAILED(
-            cuda.copy_async(cuda_address(to), cuda_address(from), bytes, stream_of(worker)));
+            cuda.copy_async(cuda_address(to), cuda_address(from), bytes, worker->stream));
     } else {
         memcpy(to, from, bytes);
     }
     return RONDO_OK;
 }
 
-static size_t block_count(const struct keyed_worker *worker, enum extent extent) {
-    return extent == EXTENT_COUNT_PER_RANK ? (size_t)worker->coordinator->peers->rank_count : 1;
-}
-
 /* Block b of the fused buffer holds block b of every member. */
 static rondo_status copy_members(const struct keyed_worker *worker, char *fused, bool is_input) {
     const struct submission *first = TAILQ_FIRST(&worker->batch.members);
     const struct kind_info *kind = &kind_table[first->operations->kind];
-    const size_t blocks = block_count(worker, is_input ? kind->input : kind->output);
+    const bool is_per_rank = (is_input ? kind->input : kind->output) == EXTENT_COUNT_PER_RANK;
+    const size_t blocks = is_per_rank ? (size_t)worker->coordinator->peers->rank_count : 1;
     const size_t element_bytes = type_table[first->operations->type].bytes;
     const struct submission *member;
     TAILQ_FOREACH(member, &worker->batch.members, in_list) {
@@ -71,7 +64,7 @@ static rondo_status run_fused(struct keyed_worker *worker) {
     }
     fused.input = fused.input_bytes > 0 ? input : NULL;
     fused.output = fused.output_bytes > 0 ? output : NULL;
-    fused.stream = stream_of(worker);
+    fused.stream = worker->stream;
 
     if (fused.input) {
         RETURN_IF_FAILED(copy_members(worker, input, true));
@@ -89,8 +82,8 @@ static rondo_status run_uneven(struct keyed_worker *worker, enum kind kind,
     for (int peer = 0; peer < rank_count; peer++) {
         const struct operation *send = &transfers[peer];
         const struct operation *receive = &transfers[rank_count + peer];
-        rondo_send(data, send->input, send->count, send->type, peer, stream_of(worker));
-        rondo_recv(data, receive->output, receive->count, receive->type, peer, stream_of(worker));
+        rondo_send(data, send->input, send->count, send->type, peer, worker->stream);
+        rondo_recv(data, receive->output, receive->count, receive->type, peer, worker->stream);
     }
     group_make_one_call(0, kind);
     return rondo_group_end();
@@ -104,7 +97,7 @@ static rondo_status run(struct keyed_worker *worker) {
     if (first->message->shape.is_uneven) {
         return run_uneven(worker, first->message->shape.kind, first->operations);
     }
-    first->operations->stream = stream_of(worker);
+    first->operations->stream = worker->stream;
     return comm_run_collective(worker->data, first->operations);
 }
 

@@ -10,7 +10,8 @@
 #define USUAL_SHARE (16 * KIB)
 
 enum {
-    HEADER_BYTES = 256
+    HEADER_BYTES = 256,
+    TO_BE_SENT = -1 /* in place of a rank */
 };
 
 struct round_header {
@@ -31,59 +32,49 @@ static rondo_status reserve(struct bytes *bytes, size_t needed) {
     return RONDO_OK;
 }
 
-static uint64_t hash_in(const struct key_message *message) {
-    return message->ref_count > 0 ? first_ref(message)->hash : 0;
+static struct key_message *message_at(const char *place) {
+    return (struct key_message *)place;
 }
 
-static void prefetch_unsent(const struct keyed_worker *worker) {
+/* Prefetches the keys of the next few messages, and gives the end of those. */
+static const char *prefetch(const struct keyed_worker *worker, const char *next, const char *end) {
     uint64_t hashes[KEYS_AT_ONCE];
     int count = 0;
-    for (const struct submission *each = TAILQ_FIRST(&worker->unsent); each && count < KEYS_AT_ONCE;
-         each = TAILQ_NEXT(each, in_list)) {
-        hashes[count++] = hash_in(each->message);
+    for (; next < end && count < KEYS_AT_ONCE; next += message_at(next)->bytes) {
+        hashes[count++] = message_at(next)->ref_count > 0 ? first_ref(message_at(next))->hash : 0;
     }
     keys_prefetch(&worker->scheduler.keys, hashes, count);
+    return next;
 }
 
-static void prefetch_received(const struct keyed_worker *worker, const char *next,
-                              const char *end) {
-    uint64_t hashes[KEYS_AT_ONCE];
-    int count = 0;
-    for (; next < end && count < KEYS_AT_ONCE; next += ((const struct key_message *)next)->bytes) {
-        hashes[count++] = hash_in((const struct key_message *)next);
+/* Shows a rank's messages to the scheduler. It numbers those of TO_BE_SENT, and adds any others. */
+static rondo_status feed(struct keyed_worker *worker, int rank, const char *messages,
+                         size_t bytes) {
+    struct scheduler *scheduler = &worker->scheduler;
+    const char *prefetched = messages;
+    for (size_t offset = 0; offset < bytes; offset += message_at(messages + offset)->bytes) {
+        if (messages + offset == prefetched) {
+            prefetched = prefetch(worker, prefetched, messages + bytes);
+        }
+        struct key_message *message = message_at(messages + offset);
+        RETURN_IF_FAILED(rank == TO_BE_SENT ? scheduler_number(scheduler, message)
+                                            : scheduler_add(scheduler, rank, message, &worker->sent,
+                                                            worker->last_round));
     }
-    keys_prefetch(&worker->scheduler.keys, hashes, count);
+    return RONDO_OK;
 }
 
 static rondo_status write_messages(struct keyed_worker *worker, size_t *bytes) {
     const size_t most = MOST_BYTES / (size_t)worker->coordinator->peers->rank_count;
     const size_t share = worker->has_priorities ? most : min_size(most, USUAL_SHARE);
-    for (size_t done = 0; !TAILQ_EMPTY(&worker->unsent) && *bytes < share; done++) {
-        if (done % KEYS_AT_ONCE == 0) {
-            prefetch_unsent(worker);
-        }
-        struct key_message *message = TAILQ_FIRST(&worker->unsent)->message;
-        RETURN_IF_FAILED(scheduler_number(&worker->scheduler, message));
+    while (!TAILQ_EMPTY(&worker->unsent) && *bytes < share) {
+        const struct key_message *message = TAILQ_FIRST(&worker->unsent)->message;
         RETURN_IF_FAILED(reserve(&worker->outgoing, *bytes + message->bytes));
         memcpy(worker->outgoing.data + *bytes, message, message->bytes);
         *bytes += message->bytes;
         submissions_push(&worker->sent, submissions_pop(&worker->unsent));
     }
-    return RONDO_OK;
-}
-
-static rondo_status read_messages(struct keyed_worker *worker, int rank, const char *messages,
-                                  size_t bytes) {
-    for (size_t offset = 0, done = 0; offset < bytes; done++) {
-        if (done % KEYS_AT_ONCE == 0) {
-            prefetch_received(worker, messages + offset, messages + bytes);
-        }
-        const struct key_message *message = (const struct key_message *)(messages + offset);
-        RETURN_IF_FAILED(
-            scheduler_add(&worker->scheduler, rank, message, &worker->sent, worker->last_round));
-        offset += message->bytes;
-    }
-    return RONDO_OK;
+    return feed(worker, TO_BE_SENT, worker->outgoing.data, *bytes);
 }
 
 rondo_status negotiate(struct keyed_worker *worker, bool *has_news) {
@@ -121,7 +112,7 @@ rondo_status negotiate(struct keyed_worker *worker, bool *has_news) {
             (const struct round_header *)worker->incoming.data + rank;
         const char *messages =
             all_fit ? header->messages : worker->incoming.data + headers_bytes + rank * longest;
-        RETURN_IF_FAILED(read_messages(worker, (int)rank, messages, header->bytes));
+        RETURN_IF_FAILED(feed(worker, (int)rank, messages, header->bytes));
     }
     return RONDO_OK;
 }

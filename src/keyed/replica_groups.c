@@ -1,10 +1,21 @@
 #include "keyed/replicas.h"
 
+#include "util/backoff.h"
 #include "util/log.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* All ranks of one communicator. */
+struct shared_comm {
+    int count;
+    int *devices;
+    rondo_comm **comms;
+    struct coordinator **coordinators;
+    int users;
+    TAILQ_ENTRY(shared_comm) in_registry;
+};
 
 /* An index joins it once. If it comes again, that is for the next group of this name. */
 struct replica_group {
@@ -23,12 +34,13 @@ struct replica_group {
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
 /* Those of one name are in the order of their numbers. */
 static TAILQ_HEAD(, replica_group) groups = TAILQ_HEAD_INITIALIZER(groups);
+static TAILQ_HEAD(, shared_comm) shared_comms = TAILQ_HEAD_INITIALIZER(shared_comms);
 static uint32_t latest_scope;
 
 static void forget_all(void) {
     pthread_mutex_init(&registry_lock, NULL);
     TAILQ_INIT(&groups);
-    comm_cache_forget();
+    TAILQ_INIT(&shared_comms);
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
@@ -55,6 +67,130 @@ static struct replica *replica_from(const struct replica_group *group, int index
 static bool has_open_index(const struct replica_group *group, int index) {
     const struct replica *open = replica_from(group, index);
     return open && open->index == index;
+}
+
+/* ---- Shared communicators ---- */
+
+static struct coordinator *find_failed(const struct shared_comm *shared) {
+    for (int rank = 0; rank < shared->count; rank++) {
+        if (atomic_load(&shared->coordinators[rank]->has_failed)) {
+            return shared->coordinators[rank];
+        }
+    }
+    return NULL;
+}
+
+/* If a rank has failed, gives its error and aborts all, which lets held streams go. */
+static bool shared_comm_abort_if_failed(const struct shared_comm *shared, struct failure *failure) {
+    struct coordinator *failed = find_failed(shared);
+    if (!failed) {
+        return false;
+    }
+    coordinator_recall(failed, false, failure);
+    for (int rank = 0; rank < shared->count; rank++) {
+        coordinator_abort(shared->coordinators[rank], failure->text);
+    }
+    return true;
+}
+
+/* It waits for threads that run callbacks, so hold no lock. It takes NULL too. */
+static void shared_comm_destroy(struct shared_comm *shared) {
+    if (!shared) {
+        return;
+    }
+    for (int rank = 0; shared->comms && rank < shared->count; rank++) {
+        rondo_comm *comm;
+        if (shared->comms[rank] && comm_acquire(shared->comms[rank], &comm) == RONDO_OK) {
+            comm_destroy_now(comm); /* even if this thread has an open group */
+            comm_release(comm);
+        }
+    }
+    free(shared->devices);
+    free((void *)shared->comms);
+    free((void *)shared->coordinators);
+    free(shared);
+}
+
+/* So that a failed set-up shows now, and is never cached. */
+static rondo_status await_coordinators(const struct shared_comm *shared) {
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    for (int rank = 0; rank < shared->count; rank++) {
+        while (!atomic_load(&shared->coordinators[rank]->has_met_all)) {
+            struct failure failure;
+            if (shared_comm_abort_if_failed(shared, &failure)) {
+                status_remember(failure.text);
+                return failure.status;
+            }
+            backoff_pause(&backoff);
+        }
+    }
+    return RONDO_OK;
+}
+
+static rondo_status set_up(struct shared_comm *shared, const int *devices) {
+    const size_t count = (size_t)shared->count;
+    shared->devices = calloc(count, sizeof *devices);
+    shared->comms = calloc(count, sizeof(rondo_comm *));
+    shared->coordinators = calloc(count, sizeof(struct coordinator *));
+    if (!shared->devices || !shared->comms || !shared->coordinators) {
+        return fail_no_memory("a group of replicas");
+    }
+    memcpy(shared->devices, devices, count * sizeof *devices);
+    const rondo_status status = rondo_comm_create_all(shared->comms, shared->count, devices);
+    if (status > RONDO_IN_PROGRESS) {
+        return status;
+    }
+    for (size_t rank = 0; rank < count; rank++) {
+        /* NCCL_COMM_BLOCKING=0 makes them in the background. */
+        struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+        while (rondo_comm_error(shared->comms[rank]) == RONDO_IN_PROGRESS) {
+            backoff_pause(&backoff);
+        }
+        rondo_comm *comm;
+        RETURN_IF_FAILED(comm_enter_usable(shared->comms[rank], &comm));
+        RETURN_IF_FAILED(handle_leave(coordinator_of(comm, &shared->coordinators[rank])));
+        coordinator_start(shared->coordinators[rank]);
+    }
+    return await_coordinators(shared);
+}
+
+/* It makes the communicator, unless one with no error is there. */
+static rondo_status shared_comm_acquire(int count, const int *devices,
+                                        struct shared_comm **shared) {
+    TAILQ_FOREACH(*shared, &shared_comms, in_registry) {
+        if ((*shared)->count == count &&
+            memcmp((*shared)->devices, devices, (size_t)count * sizeof *devices) == 0 &&
+            !find_failed(*shared)) {
+            (*shared)->users++;
+            return RONDO_OK;
+        }
+    }
+    struct shared_comm *made = calloc(1, sizeof *made);
+    if (!made) {
+        return fail_no_memory("a group of replicas");
+    }
+    made->count = count;
+    const rondo_status status = set_up(made, devices);
+    if (status != RONDO_OK) {
+        struct text reason = {0};
+        text_add(&reason, "%s", rondo_last_error());
+        shared_comm_destroy(made);
+        status_remember(reason.string);
+        return status;
+    }
+    made->users = 1;
+    TAILQ_INSERT_HEAD(&shared_comms, made, in_registry);
+    *shared = made;
+    return RONDO_OK;
+}
+
+/* Gives it back if this was its last user, for shared_comm_destroy. */
+static struct shared_comm *shared_comm_release(struct shared_comm *shared) {
+    if (!shared || --shared->users > 0) {
+        return NULL;
+    }
+    TAILQ_REMOVE(&shared_comms, shared, in_registry);
+    return shared;
 }
 
 /* ---- A group's life ---- */
@@ -114,7 +250,7 @@ static rondo_status equip_group(struct replica_group *group, const struct replic
         RETURN_IF_FAILED(submission_new_closing(&closing, group->scope));
         submissions_push(&group->closings, closing);
     }
-    return comm_cache_acquire(first->count, first->devices, &group->shared);
+    return shared_comm_acquire(first->count, first->devices, &group->shared);
 }
 
 /* The new group goes before *group, or last if that is NULL, and takes its place in *group. */
@@ -272,6 +408,18 @@ static rondo_status enter(struct replica_group *group, struct replica *replica) 
     return RONDO_OK;
 }
 
+static rondo_status check_index_is_free(const struct replica *replica) {
+    const struct replica_group *group;
+    TAILQ_FOREACH(group, &groups, in_registry) {
+        if (is_named_like(group, replica) && has_open_index(group, replica->index)) {
+            return fail(RONDO_ERROR_USAGE,
+                        "replica %d of group \"%s\" is open already: two programs need two names",
+                        replica->index, replica->name);
+        }
+    }
+    return RONDO_OK;
+}
+
 static bool awaits(const struct replica_group *group, const struct replica *replica) {
     return !rank_set_has(&group->indices, replica->index) &&
            !(has_failed(group) && is_complete(group));
@@ -282,6 +430,7 @@ static bool awaits(const struct replica_group *group, const struct replica *repl
  * all passed through that group it is gone, and is made again for this one to pass through.
  */
 static rondo_status join(struct replica *replica, uint64_t next_number) {
+    RETURN_IF_FAILED(check_index_is_free(replica));
     uint64_t last_number = 0;
     struct replica_group *group;
     TAILQ_FOREACH(group, &groups, in_registry) {
@@ -302,26 +451,9 @@ static rondo_status join(struct replica *replica, uint64_t next_number) {
     return enter(group, replica);
 }
 
-static rondo_status check_index_is_free(const struct replica *replica) {
-    const struct replica_group *group;
-    TAILQ_FOREACH(group, &groups, in_registry) {
-        if (is_named_like(group, replica) && has_open_index(group, replica->index)) {
-            return fail(RONDO_ERROR_USAGE,
-                        "replica %d of group \"%s\" is open already: two programs need two names",
-                        replica->index, replica->name);
-        }
-    }
-    return RONDO_OK;
-}
-
-static rondo_status join_if_free(struct replica *replica, uint64_t next_number) {
-    RETURN_IF_FAILED(check_index_is_free(replica));
-    return join(replica, next_number);
-}
-
 rondo_status replica_join(struct replica *replica) {
     pthread_mutex_lock(&registry_lock);
-    const rondo_status status = join_if_free(replica, 0);
+    const rondo_status status = join(replica, 0);
     pthread_mutex_unlock(&registry_lock);
     return status;
 }
@@ -352,17 +484,28 @@ static struct shared_comm *leave(struct replica *replica) {
     return shared;
 }
 
-/* Only the replica's own calls change its group, which keeps its communicator. */
+/*
+ * Until the communicator fails, a request is complete only when the GPU has finished with it. Only
+ * the replica's own calls change its group, so this needs no lock.
+ */
 static void await_buffers(const struct replica *replica) {
-    if (replica->group) {
-        shared_comm_await_buffers(replica->group->shared);
+    const struct shared_comm *shared = replica->group ? replica->group->shared : NULL;
+    struct failure failure;
+    if (!shared || !shared_comm_abort_if_failed(shared, &failure)) {
+        return;
+    }
+    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    for (int rank = 0; rank < shared->count; rank++) {
+        while (atomic_load(&shared->coordinators[rank]->may_use_gpu_buffers)) {
+            backoff_pause(&backoff);
+        }
     }
 }
 
 void replica_leave(struct replica *replica) {
     await_buffers(replica);
     pthread_mutex_lock(&registry_lock);
-    struct shared_comm *unused = comm_cache_release(leave(replica));
+    struct shared_comm *unused = shared_comm_release(leave(replica));
     pthread_mutex_unlock(&registry_lock);
     shared_comm_destroy(unused);
 }
@@ -372,13 +515,13 @@ rondo_status replica_move_on(struct replica *replica) {
     await_buffers(replica);
     pthread_mutex_lock(&registry_lock);
     struct shared_comm *old = leave(replica);
-    const rondo_status status = join_if_free(replica, replica->group_number + 1);
+    const rondo_status status = join(replica, replica->group_number + 1);
     if (status != RONDO_OK) {
         pthread_mutex_lock(&replica->handle.lock);
         failure_set(&replica->handle.failure, status, rondo_last_error());
         pthread_mutex_unlock(&replica->handle.lock);
     }
-    struct shared_comm *unused = comm_cache_release(old);
+    struct shared_comm *unused = shared_comm_release(old);
     pthread_mutex_unlock(&registry_lock);
     shared_comm_destroy(unused);
     return status;

@@ -60,15 +60,6 @@ static rondo_status check_arguments(const char *group, int index, int count) {
     return refuse_in_group("rondo_replica_open");
 }
 
-static rondo_status join(struct replica *replica) {
-    RETURN_IF_FAILED(handle_init(&replica->handle));
-    const rondo_status status = replica_join(replica);
-    if (status != RONDO_OK) {
-        handle_close(replica->handle.user_handle);
-    }
-    return status;
-}
-
 rondo_status rondo_replica_open(rondo_keyed **keyed, const char *group, int index, int count,
                                 const int *devices) {
     if (!keyed) {
@@ -87,7 +78,10 @@ rondo_status rondo_replica_open(rondo_keyed **keyed, const char *group, int inde
     for (int rank = 0; rank < count; rank++) {
         replica->devices[rank] = devices ? devices[rank] : RONDO_DEVICE_HOST;
     }
-    const rondo_status status = join(replica);
+    rondo_status status = handle_init(&replica->handle);
+    if (status == RONDO_OK && (status = replica_join(replica)) != RONDO_OK) {
+        handle_close(replica->handle.user_handle);
+    }
     if (status != RONDO_OK) {
         free(replica);
         return status;

@@ -31,8 +31,8 @@ bool replica_try_to_recover(rondo_keyed *keyed);
  * ---- replica_groups.c: which replicas belong together ----
  *
  * A name stands for a series of groups, each with a scope of its own in a communicator. A replica
- * that resets, or closes and opens again, moves to the next. One lock guards all groups and the
- * cache. These calls take it, and then handles' locks.
+ * that resets, or closes and opens again, moves to the next. Groups with the same devices share a
+ * communicator. One lock guards all of that. These calls take it, and then handles' locks.
  */
 
 rondo_status replica_join(struct replica *replica);
@@ -49,35 +49,5 @@ bool replica_disagreement_is_over(const struct replica *replica);
  */
 void replica_leave(struct replica *replica);
 rondo_status replica_move_on(struct replica *replica);
-
-/* ---- comm_cache.c: groups with the same devices share a communicator ---- */
-
-/* All ranks of one communicator. */
-struct shared_comm {
-    int count;
-    int *devices;
-    rondo_comm **comms;
-    struct coordinator **coordinators;
-    int users;
-    TAILQ_ENTRY(shared_comm) in_cache;
-};
-
-/* Under the groups' lock. It makes the communicator, unless one with no error is cached. */
-rondo_status comm_cache_acquire(int count, const int *devices, struct shared_comm **shared);
-
-/* Under the groups' lock. Gives it back if this was its last user, for shared_comm_destroy. */
-struct shared_comm *comm_cache_release(struct shared_comm *shared);
-
-/* In a forked child, whose copies of the communicators are of no use. */
-void comm_cache_forget(void);
-
-/* If a rank has failed, gives its error and aborts all, which lets held streams go. */
-bool shared_comm_abort_if_failed(const struct shared_comm *shared, struct failure *failure);
-
-/* Waits until the GPU uses no buffer of a request that is complete, so hold no lock. */
-void shared_comm_await_buffers(const struct shared_comm *shared);
-
-/* It waits for threads that run callbacks, so hold no lock. It takes NULL too. */
-void shared_comm_destroy(struct shared_comm *shared);
 
 #endif

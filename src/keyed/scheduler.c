@@ -3,11 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Kept from the first rank's closing until the last's, after which nobody can ref the scope. */
-struct closed_scope {
-    int closings;
-};
-
 rondo_status scheduler_open(struct scheduler *scheduler, const struct peer_table *peers) {
     *scheduler = (struct scheduler){.peers = peers};
     keys_init(&scheduler->keys, peers->rank_count);
@@ -45,7 +40,7 @@ rondo_status scheduler_number(struct scheduler *scheduler, struct key_message *m
     ref->number = submitted->own_uses;
     for (uint32_t i = 1; i < message->ref_count; i++) {
         ref = next_ref(ref);
-        const struct key *key = keys_find(&scheduler->keys, message->scope, ref);
+        const struct key *key = keys_find(&scheduler->keys, ref);
         if (key && key->own_uses > 0) {
             ref->number = key->own_uses - 1;
         } else {
@@ -165,6 +160,7 @@ static rondo_status add_use(struct scheduler *scheduler, int rank,
     }
     if (rank == scheduler->peers->rank) {
         use->own = submissions_pop(own);
+        first_ref(use->own->message)->number = use->number; /* for the trace */
     }
     RETURN_IF_FAILED(record_shape(use, rank, scheduler->peers->rank_count, message));
     if (use->arrival_count++ == 0 || message->priority > use->priority) {
@@ -210,8 +206,7 @@ static void drop_uses(struct scheduler *scheduler, uint32_t scope) {
     }
 }
 
-static rondo_status add_closing(struct scheduler *scheduler, uint32_t scope,
-                                struct closed_scope *closed) {
+static rondo_status add_closing(struct scheduler *scheduler, uint32_t scope, int *closed) {
     if (!closed) {
         closed = calloc(1, sizeof *closed);
         if (!closed || !hash_table_add(&scheduler->closed_scopes, scope, closed)) {
@@ -220,7 +215,7 @@ static rondo_status add_closing(struct scheduler *scheduler, uint32_t scope,
         }
         drop_uses(scheduler, scope);
     }
-    if (++closed->closings == scheduler->peers->rank_count) {
+    if (++*closed == scheduler->peers->rank_count) {
         keys_forget_scope(&scheduler->keys, scope);
         hash_table_remove(&scheduler->closed_scopes, scope, closed);
         free(closed);
@@ -230,8 +225,7 @@ static rondo_status add_closing(struct scheduler *scheduler, uint32_t scope,
 
 rondo_status scheduler_add(struct scheduler *scheduler, int rank, const struct key_message *message,
                            struct submissions *own, int64_t now) {
-    struct closed_scope *closed =
-        hash_table_find(&scheduler->closed_scopes, message->scope, NULL, NULL);
+    int *closed = hash_table_find(&scheduler->closed_scopes, message->scope, NULL, NULL);
     const bool is_closing = message->ref_count == 0;
     if (!is_closing && !closed) {
         return add_use(scheduler, rank, message, own, now);
@@ -247,7 +241,7 @@ rondo_status scheduler_break_cycles(struct scheduler *scheduler) {
         return RONDO_OK;
     }
     scheduler->may_have_cycle = false;
-    RETURN_IF_FAILED(cycles_mark(&scheduler->keys, &scheduler->searches));
+    RETURN_IF_FAILED(cycles_mark(&scheduler->keys));
     struct use *use;
     TAILQ_FOREACH(use, &scheduler->keys.uses, in_table) {
         RETURN_IF_FAILED(consider(scheduler, use));

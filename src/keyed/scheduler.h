@@ -92,6 +92,7 @@ struct keys {
     struct hash_table by_name;
     TAILQ_HEAD(, key) all;
     size_t recent_count;
+    uint64_t searches;  /* for cycles */
     struct uses uses;   /* in the order in which they were first named */
     struct uses spares; /* retired ones */
 };
@@ -104,7 +105,7 @@ enum {
 void keys_init(struct keys *keys, int rank_count);
 
 /* NULL if it is not there. */
-struct key *keys_find(const struct keys *keys, uint32_t scope, const struct key_ref *ref);
+struct key *keys_find(const struct keys *keys, const struct key_ref *ref);
 
 /* These two make what is not there. A use that is past gives NULL. */
 rondo_status keys_get(struct keys *keys, uint32_t scope, const struct key_ref *ref,
@@ -138,8 +139,8 @@ void keys_free(struct keys *keys);
 
 /* ---- cycles.c and mismatch.c: the reasons to refuse a use ---- */
 
-/* Gives uses their `cycle` until none is left unbroken. `searches` counts on from call to call. */
-rondo_status cycles_mark(struct keys *keys, uint64_t *searches);
+/* Gives uses their `cycle` until none is left unbroken. */
+rondo_status cycles_mark(struct keys *keys);
 
 /* Every rank has submitted the use. Adds nothing, and gives false, if they agree. */
 bool use_describe_mismatch(const struct use *use, const struct peer_table *peers,
@@ -178,8 +179,8 @@ struct scheduler {
     uint64_t *arrival_counts; /* of each rank */
     uint64_t complete_count;  /* of uses at which all have arrived */
     bool may_have_cycle;
-    uint64_t searches;
 
+    /* A scope's count of closings, from the first rank's until the last's. */
     struct hash_table closed_scopes;
     struct submissions dropped; /* this rank's in closed scopes, for the caller to fail */
 };

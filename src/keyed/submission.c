@@ -18,23 +18,13 @@ struct once_keys {
     atomic_size_t holders;
 };
 
-struct scoped_ref {
-    uint32_t scope;
-    const struct key_ref *ref;
-};
-
-static bool has_key(const void *item, const void *wanted) {
-    const struct submission *submission = item;
-    const struct scoped_ref *key = wanted;
-    return submission->message->scope == key->scope &&
-           strcmp(submission_key(submission), key->ref->name) == 0;
+static bool has_key(const void *submission, const void *name) {
+    return strcmp(submission_key(submission), name) == 0;
 }
 
 /* Under the table's lock. */
-static struct submission *find_once_key(const struct once_keys *keys, uint32_t scope,
-                                        const struct key_ref *ref) {
-    return hash_table_find(&keys->submissions, ref->hash, has_key,
-                           &(struct scoped_ref){scope, ref});
+static struct submission *find_once_key(const struct once_keys *keys, const struct key_ref *ref) {
+    return hash_table_find(&keys->submissions, ref->hash, has_key, ref->name);
 }
 
 rondo_status submission_add_to_once_keys(struct submission *submission) {
@@ -51,7 +41,7 @@ rondo_status submission_add_to_once_keys(struct submission *submission) {
     submission->once_keys = keys;
     const struct key_ref *ref = first_ref(submission->message);
     pthread_mutex_lock(&keys->lock);
-    const struct submission *earlier = find_once_key(keys, submission->message->scope, ref);
+    const struct submission *earlier = find_once_key(keys, ref);
     if (earlier) {
         hash_table_remove(&keys->submissions, ref->hash, earlier);
     }
@@ -71,7 +61,7 @@ static void remove_from_once_keys(const struct submission *submission) {
     struct once_keys *keys = submission->once_keys;
     const struct key_ref *ref = first_ref(submission->message);
     pthread_mutex_lock(&keys->lock);
-    if (find_once_key(keys, submission->message->scope, ref) == submission) {
+    if (find_once_key(keys, ref) == submission) {
         hash_table_remove(&keys->submissions, ref->hash, submission);
     }
     pthread_mutex_unlock(&keys->lock);
@@ -83,7 +73,7 @@ static bool is_once_key(const rondo_keyed *owner, const struct key_ref *ref) {
         return false;
     }
     pthread_mutex_lock(&owner->once_keys->lock);
-    const bool is_there = find_once_key(owner->once_keys, owner->scope, ref) != NULL;
+    const bool is_there = find_once_key(owner->once_keys, ref) != NULL;
     pthread_mutex_unlock(&owner->once_keys->lock);
     return is_there;
 }
@@ -188,11 +178,6 @@ void submission_discard(struct submission *submission) {
     rondo_request *request = submission->request;
     request_let_go(request);
     rondo_request_free(request);
-}
-
-void submission_mark_launched(struct submission *submission) {
-    atomic_store(&submission->is_launched, true);
-    doorbell_wake(&submission->launch_doorbell);
 }
 
 static void let_go(struct submission *submission) {

@@ -36,7 +36,7 @@ static inline uint64_t shape_class(const struct shape *shape) {
 
 /* Refers to one use of a key. */
 struct key_ref {
-    uint64_t hash;   /* of the scope and the name */
+    uint64_t hash;   /* seeded by the scope, so one name has another hash in each */
     uint64_t number; /* from 0 */
     uint32_t length;
     uint32_t is_once; /* the sender has submitted it with RONDO_KEY_ONCE */
@@ -135,8 +135,6 @@ void submission_discard(struct submission *submission);
 
 /* Once it is filled in. The span ends with its result. */
 void submission_trace(struct submission *submission, const struct traced_comm *comm);
-
-void submission_mark_launched(struct submission *submission);
 
 /* These call callbacks, so hold no lock. `text` follows the key's name in the error. */
 void submissions_succeed(struct submissions *list);

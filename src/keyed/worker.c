@@ -1,6 +1,6 @@
 /*
- * The worker meets the other ranks, then negotiates and launches in turn. Its thread
- * ends when there is nothing to do, and another takes the worker up where that one left it.
+ * The worker meets the other ranks, then negotiates and launches in turn. Its thread ends when
+ * there is nothing to do. The next thread goes on from the same phase.
  */
 #include "keyed/coordinator.h"
 #include "util/backoff.h"
