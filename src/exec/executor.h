@@ -47,7 +47,7 @@ struct executor_ops {
     const struct stream_ops *streams; /* NULL on the host */
 };
 
-/* What is pointed to lasts as long as the executor, but for the deadline. */
+/* All that it points to, but for the deadline, outlives the executor. */
 struct executor_setup {
     void *owner;
     struct health *health;
@@ -169,8 +169,7 @@ static inline void executor_shut_down(struct executor *executor) {
     }
 }
 
-/* Close the connections to other hosts first. What cannot be freed without blocking is freed later.
- */
+/* Close the network first. What cannot be freed without blocking is freed later. */
 void executor_close(struct executor *executor);
 
 /* ---- For the monitor ---- */
