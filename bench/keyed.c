@@ -143,7 +143,7 @@ static void measure(struct bench *bench) {
     free(memory);
 }
 
-static bool parse_options(int argc, char **argv, struct bench *bench) {
+static void parse_options(int argc, char **argv, struct bench *bench) {
     const struct flag flags[] = {
         {0, "bytes", SIZE(&bench->bytes), "of each all-reduce (1K)"},
         {0, "repeats", NUMBER("N", &bench->repeats, 1, MOST_REPEATS),
@@ -152,28 +152,20 @@ static bool parse_options(int argc, char **argv, struct bench *bench) {
         {0, "unpinned", SWITCH(&bench->is_unpinned),
          "do not keep each rank, with its threads, on a CPU of its own"},
         {0}};
-    if (!parse_flags(argc, argv, usage, flags, ANYWHERE)) {
-        return false;
-    }
+    parse_flags(argc, argv, usage, flags, ANYWHERE);
     if (argc - optind > MOST_SIZES || bench->bytes < sizeof(float)) {
-        complain("give at most %d numbers of keys, and at least 4 bytes", MOST_SIZES);
-        return false;
+        die(EXIT_USAGE, "give at most %d numbers of keys, and at least 4 bytes", MOST_SIZES);
     }
     bench->size_count = optind < argc ? argc - optind : bench->size_count;
     for (int i = optind; i < argc; i++) {
-        if (!parse_integer("KEYS", argv[i], 1, 10000000, &bench->key_counts[i - optind])) {
-            return false;
-        }
+        bench->key_counts[i - optind] = integer_from("KEYS", argv[i], 1, 10000000);
     }
-    return true;
 }
 
 int main(int argc, char **argv) {
     struct bench bench = {
         .bytes = 1024, .repeats = 15, .key_counts = {1000, 10000}, .size_count = 2};
-    if (!parse_options(argc, argv, &bench)) {
-        return EXIT_USAGE;
-    }
+    parse_options(argc, argv, &bench);
     check(rondo_comm_create_from_environment(&bench.comm, RONDO_DEVICE_HOST, NULL));
     check(rondo_comm_keyed(bench.comm, &bench.keyed));
     check(rondo_comm_rank(bench.comm, &bench.rank));

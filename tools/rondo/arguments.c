@@ -11,12 +11,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
     MOST_FLAGS = 64,
     FIRST_LONG_CODE = UCHAR_MAX + 1 /* getopt_long's codes for flags that have no letter */
 };
 
+/* nccl-tests' names. */
 static const struct {
     const char *alias;
     const char *name;
@@ -26,14 +28,34 @@ static const struct {
     {"alltoall", "all_to_all"},
 };
 
-void complain(const char *format, ...) {
-    /* One write, so that the lines of several ranks do not mix. */
+/* One write, so that the lines of several ranks do not mix. */
+__attribute__((format(printf, 1, 0))) static void write_line(const char *format, va_list values) {
     char text[MESSAGE_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
+    vsnprintf(text, sizeof text, format, values);
     fprintf(stderr, "rondo: %s\n", text);
+}
+
+void complain(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    write_line(format, values);
+    va_end(values);
+}
+
+void die(int status, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    write_line(format, values);
+    va_end(values);
+    exit(status);
+}
+
+void *allocated_or_die(void *memory) {
+    if (!memory) {
+        complain("out of memory");
+        _exit(EXIT_FAILURE); /* exit handlers could wait for a benchmark's threads */
+    }
+    return memory;
 }
 
 void complain_about_option(int getopt_result, char **argv) {
@@ -46,19 +68,23 @@ void complain_about_option(int getopt_result, char **argv) {
     }
 }
 
-bool parse_integer(const char *what, const char *text, int minimum, int maximum, int *value) {
+int integer_from(const char *what, const char *text, int minimum, int maximum) {
     char *end = NULL;
     errno = 0;
     const long parsed = strtol(text, &end, 10);
     if (end == text || *end || errno || parsed < minimum || parsed > maximum) {
-        complain("%s must be a whole number from %d to %d, not '%s'", what, minimum, maximum, text);
-        return false;
+        die(EXIT_USAGE, "%s must be a whole number from %d to %d, not '%s'", what, minimum, maximum,
+            text);
     }
-    *value = (int)parsed;
+    return (int)parsed;
+}
+
+bool parse_integer(const char *what, const char *text, int minimum, int maximum, int *value) {
+    *value = integer_from(what, text, minimum, maximum);
     return true;
 }
 
-bool parse_size(const char *what, const char *text, size_t *bytes) {
+size_t size_from(const char *what, const char *text) {
     static const char suffixes[] = "KMG";
     char *end = NULL;
     errno = 0;
@@ -66,78 +92,57 @@ bool parse_size(const char *what, const char *text, size_t *bytes) {
     const char *suffix = *end ? strchr(suffixes, toupper((unsigned char)*end)) : NULL;
     const int shift = suffix ? 10 * (int)(suffix - suffixes + 1) : 0;
     if (!isdigit((unsigned char)text[0]) || end[suffix ? 1 : 0]) {
-        complain("%s must be a size such as 512, 4K, 16M or 1G, not '%s'", what, text);
-        return false;
+        die(EXIT_USAGE, "%s must be a size such as 512, 4K, 16M or 1G, not '%s'", what, text);
     }
     if (errno || number > (SIZE_MAX >> 1 >> shift)) {
-        complain("%s is too large: '%s'", what, text);
-        return false;
+        die(EXIT_USAGE, "%s is too large: '%s'", what, text);
     }
-    *bytes = (size_t)number << shift;
-    return true;
+    return (size_t)number << shift;
 }
 
-static const char *resolve_alias(const char *text) {
+static int choice_from(const char *what, const char *text, const char *const *names, int count) {
+    const char *name = text;
     for (size_t i = 0; i < COUNT_OF(aliases); i++) {
-        if (strcmp(text, aliases[i].alias) == 0) {
-            return aliases[i].name;
-        }
+        name = strcmp(text, aliases[i].alias) == 0 ? aliases[i].name : name;
     }
-    return text;
-}
-
-bool parse_choice(const char *what, const char *text, const char *const *names, int count,
-                  int *choice) {
-    const char *name = resolve_alias(text);
     struct text list = {0};
     for (int i = 0; i < count; i++) {
         if (strcmp(name, names[i]) == 0) {
-            *choice = i;
-            return true;
+            return i;
         }
         text_add(&list, "%s%s", i ? ", " : "", names[i]);
     }
-    complain("%s must be one of %s, not '%s'", what, list.string, text);
-    return false;
+    die(EXIT_USAGE, "%s must be one of %s, not '%s'", what, list.string, text);
 }
 
 #define NAME_COLUMN(constant, name, ...) #name,
 
 const char *const type_names[TYPE_COUNT] = {FOR_EACH_TYPE(NAME_COLUMN)};
 
-bool parse_collective(const char *what, const char *text, enum kind *kind) {
+enum kind collective_from(const char *what, const char *text) {
     static const char *const names[] = {FOR_EACH_COLLECTIVE(NAME_COLUMN)};
-    int choice = 0;
-    if (!parse_choice(what, text, names, COLLECTIVE_COUNT, &choice)) {
-        return false;
+    return (enum kind)choice_from(what, text, names, COLLECTIVE_COUNT);
+}
+
+static void set_flag(const struct flag *flag, const char *text) {
+    char what[64];
+    snprintf(what, sizeof what, "-%c%s", flag->letter ? flag->letter : '-',
+             flag->letter ? "" : flag->name);
+    if (flag->kind == FLAG_SWITCH) {
+        *(bool *)flag->target = true;
+    } else if (flag->kind == FLAG_TEXT) {
+        *(const char **)flag->target = text;
+    } else if (flag->kind == FLAG_SIZE) {
+        *(size_t *)flag->target = size_from(what, text);
+    } else if (flag->kind == FLAG_CUSTOM) {
+        flag->parse(text, flag->target);
+    } else if (flag->kind == FLAG_INT_OR_ALL && strcmp(text, "all") == 0) {
+        *(int *)flag->target = EVERY;
+    } else if (flag->choices) {
+        *(int *)flag->target = choice_from(what, text, flag->choices, flag->maximum + 1);
+    } else {
+        *(int *)flag->target = integer_from(what, text, flag->minimum, flag->maximum);
     }
-    *kind = (enum kind)choice;
-    return true;
-}
-
-bool flag_switch(const struct flag *flag, const char *what, const char *text) {
-    (void)what;
-    (void)text;
-    *(bool *)flag->target = true;
-    return true;
-}
-
-bool flag_text(const struct flag *flag, const char *what, const char *text) {
-    (void)what;
-    *(const char **)flag->target = text;
-    return true;
-}
-
-bool flag_size(const struct flag *flag, const char *what, const char *text) {
-    return parse_size(what, text, flag->target);
-}
-
-bool flag_number(const struct flag *flag, const char *what, const char *text) {
-    return parse_integer(what, text, flag->minimum, flag->maximum, flag->target);
-}
-
-bool flag_choice(const struct flag *flag, const char *what, const char *text) {
-    return parse_choice(what, text, flag->choices, flag->maximum + 1, flag->target);
 }
 
 static void print_flag(const struct flag *flag) {
@@ -157,7 +162,7 @@ static _Noreturn void exit_with_help(const char *usage, const struct flag *flags
     exit(fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
-bool parse_flags(int argc, char **argv, const char *usage, const struct flag *flags,
+void parse_flags(int argc, char **argv, const char *usage, const struct flag *flags,
                  enum flag_place place) {
     struct option names[MOST_FLAGS + 2] = {{"help", no_argument, NULL, 'h'}};
     const struct flag *flag_of_code[FIRST_LONG_CODE + MOST_FLAGS] = {0};
@@ -178,14 +183,14 @@ bool parse_flags(int argc, char **argv, const char *usage, const struct flag *fl
         }
         if (!flag) {
             complain_about_option(code, argv);
-            return false;
+            exit(EXIT_USAGE);
         }
-        char what[64];
-        snprintf(what, sizeof what, "-%c%s", flag->letter ? flag->letter : '-',
-                 flag->letter ? "" : flag->name);
-        if (!flag->parse(flag, what, optarg)) {
-            return false;
-        }
+        set_flag(flag, optarg);
     }
-    return true;
+}
+
+void refuse_operands(char **operands) {
+    if (*operands) {
+        die(EXIT_USAGE, "unexpected argument '%s'", *operands);
+    }
 }

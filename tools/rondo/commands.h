@@ -1,4 +1,4 @@
-/* The subcommands, and the drop-in that was built or installed with them. */
+/* The subcommands, and what several of them need. */
 #ifndef RONDO_COMMANDS_H
 #define RONDO_COMMANDS_H
 
@@ -13,12 +13,25 @@ int bench_command(int argc, char **argv);
 int info_command(int argc, char **argv);
 int plan_command(int argc, char **argv);
 
-#define DROP_IN_NAME "libnccl.so.2"
-
 /* Writes where the drop-in should be, as an absolute path, and gives whether it is there. */
 bool drop_in_locate(char path[PATH_MAX]);
 
-/* The same, with a complaint if it is missing. */
-bool drop_in_require(char path[PATH_MAX]);
+/* The same, but exits if it is missing. */
+void drop_in_require(char path[PATH_MAX]);
+
+/* ---- traces.c turns rings into traces, for ranks that are hung or were killed ---- */
+
+struct trace_tally {
+    int written; /* rings */
+    int failed;
+};
+
+/* Both say on stderr what they wrote, and what they could not. */
+
+/* For each ring in `folder` whose process is gone. Those rings are then removed. */
+struct trace_tally traces_recover(const char *folder);
+
+/* `path` is any file that a live process has open. Only a ring is looked at. */
+void traces_dump(const char *path, struct trace_tally *tally);
 
 #endif

@@ -6,12 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int help_command(int argc, char **argv);
-static int version_command(int argc, char **argv);
-
 static const struct command {
     const char *name;
-    int (*run)(int argc, char **argv);
+    int (*run)(int argc, char **argv); /* NULL if run_named does it */
     const char *summary;
 } commands[] = {
     {"run", run_command, "run a program with Rondo in place of NCCL"},
@@ -20,8 +17,8 @@ static const struct command {
     {"bench", bench_command, "time a collective and check its results"},
     {"info", info_command, "show the build, the machine and the settings"},
     {"plan", plan_command, "print and check the plan for a collective"},
-    {"version", version_command, "print the version"},
-    {"help", help_command, "print this text"},
+    {"version", NULL, "print the version"},
+    {"help", NULL, "print this text"},
 };
 
 static void print_usage(FILE *stream) {
@@ -32,32 +29,21 @@ static void print_usage(FILE *stream) {
     fputs("\n`rondo COMMAND --help` describes a command.\n", stream);
 }
 
-static int help_command(int argc, char **argv) {
-    (void)argc;
-    (void)argv;
-    print_usage(stdout);
-    return EXIT_SUCCESS;
-}
-
-static int version_command(int argc, char **argv) {
-    (void)argc;
-    (void)argv;
-    printf("rondo %s\n", rondo_version());
-    return EXIT_SUCCESS;
-}
-
-static const struct command *find_command(const char *name) {
-    if (strcmp(name, "-h") == 0 || strcmp(name, "--help") == 0) {
-        name = "help";
-    } else if (strcmp(name, "--version") == 0) {
-        name = "version";
+static int run_named(const char *name, int argc, char **argv) {
+    if (strcmp(name, "help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "--help") == 0) {
+        print_usage(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(name, "version") == 0 || strcmp(name, "--version") == 0) {
+        printf("rondo %s\n", rondo_version());
+        return EXIT_SUCCESS;
     }
     for (size_t i = 0; i < COUNT_OF(commands); i++) {
-        if (strcmp(name, commands[i].name) == 0) {
-            return &commands[i];
+        if (commands[i].run && strcmp(name, commands[i].name) == 0) {
+            return commands[i].run(argc, argv);
         }
     }
-    return NULL;
+    die(EXIT_USAGE, "there is no command '%s'; see `rondo help`", name);
 }
 
 int main(int argc, char **argv) {
@@ -65,12 +51,7 @@ int main(int argc, char **argv) {
         print_usage(stderr);
         return EXIT_USAGE;
     }
-    const struct command *command = find_command(argv[1]);
-    if (!command) {
-        complain("there is no command '%s'; see `rondo help`", argv[1]);
-        return EXIT_USAGE;
-    }
-    const int status = command->run(argc - 1, argv + 1);
+    const int status = run_named(argv[1], argc - 1, argv + 1);
     if (fflush(stdout) != 0 || ferror(stdout)) {
         complain("could not write the output");
         return status ? status : EXIT_FAILURE;

@@ -1,4 +1,4 @@
-#include "rondo/traces.h"
+#include "rondo/commands.h"
 
 #include "rondo/arguments.h"
 #include "trace/files.h"

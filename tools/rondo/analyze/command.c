@@ -2,7 +2,6 @@
 #include "rondo/analyze/report/report.h"
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
-#include "rondo/traces.h"
 #include "util/text.h"
 #include "util/util.h"
 
@@ -24,21 +23,19 @@ struct options {
     struct patterns patterns;
 };
 
-static bool add_pattern(const struct flag *flag, const char *what, const char *text) {
-    struct patterns *patterns = flag->target;
+static void add_pattern(const char *text, void *target) {
+    struct patterns *patterns = target;
     regex_t pattern;
     const int error = regcomp(&pattern, text, REG_EXTENDED | REG_ICASE | REG_NOSUB);
     if (error) {
         char cause[256];
         regerror(error, &pattern, cause, sizeof cause);
-        complain("%s '%s' is not a regular expression: %s", what, text, cause);
-        return false;
+        die(EXIT_USAGE, "--communication '%s' is not a regular expression: %s", text, cause);
     }
     ARRAY_ADD(patterns, pattern);
-    return true;
 }
 
-static bool parse_options(int argc, char **argv, struct options *options) {
+static void parse_options(int argc, char **argv, struct options *options) {
     const struct flag flags[] = {
         {0, "format", CHOICE("FORMAT", &options->format, format_names, COUNT_OF(format_names)),
          "table (the default), csv or json"},
@@ -48,14 +45,10 @@ static bool parse_options(int argc, char **argv, struct options *options) {
         {0, "communication", CUSTOM("PATTERN", add_pattern, &options->patterns),
          "count the kernels that match as communication; may be repeated"},
         {0}};
-    if (!parse_flags(argc, argv, usage, flags, ANYWHERE)) {
-        return false;
-    }
+    parse_flags(argc, argv, usage, flags, ANYWHERE);
     if (optind == argc) {
-        complain("name a trace, or a folder of them; see --help");
-        return false;
+        die(EXIT_USAGE, "name a trace, or a folder of them; see --help");
     }
-    return true;
 }
 
 static void print_messages(const char *prefix, const struct messages *messages) {
@@ -66,40 +59,31 @@ static void print_messages(const char *prefix, const struct messages *messages) 
     }
 }
 
-static int analyze(const struct options *options, char **paths) {
+int analyze_command(int argc, char **argv) {
+    static struct options options; /* its patterns last until the exit */
+    parse_options(argc, argv, &options);
     struct analysis analysis = {0};
-    for (; *paths; paths++) {
+    for (char **paths = argv + optind; *paths; paths++) {
         struct stat file;
         if (stat(*paths, &file) == 0 && S_ISDIR(file.st_mode)) {
             traces_recover(*paths);
         }
         analysis_add_path(&analysis, *paths);
     }
-    const bool is_done = analysis_run(&analysis, &options->patterns, options->html != NULL);
+    const bool is_done = analysis_run(&analysis, &options.patterns, options.html != NULL);
     print_messages("rondo: warning: ", &analysis.warnings);
-    if (is_done && options->html) {
-        write_to_path(options->html, write_html, &analysis);
+    if (is_done && options.html) {
+        write_to_path(options.html, write_html, &analysis);
     }
-    if (is_done && options->merge) {
-        write_to_path(options->merge, write_merged, &analysis);
+    if (is_done && options.merge) {
+        write_to_path(options.merge, write_merged, &analysis);
     }
     if (is_done) {
-        format_writers[options->format](stdout, &analysis);
+        format_writers[options.format](stdout, &analysis);
         fflush(stdout);
     }
     print_messages("rondo: ", &analysis.errors);
     const int status = analysis.errors.count == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
     analysis_free(&analysis);
-    return status;
-}
-
-int analyze_command(int argc, char **argv) {
-    struct options options = {0};
-    const int status =
-        parse_options(argc, argv, &options) ? analyze(&options, argv + optind) : EXIT_USAGE;
-    FOR_EACH(pattern, &options.patterns) {
-        regfree(pattern);
-    }
-    ARRAY_FREE(&options.patterns);
     return status;
 }

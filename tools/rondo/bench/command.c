@@ -2,7 +2,6 @@
 #include "config/settings.h"
 #include "exec/gpu/kernels/kernel_image.h"
 #include "gpu/driver.h"
-#include "rondo/arguments.h"
 #include "rondo/bench/nccl.h"
 #include "rondo/commands.h"
 #include "rondo/run/launch.h"
@@ -129,35 +128,26 @@ static int process_main(int process, void *context) {
     return failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
-static bool apply_settings(struct options *options) {
-    struct settings settings;
-    if (settings_load(&settings) != RONDO_OK) {
-        return false;
-    }
-    if (options->device == AUTOMATIC && settings.device == DEVICE_CHOICE_HOST) {
-        options->device = DEVICE_HOST;
-    }
-    return true;
-}
-
 int bench_command(int argc, char **argv) {
     static struct bench bench;
     static char drop_in[PATH_MAX];
     struct options *options = &bench.options;
-    if (!options_parse(argc, argv, DEFAULT_PROCESSES, options)) {
-        return EXIT_USAGE;
-    }
-    if (!apply_settings(options) || (!options->library && !drop_in_require(drop_in))) {
+    struct settings settings;
+    options_parse(argc, argv, DEFAULT_PROCESSES, options);
+    if (settings_load(&settings) != RONDO_OK) {
         return EXIT_FAILURE;
     }
+    if (options->device == AUTOMATIC && settings.device == DEVICE_CHOICE_HOST) {
+        options->device = DEVICE_HOST;
+    }
     if (!options->library) {
+        drop_in_require(drop_in);
         options->library = drop_in;
     }
     bench.sync =
         mmap(NULL, sizeof *bench.sync, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (bench.sync == MAP_FAILED) {
-        complain("cannot map shared memory: %s", strerror(errno));
-        return EXIT_FAILURE;
+        die(EXIT_FAILURE, "cannot map shared memory: %s", strerror(errno));
     }
     const struct job job = {.process_count = options->processes,
                             .noun = "process",

@@ -1,13 +1,11 @@
 #include "rondo/bench/library.h"
 
-#include "rondo/arguments.h"
 #include "util/clock.h"
 #include "util/util.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum {
     TILES_PER_READ = 256

@@ -2,7 +2,6 @@
  * `rondo bench` for an MPI library: the same flags, timing loop, data and checks.
  * bench/compare.py builds it, and mpiexec starts its ranks, all on one machine.
  */
-#include "rondo/arguments.h"
 #include "rondo/bench/library.h"
 
 #include <fcntl.h>
@@ -175,20 +174,19 @@ static size_t measure(struct options *options, int rank, int size) {
     return wrong;
 }
 
+static void finalize(void) {
+    MPI_Finalize();
+}
+
 int main(int argc, char **argv) {
     static struct options options;
     int rank = 0;
     int size = 0;
-    int status = EXIT_SUCCESS;
     MPI_Init(&argc, &argv);
+    atexit(finalize); /* a bad command line exits too */
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     fatal_set_rank(rank);
-    if (!options_parse(argc, argv, size, &options)) {
-        status = EXIT_USAGE;
-    } else if (measure(&options, rank, size) > 0) {
-        status = EXIT_FAILURE;
-    }
-    MPI_Finalize();
-    return status;
+    options_parse(argc, argv, size, &options);
+    return measure(&options, rank, size) > 0 ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -1,6 +1,5 @@
 #include "rondo/bench/options.h"
 
-#include "rondo/arguments.h"
 #include "util/util.h"
 
 #include <limits.h>
@@ -10,10 +9,6 @@
 #include <string.h>
 
 #define NOT_GIVEN SIZE_MAX
-
-/* As CHOICE, but "all" gives EVERY. With no names, it takes a number below `count`. */
-#define CHOICE_OR_ALL(placeholder, target, names, count)                                           \
-    placeholder, flag_or_all, (target), 0, (count)-1, names
 
 static const char usage[] =
     "usage: rondo bench [COLLECTIVE | setup] [FLAGS]\n\n"
@@ -32,66 +27,40 @@ const char *collective_name(enum kind kind) {
     return kind == KIND_SENDRECV ? "sendrecv" : kind_table[kind].name;
 }
 
-static bool add_size(struct options *options, size_t bytes) {
+static void add_size(struct options *options, size_t bytes) {
     if (options->size_count == MAX_SIZES) {
-        complain("that is more than %d sizes: take a larger step, or a factor with -f", MAX_SIZES);
-        return false;
+        die(EXIT_USAGE, "that is more than %d sizes: take a larger step, or a factor with -f",
+            MAX_SIZES);
     }
     options->sizes[options->size_count++] = bytes;
-    return true;
 }
 
-static bool parse_size_item(const char *item, struct options *options) {
-    size_t bytes = 0;
-    return parse_size("each of --sizes", item, &bytes) && add_size(options, bytes);
-}
-
-static bool parse_cpu_item(const char *item, struct options *options) {
-    if (options->cpu_count == MAX_RANKS) {
-        complain("--cpus names more than %d CPUs", MAX_RANKS);
-        return false;
-    }
-    int *cpu = &options->cpus[options->cpu_count++];
-    return parse_integer("each of --cpus", item, 0, CPU_SETSIZE - 1, cpu);
-}
-
-static bool parse_list(const char *text, bool (*parse_item)(const char *, struct options *),
-                       struct options *options) {
-    char *copy = strdup(text);
-    bool is_parsed = copy != NULL;
-    for (char *rest = copy; is_parsed && rest;) {
-        is_parsed = parse_item(strsep(&rest, ","), options);
-    }
-    free(copy);
-    return is_parsed;
-}
-
-static bool flag_sizes(const struct flag *flag, const char *what, const char *text) {
-    struct options *options = flag->target;
-    (void)what;
+static void parse_sizes(const char *text, void *target) {
+    struct options *options = target;
     options->size_count = 0;
-    return parse_list(text, parse_size_item, options);
+    for (char *rest = strdupa(text); rest;) {
+        add_size(options, size_from("each of --sizes", strsep(&rest, ",")));
+    }
 }
 
-static bool flag_cpus(const struct flag *flag, const char *what, const char *text) {
-    struct options *options = flag->target;
-    (void)what;
+static void parse_cpus(const char *text, void *target) {
+    struct options *options = target;
     options->cpu_count = 0;
-    return parse_list(text, parse_cpu_item, options);
-}
-
-static bool flag_or_all(const struct flag *flag, const char *what, const char *text) {
-    *(int *)flag->target = EVERY;
-    return strcmp(text, "all") == 0 ||
-           (flag->choices ? flag_choice : flag_number)(flag, what, text);
+    for (char *rest = strdupa(text); rest;) {
+        if (options->cpu_count == MAX_RANKS) {
+            die(EXIT_USAGE, "--cpus names more than %d CPUs", MAX_RANKS);
+        }
+        options->cpus[options->cpu_count++] =
+            integer_from("each of --cpus", strsep(&rest, ","), 0, CPU_SETSIZE - 1);
+    }
 }
 
 /* Letters and long names are those of nccl-tests, where it has the flag. */
-static bool read_flags(int argc, char **argv, struct options *options, struct size_range *range) {
+static void read_flags(int argc, char **argv, struct options *options, struct size_range *range) {
     static const char *const devices[] = {[DEVICE_HOST] = "host", [DEVICE_CUDA] = "cuda"};
     static const char *const placements[] = {[OUT_OF_PLACE] = "out", [IN_PLACE] = "in"};
     const struct flag flags[] = {
-        {0, "sizes", CUSTOM("LIST", flag_sizes, options), "sizes in bytes (8,1K,32K,1M,16M,128M)"},
+        {0, "sizes", CUSTOM("LIST", parse_sizes, options), "sizes in bytes (8,1K,32K,1M,16M,128M)"},
         {'b', "minbytes", SIZE(&range->first), "or a range of sizes: its first (32M)"},
         {'e', "maxbytes", SIZE(&range->last), "its last (32M)"},
         {'i', "stepbytes", SIZE(&range->step), "its step (1M)"},
@@ -111,7 +80,7 @@ static bool read_flags(int argc, char **argv, struct options *options, struct si
          "threads in each process (1)"},
         {'g', "ngpus", NUMBER("N", &options->ranks_per_thread, 1, MAX_RANKS),
          "ranks that each thread drives (1)"},
-        {0, "cpus", CUSTOM("LIST", flag_cpus, options),
+        {0, "cpus", CUSTOM("LIST", parse_cpus, options),
          "a CPU for each thread (on the host, distinct cores)"},
         {'n', "iters", NUMBER("N", &options->iterations, 1, INT_MAX),
          "timed iterations in a pass (by size)"},
@@ -145,26 +114,23 @@ static bool read_flags(int argc, char **argv, struct options *options, struct si
         {'J', "output_file", TEXT("FILE", &options->json),
          "write JSON too; - writes it instead of the table"},
         {0}};
-    return parse_flags(argc, argv, usage, flags, ANYWHERE);
+    parse_flags(argc, argv, usage, flags, ANYWHERE);
 }
 
-static bool parse_subject(const char *text, struct options *options) {
+static void parse_subject(const char *text, struct options *options) {
     if (strcmp(text, "setup") == 0) {
         options->setup = true;
     } else if (strcmp(text, collective_name(KIND_SENDRECV)) == 0) {
         options->kind = KIND_SENDRECV;
-    } else if (!parse_collective("the collective, if not sendrecv or setup,", text,
-                                 &options->kind)) {
-        return false;
+    } else {
+        options->kind = collective_from("the collective, if not sendrecv or setup,", text);
     }
     if (options->kind == KIND_BARRIER) {
-        complain("the NCCL interface has no barrier to time");
-        return false;
+        die(EXIT_USAGE, "the NCCL interface has no barrier to time");
     }
-    return true;
 }
 
-static bool add_range(struct options *options, struct size_range range) {
+static void add_range(struct options *options, struct size_range range) {
     if (range.first == NOT_GIVEN) {
         range.first = min_size(range.last, 32 * MIB);
     }
@@ -172,17 +138,13 @@ static bool add_range(struct options *options, struct size_range range) {
         range.last = max_size(range.first, 32 * MIB);
     }
     if (range.first > range.last) {
-        complain("-b (%zu) is larger than -e (%zu)", range.first, range.last);
-        return false;
+        die(EXIT_USAGE, "-b (%zu) is larger than -e (%zu)", range.first, range.last);
     }
     if (range.step == 0 && range.factor == 1) {
-        complain("-i must be more than 0");
-        return false;
+        die(EXIT_USAGE, "-i must be more than 0");
     }
     for (size_t bytes = range.first; bytes <= range.last;) {
-        if (!add_size(options, bytes)) {
-            return false;
-        }
+        add_size(options, bytes);
         if (range.factor == 1) {
             bytes += range.step;
         } else if (bytes > range.last / (size_t)range.factor) {
@@ -191,41 +153,25 @@ static bool add_range(struct options *options, struct size_range range) {
             bytes = max_size(bytes * (size_t)range.factor, 1);
         }
     }
-    return true;
 }
 
-static bool settle_sizes(struct options *options, const struct size_range *range) {
-    const bool has_range = range->first != NOT_GIVEN || range->last != NOT_GIVEN;
-    if (has_range && options->size_count) {
-        complain("give either --sizes, or -b and -e");
-        return false;
-    }
-    if (has_range) {
-        return add_range(options, *range);
-    }
-    const char *defaults = options->setup ? "8,1K,32K,1M,32M" : "8,1K,32K,1M,16M,128M";
-    return options->size_count || parse_list(defaults, parse_size_item, options);
-}
-
-static bool is_consistent(const struct options *options) {
+static void check_consistency(const struct options *options) {
     const int ranks = options_rank_count(options);
     if (ranks > MAX_RANKS) {
-        complain("--ranks, -t and -g make %d ranks, and the most is %d", ranks, MAX_RANKS);
+        die(EXIT_USAGE, "--ranks, -t and -g make %d ranks, and the most is %d", ranks, MAX_RANKS);
     } else if (options->root >= ranks) {
-        complain("-r is %d, but the last rank is %d", options->root, ranks - 1);
+        die(EXIT_USAGE, "-r is %d, but the last rank is %d", options->root, ranks - 1);
     } else if (options->cpu_count && options->cpu_count != options_worker_count(options)) {
-        complain("--cpus must name %d CPUs, one for each thread", options_worker_count(options));
+        die(EXIT_USAGE, "--cpus must name %d CPUs, one for each thread",
+            options_worker_count(options));
     } else if (options->placement == IN_PLACE && !collective_runs_in_place(options->kind)) {
-        complain("%s cannot run in place", collective_name(options->kind));
+        die(EXIT_USAGE, "%s cannot run in place", collective_name(options->kind));
     } else if (options->setup && options->registration) {
-        complain("setup does not take -R");
-    } else {
-        return true;
+        die(EXIT_USAGE, "setup does not take -R");
     }
-    return false;
 }
 
-bool options_parse(int argc, char **argv, int default_processes, struct options *options) {
+void options_parse(int argc, char **argv, int default_processes, struct options *options) {
     struct size_range range = {.first = NOT_GIVEN, .last = NOT_GIVEN, .step = MIB, .factor = 1};
     *options = (struct options){
         .kind = KIND_ALL_REDUCE,
@@ -245,15 +191,18 @@ bool options_parse(int argc, char **argv, int default_processes, struct options 
         .summary = SUMMARY_MEAN,
         .timeout = 120,
     };
-    if (!read_flags(argc, argv, options, &range)) {
-        return false;
-    }
-    if (optind < argc && !parse_subject(argv[optind++], options)) {
-        return false;
-    }
+    read_flags(argc, argv, options, &range);
     if (optind < argc) {
-        complain("unexpected argument '%s'", argv[optind]);
-        return false;
+        parse_subject(argv[optind], options);
+        refuse_operands(argv + optind + 1);
     }
-    return settle_sizes(options, &range) && is_consistent(options);
+    const bool has_range = range.first != NOT_GIVEN || range.last != NOT_GIVEN;
+    if (has_range && options->size_count) {
+        die(EXIT_USAGE, "give either --sizes, or -b and -e");
+    } else if (has_range) {
+        add_range(options, range);
+    } else if (!options->size_count) {
+        parse_sizes(options->setup ? "8,1K,32K,1M,32M" : "8,1K,32K,1M,16M,128M", options);
+    }
+    check_consistency(options);
 }

@@ -2,17 +2,13 @@
 #ifndef RONDO_BENCH_OPTIONS_H
 #define RONDO_BENCH_OPTIONS_H
 
-#include "util/types.h"
-
-#include <stdbool.h>
-#include <stddef.h>
+#include "rondo/arguments.h"
 
 enum {
     MAX_RANKS = 1024,
     MAX_SIZES = 4096,
     MAX_PASSES = 1000,
     MAX_LIBRARIES = 2,
-    EVERY = -1,    /* the value of type, op, root or placement for "all" */
     AUTOMATIC = -2 /* an option that was not given, and whose default is found later */
 };
 
@@ -48,7 +44,7 @@ enum registration {
 struct options {
     bool setup; /* measure the making of communicators, not a collective */
     enum kind kind;
-    int type;
+    int type; /* this and the next three may be EVERY */
     int op;
     int root;
     int placement;
@@ -81,8 +77,8 @@ struct options {
     const char *json;
 };
 
-/* False, after a complaint, if the command line is bad. With --help it does not return. */
-bool options_parse(int argc, char **argv, int default_processes, struct options *options);
+/* It exits if the command line is bad, or asks for help. */
+void options_parse(int argc, char **argv, int default_processes, struct options *options);
 
 static inline int options_worker_count(const struct options *options) {
     return options->processes * options->threads;

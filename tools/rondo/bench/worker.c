@@ -1,6 +1,5 @@
 #include "rondo/bench/worker.h"
 
-#include "rondo/arguments.h"
 #include "socket/local_socket.h"
 #include "util/clock.h"
 #include "util/util.h"
@@ -53,14 +52,6 @@ void fatal_after(int seconds) {
     const struct sigaction action = {.sa_handler = time_out};
     sigaction(SIGALRM, &action, NULL);
     alarm((unsigned)seconds);
-}
-
-void *allocate_or_die(size_t count, size_t bytes) {
-    void *memory = calloc(count, bytes);
-    if (!memory) {
-        fatal("out of memory");
-    }
-    return memory;
 }
 
 /* ---- Starting, pinned and in turn ---- */

@@ -111,7 +111,4 @@ _Noreturn void fatal(const char *format, ...) __attribute__((format(printf, 1, 2
 /* Ends the process unless this is called again within `seconds`. With 0 there is no limit. */
 void fatal_after(int seconds);
 
-/* calloc that does not return a failure. */
-void *allocate_or_die(size_t count, size_t bytes);
-
 #endif

@@ -288,13 +288,8 @@ int info_command(int argc, char **argv) {
     bool lists_settings = false;
     const struct flag flags[] = {
         {0, "settings", SWITCH(&lists_settings), "list every setting instead, with its help"}, {0}};
-    if (!parse_flags(argc, argv, usage, flags, ANYWHERE)) {
-        return EXIT_USAGE;
-    }
-    if (optind < argc) {
-        complain("unexpected argument '%s'", argv[optind]);
-        return EXIT_USAGE;
-    }
+    parse_flags(argc, argv, usage, flags, ANYWHERE);
+    refuse_operands(argv + optind);
     /* The settings are shown even after an error, since that is when they help most. */
     struct settings settings;
     struct algo_policy policy;

@@ -1,17 +1,20 @@
 /* `rondo plan`: shows and proves what the library would do for one call. */
 #include "algo/algo.h"
+#include "plan/placement.h"
+#include "plan/print.h"
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
-#include "rondo/plan/parts.h"
-#include "util/status.h"
 #include "util/util.h"
 
-#include <limits.h>
+#include <ctype.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
+    PLAN_MAX_RANKS = 16384,
+    DEFAULT_RANKS = 4,
     MOST_PRINTED_RANKS = 64,
     MOST_CHECKED_MOVES = 10000000, /* a few seconds' work */
     UNSET = -1
@@ -24,10 +27,151 @@ static const char usage[] =
     "A placement is hosts x ranks as in 4x8, sizes as in 3+2, each rank's host as in 0,1,0,1,\n"
     "or interleaved, which deals the ranks out to --hosts in turn.\n";
 
+/* ---- Where the ranks are ---- */
+
+/* A count is 0, and the text NULL, where the option was not given. */
+struct host_options {
+    int rank_count;
+    int host_count;
+    int rail_count;
+    const char *text;
+    bool is_loopback;
+};
+
+struct host_list {
+    int rank_count;
+    int hosts[PLAN_MAX_RANKS];
+    int rails[PLAN_MAX_RANKS];
+};
+
+/* Moves `text` past a number. Returns -1 if there is none, or if it is beyond any rank count. */
+static int read_number(const char **text) {
+    if (!isdigit((unsigned char)**text)) {
+        return -1;
+    }
+    char *end = NULL;
+    const long number = strtol(*text, &end, 10);
+    *text = end;
+    return number <= PLAN_MAX_RANKS ? (int)number : -1;
+}
+
+static bool add_ranks(struct host_list *list, int host, int count) {
+    if (host < 0 || count < 1 || count > PLAN_MAX_RANKS - list->rank_count) {
+        return false;
+    }
+    for (int i = 0; i < count; i++) {
+        list->hosts[list->rank_count++] = host;
+    }
+    return true;
+}
+
+/* As in 0,1,0,1. */
+static bool read_hosts_of_ranks(const char *text, struct host_list *list) {
+    while (add_ranks(list, read_number(&text), 1)) {
+        if (*text != ',') {
+            return *text == '\0';
+        }
+        text++;
+    }
+    return false;
+}
+
+/* As in 4x8, 3+2 or 2x8+4. */
+static bool read_sizes_of_hosts(const char *text, struct host_list *list) {
+    for (int host = 0;; text++) {
+        int repeats = 1;
+        int size = read_number(&text);
+        if (*text == 'x') {
+            text++;
+            repeats = size;
+            size = read_number(&text);
+        }
+        do {
+            if (repeats < 1 || !add_ranks(list, host++, size)) {
+                return false;
+            }
+        } while (--repeats > 0);
+        if (*text != '+') {
+            return *text == '\0';
+        }
+    }
+}
+
+static void read_text(const struct host_options *options, struct host_list *list) {
+    const char *text = options->text;
+    if (!(strchr(text, ',') ? read_hosts_of_ranks(text, list) : read_sizes_of_hosts(text, list))) {
+        die(EXIT_USAGE,
+            "--placement must be like 4x8, 3+2, 0,1,0,1 or interleaved, with at most %d "
+            "ranks, not '%s'",
+            PLAN_MAX_RANKS, text);
+    }
+    if (options->rank_count != 0 && options->rank_count != list->rank_count) {
+        die(EXIT_USAGE, "--ranks is %d, but --placement has %d", options->rank_count,
+            list->rank_count);
+    }
+    for (int rank = 0; rank < list->rank_count; rank++) {
+        if (list->hosts[rank] >= list->rank_count) {
+            die(EXIT_USAGE,
+                "--placement must number its hosts below the number of ranks, %d, not %d",
+                list->rank_count, list->hosts[rank]);
+        }
+    }
+}
+
+static void deal_ranks(const struct host_options *options, bool interleaves,
+                       struct host_list *list) {
+    const int host_count = max_int(1, options->host_count);
+    const int rank_count =
+        options->rank_count != 0 ? options->rank_count : max_int(DEFAULT_RANKS, host_count);
+    if (interleaves && options->host_count == 0) {
+        die(EXIT_USAGE, "--placement interleaved needs --hosts");
+    }
+    if (host_count > rank_count) {
+        die(EXIT_USAGE, "--hosts must be at most the number of ranks, %d, not %d", rank_count,
+            host_count);
+    }
+    for (int rank = 0; rank < rank_count; rank++) {
+        add_ranks(list, interleaves ? rank % host_count : rank * host_count / rank_count, 1);
+    }
+}
+
+static struct placement *place(const struct host_list *list, const int *rails) {
+    struct placement *placement = NULL;
+    if (placement_create(list->rank_count, list->hosts, rails, &placement) != RONDO_OK) {
+        die(EXIT_USAGE, "%s", rondo_last_error());
+    }
+    return placement;
+}
+
+static struct placement *parse_placement(const struct host_options *options) {
+    static struct host_list list;
+    const bool interleaves = options->text && strcmp(options->text, "interleaved") == 0;
+    if (options->text && !interleaves) {
+        read_text(options, &list);
+    } else {
+        deal_ranks(options, interleaves, &list);
+    }
+    /* Neighbours on a host share a NIC, as they do behind one PCI switch. */
+    struct placement *plain = place(&list, NULL);
+    for (int rank = 0; rank < list.rank_count; rank++) {
+        const int size = placement_host_size(plain, plain->hosts[rank]);
+        list.rails[rank] = plain->seats[rank] * max_int(1, options->rail_count) / size;
+    }
+    const int host_count = plain->host_count;
+    free(plain);
+    if (options->host_count != 0 && options->host_count != host_count) {
+        die(EXIT_USAGE, "--hosts is %d, but --placement has %d", options->host_count, host_count);
+    }
+    struct placement *placement = place(&list, list.rails);
+    placement->is_loopback = options->is_loopback;
+    return placement;
+}
+
+/* ---- The command line ---- */
+
 struct options {
     struct algo_request request;
     struct host_options hosts;
-    struct placement *placement;
     size_t bytes;
     int rank; /* or UNSET, for all */
     int root;
@@ -35,45 +179,35 @@ struct options {
     bool always_checks;
 };
 
-static bool is_a_rank(const char *what, int rank, int rank_count) {
+static void require_rank(const char *what, int rank, int rank_count) {
     if (rank >= rank_count) {
-        complain("%s must be below the number of ranks, %d, not %d", what, rank_count, rank);
+        die(EXIT_USAGE, "%s must be below the number of ranks, %d, not %d", what, rank_count, rank);
     }
-    return rank < rank_count;
 }
 
 /* Checks the options against each other, and fills in what follows from them. */
-static bool complete_options(struct options *options) {
+static void complete_options(struct options *options) {
     struct algo_request *request = &options->request;
     const struct kind_info *kind = &kind_table[request->kind];
     const struct type_info *type = &type_table[request->type];
-    options->placement = parse_placement(&options->hosts);
-    if (!options->placement) {
-        return false;
-    }
-    request->placement = options->placement;
-    request->rank_count = options->placement->rank_count;
+    request->placement = parse_placement(&options->hosts);
+    request->rank_count = request->placement->rank_count;
     /* Across hosts, device buffers are staged and follow the host's plans. */
-    request->on_device &= !placement_spans_hosts(options->placement);
-    if (!is_a_rank("--rank", options->rank, request->rank_count) ||
-        !is_a_rank("--root", options->root, request->rank_count)) {
-        return false;
-    }
+    request->on_device &= !placement_spans_hosts(request->placement);
+    require_rank("--rank", options->rank, request->rank_count);
+    require_rank("--root", options->root, request->rank_count);
     if (options->root != 0 && kind->rooted == ROOTED_NOT) {
-        complain("--root does not apply: %s has no root", kind->name);
-        return false;
+        die(EXIT_USAGE, "--root does not apply: %s has no root", kind->name);
     }
     if (options->bytes % type->bytes != 0) {
-        complain("--bytes must be a multiple of %zu for %s", type->bytes, type->name);
-        return false;
+        die(EXIT_USAGE, "--bytes must be a multiple of %zu for %s", type->bytes, type->name);
     }
     request->count = options->bytes / type->bytes;
     request->op = kind->reduces ? request->op : OP_COPY;
     request->core_count = request->core_count == UNSET ? request->rank_count : request->core_count;
-    return true;
 }
 
-static bool parse_options(int argc, char **argv, struct options *options) {
+static void parse_options(int argc, char **argv, struct options *options) {
     static const char *const devices[] = {"host", "cuda"};
     const char *algorithms[ALGO_COUNT];
     for (int i = 0; i < ALGO_COUNT; i++) {
@@ -106,19 +240,18 @@ static bool parse_options(int argc, char **argv, struct options *options) {
         {0, "check", SWITCH(&options->always_checks),
          "check the plans even where that takes long and much memory"},
         {0}};
-    if (!parse_flags(argc, argv, usage, flags, ANYWHERE)) {
-        return false;
-    }
+    parse_flags(argc, argv, usage, flags, ANYWHERE);
     request->type = type;
     request->op = op;
     request->on_device = device == 1;
     if (argc - optind != 1) {
-        complain("name one collective, such as all_reduce; see --help");
-        return false;
+        die(EXIT_USAGE, "name one collective, such as all_reduce; see --help");
     }
-    return parse_collective("the collective", argv[optind], &options->request.kind) &&
-           complete_options(options);
+    request->kind = collective_from("the collective", argv[optind]);
+    complete_options(options);
 }
+
+/* ---- The output ---- */
 
 static void print_request(const struct options *options) {
     const struct algo_request *request = &options->request;
@@ -175,92 +308,121 @@ static void print_rank(const struct plan *plan, const struct plan_summary *summa
     plan_print(stdout, plan);
 }
 
-static rondo_status visit_rank(const struct options *options, enum algorithm algorithm, int rank,
-                               struct plan_summary *summary) {
-    const struct algo_request *request = &options->request;
-    const struct plan_shape shape = algo_shape(request, rank, options->root);
-    struct plan plan;
-    RETURN_IF_FAILED(algo_build(algorithm, &shape, &plan));
-    const rondo_status status = plan_summarize(&plan, request->type, request->count, summary);
-    const bool prints_all = options->rank == UNSET && request->rank_count <= MOST_PRINTED_RANKS;
-    if (status == RONDO_OK && (prints_all || rank == options->rank)) {
-        print_rank(&plan, summary);
-    }
-    plan_free(&plan);
-    return status;
+/* One figure's values, over ranks or hosts. */
+struct spread {
+    double least;
+    double most;
+    double total;
+};
+
+static const char *const figure_labels[] = {"steps",
+                                            "rounds",
+                                            "local links",
+                                            "local bytes sent",
+                                            "network connections",
+                                            "network messages a tile",
+                                            "network bytes sent",
+                                            "network bytes received"};
+
+enum {
+    FIRST_NETWORK_FIGURE = 4,
+    FIGURE_COUNT = COUNT_OF(figure_labels)
+};
+
+static double value_of(int figure, const struct plan_summary *summary) {
+    const struct plan_traffic *network = &summary->network;
+    const double values[FIGURE_COUNT] = {
+        summary->steps, summary->rounds,        summary->local.links, summary->local.sent_bytes,
+        network->links, network->sent_messages, network->sent_bytes,  network->received_bytes};
+    return values[figure];
 }
 
-static rondo_status print_ranks(const struct options *options, enum algorithm algorithm,
-                                double *chunk_moves) {
-    const int rank_count = options->request.rank_count;
-    struct plan_summary *summaries = calloc((size_t)rank_count, sizeof *summaries);
-    if (!summaries) {
-        return fail_no_memory("the plans' summaries");
+static void print_totals(const struct plan_summary *summaries, const struct placement *placement,
+                         bool is_per_host) {
+    const int end = placement_spans_hosts(placement) ? FIGURE_COUNT : FIRST_NETWORK_FIGURE;
+    printf("\n%-26s %14s %14s %16s\n", is_per_host ? "per host" : "per rank", "least", "most",
+           "total");
+    for (int figure = is_per_host ? FIRST_NETWORK_FIGURE : 0; figure < end; figure++) {
+        struct spread spread = {.least = INFINITY};
+        for (int i = 0; i < (is_per_host ? placement->host_count : placement->rank_count); i++) {
+            double value = is_per_host ? 0 : value_of(figure, &summaries[i]);
+            for (int seat = 0; is_per_host && seat < placement_host_size(placement, i); seat++) {
+                value += value_of(figure,
+                                  &summaries[placement->members[placement->host_starts[i] + seat]]);
+            }
+            spread = (struct spread){fmin(value, spread.least), fmax(value, spread.most),
+                                     spread.total + value};
+        }
+        printf("  %-24s %14.0f %14.0f %16.0f\n", figure_labels[figure], spread.least, spread.most,
+               spread.total);
     }
-    rondo_status status = RONDO_OK;
-    for (int rank = 0; rank < rank_count && status == RONDO_OK; rank++) {
-        status = visit_rank(options, algorithm, rank, &summaries[rank]);
-        *chunk_moves += summaries[rank].chunk_moves;
+}
+
+static void require(rondo_status status) {
+    if (status != RONDO_OK) {
+        die(EXIT_FAILURE, "%s", rondo_last_error());
     }
-    if (status == RONDO_OK &&
-        (placement_spans_hosts(options->placement) || rank_count > MOST_PRINTED_RANKS)) {
-        print_totals(summaries, options->placement);
+}
+
+/* Gives the number of chunks that all ranks move, on which the cost of a check depends. */
+static double print_ranks(const struct options *options, enum algorithm algorithm) {
+    const struct algo_request *request = &options->request;
+    const bool is_too_many = request->rank_count > MOST_PRINTED_RANKS;
+    struct plan_summary *summaries =
+        allocate_or_die((size_t)request->rank_count, sizeof *summaries);
+    double chunk_moves = 0;
+    for (int rank = 0; rank < request->rank_count; rank++) {
+        const struct plan_shape shape = algo_shape(request, rank, options->root);
+        struct plan plan;
+        require(algo_build(algorithm, &shape, &plan));
+        require(plan_summarize(&plan, request->type, request->count, &summaries[rank]));
+        if (rank == options->rank || (options->rank == UNSET && !is_too_many)) {
+            print_rank(&plan, &summaries[rank]);
+        }
+        plan_free(&plan);
+        chunk_moves += summaries[rank].chunk_moves;
+    }
+    if (placement_spans_hosts(request->placement) || is_too_many) {
+        print_totals(summaries, request->placement, false);
+    }
+    if (placement_spans_hosts(request->placement)) {
+        print_totals(summaries, request->placement, true);
     }
     free(summaries);
-    return status;
+    return chunk_moves;
 }
 
-static rondo_status load_policy(const struct options *options, struct algo_policy *policy) {
-    struct settings settings;
-    RETURN_IF_FAILED(settings_load(&settings));
-    RETURN_IF_FAILED(algo_policy_parse(&settings, policy));
-    if (options->algorithm != UNSET) {
-        policy->algorithms[options->request.kind] = (uint16_t)(1U << options->algorithm);
-    }
-    return RONDO_OK;
-}
-
-static rondo_status show(const struct options *options) {
-    const struct algo_request *request = &options->request;
-    struct algo_policy policy;
-    RETURN_IF_FAILED(load_policy(options, &policy));
-    const struct algo_choice choice = algo_choose(&policy, request);
-    print_request(options);
-    print_choice(request, &choice);
-
-    double chunk_moves = 0;
-    RETURN_IF_FAILED(print_ranks(options, choice.algorithm, &chunk_moves));
-    if (chunk_moves > MOST_CHECKED_MOVES && !options->always_checks) {
-        printf("\ncheck: skipped, since it would take long; --check runs it\n");
-        return RONDO_OK;
-    }
-
+static void check(const struct options *options, enum algorithm algorithm) {
+    const struct plan_shape shape = algo_shape(&options->request, 0, options->root);
     fflush(stdout);
-    const struct plan_shape shape = algo_shape(request, 0, options->root);
-    const rondo_status verdict = algo_check(choice.algorithm, &shape);
+    const rondo_status verdict = algo_check(algorithm, &shape);
     printf("\ncheck: %s", verdict == RONDO_OK ? "passed" : "failed");
-    if (verdict == RONDO_OK && kind_table[request->kind].reduces) {
-        printf(", in %s order",
-               algo_keeps_order(choice.algorithm, &shape) ? "the contract's" : "its own");
+    if (verdict == RONDO_OK && kind_table[options->request.kind].reduces) {
+        printf(", in %s order", algo_keeps_order(algorithm, &shape) ? "the contract's" : "its own");
     }
     printf("\n");
-    return verdict;
+    require(verdict);
 }
 
 int plan_command(int argc, char **argv) {
-    struct options options = {
-        .request = {.core_count = UNSET},
-        .bytes = MIB,
-        .rank = UNSET,
-        .algorithm = UNSET,
-    };
-    int exit_status = EXIT_SUCCESS;
-    if (!parse_options(argc, argv, &options)) {
-        exit_status = EXIT_USAGE;
-    } else if (show(&options) != RONDO_OK) {
-        complain("%s", rondo_last_error());
-        exit_status = EXIT_FAILURE;
+    /* Its placement lasts until the exit. */
+    static struct options options = {
+        .request = {.core_count = UNSET}, .bytes = MIB, .rank = UNSET, .algorithm = UNSET};
+    parse_options(argc, argv, &options);
+    struct settings settings;
+    struct algo_policy policy;
+    require(settings_load(&settings));
+    require(algo_policy_parse(&settings, &policy));
+    if (options.algorithm != UNSET) {
+        policy.algorithms[options.request.kind] = (uint16_t)(1U << options.algorithm);
     }
-    free(options.placement);
-    return exit_status;
+    const struct algo_choice choice = algo_choose(&policy, &options.request);
+    print_request(&options);
+    print_choice(&options.request, &choice);
+    if (print_ranks(&options, choice.algorithm) <= MOST_CHECKED_MOVES || options.always_checks) {
+        check(&options, choice.algorithm);
+    } else {
+        printf("\ncheck: skipped, since it would take long; --check runs it\n");
+    }
+    return EXIT_SUCCESS;
 }

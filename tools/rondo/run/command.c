@@ -3,21 +3,23 @@
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
 #include "rondo/run/launch.h"
-#include "rondo/traces.h"
 #include "util/system.h"
-#include "util/util.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <inttypes.h>
+#include <libgen.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#define DROP_IN_NAME "libnccl.so.2"
 
 enum {
     MAX_LOCAL_RANKS = 4096,
@@ -38,7 +40,7 @@ struct run {
     char **command;
 };
 
-static bool parse_run(int argc, char **argv, struct run *run) {
+static void parse_run(int argc, char **argv, struct run *run) {
     const struct flag flags[] = {{'n', "ranks", NUMBER("N", &run->rank_count, 1, MAX_LOCAL_RANKS),
                                   "start N local ranks, with the variables that torchrun sets"},
                                  {0, "share-gpus", SWITCH(&run->share_gpus),
@@ -48,34 +50,26 @@ static bool parse_run(int argc, char **argv, struct run *run) {
                                  {0, "trace", TEXT("FOLDER", &run->trace_folder),
                                   "write a trace for each rank there, even for one that is killed"},
                                  {0}};
-    if (!parse_flags(argc, argv, usage, flags, BEFORE_OPERANDS)) {
-        return false;
-    }
+    parse_flags(argc, argv, usage, flags, BEFORE_OPERANDS);
     run->command = argv + optind;
     if (!run->command[0]) {
-        complain("no command to run; see --help");
+        die(EXIT_USAGE, "no command to run; see --help");
     } else if (run->trace_folder && !*run->trace_folder) {
-        complain("--trace needs a folder");
+        die(EXIT_USAGE, "--trace needs a folder");
     } else if (run->share_gpus && !run->rank_count) {
-        complain("--share-gpus needs -n");
-    } else {
-        return true;
+        die(EXIT_USAGE, "--share-gpus needs -n");
     }
-    return false;
 }
 
-static bool set_text(const char *name, const char *value) {
-    if (setenv(name, value, 1) != 0) {
-        complain("cannot set %s: %s", name, strerror(errno));
-        return false;
+__attribute__((format(printf, 2, 3))) static void set(const char *name, const char *format, ...) {
+    char *value = NULL;
+    va_list values;
+    va_start(values, format);
+    if (vasprintf(&value, format, values) < 0 || setenv(name, value, 1) != 0) {
+        die(EXIT_FAILURE, "cannot set %s: %s", name, strerror(errno));
     }
-    return true;
-}
-
-static bool set_number(const char *name, int value) {
-    char text[16];
-    snprintf(text, sizeof text, "%d", value);
-    return set_text(name, text);
+    va_end(values);
+    free(value);
 }
 
 static bool is_set(const char *name) {
@@ -83,114 +77,98 @@ static bool is_set(const char *name) {
     return value && *value;
 }
 
-static bool prepend(const char *name, const char *item) {
-    if (!is_set(name)) {
-        return set_text(name, item);
+static void prepend(const char *name, const char *item) {
+    set(name, "%s%s%s", item, is_set(name) ? ":" : "", is_set(name) ? getenv(name) : "");
+}
+
+bool drop_in_locate(char path[PATH_MAX]) {
+    char command[PATH_MAX];
+    /* The command is PREFIX/bin/rondo. */
+    const char *prefix = realpath("/proc/self/exe", command) ? dirname(dirname(command)) : "/";
+    snprintf(path, PATH_MAX, "%s/lib/rondo/" DROP_IN_NAME, strcmp(prefix, "/") == 0 ? "" : prefix);
+    return access(path, R_OK) == 0;
+}
+
+void drop_in_require(char path[PATH_MAX]) {
+    if (!drop_in_locate(path)) {
+        die(EXIT_FAILURE, "the drop-in is missing: it should be at %s", path);
     }
-    char *list = NULL;
-    if (asprintf(&list, "%s:%s", item, getenv(name)) < 0) {
-        complain("out of memory");
-        return false;
-    }
-    const bool done = set_text(name, list);
-    free(list);
-    return done;
 }
 
 /* The loader splits LD_PRELOAD at ' ' and ':', LD_LIBRARY_PATH at ':' and ';', with no quoting. */
-static bool preload_drop_in(void) {
+static void preload_drop_in(void) {
     char path[PATH_MAX];
-    if (!drop_in_require(path)) {
-        return false;
-    }
+    drop_in_require(path);
     if (!strpbrk(path, " :")) {
-        return prepend("LD_PRELOAD", path);
+        prepend("LD_PRELOAD", path);
+    } else if (!strpbrk(path, ":;")) {
+        prepend("LD_LIBRARY_PATH", dirname(path));
+        prepend("LD_PRELOAD", DROP_IN_NAME);
+    } else {
+        die(EXIT_FAILURE, "cannot preload %s: move Rondo to a path with no ':' or ';'", path);
     }
-    if (strpbrk(path, ":;")) {
-        complain("cannot preload %s: move Rondo to a path with no ':' or ';'", path);
-        return false;
-    }
-    path[strlen(path) - strlen("/" DROP_IN_NAME)] = '\0';
-    return prepend("LD_LIBRARY_PATH", path) && prepend("LD_PRELOAD", DROP_IN_NAME);
 }
 
 /* Free on every interface, since that is where PyTorch's store listens. */
-static bool set_free_port(const char *name) {
+static int free_port(void) {
     struct sockaddr_in address = {.sin_family = AF_INET};
     socklen_t length = sizeof address;
-    int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    const bool found = probe >= 0 && bind(probe, (struct sockaddr *)&address, length) == 0 &&
-                       getsockname(probe, (struct sockaddr *)&address, &length) == 0;
-    if (!found) {
-        complain("cannot find a free port for %s: %s", name, strerror(errno));
+    const int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (probe < 0 || bind(probe, (struct sockaddr *)&address, length) != 0 ||
+        getsockname(probe, (struct sockaddr *)&address, &length) != 0) {
+        die(EXIT_FAILURE, "cannot find a free port for MASTER_PORT: %s", strerror(errno));
     }
-    descriptor_close(&probe);
-    return found && set_number(name, ntohs(address.sin_port));
+    close(probe);
+    return ntohs(address.sin_port);
 }
 
-static bool set_secret(void) {
-    uint64_t secret[2];
-    if (random_bytes(secret, sizeof secret) != RONDO_OK) {
-        return false;
+static void set_job_variables(int rank_count) {
+    set("WORLD_SIZE", "%d", rank_count);
+    set("LOCAL_WORLD_SIZE", "%d", rank_count);
+    set("ROLE_WORLD_SIZE", "%d", rank_count);
+    set("ROLE_NAME", "default");
+    set("GROUP_RANK", "0");
+    set("GROUP_WORLD_SIZE", "1");
+    set("MASTER_ADDR", "127.0.0.1");
+    set("TORCHELASTIC_RESTART_COUNT", "0");
+    set("TORCHELASTIC_MAX_RESTARTS", "0");
+    set("TORCHELASTIC_RUN_ID", "none");
+    set("TORCHELASTIC_USE_AGENT_STORE", "False");
+    if (!is_set("TORCH_NCCL_ASYNC_ERROR_HANDLING")) {
+        set("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
     }
-    char digits[2 * sizeof secret + 1];
-    snprintf(digits, sizeof digits, "%016" PRIx64 "%016" PRIx64, secret[0], secret[1]);
-    return set_text("RONDO_SECRET", digits);
-}
-
-static bool set_job_variables(int rank_count) {
-    static const struct {
-        const char *name;
-        const char *value; /* NULL for the rank count */
-        bool keeps_users_value;
-    } variables[] = {
-        {"WORLD_SIZE", NULL, false},
-        {"LOCAL_WORLD_SIZE", NULL, false},
-        {"ROLE_WORLD_SIZE", NULL, false},
-        {"ROLE_NAME", "default", false},
-        {"GROUP_RANK", "0", false},
-        {"GROUP_WORLD_SIZE", "1", false},
-        {"MASTER_ADDR", "127.0.0.1", false},
-        {"TORCHELASTIC_RESTART_COUNT", "0", false},
-        {"TORCHELASTIC_MAX_RESTARTS", "0", false},
-        {"TORCHELASTIC_RUN_ID", "none", false},
-        {"TORCHELASTIC_USE_AGENT_STORE", "False", false},
-        {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", true},
-    };
-    for (size_t i = 0; i < COUNT_OF(variables); i++) {
-        const char *name = variables[i].name;
-        const char *value = variables[i].value;
-        if (variables[i].keeps_users_value && is_set(name)) {
-            continue;
-        }
-        if (!(value ? set_text(name, value) : set_number(name, rank_count))) {
-            return false;
-        }
+    if (rank_count > 1 && !is_set("OMP_NUM_THREADS")) {
+        set("OMP_NUM_THREADS", "1");
     }
-    return (rank_count == 1 || is_set("OMP_NUM_THREADS") || set_number("OMP_NUM_THREADS", 1)) &&
-           (is_set("RONDO_SECRET") || set_secret()) &&
-           (is_set("MASTER_PORT") || set_free_port("MASTER_PORT"));
+    if (!is_set("RONDO_SECRET")) {
+        uint64_t secret[2];
+        if (random_bytes(secret, sizeof secret) != RONDO_OK) {
+            exit(EXIT_FAILURE); /* the library has said why */
+        }
+        set("RONDO_SECRET", "%016" PRIx64 "%016" PRIx64, secret[0], secret[1]);
+    }
+    if (!is_set("MASTER_PORT")) {
+        set("MASTER_PORT", "%d", free_port());
+    }
 }
 
 /* The ranks may change their working folder before they make a communicator. */
-static bool set_trace_folder(const char *folder) {
+static void set_trace_folder(const char *folder) {
     char here[PATH_MAX];
-    char path[2 * PATH_MAX];
     const bool is_relative = folder[0] != '/' && getcwd(here, sizeof here);
-    snprintf(path, sizeof path, "%s%s%s", is_relative ? here : "", is_relative ? "/" : "", folder);
-    return set_text("RONDO_TRACE", path);
+    set("RONDO_TRACE", "%s%s%s", is_relative ? here : "", is_relative ? "/" : "", folder);
 }
 
-static bool narrow_to_one_gpu(int rank) {
+static void narrow_to_one_gpu(int rank) {
     static const char name[] = "CUDA_VISIBLE_DEVICES";
     const char *list = getenv(name);
     int count = 0;
     if (!list || !*list) {
         if (cuda_driver_load(&count) != RONDO_OK || count == 0) {
-            complain("--share-gpus found no GPU");
-            return false;
+            die(EXIT_FAILURE, "--share-gpus found no GPU");
         }
-        return set_number(name, rank % count);
+        set(name, "%d", rank % count);
+        return;
     }
     for (const char *comma = list; comma; comma = strchr(comma + 1, ',')) {
         count++;
@@ -198,18 +176,7 @@ static bool narrow_to_one_gpu(int rank) {
     for (int skipped = 0; skipped < rank % count; skipped++) {
         list += strcspn(list, ",") + 1;
     }
-    char gpu[128];
-    snprintf(gpu, sizeof gpu, "%.*s", (int)strcspn(list, ","), list);
-    return set_text(name, gpu);
-}
-
-static bool detach_stdin(void) {
-    close(STDIN_FILENO);
-    if (open("/dev/null", O_RDONLY) != STDIN_FILENO) {
-        complain("cannot open /dev/null: %s", strerror(errno));
-        return false;
-    }
-    return true;
+    set(name, "%.*s", (int)strcspn(list, ","), list);
 }
 
 static bool is_file(const char *path) {
@@ -226,7 +193,7 @@ static bool names_its_interpreter(const char *script) {
 }
 
 /* A script that can run by itself does, since its first line may choose another Python. */
-static int execute_script(char **command) {
+static _Noreturn void execute_script(char **command) {
     const char *script = command[0];
     if (names_its_interpreter(script)) {
         execv(script, command);
@@ -234,51 +201,55 @@ static int execute_script(char **command) {
     /* The word before the command is one of ours, and has been read. */
     command[-1] = "python3";
     execvp(command[-1], command - 1);
-    const int error = errno;
-    complain("cannot run %s with python3: %s", script,
-             error == ENOENT ? "there is no python3 on PATH" : strerror(error));
-    return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
+    if (errno == ENOENT) {
+        die(EXIT_NOT_FOUND, "cannot run %s with python3: there is no python3 on PATH", script);
+    }
+    die(EXIT_CANNOT_RUN, "cannot run %s with python3: %s", script, strerror(errno));
 }
 
-/* Returns only after a failure, with the exit status. */
-static int execute(char **command) {
+static _Noreturn void execute(char **command) {
     const char *name = command[0];
     if (fnmatch("*.py", name, 0) == 0 && is_file(name)) {
-        return execute_script(command);
+        execute_script(command);
     }
     execvp(name, command);
     const int error = errno;
     if (error == ENOENT && !strchr(name, '/') && is_file(name)) {
-        complain("cannot run %s: it is not on PATH; for the file here, write ./%s", name, name);
-    } else {
-        complain("cannot run %s: %s", name, strerror(error));
+        die(EXIT_NOT_FOUND, "cannot run %s: it is not on PATH; for the file here, write ./%s", name,
+            name);
     }
-    return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
+    die(error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN, "cannot run %s: %s", name,
+        strerror(error));
 }
 
 static int rank_main(int rank, void *context) {
     const struct run *run = context;
-    const bool is_ready = set_number("RANK", rank) && set_number("ROLE_RANK", rank) &&
-                          set_number("LOCAL_RANK", run->share_gpus ? 0 : rank) &&
-                          (rank == 0 || detach_stdin()) &&
-                          (!run->share_gpus || narrow_to_one_gpu(rank));
-    return is_ready ? execute(run->command) : EXIT_FAILURE;
+    set("RANK", "%d", rank);
+    set("ROLE_RANK", "%d", rank);
+    set("LOCAL_RANK", "%d", run->share_gpus ? 0 : rank);
+    if (rank > 0) {
+        close(STDIN_FILENO);
+        if (open("/dev/null", O_RDONLY) != STDIN_FILENO) {
+            die(EXIT_FAILURE, "cannot open /dev/null: %s", strerror(errno));
+        }
+    }
+    if (run->share_gpus) {
+        narrow_to_one_gpu(rank);
+    }
+    execute(run->command);
 }
 
 int run_command(int argc, char **argv) {
     struct run run = {.grace_seconds = 5};
-    if (!parse_run(argc, argv, &run)) {
-        return EXIT_USAGE;
-    }
-    if (!preload_drop_in() || (run.trace_folder && !set_trace_folder(run.trace_folder))) {
-        return EXIT_FAILURE;
+    parse_run(argc, argv, &run);
+    preload_drop_in();
+    if (run.trace_folder) {
+        set_trace_folder(run.trace_folder);
     }
     if (!run.rank_count) {
-        return execute(run.command);
+        execute(run.command);
     }
-    if (!set_job_variables(run.rank_count)) {
-        return EXIT_FAILURE;
-    }
+    set_job_variables(run.rank_count);
     const struct job job = {.process_count = run.rank_count,
                             .noun = "rank",
                             .grace_seconds = run.grace_seconds,

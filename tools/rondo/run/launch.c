@@ -6,10 +6,10 @@
 #include "rondo/run/launch.h"
 
 #include "rondo/arguments.h"
-#include "rondo/run/descendants.h"
 #include "util/clock.h"
 #include "util/util.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
@@ -30,14 +30,10 @@ enum {
 
 static const int forwarded_signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
-struct signal_masks {
-    sigset_t awaited;
-    sigset_t original;
-};
-
 struct supervisor {
     const struct job *job;
-    const struct signal_masks *masks;
+    sigset_t awaited;
+    sigset_t original_mask;
     pid_t launcher;
     pid_t job_group;
     pid_t *pids; /* 0 once reaped */
@@ -45,6 +41,59 @@ struct supervisor {
     int status;
     bool was_asked_to_stop;
 };
+
+/* 0 if the process is gone. */
+static pid_t parent_of(pid_t pid) {
+    char text[256];
+    snprintf(text, sizeof text, "/proc/%ld/stat", (long)pid);
+    FILE *file = fopen(text, "re");
+    if (!file) {
+        return 0;
+    }
+    text[fread(text, 1, sizeof text - 1, file)] = '\0';
+    fclose(file);
+    /* The fields are: pid (name) state parent. A name may hold any character. */
+    const char *name_end = strrchr(text, ')');
+    const size_t to_parent = strlen(") S ");
+    if (!name_end || strlen(name_end) <= to_parent) {
+        return 0;
+    }
+    return (pid_t)strtol(name_end + to_parent, NULL, 10);
+}
+
+bool descends_from(pid_t pid, pid_t ancestor) {
+    while (pid > 1) {
+        pid = parent_of(pid);
+        if (pid == ancestor) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A /proc mounted in another pid namespace would give numbers that mean other processes here. */
+static bool proc_is_ours(void) {
+    char self[32] = "";
+    return readlink("/proc/self", self, sizeof self - 1) > 0 && strtol(self, NULL, 10) == getpid();
+}
+
+/* Signals this process's children, their children and so on. Gives how many were signalled. */
+static int signal_descendants(int signal_number) {
+    DIR *processes = proc_is_ours() ? opendir("/proc") : NULL;
+    if (!processes) {
+        return 0;
+    }
+    const pid_t self = getpid();
+    int count = 0;
+    for (const struct dirent *entry; (entry = readdir(processes));) {
+        const pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        if (descends_from(pid, self) && kill(pid, signal_number) == 0) {
+            count++;
+        }
+    }
+    closedir(processes);
+    return count;
+}
 
 static int exit_status(int wait_status) {
     return WIFSIGNALED(wait_status) ? STATUS_OF_SIGNAL + WTERMSIG(wait_status)
@@ -75,7 +124,7 @@ static void start_job(struct supervisor *supervisor) {
             return;
         }
         if (pid == 0) {
-            sigprocmask(SIG_SETMASK, &supervisor->masks->original, NULL);
+            sigprocmask(SIG_SETMASK, &supervisor->original_mask, NULL);
             exit(job->main(index, job->context));
         }
         supervisor->pids[index] = pid;
@@ -134,7 +183,7 @@ static void forward(struct supervisor *supervisor, const siginfo_t *info) {
 /* Waits for one signal and acts on it. A NULL timeout is none. */
 static void await_signal(struct supervisor *supervisor, const struct timespec *timeout) {
     siginfo_t info;
-    const int signal_number = sigtimedwait(&supervisor->masks->awaited, &info, timeout);
+    const int signal_number = sigtimedwait(&supervisor->awaited, &info, timeout);
     if (signal_number > 0 && signal_number != SIGCHLD && signal_number != LAUNCHER_DIED) {
         forward(supervisor, &info);
     }
@@ -168,11 +217,7 @@ static void end_job(struct supervisor *supervisor) {
 
 static int supervise(struct supervisor *supervisor) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    supervisor->pids = calloc((size_t)supervisor->job->process_count, sizeof *supervisor->pids);
-    if (!supervisor->pids) {
-        complain("out of memory");
-        return EXIT_FAILURE;
-    }
+    supervisor->pids = allocate_or_die((size_t)supervisor->job->process_count, sizeof(pid_t));
     start_job(supervisor);
     /* Outside the job's group, it gets each signal once. Nothing about stderr may stop it. */
     setpgid(0, 0);
@@ -208,23 +253,21 @@ static int relay_signals(pid_t supervisor, const sigset_t *awaited) {
 }
 
 int launch(const struct job *job) {
-    struct signal_masks masks;
-    sigemptyset(&masks.awaited);
+    struct supervisor supervisor = {.job = job, .launcher = getpid(), .job_group = getpgrp()};
+    sigemptyset(&supervisor.awaited);
     for (size_t i = 0; i < COUNT_OF(forwarded_signals); i++) {
-        sigaddset(&masks.awaited, forwarded_signals[i]);
+        sigaddset(&supervisor.awaited, forwarded_signals[i]);
     }
-    sigaddset(&masks.awaited, SIGCHLD);
-    sigaddset(&masks.awaited, LAUNCHER_DIED);
+    sigaddset(&supervisor.awaited, SIGCHLD);
+    sigaddset(&supervisor.awaited, LAUNCHER_DIED);
     /* If our parent left SIGCHLD ignored, children would vanish with their statuses. */
     signal(SIGCHLD, SIG_DFL);
-    sigprocmask(SIG_BLOCK, &masks.awaited, &masks.original);
+    sigprocmask(SIG_BLOCK, &supervisor.awaited, &supervisor.original_mask);
     fflush(NULL);
 
-    struct supervisor supervisor = {
-        .job = job, .masks = &masks, .launcher = getpid(), .job_group = getpgrp()};
     const pid_t pid = fork_dependant(LAUNCHER_DIED);
     if (pid == 0) {
         _exit(supervise(&supervisor));
     }
-    return pid < 0 ? EXIT_FAILURE : relay_signals(pid, &masks.awaited);
+    return pid < 0 ? EXIT_FAILURE : relay_signals(pid, &supervisor.awaited);
 }

@@ -2,6 +2,9 @@
 #ifndef RONDO_RUN_LAUNCH_H
 #define RONDO_RUN_LAUNCH_H
 
+#include <stdbool.h>
+#include <sys/types.h>
+
 struct job {
     int process_count;
     const char *noun;  /* what messages call a process */
@@ -16,5 +19,7 @@ struct job {
  * other threads, and exits afterwards.
  */
 int launch(const struct job *job);
+
+bool descends_from(pid_t pid, pid_t ancestor);
 
 #endif

@@ -2,7 +2,6 @@
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
 #include "rondo/status/status.h"
-#include "rondo/traces.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -15,75 +14,48 @@ static const char usage[] =
     "Shows each rank's call, how long it has waited and for whom, with a verdict on each\n"
     "communicator. It covers PID and its descendants, or else all of your processes.\n";
 
-struct options {
-    int pid; /* or 0, for all */
-    const char *folder_to_recover;
-    bool json;
-    bool trace;
-};
-
-static bool parse_options(int argc, char **argv, struct options *options) {
-    const struct flag flags[] = {
-        {0, "json", SWITCH(&options->json), "print JSON instead of tables"},
-        {0, "trace", SWITCH(&options->trace),
-         "also write the traces of the processes that are tracing"},
-        {0, "recover", TEXT("FOLDER", &options->folder_to_recover),
-         "only write the traces of killed ranks, from their *.ring files"},
-        {0}};
-    if (!parse_flags(argc, argv, usage, flags, ANYWHERE)) {
-        return false;
-    }
-    const int most_arguments = options->folder_to_recover ? 0 : 1;
-    if (argc - optind > most_arguments) {
-        complain("unexpected argument '%s'", argv[optind + most_arguments]);
-        return false;
-    }
-    return optind == argc || parse_integer("PID", argv[optind], 1, INT_MAX, &options->pid);
-}
-
-static void print(const struct options *options, const struct comm_views *views) {
-    if (options->json) {
-        views_print_json(views);
-        return;
-    }
-    const int printed = views_print_tables(views);
-    if (printed == 0 && options->pid) {
-        printf("Process %d and its descendants have no Rondo communicator.\n", options->pid);
-    } else if (printed == 0) {
-        puts("None of your processes has a Rondo communicator.");
-    }
-}
-
-static bool recover(const char *folder) {
+static int recover(const char *folder) {
     const struct trace_tally tally = traces_recover(folder);
     if (tally.written + tally.failed == 0) {
         complain("no killed rank has left a ring in %s", folder);
     }
-    return tally.failed == 0;
+    return tally.failed == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-static bool dump_traces(pid_t pid) {
+static int dump_traces(pid_t pid) {
     const struct trace_tally tally = traces_find_and_dump(pid);
     if (tally.written + tally.failed == 0) {
-        complain("no process is tracing: start the job with RONDO_TRACE=FOLDER");
+        die(EXIT_FAILURE, "no process is tracing: start the job with RONDO_TRACE=FOLDER");
     }
-    return tally.written > 0 && tally.failed == 0;
+    return tally.failed == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 int status_command(int argc, char **argv) {
-    struct options options = {0};
-    if (!parse_options(argc, argv, &options)) {
-        return EXIT_USAGE;
+    static struct comm_views views; /* they last until the exit */
+    bool prints_json = false;
+    bool dumps_traces = false;
+    const char *folder = NULL;
+    const struct flag flags[] = {{0, "json", SWITCH(&prints_json), "print JSON instead of tables"},
+                                 {0, "trace", SWITCH(&dumps_traces),
+                                  "also write the traces of the processes that are tracing"},
+                                 {0, "recover", TEXT("FOLDER", &folder),
+                                  "only write the traces of killed ranks, from their *.ring files"},
+                                 {0}};
+    parse_flags(argc, argv, usage, flags, ANYWHERE);
+    const char *pid_text = !folder && optind < argc ? argv[optind++] : NULL;
+    refuse_operands(argv + optind);
+    if (folder) {
+        return recover(folder);
     }
-    if (options.folder_to_recover) {
-        return recover(options.folder_to_recover) ? EXIT_SUCCESS : EXIT_FAILURE;
+    const pid_t pid = pid_text ? integer_from("PID", pid_text, 1, INT_MAX) : 0;
+    views_find(pid, &views);
+    views_judge(&views);
+    if (prints_json) {
+        views_print_json(&views);
+    } else if (views_print_tables(&views) == 0) {
+        printf(pid ? "Process %d and its descendants have no Rondo communicator.\n"
+                   : "None of your processes has a Rondo communicator.\n",
+               pid);
     }
-    struct comm_views views = {0};
-    const bool has_looked = views_find(options.pid, &views);
-    if (has_looked) {
-        views_judge(&views);
-        print(&options, &views);
-    }
-    views_free(&views);
-    return has_looked && (!options.trace || dump_traces(options.pid)) ? EXIT_SUCCESS : EXIT_FAILURE;
+    return dumps_traces ? dump_traces(pid) : EXIT_SUCCESS;
 }

@@ -81,8 +81,10 @@ static int print_blockers(const struct comm_view *view, const struct wait_record
     return printed;
 }
 
-static void pad(int printed, int width) {
-    printf("%*s", (printed < width ? width - printed : 0) + 2, "");
+static void print_wait_cells(const struct comm_view *view, const struct wait_record *record) {
+    printf("%7.3f s  ", seconds_waited(record));
+    const int printed = print_blockers(view, record, ",");
+    printf("%*s  ", printed < WAITS_FOR_WIDTH ? WAITS_FOR_WIDTH - printed : 0, "");
 }
 
 static void print_table_row(const struct comm_view *view, int rank) {
@@ -94,8 +96,7 @@ static void print_table_row(const struct comm_view *view, int rank) {
     }
     printf("%6d  %8d  %-7s  %-14s  ", rank, row.entry->pid, row.device.string, row.state);
     if (row.seen->wait.since) {
-        printf("%7.3f s  ", seconds_waited(&row.seen->wait));
-        pad(print_blockers(view, &row.seen->wait, ","), WAITS_FOR_WIDTH);
+        print_wait_cells(view, &row.seen->wait);
     } else {
         printf("%9s  %-*s  ", "-", WAITS_FOR_WIDTH, "-");
     }
@@ -104,13 +105,6 @@ static void print_table_row(const struct comm_view *view, int rank) {
         add_latest_calls(row.seen, &row.call);
     }
     print_for_terminal(stdout, row.call.length ? row.call.string : "-");
-    putchar('\n');
-}
-
-static void print_stalled_key_row(const struct comm_view *view, const struct rank_view *seen) {
-    printf("%6s  %8s  %-7s  %-14s  %7.3f s  ", "", "", "", "", seconds_waited(&seen->stalled_key));
-    pad(print_blockers(view, &seen->stalled_key, ","), WAITS_FOR_WIDTH);
-    print_for_terminal(stdout, seen->stalled_key.call);
     putchar('\n');
 }
 
@@ -125,8 +119,12 @@ static void print_table(const struct comm_view *view) {
     }
     for (int rank = 0; rank < view->peers.rank_count; rank++) {
         print_table_row(view, rank);
-        if (view->ranks[rank].stalled_key.since) {
-            print_stalled_key_row(view, &view->ranks[rank]);
+        const struct wait_record *key = &view->ranks[rank].stalled_key;
+        if (key->since) {
+            printf("%6s  %8s  %-7s  %-14s  ", "", "", "", "");
+            print_wait_cells(view, key);
+            print_for_terminal(stdout, key->call);
+            putchar('\n');
         }
     }
 }

@@ -5,7 +5,7 @@
  */
 #include "peers/segment.h"
 #include "rondo/arguments.h"
-#include "rondo/run/descendants.h"
+#include "rondo/run/launch.h"
 #include "rondo/status/status.h"
 
 #include <dirent.h>
@@ -113,13 +113,9 @@ static void copy_rank(struct comm_view *view, const struct peer_table *shared, i
 
 static void copy_peers(struct comm_view *view, const struct peer_table *shared) {
     const size_t entry_bytes = (size_t)shared->rank_count * sizeof(struct peer);
-    view->peers.entries = aligned_alloc(alignof(struct peer), entry_bytes);
-    view->ranks = calloc((size_t)shared->rank_count, sizeof *view->ranks);
-    view->conditions = calloc((size_t)shared->rank_count, sizeof *view->conditions);
-    if (!view->peers.entries || !view->ranks || !view->conditions) {
-        text_add(&view->unreadable, "out of memory");
-        return;
-    }
+    view->peers.entries = allocated_or_die(aligned_alloc(alignof(struct peer), entry_bytes));
+    view->ranks = allocate_or_die((size_t)shared->rank_count, sizeof *view->ranks);
+    view->conditions = allocate_or_die((size_t)shared->rank_count, sizeof *view->conditions);
     memset(view->peers.entries, 0, entry_bytes);
     view->peers.rank = shared->rank;
     view->peers.rank_count = shared->rank_count;
@@ -215,19 +211,15 @@ static int open_segment(DIR *descriptors, const char *number, struct stat *facts
     return file;
 }
 
-/* NULL without memory. */
 static struct comm_view *find_or_add(struct comm_views *views, int file, const struct stat *facts) {
     FOR_EACH_VIEW(view, views) {
         if (view->inode == facts->st_ino && view->device == facts->st_dev) {
             return view;
         }
     }
-    struct comm_view *grown = reallocarray(views->each, views->count + 1, sizeof *grown);
-    if (!grown) {
-        return NULL;
-    }
-    views->each = grown;
-    struct comm_view *view = &grown[views->count++];
+    views->each =
+        allocated_or_die(reallocarray(views->each, views->count + 1, sizeof *views->each));
+    struct comm_view *view = &views->each[views->count++];
     *view = (struct comm_view){.device = facts->st_dev, .inode = facts->st_ino};
     read_view(view, file, (size_t)facts->st_size);
     snprintf(view->title, sizeof view->title,
@@ -236,24 +228,16 @@ static struct comm_view *find_or_add(struct comm_views *views, int file, const s
     return view;
 }
 
-/* One open descriptor of one of this user's processes. */
-struct descriptor {
-    DIR *folder;
-    const char *number;
-    bool is_wanted;
-};
+/* Gets one open descriptor of one of this user's processes. */
+typedef void descriptor_visitor(DIR *folder, const char *number, bool is_wanted, void *context);
 
-/* Goes on while `visit` gives true. Process `wanted` and its descendants are wanted, or all if 0.
- */
-static bool visit_descriptors(pid_t wanted, bool (*visit)(const struct descriptor *, void *),
-                              void *context) {
+/* Process `wanted` and its descendants are wanted, or all if that is 0. */
+static void visit_descriptors(pid_t wanted, descriptor_visitor *visit, void *context) {
     DIR *processes = opendir("/proc");
     if (!processes) {
-        complain("cannot read /proc: %s", strerror(errno));
-        return false;
+        die(EXIT_FAILURE, "cannot read /proc: %s", strerror(errno));
     }
-    bool is_fine = true;
-    for (const struct dirent *process; is_fine && (process = readdir(processes));) {
+    for (const struct dirent *process; (process = readdir(processes));) {
         const pid_t pid = (pid_t)strtol(process->d_name, NULL, 10);
         const char *reason;
         DIR *folder = pid > 0 ? open_descriptors(pid, &reason) : NULL;
@@ -261,29 +245,22 @@ static bool visit_descriptors(pid_t wanted, bool (*visit)(const struct descripto
             continue;
         }
         const bool is_wanted = wanted == 0 || pid == wanted || descends_from(pid, wanted);
-        for (const struct dirent *entry; is_fine && (entry = readdir(folder));) {
-            is_fine = visit(&(struct descriptor){folder, entry->d_name, is_wanted}, context);
+        for (const struct dirent *entry; (entry = readdir(folder));) {
+            visit(folder, entry->d_name, is_wanted, context);
         }
         closedir(folder);
     }
     closedir(processes);
-    return is_fine;
 }
 
-static bool add_view(const struct descriptor *descriptor, void *views) {
+static void add_view(DIR *folder, const char *number, bool is_wanted, void *views) {
     struct stat facts;
-    const int file = open_segment(descriptor->folder, descriptor->number, &facts);
-    if (file < 0) {
-        return true;
+    const int file = open_segment(folder, number, &facts);
+    if (file >= 0) {
+        struct comm_view *view = find_or_add(views, file, &facts);
+        view->is_shown |= is_wanted && !view->is_hidden;
+        close(file);
     }
-    struct comm_view *view = find_or_add(views, file, &facts);
-    close(file);
-    if (!view) {
-        complain("out of memory");
-        return false;
-    }
-    view->is_shown |= descriptor->is_wanted && !view->is_hidden;
-    return true;
 }
 
 static int compare_inodes(const void *one, const void *other) {
@@ -292,52 +269,32 @@ static int compare_inodes(const void *one, const void *other) {
     return (left > right) - (left < right);
 }
 
-bool views_find(pid_t pid, struct comm_views *views) {
+void views_find(pid_t pid, struct comm_views *views) {
     if (pid != 0) {
         const char *reason;
         DIR *descriptors = open_descriptors(pid, &reason);
         if (!descriptors) {
-            complain("cannot look at process %d: %s", pid, reason);
-            return false;
+            die(EXIT_FAILURE, "cannot look at process %d: %s", pid, reason);
         }
         closedir(descriptors);
     }
-    if (!visit_descriptors(pid, add_view, views)) {
-        return false;
-    }
+    visit_descriptors(pid, add_view, views);
     if (views->count > 0) {
         qsort(views->each, views->count, sizeof *views->each, compare_inodes);
-        views->tables = calloc(views->count, sizeof *views->tables);
-        if (!views->tables) {
-            complain("out of memory");
-            return false;
-        }
+        views->tables = allocate_or_die(views->count, sizeof *views->tables);
     }
     for (size_t i = 0; i < views->count; i++) {
         const struct comm_view *view = &views->each[i];
         views->tables[i] = (struct wait_table){
             .peers = &view->peers, .conditions = view->conditions, .name = view->title};
     }
-    return true;
 }
 
-void views_free(struct comm_views *views) {
-    FOR_EACH_VIEW(view, views) {
-        free(view->peers.entries);
-        free(view->ranks);
-        free(view->conditions);
-    }
-    free(views->each);
-    free(views->tables);
-}
-
-static bool dump_trace(const struct descriptor *descriptor, void *tally) {
+static void dump_trace(DIR *folder, const char *number, bool is_wanted, void *tally) {
     char path[PATH_MAX] = "";
-    if (descriptor->is_wanted &&
-        readlinkat(dirfd(descriptor->folder), descriptor->number, path, sizeof path - 1) > 0) {
+    if (is_wanted && readlinkat(dirfd(folder), number, path, sizeof path - 1) > 0) {
         traces_dump(path, tally);
     }
-    return true;
 }
 
 struct trace_tally traces_find_and_dump(pid_t pid) {

@@ -3,7 +3,7 @@
 #define RONDO_STATUS_STATUS_H
 
 #include "monitor/wait_graph.h"
-#include "rondo/traces.h"
+#include "rondo/commands.h"
 
 #include <sys/types.h>
 
@@ -75,10 +75,9 @@ struct comm_views {
 
 /*
  * read.c. Lists this user's communicators. It shows those of `pid` and its descendants, or all if
- * that is 0. On failure it complains, and the views must still be freed.
+ * that is 0. It exits if it cannot look.
  */
-bool views_find(pid_t pid, struct comm_views *views);
-void views_free(struct comm_views *views);
+void views_find(pid_t pid, struct comm_views *views);
 
 /* Writes the traces of the same processes. */
 struct trace_tally traces_find_and_dump(pid_t pid);
