@@ -278,14 +278,16 @@ static atomic_uint *compared_of(const struct peer_table *peers, int rank, bool o
     return &peers->entries[rank].compared[of_executions];
 }
 
-static bool has_new_local_calls(const struct peer_table *peers, bool of_executions) {
+bool mismatch_has_new_calls(const struct peer_table *peers) {
+    const struct table_summary *summary = peers->summary;
+    const bool of_executions = atomic_load(&summary->has_captured);
     FOR_EACH_LOCAL_RANK(rank, peers) {
         if (history_latest(history_of(peers, rank, of_executions)) !=
             atomic_load(compared_of(peers, rank, of_executions))) {
             return true;
         }
     }
-    return false;
+    return atomic_load(&summary->remote_calls) != atomic_load(&summary->remote_calls_compared);
 }
 
 static void raise_latest_call(struct table_summary *summary, uint32_t call) {
@@ -304,10 +306,6 @@ static bool find_dispute(const struct peer_table *peers, struct dispute *dispute
     struct table_summary *summary = peers->summary;
     const bool of_executions = atomic_load(&summary->has_captured);
     const unsigned remote_calls = atomic_load(&summary->remote_calls);
-    if (remote_calls == atomic_load(&summary->remote_calls_compared) &&
-        !has_new_local_calls(peers, of_executions)) {
-        return false;
-    }
     dispute->is_of_executions = of_executions;
     uint32_t ends[MAX_RANKS];
     for (int rank = 0; rank < peers->rank_count; rank++) {

@@ -27,6 +27,9 @@ struct dispute {
 
 /* ---- Looking for one ---- */
 
+/* Whether any history has a call that nobody has compared. It reads only this host's entries. */
+bool mismatch_has_new_calls(const struct peer_table *peers);
+
 /*
  * For the monitor: it never waits. It takes on a mismatch that a peer has reported, and if it
  * `compares`, it reads the calls that nobody has compared yet. True while the dispute is open.

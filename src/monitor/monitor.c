@@ -7,7 +7,6 @@
 
 #include <semaphore.h>
 #include <stdio.h>
-#include <string.h>
 
 /* Between two looks at a rank that is awake. No two come closer: the GPU's checks rely on that. */
 #define MONITOR_PERIOD (20 * MILLISECOND)
@@ -24,7 +23,7 @@ _Static_assert(3 * HEARTBEAT_PERIOD < PEER_IS_SILENT_AFTER, "a late heartbeat is
 enum {
     /* The kernel marks no more than 2048 robust mutexes of a thread that dies. */
     RANKS_PER_MONITOR = 2000,
-    MOST_MONITORS = 64
+    MOST_MONITORS = 16
 };
 
 /* Only the thread that locks a robust mutex can unlock it, so the monitor adds and removes ranks.
@@ -37,13 +36,25 @@ struct request {
     sem_t is_done; /* which publishes the outcome */
 };
 
+/*
+ * All that a look at an idle rank needs. Communicators are large and far apart, so that reading any
+ * of one would cost several cache and TLB misses.
+ */
+struct polled_rank {
+    struct monitored_rank *rank;
+    struct peer_table peers; /* a copy */
+    struct gate_words gates;
+    unsigned sum; /* of the polled counts, at the last look */
+    bool is_on_device;
+};
+
 struct monitor {
     pthread_t thread;
-    int rank_count; /* under `lock`; the thread runs while it is above 0 */
+    int rank_count; /* it changes only during a request; the thread runs while it is above 0 */
     struct request *_Atomic request;
     struct doorbell doorbell;
-    atomic_bool is_busy;                /* some rank is awake */
-    TAILQ_HEAD(, monitored_rank) ranks; /* the thread's own */
+    atomic_bool is_busy; /* some rank is awake */
+    struct polled_rank ranks[RANKS_PER_MONITOR];
 };
 
 /* It is held throughout a request. The monitors never take it. */
@@ -52,7 +63,10 @@ static struct monitor monitors[MOST_MONITORS];
 
 static void forget_monitors(void) {
     pthread_mutex_init(&lock, NULL);
-    memset(monitors, 0, sizeof monitors);
+    for (int i = 0; i < MOST_MONITORS; i++) {
+        monitors[i].rank_count = 0;
+        atomic_store(&monitors[i].request, NULL);
+    }
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
@@ -71,7 +85,7 @@ static void wake(void *monitored) {
     }
 }
 
-/* ---- One look at a rank. It takes constant time, unless a scan is due. ---- */
+/* ---- One rank. It takes constant time, unless a scan of its table is due. ---- */
 
 /*
  * Whichever rank comes first scans the table for all of the host. It stores the time afterwards, so
@@ -82,66 +96,85 @@ static bool is_due(const _Atomic int64_t *scanned_at, int64_t now) {
     return age >= SCAN_HOLDS_FOR || age <= -SCAN_HOLDS_FOR;
 }
 
-/* The sum of counts that only rise. */
-static bool has_news(struct monitored_rank *rank) {
-    const unsigned news = atomic_load(&rank->peers->summary->changes) +
-                          history_latest(&peers_own_entry(rank->peers)->history);
-    const bool is_new = news != rank->news_seen;
-    rank->news_seen = news;
-    return is_new;
-}
-
-static void check_descriptors(const struct monitored_rank *rank) {
-    if (atomic_load(&peers_own_entry(rank->peers)->lacks_descriptors) &&
-        health_is_ok(rank->health)) {
-        struct text text = {0};
-        text_add(&text, "rank %d ", rank->peers->rank);
-        descriptors_describe_lack(&text);
-        health_fail(rank->health, RONDO_ERROR_SYSTEM, text.string);
-    }
-}
-
-static bool check(struct monitored_rank *rank, int64_t now) {
-    check_descriptors(rank);
-    _Atomic int64_t *compared_at = &rank->peers->summary->calls_compared_at;
-    const bool compares = health_is_ok(rank->health) && is_due(compared_at, now);
-    /* A mismatch says more than the absence or the deadlock that `watch` might take it for. */
-    const bool is_disputed = mismatch_poll(rank->health, &rank->dispute, compares);
-    if (compares && !is_disputed) {
-        atomic_store(compared_at, now);
-    }
-    return is_disputed || rank->watch(rank->owner);
-}
-
-/* Returns whether the rank stays awake. */
-static bool look_at(struct monitored_rank *rank, int64_t now, bool is_awake) {
-    const struct peer_table *peers = rank->peers;
-    atomic_store_explicit(&peers_own_entry(peers)->heartbeat, now, memory_order_relaxed);
+/* Writes the heartbeat and marks deaths. True if the table or the calls have changed, or a stream
+ * waits. */
+static bool poll_rank(struct polled_rank *polled, int64_t now) {
+    const struct peer_table *peers = &polled->peers;
+    struct peer *entry = peers_own_entry(peers);
+    atomic_store_explicit(&entry->heartbeat, now, memory_order_relaxed);
     if (is_due(&peers->summary->lives_checked_at, now)) {
         peers_check_lives(peers);
         atomic_store(&peers->summary->lives_checked_at, now);
     }
-    const bool is_new = has_news(rank);
-    if (is_new || is_awake) {
+    /* Each of these only rises. */
+    const unsigned sum = atomic_load(&peers->summary->changes) + history_latest(&entry->history) +
+                         atomic_load(&entry->lacks_descriptors);
+    bool has_news = sum != polled->sum;
+    polled->sum = sum;
+    for (size_t i = 0; i < polled->gates.count; i++) {
+        has_news |= __atomic_load_n(&polled->gates.words[i], __ATOMIC_RELAXED) == 0;
+    }
+    return has_news;
+}
+
+static bool must_compare(const struct peer_table *peers, int64_t now) {
+    if (!is_due(&peers->summary->calls_compared_at, now)) {
+        return false;
+    }
+    const bool has_new_calls = mismatch_has_new_calls(peers);
+    if (!has_new_calls) {
+        atomic_store(&peers->summary->calls_compared_at, now);
+    }
+    return has_new_calls;
+}
+
+static bool check(struct monitored_rank *rank, bool compares, int64_t now) {
+    const struct peer_table *peers = rank->peers;
+    if (atomic_load(&peers_own_entry(peers)->lacks_descriptors) && health_is_ok(rank->health)) {
+        struct text text = {0};
+        text_add(&text, "rank %d ", peers->rank);
+        descriptors_describe_lack(&text);
+        health_fail(rank->health, RONDO_ERROR_SYSTEM, text.string);
+    }
+    /* A mismatch says more than the absence or the deadlock that `watch` might take it for. */
+    if (mismatch_poll(rank->health, &rank->dispute, compares)) {
+        return true;
+    }
+    if (compares && health_is_ok(rank->health)) {
+        atomic_store(&peers->summary->calls_compared_at, now);
+    }
+    return rank->watch(rank->owner);
+}
+
+static void look_at(struct monitor *monitor, struct polled_rank *polled, int64_t now,
+                    bool is_awake) {
+    struct monitored_rank *rank = polled->rank;
+    const bool has_news = poll_rank(polled, now);
+    const bool compares = must_compare(&polled->peers, now);
+    if (has_news || is_awake) {
         overlay_wake(rank->overlay);
+    } else if (!compares && !polled->is_on_device && !peers_need_this_rank(&polled->peers)) {
+        return;
     }
     pthread_mutex_lock(&rank->checks_lock);
-    const bool wants_more = rank->has_checks && check(rank, now);
+    const bool wants_more = rank->has_checks && check(rank, compares, now);
+    polled->gates = rank->has_checks ? rank->gates : (struct gate_words){0};
     pthread_mutex_unlock(&rank->checks_lock);
-    return is_new || wants_more;
+    if (has_news || wants_more) {
+        atomic_store(&rank->is_awake, true);
+        atomic_store(&monitor->is_busy, true);
+    }
 }
 
 /* ---- The thread ---- */
 
 static void look_at_ranks(struct monitor *monitor, int64_t now, bool idle_ones_too) {
-    atomic_store(&monitor->is_busy, false);
-    struct monitored_rank *rank;
-    TAILQ_FOREACH(rank, &monitor->ranks, in_monitor) {
-        const bool is_awake =
-            atomic_load(&rank->is_awake) && atomic_exchange(&rank->is_awake, false);
-        if ((is_awake || idle_ones_too) && look_at(rank, now, is_awake)) {
-            atomic_store(&rank->is_awake, true);
-            atomic_store(&monitor->is_busy, true);
+    const bool is_busy = atomic_exchange(&monitor->is_busy, false);
+    for (int i = 0; i < monitor->rank_count; i++) {
+        atomic_bool *flag = &monitor->ranks[i].rank->is_awake;
+        const bool is_awake = is_busy && atomic_load(flag) && atomic_exchange(flag, false);
+        if (is_awake || idle_ones_too) {
+            look_at(monitor, &monitor->ranks[i], now, is_awake);
         }
     }
 }
@@ -149,13 +182,20 @@ static void look_at_ranks(struct monitor *monitor, int64_t now, bool idle_ones_t
 static void serve(struct monitor *monitor, struct request *request) {
     struct monitored_rank *rank = request->rank;
     if (!request->comm_name) {
-        TAILQ_REMOVE(&monitor->ranks, rank, in_monitor);
+        struct polled_rank *polled = monitor->ranks;
+        while (polled->rank != rank) {
+            polled++;
+        }
+        *polled = monitor->ranks[--monitor->rank_count];
         peers_sign_out(rank->peers);
         return;
     }
     request->outcome.status = peers_sign_in(rank->peers, request->comm_name, request->device);
     if (request->outcome.status == RONDO_OK) {
-        TAILQ_INSERT_TAIL(&monitor->ranks, rank, in_monitor);
+        monitor->ranks[monitor->rank_count++] =
+            (struct polled_rank){.rank = rank,
+                                 .peers = *rank->peers,
+                                 .is_on_device = request->device != RONDO_DEVICE_HOST};
     } else {
         snprintf(request->outcome.text, sizeof request->outcome.text, "%s", rondo_last_error());
     }
@@ -170,8 +210,9 @@ static void *monitor_main(void *argument) {
         struct request *request = atomic_exchange(&monitor->request, NULL);
         if (request) {
             serve(monitor, request);
+            const bool is_over = monitor->rank_count == 0;
             sem_post(&request->is_done);
-            if (TAILQ_EMPTY(&monitor->ranks)) {
+            if (is_over) {
                 return NULL;
             }
         }
@@ -199,9 +240,6 @@ static void ask(struct monitor *monitor, struct request *request) {
     while (sem_wait(&request->is_done) != 0) {
         /* interrupted by a signal */
     }
-    if (request->outcome.status == RONDO_OK) {
-        monitor->rank_count += request->comm_name ? 1 : -1;
-    }
     if (monitor->rank_count == 0) {
         pthread_join(monitor->thread, NULL);
     }
@@ -215,7 +253,6 @@ static rondo_status add(struct request *request) {
         }
     }
     if (monitor->rank_count == 0) {
-        TAILQ_INIT(&monitor->ranks);
         RETURN_IF_FAILED(thread_start(&monitor->thread, "rondo-monitor", monitor_main, monitor));
     }
     struct monitored_rank *rank = request->rank;
@@ -258,6 +295,7 @@ static void set_checks(struct monitored_rank *rank, bool has_checks) {
 
 void monitor_begin_checks(struct monitored_rank *rank) {
     set_checks(rank, true);
+    wake(rank);
 }
 
 void monitor_end_checks(struct monitored_rank *rank) {

@@ -16,13 +16,22 @@
 struct monitor;
 struct overlay;
 
+/* Words in pinned memory, one of which is 0 whenever a GPU stream waits. */
+struct gate_words {
+    const uint32_t *words;
+    size_t count;
+};
+
 /* One rank of one communicator. */
 struct monitored_rank {
     /* The owner sets these, and leaves the rest as zeros. */
     struct peer_table *peers;
     struct health *health;
     struct overlay *overlay; /* which need not be open */
-    /* The owner's own checks. It returns whether it wants the next look soon. */
+    /*
+     * The owner's own checks, called after an event, and at each look while a rank is gone or ahead
+     * of this one. It returns whether it wants the next look soon.
+     */
     bool (*watch)(void *owner);
     void *owner;
 
@@ -30,11 +39,8 @@ struct monitored_rank {
     atomic_bool is_awake;
     pthread_mutex_t checks_lock; /* held throughout the checks, and to turn them on or off */
     bool has_checks;
-
-    /* Only the monitor touches these. */
-    unsigned news_seen;
+    struct gate_words gates;
     struct dispute dispute;
-    TAILQ_ENTRY(monitored_rank) in_monitor;
 };
 
 /* Puts the rank into its peer table. From then on its peers can tell whether it lives. */
@@ -42,6 +48,12 @@ rondo_status monitor_add(struct monitored_rank *rank, const char *comm_name, int
 
 /* Depart from the peer table first, or the rank counts as dead. Safe if it was never added. */
 void monitor_remove(struct monitored_rank *rank);
+
+/* A stream cannot wake the monitor, so an attached rank names its gates, before its checks begin.
+ */
+static inline void monitor_poll_gates(const struct peer_table *peers, struct gate_words gates) {
+    ((struct monitored_rank *)peers->monitored)->gates = gates;
+}
 
 /*
  * Between these two, calls are compared and `watch` is called. The second waits for checks that are

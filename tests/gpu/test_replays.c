@@ -81,8 +81,9 @@ static void disagree_after_replays(struct rank *rank) {
         enqueue_sum(rank, rank->rank == 1 ? COUNT + 1 : COUNT);
     }
     CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK);
-    CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_MISMATCH, "count of call 3: rank 1 (");
-    CHECK_CONTAINS(rondo_last_error(), "but 2 other ranks called all_reduce of 1000 int32");
+    CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_MISMATCH, "count of call 3: ");
+    CHECK_CONTAINS(rondo_last_error(), "all_reduce of 1000 int32");
+    CHECK_CONTAINS(rondo_last_error(), "all_reduce of 1001 int32");
     rank_barrier(rank);
     CHECK_OK(rondo_comm_revoke(rank->comm));
     rank_synchronize(rank);
