@@ -213,7 +213,7 @@ static int use_system(const char *name, const char *argument) {
     } else if (IS("fork")) {
         mark_in_child();
     } else if (IS("pid")) {
-        note("pid", getpid());
+        printf("pid %d\n", getpid()); /* a note would come only at the end */
     } else if (IS("ready")) {
         puts("ready");
         fflush(stdout);
