@@ -1,7 +1,66 @@
+/* The CUDA driver: loading it, finding a rank's GPU, and its memory. */
 #include "gpu/device.h"
 
-#include "gpu/context.h"
+#include "util/system.h"
 #include "util/util.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+_Static_assert(sizeof(cu_memory_op) == 48, "the driver's layout");
+
+struct cuda_driver cuda;
+
+static pthread_once_t load_once = PTHREAD_ONCE_INIT;
+static const char *missing_symbol;
+static cu_result init_result;
+static int found_devices;
+
+#define SYMBOL_ROW(member, symbol, parameters) {#symbol, offsetof(struct cuda_driver, member)},
+
+static const struct symbol symbols[] = {FOR_EACH_CUDA_FUNCTION(SYMBOL_ROW)};
+
+static void load(void) {
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        init_result = CU_ERROR_NO_DEVICE;
+        return;
+    }
+    missing_symbol = symbols_bind(library, symbols, COUNT_OF(symbols), &cuda);
+    if (!cuda.init || !cuda.device_count) {
+        return;
+    }
+    init_result = cuda.init(0);
+    if (init_result == CU_SUCCESS) {
+        init_result = cuda.device_count(&found_devices);
+    }
+}
+
+rondo_status cuda_driver_load(int *device_count) {
+    pthread_once(&load_once, load);
+    if (init_result == CU_ERROR_NO_DEVICE || init_result == CU_ERROR_STUB_LIBRARY) {
+        *device_count = 0;
+        return RONDO_OK;
+    }
+    if (missing_symbol) {
+        return fail(RONDO_ERROR_CUDA,
+                    "the CUDA driver lacks %s: Rondo needs one for CUDA 12 or later",
+                    missing_symbol);
+    }
+    if (init_result != CU_SUCCESS) {
+        return fail_cuda(init_result, "the CUDA driver did not start");
+    }
+    *device_count = found_devices;
+    return RONDO_OK;
+}
+
+const char *cuda_error_text(cu_result result) {
+    const char *text = NULL;
+    if (!cuda.error_string || cuda.error_string(result, &text) != CU_SUCCESS) {
+        return "unknown CUDA error";
+    }
+    return text;
+}
 
 rondo_status gpu_count(const struct settings *settings, int *count) {
     *count = 0;
@@ -41,10 +100,10 @@ rondo_status gpu_device_find(int requested, const struct settings *settings,
 }
 
 rondo_status gpu_memory_alloc(const struct gpu_device *device, size_t bytes, void **memory) {
-    const struct context_visit visit = context_enter(device->context);
+    const struct context_visit saved = context_enter(device->context);
     cu_address address;
     const cu_result result = cuda.alloc(&address, bytes);
-    context_leave(visit);
+    context_leave(saved);
     if (result != CU_SUCCESS) {
         return fail(RONDO_ERROR_CUDA, "cannot allocate %zu bytes on GPU %d: %s", bytes,
                     device->ordinal, cuda_error_text(result));
@@ -63,8 +122,35 @@ rondo_status gpu_memory_free(void *memory) {
     if (!context) {
         return fail(RONDO_ERROR_ARGUMENT, "memory (ptr) was not allocated by Rondo");
     }
-    const struct context_visit visit = context_enter(context);
+    const struct context_visit saved = context_enter(context);
     const cu_result result = cuda.free(cuda_address(memory));
-    context_leave(visit);
+    context_leave(saved);
     return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "cannot free memory (ptr)");
+}
+
+cu_result pointer_examine(cu_address pointer, struct pointer_facts *info) {
+    static const int attributes[] = {CU_POINTER_MEMORY_TYPE,    CU_POINTER_IS_MANAGED,
+                                     CU_POINTER_IS_IPC_CAPABLE, CU_POINTER_DEVICE_ORDINAL,
+                                     CU_POINTER_DEVICE_POINTER, CU_POINTER_RANGE_START,
+                                     CU_POINTER_RANGE_SIZE};
+    unsigned type = 0;
+    unsigned is_managed = 0;
+    unsigned is_ipc_capable = 0;
+    *info = (struct pointer_facts){0};
+    void *values[] = {&type,
+                      &is_managed,
+                      &is_ipc_capable,
+                      &info->ordinal,
+                      &info->address,
+                      &info->allocation_start,
+                      &info->allocation_bytes};
+    const cu_result result =
+        cuda.pointer_attributes(COUNT_OF(attributes), attributes, values, pointer);
+    info->is_known = type != 0;
+    info->is_on_one_gpu = type == CU_MEMORY_DEVICE && !is_managed;
+    info->is_plain = info->is_on_one_gpu && is_ipc_capable;
+    if (type != CU_MEMORY_HOST || !info->address) {
+        info->address = pointer;
+    }
+    return result;
 }

@@ -1,9 +1,11 @@
-/* Which GPU a rank is on. */
+/* Which GPU a rank is on, entering its context, and its memory. */
 #ifndef RONDO_GPU_DEVICE_H
 #define RONDO_GPU_DEVICE_H
 
 #include "config/settings.h"
 #include "gpu/driver.h"
+
+#include <stdbool.h>
 
 struct gpu_device {
     int ordinal; /* or RONDO_DEVICE_HOST */
@@ -19,5 +21,46 @@ rondo_status gpu_device_find(int requested, const struct settings *settings,
 
 rondo_status gpu_memory_alloc(const struct gpu_device *device, size_t bytes, void **memory);
 rondo_status gpu_memory_free(void *memory);
+
+/* What a thread had before context_enter, which surrounds driver calls, and gets back after it. */
+struct context_visit {
+    cu_context context;
+    int capture_mode;
+};
+
+/* The relaxed mode keeps our calls from spoiling a graph that any thread is capturing. */
+static inline struct context_visit context_enter(cu_context context) {
+    struct context_visit saved = {.capture_mode = CU_CAPTURE_MODE_RELAXED};
+    cuda.context_current(&saved.context);
+    cuda.context_set(context);
+    cuda.exchange_capture_mode(&saved.capture_mode);
+    return saved;
+}
+
+static inline void context_leave(struct context_visit saved) {
+    cuda.exchange_capture_mode(&saved.capture_mode);
+    cuda.context_set(saved.context);
+}
+
+static inline cu_address cuda_address(const void *pointer) {
+    return (uintptr_t)pointer;
+}
+
+static inline void *cuda_pointer(cu_address address) {
+    return (void *)(uintptr_t)address;
+}
+
+/* What the driver knows of a buffer. */
+struct pointer_facts {
+    bool is_known;      /* else it is pageable memory, or none at all */
+    bool is_on_one_gpu; /* neither pinned host memory nor managed */
+    bool is_plain;      /* from cuMemAlloc, so no other allocation continues it */
+    int ordinal;        /* of that GPU */
+    cu_address address; /* by which kernels reach it */
+    cu_address allocation_start;
+    size_t allocation_bytes;
+};
+
+cu_result pointer_examine(cu_address pointer, struct pointer_facts *info);
 
 #endif

@@ -2,8 +2,7 @@
  * Gives this library to a program that opens NCCL itself, under any of its file names.
  *
  * The C library finds dlopen's caller by the return address, and takes the RUNPATH, $ORIGIN and
- * namespace from it. So both wrappers must end in a jump, not a call: cmake/nccl.cmake sees to
- * that.
+ * namespace from it. So both wrappers must end in a jump, as cmake/nccl.cmake ensures.
  *
  * LD_AUDIT would need no wrapper. But under it a program cannot start with a library that has much
  * static TLS, as jemalloc and ThreadSanitizer do, and it is not asked about dlmopen of a path.

@@ -61,8 +61,6 @@ ncclResult_t refuse(rondo_status status, const char *format, ...)
 /* For functions that make no native call which would check it. */
 #define RETURN_IF_FOREIGN(comm) RETURN_IF_REFUSED(result_of(rondo_comm_check(native(comm))))
 
-/* ---- config.c: NCCL's structs that grow from release to release ---- */
-
 /* Reads an ncclConfig_t of any release, or NULL. `function` is for messages. */
 ncclResult_t read_comm_config(const char *function, const ncclConfig_t *given,
                               rondo_comm_config *config);

@@ -1,7 +1,6 @@
 /*
  * Allocation and registration. Peers read any suitable buffer in place without being told, so
- * registering keeps no state. It gives a NULL handle, as NCCL does where it has no use for the
- * hint.
+ * registering keeps no state. It gives a NULL handle, as NCCL does when it ignores the hint.
  */
 #include "nccl/mapping.h"
 

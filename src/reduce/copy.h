@@ -1,11 +1,61 @@
+/* Moving bytes: the order in which to visit a long buffer, and copying. */
+#ifndef RONDO_REDUCE_COPY_H
+#define RONDO_REDUCE_COPY_H
+
+#include "reduce/vector.h"
+
+/*
+ * The order in which a loop visits a long buffer: by short runs, from its two halves in turn. The
+ * CPU's prefetcher starts afresh on every page, and two streams that cross pages at different times
+ * keep more lines on their way from another core than one does.
+ */
+
+enum {
+    RUN_BYTES = 512, /* shorter runs would break up streaming stores */
+    PREFETCHER_PAGE = 4096
+};
+
+/* Positions count elements. */
+struct stretch {
+    size_t first;
+    size_t end;
+};
+
+struct walk {
+    struct stretch next;
+    struct stretch other;
+    size_t run_length;
+};
+
+static ALWAYS_INLINE struct walk walk_start(size_t first, size_t end, size_t element_bytes) {
+    const size_t half = (end - first) * element_bytes / 2;
+    size_t middle = end;
+    if (half >= 2 * (size_t)PREFETCHER_PAGE) {
+        middle = first + (round_down(half, PREFETCHER_PAGE) + PREFETCHER_PAGE / 2) / element_bytes;
+    }
+    return (struct walk){{first, middle}, {middle, end}, RUN_BYTES / element_bytes};
+}
+
+/* The run is empty once all is done. */
+static ALWAYS_INLINE struct stretch walk_on(struct walk *walk) {
+    const struct stretch rest = walk->next;
+    if (walk->other.first == walk->other.end) {
+        walk->next.first = rest.end;
+        return rest;
+    }
+    const struct stretch run = {rest.first, min_size(rest.first + walk->run_length, rest.end)};
+    walk->next = walk->other;
+    walk->other = (struct stretch){run.end, rest.end};
+    return run;
+}
+
+#define FOR_EACH_RUN(run, walk)                                                                    \
+    for (struct stretch run = walk_on(&(walk)); (run).first < (run).end; (run) = walk_on(&(walk)))
+
 /*
  * Copying to several destinations, of which some may be streaming. Past a few KiB, libc's memcpy
  * may use `rep movsb`, which on AMD is several times slower for lines that another core holds.
  */
-#ifndef RONDO_REDUCE_COPY_H
-#define RONDO_REDUCE_COPY_H
-
-#include "reduce/walk.h"
 
 enum {
     SMALLEST_LONG_COPY = 2048,

@@ -1,5 +1,5 @@
 /* AVX2 with F16C. */
-#include "reduce/isa.h"
+#include "reduce/reduce.h"
 
 #if defined(__x86_64__)
 

@@ -1,5 +1,5 @@
 /* AVX-512 F, BW, DQ and VL. Its bfloat16 conversion flushes subnormals, so it goes unused. */
-#include "reduce/isa.h"
+#include "reduce/reduce.h"
 
 #if defined(__x86_64__)
 

@@ -1,5 +1,5 @@
 /* NEON, which every AArch64 CPU has. */
-#include "reduce/isa.h"
+#include "reduce/reduce.h"
 
 #if defined(__aarch64__)
 

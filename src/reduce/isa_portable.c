@@ -1,5 +1,5 @@
 /* Whatever the compiler makes of short vectors on the architecture's baseline. */
-#include "reduce/isa.h"
+#include "reduce/reduce.h"
 
 #define VECTOR_BYTES 16
 #define HAS_FLOAT16_INSTRUCTIONS 0

@@ -6,11 +6,57 @@
 #ifndef RONDO_REDUCE_KERNELS_H
 #define RONDO_REDUCE_KERNELS_H
 
-#include "reduce/copy.h"
-#include "reduce/float_mode.h"
 #include "reduce/loops.h"
 
-typedef void loop_function(const struct reduce_job *job, enum op op, size_t first, size_t end);
+/* The thread's floating-point control register: rounding, flushing to zero, and traps. */
+
+#if defined(__x86_64__)
+
+typedef uint32_t float_mode;
+
+enum {
+    FLOAT_MODE_DEFAULT = 0x1f80,
+    FLOAT_MODE_FLAGS = 0x3f /* they record exceptions and control nothing */
+};
+
+static inline float_mode float_mode_get(void) {
+    float_mode mode;
+    __asm__ volatile("stmxcsr %0" : "=m"(mode));
+    return mode;
+}
+
+static inline void float_mode_set(float_mode mode) {
+    __asm__ volatile("ldmxcsr %0" : : "m"(mode) : "memory");
+}
+
+#elif defined(__aarch64__) && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+
+typedef uint64_t float_mode;
+
+enum {
+    FLOAT_MODE_DEFAULT = 0,
+    FLOAT_MODE_FLAGS = 0
+};
+
+static inline float_mode float_mode_get(void) {
+    float_mode mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+
+static inline void float_mode_set(float_mode mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+}
+
+#else
+#error "Rondo needs x86-64 or little-endian AArch64"
+#endif
+
+static inline bool float_mode_is_default(float_mode mode) {
+    return (mode & ~(float_mode)FLOAT_MODE_FLAGS) == FLOAT_MODE_DEFAULT;
+}
+
+typedef void loop_function(const struct reduce_job *task, enum op op, size_t first, size_t end);
 
 struct loops {
     loop_function *pieces;
@@ -21,51 +67,52 @@ struct loops {
 };
 
 /* Pieces up to where streaming can start, then blocks, then pieces again. */
-static NEVER_INLINE void run_long(const struct reduce_job *job, enum op op,
+static NEVER_INLINE void run_long(const struct reduce_job *task, enum op op,
                                   const struct loops *loops) {
-    const size_t bytes = job->destination_form == FORM_RESULT ? loops->bytes : loops->partial_bytes;
-    const size_t head_bytes = bytes_before_streaming(job->destinations, job->destination_count);
-    const size_t head = min_size(head_bytes >> __builtin_ctzll(bytes), job->count);
-    const size_t tail = job->count - ((job->count - head) & (loops->block_elements - 1));
-    prefetch_ragged_ends(job->destinations, job->destination_count, job->count * bytes);
+    const size_t bytes =
+        task->destination_form == FORM_RESULT ? loops->bytes : loops->partial_bytes;
+    const size_t head_bytes = bytes_before_streaming(task->destinations, task->destination_count);
+    const size_t head = min_size(head_bytes >> __builtin_ctzll(bytes), task->count);
+    const size_t tail = task->count - ((task->count - head) & (loops->block_elements - 1));
+    prefetch_ragged_ends(task->destinations, task->destination_count, task->count * bytes);
     if (head > 0) {
-        loops->pieces(job, op, 0, head);
+        loops->pieces(task, op, 0, head);
     }
-    loops->blocks(job, op, head, tail);
-    if (tail < job->count) {
-        loops->pieces(job, op, tail, job->count);
+    loops->blocks(task, op, head, tail);
+    if (tail < task->count) {
+        loops->pieces(task, op, tail, task->count);
     }
 }
 
-static NEVER_INLINE void run_in_default_mode(const struct reduce_job *job, enum op op,
+static NEVER_INLINE void run_in_default_mode(const struct reduce_job *task, enum op op,
                                              const struct loops *loops) {
     const float_mode callers_mode = float_mode_get();
     float_mode_set(FLOAT_MODE_DEFAULT);
-    run_long(job, op, loops);
+    run_long(task, op, loops);
     float_mode_set(callers_mode);
 }
 
 /* The loops are never inlined, so no arithmetic can move ahead of the check of the mode. */
-static ALWAYS_INLINE void run_loops(const struct reduce_job *job, enum op op,
+static ALWAYS_INLINE void run_loops(const struct reduce_job *task, enum op op,
                                     const struct loops *loops, bool is_float) {
     const bool uses_floats = is_float || op == OP_AVG;
     if (uses_floats && UNLIKELY(!float_mode_is_default(float_mode_get()))) {
-        run_in_default_mode(job, op, loops);
-    } else if (job->count < loops->block_elements) {
-        loops->pieces(job, op, 0, job->count);
+        run_in_default_mode(task, op, loops);
+    } else if (task->count < loops->block_elements) {
+        loops->pieces(task, op, 0, task->count);
     } else {
-        run_long(job, op, loops);
+        run_long(task, op, loops);
     }
 }
 
 #define DEFINE_LOOP(name, loop, member, whole_blocks, type, bytes, partial_bytes)                  \
-    static NEVER_INLINE INLINES_ALL void name(const struct reduce_job *job, enum op op,            \
+    static NEVER_INLINE INLINES_ALL void name(const struct reduce_job *task, enum op op,           \
                                               size_t first, size_t end) {                          \
         const struct arithmetic *arithmetic = codecs[type].arithmetic;                             \
         const bool sums = arithmetic->member == arithmetic->sum;                                   \
         const struct variant variant = {&codecs[type],      bytes, partial_bytes,                  \
                                         arithmetic->member, sums,  whole_blocks};                  \
-        loop(variant, job, op, first, end);                                                        \
+        loop(variant, task, op, first, end);                                                       \
     }
 
 /* `member` is the one of `struct arithmetic` that combines. */
@@ -75,7 +122,7 @@ static ALWAYS_INLINE void run_loops(const struct reduce_job *job, enum op op,
     static const struct loops name = {name##_pieces, name##_blocks, bytes, partial_bytes,          \
                                       BLOCK_BYTES / (partial_bytes)};
 
-/* Columns: the operator, and the loops that serve any job of it. */
+/* Columns: the operator, and the loops that serve any task of it. */
 #define FOR_EACH_REDUCTION(X, ...)                                                                 \
     X(OP_SUM, sum_loops, __VA_ARGS__)                                                              \
     X(OP_PROD, prod_loops, __VA_ARGS__)                                                            \
@@ -85,13 +132,13 @@ static ALWAYS_INLINE void run_loops(const struct reduce_job *job, enum op op,
     X(OP_PREMUL_SUM, sum_loops, __VA_ARGS__)
 
 #define DEFINE_KERNEL(op, loops, name, widens, is_float)                                           \
-    static void name##_##op(const struct reduce_job *job) {                                        \
-        if (!is_common(job, op, widens)) {                                                         \
-            run_loops(job, op, &name##_##loops, is_float);                                         \
-        } else if (job->source_count == 2) {                                                       \
-            run_loops(job, op, &name##_pair_loops, is_float);                                      \
+    static void name##_##op(const struct reduce_job *task) {                                       \
+        if (!is_common(task, op, widens)) {                                                        \
+            run_loops(task, op, &name##_##loops, is_float);                                        \
+        } else if (task->source_count == 2) {                                                      \
+            run_loops(task, op, &name##_pair_loops, is_float);                                     \
         } else {                                                                                   \
-            run_loops(job, op, &name##_few_loops, is_float);                                       \
+            run_loops(task, op, &name##_few_loops, is_float);                                      \
         }                                                                                          \
     }
 

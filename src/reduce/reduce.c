@@ -1,7 +1,6 @@
 /* Chooses an instruction set. This file is compiled for the baseline, unlike those it points to. */
 #include "reduce/reduce.h"
 
-#include "reduce/isa.h"
 #include "util/util.h"
 
 static bool always(void) {

@@ -32,15 +32,14 @@ struct reduce_job {
     enum form destination_form; /* FORM_PARTIAL or FORM_RESULT */
     size_t count;               /* may be 0 */
     int rank_count;             /* OP_AVG divides a FORM_RESULT by this */
-    uint64_t
-        scalar; /* OP_PREMUL_SUM multiplies FORM_INPUT sources by the element in its low bits */
+    uint64_t scalar;            /* its low bits are OP_PREMUL_SUM's factor for FORM_INPUT sources */
 };
 
 /*
  * The caller's floating-point modes have no effect and are left as they were. Streaming stores are
  * not fenced: see reduce_fence.
  */
-typedef void reduce_function(const struct reduce_job *job);
+typedef void reduce_function(const struct reduce_job *task);
 
 /* Copies to every destination. None overlaps the source. */
 typedef void copy_function(const void *source, const struct reduce_destination *destinations,
@@ -52,6 +51,13 @@ struct reduce_kernels {
     copy_function *copy;
     reduce_function *reduce[TYPE_COUNT][OP_COPY];
 };
+
+/* Only those of the build's architecture are defined. */
+extern const struct reduce_kernels reduce_portable;
+extern const struct reduce_kernels reduce_avx2;
+extern const struct reduce_kernels reduce_avx512;
+extern const struct reduce_kernels reduce_avx512_on_intel;
+extern const struct reduce_kernels reduce_neon;
 
 /* ISA_AUTO gives the fastest. NULL if this build or this CPU lacks the instruction set. */
 const struct reduce_kernels *reduce_kernels_for(enum isa isa);

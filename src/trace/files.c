@@ -1,7 +1,5 @@
 #include "trace/files.h"
 
-#include "trace/catalog.h"
-#include "trace/chrome.h"
 #include "util/system.h"
 
 #include <ctype.h>
@@ -81,7 +79,7 @@ bool files_is_ring(const char *path) {
 }
 
 /* Ranks of different communicators in one process can have the same number. */
-static int count_earlier_namesakes(const struct ring_catalog *catalog, int owner) {
+static int count_earlier_duplicates(const struct ring_catalog *catalog, int owner) {
     int count = 0;
     for (int earlier = 0; earlier < owner; earlier++) {
         count += catalog->ranks[earlier].number == catalog->ranks[owner].number;
@@ -90,12 +88,12 @@ static int count_earlier_namesakes(const struct ring_catalog *catalog, int owner
 }
 
 static bool name_trace(const char *folder, const struct ring_catalog *catalog, int rank,
-                       int namesakes, char *path) {
+                       int duplicates, char *path) {
     char tag[TAG_BYTES];
     char ordinal[16] = "";
     make_tag(catalog, tag);
-    if (namesakes > 0) {
-        snprintf(ordinal, sizeof ordinal, ".%d", namesakes + 1);
+    if (duplicates > 0) {
+        snprintf(ordinal, sizeof ordinal, ".%d", duplicates + 1);
     }
     return format_path(path, "%s/%srank%d%s-%s" JSON_SUFFIX, folder, catalog->file_prefix, rank,
                        ordinal, tag);
@@ -197,7 +195,7 @@ bool files_write(const char *folder, const struct ring *ring, bool is_complete,
     for (int owner = 0; is_fine && owner < catalog->rank_count; owner++) {
         char path[PATH_MAX];
         is_fine = name_trace(folder, catalog, catalog->ranks[owner].number,
-                             count_earlier_namesakes(catalog, owner), path) &&
+                             count_earlier_duplicates(catalog, owner), path) &&
                   write_trace(path, copy, owner, is_complete);
         if (is_fine && written) {
             written(path);
@@ -223,12 +221,12 @@ static bool is_well_formed(const struct ring *ring, size_t bytes) {
 }
 
 static enum ring_outcome write_from_file(int file, const char *folder, file_visitor *written) {
-    struct stat facts;
-    if (fstat(file, &facts) != 0) {
+    struct stat info;
+    if (fstat(file, &info) != 0) {
         return RING_FAILED;
     }
-    const size_t bytes = (size_t)facts.st_size;
-    if (!S_ISREG(facts.st_mode) || bytes < RING_HEADER_BYTES) {
+    const size_t bytes = (size_t)info.st_size;
+    if (!S_ISREG(info.st_mode) || bytes < RING_HEADER_BYTES) {
         return RING_FOREIGN;
     }
     struct ring *ring = mmap(NULL, bytes, PROT_READ, MAP_SHARED, file, 0);

@@ -8,6 +8,7 @@
 #include "trace/ring.h"
 
 #include <limits.h>
+#include <stdio.h>
 
 /* Makes it with its parents, and gives a path that outlasts a chdir. Failure gives it unchanged. */
 bool files_make_folder(const char *folder, char *absolute);
@@ -21,6 +22,10 @@ void files_choose_session(const char *folder, struct ring_catalog *catalog);
 bool files_name_ring(const char *folder, const struct ring_catalog *catalog, char *path);
 
 bool files_is_ring(const char *path);
+
+/* Prints one rank's trace. `ring` is a private copy, and `owner` one of its ranks. */
+bool chrome_print(FILE *file, size_t most_bytes, const struct ring *ring, int owner,
+                  bool is_complete);
 
 typedef void file_visitor(const char *path);
 

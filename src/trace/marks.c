@@ -1,5 +1,5 @@
 /* The public calls that mark steps and ranges of computation on the calling thread. */
-#include "trace/marks.h"
+#include "trace/recorder.h"
 
 #include "trace/nvtx.h"
 #include "util/status.h"

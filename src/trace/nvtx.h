@@ -8,10 +8,10 @@
 /* Whether this build had NVTX's headers. */
 bool nvtx_is_built_in(void);
 
-/* Makes NVTX an outlet if a tool has asked to be loaded. */
+/* Sends events to NVTX if a tool has asked to be loaded. */
 void nvtx_look_for_profiler(void);
 
-/* The rest is for when it is an outlet. These two nest on a thread; tools tie kernels to them. */
+/* The rest is for when it has. These two nest on a thread; tools tie kernels to them. */
 void nvtx_push(const char *name, uint64_t payload);
 void nvtx_pop(void);
 

@@ -1,14 +1,111 @@
 #include "trace/recorder.h"
 
-#include "trace/guard.h"
-
+#include <signal.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
+/* ---- The clock: a thread reads the real one now and then, and counts CPU ticks between ---- */
+
+/* A thread reads the real clock now and then, and counts the CPU's ticks in between. */
+
+#include "util/clock.h"
+#include "util/util.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+
+enum {
+    TICKS_BETWEEN_READINGS = 1 << 17,
+    SLOWEST_READING = 1 << 10, /* in ticks; a slower one was interrupted */
+    CALIBRATION_ATTEMPTS = 100,
+    SCALE_BITS = 32
+};
+
+struct reading {
+    uint64_t ticks; /* 0 if they do not go with the time */
+    int64_t time;
+};
+
+/* Nanoseconds a tick, shifted left by SCALE_BITS. 0 if the ticks cannot be trusted. */
+static _Atomic uint64_t scale;
+
+static _Thread_local struct {
+    struct reading reading;
+    int64_t latest;
+} own;
+
+static inline uint64_t ticks_now(void) {
+#if defined(__x86_64__)
+    return __builtin_ia32_rdtsc();
+#else
+    return 0;
+#endif
+}
+
+static struct reading take_reading(void) {
+    const uint64_t before = ticks_now();
+    const int64_t time = clock_now();
+    const uint64_t took = ticks_now() - before;
+    return (struct reading){.ticks = took < SLOWEST_READING ? before + took / 2 : 0, .time = time};
+}
+
+/* The kernel has checked that they are steady, and the same on all cores. */
+static bool kernel_counts_ticks(void) {
+    char source[16] = "";
+    FILE *file = fopen("/sys/devices/system/clocksource/clocksource0/current_clocksource", "re");
+    if (!file) {
+        return false;
+    }
+    const bool is_read = fgets(source, sizeof source, file) != NULL;
+    fclose(file);
+    return is_read && strcmp(source, "tsc\n") == 0;
+}
+
+static struct reading take_good_reading(void) {
+    struct reading reading = {0};
+    for (int i = 0; i < CALIBRATION_ATTEMPTS && reading.ticks == 0; i++) {
+        reading = take_reading();
+    }
+    return reading;
+}
+
+void trace_calibrate_clock(void) {
+    if (atomic_load(&scale) != 0 || !kernel_counts_ticks()) {
+        return;
+    }
+    const struct reading first = take_good_reading();
+    clock_sleep(MILLISECOND);
+    const struct reading last = take_good_reading();
+    const uint64_t elapsed = (uint64_t)(last.time - first.time);
+    if (first.ticks != 0 && last.ticks > first.ticks && elapsed >= MILLISECOND &&
+        elapsed < SECOND) {
+        atomic_store(&scale, (elapsed << SCALE_BITS) / (last.ticks - first.ticks));
+    }
+}
+
+int64_t trace_now(void) {
+    const uint64_t per_tick = atomic_load_explicit(&scale, memory_order_relaxed);
+    if (per_tick == 0) {
+        return clock_now();
+    }
+    uint64_t ticks = ticks_now() - own.reading.ticks;
+    if (UNLIKELY(ticks >= TICKS_BETWEEN_READINGS)) {
+        own.reading = take_reading();
+        ticks = 0;
+    }
+    const int64_t now = own.reading.time + (int64_t)(ticks * per_tick >> SCALE_BITS);
+    own.latest = now > own.latest ? now : own.latest + 1;
+    return own.latest;
+}
+
+/* ---- Events ---- */
+
 enum {
     PREFETCH_DISTANCE = 4,
-    POSITIONS_IN_HAND = 64
+    RESERVED_POSITIONS = 64
 };
 
 atomic_uint trace_outlets;
@@ -17,16 +114,23 @@ struct recorder recorder;
 static _Thread_local struct writer {
     unsigned session;
     uint16_t number;
-    uint64_t last_used; /* of the positions that it has in hand */
-    uint64_t last_in_hand;
+    uint64_t last_used; /* of the positions that it has reserved */
+    uint64_t last_reserved;
 } this_writer;
 
 static unsigned current_session(void) {
     return atomic_load_explicit(&recorder.session, memory_order_relaxed);
 }
 
-static uint16_t enrol_thread(void) {
-    guard_this_thread();
+void unblock_bus_errors(void) {
+    sigset_t bus_error;
+    sigemptyset(&bus_error);
+    sigaddset(&bus_error, SIGBUS);
+    pthread_sigmask(SIG_UNBLOCK, &bus_error, NULL);
+}
+
+static uint16_t register_thread(void) {
+    unblock_bus_errors();
     const unsigned index = atomic_fetch_add(&recorder.ring->thread_count, 1);
     if (index >= RING_THREADS - 1) {
         return RING_THREADS;
@@ -40,7 +144,7 @@ static uint16_t enrol_thread(void) {
 static inline struct writer *find_writer(void) {
     struct writer *writer = &this_writer;
     if (UNLIKELY(writer->session != current_session())) {
-        *writer = (struct writer){.session = current_session(), .number = enrol_thread()};
+        *writer = (struct writer){.session = current_session(), .number = register_thread()};
     }
     return writer;
 }
@@ -69,7 +173,7 @@ static inline struct cell *cell_at(uint64_t position) {
     return &ring_cells(recorder.ring)[position & (recorder.capacity - 1)];
 }
 
-static inline void note_change(uint64_t position) {
+static inline void mark_changed(uint64_t position) {
     const size_t block = (position & (recorder.capacity - 1)) / BLOCK_CELLS;
     atomic_store_explicit(&recorder.changed_blocks[block], true, memory_order_release);
 }
@@ -98,7 +202,7 @@ static inline void store_cell(uint64_t position, const struct event *event) {
         store_word(cell, event, word * sizeof(uint64_t));
     }
     atomic_store_explicit(&cell->words[0], first, memory_order_release);
-    note_change(position);
+    mark_changed(position);
 }
 
 /* Returns the position for the event itself. */
@@ -123,7 +227,7 @@ static inline uint64_t append(struct event *event, const char *text) {
     return position;
 }
 
-static inline struct writer *sign(struct event *event) {
+static inline struct writer *set_thread(struct event *event) {
     struct writer *writer = find_writer();
     event->thread = event->thread ? event->thread : writer->number;
     count_event(writer);
@@ -133,7 +237,7 @@ static inline struct writer *sign(struct event *event) {
 void span_open(struct span *span, const char *text) {
     span->position = 0;
     if (trace_has_outlet(OUTLET_RING)) {
-        span->session = sign(&span->event)->session;
+        span->session = set_thread(&span->event)->session;
         span->position = append(&span->event, text);
     }
 }
@@ -143,10 +247,10 @@ void span_open_quickly(struct span *span) {
     if (!trace_has_outlet(OUTLET_RING)) {
         return;
     }
-    struct writer *writer = sign(&span->event);
-    if (writer->last_used == writer->last_in_hand || is_old(writer->last_used)) {
-        writer->last_used = atomic_fetch_add(&recorder.ring->head, POSITIONS_IN_HAND);
-        writer->last_in_hand = writer->last_used + POSITIONS_IN_HAND;
+    struct writer *writer = set_thread(&span->event);
+    if (writer->last_used == writer->last_reserved || is_old(writer->last_used)) {
+        writer->last_used = atomic_fetch_add(&recorder.ring->head, RESERVED_POSITIONS);
+        writer->last_reserved = writer->last_used + RESERVED_POSITIONS;
     }
     span->session = writer->session;
     span->position = ++writer->last_used;
@@ -159,7 +263,7 @@ void span_open_quickly(struct span *span) {
 static void close_old_span(struct span *span, const char *text) {
     uint64_t first = first_word(span->position, &span->event);
     atomic_compare_exchange_strong(&cell_at(span->position)->words[0], &first, 0);
-    note_change(span->position);
+    mark_changed(span->position);
     append(&span->event, text);
 }
 
@@ -177,7 +281,7 @@ void span_close(struct span *span, const char *text) {
         store_word(cell_at(span->position), &span->event, offsetof(struct event, comm));
         store_word(cell_at(span->position), &span->event, offsetof(struct event, arrived));
         store_word(cell_at(span->position), &span->event, offsetof(struct event, end));
-        note_change(span->position);
+        mark_changed(span->position);
     }
     span->position = 0;
 }
@@ -185,7 +289,7 @@ void span_close(struct span *span, const char *text) {
 void trace_add(const struct event *event, const char *text) {
     if (trace_has_outlet(OUTLET_RING)) {
         struct event copy = *event;
-        sign(&copy);
+        set_thread(&copy);
         append(&copy, text);
     }
 }
@@ -201,7 +305,7 @@ bool trace_covers(int64_t time) {
 
 void trace_count_lost(uint64_t events) {
     if (trace_has_outlet(OUTLET_RING)) {
-        guard_this_thread();
+        unblock_bus_errors();
         atomic_fetch_add(&recorder.ring->lost, events);
     }
 }

@@ -5,7 +5,6 @@
 #ifndef RONDO_TRACE_RECORDER_H
 #define RONDO_TRACE_RECORDER_H
 
-#include "trace/clock.h"
 #include "trace/ring.h"
 #include "util/clock.h"
 
@@ -24,6 +23,9 @@ static inline bool trace_is_on(void) {
 static inline bool trace_has_outlet(enum outlet outlet) {
     return atomic_load_explicit(&trace_outlets, memory_order_acquire) & outlet;
 }
+
+/* clock_now to within some tens of nanoseconds, at half the cost. On one thread it always rises. */
+int64_t trace_now(void);
 
 /* An event that has begun. It is in the ring from then on, so a hang or a kill shows it. */
 struct span {
@@ -60,16 +62,55 @@ bool trace_covers(int64_t time);
 
 void trace_count_lost(uint64_t events);
 
-/* The calling thread's number in the ring, which is never 0 while the ring is an outlet. */
+/* The calling thread's number in the ring, which is never 0 while tracing is on. */
 uint16_t trace_thread(void);
 
-/* ---- For the session ---- */
+/* The calling thread's innermost range, or NULL if that is not being recorded. */
+const struct span *marks_innermost_range(void);
+
+/* ---- What a thread is doing when it runs no operation ---- */
+
+/* `state` starts as zeros. Staying in a state adds no event, and EVENT_NONE ends the last. */
+static inline void trace_state(struct span *state, enum event_type type) {
+    if (!trace_is_on() || (span_is_open(state) && state->event.type == type)) {
+        return;
+    }
+    const int64_t now = trace_now();
+    state->event.end = now;
+    span_close(state, NULL);
+    if (type != EVENT_NONE) {
+        state->event = (struct event){.type = (uint8_t)type, .start = now};
+        span_open(state, NULL);
+    }
+}
+
+/* 0 while tracing is off. */
+static inline int64_t trace_time(void) {
+    return trace_is_on() ? trace_now() : 0;
+}
+
+/* Records what began at `start`, from trace_time, and ends now. */
+static inline void trace_since(int64_t start, enum event_type type, uint64_t count) {
+    if (UNLIKELY(start != 0)) {
+        const struct event event = {
+            .type = (uint8_t)type, .start = start, .end = trace_now(), .count = count};
+        trace_add(&event, NULL);
+    }
+}
+
+/* ---- For starting and stopping ---- */
+
+/* Before tracing starts, from one thread at a time. The first call may take a millisecond. */
+void trace_calibrate_clock(void);
+
+/* For a thread that is about to touch the ring: a SIGBUS that is blocked ends the process. */
+void unblock_bus_errors(void);
 
 enum {
     BLOCK_CELLS = 1024
 };
 
-/* Its ring, capacity and flags are set once, before the ring first becomes an outlet. */
+/* Its ring, capacity and flags are set once, before tracing first starts. */
 extern __attribute__((visibility("hidden"))) struct recorder {
     struct ring *ring; /* mapped for ever, though what lies there changes with the session */
     size_t capacity;

@@ -122,7 +122,10 @@ struct ring_comm {
     char remote_transport[RING_NAME_BYTES]; /* empty if it has none elsewhere */
 };
 
-/* The part that changes seldom, and only under the session's lock. */
+/*
+ * This process's communicators, and the ranks of the job that they belong to. It is kept even while
+ * tracing is off, since that may start at any time. It changes only under the lock in session.c.
+ */
 struct ring_catalog {
     int64_t began_at;
     int64_t alive_at;    /* unfinished events last until then, at least */
@@ -178,13 +181,21 @@ uint64_t ring_count_events(const struct ring *ring);
 /* Copies a cell that may be being written. If it was, the copy is all zeros. */
 void cell_copy(struct cell *to, const struct cell *from);
 
-/* `to` is zeros and private. The caller keeps the catalog from changing, or checks it afterwards.
- */
+/* `to` is zeros and private. The caller holds the catalog still, or checks it afterwards. */
 void ring_copy_header(struct ring *to, const struct ring *from);
 void ring_copy(struct ring *to, const struct ring *from);
 
 /* False if that position holds no whole event now. Any bytes in the cells are safe. */
 bool ring_read(const struct ring *ring, size_t capacity, uint64_t position, struct event *event,
                char text[RING_TEXT_BYTES + 1]);
+
+/*
+ * Gives the communicator its index, or NO_COMM if there is no room. It belongs to the rank that
+ * `parent` does, unless that is NO_COMM.
+ */
+uint16_t catalog_add(struct ring_catalog *catalog, const struct ring_comm *comm, uint16_t parent);
+
+/* Adds a rank with no communicator, if there is none at all, to own the steps and ranges. */
+void catalog_ensure_rank(struct ring_catalog *catalog);
 
 #endif

@@ -1,8 +1,6 @@
 #include "trace/session.h"
 
-#include "trace/catalog.h"
 #include "trace/files.h"
-#include "trace/guard.h"
 #include "trace/nvtx.h"
 #include "trace/recorder.h"
 #include "trace/storage.h"
@@ -58,7 +56,7 @@ static void warn_once(void) {
 
 static void publish_catalog(void) {
     if (is_recording()) {
-        guard_this_thread();
+        unblock_bus_errors();
         recorder.ring->catalog = catalog;
         recorder.changed_blocks[0] = true;
     }
@@ -66,9 +64,9 @@ static void publish_catalog(void) {
 
 /* The largest communicator, and the oldest of those, sets the clock. */
 static void refresh_comms(void) {
-    guard_this_thread();
+    unblock_bus_errors();
     struct traced_comm *comm;
-    TAILQ_FOREACH(comm, &session.comms, in_session) {
+    TAILQ_FOREACH(comm, &session.comms, in_trace) {
         const int64_t host_offset = comm->refresh(comm->owner);
         if (comm->size >= session.clock_comm_size) {
             catalog.host_offset = host_offset;
@@ -100,16 +98,6 @@ static bool write_files(bool is_complete) {
     return is_written;
 }
 
-static void keep(void) {
-    const unsigned asked = atomic_load(&writes_asked);
-    if (asked != atomic_load(&writes_done)) {
-        write_files(false);
-        atomic_store(&writes_done, asked);
-    }
-    refresh_comms();
-    update_ring_file();
-}
-
 static void *writer_main(void *unused) {
     for (bool is_needed = true; is_needed;) {
         doorbell_arm(&writer_doorbell);
@@ -117,7 +105,13 @@ static void *writer_main(void *unused) {
         is_needed = is_recording() && (!TAILQ_EMPTY(&session.comms) || storage_has_file());
         session.has_writer = is_needed;
         if (is_needed) {
-            keep();
+            const unsigned asked = atomic_load(&writes_asked);
+            if (asked != atomic_load(&writes_done)) {
+                write_files(false);
+                atomic_store(&writes_done, asked);
+            }
+            refresh_comms();
+            update_ring_file();
         }
         pthread_mutex_unlock(&lock);
         if (is_needed) {
@@ -135,7 +129,7 @@ static unsigned ask_writer_to_write(void) {
 
 /* Readies the session for a kill, a hang or an error. */
 static void keep_ring_in_file(void) {
-    guard_this_thread();
+    unblock_bus_errors();
     char path[PATH_MAX];
     if (!storage_has_file() && !session.has_warned &&
         !(files_name_ring(session.folder, &catalog, path) && storage_open_file(path))) {
@@ -151,7 +145,7 @@ static void keep_ring_in_file(void) {
 
 /* If the files cannot be written, the ring's file stays, to be recovered when they can. */
 static void write_and_close_ring_file(void) {
-    guard_this_thread();
+    unblock_bus_errors();
     session.written_events = ring_count_events(recorder.ring);
     const bool is_written = write_files(true);
     storage_close_file(is_written);
@@ -208,14 +202,14 @@ void trace_name_algorithm(int algorithm, const char *name) {
     pthread_mutex_unlock(&lock);
 }
 
-void trace_join(struct traced_comm *comm, const struct ring_comm *facts,
+void trace_join(struct traced_comm *comm, const struct ring_comm *description,
                 const struct traced_comm *parent, const struct settings *settings) {
     pthread_mutex_lock(&lock);
     nvtx_look_for_profiler();
-    comm->index = catalog_add(&catalog, facts, parent ? parent->index : NO_COMM);
-    comm->size = facts->size;
+    comm->index = catalog_add(&catalog, description, parent ? parent->index : NO_COMM);
+    comm->size = description->size;
     comm->has_joined = true;
-    TAILQ_INSERT_HEAD(&session.comms, comm, in_session);
+    TAILQ_INSERT_HEAD(&session.comms, comm, in_trace);
     if (is_recording()) {
         publish_catalog();
         keep_ring_in_file();
@@ -233,7 +227,7 @@ void trace_leave(struct traced_comm *comm) {
     if (is_recording()) {
         refresh_comms();
     }
-    TAILQ_REMOVE(&session.comms, comm, in_session);
+    TAILQ_REMOVE(&session.comms, comm, in_trace);
     if (comm->index != NO_COMM) {
         catalog.comms[comm->index].left_at = clock_now();
     }

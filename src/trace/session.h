@@ -30,12 +30,11 @@ struct traced_comm {
     const char *(*current_key)(void *owner);
 
     void *owner;
-    TAILQ_ENTRY(traced_comm) in_session;
+    TAILQ_ENTRY(traced_comm) in_trace;
 };
 
-/* Starts tracing if the settings ask for it. The callbacks and `owner` are set; `parent` may be
- * NULL. */
-void trace_join(struct traced_comm *comm, const struct ring_comm *facts,
+/* Starts tracing if the settings ask for it. Set the callbacks first. `parent` may be NULL. */
+void trace_join(struct traced_comm *comm, const struct ring_comm *description,
                 const struct traced_comm *parent, const struct settings *settings);
 
 /* Before joining. */

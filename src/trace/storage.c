@@ -1,6 +1,5 @@
 #include "trace/storage.h"
 
-#include "trace/guard.h"
 #include "trace/recorder.h"
 #include "util/system.h"
 
@@ -8,10 +7,12 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/magic.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -22,7 +23,7 @@ static struct {
     bool is_mapped;       /* it is the ring itself, and not a copy */
 } file = {.descriptor = -1};
 
-/* The guard's handler shares these. Neither orders any other memory. */
+/* The SIGBUS handler shares these. Neither orders any other memory. */
 static _Atomic uint64_t events_at_last_update;
 static atomic_bool has_faulted;
 
@@ -78,6 +79,15 @@ bool storage_reset(size_t bytes) {
     return true;
 }
 
+/*
+ * A store to a mapped file raises SIGBUS if the file was cut short or the file system lacks room,
+ * which space set aside beforehand does not rule out: a snapshot or a reflink takes it away. The
+ * handler deals with that signal for the ring, and passes any other on to the program.
+ */
+
+/* Written before the handler is installed, and never again. */
+static struct sigaction programs_action;
+
 /* After a fault the file cannot even be read safely, so recording starts anew in private memory. */
 static bool abandon_mapping(void) {
     struct ring *ring = new_ring(recorder.capacity);
@@ -93,7 +103,42 @@ static bool abandon_mapping(void) {
     return true;
 }
 
-/* On others a store to a mapping may wait for a server, or allocate blocks anew each time. */
+/* Putting the program's action back, and not calling it, keeps its flags and its mask in force. */
+static void pass_on(siginfo_t *info) {
+    sigaction(SIGBUS, &programs_action, NULL);
+    const bool recurs = info->si_code > 0 && info->si_code <= BUS_MCEERR_AR;
+    if (!recurs) {
+        syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), SIGBUS, info);
+    }
+}
+
+static void on_bus_error(int number, siginfo_t *info, void *context) {
+    (void)number;
+    (void)context;
+    const int saved_errno = errno;
+    const uintptr_t offset = (uintptr_t)info->si_addr - (uintptr_t)recorder.ring;
+    const bool is_ours = info->si_code > 0 && offset < ring_bytes(recorder.capacity);
+    if (!is_ours || !abandon_mapping()) {
+        pass_on(info);
+    }
+    errno = saved_errno;
+}
+
+static void install_handler(void) {
+    sigaction(SIGBUS, NULL, &programs_action);
+    const struct sigaction action = {.sa_sigaction = on_bus_error,
+                                     .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART};
+    sigaction(SIGBUS, &action, NULL);
+}
+
+/* False once the program has set a handler of its own, or has had a SIGBUS of its own. */
+static bool handler_is_in_place(void) {
+    struct sigaction action;
+    return sigaction(SIGBUS, NULL, &action) == 0 && action.sa_sigaction == on_bus_error;
+}
+
+/* On other file systems a store to a mapping may wait for a server, or allocate blocks anew each
+ * time. */
 static bool is_worth_mapping(int descriptor) {
     struct statfs system;
     return fstatfs(descriptor, &system) == 0 &&
@@ -111,8 +156,9 @@ static void touch_cells(void) {
 }
 
 static bool map_file(size_t bytes) {
-    guard_install(recorder.ring, bytes, abandon_mapping);
-    if (!guard_is_in_place()) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, install_handler);
+    if (!handler_is_in_place()) {
         return storage_update_file();
     }
     errno = posix_fallocate(file.descriptor, 0, (off_t)bytes);
@@ -223,7 +269,7 @@ bool storage_update_file(void) {
         return true;
     }
     atomic_store(&events_at_last_update, ring_count_events(recorder.ring));
-    if (file.is_mapped && !guard_is_in_place()) {
+    if (file.is_mapped && !handler_is_in_place()) {
         unmap_file();
     }
     if (atomic_load(&has_faulted)) {
