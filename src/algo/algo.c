@@ -1,5 +1,4 @@
 #include "algo/algorithm.h"
-#include "plan/check.h"
 #include "util/status.h"
 
 #include <math.h>
@@ -17,10 +16,6 @@ const char *algo_name(enum algorithm algorithm) {
 
 bool algo_has_plan(enum algorithm algorithm, enum kind kind) {
     return algorithm_table[algorithm]->build[kind] != NULL;
-}
-
-bool algo_reorders(enum algorithm algorithm) {
-    return algorithm_table[algorithm]->reorders;
 }
 
 bool algo_keeps_order(enum algorithm algorithm, const struct plan_shape *shape) {

@@ -58,9 +58,6 @@ const char *algo_name(enum algorithm algorithm);
 
 bool algo_has_plan(enum algorithm algorithm, enum kind kind);
 
-/* Whether it departs from the contract's order, and so reduces only integers, min and max. */
-bool algo_reorders(enum algorithm algorithm);
-
 /* Whether its plans for this shape combine in the contract's order. */
 bool algo_keeps_order(enum algorithm algorithm, const struct plan_shape *shape);
 

@@ -6,9 +6,61 @@
 #define RONDO_ALGO_ALGORITHM_H
 
 #include "algo/algo.h"
-#include "algo/cost.h"
-#include "plan/builder.h"
+#include "algo/stores.h"
 #include "util/util.h"
+
+/* ---- The cost model: an algorithm says what work it does, and this how long that takes ---- */
+
+enum {
+    MOST_MESSAGE_CHUNKS = 256 /* with more, a slot would not hold a useful piece of each */
+};
+
+/* A request, in the terms that an algorithm's load depends on. */
+struct algo_call {
+    enum kind kind;
+    int rank_count;
+    const struct placement *placement; /* NULL unless it spans hosts */
+    bool any_order;
+    double bytes;         /* of `count` elements */
+    double partial_bytes; /* of as many partial results; `bytes` if nothing is reduced */
+};
+
+static inline struct plan_shape call_shape(const struct algo_call *call) {
+    return (struct plan_shape){.kind = call->kind,
+                               .rank_count = call->rank_count,
+                               .placement = call->placement,
+                               .any_order = call->any_order};
+}
+
+/* How much of a load crosses the network. */
+struct network_load {
+    int hops;
+    int links;
+    int messages;
+    int senders;       /* the ranks of the busiest host that share its traffic */
+    double host_bytes; /* that it sends or receives, whichever are more */
+};
+
+/* The work of one operation. The amounts are those of the busiest rank. */
+struct algo_load {
+    int hops;              /* messages, one after another, on the longest path */
+    int idle_hops;         /* those for which the next rank has nothing else to do */
+    bool one_way;          /* no rank waits for an answer, so batches follow without a pause */
+    int links;             /* peers */
+    int messages;          /* sent and received, for one tile */
+    int message_chunks;    /* as in the plan; 0 stands for 1 */
+    double message_bytes;  /* the largest message, were it not cut into tiles */
+    double moved_bytes;    /* sent and received */
+    double combined_bytes; /* read by steps that reduce */
+    double busy_ranks;     /* all ranks' work, as a multiple of this rank's */
+    struct network_load network;
+};
+
+struct algo_call cost_call(const struct algo_request *request);
+
+double cost_microseconds(const struct algo_request *request, const struct algo_load *load);
+
+/* ---- An algorithm ---- */
 
 /* Only one_shot and mapped are asked to build for a single rank. */
 typedef void algo_build_function(struct plan_builder *builder, const struct plan_shape *shape);
@@ -21,7 +73,7 @@ struct algorithm_info {
     algo_build_function *build[KIND_COUNT]; /* NULL for a kind that it does not serve */
     struct algo_load (*load)(const struct algo_call *call);
     algo_network_function *network_load; /* NULL if `load` fills that in */
-    bool reorders;                       /* it combines in an order that is not the contract's */
+    bool reorders; /* against the contract's order, so it reduces only integers, min and max */
     bool on_device;
     bool needs_hosts; /* it is neither chosen nor asked to build for ranks on one host */
 };
@@ -47,10 +99,6 @@ algo_build_function one_shot_collect_chunks;
 
 /* For any plan that treats all peers alike. */
 algo_network_function one_shot_network_load;
-
-/* The doubling half of `halving`, on its own. */
-algo_build_function doubling_all_gather;
-algo_build_function doubling_barrier;
 
 /* The rank `distance` places further round the circle. The distance may be negative. */
 static inline int rank_at(const struct plan_shape *shape, int distance) {

@@ -1,6 +1,4 @@
-#include "algo/cost.h"
-
-#include "util/util.h"
+#include "algo/algorithm.h"
 
 /*
  * Every constant of the model. Times are in microseconds and speeds in bytes a microsecond.

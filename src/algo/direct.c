@@ -40,9 +40,7 @@ static void broadcast(struct plan_builder *builder, const struct plan_shape *sha
     }
 
     const int own = distance_from_root(shape) - 1;
-    plan_add_step(builder, own, 1, FORM_INPUT);
-    plan_from_link(builder, shape->root, FORM_INPUT);
-    plan_to_output(builder, own);
+    receive_chunks(builder, shape->root, own, 1);
     for (int distance = 1; distance < chunk_count; distance++) {
         const int chunk = (own + distance) % chunk_count;
         plan_to_link(builder, rank_at(shape, chunk - own));
@@ -50,9 +48,7 @@ static void broadcast(struct plan_builder *builder, const struct plan_shape *sha
 
     for (int distance = 1; distance < chunk_count; distance++) {
         const int chunk = (own + chunk_count - distance) % chunk_count;
-        plan_add_step(builder, chunk, 1, FORM_INPUT);
-        plan_from_link(builder, rank_at(shape, chunk - own), FORM_INPUT);
-        plan_to_output(builder, chunk);
+        receive_chunks(builder, rank_at(shape, chunk - own), chunk, 1);
     }
 }
 

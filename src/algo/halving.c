@@ -12,7 +12,6 @@
  * rank to O(log n) links however unequal the blocks are.
  */
 #include "algo/algorithm.h"
-#include "algo/stores.h"
 
 /* One rank's view. */
 struct member {
@@ -33,10 +32,7 @@ enum region {
 };
 
 static int highest_bit(int value) {
-    while ((value & (value - 1)) != 0) {
-        value &= value - 1;
-    }
-    return value;
+    return (1 << doublings(value + 1)) / 2;
 }
 
 static int chunk_count_for(enum kind kind, int rank_count) {
@@ -164,12 +160,6 @@ static struct range halve_all(const struct member *self) {
     return kept;
 }
 
-static void receive_results(const struct member *self, int peer, struct range range) {
-    plan_add_step(self->builder, range.first, range.count, FORM_RESULT);
-    plan_from_link(self->builder, peer, FORM_RESULT);
-    plan_to_output(self->builder, range.first);
-}
-
 static bool feeds_right_block(const struct member *self, int group_size) {
     return group_size == self->tail_size && self->index < self->tail_size;
 }
@@ -180,14 +170,15 @@ static void all_reduce(struct plan_builder *builder, const struct plan_shape *sh
     if (self.left < 0) {
         plan_to_output(builder, own.first);
     } else {
-        receive_results(&self, self.left, own);
+        receive_chunks(builder, self.left, own.first, own.count);
     }
 
     /* Each pass starts with an open step that yields all the results that this rank has. */
     for (int distance = self.block_size / 2; distance >= 1; distance /= 2) {
         const int partner = self.rank ^ distance;
         plan_to_link(builder, partner);
-        receive_results(&self, partner, share(&self, self.index ^ distance, 2 * distance));
+        const struct range missing = share(&self, self.index ^ distance, 2 * distance);
+        receive_chunks(builder, partner, missing.first, missing.count);
 
         if (distance > 1 || feeds_right_block(&self, distance)) {
             const struct range held = share(&self, self.index, distance);
@@ -239,6 +230,51 @@ static void reduce_scatter(struct plan_builder *builder, const struct plan_shape
         plan_add_step(builder, self.rank, 1, FORM_RESULT);
         plan_from_link(builder, finisher, FORM_RESULT);
         plan_to_output(builder, 0);
+    }
+}
+
+/*
+ * With nothing to reduce, ranks double round the circle: one that knows of d ranks, starting with
+ * itself, hears from the rank d places on, and then knows of 2d.
+ */
+
+static void send_chunks(struct plan_builder *builder, int peer, int first, int count) {
+    if (count > 0) {
+        plan_add_step(builder, first, count, FORM_INPUT);
+        plan_from_output(builder, first);
+        plan_to_link(builder, peer);
+    }
+}
+
+/* Chunks that wrap past the last rank travel as two messages. */
+static void doubling_all_gather(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_declare_chunks(builder, shape->rank_count, shape->rank_count / 2);
+
+    plan_add_step(builder, shape->rank, 1, FORM_INPUT);
+    plan_from_input(builder, 0);
+    plan_to_output(builder, shape->rank);
+    plan_to_link(builder, rank_at(shape, -1));
+
+    for (int distance = 1; distance < shape->rank_count; distance *= 2) {
+        const int count = min_int(distance, shape->rank_count - distance);
+        if (distance > 1) {
+            const int before_end = min_int(count, shape->rank_count - shape->rank);
+            send_chunks(builder, rank_at(shape, -distance), shape->rank, before_end);
+            send_chunks(builder, rank_at(shape, -distance), 0, count - before_end);
+        }
+        const int peer = rank_at(shape, distance);
+        const int before_end = min_int(count, shape->rank_count - peer);
+        receive_chunks(builder, peer, peer, before_end);
+        receive_chunks(builder, peer, 0, count - before_end);
+    }
+}
+
+static void doubling_barrier(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_add_step(builder, 0, 0, FORM_INPUT);
+    for (int distance = 1; distance < shape->rank_count; distance *= 2) {
+        plan_to_link(builder, rank_at(shape, -distance));
+        plan_add_step(builder, 0, 0, FORM_INPUT);
+        plan_from_link(builder, rank_at(shape, distance), FORM_INPUT);
     }
 }
 

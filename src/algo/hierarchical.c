@@ -3,8 +3,6 @@
  * which a collective may lack the first or the last: each team combines its slices on their owners,
  * the owners run a butterfly across the network, and they hand out what they have.
  */
-#include "algo/algorithm.h"
-#include "algo/butterfly.h"
 #include "algo/teams.h"
 
 #include <limits.h>
@@ -76,7 +74,7 @@ static int most_parts(const struct member *self) {
     return part_count(self->builder, slice_range(self, 0).count);
 }
 
-/* With a chunk for each rank: those of this owner and of the seats that it serves. */
+/* With a chunk for each rank: those of this owner and of the ranks that it serves. */
 static struct range own_cell(const struct member *self) {
     const int cell = butterfly_cell_of(self->team, self->cell_count);
     return cells(self, self->index * self->cell_count + cell, 1);
@@ -211,7 +209,7 @@ static void reduce_scatter(const struct member *self) {
     const struct store sums = combine_in_team(self);
     if (!is_owner(self)) {
         const int owner = rank_at_index(self, self->index % self->slice_count);
-        receive_range(builder, owner, (struct range){0, 1}, output_store(builder, 0));
+        receive_chunks(builder, owner, 0, 1);
         return;
     }
     const struct range cell = own_cell(self);
@@ -301,7 +299,7 @@ static void broadcast(const struct member *self) {
     share_in_team(self, output);
 }
 
-/* The teams' first seats double round the circle, as in doubling.c. */
+/* The teams' first ranks double round the circle, as in halving.c. */
 static void barrier(const struct member *self) {
     struct plan_builder *builder = self->builder;
     const int team_count = self->teams->count;
@@ -415,8 +413,7 @@ static struct algo_load hierarchy_load(const struct algo_call *call,
     owner.hops += max_int(0, parts - 2);
     owner.sends += max_int(0, parts - 2);
 
-    /* In a stage within the team an owner meets every other rank, and every other owner once more.
-     */
+    /* In a stage within the team an owner meets every other rank, and other owners twice. */
     const int stages = others == 0 ? 0 : is_split && !is_broadcast ? 2 : 1;
     const int slices_moved = stages * (others + slices - 1);
     const int packings = is_split || message_chunks == 1 ? 0 : 2 * slices;

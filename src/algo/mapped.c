@@ -4,65 +4,41 @@
  */
 #include "algo/algorithm.h"
 
-/* One chunk of the buffers of consecutive ranks. */
-struct column {
-    int first_rank;
-    int rank_count;
-    int chunk;
-};
-
-static struct column of_all(const struct plan_shape *shape, int chunk) {
-    return (struct column){0, shape->rank_count, chunk};
+/* Where the collective has a chunk for each rank, a buffer of `count` elements has only chunk 0. */
+static int own_chunk_in(const struct plan_shape *shape, enum extent extent) {
+    return extent == EXTENT_COUNT && !plan_splits_count(shape->kind) ? 0 : shape->rank;
 }
 
-static struct column of_rank(int rank, int chunk) {
-    return (struct column){rank, 1, chunk};
-}
-
-static void move(struct plan_builder *builder, const struct plan_shape *shape, struct column inputs,
-                 struct column outputs) {
+/*
+ * A reduction reads every input. The chunk goes to every output, unless only the root has one, or
+ * each input has a chunk for each rank.
+ */
+static void move_own_chunk(struct plan_builder *builder, const struct plan_shape *shape) {
+    const struct kind_info *kind = &kind_table[shape->kind];
+    const int source = kind->rooted == ROOTED_INPUT ? shape->root : shape->rank;
+    const int target = kind->rooted == ROOTED_OUTPUT ? shape->root : shape->rank;
+    const bool writes_all = kind->rooted != ROOTED_OUTPUT && kind->input != EXTENT_COUNT_PER_RANK;
     plan_declare_chunks(builder, shape->rank_count, 1);
     plan_add_step(builder, shape->rank, 1, plan_output_form(shape->kind));
-    for (int i = 0; i < inputs.rank_count; i++) {
-        plan_from_peer_input(builder, inputs.first_rank + i, inputs.chunk);
+    for (int rank = 0; rank < shape->rank_count; rank++) {
+        if (kind->reduces || rank == source) {
+            plan_from_peer_input(builder, rank, own_chunk_in(shape, kind->input));
+        }
     }
-    for (int i = 0; i < outputs.rank_count; i++) {
-        plan_to_peer_output(builder, outputs.first_rank + i, outputs.chunk);
+    for (int rank = 0; rank < shape->rank_count; rank++) {
+        if (writes_all || rank == target) {
+            plan_to_peer_output(builder, rank, own_chunk_in(shape, kind->output));
+        }
     }
-}
-
-static void all_reduce(struct plan_builder *builder, const struct plan_shape *shape) {
-    move(builder, shape, of_all(shape, shape->rank), of_all(shape, shape->rank));
-}
-
-static void reduce_scatter(struct plan_builder *builder, const struct plan_shape *shape) {
-    move(builder, shape, of_all(shape, shape->rank), of_rank(shape->rank, 0));
-}
-
-static void reduce(struct plan_builder *builder, const struct plan_shape *shape) {
-    move(builder, shape, of_all(shape, shape->rank), of_rank(shape->root, shape->rank));
-}
-
-static void all_gather(struct plan_builder *builder, const struct plan_shape *shape) {
-    move(builder, shape, of_rank(shape->rank, 0), of_all(shape, shape->rank));
-}
-
-static void broadcast(struct plan_builder *builder, const struct plan_shape *shape) {
-    move(builder, shape, of_rank(shape->root, shape->rank), of_all(shape, shape->rank));
-}
-
-static void gather(struct plan_builder *builder, const struct plan_shape *shape) {
-    move(builder, shape, of_rank(shape->rank, 0), of_rank(shape->root, shape->rank));
-}
-
-static void scatter(struct plan_builder *builder, const struct plan_shape *shape) {
-    move(builder, shape, of_rank(shape->root, shape->rank), of_rank(shape->rank, 0));
 }
 
 static void all_to_all(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_declare_chunks(builder, shape->rank_count, 1);
     for (int distance = 0; distance < shape->rank_count; distance++) {
         const int peer = rank_at(shape, distance);
-        move(builder, shape, of_rank(peer, shape->rank), of_rank(shape->rank, peer));
+        plan_add_step(builder, shape->rank, 1, FORM_INPUT);
+        plan_from_peer_input(builder, peer, shape->rank);
+        plan_to_peer_output(builder, shape->rank, peer);
     }
 }
 
@@ -100,13 +76,13 @@ static struct algo_load load(const struct algo_call *call) {
 const struct algorithm_info algo_mapped = {
     .build =
         {
-            [KIND_ALL_REDUCE] = all_reduce,
-            [KIND_REDUCE_SCATTER] = reduce_scatter,
-            [KIND_REDUCE] = reduce,
-            [KIND_ALL_GATHER] = all_gather,
-            [KIND_BROADCAST] = broadcast,
-            [KIND_GATHER] = gather,
-            [KIND_SCATTER] = scatter,
+            [KIND_ALL_REDUCE] = move_own_chunk,
+            [KIND_REDUCE_SCATTER] = move_own_chunk,
+            [KIND_REDUCE] = move_own_chunk,
+            [KIND_ALL_GATHER] = move_own_chunk,
+            [KIND_BROADCAST] = move_own_chunk,
+            [KIND_GATHER] = move_own_chunk,
+            [KIND_SCATTER] = move_own_chunk,
             [KIND_ALL_TO_ALL] = all_to_all,
             [KIND_BARRIER] = only_meet,
             [KIND_SEND] = only_meet,

@@ -13,12 +13,9 @@ void one_shot_to_all_peers(struct plan_builder *builder, const struct plan_shape
 }
 
 void one_shot_collect_chunks(struct plan_builder *builder, const struct plan_shape *shape) {
-    const enum form form = plan_output_form(shape->kind);
     for (int distance = 1; distance < shape->rank_count; distance++) {
         const int peer = rank_at(shape, -distance);
-        plan_add_step(builder, peer, 1, form);
-        plan_from_link(builder, peer, form);
-        plan_to_output(builder, peer);
+        receive_chunks(builder, peer, peer, 1);
     }
 }
 
@@ -58,9 +55,7 @@ static void send_to_root(struct plan_builder *builder, const struct plan_shape *
 }
 
 static void receive_from_root(struct plan_builder *builder, const struct plan_shape *shape) {
-    plan_add_step(builder, 0, 1, FORM_INPUT);
-    plan_from_link(builder, shape->root, FORM_INPUT);
-    plan_to_output(builder, 0);
+    receive_chunks(builder, shape->root, 0, 1);
 }
 
 static void all_reduce(struct plan_builder *builder, const struct plan_shape *shape) {

@@ -3,7 +3,6 @@
  * that rank's rail, and crosses the network as one message.
  */
 #include "algo/algorithm.h"
-#include "algo/stores.h"
 
 #include <stdlib.h>
 
@@ -12,15 +11,15 @@
  * is spread over the ranks that share a rail.
  */
 static int relay_for(const struct placement *placement, int host, int rank) {
-    const int *seated = placement->seated + placement->host_starts[host];
+    const int *by_local_rank = placement->by_local_rank + placement->host_starts[host];
     const int size = placement_host_size(placement, host);
     for (int i = 0; i < size; i++) {
-        const int relay = seated[(placement->seats[rank] + i) % size];
+        const int relay = by_local_rank[(placement->local_ranks[rank] + i) % size];
         if (placement->rails[relay] == placement->rails[rank]) {
             return relay;
         }
     }
-    return seated[placement->seats[rank] % size];
+    return by_local_rank[placement->local_ranks[rank] % size];
 }
 
 static struct range host_range(const struct placement *placement, int host) {
@@ -254,13 +253,15 @@ static void take_in(const struct branch *self, struct range range, int peer) {
     }
 }
 
+static struct store outgoing(const struct branch *self, struct range range) {
+    return self->node == 0 ? pack_input(self->builder, self->ranks, range, self->spare)
+                           : self->store;
+}
+
 static void pass_on(const struct branch *self, struct range range, int peer) {
     for (int part = 0; part < part_count(self->builder, range.count); part++) {
         const struct range piece = part_of(self->builder, range, part);
-        const struct store store = self->node == 0
-                                       ? pack_input(self->builder, self->ranks, piece, self->spare)
-                                       : self->store;
-        send_range(self->builder, store, piece, FORM_INPUT, peer);
+        send_range(self->builder, outgoing(self, piece), piece, FORM_INPUT, peer);
     }
 }
 
@@ -310,10 +311,7 @@ static void scatter_branch(const struct branch *self) {
         if (self->ranks[chunk] != builder->plan.shape.rank) {
             pass_on(self, range, self->ranks[chunk]);
         } else {
-            const struct store store = self->node == 0
-                                           ? pack_input(builder, self->ranks, range, self->spare)
-                                           : self->store;
-            copy_range(builder, store, range, output_store(builder, chunk));
+            copy_range(builder, outgoing(self, range), range, output_store(builder, chunk));
         }
     }
 }
@@ -357,7 +355,7 @@ static void relay_tree_build(struct plan_builder *builder, const struct plan_sha
     } else if (shape->kind == KIND_GATHER) {
         send_range(builder, input_store(0), range, FORM_INPUT, relay);
     } else {
-        receive_range(builder, relay, range, output_store(builder, 0));
+        receive_chunks(builder, relay, 0, 1);
     }
 }
 

@@ -30,15 +30,10 @@ static void begin_reduce_scatter(struct plan_builder *builder, const struct plan
 
 /* Takes over an open step that yields this rank's chunk. Each chunk then visits all other ranks. */
 static void finish_all_gather(struct plan_builder *builder, const struct plan_shape *shape) {
-    const enum form form = plan_output_form(shape->kind);
     plan_to_output(builder, shape->rank);
     for (int distance = 1; distance < shape->rank_count; distance++) {
         plan_to_link(builder, rank_along_hosts(shape, 1));
-
-        const int chunk = rank_along_hosts(shape, -distance);
-        plan_add_step(builder, chunk, 1, form);
-        plan_from_link(builder, rank_along_hosts(shape, -1), form);
-        plan_to_output(builder, chunk);
+        receive_chunks(builder, rank_along_hosts(shape, -1), rank_along_hosts(shape, -distance), 1);
     }
 }
 

@@ -124,6 +124,10 @@ void receive_range(struct plan_builder *builder, int peer, struct range range, s
     }
 }
 
+void receive_chunks(struct plan_builder *builder, int peer, int first, int count) {
+    receive_range(builder, peer, (struct range){first, count}, output_store(builder, 0));
+}
+
 struct store pack_input(struct plan_builder *builder, const int *ranks, struct range range,
                         int spare) {
     if (is_one_run(ranks, range)) {

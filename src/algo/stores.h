@@ -45,6 +45,9 @@ void send_range(struct plan_builder *builder, struct store from, struct range ra
                 int peer);
 void receive_range(struct plan_builder *builder, int peer, struct range range, struct store to);
 
+/* Receives into the same chunks of the output. More destinations may follow. */
+void receive_chunks(struct plan_builder *builder, int peer, int first, int count);
+
 /* Lays the input's chunks side by side, in the scratch from `spare` on if they are not already. */
 struct store pack_input(struct plan_builder *builder, const int *ranks, struct range range,
                         int spare);

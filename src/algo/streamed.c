@@ -3,8 +3,6 @@
  * next is sent before the last is awaited, so the network stays busy while the teams combine. A
  * link has room for just those two. Among more teams the plan is sliced's.
  */
-#include "algo/algorithm.h"
-#include "algo/stores.h"
 #include "algo/teams.h"
 
 enum {

@@ -2,8 +2,7 @@
 
 #include <string.h>
 
-/* What rings no doorbell, such as the end of a rank that has yet to come, is due within a second.
- */
+/* The death of a rank that has yet to come rings no doorbell, but is due within a second. */
 #define LONGEST_SLEEP (500 * MILLISECOND)
 
 static bool has_posted(const struct peer_table *peers, int rank, unsigned number) {
@@ -51,7 +50,7 @@ void all_gather_describe_loss(const struct peer_table *peers, bool was_cut, stru
     }
 }
 
-static bool is_out(const struct peer_table *peers, const struct deadline *deadline, int rank) {
+static bool cannot_post(const struct peer_table *peers, const struct deadline *deadline, int rank) {
     const struct peer *entry = &peers->entries[rank];
     return deadline->waits_for_failed_ranks
                ? atomic_load(&entry->has_ended) || atomic_load(&entry->is_out_of_step)
@@ -66,7 +65,7 @@ static rondo_status check_ranks(const struct peer_table *peers, const struct dea
     }
     for (int rank = 0; rank < peers->rank_count; rank++) {
         /* In this order: a rank may go in good faith as soon as all have posted. */
-        if (is_out(peers, deadline, rank) && !all_have_posted(peers, number)) {
+        if (cannot_post(peers, deadline, rank) && !all_have_posted(peers, number)) {
             struct text text = {0};
             const rondo_status status = peer_explain_absence(peers, rank, &text);
             return fail(status, "%s", text.string);
@@ -150,9 +149,9 @@ static bool is_complete(const void *peers) {
 static void post(const struct peer_table *peers, const void *data, size_t bytes) {
     struct peer *entry = peers_own_entry(peers);
     const unsigned number = all_gather_count(peers) + 1;
-    char *place = entry->notes[number % NOTES_KEPT];
-    memcpy(place, data, bytes);
-    memset(place + bytes, 0, NOTE_BYTES - bytes); /* zeros cost nothing to send */
+    char *slot = entry->notes[number % NOTES_KEPT];
+    memcpy(slot, data, bytes);
+    memset(slot + bytes, 0, NOTE_BYTES - bytes); /* zeros cost nothing to send */
     atomic_store(&entry->notes_posted, number);
     peers_send_news(peers);
 }
@@ -183,4 +182,87 @@ bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned numb
         memcpy(data, peers->entries[rank].notes[number % NOTES_KEPT], bytes);
     }
     return is_there;
+}
+
+/*
+ * The atomic commit. A rank posts to three all-gathers: its vote, whether it saw every vote, and
+ * its decision.
+ *
+ * A dying rank's posts may reach some hosts and not others. So a rank commits by itself only if all
+ * say that they saw every vote. Otherwise it takes the decision of the nearest lower rank that has
+ * not gone without one. With no such rank it commits, unless it knows of one that missed a vote.
+ *
+ * The live ranks agree. If one commits by itself, then nobody missed a vote, and every decision is
+ * to commit. If none does, nobody passes over the lowest live rank, and all take its decision. A
+ * rank whose set-up failed never votes, so then every rank misses a vote, and none commits.
+ */
+
+#include "bootstrap/all_gather.h"
+
+#include <stdio.h>
+
+/* The second post and the third, which repeats the second since only a rank's last two travel. */
+struct decision {
+    bool has_missed_a_vote;
+    rondo_status status; /* RONDO_OK to commit */
+    char reason[NOTE_BYTES - 8];
+};
+
+_Static_assert(sizeof(struct decision) <= NOTE_BYTES, "it fits an all-gather");
+
+static void take_error(struct decision *decision, rondo_status status, const char *reason) {
+    decision->status = status;
+    snprintf(decision->reason, sizeof decision->reason, "%.*s", (int)sizeof decision->reason - 1,
+             reason);
+}
+
+static bool find_missed_vote(const struct peer_table *peers, unsigned decisions,
+                             struct decision *decision) {
+    for (int rank = 0; rank < peers->rank_count; rank++) {
+        /* In this order: the second post may never have come if the third has. */
+        const bool has_posted =
+            all_gather_try_read(peers, rank, decisions - 1, decision, sizeof *decision);
+        all_gather_try_read(peers, rank, decisions, decision, sizeof *decision);
+        if (has_posted && decision->has_missed_a_vote) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Leaves `decision` alone if there is none to take, or none in time. */
+static void follow_lower_ranks(const struct peer_table *peers, struct deadline *deadline,
+                               unsigned decisions, struct decision *decision) {
+    for (int rank = peers->rank - 1; rank >= 0; rank--) {
+        if (all_gather_await_rank(peers, deadline, rank, decisions) != RONDO_OK ||
+            all_gather_try_read(peers, rank, decisions, decision, sizeof *decision)) {
+            return;
+        }
+    }
+}
+
+rondo_status commit_set_up(const struct peer_table *peers, struct deadline *deadline) {
+    struct decision own = {0};
+    rondo_status status = all_gather_run(peers, deadline, "", 0);
+    if (status == RONDO_OK) {
+        status = all_gather_run(peers, deadline, &own, sizeof own);
+    } else {
+        own.has_missed_a_vote = true;
+        take_error(&own, status, rondo_last_error());
+        all_gather_post(peers, &own, sizeof own);
+    }
+
+    const unsigned decisions = all_gather_count(peers) + 1;
+    struct decision decision;
+    const bool is_in_doubt = find_missed_vote(peers, decisions, &decision);
+    if (!is_in_doubt) {
+        decision = (struct decision){0};
+    }
+    if (is_in_doubt || status != RONDO_OK) {
+        follow_lower_ranks(peers, deadline, decisions, &decision);
+    }
+    RETURN_IF_FAILED(deadline_error(deadline)); /* the others pass over a rank that has aborted */
+    decision.has_missed_a_vote = own.has_missed_a_vote;
+    all_gather_post(peers, &decision, sizeof decision);
+    return decision.status == RONDO_OK ? RONDO_OK : fail(decision.status, "%s", decision.reason);
 }

@@ -40,4 +40,12 @@ rondo_status all_gather_await(const struct peer_table *peers, struct deadline *d
 /* After the name of a process that start-up needs, adds how it was lost and who had yet to come. */
 void all_gather_describe_loss(const struct peer_table *peers, bool was_cut, struct text *text);
 
+/*
+ * The last step in making a communicator out of another, for each rank whose set-up has succeeded.
+ * It succeeds on all the ranks that live, or on none, whoever dies meanwhile. Otherwise some would
+ * go on with the new communicator and the rest with the old, and each side would take the other for
+ * lost.
+ */
+rondo_status commit_set_up(const struct peer_table *peers, struct deadline *deadline);
+
 #endif

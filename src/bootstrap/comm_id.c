@@ -9,10 +9,10 @@
 /* Ranks that were passed the id come first, if they come promptly. */
 #define TRY_ADDRESS_AFTER SECOND
 
-enum place {
-    PLACE_UNKNOWN,
-    PLACE_OWN_ROOT,
-    PLACE_ADDRESS
+enum root_choice {
+    ROOT_UNDECIDED,
+    ROOT_OF_OWN_ID,
+    ROOT_AT_COMM_ID
 };
 
 struct first_comm {
@@ -22,7 +22,7 @@ struct first_comm {
     int ranks_ended;
     bool has_rank_0;
     bool has_failed;
-    enum place place;
+    enum root_choice choice;
 };
 
 static struct first_comm first;
@@ -69,7 +69,7 @@ bool comm_id_is_unused(void) {
 
 bool comm_id_seems_reused(const struct unique_id *id) {
     loop_lock();
-    const bool was_used = first.process == getpid() && first.place == PLACE_ADDRESS;
+    const bool was_used = first.process == getpid() && first.choice == ROOT_AT_COMM_ID;
     loop_unlock();
     return was_used && is_own(id);
 }
@@ -91,9 +91,9 @@ struct search {
 };
 
 /* The ranks of a process all follow the first of them to find out. */
-static void decide(enum place place) {
-    if (first.place == PLACE_UNKNOWN) {
-        first.place = place;
+static void decide(enum root_choice choice) {
+    if (first.choice == ROOT_UNDECIDED) {
+        first.choice = choice;
     }
 }
 
@@ -101,7 +101,7 @@ static void on_answer(void *owner, int socket) {
     (void)socket; /* a probe gets none */
     struct search *search = owner;
     search->dial = NULL;
-    decide(PLACE_ADDRESS);
+    decide(ROOT_AT_COMM_ID);
 }
 
 static void on_failure(void *owner, const char *tried, int64_t failing_for) {
@@ -149,18 +149,18 @@ static rondo_status try_address(struct search *search) {
     return RONDO_OK;
 }
 
-static enum place look(const struct search *search) {
+static enum root_choice update_choice(const struct search *search) {
     const bool was_passed = root_was_called(search->own);
     const bool was_probed = search->has_root && root_was_called(&search->agreed);
     loop_lock();
     if (was_passed || first.ranks_begun >= search->rank_count) {
-        decide(PLACE_OWN_ROOT);
+        decide(ROOT_OF_OWN_ID);
     } else if (was_probed) {
-        decide(PLACE_ADDRESS);
+        decide(ROOT_AT_COMM_ID);
     }
-    const enum place place = first.place;
+    const enum root_choice choice = first.choice;
     loop_unlock();
-    return place;
+    return choice;
 }
 
 static void describe_wait(const struct search *search, struct text *text) {
@@ -178,9 +178,9 @@ static void describe_wait(const struct search *search, struct text *text) {
     loop_unlock();
 }
 
-static rondo_status await_place(struct search *search, struct deadline deadline) {
+static rondo_status await_choice(struct search *search, struct deadline deadline) {
     const int64_t began = clock_now();
-    while (look(search) == PLACE_UNKNOWN) {
+    while (update_choice(search) == ROOT_UNDECIDED) {
         RETURN_IF_FAILED(deadline_error(&deadline));
         const int64_t now = clock_now();
         if (deadline_is_due(&deadline)) {
@@ -222,14 +222,14 @@ rondo_status comm_id_settle(struct unique_id *id, int rank, int rank_count,
     struct search search = {
         .own = id, .rank = rank, .rank_count = rank_count, .settings = settings};
     RETURN_IF_FAILED(agree_on_id(settings, rank_count, &search.agreed));
-    const rondo_status status = await_place(&search, *deadline);
+    const rondo_status status = await_choice(&search, *deadline);
 
     loop_lock();
     dial_cancel(&search.dial);
     if (search.holds_loop) {
         loop_release();
     }
-    const bool is_at_address = status == RONDO_OK && first.place == PLACE_ADDRESS;
+    const bool is_at_address = status == RONDO_OK && first.choice == ROOT_AT_COMM_ID;
     loop_unlock();
     if (is_at_address) {
         root_close(id, false);

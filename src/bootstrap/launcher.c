@@ -1,4 +1,4 @@
-#include "bootstrap/launcher.h"
+/* Finds the rank, the rank count and the root in the variables of the job's launcher. */
 
 #include "bootstrap/comm_id.h"
 #include "util/util.h"

@@ -6,25 +6,31 @@
 #include "util/system.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* At least, before a newer guest may take its place. */
-#define GUEST_STAYS_FOR (100 * MILLISECOND)
+/* How long a client is safe from being dropped to make room for a newer one. */
+#define CLIENT_STAYS_FOR (100 * MILLISECOND)
+
+/* How long the error of a failed start-up stays on offer: in a thread, and in the failing call. */
+#define STAY_IN_BACKGROUND_FOR (10 * SECOND)
+#define RESPOND_IN_CALL_FOR (SECOND / 2)
 
 enum role {
     ROLE_RANK,
     ROLE_FAILURE_RESPONDER,
-    ROLE_HUB
+    ROLE_LOCAL_ROOT
 };
 
-/* What a guest sends first. A rank stops before the news, which is a failure responder's. */
-struct greeting {
+/* What a client sends first. Only a failure responder sends the error. */
+struct hello {
     uint64_t proof[2];
     int64_t rank;
-    char news[STATUS_TEXT_BYTES];
+    char error[STATUS_TEXT_BYTES];
 };
 
 /* After a failure to send or receive: whether the cause lies with the other end. */
@@ -32,21 +38,41 @@ static bool other_end_is_at_fault(void) {
     return errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN || errno == EAGAIN;
 }
 
+/* That the other end has gone is no error, and leaves *is_sent false. */
+static rondo_status send_to(int socket, const void *data, size_t bytes, int file, bool *is_sent) {
+    *is_sent = local_send(socket, data, bytes, file);
+    return *is_sent || other_end_is_at_fault() ? RONDO_OK
+                                               : fail_errno("cannot send on a local socket");
+}
+
+/* Likewise, it leaves *received at 0 or less. A file that comes along is closed if `file` is NULL.
+ */
+static rondo_status receive_from(int socket, void *data, size_t bytes, int *file,
+                                 ssize_t *received) {
+    int unwanted = -1;
+    *received = local_receive(socket, data, bytes, file ? file : &unwanted);
+    if (*received < 0 && !other_end_is_at_fault()) {
+        return fail_errno("cannot receive on a local socket");
+    }
+    descriptor_close(&unwanted);
+    return RONDO_OK;
+}
+
 static struct process process_behind(int connection) {
     return (struct process){.scope = process_self().scope, .pid = local_peer(connection).pid};
 }
 
-static void prove(const struct unique_id *id, const struct local_address *guest, enum role role,
+static void prove(const struct unique_id *id, const struct local_address *client, enum role role,
                   uint64_t proof[2]) {
     struct {
         uint64_t role;
-        uint64_t hub[2];
-        char guest[sizeof guest->local.sun_path];
+        uint64_t root[2];
+        char client[sizeof client->local.sun_path];
     } words;
     memset(&words, 0, sizeof words);
     words.role = role;
-    memcpy(words.hub, id->name, sizeof words.hub);
-    memcpy(words.guest, guest->local.sun_path, sizeof words.guest);
+    memcpy(words.root, id->name, sizeof words.root);
+    memcpy(words.client, client->local.sun_path, sizeof words.client);
     siphash(id->secret, &words, sizeof words, proof);
 }
 
@@ -60,17 +86,17 @@ static bool has_right_uid(const struct unique_id *id, int connection) {
 
 #define ANSWER "an answer from the first rank to arrive"
 
-static rondo_status check_hub(int connection, struct deadline *deadline) {
+static rondo_status check_local_root(int connection, struct deadline *deadline) {
     RETURN_IF_FAILED(deadline_error(deadline));
-    const struct process hub = process_behind(connection);
+    const struct process root = process_behind(connection);
     /* A child that it forked may be keeping its socket open. */
-    if (process_has_ended(&hub)) {
+    if (process_has_ended(&root)) {
         return fail(RONDO_ERROR_PEER, "the first rank to arrive (pid %d) died during start-up",
-                    (int)hub.pid);
+                    (int)root.pid);
     }
     if (deadline_is_due(deadline)) {
         struct text awaited = {0};
-        text_add(&awaited, ANSWER " (pid %d)", (int)hub.pid);
+        text_add(&awaited, ANSWER " (pid %d)", (int)root.pid);
         return deadline->report(deadline, NULL, NULL, awaited.string);
     }
     return RONDO_OK;
@@ -81,65 +107,62 @@ static int poll_for_answer(int connection, int64_t limit) {
                 (int)(limit / MILLISECOND));
 }
 
-/* Leaves *received at 0 or less if the hub went away. */
-static rondo_status tell_and_hear(int connection, struct deadline *deadline, struct iovec told,
-                                  struct iovec heard, ssize_t *received, int *file) {
+/* Leaves *received at 0 or less if the local root went away. */
+static rondo_status exchange(int connection, struct deadline *deadline, struct iovec request,
+                             struct iovec reply, ssize_t *received, int *file) {
     *received = 0;
-    if (!local_send(connection, told.iov_base, told.iov_len, -1)) {
-        return other_end_is_at_fault() ? RONDO_OK : fail_errno("cannot send on a local socket");
+    bool is_sent;
+    RETURN_IF_FAILED(send_to(connection, request.iov_base, request.iov_len, -1, &is_sent));
+    if (!is_sent) {
+        return RONDO_OK;
     }
-    /* The limit grows, since hundreds of guests may be waiting their turn. */
+    /* The limit grows, since hundreds of clients may be waiting their turn. */
     int64_t limit = DEADLINE_TICK;
     for (int ready; (ready = poll_for_answer(connection, limit)) <= 0;) {
         limit = min_time(2 * limit, 8 * DEADLINE_TICK);
         if (ready < 0 && errno != EINTR) {
             return fail_errno("poll");
         }
-        RETURN_IF_FAILED(check_hub(connection, deadline));
+        RETURN_IF_FAILED(check_local_root(connection, deadline));
     }
-    *received = local_receive(connection, heard.iov_base, heard.iov_len, file);
-    if (*received < 0 && !other_end_is_at_fault()) {
-        return fail_errno("cannot receive on a local socket");
-    }
-    return RONDO_OK;
+    return receive_from(connection, reply.iov_base, reply.iov_len, file, received);
 }
 
-static rondo_status fail_for_stranger(int connection) {
-    const struct ucred stranger = local_peer(connection);
+static rondo_status fail_for_outsider(int connection) {
+    const struct ucred outsider = local_peer(connection);
     return fail(RONDO_ERROR_SYSTEM,
                 "a process that is not of this job (pid %d, uid %u) holds the Unix socket at which "
                 "its ranks meet",
-                (int)stranger.pid, stranger.uid);
+                (int)outsider.pid, outsider.uid);
 }
 
-/* Leaves *file at -1 if the hub went away. */
-static rondo_status ask_hub(int connection, const struct local_address *own,
-                            const struct unique_id *id, int rank, struct deadline *deadline,
-                            int *file) {
+/* Leaves *file at -1 if the local root went away. */
+static rondo_status ask_for_file(int connection, const struct local_address *own,
+                                 const struct unique_id *id, int rank, struct deadline *deadline,
+                                 int *file) {
     if (!has_right_uid(id, connection)) {
-        return fail_for_stranger(connection);
+        return fail_for_outsider(connection);
     }
-    struct greeting greeting = {.rank = rank};
-    prove(id, own, ROLE_RANK, greeting.proof);
+    struct hello hello = {.rank = rank};
+    prove(id, own, ROLE_RANK, hello.proof);
     uint64_t proof[2] = {0};
     ssize_t received;
-    RETURN_IF_FAILED(tell_and_hear(connection, deadline,
-                                   (struct iovec){&greeting, offsetof(struct greeting, news)},
-                                   (struct iovec){proof, sizeof proof}, &received, file));
-    descriptor_close(file);
+    RETURN_IF_FAILED(exchange(connection, deadline,
+                              (struct iovec){&hello, offsetof(struct hello, error)},
+                              (struct iovec){proof, sizeof proof}, &received, NULL));
     if (received <= 0) {
         return RONDO_OK;
     }
     uint64_t expected[2];
-    prove(id, own, ROLE_HUB, expected);
+    prove(id, own, ROLE_LOCAL_ROOT, expected);
     if (!are_equal(proof, expected)) {
-        return fail_for_stranger(connection);
+        return fail_for_outsider(connection);
     }
 
     uint64_t secret[2] = {id->secret[0], id->secret[1]};
     char byte;
-    RETURN_IF_FAILED(tell_and_hear(connection, deadline, (struct iovec){secret, sizeof secret},
-                                   (struct iovec){&byte, 1}, &received, file));
+    RETURN_IF_FAILED(exchange(connection, deadline, (struct iovec){secret, sizeof secret},
+                              (struct iovec){&byte, 1}, &received, file));
     if (received == 1 && *file < 0) {
         return fail(RONDO_ERROR_SYSTEM, "cannot receive the shared memory: too many open files");
     }
@@ -150,7 +173,7 @@ static int new_socket(void) {
     return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 }
 
-static rondo_status open_guest_socket(int *connection, struct local_address *own) {
+static rondo_status open_client_socket(int *connection, struct local_address *own) {
     uint64_t name[2];
     RETURN_IF_FAILED(random_bytes(name, sizeof name));
     *own = local_address_for(name);
@@ -163,23 +186,23 @@ static rondo_status open_guest_socket(int *connection, struct local_address *own
     return status;
 }
 
-/* It leaves errno as the failure set it. */
-bool hub_open(struct hub *hub, const struct unique_id *id) {
+/* Becomes the local root, if nobody is. A failure sets errno. */
+static bool local_root_open(struct hub *root, const struct unique_id *id) {
     const struct local_address address = local_address_for(id->name);
-    hub->listener = new_socket();
-    if (hub->listener >= 0 && bind(hub->listener, &address.any, address.length) == 0 &&
-        listen(hub->listener, SOMAXCONN) == 0) {
+    root->listener = new_socket();
+    if (root->listener >= 0 && bind(root->listener, &address.any, address.length) == 0 &&
+        listen(root->listener, SOMAXCONN) == 0) {
         return true;
     }
     const int error = errno;
-    descriptor_close(&hub->listener);
+    descriptor_close(&root->listener);
     errno = error;
     return false;
 }
 
-static rondo_status try_to_meet(const struct unique_id *id, int rank, struct deadline *deadline,
-                                struct hub *hub, int *file) {
-    if (hub_open(hub, id)) {
+static rondo_status try_rendezvous(const struct unique_id *id, int rank, struct deadline *deadline,
+                                   struct hub *root, int *file) {
+    if (local_root_open(root, id)) {
         return RONDO_OK;
     }
     if (errno != EADDRINUSE) {
@@ -187,16 +210,16 @@ static rondo_status try_to_meet(const struct unique_id *id, int rank, struct dea
     }
     int connection;
     struct local_address own;
-    RETURN_IF_FAILED(open_guest_socket(&connection, &own));
+    RETURN_IF_FAILED(open_client_socket(&connection, &own));
     const struct local_address address = local_address_for(id->name);
     rondo_status status = RONDO_OK;
     if (connect(connection, &address.any, address.length) == 0) {
-        status = ask_hub(connection, &own, id, rank, deadline, file);
+        status = ask_for_file(connection, &own, id, rank, deadline, file);
         if (*file >= 0) {
-            hub->connection = connection;
+            root->connection = connection;
             return status;
         }
-        hub->vanished = process_behind(connection);
+        root->vanished = process_behind(connection);
     } else if (errno != ECONNREFUSED && errno != EAGAIN) {
         status = fail_errno("cannot connect to a local socket");
     }
@@ -205,12 +228,12 @@ static rondo_status try_to_meet(const struct unique_id *id, int rank, struct dea
 }
 
 rondo_status rendezvous_begin(const struct unique_id *id, int rank, struct deadline *deadline,
-                              struct hub *hub, int *file) {
-    *hub = HUB_CLOSED;
+                              struct hub *root, int *file) {
+    *root = HUB_CLOSED;
     *file = -1;
     for (int64_t pause = 50 * MICROSECOND;; pause += pause < DEADLINE_TICK ? pause : 0) {
-        RETURN_IF_FAILED(try_to_meet(id, rank, deadline, hub, file));
-        if (hub->listener >= 0 || *file >= 0) {
+        RETURN_IF_FAILED(try_rendezvous(id, rank, deadline, root, file));
+        if (root->listener >= 0 || *file >= 0) {
             return RONDO_OK;
         }
         RETURN_IF_FAILED(deadline_error(deadline));
@@ -221,22 +244,22 @@ rondo_status rendezvous_begin(const struct unique_id *id, int rank, struct deadl
     }
 }
 
-bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_up_at) {
+bool rendezvous_tell(const struct unique_id *id, const char *error, int64_t give_up_at) {
     int connection;
     struct local_address own;
-    if (open_guest_socket(&connection, &own) != RONDO_OK) {
+    if (open_client_socket(&connection, &own) != RONDO_OK) {
         return false;
     }
-    struct greeting greeting = {0};
-    prove(id, &own, ROLE_FAILURE_RESPONDER, greeting.proof);
-    snprintf(greeting.news, sizeof greeting.news, "%s", news);
+    struct hello hello = {0};
+    prove(id, &own, ROLE_FAILURE_RESPONDER, hello.proof);
+    snprintf(hello.error, sizeof hello.error, "%s", error);
     const struct local_address address = local_address_for(id->name);
     bool is_told = false;
     if (connect(connection, &address.any, address.length) == 0 && has_right_uid(id, connection) &&
-        local_send(connection, &greeting, sizeof greeting, -1)) {
-        const struct process hub = process_behind(connection);
+        local_send(connection, &hello, sizeof hello, -1)) {
+        const struct process root = process_behind(connection);
         while (clock_now() < give_up_at && poll_for_answer(connection, DEADLINE_TICK) == 0 &&
-               !process_has_ended(&hub)) {
+               !process_has_ended(&root)) {
         }
         char byte;
         is_told = recv(connection, &byte, 1, MSG_DONTWAIT) == 1;
@@ -245,137 +268,202 @@ bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_
     return is_told;
 }
 
-static void drop_guest(struct hub *hub, int index) {
-    close(hub->guests[index].socket);
-    hub->guest_count--;
-    memmove(&hub->guests[index], &hub->guests[index + 1],
-            (size_t)(hub->guest_count - index) * sizeof *hub->guests);
+static void drop_client(struct hub *root, int index) {
+    close(root->clients[index].socket);
+    root->client_count--;
+    memmove(&root->clients[index], &root->clients[index + 1],
+            (size_t)(root->client_count - index) * sizeof *root->clients);
 }
 
-static rondo_status hear_guest(const struct guest *guest, void *data, size_t bytes,
-                               ssize_t *received) {
-    int unwanted_file;
-    *received = local_receive(guest->socket, data, bytes, &unwanted_file);
-    if (*received < 0 && !other_end_is_at_fault()) {
-        return fail_errno("cannot receive on a local socket");
-    }
-    descriptor_close(&unwanted_file);
-    return RONDO_OK;
-}
-
-/* Sets the guest's rank, if it is to stay. */
-static rondo_status answer_greeting(struct hub *hub, struct guest *guest,
-                                    const struct unique_id *id) {
-    struct greeting greeting;
+/* Sets the client's rank, if it is to stay. */
+static rondo_status answer_hello(struct hub *root, struct client *client,
+                                 const struct unique_id *id) {
+    struct hello hello;
     ssize_t received;
-    RETURN_IF_FAILED(hear_guest(guest, &greeting, sizeof greeting, &received));
+    RETURN_IF_FAILED(receive_from(client->socket, &hello, sizeof hello, NULL, &received));
     struct local_address address = {.local = {0}, .length = sizeof address.local};
-    if (received < (ssize_t)offsetof(struct greeting, news) || !has_right_uid(id, guest->socket) ||
-        getpeername(guest->socket, &address.any, &address.length) != 0) {
+    if (received < (ssize_t)offsetof(struct hello, error) || !has_right_uid(id, client->socket) ||
+        getpeername(client->socket, &address.any, &address.length) != 0) {
         return RONDO_OK;
     }
-    const bool is_failure_responder = received == sizeof greeting;
+    const bool is_failure_responder = received == sizeof hello;
     uint64_t proof[2];
     prove(id, &address, is_failure_responder ? ROLE_FAILURE_RESPONDER : ROLE_RANK, proof);
-    if (!are_equal(proof, greeting.proof)) {
+    if (!are_equal(proof, hello.proof)) {
         return RONDO_OK;
     }
     if (is_failure_responder) {
-        snprintf(hub->news, sizeof hub->news, "%.*s", (int)sizeof hub->news - 1, greeting.news);
-        local_send(guest->socket, "", 1, -1);
+        snprintf(root->news, sizeof root->news, "%.*s", (int)sizeof root->news - 1, hello.error);
+        local_send(client->socket, "", 1, -1);
         return RONDO_OK;
     }
-    prove(id, &address, ROLE_HUB, proof);
-    if (local_send(guest->socket, proof, sizeof proof, -1)) {
-        guest->rank = (int)greeting.rank;
-    } else if (!other_end_is_at_fault()) {
-        return fail_errno("cannot send on a local socket");
-    }
+    prove(id, &address, ROLE_LOCAL_ROOT, proof);
+    bool is_sent;
+    RETURN_IF_FAILED(send_to(client->socket, proof, sizeof proof, -1, &is_sent));
+    client->rank = is_sent ? (int)hello.rank : -1;
     return RONDO_OK;
 }
 
-/* A greeting could be one that was recorded, so it earns nothing. */
-static rondo_status serve_guest(struct hub *hub, struct guest *guest, const struct unique_id *id,
-                                int file) {
+/* A hello could be a replay, so only the secret itself earns the file. */
+static rondo_status send_file(struct hub *root, struct client *client, const struct unique_id *id,
+                              int file) {
     uint64_t secret[2];
     ssize_t received;
-    RETURN_IF_FAILED(hear_guest(guest, secret, sizeof secret, &received));
+    RETURN_IF_FAILED(receive_from(client->socket, secret, sizeof secret, NULL, &received));
     if (received != sizeof secret || !are_equal(secret, id->secret)) {
         return RONDO_OK;
     }
-    if (local_send(guest->socket, "", 1, file)) {
-        hub->served++;
-        guest->is_served = true;
-    } else if (!other_end_is_at_fault()) {
-        return fail_errno("cannot send on a local socket");
-    }
+    RETURN_IF_FAILED(send_to(client->socket, "", 1, file, &client->is_served));
+    root->served += client->is_served;
     return RONDO_OK;
 }
 
-/* A guest speaks three times: to greet, to show the secret, and by hanging up. */
-static rondo_status attend(struct hub *hub, int index, const struct unique_id *id, int file,
-                           const struct peer_table *peers) {
-    struct guest *guest = &hub->guests[index];
-    if (guest->rank < 0) {
-        RETURN_IF_FAILED(answer_greeting(hub, guest, id));
-        if (guest->rank >= 0) {
+/* A client's socket turns readable three times: with its hello, its secret, and its closing. */
+static rondo_status serve_client(struct hub *root, int index, const struct unique_id *id, int file,
+                                 const struct peer_table *peers) {
+    struct client *client = &root->clients[index];
+    if (client->rank < 0) {
+        RETURN_IF_FAILED(answer_hello(root, client, id));
+        if (client->rank >= 0) {
             return RONDO_OK;
         }
-    } else if (!guest->is_served) {
-        RETURN_IF_FAILED(serve_guest(hub, guest, id, file));
-        if (guest->is_served) {
+    } else if (!client->is_served) {
+        RETURN_IF_FAILED(send_file(root, client, id, file));
+        if (client->is_served) {
             return RONDO_OK;
         }
-    } else if (peers && guest->rank < peers->rank_count) {
-        peer_mark_no_show(peers, guest->rank, (int)process_behind(guest->socket).pid);
+    } else if (peers && client->rank < peers->rank_count) {
+        peer_mark_no_show(peers, client->rank, (int)process_behind(client->socket).pid);
     }
-    drop_guest(hub, index);
+    drop_client(root, index);
     return RONDO_OK;
 }
 
-rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
+rondo_status hub_serve(struct hub *root, const struct unique_id *id, int file,
                        const struct peer_table *peers, int64_t limit) {
-    struct pollfd watched[RENDEZVOUS_GUESTS + 1];
-    const int guest_count = hub->guest_count;
-    for (int i = 0; i < guest_count; i++) {
-        watched[i] = (struct pollfd){.fd = hub->guests[i].socket, .events = POLLIN};
+    struct pollfd watched[RENDEZVOUS_CLIENTS + 1];
+    const int client_count = root->client_count;
+    for (int i = 0; i < client_count; i++) {
+        watched[i] = (struct pollfd){.fd = root->clients[i].socket, .events = POLLIN};
     }
-    /* Guests that wait for a core would lose their places to newer ones, again and again. */
-    const bool has_room =
-        guest_count < RENDEZVOUS_GUESTS || clock_now() - hub->guests[0].came_at > GUEST_STAYS_FOR;
-    watched[guest_count] = (struct pollfd){.fd = has_room ? hub->listener : -1, .events = POLLIN};
-    if (poll(watched, (nfds_t)guest_count + 1, (int)(limit / MILLISECOND)) < 0) {
+    /* Clients that wait for a core would lose their entries to newer ones, again and again. */
+    const bool has_room = client_count < RENDEZVOUS_CLIENTS ||
+                          clock_now() - root->clients[0].came_at > CLIENT_STAYS_FOR;
+    watched[client_count] = (struct pollfd){.fd = has_room ? root->listener : -1, .events = POLLIN};
+    if (poll(watched, (nfds_t)client_count + 1, (int)(limit / MILLISECOND)) < 0) {
         return errno == EINTR ? RONDO_OK : fail_errno("poll");
     }
 
-    for (int i = guest_count - 1; i >= 0; i--) {
+    for (int i = client_count - 1; i >= 0; i--) {
         if (watched[i].revents) {
-            RETURN_IF_FAILED(attend(hub, i, id, file, peers));
+            RETURN_IF_FAILED(serve_client(root, i, id, file, peers));
         }
     }
-    if (!watched[guest_count].revents) {
+    if (!watched[client_count].revents) {
         return RONDO_OK;
     }
-    const int guest = accept4(hub->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-    if (guest < 0) {
+    const int client = accept4(root->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (client < 0) {
         const bool passing = errno == EAGAIN || errno == EINTR || errno == ECONNABORTED;
         return passing ? RONDO_OK : fail_errno("cannot accept a rank's connection");
     }
-    if (hub->guest_count == RENDEZVOUS_GUESTS) {
-        drop_guest(hub, 0); /* a true rank tries again */
+    if (root->client_count == RENDEZVOUS_CLIENTS) {
+        drop_client(root, 0); /* a true rank tries again */
     }
-    hub->guests[hub->guest_count++] =
-        (struct guest){.socket = guest, .rank = -1, .came_at = clock_now()};
+    root->clients[root->client_count++] =
+        (struct client){.socket = client, .rank = -1, .came_at = clock_now()};
     return RONDO_OK;
 }
 
-void hub_close(struct hub *hub) {
-    if (hub->listener >= 0) {
-        shutdown(hub->listener, SHUT_RDWR); /* a forked child may hold it open */
+void hub_close(struct hub *root) {
+    if (root->listener >= 0) {
+        shutdown(root->listener, SHUT_RDWR); /* a forked child may hold it open */
     }
-    descriptor_close(&hub->listener);
-    descriptor_close(&hub->connection);
-    while (hub->guest_count > 0) {
-        drop_guest(hub, hub->guest_count - 1);
+    descriptor_close(&root->listener);
+    descriptor_close(&root->connection);
+    while (root->client_count > 0) {
+        drop_client(root, root->client_count - 1);
+    }
+}
+
+/* ---- The failure responder ---- */
+
+struct failure_responder {
+    struct hub root;
+    struct unique_id id;
+    int file;
+    int awaited;
+    struct failure failure;
+};
+
+static void free_responder(struct failure_responder *responder) {
+    hub_close(&responder->root);
+    descriptor_close(&responder->file);
+    free(responder);
+}
+
+static void serve(struct hub *root, const struct unique_id *id, int file, int awaited,
+                  int64_t stay) {
+    const int64_t until = clock_now() + stay;
+    root->served = 0;
+    while (root->served < awaited && clock_now() < until &&
+           hub_serve(root, id, file, NULL, DEADLINE_TICK) == RONDO_OK) {
+    }
+}
+
+void failure_responder_linger(struct hub *root, const struct unique_id *id, int file,
+                              const struct peer_table *peers) {
+    if (root->listener >= 0) {
+        serve(root, id, file, peers_count_awaited(peers), RESPOND_IN_CALL_FOR);
+    }
+}
+
+/*
+ * A dead local root's address may be taken by a late rank, which then needs the error, or by
+ * another failure responder. Or its socket may not have closed yet.
+ */
+static bool become_local_root(struct failure_responder *responder, int64_t give_up_at) {
+    while (responder->root.listener < 0 && !local_root_open(&responder->root, &responder->id)) {
+        if (rendezvous_tell(&responder->id, responder->failure.text, give_up_at) ||
+            clock_now() > give_up_at) {
+            return false;
+        }
+        clock_sleep(DEADLINE_TICK);
+    }
+    return true;
+}
+
+static void *failure_responder_main(void *argument) {
+    struct failure_responder *responder = argument;
+    if (become_local_root(responder, clock_now() + STAY_IN_BACKGROUND_FOR)) {
+        serve(&responder->root, &responder->id, responder->file, responder->awaited,
+              STAY_IN_BACKGROUND_FOR);
+    }
+    free_responder(responder);
+    return NULL;
+}
+
+void failure_responder_start(struct hub *root, const struct unique_id *id, int file,
+                             const struct peer_table *peers) {
+    const int awaited = peers_count_awaited(peers);
+    struct failure_responder *responder = awaited > 0 ? malloc(sizeof *responder) : NULL;
+    if (!responder) {
+        return;
+    }
+    *responder = (struct failure_responder){.root = *root,
+                                            .id = *id,
+                                            .file = fcntl(file, F_DUPFD_CLOEXEC, 0),
+                                            .awaited = awaited,
+                                            .failure = peers_own_entry(peers)->failure};
+    *root = HUB_CLOSED;
+
+    /* One try now, since the process may exit before the thread runs. */
+    become_local_root(responder, 0);
+    pthread_t thread;
+    if (responder->file >= 0 &&
+        thread_start(&thread, "rondo-herald", failure_responder_main, responder) == RONDO_OK) {
+        pthread_detach(thread);
+    } else {
+        free_responder(responder);
     }
 }

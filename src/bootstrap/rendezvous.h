@@ -1,11 +1,11 @@
 /*
- * Ranks on one host come by the same memory file. The first to bind the id's socket is the hub: it
- * makes the file and hands it to every process that shows the id's secret.
+ * How the ranks of one host get the same memory file. The first to bind the id's Unix socket is the
+ * local root: it makes the file and hands it to every client that shows the id's secret.
  *
- * Anyone can bind that socket's name, so the hub proves itself first. The guest binds a random name
- * of its own, and each sends a hash of both names, keyed by the secret. Only a hub with that very
- * socket as its peer gives the right one, so no third process can pass it on. The guest then sends
- * the secret. Where there is no secret, each checks the other's uid.
+ * Anyone can bind that socket's name, so the local root proves itself first. The client binds a
+ * random name of its own, and each sends a hash of both names, keyed by the secret. Only a process
+ * with that very socket as its peer gives the right one, so no third one can pass it on. The client
+ * then sends the secret. Where there is no secret, each checks the other's uid.
  */
 #ifndef RONDO_BOOTSTRAP_RENDEZVOUS_H
 #define RONDO_BOOTSTRAP_RENDEZVOUS_H
@@ -15,45 +15,59 @@
 #include "util/status.h"
 
 enum {
-    RENDEZVOUS_GUESTS = 64
+    RENDEZVOUS_CLIENTS = 64
 };
 
-struct guest {
+struct client {
     int socket;
-    int rank; /* once it has greeted, else -1 */
+    int rank; /* after its hello, else -1 */
     bool is_served;
     int64_t came_at;
 };
 
 struct hub {
-    int listener;                           /* -1 if another rank is the hub */
-    struct guest guests[RENDEZVOUS_GUESTS]; /* oldest first */
-    int guest_count;
+    int listener;                              /* -1 if another rank is the local root */
+    struct client clients[RENDEZVOUS_CLIENTS]; /* oldest first */
+    int client_count;
     int served;
-    /* From a failure responder: the ranks that met before this hub have failed. */
+    /* From a failure responder: the ranks that met before this local root have failed. */
     char news[STATUS_TEXT_BYTES];
 
-    /* A guest keeps this open until it has signed in, so that the hub can tell if it never does. */
+    /* A client keeps this open until it has joined, so that its early death is noticed. */
     int connection;
-    struct process vanished; /* a hub that hung up on this rank without an answer */
+    struct process vanished; /* a local root that hung up on this rank without an answer */
 };
 
 #define HUB_CLOSED ((struct hub){.listener = -1, .connection = -1})
 
-/* Either sets hub->listener, or gets *file from the hub. */
+/* Either sets root->listener, or gets *file from the local root. */
 rondo_status rendezvous_begin(const struct unique_id *id, int rank, struct deadline *deadline,
-                              struct hub *hub, int *file);
+                              struct hub *root, int *file);
 
-/* Gives `news` to the hub. True if it confirmed that in time. */
-bool rendezvous_tell(const struct unique_id *id, const char *news, int64_t give_up_at);
+/* Gives `error` to the local root. True if it confirmed that in time. */
+bool rendezvous_tell(const struct unique_id *id, const char *error, int64_t give_up_at);
 
-/* Becomes the hub, if nobody is. */
-bool hub_open(struct hub *hub, const struct unique_id *id);
-
-/* Serves those who come within `limit`. It marks no-shows in the peer table, if given one. */
-rondo_status hub_serve(struct hub *hub, const struct unique_id *id, int file,
+/* Serves those who come within `limit`. `peers`, if given, learns of those that never join. */
+rondo_status hub_serve(struct hub *root, const struct unique_id *id, int file,
                        const struct peer_table *peers, int64_t limit);
 
-void hub_close(struct hub *hub);
+void hub_close(struct hub *root);
+
+/*
+ * When start-up fails before every rank has come, those yet to come would wait for ranks that have
+ * given up. A failure responder keeps the id's socket open for a while, and hands them the peer
+ * table, which holds the error.
+ */
+
+/* If this rank is the local root, it serves for a moment longer. That leaves no thread behind. */
+void failure_responder_linger(struct hub *root, const struct unique_id *id, int file,
+                              const struct peer_table *peers);
+
+/*
+ * For a death, which the caller must report at once: a thread serves as the local root, even if the
+ * dead rank was that. If a late rank has become the local root, the thread tells it the error.
+ */
+void failure_responder_start(struct hub *root, const struct unique_id *id, int file,
+                             const struct peer_table *peers);
 
 #endif

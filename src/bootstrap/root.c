@@ -10,14 +10,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define LINGER_FOR (10 * SECOND)
+#define ROOT_OUTLIVES_FAILURE_FOR (10 * SECOND)
 
 struct root {
     struct service service;
     struct listener *listener;
     struct timer timer;
     int64_t closes_at; /* 0 until that is known */
-    bool is_dismissed;
+    bool is_closing;
     bool was_called;
     atomic_bool lacks_descriptors;
     struct refusals refusals;
@@ -58,7 +58,7 @@ static void tick(struct timer *timer) {
         gossip_tick(&root->gossip);
     }
     if (root->closes_at != 0 && clock_now() >= root->closes_at &&
-        (root->is_dismissed || !root->gossip.controls)) {
+        (root->is_closing || !root->gossip.controls)) {
         free_root(root);
     } else {
         timer_start(timer, GOSSIP_TICK);
@@ -68,8 +68,9 @@ static void tick(struct timer *timer) {
 static void on_end(struct gossip *gossip, const struct control *control) {
     (void)control;
     struct root *root = CONTAINER_OF(gossip, struct root, gossip);
-    if (!gossip->controls && !root->is_dismissed) {
-        root->closes_at = clock_now() + (peers_count_awaited(&root->peers) ? LINGER_FOR : 0);
+    if (!gossip->controls && !root->is_closing) {
+        root->closes_at =
+            clock_now() + (peers_count_awaited(&root->peers) ? ROOT_OUTLIVES_FAILURE_FOR : 0);
         timer_start(&root->timer, 0);
     }
 }
@@ -243,12 +244,13 @@ void root_hear(const struct unique_id *id, const struct peer_table *peers) {
     loop_unlock();
 }
 
-void root_close(const struct unique_id *id, bool lingers) {
+void root_close(const struct unique_id *id, bool waits_for_late_ranks) {
     loop_lock();
     struct root *root = find_root(id);
-    if (root && lingers && (!root->peers.header || peers_count_awaited(&root->peers) > 0)) {
-        root->is_dismissed = true;
-        root->closes_at = clock_now() + LINGER_FOR;
+    if (root && waits_for_late_ranks &&
+        (!root->peers.header || peers_count_awaited(&root->peers) > 0)) {
+        root->is_closing = true;
+        root->closes_at = clock_now() + ROOT_OUTLIVES_FAILURE_FOR;
         timer_start(&root->timer, GOSSIP_TICK);
     } else if (root) {
         free_root(root);

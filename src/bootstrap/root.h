@@ -1,7 +1,7 @@
 /*
  * The root is where hosts find each other: a service, in the process that made the unique id or in
- * rank 0. Each host's hub calls it, and it passes on their gossip until the ranks have their own
- * control connections.
+ * rank 0. Each host's local root calls it, and it passes on their gossip until the ranks have their
+ * own control connections.
  */
 #ifndef RONDO_BOOTSTRAP_ROOT_H
 #define RONDO_BOOTSTRAP_ROOT_H
@@ -10,7 +10,7 @@
 #include "peers/peer_table.h"
 #include "socket/handshake.h"
 
-/* For a calling entry. */
+/* What a caller wants: the `use` of its handshake. */
 enum root_use {
     ROOT_USE_GOSSIP,
     ROOT_USE_PROBE /* the caller only learns that the root is there */
@@ -36,10 +36,10 @@ struct refusals {
 /* None, unless this process has that root. */
 struct refusals root_refusals(const struct unique_id *id);
 
-/* Passes on what a host knows, if this process has that root. Its hub may be too slow to. */
+/* If this process has that root, gives it a host's peer table: gossip may come too late. */
 void root_hear(const struct unique_id *id, const struct peer_table *peers);
 
-/* If this process has that root. One that lingers tells latecomers why start-up failed. */
-void root_close(const struct unique_id *id, bool lingers);
+/* If this process has that root. It may stay open to tell late ranks why start-up failed. */
+void root_close(const struct unique_id *id, bool waits_for_late_ranks);
 
 #endif

@@ -1,7 +1,6 @@
 #include "bootstrap/unique_id.h"
 
 #include "bootstrap/root.h"
-#include "bootstrap/user_key.h"
 #include "socket/interfaces.h"
 #include "socket/loop.h"
 #include "socket/siphash.h"
@@ -9,7 +8,15 @@
 #include "util/log.h"
 #include "util/system.h"
 
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #define ID_MAGIC UINT32_C(0x32646e52) /* "Rnd2" */
 
@@ -96,4 +103,130 @@ rondo_status rondo_unique_id_create(rondo_unique_id *id) {
     RETURN_IF_FAILED(create_with_root(&settings, &contents));
     memcpy(id->bytes, &contents, sizeof contents);
     return RONDO_OK;
+}
+
+/* ---- The user's key ---- */
+
+enum {
+    WORD_DIGITS = 16,
+    KEY_DIGITS = 2 * WORD_DIGITS,
+    FILE_BYTES = KEY_DIGITS + 1
+};
+
+static bool fail_at(const char *action, const char *path, struct text *error_text) {
+    text_add(error_text, "cannot %s %s: %s", action, path, strerror(errno));
+    return false;
+}
+
+static bool write_key(int file) {
+    if (file_size_limit() < FILE_BYTES) {
+        errno = EFBIG; /* the write would raise a signal */
+        return false;
+    }
+    uint64_t key[2];
+    if (random_bytes(key, sizeof key) != RONDO_OK) {
+        return false;
+    }
+    errno = ENOSPC; /* what a short write means */
+    return dprintf(file, "%016" PRIx64 "%016" PRIx64 "\n", key[0], key[1]) == FILE_BYTES &&
+           fsync(file) == 0;
+}
+
+/*
+ * A link gives the name to a whole file, and to only one of many, on NFS too. Its result does not
+ * matter to whoever then finds a key, and NFS can report a failure for one that was made.
+ */
+static bool make_key(const char *home, const char *path, struct text *error_text) {
+    struct stat info;
+    if (stat(home, &info) != 0) {
+        return fail_at("use the home", home, error_text);
+    }
+    /* As under sudo. The key would then be in the way of the home's own user. */
+    if (info.st_uid != geteuid() && info.st_uid != 0) {
+        text_add(error_text, "the home %s belongs to uid %u", home, info.st_uid);
+        return false;
+    }
+    char draft[PATH_MAX + sizeof ".XXXXXX"];
+    snprintf(draft, sizeof draft, "%s.XXXXXX", path);
+    int file = mkostemp(draft, O_CLOEXEC);
+    if (file < 0) {
+        return fail_at("make", path, error_text);
+    }
+    const bool is_linked = write_key(file) && link(draft, path) == 0;
+    const int error = errno;
+    descriptor_close(&file);
+    unlink(draft);
+    if (is_linked || error == EEXIST || access(path, F_OK) == 0) {
+        return true;
+    }
+    errno = error;
+    return fail_at("make", path, error_text);
+}
+
+static bool is_private(const struct stat *info, const char *path, struct text *error_text) {
+    if (!S_ISREG(info->st_mode)) {
+        text_add(error_text, "%s is not a plain file", path);
+    } else if (info->st_uid != geteuid()) {
+        text_add(error_text, "%s belongs to uid %u", path, info->st_uid);
+    } else if (info->st_mode & (S_IRWXG | S_IRWXO)) {
+        text_add(error_text, "other users have access to %s (delete it, and a new one is made)",
+                 path);
+    } else {
+        return true;
+    }
+    return false;
+}
+
+static bool read_key(int file, const char *path, uint64_t key[2], struct text *error_text) {
+    struct stat info;
+    if (fstat(file, &info) != 0) {
+        return fail_at("read", path, error_text);
+    }
+    if (!is_private(&info, path, error_text)) {
+        return false;
+    }
+    char digits[FILE_BYTES + 1] = "";
+    if (read(file, digits, FILE_BYTES) < 0) {
+        return fail_at("read", path, error_text);
+    }
+    if (strspn(digits, "0123456789abcdef") != KEY_DIGITS) {
+        text_add(error_text, "%s does not hold a key (delete it, and a new one is made)", path);
+        return false;
+    }
+    key[1] = strtoull(digits + WORD_DIGITS, NULL, 16);
+    digits[WORD_DIGITS] = '\0';
+    key[0] = strtoull(digits, NULL, 16);
+    return true;
+}
+
+/* In a home that others can write, a link could lead to a file whose contents they know. */
+static int open_key(const char *path) {
+    return open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+}
+
+bool user_key_load(uint64_t key[2], struct text *error_text) {
+    const char *home = getenv("HOME");
+    char path[PATH_MAX];
+    if (!home || home[0] != '/' ||
+        snprintf(path, sizeof path, "%s/" USER_KEY_FILE, home) >= (int)sizeof path) {
+        text_add(error_text, "HOME does not name a folder");
+        return false;
+    }
+    int file = open_key(path);
+    if (file < 0 && errno == ENOENT) {
+        if (!make_key(home, path, error_text)) {
+            return false;
+        }
+        file = open_key(path);
+    }
+    if (file < 0 && errno == ELOOP) {
+        text_add(error_text, "%s is a symbolic link", path);
+        return false;
+    }
+    if (file < 0) {
+        return fail_at("open", path, error_text);
+    }
+    const bool is_read = read_key(file, path, key, error_text);
+    close(file);
+    return is_read;
 }

@@ -3,15 +3,13 @@
 
 #include "socket/contact.h"
 #include "util/process.h"
-
-#include <stdint.h>
+#include "util/text.h"
 
 /* How a process shows that it is a rank. */
 enum proof {
     PROOF_SECRET,
-    /* The user gave no secret. On a host ranks must have one uid, and the rest is for other hosts.
-     */
-    PROOF_UID,    /* there are none */
+    /* With the others the user gave no secret, and the ranks of a host must have the same uid. */
+    PROOF_UID,    /* there are no other hosts */
     PROOF_KEY,    /* the secret follows from the user's key, but the name does not */
     PROOF_NO_KEY, /* the key could not be had, so the secret is one that nobody shares */
 };
@@ -45,5 +43,21 @@ rondo_status unique_id_read(const rondo_unique_id *given, struct unique_id *id);
 
 /* Closes its root, if this process has that. */
 void unique_id_discard(const rondo_unique_id *given);
+
+/*
+ * Reads what torchrun, mpirun, Slurm or `rondo run` has put in the environment. Without a launcher,
+ * the process is rank 0 of 1.
+ */
+rondo_status launcher_read(const struct settings *settings, int *rank, int *rank_count,
+                           struct unique_id *id);
+
+/*
+ * The user's key: 128 random bits in a file of the user's home. Hosts that share the home share it,
+ * and ranks that were given no secret prove it to each other.
+ */
+#define USER_KEY_FILE ".rondo_key"
+
+/* Makes it if there is none. It logs nothing, since a job on one host can do without. */
+bool user_key_load(uint64_t key[2], struct text *trouble);
 
 #endif

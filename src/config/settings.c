@@ -1,21 +1,258 @@
 #include "config/settings.h"
 
-#include "config/source.h"
 #include "config/table.h"
+#include "util/descriptors.h"
 #include "util/log.h"
 #include "util/status.h"
 #include "util/text.h"
 #include "util/util.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/queue.h>
+#include <unistd.h>
+
+#define SPACES " \t\r\n"
 
 enum {
+    FILE_BYTES_LIMIT = 1 << 20,
     NAME_BYTES_COMPARED = 64
 };
+
+/* ---- Reading the variables that the user has set, as text ---- */
+
+/* From highest priority to lowest. */
+enum origin {
+    ORIGIN_ENVIRONMENT,
+    ORIGIN_USER_FILE,
+    ORIGIN_SYSTEM_FILE
+};
+
+struct variable {
+    TAILQ_ENTRY(variable) in_source;
+    enum origin origin;
+    const char *value; /* without surrounding space */
+    char name[];
+};
+
+struct source {
+    TAILQ_HEAD(, variable) variables; /* each name once, with its value of highest priority */
+    char user_file[PATH_MAX];
+};
+
+static const char *origin_name(const struct source *source, enum origin origin) {
+    if (origin == ORIGIN_ENVIRONMENT) {
+        return "the environment";
+    }
+    return origin == ORIGIN_USER_FILE ? source->user_file : "/etc/nccl.conf";
+}
+
+static bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+/* Whether the text is that name, alone or with "=VALUE" after it. */
+static bool has_name(const char *text, const char *name) {
+    return starts_with(text, name) && strcspn(text, "=") == strlen(name);
+}
+
+static bool is_setting_name(const char *name) {
+    return is_rondo_name(name) || starts_with(name, "NCCL_") ||
+           has_name(name, "GLOO_SOCKET_IFNAME");
+}
+
+static char *trim(char *text) {
+    text += strspn(text, SPACES);
+    for (char *end = strchr(text, '\0'); end > text && strchr(SPACES, end[-1]);) {
+        *--end = '\0';
+    }
+    return text;
+}
+
+static const struct variable *find_variable(const struct source *source, const char *name) {
+    const struct variable *each;
+    TAILQ_FOREACH(each, &source->variables, in_source) {
+        if (has_name(name, each->name)) {
+            break;
+        }
+    }
+    return each;
+}
+
+/* An empty value counts as unset. */
+static const struct variable *find_set(const struct source *source, const char *name) {
+    const struct variable *variable = find_variable(source, name);
+    return variable && variable->value[0] ? variable : NULL;
+}
+
+/* As in NCCL, the first value that a name gets is the one that counts. */
+static rondo_status add(struct source *source, const char *name, const char *value,
+                        enum origin origin) {
+    if (find_variable(source, name)) {
+        return RONDO_OK;
+    }
+    const size_t name_length = strcspn(name, "=");
+    struct variable *variable = calloc(1, sizeof *variable + name_length + strlen(value) + 2);
+    if (!variable) {
+        return fail_no_memory("the settings");
+    }
+    variable->origin = origin;
+    memcpy(variable->name, name, name_length);
+    variable->value = trim(memcpy(variable->name + name_length + 1, value, strlen(value)));
+    TAILQ_INSERT_TAIL(&source->variables, variable, in_source);
+    return RONDO_OK;
+}
+
+static bool says_nothing(const char *text) {
+    text += strspn(text, SPACES);
+    return text[0] == '\0' || text[0] == '#';
+}
+
+/* People write these files as they would a shell script: with quotes and trailing comments. */
+static char *cut_out_value(char *text, bool *has_text_after_quote) {
+    char *first = text + strspn(text, SPACES);
+    char *closing = *first == '"' || *first == '\'' ? strchr(first + 1, *first) : NULL;
+    *has_text_after_quote = closing && !says_nothing(closing + 1);
+    if (closing) {
+        *closing = '\0';
+        return trim(first + 1);
+    }
+    char *end = text;
+    while (*end && !(strchr(SPACES, end[0]) && end[1] == '#')) {
+        end++;
+    }
+    *end = '\0';
+    return trim(text);
+}
+
+/* Why the line has no effect, or NULL. */
+static const char *reason_to_ignore(const struct source *source, const char *name,
+                                    const char *value, enum origin origin) {
+    if (!is_setting_name(name)) {
+        return "only RONDO_ and NCCL_ names are read from a file";
+    }
+    if (strcmp(name, "NCCL_CONF_FILE") == 0) {
+        return "it works only in the environment";
+    }
+    const struct variable *first = find_variable(source, name);
+    const bool is_repeated = first && first->origin == origin && strcmp(first->value, value) != 0;
+    return is_repeated ? "an earlier line has set it, and the first value counts" : NULL;
+}
+
+/* Warnings quote no value, which may be a secret. */
+static rondo_status read_line(struct source *source, char *line, int number, enum origin origin) {
+    if (says_nothing(line)) {
+        return RONDO_OK;
+    }
+    line += strspn(line, SPACES);
+    if (starts_with(line, "export ") || starts_with(line, "export\t")) {
+        line += strlen("export");
+    }
+    const char *path = origin_name(source, origin);
+    const char *name = trim(strsep(&line, "="));
+    /* In "NAME: text==" the sign is part of the value. */
+    if (!line || strpbrk(name, " \t:")) {
+        log_once(LOG_WARN, "%s, line %d: ignoring it, since it is not NAME=VALUE", path, number);
+        return RONDO_OK;
+    }
+    bool has_text_after_quote;
+    const char *value = cut_out_value(line, &has_text_after_quote);
+    const char *reason = reason_to_ignore(source, name, value, origin);
+    if (reason) {
+        log_once(LOG_WARN, "%s, line %d: ignoring \"%.64s\": %s", path, number, name, reason);
+        return RONDO_OK;
+    }
+    if (has_text_after_quote) {
+        log_once(LOG_WARN, "%s, line %d: ignoring what follows the closing quote", path, number);
+    }
+    return add(source, name, value, origin);
+}
+
+static rondo_status read_lines(struct source *source, char *text, enum origin origin) {
+    static const char byte_order_mark[] = "\xef\xbb\xbf";
+    char *line = text + (starts_with(text, byte_order_mark) ? strlen(byte_order_mark) : 0);
+    for (int number = 1; *line; number++) {
+        char *end = line + strcspn(line, "\r\n");
+        char *next = end + (starts_with(end, "\r\n") ? 2 : *end != '\0');
+        *end = '\0';
+        RETURN_IF_FAILED(read_line(source, line, number, origin));
+        line = next;
+    }
+    return RONDO_OK;
+}
+
+static void warn_unread(const char *path, int cause) {
+    char buffer[128];
+    log_once(LOG_WARN, "ignoring %s: %s", path, strerror_r(cause, buffer, sizeof buffer));
+}
+
+static rondo_status read_file(struct source *source, enum origin origin, bool expected) {
+    const char *path = origin_name(source, origin);
+    FILE *file = fopen(path, "re");
+    /* Without its settings, a rank might not find the peers that it must tell of the shortage. */
+    if (!file && is_lack_of_descriptors(errno) && reserve_release()) {
+        file = fopen(path, "re");
+    }
+    if (!file) {
+        const int cause = errno;
+        if (expected || access(path, F_OK) == 0) {
+            warn_unread(path, cause);
+        }
+        return RONDO_OK;
+    }
+    /* This reads to the end of a text file, and stops early in any other. */
+    char *text = NULL;
+    size_t capacity = 0;
+    const ssize_t length = getdelim(&text, &capacity, '\0', file);
+    rondo_status status = RONDO_OK;
+    if (length <= 0) {
+        if (!feof(file)) {
+            warn_unread(path, errno);
+        }
+    } else if (text[length - 1] == '\0' || length > FILE_BYTES_LIMIT) {
+        log_once(LOG_WARN, "ignoring %s: it is not UTF-8 text of at most 1 MiB", path);
+    } else {
+        status = read_lines(source, text, origin);
+    }
+    free(text);
+    fclose(file);
+    return status;
+}
+
+/* A file or a line that cannot be read gets a warning. Free the source whatever the result. */
+static rondo_status read_source(struct source *source) {
+    TAILQ_INIT(&source->variables);
+    source->user_file[0] = '\0';
+    for (char **entry = environ; entry && *entry; entry++) {
+        const char *equals = strchr(*entry, '=');
+        if (equals && is_setting_name(*entry)) {
+            RETURN_IF_FAILED(add(source, *entry, equals + 1, ORIGIN_ENVIRONMENT));
+        }
+    }
+
+    const struct variable *named = find_set(source, "NCCL_CONF_FILE");
+    const char *home = getenv("HOME");
+    if (named) {
+        snprintf(source->user_file, sizeof source->user_file, "%s", named->value);
+    } else if (home) {
+        snprintf(source->user_file, sizeof source->user_file, "%s/.nccl.conf", home);
+    }
+    RETURN_IF_FAILED(read_file(source, ORIGIN_USER_FILE, named != NULL));
+    return read_file(source, ORIGIN_SYSTEM_FILE, false);
+}
+
+static void free_source(struct source *source) {
+    for (struct variable *first; (first = TAILQ_FIRST(&source->variables));) {
+        TAILQ_REMOVE(&source->variables, first, in_source);
+        free(first);
+    }
+}
+
+/* ---- Turning them into settings ---- */
 
 static const struct setting *find_setting(const char *name) {
     for (size_t i = 0; i < setting_count; i++) {
@@ -43,19 +280,18 @@ static bool is_well_formed(const struct setting *setting, const struct variable 
  * vLLM and SGLang pin NCCL's channel count, down to 1, because its sums depend on it. Rondo's do
  * not, and one block would make it a hundred times slower.
  */
-static bool pins_channel_count(const struct settings_source *source,
-                               const struct variable *variable) {
+static bool pins_channel_count(const struct source *source, const struct variable *variable) {
     if (strcmp(variable->name, "NCCL_MAX_NCHANNELS") != 0) {
         return false;
     }
-    const struct variable *minimum = settings_source_find(source, "NCCL_MIN_NCHANNELS");
+    const struct variable *minimum = find_set(source, "NCCL_MIN_NCHANNELS");
     return minimum && strtol(minimum->value, NULL, 0) == strtol(variable->value, NULL, 0);
 }
 
 /* NCCL passes over what it cannot read, so a malformed NCCL_ value counts as unset. */
-static const struct variable *find_in_force(const struct settings_source *source,
+static const struct variable *find_in_force(const struct source *source,
                                             const struct setting *setting, const char *name) {
-    const struct variable *variable = name ? settings_source_find(source, name) : NULL;
+    const struct variable *variable = name ? find_set(source, name) : NULL;
     if (!variable || pins_channel_count(source, variable)) {
         return NULL;
     }
@@ -63,7 +299,7 @@ static const struct variable *find_in_force(const struct settings_source *source
 }
 
 /* The alias counts only if the name is unset, or set with lower priority. */
-static const struct variable *variable_for(const struct settings_source *source,
+static const struct variable *variable_for(const struct source *source,
                                            const struct setting *setting) {
     const struct variable *named = find_in_force(source, setting, setting->name);
     const struct variable *aliased = find_in_force(source, setting, setting->alias);
@@ -106,10 +342,9 @@ static const char *nearest_name(const char *name) {
     return nearest;
 }
 
-static void warn_if_unusable(const struct settings_source *source,
-                             const struct variable *variable) {
+static void warn_if_unusable(const struct source *source, const struct variable *variable) {
     const struct setting *setting = find_setting(variable->name);
-    const char *origin = settings_source_origin(source, variable->origin);
+    const char *origin = origin_name(source, variable->origin);
     if (is_rondo_name(variable->name)) {
         const bool for_the_tests = strcmp(variable->name, "RONDO_BUILD_DIR") == 0;
         if (!setting && !for_the_tests) {
@@ -123,9 +358,10 @@ static void warn_if_unusable(const struct settings_source *source,
 }
 
 /* A cluster's file may hold many such names, so they share a warning. */
-static void warn_of_ignored_names(const struct settings_source *source, enum origin file) {
+static void warn_of_ignored_names(const struct source *source, enum origin file) {
     struct text names = {0};
-    for (const struct variable *each = source->variables; each; each = each->next) {
+    const struct variable *each;
+    TAILQ_FOREACH(each, &source->variables, in_source) {
         const struct setting *setting = find_setting(each->name);
         if (each->origin == file && !is_rondo_name(each->name) && !(setting && setting->type)) {
             text_add(&names, "%s%s", names.length ? ", " : "", each->name);
@@ -133,7 +369,7 @@ static void warn_of_ignored_names(const struct settings_source *source, enum ori
     }
     if (names.length) {
         log_once(LOG_WARN, "%s sets what only a network plugin may use, and Rondo does not: %s",
-                 settings_source_origin(source, file), names.string);
+                 origin_name(source, file), names.string);
     }
 }
 
@@ -145,8 +381,7 @@ static const char *shown_value(const struct setting *setting, const struct varia
 }
 
 /* A malformed setting keeps its default. Gives the first such, or NULL. */
-static const struct setting *parse_all(const struct settings_source *source,
-                                       struct setting_values *values) {
+static const struct setting *parse_all(const struct source *source, struct setting_values *values) {
     const struct setting *malformed = NULL;
     for (size_t i = 0; i < setting_count; i++) {
         const struct setting *setting = &setting_table[i];
@@ -162,11 +397,12 @@ static const struct setting *parse_all(const struct settings_source *source,
     return malformed;
 }
 
-static rondo_status load(const struct settings_source *source, struct settings *settings) {
+static rondo_status load(const struct source *source, struct settings *settings) {
     struct setting_values values = {0};
     const struct setting *malformed = parse_all(source, &values);
     log_configure(&values.log);
-    for (const struct variable *each = source->variables; each; each = each->next) {
+    const struct variable *each;
+    TAILQ_FOREACH(each, &source->variables, in_source) {
         warn_if_unusable(source, each);
     }
     warn_of_ignored_names(source, ORIGIN_USER_FILE);
@@ -175,7 +411,7 @@ static rondo_status load(const struct settings_source *source, struct settings *
         const struct variable *variable = variable_for(source, malformed);
         return fail(RONDO_ERROR_ARGUMENT, "%s is \"%.*s\" in %s, but it takes %s", variable->name,
                     SETTING_LIST_BYTES, shown_value(malformed, variable),
-                    settings_source_origin(source, variable->origin), malformed->type->accepted);
+                    origin_name(source, variable->origin), malformed->type->accepted);
     }
     *settings = values.settings;
     settings->p2p_disable |= values.p2p_level == 0;
@@ -189,16 +425,16 @@ static rondo_status load(const struct settings_source *source, struct settings *
 }
 
 rondo_status settings_load(struct settings *settings) {
-    struct settings_source source;
-    rondo_status status = settings_source_read(&source);
+    struct source source;
+    rondo_status status = read_source(&source);
     if (status == RONDO_OK) {
         status = load(&source, settings);
     }
-    settings_source_free(&source);
+    free_source(&source);
     return status;
 }
 
-static void describe(const struct settings_source *source, const struct setting *setting,
+static void describe(const struct source *source, const struct setting *setting,
                      setting_visitor *visit, void *context) {
     const struct variable *variable = variable_for(source, setting);
     const struct setting_description description = {
@@ -206,7 +442,7 @@ static void describe(const struct settings_source *source, const struct setting 
         .alias = setting->alias,
         .value = shown_value(setting, variable),
         .default_value = setting->default_value,
-        .origin = variable ? settings_source_origin(source, variable->origin) : NULL,
+        .origin = variable ? origin_name(source, variable->origin) : NULL,
         .accepted = setting->type ? setting->type->accepted : "anything",
         .help = setting->help,
         .ignored = !setting->type,
@@ -215,13 +451,14 @@ static void describe(const struct settings_source *source, const struct setting 
 }
 
 rondo_status settings_describe(setting_visitor *visit, void *context) {
-    struct settings_source source;
-    const rondo_status status = settings_source_read(&source);
+    struct source source;
+    const rondo_status status = read_source(&source);
     if (status == RONDO_OK) {
         for (size_t i = 0; i < setting_count; i++) {
             describe(&source, &setting_table[i], visit, context);
         }
-        for (const struct variable *each = source.variables; each; each = each->next) {
+        const struct variable *each;
+        TAILQ_FOREACH(each, &source.variables, in_source) {
             if (!is_rondo_name(each->name) && !find_setting(each->name)) {
                 const struct setting other = {
                     .name = each->name, .default_value = "", .help = "Rondo has no such setting."};
@@ -229,6 +466,6 @@ rondo_status settings_describe(setting_visitor *visit, void *context) {
             }
         }
     }
-    settings_source_free(&source);
+    free_source(&source);
     return status;
 }

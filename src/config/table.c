@@ -1,6 +1,5 @@
 #include "config/table.h"
 
-#include "config/source.h"
 #include "util/util.h"
 
 #include <ctype.h>
@@ -14,21 +13,23 @@
 
 /* ---- Types ---- */
 
+/* The field is a bool, an int or an enum. */
+static void store_number(const struct setting *setting, void *field, int value) {
+    if (setting->bytes == sizeof(bool)) {
+        *(bool *)field = value;
+    } else {
+        memcpy(field, &value, sizeof value);
+    }
+}
+
 static bool parse_word(const struct setting *setting, const char *text, void *field) {
     for (const struct setting_word *word = setting->type->words; word->text; word++) {
         if (strcasecmp(text, word->text) == 0) {
-            memcpy(field, &word->value, sizeof word->value);
+            store_number(setting, field, word->value);
             return true;
         }
     }
     return false;
-}
-
-static bool parse_flag(const struct setting *setting, const char *text, void *field) {
-    int value = 0;
-    const bool parsed = parse_word(setting, text, &value);
-    *(bool *)field = value;
-    return parsed;
 }
 
 static bool parse_count(const struct setting *setting, const char *text, void *field) {
@@ -95,15 +96,8 @@ static bool parse_nccl_count(const struct setting *setting, const char *text, vo
 static bool parse_nccl_level(const struct setting *setting, const char *text, void *field) {
     long long value = 0;
     const bool is_integer = read_nccl_integer(text, &value);
-    *(int *)field = value != 0;
+    store_number(setting, field, value != 0);
     return is_integer || parse_word(setting, text, field);
-}
-
-static bool parse_nccl_nonzero(const struct setting *setting, const char *text, void *field) {
-    int value = 0;
-    const bool parsed = parse_nccl_level(setting, text, &value);
-    *(bool *)field = value;
-    return parsed;
 }
 
 /* NCCL acts on 0 and 1, and passes over other integers. */
@@ -112,15 +106,8 @@ static bool parse_nccl_bit(const struct setting *setting, const char *text, void
     if (!read_nccl_integer(text, &value)) {
         return parse_word(setting, text, field);
     }
-    *(int *)field = value == 1;
+    store_number(setting, field, value == 1);
     return value == 0 || value == 1;
-}
-
-static bool parse_nccl_flag(const struct setting *setting, const char *text, void *field) {
-    int value = 0;
-    const bool parsed = parse_nccl_bit(setting, text, &value);
-    *(bool *)field = value;
-    return parsed;
 }
 
 /* NCCL passes over a list of one character, such as * or 0. A letter is taken as a prefix. */
@@ -160,9 +147,9 @@ static const struct setting_type socket_family = {
 static const struct setting_word flag_words[] = {{"0", 0},   {"false", 0}, {"no", 0},
                                                  {"off", 0}, {"1", 1},     {"true", 1},
                                                  {"yes", 1}, {"on", 1},    {NULL, 0}};
-static const struct setting_type flag = {parse_flag, "0 or 1", flag_words};
-static const struct setting_type nccl_flag = {parse_nccl_flag, "0 or 1", flag_words};
-static const struct setting_type nccl_nonzero = {parse_nccl_nonzero, "0 or 1", flag_words};
+static const struct setting_type flag = {parse_word, "0 or 1", flag_words};
+static const struct setting_type nccl_flag = {parse_nccl_bit, "0 or 1", flag_words};
+static const struct setting_type nccl_nonzero = {parse_nccl_level, "0 or 1", flag_words};
 static const struct setting_type optional_flag = {parse_nccl_bit, "0 or 1", WORDS({"", -1})};
 
 static const struct setting_type device = {
@@ -254,8 +241,7 @@ const struct setting setting_table[] = {
      "MiB for the newest events of a trace, rounded down to a power of two."},
     {"RONDO_GPU_SCHEDULE", NULL, &gpu_schedule, FIELD(settings.gpu_schedule), "auto",
      "With each, ranks that share a GPU run large collectives as if each had its own. With proxy, "
-     "on all "
-     "ranks, GPU data goes through the host as it does across hosts."},
+     "on all ranks, GPU data goes through the host as it does across hosts."},
     {"RONDO_GPU_WAIT", NULL, &gpu_waiter, FIELD(settings.gpu_waiter), "auto",
      "What waits for a late rank. With stream, no kernel does. With yield, a waiting process also "
      "hands a shared GPU over while its other streams wait for that one. With kernel, small "

@@ -5,6 +5,8 @@
 #include "config/settings.h"
 #include "util/log.h"
 
+#include <string.h>
+
 /* All that the table fills in. */
 struct setting_values {
     struct settings settings;
@@ -45,5 +47,9 @@ extern const size_t setting_count;
 
 /* The type by which the setting is read when it is given as `name`, which may be its alias. */
 const struct setting_type *setting_type_under(const struct setting *setting, const char *name);
+
+static inline bool is_rondo_name(const char *name) {
+    return strncmp(name, "RONDO_", strlen("RONDO_")) == 0;
+}
 
 #endif

@@ -32,8 +32,7 @@ struct stall_report {
     const struct stalled_wait *waits; /* the oldest first; only keys have several */
     size_t wait_count;
     size_t waits_left_out;
-    const char
-        *detail; /* without peers, whom it waits for; else why they may be missing, or NULL */
+    const char *detail; /* why the ranks may be missing, or NULL; without peers, who is */
 };
 
 /* A call is said to wait for its suspect alone. The result points into the record. */

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A mismatch can look like a deadlock, and says more. Its verdict comes sooner than this. */
+/* A mismatch can look like a deadlock, and says more. It is found sooner than this. */
 #define STUCK_TOGETHER_FOR (650 * MILLISECOND)
 
 /* A rank's wait, and the wait that holds it up in turn, if there is one. */
@@ -206,7 +206,7 @@ void wait_graph_describe_other_wait(const struct wait_graph *graph, struct wait_
 
 /* ---- Links ---- */
 
-/* The news that a receiver has made room can be lost, so it must say itself that it has none. */
+/* The message that a receiver has made room can be lost, so it must say itself that it has none. */
 static bool can_send(const struct link_states *senders, int sender,
                      const struct link_states *receivers, int receiver) {
     return rank_set_has(&senders->busy, receiver) ||

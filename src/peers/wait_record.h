@@ -55,8 +55,7 @@ struct link_states {
     struct rank_set busy;
     /*
      * By peer, a bit for each connection on which this rank has more to send but no room, and for
-     * each on which it has no room to receive. Peers that are WAIT_RECORD_PEERS apart share a
-     * place.
+     * each on which it has no room to receive. Peers WAIT_RECORD_PEERS apart share an entry.
      */
     uint16_t held_up[WAIT_RECORD_PEERS];
     uint16_t full[WAIT_RECORD_PEERS];

@@ -6,31 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The placement's arrays, while they may still be written. */
-struct tables {
-    int *hosts;
-    int *rails;
-    int *members;
-    int *positions;
-    int *seated;
-    int *seats;
-    int *host_starts;
-    int *spare;
-};
-
-enum {
-    TABLE_COUNT = sizeof(struct tables) / sizeof(int *)
-};
-
-static void number_hosts(struct placement *placement, const struct tables *tables,
-                         const int *labels) {
-    int *numbers = tables->spare; /* plus 1, so that 0 is none yet */
+/* `numbers` is zeros, and gets each label's host plus 1. */
+static void number_hosts(struct placement *placement, const int *labels, int *numbers) {
     int boundaries = 0;
     for (int rank = 0; rank < placement->rank_count; rank++) {
         if (numbers[labels[rank]] == 0) {
             numbers[labels[rank]] = ++placement->host_count;
         }
-        tables->hosts[rank] = numbers[labels[rank]] - 1;
+        placement->hosts[rank] = numbers[labels[rank]] - 1;
         if (rank > 0 && labels[rank] != labels[rank - 1]) {
             boundaries |= rank;
         }
@@ -41,24 +24,23 @@ static void number_hosts(struct placement *placement, const struct tables *table
     }
 }
 
-static void list_members(const struct placement *placement, const struct tables *tables) {
+static void list_members(const struct placement *placement) {
     for (int rank = 0; rank < placement->rank_count; rank++) {
-        tables->positions[rank] = tables->host_starts[tables->hosts[rank] + 1]++;
+        placement->positions[rank] = placement->host_starts[placement->hosts[rank] + 1]++;
     }
     for (int host = 0; host < placement->host_count; host++) {
-        tables->host_starts[host + 1] += tables->host_starts[host];
+        placement->host_starts[host + 1] += placement->host_starts[host];
     }
     for (int rank = 0; rank < placement->rank_count; rank++) {
-        tables->positions[rank] += tables->host_starts[tables->hosts[rank]];
-        tables->members[tables->positions[rank]] = rank;
+        placement->positions[rank] += placement->host_starts[placement->hosts[rank]];
+        placement->members[placement->positions[rank]] = rank;
     }
 }
 
-/* Returns how many rails the host uses. */
-static int seat_members(const struct tables *tables, int start, int size) {
-    const int *members = tables->members + start;
-    const int *rails = tables->rails;
-    int *turns = tables->spare; /* how many lower ranks have the same rail */
+/* Returns how many rails the host uses. `turns` gets how many lower ranks share each one's rail. */
+static int number_local_ranks(const struct placement *placement, int start, int size, int *turns) {
+    const int *members = placement->members + start;
+    const int *rails = placement->rails;
     int rail_count = 0;
     for (int i = 0; i < size; i++) {
         turns[i] = 0;
@@ -68,23 +50,24 @@ static int seat_members(const struct tables *tables, int start, int size) {
         rail_count += turns[i] == 0;
     }
     for (int i = 0; i < size; i++) {
-        int seat = 0;
+        int local_rank = 0;
         for (int j = 0; j < size; j++) {
-            seat +=
+            local_rank +=
                 turns[j] == turns[i] ? rails[members[j]] < rails[members[i]] : turns[j] < turns[i];
         }
-        tables->seats[members[i]] = seat;
-        tables->seated[start + seat] = members[i];
+        placement->local_ranks[members[i]] = local_rank;
+        placement->by_local_rank[start + local_rank] = members[i];
     }
     return rail_count;
 }
 
-static void survey_hosts(struct placement *placement, const struct tables *tables) {
+static void measure_hosts(struct placement *placement, int *spare) {
     placement->smallest_host = placement->rank_count;
     placement->rail_count = placement->rank_count;
     for (int host = 0; host < placement->host_count; host++) {
         const int size = placement_host_size(placement, host);
-        const int rail_count = seat_members(tables, tables->host_starts[host], size);
+        const int rail_count =
+            number_local_ranks(placement, placement->host_starts[host], size, spare);
         placement->smallest_host = min_int(placement->smallest_host, size);
         placement->largest_host = max_int(placement->largest_host, size);
         placement->rail_count = min_int(placement->rail_count, rail_count);
@@ -94,33 +77,26 @@ static void survey_hosts(struct placement *placement, const struct tables *table
 rondo_status placement_create(int rank_count, const int *hosts, const int *rails,
                               struct placement **placement) {
     const size_t length = (size_t)rank_count + 1;
-    struct placement *made = calloc(1, sizeof *made + TABLE_COUNT * length * sizeof(int));
+    struct placement *made = calloc(1, sizeof *made + 8 * length * sizeof(int));
     if (!made) {
         return fail_no_memory("the placement of the ranks");
     }
     int *space = (int *)(made + 1);
-    const struct tables tables = {.hosts = space,
-                                  .rails = space + length,
-                                  .members = space + 2 * length,
-                                  .positions = space + 3 * length,
-                                  .seated = space + 4 * length,
-                                  .seats = space + 5 * length,
-                                  .host_starts = space + 6 * length,
-                                  .spare = space + 7 * length};
     *made = (struct placement){.rank_count = rank_count,
-                               .hosts = tables.hosts,
-                               .rails = tables.rails,
-                               .host_starts = tables.host_starts,
-                               .members = tables.members,
-                               .positions = tables.positions,
-                               .seated = tables.seated,
-                               .seats = tables.seats};
+                               .hosts = space,
+                               .rails = space + length,
+                               .host_starts = space + 2 * length,
+                               .members = space + 3 * length,
+                               .positions = space + 4 * length,
+                               .by_local_rank = space + 5 * length,
+                               .local_ranks = space + 6 * length};
+    int *spare = space + 7 * length;
     if (rails) {
-        memcpy(tables.rails, rails, (size_t)rank_count * sizeof *rails);
+        memcpy(made->rails, rails, (size_t)rank_count * sizeof *rails);
     }
-    number_hosts(made, &tables, hosts);
-    list_members(made, &tables);
-    survey_hosts(made, &tables);
+    number_hosts(made, hosts, spare);
+    list_members(made);
+    measure_hosts(made, spare);
     *placement = made;
     return RONDO_OK;
 }

@@ -7,22 +7,25 @@
 #include <stdbool.h>
 
 /*
- * A host's ranks have seats, numbered from 0, which go round its rails: first one rank of each
- * rail, then a second, and so on. On hosts that are alike, ranks with one seat share a rail.
+ * Local ranks count from 0 on each host, and go round its rails: first one rank of each rail, then
+ * a second, and so on. On hosts that are alike, equal local ranks share a rail.
  */
 struct placement {
     int rank_count;
     int host_count;
-    const int *hosts; /* of each rank, numbered in the order of their lowest ranks */
-    const int *rails; /* of each rank: which of its host's NICs is nearest to it */
+    int *hosts;       /* of each rank, numbered in the order of their lowest ranks */
+    int *rails;       /* of each rank: which of its host's NICs is nearest to it */
     bool is_loopback; /* the hosts are all one machine; the maker sets this */
 
-    const int *host_starts; /* of each host in `members` and `seated`, and then rank_count */
-    const int *members;     /* the ranks, host by host, in ascending order */
-    const int *positions;   /* of each rank in `members` */
-    const int *seated;      /* the ranks, host by host, in the order of their seats */
-    const int *seats;       /* of each rank */
-    int smallest_host;      /* in ranks */
+    int *host_starts;   /* of each host in `members` and `by_local_rank`, and then rank_count */
+    int *members;       /* the ranks, host by host, in ascending order */
+    int *positions;     /* of each rank in `members` */
+    int *by_local_rank; /* the ranks, host by host, by ascending local rank */
+    union {
+        int *local_ranks; /* of each rank */
+        int *seats;
+    };
+    int smallest_host; /* in ranks */
     int largest_host;
     int rail_count; /* the fewest that any host uses */
     int block_size; /* the largest power of two whose aligned blocks of ranks each share a host */

@@ -6,8 +6,7 @@
 #include <unistd.h>
 
 enum {
-    /* For the hub's socket and a guest's, shared memory, the network thread and a call to the root.
-     */
+    /* For two local sockets, shared memory, the network thread and a connection to the root. */
     RESERVE_SIZE = 8
 };
 

@@ -35,7 +35,7 @@ static const struct {
 atomic_int log_threshold = LOG_WARN;
 static atomic_int stderr_level = LOG_WARN;
 static atomic_int nccl_level = LOG_OFF;
-static atomic_int nccl_outlet = STDOUT_FILENO;
+static atomic_int nccl_output = STDOUT_FILENO;
 
 static pthread_mutex_t configure_lock = PTHREAD_MUTEX_INITIALIZER;
 static char file_path[PATH_MAX];
@@ -100,12 +100,12 @@ static void write_line(enum log_level level, const char *text, bool to_stderr, b
                  getpid(), text);
         write_without_signals(STDERR_FILENO, line, strlen(line));
     }
-    /* Where both outlets are one terminal or file, a line appears once. */
-    const int outlet = nccl_outlet;
-    if (to_nccl && !(to_stderr && is_stderr(outlet))) {
+    /* Where both outputs are one terminal or file, a line appears once. */
+    const int output = nccl_output;
+    if (to_nccl && !(to_stderr && is_stderr(output))) {
         snprintf(line, sizeof line, "%s:%d:%d [0] NCCL %s %s\n", host, getpid(), gettid(),
                  level_names[level].nccl, text);
-        write_without_signals(outlet, line, strlen(line));
+        write_without_signals(output, line, strlen(line));
     }
     errno = saved_errno;
 }
@@ -114,23 +114,10 @@ bool log_reaches_stderr(enum log_level level) {
     return (int)level <= stderr_level;
 }
 
-static void write_text(enum log_level level, const char *text) {
-    write_line(level, text, log_reaches_stderr(level), (int)level <= nccl_level);
-}
-
-void log_write(enum log_level level, const char *format, ...) {
-    char text[STATUS_TEXT_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    write_text(level, text);
-}
-
 /* Once the table is full, no text counts as new: that bounds the noise. */
 static bool is_new(const char *text) {
     static _Atomic uint64_t seen[REMEMBERED_TEXTS];
-    const uint64_t hash = hash_bytes(0, text, strlen(text)) | 1;
+    const uint64_t hash = hash_text(text) | 1;
     for (size_t i = 0; i < COUNT_OF(seen); i++) {
         uint64_t found = 0;
         if (atomic_compare_exchange_strong(&seen[i], &found, hash)) {
@@ -143,17 +130,14 @@ static bool is_new(const char *text) {
     return false;
 }
 
-void log_once(enum log_level level, const char *format, ...) {
-    if (!log_enabled(level)) {
-        return;
-    }
+void log_write(enum log_level level, bool only_if_new, const char *format, ...) {
     char text[STATUS_TEXT_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    if (is_new(text)) {
-        write_text(level, text);
+    if (!only_if_new || is_new(text)) {
+        write_line(level, text, log_reaches_stderr(level), (int)level <= nccl_level);
     }
 }
 
@@ -178,7 +162,7 @@ static bool expand_path(const char *pattern, char path[PATH_MAX]) {
 }
 
 /* Gives a descriptor, or -1 with errno set. A path is emptied only when it is first used. */
-static int open_outlet(const char *pattern) {
+static int open_output(const char *pattern) {
     char path[PATH_MAX] = "";
     if (!expand_path(pattern, path)) {
         errno = ENAMETOOLONG;
@@ -227,18 +211,18 @@ static void write_banner(const struct log_config *config) {
 void log_configure(const struct log_config *config) {
     pthread_mutex_lock(&configure_lock);
     const bool uses_file = config->nccl_level != LOG_OFF && config->nccl_file[0];
-    const int outlet = uses_file ? open_outlet(config->nccl_file) : STDOUT_FILENO;
+    const int output = uses_file ? open_output(config->nccl_file) : STDOUT_FILENO;
     const int cause = errno;
-    nccl_outlet = outlet < 0 ? STDOUT_FILENO : outlet;
+    nccl_output = output < 0 ? STDOUT_FILENO : output;
     stderr_level = config->level;
     nccl_level = config->nccl_level;
     log_threshold = config->level > config->nccl_level ? config->level : config->nccl_level;
     write_banner(config);
     pthread_mutex_unlock(&configure_lock);
 
-    if (outlet < 0) {
-        char buffer[128];
-        log_once(LOG_WARN, "cannot write to NCCL_DEBUG_FILE=%s: %s; using stdout",
-                 config->nccl_file, strerror_r(cause, buffer, sizeof buffer));
+    if (output < 0) {
+        errno = cause;
+        log_once(LOG_WARN, "cannot write to NCCL_DEBUG_FILE=%s: %m; using stdout",
+                 config->nccl_file);
     }
 }

@@ -1,6 +1,6 @@
 /*
  * The log: one for the process, set up from the settings whenever a communicator is made. It has
- * two outlets: stderr at RONDO_LOG's level, and stdout or NCCL_DEBUG_FILE at NCCL_DEBUG's.
+ * two outputs: stderr at RONDO_LOG's level, and stdout or NCCL_DEBUG_FILE at NCCL_DEBUG's.
  */
 #ifndef RONDO_UTIL_LOG_H
 #define RONDO_UTIL_LOG_H
@@ -36,16 +36,13 @@ static inline bool log_enabled(enum log_level level) {
 bool log_reaches_stderr(enum log_level level);
 
 /* Takes no lock, and keeps errno. */
-void log_write(enum log_level level, const char *format, ...)
-    __attribute__((format(printf, 2, 3), cold));
+void log_write(enum log_level level, bool only_if_new, const char *format, ...)
+    __attribute__((format(printf, 3, 4), cold));
 
-/* As log_write, unless this process has written the same text through it before. */
-void log_once(enum log_level level, const char *format, ...)
-    __attribute__((format(printf, 2, 3), cold));
-
-/* The arguments are evaluated only if the level is on. */
-#define log_at(level, ...) (log_enabled(level) ? log_write(level, __VA_ARGS__) : (void)0)
-#define log_error(...) log_write(LOG_ERROR, __VA_ARGS__)
+/* The arguments are evaluated only if the level is on. log_once writes no text a second time. */
+#define log_once(level, ...) (log_enabled(level) ? log_write(level, true, __VA_ARGS__) : (void)0)
+#define log_at(level, ...) (log_enabled(level) ? log_write(level, false, __VA_ARGS__) : (void)0)
+#define log_error(...) log_write(LOG_ERROR, false, __VA_ARGS__)
 #define log_warn(...) log_at(LOG_WARN, __VA_ARGS__)
 #define log_info(...) log_at(LOG_INFO, __VA_ARGS__)
 #define log_trace(...) log_at(LOG_TRACE, __VA_ARGS__)

@@ -1,9 +1,7 @@
 #include "util/status.h"
 
-#include "rondo.h"
 #include "util/log.h"
 
-#include <errno.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -32,32 +30,14 @@ void status_remember(const char *text) {
     pthread_mutex_unlock(&process_text_lock);
 }
 
-__attribute__((format(printf, 2, 0))) static void report(const char *cause, const char *format,
-                                                         va_list arguments) {
+void status_report(const char *format, ...) {
     char text[STATUS_TEXT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
-    if (cause) {
-        const size_t length = strlen(text);
-        snprintf(text + length, sizeof text - length, ": %s", cause);
-    }
+    va_end(arguments);
     status_remember(text);
     log_warn("%s", text);
-}
-
-void status_report(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    report(NULL, format, arguments);
-    va_end(arguments);
-}
-
-void status_report_errno(const char *format, ...) {
-    char buffer[128];
-    const char *cause = strerror_r(errno, buffer, sizeof buffer);
-    va_list arguments;
-    va_start(arguments, format);
-    report(cause, format, arguments);
-    va_end(arguments);
 }
 
 const char *rondo_last_error(void) {

@@ -11,15 +11,12 @@ enum {
 /* Logs the message as a warning and makes it the last error. */
 void status_report(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
 
-/* As status_report, followed by the text for errno. */
-void status_report_errno(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
-
 /* Makes `text` the last error without logging it: for an error that was reported before. */
 void status_remember(const char *text);
 
 /* Macros, so that compilers and analysers see which status comes back. */
 #define fail(status, ...) (status_report(__VA_ARGS__), (status))
-#define fail_errno(...) (status_report_errno(__VA_ARGS__), RONDO_ERROR_SYSTEM)
+#define fail_errno(format, ...) fail(RONDO_ERROR_SYSTEM, format ": %m", ##__VA_ARGS__)
 #define fail_no_memory(what) fail(RONDO_ERROR_SYSTEM, "out of memory for %s", (what))
 
 #define RETURN_IF_FAILED(call)                                                                     \

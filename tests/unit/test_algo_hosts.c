@@ -1,6 +1,5 @@
 /* Plans for ranks on several hosts: their proofs, what they send across, and the choice. */
 #include "algo/algorithm.h"
-#include "plan/check.h"
 #include "plan/print.h"
 #include "support/harness.h"
 
@@ -67,7 +66,7 @@ static void prove_all(int root) {
                 continue;
             }
             prove(algorithms[i], shape_for(kind, root, true));
-            if (kind_table[kind].reduces && !algo_reorders(algorithms[i])) {
+            if (kind_table[kind].reduces && !algorithm_table[algorithms[i]]->reorders) {
                 prove(algorithms[i], shape_for(kind, root, false));
             }
         }
@@ -86,13 +85,13 @@ static void a_placement_is_surveyed(void) {
 
     static const int numbers[] = {0, 0, 1, 1, 0, 0, 0};
     static const int members[] = {0, 1, 4, 5, 6, 2, 3};
-    static const int seated[] = {4, 0, 5, 1, 6, 2, 3};
+    static const int by_local_rank[] = {4, 0, 5, 1, 6, 2, 3};
     for (size_t i = 0; i < LENGTH(labels); i++) {
         CHECK_EQUAL(placement->hosts[i], numbers[i]);
         CHECK_EQUAL(placement->members[i], members[i]);
         CHECK_EQUAL(placement->positions[members[i]], i);
-        CHECK_EQUAL(placement->seated[i], seated[i]);
-        CHECK_EQUAL(placement->seats[seated[i]], i % 5);
+        CHECK_EQUAL(placement->by_local_rank[i], by_local_rank[i]);
+        CHECK_EQUAL(placement->local_ranks[by_local_rank[i]], i % 5);
     }
 }
 

@@ -1,6 +1,5 @@
 /* Every algorithm's plans go through the checker, and keep the sizes that the algorithm is for. */
 #include "algo/algorithm.h"
-#include "plan/check.h"
 #include "plan/print.h"
 #include "support/harness.h"
 

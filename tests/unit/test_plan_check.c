@@ -1,7 +1,6 @@
 /* The checker must reject each of these broken plans, and say why. */
-#include "algo/algo.h"
+#include "algo/algorithm.h"
 #include "plan/builder.h"
-#include "plan/check.h"
 #include "support/harness.h"
 
 enum {
@@ -16,7 +15,7 @@ static enum plan_order order;
 /* Starts from an algorithm's plans, which are sound. */
 static void start_from(enum algorithm algorithm, enum kind kind, int ranks) {
     rank_count = ranks;
-    order = algo_reorders(algorithm) ? PLAN_ORDER_ANY : PLAN_ORDER_CONTRACT;
+    order = algorithm_table[algorithm]->reorders ? PLAN_ORDER_ANY : PLAN_ORDER_CONTRACT;
     for (int rank = 0; rank < ranks; rank++) {
         const struct plan_shape shape = {.kind = kind, .rank = rank, .rank_count = ranks};
         CHECK_EQUAL(algo_build(algorithm, &shape, &plans[rank]), RONDO_OK);
@@ -35,7 +34,7 @@ static void write_plans(enum kind kind, int ranks, void (*write)(struct plan_bui
     }
 }
 
-static void expect_flaw(const char *text) {
+static void expect_fault(const char *text) {
     CHECK_THAT(plan_check(plans, rank_count, order) == RONDO_ERROR_INTERNAL, "accepted: %s", text);
     CHECK_CONTAINS(rondo_last_error(), text);
     for (int rank = 0; rank < rank_count; rank++) {
@@ -74,7 +73,7 @@ static void send_input(struct plan_builder *builder, int chunk, int peer) {
     plan_to_link(builder, peer);
 }
 
-static void receive_output(struct plan_builder *builder, int chunk, int peer) {
+static void receive_chunk(struct plan_builder *builder, int chunk, int peer) {
     plan_add_step(builder, chunk, 1, FORM_INPUT);
     plan_from_link(builder, peer, FORM_INPUT);
     plan_to_output(builder, chunk);
@@ -84,11 +83,12 @@ static void receiving_first_deadlocks(void) {
     start_from(ALGO_ONE_SHOT, KIND_ALL_GATHER, 2);
     swap_steps(0, 0, 1);
     swap_steps(1, 0, 1);
-    expect_flaw("rank 0, step 0: deadlock at tile 0: waits for a message from rank 1, which waits");
+    expect_fault(
+        "rank 0, step 0: deadlock at tile 0: waits for a message from rank 1, which waits");
 
     start_from(ALGO_ONE_SHOT, KIND_BROADCAST, 2);
     plans[0].steps[0].destination_count = 1;
-    expect_flaw("waits for a message from rank 0, which has finished");
+    expect_fault("waits for a message from rank 0, which has finished");
 }
 
 /* Sound with deeper links: three steps put twelve messages where eight fit. */
@@ -113,12 +113,12 @@ static void write_flood(struct plan_builder *builder, int rank) {
 
 static void full_links_deadlock(void) {
     write_plans(KIND_ALL_REDUCE, 2, write_flood);
-    expect_flaw("rank 0, step 2: deadlock at tile 0: waits for room in the link to rank 1");
+    expect_fault("rank 0, step 2: deadlock at tile 0: waits for room in the link to rank 1");
 }
 
 static void write_repeated_message(struct plan_builder *builder, int rank) {
     if (rank == 1) {
-        receive_output(builder, 0, 0);
+        receive_chunk(builder, 0, 0);
         return;
     }
     send_input(builder, 0, 1);
@@ -129,89 +129,89 @@ static void write_repeated_message(struct plan_builder *builder, int rank) {
 static void stray_messages(void) {
     /* This shows only in the second batch. */
     write_plans(KIND_BROADCAST, 2, write_repeated_message);
-    expect_flaw("rank 1, step 0: source 0 holds tile 0, but the step is at tile 4");
+    expect_fault("rank 1, step 0: source 0 holds tile 0, but the step is at tile 4");
 
     start_from(ALGO_ONE_SHOT, KIND_BARRIER, 2);
     plans[0].step_count = 1;
-    expect_flaw("rank 0: never takes a message from rank 1");
+    expect_fault("rank 0: never takes a message from rank 1");
 }
 
 static void messages_must_match(void) {
     start_from(ALGO_HALVING, KIND_ALL_GATHER, 4);
     plans[0].steps[2].chunk_count = 1;
-    expect_flaw("rank 2, step 3: expects 2 chunks from rank 0, but the message has 1");
+    expect_fault("rank 2, step 3: expects 2 chunks from rank 0, but the message has 1");
 
     start_from(ALGO_TREE, KIND_REDUCE, 4);
     source(0, 0, 2)->form = FORM_INPUT;
-    expect_flaw("rank 0, step 0: source 2 has the form partial, but is read as input");
+    expect_fault("rank 0, step 0: source 2 has the form partial, but is read as input");
 }
 
 static void forms_must_be_legal(void) {
     start_from(ALGO_TREE, KIND_REDUCE, 4);
     destination(2, 0, 0)->form = source(0, 0, 2)->form = FORM_RESULT;
-    expect_flaw("rank 0, step 0: source 2 is a result, which would be rounded twice");
+    expect_fault("rank 0, step 0: source 2 is a result, which would be rounded twice");
 
     start_from(ALGO_TREE, KIND_REDUCE, 4);
     destination(2, 0, 0)->form = source(0, 0, 2)->form = FORM_INPUT;
-    expect_flaw("rank 2, step 0: gives combined elements the form input");
+    expect_fault("rank 2, step 0: gives combined elements the form input");
 
     start_from(ALGO_DIRECT, KIND_ALL_REDUCE, 2);
     destination(0, 1, 1)->form = FORM_PARTIAL;
-    expect_flaw("the destinations differ in form");
+    expect_fault("the destinations differ in form");
 
     start_from(ALGO_ONE_SHOT, KIND_ALL_REDUCE, 1);
     destination(0, 0, 0)->form = FORM_INPUT;
-    expect_flaw("the output has the form result, not input");
+    expect_fault("the output has the form result, not input");
 
     start_from(ALGO_ONE_SHOT, KIND_GATHER, 2);
     destination(1, 0, 0)->form = FORM_RESULT;
-    expect_flaw("reduces, which gather does not");
+    expect_fault("reduces, which gather does not");
 }
 
 static void each_output_is_written_once(void) {
     start_from(ALGO_ONE_SHOT, KIND_GATHER, 3);
     destination(0, 1, 0)->chunk = 0;
-    expect_flaw("rank 0, step 1: rank 0's output chunk 0 is written twice");
+    expect_fault("rank 0, step 1: rank 0's output chunk 0 is written twice");
 
     start_from(ALGO_ONE_SHOT, KIND_SCATTER, 3);
     plans[0].step_count--;
-    expect_flaw("rank 0: output chunk 0 is never written");
+    expect_fault("rank 0: output chunk 0 is never written");
 
     start_from(ALGO_ONE_SHOT, KIND_BROADCAST, 1);
     plans[0].step_count = 0;
-    expect_flaw("rank 0: output chunk 0 is never written");
+    expect_fault("rank 0: output chunk 0 is never written");
 
     start_from(ALGO_MAPPED, KIND_ALL_REDUCE, 3);
     plans[1].steps[0].destination_count = 2;
-    expect_flaw("rank 2: output chunk 1 is never written");
+    expect_fault("rank 2: output chunk 1 is never written");
 }
 
 static void data_must_land_in_its_place(void) {
     start_from(ALGO_ONE_SHOT, KIND_GATHER, 3);
     swap_operands(source(0, 1, 0), source(0, 2, 0));
-    expect_flaw("rank 0's output chunk 2 is x1, not x2");
+    expect_fault("rank 0's output chunk 2 is x1, not x2");
 
     start_from(ALGO_ONE_SHOT, KIND_SCATTER, 3);
     source(0, 0, 0)->chunk = 2;
-    expect_flaw("rank 1's output chunk 0 is made of input chunk 2, not 1");
+    expect_fault("rank 1's output chunk 0 is made of input chunk 2, not 1");
 
     start_from(ALGO_ONE_SHOT, KIND_REDUCE_SCATTER, 2);
     source(1, 0, 0)->chunk = 1;
-    expect_flaw("rank 0, step 1: combines chunk 0 with chunk 1");
+    expect_fault("rank 0, step 1: combines chunk 0 with chunk 1");
 }
 
 static void order_must_be_the_contracts(void) {
     start_from(ALGO_ONE_SHOT, KIND_REDUCE, 5);
     swap_operands(source(0, 0, 1), source(0, 0, 2));
-    expect_flaw("is (((x0 + x2) + (x1 + x3)) + x4), not (((x0 + x1) + (x2 + x3)) + x4)");
+    expect_fault("is (((x0 + x2) + (x1 + x3)) + x4), not (((x0 + x1) + (x2 + x3)) + x4)");
 
     start_from(ALGO_RING, KIND_ALL_REDUCE, 3);
     order = PLAN_ORDER_CONTRACT;
-    expect_flaw(", not ((x0 + x1) + x2)");
+    expect_fault(", not ((x0 + x1) + x2)");
 
     start_from(ALGO_CHAIN, KIND_REDUCE, MOST_RANKS);
     order = PLAN_ORDER_CONTRACT;
-    expect_flaw("..., not ((((((x0 + x1) + (x2 + x3)) + ");
+    expect_fault("..., not ((((((x0 + x1) + (x2 + x3)) + ");
 }
 
 static void write_doubled_input(struct plan_builder *builder, int rank) {
@@ -226,85 +226,85 @@ static void any_order_still_needs_each_rank_once(void) {
     start_from(ALGO_CHAIN, KIND_REDUCE, 3);
     swap_operands(source(2, 0, 1), destination(2, 0, 0));
     plans[2].steps[0].source_count = 1;
-    expect_flaw("the result for chunk 0 lacks rank 2");
+    expect_fault("the result for chunk 0 lacks rank 2");
 
     write_plans(KIND_ALL_REDUCE, 1, write_doubled_input);
     order = PLAN_ORDER_ANY;
-    expect_flaw("the result for chunk 0 has rank 0 twice");
+    expect_fault("the result for chunk 0 has rank 0 twice");
 
     start_from(ALGO_ONE_SHOT, KIND_ALL_REDUCE, 2);
     swap_operands(source(0, 1, 0), source(0, 1, 1));
     order = PLAN_ORDER_ANY;
-    expect_flaw("rank 0's output chunk 0 is (x1 + x0), not (x0 + x1)");
+    expect_fault("rank 0's output chunk 0 is (x1 + x0), not (x0 + x1)");
 }
 
 /* Out of place this is sound: rank 0 combines first, and only then sends its input. */
 static void input_must_be_read_before_it_is_overwritten(void) {
     start_from(ALGO_ONE_SHOT, KIND_ALL_REDUCE, 2);
     swap_steps(0, 0, 1);
-    expect_flaw("rank 0, step 1: in place, reads input chunk 0 after the output has overwritten");
+    expect_fault("rank 0, step 1: in place, reads input chunk 0 after the output has overwritten");
 }
 
 static void buffers_must_be_written_before_they_are_read(void) {
     start_from(ALGO_HALVING, KIND_ALL_REDUCE, 4);
     source(1, 2, 0)->chunk = 0;
-    expect_flaw("rank 1, step 2: reads scratch chunk 0 before it is written");
+    expect_fault("rank 1, step 2: reads scratch chunk 0 before it is written");
 
     start_from(ALGO_HALVING, KIND_ALL_REDUCE, 4);
     plans[0].steps[2].round = plans[0].steps[1].round;
-    expect_flaw("rank 0, step 2: reads scratch chunk 1 in the round that writes it");
+    expect_fault("rank 0, step 2: reads scratch chunk 1 in the round that writes it");
 }
 
 static void overlap_must_be_exact(void) {
     start_from(ALGO_HALVING, KIND_ALL_REDUCE, 8);
     destination(0, 3, 0)->chunk++;
-    expect_flaw("rank 0, step 3: the scratch that it writes partly overlaps source 0");
+    expect_fault("rank 0, step 3: the scratch that it writes partly overlaps source 0");
 
     start_from(ALGO_HALVING, KIND_ALL_REDUCE, 8);
     destination(0, 3, 0)->form = FORM_RESULT;
-    expect_flaw("partly overlaps source 0");
+    expect_fault("partly overlaps source 0");
 }
 
 static void lengths_must_fit_the_data(void) {
     start_from(ALGO_DIRECT, KIND_ALL_REDUCE, 2);
     plans[1].steps[2].chunk = 1;
-    expect_flaw("rank 1, step 2: works on chunk 0 with the length of chunk 1");
+    expect_fault("rank 1, step 2: works on chunk 0 with the length of chunk 1");
 }
 
 static void operands_must_exist(void) {
     start_from(ALGO_ONE_SHOT, KIND_ALL_GATHER, 2);
     source(1, 0, 0)->chunk = 1;
-    expect_flaw("chunks 1 to 1 are outside the input, which has 1");
+    expect_fault("chunks 1 to 1 are outside the input, which has 1");
 
     start_from(ALGO_ONE_SHOT, KIND_REDUCE, 2);
     *destination(1, 0, 0) = (struct plan_operand){.place = PLACE_OUTPUT, .form = FORM_RESULT};
-    expect_flaw("rank 1, step 0: chunks 0 to 0 are outside the output, which has 0");
+    expect_fault("rank 1, step 0: chunks 0 to 0 are outside the output, which has 0");
 
     start_from(ALGO_TREE, KIND_REDUCE, 8);
     plans[0].scratch_chunks = 0;
-    expect_flaw("outside the scratch");
+    expect_fault("outside the scratch");
 
     start_from(ALGO_ONE_SHOT, KIND_REDUCE, 2);
     destination(1, 0, 0)->place = PLACE_INPUT;
-    expect_flaw("writes the input");
+    expect_fault("writes the input");
 
     start_from(ALGO_ONE_SHOT, KIND_REDUCE, 2);
     plans[1].steps[0].destination_count = 0;
-    expect_flaw("lacks a source or a destination");
+    expect_fault("lacks a source or a destination");
 
     start_from(ALGO_ONE_SHOT, KIND_REDUCE, 2);
     plans[1].steps[0].destination_count = 2;
-    expect_flaw("its operands are outside the plan");
+    expect_fault("its operands are outside the plan");
 }
 
 static void links_must_be_distinct_peers(void) {
-    const char *const flaws[] = {"uses a link to itself", "names the link with rank 1 twice", NULL,
-                                 "there is no rank 3"};
-    for (int peer = 0; peer < (int)LENGTH(flaws); peer++) {
-        if (flaws[peer] != NULL) {
+    const char *const faults[] = {"uses a link to itself", "names the link with rank 1 twice", NULL,
+                                  "there is no rank 3"};
+    for (int peer = 0; peer < (int)LENGTH(faults); peer++) {
+        if (faults[peer] != NULL) {
             start_from(ALGO_ONE_SHOT, KIND_ALL_REDUCE, 3);
             destination(0, 0, 1)->peer = peer;
-            expect_flaw(flaws[peer]);
+            expect_fault(faults[peer]);
         }
     }
 }
@@ -312,23 +312,23 @@ static void links_must_be_distinct_peers(void) {
 static void shared_fields_must_agree(void) {
     start_from(ALGO_HALVING, KIND_ALL_REDUCE, 4);
     plans[3].mapped = true;
-    expect_flaw("rank 3: mapped is 1, but on rank 0 it is 0");
+    expect_fault("rank 3: mapped is 1, but on rank 0 it is 0");
 
     start_from(ALGO_HALVING, KIND_ALL_REDUCE, 4);
     plans[3].has_partials = false;
-    expect_flaw("rank 3: has_partials is 0, but on rank 0 it is 1");
+    expect_fault("rank 3: has_partials is 0, but on rank 0 it is 1");
 
     start_from(ALGO_HALVING, KIND_ALL_REDUCE, 4);
     plans[3].chunk_count = 5;
-    expect_flaw("rank 3: chunk_count is 5, but on rank 0 it is 4");
+    expect_fault("rank 3: chunk_count is 5, but on rank 0 it is 4");
 
     start_from(ALGO_HALVING, KIND_ALL_REDUCE, 4);
     plans[3].message_chunks = 3;
-    expect_flaw("rank 3: message_chunks is 3, but on rank 0 it is 2");
+    expect_fault("rank 3: message_chunks is 3, but on rank 0 it is 2");
 
     start_from(ALGO_ONE_SHOT, KIND_REDUCE, 2);
     plans[1].shape.root = 1;
-    expect_flaw("rank 1: root is 1, but on rank 0 it is 0");
+    expect_fault("rank 1: root is 1, but on rank 0 it is 0");
 }
 
 static void shared_fields_must_hold(void) {
@@ -336,21 +336,21 @@ static void shared_fields_must_hold(void) {
     for (int rank = 0; rank < rank_count; rank++) {
         plans[rank].message_chunks = 1;
     }
-    expect_flaw("a message has 2 chunks, but message_chunks is 1");
+    expect_fault("a message has 2 chunks, but message_chunks is 1");
 
     start_from(ALGO_TREE, KIND_ALL_REDUCE, 4);
     for (int rank = 0; rank < rank_count; rank++) {
         plans[rank].has_partials = false;
     }
-    expect_flaw("has_partials is false, but some rank has a partial");
+    expect_fault("has_partials is false, but some rank has a partial");
 
     start_from(ALGO_ONE_SHOT, KIND_ALL_GATHER, 1);
     plans[0].chunk_count = 2;
-    expect_flaw("chunk_count is 2, but all_gather has a chunk for each rank");
+    expect_fault("chunk_count is 2, but all_gather has a chunk for each rank");
 
     start_from(ALGO_MAPPED, KIND_ALL_REDUCE, 1);
     plans[0].mapped = false;
-    expect_flaw("a plan over links cannot use the place \"peer input\"");
+    expect_fault("a plan over links cannot use the place \"peer input\"");
 }
 
 static void a_barrier_must_hear_from_everyone(void) {
@@ -359,7 +359,7 @@ static void a_barrier_must_hear_from_everyone(void) {
         plans[rank].step_count = 2;
         plans[rank].steps[1].destination_count = 0;
     }
-    expect_flaw("rank 0: may leave the barrier before rank 2 arrives");
+    expect_fault("rank 0: may leave the barrier before rank 2 arrives");
 }
 
 /* Out of place this is sound: each rank sums everything for itself. */
@@ -373,7 +373,7 @@ static void write_race(struct plan_builder *builder, int rank) {
 
 static void mapped_steps_must_not_race(void) {
     write_plans(KIND_ALL_REDUCE, 2, write_race);
-    expect_flaw("rank 0, step 0: in place, reads rank 1's input chunk 0 while rank 1 writes it");
+    expect_fault("rank 0, step 0: in place, reads rank 1's input chunk 0 while rank 1 writes it");
 }
 
 static void write_two_mapped_steps(struct plan_builder *builder, int rank) {
@@ -389,14 +389,14 @@ static void write_two_mapped_steps(struct plan_builder *builder, int rank) {
 static void mapped_steps_must_keep_their_shape(void) {
     start_from(ALGO_MAPPED, KIND_ALL_REDUCE, 3);
     swap_operands(destination(1, 0, 0), destination(1, 0, 1));
-    expect_flaw("rank 1, step 0: the destinations are not one chunk of consecutive ranks");
+    expect_fault("rank 1, step 0: the destinations are not one chunk of consecutive ranks");
 
     start_from(ALGO_MAPPED, KIND_ALL_REDUCE, 3);
     plans[0].steps[0].chunk_count = 2;
-    expect_flaw("cannot have 2 chunks");
+    expect_fault("cannot have 2 chunks");
 
     write_plans(KIND_BROADCAST, 1, write_two_mapped_steps);
-    expect_flaw("rank 0, step 1: too many steps for a mapped broadcast");
+    expect_fault("rank 0, step 1: too many steps for a mapped broadcast");
 }
 
 int main(int argc, char **argv) {
