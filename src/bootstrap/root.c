@@ -58,7 +58,7 @@ static void tick(struct timer *timer) {
         gossip_tick(&root->gossip);
     }
     if (root->closes_at != 0 && clock_now() >= root->closes_at &&
-        (root->is_closing || !root->gossip.controls)) {
+        (root->is_closing || !gossip_has_controls(&root->gossip))) {
         free_root(root);
     } else {
         timer_start(timer, GOSSIP_TICK);
@@ -68,7 +68,7 @@ static void tick(struct timer *timer) {
 static void on_end(struct gossip *gossip, const struct control *control) {
     (void)control;
     struct root *root = CONTAINER_OF(gossip, struct root, gossip);
-    if (!gossip->controls && !root->is_closing) {
+    if (!gossip_has_controls(gossip) && !root->is_closing) {
         root->closes_at =
             clock_now() + (peers_count_awaited(&root->peers) ? ROOT_OUTLIVES_FAILURE_FOR : 0);
         timer_start(&root->timer, 0);

@@ -263,6 +263,7 @@ static void settle(struct stall *stall, struct wait_record *record, int64_t now)
 
 rondo_status stall_update(struct stall *stall, struct wait_record *record, double timeout) {
     if (stall->supervisor->check) {
+        peers_wake_monitor(stall->health->peers);
         return stall->supervisor->check(stall->supervisor->context, record->suspect);
     }
     const struct peer_table *peers = stall->health->peers;
