@@ -1,5 +1,7 @@
 #include "mem/heap.h"
 
+#include "config/settings.h"
+#include "gpu/device.h"
 #include "util/hash_table.h"
 #include "util/status.h"
 #include "util/system.h"
@@ -131,7 +133,24 @@ static rondo_status alloc_private(size_t bytes, void **memory) {
     return RONDO_OK;
 }
 
-rondo_status heap_alloc(size_t bytes, void **memory) {
+rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device) {
+    if (!memory) {
+        return fail(RONDO_ERROR_ARGUMENT, "memory (ptr) is NULL");
+    }
+    if (bytes > PTRDIFF_MAX) {
+        return fail(RONDO_ERROR_ARGUMENT, "bytes (size) is %zu, which is too large", bytes);
+    }
+    struct settings settings;
+    struct gpu_device found;
+    RETURN_IF_FAILED(settings_load(&settings));
+    RETURN_IF_FAILED(gpu_device_find(device, &settings, &found));
+    if (bytes == 0) {
+        *memory = NULL;
+        return RONDO_OK;
+    }
+    if (found.ordinal != RONDO_DEVICE_HOST) {
+        return gpu_memory_alloc(&found, bytes, memory);
+    }
     pthread_mutex_lock(&lock);
     const bool can_share = bytes >= HEAP_SMALLEST_SHARED && shared_count < HEAP_SHARED_ALLOCATIONS;
     const rondo_status status =
@@ -173,11 +192,11 @@ static bool free_private(void *memory) {
     return true;
 }
 
-bool heap_free(void *memory) {
+rondo_status rondo_mem_free(void *memory) {
     pthread_mutex_lock(&lock);
-    const bool found = free_private(memory) || free_shared(memory);
+    const bool is_freed = !memory || free_private(memory) || free_shared(memory);
     pthread_mutex_unlock(&lock);
-    return found;
+    return is_freed ? RONDO_OK : gpu_memory_free(memory);
 }
 
 bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *allocation) {

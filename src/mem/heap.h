@@ -24,11 +24,6 @@ struct shared_allocation {
     int file;
 };
 
-rondo_status heap_alloc(size_t bytes, void **memory);
-
-/* False if `memory` is not from heap_alloc. */
-bool heap_free(void *memory);
-
 /* Finds the shared allocation that holds all of a buffer. */
 bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *allocation);
 

@@ -1,13 +1,11 @@
 #include "socket/loop.h"
 
+#include "util/hash_table.h"
 #include "util/status.h"
 #include "util/system.h"
 #include "util/util.h"
 
 #include <errno.h>
-#include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -26,8 +24,7 @@ static TAILQ_HEAD(timer_list, timer) timers = TAILQ_HEAD_INITIALIZER(timers); /*
 static struct timer *last_started; /* NULL once it has stopped */
 
 /* Events name sockets, not objects, since an object may be freed while its event is on the way. */
-static struct watched **by_socket;
-static size_t socket_capacity;
+static struct hash_table by_socket;
 
 void loop_lock(void) {
     pthread_mutex_lock(&lock);
@@ -47,16 +44,13 @@ void loop_unlock(void) {
 static void close_loop(void) {
     descriptor_close(&poller);
     descriptor_close(&wake_event);
-    free(by_socket);
-    by_socket = NULL;
-    socket_capacity = 0;
+    hash_table_free(&by_socket);
 }
 
 static void enter_child(void) {
-    for (size_t socket = 0; socket < socket_capacity; socket++) {
-        if (by_socket[socket]) {
-            close((int)socket);
-        }
+    size_t cursor = 0;
+    for (const struct watched *each; (each = hash_table_next(&by_socket, &cursor));) {
+        close(each->socket);
     }
     close_loop();
     holders = 0;
@@ -138,11 +132,12 @@ static void serve_events(void) {
 
     for (int i = 0; i < count; i++) {
         const int socket = events[i].data.fd;
+        struct watched *watched = hash_table_find(&by_socket, (uint64_t)socket, NULL, NULL);
         if (socket == wake_event) {
             eventfd_t rings;
             eventfd_read(wake_event, &rings);
-        } else if (by_socket[socket]) {
-            by_socket[socket]->on_ready(by_socket[socket]);
+        } else if (watched) {
+            watched->on_ready(watched);
         }
     }
 }
@@ -192,34 +187,18 @@ void loop_release(void) {
     }
 }
 
-static rondo_status make_room_for(size_t socket) {
-    if (socket < socket_capacity) {
-        return RONDO_OK;
-    }
-    const size_t capacity = max_size(2 * socket, 64);
-    struct watched **grown = realloc(by_socket, capacity * sizeof(struct watched *));
-    if (!grown) {
-        return fail_no_memory("a connection");
-    }
-    memset(grown + socket_capacity, 0, (capacity - socket_capacity) * sizeof(struct watched *));
-    by_socket = grown;
-    socket_capacity = capacity;
-    return RONDO_OK;
-}
-
 rondo_status loop_watch(struct watched *watched, int socket, uint32_t events) {
     struct epoll_event event = {.events = events, .data.fd = socket};
-    rondo_status status = make_room_for((size_t)socket);
-    if (status == RONDO_OK && epoll_ctl(poller, EPOLL_CTL_ADD, socket, &event) != 0) {
-        status = fail_errno("epoll_ctl");
+    watched->socket = socket;
+    if (!hash_table_add(&by_socket, (uint64_t)socket, watched)) {
+        descriptor_close(&watched->socket);
+        return fail_no_memory("a connection");
     }
-    if (status != RONDO_OK) {
-        close(socket);
-        watched->socket = -1;
+    if (epoll_ctl(poller, EPOLL_CTL_ADD, socket, &event) != 0) {
+        const rondo_status status = fail_errno("epoll_ctl");
+        loop_close(watched);
         return status;
     }
-    watched->socket = socket;
-    by_socket[socket] = watched;
     return RONDO_OK;
 }
 
@@ -237,7 +216,7 @@ void loop_ignore(const struct watched *watched) {
 int loop_hand_over(struct watched *watched) {
     const int socket = watched->socket;
     loop_ignore(watched);
-    by_socket[socket] = NULL;
+    hash_table_remove(&by_socket, (uint64_t)socket, watched);
     watched->socket = -1;
     return socket;
 }

@@ -41,7 +41,8 @@ void tcp_configure(int socket) {
     set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
-void tcp_outlast(int socket, int64_t limit) {
+/* Spaces unanswered heartbeats so that the kernel does not give up within `limit`. 0 is none. */
+static void tcp_outlast(int socket, int64_t limit) {
     const int64_t seconds = limit > 0 ? limit / SECOND : LONGEST_OUTAGE_SECONDS;
     const int64_t interval = HEARTBEAT_SECONDS + 2 * seconds / MOST_HEARTBEATS_MISSED;
     if (interval > HEARTBEAT_SECONDS) {

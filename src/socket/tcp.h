@@ -14,9 +14,6 @@ int tcp_new(int family);
  */
 void tcp_configure(int socket);
 
-/* Spaces unanswered heartbeats so that the kernel does not give up within `limit`. 0 is none. */
-void tcp_outlast(int socket, int64_t limit);
-
 /* Ends the connection for both ends, even where large packets are lost. The socket stays open. */
 void tcp_reset(int socket);
 

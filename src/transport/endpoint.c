@@ -1,7 +1,6 @@
-#include "transport/endpoint.h"
-
+/* The far ends of links to other hosts, and what it means when one of them stops moving. */
 #include "peers/remote/mirror.h"
-#include "socket/tcp.h"
+#include "transport/network.h"
 #include "util/log.h"
 
 #include <inttypes.h>
@@ -12,14 +11,6 @@
 /* How long the news of a peer and its last bytes may take to catch up with each other. */
 #define LAST_BYTES_GRACE (2 * SECOND)
 
-void endpoints_open(struct endpoints *endpoints, const struct transport *transport,
-                    struct overlay *overlay, const uint8_t *channel_counts,
-                    void (*on_control)(struct link_sockets *sockets)) {
-    *endpoints = (struct endpoints){.transport = *transport, .channel_counts = channel_counts};
-    TAILQ_INIT(&endpoints->all);
-    link_sockets_open(&endpoints->sockets, overlay, on_control);
-}
-
 /* The two queues follow the slots, whose pages cost nothing until they are used. */
 static size_t queues_offset(size_t slot_bytes) {
     return slot_bytes * 2 * LINK_DEPTH;
@@ -29,8 +20,8 @@ static size_t mapped_bytes(size_t slot_bytes) {
     return queues_offset(slot_bytes) + 2 * sizeof(struct link_queue);
 }
 
-rondo_status endpoints_add(struct endpoints *endpoints, int peer, enum link_use use,
-                           size_t slot_bytes, void *state, struct link *link) {
+rondo_status endpoint_open(struct network *network, int peer, enum link_use use, size_t slot_bytes,
+                           void *state, struct link *link) {
     struct endpoint *endpoint = malloc(sizeof *endpoint);
     char *slots = endpoint ? mmap(NULL, mapped_bytes(slot_bytes), PROT_READ | PROT_WRITE,
                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
@@ -39,41 +30,29 @@ rondo_status endpoints_add(struct endpoints *endpoints, int peer, enum link_use 
         free(endpoint);
         return fail_no_memory("a link");
     }
-    const uint8_t *counts = endpoints->channel_counts;
-    const int rank = endpoints->sockets.overlay->peers->rank;
+    const uint8_t *counts = network->channel_counts;
+    const int rank = network->peers->rank;
     *endpoint = (struct endpoint){.peer = peer,
                                   .use = use,
-                                  .ops = endpoints->transport.ops,
                                   .state = state,
-                                  .sockets = &endpoints->sockets,
+                                  .network = network,
                                   .channel_count = (int)min_size(counts[peer], counts[rank])};
     struct link_queue *queues = (struct link_queue *)(slots + queues_offset(slot_bytes));
-    link_open(&endpoint->far_end, queues, slots, slot_bytes, 1, &endpoints->unheard);
+    link_open(&endpoint->far_end, queues, slots, slot_bytes, 1, &network->unheard);
     endpoint->far_end.keeps_no_slots = true;
-    link_open(link, queues, slots, slot_bytes, 0, &endpoints->unheard);
+    link_open(link, queues, slots, slot_bytes, 0, &network->unheard);
     link->endpoint = endpoint;
     loop_lock();
-    TAILQ_INSERT_TAIL(&endpoints->all, endpoint, in_all);
+    TAILQ_INSERT_TAIL(&network->endpoints, endpoint, in_all);
     loop_unlock();
     return RONDO_OK;
 }
 
-void endpoints_survey(struct endpoints *endpoints, struct link_states *states) {
-    loop_lock();
-    const struct endpoint *each;
-    TAILQ_FOREACH(each, &endpoints->all, in_all) {
-        if (link_peek(&each->far_end) && !states->held_up[each->peer % WAIT_RECORD_PEERS]) {
-            rank_set_add(&states->busy, each->peer);
-        }
-    }
-    loop_unlock();
-}
-
-void endpoints_close(struct endpoints *endpoints) {
+void network_close(struct network *network) {
     uint64_t messages = 0;
     uint64_t bytes = 0;
     int count = 0;
-    for (struct endpoint *each = TAILQ_FIRST(&endpoints->all), *next; each; each = next) {
+    for (struct endpoint *each = TAILQ_FIRST(&network->endpoints), *next; each; each = next) {
         next = TAILQ_NEXT(each, in_all);
         messages += each->messages_sent;
         bytes += each->bytes_sent;
@@ -83,19 +62,17 @@ void endpoints_close(struct endpoints *endpoints) {
     }
     log_info("rank %d sent %" PRIu64 " messages with %" PRIu64
              " bytes of payload to other hosts, on %d links over %s",
-             endpoints->sockets.overlay->peers->rank, messages, bytes, count,
-             endpoints->transport.name);
-    link_sockets_close(&endpoints->sockets);
+             network->peers->rank, messages, bytes, count, network->transport.name);
+    loop_lock();
+    sockets_close(network);
+    loop_unlock();
 }
 
-static const struct peer_table *peers_of(const struct endpoint *endpoint) {
-    return endpoint->sockets->overlay->peers;
-}
-
-struct link_socket *endpoint_socket(struct endpoint *endpoint, enum direction direction,
-                                    int channel) {
-    struct link_socket *socket =
-        link_sockets_find(endpoint->sockets, endpoint->peer, endpoint->use, direction, channel);
+struct link_socket *endpoint_socket(struct endpoint *endpoint, enum direction direction) {
+    loop_lock();
+    struct link_socket *socket = link_socket_find(endpoint->network, endpoint->peer, endpoint->use,
+                                                  direction, endpoint->channels[direction]);
+    loop_unlock();
     if (!socket) {
         endpoint->status = fail_no_memory("a connection");
     }
@@ -111,16 +88,12 @@ enum flow endpoint_check_socket(struct endpoint *endpoint, const struct link_soc
     return FLOW_FAILED;
 }
 
-static int64_t longest_delay(const struct endpoint *endpoint) {
-    return tcp_longest_delay(endpoint->sockets->overlay->gossip.cut_after);
-}
-
 int64_t endpoint_deadline(const struct endpoint *endpoint, int64_t usual) {
-    const int64_t limit = endpoint->sockets->overlay->gossip.cut_after;
+    const int64_t limit = endpoint->network->timeout;
     const int64_t recently = max_time(limit, LAST_BYTES_GRACE);
     const bool was_stalled =
-        mirror_stalled_since(peers_of(endpoint), endpoint->peer, recently) != 0;
-    return was_stalled ? max_time(usual, longest_delay(endpoint)) : usual;
+        mirror_stalled_since(endpoint->network->peers, endpoint->peer, recently) != 0;
+    return was_stalled ? max_time(usual, tcp_longest_delay(limit)) : usual;
 }
 
 /* ---- When a peer is gone or its socket has ended: whose fault it is, and when to give up ---- */
@@ -130,7 +103,7 @@ static int64_t stillness(struct endpoint *endpoint, enum direction direction) {
     if (endpoint->still_since[direction] == 0) {
         endpoint->still_since[direction] = now;
         endpoint->stalled_since =
-            mirror_stalled_since(peers_of(endpoint), endpoint->peer, 2 * LAST_BYTES_GRACE);
+            mirror_stalled_since(endpoint->network->peers, endpoint->peer, 2 * LAST_BYTES_GRACE);
     }
     return now - endpoint->still_since[direction];
 }
@@ -168,7 +141,7 @@ static enum outlook judge_open(struct endpoint *endpoint, enum direction directi
     /* One that failed while the link was stalled has had some of this time already. */
     const bool counts_stall = presence == PRESENCE_FAILED && endpoint->stalled_since != 0;
     const int64_t stalled_for = counts_stall ? clock_now() - endpoint->stalled_since : 0;
-    if (max_time(still_for, stalled_for) <= longest_delay(endpoint)) {
+    if (max_time(still_for, stalled_for) <= tcp_longest_delay(endpoint->network->timeout)) {
         return OUTLOOK_OPEN;
     }
     return may_have_finished ? OUTLOOK_LINK_FAILED : OUTLOOK_PEER_ENDED;
@@ -179,11 +152,10 @@ static enum outlook judge_open(struct endpoint *endpoint, enum direction directi
  * has the socket, and the lock in endpoint_socket waits for one that is being admitted.
  */
 static enum outlook judge(struct endpoint *endpoint, enum direction direction) {
-    const struct peer *entry = &peers_of(endpoint)->entries[endpoint->peer];
+    const struct peer *entry = &endpoint->network->peers->entries[endpoint->peer];
     const enum presence presence = atomic_load(&entry->presence);
     const bool is_cut_off = presence == PRESENCE_UNREACHABLE && !entry->failure.refuses_calls;
-    const struct link_socket *socket =
-        endpoint_socket(endpoint, direction, endpoint->channels[direction]);
+    const struct link_socket *socket = endpoint_socket(endpoint, direction);
     if (!socket || atomic_load(&socket->descriptor) < 0 || is_cut_off) {
         return OUTLOOK_PEER_ENDED;
     }
@@ -193,9 +165,8 @@ static enum outlook judge(struct endpoint *endpoint, enum direction direction) {
 
 static __attribute__((cold, noinline)) enum flow fail_link(struct endpoint *endpoint,
                                                            enum direction direction) {
-    const struct peer_table *peers = peers_of(endpoint);
-    const struct link_socket *socket =
-        endpoint_socket(endpoint, direction, endpoint->channels[direction]);
+    const struct peer_table *peers = endpoint->network->peers;
+    const struct link_socket *socket = endpoint_socket(endpoint, direction);
     const int error = atomic_load(&socket->error);
     struct text text = {0};
     gossip_describe_link(peers, endpoint->peer, &socket->tracker, &text);
@@ -223,7 +194,7 @@ static enum flow check_flow(struct endpoint *endpoint, enum direction direction,
         endpoint->has_ended[direction] = true;
     }
     if (LIKELY(flow != FLOW_ENDED &&
-               (flow != FLOW_WAITS || !peer_is_gone(peers_of(endpoint), endpoint->peer)))) {
+               (flow != FLOW_WAITS || !peer_is_gone(endpoint->network->peers, endpoint->peer)))) {
         return flow;
     }
     return judge(endpoint, direction) == OUTLOOK_LINK_FAILED ? fail_link(endpoint, direction)
@@ -231,11 +202,11 @@ static enum flow check_flow(struct endpoint *endpoint, enum direction direction,
 }
 
 enum flow endpoint_push(struct endpoint *endpoint) {
-    return check_flow(endpoint, OUTGOING, endpoint->ops->push(endpoint));
+    return check_flow(endpoint, OUTGOING, endpoint->network->transport.ops->push(endpoint));
 }
 
 enum flow endpoint_pull(struct endpoint *endpoint) {
-    return check_flow(endpoint, INCOMING, endpoint->ops->pull(endpoint));
+    return check_flow(endpoint, INCOMING, endpoint->network->transport.ops->pull(endpoint));
 }
 
 bool endpoint_is_finished(struct endpoint *endpoint, enum direction direction) {

@@ -1,7 +1,5 @@
-#include "transport/sockets.h"
-
-#include "socket/tcp.h"
-#include "util/log.h"
+/* Connects the TCP sockets of links, and checks their health. */
+#include "transport/network.h"
 
 #include <errno.h>
 #include <linux/membarrier.h>
@@ -14,68 +12,52 @@
 #define TCP_CHECK_IDLE_EVERY SECOND
 #define SMALLEST_DRAIN (256 * KIB)
 
-static const struct peer_table *peers_of(const struct link_sockets *sockets) {
-    return sockets->overlay->peers;
-}
-
-static void wake_owner(struct link_sockets *sockets) {
-    doorbell_wake(&peers_own_entry(peers_of(sockets))->caller_doorbell);
-    if (sockets->on_control) {
-        sockets->on_control(sockets);
+static void wake_owner(struct link_socket *socket) {
+    doorbell_wake(&peers_own_entry(socket->network->peers)->caller_doorbell);
+    if (socket->network->on_control) {
+        socket->network->on_control(socket);
     }
 }
 
-static void schedule_check(struct link_sockets *sockets, bool are_idle) {
-    atomic_store_explicit(&sockets->are_idle, are_idle, memory_order_relaxed);
-    timer_start_aligned(&sockets->timer, are_idle ? TCP_CHECK_IDLE_EVERY : TCP_CHECK_EVERY);
+static void schedule_check(struct network *network, bool are_idle) {
+    atomic_store_explicit(&network->are_idle, are_idle, memory_order_relaxed);
+    timer_start_aligned(&network->timer, are_idle ? TCP_CHECK_IDLE_EVERY : TCP_CHECK_EVERY);
 }
 
 static void on_ready(struct watched *watched) {
     struct link_socket *socket = CONTAINER_OF(watched, struct link_socket, watched);
     loop_ignore(watched);
     atomic_store(&socket->awaited_events, 0);
-    wake_owner(socket->sockets);
+    wake_owner(socket);
 }
 
-static struct link_socket *find(struct link_sockets *sockets, int peer, enum socket_use use,
+static struct link_socket *find(struct network *network, int peer, enum socket_use use,
                                 int channel) {
     const uint64_t name = ((uint64_t)peer * SOCKET_USES + use) * MOST_CHANNELS + (uint64_t)channel;
-    struct link_socket *socket = hash_table_find(&sockets->by_name, name, NULL, NULL);
+    struct link_socket *socket = hash_table_find(&network->sockets_by_name, name, NULL, NULL);
     if (socket) {
         return socket;
     }
     socket = malloc(sizeof *socket);
-    if (!socket || !hash_table_add(&sockets->by_name, name, socket)) {
+    if (!socket || !hash_table_add(&network->sockets_by_name, name, socket)) {
         free(socket);
         return NULL;
     }
     *socket = (struct link_socket){.descriptor = -1,
-                                   .sockets = sockets,
+                                   .network = network,
                                    .peer = peer,
                                    .use = use,
                                    .channel = channel,
                                    .watched = {.socket = -1, .on_ready = on_ready}};
-    TAILQ_INSERT_HEAD(&sockets->all, socket, in_all);
+    TAILQ_INSERT_HEAD(&network->sockets, socket, in_all);
     return socket;
 }
 
-struct link_socket *link_sockets_find(struct link_sockets *sockets, int peer, enum link_use use,
-                                      enum direction direction, int channel) {
-    const bool goes_up = (peers_of(sockets)->rank < peer) == (direction == OUTGOING);
-    const enum socket_use for_transfers =
-        goes_up ? SOCKET_FOR_TRANSFERS_UP : SOCKET_FOR_TRANSFERS_DOWN;
-    loop_lock();
-    struct link_socket *socket = find(
-        sockets, peer, use == LINK_FOR_TRANSFERS ? for_transfers : SOCKET_FOR_COLLECTIVES, channel);
-    loop_unlock();
-    return socket;
-}
-
-struct link_socket *link_sockets_newest(struct link_sockets *sockets) {
-    loop_lock();
-    struct link_socket *newest = TAILQ_FIRST(&sockets->all);
-    loop_unlock();
-    return newest;
+struct link_socket *link_socket_find(struct network *network, int peer, enum link_use use,
+                                     enum direction direction, int channel) {
+    const bool goes_up = (network->peers->rank < peer) == (direction == OUTGOING);
+    const enum socket_use way = goes_up ? SOCKET_FOR_TRANSFERS_UP : SOCKET_FOR_TRANSFERS_DOWN;
+    return find(network, peer, use == LINK_FOR_TRANSFERS ? way : SOCKET_FOR_COLLECTIVES, channel);
 }
 
 /* ---- Connecting ---- */
@@ -85,7 +67,7 @@ static void break_socket(struct link_socket *socket, const char *trouble) {
     if (!atomic_load(&socket->is_broken)) {
         socket->trouble = strdup(trouble);
         atomic_store(&socket->is_broken, true);
-        wake_owner(socket->sockets);
+        wake_owner(socket);
     }
 }
 
@@ -96,15 +78,15 @@ static void attach(struct link_socket *socket, int descriptor) {
         return;
     }
     loop_ignore(&socket->watched);
-    tcp_monitor_start(&socket->tracker, descriptor, socket->sockets->overlay->gossip.cut_after);
-    if (socket->sockets->has_hung_up) {
+    tcp_monitor_start(&socket->tracker, descriptor, socket->network->timeout);
+    if (socket->network->has_hung_up) {
         shutdown(descriptor, SHUT_WR);
     }
     atomic_store(&socket->descriptor, descriptor);
-    if (socket->sockets->timer.due_at == 0) {
-        schedule_check(socket->sockets, false);
+    if (socket->network->timer.due_at == 0) {
+        schedule_check(socket->network, false);
     }
-    wake_owner(socket->sockets);
+    wake_owner(socket);
 }
 
 /* If the calls crossed, the peer's is on its way. */
@@ -118,9 +100,9 @@ static void on_answer(void *owner, int descriptor) {
 
 static void on_failure(void *owner, const char *tried, int64_t failing_for) {
     struct link_socket *socket = owner;
-    if (overlay_gives_up(socket->sockets->overlay, socket->dial, failing_for, false)) {
+    if (overlay_gives_up(socket->network->overlay, socket->dial, failing_for, false)) {
         struct text trouble = {0};
-        overlay_describe_failed_call(socket->sockets->overlay, socket->peer, tried, &trouble);
+        overlay_describe_failed_call(socket->network->overlay, socket->peer, tried, &trouble);
         break_socket(socket, trouble.string);
     }
 }
@@ -130,7 +112,7 @@ void link_socket_request(struct link_socket *socket) {
         return;
     }
     struct dial_order order =
-        overlay_order_for(socket->sockets->overlay, socket->peer, SERVICE_LINKS);
+        overlay_order_for(socket->network->overlay, socket->peer, SERVICE_LINKS);
     order.first_address = socket->channel;
     order.caller.use = socket->use;
     order.caller.channel = (uint32_t)socket->channel;
@@ -146,14 +128,14 @@ void link_socket_request(struct link_socket *socket) {
 
 /* When both ranks call at once, the lower rank's call stands. */
 static enum answer_kind consider(struct service *service, const struct caller *caller) {
-    struct link_sockets *sockets = CONTAINER_OF(service, struct link_sockets, service);
-    const struct peer_table *peers = peers_of(sockets);
+    struct network *network = CONTAINER_OF(service, struct network, service);
+    const struct peer_table *peers = network->peers;
     if (caller->rank < 0 || caller->rank >= peers->rank_count || caller->use >= SOCKET_USES ||
         caller->channel >= MOST_CHANNELS) {
         return ANSWER_ABSENT;
     }
     const struct link_socket *socket =
-        find(sockets, caller->rank, caller->use, (int)caller->channel);
+        find(network, caller->rank, caller->use, (int)caller->channel);
     if (!socket) {
         return ANSWER_ABSENT;
     }
@@ -163,8 +145,8 @@ static enum answer_kind consider(struct service *service, const struct caller *c
 }
 
 static void admit(struct service *service, const struct caller *caller, int descriptor) {
-    struct link_sockets *sockets = CONTAINER_OF(service, struct link_sockets, service);
-    attach(find(sockets, caller->rank, caller->use, (int)caller->channel), descriptor);
+    struct network *network = CONTAINER_OF(service, struct network, service);
+    attach(find(network, caller->rank, caller->use, (int)caller->channel), descriptor);
 }
 
 /* ---- Reading and waiting ---- */
@@ -175,12 +157,6 @@ void link_socket_watch(struct link_socket *socket, enum direction direction) {
     const unsigned standing = atomic_fetch_or(&socket->awaited_events, wanted);
     if (!(standing & wanted)) {
         loop_set_events(&socket->watched, standing | wanted | EPOLLONESHOT);
-    }
-}
-
-void link_socket_await(struct link_socket *socket, enum direction direction) {
-    if (atomic_load(&peers_own_entry(peers_of(socket->sockets))->caller_doorbell.armed)) {
-        link_socket_watch(socket, direction);
     }
 }
 
@@ -222,39 +198,38 @@ ssize_t link_socket_read(struct link_socket *socket, struct iovec parts[2]) {
     return received;
 }
 
+/* The socket gives its error only once. EPIPE only means that the peer had closed it. */
+bool link_socket_has_ended(struct link_socket *socket, ssize_t result) {
+    if (LIKELY(result < 0 && tcp_would_block())) {
+        return false;
+    }
+    int none = 0;
+    if (result < 0 && errno != EPIPE) {
+        atomic_compare_exchange_strong(&socket->error, &none, errno);
+    }
+    return true;
+}
+
 /* ---- Health ---- */
 
-void link_socket_note_error(struct link_socket *socket, int error) {
-    int none = 0;
-    if (error != EPIPE) {
-        atomic_compare_exchange_strong(&socket->error, &none, error);
-    }
-}
-
 /* A reset discards what is unread, which a peer that has gone may have left for this rank. */
-static void cut(struct link_socket *socket, const char *trouble) {
+void link_socket_cut(struct link_socket *socket, const char *trouble) {
     break_socket(socket, trouble);
-    if (!peer_is_gone(peers_of(socket->sockets), socket->peer)) {
+    if (!peer_is_gone(socket->network->peers, socket->peer)) {
         tcp_reset(socket->watched.socket);
     }
-}
-
-void link_socket_cut(struct link_socket *socket, const char *trouble) {
-    loop_lock();
-    cut(socket, trouble);
-    loop_unlock();
 }
 
 static void check_socket(struct link_socket *socket) {
     const int descriptor = socket->watched.socket;
     const enum tcp_health health = tcp_monitor_check(&socket->tracker, descriptor);
     if (health != HEALTH_GOOD) {
-        overlay_report_stall(socket->sockets->overlay, socket->peer);
+        overlay_report_stall(socket->network->overlay, socket->peer);
     }
     if (health == HEALTH_CUT) {
         struct text trouble = {0};
-        gossip_describe_cut(peers_of(socket->sockets), socket->peer, &socket->tracker, &trouble);
-        cut(socket, trouble.string);
+        gossip_describe_cut(socket->network->peers, socket->peer, &socket->tracker, &trouble);
+        link_socket_cut(socket, trouble.string);
     }
 }
 
@@ -282,33 +257,30 @@ static bool make_room(struct drain *drain) {
 static void drain_if_unread(struct link_socket *socket) {
     struct drain *drain = &socket->drain;
     const int descriptor = socket->watched.socket;
-    if (socket->sockets->on_control || !peer_is_gone(peers_of(socket->sockets), socket->peer) ||
+    if (socket->network->on_control || !peer_is_gone(socket->network->peers, socket->peer) ||
         drain->has_all || !(atomic_load(&drain->is_on) || tcp_state_of(descriptor).is_full) ||
         !has_socket_to_itself(drain)) {
         return;
     }
-    while (!drain->has_all && make_room(drain)) {
+    while (make_room(drain)) {
         const ssize_t received =
             recv(descriptor, drain->bytes + drain->end, drain->capacity - drain->end, 0);
-        if (received > 0) {
-            drain->end += (size_t)received;
-        } else if (received < 0 && tcp_would_block()) {
+        if (received <= 0) {
+            drain->has_all = link_socket_has_ended(socket, received);
             break;
-        } else {
-            link_socket_note_error(socket, received < 0 ? errno : 0);
-            drain->has_all = true;
         }
+        drain->end += (size_t)received;
     }
-    wake_owner(socket->sockets); /* since the socket will not */
+    wake_owner(socket); /* since the socket will not */
 }
 
 /* The timer runs only while there is a socket to check. */
 static void check_health(struct timer *timer) {
-    struct link_sockets *sockets = CONTAINER_OF(timer, struct link_sockets, timer);
+    struct network *network = CONTAINER_OF(timer, struct network, timer);
     bool has_any = false;
     bool are_idle = true;
     struct link_socket *socket;
-    TAILQ_FOREACH(socket, &sockets->all, in_all) {
+    TAILQ_FOREACH(socket, &network->sockets, in_all) {
         if (socket->watched.socket < 0 || atomic_load(&socket->is_broken)) {
             continue;
         }
@@ -321,108 +293,42 @@ static void check_health(struct timer *timer) {
                     atomic_load(&socket->drain.is_on) == socket->drain.has_all;
     }
     if (has_any) {
-        schedule_check(sockets, are_idle);
+        schedule_check(network, are_idle);
     }
 }
 
-void link_sockets_end_idleness(struct link_sockets *sockets) {
+void sockets_end_idleness(struct network *network) {
     loop_lock();
-    schedule_check(sockets, false);
+    schedule_check(network, false);
     loop_unlock();
-}
-
-/* ---- Leaving ---- */
-
-void link_socket_hang_up(const struct link_socket *socket) {
-    const int descriptor = atomic_load(&socket->descriptor);
-    if (descriptor >= 0) {
-        shutdown(descriptor, SHUT_WR);
-    }
-}
-
-void link_sockets_hang_up(struct link_sockets *sockets) {
-    sockets->has_hung_up = true;
-    const struct link_socket *socket;
-    TAILQ_FOREACH(socket, &sockets->all, in_all) {
-        link_socket_hang_up(socket);
-    }
-}
-
-static bool is_delivering(const struct link_socket *socket) {
-    const int descriptor = atomic_load(&socket->descriptor);
-    if (descriptor < 0 || atomic_load(&socket->is_broken) ||
-        peer_is_gone(peers_of(socket->sockets), socket->peer)) {
-        return false;
-    }
-    const struct tcp_state state = tcp_state_of(descriptor);
-    return !state.is_closed && state.backlog == BACKLOG_MOVING && state.has_data_queued;
-}
-
-/* A socket that is added meanwhile has nothing to deliver. */
-void link_sockets_flush(struct link_sockets *sockets) {
-    for (const struct link_socket *socket = link_sockets_newest(sockets); socket;
-         socket = TAILQ_NEXT(socket, in_all)) {
-        bool has_waited = false;
-        for (; is_delivering(socket); has_waited = true) {
-            clock_sleep(MILLISECOND);
-        }
-        if (has_waited && atomic_load(&socket->is_broken) && socket->trouble) {
-            log_warn("the last sends may not have arrived, since %s", socket->trouble);
-        }
-    }
 }
 
 /* ---- All of a rank's sockets ---- */
 
-static void survey_socket(const struct link_socket *socket, struct link_states *states) {
-    const int descriptor = socket->watched.socket;
-    if (descriptor < 0) {
-        if (atomic_load(&socket->was_requested) || atomic_load(&socket->is_broken)) {
-            rank_set_add(&states->busy, socket->peer);
-        }
-        return;
-    }
-    const struct tcp_state state = tcp_state_of(descriptor);
-    if (state.backlog == BACKLOG_MOVING || state.has_ended || atomic_load(&socket->is_broken)) {
-        rank_set_add(&states->busy, socket->peer);
-    }
-    if (state.backlog == BACKLOG_HELD) {
-        states->held_up[socket->peer % WAIT_RECORD_PEERS] |= link_socket_bit(socket);
-    }
-    if (state.is_full) {
-        states->full[socket->peer % WAIT_RECORD_PEERS] |= link_socket_bit(socket);
-    }
-    states->acknowledged += state.bytes_acknowledged;
-}
-
-void link_sockets_survey(struct link_sockets *sockets, struct link_states *states) {
-    loop_lock();
+void sockets_hang_up(struct network *network) {
+    network->has_hung_up = true;
     const struct link_socket *socket;
-    TAILQ_FOREACH(socket, &sockets->all, in_all) {
-        survey_socket(socket, states);
+    TAILQ_FOREACH(socket, &network->sockets, in_all) {
+        if (socket->watched.socket >= 0) {
+            shutdown(socket->watched.socket, SHUT_WR);
+        }
     }
-    loop_unlock();
 }
 
-void link_sockets_open(struct link_sockets *sockets, struct overlay *overlay,
-                       void (*on_control)(struct link_sockets *sockets)) {
-    loop_lock();
-    *sockets = (struct link_sockets){.overlay = overlay,
-                                     .on_control = on_control,
-                                     .service = overlay_service(overlay, SERVICE_LINKS),
-                                     .timer.on_due = check_health};
-    TAILQ_INIT(&sockets->all);
-    sockets->service.consider = consider;
-    sockets->service.admit = admit;
-    service_open(&sockets->service);
-    loop_unlock();
+void sockets_open(struct network *network) {
+    TAILQ_INIT(&network->sockets);
+    network->timer.on_due = check_health;
+    network->service = overlay_service(network->overlay, SERVICE_LINKS);
+    network->service.consider = consider;
+    network->service.admit = admit;
+    service_open(&network->service);
 }
 
-void link_sockets_close(struct link_sockets *sockets) {
-    loop_lock();
-    service_close(&sockets->service);
-    timer_stop(&sockets->timer);
-    for (struct link_socket *socket = TAILQ_FIRST(&sockets->all), *next; socket; socket = next) {
+void sockets_close(struct network *network) {
+    service_close(&network->service);
+    timer_stop(&network->timer);
+    for (struct link_socket *socket = TAILQ_FIRST(&network->sockets), *next; socket;
+         socket = next) {
         next = TAILQ_NEXT(socket, in_all);
         dial_cancel(&socket->dial);
         loop_close(&socket->watched);
@@ -430,6 +336,5 @@ void link_sockets_close(struct link_sockets *sockets) {
         free(socket->trouble);
         free(socket);
     }
-    hash_table_free(&sockets->by_name);
-    loop_unlock();
+    hash_table_free(&network->sockets_by_name);
 }

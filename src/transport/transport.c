@@ -1,6 +1,7 @@
 /* Chooses the transports, which nothing above this file tells apart. */
 #include "transport/transport.h"
 
+#include "transport/network.h"
 #include "transport/plugin/plugin.h"
 #include "transport/shm/shm.h"
 #include "transport/tcp/tcp_transport.h"
@@ -11,12 +12,17 @@
 rondo_status transport_open_network(struct transport *network, struct overlay *overlay,
                                     const uint8_t *channel_counts, const struct plugin *plugin,
                                     int device) {
-    struct transport opened;
-    RETURN_IF_FAILED(plugin
-                         ? plugin_transport_open(&opened, overlay, channel_counts, plugin, device)
-                         : tcp_transport_open(&opened, overlay, channel_counts));
+    struct network *opened;
+    RETURN_IF_FAILED(plugin ? plugin_transport_open(&opened, plugin, device)
+                            : tcp_transport_open(&opened));
+    opened->overlay = overlay;
+    opened->peers = overlay->peers;
+    opened->timeout = overlay->gossip.cut_after;
+    opened->channel_counts = channel_counts;
+    TAILQ_INIT(&opened->endpoints);
     loop_lock();
-    *network = opened;
+    sockets_open(opened);
+    *network = opened->transport;
     loop_unlock();
     if (peer_is_gone(overlay->peers, overlay->peers->rank)) {
         transport_hang_up(network);
@@ -26,6 +32,14 @@ rondo_status transport_open_network(struct transport *network, struct overlay *o
 
 void transport_survey(const struct transport *network, struct link_states *states) {
     network->ops->survey(network->state, states);
+    loop_lock();
+    const struct endpoint *each;
+    TAILQ_FOREACH(each, &((struct network *)network->state)->endpoints, in_all) {
+        if (link_peek(&each->far_end) && !states->held_up[each->peer % WAIT_RECORD_PEERS]) {
+            rank_set_add(&states->busy, each->peer);
+        }
+    }
+    loop_unlock();
 }
 
 void transport_hang_up(const struct transport *network) {

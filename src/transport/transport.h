@@ -169,9 +169,8 @@ struct endpoint {
     TAILQ_ENTRY(endpoint) in_unflushed;
 
     /* The rest is the transport's. */
-    const struct transport_ops *ops;
     void *state;
-    struct link_sockets *sockets;
+    struct network *network;
     int channel_count;               /* the same at both ends */
     int channels[DIRECTIONS];        /* whose turn it is */
     int64_t still_since[DIRECTIONS]; /* first seen not to move while the peer was gone or hung up */

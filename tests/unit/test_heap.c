@@ -3,8 +3,11 @@
 #include "support/harness.h"
 #include "support/process.h"
 #include "support/scenarios.h"
+#include "util/log.h"
 
+#include <limits.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -29,6 +32,7 @@ static long count_instructions(void (*prepare)(void), void (*measured)(void), lo
         if (ptrace(PTRACE_TRACEME, 0, NULL, NULL) != 0) {
             _exit(TEST_SKIPPED);
         }
+        clearenv(); /* each allocation reads the settings, and every step takes microseconds */
         prepare();
         raise(SIGSTOP);
         measured();
@@ -55,7 +59,7 @@ static long count_instructions(void (*prepare)(void), void (*measured)(void), lo
 static void check_cost_stays(void (*prepare)(void), void (*measured)(void), size_t few,
                              size_t many) {
     block_count = few;
-    const long usual = count_instructions(prepare, measured, 1000000);
+    const long usual = count_instructions(prepare, measured, LONG_MAX);
     block_count = many;
     CHECK_THAT(count_instructions(prepare, measured, 3 * usual) <= 3 * usual,
                "it takes %ld instructions among %zu blocks, and over three times that among %zu",
@@ -77,17 +81,19 @@ static size_t sample(size_t index) {
     return index * (block_count - 1) / (SAMPLES - 1);
 }
 
-static void free_and_allocate(void) {
+static void free_blocks(void) {
     for (size_t i = 0; i < SAMPLES; i++) {
         CHECK_EQUAL(rondo_mem_free(blocks[sample(i)]), RONDO_OK);
     }
-    for (size_t i = 0; i < SAMPLES; i++) {
-        CHECK_EQUAL(heap_alloc(256, &blocks[sample(i)]), RONDO_OK);
-    }
+}
+
+static void allocate_one_more(void) {
+    CHECK_EQUAL(rondo_mem_alloc(&blocks[0], 256, RONDO_DEVICE_HOST), RONDO_OK);
 }
 
 static void a_block_costs_no_more_among_100000(void) {
-    check_cost_stays(allocate_small_blocks, free_and_allocate, FEW, MANY);
+    check_cost_stays(allocate_small_blocks, free_blocks, FEW, MANY);
+    check_cost_stays(allocate_small_blocks, allocate_one_more, FEW, MANY);
 }
 
 static void allocate_shared_blocks(void) {
@@ -119,11 +125,12 @@ static void lookups_follow_blocks_in_any_order(void) {
     bool is_shared[PLACES] = {0};
     int shared_count = 0;
     uint64_t state = 1;
+    log_configure(&(struct log_config){.level = LOG_ERROR, .nccl_level = LOG_OFF});
     for (int round = 0; round < 4000; round++) {
         const size_t place = random_below(&state, PLACES);
         char *block = blocks[place];
         if (!block) {
-            CHECK_EQUAL(heap_alloc(bytes, &blocks[place]), RONDO_OK);
+            CHECK_EQUAL(rondo_mem_alloc(&blocks[place], bytes, RONDO_DEVICE_HOST), RONDO_OK);
             is_shared[place] = shared_count < HEAP_SHARED_ALLOCATIONS;
             shared_count += is_shared[place];
             continue;
@@ -131,9 +138,9 @@ static void lookups_follow_blocks_in_any_order(void) {
         CHECK_EQUAL(is_found(block, bytes, block), is_shared[place]);
         CHECK_EQUAL(is_found(block + bytes - 1, 1, block), is_shared[place]);
         CHECK(!is_found(block + 1, bytes, block));
-        CHECK(!heap_free(block + 1));
-        CHECK(heap_free(block));
-        CHECK(!heap_free(blocks[place]));
+        CHECK_EQUAL(rondo_mem_free(block + 1), RONDO_ERROR_ARGUMENT);
+        CHECK_EQUAL(rondo_mem_free(block), RONDO_OK);
+        CHECK(!is_found(block, 1, block));
         shared_count -= is_shared[place];
         blocks[place] = NULL;
     }

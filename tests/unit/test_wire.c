@@ -200,13 +200,13 @@ static void feed_endpoint(uint64_t *state, char *stream) {
     static struct peer entry;
     const struct peer_table peers = {.entries = &entry};
     struct overlay overlay = {.peers = &peers};
-    struct transport tcp;
+    struct transport tcp = {0};
     struct link near_end;
     const uint8_t channel_count = 1;
-    CHECK_EQUAL(tcp_transport_open(&tcp, &overlay, &channel_count), RONDO_OK);
+    CHECK_EQUAL(transport_open_network(&tcp, &overlay, &channel_count, NULL, 0), RONDO_OK);
     CHECK_EQUAL(tcp.ops->connect(tcp.state, 0, LINK_FOR_COLLECTIVES, SLOT_BYTES, &near_end),
                 RONDO_OK);
-    atomic_store(&endpoint_socket(near_end.endpoint, INCOMING, 0)->descriptor, ends[0]);
+    atomic_store(&endpoint_socket(near_end.endpoint, INCOMING)->descriptor, ends[0]);
 
     size_t fed = 0;
     size_t delivered = 0;

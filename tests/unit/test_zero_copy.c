@@ -1,7 +1,7 @@
 /* With whom a rank's memory is shared. */
 #include "socket/local_socket.h"
 #include "support/harness.h"
-#include "transport/shm/shm.h"
+#include "transport/transport.h"
 #include "util/system.h"
 
 #include <sys/mman.h>
@@ -28,19 +28,19 @@ static void a_dead_ranks_name_earns_no_memory(void) {
     }
     CHECK(waitpid(peer, NULL, 0) == peer);
 
-    struct zero_copy zero_copy;
-    CHECK(zero_copy_open(&zero_copy, &peers) == RONDO_OK);
-    CHECK(random_bytes(&zero_copy.addresses[1], sizeof zero_copy.addresses[1]) == RONDO_OK);
-    const struct local_address name = local_address_for(zero_copy.addresses[1].name);
+    struct links links = {0};
+    CHECK(links_open(&links, &peers) == RONDO_OK);
+    CHECK(random_bytes(&links.addresses[1], sizeof links.addresses[1]) == RONDO_OK);
+    const struct local_address name = local_address_for(links.addresses[1].name);
     const int stranger = socket(AF_UNIX, SOCK_DGRAM, 0);
     CHECK(stranger >= 0 && bind(stranger, &name.any, name.length) == 0);
 
     struct shared_allocation allocation = {.number = 1, .bytes = 1};
     CHECK(memory_file_create("shared", allocation.bytes, &allocation.file) == RONDO_OK);
-    CHECK(!zero_copy_share(&zero_copy, 1, &allocation));
+    CHECK(!links_share(&links, 1, &allocation));
     char byte;
     CHECK(recv(stranger, &byte, 1, MSG_DONTWAIT) < 0);
-    zero_copy_close(&zero_copy);
+    links_close(&links);
 }
 
 int main(int argc, char **argv) {

@@ -135,9 +135,9 @@ bool multicast_try(const struct host_run *run, struct move *move);
 
 /* ---- remote.c: links to other hosts ---- */
 
-/* Whether the move writes to an endpoint, and how its payload then travels. */
+/* Whether the move writes to an endpoint. If so, the second tries PROTOCOL_ADDRESS. */
 bool remote_is_written(const struct host_run *run, const struct move *move);
-enum protocol remote_choose_protocol(const struct host_run *run, const struct move *move);
+bool remote_try_by_address(const struct host_run *run, const struct move *move);
 
 /* A message that is only to be copied into the output may as well be received there. */
 void remote_post_receive(const struct host_run *run, struct move *move);

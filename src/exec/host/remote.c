@@ -90,11 +90,10 @@ static int count_links(const struct host_run *run, const struct move *move, bool
     return count;
 }
 
-/* Lets the transport read the caller's buffer, if the payload lies there in one piece. */
-static bool try_to_send_by_address(const struct host_run *run, const struct move *move) {
+bool remote_try_by_address(const struct host_run *run, const struct move *move) {
     const struct host_schedule *schedule = run->schedule;
     const enum place place = move->sources[0].place;
-    if (count_links(run, move, false) > 0 ||
+    if (!move->is_copy || count_links(run, move, false) > 0 ||
         !(place == PLACE_OUTPUT || (place == PLACE_INPUT && run->input_stays)) ||
         (move->step->chunk_count > 1 && schedule->tiling.tile_count > 1)) {
         return false;
@@ -106,10 +105,6 @@ static bool try_to_send_by_address(const struct host_run *run, const struct move
         }
     }
     return true;
-}
-
-enum protocol remote_choose_protocol(const struct host_run *run, const struct move *move) {
-    return move->is_copy && try_to_send_by_address(run, move) ? PROTOCOL_ADDRESS : PROTOCOL_SLOT;
 }
 
 bool remote_is_written(const struct host_run *run, const struct move *move) {

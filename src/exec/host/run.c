@@ -42,7 +42,7 @@ static inline enum protocol choose_protocol(struct host_run *run, struct move *m
         return PROTOCOL_INLINE;
     }
     if (UNLIKELY(schedule->is_remote) && remote_is_written(run, move)) {
-        return remote_choose_protocol(run, move);
+        return remote_try_by_address(run, move) ? PROTOCOL_ADDRESS : PROTOCOL_SLOT;
     }
     if (UNLIKELY(run->shares_input || run->shares_output) && zero_copy_try(run, move)) {
         return PROTOCOL_ZERO_COPY;

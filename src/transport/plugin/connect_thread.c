@@ -4,30 +4,40 @@
  */
 #include "transport/plugin/connection.h"
 #include "util/backoff.h"
-#include "util/clock.h"
-#include "util/status.h"
 #include "util/system.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define CONNECT_RETRY_EVERY (10 * MILLISECOND)
 /* The peer's call may have failed at once, and it waits only so long to hear why. */
 #define CHECK_DESCRIPTORS_EVERY (200 * MILLISECOND)
 
-/* Whoever finds that the other has let go frees it. */
 struct connect_thread {
-    struct connect_order order;
-    struct connect_result result; /* the thread's own until it is finished */
-    pthread_mutex_t lock;
-    bool is_finished;
-    atomic_bool is_abandoned;
+    const struct net_table_v5 *calls;
+    int device;
+    void *listener; /* to accept from, or NULL to connect to `handle` */
+    char handle[NET_HANDLE_BYTES];
+
+    /* The thread's own until it has let go. */
+    void *net_comm;
+    struct text trouble;
+    bool may_be_unfinished; /* the first connect gave it, and the plugin may still be connecting */
+
+    /* The thread and its connector each exchange it when they let go, and the second one frees. */
+    atomic_bool one_has_let_go;
 };
 
-static void discard(struct connect_thread *thread) {
-    const struct net_table_v5 *calls = &thread->order.plugin->calls;
-    void *listener = thread->order.listener;
-    if (thread->result.net_comm && !thread->result.may_be_unfinished) {
-        (listener ? calls->close_receiver : calls->close_sender)(thread->result.net_comm);
+struct doorbell plugin_doorbell;
+
+void connect_thread_let_go(struct connect_thread *thread) {
+    if (!atomic_exchange(&thread->one_has_let_go, true)) {
+        return;
+    }
+    const struct net_table_v5 *calls = thread->calls;
+    void *listener = thread->listener;
+    if (thread->net_comm && !thread->may_be_unfinished) {
+        (listener ? calls->close_receiver : calls->close_sender)(thread->net_comm);
     }
     if (listener) {
         calls->close_listener(listener);
@@ -37,16 +47,16 @@ static void discard(struct connect_thread *thread) {
 
 /* A plugin keeps the state of an unfinished connect in the handle. */
 static bool call_settles_it(struct connect_thread *thread) {
-    struct connect_order *order = &thread->order;
-    const struct net_table_v5 *calls = &order->plugin->calls;
+    const struct net_table_v5 *calls = thread->calls;
     void *net_comm = NULL;
-    const int outcome = order->listener ? calls->accept(order->listener, &net_comm)
-                                        : calls->connect(order->device, order->handle, &net_comm);
+    const int outcome = thread->listener
+                            ? calls->accept(thread->listener, &net_comm)
+                            : calls->connect(thread->device, thread->handle, &net_comm);
     if (outcome != NET_SUCCESS) {
-        plugin_explain(order->listener ? "accept" : "connect", outcome, &thread->result.trouble);
+        plugin_explain(thread->listener ? "accept" : "connect", outcome, &thread->trouble);
         return true;
     }
-    thread->result.net_comm = net_comm;
+    thread->net_comm = net_comm;
     return net_comm != NULL;
 }
 
@@ -60,70 +70,55 @@ static bool lacks_descriptors(struct connect_thread *thread, int64_t *had_some_a
         *had_some_at = now;
         return false;
     }
-    text_add(&thread->result.trouble, "its %s did not finish",
-             thread->order.listener ? "accept" : "connect");
+    text_add(&thread->trouble, "its %s did not finish", thread->listener ? "accept" : "connect");
     return true;
 }
 
 static void *run(void *argument) {
     struct connect_thread *thread = argument;
     struct backoff backoff = backoff_start(NULL, CONNECT_RETRY_EVERY, true);
-    thread->result.may_be_unfinished = !thread->order.listener;
+    thread->may_be_unfinished = !thread->listener;
     int64_t had_some_at = clock_now();
-    while (!call_settles_it(thread) && !atomic_load(&thread->is_abandoned) &&
+    while (!call_settles_it(thread) && !atomic_load(&thread->one_has_let_go) &&
            !lacks_descriptors(thread, &had_some_at)) {
-        thread->result.may_be_unfinished = false;
+        thread->may_be_unfinished = false;
         backoff_pause(&backoff);
     }
-    pthread_mutex_lock(&thread->lock);
-    thread->is_finished = true;
-    const bool is_abandoned = atomic_load(&thread->is_abandoned);
-    if (!is_abandoned) {
-        doorbell_wake(thread->order.doorbell);
-    }
-    pthread_mutex_unlock(&thread->lock);
-    if (is_abandoned) {
-        discard(thread);
-    }
+    connect_thread_let_go(thread);
+    doorbell_wake(&plugin_doorbell);
     return NULL;
 }
 
-rondo_status connect_thread_start(const struct connect_order *order,
-                                  struct connect_thread **thread) {
-    struct connect_thread *made = malloc(sizeof *made);
-    if (!made) {
+rondo_status connect_thread_start(const struct connection *connection, struct connector *connector,
+                                  const char handle[NET_HANDLE_BYTES]) {
+    struct connect_thread *thread = malloc(sizeof *thread);
+    if (!thread) {
         return fail_no_memory("a connection");
     }
-    *made = (struct connect_thread){.order = *order, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *thread = (struct connect_thread){.calls = &connection->plugin->calls,
+                                      .device = connection->device,
+                                      .listener = connector->listener};
+    memcpy(thread->handle, handle, sizeof thread->handle);
     pthread_t id;
-    const rondo_status status = thread_start(&id, "rondo-connect", run, made);
+    const rondo_status status = thread_start(&id, "rondo-connect", run, thread);
     if (status != RONDO_OK) {
-        free(made);
+        free(thread);
         return status;
     }
     pthread_detach(id);
-    *thread = made;
+    connector->connect_thread = thread;
     return RONDO_OK;
 }
 
-bool connect_thread_collect(struct connect_thread **thread, struct connect_result *result) {
-    pthread_mutex_lock(&(*thread)->lock);
-    const bool is_finished = (*thread)->is_finished;
-    pthread_mutex_unlock(&(*thread)->lock);
-    if (is_finished) {
-        *result = (*thread)->result;
-        free(*thread);
-        *thread = NULL;
+bool connect_thread_collect(struct connector *connector, struct text *trouble) {
+    struct connect_thread *thread = connector->connect_thread;
+    if (!thread || !atomic_load(&thread->one_has_let_go)) {
+        return false;
     }
-    return is_finished;
-}
-
-void connect_thread_abandon(struct connect_thread *thread) {
-    pthread_mutex_lock(&thread->lock);
-    atomic_store(&thread->is_abandoned, true);
-    const bool is_finished = thread->is_finished;
-    pthread_mutex_unlock(&thread->lock);
-    if (is_finished) {
-        discard(thread);
-    }
+    connector->net_comm = thread->net_comm;
+    connector->may_be_unfinished = thread->may_be_unfinished;
+    connector->connect_thread = NULL;
+    *trouble = thread->trouble;
+    free(thread);
+    return true;
 }

@@ -161,17 +161,16 @@ void connection_receive(struct connection *connection) {
     }
 }
 
-bool connection_deliver(struct connection *connection) {
+void connection_deliver(struct connection *connection) {
     const struct connector *connector = &connection->connectors[INCOMING];
     struct link *end = connection->far_end;
-    const uint32_t before = end->sent;
     while (end->sent != connector->completed && link_has_room(end)) {
         const struct header *header = header_of(connector, end->sent);
         link_next_message(end)->address = (const char *)(header + 1);
         link_next_message(end)->bytes = header->bytes;
         link_send(end, PROTOCOL_ADDRESS, &header->signature);
+        connection->steps++;
     }
-    return end->sent != before;
 }
 
 void connection_close(struct connection *connection) {
@@ -186,7 +185,7 @@ void connection_close(struct connection *connection) {
                                    : calls->close_receiver)(connector->net_comm);
         }
         if (connector->connect_thread) {
-            connect_thread_abandon(connector->connect_thread);
+            connect_thread_let_go(connector->connect_thread);
         } else if (connector->listener) {
             calls->close_listener(connector->listener);
         }

@@ -9,13 +9,11 @@
 #ifndef RONDO_TRANSPORT_PLUGIN_CONNECTION_H
 #define RONDO_TRANSPORT_PLUGIN_CONNECTION_H
 
-#include "transport/endpoint.h"
+#include "transport/network.h"
 #include "transport/plugin/plugin.h"
 
 /* A sender says this often that a message has not been acknowledged. It also wakes the receiver. */
 #define PLUGIN_REMIND_EVERY (500 * MILLISECOND)
-
-#define LARGEST_PAYLOAD (16 * MIB)
 
 enum stage {
     STAGE_UNUSED,
@@ -56,6 +54,7 @@ struct connector {
     uint32_t filled; /* these count messages; only a sender fills */
     uint32_t posted;
     uint32_t completed;
+    uint32_t to_flush;     /* `completed`, when the rank began to leave */
     uint32_t acknowledged; /* the receiver's `completed`, as last told */
     /* When a reminder last passed, or the sender was last acknowledged. */
     int64_t reminded_at;
@@ -73,7 +72,6 @@ struct connection {
     pthread_mutex_t lock;
     const struct plugin *plugin;
     int device;
-    struct doorbell *progress_doorbell;
     struct connector connectors[DIRECTIONS];
     struct link *far_end; /* NULL until this rank uses the link */
     uint32_t steps;       /* it grows whenever anything moves */
@@ -85,27 +83,18 @@ struct connection {
 
 /* One rank's connections. */
 struct plugin_transport {
-    struct endpoints endpoints;
+    struct network network;
     const struct plugin *plugin;
     int device;
-
-    pthread_mutex_t lock; /* for adding a connection */
-    struct hash_table by_link;
     /* Stored after the connection is filled in. The list only grows, at its head. */
     _Atomic(struct connection *) newest;
 
     /* The rest is for progress_thread.c. */
     atomic_int activity;
     int64_t busy_at;
-    const struct link_socket *newest_socket; /* that has a connection */
     bool is_closing;
     TAILQ_ENTRY(plugin_transport) in_process;
 };
-
-static inline const struct peer_table *
-plugin_transport_peers(const struct plugin_transport *owner) {
-    return owner->endpoints.sockets.overlay->peers;
-}
 
 /* ---- connection.c: data ---- */
 
@@ -140,8 +129,8 @@ void connection_send(struct connection *connection);
 /* Keeps receives posted. It needs no far end. */
 void connection_receive(struct connection *connection);
 
-/* Gives the far end what has come. Returns whether there was any. */
-bool connection_deliver(struct connection *connection);
+/* Gives the far end what has come. */
+void connection_deliver(struct connection *connection);
 
 /* Makes the ring of a connector that has its comm, and opens it. */
 void connector_open(struct connection *connection, struct connector *connector);
@@ -169,29 +158,18 @@ void control_remind(struct connection *connection);
 
 /* ---- connect_thread.c ---- */
 
-struct connect_order {
-    const struct plugin *plugin;
-    int device;
-    void *listener; /* to accept from, or NULL to connect to `handle` */
-    char handle[NET_HANDLE_BYTES];
-    struct doorbell *doorbell; /* rung when it is finished */
-};
+/* Rung when a connect thread has finished. The progress thread sleeps on it. */
+extern struct doorbell plugin_doorbell;
 
-struct connect_result {
-    void *net_comm; /* NULL if it failed */
-    struct text trouble;
-    /* The first connect gave it, and the plugin may still be connecting behind our back. */
-    bool may_be_unfinished;
-};
+/* Accepts from the connector's listener if it has one, and otherwise connects to `handle`. */
+rondo_status connect_thread_start(const struct connection *connection, struct connector *connector,
+                                  const char handle[NET_HANDLE_BYTES]);
 
-rondo_status connect_thread_start(const struct connect_order *order,
-                                  struct connect_thread **thread);
-
-/* False while it is under way. Otherwise it sets *thread to NULL. */
-bool connect_thread_collect(struct connect_thread **thread, struct connect_result *result);
+/* False while it is under way. Then the connector has its comm, or else `trouble` says why not. */
+bool connect_thread_collect(struct connector *connector, struct text *trouble);
 
 /* It does not wait. When the plugin lets it, the thread closes what it got, and the listener. */
-void connect_thread_abandon(struct connect_thread *thread);
+void connect_thread_let_go(struct connect_thread *thread);
 
 /* ---- progress_thread.c. These need no lock. ---- */
 
@@ -203,9 +181,5 @@ void plugin_progress_remove(struct plugin_transport *owner);
 
 /* Call it when there may be work for the thread. It costs one load if the thread knows already. */
 void plugin_progress_wake(struct plugin_transport *owner);
-
-/* Makes the connection on first use. NULL if memory is short. */
-struct connection *plugin_progress_connection(struct plugin_transport *owner, int peer,
-                                              enum link_use use);
 
 #endif

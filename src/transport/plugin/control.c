@@ -10,13 +10,10 @@
  * it of one that has not. A plugin gives no sign that a message is waiting, and may give none when
  * its network stalls, so that is how an idle receiver finds out.
  */
-#include "socket/tcp.h"
 #include "transport/plugin/connection.h"
 #include "util/system.h"
 
-#include <errno.h>
-#include <string.h>
-#include <sys/socket.h>
+#define LARGEST_PAYLOAD (16 * MIB)
 
 enum control_kind {
     CONTROL_ASK,    /* number: the largest payload */
@@ -31,8 +28,8 @@ enum control_kind {
 static bool say(const struct connector *connector, const struct control_message *message) {
     const ssize_t sent =
         send(atomic_load(&connector->socket->descriptor), message, sizeof *message, MSG_NOSIGNAL);
-    if (sent < 0 && !tcp_would_block()) {
-        link_socket_note_error(connector->socket, errno);
+    if (sent < 0) {
+        link_socket_has_ended(connector->socket, sent);
     }
     return sent == (ssize_t)sizeof *message;
 }
@@ -73,13 +70,8 @@ static void start_listening(struct connection *connection, struct connector *con
 
 static void start_connect_thread(struct connection *connection, struct connector *connector,
                                  const struct control_message *message) {
-    struct connect_order order = {.plugin = connection->plugin,
-                                  .device = connection->device,
-                                  .listener = connector->listener,
-                                  .doorbell = connection->progress_doorbell};
-    memcpy(order.handle, message->handle, sizeof order.handle);
     connector->stage = STAGE_CONNECTING;
-    if (connect_thread_start(&order, &connector->connect_thread) != RONDO_OK) {
+    if (connect_thread_start(connection, connector, message->handle) != RONDO_OK) {
         connector_break(connector, rondo_last_error(), false);
     } else if (!connector->listener) {
         say_and_enter(connection, connector, &(struct control_message){.kind = CONTROL_CONNECTING},
@@ -104,14 +96,12 @@ static void hear_reminder(struct connection *connection, uint32_t sent) {
     if (connector->overdue_for < PLUGIN_REMIND_EVERY / 2) {
         return;
     }
-    struct overlay *overlay = connector->socket->sockets->overlay;
+    const struct network *network = connector->socket->network;
     loop_lock();
-    overlay_report_stall(overlay, connector->socket->peer);
-    loop_unlock();
-    const int64_t limit = overlay->gossip.cut_after;
-    if (limit > 0 && connector->overdue_for > 2 * limit) {
+    overlay_report_stall(network->overlay, connector->socket->peer);
+    if (network->timeout > 0 && connector->overdue_for > 2 * network->timeout) {
         struct text trouble = {0};
-        gossip_describe_link(overlay->peers, connector->socket->peer, NULL, &trouble);
+        gossip_describe_link(network->peers, connector->socket->peer, NULL, &trouble);
         text_add(&trouble,
                  " is cut: the network plugin %s delivered nothing on %s within "
                  "RONDO_NET_TIMEOUT",
@@ -119,6 +109,7 @@ static void hear_reminder(struct connection *connection, uint32_t sent) {
                  connection->plugin->devices[connection->device].name);
         link_socket_cut(connector->socket, trouble.string);
     }
+    loop_unlock();
 }
 
 static void handle_message(struct connection *connection, const struct control_message *message) {
@@ -151,12 +142,9 @@ static void read_messages(struct connection *connection, struct connector *conne
         const ssize_t received =
             recv(descriptor, (char *)&connector->message + connector->message_bytes,
                  sizeof connector->message - connector->message_bytes, 0);
-        if (received < 0 && tcp_would_block()) {
-            return;
-        }
         if (received <= 0) {
-            link_socket_note_error(connector->socket, received < 0 ? errno : 0);
-            connector->socket_ended_at = clock_now();
+            connector->socket_ended_at =
+                link_socket_has_ended(connector->socket, received) ? clock_now() : 0;
             return;
         }
         connector->message_bytes += (size_t)received;
@@ -169,14 +157,12 @@ static void read_messages(struct connection *connection, struct connector *conne
 
 /* The listener stays open, as some plugins' receivers depend on it. */
 static void collect_comm(struct connection *connection, struct connector *connector) {
-    struct connect_result result;
-    if (!connect_thread_collect(&connector->connect_thread, &result)) {
+    struct text trouble;
+    if (!connect_thread_collect(connector, &trouble)) {
         return;
     }
-    connector->net_comm = result.net_comm;
-    connector->may_be_unfinished = result.may_be_unfinished;
     if (!connector->net_comm) {
-        connector_break(connector, result.trouble.string, !plugin_lacks_descriptors());
+        connector_break(connector, trouble.string, !plugin_lacks_descriptors());
     } else if (connector->listener && connector->stage == STAGE_CONNECTING) {
         connector->is_accepted = true;
         say_and_enter(connection, connector, &(struct control_message){.kind = CONTROL_ACCEPTED},
@@ -200,9 +186,7 @@ void control_advance(struct connection *connection) {
     }
     for (struct connector *connector = connection->connectors;
          connector < connection->connectors + DIRECTIONS; connector++) {
-        if (connector->connect_thread) {
-            collect_comm(connection, connector);
-        }
+        collect_comm(connection, connector);
         if (connector->stage == STAGE_CONNECTING && connector->net_comm && connector->is_accepted) {
             connector_open(connection, connector);
             connection->steps++;

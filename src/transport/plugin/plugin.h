@@ -57,9 +57,7 @@ bool plugin_choices_match(const struct plugin_choice *one, const struct plugin_c
 void plugin_choice_describe(const struct plugin_choice *choice, const struct peer_table *peers,
                             int rank, struct text *text);
 
-/* As transport_open_network. */
-rondo_status plugin_transport_open(struct transport *transport, struct overlay *overlay,
-                                   const uint8_t *channel_counts, const struct plugin *plugin,
+rondo_status plugin_transport_open(struct network **network, const struct plugin *plugin,
                                    int device);
 
 /* ---- For the transport ---- */

@@ -11,14 +11,10 @@
 /* A plugin may have buffers of its own, and does not say when they are full. */
 #define PLUGIN_BUFFERS_FILL_WITHIN (400 * MILLISECOND)
 
-static struct plugin_transport *owner_of(struct link_sockets *sockets) {
-    return CONTAINER_OF(sockets, struct plugin_transport, endpoints.sockets);
-}
-
 static __attribute__((cold, noinline)) enum flow report(struct endpoint *endpoint,
                                                         const struct connector *connector) {
     const struct connection *connection = endpoint->state;
-    const struct peer_table *peers = endpoint->sockets->overlay->peers;
+    const struct peer_table *peers = endpoint->network->peers;
     struct text text = {0};
     if (plugin_lacks_descriptors()) {
         text_add(&text, "rank %d ", peers->rank);
@@ -40,7 +36,7 @@ static __attribute__((cold, noinline)) enum flow report(struct endpoint *endpoin
 static enum flow explain(struct endpoint *endpoint, struct connection *connection,
                          enum direction direction) {
     const struct connector *connector = &connection->connectors[direction];
-    const bool has_gone = peer_is_gone(endpoint->sockets->overlay->peers, endpoint->peer);
+    const bool has_gone = peer_is_gone(endpoint->network->peers, endpoint->peer);
     if (endpoint_check_socket(endpoint, connector->socket) == FLOW_FAILED) {
         return FLOW_FAILED;
     }
@@ -64,58 +60,80 @@ static enum flow explain(struct endpoint *endpoint, struct connection *connectio
     return FLOW_WAITS;
 }
 
-static enum flow push(struct endpoint *endpoint) {
+static enum flow push_or_pull(struct endpoint *endpoint, enum direction direction) {
     struct connection *connection = endpoint->state;
-    const struct connector *connector = &connection->connectors[OUTGOING];
-    if (!link_peek(&endpoint->far_end)) {
-        return FLOW_WAITS;
-    }
+    const struct connector *connector = &connection->connectors[direction];
     const bool has_blocked = plugin_block_sigpipe(connection->plugin);
     pthread_mutex_lock(&connection->lock);
     const uint32_t before = connection->steps;
-    if (UNLIKELY(connector->stage == STAGE_UNUSED)) {
+    if (UNLIKELY(connector->stage == STAGE_UNUSED) && direction == OUTGOING) {
         control_begin(connection, endpoint->far_end.slot_bytes);
     }
     if (UNLIKELY(connector->stage < STAGE_OPEN)) {
         control_advance(connection);
     }
-    connection_send(connection);
-    const enum flow flow =
-        connection->steps != before ? FLOW_MOVED : explain(endpoint, connection, OUTGOING);
+    if (direction == OUTGOING) {
+        connection_send(connection);
+    } else {
+        connection->was_pulled = true;
+        connection_receive(connection);
+        connection_deliver(connection);
+    }
+    const bool has_moved = connection->steps != before;
+    const enum flow flow = has_moved ? FLOW_MOVED : explain(endpoint, connection, direction);
     pthread_mutex_unlock(&connection->lock);
     plugin_unblock_sigpipe(has_blocked);
-    plugin_progress_wake(owner_of(endpoint->sockets));
+    if (has_moved || direction == OUTGOING) {
+        plugin_progress_wake(endpoint->network->transport.state);
+    }
     return flow;
 }
 
+static enum flow push(struct endpoint *endpoint) {
+    return link_peek(&endpoint->far_end) ? push_or_pull(endpoint, OUTGOING) : FLOW_WAITS;
+}
+
 static enum flow pull(struct endpoint *endpoint) {
-    struct connection *connection = endpoint->state;
-    const bool has_blocked = plugin_block_sigpipe(connection->plugin);
-    pthread_mutex_lock(&connection->lock);
-    const uint32_t before = connection->steps;
-    connection->was_pulled = true;
-    if (UNLIKELY(connection->connectors[INCOMING].stage < STAGE_OPEN)) {
-        control_advance(connection);
+    return push_or_pull(endpoint, INCOMING);
+}
+
+/* Makes it on first use, under the network thread's lock. NULL if memory is short. */
+static struct connection *find_connection(struct plugin_transport *owner, int peer,
+                                          enum link_use use) {
+    struct link_socket *out = link_socket_find(&owner->network, peer, use, OUTGOING, 0);
+    struct link_socket *in = link_socket_find(&owner->network, peer, use, INCOMING, 0);
+    if (out && in && !in->connection && (in->connection = malloc(sizeof *in->connection))) {
+        *in->connection =
+            (struct connection){.lock = PTHREAD_MUTEX_INITIALIZER,
+                                .plugin = owner->plugin,
+                                .device = owner->device,
+                                .connectors = {[OUTGOING].socket = out, [INCOMING].socket = in},
+                                .next = atomic_load(&owner->newest)};
+        atomic_store(&owner->newest, in->connection);
     }
-    connection_receive(connection);
-    const bool has_moved = connection_deliver(connection) || connection->steps != before;
-    const enum flow flow = has_moved ? FLOW_MOVED : explain(endpoint, connection, INCOMING);
-    pthread_mutex_unlock(&connection->lock);
-    plugin_unblock_sigpipe(has_blocked);
-    if (has_moved) {
-        plugin_progress_wake(owner_of(endpoint->sockets));
+    return in ? in->connection : NULL;
+}
+
+/* A socket that this rank did not ask for is a peer's first send. */
+static void on_control(struct link_socket *socket) {
+    struct plugin_transport *owner = socket->network->transport.state;
+    const bool is_collective = socket->use == SOCKET_FOR_COLLECTIVES;
+    if (!find_connection(owner, socket->peer,
+                         is_collective ? LINK_FOR_COLLECTIVES : LINK_FOR_TRANSFERS)) {
+        link_socket_cut(socket, "there is no memory for a connection");
     }
-    return flow;
+    plugin_progress_wake(owner);
 }
 
 static rondo_status connect_link(void *state, int peer, enum link_use use, size_t slot_bytes,
                                  struct link *link) {
-    struct plugin_transport *owner = state;
-    struct connection *connection = plugin_progress_connection(owner, peer, use);
+    loop_lock();
+    struct connection *connection = find_connection(state, peer, use);
+    loop_unlock();
     if (!connection) {
         return fail_no_memory("a link");
     }
-    RETURN_IF_FAILED(endpoints_add(&owner->endpoints, peer, use, slot_bytes, connection, link));
+    RETURN_IF_FAILED(endpoint_open(state, peer, use, slot_bytes, connection, link));
     pthread_mutex_lock(&connection->lock);
     connection->far_end = &link->endpoint->far_end;
     pthread_mutex_unlock(&connection->lock);
@@ -149,24 +167,19 @@ static void survey(void *state, struct link_states *states) {
         survey_connection(each, states);
         pthread_mutex_unlock(&each->lock);
     }
-    endpoints_survey(&owner->endpoints, states);
 }
 
 /* The hang-up could overtake the last messages, so a rank that leaves in good order puts it off. */
-static void hang_up(void *state) {
-    struct link_sockets *sockets = &((struct plugin_transport *)state)->endpoints.sockets;
-    if (!link_sockets_owner_has_left(sockets)) {
-        link_sockets_hang_up(sockets);
+static void hang_up(void *network) {
+    if (!network_has_left(network)) {
+        sockets_hang_up(network);
     }
-}
-
-static void on_control(struct link_sockets *sockets) {
-    plugin_progress_wake(owner_of(sockets));
 }
 
 static void close_transport(void *state) {
     struct plugin_transport *owner = state;
     plugin_progress_remove(owner);
+    network_close(&owner->network);
     const bool has_blocked = plugin_block_sigpipe(owner->plugin);
     for (struct connection *each = atomic_load(&owner->newest), *next; each; each = next) {
         next = each->next;
@@ -174,13 +187,10 @@ static void close_transport(void *state) {
         free(each);
     }
     plugin_unblock_sigpipe(has_blocked);
-    hash_table_free(&owner->by_link);
-    endpoints_close(&owner->endpoints);
     free(owner);
 }
 
-rondo_status plugin_transport_open(struct transport *transport, struct overlay *overlay,
-                                   const uint8_t *channel_counts, const struct plugin *plugin,
+rondo_status plugin_transport_open(struct network **network, const struct plugin *plugin,
                                    int device) {
     static const struct transport_ops ops = {.kind = "plugin",
                                              .connect = connect_link,
@@ -194,12 +204,12 @@ rondo_status plugin_transport_open(struct transport *transport, struct overlay *
         return fail_no_memory("links");
     }
     *owner = (struct plugin_transport){
-        .plugin = plugin, .device = device, .lock = PTHREAD_MUTEX_INITIALIZER};
-    *transport = (struct transport){&ops, owner, plugin->calls.name};
-    endpoints_open(&owner->endpoints, transport, overlay, channel_counts, on_control);
+        .network = {.transport = {&ops, owner, plugin->calls.name}, .on_control = on_control},
+        .plugin = plugin,
+        .device = device};
+    *network = &owner->network;
     const rondo_status status = plugin_progress_add(owner);
     if (status != RONDO_OK) {
-        endpoints_close(&owner->endpoints);
         free(owner);
     }
     return status;

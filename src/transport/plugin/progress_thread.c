@@ -11,13 +11,14 @@
 #include "util/system.h"
 
 #include <stdlib.h>
-#include <time.h>
 
 #define PLUGIN_SHORTEST_POLL (50 * MICROSECOND)
 #define PLUGIN_LONGEST_POLL (10 * MILLISECOND)
 /* A receiver must stay active from an acknowledgement or a reminder until the next reminder. */
 #define PLUGIN_IDLE_AFTER (2 * PLUGIN_REMIND_EVERY)
-#define PLUGIN_IDLE_SLEEP (3600 * SECOND) /* a doorbell needs a limit, but nothing depends on it */
+#define PLUGIN_IDLE_SLEEP                                                                          \
+    (3600 * SECOND) /* a doorbell needs a limit, but nothing depends on it                         \
+                     */
 /* The least time that a leaving rank waits for its last messages to arrive. */
 #define PLUGIN_SHORTEST_FLUSH (5 * SECOND)
 
@@ -40,66 +41,20 @@ static struct progress_thread {
     const struct plugin_transport *serving;    /* without the lock */
     pthread_cond_t has_served;
     pthread_t thread;
-    struct doorbell doorbell;
 } process;
 
 void plugin_progress_wake(struct plugin_transport *owner) {
     if (atomic_load(&owner->activity) != ACTIVITY_NEWS &&
         atomic_exchange(&owner->activity, ACTIVITY_NEWS) == ACTIVITY_IDLE) {
-        doorbell_wake(&process.doorbell);
+        doorbell_wake(&plugin_doorbell);
     }
-}
-
-static struct connection *add_connection(struct plugin_transport *owner, int peer,
-                                         enum link_use use, uint64_t name) {
-    struct link_socket *out = link_sockets_find(&owner->endpoints.sockets, peer, use, OUTGOING, 0);
-    struct link_socket *in = link_sockets_find(&owner->endpoints.sockets, peer, use, INCOMING, 0);
-    struct connection *connection = out && in ? malloc(sizeof *connection) : NULL;
-    if (!connection || !hash_table_add(&owner->by_link, name, connection)) {
-        free(connection);
-        return NULL;
-    }
-    *connection =
-        (struct connection){.lock = PTHREAD_MUTEX_INITIALIZER,
-                            .plugin = owner->plugin,
-                            .device = owner->device,
-                            .progress_doorbell = &process.doorbell,
-                            .connectors = {[OUTGOING].socket = out, [INCOMING].socket = in},
-                            .next = atomic_load(&owner->newest)};
-    atomic_store(&owner->newest, connection);
-    return connection;
-}
-
-struct connection *plugin_progress_connection(struct plugin_transport *owner, int peer,
-                                              enum link_use use) {
-    const uint64_t name = (uint64_t)peer * LINK_USES + use;
-    pthread_mutex_lock(&owner->lock);
-    struct connection *connection = hash_table_find(&owner->by_link, name, NULL, NULL);
-    connection = connection ? connection : add_connection(owner, peer, use, name);
-    pthread_mutex_unlock(&owner->lock);
-    return connection;
 }
 
 /* ---- The thread ---- */
 
-/* A socket that this rank did not ask for is a peer's first send. False if memory is short. */
-static bool connect_new_sockets(struct plugin_transport *owner) {
-    const struct link_socket *newest = link_sockets_newest(&owner->endpoints.sockets);
-    for (const struct link_socket *socket = newest; socket != owner->newest_socket;
-         socket = TAILQ_NEXT(socket, in_all)) {
-        const bool is_collective = socket->use == SOCKET_FOR_COLLECTIVES;
-        if (!plugin_progress_connection(
-                owner, socket->peer, is_collective ? LINK_FOR_COLLECTIVES : LINK_FOR_TRANSFERS)) {
-            return false;
-        }
-    }
-    owner->newest_socket = newest;
-    return true;
-}
-
 static bool can_go_on(const struct plugin_transport *owner, const struct connector *connector) {
     return !connector_is_in_trouble(connector) &&
-           !peer_is_gone(plugin_transport_peers(owner), connector->socket->peer);
+           !peer_is_gone(owner->network.peers, connector->socket->peer);
 }
 
 /* Whether one of the first `sent` messages may yet be acknowledged. */
@@ -153,8 +108,7 @@ static void go_idle(struct plugin_transport *owner) {
 /* Returns whether it moved anything. */
 static bool serve(struct plugin_transport *owner) {
     const int64_t now = clock_now();
-    const bool has_news = atomic_exchange(&owner->activity, ACTIVITY_ON) == ACTIVITY_NEWS;
-    if (!connect_new_sockets(owner) || has_news) {
+    if (atomic_exchange(&owner->activity, ACTIVITY_ON) == ACTIVITY_NEWS) {
         owner->busy_at = now;
     }
     bool has_moved = false;
@@ -162,7 +116,7 @@ static bool serve(struct plugin_transport *owner) {
         has_moved |= serve_connection(owner, each, now);
     }
     if (has_moved) {
-        doorbell_wake(&peers_own_entry(plugin_transport_peers(owner))->caller_doorbell);
+        doorbell_wake(&peers_own_entry(owner->network.peers)->caller_doorbell);
     } else if (now - owner->busy_at > PLUGIN_IDLE_AFTER) {
         go_idle(owner);
     }
@@ -173,7 +127,7 @@ static void *run(void *unused) {
     int64_t pause = PLUGIN_LONGEST_POLL;
     pthread_mutex_lock(&process.lock);
     while (!TAILQ_EMPTY(&process.transports)) {
-        doorbell_arm(&process.doorbell);
+        doorbell_arm(&plugin_doorbell);
         bool is_any_active = false;
         bool has_moved = false;
         struct plugin_transport *each;
@@ -192,7 +146,7 @@ static void *run(void *unused) {
         pthread_mutex_unlock(&process.lock);
         pause = has_moved ? PLUGIN_SHORTEST_POLL : min_time(pause + pause / 2, PLUGIN_LONGEST_POLL);
         if (!has_moved) {
-            doorbell_sleep(&process.doorbell, is_any_active ? pause : PLUGIN_IDLE_SLEEP);
+            doorbell_sleep(&plugin_doorbell, is_any_active ? pause : PLUGIN_IDLE_SLEEP);
         }
         pthread_mutex_lock(&process.lock);
     }
@@ -202,82 +156,56 @@ static void *run(void *unused) {
 
 /* ---- Leaving. What a plugin has yet to deliver ends with its connection or its process. ---- */
 
-static int64_t flush_limit(const struct plugin_transport *owner) {
-    const int64_t limit = owner->endpoints.sockets.overlay->gossip.cut_after;
-    return max_time(PLUGIN_SHORTEST_FLUSH, limit > 0 ? tcp_longest_delay(limit) : 0);
-}
-
-/* Once it has all, the peer is told that nothing more will come. */
-static bool awaits_arrival(const struct plugin_transport *owner, struct connection *connection) {
-    pthread_mutex_lock(&connection->lock);
-    const struct connector *out = &connection->connectors[OUTGOING];
-    const bool awaits = is_on_its_way(owner, out, out->completed);
-    if (!awaits) {
-        link_socket_hang_up(out->socket);
-    }
-    pthread_mutex_unlock(&connection->lock);
-    return awaits;
-}
-
-/* With some plugins, a receiver that sees the connection close drops what it has yet to report. */
-static void flush(struct plugin_transport *owner) {
-    const int64_t deadline = clock_now() + flush_limit(owner);
-    for (;;) {
-        bool awaits = false;
-        for (struct connection *each = atomic_load(&owner->newest); each; each = each->next) {
-            awaits |= awaits_arrival(owner, each);
-        }
-        if (!awaits || clock_now() > deadline) {
-            break;
-        }
-        doorbell_wake(&process.doorbell);
-        clock_sleep(MILLISECOND);
-    }
-    loop_lock();
-    link_sockets_hang_up(&owner->endpoints.sockets);
-    loop_unlock();
-}
-
 /* The wait has a limit because exit may be called from a signal handler, with the lock held. */
-static bool lock_at_exit(pthread_mutex_t *lock) {
+static bool lock_or_give_up(pthread_mutex_t *lock) {
     const struct timespec limit = {.tv_sec = time(NULL) + 2};
     return pthread_mutex_timedlock(lock, &limit) == 0;
 }
 
-/* Other threads may go on sending, so only what is finished now counts. */
-static void flush_connection_at_exit(const struct plugin_transport *owner,
-                                     struct connection *connection, int64_t deadline) {
-    if (!lock_at_exit(&connection->lock)) {
-        return;
-    }
-    const struct connector *out = &connection->connectors[OUTGOING];
-    const uint32_t sent = out->completed;
-    while (is_on_its_way(owner, out, sent) && clock_now() < deadline) {
-        pthread_mutex_unlock(&connection->lock);
-        doorbell_wake(&process.doorbell);
-        clock_sleep(MILLISECOND);
-        if (!lock_at_exit(&connection->lock)) {
+/*
+ * Waits until the peers have what had been sent at `began`; at exit other threads may go on
+ * sending. With some plugins, a receiver that sees the connection close drops what it has yet to
+ * report. So a peer is told that nothing more will come only once it has all.
+ */
+static void flush(struct plugin_transport *owner, int64_t began, bool hangs_up) {
+    const int64_t timeout = owner->network.timeout;
+    const int64_t limit =
+        max_time(PLUGIN_SHORTEST_FLUSH, timeout > 0 ? tcp_longest_delay(timeout) : 0);
+    for (bool is_first = true;; is_first = false) {
+        bool waits = false;
+        for (struct connection *each = atomic_load(&owner->newest); each; each = each->next) {
+            if (!lock_or_give_up(&each->lock)) {
+                return;
+            }
+            struct connector *out = &each->connectors[OUTGOING];
+            out->to_flush = is_first ? out->completed : out->to_flush;
+            if (is_on_its_way(owner, out, out->to_flush)) {
+                waits = true;
+            } else if (hangs_up && atomic_load(&out->socket->descriptor) >= 0) {
+                shutdown(atomic_load(&out->socket->descriptor), SHUT_WR);
+            }
+            pthread_mutex_unlock(&each->lock);
+        }
+        if (!waits || clock_now() - began > limit) {
             return;
         }
+        doorbell_wake(&plugin_doorbell);
+        clock_sleep(MILLISECOND);
     }
-    pthread_mutex_unlock(&connection->lock);
 }
 
 /* It closes nothing, since later handlers may still make calls. */
 static void flush_at_exit(void) {
-    if (!lock_at_exit(&process.membership)) {
+    if (!lock_or_give_up(&process.membership)) {
         return;
     }
     const int64_t now = clock_now();
-    const struct plugin_transport *owner;
+    struct plugin_transport *owner;
     TAILQ_FOREACH(owner, &process.transports, in_process) {
-        const struct peer *entry = peers_own_entry(plugin_transport_peers(owner));
-        const enum presence own = atomic_load(&entry->presence);
-        if (own != PRESENCE_HERE && own != PRESENCE_LEFT) {
-            continue;
-        }
-        for (struct connection *each = atomic_load(&owner->newest); each; each = each->next) {
-            flush_connection_at_exit(owner, each, now + flush_limit(owner));
+        const struct network *network = &owner->network;
+        if (atomic_load(&owner->newest) &&
+            (network_has_left(network) || !peer_is_gone(network->peers, network->peers->rank))) {
+            flush(owner, now, false);
         }
     }
     pthread_mutex_unlock(&process.membership);
@@ -314,13 +242,15 @@ rondo_status plugin_progress_add(struct plugin_transport *owner) {
     }
     pthread_mutex_unlock(&process.lock);
     pthread_mutex_unlock(&process.membership);
-    doorbell_wake(&process.doorbell); /* a peer may have connected already */
     return status;
 }
 
 void plugin_progress_remove(struct plugin_transport *owner) {
-    if (link_sockets_owner_has_left(&owner->endpoints.sockets)) {
-        flush(owner);
+    if (network_has_left(&owner->network)) {
+        flush(owner, clock_now(), true);
+        loop_lock();
+        sockets_hang_up(&owner->network);
+        loop_unlock();
     }
     pthread_mutex_lock(&process.membership);
     pthread_mutex_lock(&process.lock);
@@ -331,7 +261,7 @@ void plugin_progress_remove(struct plugin_transport *owner) {
     TAILQ_REMOVE(&process.transports, owner, in_process);
     pthread_mutex_unlock(&process.lock);
     if (TAILQ_EMPTY(&process.transports)) {
-        doorbell_wake(&process.doorbell);
+        doorbell_wake(&plugin_doorbell);
         pthread_join(process.thread, NULL);
     }
     pthread_mutex_unlock(&process.membership);

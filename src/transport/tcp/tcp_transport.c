@@ -1,11 +1,9 @@
 #include "transport/tcp/tcp_transport.h"
 
-#include "socket/tcp.h"
+#include "util/log.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 
 #define SMALLEST_STRIPE (16 * KIB)
 /* A small message is read whole in one call, and copied: that costs less than a second call. */
@@ -47,7 +45,7 @@ static struct link_socket *socket_of(struct endpoint *endpoint, struct link_sock
                                      enum direction direction) {
     const int channel = endpoint->channels[direction];
     if (UNLIKELY(!sockets[channel])) {
-        sockets[channel] = endpoint_socket(endpoint, direction, channel);
+        sockets[channel] = endpoint_socket(endpoint, direction);
     }
     return sockets[channel];
 }
@@ -56,17 +54,10 @@ static void take_next_channel(struct endpoint *endpoint, enum direction directio
     endpoint->channels[direction] = (endpoint->channels[direction] + 1) % endpoint->channel_count;
 }
 
-/* The socket gives an error only once. */
-static void keep_error(struct link_socket *socket, ssize_t result) {
-    if (UNLIKELY(result < 0 && !tcp_would_block())) {
-        link_socket_note_error(socket, errno);
-    }
-}
-
 /* After a call that moved nothing. */
-static enum flow explain(struct endpoint *endpoint, struct link_socket *socket, ssize_t result,
+static enum flow explain(struct endpoint *endpoint, struct link_socket *socket, bool has_ended,
                          enum direction direction) {
-    if (UNLIKELY(result == 0 || !tcp_would_block())) {
+    if (UNLIKELY(has_ended)) {
         return endpoint_check_socket(endpoint, socket) == FLOW_FAILED ? FLOW_FAILED : FLOW_ENDED;
     }
     for (int i = 0; i < PAUSES_BETWEEN_LOOKS; i++) {
@@ -127,11 +118,11 @@ static enum flow push(struct endpoint *endpoint) {
         }
         const ssize_t sent = send_from(descriptor, parts, 2 * count, sender->sent);
         if (sent <= 0) {
-            keep_error(socket, sent);
-            return flow == FLOW_MOVED ? flow : explain(endpoint, socket, sent, OUTGOING);
+            const bool has_ended = link_socket_has_ended(socket, sent);
+            return flow == FLOW_MOVED ? flow : explain(endpoint, socket, has_ended, OUTGOING);
         }
-        if (UNLIKELY(atomic_load_explicit(&endpoint->sockets->are_idle, memory_order_relaxed))) {
-            link_sockets_end_idleness(endpoint->sockets);
+        if (UNLIKELY(atomic_load_explicit(&endpoint->network->are_idle, memory_order_relaxed))) {
+            sockets_end_idleness(endpoint->network);
         }
         flow = FLOW_MOVED;
         sender->sent += (size_t)sent;
@@ -224,8 +215,7 @@ static enum flow receive(struct endpoint *endpoint, struct receiver *receiver) {
                              {receiver->inbox + kept, read_ahead(endpoint, receiver) - kept}};
     const ssize_t received = link_socket_read(socket, parts);
     if (received <= 0) {
-        keep_error(socket, received);
-        return explain(endpoint, socket, received, INCOMING);
+        return explain(endpoint, socket, link_socket_has_ended(socket, received), INCOMING);
     }
     const size_t into_slot = min_size((size_t)received, missing);
     receiver->received += into_slot;
@@ -251,10 +241,10 @@ static enum flow pull(struct endpoint *endpoint) {
     return flow;
 }
 
-static rondo_status connect_link(void *endpoints, int peer, enum link_use use, size_t slot_bytes,
+static rondo_status connect_link(void *network, int peer, enum link_use use, size_t slot_bytes,
                                  struct link *link) {
     struct tcp_endpoint *state = calloc(1, sizeof *state);
-    const rondo_status status = state ? endpoints_add(endpoints, peer, use, slot_bytes, state, link)
+    const rondo_status status = state ? endpoint_open(network, peer, use, slot_bytes, state, link)
                                       : fail_no_memory("a link");
     if (status != RONDO_OK) {
         free(state);
@@ -262,31 +252,83 @@ static rondo_status connect_link(void *endpoints, int peer, enum link_use use, s
     return status;
 }
 
-static void survey(void *state, struct link_states *states) {
-    struct endpoints *endpoints = state;
-    link_sockets_survey(&endpoints->sockets, states);
-    endpoints_survey(endpoints, states);
+static void survey_socket(const struct link_socket *socket, struct link_states *states) {
+    const int descriptor = socket->watched.socket;
+    if (descriptor < 0) {
+        if (atomic_load(&socket->was_requested) || atomic_load(&socket->is_broken)) {
+            rank_set_add(&states->busy, socket->peer);
+        }
+        return;
+    }
+    const struct tcp_state state = tcp_state_of(descriptor);
+    if (state.backlog == BACKLOG_MOVING || state.has_ended || atomic_load(&socket->is_broken)) {
+        rank_set_add(&states->busy, socket->peer);
+    }
+    if (state.backlog == BACKLOG_HELD) {
+        states->held_up[socket->peer % WAIT_RECORD_PEERS] |= link_socket_bit(socket);
+    }
+    if (state.is_full) {
+        states->full[socket->peer % WAIT_RECORD_PEERS] |= link_socket_bit(socket);
+    }
+    states->acknowledged += state.bytes_acknowledged;
 }
 
-static void hang_up(void *state) {
-    link_sockets_hang_up(&((struct endpoints *)state)->sockets);
+static void survey(void *state, struct link_states *states) {
+    loop_lock();
+    const struct link_socket *socket;
+    TAILQ_FOREACH(socket, &((struct network *)state)->sockets, in_all) {
+        survey_socket(socket, states);
+    }
+    loop_unlock();
+}
+
+static void hang_up(void *network) {
+    sockets_hang_up(network);
+}
+
+static bool is_delivering(const struct link_socket *socket) {
+    const int descriptor = atomic_load(&socket->descriptor);
+    if (descriptor < 0 || atomic_load(&socket->is_broken) ||
+        peer_is_gone(socket->network->peers, socket->peer)) {
+        return false;
+    }
+    const struct tcp_state state = tcp_state_of(descriptor);
+    return !state.is_closed && state.backlog == BACKLOG_MOVING && state.has_data_queued;
+}
+
+/*
+ * Waits until the peers' kernels have all that was sent and that they have room for, or their links
+ * fail. This kernel would go on by itself, but not for long, and not if its container goes.
+ */
+static void flush(struct network *network) {
+    loop_lock();
+    const struct link_socket *socket = TAILQ_FIRST(&network->sockets);
+    loop_unlock();
+    for (; socket; socket = TAILQ_NEXT(socket, in_all)) {
+        bool has_waited = false;
+        for (; is_delivering(socket); has_waited = true) {
+            clock_sleep(MILLISECOND);
+        }
+        if (has_waited && atomic_load(&socket->is_broken) && socket->trouble) {
+            log_warn("the last sends may not have arrived, since %s", socket->trouble);
+        }
+    }
 }
 
 static void close_transport(void *state) {
-    struct endpoints *endpoints = state;
-    if (link_sockets_owner_has_left(&endpoints->sockets)) {
-        link_sockets_flush(&endpoints->sockets);
+    struct network *network = state;
+    if (network_has_left(network)) {
+        flush(network);
     }
     const struct endpoint *each;
-    TAILQ_FOREACH(each, &endpoints->all, in_all) {
+    TAILQ_FOREACH(each, &network->endpoints, in_all) {
         free(each->state);
     }
-    endpoints_close(endpoints);
-    free(endpoints);
+    network_close(network);
+    free(network);
 }
 
-rondo_status tcp_transport_open(struct transport *transport, struct overlay *overlay,
-                                const uint8_t *channel_counts) {
+rondo_status tcp_transport_open(struct network **network) {
     static const struct transport_ops ops = {.kind = "tcp",
                                              .connect = connect_link,
                                              .close = close_transport,
@@ -294,11 +336,10 @@ rondo_status tcp_transport_open(struct transport *transport, struct overlay *ove
                                              .pull = pull,
                                              .survey = survey,
                                              .hang_up = hang_up};
-    struct endpoints *endpoints = malloc(sizeof *endpoints);
-    if (!endpoints) {
+    *network = calloc(1, sizeof **network);
+    if (!*network) {
         return fail_no_memory("links");
     }
-    *transport = (struct transport){&ops, endpoints, "TCP"};
-    endpoints_open(endpoints, transport, overlay, channel_counts, NULL);
+    (*network)->transport = (struct transport){&ops, *network, "TCP"};
     return RONDO_OK;
 }

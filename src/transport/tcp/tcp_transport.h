@@ -6,7 +6,7 @@
 #ifndef RONDO_TRANSPORT_TCP_TCP_TRANSPORT_H
 #define RONDO_TRANSPORT_TCP_TCP_TRANSPORT_H
 
-#include "transport/endpoint.h"
+#include "transport/network.h"
 
 struct tcp_header {
     struct signature signature;
@@ -14,8 +14,6 @@ struct tcp_header {
     uint32_t reserved;
 };
 
-/* As transport_open_network. Its state is a struct endpoints. */
-rondo_status tcp_transport_open(struct transport *transport, struct overlay *overlay,
-                                const uint8_t *channel_counts);
+rondo_status tcp_transport_open(struct network **network);
 
 #endif

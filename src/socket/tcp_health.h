@@ -1,1 +1,0 @@
-#include "socket/tcp.h"
