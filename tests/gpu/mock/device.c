@@ -15,7 +15,8 @@ struct allocation {
 };
 
 static char the_context;
-static _Thread_local cu_context current;
+/* Else libc frees it when it reuses a detached thread's stack, which ThreadSanitizer misreads. */
+static _Thread_local cu_context current __attribute__((tls_model("initial-exec")));
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct allocation *allocations;
 
