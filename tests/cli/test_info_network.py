@@ -6,14 +6,27 @@ from pathlib import Path
 
 import pytest
 
-MACHINE = Path(__file__).resolve().parents[1] / "data/two_packages.xml"
+ROOT = Path(__file__).resolve().parents[2]
+MACHINE = ROOT / "tests/data/two_packages.xml"
+
+# Eight GPUs, of which the seventh has less memory. The mock's weak stubs supply the other calls.
+EIGHT_GPUS = """
+#include <string.h>
+int cuInit(unsigned flags) { return 0; }
+int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
+int cuDeviceGetCount(int *count) { *count = 8; return 0; }
+int cuDeviceGetName(char *name, int bytes, int device) { strcpy(name, "Mock"); return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = 9; return 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = device == 6 ? 0 : 1 << 20; return 0; }
+"""
+SWITCHED = " ".join(f"{bus}=s,s" for bus in range(11, 19))
 
 
 @pytest.fixture
 def info(rondo, build_dir):
-    def run(**variables):
+    def run(*arguments, **variables):
         mocks = {"LD_LIBRARY_PATH": str(build_dir / "tests/mocks"), "NCCL_SOCKET_IFNAME": "=lo"}
-        return rondo("info", env={"NCCL_IB_DISABLE": "1", **mocks, **variables})
+        return rondo("info", *arguments, env={"NCCL_IB_DISABLE": "1", **mocks, **variables})
 
     return run
 
@@ -133,6 +146,37 @@ def test_it_shows_the_nvlinks(info):
     rows = ["12:00.0:    -  NV2 DOWN", "15:00.0:  NV2    -  PCI", "92:00.0: DOWN  PCI    -"]
     table = "".join(f"  GPU 0000:{row}\n" for row in rows)
     assert table in info(MOCK_NVML="12=15,15,!92 15=12,12 92=!12").stdout
+
+
+def test_the_matrix_is_shown_on_request_or_when_a_link_is_down(info):
+    output = info(MOCK_NVML=SWITCHED).stdout
+    assert "NVLink: joins 28 of 28 pairs" in output
+    assert "SW2" not in output
+    assert info("--topology", MOCK_NVML=SWITCHED).stdout.count(" SW2") == 56
+    assert info(MOCK_NVML=SWITCHED.replace("s,s", "s,!s", 1)).stdout.count(" SW1") == 14
+
+
+def test_eight_gpus_fit_a_screen(info, build_dir, compile_library, tmp_path):
+    (tmp_path / "eight.c").write_text(EIGHT_GPUS)
+    stubs = ROOT / "tests/gpu/mock/unsupported.c"
+    compile_library(tmp_path / "libcuda.so.1", tmp_path / "eight.c", stubs, f"-I{ROOT / 'src'}")
+    host = {
+        "LD_LIBRARY_PATH": f"{tmp_path}:{build_dir / 'tests/mocks'}",
+        "HWLOC_XMLFILE": str(MACHINE),
+        "MOCK_NVML": SWITCHED,
+        "NCCL_NET_PLUGIN": "strict",
+        "STRICT_NET_DEVICES": "4",
+    }
+    output = info(**host).stdout
+    assert [line for line in output.splitlines() if re.match(r"GPU \d", line)] == [
+        "GPU 0: Mock, sm_99, 9 SMs, 1 MiB (the same up to GPU 5)",
+        "GPU 6: Mock, sm_99, 9 SMs, 0 MiB",
+        "GPU 7: Mock, sm_99, 9 SMs, 1 MiB",
+    ]
+    assert "\n  strict0  strict1  strict2  strict3: 25000 Mbit/s" in output
+    assert len(output.splitlines()) <= 24
+    if "built without hwloc" not in output:
+        assert "GPU 0000:12:00.0: strict0 " in info("--topology", **host).stdout
 
 
 def test_it_shows_the_nearest_nics(info):

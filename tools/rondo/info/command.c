@@ -21,7 +21,7 @@
 #include <unistd.h>
 
 static const char usage[] =
-    "usage: rondo info [--settings]\n\n"
+    "usage: rondo info [--settings | --topology]\n\n"
     "Shows the build, the CPUs, the GPUs, the network and the settings that are set.\n";
 
 /* ---- The build, the CPUs and the GPUs ---- */
@@ -83,23 +83,22 @@ static void print_cpus(void) {
     putchar('\n');
 }
 
-static rondo_status print_gpu(int device) {
+static rondo_status describe_gpu(int device, struct text *text) {
     char name[256] = "";
     size_t bytes = 0;
     int major = 0;
     int minor = 0;
-    int multiprocessors = 0;
+    int sm_count = 0;
     RETURN_IF_CUDA_FAILED(cuda.device_name(name, sizeof name, device));
     RETURN_IF_CUDA_FAILED(cuda.device_memory(&bytes, device));
     RETURN_IF_CUDA_FAILED(cuda.device_attribute(&major, CU_DEVICE_COMPUTE_MAJOR, device));
     RETURN_IF_CUDA_FAILED(cuda.device_attribute(&minor, CU_DEVICE_COMPUTE_MINOR, device));
-    RETURN_IF_CUDA_FAILED(
-        cuda.device_attribute(&multiprocessors, CU_DEVICE_MULTIPROCESSOR_COUNT, device));
-    printf("GPU %d: %s, sm_%d%d, %d SMs, %zu MiB\n", device, name, major, minor, multiprocessors,
-           bytes / MIB);
+    RETURN_IF_CUDA_FAILED(cuda.device_attribute(&sm_count, CU_DEVICE_MULTIPROCESSOR_COUNT, device));
+    text_add(text, "%s, sm_%d%d, %d SMs, %zu MiB", name, major, minor, sm_count, bytes / MIB);
     return RONDO_OK;
 }
 
+/* Neighbours that are alike share a line. */
 static rondo_status print_gpus(void) {
     int count = 0;
     int version = 0;
@@ -110,8 +109,17 @@ static rondo_status print_gpus(void) {
     }
     RETURN_IF_CUDA_FAILED(cuda.driver_version(&version));
     printf("GPUs: %d, with a driver for CUDA %d.%d\n", count, version / 1000, version % 1000 / 10);
-    for (int device = 0; device < count; device++) {
-        RETURN_IF_FAILED(print_gpu(device));
+    for (int first = 0, end = 1; first < count; first = end++) {
+        struct text text = {0};
+        RETURN_IF_FAILED(describe_gpu(first, &text));
+        for (; end < count; end++) {
+            struct text other = {0};
+            if (describe_gpu(end, &other) != RONDO_OK || strcmp(text.string, other.string) != 0) {
+                break;
+            }
+        }
+        printf(end - first > 1 ? "GPU %d: %s (the same up to GPU %d)\n" : "GPU %d: %s\n", first,
+               text.string, end - 1);
     }
     return RONDO_OK;
 }
@@ -119,7 +127,8 @@ static rondo_status print_gpus(void) {
 /* ---- The network and the topology ---- */
 
 enum {
-    MOST_LISTED = PLUGIN_MOST_DEVICES
+    MOST_LISTED = PLUGIN_MOST_DEVICES,
+    MOST_GPUS_ON_A_SCREEN = 4 /* with a line each */
 };
 
 struct nic_list {
@@ -127,14 +136,21 @@ struct nic_list {
     int count;
 };
 
+/* Here too, neighbours that are alike share a line. */
 static void print_plugin(const struct plugin *plugin) {
     printf("Network: %s, from %s through ABI v%d\n", plugin->calls.name, plugin->path,
            plugin->version);
     for (int i = 0; i < plugin->device_count; i++) {
         const struct net_properties_v5 *device = &plugin->devices[i];
-        printf("  %s: %d Mbit/s, %s memory, receives in groups of %d\n", device->name,
-               device->megabits, device->memory_kinds & NET_MEMORY_CUDA ? "host and GPU" : "host",
-               device->most_grouped);
+        const struct net_properties_v5 *next = device + 1;
+        printf("  %s", device->name);
+        if (i + 1 == plugin->device_count || next->megabits != device->megabits ||
+            next->memory_kinds != device->memory_kinds ||
+            next->most_grouped != device->most_grouped) {
+            printf(": %d Mbit/s, %s memory, receives in groups of %d\n", device->megabits,
+                   device->memory_kinds & NET_MEMORY_CUDA ? "host and GPU" : "host",
+                   device->most_grouped);
+        }
     }
 }
 
@@ -166,7 +182,7 @@ static void print_nearest(const struct nic_list *list, const struct seat *seat) 
 }
 
 static void print_nearest_nics(const struct nic_list *list, const struct pci_address *gpus,
-                               int gpu_count) {
+                               int gpu_count, bool is_full) {
     struct seat seat;
     if (machine_problem() || list->count == 0 || seat_find(RONDO_DEVICE_HOST, &seat) != RONDO_OK) {
         printf("Nearest NICs: unknown: %s\n",
@@ -175,6 +191,10 @@ static void print_nearest_nics(const struct nic_list *list, const struct pci_add
     }
     fputs("Nearest NICs:\n  these CPUs: ", stdout);
     print_nearest(list, &seat);
+    if (gpu_count > MOST_GPUS_ON_A_SCREEN && !is_full) {
+        printf("  %d GPUs: see `rondo info --topology`\n", gpu_count);
+        return;
+    }
     seat.has_gpu = true;
     for (int i = 0; i < gpu_count; i++) {
         seat.gpu = gpus[i];
@@ -183,38 +203,53 @@ static void print_nearest_nics(const struct nic_list *list, const struct pci_add
     }
 }
 
-static void print_path(struct gpu_path path) {
+static void print_nvlink_matrix(const struct pci_address *gpus, int count) {
     static const char *const routes[] = {[GPU_ROUTE_UNKNOWN] = "-",
                                          [GPU_ROUTE_PCI] = "PCI",
                                          [GPU_ROUTE_NVLINK] = "NV",
                                          [GPU_ROUTE_NVSWITCH] = "SW",
                                          [GPU_ROUTE_DOWN] = "DOWN"};
-    char cell[16];
-    snprintf(cell, sizeof cell, "%s%.0d", routes[path.route], path.links);
-    printf(" %4s", cell);
-}
-
-static void print_nvlinks(const struct pci_address *gpus, int count) {
-    if (nvlink_problem()) {
-        printf("NVLink: unknown: %s\n", nvlink_problem());
-        return;
-    }
-    if (count < 2) {
-        puts("NVLink: none, with fewer than two GPUs");
-        return;
-    }
     puts("NVLink: NVn is n working links, and SWn is n through switches");
     for (int row = 0; row < count; row++) {
         printf("  GPU %s:", pci_address_text(gpus[row]).string);
         for (int column = 0; column < count; column++) {
-            print_path(nvlink_path_between(gpus[row], gpus[column]));
+            const struct gpu_path path = nvlink_path_between(gpus[row], gpus[column]);
+            char cell[16];
+            snprintf(cell, sizeof cell, "%s%.0d", routes[path.route], path.links);
+            printf(" %4s", cell);
         }
         putchar('\n');
     }
 }
 
+static void print_nvlinks(const struct pci_address *gpus, int count, bool is_full) {
+    int pairs[GPU_ROUTE_DOWN + 1] = {0};
+    int fewest_links = INT_MAX;
+    int most_links = 0;
+    for (int row = 0; row < count; row++) {
+        for (int column = 0; column < row; column++) {
+            const struct gpu_path path = nvlink_path_between(gpus[row], gpus[column]);
+            pairs[path.route]++;
+            fewest_links = path.links ? min_int(fewest_links, path.links) : fewest_links;
+            most_links = max_int(most_links, path.links);
+        }
+    }
+    /* Behind switches all pairs have as many links, unless some are down. */
+    if (nvlink_problem()) {
+        printf("NVLink: unknown: %s\n", nvlink_problem());
+    } else if (count < 2) {
+        puts("NVLink: none, with fewer than two GPUs");
+    } else if (is_full || pairs[GPU_ROUTE_DOWN] > 0 ||
+               (pairs[GPU_ROUTE_NVSWITCH] > 0 && fewest_links < most_links)) {
+        print_nvlink_matrix(gpus, count);
+    } else {
+        printf("NVLink: joins %d of %d pairs of GPUs; see `rondo info --topology`\n",
+               pairs[GPU_ROUTE_NVLINK] + pairs[GPU_ROUTE_NVSWITCH], count * (count - 1) / 2);
+    }
+}
+
 /* False if the settings ask for a network that cannot be had. */
-static bool print_network(const struct settings *settings) {
+static bool print_network(const struct settings *settings, bool is_full) {
     const struct plugin *plugin = NULL;
     const bool is_usable = plugin_choose(settings, &plugin) == RONDO_OK;
     if (plugin) {
@@ -227,8 +262,8 @@ static bool print_network(const struct settings *settings) {
     struct pci_address gpus[MOST_LISTED];
     const int gpu_count = nvlink_list_gpus(gpus, MOST_LISTED);
     const struct nic_list nics = list_nics(plugin);
-    print_nearest_nics(&nics, gpus, gpu_count);
-    print_nvlinks(gpus, gpu_count);
+    print_nearest_nics(&nics, gpus, gpu_count, is_full);
+    print_nvlinks(gpus, gpu_count, is_full);
     return is_usable;
 }
 
@@ -271,14 +306,14 @@ static void print_with_help(const struct setting_description *setting, void *con
 }
 
 /* `settings` is NULL if they are malformed. Gives whether this machine can do what they ask. */
-static bool print_summary(const struct settings *settings) {
+static bool print_summary(const struct settings *settings, bool shows_topology) {
     print_build();
     const bool has_isa = print_instruction_sets(settings ? settings->isa : ISA_AUTO);
     print_cpus();
     if (print_gpus() != RONDO_OK) {
         printf("GPUs: unusable: %s\n", rondo_last_error());
     }
-    const bool has_network = settings && print_network(settings);
+    const bool has_network = settings && print_network(settings, shows_topology);
     const bool is_listed = settings_describe(print_if_set, &(bool){false}) == RONDO_OK;
     puts("`rondo info --settings` lists every setting, with its value and its meaning.");
     return has_isa && has_network && is_listed;
@@ -286,8 +321,12 @@ static bool print_summary(const struct settings *settings) {
 
 int info_command(int argc, char **argv) {
     bool lists_settings = false;
+    bool shows_topology = false;
     const struct flag flags[] = {
-        {0, "settings", SWITCH(&lists_settings), "list every setting instead, with its help"}, {0}};
+        {0, "settings", SWITCH(&lists_settings), "list every setting instead, with its help"},
+        {0, "topology", SWITCH(&shows_topology),
+         "also show the NICs nearest to each GPU, and the NVLink matrix"},
+        {0}};
     parse_flags(argc, argv, usage, flags, ANYWHERE);
     refuse_operands(argv + optind);
     /* The settings are shown even after an error, since that is when they help most. */
@@ -300,7 +339,7 @@ int info_command(int argc, char **argv) {
         puts("Settings:");
         is_shown = settings_describe(print_with_help, &(bool){false}) == RONDO_OK;
     } else {
-        is_shown = print_summary(has_settings ? &settings : NULL);
+        is_shown = print_summary(has_settings ? &settings : NULL, shows_topology);
     }
     return has_policy && is_shown ? EXIT_SUCCESS : EXIT_FAILURE;
 }
