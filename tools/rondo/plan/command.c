@@ -155,7 +155,7 @@ static struct placement *parse_placement(const struct host_options *options) {
     struct placement *plain = place(&list, NULL);
     for (int rank = 0; rank < list.rank_count; rank++) {
         const int size = placement_host_size(plain, plain->hosts[rank]);
-        list.rails[rank] = plain->seats[rank] * max_int(1, options->rail_count) / size;
+        list.rails[rank] = plain->local_ranks[rank] * max_int(1, options->rail_count) / size;
     }
     const int host_count = plain->host_count;
     free(plain);
@@ -346,9 +346,9 @@ static void print_totals(const struct plan_summary *summaries, const struct plac
         struct spread spread = {.least = INFINITY};
         for (int i = 0; i < (is_per_host ? placement->host_count : placement->rank_count); i++) {
             double value = is_per_host ? 0 : value_of(figure, &summaries[i]);
-            for (int seat = 0; is_per_host && seat < placement_host_size(placement, i); seat++) {
-                value += value_of(figure,
-                                  &summaries[placement->members[placement->host_starts[i] + seat]]);
+            for (int local = 0; is_per_host && local < placement_host_size(placement, i); local++) {
+                value += value_of(
+                    figure, &summaries[placement->members[placement->host_starts[i] + local]]);
             }
             spread = (struct spread){fmin(value, spread.least), fmax(value, spread.most),
                                      spread.total + value};
