@@ -40,7 +40,6 @@ struct rondo_request {
 
 rondo_status request_new_with_room(rondo_request **request, const struct request_worker *worker,
                                    size_t bytes) {
-    static const struct request_worker unaided = {0};
     rondo_request *made = malloc(sizeof *made + bytes);
     if (!made) {
         return fail_no_memory("a request");
@@ -49,7 +48,7 @@ rondo_status request_new_with_room(rondo_request **request, const struct request
                             .holders = 2,
                             .fork_generation = fork_generation,
                             .maker = pthread_self(),
-                            .worker = worker ? worker : &unaided};
+                            .worker = worker};
     *request = made;
     return RONDO_OK;
 }

@@ -27,7 +27,7 @@ struct request_worker {
  */
 extern _Thread_local int group_depth;
 
-/* Its context is `bytes` of memory that last as long as it does. `worker` may be NULL. */
+/* Its context is `bytes` of memory that last as long as it does. */
 rondo_status request_new_with_room(rondo_request **request, const struct request_worker *worker,
                                    size_t bytes);
 

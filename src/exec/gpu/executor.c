@@ -1,6 +1,7 @@
 /* The GPU executor's life cycle. */
 #include "bootstrap/all_gather.h"
 #include "exec/gpu/ferry_state.h"
+#include "monitor/monitor.h"
 
 #include <stdlib.h>
 
@@ -95,6 +96,7 @@ static rondo_status open_meetings(struct gpu_executor *executor,
     for (int lane = 0; lane < GPU_LANES; lane++) {
         gates[lane].open = true;
     }
+    monitor_poll_gates(setup->peers, (struct gate_words){(const uint32_t *)gates, GPU_LANES});
     return RONDO_OK;
 }
 
