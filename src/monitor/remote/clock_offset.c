@@ -32,7 +32,7 @@ void clock_offset_ask(const struct overlay *overlay, struct control *control) {
 }
 
 static void ask_all(const struct overlay *overlay) {
-    for (struct control *control = overlay->gossip.controls; control; control = control->next) {
+    FOR_EACH_CONTROL(control, &overlay->gossip) {
         clock_offset_ask(overlay, control);
     }
 }

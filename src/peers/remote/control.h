@@ -48,7 +48,7 @@ struct control {
     bool is_misfit;  /* its peer's communicator is not this one: it only hears the refusal */
     bool knows_refusal;
     bool is_held_up; /* its next frame must wait for an entry's writer, or for other connections */
-    struct control *next;
+    TAILQ_ENTRY(control) in_gossip;
 
     uint8_t *outbox;
     size_t outbox_bytes;

@@ -56,10 +56,14 @@ static bool is_time(int64_t time) {
     return time >= 0 && time < INT64_MAX / 2;
 }
 
+static bool is_bool(const void *byte) {
+    return *(const uint8_t *)byte <= 1;
+}
+
 #define ENDS(text) (memchr(text, '\0', sizeof(text)) != NULL)
 
 static bool is_sound(const struct frame *frame, int rank_count) {
-    const struct heartbeat_frame *heartbeat = &frame->heartbeat;
+    const struct wait_record *wait = &frame->heartbeat.wait;
     const struct state_frame *state = &frame->state;
     switch (frame->kind) {
     case FRAME_REFUSAL:
@@ -73,10 +77,10 @@ static bool is_sound(const struct frame *frame, int rank_count) {
                state->status <= RONDO_ERROR_INTERNAL && ENDS(state->failure) &&
                ENDS(state->child_failure) && ENDS(state->cause);
     case FRAME_HEARTBEAT:
-        return is_rank(heartbeat->rank, rank_count) && is_rank(heartbeat->blocker, rank_count) &&
-               is_rank(heartbeat->suspect, rank_count) && ENDS(heartbeat->call) &&
-               is_age(heartbeat->since) && is_age(heartbeat->settled_since) &&
-               is_age(heartbeat->looked_at);
+        return is_rank(frame->heartbeat.rank, rank_count) && is_rank(wait->blocker, rank_count) &&
+               is_rank(wait->suspect, rank_count) && ENDS(wait->call) && is_age(wait->since) &&
+               is_age(wait->settled_since) && is_age(wait->looked_at) &&
+               is_bool(&wait->suspect_has_called) && is_bool(&wait->is_settled);
     case FRAME_CLOCK:
         return is_time(frame->clock.asked_at) && is_time(frame->clock.answered_at) &&
                is_age(frame->clock.error);

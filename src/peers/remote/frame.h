@@ -51,26 +51,15 @@ struct state_frame {
     char cause[PEERS_TEXT_BYTES];
 };
 
-/* A sign of life, with the rank's latest calls and its wait record. Times are ages. */
+/* A sign of life, with the rank's latest calls and its wait record. */
 struct heartbeat_frame {
     int32_t rank;
     uint32_t serial;
     uint32_t latest_call;
-    uint8_t is_for_all; /* else for its neighbours alone */
-    uint8_t is_waiting;
-    uint8_t suspect_has_called;
-    uint8_t is_settled;
+    uint16_t is_for_all; /* else for its neighbours alone */
+    uint16_t is_waiting;
     struct signature calls[HISTORY_LENGTH - 1]; /* the latest first; zeros if forgotten */
-    int64_t since;
-    int64_t settled_since;
-    int64_t looked_at;
-    int32_t blocker;
-    int32_t suspect;
-    char call[WAIT_RECORD_CALL_BYTES];
-    struct rank_set blockers;
-    uint64_t epoch;
-    uint64_t epochs_seen;
-    struct link_states links;
+    struct wait_record wait;                    /* its times are ages */
 };
 
 struct query_frame {

@@ -11,6 +11,7 @@
 
 rondo_status gossip_open(struct gossip *gossip) {
     const size_t rank_count = (size_t)gossip->peers->rank_count;
+    TAILQ_INIT(&gossip->controls);
     gossip->published = calloc(rank_count, sizeof *gossip->published);
     gossip->states = calloc(rank_count, sizeof *gossip->states);
     if (!gossip->published || !gossip->states) {
@@ -35,9 +36,7 @@ static void queue_own_state(const struct peer_table *peers, struct control *live
 
 void gossip_close(struct gossip *gossip) {
     gossip_publish(gossip);
-    while (gossip->controls) {
-        struct control *control = gossip->controls;
-        gossip->controls = control->next;
+    FOR_EACH_CONTROL(control, gossip) {
         if (control->is_liveness) {
             queue_own_state(gossip->peers, control);
         }
@@ -48,12 +47,13 @@ void gossip_close(struct gossip *gossip) {
 }
 
 const struct control *gossip_find_control(const struct gossip *gossip, int peer, bool is_liveness) {
-    const struct control *control = gossip->controls;
-    while (control && (control->peer != peer || control->state != CONTROL_OPEN ||
-                       control->is_liveness != is_liveness)) {
-        control = control->next;
+    FOR_EACH_CONTROL(control, gossip) {
+        if (control->peer == peer && control->state == CONTROL_OPEN &&
+            control->is_liveness == is_liveness) {
+            return control;
+        }
     }
-    return control;
+    return NULL;
 }
 
 /* News on a liveness connection must not overtake what the peer had sent before it. */
@@ -88,7 +88,7 @@ static void publish_mailbox(struct gossip *gossip, int rank, bool has_new_contro
     uint8_t wire[FRAME_WIRE_BYTES];
     const size_t bytes = frame_encode(&frame, wire);
     learn_posts(&gossip->published[rank], frame.notes.notes_posted);
-    for (struct control *control = gossip->controls; control; control = control->next) {
+    FOR_EACH_CONTROL(control, gossip) {
         if (listens(control) && lacks_posts(&control->known[rank], frame.notes.notes_posted)) {
             learn_posts(&control->known[rank], frame.notes.notes_posted);
             control_queue(control, wire, bytes);
@@ -107,7 +107,7 @@ static void publish_state(struct gossip *gossip, int rank, bool has_new_controls
     uint8_t wire[FRAME_WIRE_BYTES];
     const size_t bytes = frame_encode(&frame, wire);
     gossip->published[rank].state = state;
-    for (struct control *control = gossip->controls; control; control = control->next) {
+    FOR_EACH_CONTROL(control, gossip) {
         if (listens(control) && state_has_news(state, control->known[rank].state)) {
             control->known[rank].state = state_merged(state, control->known[rank].state);
             control_queue(control, wire, bytes);
@@ -117,8 +117,8 @@ static void publish_state(struct gossip *gossip, int rank, bool has_new_controls
 
 static void publish_refusal(struct gossip *gossip) {
     const char *refusal = peers_refusal(gossip->peers);
-    for (struct control *control = gossip->controls; refusal && control; control = control->next) {
-        if (!control->knows_refusal) {
+    FOR_EACH_CONTROL(control, gossip) {
+        if (refusal && !control->knows_refusal) {
             control->knows_refusal = true;
             struct frame frame;
             frame_start(&frame, FRAME_REFUSAL);
@@ -144,7 +144,7 @@ static void publish_table(struct gossip *gossip, bool has_new_controls) {
 
 void gossip_publish(struct gossip *gossip) {
     bool has_new_controls = false;
-    for (struct control *control = gossip->controls; control; control = control->next) {
+    FOR_EACH_CONTROL(control, gossip) {
         has_new_controls |= control->is_new;
         control->is_new = false;
     }
@@ -153,7 +153,7 @@ void gossip_publish(struct gossip *gossip) {
         gossip->changes_published = changes;
         publish_table(gossip, has_new_controls);
     }
-    for (struct control *control = gossip->controls; control; control = control->next) {
+    FOR_EACH_CONTROL(control, gossip) {
         control_flush(control);
     }
 }
@@ -174,7 +174,7 @@ void gossip_tell_others(struct gossip *gossip, const struct control *except,
                         const struct frame *frame) {
     uint8_t wire[FRAME_WIRE_BYTES];
     const size_t bytes = frame_encode(frame, wire);
-    for (struct control *control = gossip->controls; control; control = control->next) {
+    FOR_EACH_CONTROL(control, gossip) {
         if (control != except && control->peer != CONTROL_TO_ROOT) {
             queue_unless_behind(control, wire, bytes);
         }
@@ -259,15 +259,13 @@ static bool record_end(const struct peer_table *peers, const struct control *con
 }
 
 static void clear_ended_controls(struct gossip *gossip) {
-    for (struct control **place = &gossip->controls; *place;) {
-        struct control *control = *place;
+    FOR_EACH_CONTROL(control, gossip) {
         if (control->state != CONTROL_OPEN && record_end(gossip->peers, control)) {
-            *place = control->next;
+            TAILQ_REMOVE(&gossip->controls, control, in_gossip);
             gossip->on_end(gossip, control);
             control_free(control);
         } else {
             control->is_held_up |= control->state != CONTROL_OPEN;
-            place = &control->next;
         }
     }
 }
@@ -283,13 +281,10 @@ static void digest(struct gossip *gossip) {
 
 void gossip_dismiss(struct gossip *gossip, int peer) {
     gossip_publish(gossip);
-    for (struct control **place = &gossip->controls; *place;) {
-        struct control *control = *place;
+    FOR_EACH_CONTROL(control, gossip) {
         if (control->peer == peer) {
-            *place = control->next;
+            TAILQ_REMOVE(&gossip->controls, control, in_gossip);
             control_free(control);
-        } else {
-            place = &control->next;
         }
     }
 }
@@ -310,8 +305,7 @@ struct control *gossip_add_control(struct gossip *gossip, int socket, int peer) 
     if (control) {
         control->gossip = gossip;
         control->peer = peer;
-        control->next = gossip->controls;
-        gossip->controls = control;
+        TAILQ_INSERT_HEAD(&gossip->controls, control, in_gossip);
         tcp_monitor_start(&control->tracker, socket, gossip->cut_after);
     }
     return control;
@@ -353,7 +347,7 @@ bool gossip_tick(struct gossip *gossip) {
     if (checks_health) {
         gossip->health_checked_at = now;
     }
-    for (struct control *control = gossip->controls; control; control = control->next) {
+    FOR_EACH_CONTROL(control, gossip) {
         if (control->is_held_up) {
             control_receive(control, gossip->peers->rank_count, take);
         } else if (checks_health) {
@@ -362,7 +356,7 @@ bool gossip_tick(struct gossip *gossip) {
     }
     digest(gossip);
     bool has_trouble = false;
-    for (const struct control *control = gossip->controls; control; control = control->next) {
+    FOR_EACH_CONTROL(control, gossip) {
         has_trouble |= control->is_held_up || control->tracker.unanswered_for > 0;
     }
     return has_trouble;

@@ -30,13 +30,18 @@ struct gossip {
     void (*on_held_up)(struct gossip *gossip);
 
     /* The rest is for gossip.c. */
-    struct control *controls;
+    TAILQ_HEAD(, control) controls;
     struct known_entry *published;
     struct peer_state *states;
     unsigned changes_published;
     int64_t health_checked_at;
     bool has_taken_posts;
 };
+
+/* The body may free the control connection. */
+#define FOR_EACH_CONTROL(name, gossip)                                                             \
+    for (struct control *each = TAILQ_FIRST(&(gossip)->controls), *name;                           \
+         ((name) = each) && (each = TAILQ_NEXT(each, in_gossip), true);)
 
 rondo_status gossip_open(struct gossip *gossip);
 
@@ -48,7 +53,7 @@ struct control *gossip_add_control(struct gossip *gossip, int socket, int peer);
 void gossip_add_liveness(struct gossip *gossip, int socket, int peer, bool is_caller);
 
 static inline bool gossip_has_controls(const struct gossip *gossip) {
-    return gossip->controls != NULL;
+    return !TAILQ_EMPTY(&gossip->controls);
 }
 
 /* One that is open, or NULL. */

@@ -76,6 +76,15 @@ void mirror_describe_state(const struct peer_table *peers, int rank, struct peer
     }
 }
 
+/* Hosts' clocks differ, so times travel as ages. */
+static struct wait_record swap_times_and_ages(struct wait_record record) {
+    const int64_t now = clock_now();
+    record.since = now - record.since;
+    record.settled_since = now - record.settled_since;
+    record.looked_at = now - record.looked_at;
+    return record;
+}
+
 void mirror_describe_own_heartbeat(const struct peer_table *peers, struct frame *frame) {
     const struct peer *entry = peers_own_entry(peers);
     frame_start(frame, FRAME_HEARTBEAT);
@@ -89,23 +98,10 @@ void mirror_describe_own_heartbeat(const struct peer_table *peers, struct frame 
         }
     }
     struct wait_record record;
-    if (!wait_record_read(&entry->wait, &record)) {
-        return;
+    heartbeat->is_waiting = wait_record_read(&entry->wait, &record);
+    if (heartbeat->is_waiting) {
+        heartbeat->wait = swap_times_and_ages(record);
     }
-    const int64_t now = clock_now();
-    heartbeat->is_waiting = true;
-    heartbeat->suspect_has_called = record.suspect_has_called;
-    heartbeat->is_settled = record.is_settled;
-    heartbeat->since = now - record.since;
-    heartbeat->settled_since = now - record.settled_since;
-    heartbeat->looked_at = now - record.looked_at;
-    heartbeat->blocker = record.blocker;
-    heartbeat->suspect = record.suspect;
-    heartbeat->blockers = record.blockers;
-    heartbeat->epoch = record.epoch;
-    heartbeat->epochs_seen = record.epochs_seen;
-    heartbeat->links = record.links;
-    snprintf(heartbeat->call, sizeof heartbeat->call, "%s", record.call);
 }
 
 static void update_mailbox(struct peer *entry, const struct notes_frame *notes) {
@@ -175,26 +171,14 @@ static void update_heartbeat(struct peer *entry, const struct heartbeat_frame *h
         return;
     }
     entry->heartbeat_serial = heartbeat->serial;
-    const int64_t now = clock_now();
-    atomic_store(&entry->heartbeat, now);
+    atomic_store(&entry->heartbeat, clock_now());
     update_history(&entry->history, heartbeat);
-    if (!heartbeat->is_waiting) {
+    if (heartbeat->is_waiting) {
+        const struct wait_record record = swap_times_and_ages(heartbeat->wait);
+        wait_record_post(&entry->wait, &record);
+    } else {
         wait_record_withdraw(&entry->wait);
-        return;
     }
-    struct wait_record record = {.since = now - heartbeat->since,
-                                 .settled_since = now - heartbeat->settled_since,
-                                 .looked_at = now - heartbeat->looked_at,
-                                 .blocker = heartbeat->blocker,
-                                 .suspect = heartbeat->suspect,
-                                 .suspect_has_called = heartbeat->suspect_has_called,
-                                 .is_settled = heartbeat->is_settled,
-                                 .blockers = heartbeat->blockers,
-                                 .epoch = heartbeat->epoch,
-                                 .epochs_seen = heartbeat->epochs_seen,
-                                 .links = heartbeat->links};
-    memcpy(record.call, heartbeat->call, sizeof record.call);
-    wait_record_post(&entry->wait, &record);
 }
 
 static bool writer_is_stopped(const struct peer *entry) {
