@@ -113,9 +113,6 @@ static void on_interleaved_ranks(void) {
 }
 
 static void on_four_by_four(void) {
-    if (is_sanitized) {
-        test_skip("too slow under a sanitizer");
-    }
     force_each(four_by_four);
 }
 
@@ -186,9 +183,6 @@ static void all_reduce_much(struct rank *rank) {
 }
 
 static void a_large_all_reduce_crosses_once_each_way(void) {
-    if (is_sanitized) {
-        test_skip("too slow under a sanitizer");
-    }
     struct traffic traffic[2] = {0};
     count_traffic(two_by_two, all_reduce_much, traffic);
     CHECK_EQUAL(traffic[0].bytes, LARGE_BYTES);
