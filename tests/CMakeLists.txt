@@ -102,6 +102,7 @@ add_mock_test(failures a_killed_rank_is_named an_abort_from_another_thread_with_
 add_mock_test(held_streams)
 add_mock_test(in_place)
 add_mock_test(overlap)
+add_mock_test(replays)
 add_mock_test(streams a_call_returns_once_enqueued a_scalar_on_the_device)
 add_mock_test(trace calls_and_replays_are_traced the_lanes_of_a_group_are_traced)
 add_mock_test(keyed)
