@@ -183,7 +183,7 @@ static void all_reduce(struct plan_builder *builder, const struct plan_shape *sh
         if (distance > 1 || feeds_right_block(&self, distance)) {
             const struct range held = share(&self, self.index, distance);
             plan_add_step(builder, held.first, held.count, FORM_RESULT);
-            plan_from_output(builder, held.first);
+            from_store(builder, output_store(builder, 0), held.first);
         }
         if (feeds_right_block(&self, distance)) {
             plan_to_link(builder, self.rank + self.block_size);
@@ -241,7 +241,7 @@ static void reduce_scatter(struct plan_builder *builder, const struct plan_shape
 static void send_chunks(struct plan_builder *builder, int peer, int first, int count) {
     if (count > 0) {
         plan_add_step(builder, first, count, FORM_INPUT);
-        plan_from_output(builder, first);
+        from_store(builder, output_store(builder, 0), first);
         plan_to_link(builder, peer);
     }
 }

@@ -22,12 +22,13 @@ static void move_own_chunk(struct plan_builder *builder, const struct plan_shape
     plan_add_step(builder, shape->rank, 1, plan_output_form(shape->kind));
     for (int rank = 0; rank < shape->rank_count; rank++) {
         if (kind->reduces || rank == source) {
-            plan_from_peer_input(builder, rank, own_chunk_in(shape, kind->input));
+            plan_from(builder, PLACE_PEER_INPUT, FORM_INPUT, rank,
+                      own_chunk_in(shape, kind->input));
         }
     }
     for (int rank = 0; rank < shape->rank_count; rank++) {
         if (writes_all || rank == target) {
-            plan_to_peer_output(builder, rank, own_chunk_in(shape, kind->output));
+            plan_to(builder, PLACE_PEER_OUTPUT, rank, own_chunk_in(shape, kind->output));
         }
     }
 }
@@ -37,15 +38,15 @@ static void all_to_all(struct plan_builder *builder, const struct plan_shape *sh
     for (int distance = 0; distance < shape->rank_count; distance++) {
         const int peer = rank_at(shape, distance);
         plan_add_step(builder, shape->rank, 1, FORM_INPUT);
-        plan_from_peer_input(builder, peer, shape->rank);
-        plan_to_peer_output(builder, shape->rank, peer);
+        plan_from(builder, PLACE_PEER_INPUT, FORM_INPUT, peer, shape->rank);
+        plan_to(builder, PLACE_PEER_OUTPUT, shape->rank, peer);
     }
 }
 
 static void receive(struct plan_builder *builder, const struct plan_shape *shape) {
     plan_add_step(builder, 0, 1, FORM_INPUT);
-    plan_from_peer_input(builder, shape->root, 0);
-    plan_to_peer_output(builder, shape->rank, 0);
+    plan_from(builder, PLACE_PEER_INPUT, FORM_INPUT, shape->root, 0);
+    plan_to(builder, PLACE_PEER_OUTPUT, shape->rank, 0);
 }
 
 /* Meeting is all that a barrier does, and a send leaves the copy to its receive. */

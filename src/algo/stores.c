@@ -54,21 +54,11 @@ struct store output_or_scratch(struct plan_builder *builder, const int *ranks, s
 }
 
 void from_store(struct plan_builder *builder, struct store store, int chunk) {
-    if (store.place == PLACE_INPUT) {
-        plan_from_input(builder, chunk + store.offset);
-    } else if (store.place == PLACE_OUTPUT) {
-        plan_from_output(builder, chunk + store.offset);
-    } else {
-        plan_from_scratch(builder, chunk + store.offset, store.form);
-    }
+    plan_from(builder, store.place, store.form, 0, chunk + store.offset);
 }
 
 void to_store(struct plan_builder *builder, struct store store, int chunk) {
-    if (store.place == PLACE_OUTPUT) {
-        plan_to_output(builder, chunk + store.offset);
-    } else {
-        plan_to_scratch(builder, chunk + store.offset);
-    }
+    plan_to(builder, store.place, 0, chunk + store.offset);
 }
 
 void copy_range(struct plan_builder *builder, struct store from, struct range range,

@@ -84,7 +84,7 @@ struct search {
 
     bool has_tried_address;
     bool has_root;
-    struct text trouble; /* why rank 0 has none */
+    struct text error_text; /* why rank 0 has none */
     struct interfaces interfaces;
     struct dial *dial;
     bool holds_loop;
@@ -144,7 +144,7 @@ static rondo_status try_address(struct search *search) {
     }
     search->has_root = root_open(&search->agreed, search->settings) == RONDO_OK;
     if (!search->has_root) {
-        text_add(&search->trouble, "%s", rondo_last_error());
+        text_add(&search->error_text, "%s", rondo_last_error());
     }
     return RONDO_OK;
 }
@@ -167,8 +167,8 @@ static void describe_wait(const struct search *search, struct text *text) {
     text_add(text, "rank %d%s at NCCL_COMM_ID, or for any rank that was passed this process's id",
              search->rank == 0 ? 1 : 0,
              search->rank == 0 && search->rank_count > 2 ? " and the others" : "");
-    if (search->trouble.length > 0) {
-        text_add(text, " (%s)", search->trouble.string);
+    if (search->error_text.length > 0) {
+        text_add(text, " (%s)", search->error_text.string);
     }
     loop_lock();
     if (search->dial) {

@@ -2,7 +2,6 @@
 
 #include "socket/local_socket.h"
 #include "socket/siphash.h"
-#include "util/status.h"
 #include "util/system.h"
 
 #include <errno.h>

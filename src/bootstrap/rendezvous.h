@@ -12,7 +12,6 @@
 
 #include "bootstrap/unique_id.h"
 #include "peers/peer_table.h"
-#include "util/status.h"
 
 enum {
     RENDEZVOUS_CLIENTS = 64
@@ -40,7 +39,7 @@ struct hub {
 
 #define HUB_CLOSED ((struct hub){.listener = -1, .connection = -1})
 
-/* Either sets root->listener, or gets *file from the local root. */
+/* Either becomes the local root, and sets root->listener, or gets *file from the local root. */
 rondo_status rendezvous_begin(const struct unique_id *id, int rank, struct deadline *deadline,
                               struct hub *root, int *file);
 

@@ -90,7 +90,7 @@ static bool make_peers(struct root *root, int rank_count) {
     return root->peers.header != NULL;
 }
 
-static bool is_plausible(const struct caller *caller) {
+static bool has_valid_rank(const struct caller *caller) {
     return caller->rank_count <= MAX_RANKS && caller->rank >= 0 &&
            caller->rank < caller->rank_count;
 }
@@ -98,7 +98,7 @@ static bool is_plausible(const struct caller *caller) {
 /* With a fixed address, a caller that comes after all ranks is of the job's next communicator. */
 static enum answer_kind consider(struct service *service, const struct caller *caller) {
     struct root *root = CONTAINER_OF(service, struct root, service);
-    if (!is_plausible(caller)) {
+    if (!has_valid_rank(caller)) {
         return ANSWER_ABSENT;
     }
     root->was_called = true;
@@ -116,7 +116,7 @@ static enum answer_kind refuse(struct service *service, const struct caller *cal
     if (caller->uid != geteuid()) {
         return ANSWER_OTHER_USER;
     }
-    if (is_plausible(caller) && !rank_set_has(&root->refusals.ranks, caller->rank)) {
+    if (has_valid_rank(caller) && !rank_set_has(&root->refusals.ranks, caller->rank)) {
         rank_set_add(&root->refusals.ranks, caller->rank);
         root->refusals.latest_at = clock_now();
     }

@@ -69,8 +69,8 @@ void unique_id_discard(const rondo_unique_id *given) {
 }
 
 /*
- * A job on one host needs no network, so only ports that the user has asked for must open.
- * A lack of descriptors says nothing about the network, and stays an error.
+ * A job on one host needs no network, so only ports that the user has asked for must open. A lack
+ * of descriptors says nothing about the network, and stays an error.
  */
 static rondo_status create_with_root(const struct settings *settings, struct unique_id *id) {
     RETURN_IF_FAILED(unique_id_create(id));

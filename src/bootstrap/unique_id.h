@@ -1,3 +1,4 @@
+/* The unique id: what it holds, and how ranks that were passed none come by the same one. */
 #ifndef RONDO_BOOTSTRAP_UNIQUE_ID_H
 #define RONDO_BOOTSTRAP_UNIQUE_ID_H
 
@@ -58,6 +59,6 @@ rondo_status launcher_read(const struct settings *settings, int *rank, int *rank
 #define USER_KEY_FILE ".rondo_key"
 
 /* Makes it if there is none. It logs nothing, since a job on one host can do without. */
-bool user_key_load(uint64_t key[2], struct text *trouble);
+bool user_key_load(uint64_t key[2], struct text *error_text);
 
 #endif

@@ -2,14 +2,12 @@
 
 #include "config/table.h"
 #include "util/descriptors.h"
-#include "util/log.h"
 #include "util/status.h"
 #include "util/text.h"
 #include "util/util.h"
 
 #include <ctype.h>
 #include <errno.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -33,16 +33,17 @@ int *plan_new_table(struct plan_builder *builder, int length);
 /* Begins a step on `chunk_count` chunks of the data, whose destinations get `form`. */
 void plan_add_step(struct plan_builder *builder, int chunk, int chunk_count, enum form form);
 
+/* `peer` is 0 for this rank's buffers, and `chunk` for a link. The rest are short for these two. */
+void plan_from(struct plan_builder *builder, enum place place, enum form form, int peer, int chunk);
+void plan_to(struct plan_builder *builder, enum place place, int peer, int chunk);
+
 void plan_from_input(struct plan_builder *builder, int chunk);
-void plan_from_output(struct plan_builder *builder, int chunk);
 void plan_from_scratch(struct plan_builder *builder, int chunk, enum form form);
 void plan_from_link(struct plan_builder *builder, int peer, enum form form);
-void plan_from_peer_input(struct plan_builder *builder, int peer, int chunk);
 
 void plan_to_output(struct plan_builder *builder, int chunk);
 void plan_to_scratch(struct plan_builder *builder, int chunk);
 void plan_to_link(struct plan_builder *builder, int peer);
-void plan_to_peer_output(struct plan_builder *builder, int peer, int chunk);
 
 /* Hands the plan over, or frees it and fails. */
 rondo_status plan_finish(struct plan_builder *builder, struct plan *plan);

@@ -3,12 +3,9 @@
  * read of the input is refused if, in place, the output would have changed it by then.
  */
 #include "plan/checker.h"
-
 #include "plan/print.h"
 
 #include <stdarg.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

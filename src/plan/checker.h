@@ -26,8 +26,8 @@ struct symbol {
 };
 
 /*
- * Expressions over the ranks' inputs. An expression is a number: below rank_count
- * it is that rank's input. Each is stored once, so equal expressions have equal numbers.
+ * Expressions over the ranks' inputs. An expression is a number: below rank_count it is that rank's
+ * input. Each is stored once, so equal expressions have equal numbers.
  */
 struct expressions {
     int rank_count;

@@ -21,11 +21,8 @@ struct placement {
     int *members;       /* the ranks, host by host, in ascending order */
     int *positions;     /* of each rank in `members` */
     int *by_local_rank; /* the ranks, host by host, by ascending local rank */
-    union {
-        int *local_ranks; /* of each rank */
-        int *seats;
-    };
-    int smallest_host; /* in ranks */
+    int *local_ranks;   /* of each rank */
+    int smallest_host;  /* in ranks */
     int largest_host;
     int rail_count; /* the fewest that any host uses */
     int block_size; /* the largest power of two whose aligned blocks of ranks each share a host */

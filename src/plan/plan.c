@@ -124,15 +124,15 @@ static struct plan_step *add_operand(struct plan_builder *builder, struct plan_o
     return step;
 }
 
-static void add_source(struct plan_builder *builder, enum place place, enum form form, int peer,
-                       int chunk) {
+void plan_from(struct plan_builder *builder, enum place place, enum form form, int peer,
+               int chunk) {
     struct plan_step *step = add_operand(builder, (struct plan_operand){place, form, peer, chunk});
     if (step != NULL) {
         step->source_count++;
     }
 }
 
-static void add_destination(struct plan_builder *builder, enum place place, int peer, int chunk) {
+void plan_to(struct plan_builder *builder, enum place place, int peer, int chunk) {
     const struct plan_operand operand = {place, builder->destination_form, peer, chunk};
     struct plan_step *step = add_operand(builder, operand);
     if (step != NULL) {
@@ -141,39 +141,27 @@ static void add_destination(struct plan_builder *builder, enum place place, int 
 }
 
 void plan_from_input(struct plan_builder *builder, int chunk) {
-    add_source(builder, PLACE_INPUT, FORM_INPUT, 0, chunk);
-}
-
-void plan_from_output(struct plan_builder *builder, int chunk) {
-    add_source(builder, PLACE_OUTPUT, plan_output_form(builder->plan.shape.kind), 0, chunk);
+    plan_from(builder, PLACE_INPUT, FORM_INPUT, 0, chunk);
 }
 
 void plan_from_scratch(struct plan_builder *builder, int chunk, enum form form) {
-    add_source(builder, PLACE_SCRATCH, form, 0, chunk);
+    plan_from(builder, PLACE_SCRATCH, form, 0, chunk);
 }
 
 void plan_from_link(struct plan_builder *builder, int peer, enum form form) {
-    add_source(builder, PLACE_LINK, form, peer, 0);
-}
-
-void plan_from_peer_input(struct plan_builder *builder, int peer, int chunk) {
-    add_source(builder, PLACE_PEER_INPUT, FORM_INPUT, peer, chunk);
+    plan_from(builder, PLACE_LINK, form, peer, 0);
 }
 
 void plan_to_output(struct plan_builder *builder, int chunk) {
-    add_destination(builder, PLACE_OUTPUT, 0, chunk);
+    plan_to(builder, PLACE_OUTPUT, 0, chunk);
 }
 
 void plan_to_scratch(struct plan_builder *builder, int chunk) {
-    add_destination(builder, PLACE_SCRATCH, 0, chunk);
+    plan_to(builder, PLACE_SCRATCH, 0, chunk);
 }
 
 void plan_to_link(struct plan_builder *builder, int peer) {
-    add_destination(builder, PLACE_LINK, peer, 0);
-}
-
-void plan_to_peer_output(struct plan_builder *builder, int peer, int chunk) {
-    add_destination(builder, PLACE_PEER_OUTPUT, peer, chunk);
+    plan_to(builder, PLACE_LINK, peer, 0);
 }
 
 /* A bit for each enum place. */

@@ -25,8 +25,6 @@
 #include "plan/placement.h"
 #include "util/types.h"
 
-#include <stdbool.h>
-
 enum {
     /* How many messages a link holds in each direction. The plan checker runs at this depth. */
     LINK_DEPTH = 8,

@@ -173,7 +173,7 @@ static void name_thread(const struct printer *printer, int thread_id, const char
     put(printer, "}}");
 }
 
-static int place_on_thread(struct printer *printer, const struct event *event) {
+static int own_thread(struct printer *printer, const struct event *event) {
     const struct ring_thread *thread = &printer->ring->threads[event->thread - 1];
     const int thread_id = thread->id > 0 ? thread->id : SHARED_THREAD_ID;
     if (!printer->is_named[event->thread - 1]) {
@@ -201,9 +201,9 @@ static uint64_t track_of(const struct event *event) {
 }
 
 static void describe_queue(const struct event *event, char *queue, size_t bytes) {
-    const char *place = event->type == EVENT_GPU_OPERATION ? "GPU "
-                        : event->type == EVENT_LOAD        ? "loads of "
-                                                           : "";
+    const char *prefix = event->type == EVENT_GPU_OPERATION ? "GPU "
+                         : event->type == EVENT_LOAD        ? "loads of "
+                                                            : "";
     if (event_is_net(event)) {
         snprintf(queue, bytes, "channel %d %s %d", event->channel,
                  event->type == EVENT_NET_SEND ? "to" : "from", event->peer);
@@ -212,10 +212,10 @@ static void describe_queue(const struct event *event, char *queue, size_t bytes)
     } else if (event->type == EVENT_KEYED) {
         snprintf(queue, bytes, "keys");
     } else if (is_transfer(event)) {
-        snprintf(queue, bytes, "%s%s %d", place,
+        snprintf(queue, bytes, "%s%s %d", prefix,
                  event->kind == KIND_SEND ? "sends to" : "receives from", event->peer);
     } else {
-        snprintf(queue, bytes, "%scollectives", place);
+        snprintf(queue, bytes, "%scollectives", prefix);
     }
 }
 
@@ -242,9 +242,9 @@ static bool needs_track(const struct event *event) {
            event->type == EVENT_KEYED || (event->type == EVENT_OPERATION && event->submitted != 0);
 }
 
-static int place(struct printer *printer, const struct event *event) {
+static int choose_thread(struct printer *printer, const struct event *event) {
     if (!needs_track(event)) {
-        return place_on_thread(printer, event);
+        return own_thread(printer, event);
     }
     struct row *first = find_or_add_row(&printer->rows, track_of(event), 0);
     struct row *row = first ? find_free_row(&printer->rows, first, event->start) : NULL;
@@ -415,7 +415,7 @@ static bool print_open_event(const struct printer *printer, const struct event *
 /* The event has an end, and `is_unfinished` says that it was given one. False without memory. */
 static bool print_event(struct printer *printer, const struct event *event, const char *text,
                         bool is_unfinished) {
-    const int thread_id = place(printer, event);
+    const int thread_id = choose_thread(printer, event);
     if (thread_id == NO_THREAD) {
         return false;
     }

@@ -57,11 +57,11 @@ void files_split_path(const char *path, char *folder, char *prefix, size_t prefi
     snprintf(prefix, prefix_bytes, "%.*s%s", (int)stem, name, stem > 0 ? "." : "");
 }
 
-/* "HOST-PID", and then "-2" and so on for later sessions. */
+/* "HOST-PID", and then "-2" and so on for later traces. */
 static void make_tag(const struct ring_catalog *catalog, char tag[TAG_BYTES]) {
     const int length = snprintf(tag, TAG_BYTES, "%s-%d", catalog->host, catalog->pid);
-    if (catalog->session > 1) {
-        snprintf(tag + length, TAG_BYTES - (size_t)length, "-%d", catalog->session);
+    if (catalog->trace_number > 1) {
+        snprintf(tag + length, TAG_BYTES - (size_t)length, "-%d", catalog->trace_number);
     }
     for (; *tag; tag++) {
         *tag = isalnum((unsigned char)*tag) || *tag == '.' ? *tag : '-';
@@ -116,10 +116,10 @@ static bool is_taken(const char *folder, const struct ring_catalog *catalog) {
     return is_found;
 }
 
-void files_choose_session(const char *folder, struct ring_catalog *catalog) {
-    catalog->session = 1;
+void files_choose_number(const char *folder, struct ring_catalog *catalog) {
+    catalog->trace_number = 1;
     while (is_taken(folder, catalog)) {
-        catalog->session++;
+        catalog->trace_number++;
     }
 }
 

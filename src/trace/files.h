@@ -16,8 +16,8 @@ bool files_make_folder(const char *folder, char *absolute);
 /* Turns "out/profile.json" into "out" and "profile.". */
 void files_split_path(const char *path, char *folder, char *prefix, size_t prefix_bytes);
 
-/* Picks a session number that overwrites nothing: pids repeat, above all in containers. */
-void files_choose_session(const char *folder, struct ring_catalog *catalog);
+/* Picks a trace number that overwrites nothing: pids repeat, above all in containers. */
+void files_choose_number(const char *folder, struct ring_catalog *catalog);
 
 bool files_name_ring(const char *folder, const struct ring_catalog *catalog, char *path);
 
@@ -45,5 +45,26 @@ enum ring_outcome {
 
 /* Does that for another process's ring file. With `if_ended`, a ring that is written is removed. */
 enum ring_outcome files_write_from(const char *ring_path, bool if_ended, file_visitor *written);
+
+/*
+ * storage.c: the memory under the recorder's ring, and the file through which it outlives a kill.
+ * All of this runs under the tracer's lock.
+ */
+
+/* Makes the ring empty, in private memory. Only the first call's `bytes` counts. */
+bool storage_reset(size_t bytes);
+
+/* Gives the ring a file, which stays locked while this process has it. */
+bool storage_open_file(const char *path);
+bool storage_has_file(void);
+
+/*
+ * Brings the file up to date, where it is a copy of the ring. Where it is the ring itself, this
+ * fails if a store to it has: the ring then lacks its catalog, and the events until that store.
+ */
+bool storage_update_file(void);
+
+/* The ring keeps its contents, in private memory. */
+void storage_close_file(bool remove);
 
 #endif

@@ -9,11 +9,6 @@
 
 /* A thread reads the real clock now and then, and counts the CPU's ticks in between. */
 
-#include "util/clock.h"
-#include "util/util.h"
-
-#include <stdatomic.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -112,13 +107,13 @@ atomic_uint trace_outlets;
 struct recorder recorder;
 
 static _Thread_local struct writer {
-    unsigned session;
+    unsigned generation;
     uint16_t number;
     uint64_t last_used; /* of the positions that it has reserved */
     uint64_t last_reserved;
 } this_writer;
 
-static unsigned current_session(void) {
+static unsigned current_generation(void) {
     return atomic_load_explicit(&recorder.session, memory_order_relaxed);
 }
 
@@ -143,8 +138,8 @@ static uint16_t register_thread(void) {
 
 static inline struct writer *find_writer(void) {
     struct writer *writer = &this_writer;
-    if (UNLIKELY(writer->session != current_session())) {
-        *writer = (struct writer){.session = current_session(), .number = register_thread()};
+    if (UNLIKELY(writer->generation != current_generation())) {
+        *writer = (struct writer){.generation = current_generation(), .number = register_thread()};
     }
     return writer;
 }
@@ -237,7 +232,7 @@ static inline struct writer *set_thread(struct event *event) {
 void span_open(struct span *span, const char *text) {
     span->position = 0;
     if (trace_has_outlet(OUTLET_RING)) {
-        span->session = set_thread(&span->event)->session;
+        span->generation = set_thread(&span->event)->generation;
         span->position = append(&span->event, text);
     }
 }
@@ -252,7 +247,7 @@ void span_open_quickly(struct span *span) {
         writer->last_used = atomic_fetch_add(&recorder.ring->head, RESERVED_POSITIONS);
         writer->last_reserved = writer->last_used + RESERVED_POSITIONS;
     }
-    span->session = writer->session;
+    span->generation = writer->generation;
     span->position = ++writer->last_used;
     store_cell(span->position, &span->event);
     /* A store that missed the cache would hold up the caller's next message. */
@@ -268,7 +263,7 @@ static void close_old_span(struct span *span, const char *text) {
 }
 
 bool span_is_open(const struct span *span) {
-    return span->position != 0 && span->session == current_session();
+    return span->position != 0 && span->generation == current_generation();
 }
 
 void span_close(struct span *span, const char *text) {

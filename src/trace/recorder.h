@@ -30,7 +30,7 @@ int64_t trace_now(void);
 /* An event that has begun. It is in the ring from then on, so a hang or a kill shows it. */
 struct span {
     uint64_t position; /* 0 if it is not in the ring */
-    unsigned session;
+    unsigned generation;
     struct event event;
 };
 
@@ -54,10 +54,10 @@ bool span_is_open(const struct span *span);
 /* For an event that is over. */
 void trace_add(const struct event *event, const char *text);
 
-/* Reads back an event of this session, unless it has been overwritten. */
+/* Reads back an event of this trace, unless it has been overwritten. */
 bool trace_find(uint64_t position, struct event *event, char text[RING_TEXT_BYTES + 1]);
 
-/* Whether this session had begun by then. */
+/* Whether this trace had begun by then. */
 bool trace_covers(int64_t time);
 
 void trace_count_lost(uint64_t events);
@@ -112,10 +112,10 @@ enum {
 
 /* Its ring, capacity and flags are set once, before tracing first starts. */
 extern __attribute__((visibility("hidden"))) struct recorder {
-    struct ring *ring; /* mapped for ever, though what lies there changes with the session */
+    struct ring *ring; /* mapped for ever, though what lies there changes with the trace */
     size_t capacity;
     atomic_bool *changed_blocks; /* set with release after a cell of the block is written */
-    atomic_uint session;
+    atomic_uint session;         /* rises when the ring is emptied, which ends all open spans */
     _Atomic int64_t began_at;
 } recorder;
 

@@ -124,7 +124,7 @@ struct ring_comm {
 
 /*
  * This process's communicators, and the ranks of the job that they belong to. It is kept even while
- * tracing is off, since that may start at any time. It changes only under the lock in session.c.
+ * tracing is off, since that may start at any time. It changes only under the tracer's lock.
  */
 struct ring_catalog {
     int64_t began_at;
@@ -132,7 +132,7 @@ struct ring_catalog {
     int64_t wall_offset; /* from the monotonic clock to this host's wall clock */
     int64_t host_offset; /* from there to the wall clock of rank 0's host */
     int32_t pid;
-    int32_t session; /* counts this process's traces from 1 */
+    int32_t trace_number; /* counts this process's traces from 1 */
     int32_t rank_count;
     int32_t comm_count;
     char host[72];

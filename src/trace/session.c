@@ -3,7 +3,6 @@
 #include "trace/files.h"
 #include "trace/nvtx.h"
 #include "trace/recorder.h"
-#include "trace/storage.h"
 #include "util/doorbell.h"
 #include "util/log.h"
 #include "util/status.h"
@@ -11,7 +10,6 @@
 
 #include <errno.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -27,15 +25,15 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* These are under the lock. The ring holds a copy of the catalog. */
 static struct ring_catalog catalog;
-static struct session {
+static struct tracer {
     TAILQ_HEAD(, traced_comm) comms;
     char folder[PATH_MAX];
     uint64_t written_events; /* recorded by the time that the files were last complete */
     int clock_comm_size;
     bool has_warned;
     bool has_writer;
-    bool ignores_settings; /* once any session has begun, or the program has taken charge */
-} session = {.comms = TAILQ_HEAD_INITIALIZER(session.comms)};
+    bool ignores_settings; /* once any trace has begun, or the program has taken charge */
+} tracer = {.comms = TAILQ_HEAD_INITIALIZER(tracer.comms)};
 
 /* The writer thread refreshes communicators, and writes files on request. */
 static struct doorbell writer_doorbell;
@@ -47,11 +45,11 @@ static bool is_recording(void) {
 }
 
 static void warn_once(void) {
-    if (!session.has_warned) {
-        log_warn("cannot write the trace in %s: %s; the job goes on", session.folder,
+    if (!tracer.has_warned) {
+        log_warn("cannot write the trace in %s: %s; the job goes on", tracer.folder,
                  strerror(errno));
     }
-    session.has_warned = true;
+    tracer.has_warned = true;
 }
 
 static void publish_catalog(void) {
@@ -66,11 +64,11 @@ static void publish_catalog(void) {
 static void refresh_comms(void) {
     unblock_bus_errors();
     struct traced_comm *comm;
-    TAILQ_FOREACH(comm, &session.comms, in_trace) {
+    TAILQ_FOREACH(comm, &tracer.comms, in_trace) {
         const int64_t host_offset = comm->refresh(comm->owner);
-        if (comm->size >= session.clock_comm_size) {
+        if (comm->size >= tracer.clock_comm_size) {
             catalog.host_offset = host_offset;
-            session.clock_comm_size = comm->size;
+            tracer.clock_comm_size = comm->size;
         }
     }
     catalog.wall_offset = clock_wall_offset();
@@ -91,7 +89,7 @@ static void update_ring_file(void) {
 static bool write_files(bool is_complete) {
     refresh_comms();
     update_ring_file();
-    const bool is_written = files_write(session.folder, recorder.ring, is_complete, NULL);
+    const bool is_written = files_write(tracer.folder, recorder.ring, is_complete, NULL);
     if (!is_written) {
         warn_once();
     }
@@ -102,8 +100,8 @@ static void *writer_main(void *unused) {
     for (bool is_needed = true; is_needed;) {
         doorbell_arm(&writer_doorbell);
         pthread_mutex_lock(&lock);
-        is_needed = is_recording() && (!TAILQ_EMPTY(&session.comms) || storage_has_file());
-        session.has_writer = is_needed;
+        is_needed = is_recording() && (!TAILQ_EMPTY(&tracer.comms) || storage_has_file());
+        tracer.has_writer = is_needed;
         if (is_needed) {
             const unsigned asked = atomic_load(&writes_asked);
             if (asked != atomic_load(&writes_done)) {
@@ -127,35 +125,34 @@ static unsigned ask_writer_to_write(void) {
     return request;
 }
 
-/* Readies the session for a kill, a hang or an error. */
+/* Readies the trace for a kill, a hang or an error. */
 static void keep_ring_in_file(void) {
     unblock_bus_errors();
     char path[PATH_MAX];
-    if (!storage_has_file() && !session.has_warned &&
-        !(files_name_ring(session.folder, &catalog, path) && storage_open_file(path))) {
+    if (!storage_has_file() && !tracer.has_warned &&
+        !(files_name_ring(tracer.folder, &catalog, path) && storage_open_file(path))) {
         warn_once();
     }
     pthread_t writer;
-    if (!session.has_writer &&
-        thread_start(&writer, "rondo-trace", writer_main, NULL) == RONDO_OK) {
+    if (!tracer.has_writer && thread_start(&writer, "rondo-trace", writer_main, NULL) == RONDO_OK) {
         pthread_detach(writer);
-        session.has_writer = true;
+        tracer.has_writer = true;
     }
 }
 
 /* If the files cannot be written, the ring's file stays, to be recovered when they can. */
 static void write_and_close_ring_file(void) {
     unblock_bus_errors();
-    session.written_events = ring_count_events(recorder.ring);
+    tracer.written_events = ring_count_events(recorder.ring);
     const bool is_written = write_files(true);
     storage_close_file(is_written);
     atomic_store(&writes_done, atomic_load(&writes_asked));
 }
 
-static void begin_session(const char *folder, const char *file_prefix, int megabytes) {
-    session.ignores_settings = true;
-    session.has_warned = false;
-    if (!files_make_folder(folder, session.folder)) {
+static void begin_trace(const char *folder, const char *file_prefix, int megabytes) {
+    tracer.ignores_settings = true;
+    tracer.has_warned = false;
+    if (!files_make_folder(folder, tracer.folder)) {
         warn_once();
     }
     if (!storage_reset((size_t)megabytes * MIB)) {
@@ -168,7 +165,7 @@ static void begin_session(const char *folder, const char *file_prefix, int megab
     catalog.pid = getpid();
     gethostname(catalog.host, sizeof catalog.host - 1);
     snprintf(catalog.file_prefix, sizeof catalog.file_prefix, "%s", file_prefix);
-    files_choose_session(session.folder, &catalog);
+    files_choose_number(tracer.folder, &catalog);
     recorder.ring->catalog = catalog;
     recorder.began_at = catalog.began_at;
     atomic_fetch_add(&recorder.session, 1);
@@ -176,7 +173,7 @@ static void begin_session(const char *folder, const char *file_prefix, int megab
     atomic_fetch_or(&trace_outlets, OUTLET_RING);
 }
 
-static void end_session(void) {
+static void end_trace(void) {
     if (is_recording()) {
         write_and_close_ring_file();
         atomic_fetch_and(&trace_outlets, ~(unsigned)OUTLET_RING);
@@ -187,12 +184,12 @@ static void end_session(void) {
 /* NCCL_PROXY_PROFILE names one file for all ranks. Its stem becomes the start of theirs. */
 static void begin_as_set(const struct settings *settings) {
     if (settings->trace[0]) {
-        begin_session(settings->trace, "", settings->trace_megabytes);
+        begin_trace(settings->trace, "", settings->trace_megabytes);
     } else if (settings->proxy_profile[0]) {
         char folder[PATH_MAX];
         char prefix[sizeof catalog.file_prefix];
         files_split_path(settings->proxy_profile, folder, prefix, sizeof prefix);
-        begin_session(folder, prefix, settings->trace_megabytes);
+        begin_trace(folder, prefix, settings->trace_megabytes);
     }
 }
 
@@ -209,11 +206,11 @@ void trace_join(struct traced_comm *comm, const struct ring_comm *description,
     comm->index = catalog_add(&catalog, description, parent ? parent->index : NO_COMM);
     comm->size = description->size;
     comm->has_joined = true;
-    TAILQ_INSERT_HEAD(&session.comms, comm, in_trace);
+    TAILQ_INSERT_HEAD(&tracer.comms, comm, in_trace);
     if (is_recording()) {
         publish_catalog();
         keep_ring_in_file();
-    } else if (!session.ignores_settings) {
+    } else if (!tracer.ignores_settings) {
         begin_as_set(settings);
     }
     pthread_mutex_unlock(&lock);
@@ -227,12 +224,12 @@ void trace_leave(struct traced_comm *comm) {
     if (is_recording()) {
         refresh_comms();
     }
-    TAILQ_REMOVE(&session.comms, comm, in_trace);
+    TAILQ_REMOVE(&tracer.comms, comm, in_trace);
     if (comm->index != NO_COMM) {
         catalog.comms[comm->index].left_at = clock_now();
     }
     publish_catalog();
-    if (is_recording() && !TAILQ_EMPTY(&session.comms)) {
+    if (is_recording() && !TAILQ_EMPTY(&tracer.comms)) {
         ask_writer_to_write();
     } else if (is_recording()) {
         write_and_close_ring_file(); /* the process may now end in any way */
@@ -269,16 +266,16 @@ rondo_status rondo_trace_start(const char *folder) {
     struct settings settings;
     RETURN_IF_FAILED(settings_load(&settings));
     pthread_mutex_lock(&lock);
-    end_session();
-    begin_session(folder, "", settings.trace_megabytes);
+    end_trace();
+    begin_trace(folder, "", settings.trace_megabytes);
     pthread_mutex_unlock(&lock);
     return RONDO_OK;
 }
 
 rondo_status rondo_trace_stop(void) {
     pthread_mutex_lock(&lock);
-    session.ignores_settings = true;
-    end_session();
+    tracer.ignores_settings = true;
+    end_trace();
     pthread_mutex_unlock(&lock);
     return RONDO_OK;
 }
@@ -287,8 +284,8 @@ rondo_status rondo_trace_stop(void) {
 __attribute__((destructor)) static void write_at_exit(void) {
     const struct timespec limit = {.tv_sec = time(NULL) + SECONDS_FOR_LOCK_AT_EXIT};
     if (is_recording() && pthread_mutex_timedlock(&lock, &limit) == 0) {
-        if (!TAILQ_EMPTY(&session.comms) || storage_has_file() ||
-            ring_count_events(recorder.ring) != session.written_events) {
+        if (!TAILQ_EMPTY(&tracer.comms) || storage_has_file() ||
+            ring_count_events(recorder.ring) != tracer.written_events) {
             write_and_close_ring_file();
         }
         atomic_fetch_and(&trace_outlets, ~(unsigned)OUTLET_RING);
@@ -308,7 +305,7 @@ static void forget_parent(void) {
     if (catalog.comm_count > 0) {
         memset(&catalog, 0, sizeof catalog);
     }
-    session = (struct session){.comms = TAILQ_HEAD_INITIALIZER(session.comms)};
+    tracer = (struct tracer){.comms = TAILQ_HEAD_INITIALIZER(tracer.comms)};
 }
 
 __attribute__((constructor)) static void watch_forks(void) {

@@ -1,5 +1,5 @@
 /*
- * A session is one stretch of tracing, for the whole process. It writes its files when a
+ * The tracer starts and stops tracing, for the whole process. It writes the files when a
  * communicator fails or is destroyed, when it is stopped, and at exit. Trouble with a file gives
  * one warning, and no error.
  */
@@ -20,8 +20,8 @@ struct traced_comm {
 
     /*
      * Called often while tracing is on, and before each writing, from any one thread at a time. It
-     * records what has happened out of the recorder's sight, and returns the wall clock of its
-     * rank 0 less this host's.
+     * records what has happened out of the recorder's sight, and returns the wall clock of its rank
+     * 0 less this host's.
      */
     int64_t (*refresh)(void *owner);
 

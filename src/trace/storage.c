@@ -1,11 +1,9 @@
-#include "trace/storage.h"
-
+#include "trace/files.h"
 #include "trace/recorder.h"
 #include "util/system.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <linux/magic.h>
 #include <signal.h>
 #include <stdio.h>

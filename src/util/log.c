@@ -53,11 +53,7 @@ static void write_without_signals(int descriptor, const char *line, size_t lengt
     pthread_sigmask(SIG_BLOCK, &ours, &old_mask);
     sigpending(&pending_before);
 
-    ssize_t written = 0;
-    do {
-        written = write(descriptor, line, length);
-    } while (written < 0 && errno == EINTR);
-
+    const ssize_t written = TEMP_FAILURE_RETRY(write(descriptor, line, length));
     if (written < 0 && (errno == EPIPE || errno == EFBIG)) {
         const int raised = errno == EPIPE ? SIGPIPE : SIGXFSZ;
         if (!sigismember(&pending_before, raised)) {

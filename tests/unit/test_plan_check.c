@@ -366,9 +366,9 @@ static void a_barrier_must_hear_from_everyone(void) {
 static void write_race(struct plan_builder *builder, int rank) {
     plan_declare_mapped(builder);
     plan_add_step(builder, 0, 1, FORM_RESULT);
-    plan_from_peer_input(builder, 0, 0);
-    plan_from_peer_input(builder, 1, 0);
-    plan_to_peer_output(builder, rank, 0);
+    plan_from(builder, PLACE_PEER_INPUT, FORM_INPUT, 0, 0);
+    plan_from(builder, PLACE_PEER_INPUT, FORM_INPUT, 1, 0);
+    plan_to(builder, PLACE_PEER_OUTPUT, rank, 0);
 }
 
 static void mapped_steps_must_not_race(void) {
@@ -381,8 +381,8 @@ static void write_two_mapped_steps(struct plan_builder *builder, int rank) {
     plan_declare_chunks(builder, 2, 1);
     for (int chunk = 0; chunk < 2; chunk++) {
         plan_add_step(builder, chunk, 1, FORM_INPUT);
-        plan_from_peer_input(builder, rank, chunk);
-        plan_to_peer_output(builder, rank, chunk);
+        plan_from(builder, PLACE_PEER_INPUT, FORM_INPUT, rank, chunk);
+        plan_to(builder, PLACE_PEER_OUTPUT, rank, chunk);
     }
 }
 
