@@ -3,7 +3,6 @@
 #include "support/harness.h"
 #include "support/process.h"
 #include "support/scenarios.h"
-#include "util/log.h"
 
 #include <limits.h>
 #include <signal.h>
@@ -125,7 +124,6 @@ static void lookups_follow_blocks_in_any_order(void) {
     bool is_shared[PLACES] = {0};
     int shared_count = 0;
     uint64_t state = 1;
-    log_configure(&(struct log_config){.level = LOG_ERROR, .nccl_level = LOG_OFF});
     for (int round = 0; round < 4000; round++) {
         const size_t place = random_below(&state, PLACES);
         char *block = blocks[place];
@@ -138,11 +136,20 @@ static void lookups_follow_blocks_in_any_order(void) {
         CHECK_EQUAL(is_found(block, bytes, block), is_shared[place]);
         CHECK_EQUAL(is_found(block + bytes - 1, 1, block), is_shared[place]);
         CHECK(!is_found(block + 1, bytes, block));
-        CHECK_EQUAL(rondo_mem_free(block + 1), RONDO_ERROR_ARGUMENT);
         CHECK_EQUAL(rondo_mem_free(block), RONDO_OK);
         CHECK(!is_found(block, 1, block));
         shared_count -= is_shared[place];
         blocks[place] = NULL;
+    }
+}
+
+static void only_the_start_of_a_live_block_can_be_freed(void) {
+    static const size_t sizes[] = {256, HEAP_SMALLEST_SHARED};
+    for (size_t i = 0; i < LENGTH(sizes); i++) {
+        CHECK_EQUAL(rondo_mem_alloc(&blocks[0], sizes[i], RONDO_DEVICE_HOST), RONDO_OK);
+        CHECK_EQUAL(rondo_mem_free((char *)blocks[0] + 1), RONDO_ERROR_ARGUMENT);
+        CHECK_EQUAL(rondo_mem_free(blocks[0]), RONDO_OK);
+        CHECK_EQUAL(rondo_mem_free(blocks[0]), RONDO_ERROR_ARGUMENT);
     }
 }
 
@@ -151,6 +158,7 @@ int main(int argc, char **argv) {
         CASE(a_block_costs_no_more_among_100000),
         CASE(a_lookup_does_not_walk_the_shared_blocks),
         CASE(lookups_follow_blocks_in_any_order),
+        CASE(only_the_start_of_a_live_block_can_be_freed),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -11,17 +11,17 @@ struct device_arena {
     cu_context context;
     cu_address address;
     int users;
-    struct device_arena *next;
+    TAILQ_ENTRY(device_arena) in_all;
 };
 
-struct arena_note {
+struct arena_info {
     cu_address address;
     cu_ipc_handle handle;
     bool has_handle;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct device_arena *device_arenas;
+static TAILQ_HEAD(, device_arena) device_arenas = TAILQ_HEAD_INITIALIZER(device_arenas);
 
 rondo_status device_memory_alloc(cu_address *address, size_t bytes, size_t zeroed_bytes) {
     cu_result result = cuda.alloc(address, bytes);
@@ -41,9 +41,9 @@ rondo_status device_memory_alloc(cu_address *address, size_t bytes, size_t zeroe
 
 static struct device_arena *retain(cu_address address) {
     pthread_mutex_lock(&lock);
-    struct device_arena *arena = device_arenas;
+    struct device_arena *arena = TAILQ_FIRST(&device_arenas);
     while (arena && arena->address != address) {
-        arena = arena->next;
+        arena = TAILQ_NEXT(arena, in_all);
     }
     if (arena) {
         arena->users++;
@@ -55,11 +55,8 @@ static struct device_arena *retain(cu_address address) {
 static void release(struct device_arena *arena) {
     pthread_mutex_lock(&lock);
     const bool is_last = --arena->users == 0;
-    for (struct device_arena **place = &device_arenas; is_last && *place; place = &(*place)->next) {
-        if (*place == arena) {
-            *place = arena->next;
-            break;
-        }
+    if (is_last) {
+        TAILQ_REMOVE(&device_arenas, arena, in_all);
     }
     pthread_mutex_unlock(&lock);
     if (is_last) {
@@ -102,22 +99,21 @@ static rondo_status allocate_own(struct arenas *arenas, const struct gpu_peers *
     own->context = peers->context;
     own->users = 1;
     arenas->in_process[peers->peer_table->rank] = own;
-    RETURN_IF_FAILED(device_memory_alloc(&own->address, bytes, zeroed_bytes));
+    const rondo_status status = device_memory_alloc(&own->address, bytes, zeroed_bytes);
     arenas->addresses[peers->peer_table->rank] = own->address;
     pthread_mutex_lock(&lock);
-    own->next = device_arenas;
-    device_arenas = own;
+    TAILQ_INSERT_HEAD(&device_arenas, own, in_all);
     pthread_mutex_unlock(&lock);
-    return RONDO_OK;
+    return status;
 }
 
 static bool reach(struct arenas *arenas, const struct gpu_peers *peers, int rank) {
-    struct arena_note note;
-    all_gather_read(peers->peer_table, rank, &note, sizeof note);
+    struct arena_info info;
+    all_gather_read(peers->peer_table, rank, &info, sizeof info);
     cu_context context = peers->contexts[rank];
     if (!context) {
         arenas->is_imported[rank] =
-            note.has_handle && cuda.ipc_open(&arenas->addresses[rank], note.handle,
+            info.has_handle && cuda.ipc_open(&arenas->addresses[rank], info.handle,
                                              CU_IPC_ENABLE_PEER_ACCESS) == CU_SUCCESS;
         return arenas->is_imported[rank];
     }
@@ -127,8 +123,8 @@ static bool reach(struct arenas *arenas, const struct gpu_peers *peers, int rank
             return false;
         }
     }
-    arenas->addresses[rank] = note.address;
-    arenas->in_process[rank] = retain(note.address);
+    arenas->addresses[rank] = info.address;
+    arenas->in_process[rank] = retain(info.address);
     return arenas->in_process[rank] != NULL;
 }
 
@@ -137,7 +133,7 @@ rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peer
     const struct peer_table *peer_table = peers->peer_table;
     RETURN_IF_FAILED(make_empty(arenas, peers));
     RETURN_IF_FAILED(allocate_own(*arenas, peers, bytes, zeroed_bytes));
-    struct arena_note own = {.address = (*arenas)->addresses[peer_table->rank]};
+    struct arena_info own = {.address = (*arenas)->addresses[peer_table->rank]};
     own.has_handle = cuda.ipc_export(&own.handle, own.address) == CU_SUCCESS;
     RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &own, sizeof own));
 

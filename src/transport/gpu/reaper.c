@@ -9,8 +9,8 @@
 /* Taken before `list_lock`. Freeing only ever tries it, so it never makes a reader queue. */
 static pthread_rwlock_t quiet_lock = PTHREAD_RWLOCK_INITIALIZER;
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct work_marker *markers;
-static struct remains *pending;
+static TAILQ_HEAD(, work_marker) markers = TAILQ_HEAD_INITIALIZER(markers);
+static TAILQ_HEAD(, remains) pending = TAILQ_HEAD_INITIALIZER(pending);
 static bool has_thread;
 
 bool work_marker_is_reached(const struct work_marker *marker) {
@@ -22,39 +22,32 @@ bool work_marker_is_reached(const struct work_marker *marker) {
 
 void reaper_watch(struct work_marker *marker) {
     pthread_mutex_lock(&list_lock);
-    marker->next = markers;
-    markers = marker;
+    TAILQ_INSERT_HEAD(&markers, marker, in_all);
     pthread_mutex_unlock(&list_lock);
 }
 
 void reaper_unwatch(struct work_marker *marker) {
     pthread_mutex_lock(&list_lock);
-    struct work_marker **place = &markers;
-    while (*place != marker) {
-        place = &(*place)->next;
-    }
-    *place = marker->next;
+    TAILQ_REMOVE(&markers, marker, in_all);
     pthread_mutex_unlock(&list_lock);
 }
 
 static struct remains *take_what_is_due(void) {
-    struct remains **place = &pending;
-    while (*place && atomic_load(&(*place)->users) > 0) {
-        place = &(*place)->next;
+    struct remains *due = TAILQ_FIRST(&pending);
+    while (due && atomic_load(&due->users) > 0) {
+        due = TAILQ_NEXT(due, in_pending);
     }
-    struct remains *due = *place;
-    for (const struct work_marker *marker = markers; due && marker; marker = marker->next) {
-        if (!work_marker_is_reached(marker)) {
-            return NULL;
-        }
+    const struct work_marker *marker;
+    TAILQ_FOREACH(marker, &markers, in_all) {
+        due = due && work_marker_is_reached(marker) ? due : NULL;
     }
     if (due) {
-        *place = due->next;
+        TAILQ_REMOVE(&pending, due, in_pending);
     }
     return due;
 }
 
-static void reap(void) {
+static void free_what_is_due(void) {
     if (pthread_rwlock_trywrlock(&quiet_lock) != 0) {
         return;
     }
@@ -75,9 +68,9 @@ static void reap(void) {
 static void *reaper_main(void *unused) {
     for (bool goes_on = true; goes_on;) {
         clock_sleep(RETRY_AFTER);
-        reap();
+        free_what_is_due();
         pthread_mutex_lock(&list_lock);
-        goes_on = has_thread = pending != NULL;
+        goes_on = has_thread = !TAILQ_EMPTY(&pending);
         pthread_mutex_unlock(&list_lock);
     }
     return unused;
@@ -85,8 +78,7 @@ static void *reaper_main(void *unused) {
 
 static void add(struct remains *remains) {
     pthread_mutex_lock(&list_lock);
-    remains->next = pending;
-    pending = remains;
+    TAILQ_INSERT_HEAD(&pending, remains, in_pending);
     pthread_mutex_unlock(&list_lock);
 }
 
@@ -94,7 +86,7 @@ static void add(struct remains *remains) {
 static void leave_the_rest_to_a_thread(void) {
     pthread_mutex_lock(&list_lock);
     pthread_t thread;
-    if (pending && !has_thread &&
+    if (!TAILQ_EMPTY(&pending) && !has_thread &&
         thread_start(&thread, "rondo-gpu-free", reaper_main, NULL) == RONDO_OK) {
         pthread_detach(thread);
         has_thread = true;
@@ -109,7 +101,7 @@ void reaper_defer(struct remains *remains) {
 
 void reaper_release(struct remains *remains) {
     add(remains);
-    reap();
+    free_what_is_due();
     leave_the_rest_to_a_thread();
 }
 

@@ -10,12 +10,13 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <sys/queue.h>
 
 /* An event that is complete when a communicator's enqueued work is. */
 struct work_marker {
     cu_context context;
     cu_event event;
-    struct work_marker *next;
+    TAILQ_ENTRY(work_marker) in_all;
 };
 
 bool work_marker_is_reached(const struct work_marker *marker);
@@ -27,7 +28,7 @@ struct remains {
     cu_context context;
     void (*release)(struct remains *remains);
     atomic_int users; /* captured graphs; it is kept while there are any */
-    struct remains *next;
+    TAILQ_ENTRY(remains) in_pending;
 };
 
 /* Leaves them to a background thread. */
