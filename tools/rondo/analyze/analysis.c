@@ -11,28 +11,22 @@
 
 /* ---- Finding the files ---- */
 
-static struct input *find_input(const struct analysis *analysis, const struct stat *file) {
-    FOR_EACH(input, &analysis->inputs) {
-        if (input->file.st_ino == file->st_ino && input->file.st_dev == file->st_dev) {
-            return input;
-        }
-    }
-    return NULL;
-}
-
 /* So worker10 follows worker9, which matters for files that name no rank. */
 static int in_natural_order(const FTSENT **left, const FTSENT **right) {
     return strverscmp((*left)->fts_name, (*right)->fts_name);
 }
 
 static void add_file(struct analysis *analysis, const FTSENT *entry, bool is_named) {
-    struct input *known = find_input(analysis, entry->fts_statp);
-    if (known) {
-        known->is_named |= is_named;
-        return;
+    const struct stat *file = entry->fts_statp;
+    FOR_EACH(input, &analysis->inputs) {
+        if (input->file.st_ino == file->st_ino && input->file.st_dev == file->st_dev) {
+            input->is_named |= is_named;
+            return;
+        }
     }
+    analysis->input_bytes += (uint64_t)file->st_size;
     ARRAY_ADD(&analysis->inputs, (struct input){.path = allocated(strdup(entry->fts_path)),
-                                                .file = *entry->fts_statp,
+                                                .file = *file,
                                                 .is_named = is_named});
 }
 
@@ -197,7 +191,7 @@ bool analysis_run(struct analysis *analysis, const struct patterns *patterns, bo
     if (analysis->errors.count > 0) {
         return false;
     }
-    progress_bar_start("Reading", analysis_bytes(analysis));
+    progress_bar_start("Reading", analysis->input_bytes);
     read_on_all_cores(&(struct pool){analysis, patterns, keeps_spans, 0});
     progress_bar_stop();
     FOR_EACH(input, &analysis->inputs) {
@@ -214,14 +208,6 @@ bool analysis_run(struct analysis *analysis, const struct patterns *patterns, bo
     add_bandwidths(analysis);
     add_findings(analysis);
     return true;
-}
-
-uint64_t analysis_bytes(const struct analysis *analysis) {
-    uint64_t bytes = 0;
-    FOR_EACH(input, &analysis->inputs) {
-        bytes += (uint64_t)input->file.st_size;
-    }
-    return bytes;
 }
 
 void analysis_free(struct analysis *analysis) {

@@ -2,12 +2,51 @@
 #ifndef RONDO_ANALYZE_ANALYSIS_H
 #define RONDO_ANALYZE_ANALYSIS_H
 
-#include "rondo/analyze/kinds.h"
+#include "rondo/analyze/model.h"
+#include "util/types.h"
+
+#include <regex.h>
+
+/* ---- kinds.c: what a name in a trace says about communication ---- */
+
+/* Beyond those of enum kind. */
+enum {
+    KIND_SEND_RECV = KIND_COUNT,
+    KIND_OTHER
+};
+
+/* The user's, for more names that mean communication. */
+NAMED_ARRAY(patterns, regex_t);
+
+bool matches_pattern(const struct patterns *patterns, const char *name);
+
+bool is_communication_kernel(const char *name);
+bool is_paddle_communication(const char *operator_name);
+bool is_xla_collective(const char *operation);
+
+/* Traits with the kind that the name suggests, and nothing else known. */
+struct traits traits_of_name(const char *name);
+
+const char *kind_name(int kind);
+
+/* The bytes of `count` elements, for a type as PyTorch or NCCL spell it; or UNKNOWN. */
+int64_t bytes_of(int64_t count, const char *type);
+
+/* UNKNOWN if either is, or if the product is absurd. */
+int64_t multiply_sizes(int64_t a, int64_t b);
+
+static inline bool starts_with(const char *text, const char *prefix) {
+    while (*prefix && *text == *prefix) {
+        text++;
+        prefix++;
+    }
+    return !*prefix;
+}
+
+/* ---- analysis.c: finds the files, and runs the stages below ---- */
 
 /* Adds a file, or the files under a folder. The analysis starts as zeros. */
 void analysis_add_path(struct analysis *analysis, const char *path);
-
-uint64_t analysis_bytes(const struct analysis *analysis);
 
 /* Returns false if there are errors. Only a timeline needs the spans. */
 bool analysis_run(struct analysis *analysis, const struct patterns *patterns, bool keeps_spans);
@@ -65,12 +104,11 @@ struct matches {
 };
 
 void matches_find(struct matches *matches, struct analysis *analysis);
-void matches_free(struct matches *matches);
 
 /* Sets each trace's offset. */
 void align_clocks(struct analysis *analysis, const struct matches *matches);
 
-/* Runs the three above, and finds who waited for whom. */
+/* Runs the two above, and finds who waited for whom. */
 void compare_ranks(struct analysis *analysis);
 
 /* ---- findings.c: bandwidth by size, and the figures in plain words ---- */

@@ -1,7 +1,5 @@
 #include "rondo/analyze/analysis.h"
 
-#include <string.h>
-
 static int by_time(const void *left, const void *right) {
     const struct marker *a = left;
     const struct marker *b = right;
@@ -87,19 +85,15 @@ static void free_work(struct work *work) {
     ARRAY_FREE(&work->computation);
 }
 
-/* Leaves the work merged. */
+/* Frees the work. */
 static void measure(struct figures *figures, int64_t step_length, struct work *work) {
     figures->step = step_length;
     figures->communication = intervals_merge(&work->communication);
     figures->computation = intervals_merge(&work->computation);
-    struct intervals both = {0};
-    FOR_EACH(interval, &work->communication) {
-        intervals_clip(&work->computation, *interval, &both);
-    }
-    figures->overlap = intervals_merge(&both);
+    figures->overlap = intervals_overlap(&work->communication, &work->computation);
     figures->others =
         step_length - figures->communication - (figures->computation - figures->overlap);
-    ARRAY_FREE(&both);
+    free_work(work);
 }
 
 static void count_call(struct figures *figures, const struct span *span) {
@@ -107,55 +101,41 @@ static void count_call(struct figures *figures, const struct span *span) {
     figures->device_calls += span->role == ROLE_DEVICE_COMMUNICATION;
 }
 
-static void measure_steps(struct rank *rank, const struct work *merged) {
-    struct work *works = allocated(calloc(rank->steps.count, sizeof *works));
-    FOR_EACH(span, &rank->spans) {
-        if (!rank->is_clipped) {
-            add_work(&works[span->step], span);
-        }
-    }
-    FOR_EACH(step, &rank->steps) {
-        struct work *work = &works[step - rank->steps.items];
-        if (rank->is_clipped) {
-            clip_work(merged, step->extent, work);
-        }
-        measure(&step->figures, length_of(step->extent), work);
-        free_work(work);
-    }
-    free(works);
-}
-
-static void measure_all(struct rank *rank, const struct work *merged) {
-    struct intervals extents = {0};
-    FOR_EACH(step, &rank->steps) {
-        ARRAY_ADD(&extents, step->extent);
-    }
-    const int64_t length = intervals_merge(&extents);
-    struct work work = {0};
-    FOR_EACH(extent, &extents) {
-        clip_work(merged, *extent, &work);
-    }
-    measure(&rank->all, length, &work);
-    free_work(&work);
-    ARRAY_FREE(&extents);
-}
-
 void rank_add_figures(struct rank *rank) {
-    struct work work = {0};
+    struct work whole = {0};
+    struct work *works = allocated(calloc(rank->steps.count, sizeof *works));
     FOR_EACH(span, &rank->spans) {
         struct step *step = &rank->steps.items[span->step];
         if (!rank->is_clipped) {
             step->extent = hull(step->extent, span->time);
+            add_work(&works[span->step], span);
         }
         count_call(&step->figures, span);
         count_call(&rank->all, span);
-        add_work(&work, span);
+        add_work(&whole, span);
     }
-    intervals_merge(&work.communication);
-    intervals_merge(&work.computation);
-    measure_steps(rank, &work);
-    measure_all(rank, &work);
-    free_work(&work);
+    intervals_merge(&whole.communication);
+    intervals_merge(&whole.computation);
+
+    struct intervals extents = {0};
+    FOR_EACH(step, &rank->steps) {
+        struct work *work = &works[step - rank->steps.items];
+        if (rank->is_clipped) {
+            clip_work(&whole, step->extent, work);
+        }
+        measure(&step->figures, length_of(step->extent), work);
+        ARRAY_ADD(&extents, step->extent);
+    }
+    free(works);
+
+    const int64_t length = intervals_merge(&extents);
+    struct work in_steps = {0};
+    FOR_EACH(extent, &extents) {
+        clip_work(&whole, *extent, &in_steps);
+    }
+    measure(&rank->all, length, &in_steps);
+    free_work(&whole);
+    ARRAY_FREE(&extents);
 }
 
 void rank_free(struct rank *rank) {

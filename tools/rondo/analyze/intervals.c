@@ -1,4 +1,4 @@
-#include "rondo/analyze/intervals.h"
+#include "rondo/analyze/model.h"
 
 static int by_start(const void *left, const void *right) {
     ORDER_BY(((const struct interval *)left)->start, ((const struct interval *)right)->start);
@@ -38,6 +38,16 @@ void intervals_clip(const struct intervals *merged, struct interval window,
         ARRAY_ADD(common, (struct interval){max_time(merged->items[i].start, window.start),
                                             min_time(merged->items[i].end, window.end)});
     }
+}
+
+int64_t intervals_overlap(const struct intervals *one, const struct intervals *other) {
+    struct intervals both = {0};
+    FOR_EACH(interval, one) {
+        intervals_clip(other, *interval, &both);
+    }
+    const int64_t length = intervals_merge(&both);
+    ARRAY_FREE(&both);
+    return length;
 }
 
 static int by_value(const void *left, const void *right) {

@@ -1,4 +1,4 @@
-#include "rondo/analyze/kinds.h"
+#include "rondo/analyze/analysis.h"
 
 #include "util/util.h"
 

@@ -138,8 +138,3 @@ void matches_find(struct matches *matches, struct analysis *analysis) {
                                          "record with RONDO_TRACE to find stragglers");
     }
 }
-
-void matches_free(struct matches *matches) {
-    ARRAY_FREE(&matches->members);
-    ARRAY_FREE(&matches->matches);
-}

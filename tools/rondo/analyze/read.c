@@ -17,9 +17,9 @@ struct reader {
     struct record record;
     void *states[COUNT_OF(formats)];
     int64_t taken[COUNT_OF(formats)];
+    int64_t spans_taken[COUNT_OF(formats)];
     int64_t unknown_spans; /* spans that no format took */
     const char *unknown_cat;
-    int64_t spans_taken[COUNT_OF(formats)];
     int64_t unusable_events; /* events that may be work, but are no whole spans */
     int64_t objects;
     bool has_events;
@@ -57,12 +57,13 @@ static enum token read_event(struct scanner *scanner, void *context) {
         return document_reject(&reader->reading.document, scanner, "its objects are not events");
     }
     struct event event = event_of(record);
-    if (token == TOKEN_CLOSE && event.ph) {
+    if (token != TOKEN_CLOSE) {
+        return token;
+    }
+    if (event.ph) {
         offer(reader, &event);
     }
-    if (token == TOKEN_CLOSE) {
-        reader->unusable_events += event.ph ? event.ph == 'B' : *event.name != '\0';
-    }
+    reader->unusable_events += event.ph ? event.ph == 'B' : *event.name != '\0';
     return token;
 }
 
@@ -96,18 +97,12 @@ static void warn_of_losses(const struct reading *reading, size_t first_rank, uin
         add_message(warnings, "damaged events dropped: %" PRIu64 ", the first at offset %" PRIu64,
                     document->damaged_events, document->first_damage_offset);
     }
-    if (reading->bad_times > 0) {
-        add_message(warnings, "events dropped for lost, negative or impossible times: %" PRId64,
-                    reading->bad_times);
-    }
+    warn_of(reading, "events dropped for lost, negative or impossible times", reading->bad_times);
     int64_t outside = 0;
     for (size_t i = first_rank; i < reading->ranks->count; i++) {
         outside += reading->ranks->items[i].outside_steps;
     }
-    if (outside > 0) {
-        add_message(warnings, "kernels or operations left out, as no step launched them: %" PRId64,
-                    outside);
-    }
+    warn_of(reading, "kernels or operations left out, as no step launched them", outside);
 }
 
 static void finish_trace(struct reader *reader, struct scanner *scanner) {
@@ -133,12 +128,9 @@ static void finish_trace(struct reader *reader, struct scanner *scanner) {
     for (int i = 0; i < (int)COUNT_OF(formats); i++) {
         reader->unusable_events += i != chosen ? reader->spans_taken[i] : 0;
     }
-    if (reader->unusable_events > 0) {
-        add_message(&trace->warnings,
-                    "events left out, as they have no phase, are B and E pairs, or are of another "
-                    "format: %" PRId64,
-                    reader->unusable_events);
-    }
+    warn_of(reading,
+            "events left out, as they have no phase, are B and E pairs, or are of another format",
+            reader->unusable_events);
     warn_of_losses(reading, first_rank, scanner_offset(scanner));
 }
 
@@ -173,7 +165,7 @@ static bool read_trace(struct input *input, const struct patterns *patterns,
         formats[i]->release(reader.states[i]);
         free(reader.states[i]);
     }
-    record_free(&reader.record);
+    ARRAY_FREE(&reader.record.texts);
     document_free(&reader.reading.document);
     return reader.reading.document.is_foreign;
 }
@@ -194,7 +186,7 @@ void input_read(struct input *input, const struct patterns *patterns, bool keeps
     } else if (scanner.error.length > 0) {
         add_message(&input->errors, "%s", scanner.error.string);
     }
-    if (source_is_gzip_cut(scanner.source)) {
+    if (scanner.source->is_gzip_cut) {
         add_message(input->traces.count > 0 || !input->is_named ? &input->warnings : &input->errors,
                     "the gzip data is cut off: the file is not whole");
     }

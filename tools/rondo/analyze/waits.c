@@ -75,18 +75,6 @@ static int by_culprit(const void *left, const void *right) {
     return 0;
 }
 
-/* A rank that waits in one collective while it transfers in another is transferring. */
-static int64_t time_only_waiting(struct intervals *waits, const struct intervals *transfers) {
-    struct intervals both = {0};
-    const int64_t waiting = intervals_merge(waits);
-    FOR_EACH(wait, waits) {
-        intervals_clip(transfers, *wait, &both);
-    }
-    const int64_t transferring = intervals_merge(&both);
-    ARRAY_FREE(&both);
-    return waiting - transferring;
-}
-
 static void add_up_waits(struct rank *rank, struct rank_times *times, struct ranks *ranks) {
     rank->transferring = intervals_merge(&times->transfers);
     rank->waiting = intervals_merge(&times->whole) - rank->transferring;
@@ -98,7 +86,9 @@ static void add_up_waits(struct rank *rank, struct rank_times *times, struct ran
         for (; i < times->waits.count && times->waits.items[i].culprit == wait.culprit; i++) {
             ARRAY_ADD(&waits, times->waits.items[i].time);
         }
-        wait.time = time_only_waiting(&waits, &times->transfers);
+        /* A rank that waits in one collective while it transfers in another is transferring. */
+        wait.time = intervals_merge(&waits);
+        wait.time -= intervals_overlap(&waits, &times->transfers);
         struct rank *culprit = &ranks->items[wait.culprit];
         culprit->caused_waiting = add_times(culprit->caused_waiting, wait.time);
         ARRAY_ADD(&rank->waits, wait);
@@ -142,7 +132,8 @@ void compare_ranks(struct analysis *analysis) {
     FOR_EACH(match, &matches.matches) {
         enter_match(match, ranks, all_times);
     }
-    matches_free(&matches);
+    ARRAY_FREE(&matches.members);
+    ARRAY_FREE(&matches.matches);
     FOR_EACH(rank, ranks) {
         add_up_waits(rank, &all_times[rank - ranks->items], ranks);
     }

@@ -1,6 +1,6 @@
 #include "rondo/analyze/formats/format.h"
 
-#include "util/hash_table.h"
+#include <inttypes.h>
 
 struct rank *reading_add_rank(struct reading *reading, int64_t number, struct markers *markers,
                               bool is_clipped) {
@@ -11,8 +11,18 @@ struct rank *reading_add_rank(struct reading *reading, int64_t number, struct ma
     return &reading->ranks->items[reading->ranks->count - 1];
 }
 
+void warn_of(const struct reading *reading, const char *what, int64_t count) {
+    if (count > 0) {
+        add_message(&reading->trace->warnings, "%s: %" PRId64, what, count);
+    }
+}
+
 const char *reading_keep(struct reading *reading, const char *name) {
     return names_text(&reading->trace->names, names_add(&reading->trace->names, name));
+}
+
+struct span span_of(struct reading *reading, const struct event *event) {
+    return (struct span){.time = event->time, .name = reading_keep(reading, event->name)};
 }
 
 uint64_t event_thread(const struct event *event) {
@@ -51,11 +61,10 @@ bool is_network_transfer(const char *name) {
 }
 
 static int by_name(const void *left, const void *right) {
-    return strcmp(((const struct phase_span *)left)->name,
-                  ((const struct phase_span *)right)->name);
+    return strcmp(((const struct span *)left)->name, ((const struct span *)right)->name);
 }
 
-void rank_add_phases(struct rank *rank, struct phase_spans *spans) {
+void rank_add_phases(struct rank *rank, struct spans *spans) {
     ARRAY_SORT(spans, by_name);
     struct intervals times = {0};
     for (size_t i = 0; i < spans->count; times.count = 0) {

@@ -51,12 +51,18 @@ extern const struct format proxy_format;
 struct rank *reading_add_rank(struct reading *reading, int64_t number, struct markers *markers,
                               bool is_clipped);
 
+/* Adds the warning "WHAT: COUNT" to the trace, if the count is above 0. */
+void warn_of(const struct reading *reading, const char *what, int64_t count);
+
 /* A copy that lasts as long as the trace. Equal names give equal pointers. */
 const char *reading_keep(struct reading *reading, const char *name);
 
 /* The time is read apart, since metadata has none. That fails if it is missing or impossible. */
 struct event event_of(const struct record *record);
 bool event_read_times(struct event *event);
+
+/* A span of computation with the event's time and name. */
+struct span span_of(struct reading *reading, const struct event *event);
 
 /* Tells threads apart. Paddle's "12(Python)" and "12(C++)" are one. */
 uint64_t event_thread(const struct event *event);
@@ -79,17 +85,10 @@ static inline int as_rank(int64_t number) {
 
 /* ---- The time that a proxy spent in each phase ---- */
 
-struct phase_span {
-    struct interval time;
-    const char *name;
-};
-
-NAMED_ARRAY(phase_spans, struct phase_span);
-
 /* Whether the name is like Send-1-0: such a span holds phases, and is none. */
 bool is_network_transfer(const char *name);
 
-void rank_add_phases(struct rank *rank, struct phase_spans *spans);
+void rank_add_phases(struct rank *rank, struct spans *spans);
 
 /* ---- Kernels, and the host calls that launched them, which decide their step ---- */
 

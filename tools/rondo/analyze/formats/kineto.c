@@ -1,15 +1,12 @@
 /* PyTorch's profiler, in the spellings of 2021 and of today. */
 #include "rondo/analyze/formats/format.h"
-#include "util/hash_table.h"
 #include "util/util.h"
-
-#include <inttypes.h>
 
 struct kineto {
     struct markers markers;
     struct kernels kernels;
     /* These two count only if there turn out to be no kernels. */
-    ARRAY(struct span) operators;
+    struct spans operators;
     ARRAY(struct call) host_collectives;
     int64_t gloo_spans;
     int64_t nccl_spans;
@@ -85,8 +82,7 @@ static void take_host_span(struct kineto *kineto, struct reading *reading,
         ARRAY_ADD(&kineto->host_collectives, call_of(reading, event));
     } else if (!starts_with(name, "enumerate(DataLoader)#") &&
                !starts_with(name, "enumerate(DataPipe)#")) {
-        ARRAY_ADD(&kineto->operators,
-                  (struct span){.time = event->time, .name = reading_keep(reading, name)});
+        ARRAY_ADD(&kineto->operators, span_of(reading, event));
     }
 }
 
@@ -160,11 +156,10 @@ static void finish(void *state, struct reading *reading) {
             &reading->trace->warnings,
             "it holds kernels of several GPUs, which count as one, so overlap is overstated");
     }
-    if (has_kernels && kineto->gloo_spans > 0) {
-        add_message(&reading->trace->warnings,
-                    "only kernels count in a GPU trace; Gloo operations left out: %" PRId64,
-                    kineto->gloo_spans);
-    } else if (!has_kernels && kineto->nccl_spans > 0) {
+    if (has_kernels) {
+        warn_of(reading, "only kernels count in a GPU trace; Gloo operations left out",
+                kineto->gloo_spans);
+    } else if (kineto->nccl_spans > 0) {
         add_message(
             &reading->trace->warnings,
             "it has NCCL calls but no kernels: record with ProfilerActivity.CUDA to see them");

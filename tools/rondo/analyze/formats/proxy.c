@@ -1,6 +1,5 @@
 /* NCCL's proxy profile, and the example profiler plugin that replaced it in NCCL 2.23. */
 #include "rondo/analyze/formats/format.h"
-#include "util/hash_table.h"
 #include "util/util.h"
 
 enum {
@@ -75,7 +74,7 @@ static void finish(void *state, struct reading *reading) {
     struct proxy *proxy = state;
     struct rank *rank =
         reading_add_rank(reading, proxy->rank_plus_one - 1, &(struct markers){0}, false);
-    struct phase_spans phases = {0};
+    struct spans phases = {0};
     size_t ends = 0;
     size_t pairs = 0;
     ARRAY_SORT(&proxy->edges, by_span);
@@ -99,16 +98,13 @@ static void finish(void *state, struct reading *reading) {
         } else if (is_network_transfer(span.name)) {
             rank_add_span(rank, span, begin->time, NULL);
         } else {
-            ARRAY_ADD(&phases, (struct phase_span){span.time, span.name});
+            ARRAY_ADD(&phases, span);
         }
     }
     rank_add_phases(rank, &phases);
     ARRAY_FREE(&phases);
     const size_t halves = max_size(ends, proxy->edges.count - ends) - pairs;
-    if (halves > 0) {
-        add_message(&reading->trace->warnings, "spans dropped for lack of an end or a start: %zu",
-                    halves);
-    }
+    warn_of(reading, "spans dropped for lack of an end or a start", (int64_t)halves);
     if (proxy->last_id == RECORD_LIMIT - 1) {
         add_message(&reading->trace->warnings,
                     "it is at NCCL's limit of %d records: later ones were lost", RECORD_LIMIT);

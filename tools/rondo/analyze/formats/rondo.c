@@ -1,8 +1,5 @@
 /* Rondo's own traces. */
 #include "rondo/analyze/formats/format.h"
-#include "util/hash_table.h"
-
-#include <inttypes.h>
 
 struct operation {
     struct span span;
@@ -20,18 +17,13 @@ struct range {
     uint64_t thread;
 };
 
-struct thread_span {
-    uint64_t thread;
-    struct interval time;
-};
-
 struct rondo {
     struct markers markers;
     ARRAY(struct operation) operations;
     ARRAY(struct range) host_ranges;
     ARRAY(struct range) device_ranges;
-    ARRAY(struct thread_span) blocked; /* in host operations, or waiting for them */
-    struct phase_spans phases;
+    ARRAY(struct range) blocked; /* in host operations, or waiting for them */
+    struct spans phases;
     int64_t pid;
     bool has_pid;
     bool has_several_pids;
@@ -44,7 +36,7 @@ static int64_t time_or(const struct event *event, enum field field, int64_t othe
 }
 
 static struct range range_of(struct reading *reading, const struct event *event) {
-    return (struct range){.span = {.time = event->time, .name = reading_keep(reading, event->name)},
+    return (struct range){.span = span_of(reading, event),
                           .submitted = time_or(event, OWN_SUBMITTED, event->time.start),
                           .thread = event_thread(event)};
 }
@@ -72,7 +64,7 @@ static void take_operation(struct rondo *rondo, struct reading *reading, const s
     rondo->has_keys |= is_key;
     ARRAY_ADD(&rondo->operations, operation);
     if (role == ROLE_HOST_COMMUNICATION && !is_key) {
-        ARRAY_ADD(&rondo->blocked, (struct thread_span){range.thread, event->time});
+        ARRAY_ADD(&rondo->blocked, range);
     }
 }
 
@@ -90,7 +82,8 @@ static bool take(void *state, struct reading *reading, const struct event *event
         const char *label = reading_keep(reading, record_text(event->record, OWN_STEP));
         ARRAY_ADD(&rondo->markers, (struct marker){event->time, label});
     } else if (is_cat(event, "wait")) {
-        ARRAY_ADD(&rondo->blocked, (struct thread_span){event_thread(event), event->time});
+        ARRAY_ADD(&rondo->blocked,
+                  (struct range){.span.time = event->time, .thread = event_thread(event)});
     } else if (is_cat(event, "compute")) {
         ARRAY_ADD(&rondo->host_ranges, range_of(reading, event));
     } else if (is_cat(event, "gpu_compute")) {
@@ -98,8 +91,7 @@ static bool take(void *state, struct reading *reading, const struct event *event
     } else if (!is_cat(event, "NET") && !is_cat(event, "proxy")) {
         return is_cat(event, "enqueue") || is_cat(event, "load");
     } else if (!is_network_transfer(event->name)) {
-        ARRAY_ADD(&rondo->phases,
-                  (struct phase_span){event->time, reading_keep(reading, event->name)});
+        ARRAY_ADD(&rondo->phases, span_of(reading, event));
     }
     const int64_t pid = record_count(event->record, FIELD_PID);
     rondo->has_several_pids |= rondo->has_pid && pid != rondo->pid;
@@ -109,42 +101,34 @@ static bool take(void *state, struct reading *reading, const struct event *event
 }
 
 static int by_thread_and_time(const void *left, const void *right) {
-    const struct thread_span *a = left;
-    const struct thread_span *b = right;
-    ORDER_BY(a->thread, b->thread);
-    ORDER_BY(a->time.start, b->time.start);
-    return 0;
-}
-
-static int ranges_by_thread_and_time(const void *left, const void *right) {
     const struct range *a = left;
     const struct range *b = right;
-    return by_thread_and_time(&(struct thread_span){a->thread, a->span.time},
-                              &(struct thread_span){b->thread, b->span.time});
+    ORDER_BY(a->thread, b->thread);
+    ORDER_BY(a->span.time.start, b->span.time.start);
+    return 0;
 }
 
 /* A thread that is blocked in an operation computes nothing, whatever range it is in. */
 static void place_host_ranges(struct rondo *rondo, struct rank *rank) {
     ARRAY_SORT(&rondo->blocked, by_thread_and_time);
-    ARRAY_SORT(&rondo->host_ranges, ranges_by_thread_and_time);
-    const struct thread_span *blocked = rondo->blocked.items;
+    ARRAY_SORT(&rondo->host_ranges, by_thread_and_time);
+    const struct range *blocked = rondo->blocked.items;
     size_t first = 0;
     FOR_EACH(range, &rondo->host_ranges) {
-        const struct thread_span whole = {range->thread, range->span.time};
-        while (first < rondo->blocked.count && by_thread_and_time(&blocked[first], &whole) < 0) {
+        while (first < rondo->blocked.count && by_thread_and_time(&blocked[first], range) < 0) {
             first++;
         }
         struct span part = range->span;
-        for (size_t i = first; i < rondo->blocked.count && blocked[i].thread == whole.thread &&
-                               blocked[i].time.start < whole.time.end;
+        for (size_t i = first; i < rondo->blocked.count && blocked[i].thread == range->thread &&
+                               blocked[i].span.time.start < range->span.time.end;
              i++) {
-            part.time.end = blocked[i].time.start;
+            part.time.end = blocked[i].span.time.start;
             if (length_of(part.time) > 0) {
                 rank_add_span(rank, part, part.time.start, NULL);
             }
-            part.time.start = max_time(part.time.start, blocked[i].time.end);
+            part.time.start = max_time(part.time.start, blocked[i].span.time.end);
         }
-        part.time.end = whole.time.end;
+        part.time.end = range->span.time.end;
         if (length_of(part.time) > 0) {
             rank_add_span(rank, part, part.time.start, NULL);
         }
@@ -180,11 +164,7 @@ static void place_operations(struct rondo *rondo, struct reading *reading, struc
             collective->wait = operation->wait;
         }
     }
-    if (unfinished > 0) {
-        add_message(&reading->trace->warnings,
-                    "operations that never finished, counted to the end of the trace: %" PRId64,
-                    unfinished);
-    }
+    warn_of(reading, "operations that never finished, counted to the end of the trace", unfinished);
 }
 
 static void finish(void *state, struct reading *reading) {
@@ -206,10 +186,8 @@ static void finish(void *state, struct reading *reading) {
         rank_add_span(rank, range->span, range->submitted, NULL);
     }
     rank_add_phases(rank, &rondo->phases);
-    if (record_count(header, HEADER_DROPPED) > 0) {
-        add_message(&reading->trace->warnings, "older events that the recorder dropped: %" PRId64,
-                    record_count(header, HEADER_DROPPED));
-    }
+    warn_of(reading, "older events that the recorder dropped",
+            record_count(header, HEADER_DROPPED));
     if (record_count(header, HEADER_VERSION) > 1) {
         add_message(&reading->trace->warnings,
                     "a newer Rondo wrote it, so some of it may be misread");

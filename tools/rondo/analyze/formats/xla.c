@@ -1,6 +1,5 @@
 /* JAX and TensorFlow. A file is a host, and only the names of its threads say what a span is. */
 #include "rondo/analyze/formats/format.h"
-#include "util/hash_table.h"
 
 #include <stdio.h>
 

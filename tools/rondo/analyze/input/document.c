@@ -1,16 +1,8 @@
 #include "rondo/analyze/input/document.h"
 
-#include "util/hash_table.h"
-
 enum token document_reject(struct document *document, struct scanner *scanner, const char *why) {
     document->is_foreign |= scanner->error.length == 0;
     return scanner_fail(scanner, "not a trace: %s", why);
-}
-
-static void count_damage(struct document *document, uint64_t offset) {
-    if (document->damaged_events++ == 0) {
-        document->first_damage_offset = offset;
-    }
 }
 
 static enum token read_events(struct document *document, struct scanner *scanner) {
@@ -26,7 +18,9 @@ static enum token read_events(struct document *document, struct scanner *scanner
         }
         if (token != TOKEN_OBJECT ||
             document->read_event(scanner, document->context) != TOKEN_CLOSE) {
-            count_damage(document, scanner_offset(scanner));
+            if (document->damaged_events++ == 0) {
+                document->first_damage_offset = scanner_offset(scanner);
+            }
             scan_recover(scanner, depth);
         }
     }
@@ -45,7 +39,7 @@ static enum token read_comms(struct document *document, struct scanner *scanner)
                   (struct comm_size){hash_text(record_text(&comm, HEADER_ID)),
                                      record_count(&comm, HEADER_SIZE)});
     }
-    record_free(&comm);
+    ARRAY_FREE(&comm.texts);
     return token;
 }
 
@@ -94,8 +88,8 @@ void document_read(struct document *document, struct scanner *scanner, enum toke
 }
 
 void document_free(struct document *document) {
-    record_free(&document->header);
-    record_free(&document->distributed);
-    record_free(&document->own);
+    ARRAY_FREE(&document->header.texts);
+    ARRAY_FREE(&document->distributed.texts);
+    ARRAY_FREE(&document->own.texts);
     ARRAY_FREE(&document->comm_sizes);
 }

@@ -64,10 +64,6 @@ void record_clear(struct record *record) {
     record->texts.count = 0;
 }
 
-void record_free(struct record *record) {
-    ARRAY_FREE(&record->texts);
-}
-
 static inline void append(struct record *record, const char *text, size_t length, char terminator) {
     ARRAY_RESERVE(&record->texts, length + 1);
     memcpy(record->texts.items + record->texts.count, text, length);

@@ -4,8 +4,7 @@
 
 #include "rondo/analyze/containers.h"
 #include "rondo/analyze/input/scanner.h"
-
-#include <string.h>
+#include "util/types.h"
 
 enum scope {
     SCOPE_EVENT,
@@ -71,11 +70,9 @@ enum scope {
     X(HEADER_SIZE, SCOPE_HEADER, "size")                                                           \
     X(HEADER_MERGED, SCOPE_HEADER, "rondoMerged")
 
-#define FIELD_CONSTANT(constant, scope, key) constant,
-
 enum field {
     FIELD_UNKNOWN,
-    FOR_EACH_FIELD(FIELD_CONSTANT) FIELD_COUNT
+    FOR_EACH_FIELD(FIRST_COLUMN) FIELD_COUNT
 };
 
 /* All zeros is an empty record. */
@@ -85,7 +82,6 @@ struct record {
 };
 
 void record_clear(struct record *record);
-void record_free(struct record *record);
 
 /* The field for the key that has just been scanned. */
 enum field record_find_field(const struct scanner *scanner, enum scope scope);

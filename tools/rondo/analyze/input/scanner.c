@@ -71,9 +71,9 @@ __attribute__((cold, noinline)) static void refill(struct scanner *scanner) {
     scanner->next = scanner->buffer;
     scanner->end = scanner->buffer + length;
     memset(scanner->end, 0, TEXT_PADDING);
-    if (source_error(scanner->source)) {
+    if (scanner->source->error.length > 0) {
         scanner->next = scanner->end;
-        scanner_fail(scanner, "%s", source_error(scanner->source));
+        scanner_fail(scanner, "%s", scanner->source->error.string);
     }
 }
 

@@ -1,13 +1,10 @@
 #include "rondo/analyze/input/source.h"
 
 #include "rondo/analyze/containers.h"
-#include "util/text.h"
 #include "util/util.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <iconv.h>
-#include <string.h>
 #include <unistd.h>
 
 #ifdef RONDO_HAS_ZLIB
@@ -15,7 +12,6 @@
 #endif
 
 enum {
-    CHUNK_BYTES = 64 << 10,
     LONGEST_CHARACTER = 4
 };
 
@@ -28,21 +24,6 @@ static const struct encoding {
                  {"UTF-32BE", "\0\0\xfe\xff", 4},
                  {"UTF-16LE", "\xff\xfe", 2},
                  {"UTF-16BE", "\xfe\xff", 2}};
-
-struct source {
-    int descriptor;
-#ifdef RONDO_HAS_ZLIB
-    gzFile gzip;    /* owns the descriptor, and passes other files through */
-    z_off_t offset; /* in the file */
-#endif
-    struct text error;
-    bool is_gzip_cut;
-    const struct encoding *encoding; /* NULL for UTF-8, which needs no converter */
-    iconv_t converter;
-    size_t held_bytes; /* read, but not yet handed on */
-    char *next;
-    char held[CHUNK_BYTES];
-};
 
 #ifdef RONDO_HAS_ZLIB
 
@@ -101,7 +82,7 @@ static void close_file(struct source *source) {
 /* Reads on until a whole character is held, or the file ends. */
 static void hold_a_character(struct source *source) {
     size_t got = 1;
-    while (source->held_bytes < LONGEST_CHARACTER && got > 0 && !source_error(source)) {
+    while (source->held_bytes < LONGEST_CHARACTER && got > 0 && source->error.length == 0) {
         source->next = memmove(source->held, source->next, source->held_bytes);
         got =
             read_file(source, source->held + source->held_bytes, CHUNK_BYTES - source->held_bytes);
@@ -168,7 +149,7 @@ static size_t read_converted(struct source *source, char *buffer, size_t capacit
 }
 
 size_t source_read(struct source *source, char *buffer, size_t capacity) {
-    if (source_error(source)) {
+    if (source->error.length > 0) {
         return 0;
     }
     if (source->encoding) {
@@ -182,12 +163,4 @@ size_t source_read(struct source *source, char *buffer, size_t capacity) {
     source->next += bytes;
     source->held_bytes -= bytes;
     return bytes;
-}
-
-const char *source_error(const struct source *source) {
-    return source->error.length > 0 ? source->error.string : NULL;
-}
-
-bool source_is_gzip_cut(const struct source *source) {
-    return source->is_gzip_cut;
 }

@@ -2,24 +2,35 @@
 #ifndef RONDO_ANALYZE_INPUT_SOURCE_H
 #define RONDO_ANALYZE_INPUT_SOURCE_H
 
+#include "util/text.h"
+
+#include <iconv.h>
 #include <stdbool.h>
-#include <stddef.h>
 #include <stdint.h>
 
-struct source;
+enum {
+    CHUNK_BYTES = 64 << 10
+};
 
-/* A failure shows in source_error. */
+struct source {
+    struct text error; /* why the file could not be opened or read */
+    bool is_gzip_cut;  /* the file has ended inside a gzip stream, whose text is still given */
+
+    int descriptor;
+    struct gzFile_s *gzip;           /* owns the descriptor, and passes other files through */
+    int64_t offset;                  /* in the file, as zlib sees it */
+    const struct encoding *encoding; /* NULL for UTF-8, which needs no converter */
+    iconv_t converter;
+    size_t held_bytes; /* read, but not yet handed on */
+    char *next;
+    char held[CHUNK_BYTES];
+};
+
 struct source *source_open(const char *path);
 void source_close(struct source *source);
 
 /* Returns 0 at the end, or after a failure. `capacity` is at least 4. */
 size_t source_read(struct source *source, char *buffer, size_t capacity);
-
-/* Why the file could not be read, or NULL. */
-const char *source_error(const struct source *source);
-
-/* Whether the file has ended inside a gzip stream. The text up to there is still given. */
-bool source_is_gzip_cut(const struct source *source);
 
 /* Or NULL, in a build that cannot read gzip. */
 const char *source_zlib_version(void);

@@ -33,35 +33,6 @@ static void write_figures(FILE *file, const char *label, const struct figures *f
     fputc('}', file);
 }
 
-static void write_phases(FILE *file, const struct rank *rank) {
-    fputs(",\n   \"phases\": [", file);
-    FOR_EACH(phase, &rank->phases) {
-        open_item(file, phase == rank->phases.items, "    {\"name\": ");
-        print_json_string(file, phase->name);
-        put_integer(file, "spans", phase->count);
-        put_integer(file, "busy_ns", phase->busy);
-        put_integer(file, "total_ns", phase->total);
-        fputc('}', file);
-    }
-    fputc(']', file);
-}
-
-static void write_waits(FILE *file, const struct analysis *analysis, const struct rank *rank) {
-    fprintf(file, ",\n   \"matched_calls\": %" PRId64, rank->matched_calls);
-    put_integer(file, "last_arrivals", rank->last_arrivals);
-    put_integer(file, "transfer_ns", rank->transferring);
-    put_integer(file, "wait_ns", rank->waiting);
-    put_integer(file, "delay_ns", rank->delay);
-    fputs(",\n   \"waits_for\": [", file);
-    FOR_EACH(wait, &rank->waits) {
-        open_item(file, wait == rank->waits.items, "    ");
-        fprintf(file, "{\"rank\": %d", analysis->ranks.items[wait->culprit].number);
-        put_integer(file, "wait_ns", wait->time);
-        fputc('}', file);
-    }
-    fputc(']', file);
-}
-
 static void write_rank(FILE *file, const struct analysis *analysis, const struct rank *rank) {
     fprintf(file, "{\"rank\": %d, \"source\": ", rank->number);
     print_json_string(file, rank->trace->path);
@@ -72,9 +43,27 @@ static void write_rank(FILE *file, const struct analysis *analysis, const struct
     }
     fputs("],\n   \"all\": ", file);
     write_figures(file, "all", &rank->all);
-    write_phases(file, rank);
-    write_waits(file, analysis, rank);
-    fputc('}', file);
+    fputs(",\n   \"phases\": [", file);
+    FOR_EACH(phase, &rank->phases) {
+        open_item(file, phase == rank->phases.items, "    {\"name\": ");
+        print_json_string(file, phase->name);
+        put_integer(file, "spans", phase->count);
+        put_integer(file, "busy_ns", phase->busy);
+        put_integer(file, "total_ns", phase->total);
+        fputc('}', file);
+    }
+    fprintf(file, "],\n   \"matched_calls\": %" PRId64, rank->matched_calls);
+    put_integer(file, "last_arrivals", rank->last_arrivals);
+    put_integer(file, "transfer_ns", rank->transferring);
+    put_integer(file, "wait_ns", rank->waiting);
+    put_integer(file, "delay_ns", rank->delay);
+    fputs(",\n   \"waits_for\": [", file);
+    FOR_EACH(wait, &rank->waits) {
+        open_item(file, wait == rank->waits.items, "    ");
+        fprintf(file, "{\"rank\": %d, \"wait_ns\": %" PRId64 "}",
+                analysis->ranks.items[wait->culprit].number, wait->time);
+    }
+    fputs("]}", file);
 }
 
 static void write_bandwidth(FILE *file, const struct bandwidth *row) {

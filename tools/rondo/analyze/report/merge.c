@@ -227,7 +227,7 @@ void write_merged(FILE *file, struct analysis *analysis) {
     merger.draft = allocated(open_memstream(&merger.draft_text, &merger.draft_bytes));
     __fsetlocking(merger.draft, FSETLOCKING_BYCALLER);
     fputs("{\"rondoMerged\":1,\"displayTimeUnit\":\"ns\",\"traceEvents\":[", file);
-    progress_bar_start("Merging", analysis_bytes(analysis));
+    progress_bar_start("Merging", analysis->input_bytes);
     FOR_EACH(input, &analysis->inputs) {
         if (input->traces.count > 0 && !ferror(file)) {
             copy_input(&merger, analysis, input);
@@ -237,7 +237,7 @@ void write_merged(FILE *file, struct analysis *analysis) {
     fputs("\n]}\n", file);
     fclose(merger.draft);
     free(merger.draft_text);
-    record_free(&merger.record);
+    ARRAY_FREE(&merger.record.texts);
     ARRAY_FREE(&merger.scalar);
     ARRAY_FREE(&merger.process_names);
 }

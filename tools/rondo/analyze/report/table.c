@@ -1,6 +1,5 @@
 #include "rondo/analyze/formats/format.h"
 #include "rondo/analyze/report/report.h"
-#include "util/clock.h"
 #include "util/text.h"
 
 #include <inttypes.h>
