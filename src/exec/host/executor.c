@@ -148,16 +148,12 @@ static const struct plan_step *find_own_copy(const struct plan *plan) {
 
 static rondo_status connect_links(struct host_executor *executor, enum link_use use,
                                   struct host_schedule *schedule) {
-    const struct plan *plan = schedule->plan;
     schedule->links = executor->links.by_peer[use];
-    for (const struct plan_step *step = plan->steps; step < plan->steps + plan->step_count;
-         step++) {
-        for (int i = 0; i < step->source_count + step->destination_count; i++) {
-            const struct plan_operand *operand = &plan_sources(plan, step)[i];
-            if (operand->place == PLACE_LINK) {
-                RETURN_IF_FAILED(links_connect(&executor->links, operand->peer, use));
-                schedule->is_remote |= schedule->links[operand->peer].endpoint != NULL;
-            }
+    for (int i = 0; i < schedule->plan->operand_count; i++) {
+        const struct plan_operand *operand = &schedule->plan->operands[i];
+        if (operand->place == PLACE_LINK) {
+            RETURN_IF_FAILED(links_connect(&executor->links, operand->peer, use));
+            schedule->is_remote |= schedule->links[operand->peer].endpoint != NULL;
         }
     }
     return RONDO_OK;
