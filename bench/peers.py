@@ -13,7 +13,7 @@ from side_by_side import CompareError, Library, note, run
 ROOT = Path(__file__).resolve().parents[1]
 UCC_PROBE_CALLS = 200
 TCP_PROBE_CALLS = 5000
-TWIN_FILES = "mpi_twin collective host library options pattern report worker workload"
+TWIN_FILES = "mpi_twin collective host library options report worker workload"
 
 # Each is a conda-forge package, installed in a folder of its name.
 PACKAGES = {

@@ -4,7 +4,6 @@
 #include "rondo/arguments.h"
 #include "support/scenarios.h"
 
-#include <getopt.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,15 +11,8 @@
 #include <sys/prctl.h>
 
 static const char usage[] =
-    "Usage: rondo-soak [OPTION...]\n"
-    "Each round starts a job on the host, and kills or stops one rank at a random moment.\n"
-    "\n"
-    "  --rounds N      how many rounds (1000)\n"
-    "  --seed N        of the first round; each later round takes the next (1)\n"
-    "  --ranks N       the most ranks in a job (4)\n"
-    "  --hosts N       put each rank on any of N pretended hosts, joined by TCP on loopback (1)\n"
-    "  --timeout-ms N  RONDO_TIMEOUT and RONDO_INIT_TIMEOUT, in rounds that need them (500)\n"
-    "  --late          instead, measure the CPU use of ranks that wait 5 s for a late one\n";
+    "usage: rondo-soak [FLAGS]\n\n"
+    "Each round starts a job on the host, and kills or stops one rank at a random moment.\n";
 
 static const char *const fault_names[FAULT_COUNT] = {[FAULT_KILL] = "killed",
                                                      [FAULT_KILL_LEAVING_CHILD] =
@@ -47,48 +39,22 @@ struct tally {
     size_t detection_count;
 };
 
-static bool parse_option(int option, char **argv, struct options *options) {
-    switch (option) {
-    case 'n':
-        return parse_integer("--rounds", optarg, 1, 1000000, &options->rounds);
-    case 's':
-        return parse_integer("--seed", optarg, 0, INT_MAX, &options->seed);
-    case 'r':
-        return parse_integer("--ranks", optarg, 2, SOAK_MOST_RANKS, &options->ranks);
-    case 'H':
-        return parse_integer("--hosts", optarg, 1, SOAK_MOST_RANKS, &options->hosts);
-    case 't':
-        return parse_integer("--timeout-ms", optarg, 400, 600000, &options->timeout_ms);
-    case 'l':
-        options->late = true;
-        return true;
-    case 'h':
-        fputs(usage, stdout);
-        exit(0);
-    default:
-        complain_about_option(option, argv);
-        return false;
-    }
-}
-
-static bool parse_options(int argc, char **argv, struct options *options) {
-    static const struct option known[] = {{"rounds", required_argument, NULL, 'n'},
-                                          {"seed", required_argument, NULL, 's'},
-                                          {"ranks", required_argument, NULL, 'r'},
-                                          {"hosts", required_argument, NULL, 'H'},
-                                          {"timeout-ms", required_argument, NULL, 't'},
-                                          {"late", no_argument, NULL, 'l'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {0}};
-    for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
-        if (!parse_option(option, argv, options)) {
-            return false;
-        }
-    }
-    if (optind < argc) {
-        complain("unexpected argument \"%s\"", argv[optind]);
-    }
-    return optind == argc;
+static void parse_options(int argc, char **argv, struct options *options) {
+    const struct flag flags[] = {
+        {0, "rounds", NUMBER("N", &options->rounds, 1, 1000000), "how many rounds (1000)"},
+        {0, "seed", NUMBER("N", &options->seed, 0, INT_MAX),
+         "of the first round; each later round takes the next (1)"},
+        {0, "ranks", NUMBER("N", &options->ranks, 2, SOAK_MOST_RANKS),
+         "the most ranks in a job (4)"},
+        {0, "hosts", NUMBER("N", &options->hosts, 1, SOAK_MOST_RANKS),
+         "put each rank on any of N pretended hosts, joined by TCP on loopback (1)"},
+        {0, "timeout-ms", NUMBER("N", &options->timeout_ms, 400, 600000),
+         "RONDO_TIMEOUT and RONDO_INIT_TIMEOUT, in rounds that need them (500)"},
+        {0, "late", SWITCH(&options->late),
+         "instead, measure the CPU use of ranks that wait 5 s for a late one"},
+        {0}};
+    parse_flags(argc, argv, usage, flags, ANYWHERE);
+    refuse_operands(argv + optind);
 }
 
 /* A round that ends in a timeout takes ten times as long as the others, so it is rare. */
@@ -199,9 +165,7 @@ static bool measure_waiting(struct round *round, const struct options *options) 
 
 int main(int argc, char **argv) {
     struct options options = {.rounds = 1000, .seed = 1, .ranks = 4, .hosts = 1, .timeout_ms = 500};
-    if (!parse_options(argc, argv, &options)) {
-        return EXIT_USAGE;
-    }
+    parse_options(argc, argv, &options);
     if (options.hosts > 1) {
         setenv("RONDO_NETWORK", "1", 1);
         setenv("NCCL_SOCKET_IFNAME", "=lo", 1);

@@ -58,16 +58,6 @@ void *allocated_or_die(void *memory) {
     return memory;
 }
 
-void complain_about_option(int getopt_result, char **argv) {
-    if (getopt_result == ':') {
-        complain("%s needs a value", argv[optind - 1]);
-    } else if (optopt > ' ' && optopt <= '~') {
-        complain("unknown option -%c; see --help", optopt);
-    } else {
-        complain("unknown option %s; see --help", argv[optind - 1]);
-    }
-}
-
 int integer_from(const char *what, const char *text, int minimum, int maximum) {
     char *end = NULL;
     errno = 0;
@@ -77,11 +67,6 @@ int integer_from(const char *what, const char *text, int minimum, int maximum) {
             text);
     }
     return (int)parsed;
-}
-
-bool parse_integer(const char *what, const char *text, int minimum, int maximum, int *value) {
-    *value = integer_from(what, text, minimum, maximum);
-    return true;
 }
 
 size_t size_from(const char *what, const char *text) {
@@ -177,15 +162,17 @@ void parse_flags(int argc, char **argv, const char *usage, const struct flag *fl
         }
     }
     for (int code; (code = getopt_long(argc, argv, letters.string, names, NULL)) != -1;) {
-        const struct flag *flag = flag_of_code[code];
-        if (code == 'h') {
+        if (flag_of_code[code]) {
+            set_flag(flag_of_code[code], optarg);
+        } else if (code == 'h') {
             exit_with_help(usage, flags);
+        } else if (code == ':') {
+            die(EXIT_USAGE, "%s needs a value", argv[optind - 1]);
+        } else if (optopt > ' ' && optopt <= '~') {
+            die(EXIT_USAGE, "unknown option -%c; see --help", optopt);
+        } else {
+            die(EXIT_USAGE, "unknown option %s; see --help", argv[optind - 1]);
         }
-        if (!flag) {
-            complain_about_option(code, argv);
-            exit(EXIT_USAGE);
-        }
-        set_flag(flag, optarg);
     }
 }
 

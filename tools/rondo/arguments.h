@@ -27,9 +27,6 @@ static inline void *allocate_or_die(size_t count, size_t bytes) {
     return allocated_or_die(calloc(count, bytes));
 }
 
-/* Words what getopt_long refused. Its option string must begin with ':' or "+:". */
-void complain_about_option(int getopt_result, char **argv);
-
 enum flag_kind {
     FLAG_SWITCH,
     FLAG_TEXT,
@@ -80,7 +77,6 @@ void parse_flags(int argc, char **argv, const char *usage, const struct flag *fl
 /* The list, which ends with NULL, must be empty. */
 void refuse_operands(char **operands);
 
-bool parse_integer(const char *what, const char *text, int minimum, int maximum, int *value);
 int integer_from(const char *what, const char *text, int minimum, int maximum);
 size_t size_from(const char *what, const char *text); /* K, M and G are powers of 1024 */
 enum kind collective_from(const char *what, const char *text);

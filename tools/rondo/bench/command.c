@@ -8,7 +8,6 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -111,9 +110,8 @@ static int process_main(int process, void *context) {
     struct worker_thread *threads = allocate_or_die((size_t)thread_count, sizeof *threads);
     for (int i = 0; i < thread_count; i++) {
         threads[i] = (struct worker_thread){.bench = bench, .index = process * thread_count + i};
-    }
-    for (int i = 1; i < thread_count; i++) {
-        const int error = pthread_create(&threads[i].thread, NULL, worker_main, &threads[i]);
+        const int error =
+            i > 0 ? pthread_create(&threads[i].thread, NULL, worker_main, &threads[i]) : 0;
         if (error) {
             fatal("cannot start a thread: %s", strerror(error));
         }

@@ -10,8 +10,6 @@
 #include "util/clock.h"
 #include "util/util.h"
 
-#include <stdlib.h>
-
 enum {
     COMPARE_BLOCKS = 1024,
     COMPARE_THREADS = 256

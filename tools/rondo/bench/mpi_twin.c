@@ -20,41 +20,23 @@ struct mpi_library {
 };
 
 static MPI_Datatype mpi_type(int type) {
-    switch (type) {
-    case RONDO_INT8:
-        return MPI_INT8_T;
-    case RONDO_UINT8:
-        return MPI_UINT8_T;
-    case RONDO_INT32:
-        return MPI_INT32_T;
-    case RONDO_UINT32:
-        return MPI_UINT32_T;
-    case RONDO_INT64:
-        return MPI_INT64_T;
-    case RONDO_UINT64:
-        return MPI_UINT64_T;
-    case RONDO_FLOAT32:
-        return MPI_FLOAT;
-    case RONDO_FLOAT64:
-        return MPI_DOUBLE;
-    default:
+    const MPI_Datatype types[TYPE_COUNT] = {
+        [RONDO_INT8] = MPI_INT8_T,     [RONDO_UINT8] = MPI_UINT8_T, [RONDO_INT32] = MPI_INT32_T,
+        [RONDO_UINT32] = MPI_UINT32_T, [RONDO_INT64] = MPI_INT64_T, [RONDO_UINT64] = MPI_UINT64_T,
+        [RONDO_FLOAT32] = MPI_FLOAT,   [RONDO_FLOAT64] = MPI_DOUBLE};
+    if (type == EVERY || !types[type]) {
         fatal("with MPI, -d takes one integer type, float32 or float64");
     }
+    return types[type];
 }
 
 static MPI_Op mpi_op(int op) {
-    switch (op) {
-    case OP_SUM:
-        return MPI_SUM;
-    case OP_PROD:
-        return MPI_PROD;
-    case OP_MAX:
-        return MPI_MAX;
-    case OP_MIN:
-        return MPI_MIN;
-    default:
+    const MPI_Op ops[OP_COPY] = {
+        [OP_SUM] = MPI_SUM, [OP_PROD] = MPI_PROD, [OP_MAX] = MPI_MAX, [OP_MIN] = MPI_MIN};
+    if (op == EVERY || !ops[op]) {
         fatal("with MPI, -o takes one of sum, prod, max and min");
     }
+    return ops[op];
 }
 
 /* MPI's errors end the job by default, so no result needs checking. */

@@ -5,7 +5,6 @@
 #include <limits.h>
 #include <sched.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define NOT_GIVEN SIZE_MAX

@@ -27,29 +27,8 @@ static void end_line(FILE *table) {
     }
 }
 
-static void put_json_string(FILE *json, const char *text) {
-    if (json) {
-        print_json_string(json, text);
-    }
-}
-
 static const char *library_label(int library) {
     return library == 0 ? "library" : "peer";
-}
-
-static void open_outputs(struct report *report) {
-    const char *path = report->options->json;
-    if (path && strcmp(path, "-") == 0) {
-        report->json = stdout;
-        return;
-    }
-    report->table = stdout;
-    if (path) {
-        report->json = fopen(path, "we");
-        if (!report->json) {
-            fatal("cannot write %s: %s", path, strerror(errno));
-        }
-    }
 }
 
 void report_begin(struct report *report, struct library *const *libraries, int library_count) {
@@ -57,9 +36,13 @@ void report_begin(struct report *report, struct library *const *libraries, int l
     const struct options *options = worker->options;
     const char *subject = options->setup ? "setup" : collective_name(options->kind);
     *report = (struct report){.options = options, .library_count = library_count};
-    if (worker->index == 0) {
-        open_outputs(report);
+    if (worker->index == 0 && options->json) {
+        report->json = strcmp(options->json, "-") == 0 ? stdout : fopen(options->json, "we");
+        if (!report->json) {
+            fatal("cannot write %s: %s", options->json, strerror(errno));
+        }
     }
+    report->table = worker->index == 0 && report->json != stdout ? stdout : NULL;
 
     put(report->table, "# %s on %s, %d ranks (processes %d, threads in each %d, ranks in each %d)",
         subject, worker->device->name, options_rank_count(options), options->processes,
@@ -79,7 +62,9 @@ void report_begin(struct report *report, struct library *const *libraries, int l
     for (int i = 0; i < library_count; i++) {
         put(report->table, "\n# %s: %s", library_label(i), libraries[i]->name);
         put(report->json, ",\n \"%s\": ", library_label(i));
-        put_json_string(report->json, libraries[i]->name);
+        if (report->json) {
+            print_json_string(report->json, libraries[i]->name);
+        }
     }
     put(report->json, ",\n \"results\": [");
     put(report->table, "\n#");
@@ -231,13 +216,13 @@ void report_setup_headings(const struct report *report) {
 
 void report_setup_row(struct report *report, const struct setup_row *row) {
     put(report->table, "%9s %11.2f %11.2f %10.2f %10.2f %10.2f %7zu", library_label(row->library),
-        row->first_milliseconds, row->median_milliseconds, row->proportional_bytes / (double)MIB,
-        row->resident_bytes / (double)MIB, row->device_bytes / (double)MIB, row->wrong);
+        row->first_milliseconds, row->median_milliseconds, row->memory.proportional / (double)MIB,
+        row->memory.resident / (double)MIB, row->memory.device / (double)MIB, row->wrong);
     end_line(report->table);
     begin_json_result(report, row->library, row->wrong);
     put(report->json,
         "\"first_ms\": %.3f, \"median_ms\": %.3f, \"pss_bytes\": %.0f, \"rss_bytes\": %.0f, "
         "\"device_bytes\": %.0f}",
-        row->first_milliseconds, row->median_milliseconds, row->proportional_bytes,
-        row->resident_bytes, row->device_bytes);
+        row->first_milliseconds, row->median_milliseconds, row->memory.proportional,
+        row->memory.resident, row->memory.device);
 }

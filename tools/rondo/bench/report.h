@@ -18,14 +18,19 @@ struct row {
     struct result results[MAX_LIBRARIES][PLACEMENT_COUNT];
 };
 
-/* What a communicator costs. Memory is in bytes a rank, on the rank that takes most. */
+/* Bytes a rank. */
+struct footprint {
+    double proportional;
+    double resident;
+    double device;
+};
+
+/* What a communicator costs. */
 struct setup_row {
     int library;
     double first_milliseconds;
     double median_milliseconds;
-    double proportional_bytes;
-    double resident_bytes;
-    double device_bytes;
+    struct footprint memory; /* on the rank that takes most */
     size_t wrong;
 };
 

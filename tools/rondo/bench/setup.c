@@ -5,18 +5,10 @@
 #include "util/util.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum {
     DEFAULT_COMMUNICATORS = 9
-};
-
-/* Bytes a rank. */
-struct footprint {
-    double proportional;
-    double resident;
-    double device;
 };
 
 static void read_field(const char *line, const char *name, double *bytes) {
@@ -84,10 +76,10 @@ static void measure_first(struct library *library, struct setup_row *row) {
     row->wrong = exercise(library);
     const struct footprint after = measure_footprint(worker);
     nccl_disconnect(library);
-    row->proportional_bytes =
+    row->memory.proportional =
         workers_reduce(worker, after.proportional - before.proportional, SUMMARY_MAX);
-    row->resident_bytes = workers_reduce(worker, after.resident - before.resident, SUMMARY_MAX);
-    row->device_bytes = workers_reduce(worker, after.device - before.device, SUMMARY_MAX);
+    row->memory.resident = workers_reduce(worker, after.resident - before.resident, SUMMARY_MAX);
+    row->memory.device = workers_reduce(worker, after.device - before.device, SUMMARY_MAX);
 }
 
 static double median_connect_time(struct library *library) {
