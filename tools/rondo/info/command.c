@@ -165,41 +165,42 @@ static struct nic_list list_nics(const struct plugin *plugin) {
     return list;
 }
 
-static void print_nearest(const struct nic_list *list, const struct seat *seat) {
+static void print_nearest(const struct nic_list *list, const struct affinity *affinity) {
     static const char *const scopes[] = {
         [SCOPE_PCI_SWITCH] = "same PCI switch", [SCOPE_HOST_BRIDGE] = "same host bridge",
         [SCOPE_NUMA_NODE] = "same NUMA node",   [SCOPE_PACKAGE] = "same package",
         [SCOPE_HOST] = "another package",       [SCOPE_UNKNOWN] = "place unknown"};
-    const int first = nic_nearest(list->nics, list->count, seat, 0);
+    const int first = nic_nearest(list->nics, list->count, affinity, 0);
     for (int turn = 0; turn < list->count; turn++) {
-        const int index = nic_nearest(list->nics, list->count, seat, turn);
+        const int index = nic_nearest(list->nics, list->count, affinity, turn);
         if (turn > 0 && index == first) {
             break;
         }
         printf("%s ", list->nics[index].name);
     }
-    printf("(%s)\n", scopes[nic_distance(&list->nics[first], seat).scope]);
+    printf("(%s)\n", scopes[nic_distance(&list->nics[first], affinity).scope]);
 }
 
 static void print_nearest_nics(const struct nic_list *list, const struct pci_address *gpus,
                                int gpu_count, bool is_full) {
-    struct seat seat;
-    if (machine_problem() || list->count == 0 || seat_find(RONDO_DEVICE_HOST, &seat) != RONDO_OK) {
+    struct affinity affinity;
+    if (machine_problem() || list->count == 0 ||
+        affinity_find(RONDO_DEVICE_HOST, &affinity) != RONDO_OK) {
         printf("Nearest NICs: unknown: %s\n",
                machine_problem() ? machine_problem() : "hwloc sees no NIC on the PCI bus");
         return;
     }
     fputs("Nearest NICs:\n  these CPUs: ", stdout);
-    print_nearest(list, &seat);
+    print_nearest(list, &affinity);
     if (gpu_count > MOST_GPUS_ON_A_SCREEN && !is_full) {
         printf("  %d GPUs: see `rondo info --topology`\n", gpu_count);
         return;
     }
-    seat.has_gpu = true;
+    affinity.has_gpu = true;
     for (int i = 0; i < gpu_count; i++) {
-        seat.gpu = gpus[i];
+        affinity.gpu = gpus[i];
         printf("  GPU %s: ", pci_address_text(gpus[i]).string);
-        print_nearest(list, &seat);
+        print_nearest(list, &affinity);
     }
 }
 
