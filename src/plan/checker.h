@@ -71,7 +71,7 @@ static inline const struct plan_step *step_at(const struct checker *checker, str
 
 rondo_status check_structure(const struct plan *plans, int rank_count);
 
-/* ---- check_memory.c: the ranks' buffers, and the expressions that they hold ---- */
+/* ---- checker.c: the ranks' buffers, and the expressions that they hold ---- */
 
 /* Call expressions_free even if this fails. */
 rondo_status expressions_init(struct expressions *expressions, int rank_count);
