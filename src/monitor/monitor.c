@@ -45,7 +45,6 @@ struct polled_rank {
     struct peer_table peers; /* a copy */
     struct gate_words gates;
     unsigned sum; /* of the polled counts, at the last look */
-    bool is_on_device;
 };
 
 struct monitor {
@@ -114,7 +113,8 @@ static bool poll_rank(struct polled_rank *polled, int64_t now) {
     for (size_t i = 0; i < polled->gates.count; i++) {
         has_news |= __atomic_load_n(&polled->gates.words[i], __ATOMIC_RELAXED) == 0;
     }
-    return has_news;
+    return has_news ||
+           (polled->gates.mismatch && __atomic_load_n(polled->gates.mismatch, __ATOMIC_RELAXED));
 }
 
 static bool must_compare(const struct peer_table *peers, int64_t now) {
@@ -153,7 +153,7 @@ static void look_at(struct monitor *monitor, struct polled_rank *polled, int64_t
     const bool compares = must_compare(&polled->peers, now);
     if (has_news || is_awake) {
         overlay_wake(rank->overlay);
-    } else if (!compares && !polled->is_on_device && !peers_need_this_rank(&polled->peers)) {
+    } else if (!compares && !peers_need_this_rank(&polled->peers)) {
         return;
     }
     pthread_mutex_lock(&rank->checks_lock);
@@ -193,9 +193,7 @@ static void serve(struct monitor *monitor, struct request *request) {
     request->outcome.status = peers_sign_in(rank->peers, request->comm_name, request->device);
     if (request->outcome.status == RONDO_OK) {
         monitor->ranks[monitor->rank_count++] =
-            (struct polled_rank){.rank = rank,
-                                 .peers = *rank->peers,
-                                 .is_on_device = request->device != RONDO_DEVICE_HOST};
+            (struct polled_rank){.rank = rank, .peers = *rank->peers};
     } else {
         snprintf(request->outcome.text, sizeof request->outcome.text, "%s", rondo_last_error());
     }

@@ -16,10 +16,12 @@
 struct monitor;
 struct overlay;
 
-/* Words in pinned memory, one of which is 0 whenever a GPU stream waits. */
+/* A GPU rank's words in pinned memory. */
 struct gate_words {
-    const uint32_t *words;
+    const uint32_t *words; /* one is 0 whenever a stream waits */
     size_t count;
+    const uint32_t
+        *mismatch; /* not 0 once a kernel has found one; a send may leave its gate open */
 };
 
 /* One rank of one communicator. */

@@ -92,11 +92,12 @@ static rondo_status open_meetings(struct gpu_executor *executor,
     RETURN_IF_FAILED(pinned_open(&executor->signals, setup->file,
                                  peer_table_bytes(executor->rank_count),
                                  region_for(executor->rank_count).signals_bytes));
-    struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
+    struct gpu_signals *own = signals_of(executor, executor->rank);
     for (int lane = 0; lane < GPU_LANES; lane++) {
-        gates[lane].open = true;
+        own->gates[lane].open = true;
     }
-    monitor_poll_gates(setup->peers, (struct gate_words){(const uint32_t *)gates, GPU_LANES});
+    monitor_poll_gates(setup->peers, (struct gate_words){(const uint32_t *)own->gates, GPU_LANES,
+                                                         &own->disagreeing_lane});
     return RONDO_OK;
 }
 
