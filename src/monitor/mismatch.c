@@ -19,7 +19,7 @@ static struct history *history_of(const struct peer_table *peers, int rank, bool
     return of_executions ? &entry->executions : &entry->history;
 }
 
-/* A history of executions has gaps, in which older ones remain. */
+/* A remote entry may have missed the call, and a history of executions has gaps. */
 static bool find_call(const struct history *history, uint32_t call, struct signature *signature) {
     return history_find(history, call, signature) && signature->call == call;
 }
@@ -336,6 +336,7 @@ static bool find_dispute(const struct peer_table *peers, struct dispute *dispute
 void mismatch_post_execution(const struct peer_table *peers, const struct signature *signature) {
     struct history *executions = &peers_own_entry(peers)->executions;
     if (history_latest(executions) != signature->call) {
+        history_skip_to(executions, signature->call - 1);
         history_add(executions, signature->call, signature);
     }
 }

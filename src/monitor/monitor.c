@@ -168,11 +168,22 @@ static void look_at(struct monitor *monitor, struct polled_rank *polled, int64_t
 
 /* ---- The thread ---- */
 
+static FORCED_INLINE void prefetch_polled_words(const struct polled_rank *polled) {
+    __builtin_prefetch(polled->peers.summary);
+    __builtin_prefetch(&peers_own_entry(&polled->peers)->heartbeat);
+    __builtin_prefetch(&peers_own_entry(&polled->peers)->history);
+    __builtin_prefetch(polled->gates.mismatch);
+    prefetch_bytes(polled->gates.words, polled->gates.count * sizeof *polled->gates.words);
+}
+
 static void look_at_ranks(struct monitor *monitor, int64_t now, bool idle_ones_too) {
     const bool is_busy = atomic_exchange(&monitor->is_busy, false);
     for (int i = 0; i < monitor->rank_count; i++) {
         atomic_bool *flag = &monitor->ranks[i].rank->is_awake;
         const bool is_awake = is_busy && atomic_load(flag) && atomic_exchange(flag, false);
+        if (idle_ones_too && i + 2 < monitor->rank_count) {
+            prefetch_polled_words(&monitor->ranks[i + 2]);
+        }
         if (is_awake || idle_ones_too) {
             look_at(monitor, &monitor->ranks[i], now, is_awake);
         }

@@ -35,7 +35,7 @@ static inline void history_add(struct history *history, uint32_t position,
     atomic_store_explicit(&history->latest, position, memory_order_release);
 }
 
-/* For a remote entry that has missed the calls up to `position`. */
+/* For a writer that has missed the calls up to `position`. */
 static inline void history_skip_to(struct history *history, uint32_t position) {
     for (unsigned place = 0; place < HISTORY_LENGTH; place++) {
         atomic_store_explicit(&history->entries[place].call, 0, memory_order_release);

@@ -144,6 +144,16 @@ bool peer_table_view(struct peer_table *peers, const void *memory, size_t bytes)
     return rank_count >= 1 && rank_count <= MAX_RANKS && peer_table_bytes(rank_count) <= bytes;
 }
 
+/*
+ * ThreadSanitizer aborts a process in which a thread holds 64 mutexes, even if only the user's code
+ * was built with it. So it is told that a rank's `life` is free. Without it these are NULL.
+ */
+static int tsan_pre_unlock(void *, unsigned) __attribute__((weakref("__tsan_mutex_pre_unlock")));
+static void tsan_post_unlock(void *, unsigned) __attribute__((weakref("__tsan_mutex_post_unlock")));
+static void tsan_pre_lock(void *, unsigned) __attribute__((weakref("__tsan_mutex_pre_lock")));
+static void tsan_post_lock(void *, unsigned, int)
+    __attribute__((weakref("__tsan_mutex_post_lock")));
+
 rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name, int device) {
     struct peer *entry = peers_own_entry(peers);
     const int error = pthread_mutex_trylock(&entry->life);
@@ -157,6 +167,10 @@ rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name
         atomic_store(&entry->heartbeat, clock_now());
         atomic_fetch_or(&peers->summary->local_ranks[peers->rank / 64], UINT64_C(1)
                                                                             << peers->rank % 64);
+        if (tsan_pre_unlock) {
+            tsan_pre_unlock(&entry->life, 0);
+            tsan_post_unlock(&entry->life, 0);
+        }
         atomic_store(&entry->presence, PRESENCE_HERE);
         peers_count_change(peers);
         return RONDO_OK;
@@ -171,9 +185,14 @@ rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name
 }
 
 void peers_sign_out(const struct peer_table *peers) {
-    atomic_store(&peers_own_entry(peers)->has_ended, true);
+    struct peer *entry = peers_own_entry(peers);
+    atomic_store(&entry->has_ended, true);
     atomic_fetch_add(&peers->summary->changes, 1);
-    pthread_mutex_unlock(&peers_own_entry(peers)->life);
+    if (tsan_pre_lock) {
+        tsan_pre_lock(&entry->life, 0);
+        tsan_post_lock(&entry->life, 0, 0);
+    }
+    pthread_mutex_unlock(&entry->life);
 }
 
 int peers_next_local(const struct peer_table *peers, int rank) {
