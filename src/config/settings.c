@@ -100,7 +100,7 @@ static rondo_status add(struct source *source, const char *name, const char *val
     }
     variable->origin = origin;
     memcpy(variable->name, name, name_length);
-    variable->value = trim(memcpy(variable->name + name_length + 1, value, strlen(value)));
+    variable->value = trim(memcpy(variable->name + name_length + 1, value, strlen(value) + 1));
     TAILQ_INSERT_TAIL(&source->variables, variable, in_source);
     return RONDO_OK;
 }

@@ -272,7 +272,7 @@ static rondo_status check_end(struct network *network, int rank) {
     return memory_check_complete(checker, rank, network->tile_count - 1);
 }
 
-static rondo_status run(struct network *network) {
+static rondo_status run_over_links(struct network *network) {
     RETURN_IF_FAILED(create_queues(network));
     const int rank_count = network->checker->rank_count;
     for (int rank = 0; rank < rank_count; rank++) {
@@ -295,32 +295,12 @@ static rondo_status run(struct network *network) {
     return RONDO_OK;
 }
 
-static rondo_status run_over_links(struct checker *checker) {
-    const size_t rank_count = (size_t)checker->rank_count;
-    struct network network = {
-        .checker = checker,
-        .tile_count = checker->plans[0].shape.kind == KIND_BARRIER ? 1 : TILE_COUNT,
-        .runners = calloc(rank_count, sizeof(struct runner)),
-        .table_starts = calloc(rank_count + 1, sizeof(size_t)),
-        .pieces = calloc(FIRST_PIECE_CAPACITY, sizeof(struct piece)),
-        .piece_count = NO_PIECE + 1,
-        .piece_capacity = FIRST_PIECE_CAPACITY,
-    };
-    const bool allocated = network.runners && network.table_starts && network.pieces;
-    const rondo_status status = allocated ? run(&network) : fail_no_memory("the plan checker");
-    free(network.pieces);
-    free(network.queues);
-    free(network.table_starts);
-    free(network.runners);
-    return status;
-}
-
 /* All steps of mapped plans run at once, so no order among them may matter. */
-static rondo_status run_mapped(struct checker *checker) {
-    struct network no_links = {.checker = checker};
+static rondo_status run_mapped(struct network *network) {
+    const struct checker *checker = network->checker;
     for (struct location at = {0}; at.rank < checker->rank_count; at.rank++) {
         for (at.step = 0; at.step < checker->plans[at.rank].step_count; at.step++) {
-            RETURN_IF_FAILED(run_chunk(&no_links, at, 0));
+            RETURN_IF_FAILED(run_chunk(network, at, 0));
         }
     }
     for (int rank = 0; rank < checker->rank_count; rank++) {
@@ -332,6 +312,27 @@ static rondo_status run_mapped(struct checker *checker) {
         }
     }
     return RONDO_OK;
+}
+
+static rondo_status run_plans(struct checker *checker) {
+    const size_t rank_count = (size_t)checker->rank_count;
+    struct network network = {
+        .checker = checker,
+        .tile_count = checker->plans[0].shape.kind == KIND_BARRIER ? 1 : TILE_COUNT,
+        .runners = calloc(rank_count, sizeof(struct runner)),
+        .table_starts = calloc(rank_count + 1, sizeof(size_t)),
+        .pieces = calloc(FIRST_PIECE_CAPACITY, sizeof(struct piece)),
+        .piece_count = NO_PIECE + 1,
+        .piece_capacity = FIRST_PIECE_CAPACITY,
+    };
+    const bool allocated = network.runners && network.table_starts && network.pieces;
+    rondo_status (*run)(struct network *) = checker->plans[0].mapped ? run_mapped : run_over_links;
+    const rondo_status status = allocated ? run(&network) : fail_no_memory("the plan checker");
+    free(network.pieces);
+    free(network.queues);
+    free(network.table_starts);
+    free(network.runners);
+    return status;
 }
 
 /* At least rank_count, which the contract's own expression needs. */
@@ -368,7 +369,7 @@ static rondo_status prepare_and_run(struct checker *checker) {
     checker->contract = checker->terms[0];
 
     RETURN_IF_FAILED(memory_create(checker));
-    return checker->plans[0].mapped ? run_mapped(checker) : run_over_links(checker);
+    return run_plans(checker);
 }
 
 rondo_status plan_check(const struct plan *plans, int rank_count, enum plan_order order) {
