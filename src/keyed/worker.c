@@ -13,6 +13,8 @@
 #define STAY_AWAKE_FOR (200 * MICROSECOND)
 /* An idle thread ends after this. It is also how long a peer may wait for it to join a round. */
 #define IDLE_THREAD_LIFE (100 * MILLISECOND)
+/* Each new thread would get a track of its own in the trace. */
+#define IDLE_THREAD_LIFE_WHILE_TRACING (60 * SECOND)
 /* While keys wait for this rank, it joins a round this often to hear of stalls and failures. */
 #define SLOW_ROUND_PERIOD (250 * MILLISECOND)
 #define LONGEST_ROUND_PAUSE (10 * MILLISECOND)
@@ -251,6 +253,11 @@ static void await_own_work(struct keyed_worker *worker, int64_t now, int64_t due
     backoff_end(&backoff);
 }
 
+static bool must_linger(const struct keyed_worker *worker) {
+    return (worker->gpu && !keyed_stream_is_idle(worker->gpu)) ||
+           (trace_is_on() && clock_now() - worker->last_news < IDLE_THREAD_LIFE_WHILE_TRACING);
+}
+
 /* Waits until the next round is due. False if this thread has left the worker instead. */
 static bool await_round(struct keyed_worker *worker) {
     const int64_t now = clock_now();
@@ -259,7 +266,7 @@ static bool await_round(struct keyed_worker *worker) {
         return true;
     }
     await_own_work(worker, now, worker->last_news + IDLE_THREAD_LIFE);
-    while (worker->gpu && !has_any_work(worker) && !keyed_stream_is_idle(worker->gpu)) {
+    while (!has_any_work(worker) && must_linger(worker)) {
         sleep_unless(worker, has_own_work, IDLE_THREAD_LIFE);
         check_parent(worker);
     }

@@ -2,6 +2,7 @@
 #include "support/keyed.h"
 #include "support/process.h"
 
+#include <ftw.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -212,6 +213,37 @@ static void idle_threads_end_and_start_again(void) {
     run_job(&(struct job){.size = 3, .hosts = "012", .body = keyed_idle_body});
 }
 
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
+    (void)status;
+    (void)type;
+    (void)place;
+    return remove(path);
+}
+
+/* Rank 1 is not traced, so the end of its thread shows that rank 0's would be due to end too. */
+static void idle_while_tracing(struct rank *rank) {
+    char folder[] = "/tmp/rondo-keyed-XXXXXX";
+    if (rank->rank == 0) {
+        CHECK(mkdtemp(folder));
+        CHECK_OK(rondo_trace_start(folder));
+    }
+    CHECK_OK(finish(submit_barrier(keyed_of(rank), "step", NULL)));
+    CHECK_EVENTUALLY(rank->rank == 0 || count_threads_named("rondo-keyed") == 0);
+    sleep_milliseconds(200);
+    rank_barrier(rank);
+    if (rank->rank == 0) {
+        CHECK_EQUAL(count_threads_named("rondo-keyed"), 1);
+        CHECK_OK(rondo_trace_stop());
+        CHECK_EVENTUALLY(count_threads_named("rondo-keyed") == 0);
+        CHECK(nftw(folder, remove_entry, 2, FTW_DEPTH | FTW_PHYS) == 0);
+    }
+    rank_barrier(rank);
+}
+
+static void a_traced_thread_outlasts_a_pause(void) {
+    run_job(&(struct job){.size = 2, .body = idle_while_tracing});
+}
+
 static atomic_bool has_made_all;
 
 static void *make_operators(void *comm) {
@@ -256,6 +288,7 @@ int main(int argc, char **argv) {
         CASE(a_disputed_or_reused_flag_changes_no_result),
         CASE(a_key_from_an_older_header_has_no_flags),
         CASE(idle_threads_end_and_start_again),
+        CASE(a_traced_thread_outlasts_a_pause),
         CASE(operators_may_be_made_meanwhile)};
     return RUN_CASES(cases, argc, argv);
 }
