@@ -78,15 +78,16 @@ static void keep(struct keys *keys, struct key *key) {
     key->is_recent = true;
 }
 
-rondo_status keys_get_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
-                          struct use **use) {
-    keep(keys, key);
+rondo_status keys_get_use(struct keys *keys, uint32_t scope, const struct key_ref *ref, int64_t now,
+                          struct key **key, struct use **use) {
+    RETURN_IF_FAILED(keys_get(keys, scope, ref, key));
+    keep(keys, *key);
     *use = NULL;
-    if (number < key->past_uses) {
+    if (ref->number < (*key)->past_uses) {
         return RONDO_OK;
     }
-    struct use *nearest = walk_to(key, number);
-    if (nearest && nearest->number == number) {
+    struct use *nearest = walk_to(*key, ref->number);
+    if (nearest && nearest->number == ref->number) {
         *use = nearest;
         return RONDO_OK;
     }
@@ -95,10 +96,10 @@ rondo_status keys_get_use(struct keys *keys, struct key *key, uint64_t number, i
     if (!made) {
         return fail_no_memory("a key");
     }
-    *made = (struct use){.key = key, .number = number, .since = now};
+    *made = (struct use){.key = *key, .number = ref->number, .since = now};
     memset(made->arrivals, 0, arrival_bytes);
     TAILQ_INIT(&made->dependents);
-    TAILQ_INSERT_TAIL(&key->uses, made, in_key);
+    TAILQ_INSERT_TAIL(&(*key)->uses, made, in_key);
     TAILQ_INSERT_TAIL(&keys->uses, made, in_table);
     *use = made;
     return RONDO_OK;

@@ -91,7 +91,7 @@ static rondo_status run_uneven(struct keyed_worker *worker, enum kind kind,
 
 static rondo_status run(struct keyed_worker *worker) {
     struct submission *first = TAILQ_FIRST(&worker->batch.members);
-    if (worker->batch.member_count > 1) {
+    if (TAILQ_NEXT(first, in_list)) {
         return run_fused(worker);
     }
     if (first->message->shape.is_uneven) {

@@ -71,12 +71,8 @@ rondo_status ready_push(struct ready *ready, struct use *use) {
     return RONDO_OK;
 }
 
-struct use *ready_peek_ahead(const struct ready *ready, size_t ahead) {
+struct use *ready_peek(const struct ready *ready, size_t ahead) {
     return ready->first + ahead < ready->end ? ready->entries[ready->first + ahead].use : NULL;
-}
-
-struct use *ready_peek(const struct ready *ready) {
-    return ready_peek_ahead(ready, 0);
 }
 
 static void remove_top_of_heap(struct ready *ready) {
@@ -101,7 +97,7 @@ static void make_empty(struct ready *ready) {
 }
 
 struct use *ready_pop(struct ready *ready) {
-    struct use *use = ready_peek(ready);
+    struct use *use = ready_peek(ready, 0);
     if (ready->end - ready->first <= 1) {
         make_empty(ready);
     } else if (ready->is_heap) {

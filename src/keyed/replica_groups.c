@@ -24,8 +24,7 @@ struct replica_group {
     uint64_t number;
     struct shared_comm *shared;
     uint32_t scope;
-    struct submissions
-        closings; /* one for each rank, made beforehand so that failing cannot fail */
+    struct submissions closings; /* one for each rank, made early so that failing cannot fail */
     struct failure failure;
     bool is_disputed; /* it failed since its replicas disagree, and none has aborted */
     TAILQ_ENTRY(replica_group) in_registry;

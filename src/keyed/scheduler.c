@@ -51,7 +51,6 @@ rondo_status scheduler_number(struct scheduler *scheduler, struct key_message *m
     return RONDO_OK;
 }
 
-/* The larger of a rank's buffers, on the rank where that is largest. */
 static size_t shape_bytes(const struct shape *shape, int rank_count) {
     const struct kind_info *kind = &kind_table[shape->kind];
     const bool is_per_rank =
@@ -77,12 +76,6 @@ static rondo_status consider(struct scheduler *scheduler, struct use *use) {
     return ready_push(&scheduler->ready, use);
 }
 
-static rondo_status find_use(struct scheduler *scheduler, uint32_t scope, const struct key_ref *ref,
-                             int64_t now, struct key **key, struct use **use) {
-    RETURN_IF_FAILED(keys_get(&scheduler->keys, scope, ref, key));
-    return keys_get_use(&scheduler->keys, *key, ref->number, now, use);
-}
-
 static void widen(struct address_range *range, uintptr_t start, uintptr_t end) {
     if (start < end) {
         range->start = range->end == 0 ? start : min_size(range->start, start);
@@ -100,6 +93,7 @@ static rondo_status record_shape(struct use *use, int rank, int rank_count,
     const struct shape *shape = &message->shape;
     if (use->arrival_count == 0) {
         use->shape = *shape;
+        use->bytes = shape_bytes(shape, rank_count);
     }
     const bool differs =
         shape->count != use->shape.count || shape_class(shape) != shape_class(&use->shape);
@@ -154,7 +148,7 @@ static rondo_status add_use(struct scheduler *scheduler, int rank,
     const struct key_ref *ref = first_ref(message);
     struct key *key;
     struct use *use;
-    RETURN_IF_FAILED(find_use(scheduler, message->scope, ref, now, &key, &use));
+    RETURN_IF_FAILED(keys_get_use(&scheduler->keys, message->scope, ref, now, &key, &use));
     if (!use) {
         return fail(RONDO_ERROR_INTERNAL, "rank %d sent a past use of a key", rank);
     }
@@ -177,7 +171,7 @@ static rondo_status add_use(struct scheduler *scheduler, int rank,
             continue;
         }
         struct use *blocker;
-        RETURN_IF_FAILED(find_use(scheduler, message->scope, ref, now, &key, &blocker));
+        RETURN_IF_FAILED(keys_get_use(&scheduler->keys, message->scope, ref, now, &key, &blocker));
         if (blocker) {
             RETURN_IF_FAILED(add_dependency(scheduler, use, blocker, rank));
         } else if (key->was_refused) {
@@ -251,9 +245,9 @@ rondo_status scheduler_break_cycles(struct scheduler *scheduler) {
 
 /* A launch follows pointers to places that are far apart. Each is fetched a few launches sooner. */
 static FORCED_INLINE void prefetch_coming_launches(const struct ready *ready) {
-    const struct use *use = ready_peek_ahead(ready, 9);
+    const struct use *use = ready_peek(ready, 9);
     prefetch_bytes(use, use ? sizeof *use : 0);
-    use = ready_peek_ahead(ready, 6);
+    use = ready_peek(ready, 6);
     if (use) {
         prefetch_bytes(use->own, sizeof *use->own + sizeof *use->own->operations);
         prefetch_bytes(use->key, sizeof *use->key);
@@ -261,7 +255,7 @@ static FORCED_INLINE void prefetch_coming_launches(const struct ready *ready) {
         __builtin_prefetch(next ? &next->in_table : NULL);
         __builtin_prefetch((const void *)use->in_table.tqe_prev);
     }
-    use = ready_peek_ahead(ready, 3);
+    use = ready_peek(ready, 3);
     if (use && !use->own->event) {
         const struct operation *operation = use->own->operations;
         prefetch_bytes(operation->input, min_size(operation->input_bytes, KIB));
@@ -303,9 +297,8 @@ static rondo_status move_to_batch(struct scheduler *scheduler, struct use *use,
     }
     submissions_push(&batch->members, use->own);
     use->own = NULL;
-    batch->member_count++;
     batch->count += use->shape.count;
-    batch->bytes += shape_bytes(&use->shape, scheduler->peers->rank_count);
+    batch->bytes += use->bytes;
 
     const struct dependent *entry;
     TAILQ_FOREACH(entry, &use->dependents, in_blocker) {
@@ -330,10 +323,9 @@ static rondo_status move_to_batch(struct scheduler *scheduler, struct use *use,
 }
 
 /* The scalars of a PreMulSum differ from one operation to the next. */
-static bool is_fusible(const struct use *use, const struct fusion_limits *limits, int rank_count) {
+static bool is_fusible(const struct use *use, const struct fusion_limits *limits) {
     return !use->cycle && !use->refused_blocker && !use->shapes && !use->shape.is_uneven &&
-           use->shape.op != OP_PREMUL_SUM &&
-           shape_bytes(&use->shape, rank_count) <= limits->member_bytes;
+           use->shape.op != OP_PREMUL_SUM && use->bytes <= limits->member_bytes;
 }
 
 static void judge(const struct scheduler *scheduler, const struct use *use, struct batch *batch) {
@@ -356,11 +348,9 @@ static void judge(const struct scheduler *scheduler, const struct use *use, stru
 
 rondo_status scheduler_take(struct scheduler *scheduler, const struct fusion_limits *limits,
                             struct batch *batch) {
-    const int rank_count = scheduler->peers->rank_count;
     struct use *first = ready_pop(&scheduler->ready);
     const uint64_t class = shape_class(&first->shape);
-    const bool takes_more = is_fusible(first, limits, rank_count);
-    batch->member_count = 0;
+    const bool takes_more = is_fusible(first, limits);
     batch->count = 0;
     batch->bytes = 0;
     judge(scheduler, first, batch);
@@ -368,10 +358,9 @@ rondo_status scheduler_take(struct scheduler *scheduler, const struct fusion_lim
     RETURN_IF_FAILED(move_to_batch(scheduler, first, batch));
 
     /* One that this very batch has made ready may need its results. */
-    for (const struct use *next; takes_more && (next = ready_peek(&scheduler->ready));) {
+    for (const struct use *next; takes_more && (next = ready_peek(&scheduler->ready, 0));) {
         if (next->ready_batch == scheduler->batch_count || shape_class(&next->shape) != class ||
-            !is_fusible(next, limits, rank_count) ||
-            batch->bytes + shape_bytes(&next->shape, rank_count) > limits->batch_bytes) {
+            !is_fusible(next, limits) || batch->bytes + next->bytes > limits->batch_bytes) {
             break;
         }
         RETURN_IF_FAILED(move_to_batch(scheduler, ready_pop(&scheduler->ready), batch));

@@ -66,6 +66,7 @@ struct use {
 
     struct submission *own;
     struct shape shape;   /* the first that arrived */
+    size_t bytes;         /* of that shape's larger buffer, on the rank where that is largest */
     struct shape *shapes; /* each rank's, once any two differ */
     uint64_t *counts;     /* each rank's uneven counts */
     int priority;
@@ -110,8 +111,8 @@ struct key *keys_find(const struct keys *keys, const struct key_ref *ref);
 /* These two make what is not there. A use that is past gives NULL. */
 rondo_status keys_get(struct keys *keys, uint32_t scope, const struct key_ref *ref,
                       struct key **key);
-rondo_status keys_get_use(struct keys *keys, struct key *key, uint64_t number, int64_t now,
-                          struct use **use);
+rondo_status keys_get_use(struct keys *keys, uint32_t scope, const struct key_ref *ref, int64_t now,
+                          struct key **key, struct use **use);
 
 /* Shuffled keys miss the cache at every step. Fetching several at once overlaps those misses. */
 void keys_prefetch(const struct keys *keys, const uint64_t *hashes, int count);
@@ -160,9 +161,8 @@ struct ready {
 
 rondo_status ready_push(struct ready *ready, struct use *use);
 
-/* These give NULL if there is none. Beyond the next, it is only a guess at what will follow. */
-struct use *ready_peek_ahead(const struct ready *ready, size_t ahead);
-struct use *ready_peek(const struct ready *ready);
+/* These give NULL if there is none. With `ahead` above 0, it is only a guess at what follows. */
+struct use *ready_peek(const struct ready *ready, size_t ahead);
 struct use *ready_pop(struct ready *ready);
 
 void ready_remove_scope(struct ready *ready, uint32_t scope);
@@ -214,7 +214,6 @@ struct fusion_limits {
 /* What runs as one operation. */
 struct batch {
     struct submissions members;
-    int member_count;
     size_t count; /* of all members */
     size_t bytes;
     rondo_status status; /* an error means that its one member is refused */

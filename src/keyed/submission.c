@@ -175,9 +175,8 @@ static void end_span(struct submission *submission) {
 
 void submission_discard(struct submission *submission) {
     end_span(submission);
-    rondo_request *request = submission->request;
-    request_let_go(request);
-    rondo_request_free(request);
+    request_let_go(submission->request);
+    rondo_request_free(submission->request);
 }
 
 static void let_go(struct submission *submission) {

@@ -225,7 +225,7 @@ static bool has_any_work(const struct keyed_worker *worker) {
  */
 static int64_t time_until_round(const struct keyed_worker *worker, int64_t quiet_for) {
     const struct scheduler *scheduler = &worker->scheduler;
-    if (!TAILQ_EMPTY(&worker->unsent) || ready_peek(&scheduler->ready)) {
+    if (!TAILQ_EMPTY(&worker->unsent) || ready_peek(&scheduler->ready, 0)) {
         return 0;
     }
     /* No key can become complete before a rank that is not ahead submits one. */
@@ -317,9 +317,9 @@ static rondo_status vote(const struct keyed_worker *worker, struct use *use) {
 static rondo_status launch_ready(struct keyed_worker *worker) {
     struct batch *batch = &worker->batch;
     size_t bytes = 0;
-    while (bytes < BYTES_PER_ROUND && ready_peek(&worker->scheduler.ready) &&
+    while (bytes < BYTES_PER_ROUND && ready_peek(&worker->scheduler.ready, 0) &&
            !worker_has_failed(worker)) {
-        struct use *next = ready_peek(&worker->scheduler.ready);
+        struct use *next = ready_peek(&worker->scheduler.ready, 0);
         if (next->refused_blocker) {
             RETURN_IF_FAILED(vote(worker, next));
         }
@@ -343,7 +343,7 @@ static rondo_status run_round(struct keyed_worker *worker) {
     if (++worker->round_count % ROUNDS_PER_CYCLE_SEARCH == 0 || !has_news) {
         RETURN_IF_FAILED(scheduler_break_cycles(&worker->scheduler));
     }
-    has_news |= ready_peek(&worker->scheduler.ready) != NULL;
+    has_news |= ready_peek(&worker->scheduler.ready, 0) != NULL;
     RETURN_IF_FAILED(launch_ready(worker));
     if (has_news) {
         worker->last_news = clock_now();

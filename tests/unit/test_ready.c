@@ -42,15 +42,15 @@ static int64_t place_in_order(const struct use *use) {
 
 static void pop_and_check(void) {
     if (waiting_count == 0) {
-        CHECK(!ready_peek(&ready) && !ready_pop(&ready));
+        CHECK(!ready_peek(&ready, 0) && !ready_pop(&ready));
         return;
     }
     size_t best = 0;
     for (size_t i = 1; i < waiting_count; i++) {
         best = place_in_order(waiting[i]) < place_in_order(waiting[best]) ? i : best;
     }
-    CHECK(ready_peek_ahead(&ready, waiting_count - 1) && !ready_peek_ahead(&ready, waiting_count));
-    CHECK(ready_peek(&ready) == waiting[best]);
+    CHECK(ready_peek(&ready, waiting_count - 1) && !ready_peek(&ready, waiting_count));
+    CHECK(ready_peek(&ready, 0) == waiting[best]);
     CHECK(ready_pop(&ready) == waiting[best]);
     forget(best);
 }
