@@ -88,6 +88,8 @@ static void *submit_share(void *argument) {
             key.after = &after;
             key.after_count = after != entry->name && draw(&self->random, 8) == 0;
             key.priority = draw(&self->random, 16) ? 0 : (int)draw(&self->random, 5) - 2;
+            /* The flag is a lie, on which the ranks often differ, and must do no harm. */
+            key.flags = draw(&self->random, 8) ? RONDO_KEY_ONCE : 0;
             entry->requests[use] = trial_submit(&entry->trials[use], self->keyed, &key);
             CHECK_OK(rondo_request_set_callback(entry->requests[use], count_callback,
                                                 &entry->callbacks));
