@@ -10,9 +10,9 @@
 /* All ranks of one communicator. */
 struct shared_comm {
     int count;
-    int *devices;
-    rondo_comm **comms;
-    struct coordinator **coordinators;
+    int devices[MAX_RANKS];
+    rondo_comm *comms[MAX_RANKS];
+    struct coordinator *coordinators[MAX_RANKS];
     int users;
     TAILQ_ENTRY(shared_comm) in_registry;
 };
@@ -97,16 +97,13 @@ static void shared_comm_destroy(struct shared_comm *shared) {
     if (!shared) {
         return;
     }
-    for (int rank = 0; shared->comms && rank < shared->count; rank++) {
+    for (int rank = 0; rank < shared->count; rank++) {
         rondo_comm *comm;
         if (shared->comms[rank] && comm_acquire(shared->comms[rank], &comm) == RONDO_OK) {
             comm_destroy_now(comm); /* even if this thread has an open group */
             comm_release(comm);
         }
     }
-    free(shared->devices);
-    free((void *)shared->comms);
-    free((void *)shared->coordinators);
     free(shared);
 }
 
@@ -127,19 +124,12 @@ static rondo_status await_coordinators(const struct shared_comm *shared) {
 }
 
 static rondo_status set_up(struct shared_comm *shared, const int *devices) {
-    const size_t count = (size_t)shared->count;
-    shared->devices = calloc(count, sizeof *devices);
-    shared->comms = calloc(count, sizeof(rondo_comm *));
-    shared->coordinators = calloc(count, sizeof(struct coordinator *));
-    if (!shared->devices || !shared->comms || !shared->coordinators) {
-        return fail_no_memory("a group of replicas");
-    }
-    memcpy(shared->devices, devices, count * sizeof *devices);
+    memcpy(shared->devices, devices, (size_t)shared->count * sizeof *devices);
     const rondo_status status = rondo_comm_create_all(shared->comms, shared->count, devices);
     if (status > RONDO_IN_PROGRESS) {
         return status;
     }
-    for (size_t rank = 0; rank < count; rank++) {
+    for (int rank = 0; rank < shared->count; rank++) {
         /* NCCL_COMM_BLOCKING=0 makes them in the background. */
         struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
         while (rondo_comm_error(shared->comms[rank]) == RONDO_IN_PROGRESS) {
