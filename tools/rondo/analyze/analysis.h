@@ -35,14 +35,6 @@ int64_t bytes_of(int64_t count, const char *type);
 /* UNKNOWN if either is, or if the product is absurd. */
 int64_t multiply_sizes(int64_t a, int64_t b);
 
-static inline bool starts_with(const char *text, const char *prefix) {
-    while (*prefix && *text == *prefix) {
-        text++;
-        prefix++;
-    }
-    return !*prefix;
-}
-
 /* ---- analysis.c: finds the files, and runs the stages below ---- */
 
 /* Adds a file, or the files under a folder. The analysis starts as zeros. */

@@ -72,6 +72,14 @@ void add_message(struct messages *messages, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 void messages_free(struct messages *messages);
 
+static inline bool starts_with(const char *text, const char *prefix) {
+    while (*prefix && *text == *prefix) {
+        text++;
+        prefix++;
+    }
+    return !*prefix;
+}
+
 /* Keeps one copy of each string, and numbers them from 0 in order of first sight. */
 struct names {
     ARRAY(char *) texts;

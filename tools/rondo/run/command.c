@@ -37,7 +37,7 @@ struct run {
     int grace_seconds;
     bool share_gpus;
     const char *trace_folder;
-    char **command;
+    char **words; /* one of ours, which has been read and may be replaced, and then the command */
 };
 
 static void parse_run(int argc, char **argv, struct run *run) {
@@ -51,8 +51,8 @@ static void parse_run(int argc, char **argv, struct run *run) {
                                   "write a trace for each rank there, even for one that is killed"},
                                  {0}};
     parse_flags(argc, argv, usage, flags, BEFORE_OPERANDS);
-    run->command = argv + optind;
-    if (!run->command[0]) {
+    run->words = argv + optind - 1;
+    if (optind == argc) {
         die(EXIT_USAGE, "no command to run; see --help");
     } else if (run->trace_folder && !*run->trace_folder) {
         die(EXIT_USAGE, "--trace needs a folder");
@@ -193,26 +193,25 @@ static bool names_its_interpreter(const char *script) {
 }
 
 /* A script that can run by itself does, since its first line may choose another Python. */
-static _Noreturn void execute_script(char **command) {
-    const char *script = command[0];
+static _Noreturn void execute_script(char **words) {
+    const char *script = words[1];
     if (names_its_interpreter(script)) {
-        execv(script, command);
+        execv(script, words + 1);
     }
-    /* The word before the command is one of ours, and has been read. */
-    command[-1] = "python3";
-    execvp(command[-1], command - 1);
+    words[0] = "python3";
+    execvp(words[0], words);
     if (errno == ENOENT) {
         die(EXIT_NOT_FOUND, "cannot run %s with python3: there is no python3 on PATH", script);
     }
     die(EXIT_CANNOT_RUN, "cannot run %s with python3: %s", script, strerror(errno));
 }
 
-static _Noreturn void execute(char **command) {
-    const char *name = command[0];
+static _Noreturn void execute(char **words) {
+    const char *name = words[1];
     if (fnmatch("*.py", name, 0) == 0 && is_file(name)) {
-        execute_script(command);
+        execute_script(words);
     }
-    execvp(name, command);
+    execvp(name, words + 1);
     const int error = errno;
     if (error == ENOENT && !strchr(name, '/') && is_file(name)) {
         die(EXIT_NOT_FOUND, "cannot run %s: it is not on PATH; for the file here, write ./%s", name,
@@ -236,7 +235,7 @@ static int rank_main(int rank, void *context) {
     if (run->share_gpus) {
         narrow_to_one_gpu(rank);
     }
-    execute(run->command);
+    execute(run->words);
 }
 
 int run_command(int argc, char **argv) {
@@ -247,7 +246,7 @@ int run_command(int argc, char **argv) {
         set_trace_folder(run.trace_folder);
     }
     if (!run.rank_count) {
-        execute(run.command);
+        execute(run.words);
     }
     set_job_variables(run.rank_count);
     const struct job job = {.process_count = run.rank_count,
