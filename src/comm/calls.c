@@ -71,8 +71,10 @@ INLINE rondo_status check_buffers(const rondo_comm *comm, struct operation *oper
 
 INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, rondo_op op) {
     const struct kind_info *kind = &kinds[operation->kind];
-
-    RETURN_IF_FAILED(comm_check_ready(comm, kind->name));
+    const enum comm_state state = atomic_load(&comm->state);
+    if (UNLIKELY(state != COMM_READY)) {
+        return life_cycle_check(state, &comm->health, CALL_COMMUNICATE, kind->name);
+    }
     if (UNLIKELY(comm->fork_generation != fork_generation)) {
         return fail(RONDO_ERROR_USAGE, "%s: comm belongs to the process that forked this one",
                     kind->name);
@@ -96,8 +98,7 @@ INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, r
 static rondo_status run_as_group(rondo_comm *comm, const struct operation *operation) {
     struct task task = {.executor = &comm->executor, .operation = *operation};
     note_queueing(&task.operation);
-    /* An abort waits for the group instead. It may come from a callback that runs on this thread.
-     */
+    /* An abort, perhaps from a callback on this thread, waits for the group instead. */
     comm_retain(comm);
     handle_drop_hazard(comm->handle);
     const rondo_status status = group_run(&task, 1, NULL);

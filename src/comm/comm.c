@@ -23,9 +23,11 @@ rondo_status comm_enter_usable(const rondo_comm *handle, rondo_comm **comm) {
     return enter_for(handle, CALL_CONFIGURE, comm);
 }
 
+/* A split that fails its parent does so before it counts itself off, so the count is read first. */
 rondo_status comm_error(const rondo_comm *comm) {
+    const bool has_children_in_progress = atomic_load(&comm->children.in_progress) > 0;
     RETURN_IF_FAILED(comm_check(comm, CALL_GET_ERROR));
-    return atomic_load(&comm->children.in_progress) > 0 ? RONDO_IN_PROGRESS : RONDO_OK;
+    return has_children_in_progress ? RONDO_IN_PROGRESS : RONDO_OK;
 }
 
 /* ---- The public queries ---- */

@@ -88,7 +88,6 @@ struct rondo_comm {
     struct traced_comm traced;
     struct unique_id id;
 
-    int *parent_ranks;         /* of those of its ranks that the parent has; NULL without one */
     struct subgroup *subgroup; /* or NULL */
     struct children children;
 
@@ -98,6 +97,7 @@ struct rondo_comm {
     pthread_mutex_t setup_lock; /* held throughout the set-up */
     /* One for each task or set-up that names it, and the handle's, which EVENT_CLOSE gives up. */
     atomic_int references;
+    int parent_ranks[]; /* of those of its ranks that the parent has, if there is one */
 };
 
 static inline rondo_status check_not_null(const void *argument, const char *name) {
@@ -128,20 +128,21 @@ static inline rondo_status comm_check(const rondo_comm *comm, enum comm_call cal
     return life_cycle_check(atomic_load(&comm->state), &comm->health, call, "");
 }
 
-/* Likewise for a call that moves data, which pays only one load. */
-static FORCED_INLINE rondo_status comm_check_ready(const rondo_comm *comm, const char *name) {
-    const enum comm_state state = atomic_load(&comm->state);
-    return UNLIKELY(state != COMM_READY)
-               ? life_cycle_check(state, &comm->health, CALL_COMMUNICATE, name)
-               : RONDO_OK;
-}
-
-static inline rondo_status comm_check_usable(const rondo_comm *comm) {
-    return comm_check(comm, CALL_CONFIGURE);
-}
-
 /* comm.c: what rondo_comm_error gives. */
 rondo_status comm_error(const rondo_comm *comm);
+
+/* What it takes for a group whose buffers overlap to come out right. */
+struct remedy {
+    char *saved_inputs;    /* which sends now read; free it once they are done */
+    bool runs_local_first; /* the queues that need no peer must end before the others start */
+};
+
+/*
+ * overlap.c: refuses an overlap that has no remedy. Transfers with oneself must be paired. With a
+ * NULL `remedy` it only checks, and touches no buffer.
+ */
+rondo_status overlap_resolve(const struct task_queue *queues, size_t queue_count, size_t task_count,
+                             struct remedy *remedy);
 
 /* premul.c: copies the operator into the operation, which may then outlive it. */
 rondo_status premul_apply(const struct premul_table *table, rondo_op op,

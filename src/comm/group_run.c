@@ -1,8 +1,5 @@
 /* What the end of a group does: it sorts the tasks into queues, checks them, and runs them. */
-#include "comm/group.h"
-#include "comm/overlap.h"
-#include "exec/executor.h"
-#include "util/hash_table.h"
+#include "comm/comm.h"
 
 enum {
     FEW_QUEUES = 8 /* which are quicker to scan than to hash */
@@ -13,10 +10,10 @@ struct sorted_tasks {
     size_t count;
     struct hash_table later_queues; /* all but the first few */
     struct queue_list list;
+    bool has_devices;
 };
 
-/* A communicator has a counter for each queue, whose address thus tells the queue from all others.
- */
+/* An executor has a counter for each queue, whose address tells the queue from all others. */
 static uintptr_t queue_key(const struct executor *executor, enum kind kind, int peer) {
     return (uintptr_t)&executor->call_counts[queue_number(kind, peer, executor->rank_count)];
 }
@@ -31,7 +28,8 @@ static struct task_queue *find_queue(const struct sorted_tasks *sorted, uintptr_
             return &sorted->queues[i];
         }
     }
-    return hash_table_find(&sorted->later_queues, key, NULL, NULL);
+    return sorted->count > FEW_QUEUES ? hash_table_find(&sorted->later_queues, key, NULL, NULL)
+                                      : NULL;
 }
 
 static rondo_status sort_into_queues(struct sorted_tasks *sorted, struct task *tasks,
@@ -47,6 +45,7 @@ static rondo_status sort_into_queues(struct sorted_tasks *sorted, struct task *t
         struct task_queue *queue = find_queue(sorted, key);
         if (!queue) {
             queue = &sorted->queues[sorted->count++];
+            sorted->has_devices |= executor_is_on_device(tasks[i].executor);
             TAILQ_INIT(&queue->tasks);
             TAILQ_INSERT_TAIL(&sorted->list, queue, link);
             if (sorted->count > FEW_QUEUES && !hash_table_add(&sorted->later_queues, key, queue)) {
@@ -122,12 +121,18 @@ static rondo_status run_in_turn(struct queue_list *queues, bool (*is_chosen)(con
     return RONDO_OK;
 }
 
+/* Free the queues even if this fails. */
+static rondo_status sort_and_check(struct sorted_tasks *sorted, struct task *tasks,
+                                   size_t task_count, struct remedy *remedy) {
+    RETURN_IF_FAILED(sort_into_queues(sorted, tasks, task_count));
+    RETURN_IF_FAILED(pair_own_transfers(sorted));
+    return overlap_resolve(sorted->queues, sorted->count, task_count, remedy);
+}
+
 static rondo_status run(struct sorted_tasks *sorted, struct remedy *remedy,
                         rondo_request **request) {
     struct queue_list *queues = &sorted->list;
-    RETURN_IF_FAILED(pair_own_transfers(sorted));
-    RETURN_IF_FAILED(overlap_resolve(sorted->queues, sorted->count, remedy));
-    RETURN_IF_FAILED(executor_enqueue_group(queues));
+    RETURN_IF_FAILED(sorted->has_devices ? executor_enqueue_group(queues) : RONDO_OK);
     if (remedy->runs_local_first) {
         RETURN_IF_FAILED(run_in_turn(queues, task_is_with_self));
         RETURN_IF_FAILED(run_in_turn(queues, is_alone));
@@ -139,7 +144,7 @@ static rondo_status run(struct sorted_tasks *sorted, struct remedy *remedy,
 rondo_status group_run(struct task *tasks, size_t task_count, rondo_request **request) {
     struct sorted_tasks sorted;
     struct remedy remedy = {0};
-    rondo_status status = sort_into_queues(&sorted, tasks, task_count);
+    rondo_status status = sort_and_check(&sorted, tasks, task_count, &remedy);
     if (status == RONDO_OK) {
         status = run(&sorted, &remedy, request);
     }
@@ -150,13 +155,7 @@ rondo_status group_run(struct task *tasks, size_t task_count, rondo_request **re
 
 rondo_status group_check(struct task *tasks, size_t task_count) {
     struct sorted_tasks sorted;
-    rondo_status status = sort_into_queues(&sorted, tasks, task_count);
-    if (status == RONDO_OK) {
-        status = pair_own_transfers(&sorted);
-    }
-    if (status == RONDO_OK) {
-        status = overlap_resolve(sorted.queues, sorted.count, NULL);
-    }
+    const rondo_status status = sort_and_check(&sorted, tasks, task_count, NULL);
     free_queues(&sorted);
     return status;
 }

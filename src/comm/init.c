@@ -294,8 +294,7 @@ static uint64_t machine_of(const rondo_comm *comm, int rank) {
 }
 
 /* Counts the cores of the machine whose first rank is `first`, and marks its ranks. */
-static void count_machine(struct setup *setup, int first, struct rank_set *counted) {
-    rondo_comm *comm = setup->comm;
+static void count_machine(rondo_comm *comm, int first, struct rank_set *counted) {
     cpu_set_t cores;
     CPU_ZERO(&cores);
     int rank_count = 0;
@@ -308,7 +307,7 @@ static void count_machine(struct setup *setup, int first, struct rank_set *count
             rank_count++;
         }
     }
-    setup->core_count += CPU_COUNT(&cores);
+    comm->executor.plans.core_count += CPU_COUNT(&cores);
     if (machine_of(comm, comm->rank) == machine_of(comm, first)) {
         const size_t core_count = max_size((size_t)CPU_COUNT(&cores), 1);
         comm->ranks_per_core = (int)divide_up((size_t)rank_count, core_count);
@@ -321,10 +320,8 @@ static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine)
     struct zero_copy_address *zero_copy_addresses = comm->executor.host.links.addresses;
     struct rank_info own;
     memset(&own, 0, sizeof own);
-    own.machine = peers_own_entry(&comm->peers)->host_token;
-    if (comm->id.root.port != 0) {
-        own.machine = process_machine();
-    }
+    own.machine =
+        comm->id.root.port != 0 ? process_machine() : peers_own_entry(&comm->peers)->host_token;
     own.on_device = is_on_device(comm);
     own.asks_for_proxy = own.on_device && comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY;
     own.needs_commit = setup->needs_commit;
@@ -353,7 +350,7 @@ static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine)
         }
         if (!rank_set_has(&counted, rank)) {
             *is_one_machine = rank == 0;
-            count_machine(setup, rank, &counted);
+            count_machine(comm, rank, &counted);
         }
     }
     adopt_policy(comm, &own, &first);
@@ -364,43 +361,33 @@ static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine)
 
 static rondo_status open_executor(struct setup *setup) {
     rondo_comm *comm = setup->comm;
-    const struct comm_options *options = &comm->options;
-    /*
-     * A non-blocking communicator's first answer only says that it is made. An inner one's errors
-     * reach the program through its requests, which it always has.
-     */
-    struct executor_setup executor = {.owner = comm,
-                                      .health = &comm->health,
-                                      .stall = &comm->stall,
-                                      .peers = &comm->peers,
-                                      .traced = &comm->traced,
-                                      .settings = &options->settings,
-                                      .policy = &options->policy,
-                                      .device = options->device,
-                                      .max_blocks = options->max_blocks,
-                                      .error_queries =
-                                          options->is_inner ? 0 : 1 + options->nonblocking,
-                                      .segment = comm->segment,
-                                      .file = setup->file,
-                                      .deadline = &setup->deadline,
-                                      .network = &comm->remote.network};
-    RETURN_IF_FAILED(executor_begin_open(&comm->executor, &executor));
+    struct executor *executor = &comm->executor;
+    RETURN_IF_FAILED(executor_begin_open(executor, is_on_device(comm)));
     bool is_one_machine;
     RETURN_IF_FAILED(gather_rank_infos(setup, &is_one_machine));
     RETURN_IF_FAILED(multi_host_connect(setup, is_one_machine));
-    executor.placement = comm->remote.placement;
-    executor.has_plugin = comm->remote.plugin != NULL;
-    executor.core_count = setup->core_count;
-    executor.ranks_per_core = comm->ranks_per_core;
-    return executor_open(&comm->executor, &executor);
+    executor->plans.placement = comm->remote.placement;
+    /* A plugin may have threads of its own, which need this core to move a message. */
+    executor->shares_its_core = comm->ranks_per_core > 1 || comm->remote.plugin;
+    const struct executor_setup resources = {.peers = &comm->peers,
+                                             .traced = &comm->traced,
+                                             .settings = &comm->options.settings,
+                                             .device = comm->options.device,
+                                             .max_blocks = comm->options.max_blocks,
+                                             .segment = comm->segment,
+                                             .file = setup->file,
+                                             .deadline = &setup->deadline,
+                                             .network = &comm->remote.network,
+                                             .ranks_per_core = comm->ranks_per_core};
+    return executor_open(executor, &resources);
 }
 
 /* If this rank now leaves the parent, a peer that it has not met would take it for the cause. */
 static void leave_word_in_parent(const struct setup *setup, rondo_status status) {
     rondo_comm *parent = setup->parent;
+    struct peer *entry = peers_own_entry(&parent->peers);
     pthread_mutex_lock(&parent->health.lock);
-    snprintf(peers_own_entry(&parent->peers)->child_failure,
-             sizeof peers_own_entry(&parent->peers)->child_failure, "%s",
+    snprintf(entry->child_failure, sizeof entry->child_failure, "%s",
              status == RONDO_OK ? "" : rondo_last_error());
     pthread_mutex_unlock(&parent->health.lock);
 }

@@ -1,13 +1,11 @@
 /*
  * A communicator as the layer above sees it: opaque, and used only through these functions. Unlike
- * the public calls they take the object, which comm_acquire or comm_enter_usable finds by its
- * handle.
+ * the public calls they take the object, which comm_acquire or comm_enter_usable finds.
  */
 #ifndef RONDO_COMM_INNER_H
 #define RONDO_COMM_INNER_H
 
 #include "comm/group.h"
-#include "comm/uneven.h"
 #include "exec/operation.h"
 #include "gpu/driver.h"
 #include "monitor/stall.h"
@@ -54,6 +52,24 @@ bool comm_has_slow_links(const rondo_comm *comm);
 
 rondo_status comm_check_operation(const rondo_comm *comm, struct operation *operation, rondo_op op);
 rondo_status comm_run_collective(rondo_comm *comm, struct operation *operation);
+
+/* ---- Collectives with uneven counts ---- */
+
+/* One buffer, cut into a block for each rank. */
+struct blocks {
+    const char *name;
+    const char *buffer;
+    const size_t *counts;
+    const size_t *offsets; /* NULL: packed in rank order */
+    size_t packed_offset;
+};
+
+/* Call it for each rank in turn. A NULL buffer is left for the send or receive to refuse. */
+rondo_status blocks_next(struct blocks *blocks, int rank, rondo_type type, char **block);
+
+/* Refuses what a group would, of a send to each rank and then a receive from each. */
+rondo_status uneven_check(const rondo_comm *comm, enum kind kind,
+                          const struct operation *transfers);
 
 /* ---- Ending it ---- */
 

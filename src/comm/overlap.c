@@ -1,5 +1,4 @@
-#include "comm/overlap.h"
-
+/* A group's queues run side by side, so this looks for memory that one writes and another uses. */
 #include "comm/comm.h"
 
 #include <stdlib.h>
@@ -51,16 +50,14 @@ static bool may_disturb(const struct operation *a, const struct operation *b) {
            (b->kind != KIND_SEND && writes_into(a, b->output, b->output_bytes));
 }
 
-static bool are_few_and_apart(const struct task_queue *queues, size_t queue_count) {
+/* They hold at most FEW_TASKS. */
+static bool are_apart(const struct task_queue *queues, size_t queue_count) {
     const struct operation *seen[FEW_TASKS];
     size_t count = 0;
     for (size_t queue = 0; queue < queue_count; queue++) {
         const size_t in_other_queues = count;
         const struct task *task;
         TAILQ_FOREACH(task, &queues[queue].tasks, link) {
-            if (count == FEW_TASKS) {
-                return false;
-            }
             for (size_t i = 0; i < in_other_queues; i++) {
                 if (may_disturb(seen[i], &task->operation)) {
                     return false;
@@ -133,19 +130,8 @@ static int compare_starts(const void *left, const void *right) {
     return (a->start > b->start) - (a->start < b->start);
 }
 
-static rondo_status list_accesses(struct survey *survey, const struct task_queue *queues,
-                                  size_t queue_count) {
-    size_t task_count = 0;
-    for (size_t queue = 0; queue < queue_count; queue++) {
-        const struct task *task;
-        TAILQ_FOREACH(task, &queues[queue].tasks, link) {
-            task_count++;
-        }
-    }
-    survey->accesses = malloc(max_size(task_count, 1) * ACCESSES_PER_TASK * sizeof(struct access));
-    if (!survey->accesses) {
-        return fail_no_memory("a group");
-    }
+static void list_accesses(struct survey *survey, const struct task_queue *queues,
+                          size_t queue_count) {
     for (size_t queue = 0; queue < queue_count; queue++) {
         size_t place = 0;
         const struct task *task;
@@ -160,7 +146,6 @@ static rondo_status list_accesses(struct survey *survey, const struct task_queue
         }
     }
     qsort(survey->accesses, survey->count, sizeof *survey->accesses, compare_starts);
-    return RONDO_OK;
 }
 
 /* ---- Two accesses of different queues that overlap, and of which the first writes ---- */
@@ -411,26 +396,24 @@ static rondo_status save_inputs(struct survey *survey, const struct task_queue *
     return RONDO_OK;
 }
 
-static rondo_status survey_queues(struct survey *survey, const struct task_queue *queues,
-                                  size_t queue_count) {
-    RETURN_IF_FAILED(list_accesses(survey, queues, queue_count));
-    struct access **latest = calloc(SORTS * queue_count, sizeof(struct access *));
-    const rondo_status status = latest ? judge_all(survey, latest) : fail_no_memory("a group");
-    free((void *)latest);
-    return status;
-}
-
-rondo_status overlap_resolve(const struct task_queue *queues, size_t queue_count,
+rondo_status overlap_resolve(const struct task_queue *queues, size_t queue_count, size_t task_count,
                              struct remedy *remedy) {
-    if (queue_count < 2 || are_few_and_apart(queues, queue_count)) {
+    if (queue_count < 2 || (task_count <= FEW_TASKS && are_apart(queues, queue_count))) {
         return RONDO_OK;
     }
-    struct survey survey = {0};
-    rondo_status status = survey_queues(&survey, queues, queue_count);
+    struct survey survey = {.accesses =
+                                malloc(task_count * ACCESSES_PER_TASK * sizeof(struct access))};
+    struct access **latest = calloc(SORTS * queue_count, sizeof(struct access *));
+    rondo_status status = survey.accesses && latest ? RONDO_OK : fail_no_memory("a group");
+    if (status == RONDO_OK) {
+        list_accesses(&survey, queues, queue_count);
+        status = judge_all(&survey, latest);
+    }
     if (status == RONDO_OK && remedy) {
         remedy->runs_local_first = survey.runs_local_first;
         status = save_inputs(&survey, queues, queue_count, &remedy->saved_inputs);
     }
+    free((void *)latest);
     free(survey.accesses);
     return status;
 }

@@ -73,7 +73,7 @@ static rondo_status create(rondo_comm *comm, rondo_op *op, const void *scalar, r
     if ((unsigned)type >= TYPE_COUNT) {
         return fail(RONDO_ERROR_ARGUMENT, "datatype is %d, which is not a type", (int)type);
     }
-    RETURN_IF_FAILED(comm_check_usable(comm));
+    RETURN_IF_FAILED(comm_check(comm, CALL_CONFIGURE));
     struct premul premul = {.in_use = true, .scalar_on_device = scalar_on_device, .type = type};
     if (!scalar_on_device) {
         memcpy(&premul.scalar, scalar, type_table[type].bytes);

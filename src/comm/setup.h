@@ -36,7 +36,6 @@ struct setup {
     int file;          /* of this host's segment, or -1 */
     int64_t began_at;  /* 0 if all ranks come from the parent */
     bool needs_commit; /* some rank splits, grows or shrinks, so all succeed or none does */
-    int core_count;    /* of all the machines */
     bool lacks_interface;
     bool has_called_root;
 

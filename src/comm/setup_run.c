@@ -23,6 +23,19 @@ static rondo_status comm_open(rondo_comm *comm, const struct comm_options *optio
                                    .traced = &comm->traced,
                                    .on_failure = on_failure,
                                    .owner = comm};
+    /*
+     * A non-blocking communicator's first answer only says that it is made. An inner one's errors
+     * reach the program through its requests, which it always has.
+     */
+    const int error_queries = options->is_inner ? 0 : 1 + options->nonblocking;
+    comm->executor = (struct executor){.owner = comm,
+                                       .health = &comm->health,
+                                       .settings = &comm->options.settings,
+                                       .peers = &comm->peers,
+                                       .stall = &comm->stall,
+                                       .error_queries_lacking = error_queries,
+                                       .plans.policy = &comm->options.policy,
+                                       .host.traced_comm = &comm->traced};
     comm->stall.health = &comm->health;
     comm->stall.warn_after = options->settings.warn_after;
     comm->stall.supervisor = &comm->supervisor;
@@ -38,13 +51,11 @@ rondo_status setup_new(struct setup **setup, enum setup_kind kind,
                        const struct comm_options *options, rondo_comm *parent,
                        rondo_comm **handle) {
     struct setup *made = calloc(1, sizeof *made);
-    rondo_comm *comm = calloc(1, sizeof *comm);
-    int *parent_ranks = parent ? calloc((size_t)parent->rank_count, sizeof *parent_ranks) : NULL;
-    const rondo_status status = made && comm && (parent_ranks || !parent)
-                                    ? comm_open(comm, options)
-                                    : fail_no_memory("a communicator");
+    rondo_comm *comm =
+        calloc(1, sizeof *comm + (parent ? (size_t)parent->rank_count : 0) * sizeof(int));
+    const rondo_status status =
+        made && comm ? comm_open(comm, options) : fail_no_memory("a communicator");
     if (status != RONDO_OK) {
-        free(parent_ranks);
         free(comm);
         free(made);
         return status;
@@ -52,7 +63,6 @@ rondo_status setup_new(struct setup **setup, enum setup_kind kind,
     if (parent) {
         comm_retain(parent);
     }
-    comm->parent_ranks = parent_ranks;
     *made = (struct setup){.kind = kind,
                            .comm = comm,
                            .handle = handle,
@@ -62,10 +72,6 @@ rondo_status setup_new(struct setup **setup, enum setup_kind kind,
                            .needs_commit = parent && kind != SETUP_DUP};
     *setup = made;
     return RONDO_OK;
-}
-
-static bool has_no_color(const struct setup *setup) {
-    return setup->color == RONDO_NO_COLOR;
 }
 
 /* The others may be waiting for this rank, and cannot see a failure from before it met them. */
@@ -83,7 +89,7 @@ static void *run(void *argument) {
     setup->status = setup_asks_parent(setup) ? child_split_or_grow(setup) : RONDO_OK;
     if (setup->status != RONDO_OK) {
         health_record(&setup->comm->health, setup->status, rondo_last_error());
-    } else if (!has_no_color(setup)) {
+    } else if (setup->color != RONDO_NO_COLOR) {
         setup->status = comm_init(setup);
     }
     if (setup->status == RONDO_ERROR_SYSTEM || setup->status == RONDO_ERROR_CUDA) {
@@ -93,7 +99,7 @@ static void *run(void *argument) {
 }
 
 static void free_setup(struct setup *setup) {
-    if (has_no_color(setup)) {
+    if (setup->color == RONDO_NO_COLOR) {
         handle_close(setup->comm->handle); /* which nobody got */
         comm_release(setup->comm);
     }
@@ -113,7 +119,7 @@ static void *run_and_free(void *setup) {
 
 static void give_up(struct setup *setup) {
     setup_note_failure(setup);
-    if (!has_no_color(setup)) {
+    if (setup->color != RONDO_NO_COLOR) {
         __atomic_store_n(setup->handle, NULL, __ATOMIC_RELEASE);
         struct text reason = {0};
         text_add(&reason, "%s", rondo_last_error());

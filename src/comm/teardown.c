@@ -55,8 +55,7 @@ static void end_work(rondo_comm *comm) {
     tell_attachment(comm, ATTACHMENT_END_WORK);
 }
 
-/* A split that saw the count rise before the health knew of the revocation would report a failure.
- */
+/* The health comes first, or a split that saw the count rise would report a failure. */
 void comm_finish_revocation(rondo_comm *comm) {
     health_revoke(&comm->health);
     atomic_fetch_add(&comm->children.revocations, 1);
@@ -112,7 +111,6 @@ void comm_release(rondo_comm *comm) {
     multi_host_close(comm);
     executor_close(&comm->executor);
     free(comm->premuls.entries);
-    free(comm->parent_ranks);
     free(comm->subgroup);
     for (struct shrink_record *shrink; (shrink = TAILQ_FIRST(&comm->children.shrinks));) {
         TAILQ_REMOVE(&comm->children.shrinks, shrink, link);

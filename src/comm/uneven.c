@@ -1,6 +1,4 @@
 /* Collectives with uneven counts, as groups of sends and receives. */
-#include "comm/uneven.h"
-
 #include "comm/comm.h"
 #include "comm/group.h"
 
@@ -44,7 +42,7 @@ static rondo_status add_transfers(rondo_comm *comm, enum kind kind, struct block
         return fail(RONDO_ERROR_ARGUMENT, "%s_v: datatype is %d, which is not a type",
                     kind_table[kind].name, (int)type);
     }
-    RETURN_IF_FAILED(comm_check_usable(comm));
+    RETURN_IF_FAILED(comm_check(comm, CALL_CONFIGURE));
     const bool gathers = kind == KIND_ALL_GATHER;
     for (int peer = 0; peer < comm->rank_count; peer++) {
         char *input = (char *)inputs->buffer;

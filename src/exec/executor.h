@@ -47,36 +47,26 @@ struct executor_ops {
     const struct stream_ops *streams; /* NULL on the host */
 };
 
-/* All that it points to, but for the deadline, outlives the executor. */
+/* What opening needs. All that it points to, but for the deadline, outlives the executor. */
 struct executor_setup {
-    void *owner;
-    struct health *health;
-    struct stall *stall;
     const struct peer_table *peers;
     const struct traced_comm *traced;
     const struct settings *settings;
-    const struct algo_policy *policy;
     struct gpu_device device;
     int max_blocks;
-    int error_queries; /* after this many, the program counts as one that asks for errors */
     struct segment *segment;
     int file; /* the segment's */
     struct deadline *deadline;
-
-    /* Known once the ranks have met. */
-    const struct placement *placement; /* NULL on one host */
     const struct transport *network;
-    bool has_plugin;
-    int core_count;
     int ranks_per_core;
 };
 
-/* One rank's. It starts as zeros, and may be finished, released and closed before it is open. */
+/* One rank's. It may be finished, released and closed before it is open. */
 struct executor {
     const struct executor_ops *_Atomic ops; /* stored after `context`: a destroy may come early */
     void *context;                          /* of operations that a higher layer provides */
 
-    /* The communicator's. */
+    /* The communicator sets these, and what the plans depend on. */
     void *owner;
     int rank;
     int rank_count;

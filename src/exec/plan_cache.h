@@ -22,7 +22,7 @@ struct plan_cache {
     const struct placement *placement;
     int rank;
     int rank_count;
-    int core_count;
+    int core_count;             /* of all the machines */
     struct host_executor *host; /* NULL where kernels run the plans */
 
     struct hash_table plans; /* they last as long as the communicator */

@@ -242,13 +242,10 @@ static size_t submit_queue(struct async_group *group, const struct task_queue *q
         copy->timeout = executor->settings->timeout;
         TAILQ_INSERT_TAIL(&tasks, copy, link);
     }
-    const rondo_status refusal = proxy_submit(executor->context, &tasks, count);
+    const rondo_status refusal = proxy_submit(executor, &tasks, count);
     doorbell_wake(&executor->entry->caller_doorbell); /* on which the turn's holder may sleep */
-    if (refusal != RONDO_OK) {
-        const rondo_status status = proxy_explain_refusal(executor, refusal);
-        for (size_t i = 0; i < count; i++) {
-            count_off(group, status);
-        }
+    for (size_t i = 0; refusal != RONDO_OK && i < count; i++) {
+        count_off(group, refusal);
     }
     return count;
 }

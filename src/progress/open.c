@@ -9,30 +9,23 @@ size_t executor_segment_bytes(int rank_count, bool is_on_device, bool may_span_h
                     may_use_kernels ? gpu_region_bytes(rank_count) : 0);
 }
 
-rondo_status executor_begin_open(struct executor *executor, const struct executor_setup *setup) {
-    executor->owner = setup->owner;
-    executor->rank = setup->peers->rank;
-    executor->rank_count = setup->peers->rank_count;
-    executor->health = setup->health;
-    executor->settings = setup->settings;
-    executor->peers = setup->peers;
-    executor->entry = peers_own_entry(setup->peers);
-    executor->stall = setup->stall;
-    atomic_store(&executor->error_queries_lacking, setup->error_queries);
-    executor->host.traced_comm = setup->traced;
+rondo_status executor_begin_open(struct executor *executor, bool is_on_device) {
+    executor->rank = executor->plans.rank = executor->peers->rank;
+    executor->rank_count = executor->plans.rank_count = executor->peers->rank_count;
+    executor->entry = peers_own_entry(executor->peers);
     executor->call_counts =
         calloc(queue_count_for(executor->rank_count), sizeof *executor->call_counts);
     if (!executor->call_counts) {
         return fail_no_memory("a communicator");
     }
-    return setup->device.ordinal == RONDO_DEVICE_HOST
-               ? host_executor_open(&executor->host, setup->peers, setup->settings->isa)
-               : RONDO_OK;
+    return is_on_device
+               ? RONDO_OK
+               : host_executor_open(&executor->host, executor->peers, executor->settings->isa);
 }
 
 static rondo_status open_links(struct executor *executor, const struct executor_setup *setup) {
     executor->plans.host = &executor->host;
-    return host_executor_link(&executor->host, setup->placement,
+    return host_executor_link(&executor->host, executor->plans.placement,
                               setup->segment->base + peer_table_bytes(executor->rank_count),
                               setup->network, setup->ranks_per_core);
 }
@@ -49,19 +42,12 @@ static rondo_status open_staged(struct executor *executor, const struct executor
 }
 
 rondo_status executor_open(struct executor *executor, const struct executor_setup *setup) {
-    /* A plugin may have threads of its own, which need this core to move a message. */
-    executor->shares_its_core = setup->ranks_per_core > 1 || setup->has_plugin;
-    executor->plans.policy = setup->policy;
-    executor->plans.placement = setup->placement;
-    executor->plans.rank = executor->rank;
-    executor->plans.rank_count = executor->rank_count;
-    executor->plans.core_count = setup->core_count;
     if (setup->device.ordinal == RONDO_DEVICE_HOST) {
         RETURN_IF_FAILED(async_open(executor));
         executor->ops = &host_executor_ops;
         return open_links(executor, setup);
     }
-    if (setup->placement || executor->rank_count > GPU_MAX_RANKS ||
+    if (executor->plans.placement || executor->rank_count > GPU_MAX_RANKS ||
         setup->settings->gpu_schedule == GPU_SCHEDULE_PROXY) {
         return open_staged(executor, setup);
     }

@@ -25,8 +25,7 @@ static void end_first_task(struct progress *progress, struct task_queue *queue,
     if (!operation_is_transfer(&task->operation)) {
         host_executor_end_collective(&task->executor->host);
     }
-    stop_waiting(
-        progress); /* while the communicator, whose doorbell it uses, is sure to be there */
+    stop_waiting(progress); /* while the communicator, with its doorbell, is sure to be there */
     progress->client->end_task(progress, queue, task, status);
 }
 

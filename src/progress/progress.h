@@ -6,8 +6,7 @@
 #include "monitor/stall.h"
 #include "util/backoff.h"
 
-/* ---- progress.c: it advances queues of host tasks side by side, on whichever thread calls it ----
- */
+/* ---- progress.c: advances queues of host tasks side by side, on the calling thread ---- */
 
 struct progress {
     struct queue_list queues; /* the first task of each is running */
@@ -63,8 +62,7 @@ enum run_outcome wait_advance_warily(struct executor *executor, struct host_run 
 
 /*
  * Posts the wait, and looks for a deadlock or a timeout. `blockers` are those of all the rank's
- * runs, of which this is one. The wait is settled if nothing else can end it, as a new request
- * could.
+ * runs. The wait is settled if nothing else can end it, as a new request could.
  */
 rondo_status wait_check_long(struct executor *executor, const struct host_run *run,
                              const struct rank_set *blockers, bool is_settled, double timeout);

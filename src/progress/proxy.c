@@ -155,11 +155,12 @@ rondo_status proxy_start(struct proxy *proxy) {
     return status;
 }
 
-rondo_status proxy_submit(struct proxy *proxy, struct task_list *tasks, size_t count) {
+rondo_status proxy_submit(struct executor *executor, struct task_list *tasks, size_t count) {
+    struct proxy *proxy = executor->context;
     pthread_mutex_lock(&proxy->lock);
-    const rondo_status status =
-        atomic_load(&proxy->is_stopped) ? RONDO_ERROR_USAGE : ensure_thread(proxy);
-    if (status == RONDO_OK) {
+    const bool is_stopped = atomic_load(&proxy->is_stopped);
+    const rondo_status status = ensure_thread(proxy);
+    if (status == RONDO_OK && !is_stopped) {
         if (tasks) {
             TAILQ_CONCAT(&proxy->submitted, tasks, link);
         }
@@ -167,18 +168,13 @@ rondo_status proxy_submit(struct proxy *proxy, struct task_list *tasks, size_t c
         atomic_fetch_add(&proxy->submissions, 1);
     }
     pthread_mutex_unlock(&proxy->lock);
-    wake_unless_dozing(proxy);
-    return status;
-}
-
-/* Other work of the group may be under way, so a proxy that cannot start fails the communicator.
- */
-rondo_status proxy_explain_refusal(struct executor *executor, rondo_status refusal) {
-    if (refusal != RONDO_ERROR_USAGE) {
-        return health_fail_with_last_error(executor->health, refusal);
+    if (is_stopped) {
+        RETURN_IF_FAILED(health_status(executor->health));
+        return fail(RONDO_ERROR_USAGE, "comm was destroyed while a group used it");
     }
-    RETURN_IF_FAILED(health_status(executor->health));
-    return fail(RONDO_ERROR_USAGE, "comm was destroyed while a group used it");
+    wake_unless_dozing(proxy);
+    /* Other work of the group may be under way, so the communicator cannot go on without this. */
+    return status == RONDO_OK ? RONDO_OK : health_fail_with_last_error(executor->health, status);
 }
 
 void proxy_stop(struct proxy *proxy) {

@@ -57,11 +57,8 @@ void proxy_stop(struct proxy *proxy);
  * Adds `count` to the unfinished work, and takes over the tasks, which may be NULL. The thread
  * comes to them within a doze, or at once after proxy_hurry.
  */
-rondo_status proxy_submit(struct proxy *proxy, struct task_list *tasks, size_t count);
+rondo_status proxy_submit(struct executor *executor, struct task_list *tasks, size_t count);
 void proxy_hurry(struct proxy *proxy);
-
-/* Reports why proxy_submit has failed, and gives the error for the user. */
-rondo_status proxy_explain_refusal(struct executor *executor, rondo_status refusal);
 
 /* If not, all that was done with the turn is visible. */
 static inline bool proxy_is_busy(const struct proxy *proxy) {

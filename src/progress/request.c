@@ -141,7 +141,7 @@ rondo_status rondo_request_wait(rondo_request *request, double seconds, int flag
     if (request_is_done(request)) {
         return recall_result(request);
     }
-    atomic_fetch_add(&request->holders, 1); /* its callback may free it */
+    request_hold(request); /* its callback may free it */
     const int64_t deadline = seconds == 0 ? 0 : time_after_seconds(seconds);
     const bool is_endless = deadline == INT64_MAX || (flags & RONDO_WAIT_AGAIN);
     const rondo_status refusal = is_endless && request->worker->check_may_block

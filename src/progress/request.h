@@ -22,9 +22,7 @@ struct request_worker {
     rondo_status (*check_may_block)(void);
 };
 
-/*
- * How many groups this thread has open. It runs no callback meanwhile, whose calls would join them.
- */
+/* This thread's open groups. It runs no callback in one, since its calls would join that. */
 extern _Thread_local int group_depth;
 
 /* Its context is `bytes` of memory that last as long as it does. */

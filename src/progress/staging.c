@@ -158,9 +158,9 @@ static rondo_status start_polling(struct staging *staging) {
             calloc(queue_count_for(staging->executor->rank_count), sizeof *staging->queues);
     }
     if (!staging->queues) {
-        return fail_no_memory("the proxy");
+        return health_fail_with_last_error(staging->executor->health, fail_no_memory("the proxy"));
     }
-    RETURN_IF_FAILED(proxy_submit(&staging->proxy, NULL, 1));
+    RETURN_IF_FAILED(proxy_submit(staging->executor, NULL, 1));
     staging->is_polling = true;
     proxy_hurry(&staging->proxy);
     return RONDO_OK;
@@ -173,7 +173,7 @@ static rondo_status begin_enqueueing(struct executor *executor) {
     atomic_fetch_add(&staging->enqueuers, 1);
     const rondo_status status = staging->is_polling ? RONDO_OK : start_polling(staging);
     pthread_mutex_unlock(&staging->lock);
-    return status == RONDO_OK ? RONDO_OK : proxy_explain_refusal(executor, status);
+    return status;
 }
 
 static void end_enqueueing(struct executor *executor) {
