@@ -1,5 +1,6 @@
 /* The host executor's operations. A blocking call or group runs on the caller's thread. */
 #include "progress/proxy.h"
+#include "progress/request.h"
 #include "trace/states.h"
 
 #include <stdio.h>
@@ -124,8 +125,10 @@ static void finish(struct executor *executor) {
     async_finish(executor);
 }
 
+/* A callback must not wait for the thread: that may be this one, or in a callback that waits too.
+ */
 static void shut_down(struct executor *executor) {
-    proxy_stop(executor->context);
+    proxy_stop(executor->context, callback_depth == 0);
     async_finish(executor); /* any request that raced with an abort from a callback */
 }
 

@@ -81,7 +81,7 @@ size_t proxy_take_tasks(struct proxy *proxy, struct task_list *tasks) {
 
 /* ---- The thread ---- */
 
-/* Returns whether the thread may end. Once the proxy is stopped, it is joined instead. */
+/* Returns whether the thread may end. Once the proxy is stopped, proxy_stop sees to it instead. */
 static bool detach_if_idle(struct proxy *proxy) {
     pthread_mutex_lock(&proxy->lock);
     const bool is_idle = !proxy_is_busy(proxy) && !atomic_load(&proxy->is_stopped);
@@ -177,7 +177,7 @@ rondo_status proxy_submit(struct executor *executor, struct task_list *tasks, si
     return status == RONDO_OK ? RONDO_OK : health_fail_with_last_error(executor->health, status);
 }
 
-void proxy_stop(struct proxy *proxy) {
+void proxy_stop(struct proxy *proxy, bool waits) {
     pthread_mutex_lock(&proxy->lock);
     const bool was_stopped = atomic_exchange(&proxy->is_stopped, true);
     pthread_mutex_unlock(&proxy->lock);
@@ -185,9 +185,9 @@ void proxy_stop(struct proxy *proxy) {
         return;
     }
     proxy_hurry(proxy);
-    if (pthread_equal(proxy->thread, pthread_self())) {
-        pthread_detach(proxy->thread);
-    } else {
+    if (waits) {
         pthread_join(proxy->thread, NULL);
+    } else {
+        pthread_detach(proxy->thread);
     }
 }

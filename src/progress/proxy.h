@@ -50,8 +50,8 @@ void proxy_release(struct proxy *proxy);
 /* Starts the thread ahead of a submission, while a failure has no consequences yet. */
 rondo_status proxy_start(struct proxy *proxy);
 
-/* Refuses further work, and waits for the thread to finish the rest, unless this is that thread. */
-void proxy_stop(struct proxy *proxy);
+/* Refuses further work. The thread finishes the rest and ends, which this may wait for. */
+void proxy_stop(struct proxy *proxy, bool waits);
 
 /*
  * Adds `count` to the unfinished work, and takes over the tasks, which may be NULL. The thread

@@ -12,6 +12,7 @@
 #include <string.h>
 
 _Thread_local int group_depth;
+_Thread_local int callback_depth;
 
 enum {
     CALLBACK_CLAIMED = 1,
@@ -99,7 +100,9 @@ void request_set_result(rondo_request *request, rondo_status status, const char 
 
 void request_let_go(rondo_request *request) {
     if (atomic_fetch_or(&request->events, WORKER_LET_GO) & CALLBACK_SET) {
+        callback_depth++;
         request->callback(recall_result(request), request->callback_context);
+        callback_depth--;
     }
     release(request);
 }

@@ -25,6 +25,9 @@ struct request_worker {
 /* This thread's open groups. It runs no callback in one, since its calls would join that. */
 extern _Thread_local int group_depth;
 
+/* How many callbacks this thread is in, of work that it has finished. */
+extern _Thread_local int callback_depth;
+
 /* Its context is `bytes` of memory that last as long as it does. */
 rondo_status request_new_with_room(rondo_request **request, const struct request_worker *worker,
                                    size_t bytes);

@@ -218,7 +218,7 @@ rondo_status staging_open(struct executor *executor) {
 }
 
 static void shut_down(struct executor *executor) {
-    proxy_stop(executor->context);
+    proxy_stop(executor->context, true);
 }
 
 static void close_staging(struct executor *executor) {

@@ -110,6 +110,46 @@ static void two_aborts_at_once(void) {
     }
 }
 
+/* The C library would notice a cycle of only two threads that join each other. */
+enum {
+    CYCLE_LENGTH = 3
+};
+
+static pthread_barrier_t all_in_callbacks;
+static pthread_barrier_t all_aborted;
+
+static void abort_with_the_other_callbacks(rondo_status status, void *comm) {
+    CHECK_OK(status);
+    pthread_barrier_wait(&all_in_callbacks);
+    CHECK_OK(rondo_comm_abort(comm));
+    pthread_barrier_wait(&all_aborted);
+}
+
+static void callbacks_abort_each_others_communicators(void) {
+    rondo_comm *comms[CYCLE_LENGTH][2];
+    char bytes[CYCLE_LENGTH];
+    CHECK(pthread_barrier_init(&all_in_callbacks, NULL, CYCLE_LENGTH) == 0);
+    CHECK(pthread_barrier_init(&all_aborted, NULL, CYCLE_LENGTH + 1) == 0);
+    for (int i = 0; i < CYCLE_LENGTH; i++) {
+        CHECK_OK(rondo_comm_create_all(comms[i], 2, (int[]){RONDO_DEVICE_HOST, RONDO_DEVICE_HOST}));
+    }
+    for (int i = 0; i < CYCLE_LENGTH; i++) {
+        rondo_request *request;
+        CHECK_OK(rondo_group_start());
+        CHECK_OK(rondo_recv(comms[i][0], &bytes[i], 1, RONDO_INT8, 1, NULL));
+        CHECK_OK(rondo_group_end_async(&request));
+        CHECK_OK(rondo_request_set_callback(request, abort_with_the_other_callbacks,
+                                            comms[(i + 1) % CYCLE_LENGTH][0]));
+        rondo_request_free(request);
+        CHECK_OK(rondo_send(comms[i][1], "x", 1, RONDO_INT8, 0, NULL));
+    }
+    pthread_barrier_wait(&all_aborted);
+    for (int i = 0; i < CYCLE_LENGTH; i++) {
+        CHECK_EQUAL(rondo_comm_error(comms[i][0]), RONDO_ERROR_ABORTED);
+        CHECK_OK(rondo_comm_destroy(comms[i][1]));
+    }
+}
+
 static void *die_soon(void *unused) {
     sleep_milliseconds(100);
     kill(getpid(), SIGKILL);
@@ -299,6 +339,7 @@ int main(int argc, char **argv) {
         CASE_ON_CLOCK(an_abort_waits_for_no_other_communicator),
         CASE(an_abort_races_with_calls),
         CASE(two_aborts_at_once),
+        CASE(callbacks_abort_each_others_communicators),
         CASE_ON_CLOCK(a_late_rank_hides_no_death),
         CASE(leaving_hides_no_mismatch),
         CASE_ON_CLOCK(a_late_reader_keeps_its_slot),
