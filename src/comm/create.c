@@ -5,9 +5,7 @@
 #include "comm/setup.h"
 
 #include <stdalign.h>
-#include <stddef.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 /* `options` holds the defaults, or the parent's. */

@@ -11,7 +11,6 @@
 
 #include <sched.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 /* How long a rank without descriptors tries to tell the others. It delays the error. */
