@@ -113,21 +113,26 @@ rondo_status rondo_group_start(void) {
     return RONDO_OK;
 }
 
-/* Leaves the thread with no open group. Returns `status`, or else the first error of an ending. */
-static rondo_status dissolve(rondo_status status) {
-    struct group group = open_group;
+/* A request's callback may open another group on this thread while this one ends. */
+static struct group take_group(void) {
+    const struct group group = open_group;
     open_group = (struct group){0};
-    if (status > RONDO_IN_PROGRESS && group.status == RONDO_OK) {
+    return group;
+}
+
+/* Returns `status`, or else the first error of an ending. */
+static rondo_status dissolve(const struct group *group, rondo_status status) {
+    if (status > RONDO_IN_PROGRESS && group->status == RONDO_OK) {
         snprintf(failure_text, sizeof failure_text, "%s", rondo_last_error());
     }
-    setups_discard(group.setups, group.setup_count);
-    free(group.setups);
-    for (size_t i = 0; i < group.task_count; i++) {
-        comm_release(group.tasks[i].executor->owner);
+    setups_discard(group->setups, group->setup_count);
+    free(group->setups);
+    for (size_t i = 0; i < group->task_count; i++) {
+        comm_release(group->tasks[i].executor->owner);
     }
-    free(group.tasks);
-    for (size_t i = 0; i < group.ending_count; i++) {
-        const struct ending *ending = &group.endings[i];
+    free(group->tasks);
+    for (size_t i = 0; i < group->ending_count; i++) {
+        const struct ending *ending = &group->endings[i];
         const rondo_status ended = ending->end(ending->comm);
         if (ended != RONDO_OK && status <= RONDO_IN_PROGRESS) {
             status = ended;
@@ -135,7 +140,7 @@ static rondo_status dissolve(rondo_status status) {
         }
         comm_release(ending->comm);
     }
-    free(group.endings);
+    free(group->endings);
     if (status > RONDO_IN_PROGRESS) {
         status_remember(failure_text);
     }
@@ -146,31 +151,23 @@ static rondo_status refuse_unopened(void) {
     return fail(RONDO_ERROR_USAGE, "there is no open group to end");
 }
 
-/* The group is put aside meanwhile, since a request's callback may open another on this thread. */
-static rondo_status run_tasks(rondo_request **request) {
-    const struct group group = open_group;
-    open_group = (struct group){0};
-    const rondo_status status = group_run(group.tasks, group.task_count, request);
-    open_group = group;
-    return status;
+static rondo_status end_group(rondo_request **request) {
+    struct group group = take_group();
+    rondo_status status = group.status;
+    if (status == RONDO_OK && group.setups) {
+        status = setups_run(group.setups, group.setup_count);
+        group.setup_count = 0;
+    } else if (status == RONDO_OK && (group.task_count > 0 || request)) {
+        status = group_run(group.tasks, group.task_count, request);
+    }
+    return dissolve(&group, status);
 }
 
 rondo_status rondo_group_end(void) {
     if (!group_is_open()) {
         return refuse_unopened();
     }
-    if (--group_depth > 0) {
-        return RONDO_OK;
-    }
-    struct group *group = &open_group;
-    rondo_status status = group->status;
-    if (status == RONDO_OK && group->setups) {
-        status = setups_run(group->setups, group->setup_count);
-        group->setup_count = 0;
-    } else if (status == RONDO_OK && group->task_count > 0) {
-        status = run_tasks(NULL);
-    }
-    return dissolve(status);
+    return --group_depth > 0 ? RONDO_OK : end_group(NULL);
 }
 
 static rondo_status check_can_be_request(rondo_request *const *request) {
@@ -196,10 +193,7 @@ rondo_status rondo_group_end_async(rondo_request **request) {
         return refuse_unopened();
     }
     const rondo_status refusal = group_note(check_can_be_request(request));
-    if (--group_depth > 0) {
-        return refusal;
-    }
-    return dissolve(open_group.status == RONDO_OK ? run_tasks(request) : open_group.status);
+    return --group_depth > 0 ? refusal : end_group(request);
 }
 
 rondo_status rondo_group_simulate_end(double *microseconds) {
@@ -214,5 +208,9 @@ rondo_status rondo_group_simulate_end(double *microseconds) {
     if (microseconds) {
         *microseconds = total;
     }
-    return --group_depth > 0 ? RONDO_OK : dissolve(group->status);
+    if (--group_depth > 0) {
+        return RONDO_OK;
+    }
+    const struct group ended = take_group();
+    return dissolve(&ended, ended.status);
 }
