@@ -23,7 +23,7 @@ static uintptr_t key_of(const struct task *task) {
 }
 
 static struct task_queue *find_queue(const struct sorted_tasks *sorted, uintptr_t key) {
-    for (size_t i = 0; i < min_size(sorted->count, FEW_QUEUES); i++) {
+    for (size_t i = 0; i < sorted->count && i < FEW_QUEUES; i++) {
         if (key_of(queue_first(&sorted->queues[i])) == key) {
             return &sorted->queues[i];
         }
