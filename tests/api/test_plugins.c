@@ -6,6 +6,7 @@
 #include "support/scenarios.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -17,9 +18,9 @@ enum {
     LARGE = 1 << 20
 };
 
-static const void *in_strict_plugin(const char *name) {
+static void *in_strict_plugin(const char *name) {
     void *library = dlopen(in_build_folder(STRICT_PLUGIN), RTLD_NOW);
-    const void *variable = library ? dlsym(library, name) : NULL;
+    void *variable = library ? dlsym(library, name) : NULL;
     CHECK(variable);
     return variable;
 }
@@ -168,6 +169,41 @@ static void a_call_that_blocks_holds_up_no_abort(void) {
     }
 }
 
+static void *abort_comm(void *comm) {
+    pthread_setname_np(pthread_self(), "aborter");
+    CHECK_OK(rondo_comm_abort(comm));
+    return NULL;
+}
+
+/* Rank 1's progress thread blocks as it answers a first send, and so does that one's abort. */
+static void abort_beside_a_blocked_abort(struct rank *rank) {
+    rondo_comm *blocked;
+    CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &blocked, NULL));
+    if (rank->rank == 1) {
+        setenv("STRICT_NET_BLOCK", "listen", 1);
+    }
+    rank_barrier(rank);
+    if (rank->rank == 0) {
+        CHECK_FAILS(rondo_send(blocked, &rank->rank, 1, RONDO_INT32, 1, NULL), RONDO_ERROR_PEER,
+                    "aborted");
+        CHECK_OK(rondo_comm_abort(blocked));
+        return;
+    }
+    CHECK_EVENTUALLY(atomic_load((const atomic_bool *)in_strict_plugin("strict_net_is_blocked")));
+    pthread_t aborter;
+    CHECK_EQUAL(pthread_create(&aborter, NULL, abort_comm, blocked), 0);
+    CHECK_EVENTUALLY(count_threads_named("aborter") == 1 && thread_stays_asleep("aborter"));
+    CHECK_OK(rondo_comm_abort(rank->comm));
+    rank->comm = NULL;
+    atomic_store((atomic_bool *)in_strict_plugin("strict_net_may_go_on"), true);
+    pthread_join(aborter, NULL);
+}
+
+static void a_blocked_communicator_holds_up_no_other_ones_abort(void) {
+    use_strict_plugin(6);
+    run_job(&(struct job){.size = 2, .hosts = "01", .body = abort_beside_a_blocked_abort});
+}
+
 static rondo_status create_with_no_device_on_rank_1(struct rank *rank) {
     if (rank->rank == 1) {
         unsetenv("NCCL_NET");
@@ -279,6 +315,7 @@ int main(int argc, char **argv) {
         CASE(peers_leave_and_die_over_ucx),
         CASE(a_plugins_error_reaches_every_rank),
         CASE(a_call_that_blocks_holds_up_no_abort),
+        CASE(a_blocked_communicator_holds_up_no_other_ones_abort),
         CASE(ranks_with_different_networks_use_tcp_unless_one_is_required),
         CASE(nothing_is_held_afterwards),
         CASE(idle_communicators_share_a_thread_that_sleeps_until_a_send),

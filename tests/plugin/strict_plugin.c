@@ -30,6 +30,7 @@ struct listener {
 static net_logger *logger;
 
 __attribute__((visibility("default"))) atomic_bool strict_net_is_blocked;
+__attribute__((visibility("default"))) atomic_bool strict_net_may_go_on;
 
 void strict_violation(const char *rule) {
     fprintf(stderr, "the strict plugin's caller broke a rule: %s\n", rule);
@@ -58,9 +59,9 @@ int strict_lose_peer(void) {
 
 static void block_if_told_to(const char *call) {
     const char *order = getenv("STRICT_NET_BLOCK");
-    while (order && strcmp(order, call) == 0) {
+    while (order && strcmp(order, call) == 0 && !atomic_load(&strict_net_may_go_on)) {
         atomic_store(&strict_net_is_blocked, true);
-        pause();
+        poll(NULL, 0, 10);
     }
 }
 
@@ -115,6 +116,7 @@ static size_t handle_bytes(int version) {
 
 static int listen_as(int version, int device, void *opaque_handle, void **opened) {
     check_device(device);
+    block_if_told_to("listen");
     if (strict_is_told_to_fail("listen")) {
         return NET_SYSTEM_ERROR;
     }

@@ -92,6 +92,7 @@ struct plugin_transport {
     /* The rest is for progress_thread.c. */
     atomic_int activity;
     int64_t busy_at;
+    int borrowers;
     bool is_closing;
     TAILQ_ENTRY(plugin_transport) in_process;
 };

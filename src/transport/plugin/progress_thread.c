@@ -16,9 +16,8 @@
 #define PLUGIN_LONGEST_POLL (10 * MILLISECOND)
 /* A receiver must stay active from an acknowledgement or a reminder until the next reminder. */
 #define PLUGIN_IDLE_AFTER (2 * PLUGIN_REMIND_EVERY)
-#define PLUGIN_IDLE_SLEEP                                                                          \
-    (3600 * SECOND) /* a doorbell needs a limit, but nothing depends on it                         \
-                     */
+/* A doorbell needs a limit, but nothing depends on this one. */
+#define PLUGIN_IDLE_SLEEP (3600 * SECOND)
 /* The least time that a leaving rank waits for its last messages to arrive. */
 #define PLUGIN_SHORTEST_FLUSH (5 * SECOND)
 
@@ -33,15 +32,26 @@ enum activity {
     ACTIVITY_NEWS
 };
 
+/* Neither lock is held during a plugin's call or a flush, so no abort waits for another's. */
 static struct progress_thread {
-    /* Held while a transport is added or removed, and so while the thread starts or ends. */
-    pthread_mutex_t membership;
+    pthread_mutex_t membership; /* held while the thread starts or ends, and taken first */
     pthread_mutex_t lock;
     TAILQ_HEAD(, plugin_transport) transports; /* changed under both locks, and read under either */
-    const struct plugin_transport *serving;    /* without the lock */
-    pthread_cond_t has_served;
+    pthread_cond_t was_given_back;
     pthread_t thread;
 } process;
+
+/* Releases the process's lock. The transport stays in the list until it is given back. */
+static void borrow(struct plugin_transport *owner) {
+    owner->borrowers++;
+    pthread_mutex_unlock(&process.lock);
+}
+
+static void give_back(struct plugin_transport *owner) {
+    pthread_mutex_lock(&process.lock);
+    owner->borrowers--;
+    pthread_cond_broadcast(&process.was_given_back);
+}
 
 void plugin_progress_wake(struct plugin_transport *owner) {
     if (atomic_load(&owner->activity) != ACTIVITY_NEWS &&
@@ -136,12 +146,9 @@ static void *run(void *unused) {
                 continue;
             }
             is_any_active = true;
-            process.serving = each;
-            pthread_mutex_unlock(&process.lock);
+            borrow(each);
             has_moved |= serve(each);
-            pthread_mutex_lock(&process.lock);
-            process.serving = NULL;
-            pthread_cond_signal(&process.has_served);
+            give_back(each);
         }
         pthread_mutex_unlock(&process.lock);
         pause = has_moved ? PLUGIN_SHORTEST_POLL : min_time(pause + pause / 2, PLUGIN_LONGEST_POLL);
@@ -162,16 +169,20 @@ static bool lock_or_give_up(pthread_mutex_t *lock) {
     return pthread_mutex_timedlock(lock, &limit) == 0;
 }
 
+static bool has_failed(const struct network *network) {
+    return peer_is_gone(network->peers, network->peers->rank) && !network_has_left(network);
+}
+
 /*
  * Waits until the peers have what had been sent at `began`; at exit other threads may go on
  * sending. With some plugins, a receiver that sees the connection close drops what it has yet to
  * report. So a peer is told that nothing more will come only once it has all.
  */
 static void flush(struct plugin_transport *owner, int64_t began, bool hangs_up) {
-    const int64_t timeout = owner->network.timeout;
-    const int64_t limit =
-        max_time(PLUGIN_SHORTEST_FLUSH, timeout > 0 ? tcp_longest_delay(timeout) : 0);
-    for (bool is_first = true;; is_first = false) {
+    const struct network *network = &owner->network;
+    const int64_t limit = max_time(PLUGIN_SHORTEST_FLUSH,
+                                   network->timeout > 0 ? tcp_longest_delay(network->timeout) : 0);
+    for (bool is_first = true; !has_failed(network); is_first = false) {
         bool waits = false;
         for (struct connection *each = atomic_load(&owner->newest); each; each = each->next) {
             if (!lock_or_give_up(&each->lock)) {
@@ -196,19 +207,19 @@ static void flush(struct plugin_transport *owner, int64_t began, bool hangs_up) 
 
 /* It closes nothing, since later handlers may still make calls. */
 static void flush_at_exit(void) {
-    if (!lock_or_give_up(&process.membership)) {
+    if (!lock_or_give_up(&process.lock)) {
         return;
     }
     const int64_t now = clock_now();
     struct plugin_transport *owner;
     TAILQ_FOREACH(owner, &process.transports, in_process) {
-        const struct network *network = &owner->network;
-        if (atomic_load(&owner->newest) &&
-            (network_has_left(network) || !peer_is_gone(network->peers, network->peers->rank))) {
+        if (!owner->is_closing && atomic_load(&owner->newest)) {
+            borrow(owner);
             flush(owner, now, false);
+            give_back(owner);
         }
     }
-    pthread_mutex_unlock(&process.membership);
+    pthread_mutex_unlock(&process.lock);
 }
 
 /* ---- The thread's life ---- */
@@ -217,9 +228,8 @@ static void flush_at_exit(void) {
 static void reset(void) {
     pthread_mutex_init(&process.membership, NULL);
     pthread_mutex_init(&process.lock, NULL);
-    pthread_cond_init(&process.has_served, NULL);
+    pthread_cond_init(&process.was_given_back, NULL);
     TAILQ_INIT(&process.transports);
-    process.serving = NULL;
 }
 
 /* The plugin has been loaded by now, so its own exit handlers run after this one. */
@@ -252,12 +262,15 @@ void plugin_progress_remove(struct plugin_transport *owner) {
         sockets_hang_up(&owner->network);
         loop_unlock();
     }
-    pthread_mutex_lock(&process.membership);
     pthread_mutex_lock(&process.lock);
     owner->is_closing = true;
-    while (process.serving == owner) {
-        pthread_cond_wait(&process.has_served, &process.lock);
+    while (owner->borrowers > 0) {
+        pthread_cond_wait(&process.was_given_back, &process.lock);
     }
+    pthread_mutex_unlock(&process.lock);
+
+    pthread_mutex_lock(&process.membership);
+    pthread_mutex_lock(&process.lock);
     TAILQ_REMOVE(&process.transports, owner, in_process);
     pthread_mutex_unlock(&process.lock);
     if (TAILQ_EMPTY(&process.transports)) {
