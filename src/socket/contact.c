@@ -18,8 +18,17 @@ static size_t length_at(const struct contact *contact, size_t offset) {
     return is_known && offset + 1 + length <= CONTACT_ADDRESS_BYTES ? length : 0;
 }
 
+static size_t ip_length(const union address *address) {
+    return address->any.sa_family == AF_INET ? V4_BYTES : V6_BYTES;
+}
+
+static const uint8_t *ip_bytes(const union address *address) {
+    return address->any.sa_family == AF_INET ? (const uint8_t *)&address->v4.sin_addr
+                                             : address->v6.sin6_addr.s6_addr;
+}
+
 size_t contact_bytes_for(const union address *address) {
-    return 1 + (address->any.sa_family == AF_INET ? V4_BYTES : V6_BYTES);
+    return 1 + ip_length(address);
 }
 
 /* Past the last port they go down instead. */
@@ -30,10 +39,8 @@ int contact_port(const struct contact *contact, int index) {
 }
 
 void contact_add(struct contact *contact, const struct sockaddr *address) {
-    const bool is_v4 = address->sa_family == AF_INET;
-    const size_t length = is_v4 ? V4_BYTES : V6_BYTES;
-    const void *bytes = is_v4 ? (const void *)&((const struct sockaddr_in *)address)->sin_addr
-                              : (const void *)&((const struct sockaddr_in6 *)address)->sin6_addr;
+    const size_t length = ip_length((const union address *)address);
+    const uint8_t *bytes = ip_bytes((const union address *)address);
     size_t offset = 0;
     for (size_t found; (found = length_at(contact, offset)) > 0; offset += 1 + found) {
         if (found == length && memcmp(&contact->addresses[offset + 1], bytes, length) == 0) {
@@ -121,29 +128,17 @@ bool address_family_is_allowed(int family, enum socket_family allowed) {
 }
 
 bool address_equals(const union address *one, const union address *other) {
-    if (one->any.sa_family != other->any.sa_family) {
-        return false;
-    }
-    return one->any.sa_family == AF_INET
-               ? one->v4.sin_addr.s_addr == other->v4.sin_addr.s_addr
-               : IN6_ARE_ADDR_EQUAL(&one->v6.sin6_addr, &other->v6.sin6_addr);
+    return one->any.sa_family == other->any.sa_family &&
+           memcmp(ip_bytes(one), ip_bytes(other), ip_length(one)) == 0;
 }
 
 bool address_shares_subnet(const union address *one, const union address *other,
                            const union address *mask) {
-    if (one->any.sa_family != other->any.sa_family) {
-        return false;
+    bool is_shared = one->any.sa_family == other->any.sa_family;
+    for (size_t i = 0; is_shared && i < ip_length(one); i++) {
+        is_shared = ((ip_bytes(one)[i] ^ ip_bytes(other)[i]) & ip_bytes(mask)[i]) == 0;
     }
-    if (one->any.sa_family == AF_INET) {
-        return ((one->v4.sin_addr.s_addr ^ other->v4.sin_addr.s_addr) & mask->v4.sin_addr.s_addr) ==
-               0;
-    }
-    int differences = 0;
-    for (size_t i = 0; i < V6_BYTES; i++) {
-        differences |= (one->v6.sin6_addr.s6_addr[i] ^ other->v6.sin6_addr.s6_addr[i]) &
-                       mask->v6.sin6_addr.s6_addr[i];
-    }
-    return differences == 0;
+    return is_shared;
 }
 
 bool address_is_loopback(const union address *address) {

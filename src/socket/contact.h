@@ -51,6 +51,10 @@ rondo_status contact_resolve(const char *text, const char *origin, const struct 
 /* Of "host:port", or 0 if it is malformed. */
 int contact_port_in(const char *text);
 
+static inline void socket_set_option(int socket, int level, int name, int value) {
+    setsockopt(socket, level, name, &value, sizeof value);
+}
+
 bool address_family_is_allowed(int family, enum socket_family allowed);
 
 /* Ports play no part in these two. */

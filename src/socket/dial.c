@@ -249,8 +249,7 @@ static void read_handshake(struct watched *watched) {
 
 /* The source address counts too: for routes that go by it, and for the peer's answers. */
 static void bind_to(const struct interface *via, int socket) {
-    const int yes = 1;
-    setsockopt(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &yes, sizeof yes);
+    socket_set_option(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, true);
     interface_bind(via, socket);
     if (bind(socket, &via->address.any, address_length(&via->address)) != 0) {
         log_once(LOG_WARN, "cannot call from the address of %s: %s", via->name, strerror(errno));

@@ -41,9 +41,8 @@ static void hear_question(struct watched *watched) {
 
 void responder_open(struct responder *responder, const union address *address) {
     int socket = new_socket(address->any.sa_family);
-    const int no = 0;
     if (socket >= 0 && address->any.sa_family == AF_INET6) {
-        setsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
+        socket_set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, false);
     }
     if (socket < 0 || bind(socket, &address->any, address_length(address)) != 0) {
         log_warn("only the best of this host's many addresses can be found: UDP port %d: %s",
@@ -82,8 +81,7 @@ static int socket_for(struct discovery *discovery, int family) {
     struct watched *watched = family == AF_INET ? &discovery->v4 : &discovery->v6;
     const int socket = watched->socket < 0 ? new_socket(family) : -1;
     if (socket >= 0) {
-        const int yes = 1;
-        setsockopt(socket, SOL_SOCKET, SO_BROADCAST, &yes, sizeof yes);
+        socket_set_option(socket, SOL_SOCKET, SO_BROADCAST, true);
         loop_watch(watched, socket, EPOLLIN);
     }
     return watched->socket;

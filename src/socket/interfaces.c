@@ -54,6 +54,7 @@ static struct interface read_entry(const struct ifaddrs *entry,
     if (entry->ifa_netmask) {
         memcpy(&interface.mask, entry->ifa_netmask, length);
     }
+    interface.mask.any.sa_family = family;
     /* "eth0:1" is a label on an address of eth0. */
     snprintf(interface.name, sizeof interface.name, "%.*s", (int)strcspn(entry->ifa_name, ":"),
              entry->ifa_name);
@@ -73,7 +74,8 @@ rondo_status host_addresses_list(const struct interface_filter *filter,
     *all = (struct host_addresses){.list = calloc(capacity, sizeof *all->list)};
     for (const struct ifaddrs *entry = entries; all->list && entry; entry = entry->ifa_next) {
         if (has_ip_address(entry)) {
-            all->list[all->count++] = read_entry(entry, filter);
+            all->list[all->count] = read_entry(entry, filter);
+            all->allows_any |= all->list[all->count++].is_allowed;
         }
     }
     freeifaddrs(entries);
@@ -88,15 +90,6 @@ static struct interface *find_address(const struct host_addresses *all,
         }
     }
     return NULL;
-}
-
-static bool allows_any(const struct host_addresses *all) {
-    for (int i = 0; i < all->count; i++) {
-        if (all->list[i].is_allowed) {
-            return true;
-        }
-    }
-    return false;
 }
 
 /* ---- What the kernel's routes say. Asking sends nothing. ---- */
@@ -357,7 +350,7 @@ rondo_status interfaces_find(const struct settings *settings, const struct conta
     }
     struct host_addresses all;
     RETURN_IF_FAILED(host_addresses_list(&interfaces->filter, &all));
-    if (!allows_any(&all)) {
+    if (!all.allows_any) {
         interfaces->are_substitutes = true;
         interfaces->filter = (struct interface_filter){0};
         for (int i = 0; i < all.count; i++) {
@@ -395,14 +388,13 @@ bool interfaces_check(const struct settings *settings) {
         host_addresses_list(&filter, &all) != RONDO_OK) {
         return true;
     }
-    const bool has_any = allows_any(&all);
     free(all.list);
-    if (!has_any) {
+    if (!all.allows_any) {
         struct text lack = {0};
         interfaces_describe_lack(settings, &lack);
         log_once(LOG_WARN, "%s; only a job on one host can go on", lack.string);
     }
-    return has_any;
+    return all.allows_any;
 }
 
 /* ---- Using them ---- */

@@ -27,6 +27,7 @@ struct interface_filter {
 struct host_addresses {
     struct interface *list; /* for the caller to free */
     int count;
+    bool allows_any;
 };
 
 /* Those of every interface that is up, whether the filter allows them or not. */

@@ -255,25 +255,16 @@ static union address address_to_bind(const struct interfaces *interfaces) {
                                                               : address;
 }
 
-static void share_port(int socket) {
-    const int yes = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEPORT, &yes, sizeof yes);
-}
-
 static int listen_on(union address address, const struct interface *only, int *port) {
     int socket = tcp_new(address.any.sa_family);
     if (socket < 0) {
         return -1;
     }
-    const int no = 0;
-    const int yes = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+    socket_set_option(socket, SOL_SOCKET, SO_REUSEADDR, true);
     if (address.any.sa_family == AF_INET6) {
-        setsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
+        socket_set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, false);
     }
-    if (only) {
-        share_port(socket);
-    }
+    socket_set_option(socket, SOL_SOCKET, SO_REUSEPORT, only != NULL);
     address_set_port(&address, *port);
     socklen_t length = address_length(&address);
     if ((only && !interface_bind(only, socket)) || bind(socket, &address.any, length) != 0 ||
@@ -317,7 +308,7 @@ static rondo_status open_sockets(struct listener *listener, int first) {
         if (!needs_socket(interfaces, i)) {
             continue;
         }
-        share_port(first);
+        socket_set_option(first, SOL_SOCKET, SO_REUSEPORT, true);
         const int socket = listen_on(listener->address, &interfaces->list[i], &listener->port);
         if (socket >= 0) {
             RETURN_IF_FAILED(add_socket(listener, socket));

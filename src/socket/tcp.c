@@ -28,17 +28,13 @@ int tcp_new(int family) {
     return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 }
 
-static void set_option(int socket, int level, int name, int value) {
-    setsockopt(socket, level, name, &value, sizeof value);
-}
-
 /* TCP_USER_TIMEOUT would also end a connection whose reader is merely late. */
 void tcp_configure(int socket) {
-    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-    set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, HEARTBEAT_SECONDS);
-    set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, HEARTBEAT_SECONDS);
-    set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, MOST_HEARTBEATS_MISSED);
-    set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+    socket_set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+    socket_set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, HEARTBEAT_SECONDS);
+    socket_set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, HEARTBEAT_SECONDS);
+    socket_set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, MOST_HEARTBEATS_MISSED);
+    socket_set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
 /* Spaces unanswered heartbeats so that the kernel does not give up within `limit`. 0 is none. */
@@ -46,7 +42,7 @@ static void tcp_outlast(int socket, int64_t limit) {
     const int64_t seconds = limit > 0 ? limit / SECOND : LONGEST_OUTAGE_SECONDS;
     const int64_t interval = HEARTBEAT_SECONDS + 2 * seconds / MOST_HEARTBEATS_MISSED;
     if (interval > HEARTBEAT_SECONDS) {
-        set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, (int)min_time(interval, INT16_MAX));
+        socket_set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, (int)min_time(interval, INT16_MAX));
     }
 }
 

@@ -101,16 +101,21 @@ int machine_list_nics(const char **names, int most) {
     return count;
 }
 
-/* `name` is an interface or an RDMA card, which may be followed by ":PORT". */
-static bool machine_locate_nic(const char *name, struct pci_address *address) {
-    const size_t length = strcspn(name, ":");
-    for (hwloc_obj_t nic = first_at(HWLOC_TYPE_DEPTH_OS_DEVICE); nic; nic = nic->next_cousin) {
-        if (is_nic(nic) && strlen(nic->name) == length && strncmp(nic->name, name, length) == 0) {
-            *address = address_of(nic->parent);
-            return true;
+/* A name may be followed by ":PORT". */
+static hwloc_obj_t device_of(const struct nic *nic) {
+    struct pci_address address;
+    if (nic->pci_path && pci_address_in_path(nic->pci_path, &address)) {
+        return device_at(address);
+    }
+    const size_t length = nic->name ? strcspn(nic->name, ":") : 0;
+    hwloc_obj_t each = nic->name ? first_at(HWLOC_TYPE_DEPTH_OS_DEVICE) : NULL;
+    for (; each; each = each->next_cousin) {
+        if (is_nic(each) && strlen(each->name) == length &&
+            strncmp(each->name, nic->name, length) == 0) {
+            return each->parent;
         }
     }
-    return false;
+    return NULL;
 }
 
 /* The group of CPUs to which the device is attached. */
@@ -142,58 +147,35 @@ static struct distance distance_to_cpus(hwloc_obj_t device, const cpu_set_t *cpu
     return (struct distance){package && holds_any(package, cpus) ? SCOPE_PACKAGE : SCOPE_HOST, 0};
 }
 
-static struct distance machine_distance_to_cpus(struct pci_address device, const cpu_set_t *cpus) {
-    hwloc_obj_t found = device_at(device);
-    return found ? distance_to_cpus(found, cpus) : unknown_distance;
-}
-
-static bool share_a_bridge(hwloc_obj_t one, hwloc_obj_t other, struct distance *distance) {
+static struct distance distance_between(hwloc_obj_t one, hwloc_obj_t other) {
     int up = 0;
     for (hwloc_obj_t mine = one->parent; !mine->cpuset; mine = mine->parent, up++) {
         int down = 0;
         for (hwloc_obj_t theirs = other->parent; !theirs->cpuset; theirs = theirs->parent, down++) {
             if (mine == theirs) {
                 const bool is_host_bridge = mine->parent->cpuset != NULL;
-                distance->scope = is_host_bridge ? SCOPE_HOST_BRIDGE : SCOPE_PCI_SWITCH;
-                distance->bridges = up + 1 + down;
-                return true;
+                return (struct distance){is_host_bridge ? SCOPE_HOST_BRIDGE : SCOPE_PCI_SWITCH,
+                                         up + 1 + down};
             }
         }
-    }
-    return false;
-}
-
-static struct distance machine_distance_between(struct pci_address one, struct pci_address other) {
-    hwloc_obj_t first = device_at(one);
-    hwloc_obj_t second = device_at(other);
-    struct distance distance = unknown_distance;
-    if (!first || !second || share_a_bridge(first, second, &distance)) {
-        return distance;
     }
     cpu_set_t cpus;
     CPU_ZERO(&cpus);
     for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-        if (hwloc.bitmap_isset(home_of(second)->cpuset, cpu)) {
+        if (hwloc.bitmap_isset(home_of(other)->cpuset, cpu)) {
             CPU_SET(cpu, &cpus);
         }
     }
-    return distance_to_cpus(first, &cpus);
+    return distance_to_cpus(one, &cpus);
 }
 
 struct distance nic_distance(const struct nic *nic, const struct affinity *affinity) {
-    struct pci_address address;
-    const bool is_located = (nic->pci_path && pci_address_in_path(nic->pci_path, &address)) ||
-                            (nic->name && machine_locate_nic(nic->name, &address));
-    if (!is_located) {
+    hwloc_obj_t device = device_of(nic);
+    if (!device) {
         return unknown_distance;
     }
-    if (affinity->has_gpu) {
-        const struct distance distance = machine_distance_between(address, affinity->gpu);
-        if (distance.scope != SCOPE_UNKNOWN) {
-            return distance;
-        }
-    }
-    return machine_distance_to_cpus(address, &affinity->cpus);
+    hwloc_obj_t gpu = affinity->has_gpu ? device_at(affinity->gpu) : NULL;
+    return gpu ? distance_between(device, gpu) : distance_to_cpus(device, &affinity->cpus);
 }
 
 #else

@@ -27,9 +27,6 @@ const char *machine_problem(void);
 /* Lists network interfaces and RDMA cards, in the order of the PCI tree. Returns how many. */
 int machine_list_nics(const char **names, int most);
 
-#define seat affinity
-#define seat_find affinity_find
-
 struct nic {
     const char *name;     /* an interface or an RDMA card */
     const char *pci_path; /* under /sys/devices; NULL to find it by its name */

@@ -6,6 +6,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sys/param.h>
 
 enum {
     MOST_GPUS = 64
@@ -115,27 +116,20 @@ static bool driver_routes_over_nvlink(const struct gpu *one, const struct gpu *o
            status == NVML_P2P_OK;
 }
 
-static int fewer(int a, int b) {
-    return a < b ? a : b;
-}
-
 struct gpu_path nvlink_path_between(struct pci_address one, struct pci_address other) {
-    const struct gpu_path unknown = {GPU_ROUTE_UNKNOWN, 0};
-    if (pci_address_equal(one, other) || nvlink_problem()) {
-        return unknown;
-    }
-    const struct gpu *first = gpu_at(one);
-    const struct gpu *second = gpu_at(other);
+    const bool can_ask = !pci_address_equal(one, other) && !nvlink_problem();
+    const struct gpu *first = can_ask ? gpu_at(one) : NULL;
+    const struct gpu *second = can_ask ? gpu_at(other) : NULL;
     if (!first || !second) {
-        return unknown;
+        return (struct gpu_path){GPU_ROUTE_UNKNOWN, 0};
     }
     const struct link_counts out = count_links(first, second);
     const struct link_counts back = count_links(second, first);
     if (out.to_peer && back.to_peer) {
-        return (struct gpu_path){GPU_ROUTE_NVLINK, fewer(out.to_peer, back.to_peer)};
+        return (struct gpu_path){GPU_ROUTE_NVLINK, MIN(out.to_peer, back.to_peer)};
     }
     if (out.to_switches && back.to_switches) {
-        return (struct gpu_path){GPU_ROUTE_NVSWITCH, fewer(out.to_switches, back.to_switches)};
+        return (struct gpu_path){GPU_ROUTE_NVSWITCH, MIN(out.to_switches, back.to_switches)};
     }
     /* Idle links alone prove nothing: a PCIe card without a bridge has them too. */
     const bool expects_nvlink =

@@ -3,7 +3,6 @@
  * authenticated TCP sockets. Either rank may ask for a socket, on first use, and the network thread
  * connects it and checks its health. The ranks' own threads read and write it.
  *
- *
  * Ordering. The network thread stores `descriptor` once after the tracker's addresses, and
  * `is_broken` once after `trouble`. Both are sequentially consistent, and a socket stays open until
  * the transport closes.

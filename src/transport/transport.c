@@ -3,7 +3,6 @@
 
 #include "transport/network.h"
 #include "transport/plugin/plugin.h"
-#include "transport/shm/shm.h"
 #include "transport/tcp/tcp_transport.h"
 
 #include <stdlib.h>
@@ -60,10 +59,6 @@ void transport_close(struct transport *network) {
     }
 }
 
-size_t links_region_bytes(int rank_count, bool may_span_hosts) {
-    return shm_region_bytes(rank_count, may_span_hosts);
-}
-
 rondo_status links_open(struct links *links, const struct peer_table *peers) {
     links->peers = peers;
     for (int use = 0; use < LINK_USES; use++) {
@@ -73,12 +68,6 @@ rondo_status links_open(struct links *links, const struct peer_table *peers) {
         }
     }
     return shm_transport_open(links);
-}
-
-rondo_status links_attach(struct links *links, const struct placement *placement, char *region,
-                          const struct transport *network) {
-    links->network = network;
-    return shm_transport_attach(links, placement, region);
 }
 
 void links_close(struct links *links) {

@@ -115,6 +115,9 @@ struct links {
 /* How much of a host's segment the links between its ranks may need. */
 size_t links_region_bytes(int rank_count, bool may_span_hosts);
 
+/* For links_open: fills in `local` and `addresses`. */
+rondo_status shm_transport_open(struct links *links);
+
 /* Closing is safe whether or not opening succeeded. */
 rondo_status links_open(struct links *links, const struct peer_table *peers);
 void links_close(struct links *links);

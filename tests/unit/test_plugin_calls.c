@@ -70,11 +70,14 @@ static void *post_receive(const struct pair *pair, int count) {
     void *data[GROUP] = {inbox[0], inbox[1], inbox[2]};
     int room[GROUP] = {LARGEST, LARGEST, LARGEST};
     int tags[GROUP] = {0, 1, 2};
+    void *regions[GROUP] = {pair->inbox_region, pair->inbox_region, pair->inbox_region};
     void *request = NULL;
     memset(inbox, -1, sizeof inbox);
     while (!request) {
-        CHECK_NET(plugin_receive(plugin, pair->receiver, count, data, room, tags,
-                                 pair->inbox_region, &request));
+        CHECK_NET(count == 1 ? plugin_receive(plugin, pair->receiver, data[0], room[0], regions[0],
+                                              &request)
+                             : plugin->calls.receive(pair->receiver, count, data, room, tags,
+                                                     regions, &request));
     }
     return request;
 }
@@ -95,8 +98,10 @@ static void check_transfer(const struct pair *pair, int count, const int *sizes)
     for (int tag = count - 1; tag >= 0; tag--) {
         void *send = NULL;
         while (!send) {
-            CHECK_NET(plugin_send(plugin, pair->sender, outbox[tag], sizes[tag], tag,
-                                  pair->outbox_region, &send));
+            CHECK_NET(tag == 0 ? plugin_send(plugin, pair->sender, outbox[0], sizes[0],
+                                             pair->outbox_region, &send)
+                               : plugin->calls.send(pair->sender, outbox[tag], sizes[tag], tag,
+                                                    pair->outbox_region, &send));
         }
         while (is_pending(&send, NULL)) {
             is_pending(&receive, received);

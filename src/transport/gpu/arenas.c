@@ -145,10 +145,7 @@ rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peer
                      peer_table->rank, rank);
         }
     }
-    RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &reached, sizeof reached));
-    for (int rank = 0; reached && rank < peer_table->rank_count; rank++) {
-        all_gather_read(peer_table, rank, &reached, sizeof reached);
-    }
+    RETURN_IF_FAILED(gpu_peers_agree(peers, deadline, &reached));
     if (!reached) {
         reaper_defer(&(*arenas)->remains);
         *arenas = NULL;

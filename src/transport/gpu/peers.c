@@ -17,27 +17,33 @@ struct whereabouts {
     bool forbids_peer_memory;
 };
 
+rondo_status gpu_peers_agree(const struct gpu_peers *peers, struct deadline *deadline,
+                             bool *holds) {
+    RETURN_IF_FAILED(all_gather_run(peers->peer_table, deadline, holds, sizeof *holds));
+    for (int rank = 0; *holds && rank < peers->peer_table->rank_count; rank++) {
+        all_gather_read(peers->peer_table, rank, holds, sizeof *holds);
+    }
+    return RONDO_OK;
+}
+
 /* The driver chooses the route to a peer's memory, so a dead one is avoided by mapping nothing. */
 static rondo_status avoid_dead_links(struct gpu_peers *peers, struct deadline *deadline,
                                      struct pci_address own) {
     const struct peer_table *peer_table = peers->peer_table;
-    bool is_cut_off = false;
-    for (int rank = 0; !is_cut_off && rank < peer_table->rank_count; rank++) {
+    bool is_sound = true;
+    for (int rank = 0; is_sound && rank < peer_table->rank_count; rank++) {
         struct whereabouts theirs;
         all_gather_read(peer_table, rank, &theirs, sizeof theirs);
-        is_cut_off = nvlink_path_between(own, theirs.address).route == GPU_ROUTE_DOWN;
-        if (is_cut_off) {
+        is_sound = nvlink_path_between(own, theirs.address).route != GPU_ROUTE_DOWN;
+        if (!is_sound) {
             log_once(
                 LOG_WARN,
                 "every NVLink between GPUs %s and %s is down, so data goes through host memory",
                 pci_address_text(own).string, pci_address_text(theirs.address).string);
         }
     }
-    RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &is_cut_off, sizeof is_cut_off));
-    for (int rank = 0; rank < peer_table->rank_count; rank++) {
-        all_gather_read(peer_table, rank, &is_cut_off, sizeof is_cut_off);
-        peers->forbids_peer_memory |= is_cut_off;
-    }
+    RETURN_IF_FAILED(gpu_peers_agree(peers, deadline, &is_sound));
+    peers->forbids_peer_memory |= !is_sound;
     return RONDO_OK;
 }
 
@@ -54,14 +60,9 @@ static rondo_status agree_on_waiting(struct gpu_peers *peers, struct deadline *d
                                      enum gpu_waiter waiter) {
     const bool is_wanted =
         waiter == GPU_WAITER_KERNEL || (waiter == GPU_WAITER_AUTO && !peers->take_turns);
-    bool may_wait = is_wanted && peers->ranks_in_context == 1;
-    peers->kernels_may_wait = may_wait;
-    RETURN_IF_FAILED(all_gather_run(peers->peer_table, deadline, &may_wait, sizeof may_wait));
-    for (int rank = 0; may_wait && rank < peers->peer_table->rank_count; rank++) {
-        all_gather_read(peers->peer_table, rank, &may_wait, sizeof may_wait);
-    }
-    peers->all_kernels_may_wait = may_wait;
-    return RONDO_OK;
+    peers->kernels_may_wait = is_wanted && peers->ranks_in_context == 1;
+    peers->all_kernels_may_wait = peers->kernels_may_wait;
+    return gpu_peers_agree(peers, deadline, &peers->all_kernels_may_wait);
 }
 
 rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *peer_table,

@@ -37,4 +37,7 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *pe
                             struct deadline *deadline, const struct settings *settings, int ordinal,
                             uint64_t process_token);
 
+/* Likewise. It clears *holds unless all of them have set it. */
+rondo_status gpu_peers_agree(const struct gpu_peers *peers, struct deadline *deadline, bool *holds);
+
 #endif

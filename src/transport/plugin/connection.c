@@ -110,7 +110,7 @@ static bool post_send(struct connection *connection, struct connector *connector
     }
     return was_posted(connection, connector, "isend",
                       plugin_send(connection->plugin, connector->net_comm, header,
-                                  (int)(sizeof *header + header->bytes), 0, connector->region,
+                                  (int)(sizeof *header + header->bytes), connector->region,
                                   &connector->requests[connector->posted % LINK_DEPTH]));
 }
 
@@ -135,11 +135,10 @@ static bool post_receive(struct connection *connection, struct connector *connec
         return false;
     }
     void *data = header_of(connector, connector->posted);
-    int bytes = (int)(sizeof(struct header) + connector->payload_bytes);
-    int tag = 0;
+    const int bytes = (int)(sizeof(struct header) + connector->payload_bytes);
     return was_posted(connection, connector, "irecv",
-                      plugin_receive(connection->plugin, connector->net_comm, 1, &data, &bytes,
-                                     &tag, connector->region,
+                      plugin_receive(connection->plugin, connector->net_comm, data, bytes,
+                                     connector->region,
                                      &connector->requests[connector->posted % LINK_DEPTH]));
 }
 

@@ -17,10 +17,8 @@
 
 /* ---- Opening one library ---- */
 
-enum library_place {
-    LIBRARY_ANYWHERE, /* NAME, libnccl-net-NAME.so, and then the latter among Rondo's own */
-    LIBRARY_BUNDLED   /* NAME, in Rondo's lib/rondo */
-};
+/* Gives NULL, and adds to `why`, if it finds no such library. */
+typedef void *library_opener(const char *name, struct text *why);
 
 /* A plugin is started at most once, whether or not that succeeds. */
 struct attempt {
@@ -134,11 +132,10 @@ static const struct attempt *start_once(void *library, int version) {
 }
 
 /* Version 0 is the newest that both sides have. Gives NULL, and adds to `why`, unless it starts. */
-static const struct plugin *open_plugin(const char *name, enum library_place place, int version,
+static const struct plugin *open_plugin(const char *name, library_opener *opener, int version,
                                         struct text *why) {
     struct text misses = {0};
-    void *library =
-        place == LIBRARY_BUNDLED ? open_bundled(name, &misses) : open_anywhere(name, &misses);
+    void *library = opener(name, &misses);
     if (!library) {
         text_add(why, "%s", misses.string);
         return NULL;
@@ -171,11 +168,11 @@ static void add_reason(struct search *search, const char *library, const char *r
 }
 
 /* `network` is the name that the plugin must have, or empty. */
-static void consider(struct search *search, const char *name, enum library_place place,
+static void consider(struct search *search, const char *name, library_opener *opener,
                      const char *network) {
     struct text why = {0};
     const struct plugin *plugin =
-        open_plugin(name, place, search->settings->net_plugin_version, &why);
+        open_plugin(name, opener, search->settings->net_plugin_version, &why);
     if (!plugin) {
         add_reason(search, name, why.string);
     } else if (*network && strcasecmp(network, plugin->calls.name) != 0) {
@@ -192,7 +189,7 @@ static void consider_named(struct search *search) {
     char *rest = NULL;
     for (const char *name = strtok_r(list, ",", &rest); name && !search->found;
          name = strtok_r(NULL, ",", &rest)) {
-        consider(search, name, LIBRARY_ANYWHERE, search->settings->net);
+        consider(search, name, open_anywhere, search->settings->net);
     }
 }
 
@@ -211,7 +208,7 @@ static void consider_ucx(struct search *search) {
     if (is_named && settings->ib_disable) {
         add_reason(search, UCX_LIBRARY, "NCCL_IB_DISABLE is set");
     } else if (is_named || (!*settings->net && !settings->ib_disable && has_rdma_card())) {
-        consider(search, UCX_LIBRARY, LIBRARY_BUNDLED, "");
+        consider(search, UCX_LIBRARY, open_bundled, "");
     }
 }
 
@@ -247,7 +244,7 @@ rondo_status plugin_choose(const struct settings *settings, const struct plugin 
     if (names_libraries) {
         consider_named(&search);
     } else if (!*settings->net_plugin) {
-        consider(&search, DEFAULT_LIBRARY, LIBRARY_ANYWHERE, settings->net);
+        consider(&search, DEFAULT_LIBRARY, open_anywhere, settings->net);
     }
     const bool lacks_the_named = names_libraries && !search.found;
     if (!search.found) {

@@ -131,28 +131,22 @@ static int get_properties(const struct plugin *plugin, int device,
     return result;
 }
 
-int plugin_send(const struct plugin *plugin, void *sender, void *data, int bytes, int tag,
-                void *region, void **request) {
+int plugin_send(const struct plugin *plugin, void *sender, void *data, int bytes, void *region,
+                void **request) {
+    const struct net_table_v4 *old = plugin->table;
     *request = NULL;
-    if (plugin->version > 4) {
-        return plugin->calls.send(sender, data, bytes, tag, region, request);
-    }
-    const struct net_table_v4 *table = plugin->table;
-    return table->send(sender, data, bytes, region, request);
+    return plugin->version == 4 ? old->send(sender, data, bytes, region, request)
+                                : plugin->calls.send(sender, data, bytes, 0, region, request);
 }
 
-int plugin_receive(const struct plugin *plugin, void *receiver, int count, void **data, int *bytes,
-                   int *tags, void *region, void **request) {
+int plugin_receive(const struct plugin *plugin, void *receiver, void *data, int bytes, void *region,
+                   void **request) {
+    const struct net_table_v4 *old = plugin->table;
+    int tag = 0;
     *request = NULL;
-    if (plugin->version > 4) {
-        void *regions[MOST_GROUPED];
-        for (int i = 0; i < count; i++) {
-            regions[i] = region;
-        }
-        return plugin->calls.receive(receiver, count, data, bytes, tags, regions, request);
-    }
-    const struct net_table_v4 *table = plugin->table;
-    return table->receive(receiver, data[0], bytes[0], region, request);
+    return plugin->version == 4
+               ? old->receive(receiver, data, bytes, region, request)
+               : plugin->calls.receive(receiver, 1, &data, &bytes, &tag, &region, request);
 }
 
 /* ---- Starting ---- */

@@ -1,6 +1,6 @@
 /*
- * A loaded network plugin, with one interface whatever its version: that of version 5, which has
- * tags and grouped receives. A plugin is started once in a process, and never unloaded.
+ * A loaded network plugin, with one interface whatever its version: that of version 5. A plugin is
+ * started once in a process, and never unloaded.
  */
 #ifndef RONDO_TRANSPORT_PLUGIN_PLUGIN_H
 #define RONDO_TRANSPORT_PLUGIN_PLUGIN_H
@@ -65,13 +65,11 @@ rondo_status plugin_transport_open(struct network **network, const struct plugin
 /* Reads `table`, and starts the plugin. If it is of no use, this adds why and returns false. */
 bool plugin_start(struct plugin *plugin, struct text *why);
 
-/* Version 4 drops the tag. A NULL request means that the call must be made again. */
-int plugin_send(const struct plugin *plugin, void *sender, void *data, int bytes, int tag,
-                void *region, void **request);
-
-/* `count` is from 1 to the device's most_grouped. All buffers lie in the one region. */
-int plugin_receive(const struct plugin *plugin, void *receiver, int count, void **data, int *bytes,
-                   int *tags, void *region, void **request);
+/* One buffer, with tag 0. A NULL request means that the call must be made again. */
+int plugin_send(const struct plugin *plugin, void *sender, void *data, int bytes, void *region,
+                void **request);
+int plugin_receive(const struct plugin *plugin, void *receiver, void *data, int bytes, void *region,
+                   void **request);
 
 /*
  * Some plugins write to sockets with no guard against SIGPIPE. Between these two, that signal harms

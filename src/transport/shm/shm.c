@@ -1,7 +1,7 @@
-#include "transport/shm/shm.h"
-
+/* The transport between the ranks of one host. Its links lie in their segment. */
 #include "peers/segment.h"
 #include "socket/local_socket.h"
+#include "transport/transport.h"
 #include "util/descriptors.h"
 #include "util/system.h"
 
@@ -13,7 +13,6 @@
 #define SLOT_BUDGET (2 * MIB) /* a rank's share of the slots for collectives */
 
 enum {
-
     SLOTS_PER_LINK = 2 * LINK_DEPTH,
     MOST_RANKS_ON_HOST = 1024,
     /* A system call needs a larger message to pay for it, and all links take the same tiles. */
@@ -76,7 +75,7 @@ static size_t region_bytes(int rank_count, size_t slot_bytes) {
     return queue_bytes(rank_count) + slots_before_multicast(rank_count, rank_count) * slot_bytes;
 }
 
-size_t shm_region_bytes(int rank_count, bool may_span_hosts) {
+size_t links_region_bytes(int rank_count, bool may_span_hosts) {
     const int most = rank_count < MOST_RANKS_ON_HOST ? rank_count : MOST_RANKS_ON_HOST;
     size_t bytes = region_bytes(most, slot_bytes_for(most));
     for (int local = 1; may_span_hosts && local <= most && local < rank_count; local++) {
@@ -231,7 +230,7 @@ rondo_status shm_transport_open(struct links *links) {
                                              .close = close_transport,
                                              .share = share,
                                              .map = map};
-    struct shm *shm = calloc(1, sizeof *shm);
+    struct shm *shm = malloc(sizeof *shm);
     if (!shm) {
         return fail_no_memory("links");
     }
@@ -255,8 +254,9 @@ rondo_status shm_transport_open(struct links *links) {
     return RONDO_OK;
 }
 
-rondo_status shm_transport_attach(struct links *links, const struct placement *placement,
-                                  char *region) {
+rondo_status links_attach(struct links *links, const struct placement *placement, char *region,
+                          const struct transport *network) {
+    links->network = network;
     struct shm *shm = links->local.state;
     const int rank = shm->peers->rank;
     const int largest_host = placement ? placement->largest_host : shm->peers->rank_count;
