@@ -60,7 +60,7 @@ struct peer {
     atomic_bool has_ended; /* it no longer holds the communicator, so it cannot derive another */
     int pid;
     uint64_t pid_scope;  /* as in a struct process: containers often have equal pids */
-    bool is_mirror;      /* of a rank on another host */
+    uint8_t is_mirror;   /* no bool, since `rondo status` may find any value in it */
     uint64_t host_token; /* equal for ranks that share a segment */
     char host[HOST_NAME_BYTES];
     struct {

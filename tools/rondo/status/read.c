@@ -30,6 +30,11 @@ static void copy_string(char *copy, const char *source, size_t bytes) {
     copy[bytes - 1] = '\0';
 }
 
+/* A bool that holds neither 0 nor 1 must not be read as one. */
+static bool read_flag(const void *flag) {
+    return *(const volatile unsigned char *)flag != 0;
+}
+
 /* Peers mark a dead rank, but they may all be stopped. The kernel's mark is there in any case. */
 static bool kernel_saw_death(const struct peer *entry) {
 #ifdef __GLIBC__
@@ -68,6 +73,8 @@ static void copy_wait_record(const struct peer_table *peers, const struct posted
         is_a_rank(peers, record.suspect) && record.since > 0 && record.since <= clock_now() &&
         record.looked_at >= 0 && strncmp(record.call, opening, strlen(opening)) == 0) {
         record.call[sizeof record.call - 1] = '\0';
+        record.is_settled = read_flag(&record.is_settled);
+        record.suspect_has_called = read_flag(&record.suspect_has_called);
         *copy = record;
     }
 }
@@ -100,7 +107,7 @@ static void copy_rank(struct comm_view *view, const struct peer_table *shared, i
     if (presence != PRESENCE_HERE) {
         return;
     }
-    atomic_store(&copy->in_call, atomic_load(&entry->in_call));
+    atomic_store(&copy->in_call, read_flag(&entry->in_call));
     view->conditions[rank] = wait_table_condition(&(struct wait_table){.peers = shared}, rank);
     const int local_rank = atomic_load(&entry->link_stall.local_rank);
     if (view->conditions[rank] == RANK_LINK_STALLED && is_a_rank(shared, local_rank)) {
