@@ -14,8 +14,7 @@
 #define OVERLAY_STAYS_AWAKE_FOR (2 * TCP_CHECK_EVERY + GOSSIP_TICK)
 /* A peer that has just left refuses calls, so this is longer than the news of that can take. */
 #define CALLS_FAIL_AFTER (2 * SECOND)
-/* Whatever reset a connection may reset each new one at once, and the peer keeps its end a while.
- */
+/* Whatever reset a connection may reset each new one at once, while the peer keeps its end. */
 #define PAUSE_BETWEEN_CALLS (400 * MILLISECOND)
 #define ANSWER_HOLDS_FOR (2 * SECOND)
 
@@ -230,7 +229,7 @@ bool redial_on_trouble(struct gossip *gossip, const struct control *control,
     if (health != HEALTH_CUT) {
         return false;
     }
-    if (control->tracker.has_worked && control->tracker.is_silent &&
+    if (control_has_worked(control) && control->tracker.is_silent &&
         gets_through(overlay, control->peer)) {
         return true;
     }
@@ -288,6 +287,8 @@ void redial_cancel_all(struct overlay *overlay) {
 
 bool redial_hear(struct overlay *overlay, const struct caller *caller) {
     mirror_note_stall(overlay->peers, caller->rank);
+    /* If only this end is deaf, it must reset the connection before the caller gives up on it. */
+    overlay_stay_awake(overlay);
     if (caller->use != CALL_OF_CUT) {
         return true;
     }

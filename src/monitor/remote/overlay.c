@@ -5,10 +5,9 @@
 
 #include <stdlib.h>
 
-/* While an all-gather passes through the root, a local root looks this often for its ranks' parts.
- */
+/* While an all-gather passes through the root, a local root looks this often for new posts. */
 #define UPLINK_TICK MILLISECOND
-/* An idle overlay only checks its connections' health, whose longest counted gap this is. */
+/* The longest gap that counts in full between two checks of a connection's health. */
 #define IDLE_OVERLAY_TICK SECOND
 
 /* ---- The uplink ---- */
@@ -164,14 +163,17 @@ static bool tend(struct overlay *overlay) {
     return is_waiting || !TAILQ_EMPTY(&overlay->redials) || !neighbours_are_connected(overlay);
 }
 
+static bool is_awake(const struct overlay *overlay) {
+    return clock_now() < overlay->awake_until || !overlay->is_established;
+}
+
+/* Each tick tends the overlay: one that comes late may be the first since an event. */
 static void tick(struct timer *timer) {
     struct overlay *overlay = CONTAINER_OF(timer, struct overlay, timer);
-    const int64_t now = clock_now();
-    const bool is_awake = now < overlay->awake_until || !overlay->is_established;
-    if (overlay->placement && is_awake && tend(overlay)) {
+    if (overlay->placement && tend(overlay)) {
         overlay_stay_awake(overlay);
     }
-    if (overlay->placement && (is_awake || trace_is_on())) { /* only traces use the offset */
+    if (overlay->placement && (is_awake(overlay) || trace_is_on())) { /* only traces use it */
         clock_offset_tick(overlay);
     }
     if (gossip_tick(&overlay->gossip)) {
@@ -179,7 +181,7 @@ static void tick(struct timer *timer) {
     }
     if (overlay->uplink == UPLINK_OPEN && peers_count_awaited(overlay->peers) == 0) {
         timer_start(timer, UPLINK_TICK);
-    } else if (now < overlay->awake_until || !overlay->is_established) {
+    } else if (is_awake(overlay)) {
         timer_start(timer, GOSSIP_TICK);
     } else {
         timer_start_aligned(timer, IDLE_OVERLAY_TICK);

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -79,6 +80,16 @@ void control_flush(struct control *control) {
         control->events = events;
         loop_set_events(&control->watched, events);
     }
+}
+
+enum tcp_health control_check_health(struct control *control) {
+    const enum tcp_health health = tcp_monitor_check(&control->tracker, control->watched.socket);
+    if (control->trial_bytes == 0) {
+        int queued = 0;
+        ioctl(control->watched.socket, TIOCOUTQ, &queued);
+        control->trial_bytes = control->tracker.bytes_acknowledged + (uint64_t)queued;
+    }
+    return health;
 }
 
 static void take_frames(struct control *control, int rank_count,

@@ -40,8 +40,9 @@ struct control {
     int peer; /* a rank, or CONTROL_TO_ROOT */
     enum control_state state;
     struct tcp_monitor tracker;
-    int error;       /* the first that the socket gave */
-    bool is_overdue; /* it will be cut at the next check, once the peer has been told */
+    uint64_t trial_bytes; /* those sent before its first check; 0 until then */
+    int error;            /* the first that the socket gave */
+    bool is_overdue;      /* it will be cut at the next check, once the peer has been told */
     bool is_liveness;
     bool is_new;
     bool has_spoken; /* until then, the peer may yet cancel its call without a goodbye */
@@ -68,6 +69,13 @@ void control_free(struct control *control);
 
 void control_queue(struct control *control, const uint8_t *wire, size_t bytes);
 void control_flush(struct control *control);
+
+enum tcp_health control_check_health(struct control *control);
+
+/* Whether its first frames got through. It need not have been at rest: a busy one may never be. */
+static inline bool control_has_worked(const struct control *control) {
+    return control->tracker.bytes_acknowledged >= control->trial_bytes;
+}
 
 /* Reads what has come, and passes each frame to `take`, until that returns false. */
 void control_receive(struct control *control, int rank_count,

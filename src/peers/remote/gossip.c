@@ -332,7 +332,7 @@ static void check_health(struct gossip *gossip, struct control *control) {
         control->state = CONTROL_CUT;
         return;
     }
-    const enum tcp_health health = tcp_monitor_check(&control->tracker, control->watched.socket);
+    const enum tcp_health health = control_check_health(control);
     control->is_overdue = health == HEALTH_CUT;
     if (health != HEALTH_GOOD && control->peer != CONTROL_TO_ROOT && gossip->on_trouble &&
         gossip->on_trouble(gossip, control, health)) {
