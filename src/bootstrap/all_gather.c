@@ -1,5 +1,6 @@
 #include "bootstrap/all_gather.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* The death of a rank that has yet to come rings no doorbell, but is due within a second. */
@@ -18,7 +19,8 @@ static bool all_have_posted(const struct peer_table *peers, unsigned number) {
     return true;
 }
 
-unsigned all_gather_count(const struct peer_table *peers) {
+/* The number of the latest all-gather to which this rank has posted. */
+static unsigned all_gather_count(const struct peer_table *peers) {
     return atomic_load(&peers_own_entry(peers)->notes_posted);
 }
 
@@ -136,12 +138,6 @@ static bool has_posted_or_gone(const void *context) {
            has_posted(awaited->peers, awaited->rank, awaited->number);
 }
 
-rondo_status all_gather_await_rank(const struct peer_table *peers, struct deadline *deadline,
-                                   int rank, unsigned number) {
-    const struct awaited_rank awaited = {peers, rank, number};
-    return await(peers, deadline, number, false, has_posted_or_gone, &awaited);
-}
-
 static bool is_complete(const void *peers) {
     return all_have_posted(peers, all_gather_count(peers));
 }
@@ -156,7 +152,7 @@ static void post(const struct peer_table *peers, const void *data, size_t bytes)
     peers_send_news(peers);
 }
 
-void all_gather_post(const struct peer_table *peers, const void *data, size_t bytes) {
+static void all_gather_post(const struct peer_table *peers, const void *data, size_t bytes) {
     post(peers, data, bytes);
     peers_wake_callers(peers);
 }
@@ -175,8 +171,9 @@ void all_gather_read(const struct peer_table *peers, int rank, void *data, size_
     memcpy(data, peers->entries[rank].notes[all_gather_count(peers) % NOTES_KEPT], bytes);
 }
 
-bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned number, void *data,
-                         size_t bytes) {
+/* A rank's data must be read before it has posted twice more. */
+static bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned number,
+                                void *data, size_t bytes) {
     const bool is_there = has_posted(peers, rank, number);
     if (is_there) {
         memcpy(data, peers->entries[rank].notes[number % NOTES_KEPT], bytes);
@@ -196,10 +193,6 @@ bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned numb
  * to commit. If none does, nobody passes over the lowest live rank, and all take its decision. A
  * rank whose set-up failed never votes, so then every rank misses a vote, and none commits.
  */
-
-#include "bootstrap/all_gather.h"
-
-#include <stdio.h>
 
 /* The second post and the third, which repeats the second since only a rank's last two travel. */
 struct decision {
@@ -234,7 +227,8 @@ static bool find_missed_vote(const struct peer_table *peers, unsigned decisions,
 static void follow_lower_ranks(const struct peer_table *peers, struct deadline *deadline,
                                unsigned decisions, struct decision *decision) {
     for (int rank = peers->rank - 1; rank >= 0; rank--) {
-        if (all_gather_await_rank(peers, deadline, rank, decisions) != RONDO_OK ||
+        const struct awaited_rank awaited = {peers, rank, decisions};
+        if (await(peers, deadline, decisions, false, has_posted_or_gone, &awaited) != RONDO_OK ||
             all_gather_try_read(peers, rank, decisions, decision, sizeof *decision)) {
             return;
         }

@@ -14,19 +14,6 @@ rondo_status all_gather_run(const struct peer_table *peers, struct deadline *dea
 /* Copies what a rank gave to the latest all-gather. That lasts until this rank posts again. */
 void all_gather_read(const struct peer_table *peers, int rank, void *data, size_t bytes);
 
-/* The number of the latest all-gather to which this rank has posted. */
-unsigned all_gather_count(const struct peer_table *peers);
-
-/*
- * These three are for all-gathers that go on when ranks have gone. A rank's data must be read
- * before it has posted twice more. The wait ends when the rank has posted or has gone.
- */
-void all_gather_post(const struct peer_table *peers, const void *data, size_t bytes);
-rondo_status all_gather_await_rank(const struct peer_table *peers, struct deadline *deadline,
-                                   int rank, unsigned number);
-bool all_gather_try_read(const struct peer_table *peers, int rank, unsigned number, void *data,
-                         size_t bytes);
-
 /*
  * For a rank that has other work to do before it posts. Fails if the next all-gather cannot
  * succeed, and lets the stall reporter warn or time out.

@@ -21,7 +21,7 @@ struct root {
     bool was_called;
     atomic_bool lacks_descriptors;
     struct refusals refusals;
-    struct peer_table peers; /* all mirrors; made for the first caller */
+    struct peer_table peers; /* all remote entries; made for the first caller */
     struct gossip gossip;
 };
 

@@ -26,8 +26,7 @@ enum {
     MOST_MONITORS = 16
 };
 
-/* Only the thread that locks a robust mutex can unlock it, so the monitor adds and removes ranks.
- */
+/* Only the thread that locks a robust mutex can unlock it, so ranks come and go by request. */
 struct request {
     struct monitored_rank *rank;
     const char *comm_name; /* NULL to remove the rank */
@@ -95,8 +94,7 @@ static bool is_due(const _Atomic int64_t *scanned_at, int64_t now) {
     return age >= SCAN_HOLDS_FOR || age <= -SCAN_HOLDS_FOR;
 }
 
-/* Writes the heartbeat and marks deaths. True if the table or the calls have changed, or a stream
- * waits. */
+/* Writes the heartbeat and marks deaths. True after a change or a call, or if a stream waits. */
 static bool poll_rank(struct polled_rank *polled, int64_t now) {
     const struct peer_table *peers = &polled->peers;
     struct peer *entry = peers_own_entry(peers);

@@ -20,8 +20,7 @@ struct overlay;
 struct gate_words {
     const uint32_t *words; /* one is 0 whenever a stream waits */
     size_t count;
-    const uint32_t
-        *mismatch; /* not 0 once a kernel has found one; a send may leave its gate open */
+    const uint32_t *mismatch; /* not 0 once a kernel finds one; a send may leave its gate open */
 };
 
 /* One rank of one communicator. */
@@ -51,8 +50,7 @@ rondo_status monitor_add(struct monitored_rank *rank, const char *comm_name, int
 /* Depart from the peer table first, or the rank counts as dead. Safe if it was never added. */
 void monitor_remove(struct monitored_rank *rank);
 
-/* A stream cannot wake the monitor, so an attached rank names its gates, before its checks begin.
- */
+/* A stream cannot wake the monitor, so a rank names its gates, before its checks begin. */
 static inline void monitor_poll_gates(const struct peer_table *peers, struct gate_words gates) {
     ((struct monitored_rank *)peers->monitored)->gates = gates;
 }

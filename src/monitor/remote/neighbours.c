@@ -4,17 +4,27 @@
 /* Start-up can do without one, as where only the peer's calls get through. */
 #define LIVENESS_IS_AWAITED_FOR SECOND
 
-static void on_neighbour_answer(void *owner, int socket) {
+static bool is_for_liveness(const struct neighbour *neighbour) {
+    return neighbour == &neighbour->overlay->liveness;
+}
+
+static void on_answer(void *owner, int socket) {
     struct neighbour *neighbour = owner;
+    struct overlay *overlay = neighbour->overlay;
     neighbour->dial = NULL;
-    if (socket >= 0) {
-        overlay_add_control(neighbour->overlay, socket, neighbour->rank);
+    if (socket >= 0 && is_for_liveness(neighbour)) {
+        gossip_add_liveness(&overlay->gossip, socket, neighbour->rank, true);
+        doorbell_wake(&peers_own_entry(overlay->peers)->caller_doorbell);
+    } else if (socket >= 0) {
+        overlay_add_control(overlay, socket, neighbour->rank);
     }
 }
 
-static void on_neighbour_failure(void *owner, const char *tried, int64_t failing_for) {
+/* A rank is judged by the control connection to it, and not by the liveness connection. */
+static void on_failure(void *owner, const char *tried, int64_t failing_for) {
     const struct neighbour *neighbour = owner;
-    if (overlay_gives_up(neighbour->overlay, neighbour->dial, failing_for, true)) {
+    if (!is_for_liveness(neighbour) &&
+        overlay_gives_up(neighbour->overlay, neighbour->dial, failing_for, true)) {
         struct text reason = {0};
         overlay_describe_failed_call(neighbour->overlay, neighbour->rank, tried, &reason);
         mirror_mark_call_failed(neighbour->overlay->peers, neighbour->rank,
@@ -68,22 +78,6 @@ static int choose_neighbour(const struct overlay *overlay, int index) {
     return rank == overlay->neighbours[0].rank ? -1 : rank;
 }
 
-static void on_liveness_answer(void *owner, int socket) {
-    struct neighbour *liveness = owner;
-    liveness->dial = NULL;
-    if (socket >= 0) {
-        gossip_add_liveness(&liveness->overlay->gossip, socket, liveness->rank, true);
-        doorbell_wake(&peers_own_entry(liveness->overlay->peers)->caller_doorbell);
-    }
-}
-
-/* The control connection to the same rank is the one to judge by. */
-static void on_liveness_failure(void *owner, const char *tried, int64_t failing_for) {
-    (void)owner;
-    (void)tried;
-    (void)failing_for;
-}
-
 static bool is_missing(const struct overlay *overlay, const struct neighbour *neighbour) {
     const bool is_liveness = neighbour == &overlay->liveness;
     return neighbour->rank >= 0 &&
@@ -95,13 +89,12 @@ static void call_if_missing(struct overlay *overlay, struct neighbour *neighbour
         redial_is_reconnecting(overlay, neighbour->rank)) {
         return;
     }
-    const bool is_liveness = neighbour == &overlay->liveness;
     struct dial_order order = overlay_order_for(overlay, neighbour->rank, SERVICE_OVERLAY);
-    order.caller.use = is_liveness ? CALL_FOR_LIVENESS : CALL_FOR_CONTROL;
-    order.lacks_descriptors = is_liveness ? NULL : order.lacks_descriptors;
+    order.caller.use = is_for_liveness(neighbour) ? CALL_FOR_LIVENESS : CALL_FOR_CONTROL;
+    order.lacks_descriptors = is_for_liveness(neighbour) ? NULL : order.lacks_descriptors;
     order.owner = neighbour;
-    order.on_answer = is_liveness ? on_liveness_answer : on_neighbour_answer;
-    order.on_failure = is_liveness ? on_liveness_failure : on_neighbour_failure;
+    order.on_answer = on_answer;
+    order.on_failure = on_failure;
     dial_start(&order, &neighbour->dial);
 }
 
