@@ -187,7 +187,8 @@ static __attribute__((cold, noinline)) enum flow fail_link(struct endpoint *endp
     return FLOW_FAILED;
 }
 
-static enum flow check_flow(struct endpoint *endpoint, enum direction direction, enum flow flow) {
+static FORCED_INLINE enum flow check_flow(struct endpoint *endpoint, enum direction direction,
+                                          enum flow flow) {
     if (flow == FLOW_MOVED) {
         endpoint->still_since[direction] = 0;
     } else if (UNLIKELY(flow == FLOW_ENDED)) {

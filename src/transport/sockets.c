@@ -160,7 +160,7 @@ void link_socket_watch(struct link_socket *socket, enum direction direction) {
     }
 }
 
-static ssize_t read_descriptor(int descriptor, struct iovec parts[2]) {
+static FORCED_INLINE ssize_t read_descriptor(int descriptor, struct iovec parts[2]) {
     return parts[0].iov_len == 0
                ? recv(descriptor, parts[1].iov_base, parts[1].iov_len, 0)
                : recvmsg(descriptor, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);

@@ -71,6 +71,12 @@ static void trace_pulled(const struct host_run *run, const struct link *link) {
     }
 }
 
+static __attribute__((noinline)) void trace_send(const struct host_run *run,
+                                                 const struct link *link, size_t bytes) {
+    trace_pushed(run, link->endpoint); /* a transport may have a thread of its own */
+    note_filled(run, link->endpoint, OUTGOING, link->sent)->bytes = (uint32_t)bytes;
+}
+
 void remote_trace_take(const struct host_run *run, const struct link *link, size_t bytes) {
     trace_pulled(run, link);
     times_of(link->endpoint, INCOMING, link->taken)->bytes = (uint32_t)bytes;
@@ -121,25 +127,23 @@ void remote_post_receive(const struct host_run *run, struct move *move) {
     if (step->destination_count == 1 && move->destinations->place == PLACE_OUTPUT &&
         form_of(run->schedule, move->sources) == move->form) {
         size_t stride;
-        endpoint->posted_receive =
-            (struct posted_receive){locate(run, move->destinations, &stride),
-                                    payload_bytes(run, move, form_of(run->schedule, move->sources)),
-                                    run->operation->signature};
+        endpoint->posted_receive = (struct posted_receive){locate(run, move->destinations, &stride),
+                                                           payload_bytes(run, move, move->form),
+                                                           run->operation->signature};
     }
 }
 
 void remote_note_send(struct host_run *run, struct link *link, size_t bytes) {
     struct endpoint *endpoint = link->endpoint;
     link_next_message(link)->bytes = (uint32_t)bytes;
-    if (run_is_traced(run)) {
-        trace_pushed(run, endpoint); /* a transport may have a thread of its own */
-        note_filled(run, endpoint, OUTGOING, link->sent)->bytes = (uint32_t)bytes;
-    }
     endpoint->messages_sent++;
     endpoint->bytes_sent += bytes;
     if (!endpoint->is_unflushed) {
         endpoint->is_unflushed = true;
         TAILQ_INSERT_HEAD(&run->unflushed, endpoint, in_unflushed);
+    }
+    if (run_is_traced(run)) {
+        trace_send(run, link, bytes);
     }
 }
 

@@ -68,11 +68,6 @@ static sigset_t sigpipe_alone(void) {
     return set;
 }
 
-static bool sigpipe_is_ignored(void) {
-    struct sigaction action;
-    return sigaction(SIGPIPE, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
-}
-
 bool plugin_block_sigpipe(const struct plugin *plugin) {
     if (!plugin->may_raise_sigpipe) {
         return false;
@@ -198,7 +193,9 @@ bool plugin_start(struct plugin *plugin, struct text *why) {
     plugin->calls = adapt(plugin);
     plugin->calls.name = plugin->calls.name ? plugin->calls.name : "unnamed";
     plugin->reads_ahead = strcmp(plugin->calls.name, "FastSocket") == 0;
-    plugin->may_raise_sigpipe = !sigpipe_is_ignored();
+    struct sigaction action;
+    plugin->may_raise_sigpipe =
+        sigaction(SIGPIPE, NULL, &action) != 0 || action.sa_handler != SIG_IGN;
     if (!list_devices(plugin, why)) {
         return false;
     }

@@ -156,7 +156,8 @@ static enum flow deliver(struct endpoint *endpoint, struct receiver *receiver) {
         if (receiver->inbox_end - receiver->inbox_start < sizeof receiver->header) {
             return FLOW_WAITS;
         }
-        take_from_inbox(receiver, &receiver->header, sizeof receiver->header);
+        memcpy(&receiver->header, receiver->inbox + receiver->inbox_start, sizeof receiver->header);
+        receiver->inbox_start += sizeof receiver->header;
         if (receiver->header.bytes > end->slot_bytes) {
             endpoint->status =
                 fail(RONDO_ERROR_PEER, "rank %d sent a message of %u bytes, too long",
@@ -206,7 +207,9 @@ static enum flow receive(struct endpoint *endpoint, struct receiver *receiver) {
         return endpoint_check_socket(endpoint, socket);
     }
     const size_t kept = receiver->inbox_end - receiver->inbox_start;
-    memmove(receiver->inbox, receiver->inbox + receiver->inbox_start, kept);
+    if (kept > 0) {
+        memmove(receiver->inbox, receiver->inbox + receiver->inbox_start, kept);
+    }
     receiver->inbox_start = 0;
     receiver->inbox_end = kept;
 
