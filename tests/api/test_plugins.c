@@ -179,9 +179,6 @@ static void *abort_comm(void *comm) {
 static void abort_beside_a_blocked_abort(struct rank *rank) {
     rondo_comm *blocked;
     CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &blocked, NULL));
-    if (rank->rank == 1) {
-        setenv("STRICT_NET_BLOCK", "listen", 1);
-    }
     rank_barrier(rank);
     if (rank->rank == 0) {
         CHECK_FAILS(rondo_send(blocked, &rank->rank, 1, RONDO_INT32, 1, NULL), RONDO_ERROR_PEER,
@@ -201,6 +198,7 @@ static void abort_beside_a_blocked_abort(struct rank *rank) {
 
 static void a_blocked_communicator_holds_up_no_other_ones_abort(void) {
     use_strict_plugin(6);
+    setenv("STRICT_NET_BLOCK", "listen", 1);
     run_job(&(struct job){.size = 2, .hosts = "01", .body = abort_beside_a_blocked_abort});
 }
 
