@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Makes the comparisons on host memory that docs/performance.md gives, and draws them."""
+"""Makes the comparisons on host memory that docs/reference/performance.md gives, and draws them."""
 
 from __future__ import annotations
 

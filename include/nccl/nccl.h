@@ -3,7 +3,7 @@
  * NCCL 2.32, so a program built with this header also runs on NVIDIA's library. It needs no CUDA.
  *
  * The device API, one-sided calls, ncclParam* and ncclSetEncryption are not declared here.
- * docs/nccl-compatibility.md says what each function does in Rondo.
+ * docs/reference/nccl.md says what each function does in Rondo.
  */
 #ifndef NCCL_H_
 #define NCCL_H_

@@ -1,4 +1,5 @@
-/* Rondo's network plugin for InfiniBand and RoCE, over UCX. docs/plugins.md describes it. */
+/* Rondo's network plugin for InfiniBand and RoCE, over UCX. docs/reference/plugins.md describes it.
+ */
 #include "plugin.h"
 
 __attribute__((visibility("default"))) const struct net_table_v6 ncclNetPlugin_v6 = {

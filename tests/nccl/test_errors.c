@@ -177,7 +177,7 @@ static void check_unsupported(const char *name, const char *row) {
 }
 
 static void what_the_manual_calls_unsupported_fails_cleanly(void) {
-    char *manual = strdup(text_of_file("docs/nccl-compatibility.md"));
+    char *manual = strdup(text_of_file("docs/reference/nccl.md"));
     CHECK(manual);
     int checked = 0;
     char *rows = manual;

@@ -43,9 +43,7 @@ def test_the_drop_in_has_nccl_soname_and_needs_no_cuda(build_dir):
 
 
 def test_the_manual_lists_every_function_once():
-    rows = re.findall(
-        r"^\| (`nccl[^|]*)\|", (ROOT / "docs/nccl-compatibility.md").read_text(), re.M
-    )
+    rows = re.findall(r"^\| (`nccl[^|]*)\|", (ROOT / "docs/reference/nccl.md").read_text(), re.M)
     assert sorted(re.findall(r"`(\w+)`", "".join(rows))) == sorted(NCCL_NAMES)
 
 

@@ -394,7 +394,7 @@ static void descriptions_give_the_value_in_force(void) {
 }
 
 static void the_manual_matches_the_table(void) {
-    const char *manual = text_of_file("docs/settings.md");
+    const char *manual = text_of_file("docs/reference/settings.md");
     int rows = 0;
     for (size_t i = 0; i < setting_count; i++) {
         const struct setting *setting = &setting_table[i];
@@ -404,7 +404,7 @@ static void the_manual_matches_the_table(void) {
                      setting->alias ? "` or `" : "", setting->alias ? setting->alias : "",
                      setting->type->accepted,
                      setting->default_value[0] ? setting->default_value : "unset", setting->help);
-            CHECK_THAT(strstr(manual, row), "docs/settings.md lacks this row:%s", row);
+            CHECK_THAT(strstr(manual, row), "docs/reference/settings.md lacks this row:%s", row);
             rows++;
         }
     }
@@ -414,7 +414,7 @@ static void the_manual_matches_the_table(void) {
 }
 
 static void the_compatibility_table_has_each_nccl_setting(void) {
-    const char *table = strstr(text_of_file("docs/nccl-compatibility.md"), "\n| Name | Status |");
+    const char *table = strstr(text_of_file("docs/reference/nccl.md"), "\n| Name | Status |");
     CHECK(table);
     for (size_t i = 0; i < setting_count; i++) {
         const struct setting *setting = &setting_table[i];
@@ -422,7 +422,7 @@ static void the_compatibility_table_has_each_nccl_setting(void) {
             char name[64];
             snprintf(name, sizeof name, "`%s`", setting->name);
             const char *row = strstr(table, name);
-            CHECK_THAT(row, "docs/nccl-compatibility.md lacks %s", name);
+            CHECK_THAT(row, "docs/reference/nccl.md lacks %s", name);
             const bool works = setting->type && !strstr(setting->help, "Has no effect");
             const char *status = works ? "| works |" : "| ignored |";
             CHECK_THAT(strstr(row, status) == strchr(row, '|'), "%s should say %s", name, status);
