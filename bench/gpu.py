@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Times ranks that share GPU 0, beside NCCL, a bare program and a copy. See docs/internals/benchmarks.md."""
+"""Times ranks that share GPU 0, beside NCCL, a bare program and a copy.
+
+See docs/internals/benchmarks.md.
+"""
 
 from __future__ import annotations
 

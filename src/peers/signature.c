@@ -5,6 +5,9 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+_Static_assert(TYPE_COUNT <= 16 && KIND_COUNT <= 16 && OP_COUNT <= 16,
+               "a signature's shape has 4 bits for each");
+
 struct fields {
     unsigned kind;
     unsigned type;

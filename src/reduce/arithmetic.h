@@ -110,7 +110,7 @@ struct codec {
     bool unzips; /* its parts are not in the order of memory */
 };
 
-static const struct codec codecs[TYPE_COUNT] = {
+static const struct codec codecs[] = {
     [RONDO_INT8] = {&int8_arithmetic, widen_nothing, narrow_nothing, false},
     [RONDO_UINT8] = {&uint8_arithmetic, widen_nothing, narrow_nothing, false},
     [RONDO_INT32] = {&int32_arithmetic, widen_nothing, narrow_nothing, false},
@@ -125,5 +125,7 @@ static const struct codec codecs[TYPE_COUNT] = {
     [RONDO_FLOAT8_E4M3] = {&float32_arithmetic, widen_float8_e4m3, narrow_float8_e4m3, true},
     [RONDO_FLOAT8_E5M2] = {&float32_arithmetic, widen_float8_e5m2, narrow_float8_e5m2, true},
 };
+
+_Static_assert(COUNT_OF(codecs) == TYPE_COUNT, "each type has a row in codecs");
 
 #endif

@@ -4,6 +4,12 @@ _Static_assert((int)OP_SUM == RONDO_SUM && (int)OP_PROD == RONDO_PROD && (int)OP
                    (int)OP_MIN == RONDO_MIN && (int)OP_AVG == RONDO_AVG,
                "built-in operators keep their public values");
 
+#define CHECK_PLACE(constant, ...)                                                                 \
+    _Static_assert((int)PLACE_OF_##constant == (int)(constant),                                    \
+                   "the rows of FOR_EACH_TYPE are in the order of their constants");
+
+FOR_EACH_TYPE(CHECK_PLACE)
+
 #define INFO_ROW(constant, name, ...) [constant] = {#name, __VA_ARGS__},
 #define NAME_ROW(constant, name) [constant] = #name,
 

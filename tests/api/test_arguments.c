@@ -49,7 +49,7 @@ static void spoil_each_argument(struct rank *rank, enum trial_kind kind) {
     CHECK_TRIAL_REFUSED(good, output = NULL, "output");
     CHECK_TRIAL_REFUSED(good, input += 1, "input");
     CHECK_TRIAL_REFUSED(good, output += 2, "output");
-    CHECK_TRIAL_REFUSED(good, shape.type = (rondo_type)REFERENCE_TYPE_COUNT, "type is 12");
+    CHECK_TRIAL_REFUSED(good, shape.type = (rondo_type)REFERENCE_TYPE_COUNT, "not a type");
     CHECK_TRIAL_REFUSED(good, shape.type = (rondo_type)-1, "type is -1");
     CHECK_TRIAL_REFUSED(good, shape.count = SIZE_MAX, "count");
     CHECK_TRIAL_REFUSED(good, shape.count = SIZE_MAX / 4 + 2, "count"); /* it wraps to 4 bytes */
@@ -162,7 +162,8 @@ static void spoil_the_rest(struct rank *rank) {
     CHECK_REFUSED(rondo_op_create_premul_sum(NULL, &op, input, RONDO_INT32, 0), "comm is NULL");
     CHECK_REFUSED(rondo_op_create_premul_sum(comm, NULL, input, RONDO_INT32, 0), "op is NULL");
     CHECK_REFUSED(rondo_op_create_premul_sum(comm, &op, NULL, RONDO_INT32, 0), "scalar is NULL");
-    CHECK_REFUSED(rondo_op_create_premul_sum(comm, &op, input, (rondo_type)12, 0), "type is 12");
+    CHECK_REFUSED(rondo_op_create_premul_sum(comm, &op, input, (rondo_type)REFERENCE_TYPE_COUNT, 0),
+                  "not a type");
     CHECK_REFUSED(rondo_op_destroy(NULL, 1 << 20), "comm is NULL");
     CHECK_REFUSED(rondo_op_destroy(comm, RONDO_AVG), "built in");
     CHECK_REFUSED(rondo_op_destroy(comm, INT_MIN), "op is");

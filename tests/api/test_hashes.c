@@ -19,7 +19,9 @@ static void the_reference_reproduces_the_file(void) {
     CHECK(file);
     contract_write(file);
     fclose(file);
-    CHECK(strcmp(text, text_of_file(CONTRACT_FILE)) == 0);
+    CHECK_THAT(strcmp(text, text_of_file(CONTRACT_FILE)) == 0,
+               "%s differs. `api_hashes --write` prints it anew: old lines must not change",
+               CONTRACT_FILE);
     free(text);
 }
 

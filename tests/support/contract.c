@@ -21,11 +21,13 @@ const int contract_sizes[CONTRACT_SIZE_COUNT] = {2, 3, 5, MOST_RANKS};
 static const struct {
     const char *name;
     int mantissa_bits; /* 0 for an integer */
-} types[REFERENCE_TYPE_COUNT] = {
+} types[] = {
     {"int8", 0},     {"uint8", 0},    {"int32", 0},       {"uint32", 0},
     {"int64", 0},    {"uint64", 0},   {"float16", 10},    {"float32", 23},
     {"float64", 52}, {"bfloat16", 7}, {"float8_e4m3", 3}, {"float8_e5m2", 2},
 };
+
+_Static_assert(LENGTH(types) == REFERENCE_TYPE_COUNT, "each type has an entry in types");
 
 static const char *const op_names[REFERENCE_OP_COUNT] = {"sum", "prod", "max",
                                                          "min", "avg",  "premul_sum"};

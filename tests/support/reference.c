@@ -13,7 +13,7 @@ struct layout {
     bool has_infinity;
 };
 
-static const struct layout layouts[REFERENCE_TYPE_COUNT] = {
+static const struct layout layouts[] = {
     [RONDO_INT8] = {.bytes = 1, .is_signed = true},
     [RONDO_UINT8] = {.bytes = 1},
     [RONDO_INT32] = {.bytes = 4, .is_signed = true},
@@ -27,6 +27,9 @@ static const struct layout layouts[REFERENCE_TYPE_COUNT] = {
     [RONDO_FLOAT8_E4M3] = {1, true, 3, 7, 0x7e, false},
     [RONDO_FLOAT8_E5M2] = {1, true, 2, 15, 0x7b, true},
 };
+
+_Static_assert(sizeof layouts / sizeof *layouts == REFERENCE_TYPE_COUNT,
+               "REFERENCE_TYPE_COUNT counts the rows of layouts");
 
 size_t reference_type_bytes(rondo_type type) {
     return layouts[type].bytes;

@@ -7,6 +7,9 @@
 #include <xmmintrin.h>
 #endif
 
+_Static_assert((int)REFERENCE_TYPE_COUNT == (int)TYPE_COUNT,
+               "tests/support/reference.c knows every type");
+
 /* Combines the sources in one job, and checks the result. */
 static void check_from(const struct problem *problem, const struct reduce_source *sources,
                        int source_count) {
