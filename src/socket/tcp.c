@@ -187,7 +187,6 @@ enum tcp_health tcp_monitor_check(struct tcp_monitor *tracker, int socket) {
         tracker->heard_at = now;
     }
     const bool is_waiting = is_unanswered(tracker, &info, gap);
-    tracker->has_worked |= backlog_of(&info) == BACKLOG_NONE;
     tracker->is_silent = quiet_for(&info.basic) > tracker->limit;
     tracker->checked_at = now;
     tracker->retry_mark = retry_mark;

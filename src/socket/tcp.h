@@ -44,7 +44,6 @@ struct tcp_monitor {
     int64_t checked_at;
     int64_t unanswered_for;
     int64_t retried_after; /* how far into that the kernel tried again past half the limit, or 0 */
-    bool has_worked;       /* it was once seen with all acknowledged */
     bool is_silent;        /* with HEALTH_CUT: nothing comes from the peer either */
     uint64_t bytes_acknowledged;
     int64_t heard_at; /* when `segments_in` was last seen to change */
