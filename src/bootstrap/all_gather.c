@@ -7,7 +7,7 @@
 #define LONGEST_SLEEP (500 * MILLISECOND)
 
 static bool has_posted(const struct peer_table *peers, int rank, unsigned number) {
-    return !call_is_before(atomic_load(&peers->entries[rank].notes_posted), number);
+    return !call_is_before(atomic_load(&peers->entries[rank].mailbox.post_count), number);
 }
 
 static bool all_have_posted(const struct peer_table *peers, unsigned number) {
@@ -21,7 +21,7 @@ static bool all_have_posted(const struct peer_table *peers, unsigned number) {
 
 /* The number of the latest all-gather to which this rank has posted. */
 static unsigned all_gather_count(const struct peer_table *peers) {
-    return atomic_load(&peers_own_entry(peers)->notes_posted);
+    return atomic_load(&peers_own_entry(peers)->mailbox.post_count);
 }
 
 /* Gives what is known of why they are missing, or NULL. */
@@ -30,8 +30,9 @@ static const char *find_missing(const struct peer_table *peers, unsigned number,
     /* Those who are here may be waiting too, so they count only if nobody is absent. */
     const bool some_are_absent = peers_count_awaited(peers) > 0;
     for (int rank = 0; rank < peers->rank_count; rank++) {
-        if (some_are_absent ? atomic_load(&peers->entries[rank].presence) == PRESENCE_AWAITED
-                            : rank != peers->rank && !has_posted(peers, rank, number)) {
+        if (some_are_absent
+                ? atomic_load(&peers->entries[rank].liveness.presence) == PRESENCE_AWAITED
+                : rank != peers->rank && !has_posted(peers, rank, number)) {
             rank_set_add(missing, rank);
         }
     }
@@ -54,9 +55,9 @@ void all_gather_describe_loss(const struct peer_table *peers, bool was_cut, stru
 
 static bool cannot_post(const struct peer_table *peers, const struct deadline *deadline, int rank) {
     const struct peer *entry = &peers->entries[rank];
-    return deadline->waits_for_failed_ranks
-               ? atomic_load(&entry->has_ended) || atomic_load(&entry->is_out_of_step)
-               : peer_is_gone(peers, rank);
+    return deadline->waits_for_failed_ranks ? atomic_load(&entry->liveness.has_ended) ||
+                                                  atomic_load(&entry->mailbox.is_out_of_step)
+                                            : peer_is_gone(peers, rank);
 }
 
 static rondo_status check_ranks(const struct peer_table *peers, const struct deadline *deadline,
@@ -145,10 +146,10 @@ static bool is_complete(const void *peers) {
 static void post(const struct peer_table *peers, const void *data, size_t bytes) {
     struct peer *entry = peers_own_entry(peers);
     const unsigned number = all_gather_count(peers) + 1;
-    char *slot = entry->notes[number % NOTES_KEPT];
+    char *slot = entry->mailbox.posts[number % NOTES_KEPT];
     memcpy(slot, data, bytes);
     memset(slot + bytes, 0, NOTE_BYTES - bytes); /* zeros cost nothing to send */
-    atomic_store(&entry->notes_posted, number);
+    atomic_store(&entry->mailbox.post_count, number);
     peers_send_news(peers);
 }
 
@@ -168,7 +169,7 @@ rondo_status all_gather_run(const struct peer_table *peers, struct deadline *dea
 }
 
 void all_gather_read(const struct peer_table *peers, int rank, void *data, size_t bytes) {
-    memcpy(data, peers->entries[rank].notes[all_gather_count(peers) % NOTES_KEPT], bytes);
+    memcpy(data, peers->entries[rank].mailbox.posts[all_gather_count(peers) % NOTES_KEPT], bytes);
 }
 
 /* A rank's data must be read before it has posted twice more. */
@@ -176,7 +177,7 @@ static bool all_gather_try_read(const struct peer_table *peers, int rank, unsign
                                 void *data, size_t bytes) {
     const bool is_there = has_posted(peers, rank, number);
     if (is_there) {
-        memcpy(data, peers->entries[rank].notes[number % NOTES_KEPT], bytes);
+        memcpy(data, peers->entries[rank].mailbox.posts[number % NOTES_KEPT], bytes);
     }
     return is_there;
 }

@@ -453,7 +453,7 @@ void failure_responder_start(struct hub *root, const struct unique_id *id, int f
                                             .id = *id,
                                             .file = fcntl(file, F_DUPFD_CLOEXEC, 0),
                                             .awaited = awaited,
-                                            .failure = peers_own_entry(peers)->failure};
+                                            .failure = peers_own_entry(peers)->errors.failure};
     *root = HUB_CLOSED;
 
     /* One try now, since the process may exit before the thread runs. */

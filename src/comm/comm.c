@@ -78,7 +78,8 @@ rondo_status rondo_comm_lost_ranks(const rondo_comm *comm, int *ranks, int *coun
     *count = 0;
     for (int rank = 0; rank < object->rank_count; rank++) {
         const struct peer *entry = &object->peers.entries[rank];
-        if (atomic_load(&entry->presence) > PRESENCE_REVOKED || atomic_load(&entry->has_ended)) {
+        if (atomic_load(&entry->liveness.presence) > PRESENCE_REVOKED ||
+            atomic_load(&entry->liveness.has_ended)) {
             ranks[(*count)++] = rank;
         }
     }

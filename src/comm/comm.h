@@ -112,7 +112,7 @@ static inline bool comm_is_signed_in(const rondo_comm *comm) {
 /* Likewise. */
 static inline bool comm_awaits(const rondo_comm *comm, int rank) {
     return !comm_is_signed_in(comm) ||
-           atomic_load(&comm->peers.entries[rank].presence) == PRESENCE_AWAITED;
+           atomic_load(&comm->peers.entries[rank].liveness.presence) == PRESENCE_AWAITED;
 }
 
 /* Begins a call that cannot end the communicator. handle_leave ends it. */

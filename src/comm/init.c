@@ -60,7 +60,7 @@ static bool is_caused_by_shortage(const rondo_comm *comm) {
 /* The parent's connections are there already, but carry only the parent's own failure. */
 static void fail_parent(const struct setup *setup) {
     health_record(&setup->parent->health, RONDO_ERROR_SYSTEM, setup->comm->health.failure.text);
-    atomic_store(&peers_own_entry(&setup->parent->peers)->is_out_of_step, true);
+    atomic_store(&peers_own_entry(&setup->parent->peers)->mailbox.is_out_of_step, true);
     peers_send_news(&setup->parent->peers);
 }
 
@@ -99,22 +99,22 @@ static rondo_status check_parent_ranks(const struct setup *setup) {
         const struct peer_table *parent = &setup->parent->peers;
         const int parent_rank = setup->comm->parent_ranks[rank];
         const struct peer *entry = &parent->entries[parent_rank];
-        if (!setup->shrink && atomic_load(&entry->is_out_of_step) &&
+        if (!setup->shrink && atomic_load(&entry->mailbox.is_out_of_step) &&
             comm_awaits(setup->comm, rank)) {
             struct text name = {0};
             peer_name(parent, parent_rank, &name);
-            const bool has_failed = atomic_load(&entry->presence) == PRESENCE_FAILED;
+            const bool has_failed = atomic_load(&entry->liveness.presence) == PRESENCE_FAILED;
             return fail(RONDO_ERROR_PEER, "%s of the parent communicator gave up on this %s%s%s",
                         name.string, setup_asks_parent(setup) ? "split or growth" : "set-up",
-                        has_failed ? ": " : "", has_failed ? entry->failure.text : "");
+                        has_failed ? ": " : "", has_failed ? entry->errors.failure.text : "");
         }
-        if (atomic_load(&entry->has_ended) && comm_awaits(setup->comm, rank)) {
+        if (atomic_load(&entry->liveness.has_ended) && comm_awaits(setup->comm, rank)) {
             struct text name = {0};
             if (!setup->shrink) { /* whose ranks have all had an error, and gone on */
                 cause_describe(parent, parent_rank, &name);
             }
             peer_name(parent, parent_rank, &name);
-            const char *cause = entry->child_failure;
+            const char *cause = entry->errors.child_failure;
             return fail(
                 RONDO_ERROR_PEER,
                 "%s of the parent communicator died or left before it joined the new one%s%s",
@@ -147,7 +147,8 @@ static rondo_status check_prospects(const void *context) {
     RETURN_IF_FAILED(health_check_not_failed(&setup->comm->health));
     RETURN_IF_FAILED(check_parent_ranks(setup));
     rondo_comm *comm = setup->comm;
-    if (comm_is_signed_in(comm) && atomic_load(&peers_own_entry(&comm->peers)->lacks_descriptors)) {
+    if (comm_is_signed_in(comm) &&
+        atomic_load(&peers_own_entry(&comm->peers)->network.lacks_descriptors)) {
         return fail_for_shortage(comm); /* for one of its connections */
     }
     RETURN_IF_FAILED(multi_host_check(setup));
@@ -193,7 +194,7 @@ static rondo_status sign_in(struct setup *setup) {
     RETURN_IF_FAILED(
         monitor_add(&comm->monitored, comm->options.name, comm->options.device.ordinal));
     if (comm->options.is_inner && !is_on_device(comm)) {
-        atomic_store(&peers_own_entry(&comm->peers)->hiding, PEER_HIDDEN);
+        atomic_store(&peers_own_entry(&comm->peers)->waits.hiding, PEER_HIDDEN);
     }
 
     cause_add_peers(&comm->peers);
@@ -319,8 +320,8 @@ static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine)
     struct zero_copy_address *zero_copy_addresses = comm->executor.host.links.addresses;
     struct rank_info own;
     memset(&own, 0, sizeof own);
-    own.machine =
-        comm->id.root.port != 0 ? process_machine() : peers_own_entry(&comm->peers)->host_token;
+    own.machine = comm->id.root.port != 0 ? process_machine()
+                                          : peers_own_entry(&comm->peers)->identity.host_token;
     own.on_device = is_on_device(comm);
     own.asks_for_proxy = own.on_device && comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY;
     own.needs_commit = setup->needs_commit;
@@ -386,7 +387,7 @@ static void leave_word_in_parent(const struct setup *setup, rondo_status status)
     rondo_comm *parent = setup->parent;
     struct peer *entry = peers_own_entry(&parent->peers);
     pthread_mutex_lock(&parent->health.lock);
-    snprintf(entry->child_failure, sizeof entry->child_failure, "%s",
+    snprintf(entry->errors.child_failure, sizeof entry->errors.child_failure, "%s",
              status == RONDO_OK ? "" : rondo_last_error());
     pthread_mutex_unlock(&parent->health.lock);
 }

@@ -335,7 +335,7 @@ static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
         remote->channel_counts[rank] = (uint8_t)info.channel_count;
         rails[rank] = remote->plugin ? info.choice.device : info.rail;
         hosts[rank] = 0;
-        while (entries[hosts[rank]].host_token != entries[rank].host_token) {
+        while (entries[hosts[rank]].identity.host_token != entries[rank].identity.host_token) {
             hosts[rank]++;
         }
     }
@@ -373,7 +373,7 @@ static bool is_connected(const void *overlay) {
 /* The id may be public, or lie in a store. It must not open what is derived from this one. */
 static void renew_secret(rondo_comm *comm) {
     const uint64_t old[2] = {comm->id.secret[0], comm->id.secret[1]};
-    siphash(old, &comm->peers.entries[0].host_token, sizeof(uint64_t), comm->id.secret);
+    siphash(old, &comm->peers.entries[0].identity.host_token, sizeof(uint64_t), comm->id.secret);
 }
 
 static void survey_links(void *network, struct link_states *states) {

@@ -25,7 +25,7 @@ static rondo_status check_parent_and_child(const void *context) {
     if (atomic_load(&parent->children.revocations) != setup->parent_revocations) {
         return fail(RONDO_ERROR_USAGE, "the parent communicator was revoked");
     }
-    if (atomic_load(&peers_own_entry(&parent->peers)->is_out_of_step)) {
+    if (atomic_load(&peers_own_entry(&parent->peers)->mailbox.is_out_of_step)) {
         return fail(RONDO_ERROR_USAGE,
                     "a split or growth of parent has failed, so it can only be shrunk");
     }
@@ -131,7 +131,7 @@ rondo_status child_split_or_grow(struct setup *setup) {
         struct text reason = {0};
         text_add(&reason, "%s", rondo_last_error());
         health_fail_with_last_error(&setup->parent->health, status);
-        atomic_store(&peers_own_entry(&setup->parent->peers)->is_out_of_step, true);
+        atomic_store(&peers_own_entry(&setup->parent->peers)->mailbox.is_out_of_step, true);
         peers_send_news(&setup->parent->peers);
         status_remember(reason.string);
     } else if (setup->kind == SETUP_SPLIT) {

@@ -11,7 +11,7 @@ _Static_assert((int)ALGO_COUNT <= (int)UNKNOWN_ALGORITHM && (int)MAX_RANKS <= UI
 static int64_t refresh(void *owner) {
     const rondo_comm *comm = owner;
     executor_read_stamps(&comm->executor);
-    return atomic_load(&peers_own_entry(&comm->peers)->clock_offset);
+    return atomic_load(&peers_own_entry(&comm->peers)->network.clock_offset);
 }
 
 static bool is_remote(void *owner, int peer) {

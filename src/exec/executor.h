@@ -226,10 +226,10 @@ static inline void executor_sign(struct executor *executor, struct operation *op
     signature->shape =
         signature_shape(operation->kind, operation->type, operation->op, operation->root);
     if (operation_is_transfer(operation)) {
-        history_add(&executor->entry->transfers, ++executor->transfer_count, signature);
+        history_add(&executor->entry->calls.transfers, ++executor->transfer_count, signature);
         signature->shape = signature_shape(KIND_SEND, operation->type, OP_COPY, 0);
     } else {
-        history_add(&executor->entry->history, signature->call, signature);
+        history_add(&executor->entry->calls.collectives, signature->call, signature);
     }
 }
 

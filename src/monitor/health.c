@@ -72,7 +72,8 @@ rondo_status health_fail_for_absence(struct health *health, int peer, const char
     const struct peer_table *peers = health->peers;
     struct text text = {0};
     const rondo_status status = peer_explain_absence(peers, peer, &text);
-    if (atomic_load(&peers->entries[peer].presence) != PRESENCE_FAILED && !health->is_silent) {
+    if (atomic_load(&peers->entries[peer].liveness.presence) != PRESENCE_FAILED &&
+        !health->is_silent) {
         text_add(&text, "; rank %d needed it for %s", peers->rank, what);
     }
     return health_fail(health, status, text.string);

@@ -16,7 +16,7 @@ enum {
 
 static struct history *history_of(const struct peer_table *peers, int rank, bool of_executions) {
     struct peer *entry = &peers->entries[rank];
-    return of_executions ? &entry->executions : &entry->history;
+    return of_executions ? &entry->calls.executions : &entry->calls.collectives;
 }
 
 /* A remote entry may have missed the call, and a history of executions has gaps. */
@@ -137,14 +137,14 @@ rondo_status mismatch_fail_on_calls(struct health *health, const struct rank_cal
     const struct peer_table *peers = health->peers;
     struct text text = {0};
     name_culprits(peers, calls, count, &text);
-    recall_matched_calls(&peers_own_entry(peers)->history, calls[peers->rank].signature.call,
-                         &text);
+    recall_matched_calls(&peers_own_entry(peers)->calls.collectives,
+                         calls[peers->rank].signature.call, &text);
     return health_fail(health, RONDO_ERROR_MISMATCH, text.string);
 }
 
 static void recall_matched_transfers(const struct peer_table *peers, enum kind kind, int peer,
                                      uint32_t call, struct text *text) {
-    const struct history *transfers = &peers_own_entry(peers)->transfers;
+    const struct history *transfers = &peers_own_entry(peers)->calls.transfers;
     const uint32_t latest = history_latest(transfers);
     const char *opening = ". Before that: ";
     for (uint32_t back = HISTORY_LENGTH; back-- > 0;) {
@@ -185,7 +185,7 @@ rondo_status mismatch_fail_on_transfer(struct health *health, const struct rank_
 
 static void open_dispute(const struct peer_table *peers, struct dispute *dispute) {
     dispute->report_at = clock_now() + WAIT_FOR_LATE_CALLS;
-    atomic_store(&peers_own_entry(peers)->wants_history_query, true);
+    atomic_store(&peers_own_entry(peers)->network.wants_history_query, true);
     peers_send_news(peers);
 }
 
@@ -275,7 +275,7 @@ static bool is_disputed(const struct peer_table *peers, struct dispute *dispute)
 }
 
 static atomic_uint *compared_of(const struct peer_table *peers, int rank, bool of_executions) {
-    return &peers->entries[rank].compared[of_executions];
+    return &peers->entries[rank].calls.compared[of_executions];
 }
 
 bool mismatch_has_new_calls(const struct peer_table *peers) {
@@ -334,7 +334,7 @@ static bool find_dispute(const struct peer_table *peers, struct dispute *dispute
 }
 
 void mismatch_post_execution(const struct peer_table *peers, const struct signature *signature) {
-    struct history *executions = &peers_own_entry(peers)->executions;
+    struct history *executions = &peers_own_entry(peers)->calls.executions;
     if (history_latest(executions) != signature->call) {
         history_skip_to(executions, signature->call - 1);
         history_add(executions, signature->call, signature);
@@ -346,7 +346,7 @@ static void adopt_mismatch(struct health *health) {
     const struct peer_table *peers = health->peers;
     const int rank = atomic_load(&peers->summary->first_mismatch) - 1;
     if (rank >= 0 && rank < peers->rank_count && health_is_ok(health)) {
-        health_fail(health, RONDO_ERROR_MISMATCH, peers->entries[rank].failure.text);
+        health_fail(health, RONDO_ERROR_MISMATCH, peers->entries[rank].errors.failure.text);
     }
 }
 

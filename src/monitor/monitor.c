@@ -98,14 +98,15 @@ static bool is_due(const _Atomic int64_t *scanned_at, int64_t now) {
 static bool poll_rank(struct polled_rank *polled, int64_t now) {
     const struct peer_table *peers = &polled->peers;
     struct peer *entry = peers_own_entry(peers);
-    atomic_store_explicit(&entry->heartbeat, now, memory_order_relaxed);
+    atomic_store_explicit(&entry->liveness.heartbeat, now, memory_order_relaxed);
     if (is_due(&peers->summary->lives_checked_at, now)) {
         peers_check_lives(peers);
         atomic_store(&peers->summary->lives_checked_at, now);
     }
     /* Each of these only rises. */
-    const unsigned sum = atomic_load(&peers->summary->changes) + history_latest(&entry->history) +
-                         atomic_load(&entry->lacks_descriptors);
+    const unsigned sum = atomic_load(&peers->summary->changes) +
+                         history_latest(&entry->calls.collectives) +
+                         atomic_load(&entry->network.lacks_descriptors);
     bool has_news = sum != polled->sum;
     polled->sum = sum;
     for (size_t i = 0; i < polled->gates.count; i++) {
@@ -128,7 +129,8 @@ static bool must_compare(const struct peer_table *peers, int64_t now) {
 
 static bool check(struct monitored_rank *rank, bool compares, int64_t now) {
     const struct peer_table *peers = rank->peers;
-    if (atomic_load(&peers_own_entry(peers)->lacks_descriptors) && health_is_ok(rank->health)) {
+    if (atomic_load(&peers_own_entry(peers)->network.lacks_descriptors) &&
+        health_is_ok(rank->health)) {
         struct text text = {0};
         text_add(&text, "rank %d ", peers->rank);
         descriptors_describe_lack(&text);
@@ -168,8 +170,8 @@ static void look_at(struct monitor *monitor, struct polled_rank *polled, int64_t
 
 static FORCED_INLINE void prefetch_polled_words(const struct polled_rank *polled) {
     __builtin_prefetch(polled->peers.summary);
-    __builtin_prefetch(&peers_own_entry(&polled->peers)->heartbeat);
-    __builtin_prefetch(&peers_own_entry(&polled->peers)->history);
+    __builtin_prefetch(&peers_own_entry(&polled->peers)->liveness.heartbeat);
+    __builtin_prefetch(&peers_own_entry(&polled->peers)->calls.collectives);
     __builtin_prefetch(polled->gates.mismatch);
     prefetch_bytes(polled->gates.words, polled->gates.count * sizeof *polled->gates.words);
 }

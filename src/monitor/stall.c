@@ -33,7 +33,7 @@ static int choose_suspect(const struct wait_table *table, const struct rank_set 
         if (is_in_trouble(wait_table_condition(table, rank))) {
             return rank;
         }
-        if (waiting < 0 && wait_record_since(&table->peers->entries[rank].wait) != 0) {
+        if (waiting < 0 && wait_record_since(&table->peers->entries[rank].waits.call) != 0) {
             waiting = rank;
         }
     }
@@ -277,7 +277,7 @@ rondo_status stall_update(struct stall *stall, struct wait_record *record, doubl
     record->since = stall->since;
     record->looked_at = stall->looked_at;
     stall->looked_at = now;
-    wait_record_post(&peers_own_entry(peers)->wait, record);
+    wait_record_post(&peers_own_entry(peers)->waits.call, record);
     peers_wake_monitor(peers);
 
     struct text cycle = {0};
@@ -302,14 +302,14 @@ rondo_status stall_update(struct stall *stall, struct wait_record *record, doubl
 void stall_reset(struct stall *stall) {
     if (stall->since != 0) {
         stall->since = 0;
-        wait_record_withdraw(&peers_own_entry(stall->health->peers)->wait);
+        wait_record_withdraw(&peers_own_entry(stall->health->peers)->waits.call);
     }
 }
 
 /* ---- Keys ---- */
 
 void stall_post_key(const struct peer_table *peers, const struct stalled_wait *key) {
-    struct posted_wait *posted = &peers_own_entry(peers)->stalled_key;
+    struct posted_wait *posted = &peers_own_entry(peers)->waits.key;
     const int first = key ? rank_set_next(&key->ranks, 0) : MAX_RANKS;
     if (!key || first >= peers->rank_count) {
         wait_record_withdraw(posted);

@@ -20,7 +20,7 @@ enum rank_condition wait_table_condition(const struct wait_table *table, int ran
     if (table->conditions) {
         return table->conditions[rank];
     }
-    if (atomic_load(&table->peers->entries[rank].presence) == PRESENCE_AWAITED) {
+    if (atomic_load(&table->peers->entries[rank].liveness.presence) == PRESENCE_AWAITED) {
         return RANK_ABSENT;
     }
     if (mirror_is_stalled(table->peers, rank) ||
@@ -41,13 +41,13 @@ static bool is_same_node(struct wait_node a, struct wait_node b) {
 }
 
 static bool share_a_process(struct wait_node a, struct wait_node b) {
-    return entry_of(a)->pid == entry_of(b)->pid &&
-           strcmp(entry_of(a)->host, entry_of(b)->host) == 0;
+    return entry_of(a)->identity.pid == entry_of(b)->identity.pid &&
+           strcmp(entry_of(a)->identity.host, entry_of(b)->identity.host) == 0;
 }
 
 /* INT64_MAX unless the rank has waited long enough to count. */
 static int64_t waits_since(const struct wait_graph *graph, struct wait_node node) {
-    const int64_t since = wait_record_since(&entry_of(node)->wait);
+    const int64_t since = wait_record_since(&entry_of(node)->waits.call);
     const bool counts = graph->shortest_wait == 0 || clock_now() - since >= graph->shortest_wait;
     return since != 0 && counts ? since : INT64_MAX;
 }
@@ -85,7 +85,7 @@ static struct wait_node find_wait_behind(const struct wait_graph *graph, struct 
 static bool read_edge(const struct wait_graph *graph, struct wait_node waiter,
                       struct wait_edge *edge) {
     if (!waiter.table || waits_since(graph, waiter) == INT64_MAX ||
-        !wait_record_read(&entry_of(waiter)->wait, &edge->record)) {
+        !wait_record_read(&entry_of(waiter)->waits.call, &edge->record)) {
         return false;
     }
     edge->blocker = edge->record.blocker;
@@ -221,7 +221,7 @@ static bool links_are_at_rest(const struct link_states *ones, int one,
 }
 
 static bool share_a_host(const struct peer_table *peers, int one, int other) {
-    return peers->entries[one].host_token == peers->entries[other].host_token;
+    return peers->entries[one].identity.host_token == peers->entries[other].identity.host_token;
 }
 
 static bool waits_for_link(struct wait_node waiter, const struct wait_edge *edge) {
@@ -234,7 +234,7 @@ static bool waits_for_link(struct wait_node waiter, const struct wait_edge *edge
         return true;
     }
     struct wait_record blockers;
-    if (!wait_record_read(&table->peers->entries[edge->blocker].wait, &blockers)) {
+    if (!wait_record_read(&table->peers->entries[edge->blocker].waits.call, &blockers)) {
         return rank_set_has(&edge->record.links.busy, edge->blocker);
     }
     return !links_are_at_rest(&edge->record.links, waiter.rank, &blockers.links, edge->blocker);
@@ -257,8 +257,8 @@ struct wait_node wait_graph_find_busy_link(const struct wait_graph *graph, struc
 /* ---- The proof of a deadlock ---- */
 
 static bool read_settled(const struct peer_table *peers, int rank, struct wait_record *record) {
-    return !peer_is_gone(peers, rank) && wait_record_read(&peers->entries[rank].wait, record) &&
-           record->is_settled;
+    return !peer_is_gone(peers, rank) &&
+           wait_record_read(&peers->entries[rank].waits.call, record) && record->is_settled;
 }
 
 static uint64_t add_epoch(uint64_t sum, int rank, const struct wait_record *record) {

@@ -33,7 +33,7 @@ static bool is_here(const struct peer_table *peers) {
 }
 
 static void announce_change(const struct peer_table *peers) {
-    atomic_fetch_add(&peers_own_entry(peers)->cause_state, 1);
+    atomic_fetch_add(&peers_own_entry(peers)->errors.cause_state, 1);
     peers_send_news(peers);
 }
 
@@ -42,7 +42,7 @@ void cause_post(const struct peer_table *origin, const char *error) {
     struct peer_table *peers;
     TAILQ_FOREACH(peers, &tables, in_process) {
         if (is_here(peers) && !cause_stands(peers, peers->rank)) {
-            snprintf(peers_own_entry(peers)->cause, PEERS_TEXT_BYTES, "%s%.*s",
+            snprintf(peers_own_entry(peers)->errors.cause, PEERS_TEXT_BYTES, "%s%.*s",
                      peers == origin ? "" : "in another communicator, ", PEERS_TEXT_BYTES - 32,
                      error);
             announce_change(peers);
@@ -63,31 +63,31 @@ void cause_withdraw(void) {
 }
 
 bool cause_stands(const struct peer_table *peers, int rank) {
-    return cause_state_stands(atomic_load(&peers->entries[rank].cause_state));
+    return cause_state_stands(atomic_load(&peers->entries[rank].errors.cause_state));
 }
 
 void cause_describe(const struct peer_table *peers, int rank, struct text *text) {
     if (cause_stands(peers, rank)) {
         text_add(text, "%.*s. After that error, ", PEERS_TEXT_BYTES - 1,
-                 peers->entries[rank].cause);
+                 peers->entries[rank].errors.cause);
     }
 }
 
 rondo_status peer_explain_absence(const struct peer_table *peers, int rank, struct text *text) {
     const struct peer *entry = &peers->entries[rank];
-    const enum presence presence = atomic_load(&entry->presence);
-    if (presence == PRESENCE_FAILED && status_names_culprit(entry->failure.status)) {
-        text_add(text, "%s", entry->failure.text);
-        return entry->failure.status;
+    const enum presence presence = atomic_load(&entry->liveness.presence);
+    if (presence == PRESENCE_FAILED && status_names_culprit(entry->errors.failure.status)) {
+        text_add(text, "%s", entry->errors.failure.text);
+        return entry->errors.failure.status;
     }
     if (presence != PRESENCE_UNREACHABLE) {
         cause_describe(peers, rank, text);
     }
     peer_name(peers, rank, text);
     if (presence == PRESENCE_FAILED) {
-        text_add(text, " failed: %s", entry->failure.text);
+        text_add(text, " failed: %s", entry->errors.failure.text);
     } else if (presence == PRESENCE_UNREACHABLE) {
-        text_add(text, " cannot be reached: %s", entry->failure.text);
+        text_add(text, " cannot be reached: %s", entry->errors.failure.text);
     } else if (presence == PRESENCE_REVOKED) {
         text_add(text, " revoked the communicator");
     } else if (presence == PRESENCE_ABORTED) {

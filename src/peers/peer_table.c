@@ -52,7 +52,7 @@ void peer_table_format(void *memory, int rank_count, uint64_t host_token) {
     pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
     struct peer *entries = (struct peer *)((char *)memory + entries_offset());
     for (int rank = 0; rank < rank_count; rank++) {
-        pthread_mutex_init(&entries[rank].life, &attributes);
+        pthread_mutex_init(&entries[rank].liveness.life, &attributes);
     }
     pthread_mutexattr_destroy(&attributes);
 }
@@ -156,27 +156,27 @@ static void tsan_post_lock(void *, unsigned, int)
 
 rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name, int device) {
     struct peer *entry = peers_own_entry(peers);
-    const int error = pthread_mutex_trylock(&entry->life);
-    if (error == 0 && atomic_load(&entry->presence) == PRESENCE_AWAITED) {
-        entry->pid = getpid();
-        entry->pid_scope = process_self().scope;
-        entry->host_token = peers->header->host_token;
-        gethostname(entry->host, sizeof entry->host - 1);
-        snprintf(entry->comm.name, sizeof entry->comm.name, "%s", comm_name);
-        entry->comm.device = device;
-        atomic_store(&entry->heartbeat, clock_now());
+    const int error = pthread_mutex_trylock(&entry->liveness.life);
+    if (error == 0 && atomic_load(&entry->liveness.presence) == PRESENCE_AWAITED) {
+        entry->identity.pid = getpid();
+        entry->identity.pid_scope = process_self().scope;
+        entry->identity.host_token = peers->header->host_token;
+        gethostname(entry->identity.host, sizeof entry->identity.host - 1);
+        snprintf(entry->identity.comm_name, sizeof entry->identity.comm_name, "%s", comm_name);
+        entry->identity.device = device;
+        atomic_store(&entry->liveness.heartbeat, clock_now());
         atomic_fetch_or(&peers->summary->local_ranks[peers->rank / 64], UINT64_C(1)
                                                                             << peers->rank % 64);
         if (tsan_pre_unlock) {
-            tsan_pre_unlock(&entry->life, 0);
-            tsan_post_unlock(&entry->life, 0);
+            tsan_pre_unlock(&entry->liveness.life, 0);
+            tsan_post_unlock(&entry->liveness.life, 0);
         }
-        atomic_store(&entry->presence, PRESENCE_HERE);
+        atomic_store(&entry->liveness.presence, PRESENCE_HERE);
         peers_count_change(peers);
         return RONDO_OK;
     }
     if (error == 0 || error == EOWNERDEAD) {
-        pthread_mutex_unlock(&entry->life);
+        pthread_mutex_unlock(&entry->liveness.life);
     }
     struct text reason = {0};
     text_add(&reason, "duplicate rank: pid %d also claims to be rank %d", getpid(), peers->rank);
@@ -186,13 +186,13 @@ rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name
 
 void peers_sign_out(const struct peer_table *peers) {
     struct peer *entry = peers_own_entry(peers);
-    atomic_store(&entry->has_ended, true);
+    atomic_store(&entry->liveness.has_ended, true);
     atomic_fetch_add(&peers->summary->changes, 1);
     if (tsan_pre_lock) {
-        tsan_pre_lock(&entry->life, 0);
-        tsan_post_lock(&entry->life, 0, 0);
+        tsan_pre_lock(&entry->liveness.life, 0);
+        tsan_post_lock(&entry->liveness.life, 0, 0);
     }
-    pthread_mutex_unlock(&entry->life);
+    pthread_mutex_unlock(&entry->liveness.life);
 }
 
 int peers_next_local(const struct peer_table *peers, int rank) {
@@ -208,11 +208,11 @@ int peers_next_local(const struct peer_table *peers, int rank) {
 void peer_announce(const struct peer_table *peers, int rank, enum presence presence) {
     struct peer *entry = &peers->entries[rank];
     enum presence standing = PRESENCE_HERE;
-    if (atomic_compare_exchange_strong(&entry->presence, &standing, presence)) {
+    if (atomic_compare_exchange_strong(&entry->liveness.presence, &standing, presence)) {
         standing = presence;
     }
     /* Whoever finds it dead does this again, in case it died just here. */
-    if (standing == PRESENCE_FAILED && entry->failure.status == RONDO_ERROR_MISMATCH) {
+    if (standing == PRESENCE_FAILED && entry->errors.failure.status == RONDO_ERROR_MISMATCH) {
         int none = 0;
         atomic_compare_exchange_strong(&peers->summary->first_mismatch, &none, rank + 1);
     }
@@ -224,7 +224,7 @@ void peer_announce(const struct peer_table *peers, int rank, enum presence prese
 void peers_depart(const struct peer_table *peers, enum presence presence,
                   const struct failure *failure) {
     if (failure && !peer_is_gone(peers, peers->rank)) {
-        peers_own_entry(peers)->failure = *failure;
+        peers_own_entry(peers)->errors.failure = *failure;
     }
     peer_announce(peers, peers->rank, presence);
     peers_send_news(peers);
@@ -238,44 +238,45 @@ void peers_wake_callers(const struct peer_table *peers) {
 
 void peer_mark_no_show(const struct peer_table *peers, int rank, int pid) {
     struct peer *entry = &peers->entries[rank];
-    if (atomic_load(&entry->presence) != PRESENCE_AWAITED) {
+    if (atomic_load(&entry->liveness.presence) != PRESENCE_AWAITED) {
         return;
     }
-    const int error = pthread_mutex_trylock(&entry->life);
+    const int error = pthread_mutex_trylock(&entry->liveness.life);
     if (error != 0 && error != EOWNERDEAD) {
         return;
     }
-    if (atomic_load(&entry->presence) == PRESENCE_AWAITED) {
-        entry->pid = pid;
-        entry->pid_scope = peers_own_entry(peers)->pid_scope;
-        entry->host_token = peers->header->host_token;
-        memcpy(entry->host, peers_own_entry(peers)->host, sizeof entry->host);
-        entry->failure.status = RONDO_ERROR_SYSTEM;
-        snprintf(entry->failure.text, sizeof entry->failure.text,
+    if (atomic_load(&entry->liveness.presence) == PRESENCE_AWAITED) {
+        entry->identity.pid = pid;
+        entry->identity.pid_scope = peers_own_entry(peers)->identity.pid_scope;
+        entry->identity.host_token = peers->header->host_token;
+        memcpy(entry->identity.host, peers_own_entry(peers)->identity.host,
+               sizeof entry->identity.host);
+        entry->errors.failure.status = RONDO_ERROR_SYSTEM;
+        snprintf(entry->errors.failure.text, sizeof entry->errors.failure.text,
                  "it died or gave up while joining");
-        atomic_store(&entry->presence, PRESENCE_FAILED);
-        atomic_store(&entry->has_ended, true);
+        atomic_store(&entry->liveness.presence, PRESENCE_FAILED);
+        atomic_store(&entry->liveness.has_ended, true);
         peer_announce(peers, rank, PRESENCE_FAILED);
     }
-    pthread_mutex_unlock(&entry->life);
+    pthread_mutex_unlock(&entry->liveness.life);
 }
 
 void peer_check_life(const struct peer_table *peers, int rank) {
     struct peer *entry = &peers->entries[rank];
-    if (rank == peers->rank || atomic_load(&entry->presence) == PRESENCE_AWAITED ||
-        entry->is_mirror || atomic_load(&entry->has_ended)) {
+    if (rank == peers->rank || atomic_load(&entry->liveness.presence) == PRESENCE_AWAITED ||
+        entry->identity.is_remote || atomic_load(&entry->liveness.has_ended)) {
         return;
     }
-    const int error = pthread_mutex_trylock(&entry->life);
+    const int error = pthread_mutex_trylock(&entry->liveness.life);
     if (error == EBUSY) {
         return;
     }
     /* A rank that leaves in good order says so before it lets go, and that stands. */
     peer_announce(peers, rank, PRESENCE_DEAD);
-    atomic_store(&entry->has_ended, true);
+    atomic_store(&entry->liveness.has_ended, true);
     peers_count_change(peers);
     if (error == 0 || error == EOWNERDEAD) {
-        pthread_mutex_unlock(&entry->life);
+        pthread_mutex_unlock(&entry->liveness.life);
     }
 }
 
@@ -288,8 +289,10 @@ void peers_check_lives(const struct peer_table *peers) {
 int peers_find_process(const struct peer_table *peers, const struct process *process) {
     for (int rank = 0; rank < peers->rank_count; rank++) {
         const struct peer *entry = &peers->entries[rank];
-        if (atomic_load(&entry->presence) != PRESENCE_AWAITED && entry->pid == process->pid &&
-            (entry->pid_scope == process->scope || entry->pid_scope == 0 || process->scope == 0)) {
+        if (atomic_load(&entry->liveness.presence) != PRESENCE_AWAITED &&
+            entry->identity.pid == process->pid &&
+            (entry->identity.pid_scope == process->scope || entry->identity.pid_scope == 0 ||
+             process->scope == 0)) {
             return rank;
         }
     }
@@ -299,7 +302,7 @@ int peers_find_process(const struct peer_table *peers, const struct process *pro
 int peers_count_awaited(const struct peer_table *peers) {
     int count = 0;
     for (int rank = 0; rank < peers->rank_count; rank++) {
-        count += atomic_load(&peers->entries[rank].presence) == PRESENCE_AWAITED;
+        count += atomic_load(&peers->entries[rank].liveness.presence) == PRESENCE_AWAITED;
     }
     return count;
 }
@@ -323,7 +326,7 @@ void peers_note_query(const struct peer_table *peers) {
 
 bool peer_is_silent(const struct peer_table *peers, int rank) {
     const int64_t now = clock_now();
-    const int64_t quiet = now - atomic_load(&peers->entries[rank].heartbeat);
+    const int64_t quiet = now - atomic_load(&peers->entries[rank].liveness.heartbeat);
     if (!peer_is_remote(peers, rank)) {
         return quiet > PEER_IS_SILENT_AFTER;
     }
@@ -337,8 +340,8 @@ void peer_name(const struct peer_table *peers, int rank, struct text *text) {
     const int *parent_ranks = atomic_load(&peers->parent_ranks);
     const struct subgroup *subgroup = peers->subgroup;
     text_add(text, "rank %d", parent_ranks ? parent_ranks[rank] : rank);
-    if (atomic_load(&entry->presence) != PRESENCE_AWAITED) {
-        text_add(text, " (host %.63s, pid %d)", entry->host, entry->pid);
+    if (atomic_load(&entry->liveness.presence) != PRESENCE_AWAITED) {
+        text_add(text, " (host %.63s, pid %d)", entry->identity.host, entry->identity.pid);
     }
     if (parent_ranks) {
         text_add(text, OF_THE_PARENT);

@@ -54,53 +54,80 @@ struct failure {
     char text[STATUS_TEXT_BYTES];
 };
 
-struct peer {
-    alignas(PEER_SPACING) struct doorbell caller_doorbell;
-    alignas(PEER_SPACING) _Atomic enum presence presence;
-    atomic_bool has_ended; /* it no longer holds the communicator, so it cannot derive another */
+/* Who a rank is. It is written once, before the presence says that the rank has come. */
+struct peer_identity {
     int pid;
     uint64_t pid_scope;  /* as in a struct process: containers often have equal pids */
-    uint8_t is_mirror;   /* no bool, since `rondo status` may find any value in it */
+    uint8_t is_remote;   /* not a bool, since rondo status trusts no byte here */
     uint64_t host_token; /* equal for ranks that share a segment */
     char host[HOST_NAME_BYTES];
-    struct {
-        char name[COMM_NAME_BYTES];
-        int device;
-    } comm;
+    char comm_name[COMM_NAME_BYTES];
+    int device;
+};
 
+struct peer_liveness {
+    _Atomic enum presence presence;
+    atomic_bool has_ended; /* it no longer holds the communicator, so it cannot derive another */
+    /* Calls read the two above, and monitors keep writing the two below. */
     alignas(PEER_SPACING) _Atomic int64_t heartbeat; /* when its monitor last looked at it */
     /* Held by its monitor. It is robust, so the kernel marks it however the process ends. */
     pthread_mutex_t life;
-    atomic_uint compared[2]; /* how far the monitors have compared its calls and its executions */
-    _Atomic int64_t busy_since; /* when a remote entry's writer was first found in the way, or 0 */
-    uint32_t heartbeat_serial;  /* of the latest in a remote entry */
-    atomic_bool lacks_descriptors;   /* for a connection; the network thread sets it */
+};
+
+/* What the network thread and the others tell each other. */
+struct peer_network {
+    atomic_bool lacks_descriptors;   /* for a connection */
     atomic_bool wants_history_query; /* it asks other hosts for their ranks' latest calls */
     _Atomic int64_t clock_offset;    /* rank 0's wall clock, less this host's */
-    /* In a remote entry: the latest stall of a link between its rank and one of this host. */
-    struct {
+
+    /* These are for a remote entry. */
+    _Atomic int64_t busy_since; /* when its writer was first found in the way, or 0 */
+    uint32_t heartbeat_serial;
+    struct { /* the latest stall of a link between its rank and one of this host */
         _Atomic int64_t since;
         _Atomic int64_t seen_at;
         atomic_int local_rank;
     } link_stall;
+};
 
-    /* Set for the length of a lone host call, for `rondo status`. */
-    alignas(PEER_SPACING) atomic_bool in_call;
-    struct history history;    /* of collectives */
+struct peer_calls {
+    atomic_uint compared[2]; /* how far the monitors have compared collectives, and executions */
+    alignas(PEER_SPACING) atomic_bool in_call; /* during a lone host call, for `rondo status` */
+    struct history collectives;
     struct history transfers;  /* with their true kinds, and their peers as roots */
     struct history executions; /* the collectives at which its stream has waited; see mismatch.h */
-    struct posted_wait wait;
-    struct posted_wait stalled_key; /* `blockers` are the ranks that have not submitted it */
-    atomic_uint hiding; /* PEER_HIDDEN if its waits are posted as another entry's stalled key */
+};
 
-    alignas(PEER_SPACING) atomic_uint notes_posted;
+struct peer_waits {
+    struct posted_wait call;
+    struct posted_wait key; /* a stalled one; `blockers` are the ranks that have not submitted it */
+    atomic_uint hiding;     /* PEER_HIDDEN if its waits are posted as another entry's key */
+};
+
+/* Its part of each all-gather of start-up, and of a split or a growth. */
+struct peer_mailbox {
+    atomic_uint post_count;
     atomic_bool is_out_of_step; /* it gave up on an all-gather, and takes part in no more */
-    char notes[NOTES_KEPT][NOTE_BYTES];
+    char posts[NOTES_KEPT][NOTE_BYTES];
+};
+
+struct peer_errors {
     struct failure failure; /* with PRESENCE_FAILED or PRESENCE_UNREACHABLE */
     /* Why its last set-up of a derived communicator failed, or empty. Read it after `has_ended`. */
     char child_failure[STATUS_TEXT_BYTES];
     _Atomic uint32_t cause_state; /* see cause.h */
     char cause[PEERS_TEXT_BYTES];
+};
+
+struct peer {
+    alignas(PEER_SPACING) struct doorbell caller_doorbell;
+    alignas(PEER_SPACING) struct peer_identity identity;
+    struct peer_liveness liveness;
+    struct peer_network network;
+    struct peer_calls calls;
+    struct peer_waits waits;
+    alignas(PEER_SPACING) struct peer_mailbox mailbox;
+    struct peer_errors errors;
 };
 
 /* A communicator that comes of a split, and has not all of the job's ranks in their order. */
@@ -220,24 +247,24 @@ static inline struct peer *peers_own_entry(const struct peer_table *peers) {
 }
 
 static inline bool peer_is_gone(const struct peer_table *peers, int rank) {
-    return atomic_load(&peers->entries[rank].presence) > PRESENCE_HERE;
+    return atomic_load(&peers->entries[rank].liveness.presence) > PRESENCE_HERE;
 }
 
 static inline bool peer_has_ended(const struct peer_table *peers, int rank) {
-    return atomic_load(&peers->entries[rank].has_ended);
+    return atomic_load(&peers->entries[rank].liveness.has_ended);
 }
 
 /* Whether a peer has made a collective call that this rank has not, or is gone. */
 static inline bool peers_need_this_rank(const struct peer_table *peers) {
     return atomic_load(&peers->summary->has_absences) ||
-           call_is_before(history_latest(&peers_own_entry(peers)->history),
+           call_is_before(history_latest(&peers_own_entry(peers)->calls.collectives),
                           atomic_load(&peers->summary->latest_call));
 }
 
 /* False for a rank that has yet to come. */
 static inline bool peer_is_remote(const struct peer_table *peers, int rank) {
     const struct peer *entry = &peers->entries[rank];
-    return atomic_load(&entry->presence) != PRESENCE_AWAITED && entry->is_mirror;
+    return atomic_load(&entry->liveness.presence) != PRESENCE_AWAITED && entry->identity.is_remote;
 }
 
 /* The first rank that has come and is in that process, or -1. An unknown scope matches any. */

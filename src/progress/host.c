@@ -54,9 +54,9 @@ static rondo_status run_call(struct executor *executor, struct operation *operat
     if (UNLIKELY(proxy_is_busy(executor->context))) {
         return RONDO_IN_PROGRESS;
     }
-    atomic_store_explicit(&executor->entry->in_call, true, memory_order_relaxed);
+    atomic_store_explicit(&executor->entry->calls.in_call, true, memory_order_relaxed);
     const rondo_status status = run_alone(executor, operation);
-    atomic_store_explicit(&executor->entry->in_call, false, memory_order_relaxed);
+    atomic_store_explicit(&executor->entry->calls.in_call, false, memory_order_relaxed);
     return status;
 }
 

@@ -4,7 +4,7 @@
 
 static bool has_called(const struct executor *executor, const struct operation *operation,
                        int peer) {
-    const uint32_t latest = history_latest(&executor->peers->entries[peer].history);
+    const uint32_t latest = history_latest(&executor->peers->entries[peer].calls.collectives);
     return !operation_is_transfer(operation) && !call_is_before(latest, operation->signature.call);
 }
 

@@ -153,8 +153,9 @@ static enum outlook judge_open(struct endpoint *endpoint, enum direction directi
  */
 static enum outlook judge(struct endpoint *endpoint, enum direction direction) {
     const struct peer *entry = &endpoint->network->peers->entries[endpoint->peer];
-    const enum presence presence = atomic_load(&entry->presence);
-    const bool is_cut_off = presence == PRESENCE_UNREACHABLE && !entry->failure.refuses_calls;
+    const enum presence presence = atomic_load(&entry->liveness.presence);
+    const bool is_cut_off =
+        presence == PRESENCE_UNREACHABLE && !entry->errors.failure.refuses_calls;
     const struct link_socket *socket = endpoint_socket(endpoint, direction);
     if (!socket || atomic_load(&socket->descriptor) < 0 || is_cut_off) {
         return OUTLOOK_PEER_ENDED;
@@ -179,7 +180,7 @@ static __attribute__((cold, noinline)) enum flow fail_link(struct endpoint *endp
     } else {
         text_add(&text, " was closed, though that rank seems to be alive");
     }
-    if (atomic_load(&peers->entries[endpoint->peer].presence) == PRESENCE_DEAD) {
+    if (atomic_load(&peers->entries[endpoint->peer].liveness.presence) == PRESENCE_DEAD) {
         text_add(&text, "; that rank has died or exited");
     }
     status_remember(text.string);

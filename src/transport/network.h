@@ -94,7 +94,7 @@ struct network {
 
 /* Whether this rank leaves in good order, and so waits for its last sends. */
 static inline bool network_has_left(const struct network *network) {
-    return atomic_load(&peers_own_entry(network->peers)->presence) == PRESENCE_LEFT;
+    return atomic_load(&peers_own_entry(network->peers)->liveness.presence) == PRESENCE_LEFT;
 }
 
 /* ---- endpoint.c ---- */

@@ -12,7 +12,7 @@ static struct peer_table peers;
 static struct wait_record records[RANKS];
 
 static void post(int rank) {
-    wait_record_post(&peers.entries[rank].wait, &records[rank]);
+    wait_record_post(&peers.entries[rank].waits.call, &records[rank]);
 }
 
 static void look_again(int rank) {
@@ -28,8 +28,8 @@ static void wait_for_each_other(void) {
     peer_table_format(memory, RANKS, 1);
     CHECK(peer_table_view(&peers, memory, peer_table_bytes(RANKS)));
     for (int rank = 0; rank < RANKS; rank++) {
-        peers.entries[rank].host_token = 1 + (uint64_t)rank;
-        atomic_store(&peers.entries[rank].presence, PRESENCE_HERE);
+        peers.entries[rank].identity.host_token = 1 + (uint64_t)rank;
+        atomic_store(&peers.entries[rank].liveness.presence, PRESENCE_HERE);
         records[rank] = (struct wait_record){.since = 1,
                                              .settled_since = 1,
                                              .looked_at = 60 * SECOND,

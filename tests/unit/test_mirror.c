@@ -19,12 +19,12 @@ static void deliver(const struct peer_table *peers, const struct frame *frame) {
     }
 }
 
-static void deliver_note(const struct peer_table *peers, uint32_t number) {
+static void deliver_post(const struct peer_table *peers, uint32_t number) {
     struct frame frame;
-    frame_start(&frame, FRAME_NOTES);
-    frame.notes.rank = REMOTE;
-    frame.notes.notes_posted = number;
-    frame.notes.notes[0][0] = (char)number;
+    frame_start(&frame, FRAME_MAILBOX);
+    frame.mailbox.rank = REMOTE;
+    frame.mailbox.post_count = number;
+    frame.mailbox.posts[0][0] = (char)number;
     deliver(peers, &frame);
 }
 
@@ -41,9 +41,9 @@ static pid_t stop_a_writer(struct peer *entry) {
     const pid_t writer = fork();
     CHECK(writer >= 0);
     if (writer == 0) {
-        CHECK(pthread_mutex_lock(&entry->life) == 0);
+        CHECK(pthread_mutex_lock(&entry->liveness.life) == 0);
         raise(SIGSTOP);
-        pthread_mutex_unlock(&entry->life);
+        pthread_mutex_unlock(&entry->liveness.life);
         _exit(0);
     }
     int status;
@@ -64,23 +64,23 @@ static struct peer_table make_peers(void) {
 static void news_passes_a_stopped_writer(void) {
     const struct peer_table peers = make_peers();
     struct peer *entry = &peers.entries[REMOTE];
-    deliver_note(&peers, 1);
+    deliver_post(&peers, 1);
     const pid_t writer = stop_a_writer(entry);
 
     const int64_t stopped_at = clock_now();
     deliver_heartbeat(&peers, 5);
-    CHECK(atomic_load(&entry->heartbeat) > stopped_at);
-    CHECK_EQUAL(history_latest(&entry->history), 0);
-    deliver_note(&peers, 2);
-    CHECK_EQUAL(atomic_load(&entry->notes_posted), 2);
-    CHECK_EQUAL(entry->notes[2][0], 2);
+    CHECK(atomic_load(&entry->liveness.heartbeat) > stopped_at);
+    CHECK_EQUAL(history_latest(&entry->calls.collectives), 0);
+    deliver_post(&peers, 2);
+    CHECK_EQUAL(atomic_load(&entry->mailbox.post_count), 2);
+    CHECK_EQUAL(entry->mailbox.posts[2][0], 2);
     CHECK(mirror_mark_lost(&peers, REMOTE, PRESENCE_UNREACHABLE, "a cut"));
-    CHECK_EQUAL(atomic_load(&entry->presence), PRESENCE_UNREACHABLE);
-    CHECK_CONTAINS(entry->failure.text, "a cut");
+    CHECK_EQUAL(atomic_load(&entry->liveness.presence), PRESENCE_UNREACHABLE);
+    CHECK_CONTAINS(entry->errors.failure.text, "a cut");
 
     CHECK(kill(writer, SIGCONT) == 0 && waitpid(writer, NULL, 0) == writer);
     deliver_heartbeat(&peers, 6);
-    CHECK_EQUAL(history_latest(&entry->history), 6);
+    CHECK_EQUAL(history_latest(&entry->calls.collectives), 6);
 }
 
 /* Each rank is process 1 of a container. */
@@ -88,10 +88,10 @@ static void equal_pids_are_told_apart(void) {
     const struct peer_table peers = make_peers();
     for (int rank = 0; rank < RANKS; rank++) {
         struct frame frame;
-        frame_start(&frame, FRAME_NOTES);
-        frame.notes.rank = rank;
-        frame.notes.pid = 1;
-        frame.notes.pid_scope = 70 + (uint64_t)rank;
+        frame_start(&frame, FRAME_MAILBOX);
+        frame.mailbox.rank = rank;
+        frame.mailbox.pid = 1;
+        frame.mailbox.pid_scope = 70 + (uint64_t)rank;
         deliver(&peers, &frame);
     }
     CHECK_EQUAL(peers_find_process(&peers, &(struct process){.scope = 71, .pid = 1}), 1);

@@ -20,7 +20,7 @@ static void post(int rank, int blocker, int second, int suspect) {
         .since = 1, .call = "a call", .blocker = blocker, .suspect = suspect};
     rank_set_add(&record.blockers, blocker);
     rank_set_add(&record.blockers, second);
-    wait_record_post(&peers.entries[rank].wait, &record);
+    wait_record_post(&peers.entries[rank].waits.call, &record);
 }
 
 /* Each rank waits for the next, and the last for nobody. */
@@ -47,14 +47,14 @@ static void a_chain_ends_where_nobody_waits_or_a_rank_is_silent(void) {
 
 static void a_chain_goes_on_through_a_suspect_that_waits(void) {
     make_chain();
-    wait_record_withdraw(&peers.entries[10].wait);
+    wait_record_withdraw(&peers.entries[10].waits.call);
     post(9, 10, 10, 200);
     CHECK_EQUAL(wait_table_end_of_chain(&table, 0), RANKS - 1);
 }
 
 static void a_cycle_is_found_behind_any_blocker_of_a_group(void) {
     make_chain();
-    wait_record_withdraw(&peers.entries[5].wait);
+    wait_record_withdraw(&peers.entries[5].waits.call);
     post(65, 5, 63, 5);
     int start;
     const struct wait_node cycle = wait_graph_find_cycle(&graph, &table, &start);

@@ -96,10 +96,10 @@ static struct frame sound_frame(uint64_t *state) {
     memset(&frame, 0, sizeof frame);
     frame.kind = (enum frame_kind)random_below(state, FRAME_KINDS);
     const int rank = (int)random_below(state, RANKS);
-    if (frame.kind == FRAME_NOTES) {
-        frame.notes.rank = rank;
-        frame.notes.notes_posted = (uint32_t)random_below(state, 9);
-        fill_randomly(frame.notes.notes, random_below(state, sizeof frame.notes.notes), state);
+    if (frame.kind == FRAME_MAILBOX) {
+        frame.mailbox.rank = rank;
+        frame.mailbox.post_count = (uint32_t)random_below(state, 9);
+        fill_randomly(frame.mailbox.posts, random_below(state, sizeof frame.mailbox.posts), state);
     } else if (frame.kind == FRAME_STATE) {
         frame.state.rank = rank;
         frame.state.state.presence = (uint8_t)(PRESENCE_HERE + random_below(state, 7));
@@ -126,9 +126,10 @@ static void read_peers(const struct peer_table *peers) {
         struct signature signature;
         CHECK(!peer_is_gone(peers, rank) ||
               peer_explain_absence(peers, rank, &text) > RONDO_IN_PROGRESS);
-        CHECK(!wait_record_read(&entry->wait, &record) ||
+        CHECK(!wait_record_read(&entry->waits.call, &record) ||
               ((unsigned)record.blocker < RANKS && (unsigned)record.suspect < RANKS));
-        if (history_find(&entry->history, history_latest(&entry->history), &signature)) {
+        if (history_find(&entry->calls.collectives, history_latest(&entry->calls.collectives),
+                         &signature)) {
             signature_describe(&signature, &text);
         }
     }
@@ -172,7 +173,7 @@ static void frames_come_through_and_mutants_do_no_harm(void) {
         }
         const int used = decode_exactly(wire, bytes, &decoded);
         refused += used == FRAME_IS_MALFORMED;
-        if (used > 0 && decoded.kind >= FRAME_NOTES && decoded.kind <= FRAME_HEARTBEAT) {
+        if (used > 0 && decoded.kind >= FRAME_MAILBOX && decoded.kind <= FRAME_HEARTBEAT) {
             CHECK(mirror_update(&peers, &decoded));
             read_peers(&peers);
         }

@@ -187,7 +187,7 @@ void gpu_executor_close(struct gpu_executor *executor) {
         gpu_executor_fail_context(executor, clock_now());
     }
     /* Freeing waits for the user's kernels too, and an abort must not. */
-    if (atomic_load(&peers_own_entry(executor->peer_table)->presence) != PRESENCE_LEFT) {
+    if (atomic_load(&peers_own_entry(executor->peer_table)->liveness.presence) != PRESENCE_LEFT) {
         reaper_defer(&executor->remains);
     } else {
         reaper_release(&executor->remains);

@@ -22,7 +22,8 @@ void gpu_executor_stop(struct gpu_executor *executor) {
 
 static bool is_claimed(const struct gpu_executor *executor, bool by_the_dead_too) {
     for (int rank = 0; rank < executor->rank_count; rank++) {
-        if (!by_the_dead_too && atomic_load(&executor->peer_table->entries[rank].has_ended)) {
+        if (!by_the_dead_too &&
+            atomic_load(&executor->peer_table->entries[rank].liveness.has_ended)) {
             continue;
         }
         for (int lane = 0; lane < GPU_LANES; lane++) {
@@ -125,7 +126,8 @@ static int weight_of(const struct gpu_wait *wait) {
 static bool examine(const struct gpu_executor *executor, int lane, int peer,
                     struct gpu_wait *wait) {
     /* Its presence is read first: whatever it did before it went then shows in its count. */
-    const enum presence presence = atomic_load(&executor->peer_table->entries[peer].presence);
+    const enum presence presence =
+        atomic_load(&executor->peer_table->entries[peer].liveness.presence);
     const uint32_t meeting = LOAD(signals_of(executor, executor->rank)->meetings[lane]);
     const uint32_t theirs =
         LOAD(signals_of(executor, peer)->meetings[opposite_lane(executor, lane)]);

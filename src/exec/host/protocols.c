@@ -59,7 +59,8 @@ rondo_status zero_copy_check_senders(const struct host_run *run, const struct mo
         }
         /* A read-modify-write, to keep our reads of the buffer before it. */
         enum presence here = PRESENCE_HERE;
-        if (!atomic_compare_exchange_strong(&peers->entries[peer].presence, &here, PRESENCE_HERE)) {
+        if (!atomic_compare_exchange_strong(&peers->entries[peer].liveness.presence, &here,
+                                            PRESENCE_HERE)) {
             struct text text = {0};
             const rondo_status status = peer_explain_absence(peers, peer, &text);
             status_remember(text.string);

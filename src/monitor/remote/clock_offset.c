@@ -57,10 +57,11 @@ void clock_offset_hear(struct overlay *overlay, struct control *control,
     if (!heard->is_answer) {
         struct frame frame;
         frame_start(&frame, FRAME_CLOCK);
-        frame.clock = (struct clock_frame){.is_answer = true,
-                                           .asked_at = heard->asked_at,
-                                           .answered_at = now + atomic_load(&entry->clock_offset),
-                                           .error = own_error};
+        frame.clock =
+            (struct clock_frame){.is_answer = true,
+                                 .asked_at = heard->asked_at,
+                                 .answered_at = now + atomic_load(&entry->network.clock_offset),
+                                 .error = own_error};
         gossip_tell(control, &frame);
         control_flush(control);
         if (own_error == UNKNOWN && heard->error < UNKNOWN) {
@@ -72,7 +73,7 @@ void clock_offset_hear(struct overlay *overlay, struct control *control,
     if (half_trip >= 0 && heard->error + half_trip < own_error) {
         offset->error = heard->error + half_trip;
         offset->learnt_at = clock_now();
-        atomic_store(&entry->clock_offset, heard->answered_at + half_trip - now);
+        atomic_store(&entry->network.clock_offset, heard->answered_at + half_trip - now);
         if (own_error == UNKNOWN) {
             ask_all(overlay);
         }

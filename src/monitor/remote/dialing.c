@@ -45,17 +45,18 @@ void overlay_stay_awake(struct overlay *overlay) {
 /* With a fixed root, a job's communicators all have one id. Each has host tokens of its own. */
 static struct service_name name_of(const struct overlay *overlay, int rank,
                                    enum service_kind kind) {
-    const uint64_t token = kind == SERVICE_ROOT ? 0 : overlay->peers->entries[0].host_token;
+    const uint64_t token =
+        kind == SERVICE_ROOT ? 0 : overlay->peers->entries[0].identity.host_token;
     const struct service_name name = {
         .comm = {overlay->id.name[0], overlay->id.name[1] ^ token}, .rank = rank, .kind = kind};
     return name;
 }
 
 struct service overlay_service(const struct overlay *overlay, enum service_kind kind) {
-    const struct service service = {.name = name_of(overlay, overlay->peers->rank, kind),
-                                    .secret = {overlay->id.secret[0], overlay->id.secret[1]},
-                                    .lacks_descriptors =
-                                        &peers_own_entry(overlay->peers)->lacks_descriptors};
+    const struct service service = {
+        .name = name_of(overlay, overlay->peers->rank, kind),
+        .secret = {overlay->id.secret[0], overlay->id.secret[1]},
+        .lacks_descriptors = &peers_own_entry(overlay->peers)->network.lacks_descriptors};
     return service;
 }
 
@@ -68,7 +69,7 @@ struct dial_order overlay_order_for(const struct overlay *overlay, int peer,
         .caller = {.rank = overlay->peers->rank, .rank_count = overlay->peers->rank_count},
         .secret = {overlay->id.secret[0], overlay->id.secret[1]},
         .connect_limit = overlay->gossip.cut_after,
-        .lacks_descriptors = &peers_own_entry(overlay->peers)->lacks_descriptors};
+        .lacks_descriptors = &peers_own_entry(overlay->peers)->network.lacks_descriptors};
     snprintf(order.caller.version, sizeof order.caller.version, "%s", rondo_version());
     return order;
 }
@@ -138,7 +139,8 @@ static void on_answer(void *owner, int socket) {
 static bool death_may_go_unseen(const struct overlay *overlay) {
     bool has_deaths = false;
     for (int rank = 0; rank < overlay->peers->rank_count; rank++) {
-        has_deaths |= atomic_load(&overlay->peers->entries[rank].presence) == PRESENCE_DEAD;
+        has_deaths |=
+            atomic_load(&overlay->peers->entries[rank].liveness.presence) == PRESENCE_DEAD;
     }
     return has_deaths || !overlay->is_established;
 }

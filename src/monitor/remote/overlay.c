@@ -70,7 +70,8 @@ static void mark_rank_beside_root_dead(const struct overlay *overlay) {
     if (rank < 0 || peer_has_ended(overlay->peers, rank)) {
         return;
     }
-    if (maker->pid == 0 || (maker->scope != 0 && overlay->peers->entries[rank].pid_scope != 0)) {
+    if (maker->pid == 0 ||
+        (maker->scope != 0 && overlay->peers->entries[rank].identity.pid_scope != 0)) {
         mirror_mark_lost(overlay->peers, rank,
                          overlay->root_was_reset ? PRESENCE_UNREACHABLE : PRESENCE_DEAD,
                          overlay->uplink_trouble.string);

@@ -51,7 +51,7 @@ static void answer_and_pass_on(struct query *query, struct gossip *gossip,
 void query_tell_calls(struct overlay *overlay) {
     struct query *query = &overlay->query;
     struct gossip *gossip = &overlay->gossip;
-    if (history_latest(&peers_own_entry(gossip->peers)->history) != query->told_call) {
+    if (history_latest(&peers_own_entry(gossip->peers)->calls.collectives) != query->told_call) {
         send_heartbeat(query, gossip, is_in_history_query(query, clock_now()));
     }
 }
@@ -60,10 +60,10 @@ bool query_tick(struct overlay *overlay) {
     struct query *query = &overlay->query;
     struct gossip *gossip = &overlay->gossip;
     struct peer *entry = peers_own_entry(gossip->peers);
-    const bool is_waiting = wait_record_since(&entry->wait) != 0;
-    const int64_t since = wait_record_since(is_waiting ? &entry->wait : &entry->stalled_key);
+    const bool is_waiting = wait_record_since(&entry->waits.call) != 0;
+    const int64_t since = wait_record_since(is_waiting ? &entry->waits.call : &entry->waits.key);
     const int64_t now = clock_now();
-    if (atomic_exchange(&entry->wants_history_query, false)) {
+    if (atomic_exchange(&entry->network.wants_history_query, false)) {
         answer_and_pass_on(query, gossip, NULL, (struct query_frame){.is_history_query = true});
     } else if (since != 0 && now - since > QUERY_AFTER_WAITING_FOR &&
                now - query->queried_at > peers_query_period(gossip->peers)) {

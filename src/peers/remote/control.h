@@ -29,7 +29,7 @@ enum control_state {
 
 /* How much of a rank's entry is known. */
 struct known_entry {
-    uint32_t notes_posted;
+    uint32_t post_count;
     bool has_come;
     struct peer_state state;
 };

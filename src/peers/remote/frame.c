@@ -11,13 +11,13 @@ struct header {
     uint16_t kind;
 };
 
-static const size_t body_words[FRAME_KINDS] = {[FRAME_REFUSAL] = PEERS_TEXT_BYTES / WORD,
-                                               [FRAME_NOTES] = sizeof(struct notes_frame) / WORD,
-                                               [FRAME_STATE] = sizeof(struct state_frame) / WORD,
-                                               [FRAME_HEARTBEAT] =
-                                                   sizeof(struct heartbeat_frame) / WORD,
-                                               [FRAME_QUERY] = sizeof(struct query_frame) / WORD,
-                                               [FRAME_CLOCK] = sizeof(struct clock_frame) / WORD};
+static const size_t body_words[FRAME_KINDS] = {
+    [FRAME_REFUSAL] = PEERS_TEXT_BYTES / WORD,
+    [FRAME_MAILBOX] = sizeof(struct mailbox_frame) / WORD,
+    [FRAME_STATE] = sizeof(struct state_frame) / WORD,
+    [FRAME_HEARTBEAT] = sizeof(struct heartbeat_frame) / WORD,
+    [FRAME_QUERY] = sizeof(struct query_frame) / WORD,
+    [FRAME_CLOCK] = sizeof(struct clock_frame) / WORD};
 
 void frame_start(struct frame *frame, enum frame_kind kind) {
     frame->kind = kind;
@@ -68,9 +68,9 @@ static bool is_sound(const struct frame *frame, int rank_count) {
     switch (frame->kind) {
     case FRAME_REFUSAL:
         return ENDS(frame->refusal);
-    case FRAME_NOTES:
-        return is_rank(frame->notes.rank, rank_count) && ENDS(frame->notes.host) &&
-               ENDS(frame->notes.comm_name);
+    case FRAME_MAILBOX:
+        return is_rank(frame->mailbox.rank, rank_count) && ENDS(frame->mailbox.host) &&
+               ENDS(frame->mailbox.comm_name);
     case FRAME_STATE:
         return is_rank(state->rank, rank_count) && state->state.presence >= PRESENCE_HERE &&
                state->state.presence <= PRESENCE_UNREACHABLE && state->status >= RONDO_OK &&

@@ -11,7 +11,7 @@
 enum frame_kind {
     FRAME_GOODBYE, /* the connection ends, but not because its process does */
     FRAME_REFUSAL,
-    FRAME_NOTES,
+    FRAME_MAILBOX,
     FRAME_STATE,
     FRAME_HEARTBEAT,
     FRAME_QUERY,
@@ -21,16 +21,16 @@ enum frame_kind {
 };
 
 /* Who a rank is, and the last two posts in its mailbox. */
-struct notes_frame {
+struct mailbox_frame {
     int32_t rank;
     int32_t pid;
     int32_t device;
-    uint32_t notes_posted;
+    uint32_t post_count;
     uint64_t pid_scope;
     uint64_t host_token;
     char host[HOST_NAME_BYTES];
     char comm_name[COMM_NAME_BYTES];
-    char notes[2][NOTE_BYTES]; /* the latest first */
+    char posts[2][NOTE_BYTES]; /* the latest first */
 };
 
 /* Each field changes once, but for `cause_state`, which only rises. */
@@ -79,7 +79,7 @@ struct frame {
     union {
         uint64_t body; /* its first word */
         char refusal[PEERS_TEXT_BYTES];
-        struct notes_frame notes;
+        struct mailbox_frame mailbox;
         struct state_frame state;
         struct heartbeat_frame heartbeat;
         struct query_frame query;

@@ -65,32 +65,32 @@ static bool listens(const struct control *control) {
     return control->state == CONTROL_OPEN && !control->is_misfit && !control->is_liveness;
 }
 
-static bool lacks_posts(const struct known_entry *known, uint32_t notes_posted) {
-    return !known->has_come || call_is_before(known->notes_posted, notes_posted);
+static bool lacks_posts(const struct known_entry *known, uint32_t post_count) {
+    return !known->has_come || call_is_before(known->post_count, post_count);
 }
 
-static void learn_posts(struct known_entry *known, uint32_t notes_posted) {
-    if (lacks_posts(known, notes_posted)) {
+static void learn_posts(struct known_entry *known, uint32_t post_count) {
+    if (lacks_posts(known, post_count)) {
         known->has_come = true;
-        known->notes_posted = notes_posted;
+        known->post_count = post_count;
     }
 }
 
 static void publish_mailbox(struct gossip *gossip, int rank, bool has_new_controls) {
     const struct peer *entry = &gossip->peers->entries[rank];
-    if (atomic_load(&entry->presence) == PRESENCE_AWAITED ||
+    if (atomic_load(&entry->liveness.presence) == PRESENCE_AWAITED ||
         (!has_new_controls &&
-         !lacks_posts(&gossip->published[rank], atomic_load(&entry->notes_posted)))) {
+         !lacks_posts(&gossip->published[rank], atomic_load(&entry->mailbox.post_count)))) {
         return;
     }
     struct frame frame;
     mirror_describe_notes(gossip->peers, rank, &frame);
     uint8_t wire[FRAME_WIRE_BYTES];
     const size_t bytes = frame_encode(&frame, wire);
-    learn_posts(&gossip->published[rank], frame.notes.notes_posted);
+    learn_posts(&gossip->published[rank], frame.mailbox.post_count);
     FOR_EACH_CONTROL(control, gossip) {
-        if (listens(control) && lacks_posts(&control->known[rank], frame.notes.notes_posted)) {
-            learn_posts(&control->known[rank], frame.notes.notes_posted);
+        if (listens(control) && lacks_posts(&control->known[rank], frame.mailbox.post_count)) {
+            learn_posts(&control->known[rank], frame.mailbox.post_count);
             control_queue(control, wire, bytes);
         }
     }
@@ -194,9 +194,9 @@ static bool take(struct control *control, const struct frame *frame) {
         control->knows_refusal = true;
         peers_refuse(gossip->peers, frame->refusal);
         return true;
-    case FRAME_NOTES:
+    case FRAME_MAILBOX:
         gossip->has_taken_posts = true;
-        learn_posts(&control->known[frame->notes.rank], frame->notes.notes_posted);
+        learn_posts(&control->known[frame->mailbox.rank], frame->mailbox.post_count);
         return mirror_update(gossip->peers, frame);
     case FRAME_STATE:
         control->known[frame->state.rank].state =

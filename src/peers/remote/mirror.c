@@ -16,10 +16,10 @@ enum {
 /* In this order, since a rank posts its cause before it departs, and departs before it ends. */
 struct peer_state peer_state_of(const struct peer *entry) {
     struct peer_state state;
-    state.has_ended = atomic_load(&entry->has_ended);
-    state.is_out_of_step = atomic_load(&entry->is_out_of_step);
-    state.presence = (uint8_t)atomic_load(&entry->presence);
-    state.cause_state = atomic_load(&entry->cause_state);
+    state.has_ended = atomic_load(&entry->liveness.has_ended);
+    state.is_out_of_step = atomic_load(&entry->mailbox.is_out_of_step);
+    state.presence = (uint8_t)atomic_load(&entry->liveness.presence);
+    state.cause_state = atomic_load(&entry->errors.cause_state);
     return state;
 }
 
@@ -40,19 +40,19 @@ struct peer_state state_merged(struct peer_state one, struct peer_state other) {
 
 void mirror_describe_notes(const struct peer_table *peers, int rank, struct frame *frame) {
     const struct peer *entry = &peers->entries[rank];
-    frame_start(frame, FRAME_NOTES);
-    struct notes_frame *notes = &frame->notes;
-    notes->rank = rank;
-    notes->pid = entry->pid;
-    notes->pid_scope = entry->pid_scope;
-    notes->device = entry->comm.device;
-    notes->host_token = entry->host_token;
-    memcpy(notes->host, entry->host, sizeof notes->host - 1);
-    memcpy(notes->comm_name, entry->comm.name, sizeof notes->comm_name - 1);
-    notes->notes_posted = atomic_load(&entry->notes_posted);
-    for (unsigned back = 0; back < COUNT_OF(notes->notes); back++) {
-        memcpy(notes->notes[back], entry->notes[(notes->notes_posted - back) % NOTES_KEPT],
-               NOTE_BYTES);
+    frame_start(frame, FRAME_MAILBOX);
+    struct mailbox_frame *mailbox = &frame->mailbox;
+    mailbox->rank = rank;
+    mailbox->pid = entry->identity.pid;
+    mailbox->pid_scope = entry->identity.pid_scope;
+    mailbox->device = entry->identity.device;
+    mailbox->host_token = entry->identity.host_token;
+    memcpy(mailbox->host, entry->identity.host, sizeof mailbox->host - 1);
+    memcpy(mailbox->comm_name, entry->identity.comm_name, sizeof mailbox->comm_name - 1);
+    mailbox->post_count = atomic_load(&entry->mailbox.post_count);
+    for (unsigned back = 0; back < COUNT_OF(mailbox->posts); back++) {
+        memcpy(mailbox->posts[back],
+               entry->mailbox.posts[(mailbox->post_count - back) % NOTES_KEPT], NOTE_BYTES);
     }
 }
 
@@ -63,16 +63,17 @@ void mirror_describe_state(const struct peer_table *peers, int rank, struct peer
     frame->state.rank = rank;
     frame->state.state = state;
     if (state.presence == PRESENCE_FAILED || state.presence == PRESENCE_UNREACHABLE) {
-        frame->state.status = (int32_t)entry->failure.status;
-        frame->state.refuses_calls = entry->failure.refuses_calls;
-        snprintf(frame->state.failure, sizeof frame->state.failure, "%s", entry->failure.text);
+        frame->state.status = (int32_t)entry->errors.failure.status;
+        frame->state.refuses_calls = entry->errors.failure.refuses_calls;
+        snprintf(frame->state.failure, sizeof frame->state.failure, "%s",
+                 entry->errors.failure.text);
     }
     if (cause_state_stands(state.cause_state)) {
-        memcpy(frame->state.cause, entry->cause, sizeof entry->cause - 1);
+        memcpy(frame->state.cause, entry->errors.cause, sizeof entry->errors.cause - 1);
     }
     if (state.has_ended) {
         snprintf(frame->state.child_failure, sizeof frame->state.child_failure, "%s",
-                 entry->child_failure);
+                 entry->errors.child_failure);
     }
 }
 
@@ -90,68 +91,71 @@ void mirror_describe_own_heartbeat(const struct peer_table *peers, struct frame 
     frame_start(frame, FRAME_HEARTBEAT);
     struct heartbeat_frame *heartbeat = &frame->heartbeat;
     heartbeat->rank = peers->rank;
-    heartbeat->latest_call = history_latest(&entry->history);
+    heartbeat->latest_call = history_latest(&entry->calls.collectives);
     for (uint32_t back = 0; back < COUNT_OF(heartbeat->calls); back++) {
-        if (!history_find(&entry->history, heartbeat->latest_call - back,
+        if (!history_find(&entry->calls.collectives, heartbeat->latest_call - back,
                           &heartbeat->calls[back])) {
             heartbeat->calls[back] = (struct signature){0};
         }
     }
     struct wait_record record;
-    heartbeat->is_waiting = wait_record_read(&entry->wait, &record);
+    heartbeat->is_waiting = wait_record_read(&entry->waits.call, &record);
     if (heartbeat->is_waiting) {
         heartbeat->wait = swap_times_and_ages(record);
     }
 }
 
-static void update_mailbox(struct peer *entry, const struct notes_frame *notes) {
-    if (atomic_load(&entry->presence) == PRESENCE_AWAITED) {
-        entry->is_mirror = true;
-        entry->pid = notes->pid;
-        entry->pid_scope = notes->pid_scope;
-        entry->comm.device = notes->device;
-        entry->host_token = notes->host_token;
-        memcpy(entry->host, notes->host, sizeof entry->host);
-        memcpy(entry->comm.name, notes->comm_name, sizeof entry->comm.name);
-        atomic_store(&entry->heartbeat, clock_now());
-        atomic_store(&entry->presence, PRESENCE_HERE);
+static void update_mailbox(struct peer *entry, const struct mailbox_frame *mailbox) {
+    if (atomic_load(&entry->liveness.presence) == PRESENCE_AWAITED) {
+        entry->identity.is_remote = true;
+        entry->identity.pid = mailbox->pid;
+        entry->identity.pid_scope = mailbox->pid_scope;
+        entry->identity.device = mailbox->device;
+        entry->identity.host_token = mailbox->host_token;
+        memcpy(entry->identity.host, mailbox->host, sizeof entry->identity.host);
+        memcpy(entry->identity.comm_name, mailbox->comm_name, sizeof entry->identity.comm_name);
+        atomic_store(&entry->liveness.heartbeat, clock_now());
+        atomic_store(&entry->liveness.presence, PRESENCE_HERE);
     }
-    unsigned posted = atomic_load(&entry->notes_posted);
-    if (!entry->is_mirror || !call_is_before(posted, notes->notes_posted)) {
+    unsigned posted = atomic_load(&entry->mailbox.post_count);
+    if (!entry->identity.is_remote || !call_is_before(posted, mailbox->post_count)) {
         return;
     }
-    for (unsigned back = 0; back < COUNT_OF(notes->notes); back++) {
-        const unsigned exchange = notes->notes_posted - back;
+    for (unsigned back = 0; back < COUNT_OF(mailbox->posts); back++) {
+        const unsigned exchange = mailbox->post_count - back;
         if (call_is_before(posted, exchange)) {
-            memcpy(entry->notes[exchange % NOTES_KEPT], notes->notes[back], NOTE_BYTES);
+            memcpy(entry->mailbox.posts[exchange % NOTES_KEPT], mailbox->posts[back], NOTE_BYTES);
         }
     }
-    while (call_is_before(posted, notes->notes_posted) &&
-           !atomic_compare_exchange_weak(&entry->notes_posted, &posted, notes->notes_posted)) {
+    while (
+        call_is_before(posted, mailbox->post_count) &&
+        !atomic_compare_exchange_weak(&entry->mailbox.post_count, &posted, mailbox->post_count)) {
     }
 }
 
 static void update_state(const struct peer_table *peers, struct peer *entry,
                          const struct state_frame *frame) {
-    if (frame->state.cause_state > atomic_load(&entry->cause_state)) {
+    if (frame->state.cause_state > atomic_load(&entry->errors.cause_state)) {
         if (cause_state_stands(frame->state.cause_state)) {
-            memcpy(entry->cause, frame->cause, sizeof entry->cause);
+            memcpy(entry->errors.cause, frame->cause, sizeof entry->errors.cause);
         }
-        atomic_store(&entry->cause_state, frame->state.cause_state);
+        atomic_store(&entry->errors.cause_state, frame->state.cause_state);
     }
-    if (frame->state.presence > PRESENCE_HERE && atomic_load(&entry->presence) == PRESENCE_HERE) {
-        entry->failure.status =
+    if (frame->state.presence > PRESENCE_HERE &&
+        atomic_load(&entry->liveness.presence) == PRESENCE_HERE) {
+        entry->errors.failure.status =
             frame->status > RONDO_IN_PROGRESS ? frame->status : RONDO_ERROR_PEER;
-        entry->failure.refuses_calls = frame->refuses_calls != 0;
-        memcpy(entry->failure.text, frame->failure, sizeof entry->failure.text);
+        entry->errors.failure.refuses_calls = frame->refuses_calls != 0;
+        memcpy(entry->errors.failure.text, frame->failure, sizeof entry->errors.failure.text);
         peer_announce(peers, frame->rank, frame->state.presence);
     }
     if (frame->state.is_out_of_step) {
-        atomic_store(&entry->is_out_of_step, true);
+        atomic_store(&entry->mailbox.is_out_of_step, true);
     }
-    if (frame->state.has_ended && !atomic_load(&entry->has_ended)) {
-        memcpy(entry->child_failure, frame->child_failure, sizeof entry->child_failure);
-        atomic_store(&entry->has_ended, true);
+    if (frame->state.has_ended && !atomic_load(&entry->liveness.has_ended)) {
+        memcpy(entry->errors.child_failure, frame->child_failure,
+               sizeof entry->errors.child_failure);
+        atomic_store(&entry->liveness.has_ended, true);
     }
 }
 
@@ -167,30 +171,31 @@ static void update_history(struct history *history, const struct heartbeat_frame
 }
 
 static void update_heartbeat(struct peer *entry, const struct heartbeat_frame *heartbeat) {
-    if (!call_is_before(entry->heartbeat_serial, heartbeat->serial)) {
+    if (!call_is_before(entry->network.heartbeat_serial, heartbeat->serial)) {
         return;
     }
-    entry->heartbeat_serial = heartbeat->serial;
-    atomic_store(&entry->heartbeat, clock_now());
-    update_history(&entry->history, heartbeat);
+    entry->network.heartbeat_serial = heartbeat->serial;
+    atomic_store(&entry->liveness.heartbeat, clock_now());
+    update_history(&entry->calls.collectives, heartbeat);
     if (heartbeat->is_waiting) {
         const struct wait_record record = swap_times_and_ages(heartbeat->wait);
-        wait_record_post(&entry->wait, &record);
+        wait_record_post(&entry->waits.call, &record);
     } else {
-        wait_record_withdraw(&entry->wait);
+        wait_record_withdraw(&entry->waits.call);
     }
 }
 
 static bool writer_is_stopped(const struct peer *entry) {
-    const int64_t since = atomic_load(&entry->busy_since);
+    const int64_t since = atomic_load(&entry->network.busy_since);
     return since != 0 && clock_now() - since > WRITER_IS_STOPPED_AFTER;
 }
 
 static bool lock(struct peer *entry) {
     for (int attempt = 0; attempt < LOCK_ATTEMPTS; attempt++) {
-        const int error = pthread_mutex_trylock(&entry->life);
-        if (error == 0 || (error == EOWNERDEAD && pthread_mutex_consistent(&entry->life) == 0)) {
-            atomic_store(&entry->busy_since, 0);
+        const int error = pthread_mutex_trylock(&entry->liveness.life);
+        if (error == 0 ||
+            (error == EOWNERDEAD && pthread_mutex_consistent(&entry->liveness.life) == 0)) {
+            atomic_store(&entry->network.busy_since, 0);
             return true;
         }
         if (writer_is_stopped(entry)) {
@@ -199,54 +204,54 @@ static bool lock(struct peer *entry) {
         sched_yield();
     }
     int64_t never = 0;
-    atomic_compare_exchange_strong(&entry->busy_since, &never, clock_now());
+    atomic_compare_exchange_strong(&entry->network.busy_since, &never, clock_now());
     return false;
 }
 
-static bool is_another_claim(const struct peer_table *peers, const struct notes_frame *notes) {
-    if (notes->host_token == peers->entries[notes->rank].host_token) {
+static bool is_another_claim(const struct peer_table *peers, const struct mailbox_frame *mailbox) {
+    if (mailbox->host_token == peers->entries[mailbox->rank].identity.host_token) {
         return false;
     }
     struct text reason = {0};
-    text_add(&reason, "duplicate rank: pid %d on host %s also claims to be ", notes->pid,
-             notes->host);
-    peer_name(peers, notes->rank, &reason);
+    text_add(&reason, "duplicate rank: pid %d on host %s also claims to be ", mailbox->pid,
+             mailbox->host);
+    peer_name(peers, mailbox->rank, &reason);
     peers_refuse(peers, reason.string);
     return true;
 }
 
 static int rank_in(const struct frame *frame) {
-    if (frame->kind == FRAME_NOTES) {
-        return frame->notes.rank;
+    if (frame->kind == FRAME_MAILBOX) {
+        return frame->mailbox.rank;
     }
     return frame->kind == FRAME_STATE ? frame->state.rank : frame->heartbeat.rank;
 }
 
 bool mirror_update(const struct peer_table *peers, const struct frame *frame) {
     struct peer *entry = &peers->entries[rank_in(frame)];
-    const bool has_come = atomic_load(&entry->presence) != PRESENCE_AWAITED;
-    if (has_come && frame->kind == FRAME_NOTES && is_another_claim(peers, &frame->notes)) {
+    const bool has_come = atomic_load(&entry->liveness.presence) != PRESENCE_AWAITED;
+    if (has_come && frame->kind == FRAME_MAILBOX && is_another_claim(peers, &frame->mailbox)) {
         return true;
     }
     /* This host knows best about its own ranks. */
-    if (has_come ? !entry->is_mirror : frame->kind != FRAME_NOTES) {
+    if (has_come ? !entry->identity.is_remote : frame->kind != FRAME_MAILBOX) {
         return true;
     }
     const bool is_locked = lock(entry);
     if (!is_locked && !(has_come && writer_is_stopped(entry))) {
         return false;
     }
-    if (frame->kind == FRAME_NOTES) {
-        update_mailbox(entry, &frame->notes);
+    if (frame->kind == FRAME_MAILBOX) {
+        update_mailbox(entry, &frame->mailbox);
     } else if (frame->kind == FRAME_STATE) {
         update_state(peers, entry, &frame->state);
     } else if (is_locked) {
         update_heartbeat(entry, &frame->heartbeat);
     } else {
-        atomic_store(&entry->heartbeat, clock_now());
+        atomic_store(&entry->liveness.heartbeat, clock_now());
     }
     if (is_locked) {
-        pthread_mutex_unlock(&entry->life);
+        pthread_mutex_unlock(&entry->liveness.life);
     }
     if (frame->kind == FRAME_HEARTBEAT) {
         atomic_fetch_add(&peers->summary->remote_calls, 1);
@@ -282,7 +287,7 @@ bool mirror_mark_host_unreachable(const struct peer_table *peers, int rank, cons
     bool are_marked = true;
     for (int other = 0; other < peers->rank_count; other++) {
         if (peer_is_remote(peers, other) &&
-            peers->entries[other].host_token == peers->entries[rank].host_token) {
+            peers->entries[other].identity.host_token == peers->entries[rank].identity.host_token) {
             are_marked &= mirror_mark_lost(peers, other, PRESENCE_UNREACHABLE, reason);
         }
     }
@@ -294,10 +299,10 @@ void mirror_note_stall(const struct peer_table *peers, int rank) {
     struct peer *entry = &peers->entries[rank];
     const int64_t now = clock_now();
     if (!mirror_is_stalled(peers, rank)) {
-        atomic_store(&entry->link_stall.since, now);
+        atomic_store(&entry->network.link_stall.since, now);
     }
-    atomic_store(&entry->link_stall.local_rank, peers->rank);
-    atomic_store(&entry->link_stall.seen_at, now);
+    atomic_store(&entry->network.link_stall.local_rank, peers->rank);
+    atomic_store(&entry->network.link_stall.seen_at, now);
 }
 
 bool mirror_is_stalled(const struct peer_table *peers, int rank) {
@@ -306,6 +311,8 @@ bool mirror_is_stalled(const struct peer_table *peers, int rank) {
 
 int64_t mirror_stalled_since(const struct peer_table *peers, int rank, int64_t age) {
     const struct peer *entry = &peers->entries[rank];
-    const int64_t seen_at = atomic_load(&entry->link_stall.seen_at);
-    return seen_at > 0 && clock_now() - seen_at <= age ? atomic_load(&entry->link_stall.since) : 0;
+    const int64_t seen_at = atomic_load(&entry->network.link_stall.seen_at);
+    return seen_at > 0 && clock_now() - seen_at <= age
+               ? atomic_load(&entry->network.link_stall.since)
+               : 0;
 }

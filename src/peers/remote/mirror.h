@@ -5,7 +5,7 @@
  *
  * A writer whose process is stopped keeps the lock, so after a while the others write mailboxes and
  * states without it. When that writer goes on, it can only store the same posts again (see
- * NOTES_KEPT), or another true reason for the same end; `presence` and `notes_posted` never go
+ * NOTES_KEPT), or another true reason for the same end; `presence` and `post_count` never go
  * back. A history and a wait record need one writer, so until then a heartbeat only shows that its
  * rank lives.
  */

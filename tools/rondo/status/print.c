@@ -40,7 +40,8 @@ static const char *state_of(const struct comm_view *view, int rank) {
     if (view->ranks[rank].wait.since) {
         return "waiting";
     }
-    return atomic_load(&entry->in_call) ? "running" : names[atomic_load(&entry->presence)];
+    return atomic_load(&entry->calls.in_call) ? "running"
+                                              : names[atomic_load(&entry->liveness.presence)];
 }
 
 /* The two histories do not tell which of their latest calls came last. */
@@ -55,16 +56,16 @@ static void make_row(const struct comm_view *view, int rank, struct row *row) {
     const struct rank_view *seen = &view->ranks[rank];
     *row = (struct row){.entry = entry,
                         .seen = seen,
-                        .has_joined = atomic_load(&entry->presence) != PRESENCE_AWAITED,
+                        .has_joined = atomic_load(&entry->liveness.presence) != PRESENCE_AWAITED,
                         .state = state_of(view, rank)};
-    if (row->has_joined && entry->comm.device < 0) {
+    if (row->has_joined && entry->identity.device < 0) {
         text_add(&row->device, "host");
     } else if (row->has_joined) {
-        text_add(&row->device, "cuda:%d", entry->comm.device);
+        text_add(&row->device, "cuda:%d", entry->identity.device);
     }
     if (seen->wait.since) {
         text_add(&row->call, "%s", seen->wait.call);
-    } else if (atomic_load(&entry->in_call)) {
+    } else if (atomic_load(&entry->calls.in_call)) {
         add_latest_calls(seen, &row->call);
     }
 }
@@ -94,7 +95,7 @@ static void print_table_row(const struct comm_view *view, int rank) {
         printf("%6d  %8s  %-7s  %s\n", rank, "-", "-", row.state);
         return;
     }
-    printf("%6d  %8d  %-7s  %-14s  ", rank, row.entry->pid, row.device.string, row.state);
+    printf("%6d  %8d  %-7s  %-14s  ", rank, row.entry->identity.pid, row.device.string, row.state);
     if (row.seen->wait.since) {
         print_wait_cells(view, &row.seen->wait);
     } else {
@@ -174,8 +175,8 @@ static void print_json_rank(const struct comm_view *view, int rank) {
     struct row row;
     make_row(view, rank, &row);
     printf("%s\n    {\"rank\": %d", rank ? "," : "", rank);
-    print_number_field("pid", row.has_joined, row.entry->pid, 0);
-    print_text_field("host", row.entry->host);
+    print_number_field("pid", row.has_joined, row.entry->identity.pid, 0);
+    print_text_field("host", row.entry->identity.host);
     print_text_field("device", row.device.string);
     print_text_field("state", row.state);
     print_text_field("call", row.call.string);
@@ -188,7 +189,7 @@ static void print_json_rank(const struct comm_view *view, int rank) {
     print_text_field("latest_collective", row.seen->latest_collective);
     print_text_field("latest_transfer", row.seen->latest_transfer);
     print_json_stalled_key(view, row.seen);
-    print_text_field("error", row.entry->failure.text);
+    print_text_field("error", row.entry->errors.failure.text);
     putchar('}');
 }
 

@@ -38,7 +38,8 @@ static bool read_flag(const void *flag) {
 /* Peers mark a dead rank, but they may all be stopped. The kernel's mark is there in any case. */
 static bool kernel_saw_death(const struct peer *entry) {
 #ifdef __GLIBC__
-    return __atomic_load_n(&entry->life.__data.__lock, __ATOMIC_ACQUIRE) & FUTEX_OWNER_DIED;
+    return __atomic_load_n(&entry->liveness.life.__data.__lock, __ATOMIC_ACQUIRE) &
+           FUTEX_OWNER_DIED;
 #else
     (void)entry;
     return false;
@@ -46,8 +47,8 @@ static bool kernel_saw_death(const struct peer *entry) {
 }
 
 static enum presence read_presence(const struct peer *entry) {
-    const bool has_died = !entry->is_mirror && kernel_saw_death(entry);
-    const enum presence presence = atomic_load(&entry->presence);
+    const bool has_died = !entry->identity.is_remote && kernel_saw_death(entry);
+    const enum presence presence = atomic_load(&entry->liveness.presence);
     if ((unsigned)presence > PRESENCE_UNREACHABLE) {
         return PRESENCE_AWAITED;
     }
@@ -84,38 +85,39 @@ static void copy_rank(struct comm_view *view, const struct peer_table *shared, i
     struct peer *copy = &view->peers.entries[rank];
     struct rank_view *seen = &view->ranks[rank];
     const enum presence presence = read_presence(entry);
-    atomic_store(&copy->presence, presence);
+    atomic_store(&copy->liveness.presence, presence);
     seen->stalled_with = NO_RANK;
     if (presence == PRESENCE_AWAITED) {
         view->conditions[rank] = RANK_ABSENT;
         return;
     }
-    view->is_hidden |= atomic_load(&entry->hiding) == PEER_HIDDEN;
-    copy->pid = entry->pid;
-    copy->host_token = entry->host_token;
-    copy->comm.device = entry->comm.device;
-    copy_string(copy->host, entry->host, sizeof copy->host);
+    view->is_hidden |= atomic_load(&entry->waits.hiding) == PEER_HIDDEN;
+    copy->identity.pid = entry->identity.pid;
+    copy->identity.host_token = entry->identity.host_token;
+    copy->identity.device = entry->identity.device;
+    copy_string(copy->identity.host, entry->identity.host, sizeof copy->identity.host);
     if (!view->name[0]) {
-        copy_string(view->name, entry->comm.name, sizeof view->name);
+        copy_string(view->name, entry->identity.comm_name, sizeof view->name);
     }
-    name_latest_call(&entry->history, seen->latest_collective);
-    name_latest_call(&entry->transfers, seen->latest_transfer);
+    name_latest_call(&entry->calls.collectives, seen->latest_collective);
+    name_latest_call(&entry->calls.transfers, seen->latest_transfer);
     if (presence == PRESENCE_FAILED || presence == PRESENCE_UNREACHABLE) {
-        copy->failure.status = entry->failure.status;
-        copy_string(copy->failure.text, entry->failure.text, sizeof copy->failure.text);
+        copy->errors.failure.status = entry->errors.failure.status;
+        copy_string(copy->errors.failure.text, entry->errors.failure.text,
+                    sizeof copy->errors.failure.text);
     }
     if (presence != PRESENCE_HERE) {
         return;
     }
-    atomic_store(&copy->in_call, read_flag(&entry->in_call));
+    atomic_store(&copy->calls.in_call, read_flag(&entry->calls.in_call));
     view->conditions[rank] = wait_table_condition(&(struct wait_table){.peers = shared}, rank);
-    const int local_rank = atomic_load(&entry->link_stall.local_rank);
+    const int local_rank = atomic_load(&entry->network.link_stall.local_rank);
     if (view->conditions[rank] == RANK_LINK_STALLED && is_a_rank(shared, local_rank)) {
         seen->stalled_with = local_rank;
     }
-    copy_wait_record(shared, &entry->stalled_key, "key ", &seen->stalled_key);
-    copy_wait_record(shared, &entry->wait, "", &seen->wait);
-    wait_record_post(&copy->wait, &seen->wait);
+    copy_wait_record(shared, &entry->waits.key, "key ", &seen->stalled_key);
+    copy_wait_record(shared, &entry->waits.call, "", &seen->wait);
+    wait_record_post(&copy->waits.call, &seen->wait);
 }
 
 static void copy_peers(struct comm_view *view, const struct peer_table *shared) {

@@ -28,7 +28,7 @@ static bool conclude(struct comm_view *view, enum verdict_kind kind, int rank) {
 
 static int first_with(const struct comm_view *view, enum presence presence) {
     for (int rank = 0; rank < view->peers.rank_count; rank++) {
-        if (atomic_load(&view->peers.entries[rank].presence) == presence) {
+        if (atomic_load(&view->peers.entries[rank].liveness.presence) == presence) {
             return rank;
         }
     }
@@ -59,7 +59,7 @@ static bool judge_absence(struct comm_view *view, enum presence presence, enum v
 /* Ranks that find a deadlock fail with it, so it is mostly read from their entries. */
 static bool judge_deadlock(struct comm_view *view) {
     for (int rank = 0; rank < view->peers.rank_count; rank++) {
-        const char *error = view->peers.entries[rank].failure.text;
+        const char *error = view->peers.entries[rank].errors.failure.text;
         struct text cycle = {0};
         if (strncmp(error, DEADLOCK_OPENING, strlen(DEADLOCK_OPENING)) == 0) {
             text_add(&cycle, "%s", error);
@@ -116,14 +116,16 @@ static void describe_stalled_link(const struct comm_view *view, int near, int fa
 /* News may queue behind data on a slow link, while the calls go on. */
 static bool advances(const struct comm_view *view, int rank) {
     const struct wait_record *record = &view->ranks[rank].wait;
-    return !is_long(record) && (record->since || atomic_load(&view->peers.entries[rank].in_call));
+    return !is_long(record) &&
+           (record->since || atomic_load(&view->peers.entries[rank].calls.in_call));
 }
 
 /* The ranks of a hidden communicator have the numbers and processes of its parent's. */
 static bool is_or_serves(const struct comm_view *candidate, const struct comm_view *view) {
     bool serves = candidate->is_hidden && candidate->peers.rank_count == view->peers.rank_count;
     for (int rank = 0; serves && rank < view->peers.rank_count; rank++) {
-        serves = candidate->peers.entries[rank].pid == view->peers.entries[rank].pid;
+        serves =
+            candidate->peers.entries[rank].identity.pid == view->peers.entries[rank].identity.pid;
     }
     return serves || candidate == view;
 }
@@ -170,7 +172,7 @@ static bool judge_start(struct comm_view *view) {
     text_add(&view->verdict.text, "starting: missing %s", missing == 1 ? "rank" : "ranks");
     int listed = 0;
     for (int rank = 0; rank < view->peers.rank_count && listed < MOST_RANKS_LISTED; rank++) {
-        if (atomic_load(&view->peers.entries[rank].presence) == PRESENCE_AWAITED) {
+        if (atomic_load(&view->peers.entries[rank].liveness.presence) == PRESENCE_AWAITED) {
             text_add(&view->verdict.text, "%s %d", listed++ ? "," : "", rank);
         }
     }
