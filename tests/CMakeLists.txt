@@ -104,7 +104,7 @@ add_mock_test(in_place)
 add_mock_test(overlap)
 add_mock_test(replays)
 add_mock_test(streams a_call_returns_once_enqueued a_scalar_on_the_device)
-add_mock_test(trace calls_and_replays_are_traced the_lanes_of_a_group_are_traced)
+add_mock_test(trace calls_and_replays_are_traced the_queues_of_a_group_are_traced)
 add_mock_test(keyed)
 
 # ---- The examples, by what they print, and short runs of the soak and of a benchmark ----

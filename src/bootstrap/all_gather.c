@@ -146,9 +146,9 @@ static bool is_complete(const void *peers) {
 static void post(const struct peer_table *peers, const void *data, size_t bytes) {
     struct peer *entry = peers_own_entry(peers);
     const unsigned number = all_gather_count(peers) + 1;
-    char *slot = entry->mailbox.posts[number % NOTES_KEPT];
+    char *slot = entry->mailbox.posts[number % ALL_GATHERS_KEPT];
     memcpy(slot, data, bytes);
-    memset(slot + bytes, 0, NOTE_BYTES - bytes); /* zeros cost nothing to send */
+    memset(slot + bytes, 0, ALL_GATHER_BYTES - bytes); /* zeros cost nothing to send */
     atomic_store(&entry->mailbox.post_count, number);
     peers_send_news(peers);
 }
@@ -169,7 +169,8 @@ rondo_status all_gather_run(const struct peer_table *peers, struct deadline *dea
 }
 
 void all_gather_read(const struct peer_table *peers, int rank, void *data, size_t bytes) {
-    memcpy(data, peers->entries[rank].mailbox.posts[all_gather_count(peers) % NOTES_KEPT], bytes);
+    memcpy(data, peers->entries[rank].mailbox.posts[all_gather_count(peers) % ALL_GATHERS_KEPT],
+           bytes);
 }
 
 /* A rank's data must be read before it has posted twice more. */
@@ -177,7 +178,7 @@ static bool all_gather_try_read(const struct peer_table *peers, int rank, unsign
                                 void *data, size_t bytes) {
     const bool is_there = has_posted(peers, rank, number);
     if (is_there) {
-        memcpy(data, peers->entries[rank].mailbox.posts[number % NOTES_KEPT], bytes);
+        memcpy(data, peers->entries[rank].mailbox.posts[number % ALL_GATHERS_KEPT], bytes);
     }
     return is_there;
 }
@@ -199,10 +200,10 @@ static bool all_gather_try_read(const struct peer_table *peers, int rank, unsign
 struct decision {
     bool has_missed_a_vote;
     rondo_status status; /* RONDO_OK to commit */
-    char reason[NOTE_BYTES - 8];
+    char reason[ALL_GATHER_BYTES - 8];
 };
 
-_Static_assert(sizeof(struct decision) <= NOTE_BYTES, "it fits an all-gather");
+_Static_assert(sizeof(struct decision) <= ALL_GATHER_BYTES, "it fits an all-gather");
 
 static void take_error(struct decision *decision, rondo_status status, const char *reason) {
     decision->status = status;

@@ -114,7 +114,7 @@ static rondo_status start_probe(struct search *search) {
     const struct unique_id *id = &search->agreed;
     RETURN_IF_FAILED(interfaces_find(search->settings, &id->root, &search->interfaces));
     const struct dial_order order = {
-        .contact = id->root,
+        .address_list = id->root,
         .own = &search->interfaces,
         .service = root_name(id),
         .caller = {.rank = search->rank, .rank_count = search->rank_count, .use = ROOT_USE_PROBE},
@@ -199,8 +199,8 @@ static rondo_status await_choice(struct search *search, struct deadline deadline
 /* The id for NCCL_COMM_ID, which is the same wherever it is made. */
 static rondo_status agree_on_id(const struct settings *settings, int rank_count,
                                 struct unique_id *id) {
-    struct contact root;
-    RETURN_IF_FAILED(contact_resolve(settings->comm_id, "NCCL_COMM_ID", settings, &root));
+    struct address_list root;
+    RETURN_IF_FAILED(address_list_resolve(settings->comm_id, "NCCL_COMM_ID", settings, &root));
     struct text words = {0};
     text_add(&words, "%s\n%u\n%d", settings->secret, root.port, rank_count);
     unique_id_agree(words.string, id);

@@ -91,19 +91,21 @@ static void add_first_node(const char *list, struct text *text) {
     }
 }
 
-static rondo_status find_root_beside_master(const struct settings *settings, struct contact *root) {
+static rondo_status find_root_beside_master(const struct settings *settings,
+                                            struct address_list *root) {
     int port = 0;
     RETURN_IF_FAILED(read_number("MASTER_PORT", &port));
     struct text address = {0};
     text_add(&address, "%s:%ld", variable("MASTER_ADDR"), port + 1L);
     RETURN_IF_FAILED(
-        contact_resolve(address.string, "MASTER_ADDR with MASTER_PORT + 1", settings, root));
+        address_list_resolve(address.string, "MASTER_ADDR with MASTER_PORT + 1", settings, root));
     root->spare_ports = SPARE_PORTS;
     root->port_step = PORT_STEP;
     return RONDO_OK;
 }
 
-static rondo_status find_root_on_first_node(const struct settings *settings, struct contact *root) {
+static rondo_status find_root_on_first_node(const struct settings *settings,
+                                            struct address_list *root) {
     int job = 0;
     int step = 0;
     RETURN_IF_FAILED(read_number("SLURM_JOB_ID", &job));
@@ -113,7 +115,7 @@ static rondo_status find_root_on_first_node(const struct settings *settings, str
     struct text address = {0};
     add_first_node(variable("SLURM_STEP_NODELIST"), &address);
     text_add(&address, ":%d", allowed.first ? allowed.first : port);
-    RETURN_IF_FAILED(contact_resolve(address.string, "SLURM_STEP_NODELIST", settings, root));
+    RETURN_IF_FAILED(address_list_resolve(address.string, "SLURM_STEP_NODELIST", settings, root));
     const size_t spare = allowed.first ? (size_t)(allowed.last - allowed.first) : SPARE_PORTS;
     root->spare_ports = (uint8_t)min_size(spare, SPARE_PORTS);
     root->port_step = allowed.first ? 1 : PORT_STEP;
@@ -122,9 +124,9 @@ static rondo_status find_root_on_first_node(const struct settings *settings, str
 
 /* Leaves the port at 0 if nothing says where it is. */
 static rondo_status find_root(const struct settings *settings, bool takes_comm_id,
-                              struct contact *root) {
+                              struct address_list *root) {
     if (settings->root[0]) {
-        return contact_resolve(settings->root, "RONDO_ROOT", settings, root);
+        return address_list_resolve(settings->root, "RONDO_ROOT", settings, root);
     }
     if (!takes_comm_id && variable("MASTER_ADDR")) {
         return find_root_beside_master(settings, root);
@@ -132,12 +134,13 @@ static rondo_status find_root(const struct settings *settings, bool takes_comm_i
     if (!takes_comm_id && variable("SLURM_STEP_NODELIST")) {
         return find_root_on_first_node(settings, root);
     }
-    return settings->comm_id[0] ? contact_resolve(settings->comm_id, "NCCL_COMM_ID", settings, root)
-                                : RONDO_OK;
+    return settings->comm_id[0]
+               ? address_list_resolve(settings->comm_id, "NCCL_COMM_ID", settings, root)
+               : RONDO_OK;
 }
 
 static void agree_on_id(const struct settings *settings, const struct launcher *launcher,
-                        const struct contact *root, struct unique_id *id) {
+                        const struct address_list *root, struct unique_id *id) {
     struct text words = {0};
     text_add(&words, "%s\n%u", settings->secret, root->port);
     bool has_job_id = false;
@@ -171,7 +174,7 @@ rondo_status launcher_read(const struct settings *settings, int *rank, int *rank
     }
     const bool acts_as_several = settings->root[0] || settings->host_id[0] || settings->shm_disable;
     const bool takes_comm_id = settings->comm_id[0] && !settings->root[0] && comm_id_is_unused();
-    struct contact root = {0};
+    struct address_list root = {0};
     if (*rank_count > 1 && settings->network && (acts_as_several || !is_on_one_host(launcher))) {
         RETURN_IF_FAILED(find_root(settings, takes_comm_id, &root));
         if (root.port == 0 && !is_on_one_host(launcher)) {

@@ -186,7 +186,7 @@ static rondo_status open_client_socket(int *connection, struct local_address *ow
 }
 
 /* Becomes the local root, if nobody is. A failure sets errno. */
-static bool local_root_open(struct hub *root, const struct unique_id *id) {
+static bool local_root_open(struct local_root *root, const struct unique_id *id) {
     const struct local_address address = local_address_for(id->name);
     root->listener = new_socket();
     if (root->listener >= 0 && bind(root->listener, &address.any, address.length) == 0 &&
@@ -200,7 +200,7 @@ static bool local_root_open(struct hub *root, const struct unique_id *id) {
 }
 
 static rondo_status try_rendezvous(const struct unique_id *id, int rank, struct deadline *deadline,
-                                   struct hub *root, int *file) {
+                                   struct local_root *root, int *file) {
     if (local_root_open(root, id)) {
         return RONDO_OK;
     }
@@ -227,8 +227,8 @@ static rondo_status try_rendezvous(const struct unique_id *id, int rank, struct 
 }
 
 rondo_status rendezvous_begin(const struct unique_id *id, int rank, struct deadline *deadline,
-                              struct hub *root, int *file) {
-    *root = HUB_CLOSED;
+                              struct local_root *root, int *file) {
+    *root = LOCAL_ROOT_CLOSED;
     *file = -1;
     for (int64_t pause = 50 * MICROSECOND;; pause += pause < DEADLINE_TICK ? pause : 0) {
         RETURN_IF_FAILED(try_rendezvous(id, rank, deadline, root, file));
@@ -243,7 +243,7 @@ rondo_status rendezvous_begin(const struct unique_id *id, int rank, struct deadl
     }
 }
 
-bool rendezvous_tell(const struct unique_id *id, const char *error, int64_t give_up_at) {
+bool rendezvous_send_error(const struct unique_id *id, const char *error, int64_t give_up_at) {
     int connection;
     struct local_address own;
     if (open_client_socket(&connection, &own) != RONDO_OK) {
@@ -267,7 +267,7 @@ bool rendezvous_tell(const struct unique_id *id, const char *error, int64_t give
     return is_told;
 }
 
-static void drop_client(struct hub *root, int index) {
+static void drop_client(struct local_root *root, int index) {
     close(root->clients[index].socket);
     root->client_count--;
     memmove(&root->clients[index], &root->clients[index + 1],
@@ -275,7 +275,7 @@ static void drop_client(struct hub *root, int index) {
 }
 
 /* Sets the client's rank, if it is to stay. */
-static rondo_status answer_hello(struct hub *root, struct client *client,
+static rondo_status answer_hello(struct local_root *root, struct client *client,
                                  const struct unique_id *id) {
     struct hello hello;
     ssize_t received;
@@ -292,7 +292,7 @@ static rondo_status answer_hello(struct hub *root, struct client *client,
         return RONDO_OK;
     }
     if (is_failure_responder) {
-        snprintf(root->news, sizeof root->news, "%.*s", (int)sizeof root->news - 1, hello.error);
+        snprintf(root->error, sizeof root->error, "%.*s", (int)sizeof root->error - 1, hello.error);
         local_send(client->socket, "", 1, -1);
         return RONDO_OK;
     }
@@ -304,8 +304,8 @@ static rondo_status answer_hello(struct hub *root, struct client *client,
 }
 
 /* A hello could be a replay, so only the secret itself earns the file. */
-static rondo_status send_file(struct hub *root, struct client *client, const struct unique_id *id,
-                              int file) {
+static rondo_status send_file(struct local_root *root, struct client *client,
+                              const struct unique_id *id, int file) {
     uint64_t secret[2];
     ssize_t received;
     RETURN_IF_FAILED(receive_from(client->socket, secret, sizeof secret, NULL, &received));
@@ -318,8 +318,8 @@ static rondo_status send_file(struct hub *root, struct client *client, const str
 }
 
 /* A client's socket turns readable three times: with its hello, its secret, and its closing. */
-static rondo_status serve_client(struct hub *root, int index, const struct unique_id *id, int file,
-                                 const struct peer_table *peers) {
+static rondo_status serve_client(struct local_root *root, int index, const struct unique_id *id,
+                                 int file, const struct peer_table *peers) {
     struct client *client = &root->clients[index];
     if (client->rank < 0) {
         RETURN_IF_FAILED(answer_hello(root, client, id));
@@ -338,8 +338,8 @@ static rondo_status serve_client(struct hub *root, int index, const struct uniqu
     return RONDO_OK;
 }
 
-rondo_status hub_serve(struct hub *root, const struct unique_id *id, int file,
-                       const struct peer_table *peers, int64_t limit) {
+rondo_status local_root_serve(struct local_root *root, const struct unique_id *id, int file,
+                              const struct peer_table *peers, int64_t limit) {
     struct pollfd watched[RENDEZVOUS_CLIENTS + 1];
     const int client_count = root->client_count;
     for (int i = 0; i < client_count; i++) {
@@ -374,7 +374,7 @@ rondo_status hub_serve(struct hub *root, const struct unique_id *id, int file,
     return RONDO_OK;
 }
 
-void hub_close(struct hub *root) {
+void local_root_close(struct local_root *root) {
     if (root->listener >= 0) {
         shutdown(root->listener, SHUT_RDWR); /* a forked child may hold it open */
     }
@@ -388,7 +388,7 @@ void hub_close(struct hub *root) {
 /* ---- The failure responder ---- */
 
 struct failure_responder {
-    struct hub root;
+    struct local_root root;
     struct unique_id id;
     int file;
     int awaited;
@@ -396,22 +396,22 @@ struct failure_responder {
 };
 
 static void free_responder(struct failure_responder *responder) {
-    hub_close(&responder->root);
+    local_root_close(&responder->root);
     descriptor_close(&responder->file);
     free(responder);
 }
 
-static void serve(struct hub *root, const struct unique_id *id, int file, int awaited,
+static void serve(struct local_root *root, const struct unique_id *id, int file, int awaited,
                   int64_t stay) {
     const int64_t until = clock_now() + stay;
     root->served = 0;
     while (root->served < awaited && clock_now() < until &&
-           hub_serve(root, id, file, NULL, DEADLINE_TICK) == RONDO_OK) {
+           local_root_serve(root, id, file, NULL, DEADLINE_TICK) == RONDO_OK) {
     }
 }
 
-void failure_responder_linger(struct hub *root, const struct unique_id *id, int file,
-                              const struct peer_table *peers) {
+void failure_responder_serve_briefly(struct local_root *root, const struct unique_id *id, int file,
+                                     const struct peer_table *peers) {
     if (root->listener >= 0) {
         serve(root, id, file, peers_count_awaited(peers), RESPOND_IN_CALL_FOR);
     }
@@ -423,7 +423,7 @@ void failure_responder_linger(struct hub *root, const struct unique_id *id, int 
  */
 static bool become_local_root(struct failure_responder *responder, int64_t give_up_at) {
     while (responder->root.listener < 0 && !local_root_open(&responder->root, &responder->id)) {
-        if (rendezvous_tell(&responder->id, responder->failure.text, give_up_at) ||
+        if (rendezvous_send_error(&responder->id, responder->failure.text, give_up_at) ||
             clock_now() > give_up_at) {
             return false;
         }
@@ -442,7 +442,7 @@ static void *failure_responder_main(void *argument) {
     return NULL;
 }
 
-void failure_responder_start(struct hub *root, const struct unique_id *id, int file,
+void failure_responder_start(struct local_root *root, const struct unique_id *id, int file,
                              const struct peer_table *peers) {
     const int awaited = peers_count_awaited(peers);
     struct failure_responder *responder = awaited > 0 ? malloc(sizeof *responder) : NULL;
@@ -454,13 +454,13 @@ void failure_responder_start(struct hub *root, const struct unique_id *id, int f
                                             .file = fcntl(file, F_DUPFD_CLOEXEC, 0),
                                             .awaited = awaited,
                                             .failure = peers_own_entry(peers)->errors.failure};
-    *root = HUB_CLOSED;
+    *root = LOCAL_ROOT_CLOSED;
 
     /* One try now, since the process may exit before the thread runs. */
     become_local_root(responder, 0);
     pthread_t thread;
     if (responder->file >= 0 &&
-        thread_start(&thread, "rondo-herald", failure_responder_main, responder) == RONDO_OK) {
+        thread_start(&thread, "rondo-responder", failure_responder_main, responder) == RONDO_OK) {
         pthread_detach(thread);
     } else {
         free_responder(responder);

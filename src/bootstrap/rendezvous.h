@@ -24,33 +24,33 @@ struct client {
     int64_t came_at;
 };
 
-struct hub {
+struct local_root {
     int listener;                              /* -1 if another rank is the local root */
     struct client clients[RENDEZVOUS_CLIENTS]; /* oldest first */
     int client_count;
     int served;
     /* From a failure responder: the ranks that met before this local root have failed. */
-    char news[STATUS_TEXT_BYTES];
+    char error[STATUS_TEXT_BYTES];
 
     /* A client keeps this open until it has joined, so that its early death is noticed. */
     int connection;
     struct process vanished; /* a local root that hung up on this rank without an answer */
 };
 
-#define HUB_CLOSED ((struct hub){.listener = -1, .connection = -1})
+#define LOCAL_ROOT_CLOSED ((struct local_root){.listener = -1, .connection = -1})
 
 /* Either becomes the local root, and sets root->listener, or gets *file from the local root. */
 rondo_status rendezvous_begin(const struct unique_id *id, int rank, struct deadline *deadline,
-                              struct hub *root, int *file);
+                              struct local_root *root, int *file);
 
 /* Gives `error` to the local root. True if it confirmed that in time. */
-bool rendezvous_tell(const struct unique_id *id, const char *error, int64_t give_up_at);
+bool rendezvous_send_error(const struct unique_id *id, const char *error, int64_t give_up_at);
 
 /* Serves those who come within `limit`. `peers`, if given, learns of those that never join. */
-rondo_status hub_serve(struct hub *root, const struct unique_id *id, int file,
-                       const struct peer_table *peers, int64_t limit);
+rondo_status local_root_serve(struct local_root *root, const struct unique_id *id, int file,
+                              const struct peer_table *peers, int64_t limit);
 
-void hub_close(struct hub *root);
+void local_root_close(struct local_root *root);
 
 /*
  * When start-up fails before every rank has come, those yet to come would wait for ranks that have
@@ -59,14 +59,14 @@ void hub_close(struct hub *root);
  */
 
 /* If this rank is the local root, it serves for a moment longer. That leaves no thread behind. */
-void failure_responder_linger(struct hub *root, const struct unique_id *id, int file,
-                              const struct peer_table *peers);
+void failure_responder_serve_briefly(struct local_root *root, const struct unique_id *id, int file,
+                                     const struct peer_table *peers);
 
 /*
  * For a death, which the caller must report at once: a thread serves as the local root, even if the
  * dead rank was that. If a late rank has become the local root, the thread tells it the error.
  */
-void failure_responder_start(struct hub *root, const struct unique_id *id, int file,
+void failure_responder_start(struct local_root *root, const struct unique_id *id, int file,
                              const struct peer_table *peers);
 
 #endif

@@ -1,7 +1,7 @@
 #include "bootstrap/root.h"
 
 #include "peers/remote/gossip.h"
-#include "peers/remote/mirror.h"
+#include "peers/remote/remote_entry.h"
 #include "socket/listener.h"
 #include "util/descriptors.h"
 
@@ -132,7 +132,7 @@ static void admit(struct service *service, const struct caller *caller, int sock
     const bool fits = peer_table_admits(&root->peers, claimant.string, version, caller->rank_count);
     struct control *control = gossip_add_control(&root->gossip, socket, caller->rank);
     if (control) {
-        control->is_misfit = !fits;
+        control->only_hears_refusal = !fits;
     }
     gossip_publish(&root->gossip);
     timer_start(&root->timer, GOSSIP_TICK);
@@ -165,7 +165,7 @@ rondo_status root_open(struct unique_id *id, const struct settings *settings) {
     RETURN_IF_FAILED(interfaces_find(settings, &id->root, &interfaces));
     /* Others will call an address that the user has chosen, which need not be our favourite. */
     union address given[MOST_ADDRESSES];
-    const int given_count = contact_addresses(&id->root, given);
+    const int given_count = address_list_unpack(&id->root, given);
     bool is_covered = given_count == 0;
     for (int i = 0; i < given_count; i++) {
         is_covered |= interfaces_have(&interfaces, &given[i]);
@@ -176,10 +176,10 @@ rondo_status root_open(struct unique_id *id, const struct settings *settings) {
 
     loop_lock();
     struct listener *listener;
-    const struct contact *fixed = id->root.port != 0 ? &id->root : NULL;
+    const struct address_list *fixed = id->root.port != 0 ? &id->root : NULL;
     rondo_status status = listener_open(&interfaces, settings, fixed, &listener);
     if (status == RONDO_OK && !fixed) {
-        id->root = listener_contact(listener, &interfaces, 0);
+        id->root = listener_addresses(listener, &interfaces, 0);
     }
     if (status == RONDO_OK) {
         status = start(id, settings, listener);
@@ -222,10 +222,10 @@ static void copy_entries(const struct peer_table *from, const struct peer_table 
         const struct peer_state state = peer_state_of(&from->entries[rank]);
         if (state.presence != PRESENCE_AWAITED) {
             struct frame frame;
-            mirror_describe_notes(from, rank, &frame);
-            mirror_update(to, &frame);
-            mirror_describe_state(from, rank, state, &frame);
-            mirror_update(to, &frame);
+            frame_of_mailbox(from, rank, &frame);
+            remote_entry_update(to, &frame);
+            frame_of_state(from, rank, state, &frame);
+            remote_entry_update(to, &frame);
         }
     }
 }

@@ -18,7 +18,7 @@ enum root_use {
 
 struct service_name root_name(const struct unique_id *id);
 
-/* If the id has no port, it takes any and writes this process's contact into the id. */
+/* If the id has no port, it takes any and writes this process's address_list into the id. */
 rondo_status root_open(struct unique_id *id, const struct settings *settings);
 
 /* For a derived communicator: the parent's listener serves it. */

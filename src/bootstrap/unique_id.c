@@ -85,7 +85,7 @@ static rondo_status create_with_root(const struct settings *settings, struct uni
         return status;
     }
     log_once(LOG_WARN, "so all ranks must be on this host; RONDO_NETWORK=0 says that they are");
-    id->root = (struct contact){0};
+    id->root = (struct address_list){0};
     return RONDO_OK;
 }
 
@@ -97,8 +97,9 @@ rondo_status rondo_unique_id_create(rondo_unique_id *id) {
     struct settings settings;
     RETURN_IF_FAILED(settings_load(&settings));
     if (settings.comm_id[0] && settings.network) {
-        struct contact checked;
-        RETURN_IF_FAILED(contact_resolve(settings.comm_id, "NCCL_COMM_ID", &settings, &checked));
+        struct address_list checked;
+        RETURN_IF_FAILED(
+            address_list_resolve(settings.comm_id, "NCCL_COMM_ID", &settings, &checked));
     }
     RETURN_IF_FAILED(create_with_root(&settings, &contents));
     memcpy(id->bytes, &contents, sizeof contents);

@@ -2,7 +2,7 @@
 #ifndef RONDO_BOOTSTRAP_UNIQUE_ID_H
 #define RONDO_BOOTSTRAP_UNIQUE_ID_H
 
-#include "socket/contact.h"
+#include "socket/address_list.h"
 #include "util/process.h"
 #include "util/text.h"
 
@@ -19,8 +19,8 @@ enum proof {
 struct unique_id {
     uint32_t magic;
     uint8_t proof;
-    uint8_t spans_hosts;  /* the launcher says so */
-    struct contact root;  /* its port is 0 if all ranks must be on one host */
+    uint8_t spans_hosts;      /* the launcher says so */
+    struct address_list root; /* its port is 0 if all ranks must be on one host */
     uint64_t name[2];     /* of the socket at which ranks meet; anyone on the host can list it */
     uint64_t secret[2];   /* proves that a process was given the id */
     struct process maker; /* if it ends, ranks that have not come never will; zeros if none */

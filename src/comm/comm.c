@@ -172,19 +172,19 @@ rondo_status comm_record_failure(rondo_comm *comm, rondo_status status, const ch
     return health_record(&comm->health, status, text);
 }
 
-struct attachment *comm_attach(rondo_comm *comm, struct attachment *attachment) {
-    struct attachment *earlier = NULL;
-    return atomic_compare_exchange_strong(&comm->attachment, &earlier, attachment) ? attachment
-                                                                                   : earlier;
+struct extension *comm_extend(rondo_comm *comm, struct extension *extension) {
+    struct extension *earlier = NULL;
+    return atomic_compare_exchange_strong(&comm->extension, &earlier, extension) ? extension
+                                                                                 : earlier;
 }
 
-struct attachment *comm_attachment(const rondo_comm *comm) {
-    return atomic_load(&comm->attachment);
+struct extension *comm_extension(const rondo_comm *comm) {
+    return atomic_load(&comm->extension);
 }
 
-void comm_supervise(rondo_comm *inner, struct supervisor supervisor) {
-    inner->supervisor = supervisor;
-    atomic_store(&inner->has_supervisor, true);
+void comm_set_wait_hooks(rondo_comm *inner, struct wait_hooks wait_hooks) {
+    inner->wait_hooks = wait_hooks;
+    atomic_store(&inner->has_wait_hooks, true);
 }
 
 void comm_set_key(rondo_comm *inner, const char *key) {

@@ -4,7 +4,7 @@
 
 #include "algo/algo.h"
 #include "bootstrap/unique_id.h"
-#include "comm/inner.h"
+#include "comm/extension.h"
 #include "comm/life_cycle.h"
 #include "exec/executor.h"
 #include "gpu/device.h"
@@ -31,8 +31,8 @@ struct comm_options {
 struct multi_host {
     struct overlay overlay;
     struct transport network;
-    struct placement *placement; /* NULL on one host */
-    struct contact *contacts;    /* of every rank */
+    struct placement *placement;        /* NULL on one host */
+    struct address_list *address_lists; /* of every rank */
     uint8_t *channel_counts;
     const struct plugin *plugin; /* NULL for TCP */
 };
@@ -74,8 +74,8 @@ struct rondo_comm {
 
     /* What the monitor reads of an idle communicator lies together, for fewer cache misses. */
     struct monitored_rank monitored;
-    struct supervisor supervisor; /* of an inner communicator */
-    atomic_bool has_supervisor;   /* set after it, since the monitor is already looking */
+    struct wait_hooks wait_hooks; /* of an inner communicator */
+    atomic_bool has_wait_hooks;   /* set after it, since the monitor is already looking */
     struct peer_table peers;
     struct health health;
     struct executor executor;
@@ -91,7 +91,7 @@ struct rondo_comm {
     struct subgroup *subgroup; /* or NULL */
     struct children children;
 
-    struct attachment *_Atomic attachment;
+    struct extension *_Atomic extension;
     const char *key; /* of the (first) keyed operation that it is running, else NULL */
 
     pthread_mutex_t setup_lock; /* held throughout the set-up */

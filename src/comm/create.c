@@ -1,6 +1,6 @@
 /* The public calls that make communicators: their arguments and options. */
 #include "bootstrap/comm_id.h"
-#include "bootstrap/launcher.h"
+#include "bootstrap/unique_id.h"
 #include "comm/group.h"
 #include "comm/setup.h"
 

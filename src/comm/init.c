@@ -1,7 +1,6 @@
 /* A rank meets the others, agrees with them, and opens its executor. */
 #include "bootstrap/all_gather.h"
-#include "bootstrap/commit.h"
-#include "bootstrap/failure_responder.h"
+#include "bootstrap/rendezvous.h"
 #include "comm/setup.h"
 #include "progress/open.h"
 #include "util/descriptors.h"
@@ -17,7 +16,7 @@
 #define WAIT_FOR_OTHERS (2 * SECOND)
 
 enum {
-    DESCRIPTORS_TO_MEET = 4 /* the local root's socket and a guest's, and the segment twice */
+    DESCRIPTORS_TO_MEET = 4 /* the local root's socket and a client's, and the segment twice */
 };
 
 static bool is_on_device(const rondo_comm *comm) {
@@ -68,7 +67,7 @@ static void fail_parent(const struct setup *setup) {
 static void tell_local_root(const struct setup *setup) {
     const int64_t until = clock_now() + WAIT_FOR_OTHERS;
     while (descriptors_are_free(1) && clock_now() < until &&
-           !rendezvous_tell(&setup->local_id, setup->comm->health.failure.text, until)) {
+           !rendezvous_send_error(&setup->local_id, setup->comm->health.failure.text, until)) {
         clock_sleep(DEADLINE_TICK);
     }
 }
@@ -153,13 +152,13 @@ static rondo_status check_prospects(const void *context) {
     }
     RETURN_IF_FAILED(multi_host_check(setup));
     RETURN_IF_FAILED(check_process(comm, &comm->id.maker, "the process that made the unique id"));
-    return check_process(comm, &setup->hub.vanished, "the first rank to arrive");
+    return check_process(comm, &setup->local_root.vanished, "the first rank to arrive");
 }
 
 static bool watch_comm(void *owner) {
     rondo_comm *comm = owner;
-    if (atomic_load(&comm->has_supervisor) && peers_need_this_rank(&comm->peers)) {
-        comm->supervisor.wake(comm->supervisor.context);
+    if (atomic_load(&comm->has_wait_hooks) && peers_need_this_rank(&comm->peers)) {
+        comm->wait_hooks.wake(comm->wait_hooks.context);
     }
     return executor_watch(&comm->executor);
 }
@@ -204,34 +203,35 @@ static rondo_status sign_in(struct setup *setup) {
 
 static rondo_status meet(struct setup *setup) {
     rondo_comm *comm = setup->comm;
-    struct hub *hub = &setup->hub;
+    struct local_root *local_root = &setup->local_root;
     if (comm->rank_count > 1) {
         reserve_release(); /* so that the rank can reach the peer table */
         if (!descriptors_are_free(DESCRIPTORS_TO_MEET)) {
             return fail_for_shortage(comm);
         }
-        RETURN_IF_FAILED(
-            rendezvous_begin(&setup->local_id, comm->rank, &setup->deadline, hub, &setup->file));
+        RETURN_IF_FAILED(rendezvous_begin(&setup->local_id, comm->rank, &setup->deadline,
+                                          local_root, &setup->file));
     }
     RETURN_IF_FAILED(sign_in(setup));
     if (comm->rank_count > 1 && !reserve_fill()) {
         return fail_for_shortage(comm); /* the next failure might reach nobody */
     }
     const int64_t began = clock_now();
-    while (hub->listener >= 0 && peers_count_awaited(&comm->peers) > 0) {
+    while (local_root->listener >= 0 && peers_count_awaited(&comm->peers) > 0) {
         RETURN_IF_FAILED(all_gather_check_next(&comm->peers, &setup->deadline));
         /* News from other hosts does not end this wait, so it is short at first. */
         const int64_t waited = clock_now() - began;
         const int64_t limit = waited < 10 * DEADLINE_TICK ? MILLISECOND : DEADLINE_TICK;
-        RETURN_IF_FAILED(hub_serve(hub, &setup->local_id, setup->file, &comm->peers, limit));
+        RETURN_IF_FAILED(
+            local_root_serve(local_root, &setup->local_id, setup->file, &comm->peers, limit));
         if (peers_count_awaited(&comm->peers) > 0) {
             RETURN_IF_FAILED(multi_host_seek_ranks(setup, waited));
         }
-        if (hub->news[0]) {
-            return fail(RONDO_ERROR_PEER, "%s", hub->news);
+        if (local_root->error[0]) {
+            return fail(RONDO_ERROR_PEER, "%s", local_root->error);
         }
     }
-    hub_close(hub);
+    local_root_close(local_root);
     return RONDO_OK;
 }
 
@@ -248,7 +248,7 @@ struct rank_info {
     cpu_set_t cores;
 };
 
-_Static_assert(sizeof(struct rank_info) <= NOTE_BYTES, "it fits the all-gather");
+_Static_assert(sizeof(struct rank_info) <= ALL_GATHER_BYTES, "it fits the all-gather");
 
 static bool policies_differ(const struct rank_info *one, const struct rank_info *other) {
     return memcmp(&one->policy, &other->policy, sizeof one->policy) != 0;
@@ -405,7 +405,7 @@ static rondo_status run_steps(struct setup *setup) {
 }
 
 static void close_rendezvous(struct setup *setup) {
-    hub_close(&setup->hub);
+    local_root_close(&setup->local_root);
     descriptor_close(&setup->file);
 }
 
@@ -417,7 +417,8 @@ static void fail_setup(struct setup *setup, rondo_status status) {
     health_fail_with_last_error(&comm->health, status);
     if (is_short) {
         if (comm_is_signed_in(comm) && !has_companions(setup)) {
-            failure_responder_linger(&setup->hub, &setup->local_id, setup->file, &comm->peers);
+            failure_responder_serve_briefly(&setup->local_root, &setup->local_id, setup->file,
+                                            &comm->peers);
         }
         close_rendezvous(setup); /* calling the root may need its descriptors */
         tell_of_shortage(setup);
@@ -429,10 +430,10 @@ static void answer_latecomers(struct setup *setup, rondo_status status) {
     const struct peer_table *peers = &setup->comm->peers;
     const bool failed_alone = status == RONDO_ERROR_SYSTEM && !has_companions(setup);
     if (status == RONDO_ERROR_MISMATCH || failed_alone) {
-        failure_responder_linger(&setup->hub, &setup->local_id, setup->file, peers);
+        failure_responder_serve_briefly(&setup->local_root, &setup->local_id, setup->file, peers);
     } else if (status == RONDO_ERROR_PEER && !setup->shrink) {
         /* A shrink needs none: its ranks watch each other, and may come back to try again. */
-        failure_responder_start(&setup->hub, &setup->local_id, setup->file, peers);
+        failure_responder_start(&setup->local_root, &setup->local_id, setup->file, peers);
     }
 }
 

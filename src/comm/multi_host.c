@@ -2,7 +2,7 @@
 #include "bootstrap/all_gather.h"
 #include "bootstrap/comm_id.h"
 #include "bootstrap/root.h"
-#include "bootstrap/user_key.h"
+#include "bootstrap/unique_id.h"
 #include "comm/setup.h"
 #include "socket/local_socket.h"
 #include "socket/siphash.h"
@@ -24,8 +24,8 @@
 #define WARN_OF_REUSE_AFTER (5 * SECOND)
 
 /* What each rank tells the others once it is known that they are on several hosts. */
-struct contact_info {
-    struct contact contact;
+struct network_info {
+    struct address_list address_list;
     int rail;
     int channel_count;
     struct plugin_choice choice;
@@ -54,8 +54,8 @@ rondo_status multi_host_find_root(struct setup *setup) {
     const struct settings *settings = &comm->options.settings;
     if (all_are_in_parent(setup)) {
         const bool spans = spans_parents_hosts(setup);
-        comm->id.root = spans ? setup->parent->remote.contacts[setup->comm->parent_ranks[0]]
-                              : (struct contact){0};
+        comm->id.root = spans ? setup->parent->remote.address_lists[setup->comm->parent_ranks[0]]
+                              : (struct address_list){0};
         return spans && comm->rank == 0 ? root_open_on_parent(&comm->id, settings) : RONDO_OK;
     }
     setup->began_at = clock_now();
@@ -68,10 +68,10 @@ rondo_status multi_host_find_root(struct setup *setup) {
 }
 
 /* A name server may give them in any order. */
-static uint64_t hash_addresses(const struct contact *contact) {
+static uint64_t hash_addresses(const struct address_list *address_list) {
     union address addresses[MOST_ADDRESSES];
     uint64_t sum = 0;
-    for (int i = contact_addresses(contact, addresses) - 1; i >= 0; i--) {
+    for (int i = address_list_unpack(address_list, addresses) - 1; i >= 0; i--) {
         sum += hash_bytes(0, &addresses[i], address_length(&addresses[i]));
     }
     return sum;
@@ -239,7 +239,7 @@ rondo_status multi_host_check(const struct setup *setup) {
     rondo_comm *comm = setup->comm;
     RETURN_IF_FAILED(check_admission(setup));
     struct text trouble = {0};
-    /* Once the ranks are placed they have all contacts, and can do without the root. */
+    /* Once the ranks are placed they have all address_lists, and can do without the root. */
     if (!setup->has_called_root || comm->remote.placement ||
         !overlay_has_lost_root(&comm->remote.overlay, &trouble)) {
         return RONDO_OK;
@@ -295,11 +295,11 @@ static int choose_channel_count(const rondo_comm *comm) {
 }
 
 static rondo_status agree_on_plugin(rondo_comm *comm) {
-    struct contact_info first;
+    struct network_info first;
     all_gather_read(&comm->peers, 0, &first, sizeof first);
     bool is_required = false;
     int dissenter = 0;
-    struct contact_info info;
+    struct network_info info;
     for (int rank = comm->rank_count - 1; rank >= 0; rank--) {
         all_gather_read(&comm->peers, rank, &info, sizeof info);
         is_required |= info.choice.is_required;
@@ -321,17 +321,17 @@ static rondo_status agree_on_plugin(rondo_comm *comm) {
     return RONDO_OK;
 }
 
-static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
+static rondo_status read_addresses(rondo_comm *comm, int *hosts, int *rails) {
     struct multi_host *remote = &comm->remote;
     const struct peer *entries = comm->peers.entries;
     for (int rank = 0; rank < comm->rank_count; rank++) {
-        struct contact_info info;
+        struct network_info info;
         all_gather_read(&comm->peers, rank, &info, sizeof info);
         if (info.channel_count < 1 || info.channel_count > MOST_CHANNELS || info.rail < 0 ||
             info.rail >= MAX_RANKS || info.choice.device >= PLUGIN_MOST_DEVICES) {
-            return fail(RONDO_ERROR_PEER, "rank %d sent a malformed contact", rank);
+            return fail(RONDO_ERROR_PEER, "rank %d sent a malformed address_list", rank);
         }
-        remote->contacts[rank] = info.contact;
+        remote->address_lists[rank] = info.address_list;
         remote->channel_counts[rank] = (uint8_t)info.channel_count;
         rails[rank] = remote->plugin ? info.choice.device : info.rail;
         hosts[rank] = 0;
@@ -342,25 +342,25 @@ static rondo_status read_contacts(rondo_comm *comm, int *hosts, int *rails) {
     return placement_create(comm->rank_count, hosts, rails, &remote->placement);
 }
 
-static rondo_status exchange_contacts(rondo_comm *comm, struct deadline *deadline) {
+static rondo_status exchange_addresses(rondo_comm *comm, struct deadline *deadline) {
     struct multi_host *remote = &comm->remote;
     const struct settings *settings = &comm->options.settings;
     RETURN_IF_FAILED(plugin_choose(settings, &remote->plugin));
     const int device = remote->plugin ? choose_plugin_device(comm, remote->plugin) : 0;
-    struct contact_info own = {.rail = choose_rail(comm),
+    struct network_info own = {.rail = choose_rail(comm),
                                .choice = plugin_choice_of(remote->plugin, device, settings),
                                .channel_count = choose_channel_count(comm)};
-    RETURN_IF_FAILED(overlay_listen(&remote->overlay, own.rail, &own.contact));
+    RETURN_IF_FAILED(overlay_listen(&remote->overlay, own.rail, &own.address_list));
     RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, &own, sizeof own));
     RETURN_IF_FAILED(agree_on_plugin(comm));
 
     const size_t rank_count = (size_t)comm->rank_count;
-    remote->contacts = calloc(rank_count, sizeof *remote->contacts);
+    remote->address_lists = calloc(rank_count, sizeof *remote->address_lists);
     remote->channel_counts = calloc(rank_count, sizeof *remote->channel_counts);
     int *hosts_and_rails = calloc(2 * rank_count, sizeof(int));
     const rondo_status status =
-        remote->contacts && remote->channel_counts && hosts_and_rails
-            ? read_contacts(comm, hosts_and_rails, hosts_and_rails + rank_count)
+        remote->address_lists && remote->channel_counts && hosts_and_rails
+            ? read_addresses(comm, hosts_and_rails, hosts_and_rails + rank_count)
             : fail_no_memory("a communicator");
     free(hosts_and_rails);
     return status;
@@ -393,14 +393,14 @@ rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
     if (remote->overlay.interfaces.are_substitutes) {
         return fail_for_lack_of_interface(comm);
     }
-    RETURN_IF_FAILED(exchange_contacts(comm, deadline));
+    RETURN_IF_FAILED(exchange_addresses(comm, deadline));
     remote->placement->is_loopback = is_one_machine;
     RETURN_IF_FAILED(transport_open_network(&remote->network, &remote->overlay,
                                             remote->channel_counts, remote->plugin,
                                             remote->placement->rails[comm->rank]));
     comm->stall.survey_links = survey_links;
     comm->stall.links = &remote->network;
-    overlay_connect(&remote->overlay, remote->placement, remote->contacts);
+    overlay_connect(&remote->overlay, remote->placement, remote->address_lists);
     RETURN_IF_FAILED(all_gather_await(&comm->peers, deadline, is_connected, &remote->overlay));
     /* After this every rank takes calls, and nobody needs the root. */
     overlay_let_root_close(&remote->overlay);
@@ -463,6 +463,6 @@ void multi_host_close(rondo_comm *comm) {
     transport_close(&remote->network);
     overlay_close(&remote->overlay);
     free(remote->placement);
-    free(remote->contacts);
+    free(remote->address_lists);
     free(remote->channel_counts);
 }

@@ -32,7 +32,7 @@ struct setup {
     /* For meeting the other ranks */
     struct deadline deadline;
     struct unique_id local_id; /* under which this host's ranks meet */
-    struct hub hub;
+    struct local_root local_root;
     int file;          /* of this host's segment, or -1 */
     int64_t began_at;  /* 0 if all ranks come from the parent */
     bool needs_commit; /* some rank splits, grows or shrinks, so all succeed or none does */

@@ -38,7 +38,7 @@ static rondo_status comm_open(rondo_comm *comm, const struct comm_options *optio
                                        .host.traced_comm = &comm->traced};
     comm->stall.health = &comm->health;
     comm->stall.warn_after = options->settings.warn_after;
-    comm->stall.supervisor = &comm->supervisor;
+    comm->stall.wait_hooks = &comm->wait_hooks;
     atomic_init(&comm->state, COMM_CREATING);
     atomic_init(&comm->references, 2); /* the handle's and the set-up's */
     pthread_mutex_init(&comm->setup_lock, NULL);
@@ -67,7 +67,7 @@ rondo_status setup_new(struct setup **setup, enum setup_kind kind,
                            .comm = comm,
                            .handle = handle,
                            .parent = parent,
-                           .hub = HUB_CLOSED,
+                           .local_root = LOCAL_ROOT_CLOSED,
                            .file = -1,
                            .needs_commit = parent && kind != SETUP_DUP};
     *setup = made;

@@ -5,10 +5,10 @@
 
 #include <stdlib.h>
 
-static void tell_attachment(const rondo_comm *comm, enum attachment_event event) {
-    struct attachment *attachment = comm_attachment(comm);
-    if (attachment) {
-        attachment->hear(attachment, event);
+static void tell_extension(const rondo_comm *comm, enum extension_event event) {
+    struct extension *extension = comm_extension(comm);
+    if (extension) {
+        extension->hear(extension, event);
     }
 }
 
@@ -17,8 +17,8 @@ static bool is_busy(const rondo_comm *comm) {
     if (status != RONDO_OK) {
         return status == RONDO_IN_PROGRESS;
     }
-    struct attachment *attachment = comm_attachment(comm);
-    return (attachment && attachment->is_busy(attachment)) || !executor_is_idle(&comm->executor);
+    struct extension *extension = comm_extension(comm);
+    return (extension && extension->is_busy(extension)) || !executor_is_idle(&comm->executor);
 }
 
 /* The monitor ends this wait with an error if a peer that the work needs is gone. */
@@ -36,7 +36,7 @@ void comm_release_streams_if_failed(rondo_comm *comm) {
     if (health_confirm_failure(&comm->health)) {
         executor_release_streams(&comm->executor);
     }
-    tell_attachment(comm, ATTACHMENT_RELEASE_STREAMS);
+    tell_extension(comm, EXTENSION_RELEASE_STREAMS);
 }
 
 /* Once there is an error, a set-up that is under way soon ends, and a later one opens nothing. */
@@ -52,7 +52,7 @@ static void end_work(rondo_comm *comm) {
     /* A call that has seen the error does nothing, and one that has missed it soon ends. */
     handle_await_calls(comm->handle);
     executor_finish(&comm->executor);
-    tell_attachment(comm, ATTACHMENT_END_WORK);
+    tell_extension(comm, EXTENSION_END_WORK);
 }
 
 /* The health comes first, or a split that saw the count rise would report a failure. */
@@ -73,7 +73,7 @@ static bool close_comm(rondo_comm *comm) {
         end_work(comm);
     }
     handle_close(comm->handle);
-    tell_attachment(comm, ATTACHMENT_CLOSE);
+    tell_extension(comm, EXTENSION_CLOSE);
     health_sign_out(&comm->health);
     executor_shut_down(&comm->executor);
     atomic_fetch_sub(&comm->references, 1); /* the handle's, while the caller holds another */
@@ -119,6 +119,6 @@ void comm_release(rondo_comm *comm) {
     if (comm->segment) {
         segment_release(comm->segment);
     }
-    tell_attachment(comm, ATTACHMENT_FREE);
+    tell_extension(comm, EXTENSION_FREE);
     free(comm);
 }

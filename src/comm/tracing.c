@@ -1,6 +1,6 @@
 /* What the profiler knows of a communicator, and the ranges that users mark on its streams. */
 #include "comm/setup.h"
-#include "trace/marks.h"
+#include "trace/recorder.h"
 #include "util/hash_table.h"
 
 #include <stdio.h>

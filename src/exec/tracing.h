@@ -4,7 +4,7 @@
 
 #include "exec/operation.h"
 #include "trace/recorder.h"
-#include "trace/session.h"
+#include "trace/tracer.h"
 
 struct traced_operation {
     struct span span;

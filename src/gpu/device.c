@@ -100,7 +100,7 @@ rondo_status gpu_device_find(int requested, const struct settings *settings,
 }
 
 rondo_status gpu_memory_alloc(const struct gpu_device *device, size_t bytes, void **memory) {
-    const struct context_visit saved = context_enter(device->context);
+    const struct saved_context saved = context_enter(device->context);
     cu_address address;
     const cu_result result = cuda.alloc(&address, bytes);
     context_leave(saved);
@@ -122,13 +122,13 @@ rondo_status gpu_memory_free(void *memory) {
     if (!context) {
         return fail(RONDO_ERROR_ARGUMENT, "memory (ptr) was not allocated by Rondo");
     }
-    const struct context_visit saved = context_enter(context);
+    const struct saved_context saved = context_enter(context);
     const cu_result result = cuda.free(cuda_address(memory));
     context_leave(saved);
     return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "cannot free memory (ptr)");
 }
 
-cu_result pointer_examine(cu_address pointer, struct pointer_facts *info) {
+cu_result pointer_query(cu_address pointer, struct pointer_info *info) {
     static const int attributes[] = {CU_POINTER_MEMORY_TYPE,    CU_POINTER_IS_MANAGED,
                                      CU_POINTER_IS_IPC_CAPABLE, CU_POINTER_DEVICE_ORDINAL,
                                      CU_POINTER_DEVICE_POINTER, CU_POINTER_RANGE_START,
@@ -136,7 +136,7 @@ cu_result pointer_examine(cu_address pointer, struct pointer_facts *info) {
     unsigned type = 0;
     unsigned is_managed = 0;
     unsigned is_ipc_capable = 0;
-    *info = (struct pointer_facts){0};
+    *info = (struct pointer_info){0};
     void *values[] = {&type,
                       &is_managed,
                       &is_ipc_capable,

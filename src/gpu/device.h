@@ -23,21 +23,21 @@ rondo_status gpu_memory_alloc(const struct gpu_device *device, size_t bytes, voi
 rondo_status gpu_memory_free(void *memory);
 
 /* What a thread had before context_enter, which surrounds driver calls, and gets back after it. */
-struct context_visit {
+struct saved_context {
     cu_context context;
     int capture_mode;
 };
 
 /* The relaxed mode keeps our calls from spoiling a graph that any thread is capturing. */
-static inline struct context_visit context_enter(cu_context context) {
-    struct context_visit saved = {.capture_mode = CU_CAPTURE_MODE_RELAXED};
+static inline struct saved_context context_enter(cu_context context) {
+    struct saved_context saved = {.capture_mode = CU_CAPTURE_MODE_RELAXED};
     cuda.context_current(&saved.context);
     cuda.context_set(context);
     cuda.exchange_capture_mode(&saved.capture_mode);
     return saved;
 }
 
-static inline void context_leave(struct context_visit saved) {
+static inline void context_leave(struct saved_context saved) {
     cuda.exchange_capture_mode(&saved.capture_mode);
     cuda.context_set(saved.context);
 }
@@ -51,7 +51,7 @@ static inline void *cuda_pointer(cu_address address) {
 }
 
 /* What the driver knows of a buffer. */
-struct pointer_facts {
+struct pointer_info {
     bool is_known;      /* else it is pageable memory, or none at all */
     bool is_on_one_gpu; /* neither pinned host memory nor managed */
     bool is_plain;      /* from cuMemAlloc, so no other allocation continues it */
@@ -61,6 +61,6 @@ struct pointer_facts {
     size_t allocation_bytes;
 };
 
-cu_result pointer_examine(cu_address pointer, struct pointer_facts *info);
+cu_result pointer_query(cu_address pointer, struct pointer_info *info);
 
 #endif

@@ -84,8 +84,8 @@ void coordinator_reset(struct coordinator *coordinator, const char *text) {
 
 /* ---- Following the parent's life cycle ---- */
 
-static bool is_busy(struct attachment *attachment) {
-    const struct coordinator *coordinator = (struct coordinator *)attachment;
+static bool is_busy(struct extension *extension) {
+    const struct coordinator *coordinator = (struct coordinator *)extension;
     return !is_keyed_thread && atomic_load(&coordinator->handle.pending) > 0;
 }
 
@@ -121,13 +121,13 @@ static void close_coordinator(struct coordinator *coordinator) {
     worker_close(coordinator);
 }
 
-static void follow_parent(struct attachment *attachment, enum attachment_event event) {
-    struct coordinator *coordinator = (struct coordinator *)attachment;
-    if (event == ATTACHMENT_END_WORK) {
+static void follow_parent(struct extension *extension, enum extension_event event) {
+    struct coordinator *coordinator = (struct coordinator *)extension;
+    if (event == EXTENSION_END_WORK) {
         end_work(coordinator);
-    } else if (event == ATTACHMENT_RELEASE_STREAMS) {
+    } else if (event == EXTENSION_RELEASE_STREAMS) {
         release_streams_if_failed(coordinator);
-    } else if (event == ATTACHMENT_CLOSE) {
+    } else if (event == EXTENSION_CLOSE) {
         close_coordinator(coordinator);
     } else {
         once_keys_release(coordinator->handle.once_keys);
@@ -136,7 +136,7 @@ static void follow_parent(struct attachment *attachment, enum attachment_event e
 }
 
 rondo_status coordinator_of(rondo_comm *comm, struct coordinator **coordinator) {
-    *coordinator = (struct coordinator *)comm_attachment(comm);
+    *coordinator = (struct coordinator *)comm_extension(comm);
     if (*coordinator) {
         return RONDO_OK;
     }
@@ -149,14 +149,14 @@ rondo_status coordinator_of(rondo_comm *comm, struct coordinator **coordinator) 
         free(made);
         return status;
     }
-    made->attachment = (struct attachment){is_busy, follow_parent};
+    made->extension = (struct extension){is_busy, follow_parent};
     made->parent = comm;
     made->peers = comm_peers(comm);
     made->handle.coordinator = made;
     made->handle.fork_generation -= !comm_is_of_this_process(comm); /* so calls are refused */
     pthread_mutex_init(&made->lock, NULL);
     TAILQ_INIT(&made->posted);
-    *coordinator = (struct coordinator *)comm_attach(comm, &made->attachment);
+    *coordinator = (struct coordinator *)comm_extend(comm, &made->extension);
     if (*coordinator != made) {
         handle_close(made->handle.user_handle);
         free(made);

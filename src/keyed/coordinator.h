@@ -5,7 +5,7 @@
 #ifndef RONDO_KEYED_COORDINATOR_H
 #define RONDO_KEYED_COORDINATOR_H
 
-#include "comm/inner.h"
+#include "comm/extension.h"
 #include "keyed/scheduler.h"
 
 struct bytes {
@@ -60,7 +60,7 @@ struct keyed_worker {
  * long as any operation is pending.
  */
 struct coordinator {
-    struct attachment attachment;
+    struct extension extension;
     rondo_keyed handle;             /* the communicator's own */
     rondo_comm *parent;             /* a worker that has begun holds a reference */
     const struct peer_table *peers; /* the parent's */

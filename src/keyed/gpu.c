@@ -1,7 +1,7 @@
 #include "keyed/coordinator.h"
 
-#include "gpu/context.h"
-#include "transport/gpu/reaper.h"
+#include "gpu/device.h"
+#include "transport/gpu/deferred_free.h"
 #include "util/backoff.h"
 #include "util/system.h"
 
@@ -40,9 +40,9 @@ static rondo_status mark_input(struct submission *submission, cu_stream stream) 
 rondo_status submission_mark_input(struct submission *submission, cu_context context,
                                    cu_stream stream) {
     submission->context = context;
-    const struct context_visit visit = context_enter(context);
+    const struct saved_context saved = context_enter(context);
     const rondo_status status = mark_input(submission, stream);
-    context_leave(visit);
+    context_leave(saved);
     return status;
 }
 
@@ -136,9 +136,9 @@ rondo_status keyed_stream_open(struct keyed_worker *worker) {
     /* Else a user's cudaFree could come between one rank's wait and its sibling's launch. */
     comm_keep_streams_in_step(worker->data);
 
-    const struct context_visit visit = context_enter(gpu->remains.context);
+    const struct saved_context saved = context_enter(gpu->remains.context);
     const rondo_status status = open_in_context(gpu);
-    context_leave(visit);
+    context_leave(saved);
     return status;
 }
 
@@ -188,13 +188,13 @@ void keyed_stream_finish(struct keyed_stream *gpu) {
 }
 
 void keyed_stream_close(struct keyed_stream *gpu) {
-    const struct context_visit visit = context_enter(gpu->remains.context);
+    const struct saved_context saved = context_enter(gpu->remains.context);
     struct backoff backoff = backoff_start(NULL, LONGEST_SLEEP, true);
     while (gpu->stream && backoff.waited < TIME_TO_DRAIN &&
            cuda.stream_query(gpu->stream) == CU_ERROR_NOT_READY) {
         backoff_pause(&backoff);
     }
-    context_leave(visit);
+    context_leave(saved);
     atomic_store(&gpu->worker->coordinator->may_use_gpu_buffers, false);
-    reaper_defer(&gpu->remains);
+    deferred_free_later(&gpu->remains);
 }

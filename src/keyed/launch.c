@@ -1,5 +1,5 @@
 /* Runs a batch. Fusing changes no bits, since by the bit contract offsets and counts do not. */
-#include "gpu/context.h"
+#include "gpu/device.h"
 #include "keyed/coordinator.h"
 
 #include <string.h>
@@ -125,8 +125,8 @@ rondo_status launch_batch(struct keyed_worker *worker) {
         submissions_succeed(&worker->batch.members);
         return RONDO_OK;
     }
-    const struct context_visit visit = context_enter(comm_gpu_context(worker->data));
+    const struct saved_context saved = context_enter(comm_gpu_context(worker->data));
     const rondo_status status = enqueue(worker);
-    context_leave(visit);
+    context_leave(saved);
     return status;
 }

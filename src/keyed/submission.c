@@ -1,6 +1,6 @@
 #include "keyed/submission.h"
 
-#include "gpu/context.h"
+#include "gpu/device.h"
 #include "progress/request.h"
 #include "util/hash_table.h"
 
@@ -84,9 +84,9 @@ static void release(void *context) {
         remove_from_once_keys(submission);
     }
     if (submission->event) {
-        const struct context_visit visit = context_enter(submission->context);
+        const struct saved_context saved = context_enter(submission->context);
         cuda.event_destroy(submission->event);
-        context_leave(visit);
+        context_leave(saved);
     }
 }
 
@@ -249,9 +249,9 @@ rondo_status rondo_request_hand_to_stream(rondo_request *request, rondo_stream s
     await_launch(submission);
     status = rondo_request_test(request);
     if (status == RONDO_IN_PROGRESS) {
-        const struct context_visit visit = context_enter(submission->context);
+        const struct saved_context saved = context_enter(submission->context);
         const cu_result result = cuda.stream_wait_event(stream, submission->event, 0);
-        context_leave(visit);
+        context_leave(saved);
         status = result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "stream cannot be used");
     }
     rondo_request_free(request);

@@ -148,7 +148,7 @@ static rondo_status await_inner(struct keyed_worker *worker, rondo_comm *inner,
 }
 
 /* During a long wait on the control communicator. */
-static rondo_status supervise(void *context, int suspect) {
+static rondo_status on_long_wait(void *context, int suspect) {
     struct keyed_worker *worker = &((struct coordinator *)context)->worker;
     struct rank_set unheard = {0};
     rank_set_add(&unheard, suspect);
@@ -200,9 +200,9 @@ static rondo_status open_worker(struct keyed_worker *worker) {
     RETURN_IF_FAILED(scheduler_open(&worker->scheduler, coordinator->peers));
     RETURN_IF_FAILED(comm_dup(&worker->control, coordinator->parent, true, 2 * worker->generation));
     RETURN_IF_FAILED(await_inner(worker, worker->control, coordinator->peers, is_closing));
-    comm_supervise(
+    comm_set_wait_hooks(
         worker->control,
-        (struct supervisor){.check = supervise, .wake = wake_for_peers, .context = coordinator});
+        (struct wait_hooks){.check = on_long_wait, .wake = wake_for_peers, .context = coordinator});
     RETURN_IF_FAILED(is_over(worker) ? RONDO_IN_PROGRESS : open_data(worker));
     atomic_store(&coordinator->has_met_all, true);
     return RONDO_OK;

@@ -10,7 +10,7 @@
 #define RONDO_MONITOR_HEALTH_H
 
 #include "peers/peer_table.h"
-#include "trace/session.h"
+#include "trace/tracer.h"
 #include "util/status.h"
 
 #define REVOKED_TEXT "the communicator was revoked"

@@ -198,10 +198,10 @@ static void serve(struct monitor *monitor, struct request *request) {
             polled++;
         }
         *polled = monitor->ranks[--monitor->rank_count];
-        peers_sign_out(rank->peers);
+        peers_detach(rank->peers);
         return;
     }
-    request->outcome.status = peers_sign_in(rank->peers, request->comm_name, request->device);
+    request->outcome.status = peers_attach(rank->peers, request->comm_name, request->device);
     if (request->outcome.status == RONDO_OK) {
         monitor->ranks[monitor->rank_count++] =
             (struct polled_rank){.rank = rank, .peers = *rank->peers};

@@ -262,9 +262,9 @@ static void settle(struct stall *stall, struct wait_record *record, int64_t now)
 }
 
 rondo_status stall_update(struct stall *stall, struct wait_record *record, double timeout) {
-    if (stall->supervisor->check) {
+    if (stall->wait_hooks->check) {
         peers_wake_monitor(stall->health->peers);
-        return stall->supervisor->check(stall->supervisor->context, record->suspect);
+        return stall->wait_hooks->check(stall->wait_hooks->context, record->suspect);
     }
     const struct peer_table *peers = stall->health->peers;
     const int64_t now = clock_now();

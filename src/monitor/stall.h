@@ -52,7 +52,7 @@ rondo_status stall_review(const struct stall_report *report, double warn_after, 
 /* ---- Calls ---- */
 
 /* An inner communicator's maker stands in for the warnings and limits of its long host waits. */
-struct supervisor {
+struct wait_hooks {
     /* On the waiting thread. It ends the wait by failing the communicator and giving the error. */
     rondo_status (*check)(void *context, int suspect);
     void *context;
@@ -67,7 +67,7 @@ struct stall {
     double warn_after;
     void (*survey_links)(void *links, struct link_states *states); /* NULL on one host */
     void *links;
-    const struct supervisor *supervisor; /* its `check` is NULL if there is none */
+    const struct wait_hooks *wait_hooks; /* its `check` is NULL if there is none */
 
     int64_t since; /* 0 when there is none */
     int64_t settled_since;

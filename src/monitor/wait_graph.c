@@ -1,6 +1,6 @@
 #include "monitor/wait_graph.h"
 
-#include "peers/remote/mirror.h"
+#include "peers/remote/remote_entry.h"
 #include "util/hash_table.h"
 
 #include <stdlib.h>
@@ -23,8 +23,8 @@ enum rank_condition wait_table_condition(const struct wait_table *table, int ran
     if (atomic_load(&table->peers->entries[rank].liveness.presence) == PRESENCE_AWAITED) {
         return RANK_ABSENT;
     }
-    if (mirror_is_stalled(table->peers, rank) ||
-        (table->inner && mirror_is_stalled(table->inner, rank))) {
+    if (remote_is_stalled(table->peers, rank) ||
+        (table->inner && remote_is_stalled(table->inner, rank))) {
         return RANK_LINK_STALLED;
     }
     return peer_is_silent(table->peers, rank) ? RANK_SILENT : RANK_ALIVE;

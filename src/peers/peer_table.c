@@ -154,7 +154,7 @@ static void tsan_pre_lock(void *, unsigned) __attribute__((weakref("__tsan_mutex
 static void tsan_post_lock(void *, unsigned, int)
     __attribute__((weakref("__tsan_mutex_post_lock")));
 
-rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name, int device) {
+rondo_status peers_attach(const struct peer_table *peers, const char *comm_name, int device) {
     struct peer *entry = peers_own_entry(peers);
     const int error = pthread_mutex_trylock(&entry->liveness.life);
     if (error == 0 && atomic_load(&entry->liveness.presence) == PRESENCE_AWAITED) {
@@ -184,7 +184,7 @@ rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name
     return fail(RONDO_ERROR_MISMATCH, "%s", reason.string);
 }
 
-void peers_sign_out(const struct peer_table *peers) {
+void peers_detach(const struct peer_table *peers) {
     struct peer *entry = peers_own_entry(peers);
     atomic_store(&entry->liveness.has_ended, true);
     atomic_fetch_add(&peers->summary->changes, 1);
@@ -316,7 +316,7 @@ static int64_t remote_silence(const struct peer_table *peers) {
     return peers_query_period(peers) + PEER_IS_SILENT_AFTER / 2;
 }
 
-void peers_note_query(const struct peer_table *peers) {
+void peers_record_query(const struct peer_table *peers) {
     const int64_t now = clock_now();
     if (now - atomic_load(&peers->header->queried_at) > remote_silence(peers)) {
         atomic_store(&peers->header->queries_since, now);

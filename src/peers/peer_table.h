@@ -26,13 +26,13 @@ enum {
     HOST_NAME_BYTES = 64,
     PEERS_TEXT_BYTES = 1024,
     PEER_HIDDEN = 0x68696465, /* which damaged memory is unlikely to hold */
-    NOTE_BYTES = 512,
+    ALL_GATHER_BYTES = 512,
     /*
      * Nobody posts to an all-gather before all have posted to the one before. So while a rank
      * passes on another's last two posts, and cannot post itself, that other can write two more at
      * most.
      */
-    NOTES_KEPT = 4,
+    ALL_GATHERS_KEPT = 4,
     PEER_SPACING = 2 * CACHE_LINE
 };
 
@@ -108,7 +108,7 @@ struct peer_waits {
 struct peer_mailbox {
     atomic_uint post_count;
     atomic_bool is_out_of_step; /* it gave up on an all-gather, and takes part in no more */
-    char posts[NOTES_KEPT][NOTE_BYTES];
+    char posts[ALL_GATHERS_KEPT][ALL_GATHER_BYTES];
 };
 
 struct peer_errors {
@@ -189,8 +189,8 @@ bool peer_table_admits(const struct peer_table *peers, const char *claimant, con
 bool peer_table_view(struct peer_table *peers, const void *memory, size_t bytes);
 
 /* The thread that attaches the rank stands for its life, until it detaches it. */
-rondo_status peers_sign_in(const struct peer_table *peers, const char *comm_name, int device);
-void peers_sign_out(const struct peer_table *peers);
+rondo_status peers_attach(const struct peer_table *peers, const char *comm_name, int device);
+void peers_detach(const struct peer_table *peers);
 
 /* Tells the others that this rank will do nothing more. Only its first word counts. */
 void peers_depart(const struct peer_table *peers, enum presence presence,
@@ -279,7 +279,7 @@ int peers_count_awaited(const struct peer_table *peers);
 bool peer_is_silent(const struct peer_table *peers, int rank);
 
 int64_t peers_query_period(const struct peer_table *peers);
-void peers_note_query(const struct peer_table *peers);
+void peers_record_query(const struct peer_table *peers);
 
 /* Why start-up was refused to all ranks, or NULL. */
 const char *peers_refusal(const struct peer_table *peers);

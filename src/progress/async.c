@@ -1,7 +1,7 @@
 /* Host groups as requests. Their tasks run in their communicators' proxies. */
 #include "progress/proxy.h"
 #include "progress/request.h"
-#include "trace/states.h"
+#include "trace/recorder.h"
 
 #include <string.h>
 

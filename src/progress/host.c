@@ -1,7 +1,7 @@
 /* The host executor's operations. A blocking call or group runs on the caller's thread. */
 #include "progress/proxy.h"
 #include "progress/request.h"
-#include "trace/states.h"
+#include "trace/recorder.h"
 
 #include <stdio.h>
 

@@ -1,6 +1,6 @@
 #include "progress/proxy.h"
 
-#include "trace/states.h"
+#include "trace/recorder.h"
 #include "util/system.h"
 
 /* A small request that nobody waits for is this late at most. */

@@ -1,7 +1,7 @@
 #include "progress/request.h"
 
 #include "peers/deadline.h"
-#include "trace/states.h"
+#include "trace/recorder.h"
 #include "util/doorbell.h"
 #include "util/process.h"
 #include "util/status.h"

@@ -4,7 +4,7 @@
  */
 #include "exec/gpu/ferry.h"
 #include "progress/proxy.h"
-#include "trace/states.h"
+#include "trace/recorder.h"
 
 /* A stream cannot wake a thread, so the proxy looks for its posts this often. */
 #define STAGING_POLL (50 * MICROSECOND)

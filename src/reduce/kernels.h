@@ -56,7 +56,7 @@ static inline bool float_mode_is_default(float_mode mode) {
     return (mode & ~(float_mode)FLOAT_MODE_FLAGS) == FLOAT_MODE_DEFAULT;
 }
 
-typedef void loop_function(const struct reduce_job *task, enum op op, size_t first, size_t end);
+typedef void loop_function(const struct reduce_task *task, enum op op, size_t first, size_t end);
 
 struct loops {
     loop_function *pieces;
@@ -67,7 +67,7 @@ struct loops {
 };
 
 /* Pieces up to where streaming can start, then blocks, then pieces again. */
-static NEVER_INLINE void run_long(const struct reduce_job *task, enum op op,
+static NEVER_INLINE void run_long(const struct reduce_task *task, enum op op,
                                   const struct loops *loops) {
     const size_t bytes =
         task->destination_form == FORM_RESULT ? loops->bytes : loops->partial_bytes;
@@ -84,7 +84,7 @@ static NEVER_INLINE void run_long(const struct reduce_job *task, enum op op,
     }
 }
 
-static NEVER_INLINE void run_in_default_mode(const struct reduce_job *task, enum op op,
+static NEVER_INLINE void run_in_default_mode(const struct reduce_task *task, enum op op,
                                              const struct loops *loops) {
     const float_mode callers_mode = float_mode_get();
     float_mode_set(FLOAT_MODE_DEFAULT);
@@ -93,7 +93,7 @@ static NEVER_INLINE void run_in_default_mode(const struct reduce_job *task, enum
 }
 
 /* The loops are never inlined, so no arithmetic can move ahead of the check of the mode. */
-static ALWAYS_INLINE void run_loops(const struct reduce_job *task, enum op op,
+static ALWAYS_INLINE void run_loops(const struct reduce_task *task, enum op op,
                                     const struct loops *loops, bool is_float) {
     const bool uses_floats = is_float || op == OP_AVG;
     if (uses_floats && UNLIKELY(!float_mode_is_default(float_mode_get()))) {
@@ -106,7 +106,7 @@ static ALWAYS_INLINE void run_loops(const struct reduce_job *task, enum op op,
 }
 
 #define DEFINE_LOOP(name, loop, member, whole_blocks, type, bytes, partial_bytes)                  \
-    static NEVER_INLINE INLINES_ALL void name(const struct reduce_job *task, enum op op,           \
+    static NEVER_INLINE INLINES_ALL void name(const struct reduce_task *task, enum op op,          \
                                               size_t first, size_t end) {                          \
         const struct arithmetic *arithmetic = codecs[type].arithmetic;                             \
         const bool sums = arithmetic->member == arithmetic->sum;                                   \
@@ -132,7 +132,7 @@ static ALWAYS_INLINE void run_loops(const struct reduce_job *task, enum op op,
     X(OP_PREMUL_SUM, sum_loops, __VA_ARGS__)
 
 #define DEFINE_KERNEL(op, loops, name, widens, is_float)                                           \
-    static void name##_##op(const struct reduce_job *task) {                                       \
+    static void name##_##op(const struct reduce_task *task) {                                      \
         if (!is_common(task, op, widens)) {                                                        \
             run_loops(task, op, &name##_##loops, is_float);                                        \
         } else if (task->source_count == 2) {                                                      \

@@ -64,7 +64,7 @@ static ALWAYS_INLINE struct span next_span(struct variant variant, size_t first,
 }
 
 static ALWAYS_INLINE struct scaling scaling_of(struct variant variant, enum op op,
-                                               const struct reduce_job *task) {
+                                               const struct reduce_task *task) {
     struct scaling scaling = {
         .multiplies = variant.sums && op == OP_PREMUL_SUM,
         .divides = variant.sums && op == OP_AVG && task->destination_form == FORM_RESULT,
@@ -184,7 +184,7 @@ enum {
  * finished subtrees that still lack a right-hand side, like the set bits of a binary counter.
  */
 static ALWAYS_INLINE void combine_sources(struct variant variant, const struct scaling *scaling,
-                                          struct span span, const struct reduce_job *task,
+                                          struct span span, const struct reduce_task *task,
                                           struct block *total) {
     struct block waiting[TREE_DEPTH];
     int waiting_count = 0;
@@ -212,7 +212,7 @@ static ALWAYS_INLINE void combine_sources(struct variant variant, const struct s
 }
 
 static ALWAYS_INLINE void reduce_span(struct variant variant, const struct scaling *scaling,
-                                      struct span span, const struct reduce_job *task) {
+                                      struct span span, const struct reduce_task *task) {
     struct block total;
     combine_sources(variant, scaling, span, task, &total);
     if (task->destination_form == FORM_RESULT) {
@@ -237,11 +237,11 @@ static ALWAYS_INLINE void reduce_span(struct variant variant, const struct scali
     }
 }
 
-static ALWAYS_INLINE void reduce_any(struct variant variant, const struct reduce_job *task,
+static ALWAYS_INLINE void reduce_any(struct variant variant, const struct reduce_task *task,
                                      enum op op, size_t first, size_t end) {
     const struct scaling scaling = scaling_of(variant, op, task);
     /* No store can change a copy, so its fields stay in registers. */
-    const struct reduce_job copy = *task;
+    const struct reduce_task copy = *task;
     while (first < end) {
         const struct span span = next_span(variant, first, end);
         reduce_span(variant, &scaling, span, &copy);
@@ -252,7 +252,7 @@ static ALWAYS_INLINE void reduce_any(struct variant variant, const struct reduce
 /* ---- The common task: a sum or average of a few inputs, into one or two results ---- */
 
 /* Forms differ only for the types that widen. */
-static ALWAYS_INLINE bool is_common(const struct reduce_job *task, enum op op, bool widens) {
+static ALWAYS_INLINE bool is_common(const struct reduce_task *task, enum op op, bool widens) {
     if ((op != OP_SUM && op != OP_AVG) || task->source_count < 2 ||
         task->source_count > COMMON_SOURCES || task->destination_count > 2) {
         return false;
@@ -299,7 +299,7 @@ static ALWAYS_INLINE void combine_eight(struct variant variant, struct span span
     }
 }
 
-static ALWAYS_INLINE void reduce_inputs(struct variant variant, const struct reduce_job *task,
+static ALWAYS_INLINE void reduce_inputs(struct variant variant, const struct reduce_task *task,
                                         enum op op, const struct reduce_source *sources,
                                         int source_count, size_t first, size_t end) {
     const struct scaling scaling = scaling_of(variant, op == OP_AVG ? OP_AVG : OP_SUM, task);
@@ -325,12 +325,12 @@ static ALWAYS_INLINE void reduce_inputs(struct variant variant, const struct red
     }
 }
 
-static ALWAYS_INLINE void reduce_few(struct variant variant, const struct reduce_job *task,
+static ALWAYS_INLINE void reduce_few(struct variant variant, const struct reduce_task *task,
                                      enum op op, size_t first, size_t end) {
     reduce_inputs(variant, task, op, task->sources, task->source_count, first, end);
 }
 
-static ALWAYS_INLINE void reduce_pair(struct variant variant, const struct reduce_job *task,
+static ALWAYS_INLINE void reduce_pair(struct variant variant, const struct reduce_task *task,
                                       enum op op, size_t first, size_t end) {
     const struct reduce_source pair[] = {task->sources[0], task->sources[1]};
     if (op == OP_AVG) {

@@ -24,7 +24,7 @@ struct reduce_destination {
  * Buffers need only the alignment of their elements. A destination may be the very same address as
  * a source whose elements are as wide; no other overlap is allowed.
  */
-struct reduce_job {
+struct reduce_task {
     const struct reduce_source *sources;
     const struct reduce_destination *destinations;
     int source_count;           /* at least 1 */
@@ -39,7 +39,7 @@ struct reduce_job {
  * The caller's floating-point modes have no effect and are left as they were. Streaming stores are
  * not fenced: see reduce_fence.
  */
-typedef void reduce_function(const struct reduce_job *task);
+typedef void reduce_function(const struct reduce_task *task);
 
 /* Copies to every destination. None overlaps the source. */
 typedef void copy_function(const void *source, const struct reduce_destination *destinations,

@@ -47,7 +47,7 @@ struct attempt {
     const char *outcome; /* of the last call, unless `error` is set */
     int error;
     enum dial_failure failure;
-    struct tcp_monitor tracker;
+    struct tcp_tracker tracker;
     struct handshake handshake;
     size_t received;
 };
@@ -301,7 +301,7 @@ static void call(struct attempt *attempt, int64_t now) {
     }
     const int error =
         connect(socket, &attempt->address.any, address_length(&attempt->address)) ? errno : 0;
-    tcp_monitor_start(&attempt->tracker, socket, attempt->dial->order.connect_limit);
+    tcp_tracker_start(&attempt->tracker, socket, attempt->dial->order.connect_limit);
     if (loop_watch(&attempt->watched, socket, EPOLLIN) != RONDO_OK) {
         give_up(attempt, ENOMEM, "");
     } else if (error != 0 && error != EINPROGRESS) {
@@ -319,7 +319,7 @@ static void call(struct attempt *attempt, int64_t now) {
 static bool is_lost(struct attempt *attempt, int64_t now) {
     const int socket = attempt->watched.socket;
     if (!tcp_state_of(socket).is_connecting) {
-        return tcp_monitor_check(&attempt->tracker, socket) == HEALTH_CUT;
+        return tcp_tracker_check(&attempt->tracker, socket) == HEALTH_CUT;
     }
     const int64_t limit = attempt->dial->order.connect_limit;
     const int64_t deadline = attempt->dial->begun_at + limit;
@@ -335,7 +335,7 @@ static bool needs_fallback(const struct attempt *attempt, int64_t now) {
 
 /* Once every advertised address has had its turn. */
 static void ask_for_more_addresses(struct dial *dial, int64_t now) {
-    if (!dial->order.contact.is_partial || now < dial->asks_at) {
+    if (!dial->order.address_list.is_partial || now < dial->asks_at) {
         return;
     }
     for (int i = 0; i < dial->attempt_count; i++) {
@@ -442,7 +442,7 @@ static void add_discovered(struct discovery *discovery, const union address *add
 static void add_attempts_at(struct dial *dial, int port) {
     const struct dial_order *order = &dial->order;
     union address addresses[MOST_ADDRESSES];
-    const int count = contact_addresses(&order->contact, addresses);
+    const int count = address_list_unpack(&order->address_list, addresses);
     for (int i = 0; i < 2 * count; i++) {
         union address *address = &addresses[(order->first_address + i) % count];
         address_set_port(address, port);
@@ -461,10 +461,10 @@ rondo_status dial_start(const struct dial_order *order, struct dial **dial) {
     made->begun_at = clock_now();
     made->timer.on_due = advance;
     made->discovery = (struct discovery){
-        .service = order->service, .port = order->contact.port, .on_found = add_discovered};
+        .service = order->service, .port = order->address_list.port, .on_found = add_discovered};
     discovery_prepare(&made->discovery);
-    for (int i = 0; i <= order->contact.spare_ports; i++) {
-        add_attempts_at(made, contact_port(&order->contact, i));
+    for (int i = 0; i <= order->address_list.spare_ports; i++) {
+        add_attempts_at(made, address_list_port(&order->address_list, i));
     }
     timer_start(&made->timer, 0);
     *dial = made;

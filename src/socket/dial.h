@@ -13,7 +13,7 @@
 #include <stdatomic.h>
 
 struct dial_order {
-    struct contact contact;
+    struct address_list address_list;
     int first_address;            /* an index, which wraps */
     const struct interfaces *own; /* an address that this host has too is tried last */
     struct service_name service;

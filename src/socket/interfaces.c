@@ -277,17 +277,18 @@ static void mark_routed(const union address *toward, void *all) {
 }
 
 /* What a broadcast can find goes first, and of that the worst. Gives whether any had to go. */
-static bool fit_contact(struct host_addresses *all, const struct contact *root, size_t room) {
+static bool fit_address_list(struct host_addresses *all, const struct address_list *root,
+                             size_t room) {
     size_t bytes = 0;
     for (int i = 0; i < all->count; i++) {
-        bytes += contact_bytes_for(&all->list[i].address);
+        bytes += address_list_bytes_for(&all->list[i].address);
     }
     if (bytes <= room) {
         return false;
     }
     routing_visit_gateways(mark_routed, all);
     union address roots[MOST_ADDRESSES];
-    if (contact_addresses(root, roots) > 0) {
+    if (address_list_unpack(root, roots) > 0) {
         mark_routed(&roots[0], all);
     }
     while (bytes > room) {
@@ -296,7 +297,7 @@ static bool fit_contact(struct host_addresses *all, const struct contact *root, 
             index--;
         }
         index = index > 0 ? index : all->count - 1;
-        bytes -= contact_bytes_for(&all->list[index].address);
+        bytes -= address_list_bytes_for(&all->list[index].address);
         all->count--;
         memmove(&all->list[index], &all->list[index + 1],
                 (size_t)(all->count - index) * sizeof *all->list);
@@ -304,7 +305,7 @@ static bool fit_contact(struct host_addresses *all, const struct contact *root, 
     return true;
 }
 
-static void choose_advertised(struct host_addresses *all, const struct contact *root,
+static void choose_advertised(struct host_addresses *all, const struct address_list *root,
                               struct interfaces *interfaces) {
     mark_shadowed(all);
     sort_allowed(all);
@@ -313,8 +314,8 @@ static void choose_advertised(struct host_addresses *all, const struct contact *
         interfaces->takes_v6 |= all->list[i].address.any.sa_family == AF_INET6;
     }
     const union address *public_address = &interfaces->public_address;
-    const size_t taken = public_address->any.sa_family ? contact_bytes_for(public_address) : 0;
-    interfaces->is_partial = fit_contact(all, root, CONTACT_ADDRESS_BYTES - taken);
+    const size_t taken = public_address->any.sa_family ? address_list_bytes_for(public_address) : 0;
+    interfaces->is_partial = fit_address_list(all, root, ADDRESS_LIST_BYTES - taken);
     interfaces->takes_other = interfaces->is_partial;
     interfaces->count = all->count;
     memcpy(interfaces->list, all->list, (size_t)all->count * sizeof *all->list);
@@ -337,15 +338,15 @@ static struct interface_filter filter_of(const struct settings *settings) {
     return filter;
 }
 
-rondo_status interfaces_find(const struct settings *settings, const struct contact *root,
+rondo_status interfaces_find(const struct settings *settings, const struct address_list *root,
                              struct interfaces *interfaces) {
     *interfaces = (struct interfaces){.filter = filter_of(settings)};
     if (settings->public_address[0]) {
-        struct contact contact = {0};
-        RETURN_IF_FAILED(
-            contact_add_host(&contact, settings->public_address, "RONDO_PUBLIC_ADDRESS", settings));
+        struct address_list address_list = {0};
+        RETURN_IF_FAILED(address_list_add_host(&address_list, settings->public_address,
+                                               "RONDO_PUBLIC_ADDRESS", settings));
         union address addresses[MOST_ADDRESSES];
-        contact_addresses(&contact, addresses);
+        address_list_unpack(&address_list, addresses);
         interfaces->public_address = addresses[0];
     }
     struct host_addresses all;

@@ -2,7 +2,7 @@
 #ifndef RONDO_SOCKET_INTERFACES_H
 #define RONDO_SOCKET_INTERFACES_H
 
-#include "socket/contact.h"
+#include "socket/address_list.h"
 
 #include <net/if.h>
 
@@ -48,7 +48,7 @@ struct interfaces {
 };
 
 /* The address from which this host calls `root` is sure of a place. */
-rondo_status interfaces_find(const struct settings *settings, const struct contact *root,
+rondo_status interfaces_find(const struct settings *settings, const struct address_list *root,
                              struct interfaces *interfaces);
 
 /* Warns, once, if the settings allow no interface. Gives whether they do. */

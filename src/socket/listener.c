@@ -326,7 +326,7 @@ static rondo_status open_sockets(struct listener *listener, int first) {
 
 /* The ports that a listener may take, in the order in which it tries them. */
 struct ports {
-    const struct contact *fixed;
+    const struct address_list *fixed;
     struct port_range range;
     int reserved; /* NCCL_COMM_ID's, which rank 0 may yet want */
 };
@@ -336,7 +336,7 @@ static int count_ports(const struct ports *ports) {
 }
 
 static int port_at(const struct ports *ports, int index) {
-    return ports->fixed ? contact_port(ports->fixed, index) : ports->range.first + index;
+    return ports->fixed ? address_list_port(ports->fixed, index) : ports->range.first + index;
 }
 
 static bool has_port(const struct ports *ports, int port) {
@@ -391,11 +391,11 @@ static struct listener *find_listener(const union address *address,
 }
 
 rondo_status listener_open(const struct interfaces *interfaces, const struct settings *settings,
-                           const struct contact *fixed, struct listener **listener) {
+                           const struct address_list *fixed, struct listener **listener) {
     const union address address = address_to_bind(interfaces);
     const struct ports ports = {.fixed = fixed,
                                 .range = settings->ports,
-                                .reserved = fixed ? 0 : contact_port_in(settings->comm_id)};
+                                .reserved = fixed ? 0 : address_port_in(settings->comm_id)};
     *listener = find_listener(&address, interfaces, &ports);
     if (*listener) {
         (*listener)->users++;
@@ -446,16 +446,16 @@ void listener_close(struct listener *listener) {
     loop_release();
 }
 
-struct contact listener_contact(const struct listener *listener,
-                                const struct interfaces *interfaces, int first) {
-    struct contact contact = {.port = (uint16_t)listener->port,
-                              .is_partial = interfaces->is_partial};
+struct address_list listener_addresses(const struct listener *listener,
+                                       const struct interfaces *interfaces, int first) {
+    struct address_list address_list = {.port = (uint16_t)listener->port,
+                                        .is_partial = interfaces->is_partial};
     if (interfaces->public_address.any.sa_family) {
-        contact_add(&contact, &interfaces->public_address.any);
+        address_list_add(&address_list, &interfaces->public_address.any);
     }
     for (int i = 0; i < interfaces->count; i++) {
         const int index = i < interfaces->nic_count ? (first + i) % interfaces->nic_count : i;
-        contact_add(&contact, &interfaces->list[index].address.any);
+        address_list_add(&address_list, &interfaces->list[index].address.any);
     }
-    return contact;
+    return address_list;
 }

@@ -39,11 +39,11 @@ struct listener;
  * ports of `fixed`, or if that is NULL any that RONDO_PORTS allows.
  */
 rondo_status listener_open(const struct interfaces *interfaces, const struct settings *settings,
-                           const struct contact *fixed, struct listener **listener);
+                           const struct address_list *fixed, struct listener **listener);
 void listener_close(struct listener *listener);
 
 /* The list names the interface of index `first` first, and the other NICs in turn. */
-struct contact listener_contact(const struct listener *listener,
-                                const struct interfaces *interfaces, int first);
+struct address_list listener_addresses(const struct listener *listener,
+                                       const struct interfaces *interfaces, int first);
 
 #endif

@@ -111,8 +111,8 @@ struct tcp_state tcp_state_of(int socket) {
     return state;
 }
 
-void tcp_monitor_start(struct tcp_monitor *tracker, int socket, int64_t limit) {
-    *tracker = (struct tcp_monitor){.limit = limit, .checked_at = clock_now()};
+void tcp_tracker_start(struct tcp_tracker *tracker, int socket, int64_t limit) {
+    *tracker = (struct tcp_tracker){.limit = limit, .checked_at = clock_now()};
     socklen_t length = sizeof tracker->near;
     getsockname(socket, &tracker->near.any, &length);
     length = sizeof tracker->far;
@@ -128,7 +128,7 @@ static int64_t quiet_for(const struct tcp_info *info) {
  * Where only large packets are lost, answers keep coming but acknowledge nothing. Probes of a
  * closed window may be minutes apart, so meanwhile the peer's own heartbeats stand for the answer.
  */
-static bool is_unanswered(const struct tcp_monitor *tracker, const union info *info, int64_t gap) {
+static bool is_unanswered(const struct tcp_tracker *tracker, const union info *info, int64_t gap) {
     const struct tcp_info *basic = &info->basic;
     const enum tcp_backlog backlog = backlog_of(info);
     if (basic->tcpi_state == TCP_CLOSE || info->bytes_acknowledged != tracker->bytes_acknowledged) {
@@ -158,7 +158,7 @@ static bool has_tried_enough(const union info *info, int64_t time) {
  * after an outage that is to be survived would have ended. Where the peer is still heard, the link
  * may only be lossy, and gets twice as long.
  */
-static bool is_cut(const struct tcp_monitor *tracker, const union info *info) {
+static bool is_cut(const struct tcp_tracker *tracker, const union info *info) {
     const int64_t waited = tracker->unanswered_for;
     if (tracker->limit == 0 || waited <= tracker->limit) {
         return false;
@@ -175,7 +175,7 @@ static bool is_cut(const struct tcp_monitor *tracker, const union info *info) {
            (has_tried_enough(info, 2 * tracker->limit) || cannot_leave_host);
 }
 
-enum tcp_health tcp_monitor_check(struct tcp_monitor *tracker, int socket) {
+enum tcp_health tcp_tracker_check(struct tcp_tracker *tracker, int socket) {
     const union info info = info_of(socket);
     const int64_t now = clock_now();
     const int64_t gap = now - tracker->checked_at;
@@ -214,7 +214,7 @@ static void describe_end(union address address, struct text *text) {
     address_describe(&address, text);
 }
 
-void tcp_monitor_describe(const struct tcp_monitor *tracker, struct text *text) {
+void tcp_tracker_describe(const struct tcp_tracker *tracker, struct text *text) {
     describe_end(tracker->near, text);
     if (tracker->far.any.sa_family != AF_UNSPEC) {
         text_add(text, " to ");

@@ -2,7 +2,7 @@
 #ifndef RONDO_SOCKET_TCP_H
 #define RONDO_SOCKET_TCP_H
 
-#include "socket/contact.h"
+#include "socket/address_list.h"
 #include "util/clock.h"
 
 /* A non-blocking socket, or -1 with errno set. */
@@ -37,7 +37,7 @@ enum tcp_health {
 };
 
 /* Follows one connection. */
-struct tcp_monitor {
+struct tcp_tracker {
     int64_t limit; /* 0 is none */
     union address near;
     union address far;
@@ -52,16 +52,16 @@ struct tcp_monitor {
 };
 
 /* For a socket that is connected. */
-void tcp_monitor_start(struct tcp_monitor *tracker, int socket, int64_t limit);
+void tcp_tracker_start(struct tcp_tracker *tracker, int socket, int64_t limit);
 
 /*
  * Call it about every TCP_CHECK_EVERY. No outage shorter than half the limit is a cut, nor is a
  * peer that does not read.
  */
-enum tcp_health tcp_monitor_check(struct tcp_monitor *tracker, int socket);
+enum tcp_health tcp_tracker_check(struct tcp_tracker *tracker, int socket);
 
 /* Adds "10.0.0.1:40000 to 10.0.0.2:5000", even after a reset. */
-void tcp_monitor_describe(const struct tcp_monitor *tracker, struct text *text);
+void tcp_tracker_describe(const struct tcp_tracker *tracker, struct text *text);
 
 /*
  * For one who cannot see the sender's socket: the longest that an outage of half the limit can hold

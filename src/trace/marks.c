@@ -63,7 +63,7 @@ rondo_status rondo_trace_step_begin(uint64_t number) {
         end_step(now);
         marks->step.event = (struct event){.type = EVENT_STEP, .start = now, .count = number};
         span_open(&marks->step, NULL);
-        marks->step_in_nvtx = trace_has_outlet(OUTLET_NVTX) ? nvtx_start("step", number) : 0;
+        marks->step_in_nvtx = trace_has_sink(SINK_NVTX) ? nvtx_start("step", number) : 0;
     }
     return RONDO_OK;
 }
@@ -77,7 +77,7 @@ rondo_status rondo_trace_step_end(void) {
 
 static void begin_range(struct range *range, const char *name) {
     snprintf(range->name, sizeof range->name, "%s", name);
-    range->is_in_nvtx = trace_has_outlet(OUTLET_NVTX);
+    range->is_in_nvtx = trace_has_sink(SINK_NVTX);
     if (range->is_in_nvtx) {
         nvtx_push(name, 0);
     }
@@ -101,7 +101,7 @@ rondo_status rondo_trace_range_begin(const char *name) {
 }
 
 const struct span *marks_innermost_range(void) {
-    if (!trace_has_outlet(OUTLET_RING) || !marks || depth == 0 || depth > DEEPEST_RANGE) {
+    if (!trace_has_sink(SINK_RING) || !marks || depth == 0 || depth > DEEPEST_RANGE) {
         return NULL;
     }
     const struct span *span = &marks->ranges[depth - 1].span;

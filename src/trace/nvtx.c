@@ -16,9 +16,9 @@ bool nvtx_is_built_in(void) {
 
 void nvtx_look_for_profiler(void) {
     const char *tool = getenv("NVTX_INJECTION64_PATH");
-    if (tool && *tool && !trace_has_outlet(OUTLET_NVTX)) {
+    if (tool && *tool && !trace_has_sink(SINK_NVTX)) {
         domain = nvtxDomainCreateA("Rondo");
-        atomic_fetch_or(&trace_outlets, OUTLET_NVTX);
+        atomic_fetch_or(&trace_sinks, SINK_NVTX);
     }
 }
 

@@ -103,7 +103,7 @@ enum {
     RESERVED_POSITIONS = 64
 };
 
-atomic_uint trace_outlets;
+atomic_uint trace_sinks;
 struct recorder recorder;
 
 static _Thread_local struct writer {
@@ -114,7 +114,7 @@ static _Thread_local struct writer {
 } this_writer;
 
 static unsigned current_generation(void) {
-    return atomic_load_explicit(&recorder.session, memory_order_relaxed);
+    return atomic_load_explicit(&recorder.generation, memory_order_relaxed);
 }
 
 void unblock_bus_errors(void) {
@@ -145,7 +145,7 @@ static inline struct writer *find_writer(void) {
 }
 
 uint16_t trace_thread(void) {
-    return trace_has_outlet(OUTLET_RING) ? find_writer()->number : 0;
+    return trace_has_sink(SINK_RING) ? find_writer()->number : 0;
 }
 
 static inline void count_event(const struct writer *writer) {
@@ -231,7 +231,7 @@ static inline struct writer *set_thread(struct event *event) {
 
 void span_open(struct span *span, const char *text) {
     span->position = 0;
-    if (trace_has_outlet(OUTLET_RING)) {
+    if (trace_has_sink(SINK_RING)) {
         span->generation = set_thread(&span->event)->generation;
         span->position = append(&span->event, text);
     }
@@ -239,7 +239,7 @@ void span_open(struct span *span, const char *text) {
 
 void span_open_quickly(struct span *span) {
     span->position = 0;
-    if (!trace_has_outlet(OUTLET_RING)) {
+    if (!trace_has_sink(SINK_RING)) {
         return;
     }
     struct writer *writer = set_thread(&span->event);
@@ -282,7 +282,7 @@ void span_close(struct span *span, const char *text) {
 }
 
 void trace_add(const struct event *event, const char *text) {
-    if (trace_has_outlet(OUTLET_RING)) {
+    if (trace_has_sink(SINK_RING)) {
         struct event copy = *event;
         set_thread(&copy);
         append(&copy, text);
@@ -290,7 +290,7 @@ void trace_add(const struct event *event, const char *text) {
 }
 
 bool trace_find(uint64_t position, struct event *event, char text[RING_TEXT_BYTES + 1]) {
-    return trace_has_outlet(OUTLET_RING) &&
+    return trace_has_sink(SINK_RING) &&
            ring_read(recorder.ring, recorder.capacity, position, event, text);
 }
 
@@ -299,7 +299,7 @@ bool trace_covers(int64_t time) {
 }
 
 void trace_count_lost(uint64_t events) {
-    if (trace_has_outlet(OUTLET_RING)) {
+    if (trace_has_sink(SINK_RING)) {
         unblock_bus_errors();
         atomic_fetch_add(&recorder.ring->lost, events);
     }

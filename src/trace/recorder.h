@@ -9,19 +9,19 @@
 #include "util/clock.h"
 
 /* Where events go. */
-enum outlet {
-    OUTLET_RING = 1,
-    OUTLET_NVTX = 2
+enum sink {
+    SINK_RING = 1,
+    SINK_NVTX = 2
 };
 
-extern __attribute__((visibility("hidden"))) atomic_uint trace_outlets;
+extern __attribute__((visibility("hidden"))) atomic_uint trace_sinks;
 
 static inline bool trace_is_on(void) {
-    return UNLIKELY(atomic_load_explicit(&trace_outlets, memory_order_relaxed));
+    return UNLIKELY(atomic_load_explicit(&trace_sinks, memory_order_relaxed));
 }
 
-static inline bool trace_has_outlet(enum outlet outlet) {
-    return atomic_load_explicit(&trace_outlets, memory_order_acquire) & outlet;
+static inline bool trace_has_sink(enum sink sink) {
+    return atomic_load_explicit(&trace_sinks, memory_order_acquire) & sink;
 }
 
 /* clock_now to within some tens of nanoseconds, at half the cost. On one thread it always rises. */
@@ -115,7 +115,7 @@ extern __attribute__((visibility("hidden"))) struct recorder {
     struct ring *ring; /* mapped for ever, though what lies there changes with the trace */
     size_t capacity;
     atomic_bool *changed_blocks; /* set with release after a cell of the block is written */
-    atomic_uint session;         /* rises when the ring is emptied, which ends all open spans */
+    atomic_uint generation;      /* rises when the ring is emptied, which ends all open spans */
     _Atomic int64_t began_at;
 } recorder;
 

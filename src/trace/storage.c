@@ -96,7 +96,7 @@ static bool abandon_mapping(void) {
     if (!replace_ring(ring)) {
         return false;
     }
-    atomic_fetch_add(&recorder.session, 1);
+    atomic_fetch_add(&recorder.generation, 1);
     atomic_store(&has_faulted, true);
     return true;
 }

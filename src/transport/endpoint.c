@@ -1,5 +1,5 @@
 /* The far ends of links to other hosts, and what it means when one of them stops moving. */
-#include "peers/remote/mirror.h"
+#include "peers/remote/remote_entry.h"
 #include "transport/network.h"
 #include "util/log.h"
 
@@ -92,7 +92,7 @@ int64_t endpoint_deadline(const struct endpoint *endpoint, int64_t usual) {
     const int64_t limit = endpoint->network->timeout;
     const int64_t recently = max_time(limit, LAST_BYTES_GRACE);
     const bool was_stalled =
-        mirror_stalled_since(endpoint->network->peers, endpoint->peer, recently) != 0;
+        remote_stalled_since(endpoint->network->peers, endpoint->peer, recently) != 0;
     return was_stalled ? max_time(usual, tcp_longest_delay(limit)) : usual;
 }
 
@@ -103,7 +103,7 @@ static int64_t stillness(struct endpoint *endpoint, enum direction direction) {
     if (endpoint->still_since[direction] == 0) {
         endpoint->still_since[direction] = now;
         endpoint->stalled_since =
-            mirror_stalled_since(endpoint->network->peers, endpoint->peer, 2 * LAST_BYTES_GRACE);
+            remote_stalled_since(endpoint->network->peers, endpoint->peer, 2 * LAST_BYTES_GRACE);
     }
     return now - endpoint->still_since[direction];
 }

@@ -51,7 +51,7 @@ struct link_socket {
     atomic_bool is_broken;
     char *trouble;
     atomic_int error; /* the first that the socket gave, unless the peer had closed it; or 0 */
-    struct tcp_monitor tracker;
+    struct tcp_tracker tracker;
     struct network *network;
     struct connection *connection; /* a plugin's, if this is its incoming socket */
     int peer;

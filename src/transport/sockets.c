@@ -78,7 +78,7 @@ static void attach(struct link_socket *socket, int descriptor) {
         return;
     }
     loop_ignore(&socket->watched);
-    tcp_monitor_start(&socket->tracker, descriptor, socket->network->timeout);
+    tcp_tracker_start(&socket->tracker, descriptor, socket->network->timeout);
     if (socket->network->has_hung_up) {
         shutdown(descriptor, SHUT_WR);
     }
@@ -222,7 +222,7 @@ void link_socket_cut(struct link_socket *socket, const char *trouble) {
 
 static void check_socket(struct link_socket *socket) {
     const int descriptor = socket->watched.socket;
-    const enum tcp_health health = tcp_monitor_check(&socket->tracker, descriptor);
+    const enum tcp_health health = tcp_tracker_check(&socket->tracker, descriptor);
     if (health != HEALTH_GOOD) {
         overlay_report_stall(socket->network->overlay, socket->peer);
     }

@@ -216,7 +216,7 @@ static void trace_a_group(struct rank *rank) {
     }
 }
 
-static void the_lanes_of_a_group_are_traced(void) {
+static void the_queues_of_a_group_are_traced(void) {
     run(1, trace_a_group);
 }
 
@@ -273,7 +273,7 @@ static void times_agree_with_cuda_events(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(calls_and_replays_are_traced), CASE(kernels_that_wait_are_traced),
-        CASE(threads_are_traced),           CASE(the_lanes_of_a_group_are_traced),
+        CASE(threads_are_traced),           CASE(the_queues_of_a_group_are_traced),
         CASE(times_agree_with_cuda_events),
     };
     return RUN_CASES(cases, argc, argv);

@@ -276,8 +276,8 @@ static void *die_once_called(void *unused) {
     return unused;
 }
 
-/* The ranks have each other's contacts but no control connection, so only the root's end can tell
- * of the death. */
+/* The ranks have each other's address_lists but no control connection, so only the root's end can
+ * tell of the death. */
 static void lose_the_root_before_any_control(struct rank *rank) {
     pthread_t killer;
     CHECK(rank->rank != 0 || pthread_create(&killer, NULL, die_once_called, NULL) == 0);

@@ -230,7 +230,7 @@ static void communicators_with_one_id_stay_apart(void) {
     run_on("01", hold_two_at_one_root, NULL);
 }
 
-/* Rank 0 comes last, so another rank is the hub that speaks to its root. */
+/* Rank 0 comes last, so another rank is the local root that speaks to its root. */
 static void fail_beside_the_root(struct rank *rank) {
     if (rank->rank == 0) {
         CHECK_OK(rondo_unique_id_create(shared_id));

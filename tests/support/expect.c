@@ -50,15 +50,15 @@ void check_all_usable(rondo_comm *const *comms, int size) {
     free(sums);
 }
 
-static bool holds_only_heralds(int descriptors) {
-    const int heralds = count_threads_named("rondo-herald");
-    const int sockets_and_rosters = 2 * heralds;
-    return count_library_threads() == heralds &&
+static bool holds_only_responders(int descriptors) {
+    const int responders = count_threads_named("rondo-responder");
+    const int sockets_and_rosters = 2 * responders;
+    return count_library_threads() == responders &&
            count_descriptors() <= descriptors + sockets_and_rosters;
 }
 
 void check_nothing_is_held(int descriptors) {
-    CHECK_EVENTUALLY(holds_only_heralds(descriptors));
+    CHECK_EVENTUALLY(holds_only_responders(descriptors));
     CHECK_EQUAL(find_mappings("memfd:rondo").count, 0);
     CHECK_EQUAL(find_mappings("/dev/shm/").count, 0);
 }

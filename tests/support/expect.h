@@ -25,7 +25,7 @@ void check_all_usable(rondo_comm *const *comms, int size);
 
 /*
  * The library must come to hold no thread, mapping, or descriptor beyond the `descriptors` that the
- * process had. A herald, which stays for some seconds after a death in start-up, is allowed for.
+ * process had. A responder, which stays for some seconds after a death in start-up, is allowed for.
  */
 void check_nothing_is_held(int descriptors);
 

@@ -110,12 +110,12 @@ static inline void list_inputs(const struct problem *problem, struct reduce_sour
     }
 }
 
-static inline struct reduce_job job_for(const struct problem *problem,
-                                        const struct reduce_source *sources, int source_count,
-                                        const struct reduce_destination *destination) {
+static inline struct reduce_task job_for(const struct problem *problem,
+                                         const struct reduce_source *sources, int source_count,
+                                         const struct reduce_destination *destination) {
     uint64_t scalar = UINT64_MAX; /* the bits above the element must be ignored */
     memcpy(&scalar, problem->scalars, problem->bytes);
-    return (struct reduce_job){
+    return (struct reduce_task){
         .sources = sources,
         .destinations = destination,
         .source_count = source_count,
@@ -127,7 +127,7 @@ static inline struct reduce_job job_for(const struct problem *problem,
     };
 }
 
-static inline void run(const struct problem *problem, const struct reduce_job *job) {
+static inline void run(const struct problem *problem, const struct reduce_task *job) {
     kernels->reduce[problem->type][problem->op](job);
     reduce_fence();
 }

@@ -24,7 +24,7 @@ static void a_connection_that_is_never_at_rest_has_worked_all_the_same(void) {
     const int sender = control.watched.socket = socket(AF_INET, SOCK_STREAM, 0);
     CHECK(connect(sender, &address.any, length) == 0);
     const int receiver = accept(listener, NULL, NULL);
-    tcp_monitor_start(&control.tracker, sender, 0);
+    tcp_tracker_start(&control.tracker, sender, 0);
 
     CHECK(!has_worked_while_busy(&control));
     CHECK(!has_worked_while_busy(&control));

@@ -15,7 +15,7 @@ static void on_failure(void *owner, const char *tried, int64_t failing_for) {
     atomic_compare_exchange_strong(&first_report, &none, failing_for > 0 ? failing_for : 0);
 }
 
-static int listen_on_loopback(struct contact *contact) {
+static int listen_on_loopback(struct address_list *address_list) {
     union address address = {
         .v4 = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)}};
     socklen_t length = sizeof address.v4;
@@ -23,15 +23,15 @@ static int listen_on_loopback(struct contact *contact) {
     CHECK(listener >= 0);
     CHECK(bind(listener, &address.any, length) == 0 && listen(listener, 1) == 0);
     CHECK(getsockname(listener, &address.any, &length) == 0);
-    contact->port = ntohs(address.v4.sin_port);
-    contact_add(contact, &address.any);
+    address_list->port = ntohs(address.v4.sin_port);
+    address_list_add(address_list, &address.any);
     return listener;
 }
 
 static void a_stop_in_mid_handshake_is_not_counted_as_failing(void) {
     static const struct interfaces none;
     struct dial_order order = {.own = &none, .on_failure = on_failure};
-    const int listener = listen_on_loopback(&order.contact);
+    const int listener = listen_on_loopback(&order.address_list);
     struct dial *dial;
     loop_lock();
     CHECK(loop_hold() == RONDO_OK && dial_start(&order, &dial) == RONDO_OK);

@@ -27,7 +27,7 @@ struct run {
     rondo_status (*attempt)(struct rank *rank);
     int failing_call; /* counted from 1 */
     bool is_lasting;
-    bool victim_is_hub;
+    bool victim_is_local_root;
     rondo_unique_id id;
     atomic_int calls;
     atomic_bool victim_listens;
@@ -160,7 +160,7 @@ static rondo_status create(struct rank *rank) {
         CHECK_OK(rondo_unique_id_create(&run->id));
     }
     rank_barrier(rank);
-    const bool goes_first = rank->rank == (run->victim_is_hub ? VICTIM : VICTIM + 1);
+    const bool goes_first = rank->rank == (run->victim_is_local_root ? VICTIM : VICTIM + 1);
     if (goes_first && rank->rank != VICTIM) {
         rondo_comm_create(&rank->comm, &run->id, rank->rank, RANKS, rank->device, &nonblocking);
         CHECK_EVENTUALLY(count_threads_named("rondo-monitor") == 1);
@@ -168,7 +168,7 @@ static rondo_status create(struct rank *rank) {
         CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_IN_PROGRESS);
         return rondo_comm_error(rank->comm);
     }
-    if (!run->victim_is_hub) {
+    if (!run->victim_is_local_root) {
         rank_barrier(rank);
     } else if (!goes_first) {
         CHECK_EVENTUALLY(atomic_load(&run->victim_listens) || atomic_load(&run->victim_is_done));
@@ -295,7 +295,7 @@ static void sweep(struct run pattern, int size) {
 }
 
 static void in_the_first_rank_to_arrive(void) {
-    sweep((struct run){.attempt = create, .victim_is_hub = true}, RANKS);
+    sweep((struct run){.attempt = create, .victim_is_local_root = true}, RANKS);
 }
 
 static void in_a_later_rank(void) {

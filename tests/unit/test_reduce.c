@@ -14,7 +14,7 @@ _Static_assert((int)REFERENCE_TYPE_COUNT == (int)TYPE_COUNT,
 static void check_from(const struct problem *problem, const struct reduce_source *sources,
                        int source_count) {
     const struct reduce_destination result = {allocate(problem->count * problem->bytes), false};
-    const struct reduce_job job = job_for(problem, sources, source_count, &result);
+    const struct reduce_task job = job_for(problem, sources, source_count, &result);
     run(problem, &job);
     check_result(problem, result.data, problem->count);
     free(result.data);
@@ -52,7 +52,7 @@ static void check_halving(const struct problem *problem) {
         for (int rank = 0; rank + distance < rank_count; rank += 2 * distance) {
             const struct reduce_source sources[] = {held[rank], held[rank + distance]};
             const struct reduce_destination partial = {partials + (size_t)rank * stride, true};
-            struct reduce_job job = job_for(problem, sources, 2, &partial);
+            struct reduce_task job = job_for(problem, sources, 2, &partial);
             job.destination_form = FORM_PARTIAL;
             run(problem, &job);
             held[rank] = (struct reduce_source){partial.data, FORM_PARTIAL};
@@ -75,7 +75,7 @@ static void check_partial_from_each_rank(const struct problem *problem) {
     for (int rank = 0; rank < rank_count; rank++) {
         const struct reduce_source input = {input_of(problem, rank), FORM_INPUT};
         const struct reduce_destination partial = {partials + (size_t)rank * stride, false};
-        struct reduce_job job = job_for(problem, &input, 1, &partial);
+        struct reduce_task job = job_for(problem, &input, 1, &partial);
         job.destination_form = FORM_PARTIAL;
         job.scalar = bits_at(problem->scalars, (size_t)rank, problem->bytes);
         const struct reduce_kernels *maker = rank % 2 ? reduce_kernels_for(ISA_PORTABLE) : kernels;

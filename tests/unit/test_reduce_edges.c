@@ -67,7 +67,7 @@ static void check_result_edges(const struct problem *problem, size_t count, size
     sources[0].data = memcpy(buffers[0].data, sources[0].data, bytes);
     const int last = problem->rank_count - 1;
     sources[last].data = before_unreadable_page(sources[last].data, bytes);
-    struct reduce_job job = job_for(problem, sources, problem->rank_count, destinations);
+    struct reduce_task job = job_for(problem, sources, problem->rank_count, destinations);
     job.destination_count = made;
     job.count = count;
     run(problem, &job);
@@ -85,7 +85,7 @@ static void check_partial_edges(const struct problem *problem, size_t count, siz
     const int made = make_destinations(shape, bytes, partial_bytes, buffers, destinations);
     struct reduce_source inputs[MAX_SOURCES];
     list_inputs(problem, inputs);
-    struct reduce_job job = job_for(problem, inputs, problem->rank_count, destinations);
+    struct reduce_task job = job_for(problem, inputs, problem->rank_count, destinations);
     job.destination_count = made;
     job.destination_form = FORM_PARTIAL;
     job.count = count;

@@ -38,9 +38,9 @@ static void drop_all_that_comes(int socket) {
     CHECK(setsockopt(socket, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program) == 0);
 }
 
-static enum tcp_health check_later(struct tcp_monitor *monitor, int socket) {
+static enum tcp_health check_later(struct tcp_tracker *monitor, int socket) {
     clock_sleep(TCP_CHECK_EVERY);
-    return tcp_monitor_check(monitor, socket);
+    return tcp_tracker_check(monitor, socket);
 }
 
 static void a_lost_probe_of_a_late_reader_is_no_stall_while_that_is_heard(void) {
@@ -53,8 +53,8 @@ static void a_lost_probe_of_a_late_reader_is_no_stall_while_that_is_heard(void) 
     drop_all_that_comes(pair.receiver);
     CHECK_EVENTUALLY(info_of(pair.sender).tcpi_probes > 0);
 
-    struct tcp_monitor monitor;
-    tcp_monitor_start(&monitor, pair.sender, SECOND);
+    struct tcp_tracker monitor;
+    tcp_tracker_start(&monitor, pair.sender, SECOND);
     for (int check = 0; check < 15; check++) {
         CHECK_EQUAL(check_later(&monitor, pair.sender), HEALTH_GOOD);
     }

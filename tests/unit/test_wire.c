@@ -1,6 +1,6 @@
 /* The decoders of what comes from other hosts, on good input and on seeded mutations of it. */
 #include "config/name_list.h"
-#include "peers/remote/mirror.h"
+#include "peers/remote/remote_entry.h"
 #include "socket/handshake.h"
 #include "socket/interfaces.h"
 #include "socket/siphash.h"
@@ -72,22 +72,23 @@ static void interface_filters_are_nccls(void) {
     CHECK(!name_list_admits(",", "eth0", ANY_PORT));
 }
 
-static void contacts_hold_only_whole_addresses(void) {
+static void lists_hold_only_whole_addresses(void) {
     uint64_t state = 2;
     for (int round = 0; round < fuzz_rounds(5000); round++) {
-        struct contact *contact = malloc(sizeof *contact); /* so that ASan sees a step past it */
-        CHECK(contact);
-        for (size_t i = 0; i < CONTACT_ADDRESS_BYTES; i++) {
-            contact->addresses[i] = (uint8_t[]){4, 4, 4, 16, 16, 255}[random_below(&state, 6)];
+        struct address_list *address_list =
+            malloc(sizeof *address_list); /* so that ASan sees a step past it */
+        CHECK(address_list);
+        for (size_t i = 0; i < ADDRESS_LIST_BYTES; i++) {
+            address_list->addresses[i] = (uint8_t[]){4, 4, 4, 16, 16, 255}[random_below(&state, 6)];
         }
-        contact->port = 1;
+        address_list->port = 1;
         union address addresses[MOST_ADDRESSES];
         size_t used = 0;
-        for (int i = contact_addresses(contact, addresses); i-- > 0;) {
+        for (int i = address_list_unpack(address_list, addresses); i-- > 0;) {
             used += addresses[i].any.sa_family == AF_INET ? 5 : 17;
         }
-        CHECK(used <= CONTACT_ADDRESS_BYTES);
-        free(contact);
+        CHECK(used <= ADDRESS_LIST_BYTES);
+        free(address_list);
     }
 }
 
@@ -174,7 +175,7 @@ static void frames_come_through_and_mutants_do_no_harm(void) {
         const int used = decode_exactly(wire, bytes, &decoded);
         refused += used == FRAME_IS_MALFORMED;
         if (used > 0 && decoded.kind >= FRAME_MAILBOX && decoded.kind <= FRAME_HEARTBEAT) {
-            CHECK(mirror_update(&peers, &decoded));
+            CHECK(remote_entry_update(&peers, &decoded));
             read_peers(&peers);
         }
     }
@@ -245,7 +246,7 @@ int main(int argc, char **argv) {
         CASE(siphash_matches_its_test_vectors),
         CASE(a_proof_covers_every_bit_before_it),
         CASE(interface_filters_are_nccls),
-        CASE(contacts_hold_only_whole_addresses),
+        CASE(lists_hold_only_whole_addresses),
         CASE(frames_come_through_and_mutants_do_no_harm),
         CASE(messages_survive_any_split_and_lengths_are_bounded),
     };

@@ -22,7 +22,7 @@ static void a_dead_ranks_name_earns_no_memory(void) {
     CHECK(peer >= 0);
     struct peer_table peers;
     CHECK(peer_table_open(&peers, memory, peer == 0, RANKS) == RONDO_OK);
-    CHECK(peers_sign_in(&peers, "", RONDO_DEVICE_HOST) == RONDO_OK);
+    CHECK(peers_attach(&peers, "", RONDO_DEVICE_HOST) == RONDO_OK);
     if (peer == 0) {
         _exit(0);
     }

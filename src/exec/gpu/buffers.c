@@ -26,11 +26,11 @@ static bool cpu_can_read(const void *memory) {
 
 static rondo_status check(const struct gpu_executor *executor, const char *call, const char *name,
                           const void *buffer, size_t bytes, bool is_capturing,
-                          struct pointer_facts *facts) {
+                          struct pointer_info *facts) {
     if (bytes == 0) {
         return RONDO_OK;
     }
-    RETURN_IF_CUDA_FAILED(pointer_examine(cuda_address(buffer), facts));
+    RETURN_IF_CUDA_FAILED(pointer_query(cuda_address(buffer), facts));
     /* Memory that a graph allocates does not exist until the graph runs. */
     if (!facts->is_known && !(is_capturing && !cpu_can_read(buffer))) {
         return fail(RONDO_ERROR_ARGUMENT,
@@ -54,8 +54,8 @@ static rondo_status check(const struct gpu_executor *executor, const char *call,
 rondo_status gpu_check_operation(const struct gpu_executor *executor,
                                  const struct operation *operation) {
     const char *call = kind_table[operation->kind].name;
-    const struct context_visit visit = context_enter(executor->peers.context);
-    struct pointer_facts facts;
+    const struct saved_context saved = context_enter(executor->peers.context);
+    struct pointer_info facts;
     bool is_capturing = false;
     rondo_status status = check_stream(call, operation->stream, &is_capturing);
     if (status == RONDO_OK) {
@@ -69,17 +69,17 @@ rondo_status gpu_check_operation(const struct gpu_executor *executor,
     if (is_capturing && !executor->ferry) {
         peers_set_captured(executor->peer_table);
     }
-    context_leave(visit);
+    context_leave(saved);
     return status;
 }
 
 rondo_status gpu_check_scalar(const struct gpu_executor *executor, const void *scalar,
                               rondo_type type, uint64_t *address) {
-    const struct context_visit visit = context_enter(executor->peers.context);
-    struct pointer_facts facts = {0};
+    const struct saved_context saved = context_enter(executor->peers.context);
+    struct pointer_info facts = {0};
     const rondo_status status =
         check(executor, "premul_sum", "scalar", scalar, type_table[type].bytes, false, &facts);
-    context_leave(visit);
+    context_leave(saved);
     *address = facts.address;
     return status;
 }
@@ -115,9 +115,9 @@ static rondo_status place(const struct gpu_executor *executor, int lane, struct 
     if ((is_output ? operation->output_bytes : operation->input_bytes) == 0) {
         return RONDO_OK;
     }
-    struct pointer_facts facts;
+    struct pointer_info facts;
     const void *buffer = is_output ? operation->output : operation->input;
-    RETURN_IF_CUDA_FAILED(pointer_examine(cuda_address(buffer), &facts));
+    RETURN_IF_CUDA_FAILED(pointer_query(cuda_address(buffer), &facts));
 
     const size_t element_bytes = type_table[operation->type].bytes;
     const int peer = peer_of_lane(lane);

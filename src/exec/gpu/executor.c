@@ -38,7 +38,7 @@ static void destroy_event(cu_event event) {
 static void release_executor(struct remains *remains) {
     struct gpu_executor *executor = (struct gpu_executor *)remains;
     if (executor->latest_work.event) {
-        reaper_unwatch(&executor->latest_work);
+        deferred_free_unwatch(&executor->latest_work);
     }
     for (int lane = 0; lane < GPU_LANES; lane++) {
         if (executor->side_streams[lane]) {
@@ -77,7 +77,7 @@ static rondo_status open_own_resources(struct gpu_executor *executor,
 
     RETURN_IF_CUDA_FAILED(cuda.event_create(&executor->latest_work.event, CU_EVENT_NO_TIMING));
     executor->latest_work.context = context;
-    reaper_watch(&executor->latest_work);
+    deferred_free_watch(&executor->latest_work);
     RETURN_IF_CUDA_FAILED(cuda.event_create(&executor->latest_captured, CU_EVENT_NO_TIMING));
     RETURN_IF_CUDA_FAILED(cuda.event_create(&executor->handoff, CU_EVENT_NO_TIMING));
     return stamps_open(&executor->stamps, setup->traced);
@@ -172,9 +172,9 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct exec
     made->may_fail_context = gpu_mps_state(made->ordinal) == MPS_OFF;
     *executor = made;
 
-    const struct context_visit visit = context_enter(setup->device.context);
+    const struct saved_context saved = context_enter(setup->device.context);
     const rondo_status status = open_in_context(made, setup, message_bytes);
-    context_leave(visit);
+    context_leave(saved);
     return status;
 }
 
@@ -188,8 +188,8 @@ void gpu_executor_close(struct gpu_executor *executor) {
     }
     /* Freeing waits for the user's kernels too, and an abort must not. */
     if (atomic_load(&peers_own_entry(executor->peer_table)->liveness.presence) != PRESENCE_LEFT) {
-        reaper_defer(&executor->remains);
+        deferred_free_later(&executor->remains);
     } else {
-        reaper_release(&executor->remains);
+        deferred_free_when_safe(&executor->remains);
     }
 }

@@ -66,9 +66,9 @@ static cu_address berth_address(const struct gpu_lane *lane, size_t load) {
 }
 
 static rondo_status find_address(const void *buffer, size_t bytes, cu_address *address) {
-    struct pointer_facts facts = {0};
+    struct pointer_info facts = {0};
     if (bytes > 0) {
-        RETURN_IF_CUDA_FAILED(pointer_examine(cuda_address(buffer), &facts));
+        RETURN_IF_CUDA_FAILED(pointer_query(cuda_address(buffer), &facts));
     }
     *address = facts.address;
     return RONDO_OK;

@@ -5,19 +5,19 @@
 
 /* Either all the lanes are on the ferry, or none. */
 static rondo_status enqueue_lanes(struct gpu_lane *lanes, size_t lane_count) {
-    const struct context_visit visit = context_enter(lanes->executor->peers.context);
+    const struct saved_context saved = context_enter(lanes->executor->peers.context);
     const bool is_traced = trace_is_on();
     if (is_traced) {
         stamps_enter(lanes, lane_count);
     }
-    reaper_hold();
+    deferred_free_pause();
     const rondo_status status = lanes->executor->ferry ? ferry_enqueue(lanes, lane_count)
                                                        : enqueue_phases(lanes, lane_count);
-    reaper_resume();
+    deferred_free_resume();
     if (is_traced) {
         stamps_leave(lanes, lane_count);
     }
-    context_leave(visit);
+    context_leave(saved);
     return status;
 }
 

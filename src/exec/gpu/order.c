@@ -27,12 +27,12 @@ rondo_status gpu_check_same_capture(const struct gpu_executor *executor, rondo_s
         return RONDO_OK;
     }
     struct capture captures[2];
-    const struct context_visit visit = context_enter(executor->peers.context);
+    const struct saved_context saved = context_enter(executor->peers.context);
     rondo_status status = find_capture(a, &captures[0]);
     if (status == RONDO_OK) {
         status = find_capture(b, &captures[1]);
     }
-    context_leave(visit);
+    context_leave(saved);
     if (status == RONDO_OK && captures[0].id != captures[1].id) {
         return fail(RONDO_ERROR_USAGE, "a communicator's streams in one group must all be captured "
                                        "into one graph, or none of them");

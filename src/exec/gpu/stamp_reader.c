@@ -129,7 +129,7 @@ static void catch_up(struct stamps *stamps) {
     if (found < ahead) {
         return;
     }
-    if (stamps->offset != 0 && stamps->read_session == atomic_load(&recorder.session)) {
+    if (stamps->offset != 0 && stamps->read_generation == atomic_load(&recorder.generation)) {
         trace_count_lost((found - stamps->read) / 2);
     }
     stamps->read = found;
@@ -146,7 +146,7 @@ void gpu_read_stamps(struct gpu_executor *executor) {
     const int64_t measured_offset = atomic_exchange(&stamps->measured_offset, 0);
     stamps->offset = measured_offset ? measured_offset : stamps->offset;
     catch_up(stamps);
-    stamps->read_session = atomic_load(&recorder.session);
+    stamps->read_generation = atomic_load(&recorder.generation);
     for (int i = 0;
          i < STAMP_LOG_LENGTH && number_in_place_of(log, stamps->read + 1) == stamps->read + 1;
          i++) {

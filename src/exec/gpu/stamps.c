@@ -81,9 +81,9 @@ static struct measurement measure_offset(const struct gpu_executor *executor, cu
 /* If the GPU or the host is too busy, later calls try again, and the reader meanwhile makes do. */
 static void calibrate(struct gpu_executor *executor) {
     struct stamps *stamps = &executor->stamps;
-    const unsigned session = atomic_load(&recorder.session);
-    if (stamps->calibrated_session != session) {
-        stamps->calibrated_session = session;
+    const unsigned generation = atomic_load(&recorder.generation);
+    if (stamps->calibrated_session != generation) {
+        stamps->calibrated_session = generation;
         stamps->calibrations_left = CALIBRATIONS;
         stamps->doubt = INT64_MAX;
     }
@@ -147,7 +147,7 @@ void stamps_enter(struct gpu_lane *lanes, size_t lane_count) {
             }
             span_open(&traced->span, traced->key);
             task->is_traced = span_is_open(&traced->span);
-            traced->nvtx_range = trace_has_outlet(OUTLET_NVTX);
+            traced->nvtx_range = trace_has_sink(SINK_NVTX);
             if (traced->nvtx_range) {
                 nvtx_push(kind_table[operation->kind].name, operation->count);
             }
@@ -209,8 +209,8 @@ static rondo_status stamp_range(struct gpu_executor *executor, cu_stream stream,
 
 rondo_status gpu_stamp_range(struct gpu_executor *executor, rondo_stream stream,
                              const struct span *range, const char *name) {
-    const struct context_visit visit = context_enter(executor->peers.context);
+    const struct saved_context saved = context_enter(executor->peers.context);
     const rondo_status status = stamp_range(executor, stream, range, name);
-    context_leave(visit);
+    context_leave(saved);
     return status;
 }

@@ -35,8 +35,8 @@ struct stamps {
 
     /* The reader's */
     uint64_t read;
-    unsigned read_session; /* stamps from before a session are not its loss */
-    int64_t offset;        /* from the GPU's clock to the host's; 0 while unknown */
+    unsigned read_generation; /* stamps from before a trace are not its loss */
+    int64_t offset;           /* from the GPU's clock to the host's; 0 while unknown */
     struct open_stamp *open;
 };
 

@@ -6,8 +6,7 @@
 #include "exec/gpu/layout.h"
 #include "exec/gpu/module.h"
 #include "exec/gpu/stamps.h"
-#include "gpu/context.h"
-#include "gpu/pointer.h"
+#include "gpu/device.h"
 #include "transport/gpu/arenas.h"
 
 enum {

@@ -117,14 +117,14 @@ static inline void combine_pieces(const struct host_run *run, const struct move 
     const struct host_schedule *schedule = run->schedule;
     const struct host_executor *executor = run->executor;
     const struct plan_step *step = move->step;
-    struct reduce_job job = {.sources = executor->sources,
-                             .destinations = executor->destinations,
-                             .source_count = step->source_count,
-                             .destination_count = move->destination_count,
-                             .destination_form = move->form,
-                             .count = move->first_length,
-                             .rank_count = schedule->plan->shape.rank_count,
-                             .scalar = run->operation->scalar};
+    struct reduce_task job = {.sources = executor->sources,
+                              .destinations = executor->destinations,
+                              .source_count = step->source_count,
+                              .destination_count = move->destination_count,
+                              .destination_form = move->form,
+                              .count = move->first_length,
+                              .rank_count = schedule->plan->shape.rank_count,
+                              .scalar = run->operation->scalar};
     for (int piece = 1; job.count > 0; piece++) {
         if (move->is_copy) {
             executor->kernels->copy(job.sources[0].data, job.destinations, job.destination_count,

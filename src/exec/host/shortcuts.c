@@ -53,13 +53,13 @@ static enum run_outcome advance_swap(struct host_run *run) {
     sources[rank].data = operation->input;
     sources[peer].data = link_payload(link, link_front(link));
     const struct reduce_destination output = {.data = operation->output};
-    const struct reduce_job job = {.sources = sources,
-                                   .destinations = &output,
-                                   .source_count = 2,
-                                   .destination_count = 1,
-                                   .destination_form = FORM_RESULT,
-                                   .count = operation->count,
-                                   .rank_count = 2};
+    const struct reduce_task job = {.sources = sources,
+                                    .destinations = &output,
+                                    .source_count = 2,
+                                    .destination_count = 1,
+                                    .destination_form = FORM_RESULT,
+                                    .count = operation->count,
+                                    .rank_count = 2};
     schedule->reduce(&job);
     link_take(link);
     return RUN_DONE;

@@ -63,7 +63,7 @@ static enum run_outcome begin_quickly(struct host_run *run) {
 
 static enum run_outcome begin(struct host_run *run) {
     const struct operation *operation = run->operation;
-    const bool has_nvtx = trace_has_outlet(OUTLET_NVTX);
+    const bool has_nvtx = trace_has_sink(SINK_NVTX);
     if (is_small(operation) && !operation->is_queued && !run->schedule->is_remote && !has_nvtx &&
         !run->executor->traced_comm->current_key) {
         return begin_quickly(run);

@@ -63,7 +63,7 @@ struct service overlay_service(const struct overlay *overlay, enum service_kind 
 struct dial_order overlay_order_for(const struct overlay *overlay, int peer,
                                     enum service_kind kind) {
     struct dial_order order = {
-        .contact = kind == SERVICE_ROOT ? overlay->id.root : overlay->contacts[peer],
+        .address_list = kind == SERVICE_ROOT ? overlay->id.root : overlay->address_lists[peer],
         .own = &overlay->interfaces,
         .service = name_of(overlay, peer, kind),
         .caller = {.rank = overlay->peers->rank, .rank_count = overlay->peers->rank_count},
@@ -156,7 +156,7 @@ static void on_failure(void *owner, const char *tried, int64_t failing_for) {
         struct text reason = {0};
         gossip_describe_link(overlay->peers, redial->peer, NULL, &reason);
         text_add(&reason, " was reset, and cannot be made again; it tried %s", tried);
-        mirror_mark_call_failed(overlay->peers, redial->peer, was_refused, reason.string);
+        remote_mark_call_failed(overlay->peers, redial->peer, was_refused, reason.string);
     } else if (was_refused) {
         dial_cancel(&redial->dial);
     }
@@ -183,7 +183,7 @@ static void call_after_pause(struct redial *redial, int64_t now) {
 }
 
 static struct redial *add(struct overlay *overlay, int peer, enum overlay_call purpose) {
-    if (!overlay->contacts ||
+    if (!overlay->address_lists ||
         (purpose == CALL_OF_STALL && count_with(overlay, purpose) >= MOST_STALLS_TOLD)) {
         return NULL;
     }
@@ -218,7 +218,7 @@ static bool gets_through(const struct overlay *overlay, int peer) {
 }
 
 void overlay_report_stall(struct overlay *overlay, int peer) {
-    mirror_note_stall(overlay->peers, peer);
+    remote_mark_stalled(overlay->peers, peer);
     redial_start(overlay, peer, CALL_OF_STALL);
     overlay_stay_awake(overlay);
 }
@@ -288,7 +288,7 @@ void redial_cancel_all(struct overlay *overlay) {
 }
 
 bool redial_hear(struct overlay *overlay, const struct caller *caller) {
-    mirror_note_stall(overlay->peers, caller->rank);
+    remote_mark_stalled(overlay->peers, caller->rank);
     /* If only this end is deaf, it must reset the connection before the caller gives up on it. */
     overlay_stay_awake(overlay);
     if (caller->use != CALL_OF_CUT) {
@@ -298,5 +298,5 @@ bool redial_hear(struct overlay *overlay, const struct caller *caller) {
     struct text reason = {0};
     gossip_describe_link(overlay->peers, caller->rank, control ? &control->tracker : NULL, &reason);
     text_add(&reason, " is cut: what that rank sent did not get here within RONDO_NET_TIMEOUT");
-    return mirror_mark_host_unreachable(overlay->peers, caller->rank, reason.string);
+    return remote_mark_host_unreachable(overlay->peers, caller->rank, reason.string);
 }

@@ -3,7 +3,7 @@
 #define RONDO_MONITOR_REMOTE_INTERNAL_H
 
 #include "monitor/remote/overlay.h"
-#include "peers/remote/mirror.h"
+#include "peers/remote/remote_entry.h"
 
 /* ---- dialing.c ---- */
 

@@ -27,7 +27,7 @@ static void on_failure(void *owner, const char *tried, int64_t failing_for) {
         overlay_gives_up(neighbour->overlay, neighbour->dial, failing_for, true)) {
         struct text reason = {0};
         overlay_describe_failed_call(neighbour->overlay, neighbour->rank, tried, &reason);
-        mirror_mark_call_failed(neighbour->overlay->peers, neighbour->rank,
+        remote_mark_call_failed(neighbour->overlay->peers, neighbour->rank,
                                 dial_failure_of(neighbour->dial) == DIAL_REFUSED, reason.string);
     }
 }
@@ -123,10 +123,10 @@ void neighbours_tick(struct overlay *overlay) {
 }
 
 void overlay_connect(struct overlay *overlay, const struct placement *placement,
-                     const struct contact *contacts) {
+                     const struct address_list *address_lists) {
     loop_lock();
     overlay->placement = placement;
-    overlay->contacts = contacts;
+    overlay->address_lists = address_lists;
     for (int i = 0; i < MOST_NEIGHBOURS; i++) {
         overlay->neighbours[i] =
             (struct neighbour){.overlay = overlay, .rank = choose_neighbour(overlay, i)};
@@ -167,13 +167,13 @@ static void admit(struct service *service, const struct caller *caller, int sock
     }
 }
 
-rondo_status overlay_listen(struct overlay *overlay, int rail, struct contact *contact) {
+rondo_status overlay_listen(struct overlay *overlay, int rail, struct address_list *address_list) {
     loop_lock();
     overlay->clock_offset.is_exact = !peer_is_remote(overlay->peers, 0);
     const rondo_status status =
         listener_open(&overlay->interfaces, overlay->settings, NULL, &overlay->listener);
     if (status == RONDO_OK) {
-        *contact = listener_contact(overlay->listener, &overlay->interfaces, rail);
+        *address_list = listener_addresses(overlay->listener, &overlay->interfaces, rail);
         overlay->service = overlay_service(overlay, SERVICE_OVERLAY);
         overlay->service.consider = consider;
         overlay->service.admit = admit;

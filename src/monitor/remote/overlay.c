@@ -72,7 +72,7 @@ static void mark_rank_beside_root_dead(const struct overlay *overlay) {
     }
     if (maker->pid == 0 ||
         (maker->scope != 0 && overlay->peers->entries[rank].identity.pid_scope != 0)) {
-        mirror_mark_lost(overlay->peers, rank,
+        remote_mark_lost(overlay->peers, rank,
                          overlay->root_was_reset ? PRESENCE_UNREACHABLE : PRESENCE_DEAD,
                          overlay->uplink_trouble.string);
     }
@@ -102,7 +102,7 @@ static void on_end(struct gossip *gossip, const struct control *control) {
     all_gather_describe_loss(peers, control->state == CONTROL_CUT, &overlay->uplink_trouble);
     if (overlay->root_was_reset) {
         text_add(&overlay->uplink_trouble, "; or else the network reset the link to it, ");
-        tcp_monitor_describe(&control->tracker, &overlay->uplink_trouble);
+        tcp_tracker_describe(&control->tracker, &overlay->uplink_trouble);
     }
 }
 

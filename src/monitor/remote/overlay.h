@@ -74,7 +74,7 @@ struct overlay {
     struct listener *listener;
     struct service service;
     const struct placement *placement;
-    const struct contact *contacts; /* of every rank */
+    const struct address_list *address_lists; /* of every rank */
     struct neighbour neighbours[MOST_NEIGHBOURS];
     struct neighbour liveness;
     int64_t liveness_is_due_at;
@@ -104,12 +104,12 @@ bool overlay_has_lost_root(struct overlay *overlay, struct text *reason);
 void overlay_let_root_close(struct overlay *overlay);
 void overlay_drop_uplink(struct overlay *overlay);
 
-/* The contact names the NIC of index `rail` first. */
-rondo_status overlay_listen(struct overlay *overlay, int rail, struct contact *contact);
+/* The address_list names the NIC of index `rail` first. */
+rondo_status overlay_listen(struct overlay *overlay, int rail, struct address_list *address_list);
 
 /* Starts to call the neighbours. The caller's doorbell rings as they answer. */
 void overlay_connect(struct overlay *overlay, const struct placement *placement,
-                     const struct contact *contacts);
+                     const struct address_list *address_lists);
 bool overlay_is_connected(const struct overlay *overlay);
 
 /* Needs no lock. The order lacks only its callbacks. */

@@ -18,7 +18,7 @@ static bool is_in_history_query(const struct query *query, int64_t now) {
 
 static void send_heartbeat(struct query *query, struct gossip *gossip, bool is_for_all) {
     struct frame frame;
-    mirror_describe_own_heartbeat(gossip->peers, &frame);
+    frame_of_own_heartbeat(gossip->peers, &frame);
     frame.heartbeat.serial = ++query->serials[frame.heartbeat.rank];
     frame.heartbeat.is_for_all = is_for_all;
     query->told_call = frame.heartbeat.latest_call;
@@ -38,7 +38,7 @@ static void answer_and_pass_on(struct query *query, struct gossip *gossip,
     if (asked.is_history_query) {
         query->history_query_at = now;
     }
-    peers_note_query(gossip->peers);
+    peers_record_query(gossip->peers);
     if (asked.hops < MOST_HOPS) {
         struct frame frame;
         frame_start(&frame, FRAME_QUERY);
@@ -86,7 +86,7 @@ bool query_hear(struct overlay *overlay, struct control *control, const struct f
     if (!call_is_before(*serial, frame->heartbeat.serial)) {
         return true;
     }
-    if (!mirror_update(gossip->peers, frame)) {
+    if (!remote_entry_update(gossip->peers, frame)) {
         return false;
     }
     *serial = frame->heartbeat.serial;

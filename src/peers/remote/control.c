@@ -83,7 +83,7 @@ void control_flush(struct control *control) {
 }
 
 enum tcp_health control_check_health(struct control *control) {
-    const enum tcp_health health = tcp_monitor_check(&control->tracker, control->watched.socket);
+    const enum tcp_health health = tcp_tracker_check(&control->tracker, control->watched.socket);
     if (control->trial_bytes == 0) {
         int queued = 0;
         ioctl(control->watched.socket, TIOCOUTQ, &queued);
@@ -136,7 +136,7 @@ void control_receive(struct control *control, int rank_count,
     control->inbox_start = 0;
     const ssize_t received = recv(control->watched.socket, control->inbox + control->inbox_end,
                                   sizeof control->inbox - control->inbox_end, 0);
-    if (received > 0 && !control->is_misfit) {
+    if (received > 0 && !control->only_hears_refusal) {
         control->has_spoken = true;
         control->inbox_end += (size_t)received;
         take_frames(control, rank_count, take);

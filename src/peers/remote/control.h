@@ -39,14 +39,15 @@ struct control {
     struct gossip *gossip;
     int peer; /* a rank, or CONTROL_TO_ROOT */
     enum control_state state;
-    struct tcp_monitor tracker;
+    struct tcp_tracker tracker;
     uint64_t trial_bytes; /* those sent before its first check; 0 until then */
     int error;            /* the first that the socket gave */
     bool is_overdue;      /* it will be cut at the next check, once the peer has been told */
     bool is_liveness;
     bool is_new;
     bool has_spoken; /* until then, the peer may yet cancel its call without a goodbye */
-    bool is_misfit;  /* its peer's communicator is not this one: it only hears the refusal */
+    bool
+        only_hears_refusal; /* its peer's communicator is not this one: it only hears the refusal */
     bool knows_refusal;
     bool is_held_up; /* its next frame must wait for an entry's writer, or for other connections */
     TAILQ_ENTRY(control) in_gossip;

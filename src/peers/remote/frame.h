@@ -30,7 +30,7 @@ struct mailbox_frame {
     uint64_t host_token;
     char host[HOST_NAME_BYTES];
     char comm_name[COMM_NAME_BYTES];
-    char posts[2][NOTE_BYTES]; /* the latest first */
+    char posts[2][ALL_GATHER_BYTES]; /* the latest first */
 };
 
 /* Each field changes once, but for `cause_state`, which only rises. */

@@ -1,6 +1,6 @@
 #include "peers/remote/gossip.h"
 
-#include "peers/remote/mirror.h"
+#include "peers/remote/remote_entry.h"
 #include "socket/tcp.h"
 
 #include <stdio.h>
@@ -30,7 +30,7 @@ static void queue_frame(struct control *control, const struct frame *frame) {
 /* What other connections have yet to deliver is lost if the peer speaks after they close. */
 static void queue_own_state(const struct peer_table *peers, struct control *liveness) {
     struct frame frame;
-    mirror_describe_state(peers, peers->rank, peer_state_of(peers_own_entry(peers)), &frame);
+    frame_of_state(peers, peers->rank, peer_state_of(peers_own_entry(peers)), &frame);
     queue_frame(liveness, &frame);
 }
 
@@ -62,7 +62,7 @@ static bool must_wait_its_turn(const struct control *control) {
 }
 
 static bool listens(const struct control *control) {
-    return control->state == CONTROL_OPEN && !control->is_misfit && !control->is_liveness;
+    return control->state == CONTROL_OPEN && !control->only_hears_refusal && !control->is_liveness;
 }
 
 static bool lacks_posts(const struct known_entry *known, uint32_t post_count) {
@@ -84,7 +84,7 @@ static void publish_mailbox(struct gossip *gossip, int rank, bool has_new_contro
         return;
     }
     struct frame frame;
-    mirror_describe_notes(gossip->peers, rank, &frame);
+    frame_of_mailbox(gossip->peers, rank, &frame);
     uint8_t wire[FRAME_WIRE_BYTES];
     const size_t bytes = frame_encode(&frame, wire);
     learn_posts(&gossip->published[rank], frame.mailbox.post_count);
@@ -103,7 +103,7 @@ static void publish_state(struct gossip *gossip, int rank, bool has_new_controls
         return;
     }
     struct frame frame;
-    mirror_describe_state(gossip->peers, rank, state, &frame);
+    frame_of_state(gossip->peers, rank, state, &frame);
     uint8_t wire[FRAME_WIRE_BYTES];
     const size_t bytes = frame_encode(&frame, wire);
     gossip->published[rank].state = state;
@@ -197,18 +197,18 @@ static bool take(struct control *control, const struct frame *frame) {
     case FRAME_MAILBOX:
         gossip->has_taken_posts = true;
         learn_posts(&control->known[frame->mailbox.rank], frame->mailbox.post_count);
-        return mirror_update(gossip->peers, frame);
+        return remote_entry_update(gossip->peers, frame);
     case FRAME_STATE:
         control->known[frame->state.rank].state =
             state_merged(frame->state.state, control->known[frame->state.rank].state);
-        return mirror_update(gossip->peers, frame);
+        return remote_entry_update(gossip->peers, frame);
     default:
         return !gossip->on_frame || gossip->on_frame(gossip, control, frame);
     }
 }
 
 void gossip_describe_link(const struct peer_table *peers, int peer,
-                          const struct tcp_monitor *tracker, struct text *text) {
+                          const struct tcp_tracker *tracker, struct text *text) {
     text_add(text, "the link from ");
     if (peers->rank >= 0) {
         peer_name(peers, peers->rank, text);
@@ -219,13 +219,13 @@ void gossip_describe_link(const struct peer_table *peers, int peer,
     peer_name(peers, peer, text);
     if (tracker) {
         text_add(text, ", ");
-        tcp_monitor_describe(tracker, text);
+        tcp_tracker_describe(tracker, text);
         text_add(text, ",");
     }
 }
 
 void gossip_describe_cut(const struct peer_table *peers, int peer,
-                         const struct tcp_monitor *tracker, struct text *text) {
+                         const struct tcp_tracker *tracker, struct text *text) {
     gossip_describe_link(peers, peer, tracker, text);
     text_add(text, " is cut: that host gave no answer within RONDO_NET_TIMEOUT");
 }
@@ -238,12 +238,12 @@ static bool record_reset(const struct peer_table *peers, const struct control *c
     struct text reason = {0};
     gossip_describe_link(peers, control->peer, &control->tracker, &reason);
     text_add(&reason, " was reset during start-up: either that rank died, or the network did it");
-    return mirror_mark_lost(peers, control->peer, PRESENCE_UNREACHABLE, reason.string);
+    return remote_mark_lost(peers, control->peer, PRESENCE_UNREACHABLE, reason.string);
 }
 
 static bool record_end(const struct peer_table *peers, const struct control *control) {
     if (control->peer == CONTROL_TO_ROOT || control->state == CONTROL_DISMISSED ||
-        control->is_misfit || !peer_is_remote(peers, control->peer)) {
+        control->only_hears_refusal || !peer_is_remote(peers, control->peer)) {
         return true;
     }
     if (control->state == CONTROL_RESET) {
@@ -251,11 +251,11 @@ static bool record_end(const struct peer_table *peers, const struct control *con
     }
     if (control->state == CONTROL_HUNG_UP) {
         return !must_wait_its_turn(control) &&
-               mirror_mark_lost(peers, control->peer, PRESENCE_DEAD, "");
+               remote_mark_lost(peers, control->peer, PRESENCE_DEAD, "");
     }
     struct text reason = {0};
     gossip_describe_cut(peers, control->peer, &control->tracker, &reason);
-    return mirror_mark_host_unreachable(peers, control->peer, reason.string);
+    return remote_mark_host_unreachable(peers, control->peer, reason.string);
 }
 
 static void clear_ended_controls(struct gossip *gossip) {
@@ -306,7 +306,7 @@ struct control *gossip_add_control(struct gossip *gossip, int socket, int peer) 
         control->gossip = gossip;
         control->peer = peer;
         TAILQ_INSERT_HEAD(&gossip->controls, control, in_gossip);
-        tcp_monitor_start(&control->tracker, socket, gossip->cut_after);
+        tcp_tracker_start(&control->tracker, socket, gossip->cut_after);
     }
     return control;
 }

@@ -77,10 +77,10 @@ bool gossip_tick(struct gossip *gossip);
 
 /* Adds "the link from rank 0 (…) to rank 2 (…)", and ", 10.0.0.1:1 to 10.0.0.2:2," if it can. */
 void gossip_describe_link(const struct peer_table *peers, int peer,
-                          const struct tcp_monitor *tracker, struct text *text);
+                          const struct tcp_tracker *tracker, struct text *text);
 
 /* Likewise, and " is cut: …". */
 void gossip_describe_cut(const struct peer_table *peers, int peer,
-                         const struct tcp_monitor *tracker, struct text *text);
+                         const struct tcp_tracker *tracker, struct text *text);
 
 #endif

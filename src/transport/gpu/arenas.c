@@ -1,7 +1,7 @@
 #include "transport/gpu/arenas.h"
 
 #include "bootstrap/all_gather.h"
-#include "gpu/context.h"
+#include "gpu/device.h"
 #include "util/log.h"
 
 #include <stdlib.h>
@@ -60,9 +60,9 @@ static void release(struct device_arena *arena) {
     }
     pthread_mutex_unlock(&lock);
     if (is_last) {
-        const struct context_visit visit = context_enter(arena->context);
+        const struct saved_context saved = context_enter(arena->context);
         cuda.free(arena->address);
-        context_leave(visit);
+        context_leave(saved);
         free(arena);
     }
 }
@@ -147,7 +147,7 @@ rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peer
     }
     RETURN_IF_FAILED(gpu_peers_agree(peers, deadline, &reached));
     if (!reached) {
-        reaper_defer(&(*arenas)->remains);
+        deferred_free_later(&(*arenas)->remains);
         *arenas = NULL;
     }
     return RONDO_OK;

@@ -5,9 +5,9 @@
 #ifndef RONDO_TRANSPORT_GPU_ARENAS_H
 #define RONDO_TRANSPORT_GPU_ARENAS_H
 
+#include "transport/gpu/deferred_free.h"
 #include "transport/gpu/peers.h"
 #include "transport/gpu/pinned.h"
-#include "transport/gpu/reaper.h"
 
 struct device_arena;
 

@@ -1,4 +1,4 @@
-#include "socket/contact.h"
+#include "socket/address_list.h"
 
 #include <arpa/inet.h>
 #include <netdb.h>
@@ -12,10 +12,10 @@ enum {
 };
 
 /* The length of the address at `offset`, or 0 at the end. The bytes may be anyone's. */
-static size_t length_at(const struct contact *contact, size_t offset) {
-    const size_t length = offset < CONTACT_ADDRESS_BYTES ? contact->addresses[offset] : 0;
+static size_t length_at(const struct address_list *address_list, size_t offset) {
+    const size_t length = offset < ADDRESS_LIST_BYTES ? address_list->addresses[offset] : 0;
     const bool is_known = length == V4_BYTES || length == V6_BYTES;
-    return is_known && offset + 1 + length <= CONTACT_ADDRESS_BYTES ? length : 0;
+    return is_known && offset + 1 + length <= ADDRESS_LIST_BYTES ? length : 0;
 }
 
 static size_t ip_length(const union address *address) {
@@ -27,42 +27,44 @@ static const uint8_t *ip_bytes(const union address *address) {
                                              : address->v6.sin6_addr.s6_addr;
 }
 
-size_t contact_bytes_for(const union address *address) {
+size_t address_list_bytes_for(const union address *address) {
     return 1 + ip_length(address);
 }
 
 /* Past the last port they go down instead. */
-int contact_port(const struct contact *contact, int index) {
-    const int distance = index * contact->port_step;
-    const bool goes_up = contact->port + contact->spare_ports * contact->port_step <= UINT16_MAX;
-    return goes_up ? contact->port + distance : contact->port - distance;
+int address_list_port(const struct address_list *address_list, int index) {
+    const int distance = index * address_list->port_step;
+    const bool goes_up =
+        address_list->port + address_list->spare_ports * address_list->port_step <= UINT16_MAX;
+    return goes_up ? address_list->port + distance : address_list->port - distance;
 }
 
-void contact_add(struct contact *contact, const struct sockaddr *address) {
+void address_list_add(struct address_list *address_list, const struct sockaddr *address) {
     const size_t length = ip_length((const union address *)address);
     const uint8_t *bytes = ip_bytes((const union address *)address);
     size_t offset = 0;
-    for (size_t found; (found = length_at(contact, offset)) > 0; offset += 1 + found) {
-        if (found == length && memcmp(&contact->addresses[offset + 1], bytes, length) == 0) {
+    for (size_t found; (found = length_at(address_list, offset)) > 0; offset += 1 + found) {
+        if (found == length && memcmp(&address_list->addresses[offset + 1], bytes, length) == 0) {
             return;
         }
     }
-    if (offset < CONTACT_ADDRESS_BYTES - length) {
-        contact->addresses[offset] = (uint8_t)length;
-        memcpy(&contact->addresses[offset + 1], bytes, length);
+    if (offset < ADDRESS_LIST_BYTES - length) {
+        address_list->addresses[offset] = (uint8_t)length;
+        memcpy(&address_list->addresses[offset + 1], bytes, length);
     }
 }
 
-int contact_addresses(const struct contact *contact, union address addresses[MOST_ADDRESSES]) {
+int address_list_unpack(const struct address_list *address_list,
+                        union address addresses[MOST_ADDRESSES]) {
     int count = 0;
-    for (size_t offset = 0, length; (length = length_at(contact, offset)) > 0;
+    for (size_t offset = 0, length; (length = length_at(address_list, offset)) > 0;
          offset += 1 + length) {
         union address *address = &addresses[count++];
         memset(address, 0, sizeof *address);
         address->any.sa_family = length == V4_BYTES ? AF_INET : AF_INET6;
         memcpy(length == V4_BYTES ? (void *)&address->v4.sin_addr : (void *)&address->v6.sin6_addr,
-               &contact->addresses[offset + 1], length);
-        address_set_port(address, contact->port);
+               &address_list->addresses[offset + 1], length);
+        address_set_port(address, address_list->port);
     }
     return count;
 }
@@ -81,26 +83,27 @@ static bool split(const char *text, char host[SETTING_TEXT_BYTES], uint16_t *por
     return length > 0 && !*end && number > 0 && number <= UINT16_MAX;
 }
 
-int contact_port_in(const char *text) {
+int address_port_in(const char *text) {
     char host[SETTING_TEXT_BYTES];
     uint16_t port;
     return split(text, host, &port) ? port : 0;
 }
 
-rondo_status contact_resolve(const char *text, const char *origin, const struct settings *settings,
-                             struct contact *contact) {
-    *contact = (struct contact){0};
+rondo_status address_list_resolve(const char *text, const char *origin,
+                                  const struct settings *settings,
+                                  struct address_list *address_list) {
+    *address_list = (struct address_list){0};
     char host[SETTING_TEXT_BYTES];
-    if (!split(text, host, &contact->port)) {
+    if (!split(text, host, &address_list->port)) {
         return fail(RONDO_ERROR_ARGUMENT,
                     "%s gives \"%s\", but it takes host:port, with a port from 1 to 65535", origin,
                     text);
     }
-    return contact_add_host(contact, host, origin, settings);
+    return address_list_add_host(address_list, host, origin, settings);
 }
 
-rondo_status contact_add_host(struct contact *contact, const char *host, const char *origin,
-                              const struct settings *settings) {
+rondo_status address_list_add_host(struct address_list *address_list, const char *host,
+                                   const char *origin, const struct settings *settings) {
     const struct addrinfo hints = {.ai_socktype = SOCK_STREAM};
     struct addrinfo *found;
     const int error = getaddrinfo(host, NULL, &hints, &found);
@@ -110,11 +113,11 @@ rondo_status contact_add_host(struct contact *contact, const char *host, const c
     }
     for (const struct addrinfo *each = found; each; each = each->ai_next) {
         if (address_family_is_allowed(each->ai_family, settings->socket_family)) {
-            contact_add(contact, each->ai_addr);
+            address_list_add(address_list, each->ai_addr);
         }
     }
     freeaddrinfo(found);
-    if (length_at(contact, 0) == 0) {
+    if (length_at(address_list, 0) == 0) {
         return fail(RONDO_ERROR_ARGUMENT,
                     "%s names the host \"%s\", which has no address in NCCL_SOCKET_FAMILY", origin,
                     host);

@@ -1,4 +1,4 @@
-#include "trace/session.h"
+#include "trace/tracer.h"
 
 #include "trace/files.h"
 #include "trace/nvtx.h"
@@ -41,7 +41,7 @@ static atomic_uint writes_asked;
 static atomic_uint writes_done;
 
 static bool is_recording(void) {
-    return trace_has_outlet(OUTLET_RING);
+    return trace_has_sink(SINK_RING);
 }
 
 static void warn_once(void) {
@@ -168,15 +168,15 @@ static void begin_trace(const char *folder, const char *file_prefix, int megabyt
     files_choose_number(tracer.folder, &catalog);
     recorder.ring->catalog = catalog;
     recorder.began_at = catalog.began_at;
-    atomic_fetch_add(&recorder.session, 1);
+    atomic_fetch_add(&recorder.generation, 1);
     keep_ring_in_file();
-    atomic_fetch_or(&trace_outlets, OUTLET_RING);
+    atomic_fetch_or(&trace_sinks, SINK_RING);
 }
 
 static void end_trace(void) {
     if (is_recording()) {
         write_and_close_ring_file();
-        atomic_fetch_and(&trace_outlets, ~(unsigned)OUTLET_RING);
+        atomic_fetch_and(&trace_sinks, ~(unsigned)SINK_RING);
         storage_reset(0);
     }
 }
@@ -288,7 +288,7 @@ __attribute__((destructor)) static void write_at_exit(void) {
             ring_count_events(recorder.ring) != tracer.written_events) {
             write_and_close_ring_file();
         }
-        atomic_fetch_and(&trace_outlets, ~(unsigned)OUTLET_RING);
+        atomic_fetch_and(&trace_sinks, ~(unsigned)SINK_RING);
         pthread_mutex_unlock(&lock);
     }
 }
@@ -296,8 +296,8 @@ __attribute__((destructor)) static void write_at_exit(void) {
 /* The child shares its parent's ring, and must neither write to it nor turn it into files. */
 static void forget_parent(void) {
     pthread_mutex_init(&lock, NULL);
-    atomic_store(&trace_outlets, 0);
-    atomic_fetch_add(&recorder.session, 1);
+    atomic_store(&trace_sinks, 0);
+    atomic_fetch_add(&recorder.generation, 1);
     if (recorder.ring) {
         storage_reset(0);
         storage_close_file(false);

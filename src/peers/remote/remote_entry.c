@@ -1,4 +1,4 @@
-#include "peers/remote/mirror.h"
+#include "peers/remote/remote_entry.h"
 
 #include <errno.h>
 #include <sched.h>
@@ -38,7 +38,7 @@ struct peer_state state_merged(struct peer_state one, struct peer_state other) {
     return merged;
 }
 
-void mirror_describe_notes(const struct peer_table *peers, int rank, struct frame *frame) {
+void frame_of_mailbox(const struct peer_table *peers, int rank, struct frame *frame) {
     const struct peer *entry = &peers->entries[rank];
     frame_start(frame, FRAME_MAILBOX);
     struct mailbox_frame *mailbox = &frame->mailbox;
@@ -52,12 +52,13 @@ void mirror_describe_notes(const struct peer_table *peers, int rank, struct fram
     mailbox->post_count = atomic_load(&entry->mailbox.post_count);
     for (unsigned back = 0; back < COUNT_OF(mailbox->posts); back++) {
         memcpy(mailbox->posts[back],
-               entry->mailbox.posts[(mailbox->post_count - back) % NOTES_KEPT], NOTE_BYTES);
+               entry->mailbox.posts[(mailbox->post_count - back) % ALL_GATHERS_KEPT],
+               ALL_GATHER_BYTES);
     }
 }
 
-void mirror_describe_state(const struct peer_table *peers, int rank, struct peer_state state,
-                           struct frame *frame) {
+void frame_of_state(const struct peer_table *peers, int rank, struct peer_state state,
+                    struct frame *frame) {
     const struct peer *entry = &peers->entries[rank];
     frame_start(frame, FRAME_STATE);
     frame->state.rank = rank;
@@ -86,7 +87,7 @@ static struct wait_record swap_times_and_ages(struct wait_record record) {
     return record;
 }
 
-void mirror_describe_own_heartbeat(const struct peer_table *peers, struct frame *frame) {
+void frame_of_own_heartbeat(const struct peer_table *peers, struct frame *frame) {
     const struct peer *entry = peers_own_entry(peers);
     frame_start(frame, FRAME_HEARTBEAT);
     struct heartbeat_frame *heartbeat = &frame->heartbeat;
@@ -124,7 +125,8 @@ static void update_mailbox(struct peer *entry, const struct mailbox_frame *mailb
     for (unsigned back = 0; back < COUNT_OF(mailbox->posts); back++) {
         const unsigned exchange = mailbox->post_count - back;
         if (call_is_before(posted, exchange)) {
-            memcpy(entry->mailbox.posts[exchange % NOTES_KEPT], mailbox->posts[back], NOTE_BYTES);
+            memcpy(entry->mailbox.posts[exchange % ALL_GATHERS_KEPT], mailbox->posts[back],
+                   ALL_GATHER_BYTES);
         }
     }
     while (
@@ -227,7 +229,7 @@ static int rank_in(const struct frame *frame) {
     return frame->kind == FRAME_STATE ? frame->state.rank : frame->heartbeat.rank;
 }
 
-bool mirror_update(const struct peer_table *peers, const struct frame *frame) {
+bool remote_entry_update(const struct peer_table *peers, const struct frame *frame) {
     struct peer *entry = &peers->entries[rank_in(frame)];
     const bool has_come = atomic_load(&entry->liveness.presence) != PRESENCE_AWAITED;
     if (has_come && frame->kind == FRAME_MAILBOX && is_another_claim(peers, &frame->mailbox)) {
@@ -270,46 +272,46 @@ static bool mark_lost(const struct peer_table *peers, int rank, enum presence pr
     frame.state.state = (struct peer_state){.presence = (uint8_t)presence, .has_ended = true};
     frame.state.refuses_calls = refuses_calls;
     snprintf(frame.state.failure, sizeof frame.state.failure, "%s", reason);
-    return mirror_update(peers, &frame);
+    return remote_entry_update(peers, &frame);
 }
 
-bool mirror_mark_lost(const struct peer_table *peers, int rank, enum presence presence,
+bool remote_mark_lost(const struct peer_table *peers, int rank, enum presence presence,
                       const char *reason) {
     return mark_lost(peers, rank, presence, false, reason);
 }
 
-bool mirror_mark_call_failed(const struct peer_table *peers, int rank, bool was_refused,
+bool remote_mark_call_failed(const struct peer_table *peers, int rank, bool was_refused,
                              const char *reason) {
     return mark_lost(peers, rank, PRESENCE_UNREACHABLE, was_refused, reason);
 }
 
-bool mirror_mark_host_unreachable(const struct peer_table *peers, int rank, const char *reason) {
+bool remote_mark_host_unreachable(const struct peer_table *peers, int rank, const char *reason) {
     bool are_marked = true;
     for (int other = 0; other < peers->rank_count; other++) {
         if (peer_is_remote(peers, other) &&
             peers->entries[other].identity.host_token == peers->entries[rank].identity.host_token) {
-            are_marked &= mirror_mark_lost(peers, other, PRESENCE_UNREACHABLE, reason);
+            are_marked &= remote_mark_lost(peers, other, PRESENCE_UNREACHABLE, reason);
         }
     }
     return are_marked;
 }
 
 /* `seen_at` is stored last and loaded first. What racing ranks store here is all true. */
-void mirror_note_stall(const struct peer_table *peers, int rank) {
+void remote_mark_stalled(const struct peer_table *peers, int rank) {
     struct peer *entry = &peers->entries[rank];
     const int64_t now = clock_now();
-    if (!mirror_is_stalled(peers, rank)) {
+    if (!remote_is_stalled(peers, rank)) {
         atomic_store(&entry->network.link_stall.since, now);
     }
     atomic_store(&entry->network.link_stall.local_rank, peers->rank);
     atomic_store(&entry->network.link_stall.seen_at, now);
 }
 
-bool mirror_is_stalled(const struct peer_table *peers, int rank) {
-    return mirror_stalled_since(peers, rank, STALL_IS_CURRENT) != 0;
+bool remote_is_stalled(const struct peer_table *peers, int rank) {
+    return remote_stalled_since(peers, rank, STALL_IS_CURRENT) != 0;
 }
 
-int64_t mirror_stalled_since(const struct peer_table *peers, int rank, int64_t age) {
+int64_t remote_stalled_since(const struct peer_table *peers, int rank, int64_t age) {
     const struct peer *entry = &peers->entries[rank];
     const int64_t seen_at = atomic_load(&entry->network.link_stall.seen_at);
     return seen_at > 0 && clock_now() - seen_at <= age

@@ -2,8 +2,8 @@
  * A communicator as the layer above sees it: opaque, and used only through these functions. Unlike
  * the public calls they take the object, which comm_acquire or comm_enter_usable finds.
  */
-#ifndef RONDO_COMM_INNER_H
-#define RONDO_COMM_INNER_H
+#ifndef RONDO_COMM_EXTENSION_H
+#define RONDO_COMM_EXTENSION_H
 
 #include "comm/group.h"
 #include "exec/operation.h"
@@ -82,21 +82,21 @@ rondo_status comm_abort(rondo_comm *comm);
 
 /* ---- Following its life cycle, as an MPI attribute does ---- */
 
-enum attachment_event {
-    ATTACHMENT_END_WORK, /* the communicator was revoked, or has failed and is being closed */
-    ATTACHMENT_RELEASE_STREAMS, /* of work that has failed */
-    ATTACHMENT_CLOSE,
-    ATTACHMENT_FREE
+enum extension_event {
+    EXTENSION_END_WORK,        /* the communicator was revoked, or has failed and is being closed */
+    EXTENSION_RELEASE_STREAMS, /* of work that has failed */
+    EXTENSION_CLOSE,
+    EXTENSION_FREE
 };
 
-struct attachment {
-    bool (*is_busy)(struct attachment *attachment); /* finalize and destroy wait while it is */
-    void (*hear)(struct attachment *attachment, enum attachment_event event);
+struct extension {
+    bool (*is_busy)(struct extension *extension); /* finalize and destroy wait while it is */
+    void (*hear)(struct extension *extension, enum extension_event event);
 };
 
 /* A communicator takes only one. Both give the one that it has, or NULL. */
-struct attachment *comm_attach(rondo_comm *comm, struct attachment *attachment);
-struct attachment *comm_attachment(const rondo_comm *comm);
+struct extension *comm_extend(rondo_comm *comm, struct extension *extension);
+struct extension *comm_extension(const rondo_comm *comm);
 
 /* ---- Inner communicators: the library's own, whose maker reports their errors ---- */
 
@@ -107,7 +107,7 @@ struct attachment *comm_attachment(const rondo_comm *comm);
  */
 rondo_status comm_dup(rondo_comm **inner, rondo_comm *parent, bool is_on_host, uint64_t number);
 
-void comm_supervise(rondo_comm *inner, struct supervisor supervisor);
+void comm_set_wait_hooks(rondo_comm *inner, struct wait_hooks wait_hooks);
 
 /* For the trace: the key of the operations that follow, or NULL. */
 void comm_set_key(rondo_comm *inner, const char *key);

@@ -1,6 +1,6 @@
 /* Where a process listens: a port, and a list of its addresses. No lock is needed. */
-#ifndef RONDO_SOCKET_CONTACT_H
-#define RONDO_SOCKET_CONTACT_H
+#ifndef RONDO_SOCKET_ADDRESS_LIST_H
+#define RONDO_SOCKET_ADDRESS_LIST_H
 
 #include "config/settings.h"
 #include "util/text.h"
@@ -8,18 +8,18 @@
 #include <netinet/in.h>
 
 enum {
-    CONTACT_ADDRESS_BYTES = 69, /* what is left of a unique id */
-    MOST_ADDRESSES = CONTACT_ADDRESS_BYTES / 5
+    ADDRESS_LIST_BYTES = 69, /* what is left of a unique id */
+    MOST_ADDRESSES = ADDRESS_LIST_BYTES / 5
 };
 
-struct contact {
+struct address_list {
     uint16_t port; /* 0 if there is nobody to call */
     /* Further ports, `port_step` apart. The listener has the first that it found free. */
     uint8_t spare_ports;
     uint8_t port_step;
     uint8_t is_partial; /* it has more addresses than these */
     /* The best first. Each is its length, 4 or 16, and its bytes. Any other length ends them. */
-    uint8_t addresses[CONTACT_ADDRESS_BYTES];
+    uint8_t addresses[ADDRESS_LIST_BYTES];
 };
 
 union address {
@@ -28,28 +28,30 @@ union address {
     struct sockaddr_in6 v6;
 };
 
-/* What an address takes of CONTACT_ADDRESS_BYTES. */
-size_t contact_bytes_for(const union address *address);
+/* What an address takes of ADDRESS_LIST_BYTES. */
+size_t address_list_bytes_for(const union address *address);
 
 /* For an index from 0 to `spare_ports`. */
-int contact_port(const struct contact *contact, int index);
+int address_list_port(const struct address_list *address_list, int index);
 
 /* Does nothing if the address is there already, or does not fit. */
-void contact_add(struct contact *contact, const struct sockaddr *address);
+void address_list_add(struct address_list *address_list, const struct sockaddr *address);
 
 /* Gives their number. They have the list's port. */
-int contact_addresses(const struct contact *contact, union address addresses[MOST_ADDRESSES]);
+int address_list_unpack(const struct address_list *address_list,
+                        union address addresses[MOST_ADDRESSES]);
 
 /* Adds at least one address, or fails. `origin` names the setting, for an error. */
-rondo_status contact_add_host(struct contact *contact, const char *host, const char *origin,
-                              const struct settings *settings);
+rondo_status address_list_add_host(struct address_list *address_list, const char *host,
+                                   const char *origin, const struct settings *settings);
 
 /* From "host:port" or "[IPv6 address]:port". */
-rondo_status contact_resolve(const char *text, const char *origin, const struct settings *settings,
-                             struct contact *contact);
+rondo_status address_list_resolve(const char *text, const char *origin,
+                                  const struct settings *settings,
+                                  struct address_list *address_list);
 
 /* Of "host:port", or 0 if it is malformed. */
-int contact_port_in(const char *text);
+int address_port_in(const char *text);
 
 static inline void socket_set_option(int socket, int level, int name, int value) {
     setsockopt(socket, level, name, &value, sizeof value);

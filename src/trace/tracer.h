@@ -3,8 +3,8 @@
  * communicator fails or is destroyed, when it is stopped, and at exit. Trouble with a file gives
  * one warning, and no error.
  */
-#ifndef RONDO_TRACE_SESSION_H
-#define RONDO_TRACE_SESSION_H
+#ifndef RONDO_TRACE_TRACER_H
+#define RONDO_TRACE_TRACER_H
 
 #include "config/settings.h"
 #include "trace/ring.h"

@@ -1,5 +1,5 @@
 /* The entries of ranks on other hosts. */
-#include "peers/remote/mirror.h"
+#include "peers/remote/remote_entry.h"
 #include "support/harness.h"
 
 #include <signal.h>
@@ -13,7 +13,7 @@ enum {
 };
 
 static void deliver(const struct peer_table *peers, const struct frame *frame) {
-    for (int tries = 0; !mirror_update(peers, frame); tries++) {
+    for (int tries = 0; !remote_entry_update(peers, frame); tries++) {
         CHECK_THAT(tries < 1000, "a frame of kind %d is held up for good", (int)frame->kind);
         clock_sleep(MILLISECOND);
     }
@@ -74,7 +74,7 @@ static void news_passes_a_stopped_writer(void) {
     deliver_post(&peers, 2);
     CHECK_EQUAL(atomic_load(&entry->mailbox.post_count), 2);
     CHECK_EQUAL(entry->mailbox.posts[2][0], 2);
-    CHECK(mirror_mark_lost(&peers, REMOTE, PRESENCE_UNREACHABLE, "a cut"));
+    CHECK(remote_mark_lost(&peers, REMOTE, PRESENCE_UNREACHABLE, "a cut"));
     CHECK_EQUAL(atomic_load(&entry->liveness.presence), PRESENCE_UNREACHABLE);
     CHECK_CONTAINS(entry->errors.failure.text, "a cut");
 

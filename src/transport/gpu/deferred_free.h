@@ -3,8 +3,8 @@
  * holds up kernels that other threads launch. If a stream waits for a peer that needs such a
  * kernel, that is a deadlock. So these calls are made only while none of Rondo's work is enqueued.
  */
-#ifndef RONDO_TRANSPORT_GPU_REAPER_H
-#define RONDO_TRANSPORT_GPU_REAPER_H
+#ifndef RONDO_TRANSPORT_GPU_DEFERRED_FREE_H
+#define RONDO_TRANSPORT_GPU_DEFERRED_FREE_H
 
 #include "gpu/driver.h"
 
@@ -20,8 +20,8 @@ struct work_marker {
 };
 
 bool work_marker_is_reached(const struct work_marker *marker);
-void reaper_watch(struct work_marker *marker);
-void reaper_unwatch(struct work_marker *marker);
+void deferred_free_watch(struct work_marker *marker);
+void deferred_free_unwatch(struct work_marker *marker);
 
 /* Something to release. `release` runs in `context`, and frees the remains themselves. */
 struct remains {
@@ -32,13 +32,13 @@ struct remains {
 };
 
 /* Leaves them to a background thread. */
-void reaper_defer(struct remains *remains);
+void deferred_free_later(struct remains *remains);
 
 /* Releases them on this thread if that is safe now, else later. */
-void reaper_release(struct remains *remains);
+void deferred_free_when_safe(struct remains *remains);
 
 /* Work is enqueued between these two. Any number of threads may do so at once. */
-void reaper_hold(void);
-void reaper_resume(void);
+void deferred_free_pause(void);
+void deferred_free_resume(void);
 
 #endif

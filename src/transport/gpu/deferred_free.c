@@ -1,6 +1,6 @@
-#include "transport/gpu/reaper.h"
+#include "transport/gpu/deferred_free.h"
 
-#include "gpu/context.h"
+#include "gpu/device.h"
 #include "util/clock.h"
 #include "util/system.h"
 
@@ -14,19 +14,19 @@ static TAILQ_HEAD(, remains) pending = TAILQ_HEAD_INITIALIZER(pending);
 static bool has_thread;
 
 bool work_marker_is_reached(const struct work_marker *marker) {
-    const struct context_visit visit = context_enter(marker->context);
+    const struct saved_context saved = context_enter(marker->context);
     const cu_result result = cuda.event_query(marker->event);
-    context_leave(visit);
+    context_leave(saved);
     return result != CU_ERROR_NOT_READY;
 }
 
-void reaper_watch(struct work_marker *marker) {
+void deferred_free_watch(struct work_marker *marker) {
     pthread_mutex_lock(&list_lock);
     TAILQ_INSERT_HEAD(&markers, marker, in_all);
     pthread_mutex_unlock(&list_lock);
 }
 
-void reaper_unwatch(struct work_marker *marker) {
+void deferred_free_unwatch(struct work_marker *marker) {
     pthread_mutex_lock(&list_lock);
     TAILQ_REMOVE(&markers, marker, in_all);
     pthread_mutex_unlock(&list_lock);
@@ -58,14 +58,14 @@ static void free_what_is_due(void) {
         if (!due) {
             break;
         }
-        const struct context_visit visit = context_enter(due->context);
+        const struct saved_context saved = context_enter(due->context);
         due->release(due);
-        context_leave(visit);
+        context_leave(saved);
     }
     pthread_rwlock_unlock(&quiet_lock);
 }
 
-static void *reaper_main(void *unused) {
+static void *deferred_free_main(void *unused) {
     for (bool goes_on = true; goes_on;) {
         clock_sleep(RETRY_AFTER);
         free_what_is_due();
@@ -87,28 +87,28 @@ static void leave_the_rest_to_a_thread(void) {
     pthread_mutex_lock(&list_lock);
     pthread_t thread;
     if (!TAILQ_EMPTY(&pending) && !has_thread &&
-        thread_start(&thread, "rondo-gpu-free", reaper_main, NULL) == RONDO_OK) {
+        thread_start(&thread, "rondo-gpu-free", deferred_free_main, NULL) == RONDO_OK) {
         pthread_detach(thread);
         has_thread = true;
     }
     pthread_mutex_unlock(&list_lock);
 }
 
-void reaper_defer(struct remains *remains) {
+void deferred_free_later(struct remains *remains) {
     add(remains);
     leave_the_rest_to_a_thread();
 }
 
-void reaper_release(struct remains *remains) {
+void deferred_free_when_safe(struct remains *remains) {
     add(remains);
     free_what_is_due();
     leave_the_rest_to_a_thread();
 }
 
-void reaper_hold(void) {
+void deferred_free_pause(void) {
     pthread_rwlock_rdlock(&quiet_lock);
 }
 
-void reaper_resume(void) {
+void deferred_free_resume(void) {
     pthread_rwlock_unlock(&quiet_lock);
 }

@@ -1,1 +1,0 @@
-#include "bootstrap/all_gather.h"

@@ -1,1 +1,0 @@
-#include "bootstrap/rendezvous.h"

@@ -1,1 +1,0 @@
-#include "bootstrap/unique_id.h"
