@@ -1,10 +1,9 @@
 #include "bootstrap/all_gather.h"
 
+#include "util/timeouts.h"
+
 #include <stdio.h>
 #include <string.h>
-
-/* The death of a rank that has yet to come rings no doorbell, but is due within a second. */
-#define LONGEST_SLEEP (500 * MILLISECOND)
 
 static bool has_posted(const struct peer_table *peers, int rank, unsigned number) {
     return !call_is_before(atomic_load(&peers->entries[rank].mailbox.post_count), number);
@@ -100,7 +99,7 @@ rondo_status all_gather_check_next(const struct peer_table *peers, struct deadli
  * every entry, and all ranks together must leave the cores to those that have work.
  */
 static int64_t sleep_limit(const struct peer_table *peers) {
-    return min_time(DEADLINE_TICK * (1 + peers->rank_count / 16), LONGEST_SLEEP);
+    return min_time(DEADLINE_TICK * (1 + peers->rank_count / 16), ALL_GATHER_LONGEST_SLEEP);
 }
 
 static rondo_status await(const struct peer_table *peers, struct deadline *deadline,

@@ -2,12 +2,10 @@
 
 #include "bootstrap/root.h"
 #include "socket/dial.h"
+#include "util/timeouts.h"
 
 #include <string.h>
 #include <unistd.h>
-
-/* Ranks that were passed the id come first, if they come promptly. */
-#define TRY_ADDRESS_AFTER SECOND
 
 enum root_choice {
     ROOT_UNDECIDED,
@@ -188,10 +186,10 @@ static rondo_status await_choice(struct search *search, struct deadline deadline
             describe_wait(search, &awaited);
             RETURN_IF_FAILED(deadline.report(&deadline, NULL, NULL, awaited.string));
         }
-        if (!search->has_tried_address && now - began > TRY_ADDRESS_AFTER) {
+        if (!search->has_tried_address && now - began > TRY_COMM_ID_AFTER) {
             RETURN_IF_FAILED(try_address(search));
         }
-        clock_sleep(search->has_tried_address ? DEADLINE_TICK : MILLISECOND);
+        clock_sleep(search->has_tried_address ? DEADLINE_TICK : POLL_PERIOD);
     }
     return RONDO_OK;
 }

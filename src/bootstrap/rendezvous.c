@@ -3,6 +3,7 @@
 #include "socket/local_socket.h"
 #include "socket/siphash.h"
 #include "util/system.h"
+#include "util/timeouts.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,13 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-/* How long a client is safe from being dropped to make room for a newer one. */
-#define CLIENT_STAYS_FOR (100 * MILLISECOND)
-
-/* How long the error of a failed start-up stays on offer: in a thread, and in the failing call. */
-#define STAY_IN_BACKGROUND_FOR (10 * SECOND)
-#define RESPOND_IN_CALL_FOR (SECOND / 2)
 
 enum role {
     ROLE_RANK,
@@ -230,7 +224,7 @@ rondo_status rendezvous_begin(const struct unique_id *id, int rank, struct deadl
                               struct local_root *root, int *file) {
     *root = LOCAL_ROOT_CLOSED;
     *file = -1;
-    for (int64_t pause = 50 * MICROSECOND;; pause += pause < DEADLINE_TICK ? pause : 0) {
+    for (int64_t pause = QUICK_POLL_PERIOD;; pause += pause < DEADLINE_TICK ? pause : 0) {
         RETURN_IF_FAILED(try_rendezvous(id, rank, deadline, root, file));
         if (root->listener >= 0 || *file >= 0) {
             return RONDO_OK;
@@ -434,9 +428,9 @@ static bool become_local_root(struct failure_responder *responder, int64_t give_
 
 static void *failure_responder_main(void *argument) {
     struct failure_responder *responder = argument;
-    if (become_local_root(responder, clock_now() + STAY_IN_BACKGROUND_FOR)) {
+    if (become_local_root(responder, clock_now() + RESPOND_IN_THREAD_FOR)) {
         serve(&responder->root, &responder->id, responder->file, responder->awaited,
-              STAY_IN_BACKGROUND_FOR);
+              RESPOND_IN_THREAD_FOR);
     }
     free_responder(responder);
     return NULL;

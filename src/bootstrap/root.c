@@ -4,13 +4,12 @@
 #include "peers/remote/remote_entry.h"
 #include "socket/listener.h"
 #include "util/descriptors.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-#define ROOT_OUTLIVES_FAILURE_FOR (10 * SECOND)
 
 struct root {
     struct service service;

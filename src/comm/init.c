@@ -7,13 +7,11 @@
 #include "util/hash_table.h"
 #include "util/log.h"
 #include "util/system.h"
+#include "util/timeouts.h"
 
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
-
-/* How long a rank without descriptors tries to tell the others. It delays the error. */
-#define WAIT_FOR_OTHERS (2 * SECOND)
 
 enum {
     DESCRIPTORS_TO_MEET = 4 /* the local root's socket and a client's, and the segment twice */
@@ -65,7 +63,7 @@ static void fail_parent(const struct setup *setup) {
 
 /* That takes only one descriptor. */
 static void tell_local_root(const struct setup *setup) {
-    const int64_t until = clock_now() + WAIT_FOR_OTHERS;
+    const int64_t until = clock_now() + TIME_TO_TELL_OF_SHORTAGE;
     while (descriptors_are_free(1) && clock_now() < until &&
            !rendezvous_send_error(&setup->local_id, setup->comm->health.failure.text, until)) {
         clock_sleep(DEADLINE_TICK);
@@ -84,7 +82,7 @@ static void tell_of_shortage(struct setup *setup) {
     if (setup->parent && !setup->shrink) {
         fail_parent(setup);
     } else if (comm_is_signed_in(comm)) {
-        multi_host_tell_others(setup, clock_now() + WAIT_FOR_OTHERS);
+        multi_host_tell_others(setup, clock_now() + TIME_TO_TELL_OF_SHORTAGE);
     } else if (!has_companions(setup)) {
         tell_local_root(setup);
     }
@@ -221,7 +219,7 @@ static rondo_status meet(struct setup *setup) {
         RETURN_IF_FAILED(all_gather_check_next(&comm->peers, &setup->deadline));
         /* News from other hosts does not end this wait, so it is short at first. */
         const int64_t waited = clock_now() - began;
-        const int64_t limit = waited < 10 * DEADLINE_TICK ? MILLISECOND : DEADLINE_TICK;
+        const int64_t limit = waited < 10 * DEADLINE_TICK ? POLL_PERIOD : DEADLINE_TICK;
         RETURN_IF_FAILED(
             local_root_serve(local_root, &setup->local_id, setup->file, &comm->peers, limit));
         if (peers_count_awaited(&comm->peers) > 0) {

@@ -11,17 +11,10 @@
 #include "util/descriptors.h"
 #include "util/hash_table.h"
 #include "util/log.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-/* Ranks that start together on one host meet sooner than this, and never touch the network. */
-#define CALL_ROOT_AFTER (2 * MILLISECOND)
-#define TIME_TO_TELL_ROOT (50 * MILLISECOND) /* it delays the error */
-#define HINT_AFTER (200 * MILLISECOND)
-/* Time for the true rank to come, if a stranger has called, and for other hosts to hear of it. */
-#define GIVE_UP_ON_OTHER_HOSTS_AFTER (5 * SECOND)
-#define WARN_OF_REUSE_AFTER (5 * SECOND)
 
 /* What each rank tells the others once it is known that they are on several hosts. */
 struct network_info {
@@ -146,7 +139,7 @@ rondo_status multi_host_seek_ranks(struct setup *setup, int64_t waited) {
     }
     RETURN_IF_FAILED(call_root(setup));
     overlay_publish(&remote->overlay);
-    if (waited > HINT_AFTER && comm_id_seems_reused(&comm->id)) {
+    if (waited > HINT_AT_NETWORK_AFTER && comm_id_seems_reused(&comm->id)) {
         static const char reuse[] =
             "NCCL_COMM_ID serves only the first communicator: for this one, "
             "one rank must make the id and pass it to the others";
@@ -155,7 +148,7 @@ rondo_status multi_host_seek_ranks(struct setup *setup, int64_t waited) {
             peers_count_awaited(&comm->peers) + 1 == comm->rank_count) {
             log_once(LOG_WARN, "no other rank has come; %s", reuse);
         }
-    } else if (waited > HINT_AFTER && atomic_load(&remote->overlay.is_open)) {
+    } else if (waited > HINT_AT_NETWORK_AFTER && atomic_load(&remote->overlay.is_open)) {
         struct text trouble = {0};
         overlay_describe_uplink(&remote->overlay, &trouble);
         peers_hint(&comm->peers, trouble.string);
@@ -419,7 +412,7 @@ static void tell_root_of_failure(struct setup *setup) {
     const int64_t until = clock_now() + TIME_TO_TELL_ROOT;
     if (call_root(setup) == RONDO_OK) {
         while (overlay_is_calling_root(&comm->remote.overlay) && clock_now() < until) {
-            clock_sleep(200 * MICROSECOND);
+            clock_sleep(SET_UP_POLL_PERIOD);
         }
         overlay_publish(&comm->remote.overlay);
     }
@@ -431,7 +424,7 @@ void multi_host_tell_others(struct setup *setup, int64_t until) {
         return;
     }
     while (peers_count_awaited(&comm->peers) > 0 && clock_now() < until) {
-        clock_sleep(MILLISECOND);
+        clock_sleep(POLL_PERIOD);
     }
     overlay_publish(&comm->remote.overlay);
 }

@@ -2,6 +2,7 @@
 #include "bootstrap/all_gather.h"
 #include "comm/setup.h"
 #include "util/hash_table.h"
+#include "util/timeouts.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -42,7 +43,7 @@ static rondo_status gather_infos(struct setup *setup) {
     rondo_comm *parent = setup->parent;
     while (atomic_load(&parent->children.serving) != setup->ticket) {
         RETURN_IF_FAILED(check_parent_and_child(setup));
-        clock_sleep(100 * MICROSECOND);
+        clock_sleep(SET_UP_POLL_PERIOD);
     }
     RETURN_IF_FAILED(check_parent_and_child(setup));
     struct deadline deadline = comm_deadline(parent, check_parent_and_child, setup);

@@ -2,6 +2,7 @@
 #include "comm/setup.h"
 #include "monitor/mismatch.h"
 #include "util/backoff.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
 
@@ -23,7 +24,7 @@ static bool is_busy(const rondo_comm *comm) {
 
 /* The monitor ends this wait with an error if a peer that the work needs is gone. */
 rondo_status comm_drain(rondo_comm *comm) {
-    struct backoff backoff = backoff_start(NULL, 2 * MILLISECOND, true);
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
     executor_finish(&comm->executor);
     while (is_busy(comm)) {
         backoff_pause(&backoff);

@@ -2,6 +2,7 @@
 
 #include "config/settings.h"
 #include "util/backoff.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
 
@@ -53,7 +54,7 @@ void coordinator_abort(struct coordinator *coordinator, const char *text) {
 }
 
 static void await_quiet(const struct coordinator *coordinator, uint64_t generation) {
-    struct backoff backoff = backoff_start(NULL, 2 * MILLISECOND, true);
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
     while (atomic_load(&coordinator->generation) == generation &&
            (atomic_load(&coordinator->handle.pending) > 0 ||
             atomic_load(&coordinator->may_use_gpu_buffers))) {

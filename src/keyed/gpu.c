@@ -4,12 +4,9 @@
 #include "transport/gpu/deferred_free.h"
 #include "util/backoff.h"
 #include "util/system.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
-
-#define LONGEST_SLEEP (500 * MICROSECOND)
-/* The stream may be stuck behind one of the user's, which an abort must not wait for. */
-#define TIME_TO_DRAIN (1 * SECOND)
 
 struct keyed_stream {
     struct remains remains;
@@ -50,7 +47,7 @@ rondo_status submission_mark_input(struct submission *submission, cu_context con
 static rondo_status await_result(const struct keyed_stream *gpu,
                                  const struct submission *submission) {
     rondo_comm *data = gpu->worker->data;
-    struct backoff backoff = backoff_start(NULL, LONGEST_SLEEP, true);
+    struct backoff backoff = backoff_start(NULL, KEYED_GPU_LONGEST_SLEEP, true);
     for (;;) {
         const cu_result result = cuda.event_query(submission->event);
         RETURN_IF_FAILED(comm_current_status(data));
@@ -189,8 +186,8 @@ void keyed_stream_finish(struct keyed_stream *gpu) {
 
 void keyed_stream_close(struct keyed_stream *gpu) {
     const struct saved_context saved = context_enter(gpu->remains.context);
-    struct backoff backoff = backoff_start(NULL, LONGEST_SLEEP, true);
-    while (gpu->stream && backoff.waited < TIME_TO_DRAIN &&
+    struct backoff backoff = backoff_start(NULL, KEYED_GPU_LONGEST_SLEEP, true);
+    while (gpu->stream && backoff.waited < KEYED_GPU_DRAIN_LIMIT &&
            cuda.stream_query(gpu->stream) == CU_ERROR_NOT_READY) {
         backoff_pause(&backoff);
     }

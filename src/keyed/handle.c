@@ -2,6 +2,7 @@
 
 #include "util/backoff.h"
 #include "util/process.h"
+#include "util/timeouts.h"
 
 _Thread_local bool is_keyed_thread;
 
@@ -27,7 +28,7 @@ rondo_status handle_enter_keyed(const rondo_keyed *user_handle, rondo_keyed **ke
 }
 
 void handle_await_pending(const rondo_keyed *keyed) {
-    struct backoff backoff = backoff_start(NULL, 2 * MILLISECOND, true);
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
     while (atomic_load(&keyed->pending) > 0) {
         backoff_pause(&backoff);
     }

@@ -2,6 +2,7 @@
 
 #include "util/backoff.h"
 #include "util/log.h"
+#include "util/timeouts.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -109,7 +110,7 @@ static void shared_comm_destroy(struct shared_comm *shared) {
 
 /* So that a failed set-up shows now, and is never cached. */
 static rondo_status await_coordinators(const struct shared_comm *shared) {
-    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
     for (int rank = 0; rank < shared->count; rank++) {
         while (!atomic_load(&shared->coordinators[rank]->has_met_all)) {
             struct failure failure;
@@ -131,7 +132,7 @@ static rondo_status set_up(struct shared_comm *shared, const int *devices) {
     }
     for (int rank = 0; rank < shared->count; rank++) {
         /* NCCL_COMM_BLOCKING=0 makes them in the background. */
-        struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+        struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
         while (rondo_comm_error(shared->comms[rank]) == RONDO_IN_PROGRESS) {
             backoff_pause(&backoff);
         }
@@ -483,7 +484,7 @@ static void await_buffers(const struct replica *replica) {
     if (!shared || !shared_comm_abort_if_failed(shared, &failure)) {
         return;
     }
-    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
     for (int rank = 0; rank < shared->count; rank++) {
         while (atomic_load(&shared->coordinators[rank]->may_use_gpu_buffers)) {
             backoff_pause(&backoff);

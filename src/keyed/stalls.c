@@ -1,10 +1,7 @@
 /* Finds the keys that wait, and hands them to the stall reporter. */
 #include "keyed/coordinator.h"
 #include "monitor/stall.h"
-
-#define REVIEW_PERIOD (50 * MILLISECOND)
-/* A review visits every use, so with very many the period grows. A visit takes far less. */
-#define TIME_PER_USE MICROSECOND
+#include "util/timeouts.h"
 
 enum {
     MOST_KEYS_SHOWN = 3
@@ -118,7 +115,8 @@ void stalls_review(struct keyed_worker *worker, const struct rank_set *unheard) 
     keys.visits = keys.count = keys.shown_count = 0;
     keys.own = NULL;
     find_in_scheduler(&worker->scheduler, &keys);
-    worker->next_review = now + max_time(REVIEW_PERIOD, (int64_t)keys.visits * TIME_PER_USE);
+    worker->next_review =
+        now + max_time(KEY_REVIEW_PERIOD, (int64_t)keys.visits * KEY_REVIEW_PERIOD_PER_USE);
     if (keys.count == 0 && unheard) {
         find_outside_scheduler(worker, unheard, &keys);
     }

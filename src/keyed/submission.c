@@ -3,6 +3,7 @@
 #include "gpu/device.h"
 #include "progress/request.h"
 #include "util/hash_table.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -227,7 +228,7 @@ static void await_launch(struct submission *submission) {
             /* Another thread may sleep on our arming. */
             doorbell_wake(&submission->launch_doorbell);
         } else {
-            doorbell_sleep(&submission->launch_doorbell, SECOND);
+            doorbell_sleep(&submission->launch_doorbell, LONG_SLEEP);
         }
     }
 }

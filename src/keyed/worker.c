@@ -6,22 +6,9 @@
 #include "util/backoff.h"
 #include "util/log.h"
 #include "util/system.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
-
-/* Submissions come in bursts, and a sleeping thread would cost each of them a system call. */
-#define STAY_AWAKE_FOR (200 * MICROSECOND)
-/* An idle thread ends after this. It is also how long a peer may wait for it to join a round. */
-#define IDLE_THREAD_LIFE (100 * MILLISECOND)
-/* Each new thread would get a track of its own in the trace. */
-#define IDLE_THREAD_LIFE_WHILE_TRACING (60 * SECOND)
-/* While keys wait for this rank, it joins a round this often to hear of stalls and failures. */
-#define SLOW_ROUND_PERIOD (250 * MILLISECOND)
-#define LONGEST_ROUND_PAUSE (10 * MILLISECOND)
-#define LONGEST_SET_UP_PAUSE (50 * MILLISECOND)
-/* How long a closing rank stays in a round. The others join one within SLOW_ROUND_PERIOD. */
-#define LAST_ROUND_LIMIT (500 * MILLISECOND)
-#define TIME_TO_HEAR_OF_A_LOSS (250 * MILLISECOND)
 
 /* After this much the ranks negotiate again, so that an urgent key waits for no long queue. */
 #define BYTES_PER_ROUND (8 * MIB)
@@ -142,7 +129,7 @@ static rondo_status await_inner(struct keyed_worker *worker, rondo_comm *inner,
     while (comm_current_status(inner) == RONDO_ERROR_PEER && !is_over(worker) &&
            clock_now() < deadline) {
         RETURN_IF_FAILED(check_ranks_are_there(worker, known));
-        sleep_unless(worker, is_over, MILLISECOND);
+        sleep_unless(worker, is_over, POLL_PERIOD);
     }
     return comm_current_status(inner);
 }
@@ -242,9 +229,10 @@ static int64_t time_until_round(const struct keyed_worker *worker, int64_t quiet
 }
 
 static void await_own_work(struct keyed_worker *worker, int64_t now, int64_t due) {
-    struct backoff backoff = backoff_start(&worker->coordinator->doorbell, STAY_AWAKE_FOR, true);
+    struct backoff backoff =
+        backoff_start(&worker->coordinator->doorbell, KEYED_STAYS_AWAKE_FOR, true);
     for (; now < due && !has_own_work(worker); now = clock_now()) {
-        if (now - worker->last_news < STAY_AWAKE_FOR) {
+        if (now - worker->last_news < KEYED_STAYS_AWAKE_FOR) {
             backoff_pause(&backoff);
         } else {
             sleep_unless(worker, has_own_work, due - now);
@@ -255,7 +243,7 @@ static void await_own_work(struct keyed_worker *worker, int64_t now, int64_t due
 
 static bool must_linger(const struct keyed_worker *worker) {
     return (worker->gpu && !keyed_stream_is_idle(worker->gpu)) ||
-           (trace_is_on() && clock_now() - worker->last_news < IDLE_THREAD_LIFE_WHILE_TRACING);
+           (trace_is_on() && clock_now() - worker->last_news < IDLE_LIMIT_WHILE_TRACING);
 }
 
 /* Waits until the next round is due. False if this thread has left the worker instead. */
@@ -265,9 +253,9 @@ static bool await_round(struct keyed_worker *worker) {
         await_own_work(worker, now, now + time_until_round(worker, now - worker->last_news));
         return true;
     }
-    await_own_work(worker, now, worker->last_news + IDLE_THREAD_LIFE);
+    await_own_work(worker, now, worker->last_news + KEYED_IDLE_LIMIT);
     while (!has_any_work(worker) && must_linger(worker)) {
-        sleep_unless(worker, has_own_work, IDLE_THREAD_LIFE);
+        sleep_unless(worker, has_own_work, KEYED_IDLE_LIMIT);
         check_parent(worker);
     }
     if (has_any_work(worker)) {
@@ -433,7 +421,7 @@ static bool run_generation(struct keyed_worker *worker) {
     if (worker->phase == WORKER_STOPPED) {
         /* An abort waits for the buffers, and must not depend on a thread that may not start. */
         while (atomic_load(&worker->coordinator->may_use_gpu_buffers) && !may_close(worker)) {
-            sleep_unless(worker, may_close, 3600 * SECOND);
+            sleep_unless(worker, may_close, ENDLESS_SLEEP);
         }
         if (leave_unless(worker, may_close)) {
             return false;

@@ -1,12 +1,8 @@
 #include "monitor/mismatch.h"
 
-#include <stdlib.h>
+#include "util/timeouts.h"
 
-/*
- * How long a report waits for late ranks' calls. With the monitor's periods it stays below the time
- * after which a mismatch could be taken for a deadlock.
- */
-#define WAIT_FOR_LATE_CALLS (450 * MILLISECOND)
+#include <stdlib.h>
 
 enum {
     NAMED_CULPRITS = 4,
@@ -234,7 +230,7 @@ static rondo_status report(struct health *health, const struct dispute *dispute)
 
 static rondo_status wait_and_report(struct health *health, const struct dispute *dispute) {
     while (must_wait(health, dispute)) {
-        clock_sleep(MILLISECOND);
+        clock_sleep(POLL_PERIOD);
     }
     return report(health, dispute);
 }

@@ -8,18 +8,7 @@
 #include <semaphore.h>
 #include <stdio.h>
 
-/* Between two looks at a rank that is awake. No two come closer: the GPU's checks rely on that. */
-#define MONITOR_PERIOD (20 * MILLISECOND)
-/* Between two looks at an idle rank. */
-#define HEARTBEAT_PERIOD (60 * MILLISECOND)
-/* A scan of a peer table serves all of the host's ranks for this long. */
-#define SCAN_HOLDS_FOR (10 * MILLISECOND)
-
 /* On a GPU, the look that finds the death may have to be followed by another. */
-_Static_assert(HEARTBEAT_PERIOD + SCAN_HOLDS_FOR + MONITOR_PERIOD < DEATH_IS_REPORTED_WITHIN,
-               "an idle rank finds a death in time");
-_Static_assert(3 * HEARTBEAT_PERIOD < PEER_IS_SILENT_AFTER, "a late heartbeat is no silence");
-
 enum {
     /* The kernel marks no more than 2048 robust mutexes of a thread that dies. */
     RANKS_PER_MONITOR = 2000,

@@ -2,12 +2,9 @@
 
 #include "util/hash_table.h"
 #include "util/log.h"
+#include "util/timeouts.h"
 
 #include <stdio.h>
-
-/* Most waits are over before these, and are spared the cost. */
-#define SURVEY_LINKS_AFTER (30 * MILLISECOND)
-#define READ_EPOCHS_AFTER (100 * MILLISECOND)
 
 static _Thread_local struct {
     int (*check)(void *context);

@@ -2,12 +2,10 @@
 
 #include "peers/remote/remote_entry.h"
 #include "util/hash_table.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-/* A mismatch can look like a deadlock, and says more. It is found sooner than this. */
-#define STUCK_TOGETHER_FOR (650 * MILLISECOND)
 
 /* A rank's wait, and the wait that holds it up in turn, if there is one. */
 struct wait_edge {

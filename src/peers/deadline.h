@@ -6,9 +6,6 @@
 #include "rondo.h"
 #include "util/clock.h"
 
-/* How often start-up looks at its deadline. It bounds how long an abort goes unseen there. */
-#define DEADLINE_TICK (10 * MILLISECOND)
-
 struct peer_table;
 
 struct deadline {

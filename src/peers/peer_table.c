@@ -1,6 +1,7 @@
 #include "peers/peer_table.h"
 
 #include "peers/segment.h"
+#include "util/timeouts.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -309,7 +310,7 @@ int peers_count_awaited(const struct peer_table *peers) {
 
 /* Every rank's heartbeat goes everywhere, so a larger job takes longer over it. */
 int64_t peers_query_period(const struct peer_table *peers) {
-    return (100 + 8 * peers->rank_count) * MILLISECOND;
+    return QUERY_PERIOD(peers->rank_count);
 }
 
 static int64_t remote_silence(const struct peer_table *peers) {

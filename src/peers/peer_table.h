@@ -18,9 +18,6 @@
 #include <stdalign.h>
 #include <sys/queue.h>
 
-/* Several of the monitor's heartbeats fit into it. */
-#define PEER_IS_SILENT_AFTER (250 * MILLISECOND)
-
 enum {
     COMM_NAME_BYTES = 128,
     HOST_NAME_BYTES = 64,

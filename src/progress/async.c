@@ -2,13 +2,12 @@
 #include "progress/proxy.h"
 #include "progress/request.h"
 #include "trace/recorder.h"
+#include "util/timeouts.h"
 
 #include <string.h>
 
 /* Up to this, doing the work costs a caller about as much as waking the proxy. */
 #define SMALL_REQUEST_BYTES (64 * KIB)
-/* How often a call that waits behind a request asks whether its thread is interrupted. */
-#define INTERRUPT_CHECK_PERIOD (20 * MILLISECOND)
 
 /*
  * A request's context. The first task to fail writes `text`, and then counts itself off. The last
@@ -318,7 +317,7 @@ rondo_status async_open(struct executor *executor) {
 /* This may be the proxy's thread, in a callback, so it cannot leave the work to that thread. */
 void async_finish(struct executor *executor) {
     struct async *async = executor->context;
-    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
     atomic_store(&async->is_awaited, true);
     while (proxy_is_busy(&async->proxy)) {
         if (!try_to_work(&async->proxy, INT64_MAX)) {

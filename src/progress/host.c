@@ -2,6 +2,7 @@
 #include "progress/proxy.h"
 #include "progress/request.h"
 #include "trace/recorder.h"
+#include "util/timeouts.h"
 
 #include <stdio.h>
 
@@ -118,7 +119,7 @@ static rondo_status run_group(struct queue_list *queues) {
  * So a queue either does nothing or is waited for.
  */
 static void finish(struct executor *executor) {
-    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
     while (health_has_failed(executor->health) && atomic_load(&executor->running_queues) > 0) {
         backoff_pause(&backoff);
     }

@@ -1,10 +1,9 @@
 #include "progress/progress.h"
 
+#include "util/timeouts.h"
+
 #include <math.h>
 #include <string.h>
-
-/* A thread that drives several communicators cannot sleep on all their doorbells. */
-#define SLEEP_WITHOUT_DOORBELL (2 * MILLISECOND)
 
 /* ---- Starting and ending tasks ---- */
 

@@ -5,6 +5,7 @@
 #include "exec/executor.h"
 #include "monitor/stall.h"
 #include "util/backoff.h"
+#include "util/timeouts.h"
 
 /* ---- progress.c: advances queues of host tasks side by side, on the calling thread ---- */
 
@@ -45,11 +46,6 @@ bool progress_advance(struct progress *progress);
 void progress_pause(struct progress *progress, int64_t limit);
 
 /* ---- wait.c: a host run that waits for a peer ---- */
-
-/* Before this, a wait looks only at the rank that blocks it. */
-#define LONG_WAIT (1 * MILLISECOND)
-/* Peers ring the doorbell, but a ring can be missed, and time limits ring none. */
-#define SLEEP_WITH_DOORBELL (50 * MILLISECOND)
 
 /* Ringing the entry's `caller_doorbell` ends a pause. */
 static inline struct backoff wait_start(const struct executor *executor) {

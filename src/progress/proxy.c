@@ -2,13 +2,7 @@
 
 #include "trace/recorder.h"
 #include "util/system.h"
-
-/* A small request that nobody waits for is this late at most. */
-#define PROXY_DOZE (500 * MICROSECOND)
-/* An idle thread ends after this. Starting the next costs its submitter well under a thousandth. */
-#define PROXY_IDLE_LIMIT (250 * MILLISECOND)
-/* Each new thread would get a track of its own in the trace. */
-#define PROXY_IDLE_LIMIT_WHILE_TRACING (60 * SECOND)
+#include "util/timeouts.h"
 
 enum {
     DOZES_BEFORE_SLEEP = 20
@@ -124,7 +118,7 @@ static void *proxy_main(void *argument) {
         } else if (!proxy_is_busy(proxy) || atomic_load(&proxy->turn_is_taken)) {
             trace_state(&state, EVENT_SLEEP);
             doorbell_sleep(&proxy->doorbell,
-                           trace_is_on() ? PROXY_IDLE_LIMIT_WHILE_TRACING : PROXY_IDLE_LIMIT);
+                           trace_is_on() ? IDLE_LIMIT_WHILE_TRACING : PROXY_IDLE_LIMIT);
             idle_looks = DOZES_BEFORE_SLEEP + 1;
         }
     }

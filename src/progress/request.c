@@ -5,6 +5,7 @@
 #include "util/doorbell.h"
 #include "util/process.h"
 #include "util/status.h"
+#include "util/timeouts.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -128,7 +129,7 @@ static void sleep_until_done(rondo_request *request, int64_t deadline) {
             /* Another waiter may be about to sleep on our arming. */
             doorbell_wake(&request->doorbell);
         } else {
-            doorbell_sleep(&request->doorbell, left < SECOND ? left : SECOND);
+            doorbell_sleep(&request->doorbell, min_time(left, LONG_SLEEP));
         }
     }
 }

@@ -5,12 +5,7 @@
 #include "exec/gpu/ferry.h"
 #include "progress/proxy.h"
 #include "trace/recorder.h"
-
-/* A stream cannot wake a thread, so the proxy looks for its posts this often. */
-#define STAGING_POLL (50 * MICROSECOND)
-/* It looks more seldom once nothing has come for a while, as when a graph is never replayed. */
-#define STAGING_SLOW_POLL (1 * MILLISECOND)
-#define STAGING_SLOW_AFTER (1 * SECOND)
+#include "util/timeouts.h"
 
 struct staging_queue {
     struct task_queue queue;

@@ -5,21 +5,13 @@
 #include "util/descriptors.h"
 #include "util/log.h"
 #include "util/system.h"
+#include "util/timeouts.h"
 #include "util/util.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#define DIAL_NEXT_ADDRESS_AFTER (50 * MILLISECOND)
-/* The pause before an address is called again doubles from the first of these to the second. */
-#define DIAL_SHORTEST_BACKOFF MILLISECOND
-#define DIAL_LONGEST_BACKOFF (250 * MILLISECOND)
-#define DIAL_CHECK_EVERY (250 * MILLISECOND)
-#define DIAL_DISCOVER_EVERY (500 * MILLISECOND)
-#define DIAL_UNBIND_AFTER (2500 * MILLISECOND) /* TCP has tried at least twice by then */
-#define DIAL_WARN_AFTER (5 * SECOND)
 
 enum {
     MOST_ATTEMPTS = 4 * MOST_ADDRESSES

@@ -6,15 +6,12 @@
 #include "util/log.h"
 #include "util/process.h"
 #include "util/system.h"
+#include "util/timeouts.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-/* How long a caller has to prove itself. One that was stopped for longer calls again. */
-#define HANDSHAKE_TIMEOUT (10 * SECOND)
-#define ACCEPT_RETRY_AFTER (100 * MILLISECOND) /* when descriptors or memory are short */
 
 enum {
     /* Past this the oldest is sent away. If it was a true peer, it calls again. */

@@ -1,5 +1,6 @@
 #include "socket/tcp.h"
 
+#include "util/timeouts.h"
 #include "util/util.h"
 
 #include <errno.h>
@@ -11,17 +12,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define STALLED_AFTER (500 * MILLISECOND)
-/* A longer gap between checks means that this process or machine was stopped. */
-#define LONGEST_COUNTED_GAP SECOND
-#define HEARTBEAT_COMES_WITHIN (2500 * MILLISECOND)
-#define SHORTEST_RETRY_PAUSE (200 * MILLISECOND)
-
 enum {
     ENOUGH_RETRIES = 6,
-    HEARTBEAT_SECONDS = 1,
-    MOST_HEARTBEATS_MISSED = 127, /* the most that the kernel allows */
-    LONGEST_OUTAGE_SECONDS = 900  /* after about that long TCP itself gives up on data */
+    HEARTBEAT_SECONDS = TCP_HEARTBEAT_PERIOD / SECOND,
+    MOST_HEARTBEATS_MISSED = 127 /* the most that the kernel allows */
 };
 
 int tcp_new(int family) {
@@ -39,7 +33,7 @@ void tcp_configure(int socket) {
 
 /* Spaces unanswered heartbeats so that the kernel does not give up within `limit`. 0 is none. */
 static void tcp_outlast(int socket, int64_t limit) {
-    const int64_t seconds = limit > 0 ? limit / SECOND : LONGEST_OUTAGE_SECONDS;
+    const int64_t seconds = (limit > 0 ? limit : TCP_LONGEST_OUTAGE) / SECOND;
     const int64_t interval = HEARTBEAT_SECONDS + 2 * seconds / MOST_HEARTBEATS_MISSED;
     if (interval > HEARTBEAT_SECONDS) {
         socket_set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, (int)min_time(interval, INT16_MAX));
@@ -140,7 +134,7 @@ static bool is_unanswered(const struct tcp_tracker *tracker, const union info *i
     if (basic->tcpi_unacked > 0) {
         return basic->tcpi_last_ack_recv > basic->tcpi_last_data_sent && quiet_for(basic) > gap;
     }
-    const bool is_heard = clock_now() - tracker->heard_at < HEARTBEAT_COMES_WITHIN;
+    const bool is_heard = clock_now() - tracker->heard_at < TCP_HEARTBEAT_COMES_WITHIN;
     return basic->tcpi_probes > 0 && quiet_for(basic) > gap &&
            !(backlog == BACKLOG_HELD && is_heard);
 }
@@ -150,7 +144,7 @@ static bool has_tried_enough(const union info *info, int64_t time) {
     const size_t retries = backlog_of(info) == BACKLOG_HELD
                                ? info->basic.tcpi_backoff
                                : max_size(info->basic.tcpi_retransmits, info->basic.tcpi_probes);
-    return retries >= ENOUGH_RETRIES || SHORTEST_RETRY_PAUSE * ((2 << retries) - 1) > time;
+    return retries >= ENOUGH_RETRIES || TCP_SHORTEST_RETRY_PAUSE * ((2 << retries) - 1) > time;
 }
 
 /*
@@ -198,7 +192,7 @@ enum tcp_health tcp_tracker_check(struct tcp_tracker *tracker, int socket) {
 
     const bool is_late = tracker->unanswered_for > tracker->limit / 2;
     /* The wait began at some time in the first gap, which therefore does not count. */
-    tracker->unanswered_for += tracker->unanswered_for ? min_time(gap, LONGEST_COUNTED_GAP) : 1;
+    tracker->unanswered_for += tracker->unanswered_for ? min_time(gap, TCP_LONGEST_COUNTED_GAP) : 1;
     if (has_retried && is_late && has_tried_enough(&info, tracker->limit) &&
         tracker->retried_after == 0) {
         tracker->retried_after = tracker->unanswered_for;
@@ -206,7 +200,7 @@ enum tcp_health tcp_tracker_check(struct tcp_tracker *tracker, int socket) {
     if (is_cut(tracker, &info)) {
         return HEALTH_CUT;
     }
-    return tracker->unanswered_for > STALLED_AFTER ? HEALTH_STALLED : HEALTH_GOOD;
+    return tracker->unanswered_for > TCP_STALLED_AFTER ? HEALTH_STALLED : HEALTH_GOOD;
 }
 
 static void describe_end(union address address, struct text *text) {

@@ -3,7 +3,7 @@
 #define RONDO_SOCKET_TCP_H
 
 #include "socket/address_list.h"
-#include "util/clock.h"
+#include "util/timeouts.h"
 
 /* A non-blocking socket, or -1 with errno set. */
 int tcp_new(int family);
@@ -27,8 +27,6 @@ bool tcp_would_block(void);
 bool tcp_is_reset(int error);
 
 /* ---- What the kernel knows: whether a connection gets through, and what it still holds ---- */
-
-#define TCP_CHECK_EVERY (200 * MILLISECOND)
 
 enum tcp_health {
     HEALTH_GOOD,
@@ -68,7 +66,7 @@ void tcp_tracker_describe(const struct tcp_tracker *tracker, struct text *text);
  * data up. The sender doubles its pauses, and the kernel's long timers may be an eighth late.
  */
 static inline int64_t tcp_longest_delay(int64_t limit) {
-    return limit > 0 ? limit + limit / 8 + SECOND : INT64_MAX;
+    return limit > 0 ? limit + limit / 8 + TCP_HEARTBEAT_PERIOD : INT64_MAX;
 }
 
 enum tcp_backlog {

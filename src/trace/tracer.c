@@ -7,19 +7,12 @@
 #include "util/log.h"
 #include "util/status.h"
 #include "util/system.h"
+#include "util/timeouts.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
-
-#define KEEPER_TICK (20 * MILLISECOND)
-/* The failure contract gives an error a second to show. */
-#define TIME_TO_WRITE_ON_FAILURE (250 * MILLISECOND)
-
-enum {
-    SECONDS_FOR_LOCK_AT_EXIT = 10
-};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -113,7 +106,7 @@ static void *writer_main(void *unused) {
         }
         pthread_mutex_unlock(&lock);
         if (is_needed) {
-            doorbell_sleep(&writer_doorbell, KEEPER_TICK);
+            doorbell_sleep(&writer_doorbell, TRACE_WRITER_PERIOD);
         }
     }
     return unused;
@@ -249,13 +242,13 @@ void trace_failure(const struct traced_comm *comm, const char *text, bool write)
     }
     /* One thread may report many failures in a row, so those of one second share the time. */
     static _Atomic int64_t first_failure;
-    if (now - atomic_load(&first_failure) > SECOND) {
+    if (now - atomic_load(&first_failure) > FAULT_IS_REPORTED_WITHIN) {
         atomic_store(&first_failure, now);
     }
-    const int64_t give_up_at = atomic_load(&first_failure) + TIME_TO_WRITE_ON_FAILURE;
+    const int64_t give_up_at = atomic_load(&first_failure) + TRACE_WRITE_ON_FAILURE_LIMIT;
     const unsigned request = ask_writer_to_write();
     while ((int)(atomic_load(&writes_done) - request) < 0 && clock_now() < give_up_at) {
-        clock_sleep(MILLISECOND);
+        clock_sleep(POLL_PERIOD);
     }
 }
 
@@ -282,7 +275,7 @@ rondo_status rondo_trace_stop(void) {
 
 /* The wait has a limit because exit may be called from a signal handler, with the lock held. */
 __attribute__((destructor)) static void write_at_exit(void) {
-    const struct timespec limit = {.tv_sec = time(NULL) + SECONDS_FOR_LOCK_AT_EXIT};
+    const struct timespec limit = {.tv_sec = time(NULL) + TRACE_LOCK_AT_EXIT_LIMIT / SECOND};
     if (is_recording() && pthread_mutex_timedlock(&lock, &limit) == 0) {
         if (!TAILQ_EMPTY(&tracer.comms) || storage_has_file() ||
             ring_count_events(recorder.ring) != tracer.written_events) {

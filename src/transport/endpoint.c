@@ -2,14 +2,12 @@
 #include "peers/remote/remote_entry.h"
 #include "transport/network.h"
 #include "util/log.h"
+#include "util/timeouts.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-
-/* How long the news of a peer and its last bytes may take to catch up with each other. */
-#define LAST_BYTES_GRACE (2 * SECOND)
 
 /* The two queues follow the slots, whose pages cost nothing until they are used. */
 static size_t queues_offset(size_t slot_bytes) {

@@ -1,5 +1,6 @@
 /* Connects the TCP sockets of links, and checks their health. */
 #include "transport/network.h"
+#include "util/timeouts.h"
 
 #include <errno.h>
 #include <linux/membarrier.h>
@@ -8,8 +9,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* Only the kernel's heartbeats pass on an idle socket, and they are this far apart. */
-#define TCP_CHECK_IDLE_EVERY SECOND
 #define SMALLEST_DRAIN (256 * KIB)
 
 static void wake_owner(struct link_socket *socket) {

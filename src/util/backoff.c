@@ -1,15 +1,8 @@
 #include "util/backoff.h"
 
-#include "util/clock.h"
+#include "util/timeouts.h"
 
 #include <sched.h>
-
-#define YIELD_FOR (500 * MICROSECOND)
-/* A yield that lasts this long gave a whole time slice to a thread that is not waiting. */
-#define COSTLY_YIELD (1 * MILLISECOND)
-#define MOST_TIME_LOST (8 * MILLISECOND)
-#define ABSTAIN_FOR (100 * MILLISECOND)
-#define SHORTEST_SLEEP (YIELD_FOR / 4)
 
 /* Ranks that share a core rightly take turns, so time spent working excuses a multiple of itself.
  */

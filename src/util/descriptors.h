@@ -12,9 +12,6 @@
 #include <errno.h>
 #include <stdbool.h>
 
-/* The program may close some at any moment, so a connection tries for this long. */
-#define DESCRIPTORS_AWAITED_FOR SECOND
-
 static inline bool is_lack_of_descriptors(int error) {
     return error == EMFILE || error == ENFILE;
 }

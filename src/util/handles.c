@@ -1,7 +1,7 @@
 #include "util/handles.h"
 
 #include "util/backoff.h"
-#include "util/clock.h"
+#include "util/timeouts.h"
 
 #include <linux/membarrier.h>
 #include <pthread.h>
@@ -137,7 +137,7 @@ static uint64_t find_caller(const void *handle, uint64_t highest) {
 /* Each thread needs to be seen outside a call only once, so threads that poll cannot starve it. */
 void handle_await_calls(const void *handle) {
     run_membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED);
-    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
     for (uint64_t caller = UINT64_MAX; (caller = find_caller(handle, caller)) != 0;) {
         backoff_pause(&backoff);
     }

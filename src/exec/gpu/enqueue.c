@@ -4,6 +4,7 @@
  */
 #include "exec/gpu/state.h"
 #include "util/backoff.h"
+#include "util/timeouts.h"
 
 rondo_status lanes_do(struct gpu_lane *lanes, size_t lane_count, lane_action *action) {
     for (struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
@@ -100,7 +101,7 @@ static rondo_status leave(struct gpu_lane *lane) {
  * together and after every launch, and it returns false.
  */
 static bool choose_lanes(struct gpu_lane *lanes, size_t lane_count) {
-    struct backoff backoff = backoff_start(NULL, MILLISECOND, false);
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, false);
     for (;;) {
         bool some_can_go_on = false;
         bool some_are_held = false;

@@ -6,6 +6,7 @@
 #include "exec/gpu/ferry_state.h"
 #include "plan/plan.h"
 #include "util/backoff.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
 
@@ -132,7 +133,7 @@ void ferry_siblings_before_wait(const struct gpu_lane *lane, size_t load) {
     const uint64_t posted = position->after_berth[load % FERRY_BERTHS_PER_LANE];
     const uint64_t buffered = lane->tasks->operation->kind == KIND_SEND ? LINK_DEPTH : 0;
     const uint64_t needed = posted - min_size(posted, buffered);
-    struct backoff backoff = backoff_start(NULL, MILLISECOND, true);
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
     while (!peer_is_gone(executor->peer_table, executor->rank)) {
         const uint64_t least = least_position(lane);
         if (least >= needed || (!must_wait && least < position->given_up_at)) {

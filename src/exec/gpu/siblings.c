@@ -5,6 +5,7 @@
  * stream wait. Where going on is sure to deadlock, it waits for as long as they take.
  */
 #include "exec/gpu/state.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
 

@@ -1,10 +1,7 @@
 /* The CPU's side of the signals: stopping kernels, releasing streams, and seeing what they wait
  * for. */
 #include "exec/gpu/ferry_state.h"
-
-#define TIME_FOR_CLAIMS (500 * MILLISECOND)
-/* A dead rank's kernel may run on for a moment, but may also never clear its claim. */
-#define TIME_FOR_CLAIMS_OF_THE_DEAD (100 * MILLISECOND)
+#include "util/timeouts.h"
 
 /* The structs are shared with kernels, so their words cannot be declared atomic. */
 #define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
@@ -64,7 +61,7 @@ static void release_gates(struct gpu_executor *executor, enum gpu_release how, i
     }
     struct gpu_gate *gates = signals_of(executor, executor->rank)->gates;
     while (!LOAD(gates[0].released) && must_await_claims(executor, how, clock_now() - start)) {
-        clock_sleep(50 * MICROSECOND);
+        clock_sleep(QUICK_POLL_PERIOD);
     }
     for (int gate = 0; gate < GPU_LANES; gate++) {
         gate_release(&gates[gate], how);

@@ -1,13 +1,11 @@
 /* Puts stamps on streams. */
 #include "exec/gpu/state.h"
 #include "trace/nvtx.h"
+#include "util/timeouts.h"
 
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-
-#define GOOD_ENOUGH (20 * MICROSECOND)
-#define TIME_TO_CALIBRATE (10 * MILLISECOND)
 
 enum {
     CALIBRATIONS = 8
@@ -69,7 +67,7 @@ static struct measurement measure_offset(const struct gpu_executor *executor, cu
         if (reading != 0) {
             const int64_t now = clock_now();
             const int64_t doubt = now - missed_at;
-            const int64_t answered_at = doubt <= GOOD_ENOUGH ? now : missed_at;
+            const int64_t answered_at = doubt <= GPU_CLOCK_GOOD_ENOUGH ? now : missed_at;
             return (struct measurement){.offset = answered_at - reading, .doubt = doubt};
         }
         missed_at = looked_at;
@@ -88,17 +86,17 @@ static void calibrate(struct gpu_executor *executor) {
         stamps->doubt = INT64_MAX;
     }
     cu_stream stream;
-    if (stamps->doubt <= GOOD_ENOUGH || stamps->calibrations_left == 0 ||
+    if (stamps->doubt <= GPU_CLOCK_GOOD_ENOUGH || stamps->calibrations_left == 0 ||
         cuda.stream_create(&stream, CU_STREAM_NONBLOCKING) != CU_SUCCESS) {
         return;
     }
     stamps->calibrations_left--;
-    const int64_t deadline = clock_now() + TIME_TO_CALIBRATE;
-    while (stamps->doubt > GOOD_ENOUGH && clock_now() < deadline) {
+    const int64_t deadline = clock_now() + GPU_CLOCK_CALIBRATION_LIMIT;
+    while (stamps->doubt > GPU_CLOCK_GOOD_ENOUGH && clock_now() < deadline) {
         const struct measurement measured = measure_offset(executor, stream, deadline);
         /* A second doubtful one would undo what the reader has learnt since the first. */
         const bool is_first = stamps->doubt == INT64_MAX && measured.doubt != INT64_MAX;
-        if (is_first || measured.doubt <= GOOD_ENOUGH) {
+        if (is_first || measured.doubt <= GPU_CLOCK_GOOD_ENOUGH) {
             stamps->doubt = measured.doubt;
             atomic_store(&stamps->measured_offset, measured.offset);
         }

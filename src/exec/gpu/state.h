@@ -154,8 +154,6 @@ rondo_status order_leave(struct gpu_executor *executor);
 rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stream earlier);
 rondo_status order_fork(struct gpu_lane *lane, int side_stream);
 
-/* siblings.c: ranks in one context launch their kernels before any of them makes a stream wait. */
-#define SIBLINGS_COURTESY (20 * MILLISECOND)
 bool siblings_share_a_queue(const struct gpu_executor *executor, int ranks_in_context);
 void siblings_before_launch(struct gpu_lane *lane);
 void siblings_after_launch(const struct gpu_lane *lane);

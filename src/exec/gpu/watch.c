@@ -3,12 +3,7 @@
 #include "monitor/mismatch.h"
 #include "monitor/stall.h"
 #include "util/log.h"
-
-/* How long a failed operation holds its stream before the CUDA context is failed. */
-#define HOLD_STREAMS (2 * SECOND)
-/* PyTorch's watchdog takes a minute to act on an error, and XLA asks every 30 s. */
-#define HOLD_STREAMS_IF_ASKED (90 * SECOND)
-#define HELD_STREAMS_REMINDER (60 * SECOND)
+#include "util/timeouts.h"
 
 static double hold_seconds(const struct executor *executor) {
     if (executor->settings->hold_streams > 0) {

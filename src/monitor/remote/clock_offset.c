@@ -3,6 +3,7 @@
  * the least error. A round trip adds half its time to the error.
  */
 #include "monitor/remote/internal.h"
+#include "util/timeouts.h"
 
 #define UNKNOWN (1000 * SECOND)
 
@@ -42,7 +43,8 @@ void clock_offset_tick(struct overlay *overlay) {
     const int64_t now = clock_now();
     if (!offset->is_exact && now >= offset->ask_at) {
         offset->rounds += offset->rounds < QUICK_ROUNDS;
-        offset->ask_at = now + (offset->rounds < QUICK_ROUNDS ? GOSSIP_TICK / 2 : SECOND);
+        offset->ask_at =
+            now + (offset->rounds < QUICK_ROUNDS ? GOSSIP_TICK / 2 : CLOCK_OFFSET_PERIOD);
         ask_all(overlay);
     }
 }

@@ -6,17 +6,10 @@
  * direction: the handshake is the whole message, and passes where large packets do not.
  */
 #include "monitor/remote/internal.h"
+#include "util/timeouts.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-
-/* After an event. It covers two checks of a connection's health. */
-#define OVERLAY_STAYS_AWAKE_FOR (2 * TCP_CHECK_EVERY + GOSSIP_TICK)
-/* A peer that has just left refuses calls, so this is longer than the news of that can take. */
-#define CALLS_FAIL_AFTER (2 * SECOND)
-/* Whatever reset a connection may reset each new one at once, while the peer keeps its end. */
-#define PAUSE_BETWEEN_CALLS (400 * MILLISECOND)
-#define ANSWER_HOLDS_FOR (2 * SECOND)
 
 enum {
     MOST_STALLS_TOLD = 16 /* at once, or an outage would double the descriptors in use */

@@ -1,8 +1,6 @@
 /* Chooses a rank's neighbours in the overlay, keeps it connected to them, and takes their calls. */
 #include "monitor/remote/internal.h"
-
-/* Start-up can do without one, as where only the peer's calls get through. */
-#define LIVENESS_IS_AWAITED_FOR SECOND
+#include "util/timeouts.h"
 
 static bool is_for_liveness(const struct neighbour *neighbour) {
     return neighbour == &neighbour->overlay->liveness;

@@ -2,13 +2,9 @@
 #include "bootstrap/all_gather.h"
 #include "monitor/remote/internal.h"
 #include "trace/recorder.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
-
-/* While an all-gather passes through the root, a local root looks this often for new posts. */
-#define UPLINK_TICK MILLISECOND
-/* The longest gap that counts in full between two checks of a connection's health. */
-#define IDLE_OVERLAY_TICK SECOND
 
 /* ---- The uplink ---- */
 

@@ -4,9 +4,7 @@
  * everywhere. So a healthy job pays for its neighbours alone.
  */
 #include "monitor/remote/internal.h"
-
-#define QUERY_AFTER_WAITING_FOR (30 * MILLISECOND)
-#define HISTORY_QUERY_LASTS (600 * MILLISECOND)
+#include "util/timeouts.h"
 
 enum {
     MOST_HOPS = 32 /* ends an echo that slow hosts would keep alive */

@@ -2,6 +2,7 @@
 
 #include "peers/remote/remote_entry.h"
 #include "socket/tcp.h"
+#include "util/timeouts.h"
 
 #include <stdio.h>
 #include <stdlib.h>

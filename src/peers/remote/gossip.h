@@ -10,8 +10,6 @@
 
 #include "peers/remote/control.h"
 
-#define GOSSIP_TICK (40 * MILLISECOND)
-
 struct gossip {
     const struct peer_table *peers;
     int64_t cut_after;

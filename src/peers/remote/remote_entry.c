@@ -1,13 +1,11 @@
 #include "peers/remote/remote_entry.h"
 
+#include "util/timeouts.h"
+
 #include <errno.h>
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
-
-#define WRITER_IS_STOPPED_AFTER (20 * MILLISECOND)
-/* A stall that goes on is recorded again within this time. */
-#define STALL_IS_CURRENT (1200 * MILLISECOND)
 
 enum {
     LOCK_ATTEMPTS = 8

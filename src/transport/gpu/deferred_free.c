@@ -1,10 +1,8 @@
 #include "transport/gpu/deferred_free.h"
 
 #include "gpu/device.h"
-#include "util/clock.h"
 #include "util/system.h"
-
-#define RETRY_AFTER (20 * MILLISECOND)
+#include "util/timeouts.h"
 
 /* Taken before `list_lock`. Freeing only ever tries it, so it never makes a reader queue. */
 static pthread_rwlock_t quiet_lock = PTHREAD_RWLOCK_INITIALIZER;
@@ -67,7 +65,7 @@ static void free_what_is_due(void) {
 
 static void *deferred_free_main(void *unused) {
     for (bool goes_on = true; goes_on;) {
-        clock_sleep(RETRY_AFTER);
+        clock_sleep(GPU_FREE_RETRY_AFTER);
         free_what_is_due();
         pthread_mutex_lock(&list_lock);
         goes_on = has_thread = !TAILQ_EMPTY(&pending);

@@ -5,13 +5,10 @@
 #include "transport/plugin/connection.h"
 #include "util/backoff.h"
 #include "util/system.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-#define CONNECT_RETRY_EVERY (10 * MILLISECOND)
-/* The peer's call may have failed at once, and it waits only so long to hear why. */
-#define CHECK_DESCRIPTORS_EVERY (200 * MILLISECOND)
 
 struct connect_thread {
     const struct net_table_v5 *calls;

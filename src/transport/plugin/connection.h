@@ -12,9 +12,6 @@
 #include "transport/network.h"
 #include "transport/plugin/plugin.h"
 
-/* A sender says this often that a message has not been acknowledged. It also wakes the receiver. */
-#define PLUGIN_REMIND_EVERY (500 * MILLISECOND)
-
 enum stage {
     STAGE_UNUSED,
     STAGE_CALLING,   /* the sender waits for its socket */

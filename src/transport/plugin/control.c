@@ -12,6 +12,7 @@
  */
 #include "transport/plugin/connection.h"
 #include "util/system.h"
+#include "util/timeouts.h"
 
 #define LARGEST_PAYLOAD (16 * MIB)
 

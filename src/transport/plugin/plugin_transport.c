@@ -1,15 +1,9 @@
 /* The transport over a network plugin. */
 #include "transport/plugin/connection.h"
 #include "util/descriptors.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
-
-/* A plugin's error is often the first sign of a peer's end, which the peer table tells better. */
-#define PLUGIN_ERROR_GRACE (500 * MILLISECOND)
-/* RDMA tells a receiver nothing when its sender has gone. */
-#define PLUGIN_LAST_MESSAGES_GRACE (500 * MILLISECOND)
-/* A plugin may have buffers of its own, and does not say when they are full. */
-#define PLUGIN_BUFFERS_FILL_WITHIN (400 * MILLISECOND)
 
 static __attribute__((cold, noinline)) enum flow report(struct endpoint *endpoint,
                                                         const struct connector *connector) {

@@ -9,17 +9,9 @@
  */
 #include "transport/plugin/connection.h"
 #include "util/system.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
-
-#define PLUGIN_SHORTEST_POLL (50 * MICROSECOND)
-#define PLUGIN_LONGEST_POLL (10 * MILLISECOND)
-/* A receiver must stay active from an acknowledgement or a reminder until the next reminder. */
-#define PLUGIN_IDLE_AFTER (2 * PLUGIN_REMIND_EVERY)
-/* A doorbell needs a limit, but nothing depends on this one. */
-#define PLUGIN_IDLE_SLEEP (3600 * SECOND)
-/* The least time that a leaving rank waits for its last messages to arrive. */
-#define PLUGIN_SHORTEST_FLUSH (5 * SECOND)
 
 /*
  * Ordering. A waker makes its change and then sets ACTIVITY_NEWS. The thread steps down from that
@@ -153,7 +145,7 @@ static void *run(void *unused) {
         pthread_mutex_unlock(&process.lock);
         pause = has_moved ? PLUGIN_SHORTEST_POLL : min_time(pause + pause / 2, PLUGIN_LONGEST_POLL);
         if (!has_moved) {
-            doorbell_sleep(&plugin_doorbell, is_any_active ? pause : PLUGIN_IDLE_SLEEP);
+            doorbell_sleep(&plugin_doorbell, is_any_active ? pause : ENDLESS_SLEEP);
         }
         pthread_mutex_lock(&process.lock);
     }
@@ -201,7 +193,7 @@ static void flush(struct plugin_transport *owner, int64_t began, bool hangs_up) 
             return;
         }
         doorbell_wake(&plugin_doorbell);
-        clock_sleep(MILLISECOND);
+        clock_sleep(POLL_PERIOD);
     }
 }
 

@@ -1,6 +1,7 @@
 #include "transport/tcp/tcp_transport.h"
 
 #include "util/log.h"
+#include "util/timeouts.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -310,7 +311,7 @@ static void flush(struct network *network) {
     for (; socket; socket = TAILQ_NEXT(socket, in_all)) {
         bool has_waited = false;
         for (; is_delivering(socket); has_waited = true) {
-            clock_sleep(MILLISECOND);
+            clock_sleep(POLL_PERIOD);
         }
         if (has_waited && atomic_load(&socket->is_broken) && socket->trouble) {
             log_warn("the last sends may not have arrived, since %s", socket->trouble);
