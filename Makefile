@@ -88,7 +88,7 @@ lint-format:
 	@$(TOOL) ruff format --check
 
 lint-layers:
-	python3 tools/check_layers.py src
+	python3 tools/check_layers.py .
 
 lint-python:
 	@$(TOOL) ruff check
