@@ -5,6 +5,7 @@ do not call each other in circles, and no folder has too many files to take in a
 """
 
 import graphlib
+import itertools
 import re
 import sys
 from collections import defaultdict
@@ -117,7 +118,7 @@ def call_cycle(folder: Path, sources: Sources) -> Iterator[str]:
         graphlib.TopologicalSorter(calls).prepare()
     except graphlib.CycleError as error:
         cycle = error.args[1][::-1]
-        steps = (f"{a} calls {calls[a][b]} of {b}" for a, b in zip(cycle, cycle[1:], strict=False))
+        steps = (f"{a} calls {calls[a][b]} of {b}" for a, b in itertools.pairwise(cycle))
         yield f"{folder}: a cycle: {', '.join(steps)}"
 
 
