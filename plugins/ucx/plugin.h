@@ -1,6 +1,5 @@
 /* What the files of the UCX plugin share. The functions are those of its table: see table.c. */
-#ifndef RONDO_UCX_PLUGIN_H
-#define RONDO_UCX_PLUGIN_H
+#pragma once
 
 #include "ports.h"
 
@@ -63,5 +62,3 @@ int transfer_receive(void *receiver, int count, void **data, int *bytes, int *ta
 int transfer_flush(void *receiver, int count, void **data, int *bytes, void **regions,
                    void **request);
 int transfer_test(void *request, int *is_done, int *bytes);
-
-#endif

@@ -1,6 +1,5 @@
 /* The part of the plugin that needs no UCX: its log, its settings, and this host's ports. */
-#ifndef RONDO_UCX_PORTS_H
-#define RONDO_UCX_PORTS_H
+#pragma once
 
 #include "transport/plugin/abi.h"
 
@@ -51,5 +50,3 @@ bool interface_choose(struct interface *chosen);
 
 /* The interface itself as a port, for UCX's TCP. */
 void port_of_interface(const struct interface *interface, struct port *port);
-
-#endif

@@ -1,6 +1,5 @@
 /* One operation, read from Python's tuple so that it can be made without the GIL. */
-#ifndef RONDO_PYTHON_CALL_H
-#define RONDO_PYTHON_CALL_H
+#pragma once
 
 #include "native.h"
 
@@ -40,5 +39,3 @@ void call_clear(struct call *call);
 rondo_status call_make(const struct call *call, rondo_comm *comm, rondo_stream stream);
 rondo_status call_submit(const struct call *call, rondo_comm *comm, const rondo_key *key,
                          rondo_stream stream, rondo_request **request);
-
-#endif

@@ -1,6 +1,5 @@
 /* The Comm type, as the files with its methods see it. */
-#ifndef RONDO_PYTHON_COMM_H
-#define RONDO_PYTHON_COMM_H
+#pragma once
 
 #include "native.h"
 
@@ -39,5 +38,3 @@ PyObject *comm_submit(struct comm *comm, PyObject *arguments);
 
 /* trace.c */
 PyObject *comm_mark_stream(struct comm *comm, PyObject *arguments);
-
-#endif

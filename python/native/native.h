@@ -1,6 +1,5 @@
 /* rondo._native: the calls of rondo.h on raw addresses. _native.pyi describes what it offers. */
-#ifndef RONDO_PYTHON_NATIVE_H
-#define RONDO_PYTHON_NATIVE_H
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -48,5 +47,3 @@ void request_release_buffers(void);
 
 PyObject *next_callback(PyObject *module, PyObject *arguments);
 PyObject *post_callback(PyObject *module, PyObject *callback);
-
-#endif

@@ -1,6 +1,5 @@
 /* The algorithms, and the choice among them. */
-#ifndef RONDO_ALGO_ALGO_H
-#define RONDO_ALGO_ALGO_H
+#pragma once
 
 #include "config/settings.h"
 #include "plan/plan.h"
@@ -80,5 +79,3 @@ rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape
 
 /* Builds the plans of all ranks for a collective (`shape->rank` is ignored), and proves them. */
 rondo_status algo_check(enum algorithm algorithm, const struct plan_shape *shape);
-
-#endif

@@ -2,8 +2,7 @@
  * What an algorithm provides. To add one, define `const struct algorithm_info algo_NAME` in a file
  * of its own, and add its row to FOR_EACH_ALGORITHM.
  */
-#ifndef RONDO_ALGO_ALGORITHM_H
-#define RONDO_ALGO_ALGORITHM_H
+#pragma once
 
 #include "algo/algo.h"
 #include "algo/stores.h"
@@ -140,5 +139,3 @@ static inline int blocks_on_host(const struct placement *placement) {
 static inline double pairs_leaving_host(const struct placement *placement) {
     return (double)placement->largest_host * (placement->rank_count - placement->largest_host);
 }
-
-#endif

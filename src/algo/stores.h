@@ -4,8 +4,7 @@
  * Where a collective has a chunk for each rank, such an algorithm numbers the chunks in an order of
  * its own, in which those that travel together are neighbours. `ranks` then says whose each one is.
  */
-#ifndef RONDO_ALGO_STORES_H
-#define RONDO_ALGO_STORES_H
+#pragma once
 
 #include "plan/builder.h"
 
@@ -58,5 +57,3 @@ void unpack_output(struct plan_builder *builder, struct store from, const int *r
 /* Receives and unpacks, by way of the scratch from `spare` on if it must. */
 void receive_output(struct plan_builder *builder, int peer, const int *ranks, struct range range,
                     int spare);
-
-#endif

@@ -6,8 +6,7 @@
  * The data is cut into slices, and in each team the rank with index s is the owner for slice s: it
  * alone exchanges that slice with other teams. Indices count from the root's, if there is one.
  */
-#ifndef RONDO_ALGO_TEAMS_H
-#define RONDO_ALGO_TEAMS_H
+#pragma once
 
 #include "algo/algorithm.h"
 
@@ -68,5 +67,3 @@ void butterfly_combine(const struct butterfly *butterfly, struct store own, stru
 
 /* Retraces the halving levels, until the target has all cells in `results`. */
 void butterfly_spread(const struct butterfly *butterfly, struct store results);
-
-#endif

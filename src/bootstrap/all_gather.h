@@ -2,8 +2,7 @@
  * The bootstrap all-gather: each rank posts a few hundred bytes in its entry of the peer table, and
  * reads the others'. It sets communicators up. A table's all-gathers are numbered from 1.
  */
-#ifndef RONDO_BOOTSTRAP_ALL_GATHER_H
-#define RONDO_BOOTSTRAP_ALL_GATHER_H
+#pragma once
 
 #include "peers/peer_table.h"
 
@@ -34,5 +33,3 @@ void all_gather_describe_loss(const struct peer_table *peers, bool was_cut, stru
  * lost.
  */
 rondo_status commit_set_up(const struct peer_table *peers, struct deadline *deadline);
-
-#endif

@@ -8,8 +8,7 @@
  *
  * These functions take the network thread's lock.
  */
-#ifndef RONDO_BOOTSTRAP_COMM_ID_H
-#define RONDO_BOOTSTRAP_COMM_ID_H
+#pragma once
 
 #include "bootstrap/unique_id.h"
 #include "peers/deadline.h"
@@ -28,5 +27,3 @@ bool comm_id_seems_reused(const struct unique_id *id);
 /* Replaces the id if the ranks meet at the address. Rank 0 then has the root open there. */
 rondo_status comm_id_settle(struct unique_id *id, int rank, int rank_count,
                             const struct settings *settings, const struct deadline *deadline);
-
-#endif

@@ -7,8 +7,7 @@
  * with that very socket as its peer gives the right one, so no third one can pass it on. The client
  * then sends the secret. Where there is no secret, each checks the other's uid.
  */
-#ifndef RONDO_BOOTSTRAP_RENDEZVOUS_H
-#define RONDO_BOOTSTRAP_RENDEZVOUS_H
+#pragma once
 
 #include "bootstrap/unique_id.h"
 #include "peers/peer_table.h"
@@ -68,5 +67,3 @@ void failure_responder_serve_briefly(struct local_root *root, const struct uniqu
  */
 void failure_responder_start(struct local_root *root, const struct unique_id *id, int file,
                              const struct peer_table *peers);
-
-#endif

@@ -3,8 +3,7 @@
  * rank 0. Each host's local root calls it, and it passes on their gossip until the ranks have their
  * own control connections.
  */
-#ifndef RONDO_BOOTSTRAP_ROOT_H
-#define RONDO_BOOTSTRAP_ROOT_H
+#pragma once
 
 #include "bootstrap/unique_id.h"
 #include "peers/peer_table.h"
@@ -41,5 +40,3 @@ void root_hear(const struct unique_id *id, const struct peer_table *peers);
 
 /* If this process has that root. It may stay open to tell late ranks why start-up failed. */
 void root_close(const struct unique_id *id, bool waits_for_late_ranks);
-
-#endif

@@ -50,9 +50,7 @@ rondo_status unique_id_lock_with_key(struct unique_id *id) {
 }
 
 rondo_status unique_id_read(const rondo_unique_id *given, struct unique_id *id) {
-    if (!given) {
-        return fail(RONDO_ERROR_ARGUMENT, "id is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(given, "id"));
     memcpy(id, given->bytes, sizeof *id);
     if (id->magic != ID_MAGIC) {
         return fail(RONDO_ERROR_ARGUMENT, "id is not a unique id made by Rondo");
@@ -90,9 +88,7 @@ static rondo_status create_with_root(const struct settings *settings, struct uni
 }
 
 rondo_status rondo_unique_id_create(rondo_unique_id *id) {
-    if (!id) {
-        return fail(RONDO_ERROR_ARGUMENT, "id is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(id, "id"));
     struct unique_id contents;
     struct settings settings;
     RETURN_IF_FAILED(settings_load(&settings));

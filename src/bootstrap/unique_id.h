@@ -1,6 +1,5 @@
 /* The unique id: what it holds, and how ranks that were passed none come by the same one. */
-#ifndef RONDO_BOOTSTRAP_UNIQUE_ID_H
-#define RONDO_BOOTSTRAP_UNIQUE_ID_H
+#pragma once
 
 #include "socket/address_list.h"
 #include "util/process.h"
@@ -60,5 +59,3 @@ rondo_status launcher_read(const struct settings *settings, int *rank, int *rank
 
 /* Makes it if there is none. It logs nothing, since a job on one host can do without. */
 bool user_key_load(uint64_t key[2], struct text *error_text);
-
-#endif

@@ -150,7 +150,7 @@ INLINE rondo_status submit(enum kind kind, rondo_comm *handle, const void *input
                            size_t count, rondo_type type, rondo_op op, int root,
                            rondo_stream stream) {
     rondo_comm *comm;
-    RETURN_IF_FAILED(group_note(comm_enter(handle, &comm)));
+    RETURN_IF_FAILED(group_record(comm_enter(handle, &comm)));
     /* Field by field: clearing the whole struct first would cost a tiny call dearly. */
     struct operation operation;
     operation.kind = kind;
@@ -165,7 +165,7 @@ INLINE rondo_status submit(enum kind kind, rondo_comm *handle, const void *input
     operation.scalar_on_device = false;
     operation.stream = stream;
     operation.is_queued = false;
-    return group_note(handle_leave(dispatch(comm, &operation, op)));
+    return group_record(handle_leave(dispatch(comm, &operation, op)));
 }
 
 rondo_status rondo_all_reduce(rondo_comm *comm, const void *input, void *output, size_t count,

@@ -1,6 +1,5 @@
 /* A communicator, as the files of this folder see it. */
-#ifndef RONDO_COMM_COMM_H
-#define RONDO_COMM_COMM_H
+#pragma once
 
 #include "algo/algo.h"
 #include "bootstrap/unique_id.h"
@@ -100,18 +99,14 @@ struct rondo_comm {
     int parent_ranks[]; /* of those of its ranks that the parent has, if there is one */
 };
 
-static inline rondo_status check_not_null(const void *argument, const char *name) {
-    return argument ? RONDO_OK : fail(RONDO_ERROR_ARGUMENT, "%s is NULL", name);
-}
-
 /* Ask on the set-up's thread, under the health's lock, or after the set-up. */
-static inline bool comm_is_signed_in(const rondo_comm *comm) {
+static inline bool comm_is_attached(const rondo_comm *comm) {
     return comm->health.peers != NULL;
 }
 
 /* Likewise. */
 static inline bool comm_awaits(const rondo_comm *comm, int rank) {
-    return !comm_is_signed_in(comm) ||
+    return !comm_is_attached(comm) ||
            atomic_load(&comm->peers.entries[rank].liveness.presence) == PRESENCE_AWAITED;
 }
 
@@ -153,5 +148,3 @@ rondo_status comm_drain(rondo_comm *comm);
 
 /* teardown.c: ends its work, once EVENT_REVOKE or EVENT_REVOKE_BY_SHRINK has happened. */
 void comm_finish_revocation(rondo_comm *comm);
-
-#endif

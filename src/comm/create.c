@@ -109,7 +109,7 @@ static rondo_status create(rondo_comm **comm, const rondo_unique_id *id, int ran
 
 rondo_status rondo_comm_create(rondo_comm **comm, const rondo_unique_id *id, int rank, int size,
                                int device, const rondo_comm_config *config) {
-    return group_note(create(comm, id, rank, size, device, config));
+    return group_record(create(comm, id, rank, size, device, config));
 }
 
 static rondo_status create_from_environment(rondo_comm **comm, int device,
@@ -128,7 +128,7 @@ static rondo_status create_from_environment(rondo_comm **comm, int device,
 
 rondo_status rondo_comm_create_from_environment(rondo_comm **comm, int device,
                                                 const rondo_comm_config *config) {
-    return group_note(create_from_environment(comm, device, config));
+    return group_record(create_from_environment(comm, device, config));
 }
 
 rondo_status rondo_gpu_count(int *count) {
@@ -152,13 +152,14 @@ static rondo_status create_all(rondo_comm **comms, int size, const int *devices)
     for (int rank = 0; rank < size; rank++) {
         const int by_default = gpus > 0 ? rank : RONDO_DEVICE_HOST;
         comms[rank] = NULL;
-        group_note(join(&comms[rank], &id, rank, size, devices ? devices[rank] : by_default, NULL));
+        group_record(
+            join(&comms[rank], &id, rank, size, devices ? devices[rank] : by_default, NULL));
     }
     return rondo_group_end();
 }
 
 rondo_status rondo_comm_create_all(rondo_comm **comms, int size, const int *devices) {
-    return group_note(create_all(comms, size, devices));
+    return group_record(create_all(comms, size, devices));
 }
 
 static rondo_status acquire_parent(const rondo_comm *handle, rondo_comm **child,
@@ -171,7 +172,7 @@ static rondo_status acquire_parent(const rondo_comm *handle, rondo_comm **child,
 
 static rondo_status release_parent(rondo_comm *parent, rondo_status status) {
     comm_release(parent);
-    return group_note(status);
+    return group_record(status);
 }
 
 static rondo_status setup_child(struct setup **setup, enum setup_kind kind, rondo_comm *parent,
@@ -197,7 +198,7 @@ static rondo_status split(rondo_comm *parent, int color, int key, rondo_comm **c
 rondo_status rondo_comm_split(rondo_comm *parent, int color, int key, rondo_comm **child,
                               const rondo_comm_config *config) {
     rondo_comm *object;
-    RETURN_IF_FAILED(group_note(acquire_parent(parent, child, &object)));
+    RETURN_IF_FAILED(group_record(acquire_parent(parent, child, &object)));
     return release_parent(object, split(object, color, key, child, config));
 }
 
@@ -246,7 +247,7 @@ static rondo_status shrink(rondo_comm *parent, const int *excluded, int excluded
 rondo_status rondo_comm_shrink(rondo_comm *parent, const int *excluded, int excluded_count,
                                int flags, rondo_comm **child, const rondo_comm_config *config) {
     rondo_comm *object;
-    RETURN_IF_FAILED(group_note(acquire_parent(parent, child, &object)));
+    RETURN_IF_FAILED(group_record(acquire_parent(parent, child, &object)));
     return release_parent(object, shrink(object, excluded, excluded_count, flags, child, config));
 }
 
@@ -273,6 +274,6 @@ static rondo_status grow(rondo_comm *parent, const rondo_unique_id *id, int size
 rondo_status rondo_comm_grow(rondo_comm *parent, const rondo_unique_id *id, int size,
                              rondo_comm **child, const rondo_comm_config *config) {
     rondo_comm *object;
-    RETURN_IF_FAILED(group_note(acquire_parent(parent, child, &object)));
+    RETURN_IF_FAILED(group_record(acquire_parent(parent, child, &object)));
     return release_parent(object, grow(object, id, size, child, config));
 }

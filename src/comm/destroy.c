@@ -4,7 +4,7 @@
 
 static rondo_status finalize(rondo_comm *comm) {
     do {
-        RETURN_IF_FAILED(group_note(comm_check(comm, CALL_FINALIZE)));
+        RETURN_IF_FAILED(group_record(comm_check(comm, CALL_FINALIZE)));
     } while (!life_cycle_advance(&comm->state, EVENT_FINALIZE));
     return group_is_open() ? group_add_ending(comm, comm_drain) : comm_drain(comm);
 }
@@ -15,7 +15,7 @@ static rondo_status destroy(rondo_comm *comm) {
 
 /* A second revocation leaves the state alone, but ends the splits that began since the first. */
 static rondo_status revoke_comm(rondo_comm *comm) {
-    RETURN_IF_FAILED(group_note(comm_check(comm, CALL_REVOKE)));
+    RETURN_IF_FAILED(group_record(comm_check(comm, CALL_REVOKE)));
     life_cycle_advance(&comm->state, EVENT_REVOKE);
     comm_finish_revocation(comm);
     return RONDO_OK;
@@ -31,7 +31,7 @@ static rondo_status end_with(const rondo_comm *handle, rondo_status (*end)(rondo
     if (found == RONDO_ERROR_ABORTED && end != finalize) {
         return RONDO_OK; /* it has ended already */
     }
-    RETURN_IF_FAILED(group_note(found));
+    RETURN_IF_FAILED(group_record(found));
     const rondo_status status = comm_is_of_this_process(comm) ? end(comm) : RONDO_OK;
     comm_release(comm);
     return status;

@@ -2,8 +2,7 @@
  * A communicator as the layer above sees it: opaque, and used only through these functions. Unlike
  * the public calls they take the object, which comm_acquire or comm_enter_usable finds.
  */
-#ifndef RONDO_COMM_EXTENSION_H
-#define RONDO_COMM_EXTENSION_H
+#pragma once
 
 #include "comm/group.h"
 #include "exec/operation.h"
@@ -114,5 +113,3 @@ void comm_set_key(rondo_comm *inner, const char *key);
 
 /* For GPU ranks that are sure to make each call together: none outruns another in its context. */
 void comm_keep_streams_in_step(rondo_comm *inner);
-
-#endif

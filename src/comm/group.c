@@ -34,7 +34,7 @@ void group_fail(rondo_status status) {
 }
 
 rondo_status rondo_report_error(rondo_status status, const char *message) {
-    return group_note(fail(status, "%s", message ? message : rondo_status_string(status)));
+    return group_record(fail(status, "%s", message ? message : rondo_status_string(status)));
 }
 
 static rondo_status refuse_mixing(void) {
@@ -100,7 +100,7 @@ rondo_status group_add_ending(rondo_comm *comm, rondo_status (*end)(rondo_comm *
     struct group *group = &open_group;
     struct ending *endings = realloc(group->endings, (group->ending_count + 1) * sizeof *endings);
     if (!endings) {
-        return group_note(fail_no_memory("a group"));
+        return group_record(fail_no_memory("a group"));
     }
     comm_retain(comm);
     group->endings = endings;
@@ -171,9 +171,7 @@ rondo_status rondo_group_end(void) {
 }
 
 static rondo_status check_can_be_request(rondo_request *const *request) {
-    if (!request) {
-        return fail(RONDO_ERROR_ARGUMENT, "request is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(request, "request"));
     if (group_depth > 1) {
         return fail(RONDO_ERROR_USAGE, "only the outermost group can become a request");
     }
@@ -192,7 +190,7 @@ rondo_status rondo_group_end_async(rondo_request **request) {
     if (!group_is_open()) {
         return refuse_unopened();
     }
-    const rondo_status refusal = group_note(check_can_be_request(request));
+    const rondo_status refusal = group_record(check_can_be_request(request));
     return --group_depth > 0 ? refusal : end_group(request);
 }
 

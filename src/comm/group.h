@@ -1,6 +1,5 @@
 /* The calling thread's open group. */
-#ifndef RONDO_COMM_GROUP_H
-#define RONDO_COMM_GROUP_H
+#pragma once
 
 #include "exec/operation.h"
 #include "progress/request.h"
@@ -17,7 +16,7 @@ static inline bool group_is_open(void) {
 void group_fail(rondo_status status);
 
 /* Passes a call's result through. An error also dooms the open group, if there is one. */
-static inline rondo_status group_note(rondo_status status) {
+static inline rondo_status group_record(rondo_status status) {
     if (UNLIKELY(status > RONDO_IN_PROGRESS)) {
         group_fail(status);
     }
@@ -41,5 +40,3 @@ rondo_status group_run(struct task *tasks, size_t task_count, rondo_request **re
 
 /* group_run.c: refuses what group_run would, and runs nothing. */
 rondo_status group_check(struct task *tasks, size_t task_count);
-
-#endif

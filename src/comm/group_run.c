@@ -1,5 +1,6 @@
 /* What the end of a group does: it sorts the tasks into queues, checks them, and runs them. */
 #include "comm/comm.h"
+#include "util/util.h"
 
 enum {
     FEW_QUEUES = 8 /* which are quicker to scan than to hash */
@@ -109,8 +110,7 @@ static bool is_alone(const struct task *task) {
 
 /* Runs the chosen queues one after another, and takes them off the list. */
 static rondo_status run_in_turn(struct queue_list *queues, bool (*is_chosen)(const struct task *)) {
-    for (struct task_queue *queue = TAILQ_FIRST(queues), *next; queue; queue = next) {
-        next = TAILQ_NEXT(queue, link);
+    FOR_EACH_REMOVABLE(struct task_queue, queue, queues, link) {
         if (is_chosen(queue_first(queue))) {
             struct queue_list one = TAILQ_HEAD_INITIALIZER(one);
             TAILQ_REMOVE(queues, queue, link);

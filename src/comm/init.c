@@ -74,14 +74,14 @@ static void tell_local_root(const struct setup *setup) {
 static void tell_of_shortage(struct setup *setup) {
     rondo_comm *comm = setup->comm;
     const bool others_are_unaware =
-        !comm_is_signed_in(comm) ||
+        !comm_is_attached(comm) ||
         (comm->id.root.port != 0 && peers_count_awaited(&comm->peers) > 0);
     if (!others_are_unaware || comm->rank_count == 1) {
         return;
     }
     if (setup->parent && !setup->shrink) {
         fail_parent(setup);
-    } else if (comm_is_signed_in(comm)) {
+    } else if (comm_is_attached(comm)) {
         multi_host_tell_others(setup, clock_now() + TIME_TO_TELL_OF_SHORTAGE);
     } else if (!has_companions(setup)) {
         tell_local_root(setup);
@@ -92,7 +92,7 @@ static void tell_of_shortage(struct setup *setup) {
 
 /* Ranks that have yet to come cannot be watched, but the parent knows of their ends. */
 static rondo_status check_parent_ranks(const struct setup *setup) {
-    for (int rank = 0; comm_is_signed_in(setup->comm) && rank < setup->parent_rank_count; rank++) {
+    for (int rank = 0; comm_is_attached(setup->comm) && rank < setup->parent_rank_count; rank++) {
         const struct peer_table *parent = &setup->parent->peers;
         const int parent_rank = setup->comm->parent_ranks[rank];
         const struct peer *entry = &parent->entries[parent_rank];
@@ -123,7 +123,7 @@ static rondo_status check_parent_ranks(const struct setup *setup) {
 
 /* If the process is a rank that has come, the peer table tells of its end, and names it. */
 static bool needs_watching(const rondo_comm *comm, const struct process *process) {
-    return comm_is_signed_in(comm) && peers_count_awaited(&comm->peers) > 0 &&
+    return comm_is_attached(comm) && peers_count_awaited(&comm->peers) > 0 &&
            peers_find_process(&comm->peers, process) < 0;
 }
 
@@ -144,7 +144,7 @@ static rondo_status check_prospects(const void *context) {
     RETURN_IF_FAILED(health_check_not_failed(&setup->comm->health));
     RETURN_IF_FAILED(check_parent_ranks(setup));
     rondo_comm *comm = setup->comm;
-    if (comm_is_signed_in(comm) &&
+    if (comm_is_attached(comm) &&
         atomic_load(&peers_own_entry(&comm->peers)->network.lacks_descriptors)) {
         return fail_for_shortage(comm); /* for one of its connections */
     }
@@ -161,7 +161,7 @@ static bool watch_comm(void *owner) {
     return executor_watch(&comm->executor);
 }
 
-static rondo_status sign_in(struct setup *setup) {
+static rondo_status attach(struct setup *setup) {
     rondo_comm *comm = setup->comm;
     int *file = &setup->file;
     const bool is_first = *file < 0;
@@ -195,7 +195,7 @@ static rondo_status sign_in(struct setup *setup) {
     }
 
     cause_add_peers(&comm->peers);
-    health_sign_in(&comm->health, &comm->peers);
+    health_attach(&comm->health, &comm->peers);
     return RONDO_OK;
 }
 
@@ -210,7 +210,7 @@ static rondo_status meet(struct setup *setup) {
         RETURN_IF_FAILED(rendezvous_begin(&setup->local_id, comm->rank, &setup->deadline,
                                           local_root, &setup->file));
     }
-    RETURN_IF_FAILED(sign_in(setup));
+    RETURN_IF_FAILED(attach(setup));
     if (comm->rank_count > 1 && !reserve_fill()) {
         return fail_for_shortage(comm); /* the next failure might reach nobody */
     }
@@ -414,7 +414,7 @@ static void fail_setup(struct setup *setup, rondo_status status) {
     setup_note_failure(setup);
     health_fail_with_last_error(&comm->health, status);
     if (is_short) {
-        if (comm_is_signed_in(comm) && !has_companions(setup)) {
+        if (comm_is_attached(comm) && !has_companions(setup)) {
             failure_responder_serve_briefly(&setup->local_root, &setup->local_id, setup->file,
                                             &comm->peers);
         }
@@ -472,7 +472,7 @@ rondo_status comm_init(struct setup *setup) {
         leave_word_in_parent(setup, status);
     }
     multi_host_end_setup(setup, status);
-    if (comm_is_signed_in(comm)) {
+    if (comm_is_attached(comm)) {
         answer_latecomers(setup, status);
     }
     close_rendezvous(setup);

@@ -12,8 +12,7 @@
  * - A call sets its hazard pointer and then loads the state. An abort or a revocation changes the
  *   state and then waits for the hazard pointers. So a call is either refused or waited for.
  */
-#ifndef RONDO_COMM_LIFE_CYCLE_H
-#define RONDO_COMM_LIFE_CYCLE_H
+#pragma once
 
 #include "monitor/health.h"
 
@@ -57,5 +56,3 @@ bool life_cycle_advance(_Atomic enum comm_state *state, enum comm_event event);
 /* Gives the error with which the state refuses the call, if it does. A message may use `name`. */
 rondo_status life_cycle_check(enum comm_state state, const struct health *health,
                               enum comm_call call, const char *name);
-
-#endif

@@ -208,7 +208,7 @@ static int find_rank_with_other_key(rondo_comm *comm, int64_t since) {
 /* Fails if the ranks that are awaited could never get in. */
 static rondo_status check_admission(const struct setup *setup) {
     rondo_comm *comm = setup->comm;
-    if (setup->began_at == 0 || !unique_id_has_fixed_root(&comm->id) || !comm_is_signed_in(comm) ||
+    if (setup->began_at == 0 || !unique_id_has_fixed_root(&comm->id) || !comm_is_attached(comm) ||
         peers_count_awaited(&comm->peers) == 0) {
         return RONDO_OK;
     }
@@ -435,7 +435,7 @@ void multi_host_end_setup(struct setup *setup, rondo_status status) {
     if (!setup->parent) {
         comm_id_end(&setup->id, status);
     }
-    if (comm->id.root.port != 0 && status != RONDO_OK && comm_is_signed_in(comm) &&
+    if (comm->id.root.port != 0 && status != RONDO_OK && comm_is_attached(comm) &&
         !all_are_in_parent(setup) && peers_count_awaited(&comm->peers) > 0) {
         tell_root_of_failure(setup);
     }
@@ -444,7 +444,7 @@ void multi_host_end_setup(struct setup *setup, rondo_status status) {
     if (comm->id.root.port == 0 || (is_rank_0s && comm->rank != 0)) {
         return;
     }
-    if (status != RONDO_OK && comm_is_signed_in(comm)) {
+    if (status != RONDO_OK && comm_is_attached(comm)) {
         root_hear(&comm->id, &comm->peers);
     }
     root_close(&comm->id, status != RONDO_OK && !all_are_in_parent(setup));

@@ -1,6 +1,5 @@
 /* The making of one communicator, which may run on a thread of its own. */
-#ifndef RONDO_COMM_SETUP_H
-#define RONDO_COMM_SETUP_H
+#pragma once
 
 #include "bootstrap/rendezvous.h"
 #include "comm/comm.h"
@@ -128,5 +127,3 @@ void multi_host_close(rondo_comm *comm);
 
 /* Makes it known to the profiler, once its executor is open. `parent` may be NULL. */
 void comm_join_trace(rondo_comm *comm, const rondo_comm *parent);
-
-#endif

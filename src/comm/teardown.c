@@ -104,7 +104,7 @@ void comm_release(rondo_comm *comm) {
     if (atomic_fetch_sub(&comm->references, 1) != 1) {
         return;
     }
-    if (comm_is_signed_in(comm)) {
+    if (comm_is_attached(comm)) {
         cause_remove_peers(&comm->peers);
     }
     monitor_remove(&comm->monitored);

@@ -60,11 +60,11 @@ static rondo_status add_transfers(rondo_comm *comm, enum kind kind, struct block
 static rondo_status exchange(rondo_comm *handle, enum kind kind, struct blocks *inputs,
                              struct blocks *outputs, rondo_type type, rondo_stream stream) {
     rondo_comm *comm;
-    RETURN_IF_FAILED(group_note(comm_enter(handle, &comm)));
+    RETURN_IF_FAILED(group_record(comm_enter(handle, &comm)));
     rondo_group_start();
     const size_t first = group_size();
     const rondo_status added =
-        group_note(handle_leave(add_transfers(comm, kind, inputs, outputs, type, stream)));
+        group_record(handle_leave(add_transfers(comm, kind, inputs, outputs, type, stream)));
     group_make_one_call(first, kind);
     const rondo_status ended = rondo_group_end();
     return added != RONDO_OK ? added : ended;

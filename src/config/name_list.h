@@ -1,6 +1,5 @@
 /* NCCL's lists of interfaces and cards. The UCX plugin, which links none of Rondo, uses it too. */
-#ifndef RONDO_CONFIG_NAME_LIST_H
-#define RONDO_CONFIG_NAME_LIST_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdlib.h>
@@ -35,5 +34,3 @@ static inline bool name_list_admits(const char *list, const char *name, int port
     }
     return excludes;
 }
-
-#endif

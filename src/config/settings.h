@@ -1,6 +1,5 @@
 /* Settings, read from the environment and NCCL's files each time a communicator is made. */
-#ifndef RONDO_CONFIG_SETTINGS_H
-#define RONDO_CONFIG_SETTINGS_H
+#pragma once
 
 #include "rondo.h"
 
@@ -119,5 +118,3 @@ typedef void setting_visitor(const struct setting_description *setting, void *co
  * NCCL_ name that is set. It does not check values: settings_load does.
  */
 rondo_status settings_describe(setting_visitor *visit, void *context);
-
-#endif

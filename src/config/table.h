@@ -1,6 +1,5 @@
 /* Every setting, and how its text becomes a value. */
-#ifndef RONDO_CONFIG_TABLE_H
-#define RONDO_CONFIG_TABLE_H
+#pragma once
 
 #include "config/settings.h"
 #include "util/log.h"
@@ -51,5 +50,3 @@ const struct setting_type *setting_type_under(const struct setting *setting, con
 static inline bool is_rondo_name(const char *name) {
     return strncmp(name, "RONDO_", strlen("RONDO_")) == 0;
 }
-
-#endif

@@ -1,12 +1,13 @@
 #include "exec/executor.h"
 
+#include "util/util.h"
+
 #include <string.h>
 
 rondo_status executor_enqueue_group(struct queue_list *queues) {
     for (enum executor_kind kind = 0; kind < EXECUTOR_HOST; kind++) {
         struct queue_list chosen = TAILQ_HEAD_INITIALIZER(chosen);
-        for (struct task_queue *queue = TAILQ_FIRST(queues), *next; queue; queue = next) {
-            next = TAILQ_NEXT(queue, link);
+        FOR_EACH_REMOVABLE(struct task_queue, queue, queues, link) {
             if (queue_executor(queue)->ops->kind == kind) {
                 TAILQ_REMOVE(queues, queue, link);
                 TAILQ_INSERT_TAIL(&chosen, queue, link);

@@ -2,8 +2,7 @@
  * The one interface to executors. A communicator holds an executor, which runs its operations in
  * one of three ways. Only the table of operations says which: progress/open.c chooses it.
  */
-#ifndef RONDO_EXEC_EXECUTOR_H
-#define RONDO_EXEC_EXECUTOR_H
+#pragma once
 
 #include "exec/plan_cache.h"
 #include "exec/task.h"
@@ -232,5 +231,3 @@ static inline void executor_sign(struct executor *executor, struct operation *op
         history_add(&executor->entry->calls.collectives, signature->call, signature);
     }
 }
-
-#endif

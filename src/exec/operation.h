@@ -1,6 +1,5 @@
 /* A call with checked arguments, as the executors take it. */
-#ifndef RONDO_EXEC_OPERATION_H
-#define RONDO_EXEC_OPERATION_H
+#pragma once
 
 #include "peers/signature.h"
 
@@ -48,5 +47,3 @@ static inline bool operation_is_in_place(const struct operation *operation,
     return (uintptr_t)operation->input + (kind->input == EXTENT_COUNT_PER_RANK ? own_block : 0) ==
            (uintptr_t)operation->output + (kind->output == EXTENT_COUNT_PER_RANK ? own_block : 0);
 }
-
-#endif

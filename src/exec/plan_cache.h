@@ -1,6 +1,5 @@
 /* The plans that a rank has built, and which of them it chose for its latest calls. */
-#ifndef RONDO_EXEC_PLAN_CACHE_H
-#define RONDO_EXEC_PLAN_CACHE_H
+#pragma once
 
 #include "algo/algo.h"
 #include "exec/host/executor.h"
@@ -56,5 +55,3 @@ static inline rondo_status plan_cache_find(struct plan_cache *cache,
 double plan_cache_estimate(const struct plan_cache *cache, const struct operation *operation);
 
 void plan_cache_free(struct plan_cache *cache);
-
-#endif

@@ -3,8 +3,7 @@
  * to one rank, or its receives from one. The tasks of a queue run in order, and queues run side by
  * side.
  */
-#ifndef RONDO_EXEC_TASK_H
-#define RONDO_EXEC_TASK_H
+#pragma once
 
 #include "exec/host/executor.h"
 
@@ -57,5 +56,3 @@ static inline size_t queue_number(enum kind kind, int peer, int rank_count) {
     }
     return 1 + (size_t)peer + (kind == KIND_RECV ? (size_t)rank_count : 0);
 }
-
-#endif

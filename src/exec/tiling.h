@@ -1,6 +1,5 @@
 /* How an operation's elements fall into a plan's chunks and tiles. Kernels include this too. */
-#ifndef RONDO_EXEC_TILING_H
-#define RONDO_EXEC_TILING_H
+#pragma once
 
 #include "util/types.h"
 
@@ -35,5 +34,3 @@ TILING_FUNCTION size_t tiling_piece_length(const struct tiling *tiling, int chun
     length = length < tiling->tile_length ? length : tiling->tile_length;
     return length < tiling->total_length - start ? length : tiling->total_length - start;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What both executors tell the profiler about an operation. */
-#ifndef RONDO_EXEC_TRACING_H
-#define RONDO_EXEC_TRACING_H
+#pragma once
 
 #include "exec/operation.h"
 #include "trace/recorder.h"
@@ -45,5 +44,3 @@ static inline bool describe_operation(const struct traced_comm *comm, enum event
     }
     return !needs_key || traced->key;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Which GPU a rank is on, entering its context, and its memory. */
-#ifndef RONDO_GPU_DEVICE_H
-#define RONDO_GPU_DEVICE_H
+#pragma once
 
 #include "config/settings.h"
 #include "gpu/driver.h"
@@ -62,5 +61,3 @@ struct pointer_info {
 };
 
 cu_result pointer_query(cu_address pointer, struct pointer_info *info);
-
-#endif

@@ -2,8 +2,7 @@
  * The CUDA driver, loaded at run time. The few parts of its ABI that Rondo uses are declared here,
  * so that host code builds without the toolkit.
  */
-#ifndef RONDO_GPU_DRIVER_H
-#define RONDO_GPU_DRIVER_H
+#pragma once
 
 #include "util/status.h"
 
@@ -171,5 +170,3 @@ const char *cuda_error_text(cu_result result);
             return fail_cuda(result_of_call, #call);                                               \
         }                                                                                          \
     } while (0)
-
-#endif

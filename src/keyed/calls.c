@@ -21,9 +21,7 @@ static bool is_a_name(const char *name) {
 }
 
 static rondo_status read_key(const rondo_key *given, rondo_key *key) {
-    if (!given) {
-        return fail(RONDO_ERROR_ARGUMENT, "key is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(given, "key"));
     /* Programs that were built before the struct had flags pass a shorter one. */
     if (given->size < offsetof(rondo_key, flags) || given->size % alignof(rondo_key) != 0) {
         return fail(RONDO_ERROR_ARGUMENT, "key->size is %zu: start from RONDO_KEY_INIT",
@@ -156,9 +154,7 @@ static rondo_status post(rondo_keyed *keyed, const rondo_key *key, const struct 
 
 static rondo_status submit(const rondo_keyed *handle, const rondo_key *given,
                            const struct call *call, rondo_request **request) {
-    if (!request) {
-        return fail(RONDO_ERROR_ARGUMENT, "request is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(request, "request"));
     *request = NULL;
     rondo_key key;
     RETURN_IF_FAILED(read_key(given, &key));
@@ -283,9 +279,7 @@ rondo_status rondo_keyed_all_to_all_v(rondo_keyed *keyed, const rondo_key *key, 
 }
 
 rondo_status rondo_comm_keyed(rondo_comm *comm, rondo_keyed **keyed) {
-    if (!keyed) {
-        return fail(RONDO_ERROR_ARGUMENT, "keyed is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(keyed, "keyed"));
     *keyed = NULL;
     rondo_comm *object;
     RETURN_IF_FAILED(comm_enter_usable(comm, &object));

@@ -2,8 +2,7 @@
  * One rank's keyed operations on one communicator. Users' threads post submissions to the
  * coordinator. Its worker negotiates them with the other ranks, and launches them.
  */
-#ifndef RONDO_KEYED_COORDINATOR_H
-#define RONDO_KEYED_COORDINATOR_H
+#pragma once
 
 #include "comm/extension.h"
 #include "keyed/scheduler.h"
@@ -171,5 +170,3 @@ bool worker_was_aborted(const struct keyed_worker *worker);
 
 /* Gives the inner communicator the coordinator's error, through which the peers learn of it. */
 void worker_pass_on_failure(const struct keyed_worker *worker, rondo_comm *inner);
-
-#endif

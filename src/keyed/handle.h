@@ -1,6 +1,5 @@
 /* What a rondo_keyed is: a way into a coordinator, which several may share. */
-#ifndef RONDO_KEYED_HANDLE_H
-#define RONDO_KEYED_HANDLE_H
+#pragma once
 
 #include "peers/peer_table.h"
 #include "util/handles.h"
@@ -37,5 +36,3 @@ void handle_name_key(const rondo_keyed *keyed, const char *name, struct text *te
 extern _Thread_local bool is_keyed_thread;
 
 rondo_status refuse_on_keyed_thread(const char *call);
-
-#endif

@@ -1,4 +1,5 @@
 #include "keyed/scheduler.h"
+#include "util/util.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -126,8 +127,7 @@ void keys_retire(struct keys *keys, struct key *key) {
     key->past_uses++;
     TAILQ_REMOVE(&key->uses, use, in_key);
     TAILQ_REMOVE(&keys->uses, use, in_table);
-    for (struct dependent *each = TAILQ_FIRST(&use->dependents), *next; each; each = next) {
-        next = TAILQ_NEXT(each, in_blocker);
+    FOR_EACH_REMOVABLE(struct dependent, each, &use->dependents, in_blocker) {
         free(each);
     }
     cycle_release(use->cycle);
@@ -156,8 +156,7 @@ void keys_forget_stale(struct keys *keys) {
             keep(keys, dependent->key);
         }
     }
-    for (struct key *key = TAILQ_FIRST(&keys->all), *next; key; key = next) {
-        next = TAILQ_NEXT(key, in_table);
+    FOR_EACH_REMOVABLE(struct key, key, &keys->all, in_table) {
         if (key->is_recent) {
             key->is_recent = false;
         } else {
@@ -168,8 +167,7 @@ void keys_forget_stale(struct keys *keys) {
 }
 
 void keys_forget_scope(struct keys *keys, uint32_t scope) {
-    for (struct key *key = TAILQ_FIRST(&keys->all), *next; key; key = next) {
-        next = TAILQ_NEXT(key, in_table);
+    FOR_EACH_REMOVABLE(struct key, key, &keys->all, in_table) {
         if (key->scope == scope) {
             keys_forget(keys, key);
         }
@@ -177,12 +175,10 @@ void keys_forget_scope(struct keys *keys, uint32_t scope) {
 }
 
 void keys_free(struct keys *keys) {
-    for (struct key *key = TAILQ_FIRST(&keys->all), *next; key; key = next) {
-        next = TAILQ_NEXT(key, in_table);
+    FOR_EACH_REMOVABLE(struct key, key, &keys->all, in_table) {
         free(key);
     }
-    for (struct use *spare = TAILQ_FIRST(&keys->spares), *next; spare; spare = next) {
-        next = TAILQ_NEXT(spare, in_table);
+    FOR_EACH_REMOVABLE(struct use, spare, &keys->spares, in_table) {
         free(spare);
     }
     hash_table_free(&keys->by_name);

@@ -62,9 +62,7 @@ static rondo_status check_arguments(const char *group, int index, int count) {
 
 rondo_status rondo_replica_open(rondo_keyed **keyed, const char *group, int index, int count,
                                 const int *devices) {
-    if (!keyed) {
-        return fail(RONDO_ERROR_ARGUMENT, "keyed is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(keyed, "keyed"));
     *keyed = NULL;
     RETURN_IF_FAILED(check_arguments(group, index, count));
     struct replica *replica = calloc(1, sizeof *replica + (size_t)count * sizeof *devices);

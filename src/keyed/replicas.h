@@ -1,6 +1,5 @@
 /* Replicas: threads of one process that meet by the name of a group, and need no communicator. */
-#ifndef RONDO_KEYED_REPLICAS_H
-#define RONDO_KEYED_REPLICAS_H
+#pragma once
 
 #include "keyed/coordinator.h"
 
@@ -49,5 +48,3 @@ bool replica_disagreement_is_over(const struct replica *replica);
  */
 void replica_leave(struct replica *replica);
 rondo_status replica_move_on(struct replica *replica);
-
-#endif

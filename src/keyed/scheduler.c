@@ -1,5 +1,7 @@
 #include "keyed/scheduler.h"
 
+#include "util/util.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -184,8 +186,7 @@ static rondo_status add_use(struct scheduler *scheduler, int rank,
 /* The uses of a key are listed from the oldest, so each is the oldest when its turn comes. */
 static void drop_uses(struct scheduler *scheduler, uint32_t scope) {
     ready_remove_scope(&scheduler->ready, scope);
-    for (struct use *use = TAILQ_FIRST(&scheduler->keys.uses), *next; use; use = next) {
-        next = TAILQ_NEXT(use, in_table);
+    FOR_EACH_REMOVABLE(struct use, use, &scheduler->keys.uses, in_table) {
         if (use->key->scope != scope) {
             continue;
         }

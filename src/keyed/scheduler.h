@@ -2,8 +2,7 @@
  * The scheduler turns the ranks' messages into an order of launches. Every rank feeds its own the
  * same messages in the same order, and nothing else bears on the outcome, so all decide alike.
  */
-#ifndef RONDO_KEYED_SCHEDULER_H
-#define RONDO_KEYED_SCHEDULER_H
+#pragma once
 
 #include "keyed/submission.h"
 #include "util/hash_table.h"
@@ -229,5 +228,3 @@ int scheduler_vote(const struct scheduler *scheduler, const struct use *use);
  */
 rondo_status scheduler_take(struct scheduler *scheduler, const struct fusion_limits *limits,
                             struct batch *batch);
-
-#endif

@@ -1,6 +1,5 @@
 /* One keyed operation on this rank, from the call until its request is freed. */
-#ifndef RONDO_KEYED_SUBMISSION_H
-#define RONDO_KEYED_SUBMISSION_H
+#pragma once
 
 #include "exec/tracing.h"
 #include "gpu/driver.h"
@@ -139,5 +138,3 @@ void submission_trace(struct submission *submission, const struct traced_comm *c
 /* These call callbacks, so hold no lock. `text` follows the key's name in the error. */
 void submissions_succeed(struct submissions *list);
 void submission_fail(struct submission *submission, rondo_status status, const char *text);
-
-#endif

@@ -241,7 +241,7 @@ static void await_own_work(struct keyed_worker *worker, int64_t now, int64_t due
     backoff_end(&backoff);
 }
 
-static bool must_linger(const struct keyed_worker *worker) {
+static bool must_stay_for_peers(const struct keyed_worker *worker) {
     return (worker->gpu && !keyed_stream_is_idle(worker->gpu)) ||
            (trace_is_on() && clock_now() - worker->last_news < IDLE_LIMIT_WHILE_TRACING);
 }
@@ -254,7 +254,7 @@ static bool await_round(struct keyed_worker *worker) {
         return true;
     }
     await_own_work(worker, now, worker->last_news + KEYED_IDLE_LIMIT);
-    while (!has_any_work(worker) && must_linger(worker)) {
+    while (!has_any_work(worker) && must_stay_for_peers(worker)) {
         sleep_unless(worker, has_own_work, KEYED_IDLE_LIMIT);
         check_parent(worker);
     }

@@ -134,9 +134,7 @@ static rondo_status alloc_private(size_t bytes, void **memory) {
 }
 
 rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device) {
-    if (!memory) {
-        return fail(RONDO_ERROR_ARGUMENT, "memory (ptr) is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(memory, "memory (ptr)"));
     if (bytes > PTRDIFF_MAX) {
         return fail(RONDO_ERROR_ARGUMENT, "bytes (size) is %zu, which is too large", bytes);
     }

@@ -1,6 +1,5 @@
 /* Host memory from rondo_mem_alloc. Large allocations are memory files that peers can map. */
-#ifndef RONDO_MEM_HEAP_H
-#define RONDO_MEM_HEAP_H
+#pragma once
 
 #include "rondo.h"
 #include "util/util.h"
@@ -26,5 +25,3 @@ struct shared_allocation {
 
 /* Finds the shared allocation that holds all of a buffer. */
 bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *allocation);
-
-#endif

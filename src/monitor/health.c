@@ -84,7 +84,7 @@ void health_revoke(struct health *health) {
     atomic_store(&health->is_revoked, true);
 }
 
-void health_sign_in(struct health *health, struct peer_table *peers) {
+void health_attach(struct health *health, struct peer_table *peers) {
     pthread_mutex_lock(&health->lock);
     health->peers = peers;
     if (health_has_failed(health)) {

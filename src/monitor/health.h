@@ -6,8 +6,7 @@
  * whoever loads it may read those without the lock. comm/life_cycle.h says how a communicator's
  * state keeps in step with it.
  */
-#ifndef RONDO_MONITOR_HEALTH_H
-#define RONDO_MONITOR_HEALTH_H
+#pragma once
 
 #include "peers/peer_table.h"
 #include "trace/tracer.h"
@@ -19,7 +18,7 @@ struct health {
     _Atomic rondo_status status; /* RONDO_IN_PROGRESS, then RONDO_OK, then the first error */
     atomic_bool is_revoked;      /* a revocation hides an earlier error */
     pthread_mutex_t lock;
-    struct peer_table *peers; /* NULL until the rank has signed in */
+    struct peer_table *peers; /* NULL until the rank is in the peer table */
 
     /* The owner sets these. */
     const char *name;
@@ -80,9 +79,7 @@ rondo_status health_fail_for_absence(struct health *health, int peer, const char
 void health_revoke(struct health *health);
 
 /* From then on the peers hear of an error, or of one that came before. */
-void health_sign_in(struct health *health, struct peer_table *peers);
+void health_attach(struct health *health, struct peer_table *peers);
 
 /* Tells the peers that the rank has left, unless they have heard of an error. */
 void health_sign_out(struct health *health);
-
-#endif

@@ -6,8 +6,7 @@
  * another calls directly. So once a rank has captured a call, the order of calls proves nothing,
  * and the executions at which the ranks' streams wait are compared instead.
  */
-#ifndef RONDO_MONITOR_MISMATCH_H
-#define RONDO_MONITOR_MISMATCH_H
+#pragma once
 
 #include "monitor/health.h"
 
@@ -58,5 +57,3 @@ rondo_status mismatch_fail_on_calls(struct health *health, const struct rank_cal
 
 rondo_status mismatch_fail_on_transfer(struct health *health, const struct rank_call *sender,
                                        const struct rank_call *receiver);
-
-#endif

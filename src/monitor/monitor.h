@@ -8,8 +8,7 @@
  *
  * Nothing that runs on it may wait for another rank.
  */
-#ifndef RONDO_MONITOR_MONITOR_H
-#define RONDO_MONITOR_MONITOR_H
+#pragma once
 
 #include "monitor/mismatch.h"
 
@@ -61,5 +60,3 @@ static inline void monitor_poll_gates(const struct peer_table *peers, struct gat
  */
 void monitor_begin_checks(struct monitored_rank *rank);
 void monitor_end_checks(struct monitored_rank *rank);
-
-#endif

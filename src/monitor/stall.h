@@ -3,8 +3,7 @@
  * is decided and worded here, for calls, for keys and for start-up. `rondo status` borrows the
  * words.
  */
-#ifndef RONDO_MONITOR_STALL_H
-#define RONDO_MONITOR_STALL_H
+#pragma once
 
 #include "config/settings.h"
 #include "monitor/health.h"
@@ -104,5 +103,3 @@ void stall_post_key(const struct peer_table *peers, const struct stalled_wait *k
 
 /* For a set-up that begins now. The caller adds the deadline's `check`. */
 struct deadline stall_make_deadline(const struct settings *settings, int rank);
-
-#endif

@@ -9,8 +9,7 @@
  * would need something from a blocker. If that was done before the blocker's epoch it had arrived,
  * and the look would have found it. If it was done after, the blocker went on first.
  */
-#ifndef RONDO_MONITOR_WAIT_GRAPH_H
-#define RONDO_MONITOR_WAIT_GRAPH_H
+#pragma once
 
 #include "peers/peer_table.h"
 
@@ -74,5 +73,3 @@ uint64_t deadlock_sum_epochs(const struct peer_table *peers, const struct rank_s
  * so, it adds DEADLOCK_OPENING and the cycle to the text.
  */
 bool deadlock_find(const struct peer_table *peers, int rank, struct text *text);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the drop-in's files share: NCCL's handles and results in terms of Rondo's. */
-#ifndef RONDO_NCCL_MAPPING_H
-#define RONDO_NCCL_MAPPING_H
+#pragma once
 
 #include "rondo.h"
 
@@ -67,5 +66,3 @@ ncclResult_t read_comm_config(const char *function, const ncclConfig_t *given,
 
 /* Accepts NULL. No option changes a result, so the caller goes on as if there were none. */
 ncclResult_t check_call_config(const char *function, const ncclCollConfig_t *given);
-
-#endif

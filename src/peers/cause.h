@@ -7,8 +7,7 @@
  * odd while a cause stands. `cause` is written before it turns odd, and never once the rank has
  * gone, which is when peers read it.
  */
-#ifndef RONDO_PEERS_CAUSE_H
-#define RONDO_PEERS_CAUSE_H
+#pragma once
 
 #include "util/text.h"
 
@@ -42,5 +41,3 @@ void cause_describe(const struct peer_table *peers, int rank, struct text *text)
 
 /* Says what became of a rank that is gone, and gives the status for those who needed it. */
 rondo_status peer_explain_absence(const struct peer_table *peers, int rank, struct text *text);
-
-#endif

@@ -1,6 +1,5 @@
 /* What ends a wait for other ranks while a communicator is being made. */
-#ifndef RONDO_PEERS_DEADLINE_H
-#define RONDO_PEERS_DEADLINE_H
+#pragma once
 
 #include "peers/wait_record.h"
 #include "rondo.h"
@@ -44,5 +43,3 @@ static inline rondo_status deadline_error(const struct deadline *deadline) {
 static inline bool deadline_is_due(const struct deadline *deadline) {
     return clock_now() >= min_time(deadline->warn_at, deadline->give_up_at);
 }
-
-#endif

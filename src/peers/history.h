@@ -5,8 +5,7 @@
  * `latest`, the entry and `latest` again, all with acquire. If it saw any part of a newer entry in
  * that place, its second load sees the `latest` stored before that entry, and it gives up.
  */
-#ifndef RONDO_PEERS_HISTORY_H
-#define RONDO_PEERS_HISTORY_H
+#pragma once
 
 #include "peers/signature.h"
 
@@ -59,5 +58,3 @@ static inline bool history_find(const struct history *history, uint32_t position
     signature->shape = atomic_load_explicit(&history->entries[place].shape, memory_order_acquire);
     return signature->call != 0 && history_latest(history) - position < HISTORY_LENGTH - 1;
 }
-
-#endif

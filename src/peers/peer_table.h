@@ -3,8 +3,7 @@
  * and how it fares. An entry's fields are written before the `presence`, or the count of its
  * mailbox, that announces them, and those two are sequentially consistent.
  */
-#ifndef RONDO_PEERS_PEER_TABLE_H
-#define RONDO_PEERS_PEER_TABLE_H
+#pragma once
 
 #include "peers/cause.h"
 #include "peers/deadline.h"
@@ -295,5 +294,3 @@ void peer_name(const struct peer_table *peers, int rank, struct text *text);
 /* Adds "rank 1 (host a, pid 7), rank 4 (host b, pid 9)", or the first few "and 3 more". */
 void peers_name_set(const struct peer_table *peers, const struct rank_set *ranks,
                     struct text *text);
-
-#endif

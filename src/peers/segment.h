@@ -1,6 +1,5 @@
 /* A communicator's shared memory. Ranks in one process share one mapping of it. */
-#ifndef RONDO_PEERS_SEGMENT_H
-#define RONDO_PEERS_SEGMENT_H
+#pragma once
 
 #include "rondo.h"
 
@@ -30,5 +29,3 @@ struct segment {
 
 rondo_status segment_map(int file, struct segment **segment);
 void segment_release(struct segment *segment);
-
-#endif

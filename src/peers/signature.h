@@ -1,6 +1,5 @@
 /* What ranks must agree on for a call, in 16 bytes. Kernels include this file too. */
-#ifndef RONDO_PEERS_SIGNATURE_H
-#define RONDO_PEERS_SIGNATURE_H
+#pragma once
 
 #include "util/types.h"
 
@@ -92,5 +91,3 @@ void signature_name_call(const struct signature *signature, enum kind kind, char
 
 /* The name of the first field, other than the call number, in which they disagree. */
 const char *signature_difference(const struct signature *a, const struct signature *b);
-
-#endif

@@ -9,8 +9,7 @@
  * release. A reader that loads the same version before and after its copy's words, all with
  * acquire, has read one whole record: that copy is not written again until the version has risen.
  */
-#ifndef RONDO_PEERS_WAIT_RECORD_H
-#define RONDO_PEERS_WAIT_RECORD_H
+#pragma once
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -97,5 +96,3 @@ int64_t wait_record_since(const struct posted_wait *posted);
 
 /* False if there is none. */
 bool wait_record_read(const struct posted_wait *posted, struct wait_record *record);
-
-#endif

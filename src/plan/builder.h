@@ -3,8 +3,7 @@
  * with plan_from_*, and name its destinations with plan_to_*. Rounds and the size of the scratch
  * follow from the steps. Running out of memory is reported once, by plan_finish.
  */
-#ifndef RONDO_PLAN_BUILDER_H
-#define RONDO_PLAN_BUILDER_H
+#pragma once
 
 #include "plan/plan.h"
 
@@ -47,5 +46,3 @@ void plan_to_link(struct plan_builder *builder, int peer);
 
 /* Hands the plan over, or frees it and fails. */
 rondo_status plan_finish(struct plan_builder *builder, struct plan *plan);
-
-#endif

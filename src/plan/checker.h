@@ -1,6 +1,5 @@
 /* What the parts of the checker share. */
-#ifndef RONDO_PLAN_CHECKER_H
-#define RONDO_PLAN_CHECKER_H
+#pragma once
 
 #include "plan/plan.h"
 #include "util/hash_table.h"
@@ -103,5 +102,3 @@ rondo_status memory_check_race(const struct checker *checker, struct location at
 /* What the step makes of `checker->sources`, for the chunk `offset` places into its range. */
 rondo_status checker_combine(struct checker *checker, struct location at, int offset,
                              struct symbol *outcome);
-
-#endif

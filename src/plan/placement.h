@@ -1,6 +1,5 @@
 /* Where a communicator's ranks are. All ranks hold the same values. NULL stands for one host. */
-#ifndef RONDO_PLAN_PLACEMENT_H
-#define RONDO_PLAN_PLACEMENT_H
+#pragma once
 
 #include "rondo.h"
 
@@ -46,5 +45,3 @@ static inline bool placement_shares_host(const struct placement *placement, int 
 static inline int placement_host_size(const struct placement *placement, int host) {
     return placement->host_starts[host + 1] - placement->host_starts[host];
 }
-
-#endif

@@ -19,8 +19,7 @@
  * A mapped plan uses no links. It starts when all ranks have arrived, all steps of all ranks run at
  * the same time, and no rank goes on until all are done.
  */
-#ifndef RONDO_PLAN_PLAN_H
-#define RONDO_PLAN_PLAN_H
+#pragma once
 
 #include "plan/placement.h"
 #include "util/types.h"
@@ -127,5 +126,3 @@ enum plan_order {
  * place and in place. A fault is RONDO_ERROR_INTERNAL, and the message says what and where.
  */
 rondo_status plan_check(const struct plan *plans, int rank_count, enum plan_order order);
-
-#endif

@@ -1,6 +1,5 @@
 /* Plans for people to read. */
-#ifndef RONDO_PLAN_PRINT_H
-#define RONDO_PLAN_PRINT_H
+#pragma once
 
 #include "plan/plan.h"
 
@@ -31,5 +30,3 @@ void plan_print(FILE *file, const struct plan *plan);
 /* `count` is the collective's argument. */
 rondo_status plan_summarize(const struct plan *plan, rondo_type type, size_t count,
                             struct plan_summary *summary);
-
-#endif

@@ -3,6 +3,7 @@
 #include "progress/request.h"
 #include "trace/recorder.h"
 #include "util/timeouts.h"
+#include "util/util.h"
 
 #include <string.h>
 
@@ -94,8 +95,7 @@ static void append_submitted_tasks(struct async *async) {
     const int64_t start = trace_time();
     struct task_list tasks = TAILQ_HEAD_INITIALIZER(tasks);
     const size_t queue_count = proxy_take_tasks(&async->proxy, &tasks);
-    for (struct task *task = TAILQ_FIRST(&tasks), *next; task; task = next) {
-        next = TAILQ_NEXT(task, link);
+    FOR_EACH_REMOVABLE(struct task, task, &tasks, link) {
         const size_t number =
             queue_number(task->operation.kind, task->operation.root, task->executor->rank_count);
         progress_append(&async->proxy.progress, &async->queues[number], task);
@@ -131,8 +131,7 @@ static void use_turn(struct proxy *proxy, int64_t deadline) {
     const size_t ended_tasks = async->ended_tasks;
     async->ended_tasks = 0;
     proxy_end_turn(proxy, ended_tasks);
-    for (struct async_group *group = TAILQ_FIRST(&ended), *next; group; group = next) {
-        next = TAILQ_NEXT(group, link);
+    FOR_EACH_REMOVABLE(struct async_group, group, &ended, link) {
         let_go(group);
     }
 }

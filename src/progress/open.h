@@ -1,6 +1,5 @@
 /* Chooses a communicator's executor, and opens it. */
-#ifndef RONDO_PROGRESS_OPEN_H
-#define RONDO_PROGRESS_OPEN_H
+#pragma once
 
 #include "exec/executor.h"
 
@@ -12,5 +11,3 @@ rondo_status executor_begin_open(struct executor *executor, bool is_on_device);
 
 /* All ranks call it together. Close the executor even if this fails. */
 rondo_status executor_open(struct executor *executor, const struct executor_setup *setup);
-
-#endif

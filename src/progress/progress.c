@@ -1,6 +1,7 @@
 #include "progress/progress.h"
 
 #include "util/timeouts.h"
+#include "util/util.h"
 
 #include <math.h>
 #include <string.h>
@@ -129,8 +130,7 @@ bool progress_advance(struct progress *progress) {
     const bool is_wary = progress->is_waiting && progress->backoff.spins_left == 0;
     const bool is_long = is_wary && progress->backoff.waited > LONG_WAIT;
     bool advanced = false;
-    for (struct task_queue *queue = TAILQ_FIRST(&progress->queues), *next; queue; queue = next) {
-        next = TAILQ_NEXT(queue, link);
+    FOR_EACH_REMOVABLE(struct task_queue, queue, &progress->queues, link) {
         const enum run_outcome outcome =
             is_wary ? wait_advance_warily(queue_executor(queue), &queue->run, is_long)
                     : host_run_advance(&queue->run);

@@ -1,6 +1,5 @@
 /* What the files of this folder share. */
-#ifndef RONDO_PROGRESS_PROGRESS_H
-#define RONDO_PROGRESS_PROGRESS_H
+#pragma once
 
 #include "exec/executor.h"
 #include "monitor/stall.h"
@@ -84,5 +83,3 @@ extern const struct executor_ops host_executor_ops;
 extern const struct executor_ops staging_executor_ops;
 
 rondo_status staging_open(struct executor *executor);
-
-#endif

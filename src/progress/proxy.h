@@ -13,8 +13,7 @@
  * for work and a free turn; others add work or free the turn, and then load `is_dozing`. Work is
  * added under `lock`, and the thread gives up `has_thread` under it, only if there is none.
  */
-#ifndef RONDO_PROGRESS_PROXY_H
-#define RONDO_PROGRESS_PROXY_H
+#pragma once
 
 #include "progress/progress.h"
 
@@ -79,5 +78,3 @@ void proxy_ask_for_turn(struct proxy *proxy);
 size_t proxy_take_tasks(struct proxy *proxy, struct task_list *tasks);
 
 void proxy_end_turn(struct proxy *proxy, size_t finished);
-
-#endif

@@ -109,9 +109,7 @@ void request_let_go(rondo_request *request) {
 }
 
 static rondo_status check_handle(const rondo_request *request) {
-    if (!request) {
-        return fail(RONDO_ERROR_ARGUMENT, "request is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(request, "request"));
     if (request->fork_generation != fork_generation) {
         return fail(RONDO_ERROR_USAGE, "request belongs to the process that forked this one");
     }
@@ -180,9 +178,7 @@ rondo_status rondo_request_test(rondo_request *request) {
 rondo_status rondo_request_set_callback(rondo_request *request, rondo_callback callback,
                                         void *context) {
     RETURN_IF_FAILED(check_handle(request));
-    if (!callback) {
-        return fail(RONDO_ERROR_ARGUMENT, "callback is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(callback, "callback"));
     if (atomic_fetch_or(&request->events, CALLBACK_CLAIMED) & CALLBACK_CLAIMED) {
         return fail(RONDO_ERROR_USAGE, "request already has a callback");
     }

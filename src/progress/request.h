@@ -1,6 +1,5 @@
 /* A request: the result of background work. The user and the worker each hold it until done. */
-#ifndef RONDO_PROGRESS_REQUEST_H
-#define RONDO_PROGRESS_REQUEST_H
+#pragma once
 
 #include "rondo.h"
 
@@ -51,5 +50,3 @@ bool request_is_done(const rondo_request *request);
 
 /* Whether the thread that made it can do nothing else until it is done. */
 bool request_blocks_its_maker(const rondo_request *request);
-
-#endif

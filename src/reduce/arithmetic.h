@@ -1,6 +1,5 @@
 /* Each type's operators on vectors in its combining precision. */
-#ifndef RONDO_REDUCE_ARITHMETIC_H
-#define RONDO_REDUCE_ARITHMETIC_H
+#pragma once
 
 #include "reduce/convert.h"
 
@@ -127,5 +126,3 @@ static const struct codec codecs[] = {
 };
 
 _Static_assert(COUNT_OF(codecs) == TYPE_COUNT, "each type has a row in codecs");
-
-#endif

@@ -2,8 +2,7 @@
  * Conversions between elements and the combining precision. A vector of elements widens to one, two
  * or four vectors, its parts. Narrowing rounds to nearest even, and needs canonical NaNs.
  */
-#ifndef RONDO_REDUCE_CONVERT_H
-#define RONDO_REDUCE_CONVERT_H
+#pragma once
 
 #include "reduce/vector.h"
 
@@ -156,5 +155,3 @@ static ALWAYS_INLINE void zip_parts(vector *parts, size_t part_count) {
     }
     zip(&parts[0], &parts[1]);
 }
-
-#endif

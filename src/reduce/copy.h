@@ -1,6 +1,5 @@
 /* Moving bytes: the order in which to visit a long buffer, and copying. */
-#ifndef RONDO_REDUCE_COPY_H
-#define RONDO_REDUCE_COPY_H
+#pragma once
 
 #include "reduce/vector.h"
 
@@ -161,5 +160,3 @@ static void copy_bytes(const void *source, const struct reduce_destination *dest
         copy_long(source, &destinations[i], i + 1 < destination_count, bytes);
     }
 }
-
-#endif

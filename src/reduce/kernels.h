@@ -3,8 +3,7 @@
  * HAS_FLOAT16_INSTRUCTIONS, includes this one, defines the few functions that vector.h and
  * convert.h leave open, and fills its table with KERNELS.
  */
-#ifndef RONDO_REDUCE_KERNELS_H
-#define RONDO_REDUCE_KERNELS_H
+#pragma once
 
 #include "reduce/loops.h"
 
@@ -161,5 +160,3 @@ FOR_EACH_TYPE(DEFINE_KERNELS)
         .reduce = {FOR_EACH_TYPE(KERNEL_ROW)},                                                     \
     }
 #define KERNELS(isa_name) TUNED_KERNELS(isa_name, copy_bytes, 8 * MIB)
-
-#endif

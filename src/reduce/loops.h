@@ -6,8 +6,7 @@
  * at the edges of a buffer, a piece of one vector of elements. Every source's span is read before
  * any destination's is written, which is what lets a destination be a source.
  */
-#ifndef RONDO_REDUCE_LOOPS_H
-#define RONDO_REDUCE_LOOPS_H
+#pragma once
 
 #include "reduce/arithmetic.h"
 #include "reduce/copy.h"
@@ -339,5 +338,3 @@ static ALWAYS_INLINE void reduce_pair(struct variant variant, const struct reduc
         reduce_inputs(variant, task, OP_SUM, pair, 2, first, end);
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Arithmetic on host memory under the bit contract, for each instruction set. */
-#ifndef RONDO_REDUCE_REDUCE_H
-#define RONDO_REDUCE_REDUCE_H
+#pragma once
 
 #include "config/settings.h"
 #include "util/types.h"
@@ -68,5 +67,3 @@ static inline void reduce_fence(void) {
     __builtin_ia32_sfence();
 #endif
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Vectors of VECTOR_BYTES bytes, which the including file defines, and moving them about. */
-#ifndef RONDO_REDUCE_VECTOR_H
-#define RONDO_REDUCE_VECTOR_H
+#pragma once
 
 #include "reduce/reduce.h"
 #include "util/util.h"
@@ -191,5 +190,3 @@ static inline void zip(vector *a, vector *b) {
     *b = SHUFFLE(*a, *b, HIGH_ZIP_LANE);
     *a = low;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Where a process listens: a port, and a list of its addresses. No lock is needed. */
-#ifndef RONDO_SOCKET_ADDRESS_LIST_H
-#define RONDO_SOCKET_ADDRESS_LIST_H
+#pragma once
 
 #include "config/settings.h"
 #include "util/text.h"
@@ -75,5 +74,3 @@ void address_set_port(union address *address, int port);
 
 /* Adds "10.0.0.1:5000" or "[fd00::1]:5000". */
 void address_describe(const union address *address, struct text *text);
-
-#endif

@@ -3,8 +3,7 @@
  * one answers as the right peer. When all have failed it starts again, until its owner cancels it.
  * If that takes long, it warns and says where it is calling.
  */
-#ifndef RONDO_SOCKET_DIAL_H
-#define RONDO_SOCKET_DIAL_H
+#pragma once
 
 #include "socket/handshake.h"
 #include "socket/interfaces.h"
@@ -53,5 +52,3 @@ enum dial_failure dial_failure_of(const struct dial *dial);
 
 /* Adds the addresses and what each has done so far. */
 void dial_describe(const struct dial *dial, struct text *text);
-
-#endif

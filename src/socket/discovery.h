@@ -3,8 +3,7 @@
  * their own links, so a caller asks for the service by a broadcast on each of its own, at the UDP
  * port with the listener's number. An answer proves nothing: it only gives an address to call.
  */
-#ifndef RONDO_SOCKET_DISCOVERY_H
-#define RONDO_SOCKET_DISCOVERY_H
+#pragma once
 
 #include "socket/handshake.h"
 #include "socket/interfaces.h"
@@ -30,5 +29,3 @@ struct discovery {
 void discovery_prepare(struct discovery *discovery);
 void discovery_ask(struct discovery *discovery, const struct interface_filter *filter);
 void discovery_close(struct discovery *discovery);
-
-#endif

@@ -3,8 +3,7 @@
  * answer. Each of the last two carries a proof: a hash, keyed by the job's secret, of all that came
  * before it. Both sides bring a fresh number, so no proof can be used again. No lock is needed.
  */
-#ifndef RONDO_SOCKET_HANDSHAKE_H
-#define RONDO_SOCKET_HANDSHAKE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -79,5 +78,3 @@ enum progress handshake_receive(int socket, void *part, size_t bytes, size_t *re
 
 /* A new connection always has room for it. */
 bool handshake_send(int socket, const void *part, size_t bytes);
-
-#endif

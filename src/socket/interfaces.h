@@ -1,6 +1,5 @@
 /* This host's addresses that the settings allow, the best first. No lock is needed. */
-#ifndef RONDO_SOCKET_INTERFACES_H
-#define RONDO_SOCKET_INTERFACES_H
+#pragma once
 
 #include "socket/address_list.h"
 
@@ -74,5 +73,3 @@ bool interface_bind(const struct interface *interface, int socket);
 
 /* For a connection that could be made only through another. */
 void interface_warn_of_fallback(const struct interface *interface);
-
-#endif

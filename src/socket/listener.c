@@ -7,6 +7,7 @@
 #include "util/process.h"
 #include "util/system.h"
 #include "util/timeouts.h"
+#include "util/util.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -428,9 +429,7 @@ void listener_close(struct listener *listener) {
         return;
     }
     TAILQ_REMOVE(&listeners, listener, in_all);
-    for (struct incoming *incoming = TAILQ_FIRST(&listener->all_incoming), *next; incoming;
-         incoming = next) {
-        next = TAILQ_NEXT(incoming, in_listener);
+    FOR_EACH_REMOVABLE(struct incoming, incoming, &listener->all_incoming, in_listener) {
         drop(incoming);
     }
     timer_stop(&listener->pause);

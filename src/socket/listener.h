@@ -1,6 +1,5 @@
 /* Listeners take calls, and pass those who prove a secret to the service that they ask for. */
-#ifndef RONDO_SOCKET_LISTENER_H
-#define RONDO_SOCKET_LISTENER_H
+#pragma once
 
 #include "socket/handshake.h"
 #include "socket/interfaces.h"
@@ -45,5 +44,3 @@ void listener_close(struct listener *listener);
 /* The list names the interface of index `first` first, and the other NICs in turn. */
 struct address_list listener_addresses(const struct listener *listener,
                                        const struct interfaces *interfaces, int first);
-
-#endif

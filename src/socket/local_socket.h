@@ -1,6 +1,5 @@
 /* Unix sockets in the abstract namespace, which leave no file behind, and files sent over them. */
-#ifndef RONDO_SOCKET_LOCAL_SOCKET_H
-#define RONDO_SOCKET_LOCAL_SOCKET_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -31,5 +30,3 @@ bool local_send(int socket, const void *data, size_t bytes, int file);
 
 /* Returns what recvmsg does. */
 ssize_t local_receive(int socket, void *data, size_t bytes, int *file);
-
-#endif

@@ -5,8 +5,7 @@
  * One lock guards all that it touches. Callbacks run under that lock, and every other function in
  * this folder needs it too, unless it says otherwise.
  */
-#ifndef RONDO_SOCKET_LOOP_H
-#define RONDO_SOCKET_LOOP_H
+#pragma once
 
 #include "rondo.h"
 #include "util/clock.h"
@@ -62,5 +61,3 @@ void timer_stop(struct timer *timer);
 
 /* Fires at the clock's next multiple of `period`, so that all such timers share one wake-up. */
 void timer_start_aligned(struct timer *timer, int64_t period);
-
-#endif

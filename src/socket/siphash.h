@@ -1,10 +1,7 @@
 /* SipHash-2-4 with 128 bits of output: a keyed hash that proves knowledge of the key. */
-#ifndef RONDO_SOCKET_SIPHASH_H
-#define RONDO_SOCKET_SIPHASH_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
 void siphash(const uint64_t key[2], const void *bytes, size_t count, uint64_t hash[2]);
-
-#endif

@@ -1,6 +1,5 @@
 /* TCP sockets, and their health. No lock is needed. */
-#ifndef RONDO_SOCKET_TCP_H
-#define RONDO_SOCKET_TCP_H
+#pragma once
 
 #include "socket/address_list.h"
 #include "util/timeouts.h"
@@ -86,5 +85,3 @@ struct tcp_state {
 };
 
 struct tcp_state tcp_state_of(int socket);
-
-#endif

@@ -1,6 +1,5 @@
 /* Which NIC is nearest to a rank, by hwloc's view of the host. hwloc is loaded on first use. */
-#ifndef RONDO_TOPOLOGY_NEAREST_H
-#define RONDO_TOPOLOGY_NEAREST_H
+#pragma once
 
 #include "topology/pci.h"
 
@@ -49,5 +48,3 @@ struct distance nic_distance(const struct nic *nic, const struct affinity *affin
  * hwloc: `turn` is the rank's number on its host. With fewer than two NICs, nothing is loaded.
  */
 int nic_nearest(const struct nic *nics, int count, const struct affinity *affinity, int turn);
-
-#endif

@@ -1,6 +1,5 @@
 /* Which of this host's GPUs have working NVLinks. NVML is loaded on first use. */
-#ifndef RONDO_TOPOLOGY_NVLINK_H
-#define RONDO_TOPOLOGY_NVLINK_H
+#pragma once
 
 #include "topology/pci.h"
 
@@ -25,5 +24,3 @@ int nvlink_list_gpus(struct pci_address *gpus, int most);
 
 /* It asks the driver each time, since links fail while a process lives. */
 struct gpu_path nvlink_path_between(struct pci_address one, struct pci_address other);
-
-#endif

@@ -1,6 +1,5 @@
 /* The part of NVIDIA's management library that Rondo uses. It is loaded at run time. */
-#ifndef RONDO_TOPOLOGY_NVML_H
-#define RONDO_TOPOLOGY_NVML_H
+#pragma once
 
 typedef struct nvml_device_handle *nvml_device;
 
@@ -34,5 +33,3 @@ enum {
       (nvml_device device, unsigned link, struct nvml_pci_info *info))                             \
     X(p2p_status, nvmlDeviceGetP2PStatus,                                                          \
       (nvml_device one, nvml_device other, int capability, int *status))
-
-#endif

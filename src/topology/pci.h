@@ -1,6 +1,5 @@
 /* Where a device sits on the PCI bus. */
-#ifndef RONDO_TOPOLOGY_PCI_H
-#define RONDO_TOPOLOGY_PCI_H
+#pragma once
 
 #include "rondo.h"
 
@@ -30,5 +29,3 @@ bool pci_address_in_path(const char *path, struct pci_address *address);
 
 /* The CUDA driver must be loaded. */
 rondo_status pci_address_of_gpu(int ordinal, struct pci_address *address);
-
-#endif

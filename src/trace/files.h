@@ -2,8 +2,7 @@
  * The files of a trace: PREFIXrank3-HOST-PID.json for each rank, and PREFIXHOST-PID.ring while the
  * process may yet be killed. A failure sets errno. Paths have room for PATH_MAX bytes.
  */
-#ifndef RONDO_TRACE_FILES_H
-#define RONDO_TRACE_FILES_H
+#pragma once
 
 #include "trace/ring.h"
 
@@ -66,5 +65,3 @@ bool storage_update_file(void);
 
 /* The ring keeps its contents, in private memory. */
 void storage_close_file(bool remove);
-
-#endif

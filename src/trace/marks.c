@@ -86,9 +86,7 @@ static void begin_range(struct range *range, const char *name) {
 }
 
 rondo_status rondo_trace_range_begin(const char *name) {
-    if (!name) {
-        return fail(RONDO_ERROR_ARGUMENT, "trace_range_begin: name is NULL");
-    }
+    RETURN_IF_FAILED(check_not_null(name, "trace_range_begin: name"));
     if (trace_is_on()) {
         if (depth < DEEPEST_RANGE && ensure_marks()) {
             begin_range(&marks->ranges[depth], name);

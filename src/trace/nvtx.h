@@ -1,6 +1,5 @@
 /* Ranges for Nsight and other NVTX tools, in the domain "Rondo". */
-#ifndef RONDO_TRACE_NVTX_H
-#define RONDO_TRACE_NVTX_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -18,5 +17,3 @@ void nvtx_pop(void);
 /* These may overlap, and end on another thread. */
 uint64_t nvtx_start(const char *name, uint64_t payload);
 void nvtx_end(uint64_t range);
-
-#endif

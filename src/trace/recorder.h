@@ -2,8 +2,7 @@
  * Recording: no lock, no allocation, and no system call after a thread's first event. Callers test
  * trace_is_on first. It does no harm if tracing stops just then.
  */
-#ifndef RONDO_TRACE_RECORDER_H
-#define RONDO_TRACE_RECORDER_H
+#pragma once
 
 #include "trace/ring.h"
 #include "util/clock.h"
@@ -118,5 +117,3 @@ extern __attribute__((visibility("hidden"))) struct recorder {
     atomic_uint generation;      /* rises when the ring is emptied, which ends all open spans */
     _Atomic int64_t began_at;
 } recorder;
-
-#endif

@@ -10,8 +10,7 @@
  * loads that before the rest. Only a writer that is held up for a whole lap in the middle of a cell
  * can spoil another's event, so readers check what they find.
  */
-#ifndef RONDO_TRACE_RING_H
-#define RONDO_TRACE_RING_H
+#pragma once
 
 #include "util/util.h"
 
@@ -197,5 +196,3 @@ uint16_t catalog_add(struct ring_catalog *catalog, const struct ring_comm *comm,
 
 /* Adds a rank with no communicator, if there is none at all, to own the steps and ranges. */
 void catalog_ensure_rank(struct ring_catalog *catalog);
-
-#endif

@@ -3,8 +3,7 @@
  * communicator fails or is destroyed, when it is stopped, and at exit. Trouble with a file gives
  * one warning, and no error.
  */
-#ifndef RONDO_TRACE_TRACER_H
-#define RONDO_TRACE_TRACER_H
+#pragma once
 
 #include "config/settings.h"
 #include "trace/ring.h"
@@ -45,5 +44,3 @@ void trace_leave(struct traced_comm *comm);
 
 /* Ends the communicator's open operations. With `write`, it waits a short while for the files. */
 void trace_failure(const struct traced_comm *comm, const char *text, bool write);
-
-#endif

@@ -3,6 +3,7 @@
 #include "transport/network.h"
 #include "util/log.h"
 #include "util/timeouts.h"
+#include "util/util.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -50,8 +51,7 @@ void network_close(struct network *network) {
     uint64_t messages = 0;
     uint64_t bytes = 0;
     int count = 0;
-    for (struct endpoint *each = TAILQ_FIRST(&network->endpoints), *next; each; each = next) {
-        next = TAILQ_NEXT(each, in_all);
+    FOR_EACH_REMOVABLE(struct endpoint, each, &network->endpoints, in_all) {
         messages += each->messages_sent;
         bytes += each->bytes_sent;
         count++;

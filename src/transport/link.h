@@ -13,8 +13,7 @@
  * `taken` is stored with release after the last read of a message and the choice of the slot to
  * hand back, and loaded with acquire before either is written again. Each word has one writer.
  */
-#ifndef RONDO_TRANSPORT_LINK_H
-#define RONDO_TRANSPORT_LINK_H
+#pragma once
 
 #include "peers/signature.h"
 #include "plan/plan.h"
@@ -235,5 +234,3 @@ static inline void link_take(struct link *link) {
     atomic_store_explicit(&link->incoming->taken, ++link->taken, memory_order_release);
     doorbell_ring(link->peer_doorbell);
 }
-
-#endif

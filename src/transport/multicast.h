@@ -5,8 +5,7 @@
  * Ordering. A slot is written before the messages that point to it are sent, and not again until
  * every one of them is known to be taken. So the links' ordering covers it.
  */
-#ifndef RONDO_TRANSPORT_MULTICAST_H
-#define RONDO_TRANSPORT_MULTICAST_H
+#pragma once
 
 #include "transport/link.h"
 
@@ -67,5 +66,3 @@ static inline void multicast_add_reader(struct multicast_slot *slot, struct link
     slot->readers[slot->reader_count++] = (struct multicast_reader){link, link->sent};
     link_next_message(link)->multicast_offset = slot->data - link->slots;
 }
-
-#endif

@@ -7,8 +7,7 @@
  * `is_broken` once after `trouble`. Both are sequentially consistent, and a socket stays open until
  * the transport closes.
  */
-#ifndef RONDO_TRANSPORT_NETWORK_H
-#define RONDO_TRANSPORT_NETWORK_H
+#pragma once
 
 #include "monitor/remote/overlay.h"
 #include "transport/transport.h"
@@ -159,5 +158,3 @@ static inline uint16_t link_socket_bit(const struct link_socket *socket) {
     const int first = socket->use == SOCKET_FOR_COLLECTIVES ? 0 : MOST_CHANNELS;
     return (uint16_t)(1 << (first + socket->channel));
 }
-
-#endif

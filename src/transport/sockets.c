@@ -1,6 +1,7 @@
 /* Connects the TCP sockets of links, and checks their health. */
 #include "transport/network.h"
 #include "util/timeouts.h"
+#include "util/util.h"
 
 #include <errno.h>
 #include <linux/membarrier.h>
@@ -326,9 +327,7 @@ void sockets_open(struct network *network) {
 void sockets_close(struct network *network) {
     service_close(&network->service);
     timer_stop(&network->timer);
-    for (struct link_socket *socket = TAILQ_FIRST(&network->sockets), *next; socket;
-         socket = next) {
-        next = TAILQ_NEXT(socket, in_all);
+    FOR_EACH_REMOVABLE(struct link_socket, socket, &network->sockets, in_all) {
         dial_cancel(&socket->dial);
         loop_close(&socket->watched);
         free(socket->drain.bytes);

@@ -6,8 +6,7 @@
  * holds the link's far end in this process: a push puts what the executor has sent on the network,
  * and a pull passes on what has come from there. The thread that runs the operation makes both.
  */
-#ifndef RONDO_TRANSPORT_TRANSPORT_H
-#define RONDO_TRANSPORT_TRANSPORT_H
+#pragma once
 
 #include "mem/heap.h"
 #include "peers/peer_table.h"
@@ -188,5 +187,3 @@ enum flow endpoint_pull(struct endpoint *endpoint);
 
 /* For a peer that is gone: whether nothing more will move. Its last data can follow the news. */
 bool endpoint_is_finished(struct endpoint *endpoint, enum direction direction);
-
-#endif

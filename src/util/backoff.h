@@ -1,6 +1,5 @@
 /* How a thread waits: it spins briefly, then yields unless that has proved costly, then sleeps. */
-#ifndef RONDO_UTIL_BACKOFF_H
-#define RONDO_UTIL_BACKOFF_H
+#pragma once
 
 #include "util/doorbell.h"
 
@@ -48,5 +47,3 @@ static inline void backoff_end(struct backoff *backoff) {
         backoff->armed = false;
     }
 }
-
-#endif

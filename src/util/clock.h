@@ -1,5 +1,4 @@
-#ifndef RONDO_UTIL_CLOCK_H
-#define RONDO_UTIL_CLOCK_H
+#pragma once
 
 #include <stdint.h>
 #include <time.h>
@@ -56,5 +55,3 @@ static inline void clock_sleep(int64_t duration) {
     const struct timespec converted = clock_timespec(duration);
     nanosleep(&converted, NULL);
 }
-
-#endif

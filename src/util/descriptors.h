@@ -3,8 +3,7 @@
  * the process keeps some in reserve while it has a communicator or a listener. Any thread may call
  * these.
  */
-#ifndef RONDO_UTIL_DESCRIPTORS_H
-#define RONDO_UTIL_DESCRIPTORS_H
+#pragma once
 
 #include "util/clock.h"
 #include "util/text.h"
@@ -31,5 +30,3 @@ bool reserve_fill(void);
 
 /* Frees the reserve for use. Gives false if it was empty. */
 bool reserve_release(void);
-
-#endif

@@ -6,8 +6,7 @@
  * that would tax every message, so it can miss a doorbell that is armed at that very moment. A
  * sleeper therefore always has a time limit, and keeps the first one short.
  */
-#ifndef RONDO_UTIL_DOORBELL_H
-#define RONDO_UTIL_DOORBELL_H
+#pragma once
 
 #include "util/util.h"
 
@@ -44,5 +43,3 @@ static inline void cpu_relax(void) {
     __asm__ volatile("isb");
 #endif
 }
-
-#endif

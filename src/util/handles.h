@@ -9,8 +9,7 @@
  * With a full fence on both sides one of the two sees the other. Calls are many and short, so
  * membarrier(2) runs their fence for them. Where it is forbidden they run their own.
  */
-#ifndef RONDO_UTIL_HANDLES_H
-#define RONDO_UTIL_HANDLES_H
+#pragma once
 
 #include "util/status.h"
 #include "util/util.h"
@@ -106,5 +105,3 @@ static FORCED_INLINE rondo_status handle_enter(const void *handle, enum handle_k
 
 /* If this thread's innermost call is on `handle`, nobody waits for that call any longer. */
 void handle_drop_hazard(const void *handle);
-
-#endif

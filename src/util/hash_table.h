@@ -2,8 +2,7 @@
  * The one hash table. It holds pointers to items that the caller owns, grows and shrinks with them,
  * and starts as zeros. The caller keeps two calls from overlapping.
  */
-#ifndef RONDO_UTIL_HASH_TABLE_H
-#define RONDO_UTIL_HASH_TABLE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -47,5 +46,3 @@ void *hash_table_next(const struct hash_table *table, size_t *cursor);
 
 /* Empties the table. The items are left alone. */
 void hash_table_free(struct hash_table *table);
-
-#endif

@@ -2,8 +2,7 @@
  * The log: one for the process, set up from the settings whenever a communicator is made. It has
  * two outputs: stderr at RONDO_LOG's level, and stdout or NCCL_DEBUG_FILE at NCCL_DEBUG's.
  */
-#ifndef RONDO_UTIL_LOG_H
-#define RONDO_UTIL_LOG_H
+#pragma once
 
 #include <limits.h>
 #include <stdatomic.h>
@@ -46,5 +45,3 @@ void log_write(enum log_level level, bool only_if_new, const char *format, ...)
 #define log_warn(...) log_at(LOG_WARN, __VA_ARGS__)
 #define log_info(...) log_at(LOG_INFO, __VA_ARGS__)
 #define log_trace(...) log_at(LOG_TRACE, __VA_ARGS__)
-
-#endif

@@ -1,6 +1,5 @@
 /* Which process this is, and whether another has ended. It needs no right but to read /proc. */
-#ifndef RONDO_UTIL_PROCESS_H
-#define RONDO_UTIL_PROCESS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -23,5 +22,3 @@ bool process_has_ended(const struct process *process);
  * between a process and its children, and changes only while there is one thread.
  */
 extern unsigned fork_generation;
-
-#endif

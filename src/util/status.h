@@ -1,6 +1,5 @@
 /* Errors. Whoever first sees a failure words it with fail(); callers only pass the status up. */
-#ifndef RONDO_UTIL_STATUS_H
-#define RONDO_UTIL_STATUS_H
+#pragma once
 
 #include "rondo.h"
 
@@ -27,4 +26,6 @@ void status_remember(const char *text);
         }                                                                                          \
     } while (0)
 
-#endif
+static inline rondo_status check_not_null(const void *argument, const char *name) {
+    return argument ? RONDO_OK : fail(RONDO_ERROR_ARGUMENT, "%s is NULL", name);
+}

@@ -1,6 +1,5 @@
 /* Services of the operating system, with Rondo's error reporting. */
-#ifndef RONDO_UTIL_SYSTEM_H
-#define RONDO_UTIL_SYSTEM_H
+#pragma once
 
 #include "rondo.h"
 
@@ -34,5 +33,3 @@ struct symbol {
  */
 const char *symbols_bind(void *library, const struct symbol *symbols, size_t count,
                          void *functions);
-
-#endif

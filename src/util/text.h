@@ -1,6 +1,5 @@
 /* Text for people: building messages, and printing what users chose. */
-#ifndef RONDO_UTIL_TEXT_H
-#define RONDO_UTIL_TEXT_H
+#pragma once
 
 #include "util/status.h"
 
@@ -19,5 +18,3 @@ void print_for_terminal(FILE *file, const char *text);
 
 /* Adds the quotes. A stray byte becomes U+FFFD. Safe inside an HTML script element too. */
 void print_json_string(FILE *file, const char *text);
-
-#endif

@@ -2,8 +2,7 @@
  * Every time limit and period of the library, by the folder that uses it. Where one depends on
  * another, an assertion says so. The defaults of those that users can set are in config/table.c.
  */
-#ifndef RONDO_UTIL_TIMEOUTS_H
-#define RONDO_UTIL_TIMEOUTS_H
+#pragma once
 
 #include "util/clock.h"
 
@@ -241,5 +240,3 @@ _Static_assert(SLEEP_WITH_DOORBELL <= INTERRUPT_IS_SEEN_WITHIN &&
 
 _Static_assert(SLOW_ROUND_PERIOD < LAST_ROUND_LIMIT, "the others join a closing rank's last round");
 _Static_assert(DEATH_IS_REPORTED_WITHIN < TIME_TO_HEAR_OF_A_LOSS, "a lost rank is named");
-
-#endif

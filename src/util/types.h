@@ -1,6 +1,5 @@
 /* The tables of data types, operators and collectives. Kernels include this file too. */
-#ifndef RONDO_UTIL_TYPES_H
-#define RONDO_UTIL_TYPES_H
+#pragma once
 
 #include "rondo.h"
 
@@ -117,5 +116,3 @@ extern const char *const op_names[OP_COUNT];
 
 /* Bus bandwidth over algorithm bandwidth, as nccl-tests defines it. */
 double kind_bus_factor(enum kind kind, int rank_count);
-
-#endif

@@ -1,6 +1,5 @@
 /* Small arithmetic and compiler hints. */
-#ifndef RONDO_UTIL_UTIL_H
-#define RONDO_UTIL_UTIL_H
+#pragma once
 
 #include <stddef.h>
 
@@ -63,4 +62,7 @@ static inline size_t round_down(size_t value, size_t multiple) {
     return value - value % multiple;
 }
 
-#endif
+/* Walks a TAILQ of <sys/queue.h>. The body may remove the item, or free it. */
+#define FOR_EACH_REMOVABLE(type, item, list, entry)                                                \
+    for (type *item = TAILQ_FIRST(list), *item##_after;                                            \
+         item && (item##_after = TAILQ_NEXT(item, entry), true); item = item##_after)

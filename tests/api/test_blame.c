@@ -10,7 +10,7 @@
 /* The one that passes the error on has the lowest number, so it is the first to be looked at. */
 enum {
     PASSER,
-    WITNESS,
+    BYSTANDER,
     CULPRIT,
     RANKS
 };
@@ -63,7 +63,7 @@ static int lose_the_culprit(struct rank *rank) {
 
 static void submit_a_first_key_late(struct rank *rank) {
     const int pid = lose_the_culprit(rank);
-    if (rank->rank == WITNESS) {
+    if (rank->rank == BYSTANDER) {
         await_lost_ranks(rank, 2);
     }
     CHECK_FAILS(finish(submit_barrier(keyed_of(rank), "k", NULL)), RONDO_ERROR_PEER,
@@ -103,7 +103,7 @@ static void receive_from_one_whose_subgroup_fails(struct rank *rank) {
     rondo_comm_config config = RONDO_COMM_CONFIG_INIT;
     config.name = "pair";
     rondo_comm *pair;
-    CHECK_OK(rondo_comm_split(rank->comm, rank->rank == WITNESS ? RONDO_NO_COLOR : 0, 0, &pair,
+    CHECK_OK(rondo_comm_split(rank->comm, rank->rank == BYSTANDER ? RONDO_NO_COLOR : 0, 0, &pair,
                               &config));
     const int pid = lose_the_culprit(rank);
     char byte;
@@ -124,7 +124,7 @@ static void a_plain_call_after_an_error_in_a_subgroup(void) {
 static void get_over_a_keyed_error(struct rank *rank) {
     rondo_keyed *keyed = keyed_of(rank);
     CHECK_OK(finish(submit_barrier(keyed, "met", NULL)));
-    if (rank->rank == WITNESS) {
+    if (rank->rank == BYSTANDER) {
         rank_barrier(rank);
         CHECK_OK(rondo_keyed_abort(keyed, "on purpose"));
     } else {
@@ -138,7 +138,7 @@ static void get_over_a_keyed_error(struct rank *rank) {
 static void leave_after_a_reset(struct rank *rank) {
     char byte;
     get_over_a_keyed_error(rank);
-    if (rank->rank == WITNESS) {
+    if (rank->rank == BYSTANDER) {
         CHECK_FAILS(rondo_recv(rank->comm, &byte, 1, RONDO_INT8, PASSER, NULL), RONDO_ERROR_PEER,
                     "destroyed the communicator and left");
         CHECK_THAT(!strstr(rondo_last_error(), "on purpose"), "%s", rondo_last_error());

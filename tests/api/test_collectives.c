@@ -106,7 +106,7 @@ static void results_that_peers_read_in_place(void) {
     job.size = 2;
     setenv("RONDO_ALGO", "halving", 1);
     run_job(&job);
-    job.size = 4; /* so that partial sums of loans travel too */
+    job.size = 4; /* so that partial sums of zero-copy inputs travel too */
     setenv("RONDO_ALGO", "tree", 1);
     run_job(&job);
 }

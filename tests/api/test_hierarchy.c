@@ -77,13 +77,14 @@ enum {
     CROWD = 130
 };
 
-/* Each block is short, but the whole is large enough for the ranks at a host's edge to lend. */
+/* Each block is short, but the whole is large enough for the ranks at a host's edge to use
+ * zero-copy. */
 static void gather_short_blocks(struct rank *rank) {
     trial_run(rank,
               (struct trial_shape){.kind = TRIAL_ALL_GATHER, .type = RONDO_INT8, .count = 4090});
 }
 
-static void short_blocks_on_loan(void) {
+static void short_blocks_by_zero_copy(void) {
     if (is_sanitized) {
         test_skip("a sanitizer makes this many ranks too slow");
     }
@@ -209,7 +210,7 @@ static void relaying_bundles_small_messages(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(a_broadcast_never_writes_its_input),
-        CASE(short_blocks_on_loan),
+        CASE(short_blocks_by_zero_copy),
         CASE(on_two_by_two),
         CASE(on_three_and_two),
         CASE(on_interleaved_ranks),

@@ -132,22 +132,22 @@ static void the_highest_priority_of_any_rank_counts(void) {
     run_job(&(struct job){.size = 3, .body = prioritise});
 }
 
-static atomic_bool manager_is_held;
+static atomic_bool worker_is_held;
 
-static void hold_manager(rondo_status status, void *unused) {
+static void hold_worker(rondo_status status, void *unused) {
     (void)unused;
     CHECK_OK(status);
-    atomic_store(&manager_is_held, true);
-    CHECK_EVENTUALLY(!atomic_load(&manager_is_held));
+    atomic_store(&worker_is_held, true);
+    CHECK_EVENTUALLY(!atomic_load(&worker_is_held));
 }
 
 /* The backlog is more than a round usually announces. */
 static void overtake_backlog(struct rank *rank) {
     rondo_request *holder = submit_barrier(keyed_of(rank), "holder", "start");
-    CHECK_OK(rondo_request_set_callback(holder, hold_manager, NULL));
+    CHECK_OK(rondo_request_set_callback(holder, hold_worker, NULL));
     rondo_request_free(holder);
     rondo_request_free(submit_barrier(keyed_of(rank), "start", NULL));
-    CHECK_EVENTUALLY(atomic_load(&manager_is_held));
+    CHECK_EVENTUALLY(atomic_load(&worker_is_held));
 
     static char plain[] = "p";
     static char urgent[] = "u";
@@ -156,7 +156,7 @@ static void overtake_backlog(struct rank *rank) {
         rondo_request_free(submit_barrier(keyed_of(rank), "backlog", NULL));
     }
     submit_noted(keyed_of(rank), urgent, NULL, 1);
-    atomic_store(&manager_is_held, false);
+    atomic_store(&worker_is_held, false);
     open_gate_and_expect(rank, "up");
 }
 

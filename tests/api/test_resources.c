@@ -110,7 +110,7 @@ static void check_filled(const char *memory, size_t bytes, int contents) {
 }
 
 /* Only rank 0 allocates, so whatever rank 1 has mapped is rank 0's. */
-static void lend_and_free(struct rank *rank) {
+static void share_and_free(struct rank *rank) {
     const size_t bytes = 16 * MIB;
     for (int turn = 1; turn <= 2; turn++) {
         char *data = rank->rank == 0 ? allocate(bytes, turn) : rank->workspace.base;
@@ -139,7 +139,7 @@ static void skip_across_hosts(void) {
 
 static void peers_read_in_place_and_the_pages_come_back(void) {
     skip_across_hosts();
-    run_job(&(struct job){.size = 2, .body = lend_and_free});
+    run_job(&(struct job){.size = 2, .body = share_and_free});
 }
 
 /* The input is spoilt and freed as soon as the call returns, and its address soon serves again. */

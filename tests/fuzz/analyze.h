@@ -1,5 +1,4 @@
-#ifndef RONDO_TESTS_FUZZ_ANALYZE_H
-#define RONDO_TESTS_FUZZ_ANALYZE_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -9,5 +8,3 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count);
 
 /* How many inputs were read as traces. */
 extern size_t fuzz_accepted;
-
-#endif

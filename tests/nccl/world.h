@@ -1,6 +1,5 @@
 /* Host communicators made through the NCCL interface. */
-#ifndef RONDO_TESTS_NCCL_WORLD_H
-#define RONDO_TESTS_NCCL_WORLD_H
+#pragma once
 
 #include "support/harness.h"
 #include "support/ranks.h"
@@ -71,5 +70,3 @@ static inline void in_world(int size, void (*body)(ncclComm_t comm, int rank)) {
     run_job(
         &(struct job){.size = size, .body = join_world, .argument = &world, .without_comm = true});
 }
-
-#endif

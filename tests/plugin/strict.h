@@ -8,8 +8,7 @@
  * STRICT_NET_DEVICES=N      is how many devices it has. Up to 4; the first two are on PCI buses 13
  *                           and 93.
  */
-#ifndef RONDO_TESTS_PLUGIN_STRICT_H
-#define RONDO_TESTS_PLUGIN_STRICT_H
+#pragma once
 
 #include "transport/plugin/abi.h"
 
@@ -67,5 +66,3 @@ int strict_send(void *sender, void *data, int bytes, int tag, void *region, void
 int strict_receive(void *receiver, int count, void **data, int *bytes, int *tags, void **regions,
                    void **posted);
 int strict_test(void *request, int *is_done, int *bytes);
-
-#endif

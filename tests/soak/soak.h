@@ -1,6 +1,5 @@
 /* One round of the soak: a job, a fault, and what each rank made of it. */
-#ifndef RONDO_BENCH_SOAK_H
-#define RONDO_BENCH_SOAK_H
+#pragma once
 
 #include "rondo.h"
 #include "support/scenarios.h"
@@ -101,5 +100,3 @@ bool soak_round_run(struct round *round);
 
 /* Whether the victim died before it met any rank, so that only RONDO_INIT_TIMEOUT could tell. */
 bool soak_victim_was_missing(const struct round *round);
-
-#endif

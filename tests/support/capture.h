@@ -1,6 +1,5 @@
 /* Reading what the code under test wrote. */
-#ifndef RONDO_TESTS_CAPTURE_H
-#define RONDO_TESTS_CAPTURE_H
+#pragma once
 
 struct capture {
     int descriptor;
@@ -16,5 +15,3 @@ const char *capture_end(struct capture capture);
 const char *text_of_file(const char *path);
 
 int occurrences(const char *text, const char *part);
-
-#endif

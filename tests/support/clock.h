@@ -8,8 +8,7 @@
  * It does not reach the kernel's own timers (TCP's retries, timerfd, timer_create), a GPU, or
  * programs that the case executes. It races ahead while a case waits for one of those.
  */
-#ifndef RONDO_TESTS_CLOCK_H
-#define RONDO_TESTS_CLOCK_H
+#pragma once
 
 #include <stdatomic.h>
 #include <stdint.h>
@@ -54,5 +53,3 @@ struct test_clock {
 
 /* NULL while this process runs on real time. */
 extern struct test_clock *test_clock;
-
-#endif

@@ -1,6 +1,5 @@
 /* The bit contract's file of result hashes, and the jobs that must reproduce it. */
-#ifndef RONDO_TESTS_CONTRACT_H
-#define RONDO_TESTS_CONTRACT_H
+#pragma once
 
 #include "support/ranks.h"
 
@@ -29,5 +28,3 @@ void contract_compute(struct rank *rank);
 
 /* For nine ranks. Rounding to bfloat16 at each hop would lose the ones that meet the 256. */
 void try_ones_beside_256(struct rank *rank);
-
-#endif

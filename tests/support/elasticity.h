@@ -1,6 +1,5 @@
 /* Tests of shrink, revoke and grow, which hold on the host and on a GPU alike. */
-#ifndef RONDO_TESTS_ELASTICITY_H
-#define RONDO_TESTS_ELASTICITY_H
+#pragma once
 
 #include "support/expect.h"
 #include "support/trial.h"
@@ -23,5 +22,3 @@ void check_sum_fails(const struct rank *rank, size_t count, rondo_status status,
 
 /* Polls a non-blocking communicator until it is made, or has failed. */
 rondo_status await_comm(const rondo_comm *comm);
-
-#endif

@@ -1,6 +1,5 @@
 /* Checks on calls that fail, and on what takes a while to come true. */
-#ifndef RONDO_TESTS_EXPECT_H
-#define RONDO_TESTS_EXPECT_H
+#pragma once
 
 #include "support/clock.h"
 #include "support/ranks.h"
@@ -34,5 +33,3 @@ const char *name_of_rank(int rank, int pid);
 
 /* Every rank calls it, and gets the process id of `whose`. */
 int share_pid(const struct rank *rank, int whose);
-
-#endif

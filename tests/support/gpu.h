@@ -1,6 +1,5 @@
 /* The CUDA driver, as a user's program would call it. It is found at run time. */
-#ifndef RONDO_TESTS_GPU_H
-#define RONDO_TESTS_GPU_H
+#pragma once
 
 #include "rondo.h"
 #include "support/harness.h"
@@ -31,5 +30,3 @@ atomic_uint *gpu_stream_hold(rondo_stream stream);
 /* Captures in the strictest mode. The end gives an executable graph. */
 void gpu_capture_begin(rondo_stream stream);
 void *gpu_capture_end(rondo_stream stream);
-
-#endif

@@ -3,8 +3,7 @@
  * under a guard against hangs, and whatever it started is ended with it. Arguments select cases by
  * their whole names, and one that names no case fails the program.
  */
-#ifndef RONDO_TESTS_HARNESS_H
-#define RONDO_TESTS_HARNESS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -48,5 +47,3 @@ enum {
 void check_equal(const char *file, int line, const char *what, long long actual,
                  long long expected);
 void check_contains(const char *file, int line, const char *text, const char *part);
-
-#endif

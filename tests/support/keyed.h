@@ -1,6 +1,5 @@
 /* Helpers for keyed collectives, and the jobs that run both on the host and on a GPU. */
-#ifndef RONDO_TESTS_KEYED_H
-#define RONDO_TESTS_KEYED_H
+#pragma once
 
 #include "support/expect.h"
 #include "support/trial.h"
@@ -35,5 +34,3 @@ void keyed_reset_from_threads(struct rank *rank, rondo_keyed *keyed);
 void keyed_uneven_body(struct rank *rank);
 void keyed_idle_body(struct rank *rank); /* one rank to a process */
 void keyed_abort_and_reset_body(struct rank *rank);
-
-#endif

@@ -1,6 +1,5 @@
 /* Buffers of every kind that a communicator takes. */
-#ifndef RONDO_TESTS_MEMORY_H
-#define RONDO_TESTS_MEMORY_H
+#pragma once
 
 #include "rondo.h"
 
@@ -38,5 +37,3 @@ char *workspace_take(struct workspace *workspace, size_t bytes);
 
 /* To or from ordinary memory. It is complete on return. */
 void workspace_copy(const struct workspace *workspace, void *to, const void *from, size_t bytes);
-
-#endif

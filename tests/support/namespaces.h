@@ -3,8 +3,7 @@
  * 'N' has eth0, with 10.77.0.<N+1> and fd77::<N+1>. The case's own process is on the switch, at
  * .254.
  */
-#ifndef RONDO_TESTS_NAMESPACES_H
-#define RONDO_TESTS_NAMESPACES_H
+#pragma once
 
 #include <stdint.h>
 
@@ -29,5 +28,3 @@ void hosts_add_second_nics(const char *names);
 
 /* On an interface of the calling process's host. */
 uint64_t hosts_bytes_sent(const char *interface);
-
-#endif

@@ -1,6 +1,5 @@
 /* What this process holds and does, as the kernel sees it. */
-#ifndef RONDO_TESTS_PROCESS_H
-#define RONDO_TESTS_PROCESS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -34,5 +33,3 @@ size_t heap_bytes(void);
 
 /* Of any thread or process: R for running, S for asleep, T for stopped. */
 char state_of(int id);
-
-#endif

@@ -1,6 +1,5 @@
 /* Starts the ranks of a test, as real processes or as threads. */
-#ifndef RONDO_TESTS_RANKS_H
-#define RONDO_TESTS_RANKS_H
+#pragma once
 
 #include "rondo.h"
 #include "support/harness.h"
@@ -57,5 +56,3 @@ void rank_synchronize(const struct rank *rank);
 bool hosts_are_spread(void);
 
 void sleep_milliseconds(int milliseconds);
-
-#endif

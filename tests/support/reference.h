@@ -1,6 +1,5 @@
 /* The bit contract in plain scalar code. It shares nothing with the library. */
-#ifndef RONDO_TESTS_REFERENCE_H
-#define RONDO_TESTS_REFERENCE_H
+#pragma once
 
 #include "rondo.h"
 
@@ -31,5 +30,3 @@ size_t reference_first_difference(const void *a, const void *b, size_t count, ro
 
 /* A hash of the elements, in which all NaNs are alike. */
 uint64_t reference_hash(const void *data, size_t count, rondo_type type);
-
-#endif

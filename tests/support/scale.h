@@ -1,7 +1,6 @@
 /* Jobs of 64 ranks on 16 hosts. TEST_LONG=1 adds the cases and placements that take too long for
  * CI. */
-#ifndef RONDO_TESTS_SCALE_H
-#define RONDO_TESTS_SCALE_H
+#pragma once
 
 #include "support/ranks.h"
 
@@ -23,5 +22,3 @@ void scale_run(struct job job);
 
 /* For a body: the process id of any rank. */
 int scale_pid_of(int rank);
-
-#endif

@@ -1,6 +1,5 @@
 /* Bodies for a job's ranks that hold on the host and on a GPU alike. */
-#ifndef RONDO_TESTS_SCENARIOS_H
-#define RONDO_TESTS_SCENARIOS_H
+#pragma once
 
 #include "support/trial.h"
 
@@ -26,5 +25,3 @@ void try_transfers(struct rank *rank, size_t large_bytes);
 
 /* All-gather and all-to-all with uneven counts. */
 void try_uneven(struct rank *rank);
-
-#endif

@@ -1,6 +1,5 @@
 /* One operation, with its buffers, checked against the scalar reference. */
-#ifndef RONDO_TESTS_TRIAL_H
-#define RONDO_TESTS_TRIAL_H
+#pragma once
 
 #include "support/ranks.h"
 #include "support/reference.h"
@@ -57,5 +56,3 @@ void trial_verify(struct trial *trial);
 
 /* All of the above. It then gives the buffers back. */
 void trial_run(struct rank *rank, struct trial_shape shape);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the tests of the kernels share. Each defines FOR_EACH_CHECK, then uses MAIN_FOR_EACH_ISA. */
-#ifndef RONDO_TESTS_REDUCE_FIXTURE_H
-#define RONDO_TESTS_REDUCE_FIXTURE_H
+#pragma once
 
 #include "reduce/reduce.h"
 #include "support/harness.h"
@@ -178,5 +177,3 @@ static inline void use_kernels(enum isa isa, const char *name) {
         static const struct test_case cases[] = {FOR_EACH_CASE(LIST_CASE)};                        \
         return RUN_CASES(cases, argc, argv);                                                       \
     }
-
-#endif

@@ -1,6 +1,5 @@
 /* Reading the command line, and ending a command that cannot go on. */
-#ifndef RONDO_ARGUMENTS_H
-#define RONDO_ARGUMENTS_H
+#pragma once
 
 #include "util/types.h"
 
@@ -83,5 +82,3 @@ enum kind collective_from(const char *what, const char *text);
 
 /* For CHOICE, in the order of rondo_type. */
 extern const char *const type_names[TYPE_COUNT];
-
-#endif

@@ -1,6 +1,5 @@
 /* The subcommands, and what several of them need. */
-#ifndef RONDO_COMMANDS_H
-#define RONDO_COMMANDS_H
+#pragma once
 
 #include <limits.h>
 #include <stdbool.h>
@@ -33,5 +32,3 @@ struct trace_tally traces_recover(const char *folder);
 
 /* `path` is any file that a live process has open. Only a ring is looked at. */
 void traces_dump(const char *path, struct trace_tally *tally);
-
-#endif

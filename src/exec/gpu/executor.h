@@ -1,6 +1,5 @@
 /* Runs mapped plans and transfers on GPUs, ordered on the caller's streams. */
-#ifndef RONDO_EXEC_GPU_EXECUTOR_H
-#define RONDO_EXEC_GPU_EXECUTOR_H
+#pragma once
 
 #include "exec/executor.h"
 #include "exec/gpu/kernels/protocol.h"
@@ -138,5 +137,3 @@ struct gpu_wait {
 
 /* Of all that this rank's streams wait for, finds what is most likely to hold them up. */
 bool gpu_find_wait(const struct gpu_executor *executor, struct gpu_wait *wait);
-
-#endif

@@ -1,6 +1,5 @@
 /* The proxy's side of the ferry (see ferry_protocol.h). None of this enters the driver. */
-#ifndef RONDO_EXEC_GPU_FERRY_H
-#define RONDO_EXEC_GPU_FERRY_H
+#pragma once
 
 #include "exec/gpu/executor.h"
 
@@ -23,5 +22,3 @@ bool ferry_take(struct gpu_executor *executor, size_t lane, struct ferry_load *l
 
 /* Lets the stream go on, with the load's output. The last two are for the profiler. */
 void ferry_give_back(struct gpu_executor *executor, size_t lane, uint32_t call, int64_t arrived);
-
-#endif

@@ -1,6 +1,5 @@
 /* The ferry, as the files of this folder see it. */
-#ifndef RONDO_EXEC_GPU_FERRY_STATE_H
-#define RONDO_EXEC_GPU_FERRY_STATE_H
+#pragma once
 
 #include "exec/gpu/kernels/ferry_protocol.h"
 #include "exec/gpu/state.h"
@@ -50,5 +49,3 @@ void ferry_siblings_before_wait(const struct gpu_lane *lane, size_t load);
 
 /* ferry_enqueue.c: called in the first lane's context. */
 rondo_status ferry_enqueue(struct gpu_lane *lanes, size_t lane_count);
-
-#endif

@@ -1,6 +1,5 @@
 /* What lies where in a rank's arena. All ranks' are alike. */
-#ifndef RONDO_EXEC_GPU_LAYOUT_H
-#define RONDO_EXEC_GPU_LAYOUT_H
+#pragma once
 
 #include <stddef.h>
 
@@ -26,5 +25,3 @@ struct arena_layout {
 };
 
 struct arena_layout arena_layout_for(int rank_count, enum staging staging);
-
-#endif

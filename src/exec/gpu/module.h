@@ -1,6 +1,5 @@
 /* The kernels, loaded once for each context. */
-#ifndef RONDO_EXEC_GPU_MODULE_H
-#define RONDO_EXEC_GPU_MODULE_H
+#pragma once
 
 #include "gpu/driver.h"
 
@@ -16,5 +15,3 @@ struct gpu_kernels {
 /* `context` is current. Every kernel is loaded now: a first launch would block on waiting streams.
  */
 rondo_status gpu_kernels_load(cu_context context, struct gpu_kernels *kernels);
-
-#endif

@@ -1,6 +1,5 @@
 /* Device operations and ranges, timed on the GPU for the profiler (see stamp_protocol.h). */
-#ifndef RONDO_EXEC_GPU_STAMPS_H
-#define RONDO_EXEC_GPU_STAMPS_H
+#pragma once
 
 #include "exec/gpu/executor.h"
 #include "exec/gpu/kernels/stamp_protocol.h"
@@ -57,5 +56,3 @@ rondo_status stamp_task(const struct gpu_lane *lane, const struct gpu_task *task
 
 /* stamp_reader.c */
 void stamps_forget_open(struct stamps *stamps);
-
-#endif

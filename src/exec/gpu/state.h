@@ -1,6 +1,5 @@
 /* The GPU executor, as the files of this folder see it. */
-#ifndef RONDO_EXEC_GPU_STATE_H
-#define RONDO_EXEC_GPU_STATE_H
+#pragma once
 
 #include "exec/gpu/executor.h"
 #include "exec/gpu/layout.h"
@@ -159,5 +158,3 @@ void siblings_before_launch(struct gpu_lane *lane);
 void siblings_after_launch(const struct gpu_lane *lane);
 bool siblings_allow_wait(const struct gpu_lane *lane, int64_t waited);
 int hardware_queue_count(int ordinal);
-
-#endif

@@ -3,8 +3,7 @@
  * that share a cache it is fastest to write them as usual, and between those that do not, to stream
  * past the caches. Threads move, so a rank times its copies and now and then tries the other way.
  */
-#ifndef RONDO_EXEC_HOST_COLD_SLOTS_H
-#define RONDO_EXEC_HOST_COLD_SLOTS_H
+#pragma once
 
 #include "util/util.h"
 
@@ -37,5 +36,3 @@ static inline void cold_slots_note(struct cold_slots *slots, bool streamed, size
     const int64_t most = slots->cost[streamed] + slots->cost[streamed] / 2;
     slots->cost[streamed] = most > 0 && cost > most ? most : cost;
 }
-
-#endif

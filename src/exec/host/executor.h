@@ -1,6 +1,5 @@
 /* Runs plans over links, on host memory. It never waits: the caller decides how to. */
-#ifndef RONDO_EXEC_HOST_EXECUTOR_H
-#define RONDO_EXEC_HOST_EXECUTOR_H
+#pragma once
 
 #include "exec/host/cold_slots.h"
 #include "exec/operation.h"
@@ -155,5 +154,3 @@ bool host_run_is_starved_by(const struct host_run *run, int peer);
 
 /* For the peer that it waits for: whether that is gone, and all that it sent is here. */
 bool host_run_peer_is_gone(const struct host_run *run, int peer);
-
-#endif

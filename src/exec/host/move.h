@@ -2,8 +2,7 @@
  * What the files of the host executor share. A move is one step of one tile: where its operands
  * are, and how its data travels.
  */
-#ifndef RONDO_EXEC_HOST_MOVE_H
-#define RONDO_EXEC_HOST_MOVE_H
+#pragma once
 
 #include "exec/host/executor.h"
 
@@ -148,5 +147,3 @@ void remote_trace_take(const struct host_run *run, const struct link *link, size
 
 /* Takes steps, pushes and pulls in turn. The run ends once all that it sent has left. */
 enum run_outcome remote_advance(struct host_run *run, advance_function *take_steps);
-
-#endif

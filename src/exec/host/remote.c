@@ -1,5 +1,6 @@
 /* What a run does besides its steps when some of its links lead to other hosts. */
 #include "exec/host/move.h"
+#include "util/util.h"
 
 /* ---- Tracing each message in the phases of NCCL's proxy, as the link's two ends show them ---- */
 
@@ -149,9 +150,7 @@ void remote_note_send(struct host_run *run, struct link *link, size_t bytes) {
 
 static enum flow push_all(struct host_run *run) {
     enum flow overall = FLOW_WAITS;
-    for (struct endpoint *endpoint = TAILQ_FIRST(&run->unflushed), *next; endpoint;
-         endpoint = next) {
-        next = TAILQ_NEXT(endpoint, in_unflushed);
+    FOR_EACH_REMOVABLE(struct endpoint, endpoint, &run->unflushed, in_unflushed) {
         const enum flow flow = endpoint_push(endpoint);
         if (flow == FLOW_FAILED) {
             run->status = endpoint->status;

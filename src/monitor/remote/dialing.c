@@ -7,6 +7,7 @@
  */
 #include "monitor/remote/internal.h"
 #include "util/timeouts.h"
+#include "util/util.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -262,8 +263,7 @@ static void drop(struct overlay *overlay, struct redial *redial) {
 
 void redial_tick(struct overlay *overlay) {
     const int64_t now = clock_now();
-    for (struct redial *redial = TAILQ_FIRST(&overlay->redials), *next; redial; redial = next) {
-        next = TAILQ_NEXT(redial, in_overlay);
+    FOR_EACH_REMOVABLE(struct redial, redial, &overlay->redials, in_overlay) {
         if (redial->purpose == CALL_FOR_CONTROL) {
             tend_call_for_control(redial, now);
         }
@@ -274,8 +274,7 @@ void redial_tick(struct overlay *overlay) {
 }
 
 void redial_cancel_all(struct overlay *overlay) {
-    for (struct redial *redial = TAILQ_FIRST(&overlay->redials), *next; redial; redial = next) {
-        next = TAILQ_NEXT(redial, in_overlay);
+    FOR_EACH_REMOVABLE(struct redial, redial, &overlay->redials, in_overlay) {
         drop(overlay, redial);
     }
 }

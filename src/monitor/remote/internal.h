@@ -1,6 +1,5 @@
 /* The parts of the overlay, for each other. All of these need the network thread's lock. */
-#ifndef RONDO_MONITOR_REMOTE_INTERNAL_H
-#define RONDO_MONITOR_REMOTE_INTERNAL_H
+#pragma once
 
 #include "monitor/remote/overlay.h"
 #include "peers/remote/remote_entry.h"
@@ -57,5 +56,3 @@ void clock_offset_tick(struct overlay *overlay);
 void clock_offset_ask(const struct overlay *overlay, struct control *control);
 void clock_offset_hear(struct overlay *overlay, struct control *control,
                        const struct clock_frame *heard);
-
-#endif

@@ -7,8 +7,7 @@
  *
  * These functions take the network thread's lock, unless they say otherwise.
  */
-#ifndef RONDO_MONITOR_REMOTE_OVERLAY_H
-#define RONDO_MONITOR_REMOTE_OVERLAY_H
+#pragma once
 
 #include "bootstrap/unique_id.h"
 #include "peers/remote/gossip.h"
@@ -130,5 +129,3 @@ bool overlay_gives_up(const struct overlay *overlay, const struct dial *dial, in
 /* Needs no lock. Adds "rank 0 (…) cannot connect to rank 2 (…); it tried …". */
 void overlay_describe_failed_call(const struct overlay *overlay, int peer, const char *tried,
                                   struct text *text);
-
-#endif

@@ -7,8 +7,7 @@
  * the goodbye. With nothing unread there, the kernel closes it in good order, and that is proof of
  * a death.
  */
-#ifndef RONDO_PEERS_REMOTE_CONTROL_H
-#define RONDO_PEERS_REMOTE_CONTROL_H
+#pragma once
 
 #include "peers/remote/frame.h"
 #include "socket/loop.h"
@@ -81,5 +80,3 @@ static inline bool control_has_worked(const struct control *control) {
 /* Reads what has come, and passes each frame to `take`, until that returns false. */
 void control_receive(struct control *control, int rank_count,
                      bool (*take)(struct control *control, const struct frame *frame));
-
-#endif

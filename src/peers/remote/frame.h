@@ -3,8 +3,7 @@
  * kind, a bit for each word of its body, and the words that are not zero. So no length inside a
  * frame comes from the wire. Only ranks of one release speak it to each other.
  */
-#ifndef RONDO_PEERS_REMOTE_FRAME_H
-#define RONDO_PEERS_REMOTE_FRAME_H
+#pragma once
 
 #include "peers/peer_table.h"
 
@@ -100,5 +99,3 @@ size_t frame_encode(const struct frame *frame, uint8_t wire[FRAME_WIRE_BYTES]);
 
 /* Gives the bytes used. Then every rank in the frame is below `rank_count`, and every text ends. */
 int frame_decode(const uint8_t *wire, size_t bytes, int rank_count, struct frame *frame);
-
-#endif

@@ -5,8 +5,7 @@
  * Ordering. A rank may leave as soon as it has everyone's posts. So a state is sent after every
  * post that was in the peer table when that state was, and nobody takes the leaving for a failure.
  */
-#ifndef RONDO_PEERS_REMOTE_GOSSIP_H
-#define RONDO_PEERS_REMOTE_GOSSIP_H
+#pragma once
 
 #include "peers/remote/control.h"
 
@@ -80,5 +79,3 @@ void gossip_describe_link(const struct peer_table *peers, int peer,
 /* Likewise, and " is cut: …". */
 void gossip_describe_cut(const struct peer_table *peers, int peer,
                          const struct tcp_tracker *tracker, struct text *text);
-
-#endif

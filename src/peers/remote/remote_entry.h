@@ -9,8 +9,7 @@
  * back. A history and a wait record need one writer, so until then a heartbeat only shows that its
  * rank lives.
  */
-#ifndef RONDO_PEERS_REMOTE_REMOTE_ENTRY_H
-#define RONDO_PEERS_REMOTE_REMOTE_ENTRY_H
+#pragma once
 
 #include "peers/remote/frame.h"
 
@@ -47,5 +46,3 @@ bool remote_is_stalled(const struct peer_table *peers, int rank);
 
 /* When the latest stall of a link to that rank began, if it was seen within `age`; or else 0. */
 int64_t remote_stalled_since(const struct peer_table *peers, int rank, int64_t age);
-
-#endif

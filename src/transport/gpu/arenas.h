@@ -2,8 +2,7 @@
  * A rank's arena is memory that every rank's kernels can reach: on its GPU where all ranks have
  * peer access, and else pinned on the host.
  */
-#ifndef RONDO_TRANSPORT_GPU_ARENAS_H
-#define RONDO_TRANSPORT_GPU_ARENAS_H
+#pragma once
 
 #include "transport/gpu/deferred_free.h"
 #include "transport/gpu/peers.h"
@@ -33,5 +32,3 @@ rondo_status arenas_open_on_host(struct arenas **arenas, const struct gpu_peers 
 
 /* The first `zeroed_bytes` are cleared before it returns. On failure *address may still be set. */
 rondo_status device_memory_alloc(cu_address *address, size_t bytes, size_t zeroed_bytes);
-
-#endif

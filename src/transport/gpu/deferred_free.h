@@ -3,8 +3,7 @@
  * holds up kernels that other threads launch. If a stream waits for a peer that needs such a
  * kernel, that is a deadlock. So these calls are made only while none of Rondo's work is enqueued.
  */
-#ifndef RONDO_TRANSPORT_GPU_DEFERRED_FREE_H
-#define RONDO_TRANSPORT_GPU_DEFERRED_FREE_H
+#pragma once
 
 #include "gpu/driver.h"
 
@@ -40,5 +39,3 @@ void deferred_free_when_safe(struct remains *remains);
 /* Work is enqueued between these two. Any number of threads may do so at once. */
 void deferred_free_pause(void);
 void deferred_free_resume(void);
-
-#endif

@@ -1,9 +1,6 @@
 /* Kernels include this file too. */
-#ifndef RONDO_TRANSPORT_GPU_LIMITS_H
-#define RONDO_TRANSPORT_GPU_LIMITS_H
+#pragma once
 
 enum {
     GPU_MAX_RANKS = 64
 };
-
-#endif

@@ -1,6 +1,5 @@
 /* Where the ranks of a device communicator are, and what they agree on. */
-#ifndef RONDO_TRANSPORT_GPU_PEERS_H
-#define RONDO_TRANSPORT_GPU_PEERS_H
+#pragma once
 
 #include "config/settings.h"
 #include "gpu/driver.h"
@@ -39,5 +38,3 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *pe
 
 /* Likewise. It clears *holds unless all of them have set it. */
 rondo_status gpu_peers_agree(const struct gpu_peers *peers, struct deadline *deadline, bool *holds);
-
-#endif

@@ -1,6 +1,5 @@
 /* Host memory that this rank's kernels and streams can reach. */
-#ifndef RONDO_TRANSPORT_GPU_PINNED_H
-#define RONDO_TRANSPORT_GPU_PINNED_H
+#pragma once
 
 #include "gpu/driver.h"
 
@@ -15,5 +14,3 @@ rondo_status pinned_open(struct pinned *pinned, int file, size_t offset, size_t 
 
 /* Only for a deferred free to call. Safe if it was never opened. */
 void pinned_close(struct pinned *pinned);
-
-#endif

@@ -2,8 +2,7 @@
  * The ABI of NCCL's network plugins, versions 4 to 6. A plugin exports a table as the data symbol
  * ncclNetPlugin_vN. Every function returns an ncclResult_t.
  */
-#ifndef RONDO_TRANSPORT_PLUGIN_ABI_H
-#define RONDO_TRANSPORT_PLUGIN_ABI_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -107,5 +106,3 @@ struct net_table_v6 {
     NET_TAGGED_MEMBERS;
     NET_CLOSING_MEMBERS;
 };
-
-#endif

@@ -6,8 +6,7 @@
  *
  * Functions that take a connection or a connector need the connection's lock, and never wait.
  */
-#ifndef RONDO_TRANSPORT_PLUGIN_CONNECTION_H
-#define RONDO_TRANSPORT_PLUGIN_CONNECTION_H
+#pragma once
 
 #include "transport/network.h"
 #include "transport/plugin/plugin.h"
@@ -179,5 +178,3 @@ void plugin_progress_remove(struct plugin_transport *owner);
 
 /* Call it when there may be work for the thread. It costs one load if the thread knows already. */
 void plugin_progress_wake(struct plugin_transport *owner);
-
-#endif

@@ -2,8 +2,7 @@
  * A loaded network plugin, with one interface whatever its version: that of version 5. A plugin is
  * started once in a process, and never unloaded.
  */
-#ifndef RONDO_TRANSPORT_PLUGIN_PLUGIN_H
-#define RONDO_TRANSPORT_PLUGIN_PLUGIN_H
+#pragma once
 
 #include "config/settings.h"
 #include "transport/plugin/abi.h"
@@ -85,5 +84,3 @@ void plugin_explain(const char *call, int result, struct text *text);
 static inline bool plugin_lacks_descriptors(void) {
     return !descriptors_are_free(4);
 }
-
-#endif

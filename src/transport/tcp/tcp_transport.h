@@ -3,8 +3,7 @@
  * large one has passed, and then on the next: both ends can tell, so no message says where its
  * successor is.
  */
-#ifndef RONDO_TRANSPORT_TCP_TCP_TRANSPORT_H
-#define RONDO_TRANSPORT_TCP_TCP_TRANSPORT_H
+#pragma once
 
 #include "transport/network.h"
 
@@ -15,5 +14,3 @@ struct tcp_header {
 };
 
 rondo_status tcp_transport_open(struct network **network);
-
-#endif

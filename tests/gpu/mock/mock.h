@@ -3,8 +3,7 @@
  * memory is host memory, a stream is a thread, and the kernels are C twins of the ferry's and the
  * stamp's. Those for one host only meet, and move no data.
  */
-#ifndef RONDO_TESTS_MOCK_H
-#define RONDO_TESTS_MOCK_H
+#pragma once
 
 #include "gpu/driver.h"
 
@@ -30,5 +29,3 @@ static inline char *mock_pointer(cu_address address) {
 
 /* streams.c */
 void mock_drain_streams(void);
-
-#endif

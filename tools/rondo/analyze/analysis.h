@@ -1,6 +1,5 @@
 /* From paths to everything that a report shows. */
-#ifndef RONDO_ANALYZE_ANALYSIS_H
-#define RONDO_ANALYZE_ANALYSIS_H
+#pragma once
 
 #include "rondo/analyze/model.h"
 #include "util/types.h"
@@ -116,5 +115,3 @@ struct words {
 struct words size_in_words(int64_t bytes);
 
 double percent(double part, double whole);
-
-#endif

@@ -2,8 +2,7 @@
  * Growable arrays, and sets of names. The analyser is part of the command, not of the library, so
  * it ends the process with a message when memory runs out.
  */
-#ifndef RONDO_ANALYZE_CONTAINERS_H
-#define RONDO_ANALYZE_CONTAINERS_H
+#pragma once
 
 #include "util/hash_table.h"
 
@@ -92,5 +91,3 @@ void names_free(struct names *names);
 static inline const char *names_text(const struct names *names, uint32_t name) {
     return names->texts.items[name];
 }
-
-#endif

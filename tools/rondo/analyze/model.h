@@ -1,6 +1,5 @@
 /* What is kept of a trace, whatever its format. */
-#ifndef RONDO_ANALYZE_MODEL_H
-#define RONDO_ANALYZE_MODEL_H
+#pragma once
 
 #include "rondo/analyze/containers.h"
 #include "util/clock.h"
@@ -193,5 +192,3 @@ struct analysis {
     struct messages warnings;
     struct messages errors;
 };
-
-#endif

@@ -1,9 +1,8 @@
 /*
  * A library under test, as one worker sees it: its buffers, its timing and the check of its
- * results. A backend makes the calls: nccl.c for `rondo bench`, and mpi_twin.c for its twin.
+ * results. A backend makes the calls: nccl.c for `rondo bench`, and bench/mpi_twin.c for MPI.
  */
-#ifndef RONDO_BENCH_LIBRARY_H
-#define RONDO_BENCH_LIBRARY_H
+#pragma once
 
 #include "rondo/bench/worker.h"
 #include "rondo/bench/workload.h"
@@ -69,5 +68,3 @@ size_t library_check(struct library *library, const struct workload *workload);
  */
 size_t measure_collective(struct library *const *libraries, int library_count);
 size_t measure_setup(struct library *const *libraries, int library_count);
-
-#endif

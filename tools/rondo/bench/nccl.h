@@ -1,6 +1,5 @@
 /* The backend for any libnccl.so.2. It is loaded by its path, so that two can be in one process. */
-#ifndef RONDO_BENCH_NCCL_H
-#define RONDO_BENCH_NCCL_H
+#pragma once
 
 #include "nccl/nccl.h"
 #include "rondo/bench/library.h"
@@ -56,5 +55,3 @@ void nccl_library_destroy(struct library *library);
 void nccl_share_id(struct library *library);
 void nccl_connect(struct library *library);
 void nccl_disconnect(struct library *library);
-
-#endif

@@ -1,6 +1,5 @@
 /* The benchmark's command line. */
-#ifndef RONDO_BENCH_OPTIONS_H
-#define RONDO_BENCH_OPTIONS_H
+#pragma once
 
 #include "rondo/arguments.h"
 
@@ -93,5 +92,3 @@ const char *collective_name(enum kind kind);
 static inline bool collective_runs_in_place(enum kind kind) {
     return kind != KIND_ALL_TO_ALL && kind != KIND_SENDRECV;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The benchmark's output: nccl-tests' table, and JSON. Only the first worker writes. */
-#ifndef RONDO_BENCH_REPORT_H
-#define RONDO_BENCH_REPORT_H
+#pragma once
 
 #include "rondo/bench/library.h"
 
@@ -55,5 +54,3 @@ void report_totals(const struct report *report);
 
 void report_setup_headings(const struct report *report);
 void report_setup_row(struct report *report, const struct setup_row *row);
-
-#endif

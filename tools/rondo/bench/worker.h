@@ -3,8 +3,7 @@
  * synchronise in shared memory of their own, so that the method owes nothing to the library under
  * test.
  */
-#ifndef RONDO_BENCH_WORKER_H
-#define RONDO_BENCH_WORKER_H
+#pragma once
 
 #include "rondo/bench/options.h"
 
@@ -110,5 +109,3 @@ _Noreturn void fatal(const char *format, ...) __attribute__((format(printf, 1, 2
 
 /* Ends the process unless this is called again within `seconds`. With 0 there is no limit. */
 void fatal_after(int seconds);
-
-#endif

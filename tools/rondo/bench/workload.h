@@ -1,6 +1,5 @@
 /* One operation to be timed: where its data lies, and where each part of a result comes from. */
-#ifndef RONDO_BENCH_WORKLOAD_H
-#define RONDO_BENCH_WORKLOAD_H
+#pragma once
 
 #include "rondo/bench/options.h"
 
@@ -77,5 +76,3 @@ uint64_t pattern_scalar(rondo_type type, int rank);
 
 /* By how many units in the last place a result may be off. */
 uint64_t pattern_tolerance(const struct workload *workload);
-
-#endif

@@ -1,6 +1,5 @@
 /* Starts a job's processes, and sees that none outlives a failure or the launcher. */
-#ifndef RONDO_RUN_LAUNCH_H
-#define RONDO_RUN_LAUNCH_H
+#pragma once
 
 #include <stdbool.h>
 #include <sys/types.h>
@@ -21,5 +20,3 @@ struct job {
 int launch(const struct job *job);
 
 bool descends_from(pid_t pid, pid_t ancestor);
-
-#endif

@@ -1,6 +1,5 @@
 /* `rondo status` finds communicators, copies their peer tables, judges them and prints them. */
-#ifndef RONDO_STATUS_STATUS_H
-#define RONDO_STATUS_STATUS_H
+#pragma once
 
 #include "monitor/wait_graph.h"
 #include "rondo/commands.h"
@@ -88,5 +87,3 @@ void views_judge(const struct comm_views *views);
 /* print.c */
 int views_print_tables(const struct comm_views *views); /* gives their number */
 void views_print_json(const struct comm_views *views);
-
-#endif

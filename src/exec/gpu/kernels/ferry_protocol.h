@@ -13,8 +13,7 @@
  *
  * A berth ends as it began, and a ticket holds no call number, so a graph can be replayed as it is.
  */
-#ifndef RONDO_EXEC_GPU_KERNELS_FERRY_PROTOCOL_H
-#define RONDO_EXEC_GPU_KERNELS_FERRY_PROTOCOL_H
+#pragma once
 
 #include "exec/gpu/kernels/protocol.h"
 
@@ -63,5 +62,3 @@ struct ferry_job {
     uint32_t has_ticket;
     struct ferry_ticket ticket;
 };
-
-#endif

@@ -11,8 +11,7 @@
  * A meeting has a round for each tile. It may begin with a muster: a round without work, after
  * which all members come at the same moment.
  */
-#ifndef RONDO_EXEC_GPU_KERNELS_PROTOCOL_H
-#define RONDO_EXEC_GPU_KERNELS_PROTOCOL_H
+#pragma once
 
 #include "exec/tiling.h"
 #include "peers/signature.h"
@@ -199,5 +198,3 @@ struct gpu_copy {
     uint64_t element_bytes;
     uint64_t gate; /* at which the stream has just waited, or 0 */
 };
-
-#endif

@@ -6,8 +6,7 @@
  * with acquire before it copies the stamp. It keeps half a log away from the writers, and gives up
  * the stamps that it has fallen further behind on.
  */
-#ifndef RONDO_EXEC_GPU_KERNELS_STAMP_PROTOCOL_H
-#define RONDO_EXEC_GPU_KERNELS_STAMP_PROTOCOL_H
+#pragma once
 
 #include <stdint.h>
 
@@ -42,5 +41,3 @@ struct stamp_job {
     uint64_t call;
     struct gpu_stamp stamp;
 };
-
-#endif

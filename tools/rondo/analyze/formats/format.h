@@ -2,8 +2,7 @@
  * A format's reader. Events come in any order and may be all that tells the format, so each is
  * offered to every reader, and the one that took the most turns its events into ranks.
  */
-#ifndef RONDO_ANALYZE_FORMATS_FORMAT_H
-#define RONDO_ANALYZE_FORMATS_FORMAT_H
+#pragma once
 
 #include "rondo/analyze/analysis.h"
 #include "rondo/analyze/input/document.h"
@@ -136,5 +135,3 @@ void launches_add(struct launches *launches, const struct event *event, enum fie
 /* Adds the kernels to the rank. Of nested calls, it leaves only the outermost. */
 void kernels_place(struct kernels *kernels, struct reading *reading, struct rank *rank);
 void kernels_free(struct kernels *kernels);
-
-#endif

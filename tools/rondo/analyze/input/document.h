@@ -1,6 +1,5 @@
 /* The frame that all formats share: an array of events, bare or in an object with a header. */
-#ifndef RONDO_ANALYZE_INPUT_DOCUMENT_H
-#define RONDO_ANALYZE_INPUT_DOCUMENT_H
+#pragma once
 
 #include "rondo/analyze/input/record.h"
 
@@ -34,5 +33,3 @@ void document_free(struct document *document);
 
 /* Ends the scan, since the file is no trace. Returns TOKEN_END. */
 enum token document_reject(struct document *document, struct scanner *scanner, const char *why);
-
-#endif

@@ -1,6 +1,5 @@
 /* The fields that any format needs, picked out of one JSON object. */
-#ifndef RONDO_ANALYZE_INPUT_RECORD_H
-#define RONDO_ANALYZE_INPUT_RECORD_H
+#pragma once
 
 #include "rondo/analyze/containers.h"
 #include "rondo/analyze/input/scanner.h"
@@ -117,5 +116,3 @@ int64_t record_count(const struct record *record, enum field field);
  * time since 1970.
  */
 const char *decimal_parse(const char *text, int scale, int64_t *value);
-
-#endif

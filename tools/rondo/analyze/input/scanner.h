@@ -3,8 +3,7 @@
  * values, dangling commas, and strings with raw quotes, backslashes or control characters. It fails
  * where a trace starts inside another.
  */
-#ifndef RONDO_ANALYZE_INPUT_SCANNER_H
-#define RONDO_ANALYZE_INPUT_SCANNER_H
+#pragma once
 
 #include "rondo/analyze/input/source.h"
 #include "util/text.h"
@@ -80,5 +79,3 @@ static inline bool is_scalar(enum token token) {
 static inline bool is_value(enum token token) {
     return token < TOKEN_CLOSE;
 }
-
-#endif

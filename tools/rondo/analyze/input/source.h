@@ -1,6 +1,5 @@
 /* A file's text as UTF-8. It may be gzipped, and a byte-order mark may say UTF-16 or UTF-32. */
-#ifndef RONDO_ANALYZE_INPUT_SOURCE_H
-#define RONDO_ANALYZE_INPUT_SOURCE_H
+#pragma once
 
 #include "util/text.h"
 
@@ -45,5 +44,3 @@ void progress_bar_add(uint64_t bytes);
 
 /* Erases the line. */
 void progress_bar_stop(void);
-
-#endif

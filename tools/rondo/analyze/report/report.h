@@ -1,6 +1,5 @@
 /* The forms in which an analysis is written. */
-#ifndef RONDO_ANALYZE_REPORT_REPORT_H
-#define RONDO_ANALYZE_REPORT_REPORT_H
+#pragma once
 
 #include "rondo/analyze/analysis.h"
 
@@ -30,5 +29,3 @@ void write_merged(FILE *file, struct analysis *analysis);
 
 /* Gzips if the path ends in .gz, and never overwrites a trace. A failure goes to the errors. */
 void write_to_path(const char *path, report_writer *write, struct analysis *analysis);
-
-#endif
