@@ -13,7 +13,7 @@ from side_by_side import CompareError, Library, note, run
 ROOT = Path(__file__).resolve().parents[1]
 UCC_PROBE_CALLS = 200
 TCP_PROBE_CALLS = 5000
-TWIN_FILES = "mpi_twin collective host library options report worker workload"
+TWIN_FILES = "collective host library options report worker workload"
 
 # Each is a conda-forge package, installed in a folder of its name.
 PACKAGES = {
@@ -119,6 +119,7 @@ def install(package: str, folder: Path) -> Path:
 def build_twin(prefix: Path, header_prefix: Path, twin: Path) -> None:
     sources = [
         ROOT / "tools/rondo/arguments.c",
+        ROOT / "bench/mpi_twin.c",
         ROOT / "src/util/text.c",
         ROOT / "src/util/types.c",
         *(ROOT / f"tools/rondo/bench/{name}.c" for name in TWIN_FILES.split()),

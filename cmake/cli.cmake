@@ -1,8 +1,6 @@
 # The `rondo` command.
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS tools/rondo/*.c)
 list(REMOVE_ITEM cli_sources ${analyze_sources})
-# bench/compare.py builds it, for each MPI library.
-list(FILTER cli_sources EXCLUDE REGEX "/mpi_twin.c$")
 add_executable(rondo_command ${cli_sources})
 set_target_properties(rondo_command PROPERTIES OUTPUT_NAME rondo)
 target_link_libraries(rondo_command PRIVATE rondo_analyze rondo_internal m)
