@@ -6,26 +6,26 @@
 #include "util/util.h"
 
 #include <stdlib.h>
+#include <sys/queue.h>
 
 enum {
     /* Two batches can fill a link, and the third is a short one. */
-    TILE_COUNT = 2 * PLAN_BATCH_TILES + 1,
-    NO_PIECE = 0,
-    FIRST_PIECE_CAPACITY = 64
+    TILE_COUNT = 2 * PLAN_BATCH_TILES + 1
 };
 
 /* One chunk of a message. An empty message has one too, for what its sender has heard. */
 struct piece {
     struct symbol symbol;
     int chunk_count; /* of its message */
-    int next;        /* in its link, or among the free pieces */
+    TAILQ_ENTRY(piece) link;
 };
 
+/* One direction of a link. */
 struct queue {
-    int sender; /* plus 1, so that 0 is an unused queue */
-    int first;
-    int last;
+    int sender;
+    int receiver;
     int message_count;
+    TAILQ_HEAD(, piece) pieces;
 };
 
 struct runner {
@@ -37,103 +37,57 @@ struct network {
     struct checker *checker;
     int tile_count;
     struct runner *runners;
-    struct queue *queues; /* a hash table for each receiver, by sender */
-    size_t *table_starts; /* of each receiver's, and the end; their lengths are powers of two */
-    struct piece *pieces;
-    int piece_count;
-    int piece_capacity;
-    int first_free;
+    struct hash_table queues; /* of those that have had a message */
 };
 
-static struct queue *queue_of(const struct network *network, int sender, int receiver) {
-    const size_t start = network->table_starts[receiver];
-    const size_t mask = network->table_starts[receiver + 1] - start - 1;
-    for (size_t i = (size_t)sender;; i++) {
-        struct queue *queue = &network->queues[start + (i & mask)];
-        if (queue->sender == 0 || queue->sender == sender + 1) {
-            queue->sender = sender + 1;
-            return queue;
-        }
-    }
+static uint64_t queue_key(int sender, int receiver) {
+    return (uint64_t)sender << 32 | (uint32_t)receiver;
 }
 
-/* A table has room for every link that names its receiver, or else for every sender. */
-static rondo_status create_queues(struct network *network) {
-    const struct checker *checker = network->checker;
-    size_t *starts = network->table_starts;
-    for (int rank = 0; rank < checker->rank_count; rank++) {
-        const struct plan *plan = &checker->plans[rank];
-        for (int i = 0; i < plan->operand_count; i++) {
-            const int peer = plan->operands[i].peer;
-            if (plan->operands[i].place == PLACE_LINK && peer >= 0 && peer < checker->rank_count) {
-                starts[rank + 1]++;
-                starts[peer + 1]++;
-            }
-        }
-    }
-    for (int rank = 0; rank < checker->rank_count; rank++) {
-        size_t length = 1;
-        while (length < starts[rank + 1] && length < (size_t)checker->rank_count) {
-            length *= 2;
-        }
-        starts[rank + 1] = starts[rank] + length;
-    }
-    network->queues = calloc(starts[checker->rank_count] + 1, sizeof *network->queues);
-    return network->queues ? RONDO_OK : fail_no_memory("the plan checker");
+static struct queue *find_queue(const struct network *network, int sender, int receiver) {
+    return hash_table_find(&network->queues, queue_key(sender, receiver), NULL, NULL);
 }
 
-static rondo_status new_piece(struct network *network, int *piece) {
-    if (network->first_free != NO_PIECE) {
-        *piece = network->first_free;
-        network->first_free = network->pieces[*piece].next;
-        return RONDO_OK;
-    }
-    if (network->piece_count == network->piece_capacity) {
-        const size_t capacity = 2 * (size_t)network->piece_capacity;
-        struct piece *moved = realloc(network->pieces, capacity * sizeof *moved);
-        if (moved == NULL) {
-            return fail_no_memory("the plan checker");
-        }
-        network->pieces = moved;
-        network->piece_capacity *= 2;
-    }
-    *piece = network->piece_count++;
-    return RONDO_OK;
+static int message_count(const struct network *network, int sender, int receiver) {
+    const struct queue *queue = find_queue(network, sender, receiver);
+    return queue ? queue->message_count : 0;
 }
 
 static rondo_status send_piece(struct network *network, struct location at, int peer, int offset,
                                struct symbol symbol) {
-    int piece = NO_PIECE;
-    RETURN_IF_FAILED(new_piece(network, &piece));
-    const int chunk_count = step_at(network->checker, at)->chunk_count;
-    network->pieces[piece] = (struct piece){symbol, chunk_count, NO_PIECE};
-
-    struct queue *queue = queue_of(network, at.rank, peer);
-    if (queue->first == NO_PIECE) {
-        queue->first = piece;
-    } else {
-        network->pieces[queue->last].next = piece;
+    struct queue *queue = find_queue(network, at.rank, peer);
+    if (!queue) {
+        queue = malloc(sizeof *queue);
+        if (!queue || !hash_table_add(&network->queues, queue_key(at.rank, peer), queue)) {
+            free(queue);
+            return fail_no_memory("the plan checker");
+        }
+        *queue = (struct queue){at.rank, peer, 0, TAILQ_HEAD_INITIALIZER(queue->pieces)};
     }
-    queue->last = piece;
+    struct piece *piece = malloc(sizeof *piece);
+    if (!piece) {
+        return fail_no_memory("the plan checker");
+    }
+    piece->symbol = symbol;
+    piece->chunk_count = step_at(network->checker, at)->chunk_count;
+    TAILQ_INSERT_TAIL(&queue->pieces, piece, link);
     queue->message_count += offset == 0;
     return RONDO_OK;
 }
 
 static rondo_status receive_piece(struct network *network, struct location at, int peer, int offset,
                                   struct symbol *symbol) {
-    struct queue *queue = queue_of(network, peer, at.rank);
-    const int index = queue->first;
-    struct piece *piece = &network->pieces[index];
+    struct queue *queue = find_queue(network, peer, at.rank);
+    struct piece *piece = TAILQ_FIRST(&queue->pieces);
     const int chunk_count = step_at(network->checker, at)->chunk_count;
     if (piece->chunk_count != chunk_count) {
         return fail_at(at, "expects %d chunks from rank %d, but the message has %d", chunk_count,
                        peer, piece->chunk_count);
     }
     *symbol = piece->symbol;
-    queue->first = piece->next;
+    TAILQ_REMOVE(&queue->pieces, piece, link);
+    free(piece);
     queue->message_count -= offset == 0;
-    piece->next = network->first_free;
-    network->first_free = index;
     return RONDO_OK;
 }
 
@@ -146,9 +100,8 @@ static const struct plan_operand *blocking_link(const struct network *network, s
             continue;
         }
         const int peer = operands[i].peer;
-        if (i < step->source_count
-                ? queue_of(network, peer, at.rank)->message_count == 0
-                : queue_of(network, at.rank, peer)->message_count == LINK_DEPTH) {
+        if (i < step->source_count ? message_count(network, peer, at.rank) == 0
+                                   : message_count(network, at.rank, peer) == LINK_DEPTH) {
             return &operands[i];
         }
     }
@@ -256,11 +209,6 @@ static rondo_status report_deadlock(const struct network *network, struct locati
 static rondo_status check_end(struct network *network, int rank) {
     struct checker *checker = network->checker;
     const struct location at = {.rank = rank, .step = WHOLE_PLAN};
-    for (size_t i = network->table_starts[rank]; i < network->table_starts[rank + 1]; i++) {
-        if (network->queues[i].message_count != 0) {
-            return fail_at(at, "never takes a message from rank %d", network->queues[i].sender - 1);
-        }
-    }
     if (checker->plans[rank].shape.kind == KIND_BARRIER) {
         const int heard = network->runners[rank].heard;
         const int missing = expressions_coverage(&checker->expressions, heard).missing;
@@ -273,7 +221,6 @@ static rondo_status check_end(struct network *network, int rank) {
 }
 
 static rondo_status run_over_links(struct network *network) {
-    RETURN_IF_FAILED(create_queues(network));
     const int rank_count = network->checker->rank_count;
     for (int rank = 0; rank < rank_count; rank++) {
         network->runners[rank] = (struct runner){.at = {.rank = rank}, .heard = rank};
@@ -287,6 +234,13 @@ static rondo_status run_over_links(struct network *network) {
     for (int rank = 0; rank < rank_count; rank++) {
         if (!has_finished(network, network->runners[rank].at)) {
             return report_deadlock(network, network->runners[rank].at);
+        }
+    }
+    size_t cursor = 0;
+    for (const struct queue *queue; (queue = hash_table_next(&network->queues, &cursor));) {
+        const struct location at = {.rank = queue->receiver, .step = WHOLE_PLAN};
+        if (queue->message_count != 0) {
+            return fail_at(at, "never takes a message from rank %d", queue->sender);
         }
     }
     for (int rank = 0; rank < rank_count; rank++) {
@@ -315,22 +269,21 @@ static rondo_status run_mapped(struct network *network) {
 }
 
 static rondo_status run_plans(struct checker *checker) {
-    const size_t rank_count = (size_t)checker->rank_count;
     struct network network = {
         .checker = checker,
         .tile_count = checker->plans[0].shape.kind == KIND_BARRIER ? 1 : TILE_COUNT,
-        .runners = calloc(rank_count, sizeof(struct runner)),
-        .table_starts = calloc(rank_count + 1, sizeof(size_t)),
-        .pieces = calloc(FIRST_PIECE_CAPACITY, sizeof(struct piece)),
-        .piece_count = NO_PIECE + 1,
-        .piece_capacity = FIRST_PIECE_CAPACITY,
-    };
-    const bool allocated = network.runners && network.table_starts && network.pieces;
+        .runners = calloc((size_t)checker->rank_count, sizeof(struct runner))};
     rondo_status (*run)(struct network *) = checker->plans[0].mapped ? run_mapped : run_over_links;
-    const rondo_status status = allocated ? run(&network) : fail_no_memory("the plan checker");
-    free(network.pieces);
-    free(network.queues);
-    free(network.table_starts);
+    const rondo_status status =
+        network.runners ? run(&network) : fail_no_memory("the plan checker");
+    size_t cursor = 0;
+    for (struct queue *queue; (queue = hash_table_next(&network.queues, &cursor));) {
+        FOR_EACH_REMOVABLE(struct piece, piece, &queue->pieces, link) {
+            free(piece);
+        }
+        free(queue);
+    }
+    hash_table_free(&network.queues);
     free(network.runners);
     return status;
 }
