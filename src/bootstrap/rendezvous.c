@@ -38,8 +38,7 @@ static rondo_status send_to(int socket, const void *data, size_t bytes, int file
                                                : fail_errno("cannot send on a local socket");
 }
 
-/* Likewise, it leaves *received at 0 or less. A file that comes along is closed if `file` is NULL.
- */
+/* Likewise, it leaves *received at 0 or less. If `file` is NULL, any that comes is closed. */
 static rondo_status receive_from(int socket, void *data, size_t bytes, int *file,
                                  ssize_t *received) {
     int unwanted = -1;

@@ -126,8 +126,7 @@ static void finish(struct executor *executor) {
     async_finish(executor);
 }
 
-/* A callback must not wait for the thread: that may be this one, or in a callback that waits too.
- */
+/* A callback must not wait for the thread: it may be this one, or in a callback that waits. */
 static void shut_down(struct executor *executor) {
     proxy_stop(executor->context, callback_depth == 0);
     async_finish(executor); /* any request that raced with an abort from a callback */

@@ -135,8 +135,7 @@ static bool handler_is_in_place(void) {
     return sigaction(SIGBUS, NULL, &action) == 0 && action.sa_sigaction == on_bus_error;
 }
 
-/* On other file systems a store to a mapping may wait for a server, or allocate blocks anew each
- * time. */
+/* On other file systems a store to a mapping may wait for a server, or allocate blocks anew. */
 static bool is_worth_mapping(int descriptor) {
     struct statfs system;
     return fstatfs(descriptor, &system) == 0 &&

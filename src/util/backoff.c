@@ -4,8 +4,7 @@
 
 #include <sched.h>
 
-/* Ranks that share a core rightly take turns, so time spent working excuses a multiple of itself.
- */
+/* Ranks that share a core rightly take turns, so time at work excuses a multiple of itself. */
 enum {
     MOST_FAIR_TURNS = 16
 };

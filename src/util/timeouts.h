@@ -133,15 +133,13 @@ _Static_assert(STUCK_TOGETHER_FOR + TRACE_WRITE_ON_FAILURE_LIMIT < FAULT_IS_REPO
 #define QUERY_PERIOD(rank_count) ((100 + 8 * (rank_count)) * MILLISECOND)
 #define HISTORY_QUERY_LASTS (600 * MILLISECOND)
 #define CLOCK_OFFSET_PERIOD SECOND
-/* How long the copy of a remote rank's entry may stay locked before its writer counts as stopped.
- */
+/* How long a remote rank's entry may stay locked before its writer counts as stopped. */
 #define WRITER_IS_STOPPED_AFTER (20 * MILLISECOND)
 /* How long the record of a stalled link holds. */
 #define STALL_IS_CURRENT (1200 * MILLISECOND)
 /* A peer that has just left refuses calls, so they count as failed only after this. */
 #define CALLS_FAIL_AFTER (2 * SECOND)
-/* Whatever reset a connection may reset each new one at once, and the peer keeps its end a while.
- */
+/* Whatever reset a connection may reset each new one at once, and the peer's end lingers. */
 #define PAUSE_BETWEEN_CALLS (400 * MILLISECOND)
 #define ANSWER_HOLDS_FOR (2 * SECOND)
 /* Start-up can do without a liveness connection, as where only the peer's calls get through. */

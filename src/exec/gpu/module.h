@@ -12,6 +12,5 @@ struct gpu_kernels {
     cu_function ferry;
 };
 
-/* `context` is current. Every kernel is loaded now: a first launch would block on waiting streams.
- */
+/* `context` is current. It loads every kernel: a first launch would block on waiting streams. */
 rondo_status gpu_kernels_load(cu_context context, struct gpu_kernels *kernels);

@@ -1,5 +1,4 @@
-/* The CPU's side of the signals: stopping kernels, releasing streams, and seeing what they wait
- * for. */
+/* The CPU's side of the signals: stopping kernels, releasing streams, and seeing their waits. */
 #include "exec/gpu/ferry_state.h"
 #include "util/timeouts.h"
 
