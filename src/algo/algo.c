@@ -99,7 +99,7 @@ static struct algo_choice fastest(unsigned allowed, const struct algo_request *r
 
 struct algo_choice algo_choose(const struct algo_policy *policy,
                                const struct algo_request *request) {
-    if (plan_is_transfer(request->kind)) {
+    if (kind_is_transfer(request->kind)) {
         return fastest(ALGO_ALL, request);
     }
     const unsigned usable = policy->never_relays ? ALGO_ALL & ~(1U << ALGO_RELAY) : ALGO_ALL;

@@ -63,7 +63,7 @@ static double buffer_bytes(const struct algo_call *call, enum extent extent, boo
 /* Each input is read once and each output is written once. */
 static struct algo_load load(const struct algo_call *call) {
     const struct kind_info *kind = &kind_table[call->kind];
-    const bool is_transfer = plan_is_transfer(call->kind);
+    const bool is_transfer = kind_is_transfer(call->kind);
     const double read =
         buffer_bytes(call, kind->input, is_transfer || kind->rooted == ROOTED_INPUT);
     const double written =

@@ -150,7 +150,7 @@ void one_shot_build(struct plan_builder *builder, const struct plan_shape *shape
 
 static struct algo_load load(const struct algo_call *call) {
     const struct kind_info *kind = &kind_table[call->kind];
-    const bool is_transfer = plan_is_transfer(call->kind);
+    const bool is_transfer = kind_is_transfer(call->kind);
     const bool one_way = is_transfer || kind->rooted != ROOTED_NOT;
     const int peers = is_transfer ? 1 : call->rank_count - 1;
     const int messages = one_way ? peers : 2 * peers;

@@ -85,7 +85,7 @@ INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, r
     }
     if (UNLIKELY((unsigned)operation->root >= (unsigned)comm->rank_count)) {
         return fail(RONDO_ERROR_ARGUMENT, "%s: %s is %d, but must be from 0 to %d", kind->name,
-                    operation_is_transfer(operation) ? "peer" : "root", operation->root,
+                    kind_is_transfer(operation->kind) ? "peer" : "root", operation->root,
                     comm->rank_count - 1);
     }
     operation->op = kind->reduces ? (enum op)op : OP_COPY;
@@ -113,7 +113,7 @@ INLINE rondo_status run(rondo_comm *comm, struct operation *operation) {
 
 INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rondo_op op) {
     RETURN_IF_FAILED(check(comm, operation, op));
-    const bool is_transfer = operation_is_transfer(operation);
+    const bool is_transfer = kind_is_transfer(operation->kind);
     if (UNLIKELY(operation->count == 0) && !is_transfer && operation->kind != KIND_BARRIER) {
         return RONDO_OK;
     }

@@ -46,14 +46,8 @@ rondo_status group_add_operation(rondo_comm *comm, const struct operation *opera
     if (group->setups) {
         return refuse_mixing();
     }
-    if (group->task_count == group->task_capacity) {
-        const size_t capacity = max_size(2 * group->task_capacity, 2);
-        struct task *tasks = realloc(group->tasks, capacity * sizeof *tasks);
-        if (!tasks) {
-            return fail_no_memory("a group");
-        }
-        group->tasks = tasks;
-        group->task_capacity = capacity;
+    if (!MAKE_ROOM(group->tasks, group->task_capacity, group->task_count + 1)) {
+        return fail_no_memory("a group");
     }
     comm_retain(comm);
     group->tasks[group->task_count] = (struct task){.executor = &comm->executor,

@@ -209,7 +209,7 @@ static inline const char *executor_local_transport(const struct executor *execut
 /* ---- For the executors themselves ---- */
 
 static inline bool task_is_with_self(const struct task *task) {
-    return operation_is_transfer(&task->operation) && task->operation.root == task->executor->rank;
+    return kind_is_transfer(task->operation.kind) && task->operation.root == task->executor->rank;
 }
 
 /* Finds the operation's schedule, reads its scalar, and saves its input if need be. */
@@ -224,7 +224,7 @@ static inline void executor_sign(struct executor *executor, struct operation *op
     signature->call = ++executor->call_counts[queue];
     signature->shape =
         signature_shape(operation->kind, operation->type, operation->op, operation->root);
-    if (operation_is_transfer(operation)) {
+    if (kind_is_transfer(operation->kind)) {
         history_add(&executor->entry->calls.transfers, ++executor->transfer_count, signature);
         signature->shape = signature_shape(KIND_SEND, operation->type, OP_COPY, 0);
     } else {

@@ -27,10 +27,6 @@ struct operation {
     struct queueing queueing; /* with is_queued */
 };
 
-static inline bool operation_is_transfer(const struct operation *operation) {
-    return operation->kind == KIND_SEND || operation->kind == KIND_RECV;
-}
-
 static inline bool buffers_overlap(const char *a, size_t a_bytes, const char *b, size_t b_bytes) {
     return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
 }

@@ -68,7 +68,7 @@ rondo_status plan_cache_choose(struct plan_cache *cache, const struct operation 
         return RONDO_OK;
     }
     const bool inline_payload =
-        operation_is_transfer(operation) || cache->policy->inline_payload[operation->kind];
+        kind_is_transfer(operation->kind) || cache->policy->inline_payload[operation->kind];
     return host_schedule_make(cache->host, plan, operation, inline_payload, schedule);
 }
 

@@ -20,16 +20,8 @@ struct round_header {
 };
 
 static rondo_status reserve(struct bytes *bytes, size_t needed) {
-    if (needed <= bytes->capacity) {
-        return RONDO_OK;
-    }
-    const size_t capacity = max_size(needed, 2 * bytes->capacity);
-    char *data = realloc(bytes->data, capacity);
-    if (!data) {
-        return fail_no_memory("negotiating keys");
-    }
-    *bytes = (struct bytes){data, capacity};
-    return RONDO_OK;
+    return MAKE_ROOM(bytes->data, bytes->capacity, needed) ? RONDO_OK
+                                                           : fail_no_memory("negotiating keys");
 }
 
 static struct key_message *message_at(const char *place) {

@@ -46,16 +46,9 @@ static void insert(struct ready *ready, struct ready_entry entry) {
 
 static rondo_status make_room(struct ready *ready) {
     move_to_front(ready);
-    if (2 * ready->end < ready->capacity) {
-        return RONDO_OK;
-    }
-    const size_t capacity = max_size(2 * ready->capacity, 64);
-    struct ready_entry *entries = realloc(ready->entries, capacity * sizeof *entries);
-    if (!entries) {
+    if (!MAKE_ROOM(ready->entries, ready->capacity, max_size(2 * ready->end, 64))) {
         return fail_no_memory("the keys that are ready");
     }
-    ready->entries = entries;
-    ready->capacity = capacity;
     return RONDO_OK;
 }
 

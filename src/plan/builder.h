@@ -9,8 +9,8 @@
 
 struct plan_builder {
     struct plan plan;
-    int step_capacity;
-    int operand_capacity;
+    size_t step_capacity;
+    size_t operand_capacity;
     enum form destination_form; /* of the latest step */
     bool out_of_memory;
 };

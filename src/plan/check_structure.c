@@ -30,7 +30,7 @@ static rondo_status check_header(const struct structure_check *check, int rank) 
         return fail_at(at, "the plan is made for rank %d of %d with root %d", shape->rank,
                        shape->rank_count, shape->root);
     }
-    if (!plan_is_transfer(shape->kind) || !plan_is_transfer(first->shape.kind)) {
+    if (!kind_is_transfer(shape->kind) || !kind_is_transfer(first->shape.kind)) {
         RETURN_IF_FAILED(check_shared_field(at, "kind", shape->kind, first->shape.kind));
         RETURN_IF_FAILED(check_shared_field(at, "root", shape->root, first->shape.root));
     }

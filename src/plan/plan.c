@@ -2,6 +2,7 @@
 
 #include "plan/builder.h"
 #include "util/status.h"
+#include "util/util.h"
 
 #include <stdlib.h>
 
@@ -39,15 +40,7 @@ int plan_output_chunks(const struct plan *plan) {
     return buffer_chunks(plan, kind_table[plan->shape.kind].output, ROOTED_OUTPUT);
 }
 
-bool plan_is_transfer(enum kind kind) {
-    return kind == KIND_SEND || kind == KIND_RECV;
-}
-
 /* ---- The builder ---- */
-
-enum {
-    FIRST_CAPACITY = 8
-};
 
 struct plan_builder plan_start(const struct plan_shape *shape) {
     return (struct plan_builder){.plan = {.shape = *shape, .chunk_count = 1, .message_chunks = 1}};
@@ -78,26 +71,9 @@ int *plan_new_table(struct plan_builder *builder, int length) {
     return table;
 }
 
-/* Returns the array, with room for one more item unless `out_of_memory` is set. */
-static void *make_room(struct plan_builder *builder, void *items, int count, int *capacity,
-                       size_t item_bytes) {
-    if (builder->out_of_memory || count < *capacity) {
-        return items;
-    }
-    const int larger = count == 0 ? FIRST_CAPACITY : 2 * count;
-    void *moved = realloc(items, (size_t)larger * item_bytes);
-    if (moved == NULL) {
-        builder->out_of_memory = true;
-        return items;
-    }
-    *capacity = larger;
-    return moved;
-}
-
 void plan_add_step(struct plan_builder *builder, int chunk, int chunk_count, enum form form) {
     struct plan *plan = &builder->plan;
-    plan->steps = make_room(builder, plan->steps, plan->step_count, &builder->step_capacity,
-                            sizeof *plan->steps);
+    builder->out_of_memory |= !MAKE_ROOM(plan->steps, builder->step_capacity, plan->step_count + 1);
     if (builder->out_of_memory) {
         return;
     }
@@ -109,8 +85,8 @@ void plan_add_step(struct plan_builder *builder, int chunk, int chunk_count, enu
 /* Returns the step that took the operand, or NULL when memory has run out. */
 static struct plan_step *add_operand(struct plan_builder *builder, struct plan_operand operand) {
     struct plan *plan = &builder->plan;
-    plan->operands = make_room(builder, plan->operands, plan->operand_count,
-                               &builder->operand_capacity, sizeof *plan->operands);
+    builder->out_of_memory |=
+        !MAKE_ROOM(plan->operands, builder->operand_capacity, plan->operand_count + 1);
     if (builder->out_of_memory) {
         return NULL;
     }

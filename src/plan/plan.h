@@ -112,8 +112,6 @@ bool plan_splits_count(enum kind kind);
 int plan_input_chunks(const struct plan *plan);
 int plan_output_chunks(const struct plan *plan);
 
-bool plan_is_transfer(enum kind kind);
-
 /* ---- The symbolic checker: proof that a set of plans computes its collective ---- */
 
 enum plan_order {

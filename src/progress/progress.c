@@ -1,6 +1,5 @@
 #include "progress/progress.h"
 
-#include "util/timeouts.h"
 #include "util/util.h"
 
 #include <math.h>
@@ -22,7 +21,7 @@ static void end_first_task(struct progress *progress, struct task_queue *queue,
     if (TAILQ_EMPTY(&queue->tasks)) {
         TAILQ_REMOVE(&progress->queues, queue, link);
     }
-    if (!operation_is_transfer(&task->operation)) {
+    if (!kind_is_transfer(task->operation.kind)) {
         host_executor_end_collective(&task->executor->host);
     }
     stop_waiting(progress); /* while the communicator, with its doorbell, is sure to be there */

@@ -5,7 +5,7 @@
 static bool has_called(const struct executor *executor, const struct operation *operation,
                        int peer) {
     const uint32_t latest = history_latest(&executor->peers->entries[peer].calls.collectives);
-    return !operation_is_transfer(operation) && !call_is_before(latest, operation->signature.call);
+    return !kind_is_transfer(operation->kind) && !call_is_before(latest, operation->signature.call);
 }
 
 static bool result_depends_on(const struct executor *executor, const struct operation *operation,
@@ -17,7 +17,7 @@ static bool result_depends_on(const struct executor *executor, const struct oper
 
 /* The run takes its steps in order, so a live but slow rank could hide one that is gone. */
 static int find_gone_source(const struct executor *executor, const struct host_run *run) {
-    for (int peer = 0; !operation_is_transfer(run->operation) && peer < executor->rank_count;
+    for (int peer = 0; !kind_is_transfer(run->operation->kind) && peer < executor->rank_count;
          peer++) {
         if (peer == executor->rank || !peer_is_gone(executor->peers, peer)) {
             continue;
@@ -90,7 +90,7 @@ rondo_status wait_fail(struct executor *executor, const struct host_run *run,
                        enum run_outcome outcome) {
     if (outcome == RUN_MISMATCH) {
         return mismatch_fail_on_message(executor->health, &run->operation->signature,
-                                        operation_is_transfer(run->operation), run->peer,
+                                        kind_is_transfer(run->operation->kind), run->peer,
                                         &run->disagreeing);
     }
     return health_fail(executor->health, run->status, rondo_last_error());

@@ -6,7 +6,6 @@
 #include "util/log.h"
 #include "util/system.h"
 #include "util/timeouts.h"
-#include "util/util.h"
 
 #include <errno.h>
 #include <stdlib.h>

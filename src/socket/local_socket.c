@@ -1,8 +1,8 @@
 #include "socket/local_socket.h"
 
 #include "util/hash_table.h"
+#include "util/system.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
@@ -27,23 +27,13 @@ struct local_address local_address_for(const uint64_t name[2]) {
     return address;
 }
 
-/* Empty where there is no /proc. */
-static void read_uid_map(char map[UID_MAP_BYTES]) {
-    const int file = open("/proc/self/uid_map", O_RDONLY | O_CLOEXEC);
-    const ssize_t length = file < 0 ? 0 : read(file, map, UID_MAP_BYTES - 1);
-    map[length > 0 ? length : 0] = '\0';
-    if (file >= 0) {
-        close(file);
-    }
-}
-
 static bool maps_every_uid(const char *map) {
     return strstr(map, " 4294967295\n") != NULL;
 }
 
 uint64_t local_user(void) {
     char map[UID_MAP_BYTES];
-    read_uid_map(map);
+    file_read_start("/proc/self/uid_map", map, sizeof map);
     return hash_bytes(geteuid(), map, maps_every_uid(map) ? 0 : strlen(map));
 }
 
@@ -61,7 +51,7 @@ bool local_peer_is_this_user(int socket) {
     }
     /* The right to signal a process goes by its true uid. */
     char map[UID_MAP_BYTES];
-    read_uid_map(map);
+    file_read_start("/proc/self/uid_map", map, sizeof map);
     return maps_every_uid(map) || (peer.pid > 0 && kill(peer.pid, 0) == 0);
 }
 

@@ -3,7 +3,6 @@
 #include "util/hash_table.h"
 #include "util/status.h"
 #include "util/system.h"
-#include "util/util.h"
 
 #include <errno.h>
 #include <sys/eventfd.h>

@@ -1,6 +1,5 @@
 #include "socket/tcp.h"
 
-#include "util/timeouts.h"
 #include "util/util.h"
 
 #include <errno.h>

@@ -162,10 +162,6 @@ static bool is_operation(const struct event *event) {
     return event->type >= EVENT_OPERATION && event->type <= EVENT_GPU_OPERATION;
 }
 
-static bool is_transfer(const struct event *event) {
-    return event->kind == KIND_SEND || event->kind == KIND_RECV;
-}
-
 static void name_thread(const struct printer *printer, int thread_id, const char *name) {
     fprintf(printer->file, ",\n{\"ph\":\"M\",\"name\":\"thread_name\",\"pid\":%d,\"tid\":%d",
             printer->rank, thread_id);
@@ -193,7 +189,7 @@ static uint64_t track_of(const struct event *event) {
     const bool has_kind =
         type == EVENT_OPERATION || type == EVENT_LOAD || type == EVENT_GPU_OPERATION;
     const uint64_t track = type | (uint64_t)event->comm << 8;
-    if (type == EVENT_KEYED || (has_kind && !is_transfer(event))) {
+    if (type == EVENT_KEYED || (has_kind && !kind_is_transfer(event->kind))) {
         return track;
     }
     const uint64_t queue = has_kind ? event->kind : event->channel;
@@ -211,7 +207,7 @@ static void describe_queue(const struct event *event, char *queue, size_t bytes)
         snprintf(queue, bytes, "GPU stream %d", event->peer);
     } else if (event->type == EVENT_KEYED) {
         snprintf(queue, bytes, "keys");
-    } else if (is_transfer(event)) {
+    } else if (kind_is_transfer(event->kind)) {
         snprintf(queue, bytes, "%s%s %d", prefix,
                  event->kind == KIND_SEND ? "sends to" : "receives from", event->peer);
     } else {
@@ -296,8 +292,10 @@ static void put_submission(const struct printer *printer, const struct event *ev
 
 static void put_transport(const struct printer *printer, const struct event *event) {
     const struct ring_comm *comm = comm_of(printer, event);
-    const char *local = is_transfer(event) && event->is_remote ? "" : comm->local_transport;
-    const char *remote = is_transfer(event) && !event->is_remote ? "" : comm->remote_transport;
+    const char *local =
+        kind_is_transfer(event->kind) && event->is_remote ? "" : comm->local_transport;
+    const char *remote =
+        kind_is_transfer(event->kind) && !event->is_remote ? "" : comm->remote_transport;
     char both[2 * RING_NAME_BYTES];
     const char *transport = *remote ? remote : local;
     if (*local && *remote) {
@@ -324,8 +322,9 @@ static void put_operation(const struct printer *printer, const struct event *eve
     if (kind->reduces) {
         put_string(printer, ",\"op\":", op_names[event->op]);
     }
-    if (is_transfer(event) || kind->rooted != ROOTED_NOT) {
-        put_number(printer, is_transfer(event) ? ",\"peer\":" : ",\"root\":", event->peer);
+    if (kind_is_transfer(event->kind) || kind->rooted != ROOTED_NOT) {
+        put_number(printer,
+                   kind_is_transfer(event->kind) ? ",\"peer\":" : ",\"root\":", event->peer);
     }
     if (event->algorithm != UNKNOWN_ALGORITHM) {
         put_string(printer, ",\"algorithm\":", printer->ring->catalog.algorithms[event->algorithm]);

@@ -1,4 +1,5 @@
 #include "trace/recorder.h"
+#include "util/system.h"
 
 #include <signal.h>
 #include <string.h>
@@ -49,14 +50,9 @@ static struct reading take_reading(void) {
 
 /* The kernel has checked that they are steady, and the same on all cores. */
 static bool kernel_counts_ticks(void) {
-    char source[16] = "";
-    FILE *file = fopen("/sys/devices/system/clocksource/clocksource0/current_clocksource", "re");
-    if (!file) {
-        return false;
-    }
-    const bool is_read = fgets(source, sizeof source, file) != NULL;
-    fclose(file);
-    return is_read && strcmp(source, "tsc\n") == 0;
+    static const char path[] = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
+    char source[16];
+    return file_read_start(path, source, sizeof source) && strcmp(source, "tsc\n") == 0;
 }
 
 static struct reading take_good_reading(void) {

@@ -241,19 +241,6 @@ static bool has_socket_to_itself(struct drain *drain) {
     return drain->is_fenced && !atomic_load(&drain->is_being_read);
 }
 
-static bool make_room(struct drain *drain) {
-    if (drain->capacity - drain->end >= SMALLEST_DRAIN) {
-        return true;
-    }
-    const size_t capacity = 2 * drain->end + SMALLEST_DRAIN;
-    char *grown = realloc(drain->bytes, capacity);
-    if (grown) {
-        drain->bytes = grown;
-        drain->capacity = capacity;
-    }
-    return grown != NULL;
-}
-
 static void drain_if_unread(struct link_socket *socket) {
     struct drain *drain = &socket->drain;
     const int descriptor = socket->watched.socket;
@@ -262,7 +249,7 @@ static void drain_if_unread(struct link_socket *socket) {
         !has_socket_to_itself(drain)) {
         return;
     }
-    while (make_room(drain)) {
+    while (MAKE_ROOM(drain->bytes, drain->capacity, drain->end + SMALLEST_DRAIN)) {
         const ssize_t received =
             recv(descriptor, drain->bytes + drain->end, drain->capacity - drain->end, 0);
         if (received <= 0) {

@@ -1,9 +1,9 @@
 #include "util/process.h"
 
 #include "util/hash_table.h"
+#include "util/system.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -13,32 +13,22 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static bool read_text(const char *path, char *text, size_t capacity) {
-    const int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0) {
-        return false;
-    }
-    const ssize_t length = read(file, text, capacity - 1);
-    close(file);
-    text[length > 0 ? length : 0] = '\0';
-    return length > 0;
-}
-
 uint64_t process_machine(void) {
     char boot_id[64];
-    return read_text("/proc/sys/kernel/random/boot_id", boot_id, sizeof boot_id)
+    return file_read_start("/proc/sys/kernel/random/boot_id", boot_id, sizeof boot_id)
                ? hash_bytes(0, boot_id, strlen(boot_id))
                : 0;
 }
 
-static uint64_t find_scope(int64_t pid) {
+bool process_owns_proc(void) {
+    char self[32] = "";
+    return readlink("/proc/self", self, sizeof self - 1) > 0 && strtol(self, NULL, 10) == getpid();
+}
+
+static uint64_t find_scope(void) {
     const uint64_t machine = process_machine();
-    char pid_in_proc[32] = "";
     struct stat pid_namespace;
-    /* /proc may be that of another namespace, whose pids mean nothing to us. */
-    if (readlink("/proc/self", pid_in_proc, sizeof pid_in_proc - 1) > 0 &&
-        strtol(pid_in_proc, NULL, 10) == pid && machine != 0 &&
-        stat("/proc/self/ns/pid", &pid_namespace) == 0) {
+    if (process_owns_proc() && machine != 0 && stat("/proc/self/ns/pid", &pid_namespace) == 0) {
         return hash_bytes(pid_namespace.st_ino, &machine, sizeof machine);
     }
     return 0;
@@ -50,7 +40,7 @@ static _Atomic uint64_t own_scope;
 struct process process_self(void) {
     struct process self = {.scope = atomic_load(&own_scope), .pid = getpid()};
     if (self.scope == 0) {
-        self.scope = find_scope(self.pid);
+        self.scope = find_scope();
         atomic_store(&own_scope, self.scope);
     }
     return self;
@@ -61,7 +51,7 @@ static bool is_zombie(int64_t pid) {
     char path[64];
     char status[4096];
     snprintf(path, sizeof path, "/proc/%lld/status", (long long)pid);
-    return read_text(path, status, sizeof status) && strstr(status, "\nState:\tZ") &&
+    return file_read_start(path, status, sizeof status) && strstr(status, "\nState:\tZ") &&
            strstr(status, "\nThreads:\t1\n");
 }
 

@@ -11,6 +11,9 @@ struct process {
 
 struct process process_self(void);
 
+/* False if /proc is that of another pid namespace, whose numbers mean other processes here. */
+bool process_owns_proc(void);
+
 /* The same for processes under one kernel, whatever their containers. 0 if it is unknown. */
 uint64_t process_machine(void);
 

@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdint.h>
@@ -53,6 +54,14 @@ rondo_status thread_start(pthread_t *thread, const char *name, void *(*body)(voi
 
 rondo_status random_bytes(void *bytes, size_t count) {
     return getentropy(bytes, count) == 0 ? RONDO_OK : fail_errno("getentropy");
+}
+
+bool file_read_start(const char *path, char *text, size_t capacity) {
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    const ssize_t length = file < 0 ? 0 : read(file, text, capacity - 1);
+    descriptor_close(&file);
+    text[length > 0 ? length : 0] = '\0';
+    return length > 0;
 }
 
 size_t file_size_limit(void) {

@@ -4,13 +4,16 @@
 #include "rondo.h"
 
 #include <pthread.h>
-#include <stddef.h>
+#include <stdbool.h>
 
 /* The thread takes none of the user's signals. */
 rondo_status thread_start(pthread_t *thread, const char *name, void *(*body)(void *),
                           void *argument);
 
 rondo_status random_bytes(void *bytes, size_t count);
+
+/* Reads as much as fits, as a string. False, with an empty string, if there is nothing to read. */
+bool file_read_start(const char *path, char *text, size_t capacity);
 
 /* Growing a file past this would raise SIGXFSZ. SIZE_MAX if there is no limit. */
 size_t file_size_limit(void);

@@ -81,12 +81,13 @@ enum kind {
 #define PLACE_OF_TYPE(constant, ...) PLACE_OF_##constant,
 
 enum {
-    FOR_EACH_TYPE(PLACE_OF_TYPE) TYPE_COUNT
-};
-
-enum {
+    FOR_EACH_TYPE(PLACE_OF_TYPE) TYPE_COUNT,
     COLLECTIVE_COUNT = KIND_SEND
 };
+
+static inline bool kind_is_transfer(enum kind kind) {
+    return kind == KIND_SEND || kind == KIND_RECV;
+}
 
 /* What a buffer holds in the course of a reduction. Data that is only moved is all FORM_INPUT. */
 enum form {

@@ -1,7 +1,7 @@
-/* Small arithmetic and compiler hints. */
+/* Small arithmetic, compiler hints, and help with arrays and lists. */
 #pragma once
 
-#include <stddef.h>
+#include <stdlib.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define FORCED_INLINE inline __attribute__((always_inline))
@@ -61,6 +61,19 @@ static inline size_t round_up(size_t value, size_t multiple) {
 static inline size_t round_down(size_t value, size_t multiple) {
     return value - value % multiple;
 }
+
+static inline void *array_grow(void *items, size_t *capacity, size_t needed, size_t item_bytes) {
+    const size_t larger = max_size(needed, 2 * *capacity);
+    void *moved = reallocarray(items, larger, item_bytes);
+    *capacity = moved ? larger : *capacity;
+    return moved ? moved : items;
+}
+
+/* Makes an array hold `needed` items. False if memory is short, and then nothing has changed. */
+#define MAKE_ROOM(items, capacity, needed)                                                         \
+    ((size_t)(needed) <= (capacity) ||                                                             \
+     ((items) = array_grow(items, &(capacity), needed, sizeof *(items)),                           \
+      (size_t)(needed) <= (capacity)))
 
 /* Walks a TAILQ of <sys/queue.h>. The body may remove the item, or free it. */
 #define FOR_EACH_REMOVABLE(type, item, list, entry)                                                \

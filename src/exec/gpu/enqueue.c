@@ -20,7 +20,7 @@ rondo_status lanes_do(struct gpu_lane *lanes, size_t lane_count, lane_action *ac
 }
 
 static int lane_number(const struct operation *operation) {
-    if (!operation_is_transfer(operation)) {
+    if (!kind_is_transfer(operation->kind)) {
         return GPU_LANE_COLLECTIVE;
     }
     return (operation->kind == KIND_SEND ? GPU_LANE_SEND : GPU_LANE_RECV) + operation->root;

@@ -219,7 +219,7 @@ static rondo_status number_lane(struct gpu_lane *lane) {
     }
     lane->stream = executor->main_stream;
     lane->number = FERRY_COLLECTIVE_LANE;
-    if (operation_is_transfer(operation)) {
+    if (kind_is_transfer(operation->kind)) {
         lane->number =
             operation->root == executor->rank ? NO_LANE : (int)++ferry->transfer_lane_count;
     }

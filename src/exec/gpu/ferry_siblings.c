@@ -102,7 +102,7 @@ void ferry_siblings_after_post(const struct gpu_lane *lane, size_t load, size_t 
 static uint64_t least_position(const struct gpu_lane *lane) {
     const struct gpu_executor *executor = lane->executor;
     const struct operation *operation = lane->tasks->operation;
-    const bool is_transfer = operation_is_transfer(operation);
+    const bool is_transfer = kind_is_transfer(operation->kind);
     const enum kind opposite = operation->kind == KIND_SEND ? KIND_RECV : KIND_SEND;
     const size_t index =
         is_transfer ? lane_index(executor->rank_count, opposite, executor->rank) : 0;

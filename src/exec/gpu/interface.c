@@ -28,7 +28,7 @@ static rondo_status prepare(struct executor *executor, struct operation *operati
     if (executor->gpu->ferry) {
         return RONDO_OK;
     }
-    if (!operation_is_transfer(operation)) {
+    if (!kind_is_transfer(operation->kind)) {
         const struct host_schedule *schedule;
         RETURN_IF_FAILED(plan_cache_find(&executor->plans, operation, &schedule));
         task->plan = schedule->plan;

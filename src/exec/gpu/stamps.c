@@ -133,7 +133,7 @@ void stamps_enter(struct gpu_lane *lanes, size_t lane_count) {
             const struct operation *operation = task->operation;
             struct traced_operation *traced = &task->traced;
             const bool is_with_self =
-                operation_is_transfer(operation) && operation->root == executor->rank;
+                kind_is_transfer(operation->kind) && operation->root == executor->rank;
             const int algorithm = task->plan ? task->plan->algorithm : UNKNOWN_ALGORITHM;
             if (is_with_self || !describe_operation(executor->stamps.comm, EVENT_ENQUEUE, operation,
                                                     algorithm, now, traced)) {

@@ -3,7 +3,7 @@
 
 #include "exec/gpu/executor.h"
 #include "exec/gpu/kernels/stamp_protocol.h"
-#include "transport/gpu/pinned.h"
+#include "transport/gpu/arenas.h"
 
 enum {
     STAMPED_STREAMS = 32 /* further ones share the last number */

@@ -2,7 +2,6 @@
 
 #include "exec/host/move.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 rondo_status host_executor_open(struct host_executor *executor, const struct peer_table *peers,
@@ -168,7 +167,7 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
     const bool sends_partials = reduces && (plan->has_partials || scales_input);
     const size_t widest = sends_partials ? type->partial_bytes : type->bytes;
     const size_t message_bytes =
-        operation_is_transfer(operation) && executor->transfer_message_bytes
+        kind_is_transfer(operation->kind) && executor->transfer_message_bytes
             ? executor->transfer_message_bytes
             : executor->links.slot_bytes;
     const size_t longest_tile = message_bytes / widest / (size_t)plan->message_chunks;
@@ -186,7 +185,7 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
         .inline_bytes = inline_payload ? LINK_INLINE_BYTES : 0,
         .scales_input = scales_input};
     const enum link_use use =
-        operation_is_transfer(operation) ? LINK_FOR_TRANSFERS : LINK_FOR_COLLECTIVES;
+        kind_is_transfer(operation->kind) ? LINK_FOR_TRANSFERS : LINK_FOR_COLLECTIVES;
     RETURN_IF_FAILED(connect_links(executor, use, schedule));
     schedule->fans_out = multicast_suits(plan);
     schedule->shortcut = shortcut_for(schedule);

@@ -1,7 +1,5 @@
 #include "peers/remote/control.h"
 
-#include "socket/tcp.h"
-
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,15 +38,9 @@ void control_free(struct control *control) {
 }
 
 void control_queue(struct control *control, const uint8_t *wire, size_t bytes) {
-    if (control->outbox_bytes + bytes > control->outbox_capacity) {
-        const size_t capacity = max_size(2 * (control->outbox_bytes + bytes), 4 * KIB);
-        uint8_t *grown = realloc(control->outbox, capacity);
-        if (!grown) {
-            control->state = CONTROL_CUT;
-            return;
-        }
-        control->outbox = grown;
-        control->outbox_capacity = capacity;
+    if (!MAKE_ROOM(control->outbox, control->outbox_capacity, control->outbox_bytes + bytes)) {
+        control->state = CONTROL_CUT;
+        return;
     }
     memcpy(control->outbox + control->outbox_bytes, wire, bytes);
     control->outbox_bytes += bytes;

@@ -6,7 +6,19 @@
 
 #include "transport/gpu/deferred_free.h"
 #include "transport/gpu/peers.h"
-#include "transport/gpu/pinned.h"
+
+/* Host memory that this rank's kernels and streams can reach. */
+struct pinned {
+    void *memory; /* a mapping of its own, since the driver pins an address only once */
+    size_t bytes;
+    cu_address address;
+};
+
+/* Pins a part of a memory file, or fresh zeros if `file` is -1. */
+rondo_status pinned_open(struct pinned *pinned, int file, size_t offset, size_t bytes);
+
+/* Only for a deferred free to call. Safe if it was never opened. */
+void pinned_close(struct pinned *pinned);
 
 struct device_arena;
 

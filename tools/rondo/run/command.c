@@ -184,18 +184,11 @@ static bool is_file(const char *path) {
     return stat(path, &file) == 0 && S_ISREG(file.st_mode);
 }
 
-static bool names_its_interpreter(const char *script) {
-    char start[2] = "";
-    int file = open(script, O_RDONLY | O_CLOEXEC);
-    const bool has_line = read(file, start, sizeof start) == 2 && memcmp(start, "#!", 2) == 0;
-    descriptor_close(&file);
-    return has_line;
-}
-
 /* A script that can run by itself does, since its first line may choose another Python. */
 static _Noreturn void execute_script(char **words) {
     const char *script = words[1];
-    if (names_its_interpreter(script)) {
+    char start[sizeof "#!"];
+    if (file_read_start(script, start, sizeof start) && strcmp(start, "#!") == 0) {
         execv(script, words + 1);
     }
     words[0] = "python3";

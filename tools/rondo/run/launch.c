@@ -7,6 +7,8 @@
 
 #include "rondo/arguments.h"
 #include "util/clock.h"
+#include "util/process.h"
+#include "util/system.h"
 #include "util/util.h"
 
 #include <dirent.h>
@@ -44,14 +46,10 @@ struct supervisor {
 
 /* 0 if the process is gone. */
 static pid_t parent_of(pid_t pid) {
+    char path[32];
     char text[256];
-    snprintf(text, sizeof text, "/proc/%ld/stat", (long)pid);
-    FILE *file = fopen(text, "re");
-    if (!file) {
-        return 0;
-    }
-    text[fread(text, 1, sizeof text - 1, file)] = '\0';
-    fclose(file);
+    snprintf(path, sizeof path, "/proc/%ld/stat", (long)pid);
+    file_read_start(path, text, sizeof text);
     /* The fields are: pid (name) state parent. A name may hold any character. */
     const char *name_end = strrchr(text, ')');
     const size_t to_parent = strlen(") S ");
@@ -71,15 +69,9 @@ bool descends_from(pid_t pid, pid_t ancestor) {
     return false;
 }
 
-/* A /proc mounted in another pid namespace would give numbers that mean other processes here. */
-static bool proc_is_ours(void) {
-    char self[32] = "";
-    return readlink("/proc/self", self, sizeof self - 1) > 0 && strtol(self, NULL, 10) == getpid();
-}
-
 /* Signals this process's children, their children and so on. Gives how many were signalled. */
 static int signal_descendants(int signal_number) {
-    DIR *processes = proc_is_ours() ? opendir("/proc") : NULL;
+    DIR *processes = process_owns_proc() ? opendir("/proc") : NULL;
     if (!processes) {
         return 0;
     }
