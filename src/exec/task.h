@@ -51,7 +51,7 @@ static inline size_t queue_count_for(int rank_count) {
 }
 
 static inline size_t queue_number(enum kind kind, int peer, int rank_count) {
-    if (kind != KIND_SEND && kind != KIND_RECV) {
+    if (!kind_is_transfer(kind)) {
         return 0;
     }
     return 1 + (size_t)peer + (kind == KIND_RECV ? (size_t)rank_count : 0);

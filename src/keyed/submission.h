@@ -115,10 +115,7 @@ static inline const char *submission_key(const struct submission *submission) {
     return first_ref(submission->message)->name;
 }
 
-/*
- * Copies the key, which has been checked. The owner is locked. The caller fills in the operations
- * and the shape.
- */
+/* Copies the checked key, under the owner's lock. The caller fills in operations and shape. */
 rondo_status submission_new(struct submission **submission, rondo_keyed *owner,
                             const rondo_key *key, bool is_uneven, int rank_count);
 rondo_status submission_new_closing(struct submission **submission, uint32_t scope);

@@ -28,10 +28,7 @@ bool chrome_print(FILE *file, size_t most_bytes, const struct ring *ring, int ow
 
 typedef void file_visitor(const char *path);
 
-/*
- * Writes each rank's file from a ring that may be in use. A file appears whole or not at all.
- * `written` may be NULL.
- */
+/* Writes each rank's file, whole or not at all. The ring may be in use; `written` may be NULL. */
 bool files_write(const char *folder, const struct ring *ring, bool is_complete,
                  file_visitor *written);
 

@@ -4,6 +4,7 @@
  * transfer lane's position counts messages. The collectives' lane counts loads.
  */
 #include "exec/gpu/ferry_state.h"
+#include "exec/task.h"
 #include "plan/plan.h"
 #include "util/backoff.h"
 #include "util/timeouts.h"
@@ -68,13 +69,6 @@ void ferry_siblings_leave(struct ferry *ferry) {
     ferry->member = NULL;
 }
 
-static size_t lane_index(int rank_count, enum kind kind, int peer) {
-    if (kind != KIND_SEND && kind != KIND_RECV) {
-        return 0;
-    }
-    return 1 + (size_t)peer + (kind == KIND_RECV ? (size_t)rank_count : 0);
-}
-
 /* NULL if there is nobody to wait for, or to tell. */
 static struct position *position_of(const struct gpu_lane *lane) {
     const struct gpu_executor *executor = lane->executor;
@@ -83,7 +77,7 @@ static struct position *position_of(const struct gpu_lane *lane) {
     if (member->sibling_count == 0 || executor->is_capturing) {
         return NULL;
     }
-    return &member->positions[lane_index(executor->rank_count, operation->kind, operation->root)];
+    return &member->positions[queue_number(operation->kind, operation->root, executor->rank_count)];
 }
 
 void ferry_siblings_after_post(const struct gpu_lane *lane, size_t load, size_t bytes) {
@@ -105,7 +99,7 @@ static uint64_t least_position(const struct gpu_lane *lane) {
     const bool is_transfer = kind_is_transfer(operation->kind);
     const enum kind opposite = operation->kind == KIND_SEND ? KIND_RECV : KIND_SEND;
     const size_t index =
-        is_transfer ? lane_index(executor->rank_count, opposite, executor->rank) : 0;
+        is_transfer ? queue_number(opposite, executor->rank, executor->rank_count) : 0;
     const void *group = atomic_load(&executor->ferry->group);
     uint64_t least = INT64_MAX;
     pthread_mutex_lock(&members_lock);

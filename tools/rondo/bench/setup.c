@@ -2,6 +2,7 @@
 #include "rondo/bench/nccl.h"
 #include "rondo/bench/report.h"
 #include "util/clock.h"
+#include "util/system.h"
 #include "util/util.h"
 
 #include <errno.h>
@@ -11,28 +12,22 @@ enum {
     DEFAULT_COMMUNICATORS = 9
 };
 
-static void read_field(const char *line, const char *name, double *bytes) {
-    if (strncmp(line, name, strlen(name)) == 0) {
-        *bytes = strtod(line + strlen(name), NULL) * (double)KIB;
-    }
+static double bytes_after(const char *name, const char *text) {
+    const char *field = strstr(text, name);
+    return field ? strtod(field + strlen(name), NULL) * (double)KIB : 0;
 }
 
 static struct footprint measure_footprint(struct worker *worker) {
     static const char path[] = "/proc/self/smaps_rollup";
     const struct options *options = worker->options;
-    struct footprint footprint = {0};
+    char text[KIB];
     workers_barrier(worker);
-    FILE *file = fopen(path, "re");
-    if (!file) {
+    if (!file_read_start(path, text, sizeof text)) {
         fatal("cannot read %s: %s", path, strerror(errno));
     }
-    for (char line[256]; fgets(line, sizeof line, file);) {
-        read_field(line, "Pss:", &footprint.proportional);
-        read_field(line, "Rss:", &footprint.resident);
-    }
-    fclose(file);
-    footprint.proportional /= options->threads * options->ranks_per_thread;
-    footprint.resident /= options->threads * options->ranks_per_thread;
+    const int ranks = options->threads * options->ranks_per_thread;
+    struct footprint footprint = {.proportional = bytes_after("\nPss:", text) / ranks,
+                                  .resident = bytes_after("\nRss:", text) / ranks};
     if (worker->device == &cuda_device) {
         footprint.device = cuda_used_bytes_per_rank(worker->locals, options_rank_count(options));
     }

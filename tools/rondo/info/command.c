@@ -11,6 +11,7 @@
 #include "topology/nvlink.h"
 #include "trace/nvtx.h"
 #include "transport/plugin/plugin.h"
+#include "util/system.h"
 #include "util/util.h"
 
 #include <sched.h>
@@ -55,19 +56,13 @@ static void print_build(void) {
 }
 
 static void print_cpu_model(void) {
-    static const char key[] = "model name";
-    FILE *file = fopen("/proc/cpuinfo", "re");
-    if (!file) {
-        return;
+    static const char key[] = "model name\t: ";
+    char text[KIB];
+    const char *line =
+        file_read_start("/proc/cpuinfo", text, sizeof text) ? strstr(text, key) : NULL;
+    if (line) {
+        printf(", %.*s", (int)strcspn(line + strlen(key), "\n"), line + strlen(key));
     }
-    for (char line[256]; fgets(line, sizeof line, file);) {
-        const char *value = strstr(line, ": ");
-        if (value && strncmp(line, key, strlen(key)) == 0) {
-            printf(", %.*s", (int)strcspn(value + 2, "\n"), value + 2);
-            break;
-        }
-    }
-    fclose(file);
 }
 
 static void print_cpus(void) {
