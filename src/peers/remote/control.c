@@ -38,7 +38,8 @@ void control_free(struct control *control) {
 }
 
 void control_queue(struct control *control, const uint8_t *wire, size_t bytes) {
-    if (!MAKE_ROOM(control->outbox, control->outbox_capacity, control->outbox_bytes + bytes)) {
+    const size_t needed = max_size(control->outbox_bytes + bytes, 4 * KIB);
+    if (!MAKE_ROOM(control->outbox, control->outbox_capacity, needed)) {
         control->state = CONTROL_CUT;
         return;
     }
