@@ -1,7 +1,8 @@
 # The programs in bench/, which time what `rondo bench` does not.
 add_executable(rondo-trace-cost bench/trace_cost.c)
 add_executable(rondo-keyed-bench bench/keyed.c)
-foreach(program rondo-trace-cost rondo-keyed-bench)
+add_executable(rondo-scale-bench bench/scale.c)
+foreach(program rondo-trace-cost rondo-keyed-bench rondo-scale-bench)
   target_sources(${program} PRIVATE tools/rondo/arguments.c tools/rondo/bench/worker.c
                                     src/util/types.c src/util/text.c)
   target_include_directories(${program} PRIVATE src tools)
