@@ -110,7 +110,7 @@ _Static_assert(ALL_GATHER_LONGEST_SLEEP < FAULT_IS_REPORTED_WITHIN,
 #define SURVEY_LINKS_AFTER (30 * MILLISECOND)
 #define READ_EPOCHS_AFTER (100 * MILLISECOND)
 /* How long ranks must have waited for each other before it is called a deadlock. */
-#define STUCK_TOGETHER_FOR (650 * MILLISECOND)
+#define STUCK_TOGETHER_FOR (550 * MILLISECOND)
 
 #define MONITOR_NOTICES_WITHIN (HEARTBEAT_PERIOD + SCAN_HOLDS_FOR + MONITOR_PERIOD)
 _Static_assert(MONITOR_NOTICES_WITHIN < DEATH_IS_REPORTED_WITHIN, "a death is seen in time");
@@ -195,7 +195,7 @@ _Static_assert(CHECK_DESCRIPTORS_EVERY < PLUGIN_ERROR_GRACE, "the peer hears why
 /* Before this, a wait looks only at the rank that blocks it. */
 #define LONG_WAIT (1 * MILLISECOND)
 /* Peers ring the doorbell, but a ring can be missed, and time limits ring none. */
-#define SLEEP_WITH_DOORBELL (50 * MILLISECOND)
+#define SLEEP_WITH_DOORBELL INTERRUPT_IS_SEEN_WITHIN
 /* A thread that drives several communicators cannot sleep on all their doorbells. */
 #define SLEEP_WITHOUT_DOORBELL (2 * MILLISECOND)
 /* How often a call that waits behind a request asks whether its thread is interrupted. */
@@ -212,9 +212,7 @@ _Static_assert(CHECK_DESCRIPTORS_EVERY < PLUGIN_ERROR_GRACE, "the peer hears why
 #define STAGING_SLOW_POLL (1 * MILLISECOND)
 #define STAGING_SLOW_AFTER (1 * SECOND)
 
-_Static_assert(SLEEP_WITH_DOORBELL <= INTERRUPT_IS_SEEN_WITHIN &&
-                   INTERRUPT_CHECK_PERIOD <= INTERRUPT_IS_SEEN_WITHIN,
-               "an interrupt is seen in time");
+_Static_assert(INTERRUPT_CHECK_PERIOD <= SLEEP_WITH_DOORBELL, "an interrupt is seen in time");
 
 /* ---- Keyed operations: keyed ---- */
 
