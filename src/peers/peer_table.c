@@ -155,6 +155,15 @@ static void tsan_pre_lock(void *, unsigned) __attribute__((weakref("__tsan_mutex
 static void tsan_post_lock(void *, unsigned, int)
     __attribute__((weakref("__tsan_mutex_post_lock")));
 
+/* It sees no lock in the child of a process with threads. Only the monitor thread uses this. */
+static bool tsan_sees_locks;
+
+static void tsan_record_lock(pthread_mutex_t *mutex) {
+    const unsigned reentrant = 1U << 1;
+    tsan_pre_lock(mutex, reentrant);
+    tsan_post_lock(mutex, reentrant, 0);
+}
+
 rondo_status peers_attach(const struct peer_table *peers, const char *comm_name, int device) {
     struct peer *entry = peers_own_entry(peers);
     const int error = pthread_mutex_trylock(&entry->liveness.life);
@@ -169,7 +178,9 @@ rondo_status peers_attach(const struct peer_table *peers, const char *comm_name,
         atomic_fetch_or(&peers->summary->local_ranks[peers->rank / 64], UINT64_C(1)
                                                                             << peers->rank % 64);
         if (tsan_pre_unlock) {
-            tsan_pre_unlock(&entry->liveness.life, 0);
+            const unsigned every_level = 1U << 7;
+            tsan_record_lock(&entry->liveness.life);
+            tsan_sees_locks = tsan_pre_unlock(&entry->liveness.life, every_level) > 1;
             tsan_post_unlock(&entry->liveness.life, 0);
         }
         atomic_store(&entry->liveness.presence, PRESENCE_HERE);
@@ -189,9 +200,8 @@ void peers_detach(const struct peer_table *peers) {
     struct peer *entry = peers_own_entry(peers);
     atomic_store(&entry->liveness.has_ended, true);
     atomic_fetch_add(&peers->summary->changes, 1);
-    if (tsan_pre_lock) {
-        tsan_pre_lock(&entry->liveness.life, 0);
-        tsan_post_lock(&entry->liveness.life, 0, 0);
+    if (tsan_sees_locks) {
+        tsan_record_lock(&entry->liveness.life);
     }
     pthread_mutex_unlock(&entry->liveness.life);
 }
