@@ -8,11 +8,6 @@
 
 /* ---- The clock: a thread reads the real one now and then, and counts CPU ticks between ---- */
 
-/* A thread reads the real clock now and then, and counts the CPU's ticks in between. */
-
-#include <stdio.h>
-#include <string.h>
-
 enum {
     TICKS_BETWEEN_READINGS = 1 << 17,
     SLOWEST_READING = 1 << 10, /* in ticks; a slower one was interrupted */

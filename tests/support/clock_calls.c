@@ -37,11 +37,11 @@ enum {
     MOST_EQUAL_READINGS = 1000
 };
 
+/* clang-format off */
 #define FUNCTIONS(X)                                                                               \
-    X(clock_gettime)                                                                               \
-    X(nanosleep)                                                                                   \
-    X(clock_nanosleep) X(usleep) X(sched_yield) X(poll) X(ppoll) X(epoll_wait) X(syscall)          \
-        X(sem_clockwait) X(pthread_cond_clockwait) X(setsockopt)
+    X(clock_gettime) X(nanosleep) X(clock_nanosleep) X(usleep) X(sched_yield) X(poll) X(ppoll)     \
+    X(epoll_wait) X(syscall) X(sem_clockwait) X(pthread_cond_clockwait) X(setsockopt)
+/* clang-format on */
 #define DECLARE(name) __typeof__(name) *(name);
 #define LOOK_UP(name) *(void **)&real.name = dlsym(RTLD_NEXT, #name);
 

@@ -31,10 +31,7 @@ struct arenas {
     struct pinned on_host;
 };
 
-/*
- * Called by all ranks together. The first `zeroed_bytes` are cleared. If some rank cannot reach
- * some other's, all get NULL.
- */
+/* All ranks call it. It clears `zeroed_bytes`. All get NULL if one cannot reach another's. */
 rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peers *peers,
                                    struct deadline *deadline, size_t bytes, size_t zeroed_bytes);
 
