@@ -40,6 +40,9 @@ rondo_status keys_get(struct keys *keys, uint32_t scope, const struct key_ref *r
 
 void keys_prefetch(const struct keys *keys, const uint64_t *hashes, int count) {
     const struct key *found[KEYS_AT_ONCE];
+    for (int i = 0; i < count && keys->by_name.count > 0; i++) {
+        __builtin_prefetch(&keys->by_name.cells[hash_table_home(&keys->by_name, hashes[i])]);
+    }
     for (int i = 0; i < count; i++) {
         found[i] = hash_table_find(&keys->by_name, hashes[i], NULL, NULL);
         prefetch_bytes(found[i], found[i] ? sizeof *found[i] + CACHE_LINE : 0);

@@ -7,25 +7,10 @@ enum {
     LEAST_CAPACITY = 16
 };
 
-struct hash_cell {
-    uint64_t hash;
-    void *item; /* NULL in a free cell */
-};
-
-/* The product's top bits depend on all of the hash, which may be an aligned address. */
-static size_t home_of(const struct hash_table *table, uint64_t hash) {
-    const uint64_t golden_ratio = UINT64_C(0x9e3779b97f4a7c15);
-    return hash * golden_ratio >> (64 - __builtin_ctzll(table->capacity));
-}
-
-static size_t after(const struct hash_table *table, size_t index) {
-    return (index + 1) & (table->capacity - 1);
-}
-
 static void place(struct hash_table *table, struct hash_cell cell) {
-    size_t index = home_of(table, cell.hash);
+    size_t index = hash_table_home(table, cell.hash);
     while (table->cells[index].item) {
-        index = after(table, index);
+        index = hash_table_after(table, index);
     }
     table->cells[index] = cell;
 }
@@ -45,20 +30,6 @@ static bool resize(struct hash_table *table, size_t capacity) {
     return true;
 }
 
-void *hash_table_find(const struct hash_table *table, uint64_t hash,
-                      bool (*matches)(const void *item, const void *key), const void *key) {
-    if (table->count == 0) {
-        return NULL;
-    }
-    for (size_t i = home_of(table, hash); table->cells[i].item; i = after(table, i)) {
-        const struct hash_cell *cell = &table->cells[i];
-        if (cell->hash == hash && (!matches || matches(cell->item, key))) {
-            return cell->item;
-        }
-    }
-    return NULL;
-}
-
 bool hash_table_add(struct hash_table *table, uint64_t hash, void *item) {
     if (2 * table->count >= table->capacity &&
         !resize(table, table->capacity ? 2 * table->capacity : LEAST_CAPACITY)) {
@@ -70,14 +41,15 @@ bool hash_table_add(struct hash_table *table, uint64_t hash, void *item) {
 }
 
 void hash_table_remove(struct hash_table *table, uint64_t hash, const void *item) {
-    size_t index = home_of(table, hash);
+    size_t index = hash_table_home(table, hash);
     while (table->cells[index].item != item) {
-        index = after(table, index);
+        index = hash_table_after(table, index);
     }
     table->cells[index].item = NULL;
     table->count--;
     /* A search ends at a free cell, so the items that were placed past this one move up. */
-    for (index = after(table, index); table->cells[index].item; index = after(table, index)) {
+    for (index = hash_table_after(table, index); table->cells[index].item;
+         index = hash_table_after(table, index)) {
         const struct hash_cell cell = table->cells[index];
         table->cells[index].item = NULL;
         place(table, cell);

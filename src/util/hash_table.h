@@ -22,18 +22,46 @@ static inline uint64_t hash_text(const char *text) {
     return hash_bytes(0, text, strlen(text));
 }
 
+struct hash_cell {
+    uint64_t hash;
+    void *item; /* NULL in a free cell */
+};
+
 struct hash_table {
     struct hash_cell *cells;
     size_t capacity; /* a power of two, or 0 */
     size_t count;
 };
 
+/* The product's top bits depend on all of the hash, which may be an aligned address. */
+static inline size_t hash_table_home(const struct hash_table *table, uint64_t hash) {
+    const uint64_t golden_ratio = UINT64_C(0x9e3779b97f4a7c15);
+    return hash * golden_ratio >> (64 - __builtin_ctzll(table->capacity));
+}
+
+static inline size_t hash_table_after(const struct hash_table *table, size_t index) {
+    return (index + 1) & (table->capacity - 1);
+}
+
 /*
  * Gives the item with this hash that matches the key, or NULL. A key of up to 64 bits can serve as
  * its own hash, and then `matches` is NULL.
  */
-void *hash_table_find(const struct hash_table *table, uint64_t hash,
-                      bool (*matches)(const void *item, const void *key), const void *key);
+static inline void *hash_table_find(const struct hash_table *table, uint64_t hash,
+                                    bool (*matches)(const void *item, const void *key),
+                                    const void *key) {
+    if (table->count == 0) {
+        return NULL;
+    }
+    for (size_t i = hash_table_home(table, hash); table->cells[i].item;
+         i = hash_table_after(table, i)) {
+        const struct hash_cell *cell = &table->cells[i];
+        if (cell->hash == hash && (!matches || matches(cell->item, key))) {
+            return cell->item;
+        }
+    }
+    return NULL;
+}
 
 /* The item is not NULL. False if memory is short. */
 bool hash_table_add(struct hash_table *table, uint64_t hash, void *item);
