@@ -51,10 +51,7 @@ struct tcp_tracker {
 /* For a socket that is connected. */
 void tcp_tracker_start(struct tcp_tracker *tracker, int socket, int64_t limit);
 
-/*
- * Call it about every TCP_CHECK_EVERY. No outage shorter than half the limit is a cut, nor is a
- * peer that does not read.
- */
+/* Call it every TCP_CHECK_EVERY. No outage under half the limit is a cut, nor an idle reader. */
 enum tcp_health tcp_tracker_check(struct tcp_tracker *tracker, int socket);
 
 /* Adds "10.0.0.1:40000 to 10.0.0.2:5000", even after a reset. */
