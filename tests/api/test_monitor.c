@@ -33,12 +33,6 @@ __attribute__((visibility("default"))) int pthread_mutex_trylock(pthread_mutex_t
     return next(mutex);
 }
 
-static long count_wake_ups(void) {
-    struct rusage usage;
-    CHECK(getrusage(RUSAGE_SELF, &usage) == 0);
-    return usage.ru_nvcsw;
-}
-
 static void allow_descriptors(rlim_t count) {
     struct rlimit limit;
     CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
@@ -70,10 +64,11 @@ static void make_many_and_idle(struct rank *rank) {
     }
     sleep_milliseconds(2000);
     CHECK_EQUAL(count_library_threads(), idleness->thread_count);
-    const long before = count_wake_ups();
+    const long before = count_library_sleeps();
     sleep_milliseconds(IDLE_SECONDS * 1000);
-    const long wake_ups = count_wake_ups() - before;
-    CHECK_THAT(wake_ups <= IDLE_SECONDS * (LOOKS_PER_SECOND + 10), "%ld wake-ups", wake_ups);
+    const long wake_ups = count_library_sleeps() - before;
+    CHECK_THAT(wake_ups > 0 && wake_ups <= IDLE_SECONDS * (LOOKS_PER_SECOND + 10), "%ld wake-ups",
+               wake_ups);
     rank_barrier(rank);
     for (int i = 0; i < idleness->comm_count; i++) {
         CHECK_OK(rondo_comm_destroy(comms[i]));

@@ -43,19 +43,20 @@ int count_descriptors(void) {
     return count;
 }
 
-/* How often the thread of that name has gone to sleep, or -1 if it is awake or there is none. */
-static long count_sleeps(const char *name) {
+/* How often the threads of that name have gone to sleep. */
+static long count_sleeps(const char *name, bool *one_is_asleep) {
     glob_t found;
     CHECK(glob("/proc/self/task/*/status", 0, NULL, &found) == 0);
-    long sleeps = -1;
+    long sleeps = 0;
+    *one_is_asleep = false;
     for (size_t i = 0; i < found.gl_pathc; i++) {
         FILE *file = fopen(found.gl_pathv[i], "re");
         char line[LINE_BYTES];
-        bool is_wanted = file && fgets(line, sizeof line, file) && strstr(line, name);
+        const bool is_wanted = file && fgets(line, sizeof line, file) && strstr(line, name);
         while (is_wanted && fgets(line, sizeof line, file)) {
-            is_wanted = !starts_with(line, "State:") || strstr(line, "sleeping");
+            *one_is_asleep |= starts_with(line, "State:") && strstr(line, "sleeping");
             if (starts_with(line, "voluntary_ctxt_switches:")) {
-                sleeps = strtol(strchr(line, ':') + 1, NULL, 10);
+                sleeps += strtol(strchr(line, ':') + 1, NULL, 10);
             }
         }
         if (file) {
@@ -66,10 +67,17 @@ static long count_sleeps(const char *name) {
     return sleeps;
 }
 
+long count_library_sleeps(void) {
+    bool one_is_asleep;
+    return count_sleeps("rondo", &one_is_asleep);
+}
+
 bool thread_stays_asleep(const char *name) {
-    const long before = count_sleeps(name);
+    bool was_asleep;
+    bool is_asleep;
+    const long before = count_sleeps(name, &was_asleep);
     nanosleep(&(struct timespec){.tv_nsec = 100000000}, NULL);
-    return before >= 0 && count_sleeps(name) == before;
+    return count_sleeps(name, &is_asleep) == before && was_asleep && is_asleep;
 }
 
 int count_threads_named(const char *start) {

@@ -15,6 +15,7 @@ int count_descriptors(void);
 /* The library names its threads, which sets them apart from a sanitizer's. */
 int count_library_threads(void);
 int count_threads_named(const char *start);
+long count_library_sleeps(void);
 
 /* Whether the one thread of that name does not run at all in the next 100 ms. */
 bool thread_stays_asleep(const char *name);
