@@ -253,7 +253,7 @@ static void leave_everything_open(struct rank *rank) {
     kept[0] = rank->comm;
     kept[1] = unfinished;
     check_usable(kept[0]);
-    rank->comm = NULL;
+    exit(0);
 }
 
 static void exit_with_live_communicators(void) {

@@ -120,6 +120,8 @@ static _Noreturn void process_main(const struct job *job, struct meeting *meetin
     for (int i = 1; i < thread_count; i++) {
         pthread_join(threads[i], NULL);
     }
+    /* It may be the last to let go of a communicator, and then has the monitor thread to join. */
+    CHECK_EVENTUALLY(count_threads_named("rondo-setup") == 0);
     exit(0);
 }
 
