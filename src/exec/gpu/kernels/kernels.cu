@@ -288,7 +288,7 @@ KERNEL(stamp)(const __grid_constant__ stamp_job job) {
     stamp.call = job.call ? load_shared(*reinterpret_cast<uint32_t *>(job.call)) : 0;
     stamp.arrived = job.arrived ? load_shared(*reinterpret_cast<int64_t *>(job.arrived)) : 0;
     gpu_stamp &place = log.stamps[number % STAMP_LOG_LENGTH];
-    place = stamp;
+    copy_words(&place, &stamp, sizeof stamp);
     __threadfence_system();
     store_shared(place.number, number);
 }

@@ -98,7 +98,7 @@ struct Meeting {
     /* Warp: for the watchers. */
     __device__ void publish(const Venue &venue) const {
         if (Venue::place_in_warp() == 0) {
-            own_signals().latest[job.lane] = job.heading.signed_as;
+            copy_words(&own_signals().latest[job.lane], &job.heading.signed_as, sizeof(signature));
             store_shared(own_signals().meetings[job.lane], venue.meeting);
             store_shared(own_signals().is_settled, job.settles);
         }

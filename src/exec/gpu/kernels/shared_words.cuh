@@ -13,13 +13,6 @@ template <class T, class Value> __device__ __forceinline__ void store_shared(T &
     *const_cast<volatile T *>(&word) = T(value);
 }
 
-/* Later accesses stay after it. That costs much less than a fence. */
-__device__ __forceinline__ uint64_t load_acquire(const uint64_t &word) {
-    uint64_t value;
-    asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
-    return value;
-}
-
 /* Copies a struct that another kernel wrote, past this SM's cache. */
 template <class T> __device__ __forceinline__ T load_struct(const T &source) {
     static_assert(sizeof(T) % 8 == 0, "whole words");
@@ -33,13 +26,21 @@ template <class T> __device__ __forceinline__ T load_struct(const T &source) {
     return copy;
 }
 
-/* Several threads copy to where another kernel will read. */
+/* One thread or several copy to where another kernel, or a CPU, may be reading. */
 __device__ __forceinline__ void copy_words(void *to, const void *from, unsigned bytes,
-                                           unsigned thread, unsigned thread_count) {
+                                           unsigned thread = 0, unsigned thread_count = 1) {
 #pragma unroll 1
     for (unsigned i = thread; i < bytes / 8; i += thread_count) {
         store_shared(static_cast<uint64_t *>(to)[i], static_cast<const uint64_t *>(from)[i]);
     }
+}
+
+#ifdef __CUDACC__ /* the simulator has its own forms of these */
+/* Later accesses stay after it. That costs much less than a fence. */
+__device__ __forceinline__ uint64_t load_acquire(const uint64_t &word) {
+    uint64_t value;
+    asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+    return value;
 }
 
 /* In nanoseconds. All contexts on one GPU share this clock. */
@@ -48,3 +49,4 @@ __device__ __forceinline__ int64_t gpu_time() {
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
     return time;
 }
+#endif
