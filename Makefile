@@ -18,7 +18,7 @@ CUDA = 1
 WERROR = 0
 # A value for -fsanitize=.
 SANITIZE =
-# Regular expressions that select C tests, and that leave some out.
+# Regular expressions that select C tests, and that leave some out. With TESTS, no others run.
 TESTS = .
 EXCEPT = ^$$
 # Where to install.
@@ -67,7 +67,7 @@ run:
 	    echo 'No GPU to use, or no GPU kernels in this build: skipping the device benchmark.'; \
 	fi
 
-test: test-c test-python
+test: test-c $(if $(filter .,$(TESTS)),test-python)
 
 # CTest says nothing of the cases that a passing program skipped, but its log does.
 test-c: all

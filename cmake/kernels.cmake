@@ -1,5 +1,5 @@
 # Compiles the kernels into one fat binary, which kernel_image.c embeds. Nothing links to CUDA.
-set(RONDO_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING
+set(RONDO_CUDA_ARCHITECTURES "70;75;80;90;100;120" CACHE STRING
     "GPU architectures to build machine code for; others compile the PTX when they first load it")
 
 if(NOT RONDO_CUDA OR NOT RONDO_NVCC)
@@ -8,8 +8,10 @@ if(NOT RONDO_CUDA OR NOT RONDO_NVCC)
 endif()
 
 execute_process(COMMAND ${RONDO_NVCC} --list-gpu-code OUTPUT_VARIABLE known_architectures)
+execute_process(COMMAND ${RONDO_NVCC} --version OUTPUT_VARIABLE nvcc_banner)
+string(REGEX REPLACE ".*release ([0-9]+).*" "\\1" nvcc_major "${nvcc_banner}")
 set(nvcc_options -fatbin -std=c++17 -O3 --fmad=false --threads 0 -Xfatbin=-compress-all
-                 -gencode arch=compute_75,code=compute_75)
+                 -Wno-deprecated-gpu-targets -gencode arch=compute_75,code=compute_75)
 set(built_architectures "")
 foreach(architecture IN LISTS RONDO_CUDA_ARCHITECTURES)
   if(known_architectures MATCHES "sm_${architecture}\n")
@@ -30,7 +32,8 @@ add_custom_command(
   DEPENDS ${kernel_source}
   DEPFILE ${kernel_image}.d
   COMMENT "Building the GPU kernels")
+set(image_definitions "KERNEL_IMAGE_PATH=\"${kernel_image}\"" NVCC_MAJOR=${nvcc_major}
+                      "KERNEL_ARCHITECTURES=\"${built_architectures}compute_75\"")
 set_source_files_properties(src/exec/gpu/kernels/kernel_image.c PROPERTIES
   OBJECT_DEPENDS ${kernel_image}
-  COMPILE_DEFINITIONS
-  "KERNEL_IMAGE_PATH=\"${kernel_image}\";KERNEL_ARCHITECTURES=\"${built_architectures}compute_75\"")
+  COMPILE_DEFINITIONS "${image_definitions}")

@@ -19,6 +19,8 @@ set_property(SOURCE support/reference.c APPEND PROPERTY COMPILE_OPTIONS -fno-san
 set_property(SOURCE support/clock.c support/clock_calls.c APPEND PROPERTY COMPILE_OPTIONS
                                                                           -fno-sanitize=all)
 
+include(sim/simulator.cmake)
+
 # ---- The suites. Every FOLDER/test_NAME.c is the program and the test FOLDER_NAME. ----
 
 file(GLOB misnamed CONFIGURE_DEPENDS api/*.c gpu/*.c nccl/*.c network/*.c tools/*.c unit/*.c)
@@ -29,6 +31,9 @@ endif()
 
 # Those in unit/ link the library's internals. All others use only what users can.
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
+if(NOT TARGET rondo-sim)
+  list(FILTER test_sources EXCLUDE REGEX "^sim/")
+endif()
 foreach(source IN LISTS test_sources)
   string(REGEX REPLACE "/.*" "" folder ${source})
   string(REGEX REPLACE "/test_(.*)\\.c" "_\\1" name ${source})
@@ -39,7 +44,12 @@ foreach(source IN LISTS test_sources)
   else()
     target_link_libraries(${name} PRIVATE rondo nccl)
   endif()
-  add_labelled_test(${name} ${folder} ${name})
+  if(folder STREQUAL "sim")
+    target_link_libraries(${name} PRIVATE sim_machine)
+    add_labelled_test(${name} sim rondo-sim $<TARGET_FILE:${name}>)
+  else()
+    add_labelled_test(${name} ${folder} ${name})
+  endif()
   # Tests run side by side, except those that may use the GPU.
   if(folder MATCHES "gpu|nccl")
     set_tests_properties(${name} PROPERTIES RESOURCE_LOCK gpu)
@@ -74,38 +84,51 @@ foreach(suite hashes absence requests revoke_and_grow)
   add_spread_test(api_${suite} interleaved)
 endforeach()
 
-# ---- Cases of gpu/ on a mock of the driver, with data going through the proxy as across hosts ----
+# ---- The suites of gpu/ on simulated GPUs, and those of sim/, which describe their own ----
 
-set(mock_folder ${PROJECT_BINARY_DIR}/tests/mock)
-add_library(mock_cuda SHARED gpu/mock/device.c gpu/mock/streams.c gpu/mock/unsupported.c)
-target_include_directories(mock_cuda PRIVATE ../include ${src})
-target_link_libraries(mock_cuda PRIVATE Threads::Threads)
-set_target_properties(mock_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 C_VISIBILITY_PRESET default
-                                           LIBRARY_OUTPUT_DIRECTORY ${mock_folder})
-
-# The further arguments are the whole names of cases.
-function(add_mock_test suite)
-  add_executable(mock_${suite} gpu/test_${suite}.c gpu/mock/kernel_image.c)
-  set_target_properties(mock_${suite} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${mock_folder})
-  target_link_libraries(mock_${suite} PRIVATE test_support rondo_internal)
-  add_dependencies(mock_${suite} mock_cuda)
-  add_labelled_test(mock_${suite} mock mock_${suite} ${ARGN})
-  set_tests_properties(mock_${suite} PROPERTIES
-                       ENVIRONMENT "LD_LIBRARY_PATH=${mock_folder};RONDO_GPU_SCHEDULE=proxy")
+# `machine` has rondo-sim's flags. The further arguments are the whole names of cases.
+function(add_sim_test name machine suite)
+  if(TARGET rondo-sim)
+    separate_arguments(machine)
+    add_labelled_test(sim_${name} sim rondo-sim ${machine} $<TARGET_FILE:gpu_${suite}> ${ARGN})
+  endif()
 endfunction()
 
-add_mock_test(byte_types among_processes bytes_do_not_join_two_other_types)
-add_mock_test(ferry)
-add_mock_test(failures a_killed_rank_is_named an_abort_from_another_thread_with_a_graph_alive
-              a_deadlock_shows_its_cycle a_deadlock_of_a_group_at_the_trays
-              a_mismatch_between_replays)
-add_mock_test(held_streams)
-add_mock_test(in_place)
-add_mock_test(overlap)
-add_mock_test(replays)
-add_mock_test(streams a_call_returns_once_enqueued a_scalar_on_the_device)
-add_mock_test(trace calls_and_replays_are_traced the_queues_of_a_group_are_traced)
-add_mock_test(keyed)
+file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/test_*.c)
+foreach(source IN LISTS gpu_sources)
+  string(REGEX REPLACE ".*/test_(.*)\\.c" "\\1" suite ${source})
+  add_sim_test(${suite} "--gpus 4" ${suite})
+endforeach()
+
+# Ranks that share a GPU take other paths.
+foreach(suite failures held_streams keyed replays shrink)
+  add_sim_test(one_gpu_${suite} "--gpus 1" ${suite})
+endforeach()
+add_sim_test(one_gpu_hashes "--gpus 1" hashes by_default)
+add_sim_test(one_gpu_collectives "--gpus 1" collectives threads_in_several_processes
+             processes_with_one_hardware_queue streams_that_yield)
+add_sim_test(mps_held_streams "--gpus 1 --mps" held_streams under_mps_the_stream_stays_held)
+
+# For ThreadSanitizer, which can follow GPUs only within one process.
+if(TARGET rondo-sim)
+  add_labelled_test(sim_threads sim rondo-sim $<TARGET_FILE:sim_topologies> threads_with_a_gpu_each
+                    one_pair_without_peer_access)
+endif()
+
+# With data going through the proxy, as across hosts.
+function(add_proxy_test suite)
+  add_sim_test(proxy_${suite} "--gpus 4 env RONDO_GPU_SCHEDULE=proxy" ${suite} ${ARGN})
+endfunction()
+
+foreach(suite held_streams in_place keyed overlap)
+  add_proxy_test(${suite})
+endforeach()
+add_proxy_test(byte_types among_processes bytes_do_not_join_two_other_types)
+add_proxy_test(failures a_killed_rank_is_named an_abort_from_another_thread_with_a_graph_alive
+               a_deadlock_shows_its_cycle a_deadlock_of_a_group_at_the_trays
+               a_mismatch_between_replays)
+add_proxy_test(streams a_call_returns_once_enqueued a_scalar_on_the_device)
+add_proxy_test(trace calls_and_replays_are_traced the_queues_of_a_group_are_traced)
 
 # ---- The examples, by what they print, and short runs of the soak and of a benchmark ----
 

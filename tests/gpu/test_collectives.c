@@ -3,6 +3,7 @@
 #include "support/scenarios.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 #include <time.h>
 
 #define MIB ((size_t)1 << 20)
@@ -16,20 +17,39 @@ static void small_operations(struct rank *rank) {
 }
 
 /* The large ones take several tiles wherever they are staged. */
-static void all_operations(struct rank *rank) {
+static void operations_in_tiles(struct rank *rank) {
     small_operations(rank);
     try_transfers(rank, 13 * MIB);
     try_large(rank, 37 * MIB);
 }
 
+static void all_operations(struct rank *rank) {
+    small_operations(rank);
+    try_transfers(rank, full_or_brief(13, 4) * MIB);
+    try_large(rank, full_or_brief(37, 3) * MIB);
+}
+
+static struct job job_of(int size, int threads_per_process, void (*body)(struct rank *)) {
+    static uint64_t seed;
+    seed = (uint64_t)size;
+    return (struct job){.size = size,
+                        .threads_per_process = threads_per_process,
+                        .memory = MEMORY_DEVICE,
+                        .workspace_bytes = 80 * MIB,
+                        .body = body,
+                        .argument = &seed};
+}
+
 static void run(int size, int threads_per_process, void (*body)(struct rank *)) {
-    const uint64_t seed = (uint64_t)size;
-    run_job(&(struct job){.size = size,
-                          .threads_per_process = threads_per_process,
-                          .memory = MEMORY_DEVICE,
-                          .workspace_bytes = 80 * MIB,
-                          .body = body,
-                          .argument = &seed});
+    const struct job job = job_of(size, threads_per_process, body);
+    run_job(&job);
+}
+
+/* Threads of one GPU share a context, and its streams. */
+static void run_in_one_context(int size, void (*body)(struct rank *)) {
+    struct job job = job_of(size, size, body);
+    job.shares_one_gpu = true;
+    run_job(&job);
 }
 
 static void one_rank(void) {
@@ -37,7 +57,7 @@ static void one_rank(void) {
 }
 
 static void two_processes(void) {
-    run(2, 1, all_operations);
+    run(2, 1, operations_in_tiles);
 }
 
 static void eight_processes(void) {
@@ -45,11 +65,11 @@ static void eight_processes(void) {
 }
 
 static void three_threads(void) {
-    run(3, 3, all_operations);
+    run_in_one_context(3, all_operations);
 }
 
 static void more_threads_than_hardware_queues(void) {
-    run(21, 21, try_every_type);
+    run_in_one_context(21, try_every_type);
 }
 
 static void on_the_legacy_stream(struct rank *rank) {
@@ -59,7 +79,7 @@ static void on_the_legacy_stream(struct rank *rank) {
 }
 
 static void threads_on_the_legacy_stream(void) {
-    run(3, 3, on_the_legacy_stream);
+    run_in_one_context(3, on_the_legacy_stream);
 }
 
 static void kinds_and_transfers(struct rank *rank) {
@@ -75,7 +95,7 @@ static void processes_with_one_hardware_queue(void) {
 
 static void threads_with_one_hardware_queue(void) {
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
-    run(2, 2, kinds_and_transfers);
+    run_in_one_context(2, kinds_and_transfers);
 }
 
 static void threads_in_several_processes(void) {
@@ -134,29 +154,30 @@ static void all_ranks_get_the_same_nan(void) {
 /* The calls that each rank makes first would fill its GPU, if all their blocks went on waiting. */
 static void sum_in_opposite_orders(struct rank *rank) {
     enum {
-        COMMS = 10,
+        MOST_COMMS = 10,
         COUNT = 1 << 17
     };
-    rondo_comm *comms[COMMS];
-    rondo_stream streams[COMMS];
-    char *data[COMMS];
-    for (int i = 0; i < COMMS; i++) {
+    const int comm_count = MIN(MOST_COMMS, gpu_attribute(GPU_SM_COUNT));
+    rondo_comm *comms[MOST_COMMS];
+    rondo_stream streams[MOST_COMMS];
+    char *data[MOST_COMMS];
+    for (int i = 0; i < comm_count; i++) {
         CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &comms[i], NULL));
         data[i] = workspace_take(&rank->workspace, COUNT * sizeof(int32_t));
         GPU(cuMemsetD32Async, data[i], i + rank->rank, COUNT, rank->stream);
     }
-    for (int i = 0; i < COMMS; i++) {
+    for (int i = 0; i < comm_count; i++) {
         streams[i] = gpu_stream_new();
     }
     rank_synchronize(rank);
-    for (int turn = 0; turn < COMMS; turn++) {
-        const int i = rank->rank == 0 ? turn : COMMS - 1 - turn;
+    for (int turn = 0; turn < comm_count; turn++) {
+        const int i = rank->rank == 0 ? turn : comm_count - 1 - turn;
         CHECK_OK(rondo_all_reduce(comms[i], data[i], data[i], COUNT, RONDO_INT32, RONDO_SUM,
                                   streams[i]));
     }
     GPU(cuCtxSynchronize, 0);
     static int32_t sums[COUNT];
-    for (int i = 0; i < COMMS; i++) {
+    for (int i = 0; i < comm_count; i++) {
         workspace_copy(&rank->workspace, sums, data[i], sizeof sums);
         for (int index = 0; index < COUNT; index++) {
             CHECK_EQUAL(sums[index], 2 * i + 1);
@@ -189,15 +210,16 @@ static void dawdle(unsigned microseconds) {
 /* The delays are about as long as a kernel lingers, so the set of ranks that are present varies. */
 static void sum_with_delays(struct rank *rank) {
     enum {
-        ROUNDS = 600,
+        MOST_ROUNDS = 600,
         SAMPLES = 16
     };
+    const size_t rounds = full_or_brief(MOST_ROUNDS, 45);
     static const size_t counts[] = {128, 25000, 128000, 200000, 800000};
     char *data = workspace_take(&rank->workspace, 800000 * sizeof(int32_t));
-    int32_t found[ROUNDS][SAMPLES];
+    int32_t found[MOST_ROUNDS][SAMPLES];
     char *samples = workspace_take(&rank->workspace, sizeof found);
     unsigned seed = (unsigned)rank->rank;
-    for (size_t round = 0; round < ROUNDS; round++) {
+    for (size_t round = 0; round < rounds; round++) {
         const size_t count = counts[round / 3 % 5];
         GPU(cuMemsetD32Async, data, round << rank->rank, count, rank->stream);
         dawdle((unsigned)rand_r(&seed) % (round % 2 ? 100 : 400));
@@ -211,7 +233,7 @@ static void sum_with_delays(struct rank *rank) {
         rank_synchronize(rank);
     }
     workspace_copy(&rank->workspace, found, samples, sizeof found);
-    for (int round = 0; round < ROUNDS; round++) {
+    for (size_t round = 0; round < rounds; round++) {
         for (int i = 0; i < SAMPLES; i++) {
             CHECK_EQUAL(found[round][i], round * ((1 << rank->size) - 1));
         }
@@ -220,7 +242,7 @@ static void sum_with_delays(struct rank *rank) {
 }
 
 static void some_ranks_come_late(void) {
-    run(4, 4, sum_with_delays);
+    run_in_one_context(4, sum_with_delays);
     setenv("RONDO_GPU_SCHEDULE", "each", 0);
     run(4, 4, sum_with_delays);
     run(3, 1, sum_with_delays);
@@ -231,12 +253,13 @@ enum {
 };
 
 static void drive_all(struct rank *driver) {
-    static const int devices[DRIVEN_RANKS] = {0};
+    const int devices[DRIVEN_RANKS] = {0, 0, 1 % count_gpus()};
     rondo_comm *comms[DRIVEN_RANKS];
     CHECK_OK(rondo_comm_create_all(comms, DRIVEN_RANKS, devices));
     struct rank ranks[DRIVEN_RANKS];
     for (int i = 0; i < DRIVEN_RANKS; i++) {
         ranks[i] = (struct rank){.rank = i, .size = DRIVEN_RANKS, .comm = comms[i]};
+        gpu_enter(devices[i]);
         ranks[i].stream = i < 2 ? driver->stream : gpu_stream_new(); /* two share a stream */
         ranks[i].workspace = workspace_new(MEMORY_DEVICE, 32 * MIB);
     }
@@ -258,6 +281,7 @@ static void drive_all(struct rank *driver) {
         }
         CHECK_OK(rondo_comm_destroy(comms[i]));
     }
+    gpu_enter(0);
 }
 
 static void one_thread_drives_all_ranks(void) {

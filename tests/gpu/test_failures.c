@@ -335,12 +335,12 @@ static void an_abort_from_another_thread_with_a_graph_alive(void) {
 
 /* Rank 0 owns the venue, and dies with work enqueued on staging that its peers have mapped. */
 static void lose_rank_zero_at_work(struct rank *rank) {
-    const size_t count = 5 << 20;
+    const size_t count = full_or_brief(5 << 20, 1 << 19);
     char *data = rank->workspace.base;
-    for (int call = 0; rondo_all_reduce(rank->comm, data, data, count, RONDO_INT32, RONDO_SUM,
-                                        rank->stream) == RONDO_OK;
+    for (size_t call = 0; rondo_all_reduce(rank->comm, data, data, count, RONDO_INT32, RONDO_SUM,
+                                           rank->stream) == RONDO_OK;
          call++) {
-        if (rank->rank == 0 && call == 45) {
+        if (rank->rank == 0 && call == full_or_brief(45, 9)) {
             raise(SIGKILL);
         }
         if (call % 8 == 7) {

@@ -12,7 +12,6 @@
 enum {
     NOT_READY = 600,
     ASSERTION_FAILED = 710,
-    MPS_ENABLED = 133,
     MAPPED = 2,
     PAGE_BYTES = 4096,
     SMALL = 1000,
@@ -186,6 +185,7 @@ static void a_timeout_among_threads(void) {
     setenv("RONDO_TIMEOUT", "0.2", 1);
     struct job job = job_of(time_out_in_one_context, NULL);
     job.threads_per_process = 2;
+    job.shares_one_gpu = true;
     run_job(&job);
 }
 
@@ -388,9 +388,7 @@ static void one_that_has_asked_gets_time_to_abort(void) {
 }
 
 static void stay_held(struct rank *rank) {
-    int is_under_mps = 0;
-    GPU(cuDeviceGetAttribute, &is_under_mps, MPS_ENABLED, 0);
-    if (!is_under_mps) {
+    if (!gpu_attribute(GPU_IS_UNDER_MPS)) {
         test_skip("this is not under MPS");
     }
     const struct capture capture = capture_begin(STDERR_FILENO);
@@ -404,7 +402,6 @@ static void stay_held(struct rank *rank) {
 
 static void under_mps_the_stream_stays_held(void) {
     hold_briefly();
-    setenv("MOCK_UNDER_MPS", "1", 1);
     run_with_a_death(stay_held, NULL);
 }
 

@@ -36,12 +36,13 @@ static void random_orders_across_hosts(void) {
 
 static void storm_as_replica(struct rank *rank) {
     rondo_keyed *keyed;
-    CHECK_OK(rondo_replica_open(&keyed, "model", rank->rank, rank->size, (int[]){0, 0, 0}));
+    const int devices[] = {0, 1 % count_gpus(), 2 % count_gpus()};
+    CHECK_OK(rondo_replica_open(&keyed, "model", rank->rank, rank->size, devices));
     keyed_storm_run(rank, keyed, &(struct keyed_storm){5, 60, 2});
     CHECK_OK(rondo_replica_close(keyed));
 }
 
-static void replicas_on_one_gpu(void) {
+static void replicas(void) {
     run_job(&(struct job){.size = 3,
                           .threads_per_process = 3,
                           .memory = MEMORY_DEVICE,
@@ -269,7 +270,7 @@ int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(random_orders),
         CASE(random_orders_across_hosts),
-        CASE(replicas_on_one_gpu),
+        CASE(replicas),
         CASE(uneven_counts),
         CASE(abort_and_reset),
         CASE(it_waits_for_one_stream_and_is_handed_to_another),

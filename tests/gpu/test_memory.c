@@ -3,6 +3,7 @@
 #include "support/scenarios.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 
 #define MIB ((size_t)1 << 20)
 
@@ -24,8 +25,8 @@ static void try_each_kind_of_memory(struct rank *rank) {
     for (enum memory memory = MEMORY_POOL; memory <= MEMORY_MANAGED; memory++) {
         replace_workspace(rank, rank->rank == 0 ? MEMORY_DEVICE : memory, 82 * MIB);
         try_every_kind(rank);
-        trial_run(rank, sum_of(10 * MIB, 1));
-        try_transfers(rank, 7 * MIB);
+        trial_run(rank, sum_of(full_or_brief(10, 1) * MIB, 1));
+        try_transfers(rank, full_or_brief(7, 1) * MIB);
     }
 }
 
@@ -58,11 +59,11 @@ static void await_free_bytes(size_t bytes) {
 
 /* The peer's stream waits meanwhile, so it could not unmap anything. */
 static void free_after_use(struct rank *rank) {
-    const size_t bytes = 8192 * MIB;
+    const size_t bytes = MIN(8192 * MIB, gpu_free_bytes() / 2);
     struct workspace small = rank->workspace;
     rank->workspace = workspace_new(MEMORY_DEVICE, rank->rank == 0 ? bytes : 82 * MIB);
     for (uint64_t seed = 0; seed < 3; seed++) {
-        trial_run(rank, sum_of(10 * MIB, seed));
+        trial_run(rank, sum_of(full_or_brief(10, 1) * MIB, seed));
     }
     if (rank->rank == 1) {
         CHECK_OK(rondo_barrier(rank->comm, rank->stream));
@@ -124,6 +125,9 @@ static void bad_buffers_are_refused(void) {
 
 static void sum_past_two_to_the_31(struct rank *rank) {
     const size_t count = ((size_t)1 << 32) + 4099;
+    if (gpu_free_bytes() < count) {
+        test_skip("the GPU has less than 4 GiB free");
+    }
     char *data;
     CHECK_OK(rondo_mem_alloc((void **)&data, count, rank->device));
     GPU(cuMemsetD8Async, data, rank->rank + 1, count, rank->stream);

@@ -1,7 +1,6 @@
 /*
  * Calls are still compared once a graph has been captured. Ranks may then make different calls, as
- * long as their streams run the same ones. No case looks at data, which the mock's kernels for one
- * host do not move.
+ * long as their streams run the same ones.
  */
 #include "support/expect.h"
 #include "support/gpu.h"
@@ -28,7 +27,6 @@ static void *capture_sum(struct rank *rank, size_t count) {
 /* Within a host, and then through the proxy as across hosts. */
 static void run(void (*body)(struct rank *)) {
     const struct job job = {.size = RANKS, .memory = MEMORY_DEVICE, .body = body};
-    setenv("RONDO_GPU_WAIT", "stream", 0); /* the mock has no other way */
     unsetenv("RONDO_GPU_SCHEDULE");
     run_job(&job);
     setenv("RONDO_GPU_SCHEDULE", "proxy", 1);

@@ -166,7 +166,7 @@ static void replay_all_shifts(struct rank *rank) {
     for (int distance = 0; distance < rank->size; distance++) {
         const struct trial_shape shape = {.kind = TRIAL_SHIFT,
                                           .type = RONDO_UINT8,
-                                          .count = 3 << 20,
+                                          .count = full_or_brief(3 << 20, 1 << 20),
                                           .root = distance,
                                           .seed = (uint64_t)distance};
         trials[distance] = trial_prepare(rank, shape);

@@ -266,6 +266,9 @@ static void compare_with_events(struct rank *rank) {
 }
 
 static void times_agree_with_cuda_events(void) {
+    if (gpu_is_simulated()) {
+        test_skip("a simulated GPU does not keep time to microseconds");
+    }
     run(1, compare_with_events);
     run(2, compare_with_events);
 }

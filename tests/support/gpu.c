@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <stdalign.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -26,15 +27,31 @@ driver_function *gpu_function(const char *name) {
     return function;
 }
 
-void gpu_start(void) {
+int count_gpus(void) {
     const int result = GPU_RESULT(cuInit, 0);
     if (result == NO_DEVICE || result == STUB_LIBRARY) {
         test_skip("no GPU");
     }
     CHECK_EQUAL(result, 0);
+    int count = 0;
+    GPU(cuDeviceGetCount, &count);
+    return count;
+}
+
+int gpu_enter(int rank) {
+    const int device = rank % count_gpus();
     void *context = NULL;
-    GPU(cuDevicePrimaryCtxRetain, &context, 0);
+    GPU(cuDevicePrimaryCtxRetain, &context, device);
     GPU(cuCtxSetCurrent, context);
+    return device;
+}
+
+bool gpu_is_simulated(void) {
+    return getenv("SIM_MACHINE") != NULL;
+}
+
+size_t full_or_brief(size_t full, size_t brief) {
+    return gpu_is_simulated() && !getenv("TEST_LONG") ? brief : full;
 }
 
 rondo_stream gpu_stream_new(void) {
@@ -55,6 +72,14 @@ atomic_uint *gpu_stream_hold(rondo_stream stream) {
     GPU(cuMemHostGetDevicePointer_v2, &wait.address, flag, 0);
     GPU(cuStreamBatchMemOp_v2, stream, 1, &wait, 0);
     return flag;
+}
+
+int gpu_attribute(enum gpu_attribute attribute) {
+    int device = 0;
+    int value = 0;
+    GPU(cuCtxGetDevice, &device);
+    GPU(cuDeviceGetAttribute, &value, attribute, device);
+    return value;
 }
 
 size_t gpu_free_bytes(void) {

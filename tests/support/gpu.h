@@ -18,10 +18,26 @@ driver_function *gpu_function(const char *name);
 #define GPU_RESULT(name, ...) GPU_CALL_6(#name, __VA_ARGS__, 0, 0, 0, 0, 0, 0)
 #define GPU(name, ...) check_equal(__FILE__, __LINE__, #name, GPU_RESULT(name, __VA_ARGS__), 0)
 
-/* Makes GPU 0 current on this thread, or skips the test. The process can no longer fork ranks. */
-void gpu_start(void);
+/* It skips the test if there is none. After either of these, the process cannot fork ranks. */
+int count_gpus(void);
 
+/* Makes the rank's GPU current on this thread, and returns it. Ranks take the GPUs in turn. */
+int gpu_enter(int rank);
+
+bool gpu_is_simulated(void);
+
+/* A size or a number of rounds. Simulated GPUs are slow, and get the second unless TEST_LONG is
+ * set. */
+size_t full_or_brief(size_t full, size_t brief);
+
+enum gpu_attribute {
+    GPU_SM_COUNT = 16,
+    GPU_IS_UNDER_MPS = 133
+};
+
+/* These are of the current GPU. */
 rondo_stream gpu_stream_new(void);
+int gpu_attribute(enum gpu_attribute attribute);
 size_t gpu_free_bytes(void);
 
 /* Holds a stream until the CPU writes 1 to the flag. A process can do so once. */

@@ -16,13 +16,15 @@ static size_t round_to(size_t bytes, size_t multiple) {
 
 /* As PyTorch's expandable segments are made. */
 static char *virtual_alloc(size_t bytes) {
+    int device = 0;
+    GPU(cuCtxGetDevice, &device);
     const struct {
         int pinned, handle_types, on_device, ordinal;
         uint64_t reserved[2];
-    } properties = {.pinned = 1, .on_device = 1};
+    } properties = {.pinned = 1, .on_device = 1, .ordinal = device};
     const struct {
         int on_device, ordinal, read_and_write;
-    } access = {.on_device = 1, .read_and_write = 3};
+    } access = {.on_device = 1, .ordinal = device, .read_and_write = 3};
     char *base = NULL;
     uint64_t handle = 0;
     GPU(cuMemAddressReserve, &base, bytes, 0, 0, 0);

@@ -58,8 +58,8 @@ static void *rank_main(void *argument) {
     struct start *start = argument;
     const struct job *job = start->job;
     struct rank *rank = &start->rank;
-    if (rank->device != RONDO_DEVICE_HOST) {
-        gpu_start();
+    if (memory_is_for_gpu(job->memory)) {
+        rank->device = gpu_enter(job->shares_one_gpu ? 0 : rank->rank);
         rank->stream = gpu_stream_new();
     }
     rank->workspace = workspace_new(job->memory, job->workspace_bytes ? job->workspace_bytes
@@ -173,7 +173,7 @@ void run_job(const struct job *job) {
     struct meeting *meeting = meeting_new(job->size);
     struct rank rank = {.size = job->size,
                         .argument = job->argument,
-                        .device = memory_is_for_gpu(job->memory) ? 0 : RONDO_DEVICE_HOST,
+                        .device = RONDO_DEVICE_HOST,
                         .barrier = &meeting->barrier};
 
     const int per_process = job->threads_per_process ? job->threads_per_process : 1;

@@ -19,7 +19,8 @@ struct job {
     const void *argument;
 
     int threads_per_process; /* 0 means 1 */
-    enum memory memory;      /* which also decides between the host and GPU 0 */
+    enum memory memory;      /* which also decides between the host and GPUs */
+    bool shares_one_gpu;     /* else the ranks spread over all that there are */
     size_t workspace_bytes;  /* 0 means a default */
     bool without_comm;       /* the body makes its own, if any */
     /*

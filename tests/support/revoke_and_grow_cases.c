@@ -70,8 +70,8 @@ static void revoke_and_carry_on(struct rank *rank) {
     }
     rank_barrier(rank);
     if (rank->rank == 1) {
-        /* Rank 0's part of this sum may reach another host before the news of its revocation. */
-        if (hosts_are_spread()) {
+        /* Rank 0's part of this sum may have been sent to another host or GPU. */
+        if (hosts_are_spread() || rank->device > 0) {
             issue_sum(rank, comm, COUNT);
         }
         check_sum_fails(rank, COUNT, RONDO_ERROR_PEER, "revoked the communicator");

@@ -27,16 +27,25 @@ static rondo_status find_kernel(cu_module module, const char *name, cu_function 
 }
 
 static rondo_status load(struct gpu_kernels *kernels) {
-    if (!gpu_kernel_image()) {
+    if (!gpu_kernel_image.data) {
         return fail(RONDO_ERROR_CUDA,
                     "this Rondo was built without nvcc, so it has no GPU kernels; "
                     "rebuild it, or set RONDO_DEVICE=host for host memory");
     }
     cu_module module;
-    const cu_result result = cuda.module_load(&module, gpu_kernel_image());
+    const cu_result result = cuda.module_load(&module, gpu_kernel_image.data);
+    int version;
+    if (result != CU_SUCCESS && cuda.driver_version(&version) == CU_SUCCESS &&
+        version / 1000 < gpu_kernel_image.cuda_major_version) {
+        return fail(
+            RONDO_ERROR_CUDA,
+            "the driver is too old: it is for CUDA %d.%d, and the kernels need one for CUDA "
+            "%d. Upgrade it, or rebuild Rondo with an nvcc of the driver's version",
+            version / 1000, version % 1000 / 10, gpu_kernel_image.cuda_major_version);
+    }
     if (result != CU_SUCCESS) {
         return fail(RONDO_ERROR_CUDA, "cannot load the kernels, which were built for %s: %s",
-                    gpu_kernel_architectures(), cuda_error_text(result));
+                    gpu_kernel_image.architectures, cuda_error_text(result));
     }
     RETURN_IF_FAILED(find_kernel(module, "reduce", &kernels->reduce));
     RETURN_IF_FAILED(find_kernel(module, "trays", &kernels->trays));

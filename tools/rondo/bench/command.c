@@ -67,7 +67,7 @@ static void *worker_main(void *argument) {
 
 /* Only the job's processes may ask: CUDA does not work after a fork. */
 static const struct device *choose_device(const struct options *options) {
-    const bool defaults_to_host = !gpu_kernel_architectures();
+    const bool defaults_to_host = !gpu_kernel_image.architectures;
     if (options->device == DEVICE_HOST || (options->device == AUTOMATIC && defaults_to_host)) {
         return &host_device;
     }

@@ -46,7 +46,7 @@ static bool print_instruction_sets(enum isa wanted) {
 static void print_build(void) {
     char path[PATH_MAX];
     const bool has_drop_in = drop_in_locate(path);
-    const char *architectures = gpu_kernel_architectures();
+    const char *architectures = gpu_kernel_image.architectures;
     printf("Rondo %s\n", rondo_version());
     printf("Drop-in: %s%s\n", path, has_drop_in ? "" : " (missing)");
     printf("GPU kernels: %s\n", architectures ? architectures : "none (built without CUDA)");

@@ -1,7 +1,5 @@
 #include "exec/gpu/kernels/kernel_image.h"
 
-#include <stddef.h>
-
 #ifdef KERNEL_IMAGE_PATH
 __asm__(".pushsection .rodata\n"
         ".balign 64\n"
@@ -9,17 +7,7 @@ __asm__(".pushsection .rodata\n"
         ".incbin \"" KERNEL_IMAGE_PATH "\"\n"
         ".popsection\n");
 extern const char embedded_image[] __attribute__((visibility("hidden")));
-static const void *const image = embedded_image;
-static const char *const architectures = KERNEL_ARCHITECTURES;
+const struct kernel_image gpu_kernel_image = {embedded_image, KERNEL_ARCHITECTURES, NVCC_MAJOR};
 #else
-static const void *const image = NULL;
-static const char *const architectures = NULL;
+const struct kernel_image gpu_kernel_image = {0};
 #endif
-
-const void *gpu_kernel_image(void) {
-    return image;
-}
-
-const char *gpu_kernel_architectures(void) {
-    return architectures;
-}

@@ -1,5 +1,8 @@
-/* The kernels, embedded as a fat binary. Both functions give NULL in a build without CUDA. */
+/* The kernels, embedded as a fat binary. In a build without CUDA, every member is 0. */
 #pragma once
 
-const void *gpu_kernel_image(void);
-const char *gpu_kernel_architectures(void);
+extern const struct kernel_image {
+    const void *data;
+    const char *architectures;
+    int cuda_major_version; /* of nvcc, which the driver's must reach */
+} gpu_kernel_image;

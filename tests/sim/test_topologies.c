@@ -1,0 +1,285 @@
+/* The library on each kind of machine, with random delays. */
+#include "sim/machine.h"
+#include "support/capture.h"
+#include "support/contract.h"
+#include "support/expect.h"
+#include "support/gpu.h"
+#include "support/scenarios.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum {
+    NOT_READY = 600,
+    LARGE_COUNT = 1 << 19
+};
+
+static const int gpu_counts[] = {2, 3, 4, 8};
+
+static uint64_t seed;
+
+/* TEST_SEED gives other delays and operations. */
+static void make_machine(struct sim_description description) {
+    const char *first = getenv("TEST_SEED");
+    seed = seed ? seed + 1 : 1 + (first ? strtoull(first, NULL, 10) : 0);
+    description.delay_seed = (unsigned)seed;
+    machine_create(&description);
+    fprintf(stderr, "%d GPUs, seed %u\n", description.gpus, description.delay_seed);
+    test_report_progress();
+}
+
+static struct job job_of(int size, void (*body)(struct rank *)) {
+    return (struct job){.size = size, .memory = MEMORY_DEVICE, .body = body, .argument = &seed};
+}
+
+static void run(int size, void (*body)(struct rank *)) {
+    const struct job job = job_of(size, body);
+    run_job(&job);
+}
+
+static uint64_t accesses_between_gpus(int gpus) {
+    uint64_t sum = 0;
+    for (int gpu = 0; gpu < gpus; gpu++) {
+        for (int peer = 0; peer < gpus; peer++) {
+            const struct sim_traffic traffic = machine_traffic(0, gpu, peer);
+            sum += gpu == peer ? 0 : traffic.bytes_read + traffic.bytes_written + traffic.polls;
+        }
+    }
+    return sum;
+}
+
+/* ---- Each kind of link, with a GPU for each rank ---- */
+
+static void compute_hashes(struct rank *rank) {
+    contract_compute(rank);
+    rank_barrier(rank);
+}
+
+static void check_hashes(enum sim_link links) {
+    for (size_t i = 0; i < CONTRACT_SIZE_COUNT; i++) {
+        make_machine(sim_describe(contract_sizes[i], links));
+        contract_check(job_of(contract_sizes[i], compute_hashes));
+    }
+}
+
+static void try_properties(struct rank *rank) {
+    try_random_groups(rank);
+    try_uneven(rank);
+    rank_barrier(rank);
+}
+
+static void check_properties(enum sim_link links) {
+    for (size_t i = 0; i < LENGTH(gpu_counts); i++) {
+        make_machine(sim_describe(gpu_counts[i], links));
+        run(gpu_counts[i], try_properties);
+        CHECK_EQUAL(accesses_between_gpus(gpu_counts[i]) > 0, links != SIM_NO_PEER_ACCESS);
+    }
+}
+
+static rondo_status sum(const struct rank *rank, size_t count) {
+    char *data = rank->workspace.base;
+    return rondo_all_reduce(rank->comm, data, data, count, RONDO_INT32, RONDO_SUM, rank->stream);
+}
+
+static int culprit_among(int size) {
+    return (int)(seed % (uint64_t)size);
+}
+
+static void expect_error(struct rank *rank, rondo_status status) {
+    char name[32];
+    snprintf(name, sizeof name, "rank %d (", culprit_among(rank->size));
+    CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK);
+    CHECK_FAILS(rondo_comm_error(rank->comm), status, name);
+}
+
+static void check_held(const struct rank *rank) {
+    CHECK_EQUAL(GPU_RESULT(cuStreamQuery, rank->stream), NOT_READY);
+}
+
+/* The culprit dies with work on its GPU, before the last call. */
+static void lose_a_rank(struct rank *rank) {
+    const int culprit = culprit_among(rank->size);
+    const size_t count = seed % 2 ? 1000 : LARGE_COUNT;
+    for (int call = 0; call < (rank->rank == culprit ? 2 : 3); call++) {
+        CHECK_OK(sum(rank, count));
+    }
+    rank_barrier(rank);
+    if (rank->rank == culprit) {
+        raise(SIGKILL);
+    }
+    expect_error(rank, RONDO_ERROR_PEER);
+    check_held(rank);
+    struct rank survivor = *rank;
+    CHECK_OK(rondo_comm_shrink(rank->comm, &culprit, 1, RONDO_SHRINK_REVOKE, &survivor.comm, NULL));
+    rank_synchronize(rank);
+    survivor.rank -= rank->rank > culprit;
+    survivor.size--;
+    trial_run(&survivor, (struct trial_shape){.type = RONDO_BFLOAT16, .count = 10001});
+    CHECK_OK(rondo_comm_destroy(survivor.comm));
+}
+
+static void disagree(struct rank *rank) {
+    const size_t count = seed % 2 ? LARGE_COUNT : 1000;
+    const rondo_status status = sum(rank, count + (rank->rank == culprit_among(rank->size)));
+    CHECK(status == RONDO_OK || status == RONDO_ERROR_MISMATCH);
+    expect_error(rank, RONDO_ERROR_MISMATCH);
+    if (status == RONDO_OK) {
+        check_held(rank);
+    }
+    rank_barrier(rank);
+    CHECK_OK(rondo_comm_revoke(rank->comm));
+    rank_synchronize(rank);
+}
+
+static void check_faults(enum sim_link links) {
+    for (size_t i = 0; i < LENGTH(gpu_counts); i++) {
+        make_machine(sim_describe(gpu_counts[i], links));
+        struct job job = job_of(gpu_counts[i], lose_a_rank);
+        job.dying_ranks = 1U << culprit_among(job.size);
+        run_job(&job);
+        run(gpu_counts[i], disagree);
+    }
+}
+
+static void hashes_over_nvlink(void) {
+    check_hashes(SIM_NVLINK);
+}
+
+static void hashes_over_pcie(void) {
+    check_hashes(SIM_PCIE);
+}
+
+static void hashes_without_peer_access(void) {
+    check_hashes(SIM_NO_PEER_ACCESS);
+}
+
+static void random_groups_over_nvlink(void) {
+    check_properties(SIM_NVLINK);
+}
+
+static void random_groups_over_pcie(void) {
+    check_properties(SIM_PCIE);
+}
+
+static void random_groups_without_peer_access(void) {
+    check_properties(SIM_NO_PEER_ACCESS);
+}
+
+static void faults_over_nvlink(void) {
+    check_faults(SIM_NVLINK);
+}
+
+static void faults_over_pcie(void) {
+    check_faults(SIM_PCIE);
+}
+
+static void faults_without_peer_access(void) {
+    check_faults(SIM_NO_PEER_ACCESS);
+}
+
+/* ---- Other machines ---- */
+
+static void try_each_kind_once(struct rank *rank) {
+    for (int kind = 0; kind < TRIAL_KIND_COUNT; kind++) {
+        trial_run(rank, (struct trial_shape){.kind = (enum trial_kind)kind,
+                                             .type = RONDO_FLOAT32,
+                                             .count = kind == TRIAL_ALL_REDUCE ? LARGE_COUNT : 9001,
+                                             .root = 1});
+    }
+    rank_barrier(rank);
+}
+
+static void a_link_that_is_down_is_named_and_left_alone(void) {
+    struct sim_description description = sim_describe(4, SIM_NVLINK);
+    sim_set_link(&description, 1, 3, SIM_LINK_DOWN);
+    make_machine(description);
+    const struct capture capture = capture_begin(STDERR_FILENO);
+    run(4, try_each_kind_once);
+    CHECK_CONTAINS(capture_end(capture), "GPUs 0000:81:00.0 and 0000:83:00.0 is down");
+}
+
+static void one_pair_without_peer_access(void) {
+    struct sim_description description = sim_describe(4, SIM_PCIE);
+    sim_set_link(&description, 0, 2, SIM_NO_PEER_ACCESS);
+    make_machine(description);
+    struct job job = job_of(4, try_each_kind_once);
+    run_job(&job);
+    job.threads_per_process = 4;
+    run_job(&job);
+}
+
+static void threads_with_a_gpu_each(void) {
+    make_machine(sim_describe(3, SIM_NVLINK));
+    struct job job = job_of(3, try_each_kind_once);
+    job.threads_per_process = 3;
+    run_job(&job);
+    CHECK(accesses_between_gpus(3) > 0);
+}
+
+static void show_one_gpu(char gpu) {
+    setenv("CUDA_VISIBLE_DEVICES", (char[]){gpu, '\0'}, 1);
+}
+
+/* As under Slurm. Each rank then calls its GPU number 0. */
+static void each_process_sees_only_its_gpu(void) {
+    make_machine(sim_describe(4, SIM_NVLINK));
+    struct job job = job_of(3, try_each_kind_once);
+    job.hosts = "302";
+    job.enter_host = show_one_gpu;
+    run_job(&job);
+    CHECK(machine_traffic(0, 0, 3).bytes_written > 0);
+    CHECK_EQUAL(machine_traffic(0, 1, 1).bytes_written, 0);
+}
+
+static void two_processes_on_each_gpu_under_mps(void) {
+    struct sim_description description = sim_describe(2, SIM_NVLINK);
+    description.has_mps = true;
+    make_machine(description);
+    run(4, try_properties);
+}
+
+static void two_hosts_of_two_gpus(void) {
+    make_machine(sim_describe(2, SIM_NVLINK));
+    struct job job = job_of(4, try_each_kind_once);
+    job.hosts = "0011";
+    run_job(&job);
+    CHECK_EQUAL(machine_host_count(), 2);
+}
+
+static void fail_to_start(struct rank *rank) {
+    CHECK_FAILS(rondo_comm_create(&rank->comm, &rank->id, 0, 1, rank->device, NULL),
+                RONDO_ERROR_CUDA, "it is for CUDA 12.8, and the kernels need one for CUDA 13");
+}
+
+static void a_driver_that_is_too_old_is_named(void) {
+    struct sim_description description = sim_describe(1, SIM_NVLINK);
+    description.driver_version = 12080;
+    make_machine(description);
+    struct job job = job_of(1, fail_to_start);
+    job.without_comm = true;
+    run_job(&job);
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(hashes_over_nvlink),
+        CASE(hashes_over_pcie),
+        CASE(hashes_without_peer_access),
+        CASE(random_groups_over_nvlink),
+        CASE(random_groups_over_pcie),
+        CASE(random_groups_without_peer_access),
+        CASE(faults_over_nvlink),
+        CASE(faults_over_pcie),
+        CASE(faults_without_peer_access),
+        CASE(a_link_that_is_down_is_named_and_left_alone),
+        CASE(one_pair_without_peer_access),
+        CASE(threads_with_a_gpu_each),
+        CASE(each_process_sees_only_its_gpu),
+        CASE(two_processes_on_each_gpu_under_mps),
+        CASE(two_hosts_of_two_gpus),
+        CASE(a_driver_that_is_too_old_is_named),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
