@@ -112,7 +112,7 @@ static rondo_status open_arenas(struct gpu_executor *executor, const struct exec
                                                executor->layout.bytes,
                                                executor->layout.eager_slots));
     }
-    if (executor->arenas) {
+    if (executor->arenas && executor->arenas->are_reachable) {
         return RONDO_OK;
     }
     executor->staging = STAGING_ON_HOST;

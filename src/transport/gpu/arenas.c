@@ -97,8 +97,8 @@ static void release(struct device_arena *arena) {
 static void close_arenas(struct remains *remains) {
     struct arenas *arenas = (struct arenas *)remains;
     for (int rank = 0; rank < GPU_MAX_RANKS; rank++) {
-        if (arenas->is_imported[rank]) {
-            cuda.ipc_close(arenas->addresses[rank]);
+        if (arenas->imported[rank]) {
+            cuda.ipc_close(arenas->imported[rank]);
         } else if (arenas->in_process[rank]) {
             release(arenas->in_process[rank]);
         }
@@ -139,10 +139,11 @@ static bool reach(struct arenas *arenas, const struct gpu_peers *peers, int rank
     all_gather_read(peers->peer_table, rank, &info, sizeof info);
     cu_context context = peers->contexts[rank];
     if (!context) {
-        arenas->is_imported[rank] =
+        const bool is_open =
             info.has_handle && cuda.ipc_open(&arenas->addresses[rank], info.handle,
                                              CU_IPC_ENABLE_PEER_ACCESS) == CU_SUCCESS;
-        return arenas->is_imported[rank];
+        arenas->imported[rank] = is_open ? arenas->addresses[rank] : 0;
+        return is_open;
     }
     if (context != peers->context) {
         const cu_result result = cuda.context_enable_peer(context, 0);
@@ -172,18 +173,14 @@ rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peer
                      peer_table->rank, rank);
         }
     }
-    RETURN_IF_FAILED(gpu_peers_agree(peers, deadline, &reached));
-    if (!reached) {
-        deferred_free_later(&(*arenas)->remains);
-        *arenas = NULL;
-    }
-    return RONDO_OK;
+    (*arenas)->are_reachable = reached;
+    return gpu_peers_agree(peers, deadline, &(*arenas)->are_reachable);
 }
 
 rondo_status arenas_open_on_host(struct arenas **arenas, const struct gpu_peers *peers, int file,
                                  size_t offset, size_t bytes) {
     const size_t rank_count = (size_t)peers->peer_table->rank_count;
-    RETURN_IF_FAILED(make_empty(arenas, peers));
+    RETURN_IF_FAILED(*arenas ? RONDO_OK : make_empty(arenas, peers));
     RETURN_IF_FAILED(pinned_open(&(*arenas)->on_host, file, offset, rank_count * bytes));
     for (size_t rank = 0; rank < rank_count; rank++) {
         (*arenas)->addresses[rank] = (*arenas)->on_host.address + rank * bytes;

@@ -25,17 +25,18 @@ struct device_arena;
 struct arenas {
     struct remains remains; /* its `release` closes them */
     cu_address addresses[GPU_MAX_RANKS];
+    bool are_reachable; /* those on the GPUs, by every rank */
 
     struct device_arena *in_process[GPU_MAX_RANKS];
-    bool is_imported[GPU_MAX_RANKS];
+    cu_address imported[GPU_MAX_RANKS];
     struct pinned on_host;
 };
 
-/* All ranks call it. It clears `zeroed_bytes`. All get NULL if one cannot reach another's. */
+/* All ranks call it. It clears `zeroed_bytes`. */
 rondo_status arenas_open_on_device(struct arenas **arenas, const struct gpu_peers *peers,
                                    struct deadline *deadline, size_t bytes, size_t zeroed_bytes);
 
-/* The arenas lie one after another in `file`, from `offset`. */
+/* In `file`, from `offset`. Those on GPUs stay until the close, as a free could hold up calls. */
 rondo_status arenas_open_on_host(struct arenas **arenas, const struct gpu_peers *peers, int file,
                                  size_t offset, size_t bytes);
 
