@@ -107,12 +107,16 @@ endforeach()
 add_sim_test(one_gpu_hashes "--gpus 1" hashes by_default)
 add_sim_test(one_gpu_collectives "--gpus 1" collectives threads_in_several_processes
              processes_with_one_hardware_queue streams_that_yield)
+add_sim_test(one_gpu_streams "--gpus 1" streams a_call_returns_once_enqueued graphs_among_threads
+             two_communicators_at_once)
 add_sim_test(mps_held_streams "--gpus 1 --mps" held_streams under_mps_the_stream_stays_held)
 
 # For ThreadSanitizer, which can follow GPUs only within one process.
 if(TARGET rondo-sim)
   add_labelled_test(sim_threads sim rondo-sim $<TARGET_FILE:sim_topologies> threads_with_a_gpu_each
                     one_pair_without_peer_access)
+  # The harness catches their hangs. Their many cases are slow where other programs hold the cores.
+  set_tests_properties(sim_collectives sim_hashes sim_topologies PROPERTIES TIMEOUT 3600)
 endif()
 
 # With data going through the proxy, as across hosts.

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 MACHINE = ROOT / "tests/data/two_packages.xml"
 
-# Eight GPUs, of which the seventh has less memory. The mock's weak stubs supply the other calls.
+# Eight GPUs, of which the seventh has less memory. Weak stubs supply the other calls.
 EIGHT_GPUS = """
 #include <string.h>
 int cuInit(unsigned flags) { return 0; }
@@ -18,6 +18,11 @@ int cuDeviceGetCount(int *count) { *count = 8; return 0; }
 int cuDeviceGetName(char *name, int bytes, int device) { strcpy(name, "Mock"); return 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = 9; return 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = device == 6 ? 0 : 1 << 20; return 0; }
+"""
+STUBS = """
+#include "gpu/driver.h"
+#define STUB(member, symbol, parameters) __attribute__((weak)) int symbol parameters { return 801; }
+FOR_EACH_CUDA_FUNCTION(STUB)
 """
 SWITCHED = " ".join(f"{bus}=s,s" for bus in range(11, 19))
 
@@ -158,7 +163,8 @@ def test_the_matrix_is_shown_on_request_or_when_a_link_is_down(info):
 
 def test_eight_gpus_fit_a_screen(info, build_dir, compile_library, tmp_path):
     (tmp_path / "eight.c").write_text(EIGHT_GPUS)
-    stubs = ROOT / "tests/gpu/mock/unsupported.c"
+    stubs = tmp_path / "stubs.c"
+    stubs.write_text(STUBS)
     compile_library(tmp_path / "libcuda.so.1", tmp_path / "eight.c", stubs, f"-I{ROOT / 'src'}")
     host = {
         "LD_LIBRARY_PATH": f"{tmp_path}:{build_dir / 'tests/mocks'}",

@@ -42,7 +42,10 @@ static void disagree_on_count(struct rank *rank) {
     GPU(cuMemsetD32Async, rank->workspace.base, 7, COUNT + 2, rank->stream);
     const size_t count = rank->rank == 1 ? COUNT + 1 : COUNT;
     rank_barrier(rank);
-    enqueue_sum(rank, count);
+    char *data = rank->workspace.base;
+    const rondo_status status =
+        rondo_all_reduce(rank->comm, data, data, count, RONDO_INT32, RONDO_SUM, rank->stream);
+    CHECK(status == RONDO_OK || status == RONDO_ERROR_MISMATCH); /* if the others were quick */
     await_error(rank, RONDO_ERROR_MISMATCH, "count of call 1: rank 1 (");
     CHECK_EQUAL(rondo_barrier(rank->comm, rank->stream), RONDO_ERROR_MISMATCH);
     CHECK_OK(rondo_comm_revoke(rank->comm));
@@ -290,6 +293,7 @@ static void *capture_sum(struct rank *rank, size_t count) {
 /* Only the kernels can see this one. */
 static void replay_different_graphs(struct rank *rank) {
     void *graphs[] = {capture_sum(rank, COUNT), capture_sum(rank, COUNT + 1)};
+    rank_barrier(rank);
     GPU(cuGraphLaunch, graphs[rank->rank == 1], rank->stream);
     await_error(rank, RONDO_ERROR_MISMATCH, "rank 1 (");
     CHECK_CONTAINS(rondo_last_error(), "1001 int32");
@@ -362,6 +366,7 @@ static void a_rank_killed_at_work_faults_nobody(void) {
 /* One rank's call goes by way of trays, and the other's is too large for that. */
 static void replay_unlike_sizes(struct rank *rank) {
     void *graphs[] = {capture_sum(rank, COUNT), capture_sum(rank, 1 << 20)};
+    rank_barrier(rank);
     GPU(cuGraphLaunch, graphs[rank->rank == 1], rank->stream);
     await_error(rank, RONDO_ERROR_MISMATCH, "1048576 int32");
     GPU(cuGraphExecDestroy, graphs[0]);

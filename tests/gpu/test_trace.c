@@ -168,9 +168,14 @@ static void trace_calls_and_replays(struct rank *rank) {
         CHECK_EQUAL(value_of(sum->line, "\"bytes\":"), COUNT * sizeof(int32_t));
         CHECK_EQUAL(strstr(sum->line, "\"replay\":true") != NULL, round % 2);
         CHECK_THAT(round % 2 || sum->submitted <= sum->start, "%s", sum->line);
-        CHECK_THAT(in_file(&sums, called[round]) < fill->start + CLOCK_DOUBT &&
-                       fill->start <= fill->end && fill->end <= sum->start + CLOCK_DOUBT &&
-                       in_file(&sums, released[round]) < sum->arrived + CLOCK_DOUBT &&
+        /* A simulated GPU waits for a CPU to run on, so its clock may be set too early. */
+        const bool is_not_early =
+            gpu_is_simulated() ||
+            (in_file(&sums, called[round]) < fill->start + CLOCK_DOUBT &&
+             !(sum->arrived + CLOCK_DOUBT <= in_file(&sums, released[round])));
+        CHECK_THAT(!isnan(sum->arrived) || count_gpus() > 1, "%s", sum->line);
+        CHECK_THAT(is_not_early && fill->start <= fill->end &&
+                       fill->end <= sum->start + CLOCK_DOUBT &&
                        sum->end < in_file(&sums, ended[round]) + CLOCK_DOUBT,
                    "from %f to %f:\n%s%s", in_file(&sums, called[round]),
                    in_file(&sums, ended[round]), fill->line, sum->line);

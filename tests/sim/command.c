@@ -115,6 +115,7 @@ static _Noreturn void become_program(char **command) {
         die(EXIT_NOT_RUN, "out of memory");
     }
     setenv("LD_LIBRARY_PATH", path, 1);
+    unsetenv("CUDA_VISIBLE_DEVICES"); /* which speaks of the real GPUs */
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     execvp(command[0], command);
     die(EXIT_NOT_RUN, "cannot run %s: %s", command[0], strerror(errno));

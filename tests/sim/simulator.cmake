@@ -1,8 +1,11 @@
 # Builds the simulator. It leans on GCC's hooks for ThreadSanitizer, so it needs GCC and its g++.
 find_program(RONDO_GXX g++)
-if(NOT RONDO_GXX OR NOT CMAKE_C_COMPILER_ID STREQUAL GNU OR CMAKE_C_COMPILER_VERSION VERSION_LESS 11
-   OR CMAKE_CROSSCOMPILING)
-  message(STATUS "Building without the GPU simulator, which needs gcc and g++ 11 or later")
+set(gxx_version 0)
+if(RONDO_GXX)
+  execute_process(COMMAND ${RONDO_GXX} -dumpversion OUTPUT_VARIABLE gxx_version)
+endif()
+if(gxx_version VERSION_LESS 11 OR NOT CMAKE_C_COMPILER_ID STREQUAL GNU OR CMAKE_CROSSCOMPILING)
+  message(STATUS "Building without the GPU simulator, which needs gcc, and g++ 11 or later")
   return()
 endif()
 
@@ -47,6 +50,7 @@ foreach(module rondo_kernels test_kernels)
     OUTPUT ${object}
     COMMAND ${RONDO_GXX} -x c++ -std=c++20 -O2 -g1 -fPIC -fno-plt -fvisibility=hidden
             -fno-exceptions -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE
+            -fno-builtin-memcpy -fno-builtin-memset -Wstack-usage=8192
             -fsanitize=thread --param=tsan-distinguish-volatile=1
             --param=tsan-instrument-func-entry-exit=0 -Wall -Wextra -Wno-unknown-pragmas
             -Wno-sign-compare $<$<BOOL:${RONDO_WERROR}>:-Werror> -I${PROJECT_SOURCE_DIR}/include

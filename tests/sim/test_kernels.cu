@@ -44,6 +44,20 @@ extern "C" __global__ void reverse_and_vote(unsigned *values, unsigned *votes, u
     }
 }
 
+extern "C" __global__ void copy_struct(char *to, const char *from) {
+    memcpy(to, from, 24);
+}
+
+/* Two blocks spin, in ways that are no volatile loads, until the third has run. */
+extern "C" __global__ void spin_on_a_later_block(unsigned *flag) {
+    if (blockIdx.x == 2) {
+        *flag = 1;
+    }
+    while (blockIdx.x == 0 ? atomicAdd(flag, 0) == 0 : __ldcg(flag) == 0) {
+        __threadfence();
+    }
+}
+
 extern "C" __global__ void part_ways() {
     if (threadIdx.x == 0) {
         __syncwarp();
@@ -57,4 +71,5 @@ extern "C" __global__ void require_zero(const unsigned *word) {
 }
 
 SIM_KERNELS(SIM_KERNEL(copy_words), SIM_KERNEL(poll), SIM_KERNEL(occupy),
-            SIM_KERNEL(reverse_and_vote), SIM_KERNEL(part_ways), SIM_KERNEL(require_zero));
+            SIM_KERNEL(reverse_and_vote), SIM_KERNEL(copy_struct),
+            SIM_KERNEL(spin_on_a_later_block), SIM_KERNEL(part_ways), SIM_KERNEL(require_zero));

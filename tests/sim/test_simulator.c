@@ -137,6 +137,21 @@ static void blocks_have_their_own_barriers_and_shared_memory(void) {
     }
 }
 
+static void a_thread_that_spins_lets_other_blocks_run(void) {
+    gpu_enter(0);
+    unsigned *flag = (unsigned *)memory_of(MEMORY_PINNED);
+    launch("spin_on_a_later_block", 3, 1, NULL, (void *[]){(void *)&flag});
+    GPU(cuStreamSynchronize, NULL);
+    CHECK_EQUAL(*flag, 1);
+}
+
+static void new_device_memory_is_not_zeroed(void) {
+    gpu_enter(0);
+    char *pinned = memory_of(MEMORY_PINNED);
+    copy_by_kernel(pinned, memory_of(MEMORY_DEVICE), WORD_BYTES);
+    CHECK(pinned[0] != 0);
+}
+
 static void part_ways(void) {
     gpu_enter(0);
     launch("part_ways", 1, THREADS, NULL, NULL);
@@ -199,14 +214,31 @@ static void write_pageable_memory(void) {
     copy_by_kernel(memory_of(MEMORY_MALLOC), memory_of(MEMORY_DEVICE), WORD_BYTES);
 }
 
-static void read_unregistered_memory(void) {
+static void write_unregistered_memory(void) {
     gpu_enter(0);
     char *device = memory_of(MEMORY_DEVICE);
     char *host = shared_page();
     GPU(cuMemHostRegister_v2, host, WORD_BYTES, 0);
     copy_by_kernel(device, host, WORD_BYTES);
     GPU(cuMemHostUnregister, host);
-    copy_by_kernel(device, host, WORD_BYTES);
+    copy_by_kernel(host, device, WORD_BYTES);
+}
+
+static void write_freed_memory(void) {
+    gpu_enter(0);
+    char *kept = memory_of(MEMORY_DEVICE);
+    char *freed = memory_of(MEMORY_DEVICE);
+    copy_by_kernel(kept, freed, WORD_BYTES);
+    GPU(cuMemFree_v2, freed);
+    copy_by_kernel(freed, kept, WORD_BYTES);
+}
+
+static void copy_a_struct_to_pageable_memory(void) {
+    gpu_enter(0);
+    char *to = memory_of(MEMORY_MALLOC);
+    char *from = memory_of(MEMORY_DEVICE);
+    launch("copy_struct", 1, 1, NULL, (void *[]){(void *)&to, (void *)&from});
+    GPU(cuStreamSynchronize, NULL);
 }
 
 static void write_past_the_end(void) {
@@ -243,9 +275,17 @@ static void write_to_a_peer_s_virtual_memory(void) {
     write_to_peer(MEMORY_VIRTUAL, true);
 }
 
+static void copy_from_a_peer(void) {
+    char *theirs = memory_of_a_peer(MEMORY_DEVICE, false);
+    GPU(cuMemcpyAsync, memory_of(MEMORY_DEVICE), theirs, WORD_BYTES, NULL);
+    GPU(cuStreamSynchronize, NULL);
+}
+
 static void a_gpu_cannot_touch_what_it_cannot_reach(void) {
     expect_failure(write_pageable_memory, "in copy_words: that is pageable memory");
-    expect_failure(read_unregistered_memory, "GPU 0 read 16 bytes");
+    expect_failure(write_unregistered_memory, "GPU 0 wrote 16 bytes");
+    expect_failure(write_freed_memory, "GPU 0 wrote 16 bytes");
+    expect_failure(copy_a_struct_to_pageable_memory, "GPU 0 wrote 24 bytes");
     expect_failure(write_past_the_end, "past the end of an allocation");
     expect_failure(read_misaligned, "misaligned");
     expect_failure(write_without_peer_access, "with peer access off");
@@ -254,6 +294,7 @@ static void a_gpu_cannot_touch_what_it_cannot_reach(void) {
     CHECK_EQUAL(wait_status_of(start_process(write_with_peer_access)), 0);
     make_machine(2, SIM_LINK_DOWN);
     expect_failure(write_with_peer_access, "a link that is down");
+    expect_failure(copy_from_a_peer, "a link that is down");
 }
 
 static void only_pairs_with_peer_access_can_turn_it_on(void) {
@@ -320,6 +361,9 @@ static void each_link_s_traffic_is_counted(void) {
     check_traffic(0, 1, 4000, MIB, 33);
     check_traffic(0, SIM_HOST_MEMORY, 123, 4000, 0);
     check_traffic(1, 0, 0, 0, 0);
+    make_machine(2, SIM_NO_PEER_ACCESS);
+    CHECK_EQUAL(wait_status_of(start_process(copy_from_a_peer)), 0);
+    check_traffic(0, SIM_HOST_MEMORY, WORD_BYTES, 0, 0);
 }
 
 /* ---- SMs and hardware queues ---- */
@@ -479,6 +523,8 @@ static void a_mapping_keeps_memory_allocated_on_its_host(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(blocks_have_their_own_barriers_and_shared_memory),
+        CASE(a_thread_that_spins_lets_other_blocks_run),
+        CASE(new_device_memory_is_not_zeroed),
         CASE(threads_at_different_barriers_fail),
         CASE(an_assertion_fails_its_context_alone),
         CASE(the_cpu_cannot_touch_device_memory),

@@ -210,6 +210,18 @@ static void one_pair_without_peer_access(void) {
     run_job(&job);
 }
 
+static void sum_beside_a_held_stream(struct rank *rank) {
+    atomic_uint *flag = gpu_stream_hold(gpu_stream_new());
+    sleep_milliseconds(200); /* in which a thread that frees memory would get stuck behind it */
+    trial_run(rank, (struct trial_shape){.type = RONDO_FLOAT32, .count = 1000});
+    *flag = 1;
+}
+
+static void falling_back_to_host_memory_holds_up_no_call(void) {
+    make_machine(sim_describe(2, SIM_NO_PEER_ACCESS));
+    run(2, sum_beside_a_held_stream);
+}
+
 static void threads_with_a_gpu_each(void) {
     make_machine(sim_describe(3, SIM_NVLINK));
     struct job job = job_of(3, try_each_kind_once);
@@ -275,6 +287,7 @@ int main(int argc, char **argv) {
         CASE(faults_without_peer_access),
         CASE(a_link_that_is_down_is_named_and_left_alone),
         CASE(one_pair_without_peer_access),
+        CASE(falling_back_to_host_memory_holds_up_no_call),
         CASE(threads_with_a_gpu_each),
         CASE(each_process_sees_only_its_gpu),
         CASE(two_processes_on_each_gpu_under_mps),

@@ -29,7 +29,7 @@ driver_function *gpu_function(const char *name) {
 
 int count_gpus(void) {
     const int result = GPU_RESULT(cuInit, 0);
-    if (result == NO_DEVICE || result == STUB_LIBRARY) {
+    if ((result == NO_DEVICE || result == STUB_LIBRARY) && !gpu_is_simulated()) {
         test_skip("no GPU");
     }
     CHECK_EQUAL(result, 0);

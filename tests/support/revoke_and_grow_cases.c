@@ -71,7 +71,8 @@ static void revoke_and_carry_on(struct rank *rank) {
     rank_barrier(rank);
     if (rank->rank == 1) {
         /* Rank 0's part of this sum may have been sent to another host or GPU. */
-        if (hosts_are_spread() || rank->device > 0) {
+        const bool is_on_another_gpu = rank->device > 0;
+        if (hosts_are_spread() || is_on_another_gpu) {
             issue_sum(rank, comm, COUNT);
         }
         check_sum_fails(rank, COUNT, RONDO_ERROR_PEER, "revoked the communicator");
@@ -80,6 +81,7 @@ static void revoke_and_carry_on(struct rank *rank) {
     if (comm) {
         CHECK_OK(rondo_comm_revoke(comm));
         CHECK_OK(rondo_comm_error(comm));
+        rank_synchronize(rank); /* a failed call's buffers are its stream's until then */
         CHECK_FAILS(issue_sum(rank, comm, COUNT), RONDO_ERROR_USAGE, "revoked");
         CHECK_FAILS(rondo_send(comm, rank->workspace.base, 1, RONDO_INT8, 0, rank->stream),
                     RONDO_ERROR_USAGE, "revoked");

@@ -87,6 +87,24 @@ template <class T> inline void __stcg(T *address, T value) {
     whole_at(address) = std::bit_cast<Whole<T>>(value);
 }
 
+template <class T> __forceinline__ void copy_unaligned(void *to, const void *from) {
+    typedef T Unaligned __attribute__((aligned(1)));
+    *static_cast<Unaligned *>(to) = *static_cast<const Unaligned *>(from);
+}
+
+/* The compiler's own form of memcpy would escape the checks, and a call is too slow for casts. */
+__forceinline__ void copy_as_words(void *to, const void *from, size_t bytes) {
+    if (__builtin_constant_p(bytes) && bytes == 16) {
+        copy_unaligned<unsigned __int128>(to, from);
+    } else if (__builtin_constant_p(bytes) && bytes == 8) {
+        copy_unaligned<uint64_t>(to, from);
+    } else {
+        memcpy(to, from, bytes);
+    }
+}
+
+#define memcpy copy_as_words
+
 template <class T>
 __attribute__((no_sanitize_thread)) T atomicAdd(T *address, std::type_identity_t<T> value) {
     sim_before_atomic(address, sizeof(T));

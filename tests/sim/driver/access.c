@@ -15,14 +15,16 @@
 
 enum {
     PAGE_BYTES = 4096,
-    LARGEST_CHECKED_ALIGNMENT = 8
+    LARGEST_CHECKED_ALIGNMENT = 8,
+    MOST_ACCESSES_IN_A_ROW = 1 << 16 /* since a thread may spin on a plain load too */
 };
 
 enum access {
     READ,
     WRITE,
     POLL,
-    SIGNAL /* a volatile store */
+    SIGNAL, /* a volatile store */
+    ATOMIC  /* a poll and a signal in one */
 };
 
 __attribute__((weak)) void __tsan_acquire(void *address);
@@ -86,12 +88,12 @@ static void *alias_of(uintptr_t address) {
 static void tell_sanitizer(struct gpu *gpu, enum access access, uintptr_t address, size_t bytes,
                            void *code) {
     const struct span polled = gpu->unacquired;
-    gpu->unacquired = (struct span){address, access == POLL ? bytes : 0};
+    gpu->unacquired = (struct span){address, access == POLL || access == ATOMIC ? bytes : 0};
     for (size_t i = 0; i < polled.bytes; i++) {
         __tsan_acquire((void *)(polled.start + i));
         __tsan_acquire(alias_of(polled.start + i));
     }
-    if (access == SIGNAL) {
+    if (access == SIGNAL || access == ATOMIC) {
         __tsan_release((void *)address);
         __tsan_release(alias_of(address));
     } else if (access != POLL && bytes > 0) {
@@ -102,9 +104,10 @@ static void tell_sanitizer(struct gpu *gpu, enum access access, uintptr_t addres
 
 static inline void count(struct gpu *gpu, struct sim_traffic *traffic, enum access access,
                          size_t bytes) {
-    if (access == POLL) {
+    if (access == POLL || access == ATOMIC) {
         traffic->polls++;
-    } else {
+    }
+    if (access != POLL) {
         *(access == READ ? &traffic->bytes_read : &traffic->bytes_written) += bytes;
         gpu->has_progressed = true;
     }
@@ -120,7 +123,11 @@ __attribute__((noinline)) static void touch_slowly(enum access access, uintptr_t
     if (spans(gpu->stacks, address, bytes)) {
         return;
     }
-    if (gpu->fiber && (access == POLL || (access == SIGNAL && by_chance(gpu, 4)))) {
+    const bool gives_way = access == POLL || access == ATOMIC ||
+                           ++gpu->accesses_in_a_row > MOST_ACCESSES_IN_A_ROW ||
+                           (access == SIGNAL && by_chance(gpu, 4));
+    if (gpu->fiber && gives_way) {
+        gpu->accesses_in_a_row = 0;
         fiber_yield(gpu);
     }
     struct translation *entry = tlb_entry(gpu, address);
@@ -148,7 +155,8 @@ __attribute__((always_inline)) static inline void touch(enum access access, cons
             return;
         }
         const struct translation *entry = tlb_entry(gpu, address);
-        if (spans(entry->memory, address, bytes) && !__tsan_acquire) {
+        if (spans(entry->memory, address, bytes) && !__tsan_acquire &&
+            ++gpu->accesses_in_a_row <= MOST_ACCESSES_IN_A_ROW) {
             count(gpu, entry->traffic, access, bytes);
             return;
         }
@@ -219,8 +227,7 @@ void *__wrap_memset(void *to, int value, size_t bytes) {
 }
 
 void sim_before_atomic(const void *address, size_t bytes) {
-    touch(SIGNAL, address, bytes, bytes);
-    this_gpu->unacquired = (struct span){(uintptr_t)address, 1};
+    touch(ATOMIC, address, bytes, bytes);
 }
 
 void sim_misaligned(const void *address, size_t bytes) {
@@ -233,11 +240,19 @@ void sim_fence(void) {
 
 /* ---- What streams do ---- */
 
-/* The driver takes a copy through the host where it must, so a copy reaches any memory. */
+/* A copy needs no mapping. Between GPUs without peer access it goes through host memory. */
 static void count_copy(struct gpu *gpu, enum access access, cu_address address, size_t bytes) {
     LOCK_DRIVER();
     const struct region *region = region_at(address);
-    count(gpu, &gpu->traffic[region ? region->place : SIM_HOST_MEMORY], access, bytes);
+    const int own = gpu->context->gpu;
+    int place = region ? region->place : SIM_HOST_MEMORY;
+    if (place != SIM_HOST_MEMORY && place != own) {
+        if (description->links[own][place] == SIM_LINK_DOWN) {
+            fault(gpu, access, address, bytes, why_out_of_reach(gpu->context, region));
+        }
+        place = gpus_are_peers(own, place) ? place : SIM_HOST_MEMORY;
+    }
+    count(gpu, &gpu->traffic[place], access, bytes);
 }
 
 void access_copy(struct gpu *gpu, cu_address to, cu_address from, size_t bytes) {

@@ -51,7 +51,6 @@ FOR_EACH_CUDA_FUNCTION(DECLARE_CUDA_FUNCTION)
 
 /* Those that only tests call. */
 cu_result cuCtxSynchronize(void);
-cu_result cuDeviceCanAccessPeer(int *can, int device, int peer);
 cu_result cuEventElapsedTime(float *milliseconds, cu_event start, cu_event end);
 cu_result cuEventRecord(cu_event event, cu_stream stream);
 cu_result cuLaunchHostFunc(cu_stream stream, void (*function)(void *), void *data);

@@ -16,7 +16,7 @@
 enum {
     WARP_THREADS = 32,
     STACK_BYTES = (32 << 10) + 192, /* so that the stacks do not all share their cache sets */
-    SPARE_STACKS = 32,              /* below the first, for a sanitizer's report */
+    SPARE_STACKS = 32,              /* a last report may overrun its stack, but must not fault */
     POISON = 0xcd,
     ROUNDS_AFTER_PROGRESS = 24,
     ROUNDS_WHILE_POLLING = 2,

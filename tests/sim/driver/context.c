@@ -167,13 +167,6 @@ bool gpus_are_peers(int one, int other) {
     return one == other || description->links[one][other] != SIM_NO_PEER_ACCESS;
 }
 
-cu_result cuDeviceCanAccessPeer(int *can, int device, int peer) {
-    RETURN_IF_ERROR(check_ordinal(device));
-    RETURN_IF_ERROR(check_ordinal(peer));
-    *can = device != peer && gpus_are_peers(gpu_of_ordinal(device), gpu_of_ordinal(peer));
-    return CU_SUCCESS;
-}
-
 /* ---- Contexts ---- */
 
 static int count_hardware_queues(void) {

@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
-/* Else libc frees it when it reuses a detached thread's stack, which ThreadSanitizer misreads. */
+/* Dynamic storage is slower, and libc frees it in a way that ThreadSanitizer misreads. */
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 
 enum {

@@ -43,6 +43,7 @@ struct gpu {
 
     /* See access.c. */
     struct span unacquired;
+    unsigned accesses_in_a_row;
     unsigned tlb_version;
     unsigned next_recent;
     struct translation recent[RECENT_REGIONS];

@@ -15,7 +15,7 @@ struct command *command_new(const struct work *work, const void *payload) {
     command->references = 1;
     pthread_cond_init(&command->finished, NULL);
     TAILQ_INIT(&command->blocks);
-    if (work->payload_bytes > 0) {
+    if (payload) {
         memcpy(command->payload, payload, work->payload_bytes);
     }
     return command;
