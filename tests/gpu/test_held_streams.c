@@ -113,6 +113,9 @@ static void check_held(const struct rank *rank) {
 
 /* It ends the process, since no buffer can be freed any more. */
 static _Noreturn void expect_failed_context(const struct rank *rank) {
+    if (gpu_attribute(GPU_IS_UNDER_MPS)) {
+        test_skip("under MPS the context is never failed");
+    }
     CHECK_EVENTUALLY(GPU_RESULT(cuStreamQuery, rank->stream) != NOT_READY);
     CHECK_EQUAL(GPU_RESULT(cuStreamSynchronize, rank->stream), ASSERTION_FAILED);
     CHECK_OK(rondo_comm_destroy(rank->comm));

@@ -1,6 +1,7 @@
 #include "support/elasticity.h"
 
 void check_member(const struct rank *rank, rondo_comm *comm, int number, int size) {
+    rank_synchronize(rank); /* until then, a failed call of the parent may write its output */
     struct rank member = *rank;
     member.comm = comm;
     CHECK_OK(rondo_comm_rank(comm, &member.rank));

@@ -81,7 +81,6 @@ static void revoke_and_carry_on(struct rank *rank) {
     if (comm) {
         CHECK_OK(rondo_comm_revoke(comm));
         CHECK_OK(rondo_comm_error(comm));
-        rank_synchronize(rank); /* a failed call's buffers are its stream's until then */
         CHECK_FAILS(issue_sum(rank, comm, COUNT), RONDO_ERROR_USAGE, "revoked");
         CHECK_FAILS(rondo_send(comm, rank->workspace.base, 1, RONDO_INT8, 0, rank->stream),
                     RONDO_ERROR_USAGE, "revoked");
