@@ -95,6 +95,7 @@ static void fail_ahead_of_a_receive(struct rank *rank) {
         *flag = 1;
         sleep_milliseconds(200);
         CHECK_EQUAL(GPU_RESULT(cuEventQuery, consumer), NOT_READY);
+        GPU(cuEventDestroy_v2, consumer);
     }
     rank_barrier(rank);
     CHECK_OK(rondo_comm_abort(rank->comm));

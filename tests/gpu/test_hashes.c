@@ -1,5 +1,6 @@
 /* The bit contract's hashes on a GPU, on each of its paths. */
 #include "support/contract.h"
+#include "support/gpu.h"
 
 #include <stdlib.h>
 
@@ -12,8 +13,8 @@ static void compute(struct rank *rank) {
 }
 
 /* Processes start slowly on a GPU, so only the smallest job has more than one. */
-static void check_every_size(void) {
-    for (size_t i = 0; i < CONTRACT_SIZE_COUNT; i++) {
+static void check_sizes(size_t count) {
+    for (size_t i = 0; i < count; i++) {
         contract_check((struct job){.size = contract_sizes[i],
                                     .threads_per_process = i == 0 ? 1 : contract_sizes[i],
                                     .memory = MEMORY_DEVICE,
@@ -21,8 +22,12 @@ static void check_every_size(void) {
     }
 }
 
+static void check_every_size(void) {
+    check_sizes(full_or_brief(CONTRACT_SIZE_COUNT, 2));
+}
+
 static void by_default(void) {
-    check_every_size();
+    check_sizes(CONTRACT_SIZE_COUNT);
 }
 
 static void each_rank_does_its_share(void) {
