@@ -41,11 +41,14 @@ static void await_stream_or_error(const struct rank *rank) {
 static void disagree_on_count(struct rank *rank) {
     GPU(cuMemsetD32Async, rank->workspace.base, 7, COUNT + 2, rank->stream);
     const size_t count = rank->rank == 1 ? COUNT + 1 : COUNT;
+    /* Rank 1 calls last, so that no call can already know of the mismatch. */
+    if (rank->rank != 1) {
+        enqueue_sum(rank, count);
+    }
     rank_barrier(rank);
-    char *data = rank->workspace.base;
-    const rondo_status status =
-        rondo_all_reduce(rank->comm, data, data, count, RONDO_INT32, RONDO_SUM, rank->stream);
-    CHECK(status == RONDO_OK || status == RONDO_ERROR_MISMATCH); /* if the others were quick */
+    if (rank->rank == 1) {
+        enqueue_sum(rank, count);
+    }
     await_error(rank, RONDO_ERROR_MISMATCH, "count of call 1: rank 1 (");
     CHECK_EQUAL(rondo_barrier(rank->comm, rank->stream), RONDO_ERROR_MISMATCH);
     CHECK_OK(rondo_comm_revoke(rank->comm));
