@@ -7,6 +7,8 @@
 #include <time.h>
 
 #define MIB ((size_t)1 << 20)
+#define TILED_TRANSFER (13 * MIB)
+#define TILED_COLLECTIVE (37 * MIB)
 
 static void small_operations(struct rank *rank) {
     try_every_kind(rank);
@@ -16,17 +18,20 @@ static void small_operations(struct rank *rank) {
     rank_barrier(rank);
 }
 
+static void operations_up_to(struct rank *rank, size_t transfer_bytes, size_t collective_bytes) {
+    small_operations(rank);
+    try_transfers(rank, transfer_bytes);
+    try_large(rank, collective_bytes);
+}
+
 /* The large ones take several tiles wherever they are staged. */
 static void operations_in_tiles(struct rank *rank) {
-    small_operations(rank);
-    try_transfers(rank, 13 * MIB);
-    try_large(rank, 37 * MIB);
+    operations_up_to(rank, TILED_TRANSFER, TILED_COLLECTIVE);
 }
 
 static void all_operations(struct rank *rank) {
-    small_operations(rank);
-    try_transfers(rank, full_or_brief(13, 4) * MIB);
-    try_large(rank, full_or_brief(37, 3) * MIB);
+    operations_up_to(rank, full_or_brief(TILED_TRANSFER, 4 * MIB),
+                     full_or_brief(TILED_COLLECTIVE, 3 * MIB));
 }
 
 static struct job job_of(int size, int threads_per_process, void (*body)(struct rank *)) {

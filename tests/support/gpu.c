@@ -55,8 +55,7 @@ size_t full_or_brief(size_t full, size_t brief) {
 }
 
 rondo_stream gpu_stream_new(void) {
-    /* Tests leave their streams to the driver, and LeakSanitizer is to report only the library's.
-     */
+    /* Tests never destroy theirs, and LeakSanitizer is to report only the library's streams. */
     static _Atomic(rondo_stream) kept[1024];
     static atomic_size_t count;
     rondo_stream stream = NULL;

@@ -26,8 +26,7 @@ int gpu_enter(int rank);
 
 bool gpu_is_simulated(void);
 
-/* A size or a number of rounds. Simulated GPUs are slow, and get the second unless TEST_LONG is
- * set. */
+/* A size or a number of rounds. Slow simulated GPUs get the second, unless TEST_LONG is set. */
 size_t full_or_brief(size_t full, size_t brief);
 
 enum gpu_attribute {

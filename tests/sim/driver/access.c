@@ -145,8 +145,8 @@ __attribute__((noinline)) static void touch_slowly(enum access access, uintptr_t
 }
 
 /* The simulator spends most of its time here, so the common cases make no call. */
-__attribute__((always_inline)) static inline void touch(enum access access, const void *pointer,
-                                                        size_t bytes, size_t alignment) {
+static FORCED_INLINE void touch(enum access access, const void *pointer, size_t bytes,
+                                size_t alignment) {
     struct gpu *gpu = this_gpu;
     const uintptr_t address = (uintptr_t)pointer;
     if ((access == READ || access == WRITE) && address % alignment == 0) {
@@ -258,11 +258,11 @@ static void count_copy(struct gpu *gpu, enum access access, cu_address address, 
 void access_copy(struct gpu *gpu, cu_address to, cu_address from, size_t bytes) {
     count_copy(gpu, READ, from, bytes);
     count_copy(gpu, WRITE, to, bytes);
-    memmove((void *)(uintptr_t)to, (const void *)(uintptr_t)from, bytes);
+    memmove(cuda_pointer(to), cuda_pointer(from), bytes);
 }
 
 void access_fill(struct gpu *gpu, const struct work *fill) {
-    char *memory = (char *)(uintptr_t)fill->to;
+    char *memory = cuda_pointer(fill->to);
     for (size_t done = 0; done < fill->bytes;) {
         const struct translation part = translate(gpu, WRITE, fill->to + done, 1);
         const size_t bytes =
@@ -278,10 +278,10 @@ void access_fill(struct gpu *gpu, const struct work *fill) {
 
 void access_store(cu_address address, uint32_t value) {
     touch_slowly(SIGNAL, address, sizeof value, sizeof value, NULL);
-    atomic_store((atomic_uint *)(uintptr_t)address, value);
+    atomic_store((atomic_uint *)cuda_pointer(address), value);
 }
 
 uint32_t access_poll(cu_address address) {
     touch_slowly(POLL, address, sizeof(uint32_t), sizeof(uint32_t), NULL);
-    return atomic_load((atomic_uint *)(uintptr_t)address);
+    return atomic_load((atomic_uint *)cuda_pointer(address));
 }

@@ -291,8 +291,7 @@ static void take_turn(struct gpu *gpu, struct block *block) {
 }
 
 void blocks_run(struct gpu *gpu, struct command *kernel) {
-    for (struct block *block = TAILQ_FIRST(&kernel->blocks), *next; block; block = next) {
-        next = TAILQ_NEXT(block, in_kernel);
+    FOR_EACH_REMOVABLE(struct block, block, &kernel->blocks, in_kernel) {
         if (!by_chance(gpu, 2)) {
             take_turn(gpu, block);
         }
@@ -346,12 +345,12 @@ void sim_pause(void) {
 
 /* Kernels run slowly here, so their clock does too. */
 int64_t sim_cycles(void) {
-    return now() / NANOSECONDS_PER_CYCLE;
+    return clock_now() / NANOSECONDS_PER_CYCLE;
 }
 
 /* Each GPU has a clock of its own. */
 int64_t sim_nanoseconds(void) {
-    return now() + (this_gpu->context->gpu + 1) * INT64_C(1000000000000);
+    return clock_now() + (this_gpu->context->gpu + 1) * (1000 * SECOND);
 }
 
 void __wrap___assert_fail(const char *text, const char *file, unsigned line, const char *function) {

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -28,12 +27,6 @@ void *allocate(size_t bytes) {
         sim_fail("out of memory");
     }
     return memory;
-}
-
-int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
 void start_thread(const char *name, void *(*main)(void *), void *argument) {
@@ -69,7 +62,7 @@ cu_result cuGetErrorString(cu_result result, const char **text) {
         [CU_ERROR_CAPTURE_INVALIDATED] = "the capture has failed",
         [CU_ERROR_CAPTURE_ISOLATION] = "a capture would depend on work outside it",
         [CU_ERROR_CAPTURED_EVENT] = "the event was recorded in a capture"};
-    *text = (size_t)result < sizeof texts / sizeof *texts ? texts[result] : NULL;
+    *text = (size_t)result < COUNT_OF(texts) ? texts[result] : NULL;
     return *text ? CU_SUCCESS : CU_ERROR_INVALID_VALUE;
 }
 
@@ -154,7 +147,7 @@ cu_result cuDeviceGetAttribute(int *value, int attribute, int device) {
                 {CU_DEVICE_COMPUTE_MAJOR, 9},
                 {CU_DEVICE_COMPUTE_MINOR, 0},
                 {CU_DEVICE_MPS_ENABLED, description->has_mps}};
-    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
         if (rows[i].attribute == attribute) {
             *value = rows[i].value;
             return CU_SUCCESS;

@@ -1,8 +1,11 @@
 /* A process's view of the machine: its devices, and their primary contexts. */
 #pragma once
 
+#include "gpu/device.h"
 #include "sim/driver/api.h"
 #include "sim/machine.h"
+#include "util/clock.h"
+#include "util/util.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -66,8 +69,5 @@ void context_notify(cu_context context);
 
 /* Zeroed. It never fails. */
 void *allocate(size_t bytes);
-
-/* In nanoseconds. */
-int64_t now(void);
 
 void start_thread(const char *name, void *(*main)(void *), void *argument);

@@ -1,5 +1,4 @@
-/* The thread that plays one context's GPU. It gives each command that has started a turn in turn.
- */
+/* The thread that plays one context's GPU. The commands that have started take turns. */
 #include "sim/driver/address_space.h"
 #include "sim/driver/gpu.h"
 #include "sim/driver/streams.h"
@@ -83,16 +82,15 @@ static void start_commands(struct gpu *gpu, struct command_list *started) {
             continue;
         }
         if (by_chance(gpu, 16)) {
-            command->delayed_until = now() + rand_r(&gpu->random_state) % LONGEST_DELAY;
+            command->delayed_until = clock_now() + rand_r(&gpu->random_state) % LONGEST_DELAY;
         }
         TAILQ_INSERT_TAIL(started, command, in_started);
     }
 }
 
 static void run_commands(struct gpu *gpu, struct command_list *started) {
-    for (struct command *command = TAILQ_FIRST(started), *next; command; command = next) {
-        next = TAILQ_NEXT(command, in_started);
-        if (command->delayed_until > 0 && now() < command->delayed_until) {
+    FOR_EACH_REMOVABLE(struct command, command, started, in_started) {
+        if (command->delayed_until > 0 && clock_now() < command->delayed_until) {
             continue;
         }
         access_refresh(gpu);
@@ -138,20 +136,20 @@ static void *gpu_main(void *argument) {
     blocks_prepare(gpu);
 
     struct command_list started = TAILQ_HEAD_INITIALIZER(started);
-    int64_t progressed_at = now();
+    int64_t progressed_at = clock_now();
     for (unsigned seen = 0;;) {
         const unsigned changes = context->changes;
         if (changes != seen) {
             seen = changes;
             start_commands(gpu, &started);
-            progressed_at = now();
+            progressed_at = clock_now();
         }
         gpu->has_progressed = false;
         run_commands(gpu, &started);
         if (gpu->has_progressed) {
-            progressed_at = now();
+            progressed_at = clock_now();
         } else {
-            rest(context, seen, TAILQ_EMPTY(&started), now() - progressed_at);
+            rest(context, seen, TAILQ_EMPTY(&started), clock_now() - progressed_at);
         }
     }
     return NULL;

@@ -40,8 +40,7 @@ static void graph_release(void *argument) {
     if (--graph->references > 0) {
         return;
     }
-    for (struct command *command = TAILQ_FIRST(&graph->commands), *next; command; command = next) {
-        next = TAILQ_NEXT(command, in_order);
+    FOR_EACH_REMOVABLE(struct command, command, &graph->commands, in_order) {
         if (command->work.event) {
             event_release(command->work.event);
         }

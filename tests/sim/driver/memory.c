@@ -24,10 +24,6 @@ struct shared_memory {
 
 _Static_assert(sizeof(struct shared_memory) <= sizeof(cu_ipc_handle), "it fits the handle");
 
-static void *pointer_to(cu_address address) {
-    return (void *)(uintptr_t)address;
-}
-
 /* These calls may wait for the GPU, so a capture forbids them. */
 static cu_result enter(cu_context *context) {
     RETURN_IF_ERROR(context_current(context));
@@ -53,7 +49,7 @@ static cu_result create(int gpu, size_t bytes, struct shared_memory *made) {
 /* The region takes over a hold on the memory. */
 static cu_address map(cu_context context, enum memory_kind kind, const struct shared_memory *memory,
                       cu_address fixed_address) {
-    void *start = machine_map(memory->allocation, memory->bytes, pointer_to(fixed_address));
+    void *start = machine_map(memory->allocation, memory->bytes, cuda_pointer(fixed_address));
     keep_cpu_out(start, memory->bytes);
     region_add((struct region){.start = (uintptr_t)start,
                                .bytes = memory->bytes,
@@ -85,7 +81,7 @@ static cu_result release(cu_address address, unsigned kinds) {
         return CU_ERROR_INVALID_VALUE;
     }
     if (region->kind != MEMORY_REGISTERED) {
-        munmap(pointer_to(address), region->bytes);
+        munmap(cuda_pointer(address), region->bytes);
     }
     if (region->place != SIM_HOST_MEMORY) {
         machine_let_go(region->allocation);
@@ -160,7 +156,7 @@ cu_result cuIpcCloseMemHandle(cu_address address) {
 
 static void *reserve(cu_address fixed_address, size_t bytes) {
     const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (fixed_address ? MAP_FIXED : 0);
-    return mmap(pointer_to(fixed_address), bytes, PROT_NONE, flags, -1, 0);
+    return mmap(cuda_pointer(fixed_address), bytes, PROT_NONE, flags, -1, 0);
 }
 
 cu_result cuMemAddressReserve(cu_address *address, size_t bytes, size_t alignment, cu_address hint,
@@ -174,7 +170,7 @@ cu_result cuMemAddressReserve(cu_address *address, size_t bytes, size_t alignmen
 }
 
 cu_result cuMemAddressFree(cu_address address, size_t bytes) {
-    return munmap(pointer_to(address), bytes) == 0 ? CU_SUCCESS : CU_ERROR_INVALID_VALUE;
+    return munmap(cuda_pointer(address), bytes) == 0 ? CU_SUCCESS : CU_ERROR_INVALID_VALUE;
 }
 
 cu_result cuMemCreate(uint64_t *handle, size_t bytes, const struct cu_memory_properties *properties,
@@ -192,7 +188,7 @@ cu_result cuMemCreate(uint64_t *handle, size_t bytes, const struct cu_memory_pro
 
 cu_result cuMemRelease(uint64_t handle) {
     LOCK_DRIVER();
-    struct shared_memory *memory = pointer_to(handle);
+    struct shared_memory *memory = cuda_pointer(handle);
     machine_let_go(memory->allocation);
     free(memory);
     return CU_SUCCESS;
@@ -203,7 +199,7 @@ cu_result cuMemMap(cu_address address, size_t bytes, size_t offset, uint64_t han
     LOCK_DRIVER();
     cu_context context;
     RETURN_IF_ERROR(context_current(&context));
-    const struct shared_memory *memory = pointer_to(handle);
+    const struct shared_memory *memory = cuda_pointer(handle);
     if (bytes != memory->bytes || offset != 0 || flags != 0 || region_at(address) ||
         !machine_hold(memory->allocation)) {
         return CU_ERROR_INVALID_VALUE;

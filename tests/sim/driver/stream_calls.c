@@ -175,7 +175,7 @@ cu_result cuMemcpyAsync(cu_address to, cu_address from, size_t bytes, cu_stream 
     if (!is_to_pageable && bytes <= LARGEST_BUFFERED_COPY) {
         copy.from = 0;
         copy.payload_bytes = bytes;
-        return enqueue(stream, &copy, (const void *)(uintptr_t)from);
+        return enqueue(stream, &copy, cuda_pointer(from));
     }
     RETURN_IF_ERROR(enqueue(stream, &copy, NULL));
     return await_stream(stream);

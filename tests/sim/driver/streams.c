@@ -135,7 +135,7 @@ cu_result await_all_streams(cu_context context) {
 void event_record(cu_event event, cu_stream stream) {
     command_release(event->after);
     event->after = take_last(stream);
-    event->recorded_at = now();
+    event->recorded_at = clock_now();
     event->capture_id = 0;
 }
 
@@ -193,7 +193,7 @@ void command_finish(struct command *command) {
     cu_stream stream = command->stream;
     command_issue(command);
     command->is_finished = true;
-    command->finished_at = now();
+    command->finished_at = clock_now();
     pthread_cond_broadcast(&command->finished);
     for (int ordinal = 0; ordinal < description->gpus; ordinal++) {
         if (command->waiting_contexts[ordinal]) {
