@@ -1,0 +1,184 @@
+#include "transport/gpu/inboxes.h"
+
+#include "bootstrap/all_gather.h"
+#include "gpu/device.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+/*
+ * All the inboxes that a rank has on its GPU. A mapping keeps those of another process alive.
+ * Within a process, the count of users does.
+ */
+struct shared_allocation {
+    cu_context context;
+    cu_address address;
+    int users;
+    TAILQ_ENTRY(shared_allocation) in_all;
+};
+
+/* What a rank tells its peers of that allocation. */
+struct allocation_info {
+    cu_address address;
+    cu_ipc_handle handle;
+    bool has_handle;
+    uint8_t places[GPU_MAX_RANKS]; /* of each peer's inbox, counted in inboxes */
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static TAILQ_HEAD(, shared_allocation) allocations = TAILQ_HEAD_INITIALIZER(allocations);
+
+static struct shared_allocation *retain(cu_address address) {
+    pthread_mutex_lock(&lock);
+    struct shared_allocation *allocation = TAILQ_FIRST(&allocations);
+    while (allocation && allocation->address != address) {
+        allocation = TAILQ_NEXT(allocation, in_all);
+    }
+    if (allocation) {
+        allocation->users++;
+    }
+    pthread_mutex_unlock(&lock);
+    return allocation;
+}
+
+static void release(struct shared_allocation *allocation) {
+    pthread_mutex_lock(&lock);
+    const bool is_last = --allocation->users == 0;
+    if (is_last) {
+        TAILQ_REMOVE(&allocations, allocation, in_all);
+    }
+    pthread_mutex_unlock(&lock);
+    if (is_last) {
+        const struct saved_context saved = context_enter(allocation->context);
+        cuda.free(allocation->address);
+        context_leave(saved);
+        free(allocation);
+    }
+}
+
+static rondo_status allocate(struct shared_allocation **made, cu_context context, size_t bytes) {
+    struct shared_allocation *allocation = calloc(1, sizeof *allocation);
+    if (!allocation) {
+        return fail_no_memory("a communicator");
+    }
+    allocation->context = context;
+    allocation->users = 1;
+    const rondo_status status = device_memory_alloc(&allocation->address, bytes, bytes);
+    pthread_mutex_lock(&lock);
+    TAILQ_INSERT_HEAD(&allocations, allocation, in_all);
+    pthread_mutex_unlock(&lock);
+    *made = allocation;
+    return status;
+}
+
+static rondo_status make_own(struct gpu_inboxes *inboxes, const struct inbox_setup *setup,
+                             const struct peer_access *access, struct allocation_info *info) {
+    const struct peer_table *peer_table = setup->peers->peer_table;
+    uint8_t count = 0;
+    for (int rank = 0; rank < peer_table->rank_count; rank++) {
+        if (peer_access_holds(access, rank)) {
+            info->places[rank] = count++;
+        }
+    }
+    if (count == 0) {
+        return RONDO_OK;
+    }
+    struct shared_allocation **own = &inboxes->in_process[peer_table->rank];
+    RETURN_IF_FAILED(allocate(own, setup->peers->context, count * setup->inbox_bytes));
+    info->address = (*own)->address;
+    info->has_handle = cuda.ipc_export(&info->handle, info->address) == CU_SUCCESS;
+    return RONDO_OK;
+}
+
+/* Returns where this rank's kernels find a peer's allocation, or 0 if they cannot reach it. */
+static cu_address reach(struct gpu_inboxes *inboxes, const struct gpu_peers *peers, int rank,
+                        const struct allocation_info *info) {
+    cu_context context = peers->contexts[rank];
+    if (!context) {
+        cu_address address = 0;
+        if (info->has_handle &&
+            cuda.ipc_open(&address, info->handle, CU_IPC_ENABLE_PEER_ACCESS) == CU_SUCCESS) {
+            inboxes->imported[rank] = address;
+        }
+        return inboxes->imported[rank];
+    }
+    if (context != peers->context) {
+        const cu_result result = cuda.context_enable_peer(context, 0);
+        if (result != CU_SUCCESS && result != CU_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
+            return 0;
+        }
+    }
+    inboxes->in_process[rank] = retain(info->address);
+    return inboxes->in_process[rank] ? info->address : 0;
+}
+
+static rondo_status open_on_devices(struct gpu_inboxes *inboxes, const struct inbox_setup *setup,
+                                    struct peer_access *access) {
+    const struct peer_table *peer_table = setup->peers->peer_table;
+    struct allocation_info own = {0};
+    RETURN_IF_FAILED(make_own(inboxes, setup, access, &own));
+    RETURN_IF_FAILED(all_gather_run(peer_table, setup->deadline, &own, sizeof own));
+    for (int rank = 0; rank < peer_table->rank_count; rank++) {
+        if (!peer_access_holds(access, rank)) {
+            continue;
+        }
+        struct allocation_info theirs;
+        all_gather_read(peer_table, rank, &theirs, sizeof theirs);
+        const cu_address start = reach(inboxes, setup->peers, rank, &theirs);
+        if (start) {
+            inboxes->own[rank] = own.address + own.places[rank] * setup->inbox_bytes;
+            inboxes->theirs[rank] = start + theirs.places[peer_table->rank] * setup->inbox_bytes;
+        } else {
+            access->causes[rank] = HOST_CAUSE_NOT_MAPPED;
+        }
+    }
+    return peer_access_agree(access);
+}
+
+/* A pair's two inboxes lie side by side in the file, the lower rank's first. */
+static rondo_status open_on_host(struct gpu_inboxes *inboxes, const struct inbox_setup *setup,
+                                 int rank) {
+    const int own_rank = setup->peers->peer_table->rank;
+    const size_t lower = (size_t)MIN(own_rank, rank);
+    const size_t higher = (size_t)MAX(own_rank, rank);
+    const size_t pair = higher * (higher - 1) / 2 + lower;
+    const size_t pair_bytes = 2 * setup->inbox_bytes;
+    struct pinned *pinned = &inboxes->on_host[rank];
+    RETURN_IF_FAILED(
+        pinned_open(pinned, setup->file, setup->offset + pair * pair_bytes, pair_bytes));
+    const cu_address second = pinned->address + setup->inbox_bytes;
+    inboxes->own[rank] = own_rank < rank ? pinned->address : second;
+    inboxes->theirs[rank] = own_rank < rank ? second : pinned->address;
+    return RONDO_OK;
+}
+
+rondo_status gpu_inboxes_open(struct gpu_inboxes *inboxes, const struct inbox_setup *setup) {
+    const struct peer_table *peer_table = setup->peers->peer_table;
+    struct peer_access access;
+    RETURN_IF_FAILED(
+        peer_access_plan(&access, setup->peers, setup->deadline, setup->settings, setup->ordinal));
+    RETURN_IF_FAILED(open_on_devices(inboxes, setup, &access));
+    peer_access_report(&access);
+
+    /* Device memory of a pair that has failed stays until the close: a free could hold up calls. */
+    inboxes->all_have_peer_access = access.is_universal;
+    for (int rank = 0; rank < peer_table->rank_count; rank++) {
+        inboxes->paths[rank] = access.paths[rank];
+        inboxes->causes[rank] = access.causes[rank];
+        if (access.paths[rank] == GPU_PATH_HOST) {
+            RETURN_IF_FAILED(open_on_host(inboxes, setup, rank));
+        }
+    }
+    return RONDO_OK;
+}
+
+void gpu_inboxes_close(struct gpu_inboxes *inboxes) {
+    for (int rank = 0; rank < GPU_MAX_RANKS; rank++) {
+        if (inboxes->imported[rank]) {
+            cuda.ipc_close(inboxes->imported[rank]);
+        } else if (inboxes->in_process[rank]) {
+            release(inboxes->in_process[rank]);
+        }
+        pinned_close(&inboxes->on_host[rank]);
+    }
+}
