@@ -202,12 +202,19 @@ def test_setup_sees_the_communicators_memory_and_not_the_buffers(report):
     (result,) = report("setup", "--ranks", 3, "--sizes", "8,64M")["results"]
     assert result["median_ms"] > 0
     assert 0 < result["rss_bytes"] < 64 << 20
-    assert result["device_bytes"] == 0
+    assert result["device_bytes"] == result["further_device_bytes"] == 0
 
 
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize(
-    "flags", [(), ("all_gather", "--ranks", 1, "-g", 2), ("-G", 2), ("setup", "-n", 1)]
+    "flags",
+    [
+        (),
+        ("all_gather", "--ranks", 1, "-g", 2),
+        ("-G", 2),
+        ("--between", "nothing"),
+        ("setup", "-n", 1),
+    ],
 )
 def test_on_the_gpu(report, flags):
     document = report("--device", "cuda", "--sizes", "8,1M", *flags)
@@ -239,6 +246,7 @@ def test_on_the_gpu(report, flags):
         (["--cpus", "0"], 2, "2 CPUs"),
         (["sendrecv", "--placement", "in"], 2, "in place"),
         (["-G", "1"], 1, "-G needs a GPU"),
+        (["--between", "nothing"], 1, "needs a GPU"),
         (["--device", "cuda"], 1, "no GPU"),
         (["--peer", "/no/such.so"], 1, "/no/such.so"),
         (["--peer", __file__], 1, "cannot load"),

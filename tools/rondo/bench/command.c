@@ -88,6 +88,9 @@ static void prepare_process(struct bench *bench) {
     if (on_host && options->graph_replays) {
         fatal("-G needs a GPU");
     }
+    if (on_host && options->between == BETWEEN_NOTHING) {
+        fatal("--between nothing needs a GPU");
+    }
     if (on_host) {
         choose_cpus(options);
     }

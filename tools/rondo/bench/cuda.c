@@ -1,6 +1,6 @@
 /*
- * Ranks on GPUs. Each launches a small kernel before every call, as a real program would. Without
- * one, ranks that share a GPU could get by with no context switch.
+ * Ranks on GPUs. By default each launches a small kernel before every call, as a real program
+ * would. Without one, ranks that share a GPU could get by with no context switch.
  *
  * While a stream waits for a peer, many driver calls block. So kernels are loaded at the start, and
  * barriers keep every other use of the driver apart from the collectives.
@@ -198,7 +198,9 @@ static void destroy_graph(const struct local_rank *local) {
 }
 
 static void enqueue_iteration(struct library *library) {
-    for_each_rank(library->worker, launch_own_work);
+    if (library->worker->options->between == BETWEEN_KERNEL) {
+        for_each_rank(library->worker, launch_own_work);
+    }
     library->backend->issue(library);
 }
 

@@ -256,6 +256,10 @@ struct library *nccl_library_create(struct worker *worker, const struct nccl_api
     return &self->library;
 }
 
+struct library *nccl_library_create_like(struct library *library) {
+    return nccl_library_create(library->worker, nccl_of(library)->api);
+}
+
 void nccl_library_destroy(struct library *library) {
     struct nccl_library *self = nccl_of(library);
     library_free_buffers(library);

@@ -49,6 +49,8 @@ void nccl_api_load(struct nccl_api *api, const char *path, const struct nccl_api
 
 /* The library has its buffers, and no communicator yet. */
 struct library *nccl_library_create(struct worker *worker, const struct nccl_api *api);
+/* Another of the same library, with buffers of its own. */
+struct library *nccl_library_create_like(struct library *library);
 void nccl_library_destroy(struct library *library);
 
 /* All workers call these three, in this order, for each communicator. */

@@ -58,6 +58,8 @@ static void parse_cpus(const char *text, void *target) {
 static void read_flags(int argc, char **argv, struct options *options, struct size_range *range) {
     static const char *const devices[] = {[DEVICE_HOST] = "host", [DEVICE_CUDA] = "cuda"};
     static const char *const placements[] = {[OUT_OF_PLACE] = "out", [IN_PLACE] = "in"};
+    static const char *const betweens[] = {
+        [BETWEEN_KERNEL] = "kernel", [BETWEEN_NOTHING] = "nothing"};
     const struct flag flags[] = {
         {0, "sizes", CUSTOM("LIST", parse_sizes, options), "sizes in bytes (8,1K,32K,1M,16M,128M)"},
         {'b', "minbytes", SIZE(&range->first), "or a range of sizes: its first (32M)"},
@@ -95,6 +97,8 @@ static void read_flags(int argc, char **argv, struct options *options, struct si
          "checks of each result, with fresh data (1)"},
         {'z', "blocking", NUMBER("N", &options->blocking, 0, 1),
          "1: wait for the GPU after each iteration (0)"},
+        {0, "between", CHOICE("WHAT", &options->between, betweens, COUNT_OF(betweens)),
+         "kernel or nothing, between calls on a GPU (kernel)"},
         {'a', "average", NUMBER("N", &options->summary, SUMMARY_FIRST, SUMMARY_MAX),
          "time shown: 0 rank 0's, 1 mean, 2 least, 3 most (1)"},
         {'u', "unalign", NUMBER("N", &options->misalignment, 0, 1 << 20),

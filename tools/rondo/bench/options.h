@@ -40,6 +40,12 @@ enum registration {
     REGISTER_WINDOWS
 };
 
+/* What each rank launches on its GPU between two calls. */
+enum between {
+    BETWEEN_KERNEL,
+    BETWEEN_NOTHING
+};
+
 struct options {
     bool setup; /* measure the making of communicators, not a collective */
     enum kind kind;
@@ -64,6 +70,7 @@ struct options {
     int calls_per_group;
     int checks;
     int blocking;
+    int between;
     int summary;
     int misalignment;
     int graph_replays;

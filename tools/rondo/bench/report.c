@@ -208,21 +208,22 @@ void report_totals(const struct report *report) {
 }
 
 void report_setup_headings(const struct report *report) {
-    put(report->table, "#%8s %23s %32s\n", "", "time to make (ms)", "memory a rank (MiB)");
-    put(report->table, "#%8s %11s %11s %10s %10s %10s %7s", "", "first", "median", "PSS", "RSS",
-        "device", "#wrong");
+    put(report->table, "#%8s %23s %43s\n", "", "time to make (ms)", "memory a rank (MiB)");
+    put(report->table, "#%8s %11s %11s %10s %10s %10s %10s %7s", "", "first", "median", "PSS",
+        "RSS", "device", "further", "#wrong");
     end_line(report->table);
 }
 
 void report_setup_row(struct report *report, const struct setup_row *row) {
-    put(report->table, "%9s %11.2f %11.2f %10.2f %10.2f %10.2f %7zu", library_label(row->library),
-        row->first_milliseconds, row->median_milliseconds, row->memory.proportional / (double)MIB,
-        row->memory.resident / (double)MIB, row->memory.device / (double)MIB, row->wrong);
+    put(report->table, "%9s %11.2f %11.2f %10.2f %10.2f %10.2f %10.2f %7zu",
+        library_label(row->library), row->first_milliseconds, row->median_milliseconds,
+        row->memory.proportional / (double)MIB, row->memory.resident / (double)MIB,
+        row->memory.device / (double)MIB, row->further_device_bytes / (double)MIB, row->wrong);
     end_line(report->table);
     begin_json_result(report, row->library, row->wrong);
     put(report->json,
         "\"first_ms\": %.3f, \"median_ms\": %.3f, \"pss_bytes\": %.0f, \"rss_bytes\": %.0f, "
-        "\"device_bytes\": %.0f}",
+        "\"device_bytes\": %.0f, \"further_device_bytes\": %.0f}",
         row->first_milliseconds, row->median_milliseconds, row->memory.proportional,
-        row->memory.resident, row->memory.device);
+        row->memory.resident, row->memory.device, row->further_device_bytes);
 }

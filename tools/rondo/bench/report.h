@@ -29,7 +29,8 @@ struct setup_row {
     int library;
     double first_milliseconds;
     double median_milliseconds;
-    struct footprint memory; /* on the rank that takes most */
+    struct footprint memory;
+    double further_device_bytes; /* of a second communicator */ /* on the rank that takes most */
     size_t wrong;
 };
 

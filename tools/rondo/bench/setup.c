@@ -63,6 +63,19 @@ static size_t exercise(struct library *library) {
     return wrong;
 }
 
+/* The library's first communicator lives meanwhile, so that none of its memory is used again. */
+static void measure_further(struct library *library, struct setup_row *row) {
+    struct worker *worker = library->worker;
+    struct library *further = nccl_library_create_like(library);
+    const double before = measure_footprint(worker).device;
+    time_connect(further);
+    row->wrong += exercise(further);
+    const double after = measure_footprint(worker).device;
+    nccl_disconnect(further);
+    nccl_library_destroy(further);
+    row->further_device_bytes = workers_reduce(worker, after - before, SUMMARY_MAX);
+}
+
 /* Memory is measured on the first communicator, so that what a library sets up once counts too. */
 static void measure_first(struct library *library, struct setup_row *row) {
     struct worker *worker = library->worker;
@@ -70,6 +83,7 @@ static void measure_first(struct library *library, struct setup_row *row) {
     row->first_milliseconds = time_connect(library);
     row->wrong = exercise(library);
     const struct footprint after = measure_footprint(worker);
+    measure_further(library, row);
     nccl_disconnect(library);
     row->memory.proportional =
         workers_reduce(worker, after.proportional - before.proportional, SUMMARY_MAX);
