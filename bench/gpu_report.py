@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,7 +13,13 @@ from plot import chart, format_size
 from side_by_side import CompareError
 
 JSON_VERSION = 1
+MIB = 1 << 20
 SHARING = {"processes": "processes", "threads": "threads", "mps": "under MPS"}
+
+
+def describe_job(sharing: str, ranks: int, schedule: str = "auto", variant: str = "") -> str:
+    words = [f"{ranks} {SHARING[sharing]}", "" if schedule == "auto" else schedule, variant]
+    return ", ".join(filter(None, words))
 
 
 @dataclass(frozen=True)
@@ -24,20 +31,31 @@ class Result:
     bytes: int
     time_us: float
     beside: str
-    beside_us: float
+    beside_us: float | None  # None if that one failed
+    variant: str = ""
 
     def job(self) -> str:
-        schedule = "" if self.schedule == "auto" else f", {self.schedule}"
-        return f"{self.ranks} {SHARING[self.sharing]}{schedule}"
+        return describe_job(self.sharing, self.ranks, self.schedule, self.variant)
 
 
 @dataclass(frozen=True)
 class Cell:
-    """Medians over the rounds."""
+    """Medians over the rounds. The last two are NaN if only Rondo has a time."""
 
     time_us: float
     beside_us: float
     speedup: float
+
+    @staticmethod
+    def of(rounds: list[Result]) -> Cell:
+        pairs = [(each.time_us, each.beside_us) for each in rounds if each.beside_us is not None]
+        if not pairs:
+            return Cell(statistics.median(each.time_us for each in rounds), math.nan, math.nan)
+        return Cell(
+            statistics.median(own for own, _ in pairs),
+            statistics.median(other for _, other in pairs),
+            statistics.median(other / own for own, other in pairs),
+        )
 
 
 # By test and what it ran beside, then by job, then by size.
@@ -53,28 +71,39 @@ def read_results(report: Any) -> Tables:
         for result in (Result(**fields) for fields in report["results"]):
             rounds[result.test, result.beside, result.job(), result.bytes].append(result)
         for (test, beside, job, size), results in rounds.items():
-            tables[test, beside][job][size] = Cell(
-                statistics.median(result.time_us for result in results),
-                statistics.median(result.beside_us for result in results),
-                statistics.median(result.beside_us / result.time_us for result in results),
-            )
+            tables[test, beside][job][size] = Cell.of(results)
     except (KeyError, TypeError, ZeroDivisionError) as error:
         raise CompareError(f"these results are damaged: {error!r}") from error
     return tables
 
 
-def print_tables(report: dict[str, Any], tables: Tables) -> None:
+def print_memory(rows: list[dict[str, Any]]) -> None:
+    print("\nms to make a communicator, and device MiB a rank for the first and for a further one")
+    for row in rows:
+        print(
+            f"  {describe_job(row['sharing'], row['ranks']):<20}{row['median_ms']:8.1f}"
+            f"{row['device_bytes'] / MIB:11.1f}{row['further_device_bytes'] / MIB:11.1f}"
+        )
+
+
+def print_report(report: dict[str, Any], tables: Tables) -> None:
     for fact in ("gpu", "library", "peer", "read_and_written_gbps"):
         print(f"# {fact}: {report.get(fact, 'not known')}")
     print("# Each row has Rondo's microseconds, the other's, and the other's over Rondo's.")
     for (test, beside), jobs in tables.items():
         print(f"\n{test} beside {beside}")
+        width = max(map(len, jobs))
         for job, cells in jobs.items():
             for size, cell in cells.items():
-                print(
-                    f"  {job:<20}{format_size(size) if size else '':>8}"
-                    f"{cell.time_us:11.1f}{cell.beside_us:11.1f}{cell.speedup:7.2f}"
-                )
+                row = f"  {job:<{width}}{format_size(size) if size else '':>9}{cell.time_us:11.1f}"
+                if math.isnan(cell.speedup):
+                    print(f"{row}{'failed':>11}")
+                else:
+                    print(f"{row}{cell.beside_us:11.1f}{cell.speedup:7.2f}")
+    if report.get("memory"):
+        print_memory(report["memory"])
+    for failure in report.get("failures", []):
+        print(f"# failed: {failure['what']}")
 
 
 def draw(folder: Path, tables: Tables) -> None:
@@ -84,8 +113,11 @@ def draw(folder: Path, tables: Tables) -> None:
         ("gpu_threads", "threads", "NCCL"),
         ("gpu_mps", "mps", "NCCL"),
     ):
-        table = tables.get(("all_reduce", beside), {})
-        jobs = {job: cells for job, cells in table.items() if SHARING[sharing] in job}
+        jobs = {
+            job: cells
+            for job, cells in tables.get(("all_reduce", beside), {}).items()
+            if SHARING[sharing] in job and not any(math.isnan(c.speedup) for c in cells.values())
+        }
         if jobs:
             sizes = list(next(iter(jobs.values())))
             series = {job: [cells[size].speedup for size in sizes] for job, cells in jobs.items()}

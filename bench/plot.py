@@ -9,6 +9,8 @@ from pathlib import Path
 
 WIDTH, HEIGHT = 720, 340
 LEFT, RIGHT, TOP, BOTTOM = 70, 510, 45, 300
+CHARACTER_WIDTH = 8
+MOST_LABELS = 8  # on the axis of sizes
 # The Okabe-Ito palette, which readers with any kind of colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 
@@ -45,9 +47,10 @@ def chart(path: Path, title: str, unit: str, sizes: Sequence[int], series: Serie
     def y_of(value: float) -> float:
         return BOTTOM - (BOTTOM - TOP) * math.log(value / ticks[0], ticks[-1] / ticks[0])
 
+    width = max(WIDTH, RIGHT + 30 + CHARACTER_WIDTH * max(map(len, series)))
     turned = f'text-anchor="middle" transform="rotate(-90 18 {(TOP + BOTTOM) // 2})"'
     parts = [
-        f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>',
+        f'<rect width="{width}" height="{HEIGHT}" fill="white"/>',
         text(LEFT, 25, title, 'font-weight="bold"'),
         text(18, (TOP + BOTTOM) // 2, unit, turned),
     ]
@@ -55,7 +58,8 @@ def chart(path: Path, title: str, unit: str, sizes: Sequence[int], series: Serie
         shade = "#555" if tick == 1 else "#ddd"
         parts.append(f'<path d="M{LEFT} {y_of(tick):.0f}H{RIGHT}" stroke="{shade}"/>')
         parts.append(text(LEFT - 6, y_of(tick) + 4, f"{tick:g}", 'text-anchor="end"'))
-    for x, size in zip(xs, sizes, strict=True):
+    stride = math.ceil(len(sizes) / MOST_LABELS)
+    for x, size in zip(xs[::stride], sizes[::stride], strict=True):
         parts.append(text(x, BOTTOM + 20, format_size(size), 'text-anchor="middle"'))
     for index, (name, line) in enumerate(series.items()):
         colour = COLOURS[index % len(COLOURS)]
@@ -67,7 +71,7 @@ def chart(path: Path, title: str, unit: str, sizes: Sequence[int], series: Serie
         parts.append(text(RIGHT + 26, TOP + 20 * index + 4, name))
 
     opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{HEIGHT}" '
         'font-family="sans-serif" font-size="13">'
     )
     path.write_text("\n".join([opening, *parts, "</svg>\n"]))

@@ -43,8 +43,10 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def run(command: list[str], settings: dict[str, str] | None = None) -> str:
-    """Gives the output. The benchmarks have a time limit of their own."""
+def run(
+    command: list[str], settings: dict[str, str] | None = None, seconds: float | None = None
+) -> str:
+    """Gives the output. The benchmarks limit each pass, so `seconds` is seldom needed."""
     try:
         result = subprocess.run(
             command,
@@ -52,8 +54,11 @@ def run(command: list[str], settings: dict[str, str] | None = None) -> str:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
+            timeout=seconds,
             check=False,
         )
+    except subprocess.TimeoutExpired as error:
+        raise CompareError(f"{command[0]} did not end within {seconds} s") from error
     except OSError as error:
         raise CompareError(f"cannot run {command[0]}: {error.strerror}") from error
     if result.returncode != 0:
@@ -62,11 +67,11 @@ def run(command: list[str], settings: dict[str, str] | None = None) -> str:
     return result.stdout
 
 
-def benchmark(library: Library, flags: list[str]) -> dict[str, Any]:
+def benchmark(library: Library, flags: list[str], seconds: float | None = None) -> dict[str, Any]:
     """Runs one alone. Its report comes through a file, since libraries write to stdout too."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
-        run([*library.command, *flags, *library.flags, "-J", str(path)], library.settings)
+        run([*library.command, *flags, *library.flags, "-J", str(path)], library.settings, seconds)
         report: dict[str, Any] = json.loads(path.read_text())
     return report
 
