@@ -1,4 +1,4 @@
-/* The CUDA driver: loading it, finding a rank's GPU, and its memory. */
+/* The CUDA driver: loading it, finding a rank's GPU, and what it knows of a buffer. */
 #include "gpu/device.h"
 
 #include "util/system.h"
@@ -97,35 +97,6 @@ rondo_status gpu_device_find(int requested, const struct settings *settings,
         RETURN_IF_CUDA_FAILED(cuda.primary_retain(&device->context, device->ordinal));
     }
     return RONDO_OK;
-}
-
-rondo_status gpu_memory_alloc(const struct gpu_device *device, size_t bytes, void **memory) {
-    const struct saved_context saved = context_enter(device->context);
-    cu_address address;
-    const cu_result result = cuda.alloc(&address, bytes);
-    context_leave(saved);
-    if (result != CU_SUCCESS) {
-        return fail(RONDO_ERROR_CUDA, "cannot allocate %zu bytes on GPU %d: %s", bytes,
-                    device->ordinal, cuda_error_text(result));
-    }
-    *memory = cuda_pointer(address);
-    return RONDO_OK;
-}
-
-rondo_status gpu_memory_free(void *memory) {
-    cu_context context = NULL;
-    if (cuda.pointer_attributes) {
-        const int attributes[] = {CU_POINTER_CONTEXT};
-        void *values[] = {(void *)&context};
-        cuda.pointer_attributes(COUNT_OF(attributes), attributes, values, cuda_address(memory));
-    }
-    if (!context) {
-        return fail(RONDO_ERROR_ARGUMENT, "memory (ptr) was not allocated by Rondo");
-    }
-    const struct saved_context saved = context_enter(context);
-    const cu_result result = cuda.free(cuda_address(memory));
-    context_leave(saved);
-    return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "cannot free memory (ptr)");
 }
 
 cu_result pointer_query(cu_address pointer, struct pointer_info *info) {

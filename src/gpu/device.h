@@ -1,4 +1,4 @@
-/* Which GPU a rank is on, entering its context, and its memory. */
+/* Which GPU a rank is on, entering its context, and what the driver knows of a buffer. */
 #pragma once
 
 #include "config/settings.h"
@@ -17,9 +17,6 @@ rondo_status gpu_count(const struct settings *settings, int *count);
 /* `requested` is a public `device` argument. Call it on the user's thread. */
 rondo_status gpu_device_find(int requested, const struct settings *settings,
                              struct gpu_device *device);
-
-rondo_status gpu_memory_alloc(const struct gpu_device *device, size_t bytes, void **memory);
-rondo_status gpu_memory_free(void *memory);
 
 /* What a thread had before context_enter, which surrounds driver calls, and gets back after it. */
 struct saved_context {

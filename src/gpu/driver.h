@@ -36,12 +36,37 @@ typedef struct {
     uint64_t reserved[2];
 } cu_memory_op;
 
+/* CUmemLocation. */
+struct cu_location {
+    int type;
+    int ordinal;
+};
+
+/* CUmemAllocationProp. */
+struct cu_memory_properties {
+    int type;
+    int handle_types;
+    struct cu_location location;
+    void *windows_metadata;
+    unsigned char compression;
+    unsigned char is_rdma_capable;
+    unsigned short usage;
+    unsigned char reserved[4];
+};
+
+/* CUmemAccessDesc. */
+struct cu_access {
+    struct cu_location location;
+    int flags;
+};
+
 enum {
     CU_SUCCESS = 0,
     CU_ERROR_STUB_LIBRARY = 34,
     CU_ERROR_NO_DEVICE = 100,
     CU_ERROR_NOT_READY = 600,
     CU_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
+    CU_ERROR_NOT_SUPPORTED = 801,
 
     CU_DEVICE_MULTIPROCESSOR_COUNT = 16,
     CU_DEVICE_PCI_BUS = 33,
@@ -49,6 +74,9 @@ enum {
     CU_DEVICE_PCI_DOMAIN = 50,
     CU_DEVICE_COMPUTE_MAJOR = 75,
     CU_DEVICE_COMPUTE_MINOR = 76,
+    CU_DEVICE_HAS_VIRTUAL_MEMORY = 102,
+    CU_DEVICE_EXPORTS_DESCRIPTORS = 103,
+    CU_DEVICE_HAS_RDMA_ON_VIRTUAL_MEMORY = 110,
     CU_DEVICE_MPS_ENABLED = 133,
 
     CU_POINTER_CONTEXT = 1,
@@ -61,6 +89,12 @@ enum {
     CU_POINTER_RANGE_SIZE = 12,
     CU_MEMORY_HOST = 1,
     CU_MEMORY_DEVICE = 2,
+
+    CU_ALLOCATION_PINNED = 1,
+    CU_HANDLE_DESCRIPTOR = 1,
+    CU_LOCATION_DEVICE = 1,
+    CU_ACCESS_READ_WRITE = 3,
+    CU_GRANULARITY_RECOMMENDED = 1,
 
     CU_HOST_PORTABLE_AND_MAPPED = 3,
     CU_IPC_ENABLE_PEER_ACCESS = 1,
@@ -89,6 +123,7 @@ enum {
     X(device_uuid, cuDeviceGetUuid_v2, (cu_uuid * uuid, int device))                               \
     X(device_memory, cuDeviceTotalMem_v2, (size_t * bytes, int device))                            \
     X(device_attribute, cuDeviceGetAttribute, (int *value, int attribute, int device))             \
+    X(can_access_peer, cuDeviceCanAccessPeer, (int *can_access, int device, int peer))             \
     X(primary_retain, cuDevicePrimaryCtxRetain, (cu_context * context, int device))                \
     X(context_current, cuCtxGetCurrent, (cu_context * context))                                    \
     X(context_set, cuCtxSetCurrent, (cu_context context))                                          \
@@ -106,6 +141,27 @@ enum {
     X(memory_info, cuMemGetInfo_v2, (size_t * free_bytes, size_t * total_bytes))                   \
     X(alloc, cuMemAlloc_v2, (cu_address * address, size_t bytes))                                  \
     X(free, cuMemFree_v2, (cu_address address))                                                    \
+    X(alloc_async, cuMemAllocAsync, (cu_address * address, size_t bytes, cu_stream stream))        \
+    X(address_reserve, cuMemAddressReserve,                                                        \
+      (cu_address * address, size_t bytes, size_t alignment, cu_address hint,                      \
+       unsigned long long flags))                                                                  \
+    X(address_free, cuMemAddressFree, (cu_address address, size_t bytes))                          \
+    X(virtual_granularity, cuMemGetAllocationGranularity,                                          \
+      (size_t * bytes, const struct cu_memory_properties *properties, int option))                 \
+    X(virtual_create, cuMemCreate,                                                                 \
+      (uint64_t * handle, size_t bytes, const struct cu_memory_properties *properties,             \
+       unsigned long long flags))                                                                  \
+    X(virtual_release, cuMemRelease, (uint64_t handle))                                            \
+    X(virtual_map, cuMemMap,                                                                       \
+      (cu_address address, size_t bytes, size_t offset, uint64_t handle,                           \
+       unsigned long long flags))                                                                  \
+    X(virtual_unmap, cuMemUnmap, (cu_address address, size_t bytes))                               \
+    X(virtual_set_access, cuMemSetAccess,                                                          \
+      (cu_address address, size_t bytes, const struct cu_access *access, size_t count))            \
+    X(virtual_export, cuMemExportToShareableHandle,                                                \
+      (void *shareable, uint64_t handle, int handle_type, unsigned long long flags))               \
+    X(virtual_import, cuMemImportFromShareableHandle,                                              \
+      (uint64_t * handle, void *shareable, int handle_type))                                       \
     X(copy_async, cuMemcpyAsync, (cu_address to, cu_address from, size_t bytes, cu_stream stream)) \
     X(fill_async, cuMemsetD8Async,                                                                 \
       (cu_address to, unsigned char value, size_t bytes, cu_stream stream))                        \

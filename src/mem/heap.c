@@ -1,7 +1,7 @@
 #include "mem/heap.h"
 
 #include "config/settings.h"
-#include "gpu/device.h"
+#include "mem/gpu_heap.h"
 #include "util/hash_table.h"
 #include "util/status.h"
 #include "util/system.h"
@@ -147,7 +147,7 @@ rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device) {
         return RONDO_OK;
     }
     if (found.ordinal != RONDO_DEVICE_HOST) {
-        return gpu_memory_alloc(&found, bytes, memory);
+        return gpu_heap_alloc(&found, bytes, memory);
     }
     pthread_mutex_lock(&lock);
     const bool can_share = bytes >= HEAP_SMALLEST_SHARED && shared_count < HEAP_SHARED_ALLOCATIONS;
@@ -194,7 +194,7 @@ rondo_status rondo_mem_free(void *memory) {
     pthread_mutex_lock(&lock);
     const bool is_freed = !memory || free_private(memory) || free_shared(memory);
     pthread_mutex_unlock(&lock);
-    return is_freed ? RONDO_OK : gpu_memory_free(memory);
+    return is_freed ? RONDO_OK : gpu_heap_free(memory);
 }
 
 bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *allocation) {

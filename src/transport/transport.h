@@ -8,6 +8,7 @@
  */
 #pragma once
 
+#include "mem/descriptor_socket.h"
 #include "mem/heap.h"
 #include "peers/peer_table.h"
 #include "plan/placement.h"
@@ -93,12 +94,6 @@ void transport_hang_up(const struct transport *network);
 void transport_close(struct transport *network);
 
 /* ---- A rank's links ---- */
-
-/* Where a rank receives the descriptors of shared allocations. Ranks exchange it at start-up. */
-struct zero_copy_address {
-    uint64_t name[2];
-    uint64_t secret; /* anyone on the host can send to the socket, but only ranks know this */
-};
 
 /* It starts as zeros. */
 struct links {

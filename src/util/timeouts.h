@@ -154,7 +154,10 @@ _Static_assert(FAULT_IS_REPORTED_WITHIN < CALLS_FAIL_AFTER, "news of a departure
 /* How long the news of a peer and its last bytes may take to catch up with each other. */
 #define LAST_BYTES_GRACE (2 * SECOND)
 #define GPU_FREE_RETRY_AFTER (20 * MILLISECOND)
-#define CONNECT_RETRY_EVERY (10 * MILLISECOND) /* of a plugin's connect or accept */
+/* How long rondo_mem_free waits for that. The memory comes back later if a peer is stopped. */
+#define GPU_PEERS_UNMAP_WITHIN (1 * SECOND)
+#define GPU_MAPPINGS_LONGEST_SLEEP (3600 * SECOND) /* every event wakes the thread */
+#define CONNECT_RETRY_EVERY (10 * MILLISECOND)     /* of a plugin's connect or accept */
 /* A plugin's call on the peer may have failed at once, and it waits only so long to hear why. */
 #define CHECK_DESCRIPTORS_EVERY (200 * MILLISECOND)
 /* A plugin's error is often the first sign of a peer's end, which the peer table tells better. */

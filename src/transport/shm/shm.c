@@ -1,6 +1,5 @@
 /* The transport between the ranks of one host. Its links lie in their segment. */
 #include "peers/segment.h"
-#include "socket/local_socket.h"
 #include "transport/transport.h"
 #include "util/descriptors.h"
 #include "util/system.h"
@@ -23,14 +22,6 @@ enum {
 struct mapping_table {
     uint64_t sent[HEAP_SHARED_ALLOCATIONS];
     struct shared_allocation mapped[HEAP_SHARED_ALLOCATIONS];
-};
-
-/* It travels with the descriptor. */
-struct announcement {
-    uint64_t secret;
-    uint64_t owner;
-    uint64_t number;
-    uint64_t bytes;
 };
 
 struct shm {
@@ -122,25 +113,6 @@ static struct mapping_table *table_for(struct shm *shm, int peer) {
     return shm->tables[peer];
 }
 
-/*
- * A stranger can take the name of a rank that is gone. The connection holds on to whichever socket
- * had the name, and a rank counts as gone before its socket closes. So if it is still here after
- * that, the socket was its own.
- */
-static bool send_descriptor(const struct shm *shm, int peer,
-                            const struct announcement *announcement, int file) {
-    const struct local_address address = local_address_for(shm->addresses[peer].name);
-    int connection = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    bool is_sent = connection >= 0 && connect(connection, &address.any, address.length) == 0;
-    if (is_sent) {
-        peer_check_life(shm->peers, peer);
-        is_sent = !peer_is_gone(shm->peers, peer) &&
-                  local_send(connection, announcement, sizeof *announcement, file);
-    }
-    descriptor_close(&connection);
-    return is_sent;
-}
-
 static bool share(void *state, int peer, const struct shared_allocation *allocation) {
     struct shm *shm = state;
     struct mapping_table *table = table_for(shm, peer);
@@ -151,11 +123,8 @@ static bool share(void *state, int peer, const struct shared_allocation *allocat
     if (*sent == allocation->number) {
         return true;
     }
-    const struct announcement announcement = {.secret = shm->addresses[peer].secret,
-                                              .owner = (uint64_t)shm->peers->rank,
-                                              .number = allocation->number,
-                                              .bytes = allocation->bytes};
-    if (!send_descriptor(shm, peer, &announcement, allocation->file)) {
+    if (!descriptor_send(shm->peers, peer, &shm->addresses[peer], allocation->number,
+                         allocation->bytes, allocation->file)) {
         return false;
     }
     *sent = allocation->number;
@@ -185,21 +154,15 @@ static rondo_status map(void *state, int peer, const struct zero_copy_key *key, 
     while (!shm->tables[peer] || shm->tables[peer]->mapped[place].number != key->allocation) {
         struct announcement announcement;
         int file;
-        const ssize_t received =
-            local_receive(shm->socket, &announcement, sizeof announcement, &file);
-        if (received < 0) {
+        if (!descriptor_receive(shm->peers, shm->socket, &shm->addresses[shm->peers->rank],
+                                &announcement, &file)) {
             /* The kernel drops a descriptor for which the receiver has no room. */
             struct text lack = {0};
             descriptors_describe_lack(&lack);
             return fail(RONDO_ERROR_SYSTEM, "rank %d %s, so it cannot read the memory of rank %d",
                         shm->peers->rank, lack.string, peer);
         }
-        rondo_status status = RONDO_OK;
-        if (received == sizeof announcement && file >= 0 &&
-            announcement.secret == shm->addresses[shm->peers->rank].secret &&
-            announcement.owner < (uint64_t)shm->peers->rank_count) {
-            status = map_allocation(shm, &announcement, file);
-        }
+        const rondo_status status = file >= 0 ? map_allocation(shm, &announcement, file) : RONDO_OK;
         descriptor_close(&file);
         RETURN_IF_FAILED(status);
     }
@@ -244,14 +207,7 @@ rondo_status shm_transport_open(struct links *links) {
     if (!shm->addresses || !shm->tables) {
         return fail_no_memory("links");
     }
-    struct zero_copy_address *own = &shm->addresses[shm->peers->rank];
-    RETURN_IF_FAILED(random_bytes(own, sizeof *own));
-    const struct local_address address = local_address_for(own->name);
-    shm->socket = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (shm->socket < 0 || bind(shm->socket, &address.any, address.length) != 0) {
-        return fail_errno("cannot make a local socket");
-    }
-    return RONDO_OK;
+    return descriptor_socket_open(&shm->socket, &shm->addresses[shm->peers->rank]);
 }
 
 rondo_status links_attach(struct links *links, const struct placement *placement, char *region,

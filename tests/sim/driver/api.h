@@ -17,30 +17,10 @@ enum {
     CU_ERROR_ASSERT = 710,
     CU_ERROR_ALREADY_REGISTERED = 712,
     CU_ERROR_NOT_REGISTERED = 713,
-    CU_ERROR_NOT_SUPPORTED = 801,
     CU_ERROR_CAPTURE_UNSUPPORTED = 900,
     CU_ERROR_CAPTURE_INVALIDATED = 901,
     CU_ERROR_CAPTURE_ISOLATION = 905,
     CU_ERROR_CAPTURED_EVENT = 907
-};
-
-/* CUmemLocation. */
-struct cu_location {
-    int type;
-    int ordinal;
-};
-
-/* The start of CUmemAllocationProp. */
-struct cu_memory_properties {
-    int type;
-    int handle_types;
-    struct cu_location location;
-};
-
-/* CUmemAccessDesc. */
-struct cu_access {
-    struct cu_location location;
-    int flags;
 };
 
 #pragma GCC visibility push(default)
@@ -54,21 +34,9 @@ cu_result cuCtxSynchronize(void);
 cu_result cuEventElapsedTime(float *milliseconds, cu_event start, cu_event end);
 cu_result cuEventRecord(cu_event event, cu_stream stream);
 cu_result cuLaunchHostFunc(cu_stream stream, void (*function)(void *), void *data);
-cu_result cuMemAddressFree(cu_address address, size_t bytes);
-cu_result cuMemAddressReserve(cu_address *address, size_t bytes, size_t alignment, cu_address hint,
-                              unsigned long long flags);
-cu_result cuMemAllocAsync(cu_address *address, size_t bytes, cu_stream stream);
 cu_result cuMemAllocHost_v2(void **memory, size_t bytes);
 cu_result cuMemAllocManaged(cu_address *address, size_t bytes, unsigned flags);
-cu_result cuMemCreate(uint64_t *handle, size_t bytes, const struct cu_memory_properties *properties,
-                      unsigned long long flags);
 cu_result cuMemFreeHost(void *memory);
-cu_result cuMemMap(cu_address address, size_t bytes, size_t offset, uint64_t handle,
-                   unsigned long long flags);
-cu_result cuMemRelease(uint64_t handle);
-cu_result cuMemSetAccess(cu_address address, size_t bytes, const struct cu_access *access,
-                         size_t count);
-cu_result cuMemUnmap(cu_address address, size_t bytes);
 cu_result cuMemsetD32Async(cu_address to, unsigned value, size_t count, cu_stream stream);
 
 #pragma GCC visibility pop

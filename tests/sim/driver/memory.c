@@ -20,6 +20,7 @@ struct shared_memory {
     size_t bytes;
     int gpu;
     pid_t owner;
+    int handle_types; /* by which it may be exported */
 };
 
 _Static_assert(sizeof(struct shared_memory) <= sizeof(cu_ipc_handle), "it fits the handle");
@@ -121,8 +122,10 @@ cu_result cuIpcGetMemHandle(cu_ipc_handle *handle, cu_address address) {
     if (!region || region->kind != MEMORY_PLAIN) {
         return CU_ERROR_INVALID_VALUE;
     }
-    const struct shared_memory memory = {region->allocation, region->bytes, region->place,
-                                         getpid()};
+    const struct shared_memory memory = {.allocation = region->allocation,
+                                         .bytes = region->bytes,
+                                         .gpu = region->place,
+                                         .owner = getpid()};
     *handle = (cu_ipc_handle){0};
     memcpy(handle, &memory, sizeof memory);
     return CU_SUCCESS;
@@ -173,16 +176,66 @@ cu_result cuMemAddressFree(cu_address address, size_t bytes) {
     return munmap(cuda_pointer(address), bytes) == 0 ? CU_SUCCESS : CU_ERROR_INVALID_VALUE;
 }
 
+static bool are_valid(const struct cu_memory_properties *properties) {
+    return properties->type == CU_ALLOCATION_PINNED &&
+           properties->location.type == CU_LOCATION_DEVICE &&
+           gpu_of_ordinal(properties->location.ordinal) >= 0;
+}
+
+cu_result cuMemGetAllocationGranularity(size_t *bytes,
+                                        const struct cu_memory_properties *properties, int option) {
+    (void)option;
+    *bytes = VIRTUAL_GRANULE;
+    return are_valid(properties) ? CU_SUCCESS : CU_ERROR_INVALID_VALUE;
+}
+
+static uint64_t new_handle(const struct shared_memory *memory) {
+    return (uintptr_t)memcpy(allocate(sizeof *memory), memory, sizeof *memory);
+}
+
 cu_result cuMemCreate(uint64_t *handle, size_t bytes, const struct cu_memory_properties *properties,
                       unsigned long long flags) {
     LOCK_DRIVER();
     const int gpu = gpu_of_ordinal(properties->location.ordinal);
-    if (gpu < 0 || bytes % VIRTUAL_GRANULE != 0 || flags != 0) {
+    if (!are_valid(properties) || bytes % VIRTUAL_GRANULE != 0 || flags != 0) {
         return CU_ERROR_INVALID_VALUE;
     }
     struct shared_memory memory;
     RETURN_IF_ERROR(create(gpu, bytes, &memory));
-    *handle = (uintptr_t)memcpy(allocate(sizeof memory), &memory, sizeof memory);
+    memory.handle_types = properties->handle_types;
+    *handle = new_handle(&memory);
+    return CU_SUCCESS;
+}
+
+/* The descriptor is a file that holds what the handle stands for. */
+cu_result cuMemExportToShareableHandle(void *shareable, uint64_t handle, int handle_type,
+                                       unsigned long long flags) {
+    const struct shared_memory *memory = cuda_pointer(handle);
+    if (handle_type != CU_HANDLE_DESCRIPTOR || !(memory->handle_types & handle_type) ||
+        flags != 0) {
+        return CU_ERROR_INVALID_VALUE;
+    }
+    const int file = memfd_create("rondo-sim-export", MFD_CLOEXEC);
+    if (file < 0) {
+        return CU_ERROR_OUT_OF_MEMORY;
+    }
+    if (write(file, memory, sizeof *memory) != sizeof *memory) {
+        sim_fail("cannot export memory");
+    }
+    *(int *)shareable = file;
+    return CU_SUCCESS;
+}
+
+/* Unlike CUDA's, a descriptor does not keep its memory allocated, so this can come too late. */
+cu_result cuMemImportFromShareableHandle(uint64_t *handle, void *shareable, int handle_type) {
+    LOCK_DRIVER();
+    struct shared_memory memory;
+    if (handle_type != CU_HANDLE_DESCRIPTOR ||
+        pread((int)(intptr_t)shareable, &memory, sizeof memory, 0) != sizeof memory ||
+        !machine_hold(memory.allocation)) {
+        return CU_ERROR_INVALID_VALUE;
+    }
+    *handle = new_handle(&memory);
     return CU_SUCCESS;
 }
 
@@ -309,6 +362,14 @@ cu_result cuMemHostGetDevicePointer_v2(cu_address *address, void *memory, unsign
 }
 
 /* ---- Queries ---- */
+
+cu_result cuDeviceCanAccessPeer(int *can_access, int device, int peer) {
+    if (gpu_of_ordinal(device) < 0 || gpu_of_ordinal(peer) < 0) {
+        return CU_ERROR_INVALID_DEVICE;
+    }
+    *can_access = device != peer && gpus_are_peers(gpu_of_ordinal(device), gpu_of_ordinal(peer));
+    return CU_SUCCESS;
+}
 
 static void describe(const struct region *region, cu_address address, int attribute, void *value) {
     switch (attribute) {

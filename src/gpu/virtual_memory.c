@@ -1,0 +1,104 @@
+#include "gpu/virtual_memory.h"
+
+#include "util/util.h"
+
+#include <stdbool.h>
+
+_Static_assert(sizeof(struct cu_memory_properties) == 32, "the driver's layout");
+_Static_assert(sizeof(struct cu_access) == 12, "the driver's layout");
+
+static bool device_has(int ordinal, int attribute) {
+    int value = 0;
+    return cuda.device_attribute(&value, attribute, ordinal) == CU_SUCCESS && value != 0;
+}
+
+static cu_result give_access(cu_address address, size_t bytes, int ordinal) {
+    const struct cu_access access = {.location = {CU_LOCATION_DEVICE, ordinal},
+                                     .flags = CU_ACCESS_READ_WRITE};
+    return cuda.virtual_set_access(address, bytes, &access, 1);
+}
+
+/* Enabling peer access has no effect on virtual memory. A GPU that is refused goes without. */
+static void give_access_to_peers(const struct virtual_memory *memory, int owner) {
+    int device_count = 0;
+    cuda.device_count(&device_count);
+    for (int ordinal = 0; ordinal < device_count; ordinal++) {
+        int is_peer = 0;
+        if (ordinal != owner && cuda.can_access_peer(&is_peer, ordinal, owner) == CU_SUCCESS &&
+            is_peer) {
+            give_access(memory->address, memory->bytes, ordinal);
+        }
+    }
+}
+
+void virtual_memory_unmap(cu_address address, size_t bytes) {
+    cuda.virtual_unmap(address, bytes);
+    cuda.address_free(address, bytes);
+}
+
+static cu_result map(uint64_t handle, size_t bytes, int ordinal, cu_address *address) {
+    cu_result result = cuda.address_reserve(address, bytes, 0, 0, 0);
+    if (result != CU_SUCCESS) {
+        return result;
+    }
+    result = cuda.virtual_map(*address, bytes, 0, handle, 0);
+    if (result != CU_SUCCESS) {
+        cuda.address_free(*address, bytes);
+        return result;
+    }
+    result = give_access(*address, bytes, ordinal);
+    if (result != CU_SUCCESS) {
+        virtual_memory_unmap(*address, bytes);
+    }
+    return result;
+}
+
+cu_result virtual_memory_create(struct virtual_memory *memory, int ordinal, size_t bytes) {
+    if (!device_has(ordinal, CU_DEVICE_HAS_VIRTUAL_MEMORY) ||
+        !device_has(ordinal, CU_DEVICE_EXPORTS_DESCRIPTORS)) {
+        return CU_ERROR_NOT_SUPPORTED;
+    }
+    const struct cu_memory_properties properties = {
+        .type = CU_ALLOCATION_PINNED,
+        .handle_types = CU_HANDLE_DESCRIPTOR,
+        .location = {CU_LOCATION_DEVICE, ordinal},
+        .is_rdma_capable = device_has(ordinal, CU_DEVICE_HAS_RDMA_ON_VIRTUAL_MEMORY)};
+    size_t granule;
+    cu_result result = cuda.virtual_granularity(&granule, &properties, CU_GRANULARITY_RECOMMENDED);
+    if (result != CU_SUCCESS) {
+        return result;
+    }
+    struct virtual_memory made = {.bytes = round_up(bytes, granule)};
+    result = cuda.virtual_create(&made.handle, made.bytes, &properties, 0);
+    if (result != CU_SUCCESS) {
+        return result;
+    }
+    result = map(made.handle, made.bytes, ordinal, &made.address);
+    if (result != CU_SUCCESS) {
+        cuda.virtual_release(made.handle);
+        return result;
+    }
+    give_access_to_peers(&made, ordinal);
+    *memory = made;
+    return CU_SUCCESS;
+}
+
+void virtual_memory_destroy(const struct virtual_memory *memory) {
+    virtual_memory_unmap(memory->address, memory->bytes);
+    cuda.virtual_release(memory->handle);
+}
+
+cu_result virtual_memory_export(const struct virtual_memory *memory, int *file) {
+    return cuda.virtual_export(file, memory->handle, CU_HANDLE_DESCRIPTOR, 0);
+}
+
+/* The driver takes the descriptor itself in place of a pointer. */
+cu_result virtual_memory_import(int file, size_t bytes, int ordinal, cu_address *address) {
+    uint64_t handle;
+    cu_result result = cuda.virtual_import(&handle, (void *)(intptr_t)file, CU_HANDLE_DESCRIPTOR);
+    if (result == CU_SUCCESS) {
+        result = map(handle, bytes, ordinal, address);
+        cuda.virtual_release(handle);
+    }
+    return result;
+}
