@@ -190,6 +190,15 @@ endif()
 add_executable(scripted_job cli/scripted_job.c)
 target_link_libraries(scripted_job PRIVATE rondo)
 
+# The command on the simulator, which cannot load the kernels that build/bin/rondo holds.
+if(TARGET rondo-sim)
+  add_executable(sim_command $<TARGET_OBJECTS:rondo_command> sim/kernel_image.c cli/faulty_calls.c)
+  target_include_directories(sim_command PRIVATE .)
+  target_link_libraries(sim_command PRIVATE rondo_analyze rondo_internal m
+                                            -Wl,--wrap=rondo_recv,--wrap=rondo_all_reduce)
+  add_dependencies(sim_command rondo_command rondo-sim)
+endif()
+
 add_executable(traced_rank trace/traced_rank.c)
 target_link_libraries(traced_rank PRIVATE test_support rondo)
 add_library(nvtx_tool MODULE trace/nvtx_tool.c)

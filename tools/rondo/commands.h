@@ -8,6 +8,7 @@
 int run_command(int argc, char **argv);
 int status_command(int argc, char **argv);
 int analyze_command(int argc, char **argv);
+int check_command(int argc, char **argv);
 int bench_command(int argc, char **argv);
 int info_command(int argc, char **argv);
 int plan_command(int argc, char **argv);

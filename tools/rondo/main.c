@@ -14,6 +14,7 @@ static const struct command {
     {"run", run_command, "run a program with Rondo in place of NCCL"},
     {"status", status_command, "show what each rank of a live or hung job waits for"},
     {"analyze", analyze_command, "show communication, overlap and stragglers in traces"},
+    {"check", check_command, "try whether Rondo works on this machine or cluster"},
     {"bench", bench_command, "time a collective and check its results"},
     {"info", info_command, "show the build, the machine and the settings"},
     {"plan", plan_command, "print and check the plan for a collective"},

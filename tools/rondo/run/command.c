@@ -3,19 +3,16 @@
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
 #include "rondo/run/launch.h"
+#include "rondo/run/variables.h"
 #include "util/system.h"
 
-#include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
-#include <inttypes.h>
 #include <libgen.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -61,24 +58,9 @@ static void parse_run(int argc, char **argv, struct run *run) {
     }
 }
 
-__attribute__((format(printf, 2, 3))) static void set(const char *name, const char *format, ...) {
-    char *value = NULL;
-    va_list values;
-    va_start(values, format);
-    if (vasprintf(&value, format, values) < 0 || setenv(name, value, 1) != 0) {
-        die(EXIT_FAILURE, "cannot set %s: %s", name, strerror(errno));
-    }
-    va_end(values);
-    free(value);
-}
-
-static bool is_set(const char *name) {
-    const char *value = getenv(name);
-    return value && *value;
-}
-
 static void prepend(const char *name, const char *item) {
-    set(name, "%s%s%s", item, is_set(name) ? ":" : "", is_set(name) ? getenv(name) : "");
+    variable_set(name, "%s%s%s", item, variable_is_set(name) ? ":" : "",
+                 variable_is_set(name) ? getenv(name) : "");
 }
 
 bool drop_in_locate(char path[PATH_MAX]) {
@@ -109,54 +91,11 @@ static void preload_drop_in(void) {
     }
 }
 
-/* Free on every interface, since that is where PyTorch's store listens. */
-static int free_port(void) {
-    struct sockaddr_in address = {.sin_family = AF_INET};
-    socklen_t length = sizeof address;
-    const int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (probe < 0 || bind(probe, (struct sockaddr *)&address, length) != 0 ||
-        getsockname(probe, (struct sockaddr *)&address, &length) != 0) {
-        die(EXIT_FAILURE, "cannot find a free port for MASTER_PORT: %s", strerror(errno));
-    }
-    close(probe);
-    return ntohs(address.sin_port);
-}
-
-static void set_job_variables(int rank_count) {
-    set("WORLD_SIZE", "%d", rank_count);
-    set("LOCAL_WORLD_SIZE", "%d", rank_count);
-    set("ROLE_WORLD_SIZE", "%d", rank_count);
-    set("ROLE_NAME", "default");
-    set("GROUP_RANK", "0");
-    set("GROUP_WORLD_SIZE", "1");
-    set("MASTER_ADDR", "127.0.0.1");
-    set("TORCHELASTIC_RESTART_COUNT", "0");
-    set("TORCHELASTIC_MAX_RESTARTS", "0");
-    set("TORCHELASTIC_RUN_ID", "none");
-    set("TORCHELASTIC_USE_AGENT_STORE", "False");
-    if (!is_set("TORCH_NCCL_ASYNC_ERROR_HANDLING")) {
-        set("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
-    }
-    if (rank_count > 1 && !is_set("OMP_NUM_THREADS")) {
-        set("OMP_NUM_THREADS", "1");
-    }
-    if (!is_set("RONDO_SECRET")) {
-        uint64_t secret[2];
-        if (random_bytes(secret, sizeof secret) != RONDO_OK) {
-            exit(EXIT_FAILURE); /* the library has said why */
-        }
-        set("RONDO_SECRET", "%016" PRIx64 "%016" PRIx64, secret[0], secret[1]);
-    }
-    if (!is_set("MASTER_PORT")) {
-        set("MASTER_PORT", "%d", free_port());
-    }
-}
-
 /* The ranks may change their working folder before they make a communicator. */
 static void set_trace_folder(const char *folder) {
     char here[PATH_MAX];
     const bool is_relative = folder[0] != '/' && getcwd(here, sizeof here);
-    set("RONDO_TRACE", "%s%s%s", is_relative ? here : "", is_relative ? "/" : "", folder);
+    variable_set("RONDO_TRACE", "%s%s%s", is_relative ? here : "", is_relative ? "/" : "", folder);
 }
 
 static void narrow_to_one_gpu(int rank) {
@@ -167,7 +106,7 @@ static void narrow_to_one_gpu(int rank) {
         if (cuda_driver_load(&count) != RONDO_OK || count == 0) {
             die(EXIT_FAILURE, "--share-gpus found no GPU");
         }
-        set(name, "%d", rank % count);
+        variable_set(name, "%d", rank % count);
         return;
     }
     for (const char *comma = list; comma; comma = strchr(comma + 1, ',')) {
@@ -176,7 +115,7 @@ static void narrow_to_one_gpu(int rank) {
     for (int skipped = 0; skipped < rank % count; skipped++) {
         list += strcspn(list, ",") + 1;
     }
-    set(name, "%.*s", (int)strcspn(list, ","), list);
+    variable_set(name, "%.*s", (int)strcspn(list, ","), list);
 }
 
 static bool is_file(const char *path) {
@@ -216,9 +155,7 @@ static _Noreturn void execute(char **words) {
 
 static int rank_main(int rank, void *context) {
     const struct run *run = context;
-    set("RANK", "%d", rank);
-    set("ROLE_RANK", "%d", rank);
-    set("LOCAL_RANK", "%d", run->share_gpus ? 0 : rank);
+    variables_set_for_rank(rank, run->share_gpus ? 0 : rank);
     if (rank > 0) {
         close(STDIN_FILENO);
         if (open("/dev/null", O_RDONLY) != STDIN_FILENO) {
@@ -241,7 +178,7 @@ int run_command(int argc, char **argv) {
     if (!run.rank_count) {
         execute(run.words);
     }
-    set_job_variables(run.rank_count);
+    variables_set_for_job(run.rank_count);
     const struct job job = {.process_count = run.rank_count,
                             .noun = "rank",
                             .grace_seconds = run.grace_seconds,

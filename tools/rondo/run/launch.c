@@ -92,8 +92,7 @@ static int exit_status(int wait_status) {
                                     : WEXITSTATUS(wait_status);
 }
 
-/* As fork, and the child gets `death_signal` when this process ends. */
-static pid_t fork_dependant(int death_signal) {
+pid_t fork_dependant(int death_signal) {
     const pid_t parent = getpid();
     const pid_t pid = fork();
     if (pid < 0) {

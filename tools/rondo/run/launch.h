@@ -19,4 +19,7 @@ struct job {
  */
 int launch(const struct job *job);
 
+/* As fork, and the child gets `death_signal` when this process ends. It complains if it fails. */
+pid_t fork_dependant(int death_signal);
+
 bool descends_from(pid_t pid, pid_t ancestor);
