@@ -21,6 +21,11 @@ set_property(SOURCE support/clock.c support/clock_calls.c APPEND PROPERTY COMPIL
 
 include(sim/simulator.cmake)
 
+# So that the simulator can count calls. The files left out run kernels, and hold no driver call.
+file(GLOB counted_sources CONFIGURE_DEPENDS sim/driver/*.c)
+list(FILTER counted_sources EXCLUDE REGEX "/(access|address_space|blocks|call_counts)\\.c$")
+set_property(SOURCE ${counted_sources} APPEND PROPERTY COMPILE_OPTIONS -finstrument-functions)
+
 # ---- The suites. Every FOLDER/test_NAME.c is the program and the test FOLDER_NAME. ----
 
 file(GLOB misnamed CONFIGURE_DEPENDS api/*.c gpu/*.c nccl/*.c network/*.c tools/*.c unit/*.c)

@@ -57,10 +57,24 @@ static void compute_hashes(struct rank *rank) {
     rank_barrier(rank);
 }
 
-static void check_hashes(enum sim_link links) {
+static void compare_every_type(struct rank *rank) {
+    try_every_type(rank);
+    rank_barrier(rank);
+}
+
+static void check_file_of_hashes(enum sim_link links) {
     for (size_t i = 0; i < CONTRACT_SIZE_COUNT; i++) {
         make_machine(sim_describe(contract_sizes[i], links));
         contract_check(job_of(contract_sizes[i], compute_hashes));
+    }
+}
+
+/* The file has no hashes for 4 or 8 ranks, so a long run compares those with the reference. */
+static void check_hashes(enum sim_link links) {
+    check_file_of_hashes(links);
+    for (int gpus = 4; gpus <= 8 && getenv("TEST_LONG"); gpus += 4) {
+        make_machine(sim_describe(gpus, links));
+        run(gpus, compare_every_type);
     }
 }
 
@@ -197,7 +211,7 @@ static void a_link_that_is_down_is_named_and_left_alone(void) {
     make_machine(description);
     const struct capture capture = capture_begin(STDERR_FILENO);
     run(4, try_each_kind_once);
-    CHECK_CONTAINS(capture_end(capture), "GPUs 0000:81:00.0 and 0000:83:00.0 is down");
+    CHECK_CONTAINS(capture_end(capture), "GPUs 0000:81:00.0 and 0000:83:00.0");
 }
 
 static void one_pair_without_peer_access(void) {

@@ -2,6 +2,7 @@
  * Loading kernels and launching them. A module is a shared library beside this one. An image that
  * ends in ".so" names it, and any other, such as the library's fat binary, stands for Rondo's own.
  */
+#include "sim/call_counts.h"
 #include "sim/driver/graphs.h"
 
 #include <dlfcn.h>
@@ -124,5 +125,6 @@ cu_result cuLaunchKernel(cu_function function, unsigned grid_x, unsigned grid_y,
     if (function->module->context != context || stream->context != context) {
         return CU_ERROR_INVALID_HANDLE;
     }
+    count_launch(grid_x * grid_y * grid_z);
     return enqueue(stream, &work, payload);
 }
