@@ -412,7 +412,7 @@ static rondo_status load(const struct source *source, struct settings *settings)
                     origin_name(source, variable->origin), malformed->type->accepted);
     }
     *settings = values.settings;
-    settings->p2p_disable |= values.p2p_level == 0;
+    settings->p2p_disable |= settings->p2p_level == P2P_LEVEL_LOC;
     settings->pxn_disable |= values.pxn_level == 0;
     if (!settings->socket_interfaces[0] && values.gloo_interfaces[0]) {
         settings->interfaces_are_gloos = true;

@@ -39,6 +39,17 @@ enum gpu_waiter {
     GPU_WAITER_YIELD
 };
 
+/* The farthest that two GPUs may be apart and still use peer access, in NCCL's words. */
+enum p2p_level {
+    P2P_LEVEL_DEFAULT,
+    P2P_LEVEL_LOC, /* none */
+    P2P_LEVEL_NVL, /* NVLink */
+    P2P_LEVEL_PIX, /* one PCI switch */
+    P2P_LEVEL_PXB, /* several */
+    P2P_LEVEL_PHB, /* one NUMA node */
+    P2P_LEVEL_SYS
+};
+
 enum socket_family {
     SOCKET_FAMILY_ANY,
     SOCKET_FAMILY_V4,
@@ -65,6 +76,7 @@ struct settings {
     enum gpu_waiter gpu_waiter;         /* RONDO_GPU_WAIT=auto|kernel|stream|yield */
     bool gpu_staging;                   /* RONDO_GPU_STAGING: even within one context */
     bool p2p_disable;                   /* NCCL_P2P_DISABLE, or NCCL_P2P_LEVEL=LOC */
+    enum p2p_level p2p_level;           /* NCCL_P2P_LEVEL */
     bool pxn_disable;                   /* NCCL_PXN_DISABLE, or NCCL_P2P_PXN_LEVEL=0 */
     bool shm_disable;                   /* NCCL_SHM_DISABLE */
     int max_blocks;                     /* NCCL_MAX_CTAS or NCCL_MAX_NCHANNELS; 0 when unset */

@@ -98,6 +98,18 @@ static bool parse_nccl_level(const struct setting *setting, const char *text, vo
     return is_integer || parse_word(setting, text, field);
 }
 
+/* NCCL's integers date from before it had words, and leave out NVLink. */
+static bool parse_p2p_level(const struct setting *setting, const char *text, void *field) {
+    static const enum p2p_level levels[] = {P2P_LEVEL_LOC, P2P_LEVEL_PIX, P2P_LEVEL_PXB,
+                                            P2P_LEVEL_PHB, P2P_LEVEL_SYS};
+    long long value = 0;
+    if (!isdigit((unsigned char)text[0]) || !read_nccl_integer(text, &value)) {
+        return parse_word(setting, text, field);
+    }
+    store_number(setting, field, (int)levels[min_size((size_t)value, COUNT_OF(levels) - 1)]);
+    return true;
+}
+
 /* NCCL acts on 0 and 1, and passes over other integers. */
 static bool parse_nccl_bit(const struct setting *setting, const char *text, void *field) {
     long long value = 0;
@@ -179,10 +191,13 @@ static const struct setting_type nccl_log_level = {
           {"ERROR", LOG_ERROR}, {"WARN", LOG_WARN}, {"WARNING", LOG_WARN}, {"INFO", LOG_INFO},
           {"1", LOG_INFO}, {"DEBUG", LOG_INFO}, {"ABORT", LOG_INFO}, {"TRACE", LOG_TRACE})};
 
+/* No pair of GPUs is at NVB, C2C, P2C or PXN here, so each stands for the next level below it. */
 static const struct setting_type p2p_level = {
-    parse_nccl_level, "LOC, NVL, NVB, C2C, PIX, PXB, P2C, PXN, PHB, SYS or a number",
-    WORDS({"LOC", 0}, {"NVL", 1}, {"NVB", 1}, {"C2C", 1}, {"PIX", 1}, {"PXB", 1}, {"P2C", 1},
-          {"PXN", 1}, {"PHB", 1}, {"SYS", 1})};
+    parse_p2p_level, "LOC, NVL, NVB, C2C, PIX, PXB, P2C, PXN, PHB, SYS or a number",
+    WORDS({"", P2P_LEVEL_DEFAULT}, {"LOC", P2P_LEVEL_LOC}, {"NVL", P2P_LEVEL_NVL},
+          {"NVB", P2P_LEVEL_NVL}, {"C2C", P2P_LEVEL_NVL}, {"PIX", P2P_LEVEL_PIX},
+          {"PXB", P2P_LEVEL_PXB}, {"P2C", P2P_LEVEL_PXB}, {"PXN", P2P_LEVEL_PXB},
+          {"PHB", P2P_LEVEL_PHB}, {"SYS", P2P_LEVEL_SYS})};
 
 static const struct setting_type pxn_level = {parse_nccl_level, "0, 1 or 2", WORDS({"", 1})};
 
@@ -248,8 +263,10 @@ const struct setting setting_table[] = {
      "Stages GPU data even among ranks that share one CUDA context."},
     {"NCCL_P2P_DISABLE", NULL, &nccl_flag, FIELD(settings.p2p_disable), "0",
      "Keeps ranks from reaching each other's GPU memory directly."},
-    {"NCCL_P2P_LEVEL", NULL, &p2p_level, FIELD(p2p_level), "SYS",
-     "LOC or 0 acts as NCCL_P2P_DISABLE=1. Other levels have no effect."},
+    {"NCCL_P2P_LEVEL", NULL, &p2p_level, FIELD(settings.p2p_level), "",
+     "GPUs that are further apart use host memory: NVL is NVLink, PIX or 1 one PCI switch, PXB or "
+     "2 several, PHB or 3 one NUMA node, and SYS or 4 any. LOC or 0 acts as NCCL_P2P_DISABLE=1. "
+     "Unset, it is PXB, or SYS for two GPUs on an AMD CPU."},
     {"NCCL_PXN_DISABLE", NULL, &nccl_flag, FIELD(settings.pxn_disable), "0",
      "Keeps all-to-all, gather and scatter from relaying data through other ranks."},
     {"NCCL_P2P_PXN_LEVEL", NULL, &pxn_level, FIELD(pxn_level), "2",

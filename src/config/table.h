@@ -10,7 +10,6 @@
 struct setting_values {
     struct settings settings;
     struct log_config log;
-    int p2p_level;
     int pxn_level;
     char gloo_interfaces[SETTING_LIST_BYTES - 1];
 };

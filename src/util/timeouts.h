@@ -154,6 +154,8 @@ _Static_assert(FAULT_IS_REPORTED_WITHIN < CALLS_FAIL_AFTER, "news of a departure
 /* How long the news of a peer and its last bytes may take to catch up with each other. */
 #define LAST_BYTES_GRACE (2 * SECOND)
 #define GPU_FREE_RETRY_AFTER (20 * MILLISECOND)
+/* The test of peer access takes microseconds once it runs, but may lose its turn on the GPU. */
+#define PROBE_WRITE_LIMIT (2 * SECOND)
 /* How long rondo_mem_free waits for that. The memory comes back later if a peer is stopped. */
 #define GPU_PEERS_UNMAP_WITHIN (1 * SECOND)
 #define GPU_MAPPINGS_LONGEST_SLEEP (3600 * SECOND) /* every event wakes the thread */

@@ -40,18 +40,20 @@ static void parse_pair(const char *text, void *target) {
     ((struct pairs *)target)->has[one][other] = true;
 }
 
-static void set_links(struct sim_description *description, const struct pairs *pairs,
-                      enum sim_link link) {
+/* Gives each pair the value in one of the description's tables, in both directions. */
+static void set_pairs(uint8_t table[][SIM_MOST_GPUS], int gpus, const struct pairs *pairs,
+                      uint8_t value) {
     for (int one = 0; one < SIM_MOST_GPUS; one++) {
         for (int other = 0; other < SIM_MOST_GPUS; other++) {
             if (!pairs->has[one][other]) {
                 continue;
             }
-            if (one == other || one >= description->gpus || other >= description->gpus) {
+            if (one == other || one >= gpus || other >= gpus) {
                 die(EXIT_USAGE, "no link joins GPUs %d and %d, since a host has %d", one, other,
-                    description->gpus);
+                    gpus);
             }
-            sim_set_link(description, one, other, link);
+            table[one][other] = value;
+            table[other][one] = value;
         }
     }
 }
@@ -59,6 +61,9 @@ static void set_links(struct sim_description *description, const struct pairs *p
 static struct sim_description parse_options(int argc, char **argv, bool *reports_traffic) {
     static struct pairs without_access;
     static struct pairs down;
+    static struct pairs isolated;
+    static struct pairs dropping;
+    const char *pci_tree = NULL;
     struct sim_description description = sim_describe(2, SIM_NVLINK);
     int links = SIM_NVLINK;
     int seed = 0;
@@ -67,6 +72,10 @@ static struct sim_description parse_options(int argc, char **argv, bool *reports
         {0, "links", CHOICE("KIND", &links, link_names, 3), "between any two GPUs (nvlink)"},
         {0, "no-peer", CUSTOM("A,B", parse_pair, &without_access), "a pair without peer access"},
         {0, "down", CUSTOM("A,B", parse_pair, &down), "a pair whose NVLink is down"},
+        {0, "isolated", CUSTOM("A,B", parse_pair, &isolated), "a pair that cannot map memory"},
+        {0, "drops", CUSTOM("A,B", parse_pair, &dropping), "a pair whose writes are dropped"},
+        {0, "pci-tree", TEXT("LIST", &pci_tree),
+         "each GPU's NUMA node, host bridge and two switches (0000,0000)"},
         {0, "sms", NUMBER("N", &description.sms, 1, 256), "of each GPU (4)"},
         {0, "memory", SIZE(&description.memory_bytes), "of each GPU (4G)"},
         {0, "mps", SWITCH(&description.has_mps), "processes share a GPU's SMs, as under MPS"},
@@ -79,8 +88,15 @@ static struct sim_description parse_options(int argc, char **argv, bool *reports
     }
     description.delay_seed = (unsigned)seed;
     memset(description.links, links, sizeof description.links);
-    set_links(&description, &without_access, SIM_NO_PEER_ACCESS);
-    set_links(&description, &down, SIM_LINK_DOWN);
+    set_pairs(description.links, description.gpus, &without_access, SIM_NO_PEER_ACCESS);
+    set_pairs(description.links, description.gpus, &down, SIM_LINK_DOWN);
+    set_pairs(description.links, description.gpus, &isolated, SIM_ISOLATED);
+    set_pairs(description.writes, description.gpus, &dropping, SIM_WRITES_DROPPED);
+    if (pci_tree && !sim_set_pci_tree(&description, pci_tree)) {
+        die(EXIT_USAGE,
+            "\"%s\" does not have four digits for each of %d GPUs, as 0000,1000 has for two",
+            pci_tree, description.gpus);
+    }
     return description;
 }
 

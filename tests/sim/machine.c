@@ -59,6 +59,7 @@ struct machine {
     uint32_t allocation_count;
     uint32_t hold_count;
     int host_count;
+    atomic_bool has_released_writes;
     struct allocation_row allocations[MOST_ALLOCATIONS];
     struct hold holds[MOST_HOLDS];
     struct host hosts[MOST_HOSTS];
@@ -108,6 +109,17 @@ void sim_set_link(struct sim_description *description, int one, int other, enum 
     description->links[other][one] = link;
 }
 
+bool sim_set_pci_tree(struct sim_description *description, const char *list) {
+    for (int gpu = 0; gpu < description->gpus; gpu++, list += SIM_PCI_DEPTH + 1) {
+        const char ending = gpu + 1 < description->gpus ? ',' : '\0';
+        if (strspn(list, "0123456789") != SIM_PCI_DEPTH || list[SIM_PCI_DEPTH] != ending) {
+            return false;
+        }
+        description->pci_tree[gpu] = (int)strtol(list, NULL, 10);
+    }
+    return true;
+}
+
 /* In the terms of plugin/mock_nvml.c. GPUs whose NVLinks are all up meet at a switch. */
 static void describe_links_to_nvml(FILE *text, const struct sim_description *description, int gpu,
                                    bool has_switch) {
@@ -126,22 +138,43 @@ static void describe_links_to_nvml(FILE *text, const struct sim_description *des
     }
 }
 
-static void describe_to_nvml(const struct sim_description *description) {
+static void list_gpus(FILE *text, const struct sim_description *description) {
     bool has_switch = true;
     for (int gpu = 0; gpu < description->gpus; gpu++) {
         for (int peer = 0; peer < gpu; peer++) {
             has_switch &= description->links[gpu][peer] == SIM_NVLINK;
         }
     }
-    char *value;
-    size_t bytes;
-    FILE *text = open_memstream(&value, &bytes);
     for (int gpu = 0; gpu < description->gpus; gpu++) {
         fprintf(text, "%s%x", gpu ? " " : "", SIM_FIRST_PCI_BUS + gpu);
         describe_links_to_nvml(text, description, gpu, has_switch);
     }
+}
+
+static void list_pci_tree(FILE *text, const struct sim_description *description) {
+    for (int gpu = 0; gpu < description->gpus; gpu++) {
+        fprintf(text, "%s%0*d", gpu ? " " : "", SIM_PCI_DEPTH, description->pci_tree[gpu]);
+    }
+}
+
+static void list_pairs_without_access(FILE *text, const struct sim_description *description) {
+    for (int gpu = 0; gpu < description->gpus; gpu++) {
+        for (int peer = 0; peer < gpu; peer++) {
+            if (description->links[gpu][peer] == SIM_NO_PEER_ACCESS) {
+                fprintf(text, "%x-%x ", SIM_FIRST_PCI_BUS + peer, SIM_FIRST_PCI_BUS + gpu);
+            }
+        }
+    }
+}
+
+static void describe_to_nvml(const char *variable,
+                             void (*list)(FILE *text, const struct sim_description *description)) {
+    char *value;
+    size_t bytes;
+    FILE *text = open_memstream(&value, &bytes);
+    list(text, &machine->description);
     fclose(text);
-    setenv("MOCK_NVML", value, 1);
+    setenv(variable, value, 1);
     free(value);
 }
 
@@ -159,7 +192,17 @@ void machine_create(const struct sim_description *description) {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), file);
     setenv("SIM_MACHINE", path, 1);
-    describe_to_nvml(description);
+    describe_to_nvml("MOCK_NVML", list_gpus);
+    describe_to_nvml("MOCK_NVML_TREE", list_pci_tree);
+    describe_to_nvml("MOCK_NVML_NO_P2P", list_pairs_without_access);
+}
+
+void machine_release_writes(void) {
+    machine->has_released_writes = true;
+}
+
+bool machine_holds_writes(void) {
+    return !machine->has_released_writes;
 }
 
 /* ---- Processes and hosts ---- */

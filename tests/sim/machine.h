@@ -17,14 +17,23 @@ enum {
     SIM_PLACES,
     SIM_CUDA_MAJOR = 13, /* an older driver cannot load the kernels */
     SIM_FIRST_PCI_BUS = 0x80,
-    SIM_THREADS_PER_SM = 1024
+    SIM_THREADS_PER_SM = 1024,
+    SIM_PCI_DEPTH = 4
 };
 
 enum sim_link {
     SIM_NVLINK,
     SIM_PCIE,
     SIM_NO_PEER_ACCESS,
-    SIM_LINK_DOWN /* the driver still maps memory across it */
+    SIM_LINK_DOWN, /* the driver still maps memory across it */
+    SIM_ISOLATED   /* NVML offers peer access over PCIe, but CUDA refuses it, as across cgroups */
+};
+
+/* What becomes of a kernel's writes to another GPU. */
+enum sim_writes {
+    SIM_WRITES_ARRIVE,
+    SIM_WRITES_DROPPED, /* as by an IOMMU */
+    SIM_WRITES_STUCK    /* until machine_release_writes */
 };
 
 struct sim_description {
@@ -35,6 +44,9 @@ struct sim_description {
     bool has_mps;        /* processes then share a GPU's SMs, where else each has all of them */
     unsigned delay_seed; /* 0 for no random delays */
     uint8_t links[SIM_MOST_GPUS][SIM_MOST_GPUS];
+    uint8_t writes[SIM_MOST_GPUS][SIM_MOST_GPUS]; /* by the writer, and then the target */
+    /* A decimal digit each for a GPU's NUMA node, host bridge, outer PCI switch and inner one. */
+    int pci_tree[SIM_MOST_GPUS];
 };
 
 /* A poll is a volatile or acquiring load, and its bytes do not count as read. */
@@ -55,8 +67,12 @@ _Noreturn void sim_fail(const char *format, ...) __attribute__((format(printf, 1
 
 /* ---- For the process that starts a job ---- */
 
+/* All GPUs are under one PCI switch. */
 struct sim_description sim_describe(int gpus, enum sim_link links);
 void sim_set_link(struct sim_description *description, int one, int other, enum sim_link link);
+
+/* As in "0000,0001,1000". False unless the list has the digits of each GPU. */
+bool sim_set_pci_tree(struct sim_description *description, const char *list);
 
 /* Processes that this one starts from now on find the machine, for as long as this one lives. */
 void machine_create(const struct sim_description *description);
@@ -68,7 +84,10 @@ const char *machine_host_name(int host);
 /* What a GPU's kernels and copies have done to the memory at a place. */
 struct sim_traffic machine_traffic(int host, int gpu, int place);
 
-/* ---- For the driver. One thread at a time calls these, but for the last three. ---- */
+/* Any process of the job may call it. Stuck writes then arrive, as do all later ones. */
+void machine_release_writes(void);
+
+/* ---- For the driver. One thread at a time calls these, but for the last four. ---- */
 
 /* Returns NULL if no process has made a machine for this one. */
 const struct sim_description *machine_join(void);
@@ -87,3 +106,4 @@ int machine_add_client(int gpu);
 bool machine_take_threads(int gpu, int client, int count);
 void machine_return_threads(int gpu, int client, int count);
 void machine_add_traffic(int gpu, int place, struct sim_traffic traffic);
+bool machine_holds_writes(void);

@@ -97,6 +97,22 @@ static void the_lowest_p2p_level_disables_p2p(void) {
     CHECK(load().p2p_disable);
 }
 
+static void p2p_levels_are_nccls(void) {
+    CHECK_EQUAL(load().p2p_level, P2P_LEVEL_DEFAULT);
+    static const struct {
+        const char *text;
+        enum p2p_level level;
+    } rows[] = {{"NVL", P2P_LEVEL_NVL}, {"NVB", P2P_LEVEL_NVL},   {"PIX", P2P_LEVEL_PIX},
+                {"PXB", P2P_LEVEL_PXB}, {"PXN", P2P_LEVEL_PXB},   {"PHB", P2P_LEVEL_PHB},
+                {"SYS", P2P_LEVEL_SYS}, {"0", P2P_LEVEL_LOC},     {"1", P2P_LEVEL_PIX},
+                {"2", P2P_LEVEL_PXB},   {"3", P2P_LEVEL_PHB},     {"4", P2P_LEVEL_SYS},
+                {"99", P2P_LEVEL_SYS},  {"-1", P2P_LEVEL_DEFAULT}};
+    for (size_t i = 0; i < LENGTH(rows); i++) {
+        setenv("NCCL_P2P_LEVEL", rows[i].text, 1);
+        CHECK_THAT(load().p2p_level == rows[i].level, "misread: %s", rows[i].text);
+    }
+}
+
 static void a_malformed_value_is_named(void) {
     char too_long[SETTING_LIST_BYTES + 1] = "";
     memset(too_long, 'x', SETTING_LIST_BYTES);
@@ -436,6 +452,7 @@ int main(int argc, char **argv) {
         CASE(every_default_parses),
         CASE(every_field_is_read),
         CASE(the_lowest_p2p_level_disables_p2p),
+        CASE(p2p_levels_are_nccls),
         CASE(a_malformed_value_is_named),
         CASE(a_malformed_value_names_its_file),
         CASE(an_unknown_name_gets_one_warning),

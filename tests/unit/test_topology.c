@@ -139,6 +139,22 @@ static void switches_join_all_who_reach_them(void) {
     check_path(0x12, 0x92, GPU_ROUTE_DOWN, 0);
 }
 
+static void a_link_that_sleeps_works(void) {
+    describe_gpus("12=~15,!15 15=~12,!12");
+    check_path(0x12, 0x15, GPU_ROUTE_NVLINK, 1);
+}
+
+static void gpus_are_as_far_apart_as_their_common_ancestor(void) {
+    describe_gpus("1 2 3 4 5 6 7");
+    setenv("MOCK_NVML_TREE", "0000 0000 0001 0010 0100 1000", 1);
+    static const enum pci_distance expected[] = {
+        PCI_ONE_SWITCH, PCI_SWITCHES,         PCI_ONE_NUMA_NODE,   PCI_ONE_NUMA_NODE,
+        PCI_NUMA_NODES, PCI_DISTANCE_UNKNOWN, PCI_DISTANCE_UNKNOWN};
+    for (unsigned i = 0; i < LENGTH(expected); i++) {
+        CHECK_EQUAL(pci_distance_between(on_bus(1), on_bus(2 + i)), expected[i]);
+    }
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(distances_follow_the_tree),
@@ -148,6 +164,8 @@ int main(int argc, char **argv) {
         CASE(one_nic_and_one_gpu_load_nothing),
         CASE(only_working_links_count),
         CASE(switches_join_all_who_reach_them),
+        CASE(a_link_that_sleeps_works),
+        CASE(gpus_are_as_far_apart_as_their_common_ancestor),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -20,6 +20,7 @@ struct shared_allocation {
 /* What a rank tells its peers of that allocation. */
 struct allocation_info {
     cu_address address;
+    size_t bytes;
     cu_ipc_handle handle;
     bool has_handle;
     uint8_t places[GPU_MAX_RANKS]; /* of each peer's inbox, counted in inboxes */
@@ -61,14 +62,19 @@ static rondo_status allocate(struct shared_allocation **made, cu_context context
     if (!allocation) {
         return fail_no_memory("a communicator");
     }
+    const cu_result result = cuda.alloc(&allocation->address, bytes);
+    if (result != CU_SUCCESS) {
+        free(allocation);
+        return fail(RONDO_ERROR_CUDA, "cannot allocate %zu bytes of device memory: %s", bytes,
+                    cuda_error_text(result));
+    }
     allocation->context = context;
     allocation->users = 1;
-    const rondo_status status = device_memory_alloc(&allocation->address, bytes, bytes);
     pthread_mutex_lock(&lock);
     TAILQ_INSERT_HEAD(&allocations, allocation, in_all);
     pthread_mutex_unlock(&lock);
     *made = allocation;
-    return status;
+    return RONDO_OK;
 }
 
 static rondo_status make_own(struct gpu_inboxes *inboxes, const struct inbox_setup *setup,
@@ -84,7 +90,8 @@ static rondo_status make_own(struct gpu_inboxes *inboxes, const struct inbox_set
         return RONDO_OK;
     }
     struct shared_allocation **own = &inboxes->in_process[peer_table->rank];
-    RETURN_IF_FAILED(allocate(own, setup->peers->context, count * setup->inbox_bytes));
+    info->bytes = count * setup->inbox_bytes;
+    RETURN_IF_FAILED(allocate(own, setup->peers->context, info->bytes));
     info->address = (*own)->address;
     info->has_handle = cuda.ipc_export(&info->handle, info->address) == CU_SUCCESS;
     return RONDO_OK;
@@ -132,7 +139,14 @@ static rondo_status open_on_devices(struct gpu_inboxes *inboxes, const struct in
             access->causes[rank] = HOST_CAUSE_NOT_MAPPED;
         }
     }
-    return peer_access_agree(access);
+    RETURN_IF_FAILED(peer_access_agree(access));
+    const struct probe_setup probe_setup = {.kernel = setup->probe,
+                                            .own = inboxes->own,
+                                            .theirs = inboxes->theirs,
+                                            .inbox_bytes = setup->inbox_bytes,
+                                            .allocation = own.address,
+                                            .allocation_bytes = own.bytes};
+    return probe_run(&inboxes->probe, &probe_setup, access);
 }
 
 /* A pair's two inboxes lie side by side in the file, the lower rank's first. */
@@ -173,6 +187,7 @@ rondo_status gpu_inboxes_open(struct gpu_inboxes *inboxes, const struct inbox_se
 }
 
 void gpu_inboxes_close(struct gpu_inboxes *inboxes) {
+    probe_close(&inboxes->probe);
     for (int rank = 0; rank < GPU_MAX_RANKS; rank++) {
         if (inboxes->imported[rank]) {
             cuda.ipc_close(inboxes->imported[rank]);

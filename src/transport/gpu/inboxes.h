@@ -6,6 +6,7 @@
 
 #include "transport/gpu/arenas.h"
 #include "transport/gpu/peer_access.h"
+#include "transport/gpu/probe.h"
 
 struct shared_allocation;
 
@@ -19,6 +20,7 @@ struct gpu_inboxes {
     struct shared_allocation *in_process[GPU_MAX_RANKS];
     cu_address imported[GPU_MAX_RANKS];
     struct pinned on_host[GPU_MAX_RANKS]; /* both inboxes of a pair */
+    struct probe probe;
 };
 
 struct inbox_setup {

@@ -14,25 +14,41 @@ enum gpu_pair_path {
 /* Why a pair uses host memory. If its two ranks find different causes, the later one counts. */
 enum host_cause {
     HOST_CAUSE_NONE,
+    HOST_CAUSE_WRITES_LOST,
+    HOST_CAUSE_WRITES_STUCK,
     HOST_CAUSE_NOT_MAPPED,
+    HOST_CAUSE_UNSUPPORTED,
+    HOST_CAUSE_UNSUPPORTED_OVER_NVLINK,
+    HOST_CAUSE_DISTANCE_UNKNOWN,
+    HOST_CAUSE_BEYOND_DEFAULT_LEVEL,
+    HOST_CAUSE_BEYOND_LEVEL,
     HOST_CAUSE_LINKS_DOWN,
-    HOST_CAUSE_DISABLED
+    HOST_CAUSE_DISABLED,
+    HOST_CAUSE_COUNT
 };
 
-/* A clause, such as "NCCL_P2P_DISABLE forbids peer access". It is "" for HOST_CAUSE_NONE. */
+/* A clause that can follow "because". It is "" for HOST_CAUSE_NONE. */
 const char *host_cause_text(enum host_cause cause);
+
+/* What to do about it, in sentences. NULL for what the user chose, or is normal with NCCL too. */
+const char *host_cause_cure(enum host_cause cause);
+
+struct gpu_identity {
+    cu_uuid uuid;
+    struct pci_address address;
+};
 
 /* One rank's view of its pairs. */
 struct peer_access {
     const struct gpu_peers *peers;
     struct deadline *deadline;
-    struct pci_address addresses[GPU_MAX_RANKS];
+    struct gpu_identity gpus[GPU_MAX_RANKS];
     enum gpu_pair_path paths[GPU_MAX_RANKS];
-    uint8_t causes[GPU_MAX_RANKS]; /* each an enum host_cause */
-    bool is_universal;             /* no pair of the communicator has a cause */
+    enum host_cause causes[GPU_MAX_RANKS];
+    bool is_universal; /* no pair of the communicator has a cause */
 };
 
-/* Called by all ranks together. It decides what the settings and the topology can tell. */
+/* Called by all ranks together. It decides what settings, topology and earlier tests can tell. */
 rondo_status peer_access_plan(struct peer_access *access, const struct gpu_peers *peers,
                               struct deadline *deadline, const struct settings *settings,
                               int ordinal);
@@ -40,10 +56,16 @@ rondo_status peer_access_plan(struct peer_access *access, const struct gpu_peers
 /* Likewise. A cause that either rank of a pair has set puts the pair on the host. */
 rondo_status peer_access_agree(struct peer_access *access);
 
-/* Tells the user of the pairs that use the host. */
-void peer_access_report(const struct peer_access *access);
-
 /* Whether `rank` is a peer, and nothing is known against peer access to it. */
 static inline bool peer_access_holds(const struct peer_access *access, int rank) {
     return rank != access->peers->peer_table->rank && access->causes[rank] == HOST_CAUSE_NONE;
 }
+
+/* Whether it holds, but this process has yet to test the writes from its GPU to that rank's. */
+bool peer_access_needs_test(const struct peer_access *access, int rank);
+
+/* Keeps the outcome of the tests for this process's later communicators. */
+void peer_access_remember(const struct peer_access *access);
+
+/* Rank 0 logs one line for each cause. No all-gather may come between the agreement and this. */
+void peer_access_report(const struct peer_access *access);

@@ -11,7 +11,8 @@ enum {
 
 enum probe_step {
     PROBE_WRITE,
-    PROBE_CHECK
+    PROBE_CHECK,
+    PROBE_STEP_COUNT
 };
 
 enum probe_state {

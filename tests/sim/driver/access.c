@@ -113,6 +113,54 @@ static inline void count(struct gpu *gpu, struct sim_traffic *traffic, enum acce
     }
 }
 
+/* ---- Writes that do not arrive ---- */
+
+/* The store follows its call and cannot be stopped, so it is undone when the GPU's turn ends. */
+struct dropped_write {
+    TAILQ_ENTRY(dropped_write) in_all;
+    void *address;
+    size_t bytes;
+    char earlier[];
+};
+
+static THREAD_LOCAL TAILQ_HEAD(, dropped_write) dropped_writes;
+
+static void drop_write(uintptr_t address, size_t bytes) {
+    struct dropped_write *write = allocate(sizeof *write + bytes);
+    write->address = (void *)address;
+    write->bytes = bytes;
+    memcpy(write->earlier, write->address, bytes);
+    if (TAILQ_EMPTY(&dropped_writes)) {
+        TAILQ_INIT(&dropped_writes);
+    }
+    TAILQ_INSERT_HEAD(&dropped_writes, write, in_all);
+}
+
+static void undo_dropped_writes(void) {
+    FOR_EACH_REMOVABLE(struct dropped_write, write, &dropped_writes, in_all) {
+        memcpy(write->address, write->earlier, write->bytes);
+        TAILQ_REMOVE(&dropped_writes, write, in_all);
+        free(write);
+    }
+}
+
+static enum sim_writes fate_of_writes(const struct gpu *gpu, const struct translation *target) {
+    const ptrdiff_t place = target->traffic - gpu->traffic;
+    return place == SIM_HOST_MEMORY ? SIM_WRITES_ARRIVE
+                                    : description->writes[gpu->context->gpu][place];
+}
+
+static void hinder_write(struct gpu *gpu, enum sim_writes fate, uintptr_t address, size_t bytes) {
+    if (fate == SIM_WRITES_DROPPED) {
+        drop_write(address, bytes);
+    }
+    while (fate == SIM_WRITES_STUCK && gpu->fiber && machine_holds_writes()) {
+        fiber_yield(gpu);
+    }
+}
+
+/* ---- Each access ---- */
+
 /* `code` is where the access is made. */
 __attribute__((noinline)) static void touch_slowly(enum access access, uintptr_t address,
                                                    size_t bytes, size_t alignment, void *code) {
@@ -139,6 +187,13 @@ __attribute__((noinline)) static void touch_slowly(enum access access, uintptr_t
         *entry = translate(gpu, access, address, bytes);
     }
     count(gpu, entry->traffic, access, bytes);
+    const enum sim_writes fate = fate_of_writes(gpu, entry);
+    if (fate != SIM_WRITES_ARRIVE) {
+        *entry = (struct translation){0}; /* so that the next access comes here too */
+        if (access != READ && access != POLL) {
+            hinder_write(gpu, fate, address, bytes);
+        }
+    }
     if (__tsan_acquire) {
         tell_sanitizer(gpu, access, address, bytes, code);
     }
@@ -165,6 +220,7 @@ static FORCED_INLINE void touch(enum access access, const void *pointer, size_t 
 }
 
 void access_publish(struct gpu *gpu) {
+    undo_dropped_writes();
     for (int place = 0; place < SIM_PLACES; place++) {
         struct sim_traffic *traffic = &gpu->traffic[place];
         if (traffic->bytes_read || traffic->bytes_written || traffic->polls) {

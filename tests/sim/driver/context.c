@@ -160,7 +160,8 @@ cu_result cuDeviceGetAttribute(int *value, int attribute, int device) {
 }
 
 bool gpus_are_peers(int one, int other) {
-    return one == other || description->links[one][other] != SIM_NO_PEER_ACCESS;
+    const enum sim_link link = description->links[one][other];
+    return one == other || (link != SIM_NO_PEER_ACCESS && link != SIM_ISOLATED);
 }
 
 /* ---- Contexts ---- */

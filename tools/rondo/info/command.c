@@ -201,17 +201,24 @@ static void print_nearest_nics(const struct nic_list *list, const struct pci_add
 
 static void print_nvlink_matrix(const struct pci_address *gpus, int count) {
     static const char *const routes[] = {[GPU_ROUTE_UNKNOWN] = "-",
-                                         [GPU_ROUTE_PCI] = "PCI",
                                          [GPU_ROUTE_NVLINK] = "NV",
                                          [GPU_ROUTE_NVSWITCH] = "SW",
                                          [GPU_ROUTE_DOWN] = "DOWN"};
-    puts("NVLink: NVn is n working links, and SWn is n through switches");
+    static const char *const distances[] = {[PCI_DISTANCE_UNKNOWN] = "PCI",
+                                            [PCI_ONE_SWITCH] = "PIX",
+                                            [PCI_SWITCHES] = "PXB",
+                                            [PCI_ONE_NUMA_NODE] = "PHB",
+                                            [PCI_NUMA_NODES] = "SYS"};
+    puts("NVLink: NVn is n working links, SWn n through switches; PIX to SYS as in NCCL_P2P_LEVEL");
     for (int row = 0; row < count; row++) {
         printf("  GPU %s:", pci_address_text(gpus[row]).string);
         for (int column = 0; column < count; column++) {
             const struct gpu_path path = nvlink_path_between(gpus[row], gpus[column]);
+            const char *name = path.route == GPU_ROUTE_PCI
+                                   ? distances[pci_distance_between(gpus[row], gpus[column])]
+                                   : routes[path.route];
             char cell[16];
-            snprintf(cell, sizeof cell, "%s%.0d", routes[path.route], path.links);
+            snprintf(cell, sizeof cell, "%s%.0d", name, path.links);
             printf(" %4s", cell);
         }
         putchar('\n');
