@@ -17,7 +17,7 @@ TIME_LIMIT = 120
 CHECK = ["check", "--max-bytes", "64K", "--time-limit", "100"]
 STAGES = ["start", "pairs", "hashes", "speed", "kill"]
 # By the number of ranks. Nothing else may change them.
-HASHES = {2: "793d015600e5c914", 4: "d6dd6b2d85096519"}
+HASHES = {2: "206b2c672625440d", 4: "15cbc5d27e5066ec"}
 ON_HOST = {"RONDO_DEVICE": "host"}
 
 

@@ -34,14 +34,13 @@ static rondo_status release(const struct buffers *buffers, char **buffer) {
     return RONDO_OK;
 }
 
-rondo_status buffers_reserve(struct buffers *buffers, size_t bytes, bool is_rondo_memory) {
-    if (bytes <= buffers->capacity && is_rondo_memory == buffers->is_rondo_memory) {
+rondo_status buffers_reserve(struct buffers *buffers, size_t bytes) {
+    if (bytes <= buffers->capacity) {
         return RONDO_OK;
     }
     buffers->capacity = 0;
     RETURN_IF_FAILED(release(buffers, &buffers->input));
     RETURN_IF_FAILED(release(buffers, &buffers->output));
-    buffers->is_rondo_memory = is_rondo_memory;
     RETURN_IF_FAILED(allocate(buffers, bytes, &buffers->input));
     RETURN_IF_FAILED(allocate(buffers, bytes, &buffers->output));
     buffers->capacity = bytes;

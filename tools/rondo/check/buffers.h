@@ -8,15 +8,15 @@
 struct buffers {
     int device;       /* an ordinal, whose context is current, or RONDO_DEVICE_HOST */
     cu_stream stream; /* idle whenever one of these functions is called, and after it */
+    bool is_rondo_memory;
 
     char *input;
     char *output;
     size_t capacity;
-    bool is_rondo_memory;
 };
 
-/* Their contents are lost. */
-rondo_status buffers_reserve(struct buffers *buffers, size_t bytes, bool is_rondo_memory);
+/* Their contents are lost if they have to grow. */
+rondo_status buffers_reserve(struct buffers *buffers, size_t bytes);
 
 /* Fills a buffer with copies of `period` bytes in host memory. */
 rondo_status buffers_fill(const struct buffers *buffers, char *buffer, size_t bytes,

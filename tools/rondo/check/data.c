@@ -2,9 +2,10 @@
 
 #include "reduce/reduce.h"
 #include "rondo/arguments.h"
-#include "util/hash_table.h"
+#include "util/util.h"
 
 #include <math.h>
+#include <string.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "an element is a word's low bytes");
 
@@ -13,11 +14,14 @@ enum {
     EXPONENTS = 8
 };
 
-/* FNV leaves its last bytes in the low bits, so the high ones are folded onto them. */
 static uint64_t random_bits(uint64_t seed, int rank, size_t index) {
-    const uint64_t words[] = {index, (uint64_t)rank, seed};
-    const uint64_t hash = hash_bytes(0, words, sizeof words);
-    return hash ^ hash >> 32;
+    const uint64_t words[] = {seed, (uint64_t)rank, index, 0};
+    uint64_t bits = 0;
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        bits = (bits + words[i] + 1) * UINT64_C(0x9e3779b97f4a7c15);
+        bits ^= bits >> 32;
+    }
+    return bits;
 }
 
 static void combine(rondo_type type, enum op op, struct reduce_task task, void *output) {

@@ -197,7 +197,9 @@ static void report_pairs(struct check *check, struct measurements *all) {
     if (check->rank_count > 2 && check->rank_count <= MOST_RANKS_IN_MATRIX) {
         report_matrix(all, check->rank_count);
     }
-    qsort(all->list, all->count, sizeof *all->list, compare_paths_and_speeds);
+    if (all->count > 1) {
+        qsort(all->list, all->count, sizeof *all->list, compare_paths_and_speeds);
+    }
     for (size_t first = 0, end = 0; first < all->count; first = end) {
         while (end < all->count && all->list[end].path == all->list[first].path) {
             end++;

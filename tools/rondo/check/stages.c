@@ -136,13 +136,15 @@ static bool reduce_every_type(struct check *check, uint64_t *hash) {
 
 bool stage_hashes(struct check *check) {
     const size_t large = min_size(LARGE_BYTES, check->max_bytes);
-    struct test tests[] = {reduction(KIND_ALL_REDUCE, RONDO_FLOAT16, OP_AVG, large / 16),
-                           reduction(KIND_ALL_REDUCE, RONDO_BFLOAT16, OP_SUM, large),
-                           reduction(KIND_REDUCE_SCATTER, RONDO_FLOAT32, OP_PREMUL_SUM, large),
-                           reduction(KIND_ALL_REDUCE, RONDO_FLOAT32, OP_SUM, large)};
-    tests[COUNT_OF(tests) - 1].uses_rondo_memory = true;
+    struct test mapped = reduction(KIND_ALL_REDUCE, RONDO_FLOAT32, OP_SUM, large);
+    mapped.uses_rondo_memory = true;
+    const struct test tests[] = {
+        reduction(KIND_ALL_REDUCE, RONDO_FLOAT16, OP_AVG, large / 16),
+        reduction(KIND_ALL_REDUCE, RONDO_BFLOAT16, OP_SUM, large),
+        reduction(KIND_REDUCE_SCATTER, RONDO_FLOAT32, OP_PREMUL_SUM, large), mapped};
     uint64_t hash = 0;
-    if (!reduce_every_type(check, &hash)) {
+    /* Peers map such memory in the background after its first use, so it is used twice. */
+    if (!check_run(check, &mapped) || !reduce_every_type(check, &hash)) {
         return false;
     }
     for (size_t i = 0; i < COUNT_OF(tests); i++) {

@@ -27,9 +27,12 @@ struct tester {
     int rank_count;
     struct location location;
     rondo_comm *comm;
-    struct buffers buffers;
-    rondo_op op;            /* of the reduction under way */
-    rondo_request *request; /* of the calls that outrun the victim */
+    cu_stream stream;
+    struct buffers plain_buffers;
+    struct buffers rondo_buffers;
+    struct buffers *buffers; /* those of the latest test */
+    rondo_op op;             /* of the reduction under way */
+    rondo_request *request;  /* of the calls that outrun the victim */
     bool has_wrong_result;
 };
 
@@ -52,7 +55,7 @@ static int has_hung_up(void *context) {
 static rondo_status await_stream(struct tester *tester) {
     const int64_t began = clock_now();
     while (is_on_gpu(tester)) {
-        const cu_result result = cuda.stream_query(tester->buffers.stream);
+        const cu_result result = cuda.stream_query(tester->stream);
         if (result != CU_ERROR_NOT_READY) {
             return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "the stream failed");
         }
@@ -81,10 +84,13 @@ static rondo_status open_device(struct tester *tester, const struct test *test,
     tester->rank_count = test->rank_count;
     RETURN_IF_FAILED(machine_open_device(test->local_rank, &tester->location));
     reply->location = tester->location;
-    tester->buffers.device = tester->location.device;
     if (is_on_gpu(tester)) {
-        RETURN_IF_CUDA_FAILED(cuda.stream_create(&tester->buffers.stream, CU_STREAM_NONBLOCKING));
+        RETURN_IF_CUDA_FAILED(cuda.stream_create(&tester->stream, CU_STREAM_NONBLOCKING));
     }
+    tester->plain_buffers =
+        (struct buffers){.device = tester->location.device, .stream = tester->stream};
+    tester->rondo_buffers = tester->plain_buffers;
+    tester->rondo_buffers.is_rondo_memory = true;
     return tester->rank == 0 ? rondo_unique_id_create(&reply->id) : RONDO_OK;
 }
 
@@ -113,9 +119,10 @@ static size_t output_count(const struct tester *tester, const struct test *test)
 
 static rondo_status load_buffers(struct tester *tester, const struct test *test,
                                  const struct pattern *pattern, size_t output_bytes) {
-    struct buffers *buffers = &tester->buffers;
+    tester->buffers = test->uses_rondo_memory ? &tester->rondo_buffers : &tester->plain_buffers;
+    struct buffers *buffers = tester->buffers;
     uint64_t elements[PATTERN_COUNT];
-    RETURN_IF_FAILED(buffers_reserve(buffers, output_bytes, test->uses_rondo_memory));
+    RETURN_IF_FAILED(buffers_reserve(buffers, output_bytes));
     pattern_input(pattern, tester->rank, elements);
     RETURN_IF_FAILED(buffers_fill(buffers, buffers->input, test->bytes, elements,
                                   PATTERN_COUNT * type_table[test->type].bytes));
@@ -124,7 +131,7 @@ static rondo_status load_buffers(struct tester *tester, const struct test *test,
 }
 
 static rondo_status make_call(struct tester *tester, const struct test *test, char *output) {
-    const struct buffers *buffers = &tester->buffers;
+    const struct buffers *buffers = tester->buffers;
     const size_t count = output_count(tester, test);
     if (test->kind == TEST_EXCHANGE) {
         /* The end of a group gives the errors of its calls. */
@@ -143,11 +150,11 @@ static rondo_status make_call(struct tester *tester, const struct test *test, ch
 
 /* The first call also brings the ranks together, and connects them. */
 static rondo_status make_calls(struct tester *tester, const struct test *test, int64_t *time) {
-    RETURN_IF_FAILED(make_call(tester, test, tester->buffers.output));
+    RETURN_IF_FAILED(make_call(tester, test, tester->buffers->output));
     RETURN_IF_FAILED(await_stream(tester));
     const int64_t began = clock_now();
     for (int i = 0; i < test->timed_calls; i++) {
-        RETURN_IF_FAILED(make_call(tester, test, tester->buffers.output));
+        RETURN_IF_FAILED(make_call(tester, test, tester->buffers->output));
     }
     RETURN_IF_FAILED(await_stream(tester));
     *time = max_time(1, (clock_now() - began) / max_int(1, test->timed_calls));
@@ -157,7 +164,7 @@ static rondo_status make_calls(struct tester *tester, const struct test *test, i
 /* `expected` is what the output's elements repeat. */
 static rondo_status check_output(struct tester *tester, const struct test *test,
                                  const char *expected) {
-    const struct buffers *buffers = &tester->buffers;
+    const struct buffers *buffers = tester->buffers;
     const size_t width = type_table[test->type].bytes;
     const size_t count = output_count(tester, test);
     size_t offset = 0;
@@ -230,7 +237,7 @@ static rondo_status begin_all_reduces(struct tester *tester, const struct test *
     tester->op = (rondo_op)test->op;
     rondo_group_start();
     for (int i = 0; i < count; i++) {
-        make_call(tester, test, tester->buffers.output + (size_t)i * test->bytes);
+        make_call(tester, test, tester->buffers->output + (size_t)i * test->bytes);
     }
     return is_on_gpu(tester) ? rondo_group_end() : rondo_group_end_async(&tester->request);
 }
@@ -263,13 +270,13 @@ static rondo_status count_filled(const struct tester *tester, const char *output
                                  size_t *filled_bytes) {
     char filled[KIB];
     memset(filled, FAILED_OUTPUT, sizeof filled);
-    return buffers_compare(&tester->buffers, output, bytes, filled, sizeof filled, filled_bytes);
+    return buffers_compare(tester->buffers, output, bytes, filled, sizeof filled, filled_bytes);
 }
 
 /* The second all-reduce has failed. The first may have finished before the victim died. */
 static rondo_status check_failed_outputs(struct tester *tester, const struct test *test,
                                          struct reply *reply) {
-    const char *output = tester->buffers.output;
+    const char *output = tester->buffers->output;
     size_t filled_bytes = 0;
     RETURN_IF_FAILED(count_filled(tester, output + test->bytes, test->bytes, &filled_bytes));
     if (filled_bytes < test->bytes) {
@@ -333,7 +340,7 @@ void tester_serve(int socket) {
         }
         send(socket, &reply, sizeof reply, MSG_NOSIGNAL);
     }
-    if (abort_communicator(&tester) == RONDO_OK && tester.buffers.stream) {
-        cuda.stream_synchronize(tester.buffers.stream);
+    if (abort_communicator(&tester) == RONDO_OK && tester.stream) {
+        cuda.stream_synchronize(tester.stream);
     }
 }
