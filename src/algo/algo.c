@@ -18,6 +18,10 @@ bool algo_has_plan(enum algorithm algorithm, enum kind kind) {
     return algorithm_table[algorithm]->build[kind] != NULL;
 }
 
+bool algo_is_direct(enum algorithm algorithm) {
+    return algorithm_table[algorithm]->is_direct;
+}
+
 bool algo_keeps_order(enum algorithm algorithm, const struct plan_shape *shape) {
     const struct algorithm_info *info = algorithm_table[algorithm];
     return !info->reorders && !(info->needs_hosts && shape->any_order);
@@ -35,7 +39,7 @@ struct plan_shape algo_shape(const struct algo_request *request, int rank, int r
 /* A lone rank has nobody to exchange with, so all algorithms over links come to the same. */
 static const struct algorithm_info *info_for(enum algorithm algorithm, int rank_count) {
     const struct algorithm_info *info = algorithm_table[algorithm];
-    return rank_count == 1 && !info->on_device ? &algo_one_shot : info;
+    return rank_count == 1 && !info->is_mapped ? &algo_one_shot : info;
 }
 
 /* A small call may use any plan. An all-to-all must at least reach every host. */
@@ -44,6 +48,11 @@ static int most_connections(const struct algo_call *call) {
         return max_int(127, call->placement->host_count);
     }
     return max_int(15, 2 * doublings(call->rank_count));
+}
+
+/* Where streams wait, every rank's plan must have as many waits, and few of them. */
+static bool suits_pieces(enum algorithm algorithm, enum kind kind) {
+    return algo_is_direct(algorithm) && (algorithm != ALGO_DIRECT || kind == KIND_ALL_REDUCE);
 }
 
 struct estimate {
@@ -55,7 +64,8 @@ static struct estimate estimate(enum algorithm algorithm, const struct algo_requ
     const struct estimate never = {.microseconds = INFINITY};
     const struct algorithm_info *info = info_for(algorithm, request->rank_count);
     const struct algo_call call = cost_call(request);
-    if (!algo_has_plan(algorithm, request->kind) || info->on_device != request->on_device ||
+    if (!algo_has_plan(algorithm, request->kind) || (info->is_mapped && !request->on_device) ||
+        (request->streams_wait && !suits_pieces(algorithm, request->kind)) ||
         (info->reorders && !call.any_order) ||
         (algorithm_table[algorithm]->needs_hosts && !call.placement)) {
         return never;
@@ -85,7 +95,7 @@ static struct algo_choice fastest(unsigned allowed, const struct algo_request *r
     struct algo_choice sparse = {.microseconds = INFINITY};
     struct algo_choice dense = sparse;
     for (int algorithm = 0; algorithm < ALGO_COUNT; algorithm++) {
-        if ((allowed & (1U << algorithm)) == 0) {
+        if ((allowed & (1U << algorithm)) == 0 || algorithm_table[algorithm]->is_mapped) {
             continue;
         }
         const struct estimate own = estimate(algorithm, request);
@@ -106,9 +116,24 @@ struct algo_choice algo_choose(const struct algo_policy *policy,
     struct algo_choice choice = fastest(policy->algorithms[request->kind] & usable, request);
     if (isinf(choice.microseconds)) {
         choice = fastest(usable, request);
-        choice.overrides_policy = true;
+        choice.overrides_policy = !algo_prefers_mapped(policy, request);
     }
     return choice;
+}
+
+/* A peer would lack this rank's scalar for PreMulSum. */
+bool algo_prefers_mapped(const struct algo_policy *policy, const struct algo_request *request) {
+    if (!request->on_device || request->rank_count == 1 || request->op == OP_PREMUL_SUM ||
+        !algo_has_plan(ALGO_MAPPED, request->kind)) {
+        return false;
+    }
+    const unsigned allowed = policy->algorithms[request->kind];
+    const size_t chunks = plan_splits_count(request->kind) ? 1 : (size_t)request->rank_count;
+    const size_t bytes = request->count * type_table[request->type].bytes * chunks;
+    return allowed == 1U << ALGO_MAPPED ||
+           ((allowed & 1U << ALGO_MAPPED) &&
+            bytes >=
+                (getenv("TUNE_OFFER") ? atoi(getenv("TUNE_OFFER")) * KIB : GPU_SMALLEST_OFFER));
 }
 
 rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape,
@@ -123,7 +148,7 @@ rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape
     }
     const struct algorithm_info *info = info_for(algorithm, shape->rank_count);
     struct plan_builder builder = plan_start(shape);
-    if (info->on_device) {
+    if (info->is_mapped) {
         plan_declare_mapped(&builder);
     }
     info->build[shape->kind](&builder, shape);

@@ -28,6 +28,9 @@ enum {
     ALGO_ALL = (1 << ALGO_COUNT) - 1 /* as a set */
 };
 
+/* Of a collective's larger buffer. Below this, agreeing on the buffers costs more than it saves. */
+#define GPU_SMALLEST_OFFER ((size_t)4 << 20)
+
 /* What the user's settings allow. It has no padding, so ranks can compare it byte by byte. */
 struct algo_policy {
     uint16_t algorithms[COLLECTIVE_COUNT]; /* a bit for each enum algorithm */
@@ -44,7 +47,8 @@ struct algo_request {
     int rank_count;
     const struct placement *placement;
     int core_count; /* in the union of the ranks' affinity masks, summed over the machines */
-    bool on_device; /* only ALGO_MAPPED runs on a device, and it runs nowhere else */
+    bool on_device;
+    bool streams_wait; /* on a device: as where processes take turns, so that each hop is dear */
 };
 
 struct algo_choice {
@@ -56,6 +60,9 @@ struct algo_choice {
 const char *algo_name(enum algorithm algorithm);
 
 bool algo_has_plan(enum algorithm algorithm, enum kind kind);
+
+/* Whether its plans have at most two messages on a link for each tile, and no scratch. */
+bool algo_is_direct(enum algorithm algorithm);
 
 /* Whether its plans for this shape combine in the contract's order. */
 bool algo_keeps_order(enum algorithm algorithm, const struct plan_shape *shape);
@@ -69,9 +76,12 @@ double algo_estimate(enum algorithm algorithm, const struct algo_request *reques
 /* A malformed RONDO_ALGO is an error. A malformed NCCL_ALGO or NCCL_PROTO gets a warning. */
 rondo_status algo_policy_parse(const struct settings *settings, struct algo_policy *policy);
 
-/* Serves every kind, sends and receives too. Allocates nothing. */
+/* Serves every kind, sends and receives too, and never with ALGO_MAPPED. Allocates nothing. */
 struct algo_choice algo_choose(const struct algo_policy *policy,
                                const struct algo_request *request);
+
+/* Whether ALGO_MAPPED takes that one's place on a device, if all the buffers are within reach. */
+bool algo_prefers_mapped(const struct algo_policy *policy, const struct algo_request *request);
 
 /* Free the plan with plan_free. */
 rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape,

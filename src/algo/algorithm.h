@@ -73,7 +73,8 @@ struct algorithm_info {
     struct algo_load (*load)(const struct algo_call *call);
     algo_network_function *network_load; /* NULL if `load` fills that in */
     bool reorders; /* against the contract's order, so it reduces only integers, min and max */
-    bool on_device;
+    bool is_mapped;
+    bool is_direct;   /* see algo_is_direct */
     bool needs_hosts; /* it is neither chosen nor asked to build for ranks on one host */
 };
 

@@ -12,8 +12,6 @@ static const double LINK = 0.02;           /* to touch one more peer's queue */
 static const double SWITCH = 2.0;          /* to give a core to the next rank */
 static const double COPY_SPEED = 12e3;     /* from core to core: one send and one receive */
 static const double COMBINE_SPEED = 10e3;  /* of sources, most of them in other cores' caches */
-static const double DEVICE_LAUNCH = 12.0;  /* to meet and to run an empty kernel */
-static const double DEVICE_SPEED = 2700e3; /* of reads and writes together */
 static const double CACHE_BYTES = 2 * MIB; /* that one rank's slots can count on */
 static const double SPILL = 1.5;           /* how much slower it is when they do not fit */
 static const double SLOT_BYTES = 64 * KIB;
@@ -30,6 +28,14 @@ static const double LOOPBACK_FLIGHT = 1.0;
 static const double LOOPBACK_SPEED = 20e3;
 static const double CLUSTER_FLIGHT = 20.0;
 static const double NIC_SPEED = 3e3; /* each way, for all ranks on its rail */
+
+/* On GPUs. The ports are those of NVLink, which is a model and has not been measured. */
+static const double DEVICE_LAUNCH = 5.0;
+static const double DEVICE_HOP = 2.5;
+static const double DEVICE_PORT_SPEED = 300e3; /* each way */
+static const double DEVICE_SPEED = 2700e3;     /* of its memory, for reads and writes together */
+static const double DEVICE_SWITCH = 145.0;     /* from one process to the next */
+static const double DEVICE_SLOTS_BYTES = 20 * MIB; /* one for each channel, to all peers */
 
 static double larger(double a, double b) {
     return a > b ? a : b;
@@ -117,9 +123,28 @@ static double network_microseconds(const struct algo_request *request,
     return waits + sockets + wire;
 }
 
+static double device_microseconds(const struct algo_request *request,
+                                  const struct algo_load *load) {
+    if (load->links == 0) {
+        return DEVICE_LAUNCH + load->hops * DEVICE_HOP +
+               load->moved_bytes * load->busy_ranks / DEVICE_SPEED;
+    }
+    const double tiles = tiles_of(load, DEVICE_SLOTS_BYTES / (request->rank_count - 1));
+    const double waits = load->one_way ? load->hops : load->hops * tiles;
+    if (request->streams_wait) {
+        /* In one turn a process gets through two pieces. */
+        const double bytes = 2 * load->moved_bytes + load->combined_bytes;
+        return DEVICE_LAUNCH +
+               (waits * DEVICE_SWITCH / 2 + bytes / DEVICE_SPEED) * request->rank_count;
+    }
+    const double port_bytes = load->moved_bytes / (load->one_way ? 1 : 2);
+    return DEVICE_LAUNCH + waits * DEVICE_HOP + port_bytes / DEVICE_PORT_SPEED +
+           2 * load->combined_bytes / DEVICE_SPEED;
+}
+
 double cost_microseconds(const struct algo_request *request, const struct algo_load *load) {
     if (request->on_device) {
-        return DEVICE_LAUNCH + load->moved_bytes * load->busy_ranks / DEVICE_SPEED;
+        return device_microseconds(request, load);
     }
     if (!placement_spans_hosts(request->placement)) {
         return host_microseconds(request, load, SLOT_BYTES, COMBINE_SPEED);

@@ -99,4 +99,5 @@ const struct algorithm_info algo_direct = {
         },
     .load = load,
     .network_load = one_shot_network_load,
+    .is_direct = true,
 };

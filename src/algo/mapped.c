@@ -43,18 +43,6 @@ static void all_to_all(struct plan_builder *builder, const struct plan_shape *sh
     }
 }
 
-static void receive(struct plan_builder *builder, const struct plan_shape *shape) {
-    plan_add_step(builder, 0, 1, FORM_INPUT);
-    plan_from(builder, PLACE_PEER_INPUT, FORM_INPUT, shape->root, 0);
-    plan_to(builder, PLACE_PEER_OUTPUT, shape->rank, 0);
-}
-
-/* Meeting is all that a barrier does, and a send leaves the copy to its receive. */
-static void only_meet(struct plan_builder *builder, const struct plan_shape *shape) {
-    (void)builder;
-    (void)shape;
-}
-
 static double buffer_bytes(const struct algo_call *call, enum extent extent, bool only_root) {
     const double ranks = only_root ? 1 : call->rank_count;
     return ranks * call->bytes * (extent == EXTENT_COUNT_PER_RANK ? call->rank_count : 1);
@@ -63,12 +51,10 @@ static double buffer_bytes(const struct algo_call *call, enum extent extent, boo
 /* Each input is read once and each output is written once. */
 static struct algo_load load(const struct algo_call *call) {
     const struct kind_info *kind = &kind_table[call->kind];
-    const bool is_transfer = kind_is_transfer(call->kind);
-    const double read =
-        buffer_bytes(call, kind->input, is_transfer || kind->rooted == ROOTED_INPUT);
-    const double written =
-        buffer_bytes(call, kind->output, is_transfer || kind->rooted == ROOTED_OUTPUT);
+    const double read = buffer_bytes(call, kind->input, kind->rooted == ROOTED_INPUT);
+    const double written = buffer_bytes(call, kind->output, kind->rooted == ROOTED_OUTPUT);
     return (struct algo_load){
+        .hops = 2, /* the offers, and the barrier */
         .moved_bytes = (read + written) / call->rank_count,
         .busy_ranks = call->rank_count,
     };
@@ -85,10 +71,8 @@ const struct algorithm_info algo_mapped = {
             [KIND_GATHER] = move_own_chunk,
             [KIND_SCATTER] = move_own_chunk,
             [KIND_ALL_TO_ALL] = all_to_all,
-            [KIND_BARRIER] = only_meet,
-            [KIND_SEND] = only_meet,
-            [KIND_RECV] = receive,
         },
     .load = load,
-    .on_device = true,
+    .is_mapped = true,
+    .is_direct = true,
 };

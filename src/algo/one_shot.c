@@ -199,4 +199,5 @@ const struct algorithm_info algo_one_shot = {
         },
     .load = load,
     .network_load = one_shot_network_load,
+    .is_direct = true,
 };

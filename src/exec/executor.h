@@ -22,8 +22,7 @@ struct gpu_executor;
 
 /* What an executor with streams can also do. The functions that call these describe them. */
 struct stream_ops {
-    rondo_status (*check_operation)(const struct gpu_executor *gpu,
-                                    const struct operation *operation);
+    rondo_status (*check_operation)(const struct gpu_executor *gpu, struct operation *operation);
     rondo_status (*check_scalar)(const struct gpu_executor *gpu, const void *scalar,
                                  rondo_type type, uint64_t *address);
     bool (*is_idle)(const struct gpu_executor *gpu);
@@ -93,7 +92,7 @@ static inline bool executor_is_on_device(const struct executor *executor) {
 
 /* Checks what only a device can: where the buffers lie, and the stream. */
 static inline rondo_status executor_check_operation(const struct executor *executor,
-                                                    const struct operation *operation) {
+                                                    struct operation *operation) {
     return executor->gpu ? executor->ops->streams->check_operation(executor->gpu, operation)
                          : RONDO_OK;
 }

@@ -22,6 +22,7 @@ struct operation {
     uint64_t scalar; /* for OP_PREMUL_SUM: an element, or its device address */
     bool scalar_on_device;
     rondo_stream stream;
+    bool is_uncaptured; /* a device's check found so, which holds unless it is queued */
     struct signature signature;
     bool is_queued;
     struct queueing queueing; /* with is_queued */

@@ -11,7 +11,8 @@ static struct algo_request request_for(const struct plan_cache *cache,
                                  .rank_count = cache->rank_count,
                                  .placement = cache->placement,
                                  .core_count = cache->core_count,
-                                 .on_device = !cache->host};
+                                 .on_device = !cache->host,
+                                 .streams_wait = cache->streams_wait};
 }
 
 double plan_cache_estimate(const struct plan_cache *cache, const struct operation *operation) {
@@ -70,6 +71,18 @@ rondo_status plan_cache_choose(struct plan_cache *cache, const struct operation 
     const bool inline_payload =
         kind_is_transfer(operation->kind) || cache->policy->inline_payload[operation->kind];
     return host_schedule_make(cache->host, plan, operation, inline_payload, schedule);
+}
+
+rondo_status plan_cache_find_mapped(struct plan_cache *cache, const struct operation *operation,
+                                    const struct plan **plan) {
+    const struct algo_request request = request_for(cache, operation);
+    struct plan *found = NULL;
+    if (algo_prefers_mapped(cache->policy, &request)) {
+        const struct plan_shape shape = algo_shape(&request, cache->rank, operation->root);
+        RETURN_IF_FAILED(find_or_build(cache, ALGO_MAPPED, &shape, &found));
+    }
+    *plan = found;
+    return RONDO_OK;
 }
 
 void plan_cache_free(struct plan_cache *cache) {

@@ -23,6 +23,7 @@ struct plan_cache {
     int rank_count;
     int core_count;             /* of all the machines */
     struct host_executor *host; /* NULL where kernels run the plans */
+    bool streams_wait;          /* between the pieces of those kernels */
 
     struct hash_table plans; /* they last as long as the communicator */
     struct cached_plan latest[1 << PLAN_CACHE_BITS];
@@ -50,6 +51,10 @@ static inline rondo_status plan_cache_find(struct plan_cache *cache,
     *schedule = &cached->schedule;
     return RONDO_OK;
 }
+
+/* For a device: the plan that runs if all ranks offer their buffers, or NULL if they never do. */
+rondo_status plan_cache_find_mapped(struct plan_cache *cache, const struct operation *operation,
+                                    const struct plan **plan);
 
 /* The cost model's estimate, in microseconds. */
 double plan_cache_estimate(const struct plan_cache *cache, const struct operation *operation);

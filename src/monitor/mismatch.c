@@ -128,16 +128,6 @@ static void recall_matched_calls(const struct history *history, uint32_t call, s
     }
 }
 
-rondo_status mismatch_fail_on_calls(struct health *health, const struct rank_call *calls,
-                                    int count) {
-    const struct peer_table *peers = health->peers;
-    struct text text = {0};
-    name_culprits(peers, calls, count, &text);
-    recall_matched_calls(&peers_own_entry(peers)->calls.collectives,
-                         calls[peers->rank].signature.call, &text);
-    return health_fail(health, RONDO_ERROR_MISMATCH, text.string);
-}
-
 static void recall_matched_transfers(const struct peer_table *peers, enum kind kind, int peer,
                                      uint32_t call, struct text *text) {
     const struct history *transfers = &peers_own_entry(peers)->calls.transfers;
@@ -235,17 +225,31 @@ static rondo_status wait_and_report(struct health *health, const struct dispute 
     return report(health, dispute);
 }
 
+/* A message of another call means that the ranks parted ways at the earlier of the two. */
+static struct dispute dispute_between(struct rank_call ours, struct rank_call theirs) {
+    const bool is_theirs = call_is_before(theirs.signature.call, ours.signature.call);
+    return (struct dispute){.call = is_theirs ? theirs.signature.call : ours.signature.call,
+                            .pair = {theirs, ours}};
+}
+
 rondo_status mismatch_fail_on_message(struct health *health, const struct signature *ours,
                                       bool is_transfer, int peer, const struct signature *theirs) {
-    /* A message of another call means that the ranks parted ways at the earlier of the two. */
-    struct dispute dispute = {.call = call_is_before(theirs->call, ours->call) ? theirs->call
-                                                                               : ours->call,
-                              .pair = {{peer, *theirs}, {health->peers->rank, *ours}}};
+    struct dispute dispute = dispute_between((struct rank_call){health->peers->rank, *ours},
+                                             (struct rank_call){peer, *theirs});
     if (is_transfer) {
         return mismatch_fail_on_transfer(health, &dispute.pair[0], &dispute.pair[1]);
     }
     open_dispute(health->peers, &dispute);
     return wait_and_report(health, &dispute);
+}
+
+void mismatch_open_dispute(const struct peer_table *peers, struct dispute *dispute,
+                           const struct rank_call *ours, const struct rank_call *theirs) {
+    if (dispute->report_at == 0) {
+        *dispute = dispute_between(*ours, *theirs);
+        dispute->is_of_executions = atomic_load(&peers->summary->has_captured);
+        open_dispute(peers, dispute);
+    }
 }
 
 /* ---- Comparing histories ---- */

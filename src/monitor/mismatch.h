@@ -45,15 +45,15 @@ rondo_status mismatch_fail_for_absence(struct health *health, int peer, const ch
 /* This rank's stream waits in a collective, whose signature is numbered by execution. */
 void mismatch_post_execution(const struct peer_table *peers, const struct signature *signature);
 
+/* For a message that a kernel has refused. It does nothing if the dispute is open already. */
+void mismatch_open_dispute(const struct peer_table *peers, struct dispute *dispute,
+                           const struct rank_call *ours, const struct rank_call *theirs);
+
 /* ---- Reporting one that the traffic showed. These return the error that stands. ---- */
 
 /* For a collective it waits a little for late ranks. */
 rondo_status mismatch_fail_on_message(struct health *health, const struct signature *ours,
                                       bool is_transfer, int peer, const struct signature *theirs);
-
-/* `calls` has every rank's, in order. */
-rondo_status mismatch_fail_on_calls(struct health *health, const struct rank_call *calls,
-                                    int count);
 
 rondo_status mismatch_fail_on_transfer(struct health *health, const struct rank_call *sender,
                                        const struct rank_call *receiver);

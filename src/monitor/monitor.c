@@ -31,7 +31,7 @@ struct request {
 struct polled_rank {
     struct monitored_rank *rank;
     struct peer_table peers; /* a copy */
-    struct gate_words gates;
+    struct alert_words alerts;
     unsigned sum; /* of the polled counts, at the last look */
 };
 
@@ -98,11 +98,10 @@ static bool poll_rank(struct polled_rank *polled, int64_t now) {
                          atomic_load(&entry->network.lacks_descriptors);
     bool has_news = sum != polled->sum;
     polled->sum = sum;
-    for (size_t i = 0; i < polled->gates.count; i++) {
-        has_news |= __atomic_load_n(&polled->gates.words[i], __ATOMIC_RELAXED) == 0;
+    for (size_t i = 0; i < polled->alerts.count; i++) {
+        has_news |= __atomic_load_n(&polled->alerts.words[i], __ATOMIC_RELAXED) != 0;
     }
-    return has_news ||
-           (polled->gates.mismatch && __atomic_load_n(polled->gates.mismatch, __ATOMIC_RELAXED));
+    return has_news;
 }
 
 static bool must_compare(const struct peer_table *peers, int64_t now) {
@@ -147,7 +146,7 @@ static void look_at(struct monitor *monitor, struct polled_rank *polled, int64_t
     }
     pthread_mutex_lock(&rank->checks_lock);
     const bool wants_more = rank->has_checks && check(rank, compares, now);
-    polled->gates = rank->has_checks ? rank->gates : (struct gate_words){0};
+    polled->alerts = rank->has_checks ? rank->alerts : (struct alert_words){0};
     pthread_mutex_unlock(&rank->checks_lock);
     if (has_news || wants_more) {
         atomic_store(&rank->is_awake, true);
@@ -161,8 +160,7 @@ static FORCED_INLINE void prefetch_polled_words(const struct polled_rank *polled
     __builtin_prefetch(polled->peers.summary);
     __builtin_prefetch(&peers_own_entry(&polled->peers)->liveness.heartbeat);
     __builtin_prefetch(&peers_own_entry(&polled->peers)->calls.collectives);
-    __builtin_prefetch(polled->gates.mismatch);
-    prefetch_bytes(polled->gates.words, polled->gates.count * sizeof *polled->gates.words);
+    prefetch_bytes(polled->alerts.words, polled->alerts.count * sizeof *polled->alerts.words);
 }
 
 static void look_at_ranks(struct monitor *monitor, int64_t now, bool idle_ones_too) {

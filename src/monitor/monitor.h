@@ -15,11 +15,10 @@
 struct monitor;
 struct overlay;
 
-/* A GPU rank's words in pinned memory. */
-struct gate_words {
-    const uint32_t *words; /* one is 0 whenever a stream waits */
+/* A GPU rank's words in pinned memory. All are 0 unless it waits, or has found a mismatch. */
+struct alert_words {
+    const uint32_t *words;
     size_t count;
-    const uint32_t *mismatch; /* not 0 once a kernel finds one; a send may leave its gate open */
 };
 
 /* One rank of one communicator. */
@@ -39,7 +38,7 @@ struct monitored_rank {
     atomic_bool is_awake;
     pthread_mutex_t checks_lock; /* held throughout the checks, and to turn them on or off */
     bool has_checks;
-    struct gate_words gates;
+    struct alert_words alerts;
     struct dispute dispute;
 };
 
@@ -49,9 +48,17 @@ rondo_status monitor_add(struct monitored_rank *rank, const char *comm_name, int
 /* Depart from the peer table first, or the rank counts as dead. Safe if it was never added. */
 void monitor_remove(struct monitored_rank *rank);
 
-/* A stream cannot wake the monitor, so a rank names its gates, before its checks begin. */
-static inline void monitor_poll_gates(const struct peer_table *peers, struct gate_words gates) {
-    ((struct monitored_rank *)peers->monitored)->gates = gates;
+/* A stream cannot wake the monitor, so a rank names its alerts, before its checks begin. */
+static inline void monitor_poll_alerts(const struct peer_table *peers, struct alert_words alerts) {
+    ((struct monitored_rank *)peers->monitored)->alerts = alerts;
+}
+
+/* For `watch`, when a message of a collective disagrees. A later look reports it. */
+static inline void monitor_open_dispute(const struct peer_table *peers,
+                                        const struct rank_call *ours,
+                                        const struct rank_call *theirs) {
+    mismatch_open_dispute(peers, &((struct monitored_rank *)peers->monitored)->dispute, ours,
+                          theirs);
 }
 
 /*

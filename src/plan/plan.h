@@ -21,6 +21,7 @@
  */
 #pragma once
 
+#include "plan/place.h"
 #include "plan/placement.h"
 #include "util/types.h"
 
@@ -28,15 +29,6 @@ enum {
     /* How many messages a link holds in each direction. The plan checker runs at this depth. */
     LINK_DEPTH = 8,
     PLAN_BATCH_TILES = LINK_DEPTH / 2
-};
-
-enum place {
-    PLACE_INPUT,
-    PLACE_OUTPUT, /* each chunk is written once, and holds its final value from then on */
-    PLACE_SCRATCH,
-    PLACE_LINK, /* at most once for a peer among a step's sources, and among its destinations */
-    PLACE_PEER_INPUT, /* mapped plans use only these two; `peer` may be the rank itself */
-    PLACE_PEER_OUTPUT
 };
 
 struct plan_operand {

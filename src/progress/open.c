@@ -52,5 +52,7 @@ rondo_status executor_open(struct executor *executor, const struct executor_setu
         return open_staged(executor, setup);
     }
     executor->ops = &gpu_executor_ops;
-    return gpu_executor_open(&executor->gpu, setup, 0);
+    RETURN_IF_FAILED(gpu_executor_open(&executor->gpu, setup, 0));
+    executor->plans.streams_wait = gpu_executor_streams_wait(executor->gpu);
+    return RONDO_OK;
 }

@@ -80,14 +80,14 @@ static void start_load(struct staging *staging, struct staging_queue *own,
     own->task =
         (struct task){.executor = staging->executor, .operation = operation, .is_signed = true};
     own->is_running = true;
-    own->is_last_load = load->ends_lane;
-    staging->group_queues = load->lane_count;
+    own->is_last_load = load->ends_queue;
+    staging->group_queues = load->queue_count;
     progress_append(&staging->proxy.progress, &own->queue, &own->task);
 }
 
 static bool start_posted_loads(struct staging *staging) {
     struct gpu_executor *gpu = staging->executor->gpu;
-    const size_t queue_count = ferry_lanes_in_use(gpu);
+    const size_t queue_count = ferry_queues_in_use(gpu);
     bool started = false;
     for (size_t number = 0; number < queue_count; number++) {
         struct ferry_load load;

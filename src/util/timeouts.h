@@ -187,7 +187,7 @@ _Static_assert(CHECK_DESCRIPTORS_EVERY < PLUGIN_ERROR_GRACE, "the peer hears why
 #define HOLD_STREAMS_IF_ASKED (90 * SECOND)
 #define HELD_STREAMS_REMINDER (60 * SECOND)
 /* How long an abort waits for a peer's kernel that has claimed this rank's buffers. */
-#define TIME_FOR_CLAIMS (500 * MILLISECOND)
+#define TIME_FOR_CLAIMS (10 * SECOND)
 /* A dead rank's kernel may run on for a moment, but may also never clear its claim. */
 #define TIME_FOR_CLAIMS_OF_THE_DEAD (100 * MILLISECOND)
 /* How long a call gives the other ranks of its context to launch their kernels. */

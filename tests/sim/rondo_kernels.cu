@@ -3,6 +3,6 @@
 
 #include "exec/gpu/kernels/kernels.cu"
 
-SIM_KERNELS(SIM_KERNEL(ncclDevKernel_Rondo_reduce), SIM_KERNEL(ncclDevKernel_Rondo_move),
-            SIM_KERNEL(ncclDevKernel_Rondo_trays), SIM_KERNEL(ncclDevKernel_Rondo_copy),
-            SIM_KERNEL(ncclDevKernel_Rondo_ferry), SIM_KERNEL(ncclDevKernel_Rondo_stamp));
+SIM_KERNELS(SIM_KERNEL(ncclDevKernel_Rondo_run), SIM_KERNEL(ncclDevKernel_Rondo_upload),
+            SIM_KERNEL(ncclDevKernel_Rondo_probe), SIM_KERNEL(ncclDevKernel_Rondo_ferry),
+            SIM_KERNEL(ncclDevKernel_Rondo_stamp));

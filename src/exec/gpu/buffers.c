@@ -1,8 +1,4 @@
-/*
- * Users' buffers: whether kernels can use them, and whether peers read them in place or staged.
- * None is ever mapped into another context: its owner may free it unannounced, and the mapping
- * would keep the memory allocated.
- */
+/* The checks of a call's stream and buffers that only the driver can make. */
 #include "exec/gpu/state.h"
 
 #include <errno.h>
@@ -51,25 +47,30 @@ static rondo_status check(const struct gpu_executor *executor, const char *call,
     return RONDO_OK;
 }
 
-rondo_status gpu_check_operation(const struct gpu_executor *executor,
-                                 const struct operation *operation) {
+static rondo_status check_operation(const struct gpu_executor *executor,
+                                    struct operation *operation) {
     const char *call = kind_table[operation->kind].name;
-    const struct saved_context saved = context_enter(executor->peers.context);
-    struct pointer_info facts;
     bool is_capturing = false;
-    rondo_status status = check_stream(call, operation->stream, &is_capturing);
-    if (status == RONDO_OK) {
-        status = check(executor, call, "input (sendbuff)", operation->input, operation->input_bytes,
-                       is_capturing, &facts);
-    }
-    if (status == RONDO_OK) {
-        status = check(executor, call, "output (recvbuff)", operation->output,
-                       operation->output_bytes, is_capturing, &facts);
-    }
+    RETURN_IF_FAILED(check_stream(call, operation->stream, &is_capturing));
     if (is_capturing && !executor->ferry) {
         peers_set_captured(executor->peer_table);
     }
-    context_leave(saved);
+    struct pointer_info input = {.address = cuda_address(operation->input)};
+    struct pointer_info output = {.address = cuda_address(operation->output)};
+    RETURN_IF_FAILED(check(executor, call, "input (sendbuff)", operation->input,
+                           operation->input_bytes, is_capturing, &input));
+    RETURN_IF_FAILED(check(executor, call, "output (recvbuff)", operation->output,
+                           operation->output_bytes, is_capturing, &output));
+    operation->input = cuda_pointer(input.address);
+    operation->output = cuda_pointer(output.address);
+    operation->is_uncaptured = !is_capturing;
+    return RONDO_OK;
+}
+
+rondo_status gpu_check_operation(const struct gpu_executor *executor, struct operation *operation) {
+    cu_context previous = context_switch(executor->peers.context);
+    const rondo_status status = check_operation(executor, operation);
+    context_switch_back(executor->peers.context, previous);
     return status;
 }
 
@@ -82,79 +83,4 @@ rondo_status gpu_check_scalar(const struct gpu_executor *executor, const void *s
     context_leave(saved);
     *address = facts.address;
     return status;
-}
-
-/* A collective is staged in its in-place form, except all-to-all, which has none. */
-static size_t collective_room(const struct arena_layout *layout, enum kind kind) {
-    return layout->collective_staging_bytes / (kind == KIND_ALL_TO_ALL ? 2 : 1);
-}
-
-static size_t collective_staging_offset(const struct gpu_executor *executor, enum kind kind,
-                                        bool is_output, size_t chunk_stride) {
-    const struct arena_layout *layout = &executor->layout;
-    if (kind == KIND_ALL_TO_ALL) {
-        return layout->collective_staging + is_output * collective_room(layout, kind);
-    }
-    const enum extent other = is_output ? kind_table[kind].input : kind_table[kind].output;
-    const size_t first_chunk = other == EXTENT_COUNT_PER_RANK ? (size_t)executor->rank : 0;
-    return layout->collective_staging + first_chunk * chunk_stride;
-}
-
-static size_t transfer_staging_offset(const struct gpu_executor *executor, int peer,
-                                      bool is_output) {
-    const struct arena_layout *layout = &executor->layout;
-    const size_t other = (size_t)(peer - (peer > executor->rank));
-    return layout->transfer_staging + (2 * other + is_output) * layout->transfer_staging_bytes;
-}
-
-static rondo_status place(const struct gpu_executor *executor, int lane, struct gpu_task *task,
-                          bool is_output) {
-    const struct operation *operation = task->operation;
-    struct gpu_placement *placement = is_output ? &task->output : &task->input;
-    *placement = (struct gpu_placement){0};
-    if ((is_output ? operation->output_bytes : operation->input_bytes) == 0) {
-        return RONDO_OK;
-    }
-    struct pointer_info facts;
-    const void *buffer = is_output ? operation->output : operation->input;
-    RETURN_IF_CUDA_FAILED(pointer_query(cuda_address(buffer), &facts));
-
-    const size_t element_bytes = type_table[operation->type].bytes;
-    const int peer = peer_of_lane(lane);
-    struct gpu_buffer *shared = &placement->shared;
-    placement->address = facts.address;
-    shared->offset = facts.address;
-    shared->chunk_stride = task->tiling.chunk_length * element_bytes;
-    if (executor->staging == STAGING_NONE || task->is_eager || task->uses_trays ||
-        peer == executor->rank) {
-        return RONDO_OK;
-    }
-    shared->owner = (uint32_t)executor->rank;
-    shared->chunk_stride = round_up(task->tiling.tile_length * element_bytes, CACHE_LINE);
-    shared->offset = task->plan ? collective_staging_offset(executor, operation->kind, is_output,
-                                                            shared->chunk_stride)
-                                : transfer_staging_offset(executor, peer, is_output);
-    shared->is_staged = true;
-    return RONDO_OK;
-}
-
-/* A tile is what fits the staging space. */
-rondo_status task_place(const struct gpu_executor *executor, int lane, struct gpu_task *task) {
-    const struct operation *operation = task->operation;
-    const struct arena_layout *layout = &executor->layout;
-    const int chunk_count = task->plan ? task->plan->chunk_count : 1;
-    const bool is_with_self = peer_of_lane(lane) == executor->rank;
-    size_t longest_tile = SIZE_MAX;
-    if (executor->staging != STAGING_NONE && !is_with_self) {
-        const size_t room =
-            task->plan ? collective_room(layout, operation->kind) : layout->transfer_staging_bytes;
-        longest_tile = room / (size_t)chunk_count / type_table[operation->type].bytes;
-    }
-    task->tiling =
-        tiling_for(operation->kind, operation->count, operation->type, chunk_count, longest_tile);
-    task->is_eager = operation->kind == KIND_SEND && !is_with_self &&
-                     operation->input_bytes <= layout->eager_slot_bytes;
-    task->uses_trays = task_suits_trays(executor, task);
-    RETURN_IF_FAILED(place(executor, lane, task, false));
-    return place(executor, lane, task, true);
 }

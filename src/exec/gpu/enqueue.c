@@ -1,149 +1,224 @@
 /*
- * Puts a call or a group on its streams. The lanes advance in step: every lane's kernels go in
- * before any lane's wait, so lanes that share a stream or a hardware queue do not block each other.
+ * Puts a call or a group on its streams: one kernel for each communicator. Where streams wait, that
+ * kernel is launched once for each piece. Every communicator's piece goes in before any wait, so
+ * those that share a stream or a hardware queue do not block each other.
  */
 #include "exec/gpu/state.h"
-#include "util/backoff.h"
-#include "util/timeouts.h"
 
-rondo_status lanes_do(struct gpu_lane *lanes, size_t lane_count, lane_action *action) {
-    for (struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
-        if (!lane->is_due) {
+#include <string.h>
+
+rondo_status queues_do(struct gpu_queue *queues, size_t queue_count, queue_action *action) {
+    cu_context first = queues->executor->peers.context;
+    cu_context current = first;
+    rondo_status status = RONDO_OK;
+    for (size_t i = 0; i < queue_count && status == RONDO_OK; i++) {
+        if (!queues[i].is_due) {
             continue;
         }
-        if (lane_count > 1) {
-            RETURN_IF_CUDA_FAILED(cuda.context_set(lane->executor->peers.context));
+        if (queues[i].executor->peers.context != current) {
+            current = queues[i].executor->peers.context;
+            RETURN_IF_CUDA_FAILED(cuda.context_set(current));
         }
-        RETURN_IF_FAILED(action(lane));
+        status = action(&queues[i]);
     }
-    return RONDO_OK;
-}
-
-static int lane_number(const struct operation *operation) {
-    if (!kind_is_transfer(operation->kind)) {
-        return GPU_LANE_COLLECTIVE;
+    if (current != first) {
+        cuda.context_set(first);
     }
-    return (operation->kind == KIND_SEND ? GPU_LANE_SEND : GPU_LANE_RECV) + operation->root;
+    return status;
 }
 
-/* A communicator's work goes on the first of its streams, after what is on all the others. */
-static rondo_status enter(struct gpu_lane *lane) {
-    struct gpu_executor *executor = lane->executor;
-    if (!executor->is_entered) {
-        RETURN_IF_FAILED(order_enter(executor, lane->tasks->operation->stream));
-        executor->is_entered = true;
+void queues_choose_all(struct gpu_queue *queues, size_t queue_count) {
+    for (size_t i = 0; i < queue_count; i++) {
+        queues[i].is_due = true;
     }
-    lane->number = lane_number(lane->tasks->operation);
-    lane->stream = executor->main_stream;
-    if (peer_of_lane(lane->number) != executor->rank) {
-        executor->settling_lane = lane;
-    }
-    for (struct gpu_task *task = lane->tasks; task < lane->tasks + lane->task_count; task++) {
-        RETURN_IF_FAILED(order_after(executor, executor->main_stream, task->operation->stream));
-        RETURN_IF_FAILED(task_place(executor, lane->number, task));
-        task_choose_attendance(lane, task);
-    }
-    return RONDO_OK;
 }
 
-/* A lane that launches again after a wait must not be held up by the other lanes' waits. */
-static rondo_status fork_if_long(struct gpu_lane *lane) {
-    struct gpu_executor *executor = lane->executor;
-    if (lane->task_count == 1 && task_phase_count(lane->tasks) == 1) {
-        return RONDO_OK;
-    }
-    executor->settling_lane = NULL;
-    return order_fork(lane, lane->number);
+static rondo_status join(struct gpu_queue *queue) {
+    return order_after(queue->executor, queue->executor->main_stream, queue->stream);
 }
 
-static rondo_status launch(struct gpu_lane *lane) {
-    siblings_before_launch(lane);
-    RETURN_IF_FAILED(phase_launch(lane));
-    siblings_after_launch(lane);
-    return RONDO_OK;
-}
-
-static bool is_last_phase(const struct gpu_lane *lane) {
-    return lane->task + 1 == lane->task_count &&
-           lane->phase + 1 == task_phase_count(&lane->tasks[lane->task]);
-}
-
-static rondo_status wait_for_peers(struct gpu_lane *lane) {
-    return phase_wait(lane);
-}
-
-static rondo_status launch_next(struct gpu_lane *lane) {
-    if (++lane->phase == task_phase_count(&lane->tasks[lane->task])) {
-        lane->phase = 0;
-        lane->task++;
-    }
-    return launch(lane);
-}
-
-static rondo_status join(struct gpu_lane *lane) {
-    return order_after(lane->executor, lane->executor->main_stream, lane->stream);
-}
-
-static rondo_status leave(struct gpu_lane *lane) {
-    struct gpu_executor *executor = lane->executor;
+static rondo_status leave(struct gpu_queue *queue) {
+    struct gpu_executor *executor = queue->executor;
     if (executor->is_entered) {
         executor->is_entered = false;
         RETURN_IF_FAILED(order_leave(executor));
     }
-    for (struct gpu_task *task = lane->tasks; task < lane->tasks + lane->task_count; task++) {
+    for (struct gpu_task *task = queue->tasks; task < queue->tasks + queue->task_count; task++) {
         RETURN_IF_FAILED(order_after(executor, task->operation->stream, executor->main_stream));
     }
     return RONDO_OK;
 }
 
+rondo_status queues_leave(struct gpu_queue *queues, size_t queue_count) {
+    queues_choose_all(queues, queue_count);
+    RETURN_IF_FAILED(queues_do(queues, queue_count, join));
+    return queues_do(queues, queue_count, leave);
+}
+
+/* A communicator's work goes on the first of its streams, after what is on all the others. */
+static rondo_status enter(struct gpu_queue *queue) {
+    struct gpu_executor *executor = queue->executor;
+    const struct operation *operation = queue->tasks->operation;
+    queue->launches = !executor->is_entered;
+    if (queue->launches) {
+        RETURN_IF_FAILED(order_enter(executor, operation));
+        executor->is_entered = true;
+    }
+    queue->stream = executor->main_stream;
+    queue->number = GPU_QUEUE_COLLECTIVE;
+    if (kind_is_transfer(operation->kind)) {
+        const bool sends = operation->kind == KIND_SEND;
+        queue->number = (sends ? GPU_QUEUE_SEND : GPU_QUEUE_RECV) + operation->root;
+    }
+    for (struct gpu_task *task = queue->tasks; task < queue->tasks + queue->task_count; task++) {
+        RETURN_IF_FAILED(order_after(executor, executor->main_stream, task->operation->stream));
+    }
+    return RONDO_OK;
+}
+
+/* ---- What the queue that `launches` does for its communicator ---- */
+
+static rondo_status launch(cu_function kernel, unsigned blocks, unsigned threads, cu_stream stream,
+                           void *argument, size_t bytes) {
+    void *extra[] = {(void *)CU_LAUNCH_BUFFER, argument, (void *)CU_LAUNCH_BUFFER_BYTES, &bytes,
+                     NULL};
+    const cu_result result =
+        cuda.launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, NULL, extra);
+    return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "cannot launch a kernel on stream");
+}
+
+rondo_status upload(const struct gpu_executor *executor, cu_stream stream, cu_address to,
+                    const void *data, size_t bytes) {
+    struct gpu_upload part;
+    for (size_t done = 0; done < bytes; done += part.bytes) {
+        part.to = to + done;
+        part.bytes = min_size(bytes - done, sizeof part.data);
+        memcpy(part.data, (const char *)data + done, part.bytes);
+        RETURN_IF_FAILED(launch(executor->kernels.upload, 1, GPU_BLOCK_THREADS, stream, &part,
+                                offsetof(struct gpu_upload, data) + part.bytes));
+    }
+    return RONDO_OK;
+}
+
+static rondo_status store_large_work(struct gpu_queue *queue) {
+    const struct gpu_executor *executor = queue->executor;
+    const struct work *work = &executor->work;
+    if (work->bytes <= GPU_INLINE_WORK_BYTES) {
+        return RONDO_OK;
+    }
+    return upload(executor, queue->stream, executor->state + STORED_WORK_OFFSET, work->data,
+                  work->bytes);
+}
+
+static rondo_status launch_piece(struct gpu_queue *queue) {
+    struct gpu_executor *executor = queue->executor;
+    struct work *work = &executor->work;
+    struct gpu_launch argument;
+    work_describe_launch(executor, &argument);
+    argument.piece = (uint32_t)work->launched_pieces++;
+    argument.is_last_piece = work->launched_pieces == work->piece_count;
+    return launch(executor->kernels.run, (unsigned)__builtin_popcountll(work->channels),
+                  work->threads, queue->stream, &argument,
+                  offsetof(struct gpu_launch, work) + argument.work_bytes);
+}
+
+static rondo_status wait_at_gates(struct gpu_queue *queue) {
+    const struct gpu_executor *executor = queue->executor;
+    const cu_address gates = executor->signals.address +
+                             (size_t)executor->rank * sizeof(struct gpu_signals) +
+                             offsetof(struct gpu_signals, alerts.gates);
+    cu_memory_op waits[GPU_MAX_RANKS];
+    unsigned count = 0;
+    for (uint64_t peers = executor->work.peers; peers; peers &= peers - 1) {
+        cu_memory_op *wait = memset(&waits[count++], 0, sizeof *wait);
+        wait->operation = CU_MEMORY_OP_WAIT_32;
+        wait->address = gates + (size_t)__builtin_ctzll(peers) * sizeof(struct gpu_gate);
+        wait->flags = CU_WAIT_EQUAL;
+    }
+    if (count > 0) {
+        RETURN_IF_CUDA_FAILED(cuda.stream_memory_ops(queue->stream, count, waits, 0));
+    }
+    return RONDO_OK;
+}
+
+static rondo_status take_side_stream(struct gpu_queue *queue) {
+    return queue->stream == queue->executor->main_stream ? order_fork(queue, 0) : RONDO_OK;
+}
+
+/* ---- The order ---- */
+
+/* Returns whether any communicator has a piece left to launch. */
+static bool choose_launchers(struct gpu_queue *queues, size_t queue_count) {
+    bool any = false;
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        const struct work *work = &queue->executor->work;
+        queue->is_due = queue->launches && work->launched_pieces < work->piece_count;
+        any |= queue->is_due;
+    }
+    return any;
+}
+
+static bool shares_stream_in_group(const struct gpu_queue *queues, size_t queue_count,
+                                   const struct gpu_executor *executor) {
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        const struct gpu_executor *other = queue->executor;
+        if (queue->launches && other != executor &&
+            other->peers.context == executor->peers.context &&
+            streams_take_turns(other->main_stream, executor->main_stream)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /*
- * Marks the lanes that can go on to another phase. When there is none, the last waits are due, all
- * together and after every launch, and it returns false.
+ * A kernel that waits must not stand before one that it may be waiting for. Pieces can keep to one
+ * stream, and in a graph they do, since it may run its branches one after another.
  */
-static bool choose_lanes(struct gpu_lane *lanes, size_t lane_count) {
-    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, false);
-    for (;;) {
-        bool some_can_go_on = false;
-        bool some_are_held = false;
-        for (struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
-            const bool may_wait = siblings_allow_wait(lane, backoff.waited);
-            lane->is_due = may_wait && !is_last_phase(lane);
-            some_can_go_on |= lane->is_due;
-            some_are_held |= !may_wait;
+static void choose_side_streams(struct gpu_queue *queues, size_t queue_count) {
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        struct gpu_executor *executor = queue->executor;
+        queue->is_due = queue->launches &&
+                        !(executor->peers.streams_wait && executor->is_capturing) &&
+                        (siblings_share_the_stream(executor, queues, queue_count) ||
+                         shares_stream_in_group(queues, queue_count, executor));
+    }
+}
+
+static rondo_status enqueue_kernels(struct gpu_queue *queues, size_t queue_count) {
+    for (size_t i = 0; i < queue_count; i++) {
+        if (queues[i].launches) {
+            RETURN_IF_FAILED(work_write(queues[i].executor, queues, queue_count));
         }
-        if (some_can_go_on || !some_are_held) {
-            return some_can_go_on;
+    }
+    siblings_announce(queues, queue_count);
+    choose_side_streams(queues, queue_count);
+    RETURN_IF_FAILED(queues_do(queues, queue_count, take_side_stream));
+    bool has_pieces = choose_launchers(queues, queue_count);
+    RETURN_IF_FAILED(queues_do(queues, queue_count, store_large_work));
+    while (has_pieces) {
+        RETURN_IF_FAILED(queues_do(queues, queue_count, launch_piece));
+        siblings_await_launches(queues, queue_count);
+        has_pieces = choose_launchers(queues, queue_count);
+        RETURN_IF_FAILED(queues_do(queues, queue_count, wait_at_gates));
+    }
+    return RONDO_OK;
+}
+
+static bool has_tasks_left(const struct gpu_queue *queues, size_t queue_count) {
+    for (size_t i = 0; i < queue_count; i++) {
+        if (queues[i].end_task < queues[i].task_count) {
+            return true;
         }
-        backoff_pause(&backoff);
     }
+    return false;
 }
 
-void lanes_choose_all(struct gpu_lane *lanes, size_t lane_count) {
-    for (size_t i = 0; i < lane_count; i++) {
-        lanes[i].is_due = true;
+rondo_status enqueue_on_links(struct gpu_queue *queues, size_t queue_count) {
+    queues_choose_all(queues, queue_count);
+    RETURN_IF_FAILED(queues_do(queues, queue_count, enter));
+    while (has_tasks_left(queues, queue_count)) {
+        RETURN_IF_FAILED(enqueue_kernels(queues, queue_count));
     }
-}
-
-rondo_status lanes_leave(struct gpu_lane *lanes, size_t lane_count) {
-    RETURN_IF_FAILED(lanes_do(lanes, lane_count, join));
-    return lanes_do(lanes, lane_count, leave);
-}
-
-rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count) {
-    for (size_t i = 0; i < lane_count; i++) {
-        lanes[i].executor->lane_count = lane_count;
-    }
-    lanes_choose_all(lanes, lane_count);
-    RETURN_IF_FAILED(lanes_do(lanes, lane_count, enter));
-    if (lane_count > 1) {
-        RETURN_IF_FAILED(lanes_do(lanes, lane_count, fork_if_long));
-    }
-    RETURN_IF_FAILED(lanes_do(lanes, lane_count, launch));
-    while (choose_lanes(lanes, lane_count)) {
-        RETURN_IF_FAILED(lanes_do(lanes, lane_count, wait_for_peers));
-        RETURN_IF_FAILED(lanes_do(lanes, lane_count, launch_next));
-    }
-    lanes_choose_all(lanes, lane_count);
-    RETURN_IF_FAILED(lanes_do(lanes, lane_count, wait_for_peers));
-    return lanes_leave(lanes, lane_count);
+    return queues_leave(queues, queue_count);
 }

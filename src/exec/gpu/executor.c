@@ -5,11 +5,18 @@
 
 #include <stdlib.h>
 
+enum {
+    FERRY_BLOCKS_PER_SM = 4
+};
+
+_Static_assert(sizeof(struct gpu_state) <= STORED_WORK_OFFSET, "the state fits");
+
 /* The executors' part of the segment. */
 struct region {
     size_t signals_bytes; /* they come first */
-    size_t launch_counts;
-    size_t host_arenas; /* untouched unless they are needed */
+    size_t launch_positions;
+    size_t mappings;
+    size_t host_inboxes; /* untouched unless they are needed */
     size_t bytes;
 };
 
@@ -17,15 +24,21 @@ static struct region region_for(int rank_count) {
     const size_t ranks = (size_t)rank_count;
     struct region region;
     region.signals_bytes = round_up(ranks * sizeof(struct gpu_signals), SEGMENT_ALIGNMENT);
-    region.launch_counts = region.signals_bytes;
-    region.host_arenas =
-        region.launch_counts + round_up(ranks * sizeof(struct launch_counts), SEGMENT_ALIGNMENT);
-    region.bytes = region.host_arenas + ranks * arena_layout_for(rank_count, STAGING_ON_HOST).bytes;
+    region.launch_positions = region.signals_bytes;
+    region.mappings = region.launch_positions +
+                      round_up(ranks * sizeof(struct launch_positions), SEGMENT_ALIGNMENT);
+    region.host_inboxes =
+        region.mappings + round_up(gpu_mappings_region_bytes(rank_count), SEGMENT_ALIGNMENT);
+    region.bytes = region.host_inboxes + ranks * (ranks - 1) * layout_largest_inbox(rank_count);
     return region;
 }
 
 size_t gpu_region_bytes(int rank_count) {
     return region_for(rank_count).bytes;
+}
+
+bool gpu_executor_streams_wait(const struct gpu_executor *executor) {
+    return executor->peers.streams_wait;
 }
 
 static void destroy_event(cu_event event) {
@@ -40,26 +53,26 @@ static void release_executor(struct remains *remains) {
     if (executor->latest_work.event) {
         deferred_free_unwatch(&executor->latest_work);
     }
-    for (int lane = 0; lane < GPU_LANES; lane++) {
-        if (executor->side_streams[lane]) {
-            cuda.stream_destroy(executor->side_streams[lane]);
+    for (int queue = 0; queue < GPU_QUEUES; queue++) {
+        if (executor->side_streams[queue]) {
+            cuda.stream_destroy(executor->side_streams[queue]);
         }
     }
     destroy_event(executor->latest_work.event);
     destroy_event(executor->latest_captured);
     destroy_event(executor->handoff);
-    if (executor->desks) {
-        cuda.free(executor->desks);
+    if (executor->state) {
+        cuda.free(executor->state);
     }
-    if (executor->arenas) {
-        executor->arenas->remains.release(&executor->arenas->remains);
-    }
+    gpu_inboxes_close(&executor->inboxes);
     if (executor->ferry) {
         ferry_close(executor->ferry);
     }
     stamps_close(&executor->stamps);
-    pinned_close(&executor->table);
     pinned_close(&executor->signals);
+    programs_free(&executor->programs);
+    plan_free(&executor->copy_to_self);
+    free(executor->work.data);
     free(executor);
 }
 
@@ -70,8 +83,7 @@ static rondo_status open_own_resources(struct gpu_executor *executor,
     int sm_count;
     RETURN_IF_CUDA_FAILED(
         cuda.device_attribute(&sm_count, CU_DEVICE_MULTIPROCESSOR_COUNT, executor->ordinal));
-    const int most_blocks = sm_count * GPU_BLOCKS_PER_SM;
-    executor->resident_blocks = (unsigned)most_blocks;
+    const int most_blocks = sm_count * FERRY_BLOCKS_PER_SM;
     const bool is_capped = setup->max_blocks > 0 && setup->max_blocks < most_blocks;
     executor->max_blocks = (unsigned)(is_capped ? setup->max_blocks : most_blocks);
 
@@ -83,75 +95,92 @@ static rondo_status open_own_resources(struct gpu_executor *executor,
     return stamps_open(&executor->stamps, setup->traced);
 }
 
-static rondo_status open_meetings(struct gpu_executor *executor,
-                                  const struct executor_setup *setup) {
-    const size_t ranks = (size_t)executor->rank_count;
-    const size_t desk_bytes = GPU_LANES * sizeof(struct gpu_desk);
-    RETURN_IF_FAILED(device_memory_alloc(&executor->desks, desk_bytes, desk_bytes));
-    RETURN_IF_FAILED(pinned_open(&executor->table, -1, 0, ranks * sizeof(cu_address)));
+static rondo_status open_signals(struct gpu_executor *executor,
+                                 const struct executor_setup *setup) {
     RETURN_IF_FAILED(pinned_open(&executor->signals, setup->file,
                                  peer_table_bytes(executor->rank_count),
                                  region_for(executor->rank_count).signals_bytes));
-    struct gpu_signals *own = signals_of(executor, executor->rank);
-    for (int lane = 0; lane < GPU_LANES; lane++) {
-        own->gates[lane].open = true;
-    }
-    monitor_poll_gates(setup->peers, (struct gate_words){(const uint32_t *)own->gates, GPU_LANES,
-                                                         &own->disagreeing_lane});
+    const struct gpu_alerts *alerts = &signals_of(executor, executor->rank)->alerts;
+    monitor_poll_alerts(setup->peers, (struct alert_words){(const uint32_t *)alerts,
+                                                           sizeof *alerts / sizeof(uint32_t)});
     return RONDO_OK;
 }
 
-static rondo_status open_arenas(struct gpu_executor *executor, const struct executor_setup *setup) {
+static rondo_status write_state(const struct gpu_executor *executor, cu_stream stream) {
+    struct gpu_inbox_pair inboxes[GPU_MAX_RANKS];
+    for (int rank = 0; rank < GPU_MAX_RANKS; rank++) {
+        inboxes[rank] =
+            (struct gpu_inbox_pair){executor->inboxes.own[rank], executor->inboxes.theirs[rank]};
+    }
+    RETURN_IF_FAILED(upload(executor, stream, executor->state + offsetof(struct gpu_state, inboxes),
+                            inboxes, sizeof inboxes));
+    RETURN_IF_CUDA_FAILED(
+        cuda.copy_async(executor->state + offsetof(struct gpu_state, earlier_failures),
+                        executor->kernels.failures, sizeof(uint32_t), stream));
+    RETURN_IF_CUDA_FAILED(cuda.stream_synchronize(stream));
+    return RONDO_OK;
+}
+
+static rondo_status open_state(struct gpu_executor *executor) {
+    RETURN_IF_FAILED(device_memory_alloc(&executor->state, SCRATCH_OFFSET + SCRATCH_BYTES,
+                                         offsetof(struct gpu_state, cursors)));
+    cu_stream stream;
+    RETURN_IF_CUDA_FAILED(cuda.stream_create(&stream, CU_STREAM_NONBLOCKING));
+    const rondo_status status = write_state(executor, stream);
+    cuda.stream_destroy(stream);
+    return status;
+}
+
+static rondo_status open_links(struct gpu_executor *executor, const struct executor_setup *setup) {
     const struct gpu_peers *peers = &executor->peers;
     const int rank_count = executor->rank_count;
-    if (!peers->forbids_peer_memory || rank_count == 1) {
-        const bool needs_staging = peers->ranks_in_context < rank_count || peers->forces_staging;
-        executor->staging = needs_staging ? STAGING_ON_DEVICE : STAGING_NONE;
-        executor->layout = arena_layout_for(rank_count, executor->staging);
-        RETURN_IF_FAILED(arenas_open_on_device(&executor->arenas, peers, setup->deadline,
-                                               executor->layout.bytes,
-                                               executor->layout.eager_slots));
-    }
-    if (executor->arenas && executor->arenas->are_reachable) {
-        return RONDO_OK;
-    }
-    executor->staging = STAGING_ON_HOST;
-    executor->layout = arena_layout_for(rank_count, executor->staging);
-    return arenas_open_on_host(&executor->arenas, peers, setup->file,
-                               peer_table_bytes(executor->rank_count) +
-                                   region_for(rank_count).host_arenas,
-                               executor->layout.bytes);
+    const bool fits_the_cache = peers->on_one_gpu && !peers->streams_wait &&
+                                !peers->forbids_peer_memory && !peers->acts_as_a_gpu_each;
+    executor->layout = layout_for(rank_count, peers->channel_count, fits_the_cache);
+    const struct inbox_setup inboxes = {.peers = peers,
+                                        .deadline = setup->deadline,
+                                        .settings = setup->settings,
+                                        .ordinal = executor->ordinal,
+                                        .inbox_bytes = executor->layout.inbox_bytes,
+                                        .file = setup->file,
+                                        .offset = peer_table_bytes(rank_count) +
+                                                  region_for(rank_count).host_inboxes,
+                                        .probe = executor->kernels.probe};
+    RETURN_IF_FAILED(gpu_inboxes_open(&executor->inboxes, &inboxes));
+    const struct plan_shape alone = {.kind = KIND_BROADCAST, .rank_count = 1};
+    RETURN_IF_FAILED(algo_build(ALGO_ONE_SHOT, &alone, &executor->copy_to_self));
+    return open_state(executor);
 }
 
 static rondo_status open_in_context(struct gpu_executor *executor,
                                     const struct executor_setup *setup, size_t message_bytes) {
     RETURN_IF_FAILED(open_own_resources(executor, setup));
+    struct gpu_peers *peers = &executor->peers;
     if (message_bytes > 0) {
-        executor->peers.context = setup->device.context;
+        peers->context = setup->device.context;
+        peers->hardware_queues = gpu_hardware_queues(executor->ordinal);
         RETURN_IF_FAILED(ferry_open(executor, message_bytes));
         RETURN_IF_FAILED(ferry_siblings_join(executor, setup->segment));
         return all_gather_run(setup->peers, setup->deadline, "", 0);
     }
     const struct region region = region_for(executor->rank_count);
     char *shared = setup->segment->base + peer_table_bytes(executor->rank_count);
-    struct gpu_peers *peers = &executor->peers;
-    executor->launch_counts = (struct launch_counts *)(shared + region.launch_counts);
+    executor->launch_positions = (struct launch_positions *)(shared + region.launch_positions);
 
-    RETURN_IF_FAILED(open_meetings(executor, setup));
+    RETURN_IF_FAILED(open_signals(executor, setup));
     RETURN_IF_FAILED(gpu_peers_meet(peers, setup->peers, setup->deadline, setup->settings,
-                                    executor->ordinal, setup->segment->process_token));
-    RETURN_IF_FAILED(open_arenas(executor, setup));
-    executor->shares_out =
-        !peers->on_one_gpu || peers->forces_sharing_out || executor->staging == STAGING_ON_HOST;
-
+                                    executor->ordinal, setup->segment->process_token,
+                                    min_int(GPU_MOST_CHANNELS, (int)executor->max_blocks)));
+    RETURN_IF_FAILED(open_links(executor, setup));
+    executor->may_use_offers = peers->may_use_buffers && executor->inboxes.all_have_peer_access;
+    if (executor->may_use_offers && peers->ranks_in_context < executor->rank_count) {
+        RETURN_IF_FAILED(gpu_mappings_open(&executor->mappings, peers, executor->ordinal,
+                                           setup->segment, shared + region.mappings));
+    }
     const enum gpu_waiter waiter = setup->settings->gpu_waiter;
     executor->yields = peers->take_turns && waiter == GPU_WAITER_YIELD;
     executor->may_come_to_yield = peers->take_turns && waiter == GPU_WAITER_AUTO;
 
-    cu_address *table = executor->table.memory;
-    for (size_t rank = 0; rank < (size_t)executor->rank_count; rank++) {
-        table[rank] = executor->arenas->addresses[rank];
-    }
     /* A stream that waits could block a sibling that is still setting up. */
     return all_gather_run(setup->peers, setup->deadline, "", 0);
 }
@@ -168,7 +197,6 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct exec
     made->rank = setup->peers->rank;
     made->rank_count = setup->peers->rank_count;
     made->ordinal = setup->device.ordinal;
-    made->hardware_queues = hardware_queue_count(made->ordinal);
     made->may_fail_context = gpu_mps_state(made->ordinal) == MPS_OFF;
     *executor = made;
 
@@ -182,6 +210,7 @@ void gpu_executor_close(struct gpu_executor *executor) {
     if (executor->ferry) {
         ferry_siblings_leave(executor->ferry);
     }
+    gpu_mappings_close(executor->mappings);
     /* A graph that is replayed from now on gets no result. An abort's release stands. */
     if (atomic_load(&executor->remains.users) > 0 && executor->may_fail_context) {
         gpu_executor_fail_context(executor, clock_now());

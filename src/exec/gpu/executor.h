@@ -1,4 +1,4 @@
-/* Runs mapped plans and transfers on GPUs, ordered on the caller's streams. */
+/* Runs plans on GPUs, ordered on the caller's streams. */
 #pragma once
 
 #include "exec/executor.h"
@@ -27,18 +27,21 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct exec
 /* For ranks that are sure to make each call together: none outruns another in its context. */
 void gpu_executor_keep_in_step(struct gpu_executor *executor);
 
+/* Between the pieces of a kernel. Otherwise the kernel waits. All ranks are alike in this. */
+bool gpu_executor_streams_wait(const struct gpu_executor *executor);
+
 bool gpu_executor_is_idle(const struct gpu_executor *executor);
 
-/* No kernel, of any rank, starts to use this rank's buffers after this. */
+/* No peer starts to use this rank's buffers after this, and a kernel that waits stays waiting. */
 void gpu_executor_stop(struct gpu_executor *executor);
 
 /*
- * After a stop: waits briefly for kernels that still use this rank's buffers, then lets this rank's
- * streams through, now and for ever. Neither call enters the driver, where it could be blocked.
+ * Stops, waits for kernels that still use this rank's buffers, and then lets this rank's streams
+ * through, now and for ever. It does not enter the driver, where it could be blocked.
  */
 void gpu_executor_release_streams(struct gpu_executor *executor);
 
-/* Whether a stream, or a kernel in its place, waits at a closed gate or is about to. */
+/* Whether a stream, or a kernel in its place, waits. */
 bool gpu_executor_holds_streams(const struct gpu_executor *executor);
 
 /* Whether failing the context would first wait for kernels. */
@@ -52,9 +55,8 @@ void gpu_executor_close(struct gpu_executor *executor);
 
 /* ---- Arguments ---- */
 
-/* Its buffers and its stream. */
-rondo_status gpu_check_operation(const struct gpu_executor *executor,
-                                 const struct operation *operation);
+/* Its stream, and its buffers, which it replaces with the addresses at which kernels see them. */
+rondo_status gpu_check_operation(const struct gpu_executor *executor, struct operation *operation);
 rondo_status gpu_check_scalar(const struct gpu_executor *executor, const void *scalar,
                               rondo_type type, uint64_t *address);
 rondo_status gpu_check_same_capture(const struct gpu_executor *executor, rondo_stream a,
@@ -62,31 +64,23 @@ rondo_status gpu_check_same_capture(const struct gpu_executor *executor, rondo_s
 
 /* ---- Enqueueing ---- */
 
-/* Where a task's buffer is found, by its own rank and by the others. */
-struct gpu_placement {
-    cu_address address;
-    struct gpu_buffer shared;
-};
-
 struct gpu_task {
     const struct operation *operation;
-    const struct plan *plan; /* NULL for a transfer, and on the ferry */
+    const struct plan *plan;        /* NULL on the ferry */
+    const struct plan *mapped_plan; /* NULL unless the ranks offer or decline */
+    bool may_be_inline;
 
     /* The rest is the executor's. */
-    struct gpu_placement input;
-    struct gpu_placement output;
-    struct tiling tiling;
-    bool is_eager;
-    bool uses_trays;
-    bool musters;
-    bool waits_in_kernel;
-    uint32_t linger_cycles;
+    struct tiling tiling; /* on the ferry */
+    size_t own_pieces;    /* which come first, and which the peers need not have */
+    size_t shared_pieces;
+    uint32_t buffered_messages; /* that a link holds when it has room for the last of them */
     bool is_traced;
     struct traced_operation traced;
 };
 
-/* The tasks of a lane run in order, and lanes run side by side. */
-struct gpu_lane {
+/* The tasks of a queue run in order, and queues run side by side. */
+struct gpu_queue {
     struct gpu_executor *executor;
     struct gpu_task *tasks;
     size_t task_count;
@@ -94,10 +88,14 @@ struct gpu_lane {
     /* The rest is the executor's. */
     int number;
     cu_stream stream;
-    size_t task;
-    size_t phase;
-    bool needs_siblings; /* to have launched their side of this phase */
-    bool is_due;         /* for its next step */
+    bool is_due;   /* for the next action */
+    bool launches; /* for all the queues of its communicator */
+    size_t task;   /* the first of the kernel that is being enqueued */
+    size_t end_task;
+    size_t piece_count; /* 0 if it has no part in that kernel */
+    bool is_ordered;
+    uint32_t first_position; /* see siblings.c */
+    size_t phase;            /* on the ferry */
 };
 
 /* ---- For the profiler ---- */
@@ -109,31 +107,6 @@ rondo_status gpu_stamp_range(struct gpu_executor *executor, rondo_stream stream,
 /* Records what has run since the last call. One thread at a time may call it. */
 void gpu_read_stamps(struct gpu_executor *executor);
 
-/* ---- What the monitor looks for, without entering the driver ---- */
+/* ---- For the monitor. It does not enter the driver. ---- */
 
 bool gpu_watch(struct executor *executor);
-
-struct gpu_disagreement {
-    bool is_transfer; /* then the sender comes first */
-    int count;
-    int ranks[GPU_MAX_RANKS];
-    struct signature signatures[GPU_MAX_RANKS];
-};
-
-bool gpu_find_disagreement(const struct gpu_executor *executor,
-                           struct gpu_disagreement *disagreement);
-
-struct gpu_wait {
-    enum kind kind;
-    struct signature signature; /* its number counts executions, so each replay has a new one */
-    int peer;
-    bool has_called;
-    bool peer_is_gone;
-    bool is_running;   /* a kernel is at work on it */
-    uint64_t blockers; /* a bit for each rank that any lane waits for to call */
-    bool is_settled;   /* nothing but a call by one of them can get this rank further */
-    uint64_t progress; /* changes whenever this rank's kernels get further */
-};
-
-/* Of all that this rank's streams wait for, finds what is most likely to hold them up. */
-bool gpu_find_wait(const struct gpu_executor *executor, struct gpu_wait *wait);

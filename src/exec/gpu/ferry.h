@@ -6,19 +6,19 @@
 struct ferry_load {
     struct operation operation; /* on host memory, and unsigned */
     size_t whole_count;
-    size_t lane_count; /* of its group, which is over before the next posts a load */
+    size_t queue_count; /* of its group, which is over before the next posts a load */
     bool starts_operation;
-    bool ends_lane;
+    bool ends_queue;
 };
 
 /* Whether a call is enqueued, or a graph exists, which may be replayed without notice. */
 bool ferry_may_post(const struct gpu_executor *executor);
 
-/* Lanes are numbered afresh in each group, from 0. This many numbers have been used. */
-size_t ferry_lanes_in_use(const struct gpu_executor *executor);
+/* Queues are numbered afresh in each group, from 0. This many numbers have been used. */
+size_t ferry_queues_in_use(const struct gpu_executor *executor);
 
-/* Takes the lane's next load, if the stream has posted it. Give it back before taking another. */
-bool ferry_take(struct gpu_executor *executor, size_t lane, struct ferry_load *load);
+/* Takes the queue's next load, if the stream has posted it. Give it back before taking another. */
+bool ferry_take(struct gpu_executor *executor, size_t queue, struct ferry_load *load);
 
 /* Lets the stream go on, with the load's output. The last two are for the profiler. */
-void ferry_give_back(struct gpu_executor *executor, size_t lane, uint32_t call, int64_t arrived);
+void ferry_give_back(struct gpu_executor *executor, size_t queue, uint32_t call, int64_t arrived);

@@ -1,7 +1,7 @@
 /*
- * What siblings.c does for meetings, for the ferry: before a rank makes its stream wait for a load,
+ * What siblings.c does for links, for the ferry: before a rank makes its stream wait for a load,
  * the ranks in its context get the time to post theirs. Ranks cut transfers differently, so a
- * transfer lane's position counts messages. The collectives' lane counts loads.
+ * transfer queue's position counts messages. The collectives' queue counts loads.
  */
 #include "exec/gpu/ferry_state.h"
 #include "exec/task.h"
@@ -13,7 +13,7 @@
 
 struct position {
     _Atomic uint64_t posted;
-    uint64_t after_berth[FERRY_BERTHS_PER_LANE]; /* what it was after the berth's latest load */
+    uint64_t after_berth[FERRY_BERTHS_PER_QUEUE]; /* what it was after the berth's latest load */
     uint64_t given_up_at; /* a sibling that is short of this gets no more time */
 };
 
@@ -34,8 +34,8 @@ static bool are_siblings(const struct ferry_member *one, const struct ferry_memb
 }
 
 rondo_status ferry_siblings_join(struct gpu_executor *executor, const struct segment *segment) {
-    const size_t lane_count = 1 + 2 * (size_t)executor->rank_count;
-    struct ferry_member *member = calloc(1, sizeof *member + lane_count * sizeof(struct position));
+    const size_t queue_count = 1 + 2 * (size_t)executor->rank_count;
+    struct ferry_member *member = calloc(1, sizeof *member + queue_count * sizeof(struct position));
     if (!member) {
         return fail_no_memory("a communicator");
     }
@@ -70,9 +70,9 @@ void ferry_siblings_leave(struct ferry *ferry) {
 }
 
 /* NULL if there is nobody to wait for, or to tell. */
-static struct position *position_of(const struct gpu_lane *lane) {
-    const struct gpu_executor *executor = lane->executor;
-    const struct operation *operation = lane->tasks->operation;
+static struct position *position_of(const struct gpu_queue *queue) {
+    const struct gpu_executor *executor = queue->executor;
+    const struct operation *operation = queue->tasks->operation;
     struct ferry_member *member = executor->ferry->member;
     if (member->sibling_count == 0 || executor->is_capturing) {
         return NULL;
@@ -80,22 +80,22 @@ static struct position *position_of(const struct gpu_lane *lane) {
     return &member->positions[queue_number(operation->kind, operation->root, executor->rank_count)];
 }
 
-void ferry_siblings_after_post(const struct gpu_lane *lane, size_t load, size_t bytes) {
-    struct position *position = position_of(lane);
+void ferry_siblings_after_post(const struct gpu_queue *queue, size_t load, size_t bytes) {
+    struct position *position = position_of(queue);
     if (!position) {
         return;
     }
-    const size_t messages = divide_up(max_size(bytes, 1), lane->executor->ferry->message_bytes);
+    const size_t messages = divide_up(max_size(bytes, 1), queue->executor->ferry->message_bytes);
     const uint64_t posted =
-        atomic_load(&position->posted) + (lane->number == FERRY_COLLECTIVE_LANE ? 1 : messages);
-    position->after_berth[load % FERRY_BERTHS_PER_LANE] = posted;
+        atomic_load(&position->posted) + (queue->number == FERRY_COLLECTIVE_QUEUE ? 1 : messages);
+    position->after_berth[load % FERRY_BERTHS_PER_QUEUE] = posted;
     atomic_store(&position->posted, posted);
 }
 
-/* The least position of the siblings that the lane needs, and that another thread drives. */
-static uint64_t least_position(const struct gpu_lane *lane) {
-    const struct gpu_executor *executor = lane->executor;
-    const struct operation *operation = lane->tasks->operation;
+/* The least position of the siblings that the queue needs, and that another thread drives. */
+static uint64_t least_position(const struct gpu_queue *queue) {
+    const struct gpu_executor *executor = queue->executor;
+    const struct operation *operation = queue->tasks->operation;
     const bool is_transfer = kind_is_transfer(operation->kind);
     const enum kind opposite = operation->kind == KIND_SEND ? KIND_RECV : KIND_SEND;
     const size_t index =
@@ -116,20 +116,20 @@ static uint64_t least_position(const struct gpu_lane *lane) {
     return least;
 }
 
-void ferry_siblings_before_wait(const struct gpu_lane *lane, size_t load) {
-    struct position *position = position_of(lane);
+void ferry_siblings_before_wait(const struct gpu_queue *queue, size_t load) {
+    struct position *position = position_of(queue);
     if (!position) {
         return;
     }
-    const struct gpu_executor *executor = lane->executor;
+    const struct gpu_executor *executor = queue->executor;
     const bool must_wait =
         siblings_share_a_queue(executor, 1 + executor->ferry->member->sibling_count);
-    const uint64_t posted = position->after_berth[load % FERRY_BERTHS_PER_LANE];
-    const uint64_t buffered = lane->tasks->operation->kind == KIND_SEND ? LINK_DEPTH : 0;
+    const uint64_t posted = position->after_berth[load % FERRY_BERTHS_PER_QUEUE];
+    const uint64_t buffered = queue->tasks->operation->kind == KIND_SEND ? LINK_DEPTH : 0;
     const uint64_t needed = posted - min_size(posted, buffered);
     struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
     while (!peer_is_gone(executor->peer_table, executor->rank)) {
-        const uint64_t least = least_position(lane);
+        const uint64_t least = least_position(queue);
         if (least >= needed || (!must_wait && least < position->given_up_at)) {
             return;
         }

@@ -3,21 +3,22 @@
 
 /* ---- Calls and groups ---- */
 
-/* Either all the lanes are on the ferry, or none. */
-static rondo_status enqueue_lanes(struct gpu_lane *lanes, size_t lane_count) {
-    const struct saved_context saved = context_enter(lanes->executor->peers.context);
+/* Either all the queues are on the ferry, or none. */
+static rondo_status enqueue(struct gpu_queue *queues, size_t queue_count) {
+    cu_context context = queues->executor->peers.context;
+    cu_context previous = context_switch(context);
     const bool is_traced = trace_is_on();
     if (is_traced) {
-        stamps_enter(lanes, lane_count);
+        stamps_enter(queues, queue_count);
     }
     deferred_free_pause();
-    const rondo_status status = lanes->executor->ferry ? ferry_enqueue(lanes, lane_count)
-                                                       : enqueue_phases(lanes, lane_count);
+    const rondo_status status = queues->executor->ferry ? ferry_enqueue(queues, queue_count)
+                                                        : enqueue_on_links(queues, queue_count);
     deferred_free_resume();
     if (is_traced) {
-        stamps_leave(lanes, lane_count);
+        stamps_leave(queues, queue_count);
     }
-    context_leave(saved);
+    context_switch_back(context, previous);
     return status;
 }
 
@@ -28,10 +29,16 @@ static rondo_status prepare(struct executor *executor, struct operation *operati
     if (executor->gpu->ferry) {
         return RONDO_OK;
     }
-    if (!kind_is_transfer(operation->kind)) {
+    const bool is_transfer = kind_is_transfer(operation->kind);
+    task->plan = &executor->gpu->copy_to_self;
+    task->may_be_inline = is_transfer || executor->plans.policy->inline_payload[operation->kind];
+    if (!is_transfer || operation->root != executor->rank) {
         const struct host_schedule *schedule;
         RETURN_IF_FAILED(plan_cache_find(&executor->plans, operation, &schedule));
         task->plan = schedule->plan;
+    }
+    if (executor->gpu->may_use_offers) {
+        RETURN_IF_FAILED(plan_cache_find_mapped(&executor->plans, operation, &task->mapped_plan));
     }
     executor_sign(executor, operation);
     return RONDO_OK;
@@ -39,10 +46,10 @@ static rondo_status prepare(struct executor *executor, struct operation *operati
 
 static rondo_status run_call(struct executor *executor, struct operation *operation) {
     struct gpu_task task;
-    struct gpu_lane lane = {.executor = executor->gpu, .tasks = &task, .task_count = 1};
+    struct gpu_queue queue = {.executor = executor->gpu, .tasks = &task, .task_count = 1};
     rondo_status status = prepare(executor, operation, &task);
     if (status == RONDO_OK) {
-        status = enqueue_lanes(&lane, 1);
+        status = enqueue(&queue, 1);
     }
     return status == RONDO_OK ? RONDO_OK : health_fail_with_last_error(executor->health, status);
 }
@@ -65,20 +72,21 @@ static rondo_status check_queue(const struct queue_list *queues, const struct ta
     return RONDO_OK;
 }
 
-static rondo_status enqueue_queues(const struct queue_list *queues, struct gpu_lane *lanes,
-                                   struct gpu_task *tasks) {
-    struct gpu_lane *lane = lanes;
+/* `described` has room for the queues, and `tasks` for all their tasks. */
+static rondo_status enqueue_list(const struct queue_list *queues, struct gpu_queue *described,
+                                 struct gpu_task *tasks) {
+    struct gpu_queue *next = described;
     const struct task_queue *queue;
     struct task *task;
     TAILQ_FOREACH(queue, queues, link) {
-        *lane = (struct gpu_lane){.executor = queue_executor(queue)->gpu, .tasks = tasks};
+        *next = (struct gpu_queue){.executor = queue_executor(queue)->gpu, .tasks = tasks};
         TAILQ_FOREACH(task, &queue->tasks, link) {
             RETURN_IF_FAILED(prepare(task->executor, &task->operation, tasks++));
-            lane->task_count++;
+            next->task_count++;
         }
-        lane++;
+        next++;
     }
-    return enqueue_lanes(lanes, (size_t)(lane - lanes));
+    return enqueue(described, (size_t)(next - described));
 }
 
 static rondo_status run_group(struct queue_list *queues) {
@@ -92,11 +100,11 @@ static rondo_status run_group(struct queue_list *queues) {
     if (task_count == 0) {
         return RONDO_OK;
     }
-    struct gpu_lane *lanes = calloc(queue_count, sizeof *lanes);
+    struct gpu_queue *described = calloc(queue_count, sizeof *described);
     struct gpu_task *tasks = calloc(task_count, sizeof *tasks);
     const rondo_status status =
-        lanes && tasks ? enqueue_queues(queues, lanes, tasks) : fail_no_memory("a group");
-    free(lanes);
+        described && tasks ? enqueue_list(queues, described, tasks) : fail_no_memory("a group");
+    free(described);
     free(tasks);
     /* Some of the group may be enqueued and some not, so none of its communicators can go on. */
     if (status != RONDO_OK) {
@@ -109,11 +117,6 @@ static rondo_status run_group(struct queue_list *queues) {
 
 /* ---- The tables. A set-up that failed may have left no `gpu`. ---- */
 
-static void release_streams(struct gpu_executor *gpu) {
-    gpu_executor_stop(gpu);
-    gpu_executor_release_streams(gpu);
-}
-
 static void close_gpu(struct executor *executor) {
     if (executor->gpu) {
         gpu_executor_close(executor->gpu);
@@ -123,7 +126,7 @@ static void close_gpu(struct executor *executor) {
 const struct stream_ops gpu_stream_ops = {.check_operation = gpu_check_operation,
                                           .check_scalar = gpu_check_scalar,
                                           .is_idle = gpu_executor_is_idle,
-                                          .release = release_streams,
+                                          .release = gpu_executor_release_streams,
                                           .watch = gpu_watch,
                                           .keep_in_step = gpu_executor_keep_in_step,
                                           .stamp_range = gpu_stamp_range,

@@ -1,47 +1,95 @@
 #include "exec/gpu/layout.h"
 
-#include "exec/gpu/kernels/protocol.h"
 #include "peers/segment.h"
 #include "util/util.h"
 
-#define ALIGNMENT ((size_t)256)
-#define LARGEST_EAGER_SEND (64 * KIB)
-#define EAGER_BUDGET (4 * MIB)
+#include <stdlib.h>
 
-/* With the eager slots, a rank stays within 64 MiB of device memory. */
-static const struct {
-    size_t collective;
-    size_t transfer;
-} staging_budgets[] = {
-    [STAGING_NONE] = {0, 0},
-    [STAGING_ON_HOST] = {16 * MIB, 8 * MIB},
-    [STAGING_ON_DEVICE] = {36 * MIB, 12 * MIB},
+/* Of all of a rank's inboxes. With its state, a rank stays within 64 MiB of device memory. */
+#define ALL_INBOXES (60 * MIB)
+#define ALL_TRANSFER_LINKS (20 * MIB)
+#define TRANSFER_LINKS_OF_A_PEER (6 * MIB)
+
+#define ALIGNMENT ((size_t)256)
+#define SMALLEST_SLOT (16 * KIB) /* where there is less room, there are fewer links */
+#define INLINE_BYTES (4 * KIB)
+#define LARGEST_INLINE_SEND (64 * KIB)
+#define CACHED_SLOTS (16 * MIB)
+
+enum {
+    MOST_TRANSFER_LINKS = 16,
+    COLLECTIVE_INLINE_SLOTS = 4
 };
 
-static size_t venue_bytes(size_t member_count) {
-    return round_up(member_count * (sizeof(struct gpu_badge) + sizeof(struct gpu_seat)), ALIGNMENT);
+_Static_assert(sizeof(struct gpu_link_flags) == ALIGNMENT && sizeof(struct gpu_offer) == ALIGNMENT,
+               "slots are aligned");
+
+static size_t peer_count(int rank_count) {
+    return (size_t)max_int(rank_count - 1, 1);
 }
 
-struct arena_layout arena_layout_for(int rank_count, enum staging staging) {
-    const size_t ranks = (size_t)rank_count;
-    const size_t venue_count = ranks * GPU_TRANSFER_VENUES;
-    const size_t transfer_lanes = 2 * max_size(ranks - 1, 1);
-    struct arena_layout layout = {
-        .collective_venue_bytes = venue_bytes(ranks),
-        .transfer_venue_bytes = venue_bytes(2),
-        .eager_slot_bytes =
-            min_size(LARGEST_EAGER_SEND, round_down(EAGER_BUDGET / venue_count, ALIGNMENT)),
-        .collective_staging_bytes = staging_budgets[staging].collective,
-        .transfer_staging_bytes =
-            round_down(staging_budgets[staging].transfer / transfer_lanes, ALIGNMENT)};
-    layout.transfer_venues = layout.collective_venue_bytes;
-    layout.trays = layout.transfer_venues + venue_count * layout.transfer_venue_bytes;
-    const bool has_trays = staging == STAGING_ON_DEVICE && rank_count <= GPU_TRAY_RANKS;
-    layout.eager_slots = layout.trays + (has_trays ? 2 * sizeof(struct gpu_tray) : 0);
-    layout.collective_staging = layout.eager_slots + venue_count * layout.eager_slot_bytes;
-    layout.transfer_staging = layout.collective_staging + layout.collective_staging_bytes;
-    layout.bytes =
-        round_up(layout.transfer_staging + transfer_lanes * layout.transfer_staging_bytes,
-                 SEGMENT_ALIGNMENT);
+size_t layout_largest_inbox(int rank_count) {
+    return round_down(ALL_INBOXES / peer_count(rank_count), SEGMENT_ALIGNMENT);
+}
+
+static size_t bytes_before_slots(const struct gpu_link_layout *links) {
+    return sizeof(struct gpu_link_flags) + 2 * (size_t)links->inline_slots * links->inline_bytes;
+}
+
+static void fit_slots(struct gpu_link_layout *links, size_t room, size_t largest_slot) {
+    const size_t for_slots = room / links->count - bytes_before_slots(links);
+    const size_t slot_bytes = round_down(min_size(for_slots / GPU_SLOTS, largest_slot), ALIGNMENT);
+    links->slot_bytes = (uint32_t)slot_bytes;
+    links->stride = (uint32_t)(bytes_before_slots(links) + GPU_SLOTS * slot_bytes);
+}
+
+/* Small sends finish before their receives are posted, for as long as there are inline slots. */
+static struct gpu_link_layout transfer_links(size_t room, int channel_count) {
+    const size_t inline_send = min_size(LARGEST_INLINE_SEND, room / 2 / (2 * (size_t)GPU_HEADERS));
+    const size_t most_links = min_size(MOST_TRANSFER_LINKS, room / 2 / (GPU_SLOTS * SMALLEST_SLOT));
+    const size_t count = min_size(most_links, (size_t)channel_count);
+    struct gpu_link_layout links = {
+        .count = (uint32_t)count,
+        .offset = sizeof(struct gpu_offer),
+        .inline_slots = GPU_HEADERS,
+        .inline_bytes = (uint32_t)round_up(divide_up(inline_send, count), ALIGNMENT)};
+    fit_slots(&links, room, SIZE_MAX);
+    return links;
+}
+
+struct gpu_layout layout_for(int rank_count, int channel_count, bool fits_the_cache) {
+    const size_t peers = peer_count(rank_count);
+    struct gpu_layout layout = {.rank_count = rank_count, .channel_count = channel_count};
+    struct gpu_link_layout *transfers = &layout.links[GPU_TRANSFERS];
+    struct gpu_link_layout *collectives = &layout.links[GPU_COLLECTIVES];
+    *transfers = transfer_links(min_size(TRANSFER_LINKS_OF_A_PEER, ALL_TRANSFER_LINKS / peers),
+                                channel_count);
+
+    collectives->offset = transfers->offset + transfers->count * transfers->stride;
+    collectives->inline_slots = COLLECTIVE_INLINE_SLOTS;
+    collectives->inline_bytes = INLINE_BYTES;
+    const size_t room = layout_largest_inbox(rank_count) - collectives->offset;
+    const size_t most_links = room / (bytes_before_slots(collectives) + GPU_SLOTS * SMALLEST_SLOT);
+    collectives->count = (uint32_t)min_size(most_links, (size_t)channel_count);
+    size_t largest_slot = SIZE_MAX;
+    if (fits_the_cache) {
+        const size_t slots = (size_t)rank_count * peers * collectives->count * GPU_SLOTS;
+        largest_slot = max_size(
+            (getenv("TUNE_CACHE") ? atoi(getenv("TUNE_CACHE")) * MIB : CACHED_SLOTS) / slots,
+            SMALLEST_SLOT);
+    }
+    fit_slots(collectives, room, largest_slot);
+    layout.inbox_bytes = round_up(
+        collectives->offset + (size_t)collectives->count * collectives->stride, SEGMENT_ALIGNMENT);
     return layout;
+}
+
+int layout_first_channel(const struct gpu_layout *layout, int rank, int queue) {
+    const int peer = peer_of_queue(queue);
+    if (peer < 0 || peer == rank) {
+        return 0;
+    }
+    const int forward = queue < GPU_QUEUE_RECV ? peer - rank : rank - peer;
+    const int distance = (forward + layout->rank_count) % layout->rank_count;
+    return (distance - 1) * layout->channel_count / (layout->rank_count - 1);
 }

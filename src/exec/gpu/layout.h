@@ -1,27 +1,33 @@
-/* What lies where in a rank's arena. All ranks' are alike. */
+/* Where the links lie in an inbox, and which channels serve them. All ranks' are alike. */
 #pragma once
 
-#include <stddef.h>
+#include "exec/gpu/kernels/protocol.h"
 
-enum staging {
-    STAGING_NONE, /* all ranks share a context, so every buffer is within reach */
-    STAGING_ON_HOST,
-    STAGING_ON_DEVICE
+struct gpu_layout {
+    int rank_count;
+    int channel_count;
+    struct gpu_link_layout links[GPU_TRAFFIC_COUNT];
+    size_t inbox_bytes;
 };
 
-/* Collectives meet at the start of rank 0's arena, and transfers in the receiver's. */
-struct arena_layout {
-    size_t collective_venue_bytes;
-    size_t transfer_venues; /* GPU_TRANSFER_VENUES for each sender */
-    size_t transfer_venue_bytes;
-    size_t trays;       /* two, which collectives use in turn */
-    size_t eager_slots; /* one for each transfer venue; all before them starts as zeros */
-    size_t eager_slot_bytes;
-    size_t collective_staging;
-    size_t collective_staging_bytes;
-    size_t transfer_staging; /* for each peer: for sends, then for receives */
-    size_t transfer_staging_bytes;
-    size_t bytes;
-};
+/* No layout's `inbox_bytes` are more. */
+size_t layout_largest_inbox(int rank_count);
 
-struct arena_layout arena_layout_for(int rank_count, enum staging staging);
+/* With `fits_the_cache`, all ranks' slots together are few enough to stay in one GPU's cache. */
+struct gpu_layout layout_for(int rank_count, int channel_count, bool fits_the_cache);
+
+/* Pairs begin at different channels, so that a rank's small transfers all run at once. */
+int layout_first_channel(const struct gpu_layout *layout, int rank, int queue);
+
+/* -1 for the collectives' queue. */
+static inline int peer_of_queue(int queue) {
+    return queue == GPU_QUEUE_COLLECTIVE ? -1 : (queue - GPU_QUEUE_SEND) % GPU_MAX_RANKS;
+}
+
+/* The queue in which the peers of `rank` do their part of its `queue`. */
+static inline int opposite_queue(int rank, int queue) {
+    if (queue == GPU_QUEUE_COLLECTIVE) {
+        return queue;
+    }
+    return (queue < GPU_QUEUE_RECV ? GPU_QUEUE_RECV : GPU_QUEUE_SEND) + rank;
+}

@@ -1,6 +1,7 @@
 #include "exec/gpu/module.h"
 
 #include "exec/gpu/kernels/kernel_image.h"
+#include "transport/gpu/memory.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -47,12 +48,12 @@ static rondo_status load(struct gpu_kernels *kernels) {
         return fail(RONDO_ERROR_CUDA, "cannot load the kernels, which were built for %s: %s",
                     gpu_kernel_image.architectures, cuda_error_text(result));
     }
-    RETURN_IF_FAILED(find_kernel(module, "reduce", &kernels->reduce));
-    RETURN_IF_FAILED(find_kernel(module, "trays", &kernels->trays));
+    RETURN_IF_FAILED(find_kernel(module, "run", &kernels->run));
+    RETURN_IF_FAILED(find_kernel(module, "upload", &kernels->upload));
+    RETURN_IF_FAILED(find_kernel(module, "probe", &kernels->probe));
     RETURN_IF_FAILED(find_kernel(module, "stamp", &kernels->stamp));
-    RETURN_IF_FAILED(find_kernel(module, "move", &kernels->move));
     RETURN_IF_FAILED(find_kernel(module, "ferry", &kernels->ferry));
-    return find_kernel(module, "copy", &kernels->copy);
+    return device_memory_alloc(&kernels->failures, sizeof(uint32_t), sizeof(uint32_t));
 }
 
 static rondo_status find_or_load(unsigned long long context_id, struct gpu_kernels *kernels) {

@@ -4,12 +4,12 @@
 #include "gpu/driver.h"
 
 struct gpu_kernels {
-    cu_function reduce;
-    cu_function trays;
-    cu_function move;
-    cu_function copy;
+    cu_function run;
+    cu_function upload;
+    cu_function probe;
     cu_function stamp;
     cu_function ferry;
+    cu_address failures; /* the context's count, as in a struct gpu_launch */
 };
 
 /* `context` is current. It loads every kernel: a first launch would block on waiting streams. */

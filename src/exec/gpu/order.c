@@ -76,9 +76,12 @@ static bool continues_stream(struct gpu_executor *executor, cu_stream stream) {
     return is_known && executor->latest_stream == previous;
 }
 
-rondo_status order_enter(struct gpu_executor *executor, cu_stream stream) {
-    struct capture capture;
-    RETURN_IF_FAILED(find_capture(stream, &capture));
+rondo_status order_enter(struct gpu_executor *executor, const struct operation *operation) {
+    cu_stream stream = operation->stream;
+    struct capture capture = {0};
+    if (!operation->is_uncaptured || operation->is_queued) {
+        RETURN_IF_FAILED(find_capture(stream, &capture));
+    }
     executor->main_stream = stream;
     executor->is_capturing = capture.id != 0;
     cu_event latest = executor->latest_work.event;
@@ -97,10 +100,14 @@ rondo_status order_enter(struct gpu_executor *executor, cu_stream stream) {
 }
 
 /* A query would spoil the capture of a blocking stream, during which the first call fails. */
-static bool default_stream_is_busy(void) {
+static bool default_stream_is_busy(cu_context context) {
+    const struct saved_context saved = context_enter(context);
     int state = 0;
-    return cuda.stream_capture_info(NULL, &state, NULL, NULL, NULL, NULL) == CU_SUCCESS &&
-           cuda.stream_query(NULL) == CU_ERROR_NOT_READY;
+    const bool is_busy =
+        cuda.stream_capture_info(NULL, &state, NULL, NULL, NULL, NULL) == CU_SUCCESS &&
+        cuda.stream_query(NULL) == CU_ERROR_NOT_READY;
+    context_leave(saved);
+    return is_busy;
 }
 
 /*
@@ -111,16 +118,16 @@ static bool default_stream_is_busy(void) {
  */
 static rondo_status yield_while_awaited(struct gpu_executor *executor) {
     cu_stream stream = executor->main_stream;
-    if (executor->is_capturing || (uintptr_t)stream <= CU_STREAM_LEGACY) {
+    if (executor->is_capturing || stream_is_legacy(stream)) {
         return RONDO_OK;
     }
     if (executor->may_come_to_yield && !executor->yields) {
-        executor->yields = default_stream_is_busy();
+        executor->yields = default_stream_is_busy(executor->peers.context);
     }
     if (executor->yields) {
         uint32_t *spare = &signals_of(executor, executor->rank)->spare;
         RETURN_IF_CUDA_FAILED(
-            cuda.copy_async(cuda_address(spare), executor->desks, sizeof *spare, stream));
+            cuda.copy_async(cuda_address(spare), executor->state, sizeof *spare, stream));
     }
     return RONDO_OK;
 }
@@ -144,16 +151,17 @@ rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stre
     return RONDO_OK;
 }
 
-/* A graph keeps to one stream: it may run its branches one after another, which would deadlock. */
-rondo_status order_fork(struct gpu_lane *lane, int side_stream) {
-    struct gpu_executor *executor = lane->executor;
-    if (executor->is_capturing) {
-        return RONDO_OK;
-    }
+rondo_status order_fork(struct gpu_queue *queue, int side_stream) {
+    struct gpu_executor *executor = queue->executor;
     cu_stream *side = &executor->side_streams[side_stream];
     if (!*side) {
-        RETURN_IF_CUDA_FAILED(cuda.stream_create(side, CU_STREAM_NONBLOCKING));
+        const struct saved_context saved = context_enter(executor->peers.context);
+        const cu_result result = cuda.stream_create(side, CU_STREAM_NONBLOCKING);
+        context_leave(saved);
+        if (result != CU_SUCCESS) {
+            return fail_cuda(result, "cannot create a stream");
+        }
     }
-    lane->stream = *side;
-    return order_after(executor, lane->stream, executor->main_stream);
+    queue->stream = *side;
+    return order_after(executor, queue->stream, executor->main_stream);
 }

@@ -1,87 +1,179 @@
 /*
- * Siblings are ranks in one context. A waiting stream can keep a sibling's kernel from running:
- * when they share the stream or a hardware queue, or when the waiter's thread goes on to free
- * memory or to load a kernel. So a rank gives its siblings a moment to launch before it makes its
- * stream wait. Where going on is sure to deadlock, it waits for as long as they take.
+ * Siblings are ranks in one context. What follows a waiting kernel on its stream can keep a
+ * sibling's kernel from running: when they share the stream or a hardware queue, or when the
+ * waiter's thread goes on to free memory or to load a kernel. So a rank gives its siblings a moment
+ * to launch before it enqueues anything more. Where going on is sure to deadlock, it waits for as
+ * long as they take.
+ *
+ * A queue's position counts the pieces that both of its ends have, whoever waits between them.
  */
 #include "exec/gpu/state.h"
+#include "util/backoff.h"
 #include "util/timeouts.h"
 
-#include <stdlib.h>
-
-enum {
-    DEFAULT_HARDWARE_QUEUES = 8,
-    DEFAULT_HARDWARE_QUEUES_UNDER_MPS = 2
-};
-
-int hardware_queue_count(int ordinal) {
-    const char *setting = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
-    const long count = setting ? strtol(setting, NULL, 10) : 0;
-    if (count > 0 && count <= GPU_MAX_RANKS) {
-        return (int)count;
-    }
-    return gpu_mps_state(ordinal) == MPS_ON ? DEFAULT_HARDWARE_QUEUES_UNDER_MPS
-                                            : DEFAULT_HARDWARE_QUEUES;
-}
+#define ALL_LAUNCHES (SIZE_MAX / 2)
 
 void gpu_executor_keep_in_step(struct gpu_executor *executor) {
-    executor->hardware_queues = 1;
+    executor->peers.hardware_queues = 1;
 }
 
 bool siblings_share_a_queue(const struct gpu_executor *executor, int ranks_in_context) {
-    return (uintptr_t)executor->main_stream <= CU_STREAM_LEGACY ||
-           ranks_in_context >= executor->hardware_queues;
+    return stream_is_legacy(executor->main_stream) ||
+           ranks_in_context >= executor->peers.hardware_queues;
 }
 
-static bool takes_part(const struct gpu_lane *lane) {
-    const struct gpu_executor *executor = lane->executor;
+static bool takes_part(const struct gpu_queue *queue) {
+    const struct gpu_executor *executor = queue->executor;
     return executor->peers.ranks_in_context > 1 && !executor->is_capturing &&
-           peer_of_lane(lane->number) != executor->rank;
+           queue->piece_count > 0 && peer_of_queue(queue->number) != executor->rank;
 }
 
-static atomic_uint *own_count(const struct gpu_lane *lane) {
-    return &lane->executor->launch_counts[lane->executor->rank].lanes[lane->number];
+static struct launch_positions *own_positions(const struct gpu_queue *queue) {
+    return &queue->executor->launch_positions[queue->executor->rank];
 }
 
-/* In phases. */
-static int lead_over(const struct gpu_lane *lane, int rank) {
-    const struct gpu_executor *executor = lane->executor;
-    const atomic_uint *theirs =
-        &executor->launch_counts[rank].lanes[opposite_lane(executor, lane->number)];
-    return (int)(atomic_load(own_count(lane)) - atomic_load(theirs));
-}
+struct position {
+    uint32_t pieces;
+    const struct gpu_task *task; /* of the last of them */
+};
 
-/* An eager send makes its stream wait only if it takes the last free venue. */
-void siblings_before_launch(struct gpu_lane *lane) {
-    lane->needs_siblings = takes_part(lane) &&
-                           (!lane->tasks[lane->task].is_eager ||
-                            lead_over(lane, peer_of_lane(lane->number)) >= GPU_TRANSFER_VENUES - 1);
-}
-
-void siblings_after_launch(const struct gpu_lane *lane) {
-    if (takes_part(lane)) {
-        atomic_fetch_add(own_count(lane), 1);
+static struct position position_after(const struct gpu_queue *queue, size_t launches) {
+    struct position position = {queue->first_position, &queue->tasks[queue->task]};
+    launches -= min_size(launches, queue->executor->work.first_piece);
+    for (size_t i = queue->task; i < queue->end_task && launches > 0; i++) {
+        position.task = &queue->tasks[i];
+        launches -= min_size(launches, position.task->own_pieces);
+        const size_t shared = min_size(launches, position.task->shared_pieces);
+        position.pieces += (uint32_t)shared;
+        launches -= shared;
     }
+    return position;
 }
 
-bool siblings_allow_wait(const struct gpu_lane *lane, int64_t waited) {
-    const struct gpu_executor *executor = lane->executor;
-    const struct gpu_peers *peers = &executor->peers;
-    if (!lane->needs_siblings || peer_is_gone(executor->peer_table, executor->rank)) {
-        return true;
+/* What the siblings must have launched. */
+struct need {
+    enum launch_step step;
+    uint32_t position;
+};
+
+/* A send needs no receive for as long as its link has room. */
+static struct need need_after(const struct gpu_queue *queue, size_t launches) {
+    if (queue->number == GPU_QUEUE_COLLECTIVE || queue->number >= GPU_QUEUE_RECV) {
+        return (struct need){LAUNCH_DONE, position_after(queue, launches).pieces};
     }
-    const bool shares_a_queue = siblings_share_a_queue(executor, peers->ranks_in_context);
-    const int peer = peer_of_lane(lane->number);
+    const struct position next = position_after(queue, launches + 1);
+    return (struct need){LAUNCH_TAKEN, next.pieces - next.task->buffered_messages};
+}
+
+static bool is_sibling_of(const struct gpu_queue *queue, int rank) {
+    const struct gpu_executor *executor = queue->executor;
+    const int peer = peer_of_queue(queue->number);
+    return rank != executor->rank && executor->peers.contexts[rank] == executor->peers.context &&
+           (peer < 0 || peer == rank) && !peer_is_gone(executor->peer_table, rank);
+}
+
+static bool is_behind(const struct gpu_queue *queue, int rank, enum launch_step step,
+                      uint32_t position) {
+    const struct gpu_executor *executor = queue->executor;
+    const int opposite = opposite_queue(executor->rank, queue->number);
+    return call_is_before(atomic_load(&executor->launch_positions[rank].queues[opposite][step]),
+                          position);
+}
+
+/* A sibling that has used up its time gets no more until it has caught up. */
+static void await_siblings(const struct gpu_queue *queue, struct need need, bool is_a_must,
+                           struct backoff *backoff) {
+    struct gpu_executor *executor = queue->executor;
+    const enum launch_step step = need.step;
+    const uint32_t needed = need.position;
+    struct courtesy *courtesy = &executor->courtesies[queue->number];
+    bool is_in_step = true;
     for (int rank = 0; rank < executor->rank_count; rank++) {
-        if (peers->contexts[rank] != peers->context || (peer != ALL_PEERS && peer != rank) ||
-            peer_is_gone(executor->peer_table, rank)) {
+        while (is_sibling_of(queue, rank) && is_behind(queue, rank, step, needed) &&
+               !peer_is_gone(executor->peer_table, executor->rank)) {
+            const bool was_late =
+                courtesy->has_run_out && is_behind(queue, rank, step, courtesy->at);
+            if (!is_a_must && (was_late || backoff->waited >= SIBLINGS_COURTESY)) {
+                *courtesy = (struct courtesy){.has_run_out = true, .at = needed};
+                is_in_step = false;
+                break;
+            }
+            backoff_pause(backoff);
+        }
+    }
+    courtesy->has_run_out &= !is_in_step;
+}
+
+static bool must_await_siblings(const struct gpu_executor *executor) {
+    const int ranks = executor->peers.ranks_in_context;
+    return ranks > 1 && !executor->is_capturing &&
+           (executor->shares_its_stream || siblings_share_a_queue(executor, ranks));
+}
+
+void siblings_announce(struct gpu_queue *queues, size_t queue_count) {
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (takes_part(queue)) {
+            struct launch_positions *own = own_positions(queue);
+            atomic_uint *announced = &own->queues[queue->number][LAUNCH_ANNOUNCED];
+            queue->first_position = atomic_load(announced);
+            atomic_store(&own->stream, queue->executor->main_stream);
+            atomic_store(announced, position_after(queue, ALL_LAUNCHES).pieces);
+        }
+    }
+}
+
+bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_queue *queues,
+                               size_t queue_count) {
+    cu_stream own = executor->main_stream;
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, false);
+    executor->shares_its_stream = false;
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (queue->executor != executor || !takes_part(queue)) {
             continue;
         }
-        /* If it is further behind than this one launch, we have given up on it before. */
-        const int lead = lead_over(lane, rank);
-        if (lead > 0 && (shares_a_queue || (lead == 1 && waited < SIBLINGS_COURTESY))) {
-            return false;
+        if (!stream_is_legacy(own)) {
+            const struct need need = {LAUNCH_ANNOUNCED, need_after(queue, ALL_LAUNCHES).position};
+            await_siblings(queue, need, false, &backoff);
+        }
+        for (int rank = 0; rank < executor->rank_count; rank++) {
+            const bool has_come =
+                is_sibling_of(queue, rank) &&
+                !is_behind(queue, rank, LAUNCH_ANNOUNCED, queue->first_position + 1);
+            cu_stream theirs =
+                has_come ? atomic_load(&executor->launch_positions[rank].stream) : NULL;
+            const bool each_has_its_own = theirs == own && (uintptr_t)own == CU_STREAM_PER_THREAD;
+            executor->shares_its_stream |=
+                stream_is_legacy(own) ||
+                (has_come && !each_has_its_own && streams_take_turns(own, theirs));
         }
     }
-    return true;
+    /* In pieces, a queue whose sibling is not ready would keep this thread from the others. */
+    if (executor->work.queue_count > 1 && must_await_siblings(executor)) {
+        executor->work.piece_count = 1;
+    }
+    return executor->shares_its_stream;
+}
+
+static size_t launches_so_far(const struct gpu_queue *queue) {
+    const struct work *work = &queue->executor->work;
+    return work->launched_pieces == work->piece_count ? ALL_LAUNCHES : work->launched_pieces;
+}
+
+void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count) {
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (takes_part(queue)) {
+            atomic_uint *own = own_positions(queue)->queues[queue->number];
+            const size_t launches = launches_so_far(queue);
+            atomic_store(&own[LAUNCH_DONE], position_after(queue, launches).pieces);
+            atomic_store(&own[LAUNCH_TAKEN], position_after(queue, launches - 1).pieces);
+        }
+    }
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, false);
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        const struct gpu_executor *executor = queue->executor;
+        if (takes_part(queue)) {
+            await_siblings(queue, need_after(queue, launches_so_far(queue)),
+                           must_await_siblings(executor), &backoff);
+        }
+    }
 }

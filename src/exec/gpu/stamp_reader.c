@@ -84,7 +84,7 @@ static void begin(struct gpu_executor *executor, const struct gpu_stamp *stamp, 
     event->thread = 0;
     event->comm = stamps->comm->index;
     event->peer = stamp->is_range ? stamp->track : event->peer;
-    event->sequence = executor->ferry ? 0 : stamp->call + 1;
+    event->sequence = stamp->call;
     event->start = time;
     event->end = 0;
     span_open(&open->span, text_of(open));
@@ -110,6 +110,9 @@ static void end(struct gpu_executor *executor, const struct gpu_stamp *stamp, in
     }
     struct event *event = &open->span.event;
     event->sequence = stamp->call;
+    if (!stamp->is_range && !executor->ferry) {
+        event->algorithm = stamp->algorithm; /* only the kernel knows whether all ranks offered */
+    }
     event->arrived = stamp->arrived ? arrival(executor, stamp, event->start, time) : 0;
     event->end = time;
     span_close(&open->span, text_of(open));

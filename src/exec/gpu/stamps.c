@@ -125,11 +125,12 @@ static rondo_status set_origin(struct stamps *stamps, const struct span *span, c
     return RONDO_OK;
 }
 
-void stamps_enter(struct gpu_lane *lanes, size_t lane_count) {
+void stamps_enter(struct gpu_queue *queues, size_t queue_count) {
     const int64_t now = trace_now();
-    for (struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
-        const struct gpu_executor *executor = lane->executor;
-        for (struct gpu_task *task = lane->tasks; task < lane->tasks + lane->task_count; task++) {
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        const struct gpu_executor *executor = queue->executor;
+        for (struct gpu_task *task = queue->tasks; task < queue->tasks + queue->task_count;
+             task++) {
             const struct operation *operation = task->operation;
             struct traced_operation *traced = &task->traced;
             const bool is_with_self =
@@ -153,10 +154,11 @@ void stamps_enter(struct gpu_lane *lanes, size_t lane_count) {
     }
 }
 
-void stamps_leave(struct gpu_lane *lanes, size_t lane_count) {
+void stamps_leave(struct gpu_queue *queues, size_t queue_count) {
     const int64_t now = trace_now();
-    for (struct gpu_lane *lane = lanes; lane < lanes + lane_count; lane++) {
-        for (struct gpu_task *task = lane->tasks; task < lane->tasks + lane->task_count; task++) {
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        for (struct gpu_task *task = queue->tasks; task < queue->tasks + queue->task_count;
+             task++) {
             task->traced.span.event.end = now;
             span_close(&task->traced.span, task->traced.key);
             if (task->traced.nvtx_range) {
@@ -166,18 +168,30 @@ void stamps_leave(struct gpu_lane *lanes, size_t lane_count) {
     }
 }
 
-rondo_status stamp_task(const struct gpu_lane *lane, const struct gpu_task *task, bool is_end,
+rondo_status stamps_find_origin(struct gpu_executor *executor, const struct gpu_task *task,
+                                uint64_t *origin, int64_t *origin_time) {
+    const struct saved_context saved = context_enter(executor->peers.context);
+    calibrate(executor);
+    context_leave(saved);
+    struct gpu_stamp stamp = {0};
+    RETURN_IF_FAILED(set_origin(&executor->stamps, &task->traced.span, task->traced.key,
+                                executor->is_capturing, &stamp));
+    *origin = stamp.origin;
+    *origin_time = stamp.origin_time;
+    return RONDO_OK;
+}
+
+rondo_status stamp_task(const struct gpu_queue *queue, const struct gpu_task *task, bool is_end,
                         cu_address call, cu_address arrived) {
-    struct gpu_executor *executor = lane->executor;
+    struct gpu_executor *executor = queue->executor;
     struct stamp_job job = {.call = call,
                             .arrived = is_end ? arrived : 0,
-                            .stamp = {.track = (uint16_t)lane->number, .is_end = is_end}};
+                            .stamp = {.track = (uint16_t)queue->number, .is_end = is_end}};
     if (!is_end) {
-        calibrate(executor);
-        RETURN_IF_FAILED(set_origin(&executor->stamps, &task->traced.span, task->traced.key,
-                                    executor->is_capturing, &job.stamp));
+        RETURN_IF_FAILED(
+            stamps_find_origin(executor, task, &job.stamp.origin, &job.stamp.origin_time));
     }
-    return launch_stamp(executor, lane->stream, &job);
+    return launch_stamp(executor, queue->stream, &job);
 }
 
 static uint16_t number_stream(struct stamps *stamps, cu_stream stream) {

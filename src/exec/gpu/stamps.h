@@ -3,7 +3,7 @@
 
 #include "exec/gpu/executor.h"
 #include "exec/gpu/kernels/stamp_protocol.h"
-#include "transport/gpu/arenas.h"
+#include "transport/gpu/memory.h"
 
 enum {
     STAMPED_STREAMS = 32 /* further ones share the last number */
@@ -44,14 +44,18 @@ rondo_status stamps_open(struct stamps *stamps, const struct traced_comm *comm);
 void stamps_close(struct stamps *stamps);
 
 /* Around the enqueueing of a call or group, while tracing is on. */
-void stamps_enter(struct gpu_lane *lanes, size_t lane_count);
-void stamps_leave(struct gpu_lane *lanes, size_t lane_count);
+void stamps_enter(struct gpu_queue *queues, size_t queue_count);
+void stamps_leave(struct gpu_queue *queues, size_t queue_count);
+
+/* For a task that `is_traced`, and that the kernel stamps by itself. */
+rondo_status stamps_find_origin(struct gpu_executor *executor, const struct gpu_task *task,
+                                uint64_t *origin, int64_t *origin_time);
 
 /*
- * Around a task that `is_traced`. `call` and `arrived` are where the task's number and its last
+ * Around such a task on the ferry. `call` and `arrived` are where the task's number and its last
  * arrival will be by its end.
  */
-rondo_status stamp_task(const struct gpu_lane *lane, const struct gpu_task *task, bool is_end,
+rondo_status stamp_task(const struct gpu_queue *queue, const struct gpu_task *task, bool is_end,
                         cu_address call, cu_address arrived);
 
 /* stamp_reader.c */

@@ -4,25 +4,62 @@
 #include "exec/gpu/executor.h"
 #include "exec/gpu/layout.h"
 #include "exec/gpu/module.h"
+#include "exec/gpu/program.h"
 #include "exec/gpu/stamps.h"
 #include "gpu/device.h"
-#include "transport/gpu/arenas.h"
+#include "transport/gpu/deferred_free.h"
+#include "transport/gpu/inboxes.h"
+#include "transport/gpu/mappings.h"
 
-enum {
-    ALL_PEERS = -1
+/* One allocation holds a struct gpu_state, work that is too large for a launch, and the scratch. */
+#define STORED_WORK_OFFSET (512 * KIB)
+#define STORED_WORK_BYTES (512 * KIB)
+#define SCRATCH_OFFSET (STORED_WORK_OFFSET + STORED_WORK_BYTES)
+#define SCRATCH_BYTES MIB
+
+enum launch_step {
+    LAUNCH_ANNOUNCED,
+    LAUNCH_DONE,
+    LAUNCH_TAKEN, /* the piece after it, which takes its messages */
+    LAUNCH_STEP_COUNT
 };
 
-/* How many phases a rank has launched on each lane, for the ranks that share its context. */
-struct launch_counts {
-    alignas(PEER_SPACING) atomic_uint lanes[GPU_LANES];
+/* How far a rank has got with each queue, for the ranks that share its context. */
+struct launch_positions {
+    alignas(PEER_SPACING) _Atomic(cu_stream) stream; /* stored before an announcement */
+    atomic_uint queues[GPU_QUEUES][LAUNCH_STEP_COUNT];
 };
 
-/* Only the monitor touches these. */
+struct courtesy {
+    bool has_run_out;
+    uint32_t at; /* the position that a sibling had not reached */
+};
+
+/* The kernel that is being enqueued. */
+struct work {
+    char *data;
+    size_t bytes;
+    size_t capacity;
+    uint64_t serial;
+    uint64_t channels; /* a bit for each */
+    uint64_t peers;    /* likewise */
+    unsigned threads;
+    size_t queue_count;
+    size_t first_piece;
+    size_t piece_count;
+    size_t launched_pieces;
+    bool has_offer;
+};
+
+/* Only the monitor touches these. Sets of ranks have a bit for each. */
 struct gpu_watch {
-    uint64_t stream_progress;
-    struct signature awaited; /* the collective that lacked a rank at the last look */
-    int64_t failed_at;        /* 0 until it has seen an error */
-    int64_t remind_at;        /* of streams that stay held */
+    uint64_t progress;
+    uint32_t probe;
+    uint64_t gone_before_probe;
+    struct gpu_awaited gated;  /* at the last look */
+    struct signature awaiting; /* the collective in which the stream waited then */
+    int64_t failed_at;         /* 0 until it has seen an error */
+    int64_t remind_at;         /* of streams that stay held */
 };
 
 struct gpu_executor {
@@ -31,26 +68,26 @@ struct gpu_executor {
     int rank;
     int rank_count;
     int ordinal;
-    unsigned resident_blocks; /* how many the GPU can run at once */
-    unsigned max_blocks;
-    int hardware_queues;
+    unsigned max_blocks;   /* of the ferry's kernels */
     bool may_fail_context; /* not under MPS, where an assertion can take other processes with it */
     struct gpu_watch watch;
     struct gpu_kernels kernels;
     struct stamps stamps;
 
-    struct ferry *ferry; /* if not NULL, the rest of this paragraph is unused but for the context */
+    struct ferry *ferry; /* if not NULL, of `peers` only the context and its queues are set */
     struct gpu_peers peers;
-    enum staging staging;
-    bool shares_out; /* large collectives too, as it must across GPUs */
-    bool yields;     /* see order.c */
+    struct gpu_layout layout;
+    struct gpu_inboxes inboxes;
+    bool may_use_offers;           /* the same on all ranks */
+    struct gpu_mappings *mappings; /* NULL without offers, and where all ranks share a context */
+    bool yields;                   /* see order.c */
     bool may_come_to_yield;
-    struct arena_layout layout;
-    struct arenas *arenas;
     struct pinned signals; /* of all ranks */
-    struct pinned table;   /* of the arenas' addresses */
-    cu_address desks;
-    struct launch_counts *launch_counts; /* of all ranks */
+    cu_address state;
+    struct launch_positions *launch_positions; /* of all ranks */
+    struct courtesy courtesies[GPU_QUEUES];
+    struct hash_table programs;
+    struct plan copy_to_self;
 
     /* Order among streams */
     struct work_marker latest_work;
@@ -59,102 +96,107 @@ struct gpu_executor {
     uint64_t latest_capture;
     uint64_t remembered_capture; /* the latest whose graph keeps the executor alive */
     cu_event handoff;
-    cu_stream side_streams[GPU_LANES];
+    cu_stream side_streams[GPU_QUEUES];
 
     /* Of the call or group being enqueued */
+    struct work work;
     cu_stream main_stream;
-    const struct gpu_lane *settling_lane; /* the last on the main stream; NULL if any is long */
-    size_t lane_count;                    /* those of other communicators too */
     bool is_entered;
     bool is_capturing;
+    bool shares_its_stream; /* with a sibling */
 };
 
 static inline struct gpu_signals *signals_of(const struct gpu_executor *executor, int rank) {
     return (struct gpu_signals *)executor->signals.memory + rank;
 }
 
-/* The lane on which `peer` takes part in the meetings of this rank's `lane`. */
-static inline int opposite_lane(const struct gpu_executor *executor, int lane) {
-    if (lane == GPU_LANE_COLLECTIVE) {
-        return lane;
-    }
-    return (lane < GPU_LANE_RECV ? GPU_LANE_RECV : GPU_LANE_SEND) + executor->rank;
-}
-
-/* ALL_PEERS for the collectives' lane. */
-static inline int peer_of_lane(int lane) {
-    return lane == GPU_LANE_COLLECTIVE ? ALL_PEERS : (lane - GPU_LANE_SEND) % GPU_MAX_RANKS;
-}
-
-static inline cu_address lane_gate(const struct gpu_lane *lane) {
-    const struct gpu_executor *executor = lane->executor;
-    return executor->signals.address + (size_t)executor->rank * sizeof(struct gpu_signals) +
-           offsetof(struct gpu_signals, gates) + (size_t)lane->number * sizeof(struct gpu_gate);
-}
-
-static inline bool phase_is_muster(const struct gpu_lane *lane) {
-    return lane->tasks[lane->task].musters && lane->phase == 0;
-}
-
-static inline size_t phase_tile(const struct gpu_lane *lane) {
-    return phase_is_muster(lane) ? 0 : lane->phase - lane->tasks[lane->task].musters;
-}
-
 /* A release by the program stands, whichever comes first. */
-static inline void gate_release(struct gpu_gate *gate, enum gpu_release how) {
+static inline void set_release(uint8_t *released, enum gpu_release how) {
     if (how == GPU_RELEASED) {
-        __atomic_store_n(&gate->released, GPU_RELEASED, __ATOMIC_SEQ_CST);
+        __atomic_store_n(released, GPU_RELEASED, __ATOMIC_SEQ_CST);
         return;
     }
     uint8_t expected = GPU_NOT_RELEASED;
-    __atomic_compare_exchange_n(&gate->released, &expected, how, false, __ATOMIC_SEQ_CST,
+    __atomic_compare_exchange_n(released, &expected, how, false, __ATOMIC_SEQ_CST,
                                 __ATOMIC_SEQ_CST);
 }
 
-static inline bool gate_is_closed(const struct gpu_gate *gate) {
-    return !__atomic_load_n(&gate->open, __ATOMIC_SEQ_CST) &&
-           __atomic_load_n(&gate->released, __ATOMIC_SEQ_CST) == GPU_NOT_RELEASED;
+static inline bool stream_is_legacy(cu_stream stream) {
+    return (uintptr_t)stream <= CU_STREAM_LEGACY;
 }
 
-/* The functions below are called in the executor's context. */
+/* Whether, in one context, work on either may wait for earlier work on the other. */
+static inline bool streams_take_turns(cu_stream one, cu_stream other) {
+    return one == other || stream_is_legacy(one) || stream_is_legacy(other);
+}
 
-/* buffers.c: cuts a task into tiles, and decides whether its buffers are staged. */
-rondo_status task_place(const struct gpu_executor *executor, int lane, struct gpu_task *task);
+/*
+ * Cheaper than context_enter, for calls that cannot spoil another thread's capture. It returns the
+ * context to come back to.
+ */
+static inline cu_context context_switch(cu_context context) {
+    cu_context previous = NULL;
+    cuda.context_current(&previous);
+    if (previous != context) {
+        cuda.context_set(context);
+    }
+    return previous;
+}
 
-/* attendance.c: how a task's kernels come to its meeting, once it is placed, and wait there. */
-bool task_suits_trays(const struct gpu_executor *executor, const struct gpu_task *task);
-void task_choose_attendance(const struct gpu_lane *lane, struct gpu_task *task);
+static inline void context_switch_back(cu_context context, cu_context previous) {
+    if (previous != context) {
+        cuda.context_set(previous);
+    }
+}
 
-/* launches.c: the kernels of the lane's current phase. */
-rondo_status launch_staging_copy(const struct gpu_lane *lane, const struct gpu_task *task,
-                                 size_t tile, bool is_output);
-rondo_status launch_copy_to_self(const struct gpu_lane *lane, const struct gpu_task *task);
-rondo_status launch_meeting(const struct gpu_lane *lane, const struct gpu_task *task);
-rondo_status launch_at_trays(const struct gpu_lane *lane, const struct gpu_task *task, bool lays,
-                             bool collects);
+/* The functions below are called in the executor's context, or in that of the first queue. */
 
-/* phases.c: a task is a series of phases, each some kernels and then a wait for the peers. */
-size_t task_phase_count(const struct gpu_task *task);
-rondo_status phase_launch(const struct gpu_lane *lane);
-rondo_status phase_wait(const struct gpu_lane *lane);
+/* work.c: takes the next tasks of the executor's queues. It has no piece if they need no kernel. */
+rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
+                        size_t queue_count);
+void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch *launch);
 
-/* enqueue.c: `action` sees the lanes that are due, each in its own context. */
-typedef rondo_status lane_action(struct gpu_lane *lane);
-rondo_status lanes_do(struct gpu_lane *lanes, size_t lane_count, lane_action *action);
-void lanes_choose_all(struct gpu_lane *lanes, size_t lane_count);
-rondo_status lanes_leave(struct gpu_lane *lanes, size_t lane_count);
-rondo_status enqueue_phases(struct gpu_lane *lanes, size_t lane_count);
+/* enqueue.c: `action` sees the queues that are due, each in its own context. */
+typedef rondo_status queue_action(struct gpu_queue *queue);
+rondo_status queues_do(struct gpu_queue *queues, size_t queue_count, queue_action *action);
+void queues_choose_all(struct gpu_queue *queues, size_t queue_count);
+rondo_status queues_leave(struct gpu_queue *queues, size_t queue_count);
+rondo_status enqueue_on_links(struct gpu_queue *queues, size_t queue_count);
+
+/* Whole words of 8 bytes, by way of kernels' arguments, which a graph keeps. */
+rondo_status upload(const struct gpu_executor *executor, cu_stream stream, cu_address to,
+                    const void *data, size_t bytes);
 
 /* order.c: a communicator's operations run one after another, whatever their streams. */
-rondo_status order_enter(struct gpu_executor *executor, cu_stream stream);
+rondo_status order_enter(struct gpu_executor *executor, const struct operation *operation);
 rondo_status order_outlive_graph(struct gpu_executor *executor, cu_stream stream,
                                  bool *is_capturing);
 rondo_status order_leave(struct gpu_executor *executor);
 rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stream earlier);
-rondo_status order_fork(struct gpu_lane *lane, int side_stream);
+rondo_status order_fork(struct gpu_queue *queue, int side_stream);
 
+/* siblings.c: the last three are called in this order, the third after each piece. */
 bool siblings_share_a_queue(const struct gpu_executor *executor, int ranks_in_context);
-void siblings_before_launch(struct gpu_lane *lane);
-void siblings_after_launch(const struct gpu_lane *lane);
-bool siblings_allow_wait(const struct gpu_lane *lane, int64_t waited);
-int hardware_queue_count(int ordinal);
+void siblings_announce(struct gpu_queue *queues, size_t queue_count);
+bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_queue *queues,
+                               size_t queue_count);
+void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count);
+
+/* ---- waits.c: what the monitor finds, without entering the driver ---- */
+
+struct gpu_wait {
+    enum kind kind;
+    struct signature signature; /* its number counts executions, so each replay has a new one */
+    int peer;
+    bool has_called;
+    bool is_in_vain;             /* the peer is gone, and what it would have sent has not come */
+    uint64_t blockers;           /* a bit for each rank that any queue waits for */
+    bool is_settled;             /* nothing but one of them can get this rank further */
+    uint64_t progress;           /* changes whenever this rank's kernels get further */
+    struct signature collective; /* if its first channel waits in one; else zeros */
+};
+
+/* Of all that this rank's kernels wait for, finds what is most likely to hold them up. */
+bool waits_find(struct gpu_executor *executor, struct gpu_wait *wait);
+
+void waits_open_gates(const struct gpu_executor *executor);

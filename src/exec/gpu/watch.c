@@ -1,6 +1,6 @@
 /* What the monitor checks of a rank's streams. None of it blocks, or enters the driver. */
 #include "exec/gpu/state.h"
-#include "monitor/mismatch.h"
+#include "monitor/monitor.h"
 #include "monitor/stall.h"
 #include "util/log.h"
 #include "util/timeouts.h"
@@ -13,60 +13,62 @@ static double hold_seconds(const struct executor *executor) {
     return (double)(has_asked ? HOLD_STREAMS_IF_ASKED : HOLD_STREAMS) / SECOND;
 }
 
-static void report_disagreement(struct executor *executor,
-                                const struct gpu_disagreement *disagreement) {
-    struct rank_call calls[GPU_MAX_RANKS] = {0};
-    for (int i = 0; i < disagreement->count; i++) {
-        calls[i] = (struct rank_call){disagreement->ranks[i], disagreement->signatures[i]};
+/* For a collective, the calls of all ranks then show who is the culprit. */
+static void report_disagreement(struct executor *executor) {
+    const struct gpu_signals *own = signals_of(executor->gpu, executor->rank);
+    const int queue = (int)__atomic_load_n(&own->alerts.disagreeing_queue, __ATOMIC_ACQUIRE) - 1;
+    if (queue < 0) {
+        return;
     }
-    if (disagreement->is_transfer) {
-        mismatch_fail_on_transfer(executor->health, &calls[0], &calls[1]);
+    const struct rank_call theirs = {(int)own->mismatch.peer, own->mismatch.theirs};
+    const struct rank_call ours = {executor->rank, own->mismatch.ours};
+    if (queue == GPU_QUEUE_COLLECTIVE) {
+        monitor_open_dispute(executor->peers, &ours, &theirs);
     } else {
-        mismatch_fail_on_calls(executor->health, calls, disagreement->count);
+        mismatch_fail_on_transfer(executor->health, &theirs, &ours);
     }
 }
 
 /*
- * Kernels compare signatures only once all ranks have come. A kernel stores its signature and its
- * number apart, but they belong together if two looks find the same, and some rank has yet to come:
- * until then no kernel gets to the next collective.
+ * A kernel stores a call's signature in parts. They belong together if two looks find the same,
+ * with no progress in between.
  */
 static void post_execution(struct executor *executor, const struct gpu_wait *wait) {
-    const bool lacks_a_rank = wait->kind < KIND_SEND && !wait->has_called;
-    if (lacks_a_rank && signature_equal(&wait->signature, &executor->gpu->watch.awaited)) {
-        mismatch_post_execution(executor->peers, &wait->signature);
+    struct gpu_watch *watch = &executor->gpu->watch;
+    if (wait->collective.call != 0 && wait->progress == watch->progress &&
+        signature_equal(&wait->collective, &watch->awaiting)) {
+        mismatch_post_execution(executor->peers, &wait->collective);
     }
-    executor->gpu->watch.awaited = lacks_a_rank ? wait->signature : (struct signature){0};
+    watch->awaiting = wait->collective;
 }
 
 /* Returns whether a stream waits. */
 static bool watch_streams(struct executor *executor) {
-    struct gpu_disagreement disagreement;
-    if (gpu_find_disagreement(executor->gpu, &disagreement)) {
-        report_disagreement(executor, &disagreement);
-        return false;
-    }
+    report_disagreement(executor);
+    const bool holds_streams = gpu_executor_holds_streams(executor->gpu);
     struct gpu_wait wait;
-    const bool is_waiting =
-        gpu_executor_holds_streams(executor->gpu) && gpu_find_wait(executor->gpu, &wait);
-    if (!is_waiting || wait.progress != executor->gpu->watch.stream_progress) {
+    const bool is_waiting = holds_streams && waits_find(executor->gpu, &wait);
+    if (!is_waiting || wait.progress != executor->gpu->watch.progress) {
         stall_reset(executor->stall);
     }
     if (!is_waiting) {
-        return false;
+        return holds_streams;
     }
-    executor->gpu->watch.stream_progress = wait.progress;
     post_execution(executor, &wait);
+    executor->gpu->watch.progress = wait.progress;
 
+    /* A kernel that has found a mismatch waits too, but not for a rank's call. */
+    const struct gpu_alerts *alerts = &signals_of(executor->gpu, executor->rank)->alerts;
+    if (__atomic_load_n(&alerts->disagreeing_queue, __ATOMIC_ACQUIRE)) {
+        return true;
+    }
     struct wait_record record = {.blocker = wait.peer,
                                  .suspect = wait.peer,
                                  .suspect_has_called = wait.has_called,
                                  .is_settled = wait.is_settled,
                                  .blockers.words = {wait.blockers}};
     signature_name_call(&wait.signature, wait.kind, record.call, sizeof record.call);
-    /* A rank that came and then went may have done its part. If so, the next look finds no wait. */
-    if (wait.peer_is_gone &&
-        (!wait.has_called || (executor->stall->since != 0 && !wait.is_running))) {
+    if (wait.is_in_vain) {
         mismatch_fail_for_absence(executor->health, wait.peer, record.call, false);
     } else {
         stall_update(executor->stall, &record, executor->settings->timeout);
@@ -110,6 +112,7 @@ static void hold_streams(struct executor *executor) {
 bool gpu_watch(struct executor *executor) {
     /* The proxy reports the waits and mismatches of staged operations. */
     const bool runs_kernels = !executor->gpu->ferry;
+    gpu_mappings_check_peers(executor->gpu->mappings);
     const bool is_waiting =
         runs_kernels && health_is_ok(executor->health) && watch_streams(executor);
     if (health_has_failed(executor->health)) {

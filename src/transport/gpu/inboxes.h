@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "transport/gpu/arenas.h"
+#include "transport/gpu/memory.h"
 #include "transport/gpu/peer_access.h"
 #include "transport/gpu/probe.h"
 

@@ -1,19 +1,32 @@
 #include "transport/gpu/peers.h"
 
 #include "bootstrap/all_gather.h"
-#include "topology/nvlink.h"
 #include "util/log.h"
+#include "util/util.h"
 
+#include <stdlib.h>
 #include <string.h>
+
+enum {
+    HARDWARE_QUEUES = 8,
+    HARDWARE_QUEUES_UNDER_MPS = 2,
+    CHANNELS_WITH_A_GPU_EACH = 32
+};
 
 struct whereabouts {
     cu_uuid gpu;
-    struct pci_address address;
     uint64_t process_token;
     cu_context context;
     bool is_under_mps;
+};
+
+/* What one rank needs. The most cautious wish of each kind holds for all. */
+struct wishes {
+    int channel_count;
+    bool streams_wait;
+    bool has_siblings;
     bool forces_staging;
-    bool forces_sharing_out;
+    bool acts_as_a_gpu_each;
     bool forbids_peer_memory;
 };
 
@@ -26,27 +39,6 @@ rondo_status gpu_peers_agree(const struct gpu_peers *peers, struct deadline *dea
     return RONDO_OK;
 }
 
-/* The driver chooses the route to a peer's memory, so a dead one is avoided by mapping nothing. */
-static rondo_status avoid_dead_links(struct gpu_peers *peers, struct deadline *deadline,
-                                     struct pci_address own) {
-    const struct peer_table *peer_table = peers->peer_table;
-    bool is_sound = true;
-    for (int rank = 0; is_sound && rank < peer_table->rank_count; rank++) {
-        struct whereabouts theirs;
-        all_gather_read(peer_table, rank, &theirs, sizeof theirs);
-        is_sound = nvlink_path_between(own, theirs.address).route != GPU_ROUTE_DOWN;
-        if (!is_sound) {
-            log_once(
-                LOG_WARN,
-                "every NVLink between GPUs %s and %s is down, so data goes through host memory",
-                pci_address_text(own).string, pci_address_text(theirs.address).string);
-        }
-    }
-    RETURN_IF_FAILED(gpu_peers_agree(peers, deadline, &is_sound));
-    peers->forbids_peer_memory |= !is_sound;
-    return RONDO_OK;
-}
-
 enum mps_state gpu_mps_state(int ordinal) {
     int is_enabled = 0;
     if (cuda.device_attribute(&is_enabled, CU_DEVICE_MPS_ENABLED, ordinal) != CU_SUCCESS) {
@@ -55,30 +47,23 @@ enum mps_state gpu_mps_state(int ordinal) {
     return is_enabled ? MPS_ON : MPS_OFF;
 }
 
-/* A kernel that waits can hold up a sibling's, and burns the turn of a process that takes turns. */
-static rondo_status agree_on_waiting(struct gpu_peers *peers, struct deadline *deadline,
-                                     enum gpu_waiter waiter) {
-    const bool is_wanted =
-        waiter == GPU_WAITER_KERNEL || (waiter == GPU_WAITER_AUTO && !peers->take_turns);
-    peers->kernels_may_wait = is_wanted && peers->ranks_in_context == 1;
-    peers->all_kernels_may_wait = peers->kernels_may_wait;
-    return gpu_peers_agree(peers, deadline, &peers->all_kernels_may_wait);
+int gpu_hardware_queues(int ordinal) {
+    const char *setting = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    const long count = setting ? strtol(setting, NULL, 10) : 0;
+    if (count > 0 && count <= GPU_MAX_RANKS) {
+        return (int)count;
+    }
+    return gpu_mps_state(ordinal) == MPS_ON ? HARDWARE_QUEUES_UNDER_MPS : HARDWARE_QUEUES;
 }
 
-rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *peer_table,
-                            struct deadline *deadline, const struct settings *settings, int ordinal,
-                            uint64_t process_token) {
+static rondo_status find_neighbours(struct gpu_peers *peers, struct deadline *deadline, int ordinal,
+                                    uint64_t process_token) {
+    const struct peer_table *peer_table = peers->peer_table;
     struct whereabouts own = {.process_token = process_token,
-                              .is_under_mps = gpu_mps_state(ordinal) == MPS_ON,
-                              .forces_staging = settings->gpu_staging,
-                              .forces_sharing_out = settings->gpu_schedule == GPU_SCHEDULE_EACH,
-                              .forbids_peer_memory = settings->p2p_disable};
+                              .context = peers->context,
+                              .is_under_mps = gpu_mps_state(ordinal) == MPS_ON};
     RETURN_IF_CUDA_FAILED(cuda.device_uuid(&own.gpu, ordinal));
-    RETURN_IF_FAILED(pci_address_of_gpu(ordinal, &own.address));
-    RETURN_IF_CUDA_FAILED(cuda.context_current(&own.context));
     RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &own, sizeof own));
-
-    *peers = (struct gpu_peers){.peer_table = peer_table, .context = own.context};
     int first_on_gpu = peer_table->rank;
     for (int rank = peer_table->rank_count - 1; rank >= 0; rank--) {
         struct whereabouts theirs;
@@ -93,9 +78,6 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *pe
                 peers->contexts[rank] != own.context && !(own.is_under_mps && theirs.is_under_mps);
             first_on_gpu = rank;
         }
-        peers->forces_staging |= theirs.forces_staging;
-        peers->forces_sharing_out |= theirs.forces_sharing_out;
-        peers->forbids_peer_memory |= theirs.forbids_peer_memory;
     }
     peers->on_one_gpu = peers->ranks_on_gpu == peer_table->rank_count;
     if (peers->ranks_on_gpu > 1 && first_on_gpu == peer_table->rank) {
@@ -104,8 +86,63 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *pe
                  "check how they choose their devices",
                  ordinal);
     }
-    if (!peers->on_one_gpu && !peers->forbids_peer_memory) {
-        RETURN_IF_FAILED(avoid_dead_links(peers, deadline, own.address));
+    return RONDO_OK;
+}
+
+/*
+ * A kernel that waits burns the turn of a process that takes turns, and can hold up a sibling that
+ * shares its hardware queue. Its blocks each hold an SM, so they leave room for the late ranks.
+ */
+static struct wishes wishes_of(const struct gpu_peers *peers, const struct settings *settings,
+                               int sm_count, int most_channels) {
+    const enum gpu_waiter waiter = settings->gpu_waiter;
+    const bool kernels_would_harm =
+        peers->take_turns || peers->ranks_in_context > peers->hardware_queues;
+    const int at_once = peers->take_turns ? peers->ranks_in_context : peers->ranks_on_gpu;
+    struct wishes own = {.streams_wait = at_once > sm_count ||
+                                         (waiter == GPU_WAITER_AUTO ? kernels_would_harm
+                                                                    : waiter != GPU_WAITER_KERNEL),
+                         .has_siblings = peers->ranks_in_context > 1,
+                         .forces_staging = settings->gpu_staging,
+                         .acts_as_a_gpu_each = settings->gpu_schedule == GPU_SCHEDULE_EACH,
+                         .forbids_peer_memory = settings->p2p_disable};
+    int channels = sm_count / at_once;
+    if (peers->ranks_on_gpu == 1 || own.acts_as_a_gpu_each) {
+        channels = min_int(channels, min_int(CHANNELS_WITH_A_GPU_EACH, sm_count / 2));
     }
-    return agree_on_waiting(peers, deadline, settings->gpu_waiter);
+    own.channel_count = max_int(min_int(channels, most_channels), 1);
+    return own;
+}
+
+rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *peer_table,
+                            struct deadline *deadline, const struct settings *settings, int ordinal,
+                            uint64_t process_token, int most_channels) {
+    *peers = (struct gpu_peers){.peer_table = peer_table,
+                                .hardware_queues = gpu_hardware_queues(ordinal)};
+    int sm_count;
+    RETURN_IF_CUDA_FAILED(
+        cuda.device_attribute(&sm_count, CU_DEVICE_MULTIPROCESSOR_COUNT, ordinal));
+    RETURN_IF_CUDA_FAILED(cuda.context_current(&peers->context));
+    RETURN_IF_FAILED(find_neighbours(peers, deadline, ordinal, process_token));
+
+    struct wishes all = wishes_of(peers, settings, sm_count, most_channels);
+    RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &all, sizeof all));
+    for (int rank = 0; rank < peer_table->rank_count; rank++) {
+        struct wishes theirs;
+        all_gather_read(peer_table, rank, &theirs, sizeof theirs);
+        all.channel_count = min_int(all.channel_count, theirs.channel_count);
+        all.streams_wait |= theirs.streams_wait;
+        all.has_siblings |= theirs.has_siblings;
+        all.forces_staging |= theirs.forces_staging;
+        all.acts_as_a_gpu_each |= theirs.acts_as_a_gpu_each;
+        all.forbids_peer_memory |= theirs.forbids_peer_memory;
+    }
+    peers->channel_count = all.channel_count;
+    peers->streams_wait = all.streams_wait;
+    peers->acts_as_a_gpu_each = all.acts_as_a_gpu_each;
+    peers->forbids_peer_memory = all.forbids_peer_memory;
+    /* An offer adds pieces that a sibling may lack, which would put their launches out of step. */
+    peers->may_use_buffers =
+        !all.forces_staging && !all.acts_as_a_gpu_each && !(all.streams_wait && all.has_siblings);
+    return RONDO_OK;
 }

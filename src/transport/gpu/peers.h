@@ -12,14 +12,15 @@ struct gpu_peers {
     cu_context contexts[GPU_MAX_RANKS]; /* NULL for a rank in another process */
     int ranks_in_context;               /* this one too */
     int ranks_on_gpu;                   /* likewise */
-    bool on_one_gpu;
-    bool take_turns;       /* the kernels of those on this GPU cannot run at the same time */
-    bool kernels_may_wait; /* for other ranks' kernels, without limit */
-    bool all_kernels_may_wait;
+    int hardware_queues;                /* of its context */
+    bool take_turns; /* the kernels of those on this GPU cannot run at the same time */
 
-    /* Each holds for all ranks if any one of them asks for it. */
-    bool forces_staging;
-    bool forces_sharing_out;
+    /* The rest is the same on all ranks. */
+    bool on_one_gpu;
+    bool streams_wait; /* between the pieces of a kernel; else the kernel waits */
+    int channel_count;
+    bool may_use_buffers; /* each other's, where those are within reach */
+    bool acts_as_a_gpu_each;
     bool forbids_peer_memory;
 };
 
@@ -31,10 +32,13 @@ enum mps_state {
 
 enum mps_state gpu_mps_state(int ordinal);
 
+/* How many the streams of a context share. */
+int gpu_hardware_queues(int ordinal);
+
 /* Called by all ranks together, in their contexts. */
 rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *peer_table,
                             struct deadline *deadline, const struct settings *settings, int ordinal,
-                            uint64_t process_token);
+                            uint64_t process_token, int most_channels);
 
 /* Likewise. It clears *holds unless all of them have set it. */
 rondo_status gpu_peers_agree(const struct gpu_peers *peers, struct deadline *deadline, bool *holds);

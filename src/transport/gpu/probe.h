@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "transport/gpu/arenas.h"
+#include "transport/gpu/memory.h"
 #include "transport/gpu/peer_access.h"
 
 struct probe {

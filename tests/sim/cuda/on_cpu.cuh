@@ -30,6 +30,10 @@ struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
 
+struct alignas(16) ulonglong2 {
+    uint64_t x, y;
+};
+
 /* ---- Barriers and votes ---- */
 
 inline void __syncthreads() {
@@ -87,6 +91,11 @@ template <class T> inline void __stcg(T *address, T value) {
     whole_at(address) = std::bit_cast<Whole<T>>(value);
 }
 
+/* There are no caches. */
+#define __ldcs __ldcg
+#define __ldcv __ldcg
+#define __stcs __stcg
+
 template <class T> __forceinline__ void copy_unaligned(void *to, const void *from) {
     typedef T Unaligned __attribute__((aligned(1)));
     *static_cast<Unaligned *>(to) = *static_cast<const Unaligned *>(from);
@@ -117,12 +126,37 @@ __attribute__((no_sanitize_thread)) T atomicOr(T *address, std::type_identity_t<
     return __atomic_fetch_or(address, value, __ATOMIC_RELAXED);
 }
 
-/* ---- What the kernels write in PTX ---- */
+template <class T>
+__attribute__((no_sanitize_thread)) T atomicMax(T *address, std::type_identity_t<T> value) {
+    sim_before_atomic(address, sizeof(T));
+    T seen = __atomic_load_n(address, __ATOMIC_RELAXED);
+    while (seen < value && !__atomic_compare_exchange_n(address, &seen, value, true,
+                                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+    return seen;
+}
+
+/* ---- What the kernels write in PTX, or for nvcc alone ---- */
+
+#define ARGUMENT(Type) const Type &
 
 inline uint64_t load_acquire(const uint64_t &word) {
     const uint64_t value = *const_cast<const volatile uint64_t *>(&word);
     sim_fence();
     return value;
+}
+
+inline ulonglong2 load_pair(uint64_t address) {
+    const uint64_t *words =
+        reinterpret_cast<const uint64_t *>(&whole_at(reinterpret_cast<ulonglong2 *>(address)));
+    return {load_acquire(words[0]), load_acquire(words[1])};
+}
+
+inline void store_pair(uint64_t address, ulonglong2 pair) {
+    volatile uint64_t *words =
+        reinterpret_cast<uint64_t *>(&whole_at(reinterpret_cast<ulonglong2 *>(address)));
+    words[0] = pair.x;
+    words[1] = pair.y;
 }
 
 inline int64_t gpu_time() {
@@ -169,7 +203,7 @@ template <auto kernel> struct KernelEntry;
 
 template <class... Parameter, void (*kernel)(Parameter...)> struct KernelEntry<kernel> {
     template <size_t... i> static void call(void *const *arguments, std::index_sequence<i...>) {
-        kernel(*static_cast<const Parameter *>(arguments[i])...);
+        kernel(*static_cast<const std::remove_reference_t<Parameter> *>(arguments[i])...);
     }
 
     static void run(void *const *arguments) {

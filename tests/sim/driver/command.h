@@ -8,7 +8,8 @@ enum command_kind {
     /* These go through a hardware queue. */
     COMMAND_KERNEL,
     COMMAND_FILL,
-    COMMAND_WAIT_FOR_VALUE,
+    COMMAND_WAIT_FOR_VALUE, /* or a later one */
+    COMMAND_WAIT_FOR_EQUAL,
     COMMAND_WRITE_VALUE,
     COMMAND_WAIT_FOR_COMMAND,
     /* These wait only for their stream. Copies have engines of their own. */

@@ -64,6 +64,8 @@ static bool run(struct gpu *gpu, struct command *command) {
         return true;
     case COMMAND_WAIT_FOR_VALUE:
         return (int32_t)(access_poll(work->to) - work->value) >= 0;
+    case COMMAND_WAIT_FOR_EQUAL:
+        return access_poll(work->to) == work->value;
     case COMMAND_HOST_FUNCTION:
         command->has_called = true;
         start_thread("sim-host-call", call_host_function, command);

@@ -102,14 +102,24 @@ cu_result cuLaunchKernel(cu_function function, unsigned grid_x, unsigned grid_y,
     if (!grid_x || !grid_y || !grid_z || !block_x || block_x > SIM_THREADS_PER_SM) {
         return CU_ERROR_INVALID_VALUE;
     }
-    if (block_y != 1 || block_z != 1 || shared_bytes != 0 || extra) {
+    if (block_y != 1 || block_z != 1 || shared_bytes != 0) {
         return CU_ERROR_NOT_SUPPORTED;
     }
     struct work work = {.kind = COMMAND_KERNEL,
                         .launch = {function, {grid_x, grid_y, grid_z}, block_x, {0}}};
     char payload[MOST_ARGUMENT_BYTES];
     const size_t *sizes = function->kernel->parameter_bytes;
-    for (int i = 0; i < SIM_MOST_PARAMETERS && sizes[i] > 0; i++) {
+    /* A buffer may leave out the end of a kernel's only argument, which it then cannot read. */
+    if (extra) {
+        if (arguments || extra[0] != (void *)CU_LAUNCH_BUFFER ||
+            extra[2] != (void *)CU_LAUNCH_BUFFER_BYTES || extra[4] || sizes[1] > 0 ||
+            *(size_t *)extra[3] > sizes[0]) {
+            return CU_ERROR_INVALID_VALUE;
+        }
+        work.payload_bytes = *(size_t *)extra[3];
+        memcpy(payload, extra[1], work.payload_bytes);
+    }
+    for (int i = 0; !extra && i < SIM_MOST_PARAMETERS && sizes[i] > 0; i++) {
         const size_t offset = roundup(work.payload_bytes, ARGUMENT_ALIGNMENT);
         if (offset + sizes[i] > sizeof payload) {
             return CU_ERROR_INVALID_VALUE;

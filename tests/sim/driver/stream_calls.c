@@ -211,10 +211,14 @@ cu_result cuStreamBatchMemOp_v2(cu_stream stream, unsigned count, cu_memory_op *
                                 unsigned flags) {
     for (const cu_memory_op *op = operations; op < operations + count; op++) {
         const bool waits = op->operation == CU_MEMORY_OP_WAIT_32;
-        if (flags != 0 || op->flags != 0 || !(waits || op->operation == CU_MEMORY_OP_WRITE_32)) {
+        const bool wants_equal = waits && op->flags == CU_WAIT_EQUAL;
+        if (flags != 0 || (op->flags != 0 && !wants_equal) ||
+            !(waits || op->operation == CU_MEMORY_OP_WRITE_32)) {
             return CU_ERROR_NOT_SUPPORTED;
         }
-        const enum command_kind kind = waits ? COMMAND_WAIT_FOR_VALUE : COMMAND_WRITE_VALUE;
+        const enum command_kind kind = wants_equal ? COMMAND_WAIT_FOR_EQUAL
+                                       : waits     ? COMMAND_WAIT_FOR_VALUE
+                                                   : COMMAND_WRITE_VALUE;
         RETURN_IF_ERROR(enqueue_on_memory(
             stream, on_values(kind, op->address, (uint32_t)op->value, sizeof(uint32_t), 1)));
     }

@@ -1,22 +1,13 @@
-/* The bit contract on a GPU: one block combines or copies one slice of a step. */
+/* The bit contract on a GPU: the types, and how one thread's elements are combined. */
 #pragma once
 
-#include "exec/gpu/kernels/protocol.h"
+#include "transport/gpu/limits.h"
+#include "util/types.h"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 #include <type_traits>
-
-/* In shared memory. */
-struct Slice {
-    const char *sources[GPU_MAX_RANKS];
-    char *destinations[GPU_MAX_RANKS]; /* NULL where the data is in place already */
-    uint64_t scalars[GPU_MAX_RANKS];
-    int source_count;
-    int destination_count;
-    unsigned misalignment; /* the bits, below 16, in which the addresses differ */
-};
 
 template <class Element> struct Integer {
     using Stored = Element;
@@ -89,43 +80,64 @@ using float8_e4m3 = Float<__nv_fp8_e4m3, float>;
 using float8_e5m2 = Float<__nv_fp8_e5m2, float>;
 } // namespace types
 
-template <int Bytes> struct WordOf;
-template <> struct WordOf<1> { using Type = uint8_t; };
-template <> struct WordOf<2> { using Type = uint16_t; };
-template <> struct WordOf<4> { using Type = uint32_t; };
-template <> struct WordOf<8> { using Type = uint2; };
-template <> struct WordOf<16> { using Type = uint4; };
-
-/* One thread's `Length` consecutive elements. */
-template <class Type, int Length> struct Pack {
+/* The elements of `Count` words, in the combining precision. */
+template <class Type, class Word, int Count> struct Pack {
     using Stored = typename Type::Stored;
     using Wide = typename Type::Wide;
-    using Word = typename WordOf<Length * sizeof(Stored)>::Type;
+    static constexpr int word_length = sizeof(Word) / sizeof(Stored);
+    static constexpr int length = Count * word_length;
 
-    Wide values[Length];
+    Wide values[length];
 
-    static __device__ __forceinline__ Pack unpack(Word word, int op, const uint64_t &scalar) {
-        Stored stored[Length];
+    __device__ __forceinline__ void widen(int index, Word word) {
+        Stored stored[word_length];
         memcpy(stored, &word, sizeof word);
-        Pack pack;
 #pragma unroll
-        for (int i = 0; i < Length; i++) {
-            pack.values[i] = Type::widen(stored[i]);
+        for (int i = 0; i < word_length; i++) {
+            values[index * word_length + i] = Type::widen(stored[i]);
         }
-        if (op == OP_PREMUL_SUM) {
-            const Wide factor = Type::widen(*reinterpret_cast<const Stored *>(&scalar));
+    }
+
+    __device__ __forceinline__ Word narrow(int index) const {
+        Stored stored[word_length];
 #pragma unroll
-            for (int i = 0; i < Length; i++) {
-                pack.values[i] = Type::multiply(pack.values[i], factor);
-            }
+        for (int i = 0; i < word_length; i++) {
+            stored[i] = Type::narrow(values[index * word_length + i]);
         }
-        return pack;
+        Word word;
+        memcpy(&word, stored, sizeof word);
+        return word;
+    }
+
+    __device__ __forceinline__ void multiply(Wide factor) {
+#pragma unroll
+        for (int i = 0; i < length; i++) {
+            values[i] = Type::multiply(values[i], factor);
+        }
+    }
+
+    __device__ __forceinline__ void scale(const uint64_t &scalar) {
+        multiply(Type::widen(*reinterpret_cast<const Stored *>(&scalar)));
+    }
+
+    /* A division is long code, so a loop makes it. For a power of two, a product is as exact. */
+    __device__ __forceinline__ void divide(int rank_count) {
+        if (std::is_floating_point_v<Wide> && (rank_count & (rank_count - 1)) == 0) {
+            multiply(Wide(1) / Wide(rank_count));
+            return;
+        }
+        Pack copy = *this;
+#pragma unroll 1
+        for (int i = 0; i < length; i++) {
+            copy.values[i] = Wide(copy.values[i] / Wide(rank_count));
+        }
+        *this = copy;
     }
 
     template <class Function>
     __device__ __forceinline__ void apply(const Pack &right, Function function) {
 #pragma unroll
-        for (int i = 0; i < Length; i++) {
+        for (int i = 0; i < length; i++) {
             values[i] = function(values[i], right.values[i]);
         }
     }
@@ -141,61 +153,46 @@ template <class Type, int Length> struct Pack {
             apply(right, Type::add);
         }
     }
-
-    __device__ __forceinline__ Word finish(int op, int rank_count) {
-        if (op == OP_AVG) {
-#pragma unroll
-            for (int i = 0; i < Length; i++) {
-                values[i] = Wide(values[i] / Wide(rank_count));
-            }
-        }
-        Stored stored[Length];
-#pragma unroll
-        for (int i = 0; i < Length; i++) {
-            stored[i] = Type::narrow(values[i]);
-        }
-        Word word;
-        memcpy(&word, stored, sizeof word);
-        return word;
-    }
 };
 
-/* Up to four sources from `first`, with all their loads in flight together. */
-template <class Packed>
-__device__ __forceinline__ Packed combine_four(const Slice &slice, int first, size_t offset,
-                                               int op) {
-    using Word = typename Packed::Word;
-    const int count = slice.source_count - first;
-    Word words[4] = {};
+/*
+ * Up to `Width` sources from `first`, which is 2 or 4, with all their loads in flight together. A
+ * reader's `fetch` starts to load a source, and its `unpack` makes a pack of that.
+ */
+template <int Width, class Reader>
+__device__ __forceinline__ auto combine_few(const Reader &reader, int first, int count, int op) {
+    decltype(reader.fetch(0)) fetched[Width] = {};
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < Width; i++) {
         if (i < count) {
-            words[i] = __ldcg(reinterpret_cast<const Word *>(slice.sources[first + i] + offset));
+            fetched[i] = reader.fetch(first + i);
         }
     }
-    const uint64_t *scalars = slice.scalars + first;
-    Packed left = Packed::unpack(words[0], op, scalars[0]);
+    auto left = reader.unpack(first, fetched[0]);
     if (count > 1) {
-        left.combine(Packed::unpack(words[1], op, scalars[1]), op);
+        left.combine(reader.unpack(first + 1, fetched[1]), op);
     }
-    if (count > 2) {
-        Packed right = Packed::unpack(words[2], op, scalars[2]);
-        if (count > 3) {
-            right.combine(Packed::unpack(words[3], op, scalars[3]), op);
+    if constexpr (Width == 4) {
+        if (count > 2) {
+            auto right = reader.unpack(first + 2, fetched[2]);
+            if (count > 3) {
+                right.combine(reader.unpack(first + 3, fetched[3]), op);
+            }
+            left.combine(right, op);
         }
-        left.combine(right, op);
     }
     return left;
 }
 
 /* Fours merge as a binary counter carries, which is the contract's order. */
-template <class Packed>
-__device__ __forceinline__ Packed combine_all(const Slice &slice, size_t offset, int op) {
+template <class Reader>
+__device__ __forceinline__ auto combine_all(const Reader &reader, int count, int op) {
+    using Packed = decltype(reader.unpack(0, reader.fetch(0)));
     Packed pending[4]; /* at each level, 2^level fours that await their right neighbour */
     static_assert(GPU_MAX_RANKS <= 4 << 4, "the levels are enough");
-    const int last = (slice.source_count - 1) / 4;
+    const int last = (count - 1) / 4;
     for (int four = 0;; four++) {
-        Packed right = combine_four<Packed>(slice, 4 * four, offset, op);
+        Packed right = combine_few<4>(reader, 4 * four, count - 4 * four, op);
         int level = 0;
 #pragma unroll 1
         for (; four >> level != 0 && (four == last || (four >> level & 1)); level++) {
@@ -210,120 +207,4 @@ __device__ __forceinline__ Packed combine_all(const Slice &slice, size_t offset,
         }
         pending[level] = right;
     }
-}
-
-template <class Word>
-__device__ __forceinline__ void store_all(const Slice &slice, size_t offset, Word word) {
-#pragma unroll 1
-    for (int i = 0; i < slice.destination_count; i++) {
-        if (slice.destinations[i]) {
-            __stcg(reinterpret_cast<Word *>(slice.destinations[i] + offset), word);
-        }
-    }
-}
-
-/* The bytes of a slice that wide words can cover: from `start` up to `end`. */
-struct Body {
-    unsigned start;
-    unsigned end;
-
-    __device__ Body(const Slice &slice, unsigned bytes, unsigned word_bytes) {
-        const unsigned head = -reinterpret_cast<uintptr_t>(slice.sources[0]) % word_bytes;
-        start = slice.misalignment % word_bytes == 0 && head < bytes ? head : bytes;
-        end = bytes - (bytes - start) % word_bytes;
-    }
-
-    /* Numbers the bytes before and after the body as if they were adjacent. */
-    __device__ unsigned around(unsigned index) const {
-        return index < start ? index : index + (end - start);
-    }
-};
-
-struct Reducer {
-    template <class Type>
-    static __device__ void reduce(const Slice &slice, unsigned bytes, int op) {
-        constexpr unsigned element_bytes = sizeof(typename Type::Stored);
-        /* Sixteen widened bytes would not fit the registers. */
-        using Many = Pack<Type, element_bytes == 1 ? 8 : 16 / element_bytes>;
-        using One = Pack<Type, 1>;
-        constexpr unsigned word_bytes = sizeof(typename Many::Word);
-
-        const Body body(slice, bytes, word_bytes);
-        for (unsigned at = body.start + threadIdx.x * word_bytes; at < body.end;
-             at += blockDim.x * word_bytes) {
-            store_all(slice, at, combine_all<Many>(slice, at, op).finish(op, slice.source_count));
-        }
-        for (unsigned i = threadIdx.x * element_bytes; body.around(i) < bytes;
-             i += blockDim.x * element_bytes) {
-            const unsigned at = body.around(i);
-            store_all(slice, at, combine_all<One>(slice, at, op).finish(op, slice.source_count));
-        }
-    }
-
-    static __device__ void run(const Slice &slice, unsigned bytes, const gpu_job &job) {
-#define REDUCE_CASE(constant, name, ...)                                                           \
-    case constant:                                                                                 \
-        return reduce<types::name>(slice, bytes, job.op);
-
-        switch (job.type) { FOR_EACH_TYPE(REDUCE_CASE) }
-    }
-};
-
-struct Copier {
-    template <class Word>
-    static __device__ __forceinline__ void copy_in(const Slice &slice, unsigned bytes) {
-        constexpr unsigned in_flight = 4;
-        constexpr unsigned stride = GPU_BLOCK_THREADS * sizeof(Word);
-        const char *source = slice.sources[0];
-        const Body body(slice, bytes, sizeof(Word));
-        for (unsigned at = body.start + threadIdx.x * sizeof(Word); at < body.end;
-             at += in_flight * stride) {
-            Word words[in_flight] = {};
-#pragma unroll
-            for (unsigned i = 0; i < in_flight; i++) {
-                if (at + i * stride < body.end) {
-                    words[i] = __ldcg(reinterpret_cast<const Word *>(source + at + i * stride));
-                }
-            }
-#pragma unroll
-            for (unsigned i = 0; i < in_flight; i++) {
-                if (at + i * stride < body.end) {
-                    store_all(slice, at + i * stride, words[i]);
-                }
-            }
-        }
-        const unsigned at = body.around(threadIdx.x);
-        if (at < bytes) {
-            store_all(slice, at, __ldcg(reinterpret_cast<const uint8_t *>(source + at)));
-        }
-    }
-
-    static __device__ void copy(const Slice &slice, unsigned bytes) {
-        if (slice.misalignment == 0) {
-            copy_in<uint4>(slice, bytes);
-        } else if (slice.misalignment % 4 == 0) {
-            copy_in<uint32_t>(slice, bytes);
-        } else if (slice.misalignment % 2 == 0) {
-            copy_in<uint16_t>(slice, bytes);
-        } else {
-            copy_in<uint8_t>(slice, bytes);
-        }
-    }
-
-    static __device__ void run(const Slice &slice, unsigned bytes, const gpu_job &) {
-        copy(slice, bytes);
-    }
-};
-
-/* The whole block calls it. */
-__device__ inline void copy_bytes(Slice &slice, uint64_t to, uint64_t from, unsigned bytes) {
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        slice.sources[0] = reinterpret_cast<const char *>(from);
-        slice.destinations[0] = reinterpret_cast<char *>(to);
-        slice.destination_count = 1;
-        slice.misalignment = (to ^ from) % 16;
-    }
-    __syncthreads();
-    Copier::copy(slice, bytes);
 }

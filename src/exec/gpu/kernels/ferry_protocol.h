@@ -2,7 +2,7 @@
  * The ferry takes device operations to the proxy through pinned memory. This is what its kernel
  * shares with the host.
  *
- * An operation travels in *loads*, each a slice of every rank's block. A lane has two *berths*,
+ * An operation travels in *loads*, each a slice of every rank's block. A queue has two *berths*,
  * which its loads use in turn, starting from the first with each operation:
  *
  *   1. A kernel closes the berth's gate, writes the ticket, and copies the input in.
@@ -18,7 +18,19 @@
 #include "exec/gpu/kernels/protocol.h"
 
 enum {
-    FERRY_BERTHS_PER_LANE = 2
+    FERRY_BERTHS_PER_QUEUE = 2,
+    FERRY_BLOCK_THREADS = 256,
+    FERRY_SMALLEST_SLICE = FERRY_BLOCK_THREADS * 16 /* bytes that are worth a block */
+};
+
+/*
+ * A stream passes when the word is not 0. No kernel writes `released`, so a release is final. Every
+ * wait is followed by a kernel that checks the gate.
+ */
+struct ferry_gate {
+    uint8_t open;
+    uint8_t released; /* enum gpu_release */
+    uint16_t zero;
 };
 
 struct ferry_ticket {
@@ -28,15 +40,15 @@ struct ferry_ticket {
     uint32_t input, input_bytes; /* places are offsets into the pinned memory */
     uint32_t output, output_bytes;
     uint32_t root;
-    uint32_t lane_count; /* of the group */
+    uint32_t queue_count; /* of the group */
     uint8_t kind, type, op;
-    uint8_t starts_operation, ends_operation, ends_lane;
+    uint8_t starts_operation, ends_operation, ends_queue;
     uint8_t is_captured;
     uint8_t unused;
 };
 
 struct ferry_berth {
-    struct gpu_gate gate;
+    struct ferry_gate gate;
     uint32_t is_posted;
     struct ferry_ticket ticket;
     /* For the stamp at an operation's end. The proxy writes them in its first berth. */
@@ -57,7 +69,10 @@ struct ferry_job {
     struct ferry_copy unload;
     struct ferry_copy load;
     uint64_t berth;
-    uint64_t scalar_address; /* 0 if the ticket has the scalar */
+    uint64_t output, output_bytes; /* all of it, in an operation's last job */
+    uint64_t left_blocks;          /* a count that is 0 between two such jobs */
+    uint64_t failures;             /* as in a struct gpu_launch */
+    uint64_t scalar_address;       /* 0 if the ticket has the scalar */
     uint32_t scalar_bytes;
     uint32_t has_ticket;
     struct ferry_ticket ticket;

@@ -1,39 +1,147 @@
 /*
- * What the host and the kernels share. Addresses are device addresses.
+ * The memory that kernels share with each other and with the CPU. Addresses are device addresses.
  *
- * An operation is a meeting of its members: all ranks for a collective, two for a transfer. Each
- * member's kernel writes its seat at the venue, and lingers for the others for a bounded time. If
- * they do not come, it closes its gate, at which its stream then waits, and leaves. Those that are
- * present when the last arrives check the signatures, run their own steps, share out those of the
- * absent, and open the gates. Nothing that changes between calls is frozen in a kernel's arguments,
- * so a captured graph can be replayed as it is.
+ * A rank has an *inbox* for each peer, which only that peer writes and only this rank reads. It
+ * holds the links from that peer: one for each channel of the collectives, and a few for sends.
+ * A *channel* is a block of the kernel. It works only with the same channel of the other ranks.
  *
- * A meeting has a round for each tile. It may begin with a muster: a round without work, after
- * which all members come at the same moment.
+ * Everything that changes from call to call lies in this memory and not in a kernel's arguments, so
+ * a captured graph can be replayed as it is.
  */
 #pragma once
 
-#include "exec/tiling.h"
+#include "exec/gpu/kernels/stamp_protocol.h"
 #include "peers/signature.h"
 #include "transport/gpu/limits.h"
 
 enum {
-    GPU_BLOCK_THREADS = 256,
-    GPU_BLOCKS_PER_SM = 4,
-    GPU_SMALLEST_SLICE = GPU_BLOCK_THREADS * 16, /* bytes that are worth a block */
-    GPU_LARGEST_SLICE = 128 << 10,
-    GPU_TRAY_RANKS = 8, /* at most */
-    GPU_TRAY_BYTES = 512 << 10,
-    GPU_TRAY_THREADS = 1024,
-    GPU_TRAY_SLICE = GPU_TRAY_THREADS * 16,
-    GPU_TRANSFER_VENUES = 8, /* used in turn, for each ordered pair */
+    GPU_BLOCK_THREADS = 512, /* at most; always a power of two */
+    GPU_MOST_CHANNELS = 64,
+    GPU_HEADERS = 8, /* of a link, which has at most as many inline slots */
+    GPU_SLOTS = 2,
 
-    /* A lane's number is also that of its gate. Add a rank to all but the first. */
-    GPU_LANE_COLLECTIVE = 0,
-    GPU_LANE_SEND = 1,
-    GPU_LANE_RECV = GPU_LANE_SEND + GPU_MAX_RANKS,
-    GPU_LANES = GPU_LANE_RECV + GPU_MAX_RANKS
+    /* Add a rank to all but the first. */
+    GPU_QUEUE_COLLECTIVE = 0,
+    GPU_QUEUE_SEND = 1,
+    GPU_QUEUE_RECV = GPU_QUEUE_SEND + GPU_MAX_RANKS,
+    GPU_QUEUES = GPU_QUEUE_RECV + GPU_MAX_RANKS
 };
+
+/* Sends may overtake collectives, so each of the two has links of its own. */
+enum gpu_traffic {
+    GPU_COLLECTIVES,
+    GPU_TRANSFERS,
+    GPU_TRAFFIC_COUNT
+};
+
+/* ---- An inbox ---- */
+
+/*
+ * A link begins with these words. Its inline slots follow, and then its slots.
+ *
+ * Ordering. A sender writes a slot, fences, and writes the message's header, which the receiver
+ * loads with acquire. An inline message needs no fence, since each 8 bytes of it hold 4 of data and
+ * a flag. The receiver returns a credit once its loads have given their values.
+ */
+struct gpu_link_flags {
+    uint64_t headers[GPU_HEADERS][2]; /* a signature, and in each word the message's number */
+    uint64_t credit;                  /* how many messages the peer has taken from our link to it */
+    /* Counts at which the peer's gates are to be opened: of our messages, and of our credits. */
+    uint32_t wanted[2];
+    uint64_t unused[14];
+};
+
+/* Where the links of one kind of traffic lie in every inbox. */
+struct gpu_link_layout {
+    uint32_t count;
+    uint32_t offset;
+    uint32_t stride;
+    uint32_t inline_slots; /* a power of two */
+    uint32_t inline_bytes; /* of data; the slot is twice as large */
+    uint32_t slot_bytes;
+};
+
+struct gpu_buffers {
+    uint64_t input;
+    uint64_t output;
+};
+
+/*
+ * Before each large collective a rank either offers its buffers for use in place, or declines. Only
+ * a rank that offers waits for the others. An inbox begins with this.
+ *
+ * Ordering. A rank writes the rest, fences, and writes `answer`. If all have offered, none can get
+ * to the next answer without the others, so the rest stands until it has been read.
+ */
+struct gpu_offer {
+    uint64_t answer; /* twice the number of such collectives so far, plus 1 for an offer */
+    uint64_t wanted; /* the number at which the peer's gate is to be opened */
+    struct signature signature;
+    struct gpu_buffers buffers; /* as the inbox's owner sees them */
+    uint64_t unused[26];
+};
+
+/* ---- A rank's own device memory ---- */
+
+/* What one channel has done with one peer. These wrap. */
+struct gpu_counts {
+    uint32_t sent[GPU_TRAFFIC_COUNT];
+    uint32_t taken[GPU_TRAFFIC_COUNT];
+    uint32_t credit[GPU_TRAFFIC_COUNT]; /* as last seen */
+    uint32_t calls[2]; /* sends and receives; for the rank itself the first counts collectives */
+};
+
+struct gpu_inbox_pair {
+    uint64_t own;
+    uint64_t theirs;
+};
+
+enum gpu_phase {
+    GPU_PHASE_STAGES,
+    GPU_PHASE_ORDER, /* it waits for the other channels to finish the queue's earlier tasks */
+    GPU_PHASE_OFFERS,
+    GPU_PHASE_VERDICT,
+    GPU_PHASE_DONE
+};
+
+/* How far a channel has got with a queue. */
+struct gpu_cursor {
+    struct signature signature; /* only the queue's first channel knows the call's number */
+    int64_t arrived;
+    uint32_t tile;
+    uint32_t piece; /* of the kernel, to which the next stage belongs */
+    uint16_t task;
+    uint16_t stage;
+    uint8_t phase;
+    uint8_t is_stuck; /* for good */
+};
+
+enum gpu_verdict {
+    GPU_UNDECIDED,
+    GPU_IN_PLACE,
+    GPU_OVER_LINKS
+};
+
+struct gpu_state {
+    struct gpu_inbox_pair inboxes[GPU_MAX_RANKS];
+    struct gpu_counts counts[GPU_MOST_CHANNELS][GPU_MAX_RANKS];
+    uint64_t answers;
+    uint32_t earlier_failures; /* the context's, when the communicator was made */
+    uint32_t has_mismatch;
+
+    /* The last block to leave a kernel's last piece clears these. */
+    uint32_t left_blocks;
+    uint32_t claim_users; /* the channels that are done with the peers' buffers */
+    uint64_t verdict;
+    uint32_t finished[GPU_QUEUES];     /* tasks of an ordered queue, summed over the channels */
+    uint32_t failed_tasks[GPU_QUEUES]; /* counted from the queue's end */
+
+    struct gpu_buffers offered[GPU_MAX_RANKS];
+    struct gpu_stamp last_stamp;
+    struct gpu_cursor cursors[GPU_MOST_CHANNELS][GPU_QUEUES]; /* between two pieces */
+};
+
+/* ---- A rank's pinned host memory, which streams, kernels and CPUs all see ---- */
 
 enum gpu_release {
     GPU_NOT_RELEASED,
@@ -42,159 +150,73 @@ enum gpu_release {
 };
 
 /*
- * A stream passes when the word is not 0. No kernel writes `released`, so a release is final.
- *
- * A task's last wait is always followed by a kernel that checks the gate (see gate.cuh). So the CPU
- * can fail the context with a store, where a launch could be stuck behind the very stream that is
- * held: in its hardware queue, or because another thread frees memory or loads a kernel.
+ * Only the CPU writes this. It can thus fail the context with a store, where a launch could be
+ * stuck behind the very stream that is held.
  */
-struct gpu_gate {
-    uint8_t open;
+struct gpu_control {
+    uint8_t stopped;
     uint8_t released; /* enum gpu_release */
     uint16_t zero;
+    uint32_t probe;
 };
 
 /*
- * A rank's words in pinned host memory, where streams, kernels and CPUs all see them.
+ * Between two pieces of a kernel, the stream waits until its gate for each peer is all zeros.
  *
- * Ordering. A kernel sets its claim, fences, and only then reads `stopped`; a CPU sets `stopped`,
- * fences, and only then reads the claims. So either the kernel keeps off the stopped rank's
- * buffers, or the CPU sees the claim and waits for it.
+ * Ordering. A kernel writes what it wants into the peer's inbox, closes the gate, fences, and looks
+ * again at the link and at `released`. The peer posts, fences, and looks at what is wanted. A CPU
+ * sets `released`, fences, and opens the gates. So one of them sees that the gate is to be open.
+ * A gate that opens too early does no harm, since kernels go by the links alone.
+ */
+struct gpu_gate {
+    uint8_t closed[GPU_TRAFFIC_COUNT][2]; /* for a message, and for room */
+};
+
+/* Sets of ranks, with a bit for each. */
+struct gpu_awaited {
+    uint64_t collective;
+    uint64_t sends;
+    uint64_t receives;
+};
+
+/*
+ * A channel's long wait. The channel reads `probe`, looks at its links in vain, writes the rest,
+ * fences, and repeats the probe here. That proves to the monitor that the wait is not stale.
+ */
+struct gpu_wait_record {
+    struct gpu_awaited awaited;
+    uint32_t serial; /* differs from one wait to the next */
+    uint32_t blocks; /* of its kernel, that have yet to finish */
+    uint32_t probe;
+    uint32_t unused;
+};
+
+/* All zeros while nothing needs the monitor. */
+struct gpu_alerts {
+    struct gpu_gate gates[GPU_MAX_RANKS];
+    uint8_t is_waiting[GPU_MOST_CHANNELS];
+    uint32_t disagreeing_queue; /* plus 1; written after `mismatch` and a fence */
+    uint32_t zero;
+};
+
+/*
+ * Ordering. Before it uses offered buffers a kernel sets its claim, fences, and reads every rank's
+ * `stopped`. A CPU sets `stopped`, fences, and reads the claims. So either the kernel keeps off the
+ * stopped rank's buffers, or the CPU sees the claim and waits for it.
  */
 struct gpu_signals {
-    struct gpu_gate gates[GPU_LANES];
-    uint32_t stopped;
-    uint32_t claims[GPU_LANES];
-    uint32_t meetings[GPU_LANES]; /* how many this rank has arrived at */
-    uint32_t is_settled;          /* the latest kernel's `settles` */
-    struct signature latest[GPU_LANES];
-    int64_t met_at[GPU_LANES]; /* when the last member arrived, if that one was tracing */
-    uint32_t disagreeing_lane; /* plus 1; written after the signatures and a fence */
-    struct signature signatures[GPU_MAX_RANKS];
-    uint32_t spare; /* never read */
-};
-
-/* A buffer, in terms that every rank can turn into an address of its own. */
-struct gpu_buffer {
-    uint64_t offset; /* into its owner's arena if it is staged, else its address */
-    uint64_t chunk_stride;
-    uint32_t owner;
-    uint32_t is_staged; /* it holds only the current tile */
-};
-
-/* A step of a mapped plan. Sources and destinations are ranges of members. */
-struct gpu_step {
-    uint8_t chunk;
-    uint8_t first_source, source_count, source_chunk;
-    uint8_t first_destination, destination_count, destination_chunk;
-    uint8_t padding;
-};
-
-struct gpu_heading {
-    struct signature signed_as;
-    struct gpu_buffer input;
-    struct gpu_buffer output;
-    uint64_t scalar;
-    uint32_t waits; /* an eager sender may have gone on */
-    uint32_t step_count;
-};
-
-struct gpu_seat {
-    struct gpu_heading heading;
-    struct gpu_step steps[GPU_MAX_RANKS];
-};
-
-/* A venue starts as zeros. It has a badge for each member, and then a seat for each. */
-struct gpu_badge {
-    uint64_t attendance; /* see venue.cuh */
-    uint64_t finished;   /* its attendance when it last finished a share of work */
-};
-
-/* A member's seat, as a rank that does the work sees it. */
-struct gpu_member {
-    uint64_t input, input_stride;
-    uint64_t output, output_stride;
-    uint64_t scalar;
-    uint32_t step_count;
-    uint32_t waits;
-};
-
-/* What a kernel has found out at the venue. Sets of members have a bit for each. */
-struct gpu_agenda {
-    uint64_t present;
-    uint64_t duties; /* whose steps this kernel runs */
-    uint32_t meeting;
-    struct gpu_member members[GPU_MAX_RANKS];
-};
-
-/* How the blocks of one kernel keep in step. There is one for each lane, in device memory. */
-struct gpu_desk {
-    uint32_t started_blocks;
-    uint32_t finished_blocks;
-    uint64_t decision;
-    uint32_t meetings;
-    uint32_t has_waited_long; /* a block that collects from trays */
-    uint64_t relayed_stop;    /* to the blocks that lay a tray */
-    struct gpu_agenda agenda;
-};
-
-/* The first argument of a meeting's kernel. The member's steps follow: one, if it reduces. */
-struct gpu_job {
-    uint64_t desk;
-    uint64_t signals; /* of rank 0; the other ranks' follow */
-    uint64_t table;   /* the address of each rank's arena */
-    uint64_t venues;
-    uint32_t venue_stride;
-    uint32_t slice_bytes;
-    uint32_t blocks_per_step; /* by which the first block moves on from step to step */
-    uint64_t scalar_address;  /* 0 if the seat has the scalar */
-
-    /* A small send is copied to the receiver's arena, so that the sender need not wait. */
-    uint64_t eager_source;
-    uint64_t eager_slots; /* 0 if it is not such a send */
-    uint32_t eager_slot_bytes;
-
-    struct tiling tiling;
-    int32_t rank;
-    int32_t peer; /* -1 in a collective */
-    int32_t lane;
-    int32_t member; /* a sender is 0, and its receiver 1 */
-    int32_t member_count;
-    int32_t type;
-    int32_t op;
-    int32_t element_bytes;
-    uint32_t round;
-    uint32_t tile;
-    int32_t is_muster;
-    uint32_t linger_cycles;
-    int32_t waits_at_gate; /* in place of the stream */
-    int32_t across_gpus;
-    int32_t settles; /* the rank launches nothing more until a gate opens */
-    int32_t is_traced;
-    struct gpu_heading heading;
-};
-
-/* A rank's input to a small all-reduce, laid out for all to read (see trays.cuh). */
-struct gpu_tray {
-    uint64_t labels[GPU_TRAY_BYTES / GPU_TRAY_SLICE];
-    uint8_t data[GPU_TRAY_BYTES];
-};
-
-/* It follows the job, in place of its steps. */
-struct gpu_tray_job {
-    uint64_t input;
-    uint64_t output;
-    uint32_t lays;
-    uint32_t collects;
-    uint64_t trays[GPU_TRAY_RANKS]; /* each rank's two */
-};
-
-/* The argument of the kernel that copies one tile of a buffer to or from staging. */
-struct gpu_copy {
-    uint64_t from, from_stride;
-    uint64_t to, to_stride;
-    struct tiling tiling;
-    uint64_t tile;
-    uint64_t element_bytes;
-    uint64_t gate; /* at which the stream has just waited, or 0 */
+    struct gpu_alerts alerts;
+    struct gpu_control control;
+    uint32_t claim;
+    uint32_t spare;                           /* never read */
+    struct gpu_gate confirmed[GPU_MAX_RANKS]; /* for the monitor: the second look was in vain too */
+    struct gpu_wait_record waits[GPU_MOST_CHANNELS];
+    /* The call in which a queue last waited, as its first channel and as any other saw it. */
+    struct signature calls[GPU_QUEUES][2];
+    struct {
+        struct signature ours;
+        struct signature theirs;
+        uint64_t peer;
+    } mismatch;
+    uint8_t is_pending[GPU_QUEUES]; /* it has more to do in the kernel's next piece */
 };

@@ -35,12 +35,36 @@ __device__ __forceinline__ void copy_words(void *to, const void *from, unsigned 
     }
 }
 
+template <class T> __device__ __forceinline__ T &at_address(uint64_t address) {
+    return *reinterpret_cast<T *>(address);
+}
+
 #ifdef __CUDACC__ /* the simulator has its own forms of these */
+/* A kernel's argument, which is read where it lies. */
+#define ARGUMENT(Type) const __grid_constant__ Type
+
 /* Later accesses stay after it. That costs much less than a fence. */
 __device__ __forceinline__ uint64_t load_acquire(const uint64_t &word) {
     uint64_t value;
     asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
     return value;
+}
+
+/* Two words in one access. Each of them is read or written at once, but not both together. */
+__device__ __forceinline__ ulonglong2 load_pair(uint64_t address) {
+    ulonglong2 pair;
+    asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(pair.x), "=l"(pair.y)
+                 : "l"(address)
+                 : "memory");
+    return pair;
+}
+
+__device__ __forceinline__ void store_pair(uint64_t address, ulonglong2 pair) {
+    asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};"
+                 :
+                 : "l"(address), "l"(pair.x), "l"(pair.y)
+                 : "memory");
 }
 
 /* In nanoseconds. All contexts on one GPU share this clock. */

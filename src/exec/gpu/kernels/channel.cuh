@@ -1,0 +1,232 @@
+/* A block of the kernel: its work, its memory, and its ends of the links (see protocol.h). */
+#pragma once
+
+#include "exec/gpu/kernels/move.cuh"
+#include "exec/gpu/kernels/work.h"
+
+/* After a failed assertion, nothing more runs on the stream. */
+#undef NDEBUG
+#include <assert.h>
+
+/* Takes an enum gpu_release. */
+__device__ __forceinline__ bool check_release(uint8_t released) {
+    if (RARELY(released == GPU_RELEASED_TO_FAIL)) {
+        assert(!"a Rondo operation failed, and its communicator was not aborted");
+    }
+    return released != GPU_NOT_RELEASED;
+}
+
+struct ChannelMemory {
+    alignas(GPU_WORK_ALIGNMENT) uint8_t work[GPU_INLINE_WORK_BYTES];
+    Location locations[GPU_STAGE_OPERANDS];
+    gpu_inbox_pair inboxes[GPU_MAX_RANKS];
+    gpu_counts counts[GPU_MAX_RANKS]; /* every change is also stored in the state */
+    gpu_cursor cursors[GPU_QUEUES];
+    gpu_awaited awaited;
+    gpu_control control;
+    uint64_t scalar;
+    uint8_t is_torn;
+};
+
+__shared__ ChannelMemory channel_memory;
+
+struct Channel {
+    const gpu_launch &launch;
+    int number;
+
+    static __device__ __forceinline__ int number_of_block(const gpu_launch &launch) {
+        uint64_t channels = launch.channels;
+        if ((channels & (channels + 1)) == 0) {
+            return blockIdx.x;
+        }
+        for (unsigned i = 0; i < blockIdx.x; i++) {
+            channels &= channels - 1;
+        }
+        return __ffsll(channels) - 1;
+    }
+
+    template <class T> __device__ __forceinline__ const T *work_at(uint32_t offset) const {
+        const uint8_t *work = RARELY(launch.stored_work)
+                                  ? reinterpret_cast<const uint8_t *>(launch.stored_work)
+                                  : channel_memory.work;
+        return reinterpret_cast<const T *>(work + offset);
+    }
+
+    __device__ __forceinline__ gpu_state &state() const {
+        return at_address<gpu_state>(launch.state);
+    }
+
+    __device__ __forceinline__ gpu_signals &signals(int rank) const {
+        return reinterpret_cast<gpu_signals *>(launch.signals)[rank];
+    }
+
+    __device__ __forceinline__ gpu_signals &own_signals() const {
+        return signals(launch.rank);
+    }
+
+    __device__ __forceinline__ gpu_control read_control() const {
+        return load_struct(own_signals().control);
+    }
+
+    /* Far enough for every peer. */
+    __device__ __forceinline__ void fence() const {
+        if (launch.leaves_the_gpu) {
+            __threadfence_system();
+        } else {
+            __threadfence();
+        }
+    }
+
+    /* `count` is one of channel_memory.counts. */
+    __device__ __forceinline__ void set_count(uint32_t &count, uint32_t value) const {
+        const size_t index = &count - channel_memory.counts[0].sent;
+        count = value;
+        reinterpret_cast<uint32_t *>(state().counts[number])[index] = value;
+    }
+
+    /* The first such finding stands. */
+    __device__ void report_mismatch(int queue, int peer, signature ours, signature theirs) const {
+        if (atomicOr(&state().has_mismatch, 1U)) {
+            return;
+        }
+        copy_words(&own_signals().mismatch.ours, &ours, sizeof ours);
+        copy_words(&own_signals().mismatch.theirs, &theirs, sizeof theirs);
+        store_shared(own_signals().mismatch.peer, peer);
+        __threadfence_system();
+        store_shared(own_signals().alerts.disagreeing_queue, queue + 1);
+    }
+};
+
+/* A signature in two words, each of which also has 16 bits of the message's number. */
+struct Header {
+    static constexpr unsigned call_bits = 24;
+    static constexpr uint32_t call_mask = (1U << call_bits) - 1;
+
+    ulonglong2 words;
+
+    static __device__ __forceinline__ Header of(const signature &signed_as, uint32_t message) {
+        const uint64_t flag = uint16_t(message + 1);
+        const uint64_t shape_and_call =
+            uint64_t(signed_as.shape) << call_bits | (signed_as.call & call_mask);
+        return {{signed_as.count << 16 | flag, shape_and_call << 16 | flag}};
+    }
+
+    __device__ __forceinline__ bool is_of(uint32_t message) const {
+        const uint16_t flag = message + 1;
+        return uint16_t(words.x) == flag && uint16_t(words.y) == flag;
+    }
+
+    /* Its call is the one nearest to `own_call`. */
+    __device__ __forceinline__ signature read(uint32_t own_call) const {
+        const uint32_t ahead = (uint32_t(words.y >> 16) - own_call) << (32 - call_bits);
+        return {words.x >> 16, own_call + (int32_t(ahead) >> (32 - call_bits)),
+                uint32_t(words.y >> (16 + call_bits))};
+    }
+};
+
+/* A flag that stays in an inline slot must be gone before the numbers wrap. */
+constexpr uint32_t messages_between_clearings = 1 << 14;
+
+/* One direction of a link. A single thread uses it at a time. */
+struct Link {
+    const Channel &channel;
+    int traffic;
+    int index; /* among that traffic's links to the peer */
+    int peer;
+    bool receives;
+    bool is_inline;
+
+    __device__ __forceinline__ const gpu_link_layout &layout() const {
+        return channel.launch.links[traffic];
+    }
+
+    __device__ __forceinline__ uint64_t start(bool in_own_inbox) const {
+        const gpu_inbox_pair &inboxes = channel_memory.inboxes[peer];
+        return (in_own_inbox ? inboxes.own : inboxes.theirs) + layout().offset +
+               index * layout().stride;
+    }
+
+    __device__ __forceinline__ gpu_link_flags &own_flags() const {
+        return at_address<gpu_link_flags>(start(true));
+    }
+
+    __device__ __forceinline__ gpu_link_flags &their_flags() const {
+        return at_address<gpu_link_flags>(start(false));
+    }
+
+    /* The number of the next message. */
+    __device__ __forceinline__ uint32_t &next() const {
+        gpu_counts &counts = channel_memory.counts[peer];
+        return receives ? counts.taken[traffic] : counts.sent[traffic];
+    }
+
+    __device__ __forceinline__ uint64_t inline_slot(uint32_t index) const {
+        return start(receives) + sizeof(gpu_link_flags) + 2 * index * layout().inline_bytes;
+    }
+
+    __device__ __forceinline__ Location locate(unsigned offset) const {
+        if (is_inline) {
+            return {inline_slot(next() & (layout().inline_slots - 1)) + 2 * offset,
+                    next() | inline_flag_bit};
+        }
+        return {inline_slot(layout().inline_slots) + next() % GPU_SLOTS * layout().slot_bytes +
+                    offset,
+                ACCESS_SLOT};
+    }
+
+    __device__ __forceinline__ uint64_t header_address() const {
+        return start(receives) + next() % GPU_HEADERS * sizeof(ulonglong2);
+    }
+
+    __device__ __forceinline__ Header peek() const {
+        return {load_pair(header_address())};
+    }
+
+    /* The peer's count at which this end can go on. */
+    __device__ __forceinline__ uint32_t wanted() const {
+        return next() + 1 -
+               (receives    ? 0
+                : is_inline ? layout().inline_slots
+                            : uint32_t(GPU_SLOTS));
+    }
+
+    __device__ __forceinline__ bool has_room() const {
+        uint32_t &credit = channel_memory.counts[peer].credit[traffic];
+        if (int32_t(credit - wanted()) < 0) {
+            channel.set_count(credit, load_acquire(own_flags().credit));
+        }
+        return int32_t(credit - wanted()) >= 0;
+    }
+
+    /* After the block has written the slot, and come to a barrier. */
+    __device__ __forceinline__ void send(const signature &signed_as) const {
+        if (!is_inline) {
+            channel.fence();
+        }
+        store_pair(header_address(), Header::of(signed_as, next()).words);
+        channel.set_count(next(), next() + 1);
+    }
+
+    __device__ __forceinline__ void take() const {
+        const uint32_t place = next() % messages_between_clearings;
+        if (RARELY(messages_between_clearings - place <= layout().inline_slots)) {
+            const uint32_t slot = place & (layout().inline_slots - 1);
+#pragma unroll 1
+            for (uint64_t at = inline_slot(slot); at < inline_slot(slot + 1); at += sizeof(uint4)) {
+                __stcg(reinterpret_cast<uint4 *>(at), uint4{});
+            }
+            channel.fence();
+        }
+        channel.set_count(next(), next() + 1);
+        store_shared(their_flags().credit, next());
+    }
+
+    /* After a send or a take. */
+    __device__ __forceinline__ void open_gate_if_wanted() const {
+        __threadfence_system();
+        if (load_shared(own_flags().wanted[receives]) == next()) {
+            gpu_gate &gate = channel.signals(peer).alerts.gates[channel.launch.rank];
+            store_shared(gate.closed[traffic][receives], false);
+        }
+    }
+};

@@ -1,0 +1,364 @@
+/* A block copies or combines one chunk of a step. */
+#pragma once
+
+#include "exec/gpu/kernels/arithmetic.cuh"
+#include "exec/gpu/kernels/shared_words.cuh"
+
+/* What an operand's memory is like. From inline_flag_bit on, it is the flag of an inline slot. */
+enum Access : uint32_t {
+    ACCESS_BUFFER,  /* the user's, which is not worth keeping in the cache */
+    ACCESS_SCALED,  /* the same, as an input of PreMulSum */
+    ACCESS_SLOT,    /* or scratch */
+    ACCESS_WIDENED, /* a slot or scratch with partial results that are wider than the elements */
+    inline_flag_bit = 1U << 31
+};
+
+struct alignas(16) Location {
+    uint64_t address;
+    uint32_t access;
+};
+
+/* A header follows its inline data closely, so only a sender that was cut off takes this long. */
+constexpr uint32_t most_inline_polls = 1 << 23;
+
+/* The pointers are to shared memory. */
+struct Move {
+    const Location *locations; /* the sources, then the destinations */
+    int source_count;
+    int destination_count;
+    unsigned bytes; /* of elements, not of wider partial results */
+    unsigned thread;
+    int op;
+    int divisor; /* 0 unless this finishes an average */
+    const uint64_t *scalar;
+    uint8_t *is_torn; /* set if inline data does not come */
+
+    __device__ __forceinline__ const Location &destination(int index) const {
+        return locations[source_count + index];
+    }
+
+    /* The leading bytes that suit whole vectors. */
+    __device__ __forceinline__ unsigned vector_bytes() const {
+        bool suits = true;
+#pragma unroll 1
+        for (int i = 0; i < source_count + destination_count; i++) {
+            suits &=
+                locations[i].address % sizeof(uint4) == 0 && locations[i].access <= ACCESS_SLOT;
+        }
+        return suits ? bytes - bytes % sizeof(uint4) : 0;
+    }
+};
+
+/* Slots are read past every cache that their writer does not reach. */
+template <class Word> __device__ __forceinline__ Word load_from(Location from, unsigned offset) {
+    const Word *word = reinterpret_cast<const Word *>(from.address + offset);
+    return from.access < ACCESS_SLOT ? __ldcs(word) : __ldcv(word);
+}
+
+template <class Word>
+__device__ __forceinline__ void store_to(Location to, unsigned offset, Word value) {
+    Word *word = reinterpret_cast<Word *>(to.address + offset);
+    to.access < ACCESS_SLOT ? __stcs(word, value) : __stcg(word, value);
+}
+
+/* ---- Vectors: a thread has `Count` of them in flight, a block's width apart ---- */
+
+template <class Word, int Count> struct Vectors {
+    struct Fetched {
+        Word words[Count];
+    };
+
+    const Move &move;
+    unsigned offset;
+    unsigned end;
+
+    static __device__ __forceinline__ unsigned stride() {
+        return blockDim.x * sizeof(Word);
+    }
+
+    template <class Action>
+    static __device__ __forceinline__ void for_each(const Move &move, unsigned end, Action action) {
+        for (unsigned offset = move.thread * sizeof(Word); offset < end;
+             offset += Count * stride()) {
+            action(Vectors{move, offset, end});
+        }
+    }
+
+    __device__ __forceinline__ Fetched fetch(int source) const {
+        const Location from = move.locations[source];
+        Fetched fetched = {};
+#pragma unroll
+        for (int i = 0; i < Count; i++) {
+            if (offset + i * stride() < end) {
+                fetched.words[i] = load_from<Word>(from, offset + i * stride());
+            }
+        }
+        return fetched;
+    }
+
+    __device__ __forceinline__ void store(Location to, const Fetched &fetched) const {
+#pragma unroll
+        for (int i = 0; i < Count; i++) {
+            if (offset + i * stride() < end) {
+                store_to(to, offset + i * stride(), fetched.words[i]);
+            }
+        }
+    }
+};
+
+/* ---- Lines: 8 bytes for each thread, at any alignment, inline or not ---- */
+
+struct Line {
+    using Fetched = uint4;
+
+    const Move &move;
+    unsigned offset;
+
+    static __device__ __forceinline__ unsigned stride() {
+        return blockDim.x * sizeof(uint2);
+    }
+
+    __device__ __forceinline__ unsigned bytes() const {
+        return min(move.bytes - offset, unsigned(sizeof(uint2)));
+    }
+
+    __device__ __forceinline__ uint4 fetch(int source) const {
+        const Location from = move.locations[source];
+        if (from.access >= inline_flag_bit) {
+            return __ldcv(reinterpret_cast<const uint4 *>(from.address + 2 * offset));
+        }
+        if (from.access == ACCESS_WIDENED) {
+            return {};
+        }
+        if (bytes() == sizeof(uint2) && from.address % sizeof(uint32_t) == 0) {
+            return {load_from<uint32_t>(from, offset), 0, load_from<uint32_t>(from, offset + 4), 0};
+        }
+        uint64_t value = 0;
+#pragma unroll 1
+        for (unsigned i = 0; i < bytes(); i++) {
+            value |= uint64_t(__ldcv(reinterpret_cast<const uint8_t *>(from.address + offset) + i))
+                     << 8 * i;
+        }
+        return {uint32_t(value), 0, uint32_t(value >> 32), 0};
+    }
+
+    __device__ __forceinline__ uint2 data_of(int source, uint4 line) const {
+        const Location from = move.locations[source];
+        if (from.access >= inline_flag_bit) {
+            for (uint32_t polls = 0; RARELY(line.y != from.access || line.w != from.access);) {
+                if (++polls == most_inline_polls) {
+                    *move.is_torn = true;
+                    break;
+                }
+                const ulonglong2 pair = load_pair(from.address + 2 * offset);
+                memcpy(&line, &pair, sizeof line);
+            }
+        }
+        return {line.x, line.z};
+    }
+
+    __device__ __forceinline__ void store(Location to, uint2 data) const {
+        if (to.access >= inline_flag_bit) {
+            __stcg(reinterpret_cast<uint4 *>(to.address + 2 * offset),
+                   uint4{data.x, to.access, data.y, to.access});
+        } else if (bytes() == sizeof(uint2) && to.address % sizeof(uint2) == 0) {
+            store_to(to, offset, data);
+        } else if (bytes() == sizeof(uint2) && to.address % sizeof(uint32_t) == 0) {
+            store_to(to, offset, data.x);
+            store_to(to, offset + 4, data.y);
+        } else {
+            const uint64_t value = uint64_t(data.y) << 32 | data.x;
+#pragma unroll 1
+            for (unsigned i = 0; i < bytes(); i++) {
+                store_to(to, offset + i, uint8_t(value >> 8 * i));
+            }
+        }
+    }
+};
+
+/* ---- Copying ---- */
+
+/* A destination that is the source already holds the data. */
+template <class Store> __device__ __forceinline__ void to_each_copy(const Move &move, Store store) {
+#pragma unroll 1
+    for (int i = 0; i < move.destination_count; i++) {
+        if (move.destination(i).address != move.locations[0].address) {
+            store(move.destination(i));
+        }
+    }
+}
+
+__device__ __forceinline__ void copy_move(const Move &move) {
+    if (move.destination_count == 1 && move.destination(0).address == move.locations[0].address) {
+        return;
+    }
+    const unsigned vector_bytes = move.vector_bytes();
+    Vectors<uint4, 8>::for_each(move, vector_bytes, [&](const auto &vectors) {
+        const auto fetched = vectors.fetch(0);
+        to_each_copy(move, [&](Location to) { vectors.store(to, fetched); });
+    });
+    for (unsigned offset = vector_bytes + move.thread * sizeof(uint2); offset < move.bytes;
+         offset += 2 * Line::stride()) {
+        const Line first{move, offset};
+        const Line second{move, offset + Line::stride()};
+        const bool has_second = second.offset < move.bytes;
+        const uint4 first_line = first.fetch(0);
+        const uint4 second_line = has_second ? second.fetch(0) : uint4{};
+        const uint2 first_data = first.data_of(0, first_line);
+        const uint2 second_data = has_second ? second.data_of(0, second_line) : uint2{};
+        to_each_copy(move, [&](Location to) {
+            first.store(to, first_data);
+            if (has_second) {
+                second.store(to, second_data);
+            }
+        });
+    }
+}
+
+/* ---- Combining ---- */
+
+template <class Type, class Word, int Count> struct VectorReader : Vectors<Word, Count> {
+    using Fetched = typename Vectors<Word, Count>::Fetched;
+    using Packed = Pack<Type, Word, Count>;
+
+    __device__ __forceinline__ Packed unpack(int source, const Fetched &fetched) const {
+        Packed pack;
+#pragma unroll
+        for (int i = 0; i < Count; i++) {
+            pack.widen(i, fetched.words[i]);
+        }
+        if (this->move.locations[source].access == ACCESS_SCALED) {
+            pack.scale(*this->move.scalar);
+        }
+        return pack;
+    }
+
+    __device__ __forceinline__ void finish(Packed pack) const {
+        if (this->move.divisor) {
+            pack.divide(this->move.divisor);
+        }
+        Fetched result;
+#pragma unroll
+        for (int i = 0; i < Count; i++) {
+            result.words[i] = pack.narrow(i);
+        }
+#pragma unroll 1
+        for (int i = 0; i < this->move.destination_count; i++) {
+            this->store(this->move.destination(i), result);
+        }
+    }
+};
+
+/* Slots are padded, so the wider form of a line is always whole. */
+template <class Type> struct LineReader : Line {
+    using Packed = Pack<Type, uint2, 1>;
+    static constexpr unsigned widening = sizeof(Packed) / sizeof(uint2);
+
+    __device__ __forceinline__ Packed unpack(int source, uint4 line) const {
+        const Location from = move.locations[source];
+        Packed pack;
+        if (widening > 1 && from.access == ACCESS_WIDENED) {
+            uint2 words[widening];
+#pragma unroll
+            for (unsigned i = 0; i < widening; i++) {
+                words[i] = load_from<uint2>(from, offset * widening + i * sizeof(uint2));
+            }
+            memcpy(&pack, words, sizeof pack);
+            return pack;
+        }
+        pack.widen(0, data_of(source, line));
+        if (from.access == ACCESS_SCALED) {
+            pack.scale(*move.scalar);
+        }
+        return pack;
+    }
+
+    __device__ __forceinline__ void finish(Packed pack) const {
+        if (move.divisor) {
+            pack.divide(move.divisor);
+        }
+        const uint2 result = pack.narrow(0);
+#pragma unroll 1
+        for (int index = 0; index < move.destination_count; index++) {
+            const Location to = move.destination(index);
+            if (widening == 1 || to.access != ACCESS_WIDENED) {
+                store(to, result);
+                continue;
+            }
+            uint2 words[widening];
+            memcpy(words, &pack, sizeof pack);
+#pragma unroll
+            for (unsigned i = 0; i < widening; i++) {
+                store_to(to, offset * widening + i * sizeof(uint2), words[i]);
+            }
+        }
+    }
+};
+
+template <class Type, class Word, int Count>
+__device__ __forceinline__ void combine_vectors(const Move &move, unsigned end) {
+    Vectors<Word, Count>::for_each(move, end, [&](const auto &vectors) {
+        const VectorReader<Type, Word, Count> reader{vectors};
+        reader.finish(combine_all(reader, move.source_count, move.op));
+    });
+}
+
+/* Each loop is much code, so only sums of the types that models train in have a second one. */
+template <class Type> __device__ __forceinline__ void combine_as(const Move &move) {
+    constexpr size_t element_bytes = sizeof(typename Type::Stored);
+    constexpr bool is_common = std::is_same_v<typename Type::Wide, float> && element_bytes > 1;
+    const unsigned vector_bytes = move.vector_bytes();
+    const bool adds = move.op == OP_SUM || move.op == OP_AVG;
+    if (is_common && adds && move.source_count == 2) {
+        Vectors<uint4, 4>::for_each(move, vector_bytes, [&](const auto &vectors) {
+            const VectorReader<Type, uint4, 4> reader{vectors};
+            reader.finish(combine_few<2>(reader, 0, 2, OP_SUM));
+        });
+    } else {
+        /* Sixteen widened bytes would not fit the registers. */
+        using Word = std::conditional_t<element_bytes == 1, uint2, uint4>;
+        combine_vectors<Type, Word, is_common ? 2 : 1>(move, vector_bytes);
+    }
+    for (unsigned offset = vector_bytes + move.thread * sizeof(uint2); offset < move.bytes;
+         offset += Line::stride()) {
+        const LineReader<Type> reader{{move, offset}};
+        reader.finish(combine_all(reader, move.source_count, move.op));
+    }
+}
+
+__device__ __forceinline__ void combine_move(const Move &move, int type) {
+#define COMBINE_CASE(constant, name, ...)                                                          \
+    case constant:                                                                                 \
+        return combine_as<types::name>(move);
+
+    switch (type) { FOR_EACH_TYPE(COMBINE_CASE) }
+}
+
+/* ---- For kernels that need no plan. The whole block calls these. ---- */
+
+__device__ inline void copy_bytes(uint64_t to, uint64_t from, unsigned bytes) {
+    __shared__ Location locations[2];
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        locations[0] = {from, ACCESS_SLOT};
+        locations[1] = {to, ACCESS_SLOT};
+    }
+    __syncthreads();
+    copy_move({locations, 1, 1, bytes, threadIdx.x, OP_COPY, 0, nullptr, nullptr});
+}
+
+/* These bytes are a NaN in every floating-point type. */
+__device__ inline void fill_as_failed(uint64_t address, size_t bytes) {
+    const size_t head = min(bytes, size_t(-address % sizeof(uint4)));
+    const size_t tail = head + (bytes - head) / sizeof(uint4) * sizeof(uint4);
+    for (size_t offset = head + threadIdx.x * sizeof(uint4); offset < tail;
+         offset += blockDim.x * sizeof(uint4)) {
+        at_address<uint4>(address + offset) = {~0U, ~0U, ~0U, ~0U};
+    }
+    if (threadIdx.x < head) {
+        at_address<uint8_t>(address + threadIdx.x) = 0xff;
+    }
+    if (tail + threadIdx.x < bytes) {
+        at_address<uint8_t>(address + tail + threadIdx.x) = 0xff;
+    }
+}

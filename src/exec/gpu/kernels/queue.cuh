@@ -1,0 +1,522 @@
+/*
+ * A channel's part in one queue. It never waits. The whole block calls each function that says
+ * "block", and a single thread each that says "thread".
+ *
+ * One thread moves the cursor, and only between two barriers, after the others have read it.
+ */
+#pragma once
+
+#include "exec/gpu/kernels/channel.cuh"
+#include "exec/gpu/kernels/stamp.cuh"
+#include "plan/place.h"
+
+/* So that a thread need not come to a barrier for each look at a link. */
+constexpr int polls_in_a_row = 16;
+
+struct Queue {
+    const Channel &channel;
+    int index; /* in the work */
+    gpu_queue_work work;
+    int place; /* of this channel among the queue's */
+
+    __device__ __forceinline__ Queue(const Channel &channel, int index)
+        : channel(channel), index(index), work(channel.work_at<gpu_queue_work>(0)[index]) {
+        place = channel.number - work.first_channel;
+        place += place < 0 ? channel.launch.channel_count : 0;
+    }
+
+    __device__ __forceinline__ gpu_cursor &cursor() const {
+        return channel_memory.cursors[index];
+    }
+
+    __device__ __forceinline__ const gpu_task_work &task_at(int number) const {
+        return channel.work_at<gpu_task_work>(work.tasks)[number];
+    }
+
+    __device__ __forceinline__ const gpu_task_work &task() const {
+        return task_at(cursor().task);
+    }
+
+    __device__ __forceinline__ const gpu_stage &stage() const {
+        return channel.work_at<gpu_stage>(task().stages)[cursor().stage];
+    }
+
+    template <class T> __device__ __forceinline__ const T *after_stage(uint32_t offset) const {
+        return reinterpret_cast<const T *>(reinterpret_cast<const char *>(&stage()) + offset);
+    }
+
+    __device__ __forceinline__ int traffic() const {
+        return work.number == GPU_QUEUE_COLLECTIVE ? GPU_COLLECTIVES : GPU_TRANSFERS;
+    }
+
+    /* A queue's first channel takes part in every task, so it numbers and traces them. */
+    __device__ __forceinline__ bool is_first() const {
+        return place == 0;
+    }
+
+    __device__ __forceinline__ bool is_done() const {
+        return cursor().phase == GPU_PHASE_DONE;
+    }
+
+    __device__ __forceinline__ Link link_of(gpu_operand operand) const {
+        return {channel,
+                traffic(),
+                place,
+                operand.peer,
+                bool(operand.is_source),
+                bool(task().is_inline)};
+    }
+
+    /* In the state, or in channel_memory. */
+    __device__ __forceinline__ uint32_t &call_count(gpu_counts *counts) const {
+        if (work.number == GPU_QUEUE_COLLECTIVE) {
+            return counts[channel.launch.rank].calls[0];
+        }
+        const int transfer = work.number - GPU_QUEUE_SEND;
+        return counts[transfer % GPU_MAX_RANKS].calls[transfer / GPU_MAX_RANKS];
+    }
+
+    __device__ __forceinline__ bool is_with_self() const {
+        return work.number != GPU_QUEUE_COLLECTIVE &&
+               (work.number - GPU_QUEUE_SEND) % GPU_MAX_RANKS == channel.launch.rank;
+    }
+
+    /* ---- Moving the cursor (thread) ---- */
+
+    __device__ gpu_stamp stamp_of_task(bool is_end) const {
+        gpu_stamp stamp = {};
+        stamp.arrived = cursor().arrived;
+        stamp.call = cursor().signature.call;
+        stamp.track = work.number;
+        stamp.is_end = is_end;
+        stamp.algorithm = task().algorithm;
+        stamp.origin = task().origin;
+        stamp.origin_time = task().origin_time;
+        return stamp;
+    }
+
+    /* The other channels may take longer, so the last block ends a kernel's only queue. */
+    __device__ void trace(bool is_end, bool ends_queue) const {
+        const gpu_stamp stamp = stamp_of_task(is_end);
+        if (ends_queue && channel.launch.queue_count == 1) {
+            copy_words(&channel.state().last_stamp, &stamp, sizeof stamp);
+        } else {
+            append_stamp(channel.launch.stamp_log, channel.launch.stamp_counter, stamp);
+        }
+    }
+
+    __device__ void send_answers() const {
+        const bool offers = task().answer == GPU_OFFERS;
+        const int rank = channel.launch.rank;
+        const uint64_t number = load_shared(channel.state().answers) + 1;
+        store_shared(channel.state().answers, number);
+        const auto to_each_peer = [&](auto action) {
+#pragma unroll 1
+            for (int peer = 0; peer < channel.launch.rank_count; peer++) {
+                if (peer != rank) {
+                    action(peer, at_address<gpu_offer>(channel_memory.inboxes[peer].theirs));
+                }
+            }
+        };
+        if (offers) {
+            const gpu_buffers *buffers = channel.work_at<gpu_buffers>(task().offered);
+            to_each_peer([&](int peer, gpu_offer &offer) {
+                copy_words(&offer.signature, &cursor().signature, sizeof(signature));
+                copy_words(&offer.buffers, &buffers[peer], sizeof(gpu_buffers));
+            });
+            channel.fence();
+        }
+        to_each_peer(
+            [&](int, gpu_offer &offer) { store_shared(offer.answer, 2 * number + offers); });
+        if (channel.launch.streams_wait) {
+            __threadfence_system();
+            to_each_peer([&](int peer, gpu_offer &) {
+                if (load_shared(own_offer(peer).wanted) == number) {
+                    gpu_gate &gate = channel.signals(peer).alerts.gates[rank];
+                    store_shared(gate.closed[GPU_COLLECTIVES][0], false);
+                }
+            });
+        }
+    }
+
+    __device__ __forceinline__ void enter_stage(int stage_number) const {
+        cursor().phase = GPU_PHASE_STAGES;
+        cursor().stage = stage_number;
+        cursor().piece += stage().starts_piece;
+    }
+
+    __device__ __forceinline__ void enter_phase(gpu_phase phase) const {
+        cursor().phase = phase;
+        cursor().piece++;
+    }
+
+    __device__ __forceinline__ void begin_task() const {
+        gpu_cursor &own = cursor();
+        own.signature = {task().count, 0, task().shape};
+        own.arrived = 0;
+        own.tile = place;
+        if (is_first() && !is_with_self()) {
+            uint32_t &calls = call_count(channel_memory.counts);
+            own.signature.call = calls + 1;
+            channel.set_count(calls, calls + 1);
+            if (RARELY(task().is_traced)) {
+                trace(false, false);
+            }
+            if (task().answer != GPU_NO_ANSWER) {
+                send_answers();
+            }
+        }
+        if (task().answer == GPU_OFFERS) {
+            enter_phase(is_first() ? GPU_PHASE_OFFERS : GPU_PHASE_VERDICT);
+        } else {
+            enter_stage(0);
+        }
+    }
+
+    /* Goes to the first task from `number` on in which this channel has a part. */
+    __device__ __forceinline__ void find_task(int number) const {
+        while (number < work.task_count && place >= task_at(number).channel_count) {
+            number++;
+        }
+        cursor().task = number;
+        if (number == work.task_count) {
+            cursor().phase = GPU_PHASE_DONE;
+        } else if (RARELY(task().earlier_channels)) {
+            enter_phase(GPU_PHASE_ORDER);
+        } else {
+            begin_task();
+        }
+    }
+
+    __device__ __forceinline__ void end_task() const {
+        const int next = cursor().task + 1 + (task().answer == GPU_OFFERS);
+        if (RARELY(work.is_ordered)) {
+            __threadfence();
+            atomicAdd(&channel.state().finished[index], 1U);
+        }
+        if (RARELY(task().is_traced && is_first())) {
+            trace(true, next == work.task_count);
+        }
+        find_task(next);
+    }
+
+    __device__ __forceinline__ void end_stage() const {
+        gpu_cursor &own = cursor();
+        own.piece += stage().ends_piece;
+        if (own.stage + 1 < task().stage_count) {
+            enter_stage(own.stage + 1);
+        } else if ((own.tile += task().channel_count) < task().tiling.tile_count) {
+            enter_stage(0);
+        } else {
+            end_task();
+        }
+    }
+
+    /* ---- What each thread waits for ---- */
+
+    __device__ __forceinline__ gpu_offer &own_offer(int peer) const {
+        return at_address<gpu_offer>(channel_memory.inboxes[peer].own);
+    }
+
+    __device__ __forceinline__ uint64_t answer_number() const {
+        return load_shared(channel.state().answers);
+    }
+
+    /* A thread has one operand of a stage, or none. */
+    __device__ __forceinline__ bool has_operand() const {
+        return threadIdx.x < stage().operand_count;
+    }
+
+    __device__ __forceinline__ gpu_operand operand() const {
+        return after_stage<gpu_operand>(stage().operands)[threadIdx.x];
+    }
+
+    /* The rank that this thread may have to wait for, or -1. */
+    __device__ __forceinline__ int peer() const {
+        if (cursor().phase == GPU_PHASE_STAGES) {
+            return has_operand() && operand().has_header ? operand().peer : -1;
+        }
+        const bool is_peer =
+            threadIdx.x < channel.launch.rank_count && threadIdx.x != channel.launch.rank;
+        return cursor().phase == GPU_PHASE_OFFERS && is_peer ? int(threadIdx.x) : -1;
+    }
+
+    __device__ __forceinline__ bool accepts(int peer, const signature &theirs) const {
+        signature &ours = cursor().signature;
+        if (RARELY(theirs.call != ours.call || !signature_agrees(&theirs, &ours))) {
+            channel.report_mismatch(work.number, peer, ours, theirs);
+            return false;
+        }
+        return true;
+    }
+
+    __device__ __forceinline__ bool is_link_ready(const Link &link, int polls,
+                                                  signature &theirs) const {
+        for (int poll = 0; poll < polls; poll++) {
+            if (!link.receives) {
+                if (link.has_room()) {
+                    return true;
+                }
+            } else if (const Header header = link.peek(); header.is_of(link.next())) {
+                theirs = header.read(cursor().signature.call);
+                return accepts(link.peer, theirs);
+            }
+        }
+        return false;
+    }
+
+    /* Whether what this thread waits for has come. */
+    __device__ __forceinline__ bool is_ready(int polls, signature &theirs) const {
+        const gpu_cursor &own = cursor();
+        if (peer() >= 0) {
+            if (RARELY(own.is_stuck)) {
+                return false;
+            }
+            return own.phase == GPU_PHASE_STAGES
+                       ? is_link_ready(link_of(operand()), polls, theirs)
+                       : load_acquire(own_offer(peer()).answer) / 2 >= answer_number();
+        }
+        if (threadIdx.x == 0 && own.phase == GPU_PHASE_ORDER) {
+            const bool has_come =
+                load_shared(channel.state().finished[index]) >= task().earlier_channels;
+            __threadfence();
+            return has_come;
+        }
+        return threadIdx.x != 0 || own.phase != GPU_PHASE_VERDICT ||
+               load_acquire(channel.state().verdict) != GPU_UNDECIDED;
+    }
+
+    __device__ __forceinline__ bool is_ready() const {
+        signature unused;
+        return is_ready(1, unused);
+    }
+
+    /* ---- A stage (block) ---- */
+
+    __device__ __forceinline__ Location locate(gpu_operand operand) const {
+        const gpu_task_work &own = task();
+        const bool is_widened = operand.is_partial && own.partial_bytes > own.element_bytes;
+        if (operand.place == PLACE_LINK || operand.place == PLACE_SCRATCH) {
+            const unsigned offset = operand.chunk * own.chunk_stride;
+            const uint64_t scratch =
+                channel.launch.scratch + channel.number * channel.launch.scratch_bytes;
+            Location location = operand.place == PLACE_LINK
+                                    ? link_of(operand).locate(offset)
+                                    : Location{scratch + offset, ACCESS_SLOT};
+            location.access = is_widened ? ACCESS_WIDENED : location.access;
+            return location;
+        }
+        uint64_t buffer = operand.place == PLACE_INPUT ? own.buffers.input : own.buffers.output;
+        if (operand.place == PLACE_PEER_INPUT || operand.place == PLACE_PEER_OUTPUT) {
+            const gpu_buffers &offered = channel.state().offered[operand.peer];
+            buffer =
+                load_shared(operand.place == PLACE_PEER_INPUT ? offered.input : offered.output);
+        }
+        const size_t element =
+            operand.chunk * own.tiling.chunk_length + cursor().tile * own.tiling.tile_length;
+        const bool is_scaled = operand.place == PLACE_INPUT && own.op == OP_PREMUL_SUM;
+        return {buffer + element * own.element_bytes, is_scaled ? ACCESS_SCALED : ACCESS_BUFFER};
+    }
+
+    __device__ __forceinline__ void read_scalar() const {
+        uint64_t scalar = task().scalar;
+        if (task().scalar_on_device) {
+            const uint8_t *bytes = reinterpret_cast<const uint8_t *>(scalar);
+            scalar = 0;
+#pragma unroll 1
+            for (int i = 0; i < task().element_bytes; i++) {
+                scalar |= uint64_t(bytes[i]) << 8 * i;
+            }
+        }
+        channel_memory.scalar = scalar;
+    }
+
+    /* Each move begins at the warp where the one before it ended, so small ones run side by side.
+     */
+    __device__ __forceinline__ void run_moves() const {
+        unsigned first_thread = 0;
+#pragma unroll 1
+        for (int number = 0; number < stage().move_count; number++) {
+            const gpu_task_work &own = task();
+            const gpu_move work = after_stage<gpu_move>(stage().moves)[number];
+            const unsigned length = tiling_piece_length(&own.tiling, work.chunk, cursor().tile);
+            const bool copies_partials = work.is_copy && work.is_partial;
+            const Move move = {channel_memory.locations + work.first_operand,
+                               work.source_count,
+                               work.destination_count,
+                               length * (copies_partials ? own.partial_bytes : own.element_bytes),
+                               (threadIdx.x - first_thread) & (blockDim.x - 1),
+                               own.op,
+                               own.op == OP_AVG && !work.is_partial ? channel.launch.rank_count : 0,
+                               &channel_memory.scalar,
+                               &channel_memory.is_torn};
+            first_thread += (move.bytes + 255) / 256 * 32;
+            if (move.thread * sizeof(uint2) >= move.bytes) {
+                continue;
+            }
+            if (work.is_copy) {
+                copy_move(move);
+            } else {
+                combine_move(move, own.type);
+            }
+        }
+    }
+
+    /* Thread. */
+    __device__ void drop_claim() const {
+        __threadfence_system();
+        if (atomicAdd(&channel.state().claim_users, 1U) + 1 == task().channel_count) {
+            __threadfence_system();
+            store_shared(channel.own_signals().claim, false);
+        }
+    }
+
+    __device__ __forceinline__ bool try_stage() const {
+        signature theirs;
+        theirs.shape = cursor().signature.shape;
+        if (has_operand()) {
+            channel_memory.locations[threadIdx.x] = locate(operand());
+        }
+        if (RARELY(task().op == OP_PREMUL_SUM && threadIdx.x == 0)) {
+            read_scalar();
+        }
+        const int polls = channel.launch.queue_count == 1 ? polls_in_a_row : 1;
+        if (__syncthreads_or(!is_ready(polls, theirs))) {
+            return false;
+        }
+        if (RARELY(task().is_traced && stage().hears_a_peer && cursor().tile == 0 &&
+                   threadIdx.x == 0 && task().answer != GPU_OFFERS)) {
+            cursor().arrived = gpu_time();
+        }
+        const bool adopts = theirs.shape != cursor().signature.shape &&
+                            type_is_byte(signature_type(&cursor().signature));
+        run_moves();
+        if (RARELY(__syncthreads_or(adopts))) {
+            adopt(adopts, theirs);
+        }
+        if (RARELY(channel_memory.is_torn)) {
+            return get_stuck();
+        }
+        const bool posts = peer() >= 0;
+        const Link link = link_of(posts ? operand() : gpu_operand{});
+        const signature ours = cursor().signature;
+        __syncthreads();
+        if (posts) {
+            link.receives ? link.take() : link.send(ours);
+            if (channel.launch.streams_wait && is_first()) {
+                link.open_gate_if_wanted();
+            }
+        }
+        if (threadIdx.x == blockDim.x - 1) {
+            if (RARELY(stage().uses_offered)) {
+                drop_claim();
+            }
+            end_stage();
+        }
+        return true;
+    }
+
+    /*
+     * Block. A byte type takes on the sender's, so that those whom the data goes on to are held to
+     * it. If several senders differ in type, they find that out from each other.
+     */
+    __device__ void adopt(bool adopts, const signature &theirs) const {
+        __shared__ unsigned adopter;
+        if (adopts) {
+            adopter = threadIdx.x;
+        }
+        __syncthreads();
+        if (threadIdx.x == adopter) {
+            cursor().signature = theirs;
+        }
+        __syncthreads();
+    }
+
+    /* Block. */
+    __device__ bool get_stuck() const {
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            cursor().is_stuck = true;
+            channel_memory.is_torn = false;
+        }
+        __syncthreads();
+        return false;
+    }
+
+    /* ---- Offers (block) ---- */
+
+    /* Thread. The next task is the same call, over links. */
+    __device__ void follow(uint64_t verdict) const {
+        if (verdict == GPU_OVER_LINKS) {
+            cursor().task++;
+            if (place >= task().channel_count) {
+                find_task(cursor().task + 1);
+                return;
+            }
+        }
+        enter_stage(0);
+    }
+
+    /* Whether the buffers of all ranks may be used. */
+    __device__ bool claim(bool is_peer) const {
+        gpu_buffers buffers = task().buffers;
+        bool agrees = true;
+        if (is_peer) {
+            agrees = accepts(threadIdx.x, load_struct(own_offer(threadIdx.x).signature));
+            buffers = load_struct(own_offer(threadIdx.x).buffers);
+        }
+        const bool is_rank = threadIdx.x < channel.launch.rank_count;
+        bool is_stopped = false;
+        if (is_rank) {
+            copy_words(&channel.state().offered[threadIdx.x], &buffers, sizeof buffers);
+            store_shared(channel.own_signals().claim, true);
+            __threadfence_system();
+            is_stopped = load_shared(channel.signals(threadIdx.x).control.stopped);
+        }
+        if (!__syncthreads_or(!agrees || is_stopped)) {
+            return true;
+        }
+        if (threadIdx.x == 0) {
+            store_shared(channel.own_signals().claim, false);
+        }
+        return false;
+    }
+
+    /* The first channel reads the answers for all. */
+    __device__ bool decide() const {
+        const bool is_peer = peer() >= 0;
+        const bool declines =
+            is_peer && load_acquire(own_offer(threadIdx.x).answer) != 2 * answer_number() + 1;
+        const uint64_t verdict = __syncthreads_or(declines) ? GPU_OVER_LINKS : GPU_IN_PLACE;
+        if (verdict == GPU_IN_PLACE && !claim(is_peer)) {
+            return get_stuck();
+        }
+        if (threadIdx.x == 0) {
+            store_shared(channel.state().verdict, verdict);
+            cursor().arrived = task().is_traced ? gpu_time() : 0;
+            cursor().piece++; /* in which the other channels can count on the verdict */
+            follow(verdict);
+        }
+        return true;
+    }
+
+    /* ---- Block: takes one step if it can, and returns whether it did. ---- */
+
+    __device__ __forceinline__ bool advance() const {
+        const int phase = cursor().phase;
+        bool has_advanced = true;
+        if (phase == GPU_PHASE_STAGES) {
+            has_advanced = try_stage();
+        } else if (__syncthreads_or(!is_ready())) {
+            has_advanced = false;
+        } else if (phase == GPU_PHASE_OFFERS) {
+            has_advanced = decide();
+        } else if (threadIdx.x == 0) {
+            phase == GPU_PHASE_ORDER ? begin_task() : follow(load_shared(channel.state().verdict));
+        }
+        if (has_advanced) {
+            __syncthreads();
+        }
+        return has_advanced;
+    }
+};

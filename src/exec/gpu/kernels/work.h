@@ -1,0 +1,127 @@
+/*
+ * What a kernel is to do: the queues of one call or group, their tasks, and those tasks' plans. It
+ * is one block of bytes, in which offsets take the place of pointers.
+ *
+ * A *program* is a plan in the kernel's terms. Each chunk of a step is a *move*. A *stage* has the
+ * moves that run at once, after one wait. A channel runs all stages on one of its tiles, and then
+ * on its next. That is the plan's own order with a whole batch in one message, and a link that
+ * holds two such messages is as deep as the checker's.
+ */
+#pragma once
+
+#include "exec/gpu/kernels/protocol.h"
+#include "exec/tiling.h"
+
+enum {
+    GPU_STAGE_OPERANDS = GPU_BLOCK_THREADS, /* at most, since each has a thread */
+    GPU_WORK_ALIGNMENT = 16,
+    GPU_INLINE_WORK_BYTES = 3840 /* so that the arguments stay under 4 KiB */
+};
+
+struct gpu_operand {
+    uint8_t place; /* enum place */
+    uint8_t peer;
+    uint8_t is_source : 1;
+    uint8_t is_partial : 1;
+    uint8_t has_header : 1; /* it is the first chunk of a message */
+    uint8_t unused;
+    uint32_t chunk; /* in its buffer or message */
+};
+
+struct gpu_move {
+    uint16_t first_operand; /* within the stage: the sources, then the destinations */
+    uint8_t source_count;
+    uint8_t destination_count;
+    uint16_t chunk; /* of the data, which decides the length */
+    uint8_t is_copy;
+    uint8_t is_partial; /* what it writes */
+};
+
+struct gpu_stage {
+    uint32_t moves; /* offsets from the stage itself */
+    uint32_t operands;
+    uint16_t move_count;
+    uint16_t operand_count;
+    uint8_t starts_piece; /* since it receives */
+    uint8_t ends_piece;   /* in a program that only sends */
+    uint8_t hears_a_peer; /* for the first time */
+    uint8_t uses_offered; /* buffers */
+};
+
+enum gpu_answer {
+    GPU_NO_ANSWER,
+    GPU_DECLINES,
+    GPU_OFFERS /* the task is the mapped plan, and the next one is the same call over links */
+};
+
+/* Data that is only moved counts as bytes here, but for its signature. */
+struct gpu_task_work {
+    struct gpu_buffers buffers;
+    uint64_t output_bytes;
+    uint64_t scalar; /* or its address */
+    struct tiling tiling;
+    uint64_t count;
+    uint64_t origin; /* as in a stamp; both are 0 if it is not traced */
+    int64_t origin_time;
+    uint32_t shape;
+    uint32_t stages;
+    uint32_t offered;      /* where each rank sees the buffers */
+    uint32_t chunk_stride; /* in a slot, and in the scratch */
+    uint16_t stage_count;
+    uint16_t earlier_channels; /* summed over the tasks before it, in an ordered queue; else 0 */
+    uint8_t channel_count;
+    uint8_t type;
+    uint8_t op;
+    uint8_t element_bytes;
+    uint8_t partial_bytes;
+    uint8_t algorithm;
+    uint8_t answer; /* enum gpu_answer */
+    uint8_t is_inline : 1;
+    uint8_t scalar_on_device : 1;
+    uint8_t is_traced : 1;
+    uint32_t unused;
+};
+
+struct gpu_queue_work {
+    uint32_t tasks;
+    uint16_t task_count;
+    uint8_t number;
+    uint8_t first_channel : 7; /* a task uses the channels from this one on, round the circle */
+    uint8_t is_ordered : 1;    /* its tasks share memory */
+};
+
+/*
+ * The kernel's argument. Where streams wait, the same kernel is launched once for each *piece*. All
+ * but the last stop where they would have to wait.
+ */
+struct gpu_launch {
+    uint64_t state;
+    uint64_t signals; /* of rank 0; the other ranks' follow */
+    uint64_t scratch;
+    uint64_t failures; /* how many kernels of this context have been released with no result */
+    uint64_t stamp_log;
+    uint64_t stamp_counter;
+    uint64_t stored_work; /* if it is too large for the arguments; else 0 */
+    uint64_t channels;    /* a bit for each that has a block */
+    struct gpu_link_layout links[GPU_TRAFFIC_COUNT];
+    uint32_t scratch_bytes; /* of a channel */
+    uint32_t work_bytes;
+    uint32_t piece;
+    uint8_t is_last_piece;
+    uint8_t first_piece; /* that does any work; one before it only waits for room */
+    uint8_t streams_wait;
+    uint8_t leaves_the_gpu; /* some link does */
+    uint8_t rank;
+    uint8_t rank_count;
+    uint8_t channel_count;
+    uint8_t queue_count;
+    /* It begins with the queues. Only `work_bytes` of it are passed. */
+    uint8_t work[GPU_INLINE_WORK_BYTES] __attribute__((aligned(GPU_WORK_ALIGNMENT)));
+};
+
+/* The argument of the kernel that stores a part of large work, or of a table, in device memory. */
+struct gpu_upload {
+    uint64_t to;
+    uint64_t bytes;
+    uint8_t data[GPU_INLINE_WORK_BYTES];
+};

@@ -1,0 +1,78 @@
+/* After an error: keeping peers off this rank's buffers, and letting its streams through. */
+#include "exec/gpu/ferry_state.h"
+#include "util/log.h"
+#include "util/timeouts.h"
+
+/* The structs are shared with kernels, so their words cannot be declared atomic. */
+#define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
+
+bool gpu_executor_is_idle(const struct gpu_executor *executor) {
+    return work_marker_is_reached(&executor->latest_work);
+}
+
+void gpu_executor_stop(struct gpu_executor *executor) {
+    if (executor->signals.memory) {
+        __atomic_store_n(&signals_of(executor, executor->rank)->control.stopped, 1,
+                         __ATOMIC_SEQ_CST);
+    }
+}
+
+/* A peer whose kernel may be using this rank's buffers, or -1. */
+static int find_claimant(const struct gpu_executor *executor, int64_t waited) {
+    for (int rank = 0; executor->signals.memory && rank < executor->rank_count; rank++) {
+        const bool is_dead = atomic_load(&executor->peer_table->entries[rank].liveness.has_ended);
+        if (rank != executor->rank && LOAD(signals_of(executor, rank)->claim) &&
+            (!is_dead || waited < TIME_FOR_CLAIMS_OF_THE_DEAD)) {
+            return rank;
+        }
+    }
+    return -1;
+}
+
+bool gpu_executor_awaits_claims(const struct gpu_executor *executor, int64_t stopped_at) {
+    const int64_t waited = clock_now() - stopped_at;
+    return waited < TIME_FOR_CLAIMS && find_claimant(executor, waited) >= 0;
+}
+
+/* A claim is a kernel at work, which never waits. So one that stays is of a failed context. */
+static void release(struct gpu_executor *executor, enum gpu_release how, int64_t stopped_at) {
+    if (executor->ferry) {
+        ferry_release_streams(executor->ferry, how);
+    }
+    if (!executor->signals.memory) {
+        return;
+    }
+    uint8_t *released = &signals_of(executor, executor->rank)->control.released;
+    gpu_executor_stop(executor);
+    while (!LOAD(*released) && gpu_executor_awaits_claims(executor, stopped_at)) {
+        clock_sleep(QUICK_POLL_PERIOD);
+    }
+    const int claimant = find_claimant(executor, clock_now() - stopped_at);
+    if (!LOAD(*released) && claimant >= 0 && clock_now() - stopped_at >= TIME_FOR_CLAIMS) {
+        log_warn("rank %d gives up waiting for the kernel of rank %d to finish with its buffers",
+                 executor->rank, claimant);
+    }
+    set_release(released, how);
+    waits_open_gates(executor);
+}
+
+void gpu_executor_release_streams(struct gpu_executor *executor) {
+    release(executor, GPU_RELEASED, clock_now());
+}
+
+void gpu_executor_fail_context(struct gpu_executor *executor, int64_t stopped_at) {
+    release(executor, GPU_RELEASED_TO_FAIL, stopped_at);
+}
+
+bool gpu_executor_holds_streams(const struct gpu_executor *executor) {
+    if (executor->ferry) {
+        return ferry_holds_streams(executor->ferry);
+    }
+    const struct gpu_signals *own = signals_of(executor, executor->rank);
+    const uint32_t *words = (const uint32_t *)&own->alerts;
+    bool holds = false;
+    for (size_t i = 0; i < offsetof(struct gpu_alerts, disagreeing_queue) / sizeof *words; i++) {
+        holds |= LOAD(words[i]) != 0;
+    }
+    return holds && !LOAD(own->control.released);
+}

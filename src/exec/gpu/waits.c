@@ -1,0 +1,213 @@
+/* The monitor's reading of the waits that kernels show (see kernels/protocol.h). */
+#include "exec/gpu/state.h"
+
+/* The structs are shared with kernels, so their words cannot be declared atomic. */
+#define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
+#define STORE(word, value) __atomic_store_n(&(word), value, __ATOMIC_SEQ_CST)
+
+static void add_awaited(struct gpu_awaited *sum, struct gpu_awaited more) {
+    sum->collective |= more.collective;
+    sum->sends |= more.sends;
+    sum->receives |= more.receives;
+}
+
+static uint64_t all_awaited(struct gpu_awaited awaited) {
+    return awaited.collective | awaited.sends | awaited.receives;
+}
+
+/* The ranks that this queue waits for. */
+static uint64_t awaited_by(struct gpu_awaited awaited, int queue) {
+    if (queue == GPU_QUEUE_COLLECTIVE) {
+        return awaited.collective;
+    }
+    return (queue < GPU_QUEUE_RECV ? awaited.sends : awaited.receives) &
+           UINT64_C(1) << peer_of_queue(queue);
+}
+
+static bool is_closed(const struct gpu_signals *signals, int peer, int traffic, bool for_room) {
+    return LOAD(signals->confirmed[peer].closed[traffic][for_room]) &&
+           LOAD(signals->alerts.gates[peer].closed[traffic][for_room]);
+}
+
+static struct gpu_awaited read_gates(const struct gpu_signals *signals, int rank_count) {
+    struct gpu_awaited awaited = {0};
+    for (int peer = 0; peer < rank_count; peer++) {
+        const bool in_collective = is_closed(signals, peer, GPU_COLLECTIVES, false) ||
+                                   is_closed(signals, peer, GPU_COLLECTIVES, true);
+        awaited.collective |= (uint64_t)in_collective << peer;
+        awaited.sends |= (uint64_t)is_closed(signals, peer, GPU_TRANSFERS, true) << peer;
+        awaited.receives |= (uint64_t)is_closed(signals, peer, GPU_TRANSFERS, false) << peer;
+    }
+    return awaited;
+}
+
+static struct gpu_awaited read_record(const struct gpu_signals *signals, int channel) {
+    const struct gpu_awaited *awaited = &signals->waits[channel].awaited;
+    if (!LOAD(signals->alerts.is_waiting[channel])) {
+        return (struct gpu_awaited){0};
+    }
+    return (struct gpu_awaited){LOAD(awaited->collective), LOAD(awaited->sends),
+                                LOAD(awaited->receives)};
+}
+
+static struct gpu_awaited read_all(const struct gpu_executor *executor, int rank) {
+    const struct gpu_signals *signals = signals_of(executor, rank);
+    struct gpu_awaited awaited = read_gates(signals, executor->rank_count);
+    for (int channel = 0; channel < executor->layout.channel_count; channel++) {
+        add_awaited(&awaited, read_record(signals, channel));
+    }
+    return awaited;
+}
+
+void waits_open_gates(const struct gpu_executor *executor) {
+    struct gpu_gate *gates = signals_of(executor, executor->rank)->alerts.gates;
+    for (int peer = 0; peer < executor->rank_count; peer++) {
+        __atomic_store_n((uint32_t *)&gates[peer], 0, __ATOMIC_SEQ_CST);
+    }
+}
+
+/* A stream waits for all the queues of a group, though one of them may have what a peer needs. */
+static bool holds_back_a_queue(const struct gpu_executor *executor, struct gpu_awaited gated) {
+    const struct gpu_signals *own = signals_of(executor, executor->rank);
+    for (int peer = 0; peer < executor->rank_count; peer++) {
+        const struct gpu_awaited theirs = read_all(executor, peer);
+        const int queues[] = {GPU_QUEUE_COLLECTIVE, GPU_QUEUE_SEND + peer, GPU_QUEUE_RECV + peer};
+        for (size_t i = 0; peer != executor->rank && i < COUNT_OF(queues); i++) {
+            const uint64_t waiters = awaited_by(theirs, opposite_queue(executor->rank, queues[i]));
+            if (LOAD(own->is_pending[queues[i]]) && !awaited_by(gated, queues[i]) &&
+                (waiters >> executor->rank & 1)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* What one look finds. */
+struct survey {
+    struct gpu_awaited awaited;
+    struct gpu_awaited gated;
+    uint64_t proven; /* the ranks for which a wait has lasted since the probe was set */
+    uint64_t progress;
+    bool is_complete; /* all that could go on is proven to wait */
+};
+
+static struct survey survey_channels(const struct gpu_executor *executor) {
+    const struct gpu_signals *own = signals_of(executor, executor->rank);
+    struct survey survey = {0};
+    uint32_t proven_blocks = 0;
+    uint32_t running_blocks = 0;
+    for (int channel = 0; channel < executor->layout.channel_count; channel++) {
+        const struct gpu_wait_record *record = &own->waits[channel];
+        const bool is_proven =
+            LOAD(record->probe) == executor->watch.probe && LOAD(own->alerts.is_waiting[channel]);
+        const struct gpu_awaited awaited = read_record(own, channel);
+        add_awaited(&survey.awaited, awaited);
+        survey.progress += LOAD(record->serial);
+        if (is_proven) {
+            const uint32_t blocks = LOAD(record->blocks);
+            survey.proven |= all_awaited(awaited);
+            running_blocks = blocks > running_blocks ? blocks : running_blocks;
+            proven_blocks++;
+        }
+    }
+    survey.is_complete = proven_blocks > 0 && proven_blocks == running_blocks;
+    return survey;
+}
+
+/* A gate counts once two looks have found it closed, with no piece in between. */
+static void survey_gates(const struct gpu_executor *executor, struct survey *survey) {
+    const struct gpu_watch *watch = &executor->watch;
+    survey->gated = read_gates(signals_of(executor, executor->rank), executor->rank_count);
+    add_awaited(&survey->awaited, survey->gated);
+    const uint64_t lasting = all_awaited(survey->gated) & all_awaited(watch->gated);
+    if (!lasting || survey->progress != watch->progress) {
+        return;
+    }
+    survey->proven |= lasting;
+    survey->is_complete = !holds_back_a_queue(executor, survey->gated);
+    if (!survey->is_complete) {
+        waits_open_gates(executor);
+    }
+}
+
+static struct signature read_call(const struct gpu_signals *signals, int queue, bool of_first) {
+    const struct signature *call = &signals->calls[queue][!of_first];
+    return (struct signature){LOAD(call->count), LOAD(call->call), LOAD(call->shape)};
+}
+
+static bool first_channel_waits(const struct gpu_executor *executor, const struct survey *survey,
+                                int queue) {
+    const int first = layout_first_channel(&executor->layout, executor->rank, queue);
+    return awaited_by(survey->gated, queue) ||
+           awaited_by(read_record(signals_of(executor, executor->rank), first), queue);
+}
+
+/* A peer that has the call behind it is not waited for, and one that waits in it shows that. */
+static struct gpu_wait examine(const struct gpu_executor *executor, const struct survey *survey,
+                               int queue, int peer) {
+    const bool of_first = first_channel_waits(executor, survey, queue);
+    const struct signature own = read_call(signals_of(executor, executor->rank), queue, of_first);
+    const struct signature theirs =
+        read_call(signals_of(executor, peer), opposite_queue(executor->rank, queue), true);
+    const enum kind transfer = queue < GPU_QUEUE_RECV ? KIND_SEND : KIND_RECV;
+    return (struct gpu_wait){
+        .kind = queue == GPU_QUEUE_COLLECTIVE ? signature_kind(&own) : transfer,
+        .signature = own,
+        .peer = peer,
+        .has_called = !of_first || !call_is_before(theirs.call, own.call),
+        .is_in_vain = (survey->proven & executor->watch.gone_before_probe) >> peer & 1};
+}
+
+/* A rank that is gone outweighs one that is late, and that outweighs one that has arrived. */
+static int weight_of(const struct gpu_wait *wait) {
+    return 1 + !wait->has_called + 2 * wait->is_in_vain;
+}
+
+static bool choose_wait(const struct gpu_executor *executor, const struct survey *survey,
+                        struct gpu_wait *wait) {
+    int heaviest = 0;
+    for (int peer = 0; peer < executor->rank_count; peer++) {
+        const int queues[] = {GPU_QUEUE_COLLECTIVE, GPU_QUEUE_SEND + peer, GPU_QUEUE_RECV + peer};
+        for (size_t i = 0; i < COUNT_OF(queues); i++) {
+            if (!(awaited_by(survey->awaited, queues[i]) >> peer & 1)) {
+                continue;
+            }
+            const struct gpu_wait candidate = examine(executor, survey, queues[i], peer);
+            if (weight_of(&candidate) > heaviest) {
+                heaviest = weight_of(&candidate);
+                *wait = candidate;
+            }
+        }
+    }
+    return heaviest > 0;
+}
+
+/* A kernel that is not running cannot answer, so its probe stands until there is a reason. */
+static void set_next_probe(struct gpu_executor *executor, const struct survey *survey) {
+    struct gpu_watch *watch = &executor->watch;
+    uint64_t gone = 0;
+    for (int rank = 0; rank < executor->rank_count; rank++) {
+        gone |= (uint64_t)peer_is_gone(executor->peer_table, rank) << rank;
+    }
+    if (survey->is_complete || gone != watch->gone_before_probe) {
+        STORE(signals_of(executor, executor->rank)->control.probe, ++watch->probe);
+    }
+    watch->gone_before_probe = gone;
+    watch->gated = survey->gated;
+}
+
+bool waits_find(struct gpu_executor *executor, struct gpu_wait *wait) {
+    struct survey survey = survey_channels(executor);
+    survey_gates(executor, &survey);
+    const bool is_waiting = choose_wait(executor, &survey, wait);
+    wait->blockers = all_awaited(survey.awaited);
+    wait->is_settled = survey.is_complete;
+    wait->progress = survey.progress;
+    wait->collective =
+        first_channel_waits(executor, &survey, GPU_QUEUE_COLLECTIVE)
+            ? read_call(signals_of(executor, executor->rank), GPU_QUEUE_COLLECTIVE, true)
+            : (struct signature){0};
+    set_next_probe(executor, &survey);
+    return is_waiting;
+}

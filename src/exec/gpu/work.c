@@ -1,0 +1,355 @@
+/* Writes down what one kernel is to do (see kernels/work.h). */
+#include "exec/gpu/state.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define WORTH_A_CHANNEL (4 * KIB) /* of a message */
+#define TILE_ALIGNMENT ((size_t)128)
+#define LARGEST_MOVE (1024 * MIB)
+
+enum {
+    FEWEST_THREADS = 64,
+    LINE_BYTES = 8,               /* that a thread takes of a small move */
+    MOST_TASKS_OF_A_QUEUE = 256,  /* in one kernel, since each is compared with all the others */
+    MOST_TASKS_OF_A_KERNEL = 2048 /* which fit STORED_WORK_BYTES, with any programs */
+};
+
+/* Returns NULL when memory has run out. The pointer lasts until the next call. */
+static void *append(struct work *work, size_t bytes, uint32_t *offset) {
+    const size_t end = work->bytes + round_up(bytes, GPU_WORK_ALIGNMENT);
+    if (!MAKE_ROOM(work->data, work->capacity, end)) {
+        return NULL;
+    }
+    *offset = (uint32_t)work->bytes;
+    work->bytes = end;
+    return memset(work->data + *offset, 0, end - *offset);
+}
+
+static rondo_status append_copy(struct work *work, const void *data, size_t bytes,
+                                uint32_t *offset) {
+    void *place = append(work, bytes, offset);
+    if (!place) {
+        return fail_no_memory("a group");
+    }
+    memcpy(place, data, bytes);
+    return RONDO_OK;
+}
+
+/* ---- One task ---- */
+
+static const struct gpu_link_layout *links_of(const struct gpu_queue *queue) {
+    const bool is_collective = queue->number == GPU_QUEUE_COLLECTIVE;
+    return &queue->executor->layout.links[is_collective ? GPU_COLLECTIVES : GPU_TRANSFERS];
+}
+
+static size_t scratch_bytes_of_a_channel(const struct gpu_executor *executor) {
+    return round_down(SCRATCH_BYTES / executor->layout.links[GPU_COLLECTIVES].count,
+                      TILE_ALIGNMENT);
+}
+
+/* Of a chunk, in the widest form that it takes. */
+static size_t largest_tile_bytes(const struct gpu_queue *queue, const struct program *program) {
+    if (program->plan->mapped || !program->peers) {
+        return LARGEST_MOVE;
+    }
+    size_t bytes = links_of(queue)->slot_bytes / (size_t)program->plan->message_chunks;
+    if (program->scratch_chunks > 0) {
+        const size_t scratch = scratch_bytes_of_a_channel(queue->executor);
+        bytes = min_size(bytes, scratch / (size_t)program->scratch_chunks);
+    }
+    return round_down(bytes, TILE_ALIGNMENT);
+}
+
+/* Every channel gets as many tiles, of one size. All that this depends on, the ranks agree on. */
+static void cut_into_tiles(const struct gpu_queue *queue, const struct gpu_task *task,
+                           const struct program *program, struct gpu_task_work *entry) {
+    const struct operation *operation = task->operation;
+    const struct plan *plan = program->plan;
+    const struct gpu_link_layout *links = links_of(queue);
+    const struct type_info *type = &type_table[entry->type];
+    const size_t count = operation->count * type_table[operation->type].bytes / type->bytes;
+    const bool has_partials = plan->has_partials || operation->op == OP_PREMUL_SUM;
+    const size_t width = has_partials ? type->partial_bytes : type->bytes;
+    const size_t message_chunks = (size_t)plan->message_chunks;
+
+    const size_t chunk_length =
+        tiling_for(operation->kind, count, entry->type, plan->chunk_count, SIZE_MAX).chunk_length;
+    const size_t worthy = divide_up(chunk_length * type->bytes, WORTH_A_CHANNEL / message_chunks);
+    const size_t most =
+        program->peers ? links->count : (size_t)queue->executor->layout.channel_count;
+    const size_t channels = min_size(max_size(worthy, 1), most);
+    const size_t longest = largest_tile_bytes(queue, program) / width;
+    const size_t tile_count = channels * max_size(divide_up(chunk_length, channels * longest), 1);
+    const size_t even =
+        round_up(max_size(divide_up(chunk_length, tile_count), 1), TILE_ALIGNMENT / type->bytes);
+    entry->tiling =
+        tiling_for(operation->kind, count, entry->type, plan->chunk_count, min_size(even, longest));
+    entry->channel_count = (uint8_t)min_size(channels, entry->tiling.tile_count);
+    entry->chunk_stride = (uint32_t)round_up(entry->tiling.tile_length * width, TILE_ALIGNMENT);
+    entry->is_inline = task->may_be_inline && !plan->mapped && width == type->bytes &&
+                       entry->chunk_stride * message_chunks <= links->inline_bytes;
+}
+
+static void need_threads(struct work *work, size_t count) {
+    while (work->threads < GPU_BLOCK_THREADS && work->threads < count) {
+        work->threads *= 2;
+    }
+}
+
+static rondo_status describe(const struct gpu_queue *queue, const struct gpu_task *task,
+                             const struct plan *plan, struct gpu_task_work *entry,
+                             size_t *piece_count) {
+    struct gpu_executor *executor = queue->executor;
+    struct work *work = &executor->work;
+    const struct operation *operation = task->operation;
+    struct program *program;
+    RETURN_IF_FAILED(
+        program_find(&executor->programs, plan, operation->op == OP_PREMUL_SUM, &program));
+    if (program->work_serial != work->serial) {
+        RETURN_IF_FAILED(append_copy(work, program->stages, program->bytes, &program->work_offset));
+        program->work_serial = work->serial;
+    }
+    const rondo_type type = operation->op == OP_COPY ? RONDO_UINT8 : operation->type;
+    *entry = (struct gpu_task_work){
+        .buffers = {cuda_address(operation->input), cuda_address(operation->output)},
+        .output_bytes = operation->output_bytes,
+        .scalar = operation->scalar,
+        .count = operation->signature.count,
+        .shape = operation->signature.shape,
+        .stages = program->work_offset,
+        .stage_count = (uint16_t)program->stage_count,
+        .type = (uint8_t)type,
+        .op = (uint8_t)operation->op,
+        .element_bytes = (uint8_t)type_table[type].bytes,
+        .partial_bytes = (uint8_t)type_table[type].partial_bytes,
+        .algorithm = (uint8_t)plan->algorithm,
+        .scalar_on_device = operation->scalar_on_device,
+        .is_traced = task->is_traced};
+    cut_into_tiles(queue, task, program, entry);
+    if (task->is_traced) {
+        RETURN_IF_FAILED(stamps_find_origin(executor, task, &entry->origin, &entry->origin_time));
+    }
+
+    const int first = layout_first_channel(&executor->layout, executor->rank, queue->number);
+    for (int i = 0; i < entry->channel_count; i++) {
+        work->channels |= UINT64_C(1) << (first + i) % executor->layout.channel_count;
+    }
+    work->peers |= program->peers;
+    need_threads(work, (size_t)program->most_operands);
+    need_threads(work, (size_t)program->most_moves * entry->chunk_stride / LINE_BYTES);
+    *piece_count = (size_t)program->pieces_per_tile *
+                   divide_up(entry->tiling.tile_count, entry->channel_count);
+    return RONDO_OK;
+}
+
+/* ---- Offers ---- */
+
+static bool locate_for_peers(struct gpu_executor *executor, const void *buffer, size_t bytes,
+                             cu_address addresses[GPU_MAX_RANKS]) {
+    if (bytes > 0 && executor->mappings) {
+        return gpu_mappings_find(executor->mappings, cuda_address(buffer), bytes, addresses);
+    }
+    for (int rank = 0; rank < executor->rank_count; rank++) {
+        addresses[rank] = cuda_address(buffer);
+    }
+    return true;
+}
+
+/*
+ * A kernel has room for one offer. Its claim must not outlast a wait for another queue's peers. An
+ * all-to-all would overwrite what a peer has yet to read, and a peer lacks this rank's scalar.
+ */
+static bool may_offer(const struct gpu_queue *queue, const struct gpu_task *task) {
+    const struct gpu_executor *executor = queue->executor;
+    const struct operation *operation = task->operation;
+    const size_t bytes = max_size(operation->input_bytes, operation->output_bytes);
+    return !executor->work.has_offer && !queue->is_ordered &&
+           bytes <= LARGEST_MOVE * links_of(queue)->count &&
+           !(executor->peers.streams_wait && executor->work.queue_count > 1) &&
+           !(operation->kind == KIND_ALL_TO_ALL && operation_overlaps_itself(operation));
+}
+
+/* Leaves `entry` as it is if the rank declines. */
+static rondo_status describe_offer(const struct gpu_queue *queue, const struct gpu_task *task,
+                                   struct gpu_task_work *entry) {
+    struct gpu_executor *executor = queue->executor;
+    const struct operation *operation = task->operation;
+    cu_address inputs[GPU_MAX_RANKS];
+    cu_address outputs[GPU_MAX_RANKS];
+    const bool has_input =
+        locate_for_peers(executor, operation->input, operation->input_bytes, inputs);
+    const bool has_output =
+        locate_for_peers(executor, operation->output, operation->output_bytes, outputs);
+    if (!has_input || !has_output || !may_offer(queue, task)) {
+        return RONDO_OK;
+    }
+    struct gpu_buffers offered[GPU_MAX_RANKS];
+    for (int rank = 0; rank < executor->rank_count; rank++) {
+        offered[rank] = (struct gpu_buffers){inputs[rank], outputs[rank]};
+    }
+    size_t piece_count;
+    RETURN_IF_FAILED(describe(queue, task, task->mapped_plan, entry, &piece_count));
+    entry->answer = GPU_OFFERS;
+    executor->work.has_offer = true;
+    return append_copy(&executor->work, offered, (size_t)executor->rank_count * sizeof *offered,
+                       &entry->offered);
+}
+
+/* ---- One queue ---- */
+
+static bool writes_into(const struct operation *writer, const struct operation *other) {
+    return buffers_overlap(writer->output, writer->output_bytes, other->input,
+                           other->input_bytes) ||
+           buffers_overlap(writer->output, writer->output_bytes, other->output,
+                           other->output_bytes);
+}
+
+/* Channels do not wait for each other between tasks, unless one uses what another writes. */
+static bool has_dependent_tasks(const struct gpu_queue *queue) {
+    for (size_t later = queue->task + 1; later < queue->end_task; later++) {
+        const struct operation *operation = queue->tasks[later].operation;
+        for (size_t earlier = queue->task; earlier < later; earlier++) {
+            const struct operation *before = queue->tasks[earlier].operation;
+            const bool scales_by_output =
+                operation->scalar_on_device && buffers_overlap(before->output, before->output_bytes,
+                                                               cuda_pointer(operation->scalar), 1);
+            if (writes_into(before, operation) || writes_into(operation, before) ||
+                scales_by_output) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static void add_entry(struct work *work, struct gpu_queue_work *header,
+                      const struct gpu_task_work *entry) {
+    memcpy(work->data + header->tasks + header->task_count++ * sizeof *entry, entry, sizeof *entry);
+}
+
+static rondo_status add_task(struct gpu_queue *queue, struct gpu_task *task,
+                             struct gpu_queue_work *header, uint16_t *earlier_channels) {
+    struct work *work = &queue->executor->work;
+    struct gpu_task_work entry;
+    struct gpu_task_work offer = {.answer = GPU_DECLINES};
+    RETURN_IF_FAILED(describe(queue, task, task->plan, &entry, &task->shared_pieces));
+    task->own_pieces = 0;
+    if (task->mapped_plan) {
+        RETURN_IF_FAILED(describe_offer(queue, task, &offer));
+        entry.answer = offer.answer == GPU_OFFERS ? GPU_NO_ANSWER : GPU_DECLINES;
+    }
+    if (offer.answer == GPU_OFFERS) {
+        add_entry(work, header, &offer);
+        task->own_pieces = 2; /* for the answers, and for the verdict */
+    }
+    if (queue->is_ordered) {
+        entry.earlier_channels = *earlier_channels;
+        task->own_pieces = *earlier_channels > 0;
+        *earlier_channels += entry.channel_count;
+    }
+    add_entry(work, header, &entry);
+    queue->piece_count += task->own_pieces + task->shared_pieces;
+    task->buffered_messages = entry.is_inline ? links_of(queue)->inline_slots : GPU_SLOTS;
+    return RONDO_OK;
+}
+
+static rondo_status add_queue(struct gpu_queue *queue, size_t index) {
+    struct gpu_executor *executor = queue->executor;
+    struct work *work = &executor->work;
+    queue->is_ordered = has_dependent_tasks(queue);
+    queue->piece_count = work->first_piece + 1;
+    struct gpu_queue_work header = {
+        .number = (uint8_t)queue->number,
+        .first_channel =
+            layout_first_channel(&executor->layout, executor->rank, queue->number) & 127,
+        .is_ordered = queue->is_ordered};
+    const size_t entry_count = queue->end_task - queue->task +
+                               (queue->tasks->mapped_plan != NULL || queue->task_count > 1);
+    if (!append(work, entry_count * sizeof(struct gpu_task_work), &header.tasks)) {
+        return fail_no_memory("a group");
+    }
+    uint16_t earlier_channels = 0;
+    for (size_t i = queue->task; i < queue->end_task; i++) {
+        RETURN_IF_FAILED(add_task(queue, &queue->tasks[i], &header, &earlier_channels));
+    }
+    memcpy(work->data + index * sizeof header, &header, sizeof header);
+    if (executor->peers.streams_wait) {
+        work->piece_count = max_size(work->piece_count, queue->piece_count);
+    }
+    return RONDO_OK;
+}
+
+/* ---- The whole ---- */
+
+/* A receive from oneself leaves the copy to its send. */
+static bool has_work(const struct gpu_queue *queue, const struct gpu_executor *executor) {
+    return queue->executor == executor && queue->task < queue->task_count &&
+           queue->number != GPU_QUEUE_RECV + executor->rank;
+}
+
+rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
+                        size_t queue_count) {
+    struct work *work = &executor->work;
+    *work = (struct work){.data = work->data,
+                          .capacity = work->capacity,
+                          .serial = work->serial + 1,
+                          .threads = FEWEST_THREADS};
+    for (size_t i = 0; i < queue_count; i++) {
+        if (queues[i].executor == executor) {
+            queues[i].task = queues[i].end_task;
+            queues[i].end_task = queues[i].task_count;
+            queues[i].piece_count = 0;
+            work->queue_count += has_work(&queues[i], executor);
+        }
+    }
+    if (work->queue_count == 0) {
+        return RONDO_OK;
+    }
+    uint32_t start;
+    if (!append(work, work->queue_count * sizeof(struct gpu_queue_work), &start)) {
+        return fail_no_memory("a group");
+    }
+    /* Siblings count on each piece to do its work, so it must find room in its links. */
+    work->first_piece = executor->peers.streams_wait && executor->peers.ranks_in_context > 1;
+    work->piece_count = 1;
+    need_threads(work, work->queue_count);
+    const size_t most_tasks =
+        min_size(MOST_TASKS_OF_A_QUEUE, MOST_TASKS_OF_A_KERNEL / work->queue_count);
+    size_t index = 0;
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (has_work(queue, executor)) {
+            queue->end_task = min_size(queue->task_count, queue->task + most_tasks);
+            RETURN_IF_FAILED(add_queue(queue, index++));
+        }
+    }
+    if (work->bytes > STORED_WORK_BYTES) {
+        return fail(RONDO_ERROR_USAGE, "a group has too many different collectives: divide it");
+    }
+    return RONDO_OK;
+}
+
+void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch *launch) {
+    const struct work *work = &executor->work;
+    const bool is_stored = work->bytes > GPU_INLINE_WORK_BYTES;
+    memset(launch, 0, offsetof(struct gpu_launch, work));
+    launch->state = executor->state;
+    launch->signals = executor->signals.address;
+    launch->scratch = executor->state + SCRATCH_OFFSET;
+    launch->failures = executor->kernels.failures;
+    launch->stamp_log = executor->stamps.log.address;
+    launch->stamp_counter = executor->stamps.counter;
+    launch->stored_work = is_stored ? executor->state + STORED_WORK_OFFSET : 0;
+    launch->channels = work->channels;
+    memcpy(launch->links, executor->layout.links, sizeof launch->links);
+    launch->scratch_bytes = (uint32_t)scratch_bytes_of_a_channel(executor);
+    launch->work_bytes = is_stored ? 0 : (uint32_t)work->bytes;
+    launch->first_piece = (uint8_t)work->first_piece;
+    launch->streams_wait = executor->peers.streams_wait;
+    launch->leaves_the_gpu = !executor->peers.on_one_gpu || !executor->inboxes.all_have_peer_access;
+    launch->rank = (uint8_t)executor->rank;
+    launch->rank_count = (uint8_t)executor->rank_count;
+    launch->channel_count = (uint8_t)executor->layout.channel_count;
+    launch->queue_count = (uint8_t)work->queue_count;
+    memcpy(launch->work, work->data, launch->work_bytes);
+}

@@ -1,0 +1,45 @@
+#include "transport/gpu/memory.h"
+
+#include <sys/mman.h>
+
+rondo_status pinned_open(struct pinned *pinned, int file, size_t offset, size_t bytes) {
+    /* Shared even when fresh, so that a fork cannot move the pages from under the GPU. */
+    const int flags = MAP_SHARED | (file < 0 ? MAP_ANONYMOUS : 0);
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, file, (off_t)offset);
+    if (memory == MAP_FAILED) {
+        return fail_errno("cannot map %zu bytes to pin", bytes);
+    }
+    const cu_result result = cuda.host_register(memory, bytes, CU_HOST_PORTABLE_AND_MAPPED);
+    if (result != CU_SUCCESS) {
+        munmap(memory, bytes);
+        return fail(RONDO_ERROR_CUDA, "cannot pin %zu bytes of host memory: %s", bytes,
+                    cuda_error_text(result));
+    }
+    *pinned = (struct pinned){.memory = memory, .bytes = bytes};
+    RETURN_IF_CUDA_FAILED(cuda.host_address(&pinned->address, memory, 0));
+    return RONDO_OK;
+}
+
+void pinned_close(struct pinned *pinned) {
+    if (pinned->memory) {
+        cuda.host_unregister(pinned->memory);
+        munmap(pinned->memory, pinned->bytes);
+        pinned->memory = NULL;
+    }
+}
+
+rondo_status device_memory_alloc(cu_address *address, size_t bytes, size_t zeroed_bytes) {
+    cu_result result = cuda.alloc(address, bytes);
+    if (result != CU_SUCCESS) {
+        return fail(RONDO_ERROR_CUDA, "cannot allocate %zu bytes of device memory: %s", bytes,
+                    cuda_error_text(result));
+    }
+    cu_stream stream;
+    RETURN_IF_CUDA_FAILED(cuda.stream_create(&stream, CU_STREAM_NONBLOCKING));
+    result = cuda.fill_async(*address, 0, zeroed_bytes, stream);
+    if (result == CU_SUCCESS) {
+        result = cuda.stream_synchronize(stream);
+    }
+    cuda.stream_destroy(stream);
+    return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "cannot clear device memory");
+}

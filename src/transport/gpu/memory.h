@@ -1,0 +1,20 @@
+/* The memory that a communicator takes for itself. */
+#pragma once
+
+#include "gpu/driver.h"
+
+/* Host memory that this rank's kernels and streams can reach. */
+struct pinned {
+    void *memory; /* a mapping of its own, since the driver pins an address only once */
+    size_t bytes;
+    cu_address address;
+};
+
+/* Pins a part of a memory file, or fresh zeros if `file` is -1. */
+rondo_status pinned_open(struct pinned *pinned, int file, size_t offset, size_t bytes);
+
+/* Only for a deferred free to call. Safe if it was never opened. */
+void pinned_close(struct pinned *pinned);
+
+/* The first `zeroed_bytes` are cleared before it returns. On failure *address may still be set. */
+rondo_status device_memory_alloc(cu_address *address, size_t bytes, size_t zeroed_bytes);
