@@ -193,6 +193,81 @@ static void faults_without_peer_access(void) {
     check_faults(SIM_NO_PEER_ACCESS);
 }
 
+/* ---- Each algorithm that runs over links ---- */
+
+enum {
+    FORCED_COUNT = 5003
+};
+
+/* Integers can take every algorithm. A narrow float has partial sums of another width. */
+static void try_both_widths(struct rank *rank) {
+    for (enum trial_kind kind = 0; kind <= TRIAL_ALL_TO_ALL; kind++) {
+        struct trial_shape shape = {.kind = kind,
+                                    .type = RONDO_INT32,
+                                    .count = FORCED_COUNT,
+                                    .root = rank->size - 2,
+                                    .in_place = rank->rank % 2};
+        trial_run(rank, shape);
+        if (kind <= TRIAL_REDUCE) {
+            shape.type = RONDO_BFLOAT16;
+            shape.count = kind == TRIAL_ALL_REDUCE ? 1001 : 101;
+            trial_run(rank, shape);
+        }
+    }
+    if (getenv("TEST_LONG")) {
+        try_large(rank, 8 << 20); /* so that each channel has many tiles */
+        trial_run(rank, (struct trial_shape){.type = RONDO_INT64, .count = LARGE_COUNT});
+        trial_run(rank, (struct trial_shape){
+                            .kind = TRIAL_REDUCE, .type = RONDO_INT64, .count = LARGE_COUNT});
+    }
+    rank_barrier(rank);
+}
+
+/* The log must show that it has served `kind` on every rank. A long run tries 2 to 8 ranks. */
+static void check_algorithm(const char *algorithm, const char *kind, int brief_size) {
+    char choice[128];
+    snprintf(choice, sizeof choice, ": %s of %d int32 uses %s", kind, FORCED_COUNT, algorithm);
+    setenv("RONDO_ALGO", algorithm, 1);
+    setenv("NCCL_DEBUG", "TRACE", 1);
+    for (int size = 2; size <= 8; size++) {
+        if (size != brief_size && !getenv("TEST_LONG")) {
+            continue;
+        }
+        make_machine(sim_describe(size, size % 4 == 0 ? SIM_NO_PEER_ACCESS : SIM_NVLINK));
+        const struct capture capture = capture_begin(STDOUT_FILENO);
+        run(size, try_both_widths);
+        CHECK(occurrences(capture_end(capture), choice) >= size);
+    }
+    unsetenv("NCCL_DEBUG");
+    if (getenv("TEST_LONG")) {
+        check_file_of_hashes(SIM_NVLINK);
+    }
+}
+
+static void forced_one_shot(void) {
+    check_algorithm("one_shot", "all_reduce", 3);
+}
+
+static void forced_direct(void) {
+    check_algorithm("direct", "all_reduce", 4);
+}
+
+static void forced_halving(void) {
+    check_algorithm("halving", "all_reduce", 6);
+}
+
+static void forced_tree(void) {
+    check_algorithm("tree", "all_reduce", 5);
+}
+
+static void forced_ring(void) {
+    check_algorithm("ring", "all_reduce", 3);
+}
+
+static void forced_chain(void) {
+    check_algorithm("chain", "reduce", 4);
+}
+
 /* ---- Other machines ---- */
 
 static void try_each_kind_once(struct rank *rank) {
@@ -299,6 +374,12 @@ int main(int argc, char **argv) {
         CASE(faults_over_nvlink),
         CASE(faults_over_pcie),
         CASE(faults_without_peer_access),
+        CASE(forced_one_shot),
+        CASE(forced_direct),
+        CASE(forced_halving),
+        CASE(forced_tree),
+        CASE(forced_ring),
+        CASE(forced_chain),
         CASE(a_link_that_is_down_is_named_and_left_alone),
         CASE(one_pair_without_peer_access),
         CASE(falling_back_to_host_memory_holds_up_no_call),
