@@ -1,4 +1,7 @@
+import json
+import os
 import re
+import subprocess
 
 import pytest
 
@@ -32,12 +35,16 @@ def steps(output):
     return re.findall(r"^ +\d+ +\d+ +\S+ +\S+ +(.*)$", output, re.MULTILINE)
 
 
-@pytest.mark.parametrize("device", ["host", "cuda"])
+def algorithm_of(output):
+    return re.search(r"^algorithm: (\w+)", output, re.MULTILINE)[1]
+
+
+@pytest.mark.parametrize("device", ["host", "cuda", "cuda --take-turns", "cuda --algo mapped"])
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_every_collective_is_printed_and_checked(plan, collective, device):
     output = plan(f"{collective} --ranks 3 --device {device}")
     assert re.findall(r"^rank (\d+):", output, re.MULTILINE) == ["0", "1", "2"]
-    assert ("algorithm: mapped\n" in output) == (device == "cuda")
+    assert ("algorithm: mapped\n" in output) == ("mapped" in device and collective != "barrier")
     assert "\ncheck: passed" in output
 
 
@@ -57,8 +64,64 @@ def test_steps_and_totals_of_one_rank(plan):
 
 
 def test_a_mapped_step_names_the_peers_buffers(plan):
-    output = plan("reduce --ranks 2 --rank 0 --root 1 --device cuda")
+    output = plan("reduce --ranks 2 --rank 0 --root 1 --device cuda --mapped-buffers --bytes 4M")
     assert steps(output) == ["rank 0's input[0] + rank 1's input[0] -> rank 1's output[0]"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "is_mapped"),
+    [
+        ("all_reduce --bytes 4M", {}, False),
+        ("all_reduce --bytes 4M", {"RONDO_ALGO": "mapped"}, False),
+        ("all_reduce --bytes 4M --mapped-buffers", {}, True),
+        ("all_reduce --bytes 4095K --mapped-buffers", {}, False),
+        ("all_gather --bytes 1M --mapped-buffers", {}, True),
+        ("all_reduce --bytes 4M --mapped-buffers --op premul_sum", {}, False),
+        ("all_reduce --bytes 4M --mapped-buffers --hosts 2", {}, False),
+        ("all_reduce --bytes 4M --mapped-buffers --ranks 65", {}, False),
+        ("all_reduce --bytes 4M --mapped-buffers", {"NCCL_P2P_DISABLE": "1"}, False),
+        ("all_reduce --bytes 4M --mapped-buffers", {"RONDO_GPU_STAGING": "1"}, False),
+    ],
+)
+def test_only_large_mapped_buffers_get_the_mapped_plan(plan, arguments, settings, is_mapped):
+    output = plan(f"{arguments} --device cuda", **settings)
+    assert (algorithm_of(output) == "mapped") == is_mapped
+
+
+def test_ranks_that_take_turns_get_plans_of_few_hops(plan):
+    call = "all_reduce --ranks 8 --device cuda --algo halving"
+    assert algorithm_of(plan(call)) == "halving"
+    assert "since nothing that is allowed" in plan(f"{call} --take-turns")
+    assert plan(call, RONDO_GPU_WAIT="stream") == plan(f"{call} --take-turns")
+    assert plan(f"{call} --take-turns", RONDO_GPU_WAIT="kernel") == plan(call)
+
+
+@pytest.mark.parametrize("flag", ["--take-turns", "--mapped-buffers"])
+def test_flags_for_gpus_need_the_device(rondo, flag):
+    result = rondo("plan", "all_reduce", flag)
+    assert result.returncode == 2
+    assert f"{flag} needs --device cuda" in result.stderr
+
+
+@pytest.mark.parametrize(("gpus", "flags"), [(3, ""), (1, "--take-turns")])
+def test_it_names_the_algorithm_that_a_trace_shows(plan, build_dir, tmp_path, gpus, flags):
+    sim = build_dir / "bin/rondo-sim"
+    if not sim.exists():
+        pytest.skip("this build has no simulator")
+    job = [build_dir / "tests/sim_command", "check", "-n3", "--max-bytes=1M", "--time-limit=100"]
+    env = {**os.environ, "RONDO_TRACE": str(tmp_path), "RONDO_ALGO": "", "NCCL_ALGO": ""}
+    subprocess.run([sim, f"--gpus={gpus}", *job], env=env, timeout=120, check=True)
+    (trace,) = tmp_path.glob("rank0-*.json")
+    calls = {
+        (event["name"], *(event["args"][name] for name in ("type", "op", "count", "algorithm")))
+        for event in json.loads(trace.read_text())["traceEvents"]
+        if event.get("cat") == "gpu_operation" and event["args"]["type"] == "float32"
+    }
+    assert len({call[-1] for call in calls}) > 1 or flags
+    assert calls
+    for kind, type_name, op, count, algorithm in calls:
+        call = f"{kind} --type {type_name} --op {op} --bytes {4 * count}"
+        assert algorithm_of(plan(f"{call} --ranks 3 --device cuda {flags}")) == algorithm, call
 
 
 def test_partials_of_narrow_floats_are_four_bytes(plan):

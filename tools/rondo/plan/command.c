@@ -4,6 +4,7 @@
 #include "plan/print.h"
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
+#include "transport/gpu/limits.h"
 #include "util/util.h"
 
 #include <ctype.h>
@@ -25,7 +26,9 @@ static const char usage[] =
     "\n"
     "Prints the plan that Rondo would choose for a call such as all_reduce, and checks it.\n"
     "A placement is hosts x ranks as in 4x8, sizes as in 3+2, each rank's host as in 0,1,0,1,\n"
-    "or interleaved, which deals the ranks out to --hosts in turn.\n";
+    "or interleaved, which deals the ranks out to --hosts in turn.\n"
+    "With --device cuda, each rank has a GPU of its own and ordinary buffers, unless a flag says\n"
+    "otherwise.\n";
 
 /* ---- Where the ranks are ---- */
 
@@ -177,6 +180,9 @@ struct options {
     int root;
     int algorithm; /* or UNSET */
     bool always_checks;
+    bool is_on_gpus;
+    bool take_turns;
+    bool has_mapped_buffers;
 };
 
 static void require_rank(const char *what, int rank, int rank_count) {
@@ -192,8 +198,10 @@ static void complete_options(struct options *options) {
     const struct type_info *type = &type_table[request->type];
     request->placement = parse_placement(&options->hosts);
     request->rank_count = request->placement->rank_count;
-    /* Across hosts, device buffers are staged and follow the host's plans. */
-    request->on_device &= !placement_spans_hosts(request->placement);
+    if (!options->is_on_gpus && (options->take_turns || options->has_mapped_buffers)) {
+        die(EXIT_USAGE, "%s needs --device cuda",
+            options->take_turns ? "--take-turns" : "--mapped-buffers");
+    }
     require_rank("--rank", options->rank, request->rank_count);
     require_rank("--root", options->root, request->rank_count);
     if (options->root != 0 && kind->rooted == ROOTED_NOT) {
@@ -233,6 +241,10 @@ static void parse_options(int argc, char **argv, struct options *options) {
         {0, "type", CHOICE("TYPE", &type, type_names, TYPE_COUNT), "the element type (float32)"},
         {0, "op", CHOICE("OP", &op, op_names, OP_COPY), "the operator (sum)"},
         {0, "device", CHOICE("NAME", &device, devices, 2), "host or cuda (host)"},
+        {0, "take-turns", SWITCH(&options->take_turns),
+         "the ranks are processes that share a GPU without MPS"},
+        {0, "mapped-buffers", SWITCH(&options->has_mapped_buffers),
+         "peers reach them: one context, or ncclMemAlloc"},
         {0, "cores", NUMBER("N", &request->core_count, 1, INT_MAX),
          "the cores that the ranks share (one each)"},
         {0, "algo", CHOICE("NAME", &options->algorithm, algorithms, ALGO_COUNT),
@@ -243,12 +255,40 @@ static void parse_options(int argc, char **argv, struct options *options) {
     parse_flags(argc, argv, usage, flags, ANYWHERE);
     request->type = type;
     request->op = op;
-    request->on_device = device == 1;
+    options->is_on_gpus = device == 1;
     if (argc - optind != 1) {
         die(EXIT_USAGE, "name one collective, such as all_reduce; see --help");
     }
     request->kind = collective_from("the collective", argv[optind]);
     complete_options(options);
+}
+
+/* ---- The choice ---- */
+
+/* As progress/open.c and transport/gpu/peers.c decide for a real communicator. */
+static void apply_settings(const struct settings *settings, struct options *options) {
+    struct algo_request *request = &options->request;
+    const enum gpu_waiter waiter = settings->gpu_waiter;
+    const bool uses_proxy = placement_spans_hosts(request->placement) ||
+                            request->rank_count > GPU_MAX_RANKS ||
+                            settings->gpu_schedule == GPU_SCHEDULE_PROXY;
+    const bool streams_wait =
+        waiter == GPU_WAITER_AUTO ? options->take_turns : waiter != GPU_WAITER_KERNEL;
+    const bool forbids_mapping = settings->gpu_staging || settings->p2p_disable ||
+                                 settings->gpu_schedule == GPU_SCHEDULE_EACH;
+    request->on_device = options->is_on_gpus && !uses_proxy;
+    request->streams_wait = request->on_device && streams_wait;
+    options->has_mapped_buffers |= options->algorithm == ALGO_MAPPED;
+    options->has_mapped_buffers &= request->on_device && !forbids_mapping;
+}
+
+static struct algo_choice choose(const struct algo_policy *policy, const struct options *options) {
+    if (options->has_mapped_buffers && algo_prefers_mapped(policy, &options->request)) {
+        return (struct algo_choice){.algorithm = ALGO_MAPPED};
+    }
+    struct algo_choice choice = algo_choose(policy, &options->request);
+    choice.overrides_policy = !(policy->algorithms[options->request.kind] & 1U << choice.algorithm);
+    return choice;
 }
 
 /* ---- The output ---- */
@@ -271,19 +311,22 @@ static void print_request(const struct options *options) {
         printf(", op %s", op_names[request->op]);
     }
     if (request->on_device) {
-        printf(", device cuda\n");
+        printf(", device cuda%s%s\n", request->streams_wait ? ", streams wait" : "",
+               options->has_mapped_buffers ? ", mapped buffers" : "");
     } else {
-        printf(", cores %d\n", request->core_count);
+        printf(", cores %d%s\n", request->core_count,
+               options->is_on_gpus ? ", device cuda through the proxy" : "");
     }
 }
 
+/* `mapped` has no estimate to show, since the size alone decides on it. */
 static void print_choice(const struct algo_request *request, const struct algo_choice *choice) {
     printf("algorithm: %s%s\n", algo_name(choice->algorithm),
            choice->overrides_policy ? ", since nothing that is allowed can serve this call" : "");
     const char *separator = "estimates: ";
     for (int algorithm = 0; algorithm < ALGO_COUNT; algorithm++) {
         const double microseconds = algo_estimate(algorithm, request);
-        if (!isinf(microseconds)) {
+        if (algorithm != ALGO_MAPPED && !isinf(microseconds)) {
             printf("%s%s %.2f us", separator, algo_name(algorithm), microseconds);
             separator = ", ";
         }
@@ -416,7 +459,8 @@ int plan_command(int argc, char **argv) {
     if (options.algorithm != UNSET) {
         policy.algorithms[options.request.kind] = (uint16_t)(1U << options.algorithm);
     }
-    const struct algo_choice choice = algo_choose(&policy, &options.request);
+    apply_settings(&settings, &options);
+    const struct algo_choice choice = choose(&policy, &options);
     print_request(&options);
     print_choice(&options.request, &choice);
     if (print_ranks(&options, choice.algorithm) <= MOST_CHECKED_MOVES || options.always_checks) {
