@@ -34,7 +34,7 @@ WRAP(rondo_recv, (rondo_comm * comm, void *output, size_t count, rondo_type type
     return __real_rondo_recv(comm, elsewhere ? elsewhere : output, count, type, peer, stream);
 }
 
-/* The sum is then that of the ranks in reverse, which differs only in its rounding. */
+/* The wrong order is that of the ranks in reverse, whose sums differ only in their rounding. */
 WRAP(rondo_all_reduce, (rondo_comm * comm, const void *input, void *output, size_t count,
                         rondo_type type, rondo_op op, rondo_stream stream)) {
     static rondo_comm *reversed;
@@ -42,6 +42,13 @@ WRAP(rondo_all_reduce, (rondo_comm * comm, const void *input, void *output, size
     rondo_comm_rank(comm, &rank);
     if (!reversed && has_fault("wrong_order", comm, rank)) {
         rondo_comm_split(comm, 0, -rank, &reversed, NULL);
+    }
+    /* Only the last all-reduce has its output right after that of the one before. */
+    static uintptr_t previous_end;
+    const bool is_last = (uintptr_t)output == previous_end;
+    previous_end = (uintptr_t)output + count * sizeof(float);
+    if (is_last && has_fault("no_fill", comm, 0)) {
+        rondo_mem_alloc(&output, count * sizeof(float), RONDO_DEVICE_AUTO);
     }
     rondo_comm *used = reversed && op == RONDO_SUM ? reversed : comm;
     return __real_rondo_all_reduce(used, input, output, count, type, op, stream);

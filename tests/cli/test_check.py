@@ -112,6 +112,46 @@ def test_under_mpirun_each_process_is_a_rank(rondo_path):
     passes("mpirun", "-n", 4, rondo_path, *CHECK, ranks=4, env={**ON_HOST, **for_open_mpi})
 
 
+@pytest.mark.parametrize(
+    ("machine", "ranks", "expected"),
+    [
+        ("--gpus 2 --links pcie", 2, ["with a GPU each", "PCI: 1 pair ", "Warnings: none"]),
+        ("--gpus 4 --no-peer 0,3", 4, ["NV: 5 pairs ", "HOST: 1 pair ", "   3 HOST "]),
+        ("--gpus 2 --links none", 2, ["HOST: 1 pair ", "for 1 pair, because "]),
+        ("--gpus 1", 2, ["sharing 1 GPU\n", "GPU: 1 pair ", "killed during an all_reduce"]),
+        ("--gpus 1 --mps", 2, ["sharing 1 GPU, under MPS", "killed while idle"]),
+    ],
+)
+def test_a_good_machine_passes(sim, command, machine, ranks, expected):
+    report = passes(sim, *machine.split(), command, *CHECK, ranks=ranks)
+    assert [text for text in [*expected, "found 0xFF"] if text not in report] == [], report
+
+
+def test_a_pair_that_drops_writes_passes_with_a_warning(sim, command):
+    report = passes(sim, "--links", "pcie", "--drops", "0,1", command, *CHECK, ranks=2)
+    assert "HOST: 1 pair " in report
+    assert "IOMMU" in report[report.index("Warnings:") :]
+
+
+def test_two_hosts_under_a_launcher(sim, rondo_path, command):
+    on_its_host = ["sh", "-c", 'NCCL_HOSTID=node$((RANK / 2)) exec "$@"', "sh"]
+    report = passes(sim, rondo_path, "run", "-n", 4, *on_its_host, command, *CHECK, ranks=4)
+    assert "4 ranks on 2 hosts, with a GPU each" in report
+    assert "CPU: 2 pairs " in report
+    assert "TCP: 4 pairs " in report
+
+
+def test_a_rank_without_a_gpu_fails(sim, rondo_path, command):
+    hidden = ["sh", "-c", '[ $RANK = 0 ] || export CUDA_VISIBLE_DEVICES=; exec "$@"', "sh"]
+    verdict = fails_at("start", sim, rondo_path, "run", "-n", 2, *hidden, command, *CHECK)
+    assert re.search(r"rank 1 .* sees no GPU", verdict)
+
+
+def test_an_output_that_is_not_filled_fails(sim, command):
+    verdict = fails_at("kill", sim, command, *CHECK, env={"TEST_FAULT": "no_fill"})
+    assert "is not 0xFF" in verdict
+
+
 def test_too_little_gpu_memory_fails(sim, command):
     verdict = fails_at("start", sim, "--memory", "64K", command, *CHECK)
     assert "out of memory" in verdict
@@ -138,7 +178,7 @@ def test_a_hang_names_its_pair(command):
 def test_a_sum_in_another_order_fails(command):
     env = {**ON_HOST, "TEST_FAULT": "wrong_order"}
     verdict = fails_at("hashes", command, *CHECK, "-n", 3, env=env)
-    assert re.search(r"of float\d+ \(sum\): wrong result", verdict)
+    assert re.search(r"of float\d+ \(sum\).*: wrong result", verdict)
 
 
 def test_an_error_that_names_another_rank_fails(command):

@@ -206,7 +206,7 @@ bool check_run(struct check *check, const struct test *test) {
     run_in_child(check, test, deadline);
     const struct text failure = describe_failure(check, test);
     const struct reply *reply = &check->reply;
-    const struct result own = {reply->outcome, reply->path, reply->time,
+    const struct result own = {reply->outcome, reply->path, reply->cause, reply->time,
                                clock_now() - check->began};
     rondo_comm_set_timeout(check->comm, seconds_to_wait(check, deadline));
     if (!check_all_gather(check, &own, check->results, sizeof own)) {

@@ -17,6 +17,7 @@ enum {
 struct result {
     enum outcome outcome;
     enum path path;
+    enum host_cause cause;
     int64_t time;
     int64_t elapsed; /* since the check began */
 };

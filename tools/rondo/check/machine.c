@@ -1,8 +1,8 @@
 #include "rondo/check/machine.h"
 
 #include "comm/comm.h"
+#include "exec/gpu/state.h"
 #include "rondo/commands.h"
-#include "transport/gpu/peers.h"
 #include "util/system.h"
 
 #include <getopt.h>
@@ -76,6 +76,10 @@ rondo_status machine_open_device(int local_rank, struct location *location) {
 }
 
 static enum path path_to(const rondo_comm *comm, int peer) {
+    static const enum path gpu_paths[] = {[GPU_PATH_SAME_GPU] = PATH_SAME_GPU,
+                                          [GPU_PATH_NVLINK] = PATH_NVLINK,
+                                          [GPU_PATH_PCIE] = PATH_PCIE,
+                                          [GPU_PATH_HOST] = PATH_PINNED};
     if (peer_is_remote(&comm->peers, peer)) {
         return comm->remote.plugin ? PATH_PLUGIN : PATH_TCP;
     }
@@ -85,13 +89,16 @@ static enum path path_to(const rondo_comm *comm, int peer) {
     case EXECUTOR_STAGING:
         return PATH_STAGED;
     default:
-        return PATH_KERNELS;
+        return gpu_paths[comm->executor.gpu->inboxes.paths[peer]];
     }
 }
 
-rondo_status machine_find_path(const rondo_comm *comm, int peer, enum path *path) {
+rondo_status machine_find_path(const rondo_comm *comm, int peer, struct reply *reply) {
     rondo_comm *object;
     RETURN_IF_FAILED(comm_enter(comm, &object));
-    *path = path_to(object, peer);
+    reply->path = path_to(object, peer);
+    if (reply->path == PATH_PINNED) {
+        reply->cause = object->executor.gpu->inboxes.causes[peer];
+    }
     return handle_leave(RONDO_OK);
 }

@@ -12,4 +12,5 @@ rondo_status machine_print(int *gpu_count);
 /* Deals the GPUs out to a host's ranks, and makes this one's context current. */
 rondo_status machine_open_device(int local_rank, struct location *location);
 
-rondo_status machine_find_path(const rondo_comm *comm, int peer, enum path *path);
+/* Fills in the reply's path and cause. */
+rondo_status machine_find_path(const rondo_comm *comm, int peer, struct reply *reply);

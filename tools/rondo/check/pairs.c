@@ -16,7 +16,6 @@ static const struct {
     const char *label;
     const char *name;
 } paths[PATH_COUNT] = {
-    [PATH_KERNELS] = {"GPU", "by kernels"},
     [PATH_SAME_GPU] = {"GPU", "within one GPU"},
     [PATH_NVLINK] = {"NV", "over NVLink"},
     [PATH_PCIE] = {"PCI", "over PCIe"},
@@ -32,6 +31,7 @@ struct measurement {
     int low;
     int high;
     enum path path;
+    enum host_cause cause;
     size_t bytes;
     double speed; /* in GB/s each way */
 };
@@ -84,6 +84,7 @@ static void take_result(const struct check *check, struct pair *pair, bool has_t
     const struct result *low = &check->results[measurement->low];
     const int64_t time = max_time(low->time, check->results[measurement->high].time);
     measurement->path = low->path;
+    measurement->cause = low->cause;
     measurement->bytes = pair->test.bytes;
     measurement->speed = gigabytes_per_second(pair->test.bytes, time);
     const bool may_stop = !has_time_left && pair->test.bytes >= FIRST_TIMED_BYTES;
@@ -174,12 +175,26 @@ static int compare_paths_and_speeds(const void *left, const void *right) {
     return (one->speed > other->speed) - (one->speed < other->speed);
 }
 
+static void report_causes(const struct measurement *pairs, size_t count) {
+    size_t counts[HOST_CAUSE_COUNT] = {0};
+    for (size_t i = 0; i < count; i++) {
+        counts[pairs[i].cause]++;
+    }
+    for (int cause = HOST_CAUSE_NONE + 1; cause < HOST_CAUSE_COUNT; cause++) {
+        if (counts[cause] > 0) {
+            report_detail("  for %zu pair%s, because %s", counts[cause],
+                          counts[cause] == 1 ? "" : "s", host_cause_text(cause));
+        }
+    }
+}
+
 /* They share a path, and the slowest is first. */
 static void report_path(const struct measurement *pairs, size_t count) {
     const struct measurement *middle = &pairs[count / 2];
     report_detail("%s: %zu pair%s %s, %s%s GB/s at %s", paths[pairs->path].label, count,
                   count == 1 ? "" : "s", paths[pairs->path].name, count == 1 ? "" : "median ",
                   speed_text(middle->speed).string, size_text(middle->bytes).string);
+    report_causes(pairs, count);
     if (count > 1) {
         report_detail("  the slowest is ranks %d and %d, with %s GB/s at %s", pairs->low,
                       pairs->high, speed_text(pairs->speed).string, size_text(pairs->bytes).string);

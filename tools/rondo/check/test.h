@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/driver.h"
+#include "transport/gpu/peer_access.h"
 #include "util/types.h"
 
 #include <stdint.h>
@@ -55,7 +56,6 @@ enum outcome {
 };
 
 enum path {
-    PATH_KERNELS,
     PATH_SAME_GPU,
     PATH_NVLINK,
     PATH_PCIE,
@@ -84,7 +84,8 @@ struct reply {
 
     int64_t time; /* of one timed call, or until a death was noticed */
     enum path path;
-    uint64_t hash; /* of the start of the output */
+    enum host_cause cause; /* of PATH_PINNED */
+    uint64_t hash;         /* of the start of the output */
 
     int rank;
     int rank_count;

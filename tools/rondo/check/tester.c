@@ -193,7 +193,7 @@ static rondo_status exchange(struct tester *tester, const struct test *test, str
     RETURN_IF_FAILED(load_buffers(tester, test, &outgoing, test->bytes));
     RETURN_IF_FAILED(make_calls(tester, test, &reply->time));
     RETURN_IF_FAILED(check_output(tester, test, (char *)expected));
-    return machine_find_path(tester->comm, test->peer, &reply->path);
+    return machine_find_path(tester->comm, test->peer, reply);
 }
 
 static rondo_status check_reduction(struct tester *tester, const struct test *test,
