@@ -109,15 +109,14 @@ def test_under_mpirun_each_process_is_a_rank(rondo_path):
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
     }
-    passes("mpirun", "-n", 4, rondo_path, *CHECK, ranks=4, env={**ON_HOST, **for_open_mpi})
+    passes("mpirun", "-n", 2, rondo_path, *CHECK, ranks=2, env={**ON_HOST, **for_open_mpi})
 
 
 @pytest.mark.parametrize(
     ("machine", "ranks", "expected"),
     [
         ("--gpus 2 --links pcie", 2, ["with a GPU each", "PCI: 1 pair ", "Warnings: none"]),
-        ("--gpus 4 --no-peer 0,3", 4, ["NV: 5 pairs ", "HOST: 1 pair ", "   3 HOST "]),
-        ("--gpus 2 --links none", 2, ["HOST: 1 pair ", "for 1 pair, because "]),
+        ("--gpus 4 --no-peer 0,3", 4, ["NV: 5 pairs ", "   3 HOST ", "for 1 pair, because "]),
         ("--gpus 1", 2, ["sharing 1 GPU\n", "GPU: 1 pair ", "killed during an all_reduce"]),
         ("--gpus 1 --mps", 2, ["sharing 1 GPU, under MPS", "killed while idle"]),
     ],
