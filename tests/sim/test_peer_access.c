@@ -244,19 +244,53 @@ static void *release_later(void *flag) {
     return NULL;
 }
 
-static void start_behind_other_work(struct rank *rank) {
+/* Returns once a kernel fills the only SM. It ends when the flag is set. */
+static atomic_uint *fill_the_sm(void) {
+    atomic_uint *arrivals = (atomic_uint *)workspace_new(MEMORY_PINNED, 2 * sizeof *arrivals).base;
+    atomic_uint *flag = arrivals + 1;
+    *arrivals = 0;
+    *flag = 0;
+    void *module = NULL;
+    void *kernel = NULL;
+    GPU(cuModuleLoadData, &module, "test_kernels.so");
+    GPU(cuModuleGetFunction, &kernel, module, "occupy");
+    typedef int function(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                         unsigned, void *, void **, void **);
+    function *launch = (function *)(void (*)(void))gpu_function("cuLaunchKernel");
+    void *arguments[] = {(void *)&arrivals, (void *)&flag};
+    CHECK_EQUAL(
+        launch(kernel, 1, 1, 1, SIM_THREADS_PER_SM, 1, 1, 0, gpu_stream_new(), arguments, NULL), 0);
+    CHECK_EVENTUALLY(*arrivals == 1);
+    return flag;
+}
+
+/* It loads Rondo's kernels first, since that would wait for the GPU before any pair is tested. */
+static pthread_t keep_gpu_busy(const struct rank *rank) {
+    rondo_comm *alone;
+    CHECK_OK(rondo_comm_create(&alone, &rank->id, 0, 1, rank->device, NULL));
+    CHECK_OK(rondo_comm_destroy(alone));
     pthread_t thread;
-    CHECK_EQUAL(pthread_create(&thread, NULL, release_later, gpu_stream_hold(gpu_stream_new())), 0);
+    CHECK_EQUAL(pthread_create(&thread, NULL, release_later, fill_the_sm()), 0);
+    return thread;
+}
+
+static struct sim_description with_one_sm_each(void) {
+    struct sim_description description = sim_describe(2, SIM_PCIE);
+    description.sms = 1;
+    return description;
+}
+
+static void start_behind_other_work(struct rank *rank) {
+    const pthread_t thread = keep_gpu_busy(rank);
     CHECK_OK(rondo_comm_create(&rank->comm, &rank->id, rank->rank, rank->size, rank->device, NULL));
     pthread_join(thread, NULL);
     exchange(rank);
 }
 
 static void a_busy_gpu_fails_no_pair(void) {
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
     struct job job = job_of(2, start_behind_other_work);
     job.without_comm = true;
-    run_quietly(sim_describe(2, SIM_PCIE), job, "");
+    run_quietly(with_one_sm_each(), job, "");
 }
 
 int main(int argc, char **argv) {
