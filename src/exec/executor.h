@@ -25,6 +25,8 @@ struct stream_ops {
     rondo_status (*check_operation)(const struct gpu_executor *gpu, struct operation *operation);
     rondo_status (*check_scalar)(const struct gpu_executor *gpu, const void *scalar,
                                  rondo_type type, uint64_t *address);
+    rondo_status (*order_streams)(struct gpu_executor *gpu, rondo_stream later,
+                                  rondo_stream earlier);
     bool (*is_idle)(const struct gpu_executor *gpu);
     void (*release)(struct gpu_executor *gpu);
     bool (*watch)(struct executor *executor);
@@ -115,6 +117,12 @@ static inline rondo_status executor_check_scalar(const struct executor *executor
 static inline rondo_status executor_run_call(struct executor *executor,
                                              struct operation *operation) {
     return executor->ops->run_call(executor, operation);
+}
+
+/* In the rank's context: makes a stream wait for another, and for the rank's earlier operations. */
+static inline rondo_status executor_order_streams(struct executor *executor, rondo_stream later,
+                                                  rondo_stream earlier) {
+    return executor->ops->streams->order_streams(executor->gpu, later, earlier);
 }
 
 /* Enqueues those of a group's queues that are on devices, and takes them off the list. */

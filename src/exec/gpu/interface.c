@@ -115,6 +115,14 @@ static rondo_status run_group(struct queue_list *queues) {
     return status;
 }
 
+static rondo_status order_streams(struct gpu_executor *gpu, rondo_stream later,
+                                  rondo_stream earlier) {
+    RETURN_IF_FAILED(gpu_check_same_capture(gpu, later, earlier));
+    RETURN_IF_FAILED(order_enter(gpu, &(struct operation){.stream = later}));
+    RETURN_IF_FAILED(order_after(gpu, later, earlier));
+    return order_leave(gpu);
+}
+
 /* ---- The tables. A set-up that failed may have left no `gpu`. ---- */
 
 static void close_gpu(struct executor *executor) {
@@ -125,6 +133,7 @@ static void close_gpu(struct executor *executor) {
 
 const struct stream_ops gpu_stream_ops = {.check_operation = gpu_check_operation,
                                           .check_scalar = gpu_check_scalar,
+                                          .order_streams = order_streams,
                                           .is_idle = gpu_executor_is_idle,
                                           .release = gpu_executor_release_streams,
                                           .watch = gpu_watch,
