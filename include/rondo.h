@@ -312,8 +312,8 @@ RONDO_API rondo_status rondo_scatter(rondo_comm *comm, const void *input, void *
                                      size_t count, rondo_type type, int root, rondo_stream stream);
 
 /*
- * Both buffers hold n * count elements. On the host they may overlap, and input == output needs no
- * copy. On a device that is accepted, but its result is not yet right.
+ * Both buffers hold n * count elements. In place: input == output, which needs no copy. On the
+ * host they may overlap in any way.
  */
 RONDO_API rondo_status rondo_all_to_all(rondo_comm *comm, const void *input, void *output,
                                         size_t count, rondo_type type, rondo_stream stream);
@@ -324,17 +324,14 @@ RONDO_API rondo_status rondo_barrier(rondo_comm *comm, rondo_stream stream);
 /*
  * All-gather with uneven counts: rank r gives counts[r] elements, which land at element offsets[r]
  * of every output. NULL offsets pack the blocks in rank order. It runs as a group of sends and
- * receives, and is ordered with the other ones. In place: input == output + offsets[rank]. On the
- * host the input may overlap the output in any way. The output's blocks may not overlap each other.
+ * receives, and is ordered with the other ones. In place: input == output + offsets[rank]. The
+ * input may overlap the output in any way. The output's blocks may not overlap each other.
  */
 RONDO_API rondo_status rondo_all_gather_v(rondo_comm *comm, const void *input, void *output,
                                           const size_t *counts, const size_t *offsets,
                                           rondo_type type, rondo_stream stream);
 
-/*
- * All-to-all with uneven counts. Each array has an entry for each rank, and the rest is as above.
- * On a device, packed blocks with input == output are accepted, but the result is not yet right.
- */
+/* All-to-all with uneven counts. Each array has an entry for each rank. The rest is as above. */
 RONDO_API rondo_status rondo_all_to_all_v(rondo_comm *comm, const void *input,
                                           const size_t *input_counts, const size_t *input_offsets,
                                           void *output, const size_t *output_counts,
@@ -355,10 +352,10 @@ RONDO_API rondo_status rondo_recv(rondo_comm *comm, void *output, size_t count, 
  * one thread drive several ranks, and sends and receives progress side by side. If a queued call
  * fails, the whole group is discarded and the outermost end returns that error again.
  *
- * A communicator's collectives run in order, so each may use the output of the one before. On the
- * host a send gives the old contents of a buffer that the group receives into; on a device that is
- * accepted, but not yet right. The end refuses most other overlaps of what one operation writes
- * with what another uses. "Buffers and types" in the manual has the rules.
+ * A communicator's collectives run in order, so each may use the output of the one before. A send
+ * gives the old contents of a buffer that the group receives into. The end refuses most other
+ * overlaps of what one operation writes with what another uses. "Buffers and types" in the manual
+ * has the rules.
  */
 RONDO_API rondo_status rondo_group_start(void);
 RONDO_API rondo_status rondo_group_end(void);

@@ -5,6 +5,7 @@
 #include "bootstrap/unique_id.h"
 #include "comm/extension.h"
 #include "comm/life_cycle.h"
+#include "comm/saved_inputs.h"
 #include "exec/executor.h"
 #include "gpu/device.h"
 #include "monitor/monitor.h"
@@ -128,8 +129,8 @@ rondo_status comm_error(const rondo_comm *comm);
 
 /* What it takes for a group whose buffers overlap to come out right. */
 struct remedy {
-    char *saved_inputs;    /* which sends now read; free it once they are done */
-    bool runs_local_first; /* the queues that need no peer must end before the others start */
+    struct saved_inputs saved; /* which the sends read */
+    bool runs_local_first;     /* the queues that need no peer must end before the others start */
 };
 
 /*

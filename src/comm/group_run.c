@@ -137,18 +137,19 @@ static rondo_status run(struct sorted_tasks *sorted, struct remedy *remedy,
         RETURN_IF_FAILED(run_in_turn(queues, task_is_with_self));
         RETURN_IF_FAILED(run_in_turn(queues, is_alone));
     }
-    return request ? async_start(queues, &remedy->saved_inputs, request)
+    return request ? async_start(queues, &remedy->saved.on_host, request)
                    : executor_run_group(queues);
 }
 
 rondo_status group_run(struct task *tasks, size_t task_count, rondo_request **request) {
     struct sorted_tasks sorted;
     struct remedy remedy = {0};
+    saved_inputs_init(&remedy.saved);
     rondo_status status = sort_and_check(&sorted, tasks, task_count, &remedy);
     if (status == RONDO_OK) {
         status = run(&sorted, &remedy, request);
     }
-    free(remedy.saved_inputs);
+    saved_inputs_free(&remedy.saved);
     free_queues(&sorted);
     return status;
 }

@@ -20,12 +20,15 @@ struct access {
     size_t first_call;
     size_t last_call;
     bool is_write;
-    bool is_plain;    /* the user's own send or receive, and no part of a collective */
-    bool is_in_place; /* it is part of an exchange in place on a device */
+    bool is_plain; /* the user's own send or receive, and no part of a collective */
     bool must_be_saved;
     bool follows_own_copy; /* it sends what an earlier transfer with oneself writes */
-    char *copy;
     struct access *next_open;
+};
+
+struct conflict {
+    const struct access *write; /* NULL if there is none */
+    const struct access *other;
 };
 
 struct survey {
@@ -33,9 +36,9 @@ struct survey {
     size_t count;
     bool runs_local_first;
     bool saves;
-    /* An uneven collective's send that needs the result of such a transfer, or NULLs. */
-    const struct access *own_copy;
-    const struct access *its_sender;
+    /* Each is a transfer with oneself, and a later send of what it writes. */
+    struct conflict uneven_copy; /* the send needs its result, being part of an uneven collective */
+    struct conflict device_copy; /* on a device, where the transfer cannot come first */
 };
 
 /* ---- The usual case: a few tasks that share nothing ---- */
@@ -164,20 +167,25 @@ static bool sends_old_values(const struct access *write, const struct access *ot
            (other->last_call <= write->first_call || (other->is_plain && write->is_plain));
 }
 
-/* Its sends and receives start together, and each of the rest overlaps one of those before it. */
-static bool is_exchange_in_place(const struct access *write, const struct access *send) {
-    const bool is_one_all_to_all =
-        send->task->called_as == KIND_ALL_TO_ALL && send->task->call == write->task->call;
-    return (is_one_all_to_all || (write->is_plain && send->is_plain)) &&
-           (write->start == send->start || write->is_in_place || send->is_in_place);
+static cu_context context_of(const struct access *access) {
+    const rondo_comm *comm = access->task->executor->owner;
+    return comm->options.device.context;
+}
+
+/* On a device, another communicator waits for the copy only if the two have a stream in common. */
+static bool can_be_saved_before(const struct access *send, const struct access *write) {
+    if (is_on_host(send) || send->task->executor == write->task->executor) {
+        return true;
+    }
+    return !is_on_host(write) && context_of(send) == context_of(write) &&
+           send->task->operation.stream == write->task->operation.stream;
 }
 
 static bool is_earlier_own_copy(const struct access *copy, const struct access *other) {
     const bool is_in_step =
         kind_of(other) == KIND_SEND && other->task->executor == copy->task->executor;
     return task_is_with_self(copy->task) && kind_of(copy) == KIND_RECV && copy->is_write &&
-           is_on_host(copy) && is_on_host(other) && copy->last_call < other->first_call &&
-           (is_in_step || !task_is_with_self(other->task));
+           copy->last_call < other->first_call && (is_in_step || !task_is_with_self(other->task));
 }
 
 static bool is_idle_in_another_call(const struct access *write, const struct access *other) {
@@ -245,8 +253,7 @@ static rondo_status refuse(const struct access *write, const struct access *othe
 static void follow_own_copy(struct survey *survey, const struct access *copy, struct access *send) {
     send->follows_own_copy = true;
     if (!sends_old_values(copy, send)) {
-        survey->own_copy = copy;
-        survey->its_sender = send;
+        survey->uneven_copy = (struct conflict){copy, send};
     }
 }
 
@@ -254,17 +261,20 @@ static rondo_status judge(struct survey *survey, struct access *write, struct ac
     if (is_idle_in_another_call(write, other)) {
         return RONDO_OK;
     }
-    if (is_earlier_own_copy(write, other) || is_earlier_own_copy(other, write)) {
+    const bool uses_own_copy =
+        is_earlier_own_copy(write, other) || is_earlier_own_copy(other, write);
+    if (uses_own_copy && is_on_host(write) && is_on_host(other)) {
         survey->runs_local_first = true;
         if (kind_of(other) == KIND_SEND) {
             follow_own_copy(survey, write, other);
         }
-    } else if (sends_old_values(write, other) && is_on_host(other)) {
+    } else if (sends_old_values(write, other) && can_be_saved_before(other, write)) {
         other->must_be_saved = true;
-        survey->saves = true;
-    } else if (sends_old_values(write, other) && is_exchange_in_place(write, other)) {
-        write->is_in_place = true;
-        other->is_in_place = true;
+        if (uses_own_copy && !is_on_host(other)) {
+            survey->device_copy = (struct conflict){write, other};
+        } else {
+            survey->saves = true;
+        }
     } else if (!is_one_result(write, other)) {
         return refuse(write, other);
     }
@@ -298,7 +308,6 @@ static void merge(struct access *into, const struct access *access) {
     }
     into->first_call = min_size(into->first_call, access->first_call);
     into->last_call = max_size(into->last_call, access->last_call);
-    into->is_in_place |= access->is_in_place;
     into->must_be_saved |= access->must_be_saved;
     into->follows_own_copy |= access->follows_own_copy;
 }
@@ -324,76 +333,35 @@ static rondo_status judge_all(struct survey *survey, struct access **latest) {
         *open = access;
         *own = access;
     }
-    /* In an exchange in place all sends read the old values, so none can pass on a copy. */
-    return survey->saves && survey->own_copy ? refuse(survey->own_copy, survey->its_sender)
-                                             : RONDO_OK;
+    /* In an exchange in place all sends read the old values, and otherwise they pass on a copy. */
+    const struct conflict *conflict = survey->saves ? &survey->uneven_copy : &survey->device_copy;
+    return conflict->write ? refuse(conflict->write, conflict->other) : RONDO_OK;
 }
 
 /* ---- Saving what sends read ---- */
 
-/* Leaves only the ranges to be saved, and none that overlap. Gives their size. */
-static size_t keep_saved_ranges(struct survey *survey) {
-    struct access *kept = survey->accesses;
+static rondo_status save_inputs(const struct survey *survey, const struct task_queue *queues,
+                                size_t queue_count, struct saved_inputs *saved) {
+    if (!survey->saves) {
+        return RONDO_OK;
+    }
+    struct saved_range *ranges = malloc(survey->count * sizeof *ranges);
+    if (!ranges) {
+        return fail_no_memory("a group");
+    }
     size_t count = 0;
     for (size_t i = 0; i < survey->count; i++) {
         const struct access *access = &survey->accesses[i];
-        if (!access->must_be_saved && !access->follows_own_copy) {
-            continue;
-        }
-        if (count > 0 && access->start < kept[count - 1].end) {
-            merge(&kept[count - 1], access);
-        } else {
-            kept[count++] = *access;
+        if (access->must_be_saved || access->follows_own_copy) {
+            ranges[count++] =
+                (struct saved_range){.executor = is_on_host(access) ? NULL : access->task->executor,
+                                     .start = access->start,
+                                     .end = access->end};
         }
     }
-    survey->count = count;
-    size_t bytes = 0;
-    for (size_t i = 0; i < count; i++) {
-        bytes += kept[i].end - kept[i].start;
-    }
-    return bytes;
-}
-
-static int locate_input(const void *operation, const void *access) {
-    const uintptr_t input = (uintptr_t)((const struct operation *)operation)->input;
-    const struct access *range = access;
-    return (input >= range->end) - (input < range->start);
-}
-
-static void redirect_send(const struct survey *survey, struct operation *send) {
-    const struct access *range =
-        bsearch(send, survey->accesses, survey->count, sizeof *range, locate_input);
-    const uintptr_t input = (uintptr_t)send->input;
-    if (range && send->input != send->output && input + send->input_bytes <= range->end) {
-        send->input = range->copy + (input - range->start);
-    }
-}
-
-static rondo_status save_inputs(struct survey *survey, const struct task_queue *queues,
-                                size_t queue_count, char **saved) {
-    const size_t bytes = survey->saves ? keep_saved_ranges(survey) : 0;
-    if (bytes == 0) {
-        return RONDO_OK;
-    }
-    *saved = malloc(bytes);
-    if (!*saved) {
-        return fail_no_memory("a copy of what a group sends and also overwrites");
-    }
-    char *place = *saved;
-    for (size_t i = 0; i < survey->count; i++) {
-        struct access *range = &survey->accesses[i];
-        range->copy = memcpy(place, (const void *)range->start, range->end - range->start);
-        place += range->end - range->start;
-    }
-    for (size_t queue = 0; queue < queue_count; queue++) {
-        struct task *task = queue_first(&queues[queue]);
-        const bool sends =
-            task->operation.kind == KIND_SEND && !executor_is_on_device(task->executor);
-        for (; sends && task; task = TAILQ_NEXT(task, link)) {
-            redirect_send(survey, &task->operation);
-        }
-    }
-    return RONDO_OK;
+    const rondo_status status = saved_inputs_make(saved, ranges, count, queues, queue_count);
+    free(ranges);
+    return status;
 }
 
 rondo_status overlap_resolve(const struct task_queue *queues, size_t queue_count, size_t task_count,
@@ -411,7 +379,7 @@ rondo_status overlap_resolve(const struct task_queue *queues, size_t queue_count
     }
     if (status == RONDO_OK && remedy) {
         remedy->runs_local_first = survey.runs_local_first;
-        status = save_inputs(&survey, queues, queue_count, &remedy->saved_inputs);
+        status = save_inputs(&survey, queues, queue_count, &remedy->saved);
     }
     free((void *)latest);
     free(survey.accesses);

@@ -146,6 +146,7 @@ enum {
     X(alloc, cuMemAlloc_v2, (cu_address * address, size_t bytes))                                  \
     X(free, cuMemFree_v2, (cu_address address))                                                    \
     X(alloc_async, cuMemAllocAsync, (cu_address * address, size_t bytes, cu_stream stream))        \
+    X(free_async, cuMemFreeAsync, (cu_address address, cu_stream stream))                          \
     X(address_reserve, cuMemAddressReserve,                                                        \
       (cu_address * address, size_t bytes, size_t alignment, cu_address hint,                      \
        unsigned long long flags))                                                                  \

@@ -1,63 +1,57 @@
-/* On a device, an exchange in place is accepted, and other overlaps are refused. */
+/* The overlaps that the host resolves, but a device refuses. */
 #include "support/expect.h"
+#include "support/gpu.h"
 
 enum {
     COUNT = 1000
 };
 
-static rondo_status shift(const struct rank *rank, const int32_t *input, int32_t *output) {
+static rondo_status pass_on_own_copy(const struct rank *rank, int32_t *data) {
     const int peer = 1 - rank->rank;
     rondo_group_start();
-    rondo_send(rank->comm, input, COUNT, RONDO_INT32, peer, rank->stream);
-    rondo_recv(rank->comm, output, COUNT, RONDO_INT32, peer, rank->stream);
+    rondo_send(rank->comm, data, COUNT, RONDO_INT32, rank->rank, rank->stream);
+    rondo_recv(rank->comm, data + COUNT, COUNT, RONDO_INT32, rank->rank, rank->stream);
+    rondo_send(rank->comm, data + COUNT, COUNT, RONDO_INT32, peer, rank->stream);
+    rondo_recv(rank->comm, data + 2 * (size_t)COUNT, COUNT, RONDO_INT32, peer, rank->stream);
     return rondo_group_end();
 }
 
-/* As nccl-tests' alltoallv does in place: both kinds of block are packed from one address. */
-static rondo_status exchange_unevenly(const struct rank *rank, int32_t *data) {
-    const int32_t *input = data;
+/* Rank 0 sends on the first communicator, and rank 1 on the second. */
+static rondo_status swap(const struct rank *rank, rondo_comm *second, int32_t *data,
+                         rondo_stream receive_stream) {
+    rondo_comm *const comms[] = {rank->comm, second};
+    const int peer = 1 - rank->rank;
     rondo_group_start();
-    for (int peer = 0; peer < rank->size; peer++) {
-        const size_t sent = 100 + 300 * (size_t)rank->rank + 10 * (size_t)peer;
-        const size_t received = 100 + 300 * (size_t)peer + 10 * (size_t)rank->rank;
-        rondo_send(rank->comm, input, sent, RONDO_INT32, peer, rank->stream);
-        rondo_recv(rank->comm, data, received, RONDO_INT32, peer, rank->stream);
-        input += sent;
-        data += received;
-    }
+    rondo_send(comms[rank->rank], data, COUNT, RONDO_INT32, peer, rank->stream);
+    rondo_recv(comms[peer], data, COUNT, RONDO_INT32, peer, receive_stream);
     return rondo_group_end();
 }
 
 static void overlap_in_many_ways(struct rank *rank) {
-    rondo_comm *comm = rank->comm;
-    const size_t counts[] = {COUNT, COUNT};
-    int32_t *a = (int32_t *)workspace_take(&rank->workspace, sizeof *a * 3 * COUNT);
-
-    CHECK_FAILS(rondo_all_to_all(comm, a, a + 1, COUNT, RONDO_INT32, rank->stream),
+    int32_t *data = (int32_t *)workspace_take(&rank->workspace, sizeof *data * 3 * COUNT);
+    rondo_comm *second;
+    CHECK_OK(rondo_comm_split(rank->comm, 0, 0, &second, NULL));
+    CHECK_FAILS(rondo_all_to_all(rank->comm, data, data + 1, COUNT, RONDO_INT32, rank->stream),
                 RONDO_ERROR_ARGUMENT, "overlap, but not as in place");
-    CHECK_FAILS(
-        rondo_all_to_all_v(comm, a, counts, NULL, a + 1, counts, NULL, RONDO_INT32, rank->stream),
-        RONDO_ERROR_ARGUMENT, "of all_to_all_v");
-    CHECK_FAILS(rondo_all_gather_v(comm, a + 1, a, counts, NULL, RONDO_INT32, rank->stream),
-                RONDO_ERROR_ARGUMENT, "of all_gather_v");
-    CHECK_FAILS(shift(rank, a, a + 1), RONDO_ERROR_ARGUMENT,
+    CHECK_FAILS(pass_on_own_copy(rank, data), RONDO_ERROR_ARGUMENT,
                 "overlaps the input (sendbuff) of send");
+    CHECK_FAILS(swap(rank, second, data, gpu_stream_new()), RONDO_ERROR_ARGUMENT,
+                "on another communicator");
 
-    CHECK_OK(rondo_all_to_all(comm, a, a, COUNT, RONDO_INT32, rank->stream));
-    CHECK_OK(rondo_all_to_all_v(comm, a, counts, NULL, a, counts, NULL, RONDO_INT32, rank->stream));
-    CHECK_OK(rondo_all_gather_v(comm, a + (size_t)rank->rank * COUNT, a, counts, NULL, RONDO_INT32,
-                                rank->stream));
-    CHECK_OK(shift(rank, a, a));
-    CHECK_OK(exchange_unevenly(rank, a));
+    GPU(cuMemsetD32Async, data, rank->rank, COUNT, rank->stream);
+    CHECK_OK(swap(rank, second, data, rank->stream));
     rank_synchronize(rank);
-    CHECK_OK(rondo_comm_error(comm));
+    int32_t last;
+    workspace_copy(&rank->workspace, &last, data + COUNT - 1, sizeof last);
+    CHECK_EQUAL(last, 1 - rank->rank);
+    CHECK_OK(rondo_comm_destroy(second));
 }
 
-static void only_exchanges_in_place_are_accepted(void) {
+static void overlaps_without_a_remedy_are_refused(void) {
     run_job(&(struct job){.size = 2, .body = overlap_in_many_ways, .memory = MEMORY_DEVICE});
 }
 
 int main(int argc, char **argv) {
-    static const struct test_case cases[] = {CASE(only_exchanges_in_place_are_accepted)};
+    static const struct test_case cases[] = {CASE(overlaps_without_a_remedy_are_refused)};
     return RUN_CASES(cases, argc, argv);
 }

@@ -61,14 +61,16 @@ static cu_address map(cu_context context, enum memory_kind kind, const struct sh
     return (uintptr_t)start;
 }
 
-static cu_result allocate_on_device(enum memory_kind kind, cu_address *address, size_t bytes) {
-    LOCK_DRIVER();
-    cu_context context;
-    struct shared_memory memory;
-    RETURN_IF_ERROR(enter(&context));
-    RETURN_IF_ERROR(create(context->gpu, bytes, &memory));
-    *address = map(context, kind, &memory, 0);
-    return CU_SUCCESS;
+/* It needs the driver's lock. */
+static void unmap(void *argument) {
+    struct region *region = argument;
+    if (region->kind != MEMORY_REGISTERED) {
+        munmap(cuda_pointer(region->start), region->bytes);
+    }
+    if (region->place != SIM_HOST_MEMORY) {
+        machine_let_go(region->allocation);
+    }
+    region_remove(region);
 }
 
 /* `kinds` has a bit for each that the call takes. As in CUDA, it waits for every stream. */
@@ -81,24 +83,18 @@ static cu_result release(cu_address address, unsigned kinds) {
     if (!region || region->start != address || !(kinds >> region->kind & 1)) {
         return CU_ERROR_INVALID_VALUE;
     }
-    if (region->kind != MEMORY_REGISTERED) {
-        munmap(cuda_pointer(address), region->bytes);
-    }
-    if (region->place != SIM_HOST_MEMORY) {
-        machine_let_go(region->allocation);
-    }
-    region_remove(region);
+    unmap(region);
     return CU_SUCCESS;
 }
 
 cu_result cuMemAlloc_v2(cu_address *address, size_t bytes) {
-    return allocate_on_device(MEMORY_PLAIN, address, bytes);
-}
-
-/* At once, which is in the order of any stream. */
-cu_result cuMemAllocAsync(cu_address *address, size_t bytes, cu_stream stream) {
-    (void)stream;
-    return allocate_on_device(MEMORY_POOL, address, bytes);
+    LOCK_DRIVER();
+    cu_context context;
+    struct shared_memory memory;
+    RETURN_IF_ERROR(enter(&context));
+    RETURN_IF_ERROR(create(context->gpu, bytes, &memory));
+    *address = map(context, MEMORY_PLAIN, &memory, 0);
+    return CU_SUCCESS;
 }
 
 cu_result cuMemFree_v2(cu_address address) {
@@ -112,6 +108,53 @@ cu_result cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     *free_bytes = machine_free_bytes(context->gpu);
     *total_bytes = description->memory_bytes;
     return CU_SUCCESS;
+}
+
+/* ---- In the order of a stream ---- */
+
+/* At once, which is in the order of any stream. What a graph allocates lasts as long as it does. */
+cu_result cuMemAllocAsync(cu_address *address, size_t bytes, cu_stream stream) {
+    cu_graph graph;
+    struct region *region;
+    {
+        LOCK_DRIVER();
+        struct shared_memory memory;
+        RETURN_IF_ERROR(stream_find(&stream));
+        RETURN_IF_ERROR(stream->context->error);
+        RETURN_IF_ERROR(create(stream->context->gpu, bytes, &memory));
+        *address = map(stream->context, MEMORY_POOL, &memory, 0);
+        region = region_at(*address);
+        graph = stream->capture;
+    }
+    if (!graph) {
+        return CU_SUCCESS;
+    }
+    void *object;
+    RETURN_IF_ERROR(cuUserObjectCreate(&object, region, unmap, 1, CU_USER_OBJECT_NO_SYNC));
+    return cuGraphRetainUserObject(graph, object, 1, CU_USER_OBJECT_MOVE);
+}
+
+static void lock_and_unmap(void *region) {
+    LOCK_DRIVER();
+    unmap(region);
+}
+
+/* A graph spoils the contents instead. */
+cu_result cuMemFreeAsync(cu_address address, cu_stream stream) {
+    LOCK_DRIVER();
+    RETURN_IF_ERROR(stream_find(&stream));
+    struct region *region = region_at(address);
+    if (!region || region->start != address || region->kind != MEMORY_POOL) {
+        return CU_ERROR_INVALID_VALUE;
+    }
+    const struct work spoil = {.kind = COMMAND_FILL,
+                               .to = address,
+                               .value = POISON,
+                               .value_bytes = 1,
+                               .bytes = MIN(region->bytes, POISONED_BYTES)};
+    const struct work call = {
+        .kind = COMMAND_HOST_FUNCTION, .function = lock_and_unmap, .data = region};
+    return enqueue(stream, stream->capture ? &spoil : &call, NULL);
 }
 
 /* ---- Between processes ---- */
