@@ -115,10 +115,6 @@ class View:
             )
         return self.address + index * count * self.element.bytes, count
 
-    def overlaps(self, other: "View") -> bool:
-        start = max(self.address, other.address)
-        return all(start < view.address + view.count * view.element.bytes for view in (self, other))
-
     def expect(self, count: int) -> None:
         if self.count != count:
             raise ArgumentError(f"{self.name} has {self.count} elements, but must have {count}")

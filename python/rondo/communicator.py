@@ -182,11 +182,9 @@ class Communicator:
     ) -> Any:
         """Sends block r to rank r, and receives block r from it.
 
-        Uneven blocks need both `counts` and `out_counts`. A CUDA array needs a separate `out`.
+        Uneven blocks need both `counts` and `out_counts`.
         """
         source, target, result = _open(array, out, options)
-        if source.device != HOST and source.overlaps(target):
-            raise ArgumentError("array is on a GPU, so this call needs a separate out")
         count: int | tuple[int, ...]
         if counts is None and out_counts is None:
             kind, count = _calls.ALL_TO_ALL, source.block(0, self._size)[1]
