@@ -172,7 +172,8 @@ static rondo_status copy_on_device(const struct batch *batch, struct saved_input
         return fail_no_memory("a group");
     }
     const rondo_comm *comm = batch->executor->owner;
-    *copy = (struct device_copy){.context = comm->options.device.context, .stream = first_stream(batch)};
+    *copy = (struct device_copy){.context = comm->options.device.context,
+                                 .stream = first_stream(batch)};
     TAILQ_INSERT_TAIL(&saved->on_devices, copy, in_all);
     const struct saved_context context = context_enter(copy->context);
     const rondo_status status = enqueue_copies(batch, copy);

@@ -156,7 +156,9 @@ _Static_assert(FAULT_IS_REPORTED_WITHIN < CALLS_FAIL_AFTER, "news of a departure
 #define GPU_FREE_RETRY_AFTER (20 * MILLISECOND)
 /* The test of peer access takes microseconds once it runs, but may lose its turn on the GPU. */
 #define PROBE_WRITE_LIMIT (2 * SECOND)
-/* How long rondo_mem_free waits for that. The memory comes back later if a peer is stopped. */
+/* How long a capture waits for peers to map a buffer. Otherwise the graph stages its data. */
+#define GPU_PEERS_MAP_WITHIN (1 * SECOND)
+/* How long a free waits for them to unmap it. It comes back later if a peer is stopped. */
 #define GPU_PEERS_UNMAP_WITHIN (1 * SECOND)
 #define GPU_MAPPINGS_LONGEST_SLEEP (3600 * SECOND) /* every event wakes the thread */
 #define CONNECT_RETRY_EVERY (10 * MILLISECOND)     /* of a plugin's connect or accept */

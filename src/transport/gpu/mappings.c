@@ -28,8 +28,8 @@ enum {
 /* ---- In the segment ---- */
 
 struct rank_entry {
-    struct doorbell doorbell;      /* of its thread */
-    struct doorbell free_doorbell; /* of a free that waits for the peers to unmap */
+    struct doorbell doorbell;        /* of its thread */
+    struct doorbell answer_doorbell; /* of a call that waits for the peers' threads */
     atomic_bool is_listening;
     struct zero_copy_address address;
     atomic_bool is_live[MOST_EXPORTS];
@@ -141,8 +141,34 @@ static bool is_held_by_a_peer(const struct gpu_mappings *mappings, int index) {
     return false;
 }
 
-/* It needs `lock`. */
-static void add_export(struct gpu_mappings *mappings, const struct virtual_memory *memory) {
+static bool awaits_a_peer(const struct gpu_mappings *mappings, int index) {
+    const int rank = mappings->peers.rank;
+    for (int peer = 0; peer < mappings->peers.rank_count; peer++) {
+        const enum mapping_state state =
+            atomic_load(&mapping_of(mappings, rank, index, peer)->state);
+        if (peer != rank && atomic_load(&mappings->entries[peer].is_listening) &&
+            (state == MAPPING_NONE || state == MAPPING_SENT)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void wait_while(bool (*condition)(const struct gpu_mappings *, int),
+                       const struct gpu_mappings *mappings, int index, int64_t deadline) {
+    struct doorbell *doorbell = &own_entry(mappings)->answer_doorbell;
+    for (;;) {
+        doorbell_arm(doorbell);
+        const int64_t time_left = deadline - clock_now();
+        if (time_left <= 0 || is_any_rank_gone(mappings) || !condition(mappings, index)) {
+            return;
+        }
+        doorbell_sleep(doorbell, time_left);
+    }
+}
+
+/* Returns its index, or MOST_EXPORTS if there is no room. It needs `lock`. */
+static int add_export(struct gpu_mappings *mappings, const struct virtual_memory *memory) {
     int index = 0;
     while (index < mappings->export_count &&
            (mappings->exports[index] || is_held_by_a_peer(mappings, index))) {
@@ -151,7 +177,7 @@ static void add_export(struct gpu_mappings *mappings, const struct virtual_memor
     if (index == MOST_EXPORTS) {
         log_once(LOG_INFO, "peers map at most %d allocations of a rank, so others are staged",
                  MOST_EXPORTS);
-        return;
+        return index;
     }
     for (int peer = 0; peer < mappings->peers.rank_count; peer++) {
         atomic_store(&mapping_of(mappings, mappings->peers.rank, index, peer)->state, MAPPING_NONE);
@@ -160,6 +186,12 @@ static void add_export(struct gpu_mappings *mappings, const struct virtual_memor
     mappings->export_count += index == mappings->export_count;
     atomic_store(&own_entry(mappings)->is_live[index], true);
     doorbell_wake(&own_entry(mappings)->doorbell);
+    return index;
+}
+
+static void refuse(const struct gpu_mappings *mappings, struct mapping *mapping) {
+    atomic_store(&mapping->state, MAPPING_REFUSED);
+    doorbell_wake(&own_entry(mappings)->answer_doorbell);
 }
 
 /* A peer whose queue is full wakes this thread once it has emptied it. */
@@ -172,7 +204,7 @@ static void send_export(struct gpu_mappings *mappings, int index,
     if (result != CU_SUCCESS) {
         log_once(LOG_INFO, "rank %d cannot export its memory, so its data is staged: %s", rank,
                  cuda_error_text(result));
-        atomic_store(&mapping->state, MAPPING_REFUSED);
+        refuse(mappings, mapping);
         return;
     }
     atomic_store(&mapping->state, MAPPING_SENT);
@@ -184,7 +216,7 @@ static void send_export(struct gpu_mappings *mappings, int index,
     } else {
         log_once(LOG_INFO, "rank %d cannot pass its memory to rank %d, so its data is staged: %m",
                  rank, peer);
-        atomic_store(&mapping->state, MAPPING_REFUSED);
+        refuse(mappings, mapping);
     }
     descriptor_close(&file);
 }
@@ -212,27 +244,18 @@ static void send_exports(struct gpu_mappings *mappings) {
 static void withdraw(struct gpu_heap_watcher *watcher, const struct virtual_memory *memory,
                      int64_t deadline) {
     struct gpu_mappings *mappings = (struct gpu_mappings *)watcher;
-    struct rank_entry *entry = own_entry(mappings);
     pthread_mutex_lock(&mappings->send_lock);
     pthread_mutex_lock(&mappings->lock);
     const int index = index_of(mappings, memory);
     if (index < MOST_EXPORTS) {
         mappings->exports[index] = NULL;
-        atomic_store(&entry->is_live[index], false);
+        atomic_store(&own_entry(mappings)->is_live[index], false);
     }
     pthread_mutex_unlock(&mappings->lock);
     pthread_mutex_unlock(&mappings->send_lock);
-    if (index == MOST_EXPORTS) {
-        return;
-    }
-    wake_threads(mappings);
-    for (;;) {
-        doorbell_arm(&entry->free_doorbell);
-        const int64_t time_left = deadline - clock_now();
-        if (time_left <= 0 || is_any_rank_gone(mappings) || !is_held_by_a_peer(mappings, index)) {
-            return;
-        }
-        doorbell_sleep(&entry->free_doorbell, time_left);
+    if (index < MOST_EXPORTS) {
+        wake_threads(mappings);
+        wait_while(is_held_by_a_peer, mappings, index, deadline);
     }
 }
 
@@ -241,7 +264,7 @@ static void withdraw(struct gpu_heap_watcher *watcher, const struct virtual_memo
 static void answer(const struct gpu_mappings *mappings, int owner, int index,
                    enum mapping_state state) {
     atomic_store(&mapping_of(mappings, owner, index, mappings->peers.rank)->state, state);
-    doorbell_wake(&mappings->entries[owner].free_doorbell);
+    doorbell_wake(&mappings->entries[owner].answer_doorbell);
 }
 
 /* Returns why it failed, or NULL. */
@@ -483,17 +506,22 @@ bool gpu_mappings_find(struct gpu_mappings *mappings, cu_address buffer, size_t 
         start_thread(mappings);
     }
     pthread_mutex_lock(&mappings->lock);
-    const int index = index_of(mappings, memory);
-    if (index == MOST_EXPORTS) {
-        add_export(mappings, memory);
-    }
+    const int known_index = index_of(mappings, memory);
+    const int index = known_index < MOST_EXPORTS ? known_index : add_export(mappings, memory);
     pthread_mutex_unlock(&mappings->lock);
-    return index < MOST_EXPORTS && read_addresses(mappings, index, memory, buffer, addresses);
+    if (index == MOST_EXPORTS) {
+        return false;
+    }
+    /* A graph keeps the answer for all its replays, which is worth a short wait. */
+    if (index != known_index && atomic_load(&mappings->peers.summary->has_captured)) {
+        wait_while(awaits_a_peer, mappings, index, clock_now() + GPU_PEERS_MAP_WITHIN);
+    }
+    return read_addresses(mappings, index, memory, buffer, addresses);
 }
 
 void gpu_mappings_check_peers(struct gpu_mappings *mappings) {
     if (mappings && atomic_load(&mappings->has_started) && is_any_rank_gone(mappings)) {
         doorbell_wake(&own_entry(mappings)->doorbell);
-        doorbell_wake(&own_entry(mappings)->free_doorbell);
+        doorbell_wake(&own_entry(mappings)->answer_doorbell);
     }
 }

@@ -22,7 +22,7 @@ void gpu_mappings_close(struct gpu_mappings *mappings);
 /*
  * True if the buffer lies in memory from rondo_mem_alloc that every peer has mapped. addresses[r]
  * is then where the kernels of rank r see it. If not, the peers are asked to map it for a later
- * call. It makes no driver call and waits for nobody.
+ * call. It makes no driver call, and never waits for a peer's call.
  *
  * Call it after deferred_free_pause, and enqueue the work before deferred_free_resume. In a
  * capture, call it after peers_set_captured.
