@@ -47,6 +47,9 @@ struct workspace workspace_new(enum memory memory, size_t bytes) {
     case MEMORY_SHARED:
         CHECK_EQUAL(rondo_mem_alloc((void **)&made.base, made.bytes, RONDO_DEVICE_HOST), RONDO_OK);
         break;
+    case MEMORY_GPU_HEAP:
+        CHECK_EQUAL(rondo_mem_alloc((void **)&made.base, made.bytes, RONDO_DEVICE_AUTO), RONDO_OK);
+        break;
     case MEMORY_DEVICE:
         GPU(cuMemAlloc_v2, &made.base, made.bytes);
         break;
@@ -80,6 +83,8 @@ void workspace_free(struct workspace *workspace) {
     if (workspace->memory == MEMORY_VIRTUAL) {
         GPU(cuMemUnmap, workspace->base, workspace->bytes);
         GPU(cuMemAddressFree, workspace->base, workspace->bytes);
+    } else if (workspace->memory == MEMORY_GPU_HEAP) {
+        CHECK_EQUAL(rondo_mem_free(workspace->base), RONDO_OK);
     } else if (workspace->memory == MEMORY_PINNED) {
         GPU(cuMemFreeHost, workspace->base);
     } else {

@@ -13,7 +13,8 @@ enum memory {
     MEMORY_POOL,
     MEMORY_VIRTUAL,
     MEMORY_PINNED,
-    MEMORY_MANAGED
+    MEMORY_MANAGED,
+    MEMORY_GPU_HEAP /* from rondo_mem_alloc */
 };
 
 static inline bool memory_is_for_gpu(enum memory memory) {

@@ -1,0 +1,310 @@
+/* Memory from rondo_mem_alloc: peers use it in place, and give it back. */
+#include "support/capture.h"
+#include "support/expect.h"
+#include "support/gpu.h"
+#include "support/process.h"
+#include "support/trial.h"
+
+#include <glob.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#define MIB ((size_t)1 << 20)
+#define LARGE (4 * MIB) /* from which an operation may run in place */
+
+enum {
+    MOST_TRIES = 200
+};
+
+static char folder[PATH_MAX];
+static int threads_per_process;
+
+static void run(struct job job) {
+    snprintf(folder, sizeof folder, "/tmp/rondo-mapped-XXXXXX");
+    CHECK(mkdtemp(folder));
+    setenv("RONDO_TRACE_MEMORY", "1", 1);
+    threads_per_process = MAX(job.threads_per_process, 1);
+    job.memory = MEMORY_GPU_HEAP;
+    job.workspace_bytes = 16 * MIB;
+    run_job(&job);
+    CHECK(rmdir(folder) == 0);
+}
+
+/* ---- Which algorithm ran ---- */
+
+static void begin_trace(const struct rank *rank) {
+    if (rank->rank % threads_per_process == 0) {
+        CHECK_OK(rondo_trace_start(folder));
+    }
+    rank_barrier(rank);
+}
+
+/* Ends the trace, and counts its operations that ran in place. */
+static int count_mapped(const struct rank *rank) {
+    rank_synchronize(rank);
+    rank_barrier(rank);
+    if (rank->rank % threads_per_process == 0) {
+        CHECK_OK(rondo_trace_stop());
+    }
+    rank_barrier(rank);
+    char pattern[2 * PATH_MAX];
+    glob_t found;
+    snprintf(pattern, sizeof pattern, "%s/rank%d-*.json", folder, rank->rank);
+    CHECK(glob(pattern, 0, NULL, &found) == 0 && found.gl_pathc == 1);
+    const int count = occurrences(text_of_file(found.gl_pathv[0]), "\"mapped\"");
+    CHECK(unlink(found.gl_pathv[0]) == 0);
+    globfree(&found);
+    return count;
+}
+
+static bool broadcast_is_mapped(const struct rank *rank, char *buffer) {
+    begin_trace(rank);
+    CHECK_OK(rondo_broadcast(rank->comm, buffer, buffer, LARGE / 8, RONDO_INT64, 0, rank->stream));
+    return count_mapped(rank) > 0;
+}
+
+/* The first calls are staged while the peers map the memory. All ranks take the same path. */
+static void use_until_mapped(const struct rank *rank, char *buffer) {
+    for (int tries = 0; !broadcast_is_mapped(rank, buffer); tries++) {
+        CHECK_THAT(tries < MOST_TRIES, "no operation ran in place");
+        sleep_milliseconds(tries);
+    }
+}
+
+/* ---- Results ---- */
+
+static struct trial_shape large(const struct rank *rank, enum trial_kind kind, uint64_t seed) {
+    const bool has_blocks =
+        kind != TRIAL_ALL_REDUCE && kind != TRIAL_REDUCE && kind != TRIAL_BROADCAST;
+    const size_t count = LARGE / sizeof(double) / (size_t)(has_blocks ? rank->size : 1) + 1;
+    return (struct trial_shape){.kind = kind,
+                                .type = RONDO_FLOAT64,
+                                .count = count,
+                                .root = 1,
+                                .in_place = (seed + (uint64_t)rank->rank) % 2,
+                                .misalignment = (size_t)rank->rank,
+                                .seed = seed};
+}
+
+static void try_collectives(struct rank *rank) {
+    static const enum trial_kind kinds[] = {TRIAL_ALL_REDUCE, TRIAL_REDUCE_SCATTER,
+                                            TRIAL_ALL_GATHER, TRIAL_BROADCAST};
+    use_until_mapped(rank, rank->workspace.base);
+    begin_trace(rank);
+    for (size_t i = 0; i < LENGTH(kinds); i++) {
+        trial_run(rank, large(rank, kinds[i], i));
+    }
+    CHECK_EQUAL(count_mapped(rank), LENGTH(kinds));
+}
+
+static void among_processes(void) {
+    run((struct job){.size = 3, .body = try_collectives});
+}
+
+static void try_one_sum(struct rank *rank) {
+    use_until_mapped(rank, rank->workspace.base);
+    trial_run(rank, large(rank, TRIAL_ALL_REDUCE, 1));
+}
+
+static void among_threads_of_two_processes(void) {
+    run((struct job){.size = 4, .threads_per_process = 2, .body = try_one_sum});
+}
+
+/* The capture is the first to use its allocation. */
+static void replay_a_sum(struct rank *rank) {
+    use_until_mapped(rank, rank->workspace.base);
+    workspace_free(&rank->workspace);
+    rank->workspace = workspace_new(MEMORY_GPU_HEAP, 16 * MIB);
+    begin_trace(rank);
+    struct trial trial = trial_prepare(rank, large(rank, TRIAL_ALL_REDUCE, 0));
+    gpu_capture_begin(rank->stream);
+    CHECK_OK(trial_issue(&trial, rank->stream));
+    void *graph = gpu_capture_end(rank->stream);
+    for (uint64_t seed = 1; seed <= 2; seed++) {
+        trial_refill(&trial, seed);
+        GPU(cuGraphLaunch, graph, rank->stream);
+        rank_synchronize(rank);
+        trial_verify(&trial);
+    }
+    CHECK_EQUAL(count_mapped(rank), 2);
+    GPU(cuGraphExecDestroy, graph);
+}
+
+static void in_a_graph(void) {
+    run((struct job){.size = 2, .body = replay_a_sum});
+}
+
+static void check_staged_sum(struct rank *rank) {
+    begin_trace(rank);
+    trial_run(rank, large(rank, TRIAL_ALL_REDUCE, 1));
+    CHECK_EQUAL(count_mapped(rank), 0);
+}
+
+static void change_one_ranks_memory(struct rank *rank) {
+    use_until_mapped(rank, rank->workspace.base);
+    if (rank->rank == 1) {
+        workspace_free(&rank->workspace);
+        rank->workspace = workspace_new(MEMORY_DEVICE, 16 * MIB);
+    }
+    check_staged_sum(rank);
+}
+
+static void one_rank_with_other_memory_stages_all(void) {
+    run((struct job){.size = 2, .body = change_one_ranks_memory});
+}
+
+static void a_gpu_without_virtual_memory(void) {
+    if (!gpu_is_simulated()) {
+        test_skip("only the simulator can do without");
+    }
+    setenv("SIM_NO_VIRTUAL_MEMORY", "1", 1);
+    run((struct job){.size = 2, .body = check_staged_sum});
+}
+
+/* ---- Giving it back. The ranks share a GPU, so that each sees what the other holds. ---- */
+
+/* Other programs may share the GPU, so the amount is large and the margins are wide. */
+static size_t large_amount(void) {
+    return MIN(8192 * MIB, gpu_free_bytes() / 2);
+}
+
+/* Only rank 0's is of that size. */
+static char *allocate(const struct rank *rank, size_t bytes) {
+    char *buffer;
+    CHECK_OK(rondo_mem_alloc((void **)&buffer, rank->rank == 0 ? bytes : LARGE, rank->device));
+    return buffer;
+}
+
+/* The peer's stream waits meanwhile. An address that comes again must lead to the new memory. */
+static void free_after_use(struct rank *rank) {
+    const size_t bytes = large_amount();
+    for (int round = 1; round <= 3; round++) {
+        char *buffer = allocate(rank, bytes);
+        use_until_mapped(rank, buffer);
+        GPU(cuMemsetD8Async, buffer, rank->rank == 0 ? round : 0, LARGE, rank->stream);
+        CHECK(broadcast_is_mapped(rank, buffer));
+        char last;
+        workspace_copy(&rank->workspace, &last, buffer + LARGE - 1, 1);
+        CHECK_EQUAL(last, round);
+
+        if (rank->rank == 1) {
+            CHECK_OK(rondo_barrier(rank->comm, rank->stream));
+        }
+        rank_barrier(rank);
+        const size_t while_held = gpu_free_bytes();
+        CHECK_OK(rondo_mem_free(buffer));
+        if (rank->rank == 0) {
+            CHECK_EVENTUALLY(gpu_free_bytes() > while_held + bytes / 2);
+            CHECK_OK(rondo_barrier(rank->comm, rank->stream));
+        }
+    }
+    rank_synchronize(rank);
+}
+
+static void freed_memory_comes_back(void) {
+    run((struct job){.size = 2, .shares_one_gpu = true, .body = free_after_use});
+}
+
+/* Rank 1 does nothing to bring that about. */
+static void lose_the_owner(struct rank *rank) {
+    const bool *dies = rank->argument;
+    const size_t bytes = large_amount();
+    rank_barrier(rank);
+    char *buffer = allocate(rank, bytes);
+    use_until_mapped(rank, buffer);
+    const size_t while_held = gpu_free_bytes();
+    rank_barrier(rank);
+    if (rank->rank == 1) {
+        CHECK_EVENTUALLY(gpu_free_bytes() > while_held + bytes / 2);
+    } else if (*dies) {
+        (void)raise(SIGKILL);
+    }
+    CHECK_OK(rondo_comm_abort(rank->comm));
+    rank->comm = NULL;
+    CHECK_OK(rondo_mem_free(buffer));
+    CHECK_EVENTUALLY(count_threads_named("rondo-gpu-map") == 0);
+    if (!*dies) {
+        rank_barrier(rank);
+    }
+}
+
+static void a_dead_ranks_memory_comes_back(void) {
+    run((struct job){.size = 2,
+                     .shares_one_gpu = true,
+                     .dying_ranks = 1,
+                     .body = lose_the_owner,
+                     .argument = &(bool){true}});
+}
+
+static void an_aborted_ranks_memory_comes_back(void) {
+    run((struct job){
+        .size = 2, .shares_one_gpu = true, .body = lose_the_owner, .argument = &(bool){false}});
+}
+
+/* The simulator fails a GPU that touches freed memory, and a real one fails the context. */
+static void *release_later(void *flag) {
+    sleep_milliseconds(100);
+    *(atomic_uint *)flag = 1;
+    return NULL;
+}
+
+static void a_free_waits_for_pending_work(void) {
+    const int device = gpu_enter(0);
+    rondo_stream stream = gpu_stream_new();
+    char *buffer;
+    CHECK_OK(rondo_mem_alloc((void **)&buffer, 1000, device));
+    GPU(cuMemsetD8Async, buffer, 0, 1000, stream);
+    GPU(cuStreamSynchronize, stream);
+    atomic_uint *flag = gpu_stream_hold(stream);
+    GPU(cuMemsetD8Async, buffer, 1, 1000, stream);
+    pthread_t thread;
+    CHECK_EQUAL(pthread_create(&thread, NULL, release_later, flag), 0);
+    CHECK_OK(rondo_mem_free(buffer));
+    CHECK_EQUAL(*flag, 1);
+    GPU(cuStreamSynchronize, stream);
+    pthread_join(thread, NULL);
+    CHECK_FAILS(rondo_mem_free(buffer), RONDO_ERROR_ARGUMENT, "not allocated by Rondo");
+}
+
+/* ---- Descriptors ---- */
+
+static void use_many_allocations(struct rank *rank) {
+    char *buffers[16]; /* more than a socket's queue holds by default */
+    use_until_mapped(rank, rank->workspace.base);
+    const int descriptors = count_descriptors();
+    CHECK_OK(rondo_group_start());
+    for (size_t i = 0; i < LENGTH(buffers); i++) {
+        buffers[i] = allocate(rank, LARGE);
+        CHECK_OK(rondo_broadcast(rank->comm, buffers[i], buffers[i], LARGE, RONDO_INT8, 0,
+                                 rank->stream));
+    }
+    CHECK_OK(rondo_group_end());
+    use_until_mapped(rank, buffers[LENGTH(buffers) - 1]);
+    CHECK_EVENTUALLY(count_descriptors() <= descriptors);
+    for (size_t i = 0; i < LENGTH(buffers); i++) {
+        CHECK_OK(rondo_mem_free(buffers[i]));
+    }
+}
+
+static void allocations_keep_no_descriptors(void) {
+    run((struct job){.size = 2, .body = use_many_allocations});
+}
+
+int main(int argc, char **argv) {
+    static const struct test_case cases[] = {
+        CASE(among_processes),
+        CASE(among_threads_of_two_processes),
+        CASE(in_a_graph),
+        CASE(one_rank_with_other_memory_stages_all),
+        CASE(a_gpu_without_virtual_memory),
+        CASE(freed_memory_comes_back),
+        CASE(a_dead_ranks_memory_comes_back),
+        CASE(an_aborted_ranks_memory_comes_back),
+        CASE(a_free_waits_for_pending_work),
+        CASE(allocations_keep_no_descriptors),
+    };
+    return RUN_CASES(cases, argc, argv);
+}
