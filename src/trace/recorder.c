@@ -266,6 +266,7 @@ void span_close(struct span *span, const char *text) {
     } else {
         store_word(cell_at(span->position), &span->event, offsetof(struct event, comm));
         store_word(cell_at(span->position), &span->event, offsetof(struct event, arrived));
+        store_word(cell_at(span->position), &span->event, offsetof(struct event, kind));
         store_word(cell_at(span->position), &span->event, offsetof(struct event, end));
         mark_changed(span->position);
     }

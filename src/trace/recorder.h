@@ -35,8 +35,8 @@ struct span {
 
 /*
  * `text` may be NULL, and the span is closed with the same. An event with no thread gets the
- * caller's. The caller sets the event's start first, and its end before closing. Its arrival and
- * sequence may change until then.
+ * caller's. The caller sets the event's start first, and its end before closing. Its arrival,
+ * sequence and algorithm may change until then.
  */
 void span_open(struct span *span, const char *text);
 void span_close(struct span *span, const char *text);
