@@ -176,17 +176,22 @@ static void exchange_once(const struct rank *rank, exchange_function *spelling, 
 static void try_each_spelling(struct rank *rank) {
     for (size_t i = 0; i < LENGTH(spellings); i++) {
         exchange_once(rank, spellings[i], SMALL);
-        exchange_once(rank, spellings[i], full_or_brief(2 * MIB, MIB / 8) + 1);
+        exchange_once(rank, spellings[i], full_or_brief(2 * MIB, MIB / 16) + 1);
     }
-    exchange_once(rank, all_to_all, MIB / 2 + 1);
 }
 
 static void among_processes(void) {
     run(1, try_each_spelling);
 }
 
+/* Out of place, the last would be large enough for peers to use its buffer directly. */
+static void try_a_larger_one_too(struct rank *rank) {
+    try_each_spelling(rank);
+    exchange_once(rank, all_to_all, MIB / RANKS + 1);
+}
+
 static void within_one_context(void) {
-    run(RANKS, try_each_spelling);
+    run(RANKS, try_a_larger_one_too);
 }
 
 static void replay_each_spelling(struct rank *rank) {

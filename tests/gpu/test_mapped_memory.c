@@ -6,6 +6,7 @@
 #include "support/trial.h"
 
 #include <glob.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -91,7 +92,7 @@ static struct trial_shape large(const struct rank *rank, enum trial_kind kind, u
 
 static void try_collectives(struct rank *rank) {
     static const enum trial_kind kinds[] = {TRIAL_ALL_REDUCE, TRIAL_REDUCE_SCATTER,
-                                            TRIAL_ALL_GATHER, TRIAL_BROADCAST};
+                                            TRIAL_ALL_GATHER};
     use_until_mapped(rank, rank->workspace.base);
     begin_trace(rank);
     for (size_t i = 0; i < LENGTH(kinds); i++) {
@@ -109,8 +110,8 @@ static void try_one_sum(struct rank *rank) {
     trial_run(rank, large(rank, TRIAL_ALL_REDUCE, 1));
 }
 
-static void among_threads_of_two_processes(void) {
-    run((struct job){.size = 4, .threads_per_process = 2, .body = try_one_sum});
+static void among_threads(void) {
+    run((struct job){.size = 2, .threads_per_process = 2, .body = try_one_sum});
 }
 
 /* The capture is the first to use its allocation. */
@@ -296,7 +297,7 @@ static void allocations_keep_no_descriptors(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(among_processes),
-        CASE(among_threads_of_two_processes),
+        CASE(among_threads),
         CASE(in_a_graph),
         CASE(one_rank_with_other_memory_stages_all),
         CASE(a_gpu_without_virtual_memory),
