@@ -121,6 +121,7 @@ static void pass_bad_buffers(struct rank *rank) {
 
 static void bad_buffers_are_refused(void) {
     run(2, pass_bad_buffers);
+    run_job(&(struct job){.size = 1, .memory = MEMORY_GPU_HEAP, .body = pass_bad_buffers});
 }
 
 static void sum_past_two_to_the_31(struct rank *rank) {

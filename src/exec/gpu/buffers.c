@@ -1,5 +1,6 @@
 /* The checks of a call's stream and buffers that only the driver can make. */
 #include "exec/gpu/state.h"
+#include "mem/gpu_heap.h"
 
 #include <errno.h>
 #include <unistd.h>
@@ -39,7 +40,7 @@ static rondo_status check(const struct gpu_executor *executor, const char *call,
                     facts->ordinal, executor->ordinal);
     }
     const size_t room = facts->allocation_start + facts->allocation_bytes - facts->address;
-    if (facts->is_plain && bytes > room) {
+    if (bytes > room && (facts->is_plain || gpu_heap_find(facts->address, 1, executor->ordinal))) {
         return fail(RONDO_ERROR_ARGUMENT,
                     "%s: count needs %zu bytes of %s, but its allocation ends after %zu", call,
                     bytes, name, room);
