@@ -192,9 +192,9 @@ rondo_status saved_inputs_make(struct saved_inputs *saved, struct saved_range *r
                               .ranges = ranges,
                               .queues = queues,
                               .queue_count = queue_count};
-        for (; ranges < end && ranges->executor == batch.executor; ranges++) {
+        do {
             batch.count++;
-        }
+        } while (++ranges < end && ranges->executor == batch.executor);
         RETURN_IF_FAILED(batch.executor ? copy_on_device(&batch, saved)
                                         : copy_on_host(&batch, saved));
         redirect_sends(&batch);

@@ -245,6 +245,9 @@ static void the_copy_follows_earlier_operations(void) {
 }
 
 static void exchange_without_memory(struct rank *rank) {
+    if (!gpu_is_simulated() || count_gpus() < RANKS) {
+        test_skip("it fills a simulated GPU for each rank");
+    }
     struct exchange exchange = prepare(rank, SMALL);
     const size_t free_bytes = gpu_free_bytes();
     char *rest = NULL;
@@ -262,9 +265,6 @@ static void exchange_without_memory(struct rank *rank) {
 }
 
 static void the_copy_needs_memory_and_gives_it_back(void) {
-    if (!gpu_is_simulated()) {
-        test_skip("it fills a GPU for each rank");
-    }
     run(1, exchange_without_memory);
 }
 

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/param.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #define MIB ((size_t)1 << 20)
@@ -26,6 +27,7 @@ static int threads_per_process;
 static void run(struct job job) {
     snprintf(folder, sizeof folder, "/tmp/rondo-mapped-XXXXXX");
     CHECK(mkdtemp(folder));
+    setenv("NCCL_P2P_LEVEL", "SYS", 1);
     setenv("RONDO_TRACE_MEMORY", "1", 1);
     threads_per_process = MAX(job.threads_per_process, 1);
     job.memory = MEMORY_GPU_HEAP;
@@ -55,7 +57,10 @@ static int count_mapped(const struct rank *rank) {
     glob_t found;
     snprintf(pattern, sizeof pattern, "%s/rank%d-*.json", folder, rank->rank);
     CHECK(glob(pattern, 0, NULL, &found) == 0 && found.gl_pathc == 1);
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for text_of_file */
+    pthread_mutex_lock(&lock);
     const int count = occurrences(text_of_file(found.gl_pathv[0]), "\"mapped\"");
+    pthread_mutex_unlock(&lock);
     CHECK(unlink(found.gl_pathv[0]) == 0);
     globfree(&found);
     return count;
@@ -67,8 +72,23 @@ static bool broadcast_is_mapped(const struct rank *rank, char *buffer) {
     return count_mapped(rank) > 0;
 }
 
+static void skip_without_peer_access(void) {
+    int device = 0;
+    GPU(cuCtxGetDevice, &device);
+    for (int peer = 0; peer < count_gpus(); peer++) {
+        int has_access = peer == device;
+        if (!has_access) {
+            GPU(cuDeviceCanAccessPeer, &has_access, device, peer);
+        }
+        if (!has_access) {
+            test_skip("some GPUs have no peer access");
+        }
+    }
+}
+
 /* The first calls are staged while the peers map the memory. All ranks take the same path. */
 static void use_until_mapped(const struct rank *rank, char *buffer) {
+    skip_without_peer_access();
     for (int tries = 0; !broadcast_is_mapped(rank, buffer); tries++) {
         CHECK_THAT(tries < MOST_TRIES, "no operation ran in place");
         sleep_milliseconds(tries);
@@ -294,6 +314,33 @@ static void allocations_keep_no_descriptors(void) {
     run((struct job){.size = 2, .body = use_many_allocations});
 }
 
+/* A capture waits for the peers' answers, so both allocations meet the lack. */
+static void map_without_descriptors(struct rank *rank) {
+    use_until_mapped(rank, rank->workspace.base);
+    char *buffer = allocate(rank, LARGE);
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    if (rank->rank == 1) {
+        CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max}) == 0);
+    }
+    rank_barrier(rank);
+    gpu_capture_begin(rank->stream);
+    CHECK_OK(rondo_broadcast(rank->comm, buffer, buffer, LARGE, RONDO_INT8, 0, rank->stream));
+    GPU(cuGraphExecDestroy, gpu_capture_end(rank->stream));
+    rank_barrier(rank);
+    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    CHECK(!broadcast_is_mapped(rank, buffer));
+    CHECK(broadcast_is_mapped(rank, rank->workspace.base));
+    CHECK_OK(rondo_mem_free(buffer));
+}
+
+static void without_descriptors_the_data_is_staged(void) {
+    if (!gpu_is_simulated()) {
+        test_skip("a real driver needs descriptors of its own");
+    }
+    run((struct job){.size = 2, .body = map_without_descriptors});
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(among_processes),
@@ -306,6 +353,7 @@ int main(int argc, char **argv) {
         CASE(an_aborted_ranks_memory_comes_back),
         CASE(a_free_waits_for_pending_work),
         CASE(allocations_keep_no_descriptors),
+        CASE(without_descriptors_the_data_is_staged),
     };
     return RUN_CASES(cases, argc, argv);
 }
