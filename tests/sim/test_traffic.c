@@ -21,7 +21,6 @@ enum {
     MOST_GPUS = 8,
     ROOT = 1,
     LATE_MILLISECONDS = 20,
-    MOST_CONTROL_BYTES = 4096, /* that a GPU and the host exchange in a call, beside any data */
     H100_SMS = 132
 };
 
@@ -158,13 +157,15 @@ static void check_own_port(const struct rank *rank, struct call call, int late_r
 
     const uint64_t with_gpus =
         MAX(after.to_gpus - before.to_gpus, after.from_gpus - before.from_gpus);
-    const uint64_t with_host =
-        MAX(after.to_host - before.to_host, after.from_host - before.from_host);
+    const uint64_t from_host = after.from_host - before.from_host;
+    const uint64_t with_host = MAX(after.to_host - before.to_host, from_host);
     const bool has_peer_access = *(const enum sim_link *)rank->argument != SIM_NO_PEER_ACCESS;
     const uint64_t data = has_peer_access ? with_gpus : with_host;
     const uint64_t best = best_port_bytes(call, rank->size);
+    /* Kernels show their waits in host memory, but they only poll there, and read only data. */
+    const bool must_receive = call.operation != BROADCAST || rank->rank != ROOT;
     const bool keeps_to_its_path =
-        has_peer_access ? with_host <= MOST_CONTROL_BYTES : with_gpus == 0;
+        has_peer_access ? from_host == 0 : with_gpus == 0 && (from_host >= best || !must_receive);
     CHECK_THAT(data >= best && 100 * data <= 105 * best && keeps_to_its_path,
                "in %s of %zu bytes (type %d, late rank %d), GPU %d of %d exchanged %" PRIu64
                " bytes with GPUs and %" PRIu64 " with the host; the best is %" PRIu64,
