@@ -427,11 +427,13 @@ void machine_add_traffic(int gpu, int place, struct sim_traffic traffic) {
     __atomic_add_fetch(&total->bytes_read, traffic.bytes_read, __ATOMIC_RELAXED);
     __atomic_add_fetch(&total->bytes_written, traffic.bytes_written, __ATOMIC_RELAXED);
     __atomic_add_fetch(&total->polls, traffic.polls, __ATOMIC_RELAXED);
+    __atomic_add_fetch(&total->bytes_signalled, traffic.bytes_signalled, __ATOMIC_RELAXED);
 }
 
 struct sim_traffic machine_traffic(int host, int gpu, int place) {
     const struct sim_traffic *total = &machine->hosts[host].gpus[gpu].traffic[place];
     return (struct sim_traffic){__atomic_load_n(&total->bytes_read, __ATOMIC_RELAXED),
                                 __atomic_load_n(&total->bytes_written, __ATOMIC_RELAXED),
-                                __atomic_load_n(&total->polls, __ATOMIC_RELAXED)};
+                                __atomic_load_n(&total->polls, __ATOMIC_RELAXED),
+                                __atomic_load_n(&total->bytes_signalled, __ATOMIC_RELAXED)};
 }

@@ -54,6 +54,7 @@ struct sim_traffic {
     uint64_t bytes_read;
     uint64_t bytes_written;
     uint64_t polls;
+    uint64_t bytes_signalled; /* the part of `bytes_written` that volatile stores wrote */
 };
 
 /* Device memory. The serial number tells it from what had its index before. */

@@ -113,9 +113,11 @@ struct port {
     uint64_t from_host;
 };
 
+/* A waiting kernel keeps showing its wait in host memory, so signals to the host do not count. */
 static struct port read_port(int gpu, int gpus) {
     const struct sim_traffic host = machine_traffic(0, gpu, SIM_HOST_MEMORY);
-    struct port port = {.to_host = host.bytes_written, .from_host = host.bytes_read};
+    struct port port = {.to_host = host.bytes_written - host.bytes_signalled,
+                        .from_host = host.bytes_read};
     for (int peer = 0; peer < gpus; peer++) {
         if (peer != gpu) {
             const struct sim_traffic own = machine_traffic(0, gpu, peer);
@@ -157,16 +159,13 @@ static void check_own_port(const struct rank *rank, struct call call, int late_r
 
     const uint64_t with_gpus =
         MAX(after.to_gpus - before.to_gpus, after.from_gpus - before.from_gpus);
-    const uint64_t from_host = after.from_host - before.from_host;
-    const uint64_t with_host = MAX(after.to_host - before.to_host, from_host);
+    const uint64_t with_host =
+        MAX(after.to_host - before.to_host, after.from_host - before.from_host);
     const bool has_peer_access = *(const enum sim_link *)rank->argument != SIM_NO_PEER_ACCESS;
     const uint64_t data = has_peer_access ? with_gpus : with_host;
     const uint64_t best = best_port_bytes(call, rank->size);
-    /* Kernels show their waits in host memory, but they only poll there, and read only data. */
-    const bool must_receive = call.operation != BROADCAST || rank->rank != ROOT;
-    const bool keeps_to_its_path =
-        has_peer_access ? from_host == 0 : with_gpus == 0 && (from_host >= best || !must_receive);
-    CHECK_THAT(data >= best && 100 * data <= 105 * best && keeps_to_its_path,
+    const uint64_t strays = has_peer_access ? with_host : with_gpus;
+    CHECK_THAT(data >= best && 100 * data <= 105 * best && strays == 0,
                "in %s of %zu bytes (type %d, late rank %d), GPU %d of %d exchanged %" PRIu64
                " bytes with GPUs and %" PRIu64 " with the host; the best is %" PRIu64,
                operation_names[call.operation], call.bytes, call.type, late_rank, rank->rank,

@@ -111,6 +111,9 @@ static inline void count(struct gpu *gpu, struct sim_traffic *traffic, enum acce
         *(access == READ ? &traffic->bytes_read : &traffic->bytes_written) += bytes;
         gpu->has_progressed = true;
     }
+    if (access == SIGNAL) {
+        traffic->bytes_signalled += bytes;
+    }
 }
 
 /* ---- Writes that do not arrive ---- */
