@@ -130,10 +130,12 @@ bool algo_prefers_mapped(const struct algo_policy *policy, const struct algo_req
     const unsigned allowed = policy->algorithms[request->kind];
     const size_t chunks = plan_splits_count(request->kind) ? 1 : (size_t)request->rank_count;
     const size_t bytes = request->count * type_table[request->type].bytes * chunks;
-    return allowed == 1U << ALGO_MAPPED ||
-           ((allowed & 1U << ALGO_MAPPED) &&
-            bytes >=
-                (getenv("TUNE_OFFER") ? atoi(getenv("TUNE_OFFER")) * KIB : GPU_SMALLEST_OFFER));
+    if (allowed == 1U << ALGO_MAPPED) {
+        return true;
+    }
+    return (allowed & 1U << ALGO_MAPPED) && bytes >= GPU_SMALLEST_OFFER &&
+           (!request->streams_wait ||
+            algo_estimate(ALGO_MAPPED, request) < fastest(allowed, request).microseconds);
 }
 
 rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape,

@@ -31,7 +31,7 @@ static const double NIC_SPEED = 3e3; /* each way, for all ranks on its rail */
 
 /* On GPUs. The ports are those of NVLink, which is a model and has not been measured. */
 static const double DEVICE_LAUNCH = 5.0;
-static const double DEVICE_HOP = 2.5;
+static const double DEVICE_HOP = 4.0;
 static const double DEVICE_PORT_SPEED = 300e3; /* each way */
 static const double DEVICE_SPEED = 2700e3;     /* of its memory, for reads and writes together */
 static const double DEVICE_SWITCH = 145.0;     /* from one process to the next */
@@ -125,17 +125,16 @@ static double network_microseconds(const struct algo_request *request,
 
 static double device_microseconds(const struct algo_request *request,
                                   const struct algo_load *load) {
+    const double turns = DEVICE_SWITCH * (request->rank_count - 1);
     if (load->links == 0) {
-        return DEVICE_LAUNCH + load->hops * DEVICE_HOP +
+        return DEVICE_LAUNCH + load->hops * (request->streams_wait ? turns : DEVICE_HOP) +
                load->moved_bytes * load->busy_ranks / DEVICE_SPEED;
     }
     const double tiles = tiles_of(load, DEVICE_SLOTS_BYTES / (request->rank_count - 1));
     const double waits = load->one_way ? load->hops : load->hops * tiles;
     if (request->streams_wait) {
-        /* In one turn a process gets through two pieces. */
         const double bytes = 2 * load->moved_bytes + load->combined_bytes;
-        return DEVICE_LAUNCH +
-               (waits * DEVICE_SWITCH / 2 + bytes / DEVICE_SPEED) * request->rank_count;
+        return DEVICE_LAUNCH + waits * turns + bytes * request->rank_count / DEVICE_SPEED;
     }
     const double port_bytes = load->moved_bytes / (load->one_way ? 1 : 2);
     return DEVICE_LAUNCH + waits * DEVICE_HOP + port_bytes / DEVICE_PORT_SPEED +

@@ -2,7 +2,7 @@
  * The executor of a device communicator whose plans run on the host. Streams copy each operation to
  * pinned memory and post it, a load at a time, and the proxy runs the loads as host tasks.
  */
-#include "exec/gpu/ferry.h"
+#include "exec/gpu/ferry/ferry.h"
 #include "progress/proxy.h"
 #include "trace/recorder.h"
 #include "util/timeouts.h"

@@ -185,6 +185,22 @@ static void choose_side_streams(struct gpu_queue *queues, size_t queue_count) {
     }
 }
 
+static bool has_tasks_left(const struct gpu_queue *queues, size_t queue_count) {
+    for (size_t i = 0; i < queue_count; i++) {
+        if (queues[i].end_task < queues[i].task_count) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* The record of an event holds up no hardware queue, but a wait for one, or a copy, does. */
+static bool may_block_siblings(const struct gpu_queue *queues, size_t queue_count) {
+    const struct gpu_executor *executor = queues->executor;
+    return queue_count > 1 || queues->task_count > 1 || executor->peers.streams_wait ||
+           siblings_must_be_awaited(executor);
+}
+
 static rondo_status enqueue_kernels(struct gpu_queue *queues, size_t queue_count) {
     for (size_t i = 0; i < queue_count; i++) {
         if (queues[i].launches) {
@@ -198,20 +214,15 @@ static rondo_status enqueue_kernels(struct gpu_queue *queues, size_t queue_count
     RETURN_IF_FAILED(queues_do(queues, queue_count, store_large_work));
     while (has_pieces) {
         RETURN_IF_FAILED(queues_do(queues, queue_count, launch_piece));
-        siblings_await_launches(queues, queue_count);
+        siblings_note_launches(queues, queue_count);
         has_pieces = choose_launchers(queues, queue_count);
+        if (has_pieces || has_tasks_left(queues, queue_count) ||
+            may_block_siblings(queues, queue_count)) {
+            siblings_await_launches(queues, queue_count);
+        }
         RETURN_IF_FAILED(queues_do(queues, queue_count, wait_at_gates));
     }
     return RONDO_OK;
-}
-
-static bool has_tasks_left(const struct gpu_queue *queues, size_t queue_count) {
-    for (size_t i = 0; i < queue_count; i++) {
-        if (queues[i].end_task < queues[i].task_count) {
-            return true;
-        }
-    }
-    return false;
 }
 
 rondo_status enqueue_on_links(struct gpu_queue *queues, size_t queue_count) {
@@ -220,5 +231,7 @@ rondo_status enqueue_on_links(struct gpu_queue *queues, size_t queue_count) {
     while (has_tasks_left(queues, queue_count)) {
         RETURN_IF_FAILED(enqueue_kernels(queues, queue_count));
     }
-    return queues_leave(queues, queue_count);
+    RETURN_IF_FAILED(queues_leave(queues, queue_count));
+    siblings_await_launches(queues, queue_count);
+    return RONDO_OK;
 }

@@ -1,6 +1,6 @@
 /* The GPU executor's life cycle. */
 #include "bootstrap/all_gather.h"
-#include "exec/gpu/ferry_state.h"
+#include "exec/gpu/ferry/state.h"
 #include "monitor/monitor.h"
 
 #include <stdlib.h>
@@ -134,9 +134,8 @@ static rondo_status open_state(struct gpu_executor *executor) {
 static rondo_status open_links(struct gpu_executor *executor, const struct executor_setup *setup) {
     const struct gpu_peers *peers = &executor->peers;
     const int rank_count = executor->rank_count;
-    const bool fits_the_cache = peers->on_one_gpu && !peers->streams_wait &&
-                                !peers->forbids_peer_memory && !peers->acts_as_a_gpu_each;
-    executor->layout = layout_for(rank_count, peers->channel_count, fits_the_cache);
+    executor->layout = layout_for(rank_count, peers->channel_count, peers->streams_wait,
+                                  peers->on_one_gpu && !peers->acts_as_a_gpu_each);
     const struct inbox_setup inboxes = {.peers = peers,
                                         .deadline = setup->deadline,
                                         .settings = setup->settings,
@@ -172,7 +171,12 @@ static rondo_status open_in_context(struct gpu_executor *executor,
                                     executor->ordinal, setup->segment->process_token,
                                     min_int(GPU_MOST_CHANNELS, (int)executor->max_blocks)));
     RETURN_IF_FAILED(open_links(executor, setup));
-    executor->may_use_offers = peers->may_use_buffers && executor->inboxes.all_have_peer_access;
+    /* Both add pieces that siblings do not count on, which would put their launches out of step. */
+    const bool has_peer_memory = executor->inboxes.all_have_peer_access &&
+                                 !peers->acts_as_a_gpu_each &&
+                                 !(peers->streams_wait && peers->some_are_siblings);
+    executor->may_reply = has_peer_memory && peers->on_one_gpu;
+    executor->may_use_offers = has_peer_memory && !peers->forces_staging;
     if (executor->may_use_offers && peers->ranks_in_context < executor->rank_count) {
         RETURN_IF_FAILED(gpu_mappings_open(&executor->mappings, peers, executor->ordinal,
                                            setup->segment, shared + region.mappings));

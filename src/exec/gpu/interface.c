@@ -1,5 +1,5 @@
 /* The GPU executor behind the interface of exec/executor.h. */
-#include "exec/gpu/ferry_state.h"
+#include "exec/gpu/ferry/state.h"
 
 /* ---- Calls and groups ---- */
 

@@ -8,17 +8,20 @@
 /* Of all of a rank's inboxes. With its state, a rank stays within 64 MiB of device memory. */
 #define ALL_INBOXES (60 * MIB)
 #define ALL_TRANSFER_LINKS (20 * MIB)
-#define TRANSFER_LINKS_OF_A_PEER (6 * MIB)
+#define ALL_TRANSFER_LINKS_IN_TURNS (28 * MIB) /* where each filling of a link costs a switch */
+#define TRANSFER_LINKS_OF_A_PEER (10 * MIB)
 
 #define ALIGNMENT ((size_t)256)
 #define SMALLEST_SLOT (16 * KIB) /* where there is less room, there are fewer links */
-#define INLINE_BYTES (4 * KIB)
+#define SMALLEST_INLINE_SLOT (4 * KIB)
+#define LARGEST_INLINE_SLOT (8 * KIB)
 #define LARGEST_INLINE_SEND (64 * KIB)
-#define CACHED_SLOTS (16 * MIB)
+#define CACHED_SLOTS (20 * MIB)
 
 enum {
     MOST_TRANSFER_LINKS = 16,
-    COLLECTIVE_INLINE_SLOTS = 4
+    COLLECTIVE_INLINE_SLOTS = 4,
+    MOST_RANKS_WITH_LONG_LINES = 4 /* with more, the chunks of as large a call are shorter */
 };
 
 _Static_assert(sizeof(struct gpu_link_flags) == ALIGNMENT && sizeof(struct gpu_offer) == ALIGNMENT,
@@ -57,26 +60,28 @@ static struct gpu_link_layout transfer_links(size_t room, int channel_count) {
     return links;
 }
 
-struct gpu_layout layout_for(int rank_count, int channel_count, bool fits_the_cache) {
+struct gpu_layout layout_for(int rank_count, int channel_count, bool streams_wait,
+                             bool on_one_gpu) {
     const size_t peers = peer_count(rank_count);
     struct gpu_layout layout = {.rank_count = rank_count, .channel_count = channel_count};
     struct gpu_link_layout *transfers = &layout.links[GPU_TRANSFERS];
     struct gpu_link_layout *collectives = &layout.links[GPU_COLLECTIVES];
-    *transfers = transfer_links(min_size(TRANSFER_LINKS_OF_A_PEER, ALL_TRANSFER_LINKS / peers),
-                                channel_count);
+    const size_t for_transfers = streams_wait ? ALL_TRANSFER_LINKS_IN_TURNS : ALL_TRANSFER_LINKS;
+    *transfers =
+        transfer_links(min_size(TRANSFER_LINKS_OF_A_PEER, for_transfers / peers), channel_count);
 
     collectives->offset = transfers->offset + transfers->count * transfers->stride;
-    collectives->inline_slots = COLLECTIVE_INLINE_SLOTS;
-    collectives->inline_bytes = INLINE_BYTES;
+    collectives->inline_slots = streams_wait ? GPU_SLOTS : COLLECTIVE_INLINE_SLOTS;
+    collectives->inline_bytes = rank_count <= MOST_RANKS_WITH_LONG_LINES && !streams_wait
+                                    ? LARGEST_INLINE_SLOT
+                                    : SMALLEST_INLINE_SLOT;
     const size_t room = layout_largest_inbox(rank_count) - collectives->offset;
     const size_t most_links = room / (bytes_before_slots(collectives) + GPU_SLOTS * SMALLEST_SLOT);
     collectives->count = (uint32_t)min_size(most_links, (size_t)channel_count);
     size_t largest_slot = SIZE_MAX;
-    if (fits_the_cache) {
+    if (on_one_gpu && !streams_wait) {
         const size_t slots = (size_t)rank_count * peers * collectives->count * GPU_SLOTS;
-        largest_slot = max_size(
-            (getenv("TUNE_CACHE") ? atoi(getenv("TUNE_CACHE")) * MIB : CACHED_SLOTS) / slots,
-            SMALLEST_SLOT);
+        largest_slot = max_size(CACHED_SLOTS / slots, SMALLEST_SLOT);
     }
     fit_slots(collectives, room, largest_slot);
     layout.inbox_bytes = round_up(

@@ -13,8 +13,8 @@ struct gpu_layout {
 /* No layout's `inbox_bytes` are more. */
 size_t layout_largest_inbox(int rank_count);
 
-/* With `fits_the_cache`, all ranks' slots together are few enough to stay in one GPU's cache. */
-struct gpu_layout layout_for(int rank_count, int channel_count, bool fits_the_cache);
+/* Kernels that run at once on one GPU get so few slots that those stay in its cache. */
+struct gpu_layout layout_for(int rank_count, int channel_count, bool streams_wait, bool on_one_gpu);
 
 /* Pairs begin at different channels, so that a rank's small transfers all run at once. */
 int layout_first_channel(const struct gpu_layout *layout, int rank, int queue);

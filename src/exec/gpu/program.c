@@ -9,7 +9,7 @@
 /* It runs twice: to count the parts, with a NULL program, and then to write them. */
 struct writer {
     struct program *program;
-    bool scales_input;
+    enum program_variant variant;
     struct gpu_stage *stages;
     struct gpu_move *moves;
     struct gpu_operand *operands;
@@ -31,7 +31,8 @@ static void begin_stage(struct writer *writer) {
 
 static bool is_partial(const struct writer *writer, const struct plan_operand *operand) {
     return operand->form == FORM_PARTIAL ||
-           (writer->scales_input && operand->form == FORM_INPUT && operand->place != PLACE_INPUT);
+           (writer->variant == PROGRAM_SCALES_INPUT && operand->form == FORM_INPUT &&
+            operand->place != PLACE_INPUT);
 }
 
 static bool is_copy(const struct writer *writer, const struct plan_step *step,
@@ -44,13 +45,17 @@ static bool is_copy(const struct writer *writer, const struct plan_step *step,
 }
 
 static void note_operand(struct writer *writer, struct gpu_stage *stage,
-                         const struct gpu_operand *operand) {
+                         struct gpu_operand *operand) {
     const uint64_t peer = UINT64_C(1) << operand->peer;
     stage->uses_offered |= operand->place == PLACE_PEER_INPUT;
     if (operand->place != PLACE_LINK) {
         return;
     }
     writer->program->peers |= peer;
+    if (writer->variant == PROGRAM_REPLIES && (writer->heard & peer)) {
+        operand->is_reply = true;
+        operand->waits = operand->is_source;
+    }
     if (operand->is_source) {
         stage->starts_piece = true;
         stage->hears_a_peer |= !(writer->heard & peer);
@@ -88,7 +93,7 @@ static void add_step(struct writer *writer, const struct plan *plan, const struc
                                      .peer = (uint8_t)operands[i].peer,
                                      .is_source = i < step->source_count,
                                      .is_partial = !copies && is_partial(writer, &operands[i]),
-                                     .has_header = operands[i].place == PLACE_LINK && chunk == 0,
+                                     .waits = operands[i].place == PLACE_LINK && chunk == 0,
                                      .chunk = (uint32_t)(operands[i].chunk + chunk)};
             stage->operand_count++;
             note_operand(writer, stage, operand);
@@ -164,7 +169,7 @@ static rondo_status find_most_scratch(const struct plan *plan, int *chunks) {
 }
 
 static rondo_status write_program(const struct plan *plan, const struct plan *barrier,
-                                  bool scales_input, struct program **made) {
+                                  enum program_variant variant, struct program **made) {
     struct writer sizes = {0};
     add_plans(&sizes, plan, barrier);
     const size_t bytes = (size_t)sizes.stage_count * sizeof(struct gpu_stage) +
@@ -176,7 +181,7 @@ static rondo_status write_program(const struct plan *plan, const struct plan *ba
     }
     *made = program;
     *program = (struct program){.plan = plan, .stage_count = sizes.stage_count, .bytes = bytes};
-    struct writer writer = {.program = program, .scales_input = scales_input};
+    struct writer writer = {.program = program, .variant = variant};
     writer.stages = (struct gpu_stage *)program->stages;
     writer.moves = (struct gpu_move *)(writer.stages + sizes.stage_count);
     writer.operands = (struct gpu_operand *)(writer.moves + sizes.move_count);
@@ -189,9 +194,9 @@ static rondo_status write_program(const struct plan *plan, const struct plan *ba
     return find_most_scratch(plan, &program->scratch_chunks);
 }
 
-rondo_status program_find(struct hash_table *programs, const struct plan *plan, bool scales_input,
-                          struct program **program) {
-    const uint64_t key = (uintptr_t)plan + scales_input;
+rondo_status program_find(struct hash_table *programs, const struct plan *plan,
+                          enum program_variant variant, struct program **program) {
+    const uint64_t key = (uintptr_t)plan + variant;
     *program = hash_table_find(programs, key, NULL, NULL);
     if (*program) {
         return RONDO_OK;
@@ -202,7 +207,7 @@ rondo_status program_find(struct hash_table *programs, const struct plan *plan, 
             .kind = KIND_BARRIER, .rank = plan->shape.rank, .rank_count = plan->shape.rank_count};
         RETURN_IF_FAILED(algo_build(ALGO_ONE_SHOT, &shape, &barrier));
     }
-    rondo_status status = write_program(plan, &barrier, scales_input, program);
+    rondo_status status = write_program(plan, &barrier, variant, program);
     plan_free(&barrier);
     if (status == RONDO_OK && !hash_table_add(programs, key, *program)) {
         status = fail_no_memory("a plan");

@@ -22,11 +22,14 @@ struct program {
     char stages[]; /* then the moves, and then the operands */
 };
 
-/*
- * With `scales_input`, as for PreMulSum, an input becomes a partial result when it is first read.
- * A mapped plan is followed by a barrier. The table keeps the program, and the plan must last.
- */
-rondo_status program_find(struct hash_table *programs, const struct plan *plan, bool scales_input,
-                          struct program **program);
+enum program_variant {
+    PROGRAM_PLAIN,
+    PROGRAM_SCALES_INPUT, /* for PreMulSum: an input becomes a partial result when it is read */
+    PROGRAM_REPLIES       /* see GPU_REPLIES */
+};
+
+/* A mapped plan is followed by a barrier. The table keeps the program, and the plan must last. */
+rondo_status program_find(struct hash_table *programs, const struct plan *plan,
+                          enum program_variant variant, struct program **program);
 
 void programs_free(struct hash_table *programs);

@@ -1,5 +1,5 @@
 /* After an error: keeping peers off this rank's buffers, and letting its streams through. */
-#include "exec/gpu/ferry_state.h"
+#include "exec/gpu/ferry/state.h"
 #include "util/log.h"
 #include "util/timeouts.h"
 

@@ -104,7 +104,7 @@ static void await_siblings(const struct gpu_queue *queue, struct need need, bool
     courtesy->has_run_out &= !is_in_step;
 }
 
-static bool must_await_siblings(const struct gpu_executor *executor) {
+bool siblings_must_be_awaited(const struct gpu_executor *executor) {
     const int ranks = executor->peers.ranks_in_context;
     return ranks > 1 && !executor->is_capturing &&
            (executor->shares_its_stream || siblings_share_a_queue(executor, ranks));
@@ -122,16 +122,22 @@ void siblings_announce(struct gpu_queue *queues, size_t queue_count) {
     }
 }
 
+/*
+ * A kernel must not wait on a stream that a sibling has yet to launch on. Meeting before each
+ * launch would make the threads collide in the driver, so a stream that was unshared is taken to
+ * stay so.
+ */
 bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_queue *queues,
                                size_t queue_count) {
     cu_stream own = executor->main_stream;
     struct backoff backoff = backoff_start(NULL, POLL_PERIOD, false);
     executor->shares_its_stream = false;
+    int heard = 0;
     for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         if (queue->executor != executor || !takes_part(queue)) {
             continue;
         }
-        if (!stream_is_legacy(own)) {
+        if (!stream_is_legacy(own) && own != executor->unshared_stream) {
             const struct need need = {LAUNCH_ANNOUNCED, need_after(queue, ALL_LAUNCHES).position};
             await_siblings(queue, need, false, &backoff);
         }
@@ -141,14 +147,20 @@ bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_q
                 !is_behind(queue, rank, LAUNCH_ANNOUNCED, queue->first_position + 1);
             cu_stream theirs =
                 has_come ? atomic_load(&executor->launch_positions[rank].stream) : NULL;
+            heard += has_come && queue->number == GPU_QUEUE_COLLECTIVE;
             const bool each_has_its_own = theirs == own && (uintptr_t)own == CU_STREAM_PER_THREAD;
             executor->shares_its_stream |=
                 stream_is_legacy(own) ||
                 (has_come && !each_has_its_own && streams_take_turns(own, theirs));
         }
     }
+    if (executor->shares_its_stream) {
+        executor->unshared_stream = NULL;
+    } else if (heard > 0 && heard == executor->peers.ranks_in_context - 1) {
+        executor->unshared_stream = own;
+    }
     /* In pieces, a queue whose sibling is not ready would keep this thread from the others. */
-    if (executor->work.queue_count > 1 && must_await_siblings(executor)) {
+    if (executor->work.queue_count > 1 && siblings_must_be_awaited(executor)) {
         executor->work.piece_count = 1;
     }
     return executor->shares_its_stream;
@@ -159,7 +171,7 @@ static size_t launches_so_far(const struct gpu_queue *queue) {
     return work->launched_pieces == work->piece_count ? ALL_LAUNCHES : work->launched_pieces;
 }
 
-void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count) {
+void siblings_note_launches(const struct gpu_queue *queues, size_t queue_count) {
     for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         if (takes_part(queue)) {
             atomic_uint *own = own_positions(queue)->queues[queue->number];
@@ -168,12 +180,15 @@ void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count)
             atomic_store(&own[LAUNCH_TAKEN], position_after(queue, launches - 1).pieces);
         }
     }
+}
+
+void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count) {
     struct backoff backoff = backoff_start(NULL, POLL_PERIOD, false);
     for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         const struct gpu_executor *executor = queue->executor;
         if (takes_part(queue)) {
             await_siblings(queue, need_after(queue, launches_so_far(queue)),
-                           must_await_siblings(executor), &backoff);
+                           siblings_must_be_awaited(executor), &backoff);
         }
     }
 }

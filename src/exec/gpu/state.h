@@ -12,8 +12,8 @@
 #include "transport/gpu/mappings.h"
 
 /* One allocation holds a struct gpu_state, work that is too large for a launch, and the scratch. */
-#define STORED_WORK_OFFSET (512 * KIB)
-#define STORED_WORK_BYTES (512 * KIB)
+#define STORED_WORK_OFFSET (576 * KIB)
+#define STORED_WORK_BYTES (448 * KIB)
 #define SCRATCH_OFFSET (STORED_WORK_OFFSET + STORED_WORK_BYTES)
 #define SCRATCH_BYTES MIB
 
@@ -49,6 +49,8 @@ struct work {
     size_t piece_count;
     size_t launched_pieces;
     bool has_offer;
+    bool has_shortcut;
+    bool has_last_stamp;
 };
 
 /* Only the monitor touches these. Sets of ranks have a bit for each. */
@@ -78,6 +80,7 @@ struct gpu_executor {
     struct gpu_peers peers;
     struct gpu_layout layout;
     struct gpu_inboxes inboxes;
+    bool may_reply;                /* see GPU_REPLIES; the same on all ranks */
     bool may_use_offers;           /* the same on all ranks */
     struct gpu_mappings *mappings; /* NULL without offers, and where all ranks share a context */
     bool yields;                   /* see order.c */
@@ -86,6 +89,8 @@ struct gpu_executor {
     cu_address state;
     struct launch_positions *launch_positions; /* of all ranks */
     struct courtesy courtesies[GPU_QUEUES];
+    cu_stream unshared_stream; /* see siblings.c; or NULL */
+    bool links_are_drained;    /* the latest collective had replies, unless a graph ran since */
     struct hash_table programs;
     struct plan copy_to_self;
 
@@ -175,11 +180,13 @@ rondo_status order_leave(struct gpu_executor *executor);
 rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stream earlier);
 rondo_status order_fork(struct gpu_queue *queue, int side_stream);
 
-/* siblings.c: the last three are called in this order, the third after each piece. */
+/* siblings.c: the last four are called in this order, and the last two for each piece. */
 bool siblings_share_a_queue(const struct gpu_executor *executor, int ranks_in_context);
+bool siblings_must_be_awaited(const struct gpu_executor *executor);
 void siblings_announce(struct gpu_queue *queues, size_t queue_count);
 bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_queue *queues,
                                size_t queue_count);
+void siblings_note_launches(const struct gpu_queue *queues, size_t queue_count);
 void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count);
 
 /* ---- waits.c: what the monitor finds, without entering the driver ---- */

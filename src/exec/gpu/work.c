@@ -10,6 +10,7 @@
 
 enum {
     FEWEST_THREADS = 64,
+    VECTOR_BYTES = 16,
     LINE_BYTES = 8,               /* that a thread takes of a small move */
     MOST_TASKS_OF_A_QUEUE = 256,  /* in one kernel, since each is compared with all the others */
     MOST_TASKS_OF_A_KERNEL = 2048 /* which fit STORED_WORK_BYTES, with any programs */
@@ -49,16 +50,40 @@ static size_t scratch_bytes_of_a_channel(const struct gpu_executor *executor) {
 }
 
 /* Of a chunk, in the widest form that it takes. */
-static size_t largest_tile_bytes(const struct gpu_queue *queue, const struct program *program) {
+static size_t largest_tile_bytes(const struct gpu_queue *queue, const struct program *program,
+                                 bool replies) {
     if (program->plan->mapped || !program->peers) {
         return LARGEST_MOVE;
     }
-    size_t bytes = links_of(queue)->slot_bytes / (size_t)program->plan->message_chunks;
+    const size_t slots = replies ? GPU_SLOTS : 1;
+    size_t bytes = slots * links_of(queue)->slot_bytes / (size_t)program->plan->message_chunks;
     if (program->scratch_chunks > 0) {
         const size_t scratch = scratch_bytes_of_a_channel(queue->executor);
         bytes = min_size(bytes, scratch / (size_t)program->scratch_chunks);
     }
     return round_down(bytes, TILE_ALIGNMENT);
+}
+
+/* The largest power of two, up to a vector, that divides the address of every chunk. */
+static uint8_t alignment_of(const struct operation *operation, const struct plan *plan,
+                            size_t chunk_bytes) {
+    const size_t bits = (uintptr_t)operation->input | (uintptr_t)operation->output |
+                        (plan->chunk_count > 1 ? chunk_bytes : 0) | VECTOR_BYTES;
+    return (uint8_t)(bits & -bits);
+}
+
+static bool is_plain_all_reduce(const struct plan *plan, const struct operation *operation) {
+    return algo_is_direct(plan->algorithm) && operation->kind == KIND_ALL_REDUCE &&
+           operation->op != OP_PREMUL_SUM && plan->shape.rank_count > 1;
+}
+
+/* The flags double a message. That pays for longer ones only where it saves two fences. */
+static size_t longest_inline(const struct gpu_link_layout *links, const struct plan *plan,
+                             const struct operation *operation) {
+    const bool has_two_hops =
+        plan->algorithm == ALGO_DIRECT && is_plain_all_reduce(plan, operation);
+    return has_two_hops || kind_is_transfer(operation->kind) ? links->inline_bytes
+                                                             : WORTH_A_CHANNEL;
 }
 
 /* Every channel gets as many tiles, of one size. All that this depends on, the ranks agree on. */
@@ -79,7 +104,12 @@ static void cut_into_tiles(const struct gpu_queue *queue, const struct gpu_task 
     const size_t most =
         program->peers ? links->count : (size_t)queue->executor->layout.channel_count;
     const size_t channels = min_size(max_size(worthy, 1), most);
-    const size_t longest = largest_tile_bytes(queue, program) / width;
+    /* Kernels that wait are better off without where they can, since the links need not drain. */
+    const bool replies = queue->executor->may_reply && plan->algorithm == ALGO_DIRECT &&
+                         operation->kind == KIND_ALL_REDUCE && !has_partials &&
+                         (queue->executor->peers.streams_wait ||
+                          chunk_length * type->bytes > channels * links->slot_bytes);
+    const size_t longest = largest_tile_bytes(queue, program, replies) / width;
     const size_t tile_count = channels * max_size(divide_up(chunk_length, channels * longest), 1);
     const size_t even =
         round_up(max_size(divide_up(chunk_length, tile_count), 1), TILE_ALIGNMENT / type->bytes);
@@ -87,8 +117,13 @@ static void cut_into_tiles(const struct gpu_queue *queue, const struct gpu_task 
         tiling_for(operation->kind, count, entry->type, plan->chunk_count, min_size(even, longest));
     entry->channel_count = (uint8_t)min_size(channels, entry->tiling.tile_count);
     entry->chunk_stride = (uint32_t)round_up(entry->tiling.tile_length * width, TILE_ALIGNMENT);
-    entry->is_inline = task->may_be_inline && !plan->mapped && width == type->bytes &&
-                       entry->chunk_stride * message_chunks <= links->inline_bytes;
+    const bool is_inline =
+        task->may_be_inline && !plan->mapped && width == type->bytes &&
+        entry->chunk_stride * message_chunks <= longest_inline(links, plan, operation);
+    entry->protocol = is_inline ? GPU_INLINE : replies ? GPU_REPLIES : GPU_IN_SLOTS;
+    const bool has_plain_slots = width == type->bytes && !(is_inline && program->peers);
+    entry->alignment =
+        has_plain_slots ? alignment_of(operation, plan, chunk_length * type->bytes) : 1;
 }
 
 static void need_threads(struct work *work, size_t count) {
@@ -97,19 +132,29 @@ static void need_threads(struct work *work, size_t count) {
     }
 }
 
+static rondo_status add_program(struct gpu_executor *executor, const struct plan *plan,
+                                enum program_variant variant, struct gpu_task_work *entry) {
+    struct work *work = &executor->work;
+    struct program *program;
+    RETURN_IF_FAILED(program_find(&executor->programs, plan, variant, &program));
+    if (program->work_serial != work->serial) {
+        RETURN_IF_FAILED(append_copy(work, program->stages, program->bytes, &program->work_offset));
+        program->work_serial = work->serial;
+    }
+    entry->stages = program->work_offset;
+    return RONDO_OK;
+}
+
 static rondo_status describe(const struct gpu_queue *queue, const struct gpu_task *task,
                              const struct plan *plan, struct gpu_task_work *entry,
                              size_t *piece_count) {
     struct gpu_executor *executor = queue->executor;
     struct work *work = &executor->work;
     const struct operation *operation = task->operation;
+    const enum program_variant variant =
+        operation->op == OP_PREMUL_SUM ? PROGRAM_SCALES_INPUT : PROGRAM_PLAIN;
     struct program *program;
-    RETURN_IF_FAILED(
-        program_find(&executor->programs, plan, operation->op == OP_PREMUL_SUM, &program));
-    if (program->work_serial != work->serial) {
-        RETURN_IF_FAILED(append_copy(work, program->stages, program->bytes, &program->work_offset));
-        program->work_serial = work->serial;
-    }
+    RETURN_IF_FAILED(program_find(&executor->programs, plan, variant, &program));
     const rondo_type type = operation->op == OP_COPY ? RONDO_UINT8 : operation->type;
     *entry = (struct gpu_task_work){
         .buffers = {cuda_address(operation->input), cuda_address(operation->output)},
@@ -117,7 +162,6 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
         .scalar = operation->scalar,
         .count = operation->signature.count,
         .shape = operation->signature.shape,
-        .stages = program->work_offset,
         .stage_count = (uint16_t)program->stage_count,
         .type = (uint8_t)type,
         .op = (uint8_t)operation->op,
@@ -127,6 +171,8 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
         .scalar_on_device = operation->scalar_on_device,
         .is_traced = task->is_traced};
     cut_into_tiles(queue, task, program, entry);
+    RETURN_IF_FAILED(add_program(
+        executor, plan, entry->protocol == GPU_REPLIES ? PROGRAM_REPLIES : variant, entry));
     if (task->is_traced) {
         RETURN_IF_FAILED(stamps_find_origin(executor, task, &entry->origin, &entry->origin_time));
     }
@@ -181,7 +227,9 @@ static rondo_status describe_offer(const struct gpu_queue *queue, const struct g
         locate_for_peers(executor, operation->input, operation->input_bytes, inputs);
     const bool has_output =
         locate_for_peers(executor, operation->output, operation->output_bytes, outputs);
-    if (!has_input || !has_output || !may_offer(queue, task)) {
+    const bool is_aligned =
+        ((uintptr_t)operation->input | (uintptr_t)operation->output) % VECTOR_BYTES == 0;
+    if (!has_input || !has_output || !is_aligned || !may_offer(queue, task)) {
         return RONDO_OK;
     }
     struct gpu_buffers offered[GPU_MAX_RANKS];
@@ -228,6 +276,28 @@ static void add_entry(struct work *work, struct gpu_queue_work *header,
     memcpy(work->data + header->tasks + header->task_count++ * sizeof *entry, entry, sizeof *entry);
 }
 
+/* See kernels/shortcut.cuh. */
+static bool suits_shortcut(const struct gpu_queue *queue, const struct gpu_task *task,
+                           const struct gpu_task_work *entry) {
+    const struct operation *operation = task->operation;
+    if (queue->executor->work.queue_count > 1 || queue->task_count > 1 || task->is_traced ||
+        task->mapped_plan || queue->executor->peers.streams_wait ||
+        !is_plain_all_reduce(task->plan, operation) ||
+        entry->tiling.tile_count > entry->channel_count) {
+        return false;
+    }
+    const size_t bits =
+        (uintptr_t)operation->input | (uintptr_t)operation->output | operation->input_bytes;
+    if (entry->protocol == GPU_INLINE) {
+        return bits % LINE_BYTES == 0;
+    }
+    const bool is_trained_in = operation->type == RONDO_FLOAT32 ||
+                               operation->type == RONDO_FLOAT16 ||
+                               operation->type == RONDO_BFLOAT16;
+    return task->plan->algorithm == ALGO_ONE_SHOT && bits % VECTOR_BYTES == 0 && is_trained_in &&
+           (operation->op == OP_SUM || operation->op == OP_AVG);
+}
+
 static rondo_status add_task(struct gpu_queue *queue, struct gpu_task *task,
                              struct gpu_queue_work *header, uint16_t *earlier_channels) {
     struct work *work = &queue->executor->work;
@@ -243,14 +313,25 @@ static rondo_status add_task(struct gpu_queue *queue, struct gpu_task *task,
         add_entry(work, header, &offer);
         task->own_pieces = 2; /* for the answers, and for the verdict */
     }
+    if (queue->number == GPU_QUEUE_COLLECTIVE) {
+        struct gpu_executor *executor = queue->executor;
+        const bool replies = entry.protocol == GPU_REPLIES;
+        entry.drains_links =
+            replies && (!executor->links_are_drained || executor->latest_capture != 0);
+        executor->links_are_drained = replies && offer.answer != GPU_OFFERS;
+        task->own_pieces += entry.drains_links;
+    }
     if (queue->is_ordered) {
         entry.earlier_channels = *earlier_channels;
-        task->own_pieces = *earlier_channels > 0;
+        task->own_pieces += *earlier_channels > 0;
         *earlier_channels += entry.channel_count;
     }
     add_entry(work, header, &entry);
+    work->has_last_stamp = work->queue_count == 1 && task->is_traced;
+    work->has_shortcut = suits_shortcut(queue, task, &entry);
     queue->piece_count += task->own_pieces + task->shared_pieces;
-    task->buffered_messages = entry.is_inline ? links_of(queue)->inline_slots : GPU_SLOTS;
+    task->buffered_messages =
+        entry.protocol == GPU_INLINE ? links_of(queue)->inline_slots : GPU_SLOTS;
     return RONDO_OK;
 }
 
@@ -344,6 +425,8 @@ void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch
     memcpy(launch->links, executor->layout.links, sizeof launch->links);
     launch->scratch_bytes = (uint32_t)scratch_bytes_of_a_channel(executor);
     launch->work_bytes = is_stored ? 0 : (uint32_t)work->bytes;
+    launch->has_shortcut = work->has_shortcut;
+    launch->has_last_stamp = work->has_last_stamp;
     launch->first_piece = (uint8_t)work->first_piece;
     launch->streams_wait = executor->peers.streams_wait;
     launch->leaves_the_gpu = !executor->peers.on_one_gpu || !executor->inboxes.all_have_peer_access;

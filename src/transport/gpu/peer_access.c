@@ -229,7 +229,10 @@ rondo_status peer_access_plan(struct peer_access *access, const struct gpu_peers
     for (int rank = 0; rank < peer_table->rank_count; rank++) {
         all_gather_read(peer_table, rank, &access->gpus[rank], sizeof own);
         access->paths[rank] = GPU_PATH_SAME_GPU;
-        if (peers->forbids_peer_memory && rank != peer_table->rank) {
+        /* As in NCCL, memory on a rank's own GPU is no peer's. */
+        const bool is_peer = memcmp(&access->gpus[rank].uuid, &own.uuid, sizeof own.uuid) != 0 ||
+                             (peers->acts_as_a_gpu_each && rank != peer_table->rank);
+        if (peers->forbids_peer_memory && is_peer) {
             access->causes[rank] = HOST_CAUSE_DISABLED;
         }
     }

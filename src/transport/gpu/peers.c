@@ -141,8 +141,7 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *pe
     peers->streams_wait = all.streams_wait;
     peers->acts_as_a_gpu_each = all.acts_as_a_gpu_each;
     peers->forbids_peer_memory = all.forbids_peer_memory;
-    /* An offer adds pieces that a sibling may lack, which would put their launches out of step. */
-    peers->may_use_buffers =
-        !all.forces_staging && !all.acts_as_a_gpu_each && !(all.streams_wait && all.has_siblings);
+    peers->some_are_siblings = all.has_siblings;
+    peers->forces_staging = all.forces_staging;
     return RONDO_OK;
 }

@@ -19,7 +19,8 @@ struct gpu_peers {
     bool on_one_gpu;
     bool streams_wait; /* between the pieces of a kernel; else the kernel waits */
     int channel_count;
-    bool may_use_buffers; /* each other's, where those are within reach */
+    bool some_are_siblings; /* which share a context */
+    bool forces_staging;
     bool acts_as_a_gpu_each;
     bool forbids_peer_memory;
 };

@@ -146,6 +146,10 @@ inline uint64_t load_acquire(const uint64_t &word) {
     return value;
 }
 
+inline void release_fence(bool) {
+    sim_fence();
+}
+
 inline ulonglong2 load_pair(uint64_t address) {
     const uint64_t *words =
         reinterpret_cast<const uint64_t *>(&whole_at(reinterpret_cast<ulonglong2 *>(address)));

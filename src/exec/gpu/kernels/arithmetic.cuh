@@ -80,6 +80,15 @@ using float8_e4m3 = Float<__nv_fp8_e4m3, float>;
 using float8_e5m2 = Float<__nv_fp8_e5m2, float>;
 } // namespace types
 
+/* Calls `action` with an object of the type's class. */
+template <class Action> __device__ __forceinline__ void for_type(int type, Action action) {
+#define TYPE_CASE(constant, name, ...)                                                             \
+    case constant:                                                                                 \
+        return action(types::name());
+
+    switch (type) { FOR_EACH_TYPE(TYPE_CASE) }
+}
+
 /* The elements of `Count` words, in the combining precision. */
 template <class Type, class Word, int Count> struct Pack {
     using Stored = typename Type::Stored;

@@ -16,9 +16,16 @@ __device__ __forceinline__ bool check_release(uint8_t released) {
     return released != GPU_NOT_RELEASED;
 }
 
+/* A move of the stage that is running. */
+struct alignas(16) MoveSize {
+    gpu_move work;
+    uint32_t bytes;
+};
+
 struct ChannelMemory {
     alignas(GPU_WORK_ALIGNMENT) uint8_t work[GPU_INLINE_WORK_BYTES];
     Location locations[GPU_STAGE_OPERANDS];
+    MoveSize moves[GPU_STAGE_OPERANDS / 2];
     gpu_inbox_pair inboxes[GPU_MAX_RANKS];
     gpu_counts counts[GPU_MAX_RANKS]; /* every change is also stored in the state */
     gpu_cursor cursors[GPU_QUEUES];
@@ -70,11 +77,20 @@ struct Channel {
 
     /* Far enough for every peer. */
     __device__ __forceinline__ void fence() const {
-        if (launch.leaves_the_gpu) {
-            __threadfence_system();
-        } else {
-            __threadfence();
+        release_fence(launch.leaves_the_gpu);
+    }
+
+    /*
+     * Block, which must then come to a barrier. One thread gets false if there has been a release
+     * in this context: the input may then come of an output that holds no result.
+     */
+    __device__ __forceinline__ bool load_state() const {
+        if (threadIdx.x < launch.rank_count) {
+            channel_memory.inboxes[threadIdx.x] = state().inboxes[threadIdx.x];
+            channel_memory.counts[threadIdx.x] = state().counts[number][threadIdx.x];
         }
+        return threadIdx.x != blockDim.x - 1 ||
+               load_shared(at_address<uint32_t>(launch.failures)) == state().earlier_failures;
     }
 
     /* `count` is one of channel_memory.counts. */
@@ -134,7 +150,7 @@ struct Link {
     int index; /* among that traffic's links to the peer */
     int peer;
     bool receives;
-    bool is_inline;
+    int protocol; /* enum gpu_protocol */
 
     __device__ __forceinline__ const gpu_link_layout &layout() const {
         return channel.launch.links[traffic];
@@ -165,12 +181,12 @@ struct Link {
     }
 
     __device__ __forceinline__ Location locate(unsigned offset) const {
-        if (is_inline) {
+        if (protocol == GPU_INLINE) {
             return {inline_slot(next() & (layout().inline_slots - 1)) + 2 * offset,
                     next() | inline_flag_bit};
         }
-        return {inline_slot(layout().inline_slots) + next() % GPU_SLOTS * layout().slot_bytes +
-                    offset,
+        const unsigned slot = protocol == GPU_REPLIES ? 0 : next() % GPU_SLOTS;
+        return {inline_slot(layout().inline_slots) + slot * layout().slot_bytes + offset,
                 ACCESS_SLOT};
     }
 
@@ -184,10 +200,11 @@ struct Link {
 
     /* The peer's count at which this end can go on. */
     __device__ __forceinline__ uint32_t wanted() const {
-        return next() + 1 -
-               (receives    ? 0
-                : is_inline ? layout().inline_slots
-                            : uint32_t(GPU_SLOTS));
+        if (receives) {
+            return next() + 1;
+        }
+        const uint32_t slots = protocol == GPU_INLINE ? layout().inline_slots : uint32_t(GPU_SLOTS);
+        return protocol == GPU_REPLIES ? next() : next() + 1 - slots;
     }
 
     __device__ __forceinline__ bool has_room() const {
@@ -200,7 +217,7 @@ struct Link {
 
     /* After the block has written the slot, and come to a barrier. */
     __device__ __forceinline__ void send(const signature &signed_as) const {
-        if (!is_inline) {
+        if (protocol != GPU_INLINE) {
             channel.fence();
         }
         store_pair(header_address(), Header::of(signed_as, next()).words);
@@ -215,6 +232,9 @@ struct Link {
             for (uint64_t at = inline_slot(slot); at < inline_slot(slot + 1); at += sizeof(uint4)) {
                 __stcg(reinterpret_cast<uint4 *>(at), uint4{});
             }
+            channel.fence();
+        }
+        if (protocol == GPU_REPLIES) {
             channel.fence();
         }
         channel.set_count(next(), next() + 1);

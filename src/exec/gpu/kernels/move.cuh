@@ -21,13 +21,16 @@ struct alignas(16) Location {
 /* A header follows its inline data closely, so only a sender that was cut off takes this long. */
 constexpr uint32_t most_inline_polls = 1 << 23;
 
-/* The pointers are to shared memory. */
+constexpr unsigned warp_threads = 32;
+
+/* A warp takes a part of a move at a time. The pointers are to shared memory. */
 struct Move {
     const Location *locations; /* the sources, then the destinations */
     int source_count;
     int destination_count;
-    unsigned bytes; /* of elements, not of wider partial results */
-    unsigned thread;
+    unsigned bytes;     /* of elements, not of wider partial results */
+    unsigned alignment; /* of all the operands; 1 unless they all hold plain elements */
+    unsigned warp;      /* counted from the one that takes the first part */
     int op;
     int divisor; /* 0 unless this finishes an average */
     const uint64_t *scalar;
@@ -37,15 +40,13 @@ struct Move {
         return locations[source_count + index];
     }
 
-    /* The leading bytes that suit whole vectors. */
-    __device__ __forceinline__ unsigned vector_bytes() const {
-        bool suits = true;
-#pragma unroll 1
-        for (int i = 0; i < source_count + destination_count; i++) {
-            suits &=
-                locations[i].address % sizeof(uint4) == 0 && locations[i].access <= ACCESS_SLOT;
-        }
-        return suits ? bytes - bytes % sizeof(uint4) : 0;
+    /* The leading bytes that suit words of this size. */
+    __device__ __forceinline__ unsigned bytes_in_words(unsigned word_bytes) const {
+        return alignment >= word_bytes ? bytes - bytes % word_bytes : 0;
+    }
+
+    __device__ __forceinline__ unsigned thread() const {
+        return warp * warp_threads + threadIdx.x % warp_threads;
     }
 };
 
@@ -61,7 +62,7 @@ __device__ __forceinline__ void store_to(Location to, unsigned offset, Word valu
     to.access < ACCESS_SLOT ? __stcs(word, value) : __stcg(word, value);
 }
 
-/* ---- Vectors: a thread has `Count` of them in flight, a block's width apart ---- */
+/* ---- Vectors: a thread has `Count` of them in flight ---- */
 
 template <class Word, int Count> struct Vectors {
     struct Fetched {
@@ -72,35 +73,42 @@ template <class Word, int Count> struct Vectors {
     unsigned offset;
     unsigned end;
 
-    static __device__ __forceinline__ unsigned stride() {
-        return blockDim.x * sizeof(Word);
-    }
+    static constexpr unsigned stride = warp_threads * sizeof(Word);
+    static constexpr unsigned part_bytes = Count * stride;
 
     template <class Action>
     static __device__ __forceinline__ void for_each(const Move &move, unsigned end, Action action) {
-        for (unsigned offset = move.thread * sizeof(Word); offset < end;
-             offset += Count * stride()) {
+        const unsigned first = move.warp * part_bytes + threadIdx.x % warp_threads * sizeof(Word);
+#pragma unroll 1
+        for (unsigned offset = first; offset < end;
+             offset += blockDim.x / warp_threads * part_bytes) {
             action(Vectors{move, offset, end});
         }
     }
 
+    __device__ __forceinline__ bool has(int index) const {
+        return index * stride < end - offset;
+    }
+
     __device__ __forceinline__ Fetched fetch(int source) const {
-        const Location from = move.locations[source];
+        Location from = move.locations[source];
+        from.address += offset;
         Fetched fetched = {};
 #pragma unroll
         for (int i = 0; i < Count; i++) {
-            if (offset + i * stride() < end) {
-                fetched.words[i] = load_from<Word>(from, offset + i * stride());
+            if (has(i)) {
+                fetched.words[i] = load_from<Word>(from, i * stride);
             }
         }
         return fetched;
     }
 
     __device__ __forceinline__ void store(Location to, const Fetched &fetched) const {
+        to.address += offset;
 #pragma unroll
         for (int i = 0; i < Count; i++) {
-            if (offset + i * stride() < end) {
-                store_to(to, offset + i * stride(), fetched.words[i]);
+            if (has(i)) {
+                store_to(to, i * stride, fetched.words[i]);
             }
         }
     }
@@ -108,9 +116,32 @@ template <class Word, int Count> struct Vectors {
 
 /* ---- Lines: 8 bytes for each thread, at any alignment, inline or not ---- */
 
-struct Line {
-    using Fetched = uint4;
+/* `offset` counts the data alone, which takes half of an inline slot. */
+__device__ __forceinline__ void store_inline(Location to, unsigned offset, uint2 data) {
+    __stcg(reinterpret_cast<uint4 *>(to.address + 2 * offset),
+           uint4{data.x, to.access, data.y, to.access});
+}
 
+__device__ __forceinline__ uint4 fetch_inline(Location from, unsigned offset) {
+    return __ldcv(reinterpret_cast<const uint4 *>(from.address + 2 * offset));
+}
+
+/* `line` is what a fetch has given. */
+__device__ __forceinline__ uint2 await_inline(Location from, unsigned offset, uint4 line,
+                                              uint8_t &is_torn) {
+#pragma unroll 1
+    for (uint32_t polls = 0; RARELY(line.y != from.access || line.w != from.access); polls++) {
+        if (polls == most_inline_polls) {
+            is_torn = true;
+            break;
+        }
+        const ulonglong2 pair = load_pair(from.address + 2 * offset);
+        memcpy(&line, &pair, sizeof line);
+    }
+    return {line.x, line.z};
+}
+
+struct Line {
     const Move &move;
     unsigned offset;
 
@@ -122,45 +153,46 @@ struct Line {
         return min(move.bytes - offset, unsigned(sizeof(uint2)));
     }
 
+    __device__ __forceinline__ bool has_two_words(Location location) const {
+        return location.access <= ACCESS_SLOT && bytes() == sizeof(uint2) &&
+               location.address % sizeof(uint32_t) == 0;
+    }
+
+    /* It has no loop, so that several sources' loads can be in flight together. */
     __device__ __forceinline__ uint4 fetch(int source) const {
         const Location from = move.locations[source];
+        const uint32_t *words = reinterpret_cast<const uint32_t *>(from.address + offset);
+        uint4 line = {};
         if (from.access >= inline_flag_bit) {
-            return __ldcv(reinterpret_cast<const uint4 *>(from.address + 2 * offset));
+            line = fetch_inline(from, offset);
         }
-        if (from.access == ACCESS_WIDENED) {
-            return {};
+        if (has_two_words(from)) {
+            line.x = __ldcv(words);
+            line.z = __ldcv(words + 1);
         }
-        if (bytes() == sizeof(uint2) && from.address % sizeof(uint32_t) == 0) {
-            return {load_from<uint32_t>(from, offset), 0, load_from<uint32_t>(from, offset + 4), 0};
-        }
-        uint64_t value = 0;
-#pragma unroll 1
-        for (unsigned i = 0; i < bytes(); i++) {
-            value |= uint64_t(__ldcv(reinterpret_cast<const uint8_t *>(from.address + offset) + i))
-                     << 8 * i;
-        }
-        return {uint32_t(value), 0, uint32_t(value >> 32), 0};
+        return line;
     }
 
     __device__ __forceinline__ uint2 data_of(int source, uint4 line) const {
         const Location from = move.locations[source];
         if (from.access >= inline_flag_bit) {
-            for (uint32_t polls = 0; RARELY(line.y != from.access || line.w != from.access);) {
-                if (++polls == most_inline_polls) {
-                    *move.is_torn = true;
-                    break;
-                }
-                const ulonglong2 pair = load_pair(from.address + 2 * offset);
-                memcpy(&line, &pair, sizeof line);
-            }
+            return await_inline(from, offset, line, *move.is_torn);
         }
-        return {line.x, line.z};
+        if (has_two_words(from)) {
+            return {line.x, line.z};
+        }
+        const uint8_t *from_bytes = reinterpret_cast<const uint8_t *>(from.address + offset);
+        uint64_t value = 0;
+#pragma unroll 1
+        for (unsigned i = 0; i < bytes(); i++) {
+            value |= uint64_t(__ldcv(from_bytes + i)) << 8 * i;
+        }
+        return {uint32_t(value), uint32_t(value >> 32)};
     }
 
     __device__ __forceinline__ void store(Location to, uint2 data) const {
         if (to.access >= inline_flag_bit) {
-            __stcg(reinterpret_cast<uint4 *>(to.address + 2 * offset),
-                   uint4{data.x, to.access, data.y, to.access});
+            store_inline(to, offset, data);
         } else if (bytes() == sizeof(uint2) && to.address % sizeof(uint2) == 0) {
             store_to(to, offset, data);
         } else if (bytes() == sizeof(uint2) && to.address % sizeof(uint32_t) == 0) {
@@ -188,30 +220,35 @@ template <class Store> __device__ __forceinline__ void to_each_copy(const Move &
     }
 }
 
+/* Returns how many bytes that has copied. */
+template <class Word, int Count>
+__device__ __forceinline__ unsigned copy_vectors(const Move &move) {
+    const unsigned end = move.bytes_in_words(sizeof(Word));
+    Vectors<Word, Count>::for_each(move, end, [&](const auto &vectors) {
+        const auto fetched = vectors.fetch(0);
+        to_each_copy(move, [&](Location to) { vectors.store(to, fetched); });
+    });
+    return end;
+}
+
 __device__ __forceinline__ void copy_move(const Move &move) {
     if (move.destination_count == 1 && move.destination(0).address == move.locations[0].address) {
         return;
     }
-    const unsigned vector_bytes = move.vector_bytes();
-    Vectors<uint4, 8>::for_each(move, vector_bytes, [&](const auto &vectors) {
-        const auto fetched = vectors.fetch(0);
-        to_each_copy(move, [&](Location to) { vectors.store(to, fetched); });
-    });
-    for (unsigned offset = vector_bytes + move.thread * sizeof(uint2); offset < move.bytes;
-         offset += 2 * Line::stride()) {
-        const Line first{move, offset};
-        const Line second{move, offset + Line::stride()};
-        const bool has_second = second.offset < move.bytes;
-        const uint4 first_line = first.fetch(0);
-        const uint4 second_line = has_second ? second.fetch(0) : uint4{};
-        const uint2 first_data = first.data_of(0, first_line);
-        const uint2 second_data = has_second ? second.data_of(0, second_line) : uint2{};
-        to_each_copy(move, [&](Location to) {
-            first.store(to, first_data);
-            if (has_second) {
-                second.store(to, second_data);
-            }
-        });
+    unsigned copied = 0;
+    if (move.alignment >= sizeof(uint4)) {
+        copied = copy_vectors<uint4, 8>(move);
+    } else if (move.alignment >= sizeof(uint32_t)) {
+        copied = copy_vectors<uint32_t, 16>(move);
+    } else if (move.alignment >= sizeof(uint16_t)) {
+        copied = copy_vectors<uint16_t, 16>(move);
+    }
+#pragma unroll 1
+    for (unsigned offset = copied + move.thread() * sizeof(uint2); offset < move.bytes;
+         offset += Line::stride()) {
+        const Line line{move, offset};
+        const uint2 data = line.data_of(0, line.fetch(0));
+        to_each_copy(move, [&](Location to) { line.store(to, data); });
     }
 }
 
@@ -303,11 +340,15 @@ __device__ __forceinline__ void combine_vectors(const Move &move, unsigned end) 
     });
 }
 
-/* Each loop is much code, so only sums of the types that models train in have a second one. */
+/* Each loop is much code, so only sums of the types that models train in have further ones. */
+template <class Type>
+constexpr bool is_trained_in = std::is_same_v<typename Type::Wide, float> &&
+                               sizeof(typename Type::Stored) > 1;
+
 template <class Type> __device__ __forceinline__ void combine_as(const Move &move) {
     constexpr size_t element_bytes = sizeof(typename Type::Stored);
-    constexpr bool is_common = std::is_same_v<typename Type::Wide, float> && element_bytes > 1;
-    const unsigned vector_bytes = move.vector_bytes();
+    constexpr bool is_common = is_trained_in<Type>;
+    const unsigned vector_bytes = move.bytes_in_words(sizeof(uint4));
     const bool adds = move.op == OP_SUM || move.op == OP_AVG;
     if (is_common && adds && move.source_count == 2) {
         Vectors<uint4, 4>::for_each(move, vector_bytes, [&](const auto &vectors) {
@@ -319,7 +360,8 @@ template <class Type> __device__ __forceinline__ void combine_as(const Move &mov
         using Word = std::conditional_t<element_bytes == 1, uint2, uint4>;
         combine_vectors<Type, Word, is_common ? 2 : 1>(move, vector_bytes);
     }
-    for (unsigned offset = vector_bytes + move.thread * sizeof(uint2); offset < move.bytes;
+#pragma unroll 1
+    for (unsigned offset = vector_bytes + move.thread() * sizeof(uint2); offset < move.bytes;
          offset += Line::stride()) {
         const LineReader<Type> reader{{move, offset}};
         reader.finish(combine_all(reader, move.source_count, move.op));
@@ -327,11 +369,7 @@ template <class Type> __device__ __forceinline__ void combine_as(const Move &mov
 }
 
 __device__ __forceinline__ void combine_move(const Move &move, int type) {
-#define COMBINE_CASE(constant, name, ...)                                                          \
-    case constant:                                                                                 \
-        return combine_as<types::name>(move);
-
-    switch (type) { FOR_EACH_TYPE(COMBINE_CASE) }
+    for_type(type, [&](auto traits) { combine_as<decltype(traits)>(move); });
 }
 
 /* ---- For kernels that need no plan. The whole block calls these. ---- */
@@ -344,7 +382,9 @@ __device__ inline void copy_bytes(uint64_t to, uint64_t from, unsigned bytes) {
         locations[1] = {to, ACCESS_SLOT};
     }
     __syncthreads();
-    copy_move({locations, 1, 1, bytes, threadIdx.x, OP_COPY, 0, nullptr, nullptr});
+    const unsigned low_bits = (to | from) % sizeof(uint4) | sizeof(uint4);
+    copy_move({locations, 1, 1, bytes, low_bits & -low_bits, threadIdx.x / warp_threads, OP_COPY, 0,
+               nullptr, nullptr});
 }
 
 /* These bytes are a NaN in every floating-point type. */

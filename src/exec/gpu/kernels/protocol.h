@@ -110,6 +110,7 @@ struct gpu_cursor {
     int64_t arrived;
     uint32_t tile;
     uint32_t piece; /* of the kernel, to which the next stage belongs */
+    uint32_t stage_offset;
     uint16_t task;
     uint16_t stage;
     uint8_t phase;

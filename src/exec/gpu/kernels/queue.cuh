@@ -13,6 +13,11 @@
 /* So that a thread need not come to a barrier for each look at a link. */
 constexpr int polls_in_a_row = 16;
 
+template <class T>
+__device__ __forceinline__ const T *part_of(const gpu_stage &stage, uint32_t offset) {
+    return reinterpret_cast<const T *>(reinterpret_cast<const char *>(&stage) + offset);
+}
+
 struct Queue {
     const Channel &channel;
     int index; /* in the work */
@@ -38,11 +43,7 @@ struct Queue {
     }
 
     __device__ __forceinline__ const gpu_stage &stage() const {
-        return channel.work_at<gpu_stage>(task().stages)[cursor().stage];
-    }
-
-    template <class T> __device__ __forceinline__ const T *after_stage(uint32_t offset) const {
-        return reinterpret_cast<const T *>(reinterpret_cast<const char *>(&stage()) + offset);
+        return *channel.work_at<gpu_stage>(cursor().stage_offset);
     }
 
     __device__ __forceinline__ int traffic() const {
@@ -58,13 +59,9 @@ struct Queue {
         return cursor().phase == GPU_PHASE_DONE;
     }
 
-    __device__ __forceinline__ Link link_of(gpu_operand operand) const {
-        return {channel,
-                traffic(),
-                place,
-                operand.peer,
-                bool(operand.is_source),
-                bool(task().is_inline)};
+    __device__ __forceinline__ Link link_of(gpu_operand operand, int protocol) const {
+        return {channel, traffic(), place, operand.peer, operand.is_source != operand.is_reply,
+                protocol};
     }
 
     /* In the state, or in channel_memory. */
@@ -98,7 +95,7 @@ struct Queue {
     /* The other channels may take longer, so the last block ends a kernel's only queue. */
     __device__ void trace(bool is_end, bool ends_queue) const {
         const gpu_stamp stamp = stamp_of_task(is_end);
-        if (ends_queue && channel.launch.queue_count == 1) {
+        if (ends_queue && channel.launch.has_last_stamp) {
             copy_words(&channel.state().last_stamp, &stamp, sizeof stamp);
         } else {
             append_stamp(channel.launch.stamp_log, channel.launch.stamp_counter, stamp);
@@ -142,7 +139,13 @@ struct Queue {
     __device__ __forceinline__ void enter_stage(int stage_number) const {
         cursor().phase = GPU_PHASE_STAGES;
         cursor().stage = stage_number;
+        cursor().stage_offset = task().stages + stage_number * sizeof(gpu_stage);
         cursor().piece += stage().starts_piece;
+    }
+
+    __device__ __forceinline__ void enter_first_stage() const {
+        cursor().piece += task().drains_links;
+        enter_stage(0);
     }
 
     __device__ __forceinline__ void enter_phase(gpu_phase phase) const {
@@ -169,7 +172,7 @@ struct Queue {
         if (task().answer == GPU_OFFERS) {
             enter_phase(is_first() ? GPU_PHASE_OFFERS : GPU_PHASE_VERDICT);
         } else {
-            enter_stage(0);
+            enter_first_stage();
         }
     }
 
@@ -228,13 +231,13 @@ struct Queue {
     }
 
     __device__ __forceinline__ gpu_operand operand() const {
-        return after_stage<gpu_operand>(stage().operands)[threadIdx.x];
+        return part_of<gpu_operand>(stage(), stage().operands)[threadIdx.x];
     }
 
     /* The rank that this thread may have to wait for, or -1. */
     __device__ __forceinline__ int peer() const {
         if (cursor().phase == GPU_PHASE_STAGES) {
-            return has_operand() && operand().has_header ? operand().peer : -1;
+            return has_operand() && operand().waits ? operand().peer : -1;
         }
         const bool is_peer =
             threadIdx.x < channel.launch.rank_count && threadIdx.x != channel.launch.rank;
@@ -266,14 +269,15 @@ struct Queue {
     }
 
     /* Whether what this thread waits for has come. */
-    __device__ __forceinline__ bool is_ready(int polls, signature &theirs) const {
+    __device__ __forceinline__ bool is_ready() const {
+        signature theirs;
         const gpu_cursor &own = cursor();
         if (peer() >= 0) {
             if (RARELY(own.is_stuck)) {
                 return false;
             }
             return own.phase == GPU_PHASE_STAGES
-                       ? is_link_ready(link_of(operand()), polls, theirs)
+                       ? is_link_ready(link_of(operand(), task().protocol), 1, theirs)
                        : load_acquire(own_offer(peer()).answer) / 2 >= answer_number();
         }
         if (threadIdx.x == 0 && own.phase == GPU_PHASE_ORDER) {
@@ -286,22 +290,17 @@ struct Queue {
                load_acquire(channel.state().verdict) != GPU_UNDECIDED;
     }
 
-    __device__ __forceinline__ bool is_ready() const {
-        signature unused;
-        return is_ready(1, unused);
-    }
-
     /* ---- A stage (block) ---- */
 
-    __device__ __forceinline__ Location locate(gpu_operand operand) const {
-        const gpu_task_work &own = task();
+    __device__ __forceinline__ Location locate(const gpu_task_work &own,
+                                               gpu_operand operand) const {
         const bool is_widened = operand.is_partial && own.partial_bytes > own.element_bytes;
         if (operand.place == PLACE_LINK || operand.place == PLACE_SCRATCH) {
             const unsigned offset = operand.chunk * own.chunk_stride;
             const uint64_t scratch =
                 channel.launch.scratch + channel.number * channel.launch.scratch_bytes;
             Location location = operand.place == PLACE_LINK
-                                    ? link_of(operand).locate(offset)
+                                    ? link_of(operand, own.protocol).locate(offset)
                                     : Location{scratch + offset, ACCESS_SLOT};
             location.access = is_widened ? ACCESS_WIDENED : location.access;
             return location;
@@ -331,27 +330,36 @@ struct Queue {
         channel_memory.scalar = scalar;
     }
 
-    /* Each move begins at the warp where the one before it ended, so small ones run side by side.
+    /* The block's last threads do this, while its first look at the links. */
+    __device__ __forceinline__ void size_move(const gpu_task_work &own, gpu_move work,
+                                              int number) const {
+        const unsigned length = tiling_piece_length(&own.tiling, work.chunk, cursor().tile);
+        const bool copies_partials = work.is_copy && work.is_partial;
+        channel_memory.moves[number] = {
+            work, length * (copies_partials ? own.partial_bytes : own.element_bytes)};
+    }
+
+    /* Each move begins at about the warp where the one before it ended, so they run side by side.
      */
-    __device__ __forceinline__ void run_moves() const {
-        unsigned first_thread = 0;
+    __device__ __forceinline__ void run_moves(const gpu_task_work &own, int count) const {
+        const unsigned alignment = own.alignment;
+        const unsigned part_bits = alignment == sizeof(uint4) ? 12 : alignment > 1 ? 11 : 8;
+        unsigned warp = threadIdx.x / warp_threads;
 #pragma unroll 1
-        for (int number = 0; number < stage().move_count; number++) {
-            const gpu_task_work &own = task();
-            const gpu_move work = after_stage<gpu_move>(stage().moves)[number];
-            const unsigned length = tiling_piece_length(&own.tiling, work.chunk, cursor().tile);
-            const bool copies_partials = work.is_copy && work.is_partial;
+        for (int number = 0; number < count; number++) {
+            const auto [work, bytes] = channel_memory.moves[number];
             const Move move = {channel_memory.locations + work.first_operand,
                                work.source_count,
                                work.destination_count,
-                               length * (copies_partials ? own.partial_bytes : own.element_bytes),
-                               (threadIdx.x - first_thread) & (blockDim.x - 1),
+                               bytes,
+                               alignment,
+                               warp & (blockDim.x / warp_threads - 1),
                                own.op,
                                own.op == OP_AVG && !work.is_partial ? channel.launch.rank_count : 0,
                                &channel_memory.scalar,
                                &channel_memory.is_torn};
-            first_thread += (move.bytes + 255) / 256 * 32;
-            if (move.thread * sizeof(uint2) >= move.bytes) {
+            warp -= (bytes + (1 << part_bits) - 1) >> part_bits;
+            if (move.warp * warp_threads * sizeof(uint2) >= bytes) {
                 continue;
             }
             if (work.is_copy) {
@@ -372,43 +380,55 @@ struct Queue {
     }
 
     __device__ __forceinline__ bool try_stage() const {
-        signature theirs;
-        theirs.shape = cursor().signature.shape;
-        if (has_operand()) {
-            channel_memory.locations[threadIdx.x] = locate(operand());
+        const gpu_task_work &own = task();
+        const gpu_stage &stage = this->stage();
+        const int move_count = stage.move_count;
+        gpu_operand operand = {};
+        bool is_ready = true;
+        bool adopts = false;
+        if (threadIdx.x < stage.operand_count) {
+            operand = part_of<gpu_operand>(stage, stage.operands)[threadIdx.x];
+            channel_memory.locations[threadIdx.x] = locate(own, operand);
+            if (operand.waits) {
+                const int polls = channel.launch.queue_count == 1 ? polls_in_a_row : 1;
+                signature theirs = cursor().signature;
+                is_ready = !cursor().is_stuck &&
+                           is_link_ready(link_of(operand, own.protocol), polls, theirs);
+                adopts = theirs.shape != cursor().signature.shape &&
+                         type_is_byte(signature_type(&cursor().signature));
+            }
         }
-        if (RARELY(task().op == OP_PREMUL_SUM && threadIdx.x == 0)) {
-            read_scalar();
+        const int move = blockDim.x - 1 - threadIdx.x;
+        if (move < move_count) {
+            size_move(own, part_of<gpu_move>(stage, stage.moves)[move], move);
+            if (RARELY(own.op == OP_PREMUL_SUM && move == 0)) {
+                read_scalar();
+            }
         }
-        const int polls = channel.launch.queue_count == 1 ? polls_in_a_row : 1;
-        if (__syncthreads_or(!is_ready(polls, theirs))) {
+        if (__syncthreads_or(!is_ready)) {
             return false;
         }
-        if (RARELY(task().is_traced && stage().hears_a_peer && cursor().tile == 0 &&
-                   threadIdx.x == 0 && task().answer != GPU_OFFERS)) {
+        if (RARELY(threadIdx.x == 0 && own.is_traced && stage.hears_a_peer && cursor().tile == 0 &&
+                   own.answer != GPU_OFFERS)) {
             cursor().arrived = gpu_time();
         }
-        const bool adopts = theirs.shape != cursor().signature.shape &&
-                            type_is_byte(signature_type(&cursor().signature));
-        run_moves();
-        if (RARELY(__syncthreads_or(adopts))) {
-            adopt(adopts, theirs);
+        run_moves(own, move_count);
+        const Link link = link_of(operand, own.protocol);
+        signature ours = cursor().signature;
+        if (RARELY(__syncthreads_or(adopts || channel_memory.is_torn))) {
+            if (channel_memory.is_torn) {
+                return get_stuck();
+            }
+            ours = adopt(adopts, link);
         }
-        if (RARELY(channel_memory.is_torn)) {
-            return get_stuck();
-        }
-        const bool posts = peer() >= 0;
-        const Link link = link_of(posts ? operand() : gpu_operand{});
-        const signature ours = cursor().signature;
-        __syncthreads();
-        if (posts) {
+        if (operand.waits && !operand.is_reply) {
             link.receives ? link.take() : link.send(ours);
             if (channel.launch.streams_wait && is_first()) {
                 link.open_gate_if_wanted();
             }
         }
         if (threadIdx.x == blockDim.x - 1) {
-            if (RARELY(stage().uses_offered)) {
+            if (RARELY(stage.uses_offered)) {
                 drop_claim();
             }
             end_stage();
@@ -420,16 +440,19 @@ struct Queue {
      * Block. A byte type takes on the sender's, so that those whom the data goes on to are held to
      * it. If several senders differ in type, they find that out from each other.
      */
-    __device__ void adopt(bool adopts, const signature &theirs) const {
+    __device__ signature adopt(bool adopts, const Link &link) const {
         __shared__ unsigned adopter;
         if (adopts) {
-            adopter = threadIdx.x;
+            store_shared(adopter, threadIdx.x);
         }
         __syncthreads();
         if (threadIdx.x == adopter) {
-            cursor().signature = theirs;
+            cursor().signature = link.peek().read(cursor().signature.call);
         }
         __syncthreads();
+        const signature adopted = cursor().signature;
+        __syncthreads();
+        return adopted;
     }
 
     /* Block. */
@@ -454,7 +477,7 @@ struct Queue {
                 return;
             }
         }
-        enter_stage(0);
+        enter_first_stage();
     }
 
     /* Whether the buffers of all ranks may be used. */

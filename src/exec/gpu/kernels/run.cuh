@@ -2,6 +2,7 @@
 #pragma once
 
 #include "exec/gpu/kernels/queue.cuh"
+#include "exec/gpu/kernels/shortcut.cuh"
 
 /* Between two looks at the host's memory, which would slow a wait that is about to end. */
 constexpr uint32_t cycles_between_looks = 200000;
@@ -23,29 +24,29 @@ struct Run {
         }
     }
 
-    /*
-     * After a release in this context, the input may come of an output that holds no result. It
-     * must not be sent if this communicator has been given up too, which only the host can tell.
-     */
-    __device__ __forceinline__ void load() const {
+    /* It ends in a barrier. */
+    __device__ __forceinline__ void load_work() const {
         const gpu_launch &launch = channel.launch;
-        const gpu_state &state = channel.state();
-        if (threadIdx.x < launch.rank_count) {
-            channel_memory.inboxes[threadIdx.x] = state.inboxes[threadIdx.x];
-            channel_memory.counts[threadIdx.x] = state.counts[channel.number][threadIdx.x];
-        }
-        if (threadIdx.x == blockDim.x - 1) {
-            const bool has_doubts =
-                load_shared(at_address<uint32_t>(launch.failures)) != state.earlier_failures;
-            channel_memory.control = RARELY(has_doubts) ? channel.read_control() : gpu_control{};
-            channel_memory.is_torn = false;
-        }
         const unsigned words = launch.stored_work ? 0 : launch.work_bytes / sizeof(uint4);
         for (unsigned i = threadIdx.x; i < words; i += blockDim.x) {
             reinterpret_cast<uint4 *>(channel_memory.work)[i] =
                 reinterpret_cast<const uint4 *>(launch.work)[i];
         }
         __syncthreads();
+    }
+
+    /*
+     * `stage` is where a shortcut has left off. A doubtful input is not sent if this communicator
+     * has been given up too.
+     */
+    __device__ __forceinline__ void load(int stage) const {
+        const gpu_launch &launch = channel.launch;
+        const gpu_state &state = channel.state();
+        const bool has_doubts = !channel.load_state();
+        if (threadIdx.x == blockDim.x - 1) {
+            channel_memory.control = RARELY(has_doubts) ? channel.read_control() : gpu_control{};
+        }
+        load_work();
         if (threadIdx.x < launch.queue_count) {
             const Queue queue(channel, threadIdx.x);
             if (launch.piece > 0) {
@@ -54,6 +55,10 @@ struct Run {
                 queue.cursor() = {};
                 queue.cursor().piece = launch.first_piece;
                 queue.find_task(0);
+            }
+            if (stage > 0) {
+                queue.enter_stage(stage);
+                queue.cursor().is_stuck = channel_memory.is_torn;
             }
         }
         __syncthreads();
@@ -128,10 +133,7 @@ struct Run {
         }
     }
 
-    /*
-     * Returns whether all is done. Only a queue's first channel keeps to the pieces, so that its
-     * gates never wait for a piece that a rank on the same stream has yet to launch.
-     */
+    /* Returns whether all is done. */
     __device__ __forceinline__ bool run_queues() const {
         const gpu_launch &launch = channel.launch;
         uint32_t looked_at = clock();
@@ -144,11 +146,8 @@ struct Run {
                 if (channel_memory.cursors[index].phase == GPU_PHASE_DONE) {
                     continue;
                 }
-                const Queue queue(channel, index);
-                const bool is_due = launch.is_last_piece || !queue.is_first() ||
-                                    queue.cursor().piece <= launch.piece;
                 has_work = true;
-                has_advanced |= is_due && !channel_memory.control.stopped && queue.advance();
+                has_advanced |= !channel_memory.control.stopped && Queue(channel, index).advance();
             }
             if (RARELY(serial) && (has_advanced || !has_work)) {
                 withdraw_wait();
@@ -186,7 +185,7 @@ struct Run {
             gpu_offer &theirs = at_address<gpu_offer>(channel_memory.inboxes[peer].theirs);
             store_shared(theirs.wanted, queue.answer_number());
         } else {
-            const Link link = queue.link_of(queue.operand());
+            const Link link = queue.link_of(queue.operand(), queue.task().protocol);
             awaits_room = !link.receives;
             store_shared(link.their_flags().wanted[awaits_room], link.wanted());
         }
@@ -211,6 +210,10 @@ struct Run {
         }
     }
 
+    /*
+     * A queue that is ahead of its pieces closes no gate. So a gate waits only for the peers'
+     * pieces up to this one, which no gate of theirs can keep back.
+     */
     __device__ void pause() const {
         if (threadIdx.x < channel.launch.queue_count) {
             const Queue queue(channel, threadIdx.x);
@@ -265,7 +268,7 @@ struct Run {
             __shared__ uint32_t earlier;
             __syncthreads();
             if (threadIdx.x == 0) {
-                __threadfence();
+                release_fence(false);
                 earlier = atomicAdd(&state.left_blocks, left_blocks);
             }
             __syncthreads();
@@ -283,20 +286,26 @@ struct Run {
             store_shared(state.verdict, GPU_UNDECIDED);
         }
         if (RARELY(left_blocks >= one_failed_block)) {
+            __syncthreads();
+            load_work(); /* which a block that took the shortcut lacks */
             __threadfence();
             fill_failed_outputs();
-        } else if (threadIdx.x == 0 && launch.queue_count == 1) {
-            const Queue queue(channel, 0);
-            if (RARELY(queue.task_at(queue.work.task_count - 1).is_traced)) {
-                __threadfence();
-                append_stamp(launch.stamp_log, launch.stamp_counter, load_struct(state.last_stamp));
-            }
+        } else if (RARELY(launch.has_last_stamp) && threadIdx.x == 0) {
+            __threadfence();
+            append_stamp(launch.stamp_log, launch.stamp_counter, load_struct(state.last_stamp));
         }
     }
 
     __device__ __forceinline__ void run() const {
-        load();
-        const bool is_done = run_queues();
+        if (threadIdx.x == 0) {
+            channel_memory.is_torn = false;
+        }
+        const int stage = channel.launch.has_shortcut ? Shortcut{channel}.run() : 0;
+        bool is_done = true;
+        if (stage != no_stage_left) {
+            load(stage);
+            is_done = run_queues();
+        }
         channel.launch.is_last_piece ? leave(is_done) : pause();
     }
 };

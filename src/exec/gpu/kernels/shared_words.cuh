@@ -50,6 +50,15 @@ __device__ __forceinline__ uint64_t load_acquire(const uint64_t &word) {
     return value;
 }
 
+/* Earlier accesses of the block stay before later stores. That costs less than a full fence. */
+__device__ __forceinline__ void release_fence(bool leaves_the_gpu) {
+    if (leaves_the_gpu) {
+        asm volatile("fence.acq_rel.sys;" ::: "memory");
+    } else {
+        asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    }
+}
+
 /* Two words in one access. Each of them is read or written at once, but not both together. */
 __device__ __forceinline__ ulonglong2 load_pair(uint64_t address) {
     ulonglong2 pair;

@@ -23,7 +23,8 @@ struct gpu_operand {
     uint8_t peer;
     uint8_t is_source : 1;
     uint8_t is_partial : 1;
-    uint8_t has_header : 1; /* it is the first chunk of a message */
+    uint8_t waits : 1;    /* for its link, as the first chunk of a message does */
+    uint8_t is_reply : 1; /* see GPU_REPLIES */
     uint8_t unused;
     uint32_t chunk; /* in its buffer or message */
 };
@@ -46,6 +47,16 @@ struct gpu_stage {
     uint8_t ends_piece;   /* in a program that only sends */
     uint8_t hears_a_peer; /* for the first time */
     uint8_t uses_offered; /* buffers */
+};
+
+enum gpu_protocol {
+    GPU_IN_SLOTS,
+    GPU_INLINE,
+    /*
+     * For the direct all-reduce on one GPU. A message takes both slots. The reply overwrites it,
+     * and its credit stands for the reply's header, so a tile is twice as large in the same memory.
+     */
+    GPU_REPLIES
 };
 
 enum gpu_answer {
@@ -76,10 +87,12 @@ struct gpu_task_work {
     uint8_t partial_bytes;
     uint8_t algorithm;
     uint8_t answer; /* enum gpu_answer */
-    uint8_t is_inline : 1;
     uint8_t scalar_on_device : 1;
     uint8_t is_traced : 1;
-    uint32_t unused;
+    uint8_t drains_links : 1; /* in a piece of its own, since replies need both slots */
+    uint8_t protocol;         /* enum gpu_protocol */
+    uint8_t alignment;        /* as in a move */
+    uint16_t unused;
 };
 
 struct gpu_queue_work {
@@ -110,6 +123,8 @@ struct gpu_launch {
     uint8_t is_last_piece;
     uint8_t first_piece; /* that does any work; one before it only waits for room */
     uint8_t streams_wait;
+    uint8_t has_shortcut;   /* see shortcut.cuh */
+    uint8_t has_last_stamp; /* it has one queue, whose last task is traced */
     uint8_t leaves_the_gpu; /* some link does */
     uint8_t rank;
     uint8_t rank_count;

@@ -1,9 +1,9 @@
 /*
- * What siblings.c does for links, for the ferry: before a rank makes its stream wait for a load,
+ * What ../siblings.c does for links, for the ferry: before a rank makes its stream wait for a load,
  * the ranks in its context get the time to post theirs. Ranks cut transfers differently, so a
  * transfer queue's position counts messages. The collectives' queue counts loads.
  */
-#include "exec/gpu/ferry_state.h"
+#include "exec/gpu/ferry/state.h"
 #include "exec/task.h"
 #include "plan/plan.h"
 #include "util/backoff.h"

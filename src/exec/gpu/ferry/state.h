@@ -42,11 +42,11 @@ void ferry_release_streams(struct ferry *ferry, enum gpu_release how);
 bool ferry_holds_streams(const struct ferry *ferry);
 void ferry_close(struct ferry *ferry);
 
-/* ferry_siblings.c: all ranks join before any enqueues. `bytes` are those of the load. */
+/* siblings.c: all ranks join before any enqueues. `bytes` are those of the load. */
 rondo_status ferry_siblings_join(struct gpu_executor *executor, const struct segment *segment);
 void ferry_siblings_leave(struct ferry *ferry);
 void ferry_siblings_after_post(const struct gpu_queue *queue, size_t load, size_t bytes);
 void ferry_siblings_before_wait(const struct gpu_queue *queue, size_t load);
 
-/* ferry_enqueue.c: called in the first queue's context. */
+/* enqueue.c: called in the first queue's context. */
 rondo_status ferry_enqueue(struct gpu_queue *queues, size_t queue_count);

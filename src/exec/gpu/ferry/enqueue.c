@@ -6,7 +6,7 @@
  * the queues' first tasks, then their second ones, and so on; among those, every queue's first
  * loads, then the transfers' later loads in step, and then the collective's.
  */
-#include "exec/gpu/ferry_state.h"
+#include "exec/gpu/ferry/state.h"
 
 #include <string.h>
 

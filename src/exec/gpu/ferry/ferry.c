@@ -1,7 +1,7 @@
 /* The ferry's memory, and the CPU's side of its berths. */
-#include "exec/gpu/ferry.h"
+#include "exec/gpu/ferry/ferry.h"
 
-#include "exec/gpu/ferry_state.h"
+#include "exec/gpu/ferry/state.h"
 
 #include <stdlib.h>
 
