@@ -223,10 +223,10 @@ RONDO_API rondo_status rondo_comm_check(const rondo_comm *comm);
 /*
  * Gives RONDO_OK, RONDO_IN_PROGRESS, or the communicator's first error (see rondo_last_error).
  *
- * A device operation that fails blocks its streams until an abort, revoke, shrink or destroy. If
- * none comes, Rondo fails the CUDA context after 2 s. It waits 90 s instead if this function has
- * ever been called for the communicator, other than to await its set-up. RONDO_HOLD_STREAMS
- * replaces both times.
+ * A device operation that fails blocks its streams until an abort, revoke, shrink or destroy,
+ * which fills its output with 0xFF bytes. If none comes, Rondo fails the CUDA context after 2 s. It
+ * waits 90 s instead if this function has ever been called for the communicator, other than to
+ * await its set-up. RONDO_HOLD_STREAMS replaces both times.
  */
 RONDO_API rondo_status rondo_comm_error(const rondo_comm *comm);
 

@@ -253,16 +253,18 @@ const struct setting setting_table[] = {
     {"RONDO_TRACE_MEMORY", NULL, &count, FIELD(settings.trace_megabytes), "16",
      "MiB for the newest events of a trace, rounded down to a power of two."},
     {"RONDO_GPU_SCHEDULE", NULL, &gpu_schedule, FIELD(settings.gpu_schedule), "auto",
-     "With each, ranks that share a GPU run large collectives as if each had its own. With proxy, "
-     "on all ranks, GPU data goes through the host as it does across hosts."},
+     "With each, ranks that share a GPU get the blocks and slots of a GPU each, and stage all "
+     "data. With proxy, on all ranks, GPU data goes through the host as it does across hosts."},
     {"RONDO_GPU_WAIT", NULL, &gpu_waiter, FIELD(settings.gpu_waiter), "auto",
-     "What waits for a late rank. With stream, no kernel does. With yield, a waiting process also "
-     "hands a shared GPU over while its other streams wait for that one. With kernel, small "
-     "collectives wait in kernels even among processes that take turns, which is slow."},
+     "What waits for a late rank on one host. With auto, kernels do, unless processes take turns "
+     "on a GPU or threads outnumber its hardware queues. With kernel they do even then, which is "
+     "slow and can deadlock such threads. With yield, streams wait, and a process hands a shared "
+     "GPU over even while its other streams wait for that one."},
     {"RONDO_GPU_STAGING", NULL, &flag, FIELD(settings.gpu_staging), "0",
-     "Stages GPU data even among ranks that share one CUDA context."},
+     "Stages all GPU data, even within one CUDA context or in memory from ncclMemAlloc."},
     {"NCCL_P2P_DISABLE", NULL, &nccl_flag, FIELD(settings.p2p_disable), "0",
-     "Keeps ranks from reaching each other's GPU memory directly."},
+     "Ranks on different GPUs exchange data through host memory. Ranks that share one do so only "
+     "with RONDO_GPU_SCHEDULE=each."},
     {"NCCL_P2P_LEVEL", NULL, &p2p_level, FIELD(settings.p2p_level), "",
      "GPUs that are further apart use host memory: NVL is NVLink, PIX or 1 one PCI switch, PXB or "
      "2 several, PHB or 3 one NUMA node, and SYS or 4 any. LOC or 0 acts as NCCL_P2P_DISABLE=1. "
@@ -274,7 +276,8 @@ const struct setting setting_table[] = {
     {"NCCL_SHM_DISABLE", NULL, &nccl_flag, FIELD(settings.shm_disable), "0",
      "Ranks on one host use the network too. GPU ranks do so only with NCCL_P2P_DISABLE=1."},
     {"NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", &nccl_count, FIELD(settings.max_blocks), "0",
-     "The most thread blocks that one kernel may use. 0 lets Rondo choose."},
+     "The most thread blocks that one kernel may use. It only lowers Rondo's own limit, which on "
+     "one host is 32 with a GPU each and 64 on a shared one. 0 sets no limit."},
     {"NCCL_MIN_NCHANNELS", NULL, &nccl_count, NO_FIELD, "0",
      "If it equals NCCL_MAX_NCHANNELS, as when both are set to fix NCCL's bits, that caps "
      "nothing."},

@@ -1,6 +1,7 @@
 /*
- * Allocation and registration. Peers read any suitable buffer in place without being told, so
- * registering keeps no state. It gives a NULL handle, as NCCL does when it ignores the hint.
+ * Allocation and registration. Peers use memory from ncclMemAlloc in place without being told, and
+ * map no other, so registering keeps no state. It gives a NULL handle, as NCCL does when it ignores
+ * the hint.
  */
 #include "nccl/mapping.h"
 
