@@ -127,7 +127,8 @@ bool algo_prefers_mapped(const struct algo_policy *policy, const struct algo_req
         !algo_has_plan(ALGO_MAPPED, request->kind)) {
         return false;
     }
-    const unsigned allowed = policy->algorithms[request->kind];
+    const unsigned allowed =
+        kind_is_transfer(request->kind) ? ALGO_ALL : policy->algorithms[request->kind];
     const size_t chunks = plan_splits_count(request->kind) ? 1 : (size_t)request->rank_count;
     const size_t bytes = request->count * type_table[request->type].bytes * chunks;
     if (allowed == 1U << ALGO_MAPPED) {

@@ -28,7 +28,7 @@ enum {
     ALGO_ALL = (1 << ALGO_COUNT) - 1 /* as a set */
 };
 
-/* Of a collective's larger buffer. Below this, agreeing on the buffers costs more than it saves. */
+/* Of an operation's larger buffer. Below this, agreeing on the buffers costs more than it saves. */
 #define GPU_SMALLEST_OFFER ((size_t)4 << 20)
 
 /* What the user's settings allow. It has no padding, so ranks can compare it byte by byte. */

@@ -131,7 +131,7 @@ static double device_microseconds(const struct algo_request *request,
                load->moved_bytes * load->busy_ranks / DEVICE_SPEED;
     }
     const double tiles = tiles_of(load, DEVICE_SLOTS_BYTES / (request->rank_count - 1));
-    const double waits = load->one_way ? load->hops : load->hops * tiles;
+    const double waits = load->one_way && !request->streams_wait ? load->hops : load->hops * tiles;
     if (request->streams_wait) {
         const double bytes = 2 * load->moved_bytes + load->combined_bytes;
         return DEVICE_LAUNCH + waits * turns + bytes * request->rank_count / DEVICE_SPEED;

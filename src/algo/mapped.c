@@ -43,6 +43,18 @@ static void all_to_all(struct plan_builder *builder, const struct plan_shape *sh
     }
 }
 
+/* The sender writes, since a link between GPUs carries writes better than reads. */
+static void send_in_place(struct plan_builder *builder, const struct plan_shape *shape) {
+    plan_add_step(builder, 0, 1, FORM_INPUT);
+    plan_from(builder, PLACE_PEER_INPUT, FORM_INPUT, shape->rank, 0);
+    plan_to(builder, PLACE_PEER_OUTPUT, shape->root, 0);
+}
+
+static void leave_it_to_the_sender(struct plan_builder *builder, const struct plan_shape *shape) {
+    (void)builder;
+    (void)shape;
+}
+
 static double buffer_bytes(const struct algo_call *call, enum extent extent, bool only_root) {
     const double ranks = only_root ? 1 : call->rank_count;
     return ranks * call->bytes * (extent == EXTENT_COUNT_PER_RANK ? call->rank_count : 1);
@@ -53,9 +65,10 @@ static struct algo_load load(const struct algo_call *call) {
     const struct kind_info *kind = &kind_table[call->kind];
     const double read = buffer_bytes(call, kind->input, kind->rooted == ROOTED_INPUT);
     const double written = buffer_bytes(call, kind->output, kind->rooted == ROOTED_OUTPUT);
+    const double moved = kind_is_transfer(call->kind) ? 2 * call->bytes : read + written;
     return (struct algo_load){
         .hops = 2, /* the offers, and the barrier */
-        .moved_bytes = (read + written) / call->rank_count,
+        .moved_bytes = moved / call->rank_count,
         .busy_ranks = call->rank_count,
     };
 }
@@ -71,6 +84,8 @@ const struct algorithm_info algo_mapped = {
             [KIND_GATHER] = move_own_chunk,
             [KIND_SCATTER] = move_own_chunk,
             [KIND_ALL_TO_ALL] = all_to_all,
+            [KIND_SEND] = send_in_place,
+            [KIND_RECV] = leave_it_to_the_sender,
         },
     .load = load,
     .is_mapped = true,

@@ -121,6 +121,22 @@ static void try_collectives(struct rank *rank) {
     CHECK_EQUAL(count_mapped(rank), LENGTH(kinds));
 }
 
+static void try_a_shift(struct rank *rank) {
+    use_until_mapped(rank, rank->workspace.base);
+    begin_trace(rank);
+    trial_run(rank, (struct trial_shape){.kind = TRIAL_SHIFT,
+                                         .type = RONDO_FLOAT32,
+                                         .count = LARGE / sizeof(float) + 1,
+                                         .root = 1,
+                                         .misalignment = (size_t)rank->rank});
+    CHECK_EQUAL(count_mapped(rank), 2);
+}
+
+static void sends_and_receives(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1); /* a stream waits for all of a group, so that stages */
+    run((struct job){.size = 3, .body = try_a_shift});
+}
+
 static void among_processes(void) {
     run((struct job){.size = 3, .body = try_collectives});
 }
@@ -344,6 +360,7 @@ static void without_descriptors_the_data_is_staged(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(among_processes),
+        CASE(sends_and_receives),
         CASE(among_threads),
         CASE(in_a_graph),
         CASE(one_rank_with_other_memory_stages_all),

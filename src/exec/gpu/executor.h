@@ -94,6 +94,7 @@ struct gpu_queue {
     size_t end_task;
     size_t piece_count; /* 0 if it has no part in that kernel */
     bool is_ordered;
+    bool has_offer;
     uint32_t first_position; /* see siblings.c */
     size_t phase;            /* on the ferry */
 };

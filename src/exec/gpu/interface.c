@@ -36,9 +36,10 @@ static rondo_status prepare(struct executor *executor, struct operation *operati
         const struct host_schedule *schedule;
         RETURN_IF_FAILED(plan_cache_find(&executor->plans, operation, &schedule));
         task->plan = schedule->plan;
-    }
-    if (executor->gpu->may_use_offers) {
-        RETURN_IF_FAILED(plan_cache_find_mapped(&executor->plans, operation, &task->mapped_plan));
+        if (executor->gpu->may_use_offers) {
+            RETURN_IF_FAILED(
+                plan_cache_find_mapped(&executor->plans, operation, &task->mapped_plan));
+        }
     }
     executor_sign(executor, operation);
     return RONDO_OK;

@@ -24,7 +24,7 @@ enum {
     MOST_RANKS_WITH_LONG_LINES = 4 /* with more, the chunks of as large a call are shorter */
 };
 
-_Static_assert(sizeof(struct gpu_link_flags) == ALIGNMENT && sizeof(struct gpu_offer) == ALIGNMENT,
+_Static_assert(sizeof(struct gpu_link_flags) == ALIGNMENT && sizeof(struct gpu_offers) == ALIGNMENT,
                "slots are aligned");
 
 static size_t peer_count(int rank_count) {
@@ -53,7 +53,7 @@ static struct gpu_link_layout transfer_links(size_t room, int channel_count) {
     const size_t count = min_size(most_links, (size_t)channel_count);
     struct gpu_link_layout links = {
         .count = (uint32_t)count,
-        .offset = sizeof(struct gpu_offer),
+        .offset = sizeof(struct gpu_offers),
         .inline_slots = GPU_HEADERS,
         .inline_bytes = (uint32_t)round_up(divide_up(inline_send, count), ALIGNMENT)};
     fit_slots(&links, room, SIZE_MAX);

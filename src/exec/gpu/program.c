@@ -194,6 +194,21 @@ static rondo_status write_program(const struct plan *plan, const struct plan *ba
     return find_most_scratch(plan, &program->scratch_chunks);
 }
 
+/* Among the ranks that take part. */
+static rondo_status build_barrier(const struct plan_shape *of, struct plan *barrier) {
+    if (!kind_is_transfer(of->kind)) {
+        const struct plan_shape all = {
+            .kind = KIND_BARRIER, .rank = of->rank, .rank_count = of->rank_count};
+        return algo_build(ALGO_ONE_SHOT, &all, barrier);
+    }
+    const struct plan_shape pair = {.kind = KIND_BARRIER, .rank_count = 2};
+    RETURN_IF_FAILED(algo_build(ALGO_ONE_SHOT, &pair, barrier));
+    for (int i = 0; i < barrier->operand_count; i++) {
+        barrier->operands[i].peer = of->root;
+    }
+    return RONDO_OK;
+}
+
 rondo_status program_find(struct hash_table *programs, const struct plan *plan,
                           enum program_variant variant, struct program **program) {
     const uint64_t key = (uintptr_t)plan + variant;
@@ -202,11 +217,7 @@ rondo_status program_find(struct hash_table *programs, const struct plan *plan,
         return RONDO_OK;
     }
     struct plan barrier = {0};
-    if (plan->mapped) {
-        const struct plan_shape shape = {
-            .kind = KIND_BARRIER, .rank = plan->shape.rank, .rank_count = plan->shape.rank_count};
-        RETURN_IF_FAILED(algo_build(ALGO_ONE_SHOT, &shape, &barrier));
-    }
+    RETURN_IF_FAILED(plan->mapped ? build_barrier(&plan->shape, &barrier) : RONDO_OK);
     rondo_status status = write_program(plan, &barrier, variant, program);
     plan_free(&barrier);
     if (status == RONDO_OK && !hash_table_add(programs, key, *program)) {

@@ -21,7 +21,9 @@ void gpu_executor_stop(struct gpu_executor *executor) {
 static int find_claimant(const struct gpu_executor *executor, int64_t waited) {
     for (int rank = 0; executor->signals.memory && rank < executor->rank_count; rank++) {
         const bool is_dead = atomic_load(&executor->peer_table->entries[rank].liveness.has_ended);
-        if (rank != executor->rank && LOAD(signals_of(executor, rank)->claim) &&
+        const uint32_t *claims = signals_of(executor, rank)->claims;
+        if (rank != executor->rank &&
+            (LOAD(claims[GPU_QUEUE_COLLECTIVE]) || LOAD(claims[GPU_QUEUE_SEND + executor->rank])) &&
             (!is_dead || waited < TIME_FOR_CLAIMS_OF_THE_DEAD)) {
             return rank;
         }

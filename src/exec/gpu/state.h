@@ -48,7 +48,6 @@ struct work {
     size_t first_piece;
     size_t piece_count;
     size_t launched_pieces;
-    bool has_offer;
     bool has_shortcut;
     bool has_last_stamp;
 };

@@ -203,21 +203,21 @@ static bool locate_for_peers(struct gpu_executor *executor, const void *buffer, 
 }
 
 /*
- * A kernel has room for one offer. Its claim must not outlast a wait for another queue's peers. An
- * all-to-all would overwrite what a peer has yet to read, and a peer lacks this rank's scalar.
+ * A kernel has room for one offer in each queue. Its claim must not outlast a wait for another
+ * queue's peers. An all-to-all in place would overwrite what a peer has yet to read.
  */
 static bool may_offer(const struct gpu_queue *queue, const struct gpu_task *task) {
     const struct gpu_executor *executor = queue->executor;
     const struct operation *operation = task->operation;
     const size_t bytes = max_size(operation->input_bytes, operation->output_bytes);
-    return !executor->work.has_offer && !queue->is_ordered &&
+    return !queue->has_offer && !queue->is_ordered &&
            bytes <= LARGEST_MOVE * links_of(queue)->count &&
            !(executor->peers.streams_wait && executor->work.queue_count > 1) &&
            !(operation->kind == KIND_ALL_TO_ALL && operation_overlaps_itself(operation));
 }
 
 /* Leaves `entry` as it is if the rank declines. */
-static rondo_status describe_offer(const struct gpu_queue *queue, const struct gpu_task *task,
+static rondo_status describe_offer(struct gpu_queue *queue, const struct gpu_task *task,
                                    struct gpu_task_work *entry) {
     struct gpu_executor *executor = queue->executor;
     const struct operation *operation = task->operation;
@@ -227,9 +227,7 @@ static rondo_status describe_offer(const struct gpu_queue *queue, const struct g
         locate_for_peers(executor, operation->input, operation->input_bytes, inputs);
     const bool has_output =
         locate_for_peers(executor, operation->output, operation->output_bytes, outputs);
-    const bool is_aligned =
-        ((uintptr_t)operation->input | (uintptr_t)operation->output) % VECTOR_BYTES == 0;
-    if (!has_input || !has_output || !is_aligned || !may_offer(queue, task)) {
+    if (!has_input || !has_output || !may_offer(queue, task)) {
         return RONDO_OK;
     }
     struct gpu_buffers offered[GPU_MAX_RANKS];
@@ -239,7 +237,7 @@ static rondo_status describe_offer(const struct gpu_queue *queue, const struct g
     size_t piece_count;
     RETURN_IF_FAILED(describe(queue, task, task->mapped_plan, entry, &piece_count));
     entry->answer = GPU_OFFERS;
-    executor->work.has_offer = true;
+    queue->has_offer = true;
     return append_copy(&executor->work, offered, (size_t)executor->rank_count * sizeof *offered,
                        &entry->offered);
 }
@@ -332,12 +330,24 @@ static rondo_status add_task(struct gpu_queue *queue, struct gpu_task *task,
     queue->piece_count += task->own_pieces + task->shared_pieces;
     task->buffered_messages =
         entry.protocol == GPU_INLINE ? links_of(queue)->inline_slots : GPU_SLOTS;
+    if (offer.answer == GPU_OFFERS) {
+        task->buffered_messages = 0;
+    }
     return RONDO_OK;
+}
+
+static bool could_offer(const struct gpu_queue *queue) {
+    bool could = false;
+    for (size_t i = queue->task; i < queue->end_task; i++) {
+        could |= queue->tasks[i].mapped_plan != NULL;
+    }
+    return could;
 }
 
 static rondo_status add_queue(struct gpu_queue *queue, size_t index) {
     struct gpu_executor *executor = queue->executor;
     struct work *work = &executor->work;
+    queue->has_offer = false;
     queue->is_ordered = has_dependent_tasks(queue);
     queue->piece_count = work->first_piece + 1;
     struct gpu_queue_work header = {
@@ -345,8 +355,7 @@ static rondo_status add_queue(struct gpu_queue *queue, size_t index) {
         .first_channel =
             layout_first_channel(&executor->layout, executor->rank, queue->number) & 127,
         .is_ordered = queue->is_ordered};
-    const size_t entry_count = queue->end_task - queue->task +
-                               (queue->tasks->mapped_plan != NULL || queue->task_count > 1);
+    const size_t entry_count = queue->end_task - queue->task + could_offer(queue);
     if (!append(work, entry_count * sizeof(struct gpu_task_work), &header.tasks)) {
         return fail_no_memory("a group");
     }

@@ -32,6 +32,7 @@ struct ChannelMemory {
     gpu_awaited awaited;
     gpu_control control;
     uint64_t scalar;
+    unsigned address_bits; /* of the offered buffers */
     uint8_t is_torn;
 };
 

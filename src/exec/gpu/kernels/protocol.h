@@ -67,18 +67,24 @@ struct gpu_buffers {
 };
 
 /*
- * Before each large collective a rank either offers its buffers for use in place, or declines. Only
- * a rank that offers waits for the others. An inbox begins with this.
+ * Before each large operation a rank either offers its buffers for use in place, or declines. Only
+ * a rank that offers waits for the others.
  *
  * Ordering. A rank writes the rest, fences, and writes `answer`. If all have offered, none can get
  * to the next answer without the others, so the rest stands until it has been read.
  */
 struct gpu_offer {
-    uint64_t answer; /* twice the number of such collectives so far, plus 1 for an offer */
+    uint64_t answer; /* twice the number of such operations so far, plus 1 for an offer */
     uint64_t wanted; /* the number at which the peer's gate is to be opened */
     struct signature signature;
     struct gpu_buffers buffers; /* as the inbox's owner sees them */
-    uint64_t unused[26];
+    uint64_t unused[2];
+};
+
+/* An inbox begins with these: from the peer's collectives, its sends and its receives. */
+struct gpu_offers {
+    struct gpu_offer of_queue[3];
+    uint64_t unused[8];
 };
 
 /* ---- A rank's own device memory ---- */
@@ -114,30 +120,31 @@ struct gpu_cursor {
     uint16_t task;
     uint16_t stage;
     uint8_t phase;
-    uint8_t is_stuck; /* for good */
+    uint8_t alignment; /* the task's, or less for offered buffers */
+    uint8_t is_stuck;  /* for good */
 };
 
+/* Any other verdict means in place, and is the alignment of the offered buffers. */
 enum gpu_verdict {
-    GPU_UNDECIDED,
-    GPU_IN_PLACE,
-    GPU_OVER_LINKS
+    GPU_UNDECIDED = 0,
+    GPU_OVER_LINKS = 255
 };
 
 struct gpu_state {
     struct gpu_inbox_pair inboxes[GPU_MAX_RANKS];
     struct gpu_counts counts[GPU_MOST_CHANNELS][GPU_MAX_RANKS];
-    uint64_t answers;
-    uint32_t earlier_failures; /* the context's, when the communicator was made */
+    uint64_t answers[GPU_QUEUES]; /* by the queue's number; the arrays below go by its index */
+    uint32_t earlier_failures;    /* the context's, when the communicator was made */
     uint32_t has_mismatch;
 
     /* The last block to leave a kernel's last piece clears these. */
     uint32_t left_blocks;
-    uint32_t claim_users; /* the channels that are done with the peers' buffers */
-    uint64_t verdict;
+    uint32_t claim_users[GPU_QUEUES]; /* the channels that are done with the peers' buffers */
+    uint64_t verdicts[GPU_QUEUES];
     uint32_t finished[GPU_QUEUES];     /* tasks of an ordered queue, summed over the channels */
     uint32_t failed_tasks[GPU_QUEUES]; /* counted from the queue's end */
 
-    struct gpu_buffers offered[GPU_MAX_RANKS];
+    struct gpu_buffers offered[GPU_TRAFFIC_COUNT][GPU_MAX_RANKS];
     struct gpu_stamp last_stamp;
     struct gpu_cursor cursors[GPU_MOST_CHANNELS][GPU_QUEUES]; /* between two pieces */
 };
@@ -201,14 +208,14 @@ struct gpu_alerts {
 };
 
 /*
- * Ordering. Before it uses offered buffers a kernel sets its claim, fences, and reads every rank's
+ * Ordering. Before it uses offered buffers a kernel sets its claim, fences, and reads those ranks'
  * `stopped`. A CPU sets `stopped`, fences, and reads the claims. So either the kernel keeps off the
  * stopped rank's buffers, or the CPU sees the claim and waits for it.
  */
 struct gpu_signals {
     struct gpu_alerts alerts;
     struct gpu_control control;
-    uint32_t claim;
+    uint32_t claims[GPU_QUEUE_RECV];          /* by queue; a receive leaves the work to its send */
     uint32_t spare;                           /* never read */
     struct gpu_gate confirmed[GPU_MAX_RANKS]; /* for the monitor: the second look was in vain too */
     struct gpu_wait_record waits[GPU_MOST_CHANNELS];

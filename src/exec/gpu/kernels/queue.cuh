@@ -73,9 +73,41 @@ struct Queue {
         return counts[transfer % GPU_MAX_RANKS].calls[transfer / GPU_MAX_RANKS];
     }
 
+    __device__ __forceinline__ bool sends() const {
+        return work.number != GPU_QUEUE_COLLECTIVE && work.number < GPU_QUEUE_RECV;
+    }
+
+    __device__ __forceinline__ bool receives() const {
+        return work.number >= GPU_QUEUE_RECV;
+    }
+
+    /* Of a transfer. */
+    __device__ __forceinline__ int other_end() const {
+        return (work.number - GPU_QUEUE_SEND) % GPU_MAX_RANKS;
+    }
+
     __device__ __forceinline__ bool is_with_self() const {
-        return work.number != GPU_QUEUE_COLLECTIVE &&
-               (work.number - GPU_QUEUE_SEND) % GPU_MAX_RANKS == channel.launch.rank;
+        return work.number != GPU_QUEUE_COLLECTIVE && other_end() == channel.launch.rank;
+    }
+
+    __device__ __forceinline__ bool has_peer(int rank) const {
+        return rank < channel.launch.rank_count && rank != channel.launch.rank &&
+               (work.number == GPU_QUEUE_COLLECTIVE || rank == other_end());
+    }
+
+    /* What the peer's side of this queue has answered. */
+    __device__ __forceinline__ gpu_offer &own_offer(int peer) const {
+        gpu_offers &offers = at_address<gpu_offers>(channel_memory.inboxes[peer].own);
+        return offers.of_queue[receives() + 2 * sends()];
+    }
+
+    __device__ __forceinline__ gpu_offer &their_offer(int peer) const {
+        gpu_offers &offers = at_address<gpu_offers>(channel_memory.inboxes[peer].theirs);
+        return offers.of_queue[sends() + 2 * receives()];
+    }
+
+    __device__ __forceinline__ uint64_t answer_number() const {
+        return load_shared(channel.state().answers[work.number]);
     }
 
     /* ---- Moving the cursor (thread) ---- */
@@ -105,13 +137,13 @@ struct Queue {
     __device__ void send_answers() const {
         const bool offers = task().answer == GPU_OFFERS;
         const int rank = channel.launch.rank;
-        const uint64_t number = load_shared(channel.state().answers) + 1;
-        store_shared(channel.state().answers, number);
+        const uint64_t number = answer_number() + 1;
+        store_shared(channel.state().answers[work.number], number);
         const auto to_each_peer = [&](auto action) {
 #pragma unroll 1
             for (int peer = 0; peer < channel.launch.rank_count; peer++) {
-                if (peer != rank) {
-                    action(peer, at_address<gpu_offer>(channel_memory.inboxes[peer].theirs));
+                if (has_peer(peer)) {
+                    action(peer, their_offer(peer));
                 }
             }
         };
@@ -130,7 +162,7 @@ struct Queue {
             to_each_peer([&](int peer, gpu_offer &) {
                 if (load_shared(own_offer(peer).wanted) == number) {
                     gpu_gate &gate = channel.signals(peer).alerts.gates[rank];
-                    store_shared(gate.closed[GPU_COLLECTIVES][0], false);
+                    store_shared(gate.closed[traffic()][receives()], false);
                 }
             });
         }
@@ -145,6 +177,7 @@ struct Queue {
 
     __device__ __forceinline__ void enter_first_stage() const {
         cursor().piece += task().drains_links;
+        cursor().alignment = task().alignment;
         enter_stage(0);
     }
 
@@ -217,14 +250,6 @@ struct Queue {
 
     /* ---- What each thread waits for ---- */
 
-    __device__ __forceinline__ gpu_offer &own_offer(int peer) const {
-        return at_address<gpu_offer>(channel_memory.inboxes[peer].own);
-    }
-
-    __device__ __forceinline__ uint64_t answer_number() const {
-        return load_shared(channel.state().answers);
-    }
-
     /* A thread has one operand of a stage, or none. */
     __device__ __forceinline__ bool has_operand() const {
         return threadIdx.x < stage().operand_count;
@@ -239,9 +264,7 @@ struct Queue {
         if (cursor().phase == GPU_PHASE_STAGES) {
             return has_operand() && operand().waits ? operand().peer : -1;
         }
-        const bool is_peer =
-            threadIdx.x < channel.launch.rank_count && threadIdx.x != channel.launch.rank;
-        return cursor().phase == GPU_PHASE_OFFERS && is_peer ? int(threadIdx.x) : -1;
+        return cursor().phase == GPU_PHASE_OFFERS && has_peer(threadIdx.x) ? int(threadIdx.x) : -1;
     }
 
     __device__ __forceinline__ bool accepts(int peer, const signature &theirs) const {
@@ -287,7 +310,7 @@ struct Queue {
             return has_come;
         }
         return threadIdx.x != 0 || own.phase != GPU_PHASE_VERDICT ||
-               load_acquire(channel.state().verdict) != GPU_UNDECIDED;
+               load_acquire(channel.state().verdicts[index]) != GPU_UNDECIDED;
     }
 
     /* ---- A stage (block) ---- */
@@ -305,11 +328,11 @@ struct Queue {
             location.access = is_widened ? ACCESS_WIDENED : location.access;
             return location;
         }
-        uint64_t buffer = operand.place == PLACE_INPUT ? own.buffers.input : own.buffers.output;
-        if (operand.place == PLACE_PEER_INPUT || operand.place == PLACE_PEER_OUTPUT) {
-            const gpu_buffers &offered = channel.state().offered[operand.peer];
-            buffer =
-                load_shared(operand.place == PLACE_PEER_INPUT ? offered.input : offered.output);
+        const bool is_input = operand.place == PLACE_INPUT || operand.place == PLACE_PEER_INPUT;
+        uint64_t buffer = is_input ? own.buffers.input : own.buffers.output;
+        if (operand.place >= PLACE_PEER_INPUT && operand.peer != channel.launch.rank) {
+            const gpu_buffers &offered = channel.state().offered[traffic()][operand.peer];
+            buffer = load_shared(is_input ? offered.input : offered.output);
         }
         const size_t element =
             operand.chunk * own.tiling.chunk_length + cursor().tile * own.tiling.tile_length;
@@ -342,7 +365,7 @@ struct Queue {
     /* Each move begins at about the warp where the one before it ended, so they run side by side.
      */
     __device__ __forceinline__ void run_moves(const gpu_task_work &own, int count) const {
-        const unsigned alignment = own.alignment;
+        const unsigned alignment = cursor().alignment;
         const unsigned part_bits = alignment == sizeof(uint4) ? 12 : alignment > 1 ? 11 : 8;
         unsigned warp = threadIdx.x / warp_threads;
 #pragma unroll 1
@@ -373,9 +396,9 @@ struct Queue {
     /* Thread. */
     __device__ void drop_claim() const {
         __threadfence_system();
-        if (atomicAdd(&channel.state().claim_users, 1U) + 1 == task().channel_count) {
+        if (atomicAdd(&channel.state().claim_users[index], 1U) + 1 == task().channel_count) {
             __threadfence_system();
-            store_shared(channel.own_signals().claim, false);
+            store_shared(channel.own_signals().claims[work.number], false);
         }
     }
 
@@ -478,29 +501,26 @@ struct Queue {
             }
         }
         enter_first_stage();
+        cursor().alignment = min(unsigned(cursor().alignment), unsigned(verdict));
     }
 
-    /* Whether the buffers of all ranks may be used. */
+    /* Whether the peers' buffers may be used. */
     __device__ bool claim(bool is_peer) const {
-        gpu_buffers buffers = task().buffers;
-        bool agrees = true;
-        if (is_peer) {
-            agrees = accepts(threadIdx.x, load_struct(own_offer(threadIdx.x).signature));
-            buffers = load_struct(own_offer(threadIdx.x).buffers);
-        }
-        const bool is_rank = threadIdx.x < channel.launch.rank_count;
-        bool is_stopped = false;
-        if (is_rank) {
-            copy_words(&channel.state().offered[threadIdx.x], &buffers, sizeof buffers);
-            store_shared(channel.own_signals().claim, true);
+        const int peer = threadIdx.x;
+        bool is_usable = !is_peer || accepts(peer, load_struct(own_offer(peer).signature));
+        if (is_peer && !receives()) {
+            const gpu_buffers buffers = load_struct(own_offer(peer).buffers);
+            copy_words(&channel.state().offered[traffic()][peer], &buffers, sizeof buffers);
+            atomicOr(&channel_memory.address_bits, unsigned(buffers.input | buffers.output));
+            store_shared(channel.own_signals().claims[work.number], true);
             __threadfence_system();
-            is_stopped = load_shared(channel.signals(threadIdx.x).control.stopped);
+            is_usable &= !load_shared(channel.signals(peer).control.stopped);
         }
-        if (!__syncthreads_or(!agrees || is_stopped)) {
+        if (!__syncthreads_or(!is_usable)) {
             return true;
         }
-        if (threadIdx.x == 0) {
-            store_shared(channel.own_signals().claim, false);
+        if (threadIdx.x == 0 && !receives()) {
+            store_shared(channel.own_signals().claims[work.number], false);
         }
         return false;
     }
@@ -510,12 +530,18 @@ struct Queue {
         const bool is_peer = peer() >= 0;
         const bool declines =
             is_peer && load_acquire(own_offer(threadIdx.x).answer) != 2 * answer_number() + 1;
-        const uint64_t verdict = __syncthreads_or(declines) ? GPU_OVER_LINKS : GPU_IN_PLACE;
-        if (verdict == GPU_IN_PLACE && !claim(is_peer)) {
+        if (threadIdx.x == 0) {
+            channel_memory.address_bits = sizeof(uint4);
+        }
+        const bool is_in_place = !__syncthreads_or(declines);
+        if (is_in_place && !claim(is_peer)) {
             return get_stuck();
         }
         if (threadIdx.x == 0) {
-            store_shared(channel.state().verdict, verdict);
+            const unsigned bits = channel_memory.address_bits;
+            const uint64_t verdict = is_in_place ? bits & -bits : unsigned(GPU_OVER_LINKS);
+            release_fence(false);
+            store_shared(channel.state().verdicts[index], verdict);
             cursor().arrived = task().is_traced ? gpu_time() : 0;
             cursor().piece++; /* in which the other channels can count on the verdict */
             follow(verdict);
@@ -535,7 +561,8 @@ struct Queue {
         } else if (phase == GPU_PHASE_OFFERS) {
             has_advanced = decide();
         } else if (threadIdx.x == 0) {
-            phase == GPU_PHASE_ORDER ? begin_task() : follow(load_shared(channel.state().verdict));
+            phase == GPU_PHASE_ORDER ? begin_task()
+                                     : follow(load_shared(channel.state().verdicts[index]));
         }
         if (has_advanced) {
             __syncthreads();

@@ -182,8 +182,8 @@ struct Run {
         const int peer = queue.peer();
         bool awaits_room = false;
         if (queue.cursor().phase == GPU_PHASE_OFFERS) {
-            gpu_offer &theirs = at_address<gpu_offer>(channel_memory.inboxes[peer].theirs);
-            store_shared(theirs.wanted, queue.answer_number());
+            awaits_room = queue.sends();
+            store_shared(queue.their_offer(peer).wanted, queue.answer_number());
         } else {
             const Link link = queue.link_of(queue.operand(), queue.task().protocol);
             awaits_room = !link.receives;
@@ -245,10 +245,13 @@ struct Run {
         }
         __syncthreads();
         if (threadIdx.x < channel.launch.queue_count) {
+            const Queue queue(channel, threadIdx.x);
             store_shared(state.failed_tasks[threadIdx.x], 0);
+            if (!queue.receives()) {
+                store_shared(channel.own_signals().claims[queue.work.number], false);
+            }
         }
         if (threadIdx.x == 0) {
-            store_shared(channel.own_signals().claim, false);
             atomicAdd(&at_address<uint32_t>(channel.launch.failures), 1U);
         }
     }
@@ -279,11 +282,11 @@ struct Run {
         }
         if (threadIdx.x < launch.queue_count) {
             store_shared(state.finished[threadIdx.x], 0);
+            store_shared(state.claim_users[threadIdx.x], 0);
+            store_shared(state.verdicts[threadIdx.x], GPU_UNDECIDED);
         }
         if (threadIdx.x == 0) {
             store_shared(state.left_blocks, 0);
-            store_shared(state.claim_users, 0);
-            store_shared(state.verdict, GPU_UNDECIDED);
         }
         if (RARELY(left_blocks >= one_failed_block)) {
             __syncthreads();
