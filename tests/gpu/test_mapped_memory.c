@@ -29,6 +29,10 @@ static void run(struct job job) {
     CHECK(mkdtemp(folder));
     setenv("NCCL_P2P_LEVEL", "SYS", 1);
     setenv("RONDO_TRACE_MEMORY", "1", 1);
+    /* Processes that take turns would stage operations of this size. */
+    if (!getenv("RONDO_GPU_WAIT")) {
+        setenv("RONDO_ALGO", "mapped", 1);
+    }
     threads_per_process = MAX(job.threads_per_process, 1);
     job.memory = MEMORY_GPU_HEAP;
     job.workspace_bytes = 16 * MIB;

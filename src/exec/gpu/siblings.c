@@ -123,9 +123,9 @@ void siblings_announce(struct gpu_queue *queues, size_t queue_count) {
 }
 
 /*
- * A kernel must not wait on a stream that a sibling has yet to launch on. Meeting before each
- * launch would make the threads collide in the driver, so a stream that was unshared is taken to
- * stay so.
+ * A kernel must not wait on a stream that a sibling has yet to launch on. Waiting for the siblings
+ * before each launch would make the threads collide in the driver, so an unshared stream is taken
+ * to stay so. Likewise a shared one, if they are late.
  */
 bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_queue *queues,
                                size_t queue_count) {
@@ -156,8 +156,12 @@ bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_q
     }
     if (executor->shares_its_stream) {
         executor->unshared_stream = NULL;
+        executor->shared_stream = own;
     } else if (heard > 0 && heard == executor->peers.ranks_in_context - 1) {
         executor->unshared_stream = own;
+        executor->shared_stream = NULL;
+    } else {
+        executor->shares_its_stream = own && own == executor->shared_stream;
     }
     /* In pieces, a queue whose sibling is not ready would keep this thread from the others. */
     if (executor->work.queue_count > 1 && siblings_must_be_awaited(executor)) {

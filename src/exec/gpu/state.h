@@ -88,7 +88,8 @@ struct gpu_executor {
     cu_address state;
     struct launch_positions *launch_positions; /* of all ranks */
     struct courtesy courtesies[GPU_QUEUES];
-    cu_stream unshared_stream; /* see siblings.c; or NULL */
+    cu_stream shared_stream;   /* see siblings.c; or NULL */
+    cu_stream unshared_stream; /* likewise */
     bool links_are_drained;    /* the latest collective had replies, unless a graph ran since */
     struct hash_table programs;
     struct plan copy_to_self;

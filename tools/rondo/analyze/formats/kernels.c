@@ -93,7 +93,7 @@ static struct meaning judge(const struct reading *reading, const char *name) {
                               .is_communication = is_communication_kernel(name) ||
                                                   matches_pattern(reading->patterns, name),
                               .traits = traits_of_name(name)};
-    /* Rondo's ranks wait in their streams, between kernels. */
+    /* An operation of Rondo's may be several kernels, with waits of the stream between them. */
     meaning.traits.is_unmatched = starts_with(name, "ncclDevKernel_Rondo_");
     return meaning;
 }
