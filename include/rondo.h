@@ -266,7 +266,7 @@ RONDO_API rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op);
 /*
  * On the host, this gives memory that peers read in place, which saves a copy. Any other memory
  * works too. A forked child gets its own copy, so fork takes longer. On a device it gives virtual
- * memory, in granules of 2 MiB, which the peers of a large collective use in place. Freeing that
+ * memory, in granules of 2 MiB, which the peers of a large operation use in place. Freeing that
  * waits for the context's streams.
  */
 RONDO_API rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device);
