@@ -209,9 +209,15 @@ struct Queue {
         }
     }
 
+    /* A channel that only the links' plan needs must still await the verdict on an offer. */
+    __device__ __forceinline__ bool has_part_in(int number) const {
+        return place < task_at(number).channel_count ||
+               (task_at(number).answer == GPU_OFFERS && place < task_at(number + 1).channel_count);
+    }
+
     /* Goes to the first task from `number` on in which this channel has a part. */
     __device__ __forceinline__ void find_task(int number) const {
-        while (number < work.task_count && place >= task_at(number).channel_count) {
+        while (number < work.task_count && !has_part_in(number)) {
             number++;
         }
         cursor().task = number;
@@ -270,7 +276,9 @@ struct Queue {
     __device__ __forceinline__ bool accepts(int peer, const signature &theirs) const {
         signature &ours = cursor().signature;
         if (RARELY(theirs.call != ours.call || !signature_agrees(&theirs, &ours))) {
-            channel.report_mismatch(work.number, peer, ours, theirs);
+            if (is_first()) { /* which has the same links, and knows the call's number */
+                channel.report_mismatch(work.number, peer, ours, theirs);
+            }
             return false;
         }
         return true;
@@ -493,12 +501,10 @@ struct Queue {
 
     /* Thread. The next task is the same call, over links. */
     __device__ void follow(uint64_t verdict) const {
-        if (verdict == GPU_OVER_LINKS) {
-            cursor().task++;
-            if (place >= task().channel_count) {
-                find_task(cursor().task + 1);
-                return;
-            }
+        cursor().task += verdict == GPU_OVER_LINKS;
+        if (place >= task().channel_count) {
+            find_task(cursor().task + 1 + (task().answer == GPU_OFFERS));
+            return;
         }
         enter_first_stage();
         cursor().alignment = min(unsigned(cursor().alignment), unsigned(verdict));
