@@ -81,6 +81,11 @@ struct Channel {
         release_fence(launch.leaves_the_gpu);
     }
 
+    /* Likewise, and it also keeps later loads after earlier stores. */
+    __device__ __forceinline__ void full_fence() const {
+        launch.leaves_the_gpu ? __threadfence_system() : __threadfence();
+    }
+
     /*
      * Block, which must then come to a barrier. One thread gets false if there has been a release
      * in this context: the input may then come of an output that holds no result.
@@ -244,7 +249,7 @@ struct Link {
 
     /* After a send or a take. */
     __device__ __forceinline__ void open_gate_if_wanted() const {
-        __threadfence_system();
+        channel.full_fence();
         if (load_shared(own_flags().wanted[receives]) == next()) {
             gpu_gate &gate = channel.signals(peer).alerts.gates[channel.launch.rank];
             store_shared(gate.closed[traffic][receives], false);

@@ -158,7 +158,7 @@ struct Queue {
         to_each_peer(
             [&](int, gpu_offer &offer) { store_shared(offer.answer, 2 * number + offers); });
         if (channel.launch.streams_wait) {
-            __threadfence_system();
+            channel.full_fence();
             to_each_peer([&](int peer, gpu_offer &) {
                 if (load_shared(own_offer(peer).wanted) == number) {
                     gpu_gate &gate = channel.signals(peer).alerts.gates[rank];

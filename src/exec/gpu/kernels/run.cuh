@@ -263,8 +263,10 @@ struct Run {
         if (threadIdx.x < launch.queue_count && (launch.streams_wait || RARELY(!is_done))) {
             const Queue queue(channel, threadIdx.x);
             show_pending(queue);
-            atomicMax(&state.failed_tasks[threadIdx.x],
-                      unsigned(queue.work.task_count - queue.cursor().task));
+            if (RARELY(!is_done)) {
+                atomicMax(&state.failed_tasks[threadIdx.x],
+                          unsigned(queue.work.task_count - queue.cursor().task));
+            }
         }
         uint32_t left_blocks = is_done ? 1 : 1 + one_failed_block;
         if (gridDim.x > 1 || RARELY(!is_done)) {
