@@ -70,6 +70,10 @@ file(STRINGS unit/test_failing_calls.c wrapped REGEX "^WRAP")
 list(TRANSFORM wrapped REPLACE "^WRAP[A-Z_]*\\(([a-z0-9_]+),.*" "-Wl,--wrap=\\1")
 target_link_options(unit_failing_calls PRIVATE ${wrapped})
 
+# It learns from the library's own source at which sizes the protocols change.
+target_sources(gpu_sizes PRIVATE ${src}/exec/gpu/layout.c)
+target_include_directories(gpu_sizes PRIVATE ${src})
+
 target_sources(unit_analyze_fuzz PRIVATE fuzz/analyze.c)
 target_link_libraries(unit_analyze_fuzz PRIVATE rondo_analyze)
 
@@ -134,7 +138,7 @@ foreach(suite held_streams in_place keyed overlap)
 endforeach()
 add_proxy_test(byte_types among_processes bytes_do_not_join_two_other_types)
 add_proxy_test(failures a_killed_rank_is_named an_abort_from_another_thread_with_a_graph_alive
-               a_deadlock_shows_its_cycle a_deadlock_of_a_group_at_the_trays
+               a_deadlock_shows_its_cycle a_deadlock_of_a_group_with_kernels_that_wait
                a_mismatch_between_replays)
 add_proxy_test(streams a_call_returns_once_enqueued a_scalar_on_the_device)
 add_proxy_test(trace calls_and_replays_are_traced the_queues_of_a_group_are_traced)

@@ -108,7 +108,7 @@ def test_it_names_the_algorithm_that_a_trace_shows(plan, build_dir, tmp_path, gp
     sim = build_dir / "bin/rondo-sim"
     if not sim.exists():
         pytest.skip("this build has no simulator")
-    job = [build_dir / "tests/sim_command", "check", "-n3", "--max-bytes=1M", "--time-limit=100"]
+    job = [build_dir / "tests/sim_command", "check", "-n3", "--max-bytes=2M", "--time-limit=100"]
     env = {**os.environ, "RONDO_TRACE": str(tmp_path), "RONDO_ALGO": "", "NCCL_ALGO": ""}
     subprocess.run([sim, f"--gpus={gpus}", *job], env=env, timeout=120, check=True)
     (trace,) = tmp_path.glob("rank0-*.json")

@@ -107,6 +107,45 @@ static void threads_in_several_processes(void) {
     run(4, 2, all_operations);
 }
 
+/* Two threads in each of two processes, which take turns on one GPU. */
+static void run_siblings_in_turns(void (*body)(struct rank *)) {
+    struct job job = job_of(4, 2, body);
+    job.shares_one_gpu = true;
+    run_job(&job);
+}
+
+/*
+ * The transfers are between siblings. Those to other processes could deadlock, since each process
+ * decides by chance which of its two ranks comes first in the stream or queue that they share.
+ */
+static void each_kind_and_transfers(struct rank *rank) {
+    const size_t counts[] = {1000, 30000, full_or_brief(3 * MIB, 0)};
+    sleep_milliseconds(20 * rank->rank);
+    for (size_t i = 0; i < LENGTH(counts); i++) {
+        for (enum trial_kind kind = 0; kind < TRIAL_SHIFT; kind++) {
+            const size_t count = counts[i] / (kind == TRIAL_ALL_REDUCE ? 1 : (size_t)rank->size);
+            trial_run(rank, (struct trial_shape){
+                                .kind = kind, .type = RONDO_INT32, .count = count, .root = 1});
+        }
+    }
+    try_transfers(rank, full_or_brief(TILED_TRANSFER, MIB));
+    rank_barrier(rank);
+}
+
+static void each_kind_on_the_legacy_stream(struct rank *rank) {
+    rank->stream = NULL;
+    each_kind_and_transfers(rank);
+}
+
+static void threads_in_several_processes_on_the_legacy_stream(void) {
+    run_siblings_in_turns(each_kind_on_the_legacy_stream);
+}
+
+static void threads_in_several_processes_with_one_hardware_queue(void) {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
+    run_siblings_in_turns(each_kind_and_transfers);
+}
+
 static void threads_that_stage(void) {
     setenv("RONDO_GPU_STAGING", "1", 1);
     run(3, 3, all_operations);
@@ -120,11 +159,12 @@ static void each_rank_does_its_share(void) {
 }
 
 static void through_pinned_host_memory(void) {
+    setenv("RONDO_GPU_SCHEDULE", "each", 0);
     setenv("NCCL_P2P_DISABLE", "1", 1);
     run(3, 1, all_operations);
 }
 
-/* As across GPUs or under MPS, where small all-reduces go by way of trays. */
+/* As across GPUs, or under MPS. */
 static void kernels_that_wait(void) {
     setenv("RONDO_GPU_WAIT", "kernel", 1);
     run(3, 1, small_operations);
@@ -156,13 +196,17 @@ static void all_ranks_get_the_same_nan(void) {
     run(2, 1, sum_unlike_nans);
 }
 
-/* The calls that each rank makes first would fill its GPU, if all their blocks went on waiting. */
+/*
+ * A kernel keeps its blocks while it waits, and each of them may take a whole SM. It has at most
+ * 32, and at most half of the SMs, so this many kernels fit a GPU side by side.
+ */
 static void sum_in_opposite_orders(struct rank *rank) {
     enum {
+        MOST_BLOCKS = 32,
         MOST_COMMS = 10,
-        COUNT = 1 << 17
+        COUNT = 1 << 19
     };
-    const int comm_count = MIN(MOST_COMMS, gpu_attribute(GPU_SM_COUNT));
+    const int comm_count = MIN(MOST_COMMS, MAX(gpu_attribute(GPU_SM_COUNT) / MOST_BLOCKS, 2));
     rondo_comm *comms[MOST_COMMS];
     rondo_stream streams[MOST_COMMS];
     char *data[MOST_COMMS];
@@ -193,6 +237,7 @@ static void sum_in_opposite_orders(struct rank *rank) {
 
 static void waiting_kernels_leave_room_for_others(void) {
     setenv("RONDO_GPU_WAIT", "kernel", 1);
+    setenv("RONDO_GPU_SCHEDULE", "each", 0);
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
     run(2, 1, sum_in_opposite_orders);
 }
@@ -212,7 +257,7 @@ static void dawdle(unsigned microseconds) {
              microseconds);
 }
 
-/* The delays are about as long as a kernel lingers, so the set of ranks that are present varies. */
+/* The delays are about as long as a short wait lasts, so some waits turn into long ones. */
 static void sum_with_delays(struct rank *rank) {
     enum {
         MOST_ROUNDS = 600,
@@ -304,6 +349,8 @@ int main(int argc, char **argv) {
         CASE(processes_with_one_hardware_queue),
         CASE(threads_with_one_hardware_queue),
         CASE(threads_in_several_processes),
+        CASE(threads_in_several_processes_on_the_legacy_stream),
+        CASE(threads_in_several_processes_with_one_hardware_queue),
         CASE(threads_that_stage),
         CASE(each_rank_does_its_share),
         CASE(through_pinned_host_memory),

@@ -259,7 +259,7 @@ static void both_receive_and_one_sums(struct rank *rank) {
     await_error(rank, RONDO_ERROR_MISMATCH, "deadlock");
 }
 
-static void a_deadlock_of_a_group_at_the_trays(void) {
+static void a_deadlock_of_a_group_with_kernels_that_wait(void) {
     setenv("RONDO_GPU_WAIT", "kernel", 1);
     run(2, both_receive_and_one_sums, 0);
 }
@@ -340,7 +340,7 @@ static void an_abort_from_another_thread_with_a_graph_alive(void) {
     run(2, abort_under_a_graph, 0);
 }
 
-/* Rank 0 owns the venue, and dies with work enqueued on staging that its peers have mapped. */
+/* Rank 0 dies with work enqueued, while its peers' kernels write to its inboxes. */
 static void lose_rank_zero_at_work(struct rank *rank) {
     const size_t count = full_or_brief(5 << 20, 1 << 19);
     char *data = rank->workspace.base;
@@ -366,7 +366,7 @@ static void a_rank_killed_at_work_faults_nobody(void) {
     run(3, lose_rank_zero_at_work, 1 << 0);
 }
 
-/* One rank's call goes by way of trays, and the other's is too large for that. */
+/* One rank's messages are inline, and the other's are too large for that. */
 static void replay_unlike_sizes(struct rank *rank) {
     void *graphs[] = {capture_sum(rank, COUNT), capture_sum(rank, 1 << 20)};
     rank_barrier(rank);
@@ -384,7 +384,7 @@ static void mismatches_with_kernels_that_wait(void) {
 }
 
 /* Rank 0's released stream runs on through calls with other data, before rank 1 makes its first. */
-static void abort_with_a_tray_laid(struct rank *rank) {
+static void abort_with_a_message_sent(struct rank *rank) {
     if (rank->rank == 0) {
         for (int value = 1; value <= 4; value++) {
             GPU(cuMemsetD32Async, rank->workspace.base, value, COUNT, rank->stream);
@@ -413,7 +413,7 @@ static void abort_with_a_tray_laid(struct rank *rank) {
 static void absences_with_kernels_that_wait(void) {
     setenv("RONDO_GPU_WAIT", "kernel", 1);
     run(3, lose_rank_one, 1 << 1);
-    run(2, abort_with_a_tray_laid, 0);
+    run(2, abort_with_a_message_sent, 0);
     run(2, abort_under_a_graph, 0);
     a_timeout_names_the_late_rank();
 }
@@ -430,7 +430,7 @@ int main(int argc, char **argv) {
         CASE(a_timeout_names_the_late_rank),
         CASE(a_timeout_tells_a_stopped_rank),
         CASE(a_deadlock_shows_its_cycle),
-        CASE(a_deadlock_of_a_group_at_the_trays),
+        CASE(a_deadlock_of_a_group_with_kernels_that_wait),
         CASE(a_late_rank_is_no_deadlock),
         CASE(a_mismatch_shows_before_all_have_called),
         CASE(a_mismatch_between_replays),

@@ -50,7 +50,7 @@ static void operations_across_hosts(void) {
 
 static void check_bytes(const struct rank *rank, const char *data, size_t bytes, int expected) {
     for (size_t at = 0; at < bytes; at += MIB / 4) {
-        char value;
+        int8_t value;
         workspace_copy(&rank->workspace, &value, data + at, 1);
         CHECK_EQUAL(value, expected + (int)(at / MIB));
     }
@@ -125,10 +125,11 @@ static void disagree_on_the_last_load(struct rank *rank) {
     CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK);
     CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_MISMATCH, "all_reduce of 8388609 int8");
     CHECK_EQUAL(GPU_RESULT(cuStreamQuery, rank->stream), NOT_READY);
+    check_bytes(rank, data, MIB, 1);
     CHECK_OK(rondo_comm_abort(rank->comm));
     rank->comm = NULL;
     rank_synchronize(rank);
-    check_bytes(rank, data, MIB, 1);
+    check_bytes(rank, data, MIB, -1);
     CHECK_EVENTUALLY(count_threads_named("rondo-proxy") == 0);
 }
 

@@ -41,11 +41,12 @@ static void everything_staged(void) {
 }
 
 static void through_pinned_host_memory(void) {
+    setenv("RONDO_GPU_SCHEDULE", "each", 0);
     setenv("NCCL_P2P_DISABLE", "1", 1);
     check_every_size();
 }
 
-static void by_way_of_trays(void) {
+static void kernels_that_wait(void) {
     setenv("RONDO_GPU_WAIT", "kernel", 1);
     contract_check((struct job){.size = 2, .memory = MEMORY_DEVICE, .body = compute});
     contract_check((struct job){.size = 5, .memory = MEMORY_DEVICE, .body = compute});
@@ -55,7 +56,7 @@ int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(by_default),        CASE(each_rank_does_its_share),
         CASE(everything_staged), CASE(through_pinned_host_memory),
-        CASE(by_way_of_trays),
+        CASE(kernels_that_wait),
     };
     return RUN_CASES(cases, argc, argv);
 }

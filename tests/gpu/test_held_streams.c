@@ -157,11 +157,11 @@ static void calls_without_one(void) {
 
 static void kernels_that_wait(void) {
     setenv("RONDO_GPU_WAIT", "kernel", 1);
-    run_call(small_sum); /* at the trays */
+    run_call(small_sum);
     run_call(barrier);
 }
 
-static void a_muster(void) {
+static void each_rank_doing_its_share(void) {
     setenv("RONDO_GPU_SCHEDULE", "each", 0);
     run_call(large_sum);
 }
@@ -413,7 +413,7 @@ int main(int argc, char **argv) {
         CASE(calls_with_an_output),
         CASE(calls_without_one),
         CASE(kernels_that_wait),
-        CASE(a_muster),
+        CASE(each_rank_doing_its_share),
         CASE(staging_by_the_proxy),
         CASE(a_timeout_among_threads),
         CASE(a_mismatch),

@@ -268,15 +268,34 @@ static void forced_chain(void) {
     check_algorithm("chain", "reduce", 4);
 }
 
+static void try_few_elements(struct rank *rank) {
+    try_each_kind_once(rank, 301);
+    trial_run(rank, (struct trial_shape){.type = RONDO_INT32, .count = 100003});
+    trial_run(rank, (struct trial_shape){.kind = TRIAL_REDUCE, .type = RONDO_INT32, .count = 9001});
+    trial_run(rank, (struct trial_shape){.type = RONDO_BFLOAT16, .count = 30001});
+    rank_barrier(rank);
+}
+
+static void every_algorithm_on_many_gpus(void) {
+    static const char *const choices[] = {"",     "one_shot", "direct", "halving",
+                                          "tree", "ring",     "chain"};
+    if (!is_full_run()) {
+        test_skip("it needs TEST_LONG");
+    }
+    for (int gpus = 16; gpus <= 64; gpus *= 4) {
+        for (size_t i = 0; i < LENGTH(choices); i++) {
+            setenv("RONDO_ALGO", choices[i], 1);
+            make_machine(sim_describe(gpus, SIM_NVLINK));
+            run(gpus, try_few_elements);
+        }
+    }
+}
+
 /* ---- Other machines ---- */
 
-static void try_each_kind_once(struct rank *rank) {
-    for (int kind = 0; kind < TRIAL_KIND_COUNT; kind++) {
-        trial_run(rank, (struct trial_shape){.kind = (enum trial_kind)kind,
-                                             .type = RONDO_FLOAT32,
-                                             .count = kind == TRIAL_ALL_REDUCE ? LARGE_COUNT : 9001,
-                                             .root = 1});
-    }
+static void try_each_kind(struct rank *rank) {
+    trial_run(rank, (struct trial_shape){.type = RONDO_FLOAT32, .count = LARGE_COUNT});
+    try_each_kind_once(rank, 9001);
     rank_barrier(rank);
 }
 
@@ -285,7 +304,7 @@ static void a_link_that_is_down_is_named_and_left_alone(void) {
     sim_set_link(&description, 1, 3, SIM_LINK_DOWN);
     make_machine(description);
     const struct capture capture = capture_begin(STDERR_FILENO);
-    run(4, try_each_kind_once);
+    run(4, try_each_kind);
     CHECK_CONTAINS(capture_end(capture), "GPUs 0000:81:00.0 and 0000:83:00.0");
 }
 
@@ -293,7 +312,7 @@ static void one_pair_without_peer_access(void) {
     struct sim_description description = sim_describe(4, SIM_PCIE);
     sim_set_link(&description, 0, 2, SIM_NO_PEER_ACCESS);
     make_machine(description);
-    struct job job = job_of(4, try_each_kind_once);
+    struct job job = job_of(4, try_each_kind);
     run_job(&job);
     job.threads_per_process = 4;
     run_job(&job);
@@ -313,7 +332,7 @@ static void falling_back_to_host_memory_holds_up_no_call(void) {
 
 static void threads_with_a_gpu_each(void) {
     make_machine(sim_describe(3, SIM_NVLINK));
-    struct job job = job_of(3, try_each_kind_once);
+    struct job job = job_of(3, try_each_kind);
     job.threads_per_process = 3;
     run_job(&job);
     CHECK(accesses_between_gpus(3) > 0);
@@ -326,7 +345,7 @@ static void show_one_gpu(char gpu) {
 /* As under Slurm. Each rank then calls its GPU number 0. */
 static void each_process_sees_only_its_gpu(void) {
     make_machine(sim_describe(4, SIM_NVLINK));
-    struct job job = job_of(3, try_each_kind_once);
+    struct job job = job_of(3, try_each_kind);
     job.hosts = "302";
     job.enter_host = show_one_gpu;
     run_job(&job);
@@ -343,7 +362,7 @@ static void two_processes_on_each_gpu_under_mps(void) {
 
 static void two_hosts_of_two_gpus(void) {
     make_machine(sim_describe(2, SIM_NVLINK));
-    struct job job = job_of(4, try_each_kind_once);
+    struct job job = job_of(4, try_each_kind);
     job.hosts = "0011";
     run_job(&job);
     CHECK_EQUAL(machine_host_count(), 2);
@@ -380,6 +399,7 @@ int main(int argc, char **argv) {
         CASE(forced_tree),
         CASE(forced_ring),
         CASE(forced_chain),
+        CASE(every_algorithm_on_many_gpus),
         CASE(a_link_that_is_down_is_named_and_left_alone),
         CASE(one_pair_without_peer_access),
         CASE(falling_back_to_host_memory_holds_up_no_call),

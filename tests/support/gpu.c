@@ -50,8 +50,12 @@ bool gpu_is_simulated(void) {
     return getenv("SIM_MACHINE") != NULL;
 }
 
+bool is_full_run(void) {
+    return !gpu_is_simulated() || getenv("TEST_LONG");
+}
+
 size_t full_or_brief(size_t full, size_t brief) {
-    return gpu_is_simulated() && !getenv("TEST_LONG") ? brief : full;
+    return is_full_run() ? full : brief;
 }
 
 rondo_stream gpu_stream_new(void) {

@@ -26,7 +26,10 @@ int gpu_enter(int rank);
 
 bool gpu_is_simulated(void);
 
-/* A size or a number of rounds. Slow simulated GPUs get the second, unless TEST_LONG is set. */
+/* Simulated GPUs are slow, so on them a run is brief unless TEST_LONG is set. */
+bool is_full_run(void);
+
+/* A size or a number of rounds. */
 size_t full_or_brief(size_t full, size_t brief);
 
 enum gpu_attribute {

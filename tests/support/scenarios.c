@@ -35,6 +35,13 @@ void try_every_kind(struct rank *rank) {
     }
 }
 
+void try_each_kind_once(struct rank *rank, size_t count) {
+    for (enum trial_kind kind = 0; kind < TRIAL_KIND_COUNT; kind++) {
+        trial_run(rank, (struct trial_shape){
+                            .kind = kind, .type = RONDO_FLOAT32, .count = count, .root = 1});
+    }
+}
+
 void try_every_type(struct rank *rank) {
     for (int type = 0; type < REFERENCE_TYPE_COUNT; type++) {
         for (int op = 0; op < REFERENCE_OP_COUNT; op++) {

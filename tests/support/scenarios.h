@@ -8,6 +8,9 @@ uint64_t random_below(uint64_t *state, uint64_t limit);
 /* Every kind of operation, at awkward counts, in place and not, with ranks aligned differently. */
 void try_every_kind(struct rank *rank);
 
+/* Every kind of operation, on `count` floats. */
+void try_each_kind_once(struct rank *rank, size_t count);
+
 /* Every type with every operator. */
 void try_every_type(struct rank *rank);
 

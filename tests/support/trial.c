@@ -260,7 +260,7 @@ static void require(const struct trial *trial, bool holds, const char *what, siz
                shape->misalignment, (unsigned long long)shape->seed);
 }
 
-void trial_verify(struct trial *trial) {
+static void verify(struct trial *trial, bool has_failed) {
     BEGIN_PRIVATE_WORK();
     char *after = malloc(trial->memory_bytes);
     END_PRIVATE_WORK();
@@ -271,6 +271,10 @@ void trial_verify(struct trial *trial) {
     for (int block = 0; block < output_blocks(trial); block++) {
         const size_t at =
             (size_t)(trial->output - trial->memory) + (size_t)block * block_bytes(trial);
+        if (has_failed) {
+            memset(expected + at, 0xff, block_bytes(trial));
+            continue;
+        }
         if (!reduces(trial)) {
             expect_moved(trial, expected + at, block);
             continue;
@@ -292,6 +296,14 @@ void trial_verify(struct trial *trial) {
     free(trial->before);
     END_PRIVATE_WORK();
     trial->before = NULL;
+}
+
+void trial_verify(struct trial *trial) {
+    verify(trial, false);
+}
+
+void trial_verify_failed(struct trial *trial) {
+    verify(trial, true);
 }
 
 void trial_run(struct rank *rank, struct trial_shape shape) {

@@ -54,5 +54,8 @@ rondo_request *trial_submit(const struct trial *trial, rondo_keyed *keyed, const
 /* Checks the output, and that nothing else changed. The operation must be complete. */
 void trial_verify(struct trial *trial);
 
-/* All of the above. It then gives the buffers back. */
+/* The same for an operation that has failed, whose whole output must hold 0xFF bytes. */
+void trial_verify_failed(struct trial *trial);
+
+/* Prepares, issues and verifies. It then gives the buffers back. */
 void trial_run(struct rank *rank, struct trial_shape shape);
