@@ -109,7 +109,9 @@ static inline void count(struct gpu *gpu, struct sim_traffic *traffic, enum acce
     }
     if (access != POLL) {
         *(access == READ ? &traffic->bytes_read : &traffic->bytes_written) += bytes;
-        gpu->has_progressed = true;
+    }
+    if (access == WRITE) {
+        gpu->has_worked = true;
     }
     if (access == SIGNAL) {
         traffic->bytes_signalled += bytes;
@@ -190,6 +192,9 @@ __attribute__((noinline)) static void touch_slowly(enum access access, uintptr_t
         *entry = translate(gpu, access, address, bytes);
     }
     count(gpu, entry->traffic, access, bytes);
+    if (access == POLL && gpu->fiber) {
+        block_note_poll(gpu, address);
+    }
     const enum sim_writes fate = fate_of_writes(gpu, entry);
     if (fate != SIM_WRITES_ARRIVE) {
         *entry = (struct translation){0}; /* so that the next access comes here too */
@@ -209,7 +214,8 @@ static FORCED_INLINE void touch(enum access access, const void *pointer, size_t 
     const uintptr_t address = (uintptr_t)pointer;
     if ((access == READ || access == WRITE) && address % alignment == 0) {
         if (address - gpu->shared_memory.start < gpu->shared_memory.bytes ||
-            address - gpu->stacks.start < gpu->stacks.bytes) {
+            address - gpu->stacks.start < gpu->stacks.bytes ||
+            address - gpu->arguments.start < gpu->arguments.bytes) {
             return;
         }
         const struct translation *entry = tlb_entry(gpu, address);

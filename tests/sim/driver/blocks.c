@@ -2,7 +2,11 @@
  * A kernel's threads are fibers. One runs until it comes to a barrier, polls or ends, so the
  * threads of a warp are as far from lockstep as CUDA allows. A round is over when every thread of
  * the block waits at a barrier or has polled.
+ *
+ * A block that keeps polling the same words in vain sleeps until one of them changes. It also wakes
+ * now and then, since it may be waiting for its clock, or spinning on a plain load.
  */
+#include "sim/driver/address_space.h"
 #include "sim/driver/gpu.h"
 
 #include <dlfcn.h>
@@ -18,9 +22,11 @@ enum {
     STACK_BYTES = (32 << 10) + 192, /* so that the stacks do not all share their cache sets */
     SPARE_STACKS = 32,              /* a last report may overrun its stack, but must not fault */
     POISON = 0xcd,
-    ROUNDS_AFTER_PROGRESS = 24,
-    ROUNDS_WHILE_POLLING = 2,
     MOST_ROUNDS = 256,
+    MOST_POLLED_WORDS = 256,
+    IDLE_SWITCHES_PER_THREAD = 8, /* before a block sleeps */
+    SHORTEST_SLEEP = 1000000,     /* nanoseconds */
+    LONGEST_SLEEP = 20000000,
     NANOSECONDS_PER_CYCLE = 8
 };
 
@@ -47,6 +53,21 @@ struct barrier {
     struct fiber_list waiters;
 };
 
+struct polled_word {
+    const atomic_uint_least64_t *address;
+    uint64_t value;
+};
+
+/* What a block has seen since it last did any work. */
+struct idleness {
+    int64_t since;
+    int64_t wakes_at; /* 0 while it is awake */
+    unsigned address_space_version;
+    bool has_news;
+    size_t word_count;
+    struct polled_word words[MOST_POLLED_WORDS];
+};
+
 struct block {
     const struct command *kernel;
     void *arguments[SIM_MOST_PARAMETERS];
@@ -56,6 +77,7 @@ struct block {
     struct fiber_list polling;
     struct barrier all;
     struct barrier warps[SIM_THREADS_PER_SM / WARP_THREADS];
+    struct idleness idleness;
     TAILQ_ENTRY(block) in_kernel;
     char *shared_memory; /* the module's thread-local storage, which its owner has */
     char saved_shared_memory[];
@@ -111,6 +133,7 @@ __attribute__((noinline)) static _Noreturn void resume(struct gpu *gpu, struct f
 }
 
 __attribute__((noinline)) static void switch_to(struct gpu *gpu, struct fiber *fiber) {
+    gpu->switches++;
     if (fiber != gpu->fiber &&
         !__builtin_setjmp(gpu->fiber ? gpu->fiber->registers : gpu->scheduler)) {
         resume(gpu, fiber);
@@ -182,7 +205,7 @@ static void fiber_main(void) {
         block->kernel->work.launch.function->kernel->run(arguments);
         barrier_leave(block, &block->warps[fiber->thread / WARP_THREADS]);
         barrier_leave(block, &block->all);
-        gpu->has_progressed = true;
+        gpu->has_worked = true;
         fiber->next_free = gpu->free_fibers;
         gpu->free_fibers = fiber;
         switch_to(gpu, next_fiber(gpu, block));
@@ -265,34 +288,85 @@ static bool has_ended(const struct gpu *gpu, const struct block *block) {
     return block->all.members == 0 || gpu->context->error;
 }
 
-/* A block that only polls soon gives way. */
-static void take_turn(struct gpu *gpu, struct block *block) {
-    bool has_progressed = gpu->has_progressed;
-    swap_in(gpu, block);
-    int last_round = ROUNDS_WHILE_POLLING;
-    for (int round = 0; round < MIN(last_round, MOST_ROUNDS) && !has_ended(gpu, block); round++) {
-        STAILQ_CONCAT(&block->ready, &block->polling);
-        struct fiber *first = next_fiber(gpu, block);
-        if (!first) {
-            sim_fail("the threads of a block of %s wait at different barriers",
-                     block->kernel->work.launch.function->kernel->name);
-        }
-        gpu->has_progressed = false;
-        switch_to(gpu, first);
-        if (gpu->has_progressed) {
-            has_progressed = true;
-            last_round = round + ROUNDS_AFTER_PROGRESS;
-        }
-        if (by_chance(gpu, 8)) {
-            break;
+/* ---- Turns ---- */
+
+void block_note_poll(struct gpu *gpu, uintptr_t address) {
+    struct idleness *idleness = &gpu->fiber->block->idleness;
+    struct polled_word word = {.address = (void *)(address - address % sizeof word.value)};
+    word.value = *word.address;
+    size_t index = 0;
+    while (index < idleness->word_count && idleness->words[index].address != word.address) {
+        index++;
+    }
+    if (index == MOST_POLLED_WORDS ||
+        (index < idleness->word_count && idleness->words[index].value == word.value)) {
+        return;
+    }
+    idleness->word_count += index == idleness->word_count;
+    idleness->words[index] = word;
+    idleness->has_news = true;
+}
+
+static bool is_asleep(const struct block *block) {
+    const struct idleness *idleness = &block->idleness;
+    if (idleness->wakes_at == 0 || idleness->address_space_version != address_space_version) {
+        return false;
+    }
+    for (size_t i = 0; i < idleness->word_count; i++) {
+        if (*idleness->words[i].address != idleness->words[i].value) {
+            return false;
         }
     }
-    gpu->has_progressed = has_progressed;
+    return clock_now() < idleness->wakes_at;
+}
+
+/* Returns whether the block has done any work, or seen anything new. */
+static bool run_round(struct gpu *gpu, struct block *block) {
+    STAILQ_CONCAT(&block->ready, &block->polling);
+    struct fiber *first = next_fiber(gpu, block);
+    if (!first) {
+        sim_fail("the threads of a block of %s wait at different barriers",
+                 block->kernel->work.launch.function->kernel->name);
+    }
+    gpu->now = clock_now();
+    gpu->has_worked = false;
+    block->idleness.has_news = false;
+    switch_to(gpu, first);
+    if (gpu->has_worked) {
+        block->idleness.word_count = 0;
+    }
+    return gpu->has_worked || block->idleness.has_news;
+}
+
+static void take_turn(struct gpu *gpu, struct block *block) {
+    struct idleness *idleness = &block->idleness;
+    if (idleness->address_space_version != gpu->tlb_version) {
+        idleness->address_space_version = gpu->tlb_version;
+        idleness->word_count = 0;
+    }
+    swap_in(gpu, block);
+    const size_t most_idle_switches = IDLE_SWITCHES_PER_THREAD * (size_t)threads_of(block->kernel);
+    gpu->switches = 0;
+    idleness->wakes_at = 0;
+    for (int round = 0; round < MOST_ROUNDS && !has_ended(gpu, block); round++) {
+        if (run_round(gpu, block)) {
+            gpu->has_progressed = true;
+            gpu->switches = 0;
+            idleness->since = gpu->now;
+        } else if (gpu->switches >= most_idle_switches) {
+            const int64_t idle_time = gpu->now - idleness->since;
+            idleness->wakes_at = gpu->now + MIN(SHORTEST_SLEEP + idle_time / 2, LONGEST_SLEEP);
+            return;
+        }
+        if (by_chance(gpu, 8)) {
+            return;
+        }
+    }
 }
 
 void blocks_run(struct gpu *gpu, struct command *kernel) {
     FOR_EACH_REMOVABLE(struct block, block, &kernel->blocks, in_kernel) {
-        if (!by_chance(gpu, 2)) {
+        if (!is_asleep(block) && !by_chance(gpu, 2)) {
             take_turn(gpu, block);
         }
         if (has_ended(gpu, block)) {
@@ -345,7 +419,7 @@ void sim_pause(void) {
 
 /* Kernels run slowly here, so their clock does too. */
 int64_t sim_cycles(void) {
-    return clock_now() / NANOSECONDS_PER_CYCLE;
+    return this_gpu->now / NANOSECONDS_PER_CYCLE;
 }
 
 /* Each GPU has a clock of its own. */

@@ -29,6 +29,8 @@ struct gpu {
     struct span constants;
 
     bool has_progressed; /* it has done more than poll */
+    bool has_worked;     /* the running block has ended a thread, or made a plain store */
+    int64_t now;         /* when the running block's round began */
     const struct command *command;
     cu_context context;
     bool has_delays;
@@ -38,6 +40,7 @@ struct gpu {
     struct fiber *fiber;
     struct fiber *free_fibers;
     size_t fiber_count;
+    size_t switches;
     struct block *shared_memory_owner;
     void *scheduler[5];
 
@@ -67,6 +70,9 @@ bool blocks_place(struct gpu *gpu, struct command *kernel);
 
 /* Gives each of its blocks a turn. After the context has failed, it ends them instead. */
 void blocks_run(struct gpu *gpu, struct command *kernel);
+
+/* The running thread is about to poll this word. */
+void block_note_poll(struct gpu *gpu, uintptr_t address);
 
 /* Lets the other threads and blocks run. */
 void fiber_yield(struct gpu *gpu);
