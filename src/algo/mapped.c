@@ -33,6 +33,21 @@ static void move_own_chunk(struct plan_builder *builder, const struct plan_shape
     }
 }
 
+/* The root's port is busy with the others' reads, so it takes no chunk itself. */
+static void broadcast(struct plan_builder *builder, const struct plan_shape *shape) {
+    const int chunk_count = max_int(shape->rank_count - 1, 1);
+    const int chunk = distance_from_root(shape) - (shape->rank_count > 1);
+    plan_declare_chunks(builder, chunk_count, 1);
+    if (chunk < 0) {
+        return;
+    }
+    plan_add_step(builder, chunk, 1, FORM_INPUT);
+    plan_from(builder, PLACE_PEER_INPUT, FORM_INPUT, shape->root, chunk);
+    for (int rank = 0; rank < shape->rank_count; rank++) {
+        plan_to(builder, PLACE_PEER_OUTPUT, rank, chunk);
+    }
+}
+
 static void all_to_all(struct plan_builder *builder, const struct plan_shape *shape) {
     plan_declare_chunks(builder, shape->rank_count, 1);
     for (int distance = 0; distance < shape->rank_count; distance++) {
@@ -80,7 +95,7 @@ const struct algorithm_info algo_mapped = {
             [KIND_REDUCE_SCATTER] = move_own_chunk,
             [KIND_REDUCE] = move_own_chunk,
             [KIND_ALL_GATHER] = move_own_chunk,
-            [KIND_BROADCAST] = move_own_chunk,
+            [KIND_BROADCAST] = broadcast,
             [KIND_GATHER] = move_own_chunk,
             [KIND_SCATTER] = move_own_chunk,
             [KIND_ALL_TO_ALL] = all_to_all,

@@ -47,12 +47,14 @@ static bool is_copy(const struct writer *writer, const struct plan_step *step,
 static void note_operand(struct writer *writer, struct gpu_stage *stage,
                          struct gpu_operand *operand) {
     const uint64_t peer = UINT64_C(1) << operand->peer;
-    stage->uses_offered |= operand->place == PLACE_PEER_INPUT;
     if (operand->place != PLACE_LINK) {
         return;
     }
     writer->program->peers |= peer;
-    if (writer->variant == PROGRAM_REPLIES && (writer->heard & peer)) {
+    const bool follows_message =
+        (writer->heard & peer) ||
+        (operand->is_source && writer->program->plan->shape.kind == KIND_SEND);
+    if (writer->variant == PROGRAM_REPLIES && follows_message) {
         operand->is_reply = true;
         operand->waits = operand->is_source;
     }
@@ -149,6 +151,7 @@ static void sum_up(struct program *program, struct gpu_stage *stages) {
         program->most_moves = max_int(program->most_moves, stages[i].move_count);
         program->pieces_per_tile += stages[i].starts_piece;
     }
+    stages[0].uses_offered = program->plan->mapped && program->plan->shape.kind != KIND_RECV;
     if (program->peers && program->pieces_per_tile == 0) {
         stages[program->stage_count - 1].ends_piece = true;
         program->pieces_per_tile = 1;
@@ -194,7 +197,7 @@ static rondo_status write_program(const struct plan *plan, const struct plan *ba
     return find_most_scratch(plan, &program->scratch_chunks);
 }
 
-/* Among the ranks that take part. */
+/* Among the ranks that take part. A receive answers with its credit, not on the opposite link. */
 static rondo_status build_barrier(const struct plan_shape *of, struct plan *barrier) {
     if (!kind_is_transfer(of->kind)) {
         const struct plan_shape all = {
@@ -205,6 +208,9 @@ static rondo_status build_barrier(const struct plan_shape *of, struct plan *barr
     RETURN_IF_FAILED(algo_build(ALGO_ONE_SHOT, &pair, barrier));
     for (int i = 0; i < barrier->operand_count; i++) {
         barrier->operands[i].peer = of->root;
+    }
+    if (of->kind == KIND_RECV) {
+        barrier->steps[0] = barrier->steps[--barrier->step_count];
     }
     return RONDO_OK;
 }

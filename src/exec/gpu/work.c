@@ -120,7 +120,8 @@ static void cut_into_tiles(const struct gpu_queue *queue, const struct gpu_task 
     const bool is_inline =
         task->may_be_inline && !plan->mapped && width == type->bytes &&
         entry->chunk_stride * message_chunks <= longest_inline(links, plan, operation);
-    entry->protocol = is_inline ? GPU_INLINE : replies ? GPU_REPLIES : GPU_IN_SLOTS;
+    const bool awaits_credit = replies || (plan->mapped && kind_is_transfer(operation->kind));
+    entry->protocol = is_inline ? GPU_INLINE : awaits_credit ? GPU_REPLIES : GPU_IN_SLOTS;
     const bool has_plain_slots = width == type->bytes && !(is_inline && program->peers);
     entry->alignment =
         has_plain_slots ? alignment_of(operation, plan, chunk_length * type->bytes) : 1;
@@ -434,7 +435,7 @@ void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch
     memcpy(launch->links, executor->layout.links, sizeof launch->links);
     launch->scratch_bytes = (uint32_t)scratch_bytes_of_a_channel(executor);
     launch->work_bytes = is_stored ? 0 : (uint32_t)work->bytes;
-    launch->has_shortcut = work->has_shortcut;
+    launch->has_shortcut = work->has_shortcut && !is_stored;
     launch->has_last_stamp = work->has_last_stamp;
     launch->first_piece = (uint8_t)work->first_piece;
     launch->streams_wait = executor->peers.streams_wait;

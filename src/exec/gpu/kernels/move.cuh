@@ -118,8 +118,8 @@ template <class Word, int Count> struct Vectors {
 
 /* `offset` counts the data alone, which takes half of an inline slot. */
 __device__ __forceinline__ void store_inline(Location to, unsigned offset, uint2 data) {
-    __stcg(reinterpret_cast<uint4 *>(to.address + 2 * offset),
-           uint4{data.x, to.access, data.y, to.access});
+    const uint64_t flag = uint64_t(to.access) << 32;
+    store_pair(to.address + 2 * offset, {flag | data.x, flag | data.y});
 }
 
 __device__ __forceinline__ uint4 fetch_inline(Location from, unsigned offset) {

@@ -157,8 +157,8 @@ struct Queue {
         }
         to_each_peer(
             [&](int, gpu_offer &offer) { store_shared(offer.answer, 2 * number + offers); });
+        channel.full_fence(); /* also before any message, for compare_across_sizes */
         if (channel.launch.streams_wait) {
-            channel.full_fence();
             to_each_peer([&](int peer, gpu_offer &) {
                 if (load_shared(own_offer(peer).wanted) == number) {
                     gpu_gate &gate = channel.signals(peer).alerts.gates[rank];
@@ -198,7 +198,8 @@ struct Queue {
             if (RARELY(task().is_traced)) {
                 trace(false, false);
             }
-            if (task().answer != GPU_NO_ANSWER) {
+            /* A rank that has stopped must leave its last offer as it is. */
+            if (task().answer != GPU_NO_ANSWER && !channel_memory.control.stopped) {
                 send_answers();
             }
         }
@@ -319,6 +320,35 @@ struct Queue {
         }
         return threadIdx.x != 0 || own.phase != GPU_PHASE_VERDICT ||
                load_acquire(channel.state().verdicts[index]) != GPU_UNDECIDED;
+    }
+
+    /* The link on which a peer would send if it took the call for a small one. */
+    __device__ __forceinline__ Link link_from(int peer) const {
+        return {channel, traffic(), place, peer, true, GPU_IN_SLOTS};
+    }
+
+    /*
+     * For the first channel's thread that waits in vain. A rank whose call is large looks only at
+     * answers, and one whose call is small only at links, so neither would see the other's
+     * signature.
+     */
+    __device__ void compare_across_sizes() const {
+        const gpu_offer &offer = own_offer(peer());
+        const uint32_t call = cursor().signature.call;
+        if (cursor().phase == GPU_PHASE_STAGES) {
+            if (load_acquire(offer.answer) == 2 * (answer_number() + 1) + 1) {
+                const signature theirs = load_struct(offer.signature);
+                if (theirs.call == call) {
+                    accepts(peer(), theirs);
+                }
+            }
+        } else if (!sends()) {
+            const Link link = link_from(peer());
+            const Header header = link.peek();
+            if (header.is_of(link.next()) && load_acquire(offer.answer) / 2 < answer_number()) {
+                accepts(peer(), header.read(call));
+            }
+        }
     }
 
     /* ---- A stage (block) ---- */

@@ -89,6 +89,9 @@ struct Run {
                                 : number < GPU_QUEUE_RECV      ? awaited.sends
                                                                : awaited.receives;
                 atomicOr(reinterpret_cast<unsigned long long *>(&set), 1ULL << queue.peer());
+                if (queue.is_first()) {
+                    queue.compare_across_sizes();
+                }
             }
             if (threadIdx.x == 0 && queue.cursor().phase != GPU_PHASE_ORDER) {
                 show_call(queue);
@@ -175,6 +178,7 @@ struct Run {
 
     /* ---- The end of a piece ---- */
 
+    /* An answer opens a gate as a message does, so that a mismatch between the two is seen. */
     __device__ void close_gates(const Queue &queue) const {
         if (queue.peer() < 0 || queue.is_ready()) {
             return;
@@ -184,10 +188,15 @@ struct Run {
         if (queue.cursor().phase == GPU_PHASE_OFFERS) {
             awaits_room = queue.sends();
             store_shared(queue.their_offer(peer).wanted, queue.answer_number());
+            if (!awaits_room) {
+                const Link link = queue.link_from(peer);
+                store_shared(link.their_flags().wanted[0], link.wanted());
+            }
         } else {
             const Link link = queue.link_of(queue.operand(), queue.task().protocol);
             awaits_room = !link.receives;
             store_shared(link.their_flags().wanted[awaits_room], link.wanted());
+            store_shared(queue.their_offer(peer).wanted, queue.answer_number() + 1);
         }
         gpu_gate &gate = channel.own_signals().alerts.gates[peer];
         uint8_t &closed = gate.closed[queue.traffic()][awaits_room];
@@ -200,6 +209,7 @@ struct Run {
             store_shared(closed, false);
         } else {
             store_shared(confirmed, true);
+            queue.compare_across_sizes();
         }
     }
 

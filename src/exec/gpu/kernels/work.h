@@ -55,6 +55,7 @@ enum gpu_protocol {
     /*
      * For the direct all-reduce on one GPU. A message takes both slots. The reply overwrites it,
      * and its credit stands for the reply's header, so a tile is twice as large in the same memory.
+     * A send in place also waits for its credit, which shows that its offer has been read.
      */
     GPU_REPLIES
 };
