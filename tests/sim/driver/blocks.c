@@ -1,7 +1,7 @@
 /*
  * A kernel's threads are fibers. One runs until it comes to a barrier, polls or ends, so the
  * threads of a warp are as far from lockstep as CUDA allows. A round is over when every thread of
- * the block waits at a barrier or has polled.
+ * the block has come to a barrier or has polled.
  *
  * A block that keeps polling the same words in vain sleeps until one of them changes. It also wakes
  * now and then, since it may be waiting for its clock, or spinning on a plain load.
@@ -74,7 +74,7 @@ struct block {
     unsigned index[3];
     unsigned started_threads;
     struct fiber_list ready;
-    struct fiber_list polling;
+    struct fiber_list next_round;
     struct barrier all;
     struct barrier warps[SIM_THREADS_PER_SM / WARP_THREADS];
     struct idleness idleness;
@@ -155,7 +155,7 @@ static struct fiber *next_fiber(struct gpu *gpu, struct block *block) {
 
 void fiber_yield(struct gpu *gpu) {
     struct block *block = gpu->fiber->block;
-    STAILQ_INSERT_TAIL(&block->polling, gpu->fiber, in_list);
+    STAILQ_INSERT_TAIL(&block->next_round, gpu->fiber, in_list);
     switch_to(gpu, next_fiber(gpu, block));
 }
 
@@ -172,7 +172,7 @@ static void barrier_arrive(struct block *block, struct barrier *barrier) {
         barrier->result = barrier->votes;
         barrier->votes = 0;
         barrier->missing = barrier->members;
-        STAILQ_CONCAT(&block->ready, &barrier->waiters);
+        STAILQ_CONCAT(&block->next_round, &barrier->waiters);
     }
 }
 
@@ -241,7 +241,7 @@ static struct block *block_new(struct command *kernel, size_t number) {
         number /= launch->grid[axis];
     }
     STAILQ_INIT(&block->ready);
-    STAILQ_INIT(&block->polling);
+    STAILQ_INIT(&block->next_round);
     barrier_start(&block->all, launch->block_threads);
     for (unsigned first = 0; first < launch->block_threads; first += WARP_THREADS) {
         barrier_start(&block->warps[first / WARP_THREADS],
@@ -322,7 +322,7 @@ static bool is_asleep(const struct block *block) {
 
 /* Returns whether the block has done any work, or seen anything new. */
 static bool run_round(struct gpu *gpu, struct block *block) {
-    STAILQ_CONCAT(&block->ready, &block->polling);
+    STAILQ_CONCAT(&block->ready, &block->next_round);
     struct fiber *first = next_fiber(gpu, block);
     if (!first) {
         sim_fail("the threads of a block of %s wait at different barriers",
