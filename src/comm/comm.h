@@ -34,7 +34,8 @@ struct multi_host {
     struct placement *placement;        /* NULL on one host */
     struct address_list *address_lists; /* of every rank */
     uint8_t *channel_counts;
-    const struct plugin *plugin; /* NULL for TCP */
+    struct plugin_instance *plugin; /* NULL for TCP */
+    bool has_given_up_plugin;       /* it did not work here, or in an ancestor */
 };
 
 /* Its PreMulSum operators. */

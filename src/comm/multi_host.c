@@ -7,7 +7,7 @@
 #include "socket/local_socket.h"
 #include "socket/siphash.h"
 #include "topology/nearest.h"
-#include "transport/plugin/plugin.h"
+#include "transport/plugin/probe.h"
 #include "util/descriptors.h"
 #include "util/hash_table.h"
 #include "util/log.h"
@@ -287,21 +287,104 @@ static int choose_channel_count(const rondo_comm *comm) {
     return count < MOST_CHANNELS ? count : MOST_CHANNELS;
 }
 
-static rondo_status agree_on_plugin(rondo_comm *comm) {
+/* The same on every rank. A plugin may log it, so it must not reveal the token. */
+static uint64_t id_for_plugin(const rondo_comm *comm) {
+    const uint64_t key[2] = {comm->peers.entries[0].identity.host_token};
+    uint64_t hash[2];
+    siphash(key, &comm->rank_count, sizeof comm->rank_count, hash);
+    return hash[0];
+}
+
+/* The library's own host communicators serve a parent whose plugin may need its GPU. */
+static cu_context context_for_plugin(const struct setup *setup) {
+    const bool serves_parent = setup->parent && setup->comm->options.is_inner;
+    return (serves_parent ? setup->parent : setup->comm)->options.device.context;
+}
+
+static rondo_status open_plugin(struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    const struct settings *settings = &comm->options.settings;
+    if (setup->parent && setup->parent->remote.has_given_up_plugin &&
+        !plugin_is_required(settings)) {
+        comm->remote.has_given_up_plugin = true;
+        return RONDO_OK;
+    }
+    cu_context context = context_for_plugin(setup);
+    const struct plugin *plugin;
+    RETURN_IF_FAILED(plugin_choose(settings, context, &plugin));
+    if (!plugin) {
+        return RONDO_OK;
+    }
+    struct text why = {0};
+    comm->remote.plugin = plugin_instance_open(plugin, choose_plugin_device(comm, plugin), context,
+                                               id_for_plugin(comm), &why);
+    if (comm->remote.plugin) {
+        return RONDO_OK;
+    }
+    if (plugin_is_required(settings)) {
+        return fail(RONDO_ERROR_SYSTEM, "the network plugin %s did not start: %s",
+                    plugin->calls.name, why.string);
+    }
+    log_warn("the network is TCP: the plugin %s did not start: %s", plugin->calls.name, why.string);
+    return RONDO_OK;
+}
+
+static void close_plugin(struct multi_host *remote) {
+    plugin_instance_close(remote->plugin);
+    remote->plugin = NULL;
+}
+
+static struct plugin_choice own_choice(const struct setup *setup) {
+    const struct plugin_instance *own = setup->comm->remote.plugin;
+    if (!own) {
+        return (struct plugin_choice){0};
+    }
+    const struct plugin_instance *parents = setup->parent ? setup->parent->remote.plugin : NULL;
+    struct plugin_choice choice =
+        plugin_choice_of(own->plugin, own->device, &setup->comm->options.settings);
+    choice.is_proven =
+        parents && parents->plugin == own->plugin && parents->cuda_context == own->cuda_context;
+    return choice;
+}
+
+/* Afterwards the latest all-gather is `own` again. */
+static rondo_status try_plugin(struct setup *setup, const struct network_info *own,
+                               bool is_required) {
+    rondo_comm *comm = setup->comm;
+    const int64_t timeout = (int64_t)(comm->options.settings.net_timeout * SECOND);
+    struct text trouble = {0};
+    RETURN_IF_FAILED(
+        plugin_probe(comm->remote.plugin, &comm->peers, &setup->deadline, timeout, &trouble));
+    if (trouble.length > 0 && is_required) {
+        return fail(RONDO_ERROR_SYSTEM, "%s", trouble.string);
+    }
+    if (trouble.length > 0) {
+        close_plugin(&comm->remote);
+        comm->remote.has_given_up_plugin = true;
+        log_at(comm->rank == 0 ? LOG_WARN : LOG_INFO, "all ranks use TCP, since %s",
+               trouble.string);
+    }
+    return all_gather_run(&comm->peers, &setup->deadline, own, sizeof *own);
+}
+
+static rondo_status agree_on_plugin(struct setup *setup, const struct network_info *own) {
+    rondo_comm *comm = setup->comm;
     struct network_info first;
     all_gather_read(&comm->peers, 0, &first, sizeof first);
     bool is_required = false;
+    bool is_proven = true;
     int dissenter = 0;
     struct network_info info;
     for (int rank = comm->rank_count - 1; rank >= 0; rank--) {
         all_gather_read(&comm->peers, rank, &info, sizeof info);
         is_required |= info.choice.is_required;
+        is_proven &= info.choice.is_proven != 0;
         dissenter = plugin_choices_match(&first.choice, &info.choice) ? dissenter : rank;
     }
     if (dissenter == 0) {
-        return RONDO_OK;
+        return comm->remote.plugin && !is_proven ? try_plugin(setup, own, is_required) : RONDO_OK;
     }
-    comm->remote.plugin = NULL;
+    close_plugin(&comm->remote);
     struct text text = {0};
     plugin_choice_describe(&first.choice, &comm->peers, 0, &text);
     text_add(&text, ", but ");
@@ -335,17 +418,16 @@ static rondo_status read_addresses(rondo_comm *comm, int *hosts, int *rails) {
     return placement_create(comm->rank_count, hosts, rails, &remote->placement);
 }
 
-static rondo_status exchange_addresses(rondo_comm *comm, struct deadline *deadline) {
+static rondo_status exchange_addresses(struct setup *setup) {
+    rondo_comm *comm = setup->comm;
     struct multi_host *remote = &comm->remote;
-    const struct settings *settings = &comm->options.settings;
-    RETURN_IF_FAILED(plugin_choose(settings, &remote->plugin));
-    const int device = remote->plugin ? choose_plugin_device(comm, remote->plugin) : 0;
+    RETURN_IF_FAILED(open_plugin(setup));
     struct network_info own = {.rail = choose_rail(comm),
-                               .choice = plugin_choice_of(remote->plugin, device, settings),
+                               .choice = own_choice(setup),
                                .channel_count = choose_channel_count(comm)};
     RETURN_IF_FAILED(overlay_listen(&remote->overlay, own.rail, &own.address_list));
-    RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, &own, sizeof own));
-    RETURN_IF_FAILED(agree_on_plugin(comm));
+    RETURN_IF_FAILED(all_gather_run(&comm->peers, &setup->deadline, &own, sizeof own));
+    RETURN_IF_FAILED(agree_on_plugin(setup, &own));
 
     const size_t rank_count = (size_t)comm->rank_count;
     remote->address_lists = calloc(rank_count, sizeof *remote->address_lists);
@@ -386,11 +468,10 @@ rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
     if (remote->overlay.interfaces.are_substitutes) {
         return fail_for_lack_of_interface(comm);
     }
-    RETURN_IF_FAILED(exchange_addresses(comm, deadline));
+    RETURN_IF_FAILED(exchange_addresses(setup));
     remote->placement->is_loopback = is_one_machine;
     RETURN_IF_FAILED(transport_open_network(&remote->network, &remote->overlay,
-                                            remote->channel_counts, remote->plugin,
-                                            remote->placement->rails[comm->rank]));
+                                            remote->channel_counts, remote->plugin));
     comm->stall.survey_links = survey_links;
     comm->stall.links = &remote->network;
     overlay_connect(&remote->overlay, remote->placement, remote->address_lists);
@@ -454,6 +535,7 @@ void multi_host_close(rondo_comm *comm) {
     struct multi_host *remote = &comm->remote;
     overlay_publish(&remote->overlay);
     transport_close(&remote->network);
+    close_plugin(remote);
     overlay_close(&remote->overlay);
     free(remote->placement);
     free(remote->address_lists);

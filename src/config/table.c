@@ -204,8 +204,10 @@ static const struct setting_type pxn_level = {parse_nccl_level, "0, 1 or 2", WOR
 static const struct setting_type for_plugin = {parse_text, "what the plugin takes", NULL};
 static const struct setting_type network = {parse_text, "Socket, IB or a plugin's name", NULL};
 
-static const struct setting_type plugin_version = {
-    parse_word, "auto, 4, 5 or 6", WORDS({"auto", 0}, {"4", 4}, {"5", 5}, {"6", 6})};
+static const struct setting_type plugin_version = {parse_word, "auto, or 4 to 12",
+                                                   WORDS({"auto", 0}, {"4", 4}, {"5", 5}, {"6", 6},
+                                                         {"7", 7}, {"8", 8}, {"9", 9}, {"10", 10},
+                                                         {"11", 11}, {"12", 12})};
 
 /* ---- Settings ---- */
 

@@ -9,11 +9,9 @@
 
 /* The network thread's lock orders the opening and closing against transport_hang_up. */
 rondo_status transport_open_network(struct transport *network, struct overlay *overlay,
-                                    const uint8_t *channel_counts, const struct plugin *plugin,
-                                    int device) {
+                                    const uint8_t *channel_counts, struct plugin_instance *plugin) {
     struct network *opened;
-    RETURN_IF_FAILED(plugin ? plugin_transport_open(&opened, plugin, device)
-                            : tcp_transport_open(&opened));
+    RETURN_IF_FAILED(plugin ? plugin_transport_open(&opened, plugin) : tcp_transport_open(&opened));
     opened->overlay = overlay;
     opened->peers = overlay->peers;
     opened->timeout = overlay->gossip.cut_after;

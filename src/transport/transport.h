@@ -19,7 +19,7 @@
 
 struct link_states;
 struct overlay;
-struct plugin;
+struct plugin_instance;
 
 enum {
     MOST_CHANNELS = 8 /* parallel sockets of one link */
@@ -77,12 +77,11 @@ struct transport {
 /* ---- The transport between hosts ---- */
 
 /*
- * Opens that device of the plugin, or TCP if `plugin` is NULL. `channel_counts` has the number that
- * each rank would like. It and the overlay must outlive the transport.
+ * Opens the plugin's transport, or TCP if `plugin` is NULL. `channel_counts` has the number that
+ * each rank would like. It, the plugin and the overlay must outlive the transport.
  */
 rondo_status transport_open_network(struct transport *network, struct overlay *overlay,
-                                    const uint8_t *channel_counts, const struct plugin *plugin,
-                                    int device);
+                                    const uint8_t *channel_counts, struct plugin_instance *plugin);
 
 /* Adds what is on its way, for the proof of a deadlock. For the thread that pushes and pulls. */
 void transport_survey(const struct transport *network, struct link_states *states);

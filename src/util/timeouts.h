@@ -177,6 +177,12 @@ _Static_assert(FAULT_IS_REPORTED_WITHIN < CALLS_FAIL_AFTER, "news of a departure
 #define PLUGIN_LONGEST_POLL (10 * MILLISECOND)
 /* The least time that a leaving rank waits for its last messages to arrive. */
 #define PLUGIN_SHORTEST_FLUSH (5 * SECOND)
+/* A call that should not block, but has taken this long, holds up no others. */
+#define PLUGIN_CALL_IS_BLOCKED_AFTER (1 * SECOND)
+/* While they try a plugin, the ranks tell each other this often how far they are. */
+#define PLUGIN_PROBE_ROUND (100 * MILLISECOND)
+/* The least time that a step of that may take. A plugin's first connection is its slowest. */
+#define PLUGIN_SHORTEST_PROBE (5 * SECOND)
 
 _Static_assert(FAULT_IS_REPORTED_WITHIN < LAST_BYTES_GRACE, "a death is not blamed on the link");
 _Static_assert(CHECK_DESCRIPTORS_EVERY < PLUGIN_ERROR_GRACE, "the peer hears why its call failed");

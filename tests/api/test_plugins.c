@@ -39,14 +39,49 @@ static void operations_over_strict_plugin(struct rank *rank) {
     CHECK(bytes_sent_by_strict_plugin() > LARGE);
 }
 
-static void each_version_carries_every_operation(void) {
-    static const char *const placements[] = {"01", "012", "0101"};
-    for (int version = 4; version <= 6; version++) {
-        const char *hosts = placements[version - 4];
+static int count_in_strict_plugin(const char *name) {
+    return atomic_load((const atomic_int *)in_strict_plugin(name));
+}
+
+/* More messages than a ring has buffers, and connections to two peers. */
+static void use_one_endpoint(struct rank *rank) {
+    for (int round = 0; round < 10; round++) {
+        check_usable(rank->comm);
+    }
+    CHECK(bytes_sent_by_strict_plugin() > 100);
+    CHECK_EQUAL(count_in_strict_plugin("strict_net_endpoint_count"), 1);
+    CHECK_EQUAL(count_threads_named("rondo-connect"), 1);
+}
+
+static void one_thread_makes_the_connections_from_version_5(void) {
+    for (int version = 5; version <= 12; version++) {
         use_strict_plugin(version);
+        run_job(&(struct job){.size = 3, .hosts = "012", .body = use_one_endpoint});
+    }
+}
+
+static void old_and_new_versions_carry_every_operation(void) {
+    static const char *const placements[] = {"01", "012", "0101"};
+    static const int versions[] = {4, 6, 12};
+    for (size_t i = 0; i < LENGTH(versions); i++) {
+        const char *hosts = placements[i];
+        use_strict_plugin(versions[i]);
         run_job(&(struct job){
             .size = (int)strlen(hosts), .hosts = hosts, .body = operations_over_strict_plugin});
     }
+}
+
+/* The first rank to add a thread may free the other. */
+static void use_several_threads(struct rank *rank) {
+    int most = count_threads_named("rondo-connect");
+    CHECK_OK(rondo_all_reduce(rank->comm, &most, &most, 1, RONDO_INT32, RONDO_MAX, NULL));
+    CHECK(most > 1);
+}
+
+static void a_plugin_whose_calls_wait_for_the_peer_gets_more_threads(void) {
+    use_strict_plugin(7);
+    setenv("STRICT_NET_WAIT", "1", 1);
+    run_job(&(struct job){.size = 2, .hosts = "01", .body = use_several_threads});
 }
 
 static void ucx_carries_every_operation(void) {
@@ -97,7 +132,7 @@ static void try_departures(void) {
 }
 
 static void peers_leave_and_die(void) {
-    use_strict_plugin(6);
+    use_strict_plugin(12);
     try_departures();
 }
 
@@ -106,12 +141,21 @@ static void peers_leave_and_die_over_ucx(void) {
     try_departures();
 }
 
+/* The order comes into force once the communicator is made. */
+static void create_with_order_on_rank_1(struct rank *rank, const char *variable) {
+    if (rank->rank == 1) {
+        setenv(variable, rank->argument, 1);
+    }
+    atomic_bool *ignores_orders = in_strict_plugin("strict_net_ignores_orders");
+    atomic_store(ignores_orders, true);
+    CHECK_OK(rondo_comm_create(&rank->comm, &rank->id, rank->rank, 2, RONDO_DEVICE_HOST, NULL));
+    atomic_store(ignores_orders, false);
+    rank_barrier(rank);
+}
+
 static void fail_on_rank_1(struct rank *rank) {
     const char *order = rank->argument;
-    if (rank->rank == 1) {
-        setenv("STRICT_NET_FAIL", order, 1);
-    }
-    CHECK_OK(rondo_comm_create(&rank->comm, &rank->id, rank->rank, 2, RONDO_DEVICE_HOST, NULL));
+    create_with_order_on_rank_1(rank, "STRICT_NET_FAIL");
     rondo_status status = RONDO_OK;
     for (int call = 0; status == RONDO_OK && call < 100; call++) {
         status = rondo_barrier(rank->comm, NULL);
@@ -127,7 +171,7 @@ static void fail_on_rank_1(struct rank *rank) {
 static void a_plugins_error_reaches_every_rank(void) {
     static const char *const orders[] = {"listen",  "connect",  "accept", "regMr",
                                          "isend:3", "irecv:12", "test:20"};
-    use_strict_plugin(6);
+    use_strict_plugin(12);
     for (size_t i = 0; i < LENGTH(orders); i++) {
         run_job(&(struct job){.size = 2,
                               .hosts = "01",
@@ -138,10 +182,7 @@ static void a_plugins_error_reaches_every_rank(void) {
 }
 
 static void be_blocked_on_rank_1(struct rank *rank) {
-    if (rank->rank == 1) {
-        setenv("STRICT_NET_BLOCK", rank->argument, 1);
-    }
-    CHECK_OK(rondo_comm_create(&rank->comm, &rank->id, rank->rank, 2, RONDO_DEVICE_HOST, NULL));
+    create_with_order_on_rank_1(rank, "STRICT_NET_BLOCK");
     if (rank->rank == 0) {
         CHECK_FAILS(rondo_barrier(rank->comm, NULL), RONDO_ERROR_PEER, "aborted");
         return;
@@ -155,11 +196,16 @@ static void be_blocked_on_rank_1(struct rank *rank) {
     rank->comm = NULL;
     CHECK_FAILS(rondo_request_wait(request, RONDO_NO_TIMEOUT, 0), RONDO_ERROR_ABORTED, "aborted");
     rondo_request_free(request);
+
+    /* The blocked thread closes what is left. The context that stays is the process's own. */
+    CHECK_EQUAL(count_in_strict_plugin("strict_net_context_count"), 2);
+    atomic_store((atomic_bool *)in_strict_plugin("strict_net_may_go_on"), true);
+    CHECK_EVENTUALLY(count_in_strict_plugin("strict_net_context_count") == 1);
 }
 
 static void a_call_that_blocks_holds_up_no_abort(void) {
-    static const char *const calls[] = {"connect", "accept"};
-    use_strict_plugin(6);
+    static const char *const calls[] = {"listen", "connect", "accept"};
+    use_strict_plugin(12);
     for (size_t i = 0; i < LENGTH(calls); i++) {
         run_job(&(struct job){.size = 2,
                               .hosts = "01",
@@ -177,6 +223,7 @@ static void *abort_comm(void *comm) {
 
 /* Rank 1's progress thread blocks as it answers a first send, and so does that one's abort. */
 static void abort_beside_a_blocked_abort(struct rank *rank) {
+    create_with_order_on_rank_1(rank, "STRICT_NET_BLOCK");
     rondo_comm *blocked;
     CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &blocked, NULL));
     rank_barrier(rank);
@@ -197,9 +244,12 @@ static void abort_beside_a_blocked_abort(struct rank *rank) {
 }
 
 static void a_blocked_communicator_holds_up_no_other_ones_abort(void) {
-    use_strict_plugin(6);
-    setenv("STRICT_NET_BLOCK", "listen", 1);
-    run_job(&(struct job){.size = 2, .hosts = "01", .body = abort_beside_a_blocked_abort});
+    use_strict_plugin(12);
+    run_job(&(struct job){.size = 2,
+                          .hosts = "01",
+                          .without_comm = true,
+                          .argument = "regMr",
+                          .body = abort_beside_a_blocked_abort});
 }
 
 static rondo_status create_with_no_device_on_rank_1(struct rank *rank) {
@@ -222,7 +272,7 @@ static void fall_back(struct rank *rank) {
 
 static void refuse_to_fall_back(struct rank *rank) {
     CHECK(create_with_no_device_on_rank_1(rank) != RONDO_OK);
-    CHECK_CONTAINS(rondo_last_error(), "has Strict through ABI v6, but rank 1");
+    CHECK_CONTAINS(rondo_last_error(), "has Strict through ABI v12, but rank 1");
 }
 
 static void ranks_with_different_networks_use_tcp_unless_one_is_required(void) {
@@ -232,6 +282,95 @@ static void ranks_with_different_networks_use_tcp_unless_one_is_required(void) {
     setenv("NCCL_NET", "Strict", 1);
     run_job(
         &(struct job){.size = 2, .hosts = "01", .without_comm = true, .body = refuse_to_fall_back});
+}
+
+struct defect {
+    const char *variable;
+    const char *value;
+    const char *cause;
+};
+
+static rondo_status create_with_defect_on_last_rank(struct rank *rank) {
+    const struct defect *defect = rank->argument;
+    if (rank->rank == rank->size - 1) {
+        setenv(defect->variable, defect->value, 1);
+    }
+    return rondo_comm_create(&rank->comm, &rank->id, rank->rank, rank->size, RONDO_DEVICE_HOST,
+                             NULL);
+}
+
+static void fall_back_from_defect(struct rank *rank) {
+    const struct capture capture = capture_begin(STDERR_FILENO);
+    const rondo_status status = create_with_defect_on_last_rank(rank);
+    const char *log = capture_end(capture);
+    CHECK_OK(status);
+    if (rank->rank == 0) {
+        CHECK_CONTAINS(log, "all ranks use TCP, since the network plugin Strict does not work");
+        CHECK_CONTAINS(log, ((const struct defect *)rank->argument)->cause);
+    }
+    const long long sent = bytes_sent_by_strict_plugin();
+    const int listens = count_in_strict_plugin("strict_net_listen_count");
+    rondo_comm *child;
+    CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &child, NULL));
+    check_usable(child);
+    CHECK_OK(rondo_comm_destroy(child));
+    check_usable(rank->comm);
+    CHECK_EQUAL(bytes_sent_by_strict_plugin(), sent);
+    CHECK_EQUAL(count_in_strict_plugin("strict_net_listen_count"), listens);
+}
+
+static void refuse_defect(struct rank *rank) {
+    CHECK(create_with_defect_on_last_rank(rank) != RONDO_OK);
+    CHECK_CONTAINS(rondo_last_error(), ((const struct defect *)rank->argument)->cause);
+}
+
+static void run_with_defect(const char *hosts, struct defect defect, void (*body)(struct rank *)) {
+    setenv("NCCL_NET_PLUGIN", in_build_folder(STRICT_PLUGIN), 1);
+    run_job(&(struct job){.size = (int)strlen(hosts),
+                          .hosts = hosts,
+                          .without_comm = true,
+                          .argument = &defect,
+                          .body = body});
+}
+
+static void a_plugin_that_cannot_connect_is_found_at_the_start(void) {
+    static const char *const calls[] = {"listen", "connect", "accept", "regMr",
+                                        "isend",  "irecv",   "test"};
+    static const char *const placements[] = {"01", "0001", "0101"};
+    for (size_t i = 0; i < LENGTH(calls); i++) {
+        char cause[64];
+        snprintf(cause, sizeof cause, "(told to fail in %s)", calls[i]);
+        run_with_defect(placements[i % LENGTH(placements)],
+                        (struct defect){"STRICT_NET_FAIL", calls[i], cause}, fall_back_from_defect);
+    }
+    setenv("NCCL_NET", "Strict", 1);
+    run_with_defect("012", (struct defect){"STRICT_NET_FAIL", "connect", "its connect gave"},
+                    refuse_defect);
+    run_with_defect("01", (struct defect){"STRICT_NET_FAIL", "init:1", "Strict did not start"},
+                    refuse_defect);
+}
+
+static void a_plugin_that_delivers_nothing_is_found_at_the_start(void) {
+    setenv("RONDO_NET_TIMEOUT", "5", 1);
+    run_with_defect("01", (struct defect){"STRICT_NET_LOSE", "1", "delivered nothing within"},
+                    fall_back_from_defect);
+}
+
+static void split_without_listening(struct rank *rank) {
+    CHECK_EQUAL(count_in_strict_plugin("strict_net_listen_count"), 1);
+    rondo_comm *child;
+    CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &child, NULL));
+    CHECK_EQUAL(count_in_strict_plugin("strict_net_listen_count"), 1);
+    CHECK_EQUAL(count_in_strict_plugin("strict_net_context_count"), 3);
+    rank_barrier(rank);
+    check_usable(child);
+    CHECK_OK(rondo_comm_destroy(child));
+    CHECK_EVENTUALLY(count_in_strict_plugin("strict_net_context_count") == 2);
+}
+
+static void a_child_has_its_own_context_and_relies_on_its_parents_probe(void) {
+    use_strict_plugin(11);
+    run_job(&(struct job){.size = 2, .hosts = "01", .body = split_without_listening});
 }
 
 static void create_use_and_destroy(struct rank *rank) {
@@ -291,7 +430,7 @@ static void send_to_an_idle_rank(struct rank *rank) {
 }
 
 static void idle_communicators_share_a_thread_that_sleeps_until_a_send(void) {
-    use_strict_plugin(6);
+    use_strict_plugin(12);
     run_job(&(struct job){.size = 2, .hosts = "01", .body = send_to_an_idle_rank});
 }
 
@@ -301,13 +440,15 @@ static void check_no_plugin_is_loaded(struct rank *rank) {
 }
 
 static void one_host_loads_nothing(void) {
-    use_strict_plugin(6);
+    use_strict_plugin(12);
     run_job(&(struct job){.size = 2, .hosts = "00", .body = check_no_plugin_is_loaded});
 }
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(each_version_carries_every_operation),
+        CASE(old_and_new_versions_carry_every_operation),
+        CASE(one_thread_makes_the_connections_from_version_5),
+        CASE(a_plugin_whose_calls_wait_for_the_peer_gets_more_threads),
         CASE(ucx_carries_every_operation),
         CASE(peers_leave_and_die),
         CASE(peers_leave_and_die_over_ucx),
@@ -315,6 +456,9 @@ int main(int argc, char **argv) {
         CASE(a_call_that_blocks_holds_up_no_abort),
         CASE(a_blocked_communicator_holds_up_no_other_ones_abort),
         CASE(ranks_with_different_networks_use_tcp_unless_one_is_required),
+        CASE(a_plugin_that_cannot_connect_is_found_at_the_start),
+        CASE(a_plugin_that_delivers_nothing_is_found_at_the_start),
+        CASE(a_child_has_its_own_context_and_relies_on_its_parents_probe),
         CASE(nothing_is_held_afterwards),
         CASE(idle_communicators_share_a_thread_that_sleeps_until_a_send),
         CASE(one_host_loads_nothing),

@@ -57,7 +57,7 @@ def check_refused(result, *parts):
 def test_a_plugin_is_found_as_nccl_finds_it(info, build_dir, name):
     path = build_dir / "tests/mocks/libnccl-net-strict.so"
     result = info(NCCL_NET_PLUGIN=str(path) if name == "path" else name)
-    assert network(result) == f"Strict, from {path} through ABI v6"
+    assert network(result) == f"Strict, from {path} through ABI v12"
     assert (result.returncode, result.stderr) == (0, "")
 
 
@@ -73,7 +73,7 @@ def test_the_default_library_is_used_unless_told_not_to(info, build_dir, tmp_pat
     assert idle.stderr == ""
 
 
-@pytest.mark.parametrize(("version", "group"), [("4", 1), ("5", 4), ("6", 4)])
+@pytest.mark.parametrize(("version", "group"), [("4", 1), ("5", 4), ("9", 4), ("12", 4)])
 def test_the_version_can_be_forced(info, version, group):
     result = info(NCCL_NET_PLUGIN="strict", RONDO_NET_PLUGIN_VERSION=version)
     assert network(result).endswith(f"ABI v{version}")
@@ -119,11 +119,11 @@ def test_what_cannot_be_had_is_an_error_with_its_cause(info):
 
 def test_a_plugin_that_is_too_new_says_what_it_has(info, compile_library, tmp_path):
     source = tmp_path / "new.c"
-    source.write_text("void *ncclNetPlugin_v9[32], *ncclNetPlugin_v11[32];")
+    source.write_text("void *ncclNetPlugin_v13[32], *ncclNetPlugin_v15[32];")
     library = compile_library(tmp_path / "new.so", source)
     result = info(NCCL_NET_PLUGIN=str(library))
     assert result.returncode == 0
-    assert re.search("none of .* but has v9 v11", result.stderr)
+    assert re.search("none of .* but has v13 v15", result.stderr)
 
 
 @pytest.mark.parametrize("name", [{"NCCL_NET": "IB"}, {"NCCL_NET_PLUGIN": "ucx"}])

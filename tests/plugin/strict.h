@@ -4,7 +4,11 @@
  * moves unless it is tested, and, as on InfiniBand, a send waits until its receive is posted.
  *
  * STRICT_NET_FAIL=CALL[:N]  makes that call fail, after it has succeeded N times.
- * STRICT_NET_BLOCK=CALL     makes connect or accept block for ever.
+ * STRICT_NET_BLOCK=CALL     makes listen, connect, accept or regMr block.
+ * STRICT_NET_WAIT=1         makes connect and accept wait for the peer, against the rules.
+ * STRICT_NET_LOSE=1         makes it post no sends, with no error.
+ * STRICT_NET_GPU=1          makes it take GPU memory and dma-bufs, which it treats as the host's.
+ * STRICT_NET_CONTEXT=1      makes it demand the CUDA context of its first init in every call.
  * STRICT_NET_DEVICES=N      is how many devices it has. Up to 4; the first two are on PCI buses 13
  *                           and 93.
  */
@@ -23,6 +27,7 @@ enum {
 struct region {
     char *start; /* NULL while it is free */
     size_t bytes;
+    int kind;
 };
 
 struct envelope {
@@ -37,14 +42,18 @@ struct request {
     char *data[STRICT_GROUP];
     struct envelope parts[STRICT_GROUP];
     bool is_filled[STRICT_GROUP];
+    bool is_flush;
 };
 
 struct connection {
     int socket;
     int version;
+    struct context *context;
     bool is_sender;
     struct region regions[STRICT_REGIONS];
     struct request requests[STRICT_REQUESTS]; /* a ring */
+    struct request flush;
+    unsigned consumed;
     unsigned posted;
     unsigned finished;
     unsigned live;
@@ -59,10 +68,32 @@ _Noreturn void strict_violation(const char *rule);
 /* Logs a warning if it is. */
 bool strict_is_told_to_fail(const char *call);
 int strict_lose_peer(void);
+void strict_block_if_told_to(const char *call);
+void strict_check_cuda_context(void);
+
+/* ---- The calls, in no version's form. strict_versions.c exports them in each. ---- */
+
+int strict_init(net_logger *given);
+int strict_init_context(void **context, uint64_t comm_id, net_logger *given);
+int strict_finalize(void *context);
+int strict_devices(int *count);
+int strict_describe(int device, struct net_properties_v12 *properties);
+
+/* `context` is NULL before version 11. */
+int strict_listen(int version, void *context, int device, void *handle, void **listener);
+int strict_connect(int version, void *context, int device, void *handle, void **sender);
+int strict_accept(void *listener, void **receiver);
+int strict_close_sender(void *sender);
+int strict_close_receiver(void *receiver);
+int strict_close_listener(void *listener);
 
 int strict_register(void *connection, void *data, int bytes, int kind, void **region);
+int strict_register_dma_buffer(void *connection, void *data, size_t bytes, int kind,
+                               uint64_t offset, int file, void **region);
 int strict_deregister(void *connection, void *region);
 int strict_send(void *sender, void *data, int bytes, int tag, void *region, void **posted);
 int strict_receive(void *receiver, int count, void **data, int *bytes, int *tags, void **regions,
                    void **posted);
+int strict_flush(void *receiver, int count, void **data, int *bytes, void **regions, void **posted);
+int strict_consumed(void *receiver, int count, void *request);
 int strict_test(void *request, int *is_done, int *bytes);

@@ -1,5 +1,6 @@
 #include "strict.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -9,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum {
@@ -18,6 +20,7 @@ enum {
 
 struct handle {
     struct sockaddr_in address;
+    uint64_t comm_id;
     bool is_under_way;
     int socket;
 };
@@ -25,12 +28,31 @@ struct handle {
 struct listener {
     int socket;
     int version;
+    struct context *context;
+};
+
+struct context {
+    uint64_t comm_id;
+    atomic_int open_count; /* of listeners and connections */
+    atomic_long thread;    /* the latest to listen, connect or accept */
 };
 
 static net_logger *logger;
+static int (*get_cuda_context)(void **context);
+static void *first_cuda_context;
+
+/* As AWS's plugin would, it counts an endpoint for each thread that listens or connects. */
+__attribute__((visibility("default"))) atomic_int strict_net_endpoint_count;
+__attribute__((visibility("default"))) atomic_int strict_net_listen_count;
+__attribute__((visibility("default"))) atomic_int strict_net_context_count;
 
 __attribute__((visibility("default"))) atomic_bool strict_net_is_blocked;
 __attribute__((visibility("default"))) atomic_bool strict_net_may_go_on;
+__attribute__((visibility("default"))) atomic_bool strict_net_ignores_orders;
+
+static const char *order_in(const char *variable) {
+    return atomic_load(&strict_net_ignores_orders) ? NULL : getenv(variable);
+}
 
 void strict_violation(const char *rule) {
     fprintf(stderr, "the strict plugin's caller broke a rule: %s\n", rule);
@@ -39,7 +61,7 @@ void strict_violation(const char *rule) {
 
 bool strict_is_told_to_fail(const char *call) {
     static atomic_long successes;
-    const char *order = getenv("STRICT_NET_FAIL");
+    const char *order = order_in("STRICT_NET_FAIL");
     const size_t length = strlen(call);
     if (!order || strncmp(order, call, length) != 0 || (order[length] && order[length] != ':')) {
         return false;
@@ -57,22 +79,61 @@ int strict_lose_peer(void) {
     return NET_REMOTE_ERROR;
 }
 
-static void block_if_told_to(const char *call) {
-    const char *order = getenv("STRICT_NET_BLOCK");
+void strict_block_if_told_to(const char *call) {
+    const char *order = order_in("STRICT_NET_BLOCK");
     while (order && strcmp(order, call) == 0 && !atomic_load(&strict_net_may_go_on)) {
         atomic_store(&strict_net_is_blocked, true);
         poll(NULL, 0, 10);
     }
 }
 
-static int init(net_logger *given) {
+void strict_check_cuda_context(void) {
+    void *current = NULL;
+    REQUIRE(!get_cuda_context ||
+                (get_cuda_context(&current) == 0 && current && current == first_cuda_context),
+            "every call has the communicator's CUDA context");
+}
+
+int strict_init(net_logger *given) {
     REQUIRE(given, "init needs a logger");
     REQUIRE(!logger, "init is called once");
     logger = given;
+    if (getenv("STRICT_NET_CONTEXT")) {
+        void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+        *(void **)&get_cuda_context = driver ? dlsym(driver, "cuCtxGetCurrent") : NULL;
+        REQUIRE(get_cuda_context, "the driver is loaded before init");
+        get_cuda_context(&first_cuda_context);
+    }
+    strict_check_cuda_context();
     return strict_is_told_to_fail("init") ? NET_SYSTEM_ERROR : NET_SUCCESS;
 }
 
-static int devices(int *count) {
+int strict_init_context(void **opened, uint64_t comm_id, net_logger *given) {
+    const int result = !logger                          ? strict_init(given)
+                       : strict_is_told_to_fail("init") ? NET_SYSTEM_ERROR
+                                                        : NET_SUCCESS;
+    strict_check_cuda_context();
+    if (result == NET_SUCCESS) {
+        struct context *context = calloc(1, sizeof *context);
+        REQUIRE(context, "there must be memory");
+        context->comm_id = comm_id;
+        atomic_fetch_add(&strict_net_context_count, 1);
+        *opened = context;
+    }
+    return result;
+}
+
+int strict_finalize(void *opaque_context) {
+    struct context *context = opaque_context;
+    strict_check_cuda_context();
+    REQUIRE(atomic_load(&context->open_count) == 0, "finalize follows a context's last close");
+    atomic_fetch_sub(&strict_net_context_count, 1);
+    free(context);
+    return NET_SUCCESS;
+}
+
+int strict_devices(int *count) {
+    strict_check_cuda_context();
     REQUIRE(logger, "init comes first");
     const char *text = getenv("STRICT_NET_DEVICES");
     *count = text ? (int)strtol(text, NULL, 10) % (MOST_DEVICES + 1) : 1;
@@ -81,32 +142,35 @@ static int devices(int *count) {
 
 static void check_device(int device) {
     int count = 0;
-    devices(&count);
+    strict_devices(&count);
     REQUIRE(device >= 0 && device < count, "a device must exist");
 }
 
-static int get_properties(int device, struct net_properties_v5 *properties) {
+int strict_describe(int device, struct net_properties_v12 *properties) {
     static const char *const names[MOST_DEVICES] = {"strict0", "strict1", "strict2", "strict3"};
     static const char *const paths[MOST_DEVICES] = {
         "/sys/devices/pci0000:10/0000:10:00.0/0000:13:00.0",
         "/sys/devices/pci0000:90/0000:90:00.0/0000:93:00.0"};
     check_device(device);
-    *properties = (struct net_properties_v5){.name = names[device],
-                                             .pci_path = paths[device],
-                                             .memory_kinds = NET_MEMORY_HOST,
-                                             .megabits = 25000,
-                                             .most_connections = 1024,
-                                             .most_grouped = STRICT_GROUP};
+    const int gpu_kinds = getenv("STRICT_NET_GPU") ? NET_MEMORY_CUDA | NET_MEMORY_DMA_BUFFER : 0;
+    *properties = (struct net_properties_v12){.name = names[device],
+                                              .pci_path = paths[device],
+                                              .guid = 77,
+                                              .memory_kinds = NET_MEMORY_HOST | gpu_kinds,
+                                              .has_global_regions = 1,
+                                              .forces_flush = 1,
+                                              .megabits = 25000,
+                                              .port = 3,
+                                              .latency = 5,
+                                              .most_connections = 1024,
+                                              .most_grouped = STRICT_GROUP,
+                                              .parts = {2, {device, 9}},
+                                              .most_bytes = 1 << 25,
+                                              .most_collective_bytes = 1 << 24,
+                                              .most_in_multi_request = 6,
+                                              .rail = 7,
+                                              .plane = 8};
     return strict_is_told_to_fail("getProperties") ? NET_INTERNAL_ERROR : NET_SUCCESS;
-}
-
-static int get_properties_v4(int device, struct net_properties_v4 *properties) {
-    struct net_properties_v5 newer;
-    const int result = get_properties(device, &newer);
-    *properties = (struct net_properties_v4){
-        newer.name, newer.pci_path,        newer.guid, newer.memory_kinds, newer.megabits,
-        newer.port, newer.most_connections};
-    return result;
 }
 
 /* A handle fills all the room that its version gives it. */
@@ -114,21 +178,40 @@ static size_t handle_bytes(int version) {
     return version == 4 ? NET_HANDLE_BYTES_V4 : NET_HANDLE_BYTES;
 }
 
-static int listen_as(int version, int device, void *opaque_handle, void **opened) {
+static void note_thread(struct context *context) {
+    static _Thread_local bool has_endpoint;
+    atomic_fetch_add(&strict_net_endpoint_count, !has_endpoint);
+    has_endpoint = true;
+    const long previous = context ? atomic_exchange(&context->thread, gettid()) : 0;
+    REQUIRE(!previous || syscall(SYS_tgkill, getpid(), previous, 0) == 0,
+            "a thread that makes connections lasts as long as its context");
+}
+
+static void count_open(struct context *context, int change) {
+    if (context) {
+        atomic_fetch_add(&context->open_count, change);
+    }
+}
+
+int strict_listen(int version, void *context, int device, void *opaque_handle, void **opened) {
+    REQUIRE(context || version < 11, "listen takes a context");
+    note_thread(context);
+    atomic_fetch_add(&strict_net_listen_count, 1);
     check_device(device);
-    block_if_told_to("listen");
+    strict_block_if_told_to("listen");
     if (strict_is_told_to_fail("listen")) {
         return NET_SYSTEM_ERROR;
     }
     struct listener *listener = malloc(sizeof *listener);
     REQUIRE(listener, "there must be memory");
-    *listener = (struct listener){socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), version};
+    *listener = (struct listener){socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), version, context};
     if (listener->socket < 0) {
         free(listener);
         return NET_SYSTEM_ERROR;
     }
     struct handle handle = {.address = {.sin_family = AF_INET}};
     handle.address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    handle.comm_id = context ? listener->context->comm_id : 0;
     socklen_t bytes = sizeof handle.address;
     REQUIRE(bind(listener->socket, (struct sockaddr *)&handle.address, bytes) == 0 &&
                 listen(listener->socket, 1) == 0 &&
@@ -136,17 +219,21 @@ static int listen_as(int version, int device, void *opaque_handle, void **opened
             "there must be a port on loopback");
     memset(opaque_handle, SEAL, handle_bytes(version));
     memcpy(opaque_handle, &handle, sizeof handle);
+    count_open(context, 1);
     *opened = listener;
     return NET_SUCCESS;
 }
 
-static struct connection *new_connection(int socket, int version, bool is_sender) {
+static struct connection *new_connection(int socket, int version, struct context *context,
+                                         bool is_sender) {
     struct connection *connection = calloc(1, sizeof *connection);
     REQUIRE(connection && socket >= 0, "there must be memory and a socket");
     const int on = 1;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     connection->socket = socket;
     connection->version = version;
+    connection->context = context;
+    count_open(context, 1);
     connection->is_sender = is_sender;
     return connection;
 }
@@ -156,23 +243,34 @@ static bool is_readable(int socket, int milliseconds) {
     return poll(&wanted, 1, milliseconds) == 1;
 }
 
+/* In milliseconds, as for poll. */
+static int peer_wait(void) {
+    return getenv("STRICT_NET_WAIT") ? -1 : 0;
+}
+
 static int close_connection(struct connection *connection) {
     for (int i = 0; i < STRICT_REGIONS; i++) {
         REQUIRE(!connection->regions[i].start, "regions are deregistered before a close");
     }
+    strict_check_cuda_context();
+    count_open(connection->context, -1);
     close(connection->socket);
     free(connection);
     return NET_SUCCESS;
 }
 
 /* From version 5, it ends only after the peer's accept, and keeps its state in the handle. */
-static int connect_as(int version, int device, void *opaque_handle, void **sender) {
+int strict_connect(int version, void *context, int device, void *opaque_handle, void **sender) {
+    REQUIRE(context || version < 11, "connect takes a context");
+    note_thread(context);
     check_device(device);
     REQUIRE(((char *)opaque_handle)[handle_bytes(version) - 1] == SEAL, "a handle travels whole");
     struct handle handle;
     memcpy(&handle, opaque_handle, sizeof handle);
+    REQUIRE(!context || ((struct context *)context)->comm_id == handle.comm_id,
+            "a communicator has one id on all its ranks");
     *sender = NULL;
-    block_if_told_to("connect");
+    strict_block_if_told_to("connect");
     if (!handle.is_under_way) {
         if (strict_is_told_to_fail("connect")) {
             return NET_SYSTEM_ERROR;
@@ -185,25 +283,31 @@ static int connect_as(int version, int device, void *opaque_handle, void **sende
             close(handle.socket);
             return strict_lose_peer();
         }
-        *sender = version == 4 ? new_connection(handle.socket, version, true) : NULL;
-    } else if (is_readable(handle.socket, 0)) {
+        *sender = version == 4 ? new_connection(handle.socket, version, context, true) : NULL;
+        if (version == 4 || peer_wait() == 0) {
+            return NET_SUCCESS;
+        }
+    }
+    if (is_readable(handle.socket, peer_wait())) {
         char greeting;
         if (read(handle.socket, &greeting, 1) != 1) {
             close(handle.socket);
             return strict_lose_peer();
         }
-        *sender = new_connection(handle.socket, version, true);
+        *sender = new_connection(handle.socket, version, context, true);
     }
     return NET_SUCCESS;
 }
 
-static int accept_any(void *opaque_listener, void **receiver) {
+int strict_accept(void *opaque_listener, void **receiver) {
     const struct listener *listener = opaque_listener;
     *receiver = NULL;
-    block_if_told_to("accept");
+    strict_check_cuda_context();
+    note_thread(listener->context);
+    strict_block_if_told_to("accept");
     if (listener->version == 4) {
         REQUIRE(is_readable(listener->socket, 10000), "an accept that blocks follows its connect");
-    } else if (!is_readable(listener->socket, 0)) {
+    } else if (!is_readable(listener->socket, peer_wait())) {
         return NET_SUCCESS;
     }
     if (strict_is_told_to_fail("accept")) {
@@ -213,64 +317,27 @@ static int accept_any(void *opaque_listener, void **receiver) {
     if (accepted < 0 && errno == EMFILE) {
         return NET_SUCCESS; /* the caller must not wait for ever on a plugin that is never ready */
     }
-    *receiver = new_connection(accepted, listener->version, false);
+    *receiver = new_connection(accepted, listener->version, listener->context, false);
     if (listener->version > 4) {
         (void)send(accepted, "", 1, MSG_NOSIGNAL);
     }
     return NET_SUCCESS;
 }
 
-static int close_sender(void *sender) {
+int strict_close_sender(void *sender) {
     REQUIRE(((struct connection *)sender)->is_sender, "closeSend takes a sender");
     return close_connection(sender);
 }
 
-static int close_receiver(void *receiver) {
+int strict_close_receiver(void *receiver) {
     REQUIRE(!((struct connection *)receiver)->is_sender, "closeRecv takes a receiver");
     return close_connection(receiver);
 }
 
-static int close_listener(void *listener) {
+int strict_close_listener(void *listener) {
+    strict_check_cuda_context();
+    count_open(((struct listener *)listener)->context, -1);
     close(((struct listener *)listener)->socket);
     free(listener);
     return NET_SUCCESS;
 }
-
-static int send_v4(void *sender, void *data, int bytes, void *region, void **request) {
-    return strict_send(sender, data, bytes, 0, region, request);
-}
-
-static int receive_v4(void *receiver, void *data, int bytes, void *region, void **request) {
-    int tag = 0;
-    return strict_receive(receiver, 1, &data, &bytes, &tag, &region, request);
-}
-
-/* There is no flush and no DMA-BUF, which concern GPU memory only. */
-#define DEFINE_TABLE(version, properties_function, send_function, receive_function)                \
-    static int listen_v##version(int device, void *handle, void **listener) {                      \
-        return listen_as(version, device, handle, listener);                                       \
-    }                                                                                              \
-    static int connect_v##version(int device, void *handle, void **sender) {                       \
-        return connect_as(version, device, handle, sender);                                        \
-    }                                                                                              \
-    __attribute__((visibility("default")))                                                         \
-    const struct net_table_v##version ncclNetPlugin_v##version = {                                 \
-        .name = "Strict",                                                                          \
-        .init = init,                                                                              \
-        .devices = devices,                                                                        \
-        .get_properties = properties_function,                                                     \
-        .listen = listen_v##version,                                                               \
-        .connect = connect_v##version,                                                             \
-        .accept = accept_any,                                                                      \
-        .register_memory = strict_register,                                                        \
-        .deregister_memory = strict_deregister,                                                    \
-        .send = send_function,                                                                     \
-        .receive = receive_function,                                                               \
-        .test = strict_test,                                                                       \
-        .close_sender = close_sender,                                                              \
-        .close_receiver = close_receiver,                                                          \
-        .close_listener = close_listener}
-
-DEFINE_TABLE(4, get_properties_v4, send_v4, receive_v4);
-DEFINE_TABLE(5, get_properties, strict_send, strict_receive);
-DEFINE_TABLE(6, get_properties, strict_send, strict_receive);

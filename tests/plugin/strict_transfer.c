@@ -2,21 +2,27 @@
 
 #include <errno.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <sys/socket.h>
 
 /* Tests read them, to see that their data came this way. */
 __attribute__((visibility("default"))) atomic_llong strict_net_bytes_sent;
 __attribute__((visibility("default"))) atomic_llong strict_net_messages_received;
+__attribute__((visibility("default"))) atomic_llong strict_net_bytes_flushed;
 
 int strict_register(void *opaque_connection, void *data, int bytes, int kind, void **region) {
     struct connection *connection = opaque_connection;
-    REQUIRE(kind == NET_MEMORY_HOST && data && bytes > 0, "only host memory can be registered");
+    strict_check_cuda_context();
+    REQUIRE(kind == NET_MEMORY_HOST || (kind == NET_MEMORY_CUDA && getenv("STRICT_NET_GPU")),
+            "memory must be of a kind that the device takes");
+    REQUIRE(data && bytes > 0, "a region must not be empty");
+    strict_block_if_told_to("regMr");
     if (strict_is_told_to_fail("regMr")) {
         return NET_SYSTEM_ERROR;
     }
     for (int i = 0; i < STRICT_REGIONS; i++) {
         if (!connection->regions[i].start) {
-            connection->regions[i] = (struct region){data, (size_t)bytes};
+            connection->regions[i] = (struct region){data, (size_t)bytes, kind};
             *region = &connection->regions[i];
             return NET_SUCCESS;
         }
@@ -24,7 +30,15 @@ int strict_register(void *opaque_connection, void *data, int bytes, int kind, vo
     return NET_SYSTEM_ERROR;
 }
 
+/* Tests pass the region's length as its offset, and the standard input as its file. */
+int strict_register_dma_buffer(void *connection, void *data, size_t bytes, int kind,
+                               uint64_t offset, int file, void **region) {
+    REQUIRE(kind == NET_MEMORY_CUDA && offset == bytes && file == 0, "a dma-buf is passed whole");
+    return strict_register(connection, data, (int)bytes, kind, region);
+}
+
 static struct region *own_region(struct connection *connection, const void *region) {
+    strict_check_cuda_context();
     for (int i = 0; i < STRICT_REGIONS; i++) {
         if (region == &connection->regions[i] && connection->regions[i].start) {
             return &connection->regions[i];
@@ -75,7 +89,7 @@ int strict_send(void *sender, void *data, int bytes, int tag, void *region, void
     check_buffer(connection, data, bytes, region);
     *posted = NULL;
     struct request *request = next_request(connection);
-    if (!request) {
+    if (!request || getenv("STRICT_NET_LOSE")) {
         return NET_SUCCESS;
     }
     char credit;
@@ -99,6 +113,10 @@ int strict_receive(void *receiver, int count, void **data, int *bytes, int *tags
     REQUIRE(!connection->is_sender, "only a receiver can receive");
     REQUIRE(count >= 1 && count <= group_of(connection), "a group must not exceed maxRecvs");
     REQUIRE(*posted == NULL, "a request must be passed in as NULL");
+    REQUIRE(connection->version < 7 ||
+                connection->posted - connection->consumed < NET_MOST_REQUESTS,
+            "a receive is under way until irecvConsumed");
+    strict_check_cuda_context();
     struct request *request = next_request(connection);
     if (!request) {
         return NET_SUCCESS;
@@ -116,6 +134,31 @@ int strict_receive(void *receiver, int count, void **data, int *bytes, int *tags
     const char credits[STRICT_GROUP] = {0};
     (void)send(connection->socket, credits, (size_t)count, MSG_DONTWAIT | MSG_NOSIGNAL);
     post(connection, request, count, posted);
+    return NET_SUCCESS;
+}
+
+int strict_flush(void *receiver, int count, void **data, int *bytes, void **regions,
+                 void **posted) {
+    struct connection *connection = receiver;
+    REQUIRE(!connection->is_sender, "only a receiver can flush");
+    for (int i = 0; i < count; i++) {
+        check_buffer(connection, data[i], bytes[i], regions[i]);
+        REQUIRE(own_region(connection, regions[i])->kind == NET_MEMORY_CUDA,
+                "only GPU memory is flushed");
+        atomic_fetch_add(&strict_net_bytes_flushed, bytes[i]);
+    }
+    connection->flush = (struct request){.connection = connection, .count = 1, .is_flush = true};
+    *posted = &connection->flush;
+    return NET_SUCCESS;
+}
+
+int strict_consumed(void *receiver, int count, void *opaque_request) {
+    struct connection *connection = receiver;
+    const struct request *request = opaque_request;
+    strict_check_cuda_context();
+    REQUIRE(request == &connection->requests[connection->consumed++ % STRICT_REQUESTS] &&
+                request->count == 0 && request->moved == count,
+            "irecvConsumed follows each receive that is done, once");
     return NET_SUCCESS;
 }
 
@@ -172,6 +215,12 @@ static enum step move_message(struct connection *connection, struct request *req
 int strict_test(void *opaque_request, int *is_done, int *bytes) {
     struct request *request = opaque_request;
     REQUIRE(request && request->count, "a request is dead once it has been reported done");
+    strict_check_cuda_context();
+    if (request->is_flush) {
+        request->count = 0;
+        *is_done = 1;
+        return NET_SUCCESS;
+    }
     struct connection *connection = request->connection;
     enum step step = STEP_DONE;
     while (step == STEP_DONE && request->moved < request->count) {

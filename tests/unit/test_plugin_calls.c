@@ -1,10 +1,15 @@
 /* One conversation, through each version's adapter and over the UCX plugin. */
+#include "support/capture.h"
 #include "support/harness.h"
 #include "support/plugins.h"
-#include "transport/plugin/plugin.h"
+#include "transport/plugin/instance.h"
 
+#include <dlfcn.h>
+#include <glob.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
     LARGEST = 1 << 20,
@@ -14,6 +19,7 @@ enum {
 #define CHECK_NET(call) CHECK_EQUAL(call, NET_SUCCESS)
 
 static const struct plugin *plugin;
+static struct plugin_instance *instance;
 static char outbox[GROUP][LARGEST];
 static char inbox[GROUP][LARGEST];
 
@@ -27,65 +33,76 @@ struct pair {
 static void load(void) {
     struct settings settings;
     CHECK_EQUAL(settings_load(&settings), RONDO_OK);
-    CHECK_EQUAL(plugin_choose(&settings, &plugin), RONDO_OK);
+    CHECK_EQUAL(plugin_choose(&settings, NULL, &plugin), RONDO_OK);
     CHECK(plugin);
+    instance = plugin_instance_open(plugin, 0, NULL, 1, &(struct text){0});
+    CHECK(instance);
     for (size_t i = 0; i < sizeof outbox; i++) {
         outbox[i / LARGEST][i % LARGEST] = (char)(i % 251);
     }
 }
 
-static struct pair open_pair(void) {
-    const struct net_table_v5 *calls = &plugin->calls;
+static int try_listen(char *handle, void **listener) {
+    return plugin->calls.listen(&plugin->calls, instance->context, 0, handle, listener);
+}
+
+static int try_connect(char *handle, void **sender) {
+    return *sender ? NET_SUCCESS
+                   : plugin->calls.connect(&plugin->calls, instance->context, 0, handle, sender);
+}
+
+static int try_accept(void *listener, void **receiver) {
+    return *receiver ? NET_SUCCESS : plugin->calls.accept(&plugin->calls, listener, receiver);
+}
+
+static struct pair open_pair(int kind) {
     char handle[NET_HANDLE_BYTES] = {0};
     void *listener = NULL;
     struct pair pair = {0};
-    CHECK_NET(calls->listen(0, handle, &listener));
+    CHECK_NET(try_listen(handle, &listener));
     while (!pair.sender || !pair.receiver) {
-        if (!pair.sender) {
-            CHECK_NET(calls->connect(0, handle, &pair.sender));
-        }
-        if (!pair.receiver) {
-            CHECK_NET(calls->accept(listener, &pair.receiver));
-        }
+        CHECK_NET(try_connect(handle, &pair.sender));
+        CHECK_NET(try_accept(listener, &pair.receiver));
     }
-    CHECK_NET(calls->close_listener(listener));
-    CHECK_NET(calls->register_memory(pair.sender, outbox, sizeof outbox, NET_MEMORY_HOST,
-                                     &pair.outbox_region));
-    CHECK_NET(calls->register_memory(pair.receiver, inbox, sizeof inbox, NET_MEMORY_HOST,
-                                     &pair.inbox_region));
+    CHECK_NET(plugin_close_listener(instance, listener));
+    CHECK_NET(
+        plugin_register(instance, pair.sender, outbox, sizeof outbox, kind, &pair.outbox_region));
+    CHECK_NET(
+        plugin_register(instance, pair.receiver, inbox, sizeof inbox, kind, &pair.inbox_region));
     return pair;
 }
 
 static void close_sender(const struct pair *pair) {
-    CHECK_NET(plugin->calls.deregister_memory(pair->sender, pair->outbox_region));
-    CHECK_NET(plugin->calls.close_sender(pair->sender));
+    CHECK_NET(plugin_deregister(instance, pair->sender, pair->outbox_region));
+    CHECK_NET(plugin_close_sender(instance, pair->sender));
 }
 
 static void close_receiver(const struct pair *pair) {
-    CHECK_NET(plugin->calls.deregister_memory(pair->receiver, pair->inbox_region));
-    CHECK_NET(plugin->calls.close_receiver(pair->receiver));
+    CHECK_NET(plugin_deregister(instance, pair->receiver, pair->inbox_region));
+    CHECK_NET(plugin_close_receiver(instance, pair->receiver));
+}
+
+static void list_inboxes(const struct pair *pair, struct plugin_buffer buffers[GROUP]) {
+    for (int tag = 0; tag < GROUP; tag++) {
+        buffers[tag] = (struct plugin_buffer){inbox[tag], LARGEST, tag, pair->inbox_region};
+    }
 }
 
 static void *post_receive(const struct pair *pair, int count) {
-    void *data[GROUP] = {inbox[0], inbox[1], inbox[2]};
-    int room[GROUP] = {LARGEST, LARGEST, LARGEST};
-    int tags[GROUP] = {0, 1, 2};
-    void *regions[GROUP] = {pair->inbox_region, pair->inbox_region, pair->inbox_region};
+    struct plugin_buffer buffers[GROUP];
+    list_inboxes(pair, buffers);
     void *request = NULL;
     memset(inbox, -1, sizeof inbox);
     while (!request) {
-        CHECK_NET(count == 1 ? plugin_receive(plugin, pair->receiver, data[0], room[0], regions[0],
-                                              &request)
-                             : plugin->calls.receive(pair->receiver, count, data, room, tags,
-                                                     regions, &request));
+        CHECK_NET(plugin_receive(instance, pair->receiver, count, buffers, &request));
     }
     return request;
 }
 
 static bool is_pending(void **request, int *bytes) {
-    int is_done = 0;
+    bool is_done = false;
     if (*request) {
-        CHECK_NET(plugin->calls.test(*request, &is_done, bytes));
+        CHECK_NET(plugin_test(instance, *request, &is_done, bytes));
     }
     *request = is_done ? NULL : *request;
     return *request != NULL;
@@ -93,15 +110,15 @@ static bool is_pending(void **request, int *bytes) {
 
 /* The sends go in the reverse order of their tags. */
 static void check_transfer(const struct pair *pair, int count, const int *sizes) {
-    void *receive = post_receive(pair, count);
+    void *const posted = post_receive(pair, count);
+    void *receive = posted;
     int received[GROUP] = {0};
     for (int tag = count - 1; tag >= 0; tag--) {
+        const struct plugin_buffer buffer = {outbox[tag], (size_t)sizes[tag], tag,
+                                             pair->outbox_region};
         void *send = NULL;
         while (!send) {
-            CHECK_NET(tag == 0 ? plugin_send(plugin, pair->sender, outbox[0], sizes[0],
-                                             pair->outbox_region, &send)
-                               : plugin->calls.send(pair->sender, outbox[tag], sizes[tag], tag,
-                                                    pair->outbox_region, &send));
+            CHECK_NET(plugin_send(instance, pair->sender, &buffer, &send));
         }
         while (is_pending(&send, NULL)) {
             is_pending(&receive, received);
@@ -114,15 +131,15 @@ static void check_transfer(const struct pair *pair, int count, const int *sizes)
         CHECK(memcmp(inbox[tag], outbox[tag], (size_t)sizes[tag]) == 0);
         CHECK(sizes[tag] == LARGEST || inbox[tag][sizes[tag]] == (char)-1);
     }
+    CHECK_NET(plugin_receive_consumed(instance, pair->receiver, count, posted));
 }
 
 static void converse(int version, bool has_groups) {
     static const int sizes[] = {0, LARGEST, 1, 9000, 70001};
-    load();
     CHECK_EQUAL(plugin->version, version);
     CHECK_EQUAL(plugin->devices[0].most_grouped >= GROUP, has_groups);
-    const struct pair first = open_pair();
-    const struct pair second = open_pair();
+    const struct pair first = open_pair(NET_MEMORY_HOST);
+    const struct pair second = open_pair(NET_MEMORY_HOST);
     for (size_t i = 0; i < LENGTH(sizes); i++) {
         check_transfer(i % 2 ? &first : &second, 1, &sizes[i]);
     }
@@ -134,8 +151,8 @@ static void converse(int version, bool has_groups) {
     void *orphan = post_receive(&first, 1);
     close_sender(&first);
     int result = NET_SUCCESS;
-    for (int is_done = 0; result == NET_SUCCESS;) {
-        result = plugin->calls.test(orphan, &is_done, NULL);
+    for (bool is_done = false; result == NET_SUCCESS;) {
+        result = plugin_test(instance, orphan, &is_done, NULL);
         CHECK(!is_done);
     }
     CHECK_EQUAL(result, NET_REMOTE_ERROR);
@@ -145,23 +162,112 @@ static void converse(int version, bool has_groups) {
     close_sender(&second);
 }
 
+/* What a version lacks has its default. */
+static void check_properties(int version) {
+    const struct net_properties_v12 *device = plugin_properties(instance);
+    CHECK(strcmp(device->name, "strict0") == 0 && strstr(device->pci_path, "0000:13:00.0"));
+    CHECK(device->guid == 77 && device->megabits == 25000 && device->port == 3);
+    CHECK_EQUAL(device->most_connections, 1024);
+    CHECK_EQUAL((int)device->latency, version >= 5 ? 5 : 0);
+    CHECK_EQUAL(device->memory_kinds,
+                NET_MEMORY_HOST | NET_MEMORY_CUDA | (version >= 6 ? NET_MEMORY_DMA_BUFFER : 0));
+    CHECK_EQUAL(device->has_global_regions, version >= 8);
+    CHECK_EQUAL(device->forces_flush, version >= 9);
+    CHECK_EQUAL(device->parts.count, version >= 9 ? 2 : 1);
+    CHECK_EQUAL(device->parts.devices[1], version >= 9 ? 9 : 0);
+    CHECK_EQUAL(device->most_bytes, version >= 9 ? 1 << 25 : 1 << 30);
+    CHECK_EQUAL(device->most_in_multi_request, version >= 11 ? 6 : 1);
+    CHECK_EQUAL(device->rail, version >= 12 ? 7 : -1);
+    CHECK_EQUAL(device->plane, version >= 12 ? 8 : -1);
+}
+
+static void check_gpu_memory(int version) {
+    static const int sizes[GROUP] = {5, 6, 7};
+    const int count = version >= 5 ? GROUP : 1;
+    const struct pair pair = open_pair(NET_MEMORY_CUDA);
+    check_transfer(&pair, count, sizes);
+    struct plugin_buffer buffers[GROUP];
+    list_inboxes(&pair, buffers);
+    void *request;
+    CHECK_NET(plugin_flush(instance, pair.receiver, count, buffers, &request));
+    CHECK(request && !is_pending(&request, NULL));
+    void *library = dlopen(plugin->path, RTLD_NOW);
+    const atomic_llong *flushed = dlsym(library, "strict_net_bytes_flushed");
+    CHECK_EQUAL(atomic_load(flushed), (long long)count * LARGEST);
+
+    void *region = NULL;
+    CHECK_EQUAL(
+        plugin_register_dma_buffer(instance, pair.receiver, inbox, LARGEST, LARGEST, 0, &region),
+        version >= 6 ? NET_SUCCESS : NET_INVALID_USAGE);
+    CHECK_NET(region ? plugin_deregister(instance, pair.receiver, region) : NET_SUCCESS);
+    close_receiver(&pair);
+    close_sender(&pair);
+}
+
+/* None of these may reach the plugin, where a size could be cut down to an int. */
+static void check_limits(int version) {
+    const struct plugin_buffer huge = {.bytes = ((size_t)1 << 32) + 1};
+    const struct plugin_buffer many[PLUGIN_MOST_GROUPED] = {0};
+    void *made;
+    CHECK_EQUAL(plugin_send(instance, NULL, &huge, &made), NET_INVALID_ARGUMENT);
+    CHECK_EQUAL(plugin_receive(instance, NULL, 1, &huge, &made), NET_INVALID_ARGUMENT);
+    CHECK_EQUAL(
+        plugin_receive(instance, NULL, plugin_properties(instance)->most_grouped + 1, many, &made),
+        NET_INVALID_ARGUMENT);
+    CHECK(version >= 8 || plugin_register(instance, NULL, inbox, huge.bytes, NET_MEMORY_HOST,
+                                          &made) == NET_INVALID_ARGUMENT);
+}
+
+static void try_version(int version) {
+    use_strict_plugin(version);
+    setenv("STRICT_NET_GPU", "1", 1);
+    load();
+    check_properties(version);
+    converse(version, version >= 5);
+    check_gpu_memory(version);
+    check_limits(version);
+    plugin_instance_close(instance);
+}
+
 static void version_4(void) {
-    use_strict_plugin(4);
-    converse(4, false);
+    try_version(4);
 }
 
 static void version_5(void) {
-    use_strict_plugin(5);
-    converse(5, true);
+    try_version(5);
 }
 
 static void version_6(void) {
-    use_strict_plugin(6);
-    converse(6, true);
+    try_version(6);
+}
+
+static void version_7(void) {
+    try_version(7);
+}
+
+static void version_8(void) {
+    try_version(8);
+}
+
+static void version_9(void) {
+    try_version(9);
+}
+
+static void version_10(void) {
+    try_version(10);
+}
+
+static void version_11(void) {
+    try_version(11);
+}
+
+static void version_12(void) {
+    try_version(12);
 }
 
 static void ucx(void) {
     use_ucx_plugin();
+    load();
     converse(6, true);
 }
 
@@ -174,23 +280,62 @@ static void ucx_turns_away_a_caller_with_the_wrong_key(void) {
     void *listener = NULL;
     void *stranger = NULL;
     struct pair pair = {0};
-    CHECK_NET(plugin->calls.listen(0, handle, &listener));
+    CHECK_NET(try_listen(handle, &listener));
     memcpy(wrong, handle, sizeof wrong);
     wrong[key_offset] ^= 1;
-    while (!stranger && plugin->calls.connect(0, wrong, &stranger) == NET_SUCCESS) {
-        CHECK_NET(plugin->calls.accept(listener, &pair.receiver));
+    while (!stranger && try_connect(wrong, &stranger) == NET_SUCCESS) {
+        CHECK_NET(try_accept(listener, &pair.receiver));
         CHECK(!pair.receiver);
     }
     while (!pair.sender || !pair.receiver) {
-        CHECK_NET(pair.sender ? NET_SUCCESS : plugin->calls.connect(0, handle, &pair.sender));
-        CHECK_NET(pair.receiver ? NET_SUCCESS : plugin->calls.accept(listener, &pair.receiver));
+        CHECK_NET(try_connect(handle, &pair.sender));
+        CHECK_NET(try_accept(listener, &pair.receiver));
     }
-    CHECK_NET(stranger ? plugin->calls.close_sender(stranger) : NET_SUCCESS);
-    CHECK_NET(plugin->calls.close_listener(listener));
+    CHECK_NET(stranger ? plugin_close_sender(instance, stranger) : NET_SUCCESS);
+    CHECK_NET(plugin_close_listener(instance, listener));
     const int bytes = 100000;
     check_transfer(&pair, 1, &bytes);
-    CHECK_NET(plugin->calls.close_receiver(pair.receiver));
-    CHECK_NET(plugin->calls.close_sender(pair.sender));
+    CHECK_NET(plugin_close_receiver(instance, pair.receiver));
+    CHECK_NET(plugin_close_sender(instance, pair.sender));
+}
+
+/* The loader looks for cards with these two. */
+static bool has_card;
+
+int glob(const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *entries) {
+    (void)flags;
+    (void)on_error;
+    (void)entries;
+    return has_card && strstr(pattern, "/infiniband/") ? 0 : GLOB_NOMATCH;
+}
+
+void globfree(glob_t *entries) {
+    (void)entries;
+}
+
+static const char *log_of_choosing_tcp(void) {
+    struct settings settings;
+    CHECK_EQUAL(settings_load(&settings), RONDO_OK);
+    const struct capture capture = capture_begin(STDERR_FILENO);
+    const rondo_status status = plugin_choose(&settings, NULL, &plugin);
+    const char *log = capture_end(capture);
+    CHECK(status == RONDO_OK && !plugin);
+    return log;
+}
+
+static void tcp_beside_an_rdma_card_gets_a_warning(void) {
+    use_ucx_plugin();
+    unsetenv("NCCL_NET");
+    unsetenv("UCX_TLS");
+    setenv("NCCL_IB_HCA", "=absent", 1);
+    CHECK_EQUAL(occurrences(log_of_choosing_tcp(), "RDMA card"), 0);
+    has_card = true;
+    setenv("NCCL_IB_DISABLE", "1", 1);
+    CHECK_EQUAL(occurrences(log_of_choosing_tcp(), "RDMA card"), 0);
+    unsetenv("NCCL_IB_DISABLE");
+    const char *log = log_of_choosing_tcp();
+    CHECK_CONTAINS(log, "this host has an RDMA card, but the network is TCP");
+    CHECK_CONTAINS(log, "allowed by NCCL_IB_HCA");
 }
 
 int main(int argc, char **argv) {
@@ -198,8 +343,15 @@ int main(int argc, char **argv) {
         CASE(version_4),
         CASE(version_5),
         CASE(version_6),
+        CASE(version_7),
+        CASE(version_8),
+        CASE(version_9),
+        CASE(version_10),
+        CASE(version_11),
+        CASE(version_12),
         CASE(ucx),
         CASE(ucx_turns_away_a_caller_with_the_wrong_key),
+        CASE(tcp_beside_an_rdma_card_gets_a_warning),
     };
     signal(SIGPIPE, SIG_IGN); /* these calls go past the shield */
     return RUN_CASES(cases, argc, argv);

@@ -205,7 +205,7 @@ static void feed_endpoint(uint64_t *state, char *stream) {
     struct transport tcp = {0};
     struct link near_end;
     const uint8_t channel_count = 1;
-    CHECK_EQUAL(transport_open_network(&tcp, &overlay, &channel_count, NULL, 0), RONDO_OK);
+    CHECK_EQUAL(transport_open_network(&tcp, &overlay, &channel_count, NULL), RONDO_OK);
     CHECK_EQUAL(tcp.ops->connect(tcp.state, 0, LINK_FOR_COLLECTIVES, SLOT_BYTES, &near_end),
                 RONDO_OK);
     atomic_store(&endpoint_socket(near_end.endpoint, INCOMING)->descriptor, ends[0]);

@@ -48,17 +48,19 @@ bool connector_accepts(struct connector *connector, const char *call, int result
 }
 
 void connector_open(struct connection *connection, struct connector *connector) {
+    const size_t most_bytes = plugin_properties(connection->instance)->most_bytes;
+    if (sizeof(struct header) + connector->payload_bytes > most_bytes) {
+        connector_break(connector, "its maxP2pBytes is smaller than a link's messages", false);
+        return;
+    }
     const size_t bytes = LINK_DEPTH * stride_of(connector);
-    char *ring = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (ring == MAP_FAILED) {
+    connector->ring = plugin_map_buffers(bytes);
+    if (!connector->ring) {
         connector_break(connector, "there is no memory for its buffers", false);
         return;
     }
-    /* After a fork, copy-on-write would part this process from the pages that the NIC writes. */
-    madvise(ring, bytes, MADV_DONTFORK);
-    connector->ring = ring;
-    const int result = connection->plugin->calls.register_memory(
-        connector->net_comm, ring, (int)bytes, NET_MEMORY_HOST, &connector->region);
+    const int result = plugin_register(connection->instance, connector->end.net_comm,
+                                       connector->ring, bytes, NET_MEMORY_HOST, &connector->region);
     if (connector_accepts(connector, "regMr", result, false)) {
         connector->is_registered = true;
         connector->stage = STAGE_OPEN;
@@ -70,17 +72,13 @@ static bool oldest_completes(struct connection *connection, struct connector *co
     if (connector->stage != STAGE_OPEN || connector->completed == connector->posted) {
         return false;
     }
-    int is_done = 0;
-    int bytes = 0;
+    bool is_done;
     void *request = connector->requests[connector->completed % LINK_DEPTH];
-    int result = connection->plugin->calls.test(request, &is_done, &bytes);
-    if (UNLIKELY(result != NET_SUCCESS) && connection->plugin->reads_ahead) {
-        result = connection->plugin->calls.test(request, &is_done, &bytes);
-    }
+    const int result = plugin_test(connection->instance, request, &is_done, NULL);
     if (!connector_accepts(connector, "test", result, true)) {
         return false;
     }
-    connection->steps += is_done != 0;
+    connection->steps += is_done;
     return is_done;
 }
 
@@ -90,6 +88,7 @@ static bool was_posted(struct connection *connection, struct connector *connecto
         !connector->requests[connector->posted % LINK_DEPTH]) {
         return false;
     }
+    connector->end.may_be_unfinished = false;
     connector->posted++;
     connection->steps++;
     return true;
@@ -108,9 +107,10 @@ static bool post_send(struct connection *connection, struct connector *connector
                                   message->bytes};
         memcpy(header + 1, link_payload(end, message), message->bytes);
     }
+    const struct plugin_buffer buffer = {
+        .data = header, .bytes = sizeof *header + header->bytes, .region = connector->region};
     return was_posted(connection, connector, "isend",
-                      plugin_send(connection->plugin, connector->net_comm, header,
-                                  (int)(sizeof *header + header->bytes), connector->region,
+                      plugin_send(connection->instance, connector->end.net_comm, &buffer,
                                   &connector->requests[connector->posted % LINK_DEPTH]));
 }
 
@@ -131,15 +131,22 @@ static bool post_receive(struct connection *connection, struct connector *connec
     const uint32_t taken =
         end ? atomic_load_explicit(&end->outgoing->taken, memory_order_acquire) : 0;
     if (connector->posted - taken == LINK_DEPTH ||
-        (connection->plugin->reads_ahead && connector->posted != connector->completed)) {
+        (connection->instance->plugin->reads_ahead && connector->posted != connector->completed)) {
         return false;
     }
-    void *data = header_of(connector, connector->posted);
-    const int bytes = (int)(sizeof(struct header) + connector->payload_bytes);
+    const struct plugin_instance *instance = connection->instance;
+    void *receiver = connector->end.net_comm;
+    void **request = &connector->requests[connector->posted % LINK_DEPTH];
+    if (*request &&
+        !connector_accepts(connector, "irecvConsumed",
+                           plugin_receive_consumed(instance, receiver, 1, *request), true)) {
+        return false;
+    }
+    const struct plugin_buffer buffer = {.data = header_of(connector, connector->posted),
+                                         .bytes = sizeof(struct header) + connector->payload_bytes,
+                                         .region = connector->region};
     return was_posted(connection, connector, "irecv",
-                      plugin_receive(connection->plugin, connector->net_comm, data, bytes,
-                                     connector->region,
-                                     &connector->requests[connector->posted % LINK_DEPTH]));
+                      plugin_receive(instance, receiver, 1, &buffer, request));
 }
 
 /* It stops at one message, which is then combined while it is in the cache. */
@@ -173,21 +180,12 @@ void connection_deliver(struct connection *connection) {
 }
 
 void connection_close(struct connection *connection) {
-    const struct net_table_v5 *calls = &connection->plugin->calls;
     for (int direction = 0; direction < DIRECTIONS; direction++) {
         struct connector *connector = &connection->connectors[direction];
         if (connector->is_registered) {
-            calls->deregister_memory(connector->net_comm, connector->region);
+            plugin_deregister(connection->instance, connector->end.net_comm, connector->region);
         }
-        if (connector->net_comm && !(connector->may_be_unfinished && connector->posted == 0)) {
-            (direction == OUTGOING ? calls->close_sender
-                                   : calls->close_receiver)(connector->net_comm);
-        }
-        if (connector->connect_thread) {
-            connect_thread_let_go(connector->connect_thread);
-        } else if (connector->listener) {
-            calls->close_listener(connector->listener);
-        }
+        plugin_end_close(connection->instance, &connector->end);
         if (connector->ring) {
             munmap(connector->ring, LINK_DEPTH * stride_of(connector));
         }

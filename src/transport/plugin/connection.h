@@ -4,18 +4,20 @@
  * message is one transfer from one buffer to another. Control messages on the link's TCP sockets
  * set the connectors up, and acknowledge what arrives.
  *
- * Functions that take a connection or a connector need the connection's lock, and never wait.
+ * Functions that take a connection or a connector need the connection's lock, and never wait. Those
+ * that may call the plugin also need plugin_enter.
  */
 #pragma once
 
 #include "transport/network.h"
-#include "transport/plugin/plugin.h"
+#include "transport/plugin/instance.h"
 
 enum stage {
     STAGE_UNUSED,
     STAGE_CALLING,   /* the sender waits for its socket */
     STAGE_ASKED,     /* the sender has asked for a handle */
-    STAGE_LISTENING, /* the receiver has given it */
+    STAGE_ANSWERING, /* the receiver's listen is under way */
+    STAGE_LISTENING, /* the receiver has given the handle */
     STAGE_CONNECTING,
     STAGE_OPEN,
     STAGE_BROKEN
@@ -36,10 +38,7 @@ struct connector {
     int64_t socket_ended_at; /* 0 while it is open */
 
     uint64_t token; /* every message shows it, since anyone may connect to a plugin */
-    void *listener;
-    struct connect_thread *connect_thread; /* while connect or accept is under way */
-    void *net_comm;
-    bool may_be_unfinished; /* and so must not be closed, until it has carried a message */
+    struct plugin_end end;
     bool is_accepted;
 
     char *ring;
@@ -66,8 +65,7 @@ struct connector {
 
 struct connection {
     pthread_mutex_t lock;
-    const struct plugin *plugin;
-    int device;
+    struct plugin_instance *instance;
     struct connector connectors[DIRECTIONS];
     struct link *far_end; /* NULL until this rank uses the link */
     uint32_t steps;       /* it grows whenever anything moves */
@@ -80,8 +78,7 @@ struct connection {
 /* One rank's connections. */
 struct plugin_transport {
     struct network network;
-    const struct plugin *plugin;
-    int device;
+    struct plugin_instance *instance;
     /* Stored after the connection is filled in. The list only grows, at its head. */
     _Atomic(struct connection *) newest;
 
@@ -152,21 +149,6 @@ void control_acknowledge(struct connection *connection);
 
 /* Tells the receiver of a message that it has not acknowledged, unless it was heard lately. */
 void control_remind(struct connection *connection);
-
-/* ---- connect_thread.c ---- */
-
-/* Rung when a connect thread has finished. The progress thread sleeps on it. */
-extern struct doorbell plugin_doorbell;
-
-/* Accepts from the connector's listener if it has one, and otherwise connects to `handle`. */
-rondo_status connect_thread_start(const struct connection *connection, struct connector *connector,
-                                  const char handle[NET_HANDLE_BYTES]);
-
-/* False while it is under way. Then the connector has its comm, or else `trouble` says why not. */
-bool connect_thread_collect(struct connector *connector, struct text *trouble);
-
-/* It does not wait. When the plugin lets it, the thread closes what it got, and the listener. */
-void connect_thread_let_go(struct connect_thread *thread);
 
 /* ---- progress_thread.c. These need no lock. ---- */
 

@@ -14,6 +14,8 @@
 #include "util/system.h"
 #include "util/timeouts.h"
 
+#include <string.h>
+
 #define LARGEST_PAYLOAD (16 * MIB)
 
 enum control_kind {
@@ -52,29 +54,31 @@ void control_begin(struct connection *connection, size_t payload_bytes) {
     link_socket_request(connector->socket);
 }
 
+static bool start_call(struct connection *connection, struct connector *connector,
+                       enum connect_kind kind) {
+    connector->stage = kind == CONNECT_LISTEN ? STAGE_ANSWERING : STAGE_CONNECTING;
+    connection->steps++;
+    if (plugin_end_start(connection->instance, &connector->end, kind) != RONDO_OK) {
+        connector_break(connector, rondo_last_error(), false);
+    }
+    return connector->stage != STAGE_BROKEN;
+}
+
 static void start_listening(struct connection *connection, struct connector *connector,
                             size_t payload_bytes) {
     connector->payload_bytes = payload_bytes;
-    if (random_bytes(&connector->token, sizeof connector->token) != RONDO_OK) {
+    if (random_bytes(&connector->token, sizeof connector->token) == RONDO_OK) {
+        start_call(connection, connector, CONNECT_LISTEN);
+    } else {
         connector_break(connector, rondo_last_error(), false);
-        return;
-    }
-    struct control_message answer = {.kind = CONTROL_HANDLE, .token = connector->token};
-    void *listener = NULL;
-    const int result =
-        connection->plugin->calls.listen(connection->device, answer.handle, &listener);
-    if (connector_accepts(connector, "listen", result, false)) {
-        connector->listener = listener;
-        say_and_enter(connection, connector, &answer, STAGE_LISTENING);
     }
 }
 
-static void start_connect_thread(struct connection *connection, struct connector *connector,
-                                 const struct control_message *message) {
-    connector->stage = STAGE_CONNECTING;
-    if (connect_thread_start(connection, connector, message->handle) != RONDO_OK) {
-        connector_break(connector, rondo_last_error(), false);
-    } else if (!connector->listener) {
+static void start_connecting(struct connection *connection, struct connector *connector,
+                             const struct control_message *answer) {
+    connector->token = answer->token;
+    memcpy(connector->end.handle, answer->handle, sizeof answer->handle);
+    if (start_call(connection, connector, CONNECT_CONNECT)) {
         say_and_enter(connection, connector, &(struct control_message){.kind = CONTROL_CONNECTING},
                       STAGE_CONNECTING);
     }
@@ -106,8 +110,8 @@ static void hear_reminder(struct connection *connection, uint32_t sent) {
         text_add(&trouble,
                  " is cut: the network plugin %s delivered nothing on %s within "
                  "RONDO_NET_TIMEOUT",
-                 connection->plugin->calls.name,
-                 connection->plugin->devices[connection->device].name);
+                 connection->instance->plugin->calls.name,
+                 plugin_properties(connection->instance)->name);
         link_socket_cut(connector->socket, trouble.string);
     }
     loop_unlock();
@@ -125,10 +129,9 @@ static void handle_message(struct connection *connection, const struct control_m
                message->number <= LARGEST_PAYLOAD) {
         start_listening(connection, in, message->number);
     } else if (message->kind == CONTROL_HANDLE && out->stage == STAGE_ASKED) {
-        out->token = message->token;
-        start_connect_thread(connection, out, message);
+        start_connecting(connection, out, message);
     } else if (message->kind == CONTROL_CONNECTING && in->stage == STAGE_LISTENING) {
-        start_connect_thread(connection, in, message);
+        start_call(connection, in, CONNECT_ACCEPT);
     } else if (message->kind == CONTROL_ACCEPTED) {
         out->is_accepted = true;
     } else {
@@ -156,15 +159,19 @@ static void read_messages(struct connection *connection, struct connector *conne
     }
 }
 
-/* The listener stays open, as some plugins' receivers depend on it. */
-static void collect_comm(struct connection *connection, struct connector *connector) {
+static void collect_call(struct connection *connection, struct connector *connector) {
     struct text trouble;
-    if (!connect_thread_collect(connector, &trouble)) {
+    if (!plugin_end_collect(connection->instance, &connector->end, &trouble)) {
         return;
     }
-    if (!connector->net_comm) {
-        connector_break(connector, trouble.string, !plugin_lacks_descriptors());
-    } else if (connector->listener && connector->stage == STAGE_CONNECTING) {
+    const bool has_listened = connector->stage == STAGE_ANSWERING;
+    if (trouble.length > 0) {
+        connector_break(connector, trouble.string, !has_listened && !plugin_lacks_descriptors());
+    } else if (has_listened) {
+        struct control_message answer = {.kind = CONTROL_HANDLE, .token = connector->token};
+        memcpy(answer.handle, connector->end.handle, sizeof answer.handle);
+        say_and_enter(connection, connector, &answer, STAGE_LISTENING);
+    } else if (connector->end.listener && connector->stage == STAGE_CONNECTING) {
         connector->is_accepted = true;
         say_and_enter(connection, connector, &(struct control_message){.kind = CONTROL_ACCEPTED},
                       STAGE_CONNECTING);
@@ -187,8 +194,9 @@ void control_advance(struct connection *connection) {
     }
     for (struct connector *connector = connection->connectors;
          connector < connection->connectors + DIRECTIONS; connector++) {
-        collect_comm(connection, connector);
-        if (connector->stage == STAGE_CONNECTING && connector->net_comm && connector->is_accepted) {
+        collect_call(connection, connector);
+        if (connector->stage == STAGE_CONNECTING && connector->end.net_comm &&
+            connector->is_accepted) {
             connector_open(connection, connector);
             connection->steps++;
         }

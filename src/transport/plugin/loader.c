@@ -109,7 +109,7 @@ static void export_setting(const struct setting_description *setting, void *cont
     }
 }
 
-static const struct attempt *start_once(void *library, int version) {
+static const struct attempt *start_once(void *library, int version, cu_context cuda_context) {
     const void *table = table_of(library, version);
     const struct attempt *known;
     TAILQ_FOREACH(known, &attempts, in_all) {
@@ -126,14 +126,14 @@ static const struct attempt *start_once(void *library, int version) {
     attempt->plugin.version = version;
     attempt->plugin.table = table;
     settings_describe(export_setting, NULL);
-    attempt->has_started = plugin_start(&attempt->plugin, &attempt->why_not);
+    attempt->has_started = plugin_start(&attempt->plugin, cuda_context, &attempt->why_not);
     TAILQ_INSERT_TAIL(&attempts, attempt, in_all);
     return attempt;
 }
 
 /* Version 0 is the newest that both sides have. Gives NULL, and adds to `why`, unless it starts. */
 static const struct plugin *open_plugin(const char *name, library_opener *opener, int version,
-                                        struct text *why) {
+                                        cu_context cuda_context, struct text *why) {
     struct text misses = {0};
     void *library = opener(name, &misses);
     if (!library) {
@@ -146,7 +146,7 @@ static const struct plugin *open_plugin(const char *name, library_opener *opener
         return NULL;
     }
     pthread_mutex_lock(&lock);
-    const struct attempt *attempt = start_once(library, chosen);
+    const struct attempt *attempt = start_once(library, chosen, cuda_context);
     pthread_mutex_unlock(&lock);
     if (!attempt || !attempt->has_started) {
         text_add(why, "%s", attempt ? attempt->why_not.string : "out of memory");
@@ -159,6 +159,7 @@ static const struct plugin *open_plugin(const char *name, library_opener *opener
 
 struct search {
     const struct settings *settings;
+    cu_context cuda_context;
     const struct plugin *found;
     struct text reasons;
 };
@@ -172,7 +173,7 @@ static void consider(struct search *search, const char *name, library_opener *op
                      const char *network) {
     struct text why = {0};
     const struct plugin *plugin =
-        open_plugin(name, opener, search->settings->net_plugin_version, &why);
+        open_plugin(name, opener, search->settings->net_plugin_version, search->cuda_context, &why);
     if (!plugin) {
         add_reason(search, name, why.string);
     } else if (*network && strcasecmp(network, plugin->calls.name) != 0) {
@@ -227,18 +228,24 @@ static rondo_status conclude(const struct search *search, bool lacks_the_named) 
         return fail(RONDO_ERROR_ARGUMENT,
                     "RONDO_NET_PLUGIN_VERSION is %d, but no plugin serves it: %s",
                     settings->net_plugin_version, reasons);
+    } else if (!settings->ib_disable && has_rdma_card()) {
+        log_once(LOG_WARN,
+                 "this host has an RDMA card, but the network is TCP, which is slower: %s. "
+                 "If that is intended, set NCCL_IB_DISABLE=1",
+                 reasons);
     } else {
         log_once(lacks_the_named ? LOG_WARN : LOG_INFO, "the network is TCP: %s", reasons);
     }
     return RONDO_OK;
 }
 
-rondo_status plugin_choose(const struct settings *settings, const struct plugin **plugin) {
+rondo_status plugin_choose(const struct settings *settings, cu_context cuda_context,
+                           const struct plugin **plugin) {
     *plugin = NULL;
     if (strcasecmp(settings->net, "Socket") == 0) {
         return RONDO_OK;
     }
-    struct search search = {.settings = settings};
+    struct search search = {.settings = settings, .cuda_context = cuda_context};
     const bool names_libraries =
         *settings->net_plugin && strcasecmp(settings->net_plugin, "none") != 0;
     if (names_libraries) {
@@ -263,7 +270,7 @@ struct plugin_choice plugin_choice_of(const struct plugin *plugin, int device,
         memcpy(choice.name, plugin->calls.name, strnlen(plugin->calls.name, sizeof choice.name));
         choice.version = (uint8_t)plugin->version;
         choice.device = (uint8_t)device;
-        choice.is_required = *settings->net || settings->net_plugin_version;
+        choice.is_required = plugin_is_required(settings);
     }
     return choice;
 }

@@ -7,10 +7,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum {
-    LINE_BYTES = 512,
-    MOST_GROUPED = 8
+    LINE_BYTES = 512
 };
 
 static _Thread_local char last_warning[LINE_BYTES];
@@ -59,7 +59,7 @@ void plugin_explain(const char *call, int result, struct text *text) {
     add_last_warning(text);
 }
 
-/* ---- SIGPIPE ---- */
+/* ---- Around its calls ---- */
 
 static sigset_t sigpipe_alone(void) {
     sigset_t set;
@@ -68,83 +68,52 @@ static sigset_t sigpipe_alone(void) {
     return set;
 }
 
-bool plugin_block_sigpipe(const struct plugin *plugin) {
-    if (!plugin->may_raise_sigpipe) {
-        return false;
-    }
+static bool block_sigpipe(void) {
     const sigset_t sigpipe = sigpipe_alone();
     sigset_t before;
     return pthread_sigmask(SIG_BLOCK, &sigpipe, &before) == 0 && !sigismember(&before, SIGPIPE);
 }
 
-void plugin_unblock_sigpipe(bool has_blocked) {
-    if (has_blocked) {
+struct plugin_entry plugin_enter(const struct plugin *plugin, cu_context cuda_context) {
+    struct plugin_entry entry = {.has_blocked_sigpipe =
+                                     plugin->may_raise_sigpipe && block_sigpipe(),
+                                 .has_entered_context = cuda_context != NULL};
+    if (cuda_context) {
+        entry.saved_context = context_enter(cuda_context);
+    }
+    return entry;
+}
+
+void plugin_leave(struct plugin_entry entry) {
+    if (entry.has_entered_context) {
+        context_leave(entry.saved_context);
+    }
+    if (entry.has_blocked_sigpipe) {
         const sigset_t sigpipe = sigpipe_alone();
         sigtimedwait(&sigpipe, NULL, &(struct timespec){0});
         pthread_sigmask(SIG_UNBLOCK, &sigpipe, NULL);
     }
 }
 
-/* ---- Adapters ---- */
-
-#define COMMON_MEMBERS_OF(table)                                                                   \
-    .name = (table)->name, .init = (table)->init, .devices = (table)->devices,                     \
-    .listen = (table)->listen, .connect = (table)->connect, .accept = (table)->accept,             \
-    .register_memory = (table)->register_memory, .deregister_memory = (table)->deregister_memory,  \
-    .test = (table)->test, .close_sender = (table)->close_sender,                                  \
-    .close_receiver = (table)->close_receiver, .close_listener = (table)->close_listener
-
-static struct net_table_v5 adapt(const struct plugin *plugin) {
-    if (plugin->version == 4) {
-        const struct net_table_v4 *table = plugin->table;
-        return (struct net_table_v5){COMMON_MEMBERS_OF(table)};
+void *plugin_map_buffers(size_t bytes) {
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+        return NULL;
     }
-    if (plugin->version == 5) {
-        return *(const struct net_table_v5 *)plugin->table;
-    }
-    const struct net_table_v6 *table = plugin->table;
-    return (struct net_table_v5){COMMON_MEMBERS_OF(table), .get_properties = table->get_properties,
-                                 .send = table->send, .receive = table->receive};
-}
-
-static int get_properties(const struct plugin *plugin, int device,
-                          struct net_properties_v5 *properties) {
-    if (plugin->version > 4) {
-        return plugin->calls.get_properties(device, properties);
-    }
-    /* Some plugins fill in a later version's properties here, so there is room for those. */
-    union {
-        struct net_properties_v5 room;
-        struct net_properties_v4 old;
-    } given = {0};
-    const struct net_table_v4 *table = plugin->table;
-    const int result = table->get_properties(device, &given.old);
-    *properties = (struct net_properties_v5){.name = given.old.name,
-                                             .pci_path = given.old.pci_path,
-                                             .memory_kinds = given.old.memory_kinds,
-                                             .megabits = given.old.megabits};
-    return result;
-}
-
-int plugin_send(const struct plugin *plugin, void *sender, void *data, int bytes, void *region,
-                void **request) {
-    const struct net_table_v4 *old = plugin->table;
-    *request = NULL;
-    return plugin->version == 4 ? old->send(sender, data, bytes, region, request)
-                                : plugin->calls.send(sender, data, bytes, 0, region, request);
-}
-
-int plugin_receive(const struct plugin *plugin, void *receiver, void *data, int bytes, void *region,
-                   void **request) {
-    const struct net_table_v4 *old = plugin->table;
-    int tag = 0;
-    *request = NULL;
-    return plugin->version == 4
-               ? old->receive(receiver, data, bytes, region, request)
-               : plugin->calls.receive(receiver, 1, &data, &bytes, &tag, &region, request);
+    /* After a fork, copy-on-write would part this process from the pages that the NIC writes. */
+    madvise(memory, bytes, MADV_DONTFORK);
+    return memory;
 }
 
 /* ---- Starting ---- */
+
+static struct adapter adapt(const struct plugin *plugin) {
+    static struct adapter (*const adapters[PLUGIN_NEWEST_VERSION + 1])(const void *table) = {
+        [4] = adapter_of_v4,   [5] = adapter_of_v5,   [6] = adapter_of_v6,
+        [7] = adapter_of_v7,   [8] = adapter_of_v8,   [9] = adapter_of_v9,
+        [10] = adapter_of_v10, [11] = adapter_of_v11, [12] = adapter_of_v12};
+    return adapters[plugin->version](plugin->table);
+}
 
 static int clamp(int value, int least, int most) {
     return value < least ? least : value > most ? most : value;
@@ -155,6 +124,46 @@ static bool succeeds(const char *call, int result, struct text *why) {
         plugin_explain(call, result, why);
     }
     return result == NET_SUCCESS;
+}
+
+/* NCCL always gives a profiler, so a plugin need not check for one. */
+static int ignore_event(void **event, int type, void *parent, int64_t plugin_id, void *data) {
+    (void)event;
+    (void)type;
+    (void)parent;
+    (void)plugin_id;
+    (void)data;
+    return NET_SUCCESS;
+}
+
+bool plugin_init(const struct plugin *plugin, uint64_t comm_id, void **context, struct text *why) {
+    const struct adapter_start start = {comm_id, log_for_plugin, ignore_event};
+    last_warning[0] = '\0';
+    return succeeds("init", plugin->calls.init(&plugin->calls, &start, context), why);
+}
+
+/* It keeps only what Rondo can rely on. */
+static bool describe_device(struct plugin *plugin, int index, struct text *why) {
+    const struct adapter *calls = &plugin->calls;
+    struct net_properties_v12 *device = &plugin->devices[index];
+    *device = (struct net_properties_v12){.parts = {1, {index}},
+                                          .most_in_multi_request = 1,
+                                          .rail = NET_UNDEFINED,
+                                          .plane = NET_UNDEFINED};
+    if (!succeeds("getProperties", calls->get_properties(calls, index, device), why)) {
+        return false;
+    }
+    device->name = device->name ? device->name : "unnamed";
+    device->most_grouped = clamp(device->most_grouped, 1, PLUGIN_MOST_GROUPED);
+    device->most_bytes = device->most_bytes ? device->most_bytes : NET_MOST_BYTES_V4;
+    if (!calls->register_dma_buffer) {
+        device->memory_kinds &= ~NET_MEMORY_DMA_BUFFER;
+    }
+    /* What such a device puts into GPU memory can be read only by NCCL's kernels. */
+    if (device->offload_type != NET_OFFLOAD_NONE) {
+        device->memory_kinds &= NET_MEMORY_HOST;
+    }
+    return true;
 }
 
 static bool list_devices(struct plugin *plugin, struct text *why) {
@@ -169,34 +178,36 @@ static bool list_devices(struct plugin *plugin, struct text *why) {
         return false;
     }
     for (int index = 0; index < plugin->device_count; index++) {
-        struct net_properties_v5 *device = &plugin->devices[index];
-        if (!succeeds("getProperties", get_properties(plugin, index, device), why)) {
+        if (!describe_device(plugin, index, why)) {
             return false;
         }
-        device->name = device->name ? device->name : "unnamed";
-        device->most_grouped = clamp(device->most_grouped, 1, MOST_GROUPED);
     }
     return true;
 }
 
-bool plugin_start(struct plugin *plugin, struct text *why) {
-    last_warning[0] = '\0';
+/*
+ * From version 11 a plugin frees its devices along with its last context. This first one belongs to
+ * no communicator, and is kept so that they stay.
+ */
+static bool start(struct plugin *plugin, struct text *why) {
     plugin->calls = adapt(plugin);
-    if (!plugin->calls.init) {
+    if (!plugin->calls.own.init.v4) {
         text_add(why, "its table has no init");
         return false;
     }
-    if (!succeeds("init", plugin->calls.init(log_for_plugin), why)) {
+    if (!plugin_init(plugin, 0, &plugin->first_context, why)) {
         return false;
     }
     /* A plugin may fill in the rest of its table during init. */
     plugin->calls = adapt(plugin);
     plugin->calls.name = plugin->calls.name ? plugin->calls.name : "unnamed";
-    plugin->reads_ahead = strcmp(plugin->calls.name, "FastSocket") == 0;
-    struct sigaction action;
-    plugin->may_raise_sigpipe =
-        sigaction(SIGPIPE, NULL, &action) != 0 || action.sa_handler != SIG_IGN;
+    const bool is_fastsocket = strcmp(plugin->calls.name, "FastSocket") == 0;
+    plugin->reads_ahead = is_fastsocket;
+    plugin->is_known_to_block = is_fastsocket || plugin->version == 4;
     if (!list_devices(plugin, why)) {
+        if (plugin->calls.finalize) {
+            plugin->calls.finalize(plugin->first_context);
+        }
         return false;
     }
     if (last_warning[0]) {
@@ -205,4 +216,14 @@ bool plugin_start(struct plugin *plugin, struct text *why) {
         last_warning[0] = '\0';
     }
     return true;
+}
+
+bool plugin_start(struct plugin *plugin, cu_context cuda_context, struct text *why) {
+    const struct plugin_entry entry = plugin_enter(plugin, cuda_context);
+    const bool has_started = start(plugin, why);
+    plugin_leave(entry);
+    struct sigaction action;
+    plugin->may_raise_sigpipe =
+        sigaction(SIGPIPE, NULL, &action) != 0 || action.sa_handler != SIG_IGN;
+    return has_started;
 }

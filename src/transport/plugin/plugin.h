@@ -1,20 +1,24 @@
 /*
- * A loaded network plugin, with one interface whatever its version: that of version 5. A plugin is
- * started once in a process, and never unloaded.
+ * A loaded network plugin. It is started once in a process, and never unloaded. Each communicator
+ * uses it through an instance (instance.h).
  */
 #pragma once
 
 #include "config/settings.h"
-#include "transport/plugin/abi.h"
+#include "gpu/device.h"
+#include "transport/plugin/versions/adapter.h"
 #include "transport/transport.h"
 #include "util/descriptors.h"
 #include "util/text.h"
 
 #include <stdbool.h>
 
+struct plugin_instance;
+
 enum {
     PLUGIN_OLDEST_VERSION = 4,
-    PLUGIN_NEWEST_VERSION = 6,
+    PLUGIN_FIRST_VERSION_WITH_CONTEXTS = 11,
+    PLUGIN_NEWEST_VERSION = 12,
     PLUGIN_MOST_DEVICES = 64
 };
 
@@ -26,11 +30,13 @@ struct plugin {
      * messages. They are saved by posting one receive at a time, and repeating a test that fails.
      */
     bool reads_ahead;
+    bool is_known_to_block; /* in connect or accept */
     bool may_raise_sigpipe;
     int device_count;
-    struct net_properties_v5 devices[PLUGIN_MOST_DEVICES];
-    struct net_table_v5 calls; /* but send and receive through the functions below */
-    const void *table;         /* as exported */
+    struct net_properties_v12 devices[PLUGIN_MOST_DEVICES];
+    struct adapter calls;
+    void *first_context;
+    const void *table; /* as exported */
 };
 
 /* What a rank tells the others of its network, so that all use the same one. */
@@ -39,12 +45,21 @@ struct plugin_choice {
     uint8_t version; /* 0 for TCP */
     uint8_t device;
     uint8_t is_required; /* the user will not have TCP in its place */
+    uint8_t is_proven;   /* it has connected this rank in the parent communicator */
 };
 
 /* ---- For set-up ---- */
 
-/* Finds the plugin that the settings ask for. Gives NULL where Rondo's own TCP is to be used. */
-rondo_status plugin_choose(const struct settings *settings, const struct plugin **plugin);
+/*
+ * Finds the plugin that the settings ask for. Gives NULL where Rondo's own TCP is to be used.
+ * `cuda_context` is NULL without a GPU.
+ */
+rondo_status plugin_choose(const struct settings *settings, cu_context cuda_context,
+                           const struct plugin **plugin);
+
+static inline bool plugin_is_required(const struct settings *settings) {
+    return *settings->net || settings->net_plugin_version;
+}
 
 /* `plugin` is NULL for TCP. */
 struct plugin_choice plugin_choice_of(const struct plugin *plugin, int device,
@@ -56,26 +71,33 @@ bool plugin_choices_match(const struct plugin_choice *one, const struct plugin_c
 void plugin_choice_describe(const struct plugin_choice *choice, const struct peer_table *peers,
                             int rank, struct text *text);
 
-rondo_status plugin_transport_open(struct network **network, const struct plugin *plugin,
-                                   int device);
+rondo_status plugin_transport_open(struct network **network, struct plugin_instance *instance);
 
 /* ---- For the transport ---- */
 
 /* Reads `table`, and starts the plugin. If it is of no use, this adds why and returns false. */
-bool plugin_start(struct plugin *plugin, struct text *why);
+bool plugin_start(struct plugin *plugin, cu_context cuda_context, struct text *why);
 
-/* One buffer, with tag 0. A NULL request means that the call must be made again. */
-int plugin_send(const struct plugin *plugin, void *sender, void *data, int bytes, void *region,
-                void **request);
-int plugin_receive(const struct plugin *plugin, void *receiver, void *data, int bytes, void *region,
-                   void **request);
+/* Calls the plugin's init. If that fails, this adds why and returns false. */
+bool plugin_init(const struct plugin *plugin, uint64_t comm_id, void **context, struct text *why);
+
+/* What plugin_leave restores. */
+struct plugin_entry {
+    bool has_blocked_sigpipe;
+    bool has_entered_context;
+    struct saved_context saved_context;
+};
 
 /*
- * Some plugins write to sockets with no guard against SIGPIPE. Between these two, that signal harms
- * neither this thread nor those that the plugin starts from it. Pass the first's result on.
+ * These two surround all calls of a plugin. Between them the thread has the CUDA context, unless
+ * that is NULL. Some plugins write to sockets with no guard against SIGPIPE, so that signal is kept
+ * from this thread and from those that the plugin starts from it.
  */
-bool plugin_block_sigpipe(const struct plugin *plugin);
-void plugin_unblock_sigpipe(bool has_blocked);
+struct plugin_entry plugin_enter(const struct plugin *plugin, cu_context cuda_context);
+void plugin_leave(struct plugin_entry entry);
+
+/* Gives zeroed host memory that suits a NIC, or NULL. Free it with munmap. */
+void *plugin_map_buffers(size_t bytes);
 
 /* Adds that `call` failed, with the last warning that a plugin logged on this thread. */
 void plugin_explain(const char *call, int result, struct text *text);

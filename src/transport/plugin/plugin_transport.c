@@ -16,7 +16,8 @@ static __attribute__((cold, noinline)) enum flow report(struct endpoint *endpoin
         text_add(&text, ": ");
     }
     text_add(&text, "the network plugin %s failed on %s, on the link from ",
-             connection->plugin->calls.name, connection->plugin->devices[connection->device].name);
+             connection->instance->plugin->calls.name,
+             plugin_properties(connection->instance)->name);
     peer_name(peers, peers->rank, &text);
     text_add(&text, " to ");
     peer_name(peers, endpoint->peer, &text);
@@ -57,7 +58,7 @@ static enum flow explain(struct endpoint *endpoint, struct connection *connectio
 static enum flow push_or_pull(struct endpoint *endpoint, enum direction direction) {
     struct connection *connection = endpoint->state;
     const struct connector *connector = &connection->connectors[direction];
-    const bool has_blocked = plugin_block_sigpipe(connection->plugin);
+    const struct plugin_entry entry = plugin_instance_enter(connection->instance);
     pthread_mutex_lock(&connection->lock);
     const uint32_t before = connection->steps;
     if (UNLIKELY(connector->stage == STAGE_UNUSED) && direction == OUTGOING) {
@@ -76,7 +77,7 @@ static enum flow push_or_pull(struct endpoint *endpoint, enum direction directio
     const bool has_moved = connection->steps != before;
     const enum flow flow = has_moved ? FLOW_MOVED : explain(endpoint, connection, direction);
     pthread_mutex_unlock(&connection->lock);
-    plugin_unblock_sigpipe(has_blocked);
+    plugin_leave(entry);
     if (has_moved || direction == OUTGOING) {
         plugin_progress_wake(endpoint->network->transport.state);
     }
@@ -99,8 +100,7 @@ static struct connection *find_connection(struct plugin_transport *owner, int pe
     if (out && in && !in->connection && (in->connection = malloc(sizeof *in->connection))) {
         *in->connection =
             (struct connection){.lock = PTHREAD_MUTEX_INITIALIZER,
-                                .plugin = owner->plugin,
-                                .device = owner->device,
+                                .instance = owner->instance,
                                 .connectors = {[OUTGOING].socket = out, [INCOMING].socket = in},
                                 .next = atomic_load(&owner->newest)};
         atomic_store(&owner->newest, in->connection);
@@ -174,18 +174,17 @@ static void close_transport(void *state) {
     struct plugin_transport *owner = state;
     plugin_progress_remove(owner);
     network_close(&owner->network);
-    const bool has_blocked = plugin_block_sigpipe(owner->plugin);
+    const struct plugin_entry entry = plugin_instance_enter(owner->instance);
     for (struct connection *each = atomic_load(&owner->newest), *next; each; each = next) {
         next = each->next;
         connection_close(each);
         free(each);
     }
-    plugin_unblock_sigpipe(has_blocked);
+    plugin_leave(entry);
     free(owner);
 }
 
-rondo_status plugin_transport_open(struct network **network, const struct plugin *plugin,
-                                   int device) {
+rondo_status plugin_transport_open(struct network **network, struct plugin_instance *instance) {
     static const struct transport_ops ops = {.kind = "plugin",
                                              .connect = connect_link,
                                              .close = close_transport,
@@ -198,9 +197,9 @@ rondo_status plugin_transport_open(struct network **network, const struct plugin
         return fail_no_memory("links");
     }
     *owner = (struct plugin_transport){
-        .network = {.transport = {&ops, owner, plugin->calls.name}, .on_control = on_control},
-        .plugin = plugin,
-        .device = device};
+        .network = {.transport = {&ops, owner, instance->plugin->calls.name},
+                    .on_control = on_control},
+        .instance = instance};
     *network = &owner->network;
     const rondo_status status = plugin_progress_add(owner);
     if (status != RONDO_OK) {

@@ -114,9 +114,11 @@ static bool serve(struct plugin_transport *owner) {
         owner->busy_at = now;
     }
     bool has_moved = false;
+    const struct plugin_entry entry = plugin_instance_enter(owner->instance);
     for (struct connection *each = atomic_load(&owner->newest); each; each = each->next) {
         has_moved |= serve_connection(owner, each, now);
     }
+    plugin_leave(entry);
     if (has_moved) {
         doorbell_wake(&peers_own_entry(owner->network.peers)->caller_doorbell);
     } else if (now - owner->busy_at > PLUGIN_IDLE_AFTER) {

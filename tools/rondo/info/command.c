@@ -136,8 +136,8 @@ static void print_plugin(const struct plugin *plugin) {
     printf("Network: %s, from %s through ABI v%d\n", plugin->calls.name, plugin->path,
            plugin->version);
     for (int i = 0; i < plugin->device_count; i++) {
-        const struct net_properties_v5 *device = &plugin->devices[i];
-        const struct net_properties_v5 *next = device + 1;
+        const struct net_properties_v12 *device = &plugin->devices[i];
+        const struct net_properties_v12 *next = device + 1;
         printf("  %s", device->name);
         if (i + 1 == plugin->device_count || next->megabits != device->megabits ||
             next->memory_kinds != device->memory_kinds ||
@@ -254,7 +254,7 @@ static void print_nvlinks(const struct pci_address *gpus, int count, bool is_ful
 /* False if the settings ask for a network that cannot be had. */
 static bool print_network(const struct settings *settings, bool is_full) {
     const struct plugin *plugin = NULL;
-    const bool is_usable = plugin_choose(settings, &plugin) == RONDO_OK;
+    const bool is_usable = plugin_choose(settings, NULL, &plugin) == RONDO_OK;
     if (plugin) {
         print_plugin(plugin);
     } else if (is_usable) {
