@@ -14,7 +14,7 @@ add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC . ../include)
 target_link_libraries(test_support PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
 # The reference is no code under test, and a sanitizer would spend most of its time there.
-set_property(SOURCE support/reference.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
+set_property(SOURCE support/reference.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all -O3)
 # ThreadSanitizer would take the test clock for synchronisation between threads, and miss races.
 set_property(SOURCE support/clock.c support/clock_calls.c APPEND PROPERTY COMPILE_OPTIONS
                                                                           -fno-sanitize=all)
@@ -70,9 +70,10 @@ file(STRINGS unit/test_failing_calls.c wrapped REGEX "^WRAP")
 list(TRANSFORM wrapped REPLACE "^WRAP[A-Z_]*\\(([a-z0-9_]+),.*" "-Wl,--wrap=\\1")
 target_link_options(unit_failing_calls PRIVATE ${wrapped})
 
-# It learns from the library's own source at which sizes the protocols change.
+# These learn from the library's own source at which sizes the protocols change.
 target_sources(gpu_sizes PRIVATE ${src}/exec/gpu/layout.c)
 target_include_directories(gpu_sizes PRIVATE ${src})
+target_include_directories(gpu_offers PRIVATE ${src})
 
 target_sources(unit_analyze_fuzz PRIVATE fuzz/analyze.c)
 target_link_libraries(unit_analyze_fuzz PRIVATE rondo_analyze)
@@ -104,10 +105,16 @@ function(add_sim_test name machine suite)
 endfunction()
 
 file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/test_*.c)
+list(FILTER gpu_sources EXCLUDE REGEX "/test_offers")
 foreach(source IN LISTS gpu_sources)
   string(REGEX REPLACE ".*/test_(.*)\\.c" "\\1" suite ${source})
   add_sim_test(${suite} "--gpus 4" ${suite})
 endforeach()
+
+# These need many channels, which run in changing orders.
+add_sim_test(offers "--gpus 1 --sms 16 --delays 1" offers)
+add_sim_test(many_channels_failures "--gpus 2 --sms 32 --delays 1" failures
+             a_mismatch_on_many_channels_has_its_number)
 
 # Ranks that share a GPU take other paths.
 foreach(suite failures held_streams keyed replays shrink)

@@ -79,6 +79,25 @@ static void a_send_and_receive_that_disagree(void) {
     run(2, disagree_on_type, 0);
 }
 
+/* Every channel finds the mismatch, but only the first knows the transfer's number. */
+static void disagree_on_the_third_transfer(struct rank *rank) {
+    char *data = rank->workspace.base;
+    const size_t count = 1 << 16;
+    for (size_t i = 1; i <= 3; i++) {
+        CHECK_OK(rank->rank == 0
+                     ? rondo_send(rank->comm, data, count + i / 3, RONDO_INT32, 1, rank->stream)
+                     : rondo_recv(rank->comm, data, count, RONDO_INT32, 0, rank->stream));
+    }
+    await_error(rank, RONDO_ERROR_MISMATCH, "count of transfer 3");
+}
+
+static void a_mismatch_on_many_channels_has_its_number(void) {
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    for (int round = 0; round < 3; round++) {
+        run(2, disagree_on_the_third_transfer, 0);
+    }
+}
+
 /* Rank 0 knows of the mismatch before its stream comes to the receive, for which nothing is sent.
  */
 static void fail_ahead_of_a_receive(struct rank *rank) {
@@ -423,6 +442,7 @@ int main(int argc, char **argv) {
         CASE(a_mismatch_names_its_rank),
         CASE(a_mismatch_with_each_rank_doing_its_share),
         CASE(a_send_and_receive_that_disagree),
+        CASE(a_mismatch_on_many_channels_has_its_number),
         CASE(a_receive_that_is_called_off_holds_its_stream),
         CASE(a_killed_rank_is_named),
         CASE(an_abort_releases_the_stream_and_guards_the_buffers),

@@ -178,6 +178,49 @@ static void in_a_graph(void) {
     run((struct job){.size = 2, .body = replay_a_sum});
 }
 
+/*
+ * Rank 1 offers and is stopped, which stops a simulated GPU too. Rank 0 gives up with a second call
+ * enqueued. An answer to that one would look to rank 1 as if the first had been declined.
+ */
+static void revoke_before_the_offer_is_read(struct rank *rank) {
+    use_until_mapped(rank, rank->workspace.base);
+    int32_t pid = getpid();
+    char *shared = workspace_take(&rank->workspace, sizeof pid);
+    workspace_copy(&rank->workspace, shared, &pid, sizeof pid);
+    CHECK_OK(rondo_broadcast(rank->comm, shared, shared, 1, RONDO_INT32, 1, rank->stream));
+    rank_synchronize(rank);
+    workspace_copy(&rank->workspace, &pid, shared, sizeof pid);
+    struct trial trial = trial_prepare(
+        rank,
+        (struct trial_shape){.kind = TRIAL_ALL_GATHER, .type = RONDO_INT64, .count = 1 << 16});
+    if (rank->rank == 1) {
+        CHECK_OK(trial_issue(&trial, rank->stream));
+        sleep_milliseconds(100);
+        (void)raise(SIGSTOP);
+        CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK ||
+                         GPU_RESULT(cuStreamQuery, rank->stream) == 0);
+        if (GPU_RESULT(cuStreamQuery, rank->stream) == 0) {
+            trial_verify(&trial);
+        } else {
+            CHECK_EQUAL(rondo_comm_error(rank->comm), RONDO_ERROR_PEER);
+        }
+    } else {
+        CHECK_EVENTUALLY(state_of(pid) == 'T');
+        CHECK_OK(trial_issue(&trial, rank->stream));
+        CHECK_OK(trial_issue(&trial, rank->stream));
+        sleep_milliseconds(200);
+        CHECK_OK(rondo_comm_revoke(rank->comm));
+        rank_synchronize(rank);
+        CHECK(kill(pid, SIGCONT) == 0);
+    }
+    free(trial.before);
+    rank_barrier(rank);
+}
+
+static void a_rank_that_has_given_up_answers_no_more(void) {
+    run((struct job){.size = 2, .body = revoke_before_the_offer_is_read});
+}
+
 static void check_staged_sum(struct rank *rank) {
     begin_trace(rank);
     trial_run(rank, large(rank, TRIAL_ALL_REDUCE, 1));
@@ -367,6 +410,7 @@ int main(int argc, char **argv) {
         CASE(sends_and_receives),
         CASE(among_threads),
         CASE(in_a_graph),
+        CASE(a_rank_that_has_given_up_answers_no_more),
         CASE(one_rank_with_other_memory_stages_all),
         CASE(a_gpu_without_virtual_memory),
         CASE(freed_memory_comes_back),

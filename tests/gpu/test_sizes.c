@@ -1,5 +1,4 @@
 /* The sizes and counts at which the kernel changes its protocol or its loop. */
-#include "algo/algo.h"
 #include "exec/gpu/layout.h"
 #include "support/gpu.h"
 #include "support/scenarios.h"
@@ -99,38 +98,6 @@ static void edges_with_kernels_that_wait(void) {
 static void edges_with_streams_that_wait(void) {
     setenv("RONDO_GPU_WAIT", "stream", 1);
     run_edges(4, 1);
-}
-
-/* A queue offers only once in a kernel, so rank 1 declines the second call, and rank 0 does not. */
-static void try_offers(struct rank *rank, enum trial_kind kind) {
-    const size_t smallest = GPU_SMALLEST_OFFER / sizeof(uint64_t);
-    struct trial_shape shape = {
-        .kind = kind, .type = RONDO_UINT64, .count = smallest - 1, .root = 1};
-    trial_run(rank, shape);
-    struct trial trials[2];
-    for (size_t i = 0; i < LENGTH(trials); i++) {
-        shape.count = smallest + i;
-        shape.misalignment = rank->rank == 1;
-        shape.seed = i + 1;
-        trials[i] = trial_prepare(rank, shape);
-    }
-    CHECK_OK(rank->rank == 1 ? rondo_group_start() : RONDO_OK);
-    CHECK_OK(trial_issue(&trials[0], rank->stream));
-    CHECK_OK(trial_issue(&trials[1], rank->stream));
-    CHECK_OK(rank->rank == 1 ? rondo_group_end() : RONDO_OK);
-    rank_synchronize(rank);
-    trial_verify(&trials[0]);
-    trial_verify(&trials[1]);
-}
-
-static void try_around_the_smallest_offer(struct rank *rank) {
-    try_offers(rank, TRIAL_ALL_REDUCE);
-    try_offers(rank, TRIAL_SHIFT);
-    rank_barrier(rank);
-}
-
-static void around_the_smallest_offer(void) {
-    run(2, 2, try_around_the_smallest_offer);
 }
 
 /* ---- The special loop for small all-reduces, against the general one ---- */
@@ -332,7 +299,6 @@ int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(edges_with_kernels_that_wait),
         CASE(edges_with_streams_that_wait),
-        CASE(around_the_smallest_offer),
         CASE(the_special_loop_for_one_shot),
         CASE(the_special_loop_for_direct),
         CASE(the_special_loop_beside_a_traced_rank),

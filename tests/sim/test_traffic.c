@@ -231,6 +231,22 @@ static void traffic_without_peer_access(void) {
     check_traffic_by_count(SIM_NO_PEER_ACCESS, 4);
 }
 
+/* The calls are staged until the peers have mapped the memory. They then read the root's. */
+static void broadcast_in_place(struct rank *rank) {
+    const struct call call = {BROADCAST, RONDO_FLOAT32, LARGE_BYTES};
+    for (bool is_mapped = false; !is_mapped;) {
+        check_own_port(rank, call, -1);
+        is_mapped = machine_traffic(0, 0, ROOT).bytes_read > 0;
+    }
+}
+
+static void traffic_of_a_broadcast_in_place(void) {
+    struct job job = job_of(3, broadcast_in_place);
+    job.memory = MEMORY_GPU_HEAP;
+    job.argument = &(enum sim_link){SIM_NVLINK};
+    run_on(sim_describe(job.size, SIM_NVLINK), job);
+}
+
 /* ---- Driver calls and blocks ---- */
 
 static struct sim_call_counts take_call_counts(void) {
@@ -350,6 +366,7 @@ int main(int argc, char **argv) {
         CASE(traffic_over_nvlink),
         CASE(traffic_over_pcie),
         CASE(traffic_without_peer_access),
+        CASE(traffic_of_a_broadcast_in_place),
         CASE(a_steady_small_call_makes_at_most_8_driver_calls),
         CASE(a_group_of_sends_and_receives_is_one_launch),
         CASE(no_launch_has_over_32_blocks),

@@ -11,6 +11,7 @@
 #include "sim/driver/gpu.h"
 
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/param.h>
 
 enum {
@@ -326,6 +327,12 @@ void access_copy(struct gpu *gpu, cu_address to, cu_address from, size_t bytes) 
     memmove(cuda_pointer(to), cuda_pointer(from), bytes);
 }
 
+/* Inboxes are large and hardly used, so zeros are written by giving their pages back. */
+static bool zero_whole_pages(char *memory, size_t bytes) {
+    return (uintptr_t)memory % PAGE_BYTES == 0 && bytes % PAGE_BYTES == 0 &&
+           madvise(memory, bytes, MADV_REMOVE) == 0;
+}
+
 void access_fill(struct gpu *gpu, const struct work *fill) {
     char *memory = cuda_pointer(fill->to);
     for (size_t done = 0; done < fill->bytes;) {
@@ -334,6 +341,9 @@ void access_fill(struct gpu *gpu, const struct work *fill) {
             MIN(fill->bytes - done, part.memory.start + part.memory.bytes - (fill->to + done));
         count(gpu, part.traffic, WRITE, bytes);
         done += bytes;
+    }
+    if (fill->value == 0 && zero_whole_pages(memory, fill->bytes)) {
+        return;
     }
     memcpy(memory, &fill->value, MIN(fill->value_bytes, fill->bytes));
     for (size_t done = fill->value_bytes; done < fill->bytes; done *= 2) {
