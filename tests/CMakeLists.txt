@@ -96,7 +96,7 @@ endforeach()
 
 # ---- The suites of gpu/ on simulated GPUs, and those of sim/, which describe their own ----
 
-# `machine` has rondo-sim's flags. The further arguments are the whole names of cases.
+# `machine` has rondo-sim's flags. The further arguments choose the cases.
 function(add_sim_test name machine suite)
   if(TARGET rondo-sim)
     separate_arguments(machine)
@@ -105,14 +105,22 @@ function(add_sim_test name machine suite)
 endfunction()
 
 file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/test_*.c)
-list(FILTER gpu_sources EXCLUDE REGEX "/test_offers")
+list(FILTER gpu_sources EXCLUDE REGEX "/test_(collectives|hashes|offers|sizes|streams)\\.c")
 foreach(source IN LISTS gpu_sources)
   string(REGEX REPLACE ".*/test_(.*)\\.c" "\\1" suite ${source})
   add_sim_test(${suite} "--gpus 4" ${suite})
 endforeach()
 
+# With a GPU each, the settings of the cases that are left out change nothing.
+add_sim_test(collectives "--gpus 4" collectives --except each_rank_does_its_share kernels_that_wait)
+add_sim_test(streams "--gpus 4" streams --except graphs_with_each_rank_doing_its_share
+             graphs_with_kernels_that_wait)
+# sim_topologies has the hashes for a GPU each.
+add_sim_test(hashes "--gpus 1" hashes by_default in_place through_pinned_host_memory)
+
 # These need many channels, which run in changing orders.
 add_sim_test(offers "--gpus 1 --sms 16 --delays 1" offers)
+add_sim_test(sizes "--gpus 4 --sms 8" sizes)
 add_sim_test(many_channels_failures "--gpus 2 --sms 32 --delays 1" failures
              a_mismatch_on_many_channels_has_its_number)
 
@@ -120,7 +128,6 @@ add_sim_test(many_channels_failures "--gpus 2 --sms 32 --delays 1" failures
 foreach(suite failures held_streams keyed replays shrink)
   add_sim_test(one_gpu_${suite} "--gpus 1" ${suite})
 endforeach()
-add_sim_test(one_gpu_hashes "--gpus 1" hashes by_default)
 add_sim_test(one_gpu_collectives "--gpus 1" collectives threads_in_several_processes
              processes_with_one_hardware_queue streams_that_yield)
 add_sim_test(one_gpu_streams "--gpus 1" streams a_call_returns_once_enqueued graphs_among_threads

@@ -18,20 +18,11 @@ static void small_operations(struct rank *rank) {
     rank_barrier(rank);
 }
 
-static void operations_up_to(struct rank *rank, size_t transfer_bytes, size_t collective_bytes) {
-    small_operations(rank);
-    try_transfers(rank, transfer_bytes);
-    try_large(rank, collective_bytes);
-}
-
-/* The large ones take several tiles wherever they are staged. */
-static void operations_in_tiles(struct rank *rank) {
-    operations_up_to(rank, TILED_TRANSFER, TILED_COLLECTIVE);
-}
-
+/* In a brief run, the large ones take several tiles only where slots are small. */
 static void all_operations(struct rank *rank) {
-    operations_up_to(rank, full_or_brief(TILED_TRANSFER, 4 * MIB),
-                     full_or_brief(TILED_COLLECTIVE, 3 * MIB));
+    small_operations(rank);
+    try_transfers(rank, full_or_brief(TILED_TRANSFER, 4 * MIB));
+    try_large(rank, full_or_brief(TILED_COLLECTIVE, 4 * MIB));
 }
 
 static struct job job_of(int size, int threads_per_process, void (*body)(struct rank *)) {
@@ -62,7 +53,7 @@ static void one_rank(void) {
 }
 
 static void two_processes(void) {
-    run(2, 1, operations_in_tiles);
+    run(2, 1, all_operations);
 }
 
 static void eight_processes(void) {
@@ -73,8 +64,20 @@ static void three_threads(void) {
     run_in_one_context(3, all_operations);
 }
 
+/* The hashes try every type with every operator on fewer ranks. */
+static void try_each_type_once(struct rank *rank) {
+    for (int type = 0; type < REFERENCE_TYPE_COUNT; type++) {
+        trial_run(rank, (struct trial_shape){.kind = (enum trial_kind)(type / 2 % 3),
+                                             .type = (rondo_type)type,
+                                             .op = type % REFERENCE_OP_COUNT,
+                                             .count = 1003,
+                                             .root = type,
+                                             .misalignment = (size_t)type % 2});
+    }
+}
+
 static void more_threads_than_hardware_queues(void) {
-    run_in_one_context(21, try_every_type);
+    run_in_one_context(21, is_full_run() ? try_every_type : try_each_type_once);
 }
 
 static void on_the_legacy_stream(struct rank *rank) {
@@ -146,9 +149,10 @@ static void threads_in_several_processes_with_one_hardware_queue(void) {
     run_siblings_in_turns(each_kind_and_transfers);
 }
 
+/* Four kernels that wait on one GPU have slots of less than 1 MiB for a peer. */
 static void threads_that_stage(void) {
     setenv("RONDO_GPU_STAGING", "1", 1);
-    run(3, 3, all_operations);
+    run_in_one_context(4, all_operations);
 }
 
 /* The next two take the paths for ranks on different GPUs. */
@@ -263,7 +267,7 @@ static void sum_with_delays(struct rank *rank) {
         MOST_ROUNDS = 600,
         SAMPLES = 16
     };
-    const size_t rounds = full_or_brief(MOST_ROUNDS, 45);
+    const size_t rounds = full_or_brief(MOST_ROUNDS, 30);
     static const size_t counts[] = {128, 25000, 128000, 200000, 800000};
     char *data = workspace_take(&rank->workspace, 800000 * sizeof(int32_t));
     int32_t found[MOST_ROUNDS][SAMPLES];

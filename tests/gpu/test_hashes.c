@@ -40,6 +40,11 @@ static void everything_staged(void) {
     check_every_size();
 }
 
+static void in_place(void) {
+    setenv("RONDO_ALGO", "mapped", 1);
+    check_every_size();
+}
+
 static void through_pinned_host_memory(void) {
     setenv("RONDO_GPU_SCHEDULE", "each", 0);
     setenv("NCCL_P2P_DISABLE", "1", 1);
@@ -56,7 +61,7 @@ int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(by_default),        CASE(each_rank_does_its_share),
         CASE(everything_staged), CASE(through_pinned_host_memory),
-        CASE(kernels_that_wait),
+        CASE(kernels_that_wait), CASE(in_place),
     };
     return RUN_CASES(cases, argc, argv);
 }

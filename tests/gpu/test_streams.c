@@ -129,9 +129,13 @@ static void replay_small(struct rank *rank) {
     replay(rank, 100, 12);
 }
 
+static void replay_large(struct rank *rank) {
+    replay(rank, full_or_brief(10 << 20, 1 << 20), 1);
+}
+
 static void replay_both(struct rank *rank) {
     replay_small(rank);
-    replay(rank, 10 << 20, 1);
+    replay_large(rank);
 }
 
 static void graphs_among_direct_calls(void) {
@@ -147,6 +151,18 @@ static void graphs_with_each_rank_doing_its_share(void) {
     run(2, 1, replay_both);
 }
 
+/* Four kernels that wait on one GPU have slots of less than 1 MiB for a peer. */
+static void graphs_of_several_tiles(void) {
+    setenv("RONDO_GPU_STAGING", "1", 1);
+    setenv("RONDO_ALGO", "one_shot", 1);
+    run_job(&(struct job){.size = 4,
+                          .threads_per_process = 4,
+                          .shares_one_gpu = true,
+                          .memory = MEMORY_DEVICE,
+                          .workspace_bytes = 200 << 20,
+                          .body = replay_large});
+}
+
 static void graphs_with_kernels_that_wait(void) {
     setenv("RONDO_GPU_WAIT", "kernel", 1);
     run(2, 1, replay_small);
@@ -160,13 +176,13 @@ static void issue_all_shifts(const struct rank *rank, const struct trial *trials
     CHECK_OK(rondo_group_end());
 }
 
-/* One group with a queue of several tiles to and from each peer. */
+/* One group with a queue to and from each peer. In a full run each has several tiles. */
 static void replay_all_shifts(struct rank *rank) {
     struct trial trials[8];
     for (int distance = 0; distance < rank->size; distance++) {
         const struct trial_shape shape = {.kind = TRIAL_SHIFT,
                                           .type = RONDO_UINT8,
-                                          .count = full_or_brief(3 << 20, 1 << 20),
+                                          .count = full_or_brief(3 << 20, 1 << 17),
                                           .root = distance,
                                           .seed = (uint64_t)distance};
         trials[distance] = trial_prepare(rank, shape);
@@ -254,6 +270,7 @@ int main(int argc, char **argv) {
         CASE(graphs_among_direct_calls),
         CASE(graphs_among_threads),
         CASE(graphs_with_each_rank_doing_its_share),
+        CASE(graphs_of_several_tiles),
         CASE(graphs_with_kernels_that_wait),
         CASE(many_long_queues),
         CASE(a_scalar_on_the_device),

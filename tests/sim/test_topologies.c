@@ -62,8 +62,16 @@ static void compare_every_type(struct rank *rank) {
     rank_barrier(rank);
 }
 
+/*
+ * The kind of link decides only where the inboxes lie. So a brief run tries the most ranks, which
+ * take the most time, on NVLink alone, and few on PCIe, where the inboxes lie as with NVLink.
+ */
+static size_t counts_to_try(size_t count, enum sim_link links) {
+    return links == SIM_NVLINK ? count : full_or_brief(count, links == SIM_PCIE ? 2 : count - 1);
+}
+
 static void check_file_of_hashes(enum sim_link links) {
-    for (size_t i = 0; i < CONTRACT_SIZE_COUNT; i++) {
+    for (size_t i = 0; i < counts_to_try(CONTRACT_SIZE_COUNT, links); i++) {
         make_machine(sim_describe(contract_sizes[i], links));
         contract_check(job_of(contract_sizes[i], compute_hashes));
     }
@@ -85,7 +93,7 @@ static void try_properties(struct rank *rank) {
 }
 
 static void check_properties(enum sim_link links) {
-    for (size_t i = 0; i < LENGTH(gpu_counts); i++) {
+    for (size_t i = 0; i < counts_to_try(LENGTH(gpu_counts), links); i++) {
         make_machine(sim_describe(gpu_counts[i], links));
         run(gpu_counts[i], try_properties);
         CHECK_EQUAL(accesses_between_gpus(gpu_counts[i]) > 0, links != SIM_NO_PEER_ACCESS);
@@ -148,7 +156,7 @@ static void disagree(struct rank *rank) {
 }
 
 static void check_faults(enum sim_link links) {
-    for (size_t i = 0; i < LENGTH(gpu_counts); i++) {
+    for (size_t i = 0; i < counts_to_try(LENGTH(gpu_counts), links); i++) {
         make_machine(sim_describe(gpu_counts[i], links));
         struct job job = job_of(gpu_counts[i], lose_a_rank);
         job.dying_ranks = 1U << culprit_among(job.size);

@@ -94,13 +94,16 @@ static int run_case(const struct test_case *test) {
     return 1;
 }
 
+static bool names_are_left_out(int argc, char **argv) {
+    return argc == 1 || strcmp(argv[1], "--except") == 0;
+}
+
 static bool is_selected(const char *name, int argc, char **argv) {
+    bool is_named = false;
     for (int i = 1; i < argc; i++) {
-        if (strcmp(name, argv[i]) == 0) {
-            return true;
-        }
+        is_named |= strcmp(name, argv[i]) == 0;
     }
-    return argc == 1;
+    return is_named != names_are_left_out(argc, argv);
 }
 
 static bool has_case(const struct test_case *cases, size_t count, const char *name) {
@@ -117,7 +120,7 @@ static bool has_case(const struct test_case *cases, size_t count, const char *na
 }
 
 int run_cases(const struct test_case *cases, size_t count, int argc, char **argv) {
-    for (int i = 1; i < argc; i++) {
+    for (int i = 1 + names_are_left_out(argc, argv); i < argc; i++) {
         if (!has_case(cases, count, argv[i])) {
             return 1;
         }

@@ -1,7 +1,8 @@
 /*
  * A test program lists its cases and calls RUN_CASES. Each case runs in a process group of its own
  * under a guard against hangs, and whatever it started is ended with it. Arguments select cases by
- * their whole names, and one that names no case fails the program.
+ * their whole names, or leave them out if the first is --except. One that names no case fails the
+ * program.
  */
 #pragma once
 

@@ -111,7 +111,8 @@ static inline void count(struct gpu *gpu, struct sim_traffic *traffic, enum acce
     if (access != POLL) {
         *(access == READ ? &traffic->bytes_read : &traffic->bytes_written) += bytes;
     }
-    if (access == WRITE) {
+    /* A waiting kernel keeps showing its wait in host memory. */
+    if (access == WRITE || (access == SIGNAL && traffic != &gpu->traffic[SIM_HOST_MEMORY])) {
         gpu->has_worked = true;
     }
     if (access == SIGNAL) {

@@ -24,7 +24,7 @@ enum {
     POISON = 0xcd,
     MOST_ROUNDS = 256,
     MOST_POLLED_WORDS = 256,
-    IDLE_SWITCHES_PER_THREAD = 8, /* before a block sleeps */
+    IDLE_SWITCHES_PER_THREAD = 4, /* before a block sleeps */
     SHORTEST_SLEEP = 1000000,     /* nanoseconds */
     LONGEST_SLEEP = 20000000,
     NANOSECONDS_PER_CYCLE = 8
