@@ -121,6 +121,8 @@ add_sim_test(hashes "--gpus 1" hashes by_default in_place through_pinned_host_me
 # These need many channels, which run in changing orders.
 add_sim_test(offers "--gpus 1 --sms 16 --delays 1" offers)
 add_sim_test(sizes "--gpus 4 --sms 8" sizes)
+add_sim_test(many_channels_groups "--gpus 2 --sms 16 --delays 1" groups
+             a_group_whose_channels_are_out_of_step)
 add_sim_test(many_channels_failures "--gpus 2 --sms 32 --delays 1" failures
              a_mismatch_on_many_channels_has_its_number)
 

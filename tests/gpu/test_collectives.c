@@ -90,6 +90,22 @@ static void threads_on_the_legacy_stream(void) {
     run_in_one_context(3, on_the_legacy_stream);
 }
 
+static void few_calls_on_the_legacy_stream(struct rank *rank) {
+    rank->stream = NULL;
+    try_each_kind_once(rank, 100);
+    try_each_kind_once(rank, 3000);
+    rank_barrier(rank);
+}
+
+/* In these plans the ranks differ in how often they wait, yet their launches must stay in step. */
+static void uneven_plans_on_the_legacy_stream(void) {
+    static const char *const algorithms[] = {"direct", "halving", "tree", "chain", "ring"};
+    for (size_t i = 0; i < LENGTH(algorithms); i++) {
+        setenv("RONDO_ALGO", algorithms[i], 1);
+        run_in_one_context(3, few_calls_on_the_legacy_stream);
+    }
+}
+
 static void kinds_and_transfers(struct rank *rank) {
     sleep_milliseconds(50 * rank->rank);
     try_every_kind(rank);
@@ -350,6 +366,7 @@ int main(int argc, char **argv) {
         CASE(three_threads),
         CASE(more_threads_than_hardware_queues),
         CASE(threads_on_the_legacy_stream),
+        CASE(uneven_plans_on_the_legacy_stream),
         CASE(processes_with_one_hardware_queue),
         CASE(threads_with_one_hardware_queue),
         CASE(threads_in_several_processes),

@@ -417,6 +417,36 @@ static void a_group_against_separate_calls(void) {
     run(3, 1, group_on_one_rank_alone);
 }
 
+/*
+ * Rank 1 is still taking earlier messages when rank 0's group begins. So the group's sends may find
+ * room on their first channel alone, and finish on the others only after the wait for the answer.
+ */
+static void ask_behind_earlier_sends(struct rank *rank) {
+    const struct message question = message_of(rank, 100 * KIB, 1);
+    const struct message answer = message_of(rank, 4, (uint32_t)rank->rank);
+    for (int round = 0; round < 20; round++) {
+        if (rank->rank == 0) {
+            send_to(rank, question, 1);
+            CHECK_OK(rondo_group_start());
+            send_to(rank, question, 1);
+            send_to(rank, question, 1);
+            receive_from(rank, answer, 1);
+            CHECK_OK(rondo_group_end());
+        } else {
+            for (int i = 0; i < 3; i++) {
+                receive_from(rank, question, 0);
+            }
+            send_to(rank, answer, 0);
+        }
+    }
+    check_message(rank, answer, 1);
+}
+
+static void a_group_whose_channels_are_out_of_step(void) {
+    setenv("RONDO_GPU_WAIT", "stream", 1);
+    run(2, 1, ask_behind_earlier_sends);
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(tasks_that_depend_on_each_other),
@@ -427,6 +457,7 @@ int main(int argc, char **argv) {
         CASE(a_receive_leaves_the_only_hardware_queue_free),
         CASE(a_large_exchange_with_one_hardware_queue),
         CASE(a_group_against_separate_calls),
+        CASE(a_group_whose_channels_are_out_of_step),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -111,11 +111,15 @@ static void check_held(const struct rank *rank) {
     CHECK_EQUAL(consumed[0], 0);
 }
 
-/* It ends the process, since no buffer can be freed any more. */
-static _Noreturn void expect_failed_context(const struct rank *rank) {
+static void skip_under_mps(void) {
     if (gpu_attribute(GPU_IS_UNDER_MPS)) {
         test_skip("under MPS the context is never failed");
     }
+}
+
+/* It ends the process, since no buffer can be freed any more. */
+static _Noreturn void expect_failed_context(const struct rank *rank) {
+    skip_under_mps();
     CHECK_EVENTUALLY(GPU_RESULT(cuStreamQuery, rank->stream) != NOT_READY);
     CHECK_EQUAL(GPU_RESULT(cuStreamSynchronize, rank->stream), ASSERTION_FAILED);
     CHECK_OK(rondo_comm_destroy(rank->comm));
@@ -346,6 +350,7 @@ static void one_hardware_queue(void) {
 }
 
 static void free_behind_the_stream(struct rank *rank) {
+    skip_under_mps();
     const struct workspace spare = workspace_new(MEMORY_DEVICE, 4 << 20);
     call_and_lose_rank_one(rank, small_sum);
     GPU_RESULT(cuMemFree_v2, spare.base);

@@ -23,6 +23,8 @@ static void run(int size, int threads_per_process, void (*body)(struct rank *),
 
 static void random_orders(void) {
     run(2, 1, keyed_storm_body, &(struct keyed_storm){1, 60, 1});
+    /* Two siblings with two communicators each need more hardware queues than MPS gives. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", 1);
     run(4, 2, keyed_storm_body, &(struct keyed_storm){3, 30, 2});
 }
 
@@ -227,6 +229,7 @@ static void end_after_a_timeout(struct rank *rank) {
 
 static void a_replica_s_reset_and_close_wait_for_the_gpu(void) {
     setenv("RONDO_TIMEOUT", "2", 1);
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", 1); /* so that the held stream holds up no other */
     for (int closes = 0; closes < 2; closes++) {
         run_job(&(struct job){.size = 1,
                               .memory = MEMORY_DEVICE,

@@ -70,9 +70,8 @@ static void revoke_and_carry_on(struct rank *rank) {
     }
     rank_barrier(rank);
     if (rank->rank == 1) {
-        /* Rank 0's part of this sum may have been sent to another host or GPU. */
-        const bool is_on_another_gpu = rank->device > 0;
-        if (hosts_are_spread() || is_on_another_gpu) {
+        /* Rank 0's part of this sum may have been sent to another host, or to an inbox. */
+        if (hosts_are_spread() || rank->device != RONDO_DEVICE_HOST) {
             issue_sum(rank, comm, COUNT);
         }
         check_sum_fails(rank, COUNT, RONDO_ERROR_PEER, "revoked the communicator");

@@ -63,6 +63,7 @@ struct idleness {
     int64_t since;
     int64_t wakes_at; /* 0 while it is awake */
     unsigned address_space_version;
+    size_t switches;
     bool has_news;
     size_t word_count;
     struct polled_word words[MOST_POLLED_WORDS];
@@ -346,7 +347,7 @@ static void take_turn(struct gpu *gpu, struct block *block) {
     }
     swap_in(gpu, block);
     const size_t most_idle_switches = IDLE_SWITCHES_PER_THREAD * (size_t)threads_of(block->kernel);
-    gpu->switches = 0;
+    gpu->switches = idleness->wakes_at ? 0 : idleness->switches;
     idleness->wakes_at = 0;
     for (int round = 0; round < MOST_ROUNDS && !has_ended(gpu, block); round++) {
         if (run_round(gpu, block)) {
@@ -359,14 +360,17 @@ static void take_turn(struct gpu *gpu, struct block *block) {
             return;
         }
         if (by_chance(gpu, 8)) {
-            return;
+            break;
         }
     }
+    idleness->switches = gpu->switches;
 }
 
 void blocks_run(struct gpu *gpu, struct command *kernel) {
     FOR_EACH_REMOVABLE(struct block, block, &kernel->blocks, in_kernel) {
-        if (!is_asleep(block) && !by_chance(gpu, 2)) {
+        const bool is_awake = !is_asleep(block);
+        gpu->has_awake_block |= is_awake;
+        if (is_awake && !by_chance(gpu, 2)) {
             take_turn(gpu, block);
         }
         if (has_ended(gpu, block)) {

@@ -29,8 +29,9 @@ struct gpu {
     struct span constants;
 
     bool has_progressed; /* it has done more than poll */
-    bool has_worked;     /* the running block has ended a thread, or stored data */
-    int64_t now;         /* when the running block's round began */
+    bool has_awake_block;
+    bool has_worked; /* the running block has ended a thread, or stored data */
+    int64_t now;     /* when the running block's round began */
     const struct command *command;
     cu_context context;
     bool has_delays;

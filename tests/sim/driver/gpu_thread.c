@@ -147,10 +147,11 @@ static void *gpu_main(void *argument) {
             progressed_at = clock_now();
         }
         gpu->has_progressed = false;
+        gpu->has_awake_block = false;
         run_commands(gpu, &started);
         if (gpu->has_progressed) {
             progressed_at = clock_now();
-        } else {
+        } else if (!gpu->has_awake_block) {
             rest(context, seen, TAILQ_EMPTY(&started), clock_now() - progressed_at);
         }
     }
