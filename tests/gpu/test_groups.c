@@ -323,7 +323,8 @@ static void receive_and_then_send(struct rank *rank) {
     CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &towards[1].comm, NULL));
     towards[1].stream = gpu_stream_new();
     void *event = NULL;
-    GPU(cuEventCreate, &event, 0);
+    const unsigned no_timing = 2;
+    GPU(cuEventCreate, &event, no_timing); /* one with timing holds up the queue */
     for (uint32_t round = 0; round < 2; round++) {
         const struct message sent = message_of(rank, MIB, 2 * round + (uint32_t)rank->rank);
         const struct message received = message_of(rank, MIB, 99);

@@ -36,7 +36,7 @@ bool gpu_executor_awaits_claims(const struct gpu_executor *executor, int64_t sto
     return waited < TIME_FOR_CLAIMS && find_claimant(executor, waited) >= 0;
 }
 
-/* A claim is a kernel at work, which never waits. So one that stays is of a failed context. */
+/* A claim ends without this rank's help. One that stays is of a failed or starved context. */
 static void release(struct gpu_executor *executor, enum gpu_release how, int64_t stopped_at) {
     if (executor->ferry) {
         ferry_release_streams(executor->ferry, how);

@@ -50,11 +50,10 @@ static struct gpu_awaited read_record(const struct gpu_signals *signals, int cha
                                 LOAD(awaited->receives)};
 }
 
-static struct gpu_awaited read_all(const struct gpu_executor *executor, int rank) {
-    const struct gpu_signals *signals = signals_of(executor, rank);
-    struct gpu_awaited awaited = read_gates(signals, executor->rank_count);
+static struct gpu_awaited read_records(const struct gpu_executor *executor, int rank) {
+    struct gpu_awaited awaited = {0};
     for (int channel = 0; channel < executor->layout.channel_count; channel++) {
-        add_awaited(&awaited, read_record(signals, channel));
+        add_awaited(&awaited, read_record(signals_of(executor, rank), channel));
     }
     return awaited;
 }
@@ -70,7 +69,8 @@ void waits_open_gates(const struct gpu_executor *executor) {
 static bool holds_back_a_queue(const struct gpu_executor *executor, struct gpu_awaited gated) {
     const struct gpu_signals *own = signals_of(executor, executor->rank);
     for (int peer = 0; peer < executor->rank_count; peer++) {
-        const struct gpu_awaited theirs = read_all(executor, peer);
+        const struct gpu_awaited theirs =
+            read_gates(signals_of(executor, peer), executor->rank_count);
         const int queues[] = {GPU_QUEUE_COLLECTIVE, GPU_QUEUE_SEND + peer, GPU_QUEUE_RECV + peer};
         for (size_t i = 0; peer != executor->rank && i < COUNT_OF(queues); i++) {
             const uint64_t waiters = awaited_by(theirs, opposite_queue(executor->rank, queues[i]));
@@ -81,6 +81,16 @@ static bool holds_back_a_queue(const struct gpu_executor *executor, struct gpu_a
         }
     }
     return false;
+}
+
+/* Only a queue's first channel closes gates, so another may be behind, and have what a peer needs.
+ */
+static bool holds_back_a_kernel(const struct gpu_executor *executor) {
+    uint64_t awaited = 0;
+    for (int peer = 0; peer < executor->rank_count; peer++) {
+        awaited |= all_awaited(read_records(executor, peer));
+    }
+    return awaited >> executor->rank & 1;
 }
 
 /* What one look finds. */
@@ -125,7 +135,8 @@ static void survey_gates(const struct gpu_executor *executor, struct survey *sur
         return;
     }
     survey->proven |= lasting;
-    survey->is_complete = !holds_back_a_queue(executor, survey->gated);
+    survey->is_complete =
+        !holds_back_a_queue(executor, survey->gated) && !holds_back_a_kernel(executor);
     if (!survey->is_complete) {
         waits_open_gates(executor);
     }

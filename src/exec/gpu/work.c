@@ -304,6 +304,10 @@ static rondo_status add_task(struct gpu_queue *queue, struct gpu_task *task,
     struct gpu_task_work offer = {.answer = GPU_DECLINES};
     RETURN_IF_FAILED(describe(queue, task, task->plan, &entry, &task->shared_pieces));
     task->own_pieces = 0;
+    /* Kernels that wait may run plans in which the ranks differ in their numbers of pieces. */
+    if (!queue->executor->peers.streams_wait && queue->number == GPU_QUEUE_COLLECTIVE) {
+        task->shared_pieces = 1;
+    }
     if (task->mapped_plan) {
         RETURN_IF_FAILED(describe_offer(queue, task, &offer));
         entry.answer = offer.answer == GPU_OFFERS ? GPU_NO_ANSWER : GPU_DECLINES;

@@ -30,15 +30,6 @@ struct wishes {
     bool forbids_peer_memory;
 };
 
-rondo_status gpu_peers_agree(const struct gpu_peers *peers, struct deadline *deadline,
-                             bool *holds) {
-    RETURN_IF_FAILED(all_gather_run(peers->peer_table, deadline, holds, sizeof *holds));
-    for (int rank = 0; *holds && rank < peers->peer_table->rank_count; rank++) {
-        all_gather_read(peers->peer_table, rank, holds, sizeof *holds);
-    }
-    return RONDO_OK;
-}
-
 enum mps_state gpu_mps_state(int ordinal) {
     int is_enabled = 0;
     if (cuda.device_attribute(&is_enabled, CU_DEVICE_MPS_ENABLED, ordinal) != CU_SUCCESS) {

@@ -40,6 +40,3 @@ int gpu_hardware_queues(int ordinal);
 rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *peer_table,
                             struct deadline *deadline, const struct settings *settings, int ordinal,
                             uint64_t process_token, int most_channels);
-
-/* Likewise. It clears *holds unless all of them have set it. */
-rondo_status gpu_peers_agree(const struct gpu_peers *peers, struct deadline *deadline, bool *holds);

@@ -335,6 +335,9 @@ struct Queue {
     __device__ void compare_across_sizes() const {
         const gpu_offer &offer = own_offer(peer());
         const uint32_t call = cursor().signature.call;
+        if (sends()) {
+            return; /* the receiver compares */
+        }
         if (cursor().phase == GPU_PHASE_STAGES) {
             if (load_acquire(offer.answer) == 2 * (answer_number() + 1) + 1) {
                 const signature theirs = load_struct(offer.signature);
@@ -342,7 +345,7 @@ struct Queue {
                     accepts(peer(), theirs);
                 }
             }
-        } else if (!sends()) {
+        } else {
             const Link link = link_from(peer());
             const Header header = link.peek();
             if (header.is_of(link.next()) && load_acquire(offer.answer) / 2 < answer_number()) {
