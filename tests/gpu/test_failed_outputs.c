@@ -147,7 +147,7 @@ static void finish_half_of_a_group(struct rank *rank) {
     int32_t *sums[] = {buffer_of(&twin, 3), buffer_of(&twin, 3)};
     int32_t *messages[] = {buffer_of(&twin, rank->rank), buffer_of(&twin, rank->rank)};
     CHECK_OK(rondo_group_start());
-    for (int i = 0; i < 2 - rank->rank; i++) {
+    for (int i = 0; i < (rank->rank == 0 ? 2 : 1); i++) {
         sum(&twin, sums[i]);
         CHECK_OK(rank->rank == 0
                      ? rondo_recv(twin.comm, messages[i], SMALL, RONDO_INT32, 1, rank->stream)

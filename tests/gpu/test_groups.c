@@ -157,6 +157,10 @@ static void tasks_that_depend_on_each_other(void) {
 
 /* ---- Long groups ---- */
 
+enum {
+    MOST_PEERS = 4
+};
+
 struct group {
     struct trial *trials;
     size_t count;
@@ -164,6 +168,7 @@ struct group {
 
 /* `collectives` of every kind, and for each distance from 1 on, so many shifts. */
 static struct group group_new(struct rank *rank, size_t collectives, const size_t *shifts) {
+    CHECK(rank->size <= 1 + MOST_PEERS);
     struct group group = {.count = collectives};
     for (int distance = 1; distance < rank->size; distance++) {
         group.count += shifts[distance - 1];
@@ -210,8 +215,8 @@ static void try_group(struct rank *rank, size_t collectives, const size_t *shift
 
 /* The first group is too large for a launch's arguments, and the second for one kernel. */
 static void try_long_queues(struct rank *rank) {
-    try_group(rank, 40, (size_t[]){1});
-    try_group(rank, 260, (size_t[]){257});
+    try_group(rank, 40, (size_t[MOST_PEERS]){1});
+    try_group(rank, 260, (size_t[MOST_PEERS]){257});
 }
 
 static void long_queues(void) {
@@ -221,7 +226,7 @@ static void long_queues(void) {
 /* A kernel takes 2,048 tasks, which is 227 for each of these nine queues. */
 static void try_many_queues(struct rank *rank) {
     const size_t others = full_or_brief(230, 1);
-    try_group(rank, others, (size_t[]){230, others, others, others});
+    try_group(rank, others, (size_t[MOST_PEERS]){230, others, others, others});
 }
 
 static void many_queues(void) {
@@ -230,7 +235,7 @@ static void many_queues(void) {
 
 /* The direct call stores other work where each replay needs its own. */
 static void replay_a_long_group(struct rank *rank) {
-    const struct group group = group_new(rank, 260, (size_t[]){3});
+    const struct group group = group_new(rank, 260, (size_t[MOST_PEERS]){3});
     void *graph = NULL;
     for (int turn = 0; turn < rank->size; turn++) {
         rank_barrier(rank);
@@ -245,7 +250,7 @@ static void replay_a_long_group(struct rank *rank) {
         for (size_t i = 0; i < group.count && replay > 0; i++) {
             trial_refill(&group.trials[i], group.count + i);
         }
-        try_group(rank, 1, (size_t[]){20});
+        try_group(rank, 1, (size_t[MOST_PEERS]){20});
         GPU(cuGraphLaunch, graph, rank->stream);
         group_verify(&group);
     }

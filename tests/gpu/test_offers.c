@@ -94,7 +94,7 @@ static void verify(const struct rank *rank, struct transfer transfer) {
     CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK ||
                      GPU_RESULT(cuStreamQuery, rank->stream) == 0);
     CHECK_OK(rondo_comm_error(rank->comm));
-    uint32_t *found = malloc(transfer.count * sizeof(uint64_t));
+    uint32_t *found = malloc(2 * transfer.count * sizeof *found);
     CHECK(found);
     workspace_copy(&rank->workspace, found, transfer.data, transfer.count * sizeof(uint64_t));
     for (size_t i = 0; i < 2 * transfer.count; i++) {

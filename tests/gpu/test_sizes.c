@@ -30,7 +30,8 @@ static void run(int size, int threads_per_process, void (*body)(struct rank *)) 
 }
 
 static bool is_set_to(const char *name, const char *value) {
-    return getenv(name) && strcmp(getenv(name), value) == 0;
+    const char *setting = getenv(name);
+    return setting && strcmp(setting, value) == 0;
 }
 
 /* ---- Both sides of each edge ---- */

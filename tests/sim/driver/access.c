@@ -103,20 +103,27 @@ static void tell_sanitizer(struct gpu *gpu, enum access access, uintptr_t addres
     }
 }
 
-static inline void count(struct gpu *gpu, struct sim_traffic *traffic, enum access access,
-                         size_t bytes) {
+static inline void count(struct sim_traffic *traffic, enum access access, size_t bytes) {
     if (access == POLL || access == ATOMIC) {
         traffic->polls++;
     }
     if (access != POLL) {
         *(access == READ ? &traffic->bytes_read : &traffic->bytes_written) += bytes;
     }
-    /* A waiting kernel keeps showing its wait in host memory. */
-    if (access == WRITE || (access == SIGNAL && traffic != &gpu->traffic[SIM_HOST_MEMORY])) {
-        gpu->has_worked = true;
-    }
     if (access == SIGNAL) {
         traffic->bytes_signalled += bytes;
+    }
+}
+
+/* A waiting kernel keeps showing its wait in host memory, and storing the credit that it has read.
+ */
+static inline void note_work(struct gpu *gpu, const struct sim_traffic *traffic, enum access access,
+                             uintptr_t address) {
+    if (access == WRITE) {
+        gpu->has_worked |= address != gpu->last_written;
+        gpu->last_written = address;
+    } else if (access == SIGNAL) {
+        gpu->has_worked |= traffic != &gpu->traffic[SIM_HOST_MEMORY];
     }
 }
 
@@ -193,7 +200,8 @@ __attribute__((noinline)) static void touch_slowly(enum access access, uintptr_t
         }
         *entry = translate(gpu, access, address, bytes);
     }
-    count(gpu, entry->traffic, access, bytes);
+    count(entry->traffic, access, bytes);
+    note_work(gpu, entry->traffic, access, address);
     if (access == POLL && gpu->fiber) {
         block_note_poll(gpu, address);
     }
@@ -223,7 +231,8 @@ static FORCED_INLINE void touch(enum access access, const void *pointer, size_t 
         const struct translation *entry = tlb_entry(gpu, address);
         if (spans(entry->memory, address, bytes) && !__tsan_acquire &&
             ++gpu->accesses_in_a_row <= MOST_ACCESSES_IN_A_ROW) {
-            count(gpu, entry->traffic, access, bytes);
+            count(entry->traffic, access, bytes);
+            note_work(gpu, entry->traffic, access, address);
             return;
         }
     }
@@ -319,7 +328,7 @@ static void count_copy(struct gpu *gpu, enum access access, cu_address address, 
         }
         place = gpus_are_peers(own, place) ? place : SIM_HOST_MEMORY;
     }
-    count(gpu, &gpu->traffic[place], access, bytes);
+    count(&gpu->traffic[place], access, bytes);
 }
 
 void access_copy(struct gpu *gpu, cu_address to, cu_address from, size_t bytes) {
@@ -340,7 +349,7 @@ void access_fill(struct gpu *gpu, const struct work *fill) {
         const struct translation part = translate(gpu, WRITE, fill->to + done, 1);
         const size_t bytes =
             MIN(fill->bytes - done, part.memory.start + part.memory.bytes - (fill->to + done));
-        count(gpu, part.traffic, WRITE, bytes);
+        count(part.traffic, WRITE, bytes);
         done += bytes;
     }
     if (fill->value == 0 && zero_whole_pages(memory, fill->bytes)) {

@@ -24,8 +24,8 @@ enum {
     POISON = 0xcd,
     MOST_ROUNDS = 256,
     MOST_POLLED_WORDS = 256,
-    IDLE_SWITCHES_PER_THREAD = 4, /* before a block sleeps */
-    SHORTEST_SLEEP = 1000000,     /* nanoseconds */
+    IDLE_SWITCHES_PER_THREAD = 6, /* before a block sleeps */
+    SHORTEST_SLEEP = 2000000,     /* nanoseconds */
     LONGEST_SLEEP = 20000000,
     NANOSECONDS_PER_CYCLE = 8
 };
@@ -64,6 +64,7 @@ struct idleness {
     int64_t wakes_at; /* 0 while it is awake */
     unsigned address_space_version;
     size_t switches;
+    uintptr_t last_written;
     bool has_news;
     size_t word_count;
     struct polled_word words[MOST_POLLED_WORDS];
@@ -332,7 +333,9 @@ static bool run_round(struct gpu *gpu, struct block *block) {
     gpu->now = clock_now();
     gpu->has_worked = false;
     block->idleness.has_news = false;
+    gpu->last_written = block->idleness.last_written;
     switch_to(gpu, first);
+    block->idleness.last_written = gpu->last_written;
     if (gpu->has_worked) {
         block->idleness.word_count = 0;
     }
@@ -356,7 +359,7 @@ static void take_turn(struct gpu *gpu, struct block *block) {
             idleness->since = gpu->now;
         } else if (gpu->switches >= most_idle_switches) {
             const int64_t idle_time = gpu->now - idleness->since;
-            idleness->wakes_at = gpu->now + MIN(SHORTEST_SLEEP + idle_time / 2, LONGEST_SLEEP);
+            idleness->wakes_at = gpu->now + MIN(SHORTEST_SLEEP + 2 * idle_time, LONGEST_SLEEP);
             return;
         }
         if (by_chance(gpu, 8)) {

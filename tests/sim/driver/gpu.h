@@ -47,6 +47,7 @@ struct gpu {
 
     /* See access.c. */
     struct span unacquired;
+    uintptr_t last_written; /* by the running block */
     unsigned accesses_in_a_row;
     unsigned tlb_version;
     unsigned next_recent;
