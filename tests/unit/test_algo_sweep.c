@@ -94,7 +94,9 @@ static void sends_meet_their_receives(void) {
             build(algorithms[i],
                   (struct plan_shape){.kind = KIND_SEND, .rank = 1, .rank_count = 2})};
         CHECK_THAT(plan_check(plans, 2, PLAN_ORDER_CONTRACT) == RONDO_OK, "%s", rondo_last_error());
-        CHECK_EQUAL(plans[0].step_count, 1);
+        /* In place, the sender does all the work. */
+        CHECK_EQUAL(plans[0].step_count, algorithms[i] == ALGO_MAPPED ? 0 : 1);
+        CHECK_EQUAL(plans[1].step_count, 1);
         plan_free(&plans[0]);
         plan_free(&plans[1]);
     }
