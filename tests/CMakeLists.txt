@@ -134,6 +134,7 @@ add_sim_test(one_gpu_collectives "--gpus 1" collectives threads_in_several_proce
              processes_with_one_hardware_queue streams_that_yield)
 add_sim_test(one_gpu_streams "--gpus 1" streams a_call_returns_once_enqueued graphs_among_threads
              two_communicators_at_once)
+add_sim_test(one_gpu_mapped_memory "--gpus 1" mapped_memory one_rank_with_other_memory_stages_all)
 add_sim_test(mps_held_streams "--gpus 1 --mps" held_streams under_mps_the_stream_stays_held)
 
 # For ThreadSanitizer, which can follow GPUs only within one process.

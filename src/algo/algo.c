@@ -55,6 +55,13 @@ static bool suits_pieces(enum algorithm algorithm, enum kind kind) {
     return algo_is_direct(algorithm) && (algorithm != ALGO_DIRECT || kind == KIND_ALL_REDUCE);
 }
 
+/* A kernel has a thread for each chunk of each operand. PreMulSum's inputs would be too wide. */
+static bool suits_star(const struct algo_request *request) {
+    const int most_ranks = 16;
+    return request->device.streams_wait && request->device.may_reply &&
+           request->rank_count <= most_ranks && request->op != OP_PREMUL_SUM;
+}
+
 struct estimate {
     double microseconds;
     bool is_dense; /* it needs more than most_connections */
@@ -65,8 +72,8 @@ static struct estimate estimate(enum algorithm algorithm, const struct algo_requ
     const struct algorithm_info *info = info_for(algorithm, request->rank_count);
     const struct algo_call call = cost_call(request);
     if (!algo_has_plan(algorithm, request->kind) || (info->is_mapped && !request->on_device) ||
-        (request->streams_wait && !suits_pieces(algorithm, request->kind)) ||
-        (info->reorders && !call.any_order) ||
+        (request->device.streams_wait && !suits_pieces(algorithm, request->kind)) ||
+        (algorithm == ALGO_STAR && !suits_star(request)) || (info->reorders && !call.any_order) ||
         (algorithm_table[algorithm]->needs_hosts && !call.placement)) {
         return never;
     }
@@ -135,7 +142,7 @@ bool algo_prefers_mapped(const struct algo_policy *policy, const struct algo_req
         return true;
     }
     return (allowed & 1U << ALGO_MAPPED) && bytes >= GPU_SMALLEST_OFFER &&
-           (!request->streams_wait ||
+           (!request->device.streams_wait ||
             algo_estimate(ALGO_MAPPED, request) < fastest(allowed, request).microseconds);
 }
 

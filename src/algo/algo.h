@@ -14,6 +14,7 @@
     X(ALGO_TREE, tree)                                                                             \
     X(ALGO_RING, ring)                                                                             \
     X(ALGO_CHAIN, chain)                                                                           \
+    X(ALGO_STAR, star)                                                                             \
     X(ALGO_MAPPED, mapped)                                                                         \
     X(ALGO_LEADER, leader)                                                                         \
     X(ALGO_SLICED, sliced)                                                                         \
@@ -38,6 +39,13 @@ struct algo_policy {
     bool never_relays;                     /* not even where nothing allowed can serve a call */
 };
 
+/* What it may depend on where kernels run the plans. */
+struct algo_device {
+    bool streams_wait; /* as where processes take turns, so that each hop is dear */
+    bool may_reply;    /* into a message's own slots, since the ranks share one GPU */
+    size_t tile_bytes; /* that one message to a peer holds, over all channels */
+};
+
 /* All that the choice may depend on: every rank passes the same values. */
 struct algo_request {
     enum kind kind;
@@ -48,7 +56,7 @@ struct algo_request {
     const struct placement *placement;
     int core_count; /* in the union of the ranks' affinity masks, summed over the machines */
     bool on_device;
-    bool streams_wait; /* on a device: as where processes take turns, so that each hop is dear */
+    struct algo_device device;
 };
 
 struct algo_choice {

@@ -45,6 +45,7 @@ struct algo_load {
     int hops;              /* messages, one after another, on the longest path */
     int idle_hops;         /* those for which the next rank has nothing else to do */
     bool one_way;          /* no rank waits for an answer, so batches follow without a pause */
+    bool has_replies;      /* each message gets one of its own size back */
     int links;             /* peers */
     int messages;          /* sent and received, for one tile */
     int message_chunks;    /* as in the plan; 0 stands for 1 */

@@ -31,7 +31,7 @@ static const double NIC_SPEED = 3e3; /* each way, for all ranks on its rail */
 
 /* On GPUs. The ports are those of NVLink, which is a model and has not been measured. */
 static const double DEVICE_LAUNCH = 5.0;
-static const double DEVICE_HOP = 4.0;
+static const double DEVICE_HOP = 7.7;
 static const double DEVICE_PORT_SPEED = 300e3; /* each way */
 static const double DEVICE_SPEED = 2700e3;     /* of its memory, for reads and writes together */
 static const double DEVICE_SWITCH = 145.0;     /* from one process to the next */
@@ -123,19 +123,31 @@ static double network_microseconds(const struct algo_request *request,
     return waits + sockets + wire;
 }
 
+/* For a hop the GPU goes to each other rank in turn. Only whole tiles count, since each has hops.
+ */
+static double turns_microseconds(const struct algo_request *request, const struct algo_load *load) {
+    const struct algo_device *device = &request->device;
+    const size_t slots = device->may_reply && load->has_replies ? 2 : 1;
+    const size_t tiles =
+        divide_up((size_t)load->message_bytes, max_size(slots * device->tile_bytes, 1));
+    const int switches = load->hops * (request->rank_count - 1) + load->idle_hops;
+    const double bytes =
+        load->links == 0 ? load->moved_bytes : 2 * load->moved_bytes + load->combined_bytes;
+    return DEVICE_LAUNCH + larger(1, (double)tiles) * switches * DEVICE_SWITCH +
+           bytes * request->rank_count / DEVICE_SPEED;
+}
+
 static double device_microseconds(const struct algo_request *request,
                                   const struct algo_load *load) {
-    const double turns = DEVICE_SWITCH * (request->rank_count - 1);
+    if (request->device.streams_wait) {
+        return turns_microseconds(request, load);
+    }
     if (load->links == 0) {
-        return DEVICE_LAUNCH + load->hops * (request->streams_wait ? turns : DEVICE_HOP) +
+        return DEVICE_LAUNCH + load->hops * DEVICE_HOP +
                load->moved_bytes * load->busy_ranks / DEVICE_SPEED;
     }
     const double tiles = tiles_of(load, DEVICE_SLOTS_BYTES / (request->rank_count - 1));
-    const double waits = load->one_way && !request->streams_wait ? load->hops : load->hops * tiles;
-    if (request->streams_wait) {
-        const double bytes = 2 * load->moved_bytes + load->combined_bytes;
-        return DEVICE_LAUNCH + waits * turns + bytes * request->rank_count / DEVICE_SPEED;
-    }
+    const double waits = load->one_way ? load->hops : load->hops * tiles;
     const double port_bytes = load->moved_bytes / (load->one_way ? 1 : 2);
     return DEVICE_LAUNCH + waits * DEVICE_HOP + port_bytes / DEVICE_PORT_SPEED +
            2 * load->combined_bytes / DEVICE_SPEED;

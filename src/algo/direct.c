@@ -73,6 +73,7 @@ static struct algo_load load(const struct algo_call *call) {
     const double chunk_bytes = call->bytes / chunk_count;
     return (struct algo_load){
         .hops = 2,
+        .has_replies = call->kind == KIND_ALL_REDUCE,
         .links = peers,
         .messages = messages,
         .message_bytes = chunk_bytes,

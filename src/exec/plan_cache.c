@@ -12,7 +12,7 @@ static struct algo_request request_for(const struct plan_cache *cache,
                                  .placement = cache->placement,
                                  .core_count = cache->core_count,
                                  .on_device = !cache->host,
-                                 .streams_wait = cache->streams_wait};
+                                 .device = cache->device};
 }
 
 double plan_cache_estimate(const struct plan_cache *cache, const struct operation *operation) {

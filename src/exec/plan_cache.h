@@ -23,7 +23,7 @@ struct plan_cache {
     int rank_count;
     int core_count;             /* of all the machines */
     struct host_executor *host; /* NULL where kernels run the plans */
-    bool streams_wait;          /* between the pieces of those kernels */
+    struct algo_device device;
 
     struct hash_table plans; /* they last as long as the communicator */
     struct cached_plan latest[1 << PLAN_CACHE_BITS];

@@ -53,6 +53,6 @@ rondo_status executor_open(struct executor *executor, const struct executor_setu
     }
     executor->ops = &gpu_executor_ops;
     RETURN_IF_FAILED(gpu_executor_open(&executor->gpu, setup, 0));
-    executor->plans.streams_wait = gpu_executor_streams_wait(executor->gpu);
+    executor->plans.device = gpu_executor_describe(executor->gpu);
     return RONDO_OK;
 }

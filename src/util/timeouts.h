@@ -200,6 +200,7 @@ _Static_assert(CHECK_DESCRIPTORS_EVERY < PLUGIN_ERROR_GRACE, "the peer hears why
 #define TIME_FOR_CLAIMS_OF_THE_DEAD (100 * MILLISECOND)
 /* How long a call gives the other ranks of its context to launch their kernels. */
 #define SIBLINGS_COURTESY (20 * MILLISECOND)
+#define SIBLINGS_COURTESY_WITH_GRAPHS (1 * SECOND) /* whose first launch is slow */
 #define GPU_CLOCK_GOOD_ENOUGH (20 * MICROSECOND)
 #define GPU_CLOCK_CALIBRATION_LIMIT (10 * MILLISECOND)
 

@@ -55,6 +55,7 @@ static void try_edges_of(struct rank *rank, enum trial_kind kind, size_t chunks,
     const size_t count = links->count;
     try_edge(rank, kind, chunks, CHANNEL_BYTES);
     try_edge(rank, kind, chunks, count * CHANNEL_BYTES);
+    try_edge(rank, kind, chunks, links->inline_bytes);
     try_edge(rank, kind, chunks, count * links->inline_bytes);
     try_edge(rank, kind, chunks, count * links->slot_bytes);
     try_edge(rank, kind, chunks, count * links->slot_bytes * GPU_SLOTS);
@@ -99,6 +100,50 @@ static void edges_with_kernels_that_wait(void) {
 static void edges_with_streams_that_wait(void) {
     setenv("RONDO_GPU_WAIT", "stream", 1);
     run_edges(4, 1);
+}
+
+/* ---- The star, whose messages span links ---- */
+
+/* Rank 1's broadcast still lies in its link to rank 2, which is late, when it comes to the sum. */
+static void try_the_star(struct rank *rank) {
+    const int channels = MIN(gpu_attribute(GPU_SM_COUNT), MOST_CHANNELS);
+    const struct gpu_layout layout = layout_for(rank->size, channels, true, true);
+    const size_t chunks = (size_t)rank->size - 1;
+    const size_t spanned = chunks * GPU_SLOTS * layout_tile_bytes(&layout) / sizeof(uint64_t);
+    const size_t counts[] = {1, 5, 100003, full_or_brief(spanned, 1000), spanned + 1};
+    for (size_t i = 0; i < LENGTH(counts); i++) {
+        struct trial broadcast = trial_prepare(
+            rank,
+            (struct trial_shape){.kind = TRIAL_BROADCAST, .count = 200000, .root = 1, .seed = i});
+        struct trial sum =
+            trial_prepare(rank, (struct trial_shape){.type = i == 2 ? RONDO_BFLOAT16 : RONDO_UINT64,
+                                                     .count = counts[i],
+                                                     .in_place = i % 2 == 0,
+                                                     .seed = i});
+        if (rank->rank == 2) {
+            sleep_milliseconds(100);
+        }
+        CHECK_OK(trial_issue(&broadcast, rank->stream));
+        CHECK_OK(trial_issue(&sum, rank->stream));
+        rank_synchronize(rank);
+        trial_verify(&broadcast);
+        trial_verify(&sum);
+        rank->workspace.used = 0;
+        rank_barrier(rank);
+    }
+}
+
+static void the_star(void) {
+    char channels[16];
+    snprintf(channels, sizeof channels, "%d", MOST_CHANNELS);
+    setenv("NCCL_MAX_CTAS", channels, 1);
+    setenv("RONDO_GPU_WAIT", "stream", 1);
+    setenv("RONDO_ALGO", "allreduce:star", 1);
+    run_job(&(struct job){.size = 4,
+                          .shares_one_gpu = true,
+                          .memory = MEMORY_DEVICE,
+                          .workspace_bytes = 160 << 20,
+                          .body = try_the_star});
 }
 
 /* ---- The special loop for small all-reduces, against the general one ---- */
@@ -300,6 +345,7 @@ int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(edges_with_kernels_that_wait),
         CASE(edges_with_streams_that_wait),
+        CASE(the_star),
         CASE(the_special_loop_for_one_shot),
         CASE(the_special_loop_for_direct),
         CASE(the_special_loop_beside_a_traced_rank),

@@ -198,7 +198,7 @@ static void check_choice(const char *rondo_algo, struct algo_request request) {
     const struct algo_choice choice = choose(rondo_algo, request);
     CHECK(isfinite(choice.microseconds) && choice.microseconds >= 0);
     CHECK(choice.algorithm != ALGO_MAPPED);
-    CHECK(!request.streams_wait || algo_is_direct(choice.algorithm));
+    CHECK(!request.device.streams_wait || algo_is_direct(choice.algorithm));
 
     const struct plan_shape shape = {.kind = request.kind, .rank_count = request.rank_count};
     struct plan plan;
@@ -216,11 +216,12 @@ static void every_request_gets_a_plan(void) {
                 request_for(kind, rank_counts[i / LENGTH(sizes)], sizes[i % LENGTH(sizes)]);
             for (int forced = 0; forced <= ALGO_COUNT; forced++) {
                 const char *setting = forced == ALGO_COUNT ? "" : algo_name(forced);
-                request.on_device = request.streams_wait = false;
+                request.on_device = false;
+                request.device = (struct algo_device){0};
                 check_choice(setting, request);
                 request.on_device = true;
                 check_choice(setting, request);
-                request.streams_wait = true;
+                request.device = (struct algo_device){true, true, 4 * MIB};
                 check_choice(setting, request);
             }
         }

@@ -117,8 +117,7 @@ static rondo_status launch_piece(struct gpu_queue *queue) {
     work_describe_launch(executor, &argument);
     argument.piece = (uint32_t)work->launched_pieces++;
     argument.is_last_piece = work->launched_pieces == work->piece_count;
-    return launch(executor->kernels.run, (unsigned)__builtin_popcountll(work->channels),
-                  work->threads, queue->stream, &argument,
+    return launch(executor->kernels.run, work->block_count, work->threads, queue->stream, &argument,
                   offsetof(struct gpu_launch, work) + argument.work_bytes);
 }
 
@@ -143,6 +142,10 @@ static rondo_status wait_at_gates(struct gpu_queue *queue) {
 
 static rondo_status take_side_stream(struct gpu_queue *queue) {
     return queue->stream == queue->executor->main_stream ? order_fork(queue, 0) : RONDO_OK;
+}
+
+static rondo_status wait_for_earlier(struct gpu_queue *queue) {
+    return order_wait_for_earlier(queue->executor);
 }
 
 /* ---- The order ---- */
@@ -208,6 +211,9 @@ static rondo_status enqueue_kernels(struct gpu_queue *queues, size_t queue_count
         }
     }
     siblings_announce(queues, queue_count);
+    siblings_await_replays(queues, queue_count);
+    queues_choose_all(queues, queue_count);
+    RETURN_IF_FAILED(queues_do(queues, queue_count, wait_for_earlier));
     choose_side_streams(queues, queue_count);
     RETURN_IF_FAILED(queues_do(queues, queue_count, take_side_stream));
     bool has_pieces = choose_launchers(queues, queue_count);
@@ -232,6 +238,6 @@ rondo_status enqueue_on_links(struct gpu_queue *queues, size_t queue_count) {
         RETURN_IF_FAILED(enqueue_kernels(queues, queue_count));
     }
     RETURN_IF_FAILED(queues_leave(queues, queue_count));
-    siblings_await_launches(queues, queue_count);
+    siblings_leave(queues, queue_count);
     return RONDO_OK;
 }

@@ -37,8 +37,10 @@ size_t gpu_region_bytes(int rank_count) {
     return region_for(rank_count).bytes;
 }
 
-bool gpu_executor_streams_wait(const struct gpu_executor *executor) {
-    return executor->peers.streams_wait;
+struct algo_device gpu_executor_describe(const struct gpu_executor *executor) {
+    return (struct algo_device){.streams_wait = executor->peers.streams_wait,
+                                .may_reply = executor->may_reply,
+                                .tile_bytes = layout_tile_bytes(&executor->layout)};
 }
 
 static void destroy_event(cu_event event) {
@@ -167,9 +169,11 @@ static rondo_status open_in_context(struct gpu_executor *executor,
     executor->launch_positions = (struct launch_positions *)(shared + region.launch_positions);
 
     RETURN_IF_FAILED(open_signals(executor, setup));
+    const int most_channels =
+        min_int(layout_most_channels(executor->rank_count), (int)executor->max_blocks);
     RETURN_IF_FAILED(gpu_peers_meet(peers, setup->peers, setup->deadline, setup->settings,
                                     executor->ordinal, setup->segment->process_token,
-                                    min_int(GPU_MOST_CHANNELS, (int)executor->max_blocks)));
+                                    most_channels));
     RETURN_IF_FAILED(open_links(executor, setup));
     /* Both add pieces that siblings do not count on, which would put their launches out of step. */
     const bool has_peer_memory = executor->inboxes.all_have_peer_access &&

@@ -27,8 +27,8 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct exec
 /* For ranks that are sure to make each call together: none outruns another in its context. */
 void gpu_executor_keep_in_step(struct gpu_executor *executor);
 
-/* Between the pieces of a kernel. Otherwise the kernel waits. All ranks are alike in this. */
-bool gpu_executor_streams_wait(const struct gpu_executor *executor);
+/* All ranks are alike in this. */
+struct algo_device gpu_executor_describe(const struct gpu_executor *executor);
 
 bool gpu_executor_is_idle(const struct gpu_executor *executor);
 

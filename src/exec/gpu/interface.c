@@ -120,6 +120,7 @@ static rondo_status order_streams(struct gpu_executor *gpu, rondo_stream later,
                                   rondo_stream earlier) {
     RETURN_IF_FAILED(gpu_check_same_capture(gpu, later, earlier));
     RETURN_IF_FAILED(order_enter(gpu, &(struct operation){.stream = later}));
+    RETURN_IF_FAILED(order_wait_for_earlier(gpu));
     RETURN_IF_FAILED(order_after(gpu, later, earlier));
     return order_leave(gpu);
 }

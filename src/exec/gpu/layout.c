@@ -6,17 +6,18 @@
 #include <stdlib.h>
 
 /* Of all of a rank's inboxes. With its state, a rank stays within 64 MiB of device memory. */
-#define ALL_INBOXES (60 * MIB)
+#define ALL_INBOXES (62 * MIB)
 #define ALL_TRANSFER_LINKS (20 * MIB)
 #define ALL_TRANSFER_LINKS_IN_TURNS (28 * MIB) /* where each filling of a link costs a switch */
 #define TRANSFER_LINKS_OF_A_PEER (10 * MIB)
 
 #define ALIGNMENT ((size_t)256)
 #define SMALLEST_SLOT (16 * KIB) /* where there is less room, there are fewer links */
-#define SMALLEST_INLINE_SLOT (4 * KIB)
-#define LARGEST_INLINE_SLOT (8 * KIB)
+#define INLINE_SLOT_IN_TURNS KIB /* where room saves more than a fence does */
+#define SMALL_INLINE_SLOT (4 * KIB)
+#define LARGE_INLINE_SLOT (8 * KIB)
 #define LARGEST_INLINE_SEND (64 * KIB)
-#define CACHED_SLOTS (20 * MIB)
+#define CACHED_SLOTS (25 * MIB)
 
 enum {
     MOST_TRANSFER_LINKS = 16,
@@ -33,6 +34,10 @@ static size_t peer_count(int rank_count) {
 
 size_t layout_largest_inbox(int rank_count) {
     return round_down(ALL_INBOXES / peer_count(rank_count), SEGMENT_ALIGNMENT);
+}
+
+int layout_most_channels(int rank_count) {
+    return min_int(GPU_MOST_CHANNELS, GPU_MOST_CURSORS / (1 + 2 * rank_count));
 }
 
 static size_t bytes_before_slots(const struct gpu_link_layout *links) {
@@ -71,10 +76,13 @@ struct gpu_layout layout_for(int rank_count, int channel_count, bool streams_wai
         transfer_links(min_size(TRANSFER_LINKS_OF_A_PEER, for_transfers / peers), channel_count);
 
     collectives->offset = transfers->offset + transfers->count * transfers->stride;
-    collectives->inline_slots = streams_wait ? GPU_SLOTS : COLLECTIVE_INLINE_SLOTS;
-    collectives->inline_bytes = rank_count <= MOST_RANKS_WITH_LONG_LINES && !streams_wait
-                                    ? LARGEST_INLINE_SLOT
-                                    : SMALLEST_INLINE_SLOT;
+    collectives->inline_slots = COLLECTIVE_INLINE_SLOTS;
+    collectives->inline_bytes =
+        rank_count <= MOST_RANKS_WITH_LONG_LINES ? LARGE_INLINE_SLOT : SMALL_INLINE_SLOT;
+    if (streams_wait) {
+        collectives->inline_slots = GPU_SLOTS;
+        collectives->inline_bytes = INLINE_SLOT_IN_TURNS;
+    }
     const size_t room = layout_largest_inbox(rank_count) - collectives->offset;
     const size_t most_links = room / (bytes_before_slots(collectives) + GPU_SLOTS * SMALLEST_SLOT);
     collectives->count = (uint32_t)min_size(most_links, (size_t)channel_count);

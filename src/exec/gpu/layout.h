@@ -13,8 +13,17 @@ struct gpu_layout {
 /* No layout's `inbox_bytes` are more. */
 size_t layout_largest_inbox(int rank_count);
 
+/* Each channel keeps a cursor for every queue that a group may have. */
+int layout_most_channels(int rank_count);
+
 /* Kernels that run at once on one GPU get so few slots that those stay in its cache. */
 struct gpu_layout layout_for(int rank_count, int channel_count, bool streams_wait, bool on_one_gpu);
+
+/* What one slot of each channel holds, of a collective and for one peer. */
+static inline size_t layout_tile_bytes(const struct gpu_layout *layout) {
+    const struct gpu_link_layout *links = &layout->links[GPU_COLLECTIVES];
+    return (size_t)links->count * links->slot_bytes;
+}
 
 /* Pairs begin at different channels, so that a rank's small transfers all run at once. */
 int layout_first_channel(const struct gpu_layout *layout, int rank, int queue);

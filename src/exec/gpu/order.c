@@ -84,17 +84,25 @@ rondo_status order_enter(struct gpu_executor *executor, const struct operation *
     }
     executor->main_stream = stream;
     executor->is_capturing = capture.id != 0;
-    cu_event latest = executor->latest_work.event;
+    executor->earlier_work = executor->latest_work.event;
     if (!executor->is_capturing) {
-        if (!continues_stream(executor, stream)) {
-            RETURN_IF_CUDA_FAILED(cuda.stream_wait_event(stream, latest, 0));
-        }
+        executor->earlier_work = continues_stream(executor, stream) ? NULL : executor->earlier_work;
     } else if (capture.id == executor->latest_capture) {
-        RETURN_IF_CUDA_FAILED(cuda.stream_wait_event(stream, executor->latest_captured, 0));
+        executor->earlier_work = executor->latest_captured;
     } else {
         RETURN_IF_FAILED(remember_graph(executor, &capture));
-        RETURN_IF_CUDA_FAILED(cuda.stream_wait_event(stream, latest, CU_EVENT_EXTERNAL));
         executor->latest_capture = capture.id;
+    }
+    return RONDO_OK;
+}
+
+rondo_status order_wait_for_earlier(struct gpu_executor *executor) {
+    cu_event event = executor->earlier_work;
+    executor->earlier_work = NULL;
+    if (event) {
+        const bool is_outside = executor->is_capturing && event != executor->latest_captured;
+        RETURN_IF_CUDA_FAILED(cuda.stream_wait_event(executor->main_stream, event,
+                                                     is_outside ? CU_EVENT_EXTERNAL : 0));
     }
     return RONDO_OK;
 }

@@ -44,6 +44,15 @@ static bool is_copy(const struct writer *writer, const struct plan_step *step,
            is_partial(writer, &operands[0]) == is_partial(writer, &operands[1]);
 }
 
+static bool follows_message(const struct writer *writer, const struct gpu_operand *operand) {
+    const struct plan *plan = writer->program->plan;
+    if (plan->algorithm == ALGO_STAR) {
+        return operand->is_source == (operand->peer == 0);
+    }
+    return (writer->heard >> operand->peer & 1) ||
+           (operand->is_source && plan->shape.kind == KIND_SEND);
+}
+
 static void note_operand(struct writer *writer, struct gpu_stage *stage,
                          struct gpu_operand *operand) {
     const uint64_t peer = UINT64_C(1) << operand->peer;
@@ -51,12 +60,9 @@ static void note_operand(struct writer *writer, struct gpu_stage *stage,
         return;
     }
     writer->program->peers |= peer;
-    const bool follows_message =
-        (writer->heard & peer) ||
-        (operand->is_source && writer->program->plan->shape.kind == KIND_SEND);
-    if (writer->variant == PROGRAM_REPLIES && follows_message) {
+    if (writer->variant == PROGRAM_REPLIES && follows_message(writer, operand)) {
         operand->is_reply = true;
-        operand->waits = operand->is_source;
+        operand->waits &= operand->is_source;
     }
     if (operand->is_source) {
         stage->starts_piece = true;
@@ -103,6 +109,25 @@ static void add_step(struct writer *writer, const struct plan *plan, const struc
     }
 }
 
+/* A message that spans links needs them all empty, as they are once a reply has come. */
+static void await_other_links(struct writer *writer, const struct plan_shape *shape) {
+    for (int peer = 1; shape->rank != 0 && peer < shape->rank_count; peer++) {
+        if (peer == shape->rank) {
+            continue;
+        }
+        if (writer->program) {
+            writer->operands[writer->operand_count] = (struct gpu_operand){.place = PLACE_LINK,
+                                                                           .peer = (uint8_t)peer,
+                                                                           .is_source = true,
+                                                                           .waits = true,
+                                                                           .is_reply = true};
+            writer->stages->operand_count++;
+            writer->program->peers |= UINT64_C(1) << peer;
+        }
+        writer->operand_count++;
+    }
+}
+
 static uint64_t senders_of(const struct plan *plan, const struct plan_step *step) {
     uint64_t senders = 0;
     for (int i = 0; i < step->source_count; i++) {
@@ -130,6 +155,9 @@ static void add_plan(struct writer *writer, const struct plan *plan, bool joins_
         if (!joins) {
             begin_stage(writer);
             senders = 0;
+        }
+        if (i == 0 && plan->algorithm == ALGO_STAR && writer->variant == PROGRAM_REPLIES) {
+            await_other_links(writer, &plan->shape);
         }
         senders |= own_senders;
         add_step(writer, plan, step);
@@ -173,7 +201,7 @@ static rondo_status find_most_scratch(const struct plan *plan, int *chunks) {
 
 static rondo_status write_program(const struct plan *plan, const struct plan *barrier,
                                   enum program_variant variant, struct program **made) {
-    struct writer sizes = {0};
+    struct writer sizes = {.variant = variant};
     add_plans(&sizes, plan, barrier);
     const size_t bytes = (size_t)sizes.stage_count * sizeof(struct gpu_stage) +
                          (size_t)sizes.move_count * sizeof(struct gpu_move) +

@@ -12,6 +12,7 @@
 #include "util/timeouts.h"
 
 #define ALL_LAUNCHES (SIZE_MAX / 2)
+#define NO_LIMIT INT64_MAX
 
 void gpu_executor_keep_in_step(struct gpu_executor *executor) {
     executor->peers.hardware_queues = 1;
@@ -81,7 +82,7 @@ static bool is_behind(const struct gpu_queue *queue, int rank, enum launch_step 
 }
 
 /* A sibling that has used up its time gets no more until it has caught up. */
-static void await_siblings(const struct gpu_queue *queue, struct need need, bool is_a_must,
+static void await_siblings(const struct gpu_queue *queue, struct need need, int64_t limit,
                            struct backoff *backoff) {
     struct gpu_executor *executor = queue->executor;
     const enum launch_step step = need.step;
@@ -93,7 +94,7 @@ static void await_siblings(const struct gpu_queue *queue, struct need need, bool
                !peer_is_gone(executor->peer_table, executor->rank)) {
             const bool was_late =
                 courtesy->has_run_out && is_behind(queue, rank, step, courtesy->at);
-            if (!is_a_must && (was_late || backoff->waited >= SIBLINGS_COURTESY)) {
+            if (limit != NO_LIMIT && (was_late || backoff->waited >= limit)) {
                 *courtesy = (struct courtesy){.has_run_out = true, .at = needed};
                 is_in_step = false;
                 break;
@@ -122,6 +123,25 @@ void siblings_announce(struct gpu_queue *queues, size_t queue_count) {
     }
 }
 
+static void await_with_graphs(const struct gpu_queue *queues, size_t queue_count,
+                              enum launch_step step) {
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, false);
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (takes_part(queue) && atomic_load(&queue->executor->remains.users) > 0) {
+            const struct need need = {step, need_after(queue, ALL_LAUNCHES).position};
+            await_siblings(queue, need, SIBLINGS_COURTESY_WITH_GRAPHS, &backoff);
+        }
+    }
+}
+
+/*
+ * The launch of a graph is not seen here. But a sibling that has come to this call has launched its
+ * earlier replays, so a wait for ours cannot come before them in a hardware queue.
+ */
+void siblings_await_replays(const struct gpu_queue *queues, size_t queue_count) {
+    await_with_graphs(queues, queue_count, LAUNCH_ANNOUNCED);
+}
+
 /*
  * A kernel must not wait on a stream that a sibling has yet to launch on. Waiting for the siblings
  * before each launch would make the threads collide in the driver, so an unshared stream is taken
@@ -139,7 +159,7 @@ bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_q
         }
         if (!stream_is_legacy(own) && own != executor->unshared_stream) {
             const struct need need = {LAUNCH_ANNOUNCED, need_after(queue, ALL_LAUNCHES).position};
-            await_siblings(queue, need, false, &backoff);
+            await_siblings(queue, need, SIBLINGS_COURTESY, &backoff);
         }
         for (int rank = 0; rank < executor->rank_count; rank++) {
             const bool has_come =
@@ -192,7 +212,20 @@ void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count)
         const struct gpu_executor *executor = queue->executor;
         if (takes_part(queue)) {
             await_siblings(queue, need_after(queue, launches_so_far(queue)),
-                           siblings_must_be_awaited(executor), &backoff);
+                           siblings_must_be_awaited(executor) ? NO_LIMIT : SIBLINGS_COURTESY,
+                           &backoff);
         }
     }
+}
+
+/* A graph waits for its rank's event, so that record must not come behind a sibling's graph. */
+void siblings_leave(const struct gpu_queue *queues, size_t queue_count) {
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (takes_part(queue)) {
+            atomic_uint *own = own_positions(queue)->queues[queue->number];
+            atomic_store(&own[LAUNCH_RECORDED], atomic_load(&own[LAUNCH_DONE]));
+        }
+    }
+    siblings_await_launches(queues, queue_count);
+    await_with_graphs(queues, queue_count, LAUNCH_RECORDED);
 }

@@ -20,7 +20,8 @@
 enum launch_step {
     LAUNCH_ANNOUNCED,
     LAUNCH_DONE,
-    LAUNCH_TAKEN, /* the piece after it, which takes its messages */
+    LAUNCH_TAKEN,    /* the piece after it, which takes its messages */
+    LAUNCH_RECORDED, /* the event after the last piece */
     LAUNCH_STEP_COUNT
 };
 
@@ -41,8 +42,9 @@ struct work {
     size_t bytes;
     size_t capacity;
     uint64_t serial;
-    uint64_t channels; /* a bit for each */
-    uint64_t peers;    /* likewise */
+    bool has_block[GPU_MOST_CHANNELS];
+    unsigned block_count;
+    uint64_t peers; /* a bit for each */
     unsigned threads;
     size_t queue_count;
     size_t first_piece;
@@ -106,6 +108,7 @@ struct gpu_executor {
     /* Of the call or group being enqueued */
     struct work work;
     cu_stream main_stream;
+    cu_event earlier_work; /* for which that stream has yet to be told to wait; or NULL */
     bool is_entered;
     bool is_capturing;
     bool shares_its_stream; /* with a sibling */
@@ -174,20 +177,24 @@ rondo_status upload(const struct gpu_executor *executor, cu_stream stream, cu_ad
 
 /* order.c: a communicator's operations run one after another, whatever their streams. */
 rondo_status order_enter(struct gpu_executor *executor, const struct operation *operation);
+rondo_status order_wait_for_earlier(struct gpu_executor *executor);
 rondo_status order_outlive_graph(struct gpu_executor *executor, cu_stream stream,
                                  bool *is_capturing);
 rondo_status order_leave(struct gpu_executor *executor);
 rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stream earlier);
 rondo_status order_fork(struct gpu_queue *queue, int side_stream);
 
-/* siblings.c: the last four are called in this order, and the last two for each piece. */
+/* siblings.c: from `announce` on they are called in this order, those on launches for each piece.
+ */
 bool siblings_share_a_queue(const struct gpu_executor *executor, int ranks_in_context);
 bool siblings_must_be_awaited(const struct gpu_executor *executor);
 void siblings_announce(struct gpu_queue *queues, size_t queue_count);
+void siblings_await_replays(const struct gpu_queue *queues, size_t queue_count);
 bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_queue *queues,
                                size_t queue_count);
 void siblings_note_launches(const struct gpu_queue *queues, size_t queue_count);
 void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count);
+void siblings_leave(const struct gpu_queue *queues, size_t queue_count);
 
 /* ---- waits.c: what the monitor finds, without entering the driver ---- */
 

@@ -4,7 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define WORTH_A_CHANNEL (4 * KIB) /* of a message */
+#define WORTH_A_CHANNEL (4 * KIB)            /* of a message */
+#define WORTH_A_CHANNEL_OF_PIECES (16 * KIB) /* whose blocks are launched several times */
 #define TILE_ALIGNMENT ((size_t)128)
 #define LARGEST_MOVE (1024 * MIB)
 
@@ -56,7 +57,8 @@ static size_t largest_tile_bytes(const struct gpu_queue *queue, const struct pro
         return LARGEST_MOVE;
     }
     const size_t slots = replies ? GPU_SLOTS : 1;
-    size_t bytes = slots * links_of(queue)->slot_bytes / (size_t)program->plan->message_chunks;
+    const size_t chunks = replies ? 1 : (size_t)program->plan->message_chunks;
+    size_t bytes = slots * links_of(queue)->slot_bytes / chunks;
     if (program->scratch_chunks > 0) {
         const size_t scratch = scratch_bytes_of_a_channel(queue->executor);
         bytes = min_size(bytes, scratch / (size_t)program->scratch_chunks);
@@ -82,8 +84,9 @@ static size_t longest_inline(const struct gpu_link_layout *links, const struct p
                              const struct operation *operation) {
     const bool has_two_hops =
         plan->algorithm == ALGO_DIRECT && is_plain_all_reduce(plan, operation);
-    return has_two_hops || kind_is_transfer(operation->kind) ? links->inline_bytes
-                                                             : WORTH_A_CHANNEL;
+    return has_two_hops || kind_is_transfer(operation->kind)
+               ? links->inline_bytes
+               : min_size(links->inline_bytes, WORTH_A_CHANNEL);
 }
 
 /* Every channel gets as many tiles, of one size. All that this depends on, the ranks agree on. */
@@ -100,13 +103,17 @@ static void cut_into_tiles(const struct gpu_queue *queue, const struct gpu_task 
 
     const size_t chunk_length =
         tiling_for(operation->kind, count, entry->type, plan->chunk_count, SIZE_MAX).chunk_length;
-    const size_t worthy = divide_up(chunk_length * type->bytes, WORTH_A_CHANNEL / message_chunks);
+    const bool is_in_pieces =
+        queue->executor->peers.streams_wait && queue->number == GPU_QUEUE_COLLECTIVE;
+    const size_t worth = is_in_pieces ? WORTH_A_CHANNEL_OF_PIECES : WORTH_A_CHANNEL;
+    const size_t worthy = divide_up(chunk_length * type->bytes, worth / message_chunks);
     const size_t most =
         program->peers ? links->count : (size_t)queue->executor->layout.channel_count;
     const size_t channels = min_size(max_size(worthy, 1), most);
     /* Kernels that wait are better off without where they can, since the links need not drain. */
-    const bool replies = queue->executor->may_reply && plan->algorithm == ALGO_DIRECT &&
-                         operation->kind == KIND_ALL_REDUCE && !has_partials &&
+    const bool replies = queue->executor->may_reply &&
+                         (plan->algorithm == ALGO_DIRECT || plan->algorithm == ALGO_STAR) &&
+                         operation->kind == KIND_ALL_REDUCE && !has_partials && program->peers &&
                          (queue->executor->peers.streams_wait ||
                           chunk_length * type->bytes > channels * links->slot_bytes);
     const size_t longest = largest_tile_bytes(queue, program, replies) / width;
@@ -122,6 +129,7 @@ static void cut_into_tiles(const struct gpu_queue *queue, const struct gpu_task 
         entry->chunk_stride * message_chunks <= longest_inline(links, plan, operation);
     const bool awaits_credit = replies || (plan->mapped && kind_is_transfer(operation->kind));
     entry->protocol = is_inline ? GPU_INLINE : awaits_credit ? GPU_REPLIES : GPU_IN_SLOTS;
+    entry->spans_links = entry->protocol == GPU_REPLIES && plan->algorithm == ALGO_STAR;
     const bool has_plain_slots = width == type->bytes && !(is_inline && program->peers);
     entry->alignment =
         has_plain_slots ? alignment_of(operation, plan, chunk_length * type->bytes) : 1;
@@ -180,7 +188,9 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
 
     const int first = layout_first_channel(&executor->layout, executor->rank, queue->number);
     for (int i = 0; i < entry->channel_count; i++) {
-        work->channels |= UINT64_C(1) << (first + i) % executor->layout.channel_count;
+        bool *has_block = &work->has_block[(first + i) % executor->layout.channel_count];
+        work->block_count += !*has_block;
+        *has_block = true;
     }
     work->peers |= program->peers;
     need_threads(work, (size_t)program->most_operands);
@@ -297,6 +307,16 @@ static bool suits_shortcut(const struct gpu_queue *queue, const struct gpu_task 
            (operation->op == OP_SUM || operation->op == OP_AVG);
 }
 
+/*
+ * The pieces that only the links' plan needs would take as long as the work in place. If a rank
+ * declines after all, the last piece waits in the kernel, which is slow but right.
+ */
+static bool expects_in_place(const struct gpu_executor *executor) {
+    const uint32_t *ran_in_place = &signals_of(executor, executor->rank)->ran_in_place;
+    return executor->peers.take_turns && !executor->is_capturing &&
+           __atomic_load_n(ran_in_place, __ATOMIC_RELAXED);
+}
+
 static rondo_status add_task(struct gpu_queue *queue, struct gpu_task *task,
                              struct gpu_queue_work *header, uint16_t *earlier_channels) {
     struct work *work = &queue->executor->work;
@@ -323,6 +343,10 @@ static rondo_status add_task(struct gpu_queue *queue, struct gpu_task *task,
             replies && (!executor->links_are_drained || executor->latest_capture != 0);
         executor->links_are_drained = replies && offer.answer != GPU_OFFERS;
         task->own_pieces += entry.drains_links;
+    }
+    if (offer.answer == GPU_OFFERS && expects_in_place(queue->executor)) {
+        task->own_pieces -= entry.drains_links;
+        task->shared_pieces = 1;
     }
     if (queue->is_ordered) {
         entry.earlier_channels = *earlier_channels;
@@ -435,9 +459,9 @@ void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch
     launch->stamp_log = executor->stamps.log.address;
     launch->stamp_counter = executor->stamps.counter;
     launch->stored_work = is_stored ? executor->state + STORED_WORK_OFFSET : 0;
-    launch->channels = work->channels;
     memcpy(launch->links, executor->layout.links, sizeof launch->links);
     launch->scratch_bytes = (uint32_t)scratch_bytes_of_a_channel(executor);
+    launch->inbox_bytes = (uint32_t)executor->layout.inbox_bytes;
     launch->work_bytes = is_stored ? 0 : (uint32_t)work->bytes;
     launch->has_shortcut = work->has_shortcut && !is_stored;
     launch->has_last_stamp = work->has_last_stamp;
@@ -448,5 +472,10 @@ void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch
     launch->rank_count = (uint8_t)executor->rank_count;
     launch->channel_count = (uint8_t)executor->layout.channel_count;
     launch->queue_count = (uint8_t)work->queue_count;
+    for (int channel = 0, block = 0; block < (int)work->block_count; channel++) {
+        if (work->has_block[channel]) {
+            launch->channel_of_block[block++] = (uint8_t)channel;
+        }
+    }
     memcpy(launch->work, work->data, launch->work_bytes);
 }

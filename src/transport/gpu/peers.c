@@ -10,7 +10,8 @@
 enum {
     HARDWARE_QUEUES = 8,
     HARDWARE_QUEUES_UNDER_MPS = 2,
-    CHANNELS_WITH_A_GPU_EACH = 32
+    CHANNELS_WITH_A_GPU_EACH = 32,
+    CHANNELS_SIDE_BY_SIDE = 64
 };
 
 struct whereabouts {
@@ -98,6 +99,9 @@ static struct wishes wishes_of(const struct gpu_peers *peers, const struct setti
                          .acts_as_a_gpu_each = settings->gpu_schedule == GPU_SCHEDULE_EACH,
                          .forbids_peer_memory = settings->p2p_disable};
     int channels = sm_count / at_once;
+    if (!peers->take_turns) {
+        channels = min_int(channels, CHANNELS_SIDE_BY_SIDE);
+    }
     if (peers->ranks_on_gpu == 1 || own.acts_as_a_gpu_each) {
         channels = min_int(channels, min_int(CHANNELS_WITH_A_GPU_EACH, sm_count / 2));
     }

@@ -1,10 +1,10 @@
 /* `rondo plan`: shows and proves what the library would do for one call. */
 #include "algo/algo.h"
+#include "exec/gpu/layout.h"
 #include "plan/placement.h"
 #include "plan/print.h"
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
-#include "transport/gpu/limits.h"
 #include "util/util.h"
 
 #include <ctype.h>
@@ -274,10 +274,18 @@ static void apply_settings(const struct settings *settings, struct options *opti
                             settings->gpu_schedule == GPU_SCHEDULE_PROXY;
     const bool streams_wait =
         waiter == GPU_WAITER_AUTO ? options->take_turns : waiter != GPU_WAITER_KERNEL;
-    const bool forbids_mapping = settings->gpu_staging || settings->p2p_disable ||
+    const bool on_one_gpu = options->take_turns && settings->gpu_schedule != GPU_SCHEDULE_EACH;
+    const bool forbids_mapping = settings->gpu_staging || (settings->p2p_disable && !on_one_gpu) ||
                                  settings->gpu_schedule == GPU_SCHEDULE_EACH;
     request->on_device = options->is_on_gpus && !uses_proxy;
-    request->streams_wait = request->on_device && streams_wait;
+    if (request->on_device && streams_wait) {
+        const int ranks = request->rank_count;
+        const struct gpu_layout layout =
+            layout_for(ranks, layout_most_channels(ranks), true, on_one_gpu);
+        request->device = (struct algo_device){.streams_wait = true,
+                                               .may_reply = on_one_gpu,
+                                               .tile_bytes = layout_tile_bytes(&layout)};
+    }
     options->has_mapped_buffers |= options->algorithm == ALGO_MAPPED;
     options->has_mapped_buffers &= request->on_device && !forbids_mapping;
 }
@@ -311,7 +319,7 @@ static void print_request(const struct options *options) {
         printf(", op %s", op_names[request->op]);
     }
     if (request->on_device) {
-        printf(", device cuda%s%s\n", request->streams_wait ? ", streams wait" : "",
+        printf(", device cuda%s%s\n", request->device.streams_wait ? ", streams wait" : "",
                options->has_mapped_buffers ? ", mapped buffers" : "");
     } else {
         printf(", cores %d%s\n", request->core_count,

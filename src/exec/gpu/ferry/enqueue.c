@@ -202,6 +202,7 @@ static rondo_status number_queue(struct gpu_queue *queue) {
     const struct operation *operation = queue->tasks->operation;
     if (!executor->is_entered) {
         RETURN_IF_FAILED(order_enter(executor, operation));
+        RETURN_IF_FAILED(order_wait_for_earlier(executor));
         executor->is_entered = true;
         ferry->queue_count = 0;
         ferry->transfer_queue_count = 0;

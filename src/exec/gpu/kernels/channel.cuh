@@ -42,17 +42,6 @@ struct Channel {
     const gpu_launch &launch;
     int number;
 
-    static __device__ __forceinline__ int number_of_block(const gpu_launch &launch) {
-        uint64_t channels = launch.channels;
-        if ((channels & (channels + 1)) == 0) {
-            return blockIdx.x;
-        }
-        for (unsigned i = 0; i < blockIdx.x; i++) {
-            channels &= channels - 1;
-        }
-        return __ffsll(channels) - 1;
-    }
-
     template <class T> __device__ __forceinline__ const T *work_at(uint32_t offset) const {
         const uint8_t *work = RARELY(launch.stored_work)
                                   ? reinterpret_cast<const uint8_t *>(launch.stored_work)
@@ -194,6 +183,22 @@ struct Link {
         const unsigned slot = protocol == GPU_REPLIES ? 0 : next() % GPU_SLOTS;
         return {inline_slot(layout().inline_slots) + slot * layout().slot_bytes + offset,
                 ACCESS_SLOT};
+    }
+
+    /*
+     * For a message to rank 0 that spans its sender's links. A rank's inboxes lie side by side in
+     * the order of its peers, so rank 0 finds the others after its own.
+     */
+    __device__ __forceinline__ Location locate_chunk(int chunk) const {
+        const int sender = receives ? peer : channel.launch.rank;
+        const int owner = chunk + (chunk >= sender);
+        uint64_t inbox = channel_memory.inboxes[owner].theirs;
+        if (receives) {
+            inbox = owner == 0 ? channel_memory.inboxes[sender].own
+                               : inbox + (sender - (sender > owner)) * channel.launch.inbox_bytes;
+        }
+        const uint64_t slots = inline_slot(layout().inline_slots) - start(receives);
+        return {inbox + layout().offset + index * layout().stride + slots, ACCESS_SLOT};
     }
 
     __device__ __forceinline__ uint64_t header_address() const {

@@ -7,7 +7,7 @@
     extern "C" __global__ void __launch_bounds__(GPU_BLOCK_THREADS, 1) ncclDevKernel_Rondo_##name
 
 KERNEL(run)(ARGUMENT(gpu_launch) launch) {
-    Run{{launch, Channel::number_of_block(launch)}}.run();
+    Run{{launch, launch.channel_of_block[blockIdx.x]}}.run();
 }
 
 KERNEL(upload)(ARGUMENT(gpu_upload) upload) {

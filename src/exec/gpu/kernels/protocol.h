@@ -16,8 +16,9 @@
 
 enum {
     GPU_BLOCK_THREADS = 512, /* at most; always a power of two */
-    GPU_MOST_CHANNELS = 64,
-    GPU_HEADERS = 8, /* of a link, which has at most as many inline slots */
+    GPU_MOST_CHANNELS = 128,
+    GPU_MOST_CURSORS = 6400, /* channels times queues */
+    GPU_HEADERS = 8,         /* of a link, which has at most as many inline slots */
     GPU_SLOTS = 2,
 
     /* Add a rank to all but the first. */
@@ -146,7 +147,7 @@ struct gpu_state {
 
     struct gpu_buffers offered[GPU_TRAFFIC_COUNT][GPU_MAX_RANKS];
     struct gpu_stamp last_stamp;
-    struct gpu_cursor cursors[GPU_MOST_CHANNELS][GPU_QUEUES]; /* between two pieces */
+    struct gpu_cursor cursors[GPU_MOST_CURSORS]; /* between two pieces, by channel and queue */
 };
 
 /* ---- A rank's pinned host memory, which streams, kernels and CPUs all see ---- */
@@ -215,8 +216,9 @@ struct gpu_alerts {
 struct gpu_signals {
     struct gpu_alerts alerts;
     struct gpu_control control;
-    uint32_t claims[GPU_QUEUE_RECV];          /* by queue; a receive leaves the work to its send */
-    uint32_t spare;                           /* never read */
+    uint32_t claims[GPU_QUEUE_RECV]; /* by queue; a receive leaves the work to its send */
+    uint32_t spare;                  /* never read */
+    uint32_t ran_in_place;           /* the latest call that it offered, where streams wait */
     struct gpu_gate confirmed[GPU_MAX_RANKS]; /* for the monitor: the second look was in vain too */
     struct gpu_wait_record waits[GPU_MOST_CHANNELS];
     /* The call in which a queue last waited, as its first channel and as any other saw it. */

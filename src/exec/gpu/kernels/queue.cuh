@@ -359,6 +359,9 @@ struct Queue {
     __device__ __forceinline__ Location locate(const gpu_task_work &own,
                                                gpu_operand operand) const {
         const bool is_widened = operand.is_partial && own.partial_bytes > own.element_bytes;
+        if (RARELY(own.spans_links) && operand.place == PLACE_LINK) {
+            return link_of(operand, own.protocol).locate_chunk(operand.chunk);
+        }
         if (operand.place == PLACE_LINK || operand.place == PLACE_SCRATCH) {
             const unsigned offset = operand.chunk * own.chunk_stride;
             const uint64_t scratch =
@@ -581,11 +584,16 @@ struct Queue {
             const uint64_t verdict = is_in_place ? bits & -bits : unsigned(GPU_OVER_LINKS);
             release_fence(false);
             store_shared(channel.state().verdicts[index], verdict);
+            if (channel.launch.streams_wait) {
+                store_shared(channel.own_signals().ran_in_place, is_in_place);
+            }
             cursor().arrived = task().is_traced ? gpu_time() : 0;
             cursor().piece++; /* in which the other channels can count on the verdict */
             follow(verdict);
         }
-        return true;
+        __syncthreads();
+        /* The other channels have left this piece, and would do their shares after this one's. */
+        return channel.launch.is_last_piece || !is_in_place;
     }
 
     /* ---- Block: takes one step if it can, and returns whether it did. ---- */

@@ -24,6 +24,11 @@ struct Run {
         }
     }
 
+    /* Of the queue whose index is this thread's. */
+    __device__ __forceinline__ gpu_cursor &stored_cursor() const {
+        return channel.state().cursors[channel.number * channel.launch.queue_count + threadIdx.x];
+    }
+
     /* It ends in a barrier. */
     __device__ __forceinline__ void load_work() const {
         const gpu_launch &launch = channel.launch;
@@ -41,7 +46,6 @@ struct Run {
      */
     __device__ __forceinline__ void load(int stage) const {
         const gpu_launch &launch = channel.launch;
-        const gpu_state &state = channel.state();
         const bool has_doubts = !channel.load_state();
         if (threadIdx.x == blockDim.x - 1) {
             channel_memory.control = RARELY(has_doubts) ? channel.read_control() : gpu_control{};
@@ -50,7 +54,7 @@ struct Run {
         if (threadIdx.x < launch.queue_count) {
             const Queue queue(channel, threadIdx.x);
             if (launch.piece > 0) {
-                queue.cursor() = state.cursors[channel.number][threadIdx.x];
+                queue.cursor() = stored_cursor();
             } else {
                 queue.cursor() = {};
                 queue.cursor().piece = launch.first_piece;
@@ -227,7 +231,7 @@ struct Run {
     __device__ void pause() const {
         if (threadIdx.x < channel.launch.queue_count) {
             const Queue queue(channel, threadIdx.x);
-            channel.state().cursors[channel.number][threadIdx.x] = queue.cursor();
+            stored_cursor() = queue.cursor();
             show_pending(queue);
             if (queue.is_first() && !queue.is_done() && queue.cursor().phase != GPU_PHASE_ORDER) {
                 show_call(queue);

@@ -15,7 +15,7 @@
 enum {
     GPU_STAGE_OPERANDS = GPU_BLOCK_THREADS, /* at most, since each has a thread */
     GPU_WORK_ALIGNMENT = 16,
-    GPU_INLINE_WORK_BYTES = 3840 /* so that the arguments stay under 4 KiB */
+    GPU_INLINE_WORK_BYTES = 3712 /* so that the arguments stay under 4 KiB */
 };
 
 struct gpu_operand {
@@ -55,6 +55,7 @@ enum gpu_protocol {
     /*
      * For the direct all-reduce on one GPU. A message takes both slots. The reply overwrites it,
      * and its credit stands for the reply's header, so a tile is twice as large in the same memory.
+     * A message of the star all-reduce spans its sender's links, with a chunk in the slots of each.
      * A send in place also waits for its credit, which shows that its offer has been read.
      */
     GPU_REPLIES
@@ -91,6 +92,7 @@ struct gpu_task_work {
     uint8_t scalar_on_device : 1;
     uint8_t is_traced : 1;
     uint8_t drains_links : 1; /* in a piece of its own, since replies need both slots */
+    uint8_t spans_links : 1;  /* see GPU_REPLIES */
     uint8_t protocol;         /* enum gpu_protocol */
     uint8_t alignment;        /* as in a move */
     uint16_t unused;
@@ -116,9 +118,9 @@ struct gpu_launch {
     uint64_t stamp_log;
     uint64_t stamp_counter;
     uint64_t stored_work; /* if it is too large for the arguments; else 0 */
-    uint64_t channels;    /* a bit for each that has a block */
     struct gpu_link_layout links[GPU_TRAFFIC_COUNT];
     uint32_t scratch_bytes; /* of a channel */
+    uint32_t inbox_bytes;
     uint32_t work_bytes;
     uint32_t piece;
     uint8_t is_last_piece;
@@ -131,6 +133,7 @@ struct gpu_launch {
     uint8_t rank_count;
     uint8_t channel_count;
     uint8_t queue_count;
+    uint8_t channel_of_block[GPU_MOST_CHANNELS];
     /* It begins with the queues. Only `work_bytes` of it are passed. */
     uint8_t work[GPU_INLINE_WORK_BYTES] __attribute__((aligned(GPU_WORK_ALIGNMENT)));
 };
