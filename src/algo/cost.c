@@ -31,7 +31,9 @@ static const double NIC_SPEED = 3e3; /* each way, for all ranks on its rail */
 
 /* On GPUs. The ports are those of NVLink, which is a model and has not been measured. */
 static const double DEVICE_LAUNCH = 5.0;
-static const double DEVICE_HOP = 7.7;
+static const double DEVICE_HOP = 4.0;
+static const double SHARED_DEVICE_HOP =
+    7.7; /* so that one_shot serves 4 ranks up to 1 MiB, as timed */
 static const double DEVICE_PORT_SPEED = 300e3; /* each way */
 static const double DEVICE_SPEED = 2700e3;     /* of its memory, for reads and writes together */
 static const double DEVICE_SWITCH = 145.0;     /* from one process to the next */
@@ -142,14 +144,15 @@ static double device_microseconds(const struct algo_request *request,
     if (request->device.streams_wait) {
         return turns_microseconds(request, load);
     }
+    const double hop = request->device.may_reply ? SHARED_DEVICE_HOP : DEVICE_HOP;
     if (load->links == 0) {
-        return DEVICE_LAUNCH + load->hops * DEVICE_HOP +
+        return DEVICE_LAUNCH + load->hops * hop +
                load->moved_bytes * load->busy_ranks / DEVICE_SPEED;
     }
     const double tiles = tiles_of(load, DEVICE_SLOTS_BYTES / (request->rank_count - 1));
     const double waits = load->one_way ? load->hops : load->hops * tiles;
     const double port_bytes = load->moved_bytes / (load->one_way ? 1 : 2);
-    return DEVICE_LAUNCH + waits * DEVICE_HOP + port_bytes / DEVICE_PORT_SPEED +
+    return DEVICE_LAUNCH + waits * hop + port_bytes / DEVICE_PORT_SPEED +
            2 * load->combined_bytes / DEVICE_SPEED;
 }
 

@@ -92,11 +92,24 @@ def test_ranks_that_take_turns_get_plans_of_few_hops(plan):
     call = "all_reduce --ranks 8 --device cuda --algo halving"
     assert algorithm_of(plan(call)) == "halving"
     assert "since nothing that is allowed" in plan(f"{call} --take-turns")
-    assert plan(call, RONDO_GPU_WAIT="stream") == plan(f"{call} --take-turns")
-    assert plan(f"{call} --take-turns", RONDO_GPU_WAIT="kernel") == plan(call)
+    assert plan(f"{call} --side-by-side", RONDO_GPU_WAIT="stream") == plan(f"{call} --take-turns")
+    assert plan(f"{call} --take-turns", RONDO_GPU_WAIT="kernel") == plan(f"{call} --side-by-side")
 
 
-@pytest.mark.parametrize("flag", ["--take-turns", "--mapped-buffers"])
+@pytest.mark.parametrize(
+    ("arguments", "algorithm"),
+    [
+        ("--bytes 1M", "direct"),
+        ("--bytes 1M --side-by-side", "one_shot"),
+        ("--bytes 32M --side-by-side", "direct"),
+        ("--bytes 32M --take-turns", "star"),
+    ],
+)
+def test_the_choice_depends_on_how_a_gpu_is_shared(plan, arguments, algorithm):
+    assert algorithm_of(plan(f"all_reduce --ranks 4 --device cuda {arguments}")) == algorithm
+
+
+@pytest.mark.parametrize("flag", ["--take-turns", "--side-by-side", "--mapped-buffers"])
 def test_flags_for_gpus_need_the_device(rondo, flag):
     result = rondo("plan", "all_reduce", flag)
     assert result.returncode == 2

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 /* Of all of a rank's inboxes. With its state, a rank stays within 64 MiB of device memory. */
-#define ALL_INBOXES (62 * MIB)
+#define ALL_INBOXES (62 * MIB - SEGMENT_ALIGNMENT)
 #define ALL_TRANSFER_LINKS (20 * MIB)
 #define ALL_TRANSFER_LINKS_IN_TURNS (28 * MIB) /* where each filling of a link costs a switch */
 #define TRANSFER_LINKS_OF_A_PEER (10 * MIB)

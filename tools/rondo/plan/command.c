@@ -182,6 +182,7 @@ struct options {
     bool always_checks;
     bool is_on_gpus;
     bool take_turns;
+    bool side_by_side;
     bool has_mapped_buffers;
 };
 
@@ -198,9 +199,15 @@ static void complete_options(struct options *options) {
     const struct type_info *type = &type_table[request->type];
     request->placement = parse_placement(&options->hosts);
     request->rank_count = request->placement->rank_count;
-    if (!options->is_on_gpus && (options->take_turns || options->has_mapped_buffers)) {
-        die(EXIT_USAGE, "%s needs --device cuda",
-            options->take_turns ? "--take-turns" : "--mapped-buffers");
+    const char *gpu_flag = options->take_turns           ? "--take-turns"
+                           : options->side_by_side       ? "--side-by-side"
+                           : options->has_mapped_buffers ? "--mapped-buffers"
+                                                         : NULL;
+    if (gpu_flag && !options->is_on_gpus) {
+        die(EXIT_USAGE, "%s needs --device cuda", gpu_flag);
+    }
+    if (options->take_turns && options->side_by_side) {
+        die(EXIT_USAGE, "the ranks cannot both --take-turns and run --side-by-side");
     }
     require_rank("--rank", options->rank, request->rank_count);
     require_rank("--root", options->root, request->rank_count);
@@ -243,6 +250,8 @@ static void parse_options(int argc, char **argv, struct options *options) {
         {0, "device", CHOICE("NAME", &device, devices, 2), "host or cuda (host)"},
         {0, "take-turns", SWITCH(&options->take_turns),
          "the ranks are processes that share a GPU without MPS"},
+        {0, "side-by-side", SWITCH(&options->side_by_side),
+         "the ranks share a GPU as threads, or under MPS"},
         {0, "mapped-buffers", SWITCH(&options->has_mapped_buffers),
          "peers reach them: one context, or ncclMemAlloc"},
         {0, "cores", NUMBER("N", &request->core_count, 1, INT_MAX),
@@ -274,17 +283,18 @@ static void apply_settings(const struct settings *settings, struct options *opti
                             settings->gpu_schedule == GPU_SCHEDULE_PROXY;
     const bool streams_wait =
         waiter == GPU_WAITER_AUTO ? options->take_turns : waiter != GPU_WAITER_KERNEL;
-    const bool on_one_gpu = options->take_turns && settings->gpu_schedule != GPU_SCHEDULE_EACH;
+    const bool on_one_gpu = (options->take_turns || options->side_by_side) &&
+                            settings->gpu_schedule != GPU_SCHEDULE_EACH;
     const bool forbids_mapping = settings->gpu_staging || (settings->p2p_disable && !on_one_gpu) ||
                                  settings->gpu_schedule == GPU_SCHEDULE_EACH;
     request->on_device = options->is_on_gpus && !uses_proxy;
+    request->device.may_reply = request->on_device && on_one_gpu;
     if (request->on_device && streams_wait) {
         const int ranks = request->rank_count;
         const struct gpu_layout layout =
             layout_for(ranks, layout_most_channels(ranks), true, on_one_gpu);
-        request->device = (struct algo_device){.streams_wait = true,
-                                               .may_reply = on_one_gpu,
-                                               .tile_bytes = layout_tile_bytes(&layout)};
+        request->device.streams_wait = true;
+        request->device.tile_bytes = layout_tile_bytes(&layout);
     }
     options->has_mapped_buffers |= options->algorithm == ALGO_MAPPED;
     options->has_mapped_buffers &= request->on_device && !forbids_mapping;
