@@ -123,6 +123,7 @@ add_sim_test(offers "--gpus 1 --sms 16 --delays 1" offers)
 add_sim_test(sizes "--gpus 4 --sms 8" sizes)
 add_sim_test(many_channels_groups "--gpus 2 --sms 16 --delays 1" groups
              a_group_whose_channels_are_out_of_step)
+add_sim_test(many_channels_mapped_memory "--gpus 1 --sms 8 --delays 2" mapped_memory in_groups)
 add_sim_test(many_channels_failures "--gpus 2 --sms 32 --delays 1" failures
              a_mismatch_on_many_channels_has_its_number)
 
@@ -134,7 +135,8 @@ add_sim_test(one_gpu_collectives "--gpus 1" collectives threads_in_several_proce
              processes_with_one_hardware_queue streams_that_yield)
 add_sim_test(one_gpu_streams "--gpus 1" streams a_call_returns_once_enqueued graphs_among_threads
              two_communicators_at_once)
-add_sim_test(one_gpu_mapped_memory "--gpus 1" mapped_memory one_rank_with_other_memory_stages_all)
+add_sim_test(one_gpu_mapped_memory "--gpus 1" mapped_memory among_processes in_a_graph
+             one_rank_with_other_memory_stages_all a_rank_that_has_given_up_answers_no_more)
 add_sim_test(mps_held_streams "--gpus 1 --mps" held_streams under_mps_the_stream_stays_held)
 
 # For ThreadSanitizer, which can follow GPUs only within one process.

@@ -55,11 +55,15 @@ static bool suits_pieces(enum algorithm algorithm, enum kind kind) {
     return algo_is_direct(algorithm) && (algorithm != ALGO_DIRECT || kind == KIND_ALL_REDUCE);
 }
 
-/* A kernel has a thread for each chunk of each operand. PreMulSum's inputs would be too wide. */
+/* PreMulSum's inputs would be too wide. */
 static bool suits_star(const struct algo_request *request) {
-    const int most_ranks = 16;
     return request->device.streams_wait && request->device.may_reply &&
-           request->rank_count <= most_ranks && request->op != OP_PREMUL_SUM;
+           request->rank_count <= GPU_MOST_RANKS_OF_ONE_KERNEL && request->op != OP_PREMUL_SUM;
+}
+
+bool algo_one_rank_works(const struct algo_device *device, enum kind kind, int rank_count) {
+    return device->streams_wait && device->take_turns && device->may_reply &&
+           !kind_is_transfer(kind) && rank_count <= GPU_MOST_RANKS_OF_ONE_KERNEL;
 }
 
 struct estimate {
@@ -80,6 +84,10 @@ static struct estimate estimate(enum algorithm algorithm, const struct algo_requ
     struct algo_load load = info->load(&call);
     if (load.message_chunks > MOST_MESSAGE_CHUNKS) {
         return never;
+    }
+    if (info->is_mapped &&
+        algo_one_rank_works(&request->device, request->kind, request->rank_count)) {
+        load.hops = 1;
     }
     if (call.placement && info->network_load) {
         load.network = info->network_load(&call, &load);

@@ -32,6 +32,11 @@ enum {
 /* Of an operation's larger buffer. Below this, agreeing on the buffers costs more than it saves. */
 #define GPU_SMALLEST_OFFER ((size_t)4 << 20)
 
+enum {
+    /* Whose data one kernel combines alone. It has a thread for each chunk of each operand. */
+    GPU_MOST_RANKS_OF_ONE_KERNEL = 16
+};
+
 /* What the user's settings allow. It has no padding, so ranks can compare it byte by byte. */
 struct algo_policy {
     uint16_t algorithms[COLLECTIVE_COUNT]; /* a bit for each enum algorithm */
@@ -42,6 +47,7 @@ struct algo_policy {
 /* What it may depend on where kernels run the plans. */
 struct algo_device {
     bool streams_wait; /* as where processes take turns, so that each hop is dear */
+    bool take_turns;
     bool may_reply;    /* into a message's own slots, since the ranks share one GPU */
     size_t tile_bytes; /* that one message to a peer holds, over all channels */
 };
@@ -90,6 +96,9 @@ struct algo_choice algo_choose(const struct algo_policy *policy,
 
 /* Whether ALGO_MAPPED takes that one's place on a device, if all the buffers are within reach. */
 bool algo_prefers_mapped(const struct algo_policy *policy, const struct algo_request *request);
+
+/* Whether the rank that comes last runs all ranks' mapped plans, since the others have to wait. */
+bool algo_one_rank_works(const struct algo_device *device, enum kind kind, int rank_count);
 
 /* Free the plan with plan_free. */
 rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape,

@@ -145,6 +145,40 @@ static void among_processes(void) {
     run((struct job){.size = 3, .body = try_collectives});
 }
 
+/*
+ * In a group the first channel goes on to decline the later calls, which rank 0 offers, while the
+ * other channels still work in place.
+ */
+static void try_groups(struct rank *rank) {
+    const bool is_grouped = rank->rank > 0;
+    use_until_mapped(rank, rank->workspace.base);
+    for (uint64_t round = 0; round < 2 * (uint64_t)TRIAL_SHIFT; round++) {
+        struct trial trials[3];
+        for (size_t i = 0; i < LENGTH(trials); i++) {
+            trials[i] = trial_prepare(
+                rank, (struct trial_shape){.kind = (enum trial_kind)((round + i) % TRIAL_SHIFT),
+                                           .type = RONDO_INT32,
+                                           .count = i == 0 ? 20000 : 100,
+                                           .root = 1,
+                                           .seed = round});
+        }
+        CHECK_OK(is_grouped ? rondo_group_start() : RONDO_OK);
+        for (size_t i = 0; i < LENGTH(trials); i++) {
+            CHECK_OK(trial_issue(&trials[i], rank->stream));
+        }
+        CHECK_OK(is_grouped ? rondo_group_end() : RONDO_OK);
+        rank_synchronize(rank);
+        for (size_t i = 0; i < LENGTH(trials); i++) {
+            trial_verify(&trials[i]);
+        }
+        rank->workspace.used = 0;
+    }
+}
+
+static void in_groups(void) {
+    run((struct job){.size = 4, .body = try_groups});
+}
+
 static void try_one_sum(struct rank *rank) {
     use_until_mapped(rank, rank->workspace.base);
     trial_run(rank, large(rank, TRIAL_ALL_REDUCE, 1));
@@ -408,6 +442,7 @@ int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(among_processes),
         CASE(sends_and_receives),
+        CASE(in_groups),
         CASE(among_threads),
         CASE(in_a_graph),
         CASE(a_rank_that_has_given_up_answers_no_more),

@@ -39,6 +39,7 @@ size_t gpu_region_bytes(int rank_count) {
 
 struct algo_device gpu_executor_describe(const struct gpu_executor *executor) {
     return (struct algo_device){.streams_wait = executor->peers.streams_wait,
+                                .take_turns = executor->peers.some_take_turns,
                                 .may_reply = executor->may_reply,
                                 .tile_bytes = layout_tile_bytes(&executor->layout)};
 }

@@ -164,13 +164,22 @@ static void add_plan(struct writer *writer, const struct plan *plan, bool joins_
     }
 }
 
+/* They begin in the stage in which a mapped plan ends. */
+struct further_plans {
+    struct plan plans[GPU_MOST_RANKS_OF_ONE_KERNEL];
+    int count;
+};
+
 /* A lone rank's barrier has no step, but a task needs a stage. */
-static void add_plans(struct writer *writer, const struct plan *plan, const struct plan *barrier) {
+static void add_plans(struct writer *writer, const struct plan *plan,
+                      const struct further_plans *further) {
     add_plan(writer, plan, false);
     if (writer->stage_count == 0) {
         begin_stage(writer);
     }
-    add_plan(writer, barrier, true);
+    for (int i = 0; i < further->count; i++) {
+        add_plan(writer, &further->plans[i], true);
+    }
 }
 
 static void sum_up(struct program *program, struct gpu_stage *stages) {
@@ -199,10 +208,10 @@ static rondo_status find_most_scratch(const struct plan *plan, int *chunks) {
     return RONDO_OK;
 }
 
-static rondo_status write_program(const struct plan *plan, const struct plan *barrier,
+static rondo_status write_program(const struct plan *plan, const struct further_plans *further,
                                   enum program_variant variant, struct program **made) {
     struct writer sizes = {.variant = variant};
-    add_plans(&sizes, plan, barrier);
+    add_plans(&sizes, plan, further);
     const size_t bytes = (size_t)sizes.stage_count * sizeof(struct gpu_stage) +
                          (size_t)sizes.move_count * sizeof(struct gpu_move) +
                          (size_t)sizes.operand_count * sizeof(struct gpu_operand);
@@ -216,8 +225,12 @@ static rondo_status write_program(const struct plan *plan, const struct plan *ba
     writer.stages = (struct gpu_stage *)program->stages;
     writer.moves = (struct gpu_move *)(writer.stages + sizes.stage_count);
     writer.operands = (struct gpu_operand *)(writer.moves + sizes.move_count);
-    add_plans(&writer, plan, barrier);
+    add_plans(&writer, plan, further);
     sum_up(program, writer.stages);
+    if (variant == PROGRAM_ALL_SHARES) {
+        program->peers = ((UINT64_C(1) << plan->shape.rank_count) - 1) ^ UINT64_C(1)
+                                                                             << plan->shape.rank;
+    }
     if (program->most_operands > GPU_STAGE_OPERANDS) {
         return fail(RONDO_ERROR_INTERNAL, "a step of the %s algorithm is too wide for a GPU",
                     algo_name(plan->algorithm));
@@ -243,6 +256,21 @@ static rondo_status build_barrier(const struct plan_shape *of, struct plan *barr
     return RONDO_OK;
 }
 
+static rondo_status build_further(const struct plan *plan, enum program_variant variant,
+                                  struct further_plans *further) {
+    if (variant != PROGRAM_ALL_SHARES) {
+        return plan->mapped ? build_barrier(&plan->shape, &further->plans[further->count++])
+                            : RONDO_OK;
+    }
+    struct plan_shape shape = plan->shape;
+    for (shape.rank = 0; shape.rank < shape.rank_count; shape.rank++) {
+        if (shape.rank != plan->shape.rank) {
+            RETURN_IF_FAILED(algo_build(ALGO_MAPPED, &shape, &further->plans[further->count++]));
+        }
+    }
+    return RONDO_OK;
+}
+
 rondo_status program_find(struct hash_table *programs, const struct plan *plan,
                           enum program_variant variant, struct program **program) {
     const uint64_t key = (uintptr_t)plan + variant;
@@ -250,10 +278,14 @@ rondo_status program_find(struct hash_table *programs, const struct plan *plan,
     if (*program) {
         return RONDO_OK;
     }
-    struct plan barrier = {0};
-    RETURN_IF_FAILED(plan->mapped ? build_barrier(&plan->shape, &barrier) : RONDO_OK);
-    rondo_status status = write_program(plan, &barrier, variant, program);
-    plan_free(&barrier);
+    struct further_plans further = {0};
+    rondo_status status = build_further(plan, variant, &further);
+    if (status == RONDO_OK) {
+        status = write_program(plan, &further, variant, program);
+    }
+    for (int i = 0; i < further.count; i++) {
+        plan_free(&further.plans[i]);
+    }
     if (status == RONDO_OK && !hash_table_add(programs, key, *program)) {
         status = fail_no_memory("a plan");
     }

@@ -25,7 +25,8 @@ struct program {
 enum program_variant {
     PROGRAM_PLAIN,
     PROGRAM_SCALES_INPUT, /* for PreMulSum: an input becomes a partial result when it is read */
-    PROGRAM_REPLIES       /* see GPU_REPLIES */
+    PROGRAM_REPLIES,      /* see GPU_REPLIES */
+    PROGRAM_ALL_SHARES    /* every rank's mapped plan, and no barrier; see struct gpu_offers */
 };
 
 /* A mapped plan is followed by a barrier. The table keeps the program, and the plan must last. */

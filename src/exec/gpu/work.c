@@ -160,8 +160,12 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
     struct gpu_executor *executor = queue->executor;
     struct work *work = &executor->work;
     const struct operation *operation = task->operation;
-    const enum program_variant variant =
+    const struct algo_device device = gpu_executor_describe(executor);
+    enum program_variant variant =
         operation->op == OP_PREMUL_SUM ? PROGRAM_SCALES_INPUT : PROGRAM_PLAIN;
+    if (plan->mapped && algo_one_rank_works(&device, operation->kind, executor->rank_count)) {
+        variant = PROGRAM_ALL_SHARES;
+    }
     struct program *program;
     RETURN_IF_FAILED(program_find(&executor->programs, plan, variant, &program));
     const rondo_type type = operation->op == OP_COPY ? RONDO_UINT8 : operation->type;
@@ -178,7 +182,8 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
         .partial_bytes = (uint8_t)type_table[type].partial_bytes,
         .algorithm = (uint8_t)plan->algorithm,
         .scalar_on_device = operation->scalar_on_device,
-        .is_traced = task->is_traced};
+        .is_traced = task->is_traced,
+        .has_all_shares = variant == PROGRAM_ALL_SHARES};
     cut_into_tiles(queue, task, program, entry);
     RETURN_IF_FAILED(add_program(
         executor, plan, entry->protocol == GPU_REPLIES ? PROGRAM_REPLIES : variant, entry));
@@ -313,7 +318,7 @@ static bool suits_shortcut(const struct gpu_queue *queue, const struct gpu_task 
  */
 static bool expects_in_place(const struct gpu_executor *executor) {
     const uint32_t *ran_in_place = &signals_of(executor, executor->rank)->ran_in_place;
-    return executor->peers.take_turns && !executor->is_capturing &&
+    return executor->peers.some_take_turns && !executor->is_capturing &&
            __atomic_load_n(ran_in_place, __ATOMIC_RELAXED);
 }
 
@@ -346,7 +351,7 @@ static rondo_status add_task(struct gpu_queue *queue, struct gpu_task *task,
     }
     if (offer.answer == GPU_OFFERS && expects_in_place(queue->executor)) {
         task->own_pieces -= entry.drains_links;
-        task->shared_pieces = 1;
+        task->shared_pieces = !offer.has_all_shares; /* for the barrier */
     }
     if (queue->is_ordered) {
         entry.earlier_channels = *earlier_channels;

@@ -25,6 +25,7 @@ struct whereabouts {
 struct wishes {
     int channel_count;
     bool streams_wait;
+    bool takes_turns;
     bool has_siblings;
     bool forces_staging;
     bool acts_as_a_gpu_each;
@@ -94,6 +95,7 @@ static struct wishes wishes_of(const struct gpu_peers *peers, const struct setti
     struct wishes own = {.streams_wait = at_once > sm_count ||
                                          (waiter == GPU_WAITER_AUTO ? kernels_would_harm
                                                                     : waiter != GPU_WAITER_KERNEL),
+                         .takes_turns = peers->take_turns,
                          .has_siblings = peers->ranks_in_context > 1,
                          .forces_staging = settings->gpu_staging,
                          .acts_as_a_gpu_each = settings->gpu_schedule == GPU_SCHEDULE_EACH,
@@ -127,6 +129,7 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *pe
         all_gather_read(peer_table, rank, &theirs, sizeof theirs);
         all.channel_count = min_int(all.channel_count, theirs.channel_count);
         all.streams_wait |= theirs.streams_wait;
+        all.takes_turns |= theirs.takes_turns;
         all.has_siblings |= theirs.has_siblings;
         all.forces_staging |= theirs.forces_staging;
         all.acts_as_a_gpu_each |= theirs.acts_as_a_gpu_each;
@@ -136,6 +139,7 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *pe
     peers->streams_wait = all.streams_wait;
     peers->acts_as_a_gpu_each = all.acts_as_a_gpu_each;
     peers->forbids_peer_memory = all.forbids_peer_memory;
+    peers->some_take_turns = all.takes_turns;
     peers->some_are_siblings = all.has_siblings;
     peers->forces_staging = all.forces_staging;
     return RONDO_OK;

@@ -19,6 +19,7 @@ struct gpu_peers {
     bool on_one_gpu;
     bool streams_wait; /* between the pieces of a kernel; else the kernel waits */
     int channel_count;
+    bool some_take_turns;
     bool some_are_siblings; /* which share a context */
     bool forces_staging;
     bool acts_as_a_gpu_each;

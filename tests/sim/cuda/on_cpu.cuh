@@ -127,6 +127,15 @@ __attribute__((no_sanitize_thread)) T atomicOr(T *address, std::type_identity_t<
 }
 
 template <class T>
+__attribute__((no_sanitize_thread)) T atomicCAS(T *address, std::type_identity_t<T> expected,
+                                                std::type_identity_t<T> value) {
+    sim_before_atomic(address, sizeof(T));
+    __atomic_compare_exchange_n(address, &expected, value, false, __ATOMIC_RELAXED,
+                                __ATOMIC_RELAXED);
+    return expected;
+}
+
+template <class T>
 __attribute__((no_sanitize_thread)) T atomicMax(T *address, std::type_identity_t<T> value) {
     sim_before_atomic(address, sizeof(T));
     T seen = __atomic_load_n(address, __ATOMIC_RELAXED);

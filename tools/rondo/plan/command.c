@@ -294,6 +294,7 @@ static void apply_settings(const struct settings *settings, struct options *opti
         const struct gpu_layout layout =
             layout_for(ranks, layout_most_channels(ranks), true, on_one_gpu);
         request->device.streams_wait = true;
+        request->device.take_turns = options->take_turns;
         request->device.tile_bytes = layout_tile_bytes(&layout);
     }
     options->has_mapped_buffers |= options->algorithm == ALGO_MAPPED;

@@ -32,7 +32,7 @@ struct ChannelMemory {
     gpu_awaited awaited;
     gpu_control control;
     uint64_t scalar;
-    unsigned address_bits; /* of the offered buffers */
+    unsigned verdict; /* in place, it gathers the bits of the offered buffers' addresses */
     uint8_t is_torn;
 };
 

@@ -82,10 +82,25 @@ struct gpu_offer {
     uint64_t unused[2];
 };
 
-/* An inbox begins with these: from the peer's collectives, its sends and its receives. */
+/*
+ * An inbox begins with these: from the peer's collectives, its sends and its receives.
+ *
+ * Where processes take turns, the first rank to find that all have offered runs every rank's share,
+ * which saves a turn of each. It wins that by a swap of `worker`, in rank 0's first inbox.
+ *
+ * Ordering. The worker writes the outputs, fences, and adds GPU_WORKER_DONE. Any rank may then
+ * overwrite its offer, so a rank reads `worker` after the offers. It cannot change again until all
+ * have answered once more.
+ */
 struct gpu_offers {
     struct gpu_offer of_queue[3];
-    uint64_t unused[8];
+    uint64_t worker; /* the answers' number times GPU_WORKER_NUMBER, plus the rank */
+    uint64_t unused[7];
+};
+
+enum {
+    GPU_WORKER_DONE = GPU_MAX_RANKS,
+    GPU_WORKER_NUMBER = 2 * GPU_WORKER_DONE
 };
 
 /* ---- A rank's own device memory ---- */
@@ -128,6 +143,7 @@ struct gpu_cursor {
 /* Any other verdict means in place, and is the alignment of the offered buffers. */
 enum gpu_verdict {
     GPU_UNDECIDED = 0,
+    GPU_DONE_BY_A_PEER = 254,
     GPU_OVER_LINKS = 255
 };
 

@@ -110,6 +110,23 @@ struct Queue {
         return load_shared(channel.state().answers[work.number]);
     }
 
+    __device__ __forceinline__ uint64_t &worker() const {
+        const int rank = channel.launch.rank;
+        const uint64_t first_inbox =
+            rank == 0 ? channel_memory.inboxes[1].own
+                      : channel_memory.inboxes[0].theirs - (rank - 1) * channel.launch.inbox_bytes;
+        return at_address<gpu_offers>(first_inbox).worker;
+    }
+
+    __device__ __forceinline__ uint64_t as_worker(int rank) const {
+        return answer_number() * GPU_WORKER_NUMBER + rank;
+    }
+
+    __device__ __forceinline__ bool has_answered(int peer) const {
+        return load_acquire(own_offer(peer).answer) / 2 >= answer_number() &&
+               !(task().has_all_shares && load_acquire(worker()) == as_worker(peer));
+    }
+
     /* ---- Moving the cursor (thread) ---- */
 
     __device__ gpu_stamp stamp_of_task(bool is_end) const {
@@ -310,7 +327,7 @@ struct Queue {
             }
             return own.phase == GPU_PHASE_STAGES
                        ? is_link_ready(link_of(operand(), task().protocol), 1, theirs)
-                       : load_acquire(own_offer(peer()).answer) / 2 >= answer_number();
+                       : has_answered(peer());
         }
         if (threadIdx.x == 0 && own.phase == GPU_PHASE_ORDER) {
             const bool has_come =
@@ -438,11 +455,26 @@ struct Queue {
     }
 
     /* Thread. */
+    __device__ void finish_all_shares() const {
+        const int rank = channel.launch.rank;
+        atomicOr(reinterpret_cast<unsigned long long *>(&worker()), GPU_WORKER_DONE);
+        __threadfence_system();
+#pragma unroll 1
+        for (int peer = 0; peer < channel.launch.rank_count; peer++) {
+            store_shared(channel.signals(peer).alerts.gates[rank].closed[GPU_COLLECTIVES][0],
+                         false);
+        }
+    }
+
+    /* Thread. */
     __device__ void drop_claim() const {
         __threadfence_system();
         if (atomicAdd(&channel.state().claim_users[index], 1U) + 1 == task().channel_count) {
             __threadfence_system();
             store_shared(channel.own_signals().claims[work.number], false);
+            if (task().has_all_shares) {
+                finish_all_shares();
+            }
         }
     }
 
@@ -537,6 +569,10 @@ struct Queue {
 
     /* Thread. The next task is the same call, over links. */
     __device__ void follow(uint64_t verdict) const {
+        if (verdict == GPU_DONE_BY_A_PEER) {
+            end_task();
+            return;
+        }
         cursor().task += verdict == GPU_OVER_LINKS;
         if (place >= task().channel_count) {
             find_task(cursor().task + 1 + (task().answer == GPU_OFFERS));
@@ -553,7 +589,7 @@ struct Queue {
         if (is_peer && !receives()) {
             const gpu_buffers buffers = load_struct(own_offer(peer).buffers);
             copy_words(&channel.state().offered[traffic()][peer], &buffers, sizeof buffers);
-            atomicOr(&channel_memory.address_bits, unsigned(buffers.input | buffers.output));
+            atomicOr(&channel_memory.verdict, unsigned(buffers.input | buffers.output));
             store_shared(channel.own_signals().claims[work.number], true);
             __threadfence_system();
             is_usable &= !load_shared(channel.signals(peer).control.stopped);
@@ -567,29 +603,56 @@ struct Queue {
         return false;
     }
 
+    /* A worker alone would not see that two peers differ, so bytes for another type take the links.
+     */
+    __device__ bool declines(int peer) const {
+        const gpu_offer &offer = own_offer(peer);
+        return load_acquire(offer.answer) != 2 * answer_number() + 1 ||
+               (task().has_all_shares && load_struct(offer.signature).shape != task().shape);
+    }
+
+    /* Thread. It gives `verdict` back unless a peer is the worker. */
+    __device__ unsigned choose_worker(unsigned verdict) const {
+        __threadfence();
+        unsigned long long seen = load_acquire(worker());
+        if (seen < as_worker(0)) {
+            unsigned long long *word = reinterpret_cast<unsigned long long *>(&worker());
+            const bool has_lost = verdict != GPU_OVER_LINKS &&
+                                  atomicCAS(word, seen, as_worker(channel.launch.rank)) != seen;
+            return has_lost ? unsigned(GPU_UNDECIDED) : verdict;
+        }
+        return seen & GPU_WORKER_DONE ? GPU_DONE_BY_A_PEER : GPU_UNDECIDED;
+    }
+
     /* The first channel reads the answers for all. */
     __device__ bool decide() const {
-        const bool is_peer = peer() >= 0;
-        const bool declines =
-            is_peer && load_acquire(own_offer(threadIdx.x).answer) != 2 * answer_number() + 1;
+        const bool any_declines = __syncthreads_or(peer() >= 0 && declines(peer()));
         if (threadIdx.x == 0) {
-            channel_memory.address_bits = sizeof(uint4);
+            const unsigned verdict =
+                any_declines ? unsigned(GPU_OVER_LINKS) : unsigned(sizeof(uint4));
+            channel_memory.verdict = task().has_all_shares ? choose_worker(verdict) : verdict;
         }
-        const bool is_in_place = !__syncthreads_or(declines);
-        if (is_in_place && !claim(is_peer)) {
+        __syncthreads();
+        const unsigned verdict = channel_memory.verdict;
+        const bool is_in_place = verdict == sizeof(uint4);
+        __syncthreads();
+        if (verdict == GPU_UNDECIDED) {
+            return false;
+        }
+        if (is_in_place && !claim(peer() >= 0)) {
             return get_stuck();
         }
         if (threadIdx.x == 0) {
-            const unsigned bits = channel_memory.address_bits;
-            const uint64_t verdict = is_in_place ? bits & -bits : unsigned(GPU_OVER_LINKS);
+            const unsigned bits = channel_memory.verdict;
+            const unsigned whole_verdict = is_in_place ? bits & -bits : verdict;
             release_fence(false);
-            store_shared(channel.state().verdicts[index], verdict);
+            store_shared(channel.state().verdicts[index], whole_verdict);
             if (channel.launch.streams_wait) {
-                store_shared(channel.own_signals().ran_in_place, is_in_place);
+                store_shared(channel.own_signals().ran_in_place, verdict != GPU_OVER_LINKS);
             }
             cursor().arrived = task().is_traced ? gpu_time() : 0;
             cursor().piece++; /* in which the other channels can count on the verdict */
-            follow(verdict);
+            follow(whole_verdict);
         }
         __syncthreads();
         /* The other channels have left this piece, and would do their shares after this one's. */

@@ -91,10 +91,11 @@ struct gpu_task_work {
     uint8_t answer; /* enum gpu_answer */
     uint8_t scalar_on_device : 1;
     uint8_t is_traced : 1;
-    uint8_t drains_links : 1; /* in a piece of its own, since replies need both slots */
-    uint8_t spans_links : 1;  /* see GPU_REPLIES */
-    uint8_t protocol;         /* enum gpu_protocol */
-    uint8_t alignment;        /* as in a move */
+    uint8_t drains_links : 1;   /* in a piece of its own, since replies need both slots */
+    uint8_t spans_links : 1;    /* see GPU_REPLIES */
+    uint8_t has_all_shares : 1; /* see struct gpu_offers */
+    uint8_t protocol;           /* enum gpu_protocol */
+    uint8_t alignment;          /* as in a move */
     uint16_t unused;
 };
 
