@@ -19,6 +19,7 @@
     X(ALGO_LEADER, leader)                                                                         \
     X(ALGO_SLICED, sliced)                                                                         \
     X(ALGO_STREAMED, streamed)                                                                     \
+    X(ALGO_SUBTREES, subtrees)                                                                     \
     X(ALGO_RELAY, relay)
 
 enum algorithm {
@@ -99,6 +100,16 @@ bool algo_prefers_mapped(const struct algo_policy *policy, const struct algo_req
 
 /* Whether the rank that comes last runs all ranks' mapped plans, since the others have to wait. */
 bool algo_one_rank_works(const struct algo_device *device, enum kind kind, int rank_count);
+
+enum {
+    ALGO_ADVICE_BYTES = 256
+};
+
+/*
+ * Whether this is a large float sum that would send clearly less between the same hosts if their
+ * ranks were numbered differently. If so, `text` gets a sentence with the factor and the cure.
+ */
+bool algo_numbering_advice(const struct algo_request *request, char text[ALGO_ADVICE_BYTES]);
 
 /* Free the plan with plan_free. */
 rondo_status algo_build(enum algorithm algorithm, const struct plan_shape *shape,

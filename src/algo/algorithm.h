@@ -20,6 +20,7 @@ struct algo_call {
     int rank_count;
     const struct placement *placement; /* NULL unless it spans hosts */
     bool any_order;
+    int partial_width;    /* as in a plan's shape */
     double bytes;         /* of `count` elements */
     double partial_bytes; /* of as many partial results; `bytes` if nothing is reduced */
 };
@@ -28,7 +29,8 @@ static inline struct plan_shape call_shape(const struct algo_call *call) {
     return (struct plan_shape){.kind = call->kind,
                                .rank_count = call->rank_count,
                                .placement = call->placement,
-                               .any_order = call->any_order};
+                               .any_order = call->any_order,
+                               .partial_width = call->partial_width};
 }
 
 /* How much of a load crosses the network. */

@@ -56,11 +56,14 @@ struct algo_call cost_call(const struct algo_request *request) {
     const struct kind_info *kind = &kind_table[request->kind];
     const struct type_info *type = &type_table[request->type];
     const double count = request->kind == KIND_BARRIER ? 0 : (double)request->count;
+    const bool spans_hosts = placement_spans_hosts(request->placement);
+    const int partial_width = (int)(type->partial_bytes / type->bytes);
     return (struct algo_call){
         .kind = request->kind,
         .rank_count = request->rank_count,
-        .placement = placement_spans_hosts(request->placement) ? request->placement : NULL,
+        .placement = spans_hosts ? request->placement : NULL,
         .any_order = !order_matters(request),
+        .partial_width = spans_hosts && order_matters(request) ? partial_width : 0,
         .bytes = count * (double)type->bytes,
         .partial_bytes = count * (double)(kind->reduces ? type->partial_bytes : type->bytes),
     };

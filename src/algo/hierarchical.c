@@ -364,6 +364,7 @@ struct owner_work {
     int sends;    /* for one tile */
     double bytes; /* sent or received, whichever are more */
     double combined_bytes;
+    double host_bytes; /* that cross the network, for one slice of all the host's teams */
 };
 
 static struct owner_work broadcast_work(const struct cut *cut, double slice_bytes) {
@@ -371,25 +372,45 @@ static struct owner_work broadcast_work(const struct cut *cut, double slice_byte
     return (struct owner_work){.hops = doublings(cut->teams.count + 1) - 1,
                                .links = min_int(3, cut->teams.count - 1),
                                .sends = children,
-                               .bytes = children * slice_bytes};
+                               .bytes = children * slice_bytes,
+                               .host_bytes = children * slice_bytes};
+}
+
+/* The most teams of one host whose partners at a level are on other hosts. */
+static int teams_crossing(const struct teams *teams, int level) {
+    if (teams->block_size == 0) {
+        return 1;
+    }
+    const int ranks = teams->placement->crossings[doublings(teams->block_size) + level];
+    return (ranks - 1) / teams->block_size + 1;
 }
 
 static struct owner_work butterfly_work(const struct algo_call *call, const struct cut *cut,
                                         double slice_bytes, double partial_bytes) {
-    const int levels = doublings(cut->teams.count);
+    const int count = cut->teams.count;
+    const int levels = doublings(count);
     const int combines = call->kind != KIND_ALL_GATHER;
     const int spreads = call->kind != KIND_REDUCE_SCATTER;
-    const bool has_padding = cut->teams.count != 1 << levels;
-
-    const double cell = 1.0 / (1 << cut->halvings);
-    const double partials = combines * partial_bytes * (1 - cell + (levels - cut->halvings) * cell);
-    const double results = spreads * slice_bytes * (1 - cell);
+    const bool has_padding = count != 1 << levels;
     const int hops = combines * levels + spreads * cut->halvings;
-    return (struct owner_work){.hops = hops,
-                               .links = has_padding ? 2 * levels - 1 : levels,
-                               .sends = has_padding ? hops + hops / 2 : hops,
-                               .bytes = (has_padding ? 1.5 : 1) * (partials + results),
-                               .combined_bytes = 2 * partials};
+    struct owner_work work = {.hops = hops,
+                              .links = has_padding ? 2 * levels - 1 : levels,
+                              .sends = has_padding ? hops + hops / 2 : hops};
+
+    /* Virtual nodes first get data at the level of the count's lowest bit. */
+    const double padding = has_padding ? 1 + 0.5 / (count & -count) : 1;
+    for (int level = 0; level < levels; level++) {
+        const double share = 1.0 / (1 << min_int(level + 1, cut->halvings));
+        const bool sends_inputs = level == 0 && cut->teams.largest == 1;
+        const double partials = combines * share * (sends_inputs ? slice_bytes : partial_bytes);
+        const double results = level < cut->halvings ? spreads * share * slice_bytes : 0;
+        const int senders = teams_crossing(&cut->teams, level);
+        const int result_takers = call->kind == KIND_REDUCE ? 1 : senders;
+        work.bytes += padding * (partials + results);
+        work.combined_bytes += 2 * partials;
+        work.host_bytes += padding * (senders * partials + result_takers * results);
+    }
+    return work;
 }
 
 static struct algo_load hierarchy_load(const struct algo_call *call,
@@ -433,7 +454,7 @@ static struct algo_load hierarchy_load(const struct algo_call *call,
                     .links = owner.links,
                     .messages = is_broadcast ? owner.links : 2 * owner.sends,
                     .senders = senders,
-                    .host_bytes = senders * owner.bytes},
+                    .host_bytes = slices * owner.host_bytes},
     };
 }
 

@@ -23,7 +23,8 @@ double plan_cache_estimate(const struct plan_cache *cache, const struct operatio
 static rondo_status find_or_build(struct plan_cache *cache, enum algorithm algorithm,
                                   const struct plan_shape *shape, struct plan **plan) {
     const uint64_t key = (uint64_t)shape->root << 32 | (uint64_t)algorithm << 16 |
-                         (uint64_t)shape->kind << 1 | shape->any_order;
+                         (uint64_t)shape->partial_width << 8 | (uint64_t)shape->kind << 1 |
+                         shape->any_order;
     *plan = hash_table_find(&cache->plans, key, NULL, NULL);
     if (*plan) {
         return RONDO_OK;
@@ -56,11 +57,20 @@ static void log_choice(const struct plan_cache *cache, const struct operation *o
               algo_name(choice->algorithm));
 }
 
+static void advise_numbering(struct plan_cache *cache, const struct algo_request *request) {
+    char advice[ALGO_ADVICE_BYTES];
+    if (cache->rank == 0 && !cache->advised_numbering && algo_numbering_advice(request, advice)) {
+        cache->advised_numbering = true;
+        log_once(LOG_WARN, "%s", advice);
+    }
+}
+
 rondo_status plan_cache_choose(struct plan_cache *cache, const struct operation *operation,
                                struct host_schedule *schedule) {
     const struct algo_request request = request_for(cache, operation);
     const struct algo_choice choice = algo_choose(cache->policy, &request);
     log_choice(cache, operation, &choice);
+    advise_numbering(cache, &request);
     const struct plan_shape shape = algo_shape(&request, cache->rank, operation->root);
     struct plan *plan;
     RETURN_IF_FAILED(find_or_build(cache, choice.algorithm, &shape, &plan));

@@ -25,6 +25,7 @@ struct plan_cache {
     struct host_executor *host; /* NULL where kernels run the plans */
     struct algo_device device;
 
+    bool advised_numbering;
     struct hash_table plans; /* they last as long as the communicator */
     struct cached_plan latest[1 << PLAN_CACHE_BITS];
 };

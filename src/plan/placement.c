@@ -61,6 +61,15 @@ static int number_local_ranks(const struct placement *placement, int start, int 
     return rail_count;
 }
 
+static int count_crossings(const struct placement *placement, int host, int bit) {
+    int count = 0;
+    for (int i = placement->host_starts[host]; i < placement->host_starts[host + 1]; i++) {
+        const int partner = placement->members[i] ^ (1 << bit);
+        count += partner >= placement->rank_count || placement->hosts[partner] != host;
+    }
+    return count;
+}
+
 static void measure_hosts(struct placement *placement, int *spare) {
     placement->smallest_host = placement->rank_count;
     placement->rail_count = placement->rank_count;
@@ -71,6 +80,10 @@ static void measure_hosts(struct placement *placement, int *spare) {
         placement->smallest_host = min_int(placement->smallest_host, size);
         placement->largest_host = max_int(placement->largest_host, size);
         placement->rail_count = min_int(placement->rail_count, rail_count);
+        for (int bit = 0; (placement->rank_count - 1) >> bit != 0; bit++) {
+            placement->crossings[bit] =
+                max_int(placement->crossings[bit], count_crossings(placement, host, bit));
+        }
     }
 }
 

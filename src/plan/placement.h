@@ -25,6 +25,9 @@ struct placement {
     int largest_host;
     int rail_count; /* the fewest that any host uses */
     int block_size; /* the largest power of two whose aligned blocks of ranks each share a host */
+
+    /* For each bit: the most ranks of one host for which the rank with it flipped is not there. */
+    int crossings[31];
 };
 
 /*

@@ -62,7 +62,8 @@ struct plan_shape {
     int rank_count;
     int root; /* 0 where there is none; the peer of a send or a receive */
     const struct placement *placement;
-    bool any_order; /* of combining gives the same bits, so ranks may be grouped freely */
+    bool any_order;    /* of combining gives the same bits, so ranks may be grouped freely */
+    int partial_width; /* in elements, where a plan may balance its bytes by that; otherwise 0 */
 };
 
 struct plan {

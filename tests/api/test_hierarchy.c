@@ -57,9 +57,10 @@ static void force(const char *algorithm, const char *hosts) {
 }
 
 static void force_each(const char *hosts) {
-    static const char *const algorithms[] = {"leader", "sliced",  "streamed", "relay",  "ring",
-                                             "chain",  "halving", "tree",     "direct", "one_shot"};
-    const size_t made_for_hosts = 4;
+    static const char *const algorithms[] = {"leader", "sliced", "streamed", "subtrees",
+                                             "relay",  "ring",   "chain",    "halving",
+                                             "tree",   "direct", "one_shot"};
+    const size_t made_for_hosts = 5;
     for (size_t i = 0; i < (is_sanitized ? made_for_hosts : LENGTH(algorithms)); i++) {
         force(algorithms[i], hosts);
     }
@@ -190,6 +191,88 @@ static void a_large_all_reduce_crosses_once_each_way(void) {
     CHECK_EQUAL(traffic[1].bytes, LARGE_BYTES);
 }
 
+static void sum_floats(struct rank *rank) {
+    static const enum trial_kind kinds[] = {TRIAL_ALL_REDUCE, TRIAL_REDUCE, TRIAL_REDUCE_SCATTER};
+    for (size_t i = 0; i < 2 * LENGTH(kinds); i++) {
+        const enum trial_kind kind = kinds[i / 2];
+        const size_t parts = kind == TRIAL_REDUCE_SCATTER ? (size_t)rank->size : 1;
+        trial_run(rank, (struct trial_shape){.kind = kind,
+                                             .type = i % 2 ? RONDO_BFLOAT16 : RONDO_FLOAT32,
+                                             .op = i % 2 ? RONDO_AVG : RONDO_SUM,
+                                             .count = 4099 / parts,
+                                             .root = rank->size - 2,
+                                             .in_place = (rank->rank + i) % 2,
+                                             .seed = i});
+    }
+}
+
+/* The last has two stages across the network, and a host that is no owner. */
+static void subtrees_keep_the_bits(void) {
+    static const char *const placements[] = {"000111",
+                                             "000000111111",
+                                             "000111222333",
+                                             "01010101",
+                                             "0111111",
+                                             "0120021100",
+                                             "00112233445566778899:;<=>?@@0"};
+    setenv("RONDO_ALGO", "subtrees", 1);
+    for (size_t i = 0; i < LENGTH(placements); i++) {
+        run_on(placements[i], sum_floats, MEMORY_MALLOC);
+    }
+}
+
+enum {
+    ADVISED_BYTES = 6 << 20
+};
+
+static void sum_zeros(struct rank *rank, rondo_type type, size_t count) {
+    void *zeros = calloc(count, 4);
+    CHECK(zeros);
+    CHECK_OK(rondo_all_reduce(rank->comm, zeros, zeros, count, type, RONDO_SUM, NULL));
+    free(zeros);
+}
+
+/* In more than one batch. */
+static void all_reduce_in_earnest(struct rank *rank) {
+    trial_run(rank, (struct trial_shape){.kind = TRIAL_ALL_REDUCE,
+                                         .type = RONDO_FLOAT32,
+                                         .op = RONDO_SUM,
+                                         .count = ADVISED_BYTES / sizeof(float),
+                                         .in_place = true});
+}
+
+static void three_and_two_send_the_data_one_and_a_half_times(void) {
+    struct traffic traffic[2] = {0};
+    count_traffic(three_and_two, all_reduce_in_earnest, traffic);
+    CHECK_EQUAL(traffic[0].bytes, ADVISED_BYTES * 3 / 2);
+    CHECK_EQUAL(traffic[1].bytes, ADVISED_BYTES * 3 / 2);
+}
+
+static void sum_integers_and_few_floats(struct rank *rank) {
+    sum_zeros(rank, RONDO_INT32, ADVISED_BYTES / 4);
+    sum_zeros(rank, RONDO_FLOAT32, 1000);
+}
+
+static void sum_many_floats_twice(struct rank *rank) {
+    sum_zeros(rank, RONDO_FLOAT32, ADVISED_BYTES / 4);
+    sum_zeros(rank, RONDO_FLOAT16, ADVISED_BYTES / 2);
+}
+
+static const char *warnings_of(const char *hosts, void (*body)(struct rank *)) {
+    const struct capture capture = capture_begin(STDERR_FILENO);
+    run_on(hosts, body, MEMORY_MALLOC);
+    return capture_end(capture);
+}
+
+static void a_poor_numbering_is_named_once_when_it_matters(void) {
+    const char *log = warnings_of("01010101", sum_many_floats_twice);
+    CHECK_EQUAL(occurrences(log, "numbering"), 1);
+    CHECK_CONTAINS(log, "a large all_reduce of float32 send 2.5 times as much between hosts; "
+                        "number them host by host");
+    CHECK_EQUAL(occurrences(warnings_of("0101", sum_integers_and_few_floats), "numbering"), 0);
+    CHECK_EQUAL(occurrences(warnings_of(three_and_two, sum_many_floats_twice), "numbering"), 0);
+}
+
 static void exchange_little(struct rank *rank) {
     trial_run(rank,
               (struct trial_shape){.kind = TRIAL_ALL_TO_ALL, .type = RONDO_INT32, .count = 16});
@@ -217,6 +300,9 @@ int main(int argc, char **argv) {
         CASE(on_four_by_four),
         CASE(large_buffers_that_peers_read_in_place),
         CASE(a_large_all_reduce_crosses_once_each_way),
+        CASE(subtrees_keep_the_bits),
+        CASE(three_and_two_send_the_data_one_and_a_half_times),
+        CASE(a_poor_numbering_is_named_once_when_it_matters),
         CASE(relaying_bundles_small_messages),
     };
     return RUN_CASES(cases, argc, argv);

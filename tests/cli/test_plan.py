@@ -247,6 +247,25 @@ def test_relaying_bundles_messages(plan, settings, messages):
     assert totals(output, "per rank")["network messages a tile"][2] == messages
 
 
+@pytest.mark.parametrize(
+    ("placement", "advice"),
+    [
+        ("interleaved --ranks 16 --hosts 2", "4.5 times .* number them host by host"),
+        ("3+4", "1.5 times .* host by host, from the host with the most ranks .* the fewest"),
+    ],
+)
+def test_a_poor_numbering_is_named(plan, placement, advice):
+    call = f"all_reduce --placement {placement} --rank 0"
+    assert re.search(f"^warning: the numbering .* {advice}$", plan(f"{call} --bytes 64M"), re.M)
+    assert "warning" not in plan(f"{call} --bytes 64K")
+    assert "warning" not in plan(f"{call} --bytes 64M --op max")
+
+
+@pytest.mark.parametrize("placement", ["2x8", "4+3", "4x6", "4+8", "4+4+8"])
+def test_a_good_numbering_is_not_named(plan, placement):
+    assert "warning" not in plan(f"all_reduce --placement {placement} --rank 0 --bytes 64M")
+
+
 def test_a_large_job_is_summed_up(plan):
     output = plan("all_reduce --ranks 4096 --hosts 512 --bytes 8")
     assert steps(output) == []

@@ -71,6 +71,13 @@ static void prove_all(int root) {
             }
         }
     }
+    for (int kind = 0; kind < COLLECTIVE_COUNT && placement->host_count > 1; kind++) {
+        struct plan_shape shape = shape_for(kind, root, false);
+        shape.partial_width = 1 << root % 3;
+        if (algo_has_plan(ALGO_SUBTREES, kind)) {
+            prove(ALGO_SUBTREES, shape);
+        }
+    }
 }
 
 static void a_placement_is_surveyed(void) {

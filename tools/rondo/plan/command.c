@@ -353,6 +353,13 @@ static void print_choice(const struct algo_request *request, const struct algo_c
     printf("\n");
 }
 
+static void print_advice(const struct algo_request *request) {
+    char advice[ALGO_ADVICE_BYTES];
+    if (algo_numbering_advice(request, advice)) {
+        printf("warning: %s\n", advice);
+    }
+}
+
 static void print_rank(const struct plan *plan, const struct plan_summary *summary) {
     const struct plan_traffic *local = &summary->local;
     const struct plan_traffic *network = &summary->network;
@@ -482,6 +489,7 @@ int plan_command(int argc, char **argv) {
     const struct algo_choice choice = choose(&policy, &options);
     print_request(&options);
     print_choice(&options.request, &choice);
+    print_advice(&options.request);
     if (print_ranks(&options, choice.algorithm) <= MOST_CHECKED_MOVES || options.always_checks) {
         check(&options, choice.algorithm);
     } else {
