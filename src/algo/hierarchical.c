@@ -47,11 +47,6 @@ static struct cut hierarchy_cut(const struct plan_shape *shape, struct granulari
     return cut;
 }
 
-/* So that the first halving, which crosses the network, fills its slots. */
-static int hierarchy_message_chunks(int slice_chunks) {
-    return min_int(MOST_MESSAGE_CHUNKS, (slice_chunks + 1) / 2);
-}
-
 static int rank_at_index(const struct member *self, int index) {
     return team_rank_at_index(self->teams, self->team, index);
 }
@@ -95,7 +90,7 @@ static void lay_out_chunks(struct member *self) {
         }
         self->cell_starts[cell + 1] = chunk;
     }
-    plan_declare_chunks(self->builder, chunk, hierarchy_message_chunks(slice_range(self, 0).count));
+    plan_declare_chunks(self->builder, chunk, slice_message_chunks(slice_range(self, 0).count));
     if (self->ranks) {
         self->spare = plan_reserve_scratch(self->builder, self->builder->plan.message_chunks);
     }
@@ -397,8 +392,12 @@ static struct owner_work butterfly_work(const struct algo_call *call, const stru
                               .links = has_padding ? 2 * levels - 1 : levels,
                               .sends = has_padding ? hops + hops / 2 : hops};
 
-    /* Virtual nodes first get data at the level of the count's lowest bit. */
-    const double padding = has_padding ? 1 + 0.5 / (count & -count) : 1;
+    /*
+     * Virtual nodes first get data at the level of the count's lowest bit. Where the order is free
+     * they count in full, so that a ring, which sends the least, wins if it is nearly as fast.
+     */
+    const int first_padded = call->any_order ? 1 : count & -count;
+    const double padding = has_padding ? 1 + 0.5 / first_padded : 1;
     for (int level = 0; level < levels; level++) {
         const double share = 1.0 / (1 << min_int(level + 1, cut->halvings));
         const bool sends_inputs = level == 0 && cut->teams.largest == 1;
@@ -427,7 +426,7 @@ static struct algo_load hierarchy_load(const struct algo_call *call,
     const double partial_bytes = share * call->partial_bytes;
 
     const int slice_chunks = is_split ? 1 << cut.halvings : (call->rank_count - 1) / slices + 1;
-    const int message_chunks = hierarchy_message_chunks(slice_chunks);
+    const int message_chunks = slice_message_chunks(slice_chunks);
     const int parts = (slice_chunks - 1) / message_chunks + 1;
     struct owner_work owner = is_broadcast ? broadcast_work(&cut, slice_bytes)
                                            : butterfly_work(call, &cut, slice_bytes, partial_bytes);

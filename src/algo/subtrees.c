@@ -411,15 +411,10 @@ static struct store find_results(const struct reduction *self, struct range slic
         (shape->kind == KIND_REDUCE && shape->root == self->rank)) {
         return output_store(self->builder, 0);
     }
-    if (shape->kind == KIND_REDUCE_SCATTER && slice.count == 0) {
+    if (self->ranks && slice.count == 0) {
         return output_store(self->builder, own_chunk(self));
     }
     return new_scratch(self->builder, slice, FORM_RESULT);
-}
-
-/* As in sliced, a slice is two messages. */
-static int message_chunks_for(int slice_chunks) {
-    return min_int(MOST_MESSAGE_CHUNKS, (slice_chunks + 1) / 2);
 }
 
 static void write_steps(struct reduction *self) {
@@ -431,7 +426,7 @@ static void write_steps(struct reduction *self) {
     }
     const struct meeting host = meeting_at(self, 0, (struct range){0, self->cell_count});
     plan_declare_chunks(builder, self->cell_starts[self->cell_count],
-                        message_chunks_for(most_owned(self, &host)));
+                        slice_message_chunks(most_owned(self, &host)));
     plan_declare_partials(builder, true);
 
     const struct range slice = owned_by(self, &host, host.own.member);
@@ -519,7 +514,7 @@ static struct algo_load load(const struct algo_call *call) {
     const double share = (is_split ? 1.0 : call->rank_count) / slices;
     const double slice_bytes = share * call->bytes;
     const int slice_chunks = count_slice_chunks(&stages);
-    const int message_chunks = message_chunks_for(slice_chunks);
+    const int message_chunks = slice_message_chunks(slice_chunks);
     const int parts = (slice_chunks - 1) / message_chunks + 1;
 
     /* Within the host an owner meets every other rank, and other owners twice. */

@@ -52,6 +52,10 @@ int team_rank_at_index(const struct teams *teams, int team, int index) {
     return teams->placement->by_local_rank[teams->placement->host_starts[team] + place];
 }
 
+int slice_message_chunks(int slice_chunks) {
+    return min_int(MOST_MESSAGE_CHUNKS, (slice_chunks + 1) / 2);
+}
+
 void team_combine(struct plan_builder *builder, const struct teams *teams, struct store own,
                   struct range range, struct store sums) {
     const int rank = builder->plan.shape.rank;

@@ -27,6 +27,9 @@ int team_size(const struct teams *teams, int team);
 int team_index_of(const struct teams *teams, int rank);
 int team_rank_at_index(const struct teams *teams, int team, int index);
 
+/* A slice is two messages, so that its halves, which cross the network, fill their slots. */
+int slice_message_chunks(int slice_chunks);
+
 /* Adds the step that combines this rank's input, which is in `own`, with what its team sends. */
 void team_combine(struct plan_builder *builder, const struct teams *teams, struct store own,
                   struct range range, struct store sums);
