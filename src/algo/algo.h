@@ -49,8 +49,9 @@ struct algo_policy {
 struct algo_device {
     bool streams_wait; /* as where processes take turns, so that each hop is dear */
     bool take_turns;
-    bool may_reply;    /* into a message's own slots, since the ranks share one GPU */
-    size_t tile_bytes; /* that one message to a peer holds, over all channels */
+    bool may_reply;         /* into a message's own slots, since the ranks share one GPU */
+    size_t tile_bytes;      /* that one message of a collective holds, over all channels */
+    size_t sent_tile_bytes; /* likewise, of a send */
 };
 
 /* All that the choice may depend on: every rank passes the same values. */

@@ -132,9 +132,10 @@ static double network_microseconds(const struct algo_request *request,
  */
 static double turns_microseconds(const struct algo_request *request, const struct algo_load *load) {
     const struct algo_device *device = &request->device;
+    const size_t tile_bytes =
+        kind_is_transfer(request->kind) ? device->sent_tile_bytes : device->tile_bytes;
     const size_t slots = device->may_reply && load->has_replies ? 2 : 1;
-    const size_t tiles =
-        divide_up((size_t)load->message_bytes, max_size(slots * device->tile_bytes, 1));
+    const size_t tiles = divide_up((size_t)load->message_bytes, max_size(slots * tile_bytes, 1));
     const int switches = load->hops * (request->rank_count - 1) + load->idle_hops;
     const double bytes =
         load->links == 0 ? load->moved_bytes : 2 * load->moved_bytes + load->combined_bytes;

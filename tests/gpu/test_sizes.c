@@ -109,7 +109,8 @@ static void try_the_star(struct rank *rank) {
     const int channels = MIN(gpu_attribute(GPU_SM_COUNT), MOST_CHANNELS);
     const struct gpu_layout layout = layout_for(rank->size, channels, true, true);
     const size_t chunks = (size_t)rank->size - 1;
-    const size_t spanned = chunks * GPU_SLOTS * layout_tile_bytes(&layout) / sizeof(uint64_t);
+    const size_t spanned =
+        chunks * GPU_SLOTS * layout_tile_bytes(&layout, GPU_COLLECTIVES) / sizeof(uint64_t);
     const size_t counts[] = {1, 5, 100003, full_or_brief(spanned, 1000), spanned + 1};
     for (size_t i = 0; i < LENGTH(counts); i++) {
         struct trial broadcast = trial_prepare(

@@ -221,7 +221,7 @@ static void every_request_gets_a_plan(void) {
                 check_choice(setting, request);
                 request.on_device = true;
                 check_choice(setting, request);
-                request.device = (struct algo_device){true, true, true, 4 * MIB};
+                request.device = (struct algo_device){true, true, true, 4 * MIB, 4 * MIB};
                 check_choice(setting, request);
             }
         }

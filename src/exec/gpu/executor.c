@@ -38,10 +38,7 @@ size_t gpu_region_bytes(int rank_count) {
 }
 
 struct algo_device gpu_executor_describe(const struct gpu_executor *executor) {
-    return (struct algo_device){.streams_wait = executor->peers.streams_wait,
-                                .take_turns = executor->peers.some_take_turns,
-                                .may_reply = executor->may_reply,
-                                .tile_bytes = layout_tile_bytes(&executor->layout)};
+    return executor->for_choice;
 }
 
 static void destroy_event(cu_event event) {
@@ -181,6 +178,12 @@ static rondo_status open_in_context(struct gpu_executor *executor,
                                  !peers->acts_as_a_gpu_each &&
                                  !(peers->streams_wait && peers->some_are_siblings);
     executor->may_reply = has_peer_memory && peers->on_one_gpu;
+    executor->for_choice = (struct algo_device){
+        .streams_wait = peers->streams_wait,
+        .take_turns = peers->some_take_turns,
+        .may_reply = executor->may_reply,
+        .tile_bytes = layout_tile_bytes(&executor->layout, GPU_COLLECTIVES),
+        .sent_tile_bytes = layout_tile_bytes(&executor->layout, GPU_TRANSFERS)};
     executor->may_use_offers = has_peer_memory && !peers->forces_staging;
     if (executor->may_use_offers && peers->ranks_in_context < executor->rank_count) {
         RETURN_IF_FAILED(gpu_mappings_open(&executor->mappings, peers, executor->ordinal,

@@ -19,9 +19,9 @@ int layout_most_channels(int rank_count);
 /* Kernels that run at once on one GPU get so few slots that those stay in its cache. */
 struct gpu_layout layout_for(int rank_count, int channel_count, bool streams_wait, bool on_one_gpu);
 
-/* What one slot of each channel holds, of a collective and for one peer. */
-static inline size_t layout_tile_bytes(const struct gpu_layout *layout) {
-    const struct gpu_link_layout *links = &layout->links[GPU_COLLECTIVES];
+/* What one slot of each channel holds, for one peer. */
+static inline size_t layout_tile_bytes(const struct gpu_layout *layout, enum gpu_traffic traffic) {
+    const struct gpu_link_layout *links = &layout->links[traffic];
     return (size_t)links->count * links->slot_bytes;
 }
 

@@ -123,13 +123,21 @@ void siblings_announce(struct gpu_queue *queues, size_t queue_count) {
     }
 }
 
+/* Siblings that are late once may be so by design, so they get the longer time only once. */
 static void await_with_graphs(const struct gpu_queue *queues, size_t queue_count,
                               enum launch_step step) {
     struct backoff backoff = backoff_start(NULL, POLL_PERIOD, false);
     for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
-        if (takes_part(queue) && atomic_load(&queue->executor->remains.users) > 0) {
-            const struct need need = {step, need_after(queue, ALL_LAUNCHES).position};
-            await_siblings(queue, need, SIBLINGS_COURTESY_WITH_GRAPHS, &backoff);
+        struct gpu_executor *executor = queue->executor;
+        if (!takes_part(queue) || atomic_load(&executor->remains.users) == 0) {
+            continue;
+        }
+        const struct need need = {step, need_after(queue, ALL_LAUNCHES).position};
+        const bool were_late = executor->awaited_capture == executor->latest_capture;
+        await_siblings(queue, need, were_late ? SIBLINGS_COURTESY : SIBLINGS_COURTESY_WITH_GRAPHS,
+                       &backoff);
+        if (backoff.waited >= SIBLINGS_COURTESY_WITH_GRAPHS) {
+            executor->awaited_capture = executor->latest_capture;
         }
     }
 }

@@ -81,6 +81,7 @@ struct gpu_executor {
     struct gpu_peers peers;
     struct gpu_layout layout;
     struct gpu_inboxes inboxes;
+    struct algo_device for_choice; /* of algorithms */
     bool may_reply;                /* see GPU_REPLIES; the same on all ranks */
     bool may_use_offers;           /* the same on all ranks */
     struct gpu_mappings *mappings; /* NULL without offers, and where all ranks share a context */
@@ -90,6 +91,7 @@ struct gpu_executor {
     cu_address state;
     struct launch_positions *launch_positions; /* of all ranks */
     struct courtesy courtesies[GPU_QUEUES];
+    uint64_t awaited_capture;  /* after which the siblings have used up their time for graphs */
     cu_stream shared_stream;   /* see siblings.c; or NULL */
     cu_stream unshared_stream; /* likewise */
     bool links_are_drained;    /* the latest collective had replies, unless a graph ran since */

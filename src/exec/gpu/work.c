@@ -151,6 +151,8 @@ static rondo_status add_program(struct gpu_executor *executor, const struct plan
         program->work_serial = work->serial;
     }
     entry->stages = program->work_offset;
+    work->peers |= program->peers;
+    need_threads(work, (size_t)program->most_operands);
     return RONDO_OK;
 }
 
@@ -160,10 +162,10 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
     struct gpu_executor *executor = queue->executor;
     struct work *work = &executor->work;
     const struct operation *operation = task->operation;
-    const struct algo_device device = gpu_executor_describe(executor);
     enum program_variant variant =
         operation->op == OP_PREMUL_SUM ? PROGRAM_SCALES_INPUT : PROGRAM_PLAIN;
-    if (plan->mapped && algo_one_rank_works(&device, operation->kind, executor->rank_count)) {
+    if (plan->mapped &&
+        algo_one_rank_works(&executor->for_choice, operation->kind, executor->rank_count)) {
         variant = PROGRAM_ALL_SHARES;
     }
     struct program *program;
@@ -197,8 +199,6 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
         work->block_count += !*has_block;
         *has_block = true;
     }
-    work->peers |= program->peers;
-    need_threads(work, (size_t)program->most_operands);
     need_threads(work, (size_t)program->most_moves * entry->chunk_stride / LINE_BYTES);
     *piece_count = (size_t)program->pieces_per_tile *
                    divide_up(entry->tiling.tile_count, entry->channel_count);
@@ -316,8 +316,10 @@ static bool suits_shortcut(const struct gpu_queue *queue, const struct gpu_task 
  * The pieces that only the links' plan needs would take as long as the work in place. If a rank
  * declines after all, the last piece waits in the kernel, which is slow but right.
  */
-static bool expects_in_place(const struct gpu_executor *executor) {
-    const uint32_t *ran_in_place = &signals_of(executor, executor->rank)->ran_in_place;
+static bool expects_in_place(const struct gpu_queue *queue) {
+    const struct gpu_executor *executor = queue->executor;
+    const uint8_t *ran_in_place =
+        &signals_of(executor, executor->rank)->ran_in_place[queue->number];
     return executor->peers.some_take_turns && !executor->is_capturing &&
            __atomic_load_n(ran_in_place, __ATOMIC_RELAXED);
 }
@@ -349,7 +351,7 @@ static rondo_status add_task(struct gpu_queue *queue, struct gpu_task *task,
         executor->links_are_drained = replies && offer.answer != GPU_OFFERS;
         task->own_pieces += entry.drains_links;
     }
-    if (offer.answer == GPU_OFFERS && expects_in_place(queue->executor)) {
+    if (offer.answer == GPU_OFFERS && expects_in_place(queue)) {
         task->own_pieces -= entry.drains_links;
         task->shared_pieces = !offer.has_all_shares; /* for the barrier */
     }

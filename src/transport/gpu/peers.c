@@ -11,7 +11,8 @@ enum {
     HARDWARE_QUEUES = 8,
     HARDWARE_QUEUES_UNDER_MPS = 2,
     CHANNELS_WITH_A_GPU_EACH = 32,
-    CHANNELS_SIDE_BY_SIDE = 64
+    CHANNELS_OF_A_SHARED_GPU = 64,
+    SMS_FOR_A_SPARE_ONE = 32
 };
 
 struct whereabouts {
@@ -101,8 +102,10 @@ static struct wishes wishes_of(const struct gpu_peers *peers, const struct setti
                          .acts_as_a_gpu_each = settings->gpu_schedule == GPU_SCHEDULE_EACH,
                          .forbids_peer_memory = settings->p2p_disable};
     int channels = sm_count / at_once;
-    if (!peers->take_turns) {
-        channels = min_int(channels, CHANNELS_SIDE_BY_SIDE);
+    if (peers->take_turns && own.streams_wait) {
+        channels -= channels / SMS_FOR_A_SPARE_ONE; /* since even a last piece may have to wait */
+    } else {
+        channels = min_int(channels, CHANNELS_OF_A_SHARED_GPU);
     }
     if (peers->ranks_on_gpu == 1 || own.acts_as_a_gpu_each) {
         channels = min_int(channels, min_int(CHANNELS_WITH_A_GPU_EACH, sm_count / 2));

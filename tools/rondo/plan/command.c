@@ -295,7 +295,8 @@ static void apply_settings(const struct settings *settings, struct options *opti
             layout_for(ranks, layout_most_channels(ranks), true, on_one_gpu);
         request->device.streams_wait = true;
         request->device.take_turns = options->take_turns;
-        request->device.tile_bytes = layout_tile_bytes(&layout);
+        request->device.tile_bytes = layout_tile_bytes(&layout, GPU_COLLECTIVES);
+        request->device.sent_tile_bytes = layout_tile_bytes(&layout, GPU_TRANSFERS);
     }
     options->has_mapped_buffers |= options->algorithm == ALGO_MAPPED;
     options->has_mapped_buffers &= request->on_device && !forbids_mapping;

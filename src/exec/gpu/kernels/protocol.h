@@ -234,7 +234,7 @@ struct gpu_signals {
     struct gpu_control control;
     uint32_t claims[GPU_QUEUE_RECV]; /* by queue; a receive leaves the work to its send */
     uint32_t spare;                  /* never read */
-    uint32_t ran_in_place;           /* the latest call that it offered, where streams wait */
+
     struct gpu_gate confirmed[GPU_MAX_RANKS]; /* for the monitor: the second look was in vain too */
     struct gpu_wait_record waits[GPU_MOST_CHANNELS];
     /* The call in which a queue last waited, as its first channel and as any other saw it. */
@@ -244,5 +244,6 @@ struct gpu_signals {
         struct signature theirs;
         uint64_t peer;
     } mismatch;
-    uint8_t is_pending[GPU_QUEUES]; /* it has more to do in the kernel's next piece */
+    uint8_t ran_in_place[GPU_QUEUES]; /* the latest call that it offered, where streams wait */
+    uint8_t is_pending[GPU_QUEUES];   /* it has more to do in the kernel's next piece */
 };

@@ -648,7 +648,8 @@ struct Queue {
             release_fence(false);
             store_shared(channel.state().verdicts[index], whole_verdict);
             if (channel.launch.streams_wait) {
-                store_shared(channel.own_signals().ran_in_place, verdict != GPU_OVER_LINKS);
+                store_shared(channel.own_signals().ran_in_place[work.number],
+                             verdict != GPU_OVER_LINKS);
             }
             cursor().arrived = task().is_traced ? gpu_time() : 0;
             cursor().piece++; /* in which the other channels can count on the verdict */
