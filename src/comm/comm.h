@@ -31,9 +31,10 @@ struct comm_options {
 struct multi_host {
     struct overlay overlay;
     struct transport network;
-    struct placement *placement;        /* NULL on one host */
-    struct address_list *address_lists; /* of every rank */
-    uint8_t *channel_counts;
+    struct placement *placement;           /* NULL on one host */
+    struct address_list *address_lists;    /* of every rank */
+    struct channel_wishes *channel_wishes; /* likewise */
+    int spare_cores;
     struct plugin_instance *plugin; /* NULL for TCP */
     bool has_given_up_plugin;       /* it did not work here, or in an ancestor */
 };

@@ -7,6 +7,7 @@
 #include "socket/local_socket.h"
 #include "socket/siphash.h"
 #include "topology/nearest.h"
+#include "topology/spare_cores.h"
 #include "transport/plugin/probe.h"
 #include "util/descriptors.h"
 #include "util/hash_table.h"
@@ -20,9 +21,11 @@
 struct network_info {
     struct address_list address_list;
     int rail;
-    int channel_count;
     struct plugin_choice choice;
+    struct cpu_limits cpus;
 };
+
+_Static_assert(sizeof(struct network_info) <= ALL_GATHER_BYTES, "it fits the all-gather");
 
 static bool all_are_in_parent(const struct setup *setup) {
     return setup->parent && setup->parent_rank_count == setup->comm->rank_count;
@@ -283,8 +286,10 @@ static int choose_channel_count(const rondo_comm *comm) {
     const int local_ranks = comm->rank_count - count_remote_ranks(&comm->peers);
     const int nic_count = comm->remote.overlay.interfaces.nic_count;
     const int asked = comm->options.settings.channels;
-    const int count = asked > 0 ? asked : (local_ranks < nic_count ? nic_count : 1);
-    return count < MOST_CHANNELS ? count : MOST_CHANNELS;
+    if (asked > 0) {
+        return asked;
+    }
+    return local_ranks < nic_count ? nic_count : 1;
 }
 
 /* The same on every rank. A plugin may log it, so it must not reveal the token. */
@@ -403,12 +408,10 @@ static rondo_status read_addresses(rondo_comm *comm, int *hosts, int *rails) {
     for (int rank = 0; rank < comm->rank_count; rank++) {
         struct network_info info;
         all_gather_read(&comm->peers, rank, &info, sizeof info);
-        if (info.channel_count < 1 || info.channel_count > MOST_CHANNELS || info.rail < 0 ||
-            info.rail >= MAX_RANKS || info.choice.device >= PLUGIN_MOST_DEVICES) {
+        if (info.rail < 0 || info.rail >= MAX_RANKS || info.choice.device >= PLUGIN_MOST_DEVICES) {
             return fail(RONDO_ERROR_PEER, "rank %d sent a malformed address_list", rank);
         }
         remote->address_lists[rank] = info.address_list;
-        remote->channel_counts[rank] = (uint8_t)info.channel_count;
         rails[rank] = remote->plugin ? info.choice.device : info.rail;
         hosts[rank] = 0;
         while (entries[hosts[rank]].identity.host_token != entries[rank].identity.host_token) {
@@ -418,27 +421,68 @@ static rondo_status read_addresses(rondo_comm *comm, int *hosts, int *rails) {
     return placement_create(comm->rank_count, hosts, rails, &remote->placement);
 }
 
+/* The latest all-gather has every rank's network_info. */
+static rondo_status count_spare_cores(const struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    struct cpu_limits *ranks = calloc((size_t)comm->rank_count, sizeof *ranks);
+    if (!ranks) {
+        return fail_no_memory("a communicator");
+    }
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        struct network_info info;
+        all_gather_read(&comm->peers, rank, &info, sizeof info);
+        ranks[rank] = info.cpus;
+    }
+    int count = spare_cores_of(ranks, comm->rank_count, comm->rank);
+    free(ranks);
+    if (comm->options.device.ordinal != RONDO_DEVICE_HOST) {
+        count = max_int(count - 1, 0); /* the proxy runs beside the program's own thread */
+    }
+    /* The parent's other ranks still need their cores. */
+    const struct multi_host *parents = setup->parent ? &setup->parent->remote : NULL;
+    comm->remote.spare_cores =
+        parents && parents->placement ? min_int(count, parents->spare_cores) : count;
+    return RONDO_OK;
+}
+
 static rondo_status exchange_addresses(struct setup *setup) {
     rondo_comm *comm = setup->comm;
     struct multi_host *remote = &comm->remote;
     RETURN_IF_FAILED(open_plugin(setup));
-    struct network_info own = {.rail = choose_rail(comm),
-                               .choice = own_choice(setup),
-                               .channel_count = choose_channel_count(comm)};
+    struct network_info own = {
+        .rail = choose_rail(comm), .choice = own_choice(setup), .cpus = cpu_limits_find("")};
     RETURN_IF_FAILED(overlay_listen(&remote->overlay, own.rail, &own.address_list));
     RETURN_IF_FAILED(all_gather_run(&comm->peers, &setup->deadline, &own, sizeof own));
     RETURN_IF_FAILED(agree_on_plugin(setup, &own));
 
     const size_t rank_count = (size_t)comm->rank_count;
     remote->address_lists = calloc(rank_count, sizeof *remote->address_lists);
-    remote->channel_counts = calloc(rank_count, sizeof *remote->channel_counts);
+    remote->channel_wishes = calloc(rank_count, sizeof *remote->channel_wishes);
     int *hosts_and_rails = calloc(2 * rank_count, sizeof(int));
     const rondo_status status =
-        remote->address_lists && remote->channel_counts && hosts_and_rails
+        remote->address_lists && remote->channel_wishes && hosts_and_rails
             ? read_addresses(comm, hosts_and_rails, hosts_and_rails + rank_count)
             : fail_no_memory("a communicator");
     free(hosts_and_rails);
     return status;
+}
+
+/* The transport reads them only when it connects a link, which is after set-up. */
+static rondo_status exchange_channel_wishes(struct setup *setup) {
+    rondo_comm *comm = setup->comm;
+    const struct channel_wishes own = transport_wish_for_channels(
+        choose_channel_count(comm), comm->options.settings.socket_threads, comm->remote.spare_cores,
+        comm->rank_count);
+    RETURN_IF_FAILED(all_gather_run(&comm->peers, &setup->deadline, &own, sizeof own));
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        struct channel_wishes *wishes = &comm->remote.channel_wishes[rank];
+        all_gather_read(&comm->peers, rank, wishes, sizeof *wishes);
+        if (wishes->usual < 1 || wishes->usual > MOST_CHANNELS ||
+            wishes->for_helpers >= MOST_CHANNELS) {
+            return fail(RONDO_ERROR_PEER, "rank %d sent a malformed count of channels", rank);
+        }
+    }
+    return RONDO_OK;
 }
 
 static bool is_connected(const void *overlay) {
@@ -469,21 +513,28 @@ rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
         return fail_for_lack_of_interface(comm);
     }
     RETURN_IF_FAILED(exchange_addresses(setup));
+    RETURN_IF_FAILED(count_spare_cores(setup));
     remote->placement->is_loopback = is_one_machine;
+    const int helpers =
+        transport_count_helpers(comm->options.settings.socket_threads, remote->spare_cores);
     RETURN_IF_FAILED(transport_open_network(&remote->network, &remote->overlay,
-                                            remote->channel_counts, remote->plugin));
+                                            remote->channel_wishes, helpers, remote->plugin));
     comm->stall.survey_links = survey_links;
     comm->stall.links = &remote->network;
     overlay_connect(&remote->overlay, remote->placement, remote->address_lists);
     RETURN_IF_FAILED(all_gather_await(&comm->peers, deadline, is_connected, &remote->overlay));
     /* After this every rank takes calls, and nobody needs the root. */
     overlay_let_root_close(&remote->overlay);
-    RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, "", 0));
+    RETURN_IF_FAILED(exchange_channel_wishes(setup));
     overlay_drop_uplink(&remote->overlay);
     renew_secret(comm);
     log_info("rank %d is on host %d of %d, and reaches the others over %s", comm->rank,
              remote->placement->hosts[comm->rank], remote->placement->host_count,
              remote->network.name);
+    if (!remote->plugin) {
+        log_info("rank %d has %d spare cores, and uses up to %d helper threads", comm->rank,
+                 remote->spare_cores, helpers);
+    }
     return RONDO_OK;
 }
 
@@ -539,5 +590,5 @@ void multi_host_close(rondo_comm *comm) {
     overlay_close(&remote->overlay);
     free(remote->placement);
     free(remote->address_lists);
-    free(remote->channel_counts);
+    free(remote->channel_wishes);
 }

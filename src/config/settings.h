@@ -94,6 +94,7 @@ struct settings {
     struct port_range ports;                    /* RONDO_PORTS */
     double net_timeout;                         /* RONDO_NET_TIMEOUT, seconds; 0 is none */
     int channels;                               /* RONDO_CHANNELS; 0 lets Rondo choose */
+    int socket_threads;                         /* NCCL_SOCKET_NTHREADS; -1 when unset */
 
     char net[SETTING_TEXT_BYTES];        /* NCCL_NET */
     char net_plugin[SETTING_LIST_BYTES]; /* NCCL_NET_PLUGIN */

@@ -90,6 +90,16 @@ static bool parse_nccl_count(const struct setting *setting, const char *text, vo
     return true;
 }
 
+/* Here 0 is a count like any other, and -1 stands for NCCL's default. */
+static bool parse_optional_count(const struct setting *setting, const char *text, void *field) {
+    long long value = 0;
+    if (!*text || (read_nccl_integer(text, &value) && value == -2)) {
+        *(int *)field = -1;
+        return true;
+    }
+    return parse_nccl_count(setting, text, field);
+}
+
 /* One of the type's words, or any integer. Only 0 is told from the other levels. */
 static bool parse_nccl_level(const struct setting *setting, const char *text, void *field) {
     long long value = 0;
@@ -136,6 +146,8 @@ static bool parse_host_id(const struct setting *setting, const char *text, void 
 
 static const struct setting_type count = {parse_count, "a whole number, 0 or more", NULL};
 static const struct setting_type nccl_count = {parse_nccl_count, "a whole number, 0 or more", NULL};
+static const struct setting_type optional_count = {parse_optional_count,
+                                                   "a whole number, 0 or more", NULL};
 static const struct setting_type seconds = {parse_seconds, "seconds, from 0 to 1e9", NULL};
 static const struct setting_type list = {parse_text, "a list of at most 1023 characters", NULL};
 static const struct setting_type interfaces = {parse_interfaces,
@@ -311,7 +323,12 @@ const struct setting setting_table[] = {
      "How long a link may deliver nothing before it counts as cut. Outages of up to half of it are "
      "survived. With 0, only TCP gives up."},
     {"RONDO_CHANNELS", "NCCL_NSOCKS_PERTHREAD", &count, FIELD(settings.channels), "0",
-     "Connections in each link to another host, up to 8. 0 is one for each spare NIC."},
+     "Connections for the large messages of a link to another host, up to 8. 0 is one for each "
+     "spare "
+     "NIC. Helper threads multiply them."},
+    {"NCCL_SOCKET_NTHREADS", NULL, &optional_count, FIELD(settings.socket_threads), "",
+     "Helper threads for each direction of large messages over TCP, up to 8. A process shares them "
+     "among its links. Unset, a rank has one thread for each spare core, and 8 at most."},
     {"NCCL_NET", NULL, &network, FIELD(settings.net), "",
      "The network that must be used between hosts."},
     {"NCCL_NET_PLUGIN", NULL, &list, FIELD(settings.net_plugin), "",
@@ -331,7 +348,6 @@ const struct setting setting_table[] = {
     IGNORED("NCCL_MULTI_RANK_GPU_ENABLE", "Ranks may always share a GPU."),
     IGNORED("NCCL_CHECK_POINTERS", "Rondo's checks are always on."),
     IGNORED("NCCL_GRAPH_MIXING_SUPPORT", "Graph replays and direct calls may always be mixed."),
-    IGNORED("NCCL_SOCKET_NTHREADS", "The thread that runs an operation drives its sockets."),
     IGNORED("NCCL_SOCKET_RETRY_CNT", no_retries),
     IGNORED("NCCL_SOCKET_RETRY_SLEEP_MSEC", no_retries),
     IGNORED("NCCL_IB_TIMEOUT", "UCX has its own, UCX_RC_TIMEOUT."),

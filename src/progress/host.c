@@ -45,8 +45,11 @@ static rondo_status run_alone(struct executor *executor, struct operation *opera
         run.status = health_status(executor->health);
         outcome = run.status == RONDO_OK ? wait_to_advance(executor, &run) : RUN_FAILED;
     }
-    const rondo_status status =
-        LIKELY(outcome == RUN_DONE) ? RONDO_OK : wait_fail(executor, &run, outcome);
+    rondo_status status = RONDO_OK;
+    if (UNLIKELY(outcome != RUN_DONE)) {
+        status = wait_fail(executor, &run, outcome);
+        links_recall(&executor->host.links);
+    }
     host_executor_end_collective(&executor->host);
     return status;
 }

@@ -29,6 +29,7 @@ static void end_first_task(struct progress *progress, struct task_queue *queue,
 }
 
 static void fail_queue(struct progress *progress, struct task_queue *queue, rondo_status status) {
+    links_recall(&queue_executor(queue)->host.links);
     stall_reset(queue_executor(queue)->stall);
     while (!TAILQ_EMPTY(&queue->tasks)) {
         end_first_task(progress, queue, status);

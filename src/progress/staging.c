@@ -140,6 +140,7 @@ static void serve(struct proxy *proxy) {
         }
     }
     trace_state(&staging->state, EVENT_NONE);
+    links_recall(&executor->host.links);
     stall_reset(executor->stall);
     proxy_end_turn(proxy, 1);
 }

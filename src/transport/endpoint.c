@@ -29,13 +29,7 @@ rondo_status endpoint_open(struct network *network, int peer, enum link_use use,
         free(endpoint);
         return fail_no_memory("a link");
     }
-    const uint8_t *counts = network->channel_counts;
-    const int rank = network->peers->rank;
-    *endpoint = (struct endpoint){.peer = peer,
-                                  .use = use,
-                                  .state = state,
-                                  .network = network,
-                                  .channel_count = (int)min_size(counts[peer], counts[rank])};
+    *endpoint = (struct endpoint){.peer = peer, .use = use, .state = state, .network = network};
     struct link_queue *queues = (struct link_queue *)(slots + queues_offset(slot_bytes));
     link_open(&endpoint->far_end, queues, slots, slot_bytes, 1, &network->unheard);
     endpoint->far_end.keeps_no_slots = true;
@@ -66,10 +60,11 @@ void network_close(struct network *network) {
     loop_unlock();
 }
 
-struct link_socket *endpoint_socket(struct endpoint *endpoint, enum direction direction) {
+struct link_socket *endpoint_socket(struct endpoint *endpoint, enum direction direction,
+                                    int channel) {
     loop_lock();
-    struct link_socket *socket = link_socket_find(endpoint->network, endpoint->peer, endpoint->use,
-                                                  direction, endpoint->channels[direction]);
+    struct link_socket *socket =
+        link_socket_find(endpoint->network, endpoint->peer, endpoint->use, direction, channel);
     loop_unlock();
     if (!socket) {
         endpoint->status = fail_no_memory("a connection");
@@ -154,7 +149,8 @@ static enum outlook judge(struct endpoint *endpoint, enum direction direction) {
     const enum presence presence = atomic_load(&entry->liveness.presence);
     const bool is_cut_off =
         presence == PRESENCE_UNREACHABLE && !entry->errors.failure.refuses_calls;
-    const struct link_socket *socket = endpoint_socket(endpoint, direction);
+    const struct link_socket *socket =
+        endpoint_socket(endpoint, direction, endpoint->channels[direction]);
     if (!socket || atomic_load(&socket->descriptor) < 0 || is_cut_off) {
         return OUTLOOK_PEER_ENDED;
     }
@@ -165,7 +161,8 @@ static enum outlook judge(struct endpoint *endpoint, enum direction direction) {
 static __attribute__((cold, noinline)) enum flow fail_link(struct endpoint *endpoint,
                                                            enum direction direction) {
     const struct peer_table *peers = endpoint->network->peers;
-    const struct link_socket *socket = endpoint_socket(endpoint, direction);
+    const struct link_socket *socket =
+        endpoint_socket(endpoint, direction, endpoint->channels[direction]);
     const int error = atomic_load(&socket->error);
     struct text text = {0};
     gossip_describe_link(peers, endpoint->peer, &socket->tracker, &text);

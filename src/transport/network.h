@@ -1,7 +1,8 @@
 /*
  * What the transports between hosts have in common: an endpoint for each link, and its
  * authenticated TCP sockets. Either rank may ask for a socket, on first use, and the network thread
- * connects it and checks its health. The ranks' own threads read and write it.
+ * connects it and checks its health. The ranks' own threads and the helper threads read and write
+ * it.
  *
  * Ordering. The network thread stores `descriptor` once after the tracker's addresses, and
  * `is_broken` once after `trouble`. Both are sequentially consistent, and a socket stays open until
@@ -77,10 +78,11 @@ struct network {
 
     struct overlay *overlay;
     const struct peer_table *peers;
-    int64_t timeout;               /* RONDO_NET_TIMEOUT */
-    const uint8_t *channel_counts; /* that each rank would like */
-    struct doorbell unheard;       /* nobody sleeps on either end of an endpoint's link */
-    atomic_bool are_idle;          /* so the sockets are checked seldom; it orders nothing */
+    int64_t timeout;                     /* RONDO_NET_TIMEOUT */
+    const struct channel_wishes *wishes; /* of every rank */
+    int most_helpers;
+    struct doorbell unheard; /* nobody sleeps on either end of an endpoint's link */
+    atomic_bool are_idle;    /* so the sockets are checked seldom; it orders nothing */
 
     /* The rest is under the network thread's lock. */
     TAILQ_HEAD(, endpoint) endpoints;
@@ -105,8 +107,9 @@ void network_close(struct network *network);
 rondo_status endpoint_open(struct network *network, int peer, enum link_use use, size_t slot_bytes,
                            void *state, struct link *link);
 
-/* The socket for the channel whose turn it is, or NULL with `status` set. Keep the result. */
-struct link_socket *endpoint_socket(struct endpoint *endpoint, enum direction direction);
+/* NULL with `status` set. Keep the result. */
+struct link_socket *endpoint_socket(struct endpoint *endpoint, enum direction direction,
+                                    int channel);
 
 /* FLOW_FAILED if the socket is cut or cannot be connected, and otherwise FLOW_WAITS. */
 enum flow endpoint_check_socket(struct endpoint *endpoint, const struct link_socket *socket);

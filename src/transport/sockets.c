@@ -107,13 +107,23 @@ static void on_failure(void *owner, const char *tried, int64_t failing_for) {
     }
 }
 
+/* Channels that only helper threads ask for keep to the same NICs as the usual ones. */
+static int preferred_address(const struct link_socket *socket) {
+    if (socket->channel == 0) {
+        return 0; /* a plugin may ask for it before the wishes are known */
+    }
+    const struct channel_wishes *wishes = socket->network->wishes;
+    const int rank = socket->network->peers->rank;
+    return socket->channel % min_int(wishes[rank].usual, wishes[socket->peer].usual);
+}
+
 void link_socket_request(struct link_socket *socket) {
     if (atomic_exchange(&socket->was_requested, true)) {
         return;
     }
     struct dial_order order =
         overlay_order_for(socket->network->overlay, socket->peer, SERVICE_LINKS);
-    order.first_address = socket->channel;
+    order.first_address = preferred_address(socket);
     order.caller.use = socket->use;
     order.caller.channel = (uint32_t)socket->channel;
     order.owner = socket;

@@ -9,13 +9,15 @@
 
 /* The network thread's lock orders the opening and closing against transport_hang_up. */
 rondo_status transport_open_network(struct transport *network, struct overlay *overlay,
-                                    const uint8_t *channel_counts, struct plugin_instance *plugin) {
+                                    const struct channel_wishes *wishes, int most_helpers,
+                                    struct plugin_instance *plugin) {
     struct network *opened;
     RETURN_IF_FAILED(plugin ? plugin_transport_open(&opened, plugin) : tcp_transport_open(&opened));
     opened->overlay = overlay;
     opened->peers = overlay->peers;
     opened->timeout = overlay->gossip.cut_after;
-    opened->channel_counts = channel_counts;
+    opened->wishes = wishes;
+    opened->most_helpers = most_helpers;
     TAILQ_INIT(&opened->endpoints);
     loop_lock();
     sockets_open(opened);
@@ -89,6 +91,13 @@ rondo_status links_connect(struct links *links, int peer, enum link_use use) {
     }
     const struct transport *transport = transport_to(links, peer);
     return transport->ops->connect(transport->state, peer, use, links->slot_bytes, link);
+}
+
+void links_recall(const struct links *links) {
+    const struct transport *network = links->network;
+    if (network && network->ops && network->ops->recall) {
+        network->ops->recall(network->state);
+    }
 }
 
 bool links_share(const struct links *links, int peer, const struct shared_allocation *allocation) {

@@ -5,6 +5,7 @@
  * code. A link in shared memory needs nothing more. A link to another host has an endpoint, which
  * holds the link's far end in this process: a push puts what the executor has sent on the network,
  * and a pull passes on what has come from there. The thread that runs the operation makes both.
+ * A transport may leave the copying to threads of its own, which go on between those calls.
  */
 #pragma once
 
@@ -22,7 +23,8 @@ struct overlay;
 struct plugin_instance;
 
 enum {
-    MOST_CHANNELS = 8 /* parallel sockets of one link */
+    MOST_CHANNELS = 8, /* parallel sockets of one link */
+    MOST_HELPERS = 16  /* threads of one process that copy to and from sockets */
 };
 
 /* Sends and receives have links of their own, so they never block a collective. */
@@ -48,7 +50,7 @@ enum flow {
 
 /* ---- What a transport implements ---- */
 
-/* `state` is the transport's own. Only `close` may wait. */
+/* `state` is the transport's own. Only `close` and `recall` may wait. */
 struct transport_ops {
     const char *kind; /* as traces name it */
     /* Makes `link` this rank's end of a link. Sockets are left to the first push or pull. */
@@ -59,6 +61,7 @@ struct transport_ops {
     /* For links with endpoints. A push takes a message only once it will outlive this process. */
     enum flow (*push)(struct endpoint *endpoint);
     enum flow (*pull)(struct endpoint *endpoint);
+    void (*recall)(void *state); /* see links_recall; NULL if no other thread uses the buffers */
     void (*survey)(void *state, struct link_states *states);
     void (*hang_up)(void *state); /* under the network thread's lock */
 
@@ -76,12 +79,25 @@ struct transport {
 
 /* ---- The transport between hosts ---- */
 
+/* Over how many channels a rank would like to spread large payloads. */
+struct channel_wishes {
+    uint8_t usual;       /* for its NICs, or as the user says; a link gets the lower of two */
+    uint8_t for_helpers; /* 0 without helper threads; a link gets the higher of two */
+};
+
+/* The most helper threads that a rank uses. `socket_threads` is the setting, or -1 if unset. */
+int transport_count_helpers(int socket_threads, int spare_cores);
+
+struct channel_wishes transport_wish_for_channels(int usual, int socket_threads, int spare_cores,
+                                                  int rank_count);
+
 /*
- * Opens the plugin's transport, or TCP if `plugin` is NULL. `channel_counts` has the number that
- * each rank would like. It, the plugin and the overlay must outlive the transport.
+ * Opens the plugin's transport, or TCP if `plugin` is NULL. `wishes` has every rank's. It, the
+ * plugin and the overlay must outlive the transport.
  */
 rondo_status transport_open_network(struct transport *network, struct overlay *overlay,
-                                    const uint8_t *channel_counts, struct plugin_instance *plugin);
+                                    const struct channel_wishes *wishes, int most_helpers,
+                                    struct plugin_instance *plugin);
 
 /* Adds what is on its way, for the proof of a deadlock. For the thread that pushes and pulls. */
 void transport_survey(const struct transport *network, struct link_states *states);
@@ -122,6 +138,12 @@ rondo_status links_attach(struct links *links, const struct placement *placement
 /* Call it before a link's first use. It does nothing the second time. */
 rondo_status links_connect(struct links *links, int peer, enum link_use use);
 
+/*
+ * For the thread that pushes and pulls, before it gives up a run that is not done. Afterwards no
+ * other thread reads or writes that run's buffers. It needs nothing from a peer.
+ */
+void links_recall(const struct links *links);
+
 /* Lets a peer read an allocation in place. If that cannot be done now, the data must be copied. */
 bool links_share(const struct links *links, int peer, const struct shared_allocation *allocation);
 
@@ -131,7 +153,7 @@ rondo_status links_map(const struct links *links, int peer, const struct zero_co
 
 /* ---- Endpoints ---- */
 
-/* Where the next message is wanted, if it has this length and signature. */
+/* Where a message is wanted, if it has this length and signature. */
 struct posted_receive {
     char *address; /* NULL if there is no such place */
     size_t bytes;
@@ -153,9 +175,13 @@ struct endpoint {
     int peer;
     enum link_use use;
     rondo_status status;
-    /* A transport that receives there passes the message by address. Any delivery clears it. */
-    struct posted_receive posted_receive;
-    uint8_t channels_used[DIRECTIONS][LINK_DEPTH]; /* by message number */
+    /*
+     * These three are by message number. A transport that receives in a posted place passes the
+     * message by address, and it clears the entry wherever the message went.
+     */
+    struct posted_receive posted_receives[LINK_DEPTH];
+    uint8_t channels_used[DIRECTIONS][LINK_DEPTH];
+    int64_t finished_at[DIRECTIONS][LINK_DEPTH]; /* 0 unless that was before the push or pull */
 
     /* Kept by whoever sends. */
     uint64_t messages_sent;
@@ -167,8 +193,7 @@ struct endpoint {
     /* The rest is the transport's. */
     void *state;
     struct network *network;
-    int channel_count;               /* the same at both ends */
-    int channels[DIRECTIONS];        /* whose turn it is */
+    int channels[DIRECTIONS];        /* that the front message last waited for */
     int64_t still_since[DIRECTIONS]; /* first seen not to move while the peer was gone or hung up */
     int64_t stalled_since;           /* if the link was stalled at that time */
     bool has_ended[DIRECTIONS];

@@ -153,6 +153,13 @@ _Static_assert(FAULT_IS_REPORTED_WITHIN < CALLS_FAIL_AFTER, "news of a departure
 
 /* How long the news of a peer and its last bytes may take to catch up with each other. */
 #define LAST_BYTES_GRACE (2 * SECOND)
+/* A job that no helper thread has begun by then may be done by its owner. */
+#define HELPER_COMES_WITHIN (10 * MICROSECOND)
+/* How long a helper keeps a job whose socket is not ready, if no other job waits. */
+#define HELPER_AWAITS_SOCKET_FOR (100 * MICROSECOND)
+#define HELPER_STAYS_AWAKE_FOR (200 * MICROSECOND)
+#define HELPER_IDLE_LIMIT (250 * MILLISECOND) /* then the thread ends */
+#define HELPER_RETRY_AFTER (10 * SECOND)      /* if a thread could not be started */
 #define GPU_FREE_RETRY_AFTER (20 * MILLISECOND)
 /* The test of peer access takes microseconds once it runs, but may lose its turn on the GPU. */
 #define PROBE_WRITE_LIMIT (2 * SECOND)

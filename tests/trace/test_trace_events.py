@@ -171,10 +171,12 @@ def messages(trace, direction):
     return found
 
 
-@pytest.mark.parametrize("ending", ["run", "submit wait"])
-def test_network_messages_have_phases_and_their_bytes_add_up(job, ending):
+@pytest.mark.parametrize(
+    ("ending", "threads", "channels"), [("run", "0", 2), ("submit wait", "0", 2), ("run", "2", 5)]
+)
+def test_network_messages_have_phases_and_their_bytes_add_up(job, ending, threads, channels):
     actions = f"join all_reduce:1500000 group send:2000001 recv:2000001 all_gather:3 {ending}"
-    job.run(2, actions, hosts="ab", env={"RONDO_CHANNELS": "2"})
+    job.run(2, actions, hosts="ab", env={"RONDO_CHANNELS": "2", "NCCL_SOCKET_NTHREADS": threads})
     traces = job.traces()
     facts = ("link", "step", "seq", "channel", "bytes")
     for trace, other in (traces, traces[::-1]):
@@ -190,7 +192,7 @@ def test_network_messages_have_phases_and_their_bytes_add_up(job, ending):
             ("collectives", 2): 6,
             ("transfers", 1): 8000004,
         }
-        assert {channel for _, _, _, channel, _ in sent} == {0, 1}
+        assert {channel for _, _, _, channel, _ in sent} == set(range(channels))
 
 
 def test_the_wait_for_a_late_sender_is_recv_wait_and_transports_are_told_apart(job):

@@ -183,17 +183,22 @@ static void frames_come_through_and_mutants_do_no_harm(void) {
     free(memory);
 }
 
-/* Feeds an endpoint a stream in random pieces. Its last header gives a length that no slot holds.
+/*
+ * Feeds an endpoint a stream in random pieces. Its last header gives a length that no slot holds,
+ * or a channel that no link has.
  */
 static void feed_endpoint(uint64_t *state, char *stream) {
     size_t lengths[12];
     size_t total = 0;
+    const bool is_too_long = random_below(state, 2);
     for (size_t i = 0; i < LENGTH(lengths); i++) {
         lengths[i] = random_below(state, random_below(state, 2) ? 50 : SLOT_BYTES + 1);
         const bool is_last = i + 1 == LENGTH(lengths);
         const struct tcp_header header = {
             .signature.count = total,
-            .bytes = (uint32_t)(is_last ? SLOT_BYTES + 1 + lengths[i] * 99991 : lengths[i])};
+            .bytes = (uint32_t)(is_last && is_too_long ? SLOT_BYTES + 1 + lengths[i] * 99991
+                                                       : lengths[i]),
+            .channel = (uint32_t)(is_last && !is_too_long ? MOST_CHANNELS + lengths[i] : 0)};
         memcpy(stream + total, &header, sizeof header);
         total += sizeof header + lengths[i];
     }
@@ -204,11 +209,11 @@ static void feed_endpoint(uint64_t *state, char *stream) {
     struct overlay overlay = {.peers = &peers};
     struct transport tcp = {0};
     struct link near_end;
-    const uint8_t channel_count = 1;
-    CHECK_EQUAL(transport_open_network(&tcp, &overlay, &channel_count, NULL), RONDO_OK);
+    const struct channel_wishes wishes = {.usual = 1};
+    CHECK_EQUAL(transport_open_network(&tcp, &overlay, &wishes, 0, NULL), RONDO_OK);
     CHECK_EQUAL(tcp.ops->connect(tcp.state, 0, LINK_FOR_COLLECTIVES, SLOT_BYTES, &near_end),
                 RONDO_OK);
-    atomic_store(&endpoint_socket(near_end.endpoint, INCOMING)->descriptor, ends[0]);
+    atomic_store(&endpoint_socket(near_end.endpoint, INCOMING, 0)->descriptor, ends[0]);
 
     size_t fed = 0;
     size_t delivered = 0;
@@ -224,7 +229,7 @@ static void feed_endpoint(uint64_t *state, char *stream) {
         }
     }
     CHECK_EQUAL(delivered, LENGTH(lengths) - 1);
-    CHECK_CONTAINS(rondo_last_error(), "too long");
+    CHECK_CONTAINS(rondo_last_error(), is_too_long ? "too long" : "which no link has");
     transport_close(&tcp);
     close(ends[0]);
     close(ends[1]);

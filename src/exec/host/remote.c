@@ -13,6 +13,14 @@ static struct message_times *times_of(struct endpoint *endpoint, enum direction 
     return &endpoint->times[direction][step % LINK_DEPTH];
 }
 
+/* When the network was through with a message, which a helper thread may have seen sooner. */
+static int64_t finished_at(const struct endpoint *endpoint, enum direction direction,
+                           uint32_t step) {
+    const int64_t now = trace_now();
+    const int64_t noted = endpoint->finished_at[direction][step % LINK_DEPTH];
+    return noted != 0 ? min_time(noted, now) : now;
+}
+
 /*
  * A message's turn came when the one before it was in its slot, or else with the operation. It had
  * a slot once the last user of that slot was through.
@@ -20,12 +28,13 @@ static struct message_times *times_of(struct endpoint *endpoint, enum direction 
 static struct message_times *note_filled(const struct host_run *run, struct endpoint *endpoint,
                                          enum direction direction, uint32_t step) {
     struct message_times *times = times_of(endpoint, direction, step);
-    const int64_t now = trace_now();
     const int64_t start = clamp_time(times_of(endpoint, direction, step - 1)->filled_at,
-                                     run->traced.span.event.start, now);
+                                     run->traced.span.event.start, trace_now());
+    const int64_t filled_at = max_time(
+        start, direction == INCOMING ? finished_at(endpoint, INCOMING, step) : trace_now());
     *times = (struct message_times){.start = start,
-                                    .had_slot_at = clamp_time(times->end, start, now),
-                                    .filled_at = now,
+                                    .had_slot_at = clamp_time(times->end, start, filled_at),
+                                    .filled_at = filled_at,
                                     .step = step};
     return times;
 }
@@ -38,7 +47,8 @@ static bool is_under_way(const struct message_times *times, uint32_t step) {
 static void record(const struct host_run *run, struct endpoint *endpoint, enum direction direction,
                    uint32_t step) {
     struct message_times *times = times_of(endpoint, direction, step);
-    times->end = clamp_time(trace_now(), times->filled_at, INT64_MAX);
+    const int64_t end = direction == OUTGOING ? finished_at(endpoint, OUTGOING, step) : trace_now();
+    times->end = max_time(end, times->filled_at);
     const struct event event = {
         .type = direction == OUTGOING ? EVENT_NET_SEND : EVENT_NET_RECV,
         .channel = endpoint->channels_used[direction][step % LINK_DEPTH],
@@ -118,6 +128,25 @@ bool remote_is_written(const struct host_run *run, const struct move *move) {
     return count_links(run, move, true) > 0;
 }
 
+/* Earlier steps may still need a later batch's part of the output. */
+static void post_tiles(const struct host_run *run, const struct move *move,
+                       const struct link *link) {
+    const struct host_schedule *schedule = run->schedule;
+    const struct tiling *tiling = &schedule->tiling;
+    const size_t end = schedule->plan->step_count == 1 ? run->tile + LINK_DEPTH
+                                                       : run->batch_start + PLAN_BATCH_TILES;
+    size_t stride;
+    char *first = locate(run, move->destinations, &stride);
+    for (size_t ahead = 0; run->tile + ahead < min_size(end, tiling->tile_count); ahead++) {
+        const size_t length = tiling_piece_length(tiling, move->step->chunk, run->tile + ahead);
+        link->endpoint->posted_receives[(link->taken + ahead) % LINK_DEPTH] =
+            (struct posted_receive){.address = first + ahead * tiling->tile_length *
+                                                           schedule->element_bytes,
+                                    .bytes = length * width_of(schedule, move->form),
+                                    .signature = run->operation->signature};
+    }
+}
+
 void remote_post_receive(const struct host_run *run, struct move *move) {
     const struct plan_step *step = move->step;
     struct endpoint *endpoint = run->schedule->links[run->peer].endpoint;
@@ -127,10 +156,7 @@ void remote_post_receive(const struct host_run *run, struct move *move) {
     move->form = form_of(run->schedule, move->destinations);
     if (step->destination_count == 1 && move->destinations->place == PLACE_OUTPUT &&
         form_of(run->schedule, move->sources) == move->form) {
-        size_t stride;
-        endpoint->posted_receive = (struct posted_receive){locate(run, move->destinations, &stride),
-                                                           payload_bytes(run, move, move->form),
-                                                           run->operation->signature};
+        post_tiles(run, move, &run->schedule->links[run->peer]);
     }
 }
 

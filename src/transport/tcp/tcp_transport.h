@@ -1,7 +1,7 @@
 /*
- * The transport over TCP. A message is a header and its payload. Messages go on one channel until a
- * large one has passed, and then on the next: both ends can tell, so no message says where its
- * successor is.
+ * The transport over TCP. A message is a header and its payload. All headers go on channel 0, and
+ * each names the channel of its payload, so the sender alone chooses that. A payload on channel 0
+ * follows its header.
  */
 #pragma once
 
@@ -10,7 +10,7 @@
 struct tcp_header {
     struct signature signature;
     uint32_t bytes;
-    uint32_t reserved;
+    uint32_t channel;
 };
 
 rondo_status tcp_transport_open(struct network **network);
