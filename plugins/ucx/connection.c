@@ -3,6 +3,7 @@
 #include "util/clock.h"
 
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
@@ -268,6 +269,21 @@ static struct connection *take_caller_with_key(struct listener *listener) {
     return NULL;
 }
 
+/* UCX is also given the interface, and may choose that. Before 1.14, only this text tells. */
+static void report_transports(const struct connection *connection) {
+    struct device *device = connection->device;
+    char *description = NULL;
+    size_t bytes = 0;
+    FILE *stream = open_memstream(&description, &bytes);
+    if (!stream) {
+        return;
+    }
+    ucp_ep_print_info(connection->endpoint, stream);
+    fclose(stream);
+    port_report_transports(&device->port, description);
+    free(description);
+}
+
 int connection_accept(void *opaque_listener, void **receiver) {
     struct listener *listener = opaque_listener;
     struct device *device = listener->device;
@@ -275,6 +291,9 @@ int connection_accept(void *opaque_listener, void **receiver) {
     ucp_worker_progress(device->worker);
     const ucs_status_t status = listener->conn_request ? answer_knock(listener) : UCS_OK;
     *receiver = take_caller_with_key(listener);
+    if (*receiver) {
+        report_transports(*receiver);
+    }
     pthread_mutex_unlock(&device->lock);
     /* It may have been a stranger. If it was the peer, its connect fails. */
     if (status != UCS_OK) {

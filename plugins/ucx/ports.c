@@ -144,3 +144,32 @@ void port_of_interface(const struct interface *interface, struct port *port) {
     snprintf(port->name, sizeof port->name, "%s", interface->name);
     find_pci_path(folder, port);
 }
+
+/* A lane reads "lane[1]: 0:tcp/lo.0 md[0] -> md[0]/tcp/sysdev[255] rma_bw#0 am wireup". */
+void port_report_transports(struct port *port, char *description) {
+    char transports[sizeof port->transports] = "";
+    bool has_tcp = false;
+    for (char *line; (line = strsep(&description, "\n"));) {
+        char lane[128];
+        const bool carries_data = strstr(line, " am") || strstr(line, "_bw");
+        if (carries_data && sscanf(line, "# lane[%*d]: %*d:%127s", lane) == 1 &&
+            strrchr(lane, '.')) {
+            *strrchr(lane, '.') = '\0';
+            const size_t used = strlen(transports);
+            snprintf(transports + used, sizeof transports - used, "%s%s", used ? ", " : "", lane);
+            has_tcp |= strncmp(lane, "tcp/", 4) == 0;
+        }
+    }
+    if (strcmp(transports, port->transports) == 0) {
+        return;
+    }
+    memcpy(port->transports, transports, sizeof transports);
+    if (has_tcp && port->number != 0) {
+        report(NET_LOG_WARN,
+               "UCX chose %s for the RDMA port %s, so data goes over TCP. Check UCX_TLS, and that "
+               "`ucx_info -d` lists the port on both hosts",
+               transports, port->name);
+    } else {
+        report(NET_LOG_INFO, "UCX chose %s for %s", transports, port->name);
+    }
+}

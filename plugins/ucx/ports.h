@@ -28,6 +28,7 @@ struct port {
     uint64_t guid;
     int number;
     int megabits;
+    char transports[256]; /* that its latest connection got */
 };
 
 union socket_address {
@@ -50,3 +51,6 @@ bool interface_choose(struct interface *chosen);
 
 /* The interface itself as a port, for UCX's TCP. */
 void port_of_interface(const struct interface *interface, struct port *port);
+
+/* Logs the transports in UCX's description of an endpoint, unless they are the port's latest. */
+void port_report_transports(struct port *port, char *description);

@@ -84,9 +84,21 @@ static void a_plugin_whose_calls_wait_for_the_peer_gets_more_threads(void) {
     run_job(&(struct job){.size = 2, .hosts = "01", .body = use_several_threads});
 }
 
+static void sum_once(struct rank *rank) {
+    check_usable(rank->comm);
+}
+
 static void ucx_carries_every_operation(void) {
     use_ucx_plugin();
     run_job(&(struct job){.size = 3, .hosts = "010", .body = operations});
+}
+
+static void ucx_says_which_transport_it_chose(void) {
+    use_ucx_plugin();
+    setenv("RONDO_LOG", "info", 1);
+    const struct capture capture = capture_begin(STDERR_FILENO);
+    run_job(&(struct job){.size = 2, .hosts = "01", .body = sum_once});
+    CHECK_EQUAL(occurrences(capture_end(capture), "UCX chose tcp/lo for lo"), 2);
 }
 
 /* The receiver makes no call until the sender has destroyed its communicator. */
@@ -450,6 +462,7 @@ int main(int argc, char **argv) {
         CASE(one_thread_makes_the_connections_from_version_5),
         CASE(a_plugin_whose_calls_wait_for_the_peer_gets_more_threads),
         CASE(ucx_carries_every_operation),
+        CASE(ucx_says_which_transport_it_chose),
         CASE(peers_leave_and_die),
         CASE(peers_leave_and_die_over_ucx),
         CASE(a_plugins_error_reaches_every_rank),

@@ -3,6 +3,7 @@
 #include "support/harness.h"
 
 #include <ftw.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -92,6 +93,44 @@ static void relaxed_ordering_reaches_ucx(void) {
     check_relaxed_ordering("1", "off or no");
 }
 
+static char logged[1024];
+static int logged_level;
+
+static void keep_line(int level, unsigned long subsystem, const char *file, int line,
+                      const char *format, ...) {
+    (void)subsystem;
+    (void)file;
+    (void)line;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(logged, sizeof logged, format, arguments);
+    va_end(arguments);
+    logged_level = level;
+}
+
+static void report_lanes(struct port *port, const char *data_lane) {
+    char description[512];
+    snprintf(description, sizeof description,
+             "#   lane[0]: cm tcp\n"
+             "#   lane[1]:  2:%s.0 md[1]  -> md[1]/ib/sysdev[255] rma_bw#0 am am_bw#0\n"
+             "#   lane[2]:  0:tcp/eth0.0 md[0]  -> md[0]/tcp/sysdev[255] keepalive wireup\n"
+             "#    rma_bw: mds [1] rndv_rkey_size 18\n",
+             data_lane);
+    logged[0] = '\0';
+    port_report_transports(port, description);
+}
+
+static void data_over_tcp_on_an_rdma_port_gets_one_warning(void) {
+    host_logger = keep_line;
+    struct port port = {.name = "mlx5_0:1", .number = 1};
+    report_lanes(&port, "rc_mlx5/mlx5_0:1");
+    CHECK(logged_level == NET_LOG_INFO && strstr(logged, "chose rc_mlx5/mlx5_0:1 for mlx5_0:1"));
+    report_lanes(&port, "tcp/eth0.100");
+    CHECK(logged_level == NET_LOG_WARN && strstr(logged, "chose tcp/eth0.100 for the RDMA port"));
+    report_lanes(&port, "tcp/eth0.100");
+    CHECK(logged[0] == '\0');
+}
+
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
     (void)status;
     (void)type;
@@ -103,6 +142,7 @@ int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(active_ports_are_filtered_as_nccl_does),
         CASE(relaxed_ordering_reaches_ucx),
+        CASE(data_over_tcp_on_an_rdma_port_gets_one_warning),
     };
     CHECK(mkdtemp(folder));
     const int status = RUN_CASES(cases, argc, argv);
