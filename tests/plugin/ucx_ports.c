@@ -96,8 +96,8 @@ static void relaxed_ordering_reaches_ucx(void) {
 static char logged[1024];
 static int logged_level;
 
-static void keep_line(int level, unsigned long subsystem, const char *file, int line,
-                      const char *format, ...) {
+__attribute__((format(printf, 5, 6))) static void
+keep_line(int level, unsigned long subsystem, const char *file, int line, const char *format, ...) {
     (void)subsystem;
     (void)file;
     (void)line;
