@@ -138,6 +138,7 @@ add_sim_test(one_gpu_collectives "--gpus 1" collectives threads_in_several_proce
 add_sim_test(one_gpu_streams "--gpus 1" streams a_call_returns_once_enqueued graphs_among_threads
              two_communicators_at_once)
 add_sim_test(one_gpu_mapped_memory "--gpus 1" mapped_memory among_processes in_a_graph
+             offers_with_different_roots
              one_rank_with_other_memory_stages_all a_rank_that_has_given_up_answers_no_more)
 add_sim_test(mps_held_streams "--gpus 1 --mps" held_streams under_mps_the_stream_stays_held)
 

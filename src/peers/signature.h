@@ -54,6 +54,12 @@ SIGNATURE_FUNCTION uint64_t signature_bytes(const struct signature *signature) {
     return signature->count * (digits >> 4 * signature_type(signature) & 15);
 }
 
+/* Of their shapes. */
+SIGNATURE_FUNCTION bool signature_only_types_differ(const struct signature *a,
+                                                    const struct signature *b) {
+    return ((a->shape ^ b->shape) & ~(15U << 4)) == 0;
+}
+
 /*
  * Whether two ranks' calls go together, whatever their numbers. It is not transitive: a byte type
  * agrees with two types that do not agree with each other.
@@ -62,9 +68,8 @@ SIGNATURE_FUNCTION bool signature_agrees(const struct signature *a, const struct
     if (a->shape == b->shape) {
         return a->count == b->count;
     }
-    const bool only_types_differ = ((a->shape ^ b->shape) & ~(15U << 4)) == 0;
     const bool only_moves = (a->shape >> 8 & 15) == OP_COPY;
-    return only_types_differ && only_moves &&
+    return signature_only_types_differ(a, b) && only_moves &&
            moved_types_match(signature_type(a), signature_type(b)) &&
            signature_bytes(a) == signature_bytes(b);
 }

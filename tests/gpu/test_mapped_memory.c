@@ -255,6 +255,26 @@ static void a_rank_that_has_given_up_answers_no_more(void) {
     run((struct job){.size = 2, .body = revoke_before_the_offer_is_read});
 }
 
+/* Only kernels can compare replays, and over links neither of these would receive anything. */
+static void replay_two_roots(struct rank *rank) {
+    char *data = rank->workspace.base;
+    use_until_mapped(rank, data);
+    gpu_capture_begin(rank->stream);
+    CHECK_OK(rondo_broadcast(rank->comm, data, data, 1000, RONDO_INT32, rank->rank, rank->stream));
+    void *graph = gpu_capture_end(rank->stream);
+    GPU(cuGraphLaunch, graph, rank->stream);
+    CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK);
+    CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_MISMATCH, "root");
+    rank_barrier(rank);
+    CHECK_OK(rondo_comm_revoke(rank->comm));
+    rank_synchronize(rank);
+    GPU(cuGraphExecDestroy, graph);
+}
+
+static void offers_with_different_roots(void) {
+    run((struct job){.size = 2, .body = replay_two_roots});
+}
+
 static void check_staged_sum(struct rank *rank) {
     begin_trace(rank);
     trial_run(rank, large(rank, TRIAL_ALL_REDUCE, 1));
@@ -446,6 +466,7 @@ int main(int argc, char **argv) {
         CASE(among_threads),
         CASE(in_a_graph),
         CASE(a_rank_that_has_given_up_answers_no_more),
+        CASE(offers_with_different_roots),
         CASE(one_rank_with_other_memory_stages_all),
         CASE(a_gpu_without_virtual_memory),
         CASE(freed_memory_comes_back),

@@ -219,16 +219,18 @@ static bool locate_for_peers(struct gpu_executor *executor, const void *buffer, 
 }
 
 /*
- * A kernel has room for one offer in each queue. Its claim must not outlast a wait for another
- * queue's peers. An all-to-all in place would overwrite what a peer has yet to read.
+ * A kernel has room for one offer in each queue. Its claim must not outlast a stream's wait for
+ * another queue, or for an earlier task. An all-to-all in place would overwrite what a peer has yet
+ * to read.
  */
 static bool may_offer(const struct gpu_queue *queue, const struct gpu_task *task) {
     const struct gpu_executor *executor = queue->executor;
     const struct operation *operation = task->operation;
     const size_t bytes = max_size(operation->input_bytes, operation->output_bytes);
+    const bool is_first = executor->work.queue_count == 1 && task == &queue->tasks[queue->task];
     return !queue->has_offer && !queue->is_ordered &&
            bytes <= LARGEST_MOVE * links_of(queue)->count &&
-           !(executor->peers.streams_wait && executor->work.queue_count > 1) &&
+           (is_first || !executor->peers.streams_wait) &&
            !(operation->kind == KIND_ALL_TO_ALL && operation_overlaps_itself(operation));
 }
 

@@ -71,8 +71,8 @@ struct gpu_buffers {
  * Before each large operation a rank either offers its buffers for use in place, or declines. Only
  * a rank that offers waits for the others.
  *
- * Ordering. A rank writes the rest, fences, and writes `answer`. If all have offered, none can get
- * to the next answer without the others, so the rest stands until it has been read.
+ * Ordering. A rank writes the rest, fences, and writes `answer`. If the call runs in place, no rank
+ * gets to its next answer until the offers have been read.
  */
 struct gpu_offer {
     uint64_t answer; /* twice the number of such operations so far, plus 1 for an offer */
@@ -94,8 +94,9 @@ struct gpu_offer {
  */
 struct gpu_offers {
     struct gpu_offer of_queue[3];
-    uint64_t worker; /* the answers' number times GPU_WORKER_NUMBER, plus the rank */
-    uint64_t unused[7];
+    uint64_t worker;    /* the answers' number times GPU_WORKER_NUMBER, plus the rank */
+    int64_t work_began; /* for traces */
+    uint64_t unused[6];
 };
 
 enum {

@@ -110,12 +110,16 @@ struct Queue {
         return load_shared(channel.state().answers[work.number]);
     }
 
-    __device__ __forceinline__ uint64_t &worker() const {
+    __device__ __forceinline__ gpu_offers &first_offers() const {
         const int rank = channel.launch.rank;
         const uint64_t first_inbox =
             rank == 0 ? channel_memory.inboxes[1].own
                       : channel_memory.inboxes[0].theirs - (rank - 1) * channel.launch.inbox_bytes;
-        return at_address<gpu_offers>(first_inbox).worker;
+        return at_address<gpu_offers>(first_inbox);
+    }
+
+    __device__ __forceinline__ uint64_t &worker() const {
+        return first_offers().worker;
     }
 
     __device__ __forceinline__ uint64_t as_worker(int rank) const {
@@ -603,12 +607,20 @@ struct Queue {
         return false;
     }
 
-    /* A worker alone would not see that two peers differ, so bytes for another type take the links.
+    /*
+     * A lone worker would not see that two peers differ in type, so unequal types take the links. A
+     * peer that has done so may be writing its next offer, and its call's number then shows that.
      */
     __device__ bool declines(int peer) const {
         const gpu_offer &offer = own_offer(peer);
-        return load_acquire(offer.answer) != 2 * answer_number() + 1 ||
-               (task().has_all_shares && load_struct(offer.signature).shape != task().shape);
+        if (load_acquire(offer.answer) != 2 * answer_number() + 1) {
+            return true;
+        }
+        const signature theirs = load_struct(offer.signature);
+        const signature &ours = cursor().signature;
+        const bool types_differ =
+            theirs.shape != ours.shape && signature_only_types_differ(&theirs, &ours);
+        return task().has_all_shares && (theirs.call != ours.call || types_differ);
     }
 
     /* Thread. It gives `verdict` back unless a peer is the worker. */
@@ -622,6 +634,17 @@ struct Queue {
             return has_lost ? unsigned(GPU_UNDECIDED) : verdict;
         }
         return seen & GPU_WORKER_DONE ? GPU_DONE_BY_A_PEER : GPU_UNDECIDED;
+    }
+
+    /* Thread. All ranks had arrived when a worker began. */
+    __device__ int64_t time_of_arrival(unsigned verdict) const {
+        int64_t time = gpu_time();
+        if (verdict == GPU_DONE_BY_A_PEER) {
+            time = load_shared(first_offers().work_began);
+        } else if (verdict != GPU_OVER_LINKS && task().has_all_shares) {
+            store_shared(first_offers().work_began, time);
+        }
+        return task().is_traced ? time : 0;
     }
 
     /* The first channel reads the answers for all. */
@@ -651,7 +674,7 @@ struct Queue {
                 store_shared(channel.own_signals().ran_in_place[work.number],
                              verdict != GPU_OVER_LINKS);
             }
-            cursor().arrived = task().is_traced ? gpu_time() : 0;
+            cursor().arrived = time_of_arrival(verdict);
             cursor().piece++; /* in which the other channels can count on the verdict */
             follow(whole_verdict);
         }
