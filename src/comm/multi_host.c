@@ -467,7 +467,10 @@ static rondo_status exchange_addresses(struct setup *setup) {
     return status;
 }
 
-/* The transport reads them only when it connects a link, which is after set-up. */
+/*
+ * They cannot go in the last all-gather before a commit. A rank that fails there posts again
+ * without waiting, and its earlier posts may be lost.
+ */
 static rondo_status exchange_channel_wishes(struct setup *setup) {
     rondo_comm *comm = setup->comm;
     const struct channel_wishes own = transport_wish_for_channels(
@@ -514,6 +517,7 @@ rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
     }
     RETURN_IF_FAILED(exchange_addresses(setup));
     RETURN_IF_FAILED(count_spare_cores(setup));
+    RETURN_IF_FAILED(exchange_channel_wishes(setup));
     remote->placement->is_loopback = is_one_machine;
     const int helpers =
         transport_count_helpers(comm->options.settings.socket_threads, remote->spare_cores);
@@ -525,7 +529,7 @@ rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
     RETURN_IF_FAILED(all_gather_await(&comm->peers, deadline, is_connected, &remote->overlay));
     /* After this every rank takes calls, and nobody needs the root. */
     overlay_let_root_close(&remote->overlay);
-    RETURN_IF_FAILED(exchange_channel_wishes(setup));
+    RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, "", 0));
     overlay_drop_uplink(&remote->overlay);
     renew_secret(comm);
     log_info("rank %d is on host %d of %d, and reaches the others over %s", comm->rank,

@@ -109,9 +109,6 @@ static void on_failure(void *owner, const char *tried, int64_t failing_for) {
 
 /* Channels that only helper threads ask for keep to the same NICs as the usual ones. */
 static int preferred_address(const struct link_socket *socket) {
-    if (socket->channel == 0) {
-        return 0; /* a plugin may ask for it before the wishes are known */
-    }
     const struct channel_wishes *wishes = socket->network->wishes;
     const int rank = socket->network->peers->rank;
     return socket->channel % min_int(wishes[rank].usual, wishes[socket->peer].usual);
