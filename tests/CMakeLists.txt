@@ -114,7 +114,8 @@ foreach(source IN LISTS gpu_sources)
 endforeach()
 
 # With a GPU each, the settings of the cases that are left out change nothing.
-add_sim_test(collectives "--gpus 4" collectives --except each_rank_does_its_share kernels_that_wait)
+add_sim_test(collectives "--gpus 4" collectives --except each_rank_does_its_share kernels_that_wait
+             threads_that_come_late a_late_thread_synchronizes_the_context)
 add_sim_test(streams "--gpus 4" streams --except graphs_with_each_rank_doing_its_share
              graphs_with_kernels_that_wait)
 # sim_topologies has the hashes for a GPU each.
@@ -126,6 +127,8 @@ add_sim_test(sizes "--gpus 4 --sms 8" sizes)
 add_sim_test(many_channels_groups "--gpus 2 --sms 16 --delays 1" groups
              a_group_whose_channels_are_out_of_step)
 add_sim_test(many_channels_mapped_memory "--gpus 1 --sms 8 --delays 2" mapped_memory in_groups)
+add_sim_test(many_channels_threads "--gpus 1 --sms 12 --delays 1" collectives threads_that_come_late
+             a_late_thread_synchronizes_the_context)
 add_sim_test(many_channels_failures "--gpus 2 --sms 32 --delays 1" failures
              a_mismatch_on_many_channels_has_its_number)
 

@@ -208,6 +208,10 @@ _Static_assert(CHECK_DESCRIPTORS_EVERY < PLUGIN_ERROR_GRACE, "the peer hears why
 /* How long a call gives the other ranks of its context to launch their kernels. */
 #define SIBLINGS_COURTESY (20 * MILLISECOND)
 #define SIBLINGS_COURTESY_WITH_GRAPHS (1 * SECOND) /* whose first launch is slow */
+/* After this, a kernel that waits for them pauses. Each pause is twice as long as the last. */
+#define SIBLINGS_ARE_PROMPT (200 * MICROSECOND)
+#define FIRST_PAUSE (SIBLINGS_COURTESY / 15 + 1)
+#define PAUSES_END_AFTER (5 * SECOND) /* since the monitor sees only a kernel that waits */
 #define GPU_CLOCK_GOOD_ENOUGH (20 * MICROSECOND)
 #define GPU_CLOCK_CALIBRATION_LIMIT (10 * MILLISECOND)
 

@@ -34,6 +34,8 @@ class Case:
     # How each rank ends: it "reports" the message, "exits" with 0, "dies", or "idles" until ended.
     fates: tuple[str, ...]
     environment: dict[str, str] = field(default_factory=dict)
+    # Rank 1 sent its part of one more all-reduce before it aborted, and that still arrives.
+    reporters_get_a_step: bool = False
 
 
 BOTH_REPORT = ("reports", "reports")
@@ -44,8 +46,14 @@ CASES = [
     Case(
         "late", "late", r"rank 1 \(.*has not called", ("reports", "idles"), {"RONDO_TIMEOUT": "4"}
     ),
-    Case("abort", "aborted", HAS_ABORTED, ("reports", "exits")),
-    Case("abort_with_a_graph", "aborted_with_a_graph", HAS_ABORTED, ("reports", "exits")),
+    Case("abort", "aborted", HAS_ABORTED, ("reports", "exits"), reporters_get_a_step=True),
+    Case(
+        "abort_with_a_graph",
+        "aborted_with_a_graph",
+        HAS_ABORTED,
+        ("reports", "exits"),
+        reporters_get_a_step=True,
+    ),
     Case("deadlock", "both_send_first", r"deadlock(?=.*for rank 0)(?=.*for rank 1)", BOTH_REPORT),
     Case(
         "blocking_wait",
@@ -76,6 +84,7 @@ class Rank:
     def __init__(self, rondo, case, number, folder):
         self.number = number
         self.fate = case.fates[number]
+        self.healthy_steps = HEALTHY_STEPS + (case.reporters_get_a_step and self.fate == "reports")
         self.log_path = folder / f"rank{number}.log"
         self.hung = False
         # The driver pins the pages of a memory file, but not those of a file on disk.
@@ -129,8 +138,8 @@ class Rank:
             yield "hung"
         if "the fault comes next" not in self.log():
             yield "did not get as far as the fault"
-        if self.steps() != HEALTHY_STEPS:
-            yield f"ran {self.steps()} optimizer steps, but {HEALTHY_STEPS} were healthy"
+        if self.steps() != self.healthy_steps:
+            yield f"ran {self.steps()} optimizer steps, but {self.healthy_steps} were healthy"
         if self.fate == "reports" and not any(re.search(message, text) for text in reports):
             yield f"has no report from PyTorch that matches {message!r}, only {reports}"
         if "Failed to destroy" in self.log():

@@ -311,6 +311,50 @@ static void sum_with_delays(struct rank *rank) {
     rank_barrier(rank);
 }
 
+/* As in nccl-tests, a thread may synchronize the context when its siblings have gone on to a call.
+ */
+static void come_late_in_turn(struct rank *rank) {
+    for (int round = 0; round < 12; round++) {
+        struct trial trial = trial_prepare(
+            rank, (struct trial_shape){.kind = round % 2 ? TRIAL_ALL_REDUCE : TRIAL_SHIFT,
+                                       .type = RONDO_UINT64,
+                                       .count = round % 3 ? 100 : 600000,
+                                       .root = 1,
+                                       .seed = (uint64_t)round});
+        rank_barrier(rank);
+        if (round >= 2 && round % rank->size == rank->rank) {
+            sleep_milliseconds(30);
+            if (*(const bool *)rank->argument) {
+                GPU(cuCtxSynchronize, 0);
+            }
+        }
+        CHECK_OK(trial_issue(&trial, rank->stream));
+        rank_synchronize(rank);
+        trial_verify(&trial);
+        rank->workspace.used = 0;
+    }
+    rank_barrier(rank);
+}
+
+static void run_with_a_late_thread(const char *hardware_queues, bool synchronizes) {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", hardware_queues, 1);
+    run_job(&(struct job){.size = 3,
+                          .threads_per_process = 3,
+                          .shares_one_gpu = true,
+                          .memory = MEMORY_DEVICE,
+                          .body = come_late_in_turn,
+                          .argument = &synchronizes});
+}
+
+static void threads_that_come_late(void) {
+    run_with_a_late_thread("8", false);
+}
+
+/* Threads that have few hardware queues give each other seconds, and not 20 ms. */
+static void a_late_thread_synchronizes_the_context(void) {
+    run_with_a_late_thread("3", true);
+}
+
 static void some_ranks_come_late(void) {
     run_in_one_context(4, sum_with_delays);
     setenv("RONDO_GPU_SCHEDULE", "each", 0);
@@ -380,6 +424,8 @@ int main(int argc, char **argv) {
         CASE(waiting_kernels_leave_room_for_others),
         CASE(streams_that_yield),
         CASE(some_ranks_come_late),
+        CASE(threads_that_come_late),
+        CASE(a_late_thread_synchronizes_the_context),
         CASE(one_thread_drives_all_ranks),
     };
     return RUN_CASES(cases, argc, argv);

@@ -4,6 +4,7 @@
  * those that share a stream or a hardware queue do not block each other.
  */
 #include "exec/gpu/state.h"
+#include "util/timeouts.h"
 
 #include <string.h>
 
@@ -110,6 +111,10 @@ static rondo_status store_large_work(struct gpu_queue *queue) {
                   work->bytes);
 }
 
+static uint16_t *pause_of(const struct gpu_executor *executor) {
+    return &signals_of(executor, executor->rank)->control.pause;
+}
+
 static rondo_status launch_piece(struct gpu_queue *queue) {
     struct gpu_executor *executor = queue->executor;
     struct work *work = &executor->work;
@@ -117,6 +122,18 @@ static rondo_status launch_piece(struct gpu_queue *queue) {
     work_describe_launch(executor, &argument);
     argument.piece = (uint32_t)work->launched_pieces++;
     argument.is_last_piece = work->launched_pieces == work->piece_count;
+    return launch(executor->kernels.run, work->block_count, work->threads, queue->stream, &argument,
+                  offsetof(struct gpu_launch, work) + argument.work_bytes);
+}
+
+static rondo_status resume(struct gpu_queue *queue) {
+    struct gpu_executor *executor = queue->executor;
+    const struct work *work = &executor->work;
+    struct gpu_launch argument;
+    work_describe_launch(executor, &argument);
+    argument.resumes = argument.is_last_piece = true;
+    argument.has_shortcut = false;
+    argument.pause_tag = __atomic_load_n(pause_of(executor), __ATOMIC_RELAXED);
     return launch(executor->kernels.run, work->block_count, work->threads, queue->stream, &argument,
                   offsetof(struct gpu_launch, work) + argument.work_bytes);
 }
@@ -204,6 +221,54 @@ static bool may_block_siblings(const struct gpu_queue *queues, size_t queue_coun
            siblings_must_be_awaited(executor);
 }
 
+/* It chooses the queues whose kernels are concerned. */
+static void tell_to_pause(struct gpu_queue *queues, size_t queue_count, bool pauses) {
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        const struct work *work = &queue->executor->work;
+        queue->is_due = queue->launches && work->pause_tag != 0;
+        if (queue->is_due) {
+            __atomic_store_n(pause_of(queue->executor), pauses ? work->pause_tag : 0,
+                             __ATOMIC_SEQ_CST);
+        }
+    }
+}
+
+/* Now and then the kernels run again, for peers that a late sibling may be waiting for. */
+static rondo_status pause_for_siblings(struct gpu_queue *queues, size_t queue_count) {
+    tell_to_pause(queues, queue_count, true);
+    rondo_status status = RONDO_OK;
+    int64_t waited = 0;
+    while (status == RONDO_OK && waited < PAUSES_END_AFTER) {
+        const int64_t period = waited + FIRST_PAUSE;
+        if (siblings_launch_within(queues, queue_count, period, waited < SIBLINGS_COURTESY)) {
+            break;
+        }
+        waited += period;
+        status = queues_do(queues, queue_count, resume);
+    }
+    tell_to_pause(queues, queue_count, false);
+    return status == RONDO_OK ? queues_do(queues, queue_count, resume) : status;
+}
+
+/*
+ * A sibling that is late may be synchronizing the context, freeing memory or loading a kernel, and
+ * would then wait for this rank's kernel for ever. So that pauses until the sibling has launched.
+ */
+static rondo_status await_siblings(struct gpu_queue *queues, size_t queue_count, bool *has_paused) {
+    rondo_status status = RONDO_OK;
+    *has_paused = false;
+    if (!siblings_launch_within(queues, queue_count, SIBLINGS_ARE_PROMPT, true)) {
+        siblings_note_pause(queues, queue_count, LAUNCH_PAUSED);
+        *has_paused = !siblings_launch_within(queues, queue_count, 0, true);
+        status = *has_paused ? pause_for_siblings(queues, queue_count) : RONDO_OK;
+        siblings_note_pause(queues, queue_count, LAUNCH_RESUMED);
+    }
+    if (status == RONDO_OK) {
+        siblings_await_launches(queues, queue_count);
+    }
+    return status;
+}
+
 static rondo_status enqueue_kernels(struct gpu_queue *queues, size_t queue_count) {
     for (size_t i = 0; i < queue_count; i++) {
         if (queues[i].launches) {
@@ -221,11 +286,11 @@ static rondo_status enqueue_kernels(struct gpu_queue *queues, size_t queue_count
     while (has_pieces) {
         RETURN_IF_FAILED(queues_do(queues, queue_count, launch_piece));
         siblings_note_launches(queues, queue_count);
-        has_pieces = choose_launchers(queues, queue_count);
-        if (has_pieces || has_tasks_left(queues, queue_count) ||
-            may_block_siblings(queues, queue_count)) {
-            siblings_await_launches(queues, queue_count);
+        if (has_tasks_left(queues, queue_count) || may_block_siblings(queues, queue_count)) {
+            bool has_paused;
+            RETURN_IF_FAILED(await_siblings(queues, queue_count, &has_paused));
         }
+        has_pieces = choose_launchers(queues, queue_count);
         RETURN_IF_FAILED(queues_do(queues, queue_count, wait_at_gates));
     }
     return RONDO_OK;
@@ -238,6 +303,14 @@ rondo_status enqueue_on_links(struct gpu_queue *queues, size_t queue_count) {
         RETURN_IF_FAILED(enqueue_kernels(queues, queue_count));
     }
     RETURN_IF_FAILED(queues_leave(queues, queue_count));
-    siblings_leave(queues, queue_count);
+    bool has_paused = false;
+    if (!may_block_siblings(queues, queue_count)) {
+        RETURN_IF_FAILED(await_siblings(queues, queue_count, &has_paused));
+    }
+    if (has_paused) {
+        RETURN_IF_FAILED(order_leave(queues->executor)); /* its record was too early */
+    }
+    siblings_note_record(queues, queue_count);
+    siblings_await_records(queues, queue_count);
     return RONDO_OK;
 }

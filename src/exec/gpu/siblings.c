@@ -82,6 +82,11 @@ static bool is_behind(const struct gpu_queue *queue, int rank, enum launch_step 
 }
 
 /* A sibling that has used up its time gets no more until it has caught up. */
+static bool was_late(const struct gpu_queue *queue, int rank, enum launch_step step) {
+    const struct courtesy *courtesy = &queue->executor->courtesies[queue->number];
+    return courtesy->has_run_out && is_behind(queue, rank, step, courtesy->at);
+}
+
 static void await_siblings(const struct gpu_queue *queue, struct need need, int64_t limit,
                            struct backoff *backoff) {
     struct gpu_executor *executor = queue->executor;
@@ -92,9 +97,7 @@ static void await_siblings(const struct gpu_queue *queue, struct need need, int6
     for (int rank = 0; rank < executor->rank_count; rank++) {
         while (is_sibling_of(queue, rank) && is_behind(queue, rank, step, needed) &&
                !peer_is_gone(executor->peer_table, executor->rank)) {
-            const bool was_late =
-                courtesy->has_run_out && is_behind(queue, rank, step, courtesy->at);
-            if (limit != NO_LIMIT && (was_late || backoff->waited >= limit)) {
+            if (limit != NO_LIMIT && (was_late(queue, rank, step) || backoff->waited >= limit)) {
                 *courtesy = (struct courtesy){.has_run_out = true, .at = needed};
                 is_in_step = false;
                 break;
@@ -214,26 +217,92 @@ void siblings_note_launches(const struct gpu_queue *queues, size_t queue_count) 
     }
 }
 
-void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count) {
+static bool awaits_a_launch(const struct gpu_queue *queue, bool have_time) {
+    struct gpu_executor *executor = queue->executor;
+    if (!takes_part(queue) || executor->work.pause_tag == 0 ||
+        peer_is_gone(executor->peer_table, executor->rank)) {
+        return false;
+    }
+    const struct need need = need_after(queue, ALL_LAUNCHES);
+    for (int rank = 0; rank < executor->rank_count; rank++) {
+        if (!is_sibling_of(queue, rank) || !is_behind(queue, rank, need.step, need.position)) {
+            continue;
+        }
+        if (siblings_must_be_awaited(executor) ||
+            (have_time && !was_late(queue, rank, need.step))) {
+            return true;
+        }
+        executor->courtesies[queue->number] = (struct courtesy){true, need.position};
+    }
+    return false;
+}
+
+bool siblings_launch_within(const struct gpu_queue *queues, size_t queue_count, int64_t limit,
+                            bool have_time) {
     struct backoff backoff = backoff_start(NULL, POLL_PERIOD, false);
     for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
-        const struct gpu_executor *executor = queue->executor;
+        while (awaits_a_launch(queue, have_time)) {
+            if (backoff.waited >= limit) {
+                return false;
+            }
+            backoff_pause(&backoff);
+        }
+    }
+    return true;
+}
+
+/*
+ * Ordering. A rank notes a pause, and then looks at its siblings' launches once more. A sibling
+ * notes its launch, and then looks for pauses. So either there is no pause, or the sibling sees it.
+ */
+void siblings_note_pause(const struct gpu_queue *queues, size_t queue_count,
+                         enum launch_step step) {
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         if (takes_part(queue)) {
-            await_siblings(queue, need_after(queue, launches_so_far(queue)),
-                           siblings_must_be_awaited(executor) ? NO_LIMIT : SIBLINGS_COURTESY,
-                           &backoff);
+            atomic_store(&own_positions(queue)->queues[queue->number][step],
+                         queue->first_position + 1);
         }
     }
 }
 
-/* A graph waits for its rank's event, so that record must not come behind a sibling's graph. */
-void siblings_leave(const struct gpu_queue *queues, size_t queue_count) {
+/* A pause in a call that this rank has yet to make does not count. */
+static bool has_paused(const struct gpu_queue *queue, int rank) {
+    const struct gpu_executor *executor = queue->executor;
+    const atomic_uint *theirs =
+        executor->launch_positions[rank].queues[opposite_queue(executor->rank, queue->number)];
+    const uint32_t paused = atomic_load(&theirs[LAUNCH_PAUSED]);
+    return paused != atomic_load(&theirs[LAUNCH_RESUMED]) &&
+           !call_is_before(position_after(queue, launches_so_far(queue)).pieces, paused);
+}
+
+void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count) {
+    struct backoff backoff = backoff_start(NULL, POLL_PERIOD, false);
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        const struct gpu_executor *executor = queue->executor;
+        if (!takes_part(queue)) {
+            continue;
+        }
+        const int64_t limit = siblings_must_be_awaited(executor) ? NO_LIMIT : SIBLINGS_COURTESY;
+        await_siblings(queue, need_after(queue, launches_so_far(queue)), limit, &backoff);
+        for (int rank = 0; rank < executor->rank_count; rank++) {
+            while (is_sibling_of(queue, rank) && has_paused(queue, rank) &&
+                   backoff.waited < limit) {
+                backoff_pause(&backoff);
+            }
+        }
+    }
+}
+
+void siblings_note_record(const struct gpu_queue *queues, size_t queue_count) {
     for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         if (takes_part(queue)) {
             atomic_uint *own = own_positions(queue)->queues[queue->number];
             atomic_store(&own[LAUNCH_RECORDED], atomic_load(&own[LAUNCH_DONE]));
         }
     }
-    siblings_await_launches(queues, queue_count);
+}
+
+/* A graph waits for its rank's event, so that record must not come behind a sibling's graph. */
+void siblings_await_records(const struct gpu_queue *queues, size_t queue_count) {
     await_with_graphs(queues, queue_count, LAUNCH_RECORDED);
 }

@@ -22,6 +22,8 @@ enum launch_step {
     LAUNCH_DONE,
     LAUNCH_TAKEN,    /* the piece after it, which takes its messages */
     LAUNCH_RECORDED, /* the event after the last piece */
+    LAUNCH_PAUSED,   /* the first piece of the latest kernel that was told to pause */
+    LAUNCH_RESUMED,  /* likewise, once it has been launched for the last time */
     LAUNCH_STEP_COUNT
 };
 
@@ -50,6 +52,7 @@ struct work {
     size_t first_piece;
     size_t piece_count;
     size_t launched_pieces;
+    uint16_t pause_tag; /* see struct gpu_launch */
     bool has_shortcut;
     bool has_last_stamp;
 };
@@ -196,7 +199,13 @@ bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_q
                                size_t queue_count);
 void siblings_note_launches(const struct gpu_queue *queues, size_t queue_count);
 void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count);
-void siblings_leave(const struct gpu_queue *queues, size_t queue_count);
+void siblings_note_record(const struct gpu_queue *queues, size_t queue_count);
+void siblings_await_records(const struct gpu_queue *queues, size_t queue_count);
+
+/* Of kernels that may pause. Without `have_time`, only siblings that must be awaited count. */
+bool siblings_launch_within(const struct gpu_queue *queues, size_t queue_count, int64_t limit,
+                            bool have_time);
+void siblings_note_pause(const struct gpu_queue *queues, size_t queue_count, enum launch_step step);
 
 /* ---- waits.c: what the monitor finds, without entering the driver ---- */
 

@@ -441,6 +441,10 @@ rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
     /* Siblings count on each piece to do its work, so it must find room in its links. */
     work->first_piece = executor->peers.streams_wait && executor->peers.ranks_in_context > 1;
     work->piece_count = 1;
+    if (!executor->peers.streams_wait && executor->peers.ranks_in_context > 1 &&
+        !executor->is_capturing) {
+        work->pause_tag = (uint16_t)(work->serial % UINT16_MAX + 1);
+    }
     need_threads(work, work->queue_count);
     const size_t most_tasks =
         min_size(MOST_TASKS_OF_A_QUEUE, MOST_TASKS_OF_A_KERNEL / work->queue_count);
@@ -474,6 +478,7 @@ void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch
     launch->work_bytes = is_stored ? 0 : (uint32_t)work->bytes;
     launch->has_shortcut = work->has_shortcut && !is_stored;
     launch->has_last_stamp = work->has_last_stamp;
+    launch->pause_tag = work->pause_tag;
     launch->first_piece = (uint8_t)work->first_piece;
     launch->streams_wait = executor->peers.streams_wait;
     launch->leaves_the_gpu = !executor->peers.on_one_gpu || !executor->inboxes.all_have_peer_access;

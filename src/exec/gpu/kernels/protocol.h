@@ -157,10 +157,13 @@ struct gpu_state {
 
     /* The last block to leave a kernel's last piece clears these. */
     uint32_t left_blocks;
+    uint32_t is_pausing; /* a block has, and the others must, since they may be waiting for it */
     uint32_t claim_users[GPU_QUEUES]; /* the channels that are done with the peers' buffers */
     uint64_t verdicts[GPU_QUEUES];
     uint32_t finished[GPU_QUEUES];     /* tasks of an ordered queue, summed over the channels */
     uint32_t failed_tasks[GPU_QUEUES]; /* counted from the queue's end */
+
+    uint8_t has_paused[GPU_MOST_CHANNELS];
 
     struct gpu_buffers offered[GPU_TRAFFIC_COUNT][GPU_MAX_RANKS];
     struct gpu_stamp last_stamp;
@@ -182,7 +185,7 @@ enum gpu_release {
 struct gpu_control {
     uint8_t stopped;
     uint8_t released; /* enum gpu_release */
-    uint16_t zero;
+    uint16_t pause;   /* the tag of a kernel that is to pause, or 0 */
     uint32_t probe;
 };
 

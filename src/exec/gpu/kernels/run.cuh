@@ -10,6 +10,12 @@ constexpr uint32_t cycles_between_looks = 200000;
 /* In `left_blocks`, above the count of all that have left. */
 constexpr uint32_t one_failed_block = 1 << 16;
 
+enum class Outcome {
+    done,
+    unfinished, /* at the end of a piece, or released */
+    paused
+};
+
 struct Run {
     const Channel channel;
 
@@ -53,7 +59,7 @@ struct Run {
         load_work();
         if (threadIdx.x < launch.queue_count) {
             const Queue queue(channel, threadIdx.x);
-            if (launch.piece > 0) {
+            if (launch.piece > 0 || launch.resumes) {
                 queue.cursor() = stored_cursor();
             } else {
                 queue.cursor() = {};
@@ -140,8 +146,15 @@ struct Run {
         }
     }
 
-    /* Returns whether all is done. */
-    __device__ __forceinline__ bool run_queues() const {
+    /* After a look. */
+    __device__ bool must_pause() const {
+        const uint16_t tag = channel.launch.pause_tag;
+        return tag != 0 &&
+               __syncthreads_or(threadIdx.x == 0 && (channel_memory.control.pause == tag ||
+                                                     load_shared(channel.state().is_pausing)));
+    }
+
+    __device__ __forceinline__ Outcome run_queues() const {
         const gpu_launch &launch = channel.launch;
         uint32_t looked_at = clock();
         uint32_t serial = 0; /* of a wait that the monitor may have been shown */
@@ -161,7 +174,7 @@ struct Run {
                 serial = 0;
             }
             if (!has_work || (!has_advanced && !launch.is_last_piece)) {
-                return !has_work;
+                return has_work ? Outcome::unfinished : Outcome::done;
             }
             if (has_advanced) {
                 looked_at = clock();
@@ -171,9 +184,10 @@ struct Run {
             if (__syncthreads_or(threadIdx.x == 0 &&
                                  (is_time || channel_memory.control.released))) {
                 serial = serial ? serial : looked_at | 1;
-                if (!look(serial)) {
+                const bool is_released = !look(serial);
+                if (is_released || must_pause()) {
                     withdraw_wait();
-                    return false;
+                    return is_released ? Outcome::unfinished : Outcome::paused;
                 }
                 looked_at = clock();
             }
@@ -228,7 +242,7 @@ struct Run {
      * A queue that is ahead of its pieces closes no gate. So a gate waits only for the peers'
      * pieces up to this one, which no gate of theirs can keep back.
      */
-    __device__ void pause() const {
+    __device__ void end_piece() const {
         if (threadIdx.x < channel.launch.queue_count) {
             const Queue queue(channel, threadIdx.x);
             stored_cursor() = queue.cursor();
@@ -243,6 +257,28 @@ struct Run {
                 close_gates(queue);
             }
         });
+    }
+
+    /* ---- A pause ---- */
+
+    __device__ void pause() const {
+        if (threadIdx.x < channel.launch.queue_count) {
+            stored_cursor() = channel_memory.cursors[threadIdx.x];
+        }
+        if (threadIdx.x == 0) {
+            store_shared(channel.state().has_paused[channel.number], true);
+            store_shared(channel.state().is_pausing, true);
+        }
+    }
+
+    /* Returns whether this block had paused. */
+    __device__ bool resume() const {
+        uint8_t &has_paused = channel.state().has_paused[channel.number];
+        const bool resumes = __syncthreads_or(threadIdx.x == 0 && load_shared(has_paused));
+        if (threadIdx.x == 0) {
+            store_shared(has_paused, false);
+        }
+        return resumes;
     }
 
     /* ---- The end of the last piece ---- */
@@ -303,6 +339,9 @@ struct Run {
         }
         if (threadIdx.x == 0) {
             store_shared(state.left_blocks, 0);
+            if (RARELY(launch.resumes)) {
+                store_shared(state.is_pausing, false);
+            }
         }
         if (RARELY(left_blocks >= one_failed_block)) {
             __syncthreads();
@@ -316,15 +355,24 @@ struct Run {
     }
 
     __device__ __forceinline__ void run() const {
+        if (RARELY(channel.launch.resumes) && !resume()) {
+            return;
+        }
         if (threadIdx.x == 0) {
             channel_memory.is_torn = false;
         }
         const int stage = channel.launch.has_shortcut ? Shortcut{channel}.run() : 0;
-        bool is_done = true;
+        Outcome outcome = Outcome::done;
         if (stage != no_stage_left) {
             load(stage);
-            is_done = run_queues();
+            outcome = run_queues();
         }
-        channel.launch.is_last_piece ? leave(is_done) : pause();
+        if (RARELY(outcome == Outcome::paused)) {
+            pause();
+        } else if (channel.launch.is_last_piece) {
+            leave(outcome == Outcome::done);
+        } else {
+            end_piece();
+        }
     }
 };

@@ -109,7 +109,8 @@ struct gpu_queue_work {
 
 /*
  * The kernel's argument. Where streams wait, the same kernel is launched once for each *piece*. All
- * but the last stop where they would have to wait.
+ * but the last stop where they would have to wait. A kernel that waits can be told to *pause*: its
+ * blocks that wait then save their places and end, and a further launch resumes them.
  */
 struct gpu_launch {
     uint64_t state;
@@ -124,6 +125,8 @@ struct gpu_launch {
     uint32_t inbox_bytes;
     uint32_t work_bytes;
     uint32_t piece;
+    uint16_t pause_tag; /* 0 unless it may be told to pause */
+    uint8_t resumes;    /* the blocks that have paused; the others have nothing to do */
     uint8_t is_last_piece;
     uint8_t first_piece; /* that does any work; one before it only waits for room */
     uint8_t streams_wait;
