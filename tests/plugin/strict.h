@@ -74,13 +74,13 @@ void strict_check_cuda_context(void);
 /* ---- The calls, in no version's form. strict_versions.c exports them in each. ---- */
 
 int strict_init(net_logger *given);
-int strict_init_context(void **context, uint64_t comm_id, net_logger *given);
+int strict_init_context(void **opened, uint64_t comm_id, net_logger *given);
 int strict_finalize(void *context);
 int strict_devices(int *count);
 int strict_describe(int device, struct net_properties_v12 *properties);
 
 /* `context` is NULL before version 11. */
-int strict_listen(int version, void *context, int device, void *handle, void **listener);
+int strict_listen(int version, void *context, int device, void *handle, void **opened);
 int strict_connect(int version, void *context, int device, void *handle, void **sender);
 int strict_accept(void *listener, void **receiver);
 int strict_close_sender(void *sender);

@@ -277,7 +277,14 @@ static void make_small_calls(struct rank *rank) {
     const struct call call = {ALL_REDUCE, RONDO_FLOAT32, KIB};
     CHECK_OK(issue(rank, call));
     rank_synchronize(rank);
+    /* A thread whose siblings are late launches again, so the rank that counts calls last. */
     for (int i = 0; i < 20; i++) {
+        if (i % rank->size != rank->rank) {
+            CHECK_OK(issue(rank, call));
+            rank_barrier(rank);
+            continue;
+        }
+        rank_barrier(rank);
         const struct sim_call_counts counts = count_calls(rank, call);
         CHECK_THAT(counts.launches > 0 && counts.calls >= counts.launches && counts.calls <= 8,
                    "call %d made %u driver calls, of which %u were launches", i, counts.calls,

@@ -302,6 +302,7 @@ static void ucx_turns_away_a_caller_with_the_wrong_key(void) {
 /* The loader looks for cards with these two. */
 static bool has_card;
 
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
 int glob(const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *entries) {
     (void)flags;
     (void)on_error;
@@ -309,6 +310,7 @@ int glob(const char *pattern, int flags, int (*on_error)(const char *, int), glo
     return has_card && strstr(pattern, "/infiniband/") ? 0 : GLOB_NOMATCH;
 }
 
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
 void globfree(glob_t *entries) {
     (void)entries;
 }

@@ -17,11 +17,11 @@ static uint64_t all_awaited(struct gpu_awaited awaited) {
 
 /* The ranks that this queue waits for. */
 static uint64_t awaited_by(struct gpu_awaited awaited, int queue) {
-    if (queue == GPU_QUEUE_COLLECTIVE) {
+    const int peer = peer_of_queue(queue);
+    if (peer < 0) {
         return awaited.collective;
     }
-    return (queue < GPU_QUEUE_RECV ? awaited.sends : awaited.receives) &
-           UINT64_C(1) << peer_of_queue(queue);
+    return (queue < GPU_QUEUE_RECV ? awaited.sends : awaited.receives) & UINT64_C(1) << peer;
 }
 
 static bool is_closed(const struct gpu_signals *signals, int peer, int traffic, bool for_room) {
@@ -68,6 +68,7 @@ void waits_open_gates(const struct gpu_executor *executor) {
 /* A stream waits for all the queues of a group, though one of them may have what a peer needs. */
 static bool holds_back_a_queue(const struct gpu_executor *executor, struct gpu_awaited gated) {
     const struct gpu_signals *own = signals_of(executor, executor->rank);
+    const uint64_t own_bit = UINT64_C(1) << executor->rank;
     for (int peer = 0; peer < executor->rank_count; peer++) {
         const struct gpu_awaited theirs =
             read_gates(signals_of(executor, peer), executor->rank_count);
@@ -75,7 +76,7 @@ static bool holds_back_a_queue(const struct gpu_executor *executor, struct gpu_a
         for (size_t i = 0; peer != executor->rank && i < COUNT_OF(queues); i++) {
             const uint64_t waiters = awaited_by(theirs, opposite_queue(executor->rank, queues[i]));
             if (LOAD(own->is_pending[queues[i]]) && !awaited_by(gated, queues[i]) &&
-                (waiters >> executor->rank & 1)) {
+                (waiters & own_bit)) {
                 return true;
             }
         }

@@ -201,7 +201,7 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
     }
     need_threads(work, (size_t)program->most_moves * entry->chunk_stride / LINE_BYTES);
     *piece_count = (size_t)program->pieces_per_tile *
-                   divide_up(entry->tiling.tile_count, entry->channel_count);
+                   divide_up(entry->tiling.tile_count, max_size(entry->channel_count, 1));
     return RONDO_OK;
 }
 
