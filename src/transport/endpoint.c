@@ -21,6 +21,12 @@ static size_t mapped_bytes(size_t slot_bytes) {
 
 rondo_status endpoint_open(struct network *network, int peer, enum link_use use, size_t slot_bytes,
                            void *state, struct link *link) {
+    const struct buffer_source *source = &network->buffer_source;
+    const struct link_buffers *buffers = NULL;
+    if (source->find) {
+        RETURN_IF_FAILED(source->find(source->owner, peer, use, &buffers));
+        slot_bytes = buffers->slot_bytes;
+    }
     struct endpoint *endpoint = malloc(sizeof *endpoint);
     char *slots = endpoint ? mmap(NULL, mapped_bytes(slot_bytes), PROT_READ | PROT_WRITE,
                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
@@ -29,7 +35,8 @@ rondo_status endpoint_open(struct network *network, int peer, enum link_use use,
         free(endpoint);
         return fail_no_memory("a link");
     }
-    *endpoint = (struct endpoint){.peer = peer, .use = use, .state = state, .network = network};
+    *endpoint = (struct endpoint){
+        .peer = peer, .use = use, .buffers = buffers, .state = state, .network = network};
     struct link_queue *queues = (struct link_queue *)(slots + queues_offset(slot_bytes));
     link_open(&endpoint->far_end, queues, slots, slot_bytes, 1, &network->unheard);
     endpoint->far_end.keeps_no_slots = true;

@@ -81,8 +81,9 @@ struct network {
     int64_t timeout;                     /* RONDO_NET_TIMEOUT */
     const struct channel_wishes *wishes; /* of every rank */
     int most_helpers;
-    struct doorbell unheard; /* nobody sleeps on either end of an endpoint's link */
-    atomic_bool are_idle;    /* so the sockets are checked seldom; it orders nothing */
+    struct buffer_source buffer_source; /* zeros on a host communicator; stored under the lock */
+    struct doorbell unheard;            /* nobody sleeps on either end of an endpoint's link */
+    atomic_bool are_idle;               /* so the sockets are checked seldom; it orders nothing */
 
     /* The rest is under the network thread's lock. */
     TAILQ_HEAD(, endpoint) endpoints;

@@ -29,6 +29,12 @@ rondo_status transport_open_network(struct transport *network, struct overlay *o
     return RONDO_OK;
 }
 
+void transport_use_buffers(const struct transport *network, struct buffer_source source) {
+    loop_lock();
+    ((struct network *)network->state)->buffer_source = source;
+    loop_unlock();
+}
+
 void transport_survey(const struct transport *network, struct link_states *states) {
     network->ops->survey(network->state, states);
     loop_lock();

@@ -21,6 +21,7 @@
 struct link_states;
 struct overlay;
 struct plugin_instance;
+struct settings;
 
 enum {
     MOST_CHANNELS = 8, /* parallel sockets of one link */
@@ -48,6 +49,39 @@ enum flow {
     FLOW_FAILED /* with the endpoint's `status`, already reported */
 };
 
+/* ---- Buffers that kernels write and read ---- */
+
+enum {
+    LINK_HEADROOM = 128 /* bytes before each message in such a buffer, which a transport may use */
+};
+
+/* Every message of the link is sent from `outgoing` and received in `incoming`, by address. */
+struct link_buffers {
+    char *outgoing;
+    size_t outgoing_bytes;
+    char *incoming; /* LINK_DEPTH slots, used in turn */
+    size_t slot_bytes;
+    bool are_on_device; /* so the CPU must not touch them */
+};
+
+static inline size_t link_buffers_stride(const struct link_buffers *buffers) {
+    return LINK_HEADROOM + buffers->slot_bytes;
+}
+
+static inline char *link_buffers_slot(const struct link_buffers *buffers, uint32_t message) {
+    return buffers->incoming + message % LINK_DEPTH * link_buffers_stride(buffers) + LINK_HEADROOM;
+}
+
+/*
+ * Any thread may call `find`. Its first call for a link enters the CUDA driver, and so may block.
+ * The buffers outlive the transport.
+ */
+struct buffer_source {
+    rondo_status (*find)(void *owner, int peer, enum link_use use,
+                         const struct link_buffers **buffers);
+    void *owner;
+};
+
 /* ---- What a transport implements ---- */
 
 /* `state` is the transport's own. Only `close` and `recall` may wait. */
@@ -64,6 +98,8 @@ struct transport_ops {
     void (*recall)(void *state); /* see links_recall; NULL if no other thread uses the buffers */
     void (*survey)(void *state, struct link_states *states);
     void (*hang_up)(void *state); /* under the network thread's lock */
+    /* NULL if it never does. It is called in the context of that GPU. */
+    bool (*takes_device_memory)(void *state, const struct settings *settings, int ordinal);
 
     /* For zero-copy, if peers can map this rank's memory: see links_share and links_map. */
     bool (*share)(void *state, int peer, const struct shared_allocation *allocation);
@@ -98,6 +134,9 @@ struct channel_wishes transport_wish_for_channels(int usual, int socket_threads,
 rondo_status transport_open_network(struct transport *network, struct overlay *overlay,
                                     const struct channel_wishes *wishes, int most_helpers,
                                     struct plugin_instance *plugin);
+
+/* For a device communicator, before any rank can send. */
+void transport_use_buffers(const struct transport *network, struct buffer_source source);
 
 /* Adds what is on its way, for the proof of a deadlock. For the thread that pushes and pulls. */
 void transport_survey(const struct transport *network, struct link_states *states);
@@ -174,6 +213,7 @@ struct endpoint {
     struct link far_end;
     int peer;
     enum link_use use;
+    const struct link_buffers *buffers; /* NULL on a host communicator */
     rondo_status status;
     /*
      * These three are by message number. A transport that receives in a posted place passes the

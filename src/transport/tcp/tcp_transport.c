@@ -215,6 +215,9 @@ static rondo_status take_header(const struct endpoint *endpoint, struct receiver
     const bool was_posted = posted->address && posted->bytes == header->bytes &&
                             signature_equal(&posted->signature, &header->signature);
     receiver->payload = was_posted ? posted->address : link_slot(end, end->send_slots[place]);
+    if (endpoint->buffers) {
+        receiver->payload = link_buffers_slot(endpoint->buffers, place);
+    }
     receiver->received = 0;
     receiver->has_header = true;
     return RONDO_OK;
