@@ -115,7 +115,8 @@ endforeach()
 
 # With a GPU each, the settings of the cases that are left out change nothing.
 add_sim_test(collectives "--gpus 4" collectives --except each_rank_does_its_share kernels_that_wait
-             threads_that_come_late a_late_thread_synchronizes_the_context)
+             threads_that_come_late a_late_thread_synchronizes_the_context
+             a_paused_kernel_starts_late)
 add_sim_test(streams "--gpus 4" streams --except graphs_with_each_rank_doing_its_share
              graphs_with_kernels_that_wait)
 # sim_topologies has the hashes for a GPU each.
@@ -128,7 +129,7 @@ add_sim_test(many_channels_groups "--gpus 2 --sms 16 --delays 1" groups
              a_group_whose_channels_are_out_of_step)
 add_sim_test(many_channels_mapped_memory "--gpus 1 --sms 8 --delays 2" mapped_memory in_groups)
 add_sim_test(many_channels_threads "--gpus 1 --sms 12 --delays 1" collectives threads_that_come_late
-             a_late_thread_synchronizes_the_context)
+             a_late_thread_synchronizes_the_context a_paused_kernel_starts_late)
 add_sim_test(many_channels_failures "--gpus 2 --sms 32 --delays 1" failures
              a_mismatch_on_many_channels_has_its_number)
 

@@ -355,6 +355,67 @@ static void a_late_thread_synchronizes_the_context(void) {
     run_with_a_late_thread("3", true);
 }
 
+enum {
+    HARDWARE_QUEUES = 8
+};
+
+/* Busy streams take all hardware queues but one, which later streams then share. */
+static void crowd_hardware_queues(atomic_uint *holds[HARDWARE_QUEUES]) {
+    rondo_stream first = gpu_stream_new();
+    holds[0] = gpu_stream_hold(first);
+    for (int i = 1; i < HARDWARE_QUEUES; i++) {
+        holds[i] = gpu_stream_hold(gpu_stream_new());
+    }
+    atomic_store(holds[0], 1);
+    GPU(cuStreamSynchronize, first);
+}
+
+static void *release_soon(void *hold) {
+    sleep_milliseconds(10);
+    atomic_store((atomic_uint *)hold, 1);
+    return NULL;
+}
+
+/* Rank 0's kernel starts only after its call has paused it and launched it again. */
+static void start_late_in_a_shared_queue(struct rank *rank) {
+    const struct trial_shape shape = {.kind = TRIAL_ALL_REDUCE, .type = RONDO_INT32, .count = 100};
+    struct trial first = trial_prepare(rank, shape);
+    struct trial second = trial_prepare(rank, shape);
+    rank_barrier(rank);
+    CHECK_OK(trial_issue(&first, rank->stream));
+    rank_synchronize(rank);
+    rank_barrier(rank);
+    atomic_uint *holds[HARDWARE_QUEUES];
+    if (rank->rank == 0) {
+        crowd_hardware_queues(holds);
+    }
+    rank_barrier(rank);
+    pthread_t releaser = {0};
+    if (rank->rank == 0) {
+        CHECK_EQUAL(pthread_create(&releaser, NULL, release_soon, gpu_stream_hold(rank->stream)),
+                    0);
+    } else {
+        sleep_milliseconds(4);
+    }
+    CHECK_OK(trial_issue(&second, rank->stream));
+    rank_synchronize(rank);
+    rank_barrier(rank);
+    if (rank->rank == 0) {
+        pthread_join(releaser, NULL);
+        for (int i = 1; i < HARDWARE_QUEUES; i++) {
+            atomic_store(holds[i], 1);
+        }
+    }
+    trial_verify(&second);
+}
+
+static void a_paused_kernel_starts_late(void) {
+    if (!gpu_is_simulated()) {
+        test_skip("only the simulator says which hardware queue a stream gets");
+    }
+    run_in_one_context(2, start_late_in_a_shared_queue);
+}
+
 static void some_ranks_come_late(void) {
     run_in_one_context(4, sum_with_delays);
     setenv("RONDO_GPU_SCHEDULE", "each", 0);
@@ -426,6 +487,7 @@ int main(int argc, char **argv) {
         CASE(some_ranks_come_late),
         CASE(threads_that_come_late),
         CASE(a_late_thread_synchronizes_the_context),
+        CASE(a_paused_kernel_starts_late),
         CASE(one_thread_drives_all_ranks),
     };
     return RUN_CASES(cases, argc, argv);

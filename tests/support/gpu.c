@@ -69,14 +69,18 @@ rondo_stream gpu_stream_new(void) {
 }
 
 atomic_uint *gpu_stream_hold(rondo_stream stream) {
-    static alignas(PAGE_BYTES) atomic_uint flag[PAGE_BYTES / sizeof(atomic_uint)];
+    static alignas(PAGE_BYTES) atomic_uint pages[16][PAGE_BYTES / sizeof(atomic_uint)];
+    static atomic_size_t used;
+    const size_t page = atomic_fetch_add(&used, 1);
+    CHECK(page < sizeof pages / PAGE_BYTES);
+    atomic_uint *flag = pages[page];
     struct {
         unsigned operation;
         uint64_t address;
         uint64_t value;
         uint64_t rest[3];
     } wait = {.operation = WAIT_FOR_VALUE, .value = 1};
-    GPU(cuMemHostRegister_v2, flag, sizeof flag, MAPPED);
+    GPU(cuMemHostRegister_v2, flag, PAGE_BYTES, MAPPED);
     GPU(cuMemHostGetDevicePointer_v2, &wait.address, flag, 0);
     GPU(cuStreamBatchMemOp_v2, stream, 1, &wait, 0);
     return flag;

@@ -42,7 +42,7 @@ rondo_stream gpu_stream_new(void);
 int gpu_attribute(enum gpu_attribute attribute);
 size_t gpu_free_bytes(void);
 
-/* Holds a stream until the CPU writes 1 to the flag. A process can do so once. */
+/* Holds a stream until the CPU writes 1 to the flag. A process can do so 16 times. */
 atomic_uint *gpu_stream_hold(rondo_stream stream);
 
 /* Captures in the strictest mode. The end gives an executable graph. */

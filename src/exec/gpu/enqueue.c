@@ -112,7 +112,7 @@ static rondo_status store_large_work(struct gpu_queue *queue) {
 }
 
 static uint16_t *pause_of(const struct gpu_executor *executor) {
-    return &signals_of(executor, executor->rank)->control.pause;
+    return &signals_of(executor, executor->rank)->pauses[executor->work.pause_tag % GPU_PAUSES];
 }
 
 static rondo_status launch_piece(struct gpu_queue *queue) {
@@ -122,6 +122,10 @@ static rondo_status launch_piece(struct gpu_queue *queue) {
     work_describe_launch(executor, &argument);
     argument.piece = (uint32_t)work->launched_pieces++;
     argument.is_last_piece = work->launched_pieces == work->piece_count;
+    /* The tags wrap, so an old request must not be taken for a new one. */
+    if (work->pause_tag != 0) {
+        __atomic_store_n(pause_of(executor), 0, __ATOMIC_SEQ_CST);
+    }
     return launch(executor->kernels.run, work->block_count, work->threads, queue->stream, &argument,
                   offsetof(struct gpu_launch, work) + argument.work_bytes);
 }
@@ -133,7 +137,7 @@ static rondo_status resume(struct gpu_queue *queue) {
     work_describe_launch(executor, &argument);
     argument.resumes = argument.is_last_piece = true;
     argument.has_shortcut = false;
-    argument.pause_tag = __atomic_load_n(pause_of(executor), __ATOMIC_RELAXED);
+    argument.pause_tag = work->is_pausing ? work->pause_tag : 0;
     return launch(executor->kernels.run, work->block_count, work->threads, queue->stream, &argument,
                   offsetof(struct gpu_launch, work) + argument.work_bytes);
 }
@@ -224,11 +228,11 @@ static bool may_block_siblings(const struct gpu_queue *queues, size_t queue_coun
 /* It chooses the queues whose kernels are concerned. */
 static void tell_to_pause(struct gpu_queue *queues, size_t queue_count, bool pauses) {
     for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
-        const struct work *work = &queue->executor->work;
+        struct work *work = &queue->executor->work;
         queue->is_due = queue->launches && work->pause_tag != 0;
         if (queue->is_due) {
-            __atomic_store_n(pause_of(queue->executor), pauses ? work->pause_tag : 0,
-                             __ATOMIC_SEQ_CST);
+            work->is_pausing = pauses;
+            __atomic_store_n(pause_of(queue->executor), work->pause_tag, __ATOMIC_SEQ_CST);
         }
     }
 }

@@ -286,7 +286,7 @@ void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count)
         await_siblings(queue, need_after(queue, launches_so_far(queue)), limit, &backoff);
         for (int rank = 0; rank < executor->rank_count; rank++) {
             while (is_sibling_of(queue, rank) && has_paused(queue, rank) &&
-                   backoff.waited < limit) {
+                   backoff.waited < SIBLINGS_COURTESY) {
                 backoff_pause(&backoff);
             }
         }

@@ -53,6 +53,7 @@ struct work {
     size_t piece_count;
     size_t launched_pieces;
     uint16_t pause_tag; /* see struct gpu_launch */
+    bool is_pausing;    /* the next resume is not the last */
     bool has_shortcut;
     bool has_last_stamp;
 };

@@ -20,6 +20,7 @@ enum {
     GPU_MOST_CURSORS = 6400, /* channels times queues */
     GPU_HEADERS = 8,         /* of a link, which has at most as many inline slots */
     GPU_SLOTS = 2,
+    GPU_PAUSES = 256,
 
     /* Add a rank to all but the first. */
     GPU_QUEUE_COLLECTIVE = 0,
@@ -185,7 +186,7 @@ enum gpu_release {
 struct gpu_control {
     uint8_t stopped;
     uint8_t released; /* enum gpu_release */
-    uint16_t pause;   /* the tag of a kernel that is to pause, or 0 */
+    uint16_t zero;
     uint32_t probe;
 };
 
@@ -250,4 +251,6 @@ struct gpu_signals {
     } mismatch;
     uint8_t ran_in_place[GPU_QUEUES]; /* the latest call that it offered, where streams wait */
     uint8_t is_pending[GPU_QUEUES];   /* it has more to do in the kernel's next piece */
+    /* The tags of kernels that are to pause. A request stands, since its kernel may start late. */
+    uint16_t pauses[GPU_PAUSES];
 };

@@ -149,8 +149,9 @@ struct Run {
     /* After a look. */
     __device__ bool must_pause() const {
         const uint16_t tag = channel.launch.pause_tag;
+        const uint16_t &request = channel.own_signals().pauses[tag % GPU_PAUSES];
         return tag != 0 &&
-               __syncthreads_or(threadIdx.x == 0 && (channel_memory.control.pause == tag ||
+               __syncthreads_or(threadIdx.x == 0 && (load_shared(request) == tag ||
                                                      load_shared(channel.state().is_pausing)));
     }
 
