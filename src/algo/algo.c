@@ -82,7 +82,8 @@ static struct estimate estimate(enum algorithm algorithm, const struct algo_requ
         return never;
     }
     struct algo_load load = info->load(&call);
-    if (load.message_chunks > MOST_MESSAGE_CHUNKS) {
+    if (load.message_chunks > MOST_MESSAGE_CHUNKS ||
+        (request->on_device && load.step_operands > GPU_MOST_STEP_OPERANDS)) {
         return never;
     }
     if (info->is_mapped &&

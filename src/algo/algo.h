@@ -35,7 +35,8 @@ enum {
 
 enum {
     /* Whose data one kernel combines alone. It has a thread for each chunk of each operand. */
-    GPU_MOST_RANKS_OF_ONE_KERNEL = 16
+    GPU_MOST_RANKS_OF_ONE_KERNEL = 16,
+    GPU_MOST_STEP_OPERANDS = 255 /* sources of a step, and likewise destinations */
 };
 
 /* What the user's settings allow. It has no padding, so ranks can compare it byte by byte. */
@@ -54,6 +55,16 @@ struct algo_device {
     size_t sent_tile_bytes; /* likewise, of a send */
 };
 
+/* The links of a cluster of GPUs. Speeds are in bytes a microsecond, each way. */
+struct algo_links {
+    double nvlink_speed; /* of one GPU */
+    double nic_speed;    /* for all ranks on its rail */
+    double network_hop;  /* microseconds from one kernel to another, through both proxies */
+};
+
+/* What the library assumes, since it measures nothing. */
+extern const struct algo_links algo_usual_links;
+
 /* All that the choice may depend on: every rank passes the same values. */
 struct algo_request {
     enum kind kind;
@@ -65,6 +76,7 @@ struct algo_request {
     int core_count; /* in the union of the ranks' affinity masks, summed over the machines */
     bool on_device;
     struct algo_device device;
+    const struct algo_links *links; /* NULL for the usual ones */
 };
 
 struct algo_choice {
@@ -92,7 +104,10 @@ double algo_estimate(enum algorithm algorithm, const struct algo_request *reques
 /* A malformed RONDO_ALGO is an error. A malformed NCCL_ALGO or NCCL_PROTO gets a warning. */
 rondo_status algo_policy_parse(const struct settings *settings, struct algo_policy *policy);
 
-/* Serves every kind, sends and receives too, and never with ALGO_MAPPED. Allocates nothing. */
+/*
+ * Serves every kind, sends and receives too, and never with ALGO_MAPPED. Allocates nothing. The
+ * estimate is infinite if no plan can run, as where the streams of too many ranks wait.
+ */
 struct algo_choice algo_choose(const struct algo_policy *policy,
                                const struct algo_request *request);
 

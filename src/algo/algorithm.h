@@ -50,6 +50,7 @@ struct algo_load {
     bool has_replies;      /* each message gets one of its own size back */
     int links;             /* peers */
     int messages;          /* sent and received, for one tile */
+    int step_operands;     /* the most sources or destinations of a step; 0 if always few */
     int message_chunks;    /* as in the plan; 0 stands for 1 */
     double message_bytes;  /* the largest message, were it not cut into tiles */
     double moved_bytes;    /* sent and received */

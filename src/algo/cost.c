@@ -29,15 +29,25 @@ static const double LOOPBACK_SPEED = 20e3;
 static const double CLUSTER_FLIGHT = 20.0;
 static const double NIC_SPEED = 3e3; /* each way, for all ranks on its rail */
 
-/* On GPUs. The ports are those of NVLink, which is a model and has not been measured. */
+/* On GPUs. */
 static const double DEVICE_LAUNCH = 5.0;
 static const double DEVICE_HOP = 4.0;
 static const double SHARED_DEVICE_HOP =
     7.7; /* so that one_shot serves 4 ranks up to 1 MiB, as timed */
-static const double DEVICE_PORT_SPEED = 300e3; /* each way */
-static const double DEVICE_SPEED = 2700e3;     /* of its memory, for reads and writes together */
-static const double DEVICE_SWITCH = 145.0;     /* from one process to the next */
+static const double DEVICE_SPEED = 2700e3; /* of its memory, for reads and writes together */
+static const double DEVICE_SWITCH = 145.0; /* from one process to the next */
 static const double DEVICE_SLOTS_BYTES = 20 * MIB; /* one for each channel, to all peers */
+
+/*
+ * GPUs across hosts. None of this has been measured. The links are what NVLink 4 delivers, and a
+ * NIC of 400 Gbit/s. A message of a plan crosses the network as one slot for each channel.
+ */
+const struct algo_links algo_usual_links = {
+    .nvlink_speed = 300e3, .nic_speed = 50e3, .network_hop = 10.0};
+static const double PROXY_SLOT_BYTES = 128 * KIB;
+static const double PROXY_CHANNELS = 32;
+static const double PROXY_MESSAGE = 0.5; /* to hand a slot to a NIC, or to take one from it */
+static const double EXPOSED = 0.1; /* the share of a stage's time that a slower one does not hide */
 
 static double larger(double a, double b) {
     return a > b ? a : b;
@@ -143,26 +153,94 @@ static double turns_microseconds(const struct algo_request *request, const struc
            bytes * request->rank_count / DEVICE_SPEED;
 }
 
+static const struct algo_links *links_of(const struct algo_request *request) {
+    return request->links ? request->links : &algo_usual_links;
+}
+
+static double device_hop(const struct algo_request *request) {
+    return request->device.may_reply ? SHARED_DEVICE_HOP : DEVICE_HOP;
+}
+
+/* How long a kernel is busy with its sums, and with the bytes that it moves over NVLink. */
+static double kernel_microseconds(const struct algo_request *request, const struct algo_load *load,
+                                  double moved_bytes) {
+    const double port_bytes = moved_bytes / (load->one_way ? 1 : 2);
+    return port_bytes / links_of(request)->nvlink_speed + 2 * load->combined_bytes / DEVICE_SPEED;
+}
+
 static double device_microseconds(const struct algo_request *request,
                                   const struct algo_load *load) {
     if (request->device.streams_wait) {
         return turns_microseconds(request, load);
     }
-    const double hop = request->device.may_reply ? SHARED_DEVICE_HOP : DEVICE_HOP;
+    const double hop = device_hop(request);
     if (load->links == 0) {
         return DEVICE_LAUNCH + load->hops * hop +
                load->moved_bytes * load->busy_ranks / DEVICE_SPEED;
     }
     const double tiles = tiles_of(load, DEVICE_SLOTS_BYTES / (request->rank_count - 1));
     const double waits = load->one_way ? load->hops : load->hops * tiles;
-    const double port_bytes = load->moved_bytes / (load->one_way ? 1 : 2);
-    return DEVICE_LAUNCH + waits * hop + port_bytes / DEVICE_PORT_SPEED +
-           2 * load->combined_bytes / DEVICE_SPEED;
+    return DEVICE_LAUNCH + waits * hop + kernel_microseconds(request, load, load->moved_bytes);
+}
+
+/* The part of a GPU's plan that crosses the network. */
+struct crossing {
+    double rank_bytes; /* sent and received */
+    double latency;    /* of one slot, over all hops */
+    double proxy;      /* how long a rank's proxy is busy */
+    double wire;       /* how long a NIC is */
+};
+
+static struct crossing crossing_of(const struct algo_request *request,
+                                   const struct algo_load *load) {
+    const struct placement *placement = request->placement;
+    const struct network_load *network = &load->network;
+    const struct algo_links *links = links_of(request);
+    const double rank_bytes = (load->one_way ? 1 : 2) * network->host_bytes / network->senders;
+    const double slots = larger(network->messages, rank_bytes / PROXY_SLOT_BYTES);
+    const double first_slot = smaller(load->message_bytes, PROXY_SLOT_BYTES);
+    if (placement->is_loopback) {
+        return (struct crossing){.rank_bytes = rank_bytes,
+                                 .latency = network->hops *
+                                            (links->network_hop + first_slot / SOCKET_SPEED),
+                                 .proxy = slots * SOCKET_CALL + rank_bytes / SOCKET_SPEED,
+                                 .wire = network->host_bytes / LOOPBACK_SPEED};
+    }
+    const double nics = smaller(network->senders, placement->rail_count);
+    return (struct crossing){.rank_bytes = rank_bytes,
+                             .latency = network->hops *
+                                        (links->network_hop + first_slot / links->nic_speed),
+                             .proxy = slots * PROXY_MESSAGE,
+                             .wire = network->host_bytes / (nics * links->nic_speed)};
+}
+
+/*
+ * Kernels, proxies and NICs are the stages of a pipeline, so the slowest one sets the pace. Where
+ * ranks wait for answers, each batch takes the latency of all hops, which is one more stage.
+ */
+static double cluster_microseconds(const struct algo_request *request,
+                                   const struct algo_load *load) {
+    const struct crossing crossing = crossing_of(request, load);
+    if (request->device.streams_wait) {
+        return turns_microseconds(request, load) + crossing.latency +
+               larger(crossing.proxy, crossing.wire);
+    }
+    const double batches = batches_of(load, PROXY_CHANNELS * PROXY_SLOT_BYTES);
+    const double local_hops = larger(0, load->hops - load->network.hops);
+    const double latency = local_hops * device_hop(request) + crossing.latency;
+    const double waits = load->one_way ? 0 : (batches - 1) * latency;
+    const double kernel =
+        kernel_microseconds(request, load, larger(0, load->moved_bytes - crossing.rank_bytes));
+
+    const double slowest = larger(larger(kernel, waits), larger(crossing.proxy, crossing.wire));
+    const double others = kernel + waits + crossing.proxy + crossing.wire - slowest;
+    return DEVICE_LAUNCH + latency + slowest + EXPOSED * others;
 }
 
 double cost_microseconds(const struct algo_request *request, const struct algo_load *load) {
     if (request->on_device) {
-        return device_microseconds(request, load);
+        return placement_spans_hosts(request->placement) ? cluster_microseconds(request, load)
+                                                         : device_microseconds(request, load);
     }
     if (!placement_spans_hosts(request->placement)) {
         return host_microseconds(request, load, SLOT_BYTES, COMBINE_SPEED);

@@ -76,6 +76,7 @@ static struct algo_load load(const struct algo_call *call) {
         .has_replies = call->kind == KIND_ALL_REDUCE,
         .links = peers,
         .messages = messages,
+        .step_operands = call->rank_count,
         .message_bytes = chunk_bytes,
         .moved_bytes = messages * chunk_bytes,
         .combined_bytes = kind_table[call->kind].reduces ? call->bytes : 0,

@@ -444,6 +444,7 @@ static struct algo_load hierarchy_load(const struct algo_call *call,
         .one_way = is_broadcast,
         .links = others + owner.links,
         .messages = slices_moved * parts + 2 * owner.sends,
+        .step_operands = cut.teams.largest + 2, /* a broadcast's root has two children too */
         .message_chunks = message_chunks,
         .message_bytes = partial_bytes * message_chunks / slice_chunks,
         .moved_bytes = (slices_moved + packings) * slice_bytes + 2 * owner.bytes,

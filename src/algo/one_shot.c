@@ -154,11 +154,14 @@ static struct algo_load load(const struct algo_call *call) {
     const bool one_way = is_transfer || kind->rooted != ROOTED_NOT;
     const int peers = is_transfer ? 1 : call->rank_count - 1;
     const int messages = one_way ? peers : 2 * peers;
+    const bool only_pairs = is_transfer || call->kind == KIND_GATHER ||
+                            call->kind == KIND_SCATTER || call->kind == KIND_ALL_TO_ALL;
     return (struct algo_load){
         .hops = peers > 0,
         .one_way = one_way,
         .links = peers,
         .messages = messages,
+        .step_operands = only_pairs ? 1 : call->rank_count,
         .message_bytes = call->bytes,
         .moved_bytes = (peers > 0 ? messages : 1) * call->bytes,
         .combined_bytes = kind->reduces ? call->rank_count * call->bytes : 0,

@@ -527,6 +527,7 @@ static struct algo_load load(const struct algo_call *call) {
         .hops = traffic.hops + local_stages * parts + (!is_split && others >= slices),
         .links = others + traffic.links,
         .messages = slices_moved * parts + traffic.messages,
+        .step_operands = stages.hosts.largest,
         .message_chunks = message_chunks,
         .message_bytes = share * call->partial_bytes * message_chunks / slice_chunks,
         .moved_bytes = (slices_moved + packings + traffic.sent + traffic.received) * slice_bytes,

@@ -2,6 +2,8 @@
 
 #include "util/log.h"
 
+#include <math.h>
+
 static struct algo_request request_for(const struct plan_cache *cache,
                                        const struct operation *operation) {
     return (struct algo_request){.kind = operation->kind,
@@ -69,6 +71,13 @@ rondo_status plan_cache_choose(struct plan_cache *cache, const struct operation 
                                struct host_schedule *schedule) {
     const struct algo_request request = request_for(cache, operation);
     const struct algo_choice choice = algo_choose(cache->policy, &request);
+    if (isinf(choice.microseconds)) {
+        return fail(RONDO_ERROR_USAGE, "no plan for %s among %d ranks on GPUs can run %s",
+                    kind_table[operation->kind].name, cache->rank_count,
+                    cache->device.streams_wait
+                        ? "where streams wait, as without MPS on a shared GPU"
+                        : "with so many of them on a host");
+    }
     log_choice(cache, operation, &choice);
     advise_numbering(cache, &request);
     const struct plan_shape shape = algo_shape(&request, cache->rank, operation->root);

@@ -1,11 +1,13 @@
 /* The settings that limit the choice of algorithm, and the choice itself. */
 #include "algo/algo.h"
+#include "plan/print.h"
 #include "support/capture.h"
 #include "support/harness.h"
 #include "util/util.h"
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -194,8 +196,22 @@ static void transfers_ignore_the_policy(void) {
     CHECK(!choice.overrides_policy);
 }
 
+static int most_operands(const struct plan *plan) {
+    int most = 0;
+    for (int i = 0; i < plan->step_count; i++) {
+        const struct plan_step *step = &plan->steps[i];
+        most = max_int(most, max_int(step->source_count, step->destination_count));
+    }
+    return most;
+}
+
 static void check_choice(const char *rondo_algo, struct algo_request request) {
     const struct algo_choice choice = choose(rondo_algo, request);
+    if (isinf(choice.microseconds)) {
+        CHECK(request.on_device && request.rank_count > 255);
+        CHECK(request.device.streams_wait || request.kind == KIND_REDUCE_SCATTER);
+        return;
+    }
     CHECK(isfinite(choice.microseconds) && choice.microseconds >= 0);
     CHECK(choice.algorithm != ALGO_MAPPED);
     CHECK(!request.device.streams_wait || algo_is_direct(choice.algorithm));
@@ -204,11 +220,12 @@ static void check_choice(const char *rondo_algo, struct algo_request request) {
     struct plan plan;
     CHECK_EQUAL(algo_build(choice.algorithm, &shape, &plan), RONDO_OK);
     CHECK(plan.message_chunks <= 256);
+    CHECK(!request.on_device || most_operands(&plan) <= 255);
     plan_free(&plan);
 }
 
 static void every_request_gets_a_plan(void) {
-    const int rank_counts[] = {1, 2, 3, 64, 257, 999};
+    const int rank_counts[] = {1, 2, 3, 64, 255, 256, 257, 999};
     const size_t sizes[] = {0, MIB, SIZE_MAX / 1024};
     for (int kind = 0; kind < KIND_COUNT; kind++) {
         for (size_t i = 0; i < LENGTH(rank_counts) * LENGTH(sizes); i++) {
@@ -228,6 +245,92 @@ static void every_request_gets_a_plan(void) {
     }
 }
 
+/* Free it with free. */
+static struct placement *place_in_blocks(int host_count, int host_size, int rail_count) {
+    static int hosts[4096];
+    static int rails[4096];
+    for (int rank = 0; rank < host_count * host_size; rank++) {
+        hosts[rank] = rank / host_size;
+        rails[rank] = rank % host_size % rail_count;
+    }
+    struct placement *placement;
+    CHECK_EQUAL(placement_create(host_count * host_size, hosts, rails, &placement), RONDO_OK);
+    return placement;
+}
+
+static struct algo_request on_gpus(enum kind kind, const struct placement *placement,
+                                   size_t bytes) {
+    struct algo_request request = request_for(kind, placement->rank_count, bytes);
+    request.placement = placement;
+    request.on_device = true;
+    return request;
+}
+
+static struct plan chosen_plan(const char *rondo_algo, struct algo_request request, int rank) {
+    const struct algo_choice choice = choose(rondo_algo, request);
+    CHECK(isfinite(choice.microseconds));
+    const struct plan_shape shape = algo_shape(&request, rank, 0);
+    struct plan plan;
+    CHECK_EQUAL(algo_build(choice.algorithm, &shape, &plan), RONDO_OK);
+    return plan;
+}
+
+static struct plan_traffic network_traffic(struct algo_request request, int rank) {
+    struct plan plan = chosen_plan("", request, rank);
+    struct plan_summary summary;
+    CHECK_EQUAL(plan_summarize(&plan, request.type, request.count, &summary), RONDO_OK);
+    plan_free(&plan);
+    return summary.network;
+}
+
+/* Each row is tried with one NIC and with one for each GPU, in a cluster and on loopback. */
+static void gpus_on_two_hosts_send_each_byte_once(void) {
+    const int host_sizes[] = {1, 2, 4, 8};
+    for (size_t i = 0; i < 4 * LENGTH(host_sizes); i++) {
+        const int size = host_sizes[i / 4];
+        struct placement *placement = place_in_blocks(2, size, i % 2 ? size : 1);
+        placement->is_loopback = i & 2;
+        for (size_t bytes = 4 * MIB; bytes <= 4096 * MIB; bytes *= 2) {
+            for (int rank = 0; rank < 2 * size; rank++) {
+                const struct algo_request request = on_gpus(KIND_ALL_REDUCE, placement, bytes);
+                CHECK_THAT(network_traffic(request, rank).sent_bytes == (double)bytes / size,
+                           "row %zu, %zu bytes", i, bytes);
+            }
+        }
+        free(placement);
+    }
+}
+
+static void gpus_relay_a_small_all_to_all(void) {
+    for (int i = 0; i < 4; i++) {
+        struct placement *placement = place_in_blocks(4, 4, i % 2 ? 4 : 1);
+        placement->is_loopback = i & 2;
+        for (size_t bytes = 4; bytes <= 4 * KIB; bytes *= 4) {
+            const struct algo_request request = on_gpus(KIND_ALL_TO_ALL, placement, bytes);
+            CHECK_EQUAL(choose("", request).algorithm, ALGO_RELAY);
+        }
+        CHECK(algo_is_direct(choose("", on_gpus(KIND_ALL_TO_ALL, placement, 16 * MIB)).algorithm));
+        free(placement);
+    }
+}
+
+static void steps_across_hosts_fit_a_kernel(void) {
+    const int layouts[][2] = {{32, 8}, {512, 8}, {2, 256}, {300, 1}};
+    for (size_t i = 0; i < LENGTH(layouts); i++) {
+        struct placement *placement = place_in_blocks(layouts[i][0], layouts[i][1], 1);
+        for (int kind = 0; kind < COLLECTIVE_COUNT; kind++) {
+            for (int forced = 0; forced < ALGO_COUNT; forced++) {
+                struct plan plan = chosen_plan(algo_name(forced), on_gpus(kind, placement, KIB), 0);
+                CHECK_THAT(most_operands(&plan) <= 255, "%s of %s on %dx%d",
+                           algo_name(plan.algorithm), kind_table[kind].name, layouts[i][0],
+                           layouts[i][1]);
+                plan_free(&plan);
+            }
+        }
+        free(placement);
+    }
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(lists_of_algorithms),
@@ -242,6 +345,9 @@ int main(int argc, char **argv) {
         CASE(messages_must_fit_a_slot),
         CASE(transfers_ignore_the_policy),
         CASE(every_request_gets_a_plan),
+        CASE(gpus_on_two_hosts_send_each_byte_once),
+        CASE(gpus_relay_a_small_all_to_all),
+        CASE(steps_across_hosts_fit_a_kernel),
     };
     return RUN_CASES(cases, argc, argv);
 }
