@@ -1,14 +1,19 @@
-/* How many cores a rank has to spare, and the helper threads and channels that follow from that. */
+/* Which cores a rank has to spare or near its GPU, and the helper threads and channels it gets. */
 #include "config/settings.h"
 #include "support/harness.h"
+#include "topology/locality.h"
 #include "topology/spare_cores.h"
 #include "transport/tcp/channels.h"
 
 #include <ftw.h>
 #include <limits.h>
+#include <linux/mempolicy.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum {
     UNSET = -1
@@ -117,6 +122,65 @@ static void the_smallest_quota_above_a_process_counts(void) {
     CHECK(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS) == 0);
 }
 
+/* ---- Near a GPU ---- */
+
+static struct locality locality_with(const char *cpus, const char *numa_node) {
+    write_file("sys/bus/pci/devices/0000:9a:00.0/local_cpulist", cpus);
+    write_file("sys/bus/pci/devices/0000:9a:00.0/numa_node", numa_node);
+    return locality_find(root, (struct pci_address){.bus = 0x9a});
+}
+
+static void a_devices_cpus_and_node_are_the_kernels(void) {
+    CHECK(mkdtemp(root));
+    struct locality locality = locality_find(root, (struct pci_address){.bus = 0x9a});
+    CHECK(locality.numa_node == -1 && CPU_COUNT(&locality.cpus) == 0);
+    locality = locality_with("2-4,7,1022-5000\n", "3\n");
+    CHECK(locality.numa_node == 3 && CPU_COUNT(&locality.cpus) == 6);
+    CHECK(CPU_ISSET(2, &locality.cpus) && CPU_ISSET(4, &locality.cpus));
+    CHECK(CPU_ISSET(7, &locality.cpus) && CPU_ISSET(1023, &locality.cpus));
+    CHECK_EQUAL(locality_with("0\n", "-1\n").numa_node, -1);
+    CHECK(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS) == 0);
+}
+
+static cpu_set_t cpus_after_binding(const struct locality *locality) {
+    cpu_set_t cpus;
+    locality_bind_thread(locality);
+    CHECK(sched_getaffinity(0, sizeof cpus, &cpus) == 0);
+    return cpus;
+}
+
+static void binding_only_narrows_a_threads_cpus(void) {
+    const cpu_set_t allowed = cpus_after_binding(&(struct locality){0});
+    if (CPU_COUNT(&allowed) < 2) {
+        test_skip("it needs two CPUs");
+    }
+    struct locality near = {0};
+    CPU_SET(sched_getcpu(), &near.cpus);
+    cpu_set_t cpus = cpus_after_binding(&near);
+    CHECK(CPU_EQUAL(&cpus, &near.cpus));
+    struct locality elsewhere = {0};
+    CPU_XOR(&elsewhere.cpus, &allowed, &near.cpus);
+    cpus = cpus_after_binding(&elsewhere);
+    CHECK(CPU_EQUAL(&cpus, &near.cpus));
+}
+
+static void memory_prefers_the_node(void) {
+    const size_t bytes = (size_t)getpagesize();
+    void *page = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    unsigned node;
+    int policy;
+    unsigned long nodes[16];
+    CHECK(page != MAP_FAILED && getcpu(NULL, &node) == 0);
+    locality_place_memory(&(struct locality){.numa_node = -1}, page, bytes);
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0, page, MPOL_F_ADDR) != 0) {
+        test_skip("this process may not use memory policies");
+    }
+    CHECK_EQUAL(policy, MPOL_DEFAULT);
+    locality_place_memory(&(struct locality){.numa_node = (int)node}, page, bytes);
+    CHECK(syscall(SYS_get_mempolicy, &policy, nodes, 64 * LENGTH(nodes), page, MPOL_F_ADDR) == 0);
+    CHECK(policy == MPOL_PREFERRED && nodes[node / 64] == 1UL << node % 64);
+}
+
 /* ---- Threads and channels ---- */
 
 static int helpers_with(const char *setting, int spare_cores) {
@@ -182,6 +246,9 @@ int main(int argc, char **argv) {
         CASE(only_cores_in_the_mask_count),
         CASE(ranks_under_a_quota_share_it),
         CASE(the_smallest_quota_above_a_process_counts),
+        CASE(a_devices_cpus_and_node_are_the_kernels),
+        CASE(binding_only_narrows_a_threads_cpus),
+        CASE(memory_prefers_the_node),
         CASE(the_setting_overrides_the_spare_cores),
         CASE(channels_follow_the_end_with_more_threads),
         CASE(extra_sockets_are_bounded_in_a_job_of_any_size),
