@@ -40,7 +40,8 @@ typedef enum rondo_status {
     RONDO_ERROR_PEER = 7,     /* a rank that is needed died, aborted or left */
     RONDO_ERROR_TIMEOUT = 8,
     RONDO_ERROR_ABORTED = 9,
-    RONDO_ERROR_INTERNAL = 10
+    RONDO_ERROR_INTERNAL = 10,
+    RONDO_ERROR_CANCELED = 11 /* see rondo_request_cancel */
 } rondo_status;
 
 /* Gives the library's version, as "major.minor.patch". */
@@ -125,10 +126,15 @@ typedef struct rondo_comm_config {
      */
     int nonblocking;
     int max_blocks; /* the most thread blocks that one kernel may use; 0 lets Rondo choose */
+    /*
+     * For rondo_comm_create, if the ranks are a part of a larger job: each one's number in that,
+     * which messages and `rondo status` then give too. It is copied. Children keep the numbers.
+     */
+    const int *job_ranks;
 } rondo_comm_config;
 
 #define RONDO_COMM_CONFIG_INIT                                                                     \
-    { sizeof(rondo_comm_config), NULL, -1, 0 }
+    { sizeof(rondo_comm_config), NULL, -1, 0, NULL }
 
 /* Counts the usable GPUs. It gives 0 where RONDO_DEVICE_AUTO means the host. */
 RONDO_API rondo_status rondo_gpu_count(int *count);
@@ -345,6 +351,29 @@ RONDO_API rondo_status rondo_send(rondo_comm *comm, const void *input, size_t co
 RONDO_API rondo_status rondo_recv(rondo_comm *comm, void *output, size_t count, rondo_type type,
                                   int peer, rondo_stream stream);
 
+/*
+ * ---- Sends and receives with tags, on host communicators. Device communicators refuse them. ----
+ *
+ * A receive takes the oldest send from `peer` that has its tag, and the two must agree in size and
+ * type. They never match a send or a receive without a tag. A send may wait for its receive, unless
+ * it is to this rank itself. If a peer is gone, only the tagged transfers that need it fail, and
+ * the communicator stays usable.
+ */
+
+enum {
+    RONDO_ANY_RANK = -1
+};
+
+RONDO_API rondo_status rondo_send_tagged(rondo_comm *comm, const void *input, size_t count,
+                                         rondo_type type, int peer, uint32_t tag);
+
+/*
+ * `peer` may be RONDO_ANY_RANK. Unless `source` is NULL, the sender's rank is written there with
+ * the data, so it must last as long as `output`.
+ */
+RONDO_API rondo_status rondo_recv_tagged(rondo_comm *comm, void *output, size_t count,
+                                         rondo_type type, int peer, uint32_t tag, int *source);
+
 /* ---- Groups ---- */
 
 /*
@@ -375,8 +404,8 @@ typedef struct rondo_request rondo_request;
  *
  * A communicator's collectives keep their call order, and so do its sends to each rank and its
  * receives from each, whether they are requests or blocking calls. Nothing else is ordered: a
- * receive holds up no later send or collective. Finalize and destroy wait for the requests, and
- * revoke and abort fail them.
+ * receive holds up no later send or collective. Finalize and destroy cancel the tagged receives that
+ * have met no send, and wait for the rest. Revoke and abort fail all requests.
  */
 RONDO_API rondo_status rondo_group_end_async(rondo_request **request);
 
@@ -393,8 +422,21 @@ enum {
  * Like rondo_request_test, but first waits for up to `seconds`. Running out of time harms nothing.
  * With RONDO_NO_TIMEOUT or RONDO_WAIT_AGAIN, the thread that made the request counts as being in a
  * blocking call: no other thread may use the communicator, and a deadlock is reported as an error.
+ * A tagged transfer cannot stall or time out before such a wait, or rondo_request_set_timeout.
  */
 RONDO_API rondo_status rondo_request_wait(rondo_request *request, double seconds, int flags);
+
+/*
+ * Replaces the communicator's timeout for one request of rondo_group_end_async, and starts its
+ * clock anew. 0 means no limit. Any thread may call it.
+ */
+RONDO_API rondo_status rondo_request_set_timeout(rondo_request *request, double seconds);
+
+/*
+ * Ends the request's tagged receives that have met no send, with RONDO_ERROR_CANCELED. The rest of
+ * its work goes on. Any thread may call it. Wait for the request to learn which way it went.
+ */
+RONDO_API rondo_status rondo_request_cancel(rondo_request *request);
 
 /* For an error, rondo_last_error gives the text during the call. */
 typedef void (*rondo_callback)(rondo_status status, void *context);

@@ -92,7 +92,7 @@ endforeach()
 add_spread_test(api_resources halves a_thousand_communicators_leak_nothing)
 # It counts mappings exactly, and helper threads' stacks vary. network_helper_threads counts those.
 set_property(TEST halves_api_resources APPEND PROPERTY ENVIRONMENT NCCL_SOCKET_NTHREADS=0)
-foreach(suite hashes absence requests revoke_and_grow)
+foreach(suite hashes absence requests revoke_and_grow tags)
   add_spread_test(api_${suite} interleaved)
 endforeach()
 

@@ -83,7 +83,9 @@ INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, r
         return fail(RONDO_ERROR_ARGUMENT, "%s: datatype is %d, which is not a type", kind->name,
                     (int)operation->type);
     }
-    if (UNLIKELY((unsigned)operation->root >= (unsigned)comm->rank_count)) {
+    const bool is_from_any_rank =
+        operation->kind == KIND_RECV && operation->is_tagged && operation->root == RONDO_ANY_RANK;
+    if (UNLIKELY((unsigned)operation->root >= (unsigned)comm->rank_count) && !is_from_any_rank) {
         return fail(RONDO_ERROR_ARGUMENT, "%s: %s is %d, but must be from 0 to %d", kind->name,
                     kind_is_transfer(operation->kind) ? "peer" : "root", operation->root,
                     comm->rank_count - 1);
@@ -165,6 +167,7 @@ INLINE rondo_status submit(enum kind kind, rondo_comm *handle, const void *input
     operation.scalar_on_device = false;
     operation.stream = stream;
     operation.is_queued = false;
+    operation.is_tagged = false;
     return group_record(handle_leave(dispatch(comm, &operation, op)));
 }
 
@@ -220,4 +223,37 @@ rondo_status rondo_send(rondo_comm *comm, const void *input, size_t count, rondo
 rondo_status rondo_recv(rondo_comm *comm, void *output, size_t count, rondo_type type, int peer,
                         rondo_stream stream) {
     return submit(KIND_RECV, comm, NULL, output, count, type, 0, peer, stream);
+}
+
+static rondo_status dispatch_tagged(rondo_comm *comm, struct operation *operation) {
+    if (comm->options.device.ordinal != RONDO_DEVICE_HOST) {
+        return fail(RONDO_ERROR_USAGE,
+                    "%s: a device communicator takes no tags, since its sends and receives match "
+                    "in the order of their streams",
+                    kinds[operation->kind].name);
+    }
+    RETURN_IF_FAILED(comm_check_operation(comm, operation, RONDO_SUM));
+    return group_is_open() ? group_add_operation(comm, operation) : run_as_group(comm, operation);
+}
+
+static rondo_status submit_tagged(rondo_comm *handle, struct operation *operation) {
+    rondo_comm *comm;
+    RETURN_IF_FAILED(group_record(comm_enter(handle, &comm)));
+    operation->is_tagged = true;
+    return group_record(handle_leave(dispatch_tagged(comm, operation)));
+}
+
+rondo_status rondo_send_tagged(rondo_comm *comm, const void *input, size_t count, rondo_type type,
+                               int peer, uint32_t tag) {
+    struct operation operation = {
+        .kind = KIND_SEND, .type = type, .root = peer, .count = count, .input = input, .tag = tag};
+    return submit_tagged(comm, &operation);
+}
+
+rondo_status rondo_recv_tagged(rondo_comm *comm, void *output, size_t count, rondo_type type,
+                               int peer, uint32_t tag, int *source) {
+    struct operation operation = {
+        .kind = KIND_RECV, .type = type, .root = peer, .count = count, .output = output, .tag = tag};
+    operation.source = source;
+    return submit_tagged(comm, &operation);
 }

@@ -85,6 +85,11 @@ static rondo_status join(rondo_comm **comm, const struct unique_id *id, int rank
     setup->id = *id;
     setup->comm->rank = rank;
     setup->comm->rank_count = size;
+    const rondo_status status = comm_take_job_ranks(setup->comm, config);
+    if (status != RONDO_OK) {
+        setups_discard(&setup, 1);
+        return status;
+    }
     if (size > 1) {
         comm_id_begin(id, rank);
     }

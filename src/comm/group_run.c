@@ -20,7 +20,9 @@ static uintptr_t queue_key(const struct executor *executor, enum kind kind, int 
 }
 
 static uintptr_t key_of(const struct task *task) {
-    return queue_key(task->executor, task->operation.kind, task->operation.root);
+    const struct operation *operation = &task->operation;
+    return operation->is_tagged ? (uintptr_t)task
+                                : queue_key(task->executor, operation->kind, operation->root);
 }
 
 static struct task_queue *find_queue(const struct sorted_tasks *sorted, uintptr_t key) {
@@ -48,7 +50,11 @@ static rondo_status sort_into_queues(struct sorted_tasks *sorted, struct task *t
             queue = &sorted->queues[sorted->count++];
             sorted->has_devices |= executor_is_on_device(tasks[i].executor);
             TAILQ_INIT(&queue->tasks);
-            TAILQ_INSERT_TAIL(&sorted->list, queue, link);
+            if (tasks[i].operation.is_tagged) {
+                TAILQ_INSERT_HEAD(&sorted->list, queue, link); /* so they keep their order */
+            } else {
+                TAILQ_INSERT_TAIL(&sorted->list, queue, link);
+            }
             if (sorted->count > FEW_QUEUES && !hash_table_add(&sorted->later_queues, key, queue)) {
                 return fail_no_memory("a group");
             }
@@ -105,7 +111,7 @@ static rondo_status pair_own_transfers(const struct sorted_tasks *sorted) {
 }
 
 static bool is_alone(const struct task *task) {
-    return task->executor->rank_count == 1;
+    return task->executor->rank_count == 1 && !task->operation.is_tagged;
 }
 
 /* Runs the chosen queues one after another, and takes them off the list. */

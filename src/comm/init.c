@@ -182,7 +182,7 @@ static rondo_status attach(struct setup *setup) {
     comm->peers.on_news = multi_host_publish;
     comm->peers.owner = comm;
     atomic_store(&comm->peers.parent_ranks, setup->shrink ? comm->parent_ranks : NULL);
-    comm->peers.subgroup = comm->subgroup;
+    peers_set_subgroup(&comm->peers, comm->subgroup, is_first);
     comm->monitored = (struct monitored_rank){.peers = &comm->peers,
                                               .health = &comm->health,
                                               .overlay = &comm->remote.overlay,

@@ -227,7 +227,9 @@ static void describe(const struct access *access, struct text *text) {
     const bool is_uneven = task->called_as != operation->kind;
     text_add(text, "the %s of %s%s", is_output ? "output (recvbuff)" : "input (sendbuff)",
              kind_table[task->called_as].name, is_uneven ? "_v" : "");
-    if (kind_is_transfer(operation->kind)) {
+    if (operation->root == RONDO_ANY_RANK) {
+        text_add(text, " from any rank");
+    } else if (kind_is_transfer(operation->kind)) {
         text_add(text, " %s rank %d", is_output ? "from" : "to", operation->root);
     }
     text_add(text, " (%zu bytes at %p)",

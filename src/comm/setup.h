@@ -93,6 +93,9 @@ void child_dup(struct setup *setup, uint64_t number);
 /* Afterwards: if the ranks are a subgroup of the job, records their numbers in the job. */
 rondo_status child_find_job_ranks(const struct setup *setup);
 
+/* Likewise for a communicator that has no parent, if its config gives them. */
+rondo_status comm_take_job_ranks(rondo_comm *comm, const rondo_comm_config *config);
+
 /* ---- init.c: meets the other ranks, and ends in COMM_READY or COMM_CREATE_FAILED ---- */
 
 rondo_status comm_init(struct setup *setup);

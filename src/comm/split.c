@@ -211,22 +211,41 @@ static bool is_subgroup(const struct setup *setup) {
     return differs;
 }
 
+static rondo_status make_subgroup(rondo_comm *comm, const char *name) {
+    comm->subgroup = malloc(sizeof *comm->subgroup + (size_t)comm->rank_count * sizeof(int));
+    if (!comm->subgroup) {
+        return fail_no_memory("a communicator");
+    }
+    snprintf(comm->subgroup->name, sizeof comm->subgroup->name, "%s", name);
+    return RONDO_OK;
+}
+
 rondo_status child_find_job_ranks(const struct setup *setup) {
     if (!setup->parent || !is_subgroup(setup)) {
         return RONDO_OK;
     }
     rondo_comm *comm = setup->comm;
     const struct subgroup *outer = setup->parent->subgroup;
-    struct subgroup *made = malloc(sizeof *made + (size_t)comm->rank_count * sizeof(int));
-    if (!made) {
-        return fail_no_memory("a communicator");
-    }
     const rondo_comm *named = comm->options.is_inner ? setup->parent : comm;
-    snprintf(made->name, sizeof made->name, "%s", named->options.name);
+    RETURN_IF_FAILED(make_subgroup(comm, named->options.name));
     for (int rank = 0; rank < comm->rank_count; rank++) {
-        const int parent_rank = setup->comm->parent_ranks[rank];
-        made->job_ranks[rank] = outer ? outer->job_ranks[parent_rank] : parent_rank;
+        const int parent_rank = comm->parent_ranks[rank];
+        comm->subgroup->job_ranks[rank] = outer ? outer->job_ranks[parent_rank] : parent_rank;
     }
-    comm->subgroup = made;
+    return RONDO_OK;
+}
+
+rondo_status comm_take_job_ranks(rondo_comm *comm, const rondo_comm_config *config) {
+    if (!config || config->size <= offsetof(rondo_comm_config, job_ranks) || !config->job_ranks) {
+        return RONDO_OK;
+    }
+    RETURN_IF_FAILED(make_subgroup(comm, comm->options.name));
+    for (int rank = 0; rank < comm->rank_count; rank++) {
+        if (config->job_ranks[rank] < 0) {
+            return fail(RONDO_ERROR_ARGUMENT, "config->job_ranks[%d] is %d, but must be 0 or more",
+                        rank, config->job_ranks[rank]);
+        }
+        comm->subgroup->job_ranks[rank] = config->job_ranks[rank];
+    }
     return RONDO_OK;
 }

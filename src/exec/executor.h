@@ -215,8 +215,11 @@ static inline const char *executor_local_transport(const struct executor *execut
 
 /* ---- For the executors themselves ---- */
 
+/* Such a send meets its receive in the same group. Tagged ones are matched like any others. */
 static inline bool task_is_with_self(const struct task *task) {
-    return kind_is_transfer(task->operation.kind) && task->operation.root == task->executor->rank;
+    const struct operation *operation = &task->operation;
+    return kind_is_transfer(operation->kind) && operation->root == task->executor->rank &&
+           !operation->is_tagged;
 }
 
 /* Finds the operation's schedule, reads its scalar, and saves its input if need be. */

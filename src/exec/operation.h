@@ -25,6 +25,9 @@ struct operation {
     bool is_uncaptured; /* a device's check found so, which holds unless it is queued */
     struct signature signature;
     bool is_queued;
+    bool is_tagged;
+    uint32_t tag;             /* with is_tagged */
+    int *source;              /* likewise: where a receive tells its sender, or NULL */
     struct queueing queueing; /* with is_queued */
 };
 

@@ -1,7 +1,7 @@
 /*
  * A task is an operation in a group or a request. A queue holds one rank's collectives, its sends
  * to one rank, or its receives from one. The tasks of a queue run in order, and queues run side by
- * side.
+ * side. In a group, a tagged transfer has a queue to itself.
  */
 #pragma once
 
@@ -21,6 +21,11 @@ struct task {
 
     rondo_request *request; /* or NULL */
     double timeout;         /* in a request: the communicator's when that was made */
+    int64_t waited_since;   /* when it was first part of a long wait, or 0 */
+
+    /* For a tagged transfer. */
+    TAILQ_ENTRY(task) in_matcher;
+    bool is_matched;
 };
 
 TAILQ_HEAD(task_list, task);

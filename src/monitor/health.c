@@ -68,15 +68,35 @@ rondo_status health_fail_with_last_error(struct health *health, rondo_status sta
                   !log_reaches_stderr(LOG_WARN));
 }
 
-rondo_status health_fail_for_absence(struct health *health, int peer, const char *what) {
+static rondo_status describe_absence(const struct health *health, int peer, const char *what,
+                                     struct text *text) {
     const struct peer_table *peers = health->peers;
-    struct text text = {0};
-    const rondo_status status = peer_explain_absence(peers, peer, &text);
+    const rondo_status status = peer_explain_absence(peers, peer, text);
     if (atomic_load(&peers->entries[peer].liveness.presence) != PRESENCE_FAILED &&
         !health->is_silent) {
-        text_add(&text, "; rank %d needed it for %s", peers->rank, what);
+        text_add(text, "; rank %d", peers->rank);
+        peer_add_job_rank(peers, peers->rank, text);
+        text_add(text, " needed it for %s", what);
     }
+    return status;
+}
+
+rondo_status health_fail_for_absence(struct health *health, int peer, const char *what) {
+    struct text text = {0};
+    const rondo_status status = describe_absence(health, peer, what, &text);
     return health_fail(health, status, text.string);
+}
+
+rondo_status health_explain_absence(const struct health *health, int peer, const char *what,
+                                    bool is_news) {
+    struct text text = {0};
+    const rondo_status status = describe_absence(health, peer, what, &text);
+    if (is_news) {
+        print(health, text.string);
+        cause_post(health->peers, text.string);
+    }
+    status_remember(text.string);
+    return status;
 }
 
 void health_revoke(struct health *health) {

@@ -75,6 +75,13 @@ rondo_status health_fail_with_last_error(struct health *health, rondo_status sta
  */
 rondo_status health_fail_for_absence(struct health *health, int peer, const char *what);
 
+/*
+ * Gives the same error for one operation, and leaves the communicator usable. If it is news, it is
+ * printed, and posted as the cause should this rank now leave.
+ */
+rondo_status health_explain_absence(const struct health *health, int peer, const char *what,
+                                    bool is_news);
+
 /* Like a failure, but the user's own doing. */
 void health_revoke(struct health *health);
 

@@ -145,6 +145,27 @@ static void recall_matched_transfers(const struct peer_table *peers, enum kind k
     }
 }
 
+static void add_ends(const struct peer_table *peers, const struct rank_call *sender,
+                     const struct rank_call *receiver, struct text *text) {
+    peer_name(peers, sender->rank, text);
+    text_add(text, " sent a ");
+    signature_describe(&sender->signature, text);
+    text_add(text, ", but ");
+    peer_name(peers, receiver->rank, text);
+    text_add(text, " expected a ");
+    signature_describe(&receiver->signature, text);
+}
+
+rondo_status mismatch_fail_on_tag(struct health *health, uint32_t tag,
+                                  const struct rank_call *sender,
+                                  const struct rank_call *receiver) {
+    struct text text = {0};
+    text_add(&text, "mismatch in the %s of a transfer with tag %u: ",
+             signature_difference(&sender->signature, &receiver->signature), tag);
+    add_ends(health->peers, sender, receiver, &text);
+    return health_fail(health, RONDO_ERROR_MISMATCH, text.string);
+}
+
 rondo_status mismatch_fail_on_transfer(struct health *health, const struct rank_call *sender,
                                        const struct rank_call *receiver) {
     const struct peer_table *peers = health->peers;
@@ -152,13 +173,7 @@ rondo_status mismatch_fail_on_transfer(struct health *health, const struct rank_
     text_add(&text, "mismatch in the %s of transfer %u: ",
              signature_difference(&sender->signature, &receiver->signature),
              receiver->signature.call);
-    peer_name(peers, sender->rank, &text);
-    text_add(&text, " sent a ");
-    signature_describe(&sender->signature, &text);
-    text_add(&text, ", but ");
-    peer_name(peers, receiver->rank, &text);
-    text_add(&text, " expected a ");
-    signature_describe(&receiver->signature, &text);
+    add_ends(peers, sender, receiver, &text);
     if (peers->rank == sender->rank) {
         recall_matched_transfers(peers, KIND_SEND, receiver->rank, sender->signature.call, &text);
     } else {

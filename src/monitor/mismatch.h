@@ -57,3 +57,6 @@ rondo_status mismatch_fail_on_message(struct health *health, const struct signat
 
 rondo_status mismatch_fail_on_transfer(struct health *health, const struct rank_call *sender,
                                        const struct rank_call *receiver);
+
+rondo_status mismatch_fail_on_tag(struct health *health, uint32_t tag,
+                                  const struct rank_call *sender, const struct rank_call *receiver);

@@ -121,7 +121,8 @@ static void add_cause(const struct stall_report *report, struct text *text) {
 struct stalled_wait stalled_call(const struct wait_record *record) {
     struct stalled_wait wait = {.since = record->since,
                                 .name = record->call,
-                                .ranks_have_called = record->suspect_has_called};
+                                .ranks_have_called = record->suspect_has_called,
+                                .collective = record->collective};
     rank_set_add(&wait.ranks, record->suspect);
     return wait;
 }
@@ -138,6 +139,23 @@ static void add_key(const struct stall_report *report, const struct stalled_wait
     text_add(text, " to %s", key->ranks_have_called ? "answer" : "submit it");
 }
 
+/* The suspect is only the first of the ranks that have yet to make a collective call. */
+static void add_late_ranks(const struct peer_table *peers, uint32_t call, struct text *text) {
+    struct rank_set late = {0};
+    int count = 0;
+    for (int rank = 0; rank < peers->rank_count; rank++) {
+        if (call_is_before(history_latest(&peers->entries[rank].calls.collectives), call)) {
+            rank_set_add(&late, rank);
+            count++;
+        }
+    }
+    if (count > 1) {
+        text_add(text, "; in all, ranks ");
+        peers_list_numbers(peers, &late, text);
+        text_add(text, " have not called");
+    }
+}
+
 /* For a sentence that ends in "for ". */
 static void add_awaited(const struct stall_report *report, struct text *text) {
     if (!report->table.peers) {
@@ -146,6 +164,9 @@ static void add_awaited(const struct stall_report *report, struct text *text) {
     }
     peers_name_set(report->table.peers, &report->waits->ranks, text);
     add_cause(report, text);
+    if (report->waits->collective != 0) {
+        add_late_ranks(report->table.peers, report->waits->collective, text);
+    }
     if (report->detail) {
         text_add(text, " (%s)", report->detail);
     }
@@ -166,6 +187,9 @@ void stall_describe(const struct stall_report *report, struct text *text) {
         peer_name(report->table.peers, report->rank, text); /* its number alone may mislead */
     } else {
         text_add(text, "rank %d", report->rank);
+    }
+    if (report->kind == STALL_OF_CALL) {
+        peer_add_job_rank(report->table.peers, report->rank, text);
     }
     text_add(text, " has waited %.1f s in %s for ", seconds_since(report->waits->since),
              report->waits->name);
@@ -271,6 +295,7 @@ rondo_status stall_update(struct stall *stall, struct wait_record *record, doubl
         begin_epoch(stall, 0, now);
     }
     settle(stall, record, now);
+    const int64_t timed_since = record->since != 0 ? record->since : stall->since;
     record->since = stall->since;
     record->looked_at = stall->looked_at;
     stall->looked_at = now;
@@ -284,7 +309,9 @@ rondo_status stall_update(struct stall *stall, struct wait_record *record, doubl
     if (stall_is_interrupted()) {
         return stall_interrupt(stall, record->call);
     }
-    const struct stalled_wait wait = stalled_call(record);
+    struct stalled_wait wait = stalled_call(record);
+    const bool is_overdue = now >= time_after(timed_since, timeout);
+    wait.since = is_overdue ? timed_since : wait.since;
     const struct stall_report report = {.kind = STALL_OF_CALL,
                                         .rank = peers->rank,
                                         .table.peers = peers,
@@ -292,7 +319,7 @@ rondo_status stall_update(struct stall *stall, struct wait_record *record, doubl
                                         .wait_count = 1};
     struct text error = {0};
     const rondo_status status =
-        stall_review(&report, stall->warn_after, timeout, &stall->warn_at, &error);
+        stall_review(&report, stall->warn_after, is_overdue ? timeout : 0, &stall->warn_at, &error);
     return status == RONDO_OK ? RONDO_OK : health_fail(stall->health, status, error.string);
 }
 

@@ -22,6 +22,7 @@ struct stalled_wait {
     const char *name; /* such as "call 7 (barrier)" or `key "grad"` */
     struct rank_set ranks;
     bool ranks_have_called; /* they have made that call, or submitted that key */
+    uint32_t collective;    /* as in a wait record */
 };
 
 struct stall_report {
@@ -81,7 +82,9 @@ struct stall {
 
 /*
  * Call it after each look that got nowhere. It fills in the record's times and links, and posts it.
- * A deadlock, an interrupt or the timeout fails the communicator, and is returned.
+ * A deadlock, an interrupt or the timeout fails the communicator, and is returned. The timeout
+ * counts from the record's `since` if the caller has set that, and otherwise from the first such
+ * look.
  */
 rondo_status stall_update(struct stall *stall, struct wait_record *record, double timeout);
 

@@ -33,6 +33,7 @@ static inline ncclResult_t result_of(rondo_status status) {
     case RONDO_ERROR_TIMEOUT: /* older clients do not know ncclTimeout */
         return ncclRemoteError;
     case RONDO_ERROR_INTERNAL:
+    case RONDO_ERROR_CANCELED: /* no call of NCCL's can be */
         break;
     }
     return ncclInternalError;

@@ -346,6 +346,22 @@ bool peer_is_silent(const struct peer_table *peers, int rank) {
            now - atomic_load(&peers->header->queries_since) > limit;
 }
 
+void peers_set_subgroup(struct peer_table *peers, const struct subgroup *subgroup, bool is_first) {
+    peers->subgroup = subgroup;
+    if (subgroup && is_first) {
+        peers->summary->is_subgroup = true;
+        for (int rank = 0; rank < peers->rank_count; rank++) {
+            peers->entries[rank].job_rank = subgroup->job_ranks[rank];
+        }
+    }
+}
+
+void peer_add_job_rank(const struct peer_table *peers, int rank, struct text *text) {
+    if (peers->subgroup) {
+        text_add(text, " (rank %d of the job)", peers->subgroup->job_ranks[rank]);
+    }
+}
+
 void peer_name(const struct peer_table *peers, int rank, struct text *text) {
     const struct peer *entry = &peers->entries[rank];
     const int *parent_ranks = atomic_load(&peers->parent_ranks);
@@ -361,9 +377,7 @@ void peer_name(const struct peer_table *peers, int rank, struct text *text) {
     } else if (subgroup) {
         text_add(text, " of a subgroup");
     }
-    if (subgroup) {
-        text_add(text, " (rank %d of the job)", subgroup->job_ranks[rank]);
-    }
+    peer_add_job_rank(peers, rank, text);
 }
 
 void peers_name_set(const struct peer_table *peers, const struct rank_set *ranks,
@@ -378,5 +392,35 @@ void peers_name_set(const struct peer_table *peers, const struct rank_set *ranks
     }
     if (count > most_named) {
         text_add(text, " and %d more", count - most_named);
+    }
+}
+
+/* With NULL `numbers`, each rank stands for itself. */
+static void list_numbers(const struct peer_table *peers, const struct rank_set *ranks,
+                         const int *numbers, struct text *text) {
+    const char *separator = "";
+    for (int first = rank_set_next(ranks, 0); first < peers->rank_count;) {
+        int last = first;
+        while (last + 1 < peers->rank_count && rank_set_has(ranks, last + 1) &&
+               (!numbers || numbers[last + 1] - 1 == numbers[last])) {
+            last++;
+        }
+        text_add(text, "%s%d", separator, numbers ? numbers[first] : first);
+        if (last > first) {
+            text_add(text, "%s%d", last > first + 1 ? " to " : ", ",
+                     numbers ? numbers[last] : last);
+        }
+        separator = ", ";
+        first = rank_set_next(ranks, last + 1);
+    }
+}
+
+void peers_list_numbers(const struct peer_table *peers, const struct rank_set *ranks,
+                        struct text *text) {
+    list_numbers(peers, ranks, NULL, text);
+    if (peers->subgroup) {
+        text_add(text, " (ranks ");
+        list_numbers(peers, ranks, peers->subgroup->job_ranks, text);
+        text_add(text, " of the job)");
     }
 }

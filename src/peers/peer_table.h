@@ -118,6 +118,7 @@ struct peer_errors {
 struct peer {
     alignas(PEER_SPACING) struct doorbell caller_doorbell;
     alignas(PEER_SPACING) struct peer_identity identity;
+    int job_rank; /* in a subgroup, for `rondo status` */
     struct peer_liveness liveness;
     struct peer_network network;
     struct peer_calls calls;
@@ -126,7 +127,7 @@ struct peer {
     struct peer_errors errors;
 };
 
-/* A communicator that comes of a split, and has not all of the job's ranks in their order. */
+/* A communicator that has not all of the job's ranks in their order. */
 struct subgroup {
     char name[COMM_NAME_BYTES];
     int job_ranks[];
@@ -139,6 +140,7 @@ struct table_summary {
     atomic_int first_mismatch; /* the first rank to fail with one, plus 1 */
     atomic_bool has_absences;  /* some rank is gone */
     atomic_bool has_captured;  /* some rank has captured a call in a CUDA graph */
+    uint8_t is_subgroup;       /* not a bool, since rondo status trusts no byte here */
     atomic_uint latest_call;   /* of any rank, at the last comparison */
     _Atomic int64_t lives_checked_at;
     _Atomic int64_t calls_compared_at;
@@ -180,6 +182,9 @@ rondo_status peer_table_open(struct peer_table *peers, void *memory, int rank, i
 /* Likewise, for a `claimant` that is described in words. */
 bool peer_table_admits(const struct peer_table *peers, const char *claimant, const char *version,
                        int rank_count);
+
+/* `subgroup` may be NULL. The first rank of a host copies it before it shares the memory. */
+void peers_set_subgroup(struct peer_table *peers, const struct subgroup *subgroup, bool is_first);
 
 /* For one who is no rank, such as `rondo status`. False if this release cannot read the memory. */
 bool peer_table_view(struct peer_table *peers, const void *memory, size_t bytes);
@@ -294,3 +299,10 @@ void peer_name(const struct peer_table *peers, int rank, struct text *text);
 /* Adds "rank 1 (host a, pid 7), rank 4 (host b, pid 9)", or the first few "and 3 more". */
 void peers_name_set(const struct peer_table *peers, const struct rank_set *ranks,
                     struct text *text);
+
+/* Adds "1, 4 to 9", and in a subgroup their numbers in the job. */
+void peers_list_numbers(const struct peer_table *peers, const struct rank_set *ranks,
+                        struct text *text);
+
+/* In a subgroup, adds " (rank 7 of the job)". */
+void peer_add_job_rank(const struct peer_table *peers, int rank, struct text *text);

@@ -56,8 +56,8 @@ struct link_states {
      * By peer, a bit for each connection on which this rank has more to send but no room, and for
      * each on which it has no room to receive. Peers WAIT_RECORD_PEERS apart share an entry.
      */
-    uint16_t held_up[WAIT_RECORD_PEERS];
-    uint16_t full[WAIT_RECORD_PEERS];
+    uint32_t held_up[WAIT_RECORD_PEERS];
+    uint32_t full[WAIT_RECORD_PEERS];
     uint64_t acknowledged; /* a count that grows whenever something that was sent arrives */
 };
 
@@ -68,7 +68,8 @@ struct wait_record {
     int64_t settled_since;             /* from then on it was also settled, as below */
     char call[WAIT_RECORD_CALL_BYTES]; /* such as "call 7 (all_reduce of 4 int8 (sum))" */
     int blocker;                       /* whom that call waits for */
-    int suspect; /* the likely cause: if it can be told, a rank that has not called */
+    int suspect;         /* the likely cause: if it can be told, a rank that has not called */
+    uint32_t collective; /* its call number; 0 for any other wait */
     bool suspect_has_called;
     bool is_settled;          /* only one of `blockers` can get this rank going again */
     struct rank_set blockers; /* a group may wait for several */

@@ -32,8 +32,8 @@ TAILQ_HEAD(async_group_list, async_group);
 struct async {
     struct proxy proxy;
     struct task_queue *queues; /* by their numbers; NULL until the first request */
-    atomic_bool is_awaited;    /* no more requests will come; any thread may set it */
-    size_t ended_tasks;        /* in this turn */
+    struct matcher matcher;
+    size_t ended_tasks; /* in this turn */
     struct async_group_list ended_groups;
 };
 
@@ -60,15 +60,19 @@ static void let_go(struct async_group *group) {
     request_let_go(group->request);
 }
 
-static void end_task(struct progress *progress, struct task_queue *queue, struct task *task,
-                     rondo_status status) {
-    (void)queue;
-    struct async *async = (struct async *)progress;
+static void end_task(void *owner, struct task *task, rondo_status status) {
+    struct async *async = owner;
     struct async_group *group = request_context(task->request, &worker);
     async->ended_tasks++;
     if (count_off(group, status)) {
         TAILQ_INSERT_TAIL(&async->ended_groups, group, link);
     }
+}
+
+static void end_queued_task(struct progress *progress, struct task_queue *queue, struct task *task,
+                            rondo_status status) {
+    (void)queue;
+    end_task((struct async *)progress, task, status);
 }
 
 static bool blocks_a_maker(const struct progress *progress) {
@@ -81,13 +85,18 @@ static bool blocks_a_maker(const struct progress *progress) {
             }
         }
     }
+    TAILQ_FOREACH(task, &progress->matcher->tasks, in_matcher) {
+        if (request_blocks_its_maker(task->request)) {
+            return true;
+        }
+    }
     return false;
 }
 
 /* The user's thread may have submitted more work just before it blocked. */
 static bool is_settled(const struct progress *progress) {
     const struct async *async = (const struct async *)progress;
-    return (atomic_load(&async->is_awaited) || blocks_a_maker(progress)) &&
+    return (atomic_load(&async->matcher.is_closing) || blocks_a_maker(progress)) &&
            !proxy_has_submitted_tasks(&async->proxy);
 }
 
@@ -96,6 +105,10 @@ static void append_submitted_tasks(struct async *async) {
     struct task_list tasks = TAILQ_HEAD_INITIALIZER(tasks);
     const size_t queue_count = proxy_take_tasks(&async->proxy, &tasks);
     FOR_EACH_REMOVABLE(struct task, task, &tasks, link) {
+        if (task->operation.is_tagged) {
+            progress_add_tagged(&async->proxy.progress, task);
+            continue;
+        }
         const size_t number =
             queue_number(task->operation.kind, task->operation.root, task->executor->rank_count);
         progress_append(&async->proxy.progress, &async->queues[number], task);
@@ -178,6 +191,20 @@ static void hurry(void *context) {
     }
 }
 
+/* The executor is there until the proxy has been stopped. */
+static void notify(void *context) {
+    const struct async_group *group = context;
+    struct proxy *proxy = group->only_proxy;
+    if (!proxy) {
+        return; /* the proxies will see it at their next look */
+    }
+    pthread_mutex_lock(&proxy->lock);
+    if (!atomic_load(&proxy->is_stopped)) {
+        doorbell_wake(&((struct async *)proxy)->matcher.executor->entry->caller_doorbell);
+    }
+    pthread_mutex_unlock(&proxy->lock);
+}
+
 static void release(void *context) {
     const struct async_group *group = context;
     if (group->only_proxy) {
@@ -185,7 +212,8 @@ static void release(void *context) {
     }
 }
 
-static const struct request_worker worker = {.help = help, .hurry = hurry, .release = release};
+static const struct request_worker worker = {
+    .help = help, .hurry = hurry, .notify = notify, .release = release};
 
 /* ---- Making a request ---- */
 
@@ -307,9 +335,13 @@ rondo_status async_run(const struct queue_list *queues) {
 /* ---- The life cycle ---- */
 
 rondo_status async_open(struct executor *executor) {
-    static const struct progress_client client = {.end_task = end_task, .is_settled = is_settled};
+    static const struct progress_client client = {.end_task = end_queued_task,
+                                                  .is_settled = is_settled};
     RETURN_IF_FAILED(proxy_open(executor, sizeof(struct async), serve, &client));
-    TAILQ_INIT(&((struct async *)executor->context)->ended_groups);
+    struct async *async = executor->context;
+    TAILQ_INIT(&async->ended_groups);
+    matcher_init(&async->matcher, executor, end_task, async);
+    async->proxy.progress.matcher = &async->matcher;
     return RONDO_OK;
 }
 
@@ -317,7 +349,8 @@ rondo_status async_open(struct executor *executor) {
 void async_finish(struct executor *executor) {
     struct async *async = executor->context;
     struct backoff backoff = backoff_start(NULL, POLL_PERIOD, true);
-    atomic_store(&async->is_awaited, true);
+    atomic_store(&async->matcher.is_closing, true);
+    doorbell_wake(&executor->entry->caller_doorbell);
     while (proxy_is_busy(&async->proxy)) {
         if (!try_to_work(&async->proxy, INT64_MAX)) {
             backoff_pause(&backoff);
@@ -328,5 +361,6 @@ void async_finish(struct executor *executor) {
 void async_close(struct executor *executor) {
     struct async *async = executor->context;
     free(async->queues);
+    matcher_free(&async->matcher);
     proxy_release(&async->proxy);
 }

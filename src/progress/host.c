@@ -22,10 +22,10 @@ static enum run_outcome wait_to_advance(struct executor *executor, struct host_r
         const bool is_long = backoff.waited > LONG_WAIT;
         outcome = wait_advance_warily(executor, run, is_long);
         if (outcome == RUN_BLOCKED && is_long) {
-            struct rank_set blockers = {0};
-            rank_set_add(&blockers, run->peer);
-            run->status =
-                wait_check_long(executor, run, &blockers, true, executor->settings->timeout);
+            struct wait_record record = {.is_settled = true};
+            rank_set_add(&record.blockers, run->peer);
+            wait_describe(executor, run, &record);
+            run->status = stall_update(executor->stall, &record, executor->settings->timeout);
             outcome = run->status == RONDO_OK ? RUN_BLOCKED : RUN_FAILED;
         }
     }
@@ -89,7 +89,8 @@ static const struct progress_client client = {.end_task = end_task};
 static rondo_status run_group(struct queue_list *queues) {
     struct task_queue *queue;
     TAILQ_FOREACH(queue, queues, link) {
-        if (proxy_is_busy(queue_executor(queue)->context)) {
+        if (proxy_is_busy(queue_executor(queue)->context) ||
+            queue_first(queue)->operation.is_tagged) {
             return async_run(queues);
         }
     }

@@ -1,8 +1,8 @@
 #include "progress/progress.h"
 
+#include "progress/request.h"
 #include "util/util.h"
 
-#include <math.h>
 #include <string.h>
 
 /* ---- Starting and ending tasks ---- */
@@ -79,32 +79,24 @@ void progress_start_queue(struct progress *progress, struct task_queue *queue) {
     start_next_task(progress, queue);
 }
 
-static double timeout_of(const struct task *task) {
-    const double seconds = task->request ? task->timeout : task->executor->settings->timeout;
-    return seconds > 0 ? seconds : INFINITY;
-}
-
-/* Only a running task can time out, so those ahead of a more urgent one take on its timeout. */
-static void pass_timeout_ahead(struct task_queue *queue, const struct task *urgent) {
-    struct task *ahead = TAILQ_LAST(&queue->tasks, task_list);
-    if (timeout_of(urgent) < timeout_of(ahead)) {
-        stall_reset(urgent->executor->stall); /* its wait starts now */
-    }
-    for (; ahead && timeout_of(urgent) < timeout_of(ahead);
-         ahead = TAILQ_PREV(ahead, task_list, link)) {
-        ahead->timeout = urgent->timeout;
-    }
-}
-
 void progress_append(struct progress *progress, struct task_queue *queue, struct task *task) {
     if (TAILQ_EMPTY(&queue->tasks)) {
         TAILQ_INIT(&queue->tasks);
         TAILQ_INSERT_TAIL(&queue->tasks, task, link);
         progress_start_queue(progress, queue);
     } else {
-        pass_timeout_ahead(queue, task);
         TAILQ_INSERT_TAIL(&queue->tasks, task, link);
     }
+}
+
+static void note_tagged_progress(struct progress *progress) {
+    stall_reset(progress->matcher->executor->stall);
+    stop_waiting(progress);
+}
+
+void progress_add_tagged(struct progress *progress, struct task *task) {
+    note_tagged_progress(progress);
+    matcher_add(progress->matcher, task);
 }
 
 /* ---- Advancing ---- */
@@ -139,38 +131,116 @@ bool progress_advance(struct progress *progress) {
             follow_up(progress, queue, outcome);
         }
     }
+    if (progress_has_tagged_tasks(progress) && matcher_advance(progress->matcher)) {
+        advanced = true;
+        note_tagged_progress(progress);
+    }
     return advanced;
 }
 
 /* ---- Waiting ---- */
 
-/* Does nothing unless the queue is its communicator's first. An error shows at the next look. */
-static void check_long_wait(const struct progress *progress, const struct task_queue *first,
-                            bool is_settled) {
-    struct executor *executor = queue_executor(first);
-    struct rank_set blockers = {0};
-    const struct task_queue *urgent = NULL;
-    const struct task_queue *queue;
-    TAILQ_FOREACH(queue, &progress->queues, link) {
-        if (queue_executor(queue) != executor) {
-            continue;
-        }
-        if (!urgent && queue != first) {
-            return;
-        }
-        rank_set_add(&blockers, queue->run.peer);
-        if (!urgent || timeout_of(queue_first(queue)) < timeout_of(queue_first(urgent))) {
-            urgent = queue;
+/* Of one rank's tasks, the one whose time runs out first. */
+struct urgency {
+    const struct task *task;
+    const struct host_run *run; /* that holds it up; NULL if it is tagged */
+    double timeout;
+    int64_t since;
+};
+
+/*
+ * A task's clock starts anew whenever its rank moves data. But that is no sign that the other half
+ * of a tagged transfer will come.
+ */
+static void weigh_task(struct urgency *most, struct task *task, const struct host_run *run,
+                       int64_t now) {
+    task->waited_since = task->waited_since ? task->waited_since : now;
+    struct urgency own = {task, run, task->timeout, task->waited_since};
+    if (task->request) {
+        request_apply_timeout(task->request, &own.timeout, &own.since);
+    } else {
+        own.timeout = task->executor->settings->timeout;
+    }
+    if (run || task->is_matched) {
+        const int64_t stalled_since = task->executor->stall->since;
+        own.since = max_time(own.since, stalled_since ? stalled_since : now);
+    }
+    if (!most->task ||
+        time_after(own.since, own.timeout) < time_after(most->since, most->timeout)) {
+        *most = own;
+    }
+}
+
+/* Those that nobody waits for cannot stall, but they can still get the rank going again. */
+static void weigh_tagged_tasks(struct urgency *most, const struct matcher *matcher, int64_t now) {
+    const bool is_closing = atomic_load(&matcher->is_closing);
+    struct task *task;
+    TAILQ_FOREACH(task, &matcher->tasks, in_matcher) {
+        if (is_closing || request_is_awaited(task->request)) {
+            weigh_task(most, task, NULL, now);
         }
     }
-    if (urgent) {
-        wait_check_long(executor, &urgent->run, &blockers, is_settled,
-                        timeout_of(queue_first(urgent)));
+}
+
+/* An error shows at the next look. */
+static void check_long_wait(const struct progress *progress, struct executor *executor,
+                            bool is_settled) {
+    const int64_t now = clock_now();
+    struct wait_record record = {.is_settled = is_settled};
+    struct urgency most = {0};
+    const struct task_queue *queue;
+    struct task *task;
+    TAILQ_FOREACH(queue, &progress->queues, link) {
+        if (queue_executor(queue) == executor) {
+            rank_set_add(&record.blockers, queue->run.peer);
+            TAILQ_FOREACH(task, &queue->tasks, link) {
+                weigh_task(&most, task, &queue->run, now);
+            }
+        }
+    }
+    if (progress_has_tagged_tasks(progress)) {
+        matcher_add_blockers(progress->matcher, &record.blockers);
+        weigh_tagged_tasks(&most, progress->matcher, now);
+    }
+    if (!most.task) {
+        return;
+    }
+    if (most.run) {
+        wait_describe(executor, most.run, &record);
+    } else {
+        matcher_describe_wait(progress->matcher, most.task, &record);
+    }
+    record.since = most.since;
+    stall_update(executor->stall, &record, most.timeout);
+}
+
+static bool is_first_of_its_rank(const struct progress *progress, const struct task_queue *queue) {
+    const struct task_queue *first = TAILQ_FIRST(&progress->queues);
+    while (queue_executor(first) != queue_executor(queue)) {
+        first = TAILQ_NEXT(first, link);
+    }
+    return first == queue;
+}
+
+/* Where there is a matcher, all the tasks are of its rank. */
+static void check_long_waits(const struct progress *progress) {
+    const bool is_settled = !progress->client->is_settled || progress->client->is_settled(progress);
+    if (progress->matcher) {
+        check_long_wait(progress, progress->matcher->executor, is_settled);
+        return;
+    }
+    const struct task_queue *queue;
+    TAILQ_FOREACH(queue, &progress->queues, link) {
+        if (is_first_of_its_rank(progress, queue)) {
+            check_long_wait(progress, queue_executor(queue), is_settled);
+        }
     }
 }
 
 static void start_waiting(struct progress *progress) {
-    const struct executor *executor = queue_executor(TAILQ_FIRST(&progress->queues));
+    const struct executor *executor = progress->matcher
+                                          ? progress->matcher->executor
+                                          : queue_executor(TAILQ_FIRST(&progress->queues));
     progress->is_waiting = true;
     progress->backoff = wait_start(executor);
     const struct task_queue *queue;
@@ -188,12 +258,7 @@ void progress_pause(struct progress *progress, int64_t limit) {
         start_waiting(progress);
     }
     if (backoff->waited > LONG_WAIT) {
-        const bool is_settled =
-            !progress->client->is_settled || progress->client->is_settled(progress);
-        const struct task_queue *queue;
-        TAILQ_FOREACH(queue, &progress->queues, link) {
-            check_long_wait(progress, queue, is_settled);
-        }
+        check_long_waits(progress);
     }
     const int64_t usual_limit = backoff->longest_sleep;
     backoff->longest_sleep = limit < usual_limit ? limit : usual_limit;

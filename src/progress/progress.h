@@ -3,6 +3,7 @@
 
 #include "exec/executor.h"
 #include "monitor/stall.h"
+#include "progress/matcher.h"
 #include "util/backoff.h"
 #include "util/timeouts.h"
 
@@ -10,6 +11,7 @@
 
 struct progress {
     struct queue_list queues; /* the first task of each is running */
+    struct matcher *matcher;  /* NULL where there can be no tagged transfers */
     const struct progress_client *client;
     struct backoff backoff;
     bool is_waiting; /* so `backoff` is valid */
@@ -28,8 +30,12 @@ static inline void progress_init(struct progress *progress, const struct progres
         (struct progress){.queues = TAILQ_HEAD_INITIALIZER(progress->queues), .client = client};
 }
 
+static inline bool progress_has_tagged_tasks(const struct progress *progress) {
+    return progress->matcher && !matcher_is_idle(progress->matcher);
+}
+
 static inline bool progress_is_done(const struct progress *progress) {
-    return TAILQ_EMPTY(&progress->queues);
+    return TAILQ_EMPTY(&progress->queues) && !progress_has_tagged_tasks(progress);
 }
 
 /* Starts a queue that is in no list. It leaves `queues` again once it is empty. */
@@ -37,6 +43,8 @@ void progress_start_queue(struct progress *progress, struct task_queue *queue);
 
 /* Adds the task to a queue that is running, or else empty. An empty queue may be all zeros. */
 void progress_append(struct progress *progress, struct task_queue *queue, struct task *task);
+
+void progress_add_tagged(struct progress *progress, struct task *task);
 
 /* Gives every queue one look. If a task fails, so do those behind it. False if none got further. */
 bool progress_advance(struct progress *progress);
@@ -55,12 +63,9 @@ static inline struct backoff wait_start(const struct executor *executor) {
 /* Advances a blocked run, with the checks that are too dear to make while spinning. */
 enum run_outcome wait_advance_warily(struct executor *executor, struct host_run *run, bool is_long);
 
-/*
- * Posts the wait, and looks for a deadlock or a timeout. `blockers` are those of all the rank's
- * runs. The wait is settled if nothing else can end it, as a new request could.
- */
-rondo_status wait_check_long(struct executor *executor, const struct host_run *run,
-                             const struct rank_set *blockers, bool is_settled, double timeout);
+/* Fills in the record's call, its blocker and its suspect. */
+void wait_describe(const struct executor *executor, const struct host_run *run,
+                   struct wait_record *record);
 
 /* Fails the communicator, after RUN_MISMATCH or RUN_FAILED. */
 rondo_status wait_fail(struct executor *executor, const struct host_run *run,

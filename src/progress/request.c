@@ -15,6 +15,8 @@
 _Thread_local int group_depth;
 _Thread_local int callback_depth;
 
+static atomic_uint cancellations;
+
 enum {
     CALLBACK_CLAIMED = 1,
     CALLBACK_SET = 2,
@@ -24,12 +26,19 @@ enum {
 /*
  * Ordering: all atomics are sequentially consistent. `text` is written before `status`, and the
  * callback before CALLBACK_SET. Whoever adds the second of CALLBACK_SET and WORKER_LET_GO calls it.
+ * `timeout` is stored between `timed_since` and `has_timeout`, and loaded likewise in reverse, so
+ * no timeout is counted from too early a time.
  */
 struct rondo_request {
     _Atomic rondo_status status;
     atomic_uint events;
     atomic_int holders;
     atomic_bool blocks_its_maker;
+    atomic_bool is_awaited;
+    atomic_bool is_canceled;
+    atomic_bool has_timeout;
+    _Atomic double timeout;
+    _Atomic int64_t timed_since;
     struct doorbell doorbell; /* never disarmed by a waiter, since there may be several */
     unsigned fork_generation;
     pthread_t maker;
@@ -80,6 +89,25 @@ bool request_is_done(const rondo_request *request) {
 
 bool request_blocks_its_maker(const rondo_request *request) {
     return atomic_load(&request->blocks_its_maker);
+}
+
+bool request_is_awaited(const rondo_request *request) {
+    return atomic_load(&request->is_awaited) || atomic_load(&request->has_timeout);
+}
+
+void request_apply_timeout(const rondo_request *request, double *seconds, int64_t *since) {
+    if (atomic_load(&request->has_timeout)) {
+        *seconds = atomic_load(&request->timeout);
+        *since = atomic_load(&request->timed_since);
+    }
+}
+
+bool request_is_canceled(const rondo_request *request) {
+    return atomic_load(&request->is_canceled);
+}
+
+unsigned request_cancellations(void) {
+    return atomic_load(&cancellations);
 }
 
 /* An error also becomes this thread's last error. */
@@ -153,6 +181,9 @@ rondo_status rondo_request_wait(rondo_request *request, double seconds, int flag
         release(request);
         return refusal;
     }
+    if (is_endless) {
+        atomic_store(&request->is_awaited, true);
+    }
     const bool blocks_its_maker = is_endless && pthread_equal(request->maker, pthread_self());
     if (blocks_its_maker) {
         atomic_store(&request->blocks_its_maker, true);
@@ -173,6 +204,39 @@ rondo_status rondo_request_wait(rondo_request *request, double seconds, int flag
 
 rondo_status rondo_request_test(rondo_request *request) {
     return rondo_request_wait(request, 0, 0);
+}
+
+/* These two hold the request, since its callback may free it as soon as the change is seen. */
+rondo_status rondo_request_set_timeout(rondo_request *request, double seconds) {
+    RETURN_IF_FAILED(check_handle(request));
+    if (!(seconds >= 0)) {
+        return fail(RONDO_ERROR_ARGUMENT, "the timeout is %g s, but must be 0 or more", seconds);
+    }
+    if (!request->worker->notify) {
+        return fail(RONDO_ERROR_USAGE, "the request of a keyed operation takes no timeout");
+    }
+    if (request_is_done(request)) {
+        return RONDO_OK;
+    }
+    request_hold(request);
+    atomic_store(&request->timed_since, clock_now());
+    atomic_store(&request->timeout, seconds);
+    atomic_store(&request->has_timeout, true);
+    request->worker->notify(request->context);
+    release(request);
+    return RONDO_OK;
+}
+
+rondo_status rondo_request_cancel(rondo_request *request) {
+    RETURN_IF_FAILED(check_handle(request));
+    if (request->worker->notify && !request_is_done(request)) {
+        request_hold(request);
+        atomic_store(&request->is_canceled, true);
+        atomic_fetch_add(&cancellations, 1);
+        request->worker->notify(request->context);
+        release(request);
+    }
+    return RONDO_OK;
 }
 
 rondo_status rondo_request_set_callback(rondo_request *request, rondo_callback callback,

@@ -15,6 +15,8 @@ struct request_worker {
     void (*help)(void *context, rondo_request *request, int64_t deadline);
     /* A callback was set, so perhaps nobody will come to help. */
     void (*hurry)(void *context);
+    /* It was canceled or given a timeout. NULL if the worker takes no timeouts. */
+    void (*notify)(void *context);
     /* The request is being freed. */
     void (*release)(void *context);
     /* Gives an error if a wait without end, on this thread, would keep the work from being done. */
@@ -50,3 +52,14 @@ bool request_is_done(const rondo_request *request);
 
 /* Whether the thread that made it can do nothing else until it is done. */
 bool request_blocks_its_maker(const rondo_request *request);
+
+/* Whether a wait without end, or a timeout of its own, has started its clock. */
+bool request_is_awaited(const rondo_request *request);
+
+/* Changes these if the request has a timeout of its own. */
+void request_apply_timeout(const rondo_request *request, double *seconds, int64_t *since);
+
+bool request_is_canceled(const rondo_request *request);
+
+/* It rises after any request of the process is canceled, so workers need not ask each. */
+unsigned request_cancellations(void);

@@ -41,25 +41,23 @@ static rondo_status fail_for_absence(struct executor *executor, const struct hos
     return mismatch_fail_for_absence(executor->health, peer, record.call, true);
 }
 
-rondo_status wait_check_long(struct executor *executor, const struct host_run *run,
-                             const struct rank_set *blockers, bool is_settled, double timeout) {
+void wait_describe(const struct executor *executor, const struct host_run *run,
+                   struct wait_record *record) {
     const struct operation *operation = run->operation;
-    struct wait_record record = {.blocker = run->peer,
-                                 .suspect = run->peer,
-                                 .suspect_has_called = has_called(executor, operation, run->peer),
-                                 .is_settled = is_settled,
-                                 .blockers = *blockers};
-    signature_name_call(&operation->signature, operation->kind, record.call, sizeof record.call);
+    record->blocker = run->peer;
+    record->suspect = run->peer;
+    record->suspect_has_called = has_called(executor, operation, run->peer);
+    record->collective = kind_is_transfer(operation->kind) ? 0 : operation->signature.call;
+    signature_name_call(&operation->signature, operation->kind, record->call, sizeof record->call);
     /* A rank that has made the call is probably waiting too: look for a better suspect. */
-    for (int peer = 0; record.suspect_has_called && peer < executor->rank_count; peer++) {
+    for (int peer = 0; record->suspect_has_called && peer < executor->rank_count; peer++) {
         if (!has_called(executor, operation, peer)) {
-            record.suspect = peer;
-            record.suspect_has_called = false;
+            record->suspect = peer;
+            record->suspect_has_called = false;
         } else if (peer_is_silent(executor->peers, peer) && !peer_is_gone(executor->peers, peer)) {
-            record.suspect = peer;
+            record->suspect = peer;
         }
     }
-    return stall_update(executor->stall, &record, timeout);
 }
 
 enum run_outcome wait_advance_warily(struct executor *executor, struct host_run *run,

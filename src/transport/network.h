@@ -24,8 +24,17 @@ enum socket_use {
     SOCKET_FOR_COLLECTIVES,
     SOCKET_FOR_TRANSFERS_UP, /* from the lower rank to the higher */
     SOCKET_FOR_TRANSFERS_DOWN,
+    SOCKET_FOR_TAGS_UP,
+    SOCKET_FOR_TAGS_DOWN,
     SOCKET_USES
 };
+
+static inline enum link_use link_use_of(enum socket_use use) {
+    if (use == SOCKET_FOR_COLLECTIVES) {
+        return LINK_FOR_COLLECTIVES;
+    }
+    return use < SOCKET_FOR_TAGS_UP ? LINK_FOR_TRANSFERS : LINK_FOR_TAGS;
+}
 
 /*
  * A kernel keeps the unsent bytes of a process that has ended for only a few minutes. So when a
@@ -158,7 +167,6 @@ ssize_t link_socket_read(struct link_socket *socket, struct iovec parts[2]);
 bool link_socket_has_ended(struct link_socket *socket, ssize_t result);
 
 /* Its bit in a struct link_states. */
-static inline uint16_t link_socket_bit(const struct link_socket *socket) {
-    const int first = socket->use == SOCKET_FOR_COLLECTIVES ? 0 : MOST_CHANNELS;
-    return (uint16_t)(1 << (first + socket->channel));
+static inline uint32_t link_socket_bit(const struct link_socket *socket) {
+    return UINT32_C(1) << ((int)link_use_of(socket->use) * MOST_CHANNELS + socket->channel);
 }

@@ -55,9 +55,12 @@ static struct link_socket *find(struct network *network, int peer, enum socket_u
 
 struct link_socket *link_socket_find(struct network *network, int peer, enum link_use use,
                                      enum direction direction, int channel) {
+    static const enum socket_use ways[LINK_USES][2] = {
+        [LINK_FOR_COLLECTIVES] = {SOCKET_FOR_COLLECTIVES, SOCKET_FOR_COLLECTIVES},
+        [LINK_FOR_TRANSFERS] = {SOCKET_FOR_TRANSFERS_DOWN, SOCKET_FOR_TRANSFERS_UP},
+        [LINK_FOR_TAGS] = {SOCKET_FOR_TAGS_DOWN, SOCKET_FOR_TAGS_UP}};
     const bool goes_up = (network->peers->rank < peer) == (direction == OUTGOING);
-    const enum socket_use way = goes_up ? SOCKET_FOR_TRANSFERS_UP : SOCKET_FOR_TRANSFERS_DOWN;
-    return find(network, peer, use == LINK_FOR_TRANSFERS ? way : SOCKET_FOR_COLLECTIVES, channel);
+    return find(network, peer, ways[use][goes_up], channel);
 }
 
 /* ---- Connecting ---- */

@@ -32,6 +32,7 @@ enum {
 enum link_use {
     LINK_FOR_COLLECTIVES,
     LINK_FOR_TRANSFERS,
+    LINK_FOR_TAGS, /* tagged transfers: see progress/tagged_link.h */
     LINK_USES
 };
 

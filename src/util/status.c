@@ -63,6 +63,7 @@ const char *rondo_status_string(rondo_status status) {
         [RONDO_ERROR_TIMEOUT] = "timed out",
         [RONDO_ERROR_ABORTED] = "aborted",
         [RONDO_ERROR_INTERNAL] = "internal error",
+        [RONDO_ERROR_CANCELED] = "canceled",
     };
     return (size_t)status < sizeof strings / sizeof *strings ? strings[status] : "unknown status";
 }

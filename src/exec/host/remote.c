@@ -59,7 +59,7 @@ static void record(const struct host_run *run, struct endpoint *endpoint, enum d
         .sequence = run->operation->signature.call,
         .net = {.phase_ends = {times->had_slot_at, times->filled_at, times->filled_at},
                 .bytes = times->bytes,
-                .is_for_transfer = endpoint->use == LINK_FOR_TRANSFERS,
+                .is_for_transfer = endpoint->use != LINK_FOR_COLLECTIVES,
                 .step = step}};
     trace_add(&event, NULL);
 }

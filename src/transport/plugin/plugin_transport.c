@@ -111,9 +111,7 @@ static struct connection *find_connection(struct plugin_transport *owner, int pe
 /* A socket that this rank did not ask for is a peer's first send. */
 static void on_control(struct link_socket *socket) {
     struct plugin_transport *owner = socket->network->transport.state;
-    const bool is_collective = socket->use == SOCKET_FOR_COLLECTIVES;
-    if (!find_connection(owner, socket->peer,
-                         is_collective ? LINK_FOR_COLLECTIVES : LINK_FOR_TRANSFERS)) {
+    if (!find_connection(owner, socket->peer, link_use_of(socket->use))) {
         link_socket_cut(socket, "there is no memory for a connection");
     }
     plugin_progress_wake(owner);

@@ -91,11 +91,15 @@ static void print_wait_cells(const struct comm_view *view, const struct wait_rec
 static void print_table_row(const struct comm_view *view, int rank) {
     struct row row;
     make_row(view, rank, &row);
+    printf("%6d  ", rank);
+    if (view->peers.subgroup) {
+        printf("%6d  ", view->peers.subgroup->job_ranks[rank]);
+    }
     if (!row.has_joined) {
-        printf("%6d  %8s  %-7s  %s\n", rank, "-", "-", row.state);
+        printf("%8s  %-7s  %s\n", "-", "-", row.state);
         return;
     }
-    printf("%6d  %8d  %-7s  %-14s  ", rank, row.entry->identity.pid, row.device.string, row.state);
+    printf("%8d  %-7s  %-14s  ", row.entry->identity.pid, row.device.string, row.state);
     if (row.seen->wait.since) {
         print_wait_cells(view, &row.seen->wait);
     } else {
@@ -115,14 +119,15 @@ static void print_table(const struct comm_view *view) {
     print_for_terminal(stdout, view->verdict.text.string);
     putchar('\n');
     if (view->peers.rank_count > 0) {
-        printf("%6s  %8s  %-7s  %-14s  %9s  %-*s  %s\n", "rank", "pid", "device", "state", "waited",
+        printf("%6s  %s", "rank", view->peers.subgroup ? "in job  " : "");
+        printf("%8s  %-7s  %-14s  %9s  %-*s  %s\n", "pid", "device", "state", "waited",
                WAITS_FOR_WIDTH, "for ranks", "call");
     }
     for (int rank = 0; rank < view->peers.rank_count; rank++) {
         print_table_row(view, rank);
         const struct wait_record *key = &view->ranks[rank].stalled_key;
         if (key->since) {
-            printf("%6s  %8s  %-7s  %-14s  ", "", "", "", "");
+            printf("%*s  %8s  %-7s  %-14s  ", view->peers.subgroup ? 14 : 6, "", "", "", "");
             print_wait_cells(view, key);
             print_for_terminal(stdout, key->call);
             putchar('\n');
@@ -175,6 +180,8 @@ static void print_json_rank(const struct comm_view *view, int rank) {
     struct row row;
     make_row(view, rank, &row);
     printf("%s\n    {\"rank\": %d", rank ? "," : "", rank);
+    const struct subgroup *subgroup = view->peers.subgroup;
+    print_number_field("job_rank", true, subgroup ? subgroup->job_ranks[rank] : rank, 0);
     print_number_field("pid", row.has_joined, row.entry->identity.pid, 0);
     print_text_field("host", row.entry->identity.host);
     print_text_field("device", row.device.string);

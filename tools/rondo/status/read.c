@@ -99,6 +99,7 @@ static void copy_rank(struct comm_view *view, const struct peer_table *shared, i
     if (!view->name[0]) {
         copy_string(view->name, entry->identity.comm_name, sizeof view->name);
     }
+    atomic_store(&copy->calls.collectives.latest, history_latest(&entry->calls.collectives));
     name_latest_call(&entry->calls.collectives, seen->latest_collective);
     name_latest_call(&entry->calls.transfers, seen->latest_transfer);
     if (presence == PRESENCE_FAILED || presence == PRESENCE_UNREACHABLE) {
@@ -120,6 +121,19 @@ static void copy_rank(struct comm_view *view, const struct peer_table *shared, i
     wait_record_post(&copy->waits.call, &seen->wait);
 }
 
+static const struct subgroup *copy_subgroup(const struct peer_table *shared, const char *name) {
+    if (!read_flag(&shared->summary->is_subgroup)) {
+        return NULL;
+    }
+    struct subgroup *copy =
+        allocate_or_die(1, sizeof *copy + (size_t)shared->rank_count * sizeof(int));
+    copy_string(copy->name, name, sizeof copy->name);
+    for (int rank = 0; rank < shared->rank_count; rank++) {
+        copy->job_ranks[rank] = shared->entries[rank].job_rank;
+    }
+    return copy;
+}
+
 static void copy_peers(struct comm_view *view, const struct peer_table *shared) {
     const size_t entry_bytes = (size_t)shared->rank_count * sizeof(struct peer);
     view->peers.entries = allocated_or_die(aligned_alloc(alignof(struct peer), entry_bytes));
@@ -131,6 +145,7 @@ static void copy_peers(struct comm_view *view, const struct peer_table *shared) 
     for (int rank = 0; rank < shared->rank_count; rank++) {
         copy_rank(view, shared, rank);
     }
+    view->peers.subgroup = copy_subgroup(shared, view->name);
     const char *refusal = peers_refusal(shared);
     if (refusal) {
         text_add(&view->refusal, "%.511s", refusal);
