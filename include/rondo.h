@@ -75,10 +75,19 @@ typedef enum rondo_type {
     RONDO_FLOAT64 = 8,
     RONDO_BFLOAT16 = 9,
     RONDO_FLOAT8_E4M3 = 10,
-    RONDO_FLOAT8_E5M2 = 11
+    RONDO_FLOAT8_E5M2 = 11,
+    RONDO_INT16 = 12,
+    RONDO_UINT16 = 13,
+    RONDO_BOOL = 14,      /* a byte that is 0 or 1 */
+    RONDO_COMPLEX64 = 15, /* the real part and then the imaginary, each a float */
+    RONDO_COMPLEX128 = 16
 } rondo_type;
 
-/* One of the operators below, or one from rondo_op_create_premul_sum. */
+/*
+ * One of the operators below, or one from rondo_op_create_premul_sum. The bitwise ones take
+ * integers and bool. For bool, sum and max mean or, prod and min mean and, and there is no average.
+ * Complex types take sum, prod and avg.
+ */
 typedef int rondo_op;
 
 enum {
@@ -86,7 +95,10 @@ enum {
     RONDO_PROD = 1,
     RONDO_MAX = 2,
     RONDO_MIN = 3,
-    RONDO_AVG = 4
+    RONDO_AVG = 4,
+    RONDO_AND = 5,
+    RONDO_OR = 6,
+    RONDO_XOR = 7
 };
 
 /* A cudaStream_t or CUstream. */
@@ -260,7 +272,8 @@ RONDO_API rondo_status rondo_comm_device(const rondo_comm *comm, int *device);
 /*
  * Makes a sum in which this rank's input is first multiplied by `*scalar`, an element of `type`. A
  * scalar on the host is copied now; one on the device is read each time the operation runs. The
- * operator may be destroyed as soon as the call that uses it returns, even inside a group.
+ * operator may be destroyed as soon as the call that uses it returns, even inside a group. Bool and
+ * complex types have no such operator.
  */
 RONDO_API rondo_status rondo_op_create_premul_sum(rondo_comm *comm, rondo_op *op,
                                                   const void *scalar, rondo_type type,
@@ -404,8 +417,8 @@ typedef struct rondo_request rondo_request;
  *
  * A communicator's collectives keep their call order, and so do its sends to each rank and its
  * receives from each, whether they are requests or blocking calls. Nothing else is ordered: a
- * receive holds up no later send or collective. Finalize and destroy cancel the tagged receives that
- * have met no send, and wait for the rest. Revoke and abort fail all requests.
+ * receive holds up no later send or collective. Finalize and destroy cancel the tagged receives
+ * that have met no send, and wait for the rest. Revoke and abort fail all requests.
  */
 RONDO_API rondo_status rondo_group_end_async(rondo_request **request);
 

@@ -24,7 +24,8 @@ INLINE rondo_status check_buffer(const rondo_comm *comm, const struct operation 
     if (UNLIKELY(!buffer && *bytes > 0)) {
         return fail(RONDO_ERROR_ARGUMENT, "%s: %s is NULL", call, name);
     }
-    if (UNLIKELY(((uintptr_t)buffer & (element_bytes - 1)) && *bytes > 0)) {
+    if (UNLIKELY((uintptr_t)buffer & (element_bytes - 1)) && *bytes > 0 &&
+        !(type_is_complex(operation->type) && (uintptr_t)buffer % (element_bytes / 2) == 0)) {
         return fail(RONDO_ERROR_ARGUMENT, "%s: %s is not aligned for %s", call, name,
                     type_table[operation->type].name);
     }
@@ -69,6 +70,20 @@ INLINE rondo_status check_buffers(const rondo_comm *comm, struct operation *oper
     return executor_check_operation(&comm->executor, operation);
 }
 
+static rondo_status check_unusual_op(const rondo_comm *comm, struct operation *operation,
+                                     rondo_op op) {
+    if (!op_is_built_in(op)) {
+        return premul_apply(&comm->premuls, op, operation);
+    }
+    operation->op = op_built_in(op);
+    if (!type_takes_op(operation->type, operation->op)) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: op is %s, which %s does not take",
+                    kinds[operation->kind].name, op_names[operation->op],
+                    type_table[operation->type].name);
+    }
+    return RONDO_OK;
+}
+
 INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, rondo_op op) {
     const struct kind_info *kind = &kinds[operation->kind];
     const enum comm_state state = atomic_load(&comm->state);
@@ -91,8 +106,8 @@ INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, r
                     comm->rank_count - 1);
     }
     operation->op = kind->reduces ? (enum op)op : OP_COPY;
-    if (kind->reduces && UNLIKELY((unsigned)op > RONDO_AVG)) {
-        RETURN_IF_FAILED(premul_apply(&comm->premuls, op, operation));
+    if (kind->reduces && UNLIKELY((unsigned)op > RONDO_AVG || operation->type >= RONDO_BOOL)) {
+        RETURN_IF_FAILED(check_unusual_op(comm, operation, op));
     }
     return check_buffers(comm, operation);
 }
@@ -130,7 +145,7 @@ INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rond
 
 rondo_status comm_check_operation(const rondo_comm *comm, struct operation *operation,
                                   rondo_op op) {
-    if ((unsigned)op <= RONDO_AVG) {
+    if (op_is_built_in(op)) {
         return check(comm, operation, op);
     }
     pthread_mutex_t *lock = (pthread_mutex_t *)&comm->premuls.lock;
@@ -252,8 +267,12 @@ rondo_status rondo_send_tagged(rondo_comm *comm, const void *input, size_t count
 
 rondo_status rondo_recv_tagged(rondo_comm *comm, void *output, size_t count, rondo_type type,
                                int peer, uint32_t tag, int *source) {
-    struct operation operation = {
-        .kind = KIND_RECV, .type = type, .root = peer, .count = count, .output = output, .tag = tag};
+    struct operation operation = {.kind = KIND_RECV,
+                                  .type = type,
+                                  .root = peer,
+                                  .count = count,
+                                  .output = output,
+                                  .tag = tag};
     operation.source = source;
     return submit_tagged(comm, &operation);
 }

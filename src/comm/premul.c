@@ -73,6 +73,10 @@ static rondo_status create(rondo_comm *comm, rondo_op *op, const void *scalar, r
     if ((unsigned)type >= TYPE_COUNT) {
         return fail(RONDO_ERROR_ARGUMENT, "datatype is %d, which is not a type", (int)type);
     }
+    if (!type_takes_op(type, OP_PREMUL_SUM)) {
+        return fail(RONDO_ERROR_ARGUMENT, "datatype is %s, which has no pre-multiplied sum",
+                    type_table[type].name);
+    }
     RETURN_IF_FAILED(comm_check(comm, CALL_CONFIGURE));
     struct premul premul = {.in_use = true, .scalar_on_device = scalar_on_device, .type = type};
     if (!scalar_on_device) {
@@ -100,8 +104,8 @@ rondo_status rondo_op_create_premul_sum(rondo_comm *comm, rondo_op *op, const vo
 }
 
 static rondo_status destroy(rondo_comm *comm, rondo_op op) {
-    if (op >= RONDO_SUM && op <= RONDO_AVG) {
-        return fail(RONDO_ERROR_ARGUMENT, "op is %s, which is built in", op_names[op]);
+    if (op_is_built_in(op)) {
+        return fail(RONDO_ERROR_ARGUMENT, "op is %s, which is built in", op_names[op_built_in(op)]);
     }
     pthread_mutex_lock(&comm->premuls.lock);
     struct premul *premul = find(&comm->premuls, op);

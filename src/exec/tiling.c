@@ -2,6 +2,10 @@
 
 #include "util/util.h"
 
+enum {
+    WIDEST_ELEMENT = 16 /* bytes */
+};
+
 struct tiling tiling_for(enum kind kind, size_t count, rondo_type type, int chunk_count,
                          size_t longest_tile) {
     const struct kind_info *info = &kind_table[kind];
@@ -15,7 +19,11 @@ struct tiling tiling_for(enum kind kind, size_t count, rondo_type type, int chun
     if (longest_tile > line_length) {
         longest_tile = round_down(longest_tile, line_length);
     } else if (!info->reduces) {
-        longest_tile = round_down(longest_tile, sizeof(uint64_t) / type_table[type].bytes);
+        /* Whole elements of every type that fits. */
+        const size_t bytes = type_table[type].bytes;
+        const size_t widest =
+            longest_tile * bytes >= WIDEST_ELEMENT ? WIDEST_ELEMENT : WIDEST_ELEMENT / 2;
+        longest_tile = round_down(longest_tile, max_size(widest / bytes, 1));
     }
     tiling.tile_length = min_size(tiling.chunk_length, longest_tile);
     tiling.tile_count = count ? divide_up(tiling.chunk_length, tiling.tile_length) : 1;

@@ -15,8 +15,25 @@ _Static_assert(SAME(ncclSum, RONDO_SUM) && SAME(ncclProd, RONDO_PROD) && SAME(nc
                    SAME(ncclMin, RONDO_MIN) && SAME(ncclAvg, RONDO_AVG),
                "operators are passed on as they are");
 
+/* Rondo's further types and operators have numbers that NCCL may yet give other meanings. */
+static inline ncclResult_t check_type(ncclDataType_t type) {
+    if ((unsigned)type >= ncclNumTypes) {
+        return refuse(RONDO_ERROR_ARGUMENT, "datatype is %d, which is not a type", (int)type);
+    }
+    return ncclSuccess;
+}
+
+static inline ncclResult_t check_reduction(ncclDataType_t type, ncclRedOp_t op) {
+    if ((int)op >= ncclNumOps && (int)op <= RONDO_XOR) {
+        return refuse(RONDO_ERROR_ARGUMENT,
+                      "op is %d, which is neither built in nor made on this communicator", (int)op);
+    }
+    return check_type(type);
+}
+
 ncclResult_t ncclAllReduce(const void *input, void *output, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+    RETURN_IF_REFUSED(check_reduction(type, op));
     return result_of(rondo_all_reduce(native(comm), input, output, count, (rondo_type)type,
                                       (rondo_op)op, stream));
 }
@@ -24,6 +41,7 @@ EXPORT_TWIN(ncclAllReduce);
 
 ncclResult_t ncclReduceScatter(const void *input, void *output, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+    RETURN_IF_REFUSED(check_reduction(type, op));
     return result_of(rondo_reduce_scatter(native(comm), input, output, count, (rondo_type)type,
                                           (rondo_op)op, stream));
 }
@@ -31,6 +49,7 @@ EXPORT_TWIN(ncclReduceScatter);
 
 ncclResult_t ncclReduce(const void *input, void *output, size_t count, ncclDataType_t type,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+    RETURN_IF_REFUSED(check_reduction(type, op));
     return result_of(rondo_reduce(native(comm), input, output, count, (rondo_type)type,
                                   (rondo_op)op, root, stream));
 }
@@ -38,6 +57,7 @@ EXPORT_TWIN(ncclReduce);
 
 ncclResult_t ncclAllGather(const void *input, void *output, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
+    RETURN_IF_REFUSED(check_type(type));
     return result_of(
         rondo_all_gather(native(comm), input, output, count, (rondo_type)type, stream));
 }
@@ -45,6 +65,7 @@ EXPORT_TWIN(ncclAllGather);
 
 ncclResult_t ncclBroadcast(const void *input, void *output, size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream) {
+    RETURN_IF_REFUSED(check_type(type));
     return result_of(
         rondo_broadcast(native(comm), input, output, count, (rondo_type)type, root, stream));
 }
@@ -52,6 +73,7 @@ EXPORT_TWIN(ncclBroadcast);
 
 ncclResult_t ncclGather(const void *input, void *output, size_t count, ncclDataType_t type,
                         int root, ncclComm_t comm, cudaStream_t stream) {
+    RETURN_IF_REFUSED(check_type(type));
     return result_of(
         rondo_gather(native(comm), input, output, count, (rondo_type)type, root, stream));
 }
@@ -59,6 +81,7 @@ EXPORT_TWIN(ncclGather);
 
 ncclResult_t ncclScatter(const void *input, void *output, size_t count, ncclDataType_t type,
                          int root, ncclComm_t comm, cudaStream_t stream) {
+    RETURN_IF_REFUSED(check_type(type));
     return result_of(
         rondo_scatter(native(comm), input, output, count, (rondo_type)type, root, stream));
 }
@@ -66,6 +89,7 @@ EXPORT_TWIN(ncclScatter);
 
 ncclResult_t ncclAlltoAll(const void *input, void *output, size_t count, ncclDataType_t type,
                           ncclComm_t comm, cudaStream_t stream) {
+    RETURN_IF_REFUSED(check_type(type));
     return result_of(
         rondo_all_to_all(native(comm), input, output, count, (rondo_type)type, stream));
 }
@@ -79,12 +103,14 @@ EXPORT_TWIN(ncclBcast);
 
 ncclResult_t ncclSend(const void *input, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
+    RETURN_IF_REFUSED(check_type(type));
     return result_of(rondo_send(native(comm), input, count, (rondo_type)type, peer, stream));
 }
 EXPORT_TWIN(ncclSend);
 
 ncclResult_t ncclRecv(void *output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
+    RETURN_IF_REFUSED(check_type(type));
     return result_of(rondo_recv(native(comm), output, count, (rondo_type)type, peer, stream));
 }
 EXPORT_TWIN(ncclRecv);
@@ -92,6 +118,7 @@ EXPORT_TWIN(ncclRecv);
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t type,
                                       ncclScalarResidence_t residence, ncclComm_t comm) {
     RETURN_IF_NULL(op);
+    RETURN_IF_REFUSED(check_type(type));
     if (residence != ncclScalarDevice && residence != ncclScalarHostImmediate) {
         return refuse(
             RONDO_ERROR_ARGUMENT,

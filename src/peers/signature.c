@@ -5,8 +5,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-_Static_assert(TYPE_COUNT <= 16 && KIND_COUNT <= 16 && OP_COUNT <= 16,
-               "a signature's shape has 4 bits for each");
+_Static_assert(TYPE_COUNT <= 64 / 3 && KIND_COUNT <= 16 && OP_COUNT <= 16,
+               "they fit a signature's shape, and the digits of signature_bytes");
 
 struct fields {
     unsigned kind;
@@ -17,10 +17,9 @@ struct fields {
 
 /* The remainders keep a scribbled signature inside the tables. */
 static struct fields fields_of(const struct signature *signature) {
-    const uint32_t shape = signature->shape;
     const struct fields fields = {.kind = signature_kind(signature),
                                   .type = signature_type(signature) % TYPE_COUNT,
-                                  .op = (shape >> 8 & 15) % OP_COUNT,
+                                  .op = signature_op(signature) % OP_COUNT,
                                   .root = (unsigned)signature_root(signature)};
     return fields;
 }

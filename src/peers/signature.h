@@ -14,11 +14,20 @@
 struct signature {
     uint64_t count;
     uint32_t call;  /* collectives are numbered from 1 on a communicator, transfers on their pair */
-    uint32_t shape; /* 4 bits each of kind, type and operator, then the root */
+    uint32_t shape; /* the kind, the type, the operator and the root, from the low bits up */
+};
+
+enum {
+    SHAPE_TYPE_SHIFT = 4,
+    SHAPE_OP_SHIFT = 9,
+    SHAPE_ROOT_SHIFT = 13,
+    SHAPE_TYPE_MASK = (1 << SHAPE_OP_SHIFT) - (1 << SHAPE_TYPE_SHIFT),
+    SHAPE_OP_MASK = (1 << SHAPE_ROOT_SHIFT) - (1 << SHAPE_OP_SHIFT)
 };
 
 static inline uint32_t signature_shape(enum kind kind, rondo_type type, enum op op, int root) {
-    return (uint32_t)kind | (uint32_t)type << 4 | (uint32_t)op << 8 | (uint32_t)root << 12;
+    return (uint32_t)kind | (uint32_t)type << SHAPE_TYPE_SHIFT | (uint32_t)op << SHAPE_OP_SHIFT |
+           (uint32_t)root << SHAPE_ROOT_SHIFT;
 }
 
 static inline enum kind signature_kind(const struct signature *signature) {
@@ -26,7 +35,7 @@ static inline enum kind signature_kind(const struct signature *signature) {
 }
 
 static inline int signature_root(const struct signature *signature) {
-    return (int)(signature->shape >> 12);
+    return (int)(signature->shape >> SHAPE_ROOT_SHIFT);
 }
 
 static inline bool signature_equal(const struct signature *a, const struct signature *b) {
@@ -34,7 +43,11 @@ static inline bool signature_equal(const struct signature *a, const struct signa
 }
 
 SIGNATURE_FUNCTION unsigned signature_type(const struct signature *signature) {
-    return signature->shape >> 4 & 15;
+    return (signature->shape & SHAPE_TYPE_MASK) >> SHAPE_TYPE_SHIFT;
+}
+
+SIGNATURE_FUNCTION unsigned signature_op(const struct signature *signature) {
+    return (signature->shape & SHAPE_OP_MASK) >> SHAPE_OP_SHIFT;
 }
 
 SIGNATURE_FUNCTION bool type_is_byte(unsigned type) {
@@ -46,18 +59,21 @@ SIGNATURE_FUNCTION bool moved_types_match(unsigned a, unsigned b) {
     return a == b || type_is_byte(a) || type_is_byte(b);
 }
 
-/* Kernels cannot read type_table, so this has a hexadecimal digit for each type. */
-#define TYPE_BYTES_DIGIT(constant, name, bytes, ...) | (uint64_t)(bytes) << 4 * (constant)
+/* Kernels cannot read type_table, so this has an octal digit for each type: its size's logarithm.
+ */
+#define TYPE_BYTES_DIGIT(constant, name, bytes, ...)                                               \
+    | (uint64_t)(((bytes) > 1) + ((bytes) > 2) + ((bytes) > 4) + ((bytes) > 8)) << 3 * (constant)
 
 SIGNATURE_FUNCTION uint64_t signature_bytes(const struct signature *signature) {
     const uint64_t digits = 0 FOR_EACH_TYPE(TYPE_BYTES_DIGIT);
-    return signature->count * (digits >> 4 * signature_type(signature) & 15);
+    const unsigned type = signature_type(signature);
+    return signature->count << (type < TYPE_COUNT ? digits >> 3 * type & 7 : 0);
 }
 
 /* Of their shapes. */
 SIGNATURE_FUNCTION bool signature_only_types_differ(const struct signature *a,
                                                     const struct signature *b) {
-    return ((a->shape ^ b->shape) & ~(15U << 4)) == 0;
+    return ((a->shape ^ b->shape) & ~(uint32_t)SHAPE_TYPE_MASK) == 0;
 }
 
 /*
@@ -68,7 +84,7 @@ SIGNATURE_FUNCTION bool signature_agrees(const struct signature *a, const struct
     if (a->shape == b->shape) {
         return a->count == b->count;
     }
-    const bool only_moves = (a->shape >> 8 & 15) == OP_COPY;
+    const bool only_moves = signature_op(a) == OP_COPY;
     return signature_only_types_differ(a, b) && only_moves &&
            moved_types_match(signature_type(a), signature_type(b)) &&
            signature_bytes(a) == signature_bytes(b);

@@ -12,6 +12,9 @@ struct arithmetic {
     combine_function *min;
     vector (*divide)(vector sum, int rank_count);
     void (*canonicalize)(vector *values, size_t count); /* gives every NaN the same bits */
+    combine_function *bitwise_and;
+    combine_function *bitwise_or;
+    combine_function *bitwise_xor;
 };
 
 #define NAN_LANES(values) ((values) != (values))
@@ -41,6 +44,18 @@ static inline void canonicalize_float64(vector *values, size_t count) {
     }
 }
 
+static inline vector bitwise_and(vector left, vector right) {
+    return left & right;
+}
+
+static inline vector bitwise_or(vector left, vector right) {
+    return left | right;
+}
+
+static inline vector bitwise_xor(vector left, vector right) {
+    return left ^ right;
+}
+
 #define DEFINE_SUM_AND_PROD(name, lanes)                                                           \
     static inline vector name##_sum(vector left, vector right) {                                   \
         return (vector)((lanes)left + (lanes)right);                                               \
@@ -50,8 +65,9 @@ static inline void canonicalize_float64(vector *values, size_t count) {
     }
 
 #define DEFINE_ARITHMETIC(name, canonicalize)                                                      \
-    static const struct arithmetic name##_arithmetic = {name##_sum, name##_prod,   name##_max,     \
-                                                        name##_min, name##_divide, canonicalize};
+    static const struct arithmetic name##_arithmetic = {name##_sum,  name##_prod,   name##_max,    \
+                                                        name##_min,  name##_divide, canonicalize,  \
+                                                        bitwise_and, bitwise_or,    bitwise_xor};
 
 /*
  * Unsigned lanes wrap. `quotient` is the type to divide in: a double is exact enough for 32 bits,
@@ -94,12 +110,41 @@ static inline void canonicalize_float64(vector *values, size_t count) {
 
 DEFINE_INTEGER(int8, uint8, float)
 DEFINE_INTEGER(uint8, uint8, float)
+DEFINE_INTEGER(int16, uint16, float)
+DEFINE_INTEGER(uint16, uint16, float)
 DEFINE_INTEGER(int32, uint32, double)
 DEFINE_INTEGER(uint32, uint32, double)
 DEFINE_INTEGER(int64, uint64, int64_t)
 DEFINE_INTEGER(uint64, uint64, uint64_t)
 DEFINE_FLOAT(float32, float)
 DEFINE_FLOAT(float64, double)
+
+/*
+ * (a + bi)(c + di) is (ac - bd) + (ad + bc)i: `left`'s real parts times `right`, plus its imaginary
+ * parts times `right` swapped, of which the real ones are negated. A part has `width` 32-bit lanes.
+ */
+#define DEFINE_COMPLEX(name, part, width)                                                          \
+    static inline vector name##_prod(vector left, vector right) {                                  \
+        const vector signs = {LANES(REAL_SIGN_##width)};                                           \
+        const vector straight = part##_prod(SHUFFLE(left, left, REAL_LANE_##width), right);        \
+        const vector crossed = part##_prod(SHUFFLE(left, left, IMAGINARY_LANE_##width),            \
+                                           SHUFFLE(right, right, SWAPPED_LANE_##width));           \
+        return part##_sum(straight, crossed ^ signs);                                              \
+    }                                                                                              \
+    static const struct arithmetic name##_arithmetic = {.prod = name##_prod,                       \
+                                                        .canonicalize = canonicalize_##part};
+
+#define REAL_LANE_1(i) ((i) & ~1)
+#define REAL_LANE_2(i) ((i) & ~2)
+#define IMAGINARY_LANE_1(i) ((i) | 1)
+#define IMAGINARY_LANE_2(i) ((i) | 2)
+#define SWAPPED_LANE_1(i) ((i) ^ 1)
+#define SWAPPED_LANE_2(i) ((i) ^ 2)
+#define REAL_SIGN_1(i) ((i) % 2 == 0 ? 0x80000000 : 0)
+#define REAL_SIGN_2(i) ((i) % 4 == 1 ? 0x80000000 : 0)
+
+DEFINE_COMPLEX(complex64, float32, 1)
+DEFINE_COMPLEX(complex128, float64, 2)
 
 /* How a type's elements reach their arithmetic, and come back. */
 struct codec {
@@ -123,6 +168,10 @@ static const struct codec codecs[] = {
     [RONDO_BFLOAT16] = {&float32_arithmetic, widen_bfloat16, narrow_bfloat16, true},
     [RONDO_FLOAT8_E4M3] = {&float32_arithmetic, widen_float8_e4m3, narrow_float8_e4m3, true},
     [RONDO_FLOAT8_E5M2] = {&float32_arithmetic, widen_float8_e5m2, narrow_float8_e5m2, true},
+    [RONDO_INT16] = {&int16_arithmetic, widen_nothing, narrow_nothing, false},
+    [RONDO_UINT16] = {&uint16_arithmetic, widen_nothing, narrow_nothing, false},
+    [RONDO_COMPLEX64] = {&complex64_arithmetic, widen_nothing, narrow_nothing, false},
+    [RONDO_COMPLEX128] = {&complex128_arithmetic, widen_nothing, narrow_nothing, false},
 };
 
-_Static_assert(COUNT_OF(codecs) == TYPE_COUNT, "each type has a row in codecs");
+_Static_assert(COUNT_OF(codecs) == TYPE_COUNT, "each type but bool has a row in codecs");

@@ -150,13 +150,31 @@ static ALWAYS_INLINE void run_loops(const struct reduce_task *task, enum op op,
     DEFINE_LOOPS(name##_min_loops, reduce_any, min, type, bytes, partial_bytes)                    \
     FOR_EACH_REDUCTION(DEFINE_KERNEL, name, (bytes) < (partial_bytes), is_float)
 
-FOR_EACH_TYPE(DEFINE_KERNELS)
+FOR_EACH_REAL_TYPE(DEFINE_KERNELS)
 
-#define KERNEL_CELL(op, loops, name) [op] = name##_##op,
-#define KERNEL_ROW(type, name, ...) [type] = {FOR_EACH_REDUCTION(KERNEL_CELL, name)},
+/* Columns: type, operator, name, the member that combines, bytes, whether it is floating-point. */
+#define FOR_EACH_FURTHER_REDUCTION(X)                                                              \
+    X(RONDO_UINT8, OP_AND, uint8_and, bitwise_and, 1, false)                                       \
+    X(RONDO_UINT8, OP_OR, uint8_or, bitwise_or, 1, false)                                          \
+    X(RONDO_UINT8, OP_XOR, uint8_xor, bitwise_xor, 1, false)                                       \
+    X(RONDO_COMPLEX64, OP_PROD, complex64_product, prod, 8, true)                                  \
+    X(RONDO_COMPLEX128, OP_PROD, complex128_product, prod, 16, true)
+
+#define DEFINE_FURTHER_KERNEL(type, op, name, member, bytes, is_float)                             \
+    DEFINE_LOOPS(name##_loops, reduce_any, member, type, bytes, bytes)                             \
+    static void name(const struct reduce_task *task) {                                             \
+        run_loops(task, op, &name##_loops, is_float);                                              \
+    }
+
+FOR_EACH_FURTHER_REDUCTION(DEFINE_FURTHER_KERNEL)
+
+#define KERNEL_CELL(op, loops, type, name) [type][op] = name##_##op,
+#define FURTHER_KERNEL_CELL(type, op, name, ...) [type][op] = (name),
+#define KERNEL_ROW(type, name, ...) FOR_EACH_REDUCTION(KERNEL_CELL, type, name)
 #define TUNED_KERNELS(isa_name, copier, cache)                                                     \
     {                                                                                              \
         .name = (isa_name), .cache_bytes = (cache), .copy = (copier),                              \
-        .reduce = {FOR_EACH_TYPE(KERNEL_ROW)},                                                     \
+        .reduce = {FOR_EACH_REAL_TYPE(KERNEL_ROW)                                                  \
+                       FOR_EACH_FURTHER_REDUCTION(FURTHER_KERNEL_CELL)},                           \
     }
 #define KERNELS(isa_name) TUNED_KERNELS(isa_name, copy_bytes, 8 * MIB)

@@ -48,7 +48,7 @@ struct reduce_kernels {
     const char *name;
     size_t cache_bytes; /* of output that one core can write and still read back cheaply */
     copy_function *copy;
-    reduce_function *reduce[TYPE_COUNT][OP_COPY];
+    reduce_function *reduce[TYPE_COUNT][OP_COPY]; /* for what lower_op gives */
 };
 
 /* Only those of the build's architecture are defined. */

@@ -22,6 +22,7 @@
 #define VECTOR_OF(lane) lane __attribute__((vector_size(VECTOR_BYTES)))
 typedef VECTOR_OF(int8_t) int8_vector;
 typedef VECTOR_OF(uint8_t) uint8_vector;
+typedef VECTOR_OF(int16_t) int16_vector;
 typedef VECTOR_OF(uint16_t) uint16_vector;
 typedef VECTOR_OF(int32_t) int32_vector;
 typedef VECTOR_OF(uint32_t) uint32_vector;

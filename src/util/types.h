@@ -10,7 +10,7 @@
  * Columns: constant, name, bytes, bytes of a partial result, whether it is floating-point.
  * docs/internals/changing.md says what else a new type needs.
  */
-#define FOR_EACH_TYPE(X)                                                                           \
+#define FOR_EACH_REAL_TYPE(X)                                                                      \
     X(RONDO_INT8, int8, 1, 1, false)                                                               \
     X(RONDO_UINT8, uint8, 1, 1, false)                                                             \
     X(RONDO_INT32, int32, 4, 4, false)                                                             \
@@ -22,9 +22,22 @@
     X(RONDO_FLOAT64, float64, 8, 8, true)                                                          \
     X(RONDO_BFLOAT16, bfloat16, 2, 4, true)                                                        \
     X(RONDO_FLOAT8_E4M3, float8_e4m3, 1, 4, true)                                                  \
-    X(RONDO_FLOAT8_E5M2, float8_e5m2, 1, 4, true)
+    X(RONDO_FLOAT8_E5M2, float8_e5m2, 1, 4, true)                                                  \
+    X(RONDO_INT16, int16, 2, 2, false)                                                             \
+    X(RONDO_UINT16, uint16, 2, 2, false)
 
-/* The built-in operators come first, with their public values. OP_COPY only moves data. */
+/* These and bool borrow most of their arithmetic: see lower_op. */
+#define FOR_EACH_COMPLEX_TYPE(X)                                                                   \
+    X(RONDO_COMPLEX64, complex64, 8, 8, true)                                                      \
+    X(RONDO_COMPLEX128, complex128, 16, 16, true)
+
+#define FOR_EACH_TYPE(X)                                                                           \
+    FOR_EACH_REAL_TYPE(X)                                                                          \
+    X(RONDO_BOOL, bool, 1, 1, false)                                                               \
+    FOR_EACH_COMPLEX_TYPE(X)
+
+/* NCCL's operators come first, the built-in ones with their public values. OP_COPY only moves data.
+ */
 #define FOR_EACH_OP(X)                                                                             \
     X(OP_SUM, sum)                                                                                 \
     X(OP_PROD, prod)                                                                               \
@@ -32,6 +45,9 @@
     X(OP_MIN, min)                                                                                 \
     X(OP_AVG, avg)                                                                                 \
     X(OP_PREMUL_SUM, premul_sum)                                                                   \
+    X(OP_AND, and)                                                                                 \
+    X(OP_OR, or)                                                                                   \
+    X(OP_XOR, xor)                                                                                 \
     X(OP_COPY, copy)
 
 /* How many elements a buffer holds: none, `count`, or `count` for each rank. */
@@ -82,8 +98,19 @@ enum kind {
 
 enum {
     FOR_EACH_TYPE(PLACE_OF_TYPE) TYPE_COUNT,
-    COLLECTIVE_COUNT = KIND_SEND
+    COLLECTIVE_COUNT = KIND_SEND,
+    /* So many of the first rows can be reached through the drop-in, and all go together. */
+    NCCL_TYPE_COUNT = RONDO_INT16,
+    NCCL_OP_COUNT = OP_AND
 };
+
+static inline bool op_is_built_in(rondo_op op) {
+    return op >= RONDO_SUM && op <= RONDO_XOR;
+}
+
+static inline enum op op_built_in(rondo_op op) {
+    return (enum op)(op < RONDO_AND ? op : op - RONDO_AND + OP_AND);
+}
 
 static inline bool kind_is_transfer(enum kind kind) {
     return kind == KIND_SEND || kind == KIND_RECV;
@@ -114,6 +141,25 @@ struct kind_info {
 extern const struct type_info type_table[TYPE_COUNT];
 extern const struct kind_info kind_table[KIND_COUNT];
 extern const char *const op_names[OP_COUNT];
+
+static inline bool type_is_complex(rondo_type type) {
+    return type == RONDO_COMPLEX64 || type == RONDO_COMPLEX128;
+}
+
+/* Whether a reduction can have the two together. */
+bool type_takes_op(rondo_type type, enum op op);
+
+/* The arithmetic that an executor runs. An element of the call may be several of its elements. */
+struct lowered_op {
+    rondo_type type;
+    enum op op;
+};
+
+/*
+ * Bitwise operators and bool work on bytes, and a complex sum on its parts. That spares each
+ * executor most loops for them.
+ */
+struct lowered_op lower_op(rondo_type type, enum op op);
 
 /* Bus bandwidth over algorithm bandwidth, as nccl-tests defines it. */
 double kind_bus_factor(enum kind kind, int rank_count);

@@ -49,13 +49,13 @@ static void spoil_each_argument(struct rank *rank, enum trial_kind kind) {
     CHECK_TRIAL_REFUSED(good, output = NULL, "output");
     CHECK_TRIAL_REFUSED(good, input += 1, "input");
     CHECK_TRIAL_REFUSED(good, output += 2, "output");
-    CHECK_TRIAL_REFUSED(good, shape.type = (rondo_type)REFERENCE_TYPE_COUNT, "not a type");
+    CHECK_TRIAL_REFUSED(good, shape.type = (rondo_type)(RONDO_COMPLEX128 + 1), "not a type");
     CHECK_TRIAL_REFUSED(good, shape.type = (rondo_type)-1, "type is -1");
     CHECK_TRIAL_REFUSED(good, shape.count = SIZE_MAX, "count");
     CHECK_TRIAL_REFUSED(good, shape.count = SIZE_MAX / 4 + 2, "count"); /* it wraps to 4 bytes */
     if (kind <= TRIAL_REDUCE) {
         CHECK_TRIAL_REFUSED(good, shape.op = -1, "op is -1");
-        CHECK_TRIAL_REFUSED(good, shape.op = 6, "op is 6");
+        CHECK_TRIAL_REFUSED(good, shape.op = 8, "op is 8");
         CHECK_TRIAL_REFUSED(good, shape.op = INT_MAX, "op is");
     }
     if (kind == TRIAL_REDUCE || (kind >= TRIAL_BROADCAST && kind <= TRIAL_SCATTER)) {
@@ -162,8 +162,9 @@ static void spoil_the_rest(struct rank *rank) {
     CHECK_REFUSED(rondo_op_create_premul_sum(NULL, &op, input, RONDO_INT32, 0), "comm is NULL");
     CHECK_REFUSED(rondo_op_create_premul_sum(comm, NULL, input, RONDO_INT32, 0), "op is NULL");
     CHECK_REFUSED(rondo_op_create_premul_sum(comm, &op, NULL, RONDO_INT32, 0), "scalar is NULL");
-    CHECK_REFUSED(rondo_op_create_premul_sum(comm, &op, input, (rondo_type)REFERENCE_TYPE_COUNT, 0),
-                  "not a type");
+    CHECK_REFUSED(
+        rondo_op_create_premul_sum(comm, &op, input, (rondo_type)(RONDO_COMPLEX128 + 1), 0),
+        "not a type");
     CHECK_REFUSED(rondo_op_destroy(NULL, 1 << 20), "comm is NULL");
     CHECK_REFUSED(rondo_op_destroy(comm, RONDO_AVG), "built in");
     CHECK_REFUSED(rondo_op_destroy(comm, INT_MIN), "op is");
@@ -311,7 +312,7 @@ static void texts(void) {
              RONDO_VERSION_PATCH);
     CHECK(strcmp(rondo_version(), version) == 0);
     CHECK(strcmp(rondo_last_error(), "") == 0);
-    for (int status = RONDO_OK; status <= RONDO_ERROR_INTERNAL; status++) {
+    for (int status = RONDO_OK; status <= RONDO_ERROR_CANCELED; status++) {
         for (int other = -1; other < status; other++) {
             CHECK(strcmp(rondo_status_string((rondo_status)status),
                          rondo_status_string((rondo_status)other)) != 0);

@@ -133,8 +133,8 @@ static inline void run(const struct problem *problem, const struct reduce_task *
 
 static inline void for_each_reduction(int rank_count, size_t count,
                                       void (*check)(const struct problem *)) {
-    for (int type = 0; type < TYPE_COUNT; type++) {
-        for (int op = 0; op < OP_COPY; op++) {
+    for (int type = 0; type < NCCL_TYPE_COUNT; type++) {
+        for (int op = 0; op < NCCL_OP_COUNT; op++) {
             const struct problem problem = make_problem(type, op, rank_count, count);
             check(&problem);
             free_problem(&problem);

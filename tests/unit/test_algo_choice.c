@@ -175,7 +175,9 @@ static void a_ring_serves_only_where_order_is_free(void) {
         for (int op = 0; op < OP_COPY; op++) {
             request.type = type;
             request.op = op;
-            const bool is_free = type <= RONDO_UINT64 || op == OP_MIN || op == OP_MAX;
+            const bool is_integer =
+                type <= RONDO_UINT64 || (type >= RONDO_INT16 && type <= RONDO_BOOL);
+            const bool is_free = is_integer || op == OP_MIN || op == OP_MAX;
             const struct algo_choice choice = choose("ring", request);
             CHECK_EQUAL(choice.algorithm == ALGO_RING, is_free);
             CHECK_EQUAL(choice.overrides_policy, !is_free);

@@ -7,7 +7,7 @@
 #include <xmmintrin.h>
 #endif
 
-_Static_assert((int)REFERENCE_TYPE_COUNT == (int)TYPE_COUNT,
+_Static_assert((int)REFERENCE_TYPE_COUNT == (int)NCCL_TYPE_COUNT,
                "tests/support/reference.c knows every type");
 
 /* Combines the sources in one job, and checks the result. */
@@ -110,12 +110,12 @@ static void check_all_values(rondo_type type, enum op op, int rank_count) {
 }
 
 static void conversions(void) {
-    for (int type = 0; type < TYPE_COUNT; type++) {
+    for (int type = 0; type < NCCL_TYPE_COUNT; type++) {
         if (type_table[type].bytes > 2) {
             continue;
         }
         check_all_values(type, OP_SUM, 1);
-        for (int op = 0; op < OP_COPY; op++) {
+        for (int op = 0; op < NCCL_OP_COUNT; op++) {
             check_all_values(type, op, 2);
         }
     }

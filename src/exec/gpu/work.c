@@ -170,7 +170,8 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
     }
     struct program *program;
     RETURN_IF_FAILED(program_find(&executor->programs, plan, variant, &program));
-    const rondo_type type = operation->op == OP_COPY ? RONDO_UINT8 : operation->type;
+    const struct lowered_op lowered = lower_op(operation->type, operation->op);
+    const rondo_type type = operation->op == OP_COPY ? RONDO_UINT8 : lowered.type;
     *entry = (struct gpu_task_work){
         .buffers = {cuda_address(operation->input), cuda_address(operation->output)},
         .output_bytes = operation->output_bytes,
@@ -179,7 +180,7 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
         .shape = operation->signature.shape,
         .stage_count = (uint16_t)program->stage_count,
         .type = (uint8_t)type,
-        .op = (uint8_t)operation->op,
+        .op = (uint8_t)lowered.op,
         .element_bytes = (uint8_t)type_table[type].bytes,
         .partial_bytes = (uint8_t)type_table[type].partial_bytes,
         .algorithm = (uint8_t)plan->algorithm,
@@ -305,7 +306,7 @@ static bool suits_shortcut(const struct gpu_queue *queue, const struct gpu_task 
     const size_t bits =
         (uintptr_t)operation->input | (uintptr_t)operation->output | operation->input_bytes;
     if (entry->protocol == GPU_INLINE) {
-        return bits % LINE_BYTES == 0;
+        return bits % LINE_BYTES == 0 && !type_is_complex(entry->type);
     }
     const bool is_trained_in = operation->type == RONDO_FLOAT32 ||
                                operation->type == RONDO_FLOAT16 ||

@@ -161,7 +161,9 @@ static rondo_status connect_links(struct host_executor *executor, enum link_use 
 rondo_status host_schedule_make(struct host_executor *executor, const struct plan *plan,
                                 const struct operation *operation, bool inline_payload,
                                 struct host_schedule *schedule) {
-    const struct type_info *type = &type_table[operation->type];
+    const struct lowered_op lowered = lower_op(operation->type, operation->op);
+    const struct type_info *type = &type_table[lowered.type];
+    const size_t count = operation->count * (type_table[operation->type].bytes / type->bytes);
     const bool reduces = operation->op != OP_COPY;
     const bool scales_input = operation->op == OP_PREMUL_SUM;
     const bool sends_partials = reduces && (plan->has_partials || scales_input);
@@ -177,9 +179,8 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
     }
     *schedule = (struct host_schedule){
         .plan = plan,
-        .tiling = tiling_for(operation->kind, operation->count, operation->type, plan->chunk_count,
-                             longest_tile),
-        .reduce = reduces ? executor->kernels->reduce[operation->type][operation->op] : NULL,
+        .tiling = tiling_for(operation->kind, count, lowered.type, plan->chunk_count, longest_tile),
+        .reduce = reduces ? executor->kernels->reduce[lowered.type][lowered.op] : NULL,
         .element_bytes = (uint8_t)type->bytes,
         .partial_bytes = (uint8_t)widest,
         .inline_bytes = inline_payload ? LINK_INLINE_BYTES : 0,

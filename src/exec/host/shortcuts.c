@@ -58,7 +58,7 @@ static enum run_outcome advance_swap(struct host_run *run) {
                                     .source_count = 2,
                                     .destination_count = 1,
                                     .destination_form = FORM_RESULT,
-                                    .count = operation->count,
+                                    .count = schedule->tiling.total_length,
                                     .rank_count = 2};
     schedule->reduce(&job);
     link_take(link);

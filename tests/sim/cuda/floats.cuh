@@ -40,6 +40,9 @@ struct Float32 {
     friend Float32 operator+(Float32 a, Float32 b) {
         return a.value + b.value;
     }
+    friend Float32 operator-(Float32 a, Float32 b) {
+        return a.value - b.value;
+    }
     friend Float32 operator*(Float32 a, Float32 b) {
         return a.value * b.value;
     }

@@ -79,8 +79,8 @@ size_t measure_collective(struct library *const *libraries, int library_count) {
     const struct options *options = libraries[0]->worker->options;
     const struct kind_info *kind = &kind_table[options->kind];
     const int rank_count = options_rank_count(options);
-    const struct choices types = choices_of(options->type, TYPE_COUNT);
-    const struct choices ops = choices_of(kind->reduces ? options->op : OP_COPY, OP_COPY);
+    const struct choices types = choices_of(options->type, NCCL_TYPE_COUNT);
+    const struct choices ops = choices_of(kind->reduces ? options->op : OP_COPY, NCCL_OP_COUNT);
     const struct choices roots = kind->rooted == ROOTED_NOT ? (struct choices){-1, -1}
                                                             : choices_of(options->root, rank_count);
 

@@ -121,8 +121,8 @@ static struct test reduction(enum kind collective, rondo_type type, enum op op, 
 
 /* The hash depends on nothing but the number of ranks. */
 static bool reduce_every_type(struct check *check, uint64_t *hash) {
-    for (int type = 0; type < TYPE_COUNT; type++) {
-        for (int op = 0; op < OP_COPY; op++) {
+    for (int type = 0; type < NCCL_TYPE_COUNT; type++) {
+        for (int op = 0; op < NCCL_OP_COUNT; op++) {
             const size_t bytes = PATTERN_COUNT * type_table[type].bytes;
             const struct test test = reduction(KIND_ALL_REDUCE, type, op, bytes);
             if (!check_run(check, &test)) {
@@ -154,8 +154,8 @@ bool stage_hashes(struct check *check) {
     }
     if (check->rank == 0) {
         report_stage(check->stage, true,
-                     "%d types with %d operators, and sizes up to %s; hash %016" PRIx64, TYPE_COUNT,
-                     OP_COPY, size_text(large).string, hash);
+                     "%d types with %d operators, and sizes up to %s; hash %016" PRIx64,
+                     NCCL_TYPE_COUNT, NCCL_OP_COUNT, size_text(large).string, hash);
     }
     return true;
 }

@@ -68,6 +68,8 @@ template <class Element, class Precision> struct Float {
 namespace types {
 using int8 = Integer<int8_t>;
 using uint8 = Integer<uint8_t>;
+using int16 = Integer<int16_t>;
+using uint16 = Integer<uint16_t>;
 using int32 = Integer<int32_t>;
 using uint32 = Integer<uint32_t>;
 using int64 = Integer<int64_t>;
@@ -80,14 +82,29 @@ using float8_e4m3 = Float<__nv_fp8_e4m3, float>;
 using float8_e5m2 = Float<__nv_fp8_e5m2, float>;
 } // namespace types
 
-/* Calls `action` with an object of the type's class. */
+/* Calls `action` with an object of the class of a type that is not complex. */
 template <class Action> __device__ __forceinline__ void for_type(int type, Action action) {
 #define TYPE_CASE(constant, name, ...)                                                             \
     case constant:                                                                                 \
         return action(types::name());
 
-    switch (type) { FOR_EACH_TYPE(TYPE_CASE) }
+    switch (type) { FOR_EACH_REAL_TYPE(TYPE_CASE) }
 }
+
+__device__ __forceinline__ uint8_t combine_bits(uint8_t a, uint8_t b, int op) {
+    return op == OP_AND ? a & b : op == OP_OR ? a | b : a ^ b;
+}
+
+/* One factor of a complex product, which is the only operator that needs both parts at once. */
+template <class Part> struct ComplexFactor {
+    typename Part::Wide real;
+    typename Part::Wide imaginary;
+
+    __device__ __forceinline__ ComplexFactor times(const ComplexFactor &right) const {
+        return {real * right.real - imaginary * right.imaginary,
+                real * right.imaginary + imaginary * right.real};
+    }
+};
 
 /* The elements of `Count` words, in the combining precision. */
 template <class Type, class Word, int Count> struct Pack {
@@ -152,6 +169,12 @@ template <class Type, class Word, int Count> struct Pack {
     }
 
     __device__ __forceinline__ void combine(const Pack &right, int op) {
+        /* Only bytes get the bitwise operators: see lower_op. */
+        if constexpr (std::is_same_v<Type, types::uint8>) {
+            if (op >= OP_AND) {
+                return apply(right, [op](Wide a, Wide b) { return combine_bits(a, b, op); });
+            }
+        }
         if (op == OP_PROD) {
             apply(right, Type::multiply);
         } else if (op == OP_MAX) {
@@ -212,6 +235,29 @@ __device__ __forceinline__ auto combine_all(const Reader &reader, int count, int
             }
         }
         if (four == last) {
+            return right;
+        }
+        pending[level] = right;
+    }
+}
+
+/* The same order for complex factors, which a reader's `read` gives one at a time. */
+template <class Reader>
+__device__ __forceinline__ auto multiply_all(const Reader &reader, int count) {
+    decltype(reader.read(0)) pending[6];
+    static_assert(GPU_MAX_RANKS <= 1 << 6, "the levels are enough");
+#pragma unroll 1
+    for (int source = 0;; source++) {
+        const bool is_last = source == count - 1;
+        auto right = reader.read(source);
+        int level = 0;
+#pragma unroll 1
+        for (; source >> level != 0 && (is_last || (source >> level & 1)); level++) {
+            if (source >> level & 1) {
+                right = pending[level].times(right);
+            }
+        }
+        if (is_last) {
             return right;
         }
         pending[level] = right;

@@ -110,7 +110,7 @@ struct Channel {
 
 /* A signature in two words, each of which also has 16 bits of the message's number. */
 struct Header {
-    static constexpr unsigned call_bits = 24;
+    static constexpr unsigned call_bits = 23;
     static constexpr uint32_t call_mask = (1U << call_bits) - 1;
 
     ulonglong2 words;

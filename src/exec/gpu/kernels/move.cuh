@@ -368,7 +368,61 @@ template <class Type> __device__ __forceinline__ void combine_as(const Move &mov
     }
 }
 
+/* A thread takes one complex number, as one line or two. */
+template <class Part> struct ComplexReader {
+    using Factor = ComplexFactor<Part>;
+    static constexpr unsigned line_count = sizeof(Factor) / sizeof(uint2);
+
+    const Move &move;
+    unsigned offset;
+
+    __device__ __forceinline__ Line line(unsigned index) const {
+        return {move, offset + index * unsigned(sizeof(uint2))};
+    }
+
+    __device__ __forceinline__ Factor read(int source) const {
+        uint2 words[line_count];
+#pragma unroll
+        for (unsigned i = 0; i < line_count; i++) {
+            words[i] = line(i).data_of(source, line(i).fetch(source));
+        }
+        Factor factor;
+        memcpy(&factor, words, sizeof factor);
+        return factor;
+    }
+
+    __device__ __forceinline__ void finish(Factor product) const {
+        product = {Part::narrow(product.real), Part::narrow(product.imaginary)};
+        uint2 words[line_count];
+        memcpy(words, &product, sizeof product);
+#pragma unroll 1
+        for (int index = 0; index < move.destination_count; index++) {
+#pragma unroll
+            for (unsigned i = 0; i < line_count; i++) {
+                line(i).store(move.destination(index), words[i]);
+            }
+        }
+    }
+};
+
+/* Complex products are rare, so this loop is short rather than fast. */
+template <class Part> __device__ __forceinline__ void multiply_complex(const Move &move) {
+    constexpr unsigned bytes = sizeof(ComplexFactor<Part>);
+#pragma unroll 1
+    for (unsigned offset = move.thread() * bytes; offset < move.bytes;
+         offset += blockDim.x * bytes) {
+        const ComplexReader<Part> reader{move, offset};
+        reader.finish(multiply_all(reader, move.source_count));
+    }
+}
+
 __device__ __forceinline__ void combine_move(const Move &move, int type) {
+    if (RARELY(type == RONDO_COMPLEX64)) {
+        return multiply_complex<types::float32>(move);
+    }
+    if (RARELY(type == RONDO_COMPLEX128)) {
+        return multiply_complex<types::float64>(move);
+    }
     for_type(type, [&](auto traits) { combine_as<decltype(traits)>(move); });
 }
 
