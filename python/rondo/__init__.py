@@ -9,6 +9,7 @@ from rondo.communicator import Communicator, init, join, unique_id
 from rondo.errors import (
     AbortedError,
     ArgumentError,
+    CanceledError,
     CudaError,
     Error,
     MismatchError,
@@ -24,6 +25,7 @@ __version__ = _native.version()
 __all__ = [
     "AbortedError",
     "ArgumentError",
+    "CanceledError",
     "Communicator",
     "CudaError",
     "Error",

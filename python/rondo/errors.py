@@ -39,6 +39,10 @@ class AbortedError(Error):
     """This rank aborted the communicator, or one of its blocking calls was interrupted."""
 
 
+class CanceledError(Error):
+    """A tagged receive was canceled, by `Work.cancel` or by closing its communicator."""
+
+
 _BY_STATUS: dict[int, type[Error]] = {
     2: ArgumentError,
     3: UsageError,
@@ -48,6 +52,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     7: PeerError,
     8: TimeoutError,
     9: AbortedError,
+    11: CanceledError,
 }
 
 
