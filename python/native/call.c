@@ -46,6 +46,12 @@ static bool parse_counts(struct call *call, PyObject *object, int rank_count) {
 }
 
 static bool parse_op(struct call *call, PyObject *object) {
+    if (call->kind == CALL_SEND_TAGGED || call->kind == CALL_RECV_TAGGED) {
+        size_t tag;
+        const bool is_parsed = parse_size(object, &tag);
+        call->tag = (uint32_t)tag;
+        return is_parsed;
+    }
     if (PyBytes_CheckExact(object)) {
         call->scalar = PyBytes_AsString(object);
         return true;
@@ -114,6 +120,10 @@ static rondo_status make(const struct call *call, rondo_op op, rondo_comm *comm,
         return rondo_send(comm, input, count, type, call->root, stream);
     case CALL_RECV:
         return rondo_recv(comm, output, count, type, call->root, stream);
+    case CALL_SEND_TAGGED:
+        return rondo_send_tagged(comm, input, count, type, call->root, call->tag);
+    case CALL_RECV_TAGGED:
+        return rondo_recv_tagged(comm, output, count, type, call->root, call->tag, (int *)input);
     }
     return rondo_report_error(RONDO_ERROR_ARGUMENT, "there is no such kind of call");
 }

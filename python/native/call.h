@@ -17,7 +17,9 @@ enum call_kind {
     CALL_ALL_GATHER_V,
     CALL_ALL_TO_ALL_V,
     CALL_SEND,
-    CALL_RECV
+    CALL_RECV,
+    CALL_SEND_TAGGED,
+    CALL_RECV_TAGGED
 };
 
 struct call {
@@ -29,6 +31,7 @@ struct call {
     rondo_type type;
     rondo_op op;
     const void *scalar; /* not NULL: a pre-multiplied sum. It belongs to the tuple. */
+    uint32_t tag;
     int root;
 };
 

@@ -225,6 +225,15 @@ static PyObject *comm_set_timeout(struct comm *comm, PyObject *arguments) {
     return result;
 }
 
+static PyObject *comm_timeout(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
+    if (!comm_check_open(comm)) {
+        return NULL;
+    }
+    double seconds;
+    const rondo_status status = rondo_comm_timeout(comm->handle, &seconds);
+    return status == RONDO_OK ? PyFloat_FromDouble(seconds) : raise_last_error(status);
+}
+
 static PyObject *comm_is_interrupted(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
     return PyBool_FromLong(is_in_own_call(comm) || comm == comm_under_handlers);
 }
@@ -274,6 +283,7 @@ bool comm_type_add(PyObject *module) {
         {"poll", METHOD(comm_poll), METH_NOARGS, NULL},
         {"place", METHOD(comm_place), METH_NOARGS, NULL},
         {"set_timeout", METHOD(comm_set_timeout), METH_VARARGS, NULL},
+        {"timeout", METHOD(comm_timeout), METH_NOARGS, NULL},
         {"split", METHOD(comm_split), METH_VARARGS, NULL},
         {"shrink", METHOD(comm_shrink), METH_O, NULL},
         {"lost_ranks", METHOD(comm_lost_ranks), METH_NOARGS, NULL},

@@ -165,6 +165,18 @@ static PyObject *request_wait(struct request *request, PyObject *arguments) {
     return report(request, status);
 }
 
+static PyObject *request_set_timeout(struct request *request, PyObject *arguments) {
+    double seconds;
+    if (!PyArg_ParseTuple(arguments, "d", &seconds)) {
+        return NULL;
+    }
+    return none_or_raise(rondo_request_set_timeout(request->handle, seconds));
+}
+
+static PyObject *request_cancel(struct request *request, PyObject *Py_UNUSED(arguments)) {
+    return none_or_raise(rondo_request_cancel(request->handle));
+}
+
 /* The callback holds the request, which therefore is never dropped unfinished. */
 static PyObject *request_notify(struct request *request, PyObject *callback) {
     struct completion *completion = completion_new(&callbacks, callback, &request->object);
@@ -192,6 +204,8 @@ bool request_type_add(PyObject *module) {
     static PyMethodDef methods[] = {
         {"test", METHOD(request_test), METH_NOARGS, NULL},
         {"wait", METHOD(request_wait), METH_VARARGS, NULL},
+        {"set_timeout", METHOD(request_set_timeout), METH_VARARGS, NULL},
+        {"cancel", METHOD(request_cancel), METH_NOARGS, NULL},
         {"notify", METHOD(request_notify), METH_O, NULL},
         {NULL, NULL, 0, NULL},
     };

@@ -6,6 +6,7 @@ from rondo.errors import ArgumentError
 
 # Kind, input address, output address, count, type, operator, and root or peer. An uneven kind has
 # a count for each rank, or two. Bytes in place of the operator are a pre-multiplied sum's scalar.
+# A tagged kind has its tag there. A tagged receive's input is where its sender's rank goes, or 0.
 Call = tuple[int, int, int, int | tuple[int, ...], int, int | bytes, int]
 
 (
@@ -22,20 +23,26 @@ Call = tuple[int, int, int, int | tuple[int, ...], int, int | bytes, int]
     ALL_TO_ALL_V,
     SEND,
     RECV,
-) = range(13)
+    SEND_TAGGED,
+    RECV_TAGGED,
+) = range(15)
 
 HOST = -1
+ANY_RANK = -1
 
 INT8, UINT8, INT32, UINT32, INT64, UINT64 = range(6)
 FLOAT16, FLOAT32, FLOAT64, BFLOAT16, E4M3, E5M2 = range(6, 12)
+INT16, UINT16, BOOL, COMPLEX64, COMPLEX128 = range(12, 17)
 
 BARRIER_CALL: Call = (BARRIER, 0, 0, 0, UINT8, 0, 0)
 
-Op = Literal["sum", "prod", "max", "min", "avg"]
+Op = Literal["sum", "prod", "max", "min", "avg", "and", "or", "xor"]
 
 _OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
-_LOGICAL_OPS = {"sum": _OPS["max"], "prod": _OPS["min"], "max": _OPS["max"], "min": _OPS["min"]}
-_LINEAR_OPS = {"sum": _OPS["sum"], "avg": _OPS["avg"]}
+_INTEGER_OPS = _OPS | {"and": 5, "or": 6, "xor": 7}
+_LOGICAL_OPS = {name: code for name, code in _INTEGER_OPS.items() if name != "avg"}
+_LINEAR_OPS = {name: _OPS[name] for name in ("sum", "avg")}
+_COMPLEX_OPS = {name: _OPS[name] for name in ("sum", "prod", "avg")}
 
 
 class Element(NamedTuple):
@@ -58,13 +65,15 @@ class Element(NamedTuple):
 ELEMENTS = {
     element.name: element
     for element in (
-        Element("bool", 1, UINT8, 1, _LOGICAL_OPS),
-        Element("int8", 1, INT8, 1, _OPS),
-        Element("uint8", 1, UINT8, 1, _OPS),
-        Element("int32", 4, INT32, 1, _OPS),
-        Element("uint32", 4, UINT32, 1, _OPS),
-        Element("int64", 8, INT64, 1, _OPS),
-        Element("uint64", 8, UINT64, 1, _OPS),
+        Element("bool", 1, BOOL, 1, _LOGICAL_OPS),
+        Element("int8", 1, INT8, 1, _INTEGER_OPS),
+        Element("uint8", 1, UINT8, 1, _INTEGER_OPS),
+        Element("int16", 2, INT16, 1, _INTEGER_OPS),
+        Element("uint16", 2, UINT16, 1, _INTEGER_OPS),
+        Element("int32", 4, INT32, 1, _INTEGER_OPS),
+        Element("uint32", 4, UINT32, 1, _INTEGER_OPS),
+        Element("int64", 8, INT64, 1, _INTEGER_OPS),
+        Element("uint64", 8, UINT64, 1, _INTEGER_OPS),
         Element("float8_e4m3fn", 1, E4M3, 1, _OPS),
         Element("float8_e5m2", 1, E5M2, 1, _OPS),
         Element("float16", 2, FLOAT16, 1, _OPS),
@@ -72,8 +81,8 @@ ELEMENTS = {
         Element("float32", 4, FLOAT32, 1, _OPS),
         Element("float64", 8, FLOAT64, 1, _OPS),
         Element("complex32", 4, FLOAT16, 2, _LINEAR_OPS),
-        Element("complex64", 8, FLOAT32, 2, _LINEAR_OPS),
-        Element("complex128", 16, FLOAT64, 2, _LINEAR_OPS),
+        Element("complex64", 8, COMPLEX64, 1, _COMPLEX_OPS),
+        Element("complex128", 16, COMPLEX128, 1, _COMPLEX_OPS),
     )
 }
 

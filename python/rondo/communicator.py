@@ -13,12 +13,14 @@ from rondo._arrays import View
 from rondo._calls import HOST, Op
 from rondo._cuda import stream_handle
 from rondo._launcher import Launcher
-from rondo.errors import ArgumentError
+from rondo.errors import ArgumentError, UsageError
+from rondo.work import TaggedWork
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _NO_COLOR = -1
+_LARGEST_TAG = 2**32 - 1
 
 
 class TransferOptions(TypedDict, total=False):
@@ -200,15 +202,31 @@ class Communicator:
         """Completes on no rank before every rank has reached it."""
         return self._launcher.launch(_calls.BARRIER_CALL, HOST, None, None, **options)
 
-    def send(self, array: Any, peer: int, **options: Unpack[TransferOptions]) -> Any:
-        """Sends meet their receives first in, first out, for each pair of ranks."""
+    def send(
+        self, array: Any, peer: int, *, tag: int | None = None, **options: Unpack[TransferOptions]
+    ) -> Any:
+        """Sends meet their receives first in, first out, for each pair of ranks and each tag."""
         views = view, _, _ = _open(array, None, options, writes=False)
+        if tag is not None:
+            return self._tagged(_calls.SEND_TAGGED, view, array, options, peer, tag)
         return self._transfer(_calls.SEND, (view.address, 0, view.count), views, options, peer)
 
-    def recv(self, array: Any, peer: int, **options: Unpack[TransferOptions]) -> Any:
-        """Receives exactly as many elements as `array` has."""
+    def recv(
+        self, array: Any, peer: int, *, tag: int | None = None, **options: Unpack[TransferOptions]
+    ) -> Any:
+        """Receives exactly as many elements as `array` has, from a send with the same tag."""
         views = view, _, _ = _open(array, None, options)
+        if peer == _calls.ANY_RANK:
+            raise ArgumentError(f"peer is {peer}, which is no rank: recv_any takes any rank's send")
+        if tag is not None:
+            return self._tagged(_calls.RECV_TAGGED, view, array, options, peer, tag)
         return self._transfer(_calls.RECV, (0, view.address, view.count), views, options, peer)
+
+    def recv_any(self, array: Any, *, tag: int, **options: Unpack[TransferOptions]) -> Any:
+        """Like `recv`, from whichever rank sends with that tag. The result is that rank."""
+        view, _, _ = _open(array, None, options)
+        source = typed_array.array("i", [0])
+        return self._tagged(_calls.RECV_TAGGED, view, array, options, _calls.ANY_RANK, tag, source)
 
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         """Ranks of one color form a communicator, ordered by key and then by rank.
@@ -307,6 +325,33 @@ class Communicator:
     ) -> Any:
         """Always a request, so that a blocked receive does not keep other threads from sending."""
         work = self._launch(kind, span, views, {**options, "async_op": True}, root=peer)
+        return work if options.get("async_op") else work.wait()
+
+    def _tagged(
+        self,
+        kind: int,
+        view: View,
+        array: Any,
+        options: TransferOptions,
+        peer: int,
+        tag: int,
+        source: typed_array.array[int] | None = None,
+    ) -> Any:
+        if view.device != HOST:
+            raise UsageError("a CUDA array takes no tag: its sends and receives match in order")
+        if not 0 <= tag <= _LARGEST_TAG:
+            raise ArgumentError(f"tag is {tag}, but must be from 0 to {_LARGEST_TAG}")
+        if unknown := options.keys() - TransferOptions.__optional_keys__:
+            raise TypeError(f"a tagged transfer takes no option {min(unknown)!r}")
+        if kind == _calls.SEND_TAGGED:
+            addresses = view.address, 0
+        else:
+            addresses = 0 if source is None else source.buffer_info()[0], view.address
+        element = view.element
+        call = (kind, *addresses, view.count * element.parts, element.type, tag, peer)
+        host = self._launcher.host
+        timeout = host.timeout()
+        work = TaggedWork(array, host.start((view, source), call), timeout, source)
         return work if options.get("async_op") else work.wait()
 
 

@@ -1,5 +1,6 @@
 """Handles for operations that run behind the caller."""
 
+import array
 import math
 from typing import Any
 
@@ -36,6 +37,19 @@ class Work:
             raise errors.TimeoutError(f"the operation is still under way after {timeout} s")
         return self._result
 
+    def set_timeout(self, seconds: float) -> None:
+        """Replaces the communicator's timeout for this operation, counted from now.
+
+        0 means no limit. When the time runs out, the communicator fails with `TimeoutError`.
+        """
+        raise errors.UsageError("an operation on a GPU takes no timeout of its own")
+
+    def cancel(self) -> None:
+        """Ends a tagged receive that has met no send, so that `wait` raises `CanceledError`.
+
+        Any other operation goes on.
+        """
+
 
 class RequestWork(Work):
     """On the host, or keyed."""
@@ -51,6 +65,39 @@ class RequestWork(Work):
 
     def _wait(self, seconds: float) -> bool:
         return wait_for_request(self._request, seconds)
+
+    def set_timeout(self, seconds: float) -> None:
+        self._request.set_timeout(seconds)
+
+    def cancel(self) -> None:
+        self._request.cancel()
+
+
+class TaggedWork(RequestWork):
+    """A tagged transfer, whose clock starts only when it is waited for."""
+
+    __slots__ = ("_source", "_timeout")
+
+    def __init__(
+        self,
+        result: Any,
+        request: _native.Request,
+        timeout: float,
+        source: "array.array[int] | None",
+    ) -> None:
+        super().__init__(result, request)
+        self._timeout: float | None = timeout  # None once the clock runs
+        self._source = source
+
+    def set_timeout(self, seconds: float) -> None:
+        super().set_timeout(seconds)
+        self._timeout = None
+
+    def wait(self, timeout: float | None = None) -> Any:
+        if timeout is None and self._timeout is not None:
+            self.set_timeout(self._timeout)
+        result = super().wait(timeout)
+        return result if self._source is None else self._source[0]
 
 
 class StreamWork(Work):

@@ -62,12 +62,21 @@ def test_the_launcher_gives_the_ranks(comm, rank, size):
 
 
 @pytest.mark.parametrize("wrap", [lambda values: values, OnlyDLPack], ids=["itself", "DLPack"])
-@pytest.mark.parametrize("dtype", "?bBiIlLqQefdFD")
+@pytest.mark.parametrize("dtype", "?bBhHiIlLqQefdFD")
 def test_types_and_operators(comm, wrap, dtype):
     ops = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
-    inputs = [data(peer, dtype=dtype).tolist() for peer in range(comm.size)]
-    for op, combine in [*ops.items()][: 1 if dtype in "FD" else None]:
-        values = data(comm.rank, dtype=dtype)
+    if dtype in "FD":
+        del ops["max"], ops["min"]
+    elif dtype not in "efd":
+        ops |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+
+    def input_of(rank):
+        values = data(rank, dtype=dtype)
+        return values + 1j * values[::-1] if dtype in "FD" else values
+
+    inputs = [input_of(peer).tolist() for peer in range(comm.size)]
+    for op, combine in ops.items():
+        values = input_of(comm.rank)
         comm.all_reduce(wrap(values), op)
         assert same(values, combine.reduce(np.array(inputs, dtype), dtype=dtype)), op
 
@@ -150,6 +159,34 @@ def test_a_send_meets_its_receive(comm):
         comm.send(data(0), 1)
     elif comm.rank == 1:
         assert same(comm.recv(blank(6), 0), data(0))
+
+
+@on_host
+@pytest.mark.parametrize("count", [6, 1 << 18])
+@pytest.mark.parametrize("distance", [0, 1])
+def test_tags_meet_in_any_order(comm, count, distance):
+    after, before = (comm.rank + distance) % comm.size, (comm.rank - distance) % comm.size
+    tags = [0, 7, 2**32 - 1]
+    sends = [
+        comm.send(data(comm.rank, count) + place, after, tag=tag, async_op=True)
+        for place, tag in enumerate(tags)
+    ]
+    for place, tag in reversed([*enumerate(tags)]):
+        assert same(comm.recv(blank(count), before, tag=tag), data(before, count) + place)
+    for send in sends:
+        send.wait()
+
+
+@on_host
+def test_a_receive_from_any_rank_tells_which(comm):
+    sent = comm.send(data(comm.rank), 0, tag=3, async_op=True)
+    if comm.rank == 0:
+        arrays = [blank(6) for _ in range(comm.size)]
+        works = [comm.recv_any(values, tag=3, async_op=True) for values in arrays[1:]]
+        sources = [comm.recv_any(arrays[0], tag=3), *(work.wait() for work in works)]
+        assert sorted(sources) == [*range(comm.size)]
+        assert all(map(same, arrays, map(data, sources)))
+    sent.wait()
 
 
 @on_host
@@ -246,7 +283,13 @@ def test_refusals_name_the_cause_and_harm_nothing(comm):
         ("out has 5 elements", lambda: comm.all_reduce(values, out=blank(5))),
         ("share evenly", lambda: comm.all_gather(blank(7))),
         ("takes sum, prod", lambda: comm.all_reduce(values, "mean")),
-        ("takes sum, avg", lambda: comm.all_reduce(values.astype("F"), "max")),
+        ("takes sum, prod, avg", lambda: comm.all_reduce(values.astype("F"), "max")),
+        ("'xor', but float32 takes", lambda: comm.all_reduce(values, "xor")),
+        ("'avg', but bool takes", lambda: comm.all_reduce(values.astype("?"), "avg")),
+        ("tag is -1", lambda: comm.send(values, 0, tag=-1)),
+        ("tag is 4294967296", lambda: comm.recv_any(values, tag=2**32)),
+        ("peer is 9", lambda: comm.recv(values, 9, tag=0)),
+        ("peer is -1", lambda: comm.recv(values, -1, tag=0)),
         ("takes no operator", lambda: comm.all_reduce(values.astype(">f4"))),
         ("root is 9", lambda: comm.broadcast(values, 9)),
         ("root is 9", lambda: comm.broadcast(values, 9, async_op=True)),

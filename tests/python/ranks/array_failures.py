@@ -177,6 +177,37 @@ def test_a_timeout_names_the_rank(world, fresh_id, threads):
     world.barrier()
 
 
+def test_one_call_may_have_its_own_timeout(world, comm):
+    if comm.rank == 0:
+        work = comm.barrier(async_op=True)
+        work.set_timeout(0.05)
+        with pytest.raises(rondo.TimeoutError, match=r"rank \d .*has not called"):
+            work.wait()
+
+
+def test_a_tagged_receive_times_out_only_once_it_is_waited_for(world, fresh_id, threads):
+    comm = rondo.join(fresh_id, world.rank, world.size, timeout=0.05)
+    if comm.rank == 0:
+        work = comm.recv(np.ones(1), 1, tag=5, async_op=True)
+        time.sleep(0.2)
+        assert not work.done()
+        with pytest.raises(rondo.TimeoutError, match=r"recv with tag 5 .* for rank 1"):
+            work.wait()
+    world.barrier()
+
+
+def test_a_tagged_receive_can_be_canceled(comm):
+    unwanted, forgotten = (comm.recv_any(np.ones(1), tag=tag, async_op=True) for tag in (1, 2))
+    unwanted.cancel()
+    with pytest.raises(rondo.CanceledError, match="tag 1"):
+        unwanted.wait()
+    comm.barrier()
+    if comm.rank == 0:
+        comm.close()
+        with pytest.raises(rondo.CanceledError, match="tag 2"):
+            forgotten.wait()
+
+
 def test_survivors_shrink_after_a_death(world, fresh_id):
     size = world.size
     program = f"import os, rondo; c = rondo.join({fresh_id!r}, {size}, {size + 1}); c.barrier()"
