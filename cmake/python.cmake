@@ -26,13 +26,16 @@ endif()
 
 if(SKBUILD)
   install(TARGETS python_native DESTINATION .)
+  # The PyTorch backend is compiled against it at first use.
+  install(FILES include/rondo.h DESTINATION include)
   return()
 endif()
 
 file(MAKE_DIRECTORY ${package})
 file(GLOB modules CONFIGURE_DEPENDS python/rondo/[!.]*)
 list(FILTER modules EXCLUDE REGEX "__pycache__$")
-foreach(target IN LISTS modules ITEMS ${PROJECT_BINARY_DIR}/bin)
+foreach(target IN LISTS modules ITEMS ${PROJECT_BINARY_DIR}/bin ${PROJECT_BINARY_DIR}/lib
+        ${PROJECT_SOURCE_DIR}/include)
   cmake_path(GET target FILENAME name)
   file(CREATE_LINK ${target} ${package}/${name} SYMBOLIC)
 endforeach()

@@ -9,13 +9,18 @@ import pytest
 # A unique id opens a port, which tests keep on loopback.
 os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
+BUILD_DIR = (
+    Path(__file__).resolve().parents[1] / os.environ.get("RONDO_BUILD_DIR", "build")
+).resolve()
+# All tests share one compilation of the PyTorch backend.
+os.environ.setdefault("RONDO_CACHE_DIR", str(BUILD_DIR / "cache"))
+
 TIME_LIMIT = 120
 
 
 @pytest.fixture(scope="session")
 def build_dir():
-    root = Path(__file__).resolve().parents[1]
-    return (root / os.environ.get("RONDO_BUILD_DIR", "build")).resolve()
+    return BUILD_DIR
 
 
 @pytest.fixture(scope="session")

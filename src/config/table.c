@@ -243,6 +243,9 @@ const struct setting setting_table[] = {
      "A file of settings, read in place of ~/.nccl.conf."},
     {"RONDO_DEVICE", NULL, &device, FIELD(settings.device), "auto",
      "With host, the NCCL interface makes host communicators even where there is a GPU."},
+    {"RONDO_CACHE_DIR", NULL, &path, NO_FIELD, "",
+     "Where the compiled PyTorch backend is kept, in place of ~/.cache/rondo. Only the environment "
+     "can set it."},
     {"RONDO_ISA", NULL, &isa, FIELD(settings.isa), "auto",
      "The instruction set for arithmetic on the host."},
     {"RONDO_ALGO", NULL, &list, FIELD(settings.algo), "",
