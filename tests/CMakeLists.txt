@@ -206,10 +206,15 @@ add_library(nccl-net-strict MODULE ${strict_sources})
 add_library(mock_nvml SHARED plugin/mock_nvml.c)
 set_target_properties(mock_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1)
 foreach(target nccl-net-strict mock_nvml)
-  target_include_directories(${target} PRIVATE ${src})
+  target_include_directories(${target} PRIVATE . ../include ${src})
   set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY
                                              ${PROJECT_BINARY_DIR}/tests/mocks)
 endforeach()
+
+set_tests_properties(unit_plugin_links PROPERTIES RESOURCE_LOCK gpu)
+if(TARGET rondo-sim)
+  add_labelled_test(sim_plugin_links sim rondo-sim --gpus 19 $<TARGET_FILE:unit_plugin_links>)
+endif()
 
 if(TARGET nccl-net-ucx AND NOT RONDO_SANITIZE STREQUAL thread)
   find_library(UCX_UCT_LIBRARY uct REQUIRED)

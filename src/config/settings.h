@@ -39,7 +39,7 @@ enum gpu_waiter {
     GPU_WAITER_YIELD
 };
 
-/* The farthest that two GPUs may be apart and still use peer access, in NCCL's words. */
+/* The farthest that a GPU may be from another or a NIC that uses its memory, in NCCL's words. */
 enum p2p_level {
     P2P_LEVEL_DEFAULT,
     P2P_LEVEL_LOC, /* none */
@@ -99,6 +99,7 @@ struct settings {
     char net[SETTING_TEXT_BYTES];        /* NCCL_NET */
     char net_plugin[SETTING_LIST_BYTES]; /* NCCL_NET_PLUGIN */
     int net_plugin_version;              /* RONDO_NET_PLUGIN_VERSION; 0 is the newest */
+    enum p2p_level net_gdr_level;        /* NCCL_NET_GDR_LEVEL */
     bool ib_disable;                     /* NCCL_IB_DISABLE */
 
     char trace[SETTING_PATH_BYTES];         /* RONDO_TRACE */

@@ -338,6 +338,10 @@ const struct setting setting_table[] = {
      "The network plugins to try, by path or by name, or none."},
     {"RONDO_NET_PLUGIN_VERSION", NULL, &plugin_version, FIELD(settings.net_plugin_version), "auto",
      "The version of the ABI through which a network plugin is used."},
+    {"NCCL_NET_GDR_LEVEL", NULL, &p2p_level, FIELD(settings.net_gdr_level), "",
+     "A NIC that is further from the GPU than this goes through host memory, and does not use "
+     "GPUDirect. The levels are those of NCCL_P2P_LEVEL, and LOC or 0 turns GPUDirect off. Unset, "
+     "it is PXB."},
     {"NCCL_IB_DISABLE", NULL, &nccl_nonzero, FIELD(settings.ib_disable), "0",
      "Keeps Rondo from loading its UCX plugin unless NCCL_NET_PLUGIN names it."},
     {"NCCL_IB_HCA", NULL, &for_plugin, NO_FIELD, "", "The RDMA cards and ports that may be used."},
@@ -354,7 +358,6 @@ const struct setting setting_table[] = {
     IGNORED("NCCL_SOCKET_RETRY_CNT", no_retries),
     IGNORED("NCCL_SOCKET_RETRY_SLEEP_MSEC", no_retries),
     IGNORED("NCCL_IB_TIMEOUT", "UCX has its own, UCX_RC_TIMEOUT."),
-    IGNORED("NCCL_NET_GDR_LEVEL", "GPU data crosses the network through host memory."),
     IGNORED("NCCL_TUNER_PLUGIN", no_plugins),
     IGNORED("NCCL_PROFILER_PLUGIN", no_plugins),
     IGNORED("NCCL_BUFFSIZE", no_tuning),

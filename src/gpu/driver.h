@@ -77,6 +77,7 @@ enum {
     CU_DEVICE_HAS_VIRTUAL_MEMORY = 102,
     CU_DEVICE_EXPORTS_DESCRIPTORS = 103,
     CU_DEVICE_HAS_RDMA_ON_VIRTUAL_MEMORY = 110,
+    CU_DEVICE_HAS_RDMA = 116,
     CU_DEVICE_MPS_ENABLED = 133,
 
     CU_POINTER_CONTEXT = 1,
@@ -95,6 +96,7 @@ enum {
     CU_LOCATION_DEVICE = 1,
     CU_ACCESS_READ_WRITE = 3,
     CU_GRANULARITY_RECOMMENDED = 1,
+    CU_RANGE_DMA_BUFFER = 1,
 
     CU_HOST_PORTABLE_AND_MAPPED = 3,
     CU_IPC_ENABLE_PEER_ACCESS = 1,
@@ -167,6 +169,8 @@ enum {
       (void *shareable, uint64_t handle, int handle_type, unsigned long long flags))               \
     X(virtual_import, cuMemImportFromShareableHandle,                                              \
       (uint64_t * handle, void *shareable, int handle_type))                                       \
+    X(range_export, cuMemGetHandleForAddressRange,                                                 \
+      (void *handle, cu_address address, size_t bytes, int handle_type, unsigned long long flags)) \
     X(copy_async, cuMemcpyAsync, (cu_address to, cu_address from, size_t bytes, cu_stream stream)) \
     X(fill_async, cuMemsetD8Async,                                                                 \
       (cu_address to, unsigned char value, size_t bytes, cu_stream stream))                        \

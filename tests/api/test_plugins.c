@@ -5,7 +5,6 @@
 #include "support/process.h"
 #include "support/scenarios.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -18,17 +17,6 @@ enum {
     LARGE = 1 << 20
 };
 
-static void *in_strict_plugin(const char *name) {
-    void *library = dlopen(in_build_folder(STRICT_PLUGIN), RTLD_NOW);
-    void *variable = library ? dlsym(library, name) : NULL;
-    CHECK(variable);
-    return variable;
-}
-
-static long long bytes_sent_by_strict_plugin(void) {
-    return atomic_load((const atomic_llong *)in_strict_plugin("strict_net_bytes_sent"));
-}
-
 static void operations(struct rank *rank) {
     try_every_kind(rank);
     try_transfers(rank, LARGE);
@@ -36,7 +24,7 @@ static void operations(struct rank *rank) {
 
 static void operations_over_strict_plugin(struct rank *rank) {
     operations(rank);
-    CHECK(bytes_sent_by_strict_plugin() > LARGE);
+    CHECK(strict_traffic(-1).bytes_sent > LARGE);
 }
 
 static int count_in_strict_plugin(const char *name) {
@@ -48,7 +36,7 @@ static void use_one_endpoint(struct rank *rank) {
     for (int round = 0; round < 10; round++) {
         check_usable(rank->comm);
     }
-    CHECK(bytes_sent_by_strict_plugin() > 100);
+    CHECK(strict_traffic(-1).bytes_sent > 100);
     CHECK_EQUAL(count_in_strict_plugin("strict_net_endpoint_count"), 1);
     CHECK_EQUAL(count_threads_named("rondo-connect"), 1);
 }
@@ -279,7 +267,7 @@ static void fall_back(struct rank *rank) {
     CHECK_OK(status);
     CHECK_CONTAINS(log, rank->rank == 0 ? "all ranks use TCP" : "it found no device");
     check_usable(rank->comm);
-    CHECK_EQUAL(bytes_sent_by_strict_plugin(), 0);
+    CHECK_EQUAL(strict_traffic(-1).bytes_sent, 0);
 }
 
 static void refuse_to_fall_back(struct rank *rank) {
@@ -320,14 +308,14 @@ static void fall_back_from_defect(struct rank *rank) {
         CHECK_CONTAINS(log, "all ranks use TCP, since the network plugin Strict does not work");
         CHECK_CONTAINS(log, ((const struct defect *)rank->argument)->cause);
     }
-    const long long sent = bytes_sent_by_strict_plugin();
+    const long long sent = strict_traffic(-1).bytes_sent;
     const int listens = count_in_strict_plugin("strict_net_listen_count");
     rondo_comm *child;
     CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &child, NULL));
     check_usable(child);
     CHECK_OK(rondo_comm_destroy(child));
     check_usable(rank->comm);
-    CHECK_EQUAL(bytes_sent_by_strict_plugin(), sent);
+    CHECK_EQUAL(strict_traffic(-1).bytes_sent, sent);
     CHECK_EQUAL(count_in_strict_plugin("strict_net_listen_count"), listens);
 }
 
@@ -418,14 +406,13 @@ static void send_to_an_idle_rank(struct rank *rank) {
         check_usable(comms[i]);
     }
     CHECK_EQUAL(count_threads_named("rondo-plugin"), 1);
-    const atomic_llong *received = in_strict_plugin("strict_net_messages_received");
-    const long long before = atomic_load(received);
+    const int64_t before = strict_traffic(-1).messages_received;
     for (int send = 1; send <= SENDS; send++) {
         await_idleness(rank);
         if (rank->rank == 0) {
             CHECK_OK(rondo_send(comms[0], &send, 1, RONDO_INT32, 1, NULL));
         } else {
-            CHECK_EVENTUALLY(atomic_load(received) == before + send);
+            CHECK_EVENTUALLY(strict_traffic(-1).messages_received == before + send);
         }
         rank_barrier(rank);
     }

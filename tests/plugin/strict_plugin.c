@@ -1,6 +1,5 @@
 #include "strict.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -14,7 +13,6 @@
 #include <unistd.h>
 
 enum {
-    MOST_DEVICES = 4,
     SEAL = 0x5a
 };
 
@@ -28,7 +26,9 @@ struct handle {
 struct listener {
     int socket;
     int version;
+    int device;
     struct context *context;
+    void *cuda_context;
 };
 
 struct context {
@@ -38,8 +38,6 @@ struct context {
 };
 
 static net_logger *logger;
-static int (*get_cuda_context)(void **context);
-static void *first_cuda_context;
 
 /* As AWS's plugin would, it counts an endpoint for each thread that listens or connects. */
 __attribute__((visibility("default"))) atomic_int strict_net_endpoint_count;
@@ -87,24 +85,19 @@ void strict_block_if_told_to(const char *call) {
     }
 }
 
-void strict_check_cuda_context(void) {
-    void *current = NULL;
-    REQUIRE(!get_cuda_context ||
-                (get_cuda_context(&current) == 0 && current && current == first_cuda_context),
-            "every call has the communicator's CUDA context");
+int strict_most_grouped(void) {
+    return getenv("STRICT_NET_UNGROUPED") ? 1 : STRICT_GROUP;
+}
+
+bool strict_thread_is_alive(long thread) {
+    return syscall(SYS_tgkill, getpid(), thread, 0) == 0;
 }
 
 int strict_init(net_logger *given) {
     REQUIRE(given, "init needs a logger");
     REQUIRE(!logger, "init is called once");
     logger = given;
-    if (getenv("STRICT_NET_CONTEXT")) {
-        void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-        *(void **)&get_cuda_context = driver ? dlsym(driver, "cuCtxGetCurrent") : NULL;
-        REQUIRE(get_cuda_context, "the driver is loaded before init");
-        get_cuda_context(&first_cuda_context);
-    }
-    strict_check_cuda_context();
+    strict_gpu_init();
     return strict_is_told_to_fail("init") ? NET_SYSTEM_ERROR : NET_SUCCESS;
 }
 
@@ -112,7 +105,7 @@ int strict_init_context(void **opened, uint64_t comm_id, net_logger *given) {
     const int result = !logger                          ? strict_init(given)
                        : strict_is_told_to_fail("init") ? NET_SYSTEM_ERROR
                                                         : NET_SUCCESS;
-    strict_check_cuda_context();
+    strict_check_cuda_context(NULL);
     if (result == NET_SUCCESS) {
         struct context *context = calloc(1, sizeof *context);
         REQUIRE(context, "there must be memory");
@@ -125,7 +118,7 @@ int strict_init_context(void **opened, uint64_t comm_id, net_logger *given) {
 
 int strict_finalize(void *opaque_context) {
     struct context *context = opaque_context;
-    strict_check_cuda_context();
+    strict_check_cuda_context(NULL);
     REQUIRE(atomic_load(&context->open_count) == 0, "finalize follows a context's last close");
     atomic_fetch_sub(&strict_net_context_count, 1);
     free(context);
@@ -133,10 +126,10 @@ int strict_finalize(void *opaque_context) {
 }
 
 int strict_devices(int *count) {
-    strict_check_cuda_context();
+    strict_check_cuda_context(NULL);
     REQUIRE(logger, "init comes first");
     const char *text = getenv("STRICT_NET_DEVICES");
-    *count = text ? (int)strtol(text, NULL, 10) % (MOST_DEVICES + 1) : 1;
+    *count = text ? (int)strtol(text, NULL, 10) % (STRICT_MOST_DEVICES + 1) : 1;
     return NET_SUCCESS;
 }
 
@@ -147,12 +140,14 @@ static void check_device(int device) {
 }
 
 int strict_describe(int device, struct net_properties_v12 *properties) {
-    static const char *const names[MOST_DEVICES] = {"strict0", "strict1", "strict2", "strict3"};
-    static const char *const paths[MOST_DEVICES] = {
+    static const char *const names[STRICT_MOST_DEVICES] = {
+        "strict0", "strict1", "strict2", "strict3", "strict4", "strict5", "strict6", "strict7"};
+    static const char *const paths[STRICT_MOST_DEVICES] = {
         "/sys/devices/pci0000:10/0000:10:00.0/0000:13:00.0",
         "/sys/devices/pci0000:90/0000:90:00.0/0000:93:00.0"};
     check_device(device);
-    const int gpu_kinds = getenv("STRICT_NET_GPU") ? NET_MEMORY_CUDA | NET_MEMORY_DMA_BUFFER : 0;
+    const int gpu_kinds =
+        strict_gpu_mode() != GPU_NEVER ? NET_MEMORY_CUDA | NET_MEMORY_DMA_BUFFER : 0;
     *properties = (struct net_properties_v12){.name = names[device],
                                               .pci_path = paths[device],
                                               .guid = 77,
@@ -163,7 +158,7 @@ int strict_describe(int device, struct net_properties_v12 *properties) {
                                               .port = 3,
                                               .latency = 5,
                                               .most_connections = 1024,
-                                              .most_grouped = STRICT_GROUP,
+                                              .most_grouped = strict_most_grouped(),
                                               .parts = {2, {device, 9}},
                                               .most_bytes = 1 << 25,
                                               .most_collective_bytes = 1 << 24,
@@ -183,7 +178,7 @@ static void note_thread(struct context *context) {
     atomic_fetch_add(&strict_net_endpoint_count, !has_endpoint);
     has_endpoint = true;
     const long previous = context ? atomic_exchange(&context->thread, gettid()) : 0;
-    REQUIRE(!previous || syscall(SYS_tgkill, getpid(), previous, 0) == 0,
+    REQUIRE(!previous || strict_thread_is_alive(previous),
             "a thread that makes connections lasts as long as its context");
 }
 
@@ -204,7 +199,8 @@ int strict_listen(int version, void *context, int device, void *opaque_handle, v
     }
     struct listener *listener = malloc(sizeof *listener);
     REQUIRE(listener, "there must be memory");
-    *listener = (struct listener){socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), version, context};
+    *listener = (struct listener){socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), version, device,
+                                  context, strict_current_context()};
     if (listener->socket < 0) {
         free(listener);
         return NET_SYSTEM_ERROR;
@@ -224,15 +220,17 @@ int strict_listen(int version, void *context, int device, void *opaque_handle, v
     return NET_SUCCESS;
 }
 
-static struct connection *new_connection(int socket, int version, struct context *context,
-                                         bool is_sender) {
+static struct connection *new_connection(int socket, int version, int device,
+                                         struct context *context, bool is_sender) {
     struct connection *connection = calloc(1, sizeof *connection);
     REQUIRE(connection && socket >= 0, "there must be memory and a socket");
     const int on = 1;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     connection->socket = socket;
     connection->version = version;
+    connection->device = device;
     connection->context = context;
+    connection->cuda_context = strict_current_context();
     count_open(context, 1);
     connection->is_sender = is_sender;
     return connection;
@@ -252,7 +250,7 @@ static int close_connection(struct connection *connection) {
     for (int i = 0; i < STRICT_REGIONS; i++) {
         REQUIRE(!connection->regions[i].start, "regions are deregistered before a close");
     }
-    strict_check_cuda_context();
+    strict_check_cuda_context(connection->cuda_context);
     count_open(connection->context, -1);
     close(connection->socket);
     free(connection);
@@ -283,7 +281,8 @@ int strict_connect(int version, void *context, int device, void *opaque_handle, 
             close(handle.socket);
             return strict_lose_peer();
         }
-        *sender = version == 4 ? new_connection(handle.socket, version, context, true) : NULL;
+        *sender =
+            version == 4 ? new_connection(handle.socket, version, device, context, true) : NULL;
         if (version == 4 || peer_wait() == 0) {
             return NET_SUCCESS;
         }
@@ -294,7 +293,7 @@ int strict_connect(int version, void *context, int device, void *opaque_handle, 
             close(handle.socket);
             return strict_lose_peer();
         }
-        *sender = new_connection(handle.socket, version, context, true);
+        *sender = new_connection(handle.socket, version, device, context, true);
     }
     return NET_SUCCESS;
 }
@@ -302,7 +301,7 @@ int strict_connect(int version, void *context, int device, void *opaque_handle, 
 int strict_accept(void *opaque_listener, void **receiver) {
     const struct listener *listener = opaque_listener;
     *receiver = NULL;
-    strict_check_cuda_context();
+    strict_check_cuda_context(listener->cuda_context);
     note_thread(listener->context);
     strict_block_if_told_to("accept");
     if (listener->version == 4) {
@@ -317,7 +316,8 @@ int strict_accept(void *opaque_listener, void **receiver) {
     if (accepted < 0 && errno == EMFILE) {
         return NET_SUCCESS; /* the caller must not wait for ever on a plugin that is never ready */
     }
-    *receiver = new_connection(accepted, listener->version, listener->context, false);
+    *receiver =
+        new_connection(accepted, listener->version, listener->device, listener->context, false);
     if (listener->version > 4) {
         (void)send(accepted, "", 1, MSG_NOSIGNAL);
     }
@@ -335,7 +335,7 @@ int strict_close_receiver(void *receiver) {
 }
 
 int strict_close_listener(void *listener) {
-    strict_check_cuda_context();
+    strict_check_cuda_context(((struct listener *)listener)->cuda_context);
     count_open(((struct listener *)listener)->context, -1);
     close(((struct listener *)listener)->socket);
     free(listener);

@@ -2,6 +2,7 @@
 
 #include "support/harness.h"
 
+#include <dlfcn.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,6 +37,25 @@ void use_strict_plugin(int version) {
     snprintf(text, sizeof text, "%d", version);
     setenv("NCCL_NET_PLUGIN", in_build_folder(STRICT_PLUGIN), 1);
     setenv("RONDO_NET_PLUGIN_VERSION", text, 1);
+}
+
+void use_gpudirect(int version) {
+    use_strict_plugin(version);
+    setenv("STRICT_NET_GPU", "only", 1);
+    setenv("NCCL_NET_GDR_LEVEL", "SYS", 1);
+}
+
+void *in_strict_plugin(const char *name) {
+    void *library = dlopen(in_build_folder(STRICT_PLUGIN), RTLD_NOW);
+    void *export = library ? dlsym(library, name) : NULL;
+    CHECK(export);
+    return export;
+}
+
+struct nic_traffic strict_traffic(int device) {
+    strict_traffic_function *function;
+    *(void **)&function = in_strict_plugin("strict_net_traffic");
+    return function(device);
 }
 
 void use_ucx_plugin(void) {

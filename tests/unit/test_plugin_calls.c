@@ -4,7 +4,6 @@
 #include "support/plugins.h"
 #include "transport/plugin/instance.h"
 
-#include <dlfcn.h>
 #include <glob.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -190,10 +189,8 @@ static void check_gpu_memory(int version) {
     list_inboxes(&pair, buffers);
     void *request;
     CHECK_NET(plugin_flush(instance, pair.receiver, count, buffers, &request));
-    CHECK(request && !is_pending(&request, NULL));
-    void *library = dlopen(plugin->path, RTLD_NOW);
-    const atomic_llong *flushed = dlsym(library, "strict_net_bytes_flushed");
-    CHECK_EQUAL(atomic_load(flushed), (long long)count * LARGEST);
+    CHECK(is_pending(&request, NULL) && !is_pending(&request, NULL));
+    CHECK_EQUAL(strict_traffic(0).device_bytes_flushed, count * LARGEST);
 
     void *region = NULL;
     CHECK_EQUAL(
@@ -220,7 +217,7 @@ static void check_limits(int version) {
 
 static void try_version(int version) {
     use_strict_plugin(version);
-    setenv("STRICT_NET_GPU", "1", 1);
+    setenv("STRICT_NET_GPU", "pretend", 1);
     load();
     check_properties(version);
     converse(version, version >= 5);

@@ -1,8 +1,8 @@
 /*
  * The inside of the plugin transport. A connection carries one link over a plugin. Each direction
- * is a connector: a send or receive comm of the plugin's, with a ring of registered buffers. A
- * message is one transfer from one buffer to another. Control messages on the link's TCP sockets
- * set the connectors up, and acknowledge what arrives.
+ * is a connector: a send or receive comm of the plugin's, with registered slots. Those are the
+ * link's buffers if it has any, and otherwise a ring that the sender copies into. Control messages
+ * on the link's TCP sockets set the connectors up, and acknowledge what arrives.
  *
  * Functions that take a connection or a connector need the connection's lock, and never wait. Those
  * that may call the plugin also need plugin_enter.
@@ -10,7 +10,7 @@
 #pragma once
 
 #include "transport/network.h"
-#include "transport/plugin/instance.h"
+#include "transport/plugin/region.h"
 
 enum stage {
     STAGE_UNUSED,
@@ -23,9 +23,27 @@ enum stage {
     STAGE_BROKEN
 };
 
+/* How a message's header travels. The CPU cannot write or read one in device memory. */
+enum framing {
+    FRAMING_JOINED,  /* just before the payload, in one transfer */
+    FRAMING_GROUPED, /* from host memory, in one grouped receive with the payload */
+    FRAMING_APART    /* from host memory, in a receive of its own before the payload's */
+};
+
+enum {
+    MOST_PARTS = 2 /* a header and a payload */
+};
+
+/* What each end of a connector tells the other, so that both choose the same framing. */
+struct connector_traits {
+    uint32_t is_on_device;
+    uint32_t can_group;
+};
+
 struct control_message {
     uint32_t kind;
     uint32_t number;
+    struct connector_traits traits;
     uint64_t token;
     char handle[NET_HANDLE_BYTES];
 };
@@ -41,14 +59,19 @@ struct connector {
     struct plugin_end end;
     bool is_accepted;
 
-    char *ring;
-    size_t payload_bytes; /* of each buffer */
-    void *region;
-    bool is_registered;
-    void *requests[LINK_DEPTH];
-    uint32_t filled; /* these count messages; only a sender fills */
+    enum framing framing;
+    size_t payload_bytes; /* the most that a message has */
+    struct region slots;
+    struct region headers; /* unless they are joined */
+    void *requests[MOST_PARTS * NET_MOST_REQUESTS];
+    uint32_t requests_posted;
+    uint32_t requests_done;
+    char *payload;                  /* of the message that a sender filled last */
+    void *flush;                    /* a receiver's request, while its oldest message needs one */
+    int64_t arrived_at[LINK_DEPTH]; /* by message number, in device memory */
+    uint32_t filled;                /* these count messages; only a sender fills */
     uint32_t posted;
-    uint32_t completed;
+    uint32_t completed;    /* and flushed */
     uint32_t to_flush;     /* `completed`, when the rank began to leave */
     uint32_t acknowledged; /* the receiver's `completed`, as last told */
     /* When a reminder last passed, or the sender was last acknowledged. */
@@ -67,11 +90,14 @@ struct connection {
     pthread_mutex_t lock;
     struct plugin_instance *instance;
     struct connector connectors[DIRECTIONS];
-    struct link *far_end; /* NULL until this rank uses the link */
-    uint32_t steps;       /* it grows whenever anything moves */
+    enum link_use use;
+    _Atomic(const struct link_buffers *) buffers; /* NULL on a host communicator; set once */
+    struct endpoint *endpoint;                    /* NULL until this rank uses the link */
+    uint32_t steps;                               /* it grows whenever anything moves */
     uint32_t steps_seen;
     int64_t still_since;
-    bool was_pulled; /* by the caller, since the progress thread last looked */
+    bool was_pulled;         /* by the caller, since the progress thread last looked */
+    bool was_denied_buffers; /* the progress thread's own */
     struct connection *next;
 };
 
@@ -110,23 +136,32 @@ static inline int64_t connection_stillness(struct connection *connection, int64_
     return now - connection->still_since;
 }
 
-/* Whether every buffer for receiving holds a message that the executor has yet to take. */
-static inline bool connection_is_full(const struct connection *connection) {
-    const struct link *end = connection->far_end;
-    const uint32_t taken = end ? atomic_load(&end->outgoing->taken) : 0;
-    return connection->connectors[INCOMING].completed - taken == LINK_DEPTH;
+/* How many messages the executor has taken. It releases that after its last read of a slot. */
+static inline uint32_t connection_taken(const struct connection *connection) {
+    return connection->endpoint ? atomic_load(&connection->endpoint->far_end.outgoing->taken) : 0;
 }
+
+/* Whether every slot for receiving holds a message that the executor has yet to take. */
+static inline bool connection_is_full(const struct connection *connection) {
+    return connection->connectors[INCOMING].completed - connection_taken(connection) == LINK_DEPTH;
+}
+
+/*
+ * Adopts the link's buffers, if it has any. It must come before the connection's first control
+ * message is read. It may block in the CUDA driver, so it takes the connection's lock itself.
+ */
+rondo_status connection_find_buffers(struct connection *connection, const struct network *network);
 
 /* Sends what the far end holds, and takes from it what has been sent. */
 void connection_send(struct connection *connection);
 
-/* Keeps receives posted. It needs no far end. */
+/* Keeps receives posted. It needs no endpoint. */
 void connection_receive(struct connection *connection);
 
 /* Gives the far end what has come. */
 void connection_deliver(struct connection *connection);
 
-/* Makes the ring of a connector that has its comm, and opens it. */
+/* Registers the memory of a connector that has its comm, and opens it. */
 void connector_open(struct connection *connection, struct connector *connector);
 
 /* False, and the connector is broken, unless `result` of the plugin's `call` is success. */

@@ -19,8 +19,8 @@
 #define LARGEST_PAYLOAD (16 * MIB)
 
 enum control_kind {
-    CONTROL_ASK,    /* number: the largest payload */
-    CONTROL_HANDLE, /* with the token */
+    CONTROL_ASK,    /* with the traits; number: the largest payload */
+    CONTROL_HANDLE, /* with the traits and the token */
     CONTROL_CONNECTING,
     CONTROL_ACCEPTED,
     CONTROL_RECEIVED, /* number: how many messages */
@@ -47,6 +47,20 @@ static void say_and_enter(struct connection *connection, struct connector *conne
     }
 }
 
+static struct connector_traits traits_of(const struct connection *connection,
+                                         const struct connector *connector) {
+    return (struct connector_traits){
+        .is_on_device = connector->slots.is_on_device,
+        .can_group = plugin_properties(connection->instance)->most_grouped >= MOST_PARTS};
+}
+
+static enum framing choose_framing(struct connector_traits own, struct connector_traits peers) {
+    if (!own.is_on_device && !peers.is_on_device) {
+        return FRAMING_JOINED;
+    }
+    return own.can_group && peers.can_group ? FRAMING_GROUPED : FRAMING_APART;
+}
+
 void control_begin(struct connection *connection, size_t payload_bytes) {
     struct connector *connector = &connection->connectors[OUTGOING];
     connector->payload_bytes = payload_bytes;
@@ -65,8 +79,9 @@ static bool start_call(struct connection *connection, struct connector *connecto
 }
 
 static void start_listening(struct connection *connection, struct connector *connector,
-                            size_t payload_bytes) {
-    connector->payload_bytes = payload_bytes;
+                            const struct control_message *ask) {
+    connector->payload_bytes = ask->number;
+    connector->framing = choose_framing(traits_of(connection, connector), ask->traits);
     if (random_bytes(&connector->token, sizeof connector->token) == RONDO_OK) {
         start_call(connection, connector, CONNECT_LISTEN);
     } else {
@@ -77,6 +92,7 @@ static void start_listening(struct connection *connection, struct connector *con
 static void start_connecting(struct connection *connection, struct connector *connector,
                              const struct control_message *answer) {
     connector->token = answer->token;
+    connector->framing = choose_framing(traits_of(connection, connector), answer->traits);
     memcpy(connector->end.handle, answer->handle, sizeof answer->handle);
     if (start_call(connection, connector, CONNECT_CONNECT)) {
         say_and_enter(connection, connector, &(struct control_message){.kind = CONTROL_CONNECTING},
@@ -127,7 +143,7 @@ static void handle_message(struct connection *connection, const struct control_m
         hear_reminder(connection, message->number);
     } else if (message->kind == CONTROL_ASK && in->stage == STAGE_UNUSED &&
                message->number <= LARGEST_PAYLOAD) {
-        start_listening(connection, in, message->number);
+        start_listening(connection, in, message);
     } else if (message->kind == CONTROL_HANDLE && out->stage == STAGE_ASKED) {
         start_connecting(connection, out, message);
     } else if (message->kind == CONTROL_CONNECTING && in->stage == STAGE_LISTENING) {
@@ -168,7 +184,9 @@ static void collect_call(struct connection *connection, struct connector *connec
     if (trouble.length > 0) {
         connector_break(connector, trouble.string, !has_listened && !plugin_lacks_descriptors());
     } else if (has_listened) {
-        struct control_message answer = {.kind = CONTROL_HANDLE, .token = connector->token};
+        struct control_message answer = {.kind = CONTROL_HANDLE,
+                                         .traits = traits_of(connection, connector),
+                                         .token = connector->token};
         memcpy(answer.handle, connector->end.handle, sizeof answer.handle);
         say_and_enter(connection, connector, &answer, STAGE_LISTENING);
     } else if (connector->end.listener && connector->stage == STAGE_CONNECTING) {
@@ -183,7 +201,8 @@ void control_advance(struct connection *connection) {
     struct connector *in = &connection->connectors[INCOMING];
     if (out->stage == STAGE_CALLING && atomic_load(&out->socket->descriptor) >= 0) {
         const struct control_message ask = {.kind = CONTROL_ASK,
-                                            .number = (uint32_t)out->payload_bytes};
+                                            .number = (uint32_t)out->payload_bytes,
+                                            .traits = traits_of(connection, out)};
         say_and_enter(connection, out, &ask, STAGE_ASKED);
     }
     read_messages(connection, in);

@@ -7,7 +7,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 
 enum {
     LINE_BYTES = 512
@@ -93,16 +92,6 @@ void plugin_leave(struct plugin_entry entry) {
         sigtimedwait(&sigpipe, NULL, &(struct timespec){0});
         pthread_sigmask(SIG_UNBLOCK, &sigpipe, NULL);
     }
-}
-
-void *plugin_map_buffers(size_t bytes) {
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) {
-        return NULL;
-    }
-    /* After a fork, copy-on-write would part this process from the pages that the NIC writes. */
-    madvise(memory, bytes, MADV_DONTFORK);
-    return memory;
 }
 
 /* ---- Starting ---- */

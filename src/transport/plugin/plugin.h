@@ -96,9 +96,6 @@ struct plugin_entry {
 struct plugin_entry plugin_enter(const struct plugin *plugin, cu_context cuda_context);
 void plugin_leave(struct plugin_entry entry);
 
-/* Gives zeroed host memory that suits a NIC, or NULL. Free it with munmap. */
-void *plugin_map_buffers(size_t bytes);
-
 /* Adds that `call` failed, with the last warning that a plugin logged on this thread. */
 void plugin_explain(const char *call, int result, struct text *text);
 

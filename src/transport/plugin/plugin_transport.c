@@ -1,5 +1,6 @@
 /* The transport over a network plugin. */
 #include "transport/plugin/connection.h"
+#include "transport/plugin/gpudirect.h"
 #include "util/descriptors.h"
 #include "util/timeouts.h"
 
@@ -34,6 +35,9 @@ static enum flow explain(struct endpoint *endpoint, struct connection *connectio
     const bool has_gone = peer_is_gone(endpoint->network->peers, endpoint->peer);
     if (endpoint_check_socket(endpoint, connector->socket) == FLOW_FAILED) {
         return FLOW_FAILED;
+    }
+    if (connector->flush && connector->stage == STAGE_OPEN) {
+        return FLOW_WAITS; /* it needs nothing more from the peer */
     }
     if (UNLIKELY(connector->stage == STAGE_BROKEN)) {
         const bool is_certain =
@@ -101,6 +105,7 @@ static struct connection *find_connection(struct plugin_transport *owner, int pe
         *in->connection =
             (struct connection){.lock = PTHREAD_MUTEX_INITIALIZER,
                                 .instance = owner->instance,
+                                .use = use,
                                 .connectors = {[OUTGOING].socket = out, [INCOMING].socket = in},
                                 .next = atomic_load(&owner->newest)};
         atomic_store(&owner->newest, in->connection);
@@ -125,9 +130,10 @@ static rondo_status connect_link(void *state, int peer, enum link_use use, size_
     if (!connection) {
         return fail_no_memory("a link");
     }
+    RETURN_IF_FAILED(connection_find_buffers(connection, state));
     RETURN_IF_FAILED(endpoint_open(state, peer, use, slot_bytes, connection, link));
     pthread_mutex_lock(&connection->lock);
-    connection->far_end = &link->endpoint->far_end;
+    connection->endpoint = link->endpoint;
     pthread_mutex_unlock(&connection->lock);
     return RONDO_OK;
 }
@@ -168,6 +174,11 @@ static void hang_up(void *network) {
     }
 }
 
+static bool takes_device_memory(void *state, const struct settings *settings, int ordinal) {
+    const struct plugin_transport *owner = state;
+    return gpudirect_is_usable(owner->instance, settings, ordinal);
+}
+
 static void close_transport(void *state) {
     struct plugin_transport *owner = state;
     plugin_progress_remove(owner);
@@ -189,7 +200,8 @@ rondo_status plugin_transport_open(struct network **network, struct plugin_insta
                                              .push = push,
                                              .pull = pull,
                                              .survey = survey,
-                                             .hang_up = hang_up};
+                                             .hang_up = hang_up,
+                                             .takes_device_memory = takes_device_memory};
     struct plugin_transport *owner = malloc(sizeof *owner);
     if (!owner) {
         return fail_no_memory("links");

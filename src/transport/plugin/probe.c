@@ -8,13 +8,13 @@
 #include "transport/plugin/probe.h"
 
 #include "bootstrap/all_gather.h"
+#include "transport/plugin/region.h"
 #include "util/backoff.h"
 #include "util/timeouts.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 enum step {
@@ -44,8 +44,8 @@ _Static_assert(sizeof(struct report) <= ALL_GATHER_BYTES, "a report is posted wh
 struct side {
     int partner; /* or -1 */
     struct plugin_end end;
+    struct region region;
     struct plugin_buffer buffer;
-    bool is_registered;
     void *request;
     bool has_transferred;
 };
@@ -144,17 +144,16 @@ static void start_call(struct probe *probe, enum direction direction, enum conne
 /* The message is the sender's rank, plus one to tell it from a fresh buffer. */
 static void register_buffer(struct probe *probe, enum direction direction) {
     struct side *side = &probe->sides[direction];
-    const size_t bytes = (size_t)getpagesize();
-    int *message = plugin_map_buffers(bytes);
-    if (!message) {
+    if (!region_map(&side->region, (size_t)getpagesize())) {
         give_up(probe, direction, OUTCOME_FAILED, "there is no memory for a buffer");
         return;
     }
+    int *message = (int *)side->region.start;
     *message = direction == OUTGOING ? probe->peers->rank + 1 : 0;
-    side->buffer = (struct plugin_buffer){.data = message, .bytes = sizeof *message};
-    side->is_registered = succeeds(probe, direction, "regMr",
-                                   plugin_register(probe->instance, side->end.net_comm, message,
-                                                   bytes, NET_MEMORY_HOST, &side->buffer.region));
+    succeeds(probe, direction, "regMr",
+             region_register(&side->region, probe->instance, side->end.net_comm));
+    side->buffer = (struct plugin_buffer){
+        .data = message, .bytes = sizeof *message, .region = side->region.handle};
 }
 
 static void begin(struct probe *probe, enum direction direction, enum step step) {
@@ -200,7 +199,7 @@ static void transfer(struct probe *probe, enum direction direction) {
 }
 
 static bool is_pending(const struct side *side) {
-    return side->end.call || (side->is_registered && !side->has_transferred);
+    return side->end.call || (side->region.is_registered && !side->has_transferred);
 }
 
 static void advance(struct probe *probe, enum direction direction) {
@@ -208,7 +207,7 @@ static void advance(struct probe *probe, enum direction direction) {
     struct text trouble;
     if (plugin_end_collect(probe->instance, &side->end, &trouble) && trouble.length > 0) {
         give_up(probe, direction, OUTCOME_FAILED, trouble.string);
-    } else if (side->is_registered && !side->has_transferred) {
+    } else if (side->region.is_registered && !side->has_transferred) {
         transfer(probe, direction);
     }
 }
@@ -239,13 +238,9 @@ static void give_up_waiting(struct probe *probe, enum step step) {
 }
 
 static void close_side(struct probe *probe, struct side *side) {
-    if (side->is_registered) {
-        plugin_deregister(probe->instance, side->end.net_comm, side->buffer.region);
-    }
+    region_deregister(&side->region, probe->instance, side->end.net_comm);
     plugin_end_close(probe->instance, &side->end);
-    if (side->buffer.data) {
-        munmap(side->buffer.data, (size_t)getpagesize());
-    }
+    region_close(&side->region);
 }
 
 /* ---- All ranks' steps ---- */

@@ -65,6 +65,25 @@ static bool is_on_its_way(const struct plugin_transport *owner, const struct con
     return (int32_t)(sent - out->acknowledged) > 0 && can_go_on(owner, out);
 }
 
+/* A peer may send before this rank has used the link. Without buffers, both ends must fail. */
+static void provide_buffers(struct plugin_transport *owner, struct connection *connection) {
+    struct connector *in = &connection->connectors[INCOMING];
+    if (connection->was_denied_buffers ||
+        connection_find_buffers(connection, &owner->network) == RONDO_OK) {
+        return;
+    }
+    connection->was_denied_buffers = true;
+    struct text trouble = {0};
+    text_add(&trouble, "rank %d has no buffers for its link to rank %d: %s",
+             owner->network.peers->rank, in->socket->peer, rondo_last_error());
+    pthread_mutex_lock(&connection->lock);
+    connector_break(in, trouble.string, false);
+    pthread_mutex_unlock(&connection->lock);
+    loop_lock();
+    link_socket_cut(in->socket, trouble.string);
+    loop_unlock();
+}
+
 /* Returns whether it moved anything. Messages are left to a caller that is pulling them itself. */
 static bool serve_connection(struct plugin_transport *owner, struct connection *connection,
                              int64_t now) {
@@ -116,6 +135,7 @@ static bool serve(struct plugin_transport *owner) {
     bool has_moved = false;
     const struct plugin_entry entry = plugin_instance_enter(owner->instance);
     for (struct connection *each = atomic_load(&owner->newest); each; each = each->next) {
+        provide_buffers(owner, each);
         has_moved |= serve_connection(owner, each, now);
     }
     plugin_leave(entry);

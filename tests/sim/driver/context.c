@@ -149,6 +149,7 @@ cu_result cuDeviceGetAttribute(int *value, int attribute, int device) {
                 {CU_DEVICE_HAS_VIRTUAL_MEMORY, !getenv("SIM_NO_VIRTUAL_MEMORY")},
                 {CU_DEVICE_EXPORTS_DESCRIPTORS, 1},
                 {CU_DEVICE_HAS_RDMA_ON_VIRTUAL_MEMORY, 1},
+                {CU_DEVICE_HAS_RDMA, !getenv("SIM_NO_GPUDIRECT")},
                 {CU_DEVICE_MPS_ENABLED, description->has_mps}};
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
         if (rows[i].attribute == attribute) {
