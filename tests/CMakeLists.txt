@@ -217,9 +217,8 @@ if(TARGET rondo-sim)
 endif()
 
 if(TARGET nccl-net-ucx AND NOT RONDO_SANITIZE STREQUAL thread)
-  find_library(UCX_UCT_LIBRARY uct REQUIRED)
   add_executable(plugin_ucx_ports plugin/ucx_ports.c ../plugins/ucx/ports.c
-                                  ../plugins/ucx/options.c)
+                                  ../plugins/ucx/options.c ../plugins/ucx/gpu.c)
   target_include_directories(plugin_ucx_ports PRIVATE ${src} ../plugins/ucx ${UCX_INCLUDE_DIR})
   target_link_libraries(plugin_ucx_ports PRIVATE test_support ${UCX_UCT_LIBRARY} ${UCX_UCS_LIBRARY})
   add_labelled_test(plugin_ucx_ports plugin plugin_ucx_ports)

@@ -11,10 +11,11 @@ enum {
     MOST_REQUESTS = NET_MOST_REQUESTS * MOST_GROUPED
 };
 
-/* A port with a UCX worker, which all of the port's connections share. */
+/* A port with a UCX worker, which its connections for host memory, or for a GPU's, share. */
 struct device {
     struct port port;
     const struct interface *interface;
+    bool is_for_gpus;
     pthread_mutex_t lock; /* held for every use of the worker, and so in its callbacks */
     ucp_context_h context;
     ucp_worker_h worker;
@@ -25,7 +26,7 @@ int devices_init(net_logger *logger);
 int devices_count(int *count);
 int device_describe(int index, struct net_properties_v5 *properties);
 
-/* Starts UCX on the device, the first time. */
+/* Starts UCX on the device, the first time. A caller with a CUDA context may get its GPU worker. */
 int device_open(int index, struct device **device);
 
 struct request {

@@ -1,7 +1,7 @@
 /* Registered memory, and messages over a connection. */
+#include "gpu.h"
 #include "plugin.h"
 
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -128,27 +128,15 @@ int transfer_receive(void *receiver, int count, void **data, int *bytes, int *ta
     return result_of(connection->device, "receive", status);
 }
 
-static int (*flush_gpu_writes)(int target, int scope);
-
-static void find_gpu_flush(void) {
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-    void *function = driver ? dlsym(driver, "cuFlushGPUDirectRDMAWrites") : NULL;
-    memcpy(&flush_gpu_writes, &function, sizeof function);
-}
-
 /* A kernel that is already running must see what the card has written. It is done on return. */
 int transfer_flush(void *receiver, int count, void **data, int *bytes, void **regions,
                    void **request) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    const int current_context = 0;
-    const int to_owner = 100;
     (void)receiver;
     (void)data;
     *request = NULL;
     for (int i = 0; i < count; i++) {
         if (bytes[i] > 0 && ((const struct region *)regions[i])->type == UCS_MEMORY_TYPE_CUDA) {
-            pthread_once(&once, find_gpu_flush);
-            if (!flush_gpu_writes || flush_gpu_writes(current_context, to_owner) != 0) {
+            if (!gpu_flush_writes()) {
                 return refuse(NET_CUDA_ERROR, "cuFlushGPUDirectRDMAWrites failed or is missing");
             }
             break;

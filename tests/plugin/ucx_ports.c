@@ -1,4 +1,5 @@
 /* The UCX plugin's choice of RDMA ports on a described sysfs, and the settings that UCX gets. */
+#include "gpu.h"
 #include "ports.h"
 #include "support/harness.h"
 
@@ -131,6 +132,14 @@ static void data_over_tcp_on_an_rdma_port_gets_one_warning(void) {
     CHECK(logged[0] == '\0');
 }
 
+/* The domain "self" stands for a card that knows nothing of GPUs. */
+static void a_domain_says_which_memory_it_registers(void) {
+    CHECK(domain_registers("self", UCS_MEMORY_TYPE_HOST));
+    CHECK(!domain_registers("self", UCS_MEMORY_TYPE_CUDA));
+    CHECK(!domain_registers("mlx5_absent", UCS_MEMORY_TYPE_HOST));
+    CHECK(!gpu_context_is_current());
+}
+
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
     (void)status;
     (void)type;
@@ -143,6 +152,7 @@ int main(int argc, char **argv) {
         CASE(active_ports_are_filtered_as_nccl_does),
         CASE(relaxed_ordering_reaches_ucx),
         CASE(data_over_tcp_on_an_rdma_port_gets_one_warning),
+        CASE(a_domain_says_which_memory_it_registers),
     };
     CHECK(mkdtemp(folder));
     const int status = RUN_CASES(cases, argc, argv);
