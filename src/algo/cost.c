@@ -44,7 +44,7 @@ static const double DEVICE_SLOTS_BYTES = 20 * MIB; /* one for each channel, to a
  */
 const struct algo_links algo_usual_links = {
     .nvlink_speed = 300e3, .nic_speed = 50e3, .network_hop = 10.0};
-static const double PROXY_SLOT_BYTES = 128 * KIB;
+static const double PROXY_SLOT_BYTES = 80 * KIB; /* about what hosts of 8 GPUs get */
 static const double PROXY_CHANNELS = 32;
 static const double PROXY_MESSAGE = 0.5; /* to hand a slot to a NIC, or to take one from it */
 static const double EXPOSED = 0.1; /* the share of a stage's time that a slower one does not hide */
@@ -189,6 +189,7 @@ struct crossing {
     double latency;    /* of one slot, over all hops */
     double proxy;      /* how long a rank's proxy is busy */
     double wire;       /* how long a NIC is */
+    double rings;      /* how long the slots of its links are, each for one hop */
 };
 
 static struct crossing crossing_of(const struct algo_request *request,
@@ -207,11 +208,14 @@ static struct crossing crossing_of(const struct algo_request *request,
                                  .wire = network->host_bytes / LOOPBACK_SPEED};
     }
     const double nics = smaller(network->senders, placement->rail_count);
-    return (struct crossing){.rank_bytes = rank_bytes,
-                             .latency = network->hops *
-                                        (links->network_hop + first_slot / links->nic_speed),
-                             .proxy = slots * PROXY_MESSAGE,
-                             .wire = network->host_bytes / (nics * links->nic_speed)};
+    const double links_at_once = larger(1, network->links / larger(1, network->hops));
+    const double in_flight = links_at_once * LINK_DEPTH * PROXY_SLOT_BYTES;
+    return (struct crossing){
+        .rank_bytes = rank_bytes,
+        .latency = network->hops * (links->network_hop + first_slot / links->nic_speed),
+        .proxy = slots * PROXY_MESSAGE,
+        .wire = network->host_bytes / (nics * links->nic_speed),
+        .rings = network->host_bytes / network->senders / in_flight * links->network_hop};
 }
 
 /*
@@ -232,8 +236,9 @@ static double cluster_microseconds(const struct algo_request *request,
     const double kernel =
         kernel_microseconds(request, load, larger(0, load->moved_bytes - crossing.rank_bytes));
 
-    const double slowest = larger(larger(kernel, waits), larger(crossing.proxy, crossing.wire));
-    const double others = kernel + waits + crossing.proxy + crossing.wire - slowest;
+    const double network = larger(crossing.wire, crossing.rings);
+    const double slowest = larger(larger(kernel, waits), larger(crossing.proxy, network));
+    const double others = kernel + waits + crossing.proxy + network - slowest;
     return DEVICE_LAUNCH + latency + slowest + EXPOSED * others;
 }
 
