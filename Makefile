@@ -39,7 +39,7 @@ COMPILE = $(TOOL) cmake --build "$(BUILD)" --parallel $(JOBS)
 RONDO = "$(BUILD)/bin/rondo"
 BENCH = $(RONDO) bench all_reduce -n 20 -b 8 -e 64M -f 8 --ranks 2
 C_FILES = $(shell find $(wildcard bench examples include plugins python src tests tools) \
-                       -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+                       -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: all configure install run test test-c test-python lint lint-format lint-c lint-python \
         lint-layers format clean

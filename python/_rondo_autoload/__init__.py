@@ -4,18 +4,17 @@ Every `import torch` runs this. So it stands outside the package `rondo`, and lo
 until a group is made.
 """
 
-from datetime import timedelta
 from typing import Any
 
 
-def _create_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    from rondo.pytorch.group import ProcessGroupRondo
+def _create(options: Any, backend_options: Any) -> Any:
+    from rondo.pytorch import backend
 
-    return ProcessGroupRondo(store, rank, size, timeout)
+    return backend.create(options, backend_options)
 
 
 def register() -> None:
     import torch.distributed as dist
 
     if dist.is_available() and "rondo" not in dist.Backend.backend_list:
-        dist.Backend.register_backend("rondo", _create_group, devices=["cpu", "cuda"])
+        dist.Backend.register_backend("rondo", _create, extended_api=True, devices=["cpu", "cuda"])

@@ -1,12 +1,14 @@
 """Rondo's profiler: what it records, and marks for steps and for ranges of computation."""
 
+import functools
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from rondo import _native
+from rondo.communicator import Communicator
 
 
 def start(folder: str | os.PathLike[str]) -> None:
@@ -37,6 +39,16 @@ def step(number: int) -> Iterator[None]:
         _native.step_end()
 
 
+def _stream_marker(on: Any, stream: Any) -> Callable[[str | None], None] | None:
+    """Gives what begins a range on the stream, or ends it. None if `on` uses no GPU."""
+    if isinstance(on, Communicator):
+        gpu = on._comm_and_stream(stream)
+        return gpu and functools.partial(gpu[0].mark_stream, gpu[1])
+    from rondo.pytorch import backend
+
+    return backend.stream_marker(on, stream)
+
+
 @contextmanager
 def range(name: str, *, on: Any = None, stream: Any = None) -> Iterator[None]:
     """Marks computation on this thread.
@@ -44,16 +56,15 @@ def range(name: str, *, on: Any = None, stream: Any = None) -> Iterator[None]:
     `on` is a Communicator or a process group. If that uses a GPU, the work enqueued on `stream`
     meanwhile is timed there too. The default stream is that of its operations.
     """
-    gpu = None if on is None else on._comm_and_stream(stream)
-    if gpu is None:
+    mark_stream = None if on is None else _stream_marker(on, stream)
+    if mark_stream is None:
         _native.range_begin(name)
     else:
-        comm, handle = gpu
-        comm.mark_stream(handle, name)
+        mark_stream(name)
     try:
         yield
     finally:
-        if gpu is None:
+        if mark_stream is None:
             _native.range_end()
         else:
-            comm.mark_stream(handle, None)
+            mark_stream(None)

@@ -7,7 +7,14 @@ from pathlib import Path
 import pytest
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-FILES = ("torch_calls", "torch_models", "torch_failures")
+FILES = (
+    "torch_calls",
+    "torch_transfers",
+    "torch_models",
+    "torch_tools",
+    "torch_groups",
+    "torch_failures",
+)
 
 
 @pytest.fixture(autouse=True)

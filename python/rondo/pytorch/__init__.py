@@ -1,1 +1,1 @@
-"""The torch.distributed backend "rondo". It is written in Python, so it links no libtorch."""
+"""The torch.distributed backend "rondo"."""

@@ -28,3 +28,14 @@ def device():
     dist.init_process_group("rondo")
     yield chosen
     dist.destroy_process_group()
+
+
+@pytest.fixture
+def group(device):
+    """A group of all ranks, which a case may break."""
+    import torch.distributed as dist
+
+    made = dist.new_group()
+    yield made
+    dist.barrier()  # an abort would change the error that the others see
+    dist.distributed_c10d._abort_process_group(made)

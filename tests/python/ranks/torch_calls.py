@@ -68,7 +68,7 @@ def same(actual, expected):
 
 def test_the_backend_is_rondo(device):
     assert dist.get_backend() == "rondo"
-    assert type(dist.group.WORLD).__name__ == "ProcessGroupRondo"
+    assert dist.group.WORLD._get_backend(device).name() == "rondo"
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, *INTEGERS, *UNSIGNED, *FLOATS, *NARROW, *COMPLEX])
@@ -342,6 +342,54 @@ def test_unusual_tensors(data, device, rank, size):
     assert scalar.item() == size
 
 
+def test_an_unaligned_tensor(rank, size, device):
+    memory = bytearray(17)
+    tensor = torch.frombuffer(memory, dtype=torch.float32, offset=1).fill_(rank + 1)
+    dist.all_reduce(tensor)
+    assert tensor.tolist() == [sum(range(size + 1))] * 4
+
+
+def test_a_block_that_overlaps_another_rank_s_place(call, device, rank, size):
+    whole = torch.full((2 * size,), rank + 1.0, device=device)
+    call(dist.all_gather_into_tensor, whole, whole[:2])
+    assert whole.tolist() == [peer + 1 for peer in range(size) for _ in range(2)]
+    call(dist.reduce_scatter_tensor, whole[:2], whole)
+    assert whole[:2].tolist() == [size * (rank + 1)] * 2
+
+
+def test_a_broadcast_into_bytes(data, rank):
+    tensor = data(rank, 8, torch.bfloat16)
+    dist.broadcast(tensor.view(torch.uint8) if rank else tensor, 0)
+    assert same(tensor, data(0, 8))
+
+
+def test_only_one_rank_gives_splits(device, rank, size):
+    output = torch.zeros(size, device=device)
+    splits = [[1] * size] * 2 if rank == 0 else []
+    dist.all_to_all_single(output, torch.full_like(output, rank), *splits)
+    assert output.tolist() == list(range(size))
+
+
+def test_a_sparse_all_reduce(call, device, rank, size):
+    def dense(peer):
+        """Rank 1 has no entries."""
+        rows = torch.zeros(5, 2, device=device)
+        rows[: 0 if peer == 1 else peer + 2] = peer + 1
+        return rows
+
+    tensor = dense(rank).to_sparse(1)
+    call(dist.all_reduce, tensor)
+    assert same(tensor.to_dense(), sum(map(dense, range(size))))
+
+
+def test_a_barrier_completes_earlier_work(device, rank, size):
+    for turn in range(30):
+        outputs = [torch.zeros(50000, device=device) for _ in range(size)]
+        dist.all_gather(outputs, torch.full((50000,), turn + 1.0, device=device), async_op=True)
+        dist.barrier()
+        assert outputs[-1][-1] == turn + 1
+
+
 def test_a_cuda_graph_replays_collectives(data, device, rank, size):
     if device.type != "cuda":
         pytest.skip("it needs a GPU")
@@ -373,8 +421,9 @@ def test_subgroups(data, rank, size):
     dist.destroy_process_group(alone)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="it may need a device bound to the group")
 def test_split_group(data, rank, size):
+    if torch.__version__ < "2.16" and not dist.group.WORLD.bound_device_id:
+        pytest.skip("this PyTorch needs a device bound to the group")
     group = dist.split_group(split_ranks=[[0, 1]])
     if rank < 2:
         tensor = data(rank)

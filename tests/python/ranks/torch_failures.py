@@ -3,7 +3,9 @@
 import signal
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,14 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 import rondo
 
 PATIENCE = 120
-
-
-@pytest.fixture
-def group(device):
-    made = dist.new_group()
-    yield made
-    dist.barrier()  # an abort would change the error that the others see
-    dist.distributed_c10d._abort_process_group(made)
 
 
 def ones(device, count=4):
@@ -79,33 +73,6 @@ def assert_completes(future):
     return future.value()
 
 
-def test_a_chaining_hook_gets_a_complete_future(group, rank, monkeypatch):
-    """The completer has finished the work, but is slow to say so."""
-    has_finished, may_go_on = threading.Event(), threading.Event()
-    set_result = torch.futures.Future.set_result
-
-    def set_result_late(future, result):
-        if threading.current_thread().name == "rondo-completer":
-            has_finished.set()
-            may_go_on.wait(PATIENCE)
-        set_result(future, result)
-
-    if rank > 0:
-        dist.barrier()
-        dist.all_reduce(ones("cpu"), group=group)
-        return
-    monkeypatch.setattr(torch.futures.Future, "set_result", set_result_late)
-    work = dist.all_reduce(ones("cpu"), group=group, async_op=True)
-    shared = work.get_future()
-    dist.barrier()
-    assert has_finished.wait(PATIENCE)
-    monkeypatch.setattr("rondo.pytorch.work._CHAINING_HOOKS", {__name__})
-    is_complete = work.get_future().done()
-    may_go_on.set()
-    assert_completes(shared)
-    assert is_complete
-
-
 def test_callbacks_may_wait_for_later_futures(group, rank, size):
     futures = sum_when_rank_0_says([group] * 6, rank)
     waiters = [each.then(lambda _: futures[-1].wait()[0][0].item()) for each in futures[:-1]]
@@ -155,13 +122,22 @@ def test_a_callback_s_own_calls_are_asynchronous(group, rank):
         dist.send(2 * answer, 0, group)
 
 
+def thread_names():
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has ended
+            names.append(path.read_text().strip())
+    return names
+
+
 def test_a_burst_of_futures_leaves_few_threads(group, rank):
     futures = sum_when_rank_0_says([group] * 200, rank)
     if rank == 0:
         dist.barrier()
     assert_completes(torch.futures.collect_all(futures))
+    assert rank > 0 or "rondo-completer" in thread_names()
     deadline = time.monotonic() + PATIENCE
-    while sum(each.name == "rondo-completer" for each in threading.enumerate()) > 2:
+    while thread_names().count("rondo-completer") > 2:
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
@@ -191,10 +167,9 @@ def test_another_error_that_ends_a_wait_is_not_taken_for_the_result(group, rank,
 def test_refusals_leave_the_group_usable(device, size):
     tensor = ones(device)
     for message, call in {
-        "sparse": lambda: dist.all_reduce(tensor.to_sparse()),
-        "BAND takes integer": lambda: dist.all_reduce(tensor, ReduceOp.BAND),
-        "bool takes": lambda: dist.all_reduce(tensor.bool(), ReduceOp.AVG),
-        "no memory|meta": lambda: dist.all_reduce(tensor.to("meta")),
+        "sparse tensor takes only SUM": lambda: dist.all_reduce(tensor.to_sparse(), ReduceOp.MAX),
+        "op is and, which float32": lambda: dist.all_reduce(tensor, ReduceOp.BAND),
+        "op is avg, which bool": lambda: dist.all_reduce(tensor.bool(), ReduceOp.AVG),
         "must have": lambda: dist.all_gather_into_tensor(ones(device, 5), tensor),
         "do not split": lambda: dist.all_to_all_single(ones(device, 7), ones(device, 7)),
         "a list has 1": lambda: dist.all_gather([tensor], tensor),
@@ -204,23 +179,6 @@ def test_refusals_leave_the_group_usable(device, size):
             call()
     dist.all_reduce(tensor)
     assert tensor[0] == size
-
-
-def test_tags_and_unnamed_sources(group, rank, size):
-    tensor = ones("cpu") * rank
-    if rank == 1:
-        for tag in (5, 6, 0):
-            dist.send(tensor, 0, group, tag)
-    elif rank == 0:
-        dist.recv(tensor, 1, group, tag=5)
-        assert tensor[0] == 1
-        with pytest.raises(rondo.MismatchError, match="sent tag 6 where tag 7"):
-            dist.recv(tensor, 1, group, tag=7)
-        if size == 2:
-            assert dist.recv(tensor, group=group) == 1
-        else:
-            with pytest.raises(rondo.UsageError, match="give src"):
-                dist.recv(tensor, group=group)
 
 
 def test_a_mismatch_fails_the_work_and_its_future(group, rank):
@@ -293,26 +251,6 @@ def test_a_barrier_may_outlast_rondo_timeout_and_leaves_it(device, rank, monkeyp
             work.wait(timedelta(seconds=PATIENCE))
     dist.barrier()
     dist.destroy_process_group(group)
-
-
-@pytest.mark.parametrize("hosts", [1, 2])
-def test_a_restarted_group_meets_through_the_same_store(device, rank, size, monkeypatch, hosts):
-    """On one host, a rank of the last attempt got further than the others. On two, one agent has
-    counted a restart that the other has not."""
-    from rondo.pytorch.group import ProcessGroupRondo
-
-    store = dist.PrefixStore(f"restart{hosts}", dist.group.WORLD.get_group_store())
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(size // hosts))
-    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0")
-    if hosts == 1 and rank == 1:
-        with pytest.raises(dist.DistError):
-            ProcessGroupRondo(store, rank, size, timedelta(seconds=0.1))
-    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(1 if hosts == 1 else rank))
-    group = ProcessGroupRondo(store, rank, size, timedelta(seconds=PATIENCE))
-    tensor = ones("cpu")
-    group.allreduce([tensor]).wait()
-    assert tensor[0] == size
-    group.shutdown()
 
 
 def test_an_abort_ends_a_wait_on_another_thread(group, device, rank):

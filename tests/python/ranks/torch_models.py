@@ -74,6 +74,37 @@ def test_ddp(model, alone, rank, size, finds_unused):
     assert_same_weights(train(parallel, backward, slice(rank, None, size)), alone)
 
 
+def test_compiled_ddp(model, alone, rank, size):
+    compiled = torch.compile(DistributedDataParallel(model), backend="aot_eager")
+    assert_same_weights(train(compiled, backward, slice(rank, None, size)), alone)
+
+
+@pytest.mark.parametrize("hook", ["ALLREDUCE", "FP16_COMPRESS"])
+def test_ddp_with_a_built_in_hook(device, rank, size, hook):
+    parallel = DistributedDataParallel(nn.Linear(1, 1, bias=False).to(device))
+    parallel._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, hook))
+    parallel(torch.full((1,), 6.0 * rank, device=device)).sum().backward()
+    assert parallel.module.weight.grad.item() == 3 * (size - 1)
+
+
+def test_ddp_over_sparse_gradients(device, rank, size):
+    parallel = DistributedDataParallel(nn.Embedding(size + 1, 1, sparse=True).to(device))
+    parallel(torch.tensor([rank], device=device)).sum().backward()
+    gradient = parallel.module.weight.grad.to_dense().flatten()
+    assert gradient.tolist() == pytest.approx([1 / size] * size + [0])
+
+
+def test_ddp_joins_ranks_that_run_out_of_inputs(device, rank, size):
+    parallel = DistributedDataParallel(nn.Linear(1, 1, bias=False).to(device))
+    gradients = []
+    with parallel.join(divide_by_initial_world_size=False):
+        for _ in range(1 + rank):
+            parallel.zero_grad()
+            parallel(torch.full((1,), 6.0 * rank, device=device)).sum().backward()
+            gradients.append(parallel.module.weight.grad.item())
+    assert gradients == [3 * (step + size - 1) for step in range(1 + rank)]
+
+
 def test_ddp_with_a_hook_that_chains_collectives_in_callbacks(rank, size, device):
     """The buckets are alike, so no mismatch would show if the ranks took them in other orders."""
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(12))).to(device)

@@ -1,0 +1,104 @@
+// torch.ops.rondo: blocking collectives without torch.distributed's Python. They return nothing, so
+// torch.compile needs no fake kernels for them.
+#include "work.hpp"
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+#include <torch/library.h>
+
+namespace rondo::pytorch {
+
+namespace {
+
+c10d::ReduceOp operator_named(std::string_view name) {
+    using Op = c10d::ReduceOp;
+    static constexpr std::pair<std::string_view, Op::RedOpType> operators[] = {
+        {"sum", Op::SUM}, {"avg", Op::AVG},   {"product", Op::PRODUCT}, {"min", Op::MIN},
+        {"max", Op::MAX}, {"band", Op::BAND}, {"bor", Op::BOR},         {"bxor", Op::BXOR}};
+    for (const auto &[known, op] : operators) {
+        if (name == known) {
+            return op;
+        }
+    }
+    fail(RONDO_ERROR_ARGUMENT, "there is no operator \"", name,
+         "\": use sum, avg, product, min, max, band, bor or bxor");
+}
+
+template <typename Options> Options blocking() {
+    Options options;
+    options.asyncOp = false;
+    return options;
+}
+
+// Each takes its arguments as they lie on the dispatcher's stack.
+using Collective = WorkPtr(c10d::Backend &backend, c10::IValue *arguments);
+
+WorkPtr all_reduce(c10d::Backend &backend, c10::IValue *arguments) {
+    Tensors tensors{arguments[0].toTensor()};
+    auto options = blocking<c10d::AllreduceOptions>();
+    options.reduceOp = operator_named(arguments[1].toStringView());
+    return backend.allreduce(tensors, options);
+}
+
+WorkPtr reduce_scatter(c10d::Backend &backend, c10::IValue *arguments) {
+    auto options = blocking<c10d::ReduceScatterOptions>();
+    options.reduceOp = operator_named(arguments[2].toStringView());
+    return backend._reduce_scatter_base(arguments[0].toTensor(), arguments[1].toTensor(), options);
+}
+
+WorkPtr all_gather(c10d::Backend &backend, c10::IValue *arguments) {
+    return backend._allgather_base(arguments[0].toTensor(), arguments[1].toTensor(),
+                                   blocking<c10d::AllgatherOptions>());
+}
+
+WorkPtr all_to_all(c10d::Backend &backend, c10::IValue *arguments) {
+    std::vector<int64_t> even;
+    return backend.alltoall_base(arguments[0].toTensor(), arguments[1].toTensor(), even, even,
+                                 blocking<c10d::AllToAllOptions>());
+}
+
+WorkPtr broadcast(c10d::Backend &backend, c10::IValue *arguments) {
+    Tensors tensors{arguments[0].toTensor()};
+    auto options = blocking<c10d::BroadcastOptions>();
+    options.rootRank = arguments[1].toInt();
+    return backend.broadcast(tensors, options);
+}
+
+// Python calls operators with boxed arguments, so a boxed kernel is the shortest way.
+template <Collective *collective> void kernel(const c10::OperatorHandle &op, c10::Stack *stack) {
+    const size_t count = op.schema().arguments().size();
+    c10::IValue *arguments = stack->data() + stack->size() - count;
+    const auto group = c10d::resolve_process_group(arguments[count - 1].toStringRef());
+    const auto backend = group->getBackend(arguments[0].toTensor().device().type());
+    const WorkPtr work = collective(*backend, arguments);
+    // Another backend may give no work, or one that is still under way.
+    if (work && !dynamic_cast<Work *>(work.get())) {
+        work->wait();
+    }
+    stack->resize(stack->size() - count);
+}
+
+template <Collective *collective>
+void define(torch::Library &library, const char *name, const char *arguments) {
+    // PyTorch calls its default group "0".
+    library.def(c10::str(name, '(', arguments, ", str group_name='0') -> ()").c_str());
+    for (const c10::DispatchKey key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
+        library.impl(
+            name,
+            torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<kernel<collective>>()));
+    }
+    library.impl(
+        name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+}
+
+} // namespace
+
+TORCH_LIBRARY(rondo, library) {
+    define<all_reduce>(library, "all_reduce_", "Tensor(a!) tensor, str op='sum'");
+    define<reduce_scatter>(library, "reduce_scatter_",
+                           "Tensor(a!) output, Tensor input, str op='sum'");
+    define<all_gather>(library, "all_gather_", "Tensor(a!) output, Tensor input");
+    define<all_to_all>(library, "all_to_all_", "Tensor(a!) output, Tensor input");
+    define<broadcast>(library, "broadcast_", "Tensor(a!) tensor, int root");
+}
+
+} // namespace rondo::pytorch
