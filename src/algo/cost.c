@@ -161,6 +161,12 @@ static double device_hop(const struct algo_request *request) {
     return request->device.may_reply ? SHARED_DEVICE_HOP : DEVICE_HOP;
 }
 
+/* A load's bytes are taken to flow half each way, but for these the whole buffer comes in. */
+static double least_bytes_received(const struct algo_request *request) {
+    const bool is_whole = request->kind == KIND_BROADCAST || request->kind == KIND_REDUCE;
+    return is_whole ? cost_call(request).bytes : 0;
+}
+
 /* How long a kernel is busy with its sums, and with the bytes that it moves over NVLink. */
 static double kernel_microseconds(const struct algo_request *request, const struct algo_load *load,
                                   double moved_bytes) {
@@ -180,7 +186,11 @@ static double device_microseconds(const struct algo_request *request,
     }
     const double tiles = tiles_of(load, DEVICE_SLOTS_BYTES / (request->rank_count - 1));
     const double waits = load->one_way ? load->hops : load->hops * tiles;
-    return DEVICE_LAUNCH + waits * hop + kernel_microseconds(request, load, load->moved_bytes);
+    const double kernel = kernel_microseconds(request, load, load->moved_bytes);
+    const double receiving = request->device.may_reply
+                                 ? 0
+                                 : least_bytes_received(request) / links_of(request)->nvlink_speed;
+    return DEVICE_LAUNCH + waits * hop + larger(kernel, receiving);
 }
 
 /* The part of a GPU's plan that crosses the network. */
@@ -208,13 +218,14 @@ static struct crossing crossing_of(const struct algo_request *request,
                                  .wire = network->host_bytes / LOOPBACK_SPEED};
     }
     const double nics = smaller(network->senders, placement->rail_count);
+    const double host_bytes = larger(network->host_bytes, least_bytes_received(request));
     const double links_at_once = larger(1, network->links / larger(1, network->hops));
     const double in_flight = links_at_once * LINK_DEPTH * PROXY_SLOT_BYTES;
     return (struct crossing){
         .rank_bytes = rank_bytes,
         .latency = network->hops * (links->network_hop + first_slot / links->nic_speed),
         .proxy = slots * PROXY_MESSAGE,
-        .wire = network->host_bytes / (nics * links->nic_speed),
+        .wire = host_bytes / (nics * links->nic_speed),
         .rings = network->host_bytes / network->senders / in_flight * links->network_hop};
 }
 
