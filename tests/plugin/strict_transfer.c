@@ -100,10 +100,10 @@ static struct region *own_region(struct connection *connection, const void *regi
     strict_violation("a region must be registered with the connection that uses it");
 }
 
-int strict_deregister(void *opaque_connection, void *handle) {
+int strict_deregister(void *opaque_connection, void *opaque_region) {
     struct connection *connection = opaque_connection;
     strict_check_cuda_context(connection->cuda_context);
-    struct region *region = own_region(connection, handle);
+    struct region *region = own_region(connection, opaque_region);
     strict_gpu_deregister(region);
     *region = (struct region){0};
     return NET_SUCCESS;
