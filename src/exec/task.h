@@ -26,6 +26,7 @@ struct task {
     /* For a tagged transfer. */
     TAILQ_ENTRY(task) in_matcher;
     bool is_matched;
+    struct traced_operation *traced; /* its span, which is open; or NULL */
 };
 
 TAILQ_HEAD(task_list, task);

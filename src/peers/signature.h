@@ -59,8 +59,7 @@ SIGNATURE_FUNCTION bool moved_types_match(unsigned a, unsigned b) {
     return a == b || type_is_byte(a) || type_is_byte(b);
 }
 
-/* Kernels cannot read type_table, so this has an octal digit for each type: its size's logarithm.
- */
+/* Kernels cannot read type_table, so this has an octal digit for each type: log2 of its size. */
 #define TYPE_BYTES_DIGIT(constant, name, bytes, ...)                                               \
     | (uint64_t)(((bytes) > 1) + ((bytes) > 2) + ((bytes) > 4) + ((bytes) > 8)) << 3 * (constant)
 

@@ -69,6 +69,7 @@ static void end_task(struct matcher *matcher, struct task *task, rondo_status st
         *task->operation.source = task->operation.root;
     }
     TAILQ_REMOVE(&matcher->tasks, task, in_matcher);
+    free(task->traced);
     matcher->end_task(matcher->owner, task, status);
 }
 
@@ -121,16 +122,11 @@ static bool matches(const struct task *receive, const struct envelope *envelope)
            (operation->root == envelope->source || operation->root == RONDO_ANY_RANK);
 }
 
-static void trace_eager_receive(const struct task *task) {
-    struct traced_operation traced;
-    struct operation operation = task->operation;
-    operation.signature.call = operation.tag;
-    const int64_t now = trace_now();
-    if (describe_operation(task->executor->host.traced_comm, EVENT_OPERATION, &operation,
-                           ALGO_DIRECT, now - 1, &traced)) {
-        traced.span.event.arrived = now - 1;
-        traced.span.event.end = now;
-        trace_add(&traced.span.event, traced.key);
+/* A span has one peer, so that of a receive from any rank is opened only once it has matched. */
+static void begin_span(struct task *task) {
+    const int peer = task->operation.root;
+    if (trace_is_on() && !task->traced && peer != RONDO_ANY_RANK && peer != task->executor->rank) {
+        task->traced = host_trace_begin(&task->executor->host, &task->operation);
     }
 }
 
@@ -148,6 +144,7 @@ static rondo_status deliver(struct matcher *matcher, struct task *task,
     }
     operation->root = envelope->source;
     task->is_matched = true;
+    begin_span(task);
     if (!envelope->is_eager) {
         TAILQ_INSERT_TAIL(&matcher->links_by_peer[envelope->source]->matched_receives, task, link);
         return RONDO_OK;
@@ -155,8 +152,8 @@ static rondo_status deliver(struct matcher *matcher, struct task *task,
     if (operation->output_bytes > 0) {
         memmove(operation->output, envelope->data, operation->output_bytes);
     }
-    if (trace_is_on()) {
-        trace_eager_receive(task);
+    if (task->traced) {
+        host_trace_end(task->traced);
     }
     end_task(matcher, task, RONDO_OK);
     return RONDO_OK;
@@ -258,6 +255,7 @@ static rondo_status start_task(struct matcher *matcher, struct task *task) {
     const struct operation *operation = &task->operation;
     RETURN_IF_FAILED(health_status(matcher->executor->health));
     RETURN_IF_FAILED(open_links(matcher, operation->root));
+    begin_span(task);
     if (operation->kind == KIND_RECV) {
         return match_receive(matcher, task);
     }
@@ -331,6 +329,11 @@ static rondo_status advance_link(struct matcher *matcher, struct tagged_link *li
         direction == OUTGOING ? tagged_link_push(link, &moves) : tagged_link_pull(link, &moves);
     FOR_EACH_REMOVABLE(struct task, task, &moves.finished, link) {
         end_task(matcher, task, RONDO_OK);
+    }
+    /* As when the peer has died while this rank read its buffer in place. */
+    if (status == RONDO_ERROR_PEER && peer_is_gone(matcher->executor->peers, link->peer)) {
+        *advanced = true;
+        return end_link(matcher, link, direction);
     }
     if (moves.has_envelope) {
         status = match_send(matcher, &moves.envelope);
@@ -444,8 +447,8 @@ void matcher_describe_wait(const struct matcher *matcher, const struct task *tas
         record->blocker = rank_set_next(&senders, 0);
         const int gone = find_gone_rank(matcher->executor->peers);
         if (gone >= 0) {
-            text_add(&name, ", with rank %d gone,",
-                     gone); /* which may be the one that was to send */
+            /* It may be the one that was to send. */
+            text_add(&name, ", with rank %d gone,", gone);
         }
     }
     record->suspect = record->blocker;

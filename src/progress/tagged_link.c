@@ -64,6 +64,8 @@ static rondo_status start_run(struct tagged_link *link, enum direction direction
     host_run_start(&current->run, &executor->host, &current->schedule, operation);
     if (!carries_data(packet)) {
         current->run.tracing = TRACING_DECLINED;
+    } else if (task->traced) {
+        host_run_take_span(&current->run, task->traced);
     }
     TAILQ_REMOVE(tasks, task, link);
     current->task = task;

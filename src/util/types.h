@@ -36,8 +36,7 @@
     X(RONDO_BOOL, bool, 1, 1, false)                                                               \
     FOR_EACH_COMPLEX_TYPE(X)
 
-/* NCCL's operators come first, the built-in ones with their public values. OP_COPY only moves data.
- */
+/* Up to OP_AVG, these have their public values. OP_COPY only moves data. */
 #define FOR_EACH_OP(X)                                                                             \
     X(OP_SUM, sum)                                                                                 \
     X(OP_PROD, prod)                                                                               \

@@ -2,6 +2,7 @@
 #include "support/capture.h"
 #include "support/expect.h"
 #include "support/plugins.h"
+#include "support/scale.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -96,8 +97,7 @@ static size_t size_of(int number) {
     return sizes[number % (int)LENGTH(sizes)];
 }
 
-/* Message n has tag n % 8. The tags are received last to first, and each one's messages in order.
- */
+/* Message n has tag n % 8. Tags are received last to first, and each one's messages in order. */
 static void exchange_shuffled(struct rank *rank) {
     const int next = (rank->rank + 1) % rank->size;
     const int previous = (rank->rank + rank->size - 1) % rank->size;
@@ -183,6 +183,76 @@ static void serve_all(struct rank *rank) {
 /* The senders leave as they finish. */
 static void a_receive_from_any_rank_tells_its_source(void) {
     run(4, serve_all);
+}
+
+enum {
+    MIXED_RANKS = 4,
+    MIXED_TAGS = 7,   /* each has its size */
+    MIXED_COPIES = 2, /* of each tag, from every rank to every rank */
+    MIXED_CALLS = 2 * MIXED_RANKS * MIXED_TAGS * MIXED_COPIES
+};
+
+struct mixed_call {
+    bool is_send;
+    int peer;
+    uint32_t tag;
+    struct message message;
+};
+
+static void shuffle_calls(struct mixed_call *calls, unsigned seed) {
+    for (int i = 0; i < MIXED_CALLS; i++) {
+        const int place = rand_r(&seed) % (i + 1);
+        calls[i] = calls[place];
+        calls[place] = (struct mixed_call){.is_send = i % 2,
+                                           .peer = i / 2 % MIXED_RANKS,
+                                           .tag = (uint32_t)(i / 2 / MIXED_RANKS % MIXED_TAGS)};
+    }
+}
+
+/* Even tags are received from any rank. Collectives run among the transfers. */
+static void start_mixed_calls(struct rank *rank, struct mixed_call *calls) {
+    int sent[MIXED_RANKS][MIXED_TAGS] = {0};
+    for (struct mixed_call *call = calls; call < calls + MIXED_CALLS; call++) {
+        const size_t bytes = size_of((int)call->tag);
+        if (call->is_send) {
+            call->message = filled(rank, bytes, sent[call->peer][call->tag]++);
+            start_send(rank, &call->message, call->peer, call->tag);
+        } else {
+            call->message = blank(rank, bytes);
+            start_receive(rank, &call->message, call->tag % 2 ? call->peer : RONDO_ANY_RANK,
+                          call->tag);
+        }
+        if ((call - calls) % 40 == 0) {
+            check_usable(rank->comm);
+        }
+    }
+}
+
+static void mix_at_random(struct rank *rank) {
+    for (unsigned round = 0; round < (scale_is_long() ? 200 : 2); round++) {
+        struct mixed_call calls[MIXED_CALLS] = {0};
+        shuffle_calls(calls, round * MIXED_RANKS + (unsigned)rank->rank);
+        rank->workspace.used = 0;
+        start_mixed_calls(rank, calls);
+        int received[MIXED_RANKS][MIXED_TAGS] = {0};
+        for (struct mixed_call *call = calls; call < calls + MIXED_CALLS; call++) {
+            CHECK_OK(finish(&call->message));
+            if (!call->is_send) {
+                const int source = call->tag % 2 ? call->peer : call->message.source;
+                CHECK(source >= 0 && source < MIXED_RANKS);
+                check_message(&call->message, source, received[source][call->tag]++);
+            }
+        }
+        rank_barrier(rank);
+        test_report_progress();
+    }
+}
+
+static void calls_in_a_random_order_keep_each_tag_in_order(void) {
+    struct job job = {.size = MIXED_RANKS, .body = mix_at_random};
+    run_job(&job);
+    job.memory = MEMORY_SHARED;
+    run_job(&job);
 }
 
 static void take_turns(struct rank *rank) {
@@ -379,6 +449,44 @@ static void a_death_fails_only_what_needs_the_dead(void) {
     run_job(&(struct job){.size = 3, .body = lose_the_last, .dying_ranks = 1 << 2});
 }
 
+/* Rank 0 reads the buffers in place, and rank 2 spoils them as soon as it may. */
+static void lose_a_sender_midway(struct rank *rank) {
+    struct message messages[12];
+    for (int number = 0; number < (int)LENGTH(messages) && rank->rank != 1; number++) {
+        messages[number] = rank->rank == 2 ? filled(rank, LARGE, number) : blank(rank, LARGE);
+    }
+    rank_barrier(rank);
+    for (size_t i = 0; i < LENGTH(messages) && rank->rank != 1; i++) {
+        (rank->rank == 2 ? start_send : start_receive)(rank, &messages[i], 2 - rank->rank, 0);
+    }
+    if (rank->rank == 2) {
+        CHECK_OK(rondo_request_wait(messages[1].request, RONDO_NO_TIMEOUT, 0));
+        CHECK_OK(rondo_comm_abort(rank->comm));
+        for (size_t i = 0; i < LENGTH(messages); i++) {
+            memset(messages[i].data, 0, LARGE);
+            finish(&messages[i]);
+        }
+        return;
+    }
+    for (int number = 0; number < (int)LENGTH(messages) && rank->rank == 0; number++) {
+        const rondo_status status = finish(&messages[number]);
+        if (status == RONDO_OK) {
+            check_message(&messages[number], 2, number);
+        } else {
+            CHECK_FAILS(status, RONDO_ERROR_PEER, "aborted the communicator");
+        }
+    }
+    struct message small = filled(rank, SMALL, 0);
+    CHECK_OK(rank->rank == 0 ? send(rank, &small, 1, 0) : receive(rank, &small, 0, 0));
+}
+
+static void a_sender_that_is_lost_midway_spoils_nothing(void) {
+    for (int round = 0; round < (scale_is_long() ? 300 : 4); round++) {
+        run_job(&(struct job){.size = 3, .body = lose_a_sender_midway, .memory = MEMORY_SHARED});
+        test_report_progress();
+    }
+}
+
 static void wait_for_other_tags(struct rank *rank) {
     struct message message = filled(rank, LARGE, 0);
     CHECK_FAILS(rank->rank == 0 ? send(rank, &message, 1, 1)
@@ -494,6 +602,7 @@ int main(int argc, char **argv) {
         CASE(tags_match_through_a_plugin),
         CASE(a_group_keeps_its_order_and_may_swap_in_place),
         CASE(a_receive_from_any_rank_tells_its_source),
+        CASE(calls_in_a_random_order_keep_each_tag_in_order),
         CASE(no_sender_is_starved),
         CASE(tagged_and_untagged_transfers_never_meet),
         CASE(bad_arguments_are_refused),
@@ -502,6 +611,7 @@ int main(int argc, char **argv) {
         CASE(an_abort_ends_tagged_transfers),
         CASE(a_mismatch_is_named),
         CASE(a_death_fails_only_what_needs_the_dead),
+        CASE(a_sender_that_is_lost_midway_spoils_nothing),
         CASE_ON_CLOCK(tags_that_never_meet_are_a_deadlock),
         CASE_ON_CLOCK(a_wait_for_any_rank_is_no_deadlock_while_one_runs),
         CASE_ON_CLOCK(the_clock_starts_with_the_wait),

@@ -79,6 +79,24 @@ def test_the_lanes_of_a_group_lie_on_tracks_and_their_bytes_add_up(job):
             ]
 
 
+@pytest.mark.parametrize("hosts", [None, "ab"])
+def test_a_tagged_transfer_has_its_tag_and_its_wait(job, hosts):
+    receives = [(name, count) for name in ("recv_tagged", "recv_any") for count in (5, 90000)]
+    actions = [
+        f"1@group 1@{name}:{count} 1@submit barrier 0@send_tagged:{count} 1@wait"
+        for name, count in receives
+    ]
+    job.run(2, f"join {' '.join(actions)} barrier destroy", hosts=hosts)
+    sender, receiver = job.traces()
+    sends, recvs = sender.of("operation", "send"), receiver.of("operation", "recv")
+    for events, peer in ((sends, 1), (recvs, 0)):
+        facts = [(e["args"]["peer"], e["args"]["seq"], e["args"]["count"]) for e in events]
+        assert facts == [(peer, 77, count) for _, count in receives]
+        assert not any("unfinished" in event["args"] for event in events)
+    for recv, barrier in zip(recvs, receiver.of("operation", "barrier"), strict=False):
+        assert recv["start"] < barrier["start"] < recv["arrived"] <= recv["end"]
+
+
 def test_steps_and_ranges_hold_what_happened_in_them(job):
     job.run(1, "join step:7 begin:a begin:b end barrier end step:8 barrier step barrier")
     (trace,) = job.traces()

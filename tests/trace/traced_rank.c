@@ -21,6 +21,7 @@
 enum {
     MOST_ELEMENTS = 8 << 20,
     MOST_REQUESTS = 64,
+    TAG = 77,
     LIFETIME_SECONDS = 120,
     EXIT_ON_ERROR = 3,
     EXIT_ON_SIGNAL = 4
@@ -150,6 +151,11 @@ static int communicate(const char *name, const char *argument) {
         require(rondo_send(comm, input, count, RONDO_INT32, next_rank, NULL));
     } else if (IS("recv")) {
         require(rondo_recv(comm, received, count, RONDO_INT32, previous_rank, NULL));
+    } else if (IS("send_tagged")) {
+        require(rondo_send_tagged(comm, input, count, RONDO_INT32, next_rank, TAG));
+    } else if (IS("recv_tagged") || IS("recv_any")) {
+        const int peer = IS("recv_any") ? RONDO_ANY_RANK : previous_rank;
+        require(rondo_recv_tagged(comm, received, count, RONDO_INT32, peer, TAG, NULL));
     } else if (IS("key")) {
         submit_key(argument);
     } else if (IS("group")) {

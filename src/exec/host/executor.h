@@ -145,6 +145,20 @@ static inline void host_run_start(struct host_run *run, struct host_executor *ex
 enum run_outcome host_run_advance_untraced(struct host_run *run);
 enum run_outcome host_run_advance_traced(struct host_run *run);
 
+/*
+ * A tagged transfer waits for its other half before it has a run, and may need none. This opens its
+ * span, which the caller frees. It gives NULL if the transfer is not traced.
+ */
+struct traced_operation *host_trace_begin(const struct host_executor *executor,
+                                          const struct operation *operation);
+void host_trace_end(struct traced_operation *traced);
+
+/* The run ends that span, in place of one of its own. */
+static inline void host_run_take_span(struct host_run *run, const struct traced_operation *traced) {
+    run->traced = *traced;
+    run->tracing = TRACING_BEGUN;
+}
+
 static inline enum run_outcome host_run_advance(struct host_run *run) {
     return trace_is_on() ? host_run_advance_traced(run) : host_run_advance_untraced(run);
 }

@@ -1,4 +1,5 @@
 /* Records a run from its first advance to its last, whichever thread drives it. */
+#include "algo/algo.h"
 #include "exec/host/executor.h"
 #include "trace/nvtx.h"
 
@@ -20,12 +21,18 @@ static bool is_small(const struct operation *operation) {
     return operation->input_bytes + operation->output_bytes <= 4 * KIB;
 }
 
-static void finish(struct host_run *run, bool has_waited) {
-    struct traced_operation *traced = &run->traced;
+static void open_span(struct traced_operation *traced, const struct operation *operation) {
+    if (trace_has_sink(SINK_NVTX)) {
+        traced->nvtx_range = nvtx_start(kind_table[operation->kind].name, operation->count);
+    }
+    span_open(&traced->span, traced->key);
+}
+
+static void close_span(struct traced_operation *traced, bool arrives_at_end) {
     struct event *event = &traced->span.event;
     event->end = trace_now();
     if (event->arrived == 0) {
-        event->arrived = has_waited && is_small(run->operation) ? event->end : event->start;
+        event->arrived = arrives_at_end ? event->end : event->start;
     }
     span_close(&traced->span, traced->key);
     if (traced->nvtx_range) {
@@ -71,13 +78,10 @@ static enum run_outcome begin(struct host_run *run) {
     if (!describe(run, trace_now())) {
         return host_run_advance_untraced(run);
     }
-    if (has_nvtx) {
-        run->traced.nvtx_range = nvtx_start(kind_table[operation->kind].name, operation->count);
-    }
-    span_open(&run->traced.span, run->traced.key);
+    open_span(&run->traced, operation);
     const enum run_outcome outcome = host_run_advance_untraced(run);
     if (outcome == RUN_DONE) {
-        finish(run, false);
+        close_span(&run->traced, false);
     }
     return outcome;
 }
@@ -92,7 +96,25 @@ enum run_outcome host_run_advance_traced(struct host_run *run) {
         run->traced.span.event.arrived = looked_at;
     }
     if (outcome == RUN_DONE) {
-        finish(run, true);
+        close_span(&run->traced, is_small(run->operation));
     }
     return outcome;
+}
+
+struct traced_operation *host_trace_begin(const struct host_executor *executor,
+                                          const struct operation *operation) {
+    struct traced_operation *traced = calloc(1, sizeof *traced);
+    const int64_t start = operation->queueing.time ? operation->queueing.time : trace_now();
+    if (!traced || !describe_operation(executor->traced_comm, EVENT_OPERATION, operation,
+                                       ALGO_DIRECT, start, traced)) {
+        free(traced);
+        return NULL;
+    }
+    traced->span.event.sequence = operation->tag;
+    open_span(traced, operation);
+    return traced;
+}
+
+void host_trace_end(struct traced_operation *traced) {
+    close_span(traced, true);
 }
