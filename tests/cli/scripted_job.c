@@ -56,6 +56,13 @@ static void take_step(struct rank *rank, char step) {
         config.name = "second";
         rondo_comm_split(rank->first, 0, rank->index, &rank->second, &config);
         break;
+    case 'r': /* make a second communicator, with the ranks reversed */
+        config.name = "reversed";
+        rondo_comm_split(rank->first, 0, -rank->index, &rank->second, &config);
+        break;
+    case 'T': /* a tagged receive from any rank */
+        rondo_recv_tagged(rank->second, output, 1, RONDO_INT8, RONDO_ANY_RANK, 7, NULL);
+        break;
     case 'a':
         all_reduce(rank->first, 4);
         break;

@@ -126,6 +126,23 @@ def test_missing_ranks(job, wait_for):
     assert (comm["summary"], comm["suspect"]) == ("starting: missing ranks 1, 3", 1)
 
 
+def test_a_subgroup_has_its_name_and_the_numbers_of_the_job(job, wait_for, rondo):
+    launcher, pids = job("jr", "jr", "jrb")
+    comm = wait_for(launcher, "waiting", ["waiting", "alive", "alive"])
+    assert (comm["name"], column(comm, "job_rank")) == ("reversed", [2, 1, 0])
+    assert comm["summary"].startswith("rank 0 (rank 2 of the job) has waited")
+    assert comm["summary"].endswith("ranks 1, 2 (ranks 1, 0 of the job) have not called")
+    rows = [line.split()[:3] for line in rondo("status", launcher).stdout.splitlines()]
+    assert ["0", "2", str(pids[2])] in rows and ["0", str(pids[0]), "host"] in rows
+
+
+def test_a_receive_from_any_rank_waits_for_all_others(job, wait_for):
+    launcher, _ = job("j2", "j2T", "j2")
+    waiting = wait_for(launcher, "waiting", ["alive", "waiting", "alive"])["ranks"][1]
+    assert waiting["call"] == "recv from any rank with tag 7 (transfer of 1 int8)"
+    assert waiting["waits_for"] == [0, 2]
+
+
 def test_late_rank(job, wait_for, rondo):
     began = time.monotonic()
     launcher, pids = job("ja", "j", "ja")
