@@ -2,8 +2,6 @@
 #include "support/expect.h"
 #include "support/further_types.h"
 
-#include <stdlib.h>
-
 static void try_sizes(struct rank *rank) {
     try_further_types(rank, 1);
     try_further_types(rank, *(const size_t *)rank->argument);
@@ -19,17 +17,6 @@ static void they_keep_the_bit_contract(void) {
     run(5, 301);
     run_job(
         &(struct job){.size = 3, .body = try_sizes, .argument = &(size_t){301}, .hosts = "001"});
-}
-
-static void with_each_instruction_set(void) {
-    setenv("RONDO_ISA", "portable", 1);
-    run(3, 77);
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) {
-        setenv("RONDO_ISA", "avx2", 1);
-        run(3, 77);
-    }
-#endif
 }
 
 static void multiply_first(struct rank *rank) {
@@ -80,7 +67,6 @@ static void what_does_not_go_together_is_named(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(they_keep_the_bit_contract),
-        CASE(with_each_instruction_set),
         CASE(a_premultiplied_sum_of_int16_wraps),
         CASE(what_does_not_go_together_is_named),
     };

@@ -133,58 +133,78 @@ static void reduce(char *output, char *const *inputs, int size, size_t count,
     }
 }
 
-/* ---- The ranks ---- */
+/* ---- Trials ---- */
 
-static void check_output(const struct rank *rank, const char *name, struct pairing pairing,
-                         const char *output, const char *expected, size_t count) {
-    char *actual = malloc(count * bytes_of(pairing.type));
-    CHECK(actual);
-    workspace_copy(&rank->workspace, actual, output, count * bytes_of(pairing.type));
-    const size_t parts = parts_in(pairing.type, count);
-    const size_t first = reference_first_difference(actual, expected, parts, part_of(pairing.type));
-    CHECK_THAT(first == parts, "%s of type %d with op %d is wrong at part %zu of %zu", name,
-               (int)pairing.type, pairing.op, first, parts);
-    free(actual);
+static struct further_problem make_problem(struct pairing pairing, int size, size_t count) {
+    struct further_problem problem = {.type = pairing.type,
+                                      .op = pairing.op,
+                                      .size = size,
+                                      .count = count,
+                                      .expected = malloc(count * bytes_of(pairing.type))};
+    CHECK(problem.expected && size >= 1 && size <= FURTHER_MOST_RANKS);
+    for (int rank = 0; rank < size; rank++) {
+        problem.inputs[rank] = make_input(pairing.type, count, rank);
+    }
+    reduce(problem.expected, problem.inputs, size, count, pairing);
+    return problem;
 }
 
-static void try_pairing(struct rank *rank, struct pairing pairing, size_t block_count) {
-    enum {
-        MOST_RANKS = 9
-    };
-    const rondo_type type = pairing.type;
-    const size_t count = block_count * (size_t)rank->size;
-    const size_t bytes = count * bytes_of(type);
-    char *inputs[MOST_RANKS] = {0};
-    char *expected = malloc(bytes);
-    CHECK(expected && rank->size <= MOST_RANKS);
-    for (int each = 0; each < rank->size; each++) {
-        inputs[each] = make_input(type, count, each);
+void for_each_further_problem(int size, size_t count, further_solver *solve, void *context) {
+    for (size_t i = 0; i < LENGTH(pairings); i++) {
+        const struct further_problem problem = make_problem(pairings[i], size, count);
+        solve(&problem, context);
+        for (int rank = 0; rank < size; rank++) {
+            free(problem.inputs[rank]);
+        }
+        free(problem.expected);
     }
-    reduce(expected, inputs, rank->size, count, pairing);
+}
 
-    /* A complex number needs only the alignment of its parts. */
-    const size_t offset = rank->rank % 2 * bytes_of(type) / (is_complex(type) ? 2 : 1);
+void check_further_result(const struct further_problem *problem, const char *name,
+                          const char *result) {
+    const size_t parts = parts_in(problem->type, problem->count);
+    const size_t first =
+        reference_first_difference(result, problem->expected, parts, part_of(problem->type));
+    CHECK_THAT(first == parts, "%s of type %d with op %d is wrong at part %zu of %zu", name,
+               (int)problem->type, problem->op, first, parts);
+}
+
+size_t further_alignment(rondo_type type) {
+    return bytes_of(type) / (is_complex(type) ? 2 : 1);
+}
+
+static void check_output(const struct rank *rank, const struct further_problem *problem,
+                         const char *name, const char *output) {
+    const size_t bytes = problem->count * bytes_of(problem->type);
+    CHECK(bytes > 0);
+    char *result = malloc(bytes);
+    CHECK(result);
+    workspace_copy(&rank->workspace, result, output, bytes);
+    check_further_result(problem, name, result);
+    free(result);
+}
+
+static void solve_with_collectives(const struct further_problem *problem, void *context) {
+    struct rank *rank = context;
+    const rondo_type type = problem->type;
+    const size_t count = problem->count;
+    const size_t block_count = count / (size_t)rank->size;
+    const size_t bytes = count * bytes_of(type);
+    const size_t offset = rank->rank % 2 * further_alignment(type);
     rank->workspace.used = 0;
     char *input = workspace_take(&rank->workspace, bytes);
     char *block = workspace_take(&rank->workspace, bytes + offset) + offset;
     char *gathered = workspace_take(&rank->workspace, bytes);
-    workspace_copy(&rank->workspace, input, inputs[rank->rank], bytes);
-    CHECK_OK(rondo_reduce_scatter(rank->comm, input, block, block_count, type, pairing.op,
+    workspace_copy(&rank->workspace, input, problem->inputs[rank->rank], bytes);
+    CHECK_OK(rondo_reduce_scatter(rank->comm, input, block, block_count, type, problem->op,
                                   rank->stream));
     CHECK_OK(rondo_all_gather(rank->comm, block, gathered, block_count, type, rank->stream));
-    CHECK_OK(rondo_all_reduce(rank->comm, input, input, count, type, pairing.op, rank->stream));
+    CHECK_OK(rondo_all_reduce(rank->comm, input, input, count, type, problem->op, rank->stream));
     rank_synchronize(rank);
-    check_output(rank, "reduce_scatter and all_gather", pairing, gathered, expected, count);
-    check_output(rank, "all_reduce", pairing, input, expected, count);
-
-    for (int each = 0; each < rank->size; each++) {
-        free(inputs[each]);
-    }
-    free(expected);
+    check_output(rank, problem, "reduce_scatter and all_gather", gathered);
+    check_output(rank, problem, "all_reduce", input);
 }
 
 void try_further_types(struct rank *rank, size_t count) {
-    for (size_t i = 0; i < LENGTH(pairings); i++) {
-        try_pairing(rank, pairings[i], count);
-    }
+    for_each_further_problem(rank->size, count * (size_t)rank->size, solve_with_collectives, rank);
 }

@@ -1,4 +1,5 @@
 /* The bits that each instruction set's kernels give. */
+#include "support/further_types.h"
 #include "unit/reduce_fixture.h"
 
 #include <math.h>
@@ -8,7 +9,7 @@
 #endif
 
 _Static_assert((int)REFERENCE_TYPE_COUNT == (int)NCCL_TYPE_COUNT,
-               "tests/support/reference.c knows every type");
+               "tests/support/reference.c knows every type of NCCL's");
 
 /* Combines the sources in one job, and checks the result. */
 static void check_from(const struct problem *problem, const struct reduce_source *sources,
@@ -286,12 +287,43 @@ static void modes(void) {
     for_each_reduction(3, 7, check_in_hostile_modes);
 }
 
+/* The output is streamed, and has no more alignment than it needs. */
+static void solve_further_problem(const struct further_problem *problem, void *context) {
+    (void)context;
+    const struct lowered_op lowered = lower_op(problem->type, op_built_in(problem->op));
+    const size_t bytes = problem->count * type_table[problem->type].bytes;
+    char *memory = allocate(bytes + CACHE_LINE);
+    const struct reduce_destination output = {memory + further_alignment(problem->type), true};
+    struct reduce_source sources[FURTHER_MOST_RANKS];
+    for (int rank = 0; rank < problem->size; rank++) {
+        sources[rank] = (struct reduce_source){problem->inputs[rank], FORM_INPUT};
+    }
+    const struct reduce_task job = {.sources = sources,
+                                    .destinations = &output,
+                                    .source_count = problem->size,
+                                    .destination_count = 1,
+                                    .destination_form = FORM_RESULT,
+                                    .count = bytes / type_table[lowered.type].bytes,
+                                    .rank_count = problem->size};
+    kernels->reduce[lowered.type][lowered.op](&job);
+    reduce_fence();
+    check_further_result(problem, "the kernel", output.data);
+    free(memory);
+}
+
+static void further_types(void) {
+    for (int size = 1; size <= FURTHER_MOST_RANKS; size++) {
+        for_each_further_problem(size, LONG_COUNT, solve_further_problem, NULL);
+    }
+}
+
 #define FOR_EACH_CHECK(X, name, isa)                                                               \
     X(name, isa, source_counts)                                                                    \
     X(name, isa, partials)                                                                         \
     X(name, isa, conversions)                                                                      \
     X(name, isa, rounding)                                                                         \
     X(name, isa, known_answers)                                                                    \
+    X(name, isa, further_types)                                                                    \
     X(name, isa, modes)
 
 MAIN_FOR_EACH_ISA
