@@ -368,6 +368,7 @@ static rondo_status open_executor(struct setup *setup) {
     /* A plugin may have threads of its own, which need this core to move a message. */
     executor->shares_its_core = comm->ranks_per_core > 1 || comm->remote.plugin;
     const struct executor_setup resources = {.peers = &comm->peers,
+                                             .placement = comm->remote.placement,
                                              .traced = &comm->traced,
                                              .settings = &comm->options.settings,
                                              .device = comm->options.device,

@@ -19,7 +19,7 @@ static bool is_remote(void *owner, int peer) {
 }
 
 static void name_transports(const rondo_comm *comm, struct ring_comm *facts) {
-    const char *local = executor_local_transport(&comm->executor);
+    const char *local = comm->executor.local_transport;
     for (int peer = 0; peer < comm->rank_count; peer++) {
         if (peer_is_remote(&comm->peers, peer)) {
             snprintf(facts->remote_transport, RING_NAME_BYTES, "%s",
@@ -53,7 +53,6 @@ void comm_join_trace(rondo_comm *comm, const rondo_comm *parent) {
         trace_name_algorithm(algorithm, algo_name(algorithm));
     }
     comm->traced.owner = comm;
-    comm->traced.is_on_device = executor_is_on_device(&comm->executor);
     comm->traced.refresh = refresh;
     comm->traced.is_remote = facts.remote_transport[0] ? is_remote : NULL;
     comm->traced.current_key = comm->options.is_inner ? current_key : NULL;

@@ -271,7 +271,7 @@ const struct setting setting_table[] = {
      "MiB for the newest events of a trace, rounded down to a power of two."},
     {"RONDO_GPU_SCHEDULE", NULL, &gpu_schedule, FIELD(settings.gpu_schedule), "auto",
      "With each, ranks that share a GPU get the blocks and slots of a GPU each, and stage all "
-     "data. With proxy, on all ranks, GPU data goes through the host as it does across hosts."},
+     "data. With proxy, on all ranks, GPU data goes through the proxy as it does across hosts."},
     {"RONDO_GPU_WAIT", NULL, &gpu_waiter, FIELD(settings.gpu_waiter), "auto",
      "What waits for a late rank on one host. With auto, kernels do, unless processes take turns "
      "on a GPU or threads outnumber its hardware queues. With kernel they do even then, which is "

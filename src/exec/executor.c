@@ -5,17 +5,14 @@
 #include <string.h>
 
 rondo_status executor_enqueue_group(struct queue_list *queues) {
-    for (enum executor_kind kind = 0; kind < EXECUTOR_HOST; kind++) {
-        struct queue_list chosen = TAILQ_HEAD_INITIALIZER(chosen);
-        FOR_EACH_REMOVABLE(struct task_queue, queue, queues, link) {
-            if (queue_executor(queue)->ops->kind == kind) {
-                TAILQ_REMOVE(queues, queue, link);
-                TAILQ_INSERT_TAIL(&chosen, queue, link);
-            }
+    struct queue_list chosen = TAILQ_HEAD_INITIALIZER(chosen);
+    FOR_EACH_REMOVABLE(struct task_queue, queue, queues, link) {
+        if (executor_is_on_device(queue_executor(queue))) {
+            TAILQ_REMOVE(queues, queue, link);
+            TAILQ_INSERT_TAIL(&chosen, queue, link);
         }
-        RETURN_IF_FAILED(executor_run_group(&chosen));
     }
-    return RONDO_OK;
+    return executor_run_group(&chosen);
 }
 
 void executor_close(struct executor *executor) {

@@ -1,6 +1,6 @@
 /*
  * The one interface to executors. A communicator holds an executor, which runs its operations in
- * one of three ways. Only the table of operations says which: progress/open.c chooses it.
+ * one of two ways. Only the table of operations says which: progress/open.c chooses it.
  */
 #pragma once
 
@@ -10,13 +10,6 @@
 #include "monitor/health.h"
 #include "peers/deadline.h"
 #include "peers/segment.h"
-
-/* A group's queues run kind by kind in this order, since enqueueing on a stream does not wait. */
-enum executor_kind {
-    EXECUTOR_GPU,     /* kernels run the plans: exec/gpu/interface.c */
-    EXECUTOR_STAGING, /* the proxy runs them on staged device buffers: progress/staging.c */
-    EXECUTOR_HOST     /* the CPU runs them on host buffers: progress/host.c */
-};
 
 struct gpu_executor;
 
@@ -37,7 +30,6 @@ struct stream_ops {
 };
 
 struct executor_ops {
-    enum executor_kind kind;
     rondo_status (*run_call)(struct executor *executor, struct operation *operation);
     /* All the queues are of this kind of executor, but they may be of several communicators. */
     rondo_status (*run_group)(struct queue_list *queues);
@@ -50,6 +42,7 @@ struct executor_ops {
 /* What opening needs. All that it points to, but for the deadline, outlives the executor. */
 struct executor_setup {
     const struct peer_table *peers;
+    const struct placement *placement;
     const struct traced_comm *traced;
     const struct settings *settings;
     struct gpu_device device;
@@ -77,7 +70,8 @@ struct executor {
     struct peer *entry; /* this rank's */
     struct stall *stall;
 
-    uint32_t *call_counts; /* for each queue */
+    const char *local_transport; /* the traces' name for the way to ranks on this host */
+    uint32_t *call_counts;       /* for each queue */
     uint32_t transfer_count;
     atomic_int running_queues;        /* of blocking groups on the host */
     atomic_int error_queries_lacking; /* before the program counts as one that asks for errors */
@@ -206,11 +200,6 @@ static inline void executor_read_stamps(const struct executor *executor) {
     if (executor->gpu) {
         executor->ops->streams->read_stamps(executor->gpu);
     }
-}
-
-/* The traces' name for the way to ranks on this host. */
-static inline const char *executor_local_transport(const struct executor *executor) {
-    return executor->ops->kind == EXECUTOR_GPU ? "cuda" : "shm";
 }
 
 /* ---- For the executors themselves ---- */

@@ -12,7 +12,6 @@
 struct task {
     struct executor *executor;
     struct operation operation;
-    bool is_signed; /* already, as a part of a larger operation */
     TAILQ_ENTRY(task) link;
 
     /* In a group. The sends and receives of an uneven collective all have that call's. */

@@ -23,8 +23,7 @@ static inline void note_queueing(struct operation *operation) {
 static inline bool describe_operation(const struct traced_comm *comm, enum event_type type,
                                       const struct operation *operation, int algorithm, int64_t now,
                                       struct traced_operation *traced) {
-    /* A load runs after its call, when the communicator's key is another. */
-    const bool needs_key = comm->current_key && type != EVENT_LOAD;
+    const bool needs_key = comm->current_key != NULL;
     traced->key = needs_key ? comm->current_key(comm->owner) : NULL;
     traced->span.event = (struct event){.type = (uint8_t)type,
                                         .start = now,

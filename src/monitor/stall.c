@@ -323,6 +323,27 @@ rondo_status stall_update(struct stall *stall, struct wait_record *record, doubl
     return status == RONDO_OK ? RONDO_OK : health_fail(stall->health, status, error.string);
 }
 
+bool stall_peer_has_called(const struct peer_table *peers, int rank, uint32_t call) {
+    const struct peer_calls *calls = &peers->entries[rank].calls;
+    const bool has_captured = atomic_load(&peers->summary->has_captured);
+    return !call_is_before(history_latest(has_captured ? &calls->executions : &calls->collectives),
+                           call);
+}
+
+void stall_find_suspect(const struct peer_table *peers, uint32_t call, struct wait_record *record) {
+    for (int peer = 0; record->suspect_has_called && peer < peers->rank_count; peer++) {
+        if (peer == peers->rank) {
+            continue;
+        }
+        if (!stall_peer_has_called(peers, peer, call)) {
+            record->suspect = peer;
+            record->suspect_has_called = false;
+        } else if (peer_is_silent(peers, peer) && !peer_is_gone(peers, peer)) {
+            record->suspect = peer;
+        }
+    }
+}
+
 void stall_reset(struct stall *stall) {
     if (stall->since != 0) {
         stall->since = 0;

@@ -88,6 +88,12 @@ struct stall {
  */
 rondo_status stall_update(struct stall *stall, struct wait_record *record, double timeout);
 
+/* Whether a rank is known to have come to that collective. */
+bool stall_peer_has_called(const struct peer_table *peers, int rank, uint32_t call);
+
+/* A rank that has made the call is probably waiting too, so this looks for a better suspect. */
+void stall_find_suspect(const struct peer_table *peers, uint32_t call, struct wait_record *record);
+
 /* Call it on any progress. */
 void stall_reset(struct stall *stall);
 

@@ -136,8 +136,7 @@ static void shut_down(struct executor *executor) {
     async_finish(executor); /* any request that raced with an abort from a callback */
 }
 
-const struct executor_ops host_executor_ops = {.kind = EXECUTOR_HOST,
-                                               .run_call = run_call,
+const struct executor_ops host_executor_ops = {.run_call = run_call,
                                                .run_group = run_group,
                                                .finish = finish,
                                                .shut_down = shut_down,

@@ -4,9 +4,8 @@
 #include "progress/progress.h"
 
 size_t executor_segment_bytes(int rank_count, bool is_on_device, bool may_span_hosts) {
-    const bool may_use_kernels = is_on_device && rank_count <= GPU_MAX_RANKS;
-    return max_size(links_region_bytes(rank_count, may_span_hosts),
-                    may_use_kernels ? gpu_region_bytes(rank_count) : 0);
+    return is_on_device ? gpu_region_bytes(rank_count, may_span_hosts)
+                        : links_region_bytes(rank_count, may_span_hosts);
 }
 
 rondo_status executor_begin_open(struct executor *executor, bool is_on_device) {
@@ -25,34 +24,24 @@ rondo_status executor_begin_open(struct executor *executor, bool is_on_device) {
 
 static rondo_status open_links(struct executor *executor, const struct executor_setup *setup) {
     executor->plans.host = &executor->host;
-    return host_executor_link(&executor->host, executor->plans.placement,
+    return host_executor_link(&executor->host, setup->placement,
                               setup->segment->base + peer_table_bytes(executor->rank_count),
                               setup->network, setup->ranks_per_core);
-}
-
-static rondo_status open_staged(struct executor *executor, const struct executor_setup *setup) {
-    struct host_executor *host = &executor->host;
-    RETURN_IF_FAILED(host_executor_open(host, setup->peers, setup->settings->isa));
-    RETURN_IF_FAILED(open_links(executor, setup));
-    host->transfer_message_bytes =
-        ferry_message_bytes(executor->rank_count, host->links.slot_bytes);
-    RETURN_IF_FAILED(staging_open(executor));
-    executor->ops = &staging_executor_ops;
-    return gpu_executor_open(&executor->gpu, setup, host->transfer_message_bytes);
 }
 
 rondo_status executor_open(struct executor *executor, const struct executor_setup *setup) {
     if (setup->device.ordinal == RONDO_DEVICE_HOST) {
         RETURN_IF_FAILED(async_open(executor));
         executor->ops = &host_executor_ops;
+        executor->local_transport = "shm";
         return open_links(executor, setup);
     }
-    if (executor->plans.placement || executor->rank_count > GPU_MAX_RANKS ||
-        setup->settings->gpu_schedule == GPU_SCHEDULE_PROXY) {
-        return open_staged(executor, setup);
+    if (gpu_has_proxy(setup)) {
+        RETURN_IF_FAILED(device_open_proxy(executor, setup));
     }
-    executor->ops = &gpu_executor_ops;
-    RETURN_IF_FAILED(gpu_executor_open(&executor->gpu, setup, 0));
+    executor->ops = &device_executor_ops;
+    RETURN_IF_FAILED(gpu_executor_open(&executor->gpu, setup));
     executor->plans.device = gpu_executor_describe(executor->gpu);
+    executor->local_transport = gpu_local_transport(executor->gpu);
     return RONDO_OK;
 }

@@ -49,9 +49,7 @@ static rondo_status start_first_task(struct task_queue *queue) {
     }
     const struct host_schedule *schedule;
     RETURN_IF_FAILED(executor_prepare_on_host(executor, operation, &schedule));
-    if (!task->is_signed) {
-        executor_sign(executor, operation);
-    }
+    executor_sign(executor, operation);
     queue->schedule = *schedule;
     host_run_start(&queue->run, &executor->host, &queue->schedule, operation);
     queue->run.peer = executor->rank;

@@ -82,9 +82,9 @@ rondo_status async_run(const struct queue_list *queues);
 /* Returns when the executor has no unfinished request. No more may come. */
 void async_finish(struct executor *executor);
 
-/* ---- host.c and staging.c: the executors that use progress ---- */
+/* ---- host.c and device.c: the executors ---- */
 
 extern const struct executor_ops host_executor_ops;
-extern const struct executor_ops staging_executor_ops;
+extern const struct executor_ops device_executor_ops;
 
-rondo_status staging_open(struct executor *executor);
+rondo_status device_open_proxy(struct executor *executor, const struct executor_setup *setup);

@@ -113,7 +113,8 @@ static void *proxy_main(void *argument) {
             trace_state(&state, EVENT_IDLE);
             doorbell_sleep(&proxy->doorbell, PROXY_DOZE);
             idle_looks++;
-        } else if (idle_looks > DOZES_BEFORE_SLEEP && detach_if_idle(proxy)) {
+        } else if (idle_looks > DOZES_BEFORE_SLEEP && !proxy->keeps_its_thread &&
+                   detach_if_idle(proxy)) {
             break;
         } else if (!proxy_is_busy(proxy) || atomic_load(&proxy->turn_is_taken)) {
             trace_state(&state, EVENT_SLEEP);
@@ -149,6 +150,11 @@ rondo_status proxy_start(struct proxy *proxy) {
     return status;
 }
 
+rondo_status proxy_refuse(const struct executor *executor) {
+    RETURN_IF_FAILED(health_status(executor->health));
+    return fail(RONDO_ERROR_USAGE, "comm was destroyed while a group used it");
+}
+
 rondo_status proxy_submit(struct executor *executor, struct task_list *tasks, size_t count) {
     struct proxy *proxy = executor->context;
     pthread_mutex_lock(&proxy->lock);
@@ -163,8 +169,7 @@ rondo_status proxy_submit(struct executor *executor, struct task_list *tasks, si
     }
     pthread_mutex_unlock(&proxy->lock);
     if (is_stopped) {
-        RETURN_IF_FAILED(health_status(executor->health));
-        return fail(RONDO_ERROR_USAGE, "comm was destroyed while a group used it");
+        return proxy_refuse(executor);
     }
     wake_unless_dozing(proxy);
     /* Other work of the group may be under way, so the communicator cannot go on without this. */

@@ -26,6 +26,7 @@ struct proxy {
     atomic_bool turn_is_wanted;
     atomic_bool is_dozing;
     atomic_bool is_stopped;
+    bool keeps_its_thread; /* until it is stopped; set before the first submission */
     atomic_int references;
     struct doorbell doorbell;
 
@@ -58,6 +59,9 @@ void proxy_stop(struct proxy *proxy, bool waits);
  */
 rondo_status proxy_submit(struct executor *executor, struct task_list *tasks, size_t count);
 void proxy_hurry(struct proxy *proxy);
+
+/* The error for work that comes too late. */
+rondo_status proxy_refuse(const struct executor *executor);
 
 /* If not, all that was done with the turn is visible. */
 static inline bool proxy_is_busy(const struct proxy *proxy) {

@@ -4,8 +4,8 @@
 
 static bool has_called(const struct executor *executor, const struct operation *operation,
                        int peer) {
-    const uint32_t latest = history_latest(&executor->peers->entries[peer].calls.collectives);
-    return !kind_is_transfer(operation->kind) && !call_is_before(latest, operation->signature.call);
+    return !kind_is_transfer(operation->kind) &&
+           stall_peer_has_called(executor->peers, peer, operation->signature.call);
 }
 
 static bool result_depends_on(const struct executor *executor, const struct operation *operation,
@@ -49,15 +49,7 @@ void wait_describe(const struct executor *executor, const struct host_run *run,
     record->suspect_has_called = has_called(executor, operation, run->peer);
     record->collective = kind_is_transfer(operation->kind) ? 0 : operation->signature.call;
     signature_name_call(&operation->signature, operation->kind, record->call, sizeof record->call);
-    /* A rank that has made the call is probably waiting too: look for a better suspect. */
-    for (int peer = 0; record->suspect_has_called && peer < executor->rank_count; peer++) {
-        if (!has_called(executor, operation, peer)) {
-            record->suspect = peer;
-            record->suspect_has_called = false;
-        } else if (peer_is_silent(executor->peers, peer) && !peer_is_gone(executor->peers, peer)) {
-            record->suspect = peer;
-        }
-    }
+    stall_find_suspect(executor->peers, operation->signature.call, record);
 }
 
 enum run_outcome wait_advance_warily(struct executor *executor, struct host_run *run,

@@ -97,21 +97,13 @@ static const struct {
     const char *category;
     const char *name; /* if it is always the same */
 } event_names[EVENT_TYPE_COUNT] = {
-    [EVENT_OPERATION] = {"operation", NULL},
-    [EVENT_LOAD] = {"load", NULL},
-    [EVENT_KEYED] = {"keyed", NULL},
-    [EVENT_ENQUEUE] = {"enqueue", NULL},
-    [EVENT_GPU_OPERATION] = {"gpu_operation", NULL},
-    [EVENT_RANGE] = {"compute", NULL},
-    [EVENT_GPU_RANGE] = {"gpu_compute", NULL},
-    [EVENT_STEP] = {"step", NULL},
-    [EVENT_NET_SEND] = {"NET", "Send"},
-    [EVENT_NET_RECV] = {"NET", "Recv"},
-    [EVENT_WAIT] = {"wait", "wait"},
-    [EVENT_SLEEP] = {"proxy", "Sleep"},
-    [EVENT_IDLE] = {"proxy", "Idle"},
-    [EVENT_APPEND] = {"proxy", "Append"},
-    [EVENT_ERROR] = {"error", NULL},
+    [EVENT_OPERATION] = {"operation", NULL}, [EVENT_KEYED] = {"keyed", NULL},
+    [EVENT_ENQUEUE] = {"enqueue", NULL},     [EVENT_GPU_OPERATION] = {"gpu_operation", NULL},
+    [EVENT_RANGE] = {"compute", NULL},       [EVENT_GPU_RANGE] = {"gpu_compute", NULL},
+    [EVENT_STEP] = {"step", NULL},           [EVENT_NET_SEND] = {"NET", "Send"},
+    [EVENT_NET_RECV] = {"NET", "Recv"},      [EVENT_WAIT] = {"wait", "wait"},
+    [EVENT_SLEEP] = {"proxy", "Sleep"},      [EVENT_IDLE] = {"proxy", "Idle"},
+    [EVENT_APPEND] = {"proxy", "Append"},    [EVENT_ERROR] = {"error", NULL},
 };
 
 /* ---- Values. These run millions of times, and printf would take most of the time. ---- */
@@ -186,8 +178,7 @@ static uint64_t track_of(const struct event *event) {
     if (type == EVENT_STEP) {
         return type;
     }
-    const bool has_kind =
-        type == EVENT_OPERATION || type == EVENT_LOAD || type == EVENT_GPU_OPERATION;
+    const bool has_kind = type == EVENT_OPERATION || type == EVENT_GPU_OPERATION;
     const uint64_t track = type | (uint64_t)event->comm << 8;
     if (type == EVENT_KEYED || (has_kind && !kind_is_transfer(event->kind))) {
         return track;
@@ -197,9 +188,7 @@ static uint64_t track_of(const struct event *event) {
 }
 
 static void describe_queue(const struct event *event, char *queue, size_t bytes) {
-    const char *prefix = event->type == EVENT_GPU_OPERATION ? "GPU "
-                         : event->type == EVENT_LOAD        ? "loads of "
-                                                            : "";
+    const char *prefix = event->type == EVENT_GPU_OPERATION ? "GPU " : "";
     if (event_is_net(event)) {
         snprintf(queue, bytes, "channel %d %s %d", event->channel,
                  event->type == EVENT_NET_SEND ? "to" : "from", event->peer);
@@ -234,8 +223,8 @@ static void name_row(const struct printer *printer, const struct event *event,
 
 static bool needs_track(const struct event *event) {
     return event_is_net(event) || event->type == EVENT_STEP || event->type == EVENT_GPU_RANGE ||
-           event->type == EVENT_GPU_OPERATION || event->type == EVENT_LOAD ||
-           event->type == EVENT_KEYED || (event->type == EVENT_OPERATION && event->submitted != 0);
+           event->type == EVENT_GPU_OPERATION || event->type == EVENT_KEYED ||
+           (event->type == EVENT_OPERATION && event->submitted != 0);
 }
 
 static int choose_thread(struct printer *printer, const struct event *event) {

@@ -41,7 +41,6 @@ enum event_type {
     EVENT_NONE,
     EVENT_TEXT, /* a part of the text of the event before it */
     EVENT_OPERATION,
-    EVENT_LOAD,  /* a part of a device operation that the proxy runs */
     EVENT_KEYED, /* from its submission to its result, alone or fused */
     EVENT_ENQUEUE,
     EVENT_GPU_OPERATION,

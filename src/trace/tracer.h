@@ -14,7 +14,6 @@
 struct traced_comm {
     uint16_t index; /* for its events */
     bool has_joined;
-    bool is_on_device;
     int size;
 
     /*

@@ -231,11 +231,11 @@ _Static_assert(CHECK_DESCRIPTORS_EVERY < PLUGIN_ERROR_GRACE, "the peer hears why
 #define PROXY_IDLE_LIMIT (250 * MILLISECOND)
 /* Each new thread would get a track of its own in the trace. */
 #define IDLE_LIMIT_WHILE_TRACING (60 * SECOND)
-/* A stream cannot wake a thread, so the proxy looks for its posts this often. */
-#define STAGING_POLL (50 * MICROSECOND)
+/* A kernel cannot wake a thread, so the proxy looks for its messages this often. */
+#define PROXY_POLL (50 * MICROSECOND)
 /* It looks more seldom once nothing has come for a while, as when a graph is never replayed. */
-#define STAGING_SLOW_POLL (1 * MILLISECOND)
-#define STAGING_SLOW_AFTER (1 * SECOND)
+#define PROXY_SLOW_POLL (1 * MILLISECOND)
+#define PROXY_POLLS_SLOWLY_AFTER (1 * SECOND)
 
 _Static_assert(INTERRUPT_CHECK_PERIOD <= SLEEP_WITH_DOORBELL, "an interrupt is seen in time");
 

@@ -4,5 +4,4 @@
 #include "exec/gpu/kernels/kernels.cu"
 
 SIM_KERNELS(SIM_KERNEL(ncclDevKernel_Rondo_run), SIM_KERNEL(ncclDevKernel_Rondo_upload),
-            SIM_KERNEL(ncclDevKernel_Rondo_probe), SIM_KERNEL(ncclDevKernel_Rondo_ferry),
-            SIM_KERNEL(ncclDevKernel_Rondo_stamp));
+            SIM_KERNEL(ncclDevKernel_Rondo_probe), SIM_KERNEL(ncclDevKernel_Rondo_stamp));

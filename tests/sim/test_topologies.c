@@ -1,38 +1,16 @@
 /* The library on each kind of machine, with random delays. */
-#include "sim/machine.h"
+#include "sim/jobs.h"
 #include "support/capture.h"
 #include "support/contract.h"
 #include "support/expect.h"
 #include "support/gpu.h"
 #include "support/scenarios.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum {
-    NOT_READY = 600,
-    LARGE_COUNT = 1 << 19
-};
-
 static const int gpu_counts[] = {2, 3, 4, 8};
-
-static uint64_t seed;
-
-/* TEST_SEED gives other delays and operations. */
-static void make_machine(struct sim_description description) {
-    const char *first = getenv("TEST_SEED");
-    seed = seed ? seed + 1 : 1 + (first ? strtoull(first, NULL, 10) : 0);
-    description.delay_seed = (unsigned)seed;
-    machine_create(&description);
-    fprintf(stderr, "%d GPUs, seed %u\n", description.gpus, description.delay_seed);
-    test_report_progress();
-}
-
-static struct job job_of(int size, void (*body)(struct rank *)) {
-    return (struct job){.size = size, .memory = MEMORY_DEVICE, .body = body, .argument = &seed};
-}
 
 static void run(int size, void (*body)(struct rank *)) {
     const struct job job = job_of(size, body);
@@ -51,16 +29,6 @@ static uint64_t accesses_between_gpus(int gpus) {
 }
 
 /* ---- Each kind of link, with a GPU for each rank ---- */
-
-static void compute_hashes(struct rank *rank) {
-    contract_compute(rank);
-    rank_barrier(rank);
-}
-
-static void compare_every_type(struct rank *rank) {
-    try_every_type(rank);
-    rank_barrier(rank);
-}
 
 /*
  * The kind of link decides only where the inboxes lie. So a brief run tries the most ranks, which
@@ -86,73 +54,12 @@ static void check_hashes(enum sim_link links) {
     }
 }
 
-static void try_properties(struct rank *rank) {
-    try_random_groups(rank);
-    try_uneven(rank);
-    rank_barrier(rank);
-}
-
 static void check_properties(enum sim_link links) {
     for (size_t i = 0; i < counts_to_try(LENGTH(gpu_counts), links); i++) {
         make_machine(sim_describe(gpu_counts[i], links));
         run(gpu_counts[i], try_properties);
         CHECK_EQUAL(accesses_between_gpus(gpu_counts[i]) > 0, links != SIM_NO_PEER_ACCESS);
     }
-}
-
-static rondo_status sum(const struct rank *rank, size_t count) {
-    char *data = rank->workspace.base;
-    return rondo_all_reduce(rank->comm, data, data, count, RONDO_INT32, RONDO_SUM, rank->stream);
-}
-
-static int culprit_among(int size) {
-    return (int)(seed % (uint64_t)size);
-}
-
-static void expect_error(struct rank *rank, rondo_status status) {
-    char name[32];
-    snprintf(name, sizeof name, "rank %d (", culprit_among(rank->size));
-    CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK);
-    CHECK_FAILS(rondo_comm_error(rank->comm), status, name);
-}
-
-static void check_held(const struct rank *rank) {
-    CHECK_EQUAL(GPU_RESULT(cuStreamQuery, rank->stream), NOT_READY);
-}
-
-/* The culprit dies with work on its GPU, before the last call. */
-static void lose_a_rank(struct rank *rank) {
-    const int culprit = culprit_among(rank->size);
-    const size_t count = seed % 2 ? 1000 : LARGE_COUNT;
-    for (int call = 0; call < (rank->rank == culprit ? 2 : 3); call++) {
-        CHECK_OK(sum(rank, count));
-    }
-    rank_barrier(rank);
-    if (rank->rank == culprit) {
-        raise(SIGKILL);
-    }
-    expect_error(rank, RONDO_ERROR_PEER);
-    check_held(rank);
-    struct rank survivor = *rank;
-    CHECK_OK(rondo_comm_shrink(rank->comm, &culprit, 1, RONDO_SHRINK_REVOKE, &survivor.comm, NULL));
-    rank_synchronize(rank);
-    survivor.rank -= rank->rank > culprit;
-    survivor.size--;
-    trial_run(&survivor, (struct trial_shape){.type = RONDO_BFLOAT16, .count = 10001});
-    CHECK_OK(rondo_comm_destroy(survivor.comm));
-}
-
-static void disagree(struct rank *rank) {
-    const size_t count = seed % 2 ? LARGE_COUNT : 1000;
-    const rondo_status status = sum(rank, count + (rank->rank == culprit_among(rank->size)));
-    CHECK(status == RONDO_OK || status == RONDO_ERROR_MISMATCH);
-    expect_error(rank, RONDO_ERROR_MISMATCH);
-    if (status == RONDO_OK) {
-        check_held(rank);
-    }
-    rank_barrier(rank);
-    CHECK_OK(rondo_comm_revoke(rank->comm));
-    rank_synchronize(rank);
 }
 
 static void check_faults(enum sim_link links) {
@@ -368,14 +275,6 @@ static void two_processes_on_each_gpu_under_mps(void) {
     run(4, try_properties);
 }
 
-static void two_hosts_of_two_gpus(void) {
-    make_machine(sim_describe(2, SIM_NVLINK));
-    struct job job = job_of(4, try_each_kind);
-    job.hosts = "0011";
-    run_job(&job);
-    CHECK_EQUAL(machine_host_count(), 2);
-}
-
 static void fail_to_start(struct rank *rank) {
     CHECK_FAILS(rondo_comm_create(&rank->comm, &rank->id, 0, 1, rank->device, NULL),
                 RONDO_ERROR_CUDA, "it is for CUDA 12.8, and the kernels need one for CUDA 13");
@@ -414,7 +313,6 @@ int main(int argc, char **argv) {
         CASE(threads_with_a_gpu_each),
         CASE(each_process_sees_only_its_gpu),
         CASE(two_processes_on_each_gpu_under_mps),
-        CASE(two_hosts_of_two_gpus),
         CASE(a_driver_that_is_too_old_is_named),
     };
     return RUN_CASES(cases, argc, argv);

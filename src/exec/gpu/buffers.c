@@ -53,7 +53,7 @@ static rondo_status check_operation(const struct gpu_executor *executor,
     const char *call = kind_table[operation->kind].name;
     bool is_capturing = false;
     RETURN_IF_FAILED(check_stream(call, operation->stream, &is_capturing));
-    if (is_capturing && !executor->ferry) {
+    if (is_capturing) {
         peers_set_captured(executor->peer_table);
     }
     struct pointer_info input = {.address = cuda_address(operation->input)};

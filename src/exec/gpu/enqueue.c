@@ -8,7 +8,10 @@
 
 #include <string.h>
 
-rondo_status queues_do(struct gpu_queue *queues, size_t queue_count, queue_action *action) {
+typedef rondo_status queue_action(struct gpu_queue *queue);
+
+/* `action` sees the queues that are due, each in its own context. */
+static rondo_status queues_do(struct gpu_queue *queues, size_t queue_count, queue_action *action) {
     cu_context first = queues->executor->peers.context;
     cu_context current = first;
     rondo_status status = RONDO_OK;
@@ -28,7 +31,7 @@ rondo_status queues_do(struct gpu_queue *queues, size_t queue_count, queue_actio
     return status;
 }
 
-void queues_choose_all(struct gpu_queue *queues, size_t queue_count) {
+static void queues_choose_all(struct gpu_queue *queues, size_t queue_count) {
     for (size_t i = 0; i < queue_count; i++) {
         queues[i].is_due = true;
     }
@@ -50,10 +53,20 @@ static rondo_status leave(struct gpu_queue *queue) {
     return RONDO_OK;
 }
 
-rondo_status queues_leave(struct gpu_queue *queues, size_t queue_count) {
+static rondo_status queues_leave(struct gpu_queue *queues, size_t queue_count) {
     queues_choose_all(queues, queue_count);
     RETURN_IF_FAILED(queues_do(queues, queue_count, join));
     return queues_do(queues, queue_count, leave);
+}
+
+static int number_for_kernel(const struct gpu_queue *queue) {
+    if (queue->peer < 0) {
+        return GPU_QUEUE_COLLECTIVE;
+    }
+    const bool receives = queue->kind == KIND_RECV;
+    const int index = gpu_peers_find(&queue->executor->peers, queue->peer);
+    return index < 0 ? GPU_QUEUE_PROXIED + 2 * queue->peer + receives
+                     : (receives ? GPU_QUEUE_RECV : GPU_QUEUE_SEND) + index;
 }
 
 /* A communicator's work goes on the first of its streams, after what is on all the others. */
@@ -66,11 +79,9 @@ static rondo_status enter(struct gpu_queue *queue) {
         executor->is_entered = true;
     }
     queue->stream = executor->main_stream;
-    queue->number = GPU_QUEUE_COLLECTIVE;
-    if (kind_is_transfer(operation->kind)) {
-        const bool sends = operation->kind == KIND_SEND;
-        queue->number = (sends ? GPU_QUEUE_SEND : GPU_QUEUE_RECV) + operation->root;
-    }
+    queue->kind = operation->kind;
+    queue->peer = kind_is_transfer(operation->kind) ? operation->root : -1;
+    queue->number = number_for_kernel(queue);
     for (struct gpu_task *task = queue->tasks; task < queue->tasks + queue->task_count; task++) {
         RETURN_IF_FAILED(order_after(executor, executor->main_stream, task->operation->stream));
     }
@@ -107,12 +118,12 @@ static rondo_status store_large_work(struct gpu_queue *queue) {
     if (work->bytes <= GPU_INLINE_WORK_BYTES) {
         return RONDO_OK;
     }
-    return upload(executor, queue->stream, executor->state + STORED_WORK_OFFSET, work->data,
-                  work->bytes);
+    return upload(executor, queue->stream, executor->state + executor->state_layout.stored_work,
+                  work->data, work->bytes);
 }
 
 static uint16_t *pause_of(const struct gpu_executor *executor) {
-    return &signals_of(executor, executor->rank)->pauses[executor->work.pause_tag % GPU_PAUSES];
+    return &own_signals(executor)->pauses[executor->work.pause_tag % GPU_PAUSES];
 }
 
 static rondo_status launch_piece(struct gpu_queue *queue) {
@@ -142,27 +153,38 @@ static rondo_status resume(struct gpu_queue *queue) {
                   offsetof(struct gpu_launch, work) + argument.work_bytes);
 }
 
-static rondo_status wait_at_gates(struct gpu_queue *queue) {
-    const struct gpu_executor *executor = queue->executor;
-    const cu_address gates = executor->signals.address +
-                             (size_t)executor->rank * sizeof(struct gpu_signals) +
-                             offsetof(struct gpu_signals, alerts.gates);
+static rondo_status wait_until_open(cu_stream stream, const cu_address *gates, size_t count) {
     cu_memory_op waits[GPU_MAX_RANKS];
-    unsigned count = 0;
-    for (uint64_t peers = executor->work.peers; peers; peers &= peers - 1) {
-        cu_memory_op *wait = memset(&waits[count++], 0, sizeof *wait);
-        wait->operation = CU_MEMORY_OP_WAIT_32;
-        wait->address = gates + (size_t)__builtin_ctzll(peers) * sizeof(struct gpu_gate);
-        wait->flags = CU_WAIT_EQUAL;
-    }
-    if (count > 0) {
-        RETURN_IF_CUDA_FAILED(cuda.stream_memory_ops(queue->stream, count, waits, 0));
+    for (size_t done = 0; done < count; done += COUNT_OF(waits)) {
+        const size_t part = min_size(count - done, COUNT_OF(waits));
+        memset(waits, 0, part * sizeof *waits);
+        for (size_t i = 0; i < part; i++) {
+            waits[i].operation = CU_MEMORY_OP_WAIT_32;
+            waits[i].address = gates[done + i];
+            waits[i].flags = CU_WAIT_EQUAL;
+        }
+        RETURN_IF_CUDA_FAILED(cuda.stream_memory_ops(stream, (unsigned)part, waits, 0));
     }
     return RONDO_OK;
 }
 
+static rondo_status wait_at_gates(struct gpu_queue *queue) {
+    const struct gpu_executor *executor = queue->executor;
+    const struct work *work = &executor->work;
+    const cu_address first = executor->signals.address +
+                             (size_t)executor->peers.local_index * sizeof(struct gpu_signals) +
+                             offsetof(struct gpu_signals, alerts.gates);
+    cu_address gates[GPU_MAX_RANKS];
+    size_t count = 0;
+    for (uint64_t peers = work->local_peers; peers; peers &= peers - 1) {
+        gates[count++] = first + (size_t)__builtin_ctzll(peers) * sizeof(struct gpu_gate);
+    }
+    RETURN_IF_FAILED(wait_until_open(queue->stream, gates, count));
+    return wait_until_open(queue->stream, work->proxy_gates, work->proxy_gate_count);
+}
+
 static rondo_status take_side_stream(struct gpu_queue *queue) {
-    return queue->stream == queue->executor->main_stream ? order_fork(queue, 0) : RONDO_OK;
+    return queue->stream == queue->executor->main_stream ? order_fork(queue) : RONDO_OK;
 }
 
 static rondo_status wait_for_earlier(struct gpu_queue *queue) {
@@ -300,7 +322,7 @@ static rondo_status enqueue_kernels(struct gpu_queue *queues, size_t queue_count
     return RONDO_OK;
 }
 
-rondo_status enqueue_on_links(struct gpu_queue *queues, size_t queue_count) {
+rondo_status enqueue_queues(struct gpu_queue *queues, size_t queue_count) {
     queues_choose_all(queues, queue_count);
     RETURN_IF_FAILED(queues_do(queues, queue_count, enter));
     while (has_tasks_left(queues, queue_count)) {

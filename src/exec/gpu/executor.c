@@ -1,40 +1,48 @@
 /* The GPU executor's life cycle. */
 #include "bootstrap/all_gather.h"
-#include "exec/gpu/ferry/state.h"
+#include "exec/gpu/state.h"
 #include "monitor/monitor.h"
 
 #include <stdlib.h>
 
-enum {
-    FERRY_BLOCKS_PER_SM = 4
-};
+#define STORED_WORK_BYTES (448 * KIB)
+#define STORED_WORK_FOR_A_PROXIED_RANK ((size_t)256) /* whose links and steps programs name */
 
-_Static_assert(sizeof(struct gpu_state) <= STORED_WORK_OFFSET, "the state fits");
-
-/* The executors' part of the segment. */
+/* The executors' part of the segment. Most of it stays untouched. */
 struct region {
     size_t signals_bytes; /* they come first */
     size_t launch_positions;
     size_t mappings;
-    size_t host_inboxes; /* untouched unless they are needed */
-    size_t bytes;
+    size_t host_inboxes;
+    size_t links; /* of proxies on one host */
 };
 
 static struct region region_for(int rank_count) {
-    const size_t ranks = (size_t)rank_count;
+    const int most_local = min_int(rank_count, GPU_MAX_RANKS);
+    const size_t locals = (size_t)most_local;
     struct region region;
-    region.signals_bytes = round_up(ranks * sizeof(struct gpu_signals), SEGMENT_ALIGNMENT);
+    region.signals_bytes = round_up(locals * sizeof(struct gpu_signals), SEGMENT_ALIGNMENT);
     region.launch_positions = region.signals_bytes;
-    region.mappings = region.launch_positions +
-                      round_up(ranks * sizeof(struct launch_positions), SEGMENT_ALIGNMENT);
+    region.mappings =
+        region.launch_positions +
+        round_up((size_t)rank_count * launch_positions_bytes(rank_count), SEGMENT_ALIGNMENT);
     region.host_inboxes =
-        region.mappings + round_up(gpu_mappings_region_bytes(rank_count), SEGMENT_ALIGNMENT);
-    region.bytes = region.host_inboxes + ranks * (ranks - 1) * layout_largest_inbox(rank_count);
+        region.mappings + round_up(gpu_mappings_region_bytes(most_local), SEGMENT_ALIGNMENT);
+    region.links = region.host_inboxes + locals * layout_largest_inbox(2);
     return region;
 }
 
-size_t gpu_region_bytes(int rank_count) {
-    return region_for(rank_count).bytes;
+size_t gpu_region_bytes(int rank_count, bool may_span_hosts) {
+    return region_for(rank_count).links + links_region_bytes(rank_count, may_span_hosts);
+}
+
+bool gpu_has_proxy(const struct executor_setup *setup) {
+    const int rank_count = setup->peers->rank_count;
+    return gpu_largest_local_count(setup->placement, rank_count, setup->settings) < rank_count;
+}
+
+const char *gpu_local_transport(const struct gpu_executor *executor) {
+    return executor->peers.local_count > 1 ? "cuda" : "shm";
 }
 
 struct algo_device gpu_executor_describe(const struct gpu_executor *executor) {
@@ -53,10 +61,8 @@ static void release_executor(struct remains *remains) {
     if (executor->latest_work.event) {
         deferred_free_unwatch(&executor->latest_work);
     }
-    for (int queue = 0; queue < GPU_QUEUES; queue++) {
-        if (executor->side_streams[queue]) {
-            cuda.stream_destroy(executor->side_streams[queue]);
-        }
+    if (executor->side_stream) {
+        cuda.stream_destroy(executor->side_stream);
     }
     destroy_event(executor->latest_work.event);
     destroy_event(executor->latest_captured);
@@ -65,14 +71,14 @@ static void release_executor(struct remains *remains) {
         cuda.free(executor->state);
     }
     gpu_inboxes_close(&executor->inboxes);
-    if (executor->ferry) {
-        ferry_close(executor->ferry);
-    }
+    proxy_links_free(&executor->proxy_links);
     stamps_close(&executor->stamps);
     pinned_close(&executor->signals);
     programs_free(&executor->programs);
     plan_free(&executor->copy_to_self);
     free(executor->work.data);
+    free(executor->work.proxy_gates);
+    free(executor->courtesies);
     free(executor);
 }
 
@@ -80,13 +86,10 @@ static rondo_status open_own_resources(struct gpu_executor *executor,
                                        const struct executor_setup *setup) {
     cu_context context = setup->device.context;
     RETURN_IF_FAILED(gpu_kernels_load(context, &executor->kernels));
-    int sm_count;
-    RETURN_IF_CUDA_FAILED(
-        cuda.device_attribute(&sm_count, CU_DEVICE_MULTIPROCESSOR_COUNT, executor->ordinal));
-    const int most_blocks = sm_count * FERRY_BLOCKS_PER_SM;
-    const bool is_capped = setup->max_blocks > 0 && setup->max_blocks < most_blocks;
-    executor->max_blocks = (unsigned)(is_capped ? setup->max_blocks : most_blocks);
-
+    executor->courtesies = calloc(queue_count_for(executor->rank_count), sizeof(struct courtesy));
+    if (!executor->courtesies) {
+        return fail_no_memory("a communicator");
+    }
     RETURN_IF_CUDA_FAILED(cuda.event_create(&executor->latest_work.event, CU_EVENT_NO_TIMING));
     executor->latest_work.context = context;
     deferred_free_watch(&executor->latest_work);
@@ -97,10 +100,12 @@ static rondo_status open_own_resources(struct gpu_executor *executor,
 
 static rondo_status open_signals(struct gpu_executor *executor,
                                  const struct executor_setup *setup) {
-    RETURN_IF_FAILED(pinned_open(&executor->signals, setup->file,
-                                 peer_table_bytes(executor->rank_count),
-                                 region_for(executor->rank_count).signals_bytes));
-    const struct gpu_alerts *alerts = &signals_of(executor, executor->rank)->alerts;
+    const bool are_shared = executor->peers.local_count > 1;
+    const size_t bytes = (size_t)executor->peers.local_count * sizeof(struct gpu_signals);
+    RETURN_IF_FAILED(pinned_open(&executor->signals, are_shared ? setup->file : -1,
+                                 are_shared ? peer_table_bytes(executor->rank_count) : 0,
+                                 round_up(bytes, SEGMENT_ALIGNMENT)));
+    const struct gpu_alerts *alerts = &own_signals(executor)->alerts;
     monitor_poll_alerts(setup->peers, (struct alert_words){(const uint32_t *)alerts,
                                                            sizeof *alerts / sizeof(uint32_t)});
     return RONDO_OK;
@@ -121,9 +126,23 @@ static rondo_status write_state(const struct gpu_executor *executor, cu_stream s
     return RONDO_OK;
 }
 
+static struct state_layout lay_out_state(const struct gpu_executor *executor) {
+    const struct gpu_layout *links = &executor->layout;
+    const size_t proxied_ranks = executor->peers.has_proxy ? (size_t)executor->rank_count : 0;
+    const size_t count_bytes =
+        proxied_ranks * (size_t)links->channel_count * sizeof(struct gpu_proxy_counts);
+    struct state_layout layout = {.proxy_counts = sizeof(struct gpu_state)};
+    layout.stored_work = round_up(layout.proxy_counts + count_bytes, GPU_TILE_ALIGNMENT);
+    layout.scratch =
+        layout.stored_work + STORED_WORK_BYTES + proxied_ranks * STORED_WORK_FOR_A_PROXIED_RANK;
+    layout.bytes = layout.scratch + links->links[GPU_COLLECTIVES].count * links->scratch_bytes;
+    return layout;
+}
+
 static rondo_status open_state(struct gpu_executor *executor) {
-    RETURN_IF_FAILED(device_memory_alloc(&executor->state, SCRATCH_OFFSET + SCRATCH_BYTES,
-                                         offsetof(struct gpu_state, cursors)));
+    executor->state_layout = lay_out_state(executor);
+    RETURN_IF_FAILED(device_memory_alloc(&executor->state, executor->state_layout.bytes,
+                                         executor->state_layout.stored_work));
     cu_stream stream;
     RETURN_IF_CUDA_FAILED(cuda.stream_create(&stream, CU_STREAM_NONBLOCKING));
     const rondo_status status = write_state(executor, stream);
@@ -134,8 +153,11 @@ static rondo_status open_state(struct gpu_executor *executor) {
 static rondo_status open_links(struct gpu_executor *executor, const struct executor_setup *setup) {
     const struct gpu_peers *peers = &executor->peers;
     const int rank_count = executor->rank_count;
-    executor->layout = layout_for(rank_count, peers->channel_count, peers->streams_wait,
-                                  peers->on_one_gpu && !peers->acts_as_a_gpu_each);
+    executor->layout = peers->has_proxy
+                           ? layout_with_proxy(rank_count, peers->largest_local_count,
+                                               peers->channel_count, peers->streams_wait)
+                           : layout_for(rank_count, peers->channel_count, peers->streams_wait,
+                                        peers->on_one_gpu && !peers->acts_as_a_gpu_each);
     const struct inbox_setup inboxes = {.peers = peers,
                                         .deadline = setup->deadline,
                                         .settings = setup->settings,
@@ -151,30 +173,43 @@ static rondo_status open_links(struct gpu_executor *executor, const struct execu
     return open_state(executor);
 }
 
+static rondo_status meet_peers(struct gpu_executor *executor, const struct executor_setup *setup) {
+    const int most_channels = layout_most_channels(executor->rank_count);
+    const struct meeting_setup meeting = {
+        .peer_table = setup->peers,
+        .placement = setup->placement,
+        .deadline = setup->deadline,
+        .settings = setup->settings,
+        .ordinal = executor->ordinal,
+        .process_token = setup->segment->process_token,
+        .most_channels =
+            setup->max_blocks > 0 ? min_int(most_channels, setup->max_blocks) : most_channels};
+    return gpu_peers_meet(&executor->peers, &meeting);
+}
+
 static rondo_status open_in_context(struct gpu_executor *executor,
-                                    const struct executor_setup *setup, size_t message_bytes) {
+                                    const struct executor_setup *setup) {
     RETURN_IF_FAILED(open_own_resources(executor, setup));
-    struct gpu_peers *peers = &executor->peers;
-    if (message_bytes > 0) {
-        peers->context = setup->device.context;
-        peers->hardware_queues = gpu_hardware_queues(executor->ordinal);
-        RETURN_IF_FAILED(ferry_open(executor, message_bytes));
-        RETURN_IF_FAILED(ferry_siblings_join(executor, setup->segment));
-        return all_gather_run(setup->peers, setup->deadline, "", 0);
-    }
+    const struct gpu_peers *peers = &executor->peers;
     const struct region region = region_for(executor->rank_count);
     char *shared = setup->segment->base + peer_table_bytes(executor->rank_count);
-    executor->launch_positions = (struct launch_positions *)(shared + region.launch_positions);
+    executor->launch_positions = shared + region.launch_positions;
 
+    RETURN_IF_FAILED(meet_peers(executor, setup));
     RETURN_IF_FAILED(open_signals(executor, setup));
-    const int most_channels =
-        min_int(layout_most_channels(executor->rank_count), (int)executor->max_blocks);
-    RETURN_IF_FAILED(gpu_peers_meet(peers, setup->peers, setup->deadline, setup->settings,
-                                    executor->ordinal, setup->segment->process_token,
-                                    most_channels));
     RETURN_IF_FAILED(open_links(executor, setup));
+    if (peers->has_proxy) {
+        const struct proxy_links_setup links = {.layout = &executor->layout,
+                                                .peers = setup->peers,
+                                                .placement = setup->placement,
+                                                .settings = setup->settings,
+                                                .network = setup->network,
+                                                .region = shared + region.links,
+                                                .ordinal = executor->ordinal};
+        RETURN_IF_FAILED(proxy_links_open(&executor->proxy_links, &links));
+    }
     /* Both add pieces that siblings do not count on, which would put their launches out of step. */
-    const bool has_peer_memory = executor->inboxes.all_have_peer_access &&
+    const bool has_peer_memory = !peers->has_proxy && executor->inboxes.all_have_peer_access &&
                                  !peers->acts_as_a_gpu_each &&
                                  !(peers->streams_wait && peers->some_are_siblings);
     executor->may_reply = has_peer_memory && peers->on_one_gpu;
@@ -197,8 +232,7 @@ static rondo_status open_in_context(struct gpu_executor *executor,
     return all_gather_run(setup->peers, setup->deadline, "", 0);
 }
 
-rondo_status gpu_executor_open(struct gpu_executor **executor, const struct executor_setup *setup,
-                               size_t message_bytes) {
+rondo_status gpu_executor_open(struct gpu_executor **executor, const struct executor_setup *setup) {
     struct gpu_executor *made = calloc(1, sizeof *made);
     if (!made) {
         return fail_no_memory("a communicator");
@@ -210,18 +244,17 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct exec
     made->rank_count = setup->peers->rank_count;
     made->ordinal = setup->device.ordinal;
     made->may_fail_context = gpu_mps_state(made->ordinal) == MPS_OFF;
+    made->programs = (struct programs){.peers = &made->peers, .proxy_links = &made->proxy_links};
     *executor = made;
 
     const struct saved_context saved = context_enter(setup->device.context);
-    const rondo_status status = open_in_context(made, setup, message_bytes);
+    const rondo_status status = open_in_context(made, setup);
     context_leave(saved);
     return status;
 }
 
 void gpu_executor_close(struct gpu_executor *executor) {
-    if (executor->ferry) {
-        ferry_siblings_leave(executor->ferry);
-    }
+    proxy_links_close(&executor->proxy_links);
     gpu_mappings_close(executor->mappings);
     /* A graph that is replayed from now on gets no result. An abort's release stands. */
     if (atomic_load(&executor->remains.users) > 0 && executor->may_fail_context) {

@@ -4,31 +4,31 @@
 #include "exec/executor.h"
 #include "exec/gpu/kernels/protocol.h"
 
-/* ---- The interface of exec/executor.h, on which the staging executor builds too ---- */
+/* ---- The interface of exec/executor.h. progress/device.c adds the proxy's thread. ---- */
 
-extern const struct executor_ops gpu_executor_ops;
 extern const struct stream_ops gpu_stream_ops;
+
+rondo_status gpu_run_call(struct executor *executor, struct operation *operation);
+rondo_status gpu_run_group(struct queue_list *queues);
 
 /* ---- Life cycle ---- */
 
-/* The largest that keeps pinned memory bounded when a group has a transfer with every rank. */
-size_t ferry_message_bytes(int rank_count, size_t slot_bytes);
-
 /* How much of the segment the executors need. */
-size_t gpu_region_bytes(int rank_count);
+size_t gpu_region_bytes(int rank_count, bool may_span_hosts);
 
-/*
- * Called by all ranks together. Even on failure there may be an executor to close. With
- * `message_bytes`, into which the host executor cuts a transfer, it uses the ferry and no region.
- */
-rondo_status gpu_executor_open(struct gpu_executor **executor, const struct executor_setup *setup,
-                               size_t message_bytes);
+bool gpu_has_proxy(const struct executor_setup *setup);
+
+/* Called by all ranks together. Even on failure there may be an executor to close. */
+rondo_status gpu_executor_open(struct gpu_executor **executor, const struct executor_setup *setup);
 
 /* For ranks that are sure to make each call together: none outruns another in its context. */
 void gpu_executor_keep_in_step(struct gpu_executor *executor);
 
 /* All ranks are alike in this. */
 struct algo_device gpu_executor_describe(const struct gpu_executor *executor);
+
+/* The traces' name for the way to ranks on this host. */
+const char *gpu_local_transport(const struct gpu_executor *executor);
 
 bool gpu_executor_is_idle(const struct gpu_executor *executor);
 
@@ -66,15 +66,15 @@ rondo_status gpu_check_same_capture(const struct gpu_executor *executor, rondo_s
 
 struct gpu_task {
     const struct operation *operation;
-    const struct plan *plan;        /* NULL on the ferry */
+    const struct plan *plan;
     const struct plan *mapped_plan; /* NULL unless the ranks offer or decline */
     bool may_be_inline;
 
     /* The rest is the executor's. */
-    struct tiling tiling; /* on the ferry */
-    size_t own_pieces;    /* which come first, and which the peers need not have */
+    size_t own_pieces; /* which come first, and which the peers need not have */
     size_t shared_pieces;
     uint32_t buffered_messages; /* that a link holds when it has room for the last of them */
+    bool awaits_receive;        /* to its end, since the proxy cannot pass it all on before */
     bool is_traced;
     struct traced_operation traced;
 };
@@ -86,7 +86,9 @@ struct gpu_queue {
     size_t task_count;
 
     /* The rest is the executor's. */
-    int number;
+    int peer;       /* its rank, or -1 for the collectives */
+    enum kind kind; /* of its first task */
+    int number;     /* for the kernel */
     cu_stream stream;
     bool is_due;   /* for the next action */
     bool launches; /* for all the queues of its communicator */
@@ -96,7 +98,6 @@ struct gpu_queue {
     bool is_ordered;
     bool has_offer;
     uint32_t first_position; /* see siblings.c */
-    size_t phase;            /* on the ferry */
 };
 
 /* ---- For the profiler ---- */
@@ -111,3 +112,20 @@ void gpu_read_stamps(struct gpu_executor *executor);
 /* ---- For the monitor. It does not enter the driver. ---- */
 
 bool gpu_watch(struct executor *executor);
+
+/* ---- For the proxy ---- */
+
+/* Keeps the calling thread near the GPU. */
+void gpu_bind_proxy(const struct gpu_executor *executor);
+
+/*
+ * Gives each link one look. If it `watches`, it then does with the kernels' waits what is otherwise
+ * the monitor's work, which cannot look at the links. An error's text is the thread's last error.
+ */
+rondo_status gpu_forward(struct executor *executor, bool watches, bool *has_moved);
+
+/* Whether a kernel is unfinished, or a graph could be replayed. */
+bool gpu_needs_proxy(const struct gpu_executor *executor);
+
+/* Afterwards no other thread uses the slots. */
+void gpu_recall_slots(const struct gpu_executor *executor);

@@ -1,9 +1,8 @@
 /* The GPU executor behind the interface of exec/executor.h. */
-#include "exec/gpu/ferry/state.h"
+#include "exec/gpu/state.h"
 
 /* ---- Calls and groups ---- */
 
-/* Either all the queues are on the ferry, or none. */
 static rondo_status enqueue(struct gpu_queue *queues, size_t queue_count) {
     cu_context context = queues->executor->peers.context;
     cu_context previous = context_switch(context);
@@ -12,8 +11,7 @@ static rondo_status enqueue(struct gpu_queue *queues, size_t queue_count) {
         stamps_enter(queues, queue_count);
     }
     deferred_free_pause();
-    const rondo_status status = queues->executor->ferry ? ferry_enqueue(queues, queue_count)
-                                                        : enqueue_on_links(queues, queue_count);
+    const rondo_status status = enqueue_queues(queues, queue_count);
     deferred_free_resume();
     if (is_traced) {
         stamps_leave(queues, queue_count);
@@ -22,13 +20,9 @@ static rondo_status enqueue(struct gpu_queue *queues, size_t queue_count) {
     return status;
 }
 
-/* A staged operation is planned and signed by the proxy, when its stream gets there. */
 static rondo_status prepare(struct executor *executor, struct operation *operation,
                             struct gpu_task *task) {
     *task = (struct gpu_task){.operation = operation};
-    if (executor->gpu->ferry) {
-        return RONDO_OK;
-    }
     const bool is_transfer = kind_is_transfer(operation->kind);
     task->plan = &executor->gpu->copy_to_self;
     task->may_be_inline = is_transfer || executor->plans.policy->inline_payload[operation->kind];
@@ -45,7 +39,7 @@ static rondo_status prepare(struct executor *executor, struct operation *operati
     return RONDO_OK;
 }
 
-static rondo_status run_call(struct executor *executor, struct operation *operation) {
+rondo_status gpu_run_call(struct executor *executor, struct operation *operation) {
     struct gpu_task task;
     struct gpu_queue queue = {.executor = executor->gpu, .tasks = &task, .task_count = 1};
     rondo_status status = prepare(executor, operation, &task);
@@ -90,7 +84,7 @@ static rondo_status enqueue_list(const struct queue_list *queues, struct gpu_que
     return enqueue(described, (size_t)(next - described));
 }
 
-static rondo_status run_group(struct queue_list *queues) {
+rondo_status gpu_run_group(struct queue_list *queues) {
     size_t queue_count = 0;
     size_t task_count = 0;
     const struct task_queue *queue;
@@ -125,12 +119,34 @@ static rondo_status order_streams(struct gpu_executor *gpu, rondo_stream later,
     return order_leave(gpu);
 }
 
-/* ---- The tables. A set-up that failed may have left no `gpu`. ---- */
+/* ---- For the proxy ---- */
 
-static void close_gpu(struct executor *executor) {
-    if (executor->gpu) {
-        gpu_executor_close(executor->gpu);
+void gpu_bind_proxy(const struct gpu_executor *executor) {
+    locality_bind_thread(&executor->proxy_links.locality);
+}
+
+rondo_status gpu_forward(struct executor *executor, bool watches, bool *has_moved) {
+    struct proxy_links *links = &executor->gpu->proxy_links;
+    const uint64_t moves = links->moves;
+    if (watches) {
+        forward_note_ends(links);
     }
+    RETURN_IF_FAILED(forward_all(links, executor->gpu->stamps.comm));
+    *has_moved = links->moves != moves;
+    if (watches) {
+        watch_streams(executor);
+    }
+    return RONDO_OK;
+}
+
+bool gpu_needs_proxy(const struct gpu_executor *executor) {
+    return atomic_load(&executor->remains.users) > 0 ||
+           __atomic_load_n(&own_signals(executor)->finished_serial, __ATOMIC_ACQUIRE) !=
+               atomic_load(&executor->latest_serial);
+}
+
+void gpu_recall_slots(const struct gpu_executor *executor) {
+    links_recall(&executor->proxy_links.ends);
 }
 
 const struct stream_ops gpu_stream_ops = {.check_operation = gpu_check_operation,
@@ -142,9 +158,3 @@ const struct stream_ops gpu_stream_ops = {.check_operation = gpu_check_operation
                                           .keep_in_step = gpu_executor_keep_in_step,
                                           .stamp_range = gpu_stamp_range,
                                           .read_stamps = gpu_read_stamps};
-
-const struct executor_ops gpu_executor_ops = {.kind = EXECUTOR_GPU,
-                                              .run_call = run_call,
-                                              .run_group = run_group,
-                                              .close = close_gpu,
-                                              .streams = &gpu_stream_ops};

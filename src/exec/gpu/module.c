@@ -52,7 +52,6 @@ static rondo_status load(struct gpu_kernels *kernels) {
     RETURN_IF_FAILED(find_kernel(module, "upload", &kernels->upload));
     RETURN_IF_FAILED(find_kernel(module, "probe", &kernels->probe));
     RETURN_IF_FAILED(find_kernel(module, "stamp", &kernels->stamp));
-    RETURN_IF_FAILED(find_kernel(module, "ferry", &kernels->ferry));
     return device_memory_alloc(&kernels->failures, sizeof(uint32_t), sizeof(uint32_t));
 }
 

@@ -8,7 +8,6 @@ struct gpu_kernels {
     cu_function upload;
     cu_function probe;
     cu_function stamp;
-    cu_function ferry;
     cu_address failures; /* the context's count, as in a struct gpu_launch */
 };
 

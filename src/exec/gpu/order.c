@@ -133,7 +133,7 @@ static rondo_status yield_while_awaited(struct gpu_executor *executor) {
         executor->yields = default_stream_is_busy(executor->peers.context);
     }
     if (executor->yields) {
-        uint32_t *spare = &signals_of(executor, executor->rank)->spare;
+        uint32_t *spare = &own_signals(executor)->spare;
         RETURN_IF_CUDA_FAILED(
             cuda.copy_async(cuda_address(spare), executor->state, sizeof *spare, stream));
     }
@@ -159,9 +159,9 @@ rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stre
     return RONDO_OK;
 }
 
-rondo_status order_fork(struct gpu_queue *queue, int side_stream) {
+rondo_status order_fork(struct gpu_queue *queue) {
     struct gpu_executor *executor = queue->executor;
-    cu_stream *side = &executor->side_streams[side_stream];
+    cu_stream *side = &executor->side_stream;
     if (!*side) {
         const struct saved_context saved = context_enter(executor->peers.context);
         const cu_result result = cuda.stream_create(side, CU_STREAM_NONBLOCKING);

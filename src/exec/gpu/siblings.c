@@ -18,19 +18,37 @@ void gpu_executor_keep_in_step(struct gpu_executor *executor) {
     executor->peers.hardware_queues = 1;
 }
 
-bool siblings_share_a_queue(const struct gpu_executor *executor, int ranks_in_context) {
+static bool siblings_share_a_queue(const struct gpu_executor *executor) {
     return stream_is_legacy(executor->main_stream) ||
-           ranks_in_context >= executor->peers.hardware_queues;
+           executor->peers.ranks_in_context >= executor->peers.hardware_queues;
 }
 
 static bool takes_part(const struct gpu_queue *queue) {
     const struct gpu_executor *executor = queue->executor;
     return executor->peers.ranks_in_context > 1 && !executor->is_capturing &&
-           queue->piece_count > 0 && peer_of_queue(queue->number) != executor->rank;
+           queue->piece_count > 0 && queue->peer != executor->rank;
 }
 
-static struct launch_positions *own_positions(const struct gpu_queue *queue) {
-    return &queue->executor->launch_positions[queue->executor->rank];
+static struct launch_positions *positions_of(const struct gpu_executor *executor, int rank) {
+    const size_t offset = (size_t)rank * launch_positions_bytes(executor->rank_count);
+    return (struct launch_positions *)(executor->launch_positions + offset);
+}
+
+static size_t index_of(const struct gpu_queue *queue) {
+    return queue_number(queue->kind, queue->peer, queue->executor->rank_count);
+}
+
+/* These two are by enum launch_step. */
+static atomic_uint *own_steps(const struct gpu_queue *queue) {
+    return positions_of(queue->executor, queue->executor->rank)->queues[index_of(queue)];
+}
+
+static const atomic_uint *opposite_steps(const struct gpu_queue *queue, int rank) {
+    const struct gpu_executor *executor = queue->executor;
+    const enum kind other_end = queue->kind == KIND_SEND ? KIND_RECV : KIND_SEND;
+    const size_t index =
+        queue->peer < 0 ? 0 : queue_number(other_end, executor->rank, executor->rank_count);
+    return positions_of(executor, rank)->queues[index];
 }
 
 struct position {
@@ -59,31 +77,29 @@ struct need {
 
 /* A send needs no receive for as long as its link has room. */
 static struct need need_after(const struct gpu_queue *queue, size_t launches) {
-    if (queue->number == GPU_QUEUE_COLLECTIVE || queue->number >= GPU_QUEUE_RECV) {
+    if (queue->kind != KIND_SEND) {
         return (struct need){LAUNCH_DONE, position_after(queue, launches).pieces};
     }
     const struct position next = position_after(queue, launches + 1);
-    return (struct need){LAUNCH_TAKEN, next.pieces - next.task->buffered_messages};
+    const bool is_unbuffered = launches == ALL_LAUNCHES && next.task->awaits_receive;
+    return (struct need){LAUNCH_TAKEN,
+                         next.pieces - (is_unbuffered ? 0 : next.task->buffered_messages)};
 }
 
-static bool is_sibling_of(const struct gpu_queue *queue, int rank) {
-    const struct gpu_executor *executor = queue->executor;
-    const int peer = peer_of_queue(queue->number);
-    return rank != executor->rank && executor->peers.contexts[rank] == executor->peers.context &&
-           (peer < 0 || peer == rank) && !peer_is_gone(executor->peer_table, rank);
+/* Of a sibling. */
+static bool is_peer_of(const struct gpu_queue *queue, int rank) {
+    return (queue->peer < 0 || queue->peer == rank) &&
+           !peer_is_gone(queue->executor->peer_table, rank);
 }
 
 static bool is_behind(const struct gpu_queue *queue, int rank, enum launch_step step,
                       uint32_t position) {
-    const struct gpu_executor *executor = queue->executor;
-    const int opposite = opposite_queue(executor->rank, queue->number);
-    return call_is_before(atomic_load(&executor->launch_positions[rank].queues[opposite][step]),
-                          position);
+    return call_is_before(atomic_load(&opposite_steps(queue, rank)[step]), position);
 }
 
 /* A sibling that has used up its time gets no more until it has caught up. */
 static bool was_late(const struct gpu_queue *queue, int rank, enum launch_step step) {
-    const struct courtesy *courtesy = &queue->executor->courtesies[queue->number];
+    const struct courtesy *courtesy = &queue->executor->courtesies[index_of(queue)];
     return courtesy->has_run_out && is_behind(queue, rank, step, courtesy->at);
 }
 
@@ -92,10 +108,10 @@ static void await_siblings(const struct gpu_queue *queue, struct need need, int6
     struct gpu_executor *executor = queue->executor;
     const enum launch_step step = need.step;
     const uint32_t needed = need.position;
-    struct courtesy *courtesy = &executor->courtesies[queue->number];
+    struct courtesy *courtesy = &executor->courtesies[index_of(queue)];
     bool is_in_step = true;
-    for (int rank = 0; rank < executor->rank_count; rank++) {
-        while (is_sibling_of(queue, rank) && is_behind(queue, rank, step, needed) &&
+    FOR_EACH_RANK_IN(rank, &executor->peers.siblings, executor->rank_count) {
+        while (is_peer_of(queue, rank) && is_behind(queue, rank, step, needed) &&
                !peer_is_gone(executor->peer_table, executor->rank)) {
             if (limit != NO_LIMIT && (was_late(queue, rank, step) || backoff->waited >= limit)) {
                 *courtesy = (struct courtesy){.has_run_out = true, .at = needed};
@@ -111,14 +127,14 @@ static void await_siblings(const struct gpu_queue *queue, struct need need, int6
 bool siblings_must_be_awaited(const struct gpu_executor *executor) {
     const int ranks = executor->peers.ranks_in_context;
     return ranks > 1 && !executor->is_capturing &&
-           (executor->shares_its_stream || siblings_share_a_queue(executor, ranks));
+           (executor->shares_its_stream || siblings_share_a_queue(executor));
 }
 
 void siblings_announce(struct gpu_queue *queues, size_t queue_count) {
     for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         if (takes_part(queue)) {
-            struct launch_positions *own = own_positions(queue);
-            atomic_uint *announced = &own->queues[queue->number][LAUNCH_ANNOUNCED];
+            struct launch_positions *own = positions_of(queue->executor, queue->executor->rank);
+            atomic_uint *announced = &own_steps(queue)[LAUNCH_ANNOUNCED];
             queue->first_position = atomic_load(announced);
             atomic_store(&own->stream, queue->executor->main_stream);
             atomic_store(announced, position_after(queue, ALL_LAUNCHES).pieces);
@@ -172,12 +188,11 @@ bool siblings_share_the_stream(struct gpu_executor *executor, const struct gpu_q
             const struct need need = {LAUNCH_ANNOUNCED, need_after(queue, ALL_LAUNCHES).position};
             await_siblings(queue, need, SIBLINGS_COURTESY, &backoff);
         }
-        for (int rank = 0; rank < executor->rank_count; rank++) {
+        FOR_EACH_RANK_IN(rank, &executor->peers.siblings, executor->rank_count) {
             const bool has_come =
-                is_sibling_of(queue, rank) &&
+                is_peer_of(queue, rank) &&
                 !is_behind(queue, rank, LAUNCH_ANNOUNCED, queue->first_position + 1);
-            cu_stream theirs =
-                has_come ? atomic_load(&executor->launch_positions[rank].stream) : NULL;
+            cu_stream theirs = has_come ? atomic_load(&positions_of(executor, rank)->stream) : NULL;
             heard += has_come && queue->number == GPU_QUEUE_COLLECTIVE;
             const bool each_has_its_own = theirs == own && (uintptr_t)own == CU_STREAM_PER_THREAD;
             executor->shares_its_stream |=
@@ -209,7 +224,7 @@ static size_t launches_so_far(const struct gpu_queue *queue) {
 void siblings_note_launches(const struct gpu_queue *queues, size_t queue_count) {
     for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         if (takes_part(queue)) {
-            atomic_uint *own = own_positions(queue)->queues[queue->number];
+            atomic_uint *own = own_steps(queue);
             const size_t launches = launches_so_far(queue);
             atomic_store(&own[LAUNCH_DONE], position_after(queue, launches).pieces);
             atomic_store(&own[LAUNCH_TAKEN], position_after(queue, launches - 1).pieces);
@@ -224,15 +239,15 @@ static bool awaits_a_launch(const struct gpu_queue *queue, bool have_time) {
         return false;
     }
     const struct need need = need_after(queue, ALL_LAUNCHES);
-    for (int rank = 0; rank < executor->rank_count; rank++) {
-        if (!is_sibling_of(queue, rank) || !is_behind(queue, rank, need.step, need.position)) {
+    FOR_EACH_RANK_IN(rank, &executor->peers.siblings, executor->rank_count) {
+        if (!is_peer_of(queue, rank) || !is_behind(queue, rank, need.step, need.position)) {
             continue;
         }
         if (siblings_must_be_awaited(executor) ||
             (have_time && !was_late(queue, rank, need.step))) {
             return true;
         }
-        executor->courtesies[queue->number] = (struct courtesy){true, need.position};
+        executor->courtesies[index_of(queue)] = (struct courtesy){true, need.position};
     }
     return false;
 }
@@ -259,17 +274,14 @@ void siblings_note_pause(const struct gpu_queue *queues, size_t queue_count,
                          enum launch_step step) {
     for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         if (takes_part(queue)) {
-            atomic_store(&own_positions(queue)->queues[queue->number][step],
-                         queue->first_position + 1);
+            atomic_store(&own_steps(queue)[step], queue->first_position + 1);
         }
     }
 }
 
 /* A pause in a call that this rank has yet to make does not count. */
 static bool has_paused(const struct gpu_queue *queue, int rank) {
-    const struct gpu_executor *executor = queue->executor;
-    const atomic_uint *theirs =
-        executor->launch_positions[rank].queues[opposite_queue(executor->rank, queue->number)];
+    const atomic_uint *theirs = opposite_steps(queue, rank);
     const uint32_t paused = atomic_load(&theirs[LAUNCH_PAUSED]);
     return paused != atomic_load(&theirs[LAUNCH_RESUMED]) &&
            !call_is_before(position_after(queue, launches_so_far(queue)).pieces, paused);
@@ -284,8 +296,8 @@ void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count)
         }
         const int64_t limit = siblings_must_be_awaited(executor) ? NO_LIMIT : SIBLINGS_COURTESY;
         await_siblings(queue, need_after(queue, launches_so_far(queue)), limit, &backoff);
-        for (int rank = 0; rank < executor->rank_count; rank++) {
-            while (is_sibling_of(queue, rank) && has_paused(queue, rank) &&
+        FOR_EACH_RANK_IN(rank, &executor->peers.siblings, executor->rank_count) {
+            while (is_peer_of(queue, rank) && has_paused(queue, rank) &&
                    backoff.waited < SIBLINGS_COURTESY) {
                 backoff_pause(&backoff);
             }
@@ -296,7 +308,7 @@ void siblings_await_launches(const struct gpu_queue *queues, size_t queue_count)
 void siblings_note_record(const struct gpu_queue *queues, size_t queue_count) {
     for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         if (takes_part(queue)) {
-            atomic_uint *own = own_positions(queue)->queues[queue->number];
+            atomic_uint *own = own_steps(queue);
             atomic_store(&own[LAUNCH_RECORDED], atomic_load(&own[LAUNCH_DONE]));
         }
     }

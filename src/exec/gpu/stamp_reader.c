@@ -90,15 +90,6 @@ static void begin(struct gpu_executor *executor, const struct gpu_stamp *stamp, 
     span_open(&open->span, text_of(open));
 }
 
-/* The ferry's proxy notes it by the host's clock, which may put it just outside the operation. */
-static int64_t arrival(const struct gpu_executor *executor, const struct gpu_stamp *stamp,
-                       int64_t start, int64_t end) {
-    if (!executor->ferry) {
-        return stamp->arrived + executor->stamps.offset;
-    }
-    return max_time(min_time(stamp->arrived, end), start);
-}
-
 static void end(struct gpu_executor *executor, const struct gpu_stamp *stamp, int64_t time) {
     struct open_stamp **place = &executor->stamps.open;
     while (*place && ((*place)->track != stamp->track || (*place)->is_range != stamp->is_range)) {
@@ -110,10 +101,10 @@ static void end(struct gpu_executor *executor, const struct gpu_stamp *stamp, in
     }
     struct event *event = &open->span.event;
     event->sequence = stamp->call;
-    if (!stamp->is_range && !executor->ferry) {
+    if (!stamp->is_range) {
         event->algorithm = stamp->algorithm; /* only the kernel knows whether all ranks offered */
     }
-    event->arrived = stamp->arrived ? arrival(executor, stamp, event->start, time) : 0;
+    event->arrived = stamp->arrived ? stamp->arrived + executor->stamps.offset : 0;
     event->end = time;
     span_close(&open->span, text_of(open));
     *place = open->next;

@@ -135,15 +135,11 @@ void stamps_enter(struct gpu_queue *queues, size_t queue_count) {
             struct traced_operation *traced = &task->traced;
             const bool is_with_self =
                 kind_is_transfer(operation->kind) && operation->root == executor->rank;
-            const int algorithm = task->plan ? task->plan->algorithm : UNKNOWN_ALGORITHM;
             if (is_with_self || !describe_operation(executor->stamps.comm, EVENT_ENQUEUE, operation,
-                                                    algorithm, now, traced)) {
+                                                    task->plan->algorithm, now, traced)) {
                 continue;
             }
             traced->span.event.thread = 0;
-            if (executor->ferry) {
-                traced->span.event.sequence = 0; /* it gets its number when it runs */
-            }
             span_open(&traced->span, traced->key);
             task->is_traced = span_is_open(&traced->span);
             traced->nvtx_range = trace_has_sink(SINK_NVTX);
@@ -179,19 +175,6 @@ rondo_status stamps_find_origin(struct gpu_executor *executor, const struct gpu_
     *origin = stamp.origin;
     *origin_time = stamp.origin_time;
     return RONDO_OK;
-}
-
-rondo_status stamp_task(const struct gpu_queue *queue, const struct gpu_task *task, bool is_end,
-                        cu_address call, cu_address arrived) {
-    struct gpu_executor *executor = queue->executor;
-    struct stamp_job job = {.call = call,
-                            .arrived = is_end ? arrived : 0,
-                            .stamp = {.track = (uint16_t)queue->number, .is_end = is_end}};
-    if (!is_end) {
-        RETURN_IF_FAILED(
-            stamps_find_origin(executor, task, &job.stamp.origin, &job.stamp.origin_time));
-    }
-    return launch_stamp(executor, queue->stream, &job);
 }
 
 static uint16_t number_stream(struct stamps *stamps, cu_stream stream) {

@@ -47,16 +47,9 @@ void stamps_close(struct stamps *stamps);
 void stamps_enter(struct gpu_queue *queues, size_t queue_count);
 void stamps_leave(struct gpu_queue *queues, size_t queue_count);
 
-/* For a task that `is_traced`, and that the kernel stamps by itself. */
+/* For a task that `is_traced`. The kernel stamps it by itself. */
 rondo_status stamps_find_origin(struct gpu_executor *executor, const struct gpu_task *task,
                                 uint64_t *origin, int64_t *origin_time);
-
-/*
- * Around such a task on the ferry. `call` and `arrived` are where the task's number and its last
- * arrival will be by its end.
- */
-rondo_status stamp_task(const struct gpu_queue *queue, const struct gpu_task *task, bool is_end,
-                        cu_address call, cu_address arrived);
 
 /* stamp_reader.c */
 void stamps_forget_open(struct stamps *stamps);

@@ -5,17 +5,20 @@
 #include "exec/gpu/layout.h"
 #include "exec/gpu/module.h"
 #include "exec/gpu/program.h"
+#include "exec/gpu/proxy/forward.h"
 #include "exec/gpu/stamps.h"
 #include "gpu/device.h"
 #include "transport/gpu/deferred_free.h"
 #include "transport/gpu/inboxes.h"
 #include "transport/gpu/mappings.h"
 
-/* One allocation holds a struct gpu_state, work that is too large for a launch, and the scratch. */
-#define STORED_WORK_OFFSET (576 * KIB)
-#define STORED_WORK_BYTES (448 * KIB)
-#define SCRATCH_OFFSET (STORED_WORK_OFFSET + STORED_WORK_BYTES)
-#define SCRATCH_BYTES MIB
+/* The offsets of what follows the struct gpu_state in its allocation. */
+struct state_layout {
+    size_t proxy_counts;
+    size_t stored_work; /* that is too large for a launch */
+    size_t scratch;
+    size_t bytes;
+};
 
 enum launch_step {
     LAUNCH_ANNOUNCED,
@@ -30,8 +33,14 @@ enum launch_step {
 /* How far a rank has got with each queue, for the ranks that share its context. */
 struct launch_positions {
     alignas(PEER_SPACING) _Atomic(cu_stream) stream; /* stored before an announcement */
-    atomic_uint queues[GPU_QUEUES][LAUNCH_STEP_COUNT];
+    atomic_uint queues[][LAUNCH_STEP_COUNT];         /* by queue_number */
 };
+
+static inline size_t launch_positions_bytes(int rank_count) {
+    return round_up(offsetof(struct launch_positions, queues) +
+                        queue_count_for(rank_count) * LAUNCH_STEP_COUNT * sizeof(atomic_uint),
+                    PEER_SPACING);
+}
 
 struct courtesy {
     bool has_run_out;
@@ -46,7 +55,10 @@ struct work {
     uint64_t serial;
     bool has_block[GPU_MOST_CHANNELS];
     unsigned block_count;
-    uint64_t peers; /* a bit for each */
+    uint64_t local_peers; /* a bit for each */
+    cu_address *proxy_gates;
+    size_t proxy_gate_count;
+    size_t proxy_gate_capacity;
     unsigned threads;
     size_t queue_count;
     size_t first_piece;
@@ -58,15 +70,15 @@ struct work {
     bool has_last_stamp;
 };
 
-/* Only the monitor touches these. Sets of ranks have a bit for each. */
+/* Whoever watches the waits keeps these: the proxy if there is one, and else the monitor. */
 struct gpu_watch {
     uint64_t progress;
     uint32_t probe;
-    uint64_t gone_before_probe;
-    struct gpu_awaited gated;  /* at the last look */
+    uint64_t gone_before_probe; /* a bit for each local index */
+    uint64_t moves_before_probe;
+    struct gpu_awaited gated; /* at the last look */
+    bool was_gated_by_proxy;
     struct signature awaiting; /* the collective in which the stream waited then */
-    int64_t failed_at;         /* 0 until it has seen an error */
-    int64_t remind_at;         /* of streams that stay held */
 };
 
 struct gpu_executor {
@@ -75,31 +87,34 @@ struct gpu_executor {
     int rank;
     int rank_count;
     int ordinal;
-    unsigned max_blocks;   /* of the ferry's kernels */
     bool may_fail_context; /* not under MPS, where an assertion can take other processes with it */
     struct gpu_watch watch;
+    int64_t failed_at; /* the monitor's; 0 until it has seen an error */
+    int64_t remind_at; /* likewise, of streams that stay held */
     struct gpu_kernels kernels;
     struct stamps stamps;
 
-    struct ferry *ferry; /* if not NULL, of `peers` only the context and its queues are set */
     struct gpu_peers peers;
     struct gpu_layout layout;
     struct gpu_inboxes inboxes;
+    struct proxy_links proxy_links;
+    atomic_uint latest_serial;     /* see struct gpu_launch */
     struct algo_device for_choice; /* of algorithms */
     bool may_reply;                /* see GPU_REPLIES; the same on all ranks */
     bool may_use_offers;           /* the same on all ranks */
     struct gpu_mappings *mappings; /* NULL without offers, and where all ranks share a context */
     bool yields;                   /* see order.c */
     bool may_come_to_yield;
-    struct pinned signals; /* of all ranks */
+    struct pinned signals; /* by local index */
     cu_address state;
-    struct launch_positions *launch_positions; /* of all ranks */
-    struct courtesy courtesies[GPU_QUEUES];
-    uint64_t awaited_capture;  /* after which the siblings have used up their time for graphs */
-    cu_stream shared_stream;   /* see siblings.c; or NULL */
-    cu_stream unshared_stream; /* likewise */
-    bool links_are_drained;    /* the latest collective had replies, unless a graph ran since */
-    struct hash_table programs;
+    struct state_layout state_layout;
+    char *launch_positions;      /* of all ranks */
+    struct courtesy *courtesies; /* by queue_number */
+    uint64_t awaited_capture;    /* after which the siblings have used up their time for graphs */
+    cu_stream shared_stream;     /* see siblings.c; or NULL */
+    cu_stream unshared_stream;   /* likewise */
+    bool links_are_drained;      /* the latest collective had replies, unless a graph ran since */
+    struct programs programs;
     struct plan copy_to_self;
 
     /* Order among streams */
@@ -109,7 +124,7 @@ struct gpu_executor {
     uint64_t latest_capture;
     uint64_t remembered_capture; /* the latest whose graph keeps the executor alive */
     cu_event handoff;
-    cu_stream side_streams[GPU_QUEUES];
+    cu_stream side_stream;
 
     /* Of the call or group being enqueued */
     struct work work;
@@ -120,19 +135,12 @@ struct gpu_executor {
     bool shares_its_stream; /* with a sibling */
 };
 
-static inline struct gpu_signals *signals_of(const struct gpu_executor *executor, int rank) {
-    return (struct gpu_signals *)executor->signals.memory + rank;
+static inline struct gpu_signals *signals_of(const struct gpu_executor *executor, int index) {
+    return (struct gpu_signals *)executor->signals.memory + index;
 }
 
-/* A release by the program stands, whichever comes first. */
-static inline void set_release(uint8_t *released, enum gpu_release how) {
-    if (how == GPU_RELEASED) {
-        __atomic_store_n(released, GPU_RELEASED, __ATOMIC_SEQ_CST);
-        return;
-    }
-    uint8_t expected = GPU_NOT_RELEASED;
-    __atomic_compare_exchange_n(released, &expected, how, false, __ATOMIC_SEQ_CST,
-                                __ATOMIC_SEQ_CST);
+static inline struct gpu_signals *own_signals(const struct gpu_executor *executor) {
+    return signals_of(executor, executor->peers.local_index);
 }
 
 static inline bool stream_is_legacy(cu_stream stream) {
@@ -170,12 +178,8 @@ rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
                         size_t queue_count);
 void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch *launch);
 
-/* enqueue.c: `action` sees the queues that are due, each in its own context. */
-typedef rondo_status queue_action(struct gpu_queue *queue);
-rondo_status queues_do(struct gpu_queue *queues, size_t queue_count, queue_action *action);
-void queues_choose_all(struct gpu_queue *queues, size_t queue_count);
-rondo_status queues_leave(struct gpu_queue *queues, size_t queue_count);
-rondo_status enqueue_on_links(struct gpu_queue *queues, size_t queue_count);
+/* enqueue.c */
+rondo_status enqueue_queues(struct gpu_queue *queues, size_t queue_count);
 
 /* Whole words of 8 bytes, by way of kernels' arguments, which a graph keeps. */
 rondo_status upload(const struct gpu_executor *executor, cu_stream stream, cu_address to,
@@ -188,11 +192,10 @@ rondo_status order_outlive_graph(struct gpu_executor *executor, cu_stream stream
                                  bool *is_capturing);
 rondo_status order_leave(struct gpu_executor *executor);
 rondo_status order_after(struct gpu_executor *executor, cu_stream later, cu_stream earlier);
-rondo_status order_fork(struct gpu_queue *queue, int side_stream);
+rondo_status order_fork(struct gpu_queue *queue);
 
 /* siblings.c: from `announce` on they are called in this order, those on launches for each piece.
  */
-bool siblings_share_a_queue(const struct gpu_executor *executor, int ranks_in_context);
 bool siblings_must_be_awaited(const struct gpu_executor *executor);
 void siblings_announce(struct gpu_queue *queues, size_t queue_count);
 void siblings_await_replays(const struct gpu_queue *queues, size_t queue_count);
@@ -208,7 +211,7 @@ bool siblings_launch_within(const struct gpu_queue *queues, size_t queue_count, 
                             bool have_time);
 void siblings_note_pause(const struct gpu_queue *queues, size_t queue_count, enum launch_step step);
 
-/* ---- waits.c: what the monitor finds, without entering the driver ---- */
+/* ---- waits.c: what kernels wait for, found without entering the driver ---- */
 
 struct gpu_wait {
     enum kind kind;
@@ -216,7 +219,7 @@ struct gpu_wait {
     int peer;
     bool has_called;
     bool is_in_vain;             /* the peer is gone, and what it would have sent has not come */
-    uint64_t blockers;           /* a bit for each rank that any queue waits for */
+    struct rank_set blockers;    /* that any queue waits for */
     bool is_settled;             /* nothing but one of them can get this rank further */
     uint64_t progress;           /* changes whenever this rank's kernels get further */
     struct signature collective; /* if its first channel waits in one; else zeros */
@@ -226,3 +229,6 @@ struct gpu_wait {
 bool waits_find(struct gpu_executor *executor, struct gpu_wait *wait);
 
 void waits_open_gates(const struct gpu_executor *executor);
+
+/* watch.c: reports what the streams wait for. Returns whether one does. */
+bool watch_streams(struct executor *executor);

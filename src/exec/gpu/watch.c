@@ -1,4 +1,5 @@
-/* What the monitor checks of a rank's streams. None of it blocks, or enters the driver. */
+/* What the monitor and the proxy check of a rank's streams. None of it blocks, or enters the
+ * driver. */
 #include "exec/gpu/state.h"
 #include "monitor/monitor.h"
 #include "monitor/stall.h"
@@ -15,12 +16,15 @@ static double hold_seconds(const struct executor *executor) {
 
 /* For a collective, the calls of all ranks then show who is the culprit. */
 static void report_disagreement(struct executor *executor) {
-    const struct gpu_signals *own = signals_of(executor->gpu, executor->rank);
+    const struct gpu_signals *own = own_signals(executor->gpu);
     const int queue = (int)__atomic_load_n(&own->alerts.disagreeing_queue, __ATOMIC_ACQUIRE) - 1;
     if (queue < 0) {
         return;
     }
-    const struct rank_call theirs = {(int)own->mismatch.peer, own->mismatch.theirs};
+    const int peer = (int)own->mismatch.peer;
+    const int rank =
+        peer < GPU_PROXIED ? executor->gpu->peers.local_ranks[peer] : peer - GPU_PROXIED;
+    const struct rank_call theirs = {rank, own->mismatch.theirs};
     const struct rank_call ours = {executor->rank, own->mismatch.ours};
     if (queue == GPU_QUEUE_COLLECTIVE) {
         monitor_open_dispute(executor->peers, &ours, &theirs);
@@ -42,9 +46,7 @@ static void post_execution(struct executor *executor, const struct gpu_wait *wai
     watch->awaiting = wait->collective;
 }
 
-/* Returns whether a stream waits. */
-static bool watch_streams(struct executor *executor) {
-    report_disagreement(executor);
+bool watch_streams(struct executor *executor) {
     const bool holds_streams = gpu_executor_holds_streams(executor->gpu);
     struct gpu_wait wait;
     const bool is_waiting = holds_streams && waits_find(executor->gpu, &wait);
@@ -58,7 +60,7 @@ static bool watch_streams(struct executor *executor) {
     executor->gpu->watch.progress = wait.progress;
 
     /* A kernel that has found a mismatch waits too, but not for a rank's call. */
-    const struct gpu_alerts *alerts = &signals_of(executor->gpu, executor->rank)->alerts;
+    const struct gpu_alerts *alerts = &own_signals(executor->gpu)->alerts;
     if (__atomic_load_n(&alerts->disagreeing_queue, __ATOMIC_ACQUIRE)) {
         return true;
     }
@@ -66,8 +68,13 @@ static bool watch_streams(struct executor *executor) {
                                  .suspect = wait.peer,
                                  .suspect_has_called = wait.has_called,
                                  .is_settled = wait.is_settled,
-                                 .blockers.words = {wait.blockers}};
+                                 .blockers = wait.blockers};
     signature_name_call(&wait.signature, wait.kind, record.call, sizeof record.call);
+    if (executor->gpu->peers.has_proxy && !kind_is_transfer(wait.kind)) {
+        stall_find_suspect(executor->peers, wait.signature.call, &record);
+        record.collective =
+            atomic_load(&executor->peers->summary->has_captured) ? 0 : wait.signature.call;
+    }
     if (wait.is_in_vain) {
         mismatch_fail_for_absence(executor->health, wait.peer, record.call, false);
     } else {
@@ -81,19 +88,19 @@ static bool watch_streams(struct executor *executor) {
  * garbage for a result and the context is left alone, until a graph is replayed.
  */
 static void hold_streams(struct executor *executor) {
-    struct gpu_watch *watch = &executor->gpu->watch;
+    struct gpu_executor *gpu = executor->gpu;
     const int64_t now = clock_now();
-    if (watch->failed_at == 0) {
-        watch->failed_at = now;
-        gpu_executor_stop(executor->gpu);
+    if (gpu->failed_at == 0) {
+        gpu->failed_at = now;
+        gpu_executor_stop(gpu);
     }
-    const double seconds = (double)(now - watch->failed_at) / SECOND;
-    if (seconds < hold_seconds(executor) || now < watch->remind_at ||
-        !gpu_executor_holds_streams(executor->gpu)) {
+    const double seconds = (double)(now - gpu->failed_at) / SECOND;
+    if (seconds < hold_seconds(executor) || now < gpu->remind_at ||
+        !gpu_executor_holds_streams(gpu)) {
         return;
     }
-    const bool fails_context = executor->gpu->may_fail_context;
-    if (fails_context && gpu_executor_awaits_claims(executor->gpu, watch->failed_at)) {
+    const bool fails_context = gpu->may_fail_context;
+    if (fails_context && gpu_executor_awaits_claims(gpu, gpu->failed_at)) {
         return; /* the monitor must not block, so the next look tries again */
     }
     log_error("on rank %d: an operation failed %.1f s ago and the program has not aborted, so %s. "
@@ -104,19 +111,21 @@ static void hold_streams(struct executor *executor) {
                               "other processes under MPS",
               executor->health->failure.text);
     if (fails_context) {
-        gpu_executor_fail_context(executor->gpu, watch->failed_at);
+        gpu_executor_fail_context(gpu, gpu->failed_at);
     }
-    watch->remind_at = now + HELD_STREAMS_REMINDER;
+    gpu->remind_at = now + HELD_STREAMS_REMINDER;
 }
 
 bool gpu_watch(struct executor *executor) {
-    /* The proxy reports the waits and mismatches of staged operations. */
-    const bool runs_kernels = !executor->gpu->ferry;
+    const bool watches_waits = !executor->gpu->peers.has_proxy;
     gpu_mappings_check_peers(executor->gpu->mappings);
+    if (health_is_ok(executor->health)) {
+        report_disagreement(executor);
+    }
     const bool is_waiting =
-        runs_kernels && health_is_ok(executor->health) && watch_streams(executor);
+        watches_waits && health_is_ok(executor->health) && watch_streams(executor);
     if (health_has_failed(executor->health)) {
-        if (runs_kernels) {
+        if (watches_waits) {
             stall_reset(executor->stall);
         }
         hold_streams(executor);

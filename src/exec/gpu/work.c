@@ -1,12 +1,13 @@
 /* Writes down what one kernel is to do (see kernels/work.h). */
 #include "exec/gpu/state.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define WORTH_A_CHANNEL (4 * KIB)            /* of a message */
 #define WORTH_A_CHANNEL_OF_PIECES (16 * KIB) /* whose blocks are launched several times */
-#define TILE_ALIGNMENT ((size_t)128)
+#define WORTH_A_PROXIED_CHANNEL (32 * KIB)   /* each of whose messages costs the network a call */
 #define LARGEST_MOVE (1024 * MIB)
 
 enum {
@@ -14,7 +15,7 @@ enum {
     VECTOR_BYTES = 16,
     LINE_BYTES = 8,               /* that a thread takes of a small move */
     MOST_TASKS_OF_A_QUEUE = 256,  /* in one kernel, since each is compared with all the others */
-    MOST_TASKS_OF_A_KERNEL = 2048 /* which fit STORED_WORK_BYTES, with any programs */
+    MOST_TASKS_OF_A_KERNEL = 2048 /* which can be stored, with their programs */
 };
 
 /* Returns NULL when memory has run out. The pointer lasts until the next call. */
@@ -41,29 +42,36 @@ static rondo_status append_copy(struct work *work, const void *data, size_t byte
 /* ---- One task ---- */
 
 static const struct gpu_link_layout *links_of(const struct gpu_queue *queue) {
-    const bool is_collective = queue->number == GPU_QUEUE_COLLECTIVE;
-    return &queue->executor->layout.links[is_collective ? GPU_COLLECTIVES : GPU_TRANSFERS];
+    return layout_links_of(&queue->executor->layout, queue->number);
 }
 
-static size_t scratch_bytes_of_a_channel(const struct gpu_executor *executor) {
-    return round_down(SCRATCH_BYTES / executor->layout.links[GPU_COLLECTIVES].count,
-                      TILE_ALIGNMENT);
+/* Whether any rank's part in it may go through a proxy. */
+static bool uses_proxy(const struct gpu_queue *queue) {
+    return queue->peer < 0 ? queue->executor->peers.has_proxy : queue->number >= GPU_QUEUE_PROXIED;
+}
+
+static size_t worth_a_channel(const struct gpu_queue *queue) {
+    if (uses_proxy(queue)) {
+        return WORTH_A_PROXIED_CHANNEL;
+    }
+    return queue->executor->peers.streams_wait && queue->peer < 0 ? WORTH_A_CHANNEL_OF_PIECES
+                                                                  : WORTH_A_CHANNEL;
 }
 
 /* Of a chunk, in the widest form that it takes. */
 static size_t largest_tile_bytes(const struct gpu_queue *queue, const struct program *program,
                                  bool replies) {
-    if (program->plan->mapped || !program->peers) {
+    if (program->plan->mapped || !program->has_links) {
         return LARGEST_MOVE;
     }
     const size_t slots = replies ? GPU_SLOTS : 1;
     const size_t chunks = replies ? 1 : (size_t)program->plan->message_chunks;
     size_t bytes = slots * links_of(queue)->slot_bytes / chunks;
     if (program->scratch_chunks > 0) {
-        const size_t scratch = scratch_bytes_of_a_channel(queue->executor);
+        const size_t scratch = queue->executor->layout.scratch_bytes;
         bytes = min_size(bytes, scratch / (size_t)program->scratch_chunks);
     }
-    return round_down(bytes, TILE_ALIGNMENT);
+    return round_down(bytes, GPU_TILE_ALIGNMENT);
 }
 
 /* The largest power of two, up to a vector, that divides the address of every chunk. */
@@ -103,42 +111,57 @@ static void cut_into_tiles(const struct gpu_queue *queue, const struct gpu_task 
 
     const size_t chunk_length =
         tiling_for(operation->kind, count, entry->type, plan->chunk_count, SIZE_MAX).chunk_length;
-    const bool is_in_pieces =
-        queue->executor->peers.streams_wait && queue->number == GPU_QUEUE_COLLECTIVE;
-    const size_t worth = is_in_pieces ? WORTH_A_CHANNEL_OF_PIECES : WORTH_A_CHANNEL;
-    const size_t worthy = divide_up(chunk_length * type->bytes, worth / message_chunks);
+    const size_t worthy =
+        divide_up(chunk_length * type->bytes, worth_a_channel(queue) / message_chunks);
     const size_t most =
-        program->peers ? links->count : (size_t)queue->executor->layout.channel_count;
+        program->has_links ? links->count : (size_t)queue->executor->layout.channel_count;
     const size_t channels = min_size(max_size(worthy, 1), most);
     /* Kernels that wait are better off without where they can, since the links need not drain. */
     const bool replies = queue->executor->may_reply &&
                          (plan->algorithm == ALGO_DIRECT || plan->algorithm == ALGO_STAR) &&
-                         operation->kind == KIND_ALL_REDUCE && !has_partials && program->peers &&
+                         operation->kind == KIND_ALL_REDUCE && !has_partials &&
+                         program->has_links &&
                          (queue->executor->peers.streams_wait ||
                           chunk_length * type->bytes > channels * links->slot_bytes);
     const size_t longest = largest_tile_bytes(queue, program, replies) / width;
     const size_t tile_count = channels * max_size(divide_up(chunk_length, channels * longest), 1);
-    const size_t even =
-        round_up(max_size(divide_up(chunk_length, tile_count), 1), TILE_ALIGNMENT / type->bytes);
+    const size_t even = round_up(max_size(divide_up(chunk_length, tile_count), 1),
+                                 GPU_TILE_ALIGNMENT / type->bytes);
     entry->tiling =
         tiling_for(operation->kind, count, entry->type, plan->chunk_count, min_size(even, longest));
     entry->channel_count = (uint8_t)min_size(channels, entry->tiling.tile_count);
-    entry->chunk_stride = (uint32_t)round_up(entry->tiling.tile_length * width, TILE_ALIGNMENT);
+    entry->chunk_stride = (uint32_t)round_up(entry->tiling.tile_length * width, GPU_TILE_ALIGNMENT);
     const bool is_inline =
         task->may_be_inline && !plan->mapped && width == type->bytes &&
         entry->chunk_stride * message_chunks <= longest_inline(links, plan, operation);
     const bool awaits_credit = replies || (plan->mapped && kind_is_transfer(operation->kind));
     entry->protocol = is_inline ? GPU_INLINE : awaits_credit ? GPU_REPLIES : GPU_IN_SLOTS;
     entry->spans_links = entry->protocol == GPU_REPLIES && plan->algorithm == ALGO_STAR;
-    const bool has_plain_slots = width == type->bytes && !(is_inline && program->peers);
-    entry->alignment =
-        has_plain_slots ? alignment_of(operation, plan, chunk_length * type->bytes) : 1;
+    entry->alignment = is_inline && program->local_peers
+                           ? 1
+                           : alignment_of(operation, plan, chunk_length * type->bytes);
 }
 
 static void need_threads(struct work *work, size_t count) {
     while (work->threads < GPU_BLOCK_THREADS && work->threads < count) {
         work->threads *= 2;
     }
+}
+
+static const struct gpu_proxy_link *proxy_links_of(const struct program *program) {
+    return (const struct gpu_proxy_link *)(program->stages + program->proxy_links);
+}
+
+static rondo_status add_proxy_gates(struct work *work, const struct program *program) {
+    if (!MAKE_ROOM(work->proxy_gates, work->proxy_gate_capacity,
+                   work->proxy_gate_count + (size_t)program->proxy_link_count)) {
+        return fail_no_memory("a group");
+    }
+    for (int i = 0; i < program->proxy_link_count; i++) {
+        work->proxy_gates[work->proxy_gate_count++] =
+            proxy_links_of(program)[i].flags + offsetof(struct gpu_proxy_flags, closed);
+    }
+    return RONDO_OK;
 }
 
 static rondo_status add_program(struct gpu_executor *executor, const struct plan *plan,
@@ -148,10 +171,11 @@ static rondo_status add_program(struct gpu_executor *executor, const struct plan
     RETURN_IF_FAILED(program_find(&executor->programs, plan, variant, &program));
     if (program->work_serial != work->serial) {
         RETURN_IF_FAILED(append_copy(work, program->stages, program->bytes, &program->work_offset));
+        RETURN_IF_FAILED(add_proxy_gates(work, program));
         program->work_serial = work->serial;
     }
     entry->stages = program->work_offset;
-    work->peers |= program->peers;
+    work->local_peers |= program->local_peers;
     need_threads(work, (size_t)program->most_operands);
     return RONDO_OK;
 }
@@ -170,6 +194,12 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
     }
     struct program *program;
     RETURN_IF_FAILED(program_find(&executor->programs, plan, variant, &program));
+    if (largest_tile_bytes(queue, program, false) == 0) {
+        return fail(RONDO_ERROR_USAGE,
+                    "the %s algorithm needs larger slots than %d ranks on GPUs have: leave the "
+                    "choice to Rondo, or set RONDO_ALGO to another",
+                    algo_name(plan->algorithm), executor->rank_count);
+    }
     const struct lowered_op lowered = lower_op(operation->type, operation->op);
     const rondo_type type = operation->op == OP_COPY ? RONDO_UINT8 : lowered.type;
     *entry = (struct gpu_task_work){
@@ -179,6 +209,7 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
         .count = operation->signature.count,
         .shape = operation->signature.shape,
         .stage_count = (uint16_t)program->stage_count,
+        .final_stages = (uint16_t)program->final_stages,
         .type = (uint8_t)type,
         .op = (uint8_t)lowered.op,
         .element_bytes = (uint8_t)type_table[type].bytes,
@@ -194,7 +225,8 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
         RETURN_IF_FAILED(stamps_find_origin(executor, task, &entry->origin, &entry->origin_time));
     }
 
-    const int first = layout_first_channel(&executor->layout, executor->rank, queue->number);
+    const int first =
+        layout_first_channel(&executor->layout, executor->peers.local_index, queue->number);
     for (int i = 0; i < entry->channel_count; i++) {
         bool *has_block = &work->has_block[(first + i) % executor->layout.channel_count];
         work->block_count += !*has_block;
@@ -202,7 +234,8 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
     }
     need_threads(work, (size_t)program->most_moves * entry->chunk_stride / LINE_BYTES);
     *piece_count = (size_t)program->pieces_per_tile *
-                   divide_up(entry->tiling.tile_count, max_size(entry->channel_count, 1));
+                       divide_up(entry->tiling.tile_count, max_size(entry->channel_count, 1)) +
+                   (program->final_stages > 0);
     return RONDO_OK;
 }
 
@@ -298,7 +331,7 @@ static bool suits_shortcut(const struct gpu_queue *queue, const struct gpu_task 
                            const struct gpu_task_work *entry) {
     const struct operation *operation = task->operation;
     if (queue->executor->work.queue_count > 1 || queue->task_count > 1 || task->is_traced ||
-        task->mapped_plan || queue->executor->peers.streams_wait ||
+        task->mapped_plan || queue->executor->peers.streams_wait || uses_proxy(queue) ||
         !is_plain_all_reduce(task->plan, operation) ||
         entry->tiling.tile_count > entry->channel_count) {
         return false;
@@ -321,8 +354,7 @@ static bool suits_shortcut(const struct gpu_queue *queue, const struct gpu_task 
  */
 static bool expects_in_place(const struct gpu_queue *queue) {
     const struct gpu_executor *executor = queue->executor;
-    const uint8_t *ran_in_place =
-        &signals_of(executor, executor->rank)->ran_in_place[queue->number];
+    const uint8_t *ran_in_place = &own_signals(executor)->ran_in_place[queue->number];
     return executor->peers.some_take_turns && !executor->is_capturing &&
            __atomic_load_n(ran_in_place, __ATOMIC_RELAXED);
 }
@@ -372,6 +404,15 @@ static rondo_status add_task(struct gpu_queue *queue, struct gpu_task *task,
     if (offer.answer == GPU_OFFERS) {
         task->buffered_messages = 0;
     }
+    if (queue->number >= GPU_QUEUE_PROXIED) {
+        const struct gpu_stage *stage = (const struct gpu_stage *)(work->data + entry.stages);
+        header->proxy_link = entry.stages + stage->proxy_links;
+        /* Siblings' proxies have a link in shared memory, and each such send has two pieces. */
+        task->awaits_receive =
+            task->operation->input_bytes > queue->executor->proxy_links.ends.slot_bytes ||
+            entry.tiling.tile_count > 1;
+        task->buffered_messages = task->awaits_receive ? GPU_SLOTS : 2 * LINK_DEPTH;
+    }
     return RONDO_OK;
 }
 
@@ -390,9 +431,10 @@ static rondo_status add_queue(struct gpu_queue *queue, size_t index) {
     queue->is_ordered = has_dependent_tasks(queue);
     queue->piece_count = work->first_piece + 1;
     struct gpu_queue_work header = {
-        .number = (uint8_t)queue->number,
+        .number = (uint16_t)queue->number,
         .first_channel =
-            layout_first_channel(&executor->layout, executor->rank, queue->number) & 127,
+            layout_first_channel(&executor->layout, executor->peers.local_index, queue->number) &
+            127,
         .is_ordered = queue->is_ordered};
     const size_t entry_count = queue->end_task - queue->task + could_offer(queue);
     if (!append(work, entry_count * sizeof(struct gpu_task_work), &header.tasks)) {
@@ -413,8 +455,52 @@ static rondo_status add_queue(struct gpu_queue *queue, size_t index) {
 
 /* A receive from oneself leaves the copy to its send. */
 static bool has_work(const struct gpu_queue *queue, const struct gpu_executor *executor) {
-    return queue->executor == executor && queue->task < queue->task_count &&
-           queue->number != GPU_QUEUE_RECV + executor->rank;
+    return queue->executor == executor && queue->task < queue->end_task &&
+           !(queue->kind == KIND_RECV && queue->peer == executor->rank);
+}
+
+/*
+ * A group with more queues than a kernel has is run in batches. A send and its receive must be in
+ * the same one, so a batch has the transfers whose receivers are at a range of distances.
+ */
+static int batch_of(const struct gpu_queue *queue) {
+    const struct gpu_executor *executor = queue->executor;
+    const int forward = queue->peer < 0 ? 0 : queue->peer - executor->rank;
+    const int distance = queue->kind == KIND_RECV ? -forward : forward;
+    return (distance + executor->rank_count) % executor->rank_count / GPU_MAX_RANKS;
+}
+
+/* Leaves the queues that are not in the next kernel without tasks. Returns how many are in it. */
+static size_t choose_queues(const struct gpu_executor *executor, struct gpu_queue *queues,
+                            size_t queue_count) {
+    size_t count = 0;
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (queue->executor == executor) {
+            queue->task = queue->end_task;
+            queue->end_task = queue->task_count;
+            queue->piece_count = 0;
+            count += has_work(queue, executor);
+        }
+    }
+    if (count <= GPU_QUEUES) {
+        return count;
+    }
+    int batch = INT_MAX;
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        batch = has_work(queue, executor) ? min_int(batch, batch_of(queue)) : batch;
+    }
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (has_work(queue, executor) && batch_of(queue) != batch) {
+            queue->end_task = queue->task;
+            count--;
+        }
+    }
+    return count;
+}
+
+static uint32_t serial_for_proxy(const struct gpu_executor *executor) {
+    const bool has_one = executor->peers.has_proxy && !executor->is_capturing;
+    return has_one ? (uint32_t)(executor->work.serial % UINT32_MAX + 1) : 0;
 }
 
 rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
@@ -423,15 +509,10 @@ rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
     *work = (struct work){.data = work->data,
                           .capacity = work->capacity,
                           .serial = work->serial + 1,
-                          .threads = FEWEST_THREADS};
-    for (size_t i = 0; i < queue_count; i++) {
-        if (queues[i].executor == executor) {
-            queues[i].task = queues[i].end_task;
-            queues[i].end_task = queues[i].task_count;
-            queues[i].piece_count = 0;
-            work->queue_count += has_work(&queues[i], executor);
-        }
-    }
+                          .proxy_gates = work->proxy_gates,
+                          .proxy_gate_capacity = work->proxy_gate_capacity,
+                          .threads = FEWEST_THREADS,
+                          .queue_count = choose_queues(executor, queues, queue_count)};
     if (work->queue_count == 0) {
         return RONDO_OK;
     }
@@ -456,8 +537,11 @@ rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
             RETURN_IF_FAILED(add_queue(queue, index++));
         }
     }
-    if (work->bytes > STORED_WORK_BYTES) {
+    if (work->bytes > executor->state_layout.scratch - executor->state_layout.stored_work) {
         return fail(RONDO_ERROR_USAGE, "a group has too many different collectives: divide it");
+    }
+    if (serial_for_proxy(executor) != 0) {
+        atomic_store(&executor->latest_serial, serial_for_proxy(executor));
     }
     return RONDO_OK;
 }
@@ -468,13 +552,14 @@ void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch
     memset(launch, 0, offsetof(struct gpu_launch, work));
     launch->state = executor->state;
     launch->signals = executor->signals.address;
-    launch->scratch = executor->state + SCRATCH_OFFSET;
+    launch->proxy_counts = executor->state + executor->state_layout.proxy_counts;
+    launch->scratch = executor->state + executor->state_layout.scratch;
     launch->failures = executor->kernels.failures;
     launch->stamp_log = executor->stamps.log.address;
     launch->stamp_counter = executor->stamps.counter;
-    launch->stored_work = is_stored ? executor->state + STORED_WORK_OFFSET : 0;
+    launch->stored_work = is_stored ? executor->state + executor->state_layout.stored_work : 0;
     memcpy(launch->links, executor->layout.links, sizeof launch->links);
-    launch->scratch_bytes = (uint32_t)scratch_bytes_of_a_channel(executor);
+    launch->scratch_bytes = (uint32_t)executor->layout.scratch_bytes;
     launch->inbox_bytes = (uint32_t)executor->layout.inbox_bytes;
     launch->work_bytes = is_stored ? 0 : (uint32_t)work->bytes;
     launch->has_shortcut = work->has_shortcut && !is_stored;
@@ -482,9 +567,12 @@ void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch
     launch->pause_tag = work->pause_tag;
     launch->first_piece = (uint8_t)work->first_piece;
     launch->streams_wait = executor->peers.streams_wait;
-    launch->leaves_the_gpu = !executor->peers.on_one_gpu || !executor->inboxes.all_have_peer_access;
-    launch->rank = (uint8_t)executor->rank;
-    launch->rank_count = (uint8_t)executor->rank_count;
+    launch->leaves_the_gpu = executor->peers.has_proxy || !executor->peers.on_one_gpu ||
+                             !executor->inboxes.all_have_peer_access;
+    launch->serial = serial_for_proxy(executor);
+    launch->all_rank_count = (uint16_t)executor->rank_count;
+    launch->rank = (uint8_t)executor->peers.local_index;
+    launch->rank_count = (uint8_t)executor->peers.local_count;
     launch->channel_count = (uint8_t)executor->layout.channel_count;
     launch->queue_count = (uint8_t)work->queue_count;
     for (int channel = 0, block = 0; block < (int)work->block_count; channel++) {

@@ -168,11 +168,7 @@ rondo_status host_schedule_make(struct host_executor *executor, const struct pla
     const bool scales_input = operation->op == OP_PREMUL_SUM;
     const bool sends_partials = reduces && (plan->has_partials || scales_input);
     const size_t widest = sends_partials ? type->partial_bytes : type->bytes;
-    const size_t message_bytes =
-        kind_is_transfer(operation->kind) && executor->transfer_message_bytes
-            ? executor->transfer_message_bytes
-            : executor->links.slot_bytes;
-    const size_t longest_tile = message_bytes / widest / (size_t)plan->message_chunks;
+    const size_t longest_tile = executor->links.slot_bytes / widest / (size_t)plan->message_chunks;
     if (longest_tile == 0) {
         return fail(RONDO_ERROR_INTERNAL, "a message of %d chunks does not fit a slot",
                     plan->message_chunks);

@@ -19,8 +19,7 @@ struct host_executor {
     struct links links;
     struct cold_slots cold_slots[2]; /* for sums, and for copies */
     size_t smallest_streamed_output;
-    size_t transfer_message_bytes; /* if not 0, used in place of a whole slot; all ranks agree */
-    char *scratch;                 /* only collectives use it, and they run one at a time */
+    char *scratch; /* only collectives use it, and they run one at a time */
     size_t scratch_bytes;
     char *saved_input; /* of the collective under way, or NULL */
 

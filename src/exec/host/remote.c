@@ -1,25 +1,9 @@
 /* What a run does besides its steps when some of its links lead to other hosts. */
 #include "exec/host/move.h"
+#include "exec/message_trace.h"
 #include "util/util.h"
 
-/* ---- Tracing each message in the phases of NCCL's proxy, as the link's two ends show them ---- */
-
-static int64_t clamp_time(int64_t time, int64_t earliest, int64_t latest) {
-    return min_time(max_time(time, earliest), latest);
-}
-
-static struct message_times *times_of(struct endpoint *endpoint, enum direction direction,
-                                      uint32_t step) {
-    return &endpoint->times[direction][step % LINK_DEPTH];
-}
-
-/* When the network was through with a message, which a helper thread may have seen sooner. */
-static int64_t finished_at(const struct endpoint *endpoint, enum direction direction,
-                           uint32_t step) {
-    const int64_t now = trace_now();
-    const int64_t noted = endpoint->finished_at[direction][step % LINK_DEPTH];
-    return noted != 0 ? min_time(noted, now) : now;
-}
+/* ---- Tracing each message, as the link's two ends show it ---- */
 
 /*
  * A message's turn came when the one before it was in its slot, or else with the operation. It had
@@ -27,47 +11,22 @@ static int64_t finished_at(const struct endpoint *endpoint, enum direction direc
  */
 static struct message_times *note_filled(const struct host_run *run, struct endpoint *endpoint,
                                          enum direction direction, uint32_t step) {
-    struct message_times *times = times_of(endpoint, direction, step);
-    const int64_t start = clamp_time(times_of(endpoint, direction, step - 1)->filled_at,
-                                     run->traced.span.event.start, trace_now());
-    const int64_t filled_at = max_time(
-        start, direction == INCOMING ? finished_at(endpoint, INCOMING, step) : trace_now());
-    *times = (struct message_times){.start = start,
-                                    .had_slot_at = clamp_time(times->end, start, filled_at),
-                                    .filled_at = filled_at,
-                                    .step = step};
-    return times;
+    const int64_t start = max_time(message_times_of(endpoint, direction, step - 1)->filled_at,
+                                   run->traced.span.event.start);
+    return message_trace_filled(endpoint, direction, step, start,
+                                message_times_of(endpoint, direction, step)->end);
 }
 
-static bool is_under_way(const struct message_times *times, uint32_t step) {
-    return times->step == step && times->filled_at != 0 && times->end == 0;
-}
-
-/* Data lands in host memory, so there is never a flush to wait for. */
 static void record(const struct host_run *run, struct endpoint *endpoint, enum direction direction,
                    uint32_t step) {
-    struct message_times *times = times_of(endpoint, direction, step);
-    const int64_t end = direction == OUTGOING ? finished_at(endpoint, OUTGOING, step) : trace_now();
-    times->end = max_time(end, times->filled_at);
-    const struct event event = {
-        .type = direction == OUTGOING ? EVENT_NET_SEND : EVENT_NET_RECV,
-        .channel = endpoint->channels_used[direction][step % LINK_DEPTH],
-        .start = times->start,
-        .end = times->end,
-        .comm = run->traced.span.event.comm,
-        .peer = (uint16_t)endpoint->peer,
-        .sequence = run->operation->signature.call,
-        .net = {.phase_ends = {times->had_slot_at, times->filled_at, times->filled_at},
-                .bytes = times->bytes,
-                .is_for_transfer = endpoint->use != LINK_FOR_COLLECTIVES,
-                .step = step}};
-    trace_add(&event, NULL);
+    message_trace_end(endpoint, direction, step, run->traced.span.event.comm,
+                      run->operation->signature.call);
 }
 
 static void trace_pushed(const struct host_run *run, struct endpoint *endpoint) {
     const uint32_t taken = atomic_load(&endpoint->far_end.incoming->taken);
     for (uint32_t step = taken - LINK_DEPTH; step != taken; step++) {
-        if (is_under_way(times_of(endpoint, OUTGOING, step), step)) {
+        if (message_is_under_way(endpoint, OUTGOING, step)) {
             record(run, endpoint, OUTGOING, step);
         }
     }
@@ -76,7 +35,7 @@ static void trace_pushed(const struct host_run *run, struct endpoint *endpoint) 
 static void trace_pulled(const struct host_run *run, const struct link *link) {
     for (uint32_t ahead = 0; link_holds(link, ahead + 1); ahead++) {
         const uint32_t step = link->taken + ahead;
-        if (!is_under_way(times_of(link->endpoint, INCOMING, step), step)) {
+        if (!message_is_under_way(link->endpoint, INCOMING, step)) {
             note_filled(run, link->endpoint, INCOMING, step);
         }
     }
@@ -90,7 +49,7 @@ static __attribute__((noinline)) void trace_send(const struct host_run *run,
 
 void remote_trace_take(const struct host_run *run, const struct link *link, size_t bytes) {
     trace_pulled(run, link);
-    times_of(link->endpoint, INCOMING, link->taken)->bytes = (uint32_t)bytes;
+    message_times_of(link->endpoint, INCOMING, link->taken)->bytes = (uint32_t)bytes;
     record(run, link->endpoint, INCOMING, link->taken);
 }
 

@@ -42,9 +42,8 @@ static void close_span(struct traced_operation *traced, bool arrives_at_end) {
 
 static inline bool describe(struct host_run *run, int64_t start) {
     const struct traced_comm *comm = run->executor->traced_comm;
-    const bool is_traced =
-        describe_operation(comm, comm->is_on_device ? EVENT_LOAD : EVENT_OPERATION, run->operation,
-                           run->schedule->plan->algorithm, start, &run->traced);
+    const bool is_traced = describe_operation(comm, EVENT_OPERATION, run->operation,
+                                              run->schedule->plan->algorithm, start, &run->traced);
     run->tracing = is_traced ? TRACING_BEGUN : TRACING_DECLINED;
     run->traced.nvtx_range = 0;
     return is_traced;

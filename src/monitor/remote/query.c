@@ -49,7 +49,9 @@ static void answer_and_pass_on(struct query *query, struct gossip *gossip,
 void query_tell_calls(struct overlay *overlay) {
     struct query *query = &overlay->query;
     struct gossip *gossip = &overlay->gossip;
-    if (history_latest(&peers_own_entry(gossip->peers)->calls.collectives) != query->told_call) {
+    uint32_t latest;
+    own_told_history(gossip->peers, &latest);
+    if (latest != query->told_call) {
         send_heartbeat(query, gossip, is_in_history_query(query, clock_now()));
     }
 }

@@ -56,7 +56,8 @@ struct heartbeat_frame {
     uint32_t serial;
     uint32_t latest_call;
     uint16_t is_for_all; /* else for its neighbours alone */
-    uint16_t is_waiting;
+    uint8_t is_waiting;
+    uint8_t is_of_executions; /* the calls are, since some rank has captured one */
     struct signature calls[HISTORY_LENGTH - 1]; /* the latest first; zeros if forgotten */
     struct wait_record wait;                    /* its times are ages */
 };

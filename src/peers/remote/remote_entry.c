@@ -85,15 +85,26 @@ static struct wait_record swap_times_and_ages(struct wait_record record) {
     return record;
 }
 
+/* A capture is flagged before its call enters the history, so that call is never told. */
+const struct history *own_told_history(const struct peer_table *peers, uint32_t *latest) {
+    const struct peer_calls *calls = &peers_own_entry(peers)->calls;
+    *latest = history_latest(&calls->collectives);
+    if (!atomic_load(&peers->summary->has_captured)) {
+        return &calls->collectives;
+    }
+    *latest = history_latest(&calls->executions);
+    return &calls->executions;
+}
+
 void frame_of_own_heartbeat(const struct peer_table *peers, struct frame *frame) {
     const struct peer *entry = peers_own_entry(peers);
     frame_start(frame, FRAME_HEARTBEAT);
     struct heartbeat_frame *heartbeat = &frame->heartbeat;
     heartbeat->rank = peers->rank;
-    heartbeat->latest_call = history_latest(&entry->calls.collectives);
+    const struct history *history = own_told_history(peers, &heartbeat->latest_call);
+    heartbeat->is_of_executions = history == &entry->calls.executions;
     for (uint32_t back = 0; back < COUNT_OF(heartbeat->calls); back++) {
-        if (!history_find(&entry->calls.collectives, heartbeat->latest_call - back,
-                          &heartbeat->calls[back])) {
+        if (!history_find(history, heartbeat->latest_call - back, &heartbeat->calls[back])) {
             heartbeat->calls[back] = (struct signature){0};
         }
     }
@@ -176,7 +187,9 @@ static void update_heartbeat(struct peer *entry, const struct heartbeat_frame *h
     }
     entry->network.heartbeat_serial = heartbeat->serial;
     atomic_store(&entry->liveness.heartbeat, clock_now());
-    update_history(&entry->calls.collectives, heartbeat);
+    update_history(heartbeat->is_of_executions ? &entry->calls.executions
+                                               : &entry->calls.collectives,
+                   heartbeat);
     if (heartbeat->is_waiting) {
         const struct wait_record record = swap_times_and_ages(heartbeat->wait);
         wait_record_post(&entry->waits.call, &record);
@@ -246,6 +259,9 @@ bool remote_entry_update(const struct peer_table *peers, const struct frame *fra
     } else if (frame->kind == FRAME_STATE) {
         update_state(peers, entry, &frame->state);
     } else if (is_locked) {
+        if (frame->heartbeat.is_of_executions) {
+            peers_set_captured(peers);
+        }
         update_heartbeat(entry, &frame->heartbeat);
     } else {
         atomic_store(&entry->liveness.heartbeat, clock_now());

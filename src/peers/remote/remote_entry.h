@@ -22,6 +22,9 @@ void frame_of_mailbox(const struct peer_table *peers, int rank, struct frame *fr
 void frame_of_state(const struct peer_table *peers, int rank, struct peer_state state,
                     struct frame *frame);
 
+/* The one that monitors compare, which heartbeats carry, and its latest call. */
+const struct history *own_told_history(const struct peer_table *peers, uint32_t *latest);
+
 void frame_of_own_heartbeat(const struct peer_table *peers, struct frame *frame);
 
 /* Takes in a frame of those three kinds. False if the entry is being written: try again later. */

@@ -79,17 +79,17 @@ static rondo_status allocate(struct shared_allocation **made, cu_context context
 
 static rondo_status make_own(struct gpu_inboxes *inboxes, const struct inbox_setup *setup,
                              const struct peer_access *access, struct allocation_info *info) {
-    const struct peer_table *peer_table = setup->peers->peer_table;
+    const struct gpu_peers *peers = setup->peers;
     uint8_t count = 0;
-    for (int rank = 0; rank < peer_table->rank_count; rank++) {
-        if (peer_access_holds(access, rank)) {
-            info->places[rank] = count++;
+    for (int peer = 0; peer < peers->local_count; peer++) {
+        if (peer_access_holds(access, peer)) {
+            info->places[peer] = count++;
         }
     }
     if (count == 0) {
         return RONDO_OK;
     }
-    struct shared_allocation **own = &inboxes->in_process[peer_table->rank];
+    struct shared_allocation **own = &inboxes->in_process[peers->local_index];
     info->bytes = count * setup->inbox_bytes;
     RETURN_IF_FAILED(allocate(own, setup->peers->context, info->bytes));
     info->address = (*own)->address;
@@ -98,16 +98,16 @@ static rondo_status make_own(struct gpu_inboxes *inboxes, const struct inbox_set
 }
 
 /* Returns where this rank's kernels find a peer's allocation, or 0 if they cannot reach it. */
-static cu_address reach(struct gpu_inboxes *inboxes, const struct gpu_peers *peers, int rank,
+static cu_address reach(struct gpu_inboxes *inboxes, const struct gpu_peers *peers, int peer,
                         const struct allocation_info *info) {
-    cu_context context = peers->contexts[rank];
+    cu_context context = peers->contexts[peer];
     if (!context) {
         cu_address address = 0;
         if (info->has_handle &&
             cuda.ipc_open(&address, info->handle, CU_IPC_ENABLE_PEER_ACCESS) == CU_SUCCESS) {
-            inboxes->imported[rank] = address;
+            inboxes->imported[peer] = address;
         }
-        return inboxes->imported[rank];
+        return inboxes->imported[peer];
     }
     if (context != peers->context) {
         const cu_result result = cuda.context_enable_peer(context, 0);
@@ -115,28 +115,28 @@ static cu_address reach(struct gpu_inboxes *inboxes, const struct gpu_peers *pee
             return 0;
         }
     }
-    inboxes->in_process[rank] = retain(info->address);
-    return inboxes->in_process[rank] ? info->address : 0;
+    inboxes->in_process[peer] = retain(info->address);
+    return inboxes->in_process[peer] ? info->address : 0;
 }
 
 static rondo_status open_on_devices(struct gpu_inboxes *inboxes, const struct inbox_setup *setup,
                                     struct peer_access *access) {
-    const struct peer_table *peer_table = setup->peers->peer_table;
+    const struct gpu_peers *peers = setup->peers;
     struct allocation_info own = {0};
     RETURN_IF_FAILED(make_own(inboxes, setup, access, &own));
-    RETURN_IF_FAILED(all_gather_run(peer_table, setup->deadline, &own, sizeof own));
-    for (int rank = 0; rank < peer_table->rank_count; rank++) {
-        if (!peer_access_holds(access, rank)) {
+    RETURN_IF_FAILED(all_gather_run(peers->peer_table, setup->deadline, &own, sizeof own));
+    for (int peer = 0; peer < peers->local_count; peer++) {
+        if (!peer_access_holds(access, peer)) {
             continue;
         }
         struct allocation_info theirs;
-        all_gather_read(peer_table, rank, &theirs, sizeof theirs);
-        const cu_address start = reach(inboxes, setup->peers, rank, &theirs);
+        gpu_peers_read(peers, peer, &theirs, sizeof theirs);
+        const cu_address start = reach(inboxes, setup->peers, peer, &theirs);
         if (start) {
-            inboxes->own[rank] = own.address + own.places[rank] * setup->inbox_bytes;
-            inboxes->theirs[rank] = start + theirs.places[peer_table->rank] * setup->inbox_bytes;
+            inboxes->own[peer] = own.address + own.places[peer] * setup->inbox_bytes;
+            inboxes->theirs[peer] = start + theirs.places[peers->local_index] * setup->inbox_bytes;
         } else {
-            access->causes[rank] = HOST_CAUSE_NOT_MAPPED;
+            access->causes[peer] = HOST_CAUSE_NOT_MAPPED;
         }
     }
     RETURN_IF_FAILED(peer_access_agree(access));
@@ -151,23 +151,23 @@ static rondo_status open_on_devices(struct gpu_inboxes *inboxes, const struct in
 
 /* A pair's two inboxes lie side by side in the file, the lower rank's first. */
 static rondo_status open_on_host(struct gpu_inboxes *inboxes, const struct inbox_setup *setup,
-                                 int rank) {
-    const int own_rank = setup->peers->peer_table->rank;
-    const size_t lower = (size_t)MIN(own_rank, rank);
-    const size_t higher = (size_t)MAX(own_rank, rank);
+                                 int peer) {
+    const int own = setup->peers->local_index;
+    const size_t lower = (size_t)MIN(own, peer);
+    const size_t higher = (size_t)MAX(own, peer);
     const size_t pair = higher * (higher - 1) / 2 + lower;
     const size_t pair_bytes = 2 * setup->inbox_bytes;
-    struct pinned *pinned = &inboxes->on_host[rank];
+    struct pinned *pinned = &inboxes->on_host[peer];
     RETURN_IF_FAILED(
         pinned_open(pinned, setup->file, setup->offset + pair * pair_bytes, pair_bytes));
     const cu_address second = pinned->address + setup->inbox_bytes;
-    inboxes->own[rank] = own_rank < rank ? pinned->address : second;
-    inboxes->theirs[rank] = own_rank < rank ? second : pinned->address;
+    inboxes->own[peer] = own < peer ? pinned->address : second;
+    inboxes->theirs[peer] = own < peer ? second : pinned->address;
     return RONDO_OK;
 }
 
 rondo_status gpu_inboxes_open(struct gpu_inboxes *inboxes, const struct inbox_setup *setup) {
-    const struct peer_table *peer_table = setup->peers->peer_table;
+    const struct gpu_peers *peers = setup->peers;
     struct peer_access access;
     RETURN_IF_FAILED(
         peer_access_plan(&access, setup->peers, setup->deadline, setup->settings, setup->ordinal));
@@ -176,11 +176,11 @@ rondo_status gpu_inboxes_open(struct gpu_inboxes *inboxes, const struct inbox_se
 
     /* Device memory of a pair that has failed stays until the close: a free could hold up calls. */
     inboxes->all_have_peer_access = access.is_universal;
-    for (int rank = 0; rank < peer_table->rank_count; rank++) {
-        inboxes->paths[rank] = access.paths[rank];
-        inboxes->causes[rank] = access.causes[rank];
-        if (access.paths[rank] == GPU_PATH_HOST) {
-            RETURN_IF_FAILED(open_on_host(inboxes, setup, rank));
+    for (int peer = 0; peer < peers->local_count; peer++) {
+        inboxes->paths[peer] = access.paths[peer];
+        inboxes->causes[peer] = access.causes[peer];
+        if (access.paths[peer] == GPU_PATH_HOST) {
+            RETURN_IF_FAILED(open_on_host(inboxes, setup, peer));
         }
     }
     return RONDO_OK;
@@ -188,12 +188,12 @@ rondo_status gpu_inboxes_open(struct gpu_inboxes *inboxes, const struct inbox_se
 
 void gpu_inboxes_close(struct gpu_inboxes *inboxes) {
     probe_close(&inboxes->probe);
-    for (int rank = 0; rank < GPU_MAX_RANKS; rank++) {
-        if (inboxes->imported[rank]) {
-            cuda.ipc_close(inboxes->imported[rank]);
-        } else if (inboxes->in_process[rank]) {
-            release(inboxes->in_process[rank]);
+    for (int peer = 0; peer < GPU_MAX_RANKS; peer++) {
+        if (inboxes->imported[peer]) {
+            cuda.ipc_close(inboxes->imported[peer]);
+        } else if (inboxes->in_process[peer]) {
+            release(inboxes->in_process[peer]);
         }
-        pinned_close(&inboxes->on_host[rank]);
+        pinned_close(&inboxes->on_host[peer]);
     }
 }

@@ -10,12 +10,13 @@
 
 struct shared_allocation;
 
+/* Peers go by their local indices. */
 struct gpu_inboxes {
     cu_address own[GPU_MAX_RANKS];           /* what that peer writes and this rank reads */
     cu_address theirs[GPU_MAX_RANKS];        /* what this rank writes for that peer */
     enum gpu_pair_path paths[GPU_MAX_RANKS]; /* equal at both ends of a pair */
     enum host_cause causes[GPU_MAX_RANKS];   /* likewise; host_cause_text puts one in words */
-    bool all_have_peer_access; /* no pair of the communicator uses the host; equal on all ranks */
+    bool all_have_peer_access; /* no pair of this host uses host memory; equal on its ranks */
 
     struct shared_allocation *in_process[GPU_MAX_RANKS];
     cu_address imported[GPU_MAX_RANKS];
@@ -29,7 +30,7 @@ struct inbox_setup {
     const struct settings *settings;
     int ordinal;
     size_t inbox_bytes; /* the same on all ranks; a multiple of SEGMENT_ALIGNMENT */
-    /* From `offset`, the file has untouched room for rank_count * (rank_count - 1) inboxes. */
+    /* From `offset`, the file has untouched room for local_count * (local_count - 1) inboxes. */
     int file;
     size_t offset;
     cu_function probe; /* the kernel of kernels/probe.cuh */

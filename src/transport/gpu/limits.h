@@ -2,5 +2,6 @@
 #pragma once
 
 enum {
-    GPU_MAX_RANKS = 64
+    GPU_MAX_RANKS = 64,    /* that have inboxes for each other */
+    GPU_MOST_SOURCES = 255 /* of a step, and destinations too */
 };

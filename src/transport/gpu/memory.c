@@ -2,12 +2,16 @@
 
 #include <sys/mman.h>
 
-rondo_status pinned_open(struct pinned *pinned, int file, size_t offset, size_t bytes) {
+static rondo_status map_and_pin(struct pinned *pinned, int file, size_t offset, size_t bytes,
+                                const struct locality *locality) {
     /* Shared even when fresh, so that a fork cannot move the pages from under the GPU. */
     const int flags = MAP_SHARED | (file < 0 ? MAP_ANONYMOUS : 0);
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, file, (off_t)offset);
     if (memory == MAP_FAILED) {
         return fail_errno("cannot map %zu bytes to pin", bytes);
+    }
+    if (locality) {
+        locality_place_memory(locality, memory, bytes);
     }
     const cu_result result = cuda.host_register(memory, bytes, CU_HOST_PORTABLE_AND_MAPPED);
     if (result != CU_SUCCESS) {
@@ -18,6 +22,15 @@ rondo_status pinned_open(struct pinned *pinned, int file, size_t offset, size_t 
     *pinned = (struct pinned){.memory = memory, .bytes = bytes};
     RETURN_IF_CUDA_FAILED(cuda.host_address(&pinned->address, memory, 0));
     return RONDO_OK;
+}
+
+rondo_status pinned_open(struct pinned *pinned, int file, size_t offset, size_t bytes) {
+    return map_and_pin(pinned, file, offset, bytes, NULL);
+}
+
+rondo_status pinned_open_near(struct pinned *pinned, const struct locality *locality,
+                              size_t bytes) {
+    return map_and_pin(pinned, -1, 0, bytes, locality);
 }
 
 void pinned_close(struct pinned *pinned) {
@@ -33,6 +46,9 @@ rondo_status device_memory_alloc(cu_address *address, size_t bytes, size_t zeroe
     if (result != CU_SUCCESS) {
         return fail(RONDO_ERROR_CUDA, "cannot allocate %zu bytes of device memory: %s", bytes,
                     cuda_error_text(result));
+    }
+    if (zeroed_bytes == 0) {
+        return RONDO_OK; /* even an empty stream can stand behind one that waits */
     }
     cu_stream stream;
     RETURN_IF_CUDA_FAILED(cuda.stream_create(&stream, CU_STREAM_NONBLOCKING));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/driver.h"
+#include "topology/locality.h"
 
 /* Host memory that this rank's kernels and streams can reach. */
 struct pinned {
@@ -12,6 +13,9 @@ struct pinned {
 
 /* Pins a part of a memory file, or fresh zeros if `file` is -1. */
 rondo_status pinned_open(struct pinned *pinned, int file, size_t offset, size_t bytes);
+
+/* Fresh zeros, on that NUMA node. */
+rondo_status pinned_open_near(struct pinned *pinned, const struct locality *locality, size_t bytes);
 
 /* Only for a deferred free to call. Safe if it was never opened. */
 void pinned_close(struct pinned *pinned);

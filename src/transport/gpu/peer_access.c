@@ -67,16 +67,16 @@ static bool is_same_gpu(const cu_uuid *one, const cu_uuid *other) {
 }
 
 static const struct gpu_identity *own_gpu(const struct peer_access *access) {
-    return &access->gpus[access->peers->peer_table->rank];
+    return &access->gpus[access->peers->local_index];
 }
 
 /* An entry never changes or goes, so it may be read without the lock. */
-static const struct tested_pair *earlier_test(const struct peer_access *access, int rank) {
+static const struct tested_pair *earlier_test(const struct peer_access *access, int peer) {
     pthread_mutex_lock(&lock);
     const struct tested_pair *pair;
     TAILQ_FOREACH(pair, &tested_pairs, in_all) {
         if (is_same_gpu(&pair->own, &own_gpu(access)->uuid) &&
-            is_same_gpu(&pair->theirs, &access->gpus[rank].uuid)) {
+            is_same_gpu(&pair->theirs, &access->gpus[peer].uuid)) {
             break;
         }
     }
@@ -84,21 +84,21 @@ static const struct tested_pair *earlier_test(const struct peer_access *access, 
     return pair;
 }
 
-bool peer_access_needs_test(const struct peer_access *access, int rank) {
-    if (!peer_access_holds(access, rank) || access->paths[rank] == GPU_PATH_SAME_GPU) {
+bool peer_access_needs_test(const struct peer_access *access, int peer) {
+    if (!peer_access_holds(access, peer) || access->paths[peer] == GPU_PATH_SAME_GPU) {
         return false;
     }
     /* Another thread's test may have failed since the plan was made. */
-    const struct tested_pair *test = earlier_test(access, rank);
+    const struct tested_pair *test = earlier_test(access, peer);
     return !test || test->cause != HOST_CAUSE_NONE;
 }
 
 /* Writes that did not end in time get another chance, as the GPU may have been stopped. */
 void peer_access_remember(const struct peer_access *access) {
-    for (int rank = 0; rank < access->peers->peer_table->rank_count; rank++) {
+    for (int peer = 0; peer < access->peers->local_count; peer++) {
         const bool is_new_failure =
-            access->causes[rank] == HOST_CAUSE_WRITES_LOST && !earlier_test(access, rank);
-        if (!is_new_failure && !peer_access_needs_test(access, rank)) {
+            access->causes[peer] == HOST_CAUSE_WRITES_LOST && !earlier_test(access, peer);
+        if (!is_new_failure && !peer_access_needs_test(access, peer)) {
             continue;
         }
         struct tested_pair *pair = malloc(sizeof *pair);
@@ -106,8 +106,8 @@ void peer_access_remember(const struct peer_access *access) {
             return; /* the pair is then tested again */
         }
         *pair = (struct tested_pair){.own = own_gpu(access)->uuid,
-                                     .theirs = access->gpus[rank].uuid,
-                                     .cause = access->causes[rank]};
+                                     .theirs = access->gpus[peer].uuid,
+                                     .cause = access->causes[peer]};
         pthread_mutex_lock(&lock);
         TAILQ_INSERT_HEAD(&tested_pairs, pair, in_all);
         pthread_mutex_unlock(&lock);
@@ -126,12 +126,12 @@ static bool cpu_is_amd(void) {
 
 static int count_gpus(const struct peer_access *access) {
     int count = 0;
-    for (int rank = 0; rank < access->peers->peer_table->rank_count; rank++) {
+    for (int peer = 0; peer < access->peers->local_count; peer++) {
         int first = 0;
-        while (!is_same_gpu(&access->gpus[first].uuid, &access->gpus[rank].uuid)) {
+        while (!is_same_gpu(&access->gpus[first].uuid, &access->gpus[peer].uuid)) {
             first++;
         }
-        count += first == rank;
+        count += first == peer;
     }
     return count;
 }
@@ -174,11 +174,11 @@ static bool cuda_denies_access(int ordinal, const cu_uuid *peer) {
 }
 
 /* Of a peer on another GPU. */
-static enum host_cause find_cause(const struct peer_access *access, int rank, enum p2p_level level,
+static enum host_cause find_cause(const struct peer_access *access, int peer, enum p2p_level level,
                                   int ordinal) {
     const struct pci_address own = own_gpu(access)->address;
-    const struct gpu_identity *theirs = &access->gpus[rank];
-    const bool has_nvlink = access->paths[rank] == GPU_PATH_NVLINK;
+    const struct gpu_identity *theirs = &access->gpus[peer];
+    const bool has_nvlink = access->paths[peer] == GPU_PATH_NVLINK;
     if (!has_nvlink) {
         const enum host_cause cause =
             check_level(access, level, pci_distance_between(own, theirs->address));
@@ -190,7 +190,7 @@ static enum host_cause find_cause(const struct peer_access *access, int rank, en
         cuda_denies_access(ordinal, &theirs->uuid)) {
         return has_nvlink ? HOST_CAUSE_UNSUPPORTED_OVER_NVLINK : HOST_CAUSE_UNSUPPORTED;
     }
-    const struct tested_pair *test = earlier_test(access, rank);
+    const struct tested_pair *test = earlier_test(access, peer);
     return test ? test->cause : HOST_CAUSE_NONE;
 }
 
@@ -198,21 +198,22 @@ _Static_assert(sizeof(struct gpu_links) <= ALL_GATHER_BYTES, "a GPU's links fit 
 
 /* Each rank asks NVML only of its own links, since that takes dozens of calls to the driver. */
 static rondo_status plan_pairs(struct peer_access *access, enum p2p_level level, int ordinal) {
-    const struct peer_table *peer_table = access->peers->peer_table;
-    const struct gpu_links own = nvlink_read(own_gpu(access)->address);
-    RETURN_IF_FAILED(all_gather_run(peer_table, access->deadline, &own, sizeof own));
-    for (int rank = 0; rank < peer_table->rank_count; rank++) {
-        if (is_same_gpu(&own_gpu(access)->uuid, &access->gpus[rank].uuid)) {
+    const struct gpu_peers *peers = access->peers;
+    const struct gpu_links own =
+        count_gpus(access) > 1 ? nvlink_read(own_gpu(access)->address) : (struct gpu_links){0};
+    RETURN_IF_FAILED(all_gather_run(peers->peer_table, access->deadline, &own, sizeof own));
+    for (int peer = 0; peer < peers->local_count; peer++) {
+        if (is_same_gpu(&own_gpu(access)->uuid, &access->gpus[peer].uuid)) {
             continue;
         }
         struct gpu_links theirs;
-        all_gather_read(peer_table, rank, &theirs, sizeof theirs);
+        gpu_peers_read(peers, peer, &theirs, sizeof theirs);
         const enum gpu_route route = nvlink_path(&own, &theirs).route;
         const bool has_nvlink = route == GPU_ROUTE_NVLINK || route == GPU_ROUTE_NVSWITCH;
-        access->paths[rank] = has_nvlink ? GPU_PATH_NVLINK : GPU_PATH_PCIE;
+        access->paths[peer] = has_nvlink ? GPU_PATH_NVLINK : GPU_PATH_PCIE;
         /* The driver chooses the route to memory, so a dead one is avoided by mapping nothing. */
-        access->causes[rank] = route == GPU_ROUTE_DOWN ? HOST_CAUSE_LINKS_DOWN
-                                                       : find_cause(access, rank, level, ordinal);
+        access->causes[peer] = route == GPU_ROUTE_DOWN ? HOST_CAUSE_LINKS_DOWN
+                                                       : find_cause(access, peer, level, ordinal);
     }
     return RONDO_OK;
 }
@@ -220,23 +221,23 @@ static rondo_status plan_pairs(struct peer_access *access, enum p2p_level level,
 rondo_status peer_access_plan(struct peer_access *access, const struct gpu_peers *peers,
                               struct deadline *deadline, const struct settings *settings,
                               int ordinal) {
-    const struct peer_table *peer_table = peers->peer_table;
     *access = (struct peer_access){.peers = peers, .deadline = deadline};
     struct gpu_identity own;
     RETURN_IF_CUDA_FAILED(cuda.device_uuid(&own.uuid, ordinal));
     RETURN_IF_FAILED(pci_address_of_gpu(ordinal, &own.address));
-    RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &own, sizeof own));
-    for (int rank = 0; rank < peer_table->rank_count; rank++) {
-        all_gather_read(peer_table, rank, &access->gpus[rank], sizeof own);
-        access->paths[rank] = GPU_PATH_SAME_GPU;
+    RETURN_IF_FAILED(all_gather_run(peers->peer_table, deadline, &own, sizeof own));
+    for (int peer = 0; peer < peers->local_count; peer++) {
+        gpu_peers_read(peers, peer, &access->gpus[peer], sizeof own);
+        access->paths[peer] = GPU_PATH_SAME_GPU;
         /* As in NCCL, memory on a rank's own GPU is no peer's. */
-        const bool is_peer = memcmp(&access->gpus[rank].uuid, &own.uuid, sizeof own.uuid) != 0 ||
-                             (peers->acts_as_a_gpu_each && rank != peer_table->rank);
+        const bool is_peer = memcmp(&access->gpus[peer].uuid, &own.uuid, sizeof own.uuid) != 0 ||
+                             (peers->acts_as_a_gpu_each && peer != peers->local_index);
         if (peers->forbids_peer_memory && is_peer) {
-            access->causes[rank] = HOST_CAUSE_DISABLED;
+            access->causes[peer] = HOST_CAUSE_DISABLED;
         }
     }
-    if (!peers->forbids_peer_memory && count_gpus(access) > 1) {
+    /* Another host may have several GPUs, and all ranks take part in each all-gather. */
+    if (!peers->forbids_peer_memory && (peers->has_proxy || count_gpus(access) > 1)) {
         RETURN_IF_FAILED(plan_pairs(access, settings->p2p_level, ordinal));
     }
     return peer_access_agree(access);
@@ -249,30 +250,30 @@ struct findings {
     uint8_t causes[GPU_MAX_RANKS];
 };
 
-static struct findings findings_of(const struct peer_table *peer_table, int rank) {
+static struct findings findings_of(const struct gpu_peers *peers, int peer) {
     struct findings findings;
-    all_gather_read(peer_table, rank, &findings, sizeof findings);
+    gpu_peers_read(peers, peer, &findings, sizeof findings);
     return findings;
 }
 
 rondo_status peer_access_agree(struct peer_access *access) {
-    const struct peer_table *peer_table = access->peers->peer_table;
+    const struct gpu_peers *peers = access->peers;
     struct findings own = {0};
-    for (int rank = 0; rank < peer_table->rank_count; rank++) {
-        own.paths[rank] = (uint8_t)access->paths[rank];
-        own.causes[rank] = (uint8_t)access->causes[rank];
+    for (int peer = 0; peer < peers->local_count; peer++) {
+        own.paths[peer] = (uint8_t)access->paths[peer];
+        own.causes[peer] = (uint8_t)access->causes[peer];
     }
-    RETURN_IF_FAILED(all_gather_run(peer_table, access->deadline, &own, sizeof own));
+    RETURN_IF_FAILED(all_gather_run(peers->peer_table, access->deadline, &own, sizeof own));
     access->is_universal = true;
-    for (int rank = 0; rank < peer_table->rank_count; rank++) {
-        const struct findings theirs = findings_of(peer_table, rank);
-        for (int other = 0; other < peer_table->rank_count; other++) {
+    for (int peer = 0; peer < peers->local_count; peer++) {
+        const struct findings theirs = findings_of(peers, peer);
+        for (int other = 0; other < peers->local_count; other++) {
             access->is_universal &= theirs.causes[other] == HOST_CAUSE_NONE;
         }
-        access->causes[rank] = MAX(own.causes[rank], theirs.causes[peer_table->rank]);
-        access->paths[rank] = MAX(own.paths[rank], theirs.paths[peer_table->rank]);
-        if (access->causes[rank] != HOST_CAUSE_NONE) {
-            access->paths[rank] = GPU_PATH_HOST;
+        access->causes[peer] = MAX(own.causes[peer], theirs.causes[peers->local_index]);
+        access->paths[peer] = MAX(own.paths[peer], theirs.paths[peers->local_index]);
+        if (access->causes[peer] != HOST_CAUSE_NONE) {
+            access->paths[peer] = GPU_PATH_HOST;
         }
     }
     return RONDO_OK;
@@ -295,23 +296,25 @@ static void log_cause(const struct peer_access *access, enum host_cause cause,
                  pairs.count > 2 ? "s" : "");
     }
     const char *cure = host_cause_cure(cause);
+    const int *ranks = access->peers->local_ranks;
     log_once(cure ? LOG_WARN : LOG_INFO,
              "ranks %d and %d (GPUs %s and %s)%s exchange data through host memory, because %s%s%s",
-             pairs.lower, pairs.higher, pci_address_text(access->gpus[pairs.lower].address).string,
+             ranks[pairs.lower], ranks[pairs.higher],
+             pci_address_text(access->gpus[pairs.lower].address).string,
              pci_address_text(access->gpus[pairs.higher].address).string, others,
              host_cause_text(cause), cure ? ". " : "", cure ? cure : "");
 }
 
 void peer_access_report(const struct peer_access *access) {
-    const struct peer_table *peer_table = access->peers->peer_table;
-    if (peer_table->rank != 0 || access->is_universal) {
+    const struct gpu_peers *peers = access->peers;
+    if (peers->local_index != 0 || access->is_universal) {
         return;
     }
     struct affected_pairs affected[HOST_CAUSE_COUNT] = {0};
-    for (int lower = 0; lower < peer_table->rank_count; lower++) {
-        const struct findings of_lower = findings_of(peer_table, lower);
-        for (int higher = lower + 1; higher < peer_table->rank_count; higher++) {
-            const struct findings of_higher = findings_of(peer_table, higher);
+    for (int lower = 0; lower < peers->local_count; lower++) {
+        const struct findings of_lower = findings_of(peers, lower);
+        for (int higher = lower + 1; higher < peers->local_count; higher++) {
+            const struct findings of_higher = findings_of(peers, higher);
             const int cause = MAX(of_lower.causes[higher], of_higher.causes[lower]);
             if (affected[cause].count++ == 0) {
                 affected[cause].lower = lower;

@@ -38,14 +38,14 @@ struct gpu_identity {
     struct pci_address address;
 };
 
-/* One rank's view of its pairs. */
+/* One rank's view of its pairs. Peers go by their local indices. */
 struct peer_access {
     const struct gpu_peers *peers;
     struct deadline *deadline;
     struct gpu_identity gpus[GPU_MAX_RANKS];
     enum gpu_pair_path paths[GPU_MAX_RANKS];
     enum host_cause causes[GPU_MAX_RANKS];
-    bool is_universal; /* no pair of the communicator has a cause */
+    bool is_universal; /* no pair of this host has a cause */
 };
 
 /* Called by all ranks together. It decides what settings, topology and earlier tests can tell. */
@@ -56,16 +56,17 @@ rondo_status peer_access_plan(struct peer_access *access, const struct gpu_peers
 /* Likewise. A cause that either rank of a pair has set puts the pair on the host. */
 rondo_status peer_access_agree(struct peer_access *access);
 
-/* Whether `rank` is a peer, and nothing is known against peer access to it. */
-static inline bool peer_access_holds(const struct peer_access *access, int rank) {
-    return rank != access->peers->peer_table->rank && access->causes[rank] == HOST_CAUSE_NONE;
+/* Whether it is another rank, and nothing is known against peer access to it. */
+static inline bool peer_access_holds(const struct peer_access *access, int peer) {
+    return peer != access->peers->local_index && access->causes[peer] == HOST_CAUSE_NONE;
 }
 
 /* Whether it holds, but this process has yet to test the writes from its GPU to that rank's. */
-bool peer_access_needs_test(const struct peer_access *access, int rank);
+bool peer_access_needs_test(const struct peer_access *access, int peer);
 
 /* Keeps the outcome of the tests for this process's later communicators. */
 void peer_access_remember(const struct peer_access *access);
 
-/* Rank 0 logs one line for each cause. No all-gather may come between the agreement and this. */
+/* A host's first rank logs a line for each cause. No all-gather may come between the agreement and
+ * this. */
 void peer_access_report(const struct peer_access *access);

@@ -50,27 +50,55 @@ int gpu_hardware_queues(int ordinal) {
     return gpu_mps_state(ordinal) == MPS_ON ? HARDWARE_QUEUES_UNDER_MPS : HARDWARE_QUEUES;
 }
 
-static rondo_status find_neighbours(struct gpu_peers *peers, struct deadline *deadline, int ordinal,
-                                    uint64_t process_token) {
+int gpu_largest_local_count(const struct placement *placement, int rank_count,
+                            const struct settings *settings) {
+    const int largest_host = placement ? placement->largest_host : rank_count;
+    return largest_host > GPU_MAX_RANKS || settings->gpu_schedule == GPU_SCHEDULE_PROXY
+               ? 1
+               : largest_host;
+}
+
+void gpu_peers_read(const struct gpu_peers *peers, int index, void *data, size_t bytes) {
+    all_gather_read(peers->peer_table, peers->local_ranks[index], data, bytes);
+}
+
+static void add_local_rank(struct gpu_peers *peers, int rank, cu_context context) {
+    if (rank == peers->peer_table->rank) {
+        peers->local_index = peers->local_count;
+    } else if (peers->largest_local_count == 1) {
+        return;
+    }
+    peers->local_ranks[peers->local_count] = rank;
+    peers->contexts[peers->local_count++] = context;
+}
+
+static rondo_status find_neighbours(struct gpu_peers *peers, const struct meeting_setup *setup) {
     const struct peer_table *peer_table = peers->peer_table;
-    struct whereabouts own = {.process_token = process_token,
+    const int ordinal = setup->ordinal;
+    struct whereabouts own = {.process_token = setup->process_token,
                               .context = peers->context,
                               .is_under_mps = gpu_mps_state(ordinal) == MPS_ON};
     RETURN_IF_CUDA_FAILED(cuda.device_uuid(&own.gpu, ordinal));
-    RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &own, sizeof own));
+    RETURN_IF_FAILED(all_gather_run(peer_table, setup->deadline, &own, sizeof own));
     int first_on_gpu = peer_table->rank;
-    for (int rank = peer_table->rank_count - 1; rank >= 0; rank--) {
+    for (int rank = 0; rank < peer_table->rank_count; rank++) {
         struct whereabouts theirs;
         all_gather_read(peer_table, rank, &theirs, sizeof theirs);
-        if (theirs.process_token == process_token) {
-            peers->contexts[rank] = theirs.context;
-            peers->ranks_in_context += theirs.context == own.context;
+        const bool is_on_host = placement_shares_host(setup->placement, rank, peer_table->rank);
+        cu_context context =
+            is_on_host && theirs.process_token == own.process_token ? theirs.context : NULL;
+        if (is_on_host) {
+            add_local_rank(peers, rank, context);
+        }
+        peers->ranks_in_context += context == own.context;
+        if (context == own.context && rank != peer_table->rank) {
+            rank_set_add(&peers->siblings, rank);
         }
         if (memcmp(&theirs.gpu, &own.gpu, sizeof own.gpu) == 0) {
             peers->ranks_on_gpu++;
             peers->take_turns |=
-                peers->contexts[rank] != own.context && !(own.is_under_mps && theirs.is_under_mps);
-            first_on_gpu = rank;
+                context != own.context && !(own.is_under_mps && theirs.is_under_mps);
+            first_on_gpu = min_int(first_on_gpu, rank);
         }
     }
     peers->on_one_gpu = peers->ranks_on_gpu == peer_table->rank_count;
@@ -114,19 +142,22 @@ static struct wishes wishes_of(const struct gpu_peers *peers, const struct setti
     return own;
 }
 
-rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *peer_table,
-                            struct deadline *deadline, const struct settings *settings, int ordinal,
-                            uint64_t process_token, int most_channels) {
+rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct meeting_setup *setup) {
+    const struct peer_table *peer_table = setup->peer_table;
+    const int largest =
+        gpu_largest_local_count(setup->placement, peer_table->rank_count, setup->settings);
     *peers = (struct gpu_peers){.peer_table = peer_table,
-                                .hardware_queues = gpu_hardware_queues(ordinal)};
+                                .hardware_queues = gpu_hardware_queues(setup->ordinal),
+                                .has_proxy = largest < peer_table->rank_count,
+                                .largest_local_count = largest};
     int sm_count;
     RETURN_IF_CUDA_FAILED(
-        cuda.device_attribute(&sm_count, CU_DEVICE_MULTIPROCESSOR_COUNT, ordinal));
+        cuda.device_attribute(&sm_count, CU_DEVICE_MULTIPROCESSOR_COUNT, setup->ordinal));
     RETURN_IF_CUDA_FAILED(cuda.context_current(&peers->context));
-    RETURN_IF_FAILED(find_neighbours(peers, deadline, ordinal, process_token));
+    RETURN_IF_FAILED(find_neighbours(peers, setup));
 
-    struct wishes all = wishes_of(peers, settings, sm_count, most_channels);
-    RETURN_IF_FAILED(all_gather_run(peer_table, deadline, &all, sizeof all));
+    struct wishes all = wishes_of(peers, setup->settings, sm_count, setup->most_channels);
+    RETURN_IF_FAILED(all_gather_run(peer_table, setup->deadline, &all, sizeof all));
     for (int rank = 0; rank < peer_table->rank_count; rank++) {
         struct wishes theirs;
         all_gather_read(peer_table, rank, &theirs, sizeof theirs);
@@ -139,7 +170,8 @@ rondo_status gpu_peers_meet(struct gpu_peers *peers, const struct peer_table *pe
         all.forbids_peer_memory |= theirs.forbids_peer_memory;
     }
     peers->channel_count = all.channel_count;
-    peers->streams_wait = all.streams_wait;
+    /* Pieces suit only plans in which each rank hears from all the others in one step. */
+    peers->streams_wait = all.streams_wait && peer_table->rank_count <= GPU_MOST_SOURCES;
     peers->acts_as_a_gpu_each = all.acts_as_a_gpu_each;
     peers->forbids_peer_memory = all.forbids_peer_memory;
     peers->some_take_turns = all.takes_turns;

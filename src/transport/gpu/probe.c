@@ -17,9 +17,9 @@ static uint64_t seed_for(const struct written *written, int reader) {
 }
 
 /* The acquire pairs with the kernel's fence. */
-static enum probe_state state_of(const struct probe *probe, int step, int rank) {
+static enum probe_state state_of(const struct probe *probe, int step, int peer) {
     const atomic_uint *states = probe->states.memory;
-    return atomic_load_explicit(&states[step * GPU_MAX_RANKS + rank], memory_order_acquire);
+    return atomic_load_explicit(&states[step * GPU_MAX_RANKS + peer], memory_order_acquire);
 }
 
 static rondo_status need_stream(cu_stream *stream) {
@@ -31,10 +31,10 @@ static rondo_status need_stream(cu_stream *stream) {
 
 /* It launches nothing if the job has no targets. */
 static rondo_status launch(struct probe *probe, const struct probe_setup *setup,
-                           struct probe_job *job, int rank_count, cu_stream *stream) {
+                           struct probe_job *job, int local_count, cu_stream *stream) {
     bool has_target = false;
-    for (int rank = 0; rank < rank_count; rank++) {
-        has_target |= job->targets[rank].inbox != 0;
+    for (int peer = 0; peer < local_count; peer++) {
+        has_target |= job->targets[peer].inbox != 0;
     }
     if (!has_target) {
         return RONDO_OK;
@@ -47,7 +47,7 @@ static rondo_status launch(struct probe *probe, const struct probe_setup *setup,
     job->states = probe->states.address + job->step * step_bytes;
     job->inbox_bytes = setup->inbox_bytes;
     void *arguments[] = {job};
-    RETURN_IF_CUDA_FAILED(cuda.launch(setup->kernel, (unsigned)rank_count, 1, 1, PROBE_THREADS, 1,
+    RETURN_IF_CUDA_FAILED(cuda.launch(setup->kernel, (unsigned)local_count, 1, 1, PROBE_THREADS, 1,
                                       1, 0, *stream, arguments, NULL));
     return RONDO_OK;
 }
@@ -82,15 +82,15 @@ static rondo_status await_writes(struct probe *probe, const struct probe_job *jo
         const int64_t now = clock_now();
         bool has_overdue = false;
         bool has_pending = false;
-        for (int rank = 0; rank < access->peers->peer_table->rank_count; rank++) {
-            if (!job->targets[rank].inbox) {
+        for (int peer = 0; peer < access->peers->local_count; peer++) {
+            if (!job->targets[peer].inbox) {
                 continue;
             }
-            const enum probe_state state = state_of(probe, PROBE_WRITE, rank);
-            if (state == PROBE_STARTED && overdue_at[rank] == 0) {
-                overdue_at[rank] = now + PROBE_WRITE_LIMIT;
+            const enum probe_state state = state_of(probe, PROBE_WRITE, peer);
+            if (state == PROBE_STARTED && overdue_at[peer] == 0) {
+                overdue_at[peer] = now + PROBE_WRITE_LIMIT;
             }
-            const bool is_overdue = state == PROBE_STARTED && now > overdue_at[rank];
+            const bool is_overdue = state == PROBE_STARTED && now > overdue_at[peer];
             has_overdue |= is_overdue;
             has_pending |= state != PROBE_PASSED && !is_overdue;
         }
@@ -104,22 +104,22 @@ static rondo_status await_writes(struct probe *probe, const struct probe_job *jo
 
 static rondo_status write_patterns(struct probe *probe, const struct probe_setup *setup,
                                    struct peer_access *access, struct written *written) {
-    const int rank_count = access->peers->peer_table->rank_count;
+    const int local_count = access->peers->local_count;
     /* New memory may hold the pattern of an earlier test. */
     RETURN_IF_FAILED(random_bytes(&written->seed, sizeof written->seed));
     struct probe_job job = {.step = PROBE_WRITE};
-    for (int rank = 0; rank < rank_count; rank++) {
-        if (peer_access_needs_test(access, rank)) {
-            job.targets[rank] = (struct probe_target){setup->theirs[rank], seed_for(written, rank)};
+    for (int peer = 0; peer < local_count; peer++) {
+        if (peer_access_needs_test(access, peer)) {
+            job.targets[peer] = (struct probe_target){setup->theirs[peer], seed_for(written, peer)};
         }
     }
-    RETURN_IF_FAILED(launch(probe, setup, &job, rank_count, &probe->writing));
+    RETURN_IF_FAILED(launch(probe, setup, &job, local_count, &probe->writing));
     RETURN_IF_FAILED(await_writes(probe, &job, access));
-    for (int rank = 0; rank < rank_count; rank++) {
-        if (job.targets[rank].inbox) {
-            written->has_pattern[rank] = state_of(probe, PROBE_WRITE, rank) == PROBE_PASSED;
-            access->causes[rank] =
-                written->has_pattern[rank] ? HOST_CAUSE_NONE : HOST_CAUSE_WRITES_STUCK;
+    for (int peer = 0; peer < local_count; peer++) {
+        if (job.targets[peer].inbox) {
+            written->has_pattern[peer] = state_of(probe, PROBE_WRITE, peer) == PROBE_PASSED;
+            access->causes[peer] =
+                written->has_pattern[peer] ? HOST_CAUSE_NONE : HOST_CAUSE_WRITES_STUCK;
         }
     }
     return RONDO_OK;
@@ -128,17 +128,17 @@ static rondo_status write_patterns(struct probe *probe, const struct probe_setup
 /* It zeroes all inboxes, since a misdirected write may have landed in any of them. */
 static rondo_status check_and_clear(struct probe *probe, const struct probe_setup *setup,
                                     struct peer_access *access) {
-    const struct peer_table *peer_table = access->peers->peer_table;
+    const struct gpu_peers *peers = access->peers;
     struct probe_job job = {.step = PROBE_CHECK};
-    for (int rank = 0; rank < peer_table->rank_count; rank++) {
+    for (int peer = 0; peer < peers->local_count; peer++) {
         struct written theirs;
-        all_gather_read(peer_table, rank, &theirs, sizeof theirs);
-        if (theirs.has_pattern[peer_table->rank] && peer_access_holds(access, rank)) {
-            job.targets[rank] =
-                (struct probe_target){setup->own[rank], seed_for(&theirs, peer_table->rank)};
+        gpu_peers_read(peers, peer, &theirs, sizeof theirs);
+        if (theirs.has_pattern[peers->local_index] && peer_access_holds(access, peer)) {
+            job.targets[peer] =
+                (struct probe_target){setup->own[peer], seed_for(&theirs, peers->local_index)};
         }
     }
-    RETURN_IF_FAILED(launch(probe, setup, &job, peer_table->rank_count, &probe->checking));
+    RETURN_IF_FAILED(launch(probe, setup, &job, peers->local_count, &probe->checking));
     if (setup->allocation) {
         RETURN_IF_FAILED(need_stream(&probe->checking));
         RETURN_IF_CUDA_FAILED(
@@ -147,9 +147,9 @@ static rondo_status check_and_clear(struct probe *probe, const struct probe_setu
     while (probe->checking) {
         RETURN_IF_FAILED(poll_stream(&probe->checking, access));
     }
-    for (int rank = 0; rank < peer_table->rank_count; rank++) {
-        if (job.targets[rank].inbox && state_of(probe, PROBE_CHECK, rank) != PROBE_PASSED) {
-            access->causes[rank] = HOST_CAUSE_WRITES_LOST;
+    for (int peer = 0; peer < peers->local_count; peer++) {
+        if (job.targets[peer].inbox && state_of(probe, PROBE_CHECK, peer) != PROBE_PASSED) {
+            access->causes[peer] = HOST_CAUSE_WRITES_LOST;
         }
     }
     return RONDO_OK;

@@ -27,7 +27,7 @@ struct probe_target {
     uint64_t seed;  /* of the pattern */
 };
 
-/* The kernel has a block for each rank of the communicator. */
+/* The kernel has a block for each local rank. */
 struct probe_job {
     uint64_t states; /* the address of a uint32_t for each block, in pinned memory */
     uint64_t inbox_bytes;

@@ -310,6 +310,7 @@ static void deliver(struct endpoint *endpoint, const struct payload *payload) {
     note_finished(endpoint, INCOMING, end->sent, payload);
     endpoint->posted_receives[end->sent % LINK_DEPTH].address = NULL;
     link_next_message(end)->address = payload->address;
+    link_next_message(end)->bytes = payload->header.bytes;
     link_send(end, payload->address == link_next_slot(end) ? PROTOCOL_SLOT : PROTOCOL_ADDRESS,
               &payload->header.signature);
 }

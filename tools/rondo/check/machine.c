@@ -83,14 +83,12 @@ static enum path path_to(const rondo_comm *comm, int peer) {
     if (peer_is_remote(&comm->peers, peer)) {
         return comm->remote.plugin ? PATH_PLUGIN : PATH_TCP;
     }
-    switch (comm->executor.ops->kind) {
-    case EXECUTOR_HOST:
+    const struct gpu_executor *gpu = comm->executor.gpu;
+    if (!gpu) {
         return PATH_SHARED_MEMORY;
-    case EXECUTOR_STAGING:
-        return PATH_STAGED;
-    default:
-        return gpu_paths[comm->executor.gpu->inboxes.paths[peer]];
     }
+    const int index = gpu_peers_find(&gpu->peers, peer);
+    return index < 0 ? PATH_STAGED : gpu_paths[gpu->inboxes.paths[index]];
 }
 
 rondo_status machine_find_path(const rondo_comm *comm, int peer, struct reply *reply) {
@@ -98,7 +96,8 @@ rondo_status machine_find_path(const rondo_comm *comm, int peer, struct reply *r
     RETURN_IF_FAILED(comm_enter(comm, &object));
     reply->path = path_to(object, peer);
     if (reply->path == PATH_PINNED) {
-        reply->cause = object->executor.gpu->inboxes.causes[peer];
+        const struct gpu_executor *gpu = object->executor.gpu;
+        reply->cause = gpu->inboxes.causes[gpu_peers_find(&gpu->peers, peer)];
     }
     return handle_leave(RONDO_OK);
 }

@@ -220,8 +220,8 @@ __device__ __forceinline__ auto combine_few(const Reader &reader, int first, int
 template <class Reader>
 __device__ __forceinline__ auto combine_all(const Reader &reader, int count, int op) {
     using Packed = decltype(reader.unpack(0, reader.fetch(0)));
-    Packed pending[4]; /* at each level, 2^level fours that await their right neighbour */
-    static_assert(GPU_MAX_RANKS <= 4 << 4, "the levels are enough");
+    Packed pending[6]; /* at each level, 2^level fours that await their right neighbour */
+    static_assert(GPU_MOST_SOURCES <= 4 << 6, "the levels are enough");
     const int last = (count - 1) / 4;
     for (int four = 0;; four++) {
         Packed right = combine_few<4>(reader, 4 * four, count - 4 * four, op);
@@ -244,8 +244,8 @@ __device__ __forceinline__ auto combine_all(const Reader &reader, int count, int
 /* The same order for complex factors, which a reader's `read` gives one at a time. */
 template <class Reader>
 __device__ __forceinline__ auto multiply_all(const Reader &reader, int count) {
-    decltype(reader.read(0)) pending[6];
-    static_assert(GPU_MAX_RANKS <= 1 << 6, "the levels are enough");
+    decltype(reader.read(0)) pending[8];
+    static_assert(GPU_MOST_SOURCES <= 1 << 8, "the levels are enough");
 #pragma unroll 1
     for (int source = 0;; source++) {
         const bool is_last = source == count - 1;

@@ -95,6 +95,11 @@ struct Channel {
         reinterpret_cast<uint32_t *>(state().counts[number])[index] = value;
     }
 
+    __device__ __forceinline__ gpu_proxy_counts &proxy_counts(int rank) const {
+        gpu_proxy_counts *all = reinterpret_cast<gpu_proxy_counts *>(launch.proxy_counts);
+        return all[number * launch.all_rank_count + rank];
+    }
+
     /* The first such finding stands. */
     __device__ void report_mismatch(int queue, int peer, signature ours, signature theirs) const {
         if (atomicOr(&state().has_mismatch, 1U)) {
@@ -110,7 +115,9 @@ struct Channel {
 
 /* A signature in two words, each of which also has 16 bits of the message's number. */
 struct Header {
-    static constexpr unsigned call_bits = 23;
+    static_assert(GPU_FLAG_BITS == 16, "a flag is a uint16_t");
+    static constexpr unsigned call_bits = GPU_CALL_BITS;
+    static constexpr uint64_t count_mask = (uint64_t(1) << GPU_SLOT_SHIFT) - 1;
     static constexpr uint32_t call_mask = (1U << call_bits) - 1;
 
     ulonglong2 words;
@@ -130,7 +137,7 @@ struct Header {
     /* Its call is the one nearest to `own_call`. */
     __device__ __forceinline__ signature read(uint32_t own_call) const {
         const uint32_t ahead = (uint32_t(words.y >> 16) - own_call) << (32 - call_bits);
-        return {words.x >> 16, own_call + (int32_t(ahead) >> (32 - call_bits)),
+        return {(words.x & count_mask) >> 16, own_call + (int32_t(ahead) >> (32 - call_bits)),
                 uint32_t(words.y >> (16 + call_bits))};
     }
 };
@@ -145,13 +152,22 @@ struct Link {
     int index; /* among that traffic's links to the peer */
     int peer;
     bool receives;
-    int protocol; /* enum gpu_protocol */
+    int protocol;                            /* enum gpu_protocol */
+    const gpu_proxy_link *proxied = nullptr; /* unless it lies in inboxes */
 
     __device__ __forceinline__ const gpu_link_layout &layout() const {
         return channel.launch.links[traffic];
     }
 
+    __device__ __forceinline__ gpu_proxy_channel &proxy_flags() const {
+        const uint64_t channels = proxied->flags + sizeof(gpu_proxy_flags);
+        return reinterpret_cast<gpu_proxy_channel *>(channels)[index];
+    }
+
     __device__ __forceinline__ uint64_t start(bool in_own_inbox) const {
+        if (RARELY(proxied)) {
+            return uint64_t(in_own_inbox ? &proxy_flags().own : &proxy_flags().theirs);
+        }
         const gpu_inbox_pair &inboxes = channel_memory.inboxes[peer];
         return (in_own_inbox ? inboxes.own : inboxes.theirs) + layout().offset +
                index * layout().stride;
@@ -165,10 +181,30 @@ struct Link {
         return at_address<gpu_link_flags>(start(false));
     }
 
+    /* `choose` picks one of a struct gpu_counts. */
+    template <class Choose> __device__ __forceinline__ uint32_t count(Choose choose) const {
+        return RARELY(proxied) ? choose(channel.proxy_counts(proxied->rank).counts)
+                               : choose(channel_memory.counts[peer]);
+    }
+
+    template <class Choose>
+    __device__ __forceinline__ void set_count(Choose choose, uint32_t value) const {
+        if (RARELY(proxied)) {
+            choose(channel.proxy_counts(proxied->rank).counts) = value;
+        } else {
+            channel.set_count(choose(channel_memory.counts[peer]), value);
+        }
+    }
+
+    __device__ __forceinline__ auto messages() const {
+        return [this](gpu_counts &counts) -> uint32_t & {
+            return receives ? counts.taken[traffic] : counts.sent[traffic];
+        };
+    }
+
     /* The number of the next message. */
-    __device__ __forceinline__ uint32_t &next() const {
-        gpu_counts &counts = channel_memory.counts[peer];
-        return receives ? counts.taken[traffic] : counts.sent[traffic];
+    __device__ __forceinline__ uint32_t next() const {
+        return count(messages());
     }
 
     __device__ __forceinline__ uint64_t inline_slot(uint32_t index) const {
@@ -183,6 +219,14 @@ struct Link {
         const unsigned slot = protocol == GPU_REPLIES ? 0 : next() % GPU_SLOTS;
         return {inline_slot(layout().inline_slots) + slot * layout().slot_bytes + offset,
                 ACCESS_SLOT};
+    }
+
+    /* An incoming message must have come. */
+    __device__ __forceinline__ Location locate_proxied(unsigned offset, Header header) const {
+        const unsigned slot = receives ? unsigned(header.words.x >> GPU_SLOT_SHIFT)
+                                       : index * GPU_SLOTS + next() % GPU_SLOTS;
+        const uint64_t slots = receives ? proxied->incoming : proxied->outgoing;
+        return {slots + slot * proxied->stride + offset, ACCESS_SLOT};
     }
 
     /*
@@ -219,11 +263,29 @@ struct Link {
     }
 
     __device__ __forceinline__ bool has_room() const {
-        uint32_t &credit = channel_memory.counts[peer].credit[traffic];
-        if (int32_t(credit - wanted()) < 0) {
-            channel.set_count(credit, load_acquire(own_flags().credit));
+        const auto credit = [this](gpu_counts &counts) -> uint32_t & {
+            return counts.credit[traffic];
+        };
+        if (int32_t(count(credit) - wanted()) < 0) {
+            set_count(credit, load_acquire(own_flags().credit));
         }
-        return int32_t(credit - wanted()) >= 0;
+        return int32_t(count(credit) - wanted()) >= 0;
+    }
+
+    /* The proxy receives only on links that are wanted, and reports the waits on them. */
+    __device__ void tell_proxy(const signature &call) const {
+        uint32_t &told = channel.proxy_counts(proxied->rank).wanted[traffic][!receives];
+        if (told != wanted()) {
+            told = wanted();
+            copy_words(&proxy_flags().calls[!receives], &call, sizeof call);
+            store_shared(their_flags().wanted[!receives], told);
+        }
+    }
+
+    /* Once a link through the proxy has room. */
+    __device__ void set_extent(uint32_t bytes, uint32_t channel_count) const {
+        store_shared(proxy_flags().extents[next() % GPU_SLOTS].bytes, bytes);
+        store_shared(proxy_flags().extents[next() % GPU_SLOTS].channel_count, channel_count);
     }
 
     /* After the block has written the slot, and come to a barrier. */
@@ -232,12 +294,12 @@ struct Link {
             channel.fence();
         }
         store_pair(header_address(), Header::of(signed_as, next()).words);
-        channel.set_count(next(), next() + 1);
+        set_count(messages(), next() + 1);
     }
 
     __device__ __forceinline__ void take() const {
         const uint32_t place = next() % messages_between_clearings;
-        if (RARELY(messages_between_clearings - place <= layout().inline_slots)) {
+        if (RARELY(messages_between_clearings - place <= layout().inline_slots) && !proxied) {
             const uint32_t slot = place & (layout().inline_slots - 1);
 #pragma unroll 1
             for (uint64_t at = inline_slot(slot); at < inline_slot(slot + 1); at += sizeof(uint4)) {
@@ -248,7 +310,7 @@ struct Link {
         if (protocol == GPU_REPLIES) {
             channel.fence();
         }
-        channel.set_count(next(), next() + 1);
+        set_count(messages(), next() + 1);
         store_shared(their_flags().credit, next());
     }
 

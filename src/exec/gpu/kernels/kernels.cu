@@ -1,5 +1,4 @@
 /* The kernels. Profilers count them as communication because of how their names begin. */
-#include "exec/gpu/kernels/ferry.cuh"
 #include "exec/gpu/kernels/probe.cuh"
 #include "exec/gpu/kernels/run.cuh"
 
@@ -15,17 +14,10 @@ KERNEL(upload)(ARGUMENT(gpu_upload) upload) {
                blockDim.x);
 }
 
-KERNEL(ferry)(ARGUMENT(ferry_job) job) {
-    run_ferry_job(job);
-}
-
 KERNEL(stamp)(ARGUMENT(stamp_job) job) {
     if (!job.counter) {
         store_shared(at_address<stamp_log>(job.log).clock_reading, gpu_time());
         return;
     }
-    gpu_stamp stamp = job.stamp;
-    stamp.call = job.call ? load_shared(at_address<uint32_t>(job.call)) : 0;
-    stamp.arrived = job.arrived ? load_shared(at_address<int64_t>(job.arrived)) : 0;
-    append_stamp(job.log, job.counter, stamp);
+    append_stamp(job.log, job.counter, job.stamp);
 }

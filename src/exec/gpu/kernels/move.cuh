@@ -29,8 +29,9 @@ struct Move {
     int source_count;
     int destination_count;
     unsigned bytes;     /* of elements, not of wider partial results */
-    unsigned alignment; /* of all the operands; 1 unless they all hold plain elements */
+    unsigned alignment; /* of all the operands; 1 if any is inline */
     unsigned warp;      /* counted from the one that takes the first part */
+    bool has_widened;   /* operands */
     int op;
     int divisor; /* 0 unless this finishes an average */
     const uint64_t *scalar;
@@ -286,6 +287,72 @@ template <class Type, class Word, int Count> struct VectorReader : Vectors<Word,
     }
 };
 
+/* A word of a type of two bytes, which takes a whole vector where it is widened. */
+template <class Type, int Count> struct WideningReader : Vectors<uint2, Count> {
+    using Packed = Pack<Type, uint2, Count>;
+
+    struct Fetched {
+        uint4 words[Count];
+    };
+
+    __device__ __forceinline__ unsigned offset_of(int index) const {
+        return this->offset + index * this->stride;
+    }
+
+    __device__ __forceinline__ Fetched fetch(int source) const {
+        const Location from = this->move.locations[source];
+        Fetched fetched = {};
+#pragma unroll
+        for (int i = 0; i < Count; i++) {
+            if (this->has(i) && from.access == ACCESS_WIDENED) {
+                fetched.words[i] = load_from<uint4>(from, 2 * offset_of(i));
+            } else if (this->has(i)) {
+                const uint2 word = load_from<uint2>(from, offset_of(i));
+                fetched.words[i].x = word.x;
+                fetched.words[i].y = word.y;
+            }
+        }
+        return fetched;
+    }
+
+    __device__ __forceinline__ Packed unpack(int source, const Fetched &fetched) const {
+        const uint32_t access = this->move.locations[source].access;
+        Packed pack;
+        if (access == ACCESS_WIDENED) {
+            memcpy(&pack, &fetched, sizeof pack);
+            return pack;
+        }
+#pragma unroll
+        for (int i = 0; i < Count; i++) {
+            pack.widen(i, {fetched.words[i].x, fetched.words[i].y});
+        }
+        if (access == ACCESS_SCALED) {
+            pack.scale(*this->move.scalar);
+        }
+        return pack;
+    }
+
+    __device__ __forceinline__ void finish(Packed pack) const {
+        if (this->move.divisor) {
+            pack.divide(this->move.divisor);
+        }
+        Fetched widened;
+        memcpy(&widened, &pack, sizeof pack);
+#pragma unroll 1
+        for (int index = 0; index < this->move.destination_count; index++) {
+            const Location to = this->move.destination(index);
+#pragma unroll
+            for (int i = 0; i < Count; i++) {
+                if (this->has(i) && to.access == ACCESS_WIDENED) {
+                    store_to(to, 2 * offset_of(i), widened.words[i]);
+                } else if (this->has(i)) {
+                    store_to(to, offset_of(i), pack.narrow(i));
+                }
+            }
+        }
+    }
+};
+
 /* Slots are padded, so the wider form of a line is always whole. */
 template <class Type> struct LineReader : Line {
     using Packed = Pack<Type, uint2, 1>;
@@ -348,7 +415,7 @@ constexpr bool is_trained_in = std::is_same_v<typename Type::Wide, float> &&
 template <class Type> __device__ __forceinline__ void combine_as(const Move &move) {
     constexpr size_t element_bytes = sizeof(typename Type::Stored);
     constexpr bool is_common = is_trained_in<Type>;
-    const unsigned vector_bytes = move.bytes_in_words(sizeof(uint4));
+    unsigned vector_bytes = move.has_widened ? 0 : move.bytes_in_words(sizeof(uint4));
     const bool adds = move.op == OP_SUM || move.op == OP_AVG;
     if (is_common && adds && move.source_count == 2) {
         Vectors<uint4, 4>::for_each(move, vector_bytes, [&](const auto &vectors) {
@@ -359,6 +426,15 @@ template <class Type> __device__ __forceinline__ void combine_as(const Move &mov
         /* Sixteen widened bytes would not fit the registers. */
         using Word = std::conditional_t<element_bytes == 1, uint2, uint4>;
         combine_vectors<Type, Word, is_common ? 2 : 1>(move, vector_bytes);
+    }
+    if constexpr (is_common && element_bytes == 2) {
+        if (RARELY(move.has_widened)) {
+            vector_bytes = move.bytes_in_words(sizeof(uint2));
+            Vectors<uint2, 2>::for_each(move, vector_bytes, [&](const auto &vectors) {
+                const WideningReader<Type, 2> reader{vectors};
+                reader.finish(combine_all(reader, move.source_count, move.op));
+            });
+        }
     }
 #pragma unroll 1
     for (unsigned offset = vector_bytes + move.thread() * sizeof(uint2); offset < move.bytes;
@@ -426,22 +502,7 @@ __device__ __forceinline__ void combine_move(const Move &move, int type) {
     for_type(type, [&](auto traits) { combine_as<decltype(traits)>(move); });
 }
 
-/* ---- For kernels that need no plan. The whole block calls these. ---- */
-
-__device__ inline void copy_bytes(uint64_t to, uint64_t from, unsigned bytes) {
-    __shared__ Location locations[2];
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        locations[0] = {from, ACCESS_SLOT};
-        locations[1] = {to, ACCESS_SLOT};
-    }
-    __syncthreads();
-    const unsigned low_bits = (to | from) % sizeof(uint4) | sizeof(uint4);
-    copy_move({locations, 1, 1, bytes, low_bits & -low_bits, threadIdx.x / warp_threads, OP_COPY, 0,
-               nullptr, nullptr});
-}
-
-/* These bytes are a NaN in every floating-point type. */
+/* The whole block calls it. These bytes are a NaN in every floating-point type. */
 __device__ inline void fill_as_failed(uint64_t address, size_t bytes) {
     const size_t head = min(bytes, size_t(-address % sizeof(uint4)));
     const size_t tail = head + (bytes - head) / sizeof(uint4) * sizeof(uint4);

@@ -5,6 +5,10 @@
  * holds the links from that peer: one for each channel of the collectives, and a few for sends.
  * A *channel* is a block of the kernel. It works only with the same channel of the other ranks.
  *
+ * Kernels number only the ranks with which they have inboxes, and their own, by their *local
+ * index*. Links to all others go through the proxy, and such a peer's number is GPU_PROXIED plus
+ * its rank.
+ *
  * Everything that changes from call to call lies in this memory and not in a kernel's arguments, so
  * a captured graph can be replayed as it is.
  */
@@ -22,11 +26,21 @@ enum {
     GPU_SLOTS = 2,
     GPU_PAUSES = 256,
 
-    /* Add a rank to all but the first. */
+    GPU_PROXIED = GPU_MAX_RANKS,
+
+    /* Add a local index to all but the first. */
     GPU_QUEUE_COLLECTIVE = 0,
     GPU_QUEUE_SEND = 1,
     GPU_QUEUE_RECV = GPU_QUEUE_SEND + GPU_MAX_RANKS,
-    GPU_QUEUES = GPU_QUEUE_RECV + GPU_MAX_RANKS
+    GPU_QUEUES = GPU_QUEUE_RECV + GPU_MAX_RANKS, /* which is also the most that a kernel has */
+    GPU_QUEUE_PROXIED = GPU_QUEUES               /* add twice the peer's rank, and 1 for receives */
+};
+
+/* Both words of a header end in a flag. The first has the count, and the second shape and call. */
+enum {
+    GPU_FLAG_BITS = 16,
+    GPU_CALL_BITS = 23,
+    GPU_SLOT_SHIFT = 61 /* in the first word, the proxy says here which slot holds the data */
 };
 
 /* Sends may overtake collectives, so each of the two has links of its own. */
@@ -105,6 +119,46 @@ enum {
     GPU_WORKER_NUMBER = 2 * GPU_WORKER_DONE
 };
 
+/* ---- A link through the proxy. Its flags are in pinned memory. ---- */
+
+/*
+ * The proxy plays the peer's end of each channel's link. It sends a message straight from its slot,
+ * and returns the credit once the message would outlive this process. A task ends only when it has
+ * all those credits. Incoming messages of all channels share one ring of slots.
+ *
+ * So messages travel in a fixed order: one of the first channel, then one of each other channel
+ * that it names. Every channel runs the same steps, so a message in the ring waits only for steps
+ * that come before those of the messages behind it.
+ *
+ * Ordering. As in an inbox. A kernel writes an extent along with its slot. It writes `wanted`
+ * before it waits, and fences between that and closing the gate, which only the CPU opens.
+ */
+struct gpu_proxy_channel {
+    struct gpu_link_flags own;
+    struct gpu_link_flags theirs;
+    struct {
+        uint32_t bytes;
+        uint32_t channel_count; /* that send such a message */
+    } extents[GPU_SLOTS];
+    struct signature calls[2]; /* in which it last wanted a message, and room */
+    uint64_t unused[10];
+};
+
+/* A struct gpu_proxy_channel follows for each channel. */
+struct gpu_proxy_flags {
+    uint8_t closed[4];     /* its gate: for a message, for room, and two zeros */
+    uint8_t is_pending[2]; /* as in struct gpu_signals: of the sends, and of the receives */
+    uint8_t unused[122];
+};
+
+struct gpu_proxy_link {
+    uint64_t flags;
+    uint64_t outgoing; /* the first slot; each channel has GPU_SLOTS */
+    uint64_t incoming;
+    uint32_t stride; /* of the slots */
+    uint32_t rank;
+};
+
 /* ---- A rank's own device memory ---- */
 
 /* What one channel has done with one peer. These wrap. */
@@ -113,6 +167,12 @@ struct gpu_counts {
     uint32_t taken[GPU_TRAFFIC_COUNT];
     uint32_t credit[GPU_TRAFFIC_COUNT]; /* as last seen */
     uint32_t calls[2]; /* sends and receives; for the rank itself the first counts collectives */
+};
+
+/* An array of these, by channel and rank, stands for the state's `counts`. */
+struct gpu_proxy_counts {
+    struct gpu_counts counts;
+    uint32_t wanted[GPU_TRAFFIC_COUNT][2]; /* as the proxy was last told */
 };
 
 struct gpu_inbox_pair {
@@ -202,7 +262,7 @@ struct gpu_gate {
     uint8_t closed[GPU_TRAFFIC_COUNT][2]; /* for a message, and for room */
 };
 
-/* Sets of ranks, with a bit for each. */
+/* Sets of ranks, with a bit for each local index. The proxy knows what else is awaited. */
 struct gpu_awaited {
     uint64_t collective;
     uint64_t sends;
@@ -239,6 +299,7 @@ struct gpu_signals {
     struct gpu_control control;
     uint32_t claims[GPU_QUEUE_RECV]; /* by queue; a receive leaves the work to its send */
     uint32_t spare;                  /* never read */
+    uint32_t finished_serial;        /* of the latest kernel that has one and has ended */
 
     struct gpu_gate confirmed[GPU_MAX_RANKS]; /* for the monitor: the second look was in vain too */
     struct gpu_wait_record waits[GPU_MOST_CHANNELS];

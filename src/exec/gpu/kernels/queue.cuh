@@ -59,9 +59,34 @@ struct Queue {
         return cursor().phase == GPU_PHASE_DONE;
     }
 
-    __device__ __forceinline__ Link link_of(gpu_operand operand, int protocol) const {
+    /* The compiler can leave all that concerns the proxy out of such a link's code. */
+    __device__ __forceinline__ Link link_in_inbox(gpu_operand operand, int protocol) const {
         return {channel, traffic(), place, operand.peer, operand.is_source != operand.is_reply,
                 protocol};
+    }
+
+    __device__ __forceinline__ Link link_of(gpu_operand operand, int protocol) const {
+        return link_of(stage(), operand, protocol);
+    }
+
+    __device__ __forceinline__ Link link_of(const gpu_stage &stage, gpu_operand operand,
+                                            int protocol) const {
+        Link link = link_in_inbox(operand, protocol);
+        if (RARELY(operand.is_proxied)) {
+            link.proxied = part_of<gpu_proxy_link>(stage, stage.proxy_links) + operand.peer;
+            link.peer = GPU_PROXIED + link.proxied->rank;
+            link.protocol = operand.is_reply ? GPU_REPLIES : GPU_IN_SLOTS;
+        }
+        return link;
+    }
+
+    /* Whether it has transfers through the proxy. */
+    __device__ __forceinline__ bool is_proxied() const {
+        return work.number >= GPU_QUEUE_PROXIED;
+    }
+
+    __device__ __forceinline__ const gpu_proxy_link &proxy_link() const {
+        return *channel.work_at<gpu_proxy_link>(work.proxy_link);
     }
 
     /* In the state, or in channel_memory. */
@@ -74,20 +99,21 @@ struct Queue {
     }
 
     __device__ __forceinline__ bool sends() const {
-        return work.number != GPU_QUEUE_COLLECTIVE && work.number < GPU_QUEUE_RECV;
+        return work.number != GPU_QUEUE_COLLECTIVE && !receives();
     }
 
     __device__ __forceinline__ bool receives() const {
-        return work.number >= GPU_QUEUE_RECV;
+        return is_proxied() ? (work.number - GPU_QUEUE_PROXIED) % 2 : work.number >= GPU_QUEUE_RECV;
     }
 
-    /* Of a transfer. */
+    /* Of a transfer that is not proxied. */
     __device__ __forceinline__ int other_end() const {
         return (work.number - GPU_QUEUE_SEND) % GPU_MAX_RANKS;
     }
 
     __device__ __forceinline__ bool is_with_self() const {
-        return work.number != GPU_QUEUE_COLLECTIVE && other_end() == channel.launch.rank;
+        return work.number != GPU_QUEUE_COLLECTIVE && !is_proxied() &&
+               other_end() == channel.launch.rank;
     }
 
     __device__ __forceinline__ bool has_peer(int rank) const {
@@ -207,15 +233,22 @@ struct Queue {
         cursor().piece++;
     }
 
+    __device__ __forceinline__ uint32_t number_call() const {
+        if (RARELY(is_proxied())) {
+            return ++channel.proxy_counts(proxy_link().rank).counts.calls[receives()];
+        }
+        uint32_t &calls = call_count(channel_memory.counts);
+        channel.set_count(calls, calls + 1);
+        return calls;
+    }
+
     __device__ __forceinline__ void begin_task() const {
         gpu_cursor &own = cursor();
         own.signature = {task().count, 0, task().shape};
         own.arrived = 0;
         own.tile = place;
         if (is_first() && !is_with_self()) {
-            uint32_t &calls = call_count(channel_memory.counts);
-            own.signature.call = calls + 1;
-            channel.set_count(calls, calls + 1);
+            own.signature.call = number_call();
             if (RARELY(task().is_traced)) {
                 trace(false, false);
             }
@@ -267,10 +300,12 @@ struct Queue {
     __device__ __forceinline__ void end_stage() const {
         gpu_cursor &own = cursor();
         own.piece += stage().ends_piece;
-        if (own.stage + 1 < task().stage_count) {
-            enter_stage(own.stage + 1);
-        } else if ((own.tile += task().channel_count) < task().tiling.tile_count) {
+        const int next = own.stage + 1;
+        if (next == task().stage_count &&
+            (own.tile += task().channel_count) < task().tiling.tile_count) {
             enter_stage(0);
+        } else if (next < task().stage_count + task().final_stages) {
+            enter_stage(next);
         } else {
             end_task();
         }
@@ -287,10 +322,10 @@ struct Queue {
         return part_of<gpu_operand>(stage(), stage().operands)[threadIdx.x];
     }
 
-    /* The rank that this thread may have to wait for, or -1. */
+    /* The peer that this thread may have to wait for, or -1. */
     __device__ __forceinline__ int peer() const {
         if (cursor().phase == GPU_PHASE_STAGES) {
-            return has_operand() && operand().waits ? operand().peer : -1;
+            return has_operand() && operand().waits ? link_of(operand(), GPU_IN_SLOTS).peer : -1;
         }
         return cursor().phase == GPU_PHASE_OFFERS && has_peer(threadIdx.x) ? int(threadIdx.x) : -1;
     }
@@ -325,13 +360,13 @@ struct Queue {
     __device__ __forceinline__ bool is_ready() const {
         signature theirs;
         const gpu_cursor &own = cursor();
-        if (peer() >= 0) {
+        if (const int awaited = peer(); awaited >= 0) {
             if (RARELY(own.is_stuck)) {
                 return false;
             }
             return own.phase == GPU_PHASE_STAGES
                        ? is_link_ready(link_of(operand(), task().protocol), 1, theirs)
-                       : has_answered(peer());
+                       : has_answered(awaited);
         }
         if (threadIdx.x == 0 && own.phase == GPU_PHASE_ORDER) {
             const bool has_come =
@@ -381,14 +416,14 @@ struct Queue {
                                                gpu_operand operand) const {
         const bool is_widened = operand.is_partial && own.partial_bytes > own.element_bytes;
         if (RARELY(own.spans_links) && operand.place == PLACE_LINK) {
-            return link_of(operand, own.protocol).locate_chunk(operand.chunk);
+            return link_in_inbox(operand, own.protocol).locate_chunk(operand.chunk);
         }
         if (operand.place == PLACE_LINK || operand.place == PLACE_SCRATCH) {
             const unsigned offset = operand.chunk * own.chunk_stride;
             const uint64_t scratch =
                 channel.launch.scratch + channel.number * channel.launch.scratch_bytes;
             Location location = operand.place == PLACE_LINK
-                                    ? link_of(operand, own.protocol).locate(offset)
+                                    ? link_in_inbox(operand, own.protocol).locate(offset)
                                     : Location{scratch + offset, ACCESS_SLOT};
             location.access = is_widened ? ACCESS_WIDENED : location.access;
             return location;
@@ -403,6 +438,55 @@ struct Queue {
             operand.chunk * own.tiling.chunk_length + cursor().tile * own.tiling.tile_length;
         const bool is_scaled = operand.place == PLACE_INPUT && own.op == OP_PREMUL_SUM;
         return {buffer + element * own.element_bytes, is_scaled ? ACCESS_SCALED : ACCESS_BUFFER};
+    }
+
+    /* A message through the proxy has no gaps for partial results, unless it holds them. */
+    __device__ __forceinline__ unsigned proxied_stride(gpu_operand operand) const {
+        const unsigned plain_bytes = task().tiling.tile_length * task().element_bytes;
+        const unsigned plain_stride =
+            (plain_bytes + GPU_TILE_ALIGNMENT - 1) / GPU_TILE_ALIGNMENT * GPU_TILE_ALIGNMENT;
+        return operand.holds_partials ? task().chunk_stride : plain_stride;
+    }
+
+    /*
+     * Thread. Only its header says where an incoming message lies, so the thread of each of its
+     * chunks looks for that. Returns whether the operand is ready.
+     */
+    __device__ bool await_proxied(gpu_operand operand, signature &theirs) const {
+        const Link link = link_of(operand, GPU_IN_SLOTS);
+        Header header = {};
+        if (operand.waits) {
+            link.tell_proxy(cursor().signature);
+        }
+        if (link.receives) {
+            header = link.peek();
+            if (!header.is_of(link.next())) {
+                return false;
+            }
+            theirs = header.read(cursor().signature.call);
+        }
+        if (operand.waits && !(link.receives ? accepts(link.peer, theirs) : link.has_room())) {
+            return false;
+        }
+        if (operand.waits && !operand.is_source) {
+            /* The channels from this one on that have a tile of this round send with it. */
+            const size_t tiles_left = task().tiling.tile_count - cursor().tile;
+            link.set_extent(operand.message_chunks * proxied_stride(operand),
+                            uint32_t(min(tiles_left, size_t(task().channel_count))));
+        }
+        Location location = link.locate_proxied(operand.chunk * proxied_stride(operand), header);
+        if (operand.is_partial && task().partial_bytes > task().element_bytes) {
+            location.access = ACCESS_WIDENED;
+        }
+        channel_memory.locations[threadIdx.x] = location;
+        return true;
+    }
+
+    /* Thread. The cursor may have moved on. */
+    __device__ void post_proxied(const gpu_stage &stage, gpu_operand operand,
+                                 const signature &ours) const {
+        const Link link = link_of(stage, operand, GPU_IN_SLOTS);
+        link.receives ? link.take() : link.send(ours);
     }
 
     __device__ __forceinline__ void read_scalar() const {
@@ -442,8 +526,10 @@ struct Queue {
                                bytes,
                                alignment,
                                warp & (blockDim.x / warp_threads - 1),
+                               work.has_partials && own.partial_bytes > own.element_bytes,
                                own.op,
-                               own.op == OP_AVG && !work.is_partial ? channel.launch.rank_count : 0,
+                               own.op == OP_AVG && !work.is_partial ? channel.launch.all_rank_count
+                                                                    : 0,
                                &channel_memory.scalar,
                                &channel_memory.is_torn};
             warp -= (bytes + (1 << part_bits) - 1) >> part_bits;
@@ -491,15 +577,18 @@ struct Queue {
         bool adopts = false;
         if (threadIdx.x < stage.operand_count) {
             operand = part_of<gpu_operand>(stage, stage.operands)[threadIdx.x];
-            channel_memory.locations[threadIdx.x] = locate(own, operand);
-            if (operand.waits) {
+            signature theirs = cursor().signature;
+            if (RARELY(operand.is_proxied)) {
+                is_ready = !cursor().is_stuck && await_proxied(operand, theirs);
+            } else {
+                channel_memory.locations[threadIdx.x] = locate(own, operand);
                 const int polls = channel.launch.queue_count == 1 ? polls_in_a_row : 1;
-                signature theirs = cursor().signature;
-                is_ready = !cursor().is_stuck &&
-                           is_link_ready(link_of(operand, own.protocol), polls, theirs);
-                adopts = theirs.shape != cursor().signature.shape &&
-                         type_is_byte(signature_type(&cursor().signature));
+                is_ready = !operand.waits ||
+                           (!cursor().is_stuck &&
+                            is_link_ready(link_in_inbox(operand, own.protocol), polls, theirs));
             }
+            adopts = operand.waits && theirs.shape != cursor().signature.shape &&
+                     type_is_byte(signature_type(&cursor().signature));
         }
         const int move = blockDim.x - 1 - threadIdx.x;
         if (move < move_count) {
@@ -516,15 +605,18 @@ struct Queue {
             cursor().arrived = gpu_time();
         }
         run_moves(own, move_count);
-        const Link link = link_of(operand, own.protocol);
         signature ours = cursor().signature;
         if (RARELY(__syncthreads_or(adopts || channel_memory.is_torn))) {
             if (channel_memory.is_torn) {
                 return get_stuck();
             }
-            ours = adopt(adopts, link);
+            ours = adopt(adopts, operand);
         }
-        if (operand.waits && !operand.is_reply) {
+        const bool posts = operand.waits && !operand.is_reply && !stage.continues;
+        if (RARELY(posts && operand.is_proxied)) {
+            post_proxied(stage, operand, ours);
+        } else if (posts) {
+            const Link link = link_in_inbox(operand, own.protocol);
             link.receives ? link.take() : link.send(ours);
             if (channel.launch.streams_wait && is_first()) {
                 link.open_gate_if_wanted();
@@ -543,14 +635,15 @@ struct Queue {
      * Block. A byte type takes on the sender's, so that those whom the data goes on to are held to
      * it. If several senders differ in type, they find that out from each other.
      */
-    __device__ signature adopt(bool adopts, const Link &link) const {
+    __device__ signature adopt(bool adopts, gpu_operand operand) const {
         __shared__ unsigned adopter;
         if (adopts) {
             store_shared(adopter, threadIdx.x);
         }
         __syncthreads();
         if (threadIdx.x == adopter) {
-            cursor().signature = link.peek().read(cursor().signature.call);
+            cursor().signature =
+                link_of(operand, GPU_IN_SLOTS).peek().read(cursor().signature.call);
         }
         __syncthreads();
         const signature adopted = cursor().signature;

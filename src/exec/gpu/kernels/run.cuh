@@ -78,6 +78,9 @@ struct Run {
 
     /* For the monitor. Channels other than the first can tell the call's number only roughly. */
     __device__ void show_call(const Queue &queue) const {
+        if (queue.is_proxied()) {
+            return;
+        }
         signature call = queue.cursor().signature;
         if (!queue.is_first()) {
             call.call =
@@ -93,7 +96,7 @@ struct Run {
         bool all_wait = true;
         for_each_unfinished([&](const Queue &queue) {
             const bool waits = !queue.is_ready();
-            if (waits && queue.peer() >= 0) {
+            if (waits && queue.peer() >= 0 && queue.peer() < GPU_PROXIED) {
                 const int number = queue.work.number;
                 uint64_t &set = number == GPU_QUEUE_COLLECTIVE ? awaited.collective
                                 : number < GPU_QUEUE_RECV      ? awaited.sends
@@ -197,12 +200,29 @@ struct Run {
 
     /* ---- The end of a piece ---- */
 
+    /* The piece may have ended before it came to tell the proxy what it wants. */
+    __device__ void close_proxied_gate(const Queue &queue) const {
+        const Link link = queue.link_of(queue.operand(), GPU_IN_SLOTS);
+        uint8_t &closed = at_address<gpu_proxy_flags>(link.proxied->flags).closed[!link.receives];
+        link.tell_proxy(queue.cursor().signature);
+        __threadfence_system();
+        store_shared(closed, true);
+        __threadfence_system();
+        if (channel.read_control().released) {
+            store_shared(closed, false);
+        }
+    }
+
     /* An answer opens a gate as a message does, so that a mismatch between the two is seen. */
     __device__ void close_gates(const Queue &queue) const {
         if (queue.peer() < 0 || queue.is_ready()) {
             return;
         }
         const int peer = queue.peer();
+        if (peer >= GPU_PROXIED) {
+            close_proxied_gate(queue);
+            return;
+        }
         bool awaits_room = false;
         if (queue.cursor().phase == GPU_PHASE_OFFERS) {
             awaits_room = queue.sends();
@@ -234,8 +254,11 @@ struct Run {
 
     __device__ __forceinline__ void show_pending(const Queue &queue) const {
         if (queue.is_first() && channel.launch.queue_count > 1) {
-            store_shared(channel.own_signals().is_pending[queue.work.number],
-                         !queue.is_done() && !channel.launch.is_last_piece);
+            uint8_t &is_pending = queue.is_proxied()
+                                      ? at_address<gpu_proxy_flags>(queue.proxy_link().flags)
+                                            .is_pending[queue.receives()]
+                                      : channel.own_signals().is_pending[queue.work.number];
+            store_shared(is_pending, !queue.is_done() && !channel.launch.is_last_piece);
         }
     }
 
@@ -298,7 +321,7 @@ struct Run {
         if (threadIdx.x < channel.launch.queue_count) {
             const Queue queue(channel, threadIdx.x);
             store_shared(state.failed_tasks[threadIdx.x], 0);
-            if (!queue.receives()) {
+            if (queue.work.number < GPU_QUEUE_RECV) {
                 store_shared(channel.own_signals().claims[queue.work.number], false);
             }
         }
@@ -340,6 +363,9 @@ struct Run {
         }
         if (threadIdx.x == 0) {
             store_shared(state.left_blocks, 0);
+            if (RARELY(launch.serial)) {
+                store_shared(channel.own_signals().finished_serial, launch.serial);
+            }
             if (RARELY(launch.resumes)) {
                 store_shared(state.is_pausing, false);
             }

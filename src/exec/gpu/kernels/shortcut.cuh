@@ -196,6 +196,7 @@ struct Shortcut {
                 piece.length * 8U,
                 sizeof(uint4),
                 threadIdx.x / warp_threads,
+                false,
                 OP_SUM,
                 divisor,
                 nullptr,

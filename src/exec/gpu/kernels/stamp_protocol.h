@@ -32,12 +32,9 @@ struct stamp_log {
     struct gpu_stamp stamps[STAMP_LOG_LENGTH];
 };
 
-/* The argument of the kernel that only stamps. Addresses are device addresses, and all but `log`
- * may be 0. */
+/* The argument of the kernel that only stamps. Addresses are device addresses. */
 struct stamp_job {
     uint64_t log;
     uint64_t counter;
-    uint64_t arrived;
-    uint64_t call;
     struct gpu_stamp stamp;
 };

@@ -15,18 +15,21 @@
 enum {
     GPU_STAGE_OPERANDS = GPU_BLOCK_THREADS, /* at most, since each has a thread */
     GPU_WORK_ALIGNMENT = 16,
+    GPU_TILE_ALIGNMENT = 128,
     GPU_INLINE_WORK_BYTES = 3712 /* so that the arguments stay under 4 KiB */
 };
 
 struct gpu_operand {
     uint8_t place; /* enum place */
-    uint8_t peer;
     uint8_t is_source : 1;
-    uint8_t is_partial : 1;
-    uint8_t waits : 1;    /* for its link, as the first chunk of a message does */
-    uint8_t is_reply : 1; /* see GPU_REPLIES */
-    uint8_t unused;
-    uint32_t chunk; /* in its buffer or message */
+    uint8_t is_partial : 1; /* in a move that combines */
+    uint8_t waits : 1;      /* for its link, as the first chunk of a message does */
+    uint8_t is_reply : 1;   /* see GPU_REPLIES */
+    uint8_t is_proxied : 1;
+    uint8_t holds_partials : 1; /* in any move */
+    uint16_t peer;              /* a local index, or an index into the stage's `proxy_links` */
+    uint16_t chunk;             /* in its buffer or message */
+    uint16_t message_chunks;
 };
 
 struct gpu_move {
@@ -35,18 +38,22 @@ struct gpu_move {
     uint8_t destination_count;
     uint16_t chunk; /* of the data, which decides the length */
     uint8_t is_copy;
-    uint8_t is_partial; /* what it writes */
+    uint8_t is_partial : 1;   /* what it writes */
+    uint8_t has_partials : 1; /* any operand of a move that combines */
 };
 
 struct gpu_stage {
     uint32_t moves; /* offsets from the stage itself */
     uint32_t operands;
+    uint32_t proxy_links;
     uint16_t move_count;
     uint16_t operand_count;
     uint8_t starts_piece; /* since it receives */
     uint8_t ends_piece;   /* in a program that only sends */
     uint8_t hears_a_peer; /* for the first time */
     uint8_t uses_offered; /* buffers */
+    uint8_t continues;    /* its step is too wide, so the next stage goes on with its messages */
+    uint8_t unused[3];
 };
 
 enum gpu_protocol {
@@ -56,7 +63,8 @@ enum gpu_protocol {
      * For the direct all-reduce on one GPU. A message takes both slots. The reply overwrites it,
      * and its credit stands for the reply's header, so a tile is twice as large in the same memory.
      * A message of the star all-reduce spans its sender's links, with a chunk in the slots of each.
-     * A send in place also waits for its credit, which shows that its offer has been read.
+     * A send in place also waits for its credit, which shows that its offer has been read. So does
+     * a task's last message through the proxy.
      */
     GPU_REPLIES
 };
@@ -96,15 +104,17 @@ struct gpu_task_work {
     uint8_t has_all_shares : 1; /* see struct gpu_offers */
     uint8_t protocol;           /* enum gpu_protocol */
     uint8_t alignment;          /* as in a move */
-    uint16_t unused;
+    uint16_t final_stages;      /* after the others, run once: they wait for the proxy's credits */
 };
 
 struct gpu_queue_work {
     uint32_t tasks;
     uint16_t task_count;
-    uint8_t number;
+    uint16_t number;
+    uint32_t proxy_link;       /* of a transfer through the proxy */
     uint8_t first_channel : 7; /* a task uses the channels from this one on, round the circle */
     uint8_t is_ordered : 1;    /* its tasks share memory */
+    uint8_t unused[3];
 };
 
 /*
@@ -114,7 +124,8 @@ struct gpu_queue_work {
  */
 struct gpu_launch {
     uint64_t state;
-    uint64_t signals; /* of rank 0; the other ranks' follow */
+    uint64_t signals; /* by local index */
+    uint64_t proxy_counts;
     uint64_t scratch;
     uint64_t failures; /* how many kernels of this context have been released with no result */
     uint64_t stamp_log;
@@ -125,16 +136,18 @@ struct gpu_launch {
     uint32_t inbox_bytes;
     uint32_t work_bytes;
     uint32_t piece;
-    uint16_t pause_tag; /* 0 unless it may be told to pause */
-    uint8_t resumes;    /* the blocks that have paused; the others have nothing to do */
+    uint32_t serial;         /* or 0 if no proxy needs to know of its end */
+    uint16_t all_rank_count; /* of the communicator */
+    uint16_t pause_tag;      /* 0 unless it may be told to pause */
+    uint8_t resumes;         /* the blocks that have paused; the others have nothing to do */
     uint8_t is_last_piece;
     uint8_t first_piece; /* that does any work; one before it only waits for room */
     uint8_t streams_wait;
     uint8_t has_shortcut;   /* see shortcut.cuh */
     uint8_t has_last_stamp; /* it has one queue, whose last task is traced */
     uint8_t leaves_the_gpu; /* some link does */
-    uint8_t rank;
-    uint8_t rank_count;
+    uint8_t rank;           /* its local index */
+    uint8_t rank_count;     /* that have one */
     uint8_t channel_count;
     uint8_t queue_count;
     uint8_t channel_of_block[GPU_MOST_CHANNELS];

@@ -8,7 +8,7 @@
 #include <string.h>
 
 #define MIB ((size_t)1 << 20)
-#define LOAD (4 * MIB)
+#define LARGE (4 * MIB)
 
 enum {
     NOT_READY = 600
@@ -33,14 +33,14 @@ static void try_all_sizes(struct rank *rank) {
         trial_run(rank, shape_of((enum trial_kind)kind, 1000));
     }
     try_uneven(rank);
-    /* Three loads each, with blocks on either side. */
-    struct trial_shape shape = shape_of(TRIAL_REDUCE_SCATTER, 2 * LOAD / (size_t)rank->size);
+    /* Several tiles each, with blocks on either side. */
+    struct trial_shape shape = shape_of(TRIAL_REDUCE_SCATTER, 2 * LARGE / (size_t)rank->size);
     shape.op = REFERENCE_PREMUL_SUM;
     shape.in_place = rank->rank == 1;
     trial_run(rank, shape);
-    trial_run(rank, shape_of(TRIAL_ALL_GATHER, 2 * LOAD / (size_t)rank->size));
+    trial_run(rank, shape_of(TRIAL_ALL_GATHER, 2 * LARGE / (size_t)rank->size));
     if (!UNDER_SANITIZER) {
-        trial_run(rank, shape_of(TRIAL_ALL_REDUCE, 4 * LOAD)); /* every place is used again */
+        trial_run(rank, shape_of(TRIAL_ALL_REDUCE, 4 * LARGE)); /* every slot is used again */
     }
 }
 
@@ -62,12 +62,9 @@ static void fill_bytes(const struct rank *rank, char *data, size_t bytes, int fi
     }
 }
 
-/*
- * Rank 0's four queues get smaller loads than the others' two, and in a graph all queues share one
- * stream with a collective. Replays alternate with direct calls, which rank 1 alone makes.
- */
+/* Replays alternate with direct calls, which rank 1 alone makes. */
 static void replay_a_star(struct rank *rank) {
-    const size_t bytes = 2 * LOAD + MIB;
+    const size_t bytes = 2 * LARGE + MIB;
     char *sent = workspace_take(&rank->workspace, bytes);
     char *shared = workspace_take(&rank->workspace, bytes);
     char *received = workspace_take(&rank->workspace, 3 * bytes);
@@ -112,14 +109,13 @@ static void replay_a_star(struct rank *rank) {
     CHECK_EVENTUALLY(count_threads_named("rondo-proxy") == 0);
 }
 
-static void ends_that_cut_a_transfer_differently(void) {
+static void replays_among_direct_calls(void) {
     run("011", replay_a_star);
 }
 
-/* Their first loads are alike. */
-static void disagree_on_the_last_load(struct rank *rank) {
+static void disagree_by_one(struct rank *rank) {
     char *data = rank->workspace.base;
-    const size_t count = 2 * LOAD + (size_t)rank->rank;
+    const size_t count = 2 * LARGE + (size_t)rank->rank;
     GPU(cuMemsetD8Async, data, 1, count, rank->stream);
     CHECK_OK(rondo_all_reduce(rank->comm, data, data, count, RONDO_INT8, RONDO_SUM, rank->stream));
     CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK);
@@ -135,7 +131,7 @@ static void disagree_on_the_last_load(struct rank *rank) {
 
 static void a_signature_has_the_whole_count(void) {
     setenv("RONDO_HOLD_STREAMS", "100", 1);
-    run("01", disagree_on_the_last_load);
+    run("01", disagree_by_one);
 }
 
 static void sum_on_many_ranks(struct rank *driver) {
@@ -162,7 +158,7 @@ static void sum_on_many_ranks(struct rank *driver) {
     }
 }
 
-static void more_ranks_than_kernels_can_serve(void) {
+static void more_ranks_than_inboxes_can_serve(void) {
     if (UNDER_SANITIZER) {
         test_skip("hundreds of threads are too slow under a sanitizer");
     }
@@ -209,8 +205,8 @@ static void an_idle_proxy_ends(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(operations_across_hosts),         CASE(ends_that_cut_a_transfer_differently),
-        CASE(a_signature_has_the_whole_count), CASE(more_ranks_than_kernels_can_serve),
+        CASE(operations_across_hosts),         CASE(replays_among_direct_calls),
+        CASE(a_signature_has_the_whole_count), CASE(more_ranks_than_inboxes_can_serve),
         CASE(ranks_must_choose_the_same_path), CASE(an_idle_proxy_ends),
     };
     return RUN_CASES(cases, argc, argv);

@@ -1,0 +1,45 @@
+#include "exec/message_trace.h"
+
+/* When the network was through with a message, which the transport may have seen sooner. */
+static int64_t finished_at(const struct endpoint *endpoint, enum direction direction,
+                           uint32_t step) {
+    const int64_t now = trace_now();
+    const int64_t noted = endpoint->finished_at[direction][step % LINK_DEPTH];
+    return noted != 0 ? min_time(noted, now) : now;
+}
+
+struct message_times *message_trace_filled(struct endpoint *endpoint, enum direction direction,
+                                           uint32_t step, int64_t start, int64_t had_slot_at) {
+    const int64_t now = trace_now();
+    const int64_t seen_at = direction == INCOMING ? finished_at(endpoint, INCOMING, step) : now;
+    start = start <= now ? start : seen_at;
+    const int64_t filled_at = max_time(start, seen_at);
+    struct message_times *times = message_times_of(endpoint, direction, step);
+    *times =
+        (struct message_times){.start = start,
+                               .had_slot_at = min_time(max_time(had_slot_at, start), filled_at),
+                               .filled_at = filled_at,
+                               .flushed_at = filled_at,
+                               .step = step};
+    return times;
+}
+
+void message_trace_end(struct endpoint *endpoint, enum direction direction, uint32_t step,
+                       uint16_t comm, uint32_t call) {
+    struct message_times *times = message_times_of(endpoint, direction, step);
+    const int64_t end = direction == OUTGOING ? finished_at(endpoint, OUTGOING, step) : trace_now();
+    times->end = max_time(end, times->flushed_at);
+    const struct event event = {
+        .type = direction == OUTGOING ? EVENT_NET_SEND : EVENT_NET_RECV,
+        .channel = endpoint->channels_used[direction][step % LINK_DEPTH],
+        .start = times->start,
+        .end = times->end,
+        .comm = comm,
+        .peer = (uint16_t)endpoint->peer,
+        .sequence = call,
+        .net = {.phase_ends = {times->had_slot_at, times->filled_at, times->flushed_at},
+                .bytes = times->bytes,
+                .is_for_transfer = endpoint->use != LINK_FOR_COLLECTIVES,
+                .step = step}};
+    trace_add(&event, NULL);
+}
