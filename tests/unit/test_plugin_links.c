@@ -21,6 +21,7 @@ static const struct transport *network;
 static struct link_buffers buffers;
 static struct link own_link;
 static atomic_bool denies_buffers;
+static bool only_receives;
 
 static rondo_status find_buffers(void *owner, int peer, enum link_use use,
                                  const struct link_buffers **found) {
@@ -53,6 +54,10 @@ static void open_network(struct rank *rank) {
                                     .incoming = workspace_take(memory, RING_BYTES),
                                     .slot_bytes = SLOT_BYTES,
                                     .are_on_device = is_on_device};
+    if (only_receives) {
+        buffers.outgoing = NULL;
+        buffers.outgoing_bytes = 0;
+    }
     open_instance(rank->rank, &(struct settings){0});
     setenv("NCCL_NET", "Socket", 1);
     CHECK_OK(rondo_comm_create(&rank->comm, &rank->id, rank->rank, 2, RONDO_DEVICE_HOST, NULL));
@@ -237,6 +242,7 @@ static void the_strict_plugin_can_copy_on_streams(void) {
 /* ---- Ranks that are late, gone or in trouble ---- */
 
 static void send_and_leave(struct rank *rank) {
+    only_receives = rank->rank == 1;
     open_network(rank);
     if (rank->rank == 0) {
         connect_link(rank);
@@ -249,6 +255,7 @@ static void send_and_leave(struct rank *rank) {
         connect_link(rank);
         CHECK_EVENTUALLY(advance(rank, 0, LINK_DEPTH));
         CHECK(own_link.endpoint->finished_at[INCOMING][LINK_DEPTH - 1] < late);
+        CHECK_EQUAL(strict_traffic(1).device_registrations, 1);
         close_network(rank);
     }
 }

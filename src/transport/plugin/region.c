@@ -45,7 +45,8 @@ struct region region_borrow(const struct plugin_instance *instance, char *start,
                             bool is_on_device) {
     struct region region = {.bytes = bytes, .is_on_device = is_on_device};
     region.start = start;
-    if (is_on_device && (plugin_properties(instance)->memory_kinds & NET_MEMORY_DMA_BUFFER)) {
+    if (is_on_device && bytes > 0 &&
+        (plugin_properties(instance)->memory_kinds & NET_MEMORY_DMA_BUFFER)) {
         export_dma_buffer(&region, instance->cuda_context);
     }
     return region;

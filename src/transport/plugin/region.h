@@ -18,7 +18,8 @@ struct region {
 /* Gives it zeroed host memory of its own. False if there is none. */
 bool region_map(struct region *region, size_t bytes);
 
-/* Describes another's memory. For device memory this enters the CUDA driver, and so may block. */
+/* Describes another's memory, if any. For device memory this enters the CUDA driver, and so may
+ * block. */
 struct region region_borrow(const struct plugin_instance *instance, char *start, size_t bytes,
                             bool is_on_device);
 
