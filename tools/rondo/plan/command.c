@@ -1,10 +1,13 @@
 /* `rondo plan`: shows and proves what the library would do for one call. */
 #include "algo/algo.h"
+#include "exec/gpu/kernels/work.h"
 #include "exec/gpu/layout.h"
 #include "plan/placement.h"
 #include "plan/print.h"
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
+#include "rondo/plan/estimate.h"
+#include "transport/gpu/peers.h"
 #include "util/util.h"
 
 #include <ctype.h>
@@ -28,7 +31,7 @@ static const char usage[] =
     "A placement is hosts x ranks as in 4x8, sizes as in 3+2, each rank's host as in 0,1,0,1,\n"
     "or interleaved, which deals the ranks out to --hosts in turn.\n"
     "With --device cuda, each rank has a GPU of its own and ordinary buffers, unless a flag says\n"
-    "otherwise.\n";
+    "otherwise. Such ranks also get a model's estimate, for the links that the flags describe.\n";
 
 /* ---- Where the ranks are ---- */
 
@@ -172,24 +175,53 @@ static struct placement *parse_placement(const struct host_options *options) {
 
 /* ---- The command line ---- */
 
+/* Each is 0 where the option was not given. */
+struct link_options {
+    int nvlink_gigabytes;
+    int nic_gigabits;
+    int latency;
+};
+
 struct options {
     struct algo_request request;
     struct host_options hosts;
+    struct link_options links;
     size_t bytes;
     int rank; /* or UNSET, for all */
     int root;
     int algorithm; /* or UNSET */
     bool always_checks;
+    bool is_brief;
     bool is_on_gpus;
     bool take_turns;
     bool side_by_side;
     bool has_mapped_buffers;
+    bool has_model; /* of a cluster of GPUs */
 };
 
 static void require_rank(const char *what, int rank, int rank_count) {
     if (rank >= rank_count) {
         die(EXIT_USAGE, "%s must be below the number of ranks, %d, not %d", what, rank_count, rank);
     }
+}
+
+static bool has_a_gpu_each(const struct options *options) {
+    return options->is_on_gpus && !options->take_turns && !options->side_by_side &&
+           !options->hosts.is_loopback;
+}
+
+static struct algo_links described_links(const struct link_options *options) {
+    struct algo_links links = algo_usual_links;
+    if (options->nvlink_gigabytes) {
+        links.nvlink_speed = options->nvlink_gigabytes * 1e3;
+    }
+    if (options->nic_gigabits) {
+        links.nic_speed = options->nic_gigabits * 1e3 / 8;
+    }
+    if (options->latency) {
+        links.network_hop = options->latency;
+    }
+    return links;
 }
 
 /* Checks the options against each other, and fills in what follows from them. */
@@ -208,6 +240,15 @@ static void complete_options(struct options *options) {
     }
     if (options->take_turns && options->side_by_side) {
         die(EXIT_USAGE, "the ranks cannot both --take-turns and run --side-by-side");
+    }
+    const struct link_options *links = &options->links;
+    if ((links->nvlink_gigabytes || links->nic_gigabits || links->latency) &&
+        !has_a_gpu_each(options)) {
+        die(EXIT_USAGE, "--nvlink, --nic and --latency need --device cuda with a GPU for each "
+                        "rank, and no --loopback");
+    }
+    if (options->is_brief && options->always_checks) {
+        die(EXIT_USAGE, "--brief leaves out the check that --check asks for");
     }
     require_rank("--rank", options->rank, request->rank_count);
     require_rank("--root", options->root, request->rank_count);
@@ -254,10 +295,17 @@ static void parse_options(int argc, char **argv, struct options *options) {
          "the ranks share a GPU as threads, or under MPS"},
         {0, "mapped-buffers", SWITCH(&options->has_mapped_buffers),
          "peers reach them: one context, or ncclMemAlloc"},
+        {0, "nvlink", NUMBER("GBYTES", &options->links.nvlink_gigabytes, 1, INT_MAX),
+         "a GPU's NVLink, in GB/s each way (300)"},
+        {0, "nic", NUMBER("GBITS", &options->links.nic_gigabits, 1, INT_MAX),
+         "a NIC, in Gbit/s (400)"},
+        {0, "latency", NUMBER("US", &options->links.latency, 1, INT_MAX),
+         "from a kernel to one on another host, in microseconds (10)"},
         {0, "cores", NUMBER("N", &request->core_count, 1, INT_MAX),
          "the cores that the ranks share (one each)"},
         {0, "algo", CHOICE("NAME", &options->algorithm, algorithms, ALGO_COUNT),
          "allow only this algorithm (as RONDO_ALGO and NCCL_ALGO say)"},
+        {0, "brief", SWITCH(&options->is_brief), "stop after the choice and the estimates"},
         {0, "check", SWITCH(&options->always_checks),
          "check the plans even where that takes long and much memory"},
         {0}};
@@ -278,21 +326,24 @@ static void parse_options(int argc, char **argv, struct options *options) {
 static void apply_settings(const struct settings *settings, struct options *options) {
     struct algo_request *request = &options->request;
     const enum gpu_waiter waiter = settings->gpu_waiter;
-    const bool uses_proxy = placement_spans_hosts(request->placement) ||
-                            request->rank_count > GPU_MAX_RANKS ||
-                            settings->gpu_schedule == GPU_SCHEDULE_PROXY;
+    const int ranks = request->rank_count;
+    const int local_count = gpu_largest_local_count(request->placement, ranks, settings);
+    const bool has_proxy = local_count < ranks;
     const bool streams_wait =
-        waiter == GPU_WAITER_AUTO ? options->take_turns : waiter != GPU_WAITER_KERNEL;
-    const bool on_one_gpu = (options->take_turns || options->side_by_side) &&
+        ranks <= GPU_MOST_SOURCES &&
+        (waiter == GPU_WAITER_AUTO ? options->take_turns : waiter != GPU_WAITER_KERNEL);
+    const bool on_one_gpu = (options->take_turns || options->side_by_side) && !has_proxy &&
                             settings->gpu_schedule != GPU_SCHEDULE_EACH;
-    const bool forbids_mapping = settings->gpu_staging || (settings->p2p_disable && !on_one_gpu) ||
+    const bool forbids_mapping = has_proxy || settings->gpu_staging ||
+                                 (settings->p2p_disable && !on_one_gpu) ||
                                  settings->gpu_schedule == GPU_SCHEDULE_EACH;
-    request->on_device = options->is_on_gpus && !uses_proxy;
+    request->on_device = options->is_on_gpus;
     request->device.may_reply = request->on_device && on_one_gpu;
     if (request->on_device && streams_wait) {
-        const int ranks = request->rank_count;
-        const struct gpu_layout layout =
-            layout_for(ranks, layout_most_channels(ranks), true, on_one_gpu);
+        const int channels = layout_most_channels(ranks);
+        const struct gpu_layout layout = has_proxy
+                                             ? layout_with_proxy(ranks, local_count, channels, true)
+                                             : layout_for(ranks, channels, true, on_one_gpu);
         request->device.streams_wait = true;
         request->device.take_turns = options->take_turns;
         request->device.tile_bytes = layout_tile_bytes(&layout, GPU_COLLECTIVES);
@@ -300,6 +351,9 @@ static void apply_settings(const struct settings *settings, struct options *opti
     }
     options->has_mapped_buffers |= options->algorithm == ALGO_MAPPED;
     options->has_mapped_buffers &= request->on_device && !forbids_mapping;
+    /* The model knows no proxy among the ranks of one host. */
+    options->has_model = has_a_gpu_each(options) && !streams_wait && ranks > 1 &&
+                         local_count == request->placement->largest_host;
 }
 
 static struct algo_choice choose(const struct algo_policy *policy, const struct options *options) {
@@ -334,8 +388,7 @@ static void print_request(const struct options *options) {
         printf(", device cuda%s%s\n", request->device.streams_wait ? ", streams wait" : "",
                options->has_mapped_buffers ? ", mapped buffers" : "");
     } else {
-        printf(", cores %d%s\n", request->core_count,
-               options->is_on_gpus ? ", device cuda through the proxy" : "");
+        printf(", cores %d\n", request->core_count);
     }
 }
 
@@ -488,9 +541,20 @@ int plan_command(int argc, char **argv) {
     }
     apply_settings(&settings, &options);
     const struct algo_choice choice = choose(&policy, &options);
+    if (isinf(choice.microseconds)) {
+        die(EXIT_FAILURE, "no plan for %s among %d ranks on GPUs can run, so the call would fail",
+            kind_table[options.request.kind].name, options.request.rank_count);
+    }
     print_request(&options);
     print_choice(&options.request, &choice);
     print_advice(&options.request);
+    if (options.has_model && choice.algorithm != ALGO_MAPPED) {
+        const struct algo_links links = described_links(&options.links);
+        print_estimate(&options.request, choice.algorithm, &links);
+    }
+    if (options.is_brief) {
+        return EXIT_SUCCESS;
+    }
     if (print_ranks(&options, choice.algorithm) <= MOST_CHECKED_MOVES || options.always_checks) {
         check(&options, choice.algorithm);
     } else {
