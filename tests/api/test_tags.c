@@ -2,6 +2,7 @@
 #include "support/capture.h"
 #include "support/expect.h"
 #include "support/plugins.h"
+#include "support/reference.h"
 #include "support/scale.h"
 
 #include <signal.h>
@@ -24,8 +25,12 @@ struct message {
     rondo_request *request;
 };
 
-static unsigned char byte_of(int sender, int number, size_t index) {
-    return (unsigned char)((size_t)sender * 101 + (size_t)number * 37 + index + index / 251);
+/* Each message is a stretch of this. Sanitizers check whole copies much faster than single bytes.
+ */
+static unsigned char noise[LARGE + 4096];
+
+static const unsigned char *bytes_of(int sender, int number) {
+    return noise + (size_t)number * 8 + sender;
 }
 
 static struct message blank(struct rank *rank, size_t bytes) {
@@ -37,18 +42,14 @@ static struct message blank(struct rank *rank, size_t bytes) {
 
 static struct message filled(struct rank *rank, size_t bytes, int number) {
     struct message message = blank(rank, bytes);
-    for (size_t i = 0; i < bytes; i++) {
-        message.data[i] = byte_of(rank->rank, number, i);
-    }
+    memcpy(message.data, bytes_of(rank->rank, number), bytes);
     return message;
 }
 
 static void check_message(const struct message *message, int sender, int number) {
     CHECK_EQUAL(message->source, sender);
-    for (size_t i = 0; i < message->bytes; i++) {
-        CHECK_THAT(message->data[i] == byte_of(sender, number, i),
-                   "byte %zu of message %d from rank %d is wrong", i, number, sender);
-    }
+    CHECK_THAT(memcmp(message->data, bytes_of(sender, number), message->bytes) == 0,
+               "message %d from rank %d is wrong", number, sender);
 }
 
 static rondo_status send(const struct rank *rank, const struct message *message, int peer,
@@ -395,7 +396,7 @@ static void disagree(struct rank *rank) {
     if (rank->rank == 1) {
         message.bytes--;
         CHECK_EQUAL(receive(rank, &message, RONDO_ANY_RANK, 7), RONDO_ERROR_MISMATCH);
-        CHECK(message.source == -2 && message.data[0] == byte_of(1, 0, 0));
+        CHECK(message.source == -2 && memcmp(message.data, bytes_of(1, 0), bytes) == 0);
     } else {
         CHECK_EQUAL(send(rank, &message, 1, 7), bytes == SMALL ? RONDO_OK : RONDO_ERROR_MISMATCH);
         CHECK_EVENTUALLY(rondo_comm_error(rank->comm) == RONDO_ERROR_MISMATCH);
@@ -618,5 +619,6 @@ int main(int argc, char **argv) {
         CASE_ON_CLOCK(other_traffic_does_not_put_off_a_timeout),
         CASE_ON_CLOCK(the_timeout_of_one_call_names_all_who_are_late),
     };
+    reference_fill(noise, sizeof noise, RONDO_UINT8, 1);
     return RUN_CASES(cases, argc, argv);
 }
