@@ -9,6 +9,7 @@ rounds of the slowest rank's time. The libraries' results are compared before an
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -146,6 +147,7 @@ def main() -> None:
     dist.init_process_group("rondo")
     if HEADS % dist.get_world_size() and "decode" in options.parts:
         parser.error(f"decode needs a rank count that divides its {HEADS} heads")
+    os.environ["RONDO_REPLACE_GLOO"] = "0"  # `rondo run` would make this group Rondo's too
     groups = {"gloo": dist.new_group(backend="gloo"), "rondo": dist.group.WORLD}
     with rondo.init() as comm:
         if comm.rank == 0:

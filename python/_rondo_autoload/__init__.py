@@ -4,6 +4,7 @@ Every `import torch` runs this. So it stands outside the package `rondo`, and lo
 until a group is made.
 """
 
+import os
 from typing import Any
 
 
@@ -16,5 +17,11 @@ def _create(options: Any, backend_options: Any) -> Any:
 def register() -> None:
     import torch.distributed as dist
 
-    if dist.is_available() and "rondo" not in dist.Backend.backend_list:
+    if not dist.is_available():
+        return
+    if "rondo" not in dist.Backend.backend_list:
         dist.Backend.register_backend("rondo", _create, extended_api=True, devices=["cpu", "cuda"])
+    if os.environ.get("RONDO_REPLACE_GLOO", "") not in ("", "0"):
+        from _rondo_autoload import gloo
+
+        gloo.replace()

@@ -177,6 +177,9 @@ static const struct setting_type optional_flag = {parse_nccl_bit, "0 or 1", WORD
 static const struct setting_type device = {
     parse_word, "auto or host", WORDS({"auto", DEVICE_CHOICE_AUTO}, {"host", DEVICE_CHOICE_HOST})};
 
+static const struct setting_type replace_gloo = {parse_word, "0, 1 or all",
+                                                 WORDS({"0", 0}, {"1", 1}, {"all", 2})};
+
 static const struct setting_type isa = {parse_word, "auto, portable, avx2, avx512 or neon",
                                         WORDS({"auto", ISA_AUTO}, {"portable", ISA_PORTABLE},
                                               {"avx2", ISA_AVX2}, {"avx512", ISA_AVX512},
@@ -243,6 +246,10 @@ const struct setting setting_table[] = {
      "A file of settings, read in place of ~/.nccl.conf."},
     {"RONDO_DEVICE", NULL, &device, FIELD(settings.device), "auto",
      "With host, the NCCL interface makes host communicators even where there is a GPU."},
+    {"RONDO_REPLACE_GLOO", NULL, &replace_gloo, FIELD(replace_gloo), "0",
+     "With 1, which rondo run sets unless you do, PyTorch's Gloo groups use Rondo, except in a job "
+     "whose default group uses NCCL. With all, they do there too. Only the environment can set "
+     "it."},
     {"RONDO_CACHE_DIR", NULL, &path, NO_FIELD, "",
      "Where the compiled PyTorch backend is kept, in place of ~/.cache/rondo. Only the environment "
      "can set it."},

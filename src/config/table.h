@@ -11,6 +11,7 @@ struct setting_values {
     struct settings settings;
     struct log_config log;
     int pxn_level;
+    int replace_gloo; /* only checked here; the Python package acts on it */
     char gloo_interfaces[SETTING_LIST_BYTES - 1];
 };
 

@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,7 @@ def test_it_shows_the_values_in_force(rondo):
     [
         ("RONDO_TIMEOUT", "soon"),
         ("RONDO_ALGO", "quickest"),
+        ("RONDO_REPLACE_GLOO", "some"),
         ("RONDO_ISA", "avx2" if os.uname().machine == "aarch64" else "neon"),
     ],
 )
@@ -76,3 +78,17 @@ def test_an_unknown_name_gets_the_nearest_match(rondo):
     result = rondo("info", env={"RONDO_TIMEOUTT": "3"})
     assert result.returncode == 0
     assert {"RONDO_TIMEOUTT", "RONDO_TIMEOUT"} <= set(re.findall(r"\w+", result.stderr))
+
+
+def test_it_says_when_there_is_no_pytorch_to_ask(rondo, tmp_path):
+    def line(**options):
+        result = rondo("info", env={"PATH": str(tmp_path), "PYTHONPATH": ""}, **options)
+        assert result.returncode == 0
+        return re.search(r"^PyTorch: (.*)", result.stdout, re.MULTILINE)[1]
+
+    assert line().startswith("unknown: there is no python3")
+    # With -S it sees no installed package.
+    (tmp_path / "python3").write_text(f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')
+    (tmp_path / "python3").chmod(0o755)
+    (tmp_path / "torch.py").touch()
+    assert line(cwd=tmp_path).startswith("none")

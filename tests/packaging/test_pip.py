@@ -30,8 +30,9 @@ ALL_REDUCE = """if True:
 """
 WITH_TORCH = """if True:
     import torch, torch.distributed as dist
-    dist.init_process_group("rondo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo")
     dist.all_reduce(torch.ones(1))
+    assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "rondo"
     import rondo
     print(rondo.__file__)
 """
@@ -49,6 +50,8 @@ def install(output_of, check_command, tmp_path):
         assert output_of(command, "run", "-n", "2", python, "-c", ALL_REDUCE) == "1.5\n"
         check_command(command, site / "rondo")
         assert (site / "rondo/py.typed").exists()
+        for needed_at_first_use in ("include/rondo.h", "pytorch/csrc/module.cpp"):
+            assert (site / "rondo" / needed_at_first_use).exists()
         return site
 
     return install_and_check
@@ -61,7 +64,8 @@ def test_a_wheel(install, output_of, tmp_path):
     assert "-cp311-abi3-" in wheel.name or sys.version_info < (3, 11)
     site = install("--no-index", wheel)
     if importlib.util.find_spec("torch"):
-        found = output_of(sys.executable, "-c", WITH_TORCH, PYTHONPATH=str(site))
+        command = [tmp_path / "env/bin/rondo", "run", "-n", "1", sys.executable, "-c", WITH_TORCH]
+        found = output_of(*command, PYTHONPATH=str(site))
         assert found == f"{site}/rondo/__init__.py\n"
 
 

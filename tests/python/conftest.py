@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from forked import Child
 
 RANKS = Path(__file__).resolve().parent / "ranks"
 JOB_SECONDS = 300
@@ -82,7 +83,7 @@ def _started(command, environment, log):
 def run(environment, tmp_path):
     """Runs commands side by side, requires them to succeed, and gives their output."""
 
-    def run_all(*commands, **variables):
+    def run_all(*commands, seconds=JOB_SECONDS, **variables):
         logs = [tmp_path / f"command{index}.log" for index in range(len(commands))]
         with ExitStack() as stack, suppress(subprocess.TimeoutExpired):
             processes = [
@@ -90,13 +91,31 @@ def run(environment, tmp_path):
                 for command, log in zip(commands, logs, strict=True)
             ]
             for process in processes:
-                process.wait(JOB_SECONDS)
+                process.wait(seconds)
         output = "".join(log.read_text(errors="replace") for log in logs)
         print(output)
         assert [process.returncode for process in processes] == [0] * len(commands)
         return output
 
     return run_all
+
+
+@pytest.fixture
+def fork(environment, tmp_path):
+    """Gives a function that starts a Child. Its keywords are added to the environment."""
+    pytest.importorskip("torch")
+    importlib.import_module("torch.utils.cpp_extension")
+    children = []
+
+    def start(function, *arguments, **variables):
+        log = tmp_path / f"child{len(children)}.log"
+        variables = {name: str(value) for name, value in variables.items()}
+        children.append(Child(function, arguments, {**environment, **variables}, log))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.kill()
 
 
 @pytest.fixture
@@ -128,3 +147,11 @@ def two_hosts():
 @pytest.fixture
 def rondo_run(rondo_path):
     return lambda size: [rondo_path, "run", "-n", str(size), sys.executable]
+
+
+@pytest.fixture(scope="session")
+def built_backend(environment, need):
+    """Compiles the backend, so that no test's time limit has to cover that."""
+    need("torch")
+    command = [sys.executable, "-m", "rondo.pytorch"]
+    subprocess.run(command, env=environment, timeout=900, check=True)

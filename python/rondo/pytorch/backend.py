@@ -10,13 +10,14 @@ import torch
 from torch.distributed import distributed_c10d as c10d
 
 from rondo._cuda import stream_handle
-from rondo.pytorch import build
+from rondo.pytorch import backend_type, build
 
 
 @functools.cache
 def _module() -> Any:
     module: Any = build.load()
     atexit.register(module.stop_completer)
+    backend_type.keep_custom(module.Backend)
     _part_batches(module)
     if "2.14" <= torch.__version__ < "2.15":
         _attach_flight_recorders(module)

@@ -7,6 +7,7 @@
 #include "rondo/analyze/input/source.h"
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
+#include "rondo/info/pytorch.h"
 #include "topology/nearest.h"
 #include "topology/nvlink.h"
 #include "trace/nvtx.h"
@@ -23,7 +24,7 @@
 
 static const char usage[] =
     "usage: rondo info [--settings | --topology]\n\n"
-    "Shows the build, the CPUs, the GPUs, the network and the settings that are set.\n";
+    "Shows the build, the CPUs, the GPUs, the network, PyTorch and the settings that are set.\n";
 
 /* ---- The build, the CPUs and the GPUs ---- */
 
@@ -317,6 +318,7 @@ static bool print_summary(const struct settings *settings, bool shows_topology) 
         printf("GPUs: unusable: %s\n", rondo_last_error());
     }
     const bool has_network = settings && print_network(settings, shows_topology);
+    print_pytorch();
     const bool is_listed = settings_describe(print_if_set, &(bool){false}) == RONDO_OK;
     puts("`rondo info --settings` lists every setting, with its value and its meaning.");
     return has_isa && has_network && is_listed;

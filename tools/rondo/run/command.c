@@ -25,9 +25,9 @@ enum {
     EXIT_NOT_FOUND = 127
 };
 
-static const char usage[] =
-    "usage: rondo run [-n N] [FLAGS] COMMAND [ARGUMENTS]\n\n"
-    "Runs COMMAND with Rondo in place of NCCL. COMMAND is a program, or a Python script.\n";
+static const char usage[] = "usage: rondo run [-n N] [FLAGS] COMMAND [ARGUMENTS]\n\n"
+                            "Runs COMMAND with Rondo in place of NCCL and Gloo. COMMAND is a "
+                            "program, or a Python script.\n";
 
 struct run {
     int rank_count; /* 0 without -n */
@@ -63,12 +63,23 @@ static void prepend(const char *name, const char *item) {
                  variable_is_set(name) ? getenv(name) : "");
 }
 
-bool drop_in_locate(char path[PATH_MAX]) {
+static bool locate(const char *below_prefix, char path[PATH_MAX]) {
     char command[PATH_MAX];
     /* The command is PREFIX/bin/rondo. */
     const char *prefix = realpath("/proc/self/exe", command) ? dirname(dirname(command)) : "/";
-    snprintf(path, PATH_MAX, "%s/lib/rondo/" DROP_IN_NAME, strcmp(prefix, "/") == 0 ? "" : prefix);
+    snprintf(path, PATH_MAX, "%s/%s", strcmp(prefix, "/") == 0 ? "" : prefix, below_prefix);
     return access(path, R_OK) == 0;
+}
+
+void python_package_expose(void) {
+    char path[PATH_MAX];
+    if (locate("python/rondo_ccl.dist-info", path)) {
+        prepend("PYTHONPATH", dirname(path));
+    }
+}
+
+bool drop_in_locate(char path[PATH_MAX]) {
+    return locate("lib/rondo/" DROP_IN_NAME, path);
 }
 
 void drop_in_require(char path[PATH_MAX]) {
@@ -172,6 +183,10 @@ int run_command(int argc, char **argv) {
     struct run run = {.grace_seconds = 5};
     parse_run(argc, argv, &run);
     preload_drop_in();
+    python_package_expose();
+    if (!variable_is_set("RONDO_REPLACE_GLOO")) {
+        variable_set("RONDO_REPLACE_GLOO", "1");
+    }
     if (run.trace_folder) {
         set_trace_folder(run.trace_folder);
     }
