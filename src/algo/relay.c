@@ -6,22 +6,6 @@
 
 #include <stdlib.h>
 
-/*
- * The rank of `host` that exchanges that host's data with `rank`: on its own host, itself. The work
- * is spread over the ranks that share a rail.
- */
-static int relay_for(const struct placement *placement, int host, int rank) {
-    const int *by_local_rank = placement->by_local_rank + placement->host_starts[host];
-    const int size = placement_host_size(placement, host);
-    for (int i = 0; i < size; i++) {
-        const int relay = by_local_rank[(placement->local_ranks[rank] + i) % size];
-        if (placement->rails[relay] == placement->rails[rank]) {
-            return relay;
-        }
-    }
-    return by_local_rank[placement->local_ranks[rank] % size];
-}
-
 static struct range host_range(const struct placement *placement, int host) {
     return (struct range){placement->host_starts[host], placement_host_size(placement, host)};
 }
@@ -43,7 +27,7 @@ struct exchange {
 };
 
 static int index_of_relay(const struct exchange *self, int destination) {
-    const int relay = relay_for(self->placement, self->host, destination);
+    const int relay = placement_relay(self->placement, self->host, destination);
     return self->placement->positions[relay] - self->placement->host_starts[self->host];
 }
 
@@ -161,7 +145,7 @@ static void all_to_all(struct plan_builder *builder, const struct plan_shape *sh
     }
     for (int i = placement->host_count - 1; i > 0; i--) {
         const int other = (host + i) % placement->host_count;
-        receive_output(builder, relay_for(placement, other, shape->rank), placement->members,
+        receive_output(builder, placement_relay(placement, other, shape->rank), placement->members,
                        host_range(placement, other), self.spare);
     }
     free(self.ranks);
@@ -213,7 +197,8 @@ static int host_of_node(const struct placement *placement, int root, int node) {
 }
 
 static int relay_of_node(const struct branch *self, int node) {
-    return relay_for(self->placement, host_of_node(self->placement, self->root, node), self->root);
+    return placement_relay(self->placement, host_of_node(self->placement, self->root, node),
+                           self->root);
 }
 
 static int first_chunk_of(const struct placement *placement, int root, int node) {
@@ -348,7 +333,7 @@ static void build_branch(struct plan_builder *builder, const struct plan_shape *
 static void relay_tree_build(struct plan_builder *builder, const struct plan_shape *shape) {
     const struct placement *placement = shape->placement;
     plan_declare_chunks(builder, shape->rank_count, message_chunks_for(placement, shape->root));
-    const int relay = relay_for(placement, placement->hosts[shape->rank], shape->root);
+    const int relay = placement_relay(placement, placement->hosts[shape->rank], shape->root);
     const struct range range = {0, 1};
     if (relay == shape->rank) {
         build_branch(builder, shape);

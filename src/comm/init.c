@@ -369,6 +369,7 @@ static rondo_status open_executor(struct setup *setup) {
     executor->shares_its_core = comm->ranks_per_core > 1 || comm->remote.plugin;
     const struct executor_setup resources = {.peers = &comm->peers,
                                              .placement = comm->remote.placement,
+                                             .policy = &comm->options.policy,
                                              .traced = &comm->traced,
                                              .settings = &comm->options.settings,
                                              .device = comm->options.device,

@@ -294,7 +294,7 @@ const struct setting setting_table[] = {
      "2 several, PHB or 3 one NUMA node, and SYS or 4 any. LOC or 0 acts as NCCL_P2P_DISABLE=1. "
      "Unset, it is PXB, or SYS for two GPUs on an AMD CPU."},
     {"NCCL_PXN_DISABLE", NULL, &nccl_flag, FIELD(settings.pxn_disable), "0",
-     "Keeps all-to-all, gather and scatter from relaying data through other ranks."},
+     "Keeps all-to-all, gather, scatter and grouped sends from relaying data through other ranks."},
     {"NCCL_P2P_PXN_LEVEL", NULL, &pxn_level, FIELD(pxn_level), "2",
      "0 acts as NCCL_PXN_DISABLE=1. Other levels relay where it pays."},
     {"NCCL_SHM_DISABLE", NULL, &nccl_flag, FIELD(settings.shm_disable), "0",

@@ -45,6 +45,7 @@ struct executor_setup {
     const struct placement *placement;
     const struct traced_comm *traced;
     const struct settings *settings;
+    const struct algo_policy *policy;
     struct gpu_device device;
     int max_blocks;
     struct segment *segment;

@@ -330,12 +330,16 @@ bool stall_peer_has_called(const struct peer_table *peers, int rank, uint32_t ca
                            call);
 }
 
+/* After a capture only ranks that wait show their calls, so one that has finished would seem late.
+ */
 void stall_find_suspect(const struct peer_table *peers, uint32_t call, struct wait_record *record) {
+    const bool has_captured = atomic_load(&peers->summary->has_captured);
+    record->collective = has_captured ? 0 : call;
     for (int peer = 0; record->suspect_has_called && peer < peers->rank_count; peer++) {
         if (peer == peers->rank) {
             continue;
         }
-        if (!stall_peer_has_called(peers, peer, call)) {
+        if (!has_captured && !stall_peer_has_called(peers, peer, call)) {
             record->suspect = peer;
             record->suspect_has_called = false;
         } else if (peer_is_silent(peers, peer) && !peer_is_gone(peers, peer)) {

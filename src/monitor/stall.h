@@ -91,7 +91,7 @@ rondo_status stall_update(struct stall *stall, struct wait_record *record, doubl
 /* Whether a rank is known to have come to that collective. */
 bool stall_peer_has_called(const struct peer_table *peers, int rank, uint32_t call);
 
-/* A rank that has made the call is probably waiting too, so this looks for a better suspect. */
+/* For a collective. A suspect that has called is probably waiting too, so it looks further. */
 void stall_find_suspect(const struct peer_table *peers, uint32_t call, struct wait_record *record);
 
 /* Call it on any progress. */

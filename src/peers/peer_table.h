@@ -76,6 +76,9 @@ struct peer_network {
     atomic_bool wants_history_query; /* it asks other hosts for their ranks' latest calls */
     _Atomic int64_t clock_offset;    /* rank 0's wall clock, less this host's */
 
+    /* How many groups of sends its host has relayed, as far as this host has heard. */
+    atomic_uint bundle_count;
+
     /* These are for a remote entry. */
     _Atomic int64_t busy_since; /* when its writer was first found in the way, or 0 */
     uint32_t heartbeat_serial;

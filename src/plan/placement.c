@@ -113,3 +113,15 @@ rondo_status placement_create(int rank_count, const int *hosts, const int *rails
     *placement = made;
     return RONDO_OK;
 }
+
+int placement_relay(const struct placement *placement, int host, int rank) {
+    const int *by_local_rank = placement->by_local_rank + placement->host_starts[host];
+    const int size = placement_host_size(placement, host);
+    for (int i = 0; i < size; i++) {
+        const int relay = by_local_rank[(placement->local_ranks[rank] + i) % size];
+        if (placement->rails[relay] == placement->rails[rank]) {
+            return relay;
+        }
+    }
+    return by_local_rank[placement->local_ranks[rank] % size];
+}

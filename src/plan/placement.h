@@ -48,3 +48,9 @@ static inline bool placement_shares_host(const struct placement *placement, int 
 static inline int placement_host_size(const struct placement *placement, int host) {
     return placement->host_starts[host + 1] - placement->host_starts[host];
 }
+
+/*
+ * The rank of `host` that exchanges that host's data with `rank`: on its own host, itself. The work
+ * is spread over the ranks that share a rail.
+ */
+int placement_relay(const struct placement *placement, int host, int rank);

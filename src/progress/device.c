@@ -142,8 +142,7 @@ rondo_status device_open_proxy(struct executor *executor, const struct executor_
     RETURN_IF_FAILED(proxy_open(executor, sizeof(struct device_proxy), serve, NULL));
     struct device_proxy *own = executor->context;
     own->executor = executor;
-    /* Some plugins keep state for each thread that has called them. */
-    own->proxy.keeps_its_thread = setup->network->ops && setup->network->ops->takes_device_memory;
+    own->proxy.keeps_its_thread = setup->network->ops && setup->network->ops->needs_lasting_threads;
     pthread_mutex_init(&own->lock, NULL);
     return RONDO_OK;
 }

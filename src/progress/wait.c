@@ -47,9 +47,10 @@ void wait_describe(const struct executor *executor, const struct host_run *run,
     record->blocker = run->peer;
     record->suspect = run->peer;
     record->suspect_has_called = has_called(executor, operation, run->peer);
-    record->collective = kind_is_transfer(operation->kind) ? 0 : operation->signature.call;
     signature_name_call(&operation->signature, operation->kind, record->call, sizeof record->call);
-    stall_find_suspect(executor->peers, operation->signature.call, record);
+    if (!kind_is_transfer(operation->kind)) {
+        stall_find_suspect(executor->peers, operation->signature.call, record);
+    }
 }
 
 enum run_outcome wait_advance_warily(struct executor *executor, struct host_run *run,

@@ -87,7 +87,10 @@ struct buffer_source {
 
 /* `state` is the transport's own. Only `close` and `recall` may wait. */
 struct transport_ops {
-    const char *kind; /* as traces name it */
+    const char *kind;           /* as traces name it */
+    bool needs_lasting_threads; /* none that has pushed or pulled may end before the close */
+    /* NULL, or what connecting a link with buffers would do in the CUDA driver, for any thread. */
+    rondo_status (*prepare)(void *state, int peer, enum link_use use);
     /* Makes `link` this rank's end of a link. Sockets are left to the first push or pull. */
     rondo_status (*connect)(void *state, int peer, enum link_use use, size_t slot_bytes,
                             struct link *link);

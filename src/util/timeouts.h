@@ -236,6 +236,9 @@ _Static_assert(CHECK_DESCRIPTORS_EVERY < PLUGIN_ERROR_GRACE, "the peer hears why
 /* It looks more seldom once nothing has come for a while, as when a graph is never replayed. */
 #define PROXY_SLOW_POLL (1 * MILLISECOND)
 #define PROXY_POLLS_SLOWLY_AFTER (1 * SECOND)
+/* Every rank needs a late one's sends anyway, so only a program that waits in a circle loses this.
+ */
+#define RELAY_AWAITS_A_GROUP_FOR (1 * SECOND)
 
 _Static_assert(INTERRUPT_CHECK_PERIOD <= SLEEP_WITH_DOORBELL, "an interrupt is seen in time");
 

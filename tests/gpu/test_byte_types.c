@@ -8,7 +8,7 @@
 enum {
     RANKS = 3,
     ROOT = 1,
-    LARGEST_BLOCK = (6 << 20) + 8 /* several tiles or loads, and no multiple of a line */
+    LARGEST_BLOCK = (6 << 20) + 8 /* several tiles, and no multiple of a line */
 };
 
 enum move {

@@ -15,7 +15,7 @@ enum {
     MAPPED = 2,
     PAGE_BYTES = 4096,
     SMALL = 1000,
-    LARGE = 10 << 20,      /* several tiles or loads */
+    LARGE = 10 << 20,      /* several tiles */
     LONG_ENOUGH_MS = 3000, /* for the hold of a program that never asks */
     SHORT_HOLD_MS = 100
 };
@@ -47,7 +47,6 @@ static rondo_status barrier(const struct rank *rank) {
     return rondo_barrier(rank->comm, rank->stream);
 }
 
-/* Its queues are on streams of their own. */
 static rondo_status group(const struct rank *rank) {
     char *inbox = rank->workspace.base + LARGE * sizeof(int32_t);
     CHECK_OK(rondo_group_start());
@@ -170,7 +169,7 @@ static void each_rank_doing_its_share(void) {
     run_call(large_sum);
 }
 
-static void staging_by_the_proxy(void) {
+static void through_the_proxy(void) {
     setenv("RONDO_GPU_SCHEDULE", "proxy", 1);
     run_call(large_sum);
     run_call(barrier);
@@ -419,7 +418,7 @@ int main(int argc, char **argv) {
         CASE(calls_without_one),
         CASE(kernels_that_wait),
         CASE(each_rank_doing_its_share),
-        CASE(staging_by_the_proxy),
+        CASE(through_the_proxy),
         CASE(a_timeout_among_threads),
         CASE(a_mismatch),
         CASE(a_peer_s_abort),

@@ -1,13 +1,22 @@
 #include "sim/jobs.h"
 
+#include "support/capture.h"
 #include "support/contract.h"
 #include "support/expect.h"
 #include "support/gpu.h"
+#include "support/plugins.h"
 #include "support/scenarios.h"
 
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+enum {
+    MOST_RANKS = 128
+};
 
 static uint64_t seed;
 
@@ -92,4 +101,58 @@ void disagree(struct rank *rank) {
     rank_barrier(rank);
     CHECK_OK(rondo_comm_revoke(rank->comm));
     rank_synchronize(rank);
+}
+
+/* ---- Clusters ---- */
+
+struct job job_on(struct cluster cluster, void (*body)(struct rank *)) {
+    static char hosts[MOST_RANKS + 1];
+    struct sim_description description = sim_describe(cluster.gpus, SIM_NVLINK);
+    description.sms = cluster.sms ? cluster.sms : description.sms;
+    make_machine(description);
+    struct job job = job_of(cluster.hosts * cluster.gpus - cluster.missing_ranks, body);
+    for (int rank = 0; rank < job.size; rank++) {
+        hosts[rank] = (char)('a' + rank / cluster.gpus);
+    }
+    hosts[job.size] = '\0';
+    job.hosts = hosts;
+    return job;
+}
+
+void on_each_network(void (*check)(struct cluster), struct cluster cluster, int brief) {
+    if (getenv("TEST_LONG") || brief & TCP) {
+        check(cluster);
+    }
+    if (getenv("TEST_LONG") || brief & GPUDIRECT) {
+        use_gpudirect(12);
+        setenv("STRICT_NET_DEVICES", (char[]){(char)('0' + cluster.gpus), '\0'}, 1);
+        check(cluster);
+    }
+}
+
+void run_on(struct cluster cluster, void (*body)(struct rank *)) {
+    const struct job job = job_on(cluster, body);
+    run_job(&job);
+    CHECK_EQUAL(machine_host_count(), cluster.hosts);
+}
+
+/* By the line that each rank logs at its end. */
+struct sent count_sent(struct job job) {
+    setenv("NCCL_DEBUG", "INFO", 1);
+    const struct capture capture = capture_begin(STDOUT_FILENO);
+    run_job(&job);
+    struct sent sent = {0};
+    int ranks = 0;
+    for (const char *line = capture_end(capture); (line = strstr(line, " sent ")); line++) {
+        char *end;
+        const uint64_t messages = strtoull(line + strlen(" sent "), &end, 10);
+        if (strncmp(end, " messages with ", strlen(" messages with ")) == 0) {
+            sent.messages += messages;
+            sent.most_bytes =
+                MAX(sent.most_bytes, strtoull(end + strlen(" messages with "), NULL, 10));
+            ranks++;
+        }
+    }
+    CHECK_EQUAL(ranks, job.size);
+    return sent;
 }

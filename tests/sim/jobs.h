@@ -27,3 +27,32 @@ void try_properties(struct rank *rank);
 void lose_a_rank(struct rank *rank);
 
 void disagree(struct rank *rank);
+
+/* ---- Clusters ---- */
+
+struct cluster {
+    int hosts;
+    int gpus;          /* of each */
+    int missing_ranks; /* of the last host */
+    int sms;           /* or 0 for the usual few */
+};
+
+/* These make a new machine. The job lasts until the next call. */
+struct job job_on(struct cluster cluster, void (*body)(struct rank *));
+void run_on(struct cluster cluster, void (*body)(struct rank *));
+
+enum network {
+    TCP = 1,
+    GPUDIRECT = 2
+};
+
+/* A brief run takes only the given networks. */
+void on_each_network(void (*check)(struct cluster), struct cluster cluster, int brief);
+
+/* What a job's ranks have sent to other hosts. */
+struct sent {
+    uint64_t messages;
+    uint64_t most_bytes; /* of any rank */
+};
+
+struct sent count_sent(struct job job);

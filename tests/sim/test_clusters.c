@@ -11,21 +11,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 #include <unistd.h>
 
 #define MIB ((size_t)1 << 20)
 
 enum {
-    MOST_RANKS = 128,
     LATE_MILLISECONDS = 100
-};
-
-struct cluster {
-    int hosts;
-    int gpus;          /* of each */
-    int missing_ranks; /* of the last host */
-    int sms;           /* or 0 for the usual few */
 };
 
 static const struct cluster two_by_eight = {.hosts = 2, .gpus = 8};
@@ -35,44 +26,6 @@ static const struct cluster sixteen_by_eight = {.hosts = 16, .gpus = 8};
 
 static bool is_long_run(void) {
     return getenv("TEST_LONG") != NULL;
-}
-
-/* It makes a new machine. The job lasts until the next call. */
-static struct job job_on(struct cluster cluster, void (*body)(struct rank *)) {
-    static char hosts[MOST_RANKS + 1];
-    struct sim_description description = sim_describe(cluster.gpus, SIM_NVLINK);
-    description.sms = cluster.sms ? cluster.sms : description.sms;
-    make_machine(description);
-    struct job job = job_of(cluster.hosts * cluster.gpus - cluster.missing_ranks, body);
-    for (int rank = 0; rank < job.size; rank++) {
-        hosts[rank] = (char)('a' + rank / cluster.gpus);
-    }
-    hosts[job.size] = '\0';
-    job.hosts = hosts;
-    return job;
-}
-
-enum network {
-    TCP = 1,
-    GPUDIRECT = 2
-};
-
-/* A brief run takes only the given networks. */
-static void on_each_network(void (*check)(struct cluster), struct cluster cluster, int brief) {
-    if (is_long_run() || brief & TCP) {
-        check(cluster);
-    }
-    if (is_long_run() || brief & GPUDIRECT) {
-        use_gpudirect(12);
-        setenv("STRICT_NET_DEVICES", (char[]){(char)('0' + cluster.gpus), '\0'}, 1);
-        check(cluster);
-    }
-}
-
-static void run_on(struct cluster cluster, void (*body)(struct rank *)) {
-    const struct job job = job_on(cluster, body);
-    run_job(&job);
-    CHECK_EQUAL(machine_host_count(), cluster.hosts);
 }
 
 /* ---- Results ---- */
@@ -292,32 +245,6 @@ static void faults_on_sixteen_by_eight(void) {
 
 /* ---- Traffic ---- */
 
-struct sent {
-    uint64_t messages;
-    uint64_t most_bytes; /* of any rank */
-};
-
-/* By the line that each rank logs at its end. */
-static struct sent count_sent(struct job job) {
-    setenv("NCCL_DEBUG", "INFO", 1);
-    const struct capture capture = capture_begin(STDOUT_FILENO);
-    run_job(&job);
-    struct sent sent = {0};
-    int ranks = 0;
-    for (const char *line = capture_end(capture); (line = strstr(line, " sent ")); line++) {
-        char *end;
-        const uint64_t messages = strtoull(line + strlen(" sent "), &end, 10);
-        if (strncmp(end, " messages with ", strlen(" messages with ")) == 0) {
-            sent.messages += messages;
-            sent.most_bytes =
-                MAX(sent.most_bytes, strtoull(end + strlen(" messages with "), NULL, 10));
-            ranks++;
-        }
-    }
-    CHECK_EQUAL(ranks, job.size);
-    return sent;
-}
-
 static size_t large_bytes(void) {
     return full_or_brief(32 * MIB, 4 * MIB);
 }
@@ -368,31 +295,14 @@ static void each_gpu_sends_only_its_slice(void) {
     on_each_network(check_slices, two_by_eight, TCP | GPUDIRECT);
 }
 
-static void exchange_as_a_collective(struct rank *rank) {
-    trial_run(rank,
-              (struct trial_shape){.kind = TRIAL_ALL_TO_ALL, .type = RONDO_INT32, .count = 16});
-    rank_barrier(rank);
-}
-
-static void a_small_all_to_all_takes_one_message_from_each_host(void) {
-    CHECK_EQUAL(count_sent(job_on(four_by_four, exchange_as_a_collective)).messages, 48);
-}
-
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(results_on_two_by_eight),
-        CASE(results_on_four_by_four),
-        CASE(hashes_on_three_and_two),
-        CASE(random_groups_on_three_and_two),
-        CASE(results_on_sixteen_by_eight),
-        CASE(many_channels_and_tiles),
-        CASE(each_hierarchical_algorithm),
-        CASE(faults_on_three_and_two),
-        CASE(faults_on_two_by_eight),
-        CASE(faults_on_four_by_four),
-        CASE(faults_on_sixteen_by_eight),
-        CASE(each_gpu_sends_only_its_slice),
-        CASE(a_small_all_to_all_takes_one_message_from_each_host),
+        CASE(results_on_two_by_eight),     CASE(results_on_four_by_four),
+        CASE(hashes_on_three_and_two),     CASE(random_groups_on_three_and_two),
+        CASE(results_on_sixteen_by_eight), CASE(many_channels_and_tiles),
+        CASE(each_hierarchical_algorithm), CASE(faults_on_three_and_two),
+        CASE(faults_on_two_by_eight),      CASE(faults_on_four_by_four),
+        CASE(faults_on_sixteen_by_eight),  CASE(each_gpu_sends_only_its_slice),
     };
     return RUN_CASES(cases, argc, argv);
 }

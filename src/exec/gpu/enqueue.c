@@ -115,11 +115,14 @@ rondo_status upload(const struct gpu_executor *executor, cu_stream stream, cu_ad
 static rondo_status store_large_work(struct gpu_queue *queue) {
     const struct gpu_executor *executor = queue->executor;
     const struct work *work = &executor->work;
-    if (work->bytes <= GPU_INLINE_WORK_BYTES) {
-        return RONDO_OK;
+    const cu_address stored = executor->state + executor->state_layout.stored_work;
+    for (const struct program *each = work->programs_to_store; each; each = each->next_to_store) {
+        RETURN_IF_FAILED(
+            upload(executor, queue->stream, stored + each->work_offset, each->stages, each->bytes));
     }
-    return upload(executor, queue->stream, executor->state + executor->state_layout.stored_work,
-                  work->data, work->bytes);
+    return work->bytes > GPU_INLINE_WORK_BYTES
+               ? upload(executor, queue->stream, stored, work->data, work->bytes)
+               : RONDO_OK;
 }
 
 static uint16_t *pause_of(const struct gpu_executor *executor) {

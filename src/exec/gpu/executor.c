@@ -4,6 +4,7 @@
 #include "monitor/monitor.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define STORED_WORK_BYTES (448 * KIB)
 #define STORED_WORK_FOR_A_PROXIED_RANK ((size_t)256) /* whose links and steps programs name */
@@ -14,6 +15,8 @@ struct region {
     size_t launch_positions;
     size_t mappings;
     size_t host_inboxes;
+    size_t relay_board;
+    size_t bundles;
     size_t links; /* of proxies on one host */
 };
 
@@ -28,7 +31,9 @@ static struct region region_for(int rank_count) {
         round_up((size_t)rank_count * launch_positions_bytes(rank_count), SEGMENT_ALIGNMENT);
     region.host_inboxes =
         region.mappings + round_up(gpu_mappings_region_bytes(most_local), SEGMENT_ALIGNMENT);
-    region.links = region.host_inboxes + locals * layout_largest_inbox(2);
+    region.relay_board = region.host_inboxes + locals * layout_largest_inbox(2);
+    region.bundles = region.relay_board + round_up(sizeof(struct relay_board), SEGMENT_ALIGNMENT);
+    region.links = region.bundles + proxy_bundles_bytes(rank_count);
     return region;
 }
 
@@ -133,8 +138,9 @@ static struct state_layout lay_out_state(const struct gpu_executor *executor) {
         proxied_ranks * (size_t)links->channel_count * sizeof(struct gpu_proxy_counts);
     struct state_layout layout = {.proxy_counts = sizeof(struct gpu_state)};
     layout.stored_work = round_up(layout.proxy_counts + count_bytes, GPU_TILE_ALIGNMENT);
-    layout.scratch =
-        layout.stored_work + STORED_WORK_BYTES + proxied_ranks * STORED_WORK_FOR_A_PROXIED_RANK;
+    const size_t stored_bytes = STORED_WORK_BYTES + proxied_ranks * STORED_WORK_FOR_A_PROXIED_RANK;
+    layout.kept_programs = layout.stored_work + stored_bytes;
+    layout.scratch = layout.kept_programs + (proxied_ranks > 0 ? 2 * stored_bytes : 0);
     layout.bytes = layout.scratch + links->links[GPU_COLLECTIVES].count * links->scratch_bytes;
     return layout;
 }
@@ -150,6 +156,26 @@ static rondo_status open_state(struct gpu_executor *executor) {
     return status;
 }
 
+static rondo_status open_proxy_links(struct gpu_executor *executor,
+                                     const struct executor_setup *setup) {
+    const struct region region = region_for(executor->rank_count);
+    const size_t start = peer_table_bytes(executor->rank_count);
+    char *shared = setup->segment->base + start;
+    const struct proxy_links_setup links = {.layout = &executor->layout,
+                                            .peers = &executor->peers,
+                                            .placement = setup->placement,
+                                            .settings = setup->settings,
+                                            .network = setup->network,
+                                            .ordinal = executor->ordinal,
+                                            .may_relay = !setup->policy->never_relays,
+                                            .links_region = shared + region.links,
+                                            .board =
+                                                (struct relay_board *)(shared + region.relay_board),
+                                            .file = setup->file,
+                                            .bundles_offset = start + region.bundles};
+    return proxy_links_open(&executor->proxy_links, &links);
+}
+
 static rondo_status open_links(struct gpu_executor *executor, const struct executor_setup *setup) {
     const struct gpu_peers *peers = &executor->peers;
     const int rank_count = executor->rank_count;
@@ -158,16 +184,22 @@ static rondo_status open_links(struct gpu_executor *executor, const struct execu
                                                peers->channel_count, peers->streams_wait)
                            : layout_for(rank_count, peers->channel_count, peers->streams_wait,
                                         peers->on_one_gpu && !peers->acts_as_a_gpu_each);
-    const struct inbox_setup inboxes = {.peers = peers,
-                                        .deadline = setup->deadline,
-                                        .settings = setup->settings,
-                                        .ordinal = executor->ordinal,
-                                        .inbox_bytes = executor->layout.inbox_bytes,
-                                        .file = setup->file,
-                                        .offset = peer_table_bytes(rank_count) +
-                                                  region_for(rank_count).host_inboxes,
-                                        .probe = executor->kernels.probe};
+    if (peers->has_proxy) {
+        RETURN_IF_FAILED(open_proxy_links(executor, setup));
+    }
+    const struct inbox_setup inboxes = {
+        .peers = peers,
+        .shared_bytes = proxy_links_bundle_bytes(&executor->proxy_links),
+        .deadline = setup->deadline,
+        .settings = setup->settings,
+        .ordinal = executor->ordinal,
+        .inbox_bytes = executor->layout.inbox_bytes,
+        .file = setup->file,
+        .offset = peer_table_bytes(rank_count) + region_for(rank_count).host_inboxes,
+        .probe = executor->kernels.probe};
     RETURN_IF_FAILED(gpu_inboxes_open(&executor->inboxes, &inboxes));
+    memcpy(executor->proxy_links.relay.on_gpus, executor->inboxes.shared,
+           sizeof executor->proxy_links.relay.on_gpus);
     const struct plan_shape alone = {.kind = KIND_BROADCAST, .rank_count = 1};
     RETURN_IF_FAILED(algo_build(ALGO_ONE_SHOT, &alone, &executor->copy_to_self));
     return open_state(executor);
@@ -198,16 +230,6 @@ static rondo_status open_in_context(struct gpu_executor *executor,
     RETURN_IF_FAILED(meet_peers(executor, setup));
     RETURN_IF_FAILED(open_signals(executor, setup));
     RETURN_IF_FAILED(open_links(executor, setup));
-    if (peers->has_proxy) {
-        const struct proxy_links_setup links = {.layout = &executor->layout,
-                                                .peers = setup->peers,
-                                                .placement = setup->placement,
-                                                .settings = setup->settings,
-                                                .network = setup->network,
-                                                .region = shared + region.links,
-                                                .ordinal = executor->ordinal};
-        RETURN_IF_FAILED(proxy_links_open(&executor->proxy_links, &links));
-    }
     /* Both add pieces that siblings do not count on, which would put their launches out of step. */
     const bool has_peer_memory = !peers->has_proxy && executor->inboxes.all_have_peer_access &&
                                  !peers->acts_as_a_gpu_each &&

@@ -71,6 +71,7 @@ struct gpu_task {
     bool may_be_inline;
 
     /* The rest is the executor's. */
+    int relay_mark;    /* enum gpu_relay_mark */
     size_t own_pieces; /* which come first, and which the peers need not have */
     size_t shared_pieces;
     uint32_t buffered_messages; /* that a link holds when it has room for the last of them */

@@ -6,6 +6,8 @@
 
 #include <stdlib.h>
 
+_Static_assert((int)GPU_MOST_STEP_OPERANDS <= GPU_MOST_SOURCES, "kernels can run what is chosen");
+
 /* The ranks that a plan reaches through the proxy. */
 struct proxied_peers {
     struct rank_set all;
@@ -101,6 +103,24 @@ static void note_message(struct writer *writer, struct gpu_operand *operand, int
     }
 }
 
+static int count_parts(const struct writer *writer) {
+    return writer->variant < PROGRAM_WITH_PARTS
+               ? 0
+               : GPU_PART_SIZES - (int)(writer->variant - PROGRAM_WITH_PARTS);
+}
+
+/* A send has one step, and one link. */
+static void add_parts(struct writer *writer) {
+    for (int size = GPU_PART_SIZES - count_parts(writer); size < GPU_PART_SIZES; size++) {
+        const size_t offset =
+            bundle_offset(size) + (size_t)writer->peers->local_index * part_stride(size);
+        add_operand(writer,
+                    (struct gpu_operand){.place = PLACE_SCRATCH,
+                                         .is_proxied = true,
+                                         .chunk = (uint16_t)(offset / GPU_PART_HEADER_BYTES)});
+    }
+}
+
 static void add_move(struct writer *writer, const struct plan_step *step,
                      const struct plan_operand *operands, int chunk) {
     const int index = writer->move_count++;
@@ -111,7 +131,8 @@ static void add_move(struct writer *writer, const struct plan_step *step,
     struct gpu_move *move = &writer->moves[index];
     *move = (struct gpu_move){.first_operand = (uint16_t)writer->stage_operands,
                               .source_count = (uint8_t)step->source_count,
-                              .destination_count = (uint8_t)step->destination_count,
+                              .destination_count =
+                                  (uint8_t)(step->destination_count + count_parts(writer)),
                               .chunk = (uint16_t)(step->chunk + chunk),
                               .is_copy = is_copy(writer, step, operands),
                               .is_partial = is_partial(writer, &operands[count - 1])};
@@ -157,6 +178,7 @@ static void add_step(struct writer *writer, const struct plan *plan, const struc
                 note_message(writer, operand, operands[i].peer);
             }
         }
+        add_parts(writer);
     }
 }
 
@@ -191,6 +213,59 @@ static bool add_senders(struct rank_set *senders, const struct plan *plan,
     return repeats;
 }
 
+/* A range of scratch chunks, or the smallest that holds several. */
+struct chunk_range {
+    int first;
+    int end; /* 0 if it is empty */
+};
+
+/* What the steps of a stage touch. A call's input and output may be the same memory. */
+struct footprint {
+    bool uses_links;
+    bool reads_buffers;
+    bool writes_output;
+    struct chunk_range read;
+    struct chunk_range written;
+};
+
+static struct chunk_range hull_of(struct chunk_range one, struct chunk_range other) {
+    if (one.end == 0 || other.end == 0) {
+        return one.end == 0 ? other : one;
+    }
+    return (struct chunk_range){min_int(one.first, other.first), max_int(one.end, other.end)};
+}
+
+static bool ranges_meet(struct chunk_range one, struct chunk_range other) {
+    return one.first < other.end && other.first < one.end;
+}
+
+static struct footprint add_footprint(struct footprint sum, const struct plan *plan,
+                                      const struct plan_step *step) {
+    for (int i = 0; i < step->source_count + step->destination_count; i++) {
+        const struct plan_operand *operand = &plan_sources(plan, step)[i];
+        const bool is_source = i < step->source_count;
+        struct chunk_range *range = is_source ? &sum.read : &sum.written;
+        if (operand->place == PLACE_SCRATCH) {
+            *range = hull_of(
+                *range, (struct chunk_range){operand->chunk, operand->chunk + step->chunk_count});
+        } else if (operand->place == PLACE_LINK) {
+            sum.uses_links = true;
+        } else {
+            sum.reads_buffers |= is_source;
+            sum.writes_output |= !is_source;
+        }
+    }
+    return sum;
+}
+
+/* Hierarchical plans pack and unpack their messages with a step for each rank, and never wait
+ * there. */
+static bool are_independent_copies(struct footprint stage, struct footprint step) {
+    return !stage.uses_links && !step.uses_links && !(stage.reads_buffers && step.writes_output) &&
+           !(stage.writes_output && step.reads_buffers) && !ranges_meet(stage.read, step.written) &&
+           !ranges_meet(stage.written, step.read) && !ranges_meet(stage.written, step.written);
+}
+
 /*
  * In a direct exchange a round is one stage, unless it takes two messages from a link. That cannot
  * deadlock. A tile has at most two messages on a link, so the ranks that are furthest behind always
@@ -200,13 +275,18 @@ static bool add_senders(struct rank_set *senders, const struct plan *plan,
 static void add_plan(struct writer *writer, const struct plan *plan, bool joins_stage) {
     const bool merges_rounds = algo_is_direct(plan->algorithm);
     struct rank_set senders = {0}; /* of the stage */
+    struct footprint footprint = {0};
     for (int i = 0; i < plan->step_count; i++) {
         const struct plan_step *step = &plan->steps[i];
         const bool repeats_a_sender = add_senders(&senders, plan, step);
         const bool fits = writer->stage_operands + operands_of(step) <= GPU_STAGE_OPERANDS;
-        const bool joins =
-            i == 0 ? joins_stage
-                   : merges_rounds && step->round == step[-1].round && !repeats_a_sender && fits;
+        const struct footprint own = add_footprint((struct footprint){0}, plan, step);
+        bool joins = joins_stage;
+        if (i > 0) {
+            joins = fits && (merges_rounds ? step->round == step[-1].round && !repeats_a_sender
+                                           : are_independent_copies(footprint, own));
+        }
+        footprint = joins ? add_footprint(footprint, plan, step) : own;
         if (!joins) {
             begin_stage(writer);
             senders = (struct rank_set){0};
@@ -310,8 +390,10 @@ static rondo_status write_proxy_links(const struct writer *writer, struct proxy_
         kind_is_transfer(shape->kind) ? LINK_FOR_TRANSFERS : LINK_FOR_COLLECTIVES;
     FOR_EACH_RANK_IN(rank, &writer->proxied->all, shape->rank_count) {
         struct proxy_link *link;
-        RETURN_IF_FAILED(proxy_links_find(links, rank, use, &link));
-        writer->proxy_links[writer->proxied->places[rank]] = link->for_kernels;
+        RETURN_IF_FAILED(proxy_links_use(links, rank, use, &link));
+        struct gpu_proxy_link *entry = &writer->proxy_links[writer->proxied->places[rank]];
+        *entry = link->for_kernels;
+        entry->bundles = link->bundle_addresses[shape->kind == KIND_SEND ? OUTGOING : INCOMING];
     }
     return RONDO_OK;
 }

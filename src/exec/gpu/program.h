@@ -23,6 +23,8 @@ struct program {
     /* Where the work that is being written holds it, if that work has this serial. */
     uint64_t work_serial;
     uint32_t work_offset;
+    bool is_kept; /* on the GPU, at that offset for all work */
+    struct program *next_to_store;
 
     size_t bytes;
     char stages[]; /* after them the proxy links, the moves, and the operands */
@@ -38,7 +40,8 @@ enum program_variant {
     PROGRAM_PLAIN,
     PROGRAM_SCALES_INPUT, /* for PreMulSum: an input becomes a partial result when it is read */
     PROGRAM_REPLIES,      /* see GPU_REPLIES */
-    PROGRAM_ALL_SHARES    /* every rank's mapped plan, and no barrier; see struct gpu_offers */
+    PROGRAM_ALL_SHARES,   /* every rank's mapped plan, and no barrier; see struct gpu_offers */
+    PROGRAM_WITH_PARTS    /* a send that may be relayed; add the smallest size of its part */
 };
 
 /* A mapped plan is followed by a barrier. The table keeps the program, and the plan must last. */

@@ -1,10 +1,8 @@
 /* After an error: keeping peers off this rank's buffers, and letting its streams through. */
+#include "exec/gpu/shared_words.h"
 #include "exec/gpu/state.h"
 #include "util/log.h"
 #include "util/timeouts.h"
-
-/* The structs are shared with kernels, so their words cannot be declared atomic. */
-#define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
 
 bool gpu_executor_is_idle(const struct gpu_executor *executor) {
     return work_marker_is_reached(&executor->latest_work);

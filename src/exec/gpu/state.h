@@ -6,6 +6,7 @@
 #include "exec/gpu/module.h"
 #include "exec/gpu/program.h"
 #include "exec/gpu/proxy/forward.h"
+#include "exec/gpu/proxy/relay.h"
 #include "exec/gpu/stamps.h"
 #include "gpu/device.h"
 #include "transport/gpu/deferred_free.h"
@@ -16,6 +17,7 @@
 struct state_layout {
     size_t proxy_counts;
     size_t stored_work; /* that is too large for a launch */
+    size_t kept_programs;
     size_t scratch;
     size_t bytes;
 };
@@ -55,6 +57,7 @@ struct work {
     uint64_t serial;
     bool has_block[GPU_MOST_CHANNELS];
     unsigned block_count;
+    struct program *programs_to_store;
     uint64_t local_peers; /* a bit for each */
     cu_address *proxy_gates;
     size_t proxy_gate_count;
@@ -115,6 +118,7 @@ struct gpu_executor {
     cu_stream unshared_stream;   /* likewise */
     bool links_are_drained;      /* the latest collective had replies, unless a graph ran since */
     struct programs programs;
+    size_t kept_program_bytes;
     struct plan copy_to_self;
 
     /* Order among streams */

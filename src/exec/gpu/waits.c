@@ -2,12 +2,9 @@
  * Reads the waits that kernels show (see kernels/protocol.h). Peers with inboxes go by their local
  * indices here.
  */
+#include "exec/gpu/shared_words.h"
 #include "exec/gpu/state.h"
 #include "monitor/stall.h"
-
-/* The structs are shared with kernels, so their words cannot be declared atomic. */
-#define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
-#define STORE(word, value) __atomic_store_n(&(word), value, __ATOMIC_SEQ_CST)
 
 static void add_awaited(struct gpu_awaited *sum, struct gpu_awaited more) {
     sum->collective |= more.collective;
@@ -152,7 +149,8 @@ static void survey_proxy_gates(const struct gpu_executor *executor, struct surve
     FOR_EACH_PROXY_LINK(link, &executor->proxy_links) {
         for (enum direction direction = 0; direction < DIRECTIONS; direction++) {
             struct forward_wait wait;
-            const bool is_gated = forward_find_wait(link, direction, &wait) && wait.is_gated;
+            const bool is_gated =
+                forward_find_wait(&executor->proxy_links, link, direction, &wait) && wait.is_gated;
             survey->is_gated_by_proxy |= is_gated;
             survey->collective_is_gated_by_proxy |= is_gated && link->use == LINK_FOR_COLLECTIVES;
             survey->has_ungated_transfer |=
@@ -218,6 +216,7 @@ struct choice {
     int weight; /* 0 while there is none */
     struct rank_set blockers;
     struct signature collective;
+    bool involves_relay;
 };
 
 static void consider(struct choice *choice, const struct gpu_wait *wait) {
@@ -247,12 +246,12 @@ static void consider_inboxes(const struct gpu_executor *executor, const struct s
 static void consider_proxy_link(const struct gpu_executor *executor, const struct proxy_link *link,
                                 enum direction direction, struct choice *choice) {
     struct forward_wait found;
-    if (!forward_find_wait(link, direction, &found)) {
+    if (!forward_find_wait(&executor->proxy_links, link, direction, &found)) {
         return;
     }
     struct gpu_wait wait = {.kind = direction == OUTGOING ? KIND_SEND : KIND_RECV,
                             .signature = found.call,
-                            .peer = link->peer,
+                            .peer = found.peer,
                             .has_called = !found.is_of_first_channel,
                             .is_in_vain = found.is_in_vain};
     if (link->use == LINK_FOR_COLLECTIVES) {
@@ -260,6 +259,7 @@ static void consider_proxy_link(const struct gpu_executor *executor, const struc
         wait.has_called |= stall_peer_has_called(executor->peer_table, link->peer, found.call.call);
         choice->collective = found.is_of_first_channel ? found.call : choice->collective;
     }
+    choice->involves_relay |= found.involves_relay;
     consider(choice, &wait);
 }
 
@@ -292,7 +292,7 @@ bool waits_find(struct gpu_executor *executor, struct gpu_wait *wait) {
     }
     *wait = choice.heaviest;
     wait->blockers = choice.blockers;
-    wait->is_settled = survey.is_complete;
+    wait->is_settled = survey.is_complete && !choice.involves_relay;
     wait->progress = survey.progress;
     wait->collective = choice.collective;
     set_next_probe(executor, &survey);

@@ -72,8 +72,6 @@ bool watch_streams(struct executor *executor) {
     signature_name_call(&wait.signature, wait.kind, record.call, sizeof record.call);
     if (executor->gpu->peers.has_proxy && !kind_is_transfer(wait.kind)) {
         stall_find_suspect(executor->peers, wait.signature.call, &record);
-        record.collective =
-            atomic_load(&executor->peers->summary->has_captured) ? 0 : wait.signature.call;
     }
     if (wait.is_in_vain) {
         mismatch_fail_for_absence(executor->health, wait.peer, record.call, false);

@@ -164,13 +164,35 @@ static rondo_status add_proxy_gates(struct work *work, const struct program *pro
     return RONDO_OK;
 }
 
+/*
+ * A large program stays on the GPU once a direct call has put it there, since each 4 KiB of work
+ * costs a launch. It lies behind all that a kernel's own work may take.
+ */
+static rondo_status place_program(struct gpu_executor *executor, struct program *program) {
+    struct work *work = &executor->work;
+    const struct state_layout *layout = &executor->state_layout;
+    const size_t start = layout->kept_programs + executor->kept_program_bytes;
+    const size_t bytes = round_up(program->bytes, GPU_WORK_ALIGNMENT);
+    if (!program->is_kept && bytes > GPU_INLINE_WORK_BYTES / 2 && !executor->is_capturing &&
+        start + bytes <= layout->scratch) {
+        executor->kept_program_bytes += bytes;
+        program->is_kept = true;
+        program->work_offset = (uint32_t)(start - layout->stored_work);
+        program->next_to_store = work->programs_to_store;
+        work->programs_to_store = program;
+    }
+    return program->is_kept
+               ? RONDO_OK
+               : append_copy(work, program->stages, program->bytes, &program->work_offset);
+}
+
 static rondo_status add_program(struct gpu_executor *executor, const struct plan *plan,
                                 enum program_variant variant, struct gpu_task_work *entry) {
     struct work *work = &executor->work;
     struct program *program;
     RETURN_IF_FAILED(program_find(&executor->programs, plan, variant, &program));
     if (program->work_serial != work->serial) {
-        RETURN_IF_FAILED(append_copy(work, program->stages, program->bytes, &program->work_offset));
+        RETURN_IF_FAILED(place_program(executor, program));
         RETURN_IF_FAILED(add_proxy_gates(work, program));
         program->work_serial = work->serial;
     }
@@ -192,6 +214,9 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
         algo_one_rank_works(&executor->for_choice, operation->kind, executor->rank_count)) {
         variant = PROGRAM_ALL_SHARES;
     }
+    if (task->relay_mark >= GPU_HAS_PART) {
+        variant = (enum program_variant)(PROGRAM_WITH_PARTS + task->relay_mark - GPU_HAS_PART);
+    }
     struct program *program;
     RETURN_IF_FAILED(program_find(&executor->programs, plan, variant, &program));
     if (largest_tile_bytes(queue, program, false) == 0) {
@@ -209,7 +234,8 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
         .count = operation->signature.count,
         .shape = operation->signature.shape,
         .stage_count = (uint16_t)program->stage_count,
-        .final_stages = (uint16_t)program->final_stages,
+        .final_stages = (uint8_t)program->final_stages,
+        .relay_mark = (uint8_t)task->relay_mark,
         .type = (uint8_t)type,
         .op = (uint8_t)lowered.op,
         .element_bytes = (uint8_t)type_table[type].bytes,
@@ -470,32 +496,103 @@ static int batch_of(const struct gpu_queue *queue) {
     return (distance + executor->rank_count) % executor->rank_count / GPU_MAX_RANKS;
 }
 
-/* Leaves the queues that are not in the next kernel without tasks. Returns how many are in it. */
-static size_t choose_queues(const struct gpu_executor *executor, struct gpu_queue *queues,
-                            size_t queue_count) {
+/* No queue of the executor gets any task from `end` on. Returns how many have work. */
+static size_t end_tasks_at(const struct gpu_executor *executor, struct gpu_queue *queues,
+                           size_t queue_count, size_t end) {
     size_t count = 0;
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (has_work(queue, executor)) {
+            queue->end_task = max_size(min_size(queue->end_task, end), queue->task);
+            count += has_work(queue, executor);
+        }
+    }
+    return count;
+}
+
+static size_t keep_first_batch(const struct gpu_executor *executor, struct gpu_queue *queues,
+                               size_t queue_count) {
+    int batch = INT_MAX;
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        batch = has_work(queue, executor) ? min_int(batch, batch_of(queue)) : batch;
+    }
+    size_t count = 0;
+    for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (has_work(queue, executor) && batch_of(queue) != batch) {
+            queue->end_task = queue->task;
+        }
+        count += has_work(queue, executor);
+    }
+    return count;
+}
+
+/*
+ * Gives the next kernel its tasks, and returns its number of queues. Every rank goes through a
+ * group by ranges of tasks, and within a range by batches. The ranges are multiples of the shortest
+ * wherever some rank may have batches, so no two ranks put any two transfers in opposite orders.
+ */
+static size_t choose_tasks(const struct gpu_executor *executor, struct gpu_queue *queues,
+                           size_t queue_count) {
+    size_t count = 0;
+    size_t first = SIZE_MAX;
     for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         if (queue->executor == executor) {
             queue->task = queue->end_task;
             queue->end_task = queue->task_count;
             queue->piece_count = 0;
-            count += has_work(queue, executor);
+        }
+        if (has_work(queue, executor)) {
+            first = min_size(first, queue->task);
+            count++;
         }
     }
-    if (count <= GPU_QUEUES) {
-        return count;
+    if (count == 0) {
+        return 0;
     }
-    int batch = INT_MAX;
+    const size_t shortest =
+        executor->rank_count > GPU_MAX_RANKS ? MOST_TASKS_OF_A_KERNEL / GPU_QUEUES : 1;
+    const size_t length =
+        min_size(MOST_TASKS_OF_A_QUEUE, MOST_TASKS_OF_A_KERNEL / min_size(count, GPU_QUEUES));
+    count = end_tasks_at(executor, queues, queue_count, round_down(first + length, shortest));
+    return count > GPU_QUEUES ? keep_first_batch(executor, queues, queue_count) : count;
+}
+
+static bool sends_through_proxy(const struct gpu_queue *queue,
+                                const struct gpu_executor *executor) {
+    return has_work(queue, executor) && queue->kind == KIND_SEND && uses_proxy(queue);
+}
+
+/* See proxy/relay.h. Only the first kernel of a group has the first tasks. */
+static void mark_for_relay(const struct gpu_executor *executor, struct gpu_queue *queues,
+                           size_t queue_count) {
+    int transfers = 0;
+    size_t largest = 0;
     for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
-        batch = has_work(queue, executor) ? min_int(batch, batch_of(queue)) : batch;
+        transfers += has_work(queue, executor) && queue->task == 0 && queue->peer >= 0 &&
+                     queue->peer != executor->rank;
+        if (sends_through_proxy(queue, executor)) {
+            largest = max_size(largest, queue->tasks->operation->input_bytes);
+        }
+    }
+    if (transfers != 2 * (executor->rank_count - 1)) {
+        if (transfers > 0) {
+            relay_turn_off(&executor->proxy_links, "its transfers are no all-to-all");
+        }
+        return;
     }
     for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
-        if (has_work(queue, executor) && batch_of(queue) != batch) {
-            queue->end_task = queue->task;
-            count--;
+        if (!sends_through_proxy(queue, executor)) {
+            continue;
         }
+        if (largest > part_bytes(GPU_PART_SIZES - 1)) {
+            queue->tasks->relay_mark = GPU_DECLINES_RELAY;
+            return;
+        }
+        int size = 0;
+        while (part_bytes(size) < queue->tasks->operation->input_bytes) {
+            size++;
+        }
+        queue->tasks->relay_mark = GPU_HAS_PART + size;
     }
-    return count;
 }
 
 static uint32_t serial_for_proxy(const struct gpu_executor *executor) {
@@ -512,9 +609,12 @@ rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
                           .proxy_gates = work->proxy_gates,
                           .proxy_gate_capacity = work->proxy_gate_capacity,
                           .threads = FEWEST_THREADS,
-                          .queue_count = choose_queues(executor, queues, queue_count)};
+                          .queue_count = choose_tasks(executor, queues, queue_count)};
     if (work->queue_count == 0) {
         return RONDO_OK;
+    }
+    if (relay_is_on(&executor->proxy_links)) {
+        mark_for_relay(executor, queues, queue_count);
     }
     uint32_t start;
     if (!append(work, work->queue_count * sizeof(struct gpu_queue_work), &start)) {
@@ -528,16 +628,13 @@ rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
         work->pause_tag = (uint16_t)(work->serial % UINT16_MAX + 1);
     }
     need_threads(work, work->queue_count);
-    const size_t most_tasks =
-        min_size(MOST_TASKS_OF_A_QUEUE, MOST_TASKS_OF_A_KERNEL / work->queue_count);
     size_t index = 0;
     for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
         if (has_work(queue, executor)) {
-            queue->end_task = min_size(queue->task_count, queue->task + most_tasks);
             RETURN_IF_FAILED(add_queue(queue, index++));
         }
     }
-    if (work->bytes > executor->state_layout.scratch - executor->state_layout.stored_work) {
+    if (work->bytes > executor->state_layout.kept_programs - executor->state_layout.stored_work) {
         return fail(RONDO_ERROR_USAGE, "a group has too many different collectives: divide it");
     }
     if (serial_for_proxy(executor) != 0) {
@@ -557,7 +654,7 @@ void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch
     launch->failures = executor->kernels.failures;
     launch->stamp_log = executor->stamps.log.address;
     launch->stamp_counter = executor->stamps.counter;
-    launch->stored_work = is_stored ? executor->state + executor->state_layout.stored_work : 0;
+    launch->stored_work = executor->state + executor->state_layout.stored_work;
     memcpy(launch->links, executor->layout.links, sizeof launch->links);
     launch->scratch_bytes = (uint32_t)executor->layout.scratch_bytes;
     launch->inbox_bytes = (uint32_t)executor->layout.inbox_bytes;

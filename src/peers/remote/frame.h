@@ -44,6 +44,7 @@ struct state_frame {
     int32_t rank;
     int32_t status;
     struct peer_state state;
+    uint32_t bundle_count;
     uint8_t refuses_calls;
     alignas(uint64_t) char failure[STATUS_TEXT_BYTES];
     char child_failure[STATUS_TEXT_BYTES];
@@ -55,6 +56,7 @@ struct heartbeat_frame {
     int32_t rank;
     uint32_t serial;
     uint32_t latest_call;
+    uint32_t bundle_count;
     uint16_t is_for_all; /* else for its neighbours alone */
     uint8_t is_waiting;
     uint8_t is_of_executions; /* the calls are, since some rank has captured one */

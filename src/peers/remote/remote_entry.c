@@ -61,6 +61,7 @@ void frame_of_state(const struct peer_table *peers, int rank, struct peer_state 
     frame_start(frame, FRAME_STATE);
     frame->state.rank = rank;
     frame->state.state = state;
+    frame->state.bundle_count = atomic_load(&entry->network.bundle_count);
     if (state.presence == PRESENCE_FAILED || state.presence == PRESENCE_UNREACHABLE) {
         frame->state.status = (int32_t)entry->errors.failure.status;
         frame->state.refuses_calls = entry->errors.failure.refuses_calls;
@@ -113,6 +114,7 @@ void frame_of_own_heartbeat(const struct peer_table *peers, struct frame *frame)
     if (heartbeat->is_waiting) {
         heartbeat->wait = swap_times_and_ages(record);
     }
+    heartbeat->bundle_count = atomic_load(&entry->network.bundle_count);
 }
 
 static void update_mailbox(struct peer *entry, const struct mailbox_frame *mailbox) {
@@ -144,8 +146,16 @@ static void update_mailbox(struct peer *entry, const struct mailbox_frame *mailb
     }
 }
 
+/* Before the news that comes with it, so that nobody gives up on a bundle that is on its way. */
+static void update_bundle_count(struct peer *entry, uint32_t count) {
+    if (call_is_before(atomic_load(&entry->network.bundle_count), count)) {
+        atomic_store(&entry->network.bundle_count, count);
+    }
+}
+
 static void update_state(const struct peer_table *peers, struct peer *entry,
                          const struct state_frame *frame) {
+    update_bundle_count(entry, frame->bundle_count);
     if (frame->state.cause_state > atomic_load(&entry->errors.cause_state)) {
         if (cause_state_stands(frame->state.cause_state)) {
             memcpy(entry->errors.cause, frame->cause, sizeof entry->errors.cause);
@@ -186,6 +196,7 @@ static void update_heartbeat(struct peer *entry, const struct heartbeat_frame *h
         return;
     }
     entry->network.heartbeat_serial = heartbeat->serial;
+    update_bundle_count(entry, heartbeat->bundle_count);
     atomic_store(&entry->liveness.heartbeat, clock_now());
     update_history(heartbeat->is_of_executions ? &entry->calls.executions
                                                : &entry->calls.collectives,

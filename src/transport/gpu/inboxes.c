@@ -21,6 +21,7 @@ struct shared_allocation {
 struct allocation_info {
     cu_address address;
     size_t bytes;
+    size_t shared_bytes; /* at its end */
     cu_ipc_handle handle;
     bool has_handle;
     uint8_t places[GPU_MAX_RANKS]; /* of each peer's inbox, counted in inboxes */
@@ -90,7 +91,8 @@ static rondo_status make_own(struct gpu_inboxes *inboxes, const struct inbox_set
         return RONDO_OK;
     }
     struct shared_allocation **own = &inboxes->in_process[peers->local_index];
-    info->bytes = count * setup->inbox_bytes;
+    info->shared_bytes = setup->shared_bytes;
+    info->bytes = count * setup->inbox_bytes + setup->shared_bytes;
     RETURN_IF_FAILED(allocate(own, setup->peers->context, info->bytes));
     info->address = (*own)->address;
     info->has_handle = cuda.ipc_export(&info->handle, info->address) == CU_SUCCESS;
@@ -119,11 +121,16 @@ static cu_address reach(struct gpu_inboxes *inboxes, const struct gpu_peers *pee
     return inboxes->in_process[peer] ? info->address : 0;
 }
 
+static cu_address shared_part(cu_address start, const struct allocation_info *info) {
+    return info->shared_bytes > 0 ? start + info->bytes - info->shared_bytes : 0;
+}
+
 static rondo_status open_on_devices(struct gpu_inboxes *inboxes, const struct inbox_setup *setup,
                                     struct peer_access *access) {
     const struct gpu_peers *peers = setup->peers;
     struct allocation_info own = {0};
     RETURN_IF_FAILED(make_own(inboxes, setup, access, &own));
+    inboxes->shared[peers->local_index] = shared_part(own.address, &own);
     RETURN_IF_FAILED(all_gather_run(peers->peer_table, setup->deadline, &own, sizeof own));
     for (int peer = 0; peer < peers->local_count; peer++) {
         if (!peer_access_holds(access, peer)) {
@@ -133,6 +140,7 @@ static rondo_status open_on_devices(struct gpu_inboxes *inboxes, const struct in
         gpu_peers_read(peers, peer, &theirs, sizeof theirs);
         const cu_address start = reach(inboxes, setup->peers, peer, &theirs);
         if (start) {
+            inboxes->shared[peer] = shared_part(start, &theirs);
             inboxes->own[peer] = own.address + own.places[peer] * setup->inbox_bytes;
             inboxes->theirs[peer] = start + theirs.places[peers->local_index] * setup->inbox_bytes;
         } else {
@@ -177,6 +185,7 @@ rondo_status gpu_inboxes_open(struct gpu_inboxes *inboxes, const struct inbox_se
     /* Device memory of a pair that has failed stays until the close: a free could hold up calls. */
     inboxes->all_have_peer_access = access.is_universal;
     for (int peer = 0; peer < peers->local_count; peer++) {
+        inboxes->shared[peer] = access.is_universal ? inboxes->shared[peer] : 0;
         inboxes->paths[peer] = access.paths[peer];
         inboxes->causes[peer] = access.causes[peer];
         if (access.paths[peer] == GPU_PATH_HOST) {

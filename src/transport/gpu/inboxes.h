@@ -16,6 +16,7 @@ struct gpu_inboxes {
     cu_address theirs[GPU_MAX_RANKS];        /* what this rank writes for that peer */
     enum gpu_pair_path paths[GPU_MAX_RANKS]; /* equal at both ends of a pair */
     enum host_cause causes[GPU_MAX_RANKS];   /* likewise; host_cause_text puts one in words */
+    cu_address shared[GPU_MAX_RANKS]; /* each rank's `shared_bytes`, if all can reach them; or 0 */
     bool all_have_peer_access; /* no pair of this host uses host memory; equal on its ranks */
 
     struct shared_allocation *in_process[GPU_MAX_RANKS];
@@ -29,7 +30,8 @@ struct inbox_setup {
     struct deadline *deadline;
     const struct settings *settings;
     int ordinal;
-    size_t inbox_bytes; /* the same on all ranks; a multiple of SEGMENT_ALIGNMENT */
+    size_t inbox_bytes;  /* the same on all ranks; a multiple of SEGMENT_ALIGNMENT */
+    size_t shared_bytes; /* on this rank's GPU, for all its peers to write; likewise a multiple */
     /* From `offset`, the file has untouched room for local_count * (local_count - 1) inboxes. */
     int file;
     size_t offset;

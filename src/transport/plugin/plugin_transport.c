@@ -122,15 +122,23 @@ static void on_control(struct link_socket *socket) {
     plugin_progress_wake(owner);
 }
 
+static rondo_status provide_connection(void *state, int peer, enum link_use use,
+                                       struct connection **connection) {
+    loop_lock();
+    *connection = find_connection(state, peer, use);
+    loop_unlock();
+    return *connection ? connection_find_buffers(*connection, state) : fail_no_memory("a link");
+}
+
+static rondo_status prepare_link(void *state, int peer, enum link_use use) {
+    struct connection *connection;
+    return provide_connection(state, peer, use, &connection);
+}
+
 static rondo_status connect_link(void *state, int peer, enum link_use use, size_t slot_bytes,
                                  struct link *link) {
-    loop_lock();
-    struct connection *connection = find_connection(state, peer, use);
-    loop_unlock();
-    if (!connection) {
-        return fail_no_memory("a link");
-    }
-    RETURN_IF_FAILED(connection_find_buffers(connection, state));
+    struct connection *connection;
+    RETURN_IF_FAILED(provide_connection(state, peer, use, &connection));
     RETURN_IF_FAILED(endpoint_open(state, peer, use, slot_bytes, connection, link));
     pthread_mutex_lock(&connection->lock);
     connection->endpoint = link->endpoint;
@@ -195,6 +203,8 @@ static void close_transport(void *state) {
 
 rondo_status plugin_transport_open(struct network **network, struct plugin_instance *instance) {
     static const struct transport_ops ops = {.kind = "plugin",
+                                             .needs_lasting_threads = true,
+                                             .prepare = prepare_link,
                                              .connect = connect_link,
                                              .close = close_transport,
                                              .push = push,

@@ -43,7 +43,7 @@ struct Channel {
     int number;
 
     template <class T> __device__ __forceinline__ const T *work_at(uint32_t offset) const {
-        const uint8_t *work = RARELY(launch.stored_work)
+        const uint8_t *work = RARELY(offset >= launch.work_bytes)
                                   ? reinterpret_cast<const uint8_t *>(launch.stored_work)
                                   : channel_memory.work;
         return reinterpret_cast<const T *>(work + offset);
@@ -117,7 +117,7 @@ struct Channel {
 struct Header {
     static_assert(GPU_FLAG_BITS == 16, "a flag is a uint16_t");
     static constexpr unsigned call_bits = GPU_CALL_BITS;
-    static constexpr uint64_t count_mask = (uint64_t(1) << GPU_SLOT_SHIFT) - 1;
+    static constexpr uint64_t count_mask = (uint64_t(1) << GPU_BUNDLE_SHIFT) - 1;
     static constexpr uint32_t call_mask = (1U << call_bits) - 1;
 
     ulonglong2 words;
@@ -134,10 +134,18 @@ struct Header {
         return uint16_t(words.x) == flag && uint16_t(words.y) == flag;
     }
 
+    __device__ __forceinline__ bool is_of_a_part() const {
+        return words.x >> GPU_BUNDLE_SHIFT & 1;
+    }
+
+    __device__ __forceinline__ uint64_t count() const {
+        return (words.x & count_mask) >> 16;
+    }
+
     /* Its call is the one nearest to `own_call`. */
     __device__ __forceinline__ signature read(uint32_t own_call) const {
         const uint32_t ahead = (uint32_t(words.y >> 16) - own_call) << (32 - call_bits);
-        return {(words.x & count_mask) >> 16, own_call + (int32_t(ahead) >> (32 - call_bits)),
+        return {count(), own_call + (int32_t(ahead) >> (32 - call_bits)),
                 uint32_t(words.y >> (16 + call_bits))};
     }
 };
@@ -223,6 +231,9 @@ struct Link {
 
     /* An incoming message must have come. */
     __device__ __forceinline__ Location locate_proxied(unsigned offset, Header header) const {
+        if (header.is_of_a_part()) {
+            return {proxied->bundles + header.count() + GPU_PART_HEADER_BYTES, ACCESS_SLOT};
+        }
         const unsigned slot = receives ? unsigned(header.words.x >> GPU_SLOT_SHIFT)
                                        : index * GPU_SLOTS + next() % GPU_SLOTS;
         const uint64_t slots = receives ? proxied->incoming : proxied->outgoing;
@@ -251,6 +262,14 @@ struct Link {
 
     __device__ __forceinline__ Header peek() const {
         return {load_pair(header_address())};
+    }
+
+    /* Of a message that has come. */
+    __device__ __forceinline__ signature signature_in(Header header, uint32_t own_call) const {
+        if (RARELY(proxied) && header.is_of_a_part()) {
+            header = {load_pair(proxied->bundles + header.count())};
+        }
+        return header.read(own_call);
     }
 
     /* The peer's count at which this end can go on. */
@@ -283,9 +302,10 @@ struct Link {
     }
 
     /* Once a link through the proxy has room. */
-    __device__ void set_extent(uint32_t bytes, uint32_t channel_count) const {
+    __device__ void set_extent(uint32_t bytes, int channel_count, int relay_mark) const {
         store_shared(proxy_flags().extents[next() % GPU_SLOTS].bytes, bytes);
         store_shared(proxy_flags().extents[next() % GPU_SLOTS].channel_count, channel_count);
+        store_shared(proxy_flags().extents[next() % GPU_SLOTS].relay_mark, relay_mark);
     }
 
     /* After the block has written the slot, and come to a barrier. */

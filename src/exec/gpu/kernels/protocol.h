@@ -3,7 +3,8 @@
  *
  * A rank has an *inbox* for each peer, which only that peer writes and only this rank reads. It
  * holds the links from that peer: one for each channel of the collectives, and a few for sends.
- * A *channel* is a block of the kernel. It works only with the same channel of the other ranks.
+ * A *channel* is a block of the kernel. It works only with the same channel of the other ranks,
+ * though links through the proxy keep the channels' messages in one order.
  *
  * Kernels number only the ranks with which they have inboxes, and their own, by their *local
  * index*. Links to all others go through the proxy, and such a peer's number is GPU_PROXIED plus
@@ -40,7 +41,9 @@ enum {
 enum {
     GPU_FLAG_BITS = 16,
     GPU_CALL_BITS = 23,
-    GPU_SLOT_SHIFT = 61 /* in the first word, the proxy says here which slot holds the data */
+    /* In the first word, the proxy says which slot holds the data, or that a bundle does. */
+    GPU_BUNDLE_SHIFT = 60, /* and then the part's offset stands in place of the count */
+    GPU_SLOT_SHIFT = 61
 };
 
 /* Sends may overtake collectives, so each of the two has links of its own. */
@@ -138,7 +141,8 @@ struct gpu_proxy_channel {
     struct gpu_link_flags theirs;
     struct {
         uint32_t bytes;
-        uint32_t channel_count; /* that send such a message */
+        uint16_t channel_count; /* that send such a message */
+        uint16_t relay_mark;    /* enum gpu_relay_mark */
     } extents[GPU_SLOTS];
     struct signature calls[2]; /* in which it last wanted a message, and room */
     uint64_t unused[10];
@@ -155,8 +159,23 @@ struct gpu_proxy_link {
     uint64_t flags;
     uint64_t outgoing; /* the first slot; each channel has GPU_SLOTS */
     uint64_t incoming;
-    uint32_t stride; /* of the slots */
+    uint64_t bundles; /* the relay's for this peer, or the ring of those that bring its parts */
+    uint32_t stride;  /* of the slots */
     uint32_t rank;
+};
+
+/* See exec/gpu/proxy/relay.h. A part begins with a header, whose flags mean nothing. */
+enum {
+    GPU_PART_HEADER_BYTES = 128,
+    GPU_MOST_PARTS = 8,
+    GPU_PART_SIZES = 4
+};
+
+/* A group has a mark on the first send to each other host, or only one that declines. */
+enum gpu_relay_mark {
+    GPU_UNMARKED,
+    GPU_DECLINES_RELAY,
+    GPU_HAS_PART /* add its smallest size; it is written in all the larger ones too */
 };
 
 /* ---- A rank's own device memory ---- */

@@ -349,7 +349,7 @@ struct Queue {
                     return true;
                 }
             } else if (const Header header = link.peek(); header.is_of(link.next())) {
-                theirs = header.read(cursor().signature.call);
+                theirs = link.signature_in(header, cursor().signature.call);
                 return accepts(link.peer, theirs);
             }
         }
@@ -454,6 +454,12 @@ struct Queue {
      */
     __device__ bool await_proxied(gpu_operand operand, signature &theirs) const {
         const Link link = link_of(operand, GPU_IN_SLOTS);
+        if (operand.place != PLACE_LINK) {
+            const uint64_t part = link.proxied->bundles + operand.chunk * GPU_PART_HEADER_BYTES;
+            store_pair(part, Header::of(cursor().signature, 0).words);
+            channel_memory.locations[threadIdx.x] = {part + GPU_PART_HEADER_BYTES, ACCESS_SLOT};
+            return true;
+        }
         Header header = {};
         if (operand.waits) {
             link.tell_proxy(cursor().signature);
@@ -463,7 +469,7 @@ struct Queue {
             if (!header.is_of(link.next())) {
                 return false;
             }
-            theirs = header.read(cursor().signature.call);
+            theirs = link.signature_in(header, cursor().signature.call);
         }
         if (operand.waits && !(link.receives ? accepts(link.peer, theirs) : link.has_room())) {
             return false;
@@ -472,7 +478,8 @@ struct Queue {
             /* The channels from this one on that have a tile of this round send with it. */
             const size_t tiles_left = task().tiling.tile_count - cursor().tile;
             link.set_extent(operand.message_chunks * proxied_stride(operand),
-                            uint32_t(min(tiles_left, size_t(task().channel_count))));
+                            int(min(tiles_left, size_t(task().channel_count))),
+                            cursor().tile == 0 ? task().relay_mark : int(GPU_UNMARKED));
         }
         Location location = link.locate_proxied(operand.chunk * proxied_stride(operand), header);
         if (operand.is_partial && task().partial_bytes > task().element_bytes) {
@@ -642,8 +649,8 @@ struct Queue {
         }
         __syncthreads();
         if (threadIdx.x == adopter) {
-            cursor().signature =
-                link_of(operand, GPU_IN_SLOTS).peek().read(cursor().signature.call);
+            const Link link = link_of(operand, GPU_IN_SLOTS);
+            cursor().signature = link.signature_in(link.peek(), cursor().signature.call);
         }
         __syncthreads();
         const signature adopted = cursor().signature;

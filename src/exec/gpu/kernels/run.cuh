@@ -38,7 +38,7 @@ struct Run {
     /* It ends in a barrier. */
     __device__ __forceinline__ void load_work() const {
         const gpu_launch &launch = channel.launch;
-        const unsigned words = launch.stored_work ? 0 : launch.work_bytes / sizeof(uint4);
+        const unsigned words = launch.work_bytes / sizeof(uint4);
         for (unsigned i = threadIdx.x; i < words; i += blockDim.x) {
             reinterpret_cast<uint4 *>(channel_memory.work)[i] =
                 reinterpret_cast<const uint4 *>(launch.work)[i];

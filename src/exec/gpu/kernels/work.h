@@ -22,13 +22,13 @@ enum {
 struct gpu_operand {
     uint8_t place; /* enum place */
     uint8_t is_source : 1;
-    uint8_t is_partial : 1; /* in a move that combines */
-    uint8_t waits : 1;      /* for its link, as the first chunk of a message does */
-    uint8_t is_reply : 1;   /* see GPU_REPLIES */
-    uint8_t is_proxied : 1;
+    uint8_t is_partial : 1;     /* in a move that combines */
+    uint8_t waits : 1;          /* for its link, as the first chunk of a message does */
+    uint8_t is_reply : 1;       /* see GPU_REPLIES */
+    uint8_t is_proxied : 1;     /* a link, or else a part of a bundle */
     uint8_t holds_partials : 1; /* in any move */
     uint16_t peer;              /* a local index, or an index into the stage's `proxy_links` */
-    uint16_t chunk;             /* in its buffer or message */
+    uint16_t chunk;             /* in its buffer or message; for a part, its offset in headers */
     uint16_t message_chunks;
 };
 
@@ -104,7 +104,8 @@ struct gpu_task_work {
     uint8_t has_all_shares : 1; /* see struct gpu_offers */
     uint8_t protocol;           /* enum gpu_protocol */
     uint8_t alignment;          /* as in a move */
-    uint16_t final_stages;      /* after the others, run once: they wait for the proxy's credits */
+    uint8_t final_stages;       /* after the others, run once: they wait for the proxy's credits */
+    uint8_t relay_mark;         /* enum gpu_relay_mark */
 };
 
 struct gpu_queue_work {
@@ -130,7 +131,7 @@ struct gpu_launch {
     uint64_t failures; /* how many kernels of this context have been released with no result */
     uint64_t stamp_log;
     uint64_t stamp_counter;
-    uint64_t stored_work; /* if it is too large for the arguments; else 0 */
+    uint64_t stored_work; /* has what lies at offsets from `work_bytes` on */
     struct gpu_link_layout links[GPU_TRAFFIC_COUNT];
     uint32_t scratch_bytes; /* of a channel */
     uint32_t inbox_bytes;

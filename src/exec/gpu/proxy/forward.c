@@ -1,13 +1,11 @@
 /* The proxy's end of the protocol in kernels/protocol.h. */
 #include "exec/gpu/proxy/forward.h"
 
+#include "exec/gpu/proxy/relay.h"
+#include "exec/gpu/shared_words.h"
 #include "exec/message_trace.h"
 
 #include <string.h>
-
-/* The flags are shared with kernels, so their words cannot be declared atomic. */
-#define LOAD(word) __atomic_load_n(&(word), __ATOMIC_ACQUIRE)
-#define STORE(word, value) __atomic_store_n(&(word), value, __ATOMIC_RELEASE)
 
 #define FLAG_MASK ((UINT64_C(1) << GPU_FLAG_BITS) - 1)
 
@@ -34,9 +32,12 @@ static struct signature pack(struct header header, uint32_t channel) {
                               .shape = (uint32_t)(header.words[1] >> 32)};
 }
 
-static struct header unpack(const struct signature *packed) {
+/* It gives the words without their flags, and the low bits of the message's number. */
+static struct header unpack(const struct signature *packed, uint16_t *number) {
+    const uint64_t count_mask = (UINT64_C(1) << GPU_BUNDLE_SHIFT) - 1;
     const uint64_t second = (uint64_t)packed->shape << 32 | packed->call;
-    return (struct header){{packed->count & ~FLAG_MASK, second & ~FLAG_MASK}};
+    *number = (uint16_t)(second - 1);
+    return (struct header){{packed->count & count_mask & ~FLAG_MASK, second & ~FLAG_MASK}};
 }
 
 /* Kernels put a message before room, in gates and in what they want. */
@@ -51,7 +52,7 @@ static struct signature read_call(const struct gpu_proxy_channel *flags, enum di
 
 /* Only the first channel numbers the calls, and a header has room for the low bits alone. */
 static void note_message(struct proxy_link *link, enum direction direction, uint32_t channel,
-                         struct header header) {
+                         uint32_t number, struct header header) {
     struct forwarded_direction *own = &link->directions[direction];
     if (channel == 0) {
         const uint32_t near = read_call(proxy_link_channel(link, 0), direction).call;
@@ -59,7 +60,8 @@ static void note_message(struct proxy_link *link, enum direction direction, uint
                                << (32 - GPU_CALL_BITS);
         own->call = near + (uint32_t)((int32_t)ahead >> (32 - GPU_CALL_BITS));
     }
-    own->messages[own->begun++ % LINK_DEPTH] = (struct forwarded_message){channel, own->call};
+    own->messages[own->begun++ % LINK_DEPTH] =
+        (struct forwarded_message){channel, number, own->call};
 }
 
 /* ---- What kernels wait for ---- */
@@ -146,15 +148,18 @@ static uint32_t end_message(struct proxy_link *link, enum direction direction,
 
 /* ---- Sending ---- */
 
+static void return_credit(struct proxy_link *link, uint32_t channel) {
+    struct forwarded_channel *own = &link->channels[channel];
+    own->credited_at[own->credited % GPU_SLOTS] = trace_time();
+    STORE(proxy_link_channel(link, channel)->own.credit, ++own->credited);
+}
+
 static void return_credits(struct proxy_link *link, const struct traced_comm *traced) {
     struct forwarded_direction *outgoing = &link->directions[OUTGOING];
     link_collect_slots(link->end);
     const uint32_t pushed = link->end->endpoint ? link->end->acknowledged : outgoing->begun;
     while (outgoing->ended != pushed) {
-        const uint32_t channel = end_message(link, OUTGOING, traced);
-        struct forwarded_channel *own = &link->channels[channel];
-        own->credited_at[own->credited % GPU_SLOTS] = trace_time();
-        STORE(proxy_link_channel(link, channel)->own.credit, ++own->credited);
+        return_credit(link, end_message(link, OUTGOING, traced));
     }
 }
 
@@ -162,27 +167,37 @@ static void return_credits(struct proxy_link *link, const struct traced_comm *tr
 static bool put_on_link(struct proxy_link *link, const char *data, uint32_t bytes,
                         const struct signature *packed) {
     struct link *end = link->end;
-    struct link_message *message = link_next_message(end);
     if (end->endpoint) {
-        end->endpoint->messages_sent++;
-        end->endpoint->bytes_sent += bytes;
-        message->address = data;
-        message->bytes = bytes;
-        link_send(end, PROTOCOL_ADDRESS, packed);
+        proxy_link_send(link, data, bytes, packed);
         return true;
     }
     size_t *copied = &link->directions[OUTGOING].copied;
     const size_t left = bytes - *copied;
     const size_t part = min_size(left, end->slot_bytes);
     memcpy(link_next_slot(end), data + *copied, part);
-    message->bytes = (uint32_t)left;
+    link_next_message(end)->bytes = (uint32_t)left;
     link_send(end, PROTOCOL_SLOT, packed);
     *copied = part == left ? 0 : *copied + part;
     return part == left;
 }
 
-/* Returns whether it has put anything on the link. */
-static bool send_next(struct proxy_link *link) {
+/* A marked message is the only one of its link that has no credit yet. */
+static enum part_outcome follow_mark(struct proxy_links *links, struct proxy_link *link,
+                                     unsigned mark) {
+    if (mark == GPU_DECLINES_RELAY) {
+        relay_decline(links);
+        return PART_GOES_ALONE;
+    }
+    const enum part_outcome outcome = relay_hold(links, link, mark - GPU_HAS_PART);
+    if (outcome == PART_WAS_PUSHED) {
+        link->channels->sent++;
+        return_credit(link, 0);
+    }
+    return outcome;
+}
+
+/* Returns whether it has got any further. */
+static bool send_next(struct proxy_links *links, struct proxy_link *link) {
     const uint32_t channel = link->next_channel;
     struct forwarded_channel *own = &link->channels[channel];
     const struct gpu_proxy_channel *flags = proxy_link_channel(link, channel);
@@ -195,6 +210,12 @@ static bool send_next(struct proxy_link *link) {
         return false;
     }
     const uint32_t slot = own->sent % GPU_SLOTS;
+    const unsigned mark = LOAD(flags->extents[slot].relay_mark);
+    const enum part_outcome outcome =
+        mark == GPU_UNMARKED ? PART_GOES_ALONE : follow_mark(links, link, mark);
+    if (outcome != PART_GOES_ALONE) {
+        return outcome == PART_WAS_PUSHED;
+    }
     const uint32_t bytes = LOAD(flags->extents[slot].bytes);
     const char *data = link->buffers.outgoing + LINK_HEADROOM +
                        (channel * GPU_SLOTS + slot) * link_buffers_stride(&link->buffers);
@@ -205,17 +226,17 @@ static bool send_next(struct proxy_link *link) {
     if (put_on_link(link, data, bytes, &packed)) {
         link->row_width = channel == 0 ? LOAD(flags->extents[slot].channel_count) : link->row_width;
         link->next_channel = (channel + 1) % link->row_width;
-        note_message(link, OUTGOING, channel, header);
-        own->sent++;
+        note_message(link, OUTGOING, channel, own->sent++, header);
     }
     return true;
 }
 
-static enum flow send_all(struct proxy_link *link, const struct traced_comm *traced) {
+static enum flow send_all(struct proxy_links *links, struct proxy_link *link,
+                          const struct traced_comm *traced) {
     const struct forwarded_direction *outgoing = &link->directions[OUTGOING];
     const uint32_t ended = outgoing->ended;
     bool has_moved = false;
-    while (send_next(link)) {
+    while (send_next(links, link)) {
         has_moved = true;
     }
     if (outgoing->begun != outgoing->ended) {
@@ -232,22 +253,15 @@ static enum flow send_all(struct proxy_link *link, const struct traced_comm *tra
 
 /* ---- Receiving ---- */
 
-static bool ring_has_room(const struct proxy_link *link) {
-    const struct forwarded_direction *incoming = &link->directions[INCOMING];
-    return incoming->begun - incoming->ended < LINK_DEPTH;
-}
-
 /* In the ring's order, though kernels may take the messages in another. */
 static bool free_slots(struct proxy_link *link, const struct traced_comm *traced) {
     struct forwarded_direction *incoming = &link->directions[INCOMING];
     const uint32_t ended = incoming->ended;
     while (incoming->ended != incoming->begun) {
-        const uint32_t channel = incoming->messages[incoming->ended % LINK_DEPTH].channel;
-        struct forwarded_channel *own = &link->channels[channel];
-        if ((uint32_t)LOAD(proxy_link_channel(link, channel)->theirs.credit) == own->freed) {
+        const struct forwarded_message *oldest = &incoming->messages[incoming->ended % LINK_DEPTH];
+        if (!proxy_link_has_taken(link, oldest->channel, oldest->number)) {
             break;
         }
-        own->freed++;
         end_message(link, INCOMING, traced);
         if (link->end->endpoint) {
             link_take(link->end);
@@ -268,46 +282,41 @@ static bool copy_to_ring(struct proxy_link *link, const struct link_message *mes
     return is_last;
 }
 
-static void post_header(struct proxy_link *link, uint32_t channel, struct header header) {
-    struct forwarded_channel *own = &link->channels[channel];
-    const uint64_t slot = link->directions[INCOMING].begun % LINK_DEPTH;
-    const uint64_t count_mask = (UINT64_C(1) << GPU_SLOT_SHIFT) - 1;
-    uint64_t *words = proxy_link_channel(link, channel)->own.headers[own->delivered % GPU_HEADERS];
-    STORE(words[1], header.words[1] | flag_of(own->delivered));
-    STORE(words[0],
-          slot << GPU_SLOT_SHIFT | (header.words[0] & count_mask) | flag_of(own->delivered));
-    note_message(link, INCOMING, channel, header);
-    own->delivered++;
-}
-
 /* A message from the network stays on its link while it is in the ring, which holds its payload. */
 static enum flow deliver_next(struct proxy_link *link) {
     const struct forwarded_direction *incoming = &link->directions[INCOMING];
     struct endpoint *endpoint = link->end->endpoint;
     const uint32_t ahead = endpoint ? incoming->begun - incoming->ended : 0;
-    if (!ring_has_room(link) || !link_holds(link->end, ahead + 1)) {
+    if (!proxy_link_has_free_slot(link) || !link_holds(link->end, ahead + 1)) {
         return FLOW_WAITS;
     }
     const struct link_message *message = link_message_ahead(link->end, ahead);
-    const struct header header = unpack(&message->signature);
+    uint16_t number;
+    const struct header header = unpack(&message->signature, &number);
     const uint32_t channel = message->signature.count & FLAG_MASK;
     if (endpoint && channel >= link->channel_count) {
         endpoint->status = fail(RONDO_ERROR_PEER, "rank %d sent a message for channel %u of %u",
                                 link->peer, channel, link->channel_count);
         return FLOW_FAILED;
     }
+    if (!proxy_link_expects(link, channel, number)) {
+        return FLOW_WAITS; /* for a part of a bundle that comes before it */
+    }
     if (is_traced(link)) {
         trace_filled(link, INCOMING, channel, message->bytes);
     }
     if (endpoint || copy_to_ring(link, message)) {
-        post_header(link, channel, header);
+        const uint64_t slot = incoming->begun % LINK_DEPTH;
+        const uint32_t delivered = proxy_link_deliver(
+            link, channel, slot << GPU_SLOT_SHIFT | header.words[0], header.words[1]);
+        note_message(link, INCOMING, channel, delivered, header);
     }
     return FLOW_MOVED;
 }
 
 /* A pull that nobody waits for must not judge a peer that has left. */
 static bool should_pull(const struct proxy_links *links, struct proxy_link *link) {
-    if (!link->end->endpoint || !ring_has_room(link)) {
+    if (!link->end->endpoint || !proxy_link_has_free_slot(link)) {
         return false;
     }
     if (link->eager_pulls > 0) {
@@ -332,62 +341,102 @@ static enum flow receive_all(const struct proxy_links *links, struct proxy_link 
 
 /* ---- All links ---- */
 
-static rondo_status forward_link(struct proxy_links *links, struct proxy_link *link,
-                                 const struct traced_comm *traced) {
-    if (UNLIKELY(!link->end)) {
-        RETURN_IF_FAILED(links_connect(&links->ends, link->peer, link->use));
-        link->end = &links->ends.by_peer[link->use][link->peer];
-    }
-    const enum flow sent = send_all(link, traced);
+static enum flow forward_slots(struct proxy_links *links, struct proxy_link *link,
+                               const struct traced_comm *traced) {
+    const enum flow sent = send_all(links, link, traced);
     const enum flow received = sent == FLOW_FAILED ? sent : receive_all(links, link, traced);
-    if (received == FLOW_FAILED) {
-        return link->end->endpoint->status;
-    }
-    if (sent == FLOW_MOVED || received == FLOW_MOVED) {
-        links->moves++;
-        link->eager_pulls = EAGER_PULLS;
-        link->directions[OUTGOING].is_over = link->directions[INCOMING].is_over = false;
-    }
     open_gate_if_served(link, OUTGOING);
     open_gate_if_served(link, INCOMING);
+    if (link->bundles[INCOMING] && channel_waits(link, 0, INCOMING)) {
+        link->bundles[INCOMING]->is_wanted = true;
+    }
     if (is_traced(link)) {
         trace_requests(link);
     }
-    return RONDO_OK;
+    return received == FLOW_WAITS ? sent : received;
+}
+
+/* What moves on one link can be what a kernel waits for on another. */
+static void forget_ends(struct proxy_links *links) {
+    FOR_EACH_PROXY_LINK(link, links) {
+        link->directions[OUTGOING].is_over = link->directions[INCOMING].is_over = false;
+    }
+}
+
+static rondo_status forward_link(struct proxy_links *links, struct proxy_link *link,
+                                 const struct traced_comm *traced) {
+    if (UNLIKELY(!link->end)) {
+        if (!atomic_load(&link->is_in_use)) {
+            return RONDO_OK;
+        }
+        RETURN_IF_FAILED(links_connect(&links->ends, link->peer, link->use));
+        link->end = &links->ends.by_peer[link->use][link->peer];
+    }
+    const bool is_for_bundles = link->use == LINK_FOR_BUNDLES;
+    const enum flow flow =
+        is_for_bundles ? relay_forward(links, link, traced) : forward_slots(links, link, traced);
+    if (flow == FLOW_MOVED) {
+        links->moves++;
+        link->eager_pulls = EAGER_PULLS;
+        link->directions[OUTGOING].is_over = link->directions[INCOMING].is_over = false;
+        if (is_for_bundles) {
+            forget_ends(links);
+        }
+    }
+    return flow == FLOW_FAILED ? link->end->endpoint->status : RONDO_OK;
 }
 
 rondo_status forward_all(struct proxy_links *links, const struct traced_comm *traced) {
     FOR_EACH_PROXY_LINK(link, links) {
         RETURN_IF_FAILED(forward_link(links, link, traced));
     }
+    relay_agree(links);
     return RONDO_OK;
 }
 
 /* While the ring is full, what a kernel lacks may have come. */
+static bool is_over(const struct proxy_links *links, const struct proxy_link *link,
+                    enum direction direction) {
+    if (!link->end || first_waiting_channel(link, direction) == link->channel_count ||
+        (direction == INCOMING && !proxy_link_has_free_slot(link)) ||
+        (direction == OUTGOING && link->holds_part && links->relay.stage != RELAY_AGREED)) {
+        return false;
+    }
+    /* The news of a rank's end comes after its count of bundles. */
+    const bool is_gone = peer_is_gone(links->peers, link->peer);
+    struct endpoint *endpoint;
+    const int holder = relay_find_holder(links, link, direction, &endpoint);
+    if (holder >= 0 ? !peer_is_gone(links->peers, holder) : !is_gone) {
+        return false;
+    }
+    endpoint = holder >= 0 ? endpoint : link->end->endpoint;
+    return !endpoint || endpoint_is_finished(endpoint, direction);
+}
+
 void forward_note_ends(struct proxy_links *links) {
     FOR_EACH_PROXY_LINK(link, links) {
-        for (enum direction direction = 0; link->end && direction < DIRECTIONS; direction++) {
-            struct endpoint *endpoint = link->end->endpoint;
-            link->directions[direction].is_over =
-                peer_is_gone(links->peers, link->peer) &&
-                first_waiting_channel(link, direction) < link->channel_count &&
-                (direction == OUTGOING || ring_has_room(link)) &&
-                (!endpoint || endpoint_is_finished(endpoint, direction));
+        for (enum direction direction = 0; direction < DIRECTIONS; direction++) {
+            link->directions[direction].is_over = is_over(links, link, direction);
         }
     }
 }
 
-bool forward_find_wait(const struct proxy_link *link, enum direction direction,
-                       struct forward_wait *wait) {
+bool forward_find_wait(const struct proxy_links *links, const struct proxy_link *link,
+                       enum direction direction, struct forward_wait *wait) {
     const uint32_t channel = first_waiting_channel(link, direction);
     if (channel == link->channel_count) {
         return false;
     }
-    *wait =
-        (struct forward_wait){.call = read_call(proxy_link_channel(link, channel), direction),
-                              .is_of_first_channel = channel == 0,
-                              .is_gated = LOAD(proxy_link_flags(link)->closed[place_of(direction)]),
-                              .is_in_vain = link->directions[direction].is_over};
+    const int holder = relay_find_holder(links, link, direction, &(struct endpoint *){NULL});
+    const bool is_in_vain = link->directions[direction].is_over;
+    *wait = (struct forward_wait){
+        .call = read_call(proxy_link_channel(link, channel), direction),
+        .peer =
+            is_in_vain && holder >= 0 && peer_is_gone(links->peers, holder) ? holder : link->peer,
+        .involves_relay = holder >= 0,
+        .is_of_first_channel = channel == 0,
+        .is_gated = LOAD(proxy_link_flags(link)->closed[place_of(direction)]),
+        .is_in_vain = is_in_vain};
     wait->call.call = read_call(proxy_link_channel(link, 0), direction).call;
     return true;
 }
