@@ -69,7 +69,7 @@ def create(options: Any, backend_options: Any = None) -> Any:
 def stream_marker(group: Any, stream: Any) -> Callable[[str | None], None] | None:
     """For `rondo.trace`: begins and ends ranges on the stream. None if the group uses no GPU."""
     cuda = torch.device("cuda")
-    backend = group._get_backend(cuda) if cuda in group._device_types else None
+    backend: Any = group._get_backend(cuda) if cuda in group._device_types else None
     handle = backend.current_stream() if hasattr(backend, "mark_stream") else None
     if handle is None:
         return None

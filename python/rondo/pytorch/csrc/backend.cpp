@@ -96,6 +96,14 @@ WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &optio
     if (only(tensors).is_sparse()) {
         return allreduce_sparse(tensors, options);
     }
+    const CallOptions given(options);
+    const bool may_be_direct = !given.is_async && given.timeout <= kNoTimeout;
+    if (const auto call =
+            may_be_direct ? plain_all_reduce(tensors[0], options.reduceOp) : std::nullopt) {
+        if (const uint64_t sequence_number = engine()->run_directly(*call, false)) {
+            return c10::make_intrusive<Work>(c10d::OpType::ALLREDUCE, tensors, sequence_number);
+        }
+    }
     return launch(options, [&](auto &make) { return make.all_reduce(tensors, options.reduceOp); });
 }
 

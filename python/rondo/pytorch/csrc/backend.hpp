@@ -9,7 +9,7 @@
 
 namespace rondo::pytorch {
 
-class Backend : public c10d::Backend {
+class Backend final : public c10d::Backend {
   public:
     using Ptr = c10::intrusive_ptr<c10d::Backend>;
     using OptionsPtr = c10::intrusive_ptr<Options>;

@@ -37,6 +37,25 @@ std::shared_ptr<Device> Engine::device_in_use() {
     return device_;
 }
 
+// Rank 0 sends the id by way of the host's communicator.
+std::shared_ptr<Device> Engine::connect(c10::Device device) try {
+    const Tensor message = at::zeros({sizeof(rondo_unique_id)}, at::kByte);
+    auto *id = static_cast<rondo_unique_id *>(message.data_ptr());
+    if (group_.rank > 0) {
+        transfer(*host_, Kind::RECV, message, 0, DEVICE_ID_TAG)->wait();
+    } else if (group_.size() > 1) {
+        check(rondo_unique_id_create(id));
+        for (int peer = 1; peer < group_.size(); peer++) {
+            transfer(*host_, Kind::SEND, message, peer, DEVICE_ID_TAG)->wait();
+        }
+    }
+    auto communicator = std::make_unique<Communicator>(*id, group_, device.index());
+    communicator->await_set_up(timeout_, [&] { host_->communicator().check_error(); });
+    return std::make_shared<Device>(device, std::move(communicator));
+} catch (const Error &error) {
+    throw Error(error, "A group's first CUDA operation connects all of its ranks, which failed. ");
+}
+
 std::shared_ptr<Device> Engine::device(c10::Device wanted) {
     if (std::shared_ptr<Device> made = device_in_use()) {
         if (wanted != made->device()) {
@@ -51,20 +70,7 @@ std::shared_ptr<Device> Engine::device(c10::Device wanted) {
     const WithoutGil released;
     const std::lock_guard connecting(connecting_);
     if (!device_in_use()) {
-        const auto check_host = [&] { host_->communicator().check_error(); };
-        const Tensor message = at::zeros({sizeof(rondo_unique_id)}, at::kByte);
-        auto *id = static_cast<rondo_unique_id *>(message.data_ptr());
-        if (group_.rank > 0) {
-            transfer(*host_, Kind::RECV, message, 0, DEVICE_ID_TAG)->wait();
-        } else if (group_.size() > 1) {
-            check(rondo_unique_id_create(id));
-            for (int peer = 1; peer < group_.size(); peer++) {
-                transfer(*host_, Kind::SEND, message, peer, DEVICE_ID_TAG)->wait();
-            }
-        }
-        auto communicator = std::make_unique<Communicator>(*id, group_, wanted.index());
-        communicator->await_set_up(timeout_, check_host);
-        const auto made = std::make_shared<Device>(wanted, std::move(communicator));
+        const std::shared_ptr<Device> made = connect(wanted);
         const std::lock_guard lock(mutex_);
         device_ = made;
     }
@@ -97,6 +103,15 @@ WorkPtr Engine::launch(Operation &&operation, bool is_async) {
     number(operation, false);
     return target ? target->launch(std::move(operation), is_async)
                   : host_->launch_collective(std::move(operation), is_async);
+}
+
+uint64_t Engine::run_directly(const Call &call, bool ignores_other_threads) {
+    if (at::hasCallbacks() || !host_->may_block(ignores_other_threads)) {
+        return 0;
+    }
+    const uint64_t sequence_number = ++collective_count_;
+    host_->communicator().run(call, nullptr);
+    return sequence_number;
 }
 
 // As with NCCL, a CUDA tensor's tag is ignored.

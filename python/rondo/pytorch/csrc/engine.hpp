@@ -31,6 +31,10 @@ class Engine {
 
     WorkPtr launch(Operation &&operation, bool is_async);
 
+    // Makes a collective on the host without an operation's cost. Gives its sequence number, or 0
+    // if it needs an operation after all.
+    uint64_t run_directly(const Call &call, bool ignores_other_threads);
+
     // They run side by side, and a send gives what its tensor held before any of them. There is a
     // work for each transfer of a CPU tensor, and one for all the others.
     std::vector<WorkPtr> launch(const std::vector<Transfer> &transfers);
@@ -53,6 +57,7 @@ class Engine {
 
   private:
     Call &add_transfer(Operation &operation, const Transfer &transfer, const Tensor &tensor) const;
+    std::shared_ptr<Device> connect(c10::Device device);
     void number(Operation &operation, bool is_transfer);
 
     const Group group_;

@@ -16,6 +16,10 @@ class Error : public std::runtime_error {
         : std::runtime_error(opening_for(status) + text), status_(status) {
     }
 
+    Error(const Error &cause, const std::string &context)
+        : std::runtime_error(context + cause.what()), status_(cause.status_) {
+    }
+
     rondo_status status() const {
         return status_;
     }

@@ -127,10 +127,13 @@ class HostWork : public Work {
 
 // ---- Launching ----
 
+bool Host::may_block(bool ignores_other_threads) {
+    const std::lock_guard lock(mutex_);
+    return collectives_.empty() && (ignores_other_threads ? completer::is_idle() : is_alone());
+}
+
 WorkPtr Host::launch_collective(Operation &&operation, bool is_async) {
-    std::unique_lock lock(mutex_);
-    if (!is_async && !operation.timeout && collectives_.empty() && is_alone()) {
-        lock.unlock();
+    if (!is_async && !operation.timeout && may_block(false)) {
         operation.run(*communicator_, nullptr);
         return c10::make_intrusive<Work>(operation.type, std::move(operation.results),
                                          operation.sequence_number);
@@ -138,6 +141,7 @@ WorkPtr Host::launch_collective(Operation &&operation, bool is_async) {
     const bool needs_watching = is_async && (operation.has_steps() || operation.span);
     const auto work = c10::make_intrusive<HostWork>(shared_from_this(), std::move(operation));
     work->needs_watching_ = needs_watching;
+    std::unique_lock lock(mutex_);
     // A callback's collectives go before those that its future holds up.
     const bool goes_before =
         calling_back && calling_back->host_.get() == this && calling_back->queue_ == &collectives_;

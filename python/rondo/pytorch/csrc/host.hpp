@@ -23,6 +23,10 @@ class Host : public std::enable_shared_from_this<Host> {
         return *communicator_;
     }
 
+    // Says whether a collective may be a blocking call of the library, which is the cheapest way.
+    // Other threads' calls wait for such a call, so they must not exist unless the caller says so.
+    bool may_block(bool ignores_other_threads);
+
     WorkPtr launch_collective(Operation &&operation, bool is_async);
 
     // A send or receive starts at once, and is ordered with no collective.

@@ -23,8 +23,9 @@ void report(Host &host, const Group &group, uint32_t tag) {
         }
         fail(RONDO_ERROR_TIMEOUT, "rank ", verdict.item<int32_t>(), " did not come in time");
     } catch (const Error &error) {
-        fail(error.status(), "Rank ", group.rank, " successfully reached monitoredBarrier, but ",
-             "received errors while waiting for send/recv from rank 0. ", error.what());
+        throw Error(error,
+                    c10::str("Rank ", group.rank, " successfully reached monitoredBarrier, ",
+                             "but received errors while waiting for send/recv from rank 0. "));
     }
 }
 

@@ -85,10 +85,14 @@ uintptr_t end_of(const Tensor &tensor) {
     return address_of(tensor) + (last + 1) * tensor.element_size();
 }
 
+bool is_dense(const Tensor &tensor) {
+    return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
+}
+
 // Says whether the tensor's memory is its elements, aligned and in order.
 bool is_plain(const Tensor &tensor) {
-    return tensor.is_contiguous() && !tensor.is_neg() && !tensor.is_conj() &&
-           address_of(tensor) % tensor.element_size() == 0;
+    const uintptr_t misalignment = address_of(tensor) & (tensor.element_size() - 1);
+    return tensor.is_contiguous() && !tensor.is_neg() && !tensor.is_conj() && misalignment == 0;
 }
 
 void run_steps(std::vector<Step> &steps) {
@@ -111,6 +115,17 @@ bool is_library_type(at::ScalarType dtype) {
     return library_type(dtype).has_value();
 }
 
+std::optional<Call> plain_all_reduce(const Tensor &tensor, c10d::ReduceOp::RedOpType op) {
+    const std::optional<rondo_type> type = library_type(tensor.scalar_type());
+    if (!type || !tensor.is_cpu() || !is_dense(tensor) || !is_plain(tensor) ||
+        op == c10d::ReduceOp::PREMUL_SUM) {
+        return std::nullopt;
+    }
+    void *data = tensor.mutable_data_ptr();
+    const auto count = static_cast<size_t>(tensor.numel());
+    return Call{Kind::ALL_REDUCE, data, data, count, *type, 0, library_operator(op)};
+}
+
 Operation::Operation(const char *name, c10d::OpType type, at::TensorList inputs,
                      at::TensorList results)
     : name(name), type(type), inputs(inputs.begin(), inputs.end()), results(results.vec()) {
@@ -124,8 +139,7 @@ Operation::Operation(const char *name, c10d::OpType type, at::TensorList inputs,
                 fail(RONDO_ERROR_ARGUMENT, name, ": tensors are on ", device, " and ",
                      tensor.device());
             }
-            if (tensor.layout() != (takes_sparse ? at::kSparse : at::kStrided) ||
-                tensor.is_nested() || tensor.is_quantized()) {
+            if (takes_sparse ? tensor.layout() != at::kSparse : !is_dense(tensor)) {
                 fail(RONDO_ERROR_USAGE, name, ": Rondo takes no nested or quantized tensors, and ",
                      "sparse ones only in all_reduce, in the COO layout");
             }

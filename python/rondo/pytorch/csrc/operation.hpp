@@ -80,6 +80,9 @@ struct Operation {
 // Says whether the library can reduce elements of this type.
 bool is_library_type(at::ScalarType dtype);
 
+// The one call that reduces a CPU tensor in place, if it needs no copy and no factor.
+std::optional<Call> plain_all_reduce(const Tensor &tensor, c10d::ReduceOp::RedOpType op);
+
 // The caller's tensors may need gradients or be from inference mode, on whichever thread.
 using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 

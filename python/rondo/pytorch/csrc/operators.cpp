@@ -1,6 +1,6 @@
 // torch.ops.rondo: blocking collectives without torch.distributed's Python. They return nothing, so
 // torch.compile needs no fake kernels for them.
-#include "work.hpp"
+#include "backend.hpp"
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <torch/library.h>
@@ -9,7 +9,7 @@ namespace rondo::pytorch {
 
 namespace {
 
-c10d::ReduceOp operator_named(std::string_view name) {
+c10d::ReduceOp::RedOpType operator_named(std::string_view name) {
     using Op = c10d::ReduceOp;
     static constexpr std::pair<std::string_view, Op::RedOpType> operators[] = {
         {"sum", Op::SUM}, {"avg", Op::AVG},   {"product", Op::PRODUCT}, {"min", Op::MIN},
@@ -33,9 +33,16 @@ template <typename Options> Options blocking() {
 using Collective = WorkPtr(c10d::Backend &backend, c10::IValue *arguments);
 
 WorkPtr all_reduce(c10d::Backend &backend, c10::IValue *arguments) {
-    Tensors tensors{arguments[0].toTensor()};
+    const Tensor &tensor = arguments[0].toTensor();
+    const auto op = operator_named(arguments[1].toStringView());
+    auto *ours = dynamic_cast<Backend *>(&backend);
+    const std::optional<Call> call = ours ? plain_all_reduce(tensor, op) : std::nullopt;
+    if (call && ours->engine()->run_directly(*call, true)) {
+        return nullptr;
+    }
+    Tensors tensors{tensor};
     auto options = blocking<c10d::AllreduceOptions>();
-    options.reduceOp = operator_named(arguments[1].toStringView());
+    options.reduceOp = op;
     return backend.allreduce(tensors, options);
 }
 
@@ -70,7 +77,7 @@ template <Collective *collective> void kernel(const c10::OperatorHandle &op, c10
     const auto group = c10d::resolve_process_group(arguments[count - 1].toStringRef());
     const auto backend = group->getBackend(arguments[0].toTensor().device().type());
     const WorkPtr work = collective(*backend, arguments);
-    // Another backend may give no work, or one that is still under way.
+    // Another backend may give a work that is still under way.
     if (work && !dynamic_cast<Work *>(work.get())) {
         work->wait();
     }
