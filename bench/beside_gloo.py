@@ -44,7 +44,7 @@ def slowest_seconds(call: Callable[[], Any], repeats: int) -> float:
     return float(seconds)
 
 
-def race(label: str, calls: Calls, options: argparse.Namespace) -> None:
+def median_microseconds(calls: Calls, options: argparse.Namespace) -> dict[str, float]:
     repeats = {}
     for name, call in calls.items():
         slowest_seconds(call, 2)
@@ -53,7 +53,11 @@ def race(label: str, calls: Calls, options: argparse.Namespace) -> None:
         {name: slowest_seconds(call, repeats[name]) for name, call in calls.items()}
         for _ in range(options.rounds)
     ]
-    medians = {name: 1e6 * statistics.median(each[name] for each in rounds) for name in calls}
+    return {name: 1e6 * statistics.median(each[name] for each in rounds) for name in calls}
+
+
+def race(label: str, calls: Calls, options: argparse.Namespace) -> None:
+    medians = median_microseconds(calls, options)
     row = f"{label:<24}{medians['gloo']:12.1f}"
     for name in list(calls)[1:]:
         row += f"{medians[name]:12.1f}{medians['gloo'] / medians[name]:8.2f}x"
