@@ -1,25 +1,18 @@
 """The backend "rondo" under torchrun."""
 
+import os
 import re
 import sys
 from pathlib import Path
 
 import pytest
 
+HERE = Path(__file__).resolve().parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-FILES = (
-    "torch_calls",
-    "torch_transfers",
-    "torch_models",
-    "torch_tools",
-    "torch_groups",
-    "torch_failures",
-)
+FOR_ANY_SIZE = ("torch_calls", "torch_models", "torch_failures")
+FILES = {2: ("torch_tools", *FOR_ANY_SIZE), 3: ("torch_transfers", *FOR_ANY_SIZE, "torch_groups")}
 
-
-@pytest.fixture(autouse=True)
-def _need_torch(need):
-    need("torch")
+pytestmark = pytest.mark.usefixtures("built_backend")
 
 
 def on_one_host(size):
@@ -28,7 +21,13 @@ def on_one_host(size):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_on_cpus(run, cases, size):
-    run([*on_one_host(size), *cases(*FILES)])
+    run([*on_one_host(size), *cases(*FILES[size])])
+
+
+def test_pytorch_s_own_suite(need, run):
+    need("expecttest")
+    output = run([sys.executable, HERE / "pytorch_suite.py"], RONDO_REPLACE_GLOO="1", seconds=900)
+    assert int(re.search(r"^(\d+) passed", output, re.M)[1]) >= 90
 
 
 def test_across_two_namespaces(run, cases, two_hosts):
@@ -37,13 +36,29 @@ def test_across_two_namespaces(run, cases, two_hosts):
         [*host.enter, *TORCHRUN, *meeting, f"--node-rank={index}", f"--nproc-per-node={2 - index}"]
         for index, host in enumerate(two_hosts)
     ]
-    arguments = cases("torch_calls", "torch_models")
+    arguments = cases("torch_calls", "torch_transfers", "torch_models")
     run(*([*command, *arguments] for command in commands), NCCL_SOCKET_IFNAME="eth0")
 
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_with_cuda_tensors(gpu, run, cases, size):
-    run([*on_one_host(size), *cases(*FILES)], TEST_DEVICE="cuda")
+    run([*on_one_host(size), *cases("torch_cuda", *FILES[size])], TEST_DEVICE="cuda")
+
+
+@pytest.mark.skipif(not os.environ.get("TEST_LONG"), reason="slow: set TEST_LONG=1")
+def test_with_cuda_tensors_on_the_simulator(build_dir, rondo_run, run, cases, tmp_path):
+    from ranks import simulated_cuda
+
+    if simulated_cuda.torch.version.cuda or not (build_dir / "bin/rondo-sim").exists():
+        pytest.skip("it needs the simulator, and a PyTorch that was built without CUDA")
+    simulated_cuda.build(build_dir / "tests/sim/libcuda.so.1", tmp_path / "cuda.so")
+    files = cases("torch_cuda", "torch_calls", "torch_tools", "torch_groups", "torch_failures")
+    # The simulated device has no sparse tensors, and PyTorch takes it for no accelerator.
+    chosen = ["-k", "not sparse and not made_again"]
+    variables = {"TEST_DEVICE": "cuda", "TEST_SIMULATED_CUDA": str(tmp_path / "cuda.so")}
+    for size in (2, 3):
+        machine = [build_dir / "bin/rondo-sim", "--gpus", str(size), "--delays", "1"]
+        run([*machine, *rondo_run(size), *files, *chosen], **variables)
 
 
 def test_nothing_runs_behind_a_failed_cuda_operation(gpu, run):
@@ -104,8 +119,15 @@ def test_the_analyser_finds_the_communication_in_a_profile_of_ddp(run, rondo_pat
 
 
 def test_the_benchmark_compares_every_part(run):
-    script = Path(__file__).resolve().parents[2] / "bench/beside_gloo.py"
+    script = HERE.parents[1] / "bench/beside_gloo.py"
     flags = ["--sizes", "8", "--rounds", "1", "--seconds", "0"]
     output = run([*on_one_host(2), script, *flags], GLOO_SOCKET_IFNAME="lo")
     rows = re.findall(r"^(\S.*?) +[\d.]+ +[\d.]+ +[\d.]+x", output, re.M)
     assert rows == ["all-reduce of 8 B", "DDP step", "decoded token"]
+
+
+def test_the_benchmark_of_a_call_s_cost_has_every_row(run):
+    flags = ["--sizes", "1024", "--rounds", "1", "--seconds", "0", "--without-deepspeed"]
+    output = run([*on_one_host(1), HERE.parents[1] / "bench/call_cost.py", *flags])
+    rows = re.findall(r"^(\d+) B of (\w+) +[\d.]+", output, re.M)
+    assert rows == [("8", "float32"), *2 * [("1024", "float32")], ("1024", "bfloat16")]

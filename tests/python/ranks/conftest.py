@@ -22,6 +22,10 @@ def device():
     import torch.distributed as dist
 
     chosen = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
+    if simulator := os.environ.get("TEST_SIMULATED_CUDA"):
+        import simulated_cuda
+
+        simulated_cuda.install(simulator, int(os.environ["WORLD_SIZE"]))
     if chosen.type == "cuda":
         chosen = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(chosen)

@@ -1,6 +1,7 @@
 """Asynchrony, refusals, timeouts and aborts. A case that breaks a group makes its own."""
 
 import signal
+import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -164,10 +165,20 @@ def test_another_error_that_ends_a_wait_is_not_taken_for_the_result(group, rank,
     assert tensor[0] == size
 
 
+def test_ctrl_c_ends_a_blocking_call(group, rank):
+    if rank == 0:
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            presser = subprocess.Popen(["sh", "-c", "sleep 0.2; kill -INT $PPID"])
+            dist.all_reduce(ones("cpu"), group=group)
+        presser.wait()
+        signal.signal(signal.SIGINT, previous)
+
+
 def test_refusals_leave_the_group_usable(device, size):
-    tensor = ones(device)
+    tensor, sparse = ones(device), ones("cpu").to_sparse()
     for message, call in {
-        "sparse tensor takes only SUM": lambda: dist.all_reduce(tensor.to_sparse(), ReduceOp.MAX),
+        "sparse tensor takes only SUM": lambda: dist.all_reduce(sparse, ReduceOp.MAX),
         "op is and, which float32": lambda: dist.all_reduce(tensor, ReduceOp.BAND),
         "op is avg, which bool": lambda: dist.all_reduce(tensor.bool(), ReduceOp.AVG),
         "must have": lambda: dist.all_gather_into_tensor(ones(device, 5), tensor),

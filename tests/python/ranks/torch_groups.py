@@ -13,6 +13,7 @@ import rondo
 from rondo.pytorch import backend
 
 PATIENCE = timedelta(seconds=120)
+kept_until_exit = []
 
 
 def total_of(group, rank, device="cpu"):
@@ -135,15 +136,27 @@ def test_reconfigure(device, rank, size):
 
 
 def test_rondo_serves_one_device_type_beside_another_backend(device, rank, size):
-    has_nccl = device.type == "cuda" and torch.cuda.device_count() >= size
+    has_nccl = (
+        device.type == "cuda" and dist.is_nccl_available() and torch.cuda.device_count() >= size
+    )
     other = "nccl" if has_nccl else "gloo"
     group = dist.new_group(backend=f"cpu:rondo,cuda:{other}")
     assert group._get_backend(torch.device("cpu")).name() == "rondo"
     assert group._get_backend(torch.device("cuda")).name() == other
-    for where in ("cpu", device):
+    for where in ("cpu", device) if has_nccl else ("cpu",):
         assert total_of(group, rank, where) == (1 << size) - 1
     dist.barrier()
     dist.destroy_process_group(group)
+
+
+def test_a_process_may_exit_with_work_under_way(device, rank, size):
+    """The job fails if a rank then hangs or crashes."""
+    abandoned = backend.create(options_for("abandoned", list(range(size)), rank))
+    work = abandoned.recv([torch.zeros(4)[::2]], (rank + 1) % size, 0)
+    work.get_future().then(lambda _: None)
+    kept_until_exit.append(abandoned)
+    assert not work.is_completed()
+    dist.barrier()
 
 
 def test_destroyed_groups_leave_no_descriptors(device, rank):

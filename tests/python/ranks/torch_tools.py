@@ -25,7 +25,8 @@ def test_fake_and_meta_tensors_send_nothing(group):
         dist.all_reduce(torch.ones(2), group=group)
         torch.ops.rondo.all_reduce_(torch.ones(2), "sum", group.group_name)
     dist.all_reduce(torch.ones(2, device="meta"), group=group)
-    assert group._get_sequence_number_for_group() == 1
+    counter = group if torch.__version__ >= "2.14" else group._get_backend(torch.device("cpu"))
+    assert counter._get_sequence_number_for_group() == 1
 
 
 def test_wait_tensor_waits_for_an_asynchronous_call(device, rank, size):
