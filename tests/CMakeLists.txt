@@ -172,6 +172,26 @@ add_proxy_test(failures a_killed_rank_is_named an_abort_from_another_thread_with
 add_proxy_test(streams a_call_returns_once_enqueued a_scalar_on_the_device)
 add_proxy_test(trace calls_and_replays_are_traced the_queues_of_a_group_are_traced)
 
+# With each job on two hosts, over a plugin that takes only device memory.
+function(add_gpudirect_test suite)
+  add_sim_test(gpudirect_${suite} "--gpus 4" ${suite} ${ARGN})
+  if(TARGET rondo-sim)
+    set_property(TEST sim_gpudirect_${suite} PROPERTY ENVIRONMENT TEST_HOSTS=halves NCCL_NET=Strict
+                 NCCL_NET_PLUGIN=${PROJECT_BINARY_DIR}/tests/mocks/libnccl-net-strict.so
+                 STRICT_NET_GPU=only NCCL_NET_GDR_LEVEL=SYS)
+  endif()
+endfunction()
+
+add_gpudirect_test(failures a_mismatch_names_its_rank a_killed_rank_is_named
+                   what_was_sent_before_leaving_arrives
+                   an_abort_from_another_thread_with_a_graph_alive)
+add_gpudirect_test(groups eight_small_sends_need_no_receive a_long_group_in_a_graph
+                   a_large_exchange_with_one_hardware_queue)
+add_gpudirect_test(held_streams calls_with_an_output a_replay a_replay_after_a_healthy_destroy
+                   a_thread_that_is_stuck_in_the_driver)
+add_gpudirect_test(keyed replicas abort_and_reset)
+add_gpudirect_test(shrink after_a_death without_blocking)
+
 # ---- The examples, by what they print, and short runs of the soak and of a benchmark ----
 
 function(add_example_test name output)

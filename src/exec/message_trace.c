@@ -19,7 +19,6 @@ struct message_times *message_trace_filled(struct endpoint *endpoint, enum direc
         (struct message_times){.start = start,
                                .had_slot_at = min_time(max_time(had_slot_at, start), filled_at),
                                .filled_at = filled_at,
-                               .flushed_at = filled_at,
                                .step = step};
     return times;
 }
@@ -28,7 +27,9 @@ void message_trace_end(struct endpoint *endpoint, enum direction direction, uint
                        uint16_t comm, uint32_t call) {
     struct message_times *times = message_times_of(endpoint, direction, step);
     const int64_t end = direction == OUTGOING ? finished_at(endpoint, OUTGOING, step) : trace_now();
-    times->end = max_time(end, times->flushed_at);
+    const int64_t flush_end = direction == INCOMING ? endpoint->flushed_at[step % LINK_DEPTH] : 0;
+    const int64_t flushed_at = max_time(times->filled_at, flush_end);
+    times->end = max_time(end, flushed_at);
     const struct event event = {
         .type = direction == OUTGOING ? EVENT_NET_SEND : EVENT_NET_RECV,
         .channel = endpoint->channels_used[direction][step % LINK_DEPTH],
@@ -37,7 +38,7 @@ void message_trace_end(struct endpoint *endpoint, enum direction direction, uint
         .comm = comm,
         .peer = (uint16_t)endpoint->peer,
         .sequence = call,
-        .net = {.phase_ends = {times->had_slot_at, times->filled_at, times->flushed_at},
+        .net = {.phase_ends = {times->had_slot_at, times->filled_at, flushed_at},
                 .bytes = times->bytes,
                 .is_for_transfer = endpoint->use != LINK_FOR_COLLECTIVES,
                 .step = step}};

@@ -227,6 +227,7 @@ struct endpoint {
     struct posted_receive posted_receives[LINK_DEPTH];
     uint8_t channels_used[DIRECTIONS][LINK_DEPTH];
     int64_t finished_at[DIRECTIONS][LINK_DEPTH]; /* 0 unless that was before the push or pull */
+    int64_t flushed_at[LINK_DEPTH];              /* 0 unless it came into device memory */
 
     /* Kept by whoever sends. */
     uint64_t messages_sent;

@@ -328,6 +328,8 @@ void connection_receive(struct connection *connection) {
     }
     if (connector->stage == STAGE_OPEN &&
         (!connector->flush || is_done(connection, connector, connector->flush))) {
+        connector->flushed_at[connector->completed % LINK_DEPTH] =
+            connector->slots.is_on_device ? clock_now() : 0;
         connector->flush = NULL;
         connector->completed++;
     }
@@ -342,6 +344,7 @@ void connection_deliver(struct connection *connection) {
         char *payload = incoming_slot(connection, end->sent);
         const struct header *header = header_of(connector, end->sent, payload);
         endpoint->finished_at[INCOMING][place] = connector->arrived_at[place];
+        endpoint->flushed_at[place] = connector->flushed_at[place];
         link_next_message(end)->address = payload;
         link_next_message(end)->bytes = header->bytes;
         link_send(end, PROTOCOL_ADDRESS, &header->signature);

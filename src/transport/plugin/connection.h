@@ -68,8 +68,9 @@ struct connector {
     uint32_t requests_done;
     char *payload;                  /* of the message that a sender filled last */
     void *flush;                    /* a receiver's request, while its oldest message needs one */
-    int64_t arrived_at[LINK_DEPTH]; /* by message number, in device memory */
-    uint32_t filled;                /* these count messages; only a sender fills */
+    int64_t flushed_at[LINK_DEPTH]; /* these two are by message number, for device memory */
+    int64_t arrived_at[LINK_DEPTH];
+    uint32_t filled; /* these count messages; only a sender fills */
     uint32_t posted;
     uint32_t completed;    /* and flushed */
     uint32_t to_flush;     /* `completed`, when the rank began to leave */
