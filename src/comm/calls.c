@@ -84,6 +84,11 @@ static rondo_status check_unusual_op(const rondo_comm *comm, struct operation *o
     return RONDO_OK;
 }
 
+static bool is_from_any_rank(const struct operation *operation) {
+    return operation->kind == KIND_RECV && operation->is_tagged &&
+           operation->root == RONDO_ANY_RANK;
+}
+
 INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, rondo_op op) {
     const struct kind_info *kind = &kinds[operation->kind];
     const enum comm_state state = atomic_load(&comm->state);
@@ -98,9 +103,8 @@ INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, r
         return fail(RONDO_ERROR_ARGUMENT, "%s: datatype is %d, which is not a type", kind->name,
                     (int)operation->type);
     }
-    const bool is_from_any_rank =
-        operation->kind == KIND_RECV && operation->is_tagged && operation->root == RONDO_ANY_RANK;
-    if (UNLIKELY((unsigned)operation->root >= (unsigned)comm->rank_count) && !is_from_any_rank) {
+    if (UNLIKELY((unsigned)operation->root >= (unsigned)comm->rank_count) &&
+        !is_from_any_rank(operation)) {
         return fail(RONDO_ERROR_ARGUMENT, "%s: %s is %d, but must be from 0 to %d", kind->name,
                     kind_is_transfer(operation->kind) ? "peer" : "root", operation->root,
                     comm->rank_count - 1);
