@@ -52,10 +52,6 @@ static bool parse_op(struct call *call, PyObject *object) {
         call->tag = (uint32_t)tag;
         return is_parsed;
     }
-    if (PyBytes_CheckExact(object)) {
-        call->scalar = PyBytes_AsString(object);
-        return true;
-    }
     return parse_int(object, &call->op);
 }
 
@@ -86,12 +82,12 @@ void call_clear(struct call *call) {
     PyMem_Free(call->counts);
 }
 
-static rondo_status make(const struct call *call, rondo_op op, rondo_comm *comm,
-                         rondo_stream stream) {
+rondo_status call_make(const struct call *call, rondo_comm *comm, rondo_stream stream) {
     const void *input = call->input;
     void *output = call->output;
     const size_t count = call->count;
     const rondo_type type = call->type;
+    const rondo_op op = call->op;
     switch (call->kind) {
     case CALL_ALL_REDUCE:
         return rondo_all_reduce(comm, input, output, count, type, op, stream);
@@ -126,19 +122,6 @@ static rondo_status make(const struct call *call, rondo_op op, rondo_comm *comm,
         return rondo_recv_tagged(comm, output, count, type, call->root, call->tag, (int *)input);
     }
     return rondo_report_error(RONDO_ERROR_ARGUMENT, "there is no such kind of call");
-}
-
-rondo_status call_make(const struct call *call, rondo_comm *comm, rondo_stream stream) {
-    if (!call->scalar) {
-        return make(call, call->op, comm, stream);
-    }
-    rondo_op op;
-    rondo_status status = rondo_op_create_premul_sum(comm, &op, call->scalar, call->type, false);
-    if (status == RONDO_OK) {
-        status = make(call, op, comm, stream);
-        rondo_op_destroy(comm, op);
-    }
-    return status;
 }
 
 rondo_status call_submit(const struct call *call, rondo_comm *comm, const rondo_key *key,

@@ -30,7 +30,6 @@ struct call {
     size_t *counts; /* an uneven call's: one a rank, and for all-to-all then the output's */
     rondo_type type;
     rondo_op op;
-    const void *scalar; /* not NULL: a pre-multiplied sum. It belongs to the tuple. */
     uint32_t tag;
     int root;
 };

@@ -277,7 +277,6 @@ bool comm_type_add(PyObject *module) {
         {"run", METHOD(comm_run), METH_FASTCALL, NULL},
         {"run_as_request", METHOD(comm_run_as_request), METH_O, NULL},
         {"start", METHOD(comm_start), METH_FASTCALL, NULL},
-        {"start_with_timeout", METHOD(comm_start_with_timeout), METH_FASTCALL, NULL},
         {"submit", METHOD(comm_submit), METH_VARARGS, NULL},
         {"mark_stream", METHOD(comm_mark_stream), METH_VARARGS, NULL},
         {"poll", METHOD(comm_poll), METH_NOARGS, NULL},

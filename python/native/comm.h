@@ -31,8 +31,7 @@ extern _Thread_local const struct comm *comm_under_handlers;
 
 /* comm_calls.c */
 PyObject *comm_run(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
-PyObject *comm_run_as_request(struct comm *comm, PyObject *call);
-PyObject *comm_start_with_timeout(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
+PyObject *comm_run_as_request(struct comm *comm, PyObject *tuple);
 PyObject *comm_start(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
 PyObject *comm_submit(struct comm *comm, PyObject *arguments);
 

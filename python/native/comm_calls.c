@@ -2,54 +2,11 @@
 #include "call.h"
 #include "comm.h"
 
-#define USUAL_TIMEOUT (-1.0) /* the communicator's own */
-
-struct batch {
-    struct call *calls;
-    Py_ssize_t count;
-    struct call few[2]; /* spares the usual batch an allocation */
-};
-
-static void batch_clear(struct batch *batch) {
-    for (Py_ssize_t i = 0; i < batch->count; i++) {
-        call_clear(&batch->calls[i]);
+static bool expect_two_arguments(Py_ssize_t count) {
+    if (count != 2) {
+        PyErr_Format(PyExc_TypeError, "expected 2 arguments, but got %zd", count);
     }
-    if (batch->calls != batch->few) {
-        PyMem_Free(batch->calls);
-    }
-}
-
-/* The first argument is not a call. Whatever it returns, the batch must be cleared. */
-static bool batch_parse(struct batch *batch, const struct comm *comm, PyObject *const *arguments,
-                        Py_ssize_t count) {
-    batch->count = 0;
-    batch->calls = batch->few;
-    if (count == 0) {
-        PyErr_SetString(PyExc_TypeError, "the first argument is missing");
-        return false;
-    }
-    const size_t bytes = (size_t)(count - 1) * sizeof(struct call);
-    if (bytes > sizeof batch->few) {
-        batch->calls = PyMem_Malloc(bytes);
-    }
-    if (!batch->calls) {
-        PyErr_NoMemory();
-        return false;
-    }
-    for (Py_ssize_t i = 1; i < count; i++) {
-        if (!call_parse(&batch->calls[batch->count++], arguments[i], comm->rank_count)) {
-            return false;
-        }
-    }
-    return true;
-}
-
-/* The group's end reports a call that failed. */
-static void batch_open_group(const struct batch *batch, rondo_comm *handle, rondo_stream stream) {
-    rondo_group_start();
-    for (Py_ssize_t i = 0; i < batch->count; i++) {
-        call_make(&batch->calls[i], handle, stream);
-    }
+    return count == 2;
 }
 
 /* A blocking call, during which its thread has let go of the GIL. */
@@ -78,20 +35,14 @@ static int run_signal_handlers(void *context) {
     return must_end;
 }
 
-static PyObject *run(struct comm *comm, const struct batch *batch, rondo_stream stream) {
+static PyObject *run(struct comm *comm, const struct call *call, rondo_stream stream) {
     rondo_comm *handle = comm_take_turn(comm);
     if (!handle) {
         return NULL;
     }
     struct waiter waiter = {.comm = comm, .thread = PyEval_SaveThread()};
     rondo_thread_set_interrupt(run_signal_handlers, &waiter);
-    rondo_status status;
-    if (batch->count == 1) {
-        status = call_make(batch->calls, handle, stream);
-    } else {
-        batch_open_group(batch, handle, stream);
-        status = rondo_group_end();
-    }
+    const rondo_status status = call_make(call, handle, stream);
     rondo_thread_set_interrupt(NULL, NULL);
     PyEval_RestoreThread(waiter.thread);
     PyObject *result = waiter.has_raised ? NULL : none_or_raise(status);
@@ -100,13 +51,16 @@ static PyObject *run(struct comm *comm, const struct batch *batch, rondo_stream 
 }
 
 PyObject *comm_run(struct comm *comm, PyObject *const *arguments, Py_ssize_t count) {
-    struct batch batch;
-    PyObject *result = NULL;
-    if (batch_parse(&batch, comm, arguments, count)) {
-        rondo_stream stream = PyLong_AsVoidPtr(arguments[0]);
-        result = PyErr_Occurred() ? NULL : run(comm, &batch, stream);
+    if (!expect_two_arguments(count)) {
+        return NULL;
     }
-    batch_clear(&batch);
+    struct call call;
+    PyObject *result = NULL;
+    if (call_parse(&call, arguments[1], comm->rank_count)) {
+        rondo_stream stream = PyLong_AsVoidPtr(arguments[0]);
+        result = PyErr_Occurred() ? NULL : run(comm, &call, stream);
+    }
+    call_clear(&call);
     request_release_buffers();
     return result;
 }
@@ -135,28 +89,15 @@ static PyObject *await_request(struct comm *comm, rondo_request *request) {
     }
 }
 
-static rondo_status start_request(const struct batch *batch, rondo_comm *handle, double timeout,
-                                  rondo_request **request) {
-    double usual_timeout;
-    const bool has_own_timeout = timeout >= 0 &&
-                                 rondo_comm_timeout(handle, &usual_timeout) == RONDO_OK &&
-                                 rondo_comm_set_timeout(handle, timeout) == RONDO_OK;
-    batch_open_group(batch, handle, NULL);
-    const rondo_status status = rondo_group_end_async(request);
-    if (has_own_timeout) {
-        rondo_comm_set_timeout(handle, usual_timeout);
-    }
-    return status;
-}
-
-static bool start_in_turn(struct comm *comm, const struct batch *batch, double timeout,
-                          rondo_request **request) {
+static bool start_in_turn(struct comm *comm, const struct call *call, rondo_request **request) {
     rondo_comm *handle = comm_take_turn(comm);
     if (!handle) {
         return false;
     }
     PyThreadState *thread = PyEval_SaveThread();
-    const rondo_status status = start_request(batch, handle, timeout, request);
+    rondo_group_start();
+    call_make(call, handle, NULL); /* the group's end reports its error */
+    const rondo_status status = rondo_group_end_async(request);
     PyEval_RestoreThread(thread);
     if (status != RONDO_OK) {
         raise_last_error(status);
@@ -165,46 +106,33 @@ static bool start_in_turn(struct comm *comm, const struct batch *batch, double t
     return status == RONDO_OK;
 }
 
-PyObject *comm_run_as_request(struct comm *comm, PyObject *call) {
+PyObject *comm_run_as_request(struct comm *comm, PyObject *tuple) {
     request_release_buffers();
-    struct batch batch;
+    struct call call;
     rondo_request *request = NULL;
     PyObject *result = NULL;
-    if (batch_parse(&batch, comm, (PyObject *[]){NULL, call}, 2) &&
-        start_in_turn(comm, &batch, USUAL_TIMEOUT, &request)) {
+    if (call_parse(&call, tuple, comm->rank_count) && start_in_turn(comm, &call, &request)) {
         result = await_request(comm, request);
     }
     rondo_request_free(request);
-    batch_clear(&batch);
+    call_clear(&call);
     return result;
 }
 
-/* The first argument is the buffers. */
-static PyObject *start(struct comm *comm, double timeout, PyObject *const *arguments,
-                       Py_ssize_t count) {
-    request_release_buffers();
-    struct batch batch;
-    rondo_request **slot;
-    const bool is_parsed = batch_parse(&batch, comm, arguments, count);
-    PyObject *request = is_parsed ? request_new(&comm->object, arguments[0], &slot) : NULL;
-    if (request && !start_in_turn(comm, &batch, timeout, slot)) {
-        Py_CLEAR(request);
-    }
-    batch_clear(&batch);
-    return request;
-}
-
 PyObject *comm_start(struct comm *comm, PyObject *const *arguments, Py_ssize_t count) {
-    return start(comm, USUAL_TIMEOUT, arguments, count);
-}
-
-PyObject *comm_start_with_timeout(struct comm *comm, PyObject *const *arguments, Py_ssize_t count) {
-    if (count == 0) {
-        PyErr_SetString(PyExc_TypeError, "the timeout is missing");
+    if (!expect_two_arguments(count)) {
         return NULL;
     }
-    const double timeout = PyFloat_AsDouble(arguments[0]);
-    return PyErr_Occurred() ? NULL : start(comm, timeout, arguments + 1, count - 1);
+    request_release_buffers();
+    struct call call;
+    rondo_request **slot;
+    const bool is_parsed = call_parse(&call, arguments[1], comm->rank_count);
+    PyObject *request = is_parsed ? request_new(&comm->object, arguments[0], &slot) : NULL;
+    if (request && !start_in_turn(comm, &call, slot)) {
+        Py_CLEAR(request);
+    }
+    call_clear(&call);
+    return request;
 }
 
 static PyObject *request_or_raise(PyObject *request, rondo_status status) {

@@ -60,8 +60,6 @@ static PyMethodDef functions[] = {
     {"create_from_environment", comm_create_from_environment, METH_VARARGS, NULL},
     {"buffer_address", buffer_address, METH_O, NULL},
     {"describe_dlpack", describe_dlpack, METH_O, NULL},
-    {"next_callback", next_callback, METH_NOARGS, NULL},
-    {"post_callback", post_callback, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -44,6 +44,3 @@ PyObject *request_new(PyObject *comm, PyObject *buffers, rondo_request ***handle
 
 /* Lets go of the buffers of requests that were dropped unfinished, and have now finished. */
 void request_release_buffers(void);
-
-PyObject *next_callback(PyObject *module, PyObject *arguments);
-PyObject *post_callback(PyObject *module, PyObject *callback);

@@ -1,6 +1,6 @@
 /*
  * The Request type. The library's threads never take the GIL, since that would stall other work and
- * is unsafe while Python exits. They only put a completion in a queue.
+ * is unsafe while Python exits. They only put a dropped request's buffers in a list.
  */
 #include "native.h"
 
@@ -10,117 +10,72 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
-struct completion_queue {
-    pthread_mutex_t lock;
-    pthread_cond_t is_filled;
-    TAILQ_HEAD(, completion) completions;
-    atomic_size_t count; /* it changes under the lock, and can be read without */
-};
-
-/* References that a Python thread must be given once a request is complete. */
-struct completion {
-    PyObject *contents;
-    PyObject *owner; /* the communicator or request, which must last as long */
-    struct completion_queue *queue;
-    TAILQ_ENTRY(completion) in_queue;
+/* References that a Python thread must let go of once a request is complete. */
+struct held_buffers {
+    PyObject *buffers;
+    PyObject *comm; /* which must last as long */
+    TAILQ_ENTRY(held_buffers) link;
 };
 
 struct request {
     PyObject object;
     rondo_request *handle;
-    struct completion *buffers; /* NULL once it has been seen to succeed */
+    struct held_buffers *buffers; /* NULL once it has been seen to succeed */
 };
 
 static PyTypeObject *request_type;
-static struct completion_queue callbacks;
-static struct completion_queue spent_buffers;
 
-/* In a forked child too, where the threads that used them are gone. */
-static void reset_queues(void) {
-    const struct completion_queue empty = {.lock = PTHREAD_MUTEX_INITIALIZER,
-                                           .is_filled = PTHREAD_COND_INITIALIZER};
-    callbacks = empty;
-    spent_buffers = empty;
-    TAILQ_INIT(&callbacks.completions);
-    TAILQ_INIT(&spent_buffers.completions);
+static struct {
+    pthread_mutex_t lock;
+    TAILQ_HEAD(, held_buffers) list;
+    atomic_size_t count; /* it changes under the lock, and can be read without */
+} spent;
+
+/* In a forked child too, where the threads that used the list are gone. */
+static void reset_spent(void) {
+    pthread_mutex_init(&spent.lock, NULL);
+    TAILQ_INIT(&spent.list);
+    spent.count = 0;
 }
 
-static struct completion *completion_new(struct completion_queue *queue, PyObject *contents,
-                                         PyObject *owner) {
-    struct completion *completion = malloc(sizeof *completion);
-    if (!completion) {
-        PyErr_NoMemory();
-        return NULL;
-    }
-    *completion = (struct completion){
-        .contents = Py_NewRef(contents), .owner = Py_XNewRef(owner), .queue = queue};
-    return completion;
+static void let_go(struct held_buffers *held) {
+    Py_DECREF(held->buffers);
+    Py_DECREF(held->comm);
+    free(held);
 }
 
-static void completion_free(struct completion *completion) {
-    Py_DECREF(completion->contents);
-    Py_XDECREF(completion->owner);
-    free(completion);
+static void add_to_spent(rondo_status Py_UNUSED(status), void *context) {
+    struct held_buffers *held = context;
+    pthread_mutex_lock(&spent.lock);
+    TAILQ_INSERT_TAIL(&spent.list, held, link);
+    spent.count++;
+    pthread_mutex_unlock(&spent.lock);
 }
 
-static void deliver(rondo_status Py_UNUSED(status), void *context) {
-    struct completion *completion = context;
-    struct completion_queue *queue = completion->queue;
-    pthread_mutex_lock(&queue->lock);
-    TAILQ_INSERT_TAIL(&queue->completions, completion, in_queue);
-    queue->count++;
-    pthread_mutex_unlock(&queue->lock);
-    pthread_cond_signal(&queue->is_filled);
-}
-
-static struct completion *collect(struct completion_queue *queue) {
-    pthread_mutex_lock(&queue->lock);
-    while (queue->count == 0) {
-        pthread_cond_wait(&queue->is_filled, &queue->lock);
-    }
-    struct completion *completion = TAILQ_FIRST(&queue->completions);
-    TAILQ_REMOVE(&queue->completions, completion, in_queue);
-    queue->count--;
-    pthread_mutex_unlock(&queue->lock);
-    return completion;
-}
-
-/* Only the holder of the GIL collects these, so what it has counted is still there. */
+/* Only the holder of the GIL takes from the list, so what it has counted is still there. */
 void request_release_buffers(void) {
-    while (spent_buffers.count > 0) {
-        completion_free(collect(&spent_buffers));
+    while (spent.count > 0) {
+        pthread_mutex_lock(&spent.lock);
+        struct held_buffers *held = TAILQ_FIRST(&spent.list);
+        TAILQ_REMOVE(&spent.list, held, link);
+        spent.count--;
+        pthread_mutex_unlock(&spent.lock);
+        let_go(held);
     }
-}
-
-PyObject *next_callback(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-    PyThreadState *thread = PyEval_SaveThread();
-    struct completion *completion = collect(&callbacks);
-    PyEval_RestoreThread(thread);
-    PyObject *callback = Py_NewRef(completion->contents);
-    completion_free(completion);
-    return callback;
-}
-
-PyObject *post_callback(PyObject *Py_UNUSED(module), PyObject *callback) {
-    struct completion *completion = completion_new(&callbacks, callback, NULL);
-    if (!completion) {
-        return NULL;
-    }
-    deliver(RONDO_OK, completion);
-    Py_RETURN_NONE;
 }
 
 PyObject *request_new(PyObject *comm, PyObject *buffers, rondo_request ***handle) {
-    struct completion *completion = completion_new(&spent_buffers, buffers, comm);
-    if (!completion) {
-        return NULL;
+    struct held_buffers *held = malloc(sizeof *held);
+    if (!held) {
+        return PyErr_NoMemory();
     }
+    *held = (struct held_buffers){.buffers = Py_NewRef(buffers), .comm = Py_NewRef(comm)};
     struct request *request = (struct request *)PyType_GenericAlloc(request_type, 0);
     if (!request) {
-        completion_free(completion);
+        let_go(held);
         return NULL;
     }
-    request->buffers = completion;
+    request->buffers = held;
     *handle = &request->handle;
     return &request->object;
 }
@@ -128,10 +83,10 @@ PyObject *request_new(PyObject *comm, PyObject *buffers, rondo_request ***handle
 /* A bytearray, for one, cannot be resized while it is held. After an error a GPU may still write.
  */
 static PyObject *report(struct request *request, rondo_status status) {
-    struct completion *buffers = request->buffers;
+    struct held_buffers *buffers = request->buffers;
     if (status == RONDO_OK && buffers) {
         request->buffers = NULL;
-        completion_free(buffers);
+        let_go(buffers);
     }
     return done_or_raise(status);
 }
@@ -177,24 +132,11 @@ static PyObject *request_cancel(struct request *request, PyObject *Py_UNUSED(arg
     return none_or_raise(rondo_request_cancel(request->handle));
 }
 
-/* The callback holds the request, which therefore is never dropped unfinished. */
-static PyObject *request_notify(struct request *request, PyObject *callback) {
-    struct completion *completion = completion_new(&callbacks, callback, &request->object);
-    if (!completion) {
-        return NULL;
-    }
-    const rondo_status status = rondo_request_set_callback(request->handle, deliver, completion);
-    if (status != RONDO_OK) {
-        completion_free(completion);
-    }
-    return none_or_raise(status);
-}
-
 static void request_dealloc(struct request *request) {
     if (request->handle && rondo_request_test(request->handle) == RONDO_IN_PROGRESS) {
-        rondo_request_set_callback(request->handle, deliver, request->buffers);
+        rondo_request_set_callback(request->handle, add_to_spent, request->buffers);
     } else if (request->buffers) {
-        completion_free(request->buffers);
+        let_go(request->buffers);
     }
     rondo_request_free(request->handle);
     free_object(&request->object);
@@ -206,15 +148,14 @@ bool request_type_add(PyObject *module) {
         {"wait", METHOD(request_wait), METH_VARARGS, NULL},
         {"set_timeout", METHOD(request_set_timeout), METH_VARARGS, NULL},
         {"cancel", METHOD(request_cancel), METH_NOARGS, NULL},
-        {"notify", METHOD(request_notify), METH_O, NULL},
         {NULL, NULL, 0, NULL},
     };
     static PyType_Slot slots[] = {
         {Py_tp_methods, methods}, {Py_tp_dealloc, request_dealloc}, {0, NULL}};
     static PyType_Spec spec = {"rondo._native.Request", sizeof(struct request), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    reset_queues();
-    pthread_atfork(NULL, NULL, reset_queues);
+    reset_spent();
+    pthread_atfork(NULL, NULL, reset_spent);
     request_type = (PyTypeObject *)PyType_FromSpec(&spec);
     return request_type && PyModule_AddType(module, request_type) == 0;
 }

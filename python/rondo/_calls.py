@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 from rondo.errors import ArgumentError
 
 # Kind, input address, output address, count, type, operator, and root or peer. An uneven kind has
-# a count for each rank, or two. Bytes in place of the operator are a pre-multiplied sum's scalar.
-# A tagged kind has its tag there. A tagged receive's input is where its sender's rank goes, or 0.
-Call = tuple[int, int, int, int | tuple[int, ...], int, int | bytes, int]
+# a count for each rank, or two. A tagged kind has its tag in place of the operator, and a tagged
+# receive's input is where its sender's rank goes, or 0.
+Call = tuple[int, int, int, int | tuple[int, ...], int, int, int]
 
 (
     ALL_REDUCE,
