@@ -12,7 +12,7 @@
 #define LONGEST_CLOSE (100 * MILLISECOND)
 
 enum {
-    MOST_CALLERS = 4
+    SPARE_CALLERS = 4 /* beyond one for each listener that waits */
 };
 
 struct handle {
@@ -24,14 +24,21 @@ struct handle {
 
 _Static_assert(sizeof(struct handle) <= NET_HANDLE_BYTES, "the ABI's limit");
 
+/* All of a device's listeners share one of UCX's, and tell their callers apart by the key. */
 struct listener {
     struct device *device;
-    ucp_listener_h ucx;
     uint32_t number;
     uint64_t key;
-    struct connection *callers[MOST_CALLERS]; /* who have yet to show the key */
-    ucp_conn_request_h conn_request;          /* not yet answered */
-    unsigned caller_count;
+    bool is_waiting;           /* for its caller, and so in the device's list */
+    struct connection *caller; /* who has shown the key, until accept gives it out */
+    TAILQ_ENTRY(listener) in_waiting;
+};
+
+/* Someone who has yet to show a key. */
+struct caller {
+    ucp_conn_request_h conn_request; /* until it is answered */
+    struct connection *connection;
+    TAILQ_ENTRY(caller) in_all;
 };
 
 /* ---- Endpoints. The device is locked. ---- */
@@ -172,35 +179,60 @@ int connection_connect(int index, void *opaque_handle, void **sender) {
 /* ---- The receiver ---- */
 
 /* Closing an endpoint would call into the worker, which a callback may not do. */
-static void note_knock(ucp_conn_request_h conn_request, void *opaque_listener) {
-    struct listener *listener = opaque_listener;
-    if (listener->conn_request) {
-        ucp_listener_reject(listener->ucx, listener->conn_request);
+static void note_caller(ucp_conn_request_h conn_request, void *opaque_device) {
+    struct reception *reception = &((struct device *)opaque_device)->reception;
+    struct caller *caller = reception->listener_count > 0 ? malloc(sizeof *caller) : NULL;
+    if (!caller) {
+        ucp_listener_reject(reception->ucx, conn_request);
+        return;
     }
-    listener->conn_request = conn_request;
+    *caller = (struct caller){.conn_request = conn_request};
+    TAILQ_INSERT_TAIL(&reception->callers, caller, in_all);
+    reception->caller_count++;
 }
 
-static ucs_status_t start_listening(struct listener *listener, struct handle *handle) {
-    struct device *device = listener->device;
+/*
+ * UCX's listener is never destroyed. A socket that it has accepted would still point to it, and the
+ * process would crash when that socket's request came.
+ */
+static ucs_status_t open_reception(struct device *device) {
+    struct reception *reception = &device->reception;
+    if (reception->ucx) {
+        return UCS_OK;
+    }
+    TAILQ_INIT(&reception->listeners);
+    TAILQ_INIT(&reception->callers);
     const union socket_address *own = &device->interface->address;
     const ucp_listener_params_t parameters = {.field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR |
                                                             UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
                                               .sockaddr = {&own->any, bytes_of(own)},
-                                              .conn_handler = {note_knock, listener}};
-    ucs_status_t status = ucp_listener_create(device->worker, &parameters, &listener->ucx);
-    if (status != UCS_OK) {
-        return status;
-    }
+                                              .conn_handler = {note_caller, device}};
+    return ucp_listener_create(device->worker, &parameters, &reception->ucx);
+}
+
+static ucs_status_t start_listening(struct listener *listener, struct handle *handle) {
+    struct device *device = listener->device;
     ucp_listener_attr_t bound = {.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR};
-    status = ucp_listener_query(listener->ucx, &bound);
+    ucs_status_t status = open_reception(device);
+    status = status == UCS_OK ? ucp_listener_query(device->reception.ucx, &bound) : status;
     if (status != UCS_OK) {
-        ucp_listener_destroy(listener->ucx);
         return status;
     }
     listener->number = ++device->last_connection;
+    listener->is_waiting = true;
+    TAILQ_INSERT_TAIL(&device->reception.listeners, listener, in_waiting);
+    device->reception.listener_count++;
     *handle = (struct handle){.number = listener->number, .key = listener->key};
     memcpy(&handle->address, &bound.sockaddr, sizeof handle->address);
     return UCS_OK;
+}
+
+static void stop_waiting(struct listener *listener) {
+    if (listener->is_waiting) {
+        listener->is_waiting = false;
+        TAILQ_REMOVE(&listener->device->reception.listeners, listener, in_waiting);
+        listener->device->reception.listener_count--;
+    }
 }
 
 int connection_listen(int index, void *opaque_handle, void **opaque_listener) {
@@ -229,44 +261,73 @@ int connection_listen(int index, void *opaque_handle, void **opaque_listener) {
     return NET_SUCCESS;
 }
 
-/* The newest caller takes the place of the oldest, so that silent ones cannot fill the list. */
-static ucs_status_t answer_knock(struct listener *listener) {
+/* It closes what the caller still has. That may add callers, at the end of the list. */
+static void remove_caller(struct reception *reception, struct caller *caller) {
+    TAILQ_REMOVE(&reception->callers, caller, in_all);
+    reception->caller_count--;
+    if (caller->conn_request) {
+        ucp_listener_reject(reception->ucx, caller->conn_request);
+    }
+    if (caller->connection) {
+        close_connection(caller->connection, false);
+    }
+    free(caller);
+}
+
+/* The oldest go first, so that silent ones cannot keep a peer out. */
+static void remove_excess_callers(struct reception *reception) {
+    const int most = reception->listener_count > 0 ? reception->listener_count + SPARE_CALLERS : 0;
+    while (reception->caller_count > most) {
+        remove_caller(reception, TAILQ_FIRST(&reception->callers));
+    }
+}
+
+static ucs_status_t answer(struct device *device, struct caller *caller) {
     const ucp_ep_params_t from = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST,
-                                  .conn_request = listener->conn_request};
-    listener->conn_request = NULL;
-    struct connection *caller = NULL;
-    const ucs_status_t status = open_connection(listener->device, from, &caller);
+                                  .conn_request = caller->conn_request};
+    caller->conn_request = NULL;
+    const ucs_status_t status = open_connection(device, from, &caller->connection);
     if (status != UCS_OK) {
+        /* It may have been a stranger. If it was the peer, its connect fails. */
+        report(NET_LOG_WARN, "turned a caller away: %s", ucs_status_string(status));
         return status;
     }
     const ucp_request_param_t whole = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                        .flags = UCP_STREAM_RECV_FLAG_WAITALL};
+    struct connection *connection = caller->connection;
     size_t bytes = 0;
-    caller->number = listener->number;
-    caller->key_operation =
-        ucp_stream_recv_nbx(caller->endpoint, &caller->key, sizeof caller->key, &bytes, &whole);
-    struct connection **place = &listener->callers[listener->caller_count++ % MOST_CALLERS];
-    if (*place) {
-        close_connection(*place, false);
-    }
-    *place = caller;
+    connection->key_operation = ucp_stream_recv_nbx(connection->endpoint, &connection->key,
+                                                    sizeof connection->key, &bytes, &whole);
     return UCS_OK;
 }
 
-static struct connection *take_caller_with_key(struct listener *listener) {
-    for (int i = 0; i < MOST_CALLERS; i++) {
-        struct connection *caller = listener->callers[i];
-        const ucs_status_t status = caller ? check_key_operation(caller) : UCS_INPROGRESS;
-        if (status == UCS_INPROGRESS) {
-            continue;
+static void hand_to_listener(struct reception *reception, struct caller *caller) {
+    struct listener *listener;
+    TAILQ_FOREACH(listener, &reception->listeners, in_waiting) {
+        if (listener->key == caller->connection->key) {
+            listener->caller = caller->connection;
+            listener->caller->number = listener->number;
+            caller->connection = NULL;
+            stop_waiting(listener);
+            return;
         }
-        listener->callers[i] = NULL;
-        if (status == UCS_OK && caller->key == listener->key) {
-            return caller;
-        }
-        close_connection(caller, false);
     }
-    return NULL;
+}
+
+static void serve_callers(struct device *device) {
+    struct reception *reception = &device->reception;
+    remove_excess_callers(reception);
+    for (struct caller *caller = TAILQ_FIRST(&reception->callers), *next; caller; caller = next) {
+        next = TAILQ_NEXT(caller, in_all);
+        ucs_status_t status = caller->conn_request ? answer(device, caller) : UCS_OK;
+        status = status == UCS_OK ? check_key_operation(caller->connection) : status;
+        if (status == UCS_OK) {
+            hand_to_listener(reception, caller);
+        }
+        if (status != UCS_INPROGRESS) {
+            remove_caller(reception, caller);
+        }
+    }
 }
 
 /* UCX is also given the interface, and may choose that. Before 1.14, only this text tells. */
@@ -289,16 +350,13 @@ int connection_accept(void *opaque_listener, void **receiver) {
     struct device *device = listener->device;
     pthread_mutex_lock(&device->lock);
     ucp_worker_progress(device->worker);
-    const ucs_status_t status = listener->conn_request ? answer_knock(listener) : UCS_OK;
-    *receiver = take_caller_with_key(listener);
+    serve_callers(device);
+    *receiver = listener->caller;
+    listener->caller = NULL;
     if (*receiver) {
         report_transports(*receiver);
     }
     pthread_mutex_unlock(&device->lock);
-    /* It may have been a stranger. If it was the peer, its connect fails. */
-    if (status != UCS_OK) {
-        report(NET_LOG_WARN, "turned a caller away: %s", ucs_status_string(status));
-    }
     return NET_SUCCESS;
 }
 
@@ -323,15 +381,11 @@ int connection_close_receiver(void *receiver) {
 int connection_close_listener(void *opaque_listener) {
     struct listener *listener = opaque_listener;
     pthread_mutex_lock(&listener->device->lock);
-    for (int i = 0; i < MOST_CALLERS; i++) {
-        if (listener->callers[i]) {
-            close_connection(listener->callers[i], false);
-        }
+    stop_waiting(listener);
+    if (listener->caller) {
+        close_connection(listener->caller, false);
     }
-    if (listener->conn_request) {
-        ucp_listener_reject(listener->ucx, listener->conn_request);
-    }
-    ucp_listener_destroy(listener->ucx);
+    remove_excess_callers(&listener->device->reception);
     pthread_mutex_unlock(&listener->device->lock);
     free(listener);
     return NET_SUCCESS;

@@ -4,11 +4,21 @@
 #include "ports.h"
 
 #include <pthread.h>
+#include <sys/queue.h>
 #include <ucp/api/ucp.h>
 
 enum {
     MOST_GROUPED = 8,
     MOST_REQUESTS = NET_MOST_REQUESTS * MOST_GROUPED
+};
+
+/* Where a device's connections come in. It starts as zeros. */
+struct reception {
+    ucp_listener_h ucx;
+    TAILQ_HEAD(, listener) listeners; /* that wait for their callers */
+    TAILQ_HEAD(, caller) callers;
+    int listener_count;
+    int caller_count;
 };
 
 /* A port with a UCX worker, which its connections for host memory, or for a GPU's, share. */
@@ -20,6 +30,7 @@ struct device {
     ucp_context_h context;
     ucp_worker_h worker;
     uint32_t last_connection;
+    struct reception reception;
 };
 
 int devices_init(net_logger *logger);

@@ -296,6 +296,40 @@ static void ucx_turns_away_a_caller_with_the_wrong_key(void) {
     CHECK_NET(plugin_close_sender(instance, pair.sender));
 }
 
+/* More than the plugin's spare callers, which connect in the reverse order of their listeners. */
+static void ucx_gives_each_listener_its_own_caller(void) {
+    enum {
+        PAIRS = 7
+    };
+    use_ucx_plugin();
+    load();
+    char handles[PAIRS + 1][NET_HANDLE_BYTES] = {{0}};
+    void *listeners[PAIRS + 1];
+    struct pair pairs[PAIRS + 1] = {{0}};
+    for (int i = 0; i <= PAIRS; i++) {
+        CHECK_NET(try_listen(handles[i], &listeners[i]));
+    }
+    /* The last is closed while its caller is on the way, as in an abort. */
+    int result = try_connect(handles[PAIRS], &pairs[PAIRS].sender);
+    CHECK_NET(plugin_close_listener(instance, listeners[PAIRS]));
+    for (int missing = PAIRS; missing > 0 || (result == NET_SUCCESS && !pairs[PAIRS].sender);) {
+        result = result == NET_SUCCESS ? try_connect(handles[PAIRS], &pairs[PAIRS].sender) : result;
+        missing = 0;
+        for (int i = 0; i < PAIRS; i++) {
+            CHECK_NET(try_connect(handles[PAIRS - 1 - i], &pairs[PAIRS - 1 - i].sender));
+            CHECK_NET(try_accept(listeners[i], &pairs[i].receiver));
+            missing += !pairs[i].sender || !pairs[i].receiver;
+        }
+    }
+    CHECK_NET(pairs[PAIRS].sender ? plugin_close_sender(instance, pairs[PAIRS].sender) : 0);
+    for (int i = 0; i < PAIRS; i++) {
+        CHECK_NET(plugin_close_listener(instance, listeners[i]));
+        check_transfer(&pairs[i], 1, &(int){1000 + i});
+        CHECK_NET(plugin_close_receiver(instance, pairs[i].receiver));
+        CHECK_NET(plugin_close_sender(instance, pairs[i].sender));
+    }
+}
+
 /* The loader looks for cards with these two. */
 static bool has_card;
 
@@ -350,6 +384,7 @@ int main(int argc, char **argv) {
         CASE(version_12),
         CASE(ucx),
         CASE(ucx_turns_away_a_caller_with_the_wrong_key),
+        CASE(ucx_gives_each_listener_its_own_caller),
         CASE(tcp_beside_an_rdma_card_gets_a_warning),
     };
     signal(SIGPIPE, SIG_IGN); /* these calls go past the shield */
