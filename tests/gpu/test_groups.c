@@ -453,6 +453,46 @@ static void a_group_whose_channels_are_out_of_step(void) {
     run(2, 1, ask_behind_earlier_sends);
 }
 
+/* Rank 0 has ten queues, so it takes two kernels for the sends that rank 1 receives in one. */
+static void drive_unequal_groups(struct rank *driver) {
+    enum {
+        SIZE = 6,
+        MANY = 250,
+        TOTAL = MANY + 2 * SIZE - 3
+    };
+    static const int devices[SIZE] = {0};
+    rondo_comm *comms[SIZE];
+    CHECK_OK(rondo_comm_create_all(comms, SIZE, devices));
+    int32_t *sent = (int32_t *)driver->workspace.base;
+    int32_t *next = sent + 1;
+    GPU(cuMemsetD32Async, sent, 7, 1, driver->stream);
+    GPU(cuMemsetD32Async, next, 0, TOTAL, driver->stream);
+    rondo_group_start();
+    for (int peer = 1; peer < SIZE; peer++) {
+        for (int i = 0; i < (peer == 1 ? MANY : 1); i++) {
+            rondo_send(comms[0], sent, 1, RONDO_INT32, peer, driver->stream);
+            rondo_recv(comms[peer], next++, 1, RONDO_INT32, 0, driver->stream);
+        }
+        rondo_send(comms[peer], sent, 1, RONDO_INT32, 0, driver->stream);
+        rondo_recv(comms[0], next++, 1, RONDO_INT32, peer, driver->stream);
+    }
+    CHECK_OK(rondo_group_end());
+    rank_synchronize(driver);
+    int32_t received[TOTAL];
+    workspace_copy(&driver->workspace, received, sent + 1, sizeof received);
+    for (int i = 0; i < TOTAL; i++) {
+        CHECK_EQUAL(received[i], 7);
+    }
+    for (int i = 0; i < SIZE; i++) {
+        CHECK_OK(rondo_comm_destroy(comms[i]));
+    }
+}
+
+static void one_thread_whose_ranks_differ_in_kernels(void) {
+    run_job(&(struct job){
+        .size = 1, .memory = MEMORY_DEVICE, .without_comm = true, .body = drive_unequal_groups});
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(tasks_that_depend_on_each_other),
@@ -464,6 +504,7 @@ int main(int argc, char **argv) {
         CASE(a_large_exchange_with_one_hardware_queue),
         CASE(a_group_against_separate_calls),
         CASE(a_group_whose_channels_are_out_of_step),
+        CASE(one_thread_whose_ranks_differ_in_kernels),
     };
     return RUN_CASES(cases, argc, argv);
 }

@@ -97,6 +97,12 @@ static bool is_behind(const struct gpu_queue *queue, int rank, enum launch_step 
     return call_is_before(atomic_load(&opposite_steps(queue, rank)[step]), position);
 }
 
+/* A sibling in the same group may have more kernels, which only this thread can launch. */
+static bool is_worth_waiting_for(const struct gpu_queue *queue, int rank, struct need need) {
+    return is_peer_of(queue, rank) && !rank_set_has(&queue->executor->ranks_in_group, rank) &&
+           is_behind(queue, rank, need.step, need.position);
+}
+
 /* A sibling that has used up its time gets no more until it has caught up. */
 static bool was_late(const struct gpu_queue *queue, int rank, enum launch_step step) {
     const struct courtesy *courtesy = &queue->executor->courtesies[index_of(queue)];
@@ -106,15 +112,14 @@ static bool was_late(const struct gpu_queue *queue, int rank, enum launch_step s
 static void await_siblings(const struct gpu_queue *queue, struct need need, int64_t limit,
                            struct backoff *backoff) {
     struct gpu_executor *executor = queue->executor;
-    const enum launch_step step = need.step;
-    const uint32_t needed = need.position;
     struct courtesy *courtesy = &executor->courtesies[index_of(queue)];
     bool is_in_step = true;
     FOR_EACH_RANK_IN(rank, &executor->peers.siblings, executor->rank_count) {
-        while (is_peer_of(queue, rank) && is_behind(queue, rank, step, needed) &&
+        while (is_worth_waiting_for(queue, rank, need) &&
                !peer_is_gone(executor->peer_table, executor->rank)) {
-            if (limit != NO_LIMIT && (was_late(queue, rank, step) || backoff->waited >= limit)) {
-                *courtesy = (struct courtesy){.has_run_out = true, .at = needed};
+            if (limit != NO_LIMIT &&
+                (was_late(queue, rank, need.step) || backoff->waited >= limit)) {
+                *courtesy = (struct courtesy){.has_run_out = true, .at = need.position};
                 is_in_step = false;
                 break;
             }
@@ -130,8 +135,22 @@ bool siblings_must_be_awaited(const struct gpu_executor *executor) {
            (executor->shares_its_stream || siblings_share_a_queue(executor));
 }
 
+/* The ranks of a communicator share one mapping of its segment in each process. */
+static void find_ranks_in_group(struct gpu_executor *executor, const struct gpu_queue *queues,
+                                size_t queue_count) {
+    executor->ranks_in_group = (struct rank_set){0};
+    for (const struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (queue->executor->launch_positions == executor->launch_positions) {
+            rank_set_add(&executor->ranks_in_group, queue->executor->rank);
+        }
+    }
+}
+
 void siblings_announce(struct gpu_queue *queues, size_t queue_count) {
     for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
+        if (queue->launches && queue->executor->peers.ranks_in_context > 1) {
+            find_ranks_in_group(queue->executor, queues, queue_count);
+        }
         if (takes_part(queue)) {
             struct launch_positions *own = positions_of(queue->executor, queue->executor->rank);
             atomic_uint *announced = &own_steps(queue)[LAUNCH_ANNOUNCED];
@@ -240,7 +259,7 @@ static bool awaits_a_launch(const struct gpu_queue *queue, bool have_time) {
     }
     const struct need need = need_after(queue, ALL_LAUNCHES);
     FOR_EACH_RANK_IN(rank, &executor->peers.siblings, executor->rank_count) {
-        if (!is_peer_of(queue, rank) || !is_behind(queue, rank, need.step, need.position)) {
+        if (!is_worth_waiting_for(queue, rank, need)) {
             continue;
         }
         if (siblings_must_be_awaited(executor) ||

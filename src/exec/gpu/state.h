@@ -136,7 +136,8 @@ struct gpu_executor {
     cu_event earlier_work; /* for which that stream has yet to be told to wait; or NULL */
     bool is_entered;
     bool is_capturing;
-    bool shares_its_stream; /* with a sibling */
+    bool shares_its_stream;         /* with a sibling */
+    struct rank_set ranks_in_group; /* of this communicator, if the rank has siblings */
 };
 
 static inline struct gpu_signals *signals_of(const struct gpu_executor *executor, int index) {
