@@ -134,6 +134,35 @@ static void a_signature_has_the_whole_count(void) {
     run("01", disagree_by_one);
 }
 
+/* Rank 0 has finished by then, so after a capture nothing shows that it has made the call. */
+static void break_a_chain(struct rank *rank) {
+    gpu_capture_begin(rank->stream);
+    CHECK_OK(rondo_barrier(rank->comm, rank->stream));
+    void *graph = gpu_capture_end(rank->stream);
+    GPU(cuGraphLaunch, graph, rank->stream);
+    rank_synchronize(rank);
+    GPU(cuGraphExecDestroy, graph);
+    char *data = rank->workspace.base;
+    if (rank->rank != 1) {
+        CHECK_OK(rondo_broadcast(rank->comm, data, data, 8, RONDO_INT32, 0, rank->stream));
+    }
+    if (rank->rank == 3) {
+        CHECK_OK(rondo_comm_set_timeout(rank->comm, 1));
+        CHECK_EVENTUALLY(rondo_comm_error(rank->comm) != RONDO_OK);
+        CHECK_FAILS(rondo_comm_error(rank->comm), RONDO_ERROR_TIMEOUT, "(root 0)) for rank 2 (");
+    }
+    rank_barrier(rank);
+    CHECK_OK(rondo_comm_abort(rank->comm));
+    rank->comm = NULL;
+}
+
+static void a_rank_that_has_finished_is_not_blamed(void) {
+    setenv("RONDO_ALGO", "broadcast:chain", 1);
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    setenv("RONDO_HOLD_STREAMS", "100", 1);
+    run("0123", break_a_chain);
+}
+
 static void sum_on_many_ranks(struct rank *driver) {
     enum {
         SIZE = 65
@@ -165,6 +194,70 @@ static void more_ranks_than_inboxes_can_serve(void) {
     unsetenv("RONDO_GPU_SCHEDULE");
     run_job(&(struct job){
         .size = 1, .memory = MEMORY_DEVICE, .without_comm = true, .body = sum_on_many_ranks});
+}
+
+enum {
+    BATCHED_RANKS = 66, /* the fewest whose transfers can need more queues than a kernel has */
+    MOST_TRANSFERS = 16
+};
+
+/*
+ * Rank 1 has 130 queues, and so runs in batches. Rank 0 has 129, and its last send to rank 1 does
+ * not fit its first kernel. That kernel waits for a send in rank 1's last batch.
+ */
+static int count_transfers(int sender, int receiver) {
+    if (sender == 0 && receiver == 1) {
+        return MOST_TRANSFERS;
+    }
+    if (sender == 1 || receiver == 1) {
+        return sender != receiver;
+    }
+    return (sender == 0 || receiver == 0) && sender + receiver != 2;
+}
+
+static int32_t value_of(int sender, int receiver, int index) {
+    return 1 + (sender * BATCHED_RANKS + receiver) * MOST_TRANSFERS + index;
+}
+
+static void mix_batches_with_a_long_queue(struct rank *rank) {
+    int32_t values[BATCHED_RANKS][MOST_TRANSFERS];
+    for (int peer = 0; peer < rank->size; peer++) {
+        for (int i = 0; i < MOST_TRANSFERS; i++) {
+            values[peer][i] = value_of(rank->rank, peer, i);
+        }
+    }
+    int32_t *sent = (int32_t *)workspace_take(&rank->workspace, sizeof values);
+    int32_t *received = (int32_t *)workspace_take(&rank->workspace, sizeof values);
+    workspace_copy(&rank->workspace, sent, values, sizeof values);
+    rondo_group_start();
+    for (int peer = 0; peer < rank->size; peer++) {
+        const int start = peer * MOST_TRANSFERS;
+        for (int i = 0; i < count_transfers(rank->rank, peer); i++) {
+            rondo_send(rank->comm, sent + start + i, 1, RONDO_INT32, peer, rank->stream);
+        }
+        for (int i = 0; i < count_transfers(peer, rank->rank); i++) {
+            rondo_recv(rank->comm, received + start + i, 1, RONDO_INT32, peer, rank->stream);
+        }
+    }
+    CHECK_OK(rondo_group_end());
+    rank_synchronize(rank);
+    workspace_copy(&rank->workspace, values, received, sizeof values);
+    for (int peer = 0; peer < rank->size; peer++) {
+        for (int i = 0; i < count_transfers(peer, rank->rank); i++) {
+            CHECK_EQUAL(values[peer][i], value_of(peer, rank->rank, i));
+        }
+    }
+}
+
+static void all_ranks_take_a_group_in_one_order(void) {
+    if (UNDER_SANITIZER || !gpu_is_simulated()) {
+        test_skip("so many processes are too slow under a sanitizer, and too large for a GPU");
+    }
+    setenv("RONDO_GPU_WAIT", "kernel", 1);
+    run_job(&(struct job){.size = BATCHED_RANKS,
+                          .memory = MEMORY_DEVICE,
+                          .workspace_bytes = MIB,
+                          .body = mix_batches_with_a_long_queue});
 }
 
 static void choose_differently(struct rank *rank) {
@@ -205,9 +298,14 @@ static void an_idle_proxy_ends(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(operations_across_hosts),         CASE(replays_among_direct_calls),
-        CASE(a_signature_has_the_whole_count), CASE(more_ranks_than_inboxes_can_serve),
-        CASE(ranks_must_choose_the_same_path), CASE(an_idle_proxy_ends),
+        CASE(operations_across_hosts),
+        CASE(replays_among_direct_calls),
+        CASE(a_signature_has_the_whole_count),
+        CASE(more_ranks_than_inboxes_can_serve),
+        CASE(ranks_must_choose_the_same_path),
+        CASE(an_idle_proxy_ends),
+        CASE(a_rank_that_has_finished_is_not_blamed),
+        CASE(all_ranks_take_a_group_in_one_order),
     };
     return RUN_CASES(cases, argc, argv);
 }
