@@ -76,22 +76,29 @@ static void random_groups_on_three_and_two(void) {
     on_each_network(check_properties, three_and_two, TCP);
 }
 
-/* A kernel has too few queues for this group. */
-static void exchange_with_all(struct rank *rank) {
-    try_each_kind(rank);
+/* The reference takes as long as the ranks squared. A kernel has too few queues for the last group.
+ */
+static void try_a_little_of_everything(struct rank *rank) {
+    try_each_kind_once(rank, 3);
+    for (int type = 0; type < REFERENCE_TYPE_COUNT; type++) {
+        trial_run(rank, (struct trial_shape){.type = (rondo_type)type,
+                                             .op = type % 2 ? RONDO_AVG : RONDO_SUM,
+                                             .count = 131});
+    }
+    trial_run(rank, (struct trial_shape){.type = RONDO_BFLOAT16, .count = 40009});
     try_uneven(rank);
     rank_barrier(rank);
 }
 
 static void check_many_ranks(struct cluster cluster) {
-    run_on(cluster, exchange_with_all);
-    run_on(cluster, compare_every_type);
+    run_on(cluster, try_a_little_of_everything);
 }
 
 static void results_on_sixteen_by_eight(void) {
     if (!is_long_run()) {
         test_skip("128 ranks take minutes: set TEST_LONG=1");
     }
+    setenv("RONDO_NET_TIMEOUT", "600", 1); /* since all the hosts share a few cores */
     on_each_network(check_many_ranks, sixteen_by_eight, 0);
 }
 
@@ -228,6 +235,7 @@ static void check_faults_in_a_long_run(struct cluster cluster) {
     if (!is_long_run()) {
         test_skip("this takes long: set TEST_LONG=1");
     }
+    setenv("RONDO_NET_TIMEOUT", "600", 1);
     on_each_network(check_faults, cluster, 0);
 }
 

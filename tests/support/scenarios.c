@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 enum {
-    MOST_RANKS = 64,
+    MOST_RANKS = 128,
     RANDOM_GROUPS = 40,
     LONGEST_GROUP = 5
 };

@@ -6,7 +6,7 @@
 enum {
     GUARD_BYTES = 256,
     POISON = 0xa5,
-    MOST_RANKS = 64
+    MOST_RANKS = 128
 };
 
 static const struct {
