@@ -14,6 +14,7 @@
 struct device_proxy {
     struct proxy proxy;
     struct executor *executor;
+    int64_t poll_period;
     pthread_mutex_t lock;
     bool is_polling;
     atomic_bool is_shut_down; /* it is set under the lock */
@@ -38,9 +39,11 @@ static bool end_polling_if_unneeded(struct device_proxy *own) {
 }
 
 /* A kernel cannot wake a thread, though a socket can. */
-static void pause_polling(struct backoff *idleness, struct span *state) {
+static void pause_polling(const struct device_proxy *own, struct backoff *idleness,
+                          struct span *state) {
     const bool is_slow = idleness->waited >= PROXY_POLLS_SLOWLY_AFTER;
-    idleness->longest_sleep = is_slow ? PROXY_SLOW_POLL : PROXY_POLL;
+    idleness->longest_sleep =
+        is_slow ? max_time(PROXY_SLOW_POLL, own->poll_period) : own->poll_period;
     if (idleness->waited >= YIELD_FOR) {
         trace_state(state, is_slow ? EVENT_SLEEP : EVENT_IDLE);
     }
@@ -70,7 +73,7 @@ static void serve(struct proxy *proxy) {
         } else if (idleness.waited >= YIELD_FOR && end_polling_if_unneeded(own)) {
             break;
         } else {
-            pause_polling(&idleness, &state);
+            pause_polling(own, &idleness, &state);
         }
     }
     backoff_end(&idleness);
@@ -142,6 +145,7 @@ rondo_status device_open_proxy(struct executor *executor, const struct executor_
     RETURN_IF_FAILED(proxy_open(executor, sizeof(struct device_proxy), serve, NULL));
     struct device_proxy *own = executor->context;
     own->executor = executor;
+    own->poll_period = PROXY_POLL * setup->ranks_per_core; /* or a crowded core would only poll */
     own->proxy.keeps_its_thread = setup->network->ops && setup->network->ops->needs_lasting_threads;
     pthread_mutex_init(&own->lock, NULL);
     return RONDO_OK;

@@ -208,7 +208,6 @@ struct message_times {
     int64_t start;
     int64_t had_slot_at;
     int64_t filled_at;
-    int64_t flushed_at;
     int64_t end;
     uint32_t step; /* its number on the link */
     uint32_t bytes;

@@ -128,9 +128,6 @@ static void trace_filled(struct proxy_link *link, enum direction direction, uint
     struct message_times *times =
         message_trace_filled(endpoint, direction, step,
                              was_asked_for ? own->asked_at[direction] : INT64_MAX, had_slot_at);
-    if (direction == INCOMING && link->buffers.are_on_device) {
-        times->flushed_at = trace_now();
-    }
     times->bytes = bytes;
 }
 

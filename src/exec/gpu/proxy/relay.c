@@ -216,7 +216,6 @@ static bool admit_bundles(struct proxy_link *bundles) {
         if (trace_is_on()) {
             struct message_times *times = message_trace_filled(bundles->end->endpoint, INCOMING,
                                                                incoming->begun, INT64_MAX, 0);
-            times->flushed_at = bundles->buffers.are_on_device ? trace_now() : times->flushed_at;
             times->bytes =
                 link_message_ahead(bundles->end, incoming->begun - incoming->ended)->bytes;
         }
