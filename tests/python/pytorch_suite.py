@@ -26,6 +26,8 @@ NOT_FOR_RONDO = {
 }
 
 os.environ.update(BACKEND="gloo", WORLD_SIZE=str(SIZE), CUDA_VISIBLE_DEVICES="")
+# Otherwise LLVM's OpenMP leaves a file in /dev/shm for each rank.
+os.environ["KMP_INIT_AT_FORK"] = "FALSE"
 warnings.simplefilter("ignore")
 
 import torch  # noqa: E402

@@ -19,9 +19,18 @@ def _module() -> Any:
     atexit.register(module.stop_completer)
     backend_type.keep_custom(module.Backend)
     _part_batches(module)
+    _shorten_all_reduce(module)
     if "2.14" <= torch.__version__ < "2.15":
         _attach_flight_recorders(module)
     return module
+
+
+def _shorten_all_reduce(module: Any) -> None:
+    """Lets an eager call of the operator skip the dispatcher. It stays an operator in all else."""
+    operator = torch.ops.rondo.all_reduce_
+    base = type(operator)
+    shortcut = module.all_reduce_shortcut(functools.partial(base.__call__, operator))
+    operator.__class__ = type(base.__name__, (base,), {"__call__": staticmethod(shortcut)})
 
 
 def _attach_flight_recorders(module: Any) -> None:

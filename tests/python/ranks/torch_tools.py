@@ -9,6 +9,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rondo
 
@@ -35,6 +37,9 @@ def test_wait_tensor_waits_for_an_asynchronous_call(device, rank, size):
         time.sleep(0.05 * rank)  # so that rank 0's work is pending
         dist.all_reduce(tensor, async_op=True)
         assert torch.ops._c10d_functional.wait_tensor(tensor).tolist() == [size] * 2
+        registered = torch._C._distributed_c10d._get_work_registry_size()
+        dist.all_reduce(tensor)
+        assert torch._C._distributed_c10d._get_work_registry_size() == registered
 
 
 def test_the_flight_recorder_has_the_calls(device, monkeypatch):
@@ -115,8 +120,32 @@ def test_an_operator_follows_queued_work_and_takes_views(device, rank, size):
     assert whole[3].tolist() == [size**2, size**3, size, size**2]
 
 
+def test_modes_and_the_profiler_see_an_operator(device, size):
+    seen = []
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, function, _, arguments=(), keywords=None):
+            seen.append(str(function))
+            return function(*arguments, **keywords or {})
+
+    class Operators(TorchDispatchMode):
+        __torch_dispatch__ = Functions.__torch_function__
+
+    tensor = torch.ones(1, device=device)
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    for context in (Functions(), Operators(), profile, torch.inference_mode()):
+        with context:
+            torch.ops.rondo.all_reduce_(tensor)
+    torch.ops.rondo.all_reduce_(tensor, op="sum")
+    assert seen == ["rondo.all_reduce_", "rondo.all_reduce_.default"]
+    assert [event.name for event in profile.events()].count("rondo:all_reduce") == 1
+    assert tensor.item() == size**5
+
+
 def test_an_operator_names_a_bad_argument(device):
     with pytest.raises(RuntimeError, match='no operator "mean"'):
         torch.ops.rondo.all_reduce_(torch.ones(1), "mean")
+    with pytest.raises(RuntimeError, match="Expected a value of type 'str'"):
+        torch.ops.rondo.all_reduce_(torch.ones(1), dist.ReduceOp.SUM)
     with pytest.raises(RuntimeError, match="nonesuch"):
         torch.ops.rondo.all_reduce_(torch.ones(1), "sum", "nonesuch")

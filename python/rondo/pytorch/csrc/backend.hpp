@@ -148,4 +148,7 @@ class Backend final : public c10d::Backend {
     mutable std::optional<OwnStore> own_store_;
 };
 
+// Does what torch.ops.rondo.all_reduce_ would with these arguments, or gives false.
+bool all_reduce_past_dispatcher(const pybind11::args &arguments);
+
 } // namespace rondo::pytorch

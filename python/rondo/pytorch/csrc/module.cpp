@@ -4,10 +4,7 @@
 
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
-#include <pybind11/stl.h>
-
-// PyTorch's own header for this costs more to compile than the rest of the module.
-PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
+#include <torch/csrc/utils/pybind.h>
 
 namespace rondo::pytorch {
 
@@ -50,6 +47,32 @@ std::vector<WorkPtr> parts_of(c10d::Work &work) {
     return joined ? joined->parts() : std::vector<WorkPtr>();
 }
 
+// Converting arguments for the dispatcher takes longer than a small all-reduce.
+py::cpp_function all_reduce_shortcut(const py::object &dispatch) {
+    return py::cpp_function([dispatch](const py::args &arguments, const py::kwargs &keywords) {
+        if (!keywords.empty() || !all_reduce_past_dispatcher(arguments)) {
+            return dispatch(*arguments, **keywords);
+        }
+        return py::object(py::none());
+    });
+}
+
+// Only a work that is complete from the start has this very class. Every blocking call waits for
+// one, and through pybind11 that would take as long as the library's part of a small call.
+void define_complete_work(py::module_ &module) {
+    const PyCFunctionWithKeywords wait = [](PyObject *work, PyObject *, PyObject *) {
+        if (c10d::allow_inflight_collective_as_graph_input()) {
+            py::handle(work).cast<Work &>().wait();
+        }
+        Py_RETURN_TRUE;
+    };
+    const auto untyped = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(wait));
+    static PyMethodDef method{"wait", untyped, METH_VARARGS | METH_KEYWORDS, nullptr};
+    const py::class_<Work, c10d::Work, c10::intrusive_ptr<Work>> type(module, "Work");
+    type.attr("wait") = py::reinterpret_steal<py::object>(
+        PyDescr_NewMethod(reinterpret_cast<PyTypeObject *>(type.ptr()), &method));
+}
+
 } // namespace
 
 PYBIND11_MODULE(_backend, module) {
@@ -66,6 +89,8 @@ PYBIND11_MODULE(_backend, module) {
         .def("_set_default_timeout", &Backend::setTimeout)
         // PyTorch calls this on the ranks that a new group leaves out, which have nothing to do.
         .def("perform_nocolor_split", [](Backend &, const py::object &) {});
+    define_complete_work(module);
+    module.def("all_reduce_shortcut", all_reduce_shortcut);
     module.def("parts_of", parts_of);
     module.def("stop_completer", completer::stop);
 }

@@ -2,12 +2,16 @@
 // torch.compile needs no fake kernels for them.
 #include "backend.hpp"
 
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <torch/library.h>
 
 namespace rondo::pytorch {
 
 namespace {
+
+constexpr const char *DEFAULT_GROUP = "0"; // as PyTorch calls it
 
 c10d::ReduceOp::RedOpType operator_named(std::string_view name) {
     using Op = c10d::ReduceOp;
@@ -29,20 +33,36 @@ template <typename Options> Options blocking() {
     return options;
 }
 
+// Says whether it could be done so.
+bool all_reduce_directly(c10d::Backend &backend, const Tensor &tensor, std::string_view op) {
+    auto *ours = dynamic_cast<Backend *>(&backend);
+    const auto call = ours ? plain_all_reduce(tensor, operator_named(op)) : std::nullopt;
+    return call && ours->engine()->run_directly(*call, true);
+}
+
+// Says whether the dispatcher would go straight to the CPU's kernel: no mode, tracer or transform
+// is active, and the tensor is of no subclass.
+bool is_eager_cpu_tensor(PyObject *object) {
+    using Key = c10::DispatchKey;
+    constexpr c10::DispatchKeySet passed(
+        {Key::CPU, Key::AutogradCPU, Key::AutocastCPU, Key::ADInplaceOrView, Key::BackendSelect});
+    return THPVariable_CheckExact(object) && !at::impl::torch_function_mode_enabled() &&
+           passed.isSupersetOf(THPVariable_Unpack(object).key_set() |
+                               c10::impl::tls_local_dispatch_key_set().included_);
+}
+
 // Each takes its arguments as they lie on the dispatcher's stack.
 using Collective = WorkPtr(c10d::Backend &backend, c10::IValue *arguments);
 
 WorkPtr all_reduce(c10d::Backend &backend, c10::IValue *arguments) {
     const Tensor &tensor = arguments[0].toTensor();
-    const auto op = operator_named(arguments[1].toStringView());
-    auto *ours = dynamic_cast<Backend *>(&backend);
-    const std::optional<Call> call = ours ? plain_all_reduce(tensor, op) : std::nullopt;
-    if (call && ours->engine()->run_directly(*call, true)) {
+    const std::string_view op = arguments[1].toStringView();
+    if (all_reduce_directly(backend, tensor, op)) {
         return nullptr;
     }
     Tensors tensors{tensor};
     auto options = blocking<c10d::AllreduceOptions>();
-    options.reduceOp = op;
+    options.reduceOp = operator_named(op);
     return backend.allreduce(tensors, options);
 }
 
@@ -86,8 +106,8 @@ template <Collective *collective> void kernel(const c10::OperatorHandle &op, c10
 
 template <Collective *collective>
 void define(torch::Library &library, const char *name, const char *arguments) {
-    // PyTorch calls its default group "0".
-    library.def(c10::str(name, '(', arguments, ", str group_name='0') -> ()").c_str());
+    library.def(
+        c10::str(name, '(', arguments, ", str group_name='", DEFAULT_GROUP, "') -> ()").c_str());
     for (const c10::DispatchKey key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
         library.impl(
             name,
@@ -98,6 +118,27 @@ void define(torch::Library &library, const char *name, const char *arguments) {
 }
 
 } // namespace
+
+bool all_reduce_past_dispatcher(const pybind11::args &arguments) {
+    const size_t count = arguments.size();
+    const auto item = [&](size_t index) { return PyTuple_GET_ITEM(arguments.ptr(), index); };
+    const auto text = [&](size_t index, const char *otherwise) -> const char * {
+        if (index >= count) {
+            return otherwise;
+        }
+        return PyUnicode_CheckExact(item(index)) ? PyUnicode_AsUTF8(item(index)) : nullptr;
+    };
+    const char *op = text(1, "sum");
+    const char *group_name = text(2, DEFAULT_GROUP);
+    if (count < 1 || count > 3 || !op || !group_name || !is_eager_cpu_tensor(item(0))) {
+        PyErr_Clear(); // the dispatcher will find the fault again
+        return false;
+    }
+    const Tensor &tensor = THPVariable_Unpack(item(0));
+    const auto backend = c10d::resolve_process_group(group_name)->getBackend(c10::kCPU);
+    const WithoutGil released;
+    return all_reduce_directly(*backend, tensor, op);
+}
 
 TORCH_LIBRARY(rondo, library) {
     define<all_reduce>(library, "all_reduce_", "Tensor(a!) tensor, str op='sum'");
