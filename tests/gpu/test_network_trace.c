@@ -74,14 +74,19 @@ static bool holds_on_both(const struct rank *rank, int32_t holds) {
     return holds;
 }
 
+/* It uses a new connection, since a socket's buffer grows with what has been read from it. */
 static struct phases trace_transfer(const struct rank *rank, size_t bytes, int late_rank,
                                     int delay) {
     CHECK_THAT(delay < LONGEST_DELAY, "no phase shows that rank %d was late", late_rank);
+    struct rank child = *rank;
+    CHECK_OK(rondo_comm_split(rank->comm, 0, rank->rank, &child.comm, NULL));
+    transfer(&child, 1);
     CHECK_OK(rondo_trace_start(folder));
     rank_barrier(rank);
     sleep_milliseconds(rank->rank == late_rank ? delay : 0);
-    transfer(rank, bytes);
+    transfer(&child, bytes);
     rank_barrier(rank);
+    CHECK_OK(rondo_comm_destroy(child.comm));
     CHECK_OK(rondo_trace_stop());
     const struct phases phases = take_trace(rank);
     CHECK(has_gpudirect || phases.flush_wait == 0);
@@ -108,7 +113,6 @@ static bool shows_a_late_receiver(const struct rank *rank, int delay) {
 
 /* A busy machine may hide a short delay, so it is doubled until it shows. */
 static void check_phases(struct rank *rank) {
-    transfer(rank, 1);
     for (int delay = SHORTEST_DELAY; !holds_on_both(rank, shows_a_late_sender(rank, delay));) {
         delay *= 2;
     }
