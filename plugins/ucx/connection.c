@@ -1,6 +1,7 @@
 /* Listening, connecting and closing. */
 #include "plugin.h"
 #include "util/clock.h"
+#include "util/util.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -277,8 +278,10 @@ static void remove_caller(struct reception *reception, struct caller *caller) {
 /* The oldest go first, so that silent ones cannot keep a peer out. */
 static void remove_excess_callers(struct reception *reception) {
     const int most = reception->listener_count > 0 ? reception->listener_count + SPARE_CALLERS : 0;
-    while (reception->caller_count > most) {
-        remove_caller(reception, TAILQ_FIRST(&reception->callers));
+    FOR_EACH_REMOVABLE(struct caller, caller, &reception->callers, in_all) {
+        if (reception->caller_count > most) {
+            remove_caller(reception, caller);
+        }
     }
 }
 
@@ -316,9 +319,7 @@ static void hand_to_listener(struct reception *reception, struct caller *caller)
 
 static void serve_callers(struct device *device) {
     struct reception *reception = &device->reception;
-    remove_excess_callers(reception);
-    for (struct caller *caller = TAILQ_FIRST(&reception->callers), *next; caller; caller = next) {
-        next = TAILQ_NEXT(caller, in_all);
+    FOR_EACH_REMOVABLE(struct caller, caller, &reception->callers, in_all) {
         ucs_status_t status = caller->conn_request ? answer(device, caller) : UCS_OK;
         status = status == UCS_OK ? check_key_operation(caller->connection) : status;
         if (status == UCS_OK) {
@@ -351,6 +352,7 @@ int connection_accept(void *opaque_listener, void **receiver) {
     pthread_mutex_lock(&device->lock);
     ucp_worker_progress(device->worker);
     serve_callers(device);
+    remove_excess_callers(&device->reception);
     *receiver = listener->caller;
     listener->caller = NULL;
     if (*receiver) {
