@@ -69,7 +69,7 @@ static void fit_slots(struct gpu_link_layout *links, size_t room, size_t largest
 static struct gpu_link_layout transfer_links(size_t room, int channel_count) {
     const size_t inline_send = min_size(LARGEST_INLINE_SEND, room / 2 / (2 * (size_t)GPU_HEADERS));
     const size_t most_links = min_size(MOST_TRANSFER_LINKS, room / 2 / (GPU_SLOTS * SMALLEST_SLOT));
-    const size_t count = min_size(most_links, (size_t)channel_count);
+    const size_t count = max_size(min_size(most_links, (size_t)channel_count), 1);
     struct gpu_link_layout links = {
         .count = (uint32_t)count,
         .offset = sizeof(struct gpu_offers),

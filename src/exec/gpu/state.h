@@ -178,6 +178,11 @@ static inline void context_switch_back(cu_context context, cu_context previous) 
 
 /* The functions below are called in the executor's context, or in that of the first queue. */
 
+/* batch.c: gives the executor's queues their next tasks. Returns how many queues the kernel has. */
+size_t batch_choose(const struct gpu_executor *executor, struct gpu_queue *queues,
+                    size_t queue_count);
+bool batch_has(const struct gpu_queue *queue, const struct gpu_executor *executor);
+
 /* work.c: takes the next tasks of the executor's queues. It has no piece if they need no kernel. */
 rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
                         size_t queue_count);
