@@ -10,7 +10,10 @@ import pytest
 HERE = Path(__file__).resolve().parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 FOR_ANY_SIZE = ("torch_calls", "torch_models", "torch_failures")
-FILES = {2: ("torch_tools", *FOR_ANY_SIZE), 3: ("torch_transfers", *FOR_ANY_SIZE, "torch_groups")}
+FILES = {
+    2: ("torch_tools", *FOR_ANY_SIZE),
+    3: ("torch_transfers", "torch_mixed", *FOR_ANY_SIZE, "torch_groups"),
+}
 
 pytestmark = pytest.mark.usefixtures("built_backend")
 

@@ -168,8 +168,10 @@ def test_another_error_that_ends_a_wait_is_not_taken_for_the_result(group, rank,
 def test_ctrl_c_ends_a_blocking_call(group, rank):
     if rank == 0:
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        command = ["sh", "-c", "read _; sleep 0.2; kill -INT $PPID"]
+        presser = subprocess.Popen(command, stdin=subprocess.PIPE)
         with pytest.raises(KeyboardInterrupt):
-            presser = subprocess.Popen(["sh", "-c", "sleep 0.2; kill -INT $PPID"])
+            presser.stdin.close()
             dist.all_reduce(ones("cpu"), group=group)
         presser.wait()
         signal.signal(signal.SIGINT, previous)

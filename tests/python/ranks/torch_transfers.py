@@ -90,7 +90,8 @@ def test_destroy_cancels_a_receive_that_nobody_waits_for(device, rank, size):
         if peer == rank:
             dist.destroy_process_group(group)
         dist.barrier()
-    with pytest.raises(rondo.PeerError if rank == size - 1 else rondo.CanceledError):
+    # The last rank's sender left first, which that rank may have learnt in time.
+    with pytest.raises(rondo.Error if rank == size - 1 else rondo.CanceledError):
         work.wait()
 
 

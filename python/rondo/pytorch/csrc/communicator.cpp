@@ -30,6 +30,7 @@ Communicator::Communicator(const rondo_unique_id &id, const Group &group, int de
 Communicator::Communicator(Communicator &parent, const std::vector<int> &excluded, bool revokes,
                            const Group &group) {
     if (revokes) {
+        parent.is_revoked_ = true;
         rondo_comm_revoke(parent.handle_); // which makes a waiting thread give up its turn
     }
     const auto turn = parent.take_turn();
@@ -168,7 +169,7 @@ void Communicator::close() {
     const auto turn = take_turn();
     const CtrlC ctrl_c;
     // Unlike a destroy, this wait can be ended by an abort.
-    if (rondo_comm_finalize(handle_) <= RONDO_IN_PROGRESS) {
+    if (!is_revoked_ && rondo_comm_finalize(handle_) <= RONDO_IN_PROGRESS) {
         rondo_status status;
         poll([&] { return (status = rondo_comm_error(handle_)) != RONDO_IN_PROGRESS; }, FOREVER,
              SET_UP_POLL_PERIOD);

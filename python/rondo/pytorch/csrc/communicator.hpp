@@ -99,6 +99,7 @@ class Communicator {
     rondo_comm *handle_ = nullptr; // the library refuses it safely after its end
     std::mutex turn_;              // one thread at a time may make calls
     std::atomic<Seconds> timeout_{Seconds::zero()};
+    std::atomic<bool> is_revoked_ = false;
     std::atomic<bool> has_closed_cleanly_ = false;
 };
 

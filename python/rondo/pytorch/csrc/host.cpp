@@ -11,14 +11,6 @@ namespace {
 // Outside a backward pass, a future's callbacks hold up later collectives for no longer than this.
 constexpr Seconds CALLBACK_TIME{0.1};
 
-// A work is BUSY while one thread runs its steps, and only that thread may use `operation_`.
-enum class State {
-    QUEUED,
-    BUSY,
-    STARTED,
-    FINISHED
-};
-
 // The work whose future's callbacks this thread is running.
 thread_local const HostWork *calling_back = nullptr;
 
@@ -38,6 +30,14 @@ bool runs_alone(const Operation &operation) {
 }
 
 } // namespace
+
+// A work is BUSY while one thread runs its steps, and only that thread may use `operation_`.
+enum class State {
+    QUEUED,
+    BUSY,
+    STARTED,
+    FINISHED
+};
 
 class HostWork : public Work {
   public:
