@@ -102,8 +102,8 @@ static size_t begin_layout(struct gpu_layout *layout, bool streams_wait) {
 
 static uint32_t count_links(const struct gpu_link_layout *links, size_t room, size_t smallest_slot,
                             int most) {
-    return (uint32_t)min_size(room / (bytes_before_slots(links) + GPU_SLOTS * smallest_slot),
-                              (size_t)most);
+    const size_t fitting = room / (bytes_before_slots(links) + GPU_SLOTS * smallest_slot);
+    return (uint32_t)max_size(min_size(fitting, (size_t)most), 1);
 }
 
 static void end_layout(struct gpu_layout *layout, size_t room, size_t largest_slot) {
