@@ -139,11 +139,15 @@ void run_on(struct cluster cluster, void (*body)(struct rank *)) {
 /* By the line that each rank logs at its end. */
 struct sent count_sent(struct job job) {
     setenv("NCCL_DEBUG", "INFO", 1);
-    const struct capture capture = capture_begin(STDOUT_FILENO);
-    run_job(&job);
+    const char *log;
+    do {
+        const struct capture capture = capture_begin(STDOUT_FILENO);
+        run_job(&job);
+        log = capture_end(capture);
+    } while (strstr(log, "since a rank of its host is late"));
     struct sent sent = {0};
     int ranks = 0;
-    for (const char *line = capture_end(capture); (line = strstr(line, " sent ")); line++) {
+    for (const char *line = log; (line = strstr(line, " sent ")); line++) {
         char *end;
         const uint64_t messages = strtoull(line + strlen(" sent "), &end, 10);
         if (strncmp(end, " messages with ", strlen(" messages with ")) == 0) {

@@ -55,4 +55,5 @@ struct sent {
     uint64_t most_bytes; /* of any rank */
 };
 
+/* A host that has a late rank does not relay, so the job is repeated until none has. */
 struct sent count_sent(struct job job);

@@ -3,6 +3,7 @@
 #include "support/capture.h"
 #include "support/expect.h"
 #include "support/gpu.h"
+#include "support/process.h"
 #include "support/trial.h"
 
 #include <signal.h>
@@ -119,6 +120,9 @@ static void exchange_once(struct rank *rank) {
 }
 
 static void check_48_messages(struct cluster cluster) {
+    if (UNDER_SANITIZER) {
+        test_skip("a sanitizer makes some of 16 ranks late too often");
+    }
     CHECK_EQUAL(count_sent(job_on(cluster, exchange_once)).messages, 48);
 }
 

@@ -14,6 +14,14 @@ static double hold_seconds(const struct executor *executor) {
     return (double)(has_asked ? HOLD_STREAMS_IF_ASKED : HOLD_STREAMS) / SECOND;
 }
 
+/* The program may set it while a stream waits. */
+static double timeout_of(const struct executor *executor) {
+    pthread_mutex_lock(&executor->health->lock);
+    const double seconds = executor->settings->timeout;
+    pthread_mutex_unlock(&executor->health->lock);
+    return seconds;
+}
+
 /* For a collective, the calls of all ranks then show who is the culprit. */
 static void report_disagreement(struct executor *executor) {
     const struct gpu_signals *own = own_signals(executor->gpu);
@@ -76,7 +84,7 @@ bool watch_streams(struct executor *executor) {
     if (wait.is_in_vain) {
         mismatch_fail_for_absence(executor->health, wait.peer, record.call, false);
     } else {
-        stall_update(executor->stall, &record, executor->settings->timeout);
+        stall_update(executor->stall, &record, timeout_of(executor));
     }
     return true;
 }

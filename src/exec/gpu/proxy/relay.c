@@ -106,9 +106,13 @@ void relay_agree(struct proxy_links *links) {
     }
     if (!relay_is_on(links) || atomic_load(&links->peers->summary->has_absences)) {
         propose(relay, false);
-    } else if (have_all_arrived || clock_now() > relay->give_up_at) {
-        propose(relay, have_all_arrived);
-        relay->give_ups += !have_all_arrived;
+    } else if (have_all_arrived) {
+        propose(relay, true);
+    } else if (clock_now() > relay->give_up_at) {
+        log_info("rank %d does not relay a group of sends, since a rank of its host is late",
+                 links->peers->rank);
+        propose(relay, false);
+        relay->give_ups++;
     }
     if (relay->give_ups == MOST_GIVE_UPS) {
         relay_turn_off(links, "it keeps waiting for the groups of the others in vain");
