@@ -15,3 +15,11 @@ if(RONDO_TESTS)
   target_include_directories(rondo-shaped-link PRIVATE src)
   target_link_libraries(rondo-shaped-link PRIVATE test_support rondo)
 endif()
+
+# Its yardstick is OpenSSL as any program uses it. The library itself needs no headers for that.
+find_package(OpenSSL 3 QUIET)
+if(RONDO_TESTS AND OpenSSL_FOUND AND NOT CMAKE_CROSSCOMPILING)
+  add_executable(rondo-encrypted-link bench/encrypted_link.c)
+  target_include_directories(rondo-encrypted-link PRIVATE src)
+  target_link_libraries(rondo-encrypted-link PRIVATE test_support rondo OpenSSL::SSL)
+endif()

@@ -151,6 +151,13 @@ typedef struct rondo_comm_config {
 /* Counts the usable GPUs. It gives 0 where RONDO_DEVICE_AUTO means the host. */
 RONDO_API rondo_status rondo_gpu_count(int *count);
 
+/*
+ * Encrypts the traffic between hosts, for the ids and communicators that this process makes from
+ * now on. `key` is a random text of at least 32 bytes, the same in all ranks. NULL drops the key,
+ * and leaves the choice to RONDO_ENCRYPT.
+ */
+RONDO_API rondo_status rondo_set_encryption(const char *key);
+
 RONDO_API rondo_status rondo_unique_id_create(rondo_unique_id *id);
 
 /*

@@ -192,6 +192,20 @@ add_gpudirect_test(held_streams calls_with_an_output a_replay a_replay_after_a_h
 add_gpudirect_test(keyed replicas abort_and_reset)
 add_gpudirect_test(shrink after_a_death without_blocking)
 
+# ---- Cases of other suites again, with encryption ----
+
+function(add_encrypted_test name)
+  add_labelled_test(encrypted_${name} network ${ARGN})
+  set_property(TEST encrypted_${name} PROPERTY ENVIRONMENT RONDO_ENCRYPT=1 TEST_HOSTS=halves)
+endfunction()
+
+add_encrypted_test(deadlock api_deadlock two_large_sends two_receives)
+add_encrypted_test(absence api_absence a_killed_rank_is_named a_rank_that_sent_and_went)
+add_encrypted_test(links network_links packets_dropped_before_they_leave_are_no_deadlock
+                   a_control_connection_that_fails_one_way_fails_both_ends
+                   a_late_rank_takes_in_what_a_dead_one_had_sent)
+add_sim_test(encrypted "--gpus 4 env RONDO_ENCRYPT=1" proxy replays_among_direct_calls)
+
 # ---- The examples, by what they print, and short runs of the soak and of a benchmark ----
 
 function(add_example_test name output)

@@ -2,7 +2,7 @@
  * The NCCL interface, as Rondo's libnccl.so.2 provides it. Names, values and layouts are those of
  * NCCL 2.32, so a program built with this header also runs on NVIDIA's library. It needs no CUDA.
  *
- * The device API, one-sided calls, ncclParam* and ncclSetEncryption are not declared here.
+ * The device API, one-sided calls and ncclParam* are not declared here.
  * docs/reference/nccl.md says what each function does in Rondo.
  */
 #ifndef NCCL_H_
@@ -234,6 +234,25 @@ typedef struct ncclSimInfo_v22200 {
 #define NCCL_SIM_INFO_INITIALIZER                                                                  \
     { sizeof(ncclSimInfo_t), RONDO_NCCL_SIM_INFO_MAGIC, RONDO_NCCL_ABI_VERSION, NCCL_UNDEF_FLOAT }
 
+typedef enum {
+    NCCL_ENCRYPTION_MODE_NONE = 0,
+    NCCL_ENCRYPTION_MODE_PSK = 1
+} ncclEncryptionMode_t;
+
+typedef struct ncclEncryptionConfig_v23200 {
+    size_t size;
+    unsigned int magic;
+    unsigned int version;
+    int mode;
+    const char *psk; /* a random text of at least 32 bytes, the same in all ranks */
+} ncclEncryptionConfig_t;
+
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER                                                         \
+    {                                                                                              \
+        sizeof(ncclEncryptionConfig_t), NCCL_API_MAGIC, RONDO_NCCL_ABI_VERSION,                    \
+            NCCL_ENCRYPTION_MODE_NONE, NULL                                                        \
+    }
+
 /* The leading fields of NCCL's struct. Those that follow describe the device API. */
 typedef struct ncclCommProperties {
     size_t size;
@@ -397,6 +416,10 @@ ncclResult_t ncclGroupEnd(void);
 
 /* Ends the group without running it, and estimates its time. */
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info);
+
+/* ---- Encryption between hosts, for the ids and communicators that the process makes next ---- */
+
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config);
 
 /* ---- In Rondo this returns ncclInvalidUsage. ---- */
 

@@ -53,9 +53,17 @@ static PyObject *unique_id(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argu
                               : raise_last_error(status);
 }
 
+static PyObject *set_encryption(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *key;
+    return PyArg_ParseTuple(arguments, "z:set_encryption", &key)
+               ? none_or_raise(rondo_set_encryption(key))
+               : NULL;
+}
+
 static PyMethodDef functions[] = {
     {"version", version, METH_NOARGS, NULL},
     {"unique_id", unique_id, METH_NOARGS, NULL},
+    {"set_encryption", set_encryption, METH_VARARGS, NULL},
     {"create", comm_create, METH_VARARGS, NULL},
     {"create_from_environment", comm_create_from_environment, METH_VARARGS, NULL},
     {"buffer_address", buffer_address, METH_O, NULL},

@@ -5,7 +5,7 @@
 """
 
 from rondo import _native, trace
-from rondo.communicator import Communicator, init, join, unique_id
+from rondo.communicator import Communicator, init, join, set_encryption, unique_id
 from rondo.errors import (
     AbortedError,
     ArgumentError,
@@ -37,6 +37,7 @@ __all__ = [
     "Work",
     "init",
     "join",
+    "set_encryption",
     "trace",
     "unique_id",
 ]

@@ -373,6 +373,15 @@ def init(
     return _connect(Launcher(_native.create_from_environment(name), name, timeout), device)
 
 
+def set_encryption(key: str | None) -> None:
+    """Encrypts the traffic between hosts, for the ids and communicators that are made afterwards.
+
+    `key` is a random text of at least 32 bytes, the same in all ranks. None drops the key, and
+    leaves the choice to RONDO_ENCRYPT.
+    """
+    _native.set_encryption(key)
+
+
 def unique_id() -> bytes:
     """Names a communicator for `join`. It holds a secret: give it to the ranks only."""
     return _native.unique_id()

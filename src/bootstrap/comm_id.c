@@ -95,17 +95,22 @@ static void decide(enum root_choice choice) {
     }
 }
 
-static void on_answer(void *owner, int socket) {
+static void on_answer(void *owner, int socket, struct tls *tls) {
     (void)socket; /* a probe gets none */
+    (void)tls;
     struct search *search = owner;
     search->dial = NULL;
     decide(ROOT_AT_COMM_ID);
 }
 
+/* The root is there, and the call that follows will give the error. */
 static void on_failure(void *owner, const char *tried, int64_t failing_for) {
-    (void)owner;
     (void)tried;
     (void)failing_for;
+    const struct search *search = owner;
+    if (dial_met_other_encryption(search->dial, &(struct text){0})) {
+        decide(ROOT_AT_COMM_ID);
+    }
 }
 
 static rondo_status start_probe(struct search *search) {
@@ -117,6 +122,7 @@ static rondo_status start_probe(struct search *search) {
         .service = root_name(id),
         .caller = {.rank = search->rank, .rank_count = search->rank_count, .use = ROOT_USE_PROBE},
         .secret = {id->secret[0], id->secret[1]},
+        .encryption = search->settings->encryption,
         .connect_limit = (int64_t)(search->settings->net_timeout * SECOND),
         .owner = search,
         .on_answer = on_answer,

@@ -13,6 +13,7 @@
 
 struct root {
     struct service service;
+    const char *owner;
     struct listener *listener;
     struct timer timer;
     int64_t closes_at; /* 0 until that is known */
@@ -95,6 +96,15 @@ static bool has_valid_rank(const struct caller *caller) {
 }
 
 /* With a fixed address, a caller that comes after all ranks is of the job's next communicator. */
+static bool takes_calls(struct service *service) {
+    const struct root *root = CONTAINER_OF(service, struct root, service);
+    return !root->peers.header || peers_count_awaited(&root->peers) > 0;
+}
+
+static bool has_peers(struct root *root, const struct caller *caller) {
+    return root->peers.header || make_peers(root, caller->rank_count);
+}
+
 static enum answer_kind consider(struct service *service, const struct caller *caller) {
     struct root *root = CONTAINER_OF(service, struct root, service);
     if (!has_valid_rank(caller)) {
@@ -104,9 +114,23 @@ static enum answer_kind consider(struct service *service, const struct caller *c
     if (caller->use == ROOT_USE_PROBE) {
         return ANSWER_CROSSED;
     }
-    const bool has_room = root->peers.header ? peers_count_awaited(&root->peers) > 0
-                                             : make_peers(root, caller->rank_count);
-    return has_room ? ANSWER_WELCOME : ANSWER_ABSENT;
+    return takes_calls(service) && has_peers(root, caller) ? ANSWER_WELCOME : ANSWER_ABSENT;
+}
+
+/* A probe has found what it sought, and its rank will call again. */
+static void on_other_encryption(struct service *service, const struct caller *caller,
+                                const struct tcp_tracker *link, const char *reason) {
+    struct root *root = CONTAINER_OF(service, struct root, service);
+    root->was_called = true;
+    if (!has_valid_rank(caller) || caller->use == ROOT_USE_PROBE || !has_peers(root, caller)) {
+        return;
+    }
+    struct text text = {0};
+    text_add(&text, "the link from %s to rank %d, ", root->owner, caller->rank);
+    tcp_tracker_describe(link, &text);
+    text_add(&text, ", cannot be made: %s", reason);
+    peers_refuse(&root->peers, text.string);
+    gossip_publish(&root->gossip);
 }
 
 /* Two users' jobs may well have the same launcher variables. Two of one user's hardly do. */
@@ -122,14 +146,15 @@ static enum answer_kind refuse(struct service *service, const struct caller *cal
     return ANSWER_OTHER_KEY;
 }
 
-static void admit(struct service *service, const struct caller *caller, int socket) {
+static void admit(struct service *service, const struct caller *caller, int socket,
+                  struct tls *tls) {
     struct root *root = CONTAINER_OF(service, struct root, service);
     char version[sizeof caller->version + 1] = "";
     memcpy(version, caller->version, sizeof caller->version);
     struct text claimant = {0};
     text_add(&claimant, "rank %d", caller->rank);
     const bool fits = peer_table_admits(&root->peers, claimant.string, version, caller->rank_count);
-    struct control *control = gossip_add_control(&root->gossip, socket, caller->rank);
+    struct control *control = gossip_add_control(&root->gossip, socket, tls, caller->rank);
     if (control) {
         control->only_hears_refusal = !fits;
     }
@@ -146,10 +171,14 @@ static rondo_status start(const struct unique_id *id, const struct settings *set
     }
     root->service = (struct service){.name = root_name(id),
                                      .secret = {id->secret[0], id->secret[1]},
+                                     .encryption = settings->encryption,
                                      .consider = consider,
+                                     .takes_calls = takes_calls,
+                                     .on_other_encryption = on_other_encryption,
                                      .admit = admit,
                                      .refuse = id->proof == PROOF_SECRET ? NULL : refuse,
                                      .lacks_descriptors = &root->lacks_descriptors};
+    root->owner = root_owner(id);
     root->listener = listener;
     root->timer.on_due = tick;
     root->gossip = (struct gossip){.peers = &root->peers,

@@ -17,6 +17,11 @@ enum root_use {
 
 struct service_name root_name(const struct unique_id *id);
 
+/* For messages: in which process it is. */
+static inline const char *root_owner(const struct unique_id *id) {
+    return id->maker.pid != 0 ? "the maker of the unique id" : "rank 0";
+}
+
 /* If the id has no port, it takes any and writes this process's address_list into the id. */
 rondo_status root_open(struct unique_id *id, const struct settings *settings);
 

@@ -4,6 +4,7 @@
 #include "socket/interfaces.h"
 #include "socket/loop.h"
 #include "socket/siphash.h"
+#include "socket/tls/encryption.h"
 #include "util/descriptors.h"
 #include "util/log.h"
 #include "util/system.h"
@@ -92,6 +93,7 @@ rondo_status rondo_unique_id_create(rondo_unique_id *id) {
     struct unique_id contents;
     struct settings settings;
     RETURN_IF_FAILED(settings_load(&settings));
+    RETURN_IF_FAILED(encryption_choose(&settings));
     if (settings.comm_id[0] && settings.network) {
         struct address_list checked;
         RETURN_IF_FAILED(

@@ -3,6 +3,7 @@
 #include "bootstrap/unique_id.h"
 #include "comm/group.h"
 #include "comm/setup.h"
+#include "socket/tls/encryption.h"
 
 #include <stdalign.h>
 #include <stdio.h>
@@ -22,6 +23,7 @@ static rondo_status read_options(const rondo_comm_config *given, struct comm_opt
         return fail(RONDO_ERROR_ARGUMENT, "config->max_blocks is %d", config.max_blocks);
     }
     RETURN_IF_FAILED(settings_load(&options->settings));
+    RETURN_IF_FAILED(encryption_choose(&options->settings));
     RETURN_IF_FAILED(algo_policy_parse(&options->settings, &options->policy));
 
     const struct settings *settings = &options->settings;

@@ -3,6 +3,7 @@
 #include "bootstrap/rendezvous.h"
 #include "comm/setup.h"
 #include "progress/open.h"
+#include "socket/tls/encryption.h"
 #include "util/descriptors.h"
 #include "util/hash_table.h"
 #include "util/log.h"
@@ -240,6 +241,7 @@ struct rank_info {
     uint8_t on_device;
     uint8_t asks_for_proxy;
     uint8_t needs_commit;
+    uint32_t encryption; /* its fingerprint */
     struct algo_policy policy;
     uint64_t rondo_algo; /* a hash of RONDO_ALGO */
     struct zero_copy_address zero_copy_address;
@@ -259,7 +261,8 @@ static rondo_status check_agreement(const rondo_comm *comm, int rank,
     const bool schedules_differ = theirs->asks_for_proxy != first->asks_for_proxy;
     const bool algorithms_differ =
         theirs->rondo_algo != first->rondo_algo && policies_differ(theirs, first);
-    if (!places_differ && !schedules_differ && !algorithms_differ) {
+    const bool keys_differ = theirs->encryption != first->encryption;
+    if (!places_differ && !schedules_differ && !algorithms_differ && !keys_differ) {
         return RONDO_OK;
     }
     struct text text = {0};
@@ -267,6 +270,10 @@ static rondo_status check_agreement(const rondo_comm *comm, int rank,
     if (places_differ) {
         text_add(&text, " is on %s, but rank 0 is on %s (see RONDO_DEVICE)",
                  theirs->on_device ? "a GPU" : "the host", first->on_device ? "a GPU" : "the host");
+    } else if (keys_differ && theirs->encryption && first->encryption) {
+        text_add(&text, " and rank 0 have different keys for encryption");
+    } else if (keys_differ) {
+        text_add(&text, " and rank 0 differ: only one of them asks for encryption");
     } else if (schedules_differ) {
         text_add(&text, " and rank 0 differ in RONDO_GPU_SCHEDULE=proxy, which needs all ranks");
     } else {
@@ -323,6 +330,7 @@ static rondo_status gather_rank_infos(struct setup *setup, bool *is_one_machine)
     own.on_device = is_on_device(comm);
     own.asks_for_proxy = own.on_device && comm->options.settings.gpu_schedule == GPU_SCHEDULE_PROXY;
     own.needs_commit = setup->needs_commit;
+    own.encryption = encryption_fingerprint(&comm->options.settings.encryption);
     own.policy = comm->options.policy;
     const char *rondo_algo = comm->options.settings.algo;
     own.rondo_algo = hash_bytes(0, rondo_algo, strlen(rondo_algo));

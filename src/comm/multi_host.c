@@ -320,6 +320,13 @@ static rondo_status open_plugin(struct setup *setup) {
     if (!plugin) {
         return RONDO_OK;
     }
+    if (settings->encryption.is_on) {
+        return fail(
+            RONDO_ERROR_USAGE,
+            "encryption is asked for, but the network is the plugin %s, whose traffic Rondo "
+            "cannot encrypt; NCCL_NET=Socket chooses TCP",
+            plugin->calls.name);
+    }
     struct text why = {0};
     comm->remote.plugin = plugin_instance_open(plugin, choose_plugin_device(comm, plugin), context,
                                                id_for_plugin(comm), &why);
@@ -532,9 +539,9 @@ rondo_status multi_host_connect(struct setup *setup, bool is_one_machine) {
     RETURN_IF_FAILED(all_gather_run(&comm->peers, deadline, "", 0));
     overlay_drop_uplink(&remote->overlay);
     renew_secret(comm);
-    log_info("rank %d is on host %d of %d, and reaches the others over %s", comm->rank,
+    log_info("rank %d is on host %d of %d, and reaches the others over %s%s", comm->rank,
              remote->placement->hosts[comm->rank], remote->placement->host_count,
-             remote->network.name);
+             remote->network.name, comm->options.settings.encryption.is_on ? ", with TLS" : "");
     if (!remote->plugin) {
         log_info("rank %d has %d spare cores, and uses up to %d helper threads", comm->rank,
                  remote->spare_cores, helpers);

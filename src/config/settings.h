@@ -5,11 +5,13 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 enum {
     SETTING_TEXT_BYTES = 256,
     SETTING_LIST_BYTES = 1024, /* as much as NCCL takes from a line of its files */
-    SETTING_PATH_BYTES = 4096
+    SETTING_PATH_BYTES = 4096,
+    ENCRYPTION_KEY_BYTES = 32
 };
 
 enum device_choice {
@@ -62,6 +64,11 @@ struct port_range {
     int last;
 };
 
+struct encryption {
+    bool is_on;
+    uint8_t key[ENCRYPTION_KEY_BYTES];
+};
+
 struct settings {
     enum device_choice device;          /* RONDO_DEVICE=auto|host */
     enum isa isa;                       /* RONDO_ISA=auto|portable|avx2|avx512|neon */
@@ -86,6 +93,7 @@ struct settings {
     char root[SETTING_TEXT_BYTES];              /* RONDO_ROOT */
     char comm_id[SETTING_TEXT_BYTES];           /* NCCL_COMM_ID */
     char secret[SETTING_TEXT_BYTES];            /* RONDO_SECRET */
+    struct encryption encryption;               /* RONDO_ENCRYPT; encryption_choose completes it */
     char host_id[SETTING_LIST_BYTES];           /* NCCL_HOSTID */
     char socket_interfaces[SETTING_LIST_BYTES]; /* NCCL_SOCKET_IFNAME */
     bool interfaces_are_gloos;                  /* they are GLOO_SOCKET_IFNAME's, after a "=" */

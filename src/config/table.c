@@ -316,6 +316,8 @@ const struct setting setting_table[] = {
     {"RONDO_SECRET", NULL, &setting_type_secret, FIELD(settings.secret), "",
      "What ranks prove that they know when no unique id is passed. It replaces the uid and the "
      "user's key."},
+    {"RONDO_ENCRYPT", NULL, &flag, FIELD(settings.encryption.is_on), "0",
+     "Encrypts all traffic between hosts with TLS 1.3, keyed by the job's secret."},
     {"NCCL_HOSTID", NULL, &host_id, FIELD(settings.host_id), "",
      "Names this host. Ranks that differ in it use the network."},
     {"NCCL_SOCKET_IFNAME", NULL, &interfaces, FIELD(settings.socket_interfaces), "",

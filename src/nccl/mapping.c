@@ -109,6 +109,30 @@ static ncclResult_t check_field(const char *function, const struct bounded_field
                   field->name, *value, low ? "least" : "most", low ? field->least : field->most);
 }
 
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config) {
+    ncclEncryptionConfig_t full = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+    if (config) {
+        full.magic = 0;
+        overlay(&full, sizeof full, config);
+    }
+    if (full.magic != NCCL_API_MAGIC) {
+        return refuse(RONDO_ERROR_ARGUMENT,
+                      "%s: config must start from NCCL_ENCRYPTION_CONFIG_INITIALIZER", __func__);
+    }
+    if (full.mode == NCCL_ENCRYPTION_MODE_NONE) {
+        return result_of(rondo_set_encryption(NULL));
+    }
+    if (full.mode != NCCL_ENCRYPTION_MODE_PSK) {
+        return refuse(RONDO_ERROR_ARGUMENT, "%s: config->mode is %d, which is no mode", __func__,
+                      full.mode);
+    }
+    if (!full.psk) {
+        return refuse(RONDO_ERROR_ARGUMENT, "%s: config->psk is NULL", __func__);
+    }
+    return result_of(rondo_set_encryption(full.psk));
+}
+EXPORT_TWIN(ncclSetEncryption);
+
 ncclResult_t read_comm_config(const char *function, const ncclConfig_t *given,
                               rondo_comm_config *config) {
     *config = (rondo_comm_config)RONDO_COMM_CONFIG_INIT;

@@ -35,7 +35,6 @@ static const struct team this_rank_alone = {.size = 1, .rank = 0, .stride = 1};
 
 static const char memory_statistics[] = "counting a communicator's memory";
 static const char one_sided[] = "one-sided calls";
-static const char encryption[] = "encryption";
 static const char device_api[] = "the device API";
 static const char parameters[] = "reading settings by name; `rondo info --settings` lists them";
 
@@ -44,8 +43,6 @@ UNSUPPORTED(ncclCommMemStats, RESULT, memory_statistics);
 UNSUPPORTED(ncclPutSignal, RESULT, one_sided);
 UNSUPPORTED(ncclSignal, RESULT, one_sided);
 UNSUPPORTED(ncclWaitSignal, RESULT, one_sided);
-
-UNSUPPORTED(ncclSetEncryption, RESULT, encryption);
 
 UNSUPPORTED(ncclDevCommCreate, RESULT, device_api);
 UNSUPPORTED(ncclDevCommDestroy, RESULT, device_api);

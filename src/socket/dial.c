@@ -41,6 +41,7 @@ struct attempt {
     struct tcp_tracker tracker;
     struct handshake handshake;
     size_t received;
+    struct tls *tls; /* NULL until the listener calls for it */
 };
 
 struct dial {
@@ -49,6 +50,8 @@ struct dial {
     int64_t begun_at;
     int64_t sent_away_at; /* for the first time; 0 until then */
     int64_t met_other_key_at;
+    const char *encryption_trouble; /* NULL if it has met none */
+    struct tcp_tracker troubled_link;
     int64_t asks_at;
     int64_t lacks_descriptors_since; /* 0 while it gets sockets */
     struct discovery discovery;
@@ -58,12 +61,17 @@ struct dial {
     struct attempt attempts[MOST_ATTEMPTS];
 };
 
+static void hang_up(struct attempt *attempt) {
+    tls_free(&attempt->tls);
+    loop_close(&attempt->watched);
+}
+
 void dial_cancel(struct dial **dial) {
     if (!*dial) {
         return;
     }
     for (int i = 0; i < (*dial)->attempt_count; i++) {
-        loop_close(&(*dial)->attempts[i].watched);
+        hang_up(&(*dial)->attempts[i]);
     }
     discovery_close(&(*dial)->discovery);
     timer_stop(&(*dial)->timer);
@@ -73,6 +81,14 @@ void dial_cancel(struct dial **dial) {
 
 int64_t dial_met_other_key_at(const struct dial *dial) {
     return dial->met_other_key_at;
+}
+
+bool dial_met_other_encryption(const struct dial *dial, struct text *text) {
+    if (dial->encryption_trouble) {
+        tcp_tracker_describe(&dial->troubled_link, text);
+        text_add(text, ", cannot be made: %s", dial->encryption_trouble);
+    }
+    return dial->encryption_trouble != NULL;
 }
 
 enum dial_failure dial_failure_of(const struct dial *dial) {
@@ -111,7 +127,7 @@ static bool is_bound(const struct attempt *attempt) {
 
 /* The peer's answers may come in by another interface, where a bound socket cannot hear them. */
 static void retry_unbound(struct attempt *attempt) {
-    loop_close(&attempt->watched);
+    hang_up(attempt);
     attempt->stage = STAGE_IDLE;
     attempt->is_fallback = true;
     timer_start(&attempt->dial->timer, 0);
@@ -125,7 +141,7 @@ static void give_up(struct attempt *attempt, int error, const char *outcome) {
         return;
     }
     attempt->is_fallback = false;
-    loop_close(&attempt->watched);
+    hang_up(attempt);
     attempt->stage = STAGE_IDLE;
     attempt->error = error;
     attempt->failure = failure_for(error);
@@ -186,6 +202,43 @@ static void check_reserve(const struct dial_order *order) {
     }
 }
 
+static void give_up_on_encryption(struct attempt *attempt, const char *trouble) {
+    attempt->dial->encryption_trouble = trouble;
+    tcp_tracker_start(&attempt->dial->troubled_link, attempt->watched.socket, 0);
+    give_up(attempt, 0, trouble);
+}
+
+/* Whether the true answer has come. */
+static bool continue_tls(struct attempt *attempt) {
+    if (tls_await_answer(attempt->tls, &attempt->handshake.answer,
+                         sizeof attempt->handshake.answer)) {
+        return true;
+    }
+    if (errno == TLS_ERROR) {
+        give_up_on_encryption(attempt, TLS_KEYS_DIFFER);
+    } else if (errno != EAGAIN) {
+        note_hang_up(attempt);
+    }
+    return false;
+}
+
+/* For a proven answer in the clear, which is never a welcome to one who encrypts. */
+static void agree_on_encryption(struct attempt *attempt) {
+    const struct dial_order *order = &attempt->dial->order;
+    if (order->caller.protection != CALL_WITH_TLS ||
+        attempt->handshake.answer.kind != ANSWER_START_TLS) {
+        give_up_on_encryption(attempt, ONLY_ONE_ENCRYPTS);
+        return;
+    }
+    attempt->tls = handshake_start_tls(&attempt->handshake, attempt->watched.socket, true,
+                                       order->secret, &order->encryption);
+    if (attempt->tls) {
+        continue_tls(attempt); /* the client speaks first */
+    } else {
+        give_up(attempt, ENOMEM, "");
+    }
+}
+
 static void take_answer(struct attempt *attempt) {
     struct dial *dial = attempt->dial;
     const struct handshake *handshake = &attempt->handshake;
@@ -203,19 +256,37 @@ static void take_answer(struct attempt *attempt) {
         give_up(attempt, 0, "another process or job, or another secret");
         return;
     }
+    const bool ends_notice =
+        dial->order.caller.protection == CALL_IS_NOTICE && handshake->answer.kind == ANSWER_CROSSED;
+    if (!attempt->tls && !ends_notice &&
+        (dial->order.encryption.is_on || handshake->answer.kind == ANSWER_ONE_ENCRYPTS)) {
+        agree_on_encryption(attempt);
+        return;
+    }
     if (attempt->is_fallback && dial->order.service.kind == SERVICE_LINKS) {
         interface_warn_of_fallback(attempt->via);
     }
-    const int socket =
-        handshake->answer.kind == ANSWER_WELCOME ? loop_hand_over(&attempt->watched) : -1;
+    int socket = -1;
+    struct tls *tls = NULL;
+    if (handshake->answer.kind == ANSWER_WELCOME) {
+        socket = loop_hand_over(&attempt->watched);
+        tls = attempt->tls;
+        attempt->tls = NULL;
+    }
     const struct dial_order order = dial->order;
     dial_cancel(&dial);
     check_reserve(&order);
-    order.on_answer(order.owner, socket);
+    order.on_answer(order.owner, socket, tls);
 }
 
 static void read_handshake(struct watched *watched) {
     struct attempt *attempt = CONTAINER_OF(watched, struct attempt, watched);
+    if (attempt->tls) {
+        if (continue_tls(attempt)) {
+            take_answer(attempt);
+        }
+        return;
+    }
     struct handshake *handshake = &attempt->handshake;
     const bool awaits_challenge = attempt->stage == STAGE_AWAITS_CHALLENGE;
     const enum progress progress =
@@ -449,6 +520,13 @@ rondo_status dial_start(const struct dial_order *order, struct dial **dial) {
         return fail_no_memory("a connection");
     }
     made->order = *order;
+    if (order->encryption.is_on) {
+        made->order.caller.protection = order->is_notice ? CALL_IS_NOTICE : CALL_WITH_TLS;
+        if (order->is_notice && !handshake_mix_in_key(made->order.secret, &order->encryption)) {
+            free(made);
+            return fail_no_memory("a connection");
+        }
+    }
     made->begun_at = clock_now();
     made->timer.on_due = advance;
     made->discovery = (struct discovery){

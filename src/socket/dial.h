@@ -18,13 +18,18 @@ struct dial_order {
     struct service_name service;
     struct caller caller;
     uint64_t secret[2];
+    struct encryption encryption;
+    bool is_notice;        /* the hello says all, and no socket is wanted */
     int64_t connect_limit; /* by then a silent address has failed; 0 leaves it to the kernel */
     /* Set if no socket can be had for a while. NULL for a call that the rank can do without. */
     atomic_bool *lacks_descriptors;
 
     void *owner;
-    /* The dial is freed by then. It passes on the socket, or -1 if the calls crossed. */
-    void (*on_answer)(void *owner, int socket);
+    /*
+     * The dial is freed by then. It passes on the socket, or -1 if the calls crossed, and `tls`,
+     * which is NULL without a socket or without encryption.
+     */
+    void (*on_answer)(void *owner, int socket, struct tls *tls);
     /* After each round. `tried` lists the addresses and what each did. It may cancel the dial. */
     void (*on_failure)(void *owner, const char *tried, int64_t failing_for);
 };
@@ -39,6 +44,9 @@ void dial_cancel(struct dial **dial);
 
 /* When it first found the service held by this user under another key, or 0. */
 int64_t dial_met_other_key_at(const struct dial *dial);
+
+/* Adds the last link on which it met the service with other encryption, and why. False if none. */
+bool dial_met_other_encryption(const struct dial *dial, struct text *text);
 
 /* From the least likely to heal to the most. */
 enum dial_failure {

@@ -2,8 +2,13 @@
  * How a connection opens. The listener sends a challenge, the caller a hello, and the listener an
  * answer. Each of the last two carries a proof: a hash, keyed by the job's secret, of all that came
  * before it. Both sides bring a fresh number, so no proof can be used again. No lock is needed.
+ *
+ * With encryption the first answer only calls for TLS, and the true one comes inside it. TLS's key
+ * depends on the challenge and the hello, so nobody can change those either.
  */
 #pragma once
+
+#include "socket/tls/tls.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -24,6 +29,16 @@ struct service_name {
     uint32_t kind;
 };
 
+enum call_protection {
+    CALL_IN_THE_CLEAR,
+    CALL_WITH_TLS,
+    /*
+     * From one who encrypts, if the hello says all. It must pass where TLS's larger packets are
+     * lost, so its proofs are keyed by the encryption's key instead. It is never welcomed.
+     */
+    CALL_IS_NOTICE
+};
+
 /* Who calls, and what for. */
 struct caller {
     char version[16];
@@ -31,8 +46,9 @@ struct caller {
     int32_t rank_count;
     uint32_t use;
     uint32_t channel;
-    uint32_t uid; /* the dial fills it in */
-    uint32_t unused;
+    /* The dial fills in these two. */
+    uint32_t uid;
+    uint32_t protection;
 };
 
 enum answer_kind {
@@ -41,7 +57,9 @@ enum answer_kind {
     ANSWER_CROSSED, /* the listener is making this very connection, and its attempt stands */
     /* The service is here, but has another key than the caller. These two have no proof either. */
     ANSWER_OTHER_KEY,
-    ANSWER_OTHER_USER
+    ANSWER_OTHER_USER,
+    ANSWER_START_TLS,
+    ANSWER_ONE_ENCRYPTS /* and the other does not */
 };
 
 struct handshake {
@@ -62,10 +80,21 @@ struct handshake {
     } answer;
 };
 
+/* Turns the job's secret into that for a notice. False if OpenSSL fails. */
+bool handshake_mix_in_key(uint64_t secret[2], const struct encryption *encryption);
+
 /* `proof` is one of the two in the handshake. */
 void handshake_prove(struct handshake *handshake, uint64_t proof[2], const uint64_t secret[2]);
 bool handshake_is_proven(const struct handshake *handshake, const uint64_t proof[2],
                          const uint64_t secret[2]);
+
+/* Once the hello is there. It needs the network thread's lock. NULL if memory is short. */
+struct tls *handshake_start_tls(const struct handshake *handshake, int socket, bool is_caller,
+                                const uint64_t secret[2], const struct encryption *encryption);
+
+/* Why two ends that know the job's secret could not agree on encryption. */
+#define ONLY_ONE_ENCRYPTS "only one end asks for encryption"
+#define TLS_KEYS_DIFFER "TLS refused it: the ends have different keys, or a byte was changed"
 
 enum progress {
     PROGRESS_PARTIAL,

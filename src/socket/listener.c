@@ -26,6 +26,8 @@ struct incoming {
     struct timer expiry;
     struct handshake handshake;
     size_t received;
+    struct tls *tls;              /* NULL until it is called for */
+    struct encryption encryption; /* that of `tls` */
     TAILQ_ENTRY(incoming) in_listener;
 };
 
@@ -92,6 +94,7 @@ static void drop(struct incoming *incoming) {
     TAILQ_REMOVE(&incoming->listener->all_incoming, incoming, in_listener);
     incoming->listener->incoming_count--;
     timer_stop(&incoming->expiry);
+    tls_free(&incoming->tls);
     loop_close(&incoming->watched);
     if (incoming->listener->is_on_reserve) {
         incoming->listener->is_on_reserve = !reserve_fill();
@@ -127,24 +130,36 @@ static bool lasts(const struct service *service, uint64_t answer_kind) {
            (service->name.kind == SERVICE_LINKS && answer_kind == ANSWER_CROSSED);
 }
 
+/* The service that the caller has asked for, if it has proved that one's secret. */
+static struct service *find_proven(const struct handshake *handshake) {
+    struct service *service = service_find(&handshake->hello.service);
+    return service && handshake_is_proven(handshake, handshake->hello.proof, service->secret)
+               ? service
+               : NULL;
+}
+
+static bool send_answer(const struct incoming *incoming, const struct handshake *handshake) {
+    return incoming->tls ? tls_answer(incoming->tls, &handshake->answer, sizeof handshake->answer)
+                         : handshake_send(incoming->watched.socket, &handshake->answer,
+                                          sizeof handshake->answer);
+}
+
 /*
- * The service has the socket before the lock is released, and so before this thread can hear any
- * later news of the caller.
+ * `service` is NULL unless the caller has proved all that it asks for. It has the socket before the
+ * lock is released, and so before this thread can hear any later news of the caller.
  */
-static void answer(struct incoming *incoming) {
+static void answer(struct incoming *incoming, struct service *service) {
     struct handshake handshake = incoming->handshake;
-    struct service *service = service_find(&handshake.hello.service);
-    if (service && handshake_is_proven(&handshake, handshake.hello.proof, service->secret)) {
+    if (service) {
         handshake.answer.kind = service->consider(service, &handshake.hello.caller);
         if (handshake.answer.kind != ANSWER_ABSENT) {
             handshake_prove(&handshake, handshake.answer.proof, service->secret);
         }
-    } else if (service && service->refuse) {
-        handshake.answer.kind = service->refuse(service, &handshake.hello.caller);
     }
     const bool is_admitted =
-        handshake_send(incoming->watched.socket, &handshake.answer, sizeof handshake.answer) &&
-        service && handshake.answer.kind == ANSWER_WELCOME;
+        send_answer(incoming, &handshake) && service && handshake.answer.kind == ANSWER_WELCOME;
+    struct tls *tls = incoming->tls;
+    incoming->tls = is_admitted ? NULL : tls;
     const int socket = is_admitted ? loop_hand_over(&incoming->watched) : -1;
     if (is_admitted && service->name.kind == SERVICE_LINKS) {
         warn_if_unbound(incoming->listener, socket);
@@ -155,7 +170,97 @@ static void answer(struct incoming *incoming) {
         tell_of_lack(service);
     }
     if (is_admitted) {
-        service->admit(service, &handshake.hello.caller, socket);
+        service->admit(service, &handshake.hello.caller, socket, tls);
+    }
+}
+
+static void tell_of_other_encryption(const struct incoming *incoming, struct service *service,
+                                     const char *reason) {
+    if (service && service->on_other_encryption) {
+        struct tcp_tracker link;
+        tcp_tracker_start(&link, incoming->watched.socket, 0);
+        service->on_other_encryption(service, &incoming->handshake.hello.caller, &link, reason);
+    }
+}
+
+/* The service may have closed meanwhile, and another taken its name. */
+static void continue_tls(struct watched *watched) {
+    struct incoming *incoming = CONTAINER_OF(watched, struct incoming, watched);
+    const bool is_done = tls_shake_hands(incoming->tls);
+    const int error = is_done ? 0 : errno;
+    if (error == EAGAIN) {
+        return;
+    }
+    struct service *service = find_proven(&incoming->handshake);
+    if (service &&
+        memcmp(&service->encryption, &incoming->encryption, sizeof service->encryption) != 0) {
+        service = NULL;
+    }
+    if (is_done) {
+        answer(incoming, service);
+        return;
+    }
+    if (error == TLS_ERROR) {
+        tell_of_other_encryption(incoming, service, TLS_KEYS_DIFFER);
+    }
+    drop(incoming);
+}
+
+/* For a caller who has proved the secret, if either end encrypts. */
+static void agree_on_encryption(struct incoming *incoming, struct service *service) {
+    struct handshake handshake = incoming->handshake;
+    const int socket = incoming->watched.socket;
+    const bool both_encrypt =
+        service->encryption.is_on && handshake.hello.caller.protection == CALL_WITH_TLS;
+    handshake.answer.kind = both_encrypt ? ANSWER_START_TLS : ANSWER_ONE_ENCRYPTS;
+    handshake_prove(&handshake, handshake.answer.proof, service->secret);
+    if (!both_encrypt) {
+        tell_of_other_encryption(incoming, service, ONLY_ONE_ENCRYPTS);
+    }
+    if (send_answer(incoming, &handshake) && both_encrypt) {
+        incoming->encryption = service->encryption;
+        incoming->watched.on_ready = continue_tls;
+        incoming->tls =
+            handshake_start_tls(&handshake, socket, false, service->secret, &service->encryption);
+    }
+    if (!incoming->tls) {
+        drop(incoming);
+    }
+}
+
+static void take_notice(struct incoming *incoming) {
+    struct handshake *handshake = &incoming->handshake;
+    struct service *service = service_find(&handshake->hello.service);
+    if (service && service->encryption.is_on) {
+        uint64_t secret[2] = {service->secret[0], service->secret[1]};
+        if (handshake_mix_in_key(secret, &service->encryption) &&
+            handshake_is_proven(handshake, handshake->hello.proof, secret) &&
+            service->consider(service, &handshake->hello.caller) == ANSWER_CROSSED) {
+            handshake->answer.kind = ANSWER_CROSSED;
+            handshake_prove(handshake, handshake->answer.proof, secret);
+        }
+    }
+    answer(incoming, NULL);
+}
+
+static void take_hello(struct incoming *incoming) {
+    struct handshake *handshake = &incoming->handshake;
+    struct service *service = find_proven(handshake);
+    if (handshake->hello.caller.protection == CALL_IS_NOTICE) {
+        take_notice(incoming);
+    } else if (!service) {
+        struct service *named = service_find(&handshake->hello.service);
+        if (named && named->refuse) {
+            handshake->answer.kind = named->refuse(named, &handshake->hello.caller);
+        }
+        answer(incoming, NULL);
+    } else if (!service->encryption.is_on &&
+               handshake->hello.caller.protection == CALL_IN_THE_CLEAR) {
+        answer(incoming, service);
+    } else if (service->takes_calls && !service->takes_calls(service)) {
+        answer(incoming, NULL);
+    } else {
+        agree_on_encryption(incoming, service);
     }
 }
 
@@ -169,7 +274,7 @@ static void read_hello(struct watched *watched) {
     if (progress == PROGRESS_FAILED || is_junk) {
         drop(incoming);
     } else if (progress == PROGRESS_COMPLETE) {
-        answer(incoming);
+        take_hello(incoming);
     }
 }
 

@@ -4,15 +4,23 @@
 #include "socket/handshake.h"
 #include "socket/interfaces.h"
 #include "socket/loop.h"
+#include "socket/tcp.h"
 
 #include <stdatomic.h>
 
 struct service {
     struct service_name name;
     uint64_t secret[2];
+    struct encryption encryption;
     enum answer_kind (*consider)(struct service *service, const struct caller *caller);
-    /* After a welcome. It takes the socket over. */
-    void (*admit)(struct service *service, const struct caller *caller, int socket);
+    /* After a welcome. It takes the socket over, and `tls`, which is NULL without encryption. */
+    void (*admit)(struct service *service, const struct caller *caller, int socket,
+                  struct tls *tls);
+    /* May be NULL. False sends a caller away before anything is made of its encryption. */
+    bool (*takes_calls)(struct service *service);
+    /* May be NULL. For a caller who has the secret, but not the same encryption. */
+    void (*on_other_encryption)(struct service *service, const struct caller *caller,
+                                const struct tcp_tracker *link, const char *reason);
     /* May be NULL. For a caller who has the name but not the secret, and so may be lying. */
     enum answer_kind (*refuse)(struct service *service, const struct caller *caller);
     /* May be NULL. Set if no descriptor is left for a call that is, or may be, for this service. */

@@ -119,6 +119,9 @@ static enum outlook judge_ended(struct endpoint *endpoint, enum direction direct
                                 const struct link_socket *socket, enum presence presence) {
     const int64_t still_for = stillness(endpoint, direction);
     const bool has_error = atomic_load(&socket->error) != 0;
+    if (atomic_load(&socket->error) == TLS_ERROR) {
+        return OUTLOOK_LINK_FAILED;
+    }
     if (presence == PRESENCE_HERE ||
         (presence == PRESENCE_LEFT && has_error && direction == INCOMING)) {
         return still_for > LAST_BYTES_GRACE ? OUTLOOK_LINK_FAILED : OUTLOOK_OPEN;
@@ -175,6 +178,8 @@ static __attribute__((cold, noinline)) enum flow fail_link(struct endpoint *endp
     gossip_describe_link(peers, endpoint->peer, &socket->tracker, &text);
     if (!endpoint->has_ended[direction]) {
         text_add(&text, " is cut: nothing more came within RONDO_NET_TIMEOUT");
+    } else if (error == TLS_ERROR) {
+        text_add(&text, TLS_ERROR_TEXT);
     } else if (tcp_is_reset(error)) {
         text_add(&text, endpoint->stalled_since ? " stalled, and was then reset" : " was reset");
     } else if (error != 0) {

@@ -4,9 +4,9 @@
  * connects it and checks its health. The ranks' own threads and the helper threads read and write
  * it.
  *
- * Ordering. The network thread stores `descriptor` once after the tracker's addresses, and
- * `is_broken` once after `trouble`. Both are sequentially consistent, and a socket stays open until
- * the transport closes.
+ * Ordering. The network thread stores `descriptor` once after `tls` and the tracker's addresses,
+ * and `is_broken` once after `trouble`. Both are sequentially consistent, and a socket stays open
+ * until the transport closes.
  */
 #pragma once
 
@@ -57,6 +57,7 @@ struct drain {
 
 struct link_socket {
     atomic_int descriptor; /* non-blocking; -1 until it is connected */
+    struct tls *tls;       /* NULL without encryption */
     atomic_bool is_broken;
     char *trouble;
     atomic_int error; /* the first that the socket gave, unless the peer had closed it; or 0 */

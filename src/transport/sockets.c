@@ -74,12 +74,14 @@ static void break_socket(struct link_socket *socket, const char *trouble) {
     }
 }
 
-static void attach(struct link_socket *socket, int descriptor) {
+static void attach(struct link_socket *socket, int descriptor, struct tls *tls) {
     dial_cancel(&socket->dial);
     if (loop_watch(&socket->watched, descriptor, EPOLLONESHOT) != RONDO_OK) {
+        tls_free(&tls);
         break_socket(socket, rondo_last_error());
         return;
     }
+    socket->tls = tls;
     loop_ignore(&socket->watched);
     tcp_tracker_start(&socket->tracker, descriptor, socket->network->timeout);
     if (socket->network->has_hung_up) {
@@ -93,11 +95,11 @@ static void attach(struct link_socket *socket, int descriptor) {
 }
 
 /* If the calls crossed, the peer's is on its way. */
-static void on_answer(void *owner, int descriptor) {
+static void on_answer(void *owner, int descriptor, struct tls *tls) {
     struct link_socket *socket = owner;
     socket->dial = NULL;
     if (descriptor >= 0) {
-        attach(socket, descriptor);
+        attach(socket, descriptor, tls);
     }
 }
 
@@ -154,9 +156,10 @@ static enum answer_kind consider(struct service *service, const struct caller *c
     return ours_stands ? ANSWER_CROSSED : ANSWER_WELCOME;
 }
 
-static void admit(struct service *service, const struct caller *caller, int descriptor) {
+static void admit(struct service *service, const struct caller *caller, int descriptor,
+                  struct tls *tls) {
     struct network *network = CONTAINER_OF(service, struct network, service);
-    attach(find(network, caller->rank, caller->use, (int)caller->channel), descriptor);
+    attach(find(network, caller->rank, caller->use, (int)caller->channel), descriptor, tls);
 }
 
 /* ---- Reading and waiting ---- */
@@ -170,7 +173,11 @@ void link_socket_watch(struct link_socket *socket, enum direction direction) {
     }
 }
 
-static FORCED_INLINE ssize_t read_descriptor(int descriptor, struct iovec parts[2]) {
+static FORCED_INLINE ssize_t read_descriptor(const struct link_socket *socket, int descriptor,
+                                             struct iovec parts[2]) {
+    if (UNLIKELY(socket->tls)) {
+        return tls_receive(socket->tls, parts, 2);
+    }
     return parts[0].iov_len == 0
                ? recv(descriptor, parts[1].iov_base, parts[1].iov_len, 0)
                : recvmsg(descriptor, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
@@ -195,11 +202,11 @@ ssize_t link_socket_read(struct link_socket *socket, struct iovec parts[2]) {
     atomic_signal_fence(memory_order_seq_cst);
     ssize_t received;
     if (LIKELY(!atomic_load_explicit(&drain->is_on, memory_order_relaxed))) {
-        received = read_descriptor(descriptor, parts);
+        received = read_descriptor(socket, descriptor, parts);
     } else {
         loop_lock();
         received = drain->start < drain->end ? read_drained(drain, parts)
-                                             : read_descriptor(descriptor, parts);
+                                             : read_descriptor(socket, descriptor, parts);
         const int error = errno;
         loop_unlock();
         errno = error;
@@ -260,8 +267,9 @@ static void drain_if_unread(struct link_socket *socket) {
         return;
     }
     while (MAKE_ROOM(drain->bytes, drain->capacity, drain->end + SMALLEST_DRAIN)) {
-        const ssize_t received =
-            recv(descriptor, drain->bytes + drain->end, drain->capacity - drain->end, 0);
+        struct iovec room[2] = {{NULL, 0},
+                                {drain->bytes + drain->end, drain->capacity - drain->end}};
+        const ssize_t received = read_descriptor(socket, descriptor, room);
         if (received <= 0) {
             drain->has_all = link_socket_has_ended(socket, received);
             break;
@@ -326,6 +334,7 @@ void sockets_close(struct network *network) {
     timer_stop(&network->timer);
     FOR_EACH_REMOVABLE(struct link_socket, socket, &network->sockets, in_all) {
         dial_cancel(&socket->dial);
+        tls_free(&socket->tls);
         loop_close(&socket->watched);
         free(socket->drain.bytes);
         free(socket->trouble);

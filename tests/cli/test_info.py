@@ -92,3 +92,21 @@ def test_it_says_when_there_is_no_pytorch_to_ask(rondo, tmp_path):
     (tmp_path / "python3").chmod(0o755)
     (tmp_path / "torch.py").touch()
     assert line(cwd=tmp_path).startswith("none")
+
+
+def test_it_names_the_openssl_that_would_encrypt(rondo):
+    result = rondo("info", env={"RONDO_ENCRYPT": "1", "NCCL_NET": "Socket", "PATH": ""})
+    assert result.returncode == 0
+    assert "\nEncryption: TLS 1.3, through OpenSSL " in result.stdout
+
+
+def test_without_openssl_only_encryption_fails(rondo, tmp_path):
+    (tmp_path / "libssl.so.3").touch()
+    (tmp_path / "libssl.so.4").touch()
+    broken = {"LD_LIBRARY_PATH": str(tmp_path), "PATH": ""}
+    result = rondo("info", env=broken)
+    assert result.returncode == 0
+    assert "\nEncryption: off, and unavailable: neither OpenSSL 3 nor 4 can be" in result.stdout
+    result = rondo("info", env={**broken, "RONDO_ENCRYPT": "1"})
+    assert result.returncode == 1
+    assert "encryption is asked for, but neither OpenSSL 3 nor 4 can be" in result.stdout

@@ -26,3 +26,17 @@ def test_without_a_launcher_it_is_one_rank_and_needs_no_other_package(run):
         assert not {"numpy", "torch"} & set(sys.modules)
     """
     run([sys.executable, "-c", program])
+
+
+def test_a_key_encrypts_beside_pythons_own_openssl(run, rondo_run):
+    program = """if True:
+        import array, hashlib, rondo
+        try:
+            rondo.set_encryption("short")
+        except rondo.ArgumentError:
+            rondo.set_encryption(hashlib.sha256(b"a key").hexdigest())
+        assert rondo.init().all_reduce(array.array("i", [7]))[0] == 14
+    """
+    apart = {"NCCL_SHM_DISABLE": "1", "NCCL_NET": "Socket", "RONDO_NETWORK": "1"}
+    output = run([*rondo_run(2), "-c", program], RONDO_LOG="info", **apart)
+    assert output.count("over TCP, with TLS") == 2

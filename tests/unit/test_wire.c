@@ -206,7 +206,8 @@ static void feed_endpoint(uint64_t *state, char *stream) {
     CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
     static struct peer entry;
     const struct peer_table peers = {.entries = &entry};
-    struct overlay overlay = {.peers = &peers};
+    static const struct settings settings;
+    struct overlay overlay = {.peers = &peers, .settings = &settings};
     struct transport tcp = {0};
     struct link near_end;
     const struct channel_wishes wishes = {.usual = 1};

@@ -50,6 +50,7 @@ struct service overlay_service(const struct overlay *overlay, enum service_kind 
     const struct service service = {
         .name = name_of(overlay, overlay->peers->rank, kind),
         .secret = {overlay->id.secret[0], overlay->id.secret[1]},
+        .encryption = overlay->settings->encryption,
         .lacks_descriptors = &peers_own_entry(overlay->peers)->network.lacks_descriptors};
     return service;
 }
@@ -62,6 +63,7 @@ struct dial_order overlay_order_for(const struct overlay *overlay, int peer,
         .service = name_of(overlay, peer, kind),
         .caller = {.rank = overlay->peers->rank, .rank_count = overlay->peers->rank_count},
         .secret = {overlay->id.secret[0], overlay->id.secret[1]},
+        .encryption = overlay->settings->encryption,
         .connect_limit = overlay->gossip.cut_after,
         .lacks_descriptors = &peers_own_entry(overlay->peers)->network.lacks_descriptors};
     snprintf(order.caller.version, sizeof order.caller.version, "%s", rondo_version());
@@ -85,8 +87,8 @@ bool overlay_gives_up(const struct overlay *overlay, const struct dial *dial, in
     return failing_for > CALLS_FAIL_AFTER && (!may_heal || (limit > 0 && failing_for > limit));
 }
 
-void overlay_add_control(struct overlay *overlay, int socket, int peer) {
-    struct control *control = gossip_add_control(&overlay->gossip, socket, peer);
+void overlay_add_control(struct overlay *overlay, int socket, struct tls *tls, int peer) {
+    struct control *control = gossip_add_control(&overlay->gossip, socket, tls, peer);
     gossip_publish(&overlay->gossip);
     overlay_stay_awake(overlay);
     if (control) {
@@ -116,12 +118,12 @@ static int count_with(const struct overlay *overlay, enum overlay_call purpose) 
     return count;
 }
 
-static void on_answer(void *owner, int socket) {
+static void on_answer(void *owner, int socket, struct tls *tls) {
     struct redial *redial = owner;
     redial->dial = NULL;
     redial->answered_at = clock_now();
     if (socket >= 0) {
-        overlay_add_control(redial->overlay, socket, redial->peer);
+        overlay_add_control(redial->overlay, socket, tls, redial->peer);
     }
 }
 
@@ -160,6 +162,7 @@ static void call(struct redial *redial) {
     redial->begun_at = clock_now();
     struct dial_order order = overlay_order_for(redial->overlay, redial->peer, SERVICE_OVERLAY);
     order.caller.use = redial->purpose;
+    order.is_notice = redial->purpose != CALL_FOR_CONTROL;
     order.lacks_descriptors = redial->purpose == CALL_FOR_CONTROL ? order.lacks_descriptors : NULL;
     order.owner = redial;
     order.on_answer = on_answer;

@@ -17,8 +17,8 @@ enum overlay_call {
 /* Has it tick soon, and often for a while. */
 void overlay_stay_awake(struct overlay *overlay);
 
-/* Takes the socket over. */
-void overlay_add_control(struct overlay *overlay, int socket, int peer);
+/* Takes the socket and `tls` over. */
+void overlay_add_control(struct overlay *overlay, int socket, struct tls *tls, int peer);
 
 /* Does nothing while that call is under way. A stall must be told again for as long as it lasts. */
 void redial_start(struct overlay *overlay, int peer, enum overlay_call purpose);

@@ -6,15 +6,15 @@ static bool is_for_liveness(const struct neighbour *neighbour) {
     return neighbour == &neighbour->overlay->liveness;
 }
 
-static void on_answer(void *owner, int socket) {
+static void on_answer(void *owner, int socket, struct tls *tls) {
     struct neighbour *neighbour = owner;
     struct overlay *overlay = neighbour->overlay;
     neighbour->dial = NULL;
     if (socket >= 0 && is_for_liveness(neighbour)) {
-        gossip_add_liveness(&overlay->gossip, socket, neighbour->rank, true);
+        gossip_add_liveness(&overlay->gossip, socket, tls, neighbour->rank, true);
         doorbell_wake(&peers_own_entry(overlay->peers)->caller_doorbell);
     } else if (socket >= 0) {
-        overlay_add_control(overlay, socket, neighbour->rank);
+        overlay_add_control(overlay, socket, tls, neighbour->rank);
     }
 }
 
@@ -156,12 +156,13 @@ static enum answer_kind consider(struct service *service, const struct caller *c
     return redial_hear(overlay, caller) ? ANSWER_CROSSED : ANSWER_ABSENT;
 }
 
-static void admit(struct service *service, const struct caller *caller, int socket) {
+static void admit(struct service *service, const struct caller *caller, int socket,
+                  struct tls *tls) {
     struct overlay *overlay = CONTAINER_OF(service, struct overlay, service);
     if (caller->use == CALL_FOR_LIVENESS) {
-        gossip_add_liveness(&overlay->gossip, socket, caller->rank, false);
+        gossip_add_liveness(&overlay->gossip, socket, tls, caller->rank, false);
     } else {
-        overlay_add_control(overlay, socket, caller->rank);
+        overlay_add_control(overlay, socket, tls, caller->rank);
     }
 }
 

@@ -1,5 +1,6 @@
 /* The overlay's life, its ticks, and its connection to the root during start-up. */
 #include "bootstrap/all_gather.h"
+#include "bootstrap/root.h"
 #include "monitor/remote/internal.h"
 #include "trace/recorder.h"
 #include "util/timeouts.h"
@@ -8,12 +9,12 @@
 
 /* ---- The uplink ---- */
 
-static void on_root_answer(void *owner, int socket) {
+static void on_root_answer(void *owner, int socket, struct tls *tls) {
     struct overlay *overlay = owner;
     overlay->uplink_dial = NULL;
     overlay->uplink = UPLINK_OPEN;
     if (socket >= 0) {
-        overlay_add_control(overlay, socket, CONTROL_TO_ROOT);
+        overlay_add_control(overlay, socket, tls, CONTROL_TO_ROOT);
     }
     timer_start(&overlay->timer, UPLINK_TICK);
 }
@@ -21,7 +22,14 @@ static void on_root_answer(void *owner, int socket) {
 static void on_root_failure(void *owner, const char *tried, int64_t failing_for) {
     struct overlay *overlay = owner;
     const int64_t limit = overlay->gossip.cut_after;
-    if (overlay->root_is_due && limit > 0 && failing_for > limit) {
+    struct text refusal = {0};
+    text_add(&refusal, "the link from rank %d to %s, ", overlay->peers->rank,
+             root_owner(&overlay->id));
+    if (dial_met_other_encryption(overlay->uplink_dial, &refusal)) {
+        peers_refuse(overlay->peers, refusal.string);
+        overlay->uplink = UPLINK_NONE;
+        dial_cancel(&overlay->uplink_dial);
+    } else if (overlay->root_is_due && limit > 0 && failing_for > limit) {
         overlay->uplink = UPLINK_FAILED;
         text_add(&overlay->uplink_trouble,
                  "cannot reach the process that made the unique id (pid %d); tried %s",
@@ -96,7 +104,11 @@ static void on_end(struct gossip *gossip, const struct control *control) {
                  (int)overlay->id.maker.pid);
     }
     all_gather_describe_loss(peers, control->state == CONTROL_CUT, &overlay->uplink_trouble);
-    if (overlay->root_was_reset) {
+    if (control->error == TLS_ERROR) {
+        text_add(&overlay->uplink_trouble, "; the link to it, ");
+        tcp_tracker_describe(&control->tracker, &overlay->uplink_trouble);
+        text_add(&overlay->uplink_trouble, "," TLS_ERROR_TEXT);
+    } else if (overlay->root_was_reset) {
         text_add(&overlay->uplink_trouble, "; or else the network reset the link to it, ");
         tcp_tracker_describe(&control->tracker, &overlay->uplink_trouble);
     }

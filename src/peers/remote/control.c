@@ -7,10 +7,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-struct control *control_new(int socket, int rank_count, void (*on_ready)(struct watched *watched)) {
+struct control *control_new(int socket, struct tls *tls, int rank_count,
+                            void (*on_ready)(struct watched *watched)) {
     struct control *control =
         calloc(1, sizeof *control + (size_t)rank_count * sizeof *control->known);
     if (!control) {
+        tls_free(&tls);
         close(socket);
         return NULL;
     }
@@ -18,9 +20,11 @@ struct control *control_new(int socket, int rank_count, void (*on_ready)(struct 
     control->events = EPOLLIN;
     control->is_new = true;
     if (loop_watch(&control->watched, socket, control->events) != RONDO_OK) {
+        tls_free(&tls);
         free(control);
         return NULL;
     }
+    control->tls = tls;
     return control;
 }
 
@@ -32,6 +36,7 @@ void control_free(struct control *control) {
     control_flush(control);
     /* Closing with anything unread would discard what is yet to be sent. */
     recv(control->watched.socket, NULL, INT32_MAX, MSG_TRUNC);
+    tls_free(&control->tls);
     loop_close(&control->watched);
     free(control->outbox);
     free(control);
@@ -53,11 +58,27 @@ static void keep_error(struct control *control) {
     }
 }
 
+/* As much as the socket has room for. */
+static ssize_t send_outbox(const struct control *control) {
+    if (!control->tls) {
+        return send(control->watched.socket, control->outbox, control->outbox_bytes, MSG_NOSIGNAL);
+    }
+    size_t total = 0;
+    while (total < control->outbox_bytes) {
+        const struct iovec rest = {control->outbox + total, control->outbox_bytes - total};
+        const ssize_t sent = tls_send(control->tls, &rest, 1);
+        if (sent < 0) {
+            return total > 0 ? (ssize_t)total : sent;
+        }
+        total += (size_t)sent;
+    }
+    return (ssize_t)total;
+}
+
 /* A failure is for the reader to find, after the frames that came before it. */
 void control_flush(struct control *control) {
     if (control->outbox_bytes > 0) {
-        const ssize_t sent =
-            send(control->watched.socket, control->outbox, control->outbox_bytes, MSG_NOSIGNAL);
+        const ssize_t sent = send_outbox(control);
         if (sent > 0) {
             control->outbox_bytes -= (size_t)sent;
             memmove(control->outbox, control->outbox + sent, control->outbox_bytes);
@@ -118,17 +139,16 @@ static enum control_state state_at_end(const struct control *control) {
     return was_reset ? CONTROL_RESET : CONTROL_HUNG_UP;
 }
 
-void control_receive(struct control *control, int rank_count,
-                     bool (*take)(struct control *control, const struct frame *frame)) {
-    take_frames(control, rank_count, take);
-    if (control->state != CONTROL_OPEN || control->is_held_up) {
-        return;
-    }
+static void read_once(struct control *control, int rank_count,
+                      bool (*take)(struct control *control, const struct frame *frame)) {
     control->inbox_end -= control->inbox_start;
     memmove(control->inbox, control->inbox + control->inbox_start, control->inbox_end);
     control->inbox_start = 0;
-    const ssize_t received = recv(control->watched.socket, control->inbox + control->inbox_end,
-                                  sizeof control->inbox - control->inbox_end, 0);
+    const struct iovec room = {control->inbox + control->inbox_end,
+                               sizeof control->inbox - control->inbox_end};
+    const ssize_t received = control->tls
+                                 ? tls_receive(control->tls, &room, 1)
+                                 : recv(control->watched.socket, room.iov_base, room.iov_len, 0);
     if (received > 0 && !control->only_hears_refusal) {
         control->has_spoken = true;
         control->inbox_end += (size_t)received;
@@ -138,5 +158,16 @@ void control_receive(struct control *control, int rank_count,
     } else if (received < 0 && !tcp_would_block()) {
         keep_error(control);
         control->state = state_at_end(control);
+    }
+}
+
+/* No event comes for what TLS has read ahead. */
+void control_receive(struct control *control, int rank_count,
+                     bool (*take)(struct control *control, const struct frame *frame)) {
+    take_frames(control, rank_count, take);
+    for (bool has_more = true;
+         has_more && control->state == CONTROL_OPEN && !control->is_held_up;) {
+        read_once(control, rank_count, take);
+        has_more = control->tls && tls_unread_bytes(control->tls) > 0;
     }
 }

@@ -12,6 +12,7 @@
 #include "peers/remote/frame.h"
 #include "socket/loop.h"
 #include "socket/tcp.h"
+#include "socket/tls/tls.h"
 
 enum {
     CONTROL_TO_ROOT = -1,
@@ -35,6 +36,7 @@ struct known_entry {
 
 struct control {
     struct watched watched;
+    struct tls *tls; /* NULL without encryption */
     struct gossip *gossip;
     int peer; /* a rank, or CONTROL_TO_ROOT */
     enum control_state state;
@@ -61,8 +63,9 @@ struct control {
     struct known_entry known[]; /* to the peer, of each rank */
 };
 
-/* Takes the socket over. NULL if memory is short. */
-struct control *control_new(int socket, int rank_count, void (*on_ready)(struct watched *watched));
+/* Takes the socket and `tls` over. NULL if memory is short. */
+struct control *control_new(int socket, struct tls *tls, int rank_count,
+                            void (*on_ready)(struct watched *watched));
 
 /* Says goodbye. */
 void control_free(struct control *control);

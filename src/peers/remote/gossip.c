@@ -242,7 +242,22 @@ static bool record_reset(const struct peer_table *peers, const struct control *c
     return remote_mark_lost(peers, control->peer, PRESENCE_UNREACHABLE, reason.string);
 }
 
+/* The root may know nothing yet of that rank, and so cannot tell of its loss. */
+static bool record_changed_bytes(const struct peer_table *peers, const struct control *control) {
+    struct text reason = {0};
+    gossip_describe_link(peers, control->peer, &control->tracker, &reason);
+    text_add(&reason, TLS_ERROR_TEXT);
+    if (peers->rank < 0) {
+        peers_refuse(peers, reason.string);
+        return true;
+    }
+    return remote_mark_host_unreachable(peers, control->peer, reason.string);
+}
+
 static bool record_end(const struct peer_table *peers, const struct control *control) {
+    if (control->peer != CONTROL_TO_ROOT && control->error == TLS_ERROR) {
+        return record_changed_bytes(peers, control);
+    }
     if (control->peer == CONTROL_TO_ROOT || control->state == CONTROL_DISMISSED ||
         control->only_hears_refusal || !peer_is_remote(peers, control->peer)) {
         return true;
@@ -301,8 +316,8 @@ static void on_ready(struct watched *watched) {
     }
 }
 
-struct control *gossip_add_control(struct gossip *gossip, int socket, int peer) {
-    struct control *control = control_new(socket, gossip->peers->rank_count, on_ready);
+struct control *gossip_add_control(struct gossip *gossip, int socket, struct tls *tls, int peer) {
+    struct control *control = control_new(socket, tls, gossip->peers->rank_count, on_ready);
     if (control) {
         control->gossip = gossip;
         control->peer = peer;
@@ -312,8 +327,9 @@ struct control *gossip_add_control(struct gossip *gossip, int socket, int peer) 
     return control;
 }
 
-void gossip_add_liveness(struct gossip *gossip, int socket, int peer, bool is_caller) {
-    struct control *liveness = gossip_add_control(gossip, socket, peer);
+void gossip_add_liveness(struct gossip *gossip, int socket, struct tls *tls, int peer,
+                         bool is_caller) {
+    struct control *liveness = gossip_add_control(gossip, socket, tls, peer);
     if (!liveness) {
         return;
     }

@@ -45,9 +45,10 @@ rondo_status gossip_open(struct gossip *gossip);
 /* Sends the last news, and says goodbye. */
 void gossip_close(struct gossip *gossip);
 
-/* Takes the socket over. NULL if memory is short. Publish afterwards. */
-struct control *gossip_add_control(struct gossip *gossip, int socket, int peer);
-void gossip_add_liveness(struct gossip *gossip, int socket, int peer, bool is_caller);
+/* Takes the socket and `tls` over. NULL if memory is short. Publish afterwards. */
+struct control *gossip_add_control(struct gossip *gossip, int socket, struct tls *tls, int peer);
+void gossip_add_liveness(struct gossip *gossip, int socket, struct tls *tls, int peer,
+                         bool is_caller);
 
 static inline bool gossip_has_controls(const struct gossip *gossip) {
     return !TAILQ_EMPTY(&gossip->controls);

@@ -19,6 +19,9 @@
  * cannot see that the one follows from the other, so the send bypasses it.
  */
 static ssize_t send_bytes(const struct link_socket *socket, const char *from, size_t bytes) {
+    if (UNLIKELY(socket->tls)) {
+        return tls_send(socket->tls, &(struct iovec){(void *)from, bytes}, 1);
+    }
     return syscall(SYS_sendto, atomic_load(&socket->descriptor), from, bytes, MSG_NOSIGNAL, NULL,
                    0);
 }
@@ -104,7 +107,8 @@ static size_t ready_bytes(const struct payload *payload) {
     }
     int unread = 0;
     ioctl(descriptor, FIONREAD, &unread);
-    return min_size((size_t)unread, rest);
+    const struct tls *tls = payload->socket->tls;
+    return min_size((size_t)unread + (tls ? tls_unread_bytes(tls) : 0), rest);
 }
 
 /* Only the first payload can end a wait, so only its socket is tried even if it seems not ready. */

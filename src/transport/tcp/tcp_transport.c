@@ -106,7 +106,8 @@ static size_t gather(const struct endpoint *endpoint, const struct sender *sende
     return count;
 }
 
-static ssize_t send_from(int descriptor, struct iovec *parts, size_t part_count, size_t offset) {
+static ssize_t send_from(const struct link_socket *socket, int descriptor, struct iovec *parts,
+                         size_t part_count, size_t offset) {
     while (part_count > 1 && offset >= parts->iov_len) {
         offset -= parts->iov_len;
         parts++;
@@ -114,6 +115,9 @@ static ssize_t send_from(int descriptor, struct iovec *parts, size_t part_count,
     }
     parts->iov_base = (char *)parts->iov_base + offset;
     parts->iov_len -= offset;
+    if (UNLIKELY(socket->tls)) {
+        return tls_send(socket->tls, parts, part_count);
+    }
     if (part_count == 2 && parts[0].iov_len + parts[1].iov_len <= OUTBOX_BYTES) {
         char outbox[OUTBOX_BYTES];
         char *end = mempcpy(outbox, parts[0].iov_base, parts[0].iov_len);
@@ -143,7 +147,7 @@ static enum flow send_headers(struct endpoint *endpoint, struct sender *sender) 
         link_socket_request(socket);
         return FLOW_WAITS;
     }
-    const ssize_t sent = send_from(descriptor, parts, 2 * count, sender->sent);
+    const ssize_t sent = send_from(socket, descriptor, parts, 2 * count, sender->sent);
     if (sent <= 0) {
         return link_socket_has_ended(socket, sent) ? FLOW_ENDED : FLOW_WAITS;
     }
@@ -366,7 +370,10 @@ static void survey_socket(const struct link_socket *socket, struct link_states *
         return;
     }
     const struct tcp_state state = tcp_state_of(descriptor);
-    if (state.backlog == BACKLOG_MOVING || state.has_ended || atomic_load(&socket->is_broken)) {
+    const bool is_in_tls =
+        socket->tls && tls_has_unsent_bytes(socket->tls) && state.backlog != BACKLOG_HELD;
+    if (state.backlog == BACKLOG_MOVING || is_in_tls || state.has_ended ||
+        atomic_load(&socket->is_broken)) {
         rank_set_add(&states->busy, socket->peer);
     }
     if (state.backlog == BACKLOG_HELD) {

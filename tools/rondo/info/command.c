@@ -8,6 +8,9 @@
 #include "rondo/arguments.h"
 #include "rondo/commands.h"
 #include "rondo/info/pytorch.h"
+#include "socket/tls/encryption.h"
+#include "socket/tls/openssl.h"
+#include "socket/tls/tls.h"
 #include "topology/nearest.h"
 #include "topology/nvlink.h"
 #include "trace/nvtx.h"
@@ -271,6 +274,28 @@ static bool print_network(const struct settings *settings, bool is_full) {
     return is_usable;
 }
 
+/* False if the settings ask for it, and it cannot be had. */
+static bool print_encryption(const struct settings *settings) {
+    struct settings chosen = *settings;
+    const bool is_on = settings->encryption.is_on;
+    const struct plugin *plugin = NULL;
+    if (encryption_choose(&chosen) != RONDO_OK) {
+        printf("Encryption: unusable: %s\n", rondo_last_error());
+        return false;
+    }
+    if (is_on && plugin_choose(settings, NULL, &plugin) == RONDO_OK && plugin) {
+        puts("Encryption: unusable: it needs TCP, which NCCL_NET=Socket chooses");
+        return false;
+    }
+    if (tls_problem()) {
+        printf("Encryption: off, and unavailable: %s\n", tls_problem());
+    } else {
+        printf("Encryption: %s %s\n", is_on ? "TLS 1.3, through" : "off; RONDO_ENCRYPT=1 would use",
+               openssl.OpenSSL_version(OPENSSL_VERSION));
+    }
+    return true;
+}
+
 /* ---- The settings ---- */
 
 static void print_value(const struct setting_description *setting) {
@@ -318,10 +343,11 @@ static bool print_summary(const struct settings *settings, bool shows_topology) 
         printf("GPUs: unusable: %s\n", rondo_last_error());
     }
     const bool has_network = settings && print_network(settings, shows_topology);
+    const bool has_encryption = settings && print_encryption(settings);
     print_pytorch();
     const bool is_listed = settings_describe(print_if_set, &(bool){false}) == RONDO_OK;
     puts("`rondo info --settings` lists every setting, with its value and its meaning.");
-    return has_isa && has_network && is_listed;
+    return has_isa && has_network && has_encryption && is_listed;
 }
 
 int info_command(int argc, char **argv) {
