@@ -599,6 +599,20 @@ RONDO_API rondo_status rondo_keyed_all_to_all_v(rondo_keyed *keyed, const rondo_
                                                 const size_t *output_offsets, rondo_type type,
                                                 rondo_stream stream, rondo_request **request);
 
+/* ---- Settings, as a communicator that was made now would find them ---- */
+
+/* Enough for any value that Rondo accepts, with its terminating zero. */
+#define RONDO_SETTING_BYTES 4096
+
+/* The names of all settings, from index 0, and NULL for any other index. They last for ever. */
+RONDO_API const char *rondo_setting_name(int index);
+
+/* The value as it was written, or else the default, which may be empty. A secret is "(hidden)". */
+RONDO_API rondo_status rondo_setting_text(const char *name, char *value, size_t capacity);
+
+/* For a flag, or a setting whose value is a whole number. Any other is RONDO_ERROR_ARGUMENT. */
+RONDO_API rondo_status rondo_setting_integer(const char *name, int64_t *value);
+
 /* ---- The profiler. While tracing is off, the marks below only check their arguments. ---- */
 
 /*

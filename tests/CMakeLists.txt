@@ -236,13 +236,20 @@ add_labelled_test(soak soak rondo-soak --seed 1 --rounds 60 --timeout-ms 2000)
 
 add_labelled_test(keyed_bench examples rondo-keyed-bench --repeats 1 --new-names 300)
 
-# ---- Network plugins and NVML ----
+# ---- Plugins and NVML ----
 
 file(GLOB strict_sources CONFIGURE_DEPENDS plugin/strict_*.c)
 add_library(nccl-net-strict MODULE ${strict_sources})
 add_library(mock_nvml SHARED plugin/mock_nvml.c)
 set_target_properties(mock_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1)
-foreach(target nccl-net-strict mock_nvml)
+foreach(version RANGE 1 8)
+  add_library(nccl-profiler-strict${version} SHARED plugin/profiler.c)
+  target_compile_definitions(nccl-profiler-strict${version} PRIVATE VERSION=${version})
+  list(APPEND strict_profilers nccl-profiler-strict${version})
+endforeach()
+add_dependencies(api_profiler ${strict_profilers} nccl-net-strict)
+add_dependencies(gpu_profiler ${strict_profilers})
+foreach(target nccl-net-strict mock_nvml ${strict_profilers})
   target_include_directories(${target} PRIVATE . ../include ${src})
   set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY
                                              ${PROJECT_BINARY_DIR}/tests/mocks)

@@ -56,6 +56,7 @@ extern "C" {
 
 typedef struct ncclComm *ncclComm_t;
 typedef struct ncclWindow_vidmem *ncclWindow_t;
+typedef struct ncclParamHandle *ncclParamHandle_t;
 
 #define NCCL_COMM_NULL NULL
 #define NCCL_UNIQUE_ID_BYTES 128
@@ -420,6 +421,33 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info);
 /* ---- Encryption between hosts, for the ids and communicators that the process makes next ---- */
 
 ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config);
+
+/* ---- Settings. A key is the name of a variable, such as NCCL_DEBUG or RONDO_TIMEOUT. ---- */
+
+/* The handle needs no freeing. */
+ncclResult_t ncclParamBind(ncclParamHandle_t *handle, const char *key);
+
+/* For flags and whole numbers that fit the type. */
+ncclResult_t ncclParamGetI8(ncclParamHandle_t handle, int8_t *value);
+ncclResult_t ncclParamGetI16(ncclParamHandle_t handle, int16_t *value);
+ncclResult_t ncclParamGetI32(ncclParamHandle_t handle, int32_t *value);
+ncclResult_t ncclParamGetI64(ncclParamHandle_t handle, int64_t *value);
+ncclResult_t ncclParamGetU8(ncclParamHandle_t handle, uint8_t *value);
+ncclResult_t ncclParamGetU16(ncclParamHandle_t handle, uint16_t *value);
+ncclResult_t ncclParamGetU32(ncclParamHandle_t handle, uint32_t *value);
+ncclResult_t ncclParamGetU64(ncclParamHandle_t handle, uint64_t *value);
+
+/* The bytes of an int32_t for a flag or a whole number, and else the text with its zero. */
+ncclResult_t ncclParamGet(ncclParamHandle_t handle, void *value, int capacity, int *length);
+
+/* The text lasts until this thread calls the same function again. */
+ncclResult_t ncclParamGetStr(ncclParamHandle_t handle, const char **value);
+ncclResult_t ncclParamGetParameter(const char *key, const char **value, int *length);
+
+ncclResult_t ncclParamGetAllParameterKeys(const char ***table, int *count);
+
+/* Writes a line KEY=VALUE for each to stdout. */
+void ncclParamDumpAll(void);
 
 /* ---- In Rondo this returns ncclInvalidUsage. ---- */
 

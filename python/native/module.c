@@ -77,8 +77,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rondo._native", .m_size = -1,
                                      .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
-    if (module &&
-        !(comm_type_add(module) && request_type_add(module) && trace_functions_add(module))) {
+    if (module && !(comm_type_add(module) && request_type_add(module) &&
+                    trace_functions_add(module) && settings_functions_add(module))) {
         Py_CLEAR(module);
     }
     return module;

@@ -33,6 +33,9 @@ bool comm_type_add(PyObject *module);
 PyObject *comm_create(PyObject *module, PyObject *arguments);
 PyObject *comm_create_from_environment(PyObject *module, PyObject *arguments);
 
+/* settings.c */
+bool settings_functions_add(PyObject *module);
+
 /* trace.c */
 bool trace_functions_add(PyObject *module);
 

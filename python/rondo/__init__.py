@@ -5,6 +5,7 @@
 """
 
 from rondo import _native, trace
+from rondo._native import settings
 from rondo.communicator import Communicator, init, join, set_encryption, unique_id
 from rondo.errors import (
     AbortedError,
@@ -38,6 +39,7 @@ __all__ = [
     "init",
     "join",
     "set_encryption",
+    "settings",
     "trace",
     "unique_id",
 ]

@@ -487,6 +487,9 @@ rondo_status comm_init(struct setup *setup) {
     }
     close_rendezvous(setup);
     reserve_fill();
+    if (!health_has_failed(&comm->health)) {
+        comm_open_profiler(comm);
+    }
     const bool is_ready = become_ready(setup);
     if (is_ready) {
         monitor_begin_checks(&comm->monitored);

@@ -128,5 +128,9 @@ void multi_host_close(rondo_comm *comm);
 
 /* ---- tracing.c ---- */
 
+/* Gives it a profiler plugin, if there is one. That may take long, so hold no lock but the
+ * set-up's. */
+void comm_open_profiler(rondo_comm *comm);
+
 /* Makes it known to the profiler, once its executor is open. `parent` may be NULL. */
 void comm_join_trace(rondo_comm *comm, const rondo_comm *parent);

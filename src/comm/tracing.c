@@ -1,6 +1,8 @@
 /* What the profiler knows of a communicator, and the ranges that users mark on its streams. */
 #include "comm/setup.h"
+#include "trace/profiler/versions/adapter.h"
 #include "trace/recorder.h"
+#include "transport/plugin/instance.h"
 #include "util/hash_table.h"
 
 #include <stdio.h>
@@ -40,6 +42,27 @@ static uint64_t identify(const rondo_comm *comm) {
     const int64_t now = clock_now();
     return comm->rank_count > 1 ? hash_bytes(0, comm->id.name, sizeof comm->id.name)
                                 : hash_bytes((uintptr_t)comm, &now, sizeof now);
+}
+
+/* Plugins ask CUDA for the current device, to learn which is the communicator's. */
+void comm_open_profiler(rondo_comm *comm) {
+    const struct placement *placement = comm->remote.placement;
+    const struct plugin_instance *network = comm->remote.plugin;
+    const struct profiler_comm description = {.id = identify(comm),
+                                              .name = comm->options.name,
+                                              .host_count = placement ? placement->host_count : 1,
+                                              .rank_count = comm->rank_count,
+                                              .rank = comm->rank};
+    const bool is_on_device = executor_is_on_device(&comm->executor);
+    const struct saved_context saved =
+        is_on_device ? context_enter(comm->options.device.context) : (struct saved_context){0};
+    comm->traced.is_on_device = is_on_device;
+    comm->traced.profiled =
+        profiler_open(comm->options.settings.profiler_plugin,
+                      network ? network->plugin->path : NULL, &description, is_on_device);
+    if (is_on_device) {
+        context_leave(saved);
+    }
 }
 
 void comm_join_trace(rondo_comm *comm, const rondo_comm *parent) {

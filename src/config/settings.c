@@ -366,7 +366,7 @@ static void warn_of_ignored_names(const struct source *source, enum origin file)
         }
     }
     if (names.length) {
-        log_once(LOG_WARN, "%s sets what only a network plugin may use, and Rondo does not: %s",
+        log_once(LOG_WARN, "%s sets what only a plugin may use, and Rondo does not: %s",
                  origin_name(source, file), names.string);
     }
 }
@@ -463,6 +463,87 @@ rondo_status settings_describe(setting_visitor *visit, void *context) {
                 describe(&source, &other, visit, context);
             }
         }
+    }
+    free_source(&source);
+    return status;
+}
+
+static void export_setting(const struct setting_description *setting, void *context) {
+    (void)context;
+    const bool is_set_as_alias = setting->alias && getenv(setting->alias);
+    if (setting->origin && !is_set_as_alias && !getenv(setting->name) &&
+        strncmp(setting->name, "NCCL_", strlen("NCCL_")) == 0) {
+        setenv(setting->name, setting->value, 0);
+    }
+}
+
+void settings_export(void) {
+    settings_describe(export_setting, NULL);
+}
+
+/* ---- Reading one, for programs ---- */
+
+_Static_assert(RONDO_SETTING_BYTES >= SETTING_PATH_BYTES, "paths are the longest values");
+
+const char *rondo_setting_name(int index) {
+    for (size_t i = 0; i < setting_count; i++) {
+        if (index-- == 0) {
+            return setting_table[i].name;
+        }
+        if (setting_table[i].alias && index-- == 0) {
+            return setting_table[i].alias;
+        }
+    }
+    return NULL;
+}
+
+struct reading {
+    const struct setting *setting;
+    const char *given_as; /* its name or its alias */
+    const char *text;
+};
+
+/* The reading lasts until the source is freed, which it must be whatever the result. */
+static rondo_status read_one(const char *function, const char *name, const void *value,
+                             struct source *source, struct reading *reading) {
+    RETURN_IF_FAILED(read_source(source));
+    if (!name || !value) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: %s is NULL", function, name ? "value" : "name");
+    }
+    const struct setting *setting = find_setting(name);
+    if (!setting) {
+        return fail(RONDO_ERROR_ARGUMENT, "%s: %.64s is not a setting; the nearest is %s", function,
+                    name, nearest_name(name));
+    }
+    const struct variable *variable = variable_for(source, setting);
+    *reading = (struct reading){setting, variable ? variable->name : setting->name,
+                                shown_value(setting, variable)};
+    return RONDO_OK;
+}
+
+rondo_status rondo_setting_text(const char *name, char *value, size_t capacity) {
+    struct source source;
+    struct reading reading = {.text = ""};
+    rondo_status status = read_one("setting_text", name, value, &source, &reading);
+    const size_t bytes = strlen(reading.text) + 1;
+    if (status == RONDO_OK && bytes > capacity) {
+        status = fail(RONDO_ERROR_ARGUMENT, "setting_text: %s needs %zu bytes, but there are %zu",
+                      name, bytes, capacity);
+    } else if (status == RONDO_OK) {
+        memcpy(value, reading.text, bytes);
+    }
+    free_source(&source);
+    return status;
+}
+
+rondo_status rondo_setting_integer(const char *name, int64_t *value) {
+    struct source source;
+    struct reading reading = {0};
+    rondo_status status = read_one("setting_integer", name, value, &source, &reading);
+    if (status == RONDO_OK &&
+        !setting_read_integer(reading.setting, reading.given_as, reading.text, value)) {
+        status = fail(RONDO_ERROR_ARGUMENT, "setting_integer: %s is \"%.64s\", which is no integer",
+                      name, reading.text);
     }
     free_source(&source);
     return status;

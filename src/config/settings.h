@@ -110,9 +110,10 @@ struct settings {
     enum p2p_level net_gdr_level;        /* NCCL_NET_GDR_LEVEL */
     bool ib_disable;                     /* NCCL_IB_DISABLE */
 
-    char trace[SETTING_PATH_BYTES];         /* RONDO_TRACE */
-    char proxy_profile[SETTING_PATH_BYTES]; /* NCCL_PROXY_PROFILE */
-    int trace_megabytes;                    /* RONDO_TRACE_MEMORY */
+    char trace[SETTING_PATH_BYTES];           /* RONDO_TRACE */
+    char proxy_profile[SETTING_PATH_BYTES];   /* NCCL_PROXY_PROFILE */
+    char profiler_plugin[SETTING_LIST_BYTES]; /* NCCL_PROFILER_PLUGIN */
+    int trace_megabytes;                      /* RONDO_TRACE_MEMORY */
 };
 
 /*
@@ -140,3 +141,6 @@ typedef void setting_visitor(const struct setting_description *setting, void *co
  * NCCL_ name that is set. It does not check values: settings_load does.
  */
 rondo_status settings_describe(setting_visitor *visit, void *context);
+
+/* Copies the NCCL_ settings of files into the environment, which is all that plugins read. */
+void settings_export(void);

@@ -217,6 +217,7 @@ static const struct setting_type p2p_level = {
 static const struct setting_type pxn_level = {parse_nccl_level, "0, 1 or 2", WORDS({"", 1})};
 
 static const struct setting_type for_plugin = {parse_text, "what the plugin takes", NULL};
+static const struct setting_type library = {parse_text, "a library, or none", NULL};
 static const struct setting_type network = {parse_text, "Socket, IB or a plugin's name", NULL};
 
 static const struct setting_type plugin_version = {parse_word, "auto, or 4 to 12",
@@ -232,7 +233,6 @@ static const struct setting_type plugin_version = {parse_word, "auto, or 4 to 12
 #define IGNORED(name, why)                                                                         \
     { name, NULL, NULL, NO_FIELD, "", why }
 
-static const char no_plugins[] = "Only network plugins are loaded.";
 static const char no_retries[] = "RONDO_INIT_TIMEOUT and RONDO_NET_TIMEOUT bound the retries.";
 static const char no_tuning[] = "It tunes a part of NCCL that Rondo does not have.";
 
@@ -276,6 +276,8 @@ const struct setting setting_table[] = {
      "As RONDO_TRACE, but the files are named after this one, and lie beside it."},
     {"RONDO_TRACE_MEMORY", NULL, &count, FIELD(settings.trace_megabytes), "16",
      "MiB for the newest events of a trace, rounded down to a power of two."},
+    {"NCCL_PROFILER_PLUGIN", NULL, &library, FIELD(settings.profiler_plugin), "",
+     "The profiler plugin, by path or by name, or none."},
     {"RONDO_GPU_SCHEDULE", NULL, &gpu_schedule, FIELD(settings.gpu_schedule), "auto",
      "With each, ranks that share a GPU get the blocks and slots of a GPU each, and stage all "
      "data. With proxy, on all ranks, GPU data goes through the proxy as it does across hosts."},
@@ -367,8 +369,7 @@ const struct setting setting_table[] = {
     IGNORED("NCCL_SOCKET_RETRY_CNT", no_retries),
     IGNORED("NCCL_SOCKET_RETRY_SLEEP_MSEC", no_retries),
     IGNORED("NCCL_IB_TIMEOUT", "UCX has its own, UCX_RC_TIMEOUT."),
-    IGNORED("NCCL_TUNER_PLUGIN", no_plugins),
-    IGNORED("NCCL_PROFILER_PLUGIN", no_plugins),
+    IGNORED("NCCL_TUNER_PLUGIN", "Only network and profiler plugins are loaded."),
     IGNORED("NCCL_BUFFSIZE", no_tuning),
     IGNORED("NCCL_MIN_CTAS", no_tuning),
     IGNORED("NCCL_CUMEM_ENABLE", no_tuning),
@@ -383,4 +384,26 @@ const size_t setting_count = COUNT_OF(setting_table);
 
 const struct setting_type *setting_type_under(const struct setting *setting, const char *name) {
     return setting->type == &count && !is_rondo_name(name) ? &nccl_count : setting->type;
+}
+
+static bool is_text(const struct setting_type *type) {
+    return type && type != &for_plugin &&
+           (type->parse == parse_text || type == &interfaces || type == &host_id);
+}
+
+bool setting_read_integer(const struct setting *setting, const char *name, const char *text,
+                          int64_t *value) {
+    const struct setting_type *type = setting_type_under(setting, name);
+    const bool is_flag = type && type->words == flag_words;
+    if (is_flag || type == &count || type == &nccl_count || type == &optional_count) {
+        const struct setting as_int = {.type = type, .bytes = sizeof(int)};
+        int number = 0;
+        const bool is_read = type->parse(&as_int, text, &number);
+        *value = number;
+        return is_read && number >= 0;
+    }
+    char *end = NULL;
+    errno = 0;
+    *value = strtoll(text, &end, type == &seconds || type == &ports ? 10 : 0);
+    return !is_text(type) && end != text && !*end && errno == 0;
 }

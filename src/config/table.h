@@ -47,6 +47,10 @@ extern const size_t setting_count;
 /* The type by which the setting is read when it is given as `name`, which may be its alias. */
 const struct setting_type *setting_type_under(const struct setting *setting, const char *name);
 
+/* False unless the text, given under `name`, is a flag or a whole number. */
+bool setting_read_integer(const struct setting *setting, const char *name, const char *text,
+                          int64_t *value);
+
 static inline bool is_rondo_name(const char *name) {
     return strncmp(name, "RONDO_", strlen("RONDO_")) == 0;
 }

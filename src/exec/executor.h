@@ -196,7 +196,7 @@ static inline rondo_status executor_stamp_range(struct executor *executor, rondo
                          : RONDO_OK;
 }
 
-/* Records what has run on streams since the last call. One thread at a time may call it. */
+/* Records what has run on streams since the last call. Any thread may call it. */
 static inline void executor_read_stamps(const struct executor *executor) {
     if (executor->gpu) {
         executor->ops->streams->read_stamps(executor->gpu);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "exec/operation.h"
+#include "plan/plan.h"
 #include "trace/recorder.h"
 #include "trace/tracer.h"
 
@@ -9,6 +10,7 @@ struct traced_operation {
     struct span span;
     const char *key;
     uint64_t nvtx_range;
+    struct profiled_operation *profiled; /* or NULL */
 };
 
 static inline void note_queueing(struct operation *operation) {
@@ -25,6 +27,8 @@ static inline bool describe_operation(const struct traced_comm *comm, enum event
                                       struct traced_operation *traced) {
     const bool needs_key = comm->current_key != NULL;
     traced->key = needs_key ? comm->current_key(comm->owner) : NULL;
+    traced->nvtx_range = 0;
+    traced->profiled = NULL;
     traced->span.event = (struct event){.type = (uint8_t)type,
                                         .start = now,
                                         .comm = comm->index,
@@ -43,3 +47,15 @@ static inline bool describe_operation(const struct traced_comm *comm, enum event
     }
     return !needs_key || traced->key;
 }
+
+/* For one that has been described. The plugin hears of it only when it is run or enqueued. */
+void traced_operation_open(struct traced_operation *traced, const struct traced_comm *comm,
+                           const struct operation *operation);
+
+/* Before then, if it is `profiled`. */
+void traced_operation_note_plan(const struct traced_operation *traced,
+                                const struct traced_comm *comm, const struct plan *plan,
+                                size_t tile_count, bool is_inline);
+
+/* The caller sets the event's end first. */
+void traced_operation_close(struct traced_operation *traced);

@@ -21,8 +21,6 @@ static const struct team this_rank_alone = {.size = 1, .rank = 0, .stride = 1};
 #define NUMBER_VALUE (-1)
 #define TEAM_TYPE struct team
 #define TEAM_VALUE this_rank_alone
-#define NOTHING_TYPE void
-#define NOTHING_VALUE
 
 /* No argument is read, so each is defined without any, under a label that gives it NCCL's name. */
 #define UNSUPPORTED(name, kind, feature)                                                           \
@@ -36,7 +34,6 @@ static const struct team this_rank_alone = {.size = 1, .rank = 0, .stride = 1};
 static const char memory_statistics[] = "counting a communicator's memory";
 static const char one_sided[] = "one-sided calls";
 static const char device_api[] = "the device API";
-static const char parameters[] = "reading settings by name; `rondo info --settings` lists them";
 
 UNSUPPORTED(ncclCommMemStats, RESULT, memory_statistics);
 
@@ -66,18 +63,3 @@ UNSUPPORTED(ncclTeamLsa, TEAM, device_api);
 UNSUPPORTED(ncclTeamRail, TEAM, device_api);
 UNSUPPORTED(ncclTeamCft, TEAM, device_api);
 UNSUPPORTED(ncclTeamCftMultimem, TEAM, device_api);
-
-UNSUPPORTED(ncclParamBind, RESULT, parameters);
-UNSUPPORTED(ncclParamGet, RESULT, parameters);
-UNSUPPORTED(ncclParamGetI8, RESULT, parameters);
-UNSUPPORTED(ncclParamGetI16, RESULT, parameters);
-UNSUPPORTED(ncclParamGetI32, RESULT, parameters);
-UNSUPPORTED(ncclParamGetI64, RESULT, parameters);
-UNSUPPORTED(ncclParamGetU8, RESULT, parameters);
-UNSUPPORTED(ncclParamGetU16, RESULT, parameters);
-UNSUPPORTED(ncclParamGetU32, RESULT, parameters);
-UNSUPPORTED(ncclParamGetU64, RESULT, parameters);
-UNSUPPORTED(ncclParamGetStr, RESULT, parameters);
-UNSUPPORTED(ncclParamGetParameter, RESULT, parameters);
-UNSUPPORTED(ncclParamGetAllParameterKeys, RESULT, parameters);
-UNSUPPORTED(ncclParamDumpAll, NOTHING, parameters);

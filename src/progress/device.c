@@ -14,6 +14,7 @@
 struct device_proxy {
     struct proxy proxy;
     struct executor *executor;
+    const struct traced_comm *traced;
     int64_t poll_period;
     pthread_mutex_t lock;
     bool is_polling;
@@ -64,6 +65,9 @@ static void serve(struct proxy *proxy) {
         watch_at = watches ? now + MONITOR_PERIOD : watch_at;
         bool has_moved;
         const rondo_status status = gpu_forward(executor, watches, &has_moved);
+        if (own->traced->profiled) {
+            profiler_proxy_has_looked(own->traced->profiled);
+        }
         if (status != RONDO_OK) {
             health_fail_with_last_error(executor->health, status);
         } else if (has_moved) {
@@ -78,12 +82,23 @@ static void serve(struct proxy *proxy) {
     }
     backoff_end(&idleness);
     trace_state(&state, EVENT_NONE);
+    if (own->traced->profiled) {
+        gpu_trace_last_takes(executor->gpu);
+        profiler_proxy_has_polled(own->traced->profiled);
+    }
     gpu_recall_slots(executor->gpu);
     stall_reset(executor->stall);
     proxy_end_turn(proxy, 1);
 }
 
 /* ---- On the caller's thread ---- */
+
+static int64_t trace_submission(const struct device_proxy *own) {
+    if (own->traced->profiled) {
+        profiler_proxy_will_poll(own->traced->profiled);
+    }
+    return trace_now();
+}
 
 /* The proxy must poll from now on, since enqueueing blocks once the driver's queue is full. */
 static rondo_status begin_enqueueing(struct executor *executor) {
@@ -97,7 +112,7 @@ static rondo_status begin_enqueueing(struct executor *executor) {
     if (atomic_load(&own->is_shut_down)) {
         status = proxy_refuse(executor);
     } else if (!own->is_polling) {
-        const int64_t start = trace_time();
+        const int64_t start = trace_is_on() ? trace_submission(own) : 0;
         status = proxy_submit(executor, NULL, 1);
         own->is_polling = status == RONDO_OK;
         proxy_hurry(&own->proxy);
@@ -145,6 +160,7 @@ rondo_status device_open_proxy(struct executor *executor, const struct executor_
     RETURN_IF_FAILED(proxy_open(executor, sizeof(struct device_proxy), serve, NULL));
     struct device_proxy *own = executor->context;
     own->executor = executor;
+    own->traced = setup->traced;
     own->poll_period = PROXY_POLL * setup->ranks_per_core; /* or a crowded core would only poll */
     own->proxy.keeps_its_thread = setup->network->ops && setup->network->ops->needs_lasting_threads;
     pthread_mutex_init(&own->lock, NULL);

@@ -86,6 +86,11 @@ static void end_task(struct progress *progress, struct task_queue *queue, struct
 
 static const struct progress_client client = {.end_task = end_task};
 
+static int64_t begin_traced_group(void) {
+    profiler_begin_group();
+    return trace_now();
+}
+
 static rondo_status run_group(struct queue_list *queues) {
     struct task_queue *queue;
     TAILQ_FOREACH(queue, queues, link) {
@@ -94,7 +99,7 @@ static rondo_status run_group(struct queue_list *queues) {
             return async_run(queues);
         }
     }
-    const int64_t start = trace_time();
+    const int64_t start = trace_is_on() ? begin_traced_group() : 0;
     struct blocking_group group;
     struct progress *progress = &group.progress;
     progress_init(progress, &client);
@@ -109,7 +114,10 @@ static rondo_status run_group(struct queue_list *queues) {
             progress_pause(progress, INT64_MAX);
         }
     }
-    trace_since(start, EVENT_WAIT, 0);
+    if (UNLIKELY(start != 0)) {
+        trace_since(start, EVENT_WAIT, 0);
+        profiler_end_group();
+    }
     if (group.first_failure.status != RONDO_OK) {
         status_remember(group.first_failure.text);
     }

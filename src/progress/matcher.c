@@ -69,7 +69,9 @@ static void end_task(struct matcher *matcher, struct task *task, rondo_status st
         *task->operation.source = task->operation.root;
     }
     TAILQ_REMOVE(&matcher->tasks, task, in_matcher);
-    free(task->traced);
+    if (task->traced) {
+        host_trace_free(task->traced);
+    }
     matcher->end_task(matcher->owner, task, status);
 }
 

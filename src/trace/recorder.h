@@ -10,7 +10,8 @@
 /* Where events go. */
 enum sink {
     SINK_RING = 1,
-    SINK_NVTX = 2
+    SINK_NVTX = 2,
+    SINK_PLUGIN = 4 /* some communicator has a profiler plugin */
 };
 
 extern __attribute__((visibility("hidden"))) atomic_uint trace_sinks;
@@ -19,8 +20,8 @@ static inline bool trace_is_on(void) {
     return UNLIKELY(atomic_load_explicit(&trace_sinks, memory_order_relaxed));
 }
 
-static inline bool trace_has_sink(enum sink sink) {
-    return atomic_load_explicit(&trace_sinks, memory_order_acquire) & sink;
+static inline bool trace_has_sink(unsigned any_of) {
+    return atomic_load_explicit(&trace_sinks, memory_order_acquire) & any_of;
 }
 
 /* clock_now to within some tens of nanoseconds, at half the cost. On one thread it always rises. */

@@ -11,6 +11,7 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -23,7 +24,10 @@ static struct tracer {
     char folder[PATH_MAX];
     uint64_t written_events; /* recorded by the time that the files were last complete */
     int clock_comm_size;
+    int profiled_comms;
     bool has_warned;
+    bool watches_exit;
+    bool is_exiting;
     bool has_writer;
     bool ignores_settings; /* once any trace has begun, or the program has taken charge */
 } tracer = {.comms = TAILQ_HEAD_INITIALIZER(tracer.comms)};
@@ -58,6 +62,9 @@ static void refresh_comms(void) {
     unblock_bus_errors();
     struct traced_comm *comm;
     TAILQ_FOREACH(comm, &tracer.comms, in_trace) {
+        if (comm->profiled && tracer.is_exiting) {
+            continue;
+        }
         const int64_t host_offset = comm->refresh(comm->owner);
         if (comm->size >= tracer.clock_comm_size) {
             catalog.host_offset = host_offset;
@@ -89,27 +96,56 @@ static bool write_files(bool is_complete) {
     return is_written;
 }
 
+static void write_as_asked(void) {
+    const unsigned asked = atomic_load(&writes_asked);
+    if (asked != atomic_load(&writes_done)) {
+        write_files(false);
+        atomic_store(&writes_done, asked);
+    }
+    refresh_comms();
+    update_ring_file();
+}
+
+/* Returns whether there are any. */
+static bool refresh_profiled_gpus(void) {
+    bool has_any = false;
+    struct traced_comm *comm;
+    TAILQ_FOREACH(comm, &tracer.comms, in_trace) {
+        if (comm->profiled && comm->is_on_device && !tracer.is_exiting) {
+            comm->refresh(comm->owner);
+            has_any = true;
+        }
+    }
+    return has_any;
+}
+
 static void *writer_main(void *unused) {
+    int64_t write_at = 0;
     for (bool is_needed = true; is_needed;) {
         doorbell_arm(&writer_doorbell);
         pthread_mutex_lock(&lock);
-        is_needed = is_recording() && (!TAILQ_EMPTY(&tracer.comms) || storage_has_file());
-        tracer.has_writer = is_needed;
-        if (is_needed) {
-            const unsigned asked = atomic_load(&writes_asked);
-            if (asked != atomic_load(&writes_done)) {
-                write_files(false);
-                atomic_store(&writes_done, asked);
-            }
-            refresh_comms();
-            update_ring_file();
+        const bool polls = refresh_profiled_gpus();
+        const bool writes = is_recording() && (!TAILQ_EMPTY(&tracer.comms) || storage_has_file());
+        const bool is_asked = atomic_load(&writes_asked) != atomic_load(&writes_done);
+        if (writes && (!polls || is_asked || clock_now() >= write_at)) {
+            write_as_asked();
+            write_at = clock_now() + TRACE_WRITER_PERIOD;
         }
+        tracer.has_writer = is_needed = polls || writes;
         pthread_mutex_unlock(&lock);
         if (is_needed) {
-            doorbell_sleep(&writer_doorbell, TRACE_WRITER_PERIOD);
+            doorbell_sleep(&writer_doorbell, polls ? PROFILER_POLL_PERIOD : TRACE_WRITER_PERIOD);
         }
     }
     return unused;
+}
+
+static void start_writer(void) {
+    pthread_t writer;
+    if (!tracer.has_writer && thread_start(&writer, "rondo-trace", writer_main, NULL) == RONDO_OK) {
+        pthread_detach(writer);
+        tracer.has_writer = true;
+    }
 }
 
 static unsigned ask_writer_to_write(void) {
@@ -126,11 +162,7 @@ static void keep_ring_in_file(void) {
         !(files_name_ring(tracer.folder, &catalog, path) && storage_open_file(path))) {
         warn_once();
     }
-    pthread_t writer;
-    if (!tracer.has_writer && thread_start(&writer, "rondo-trace", writer_main, NULL) == RONDO_OK) {
-        pthread_detach(writer);
-        tracer.has_writer = true;
-    }
+    start_writer();
 }
 
 /* If the files cannot be written, the ring's file stays, to be recovered when they can. */
@@ -186,6 +218,38 @@ static void begin_as_set(const struct settings *settings) {
     }
 }
 
+/* The wait has a limit because exit may be called from a signal handler, with the lock held. */
+static bool lock_at_exit(void) {
+    const struct timespec limit = {.tv_sec = time(NULL) + TRACE_LOCK_AT_EXIT_LIMIT / SECOND};
+    return pthread_mutex_timedlock(&lock, &limit) == 0;
+}
+
+/* It is registered after the plugin's own destructors, and so runs before them. */
+static void stop_polling_at_exit(void) {
+    if (lock_at_exit()) {
+        refresh_profiled_gpus();
+        tracer.is_exiting = true;
+        pthread_mutex_unlock(&lock);
+    }
+}
+
+static void add_profiled(const struct traced_comm *comm) {
+    tracer.profiled_comms++;
+    trace_calibrate_clock();
+    atomic_fetch_or(&trace_sinks, SINK_PLUGIN);
+    if (comm->is_on_device) {
+        tracer.watches_exit = tracer.watches_exit || atexit(stop_polling_at_exit) == 0;
+        start_writer();
+    }
+}
+
+static void remove_profiled(const struct traced_comm *comm) {
+    comm->refresh(comm->owner);
+    if (--tracer.profiled_comms == 0) {
+        atomic_fetch_and(&trace_sinks, ~(unsigned)SINK_PLUGIN);
+    }
+}
+
 void trace_name_algorithm(int algorithm, const char *name) {
     pthread_mutex_lock(&lock);
     snprintf(catalog.algorithms[algorithm], sizeof catalog.algorithms[algorithm], "%s", name);
@@ -200,6 +264,9 @@ void trace_join(struct traced_comm *comm, const struct ring_comm *description,
     comm->size = description->size;
     comm->has_joined = true;
     TAILQ_INSERT_HEAD(&tracer.comms, comm, in_trace);
+    if (comm->profiled) {
+        add_profiled(comm);
+    }
     if (is_recording()) {
         publish_catalog();
         keep_ring_in_file();
@@ -209,11 +276,11 @@ void trace_join(struct traced_comm *comm, const struct ring_comm *description,
     pthread_mutex_unlock(&lock);
 }
 
-void trace_leave(struct traced_comm *comm) {
-    if (!comm->has_joined) {
-        return;
-    }
+static void leave(struct traced_comm *comm) {
     pthread_mutex_lock(&lock);
+    if (comm->profiled) {
+        remove_profiled(comm);
+    }
     if (is_recording()) {
         refresh_comms();
     }
@@ -228,6 +295,16 @@ void trace_leave(struct traced_comm *comm) {
         write_and_close_ring_file(); /* the process may now end in any way */
     }
     pthread_mutex_unlock(&lock);
+}
+
+void trace_leave(struct traced_comm *comm) {
+    if (comm->has_joined) {
+        leave(comm);
+    }
+    if (comm->profiled) {
+        profiler_close(comm->profiled);
+        comm->profiled = NULL;
+    }
 }
 
 void trace_failure(const struct traced_comm *comm, const char *text, bool write) {
@@ -273,10 +350,8 @@ rondo_status rondo_trace_stop(void) {
     return RONDO_OK;
 }
 
-/* The wait has a limit because exit may be called from a signal handler, with the lock held. */
 __attribute__((destructor)) static void write_at_exit(void) {
-    const struct timespec limit = {.tv_sec = time(NULL) + TRACE_LOCK_AT_EXIT_LIMIT / SECOND};
-    if (is_recording() && pthread_mutex_timedlock(&lock, &limit) == 0) {
+    if (is_recording() && lock_at_exit()) {
         if (!TAILQ_EMPTY(&tracer.comms) || storage_has_file() ||
             ring_count_events(recorder.ring) != tracer.written_events) {
             write_and_close_ring_file();

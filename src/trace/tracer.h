@@ -6,6 +6,7 @@
 #pragma once
 
 #include "config/settings.h"
+#include "trace/profiler/profiler.h"
 #include "trace/ring.h"
 
 #include <sys/queue.h>
@@ -14,12 +15,14 @@
 struct traced_comm {
     uint16_t index; /* for its events */
     bool has_joined;
+    bool is_on_device;
     int size;
+    struct profiled_comm *profiled; /* NULL without a profiler plugin; leaving closes it */
 
     /*
-     * Called often while tracing is on, and before each writing, from any one thread at a time. It
-     * records what has happened out of the recorder's sight, and returns the wall clock of its rank
-     * 0 less this host's.
+     * Called often while tracing is on, and before each writing, from any thread. It records what
+     * has happened out of the recorder's sight, and returns the wall clock of its rank 0 less this
+     * host's.
      */
     int64_t (*refresh)(void *owner);
 
@@ -31,7 +34,7 @@ struct traced_comm {
     TAILQ_ENTRY(traced_comm) in_trace;
 };
 
-/* Starts tracing if the settings ask for it. Set the callbacks first. `parent` may be NULL. */
+/* Starts tracing if the settings ask for it. Set the rest of `comm` first. `parent` may be NULL. */
 void trace_join(struct traced_comm *comm, const struct ring_comm *description,
                 const struct traced_comm *parent, const struct settings *settings);
 

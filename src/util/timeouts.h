@@ -38,6 +38,8 @@
 /* How long an error waits for the trace's files. */
 #define TRACE_WRITE_ON_FAILURE_LIMIT (250 * MILLISECOND)
 #define TRACE_LOCK_AT_EXIT_LIMIT (10 * SECOND)
+/* How often kernels' stamps are read for a profiler plugin. */
+#define PROFILER_POLL_PERIOD (2 * MILLISECOND)
 
 /* ---- Connections: socket ---- */
 

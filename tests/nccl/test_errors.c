@@ -166,8 +166,6 @@ static void check_unsupported(const char *name, const char *row) {
     if (strstr(row, "a team of one")) {
         const struct team team = ((struct team(*)(void))function)();
         CHECK(team.size == 1 && team.rank == 0 && team.stride == 1);
-    } else if (strcmp(name, "ncclParamDumpAll") == 0) {
-        ((void (*)(void))function)();
     } else {
         CHECK_EQUAL(((int (*)(void))function)(), strstr(row, "Gives -1") ? -1 : ncclInvalidUsage);
     }

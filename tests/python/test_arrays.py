@@ -40,3 +40,13 @@ def test_a_key_encrypts_beside_pythons_own_openssl(run, rondo_run):
     apart = {"NCCL_SHM_DISABLE": "1", "NCCL_NET": "Socket", "RONDO_NETWORK": "1"}
     output = run([*rondo_run(2), "-c", program], RONDO_LOG="info", **apart)
     assert output.count("over TCP, with TLS") == 2
+
+
+def test_the_settings_can_be_read(run):
+    program = """if True:
+        import rondo
+        found = rondo.settings()
+        assert (found["RONDO_TIMEOUT"], found["RONDO_TRACE_MEMORY"]) == ("2.5", "16")
+        assert found["RONDO_SECRET"] == "(hidden)"
+    """
+    run([sys.executable, "-c", program], RONDO_TIMEOUT="2.5", RONDO_SECRET="swordfish")

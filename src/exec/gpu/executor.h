@@ -71,12 +71,12 @@ struct gpu_task {
     bool may_be_inline;
 
     /* The rest is the executor's. */
-    int relay_mark;    /* enum gpu_relay_mark */
-    size_t own_pieces; /* which come first, and which the peers need not have */
-    size_t shared_pieces;
-    uint32_t buffered_messages; /* that a link holds when it has room for the last of them */
-    bool awaits_receive;        /* to its end, since the proxy cannot pass it all on before */
+    uint8_t relay_mark;  /* enum gpu_relay_mark */
+    bool awaits_receive; /* to its end, since the proxy cannot pass it all on before */
     bool is_traced;
+    uint32_t buffered_messages; /* that a link holds when it has room for the last of them */
+    size_t own_pieces;          /* which come first, and which the peers need not have */
+    size_t shared_pieces;
     struct traced_operation traced;
 };
 
@@ -107,7 +107,7 @@ struct gpu_queue {
 rondo_status gpu_stamp_range(struct gpu_executor *executor, rondo_stream stream,
                              const struct span *range, const char *name);
 
-/* Records what has run since the last call. One thread at a time may call it. */
+/* Records what has run since the last call. Any thread may call it. */
 void gpu_read_stamps(struct gpu_executor *executor);
 
 /* ---- For the monitor. It does not enter the driver. ---- */
@@ -130,3 +130,6 @@ bool gpu_needs_proxy(const struct gpu_executor *executor);
 
 /* Afterwards no other thread uses the slots. */
 void gpu_recall_slots(const struct gpu_executor *executor);
+
+/* Before it stops polling: a kernel may have taken messages since the latest look. */
+void gpu_trace_last_takes(struct gpu_executor *executor);

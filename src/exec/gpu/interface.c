@@ -145,6 +145,10 @@ bool gpu_needs_proxy(const struct gpu_executor *executor) {
                atomic_load(&executor->latest_serial);
 }
 
+void gpu_trace_last_takes(struct gpu_executor *executor) {
+    forward_free_slots(&executor->proxy_links, executor->stamps.comm);
+}
+
 void gpu_recall_slots(const struct gpu_executor *executor) {
     links_recall(&executor->proxy_links.ends);
 }

@@ -9,7 +9,8 @@ struct open_stamp {
     struct open_stamp *next;
     uint16_t track;
     bool is_range;
-    struct span span; /* not open if the call's event was gone */
+    struct profiled_operation *profiled; /* or NULL */
+    struct span span;                    /* not open if the call's event was gone */
     char text[RING_TEXT_BYTES + 1];
 };
 
@@ -61,6 +62,21 @@ static bool find_origin(const struct stamps *stamps, const struct gpu_stamp *sta
     return true;
 }
 
+static struct profiled_operation *begin_profiled(const struct stamps *stamps,
+                                                 const struct gpu_stamp *stamp) {
+    if (!stamps->comm->profiled || stamp->is_range) {
+        return NULL;
+    }
+    if (stamp->origin_time != 0) {
+        return profiler_begin_kernel(stamps->comm->profiled, stamp->origin_time, stamp->call,
+                                     stamp->time);
+    }
+    const struct captured_origin *origin = (const void *)(uintptr_t)stamp->origin;
+    return atomic_load(&stamps->captured) && origin->profiled
+               ? profiler_begin_replay(origin->profiled, stamp->call, stamp->time)
+               : NULL;
+}
+
 static void begin(struct gpu_executor *executor, const struct gpu_stamp *stamp, int64_t time) {
     struct stamps *stamps = &executor->stamps;
     struct open_stamp *open = calloc(1, sizeof *open);
@@ -72,6 +88,7 @@ static void begin(struct gpu_executor *executor, const struct gpu_stamp *stamp, 
     open->is_range = stamp->is_range;
     open->next = stamps->open;
     stamps->open = open;
+    open->profiled = begin_profiled(stamps, stamp);
     if (!trace_covers(time)) {
         return;
     }
@@ -107,6 +124,9 @@ static void end(struct gpu_executor *executor, const struct gpu_stamp *stamp, in
     event->arrived = stamp->arrived ? stamp->arrived + executor->stamps.offset : 0;
     event->end = time;
     span_close(&open->span, text_of(open));
+    if (open->profiled) {
+        profiler_end_kernel(open->profiled, stamp->time);
+    }
     *place = open->next;
     free(open);
 }
@@ -130,6 +150,9 @@ static void catch_up(struct stamps *stamps) {
     for (struct open_stamp *open = stamps->open; open; open = open->next) {
         open->span.event.end = open->span.event.start;
         span_close(&open->span, text_of(open));
+        if (open->profiled) {
+            profiler_abandon(open->profiled);
+        }
     }
     stamps_forget_open(stamps);
 }
@@ -137,6 +160,7 @@ static void catch_up(struct stamps *stamps) {
 void gpu_read_stamps(struct gpu_executor *executor) {
     struct stamps *stamps = &executor->stamps;
     const struct stamp_log *log = stamps->log.memory;
+    pthread_mutex_lock(&stamps->reader_lock);
     const int64_t measured_offset = atomic_exchange(&stamps->measured_offset, 0);
     stamps->offset = measured_offset ? measured_offset : stamps->offset;
     catch_up(stamps);
@@ -152,4 +176,5 @@ void gpu_read_stamps(struct gpu_executor *executor) {
             begin(executor, &stamp, time);
         }
     }
+    pthread_mutex_unlock(&stamps->reader_lock);
 }

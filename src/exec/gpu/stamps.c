@@ -1,6 +1,5 @@
 /* Puts stamps on streams. */
 #include "exec/gpu/state.h"
-#include "trace/nvtx.h"
 #include "util/timeouts.h"
 
 #include <sched.h>
@@ -13,6 +12,7 @@ enum {
 
 rondo_status stamps_open(struct stamps *stamps, const struct traced_comm *comm) {
     stamps->comm = comm;
+    pthread_mutex_init(&stamps->reader_lock, NULL);
     RETURN_IF_FAILED(device_memory_alloc(&stamps->counter, sizeof(uint64_t), sizeof(uint64_t)));
     return pinned_open(&stamps->log, -1, 0, sizeof(struct stamp_log));
 }
@@ -106,7 +106,8 @@ static void calibrate(struct gpu_executor *executor) {
 
 /* A graph outlives the events in the ring, so it gets a copy. */
 static rondo_status set_origin(struct stamps *stamps, const struct span *span, const char *text,
-                               bool is_capturing, struct gpu_stamp *stamp) {
+                               struct profiled_operation *profiled, bool is_capturing,
+                               struct gpu_stamp *stamp) {
     if (!is_capturing) {
         stamp->origin = span->position;
         stamp->origin_time = span->event.start;
@@ -117,6 +118,7 @@ static rondo_status set_origin(struct stamps *stamps, const struct span *span, c
     if (!origin) {
         return fail_no_memory("a trace");
     }
+    origin->profiled = profiled;
     origin->event = span->event;
     memcpy(origin->text, text ? text : "", bytes);
     origin->next = stamps->captured;
@@ -125,27 +127,28 @@ static rondo_status set_origin(struct stamps *stamps, const struct span *span, c
     return RONDO_OK;
 }
 
+static void open_task(const struct gpu_executor *executor, struct gpu_task *task, int64_t now) {
+    const struct traced_comm *comm = executor->stamps.comm;
+    const struct operation *operation = task->operation;
+    struct traced_operation *traced = &task->traced;
+    const bool is_with_self =
+        kind_is_transfer(operation->kind) && operation->root == executor->rank;
+    /* The time is the key by which a stamp finds the plugin's event, so no two may share it. */
+    const int64_t start = comm->profiled ? trace_now() : now;
+    if (!is_with_self &&
+        describe_operation(comm, EVENT_ENQUEUE, operation, task->plan->algorithm, start, traced)) {
+        traced->span.event.thread = 0;
+        traced_operation_open(traced, comm, operation);
+        task->is_traced = span_is_open(&traced->span) || traced->profiled;
+    }
+}
+
 void stamps_enter(struct gpu_queue *queues, size_t queue_count) {
     const int64_t now = trace_now();
+    profiler_begin_group();
     for (struct gpu_queue *queue = queues; queue < queues + queue_count; queue++) {
-        const struct gpu_executor *executor = queue->executor;
-        for (struct gpu_task *task = queue->tasks; task < queue->tasks + queue->task_count;
-             task++) {
-            const struct operation *operation = task->operation;
-            struct traced_operation *traced = &task->traced;
-            const bool is_with_self =
-                kind_is_transfer(operation->kind) && operation->root == executor->rank;
-            if (is_with_self || !describe_operation(executor->stamps.comm, EVENT_ENQUEUE, operation,
-                                                    task->plan->algorithm, now, traced)) {
-                continue;
-            }
-            traced->span.event.thread = 0;
-            span_open(&traced->span, traced->key);
-            task->is_traced = span_is_open(&traced->span);
-            traced->nvtx_range = trace_has_sink(SINK_NVTX);
-            if (traced->nvtx_range) {
-                nvtx_push(kind_table[operation->kind].name, operation->count);
-            }
+        for (size_t i = 0; i < queue->task_count; i++) {
+            open_task(queue->executor, &queue->tasks[i], now);
         }
     }
 }
@@ -156,24 +159,42 @@ void stamps_leave(struct gpu_queue *queues, size_t queue_count) {
         for (struct gpu_task *task = queue->tasks; task < queue->tasks + queue->task_count;
              task++) {
             task->traced.span.event.end = now;
-            span_close(&task->traced.span, task->traced.key);
-            if (task->traced.nvtx_range) {
-                nvtx_pop();
-            }
+            traced_operation_close(&task->traced);
         }
+    }
+    profiler_end_group();
+}
+
+/* A task with an offer has two entries, of which the kernel runs one. Such a task has no steps. */
+static void profile_task(const struct gpu_executor *executor, struct gpu_task *task,
+                         const struct gpu_task_work *entry) {
+    struct traced_operation *traced = &task->traced;
+    traced_operation_note_plan(traced, executor->stamps.comm, task->plan, entry->tiling.tile_count,
+                               entry->protocol == GPU_INLINE);
+    if (executor->is_capturing) {
+        profiler_capture(traced->profiled);
+    } else {
+        profiler_enqueue(traced->profiled, traced->span.event.start);
+        traced->profiled = NULL;
     }
 }
 
-rondo_status stamps_find_origin(struct gpu_executor *executor, const struct gpu_task *task,
-                                uint64_t *origin, int64_t *origin_time) {
-    const struct saved_context saved = context_enter(executor->peers.context);
-    calibrate(executor);
-    context_leave(saved);
+rondo_status stamps_find_origin(struct gpu_executor *executor, struct gpu_task *task,
+                                struct gpu_task_work *entry) {
+    const struct traced_operation *traced = &task->traced;
+    if (span_is_open(&traced->span)) {
+        const struct saved_context saved = context_enter(executor->peers.context);
+        calibrate(executor);
+        context_leave(saved);
+    }
+    if (traced->profiled) {
+        profile_task(executor, task, entry);
+    }
     struct gpu_stamp stamp = {0};
-    RETURN_IF_FAILED(set_origin(&executor->stamps, &task->traced.span, task->traced.key,
+    RETURN_IF_FAILED(set_origin(&executor->stamps, &traced->span, traced->key, traced->profiled,
                                 executor->is_capturing, &stamp));
-    *origin = stamp.origin;
-    *origin_time = stamp.origin_time;
+    entry->origin = stamp.origin;
+    entry->origin_time = stamp.origin_time;
     return RONDO_OK;
 }
 
@@ -197,7 +218,7 @@ static rondo_status stamp_range(struct gpu_executor *executor, cu_stream stream,
     RETURN_IF_FAILED(order_outlive_graph(executor, stream, &is_capturing));
     if (range) {
         calibrate(executor);
-        RETURN_IF_FAILED(set_origin(stamps, range, name, is_capturing, &job.stamp));
+        RETURN_IF_FAILED(set_origin(stamps, range, name, NULL, is_capturing, &job.stamp));
     }
     return launch_stamp(executor, stream, &job);
 }

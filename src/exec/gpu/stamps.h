@@ -12,10 +12,12 @@ enum {
 /* What a graph's stamps stand for. It lasts as long as the executor. */
 struct captured_origin {
     struct captured_origin *next;
+    struct profiled_operation *profiled; /* or NULL */
     struct event event;
     char text[];
 };
 
+struct gpu_task_work;
 struct open_stamp;
 
 struct stamps {
@@ -32,7 +34,8 @@ struct stamps {
     int64_t doubt;                   /* of the best measurement */
     _Atomic int64_t measured_offset; /* for the reader to take; 0 if there is none */
 
-    /* The reader's */
+    /* The reader's, which is whoever holds the lock */
+    pthread_mutex_t reader_lock;
     uint64_t read;
     unsigned read_generation; /* stamps from before a trace are not its loss */
     int64_t offset;           /* from the GPU's clock to the host's; 0 while unknown */
@@ -48,8 +51,8 @@ void stamps_enter(struct gpu_queue *queues, size_t queue_count);
 void stamps_leave(struct gpu_queue *queues, size_t queue_count);
 
 /* For a task that `is_traced`. The kernel stamps it by itself. */
-rondo_status stamps_find_origin(struct gpu_executor *executor, const struct gpu_task *task,
-                                uint64_t *origin, int64_t *origin_time);
+rondo_status stamps_find_origin(struct gpu_executor *executor, struct gpu_task *task,
+                                struct gpu_task_work *entry);
 
 /* stamp_reader.c */
 void stamps_forget_open(struct stamps *stamps);

@@ -199,7 +199,7 @@ static rondo_status add_program(struct gpu_executor *executor, const struct plan
     return RONDO_OK;
 }
 
-static rondo_status describe(const struct gpu_queue *queue, const struct gpu_task *task,
+static rondo_status describe(const struct gpu_queue *queue, struct gpu_task *task,
                              const struct plan *plan, struct gpu_task_work *entry,
                              size_t *piece_count) {
     struct gpu_executor *executor = queue->executor;
@@ -232,7 +232,7 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
         .shape = operation->signature.shape,
         .stage_count = (uint16_t)program->stage_count,
         .final_stages = (uint8_t)program->final_stages,
-        .relay_mark = (uint8_t)task->relay_mark,
+        .relay_mark = task->relay_mark,
         .type = (uint8_t)type,
         .op = (uint8_t)lowered.op,
         .element_bytes = (uint8_t)type_table[type].bytes,
@@ -245,7 +245,7 @@ static rondo_status describe(const struct gpu_queue *queue, const struct gpu_tas
     RETURN_IF_FAILED(add_program(
         executor, plan, entry->protocol == GPU_REPLIES ? PROGRAM_REPLIES : variant, entry));
     if (task->is_traced) {
-        RETURN_IF_FAILED(stamps_find_origin(executor, task, &entry->origin, &entry->origin_time));
+        RETURN_IF_FAILED(stamps_find_origin(executor, task, entry));
     }
 
     const int first =
@@ -292,7 +292,7 @@ static bool may_offer(const struct gpu_queue *queue, const struct gpu_task *task
 }
 
 /* Leaves `entry` as it is if the rank declines. */
-static rondo_status describe_offer(struct gpu_queue *queue, const struct gpu_task *task,
+static rondo_status describe_offer(struct gpu_queue *queue, struct gpu_task *task,
                                    struct gpu_task_work *entry) {
     struct gpu_executor *executor = queue->executor;
     const struct operation *operation = task->operation;

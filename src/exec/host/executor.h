@@ -151,10 +151,12 @@ enum run_outcome host_run_advance_traced(struct host_run *run);
 struct traced_operation *host_trace_begin(const struct host_executor *executor,
                                           const struct operation *operation);
 void host_trace_end(struct traced_operation *traced);
+void host_trace_free(struct traced_operation *traced);
 
 /* The run ends that span, in place of one of its own. */
-static inline void host_run_take_span(struct host_run *run, const struct traced_operation *traced) {
+static inline void host_run_take_span(struct host_run *run, struct traced_operation *traced) {
     run->traced = *traced;
+    traced->profiled = NULL;
     run->tracing = TRACING_BEGUN;
 }
 

@@ -17,10 +17,15 @@ static struct message_times *note_filled(const struct host_run *run, struct endp
                                 message_times_of(endpoint, direction, step)->end);
 }
 
+static struct message_owner owner_of(const struct host_run *run) {
+    return (struct message_owner){run->executor->traced_comm, run->operation->signature.call,
+                                  run->traced.profiled};
+}
+
 static void record(const struct host_run *run, struct endpoint *endpoint, enum direction direction,
                    uint32_t step) {
-    message_trace_end(endpoint, direction, step, run->traced.span.event.comm,
-                      run->operation->signature.call);
+    const struct message_owner owner = owner_of(run);
+    message_trace_end(endpoint, direction, step, &owner);
 }
 
 static void trace_pushed(const struct host_run *run, struct endpoint *endpoint) {
@@ -45,6 +50,8 @@ static __attribute__((noinline)) void trace_send(const struct host_run *run,
                                                  const struct link *link, size_t bytes) {
     trace_pushed(run, link->endpoint); /* a transport may have a thread of its own */
     note_filled(run, link->endpoint, OUTGOING, link->sent)->bytes = (uint32_t)bytes;
+    const struct message_owner owner = owner_of(run);
+    message_trace_sending(link->endpoint, link->sent, &owner);
 }
 
 void remote_trace_take(const struct host_run *run, const struct link *link, size_t bytes) {

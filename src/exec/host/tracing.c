@@ -1,7 +1,6 @@
 /* Records a run from its first advance to its last, whichever thread drives it. */
 #include "algo/algo.h"
 #include "exec/host/executor.h"
-#include "trace/nvtx.h"
 
 /*
  * The first tile goes through the whole plan before any other, so a wait there is one for a peer to
@@ -21,23 +20,13 @@ static bool is_small(const struct operation *operation) {
     return operation->input_bytes + operation->output_bytes <= 4 * KIB;
 }
 
-static void open_span(struct traced_operation *traced, const struct operation *operation) {
-    if (trace_has_sink(SINK_NVTX)) {
-        traced->nvtx_range = nvtx_start(kind_table[operation->kind].name, operation->count);
-    }
-    span_open(&traced->span, traced->key);
-}
-
 static void close_span(struct traced_operation *traced, bool arrives_at_end) {
     struct event *event = &traced->span.event;
     event->end = trace_now();
     if (event->arrived == 0) {
         event->arrived = arrives_at_end ? event->end : event->start;
     }
-    span_close(&traced->span, traced->key);
-    if (traced->nvtx_range) {
-        nvtx_end(traced->nvtx_range);
-    }
+    traced_operation_close(traced);
 }
 
 static inline bool describe(struct host_run *run, int64_t start) {
@@ -45,7 +34,6 @@ static inline bool describe(struct host_run *run, int64_t start) {
     const bool is_traced = describe_operation(comm, EVENT_OPERATION, run->operation,
                                               run->schedule->plan->algorithm, start, &run->traced);
     run->tracing = is_traced ? TRACING_BEGUN : TRACING_DECLINED;
-    run->traced.nvtx_range = 0;
     return is_traced;
 }
 
@@ -67,17 +55,29 @@ static enum run_outcome begin_quickly(struct host_run *run) {
     return outcome;
 }
 
+static void open_run(struct host_run *run) {
+    const struct traced_comm *comm = run->executor->traced_comm;
+    const struct host_schedule *schedule = run->schedule;
+    traced_operation_open(&run->traced, comm, run->operation);
+    if (run->traced.profiled) {
+        const size_t tile_bytes = schedule->tiling.tile_length * schedule->element_bytes;
+        traced_operation_note_plan(&run->traced, comm, schedule->plan, schedule->tiling.tile_count,
+                                   tile_bytes <= schedule->inline_bytes);
+        profiler_begin_run(run->traced.profiled);
+    }
+}
+
 static enum run_outcome begin(struct host_run *run) {
     const struct operation *operation = run->operation;
-    const bool has_nvtx = trace_has_sink(SINK_NVTX);
-    if (is_small(operation) && !operation->is_queued && !run->schedule->is_remote && !has_nvtx &&
-        !run->executor->traced_comm->current_key) {
+    const bool has_other_sinks = trace_has_sink(SINK_NVTX | SINK_PLUGIN);
+    if (is_small(operation) && !operation->is_queued && !run->schedule->is_remote &&
+        !has_other_sinks && !run->executor->traced_comm->current_key) {
         return begin_quickly(run);
     }
     if (!describe(run, trace_now())) {
         return host_run_advance_untraced(run);
     }
-    open_span(&run->traced, operation);
+    open_run(run);
     const enum run_outcome outcome = host_run_advance_untraced(run);
     if (outcome == RUN_DONE) {
         close_span(&run->traced, false);
@@ -110,10 +110,20 @@ struct traced_operation *host_trace_begin(const struct host_executor *executor,
         return NULL;
     }
     traced->span.event.sequence = operation->tag;
-    open_span(traced, operation);
+    traced_operation_open(traced, executor->traced_comm, operation);
+    if (traced->profiled) {
+        profiler_begin_run(traced->profiled);
+    }
     return traced;
 }
 
 void host_trace_end(struct traced_operation *traced) {
     close_span(traced, true);
+}
+
+void host_trace_free(struct traced_operation *traced) {
+    if (traced->profiled) {
+        profiler_abandon(traced->profiled);
+    }
+    free(traced);
 }

@@ -99,16 +99,6 @@ static void explain_versions(void *library, int forced, struct text *why) {
     }
 }
 
-/* Plugins read only the environment, into which NCCL copies its files. */
-static void export_setting(const struct setting_description *setting, void *context) {
-    (void)context;
-    const bool is_set_as_alias = setting->alias && getenv(setting->alias);
-    if (setting->origin && !is_set_as_alias && !getenv(setting->name) &&
-        strncmp(setting->name, "NCCL_", strlen("NCCL_")) == 0) {
-        setenv(setting->name, setting->value, 0);
-    }
-}
-
 static const struct attempt *start_once(void *library, int version, cu_context cuda_context) {
     const void *table = table_of(library, version);
     const struct attempt *known;
@@ -125,7 +115,7 @@ static const struct attempt *start_once(void *library, int version, cu_context c
     attempt->plugin.path = dlinfo(library, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "a library";
     attempt->plugin.version = version;
     attempt->plugin.table = table;
-    settings_describe(export_setting, NULL);
+    settings_export();
     attempt->has_started = plugin_start(&attempt->plugin, cuda_context, &attempt->why_not);
     TAILQ_INSERT_TAIL(&attempts, attempt, in_all);
     return attempt;

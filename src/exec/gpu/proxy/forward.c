@@ -51,15 +51,21 @@ static struct signature read_call(const struct gpu_proxy_channel *flags, enum di
 }
 
 /* Only the first channel numbers the calls, and a header has room for the low bits alone. */
+static inline uint32_t find_call(const struct proxy_link *link, enum direction direction,
+                                 uint32_t channel, struct header header) {
+    if (channel != 0) {
+        return link->directions[direction].call;
+    }
+    const uint32_t near = read_call(proxy_link_channel(link, 0), direction).call;
+    const uint32_t ahead = ((uint32_t)(header.words[1] >> GPU_FLAG_BITS) - near)
+                           << (32 - GPU_CALL_BITS);
+    return near + (uint32_t)((int32_t)ahead >> (32 - GPU_CALL_BITS));
+}
+
 static void note_message(struct proxy_link *link, enum direction direction, uint32_t channel,
                          uint32_t number, struct header header) {
     struct forwarded_direction *own = &link->directions[direction];
-    if (channel == 0) {
-        const uint32_t near = read_call(proxy_link_channel(link, 0), direction).call;
-        const uint32_t ahead = ((uint32_t)(header.words[1] >> GPU_FLAG_BITS) - near)
-                               << (32 - GPU_CALL_BITS);
-        own->call = near + (uint32_t)((int32_t)ahead >> (32 - GPU_CALL_BITS));
-    }
+    own->call = find_call(link, direction, channel, header);
     own->messages[own->begun++ % LINK_DEPTH] =
         (struct forwarded_message){channel, number, own->call};
 }
@@ -138,7 +144,8 @@ static uint32_t end_message(struct proxy_link *link, enum direction direction,
     const uint32_t step = own->ended++;
     const struct forwarded_message *message = &own->messages[step % LINK_DEPTH];
     if (is_traced(link) && message_is_under_way(link->end->endpoint, direction, step)) {
-        message_trace_end(link->end->endpoint, direction, step, traced->index, message->call);
+        message_trace_end(link->end->endpoint, direction, step,
+                          &(struct message_owner){.comm = traced, .call = message->call});
     }
     return message->channel;
 }
@@ -194,7 +201,8 @@ static enum part_outcome follow_mark(struct proxy_links *links, struct proxy_lin
 }
 
 /* Returns whether it has got any further. */
-static bool send_next(struct proxy_links *links, struct proxy_link *link) {
+static bool send_next(struct proxy_links *links, struct proxy_link *link,
+                      const struct traced_comm *traced) {
     const uint32_t channel = link->next_channel;
     struct forwarded_channel *own = &link->channels[channel];
     const struct gpu_proxy_channel *flags = proxy_link_channel(link, channel);
@@ -218,6 +226,9 @@ static bool send_next(struct proxy_links *links, struct proxy_link *link) {
                        (channel * GPU_SLOTS + slot) * link_buffers_stride(&link->buffers);
     if (is_traced(link)) {
         trace_filled(link, OUTGOING, channel, bytes);
+        const struct message_owner owner = {.comm = traced,
+                                            .call = find_call(link, OUTGOING, channel, header)};
+        message_trace_sending(link->end->endpoint, outgoing->begun, &owner);
     }
     const struct signature packed = pack(header, channel);
     if (put_on_link(link, data, bytes, &packed)) {
@@ -233,7 +244,7 @@ static enum flow send_all(struct proxy_links *links, struct proxy_link *link,
     const struct forwarded_direction *outgoing = &link->directions[OUTGOING];
     const uint32_t ended = outgoing->ended;
     bool has_moved = false;
-    while (send_next(links, link)) {
+    while (send_next(links, link, traced)) {
         has_moved = true;
     }
     if (outgoing->begun != outgoing->ended) {
@@ -389,6 +400,14 @@ rondo_status forward_all(struct proxy_links *links, const struct traced_comm *tr
     }
     relay_agree(links);
     return RONDO_OK;
+}
+
+void forward_free_slots(struct proxy_links *links, const struct traced_comm *traced) {
+    FOR_EACH_PROXY_LINK(link, links) {
+        if (link->end && link->use != LINK_FOR_BUNDLES) {
+            free_slots(link, traced);
+        }
+    }
 }
 
 /* While the ring is full, what a kernel lacks may have come. */

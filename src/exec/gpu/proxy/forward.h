@@ -7,6 +7,9 @@
 /* Gives each link one look, and never waits. After an error its text is the thread's last error. */
 rondo_status forward_all(struct proxy_links *links, const struct traced_comm *traced);
 
+/* Ends the incoming messages that kernels have taken, and does nothing on the network. */
+void forward_free_slots(struct proxy_links *links, const struct traced_comm *traced);
+
 /* A kernel's wait for a message, or for room. */
 struct forward_wait {
     struct signature call;

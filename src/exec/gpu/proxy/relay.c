@@ -154,7 +154,8 @@ static void end_bundle(struct proxy_link *bundles, enum direction direction,
                        const struct traced_comm *traced) {
     const uint32_t step = bundles->directions[direction].ended++;
     if (trace_is_on() && message_is_under_way(bundles->end->endpoint, direction, step)) {
-        message_trace_end(bundles->end->endpoint, direction, step, traced->index, step + 1);
+        message_trace_end(bundles->end->endpoint, direction, step,
+                          &(struct message_owner){.comm = traced, .call = step + 1});
     }
 }
 
