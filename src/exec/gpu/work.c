@@ -244,7 +244,7 @@ static rondo_status describe(const struct gpu_queue *queue, struct gpu_task *tas
     cut_into_tiles(queue, task, program, entry);
     RETURN_IF_FAILED(add_program(
         executor, plan, entry->protocol == GPU_REPLIES ? PROGRAM_REPLIES : variant, entry));
-    if (task->is_traced) {
+    if (UNLIKELY(task->is_traced)) {
         RETURN_IF_FAILED(stamps_find_origin(executor, task, entry));
     }
 

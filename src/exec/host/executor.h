@@ -88,8 +88,8 @@ struct host_run {
     struct shared_allocation output_allocation;
 
     int peer;
-    struct signature disagreeing;
     rondo_status status;
+    struct signature disagreeing;
     struct traced_operation traced;
 };
 
