@@ -45,6 +45,14 @@ def test_a_restarted_group_meets_through_the_same_store(device, rank, size):
         made.shutdown()
 
 
+def test_a_wrapper_s_backend_gives_a_work_for_a_blocking_call(device, rank, size):
+    made = backend.create(options_for("wrapped", list(range(size)), rank))
+    options = c10d.AllreduceOptions()
+    options.asyncOp = False
+    assert made.allreduce([torch.ones(1)], options).result()[0].item() == size
+    made.shutdown()
+
+
 def test_groups_of_one_name_with_other_members_never_meet(device, rank, size):
     """This is what comes of calling new_group only for one's own groups."""
     if size < 3:

@@ -101,6 +101,12 @@ WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &optio
     if (const auto call =
             may_be_direct ? plain_all_reduce(tensors[0], options.reduceOp) : std::nullopt) {
         if (const uint64_t sequence_number = engine()->run_directly(*call, false)) {
+            // Like NCCL's, it gives torch.distributed no work, which would cost more than the call.
+            // But a group without a name is some wrapper's, which may expect what Gloo gives, and
+            // the registry of wait_tensor would keep a null one.
+            if (!getGroupUid().empty() && !c10d::allow_inflight_collective_as_graph_input()) {
+                return nullptr;
+            }
             return c10::make_intrusive<Work>(c10d::OpType::ALLREDUCE, tensors, sequence_number);
         }
     }

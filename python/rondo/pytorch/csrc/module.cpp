@@ -57,22 +57,6 @@ py::cpp_function all_reduce_shortcut(const py::object &dispatch) {
     });
 }
 
-// Only a work that is complete from the start has this very class. Every blocking call waits for
-// one, and through pybind11 that would take as long as the library's part of a small call.
-void define_complete_work(py::module_ &module) {
-    const PyCFunctionWithKeywords wait = [](PyObject *work, PyObject *, PyObject *) {
-        if (c10d::allow_inflight_collective_as_graph_input()) {
-            py::handle(work).cast<Work &>().wait();
-        }
-        Py_RETURN_TRUE;
-    };
-    const auto untyped = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(wait));
-    static PyMethodDef method{"wait", untyped, METH_VARARGS | METH_KEYWORDS, nullptr};
-    const py::class_<Work, c10d::Work, c10::intrusive_ptr<Work>> type(module, "Work");
-    type.attr("wait") = py::reinterpret_steal<py::object>(
-        PyDescr_NewMethod(reinterpret_cast<PyTypeObject *>(type.ptr()), &method));
-}
-
 } // namespace
 
 PYBIND11_MODULE(_backend, module) {
@@ -89,7 +73,6 @@ PYBIND11_MODULE(_backend, module) {
         .def("_set_default_timeout", &Backend::setTimeout)
         // PyTorch calls this on the ranks that a new group leaves out, which have nothing to do.
         .def("perform_nocolor_split", [](Backend &, const py::object &) {});
-    define_complete_work(module);
     module.def("all_reduce_shortcut", all_reduce_shortcut);
     module.def("parts_of", parts_of);
     module.def("stop_completer", completer::stop);
