@@ -17,11 +17,11 @@ static int version;
 static bool has_two_hosts;
 static size_t padding; /* the most that a message may have */
 
-void use_strict_profiler(int chosen) {
+void use_strict_profiler(int abi_version) {
     char path[64];
-    snprintf(path, sizeof path, "tests/mocks/libnccl-profiler-strict%d.so", chosen);
+    snprintf(path, sizeof path, "tests/mocks/libnccl-profiler-strict%d.so", abi_version);
     setenv("NCCL_PROFILER_PLUGIN", in_build_folder(path), 1);
-    version = chosen;
+    version = abi_version;
 }
 
 struct seen *strict_profile(void) {
@@ -146,8 +146,8 @@ static void check_events(struct rank *rank) {
     check_steps(seen, receive, peer, 0, bytes);
 }
 
-void check_profile(int chosen, enum memory memory, bool is_across_hosts) {
-    use_strict_profiler(chosen);
+void check_profile(int abi_version, enum memory memory, bool is_across_hosts) {
+    use_strict_profiler(abi_version);
     padding = memory_is_for_gpu(memory) ? 127 : 0;
     has_two_hosts = is_across_hosts;
     run_job(&(struct job){.size = 2,

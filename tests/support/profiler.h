@@ -8,7 +8,7 @@ enum {
     NEWEST_PROFILER = 8
 };
 
-void use_strict_profiler(int version);
+void use_strict_profiler(int abi_version);
 
 /* Destroys the rank's communicator, and gives what the plugin has seen of it. */
 const struct seen *finish_profile(struct rank *rank);
@@ -23,4 +23,4 @@ const struct seen_event *find_child(const struct seen *seen, const struct seen_e
                                     int type, size_t skipped);
 
 /* Two ranks make calls of several kinds, and check every event. */
-void check_profile(int version, enum memory memory, bool is_across_hosts);
+void check_profile(int abi_version, enum memory memory, bool is_across_hosts);
