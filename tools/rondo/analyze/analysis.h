@@ -34,10 +34,15 @@ int64_t bytes_of(int64_t count, const char *type);
 /* UNKNOWN if either is, or if the product is absurd. */
 int64_t multiply_sizes(int64_t a, int64_t b);
 
-/* ---- analysis.c: finds the files, and runs the stages below ---- */
+/* ---- folder/: which files there are, and which ranks they make ---- */
 
 /* Adds a file, or the files under a folder. The analysis starts as zeros. */
 void analysis_add_path(struct analysis *analysis, const char *path);
+
+/* Once all files are read: leaves one rank for each number, in order. */
+void number_ranks(struct analysis *analysis);
+
+/* ---- analysis.c: reads the files on all cores, and runs the stages below ---- */
 
 /* Returns false if there are errors. Only a timeline needs the spans. */
 bool analysis_run(struct analysis *analysis, const struct patterns *patterns, bool keeps_spans);
@@ -72,6 +77,7 @@ struct collective *rank_add_span(struct rank *rank, struct span span, int64_t la
                                  const struct traits *traits);
 
 void rank_add_figures(struct rank *rank);
+void figures_add(struct figures *sum, const struct figures *more);
 void rank_free(struct rank *rank);
 
 /* ---- matches.c, clocks.c and waits.c: the same collective is compared across ranks ---- */

@@ -53,14 +53,15 @@ struct collective *rank_add_span(struct rank *rank, struct span span, int64_t la
                                  const struct traits *traits) {
     span.step = find_step(rank, rank->is_clipped ? span.time : (struct interval){launch, launch});
     if (span.step == NO_STEP) {
-        rank->outside_steps++;
+        rank->outside_steps += is_work(span.role);
         return NULL;
     }
     ARRAY_ADD(&rank->spans, span);
     if (!traits) {
         return NULL;
     }
-    ARRAY_ADD(&rank->collectives, (struct collective){span.time, *traits, span.step, UNKNOWN});
+    ARRAY_ADD(&rank->collectives,
+              (struct collective){span.time, *traits, span.step, UNKNOWN, launch});
     return &rank->collectives.items[rank->collectives.count - 1];
 }
 
@@ -105,6 +106,9 @@ void rank_add_figures(struct rank *rank) {
     struct work whole = {0};
     struct work *works = allocated(calloc(rank->steps.count, sizeof *works));
     FOR_EACH(span, &rank->spans) {
+        if (!is_work(span->role)) {
+            continue;
+        }
         struct step *step = &rank->steps.items[span->step];
         if (!rank->is_clipped) {
             step->extent = hull(step->extent, span->time);
@@ -138,7 +142,21 @@ void rank_add_figures(struct rank *rank) {
     ARRAY_FREE(&extents);
 }
 
+void figures_add(struct figures *sum, const struct figures *more) {
+    sum->step = add_times(sum->step, more->step);
+    sum->communication = add_times(sum->communication, more->communication);
+    sum->computation = add_times(sum->computation, more->computation);
+    sum->overlap = add_times(sum->overlap, more->overlap);
+    sum->others = add_times(sum->others, more->others);
+    sum->host_calls += more->host_calls;
+    sum->device_calls += more->device_calls;
+}
+
 void rank_free(struct rank *rank) {
+    FOR_EACH(group, &rank->groups) {
+        ARRAY_FREE(&group->members);
+    }
+    ARRAY_FREE(&rank->groups);
     ARRAY_FREE(&rank->steps);
     ARRAY_FREE(&rank->spans);
     ARRAY_FREE(&rank->collectives);

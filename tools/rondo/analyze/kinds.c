@@ -153,7 +153,8 @@ struct traits traits_of_name(const char *name) {
     return (struct traits){.kind = first_mentioned(name, kinds, COUNT_OF(kinds), KIND_OTHER),
                            .group_size = UNKNOWN,
                            .bytes = UNKNOWN,
-                           .sequence = UNKNOWN};
+                           .sequence = UNKNOWN,
+                           .peer = UNKNOWN};
 }
 
 const char *kind_name(int kind) {

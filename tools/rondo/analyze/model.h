@@ -75,6 +75,7 @@ struct step {
     const char *label;
     struct interval marker;
     struct interval extent; /* the marker, stretched over the step's work */
+    int recording;          /* which of the rank's files it is from, counted from 0 */
     int longest_so_far;     /* of the steps up to this one, that whose marker ends last */
     struct figures figures;
 };
@@ -82,8 +83,15 @@ struct step {
 enum role {
     ROLE_COMPUTATION,
     ROLE_HOST_COMMUNICATION,
-    ROLE_DEVICE_COMMUNICATION
+    ROLE_DEVICE_COMMUNICATION,
+    /* These two count in none of the four figures, and stretch no step. */
+    ROLE_COPY,      /* a copy or a fill within the rank */
+    ROLE_ANNOTATION /* it only encloses other work, and may nest */
 };
+
+static inline bool is_work(enum role role) {
+    return role < ROLE_COPY;
+}
 
 struct span {
     struct interval time;
@@ -97,19 +105,35 @@ NAMED_ARRAY(spans, struct span);
 /* What a trace says of a collective. */
 struct traits {
     int kind;       /* see analysis.h */
-    int group_size; /* these three may be UNKNOWN */
+    int group_size; /* these four may be UNKNOWN */
     int64_t bytes;
     int64_t sequence;
+    int peer;          /* of a send or a receive, as a rank of the job */
+    uint32_t series;   /* a hash of the key, tag or name that has an order of its own; or 0 */
     uint64_t group;    /* a hash; 0 if the trace names none */
     bool is_per_rank;  /* `bytes` has yet to be multiplied by the group's size */
     bool is_unmatched; /* its length says nothing of waiting */
 };
 
 struct collective {
-    struct interval time;
+    struct interval time; /* from when it left its queue */
     struct traits traits;
     int step;
-    int64_t wait; /* for the last rank, from the start; or UNKNOWN */
+    int64_t wait;   /* for the last rank, from the start; or UNKNOWN */
+    int64_t launch; /* when the host called it; or NO_LAUNCH */
+};
+
+NAMED_ARRAY(collectives, struct collective);
+
+NAMED_ARRAY(rank_numbers, int);
+
+/* A process group, a communicator or a replica group. */
+struct group {
+    uint64_t id; /* as in the traits */
+    const char *name;
+    int size;                    /* or UNKNOWN */
+    int place;                   /* this rank's own number in it, or UNKNOWN */
+    struct rank_numbers members; /* ranks of the job, as far as they are known */
 };
 
 /* One of the proxy's states, such as SendWait. */
@@ -139,11 +163,16 @@ struct wait {
 
 struct rank {
     struct trace *trace;
-    int number;      /* or UNKNOWN, until all files are read */
+    int number; /* or UNKNOWN, until all files are read */
+    bool is_number_guessed;
     bool is_clipped; /* spans count in every step that they cross, and stretch none */
+    bool has_kernels;
+    int job_size;               /* or UNKNOWN */
+    const char *host;           /* or NULL */
+    ARRAY(struct group) groups; /* those that it is in, in the order of their ids */
     ARRAY(struct step) steps;
     struct spans spans;
-    ARRAY(struct collective) collectives;
+    struct collectives collectives;
     ARRAY(struct phase) phases;
     int64_t outside_steps; /* spans that are in none */
     struct figures all;
@@ -159,6 +188,9 @@ struct rank {
 };
 
 NAMED_ARRAY(ranks, struct rank);
+
+/* Or NULL. */
+struct group *rank_find_group(const struct rank *rank, uint64_t id);
 
 struct input {
     char *path;
@@ -186,6 +218,7 @@ struct analysis {
     ARRAY(struct input) inputs;
     uint64_t input_bytes;
     struct ranks ranks;
+    int job_size; /* UNKNOWN, or at least the count of the ranks */
     ARRAY(struct bandwidth) bandwidths;
     ARRAY(const struct rank *) stragglers; /* the worst first */
     struct messages findings;

@@ -4,11 +4,22 @@
 
 struct rank *reading_add_rank(struct reading *reading, int64_t number, struct markers *markers,
                               bool is_clipped) {
-    struct rank rank = {
-        .trace = reading->trace, .number = as_rank(number), .is_clipped = is_clipped};
+    struct rank rank = {.trace = reading->trace,
+                        .number = as_rank(number),
+                        .is_clipped = is_clipped,
+                        .job_size = UNKNOWN};
     rank_set_steps(&rank, markers);
     ARRAY_ADD(reading->ranks, rank);
     return &reading->ranks->items[reading->ranks->count - 1];
+}
+
+static int by_id(const void *left, const void *right) {
+    ORDER_BY(((const struct group *)left)->id, ((const struct group *)right)->id);
+    return 0;
+}
+
+struct group *rank_find_group(const struct rank *rank, uint64_t id) {
+    return ARRAY_SEARCH(&rank->groups, &(struct group){.id = id}, by_id);
 }
 
 void warn_of(const struct reading *reading, const char *what, int64_t count) {

@@ -114,6 +114,7 @@ static struct traits best_traits(const struct kernels *kernels, const struct ker
 void kernels_place(struct kernels *kernels, struct reading *reading, struct rank *rank) {
     const struct names *names = &reading->trace->names;
     struct meaning *meanings = allocated(calloc(names->texts.count + 1, sizeof *meanings));
+    rank->has_kernels = kernels->kernels.count > 0;
     launches_sort(&kernels->launches);
     keep_outermost_calls(kernels);
     FOR_EACH(kernel, &kernels->kernels) {

@@ -73,8 +73,10 @@ static void write_rank(FILE *file, const struct rank *rank, struct names *names,
         }
     }
     FOR_EACH(span, &rank->spans) {
-        struct track *track = &tracks[span->role == ROLE_COMPUTATION ? 1 : 2];
-        ARRAY_ADD(track, (struct bar){span->time, names_add(names, span->name)});
+        if (is_work(span->role)) {
+            struct track *track = &tracks[span->role == ROLE_COMPUTATION ? 1 : 2];
+            ARRAY_ADD(track, (struct bar){span->time, names_add(names, span->name)});
+        }
     }
     FOR_EACH(collective, &rank->collectives) {
         if (collective->wait > 0) {
