@@ -235,8 +235,8 @@ rondo_status multi_host_check(const struct setup *setup) {
     rondo_comm *comm = setup->comm;
     RETURN_IF_FAILED(check_admission(setup));
     struct text trouble = {0};
-    /* Once the ranks are placed they have all address_lists, and can do without the root. */
-    if (!setup->has_called_root || comm->remote.placement ||
+    /* All news passes through the root, until this rank calls its neighbours. */
+    if (!setup->has_called_root || comm->remote.overlay.address_lists ||
         !overlay_has_lost_root(&comm->remote.overlay, &trouble)) {
         return RONDO_OK;
     }
