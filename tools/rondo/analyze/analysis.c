@@ -62,6 +62,7 @@ static void gather(struct analysis *analysis, struct input *input) {
 }
 
 bool analysis_run(struct analysis *analysis, const struct patterns *patterns, bool keeps_spans) {
+    choose_inputs(analysis);
     if (analysis->errors.count > 0) {
         return false;
     }

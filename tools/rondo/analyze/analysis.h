@@ -11,6 +11,7 @@
 /* Beyond those of enum kind. */
 enum {
     KIND_SEND_RECV = KIND_COUNT,
+    KIND_PEER_COPY, /* between GPUs, by a copy engine */
     KIND_OTHER
 };
 
@@ -21,7 +22,12 @@ bool matches_pattern(const struct patterns *patterns, const char *name);
 
 bool is_communication_kernel(const char *name);
 bool is_paddle_communication(const char *operator_name);
+bool is_peer_copy(const char *name);
+
+/* These take the name of an HLO operation, or its category. */
 bool is_xla_collective(const char *operation);
+bool is_xla_copy(const char *operation);
+bool is_xla_control_flow(const char *operation);
 
 /* Traits with the kind that the name suggests, and nothing else known. */
 struct traits traits_of_name(const char *name);
@@ -38,6 +44,9 @@ int64_t multiply_sizes(int64_t a, int64_t b);
 
 /* Adds a file, or the files under a folder. The analysis starts as zeros. */
 void analysis_add_path(struct analysis *analysis, const char *path);
+
+/* Leaves out copies, and files of other kinds. */
+void choose_inputs(struct analysis *analysis);
 
 /* Once all files are read: leaves one rank for each number, in order. */
 void number_ranks(struct analysis *analysis);

@@ -68,32 +68,44 @@ static void remove_skews(const struct matches *matches) {
     ARRAY_FREE(&pairs);
 }
 
+NAMED_ARRAY(traces, struct trace *);
+
+static bool is_moved(const struct trace *trace, bool only_wall_clocks) {
+    return trace->first_time != INT64_MAX &&
+           (!only_wall_clocks || trace->format->clock != CLOCK_OF_FILE);
+}
+
 /* Moves the traces together, so that the earliest starts at 0. */
-static void start_at_zero(struct analysis *analysis, bool only_wall_clocks) {
+static void start_at_zero(const struct traces *traces, bool only_wall_clocks) {
     int64_t origin = INT64_MAX;
-    ARRAY(struct trace *) traces = {0};
-    FOR_EACH(input, &analysis->inputs) {
-        FOR_EACH(trace, &input->traces) {
-            if ((*trace)->first_time != INT64_MAX &&
-                (!only_wall_clocks || (*trace)->format->clock != CLOCK_OF_FILE)) {
-                origin = min_time(origin, add_times((*trace)->first_time, (*trace)->offset));
-                ARRAY_ADD(&traces, *trace);
-            }
+    FOR_EACH(trace, traces) {
+        if (is_moved(*trace, only_wall_clocks)) {
+            origin = min_time(origin, add_times((*trace)->first_time, (*trace)->offset));
         }
     }
-    FOR_EACH(trace, &traces) {
-        (*trace)->offset = add_times((*trace)->offset, -origin);
+    FOR_EACH(trace, traces) {
+        if (is_moved(*trace, only_wall_clocks)) {
+            (*trace)->offset = add_times((*trace)->offset, -origin);
+        }
     }
-    ARRAY_FREE(&traces);
 }
 
 void align_clocks(struct analysis *analysis, const struct matches *matches) {
-    FOR_EACH(rank, &analysis->ranks) {
-        struct trace *trace = rank->trace;
-        trace->offset =
-            trace->format->clock == CLOCK_OF_FILE ? -trace->first_time : trace->base_time;
+    struct traces traces = {0};
+    FOR_EACH(input, &analysis->inputs) {
+        FOR_EACH(trace, &input->traces) {
+            const bool is_alone = (*trace)->format->clock == CLOCK_OF_FILE;
+            (*trace)->offset = is_alone ? -(*trace)->first_time : (*trace)->base_time;
+            ARRAY_ADD(&traces, *trace);
+        }
     }
-    start_at_zero(analysis, true);
+    start_at_zero(&traces, true);
     remove_skews(matches);
-    start_at_zero(analysis, false);
+    FOR_EACH(trace, &traces) {
+        if ((*trace)->leader) {
+            (*trace)->offset = add_times((*trace)->leader->offset, (*trace)->leader_shift);
+        }
+    }
+    start_at_zero(&traces, false);
+    ARRAY_FREE(&traces);
 }

@@ -57,6 +57,10 @@ uint32_t names_add(struct names *names, const char *text) {
     return name->number;
 }
 
+bool names_have(const struct names *names, const char *text) {
+    return hash_table_find(&names->table, hash_text(text), has_text, text) != NULL;
+}
+
 void names_free(struct names *names) {
     size_t cursor = 0;
     for (struct name *name; (name = hash_table_next(&names->table, &cursor));) {

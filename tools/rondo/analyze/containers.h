@@ -86,6 +86,7 @@ struct names {
 };
 
 uint32_t names_add(struct names *names, const char *text);
+bool names_have(const struct names *names, const char *text);
 void names_free(struct names *names);
 
 static inline const char *names_text(const struct names *names, uint32_t name) {

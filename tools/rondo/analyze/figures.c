@@ -154,12 +154,15 @@ void figures_add(struct figures *sum, const struct figures *more) {
 
 void rank_free(struct rank *rank) {
     FOR_EACH(group, &rank->groups) {
-        ARRAY_FREE(&group->members);
+        if (group->members.capacity > 0) {
+            ARRAY_FREE(&group->members);
+        }
     }
     ARRAY_FREE(&rank->groups);
     ARRAY_FREE(&rank->steps);
     ARRAY_FREE(&rank->spans);
     ARRAY_FREE(&rank->collectives);
     ARRAY_FREE(&rank->phases);
+    ARRAY_FREE(&rank->blocked);
     ARRAY_FREE(&rank->waits);
 }

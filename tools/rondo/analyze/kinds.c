@@ -65,9 +65,20 @@ static size_t function_name_length(const char *name) {
 
 bool is_communication_kernel(const char *name) {
     static const char *const words[] = {
-        "rccl",        "msccl",       "hccl",          "oneccl",   "nvshmem",
-        "allreduce",   "allgather",   "reducescatter", "alltoall", "crossdevicereduce",
-        "quickreduce", "userbuffers", "dpsk::ep::",    "deepep::",
+        "rccl",        "msccl",
+        "hccl",        "oneccl",
+        "nvshmem",     "allreduce",
+        "allgather",   "reducescatter",
+        "alltoall",    "crossdevicereduce",
+        "quickreduce", "userbuffers",
+        "dpsk::ep::",  "deepep::",
+        "hybridep::",  "uccl::",
+        "mori::",      "pplx",
+        "moecomm::",   "moea2a",
+        "a2adispatch", "a2acombine",
+        "epdispatch",  "epcombine",
+        "internode::", "internodell::",
+        "intranode::", "symmetricmemory::",
     };
     /* Inductor names a fused kernel after every operation that fed it. */
     return !starts_with(name, "triton_") &&
@@ -96,6 +107,10 @@ bool is_paddle_communication(const char *operator_name) {
            is_one_of(operator_name, wholes, COUNT_OF(wholes), " ");
 }
 
+bool is_peer_copy(const char *name) {
+    return strcasestr(name, "PtoP") || strcasestr(name, "P2P");
+}
+
 bool is_xla_collective(const char *operation) {
     static const char *const words[] = {
         "allreduce",
@@ -114,8 +129,19 @@ bool is_xla_collective(const char *operation) {
         "allgatherinvariant",
         "send",
         "recv",
+        "asynccollective",
     };
+    return is_one_of(operation, words, COUNT_OF(words), ".- ");
+}
+
+bool is_xla_copy(const char *operation) {
+    static const char *const words[] = {"copy"};
     return is_one_of(operation, words, COUNT_OF(words), ".-");
+}
+
+bool is_xla_control_flow(const char *operation) {
+    static const char *const words[] = {"while", "call", "closedcall", "conditional", "cond"};
+    return is_one_of(operation, words, COUNT_OF(words), ".");
 }
 
 static int first_mentioned(const char *name, const struct word *words, size_t count, int absent) {
@@ -139,6 +165,9 @@ struct traits traits_of_name(const char *name) {
         {"pmin", KIND_ALL_REDUCE},
         {"allgather", KIND_ALL_GATHER},
         {"alltoall", KIND_ALL_TO_ALL},
+        {"a2a", KIND_ALL_TO_ALL},
+        {"epdispatch", KIND_ALL_TO_ALL},
+        {"epcombine", KIND_ALL_TO_ALL},
         {"sendrecv", KIND_SEND_RECV},
         {"permute", KIND_SEND_RECV},
         {"ppermute", KIND_SEND_RECV},
@@ -161,7 +190,7 @@ const char *kind_name(int kind) {
     if (kind < KIND_COUNT) {
         return kind_table[kind].name;
     }
-    return kind == KIND_SEND_RECV ? "send_recv" : "other";
+    return kind == KIND_SEND_RECV ? "send_recv" : kind == KIND_PEER_COPY ? "peer_copy" : "other";
 }
 
 int64_t multiply_sizes(int64_t a, int64_t b) {

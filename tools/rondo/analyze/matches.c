@@ -10,6 +10,7 @@ static int by_series(const void *left, const void *right) {
     const struct member *b = right;
     ORDER_BY((uintptr_t)a->rank->trace->format, (uintptr_t)b->rank->trace->format);
     ORDER_BY(a->collective->traits.group, b->collective->traits.group);
+    ORDER_BY(a->collective->traits.series, b->collective->traits.series);
     ORDER_BY(a->collective->traits.kind, b->collective->traits.kind);
     ORDER_BY(a->collective->traits.sequence == UNKNOWN, b->collective->traits.sequence == UNKNOWN);
     return a->step == b->step ? 0 : strcmp(a->step, b->step);

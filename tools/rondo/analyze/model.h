@@ -131,9 +131,10 @@ NAMED_ARRAY(rank_numbers, int);
 struct group {
     uint64_t id; /* as in the traits */
     const char *name;
-    int size;                    /* or UNKNOWN */
-    int place;                   /* this rank's own number in it, or UNKNOWN */
-    struct rank_numbers members; /* ranks of the job, as far as they are known */
+    int size;  /* or UNKNOWN */
+    int place; /* this rank's own number in it, or UNKNOWN */
+    struct rank_numbers
+        members; /* ranks of the job, as far as known; borrowed if it has no capacity */
 };
 
 /* One of the proxy's states, such as SendWait. */
@@ -151,9 +152,14 @@ struct trace {
     struct names names; /* owns every name and label of its ranks */
     struct messages warnings;
     int64_t first_time; /* of any event's ts */
+    int64_t last_time;
     int64_t base_time;  /* added to ts, it gives the wall clock */
     int64_t span_shift; /* added to a span's time, it gives ts */
     int64_t offset;     /* added to ts, it gives the time on the common timeline */
+
+    /* A later recording of a rank is moved onto the clock of the first. */
+    const struct trace *leader; /* or NULL */
+    int64_t leader_shift;       /* added to ts, it gives the leader's */
 };
 
 struct wait {
@@ -174,7 +180,9 @@ struct rank {
     struct spans spans;
     struct collectives collectives;
     ARRAY(struct phase) phases;
-    int64_t outside_steps; /* spans that are in none */
+    bool has_waits;           /* the trace tells when the program was blocked in a call */
+    struct intervals blocked; /* those times, in any order */
+    int64_t outside_steps;    /* spans that are in none */
     struct figures all;
 
     /* Over the collectives that were matched with other ranks'. */

@@ -34,6 +34,7 @@ static void offer(struct reader *reader, struct event *event) {
     }
     if (event->time.end != 0) {
         trace->first_time = min_time(trace->first_time, event->time.start);
+        trace->last_time = max_time(trace->last_time, event->time.end);
     }
     for (size_t i = 0; i < COUNT_OF(formats) && (is_span || event->ph == 'M'); i++) {
         if (formats[i]->take(reader->states[i], &reader->reading, event)) {
@@ -42,7 +43,11 @@ static void offer(struct reader *reader, struct event *event) {
             return;
         }
     }
-    if (event->ph == 'X' && reader->unknown_spans++ == 0) {
+    if (event->ph == 'X' && matches_pattern(reader->reading.patterns, event->name)) {
+        /* PyTorch adds categories for new devices, and the user has said what this span is. */
+        event->cat = "cpu_op";
+        offer(reader, event);
+    } else if (event->ph == 'X' && reader->unknown_spans++ == 0) {
         reader->unknown_cat = reading_keep(&reader->reading, event->cat);
     }
 }

@@ -22,6 +22,47 @@ struct group *rank_find_group(const struct rank *rank, uint64_t id) {
     return ARRAY_SEARCH(&rank->groups, &(struct group){.id = id}, by_id);
 }
 
+void rank_sort_groups(struct rank *rank) {
+    ARRAY_SORT(&rank->groups, by_id);
+    size_t kept = 0;
+    FOR_EACH(group, &rank->groups) {
+        if (kept > 0 && rank->groups.items[kept - 1].id == group->id) {
+            ARRAY_FREE(&group->members);
+        } else {
+            rank->groups.items[kept++] = *group;
+        }
+    }
+    rank->groups.count = kept;
+}
+
+static int by_group_and_start(const void *left, const void *right) {
+    const struct collective *a = *(struct collective *const *)left;
+    const struct collective *b = *(struct collective *const *)right;
+    ORDER_BY(a->traits.group, b->traits.group);
+    ORDER_BY(a->time.start, b->time.start);
+    ORDER_BY(a->time.end, b->time.end);
+    return 0;
+}
+
+void rank_leave_out_queueing(struct rank *rank) {
+    ARRAY(struct collective *) queue = {0};
+    FOR_EACH(collective, &rank->collectives) {
+        const struct traits *traits = &collective->traits;
+        if (traits->kind < COLLECTIVE_COUNT && (traits->group || traits->group_size != UNKNOWN)) {
+            ARRAY_ADD(&queue, collective);
+        }
+    }
+    ARRAY_SORT(&queue, by_group_and_start);
+    for (size_t i = 1; i < queue.count; i++) {
+        const struct collective *ahead = queue.items[i - 1];
+        struct collective *next = queue.items[i];
+        if (ahead->traits.group == next->traits.group && ahead->time.end < next->time.end) {
+            next->time.start = max_time(next->time.start, ahead->time.end);
+        }
+    }
+    ARRAY_FREE(&queue);
+}
+
 void warn_of(const struct reading *reading, const char *what, int64_t count) {
     if (count > 0) {
         add_message(&reading->trace->warnings, "%s: %" PRId64, what, count);
@@ -65,6 +106,26 @@ bool event_read_times(struct event *event) {
     }
     event->time.end = event->time.start + duration;
     return true;
+}
+
+struct thread_span thread_span_of(struct reading *reading, const struct event *event) {
+    return (struct thread_span){event->time, event_thread(event),
+                                reading_keep(reading, event->name)};
+}
+
+int outermost_first(const void *left, const void *right) {
+    const struct thread_span *a = left;
+    const struct thread_span *b = right;
+    ORDER_BY(a->thread, b->thread);
+    ORDER_BY(a->time.start, b->time.start);
+    ORDER_BY(b->time.end, a->time.end);
+    return strcmp(a->name, b->name);
+}
+
+struct collective *rank_add_thread_span(struct rank *rank, const struct thread_span *span,
+                                        enum role role, const struct traits *traits) {
+    const struct span added = {.time = span->time, .name = span->name, .role = role};
+    return rank_add_span(rank, added, span->time.start, traits);
 }
 
 bool is_network_transfer(const char *name) {

@@ -34,6 +34,7 @@ struct format {
     const char *name;
     enum clock clock;
     bool numbers_devices; /* its ranks are ordinals on one host */
+    bool gives_places;    /* its peers are places in their groups, until all files are read */
     size_t state_bytes;   /* the state starts as zeros */
     bool (*take)(void *state, struct reading *reading, const struct event *event);
     void (*finish)(void *state, struct reading *reading);
@@ -49,6 +50,15 @@ extern const struct format proxy_format;
 /* The rank stays in place until the next is added. A `number` out of range counts as UNKNOWN. */
 struct rank *reading_add_rank(struct reading *reading, int64_t number, struct markers *markers,
                               bool is_clipped);
+
+/* Leaves one group for each id. It comes before any is looked for. */
+void rank_sort_groups(struct rank *rank);
+
+/*
+ * For spans that begin at the call, though a group's collectives run one at a time: each then
+ * begins when the one before it has ended.
+ */
+void rank_leave_out_queueing(struct rank *rank);
 
 /* Adds the warning "WHAT: COUNT" to the trace, if the count is above 0. */
 void warn_of(const struct reading *reading, const char *what, int64_t count);
@@ -82,6 +92,44 @@ static inline int as_rank(int64_t number) {
     return number >= 0 && number < 1 << 24 ? (int)number : UNKNOWN;
 }
 
+/* Never 0, which stands for no series. */
+static inline uint32_t series_of(const char *name) {
+    return (uint32_t)(hash_text(name) >> 16) | 1U << 31;
+}
+
+/* ---- Spans of the host's threads ---- */
+
+struct thread_span {
+    struct interval time;
+    uint64_t thread;
+    const char *name;
+};
+
+NAMED_ARRAY(thread_spans, struct thread_span);
+
+struct thread_span thread_span_of(struct reading *reading, const struct event *event);
+
+/* By thread and start, with a span before those that it encloses. For any struct that begins so. */
+int outermost_first(const void *left, const void *right);
+
+/* Adds the span to the step in which it starts. */
+struct collective *rank_add_thread_span(struct rank *rank, const struct thread_span *span,
+                                        enum role role, const struct traits *traits);
+
+/* ---- hlo.c: the text of an HLO instruction ---- */
+
+/* The larger of its operands and its result; or UNKNOWN. */
+int64_t hlo_bytes(const char *instruction);
+
+/* Where its replica groups begin, and their length, which is 0 if it names none. */
+const char *hlo_find_groups(const char *instruction, size_t *length);
+
+/* How many devices each group has; or UNKNOWN. */
+int hlo_group_size(const char *groups);
+
+/* Adds the devices of the group that holds this one, and returns its index; or UNKNOWN. */
+int hlo_group_of(const char *groups, int device, struct rank_numbers *members);
+
 /* ---- The time that a proxy spent in each phase ---- */
 
 /* Whether the name is like Send-1-0: such a span holds phases, and is none. */
@@ -94,8 +142,9 @@ void rank_add_phases(struct rank *rank, struct spans *spans);
 struct kernel {
     struct interval time;
     int64_t correlation; /* or UNKNOWN */
-    uint32_t name;
-    uint32_t traits; /* an index plus one, if the event has them */
+    uint32_t name : 31;
+    uint32_t is_copy : 1; /* or a fill */
+    uint32_t traits;      /* an index plus one, if the event has them */
 };
 
 struct launch {
@@ -106,20 +155,23 @@ struct launch {
 
 /* A host span that stands for a collective. */
 struct call {
-    struct interval time;
-    uint64_t thread;
-    const char *name;
+    struct thread_span span;
     struct traits traits;
+    bool has_launched;
 };
+
+NAMED_ARRAY(calls, struct call);
 
 NAMED_ARRAY(launches, struct launch);
 
 struct kernels {
     ARRAY(struct kernel) kernels;
     ARRAY(struct traits) traits;
-    ARRAY(struct call) calls;
+    struct calls calls;  /* these tell what the collective kernels that they launch do */
+    struct calls claims; /* whatever these launch is communication */
     struct launches launches;
-    bool calls_claim_kernels; /* whatever a call launches is communication */
+    bool claims_copies; /* if not, only kernels are claimed */
+    bool has_work;      /* other than local copies */
 };
 
 void launches_sort(struct launches *launches);
@@ -127,11 +179,14 @@ void launches_sort(struct launches *launches);
 /* Or NULL. The list must be sorted. */
 const struct launch *launches_find(const struct launches *launches, int64_t correlation);
 
-/* `traits` may be NULL. Drops a kernel whose times were lost. */
+/* `traits` makes it a collective, and may be NULL. These drop an event whose times were lost. */
 void kernels_add(struct kernels *kernels, struct reading *reading, const struct event *event,
                  enum field correlation, const struct traits *traits);
+void kernels_add_copy(struct kernels *kernels, struct reading *reading, const struct event *event,
+                      enum field correlation);
+struct traits traits_of_copy(int64_t bytes);
 void launches_add(struct launches *launches, const struct event *event, enum field correlation);
 
-/* Adds the kernels to the rank. Of nested calls, it leaves only the outermost. */
+/* Adds the kernels to the rank. Of nested calls and claims, it leaves only the outermost. */
 void kernels_place(struct kernels *kernels, struct reading *reading, struct rank *rank);
 void kernels_free(struct kernels *kernels);

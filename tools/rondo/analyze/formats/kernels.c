@@ -1,20 +1,43 @@
 /* Joins kernels to the host calls that launched them. */
 #include "rondo/analyze/formats/format.h"
 
-void kernels_add(struct kernels *kernels, struct reading *reading, const struct event *event,
-                 enum field correlation, const struct traits *traits) {
+static void add(struct kernels *kernels, struct reading *reading, const struct event *event,
+                struct kernel kernel, const struct traits *traits) {
     if (event->time.start == 0 && event->time.end == 0) {
         reading->bad_times++;
         return;
     }
     if (traits) {
         ARRAY_ADD(&kernels->traits, *traits);
+        kernel.traits = (uint32_t)kernels->traits.count;
     }
-    const struct kernel kernel = {.time = event->time,
-                                  .correlation = record_count(event->record, correlation),
-                                  .name = names_add(&reading->trace->names, event->name),
-                                  .traits = traits ? (uint32_t)kernels->traits.count : 0};
+    kernel.time = event->time;
+    kernel.name = names_add(&reading->trace->names, event->name);
+    kernels->has_work |= !kernel.is_copy;
     ARRAY_ADD(&kernels->kernels, kernel);
+}
+
+void kernels_add(struct kernels *kernels, struct reading *reading, const struct event *event,
+                 enum field correlation, const struct traits *traits) {
+    add(kernels, reading, event,
+        (struct kernel){.correlation = record_count(event->record, correlation)}, traits);
+}
+
+struct traits traits_of_copy(int64_t bytes) {
+    struct traits traits = traits_of_name("");
+    traits.kind = KIND_PEER_COPY;
+    traits.bytes = bytes;
+    return traits;
+}
+
+void kernels_add_copy(struct kernels *kernels, struct reading *reading, const struct event *event,
+                      enum field correlation) {
+    const bool is_local =
+        !is_peer_copy(event->name) && !matches_pattern(reading->patterns, event->name);
+    const struct kernel kernel = {.correlation = record_count(event->record, correlation),
+                                  .is_copy = is_local};
+    const struct traits traits = traits_of_copy(record_count(event->record, FIELD_BYTES));
+    add(kernels, reading, event, kernel, is_local ? NULL : &traits);
 }
 
 void launches_add(struct launches *launches, const struct event *event, enum field correlation) {
@@ -50,35 +73,40 @@ const struct launch *launches_find(const struct launches *launches, int64_t corr
     return ARRAY_SEARCH(launches, &(struct launch){.correlation = correlation}, by_correlation);
 }
 
-static int outermost_first(const void *left, const void *right) {
+/* Of two that cover the same time, the one that names its group tells more. */
+static int most_telling_first(const void *left, const void *right) {
     const struct call *a = left;
     const struct call *b = right;
-    ORDER_BY(a->thread, b->thread);
-    ORDER_BY(a->time.start, b->time.start);
-    ORDER_BY(b->time.end, a->time.end);
-    ORDER_BY(b->traits.group, a->traits.group);
-    return strcmp(a->name, b->name);
+    if (a->span.thread == b->span.thread && a->span.time.start == b->span.time.start &&
+        a->span.time.end == b->span.time.end) {
+        ORDER_BY(b->traits.group, a->traits.group);
+    }
+    return outermost_first(a, b);
 }
 
-static void keep_outermost_calls(struct kernels *kernels) {
-    ARRAY_SORT(&kernels->calls, outermost_first);
+static void keep_outermost(struct calls *calls) {
+    ARRAY_SORT(calls, most_telling_first);
     size_t kept = 0;
-    FOR_EACH(call, &kernels->calls) {
-        struct call *last = kept > 0 ? &kernels->calls.items[kept - 1] : NULL;
-        if (last && last->thread == call->thread && call->time.start < last->time.end) {
-            last->time = hull(last->time, call->time);
+    FOR_EACH(call, calls) {
+        struct thread_span *last = kept > 0 ? &calls->items[kept - 1].span : NULL;
+        if (last && last->thread == call->span.thread && call->span.time.start < last->time.end) {
+            last->time = hull(last->time, call->span.time);
         } else {
-            kernels->calls.items[kept++] = *call;
+            calls->items[kept++] = *call;
         }
     }
-    kernels->calls.count = kept;
+    calls->count = kept;
 }
 
 static int launch_against_call(const void *left, const void *right) {
     const struct launch *launch = left;
-    const struct call *call = right;
+    const struct thread_span *call = right;
     ORDER_BY(launch->thread, call->thread);
     return launch->time < call->time.start ? -1 : launch->time >= call->time.end;
+}
+
+static struct call *call_around(const struct calls *calls, const struct launch *launch) {
+    return launch ? ARRAY_SEARCH(calls, launch, launch_against_call) : NULL;
 }
 
 /* Names are long and few, so each is judged once. */
@@ -111,27 +139,45 @@ static struct traits best_traits(const struct kernels *kernels, const struct ker
     return traits;
 }
 
+static void place(struct kernels *kernels, struct rank *rank, const struct kernel *kernel,
+                  const char *name, const struct meaning *meaning) {
+    const struct launch *launch = launches_find(&kernels->launches, kernel->correlation);
+    const int64_t launch_time = launch ? launch->time : NO_LAUNCH;
+    const struct call *call = call_around(&kernels->calls, launch);
+    struct call *claim = call_around(&kernels->claims, launch);
+    struct span span = {.time = kernel->time, .name = name, .role = ROLE_DEVICE_COMMUNICATION};
+    if (claim) {
+        claim->has_launched = true;
+    }
+    if (kernel->traits || (meaning->is_communication && !kernel->is_copy)) {
+        const struct traits traits = best_traits(kernels, kernel, call, meaning);
+        rank_add_span(rank, span, launch_time, &traits);
+        return;
+    }
+    /* Symmetric memory maps the peers' buffers, so copies to them may look local. */
+    const bool is_to_peer = kernel->is_copy && call && starts_with(call->span.name, "symm_mem::") &&
+                            strstr(name, "DtoD");
+    const bool is_claimed = claim && (!kernel->is_copy || kernels->claims_copies);
+    if (!is_claimed && !is_to_peer) {
+        span.role = kernel->is_copy ? ROLE_COPY : ROLE_COMPUTATION;
+    }
+    rank_add_span(rank, span, launch_time, NULL);
+}
+
 void kernels_place(struct kernels *kernels, struct reading *reading, struct rank *rank) {
     const struct names *names = &reading->trace->names;
     struct meaning *meanings = allocated(calloc(names->texts.count + 1, sizeof *meanings));
-    rank->has_kernels = kernels->kernels.count > 0;
+    rank->has_kernels = kernels->has_work;
     launches_sort(&kernels->launches);
-    keep_outermost_calls(kernels);
+    keep_outermost(&kernels->calls);
+    keep_outermost(&kernels->claims);
     FOR_EACH(kernel, &kernels->kernels) {
-        struct span span = {.time = kernel->time, .name = names_text(names, kernel->name)};
+        const char *name = names_text(names, kernel->name);
         struct meaning *meaning = &meanings[kernel->name];
         if (!meaning->is_judged) {
-            *meaning = judge(reading, span.name);
+            *meaning = judge(reading, name);
         }
-        const struct launch *launch = launches_find(&kernels->launches, kernel->correlation);
-        const struct call *call =
-            launch ? ARRAY_SEARCH(&kernels->calls, launch, launch_against_call) : NULL;
-        if (meaning->is_communication || (call && kernels->calls_claim_kernels)) {
-            span.role = ROLE_DEVICE_COMMUNICATION;
-        }
-        const struct traits traits = best_traits(kernels, kernel, call, meaning);
-        rank_add_span(rank, span, launch ? launch->time : NO_LAUNCH,
-                      meaning->is_communication ? &traits : NULL);
+        place(kernels, rank, kernel, name, meaning);
     }
     free(meanings);
 }
@@ -140,5 +186,6 @@ void kernels_free(struct kernels *kernels) {
     ARRAY_FREE(&kernels->kernels);
     ARRAY_FREE(&kernels->traits);
     ARRAY_FREE(&kernels->calls);
+    ARRAY_FREE(&kernels->claims);
     ARRAY_FREE(&kernels->launches);
 }

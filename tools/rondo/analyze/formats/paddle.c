@@ -5,6 +5,7 @@
 struct paddle {
     struct markers markers;
     struct kernels kernels;
+    struct thread_spans stages;
     ARRAY(char) name;
     bool has_start;
     int64_t earliest_start;
@@ -43,8 +44,32 @@ static void tie_clocks(struct paddle *paddle, struct trace *trace, int64_t start
 
 static bool is_communication(const struct reading *reading, const struct event *event) {
     return is_cat(event, "Communication") ||
-           (is_cat(event, "Operator") && (is_paddle_communication(event->name) ||
-                                          matches_pattern(reading->patterns, event->name)));
+           (is_cat(event, "Operator") && is_paddle_communication(event->name)) ||
+           matches_pattern(reading->patterns, event->name);
+}
+
+static bool is_stage(const struct event *event) {
+    return is_cat(event, "Dataloader") || is_cat(event, "Forward") || is_cat(event, "Backward") ||
+           is_cat(event, "Optimization");
+}
+
+static bool is_copy(const struct event *event) {
+    return is_cat(event, "Memcpy") || is_cat(event, "Memset");
+}
+
+static void take_host_span(struct paddle *paddle, struct reading *reading,
+                           const struct event *event) {
+    if (is_cat(event, "CudaRuntime")) {
+        launches_add(&paddle->kernels.launches, event, PADDLE_CORRELATION);
+    }
+    if (is_communication(reading, event)) {
+        const struct call call = {.span = thread_span_of(reading, event),
+                                  .traits = traits_of_name(event->name)};
+        ARRAY_ADD(&paddle->kernels.calls, call);
+        ARRAY_ADD(&paddle->kernels.claims, call);
+    } else if (is_stage(event)) {
+        ARRAY_ADD(&paddle->stages, thread_span_of(reading, event));
+    }
 }
 
 static bool take(void *state, struct reading *reading, const struct event *written) {
@@ -55,7 +80,8 @@ static bool take(void *state, struct reading *reading, const struct event *writt
     struct event event = *written;
     if (!parse_time(record_text(event.record, PADDLE_START), &event.time.start) ||
         !parse_time(record_text(event.record, PADDLE_END), &event.time.end) ||
-        event.time.end < event.time.start || (written->time.end == 0 && is_cat(&event, "Kernel"))) {
+        event.time.end < event.time.start ||
+        (written->time.end == 0 && (is_cat(&event, "Kernel") || is_copy(&event)))) {
         reading->bad_times++;
         return true;
     }
@@ -67,12 +93,10 @@ static bool take(void *state, struct reading *reading, const struct event *writt
                   (struct marker){event.time, reading_keep(reading, mark ? mark + 1 : event.name)});
     } else if (is_cat(&event, "Kernel")) {
         kernels_add(&paddle->kernels, reading, &event, PADDLE_CORRELATION, NULL);
-    } else if (is_cat(&event, "CudaRuntime")) {
-        launches_add(&paddle->kernels.launches, &event, PADDLE_CORRELATION);
-    } else if (is_communication(reading, &event)) {
-        ARRAY_ADD(&paddle->kernels.calls,
-                  (struct call){event.time, event_thread(&event), reading_keep(reading, event.name),
-                                traits_of_name(event.name)});
+    } else if (is_copy(&event)) {
+        kernels_add_copy(&paddle->kernels, reading, &event, PADDLE_CORRELATION);
+    } else {
+        take_host_span(paddle, reading, &event);
     }
     return true;
 }
@@ -80,18 +104,20 @@ static bool take(void *state, struct reading *reading, const struct event *writt
 static void finish(void *state, struct reading *reading) {
     struct paddle *paddle = state;
     struct rank *rank = reading_add_rank(reading, UNKNOWN, &paddle->markers, false);
-    const bool has_kernels = paddle->kernels.kernels.count > 0;
     FOR_EACH(call, &paddle->kernels.calls) {
-        const struct span span = {call->time, call->name, ROLE_HOST_COMMUNICATION, NO_STEP};
-        rank_add_span(rank, span, span.time.start, has_kernels ? NULL : &call->traits);
+        rank_add_thread_span(rank, &call->span, ROLE_HOST_COMMUNICATION,
+                             paddle->kernels.has_work ? NULL : &call->traits);
     }
-    paddle->kernels.calls_claim_kernels = true;
+    FOR_EACH(stage, &paddle->stages) {
+        rank_add_thread_span(rank, stage, ROLE_ANNOTATION, NULL);
+    }
     kernels_place(&paddle->kernels, reading, rank);
 }
 
 static void release(void *state) {
     struct paddle *paddle = state;
     ARRAY_FREE(&paddle->markers);
+    ARRAY_FREE(&paddle->stages);
     ARRAY_FREE(&paddle->name);
     kernels_free(&paddle->kernels);
 }

@@ -31,6 +31,7 @@ static struct traits traits_of(const struct event *event) {
                                      kind_table[traits.kind].output == EXTENT_COUNT_PER_RANK);
     traits.group = hash_text(record_text(record, PLUGIN_COMM));
     traits.sequence = record_count(record, PLUGIN_SEQUENCE);
+    traits.peer = as_rank(record_count(record, PLUGIN_PEER));
     return traits;
 }
 
@@ -91,16 +92,18 @@ static void finish(void *state, struct reading *reading) {
         }
         pairs++;
         const struct span span = {
-            {begin->time, end->time}, begin->name, ROLE_HOST_COMMUNICATION, 0};
+            .time = {begin->time, end->time}, .name = begin->name, .role = ROLE_HOST_COMMUNICATION};
         rank->steps.items[0].extent = hull(rank->steps.items[0].extent, span.time);
         if (begin->traits) {
             rank_add_span(rank, span, begin->time, &proxy->traits.items[begin->traits - 1]);
-        } else if (is_network_transfer(span.name)) {
+        } else if (is_network_transfer(span.name) ||
+                   matches_pattern(reading->patterns, span.name)) {
             rank_add_span(rank, span, begin->time, NULL);
         } else {
             ARRAY_ADD(&phases, span);
         }
     }
+    rank_leave_out_queueing(rank);
     rank_add_phases(rank, &phases);
     ARRAY_FREE(&phases);
     const size_t halves = max_size(ends, proxy->edges.count - ends) - pairs;
@@ -119,6 +122,7 @@ static void release(void *state) {
 
 const struct format proxy_format = {.name = "nccl-proxy",
                                     .clock = CLOCK_OF_FILE,
+                                    .gives_places = true,
                                     .state_bytes = sizeof(struct proxy),
                                     .take = take,
                                     .finish = finish,

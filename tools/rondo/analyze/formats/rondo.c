@@ -1,28 +1,38 @@
 /* Rondo's own traces. */
 #include "rondo/analyze/formats/format.h"
 
+enum {
+    FIRST_TRACK = 10000000 /* the tids from here on are no real threads */
+};
+
+/* The ranges that Rondo's package marks in a PyTorch job. A number follows each name. */
+#define OPTIMIZER_RANGE "torch.optimizer"
+#define BACKWARD_RANGE "torch.backward"
+
 struct operation {
     struct span span;
     int64_t submitted;
     int64_t wait; /* or UNKNOWN */
     struct traits traits;
-    uint64_t comm;
     bool is_unfinished;
+    bool is_in_background;
     bool serves_keys; /* whose own spans have the arrivals, since it starts when all are ready */
 };
 
-struct range {
+struct device_range {
     struct span span;
     int64_t submitted;
-    uint64_t thread;
 };
 
 struct rondo {
     struct markers markers;
     ARRAY(struct operation) operations;
-    ARRAY(struct range) host_ranges;
-    ARRAY(struct range) device_ranges;
-    ARRAY(struct range) blocked; /* in host operations, or waiting for them */
+    struct thread_spans host_spans; /* ranges; and, with an empty name, the time spent blocked */
+    struct thread_spans claims;     /* ranges that the user has named as communication */
+    ARRAY(struct device_range) device_ranges;
+    struct markers optimizer_steps;
+    struct markers backward_passes;
+    struct intervals blocked;
     struct spans phases;
     int64_t pid;
     bool has_pid;
@@ -35,37 +45,84 @@ static int64_t time_or(const struct event *event, enum field field, int64_t othe
     return record_time(event->record, field, &time) ? time : otherwise;
 }
 
-static struct range range_of(struct reading *reading, const struct event *event) {
-    return (struct range){.span = span_of(reading, event),
-                          .submitted = time_or(event, OWN_SUBMITTED, event->time.start),
-                          .thread = event_thread(event)};
+static void add_blocked(struct rondo *rondo, const struct event *event) {
+    ARRAY_ADD(&rondo->host_spans, (struct thread_span){event->time, event_thread(event), ""});
+    ARRAY_ADD(&rondo->blocked, event->time);
+}
+
+static struct traits traits_of(const struct event *event) {
+    const struct record *record = event->record;
+    struct traits traits = traits_of_name(event->name);
+    traits.bytes = record_count(record, FIELD_BYTES);
+    traits.group = hash_text(record_text(record, OWN_COMM));
+    if (traits.kind == KIND_SEND || traits.kind == KIND_RECV) {
+        /* The number may be a tag, which many transfers share. */
+        traits.series = series_of(record_text(record, OWN_SEQUENCE));
+        traits.peer = as_rank(record_count(record, OWN_PEER));
+    } else {
+        traits.series = record_has(record, OWN_KEY) ? series_of(record_text(record, OWN_KEY)) : 0;
+        traits.sequence = record_count(record, OWN_SEQUENCE);
+    }
+    return traits;
 }
 
 static void take_operation(struct rondo *rondo, struct reading *reading, const struct event *event,
                            enum role role) {
     const struct record *record = event->record;
-    const struct range range = range_of(reading, event);
     const int64_t arrived = time_or(event, OWN_ARRIVED, INT64_MAX);
-    struct operation operation = {
-        .span = {range.span.time, range.span.name, role, NO_STEP},
-        .submitted = range.submitted,
-        .wait = arrived == INT64_MAX ? UNKNOWN
-                                     : length_of((struct interval){
-                                           event->time.start, min_time(arrived, event->time.end)}),
-        .traits = traits_of_name(event->name),
-        .is_unfinished = record_is(record, OWN_UNFINISHED, "true")};
-    operation.traits.bytes = record_count(record, OWN_BYTES);
-    operation.traits.sequence = record_count(record, OWN_SEQUENCE);
-    const char *key = record_text(record, OWN_KEY);
+    const struct interval waiting = {event->time.start, min_time(arrived, event->time.end)};
     const bool is_key = is_cat(event, "keyed");
-    operation.comm = hash_text(record_text(record, OWN_COMM));
-    operation.traits.group = hash_bytes(operation.comm, key, strlen(key));
-    operation.serves_keys = !is_key && record_has(record, OWN_KEY);
+    const bool is_on_host = role == ROLE_HOST_COMMUNICATION;
+    const bool is_on_track = is_key || record_count(record, FIELD_TID) >= FIRST_TRACK;
+    struct operation operation = {.span = span_of(reading, event),
+                                  .submitted = time_or(event, OWN_SUBMITTED, event->time.start),
+                                  .wait = arrived == INT64_MAX ? UNKNOWN : length_of(waiting),
+                                  .traits = traits_of(event),
+                                  .is_unfinished = record_is(record, OWN_UNFINISHED, "true"),
+                                  .is_in_background = is_on_host && is_on_track,
+                                  .serves_keys = !is_key && record_has(record, OWN_KEY)};
+    operation.span.role = role;
     rondo->has_keys |= is_key;
     ARRAY_ADD(&rondo->operations, operation);
-    if (role == ROLE_HOST_COMMUNICATION && !is_key) {
-        ARRAY_ADD(&rondo->blocked, range);
+    if (is_on_host && !is_on_track) {
+        add_blocked(rondo, event);
     }
+}
+
+static bool take_numbered(struct markers *list, const char *prefix, struct reading *reading,
+                          const struct event *event) {
+    if (!starts_with(event->name, prefix)) {
+        return false;
+    }
+    ARRAY_ADD(list,
+              (struct marker){event->time, reading_keep(reading, event->name + strlen(prefix))});
+    return true;
+}
+
+static void take_host_range(struct rondo *rondo, struct reading *reading,
+                            const struct event *event) {
+    if (take_numbered(&rondo->optimizer_steps, OPTIMIZER_RANGE " ", reading, event) ||
+        take_numbered(&rondo->backward_passes, BACKWARD_RANGE " ", reading, event)) {
+        return;
+    }
+    struct thread_span span = thread_span_of(reading, event);
+    if (matches_pattern(reading->patterns, span.name)) {
+        ARRAY_ADD(&rondo->claims, span);
+        span.name = "";
+    } else if (!*span.name) {
+        span.name = "unnamed";
+    }
+    ARRAY_ADD(&rondo->host_spans, span);
+}
+
+static void take_device_range(struct rondo *rondo, struct reading *reading,
+                              const struct event *event) {
+    struct device_range range = {span_of(reading, event),
+                                 time_or(event, OWN_SUBMITTED, event->time.start)};
+    if (matches_pattern(reading->patterns, event->name)) {
+        range.span.role = ROLE_DEVICE_COMMUNICATION;
+    }
+    ARRAY_ADD(&rondo->device_ranges, range);
 }
 
 static bool take(void *state, struct reading *reading, const struct event *event) {
@@ -82,12 +139,11 @@ static bool take(void *state, struct reading *reading, const struct event *event
         const char *label = reading_keep(reading, record_text(event->record, OWN_STEP));
         ARRAY_ADD(&rondo->markers, (struct marker){event->time, label});
     } else if (is_cat(event, "wait")) {
-        ARRAY_ADD(&rondo->blocked,
-                  (struct range){.span.time = event->time, .thread = event_thread(event)});
+        add_blocked(rondo, event);
     } else if (is_cat(event, "compute")) {
-        ARRAY_ADD(&rondo->host_ranges, range_of(reading, event));
+        take_host_range(rondo, reading, event);
     } else if (is_cat(event, "gpu_compute")) {
-        ARRAY_ADD(&rondo->device_ranges, range_of(reading, event));
+        take_device_range(rondo, reading, event);
     } else if (!is_cat(event, "NET") && !is_cat(event, "proxy")) {
         return is_cat(event, "enqueue") || is_cat(event, "load");
     } else if (!is_network_transfer(event->name)) {
@@ -100,55 +156,119 @@ static bool take(void *state, struct reading *reading, const struct event *event
     return true;
 }
 
-static int by_thread_and_time(const void *left, const void *right) {
-    const struct range *a = left;
-    const struct range *b = right;
-    ORDER_BY(a->thread, b->thread);
-    ORDER_BY(a->span.time.start, b->span.time.start);
+/* Adds the part of the innermost range that lies between `*time` and `end`. */
+static void place_part(struct rank *rank, const struct thread_span *range, int64_t *time,
+                       int64_t end) {
+    const struct thread_span part = {{*time, end}, range->thread, range->name};
+    if (*range->name && length_of(part.time) > 0) {
+        rank_add_thread_span(rank, &part, ROLE_COMPUTATION, NULL);
+    }
+    *time = max_time(*time, end);
+}
+
+/* Each moment goes to the innermost range, unless the thread is blocked in Rondo then. */
+static void place_host_ranges(struct rondo *rondo, struct rank *rank) {
+    ARRAY(const struct thread_span *) open = {0};
+    int64_t time = 0;
+    ARRAY_SORT(&rondo->host_spans, outermost_first);
+    for (size_t i = 0; i <= rondo->host_spans.count; i++) {
+        const struct thread_span *next =
+            i < rondo->host_spans.count ? &rondo->host_spans.items[i] : NULL;
+        for (; open.count > 0; open.count--) {
+            const struct thread_span *innermost = open.items[open.count - 1];
+            if (next && next->thread == innermost->thread &&
+                next->time.start < innermost->time.end) {
+                place_part(rank, innermost, &time, next->time.start);
+                break;
+            }
+            place_part(rank, innermost, &time, innermost->time.end);
+        }
+        if (next) {
+            time = next->time.start;
+            ARRAY_ADD(&open, next);
+        }
+    }
+    ARRAY_FREE(&open);
+}
+
+/* ---- A PyTorch job with no marks of the user's ---- */
+
+static int by_end(const void *left, const void *right) {
+    ORDER_BY(((const struct marker *)left)->time.end, ((const struct marker *)right)->time.end);
     return 0;
 }
 
-/* A thread that is blocked in an operation computes nothing, whatever range it is in. */
-static void place_host_ranges(struct rondo *rondo, struct rank *rank) {
-    ARRAY_SORT(&rondo->blocked, by_thread_and_time);
-    ARRAY_SORT(&rondo->host_ranges, by_thread_and_time);
-    const struct range *blocked = rondo->blocked.items;
-    size_t first = 0;
-    FOR_EACH(range, &rondo->host_ranges) {
-        while (first < rondo->blocked.count && by_thread_and_time(&blocked[first], range) < 0) {
-            first++;
+/* A step ends with the last of the ranges that have its number, and the next begins there. */
+static void find_steps(struct rondo *rondo, const struct trace *trace) {
+    struct markers *ends =
+        rondo->optimizer_steps.count > 0 ? &rondo->optimizer_steps : &rondo->backward_passes;
+    ARRAY_SORT(ends, by_end);
+    int64_t start = trace->first_time;
+    FOR_EACH(end, ends) {
+        if (end + 1 < ends->items + ends->count && end[1].label == end->label) {
+            continue;
         }
-        struct span part = range->span;
-        for (size_t i = first; i < rondo->blocked.count && blocked[i].thread == range->thread &&
-                               blocked[i].span.time.start < range->span.time.end;
-             i++) {
-            part.time.end = blocked[i].span.time.start;
-            if (length_of(part.time) > 0) {
-                rank_add_span(rank, part, part.time.start, NULL);
-            }
-            part.time.start = max_time(part.time.start, blocked[i].span.time.end);
+        /* The recorder has dropped the start of any other first step. */
+        if (start != trace->first_time || strcmp(end->label, "0") == 0) {
+            ARRAY_ADD(&rondo->markers,
+                      (struct marker){{min_time(start, end->time.end), end->time.end}, end->label});
         }
-        part.time.end = range->span.time.end;
-        if (length_of(part.time) > 0) {
-            rank_add_span(rank, part, part.time.start, NULL);
+        start = end->time.end;
+    }
+}
+
+static int by_submission(const void *left, const void *right) {
+    ORDER_BY(((const struct operation *)left)->submitted,
+             ((const struct operation *)right)->submitted);
+    return 0;
+}
+
+/*
+ * DistributedDataParallel submits its last all-reduce when the last gradient is ready. Then it
+ * waits on a future, which the trace does not show.
+ */
+static void find_waits_for_gradients(struct rondo *rondo) {
+    ARRAY_SORT(&rondo->backward_passes, by_end);
+    ARRAY_SORT(&rondo->operations, by_submission);
+    const struct operation *last = NULL;
+    size_t next = 0;
+    FOR_EACH(pass, &rondo->backward_passes) {
+        while (next < rondo->operations.count &&
+               rondo->operations.items[next].submitted < pass->time.end) {
+            last = &rondo->operations.items[next++];
+        }
+        if (last && last->is_in_background && last->traits.kind == KIND_ALL_REDUCE &&
+            last->submitted >= pass->time.start && last->span.time.end <= pass->time.end) {
+            ARRAY_ADD(&rondo->blocked, (struct interval){last->submitted, last->span.time.end});
         }
     }
 }
 
-static int by_comm(const void *left, const void *right) {
-    ORDER_BY(((const struct comm_size *)left)->comm, ((const struct comm_size *)right)->comm);
-    return 0;
+static void place_annotations(struct rank *rank, const struct markers *ranges, const char *name) {
+    FOR_EACH(range, ranges) {
+        rank_add_thread_span(rank, &(struct thread_span){range->time, 0, name}, ROLE_ANNOTATION,
+                             NULL);
+    }
 }
 
-static int size_of_comm(const struct document *document, uint64_t comm) {
-    const struct comm_size *found =
-        ARRAY_SEARCH(&document->comm_sizes, &(struct comm_size){.comm = comm}, by_comm);
-    return found ? as_rank(found->size) : UNKNOWN;
+/* ---- The rank ---- */
+
+static void add_groups(struct reading *reading, struct rank *rank) {
+    FOR_EACH(listed, &reading->document.groups) {
+        const struct record *fields = &listed->fields;
+        const char *id = record_text(fields, HEADER_ID);
+        const char *name = record_text(fields, HEADER_NAME);
+        ARRAY_ADD(&rank->groups,
+                  (struct group){.id = hash_text(id),
+                                 .name = reading_keep(reading, *name ? name : id),
+                                 .size = as_rank(record_count(fields, HEADER_SIZE)),
+                                 .place = as_rank(record_count(fields, HEADER_RANK))});
+    }
+    rank_sort_groups(rank);
 }
 
 static void place_operations(struct rondo *rondo, struct reading *reading, struct rank *rank) {
     int64_t unfinished = 0;
-    ARRAY_SORT(&reading->document.comm_sizes, by_comm);
     FOR_EACH(operation, &rondo->operations) {
         /* On the host, a key's span covers the operation that serves it. */
         const bool is_covered = rondo->has_keys && operation->serves_keys;
@@ -156,7 +276,8 @@ static void place_operations(struct rondo *rondo, struct reading *reading, struc
             continue;
         }
         unfinished += operation->is_unfinished;
-        operation->traits.group_size = size_of_comm(&reading->document, operation->comm);
+        const struct group *group = rank_find_group(rank, operation->traits.group);
+        operation->traits.group_size = group ? group->size : UNKNOWN;
         const bool is_compared = !operation->is_unfinished && !is_covered;
         struct collective *collective = rank_add_span(rank, operation->span, operation->submitted,
                                                       is_compared ? &operation->traits : NULL);
@@ -172,7 +293,19 @@ static void finish(void *state, struct reading *reading) {
     const struct record *header = &reading->document.own;
     const int64_t number =
         record_has(header, HEADER_RANK) ? record_count(header, HEADER_RANK) : rondo->pid;
+    if (rondo->markers.count == 0) {
+        find_steps(rondo, reading->trace);
+    }
     struct rank *rank = reading_add_rank(reading, number, &rondo->markers, false);
+    rank->job_size = as_rank(record_count(header, HEADER_SIZE));
+    if (record_has(header, HEADER_HOST)) {
+        rank->host = reading_keep(reading, record_text(header, HEADER_HOST));
+    }
+    add_groups(reading, rank);
+    find_waits_for_gradients(rondo);
+    rank->has_waits = true;
+    rank->blocked = rondo->blocked;
+    rondo->blocked = (struct intervals){0};
     if (rondo->has_several_pids) {
         add_message(&reading->trace->warnings,
                     "it holds events of several ranks, which count as one");
@@ -185,6 +318,11 @@ static void finish(void *state, struct reading *reading) {
     FOR_EACH(range, &rondo->device_ranges) {
         rank_add_span(rank, range->span, range->submitted, NULL);
     }
+    FOR_EACH(claim, &rondo->claims) {
+        rank_add_thread_span(rank, claim, ROLE_HOST_COMMUNICATION, NULL);
+    }
+    place_annotations(rank, &rondo->backward_passes, BACKWARD_RANGE);
+    place_annotations(rank, &rondo->optimizer_steps, OPTIMIZER_RANGE);
     rank_add_phases(rank, &rondo->phases);
     warn_of(reading, "older events that the recorder dropped",
             record_count(header, HEADER_DROPPED));
@@ -198,7 +336,10 @@ static void release(void *state) {
     struct rondo *rondo = state;
     ARRAY_FREE(&rondo->markers);
     ARRAY_FREE(&rondo->operations);
-    ARRAY_FREE(&rondo->host_ranges);
+    ARRAY_FREE(&rondo->host_spans);
+    ARRAY_FREE(&rondo->claims);
+    ARRAY_FREE(&rondo->optimizer_steps);
+    ARRAY_FREE(&rondo->backward_passes);
     ARRAY_FREE(&rondo->device_ranges);
     ARRAY_FREE(&rondo->blocked);
     ARRAY_FREE(&rondo->phases);
@@ -206,6 +347,7 @@ static void release(void *state) {
 
 const struct format rondo_format = {.name = "rondo",
                                     .clock = CLOCK_OF_JOB,
+                                    .gives_places = true,
                                     .state_bytes = sizeof(struct rondo),
                                     .take = take,
                                     .finish = finish,

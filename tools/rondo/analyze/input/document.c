@@ -26,20 +26,43 @@ static enum token read_events(struct document *document, struct scanner *scanner
     }
 }
 
-static enum token read_comms(struct document *document, struct scanner *scanner) {
-    struct record comm = {0};
+static enum token read_ranks(struct listed_group *group, struct scanner *scanner) {
+    struct record rank = {0};
     enum token token;
-    while ((token = scan_element(scanner)) == TOKEN_OBJECT) {
-        record_clear(&comm);
-        token = record_read(&comm, SCOPE_HEADER, scanner);
+    while (is_value(token = scan_element(scanner)) &&
+           (token = record_read_value(&rank, HEADER_RANK, scanner, token)) == TOKEN_CLOSE) {
+        ARRAY_ADD(&group->ranks, record_count(&rank, HEADER_RANK));
+        record_clear(&rank);
+    }
+    ARRAY_FREE(&rank.texts);
+    return token;
+}
+
+static enum token read_group(struct document *document, struct scanner *scanner) {
+    struct listed_group group = {0};
+    enum token token;
+    while ((token = scan_key(scanner)) == TOKEN_STRING) {
+        const enum field field = record_find_field(scanner, SCOPE_HEADER);
+        token = scan_value(scanner);
+        token = field == HEADER_GROUP_RANKS && token == TOKEN_ARRAY
+                    ? read_ranks(&group, scanner)
+                    : record_read_value(&group.fields, field, scanner, token);
         if (token != TOKEN_CLOSE) {
             break;
         }
-        ARRAY_ADD(&document->comm_sizes,
-                  (struct comm_size){hash_text(record_text(&comm, HEADER_ID)),
-                                     record_count(&comm, HEADER_SIZE)});
     }
-    ARRAY_FREE(&comm.texts);
+    ARRAY_ADD(&document->groups, group);
+    return token;
+}
+
+static enum token read_groups(struct document *document, struct scanner *scanner) {
+    enum token token;
+    while (is_value(token = scan_element(scanner))) {
+        token = token == TOKEN_OBJECT ? read_group(document, scanner) : scan_rest(scanner, token);
+        if (token != TOKEN_CLOSE) {
+            break;
+        }
+    }
     return token;
 }
 
@@ -58,8 +81,9 @@ static enum token read_header(struct document *document, struct record *record,
             token = read_header(document, &document->distributed, scanner);
         } else if (field == HEADER_OWN && token == TOKEN_OBJECT) {
             token = read_header(document, &document->own, scanner);
-        } else if (record == &document->own && field == HEADER_COMMS && token == TOKEN_ARRAY) {
-            token = read_comms(document, scanner);
+        } else if (!is_outermost && (field == HEADER_COMMS || field == HEADER_GROUPS) &&
+                   token == TOKEN_ARRAY) {
+            token = read_groups(document, scanner);
         } else {
             token = record_read_value(record, field, scanner, token);
         }
@@ -91,5 +115,9 @@ void document_free(struct document *document) {
     ARRAY_FREE(&document->header.texts);
     ARRAY_FREE(&document->distributed.texts);
     ARRAY_FREE(&document->own.texts);
-    ARRAY_FREE(&document->comm_sizes);
+    FOR_EACH(group, &document->groups) {
+        ARRAY_FREE(&group->fields.texts);
+        ARRAY_FREE(&group->ranks);
+    }
+    ARRAY_FREE(&document->groups);
 }

@@ -6,9 +6,10 @@
 /* Reads an event whose brace has been scanned. Returns TOKEN_CLOSE, or what stopped it. */
 typedef enum token event_reader(struct scanner *scanner, void *context);
 
-struct comm_size {
-    uint64_t comm; /* a hash of the id */
-    int64_t size;
+/* A process group or a communicator that the header lists. */
+struct listed_group {
+    struct record fields;
+    ARRAY(int64_t) ranks;
 };
 
 struct document {
@@ -18,7 +19,7 @@ struct document {
     struct record header;      /* the outermost object's own fields */
     struct record distributed; /* PyTorch's distributedInfo */
     struct record own;         /* Rondo's rondoTrace */
-    ARRAY(struct comm_size) comm_sizes;
+    ARRAY(struct listed_group) groups;
 
     bool has_event_array;
     bool is_foreign; /* the scanner's error says that this is no trace */

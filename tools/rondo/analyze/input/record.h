@@ -24,6 +24,7 @@ enum scope {
     X(FIELD_BIND_ID, SCOPE_EVENT, "bind_id")                                                       \
     X(FIELD_ARGS, SCOPE_EVENT, "args")                                                             \
     X(FIELD_GIVEN_NAME, SCOPE_ARGS, "name")                                                        \
+    X(FIELD_BYTES, SCOPE_ARGS, "bytes")                                                            \
     X(KINETO_CORRELATION, SCOPE_ARGS, "correlation")                                               \
     X(KINETO_COLLECTIVE, SCOPE_ARGS, "Collective name")                                            \
     X(KINETO_IN_COUNT, SCOPE_ARGS, "In msg nelems")                                                \
@@ -32,6 +33,9 @@ enum scope {
     X(KINETO_GROUP_SIZE, SCOPE_ARGS, "Group size")                                                 \
     X(KINETO_GROUP_NAME, SCOPE_ARGS, "Process Group Name")                                         \
     X(KINETO_GROUP_RANKS, SCOPE_ARGS, "Process Group Ranks")                                       \
+    X(KINETO_SEQUENCE, SCOPE_ARGS, "Seq")                                                          \
+    X(KINETO_SOURCE, SCOPE_ARGS, "Src Rank")                                                       \
+    X(KINETO_DESTINATION, SCOPE_ARGS, "Dst Rank")                                                  \
     X(KINETO_INPUT_DIMS, SCOPE_ARGS, "Input Dims")                                                 \
     X(KINETO_INPUT_TYPE, SCOPE_ARGS, "Input type")                                                 \
     X(PADDLE_START, SCOPE_ARGS, "start_time")                                                      \
@@ -41,15 +45,18 @@ enum scope {
     X(XLA_STEP, SCOPE_ARGS, "step_num")                                                            \
     X(XLA_OPERATION, SCOPE_ARGS, "hlo_op")                                                         \
     X(XLA_ORDINAL, SCOPE_ARGS, "device_ordinal")                                                   \
+    X(XLA_CATEGORY, SCOPE_ARGS, "hlo_category")                                                    \
+    X(XLA_INSTRUCTION, SCOPE_ARGS, "long_name")                                                    \
     X(PLUGIN_RANK, SCOPE_ARGS, "Rank")                                                             \
     X(PLUGIN_COMM, SCOPE_ARGS, "CommHash")                                                         \
     X(PLUGIN_SEQUENCE, SCOPE_ARGS, "SeqNum")                                                       \
     X(PLUGIN_COUNT, SCOPE_ARGS, "Count")                                                           \
+    X(PLUGIN_PEER, SCOPE_ARGS, "Peer")                                                             \
     X(PLUGIN_TYPE, SCOPE_ARGS, "Datatype")                                                         \
     X(OWN_COMM, SCOPE_ARGS, "comm")                                                                \
     X(OWN_SEQUENCE, SCOPE_ARGS, "seq")                                                             \
     X(OWN_KEY, SCOPE_ARGS, "key")                                                                  \
-    X(OWN_BYTES, SCOPE_ARGS, "bytes")                                                              \
+    X(OWN_PEER, SCOPE_ARGS, "peer")                                                                \
     X(OWN_SUBMITTED, SCOPE_ARGS, "submitted")                                                      \
     X(OWN_ARRIVED, SCOPE_ARGS, "arrived")                                                          \
     X(OWN_UNFINISHED, SCOPE_ARGS, "unfinished")                                                    \
@@ -61,6 +68,14 @@ enum scope {
     X(HEADER_RANK, SCOPE_HEADER, "rank")                                                           \
     X(HEADER_WORLD_SIZE, SCOPE_HEADER, "world_size")                                               \
     X(HEADER_GROUP_COUNT, SCOPE_HEADER, "pg_count")                                                \
+    X(HEADER_GROUPS, SCOPE_HEADER, "pg_config")                                                    \
+    X(HEADER_GROUP_NAME, SCOPE_HEADER, "pg_name")                                                  \
+    X(HEADER_GROUP_PURPOSE, SCOPE_HEADER, "pg_desc")                                               \
+    X(HEADER_GROUP_SIZE, SCOPE_HEADER, "pg_size")                                                  \
+    X(HEADER_GROUP_RANKS, SCOPE_HEADER, "ranks")                                                   \
+    X(HEADER_HOST_NAME, SCOPE_HEADER, "host_name")                                                 \
+    X(HEADER_HOST, SCOPE_HEADER, "host")                                                           \
+    X(HEADER_NAME, SCOPE_HEADER, "name")                                                           \
     X(HEADER_OWN, SCOPE_HEADER, "rondoTrace")                                                      \
     X(HEADER_VERSION, SCOPE_HEADER, "version")                                                     \
     X(HEADER_DROPPED, SCOPE_HEADER, "dropped")                                                     \

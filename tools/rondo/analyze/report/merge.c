@@ -167,7 +167,7 @@ static void name_processes(struct merger *merger, const struct ranks *ranks) {
     int first = INT32_MAX;
     int last = 0;
     FOR_EACH(rank, ranks) {
-        if (rank->trace == merger->trace) {
+        if (rank->trace == merger->trace || rank->trace == merger->trace->leader) {
             first = rank->number < first ? rank->number : first;
             last = rank->number;
         }
@@ -175,10 +175,10 @@ static void name_processes(struct merger *merger, const struct ranks *ranks) {
     struct messages titles = {0};
     FOR_EACH(name, &merger->process_names) {
         const size_t pid = merger->first_pid + titles.count;
-        if (first != last) {
-            add_message(&titles, "ranks %d-%d: %s", first, last, *name);
-        } else if (merger->trace->format == &rondo_format) {
+        if (first > last || merger->trace->format == &rondo_format) {
             add_message(&titles, "%s", *name);
+        } else if (first != last) {
+            add_message(&titles, "ranks %d-%d: %s", first, last, *name);
         } else {
             add_message(&titles, "rank %d: %s", first, *name);
         }

@@ -1,0 +1,85 @@
+/* With no kernels, the host's operators are the computation. */
+#include "rondo/analyze/formats/kineto/kineto.h"
+
+static bool starts_before(const struct thread_span *a, const struct thread_span *b) {
+    return a->thread != b->thread ? a->thread < b->thread : a->time.start < b->time.start;
+}
+
+static bool starts_within(const struct thread_span *inner, const struct thread_span *outer) {
+    return inner->thread == outer->thread && inner->time.start >= outer->time.start &&
+           inner->time.start < outer->time.end;
+}
+
+/* The first call that does not start before the span, or NULL. The spans come in order. */
+static const struct call *next_call(const struct calls *calls, size_t *cursor,
+                                    const struct thread_span *span) {
+    while (*cursor < calls->count && starts_before(&calls->items[*cursor].span, span)) {
+        ++*cursor;
+    }
+    return *cursor < calls->count ? &calls->items[*cursor] : NULL;
+}
+
+/* Without record_shapes, a span has no arguments, but the record that follows its start has. */
+static const struct traits *traits_of(const struct call *collective, const struct calls *calls,
+                                      size_t first) {
+    for (size_t i = first; i < calls->count && i <= first + 1 && !collective->traits.group; i++) {
+        const struct call *record = &calls->items[i];
+        if (record->traits.group && record->traits.kind == collective->traits.kind &&
+            starts_within(&record->span, &collective->span)) {
+            return &record->traits;
+        }
+    }
+    return &collective->traits;
+}
+
+static void place_collectives(const struct host_work *work, const struct calls *calls,
+                              struct rank *rank) {
+    size_t cursor = 0;
+    FOR_EACH(collective, &work->collectives) {
+        const struct call *call = &collective->call;
+        next_call(calls, &cursor, &call->span);
+        rank_add_thread_span(rank, &call->span, ROLE_HOST_COMMUNICATION,
+                             traits_of(call, calls, cursor));
+    }
+}
+
+static bool encloses(const struct thread_span *outer, const struct thread_span *inner) {
+    return outer && starts_within(inner, outer) && inner->time.end <= outer->time.end;
+}
+
+/* Only the outermost operators count, since their time covers that of the others. */
+static void place_operators(const struct host_work *work, const struct calls *calls,
+                            struct rank *rank) {
+    const struct thread_span *counted = NULL;
+    const struct thread_span *holder = NULL;
+    size_t call_cursor = 0;
+    size_t collective_cursor = 0;
+    FOR_EACH(span, &work->operators) {
+        for (; collective_cursor < work->collectives.count; collective_cursor++) {
+            const struct host_collective *next = &work->collectives.items[collective_cursor];
+            if (starts_before(span, &next->call.span)) {
+                break;
+            }
+            if (next->holds_thread && !encloses(holder, &next->call.span)) {
+                holder = &next->call.span;
+            }
+        }
+        if (encloses(counted, span) || encloses(holder, span)) {
+            continue;
+        }
+        const struct call *call = next_call(calls, &call_cursor, span);
+        const bool makes_call = call && starts_within(&call->span, span);
+        rank_add_thread_span(rank, span, makes_call ? ROLE_ANNOTATION : ROLE_COMPUTATION, NULL);
+        counted = makes_call ? counted : span;
+    }
+}
+
+void kineto_place_host_work(struct host_work *work, struct calls *calls, struct rank *rank) {
+    ARRAY_SORT(&work->operators, outermost_first);
+    ARRAY_SORT(&work->collectives, outermost_first);
+    ARRAY_SORT(calls, outermost_first);
+    place_operators(work, calls, rank);
+    place_collectives(work, calls, rank);
+    /* What clipping leaves out is no loss. */
+    rank->outside_steps = 0;
+}
