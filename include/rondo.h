@@ -298,6 +298,38 @@ RONDO_API rondo_status rondo_op_destroy(rondo_comm *comm, rondo_op op);
 RONDO_API rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device);
 RONDO_API rondo_status rondo_mem_free(void *memory);
 
+/* ---- Windows: a buffer from each rank, which the other ranks may write ---- */
+
+/* An opaque handle. On a GPU it is the device address of a record in NCCL 2.32's layout. */
+typedef struct rondo_window rondo_window;
+
+enum {
+    RONDO_WINDOW_OPTIONAL = 1 /* if a buffer cannot be used, all ranks succeed and get NULL */
+};
+
+/*
+ * Every rank calls it, in the same order as its splits, and waits for the others. The buffers may
+ * differ in size. Nothing may write them during the call. Inside a group the handle is written by
+ * rondo_group_end, so `window` must last until then.
+ *
+ * The host takes any memory, and peers map what is from rondo_mem_alloc. On a GPU, a buffer must
+ * lie in one allocation from rondo_mem_alloc, or from cuMemCreate if that can be exported as a file
+ * descriptor. It must start at the same offset in that on all ranks of a host, modulo 2 MiB.
+ * Otherwise every rank gets RONDO_ERROR_ARGUMENT, and the communicator stays usable.
+ */
+RONDO_API rondo_status rondo_window_register(rondo_comm *comm, void *buffer, size_t bytes,
+                                             int flags, rondo_window **window);
+
+/*
+ * Call it once no rank uses this rank's buffer any more, and before that is freed. It waits for no
+ * rank and no stream, and accepts NULL. Windows also end with their communicator.
+ */
+RONDO_API rondo_status rondo_window_deregister(rondo_comm *comm, rondo_window *window);
+
+/* Gives the buffer that this rank has registered. */
+RONDO_API rondo_status rondo_window_buffer(const rondo_comm *comm, const rondo_window *window,
+                                           void **buffer);
+
 /*
  * ---- Collectives. Counts are in elements, and n is the communicator's size. ----
  *

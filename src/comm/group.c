@@ -2,6 +2,7 @@
 
 #include "comm/comm.h"
 #include "comm/setup.h"
+#include "comm/windows/registration.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,13 +12,15 @@ struct ending {
     rondo_status (*end)(rondo_comm *comm);
 };
 
-/* Each task and ending holds a reference to its communicator. */
+/* Each task, registration and ending holds a reference to its communicator. */
 struct group {
     struct task *tasks;
     size_t task_count;
     size_t task_capacity;
     struct setup **setups;
     size_t setup_count;
+    struct registration *registrations;
+    size_t registration_count;
     struct ending *endings;
     size_t ending_count;
     rondo_status status;
@@ -90,6 +93,19 @@ rondo_status group_add_setup(struct setup *setup) {
     return RONDO_OK;
 }
 
+rondo_status group_add_registration(const struct registration *registration) {
+    struct group *group = &open_group;
+    struct registration *registrations =
+        reallocarray(group->registrations, group->registration_count + 1, sizeof *registrations);
+    if (!registrations) {
+        return fail_no_memory("a group");
+    }
+    comm_retain(registration->comm);
+    group->registrations = registrations;
+    registrations[group->registration_count++] = *registration;
+    return RONDO_OK;
+}
+
 rondo_status group_add_ending(rondo_comm *comm, rondo_status (*end)(rondo_comm *comm)) {
     struct group *group = &open_group;
     struct ending *endings = realloc(group->endings, (group->ending_count + 1) * sizeof *endings);
@@ -125,6 +141,10 @@ static rondo_status dissolve(const struct group *group, rondo_status status) {
         comm_release(group->tasks[i].executor->owner);
     }
     free(group->tasks);
+    for (size_t i = 0; i < group->registration_count; i++) {
+        comm_release(group->registrations[i].comm);
+    }
+    free(group->registrations);
     for (size_t i = 0; i < group->ending_count; i++) {
         const struct ending *ending = &group->endings[i];
         const rondo_status ended = ending->end(ending->comm);
@@ -148,6 +168,9 @@ static rondo_status refuse_unopened(void) {
 static rondo_status end_group(rondo_request **request) {
     struct group group = take_group();
     rondo_status status = group.status;
+    if (status == RONDO_OK && group.registrations) {
+        status = registrations_run(group.registrations, group.registration_count);
+    }
     if (status == RONDO_OK && group.setups) {
         status = setups_run(group.setups, group.setup_count);
         group.setup_count = 0;
@@ -173,6 +196,9 @@ static rondo_status check_can_be_request(rondo_request *const *request) {
         return fail(
             RONDO_ERROR_USAGE,
             "a group that makes, finalizes or destroys a communicator cannot become a request");
+    }
+    if (open_group.registrations) {
+        return fail(RONDO_ERROR_USAGE, "a group that registers a window cannot become a request");
     }
     return RONDO_OK;
 }

@@ -6,6 +6,7 @@
 #include "util/status.h"
 #include "util/util.h"
 
+struct registration;
 struct setup;
 struct task;
 
@@ -31,6 +32,8 @@ void group_make_one_call(size_t first, enum kind kind);
 
 /* Takes the set-up over, even on failure. */
 rondo_status group_add_setup(struct setup *setup);
+
+rondo_status group_add_registration(const struct registration *registration);
 
 /* `end` is called after the group's other work, even if that fails. */
 rondo_status group_add_ending(rondo_comm *comm, rondo_status (*end)(rondo_comm *comm));

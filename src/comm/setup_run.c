@@ -43,6 +43,8 @@ static rondo_status comm_open(rondo_comm *comm, const struct comm_options *optio
     atomic_init(&comm->references, 2); /* the handle's and the set-up's */
     pthread_mutex_init(&comm->setup_lock, NULL);
     pthread_mutex_init(&comm->premuls.lock, NULL);
+    pthread_mutex_init(&comm->executor.windows.lock, NULL);
+    pthread_mutex_init(&comm->executor.windows.records_lock, NULL);
     TAILQ_INIT(&comm->children.shrinks);
     return RONDO_OK;
 }

@@ -56,11 +56,16 @@ static rondo_status gather_infos(struct setup *setup) {
     RETURN_IF_FAILED(all_gather_run(&parent->peers, &deadline, &own, sizeof own));
 
     const int size = info_of(setup, 0).size;
-    for (int rank = 1; rank < parent->rank_count; rank++) {
+    for (int rank = 0; rank < parent->rank_count; rank++) {
         const int theirs = info_of(setup, rank).size;
-        if (theirs != size) {
+        if (theirs != size || theirs == REGISTERS_A_WINDOW) {
             struct text name = {0};
             peer_name(&parent->peers, rank, &name);
+            if (theirs == REGISTERS_A_WINDOW) {
+                return fail(RONDO_ERROR_MISMATCH,
+                            "%s registers a window, but rank %d splits or grows the communicator",
+                            name.string, parent->rank);
+            }
             return fail(RONDO_ERROR_MISMATCH,
                         "%s grows the communicator to %d ranks, but rank 0 to %d (0 is a split)",
                         name.string, theirs, size);
@@ -126,15 +131,19 @@ void child_pass_ticket(const struct setup *setup) {
     atomic_fetch_sub(&children->in_progress, setup->comm->options.nonblocking);
 }
 
+void comm_leave_all_gathers(rondo_comm *comm, rondo_status status) {
+    struct text reason = {0};
+    text_add(&reason, "%s", rondo_last_error());
+    health_fail_with_last_error(&comm->health, status);
+    atomic_store(&peers_own_entry(&comm->peers)->mailbox.is_out_of_step, true);
+    peers_send_news(&comm->peers);
+    status_remember(reason.string);
+}
+
 rondo_status child_split_or_grow(struct setup *setup) {
     rondo_status status = gather_infos(setup);
     if (status != RONDO_OK) {
-        struct text reason = {0};
-        text_add(&reason, "%s", rondo_last_error());
-        health_fail_with_last_error(&setup->parent->health, status);
-        atomic_store(&peers_own_entry(&setup->parent->peers)->mailbox.is_out_of_step, true);
-        peers_send_news(&setup->parent->peers);
-        status_remember(reason.string);
+        comm_leave_all_gathers(setup->parent, status);
     } else if (setup->kind == SETUP_SPLIT) {
         conclude_split(setup);
     } else {

@@ -16,6 +16,7 @@ rondo_status executor_enqueue_group(struct queue_list *queues) {
 }
 
 void executor_close(struct executor *executor) {
+    windows_close(&executor->windows);
     if (executor->ops) {
         executor->ops->close(executor);
     }

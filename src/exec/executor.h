@@ -7,6 +7,7 @@
 #include "exec/plan_cache.h"
 #include "exec/task.h"
 #include "gpu/device.h"
+#include "mem/window.h"
 #include "monitor/health.h"
 #include "peers/deadline.h"
 #include "peers/segment.h"
@@ -23,6 +24,7 @@ struct stream_ops {
     bool (*is_idle)(const struct gpu_executor *gpu);
     void (*release)(struct gpu_executor *gpu);
     bool (*watch)(struct executor *executor);
+    void (*share_buffer)(struct gpu_executor *gpu, const void *buffer, size_t bytes, bool waits);
     void (*keep_in_step)(struct gpu_executor *gpu);
     rondo_status (*stamp_range)(struct gpu_executor *gpu, rondo_stream stream,
                                 const struct span *range, const char *name);
@@ -79,6 +81,7 @@ struct executor {
     struct plan_cache plans;
     struct host_executor host; /* unused where kernels run the plans */
     struct gpu_executor *gpu;  /* NULL on the host */
+    struct windows windows;
 };
 
 /* ---- Calls ---- */
@@ -127,6 +130,17 @@ rondo_status executor_enqueue_group(struct queue_list *queues);
 static inline rondo_status executor_run_group(struct queue_list *queues) {
     return TAILQ_EMPTY(queues) ? RONDO_OK
                                : queue_executor(TAILQ_FIRST(queues))->ops->run_group(queues);
+}
+
+/*
+ * For a window's buffer, so that even the first collective uses it in place. All ranks call it, and
+ * once all have, each calls it again with `waits`.
+ */
+static inline void executor_share_buffer(struct executor *executor, const void *buffer,
+                                         size_t bytes, bool waits) {
+    if (executor->gpu) {
+        executor->ops->streams->share_buffer(executor->gpu, buffer, bytes, waits);
+    }
 }
 
 /* ---- The life cycle ---- */

@@ -62,6 +62,7 @@ struct cu_access {
 
 enum {
     CU_SUCCESS = 0,
+    CU_ERROR_OUT_OF_MEMORY = 2,
     CU_ERROR_STUB_LIBRARY = 34,
     CU_ERROR_NO_DEVICE = 100,
     CU_ERROR_NOT_READY = 600,
@@ -158,6 +159,9 @@ enum {
     X(virtual_create, cuMemCreate,                                                                 \
       (uint64_t * handle, size_t bytes, const struct cu_memory_properties *properties,             \
        unsigned long long flags))                                                                  \
+    X(address_range, cuMemGetAddressRange_v2,                                                      \
+      (cu_address * start, size_t * bytes, cu_address address))                                    \
+    X(virtual_retain, cuMemRetainAllocationHandle, (uint64_t * handle, void *address))             \
     X(virtual_release, cuMemRelease, (uint64_t handle))                                            \
     X(virtual_map, cuMemMap,                                                                       \
       (cu_address address, size_t bytes, size_t offset, uint64_t handle,                           \

@@ -36,21 +36,41 @@ void virtual_memory_unmap(cu_address address, size_t bytes) {
     cuda.address_free(address, bytes);
 }
 
+static cu_result map_at(uint64_t handle, size_t bytes, int ordinal, cu_address address) {
+    cu_result result = cuda.virtual_map(address, bytes, 0, handle, 0);
+    if (result != CU_SUCCESS) {
+        return result;
+    }
+    result = give_access(address, bytes, ordinal);
+    if (result != CU_SUCCESS) {
+        cuda.virtual_unmap(address, bytes);
+    }
+    return result;
+}
+
 static cu_result map(uint64_t handle, size_t bytes, int ordinal, cu_address *address) {
     cu_result result = cuda.address_reserve(address, bytes, 0, 0, 0);
     if (result != CU_SUCCESS) {
         return result;
     }
-    result = cuda.virtual_map(*address, bytes, 0, handle, 0);
+    result = map_at(handle, bytes, ordinal, *address);
     if (result != CU_SUCCESS) {
         cuda.address_free(*address, bytes);
-        return result;
-    }
-    result = give_access(*address, bytes, ordinal);
-    if (result != CU_SUCCESS) {
-        virtual_memory_unmap(*address, bytes);
     }
     return result;
+}
+
+static struct cu_memory_properties properties_on(int ordinal) {
+    return (struct cu_memory_properties){
+        .type = CU_ALLOCATION_PINNED,
+        .handle_types = CU_HANDLE_DESCRIPTOR,
+        .location = {CU_LOCATION_DEVICE, ordinal},
+        .is_rdma_capable = device_has(ordinal, CU_DEVICE_HAS_RDMA_ON_VIRTUAL_MEMORY)};
+}
+
+cu_result virtual_memory_granule(int ordinal, size_t *bytes) {
+    const struct cu_memory_properties properties = properties_on(ordinal);
+    return cuda.virtual_granularity(bytes, &properties, CU_GRANULARITY_RECOMMENDED);
 }
 
 cu_result virtual_memory_create(struct virtual_memory *memory, int ordinal, size_t bytes) {
@@ -58,13 +78,9 @@ cu_result virtual_memory_create(struct virtual_memory *memory, int ordinal, size
         !device_has(ordinal, CU_DEVICE_EXPORTS_DESCRIPTORS)) {
         return CU_ERROR_NOT_SUPPORTED;
     }
-    const struct cu_memory_properties properties = {
-        .type = CU_ALLOCATION_PINNED,
-        .handle_types = CU_HANDLE_DESCRIPTOR,
-        .location = {CU_LOCATION_DEVICE, ordinal},
-        .is_rdma_capable = device_has(ordinal, CU_DEVICE_HAS_RDMA_ON_VIRTUAL_MEMORY)};
+    const struct cu_memory_properties properties = properties_on(ordinal);
     size_t granule;
-    cu_result result = cuda.virtual_granularity(&granule, &properties, CU_GRANULARITY_RECOMMENDED);
+    cu_result result = virtual_memory_granule(ordinal, &granule);
     if (result != CU_SUCCESS) {
         return result;
     }
@@ -93,11 +109,25 @@ cu_result virtual_memory_export(const struct virtual_memory *memory, int *file) 
 }
 
 /* The driver takes the descriptor itself in place of a pointer. */
+static cu_result import_handle(int file, uint64_t *handle) {
+    return cuda.virtual_import(handle, (void *)(intptr_t)file, CU_HANDLE_DESCRIPTOR);
+}
+
 cu_result virtual_memory_import(int file, size_t bytes, int ordinal, cu_address *address) {
     uint64_t handle;
-    cu_result result = cuda.virtual_import(&handle, (void *)(intptr_t)file, CU_HANDLE_DESCRIPTOR);
+    cu_result result = import_handle(file, &handle);
     if (result == CU_SUCCESS) {
         result = map(handle, bytes, ordinal, address);
+        cuda.virtual_release(handle);
+    }
+    return result;
+}
+
+cu_result virtual_memory_import_at(int file, size_t bytes, int ordinal, cu_address address) {
+    uint64_t handle;
+    cu_result result = import_handle(file, &handle);
+    if (result == CU_SUCCESS) {
+        result = map_at(handle, bytes, ordinal, address);
         cuda.virtual_release(handle);
     }
     return result;

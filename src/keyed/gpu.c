@@ -1,7 +1,7 @@
 #include "keyed/coordinator.h"
 
 #include "gpu/device.h"
-#include "transport/gpu/deferred_free.h"
+#include "mem/deferred_free.h"
 #include "util/backoff.h"
 #include "util/system.h"
 #include "util/timeouts.h"

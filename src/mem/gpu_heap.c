@@ -15,6 +15,7 @@ struct gpu_allocation {
     struct gpu_device device;
     cu_address plain;
     struct virtual_memory virtual; /* if its address is 0, `plain` is all of the memory */
+    int adoptions; /* by windows, if the program has made it; it then has no `plain` */
     TAILQ_ENTRY(gpu_allocation) in_all;
 };
 
@@ -68,7 +69,7 @@ rondo_status gpu_heap_alloc(const struct gpu_device *device, size_t bytes, void 
 static struct gpu_allocation *take(cu_address address) {
     pthread_mutex_lock(&lock);
     struct gpu_allocation *allocation = TAILQ_FIRST(&allocations);
-    while (allocation && address_of(allocation) != address) {
+    while (allocation && (address_of(allocation) != address || allocation->adoptions > 0)) {
         allocation = TAILQ_NEXT(allocation, in_all);
     }
     if (allocation) {
@@ -109,15 +110,93 @@ static bool holds(const struct virtual_memory *memory, cu_address buffer, size_t
     return offset < memory->bytes && bytes <= memory->bytes - offset;
 }
 
-const struct virtual_memory *gpu_heap_find(cu_address buffer, size_t bytes, int ordinal) {
-    pthread_mutex_lock(&lock);
-    const struct gpu_allocation *allocation = TAILQ_FIRST(&allocations);
+/* It needs the lock. */
+static struct gpu_allocation *find(cu_address buffer, size_t bytes, int ordinal) {
+    struct gpu_allocation *allocation = TAILQ_FIRST(&allocations);
     while (allocation && !holds(&allocation->virtual, buffer, bytes)) {
         allocation = TAILQ_NEXT(allocation, in_all);
     }
-    pthread_mutex_unlock(&lock);
-    return allocation && allocation->device.ordinal == ordinal ? &allocation->virtual : NULL;
+    return allocation && allocation->device.ordinal == ordinal ? allocation : NULL;
 }
+
+const struct virtual_memory *gpu_heap_find(cu_address buffer, size_t bytes, int ordinal) {
+    pthread_mutex_lock(&lock);
+    const struct gpu_allocation *allocation = find(buffer, bytes, ordinal);
+    pthread_mutex_unlock(&lock);
+    return allocation ? &allocation->virtual : NULL;
+}
+
+bool gpu_heap_owns(cu_address address, int ordinal) {
+    pthread_mutex_lock(&lock);
+    const struct gpu_allocation *allocation = find(address, 1, ordinal);
+    const bool owns = allocation && allocation->adoptions == 0;
+    pthread_mutex_unlock(&lock);
+    return owns;
+}
+
+/* ---- Memory that the program has made, for as long as it is in a window ---- */
+
+static const char *retain(int ordinal, cu_address buffer, size_t bytes,
+                          struct virtual_memory *memory) {
+    struct pointer_info info;
+    if (pointer_query(buffer, &info) != CU_SUCCESS || !info.is_on_one_gpu ||
+        info.ordinal != ordinal) {
+        return "its buffer is not in the memory of its GPU";
+    }
+    if (cuda.address_range(&memory->address, &memory->bytes, buffer) != CU_SUCCESS ||
+        !holds(memory, buffer, bytes)) {
+        return "its buffer does not lie in one allocation";
+    }
+    return cuda.virtual_retain(&memory->handle, cuda_pointer(buffer)) == CU_SUCCESS
+               ? NULL
+               : "its buffer is not virtual memory, such as that of rondo_mem_alloc (ncclMemAlloc)";
+}
+
+const char *gpu_heap_adopt(const struct gpu_device *device, cu_address buffer, size_t bytes,
+                           struct virtual_memory *memory, struct gpu_allocation **adopted) {
+    pthread_mutex_lock(&lock);
+    struct gpu_allocation *allocation = find(buffer, bytes, device->ordinal);
+    if (allocation) {
+        *memory = allocation->virtual;
+        *adopted = allocation->adoptions > 0 ? allocation : NULL;
+        allocation->adoptions += allocation->adoptions > 0;
+    }
+    pthread_mutex_unlock(&lock);
+    if (allocation) {
+        return NULL;
+    }
+    allocation = malloc(sizeof *allocation);
+    const char *trouble = allocation ? retain(device->ordinal, buffer, bytes, memory)
+                                     : "its process is out of memory";
+    if (trouble) {
+        free(allocation);
+        return trouble;
+    }
+    *allocation = (struct gpu_allocation){.device = *device, .virtual = *memory, .adoptions = 1};
+    pthread_mutex_lock(&lock);
+    TAILQ_INSERT_TAIL(&allocations, allocation, in_all);
+    pthread_mutex_unlock(&lock);
+    *adopted = allocation;
+    return NULL;
+}
+
+bool gpu_heap_disown(struct gpu_allocation *adopted) {
+    pthread_mutex_lock(&lock);
+    const bool is_last = --adopted->adoptions == 0;
+    if (is_last) {
+        TAILQ_REMOVE(&allocations, adopted, in_all);
+    }
+    pthread_mutex_unlock(&lock);
+    return is_last;
+}
+
+void gpu_heap_release(struct gpu_allocation *adopted) {
+    tell_watchers(&adopted->virtual);
+    cuda.virtual_release(adopted->virtual.handle);
+    free(adopted);
+}
+
+/* ---- Watchers ---- */
 
 void gpu_heap_watch(struct gpu_heap_watcher *watcher) {
     pthread_mutex_lock(&watchers_lock);

@@ -14,8 +14,8 @@
 #include <unistd.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct hash_table private_blocks;                         /* each is its own hash and item */
-static struct shared_allocation shared[HEAP_SHARED_ALLOCATIONS]; /* by number */
+static struct hash_table private_blocks; /* each is its own hash, and its size is the item */
+static struct shared_allocation shared[HEAP_SHARED_ALLOCATIONS];      /* by number */
 static struct shared_allocation *by_address[HEAP_SHARED_ALLOCATIONS]; /* the live ones, in order */
 /* Lets most programs skip the lock. Whoever holds a buffer has seen the count that includes it. */
 static atomic_size_t shared_count;
@@ -97,40 +97,62 @@ static size_t count_up_to(const void *address) {
     return low;
 }
 
-static rondo_status alloc_shared(size_t bytes, void **memory) {
-    int file;
-    RETURN_IF_FAILED(memory_file_create("rondo-heap", bytes, &file));
-    const rondo_status status = memory_file_map(file, 0, bytes, memory);
-    if (status != RONDO_OK) {
-        close(file);
-        return status;
-    }
+static void add_shared(struct shared_allocation allocation) {
     size_t place = 0;
     while (shared[place].number) {
         place++;
     }
-    shared[place] =
-        (struct shared_allocation){.number = ++generation * HEAP_SHARED_ALLOCATIONS + place,
-                                   .base = *memory,
-                                   .bytes = bytes,
-                                   .file = file};
-    const size_t index = count_up_to(*memory);
+    shared[place] = allocation;
+    shared[place].number = ++generation * HEAP_SHARED_ALLOCATIONS + place;
+    const size_t index = count_up_to(allocation.base);
     for (size_t i = shared_count++; i > index; i--) {
         by_address[i] = by_address[i - 1];
     }
     by_address[index] = &shared[place];
+}
+
+static rondo_status map_new_file(size_t bytes, int *file, void **memory) {
+    RETURN_IF_FAILED(memory_file_create("rondo-heap", bytes, file));
+    const rondo_status status = memory_file_map(*file, 0, bytes, memory);
+    if (status != RONDO_OK) {
+        descriptor_close(file);
+    }
+    return status;
+}
+
+static rondo_status alloc_shared(size_t bytes, void **memory) {
+    int file;
+    RETURN_IF_FAILED(map_new_file(bytes, &file, memory));
+    add_shared((struct shared_allocation){.base = *memory, .bytes = bytes, .file = file});
     return RONDO_OK;
 }
 
+static size_t whole_pages(size_t bytes) {
+    return round_up(bytes, (size_t)getpagesize());
+}
+
+/* It has its pages to itself, so that heap_share can replace them. */
 static rondo_status alloc_private(size_t bytes, void **memory) {
     void *block = NULL;
-    if (posix_memalign(&block, 4 * KIB, bytes) != 0 ||
-        !hash_table_add(&private_blocks, (uintptr_t)block, block)) {
+    if (posix_memalign(&block, (size_t)getpagesize(), whole_pages(bytes)) != 0 ||
+        !hash_table_add(&private_blocks, (uintptr_t)block, (void *)bytes)) {
         free(block);
         return fail(RONDO_ERROR_SYSTEM, "out of memory for %zu bytes", bytes);
     }
     *memory = block;
     return RONDO_OK;
+}
+
+/* 0 if it is no private block. */
+static size_t private_bytes(const void *memory) {
+    return (size_t)hash_table_find(&private_blocks, (uintptr_t)memory, NULL, NULL);
+}
+
+static void forget_private(const void *memory) {
+    hash_table_remove(&private_blocks, (uintptr_t)memory, (void *)private_bytes(memory));
+    if (private_blocks.count == 0) {
+        hash_table_free(&private_blocks);
+    }
 }
 
 rondo_status rondo_mem_alloc(void **memory, size_t bytes, int device) {
@@ -168,7 +190,12 @@ static bool free_shared(const void *memory) {
         fallocate(allocation->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
                   (off_t)allocation->bytes);
     }
-    munmap(allocation->base, allocation->bytes);
+    if (!allocation->is_from_malloc) {
+        munmap(allocation->base, allocation->bytes);
+    } else if (mmap(allocation->base, allocation->bytes, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED) {
+        free(allocation->base);
+    }
     descriptor_close(&allocation->file);
     allocation->number = 0;
     for (size_t i = count; i < shared_count; i++) {
@@ -179,13 +206,10 @@ static bool free_shared(const void *memory) {
 }
 
 static bool free_private(void *memory) {
-    if (!hash_table_find(&private_blocks, (uintptr_t)memory, NULL, NULL)) {
+    if (private_bytes(memory) == 0) {
         return false;
     }
-    hash_table_remove(&private_blocks, (uintptr_t)memory, memory);
-    if (private_blocks.count == 0) {
-        hash_table_free(&private_blocks);
-    }
+    forget_private(memory);
     free(memory);
     return true;
 }
@@ -212,4 +236,33 @@ bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *alloc
     }
     pthread_mutex_unlock(&lock);
     return found;
+}
+
+static void share_private(void *block, size_t bytes) {
+    const size_t mapped = whole_pages(bytes);
+    int file;
+    void *copy;
+    if (map_new_file(mapped, &file, &copy) != RONDO_OK) {
+        return;
+    }
+    memcpy(copy, block, bytes);
+    const bool is_replaced =
+        mmap(block, mapped, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) != MAP_FAILED;
+    munmap(copy, mapped);
+    if (!is_replaced) {
+        close(file);
+        return;
+    }
+    forget_private(block);
+    add_shared((struct shared_allocation){
+        .base = block, .bytes = mapped, .file = file, .is_from_malloc = true});
+}
+
+bool heap_share(void *buffer, size_t bytes, struct shared_allocation *allocation) {
+    pthread_mutex_lock(&lock);
+    if (private_bytes(buffer) == bytes && shared_count < HEAP_SHARED_ALLOCATIONS) {
+        share_private(buffer, bytes);
+    }
+    pthread_mutex_unlock(&lock);
+    return heap_find(buffer, bytes, allocation);
 }

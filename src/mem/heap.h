@@ -21,7 +21,11 @@ struct shared_allocation {
     char *base;
     size_t bytes;
     int file;
+    bool is_from_malloc; /* its file is mapped over those pages */
 };
 
 /* Finds the shared allocation that holds all of a buffer. */
 bool heap_find(const void *buffer, size_t bytes, struct shared_allocation *allocation);
+
+/* Likewise, but a buffer that is all of a small allocation becomes shared. Nothing may write it. */
+bool heap_share(void *buffer, size_t bytes, struct shared_allocation *allocation);

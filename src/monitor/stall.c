@@ -379,7 +379,8 @@ void stall_post_key(const struct peer_table *peers, const struct stalled_wait *k
 
 static rondo_status report_start_up(struct deadline *deadline, const struct peer_table *peers,
                                     const struct rank_set *missing, const char *detail) {
-    struct stalled_wait wait = {.since = deadline->since, .name = "start-up"};
+    struct stalled_wait wait = {.since = deadline->since,
+                                .name = deadline->call ? deadline->call : "start-up"};
     if (peers) {
         wait.ranks = *missing;
     }

@@ -1,6 +1,6 @@
 /*
- * Allocation and registration. Peers use memory from ncclMemAlloc in place without being told, and
- * map no other, so registering keeps no state. It gives a NULL handle, as NCCL does when it ignores
+ * Allocation, registration and windows. Peers use memory from ncclMemAlloc in place without being
+ * told, so ncclCommRegister keeps no state. It gives a NULL handle, as NCCL does when it ignores
  * the hint.
  */
 #include "nccl/mapping.h"
@@ -39,23 +39,17 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) {
 }
 EXPORT_TWIN(ncclCommDeregister);
 
+/* Programs register on the strength of the version, and are used to getting NULL. */
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
                                     ncclWindow_t *window, int flags) {
-    RETURN_IF_FOREIGN(comm);
-    RETURN_IF_NULL(window);
     (void)flags;
-    *window = NULL;
-    RETURN_IF_NULL(buffer);
-    if (bytes == 0) {
-        return refuse(RONDO_ERROR_ARGUMENT, "%s: bytes is 0", __func__);
-    }
-    return ncclSuccess;
+    return result_of(rondo_window_register(native(comm), buffer, bytes, RONDO_WINDOW_OPTIONAL,
+                                           (rondo_window **)window));
 }
 EXPORT_TWIN(ncclCommWindowRegister);
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
-    RETURN_IF_FOREIGN(comm);
-    return check_handle(__func__, window);
+    return result_of(rondo_window_deregister(native(comm), (rondo_window *)window));
 }
 EXPORT_TWIN(ncclCommWindowDeregister);
 
@@ -63,7 +57,8 @@ ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buff
     RETURN_IF_FOREIGN(comm);
     RETURN_IF_NULL(buffer);
     *buffer = NULL;
-    return check_handle(__func__, window);
+    return window ? result_of(rondo_window_buffer(native(comm), (rondo_window *)window, buffer))
+                  : ncclSuccess;
 }
 EXPORT_TWIN(ncclWinGetUserPtr);
 

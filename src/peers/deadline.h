@@ -11,6 +11,7 @@ struct deadline {
     /* Gives an error if the wait has become pointless, as after an abort. */
     rondo_status (*check)(const void *context);
     const void *context;
+    const char *call;            /* for messages; NULL in a set-up */
     bool waits_for_failed_ranks; /* they may yet revoke the communicator, and then take part */
 
     /*

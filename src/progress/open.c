@@ -29,7 +29,32 @@ static rondo_status open_links(struct executor *executor, const struct executor_
                               setup->network, setup->ranks_per_core);
 }
 
+static int greatest_common_divisor(int a, int b) {
+    while (b != 0) {
+        const int rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
+/* The largest size at which no aligned block of ranks spans hosts. */
+static int largest_team(const struct placement *placement, int rank_count) {
+    int size = rank_count;
+    for (int rank = 1; rank < rank_count; rank++) {
+        if (!placement_shares_host(placement, rank - 1, rank)) {
+            size = greatest_common_divisor(size, rank);
+        }
+    }
+    return size;
+}
+
 rondo_status executor_open(struct executor *executor, const struct executor_setup *setup) {
+    struct windows *windows = &executor->windows;
+    windows->peers = setup->peers;
+    windows->device = setup->device;
+    windows->maps_peers = true;
+    windows->team_size = 1;
     if (setup->device.ordinal == RONDO_DEVICE_HOST) {
         RETURN_IF_FAILED(async_open(executor));
         executor->ops = &host_executor_ops;
@@ -43,5 +68,9 @@ rondo_status executor_open(struct executor *executor, const struct executor_setu
     RETURN_IF_FAILED(gpu_executor_open(&executor->gpu, setup));
     executor->plans.device = gpu_executor_describe(executor->gpu);
     executor->local_transport = gpu_local_transport(executor->gpu);
+    windows->maps_peers = gpu_host_has_peer_access(executor->gpu);
+    if (gpu_all_hosts_have_peer_access(executor->gpu)) {
+        windows->team_size = largest_team(setup->placement, executor->rank_count);
+    }
     return RONDO_OK;
 }

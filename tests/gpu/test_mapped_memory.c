@@ -99,6 +99,29 @@ static void use_until_mapped(const struct rank *rank, char *buffer) {
     }
 }
 
+static void use_a_window(struct rank *rank) {
+    skip_without_peer_access();
+    struct workspace memory = workspace_new(MEMORY_EXPORTABLE, LARGE);
+    const int64_t own = 5 + rank->rank;
+    int64_t *last = (int64_t *)(memory.base + LARGE) - 1;
+    workspace_copy(&memory, last, &own, sizeof own);
+    CHECK(!broadcast_is_mapped(rank, memory.base));
+    rondo_window *window;
+    CHECK_OK(rondo_window_register(rank->comm, memory.base, LARGE, 0, &window));
+    workspace_copy(&memory, last, &own, sizeof own);
+    use_until_mapped(rank, memory.base);
+    int64_t found;
+    workspace_copy(&memory, &found, last, sizeof found);
+    CHECK_EQUAL(found, 5);
+    CHECK_OK(rondo_window_deregister(rank->comm, window));
+    CHECK(!broadcast_is_mapped(rank, memory.base));
+    workspace_free(&memory);
+}
+
+static void other_memory_is_used_in_place_while_it_is_a_window(void) {
+    run((struct job){.size = 2, .body = use_a_window});
+}
+
 /* ---- Results ---- */
 
 static struct trial_shape large(const struct rank *rank, enum trial_kind kind, uint64_t seed) {
@@ -461,6 +484,7 @@ static void without_descriptors_the_data_is_staged(void) {
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(among_processes),
+        CASE(other_memory_is_used_in_place_while_it_is_a_window),
         CASE(sends_and_receives),
         CASE(in_groups),
         CASE(among_threads),

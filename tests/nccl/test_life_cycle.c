@@ -158,9 +158,9 @@ static void register_and_use(ncclComm_t comm, int rank) {
     CHECK_SUCCESS(ncclCommRegister(comm, buffer, bytes, &handle));
     CHECK_SUCCESS(ncclCommWindowRegister(comm, buffer, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
     CHECK_SUCCESS(ncclGroupEnd());
-    void *user_pointer = buffer;
+    void *user_pointer = NULL;
     CHECK_SUCCESS(ncclWinGetUserPtr(comm, window, &user_pointer));
-    CHECK(!handle && !window && !user_pointer);
+    CHECK(!handle && window && user_pointer == buffer);
 
     for (size_t i = 0; i < count; i++) {
         buffer[i] = (int)i * (rank + 1);

@@ -15,13 +15,13 @@ static size_t round_to(size_t bytes, size_t multiple) {
 }
 
 /* As PyTorch's expandable segments are made. */
-static char *virtual_alloc(size_t bytes) {
+static char *virtual_alloc(size_t bytes, bool is_exportable) {
     int device = 0;
     GPU(cuCtxGetDevice, &device);
     const struct {
         int pinned, handle_types, on_device, ordinal;
         uint64_t reserved[2];
-    } properties = {.pinned = 1, .on_device = 1, .ordinal = device};
+    } properties = {.pinned = 1, .handle_types = is_exportable, .on_device = 1, .ordinal = device};
     const struct {
         int on_device, ordinal, read_and_write;
     } access = {.on_device = 1, .ordinal = device, .read_and_write = 3};
@@ -58,7 +58,8 @@ struct workspace workspace_new(enum memory memory, size_t bytes) {
         GPU(cuStreamSynchronize, made.stream);
         break;
     case MEMORY_VIRTUAL:
-        made.base = virtual_alloc(made.bytes);
+    case MEMORY_EXPORTABLE:
+        made.base = virtual_alloc(made.bytes, memory == MEMORY_EXPORTABLE);
         break;
     case MEMORY_PINNED:
         GPU(cuMemAllocHost_v2, &made.base, made.bytes);
@@ -80,7 +81,7 @@ void workspace_free(struct workspace *workspace) {
         CHECK_EQUAL(rondo_mem_free(workspace->base), RONDO_OK);
         return;
     }
-    if (workspace->memory == MEMORY_VIRTUAL) {
+    if (workspace->memory == MEMORY_VIRTUAL || workspace->memory == MEMORY_EXPORTABLE) {
         GPU(cuMemUnmap, workspace->base, workspace->bytes);
         GPU(cuMemAddressFree, workspace->base, workspace->bytes);
     } else if (workspace->memory == MEMORY_GPU_HEAP) {

@@ -14,7 +14,8 @@ enum memory {
     MEMORY_VIRTUAL,
     MEMORY_PINNED,
     MEMORY_MANAGED,
-    MEMORY_GPU_HEAP /* from rondo_mem_alloc */
+    MEMORY_GPU_HEAP,  /* from rondo_mem_alloc */
+    MEMORY_EXPORTABLE /* virtual, and other processes can map it */
 };
 
 static inline bool memory_is_for_gpu(enum memory memory) {

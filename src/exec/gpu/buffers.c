@@ -40,7 +40,7 @@ static rondo_status check(const struct gpu_executor *executor, const char *call,
                     facts->ordinal, executor->ordinal);
     }
     const size_t room = facts->allocation_start + facts->allocation_bytes - facts->address;
-    if (bytes > room && (facts->is_plain || gpu_heap_find(facts->address, 1, executor->ordinal))) {
+    if (bytes > room && (facts->is_plain || gpu_heap_owns(facts->address, executor->ordinal))) {
         return fail(RONDO_ERROR_ARGUMENT,
                     "%s: count needs %zu bytes of %s, but its allocation ends after %zu", call,
                     bytes, name, room);

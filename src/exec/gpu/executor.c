@@ -50,6 +50,14 @@ const char *gpu_local_transport(const struct gpu_executor *executor) {
     return executor->peers.local_count > 1 ? "cuda" : "shm";
 }
 
+bool gpu_host_has_peer_access(const struct gpu_executor *executor) {
+    return executor->peers.largest_local_count > 1 && executor->inboxes.all_have_peer_access;
+}
+
+bool gpu_all_hosts_have_peer_access(const struct gpu_executor *executor) {
+    return executor->all_hosts_have_peer_access;
+}
+
 struct algo_device gpu_executor_describe(const struct gpu_executor *executor) {
     return executor->for_choice;
 }
@@ -219,6 +227,17 @@ static rondo_status meet_peers(struct gpu_executor *executor, const struct execu
     return gpu_peers_meet(&executor->peers, &meeting);
 }
 
+static rondo_status agree_on_peer_access(struct gpu_executor *executor,
+                                         const struct executor_setup *setup) {
+    bool has_access = gpu_host_has_peer_access(executor);
+    RETURN_IF_FAILED(all_gather_run(setup->peers, setup->deadline, &has_access, sizeof has_access));
+    for (int rank = 0; has_access && rank < executor->rank_count; rank++) {
+        all_gather_read(setup->peers, rank, &has_access, sizeof has_access);
+    }
+    executor->all_hosts_have_peer_access = has_access;
+    return RONDO_OK;
+}
+
 static rondo_status open_in_context(struct gpu_executor *executor,
                                     const struct executor_setup *setup) {
     RETURN_IF_FAILED(open_own_resources(executor, setup));
@@ -250,8 +269,8 @@ static rondo_status open_in_context(struct gpu_executor *executor,
     executor->yields = peers->take_turns && waiter == GPU_WAITER_YIELD;
     executor->may_come_to_yield = peers->take_turns && waiter == GPU_WAITER_AUTO;
 
-    /* A stream that waits could block a sibling that is still setting up. */
-    return all_gather_run(setup->peers, setup->deadline, "", 0);
+    /* This comes last, since a stream that waits could block a sibling that is still setting up. */
+    return agree_on_peer_access(executor, setup);
 }
 
 rondo_status gpu_executor_open(struct gpu_executor **executor, const struct executor_setup *setup) {

@@ -27,6 +27,10 @@ void gpu_executor_keep_in_step(struct gpu_executor *executor);
 /* All ranks are alike in this. */
 struct algo_device gpu_executor_describe(const struct gpu_executor *executor);
 
+/* Whether this host's ranks may write each other's device memory, and whether every host's may. */
+bool gpu_host_has_peer_access(const struct gpu_executor *executor);
+bool gpu_all_hosts_have_peer_access(const struct gpu_executor *executor);
+
 /* The traces' name for the way to ranks on this host. */
 const char *gpu_local_transport(const struct gpu_executor *executor);
 

@@ -119,6 +119,12 @@ static rondo_status order_streams(struct gpu_executor *gpu, rondo_stream later,
     return order_leave(gpu);
 }
 
+static void share_buffer(struct gpu_executor *gpu, const void *buffer, size_t bytes, bool waits) {
+    if (gpu->mappings) {
+        gpu_mappings_share(gpu->mappings, cuda_address(buffer), bytes, waits);
+    }
+}
+
 /* ---- For the proxy ---- */
 
 void gpu_bind_proxy(const struct gpu_executor *executor) {
@@ -159,6 +165,7 @@ const struct stream_ops gpu_stream_ops = {.check_operation = gpu_check_operation
                                           .is_idle = gpu_executor_is_idle,
                                           .release = gpu_executor_release_streams,
                                           .watch = gpu_watch,
+                                          .share_buffer = share_buffer,
                                           .keep_in_step = gpu_executor_keep_in_step,
                                           .stamp_range = gpu_stamp_range,
                                           .read_stamps = gpu_read_stamps};

@@ -9,7 +9,7 @@
 #include "exec/gpu/proxy/relay.h"
 #include "exec/gpu/stamps.h"
 #include "gpu/device.h"
-#include "transport/gpu/deferred_free.h"
+#include "mem/deferred_free.h"
 #include "transport/gpu/inboxes.h"
 #include "transport/gpu/mappings.h"
 
@@ -106,7 +106,8 @@ struct gpu_executor {
     bool may_reply;                /* see GPU_REPLIES; the same on all ranks */
     bool may_use_offers;           /* the same on all ranks */
     struct gpu_mappings *mappings; /* NULL without offers, and where all ranks share a context */
-    bool yields;                   /* see order.c */
+    bool all_hosts_have_peer_access;
+    bool yields; /* see order.c */
     bool may_come_to_yield;
     struct pinned signals; /* by local index */
     cu_address state;

@@ -9,9 +9,9 @@
  */
 #include "transport/gpu/mappings.h"
 
+#include "mem/deferred_free.h"
 #include "mem/descriptor_socket.h"
 #include "mem/gpu_heap.h"
-#include "transport/gpu/deferred_free.h"
 #include "util/log.h"
 #include "util/system.h"
 #include "util/timeouts.h"
@@ -496,12 +496,9 @@ static bool read_addresses(const struct gpu_mappings *mappings, int index,
     return true;
 }
 
-bool gpu_mappings_find(struct gpu_mappings *mappings, cu_address buffer, size_t bytes,
-                       cu_address addresses[GPU_MAX_RANKS]) {
-    const struct virtual_memory *memory = gpu_heap_find(buffer, bytes, mappings->ordinal);
-    if (!memory || is_any_rank_gone(mappings)) {
-        return false;
-    }
+/* MOST_EXPORTS if there is no room. */
+static int find_or_add_export(struct gpu_mappings *mappings, const struct virtual_memory *memory,
+                              bool *is_new) {
     if (!atomic_exchange(&mappings->has_started, true)) {
         start_thread(mappings);
     }
@@ -509,14 +506,51 @@ bool gpu_mappings_find(struct gpu_mappings *mappings, cu_address buffer, size_t 
     const int known_index = index_of(mappings, memory);
     const int index = known_index < MOST_EXPORTS ? known_index : add_export(mappings, memory);
     pthread_mutex_unlock(&mappings->lock);
+    *is_new = index != known_index;
+    return index;
+}
+
+bool gpu_mappings_find(struct gpu_mappings *mappings, cu_address buffer, size_t bytes,
+                       cu_address addresses[GPU_MAX_RANKS]) {
+    const struct virtual_memory *memory = gpu_heap_find(buffer, bytes, mappings->ordinal);
+    if (!memory || is_any_rank_gone(mappings)) {
+        return false;
+    }
+    bool is_new;
+    const int index = find_or_add_export(mappings, memory, &is_new);
     if (index == MOST_EXPORTS) {
         return false;
     }
     /* A graph keeps the answer for all its replays, which is worth a short wait. */
-    if (index != known_index && atomic_load(&mappings->peers.summary->has_captured)) {
+    if (is_new && atomic_load(&mappings->peers.summary->has_captured)) {
         wait_while(awaits_a_peer, mappings, index, clock_now() + GPU_PEERS_MAP_WITHIN);
     }
     return read_addresses(mappings, index, memory, buffer, addresses);
+}
+
+/* Unlike awaits_a_peer, it counts on the peers whose threads have yet to listen. */
+static bool lacks_an_answer(const struct gpu_mappings *mappings, int index) {
+    const int rank = mappings->peers.rank;
+    for (int peer = 0; peer < mappings->peers.rank_count; peer++) {
+        if (peer != rank &&
+            atomic_load(&mapping_of(mappings, rank, index, peer)->state) < MAPPING_READY) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void gpu_mappings_share(struct gpu_mappings *mappings, cu_address buffer, size_t bytes,
+                        bool waits) {
+    const struct virtual_memory *memory = gpu_heap_find(buffer, bytes, mappings->ordinal);
+    if (!memory || is_any_rank_gone(mappings)) {
+        return;
+    }
+    bool is_new;
+    const int index = find_or_add_export(mappings, memory, &is_new);
+    if (waits && index < MOST_EXPORTS) {
+        wait_while(lacks_an_answer, mappings, index, clock_now() + GPU_PEERS_MAP_WITHIN);
+    }
 }
 
 void gpu_mappings_check_peers(struct gpu_mappings *mappings) {

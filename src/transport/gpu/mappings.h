@@ -30,5 +30,11 @@ void gpu_mappings_close(struct gpu_mappings *mappings);
 bool gpu_mappings_find(struct gpu_mappings *mappings, cu_address buffer, size_t bytes,
                        cu_address addresses[GPU_MAX_RANKS]);
 
+/*
+ * Asks the peers to map a buffer ahead of any call on it. If it `waits`, it gives them a moment to,
+ * and they must have made this call before.
+ */
+void gpu_mappings_share(struct gpu_mappings *mappings, cu_address buffer, size_t bytes, bool waits);
+
 /* For the monitor thread, after a change in the peer table. It does not block, and accepts NULL. */
 void gpu_mappings_check_peers(struct gpu_mappings *mappings);

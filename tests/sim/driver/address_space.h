@@ -21,6 +21,7 @@ struct region {
     int place;
     cu_context context;            /* that made or opened it */
     uint64_t ordinals_with_access; /* to virtual memory */
+    int handle_types;              /* by which that may be exported */
     struct allocation allocation;
     TAILQ_ENTRY(region) in_all;
 };

@@ -57,6 +57,7 @@ static cu_address map(cu_context context, enum memory_kind kind, const struct sh
                                .kind = kind,
                                .place = memory->gpu,
                                .context = context,
+                               .handle_types = memory->handle_types,
                                .allocation = memory->allocation});
     return (uintptr_t)start;
 }
@@ -282,6 +283,20 @@ cu_result cuMemImportFromShareableHandle(uint64_t *handle, void *shareable, int 
     return CU_SUCCESS;
 }
 
+cu_result cuMemRetainAllocationHandle(uint64_t *handle, void *address) {
+    LOCK_DRIVER();
+    const struct region *region = region_at((uintptr_t)address);
+    if (!region || region->kind != MEMORY_VIRTUAL || !machine_hold(region->allocation)) {
+        return CU_ERROR_INVALID_VALUE;
+    }
+    *handle = new_handle(&(struct shared_memory){.allocation = region->allocation,
+                                                 .bytes = region->bytes,
+                                                 .gpu = region->place,
+                                                 .owner = getpid(),
+                                                 .handle_types = region->handle_types});
+    return CU_SUCCESS;
+}
+
 cu_result cuMemRelease(uint64_t handle) {
     LOCK_DRIVER();
     struct shared_memory *memory = cuda_pointer(handle);
@@ -411,6 +426,17 @@ cu_result cuDeviceCanAccessPeer(int *can_access, int device, int peer) {
         return CU_ERROR_INVALID_DEVICE;
     }
     *can_access = device != peer && gpus_are_peers(gpu_of_ordinal(device), gpu_of_ordinal(peer));
+    return CU_SUCCESS;
+}
+
+cu_result cuMemGetAddressRange_v2(cu_address *start, size_t *bytes, cu_address address) {
+    LOCK_DRIVER();
+    const struct region *region = region_at(address);
+    if (!region) {
+        return CU_ERROR_NOT_FOUND;
+    }
+    *start = region->start;
+    *bytes = region->bytes;
     return CU_SUCCESS;
 }
 

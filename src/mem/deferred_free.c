@@ -1,4 +1,4 @@
-#include "transport/gpu/deferred_free.h"
+#include "mem/deferred_free.h"
 
 #include "gpu/device.h"
 #include "util/system.h"

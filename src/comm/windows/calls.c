@@ -1,0 +1,85 @@
+/* The public calls that make, ask about and end windows. */
+#include "comm/comm.h"
+#include "comm/group.h"
+#include "comm/windows/registration.h"
+
+static rondo_status check_registration(const struct registration *registration) {
+    const rondo_comm *comm = registration->comm;
+    RETURN_IF_FAILED(life_cycle_check(atomic_load(&comm->state), &comm->health, CALL_COMMUNICATE,
+                                      "window_register"));
+    if (!comm_is_of_this_process(comm)) {
+        return fail(RONDO_ERROR_USAGE,
+                    "window_register: comm belongs to the process that forked this one");
+    }
+    RETURN_IF_FAILED(check_not_null(registration->window, "window_register: window"));
+    RETURN_IF_FAILED(check_not_null(registration->buffer, "window_register: buffer"));
+    if (registration->bytes == 0 || registration->bytes > PTRDIFF_MAX) {
+        return fail(RONDO_ERROR_ARGUMENT, "window_register: bytes is %zu", registration->bytes);
+    }
+    if (registration->flags & ~RONDO_WINDOW_OPTIONAL) {
+        return fail(RONDO_ERROR_ARGUMENT, "window_register: flags is %d, which has an unknown bit",
+                    registration->flags);
+    }
+    return RONDO_OK;
+}
+
+rondo_status rondo_window_register(rondo_comm *comm, void *buffer, size_t bytes, int flags,
+                                   rondo_window **window) {
+    struct registration registration = {
+        .buffer = buffer, .bytes = bytes, .flags = flags, .window = window};
+    if (window) {
+        *window = NULL;
+    }
+    RETURN_IF_FAILED(group_record(comm_acquire(comm, &registration.comm)));
+    rondo_status status = check_registration(&registration);
+    if (status == RONDO_OK) {
+        status = group_is_open() ? group_add_registration(&registration)
+                                 : registrations_run(&registration, 1);
+    }
+    comm_release(registration.comm);
+    return group_record(status);
+}
+
+static rondo_status refuse_window(const char *call, const rondo_window *window) {
+    return fail(RONDO_ERROR_ARGUMENT, "%s: window is %p, which is not a window of comm", call,
+                (const void *)window);
+}
+
+/* A forked child leaves its parent's windows alone. */
+static rondo_status deregister(rondo_comm *comm, const rondo_window *handle) {
+    if (!handle || !comm_is_of_this_process(comm)) {
+        return RONDO_OK;
+    }
+    struct window *window = windows_remove(&comm->executor.windows, handle);
+    if (!window) {
+        return refuse_window("window_deregister", handle);
+    }
+    window_free(window);
+    return RONDO_OK;
+}
+
+/* It holds a reference and no hazard pointer, so that an abort does not wait for the driver. */
+rondo_status rondo_window_deregister(rondo_comm *comm, rondo_window *window) {
+    rondo_comm *object;
+    const rondo_status found = comm_acquire(comm, &object);
+    if (found == RONDO_ERROR_ABORTED) {
+        return RONDO_OK; /* its windows have ended with it */
+    }
+    RETURN_IF_FAILED(group_record(found));
+    const rondo_status status = deregister(object, window);
+    comm_release(object);
+    return group_record(status);
+}
+
+rondo_status rondo_window_buffer(const rondo_comm *comm, const rondo_window *window,
+                                 void **buffer) {
+    RETURN_IF_FAILED(check_not_null(buffer, "window_buffer: buffer"));
+    rondo_comm *object;
+    RETURN_IF_FAILED(comm_enter(comm, &object));
+    struct windows *windows = &object->executor.windows;
+    pthread_mutex_lock(&windows->lock);
+    const struct window *found = windows_find(windows, window);
+    *buffer = found ? found->buffer : NULL;
+    pthread_mutex_unlock(&windows->lock);
+    return handle_leave(*buffer ? RONDO_OK : refuse_window("window_buffer", window));
+}
