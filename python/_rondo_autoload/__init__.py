@@ -25,3 +25,7 @@ def register() -> None:
         from _rondo_autoload import gloo
 
         gloo.replace()
+    if os.environ.get("RONDO_TRACE"):
+        from _rondo_autoload import steps
+
+        steps.mark()

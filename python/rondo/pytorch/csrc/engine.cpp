@@ -86,10 +86,11 @@ void Engine::number(Operation &operation, bool is_transfer) {
     for (const Tensor &result : operation.results) {
         output_count += result.numel();
     }
+    const int peer = is_transfer && operation.calls.size() == 1 ? operation.calls[0].peer : -1;
     operation.span = std::make_unique<Span>(
         Span::Details{operation.name, group_, static_cast<int64_t>(operation.sequence_number),
                       is_transfer, Tensors(operation.inputs.begin(), operation.inputs.end()),
-                      output_count, operation.device.is_cpu()});
+                      output_count, operation.device.is_cpu(), peer});
 }
 
 WorkPtr Engine::launch(Operation &&operation, bool is_async) {

@@ -22,6 +22,7 @@ class Span {
         std::vector<at::Tensor> inputs;
         int64_t output_count;
         bool is_on_host;
+        int peer; // of a send or a receive, in the group; or negative
     };
 
     explicit Span(Details details) : details_(std::move(details)) {
@@ -71,7 +72,7 @@ class Span {
     // The profiler keeps these under record_shapes. The names are those that it gives NCCL's.
     std::unordered_map<std::string, c10::IValue> keyword_arguments() const {
         const Group &group = details_.group;
-        return {{"Collective name", details_.operation},
+        std::unordered_map<std::string, c10::IValue> arguments{{"Collective name", details_.operation},
                 {"Process Group Name", group.name},
                 {"Process Group Ranks", "[" + c10::Join(", ", group.members) + "]"},
                 {"Group size", group.size()},
@@ -79,6 +80,10 @@ class Span {
                 {"Out msg nelems", details_.output_count},
                 {"dtype", c10::toString(dtype())},
                 {"Seq", details_.sequence_number}};
+        if (details_.peer >= 0 && details_.peer < group.size()) {
+            arguments[details_.operation == "send" ? "Dst Rank" : "Src Rank"] = group.members[details_.peer];
+        }
+        return arguments;
     }
 
     // The profiler always keeps this record, and copies it to the kernels that are launched in it.
@@ -90,8 +95,10 @@ class Span {
             stride = stride > 0 && members[rank] - members[rank - 1] == stride ? stride : -1;
         }
         const std::vector<int64_t> no_splits;
+        // For a send or a receive, the profiler takes the rank to be the peer's.
+        const int rank = details_.is_transfer ? details_.peer : group.rank;
         RECORD_PARAM_COMMS(std::make_tuple(details_.sequence_number, details_.is_transfer),
-                           std::make_tuple(group.name, std::string()), group.rank,
+                           std::make_tuple(group.name, std::string()), rank,
                            std::string(details_.operation), input_count(), details_.output_count,
                            dtype(), no_splits, no_splits, members[0], stride, group.size());
         launch();
