@@ -3,12 +3,17 @@
 
 #include "rondo/analyze/report/report.h"
 
-#include <sys/mman.h>
+#include <limits.h>
 #include <unistd.h>
 
 #define REQUIRE(condition) ((condition) ? (void)0 : refuse(#condition))
 
+enum {
+    MOST_FILES = 6
+};
+
 size_t fuzz_accepted;
+size_t fuzz_hangs;
 
 static _Noreturn void refuse(const char *condition) {
     fprintf(stderr, "it does not hold that %s\n", condition);
@@ -23,7 +28,8 @@ static void check_figures(const struct figures *figures) {
 }
 
 static void check_reports(struct analysis *analysis) {
-    static report_writer *const writers[] = {write_table, write_csv, write_html, write_merged};
+    static report_writer *const writers[] = {write_table, write_json, write_csv, write_html,
+                                             write_merged};
     FOR_EACH(rank, &analysis->ranks) {
         FOR_EACH(step, &rank->steps) {
             check_figures(&step->figures);
@@ -34,25 +40,57 @@ static void check_reports(struct analysis *analysis) {
     }
     FILE *sink = fopen("/dev/null", "we");
     REQUIRE(sink);
-    for (size_t i = 0; i < sizeof writers / sizeof *writers; i++) {
+    /* Dumps of the Flight Recorder make no ranks. */
+    const size_t count = analysis->ranks.count > 0 ? sizeof writers / sizeof *writers : 2;
+    for (size_t i = 0; i < count; i++) {
         writers[i](sink, analysis);
     }
     fclose(sink);
     REQUIRE(analysis->errors.count == 0);
 }
 
+/* The rank of a dump is in its file's name. */
+static void path_of(char *path, const char *folder, int file) {
+    snprintf(path, PATH_MAX, "%s/trace_%d", folder, file);
+}
+
+/* Returns how many it has written. */
+static int write_files(const char *folder, const uint8_t *bytes, size_t count) {
+    const uint8_t *end = bytes + count;
+    for (int files = 1;; files++) {
+        const uint8_t *next =
+            files < MOST_FILES && count > 0
+                ? memmem(bytes, (size_t)(end - bytes), FUZZ_NEXT_FILE, strlen(FUZZ_NEXT_FILE))
+                : NULL;
+        const size_t length = (size_t)((next ? next : end) - bytes);
+        char path[PATH_MAX];
+        path_of(path, folder, files - 1);
+        FILE *file = fopen(path, "we");
+        REQUIRE(file && fwrite(bytes, 1, length, file) == length && fclose(file) == 0);
+        if (!next) {
+            return files;
+        }
+        bytes = next + strlen(FUZZ_NEXT_FILE);
+    }
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count) {
-    const int file = memfd_create("trace", MFD_CLOEXEC);
-    REQUIRE(file >= 0 && write(file, bytes, count) == (ssize_t)count);
-    char path[64];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+    char folder[] = "/dev/shm/fuzz-analyze-XXXXXX";
+    REQUIRE(mkdtemp(folder));
+    const int files = write_files(folder, bytes, count);
     struct analysis analysis = {0};
-    analysis_add_path(&analysis, path);
+    analysis_add_path(&analysis, folder);
     if (analysis_run(&analysis, &(struct patterns){0}, true)) {
         fuzz_accepted++;
+        fuzz_hangs += analysis.hangs.count > 0;
         check_reports(&analysis);
     }
     analysis_free(&analysis);
-    close(file);
+    for (int file = 0; file < files; file++) {
+        char path[PATH_MAX];
+        path_of(path, folder, file);
+        unlink(path);
+    }
+    rmdir(folder);
     return 0;
 }

@@ -108,7 +108,35 @@ static void mutated_fixtures_give_possible_figures(void) {
     CHECK_THAT(fuzz_accepted > ROUNDS / 2, "only %zu mutants were read", fuzz_accepted);
 }
 
+/* A pickle bears few changes of length, and its numbers are single bytes. */
+static void mutate_in_place(struct mutant *mutant) {
+    const size_t at = below(mutant, mutant->length);
+    const size_t other = below(mutant, mutant->length);
+    mutant->bytes[at] = below(mutant, 2) ? mutant->bytes[other] : (char)below(mutant, 8);
+}
+
+static void mutated_dumps_are_read_or_refused(void) {
+    static struct mutant mutant = {.random = {4, 5, 6}};
+    glob_t seeds;
+    CHECK_EQUAL(glob("tests/data/dumps/*", 0, NULL, &seeds), 0);
+    for (size_t round = 0; round < ROUNDS / 2; round++) {
+        mutant.length = 0;
+        for (size_t files = 1 + below(&mutant, 5); files > 0; files--) {
+            append_file(&mutant, seeds.gl_pathv[below(&mutant, seeds.gl_pathc)]);
+            replace(&mutant, mutant.length, 0, FUZZ_NEXT_FILE,
+                    files > 1 ? strlen(FUZZ_NEXT_FILE) : 0);
+        }
+        for (size_t left = 1 + below(&mutant, 8); left > 0; left--) {
+            (below(&mutant, 4) ? mutate_in_place : mutate)(&mutant);
+        }
+        LLVMFuzzerTestOneInput((const uint8_t *)mutant.bytes, mutant.length);
+    }
+    globfree(&seeds);
+    CHECK_THAT(fuzz_hangs > ROUNDS / 8, "only %zu mutants showed a hang", fuzz_hangs);
+}
+
 int main(int argc, char **argv) {
-    static const struct test_case cases[] = {CASE(mutated_fixtures_give_possible_figures)};
+    static const struct test_case cases[] = {CASE(mutated_fixtures_give_possible_figures),
+                                             CASE(mutated_dumps_are_read_or_refused)};
     return RUN_CASES(cases, argc, argv);
 }

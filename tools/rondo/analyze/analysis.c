@@ -1,6 +1,7 @@
 #include "rondo/analyze/analysis.h"
 
 #include "rondo/analyze/formats/format.h"
+#include "rondo/analyze/hangs/hangs.h"
 #include "util/util.h"
 
 #include <pthread.h>
@@ -72,12 +73,13 @@ bool analysis_run(struct analysis *analysis, const struct patterns *patterns, bo
     FOR_EACH(input, &analysis->inputs) {
         gather(analysis, input);
     }
-    if (analysis->errors.count == 0 && analysis->ranks.count == 0) {
+    const bool has_dumps = find_hangs(analysis);
+    if (analysis->errors.count == 0 && analysis->ranks.count == 0 && !has_dumps) {
         add_message(&analysis->errors, "no trace was found");
     }
     number_ranks(analysis);
-    if (analysis->errors.count > 0) {
-        return false;
+    if (analysis->errors.count > 0 || analysis->ranks.count == 0) {
+        return analysis->errors.count == 0;
     }
     compare_ranks(analysis);
     add_bandwidths(analysis);
@@ -96,6 +98,7 @@ void analysis_free(struct analysis *analysis) {
     ARRAY_FREE(&analysis->inputs);
     ARRAY_FREE(&analysis->bandwidths);
     ARRAY_FREE(&analysis->stragglers);
+    hangs_free(&analysis->hangs);
     messages_free(&analysis->findings);
     messages_free(&analysis->warnings);
     messages_free(&analysis->errors);

@@ -10,8 +10,8 @@ static const char usage[] =
     "\n"
     "Shows communication, computation and their overlap for each rank and step, bandwidth by\n"
     "size, and stragglers. A PATH is a file or a folder of traces, gzipped or not, from Rondo,\n"
-    "PyTorch, Paddle, JAX or NCCL's proxy. A PATTERN is an extended regular expression that\n"
-    "ignores case.\n";
+    "PyTorch, Paddle, JAX or NCCL's proxy. From dumps of PyTorch's Flight Recorder, it tells\n"
+    "which rank made a job hang. A PATTERN is an extended regular expression that ignores case.\n";
 
 static const char *const format_names[] = {"table", "csv", "json"};
 static report_writer *const format_writers[] = {write_table, write_csv, write_json};
@@ -43,7 +43,7 @@ static void parse_options(int argc, char **argv, struct options *options) {
         {0, "merge", TEXT("FILE", &options->merge),
          "also write all ranks as one aligned trace, for Perfetto"},
         {0, "communication", CUSTOM("PATTERN", add_pattern, &options->patterns),
-         "count the kernels that match as communication; may be repeated"},
+         "count the events that match as communication; may be repeated"},
         {0}};
     parse_flags(argc, argv, usage, flags, ANYWHERE);
     if (optind == argc) {
@@ -70,7 +70,13 @@ int analyze_command(int argc, char **argv) {
         }
         analysis_add_path(&analysis, *paths);
     }
-    const bool is_done = analysis_run(&analysis, &options.patterns, options.html != NULL);
+    bool is_done = analysis_run(&analysis, &options.patterns, options.html != NULL);
+    if (is_done && analysis.ranks.count == 0 &&
+        (options.html || options.merge || format_writers[options.format] == write_csv)) {
+        add_message(&analysis.errors, "dumps of the Flight Recorder have no steps and no timeline: "
+                                      "leave out --html, --merge and --format csv");
+        is_done = false;
+    }
     print_messages("rondo: warning: ", &analysis.warnings);
     if (is_done && options.html) {
         write_to_path(options.html, write_html, &analysis);

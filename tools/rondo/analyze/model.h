@@ -206,6 +206,7 @@ struct input {
     bool is_named; /* by the user, not found in a folder */
     ARRAY(struct trace *) traces;
     struct ranks ranks; /* until all files are read */
+    struct dump *dump;  /* of the Flight Recorder, in place of traces; or NULL */
     struct messages warnings;
     struct messages errors;
 };
@@ -222,6 +223,8 @@ struct bandwidth {
     double bus;
 };
 
+NAMED_ARRAY(hangs, struct hang); /* see hangs/job.h */
+
 struct analysis {
     ARRAY(struct input) inputs;
     uint64_t input_bytes;
@@ -229,6 +232,7 @@ struct analysis {
     int job_size; /* UNKNOWN, or at least the count of the ranks */
     ARRAY(struct bandwidth) bandwidths;
     ARRAY(const struct rank *) stragglers; /* the worst first */
+    struct hangs hangs;
     struct messages findings;
     struct messages warnings;
     struct messages errors;

@@ -1,4 +1,5 @@
 #include "rondo/analyze/formats/format.h"
+#include "rondo/analyze/hangs/dump.h"
 #include "util/util.h"
 
 #include <inttypes.h>
@@ -175,24 +176,34 @@ static bool read_trace(struct input *input, const struct patterns *patterns,
     return reader.reading.document.is_foreign;
 }
 
+static void read_traces(struct input *input, const struct patterns *patterns,
+                        struct scanner *scanner, enum token token) {
+    bool is_foreign = false;
+    do {
+        is_foreign = read_trace(input, patterns, scanner, token);
+    } while ((token = scan_outermost(scanner)) != TOKEN_END);
+
+    if (is_foreign && input->traces.count > 0) {
+        add_message(&input->warnings, "the rest was left out: %s", scanner->error.string);
+    } else if (is_foreign && !input->is_named) {
+        add_message(&input->warnings, "skipped: %s", scanner->error.string);
+    } else if (scanner->error.length > 0) {
+        add_message(&input->errors, "%s", scanner->error.string);
+    }
+}
+
 void input_read(struct input *input, const struct patterns *patterns, bool keeps_spans) {
     struct scanner scanner;
     scanner_open(&scanner, input->path);
-    bool is_foreign = false;
-    enum token token = scan_outermost(&scanner);
-    do {
-        is_foreign = read_trace(input, patterns, &scanner, token);
-    } while ((token = scan_outermost(&scanner)) != TOKEN_END);
-
-    if (is_foreign && input->traces.count > 0) {
-        add_message(&input->warnings, "the rest was left out: %s", scanner.error.string);
-    } else if (is_foreign && !input->is_named) {
-        add_message(&input->warnings, "skipped: %s", scanner.error.string);
-    } else if (scanner.error.length > 0) {
-        add_message(&input->errors, "%s", scanner.error.string);
+    const enum token token = scan_outermost(&scanner);
+    if (is_dump(&scanner, token)) {
+        dump_read(input, &scanner, token);
+    } else {
+        read_traces(input, patterns, &scanner, token);
     }
     if (scanner.source->is_gzip_cut) {
-        add_message(input->traces.count > 0 || !input->is_named ? &input->warnings : &input->errors,
+        const bool was_read = input->traces.count > 0 || input->dump;
+        add_message(was_read || !input->is_named ? &input->warnings : &input->errors,
                     "the gzip data is cut off: the file is not whole");
     }
     scanner_close(&scanner);
@@ -215,5 +226,6 @@ void input_free(struct input *input) {
     ARRAY_FREE(&input->traces);
     messages_free(&input->warnings);
     messages_free(&input->errors);
+    dump_free(input->dump);
     free(input->path);
 }

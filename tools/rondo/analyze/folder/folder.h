@@ -10,6 +10,9 @@ const char *base_name(const char *path);
 /* From rank3.json, rank_3/trace.json and the like; or UNKNOWN. */
 int rank_in_path(const char *path);
 
+/* As above, or else the last number in the name, which is how PyTorch names its dumps. */
+int rank_of_dump(const char *path);
+
 /* What is the same in the paths of one process's recordings, to be freed; or NULL. */
 char *recorder_of_path(const char *path);
 

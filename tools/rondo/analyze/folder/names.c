@@ -44,6 +44,18 @@ int rank_in_path(const char *path) {
     return UNKNOWN;
 }
 
+int rank_of_dump(const char *path) {
+    const char *name = base_name(path);
+    const char *digits = NULL;
+    for (const char *at = name; *at; at++) {
+        if (isdigit((unsigned char)*at) && (at == name || !isdigit((unsigned char)at[-1]))) {
+            digits = at;
+        }
+    }
+    const bool says_rank = !digits || rank_in_path(name) != UNKNOWN;
+    return says_rank ? rank_in_path(path) : as_rank(strtol(digits, NULL, 10));
+}
+
 /* The path without the part from `start` to `end`. */
 static char *without(const char *path, const char *start, const char *end) {
     char *text = NULL;

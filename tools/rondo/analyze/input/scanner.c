@@ -505,6 +505,22 @@ enum token scan_rest(struct scanner *scanner, enum token token) {
     }
 }
 
+const char *scan_bytes(struct scanner *scanner, size_t count) {
+    if (count > LONGEST_STRING) {
+        fail_as_too_long(scanner);
+        return NULL;
+    }
+    while ((size_t)(scanner->end - scanner->next) < count) {
+        if (scanner->is_drained) {
+            scanner->next = scanner->end;
+            return NULL;
+        }
+        refill(scanner);
+    }
+    scanner->next += count;
+    return scanner->next - count;
+}
+
 void scan_recover(struct scanner *scanner, int depth) {
     scanner->depth = depth;
     /* The object of an event's arguments follows a colon, and so does a list of such objects. */

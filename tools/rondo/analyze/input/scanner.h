@@ -69,6 +69,10 @@ enum token scan_event(struct scanner *scanner);
 /* Passes the value that began with `token`. Returns TOKEN_CLOSE, or what stopped it. */
 enum token scan_rest(struct scanner *scanner, enum token token);
 
+/* For a binary file: the next bytes, until the next call. NULL if it has fewer, or after an error.
+ */
+const char *scan_bytes(struct scanner *scanner, size_t count);
+
 /* After junk in an array of objects at `depth`: moves on to where another seems to start. */
 void scan_recover(struct scanner *scanner, int depth);
 

@@ -1,4 +1,5 @@
 #include "rondo/analyze/formats/format.h"
+#include "rondo/analyze/hangs/hangs.h"
 #include "rondo/analyze/report/report.h"
 #include "util/text.h"
 
@@ -109,6 +110,8 @@ void write_json(FILE *file, struct analysis *analysis) {
         fputc('}', file);
     }
     fputc(']', file);
+    fputs(",\n \"hangs\": ", file);
+    write_hangs(file, &analysis->hangs);
     write_messages(file, "findings", &analysis->findings);
     write_messages(file, "warnings", &analysis->warnings);
     fputs("}\n", file);

@@ -122,7 +122,9 @@ void write_table(FILE *file, struct analysis *analysis) {
     write_waits(file, analysis);
     fputs("Findings\n", file);
     FOR_EACH(finding, &analysis->findings) {
-        fprintf(file, "  - %s\n", *finding);
+        fputs("  - ", file);
+        print_for_terminal(file, *finding);
+        fputc('\n', file);
     }
 }
 
