@@ -47,9 +47,9 @@ def _mark_backward() -> None:
     numbers = itertools.count()
 
     @functools.wraps(backward)
-    def marked(*arguments: Any, **keywords: Any) -> None:
+    def marked(*arguments: Any, **keywords: Any) -> Any:
         # Checkpointing makes backward passes within another.
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() >= 0:
+        if torch._C._current_graph_task_id() >= 0:
             return backward(*arguments, **keywords)
         _native().range_begin(f"torch.backward {next(numbers)}")
         try:
@@ -57,7 +57,8 @@ def _mark_backward() -> None:
         finally:
             _native().range_end()
 
-    torch.autograd.backward = marked
+    # Unlike torch.compiler.disable, this does not import the compiler yet.
+    torch.autograd.backward = torch._disable_dynamo(marked, recursive=False)
 
 
 @functools.cache
