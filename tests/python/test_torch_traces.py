@@ -3,7 +3,9 @@
 import json
 import os
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -150,3 +152,9 @@ def test_a_profile_in_cycles_beside_a_trace(job, tmp_path, records_shapes):
         for key in {"Src Rank", "Dst Rank"} & event.get("args", {}).keys()
     }
     assert peers == {(0, "Dst Rank", 1), (1, "Src Rank", 0)}
+
+
+@pytest.mark.skipif(not os.environ.get("TEST_LONG"), reason="slow: set TEST_LONG=1")
+def test_the_rank_is_named_in_planted_hangs(run, rondo_path):
+    script = Path(__file__).resolve().parents[2] / "bench" / "hangs.py"
+    assert "20 of 20" in run([sys.executable, script, "--rondo", rondo_path])
