@@ -43,6 +43,49 @@ static void place_collectives(const struct host_work *work, const struct calls *
     }
 }
 
+/* Either end of a pair: a collective, or the operator that called it. */
+struct pair_end {
+    int kind;
+    int64_t start;
+    struct collective *collective; /* or NULL */
+};
+
+static int calls_first_by_kind(const void *left, const void *right) {
+    const struct pair_end *a = left;
+    const struct pair_end *b = right;
+    ORDER_BY(a->kind, b->kind);
+    ORDER_BY(a->collective != NULL, b->collective != NULL);
+    ORDER_BY(a->start, b->start);
+    return 0;
+}
+
+/* A span starts when a thread takes up the work. The calls of each kind come in the same order. */
+static void find_launches(const struct calls *calls, struct rank *rank) {
+    ARRAY(struct pair_end) ends = {0};
+    FOR_EACH(call, calls) {
+        if (starts_with(call->span.name, "c10d::")) {
+            ARRAY_ADD(&ends, (struct pair_end){traits_of_name(call->span.name).kind,
+                                               call->span.time.start, NULL});
+        }
+    }
+    FOR_EACH(collective, &rank->collectives) {
+        ARRAY_ADD(&ends,
+                  (struct pair_end){collective->traits.kind, collective->time.start, collective});
+    }
+    ARRAY_SORT(&ends, calls_first_by_kind);
+    for (size_t first = 0, end = 0; first < ends.count; first = end) {
+        size_t call_count = 0;
+        for (; end < ends.count && ends.items[end].kind == ends.items[first].kind; end++) {
+            call_count += !ends.items[end].collective;
+        }
+        for (size_t i = first; 2 * call_count == end - first && i < first + call_count; i++) {
+            struct collective *collective = ends.items[i + call_count].collective;
+            collective->launch = min_time(collective->launch, ends.items[i].start);
+        }
+    }
+    ARRAY_FREE(&ends);
+}
+
 static bool encloses(const struct thread_span *outer, const struct thread_span *inner) {
     return outer && starts_within(inner, outer) && inner->time.end <= outer->time.end;
 }
@@ -80,6 +123,7 @@ void kineto_place_host_work(struct host_work *work, struct calls *calls, struct 
     ARRAY_SORT(calls, outermost_first);
     place_operators(work, calls, rank);
     place_collectives(work, calls, rank);
+    find_launches(calls, rank);
     /* What clipping leaves out is no loss. */
     rank->outside_steps = 0;
 }
