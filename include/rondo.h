@@ -226,6 +226,24 @@ RONDO_API rondo_status rondo_comm_lost_ranks(const rondo_comm *comm, int *ranks,
  */
 RONDO_API rondo_status rondo_comm_revoke(rondo_comm *comm);
 
+/*
+ * Every rank calls these, in the same order as its splits, and waits for the others. The first
+ * waits for the work that this process has enqueued, and frees the communicator's device memory.
+ * Until the second, it refuses operations, and none of its graphs may be launched. If any rank
+ * lacks the memory to resume, all get RONDO_ERROR_CUDA, stay suspended, and may try again.
+ */
+RONDO_API rondo_status rondo_comm_suspend(rondo_comm *comm);
+RONDO_API rondo_status rondo_comm_resume(rondo_comm *comm);
+
+/* The device memory that a communicator takes on this rank while it is not suspended. */
+typedef struct {
+    size_t suspendable_bytes;
+    size_t persistent_bytes;
+    int is_suspended;
+} rondo_memory_use;
+
+RONDO_API rondo_status rondo_comm_memory(const rondo_comm *comm, rondo_memory_use *use);
+
 /* Waits for this rank's enqueued work. The communicator then takes no more operations. */
 RONDO_API rondo_status rondo_comm_finalize(rondo_comm *comm);
 

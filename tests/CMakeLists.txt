@@ -147,6 +147,7 @@ add_sim_test(one_gpu_streams "--gpus 1" streams a_call_returns_once_enqueued gra
 add_sim_test(one_gpu_mapped_memory "--gpus 1" mapped_memory among_processes in_a_graph
              offers_with_different_roots
              one_rank_with_other_memory_stages_all a_rank_that_has_given_up_answers_no_more)
+add_sim_test(one_gpu_suspend "--gpus 1" suspend nine_tenths_are_freed cycles_keep_the_bits)
 add_sim_test(mps_held_streams "--gpus 1 --mps" held_streams under_mps_the_stream_stays_held)
 
 # For ThreadSanitizer, which can follow GPUs only within one process.
@@ -191,6 +192,7 @@ add_gpudirect_test(held_streams calls_with_an_output a_replay a_replay_after_a_h
                    a_thread_that_is_stuck_in_the_driver)
 add_gpudirect_test(keyed replicas abort_and_reset)
 add_gpudirect_test(shrink after_a_death without_blocking)
+add_gpudirect_test(suspend so_they_do_across_hosts)
 
 # ---- Cases of other suites again, with encryption ----
 

@@ -346,9 +346,10 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buffer);
 
-/* In Rondo these succeed, but free no memory. */
+/* Every rank calls them. In between, the communicator holds almost no device memory. */
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
 ncclResult_t ncclCommResume(ncclComm_t comm);
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value);
 
 /* ---- Operators ---- */
 
@@ -450,8 +451,6 @@ ncclResult_t ncclParamGetAllParameterKeys(const char ***table, int *count);
 void ncclParamDumpAll(void);
 
 /* ---- In Rondo this returns ncclInvalidUsage. ---- */
-
-ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value);
 
 #pragma GCC visibility pop
 

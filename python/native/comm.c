@@ -234,6 +234,19 @@ static PyObject *comm_timeout(struct comm *comm, PyObject *Py_UNUSED(arguments))
     return status == RONDO_OK ? PyFloat_FromDouble(seconds) : raise_last_error(status);
 }
 
+static PyObject *comm_memory(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
+    if (!comm_check_open(comm)) {
+        return NULL;
+    }
+    rondo_memory_use use;
+    const rondo_status status = rondo_comm_memory(comm->handle, &use);
+    if (status != RONDO_OK) {
+        return raise_last_error(status);
+    }
+    return Py_BuildValue("nnN", (Py_ssize_t)use.suspendable_bytes, (Py_ssize_t)use.persistent_bytes,
+                         PyBool_FromLong(use.is_suspended));
+}
+
 static PyObject *comm_is_interrupted(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
     return PyBool_FromLong(is_in_own_call(comm) || comm == comm_under_handlers);
 }
@@ -286,6 +299,9 @@ bool comm_type_add(PyObject *module) {
         {"split", METHOD(comm_split), METH_VARARGS, NULL},
         {"shrink", METHOD(comm_shrink), METH_O, NULL},
         {"lost_ranks", METHOD(comm_lost_ranks), METH_NOARGS, NULL},
+        {"suspend", METHOD(comm_suspend), METH_NOARGS, NULL},
+        {"resume", METHOD(comm_resume), METH_NOARGS, NULL},
+        {"memory", METHOD(comm_memory), METH_NOARGS, NULL},
         {"is_interrupted", METHOD(comm_is_interrupted), METH_NOARGS, NULL},
         {"close", METHOD(comm_close), METH_NOARGS, NULL},
         {"abort", METHOD(comm_abort_method), METH_NOARGS, NULL},

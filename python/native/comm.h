@@ -33,6 +33,8 @@ extern _Thread_local const struct comm *comm_under_handlers;
 PyObject *comm_run(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
 PyObject *comm_run_as_request(struct comm *comm, PyObject *tuple);
 PyObject *comm_start(struct comm *comm, PyObject *const *arguments, Py_ssize_t count);
+PyObject *comm_suspend(struct comm *comm, PyObject *arguments);
+PyObject *comm_resume(struct comm *comm, PyObject *arguments);
 PyObject *comm_submit(struct comm *comm, PyObject *arguments);
 
 /* trace.c */

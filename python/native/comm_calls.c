@@ -1,4 +1,4 @@
-/* The methods of Comm that move data. */
+/* The methods of Comm that move data, or that wait for other ranks as those do. */
 #include "call.h"
 #include "comm.h"
 
@@ -35,19 +35,40 @@ static int run_signal_handlers(void *context) {
     return must_end;
 }
 
-static PyObject *run(struct comm *comm, const struct call *call, rondo_stream stream) {
+/* As comm_take_turn. If that gives the handle, one call may follow, and then end_blocking. */
+static rondo_comm *begin_blocking(struct comm *comm, struct waiter *waiter) {
     rondo_comm *handle = comm_take_turn(comm);
-    if (!handle) {
-        return NULL;
+    if (handle) {
+        *waiter = (struct waiter){.comm = comm, .thread = PyEval_SaveThread()};
+        rondo_thread_set_interrupt(run_signal_handlers, waiter);
     }
-    struct waiter waiter = {.comm = comm, .thread = PyEval_SaveThread()};
-    rondo_thread_set_interrupt(run_signal_handlers, &waiter);
-    const rondo_status status = call_make(call, handle, stream);
+    return handle;
+}
+
+static PyObject *end_blocking(const struct waiter *waiter, rondo_status status) {
     rondo_thread_set_interrupt(NULL, NULL);
-    PyEval_RestoreThread(waiter.thread);
-    PyObject *result = waiter.has_raised ? NULL : none_or_raise(status);
-    comm_end_turn(comm);
+    PyEval_RestoreThread(waiter->thread);
+    PyObject *result = waiter->has_raised ? NULL : none_or_raise(status);
+    comm_end_turn(waiter->comm);
     return result;
+}
+
+static PyObject *run(struct comm *comm, const struct call *call, rondo_stream stream) {
+    struct waiter waiter;
+    rondo_comm *handle = begin_blocking(comm, &waiter);
+    return handle ? end_blocking(&waiter, call_make(call, handle, stream)) : NULL;
+}
+
+PyObject *comm_suspend(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
+    struct waiter waiter;
+    rondo_comm *handle = begin_blocking(comm, &waiter);
+    return handle ? end_blocking(&waiter, rondo_comm_suspend(handle)) : NULL;
+}
+
+PyObject *comm_resume(struct comm *comm, PyObject *Py_UNUSED(arguments)) {
+    struct waiter waiter;
+    rondo_comm *handle = begin_blocking(comm, &waiter);
+    return handle ? end_blocking(&waiter, rondo_comm_resume(handle)) : NULL;
 }
 
 PyObject *comm_run(struct comm *comm, PyObject *const *arguments, Py_ssize_t count) {

@@ -6,7 +6,7 @@
 
 from rondo import _native, trace
 from rondo._native import settings
-from rondo.communicator import Communicator, init, join, set_encryption, unique_id
+from rondo.communicator import Communicator, MemoryUse, init, join, set_encryption, unique_id
 from rondo.errors import (
     AbortedError,
     ArgumentError,
@@ -30,6 +30,7 @@ __all__ = [
     "Communicator",
     "CudaError",
     "Error",
+    "MemoryUse",
     "MismatchError",
     "PeerError",
     "ResourceError",

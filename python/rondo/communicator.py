@@ -6,7 +6,7 @@ import array as typed_array
 import operator
 from collections.abc import Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from rondo import _calls, _native, _waiting
 from rondo._arrays import View
@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 
 _NO_COLOR = -1
 _LARGEST_TAG = 2**32 - 1
+
+
+class MemoryUse(NamedTuple):
+    """The GPU memory that a communicator takes on this rank while it is not suspended."""
+
+    suspendable_bytes: int
+    persistent_bytes: int
+    is_suspended: bool
 
 
 class TransferOptions(TypedDict, total=False):
@@ -247,6 +255,23 @@ class Communicator:
         This communicator takes no more operations.
         """
         return self._derive(self._launcher.host.shrink(typed_array.array("i", excluded)))
+
+    def suspend(self) -> None:
+        """Frees the communicator's GPU memory. Every rank calls it.
+
+        It takes no operations until `resume`.
+        """
+        for comm in self._launcher.comms():
+            comm.suspend()
+
+    def resume(self) -> None:
+        """Every rank calls it. If any lacks the memory, all get CudaError and stay suspended."""
+        for comm in self._launcher.comms():
+            comm.resume()
+
+    def memory(self) -> MemoryUse:
+        """The sizes are 0 until the first operation on a CUDA array."""
+        return MemoryUse(*self._launcher.comms()[0].memory())
 
     def close(self) -> None:
         """Waits for this rank's operations, and leaves."""

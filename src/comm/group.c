@@ -1,26 +1,27 @@
 #include "comm/group.h"
 
-#include "comm/comm.h"
+#include "comm/bootstrap_calls/call.h"
 #include "comm/setup.h"
-#include "comm/windows/registration.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct ending {
     rondo_comm *comm;
     rondo_status (*end)(rondo_comm *comm);
 };
 
-/* Each task, registration and ending holds a reference to its communicator. */
+/* Each task, bootstrap call and ending holds a reference to its communicator. */
 struct group {
     struct task *tasks;
     size_t task_count;
     size_t task_capacity;
     struct setup **setups;
     size_t setup_count;
-    struct registration *registrations;
-    size_t registration_count;
+    struct bootstrap_call **calls;
+    size_t call_count;
+    size_t call_capacity;
     struct ending *endings;
     size_t ending_count;
     rondo_status status;
@@ -93,16 +94,18 @@ rondo_status group_add_setup(struct setup *setup) {
     return RONDO_OK;
 }
 
-rondo_status group_add_registration(const struct registration *registration) {
+rondo_status group_run_or_add_bootstrap_call(struct bootstrap_call *call, size_t bytes) {
+    if (!group_is_open()) {
+        return bootstrap_calls_run(&call, 1);
+    }
     struct group *group = &open_group;
-    struct registration *registrations =
-        reallocarray(group->registrations, group->registration_count + 1, sizeof *registrations);
-    if (!registrations) {
+    struct bootstrap_call *copy = malloc(bytes);
+    if (!copy || !MAKE_ROOM(group->calls, group->call_capacity, group->call_count + 1)) {
+        free(copy);
         return fail_no_memory("a group");
     }
-    comm_retain(registration->comm);
-    group->registrations = registrations;
-    registrations[group->registration_count++] = *registration;
+    comm_retain(call->comm);
+    group->calls[group->call_count++] = memcpy(copy, call, bytes);
     return RONDO_OK;
 }
 
@@ -141,10 +144,11 @@ static rondo_status dissolve(const struct group *group, rondo_status status) {
         comm_release(group->tasks[i].executor->owner);
     }
     free(group->tasks);
-    for (size_t i = 0; i < group->registration_count; i++) {
-        comm_release(group->registrations[i].comm);
+    for (size_t i = 0; i < group->call_count; i++) {
+        comm_release(group->calls[i]->comm);
+        free(group->calls[i]);
     }
-    free(group->registrations);
+    free(group->calls);
     for (size_t i = 0; i < group->ending_count; i++) {
         const struct ending *ending = &group->endings[i];
         const rondo_status ended = ending->end(ending->comm);
@@ -168,8 +172,8 @@ static rondo_status refuse_unopened(void) {
 static rondo_status end_group(rondo_request **request) {
     struct group group = take_group();
     rondo_status status = group.status;
-    if (status == RONDO_OK && group.registrations) {
-        status = registrations_run(group.registrations, group.registration_count);
+    if (status == RONDO_OK && group.call_count > 0) {
+        status = bootstrap_calls_run(group.calls, group.call_count);
     }
     if (status == RONDO_OK && group.setups) {
         status = setups_run(group.setups, group.setup_count);
@@ -197,8 +201,9 @@ static rondo_status check_can_be_request(rondo_request *const *request) {
             RONDO_ERROR_USAGE,
             "a group that makes, finalizes or destroys a communicator cannot become a request");
     }
-    if (open_group.registrations) {
-        return fail(RONDO_ERROR_USAGE, "a group that registers a window cannot become a request");
+    if (open_group.call_count > 0) {
+        return fail(RONDO_ERROR_USAGE, "a group with a call of %s cannot become a request",
+                    purpose_name(open_group.calls[0]->purpose));
     }
     return RONDO_OK;
 }

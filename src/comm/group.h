@@ -6,7 +6,7 @@
 #include "util/status.h"
 #include "util/util.h"
 
-struct registration;
+struct bootstrap_call;
 struct setup;
 struct task;
 
@@ -33,7 +33,8 @@ void group_make_one_call(size_t first, enum kind kind);
 /* Takes the set-up over, even on failure. */
 rondo_status group_add_setup(struct setup *setup);
 
-rondo_status group_add_registration(const struct registration *registration);
+/* An open group keeps a copy of the `bytes` that begin with the call. */
+rondo_status group_run_or_add_bootstrap_call(struct bootstrap_call *call, size_t bytes);
 
 /* `end` is called after the group's other work, even if that fails. */
 rondo_status group_add_ending(rondo_comm *comm, rondo_status (*end)(rondo_comm *comm));

@@ -5,9 +5,10 @@
 #define IN(state) (1U << COMM_##state)
 
 enum {
+    IF_SOUND = IN(READY) | IN(SUSPENDED),
     IF_REVOKED = IN(REVOKED) | IN(SHRUNK) | IN(FINALIZED_REVOKED),
     IF_FINALIZED = IN(FINALIZED) | IN(FINALIZED_FAILED) | IN(FINALIZED_REVOKED),
-    IF_SET_UP = IN(READY) | IN(FAILED) | IF_REVOKED | IF_FINALIZED
+    IF_SET_UP = IF_SOUND | IN(FAILED) | IF_REVOKED | IF_FINALIZED
 };
 
 static const struct transition {
@@ -17,12 +18,14 @@ static const struct transition {
 } transitions[] = {
     {IN(CREATING), EVENT_SET_UP, COMM_READY},
     {IN(CREATING), EVENT_FAIL, COMM_CREATE_FAILED},
-    {IN(READY), EVENT_FAIL, COMM_FAILED},
+    {IN(READY), EVENT_SUSPEND, COMM_SUSPENDED},
+    {IN(SUSPENDED), EVENT_RESUME, COMM_READY},
+    {IF_SOUND, EVENT_FAIL, COMM_FAILED},
     {IN(FINALIZED), EVENT_FAIL, COMM_FINALIZED_FAILED},
-    {IN(READY) | IN(FAILED), EVENT_REVOKE, COMM_REVOKED},
+    {IF_SOUND | IN(FAILED), EVENT_REVOKE, COMM_REVOKED},
     {IN(FINALIZED) | IN(FINALIZED_FAILED), EVENT_REVOKE, COMM_FINALIZED_REVOKED},
-    {IN(READY) | IN(FAILED), EVENT_REVOKE_BY_SHRINK, COMM_SHRUNK},
-    {IN(READY), EVENT_FINALIZE, COMM_FINALIZED},
+    {IF_SOUND | IN(FAILED), EVENT_REVOKE_BY_SHRINK, COMM_SHRUNK},
+    {IF_SOUND, EVENT_FINALIZE, COMM_FINALIZED},
     /* PyTorch finalizes the parent after every shrink, and NCCL allows that. */
     {IN(SHRUNK), EVENT_FINALIZE, COMM_FINALIZED_REVOKED},
     /* A destroy waits for the set-up to end, and an abort fails it. */
@@ -31,13 +34,15 @@ static const struct transition {
 
 static const unsigned allowed[] = {
     [CALL_COMMUNICATE] = IN(READY),
-    [CALL_CONFIGURE] = IN(READY) | IN(FINALIZED),
+    [CALL_CONFIGURE] = IF_SOUND | IN(FINALIZED),
     [CALL_QUERY] = IF_SET_UP,
-    [CALL_GET_ERROR] = IN(READY) | IN(FINALIZED) | IF_REVOKED,
-    [CALL_SPLIT] = IN(READY) | IN(REVOKED) | IN(SHRUNK),
-    [CALL_SHRINK] = IN(READY) | IN(FAILED) | IN(REVOKED) | IN(SHRUNK),
+    [CALL_GET_ERROR] = IF_SOUND | IN(FINALIZED) | IF_REVOKED,
+    [CALL_SPLIT] = IF_SOUND | IN(REVOKED) | IN(SHRUNK),
+    [CALL_ALL_GATHER] = IF_SOUND,
+    [CALL_RESUME] = IN(SUSPENDED),
+    [CALL_SHRINK] = IF_SOUND | IN(FAILED) | IN(REVOKED) | IN(SHRUNK),
     [CALL_REVOKE] = IF_SET_UP | IN(CLOSED),
-    [CALL_FINALIZE] = IN(READY) | IN(SHRUNK),
+    [CALL_FINALIZE] = IF_SOUND | IN(SHRUNK),
 };
 
 static bool is_in(enum comm_state state, unsigned states) {
@@ -84,6 +89,10 @@ rondo_status life_cycle_check(enum comm_state state, const struct health *health
     }
     if (call == CALL_FINALIZE && is_in(state, IN(FINALIZED) | IN(FINALIZED_REVOKED))) {
         return fail(RONDO_ERROR_ARGUMENT, "comm was already finalized");
+    }
+    if (is_in(state, IF_SOUND)) {
+        return fail(RONDO_ERROR_USAGE, "%s: comm is %ssuspended", name,
+                    state == COMM_READY ? "not " : "");
     }
     if (state == COMM_FINALIZED) {
         return fail(RONDO_ERROR_USAGE, "%s: comm was finalized", name);

@@ -20,6 +20,7 @@ enum comm_state {
     COMM_CREATING,
     COMM_CREATE_FAILED,
     COMM_READY,
+    COMM_SUSPENDED,
     COMM_FAILED,
     COMM_REVOKED,
     COMM_SHRUNK, /* revoked by a shrink, which leaves it fit to be finalized */
@@ -32,6 +33,8 @@ enum comm_state {
 enum comm_event {
     EVENT_SET_UP,
     EVENT_FAIL, /* an abort begins with this too */
+    EVENT_SUSPEND,
+    EVENT_RESUME,
     EVENT_REVOKE,
     EVENT_REVOKE_BY_SHRINK,
     EVENT_FINALIZE,
@@ -41,10 +44,12 @@ enum comm_event {
 /* Abort and destroy are missing because every state allows them. */
 enum comm_call {
     CALL_COMMUNICATE,
-    CALL_CONFIGURE, /* its timeout, its operators and its keyed handle */
-    CALL_QUERY,     /* its rank, size, device and lost ranks */
-    CALL_GET_ERROR, /* where it is refused, the refusal is the answer */
-    CALL_SPLIT,     /* or grow */
+    CALL_CONFIGURE,  /* its timeout, its operators and its keyed handle */
+    CALL_QUERY,      /* its rank, size, device and lost ranks */
+    CALL_GET_ERROR,  /* where it is refused, the refusal is the answer */
+    CALL_SPLIT,      /* or grow */
+    CALL_ALL_GATHER, /* a bootstrap call may go on */
+    CALL_RESUME,
     CALL_SHRINK,
     CALL_REVOKE,
     CALL_FINALIZE

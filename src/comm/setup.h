@@ -86,14 +86,6 @@ rondo_status child_split_or_grow(struct setup *setup);
 void child_take_ticket(struct setup *setup);
 void child_pass_ticket(const struct setup *setup);
 
-enum {
-    /* A registration shares the all-gathers, and posts this where a growth has its size. */
-    REGISTERS_A_WINDOW = -1
-};
-
-/* After an all-gather has failed with the thread's last error: fails the communicator for good. */
-void comm_leave_all_gathers(rondo_comm *comm, rondo_status status);
-
 /* These two ask nobody, since the parent may have failed. */
 rondo_status child_shrink(struct setup *setup, const struct rank_set *excluded);
 void child_dup(struct setup *setup, uint64_t number);

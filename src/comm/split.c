@@ -1,5 +1,6 @@
 /* Split, grow, shrink and dup: what a child learns from its parent before its ranks meet. */
 #include "bootstrap/all_gather.h"
+#include "comm/bootstrap_calls/call.h"
 #include "comm/setup.h"
 #include "util/hash_table.h"
 #include "util/timeouts.h"
@@ -9,6 +10,7 @@
 
 /* What each rank of the parent brings to a split or a growth. */
 struct split_info {
+    enum purpose purpose;
     int size; /* to grow to; 0 in a split */
     int color;
     int key;
@@ -48,24 +50,20 @@ static rondo_status gather_infos(struct setup *setup) {
     RETURN_IF_FAILED(check_parent_and_child(setup));
     struct deadline deadline = comm_deadline(parent, check_parent_and_child, setup);
     deadline.waits_for_failed_ranks = true;
-    const struct split_info own = {.size = setup->comm->rank_count,
+    const struct split_info own = {.purpose = PURPOSE_SPLIT,
+                                   .size = setup->comm->rank_count,
                                    .color = setup->color,
                                    .key = setup->key,
                                    .has_id = setup->id.magic != 0,
                                    .id = setup->id};
-    RETURN_IF_FAILED(all_gather_run(&parent->peers, &deadline, &own, sizeof own));
+    RETURN_IF_FAILED(comm_all_gather(parent, &deadline, &own, sizeof own));
 
     const int size = info_of(setup, 0).size;
-    for (int rank = 0; rank < parent->rank_count; rank++) {
+    for (int rank = 1; rank < parent->rank_count; rank++) {
         const int theirs = info_of(setup, rank).size;
-        if (theirs != size || theirs == REGISTERS_A_WINDOW) {
+        if (theirs != size) {
             struct text name = {0};
             peer_name(&parent->peers, rank, &name);
-            if (theirs == REGISTERS_A_WINDOW) {
-                return fail(RONDO_ERROR_MISMATCH,
-                            "%s registers a window, but rank %d splits or grows the communicator",
-                            name.string, parent->rank);
-            }
             return fail(RONDO_ERROR_MISMATCH,
                         "%s grows the communicator to %d ranks, but rank 0 to %d (0 is a split)",
                         name.string, theirs, size);
@@ -129,15 +127,6 @@ void child_pass_ticket(const struct setup *setup) {
     struct children *children = &setup->parent->children;
     atomic_fetch_add(&children->serving, 1);
     atomic_fetch_sub(&children->in_progress, setup->comm->options.nonblocking);
-}
-
-void comm_leave_all_gathers(rondo_comm *comm, rondo_status status) {
-    struct text reason = {0};
-    text_add(&reason, "%s", rondo_last_error());
-    health_fail_with_last_error(&comm->health, status);
-    atomic_store(&peers_own_entry(&comm->peers)->mailbox.is_out_of_step, true);
-    peers_send_news(&comm->peers);
-    status_remember(reason.string);
 }
 
 rondo_status child_split_or_grow(struct setup *setup) {

@@ -23,6 +23,10 @@ struct stream_ops {
                                   rondo_stream earlier);
     bool (*is_idle)(const struct gpu_executor *gpu);
     void (*release)(struct gpu_executor *gpu);
+    rondo_status (*suspend)(struct gpu_executor *gpu, struct deadline *deadline);
+    rondo_status (*resume)(struct gpu_executor *gpu, struct deadline *deadline,
+                           struct text *shortage);
+    rondo_memory_use (*memory_use)(const struct gpu_executor *gpu);
     bool (*watch)(struct executor *executor);
     void (*share_buffer)(struct gpu_executor *gpu, const void *buffer, size_t bytes, bool waits);
     void (*keep_in_step)(struct gpu_executor *gpu);
@@ -176,6 +180,25 @@ static inline void executor_shut_down(struct executor *executor) {
 
 /* Close the network first. What cannot be freed without blocking is freed later. */
 void executor_close(struct executor *executor);
+
+/* ---- Device memory. On the host there is none. ---- */
+
+/* Frees what it can. All ranks call it together, once none has work enqueued. */
+static inline rondo_status executor_suspend(struct executor *executor, struct deadline *deadline) {
+    return executor->gpu ? executor->ops->streams->suspend(executor->gpu, deadline) : RONDO_OK;
+}
+
+/* All ranks call it together. If any lacks memory, all stay suspended, and `shortage` says why. */
+static inline rondo_status executor_resume(struct executor *executor, struct deadline *deadline,
+                                           struct text *shortage) {
+    return executor->gpu ? executor->ops->streams->resume(executor->gpu, deadline, shortage)
+                         : RONDO_OK;
+}
+
+static inline rondo_memory_use executor_memory_use(const struct executor *executor) {
+    return executor->gpu ? executor->ops->streams->memory_use(executor->gpu)
+                         : (rondo_memory_use){0};
+}
 
 /* ---- For the monitor ---- */
 

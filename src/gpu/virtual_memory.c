@@ -2,8 +2,6 @@
 
 #include "util/util.h"
 
-#include <stdbool.h>
-
 _Static_assert(sizeof(struct cu_memory_properties) == 32, "the driver's layout");
 _Static_assert(sizeof(struct cu_access) == 12, "the driver's layout");
 
@@ -19,7 +17,7 @@ static cu_result give_access(cu_address address, size_t bytes, int ordinal) {
 }
 
 /* Enabling peer access has no effect on virtual memory. A GPU that is refused goes without. */
-static void give_access_to_peers(const struct virtual_memory *memory, int owner) {
+void virtual_memory_open_to_peers(const struct virtual_memory *memory, int owner) {
     int device_count = 0;
     cuda.device_count(&device_count);
     for (int ordinal = 0; ordinal < device_count; ordinal++) {
@@ -73,35 +71,55 @@ cu_result virtual_memory_granule(int ordinal, size_t *bytes) {
     return cuda.virtual_granularity(bytes, &properties, CU_GRANULARITY_RECOMMENDED);
 }
 
+cu_result virtual_memory_refill(struct virtual_memory *memory, int ordinal) {
+    const struct cu_memory_properties properties = properties_on(ordinal);
+    cu_result result = cuda.virtual_create(&memory->handle, memory->bytes, &properties, 0);
+    if (result != CU_SUCCESS) {
+        return result;
+    }
+    result = map_at(memory->handle, memory->bytes, ordinal, memory->address);
+    memory->is_empty = result != CU_SUCCESS;
+    if (memory->is_empty) {
+        cuda.virtual_release(memory->handle);
+    }
+    return result;
+}
+
+void virtual_memory_empty(struct virtual_memory *memory) {
+    if (!memory->is_empty) {
+        cuda.virtual_unmap(memory->address, memory->bytes);
+        cuda.virtual_release(memory->handle);
+        memory->is_empty = true;
+    }
+}
+
 cu_result virtual_memory_create(struct virtual_memory *memory, int ordinal, size_t bytes) {
     if (!device_has(ordinal, CU_DEVICE_HAS_VIRTUAL_MEMORY) ||
         !device_has(ordinal, CU_DEVICE_EXPORTS_DESCRIPTORS)) {
         return CU_ERROR_NOT_SUPPORTED;
     }
-    const struct cu_memory_properties properties = properties_on(ordinal);
     size_t granule;
     cu_result result = virtual_memory_granule(ordinal, &granule);
     if (result != CU_SUCCESS) {
         return result;
     }
     struct virtual_memory made = {.bytes = round_up(bytes, granule)};
-    result = cuda.virtual_create(&made.handle, made.bytes, &properties, 0);
+    result = cuda.address_reserve(&made.address, made.bytes, 0, 0, 0);
     if (result != CU_SUCCESS) {
         return result;
     }
-    result = map(made.handle, made.bytes, ordinal, &made.address);
+    result = virtual_memory_refill(&made, ordinal);
     if (result != CU_SUCCESS) {
-        cuda.virtual_release(made.handle);
+        cuda.address_free(made.address, made.bytes);
         return result;
     }
-    give_access_to_peers(&made, ordinal);
     *memory = made;
     return CU_SUCCESS;
 }
 
-void virtual_memory_destroy(const struct virtual_memory *memory) {
-    virtual_memory_unmap(memory->address, memory->bytes);
-    cuda.virtual_release(memory->handle);
+void virtual_memory_destroy(struct virtual_memory *memory) {
+    virtual_memory_empty(memory);
+    cuda.address_free(memory->address, memory->bytes);
 }
 
 cu_result virtual_memory_export(const struct virtual_memory *memory, int *file) {

@@ -6,18 +6,27 @@
 
 #include "gpu/driver.h"
 
+#include <stdbool.h>
+
 struct virtual_memory {
     cu_address address;
     size_t bytes;    /* whole granules */
     uint64_t handle; /* by which it is exported */
+    bool is_empty;
 };
 
 /* Allocations, and the addresses at which they are mapped, are multiples of it. */
 cu_result virtual_memory_granule(int ordinal, size_t *bytes);
 
-/* Other GPUs of this process that have peer access can reach it too. */
 cu_result virtual_memory_create(struct virtual_memory *memory, int ordinal, size_t bytes);
-void virtual_memory_destroy(const struct virtual_memory *memory);
+void virtual_memory_destroy(struct virtual_memory *memory);
+
+/* Lets the other GPUs of this process reach it, if they have peer access. */
+void virtual_memory_open_to_peers(const struct virtual_memory *memory, int owner);
+
+/* The first frees the memory, and keeps its addresses. The second puts new memory there. */
+void virtual_memory_empty(struct virtual_memory *memory);
+cu_result virtual_memory_refill(struct virtual_memory *memory, int ordinal);
 
 cu_result virtual_memory_export(const struct virtual_memory *memory, int *file);
 

@@ -30,18 +30,24 @@ void deferred_free_unwatch(struct work_marker *marker) {
     pthread_mutex_unlock(&list_lock);
 }
 
+/* Under the list's lock. */
+static bool all_markers_are_reached(void) {
+    const struct work_marker *marker = TAILQ_FIRST(&markers);
+    while (marker && work_marker_is_reached(marker)) {
+        marker = TAILQ_NEXT(marker, in_all);
+    }
+    return !marker;
+}
+
 static struct remains *take_what_is_due(void) {
     struct remains *due = TAILQ_FIRST(&pending);
     while (due && atomic_load(&due->users) > 0) {
         due = TAILQ_NEXT(due, in_pending);
     }
-    const struct work_marker *marker;
-    TAILQ_FOREACH(marker, &markers, in_all) {
-        due = due && work_marker_is_reached(marker) ? due : NULL;
+    if (!due || !all_markers_are_reached()) {
+        return NULL;
     }
-    if (due) {
-        TAILQ_REMOVE(&pending, due, in_pending);
-    }
+    TAILQ_REMOVE(&pending, due, in_pending);
     return due;
 }
 
@@ -101,6 +107,19 @@ void deferred_free_when_safe(struct remains *remains) {
     add(remains);
     free_what_is_due();
     leave_the_rest_to_a_thread();
+}
+
+bool deferred_free_try_alone(void) {
+    if (pthread_rwlock_trywrlock(&quiet_lock) != 0) {
+        return false;
+    }
+    pthread_mutex_lock(&list_lock);
+    const bool is_safe = all_markers_are_reached();
+    pthread_mutex_unlock(&list_lock);
+    if (!is_safe) {
+        pthread_rwlock_unlock(&quiet_lock);
+    }
+    return is_safe;
 }
 
 void deferred_free_pause(void) {

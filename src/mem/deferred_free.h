@@ -39,3 +39,6 @@ void deferred_free_when_safe(struct remains *remains);
 /* Work is enqueued between these two. Any number of threads may do so at once. */
 void deferred_free_pause(void);
 void deferred_free_resume(void);
+
+/* True if a free is safe now. Nothing is then enqueued until deferred_free_resume. */
+bool deferred_free_try_alone(void);

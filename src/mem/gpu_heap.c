@@ -38,6 +38,7 @@ static cu_result allocate(struct gpu_allocation *allocation, size_t bytes) {
                  cuda_error_text(result));
         return cuda.alloc(&allocation->plain, bytes);
     }
+    virtual_memory_open_to_peers(&allocation->virtual, ordinal);
     result = cuda.alloc(&allocation->plain, 1);
     if (result != CU_SUCCESS) {
         virtual_memory_destroy(&allocation->virtual);

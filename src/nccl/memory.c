@@ -62,16 +62,31 @@ ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buff
 }
 EXPORT_TWIN(ncclWinGetUserPtr);
 
-/* These free nothing. Programs call them on the strength of the version, and end on an error. */
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags) {
     RETURN_IF_FOREIGN(comm);
-    (void)flags;
-    return ncclSuccess;
+    return flags & NCCL_SUSPEND_MEM ? result_of(rondo_comm_suspend(native(comm))) : ncclSuccess;
 }
 EXPORT_TWIN(ncclCommSuspend);
 
 ncclResult_t ncclCommResume(ncclComm_t comm) {
-    RETURN_IF_FOREIGN(comm);
-    return ncclSuccess;
+    return result_of(rondo_comm_resume(native(comm)));
 }
 EXPORT_TWIN(ncclCommResume);
+
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value) {
+    RETURN_IF_NULL(value);
+    rondo_memory_use use;
+    RETURN_IF_REFUSED(result_of(rondo_comm_memory(native(comm), &use)));
+    const uint64_t values[] = {[ncclStatGpuMemSuspend] = use.suspendable_bytes,
+                               [ncclStatGpuMemSuspended] = (uint64_t)use.is_suspended,
+                               [ncclStatGpuMemPersist] = use.persistent_bytes,
+                               [ncclStatGpuMemTotal] =
+                                   use.suspendable_bytes + use.persistent_bytes};
+    if ((unsigned)stat > ncclStatGpuMemTotal) {
+        return refuse(RONDO_ERROR_ARGUMENT, "%s: stat is %d, which is unknown", __func__,
+                      (int)stat);
+    }
+    *value = values[stat];
+    return ncclSuccess;
+}
+EXPORT_TWIN(ncclCommMemStats);

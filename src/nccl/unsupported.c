@@ -31,11 +31,8 @@ static const struct team this_rank_alone = {.size = 1, .rank = 0, .stride = 1};
     }                                                                                              \
     RONDO_API kind##_TYPE p##name(void) __attribute__((alias(#name)))
 
-static const char memory_statistics[] = "counting a communicator's memory";
 static const char one_sided[] = "one-sided calls";
 static const char device_api[] = "the device API";
-
-UNSUPPORTED(ncclCommMemStats, RESULT, memory_statistics);
 
 UNSUPPORTED(ncclPutSignal, RESULT, one_sided);
 UNSUPPORTED(ncclSignal, RESULT, one_sided);

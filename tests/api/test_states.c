@@ -9,6 +9,7 @@ enum state {
     CREATING,
     CREATE_FAILED,
     READY,
+    SUSPENDED,
     FAILED,
     REVOKED,
     SHRUNK,
@@ -30,6 +31,8 @@ enum call {
     SHRINK_AND_REVOKE,
     REVOKE,
     FINALIZE,
+    SUSPEND,
+    RESUME,
     DESTROY,
     ABORT,
     CALL_COUNT
@@ -45,23 +48,31 @@ enum call {
 
 /* clang-format off */
 static const rondo_status results[STATE_COUNT][CALL_COUNT] = {
-    /*                    error rank  t/out barr. split grow  shr.  s+rev rev.  final destroy abort */
-    [CREATING] =          {WAIT, ARG,  ARG,  ARG,  ARG,  ARG,  ARG,  ARG,  ARG,  ARG,  OK, OK},
-    [CREATE_FAILED] =     {LATE, LATE, LATE, LATE, LATE, LATE, LATE, LATE, LATE, LATE, OK, OK},
-    [READY] =             {OK,   OK,   OK,   OK,   OK,   OK,   OK,   OK,   OK,   OK,   OK, OK},
-    [FAILED] =            {MIS,  OK,   MIS,  MIS,  MIS,  MIS,  OK,   OK,   OK,   MIS,  OK, OK},
-    [REVOKED] =           {OK,   OK,   USE,  USE,  OK,   OK,   OK,   OK,   OK,   ARG,  OK, OK},
-    [SHRUNK] =            {OK,   OK,   USE,  USE,  OK,   OK,   OK,   OK,   OK,   OK,   OK, OK},
-    [FINALIZED] =         {OK,   OK,   OK,   USE,  USE,  USE,  USE,  USE,  OK,   ARG,  OK, OK},
-    [FINALIZED_FAILED] =  {MIS,  OK,   MIS,  MIS,  USE,  USE,  USE,  USE,  OK,   MIS,  OK, OK},
-    [FINALIZED_REVOKED] = {OK,   OK,   USE,  USE,  USE,  USE,  USE,  USE,  OK,   ARG,  OK, OK},
-    [CLOSED] =            {GONE, GONE, GONE, GONE, GONE, GONE, GONE, GONE, OK,   GONE, OK, OK},
+    /*                    error rank  t/out barr. split grow  shr.  s+rev rev.  final susp. res.  destroy abort */
+    [CREATING] =          {WAIT, ARG,  ARG,  ARG,  ARG,  ARG,  ARG,  ARG,  ARG,  ARG,  ARG,  ARG,  OK, OK},
+    [CREATE_FAILED] =     {LATE, LATE, LATE, LATE, LATE, LATE, LATE, LATE, LATE, LATE, LATE, LATE, OK, OK},
+    [READY] =             {OK,   OK,   OK,   OK,   OK,   OK,   OK,   OK,   OK,   OK,   OK,   USE,  OK, OK},
+    [SUSPENDED] =         {OK,   OK,   OK,   USE,  OK,   OK,   OK,   OK,   OK,   OK,   USE,  OK,   OK, OK},
+    [FAILED] =            {MIS,  OK,   MIS,  MIS,  MIS,  MIS,  OK,   OK,   OK,   MIS,  MIS,  MIS,  OK, OK},
+    [REVOKED] =           {OK,   OK,   USE,  USE,  OK,   OK,   OK,   OK,   OK,   ARG,  USE,  USE,  OK, OK},
+    [SHRUNK] =            {OK,   OK,   USE,  USE,  OK,   OK,   OK,   OK,   OK,   OK,   USE,  USE,  OK, OK},
+    [FINALIZED] =         {OK,   OK,   OK,   USE,  USE,  USE,  USE,  USE,  OK,   ARG,  USE,  USE,  OK, OK},
+    [FINALIZED_FAILED] =  {MIS,  OK,   MIS,  MIS,  USE,  USE,  USE,  USE,  OK,   MIS,  MIS,  MIS,  OK, OK},
+    [FINALIZED_REVOKED] = {OK,   OK,   USE,  USE,  USE,  USE,  USE,  USE,  OK,   ARG,  USE,  USE,  OK, OK},
+    [CLOSED] =            {GONE, GONE, GONE, GONE, GONE, GONE, GONE, GONE, OK,   GONE, GONE, GONE, OK, OK},
 };
 /* clang-format on */
 
 /* Besides these, a destroy or an abort always closes it. */
 static const enum state moves[STATE_COUNT][CALL_COUNT] = {
-    [READY] = {[SHRINK_AND_REVOKE] = SHRUNK, [REVOKE] = REVOKED, [FINALIZE] = FINALIZED},
+    [READY] = {[SHRINK_AND_REVOKE] = SHRUNK,
+               [REVOKE] = REVOKED,
+               [FINALIZE] = FINALIZED,
+               [SUSPEND] = SUSPENDED},
+    [SUSPENDED] = {[SHRINK_AND_REVOKE] = SHRUNK,
+                   [REVOKE] = REVOKED,
+                   [FINALIZE] = FINALIZED,
+                   [RESUME] = READY},
     [FAILED] = {[SHRINK_AND_REVOKE] = SHRUNK, [REVOKE] = REVOKED},
     [SHRUNK] = {[FINALIZE] = FINALIZED_REVOKED},
     [FINALIZED] = {[REVOKE] = FINALIZED_REVOKED},
@@ -125,6 +136,10 @@ static rondo_status make_call(const struct rank *rank, rondo_comm *comm, enum ca
         return rondo_comm_revoke(comm);
     case FINALIZE:
         return rondo_comm_finalize(comm);
+    case SUSPEND:
+        return rondo_comm_suspend(comm);
+    case RESUME:
+        return rondo_comm_resume(comm);
     case DESTROY:
         return rondo_comm_destroy(comm);
     default:
@@ -178,7 +193,8 @@ static rondo_comm *make_in_state(const struct rank *rank, enum state wanted) {
     } else if (wanted == FINALIZED_REVOKED) {
         step(rank, comm, step(rank, comm, READY, FINALIZE), REVOKE);
     } else if (wanted != READY) {
-        static const enum call ways[] = {[REVOKED] = REVOKE,
+        static const enum call ways[] = {[SUSPENDED] = SUSPEND,
+                                         [REVOKED] = REVOKE,
                                          [SHRUNK] = SHRINK_AND_REVOKE,
                                          [FINALIZED] = FINALIZE,
                                          [CLOSED] = ABORT};

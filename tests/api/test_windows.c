@@ -142,7 +142,7 @@ static void try_bad_arguments(struct rank *rank) {
     CHECK_OK(rondo_window_deregister(rank->comm, NULL));
     CHECK_OK(rondo_group_start());
     CHECK_OK(rondo_window_register(rank->comm, &byte, 1, 0, &window));
-    CHECK_FAILS(rondo_group_end_async(&request), RONDO_ERROR_USAGE, "registers a window");
+    CHECK_FAILS(rondo_group_end_async(&request), RONDO_ERROR_USAGE, "call of window_register");
     CHECK(!window);
     check_usable(rank->comm);
 }

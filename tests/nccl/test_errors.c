@@ -82,9 +82,8 @@ static void a_malformed_setting_is_named(void) {
 static void a_refused_call_fails_its_group(void) {
     ncclComm_t comm = comm_of_one();
     CHECK_SUCCESS(ncclGroupStart());
-    uint64_t bytes;
-    CHECK_RESULT(ncclCommMemStats(comm, ncclStatGpuMemSuspend, &bytes), ncclInvalidUsage);
-    CHECK_REFUSED(ncclGroupEnd(), ncclInvalidUsage, "ncclCommMemStats");
+    CHECK_RESULT(ncclCommDeregister(comm, &comm), ncclInvalidUsage);
+    CHECK_REFUSED(ncclGroupEnd(), ncclInvalidUsage, "ncclCommDeregister");
     CHECK_EQUAL(sum_over(comm, 7), 7);
     CHECK_SUCCESS(ncclCommDestroy(comm));
 }

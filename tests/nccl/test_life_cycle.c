@@ -187,8 +187,16 @@ static void allocated_and_registered_memory(void) {
 
 static void a_communicator_works_after_a_suspension(void) {
     ncclComm_t comm = comm_of_one();
-    CHECK_SUCCESS(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
+    uint64_t value;
+    for (int flags = 0; flags <= NCCL_SUSPEND_MEM; flags++) {
+        CHECK_SUCCESS(ncclCommSuspend(comm, flags));
+        CHECK_SUCCESS(ncclCommMemStats(comm, ncclStatGpuMemSuspended, &value));
+        CHECK_EQUAL(value, flags);
+    }
+    CHECK_REFUSED(ncclCommMemStats(comm, (ncclCommMemStat_t)4, &value), ncclInvalidArgument,
+                  "stat");
     CHECK_SUCCESS(ncclCommResume(comm));
+    CHECK_RESULT(ncclCommResume(comm), ncclInvalidUsage);
     CHECK_EQUAL(sum_over(comm, 7), 7);
     CHECK_SUCCESS(ncclCommDestroy(comm));
     CHECK_RESULT(ncclCommSuspend(NULL, NCCL_SUSPEND_MEM), ncclInvalidArgument);

@@ -4,13 +4,7 @@
 #include "comm/windows/registration.h"
 
 static rondo_status check_registration(const struct registration *registration) {
-    const rondo_comm *comm = registration->comm;
-    RETURN_IF_FAILED(life_cycle_check(atomic_load(&comm->state), &comm->health, CALL_COMMUNICATE,
-                                      "window_register"));
-    if (!comm_is_of_this_process(comm)) {
-        return fail(RONDO_ERROR_USAGE,
-                    "window_register: comm belongs to the process that forked this one");
-    }
+    RETURN_IF_FAILED(bootstrap_call_check(&registration->call, CALL_COMMUNICATE));
     RETURN_IF_FAILED(check_not_null(registration->window, "window_register: window"));
     RETURN_IF_FAILED(check_not_null(registration->buffer, "window_register: buffer"));
     if (registration->bytes == 0 || registration->bytes > PTRDIFF_MAX) {
@@ -26,17 +20,20 @@ static rondo_status check_registration(const struct registration *registration) 
 rondo_status rondo_window_register(rondo_comm *comm, void *buffer, size_t bytes, int flags,
                                    rondo_window **window) {
     struct registration registration = {
-        .buffer = buffer, .bytes = bytes, .flags = flags, .window = window};
+        .call = {.purpose = PURPOSE_WINDOW, .run = registration_run},
+        .buffer = buffer,
+        .bytes = bytes,
+        .flags = flags,
+        .window = window};
     if (window) {
         *window = NULL;
     }
-    RETURN_IF_FAILED(group_record(comm_acquire(comm, &registration.comm)));
+    RETURN_IF_FAILED(group_record(comm_acquire(comm, &registration.call.comm)));
     rondo_status status = check_registration(&registration);
     if (status == RONDO_OK) {
-        status = group_is_open() ? group_add_registration(&registration)
-                                 : registrations_run(&registration, 1);
+        status = group_run_or_add_bootstrap_call(&registration.call, sizeof registration);
     }
-    comm_release(registration.comm);
+    comm_release(registration.call.comm);
     return group_record(status);
 }
 

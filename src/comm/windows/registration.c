@@ -6,7 +6,6 @@
 #include "comm/windows/registration.h"
 
 #include "bootstrap/all_gather.h"
-#include "comm/setup.h"
 #include "mem/descriptor_socket.h"
 #include "util/backoff.h"
 #include "util/log.h"
@@ -18,7 +17,7 @@
 #include <string.h>
 
 struct buffer_info {
-    int purpose; /* REGISTERS_A_WINDOW */
+    enum purpose purpose;
     struct window_extent extent;
     struct zero_copy_address address;
     char trouble[256]; /* empty if there is none */
@@ -28,22 +27,13 @@ struct attempt {
     const struct registration *registration;
     rondo_comm *comm;
     struct windows *windows;
-    struct deadline deadline;
+    struct deadline *deadline;
     struct buffer_info own;
     struct window *window; /* NULL once it is in the table */
     rondo_window *handle;  /* from then on */
     int file;
     int socket;
 };
-
-static rondo_status check_comm(const void *context) {
-    const rondo_comm *comm = context;
-    if (stall_is_interrupted()) {
-        return fail(RONDO_ERROR_ABORTED, "rank %d was interrupted in window_register", comm->rank);
-    }
-    return life_cycle_check(atomic_load(&comm->state), &comm->health, CALL_COMMUNICATE,
-                            "window_register");
-}
 
 static void note_trouble(struct attempt *attempt, const char *trouble) {
     if (trouble && !attempt->own.trouble[0]) {
@@ -64,17 +54,11 @@ static struct buffer_info info_of(const struct attempt *attempt, int rank) {
  */
 static rondo_status exchange_infos(struct attempt *attempt, int *troubled) {
     const struct peer_table *peers = &attempt->comm->peers;
-    RETURN_IF_FAILED(all_gather_run(peers, &attempt->deadline, &attempt->own, sizeof attempt->own));
+    RETURN_IF_FAILED(
+        comm_all_gather(attempt->comm, attempt->deadline, &attempt->own, sizeof attempt->own));
     *troubled = -1;
     for (int rank = peers->rank_count - 1; rank >= 0; rank--) {
         const struct buffer_info info = info_of(attempt, rank);
-        if (info.purpose != REGISTERS_A_WINDOW) {
-            struct text name = {0};
-            peer_name(peers, rank, &name);
-            return fail(RONDO_ERROR_MISMATCH,
-                        "%s splits or grows the communicator, but rank %d registers a window",
-                        name.string, peers->rank);
-        }
         if (info.trouble[0] &&
             (windows_are_on_device(attempt->windows) || !peer_is_remote(peers, rank))) {
             *troubled = rank;
@@ -131,7 +115,7 @@ static rondo_status map_peers(struct attempt *attempt) {
         if (status != RONDO_OK || (missing <= 0 && next == peers->rank_count)) {
             break;
         }
-        status = all_gather_check_next(peers, &attempt->deadline);
+        status = all_gather_check_next(peers, attempt->deadline);
     }
     backoff_end(&backoff);
     return status;
@@ -216,16 +200,16 @@ static rondo_status refuse(const struct attempt *attempt, int troubled) {
 }
 
 /* A rank counts as gone before its socket closes, as descriptor_send needs. */
-static rondo_status register_in_turn(const struct registration *registration) {
-    rondo_comm *comm = registration->comm;
+rondo_status registration_run(struct bootstrap_call *call) {
+    const struct registration *registration = (const struct registration *)call;
+    rondo_comm *comm = call->comm;
     struct attempt attempt = {.registration = registration,
                               .comm = comm,
                               .windows = &comm->executor.windows,
-                              .deadline = comm_deadline(comm, check_comm, comm),
-                              .own.purpose = REGISTERS_A_WINDOW,
+                              .deadline = &call->deadline,
+                              .own.purpose = call->purpose,
                               .file = -1,
                               .socket = -1};
-    attempt.deadline.call = "window_register";
     int troubled = -1;
     rondo_status status = make_window(&attempt, &troubled);
     if (status != RONDO_OK) {
@@ -244,94 +228,5 @@ static rondo_status register_in_turn(const struct registration *registration) {
     if (attempt.window) {
         window_free(attempt.window);
     }
-    return status;
-}
-
-/* A split that does not block may still be using the all-gathers. */
-static rondo_status register_window(const struct registration *registration) {
-    rondo_comm *comm = registration->comm;
-    const unsigned ticket = atomic_fetch_add(&comm->children.next_ticket, 1);
-    rondo_status status;
-    while ((status = check_comm(comm)) == RONDO_OK &&
-           atomic_load(&comm->children.serving) != ticket) {
-        clock_sleep(SET_UP_POLL_PERIOD);
-    }
-    if (status == RONDO_OK) {
-        status = register_in_turn(registration);
-    } else {
-        comm_leave_all_gathers(comm, status);
-    }
-    atomic_fetch_add(&comm->children.serving, 1);
-    return status;
-}
-
-/* ---- Several, with a thread for each rank but the last ---- */
-
-struct share {
-    const struct registration *first;
-    const struct registration *end; /* of all ranks' */
-    pthread_t thread;
-    bool has_thread;
-    struct failure failure;
-};
-
-static void keep_failure(struct share *share, rondo_status status) {
-    if (status != RONDO_OK && share->failure.status == RONDO_OK) {
-        share->failure.status = status;
-        snprintf(share->failure.text, sizeof share->failure.text, "%s", rondo_last_error());
-    }
-}
-
-static void *run_share(void *argument) {
-    struct share *share = argument;
-    for (const struct registration *each = share->first; each < share->end; each++) {
-        if (each->comm == share->first->comm) {
-            keep_failure(share, register_window(each));
-        }
-    }
-    return NULL;
-}
-
-static size_t find_shares(const struct registration *registrations, size_t count,
-                          struct share *shares) {
-    size_t share_count = 0;
-    for (const struct registration *each = registrations; each < registrations + count; each++) {
-        size_t index = 0;
-        while (index < share_count && shares[index].first->comm != each->comm) {
-            index++;
-        }
-        if (index == share_count) {
-            shares[share_count++] = (struct share){.first = each, .end = registrations + count};
-        }
-    }
-    return share_count;
-}
-
-rondo_status registrations_run(const struct registration *registrations, size_t count) {
-    struct share *shares = malloc(count * sizeof *shares);
-    if (!shares) {
-        return fail_no_memory("a group");
-    }
-    const size_t share_count = find_shares(registrations, count, shares);
-    for (struct share *share = shares; share + 1 < shares + share_count; share++) {
-        const rondo_status status = thread_start(&share->thread, "rondo-setup", run_share, share);
-        share->has_thread = status == RONDO_OK;
-        if (status != RONDO_OK) {
-            keep_failure(share, status);
-            comm_leave_all_gathers(share->first->comm, status);
-        }
-    }
-    run_share(&shares[share_count - 1]);
-    rondo_status status = RONDO_OK;
-    for (struct share *share = shares; share < shares + share_count; share++) {
-        if (share->has_thread) {
-            pthread_join(share->thread, NULL);
-        }
-        if (status == RONDO_OK && share->failure.status != RONDO_OK) {
-            status = share->failure.status;
-            status_remember(share->failure.text);
-        }
-    }
-    free(shares);
     return status;
 }

@@ -1,15 +1,15 @@
-/* The collective that makes a window. A group runs those of different ranks side by side. */
+/* The bootstrap call that makes a window. */
 #pragma once
 
-#include "rondo.h"
+#include "comm/bootstrap_calls/call.h"
 
 struct registration {
-    rondo_comm *comm; /* referenced */
+    struct bootstrap_call call;
     void *buffer;
     size_t bytes;
     int flags;
     rondo_window **window;
 };
 
-/* Runs them all, and gives the first error. */
-rondo_status registrations_run(const struct registration *registrations, size_t count);
+/* `call` is that of a struct registration. */
+rondo_status registration_run(struct bootstrap_call *call);

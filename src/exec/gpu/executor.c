@@ -4,10 +4,6 @@
 #include "monitor/monitor.h"
 
 #include <stdlib.h>
-#include <string.h>
-
-#define STORED_WORK_BYTES (448 * KIB)
-#define STORED_WORK_FOR_A_PROXIED_RANK ((size_t)256) /* whose links and steps programs name */
 
 /* The executors' part of the segment. Most of it stays untouched. */
 struct region {
@@ -80,10 +76,8 @@ static void release_executor(struct remains *remains) {
     destroy_event(executor->latest_work.event);
     destroy_event(executor->latest_captured);
     destroy_event(executor->handoff);
-    if (executor->state) {
-        cuda.free(executor->state);
-    }
-    gpu_inboxes_close(&executor->inboxes);
+    state_close(executor);
+    gpu_inboxes_close(&executor->inboxes, &executor->peers);
     proxy_links_free(&executor->proxy_links);
     stamps_close(&executor->stamps);
     pinned_close(&executor->signals);
@@ -124,46 +118,6 @@ static rondo_status open_signals(struct gpu_executor *executor,
     return RONDO_OK;
 }
 
-static rondo_status write_state(const struct gpu_executor *executor, cu_stream stream) {
-    struct gpu_inbox_pair inboxes[GPU_MAX_RANKS];
-    for (int rank = 0; rank < GPU_MAX_RANKS; rank++) {
-        inboxes[rank] =
-            (struct gpu_inbox_pair){executor->inboxes.own[rank], executor->inboxes.theirs[rank]};
-    }
-    RETURN_IF_FAILED(upload(executor, stream, executor->state + offsetof(struct gpu_state, inboxes),
-                            inboxes, sizeof inboxes));
-    RETURN_IF_CUDA_FAILED(
-        cuda.copy_async(executor->state + offsetof(struct gpu_state, earlier_failures),
-                        executor->kernels.failures, sizeof(uint32_t), stream));
-    RETURN_IF_CUDA_FAILED(cuda.stream_synchronize(stream));
-    return RONDO_OK;
-}
-
-static struct state_layout lay_out_state(const struct gpu_executor *executor) {
-    const struct gpu_layout *links = &executor->layout;
-    const size_t proxied_ranks = executor->peers.has_proxy ? (size_t)executor->rank_count : 0;
-    const size_t count_bytes =
-        proxied_ranks * (size_t)links->channel_count * sizeof(struct gpu_proxy_counts);
-    struct state_layout layout = {.proxy_counts = sizeof(struct gpu_state)};
-    layout.stored_work = round_up(layout.proxy_counts + count_bytes, GPU_TILE_ALIGNMENT);
-    const size_t stored_bytes = STORED_WORK_BYTES + proxied_ranks * STORED_WORK_FOR_A_PROXIED_RANK;
-    layout.kept_programs = layout.stored_work + stored_bytes;
-    layout.scratch = layout.kept_programs + (proxied_ranks > 0 ? 2 * stored_bytes : 0);
-    layout.bytes = layout.scratch + links->links[GPU_COLLECTIVES].count * links->scratch_bytes;
-    return layout;
-}
-
-static rondo_status open_state(struct gpu_executor *executor) {
-    executor->state_layout = lay_out_state(executor);
-    RETURN_IF_FAILED(device_memory_alloc(&executor->state, executor->state_layout.bytes,
-                                         executor->state_layout.stored_work));
-    cu_stream stream;
-    RETURN_IF_CUDA_FAILED(cuda.stream_create(&stream, CU_STREAM_NONBLOCKING));
-    const rondo_status status = write_state(executor, stream);
-    cuda.stream_destroy(stream);
-    return status;
-}
-
 static rondo_status open_proxy_links(struct gpu_executor *executor,
                                      const struct executor_setup *setup) {
     const struct region region = region_for(executor->rank_count);
@@ -195,22 +149,23 @@ static rondo_status open_links(struct gpu_executor *executor, const struct execu
     if (peers->has_proxy) {
         RETURN_IF_FAILED(open_proxy_links(executor, setup));
     }
-    const struct inbox_setup inboxes = {
-        .peers = peers,
-        .shared_bytes = proxy_links_bundle_bytes(&executor->proxy_links),
-        .deadline = setup->deadline,
-        .settings = setup->settings,
-        .ordinal = executor->ordinal,
-        .inbox_bytes = executor->layout.inbox_bytes,
-        .file = setup->file,
-        .offset = peer_table_bytes(rank_count) + region_for(rank_count).host_inboxes,
-        .probe = executor->kernels.probe};
+    const struct inbox_setup inboxes = {.peers = peers,
+                                        .deadline = setup->deadline,
+                                        .settings = setup->settings,
+                                        .ordinal = executor->ordinal,
+                                        .inbox_bytes = executor->layout.inbox_bytes,
+                                        .file = setup->file,
+                                        .offset = peer_table_bytes(rank_count) +
+                                                  region_for(rank_count).host_inboxes,
+                                        .probe = executor->kernels.probe};
     RETURN_IF_FAILED(gpu_inboxes_open(&executor->inboxes, &inboxes));
-    memcpy(executor->proxy_links.relay.on_gpus, executor->inboxes.shared,
-           sizeof executor->proxy_links.relay.on_gpus);
+    if (peers->has_proxy) {
+        RETURN_IF_FAILED(proxy_links_place_bundles(
+            &executor->proxy_links, executor->inboxes.all_have_peer_access, setup->deadline));
+    }
     const struct plan_shape alone = {.kind = KIND_BROADCAST, .rank_count = 1};
     RETURN_IF_FAILED(algo_build(ALGO_ONE_SHOT, &alone, &executor->copy_to_self));
-    return open_state(executor);
+    return state_open(executor);
 }
 
 static rondo_status meet_peers(struct gpu_executor *executor, const struct executor_setup *setup) {

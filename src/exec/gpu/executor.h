@@ -57,6 +57,13 @@ void gpu_executor_fail_context(struct gpu_executor *executor, int64_t stopped_at
 /* What cannot be freed without blocking is freed later. */
 void gpu_executor_close(struct gpu_executor *executor);
 
+/* ---- Device memory: see executor_suspend and its kin ---- */
+
+rondo_status gpu_suspend(struct gpu_executor *executor, struct deadline *deadline);
+rondo_status gpu_resume(struct gpu_executor *executor, struct deadline *deadline,
+                        struct text *shortage);
+rondo_memory_use gpu_memory_use(const struct gpu_executor *executor);
+
 /* ---- Arguments ---- */
 
 /* Its stream, and its buffers, which it replaces with the addresses at which kernels see them. */

@@ -54,6 +54,9 @@ static rondo_status check_queue(const struct queue_list *queues, const struct ta
                                 size_t *task_count) {
     const struct executor *executor = queue_executor(queue);
     RETURN_IF_FAILED(health_status(executor->health));
+    if (atomic_load(&executor->gpu->is_suspended)) {
+        return fail(RONDO_ERROR_USAGE, "a group cannot both suspend a communicator and use it");
+    }
     const struct task_queue *first = TAILQ_FIRST(queues);
     while (queue_executor(first) != executor) {
         first = TAILQ_NEXT(first, link);
@@ -164,6 +167,9 @@ const struct stream_ops gpu_stream_ops = {.check_operation = gpu_check_operation
                                           .order_streams = order_streams,
                                           .is_idle = gpu_executor_is_idle,
                                           .release = gpu_executor_release_streams,
+                                          .suspend = gpu_suspend,
+                                          .resume = gpu_resume,
+                                          .memory_use = gpu_memory_use,
                                           .watch = gpu_watch,
                                           .share_buffer = share_buffer,
                                           .keep_in_step = gpu_executor_keep_in_step,

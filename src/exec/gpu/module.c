@@ -52,7 +52,8 @@ static rondo_status load(struct gpu_kernels *kernels) {
     RETURN_IF_FAILED(find_kernel(module, "upload", &kernels->upload));
     RETURN_IF_FAILED(find_kernel(module, "probe", &kernels->probe));
     RETURN_IF_FAILED(find_kernel(module, "stamp", &kernels->stamp));
-    return device_memory_alloc(&kernels->failures, sizeof(uint32_t), sizeof(uint32_t));
+    RETURN_IF_FAILED(device_memory_alloc(&kernels->failures, sizeof(uint32_t)));
+    return device_memory_clear(kernels->failures, sizeof(uint32_t));
 }
 
 static rondo_status find_or_load(unsigned long long context_id, struct gpu_kernels *kernels) {

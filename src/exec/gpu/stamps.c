@@ -13,7 +13,8 @@ enum {
 rondo_status stamps_open(struct stamps *stamps, const struct traced_comm *comm) {
     stamps->comm = comm;
     pthread_mutex_init(&stamps->reader_lock, NULL);
-    RETURN_IF_FAILED(device_memory_alloc(&stamps->counter, sizeof(uint64_t), sizeof(uint64_t)));
+    RETURN_IF_FAILED(device_memory_alloc(&stamps->counter, sizeof(uint64_t)));
+    RETURN_IF_FAILED(device_memory_clear(stamps->counter, sizeof(uint64_t)));
     return pinned_open(&stamps->log, -1, 0, sizeof(struct stamp_log));
 }
 

@@ -9,6 +9,7 @@
 #include "exec/gpu/proxy/relay.h"
 #include "exec/gpu/stamps.h"
 #include "gpu/device.h"
+#include "gpu/virtual_memory.h"
 #include "mem/deferred_free.h"
 #include "transport/gpu/inboxes.h"
 #include "transport/gpu/mappings.h"
@@ -112,6 +113,9 @@ struct gpu_executor {
     struct pinned signals; /* by local index */
     cu_address state;
     struct state_layout state_layout;
+    struct virtual_memory virtual_state; /* zeros if the GPU has none, and the state is plain */
+    atomic_bool is_suspended;
+    char *saved;                 /* meanwhile: the state, and then the inboxes */
     char *launch_positions;      /* of all ranks */
     struct courtesy *courtesies; /* by queue_number */
     uint64_t awaited_capture;    /* after which the siblings have used up their time for graphs */
@@ -179,6 +183,10 @@ static inline void context_switch_back(cu_context context, cu_context previous) 
 
 /* The functions below are called in the executor's context, or in that of the first queue. */
 
+/* memory.c: the state needs the inboxes. Only a deferred free may close it. */
+rondo_status state_open(struct gpu_executor *executor);
+void state_close(struct gpu_executor *executor);
+
 /* batch.c: gives the executor's queues their next tasks. Returns how many queues the kernel has. */
 size_t batch_choose(const struct gpu_executor *executor, struct gpu_queue *queues,
                     size_t queue_count);
@@ -191,10 +199,6 @@ void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch
 
 /* enqueue.c */
 rondo_status enqueue_queues(struct gpu_queue *queues, size_t queue_count);
-
-/* Whole words of 8 bytes, by way of kernels' arguments, which a graph keeps. */
-rondo_status upload(const struct gpu_executor *executor, cu_stream stream, cu_address to,
-                    const void *data, size_t bytes);
 
 /* order.c: a communicator's operations run one after another, whatever their streams. */
 rondo_status order_enter(struct gpu_executor *executor, const struct operation *operation);

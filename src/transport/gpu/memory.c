@@ -41,21 +41,33 @@ void pinned_close(struct pinned *pinned) {
     }
 }
 
-rondo_status device_memory_alloc(cu_address *address, size_t bytes, size_t zeroed_bytes) {
-    cu_result result = cuda.alloc(address, bytes);
+rondo_status device_memory_alloc(cu_address *address, size_t bytes) {
+    const cu_result result = cuda.alloc(address, bytes);
     if (result != CU_SUCCESS) {
+        *address = 0;
         return fail(RONDO_ERROR_CUDA, "cannot allocate %zu bytes of device memory: %s", bytes,
                     cuda_error_text(result));
     }
-    if (zeroed_bytes == 0) {
-        return RONDO_OK; /* even an empty stream can stand behind one that waits */
-    }
-    cu_stream stream;
-    RETURN_IF_CUDA_FAILED(cuda.stream_create(&stream, CU_STREAM_NONBLOCKING));
-    result = cuda.fill_async(*address, 0, zeroed_bytes, stream);
+    return RONDO_OK;
+}
+
+/* Waits for what was enqueued with that result, and destroys the stream. */
+static rondo_status finish(cu_stream stream, cu_result result, const char *what) {
     if (result == CU_SUCCESS) {
         result = cuda.stream_synchronize(stream);
     }
     cuda.stream_destroy(stream);
-    return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "cannot clear device memory");
+    return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, what);
+}
+
+rondo_status device_memory_clear(cu_address address, size_t bytes) {
+    cu_stream stream;
+    RETURN_IF_CUDA_FAILED(cuda.stream_create(&stream, CU_STREAM_NONBLOCKING));
+    return finish(stream, cuda.fill_async(address, 0, bytes, stream), "cannot clear device memory");
+}
+
+rondo_status device_memory_copy(cu_address to, cu_address from, size_t bytes) {
+    cu_stream stream;
+    RETURN_IF_CUDA_FAILED(cuda.stream_create(&stream, CU_STREAM_NONBLOCKING));
+    return finish(stream, cuda.copy_async(to, from, bytes, stream), "cannot copy device memory");
 }

@@ -20,5 +20,8 @@ rondo_status pinned_open_near(struct pinned *pinned, const struct locality *loca
 /* Only for a deferred free to call. Safe if it was never opened. */
 void pinned_close(struct pinned *pinned);
 
-/* The first `zeroed_bytes` are cleared before it returns. On failure *address may still be set. */
-rondo_status device_memory_alloc(cu_address *address, size_t bytes, size_t zeroed_bytes);
+rondo_status device_memory_alloc(cu_address *address, size_t bytes);
+
+/* These wait on a stream of their own, which can stand behind one of the program's that waits. */
+rondo_status device_memory_clear(cu_address address, size_t bytes);
+rondo_status device_memory_copy(cu_address to, cu_address from, size_t bytes);

@@ -360,3 +360,16 @@ def test_split(comm):
         assert same(child.broadcast(data(comm.rank)), data(1))
     with pytest.raises(rondo.UsageError, match="closed"):
         child.barrier()
+
+
+def test_suspend(comm):
+    expected = comm.all_reduce(data(comm.rank))
+    comm.suspend()
+    use = comm.memory()
+    assert use.is_suspended
+    assert (use.suspendable_bytes > 0) == ON_GPU
+    with pytest.raises(rondo.UsageError, match="is suspended"):
+        comm.all_reduce(data(comm.rank))
+    comm.resume()
+    assert not comm.memory().is_suspended
+    assert same(comm.all_reduce(data(comm.rank)), expected)

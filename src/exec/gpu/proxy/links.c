@@ -58,16 +58,35 @@ static size_t bytes_before(const struct proxy_links *links, int relay, int end) 
     return bytes;
 }
 
-size_t proxy_links_bundle_bytes(const struct proxy_links *links) {
-    return links->relay.board && links->uses_device_memory
-               ? bytes_before(links, links->peers->rank, links->peers->rank_count)
-               : 0;
+rondo_status proxy_links_place_bundles(struct proxy_links *links, bool has_peer_access,
+                                       struct deadline *deadline) {
+    const struct gpu_peers *peers = links->gpu_peers;
+    struct shared_memory *memory = &links->relay.on_gpus;
+    if (links->relay.board && links->uses_device_memory && has_peer_access) {
+        memory->bytes = bytes_before(links, links->peers->rank, links->peers->rank_count);
+    }
+    if (memory->bytes > 0) {
+        memory->writers[peers->local_index] = UINT64_MAX;
+        RETURN_IF_FAILED(shared_memory_allocate(memory, peers));
+        /* A bundle travels whole, with whatever lies between its parts. */
+        RETURN_IF_FAILED(device_memory_clear(memory->starts[peers->local_index], memory->bytes));
+    }
+    RETURN_IF_FAILED(shared_memory_exchange(memory, peers, deadline));
+    for (int peer = 0; peer < peers->local_count; peer++) {
+        if (memory->writers[peer] && !memory->starts[peer]) {
+            return fail(RONDO_ERROR_CUDA,
+                        "the driver would not map the memory through which rank %d relays. "
+                        "NCCL_PXN_DISABLE=1 does without it",
+                        peers->local_ranks[peer]);
+        }
+    }
+    return RONDO_OK;
 }
 
 /* For kernels, and for this process's CPU unless they lie on a GPU. */
 static cu_address locate_bundles(const struct proxy_links *links, int destination, char **memory) {
     const int relay = proxy_links_relay_to(links, destination);
-    const cu_address on_gpu = links->relay.on_gpus[gpu_peers_find(links->gpu_peers, relay)];
+    const cu_address on_gpu = links->relay.on_gpus.starts[gpu_peers_find(links->gpu_peers, relay)];
     if (on_gpu) {
         const cu_address address = on_gpu + bytes_before(links, relay, destination);
         *memory = cuda_pointer(address);
@@ -95,7 +114,7 @@ static void describe_buffers(const struct proxy_links *links, struct proxy_link 
     if (relays_to(links, link->peer)) {
         locate_bundles(links, link->peer, &buffers->outgoing);
         buffers->outgoing_bytes = bytes_for_a_destination();
-        buffers->are_on_device = links->relay.on_gpus[links->gpu_peers->local_index] != 0;
+        buffers->are_on_device = links->relay.on_gpus.bytes > 0;
     }
 }
 
@@ -112,7 +131,8 @@ static rondo_status allocate(const struct proxy_links *links, struct proxy_link 
     cu_address start = link->pinned.address + flag_bytes;
     char *memory = (char *)link->pinned.memory + flag_bytes;
     if (buffers->are_on_device) {
-        RETURN_IF_FAILED(device_memory_alloc(&link->device_buffers, bytes, 0));
+        RETURN_IF_FAILED(device_memory_alloc(&link->device_buffers, bytes));
+        link->device_bytes = bytes;
         start = link->device_buffers;
         memory = cuda_pointer(start);
     }
@@ -267,6 +287,14 @@ rondo_status proxy_links_open(struct proxy_links *links, const struct proxy_link
     return open_relay(links, setup);
 }
 
+size_t proxy_links_device_bytes(const struct proxy_links *links) {
+    size_t bytes = links->relay.on_gpus.bytes;
+    FOR_EACH_PROXY_LINK(link, links) {
+        bytes += link->device_bytes;
+    }
+    return bytes;
+}
+
 static uint32_t *gate_of(const struct proxy_link *link) {
     return (uint32_t *)proxy_link_flags(link)->closed;
 }
@@ -306,5 +334,8 @@ void proxy_links_free(struct proxy_links *links) {
     free_list(atomic_load(&links->first));
     free_list(links->unusable);
     pinned_close(&links->relay.in_segment);
+    if (links->gpu_peers) {
+        shared_memory_free(&links->relay.on_gpus, links->gpu_peers);
+    }
     free((void *)links->by_peer);
 }

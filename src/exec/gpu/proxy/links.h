@@ -7,7 +7,7 @@
 #include "exec/gpu/layout.h"
 #include "topology/locality.h"
 #include "transport/gpu/memory.h"
-#include "transport/gpu/peers.h"
+#include "transport/gpu/shared_memory.h"
 #include "transport/transport.h"
 
 _Static_assert((int)GPU_COLLECTIVES == LINK_FOR_COLLECTIVES &&
@@ -62,6 +62,7 @@ struct proxy_link {
     uint32_t channel_count; /* 0 for bundles */
     struct pinned pinned;   /* the flags, and then the buffers unless those are on the device */
     cu_address device_buffers;
+    size_t device_bytes;
     struct link_buffers buffers;
     struct gpu_proxy_link for_kernels;
     /* Of transfers: the links on which this rank relays to the peer, and gets its parts; or NULL.
@@ -166,11 +167,10 @@ enum relay_stage {
 };
 
 struct relay {
-    bool gets_bundles;         /* from hosts of several ranks */
-    struct relay_board *board; /* NULL if this host sends none */
-    /* By local index, where a relay's bundles lie on its GPU; 0 if they lie in the segment. */
-    cu_address on_gpus[GPU_MOST_PARTS];
-    struct pinned in_segment; /* by destination */
+    bool gets_bundles;            /* from hosts of several ranks */
+    struct relay_board *board;    /* NULL if this host sends none */
+    struct shared_memory on_gpus; /* a relay that has none has its bundles in the segment */
+    struct pinned in_segment;     /* by destination */
 
     /* The rest is the proxy's. */
     uint32_t group;
@@ -227,8 +227,12 @@ size_t proxy_bundles_bytes(int rank_count);
 /* In the rank's context, before any rank can send. `links` starts as zeros. */
 rondo_status proxy_links_open(struct proxy_links *links, const struct proxy_links_setup *setup);
 
-/* What this rank's bundles need on its GPU, where its host's ranks must be able to write. */
-size_t proxy_links_bundle_bytes(const struct proxy_links *links);
+/* Called by all ranks together. With peer access, a relay's bundles can lie on its GPU. */
+rondo_status proxy_links_place_bundles(struct proxy_links *links, bool has_peer_access,
+                                       struct deadline *deadline);
+
+/* How much device memory they have taken so far. Any thread may ask. */
+size_t proxy_links_device_bytes(const struct proxy_links *links);
 
 /* NULL if there is none yet. */
 static inline struct proxy_link *proxy_links_get(const struct proxy_links *links, int peer,
