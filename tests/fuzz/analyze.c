@@ -80,7 +80,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count) {
     const int files = write_files(folder, bytes, count);
     struct analysis analysis = {0};
     analysis_add_path(&analysis, folder);
-    if (analysis_run(&analysis, &(struct patterns){0}, true)) {
+    if (analysis_run(&analysis, &(struct request){.keeps_spans = true})) {
         fuzz_accepted++;
         fuzz_hangs += analysis.hangs.count > 0;
         check_reports(&analysis);

@@ -1,9 +1,11 @@
 """`rondo analyze` on the traces of real jobs."""
 
 import json
+import shutil
+import subprocess
 
 import pytest
-from traces import MILLISECOND
+from traces import MILLISECOND, namespace
 
 STEPS = 4
 
@@ -50,6 +52,35 @@ def test_nobody_is_named_when_all_are_as_slow(job, analyze):
     assert report["stragglers"] == []
     rows = [(r["kind"], r["bytes"], r["group_size"], r["calls"]) for r in report["collectives"]]
     assert rows == [("all_reduce", 4000, 3, 3 * STEPS), ("broadcast", 10, 3, 3 * STEPS)]
+
+
+def test_a_late_start_is_no_straggler(job, analyze):
+    job.run(3, "join 2@sleep:700 barrier " + steps("sleep:100 all_reduce:8", marked=True))
+    report = analyze()
+    late = report["late_arrivals"][0]
+    assert (report["stragglers"], late["rank"], late["at_start"]) == ([], 2, True)
+
+
+def test_a_throttled_link_is_named(job, analyze):
+    if not shutil.which("tc"):
+        pytest.skip("tc is not installed")
+    script = """
+        mount -t tmpfs none /run; ip link add name switch type bridge; ip link set switch up
+        for rank in 0 1 2; do
+            ip netns add $rank; ip link add port$rank type veth peer name e0 netns $rank
+            ip link set port$rank master switch up; ip -n $rank link set lo up
+            ip -n $rank address add 10.77.0.1$rank/24 dev e0; ip -n $rank link set e0 up
+        done
+        tc -n 2 qdisc add dev e0 root tbf rate 20mbit burst 8k latency 1s
+        for rank in 0 1 2; do RANK=$rank ip netns exec $rank timeout 100 "$@" & done
+        wait"""
+    settings = [f"RONDO_TRACE={job.folder}", "WORLD_SIZE=3", "NCCL_SOCKET_IFNAME=e0"]
+    command = [*namespace("--net", "--mount"), "env", *settings, "sh", "-ec", script, "sh"]
+    subprocess.run([*command, *job.command, "join", *["all_reduce:25000"] * 12], check=True)
+    report = analyze()
+    assert report["slow_links"]
+    assert all(2 in (link["from"], link["to"]) for link in report["slow_links"])
+    assert any("rank 2" in text and "is slow" in text for text in report["findings"])
 
 
 def test_only_background_work_overlaps(job, analyze):

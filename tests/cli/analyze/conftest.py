@@ -27,6 +27,8 @@ def analyze(rondo):
                 assert all(isinstance(value, int) and value >= 0 for value in values)
                 step, communication, computation, overlap, others = values
                 assert communication + computation - overlap + others == step
+                parts = [figures[f"{name}_ns"] for name in ("copies", "host_wait", "idle")]
+                assert (sum(parts), min(parts) >= 0) == (others, True)
         return report
 
     return run

@@ -12,6 +12,7 @@ import subprocess
 import time
 
 import pytest
+from job_simulator import Job, grid, hybrid, slow
 from trace_builder import FIXTURES, NCCL, kernel, kineto, span, step, write
 
 GPU_PAIR = [FIXTURES / f"kineto-gpu-{rank}.json" for rank in (0, 1)]
@@ -34,6 +35,8 @@ const at = (x, y, more) =>
 const look = () => [$("#view").textContent, canvas.toDataURL()];
 const seen = { errors, title: document.title, images: count("img"), bars: count(".bar"),
   dots: count("#bandwidth circle"), text: document.querySelector("main").innerText,
+  cells: count(".cell"), height: document.body.scrollHeight,
+  reasons: $("#reasons").innerText, whatIf: $("#what-if").innerText,
   findings: $("#findings").innerText, menus: count("select"), whole: look(),
   waits: [...document.querySelectorAll("#waits td")].map((cell) => cell.textContent) };
 canvas.dispatchEvent(new PointerEvent("pointermove", at(0.1, 46)));
@@ -116,7 +119,7 @@ def test_names_stay_text(rondo, analyze, hostile_trace):
         assert r"\x1b[2J" in result.stdout
         assert "%s%n" in result.stdout
     rows = list(csv.reader(result.stdout.splitlines()))
-    assert {len(row) for row in rows} == {10}
+    assert {len(row) for row in rows} == {13}
     assert rows[2][1:3] == [r"'-1+<b>\x1b[31m\x0a.json", "'" + r'=HYPERLINK("x"),\x0d\x0a"']
 
 
@@ -151,8 +154,41 @@ def test_the_page_copes_with_a_large_job_and_an_empty_rank(browse, tmp_path):
         write(tmp_path / f"{rank}", kineto(events, rank, 40))
     write(tmp_path / "empty", kineto([], 40))
     seen = browse(tmp_path)
-    assert seen["menus"] == 2
+    assert seen["menus"] == 4
     assert seen["bars"] == 4 * 40 - 39
+
+
+@pytest.fixture(scope="module")
+def large_job(tmp_path_factory):
+    """64 ranks with a slow host, in which the operator and the groups have hostile names."""
+    job = Job(64, hybrid(8, slow(range(40, 48), "backward", 900)), groups=grid(64, 8))
+    folder = job.write(tmp_path_factory.mktemp("large"), ranks_per_host=8)
+    for path in folder.iterdir():
+        text = path.read_text().replace('"backward"', json.dumps(HOSTILE[0] + HOSTILE[2]))
+        text = text.replace('"node5"', json.dumps(HOSTILE[2]))
+        path.write_text(re.sub(r'"(dp\d)"', r'"\1\\u001b<img src=x>"', text))
+    return folder
+
+
+def test_with_many_ranks_the_table_fits_a_screen(rondo, large_job):
+    summary = rondo("analyze", large_job).stdout
+    assert sum(1 + len(line) // 120 for line in summary.splitlines()) <= 40
+    assert re.search(r"computation +2\.200 +2\.200 +0 +3\.100 +47\n", summary)
+    assert "Ranks 40 to 47 are stragglers" in summary
+    full = rondo("analyze", "--full", large_job).stdout
+    assert len(re.findall(r"^Rank \d+:", full, re.M)) == 64
+    compared = rondo("analyze", "--compare", large_job / "rank0.json", large_job).stdout
+    for output in (summary, full, compared):
+        assert output.replace("\n", "").isprintable()
+        assert r"\x1b[2J" in output
+
+
+def test_the_page_of_64_ranks_says_why_and_what_if(browse, large_job):
+    seen = browse(large_job)
+    assert seen["cells"] == 64 * 6
+    assert f"40\t0\N{EN DASH}5\t{HOSTILE[0]}" in seen["reasons"]
+    assert re.search(r"as recorded\t3\.6 ms.*no rank late\t2\.7 ms", seen["whatIf"], re.S)
+    assert seen["height"] < 5000
 
 
 def test_the_page_s_timeline_stays_small(rondo, tmp_path):

@@ -33,8 +33,12 @@ def delays(report):
         ([(0, 0, 101)] * 2, [(2, 202)]),
         ([(0, 250, 400)] * 2, [(2, 300)]),
         ([(600, 0), (0, 200)], []),
-        ([(601, 0), (0, 200)], [(0, 601)]),
-        ([(0, 300, 0, 0), (0, 0, 0, 500)], [(3, 500), (1, 300)]),
+        ([(601, 0), (0, 200)], []),
+        ([(300, 0), (0, 150)] * 2, []),
+        ([(600, 0), (0, 150)] * 2, [(0, 1200)]),
+        ([(0, 300, 0, 0), (0, 0, 0, 500)], []),
+        ([(0, 400, 0, 0), (0, 0, 0, 500)] * 2, [(3, 1000), (1, 800)]),
+        ([(0, 500, 20, 500)] * 2, [(1, 960), (3, 960)]),
     ],
 )
 def test_who_is_named(analyze, tmp_path, lateness, named):
@@ -80,7 +84,8 @@ def test_a_missing_collective_spoils_only_its_step(analyze, tmp_path):
 
 def test_rondo_s_own_arrivals(analyze):
     report = analyze(FIXTURES / "rondo-0.json", FIXTURES / "rondo-1.json")
-    assert report["stragglers"] == [{"rank": 1, "delay_ns": 400_000, "caused_wait_ns": 400_000}]
+    assert delays(report) == [(1, 400)]
+    assert report["stragglers"][0]["caused_wait_ns"] == 400_000
 
 
 def test_a_root_that_does_not_wait_accuses_nobody(analyze, tmp_path):

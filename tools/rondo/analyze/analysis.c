@@ -10,15 +10,14 @@
 
 struct pool {
     struct analysis *analysis;
-    const struct patterns *patterns;
-    bool keeps_spans;
+    const struct request *request;
     atomic_size_t next_input; /* each input has one reader, and joining publishes its results */
 };
 
 static void *read_inputs(void *argument) {
     struct pool *pool = argument;
     for (size_t i; (i = pool->next_input++) < pool->analysis->inputs.count;) {
-        input_read(&pool->analysis->inputs.items[i], pool->patterns, pool->keeps_spans);
+        input_read(&pool->analysis->inputs.items[i], pool->request);
     }
     return NULL;
 }
@@ -62,13 +61,22 @@ static void gather(struct analysis *analysis, struct input *input) {
     ARRAY_FREE(&input->ranks);
 }
 
-bool analysis_run(struct analysis *analysis, const struct patterns *patterns, bool keeps_spans) {
+static bool has_steps(const struct analysis *analysis) {
+    FOR_EACH(rank, &analysis->ranks) {
+        if (rank->steps.count > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool analysis_run(struct analysis *analysis, const struct request *request) {
     choose_inputs(analysis);
     if (analysis->errors.count > 0) {
         return false;
     }
     progress_bar_start("Reading", analysis->input_bytes);
-    read_on_all_cores(&(struct pool){analysis, patterns, keeps_spans, 0});
+    read_on_all_cores(&(struct pool){analysis, request, 0});
     progress_bar_stop();
     FOR_EACH(input, &analysis->inputs) {
         gather(analysis, input);
@@ -78,11 +86,17 @@ bool analysis_run(struct analysis *analysis, const struct patterns *patterns, bo
         add_message(&analysis->errors, "no trace was found");
     }
     number_ranks(analysis);
+    if (analysis->errors.count == 0 && analysis->ranks.count > 0 && !has_steps(analysis)) {
+        add_message(&analysis->errors, "the traces have none of the steps that --steps names");
+    }
+    for (int i = 0; i < SCENARIO_COUNT; i++) {
+        analysis->step_times[i] = UNKNOWN;
+    }
     if (analysis->errors.count > 0 || analysis->ranks.count == 0) {
         return analysis->errors.count == 0;
     }
     compare_ranks(analysis);
-    add_bandwidths(analysis);
+    add_totals(analysis);
     add_findings(analysis);
     return true;
 }
@@ -97,7 +111,21 @@ void analysis_free(struct analysis *analysis) {
     ARRAY_FREE(&analysis->ranks);
     ARRAY_FREE(&analysis->inputs);
     ARRAY_FREE(&analysis->bandwidths);
+    FOR_EACH(group, &analysis->groups) {
+        ARRAY_FREE(&group->ranks);
+        ARRAY_FREE(&group->kinds);
+    }
+    FOR_EACH(straggler, &analysis->stragglers) {
+        ARRAY_FREE(&straggler->reasons);
+    }
+    FOR_EACH(late, &analysis->late_arrivals) {
+        ARRAY_FREE(&late->reasons);
+    }
+    ARRAY_FREE(&analysis->groups);
     ARRAY_FREE(&analysis->stragglers);
+    ARRAY_FREE(&analysis->late_arrivals);
+    ARRAY_FREE(&analysis->slow_links);
+    ARRAY_FREE(&analysis->slow_hosts);
     hangs_free(&analysis->hangs);
     messages_free(&analysis->findings);
     messages_free(&analysis->warnings);

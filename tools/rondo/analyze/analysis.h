@@ -40,6 +40,21 @@ int64_t bytes_of(int64_t count, const char *type);
 /* UNKNOWN if either is, or if the product is absurd. */
 int64_t multiply_sizes(int64_t a, int64_t b);
 
+/* ---- What the user asks for ---- */
+
+struct step_range {
+    int64_t first;
+    int64_t last;
+};
+
+NAMED_ARRAY(step_ranges, struct step_range);
+
+struct request {
+    struct patterns patterns;
+    struct step_ranges steps; /* none means all */
+    bool keeps_spans;         /* only a timeline needs them */
+};
+
 /* ---- folder/: which files there are, and which ranks they make ---- */
 
 /* Adds a file, or the files under a folder. The analysis starts as zeros. */
@@ -53,14 +68,14 @@ void number_ranks(struct analysis *analysis);
 
 /* ---- analysis.c: reads the files on all cores, and runs the stages below ---- */
 
-/* Returns false if there are errors. Only a timeline needs the spans. */
-bool analysis_run(struct analysis *analysis, const struct patterns *patterns, bool keeps_spans);
+/* Returns false if there are errors. */
+bool analysis_run(struct analysis *analysis, const struct request *request);
 
 void analysis_free(struct analysis *analysis);
 
 /* ---- read.c: one file becomes its traces and ranks, or its errors ---- */
 
-void input_read(struct input *input, const struct patterns *patterns, bool keeps_spans);
+void input_read(struct input *input, const struct request *request);
 void input_free(struct input *input);
 
 /* ---- figures.c: a rank's work goes into steps, whose figures are added up ---- */
@@ -85,20 +100,26 @@ void rank_set_steps(struct rank *rank, struct markers *markers);
 struct collective *rank_add_span(struct rank *rank, struct span span, int64_t launch,
                                  const struct traits *traits);
 
-void rank_add_figures(struct rank *rank);
+/* Comes last. It leaves out the steps that are not picked, if any are. */
+void rank_add_figures(struct rank *rank, const struct step_ranges *picked);
+
+/* Takes over a period of a later recording. It is dropped if it would overlap the rank's last. */
+void rank_append_period(struct rank *rank, struct period *period);
+
 void figures_add(struct figures *sum, const struct figures *more);
 void rank_free(struct rank *rank);
 
-/* ---- matches.c, clocks.c and waits.c: the same collective is compared across ranks ---- */
+/* ---- matches.c and clocks.c: the same collective is found on each rank ---- */
 
 struct member {
     struct rank *rank;
     struct collective *collective;
     const char *step; /* a label, or empty if order counts through all steps */
     int64_t order;
+    int64_t lead; /* how long before the last member it arrived */
 };
 
-/* Two or more members, in the order of their ranks. */
+/* Two or more members, in the order of their ranks. A send and its receive are one too. */
 struct match {
     struct member *items;
     size_t count;
@@ -114,19 +135,21 @@ void matches_find(struct matches *matches, struct analysis *analysis);
 /* Sets each trace's offset. */
 void align_clocks(struct analysis *analysis, const struct matches *matches);
 
-/* Runs the two above, and finds who waited for whom. */
+/* ---- causes/: who holds the job up, why, and what it costs ---- */
+
+/* Runs the two above, and all of causes/causes.h that concerns several ranks. */
 void compare_ranks(struct analysis *analysis);
 
-/* ---- findings.c: bandwidth by size, and the figures in plain words ---- */
+/* Adds one end of a message to the sample, which is the same at both ends. */
+void packets_add(struct packets *packets, struct packet packet, int64_t number_on_link);
 
-void add_bandwidths(struct analysis *analysis);
+/* Whether the step counts in means: a first step that holds the job's start does not. */
+bool is_steady_step(const struct analysis *analysis, const struct step *step);
+
+/* ---- totals.c: the collectives are added up by kind and size, and by group ---- */
+
+void add_totals(struct analysis *analysis);
+
+/* ---- findings.c: the figures in plain words ---- */
+
 void add_findings(struct analysis *analysis);
-
-struct words {
-    char text[32];
-};
-
-/* As "1.5 MiB". An unknown size is "-". */
-struct words size_in_words(int64_t bytes);
-
-double percent(double part, double whole);

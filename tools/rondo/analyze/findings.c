@@ -1,94 +1,19 @@
-/* Adds up the collectives by kind and size, and says in plain words what the figures show. */
-#include "rondo/analyze/analysis.h"
+/* Says in plain words what the figures show. */
+#include "rondo/analyze/words.h"
+#include "util/util.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 
-/* ---- Bandwidth, with sizes and factors as in nccl-tests ---- */
+enum {
+    MOST_NAMED = 3, /* stragglers, late arrivals or links that get a sentence each */
+    MOST_REASONS_NAMED = 2
+};
 
-static int by_kind_and_size(const void *left, const void *right) {
-    const struct bandwidth *a = left;
-    const struct bandwidth *b = right;
-    ORDER_BY(a->kind, b->kind);
-    ORDER_BY(a->group_size, b->group_size);
-    ORDER_BY(a->bytes, b->bytes);
-    return 0;
+static void add_text(struct analysis *analysis, const struct text *text) {
+    add_message(&analysis->findings, "%s", text->string);
 }
 
-static struct bandwidth row_of(const struct collective *collective) {
-    const struct traits *traits = &collective->traits;
-    const int64_t time = length_of(collective->time);
-    return (struct bandwidth){
-        .kind = traits->kind,
-        .group_size = traits->group_size,
-        .bytes = multiply_sizes(traits->bytes, traits->is_per_rank ? traits->group_size : 1),
-        .calls = 1,
-        .time = time,
-        .transfer_time = time - max_time(collective->wait, 0)};
-}
-
-static void fold_equal_rows(struct analysis *analysis) {
-    ARRAY_SORT(&analysis->bandwidths, by_kind_and_size);
-    size_t kept = 0;
-    FOR_EACH(row, &analysis->bandwidths) {
-        struct bandwidth *last = kept > 0 ? &analysis->bandwidths.items[kept - 1] : NULL;
-        if (last && by_kind_and_size(last, row) == 0) {
-            last->calls += row->calls;
-            last->time = add_times(last->time, row->time);
-            last->transfer_time = add_times(last->transfer_time, row->transfer_time);
-        } else {
-            analysis->bandwidths.items[kept++] = *row;
-        }
-    }
-    analysis->bandwidths.count = kept;
-}
-
-void add_bandwidths(struct analysis *analysis) {
-    FOR_EACH(rank, &analysis->ranks) {
-        FOR_EACH(collective, &rank->collectives) {
-            ARRAY_ADD(&analysis->bandwidths, row_of(collective));
-        }
-    }
-    fold_equal_rows(analysis);
-    FOR_EACH(row, &analysis->bandwidths) {
-        if (row->bytes > 0 && row->transfer_time > 0) {
-            row->algorithm = (double)row->bytes * (double)row->calls / (double)row->transfer_time;
-        }
-        if (row->kind >= COLLECTIVE_COUNT && row->kind != KIND_OTHER) {
-            row->bus = row->algorithm;
-        } else if (row->kind != KIND_OTHER && row->group_size > 0) {
-            row->bus = row->algorithm * kind_bus_factor(row->kind, row->group_size);
-        }
-    }
-}
-
-/* ---- Findings ---- */
-
-double percent(double part, double whole) {
-    return whole > 0 ? 100 * part / whole : 0;
-}
-
-static struct words in_words(int64_t count, const char *const *units, double ratio) {
-    double value = (double)count;
-    int unit = 0;
-    for (; value >= ratio && units[unit + 1]; unit++) {
-        value /= ratio;
-    }
-    const int decimals = unit == 0 || value >= 100 ? 0 : value >= 10 ? 1 : 2;
-    struct words words;
-    snprintf(words.text, sizeof words.text, "%.*f %s", decimals, value, units[unit]);
-    return words;
-}
-
-static struct words time_in_words(int64_t time) {
-    static const char *const units[] = {"ns", "us", "ms", "s", NULL};
-    return in_words(time, units, 1000);
-}
-
-struct words size_in_words(int64_t bytes) {
-    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", NULL};
-    return bytes < 0 ? (struct words){"-"} : in_words(bytes, units, 1024);
-}
+/* ---- Where the time went ---- */
 
 /* Summed over the ranks. */
 struct totals {
@@ -96,9 +21,12 @@ struct totals {
     double communication;
     double overlap;
     double others;
+    double copies;
+    double host_wait;
     double transferring;
     double waiting;
     bool has_computation;
+    bool has_kernels;
     bool has_matches;
 };
 
@@ -109,9 +37,12 @@ static struct totals total_of(const struct analysis *analysis) {
         totals.communication += (double)rank->all.communication;
         totals.overlap += (double)rank->all.overlap;
         totals.others += (double)rank->all.others;
+        totals.copies += (double)rank->all.copies;
+        totals.host_wait += (double)rank->all.host_wait;
         totals.transferring += (double)rank->transferring;
         totals.waiting += (double)rank->waiting;
         totals.has_computation |= rank->all.computation > 0;
+        totals.has_kernels |= rank->has_kernels;
         totals.has_matches |= rank->matched_calls > 0;
     }
     return totals;
@@ -119,7 +50,10 @@ static struct totals total_of(const struct analysis *analysis) {
 
 static void describe_steps(struct messages *findings, const struct totals *totals) {
     const double share = percent(totals->communication, totals->step);
-    if (totals->communication == 0) {
+    if (totals->communication == 0 && !totals->has_kernels) {
+        add_message(findings, "No communication was found: the trace has no kernels and no "
+                              "collective spans. Its profiler may not record them.");
+    } else if (totals->communication == 0) {
         add_message(findings,
                     "No communication was found. If a custom kernel does it, name that with "
                     "--communication.");
@@ -140,9 +74,11 @@ static void describe_steps(struct messages *findings, const struct totals *total
     if (totals->has_computation && percent(totals->others, totals->step) >= 25) {
         add_message(
             findings,
-            "%.1f%% of the step time is neither communication nor computation: look at data "
-            "loading, copies and launch overhead.",
-            percent(totals->others, totals->step));
+            "%.1f%% of the step time is neither communication nor computation: %.1f%% is copies, "
+            "%.1f%% is waiting for the host to launch work, and %.1f%% is idle or untraced.",
+            percent(totals->others, totals->step), percent(totals->copies, totals->step),
+            percent(totals->host_wait, totals->step),
+            percent(totals->others - totals->copies - totals->host_wait, totals->step));
     }
 }
 
@@ -162,30 +98,296 @@ static void describe_collectives(struct analysis *analysis) {
     }
 }
 
-static void describe_stragglers(struct analysis *analysis, const struct totals *totals) {
+static void describe_exposure(struct analysis *analysis) {
+    const struct group_figures *worst = NULL;
+    double total = 0;
+    FOR_EACH(group, &analysis->groups) {
+        total += (double)group->all.exposed;
+        worst = !worst || group->kinds.items->exposed > worst->kinds.items->exposed ? group : worst;
+    }
+    if (analysis->groups.count > 1 && worst && total > 0) {
+        struct text text = {0};
+        text_add(&text, "The most exposed is %s in the group ",
+                 kind_name(worst->kinds.items->kind));
+        text_add_group(&text, worst);
+        text_add(&text, ", with %.1f%% of the exposed time.",
+                 percent((double)worst->kinds.items->exposed, total));
+        add_text(analysis, &text);
+    }
+}
+
+/* ---- Who is late, and why ---- */
+
+static void add_reasons(struct text *text, const struct reasons *reasons) {
+    for (size_t i = 0; i < min_size(reasons->count, MOST_REASONS_NAMED); i++) {
+        const struct reason *reason = &reasons->items[i];
+        text_add(text, i == 0 ? " There " : "; ");
+        text_add_activity(text, &reason->activity);
+        text_add(text, " took %s, against %s on its peers",
+                 time_in_words(reason->activity.time).text, time_in_words(reason->usual_time).text);
+    }
+    text_add(text, "%s", reasons->count > 0 ? "." : "");
+}
+
+static void explain_straggler(struct analysis *analysis, const struct straggler *straggler) {
+    const struct rank *rank = straggler->rank;
+    struct rank_numbers steps = late_steps(rank);
+    struct text text = {0};
+    text_add_rank(&text, rank);
+    if (is_marked(rank->steps.items)) {
+        text_add(&text, " was late in ");
+        text_add_steps(&text, rank, &steps);
+        text_add(&text, ", by %s a step.", time_in_words(straggler->excess).text);
+    } else {
+        text_add(&text, " was late again and again.");
+    }
+    add_reasons(&text, &straggler->reasons);
+    if (rank->periods.count == 1) {
+        text_add(&text, " One step cannot tell whether that recurs.");
+    }
+    add_text(analysis, &text);
+    ARRAY_FREE(&steps);
+}
+
+static void name_straggler(struct analysis *analysis, const struct rank *rank) {
+    struct text text = {0};
+    text_add_rank(&text, rank);
+    text_add(&text, " is a straggler: ");
+    if (rank->is_in_pipeline) {
+        text_add(&text, "it took longer than the other stages of its pipeline");
+    } else if (analysis->stragglers.count > 1) {
+        text_add(&text, "it held the collectives up");
+    } else {
+        text_add(&text, "it came last to %" PRId64 " of %" PRId64 " collectives and held them up",
+                 rank->last_arrivals, rank->matched_calls);
+    }
+    text_add(&text, " by %s, %.1f%% of its step time.", time_in_words(rank->delay).text,
+             percent((double)rank->delay, (double)rank->all.step));
+    if (analysis->stragglers.count == 1 && !rank->is_in_pipeline) {
+        text_add(&text, " The other ranks waited %s for it in all.",
+                 time_in_words(rank->caused_waiting).text);
+    }
+    add_text(analysis, &text);
+}
+
+static void name_many_stragglers(struct analysis *analysis) {
+    struct rank_numbers numbers = straggler_numbers(analysis);
+    const struct rank *worst = analysis->stragglers.items->rank;
+    struct text text = {0};
+    text_add(&text, "Ranks ");
+    text_add_ranks(&text, &numbers);
+    text_add(&text, " are stragglers. The worst is ");
+    text_add_rank(&text, worst);
+    text_add(&text, ", which held the others up by %s, %.1f%% of its step time.",
+             time_in_words(worst->delay).text,
+             percent((double)worst->delay, (double)worst->all.step));
+    add_text(analysis, &text);
+    ARRAY_FREE(&numbers);
+}
+
+static void describe_stragglers(struct analysis *analysis) {
+    if (analysis->stragglers.count > MOST_NAMED) {
+        name_many_stragglers(analysis);
+        explain_straggler(analysis, analysis->stragglers.items);
+    } else {
+        FOR_EACH(straggler, &analysis->stragglers) {
+            name_straggler(analysis, straggler->rank);
+            explain_straggler(analysis, straggler);
+        }
+    }
+    if (analysis->slow_hosts.count > 0) {
+        struct text text = {0};
+        text_add(&text, "Every rank on %s ",
+                 analysis->slow_hosts.count == 1 ? "the host" : "the hosts");
+        for (size_t i = 0; i < min_size(analysis->slow_hosts.count, MOST_NAMED); i++) {
+            text_add(&text, "%s", i == 0 ? "" : ", ");
+            text_add_name(&text, analysis->slow_hosts.items[i]);
+        }
+        if (analysis->slow_hosts.count > MOST_NAMED) {
+            text_add(&text, " and %zu more", analysis->slow_hosts.count - MOST_NAMED);
+        }
+        text_add(&text, " is a straggler, so look for a cause that a host's ranks share.");
+        add_text(analysis, &text);
+    }
+}
+
+static void describe_late_arrivals(struct analysis *analysis) {
+    const size_t count = analysis->late_arrivals.count;
+    for (size_t i = 0; i < min_size(count, MOST_NAMED); i++) {
+        const struct late_arrival *late = &analysis->late_arrivals.items[i];
+        const struct step *step = &late->rank->steps.items[late->period->step];
+        struct text text = {0};
+        text_add_rank(&text, late->rank);
+        text_add(&text, late->is_at_start ? " started late" : " was late once");
+        if (!late->is_at_start && is_marked(step)) {
+            text_add(&text, ", in step ");
+            text_add_name(&text, step->label);
+        }
+        text_add(&text, ", by %s, which is a one-off delay.", time_in_words(late->delay).text);
+        add_reasons(&text, &late->reasons);
+        if (i + 1 == MOST_NAMED && count > MOST_NAMED) {
+            text_add(&text, " --format json lists %zu more such delays.", count - MOST_NAMED);
+        }
+        add_text(analysis, &text);
+    }
+}
+
+/* ---- Links ---- */
+
+static bool share_host(const struct rank *a, const struct rank *b, bool by_name) {
+    return a == b || (by_name && a->host && b->host && strcmp(a->host, b->host) == 0);
+}
+
+/* Whether every slow link has an end at the rank; or, by name, just one end at its host. */
+static bool is_common_end(const struct analysis *analysis, const struct rank *rank, bool by_name) {
+    FOR_EACH(link, &analysis->slow_links) {
+        if (share_host(rank, link->from, by_name) == share_host(rank, link->to, by_name)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void add_link(struct text *text, const struct slow_link *link) {
+    text_add(text, "link from ");
+    text_add_rank(text, link->from);
+    text_add(text, " to ");
+    text_add_rank(text, link->to);
+}
+
+static void add_rates(struct text *text, const struct slow_link *link) {
+    text_add(text, " carries %.3g GB/s, where others carry %.3g.", link->rate, link->usual_rate);
+}
+
+/* Returns false if the slow links have no one end in common. */
+static bool describe_common_end(struct analysis *analysis, bool by_name) {
+    const struct slow_link *worst = analysis->slow_links.items;
+    const bool is_sender = is_common_end(analysis, worst->from, by_name);
+    if (is_sender == is_common_end(analysis, worst->to, by_name)) {
+        return false;
+    }
+    const struct rank *rank = is_sender ? worst->from : worst->to;
+    struct text text = {0};
+    text_add(&text, "The network of ");
+    if (by_name) {
+        text_add(&text, "the host ");
+        text_add_name(&text, rank->host);
+    } else {
+        text_add_rank(&text, rank);
+    }
+    text_add(&text, " is slow: all %zu slow links begin or end there. The worst",
+             analysis->slow_links.count);
+    add_rates(&text, worst);
+    add_text(analysis, &text);
+    return true;
+}
+
+static void describe_links(struct analysis *analysis) {
+    const size_t count = analysis->slow_links.count;
+    if (count == 0 || describe_common_end(analysis, false) || describe_common_end(analysis, true)) {
+        return;
+    }
+    for (size_t i = 0; i < min_size(count, MOST_NAMED); i++) {
+        struct text text = {0};
+        text_add(&text, "The ");
+        add_link(&text, &analysis->slow_links.items[i]);
+        text_add(&text, " is slow: it");
+        add_rates(&text, &analysis->slow_links.items[i]);
+        if (i + 1 == MOST_NAMED && count > MOST_NAMED) {
+            text_add(&text, " --format json lists %zu more slow links.", count - MOST_NAMED);
+        }
+        add_text(analysis, &text);
+    }
+}
+
+/* ---- What cannot be told, and what mending would gain ---- */
+
+static void describe_the_rest(struct analysis *analysis, const struct totals *totals) {
     struct messages *findings = &analysis->findings;
-    if (!totals->has_matches) {
-        add_message(findings, "Stragglers cannot be told: %s.",
+    const bool has_culprit = analysis->stragglers.count > 0;
+    if (lacks_ranks(analysis)) {
+        add_message(findings,
+                    "Only %zu of %d ranks are here, so it cannot be told whether a missing one is "
+                    "slow. Waits for those count as transfer.",
+                    analysis->ranks.count, analysis->job_size);
+    } else if (analysis->doubts.has_unmatched_collectives) {
+        add_message(findings,
+                    "Some collectives could not be matched across the ranks, so it cannot "
+                    "be told whom they waited for.");
+    } else if (analysis->early_rank && !has_culprit) {
+        struct text text = {0};
+        text_add_rank(&text, analysis->early_rank);
+        text_add(&text,
+                 " waits for most of the others: either it has less work, or they are all slow.");
+        add_text(analysis, &text);
+    } else if (!has_culprit) {
+        add_message(findings, "No rank stands out as slow%s.",
+                    analysis->late_arrivals.count > 0 ? " otherwise" : "");
+    }
+    if (!analysis->has_compared_links && !lacks_ranks(analysis) && !has_culprit &&
+        totals->transferring > totals->step / 2) {
+        add_message(findings, "Transfers take over half of the step time. Whether one link is to "
+                              "blame shows only in Rondo's own traces of several hosts.");
+    }
+}
+
+static void describe_gains(struct analysis *analysis) {
+    const int64_t *times = analysis->step_times;
+    const struct rank *first = analysis->ranks.items;
+    const bool has_marks = first->steps.count == 0 || is_marked(first->steps.items);
+    const bool applies[SCENARIO_COUNT] = {
+        [WITHOUT_STRAGGLERS] =
+            analysis->stragglers.count > 0 ||
+            times[WITHOUT_STRAGGLERS]<times[AS_RECORDED], [WITHOUT_SLOW_LINKS] =
+                                                              analysis->slow_links.count> 0,
+        [FREE_COMMUNICATION] = !lacks_ranks(analysis) || analysis->ranks.count == 1};
+    const char *const conditions[SCENARIO_COUNT] = {
+        [WITHOUT_STRAGGLERS] =
+            analysis->stragglers.count > 0 ? "without the stragglers" : "with no rank late",
+        [WITHOUT_SLOW_LINKS] = "without the slow links",
+        [FREE_COMMUNICATION] = "with communication free"};
+    struct text text = {0};
+    for (int i = 0; i < SCENARIO_COUNT; i++) {
+        if (!applies[i] || times[i] == UNKNOWN) {
+            continue;
+        }
+        if (text.length == 0) {
+            text_add(&text, "%s takes %s", has_marks ? "A step" : "The recording",
+                     time_in_words(times[AS_RECORDED]).text);
+            if (analysis->startup_step) {
+                text_add(&text, ", not counting the long first one");
+            }
+            text_add(&text, ". It would take ");
+        } else {
+            text_add(&text, ", or ");
+        }
+        text_add(&text, "%s (%+.0f%%) %s", time_in_words(times[i]).text,
+                 percent((double)(times[i] - times[AS_RECORDED]), (double)times[AS_RECORDED]),
+                 conditions[i]);
+    }
+    if (text.length > 0) {
+        text_add(&text, ".");
+        add_text(analysis, &text);
+    }
+}
+
+static void describe_ranks(struct analysis *analysis, const struct totals *totals) {
+    if (totals->has_matches) {
+        add_message(&analysis->findings,
+                    "Waiting for the last rank is %.1f%% of the time in collectives.",
+                    percent(totals->waiting, totals->waiting + totals->transferring));
+    }
+    describe_links(analysis);
+    if (!analysis->has_compared_ranks) {
+        add_message(&analysis->findings, "Stragglers cannot be told: %s.",
                     analysis->ranks.count == 1 ? "that takes the traces of two or more ranks"
+                    : totals->has_matches      ? "the ranks have no step in common"
                                                : "no collective could be matched across the ranks");
         return;
     }
-    add_message(findings, "Waiting for the last rank is %.1f%% of the time in collectives.",
-                percent(totals->waiting, totals->waiting + totals->transferring));
-    FOR_EACH(straggler, &analysis->stragglers) {
-        const struct rank *rank = *straggler;
-        add_message(
-            findings,
-            "Rank %d is a straggler: it came last to %" PRId64 " of %" PRId64
-            " collectives and held them up by %s, %.1f%% of its step time. The other ranks waited "
-            "%s for it in all.",
-            rank->number, rank->last_arrivals, rank->matched_calls, time_in_words(rank->delay).text,
-            percent((double)rank->delay, (double)rank->all.step),
-            time_in_words(rank->caused_waiting).text);
-    }
-    if (analysis->stragglers.count == 0) {
-        add_message(findings, "No rank stands out as slow.");
-    }
+    describe_stragglers(analysis);
+    describe_late_arrivals(analysis);
+    describe_the_rest(analysis, totals);
 }
 
 void add_findings(struct analysis *analysis) {
@@ -193,6 +395,8 @@ void add_findings(struct analysis *analysis) {
     describe_steps(&analysis->findings, &totals);
     if (totals.communication > 0) {
         describe_collectives(analysis);
-        describe_stragglers(analysis, &totals);
+        describe_exposure(analysis);
+        describe_ranks(analysis, &totals);
+        describe_gains(analysis);
     }
 }

@@ -5,8 +5,19 @@ static int by_start(const void *left, const void *right) {
     return 0;
 }
 
+static bool is_sorted(const struct intervals *intervals) {
+    for (size_t i = 1; i < intervals->count; i++) {
+        if (intervals->items[i].start < intervals->items[i - 1].start) {
+            return false;
+        }
+    }
+    return true;
+}
+
 int64_t intervals_merge(struct intervals *intervals) {
-    ARRAY_SORT(intervals, by_start);
+    if (!is_sorted(intervals)) {
+        ARRAY_SORT(intervals, by_start);
+    }
     size_t kept = 0;
     FOR_EACH(interval, intervals) {
         if (kept > 0 && interval->start <= intervals->items[kept - 1].end) {
@@ -23,31 +34,62 @@ int64_t intervals_merge(struct intervals *intervals) {
     return length;
 }
 
-void intervals_clip(const struct intervals *merged, struct interval window,
-                    struct intervals *common) {
+size_t intervals_search(const struct intervals *merged, int64_t time) {
     size_t first = 0;
     for (size_t limit = merged->count; first < limit;) {
         const size_t middle = first + (limit - first) / 2;
-        if (merged->items[middle].end <= window.start) {
+        if (merged->items[middle].end <= time) {
             first = middle + 1;
         } else {
             limit = middle;
         }
     }
-    for (size_t i = first; i < merged->count && merged->items[i].start < window.end; i++) {
-        ARRAY_ADD(common, (struct interval){max_time(merged->items[i].start, window.start),
-                                            min_time(merged->items[i].end, window.end)});
+    return first;
+}
+
+void intervals_clip(const struct intervals *merged, struct interval window,
+                    struct intervals *common) {
+    for (size_t i = intervals_search(merged, window.start);
+         i < merged->count && merged->items[i].start < window.end; i++) {
+        ARRAY_ADD(common, intersection(merged->items[i], window));
     }
 }
 
-int64_t intervals_overlap(const struct intervals *one, const struct intervals *other) {
-    struct intervals both = {0};
-    FOR_EACH(interval, one) {
-        intervals_clip(other, *interval, &both);
+int64_t intervals_within(const struct intervals *merged, struct interval window) {
+    int64_t length = 0;
+    for (size_t i = intervals_search(merged, window.start);
+         i < merged->count && merged->items[i].start < window.end; i++) {
+        length = add_times(length, length_of(intersection(merged->items[i], window)));
     }
-    const int64_t length = intervals_merge(&both);
-    ARRAY_FREE(&both);
     return length;
+}
+
+int64_t intervals_overlap(const struct intervals *one, const struct intervals *other) {
+    int64_t length = 0;
+    FOR_EACH(interval, one) {
+        length = add_times(length, intervals_within(other, *interval));
+    }
+    return length;
+}
+
+int64_t intervals_subtract(struct intervals *merged, const struct intervals *removed) {
+    struct intervals left = {0};
+    FOR_EACH(interval, merged) {
+        struct interval rest = *interval;
+        for (size_t i = intervals_search(removed, rest.start);
+             i < removed->count && removed->items[i].start < rest.end; i++) {
+            if (rest.start < removed->items[i].start) {
+                ARRAY_ADD(&left, (struct interval){rest.start, removed->items[i].start});
+            }
+            rest.start = removed->items[i].end;
+        }
+        if (rest.start < rest.end) {
+            ARRAY_ADD(&left, rest);
+        }
+    }
+    free(merged->items);
+    *merged = left;
+    return intervals_merge(merged);
 }
 
 static int by_value(const void *left, const void *right) {
@@ -55,9 +97,25 @@ static int by_value(const void *left, const void *right) {
     return 0;
 }
 
-int64_t times_median(struct times *times) {
+void times_sort(struct times *times) {
     ARRAY_SORT(times, by_value);
+}
+
+int64_t times_median(struct times *times) {
+    times_sort(times);
     const struct interval middle = {times->items[(times->count - 1) / 2],
                                     times->items[times->count / 2]};
     return middle.start + length_of(middle) / 2;
+}
+
+int64_t times_lower_median(struct times *times) {
+    times_sort(times);
+    return times->items[(times->count - 1) / 2];
+}
+
+int64_t time_of(double nanoseconds) {
+    const double limit = 0x1p63;
+    return nanoseconds >= limit   ? INT64_MAX
+           : nanoseconds > -limit ? (int64_t)nanoseconds
+                                  : -INT64_MAX;
 }

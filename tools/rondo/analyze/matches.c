@@ -1,17 +1,39 @@
-#include "rondo/analyze/formats/format.h"
+#include "rondo/analyze/causes/causes.h"
 
 #include <inttypes.h>
 
-typedef int comparison(const void *left, const void *right);
+typedef int ordering(const void *left, const void *right);
 
-/* A series is a group's collectives of one kind. */
+/* A send and its receive have the same route. For a collective it is the kind alone. */
+struct route {
+    int kind;
+    int sender;
+    int receiver;
+};
+
+static struct route route_of(const struct member *member) {
+    const struct traits *traits = &member->collective->traits;
+    if (traits->kind == KIND_SEND) {
+        return (struct route){KIND_SEND, member->rank->number, traits->peer};
+    }
+    if (traits->kind == KIND_RECV) {
+        return (struct route){KIND_SEND, traits->peer, member->rank->number};
+    }
+    return (struct route){traits->kind, UNKNOWN, UNKNOWN};
+}
+
+/* A series is what a group does in one order. */
 static int by_series(const void *left, const void *right) {
     const struct member *a = left;
     const struct member *b = right;
     ORDER_BY((uintptr_t)a->rank->trace->format, (uintptr_t)b->rank->trace->format);
     ORDER_BY(a->collective->traits.group, b->collective->traits.group);
     ORDER_BY(a->collective->traits.series, b->collective->traits.series);
-    ORDER_BY(a->collective->traits.kind, b->collective->traits.kind);
+    const struct route one = route_of(a);
+    const struct route other = route_of(b);
+    ORDER_BY(one.kind, other.kind);
+    ORDER_BY(one.sender, other.sender);
+    ORDER_BY(one.receiver, other.receiver);
     ORDER_BY(a->collective->traits.sequence == UNKNOWN, b->collective->traits.sequence == UNKNOWN);
     return a->step == b->step ? 0 : strcmp(a->step, b->step);
 }
@@ -43,7 +65,7 @@ static int by_order_and_rank(const void *left, const void *right) {
 }
 
 /* Takes from `rest` its leading members that compare as equal. */
-static struct match take_run(struct match *rest, comparison *compare) {
+static struct match take_run(struct match *rest, ordering *compare) {
     struct match run = {rest->items, 1};
     while (run.count < rest->count && compare(run.items, &run.items[run.count]) == 0) {
         run.count++;
@@ -111,6 +133,14 @@ static int64_t match_series(struct matches *matches, struct match all, bool is_b
     return unmatched;
 }
 
+static bool can_be_matched(const struct traits *traits) {
+    if (traits->is_unmatched || traits->group_size == 1 || traits->kind == KIND_SEND_RECV ||
+        traits->kind == KIND_PEER_COPY) {
+        return false;
+    }
+    return !is_transfer(traits->kind) || traits->peer != UNKNOWN;
+}
+
 void matches_find(struct matches *matches, struct analysis *analysis) {
     if (analysis->ranks.count < 2) {
         return;
@@ -120,9 +150,9 @@ void matches_find(struct matches *matches, struct analysis *analysis) {
         FOR_EACH(collective, &rank->collectives) {
             const struct traits *traits = &collective->traits;
             has_own_kernels |= traits->is_unmatched;
-            if (!traits->is_unmatched && traits->group_size != 1 &&
-                (traits->kind < COLLECTIVE_COUNT || traits->kind == KIND_OTHER)) {
-                ARRAY_ADD(&matches->members, (struct member){rank, collective, "", 0});
+            if (can_be_matched(traits)) {
+                ARRAY_ADD(&matches->members,
+                          (struct member){.rank = rank, .collective = collective, .step = ""});
             }
         }
     }

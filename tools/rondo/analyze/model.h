@@ -41,6 +41,10 @@ static inline struct interval hull(struct interval a, struct interval b) {
     return (struct interval){min_time(a.start, b.start), max_time(a.end, b.end)};
 }
 
+static inline struct interval intersection(struct interval a, struct interval b) {
+    return (struct interval){max_time(a.start, b.start), min_time(a.end, b.end)};
+}
+
 /* Makes the list sorted and disjoint, and returns the length that it covers. */
 int64_t intervals_merge(struct intervals *intervals);
 
@@ -51,8 +55,24 @@ void intervals_clip(const struct intervals *merged, struct interval window,
 /* The length that two merged lists share. */
 int64_t intervals_overlap(const struct intervals *one, const struct intervals *other);
 
-/* Reorders the list, which must not be empty. */
+/* The length that the merged list shares with `window`. */
+int64_t intervals_within(const struct intervals *merged, struct interval window);
+
+/* Removes from one merged list what another covers, and returns the length that is left. */
+int64_t intervals_subtract(struct intervals *merged, const struct intervals *removed);
+
+/* The index of the merged list's first interval that ends after `time`, or its count. */
+size_t intervals_search(const struct intervals *merged, int64_t time);
+
+void times_sort(struct times *times);
+
+/* These sort the list, which must not be empty. Of two middle values, the second takes the lower.
+ */
 int64_t times_median(struct times *times);
+int64_t times_lower_median(struct times *times);
+
+/* Rounds toward zero, and saturates as add_times does. */
+int64_t time_of(double nanoseconds);
 
 /* ---- Ranks, and the analysis of them ---- */
 
@@ -66,7 +86,10 @@ struct figures {
     int64_t communication;
     int64_t computation;
     int64_t overlap;
-    int64_t others;
+    int64_t others; /* the next three together */
+    int64_t copies;
+    int64_t host_wait;
+    int64_t idle;
     int64_t host_calls;
     int64_t device_calls;
 };
@@ -77,8 +100,14 @@ struct step {
     struct interval extent; /* the marker, stretched over the step's work */
     int recording;          /* which of the rank's files it is from, counted from 0 */
     int longest_so_far;     /* of the steps up to this one, that whose marker ends last */
+    bool follows_break;     /* the step before it was left out */
     struct figures figures;
 };
+
+/* A trace with no markers has one step, which holds everything. */
+static inline bool is_marked(const struct step *step) {
+    return step->marker.end != INT64_MAX;
+}
 
 enum role {
     ROLE_COMPUTATION,
@@ -98,6 +127,7 @@ struct span {
     const char *name;
     enum role role;
     int step;
+    int64_t launch; /* set by rank_add_span */
 };
 
 NAMED_ARRAY(spans, struct span);
@@ -118,10 +148,22 @@ struct traits {
 struct collective {
     struct interval time; /* from when it left its queue */
     struct traits traits;
-    int step;
-    int64_t wait;   /* for the last rank, from the start; or UNKNOWN */
-    int64_t launch; /* when the host called it; or NO_LAUNCH */
+    int step; /* one outside every step is kept only if it has a sequence number */
+    bool is_on_device;
+    bool is_awaited; /* the rank could not go on without it */
+    int64_t wait;    /* for the last rank, from the start; or UNKNOWN */
+    int64_t launch;  /* when the host called it; or NO_LAUNCH */
+    int64_t queued;  /* from when the rank was ready for it, to its start */
+    int64_t blocked; /* how long the rank stood still for it... */
+    int64_t overrun; /* ...and how long before its end the rank went on */
+    int64_t own;     /* the rank's own time in the period, until it was ready */
+    int64_t exposed;
 };
+
+/* When the rank was ready for it. */
+static inline int64_t issue_of(const struct collective *collective) {
+    return add_times(collective->time.start, -collective->queued);
+}
 
 NAMED_ARRAY(collectives, struct collective);
 
@@ -135,6 +177,69 @@ struct group {
     int place; /* this rank's own number in it, or UNKNOWN */
     struct rank_numbers
         members; /* ranks of the job, as far as known; borrowed if it has no capacity */
+};
+
+enum activity_kind {
+    ACTIVITY_WORK,       /* an operator, a kernel or a copy */
+    ACTIVITY_ANNOTATION, /* a gap inside the annotation of this name */
+    ACTIVITY_GAP         /* a gap before the work of this name; with "", before the period's end */
+};
+
+/* What a rank spent its own time on. */
+struct activity {
+    const char *name;
+    uint32_t hash; /* of the name */
+    enum activity_kind kind;
+    int64_t time;
+};
+
+enum {
+    SETUP = -1
+};
+
+/*
+ * The unit in which ranks are compared: a step with the time since the step before it, or a part of
+ * a trace that marks no steps. The collectives before a recording's first step have one too.
+ */
+struct period {
+    struct interval time;
+    int64_t step_start;
+    int step;
+    int part;           /* counted from 0, or SETUP */
+    int parts;          /* of its step */
+    bool follows_break; /* nothing is known of the time before it */
+    int64_t own;        /* the time for which no collective blocked the rank */
+    int64_t own_before_step;
+    int64_t communication;
+    ARRAY(struct activity) activities; /* the longest, and the longest first */
+    int64_t activity_limit;            /* any that was left out took at most this */
+
+    /* From the comparison with other ranks. */
+    int64_t held_up;    /* how long some rank waited for this one */
+    int64_t late_start; /* after its peers', if it follows a break */
+    int64_t excess;     /* the time that it lost against its peers, and so cost them */
+    int64_t usual_own;  /* these two are medians of the ranks */
+    int64_t usual_communication;
+    int column;   /* the same period on all ranks that work together; or UNKNOWN */
+    bool is_late; /* the rank is a straggler, and lost time here */
+    bool is_late_once;
+};
+
+/* One end of a message on the network. */
+struct packet {
+    uint64_t id; /* the same at both ends */
+    uint64_t comm;
+    struct interval time; /* from when it was ready to go, or its receiver was ready for it */
+    int64_t bytes;
+    int peer;            /* a rank of the communicator */
+    uint8_t sample_bits; /* it is in each sample that keeps one in 2 to this power, or more */
+    bool is_send;
+};
+
+/* A sample of a rank's messages, which keeps one in 2 to the power of `bits`. */
+struct packets {
+    ARRAY(struct packet) sample;
+    int bits;
 };
 
 /* One of the proxy's states, such as SendWait. */
@@ -183,6 +288,8 @@ struct rank {
     bool has_waits;           /* the trace tells when the program was blocked in a call */
     struct intervals blocked; /* those times, in any order */
     int64_t outside_steps;    /* spans that are in none */
+    ARRAY(struct period) periods;
+    struct packets packets;
     struct figures all;
 
     /* Over the collectives that were matched with other ranks'. */
@@ -193,12 +300,25 @@ struct rank {
     int64_t delay;
     int64_t caused_waiting; /* summed over the other ranks */
     ARRAY(struct wait) waits;
+    bool is_in_pipeline; /* it sends or receives */
+    bool is_straggler;
 };
 
 NAMED_ARRAY(ranks, struct rank);
 
 /* Or NULL. */
 struct group *rank_find_group(const struct rank *rank, uint64_t id);
+
+static inline int time_against_period(const void *left, const void *right) {
+    const int64_t time = *(const int64_t *)left;
+    const struct period *period = right;
+    return time < period->time.start ? -1 : time >= period->time.end;
+}
+
+/* The period that holds the time, or NULL. */
+static inline struct period *rank_find_period(const struct rank *rank, int64_t time) {
+    return ARRAY_SEARCH(&rank->periods, &time, time_against_period);
+}
 
 struct input {
     char *path;
@@ -219,8 +339,73 @@ struct bandwidth {
     int64_t calls;
     int64_t time;
     int64_t transfer_time; /* without the waits that are known */
-    double algorithm;      /* GB/s, or 0 if the trace cannot tell */
+    int64_t exposed;
+    double algorithm; /* GB/s, or 0 if the trace cannot tell */
     double bus;
+};
+
+struct exposure {
+    int kind;
+    int64_t calls;
+    int64_t time;
+    int64_t waiting;
+    int64_t exposed;
+};
+
+/* The collectives of one group, on all ranks. */
+struct group_figures {
+    uint64_t id;
+    const char *name; /* or NULL */
+    int size;         /* or UNKNOWN */
+    struct rank_numbers ranks;
+    struct exposure all;
+    ARRAY(struct exposure) kinds; /* the most exposed first */
+};
+
+/* What took longer on a rank than on its peers, in the mean of the steps in which it was late. */
+struct reason {
+    struct activity activity;
+    int64_t usual_time;
+};
+
+NAMED_ARRAY(reasons, struct reason);
+
+struct straggler {
+    const struct rank *rank;
+    int64_t excess; /* in the mean of the steps in which it was late */
+    struct reasons reasons;
+};
+
+/* A rank was late here, but not again and again. */
+struct late_arrival {
+    const struct rank *rank;
+    const struct period *period;
+    int64_t delay;
+    bool is_at_start;
+    struct reasons reasons;
+};
+
+struct slow_link {
+    const struct rank *from;
+    const struct rank *to;
+    double rate; /* GB/s */
+    double usual_rate;
+    int64_t delay;
+};
+
+enum scenario {
+    AS_RECORDED,
+    WITHOUT_STRAGGLERS, /* and without late arrivals */
+    WITHOUT_SLOW_LINKS,
+    FREE_COMMUNICATION,
+    SCENARIO_COUNT
+};
+
+/* What keeps the ranks from being compared in full. */
+struct doubts {
+    bool has_unknown_groups;
+    bool has_unmatched_transfers;
+    bool has_unmatched_collectives; /* that blocked the ranks for a notable time */
 };
 
 NAMED_ARRAY(hangs, struct hang); /* see hangs/job.h */
@@ -231,9 +416,23 @@ struct analysis {
     struct ranks ranks;
     int job_size; /* UNKNOWN, or at least the count of the ranks */
     ARRAY(struct bandwidth) bandwidths;
-    ARRAY(const struct rank *) stragglers; /* the worst first */
+    ARRAY(struct group_figures) groups; /* these four have the worst first */
+    ARRAY(struct straggler) stragglers;
+    ARRAY(struct late_arrival) late_arrivals;
+    ARRAY(struct slow_link) slow_links;
+    ARRAY(const char *) slow_hosts; /* on each, several ranks run and all are stragglers */
+    const struct rank *early_rank;  /* it waits for most of the others; or NULL */
+    bool has_compared_ranks;
+    bool has_compared_links;
+    struct doubts doubts;
+    const char *startup_step;           /* the label of a first step that is far longer; or NULL */
+    int64_t step_times[SCENARIO_COUNT]; /* the mean; or UNKNOWN */
     struct hangs hangs;
     struct messages findings;
     struct messages warnings;
     struct messages errors;
 };
+
+static inline bool lacks_ranks(const struct analysis *analysis) {
+    return analysis->job_size > (int)analysis->ranks.count;
+}

@@ -192,14 +192,14 @@ static void read_traces(struct input *input, const struct patterns *patterns,
     }
 }
 
-void input_read(struct input *input, const struct patterns *patterns, bool keeps_spans) {
+void input_read(struct input *input, const struct request *request) {
     struct scanner scanner;
     scanner_open(&scanner, input->path);
     const enum token token = scan_outermost(&scanner);
     if (is_dump(&scanner, token)) {
         dump_read(input, &scanner, token);
     } else {
-        read_traces(input, patterns, &scanner, token);
+        read_traces(input, &request->patterns, &scanner, token);
     }
     if (scanner.source->is_gzip_cut) {
         const bool was_read = input->traces.count > 0 || input->dump;
@@ -208,8 +208,8 @@ void input_read(struct input *input, const struct patterns *patterns, bool keeps
     }
     scanner_close(&scanner);
     FOR_EACH(rank, &input->ranks) {
-        rank_add_figures(rank);
-        if (!keeps_spans) {
+        rank_add_figures(rank, &request->steps);
+        if (!request->keeps_spans) {
             ARRAY_FREE(&rank->spans);
         }
     }

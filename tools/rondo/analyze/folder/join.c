@@ -44,7 +44,7 @@ static void append(struct rank *rank, struct rank *later, int recording, bool ha
                                     add_times(later->trace->span_shift, -rank->trace->span_shift));
     const int first_step = (int)rank->steps.count;
     FOR_EACH(step, &later->steps) {
-        step->marker = moved(step->marker, shift);
+        step->marker = is_marked(step) ? moved(step->marker, shift) : step->marker;
         step->extent = moved(step->extent, shift);
         step->recording = recording;
         step->longest_so_far += first_step;
@@ -64,9 +64,16 @@ static void append(struct rank *rank, struct rank *later, int recording, bool ha
         collective->traits.series += has_restarted ? (uint32_t)recording << 20 : 0;
         ARRAY_ADD(&rank->collectives, *collective);
     }
+    FOR_EACH(period, &later->periods) {
+        period->time = moved(period->time, shift);
+        period->step_start = add_times(period->step_start, shift);
+        period->step += first_step;
+        rank_append_period(rank, period);
+    }
     FOR_EACH(group, &later->groups) {
         ARRAY_ADD(&rank->groups, *group);
     }
+    later->periods.count = 0;
     later->groups.count = 0;
     rank_sort_groups(rank);
     append_phases(rank, later);

@@ -34,6 +34,9 @@ struct rondo {
     struct markers backward_passes;
     struct intervals blocked;
     struct spans phases;
+    struct packet message; /* the latest, whose phases follow it */
+    int64_t message_number;
+    struct packets packets;
     int64_t pid;
     bool has_pid;
     bool has_several_pids;
@@ -125,6 +128,34 @@ static void take_device_range(struct rondo *rondo, struct reading *reading,
     ARRAY_ADD(&rondo->device_ranges, range);
 }
 
+static void take_message(struct rondo *rondo, const struct event *event) {
+    const struct record *record = event->record;
+    const uint64_t comm = hash_text(record_text(record, OWN_COMM));
+    const int64_t numbers[] = {record_count(record, OWN_CHANNEL), record_count(record, OWN_STEP)};
+    const uint64_t link = comm ^ hash_text(record_text(record, OWN_LINK));
+    rondo->message_number = numbers[1];
+    rondo->message = (struct packet){.id = hash_bytes(link, numbers, sizeof numbers),
+                                     .comm = comm,
+                                     .time = event->time,
+                                     .bytes = record_count(record, FIELD_BYTES),
+                                     .peer = as_rank(record_count(record, OWN_PEER)),
+                                     .is_send = starts_with(event->name, "Send")};
+}
+
+/* Only one phase of a message is time on the network. */
+static void take_phase(struct rondo *rondo, struct reading *reading, const struct event *event) {
+    struct packet *message = &rondo->message;
+    ARRAY_ADD(&rondo->phases, span_of(reading, event));
+    if (message->bytes > 0 &&
+        strcmp(event->name, message->is_send ? "SendWait" : "RecvWait") == 0 &&
+        record_count(event->record, OWN_STEP) == rondo->message_number &&
+        record_count(event->record, OWN_PEER) == message->peer) {
+        message->time = event->time;
+        packets_add(&rondo->packets, *message, rondo->message_number);
+        message->bytes = 0;
+    }
+}
+
 static bool take(void *state, struct reading *reading, const struct event *event) {
     struct rondo *rondo = state;
     if (event->ph != 'X') {
@@ -146,8 +177,10 @@ static bool take(void *state, struct reading *reading, const struct event *event
         take_device_range(rondo, reading, event);
     } else if (!is_cat(event, "NET") && !is_cat(event, "proxy")) {
         return is_cat(event, "enqueue") || is_cat(event, "load");
-    } else if (!is_network_transfer(event->name)) {
-        ARRAY_ADD(&rondo->phases, span_of(reading, event));
+    } else if (is_network_transfer(event->name)) {
+        take_message(rondo, event);
+    } else {
+        take_phase(rondo, reading, event);
     }
     const int64_t pid = record_count(event->record, FIELD_PID);
     rondo->has_several_pids |= rondo->has_pid && pid != rondo->pid;
@@ -306,6 +339,8 @@ static void finish(void *state, struct reading *reading) {
     rank->has_waits = true;
     rank->blocked = rondo->blocked;
     rondo->blocked = (struct intervals){0};
+    rank->packets = rondo->packets;
+    rondo->packets = (struct packets){0};
     if (rondo->has_several_pids) {
         add_message(&reading->trace->warnings,
                     "it holds events of several ranks, which count as one");
@@ -343,6 +378,7 @@ static void release(void *state) {
     ARRAY_FREE(&rondo->device_ranges);
     ARRAY_FREE(&rondo->blocked);
     ARRAY_FREE(&rondo->phases);
+    ARRAY_FREE(&rondo->packets.sample);
 }
 
 const struct format rondo_format = {.name = "rondo",

@@ -57,6 +57,8 @@ enum scope {
     X(OWN_SEQUENCE, SCOPE_ARGS, "seq")                                                             \
     X(OWN_KEY, SCOPE_ARGS, "key")                                                                  \
     X(OWN_PEER, SCOPE_ARGS, "peer")                                                                \
+    X(OWN_LINK, SCOPE_ARGS, "link")                                                                \
+    X(OWN_CHANNEL, SCOPE_ARGS, "channel")                                                          \
     X(OWN_SUBMITTED, SCOPE_ARGS, "submitted")                                                      \
     X(OWN_ARRIVED, SCOPE_ARGS, "arrived")                                                          \
     X(OWN_UNFINISHED, SCOPE_ARGS, "unfinished")                                                    \

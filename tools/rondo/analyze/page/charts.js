@@ -1,4 +1,4 @@
-// Everything but the timeline.
+// Where the time went.
 
 const PARTS = [
   {
@@ -12,11 +12,12 @@ const PARTS = [
     colour: "var(--communication)",
     of: (step) => step.communication_ns - step.overlap_ns,
   },
-  { label: "others", colour: "var(--others)", of: (step) => step.others_ns },
+  { label: "copies", colour: "var(--copies)", of: (step) => step.copies_ns },
+  { label: "waiting for the host", colour: "var(--host)", of: (step) => step.host_wait_ns },
+  { label: "idle", colour: "var(--others)", of: (step) => step.idle_ns },
 ];
 const SERIES_COLOURS = ["#3b7dd8", "#f0a030", "#2fa88c", "#d1453b", "#8e63ce", "#8a6d4b"];
 const MOST_BARS = 128;
-const LEFT = 62;
 
 function showHeader() {
   const formats = [...new Set(report.ranks.map((rank) => rank.format))].join(", ");
@@ -71,7 +72,7 @@ function stepChart(groups, width) {
     bars.forEach((bar, position) => {
       const x = middle + (position - bars.length / 2) * pitch;
       chart.append(stackedBar(bar, x + 0.06 * pitch, 0.88 * pitch, y));
-      if (pitch > 18) {
+      if (position % labelEvery(pitch, 22) === 0 && groupWidth > 22 * Math.min(bars.length, 4)) {
         caption(x + pitch / 2, 1, pitch > 48 ? `rank ${bar.rank}` : `${bar.rank}`);
       }
     });
@@ -176,25 +177,39 @@ function showBandwidth(section) {
 
 function showTables() {
   const known = (value, textOf) => (value === null ? "–" : textOf(value));
+  const mostExposedFirst = (a, b) => b.exposed_ns - a.exposed_ns;
   showTable(byId("ranks"), report.ranks, [
     ["rank", ({ rank }) => rank],
     ["steps", ({ all }) => timeText(all.step_ns)],
     ["communication", ({ all }) => timeText(all.communication_ns)],
     ["computation", ({ all }) => timeText(all.computation_ns)],
     ["overlap", ({ all }) => timeText(all.overlap_ns)],
-    ["others", ({ all }) => timeText(all.others_ns)],
+    ["copies", ({ all }) => timeText(all.copies_ns)],
+    ["host wait", ({ all }) => timeText(all.host_wait_ns)],
+    ["idle", ({ all }) => timeText(all.idle_ns)],
     ["transferring", (rank) => (rank.matched_calls ? timeText(rank.transfer_ns) : "–")],
     ["waiting", (rank) => (rank.matched_calls ? timeText(rank.wait_ns) : "–")],
     ["delay", (rank) => (rank.matched_calls ? timeText(rank.delay_ns) : "–")],
-    ["source", ({ source }) => source, "text"],
+    ["source", ({ source }) => source.split("/").at(-1), "text"],
   ]);
-  showTable(byId("collectives"), report.collectives, [
+  const exposures = report.groups.flatMap((group) => group.kinds.map((row) => ({ group, ...row })));
+  showTable(byId("groups"), exposures.sort(mostExposedFirst), [
+    ["group", ({ group }) => shorten(group.name ?? "unnamed", 60), "text"],
+    ["ranks", ({ group }) => listText(group.ranks), "text"],
+    ["kind", (row) => row.kind, "text"],
+    ["calls", (row) => row.calls],
+    ["time", (row) => timeText(row.time_ns)],
+    ["waiting", (row) => timeText(row.wait_ns)],
+    ["exposed", (row) => timeText(row.exposed_ns)],
+  ]);
+  showTable(byId("collectives"), [...report.collectives].sort(mostExposedFirst), [
     ["kind", (row) => row.kind, "text"],
     ["size", (row) => known(row.bytes, sizeText)],
     ["ranks", (row) => known(row.group_size, String)],
     ["calls", (row) => row.calls],
     ["time", (row) => timeText(row.time_ns)],
     ["transferring", (row) => timeText(row.transfer_ns)],
+    ["exposed", (row) => timeText(row.exposed_ns)],
     ["algorithm GB/s", (row) => known(row.algbw_gb_per_s, threeDigits)],
     ["bus GB/s", (row) => known(row.busbw_gb_per_s, threeDigits)],
   ]);

@@ -1,5 +1,6 @@
 // What the charts share. Strings enter the page only as text nodes, never as markup.
 
+const LEFT = 62; // the room for the labels of a chart
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("report-data").textContent);
 
@@ -25,6 +26,22 @@ const shorten = (text, length) => (text.length > length ? `${text.slice(0, lengt
 const plural = (count, word) => `${count} ${word}${count === 1 ? "" : "s"}`;
 const note = (text) => html("p", { class: "note" }, text);
 const threeDigits = (value) => String(Number(value.toPrecision(3)));
+
+// Labels of this width fit on every so many items, which is a power of two.
+const labelEvery = (pitch, width) => 2 ** Math.max(0, Math.ceil(Math.log2(width / pitch)));
+
+// As "0, 1, 4–7", cut short if it is long.
+function listText(items) {
+  const runs = [];
+  for (const item of items) {
+    if (runs.length > 0 && Number(item) === Number(runs.at(-1).at(-1)) + 1) {
+      runs.at(-1)[1] = item;
+    } else {
+      runs.push([item]);
+    }
+  }
+  return shorten(runs.map((run) => run.join("–")).join(", "), 60);
+}
 
 function inUnits(value, units, ratio) {
   let unit = 0;
@@ -68,7 +85,9 @@ function legend(entries) {
 }
 
 // Calls show with a page of the items. Where there are several, adds a menu of them to `controls`.
-function paginate(controls, items, perPage, noun, labelOf, show) {
+// It starts with the page that holds the item at `shown`.
+function paginate(controls, items, perPage, noun, labelOf, show, shown = 0) {
+  const first = shown - (shown % perPage);
   const page = (start) => items.slice(start, start + perPage);
   if (items.length > perPage) {
     const menu = html("select", { "aria-label": noun });
@@ -76,10 +95,11 @@ function paginate(controls, items, perPage, noun, labelOf, show) {
       const ends = [0, -1].map((index) => shorten(`${labelOf(page(start).at(index))}`, 20));
       menu.append(html("option", { value: start }, `${noun} ${[...new Set(ends)].join(" to ")}`));
     }
+    menu.value = first;
     menu.addEventListener("change", () => show(page(Number(menu.value))));
     controls.append(menu);
   }
-  show(page(0));
+  show(page(first));
 }
 
 // A column is [heading, function of a row, optional class].
@@ -91,7 +111,7 @@ function showTable(section, rows, columns) {
     return html("tr", {}, ...cells);
   };
   const numbered = rows.map((row, index) => ({ row, number: index + 1 }));
-  paginate(controls, numbered, 50, "rows", ({ number }) => number, (page) => {
+  paginate(controls, numbered, 16, "rows", ({ number }) => number, (page) => {
     const lines = page.map(({ row }) => line("td", (column) => column[1](row)));
     table.replaceChildren(line("th", (column) => column[0]), ...lines);
   });

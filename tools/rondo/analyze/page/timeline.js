@@ -38,10 +38,12 @@ class Timeline {
     const help = note("Scroll to zoom, and drag to move; or use the arrow keys.");
     section.append(controls, this.canvas, help);
     const ranks = data.ranks.map((own, index) => ({ rank: report.ranks[index].rank, tracks: own }));
-    paginate(controls, ranks, 16, "ranks", ({ rank }) => rank, (page) => {
+    const worst = ranks.findIndex(({ rank }) => rank === report.stragglers[0]?.rank);
+    const show = (page) => {
       this.ranks = page;
       this.view(this.from, this.length);
-    });
+    };
+    paginate(controls, ranks, 16, "ranks", ({ rank }) => rank, show, Math.max(worst, 0));
     this.listen();
   }
 

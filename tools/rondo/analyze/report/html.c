@@ -79,7 +79,7 @@ static void write_rank(FILE *file, const struct rank *rank, struct names *names,
         }
     }
     FOR_EACH(collective, &rank->collectives) {
-        if (collective->wait > 0) {
+        if (collective->wait > 0 && collective->step != NO_STEP) {
             const int64_t start = collective->time.start;
             ARRAY_ADD(&tracks[3],
                       (struct bar){{start, start + collective->wait},
@@ -123,6 +123,7 @@ EMBED(page_markup, "page.html");
 EMBED(page_style, "page.css");
 EMBED(page_common, "common.js");
 EMBED(page_charts, "charts.js");
+EMBED(page_causes, "causes.js");
 EMBED(page_timeline, "timeline.js");
 
 void write_html(FILE *file, struct analysis *analysis) {
@@ -131,6 +132,6 @@ void write_html(FILE *file, struct analysis *analysis) {
     write_json(file, analysis);
     fputs("</script>\n<script type=\"application/json\" id=\"timeline-data\">\n", file);
     write_timeline(file, analysis);
-    fprintf(file, "</script>\n<script>\n\"use strict\";\n%s%s%s</script>\n</body>\n</html>\n",
-            page_common, page_charts, page_timeline);
+    fprintf(file, "</script>\n<script>\n\"use strict\";\n%s%s%s%s</script>\n</body>\n</html>\n",
+            page_common, page_charts, page_causes, page_timeline);
 }

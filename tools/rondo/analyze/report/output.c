@@ -38,7 +38,7 @@ static bool holds_trace(const char *path) {
         return false;
     }
     struct input input = {.path = allocated(strdup(path))};
-    input_read(&input, &(struct patterns){0}, false);
+    input_read(&input, &(struct request){0});
     /* With an error, it may be a damaged one. */
     const bool is_trace = input.traces.count > 0 || input.errors.count > 0;
     input_free(&input);

@@ -1,7 +1,7 @@
 /* The forms in which an analysis is written. */
 #pragma once
 
-#include "rondo/analyze/analysis.h"
+#include "rondo/analyze/comparison.h"
 
 #include <stdio.h>
 
@@ -13,13 +13,28 @@
     X(overlap, "overlap_ns")                                                                       \
     X(others, "others_ns")                                                                         \
     X(host_calls, "cpu_communication_calls")                                                       \
-    X(device_calls, "gpu_communication_calls")
+    X(device_calls, "gpu_communication_calls")                                                     \
+    X(copies, "copies_ns")                                                                         \
+    X(host_wait, "host_wait_ns")                                                                   \
+    X(idle, "idle_ns")
 
 typedef void report_writer(FILE *file, struct analysis *analysis);
 
+/* With more ranks than this, the table is a summary unless the user asks for all of it. */
+enum {
+    MOST_RANKS_IN_FULL = 8
+};
+
 void write_table(FILE *file, struct analysis *analysis);
+void write_summary(FILE *file, struct analysis *analysis);
 void write_csv(FILE *file, struct analysis *analysis);
 void write_json(FILE *file, struct analysis *analysis);
+
+typedef void comparison_writer(FILE *file, const struct comparison *comparison);
+
+void write_comparison_table(FILE *file, const struct comparison *comparison);
+void write_comparison_csv(FILE *file, const struct comparison *comparison);
+void write_comparison_json(FILE *file, const struct comparison *comparison);
 
 /* Needs the ranks' spans. */
 void write_html(FILE *file, struct analysis *analysis);

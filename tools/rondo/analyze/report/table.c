@@ -1,12 +1,14 @@
 /* The tables for people, and the CSV for spreadsheets. */
 #include "rondo/analyze/formats/format.h"
 #include "rondo/analyze/report/report.h"
-#include "util/text.h"
+#include "rondo/analyze/words.h"
+#include "util/util.h"
 
 #include <inttypes.h>
 
 enum {
-    MOST_BANDWIDTH_ROWS = 20
+    MOST_ROWS = 20,
+    MOST_ROWS_IN_SUMMARY = 4
 };
 
 static double milliseconds(int64_t time) {
@@ -41,6 +43,9 @@ static void write_rank(FILE *file, const struct rank *rank) {
         write_figures(file, step->label, &step->figures);
     }
     write_figures(file, "all", &rank->all);
+    fprintf(file, "  Of others: copies %.3f, waiting for the host %.3f, idle %.3f\n",
+            milliseconds(rank->all.copies), milliseconds(rank->all.host_wait),
+            milliseconds(rank->all.idle));
     if (rank->phases.count > 0) {
         fprintf(file, "\n  %-16s %9s %12s %12s\n", "proxy phase", "spans", "busy", "added up");
     }
@@ -61,12 +66,19 @@ static void write_number(FILE *file, int width, int decimals, double value) {
     }
 }
 
+static void write_rest(FILE *file, size_t count) {
+    fprintf(file, "  and %zu more, which --format json lists\n", count);
+}
+
 static int longest_first(const void *left, const void *right) {
     ORDER_BY(((const struct bandwidth *)right)->time, ((const struct bandwidth *)left)->time);
     return 0;
 }
 
-static void write_bandwidths(FILE *file, const struct analysis *analysis) {
+static void write_bandwidths(FILE *file, const struct analysis *analysis, size_t most) {
+    if (analysis->bandwidths.count == 0) {
+        return;
+    }
     ARRAY(struct bandwidth) rows = {0};
     FOR_EACH(row, &analysis->bandwidths) {
         ARRAY_ADD(&rows, *row);
@@ -76,9 +88,8 @@ static void write_bandwidths(FILE *file, const struct analysis *analysis) {
     fprintf(file, "  %-14s %9s %5s %9s %11s %12s %9s %9s\n", "kind", "size", "ranks", "calls",
             "time", "transferring", "algbw", "busbw");
     FOR_EACH(row, &rows) {
-        if (row - rows.items == MOST_BANDWIDTH_ROWS) {
-            fprintf(file, "  and %zu more, which --format json lists\n",
-                    rows.count - MOST_BANDWIDTH_ROWS);
+        if ((size_t)(row - rows.items) == most) {
+            write_rest(file, rows.count - most);
             break;
         }
         fprintf(file, "  %-14s %9s", kind_name(row->kind), size_in_words(row->bytes).text);
@@ -112,21 +123,188 @@ static void write_waits(FILE *file, const struct analysis *analysis) {
     fputs(has_rows ? "\n" : "", file);
 }
 
-void write_table(FILE *file, struct analysis *analysis) {
-    FOR_EACH(rank, &analysis->ranks) {
-        write_rank(file, rank);
+struct exposure_row {
+    const struct group_figures *group;
+    const struct exposure *exposure;
+};
+
+static int most_exposed_first(const void *left, const void *right) {
+    const struct exposure_row *a = left;
+    const struct exposure_row *b = right;
+    ORDER_BY(b->exposure->exposed, a->exposure->exposed);
+    ORDER_BY(a->group, b->group);
+    ORDER_BY(a->exposure->kind, b->exposure->kind);
+    return 0;
+}
+
+static void write_exposure(FILE *file, const struct analysis *analysis, size_t most) {
+    ARRAY(struct exposure_row) rows = {0};
+    FOR_EACH(group, &analysis->groups) {
+        FOR_EACH(exposure, &group->kinds) {
+            ARRAY_ADD(&rows, (struct exposure_row){group, exposure});
+        }
     }
-    if (analysis->bandwidths.count > 0) {
-        write_bandwidths(file, analysis);
+    if (rows.count == 0) {
+        return;
     }
-    write_waits(file, analysis);
+    ARRAY_SORT(&rows, most_exposed_first);
+    fputs("Exposed time, summed over the ranks (times in ms)\n", file);
+    fprintf(file, "  %-14s %9s %11s %11s %11s  %s\n", "kind", "calls", "time", "waiting", "exposed",
+            "group");
+    for (size_t i = 0; i < min_size(rows.count, most); i++) {
+        const struct exposure *row = rows.items[i].exposure;
+        fprintf(file, "  %-14s %9" PRId64 " %11.3f %11.3f %11.3f  ", kind_name(row->kind),
+                row->calls, milliseconds(row->time), milliseconds(row->waiting),
+                milliseconds(row->exposed));
+        struct text group = {0};
+        text_add_group(&group, rows.items[i].group);
+        print_for_terminal(file, group.string);
+        fputc('\n', file);
+    }
+    if (rows.count > most) {
+        write_rest(file, rows.count - most);
+    }
+    fputc('\n', file);
+    ARRAY_FREE(&rows);
+}
+
+static void write_reasons(FILE *file, const struct analysis *analysis) {
+    bool has_rows = false;
+    FOR_EACH(straggler, &analysis->stragglers) {
+        FOR_EACH(reason, &straggler->reasons) {
+            if (!has_rows) {
+                fputs("What took longer on the stragglers (ms in a step in which they were late)\n",
+                      file);
+                fprintf(file, "  %-6s %11s %11s\n", "rank", "there", "on peers");
+            }
+            has_rows = true;
+            fprintf(file, "  %-6d %11.3f %11.3f  ", straggler->rank->number,
+                    milliseconds(reason->activity.time), milliseconds(reason->usual_time));
+            struct text name = {0};
+            text_add_activity(&name, &reason->activity);
+            print_for_terminal(file, name.string);
+            fputc('\n', file);
+        }
+    }
+    fputs(has_rows ? "\n" : "", file);
+}
+
+static void write_findings(FILE *file, const struct messages *findings) {
     fputs("Findings\n", file);
-    FOR_EACH(finding, &analysis->findings) {
+    FOR_EACH(finding, findings) {
         fputs("  - ", file);
         print_for_terminal(file, *finding);
         fputc('\n', file);
     }
 }
+
+void write_table(FILE *file, struct analysis *analysis) {
+    FOR_EACH(rank, &analysis->ranks) {
+        write_rank(file, rank);
+    }
+    write_bandwidths(file, analysis, MOST_ROWS);
+    write_exposure(file, analysis, MOST_ROWS);
+    write_waits(file, analysis);
+    write_reasons(file, analysis);
+    write_findings(file, &analysis->findings);
+}
+
+/* ---- The summary, whose length does not depend on the job's size ---- */
+
+/* Columns: the title of a row, and its value for a rank. */
+#define FOR_EACH_SUMMARY_ROW(X)                                                                    \
+    X("length", rank->all.step)                                                                    \
+    X("computation", rank->all.computation)                                                        \
+    X("communication", rank->all.communication)                                                    \
+    X("  exposed", rank->all.communication - rank->all.overlap)                                    \
+    X("  waiting for ranks", rank->waiting)                                                        \
+    X("copies", rank->all.copies)                                                                  \
+    X("waiting for the host", rank->all.host_wait)                                                 \
+    X("idle", rank->all.idle)
+
+struct rank_value {
+    int64_t value;
+    int rank;
+};
+
+NAMED_ARRAY(rank_values, struct rank_value);
+
+static int by_value(const void *left, const void *right) {
+    const struct rank_value *a = left;
+    const struct rank_value *b = right;
+    ORDER_BY(a->value, b->value);
+    ORDER_BY(a->rank, b->rank);
+    return 0;
+}
+
+static void add_value(struct rank_values *values, const struct rank *rank, int64_t total) {
+    if (rank->steps.count > 0) {
+        ARRAY_ADD(values, (struct rank_value){total / (int64_t)rank->steps.count, rank->number});
+    }
+}
+
+/* Empties the list. */
+static void write_spread(FILE *file, const char *title, struct rank_values *values) {
+    if (values->count == 0) {
+        return;
+    }
+    ARRAY_SORT(values, by_value);
+    const struct rank_value *least = values->items;
+    const struct rank_value *most = &values->items[values->count - 1];
+    fprintf(file, "  %-20s %11.3f", title,
+            milliseconds(values->items[(values->count - 1) / 2].value));
+    if (least->value < most->value) {
+        fprintf(file, " %11.3f %7d %11.3f %7d", milliseconds(least->value), least->rank,
+                milliseconds(most->value), most->rank);
+    }
+    fputc('\n', file);
+    values->count = 0;
+}
+
+void write_summary(FILE *file, struct analysis *analysis) {
+    fprintf(file,
+            "A mean step on each of %zu ranks (times in ms; --full lists every rank and step)\n",
+            analysis->ranks.count);
+    fprintf(file, "  %-20s %11s %11s %7s %11s %7s\n", "", "median", "least", "on rank", "most",
+            "on rank");
+    struct rank_values values = {0};
+#define WRITE_ROW(title, total)                                                                    \
+    FOR_EACH(rank, &analysis->ranks) {                                                             \
+        add_value(&values, rank, total);                                                           \
+    }                                                                                              \
+    write_spread(file, title, &values);
+    FOR_EACH_SUMMARY_ROW(WRITE_ROW)
+    ARRAY_FREE(&values);
+    fputc('\n', file);
+    write_bandwidths(file, analysis, MOST_ROWS_IN_SUMMARY);
+    write_exposure(file, analysis, MOST_ROWS_IN_SUMMARY);
+    write_findings(file, &analysis->findings);
+}
+
+/* ---- Two recordings ---- */
+
+void write_comparison_table(FILE *file, const struct comparison *comparison) {
+    fputs("A mean step (times in ms; * marks a change by more than the steps vary)\n", file);
+    fprintf(file, "  %11s %11s %11s %10s\n", "before", "after", "change", "margin");
+    FOR_EACH(change, &comparison->changes) {
+        fprintf(file, "  %11.3f %11.3f %+11.3f", milliseconds(change->before),
+                milliseconds(change->after), milliseconds(change->after - change->before));
+        if (change->margin == UNKNOWN) {
+            fprintf(file, " %10s", "-");
+        } else {
+            fprintf(file, " %10.3f", milliseconds(change->margin));
+        }
+        fputs(is_significant(change) ? " *  " : "    ", file);
+        struct text name = {0};
+        text_add_change(&name, change);
+        print_for_terminal(file, name.string);
+        fputc('\n', file);
+    }
+    fputc('\n', file);
+    write_findings(file, &comparison->findings);
+}
+
+/* ---- CSV ---- */
 
 /* A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first. */
 static void write_csv_text(FILE *file, const char *text) {
@@ -163,5 +341,18 @@ void write_csv(FILE *file, struct analysis *analysis) {
             write_csv_row(file, rank, step->label, &step->figures);
         }
         write_csv_row(file, rank, "all", &rank->all);
+    }
+}
+
+void write_comparison_csv(FILE *file, const struct comparison *comparison) {
+    fputs("kind,name,before_ns,after_ns,margin_ns\n", file);
+    FOR_EACH(change, &comparison->changes) {
+        fprintf(file, "%s,", change_kind_name(change));
+        write_csv_text(file, change->name);
+        fprintf(file, ",%" PRId64 ",%" PRId64 ",", change->before, change->after);
+        if (change->margin != UNKNOWN) {
+            fprintf(file, "%" PRId64, change->margin);
+        }
+        fputc('\n', file);
     }
 }

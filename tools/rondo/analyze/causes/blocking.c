@@ -1,0 +1,244 @@
+/*
+ * When a rank was ready for each collective, and when it stood still for one. Few traces record the
+ * second, so it is mostly inferred: a collective blocks a rank that does nothing else until it
+ * ends.
+ */
+#include "rondo/analyze/causes/causes.h"
+
+enum {
+    /* Rondo records a long wait in slices, with no more than this fraction of one between them. */
+    SLICE_FRACTION = 50,
+    MOST_GAPS_SEARCHED = 32
+};
+
+/* A kernel that starts so soon after another was queued behind it. */
+#define BACK_TO_BACK (50 * INT64_C(1000))
+
+/* ---- When it was ready ---- */
+
+struct launched {
+    int64_t launch;
+    int64_t done; /* when all computation that was launched until then had ended */
+};
+
+NAMED_ARRAY(launch_order, struct launched);
+
+static int by_launch(const void *left, const void *right) {
+    ORDER_BY(((const struct launched *)left)->launch, ((const struct launched *)right)->launch);
+    return 0;
+}
+
+static struct launch_order order_computation(const struct rank *rank) {
+    struct launch_order order = {0};
+    FOR_EACH(span, &rank->spans) {
+        if (span->role == ROLE_COMPUTATION && span->launch != NO_LAUNCH) {
+            ARRAY_ADD(&order, (struct launched){span->launch, span->time.end});
+        }
+    }
+    ARRAY_SORT(&order, by_launch);
+    for (size_t i = 1; i < order.count; i++) {
+        order.items[i].done = max_time(order.items[i].done, order.items[i - 1].done);
+    }
+    return order;
+}
+
+/* A device is ready for a collective once it has run what was launched before it. */
+static int64_t ready_on_device(const struct launch_order *order,
+                               const struct collective *collective) {
+    size_t earlier = 0;
+    for (size_t limit = order->count; earlier < limit;) {
+        const size_t middle = earlier + (limit - earlier) / 2;
+        if (order->items[middle].launch < collective->launch) {
+            earlier = middle + 1;
+        } else {
+            limit = middle;
+        }
+    }
+    return earlier > 0 ? max_time(order->items[earlier - 1].done, collective->launch)
+                       : collective->time.start;
+}
+
+static int by_issue(const void *left, const void *right) {
+    const struct collective *a = left;
+    const struct collective *b = right;
+    ORDER_BY(issue_of(a), issue_of(b));
+    ORDER_BY(a->time.start, b->time.start);
+    ORDER_BY(a->time.end, b->time.end);
+    return 0;
+}
+
+void find_issues(struct rank *rank) {
+    struct launch_order order = {0};
+    bool has_order = false;
+    const struct collective *previous = NULL;
+    FOR_EACH(collective, &rank->collectives) {
+        const int64_t start = collective->time.start;
+        int64_t ready = collective->launch == NO_LAUNCH ? start : collective->launch;
+        if (collective->is_on_device) {
+            const bool was_queued = previous && previous->time.end <= start &&
+                                    start < add_times(previous->time.end, BACK_TO_BACK);
+            if (was_queued && !has_order) {
+                order = order_computation(rank);
+                has_order = true;
+            }
+            ready = was_queued ? ready_on_device(&order, collective) : start;
+        }
+        collective->queued = length_of((struct interval){ready, start});
+        previous = collective;
+    }
+    ARRAY_FREE(&order);
+    ARRAY_SORT(&rank->collectives, by_issue);
+}
+
+/* ---- When it blocked the rank ---- */
+
+/* The times in which the rank neither computed, nor issued a collective, nor changed its step. */
+static struct intervals find_gaps(const struct rank *rank, const struct intervals *computation) {
+    struct intervals active = {0};
+    FOR_EACH(interval, computation) {
+        ARRAY_ADD(&active, *interval);
+    }
+    FOR_EACH(collective, &rank->collectives) {
+        ARRAY_ADD(&active, (struct interval){issue_of(collective), issue_of(collective)});
+    }
+    FOR_EACH(period, &rank->periods) {
+        ARRAY_ADD(&active, (struct interval){period->step_start, period->step_start});
+        ARRAY_ADD(&active, (struct interval){period->time.end, period->time.end});
+    }
+    intervals_merge(&active);
+    for (size_t i = 0; i + 1 < active.count; i++) {
+        active.items[i] = (struct interval){active.items[i].end, active.items[i + 1].start};
+    }
+    active.count -= active.count > 0;
+    return active;
+}
+
+static void join_slices(struct intervals *waits) {
+    intervals_merge(waits);
+    size_t kept = 0;
+    int64_t reach = INT64_MIN;
+    FOR_EACH(slice, waits) {
+        const int64_t next_reach = add_times(slice->end, length_of(*slice) / SLICE_FRACTION);
+        if (slice->start <= reach) {
+            waits->items[kept - 1].end = slice->end;
+        } else {
+            waits->items[kept++] = *slice;
+        }
+        reach = next_reach;
+    }
+    waits->count = kept;
+}
+
+/*
+ * The gap that the collective's end closed, cut to its lifetime; or an empty interval. The thread
+ * that records the end may run after the one that it woke, so the gap may close a little earlier.
+ */
+static struct interval find_closed_gap(const struct intervals *gaps,
+                                       const struct collective *collective, int64_t *gap_end) {
+    const struct interval life = {issue_of(collective), collective->time.end};
+    struct interval best = {0, 0};
+    size_t i = intervals_search(gaps, life.end - 1);
+    i += i < gaps->count;
+    for (int searched = 0; i-- > 0 && searched < MOST_GAPS_SEARCHED; searched++) {
+        const struct interval part = intersection(gaps->items[i], life);
+        const int64_t overrun = length_of((struct interval){part.end, life.end});
+        if (overrun > length_of(life) / PROMPT_FRACTION) {
+            break;
+        }
+        if (length_of(part) > length_of(best) && overrun <= length_of(part) / PROMPT_FRACTION) {
+            best = part;
+            *gap_end = gaps->items[i].end;
+        }
+    }
+    return best;
+}
+
+static void set_blocked(struct collective *collective, struct interval time) {
+    collective->is_awaited = true;
+    collective->blocked = length_of(time);
+    collective->overrun = length_of((struct interval){time.end, collective->time.end});
+}
+
+/* Whether the rank stood still for a collective that ended in a gap. `next` may be NULL. */
+static bool seems_awaited(const struct rank *rank, const struct collective *collective,
+                          const struct collective *next, struct interval gap, int64_t gap_end) {
+    if (collective->is_on_device) {
+        return true;
+    }
+    const struct period *period = rank_find_period(rank, issue_of(collective));
+    const bool is_last = !next || !period || issue_of(next) >= period->time.end;
+    const bool is_in_step = period && period->parts == 1 && period->part != SETUP;
+    if (rank->has_waits && is_transfer(collective->traits.kind)) {
+        return false;
+    }
+    /* PyTorch waits for a batch of collectives on a future, which Rondo does not see. */
+    if (rank->has_waits && is_in_step) {
+        return is_last || next->is_awaited;
+    }
+    /* One that has others after it may have ended during work that the trace does not show. */
+    const bool is_prompt =
+        length_of((struct interval){gap.end, gap_end}) <= length_of(gap) / PROMPT_FRACTION;
+    return is_last || issue_of(next) >= gap.end || is_prompt ||
+           collective->traits.kind == KIND_RECV;
+}
+
+static struct interval blocked_time(const struct collective *collective) {
+    const int64_t end = collective->time.end - collective->overrun;
+    return (struct interval){end - collective->blocked, end};
+}
+
+static int by_end_of_blocking(const void *left, const void *right) {
+    const struct collective *a = *(struct collective *const *)left;
+    const struct collective *b = *(struct collective *const *)right;
+    ORDER_BY(blocked_time(a).end, blocked_time(b).end);
+    ORDER_BY(a, b);
+    return 0;
+}
+
+/* While a rank waits for several collectives, the time goes to the one that ends next. */
+static struct intervals share_blocked_time(struct rank *rank) {
+    ARRAY(struct collective *) awaited = {0};
+    FOR_EACH(collective, &rank->collectives) {
+        if (collective->blocked > 0) {
+            ARRAY_ADD(&awaited, collective);
+        }
+    }
+    ARRAY_SORT(&awaited, by_end_of_blocking);
+    struct intervals blocked = {0};
+    int64_t shared_until = INT64_MIN;
+    FOR_EACH(collective, &awaited) {
+        struct interval time = blocked_time(*collective);
+        time.start = max_time(time.start, shared_until);
+        shared_until = time.end;
+        (*collective)->blocked = length_of(time);
+        ARRAY_ADD(&blocked, time);
+    }
+    ARRAY_FREE(&awaited);
+    intervals_merge(&blocked);
+    return blocked;
+}
+
+struct intervals find_blocking(struct rank *rank, const struct intervals *computation) {
+    struct intervals gaps = find_gaps(rank, computation);
+    join_slices(&rank->blocked);
+    int64_t gap_end = 0;
+    FOR_EACH(collective, &rank->collectives) {
+        const struct interval wait = find_closed_gap(&rank->blocked, collective, &gap_end);
+        if (length_of(wait) > 0 && !collective->is_on_device) {
+            set_blocked(collective, wait);
+        }
+    }
+    const struct collective *end = rank->collectives.items + rank->collectives.count;
+    FOR_EACH(collective, &rank->collectives) {
+        const struct collective *next = collective + 1 < end ? collective + 1 : NULL;
+        const struct interval gap = find_closed_gap(&gaps, collective, &gap_end);
+        if (!collective->is_awaited && length_of(gap) > 0 &&
+            seems_awaited(rank, collective, next, gap, gap_end)) {
+            set_blocked(collective, gap);
+        }
+        /* A message that had come already blocked nothing, but it was needed all the same. */
+        collective->is_awaited |= collective->traits.kind == KIND_RECV;
+    }
+    ARRAY_FREE(&gaps);
+    return share_blocked_time(rank);
+}

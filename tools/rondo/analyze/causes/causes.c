@@ -1,0 +1,77 @@
+/* Runs the comparisons of ranks in order. */
+#include "rondo/analyze/causes/causes.h"
+
+enum {
+    STARTUP_MULTIPLE = 2 /* of the median step */
+};
+
+static int worst_straggler_first(const void *left, const void *right) {
+    const struct rank *a = ((const struct straggler *)left)->rank;
+    const struct rank *b = ((const struct straggler *)right)->rank;
+    ORDER_BY(b->delay, a->delay);
+    ORDER_BY(a, b);
+    return 0;
+}
+
+static int latest_arrival_first(const void *left, const void *right) {
+    const struct late_arrival *a = left;
+    const struct late_arrival *b = right;
+    ORDER_BY(b->delay, a->delay);
+    ORDER_BY(a->rank, b->rank);
+    ORDER_BY(a->period->time.start, b->period->time.start);
+    return 0;
+}
+
+static int costliest_link_first(const void *left, const void *right) {
+    const struct slow_link *a = left;
+    const struct slow_link *b = right;
+    ORDER_BY(b->delay, a->delay);
+    ORDER_BY(a->from, b->from);
+    ORDER_BY(a->to, b->to);
+    return 0;
+}
+
+static const char *find_startup_step(const struct ranks *ranks) {
+    const char *label = NULL;
+    struct times others = {0};
+    FOR_EACH(rank, ranks) {
+        others.count = 0;
+        for (size_t i = 1; i < rank->steps.count; i++) {
+            ARRAY_ADD(&others, rank->steps.items[i].figures.step);
+        }
+        if (others.count > 1 &&
+            rank->steps.items[0].figures.step / STARTUP_MULTIPLE > times_median(&others)) {
+            label = rank->steps.items[0].label;
+        }
+    }
+    ARRAY_FREE(&others);
+    return label;
+}
+
+bool is_steady_step(const struct analysis *analysis, const struct step *step) {
+    return !analysis->startup_step || strcmp(step->label, analysis->startup_step) != 0;
+}
+
+void compare_ranks(struct analysis *analysis) {
+    analysis->startup_step = find_startup_step(&analysis->ranks);
+    struct matches matches = {0};
+    matches_find(&matches, analysis);
+    infer_groups(&matches, analysis);
+    align_clocks(analysis, &matches);
+    find_waits(analysis, &matches);
+
+    struct columns columns = {0};
+    columns_find(&columns, analysis, &matches);
+    find_stragglers(analysis, &columns);
+    find_delays(analysis, &matches);
+    find_reasons(analysis, &columns);
+    find_slow_links(analysis);
+    predict_step_times(analysis, &matches, &columns);
+
+    ARRAY_SORT(&analysis->stragglers, worst_straggler_first);
+    ARRAY_SORT(&analysis->late_arrivals, latest_arrival_first);
+    ARRAY_SORT(&analysis->slow_links, costliest_link_first);
+    columns_free(&columns);
+    ARRAY_FREE(&matches.members);
+    ARRAY_FREE(&matches.matches);
+}

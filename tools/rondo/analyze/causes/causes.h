@@ -1,0 +1,101 @@
+/*
+ * Who holds a job up, why, and what it costs.
+ *
+ * A rank's time is either blocked by a collective or its own. Waiting spreads from rank to rank,
+ * but own time does not, so a straggler is a rank with more own time than its peers.
+ */
+#pragma once
+
+#include "rondo/analyze/analysis.h"
+
+/* ---- While a file's spans are at hand ---- */
+
+/* periods.c. The spans are in order, and `computation` is merged. It sorts the collectives by
+ * issue. */
+void rank_add_periods(struct rank *rank, const struct intervals *computation);
+
+/* blocking.c. The first sets each collective's `queued`, and sorts them by issue. */
+void find_issues(struct rank *rank);
+
+/* Says of each collective whether it blocked the rank, and returns all such time, merged. */
+struct intervals find_blocking(struct rank *rank, const struct intervals *computation);
+
+/* activities.c */
+void find_activities(struct rank *rank, const struct intervals *blocked);
+bool is_same_activity(const struct activity *a, const struct activity *b);
+
+/* ---- Across the ranks ---- */
+
+enum {
+    /* One thing follows another promptly if the delay is within this fraction of the wait. */
+    PROMPT_FRACTION = 8,
+    NOTABLE_FRACTION = 20 /* of the step time */
+};
+
+static inline bool is_transfer(int kind) {
+    return kind == KIND_SEND || kind == KIND_RECV || kind == KIND_SEND_RECV;
+}
+
+/* Whether no rank can finish before all have started. */
+static inline bool is_synchronising(int kind) {
+    return kind == KIND_OTHER || (kind < COLLECTIVE_COUNT && kind_table[kind].rooted == ROOTED_NOT);
+}
+
+static inline int64_t on_common_clock(const struct rank *rank, int64_t time) {
+    return add_times(time, add_times(rank->trace->span_shift, rank->trace->offset));
+}
+
+static inline int64_t step_length(const struct period *period) {
+    return length_of((struct interval){period->step_start, period->time.end});
+}
+
+/* groups.c. Splits the matches of unnamed groups that cannot have been one collective. */
+void infer_groups(struct matches *matches, struct analysis *analysis);
+
+/* waits.c. The first sets the members' leads, and the second needs the stragglers. */
+void find_waits(struct analysis *analysis, const struct matches *matches);
+void find_delays(struct analysis *analysis, const struct matches *matches);
+
+/* A rank's period. */
+struct cell {
+    struct rank *rank;
+    struct period *period;
+    int team;
+};
+
+/* The same period on two or more ranks that work together, from the least own time up. */
+struct column {
+    struct cell *items;
+    size_t count;
+};
+
+struct columns {
+    ARRAY(struct cell) cells;
+    ARRAY(struct column) columns;
+    int *teams; /* for each rank, a number that it shares with those that it works with */
+};
+
+/* columns.c. It sets what each period says of the other ranks. */
+void columns_find(struct columns *columns, struct analysis *analysis,
+                  const struct matches *matches);
+void columns_free(struct columns *columns);
+
+/* stragglers.c */
+void find_stragglers(struct analysis *analysis, const struct columns *columns);
+
+/* reasons.c */
+void find_reasons(struct analysis *analysis, const struct columns *columns);
+
+/* links.c. It leaves them in the order of their senders. */
+void find_slow_links(struct analysis *analysis);
+
+/*
+ * mending.c. How much shorter each stretch of the rank's own time would be, were it as fast as its
+ * peers. A stretch ends at the step's start, at each collective's issue, and at the period's end.
+ */
+void find_savings(struct times *savings, const struct rank *rank, const struct period *period,
+                  const struct column *column);
+
+/* replay.c */
+void predict_step_times(struct analysis *analysis, const struct matches *matches,
+                        const struct columns *columns);

@@ -1,0 +1,196 @@
+/* Sets each rank's periods beside those of the ranks that it works with, and finds the time lost.
+ */
+#include "rondo/analyze/causes/causes.h"
+
+/* ---- Teams: the ranks that collectives connect, as disjoint sets ---- */
+
+static int team_of(int *teams, int rank) {
+    while (teams[rank] != rank) {
+        teams[rank] = teams[teams[rank]];
+        rank = teams[rank];
+    }
+    return rank;
+}
+
+static void unite(int *teams, int one, int other) {
+    const int team = team_of(teams, one);
+    teams[team] = team_of(teams, other);
+}
+
+static bool has_transfers(const struct rank *rank, bool to_unknown_peers) {
+    FOR_EACH(collective, &rank->collectives) {
+        const struct traits *traits = &collective->traits;
+        if (is_transfer(traits->kind) && collective->step != NO_STEP && !traits->is_unmatched &&
+            (!to_unknown_peers || traits->peer == UNKNOWN)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A few sends, as for logging, make no pipeline. */
+static bool has_pipeline(const struct ranks *ranks) {
+    double steps = 0;
+    double in_transfers = 0;
+    FOR_EACH(rank, ranks) {
+        steps += (double)rank->all.step;
+        FOR_EACH(collective, &rank->collectives) {
+            in_transfers += is_transfer(collective->traits.kind) ? (double)collective->blocked : 0;
+        }
+    }
+    return in_transfers > steps / NOTABLE_FRACTION;
+}
+
+static int *find_teams(struct ranks *ranks, const struct matches *matches) {
+    int *teams = allocated(calloc(ranks->count, sizeof *teams));
+    for (size_t i = 0; i < ranks->count; i++) {
+        teams[i] = (int)i;
+    }
+    FOR_EACH(match, &matches->matches) {
+        FOR_EACH(member, match) {
+            unite(teams, (int)(match->items->rank - ranks->items),
+                  (int)(member->rank - ranks->items));
+        }
+    }
+    /* Ranks that send to peers unknown are taken to form one pipeline. */
+    const struct rank *previous = NULL;
+    FOR_EACH(rank, ranks) {
+        if (rank->is_in_pipeline && has_transfers(rank, true)) {
+            if (previous && previous->trace->format == rank->trace->format) {
+                unite(teams, (int)(previous - ranks->items), (int)(rank - ranks->items));
+            }
+            previous = rank;
+        }
+    }
+    for (size_t i = 0; i < ranks->count; i++) {
+        teams[i] = team_of(teams, (int)i);
+    }
+    return teams;
+}
+
+/* ---- Columns ---- */
+
+static int by_column(const void *left, const void *right) {
+    const struct cell *a = left;
+    const struct cell *b = right;
+    ORDER_BY(a->team, b->team);
+    ORDER_BY(a->period->part, b->period->part);
+    ORDER_BY(a->period->parts, b->period->parts);
+    return strcmp(a->rank->steps.items[a->period->step].label,
+                  b->rank->steps.items[b->period->step].label);
+}
+
+static int by_column_and_own_time(const void *left, const void *right) {
+    const struct cell *a = left;
+    const struct cell *b = right;
+    const int column = by_column(a, b);
+    ORDER_BY(column, 0);
+    ORDER_BY(a->period->own, b->period->own);
+    ORDER_BY(a->rank, b->rank);
+    return 0;
+}
+
+static int64_t start_of(const struct cell *cell) {
+    return on_common_clock(cell->rank, cell->period->time.start);
+}
+
+static void find_late_starts(const struct column *column) {
+    struct times starts = {0};
+    FOR_EACH(cell, column) {
+        if (cell->period->follows_break) {
+            ARRAY_ADD(&starts, start_of(cell));
+        }
+    }
+    const int64_t usual = starts.count > 0 ? times_lower_median(&starts) : 0;
+    FOR_EACH(cell, column) {
+        struct period *period = cell->period;
+        if (period->follows_break) {
+            period->late_start = length_of((struct interval){usual, start_of(cell)});
+        }
+        if (!cell->rank->is_in_pipeline || cell->rank->matched_calls > 0) {
+            period->late_start = min_time(period->late_start, period->held_up);
+        }
+    }
+    ARRAY_FREE(&starts);
+}
+
+/* The medians are the lower ones, so up to half of the ranks can stand out. */
+static void measure_column(const struct column *column, int number) {
+    struct times negated = {0};
+    FOR_EACH(cell, column) {
+        ARRAY_ADD(&negated, -cell->period->communication);
+    }
+    const int64_t usual_communication = -times_lower_median(&negated);
+    ARRAY_FREE(&negated);
+    FOR_EACH(cell, column) {
+        struct period *period = cell->period;
+        period->column = number;
+        period->usual_own = column->items[(column->count - 1) / 2].period->own;
+        period->usual_communication = usual_communication;
+    }
+    find_late_starts(column);
+}
+
+/*
+ * Outside a pipeline, time counts as lost only as far as others then waited for the rank. It shows
+ * as more own time, or, if what seems to be computation covers the others' waits, as less time in
+ * collectives.
+ */
+static void find_excess(struct rank *rank) {
+    int64_t carried = 0; /* what was lost after a period's last collective shows in the next */
+    FOR_EACH(period, &rank->periods) {
+        const int64_t more_own =
+            period->column == UNKNOWN ? 0 : max_time(0, period->own - period->usual_own);
+        if (rank->is_in_pipeline || period->column == UNKNOWN) {
+            period->excess = more_own;
+            continue;
+        }
+        const bool has_next = period + 1 < rank->periods.items + rank->periods.count;
+        const int64_t held_up = period->held_up - period->late_start;
+        const int64_t felt = add_times(held_up, has_next ? period[1].held_up : 0);
+        const int64_t explained = period->follows_break ? period->late_start : carried;
+        const int64_t less_communication =
+            add_times(period->usual_communication - period->communication, -explained);
+        period->excess = max_time(min_time(more_own, felt), min_time(less_communication, held_up));
+        carried = more_own;
+    }
+}
+
+void columns_find(struct columns *columns, struct analysis *analysis,
+                  const struct matches *matches) {
+    struct ranks *ranks = &analysis->ranks;
+    const bool is_pipeline = has_pipeline(ranks);
+    FOR_EACH(rank, ranks) {
+        rank->is_in_pipeline = is_pipeline && has_transfers(rank, false);
+    }
+    columns->teams = find_teams(ranks, matches);
+    FOR_EACH(rank, ranks) {
+        FOR_EACH(period, &rank->periods) {
+            ARRAY_ADD(&columns->cells,
+                      (struct cell){rank, period, columns->teams[rank - ranks->items]});
+        }
+    }
+    ARRAY_SORT(&columns->cells, by_column_and_own_time);
+    struct cell *cells = columns->cells.items;
+    for (size_t first = 0, end = 0; first < columns->cells.count; first = end) {
+        bool has_several_ranks = false;
+        for (; end < columns->cells.count && by_column(&cells[first], &cells[end]) == 0; end++) {
+            has_several_ranks |= cells[end].rank != cells[first].rank;
+        }
+        if (has_several_ranks) {
+            const struct column column = {&cells[first], end - first};
+            measure_column(&column, (int)columns->columns.count);
+            ARRAY_ADD(&columns->columns, column);
+            analysis->has_compared_ranks |= cells[first].period->part != SETUP;
+        }
+    }
+    FOR_EACH(rank, ranks) {
+        find_excess(rank);
+    }
+}
+
+void columns_free(struct columns *columns) {
+    ARRAY_FREE(&columns->cells);
+    ARRAY_FREE(&columns->columns);
+    free(columns->teams);
+}
