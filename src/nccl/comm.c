@@ -78,32 +78,6 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int nexcluded, ncclC
 }
 EXPORT_TWIN(ncclCommShrink);
 
-/* Any fresh id serves for growing. */
-ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id) {
-    RETURN_IF_FOREIGN(comm);
-    return ncclGetUniqueId(id);
-}
-EXPORT_TWIN(ncclCommGetUniqueId);
-
-ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId *id, int rank,
-                          ncclComm_t *child, ncclConfig_t *config) {
-    RETURN_IF_NULL(child);
-    *child = NULL;
-    if (!comm) {
-        RETURN_IF_NULL(id);
-        return create(__func__, child, nranks, id, rank, config);
-    }
-    if (rank != -1) {
-        return refuse(RONDO_ERROR_ARGUMENT, "%s: rank is %d, but a rank of comm must pass -1",
-                      __func__, rank);
-    }
-    rondo_comm_config child_config;
-    RETURN_IF_REFUSED(read_comm_config(__func__, config, &child_config));
-    return result_of(rondo_comm_grow(native(comm), (const rondo_unique_id *)id, nranks,
-                                     (rondo_comm **)child, &child_config));
-}
-EXPORT_TWIN(ncclCommGrow);
-
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
     if (comm && flags != NCCL_REVOKE_DEFAULT) {
         return refuse(RONDO_ERROR_ARGUMENT, "%s: flags is %d, but must be NCCL_REVOKE_DEFAULT",
