@@ -76,18 +76,36 @@ static rondo_status check_ranks(const struct peer_table *peers, const struct dea
     return RONDO_OK;
 }
 
-static rondo_status check(const struct peer_table *peers, struct deadline *deadline,
-                          unsigned number, bool needs_all_ranks) {
-    RETURN_IF_FAILED(deadline_error(deadline));
-    if (needs_all_ranks) {
-        RETURN_IF_FAILED(check_ranks(peers, deadline, number));
-    }
-    if (!deadline_is_due(deadline)) {
-        return RONDO_OK;
-    }
+static rondo_status report_missing(const struct peer_table *peers, struct deadline *deadline,
+                                   unsigned number) {
     struct rank_set missing = {0};
     const char *hint = find_missing(peers, number, &missing);
     return deadline->report(deadline, peers, &missing, hint);
+}
+
+/* The program may have aborted by a timeout of its own, and cannot know who is missing. */
+static void warn_of_long_wait(const struct peer_table *peers, struct deadline *deadline,
+                              unsigned number) {
+    const int64_t now = clock_now();
+    const bool warnings_are_on = deadline->warn_at != INT64_MAX;
+    if (warnings_are_on && now - deadline->since >= ENDED_WAIT_IS_REPORTED_AFTER) {
+        deadline->warn_at = now;
+        deadline->give_up_at = INT64_MAX;
+        report_missing(peers, deadline, number);
+    }
+}
+
+static rondo_status check(const struct peer_table *peers, struct deadline *deadline,
+                          unsigned number, bool needs_all_ranks) {
+    const rondo_status status = deadline_error(deadline);
+    if (status == RONDO_ERROR_ABORTED) {
+        warn_of_long_wait(peers, deadline, number);
+    }
+    RETURN_IF_FAILED(status);
+    if (needs_all_ranks) {
+        RETURN_IF_FAILED(check_ranks(peers, deadline, number));
+    }
+    return deadline_is_due(deadline) ? report_missing(peers, deadline, number) : RONDO_OK;
 }
 
 rondo_status all_gather_check_next(const struct peer_table *peers, struct deadline *deadline) {

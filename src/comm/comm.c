@@ -47,6 +47,10 @@ rondo_status rondo_comm_error(const rondo_comm *comm) {
     if (status != RONDO_IN_PROGRESS) {
         executor_note_error_query(&object->executor);
     }
+    /* After its watchdog has revoked, PyTorch asks this, and raises with the last error's text. */
+    if (status == RONDO_OK && atomic_load(&object->health.is_revoked)) {
+        status_remember(object->health.failure.text);
+    }
     return handle_leave(status);
 }
 

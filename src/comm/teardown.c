@@ -58,6 +58,7 @@ static void end_work(rondo_comm *comm) {
 
 /* The health comes first, or a split that saw the count rise would report a failure. */
 void comm_finish_revocation(rondo_comm *comm) {
+    stall_report_ending(&comm->health, "revoked");
     health_revoke(&comm->health);
     atomic_fetch_add(&comm->children.revocations, 1);
     end_work(comm);
@@ -91,6 +92,7 @@ rondo_status comm_destroy_now(rondo_comm *comm) {
 
 rondo_status comm_abort(rondo_comm *comm) {
     comm_retain(comm);
+    stall_report_ending(&comm->health, "aborted");
     health_record(&comm->health, RONDO_ERROR_ABORTED, "the communicator was aborted");
     /* Even if another thread closes it, this call must not return while work goes on. */
     if (!close_comm(comm)) {

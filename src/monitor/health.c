@@ -87,13 +87,17 @@ rondo_status health_fail_for_absence(struct health *health, int peer, const char
     return health_fail(health, status, text.string);
 }
 
+void health_report(const struct health *health, const char *text) {
+    print(health, text);
+    cause_post(health->peers, text);
+}
+
 rondo_status health_explain_absence(const struct health *health, int peer, const char *what,
                                     bool is_news) {
     struct text text = {0};
     const rondo_status status = describe_absence(health, peer, what, &text);
     if (is_news) {
-        print(health, text.string);
-        cause_post(health->peers, text.string);
+        health_report(health, text.string);
     }
     status_remember(text.string);
     return status;

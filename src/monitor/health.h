@@ -75,9 +75,12 @@ rondo_status health_fail_with_last_error(struct health *health, rondo_status sta
  */
 rondo_status health_fail_for_absence(struct health *health, int peer, const char *what);
 
+/* Prints an error, and posts it as the cause should this rank now leave. It fails nothing. */
+void health_report(const struct health *health, const char *text);
+
 /*
- * Gives the same error for one operation, and leaves the communicator usable. If it is news, it is
- * printed, and posted as the cause should this rank now leave.
+ * Gives the error of health_fail_for_absence for one operation, and leaves the communicator usable.
+ * If it is news, it is reported.
  */
 rondo_status health_explain_absence(const struct health *health, int peer, const char *what,
                                     bool is_news);

@@ -282,6 +282,15 @@ static void settle(struct stall *stall, struct wait_record *record, int64_t now)
     }
 }
 
+static struct stall_report report_of_call(const struct peer_table *peers,
+                                          const struct stalled_wait *wait) {
+    return (struct stall_report){.kind = STALL_OF_CALL,
+                                 .rank = peers->rank,
+                                 .table.peers = peers,
+                                 .waits = wait,
+                                 .wait_count = 1};
+}
+
 rondo_status stall_update(struct stall *stall, struct wait_record *record, double timeout) {
     if (stall->wait_hooks->check) {
         peers_wake_monitor(stall->health->peers);
@@ -312,11 +321,7 @@ rondo_status stall_update(struct stall *stall, struct wait_record *record, doubl
     struct stalled_wait wait = stalled_call(record);
     const bool is_overdue = now >= time_after(timed_since, timeout);
     wait.since = is_overdue ? timed_since : wait.since;
-    const struct stall_report report = {.kind = STALL_OF_CALL,
-                                        .rank = peers->rank,
-                                        .table.peers = peers,
-                                        .waits = &wait,
-                                        .wait_count = 1};
+    const struct stall_report report = report_of_call(peers, &wait);
     struct text error = {0};
     const rondo_status status =
         stall_review(&report, stall->warn_after, is_overdue ? timeout : 0, &stall->warn_at, &error);
@@ -353,6 +358,21 @@ void stall_reset(struct stall *stall) {
         stall->since = 0;
         wait_record_withdraw(&peers_own_entry(stall->health->peers)->waits.call);
     }
+}
+
+void stall_report_ending(const struct health *health, const char *deed) {
+    struct wait_record record;
+    if (!health_is_ok(health) ||
+        !wait_record_read(&peers_own_entry(health->peers)->waits.call, &record) ||
+        clock_now() - record.since < ENDED_WAIT_IS_REPORTED_AFTER) {
+        return;
+    }
+    const struct stalled_wait wait = stalled_call(&record);
+    const struct stall_report report = report_of_call(health->peers, &wait);
+    struct text text = {0};
+    stall_describe(&report, &text);
+    text_add(&text, " (%s by the program)", deed);
+    health_report(health, text.string);
 }
 
 /* ---- Keys ---- */

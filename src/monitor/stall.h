@@ -97,6 +97,12 @@ void stall_find_suspect(const struct peer_table *peers, uint32_t call, struct wa
 /* Call it on any progress. */
 void stall_reset(struct stall *stall);
 
+/*
+ * A program with a timeout of its own ends a wait by an abort or a revocation, and cannot know who
+ * is late. Any thread calls this first, to report a long wait. `deed` is "aborted" or "revoked".
+ */
+void stall_report_ending(const struct health *health, const char *deed);
+
 /* These two concern the calling thread: see rondo_thread_set_interrupt. */
 bool stall_may_be_interrupted(void);
 bool stall_is_interrupted(void);

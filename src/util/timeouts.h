@@ -12,6 +12,8 @@
 #define DEATH_IS_REPORTED_WITHIN (100 * MILLISECOND)
 /* From a mismatch, a deadlock or a death on any host, to the error on every rank. */
 #define FAULT_IS_REPORTED_WITHIN SECOND
+/* An abort or a revocation names the rank that is waited for, if the wait has lasted so long. */
+#define ENDED_WAIT_IS_REPORTED_AFTER SECOND
 /* Between two questions to the function of rondo_thread_set_interrupt. */
 #define INTERRUPT_IS_SEEN_WITHIN (50 * MILLISECOND)
 

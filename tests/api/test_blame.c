@@ -1,5 +1,6 @@
 /* An error names the first culprit, even if it comes by way of a rank that has left because of it.
  */
+#include "support/capture.h"
 #include "support/keyed.h"
 
 #include <signal.h>
@@ -179,6 +180,71 @@ static void a_subgroup_gives_the_numbers_in_the_job(void) {
     run_job(&(struct job){.size = RANKS, .body = disagree_in_a_nested_subgroup});
 }
 
+/* ---- A program that ends a wait by a timeout of its own ---- */
+
+struct watchdog {
+    rondo_status (*give_up)(rondo_comm *comm);
+    int timeout_ms;
+    rondo_comm *comm;
+};
+
+static void *give_up_later(void *argument) {
+    const struct watchdog *watchdog = argument;
+    sleep_milliseconds(watchdog->timeout_ms);
+    CHECK_OK(watchdog->give_up(watchdog->comm));
+    return NULL;
+}
+
+static void wait_for_one_that_gives_up(struct rank *rank) {
+    struct watchdog watchdog = *(const struct watchdog *)rank->argument;
+    const bool is_long = watchdog.timeout_ms > 1000;
+    const int pid = share_pid(rank, CULPRIT);
+    char byte;
+    if (rank->rank == PASSER) {
+        const struct capture capture = capture_begin(STDERR_FILENO);
+        pthread_t thread;
+        watchdog.comm = rank->comm;
+        CHECK(pthread_create(&thread, NULL, give_up_later, &watchdog) == 0);
+        CHECK(rondo_recv(rank->comm, &byte, 1, RONDO_INT8, CULPRIT, NULL) != RONDO_OK);
+        pthread_join(thread, NULL);
+        CHECK_EQUAL(occurrences(capture_end(capture), name_of_rank(CULPRIT, pid)), is_long);
+    } else if (rank->rank == BYSTANDER) {
+        CHECK_FAILS(rondo_recv(rank->comm, &byte, 1, RONDO_INT8, PASSER, NULL), RONDO_ERROR_PEER,
+                    "ed the communicator");
+        CHECK_EQUAL(occurrences(rondo_last_error(), name_of_rank(CULPRIT, pid)), is_long);
+    }
+    rank_barrier(rank);
+}
+
+static void giving_up_on_a_long_wait_names_the_late_rank(void) {
+    static const struct watchdog watchdogs[] = {{rondo_comm_abort, 1100, NULL},
+                                                {rondo_comm_revoke, 1100, NULL},
+                                                {rondo_comm_abort, 900, NULL}};
+    for (size_t i = 0; i < LENGTH(watchdogs); i++) {
+        struct job job = {
+            .size = RANKS, .body = wait_for_one_that_gives_up, .argument = &watchdogs[i]};
+        run_job(&job);
+        job.hosts = "012";
+        run_job(&job);
+    }
+}
+
+static void give_up_on_start_up(struct rank *rank) {
+    rondo_comm_config config = RONDO_COMM_CONFIG_INIT;
+    config.nonblocking = true;
+    const struct capture capture = capture_begin(STDERR_FILENO);
+    rondo_comm *comm;
+    CHECK_EQUAL(rondo_comm_create(&comm, &rank->id, 0, 2, RONDO_DEVICE_HOST, &config),
+                RONDO_IN_PROGRESS);
+    sleep_milliseconds(1100);
+    CHECK_OK(rondo_comm_abort(comm));
+    CHECK_CONTAINS(capture_end(capture), "in start-up for rank 1, which has not arrived");
+}
+
+static void giving_up_on_start_up_names_the_missing_rank(void) {
+    run_job(&(struct job){.size = 1, .body = give_up_on_start_up, .without_comm = true});
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(a_key_that_comes_after_both_have_gone),
@@ -187,6 +253,8 @@ int main(int argc, char **argv) {
         CASE(an_error_that_is_over_is_not_blamed),
         CASE(a_later_error_is_blamed_like_the_first),
         CASE(a_subgroup_gives_the_numbers_in_the_job),
+        CASE_ON_CLOCK(giving_up_on_a_long_wait_names_the_late_rank),
+        CASE_ON_CLOCK(giving_up_on_start_up_names_the_missing_rank),
     };
     return RUN_CASES(cases, argc, argv);
 }
