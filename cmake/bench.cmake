@@ -2,7 +2,14 @@
 add_executable(rondo-trace-cost bench/trace_cost.c)
 add_executable(rondo-keyed-bench bench/keyed.c)
 add_executable(rondo-scale-bench bench/scale.c)
-foreach(program rondo-trace-cost rondo-keyed-bench rondo-scale-bench)
+set(programs rondo-trace-cost rondo-keyed-bench rondo-scale-bench)
+# It times the client that stands for vLLM in the tests.
+if(RONDO_TESTS)
+  add_executable(rondo-weight-sync bench/weight_sync.c)
+  target_link_libraries(rondo-weight-sync PRIVATE test_clients)
+  list(APPEND programs rondo-weight-sync)
+endif()
+foreach(program IN LISTS programs)
   target_sources(${program} PRIVATE tools/rondo/arguments.c tools/rondo/bench/worker.c
                                     src/util/types.c src/util/text.c)
   target_include_directories(${program} PRIVATE src tools)

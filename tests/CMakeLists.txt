@@ -42,6 +42,10 @@ else()
   add_library(sim_jobs STATIC sim/jobs.c)
   target_link_libraries(sim_jobs PUBLIC sim_machine test_support rondo)
 endif()
+file(GLOB client_sources CONFIGURE_DEPENDS clients/*.c)
+list(FILTER client_sources EXCLUDE REGEX "/test_[^/]*$")
+add_library(test_clients STATIC ${client_sources})
+target_link_libraries(test_clients PUBLIC test_support nccl rondo)
 foreach(source IN LISTS test_sources)
   string(REGEX REPLACE "/.*" "" folder ${source})
   string(REGEX REPLACE "/test_(.*)\\.c" "_\\1" name ${source})
@@ -52,6 +56,9 @@ foreach(source IN LISTS test_sources)
   else()
     target_link_libraries(${name} PRIVATE rondo nccl)
   endif()
+  if(folder STREQUAL "clients")
+    target_link_libraries(${name} PRIVATE test_clients)
+  endif()
   if(folder STREQUAL "sim")
     target_link_libraries(${name} PRIVATE sim_jobs)
     add_labelled_test(${name} sim rondo-sim $<TARGET_FILE:${name}>)
@@ -59,7 +66,7 @@ foreach(source IN LISTS test_sources)
     add_labelled_test(${name} ${folder} ${name})
   endif()
   # Tests run side by side, except those that may use the GPU.
-  if(folder MATCHES "gpu|nccl")
+  if(folder MATCHES "clients|gpu|nccl")
     set_tests_properties(${name} PROPERTIES RESOURCE_LOCK gpu)
   endif()
 endforeach()
@@ -193,6 +200,16 @@ add_gpudirect_test(held_streams calls_with_an_output a_replay a_replay_after_a_h
 add_gpudirect_test(keyed replicas abort_and_reset)
 add_gpudirect_test(shrink after_a_death without_blocking)
 add_gpudirect_test(suspend so_they_do_across_hosts)
+
+# ---- The clients that stand for PyTorch and vLLM, on simulated GPUs ----
+
+if(TARGET rondo-sim)
+  foreach(suite torch torch_faults vllm)
+    add_labelled_test(sim_clients_${suite} sim rondo-sim --gpus 4 $<TARGET_FILE:clients_${suite}>)
+  endforeach()
+  add_labelled_test(sim_weight_sync_bench sim rondo-sim $<TARGET_FILE:rondo-weight-sync> --bytes 3M
+                    --buffer 1M --rounds 1)
+endif()
 
 # ---- Cases of other suites again, with encryption ----
 

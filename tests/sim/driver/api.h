@@ -32,6 +32,7 @@ FOR_EACH_CUDA_FUNCTION(DECLARE_CUDA_FUNCTION)
 cu_result cuCtxSynchronize(void);
 cu_result cuEventElapsedTime(float *milliseconds, cu_event start, cu_event end);
 cu_result cuEventRecord(cu_event event, cu_stream stream);
+cu_result cuEventSynchronize(cu_event event);
 cu_result cuLaunchHostFunc(cu_stream stream, void (*function)(void *), void *data);
 cu_result cuMemAllocHost_v2(void **memory, size_t bytes);
 cu_result cuMemAllocManaged(cu_address *address, size_t bytes, unsigned flags);

@@ -133,6 +133,12 @@ cu_result cuEventQuery(cu_event event) {
     return find_time(event, &time);
 }
 
+cu_result cuEventSynchronize(cu_event event) {
+    LOCK_DRIVER();
+    RETURN_IF_ERROR(check_allowed_during_capture());
+    return event->capture_id != 0 ? CU_ERROR_CAPTURED_EVENT : await_event(event);
+}
+
 cu_result cuEventElapsedTime(float *milliseconds, cu_event start, cu_event end) {
     LOCK_DRIVER();
     int64_t started;

@@ -111,6 +111,15 @@ cu_result await_stream(cu_stream stream) {
     return context->error;
 }
 
+cu_result await_event(cu_event event) {
+    cu_context context = event->context;
+    if (event->after) {
+        event->after->references++;
+        await_command(event->after);
+    }
+    return context->error;
+}
+
 /* For the work that is there now, not for what other threads add meanwhile. */
 cu_result await_all_streams(cu_context context) {
     size_t count = 0;

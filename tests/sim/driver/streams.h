@@ -41,6 +41,7 @@ void stream_wait_for_event(cu_stream stream, cu_event event);
 
 /* These let go of the lock while they wait. */
 cu_result await_stream(cu_stream stream);
+cu_result await_event(cu_event event);
 cu_result await_all_streams(cu_context context);
 
 /* ---- For the GPU's thread ---- */
