@@ -44,7 +44,7 @@ endif()
 
 # The native library, and the same code as an archive that the command and the unit tests link.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
-list(FILTER sources EXCLUDE REGEX "^src/nccl/")
+list(FILTER sources EXCLUDE REGEX "^src/(nccl|xla)/")
 add_library(rondo_objects OBJECT ${sources})
 target_include_directories(rondo_objects PRIVATE include src)
 

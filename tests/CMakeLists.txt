@@ -85,6 +85,9 @@ target_sources(gpu_sizes PRIVATE ${src}/exec/gpu/layout.c)
 target_include_directories(gpu_sizes PRIVATE ${src})
 target_include_directories(gpu_offers PRIVATE ${src})
 
+target_include_directories(xla_library PRIVATE ${src})
+target_link_libraries(xla_library PRIVATE rondo-xla)
+
 target_sources(unit_analyze_fuzz PRIVATE fuzz/analyze.c)
 target_link_libraries(unit_analyze_fuzz PRIVATE rondo_analyze)
 

@@ -1,8 +1,11 @@
 """Fixtures for every folder. RONDO_BUILD_DIR names the build folder."""
 
 import os
+import shutil
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -46,3 +49,29 @@ def rondo(rondo_path):
         )
 
     return run
+
+
+@pytest.fixture
+def two_hosts():
+    """Network namespaces with a cable between them. Each lasts while a `cat` awaits its input."""
+    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
+        pytest.skip("namespaces need unshare, nsenter and ip")
+    with ExitStack() as stack:
+        hosts = []
+        for number in (1, 2):
+            command = ["unshare", "--net", "sh", "-c", "echo made; exec cat"]
+            holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            if not stack.enter_context(holder).stdout.readline():
+                pytest.skip("this process may not make network namespaces")
+            enter = ["nsenter", "--net", f"--target={holder.pid}"]
+            hosts.append(SimpleNamespace(pid=holder.pid, enter=enter, address=f"10.77.0.{number}"))
+
+        def ip(host, line):
+            subprocess.run([*host.enter, "ip", *line.split()], check=True, timeout=60)
+
+        ip(hosts[0], f"link add eth0 type veth peer name eth0 netns {hosts[1].pid}")
+        for host in hosts:
+            ip(host, f"address add {host.address}/24 dev eth0")
+            ip(host, "link set lo up")
+            ip(host, "link set eth0 up")
+        yield hosts

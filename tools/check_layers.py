@@ -15,6 +15,7 @@ from pathlib import Path
 # From the top down. A layer may use those below it, or only the ones that it lists.
 LAYERS: dict[str, list[str] | None] = {
     "nccl": [],
+    "xla": [],
     "keyed": None,
     "comm": None,
     "progress": None,

@@ -12,6 +12,7 @@ OPEN_NCCL = """if True:
     ctypes.CDLL("elsewhere/libnccl.so").ncclGetVersion(ctypes.byref(version))
     print(version.value)
 """
+OPEN_JAX_PLUGIN = "from jax_plugins.rondo_cpu import library; print(library.__file__)"
 
 
 @pytest.fixture
@@ -37,12 +38,14 @@ def output_of(tmp_path):
 
 @pytest.fixture
 def check_command(output_of):
-    """`rondo run` preloads the drop-in from under `home`, and that finds the native library."""
+    """`rondo run` preloads the drop-in from under `home`, and the library for JAX on request."""
 
     def check(command, home):
         maps = output_of(command, "run", "cat", "/proc/self/maps")
         assert f"{home.resolve()}/lib/rondo/libnccl.so.2" in maps
         assert f"{home.resolve()}/lib/librondo.so.0" in maps
         assert output_of(command, "run", sys.executable, "-c", OPEN_NCCL) == "23203\n"
+        found = output_of(command, "run", "--jax-cpu", sys.executable, "-c", OPEN_JAX_PLUGIN)
+        assert found == f"{home.resolve()}/lib/rondo/jax/jax_plugins/rondo_cpu/library.py\n"
 
     return check

@@ -5,13 +5,11 @@ Importing PyTorch is slow, so one job runs many cases: each rank runs pytest on 
 
 import importlib.util
 import os
-import shutil
 import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from forked import Child
@@ -116,32 +114,6 @@ def fork(environment, tmp_path):
     yield start
     for child in children:
         child.kill()
-
-
-@pytest.fixture
-def two_hosts():
-    """Network namespaces with a cable between them. Each lasts while a `cat` awaits its input."""
-    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
-        pytest.skip("namespaces need unshare, nsenter and ip")
-    with ExitStack() as stack:
-        hosts = []
-        for number in (1, 2):
-            command = ["unshare", "--net", "sh", "-c", "echo made; exec cat"]
-            holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            if not stack.enter_context(holder).stdout.readline():
-                pytest.skip("this process may not make network namespaces")
-            enter = ["nsenter", "--net", f"--target={holder.pid}"]
-            hosts.append(SimpleNamespace(pid=holder.pid, enter=enter, address=f"10.77.0.{number}"))
-
-        def ip(host, line):
-            subprocess.run([*host.enter, "ip", *line.split()], check=True, timeout=60)
-
-        ip(hosts[0], f"link add eth0 type veth peer name eth0 netns {hosts[1].pid}")
-        for host in hosts:
-            ip(host, f"address add {host.address}/24 dev eth0")
-            ip(host, "link set lo up")
-            ip(host, "link set eth0 up")
-        yield hosts
 
 
 @pytest.fixture

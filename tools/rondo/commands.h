@@ -19,6 +19,9 @@ bool drop_in_locate(char path[PATH_MAX]);
 /* The same, but exits if it is missing. */
 void drop_in_require(char path[PATH_MAX]);
 
+/* As drop_in_locate, for the library that JAX loads on CPUs. */
+bool xla_library_locate(char path[PATH_MAX]);
+
 /* In a build folder, adds its Python package to PYTHONPATH, so that PyTorch finds the backend. */
 void python_package_expose(void);
 

@@ -33,6 +33,7 @@ struct run {
     int rank_count; /* 0 without -n */
     int grace_seconds;
     bool share_gpus;
+    bool jax_cpu;
     const char *trace_folder;
     char **words; /* one of ours, which has been read and may be replaced, and then the command */
 };
@@ -42,6 +43,8 @@ static void parse_run(int argc, char **argv, struct run *run) {
                                   "start N local ranks, with the variables that torchrun sets"},
                                  {0, "share-gpus", SWITCH(&run->share_gpus),
                                   "show each rank one GPU, dealt in turn, and set LOCAL_RANK=0"},
+                                 {0, "jax-cpu", SWITCH(&run->jax_cpu),
+                                  "run JAX's collectives on CPUs with Rondo in place of Gloo"},
                                  {0, "grace", NUMBER("SECONDS", &run->grace_seconds, 0, INT_MAX),
                                   "after a rank fails, the time from SIGTERM to SIGKILL (5)"},
                                  {0, "trace", TEXT("FOLDER", &run->trace_folder),
@@ -86,6 +89,21 @@ void drop_in_require(char path[PATH_MAX]) {
     if (!drop_in_locate(path)) {
         die(EXIT_FAILURE, "the drop-in is missing: it should be at %s", path);
     }
+}
+
+bool xla_library_locate(char path[PATH_MAX]) {
+    return locate("lib/rondo/jax/librondo-xla.so", path);
+}
+
+/* Rondo's plugin for JAX lies beside the library. */
+static void select_xla_library(void) {
+    char path[PATH_MAX];
+    if (!xla_library_locate(path)) {
+        die(EXIT_FAILURE, "the library for JAX is missing: it should be at %s", path);
+    }
+    variable_set("JAX_CPU_COLLECTIVES_IMPLEMENTATION", "mpi");
+    variable_set("MPITRAMPOLINE_LIB", "%s", path);
+    prepend("PYTHONPATH", dirname(path));
 }
 
 /* The loader splits LD_PRELOAD at ' ' and ':', LD_LIBRARY_PATH at ':' and ';', with no quoting. */
@@ -167,6 +185,9 @@ static _Noreturn void execute(char **words) {
 static int rank_main(int rank, void *context) {
     const struct run *run = context;
     variables_set_for_rank(rank, run->share_gpus ? 0 : rank);
+    if (run->jax_cpu) {
+        variables_set_for_jax_rank(rank, run->share_gpus ? 0 : rank);
+    }
     if (rank > 0) {
         close(STDIN_FILENO);
         if (open("/dev/null", O_RDONLY) != STDIN_FILENO) {
@@ -184,6 +205,9 @@ int run_command(int argc, char **argv) {
     parse_run(argc, argv, &run);
     preload_drop_in();
     python_package_expose();
+    if (run.jax_cpu) {
+        select_xla_library();
+    }
     if (!variable_is_set("RONDO_REPLACE_GLOO")) {
         variable_set("RONDO_REPLACE_GLOO", "1");
     }
@@ -194,6 +218,9 @@ int run_command(int argc, char **argv) {
         execute(run.words);
     }
     variables_set_for_job(run.rank_count);
+    if (run.jax_cpu) {
+        variables_set_for_jax_job(run.rank_count);
+    }
     const struct job job = {.process_count = run.rank_count,
                             .noun = "rank",
                             .grace_seconds = run.grace_seconds,

@@ -35,7 +35,7 @@ static int free_port(void) {
     const int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (probe < 0 || bind(probe, (struct sockaddr *)&address, length) != 0 ||
         getsockname(probe, (struct sockaddr *)&address, &length) != 0) {
-        die(EXIT_FAILURE, "cannot find a free port for MASTER_PORT: %s", strerror(errno));
+        die(EXIT_FAILURE, "cannot find a free port: %s", strerror(errno));
     }
     close(probe);
     return ntohs(address.sin_port);
@@ -75,4 +75,22 @@ void variables_set_for_rank(int rank, int local_rank) {
     variable_set("RANK", "%d", rank);
     variable_set("ROLE_RANK", "%d", rank);
     variable_set("LOCAL_RANK", "%d", local_rank);
+}
+
+/*
+ * JAX has no variables of its own for a rank or a count. It reads those of Open MPI 4, if the first
+ * one here exists, and does not look at its value once it has the coordinator's address.
+ */
+void variables_set_for_jax_job(int rank_count) {
+    variable_set("OMPI_MCA_orte_hnp_uri", "%s", "");
+    unsetenv("OMPI_VERSION");
+    variable_set("OMPI_COMM_WORLD_SIZE", "%d", rank_count);
+    if (!variable_is_set("JAX_COORDINATOR_ADDRESS")) {
+        variable_set("JAX_COORDINATOR_ADDRESS", "127.0.0.1:%d", free_port());
+    }
+}
+
+void variables_set_for_jax_rank(int rank, int local_rank) {
+    variable_set("OMPI_COMM_WORLD_RANK", "%d", rank);
+    variable_set("OMPI_COMM_WORLD_LOCAL_RANK", "%d", local_rank);
 }

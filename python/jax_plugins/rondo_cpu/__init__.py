@@ -1,0 +1,23 @@
+"""Rondo's plugin for JAX on CPUs. `rondo run --jax-cpu` puts it where JAX looks for plugins.
+
+XLA sends its collectives to the library in src/xla, but tells it too little. The plugin adds who
+the job's processes are, and which devices form each group.
+"""
+
+from typing import Any
+
+
+def _make_client() -> Any:
+    try:
+        from . import backend
+    except ImportError as error:
+        message = f"`rondo run --jax-cpu` needs JAX 0.10.2 or later, and this one lacks: {error}"
+        raise RuntimeError(message) from error
+    return backend.make_client()
+
+
+def initialize() -> None:
+    """JAX calls this before it makes its backends. It only logs errors here, so the work waits."""
+    from jax.extend.backend import register_backend_factory
+
+    register_backend_factory("cpu", _make_client, priority=0, fail_quietly=False)
