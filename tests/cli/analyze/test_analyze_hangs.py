@@ -196,6 +196,14 @@ def test_the_status_in_a_cut_pickle_still_shows_the_culprit(analyze, tmp_path):
     assert verdicts(analyze(tmp_path)) == [("no_call", [1], None)]
 
 
+def test_a_size_that_cannot_be_read_is_no_mismatch(analyze, tmp_path):
+    path = write_job(tmp_path, HANGS["no call"][0], "json") / "trace_3"
+    path.write_text(path.read_text().replace("[[8]]", "[[NaN]]", 1))
+    report = analyze(tmp_path)
+    assert verdicts(report) == [("no_call", [1], 11)]
+    assert "entries left out" in report["warnings"][0]
+
+
 def test_the_fullest_of_a_rank_s_dumps_counts(analyze, tmp_path, with_zlib):
     write_job(tmp_path / "earlier", [[]] * 4, "json")
     for path in write_job(tmp_path / "later", HANGS["another call"][0]).glob("trace_?"):

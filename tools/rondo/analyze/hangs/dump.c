@@ -134,6 +134,9 @@ static int64_t count_elements(struct reader *reader, struct value shapes) {
         FOR_EACH(dimension, &dimensions) {
             count = multiply_sizes(count, count_of(reader, *dimension));
         }
+        if (count == UNKNOWN) {
+            return UNKNOWN;
+        }
         sum = add_times(sum, count);
     }
     return sum;
@@ -197,12 +200,16 @@ static bool read_entry(struct reader *reader, struct value entry) {
     const struct value group = member(reader, entry, "process_group");
     call.group = find_group(reader, text_of(reader, item(reader, group, 0)),
                             text_of(reader, item(reader, group, 1)));
-    if (dump->groups.items[call.group].call_count++ == 0) {
+    if (dump->groups.items[call.group].last_enqueued == UNKNOWN) {
         read_status(reader, entry, &dump->groups.items[call.group]);
     }
     read_name(reader, name, &call);
     read_source(reader, entry, &call);
     read_sizes(reader, entry, &call);
+    if (call.count == UNKNOWN) {
+        return false;
+    }
+    dump->groups.items[call.group].call_count++;
     note_habit(reader, &call);
     dump->lacks_oldest |=
         call.order == 0 && count_of(reader, member(reader, entry, "record_id")) > 0;
@@ -280,7 +287,7 @@ static bool read_tree(struct input *input, struct scanner *scanner, struct value
                      STEPS_PER_BYTE);
     } else if (unusable > 0 && !input->dump->is_cut) {
         add_message(&input->warnings,
-                    "entries left out, as they lack a name or a collective_seq_id: %" PRId64,
+                    "entries left out, as they lack a name, a number or a size: %" PRId64,
                     unusable);
         input->dump->is_cut = true;
     }
