@@ -134,7 +134,7 @@ def test_missing_ranks_are_listed(analyze, tmp_path):
         write(tmp_path / str(rank), kineto(cycle(0, [1]), rank, 8))
     warning = analyze(tmp_path)["warnings"][0]
     assert warning.startswith("only 2 of 8 ranks are here")
-    assert warning.endswith("Missing: 0, 2-3, 5-7")
+    assert warning.endswith("Missing: 0, 2, 3 and 5 to 7")
 
 
 @pytest.mark.parametrize(

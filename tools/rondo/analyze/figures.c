@@ -292,11 +292,6 @@ void figures_add(struct figures *sum, const struct figures *more) {
 }
 
 void rank_free(struct rank *rank) {
-    FOR_EACH(group, &rank->groups) {
-        if (group->members.capacity > 0) {
-            ARRAY_FREE(&group->members);
-        }
-    }
     ARRAY_FREE(&rank->groups);
     FOR_EACH(period, &rank->periods) {
         ARRAY_FREE(&period->activities);

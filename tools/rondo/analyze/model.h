@@ -175,8 +175,6 @@ struct group {
     const char *name;
     int size;  /* or UNKNOWN */
     int place; /* this rank's own number in it, or UNKNOWN */
-    struct rank_numbers
-        members; /* ranks of the job, as far as known; borrowed if it has no capacity */
 };
 
 enum activity_kind {

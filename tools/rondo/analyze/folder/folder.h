@@ -26,5 +26,5 @@ void join_recordings(struct analysis *analysis);
 
 /* ---- members.c ---- */
 
-/* Fills in the groups' members and the transfers' peers, which needs every rank's number. */
+/* Finds the transfers' peers and XLA's replica groups, which needs every rank's number. */
 void find_members(struct analysis *analysis);

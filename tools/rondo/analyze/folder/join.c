@@ -52,7 +52,7 @@ static void append(struct rank *rank, struct rank *later, int recording, bool ha
     }
     FOR_EACH(span, &later->spans) {
         span->time = moved(span->time, shift);
-        span->step += first_step;
+        span->step += span->step == NO_STEP ? 0 : first_step;
         ARRAY_ADD(&rank->spans, *span);
     }
     FOR_EACH(collective, &later->collectives) {

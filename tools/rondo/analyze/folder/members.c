@@ -6,7 +6,6 @@ struct seat {
     uint64_t group_id;
     int place;
     int number;
-    struct group *group;
 };
 
 NAMED_ARRAY(seats, struct seat);
@@ -17,21 +16,6 @@ static int by_group_and_place(const void *left, const void *right) {
     ORDER_BY(a->group_id, b->group_id);
     ORDER_BY(a->place, b->place);
     return 0;
-}
-
-/* The first member owns the list, and the others borrow it. */
-static void list_members(const struct seats *seats) {
-    for (size_t first = 0, end = 0; first < seats->count; first = end) {
-        struct rank_numbers *members = &seats->items[first].group->members;
-        for (; end < seats->count && seats->items[end].group_id == seats->items[first].group_id;
-             end++) {
-            ARRAY_ADD(members, seats->items[end].number);
-        }
-        for (size_t i = first + 1; i < end; i++) {
-            seats->items[i].group->members =
-                (struct rank_numbers){.items = members->items, .count = members->count};
-        }
-    }
 }
 
 /* A peer whose trace is missing is known only in a group that is the whole job. */
@@ -52,12 +36,11 @@ static void find_by_places(struct ranks *ranks) {
     FOR_EACH(rank, ranks) {
         FOR_EACH(group, &rank->groups) {
             if (rank->trace->format->gives_places && group->place != UNKNOWN) {
-                ARRAY_ADD(&seats, (struct seat){group->id, group->place, rank->number, group});
+                ARRAY_ADD(&seats, (struct seat){group->id, group->place, rank->number});
             }
         }
     }
     ARRAY_SORT(&seats, by_group_and_place);
-    list_members(&seats);
     FOR_EACH(rank, ranks) {
         FOR_EACH(collective, &rank->collectives) {
             if (rank->trace->format->gives_places && collective->traits.peer != UNKNOWN) {
@@ -75,7 +58,7 @@ static bool find_replica_groups(struct rank *rank) {
     bool has_several = false;
     int *indices = allocated(calloc(rank->groups.count + 1, sizeof *indices));
     FOR_EACH(group, &rank->groups) {
-        const int index = hlo_group_of(group->name, rank->number, &group->members);
+        const int index = hlo_group_of(group->name, rank->number);
         indices[group - rank->groups.items] = index == UNKNOWN ? -1 - rank->number : index;
         has_several |= index != 0;
     }

@@ -1,12 +1,13 @@
 /* Decides which traces are ranks of the job, and gives every rank a number of its own. */
 #include "rondo/analyze/folder/folder.h"
-#include "util/text.h"
+#include "rondo/analyze/words.h"
+
+#include <stdio.h>
 
 enum {
     /* JAX adds one of these, times the process's index, to the ordinals of its CPU devices. */
     OLD_PROCESS_STRIDE = 1 << 11,
-    PROCESS_STRIDE = 1 << 17,
-    MOST_RUNS_LISTED = 8
+    PROCESS_STRIDE = 1 << 17
 };
 
 /* ---- Traces that are left out ---- */
@@ -262,24 +263,21 @@ static void number_the_rest(struct analysis *analysis) {
 /* ---- Ranks that are missing ---- */
 
 static void warn_of_missing_ranks(struct analysis *analysis) {
-    const struct ranks *ranks = &analysis->ranks;
-    struct text list = {0};
-    int runs = 0;
-    int next = 0;
-    for (size_t i = 0; i <= ranks->count; i++) {
-        const int present = i < ranks->count ? ranks->items[i].number : analysis->job_size;
-        if (next < present && ++runs <= MOST_RUNS_LISTED) {
-            text_add(&list, "%s%d", runs > 1 ? ", " : "", next);
-            if (present - next > 1) {
-                text_add(&list, "-%d", present - 1);
-            }
+    struct rank_numbers missing = {0};
+    size_t next = 0;
+    for (int number = 0; number < analysis->job_size; number++) {
+        if (next < analysis->ranks.count && analysis->ranks.items[next].number == number) {
+            next++;
+        } else {
+            ARRAY_ADD(&missing, number);
         }
-        next = present + 1;
     }
-    add_message(
-        &analysis->warnings,
-        "only %zu of %d ranks are here, and a missing one may be the slowest. Missing: %s%s",
-        ranks->count, analysis->job_size, list.string, runs > MOST_RUNS_LISTED ? " and more" : "");
+    struct text list = {0};
+    text_add_ranks(&list, &missing);
+    add_message(&analysis->warnings,
+                "only %zu of %d ranks are here, and a missing one may be the slowest. Missing: %s",
+                analysis->ranks.count, analysis->job_size, list.string);
+    ARRAY_FREE(&missing);
 }
 
 static void find_job_size(struct analysis *analysis) {

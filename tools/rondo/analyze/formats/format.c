@@ -26,9 +26,7 @@ void rank_sort_groups(struct rank *rank) {
     ARRAY_SORT(&rank->groups, by_id);
     size_t kept = 0;
     FOR_EACH(group, &rank->groups) {
-        if (kept > 0 && rank->groups.items[kept - 1].id == group->id) {
-            ARRAY_FREE(&group->members);
-        } else {
+        if (kept == 0 || rank->groups.items[kept - 1].id != group->id) {
             rank->groups.items[kept++] = *group;
         }
     }

@@ -127,8 +127,8 @@ const char *hlo_find_groups(const char *instruction, size_t *length);
 /* How many devices each group has; or UNKNOWN. */
 int hlo_group_size(const char *groups);
 
-/* Adds the devices of the group that holds this one, and returns its index; or UNKNOWN. */
-int hlo_group_of(const char *groups, int device, struct rank_numbers *members);
+/* The index of the group that holds the device; or UNKNOWN. */
+int hlo_group_of(const char *groups, int device);
 
 /* ---- The time that a proxy spent in each phase ---- */
 

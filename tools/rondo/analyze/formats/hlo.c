@@ -125,16 +125,6 @@ static int64_t stride_of(const struct iota *iota, int64_t dimension) {
     return stride;
 }
 
-static int device_at(const struct iota *iota, int64_t position) {
-    int64_t device = 0;
-    for (int i = iota->order.count - 1; i >= 0; i--) {
-        const int64_t dimension = iota->order.items[i];
-        device += position % iota->shape.items[dimension] * stride_of(iota, dimension);
-        position /= iota->shape.items[dimension];
-    }
-    return (int)device;
-}
-
 static int64_t position_of(const struct iota *iota, int device) {
     int64_t position = 0;
     for (int i = 0; i < iota->order.count; i++) {
@@ -145,12 +135,18 @@ static int64_t position_of(const struct iota *iota, int device) {
     return position;
 }
 
+struct listed {
+    int size;
+    bool has_device;
+};
+
 /* Reads one group of {{0,1},{2,3}}, after its brace. Returns the start of the next, or NULL. */
-static const char *parse_group(const char *at, struct rank_numbers *members) {
-    int64_t device = 0;
-    members->count = 0;
-    for (const char *end; (end = decimal_parse(at, 0, &device)) != NULL; at = end + (*end == ',')) {
-        ARRAY_ADD(members, as_rank(device));
+static const char *parse_group(const char *at, int device, struct listed *group) {
+    int64_t member = 0;
+    *group = (struct listed){0};
+    for (const char *end; (end = decimal_parse(at, 0, &member)) != NULL; at = end + (*end == ',')) {
+        group->size++;
+        group->has_device |= member == device;
     }
     return starts_with(at, "},{") ? at + 3 : NULL;
 }
@@ -160,34 +156,25 @@ int hlo_group_size(const char *groups) {
     if (parse_iota(groups, &iota)) {
         return (int)iota.groups.items[1];
     }
-    struct rank_numbers first = {0};
+    struct listed first = {0};
     if (starts_with(groups, "{{")) {
-        parse_group(groups + 2, &first);
+        parse_group(groups + 2, 0, &first);
     }
-    const int size = first.count > 0 ? as_rank((int64_t)first.count) : UNKNOWN;
-    ARRAY_FREE(&first);
-    return size;
+    return first.size > 0 ? first.size : UNKNOWN;
 }
 
-int hlo_group_of(const char *groups, int device, struct rank_numbers *members) {
+int hlo_group_of(const char *groups, int device) {
     struct iota iota;
     if (parse_iota(groups, &iota) && device < iota.shape.product) {
-        const int64_t size = iota.groups.items[1];
-        const int64_t index = position_of(&iota, device) / size;
-        for (int64_t place = 0; place < size; place++) {
-            ARRAY_ADD(members, device_at(&iota, index * size + place));
-        }
-        return (int)index;
+        return (int)(position_of(&iota, device) / iota.groups.items[1]);
     }
     const char *at = starts_with(groups, "{{") ? groups + 2 : NULL;
     for (int index = 0; at; index++) {
-        at = parse_group(at, members);
-        FOR_EACH(member, members) {
-            if (*member == device) {
-                return index;
-            }
+        struct listed group;
+        at = parse_group(at, device, &group);
+        if (group.has_device) {
+            return index;
         }
     }
-    ARRAY_FREE(members);
     return UNKNOWN;
 }

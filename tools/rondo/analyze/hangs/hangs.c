@@ -2,33 +2,16 @@
 #include "rondo/analyze/hangs/hangs.h"
 
 #include "rondo/analyze/hangs/job.h"
-#include "util/text.h"
+#include "rondo/analyze/words.h"
 
 #include <inttypes.h>
 
 /* ---- Sentences ---- */
 
-static struct text ranks_in_words(const struct rank_numbers *ranks) {
-    enum {
-        MOST_LISTED = 8
-    };
-    struct text text = {0};
-    for (size_t i = 0; i < ranks->count && i < MOST_LISTED; i++) {
-        text_add(&text, "%s%d",
-                 i == 0                  ? ""
-                 : i + 1 == ranks->count ? " and "
-                                         : ", ",
-                 ranks->items[i]);
-    }
-    if (ranks->count > MOST_LISTED) {
-        text_add(&text, " and %zu more", ranks->count - MOST_LISTED);
-    }
-    return text;
-}
-
 static struct text list_ranks(const char *word, const struct rank_numbers *ranks) {
     struct text text = {0};
-    text_add(&text, "%s%s %s", word, ranks->count == 1 ? "" : "s", ranks_in_words(ranks).string);
+    text_add(&text, "%s%s ", word, ranks->count == 1 ? "" : "s");
+    text_add_ranks(&text, ranks);
     return text;
 }
 
@@ -155,7 +138,7 @@ bool find_hangs(struct analysis *analysis) {
     }
     if (job.missing.count > 0) {
         add_message(&analysis->warnings, "only %zu of %d ranks have a dump. Missing: %s",
-                    job.dumps.count, job.size, ranks_in_words(&job.missing).string);
+                    job.dumps.count, job.size, list_ranks("rank", &job.missing).string);
     }
     job_free(&job);
     return has_dumps;

@@ -55,16 +55,9 @@ struct traits kineto_traits(struct seen_groups *seen, const struct event *event)
     return traits;
 }
 
-static void add_member(struct group *group, int64_t number, const struct rank *rank) {
-    if (as_rank(number) != UNKNOWN) {
-        group->place = number == rank->number ? (int)group->members.count : group->place;
-        ARRAY_ADD(&group->members, (int)number);
-    }
-}
-
-/* Groups that were split from one parent may share a name. */
-static uint64_t id_of(const struct group *group, const char *name) {
-    return hash_bytes(hash_text(name), group->members.items, group->members.count * sizeof(int));
+/* Groups that were split from one parent may share a name, so the members count too. */
+static uint64_t id_with_member(uint64_t id, int64_t member) {
+    return hash_bytes(id, &member, sizeof member);
 }
 
 /* PyTorch's names are numbers or hashes. Its description is the user's word for the group. */
@@ -76,35 +69,36 @@ static const char *title_of(struct reading *reading, const char *name, const cha
     return reading_keep(reading, is_described ? description : name);
 }
 
-static struct group group_of_header(const struct listed_group *listed, struct reading *reading,
-                                    const struct rank *rank) {
+static struct group group_of_header(const struct listed_group *listed, struct reading *reading) {
     const char *name = record_text(&listed->fields, HEADER_GROUP_NAME);
     struct group group = {
+        .id = hash_text(name),
         .name = title_of(reading, name, record_text(&listed->fields, HEADER_GROUP_PURPOSE)),
         .size = listed->ranks.count > 0 ? as_rank((int64_t)listed->ranks.count)
                                         : as_rank(record_count(&listed->fields, HEADER_GROUP_SIZE)),
         .place = UNKNOWN};
     FOR_EACH(number, &listed->ranks) {
-        add_member(&group, *number, rank);
+        group.id = id_with_member(group.id, *number);
     }
-    group.id = id_of(&group, name);
     return group;
 }
 
 /* PyTorch shortens a long list of ranks with dots. */
-static struct group group_of_key(const char *key, const char *name, struct reading *reading,
-                                 const struct rank *rank) {
-    struct group group = {.name = reading_keep(reading, name), .size = UNKNOWN, .place = UNKNOWN};
+static struct group group_of_key(const char *key, const char *name, struct reading *reading) {
+    struct group group = {.id = hash_text(name),
+                          .name = reading_keep(reading, name),
+                          .size = UNKNOWN,
+                          .place = UNKNOWN};
     int64_t number = 0;
+    int64_t count = 0;
     const char *at = key + strspn(key, "\"[ ");
-    for (const char *end; (end = decimal_parse(at, 0, &number)) != NULL;) {
-        add_member(&group, number, rank);
+    for (const char *end; (end = decimal_parse(at, 0, &number)) != NULL; count++) {
+        group.id = id_with_member(group.id, number);
         at = end + strspn(end, ", ");
     }
-    if (*at == ']' && group.members.count > 0) {
-        group.size = as_rank((int64_t)group.members.count);
+    if (*at == ']' && count > 0) {
+        group.size = as_rank(count);
     }
-    group.id = id_of(&group, name);
     return group;
 }
 
@@ -115,7 +109,7 @@ static size_t *add_groups(const struct seen_groups *seen, struct reading *readin
     FOR_EACH(listed, &reading->document.groups) {
         const char *name = record_text(&listed->fields, HEADER_GROUP_NAME);
         if (names_add(&listed_names, name) == rank->groups.count) {
-            const struct group group = group_of_header(listed, reading, rank);
+            const struct group group = group_of_header(listed, reading);
             ARRAY_ADD(&rank->groups, group);
         }
     }
@@ -126,7 +120,7 @@ static size_t *add_groups(const struct seen_groups *seen, struct reading *readin
         const char *name = strchr(key, '\n') + 1;
         places[i] = names_add(&listed_names, name);
         if (places[i] >= listed_count) {
-            const struct group group = group_of_key(key, name, reading, rank);
+            const struct group group = group_of_key(key, name, reading);
             places[i] = rank->groups.count;
             ARRAY_ADD(&rank->groups, group);
         }
