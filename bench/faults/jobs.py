@@ -1,4 +1,4 @@
-"""Small PyTorch jobs on Rondo's backend, each with a fault that its seed decides.
+"""Small PyTorch jobs on CPUs, each with a fault that its seed decides.
 
 Sleeps stand in for computation, so the ranks may outnumber the cores. They are forked from this
 process, which saves each of them the import of PyTorch.
@@ -24,14 +24,15 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 import rondo
+from _rondo_autoload import steps as automatic_steps
 from rondo.pytorch import build
 
 WIDTH = 256
 LAYERS = 4
 MICROBATCHES = 4
 WARMUP_STEPS = 2
-STEPS = 6
-FORWARD_SECONDS = 0.02  # of a step; the backward pass takes twice that
+STEPS = 5
+FORWARD_SECONDS = 0.03  # of a step; the backward pass takes twice that
 LOADING_SECONDS = 0.005
 TIME_LIMIT = 60
 CLONE_NEWNET = 0x40000000
@@ -97,6 +98,9 @@ def marking(job: Job, path: Path) -> Iterator[Callable[[int], Any]]:
     if job.profiler == "rondo":
         yield rondo.trace.step
         return
+    if job.profiler == "auto":
+        yield contextlib.nullcontext
+        return
     with torch.profiler.profile(record_shapes=True) as profiler:
         yield lambda number: torch.profiler.record_function(f"ProfilerStep#{number}")
     profiler.export_chrome_trace(str(path))
@@ -110,6 +114,9 @@ def train(job: Job, rank: int, folder: Path) -> list[float]:
     loading = LOADING_SECONDS
     if is_slow and job.slow_part == "loading":
         loading += 3 * FORWARD_SECONDS * job.severity
+    lateness = job.severity / 2 if is_culprit and job.fault == "late start" else 0
+    # With no marks, the steps that warm up are steps too.
+    time.sleep(lateness if job.profiler == "auto" else 0)
     make = data_parallel if job.workload in ("ddp", "fsdp") else pipeline
     model, forward_and_backward = make(job, slowness)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
@@ -126,8 +133,7 @@ def train(job: Job, rank: int, folder: Path) -> list[float]:
     lengths = []
     with marking(job, folder / "traces" / f"rank{rank}.json") as mark:
         dist.barrier()
-        if is_culprit and job.fault == "late start":
-            time.sleep(job.severity / 2)
+        time.sleep(0 if job.profiler == "auto" else lateness)
         for number in range(STEPS):
             began = time.perf_counter()
             with mark(number):
@@ -138,14 +144,18 @@ def train(job: Job, rank: int, folder: Path) -> list[float]:
 
 def run_rank(job: Job, rank: int, folder: Path) -> None:
     os.environ["NCCL_SOCKET_IFNAME"] = "e0" if job.has_hosts else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if job.has_hosts:
         with open(f"/run/netns/host{rank}") as namespace:
             if ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) != 0:
                 raise OSError(f"cannot enter the namespace of rank {rank}")
     torch.set_num_threads(1)
-    if job.profiler == "rondo":
+    if job.profiler == "auto":
+        automatic_steps.mark()  # `import torch` does this under `rondo run --trace`.
+    if job.profiler in ("rondo", "auto"):
         rondo.trace.start(folder / "traces")
-    dist.init_process_group("rondo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    backend = "gloo" if job.profiler == "gloo" else "rondo"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=RANKS)
     lengths = train(job, rank, folder)
     dist.barrier()
     rondo.trace.stop()
@@ -175,7 +185,7 @@ def throttled(job: Job) -> Iterator[None]:
         yield
         return
     control = f"tc -n host{job.culprits[0]} qdisc"
-    shell(f"{control} add dev e0 root tbf rate {100 / job.severity:.0f}mbit burst 32k latency 1s")
+    shell(f"{control} add dev e0 root tbf rate {70 / job.severity:.0f}mbit burst 32k latency 1s")
     try:
         yield
     finally:

@@ -40,7 +40,7 @@ def seeded_runs(seed: int, options: argparse.Namespace) -> list[Path]:
 
 
 def healthy_runs(job: Job, options: argparse.Namespace) -> list[Path]:
-    name = f"{job.workload}-{job.profiler}{'-hosts' if job.has_hosts else ''}"
+    name = f"{job.workload}-{job.without_fault().profiler}{'-hosts' if job.has_hosts else ''}"
     return runs_of(job, name, options)
 
 

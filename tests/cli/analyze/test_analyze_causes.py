@@ -121,6 +121,39 @@ def test_jitter_accuses_nobody(analyze, tmp_path, program, seed):
     assert (stragglers(report), late_arrivals(report)) == ([], [])
 
 
+@pytest.mark.parametrize("profiler", PROFILERS)
+def test_waits_that_computation_hides_accuse_nobody(analyze, tmp_path, profiler):
+    """Rank 1 is a little late for every bucket, which costs the job that little only once."""
+
+    def program(rank, number):
+        rank.compute("forward", 1000 + 400 * (rank.number == 1))
+        for _ in range(8):
+            rank.compute("backward", 500)
+            bucket = rank.issue("all_reduce", 50)
+        yield from rank.wait(bucket)
+
+    assert stragglers(analyze(Job(4, program).write(tmp_path, profiler))) == []
+
+
+@pytest.mark.parametrize("after", [20, 1000])
+def test_a_range_that_covers_a_wait_does_not_hide_the_straggler(analyze, tmp_path, after):
+    def program(rank, number):
+        began = rank.now
+        rank.idle(1000 + 2000 * (rank.number == 1))
+        yield from rank.call("all_reduce", 300)
+        rank.idle(after)
+        rank.work.append(("train", began + 1, rank.now))
+        rank.waits.clear()
+
+    assert stragglers(analyze(Job(3, program).write(tmp_path))) == [1]
+
+
+def test_an_early_start_that_is_spent_idle_is_no_delay(analyze, tmp_path):
+    job = Job(3, ddp(slow([0], "loading", 50_000, [0])), starts={1: 50_000, 2: 50_000})
+    report = analyze(job.write(tmp_path))
+    assert (stragglers(report), late_arrivals(report)) == ([], [])
+
+
 @pytest.mark.parametrize("profiler", PROFILERS[:2])
 def test_a_rank_that_only_passes_a_delay_on_is_innocent(analyze, tmp_path, profiler):
     job = Job(8, hybrid(4, slow([5], "forward", 800)), groups=grid(8, 4))

@@ -208,7 +208,7 @@ struct period {
     bool follows_break; /* nothing is known of the time before it */
     int64_t own;        /* the time for which no collective blocked the rank */
     int64_t own_before_step;
-    int64_t communication;
+    int64_t last_unawaited; /* the length of its last collective, if that seemed to block nothing */
     ARRAY(struct activity) activities; /* the longest, and the longest first */
     int64_t activity_limit;            /* any that was left out took at most this */
 
@@ -217,7 +217,7 @@ struct period {
     int64_t late_start; /* after its peers', if it follows a break */
     int64_t excess;     /* the time that it lost against its peers, and so cost them */
     int64_t usual_own;  /* these two are medians of the ranks */
-    int64_t usual_communication;
+    int64_t usual_last_unawaited;
     int column;   /* the same period on all ranks that work together; or UNKNOWN */
     bool is_late; /* the rank is a straggler, and lost time here */
     bool is_late_once;

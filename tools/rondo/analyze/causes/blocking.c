@@ -8,6 +8,7 @@
 enum {
     /* Rondo records a long wait in slices, with no more than this fraction of one between them. */
     SLICE_FRACTION = 50,
+    LEAST_BUCKET_BYTES = 1024,
     MOST_GAPS_SEARCHED = 32
 };
 
@@ -90,6 +91,19 @@ void find_issues(struct rank *rank) {
     ARRAY_SORT(&rank->collectives, by_issue);
 }
 
+size_t first_issued_from(const struct rank *rank, int64_t time) {
+    size_t first = 0;
+    for (size_t limit = rank->collectives.count; first < limit;) {
+        const size_t middle = first + (limit - first) / 2;
+        if (issue_of(&rank->collectives.items[middle]) < time) {
+            first = middle + 1;
+        } else {
+            limit = middle;
+        }
+    }
+    return first;
+}
+
 /* ---- When it blocked the rank ---- */
 
 /* The times in which the rank neither computed, nor issued a collective, nor changed its step. */
@@ -153,10 +167,37 @@ static struct interval find_closed_gap(const struct intervals *gaps,
     return best;
 }
 
+/* A range that the user marked can cover a wait. It then ends promptly after the collective. */
+static struct interval find_covered_wait(const struct intervals *computation,
+                                         const struct collective *collective) {
+    const struct interval life = {issue_of(collective), collective->time.end};
+    const size_t i = intervals_search(computation, life.end);
+    const bool is_covered =
+        i < computation->count && computation->items[i].start <= life.start &&
+        computation->items[i].end - life.end <= length_of(life) / PROMPT_FRACTION;
+    return is_covered ? life : (struct interval){0, 0};
+}
+
 static void set_blocked(struct collective *collective, struct interval time) {
     collective->is_awaited = true;
     collective->blocked = length_of(time);
     collective->overrun = length_of((struct interval){time.end, collective->time.end});
+}
+
+/* Whether the rank issued nothing from this time on, until its latest collective had ended. */
+static bool is_draining(const struct rank *rank, int64_t time) {
+    const struct collective *all = rank->collectives.items;
+    const size_t next = first_issued_from(rank, time);
+    return next == 0 || next == rank->collectives.count ||
+           issue_of(&all[next]) >= all[next - 1].time.end;
+}
+
+/* Buckets of gradients are of one kind. A loss that is reduced after them is far smaller. */
+static bool are_one_batch(const struct collective *collective, const struct collective *next) {
+    const struct traits *a = &collective->traits;
+    const struct traits *b = &next->traits;
+    return a->kind == b->kind && a->group == b->group &&
+           b->bytes >= min_time(a->bytes, LEAST_BUCKET_BYTES);
 }
 
 /* Whether the rank stood still for a collective that ended in a gap. `next` may be NULL. */
@@ -173,13 +214,16 @@ static bool seems_awaited(const struct rank *rank, const struct collective *coll
     }
     /* PyTorch waits for a batch of collectives on a future, which Rondo does not see. */
     if (rank->has_waits && is_in_step) {
-        return is_last || next->is_awaited;
+        return is_last || (next->is_awaited && !are_one_batch(collective, next));
     }
     /* One that has others after it may have ended during work that the trace does not show. */
     const bool is_prompt =
         length_of((struct interval){gap.end, gap_end}) <= length_of(gap) / PROMPT_FRACTION;
-    return is_last || issue_of(next) >= gap.end || is_prompt ||
-           collective->traits.kind == KIND_RECV;
+    if (is_last || issue_of(next) >= gap.end || is_prompt) {
+        return true;
+    }
+    return is_transfer(collective->traits.kind) ? collective->traits.kind == KIND_RECV
+                                                : is_draining(rank, gap.end);
 }
 
 static struct interval blocked_time(const struct collective *collective) {
@@ -231,7 +275,11 @@ struct intervals find_blocking(struct rank *rank, const struct intervals *comput
     const struct collective *end = rank->collectives.items + rank->collectives.count;
     FOR_EACH(collective, &rank->collectives) {
         const struct collective *next = collective + 1 < end ? collective + 1 : NULL;
-        const struct interval gap = find_closed_gap(&gaps, collective, &gap_end);
+        struct interval gap = find_closed_gap(&gaps, collective, &gap_end);
+        if (length_of(gap) == 0 && rank->has_waits && !collective->is_on_device) {
+            gap = find_covered_wait(computation, collective);
+            gap_end = gap.end;
+        }
         if (!collective->is_awaited && length_of(gap) > 0 &&
             seems_awaited(rank, collective, next, gap, gap_end)) {
             set_blocked(collective, gap);

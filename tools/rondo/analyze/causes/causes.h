@@ -14,8 +14,11 @@
  * issue. */
 void rank_add_periods(struct rank *rank, const struct intervals *computation);
 
-/* blocking.c. The first sets each collective's `queued`, and sorts them by issue. */
+/* blocking.c. It sets each collective's `queued`, and sorts them by issue. */
 void find_issues(struct rank *rank);
+
+/* The index of the first collective that was issued at this time or later. */
+size_t first_issued_from(const struct rank *rank, int64_t time);
 
 /* Says of each collective whether it blocked the rank, and returns all such time, merged. */
 struct intervals find_blocking(struct rank *rank, const struct intervals *computation);

@@ -94,65 +94,72 @@ static int64_t start_of(const struct cell *cell) {
     return on_common_clock(cell->rank, cell->period->time.start);
 }
 
+/* A rank that starts early and then idles as long, as in setting up, is neither late nor slow. */
 static void find_late_starts(const struct column *column) {
     struct times starts = {0};
+    struct times ends = {0};
     FOR_EACH(cell, column) {
         if (cell->period->follows_break) {
             ARRAY_ADD(&starts, start_of(cell));
+            ARRAY_ADD(&ends, add_times(start_of(cell), cell->period->own));
         }
     }
-    const int64_t usual = starts.count > 0 ? times_lower_median(&starts) : 0;
+    const int64_t usual_start = starts.count > 0 ? times_lower_median(&starts) : 0;
+    const int64_t usual_end = ends.count > 0 ? times_lower_median(&ends) : 0;
     FOR_EACH(cell, column) {
         struct period *period = cell->period;
-        if (period->follows_break) {
-            period->late_start = length_of((struct interval){usual, start_of(cell)});
+        if (!period->follows_break || starts.count < 2) {
+            continue;
+        }
+        const int64_t start = start_of(cell);
+        const int64_t lag = length_of((struct interval){usual_end, add_times(start, period->own)});
+        period->late_start = min_time(lag, length_of((struct interval){usual_start, start}));
+        /* This trusts the clocks, so it is left to pipelines, where nothing else confirms a loss.
+         */
+        if (cell->rank->is_in_pipeline) {
+            period->excess = min_time(period->excess, lag - period->late_start);
         }
         if (!cell->rank->is_in_pipeline || cell->rank->matched_calls > 0) {
             period->late_start = min_time(period->late_start, period->held_up);
         }
     }
     ARRAY_FREE(&starts);
+    ARRAY_FREE(&ends);
 }
 
-/* The medians are the lower ones, so up to half of the ranks can stand out. */
+/* The medians are those on the fast side, so up to half of the ranks can stand out. */
 static void measure_column(const struct column *column, int number) {
-    struct times negated = {0};
+    struct times lengths = {0};
     FOR_EACH(cell, column) {
-        ARRAY_ADD(&negated, -cell->period->communication);
+        ARRAY_ADD(&lengths, cell->period->last_unawaited);
     }
-    const int64_t usual_communication = -times_lower_median(&negated);
-    ARRAY_FREE(&negated);
+    times_sort(&lengths);
     FOR_EACH(cell, column) {
         struct period *period = cell->period;
         period->column = number;
         period->usual_own = column->items[(column->count - 1) / 2].period->own;
-        period->usual_communication = usual_communication;
+        period->usual_last_unawaited = lengths.items[column->count / 2];
+        period->excess = max_time(0, period->own - period->usual_own);
     }
+    ARRAY_FREE(&lengths);
     find_late_starts(column);
 }
 
 /*
- * Outside a pipeline, time counts as lost only as far as others then waited for the rank. It shows
- * as more own time, or, if what seems to be computation covers the others' waits, as less time in
- * collectives.
+ * Outside a pipeline, time counts as lost only as far as others then waited for the rank. What
+ * seems to be computation may cover their waits, so the period's last collective is a witness too.
  */
-static void find_excess(struct rank *rank) {
+static void confirm_excess(struct rank *rank) {
     int64_t carried = 0; /* what was lost after a period's last collective shows in the next */
     FOR_EACH(period, &rank->periods) {
-        const int64_t more_own =
-            period->column == UNKNOWN ? 0 : max_time(0, period->own - period->usual_own);
-        if (rank->is_in_pipeline || period->column == UNKNOWN) {
-            period->excess = more_own;
-            continue;
-        }
         const bool has_next = period + 1 < rank->periods.items + rank->periods.count;
         const int64_t held_up = period->held_up - period->late_start;
         const int64_t felt = add_times(held_up, has_next ? period[1].held_up : 0);
         const int64_t explained = period->follows_break ? period->late_start : carried;
-        const int64_t less_communication =
-            add_times(period->usual_communication - period->communication, -explained);
-        period->excess = max_time(min_time(more_own, felt), min_time(less_communication, held_up));
-        carried = more_own;
+        const int64_t covered =
+            add_times(period->usual_last_unawaited - period->last_unawaited, -explained);
+        carried = period->excess;
+        period->excess = max_time(min_time(period->excess, felt), min_time(covered, held_up));
     }
 }
 
@@ -185,7 +192,9 @@ void columns_find(struct columns *columns, struct analysis *analysis,
         }
     }
     FOR_EACH(rank, ranks) {
-        find_excess(rank);
+        if (!rank->is_in_pipeline) {
+            confirm_excess(rank);
+        }
     }
 }
 

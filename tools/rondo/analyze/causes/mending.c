@@ -7,20 +7,6 @@ enum {
     MOST_PEERS_TRIED = 16
 };
 
-/* The index of the first collective that was issued at this time or later. */
-static size_t first_issued_from(const struct rank *rank, int64_t time) {
-    size_t first = 0;
-    for (size_t limit = rank->collectives.count; first < limit;) {
-        const size_t middle = first + (limit - first) / 2;
-        if (issue_of(&rank->collectives.items[middle]) < time) {
-            first = middle + 1;
-        } else {
-            limit = middle;
-        }
-    }
-    return first;
-}
-
 /* Replaces the list. Returns a hash of the calls that end the stretches. */
 static uint64_t list_stretches(struct times *stretches, const struct rank *rank,
                                const struct period *period) {

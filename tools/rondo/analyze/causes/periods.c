@@ -84,13 +84,11 @@ static int64_t own_time(const struct intervals *blocked, int64_t start, int64_t 
 }
 
 static void measure_own_time(struct rank *rank, const struct intervals *blocked) {
-    struct intervals communication = {0};
     const struct period *current = NULL;
     int64_t measured_until = 0;
     int64_t own = 0;
     FOR_EACH(collective, &rank->collectives) {
-        ARRAY_ADD(&communication, collective->time);
-        const struct period *period = rank_find_period(rank, issue_of(collective));
+        struct period *period = rank_find_period(rank, issue_of(collective));
         if (!period) {
             continue;
         }
@@ -102,15 +100,13 @@ static void measure_own_time(struct rank *rank, const struct intervals *blocked)
         own += own_time(blocked, measured_until, issue_of(collective));
         measured_until = issue_of(collective);
         collective->own = own;
+        period->last_unawaited = collective->is_awaited ? 0 : length_of(collective->time);
     }
-    intervals_merge(&communication);
     FOR_EACH(period, &rank->periods) {
         period->own = own_time(blocked, period->time.start, period->time.end);
         period->own_before_step = own_time(blocked, period->time.start, period->step_start);
-        period->communication = intervals_within(&communication, period->time);
         period->column = UNKNOWN;
     }
-    ARRAY_FREE(&communication);
 }
 
 void rank_add_periods(struct rank *rank, const struct intervals *computation) {

@@ -26,7 +26,7 @@ function heatMap(columns, rows, cellAt, width) {
       }
     });
   });
-  const room = 7 * largest(columns.map((column) => column.label.length)) + 3;
+  const room = 7 * largest(columns.map((column) => column.label.length)) + 8;
   columns.forEach((column, place) => {
     if (place % labelEvery(pitch, room) === 0) {
       const at = { x: LEFT + (place + 0.46) * pitch, y: height - 6, "text-anchor": "middle" };

@@ -117,7 +117,7 @@ function showWaits(section) {
   const waiters = leading(matched, 16, (rank) => rank.wait_ns);
   const blamed = new Set(matched.flatMap((waiter) => waiter.waits_for.map(({ rank }) => rank)));
   const awaited = matched.filter(({ rank }) => blamed.has(rank));
-  const culprits = leading(awaited, 8, (rank) => rank.delay_ns);
+  const culprits = leading(awaited, 6, (rank) => rank.delay_ns);
   const waitOf = (waiter, culprit) =>
     waiter.waits_for.find(({ rank }) => rank === culprit.rank)?.wait_ns ?? 0;
   const longest = largest(waiters.flatMap((one) => culprits.map((other) => waitOf(one, other))));
@@ -190,7 +190,7 @@ function showTables() {
     ["transferring", (rank) => (rank.matched_calls ? timeText(rank.transfer_ns) : "–")],
     ["waiting", (rank) => (rank.matched_calls ? timeText(rank.wait_ns) : "–")],
     ["delay", (rank) => (rank.matched_calls ? timeText(rank.delay_ns) : "–")],
-    ["source", ({ source }) => source.split("/").at(-1), "text"],
+    ["source", ({ source }) => source, "text"],
   ]);
   const exposures = report.groups.flatMap((group) => group.kinds.map((row) => ({ group, ...row })));
   showTable(byId("groups"), exposures.sort(mostExposedFirst), [

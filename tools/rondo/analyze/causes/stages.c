@@ -1,9 +1,8 @@
 /* Runs the comparisons of ranks in order. */
 #include "rondo/analyze/causes/causes.h"
 
-enum {
-    STARTUP_MULTIPLE = 2 /* of the median step */
-};
+/* A first step that takes this many median steps holds the job's start. */
+#define STARTUP_MULTIPLE 1.5
 
 static int worst_straggler_first(const void *left, const void *right) {
     const struct rank *a = ((const struct straggler *)left)->rank;
@@ -39,8 +38,8 @@ static const char *find_startup_step(const struct ranks *ranks) {
         for (size_t i = 1; i < rank->steps.count; i++) {
             ARRAY_ADD(&others, rank->steps.items[i].figures.step);
         }
-        if (others.count > 1 &&
-            rank->steps.items[0].figures.step / STARTUP_MULTIPLE > times_median(&others)) {
+        if (others.count > 1 && (double)rank->steps.items[0].figures.step >
+                                    STARTUP_MULTIPLE * (double)times_median(&others)) {
             label = rank->steps.items[0].label;
         }
     }
