@@ -72,7 +72,7 @@ foreach(source IN LISTS test_sources)
 endforeach()
 
 # Where other programs hold the cores, its ten million calls are slow, and still have to be made.
-set_tests_properties(api_mismatch PROPERTIES TIMEOUT 3600)
+set_tests_properties(api_many_calls PROPERTIES RUN_SERIAL ON TIMEOUT 3600)
 
 # This test stands between the library and each C function that it names in a WRAP line.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS unit/test_failing_calls.c)
@@ -99,7 +99,7 @@ function(add_spread_test program placement)
   set_tests_properties(${placement}_${program} PROPERTIES ENVIRONMENT TEST_HOSTS=${placement})
 endfunction()
 
-foreach(suite collectives groups absence mismatch deadlock shrink start_up)
+foreach(suite collectives groups absence mismatch many_calls deadlock shrink start_up)
   add_spread_test(api_${suite} halves)
 endforeach()
 add_spread_test(api_resources halves a_thousand_communicators_leak_nothing)
