@@ -422,7 +422,7 @@ void Backend::abort() {
 
 // It is a copy, since PyTorch changes it when it splits the group.
 Backend::OptionsPtr Backend::getBackendOptions() {
-    const auto options = c10::make_intrusive<Options>(getBackendName(), timeout_.load());
+    auto options = c10::make_intrusive<Options>(getBackendName(), timeout_.load());
     options->group_name = getGroupUid();
     if (const std::shared_ptr<Engine> used = engine_if_any()) {
         const std::vector<int> &members = used->group().members;

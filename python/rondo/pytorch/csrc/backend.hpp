@@ -47,7 +47,7 @@ class Backend final : public c10d::Backend {
     WorkPtr allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                             const c10d::AllgatherOptions &options) override;
     WorkPtr gather(Lists &outputs, Tensors &inputs, const c10d::GatherOptions &options) override;
-    // This overrides a function where PyTorch has it.
+    // NOLINTNEXTLINE(clang-diagnostic-inconsistent-missing-override): only newer PyTorch has it
     virtual WorkPtr gather_into_tensor(Tensor &output, Tensor &input,
                                        const c10d::GatherOptions &options);
     WorkPtr scatter(Tensors &outputs, Lists &inputs, const c10d::ScatterOptions &options) override;

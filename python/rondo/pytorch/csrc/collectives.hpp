@@ -37,7 +37,7 @@ class Collectives {
                        const Op &op, int root = 0) const;
     void add_exchange(Operation &operation, List outputs, List inputs) const;
     void add_sparse_sum(Operation &operation, const Tensor &own, const Tensor &layouts) const;
-    Tensors split(const Tensor &tensor, at::IntArrayRef rows, const char *what) const;
+    Tensors split(const Tensor &tensor, at::IntArrayRef given, const char *what) const;
     void check_list(const Operation &operation, List tensors, const Tensor &like,
                     bool is_even) const;
 

@@ -85,6 +85,7 @@ class Pool {
 };
 
 // It is never freed, since its threads outlive the program. A forked child has none of them.
+// NOLINTNEXTLINE(cert-err58-cpp): a process without memory for this could not go on
 Pool *pool = [] {
     pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
     return new Pool;

@@ -9,6 +9,7 @@
 #include <c10/util/hash.h>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <charconv>
 #include <climits>
 #include <cstdio>
 #include <cstring>
@@ -62,6 +63,7 @@ class Rendezvous {
         });
         if (!have_all_come) {
             std::vector<int> missing;
+            missing.reserve(answered.size());
             for (const auto &[rank, token] : answered) {
                 missing.push_back(group_.members[rank]);
             }
@@ -138,8 +140,10 @@ OwnStore::OwnStore() {
 
 c10::intrusive_ptr<c10d::Store> OwnStore::connect(const std::string &handle, Seconds timeout) {
     char host[256];
+    char port[8] = "";
     c10d::TCPStoreOptions options;
-    if (std::sscanf(handle.c_str(), "rondo1:%255[^:]:%hu:", host, &options.port) != 2) {
+    if (std::sscanf(handle.c_str(), "rondo1:%255[^:]:%7[0-9]:", host, port) != 2 ||
+        std::from_chars(std::begin(port), std::end(port), options.port).ec != std::errc()) {
         fail(RONDO_ERROR_ARGUMENT, "reconfigure: \"", handle, "\" is not a handle of Rondo's");
     }
     options.waitWorkers = false;
