@@ -155,6 +155,28 @@ static void check_graph(struct group *group) {
     torch_current_stream = NULL;
 }
 
+/* The watchdog polls meanwhile, the allocator registers, and a work is still under way. */
+static void check_suspension(struct group *group) {
+    uint64_t stats[4];
+    float *tensor = tensor_new_in_pool(COUNT);
+    allocator_make_window(group, tensor);
+    tensor_fill(tensor, COUNT, group->rank, 1);
+    struct work *work = torch_all_reduce(group, tensor, COUNT, 1, true);
+    CHECK_TORCH(group_suspend(group));
+    CHECK_TORCH(group_memory_stats(group, stats));
+    CHECK(stats[ncclStatGpuMemSuspended] == 1 && stats[ncclStatGpuMemSuspend] > 0);
+    CHECK_EQUAL(stats[ncclStatGpuMemSuspend] + stats[ncclStatGpuMemPersist],
+                stats[ncclStatGpuMemTotal]);
+    tensor_free(tensor_new(COUNT));
+    CHECK_TORCH(group_resume(group));
+    CHECK_TORCH(group_memory_stats(group, stats));
+    CHECK_EQUAL(stats[ncclStatGpuMemSuspended], 0);
+    CHECK_TORCH(work_wait(work));
+    CHECK_TORCH(work_wait(torch_all_reduce(group, tensor, COUNT, 1, true)));
+    tensor_check(tensor, COUNT, group->size * sum_of_ranks(group), group->size * group->size);
+    tensor_free(tensor);
+}
+
 static void make_every_operation(struct torch_job *job, int process) {
     float *older_than_the_group = tensor_new(COUNT);
     struct group *group = connect_group(job, process);
@@ -166,6 +188,9 @@ static void make_every_operation(struct torch_job *job, int process) {
     check_uneven_all_to_all(group);
     check_pipeline(group);
     check_graph(group);
+    if (job->hosts || is_full_run()) { /* on one host the simulator has much memory to save */
+        check_suspension(group);
+    }
     CHECK_TORCH(group_destroy(group));
     tensor_free(older_than_the_group);
 }

@@ -213,6 +213,7 @@ static void train(struct torch_job *job, int process) {
     const bool recovers = scenario->handling == REVOKE;
     CHECK_TORCH(recovers ? group_reconfigure(trainer.group, &all_processes, process)
                          : group_connect(trainer.group, &all_processes, process));
+    allocator_make_window(trainer.group, trainer.gradients);
     CHECK_TORCH(take_step(&trainer, COUNT));
     meet_fault(&trainer);
     if (recovers) {

@@ -60,9 +60,18 @@ static void check_step(const struct vllm *vllm, void *graph, const uint64_t *sum
     }
 }
 
+/* Most of the memory of both ranks must come back. */
 static void go_to_sleep(const struct vllm *vllm) {
+    uint64_t own_bytes = 0;
+    CHECK_NCCL(ncclCommMemStats(vllm->comm, ncclStatGpuMemTotal, &own_bytes));
+    vllm_meet(vllm);
+    const size_t free_before = gpu_free_bytes();
+    vllm_meet(vllm);
     CHECK_NCCL(ncclCommSuspend(vllm->comm, NCCL_SUSPEND_MEM));
     GPU(cuCtxSynchronize, 0);
+    vllm_meet(vllm);
+    CHECK(gpu_free_bytes() >= free_before + 2 * own_bytes * 9 / 10);
+    vllm_meet(vllm);
 }
 
 static void wake_up(const struct vllm *vllm) {
@@ -78,12 +87,13 @@ static void sleep_between_syncs(const struct vllm *vllm) {
     GPU(cuMemAlloc_v2, &sums, SUMMED_WORDS * sizeof *sums);
     update(vllm, &model, 1, sync_packed);
     graph = capture_step(vllm, &model, sums);
-    for (int version = 1; version <= 2; version++) {
-        check_step(vllm, graph, sums, version);
+    check_step(vllm, graph, sums, 1);
+    for (int version = 1; version <= (int)full_or_brief(3, 1); version++) {
         go_to_sleep(vllm);
         wake_up(vllm);
         check_step(vllm, graph, sums, version);
         update(vllm, &model, version + 1, sync_packed);
+        check_step(vllm, graph, sums, version + 1);
     }
     go_to_sleep(vllm);
     vllm_meet(vllm);

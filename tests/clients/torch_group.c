@@ -263,6 +263,25 @@ bool group_reconfigure(struct group *group, const struct membership *members, in
     return true;
 }
 
+/* ---- Memory. Even on a non-blocking communicator, ncclInProgress would raise. ---- */
+
+bool group_suspend(struct group *group) {
+    return torch_check(group->comm, ncclCommSuspend(group->comm, NCCL_SUSPEND_MEM), __func__);
+}
+
+bool group_resume(struct group *group) {
+    return torch_check(group->comm, ncclCommResume(group->comm), __func__);
+}
+
+bool group_memory_stats(struct group *group, uint64_t stats[4]) {
+    for (ncclCommMemStat_t stat = ncclStatGpuMemSuspend; stat <= ncclStatGpuMemTotal; stat++) {
+        if (!torch_check(group->comm, ncclCommMemStats(group->comm, stat, &stats[stat]), __func__)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 /* ---- The end ---- */
 
 /* PyTorch destroys without ncclCommFinalize, and aborts instead after a failure. */

@@ -108,6 +108,13 @@ bool group_reconfigure(struct group *group, const struct membership *members, in
 bool group_split(struct group *parent, const int *ranks, int count, struct group **child);
 struct group *group_shrink(struct group *parent, int excluded, int flags);
 
+/* They do not wait for the group's work. */
+bool group_suspend(struct group *group);
+bool group_resume(struct group *group);
+
+/* It fills the array in the order of ncclCommMemStat_t. */
+bool group_memory_stats(struct group *group, uint64_t stats[4]);
+
 /* As destroy_process_group. It frees the group, even if it raises. */
 bool group_destroy(struct group *group);
 
@@ -152,6 +159,9 @@ void group_abort(struct group *group);
 float *tensor_new(size_t count);
 float *tensor_new_in_pool(size_t count);
 void tensor_free(float *tensor);
+
+/* Every rank makes a pool's segment a window, which lasts until it is freed or the group ends. */
+ncclWindow_t allocator_make_window(struct group *group, float *tensor);
 
 void allocator_attach(struct group *group);
 void allocator_detach(struct group *group);

@@ -18,6 +18,7 @@ struct segment {
     size_t bytes;
     bool is_in_pool;
     void *handles[MOST_GROUPS];
+    ncclWindow_t windows[MOST_GROUPS];
     TAILQ_ENTRY(segment) link;
 };
 
@@ -33,6 +34,10 @@ static void register_segment(struct segment *segment, int place) {
 }
 
 static void deregister_segment(struct segment *segment, int place) {
+    if (segment->windows[place]) {
+        CHECK_NCCL(ncclCommWindowDeregister(groups[place]->comm, segment->windows[place]));
+        segment->windows[place] = NULL;
+    }
     CHECK_NCCL(ncclCommDeregister(groups[place]->comm, segment->handles[place]));
 }
 
@@ -118,6 +123,17 @@ static struct segment *segment_of(const float *tensor) {
         }
     }
     test_fail(__FILE__, __LINE__, "%p is no tensor", (const void *)tensor);
+}
+
+ncclWindow_t allocator_make_window(struct group *group, float *tensor) {
+    pthread_mutex_lock(&lock);
+    struct segment *segment = segment_of(tensor);
+    ncclWindow_t *window = &segment->windows[place_of(group)];
+    CHECK_NCCL(ncclCommWindowRegister(group->comm, segment->base, segment->bytes, window,
+                                      NCCL_WIN_COLL_SYMMETRIC));
+    CHECK_THAT(*window, "PyTorch takes a null window for a lack of support");
+    pthread_mutex_unlock(&lock);
+    return *window;
 }
 
 void tensor_free(float *tensor) {
