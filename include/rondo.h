@@ -663,6 +663,9 @@ RONDO_API rondo_status rondo_setting_text(const char *name, char *value, size_t 
 /* For a flag, or a setting whose value is a whole number. Any other is RONDO_ERROR_ARGUMENT. */
 RONDO_API rondo_status rondo_setting_integer(const char *name, int64_t *value);
 
+/* Whether rondo_setting_integer would give a value. That it would not is no error. */
+RONDO_API int rondo_setting_is_integer(const char *name);
+
 /* ---- The profiler. While tracing is off, the marks below only check their arguments. ---- */
 
 /*

@@ -548,3 +548,14 @@ rondo_status rondo_setting_integer(const char *name, int64_t *value) {
     free_source(&source);
     return status;
 }
+
+int rondo_setting_is_integer(const char *name) {
+    struct source source;
+    struct reading reading = {0};
+    int64_t value;
+    const bool is_integer =
+        read_one("setting_is_integer", name, &value, &source, &reading) == RONDO_OK &&
+        setting_read_integer(reading.setting, reading.given_as, reading.text, &value);
+    free_source(&source);
+    return is_integer;
+}

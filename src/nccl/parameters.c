@@ -124,7 +124,8 @@ ncclResult_t ncclParamGet(ncclParamHandle_t handle, void *value, int capacity, i
     RETURN_IF_REFUSED(result_of(rondo_setting_text(name, bytes, sizeof bytes)));
     int needed = (int)strlen(bytes) + 1;
     int64_t wide;
-    if (rondo_setting_integer(name, &wide) == RONDO_OK && wide == (int32_t)wide) {
+    if (rondo_setting_is_integer(name) && rondo_setting_integer(name, &wide) == RONDO_OK &&
+        wide == (int32_t)wide) {
         needed = sizeof(int32_t);
         memcpy(bytes, &(int32_t){(int32_t)wide}, sizeof(int32_t));
     }

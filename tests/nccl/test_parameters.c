@@ -91,6 +91,7 @@ static void raw_values_need_room(void) {
     CHECK(number == 8 && length == 4);
     CHECK_SUCCESS(ncclParamGet(bind_key("NCCL_ALGO"), text, sizeof text, &length));
     CHECK(strcmp(text, "ring") == 0 && length == 5);
+    CHECK_THAT(!*ncclGetLastError(NULL), "a call that succeeded left: %s", ncclGetLastError(NULL));
     CHECK_EQUAL(ncclParamGet(bind_key("NCCL_ALGO"), text, 4, &length), ncclInvalidArgument);
     CHECK_EQUAL(length, 0);
     CHECK_EQUAL(rondo_setting_text("NCCL_ALGO", text, 4), RONDO_ERROR_ARGUMENT);
