@@ -234,6 +234,8 @@ static void agree_on_encryption(struct attempt *attempt) {
                                        order->secret, &order->encryption);
     if (attempt->tls) {
         continue_tls(attempt); /* the client speaks first */
+    } else if (tls_process_is_exiting()) {
+        give_up(attempt, 0, "this process is exiting, and TLS can make no new connection then");
     } else {
         give_up(attempt, ENOMEM, "");
     }

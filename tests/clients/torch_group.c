@@ -275,7 +275,8 @@ bool group_resume(struct group *group) {
 
 bool group_memory_stats(struct group *group, uint64_t stats[4]) {
     for (ncclCommMemStat_t stat = ncclStatGpuMemSuspend; stat <= ncclStatGpuMemTotal; stat++) {
-        if (!torch_check(group->comm, ncclCommMemStats(group->comm, stat, &stats[stat]), __func__)) {
+        if (!torch_check(group->comm, ncclCommMemStats(group->comm, stat, &stats[stat]),
+                         __func__)) {
             return false;
         }
     }

@@ -331,6 +331,32 @@ static void a_bad_config_is_refused(void) {
     check_config_is_refused(config, "NCCL_ENCRYPTION_CONFIG_INITIALIZER");
 }
 
+/* ---- In a handler that runs after the library's own ---- */
+
+static struct rank exiting;
+
+static void communicate_at_exit(void) {
+    char byte = 0;
+    check_usable(exiting.comm);
+    CHECK_FAILS(exiting.rank == 0 ? rondo_send(exiting.comm, &byte, 1, RONDO_INT8, 1, NULL)
+                                  : rondo_recv(exiting.comm, &byte, 1, RONDO_INT8, 0, NULL),
+                RONDO_ERROR_PEER, "this process is exiting");
+    CHECK_OK(rondo_comm_destroy(exiting.comm));
+}
+
+static void leave_the_rest_to_a_handler(struct rank *rank) {
+    CHECK(atexit(communicate_at_exit) == 0);
+    exiting = *rank;
+    CHECK_OK(rondo_comm_create(&exiting.comm, &rank->id, rank->rank, 2, RONDO_DEVICE_HOST, NULL));
+    check_usable(exiting.comm);
+}
+
+static void at_exit_only_new_connections_fail(void) {
+    setenv("RONDO_ENCRYPT", "1", 1);
+    run_job(&(struct job){
+        .size = 2, .hosts = "01", .without_comm = true, .body = leave_the_rest_to_a_handler});
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(without_encryption_all_is_seen),
@@ -345,6 +371,7 @@ int main(int argc, char **argv) {
         CASE(a_plugin_is_refused),
         CASE(a_public_secret_is_refused),
         CASE(a_bad_config_is_refused),
+        CASE_ON_CLOCK(at_exit_only_new_connections_fail),
     };
     return RUN_CASES(cases, argc, argv);
 }

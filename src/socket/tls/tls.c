@@ -150,6 +150,10 @@ static void note_exit(void) {
     pthread_mutex_unlock(&exit_lock);
 }
 
+bool tls_process_is_exiting(void) {
+    return atomic_load(&is_exiting);
+}
+
 /* False, without the lock, if it is too late. */
 static bool hold_off_exit(void) {
     pthread_mutex_lock(&exit_lock);

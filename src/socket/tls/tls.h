@@ -27,13 +27,16 @@ enum {
  */
 const char *tls_problem(void);
 
+/* From then on no connection can be made, but those that exist go on. It needs no lock. */
+bool tls_process_is_exiting(void);
+
 /* HMAC-SHA-256. It needs no lock. */
 bool tls_derive(const uint8_t key[ENCRYPTION_KEY_BYTES], const void *data, size_t bytes,
                 uint8_t derived[ENCRYPTION_KEY_BYTES]);
 
 struct tls;
 
-/* The other end must have the same key and `context`. NULL if memory is short. */
+/* The other end must have the same key and `context`. NULL if memory is short, or at exit. */
 struct tls *tls_new(int socket, bool is_client, const uint8_t key[ENCRYPTION_KEY_BYTES],
                     const void *context, size_t context_bytes);
 
