@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times `rondo analyze` on a gzipped PyTorch trace, beside `gzip -dc`.
 
-It also times ten times the events, and one rank for each core. It exits with 1 if a target is
-missed. Peak memory needs GNU time.
+It also times ten times the events, ten times the ranks of a made-up job, and one rank for each
+core. It exits with 1 if a target is missed. Peak memory needs GNU time.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 COPIES = 10
+RANKS = 32
 Command = list[str | Path]
 
 
@@ -60,11 +61,40 @@ def write_copies(path: Path, events: list[dict[str, Any]], copies: int) -> None:
         file.write("]")
 
 
+def made_up_rank(rank: int, size: int) -> dict[str, Any]:
+    """20 steps of 10 layers, each with an all-reduce. Rank 1 computes for longer."""
+    events = []
+
+    def add(cat: str, name: str, start: int, length: int, **args: Any) -> None:
+        where = {"pid": 0, "tid": 1, "ts": 1000 + start, "dur": length}
+        events.append({"ph": "X", "cat": cat, "name": name, **where, "args": args})
+
+    for layer in range(200):
+        start, work = 1000 * layer, 800 if rank == 1 else 400
+        if layer % 10 == 0:
+            add("user_annotation", f"ProfilerStep#{layer // 10}", start, 10_000)
+        kernels = [(f"gemm{n}", start + 20 + n * work // 4, work // 4) for n in range(4)]
+        for name, begin, length in [*kernels, ("ncclAllReduce", start + 20 + work, 950 - work)]:
+            link = len(events)
+            add("cuda_runtime", "cudaLaunchKernel", begin - 10, 2, correlation=link)
+            add("kernel", name, begin, length, correlation=link)
+    return {"distributedInfo": {"rank": rank, "world_size": size}, "traceEvents": events}
+
+
+def write_job(folder: Path, size: int) -> None:
+    folder.mkdir()
+    for rank in range(size):
+        text = json.dumps(made_up_rank(rank, size)).encode()
+        (folder / f"{rank}.gz").write_bytes(gzip.compress(text, compresslevel=1))
+
+
 def prepare(trace: Path, folder: Path, cores: int) -> None:
     with gzip.open(trace) as file:
         events = json.load(file)["traceEvents"]
     write_copies(folder / "once.gz", events, 1)
     write_copies(folder / "longer.gz", events, COPIES)
+    write_job(folder / "few", RANKS)
+    write_job(folder / "many", COPIES * RANKS)
     (folder / "ranks").mkdir()
     for rank in range(cores):
         shutil.copy(folder / "once.gz", folder / "ranks" / f"{rank}.gz")
@@ -76,6 +106,8 @@ def measure(rondo: Path, trace: Path, folder: Path, rounds: int) -> bool:
         "rondo analyze": [rondo, "analyze", trace],
         "the events once": [rondo, "analyze", folder / "once.gz"],
         f"the events {COPIES} times": [rondo, "analyze", folder / "longer.gz"],
+        f"{RANKS} ranks": [rondo, "analyze", folder / "few"],
+        f"{COPIES * RANKS} ranks": [rondo, "analyze", folder / "many"],
         "a file for each core": [rondo, "analyze", folder / "ranks"],
     }
     # They take turns, so that a change in the machine's speed falls on all.
@@ -85,10 +117,16 @@ def measure(rondo: Path, trace: Path, folder: Path, rounds: int) -> bool:
     for name, cost in zip(commands, costs, strict=True):
         print(f"{name:24}{cost.cpu:8.3f}{cost.wall:8.3f}")
 
-    unpack, analyze, once, longer, parallel = costs
+    unpack, analyze, once, longer, few, many, parallel = costs
     targets = [
         ("CPU time over gzip's", analyze.cpu / unpack.cpu, 1.5),
         (f"{COPIES} times over once", longer.cpu / once.cpu, 1.2 * COPIES),
+        (f"{COPIES} times the ranks", many.cpu / few.cpu, 1.2 * COPIES),
+        (
+            f"peak MiB, {COPIES * RANKS} ranks",
+            peak_mebibytes(commands[f"{COPIES * RANKS} ranks"]),
+            32,
+        ),
         ("peak MiB", peak_mebibytes(commands["rondo analyze"]), 32),
     ]
     print(f"\n{'cores kept busy':24}{parallel.cpu / parallel.wall:8.2f}")

@@ -19,6 +19,17 @@ void *grow(void *items, size_t *capacity, size_t needed, size_t item_bytes) {
     return allocated(reallocarray(items, *capacity, item_bytes));
 }
 
+void sort(void *items, size_t count, size_t item_bytes,
+          int (*compare)(const void *, const void *)) {
+    const char *bytes = items;
+    for (size_t i = 1; i < count; i++) {
+        if (compare(bytes + (i - 1) * item_bytes, bytes + i * item_bytes) > 0) {
+            qsort(items, count, item_bytes, compare);
+            return;
+        }
+    }
+}
+
 void add_message(struct messages *messages, const char *format, ...) {
     char *text = NULL;
     va_list arguments;

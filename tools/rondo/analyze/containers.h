@@ -28,9 +28,7 @@
 #define ARRAY_ADD(array, ...)                                                                      \
     (ARRAY_RESERVE(array, 1), (array)->items[(array)->count++] = (__VA_ARGS__))
 
-#define ARRAY_SORT(array, compare)                                                                 \
-    ((array)->count > 1 ? qsort((array)->items, (array)->count, ITEM_BYTES(array), compare)        \
-                        : (void)0)
+#define ARRAY_SORT(array, compare) sort((array)->items, (array)->count, ITEM_BYTES(array), compare)
 
 /* The item that compares as equal to the key, or NULL. The array is sorted. */
 #define ARRAY_SEARCH(array, key, compare)                                                          \
@@ -59,6 +57,9 @@ void *allocated(void *memory) __attribute__((returns_nonnull));
 
 void *grow(void *items, size_t *capacity, size_t needed, size_t item_bytes)
     __attribute__((returns_nonnull));
+
+/* As qsort, but quick for what is in order already, as much of a trace is. */
+void sort(void *items, size_t count, size_t item_bytes, int (*compare)(const void *, const void *));
 
 static inline void *reserve(void *items, size_t *capacity, size_t needed, size_t item_bytes) {
     return items && needed <= *capacity ? items : grow(items, capacity, needed, item_bytes);

@@ -2,7 +2,6 @@
 
 #include "util/util.h"
 
-#include <ctype.h>
 #include <string.h>
 
 struct word {
@@ -19,10 +18,23 @@ bool matches_pattern(const struct patterns *patterns, const char *name) {
     return false;
 }
 
+/* These run for most letters of most names, and the C library's would look up the locale. */
+static inline bool is_lower(char character) {
+    return character >= 'a' && character <= 'z';
+}
+
+static inline bool is_upper(char character) {
+    return character >= 'A' && character <= 'Z';
+}
+
+static inline int lowered(char character) {
+    return is_upper(character) ? character - 'A' + 'a' : character;
+}
+
 /* Ignores case and separators, so "allreduce" is spelt by All_Reduce. Returns the end, or NULL. */
-static const char *spells(const char *at, const char *letters) {
+static inline const char *spells(const char *at, const char *letters) {
     for (; *letters; letters++) {
-        if (tolower((unsigned char)*at++) != *letters) {
+        if (lowered(*at++) != *letters) {
             return NULL;
         }
         at += letters[1] && (*at == '_' || *at == '-');
@@ -30,23 +42,17 @@ static const char *spells(const char *at, const char *letters) {
     return at;
 }
 
-/* Only where a word starts: small_gather is no all-gather. */
-static bool mentions(const char *name, size_t length, const char *letters) {
-    for (size_t i = 0; i < length; i++) {
-        const int previous = i > 0 ? (unsigned char)name[i - 1] : 0;
-        const bool starts_word =
-            !isalpha(previous) || (islower(previous) && isupper((unsigned char)name[i]));
-        if (starts_word && spells(name + i, letters)) {
-            return true;
-        }
-    }
-    return false;
+static inline bool starts_word(const char *name, size_t at) {
+    return at == 0 || (is_lower(name[at - 1]) ? is_upper(name[at]) : !is_upper(name[at - 1]));
 }
 
+/* Only where a word starts: small_gather is no all-gather. */
 static bool mentions_any(const char *name, size_t length, const char *const *words, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        if (mentions(name, length, words[i])) {
-            return true;
+    for (size_t at = 0; at < length; at++) {
+        for (size_t i = starts_word(name, at) ? 0 : count; i < count; i++) {
+            if (spells(name + at, words[i])) {
+                return true;
+            }
         }
     }
     return false;
@@ -88,8 +94,9 @@ bool is_communication_kernel(const char *name) {
 
 /* Whether the name is one of the words, followed by its end or one of `ends`. */
 static bool is_one_of(const char *name, const char *const *words, size_t count, const char *ends) {
+    const int first = lowered(*name);
     for (size_t i = 0; i < count; i++) {
-        const char *end = spells(name, words[i]);
+        const char *end = *words[i] == first ? spells(name, words[i]) : NULL;
         if (end && strchr(ends, *end)) {
             return true;
         }
@@ -147,7 +154,7 @@ bool is_xla_control_flow(const char *operation) {
 static int first_mentioned(const char *name, const struct word *words, size_t count, int absent) {
     const size_t length = function_name_length(name);
     for (size_t i = 0; i < count; i++) {
-        if (mentions(name, length, words[i].letters)) {
+        if (mentions_any(name, length, &words[i].letters, 1)) {
             return words[i].value;
         }
     }

@@ -1,10 +1,9 @@
 /* JAX and TensorFlow. A file is a host, and only the names of its threads say what a span is. */
 #include "rondo/analyze/formats/format.h"
 
-#include <stdio.h>
-
 enum {
     EXPORT_LIMIT = 1000000,
+    LONGEST_ID = 48,
     ROUNDING = 2 /* so many nanoseconds may seem to lie within the span before them */
 };
 
@@ -40,8 +39,13 @@ struct xla {
 
 /* `tid` is NULL for the process. */
 static uint32_t find_track(struct xla *xla, const char *pid, const char *tid) {
-    char key[128];
-    snprintf(key, sizeof key, "%.48s%s%.48s", pid, tid ? "/" : "", tid ? tid : "");
+    char key[2 * LONGEST_ID + 2];
+    char *end = mempcpy(key, pid, strnlen(pid, LONGEST_ID));
+    if (tid) {
+        *end++ = '/';
+        end = mempcpy(end, tid, strnlen(tid, LONGEST_ID));
+    }
+    *end = 0;
     const uint32_t track = names_add(&xla->track_keys, key);
     if (track == xla->tracks.count) {
         ARRAY_ADD(&xla->tracks, (struct track){.process = track});
