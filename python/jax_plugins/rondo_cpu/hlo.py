@@ -16,10 +16,10 @@ _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) .*\{\n((?: .*\n|\n)*?)\}.*", re.M
 _INSTRUCTION = re.compile(r"^ +(ROOT )?%(\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)", re.MULTILINE)
 _NAME = re.compile(r"%([\w.-]+)")
 _ARRAY = re.compile(r"(\w+)\[([^\]]*)\](?:\{[^}]*\})?")
-_STRING = re.compile(r'"(?:\\.|[^"\\])*"')
 
 _IOTA = r"\[([\d,]+)\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?"
 _AXIS = r"'(?:\\.|[^'\\])*'"
+_AXIS_OR_STRING = re.compile(rf'({_AXIS})|"(?:\\.|[^"\\])*"')
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Instruction:
     @property
     def plain_attributes(self) -> str:
         """Without the strings, in which a user's names could look like anything."""
-        return _STRING.sub("", self.attributes)
+        return _AXIS_OR_STRING.sub(r"\1", self.attributes)
 
     @property
     def mentions(self) -> list[str]:
