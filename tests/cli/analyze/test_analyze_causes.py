@@ -246,6 +246,42 @@ def test_kernels_that_queued_behind_a_straggler_would_be_hidden(analyze, tmp_pat
     assert predicted(report, "free_communication") == pytest.approx(2900, rel=0.01)
 
 
+@pytest.mark.parametrize(("delay", "named"), [(300, []), (3000, [1])])
+def test_buckets_on_a_gpu_whose_computation_is_unseen(analyze, tmp_path, delay, named):
+    def program(rank, number):
+        rank.idle(1000 + delay * (rank.number == 1))
+        began = rank.now
+        for _ in range(12):
+            rank.idle(500)
+            bucket = rank.issue("all_reduce", 50)
+        rank.work.append((f"torch.backward {number}", began, rank.now + 1))
+        yield from rank.wait(bucket)
+        rank.waits.clear()
+
+    for path in Job(3, program).write(tmp_path).iterdir():
+        path.write_text(path.read_text().replace('"operation"', '"gpu_operation"'))
+    assert stragglers(analyze(tmp_path)) == named
+
+
+@pytest.mark.parametrize(
+    ("folder", "named", "finding"),
+    [
+        ("late-start", [1], "Rank 0 started late"),
+        ("subgroups", [3], "Rank 3 is a straggler"),
+        ("two-slow", [2, 3], "Rank 2 is a straggler"),
+        ("missing-ranks", [], "Only 2 of 4 ranks are here"),
+        ("paddle-static", [0], "pid_30169"),
+        ("paddle-dynamic", [], "no kernels and no collective spans"),
+    ],
+)
+def test_recorded_jobs(analyze, real_traces, folder, named, finding):
+    path = real_traces.parent / "cases" / "traces" / folder
+    if not path.exists():
+        pytest.skip("the recorded jobs are not beside the real traces")
+    report = analyze(path)
+    assert (stragglers(report), finding in said(report)) == (named, True)
+
+
 # ---- Links ----
 
 

@@ -35,6 +35,13 @@
     ((array)->count > 0 ? bsearch(key, (array)->items, (array)->count, ITEM_BYTES(array), compare) \
                         : NULL)
 
+/* Gives back the room for growth. */
+#define ARRAY_TRIM(array)                                                                          \
+    ((array)->count > 0                                                                            \
+         ? (void)((array)->items = allocated(reallocarray(                                         \
+                      (array)->items, (array)->capacity = (array)->count, ITEM_BYTES(array))))     \
+         : (void)0)
+
 #define ARRAY_FREE(array)                                                                          \
     (free((array)->items), (array)->items = NULL, (array)->count = (array)->capacity = 0)
 

@@ -276,6 +276,9 @@ void rank_add_figures(struct rank *rank, const struct step_ranges *picked) {
     ARRAY_FREE(&others.host_waits);
     rank_add_periods(rank, &whole.computation);
     free_work(&whole);
+    ARRAY_TRIM(&rank->steps);
+    ARRAY_TRIM(&rank->collectives);
+    ARRAY_TRIM(&rank->periods);
 }
 
 void figures_add(struct figures *sum, const struct figures *more) {

@@ -71,15 +71,25 @@ static void describe_steps(struct messages *findings, const struct totals *total
             share, percent(totals->overlap, totals->communication),
             percent(totals->communication - totals->overlap, totals->step));
     }
-    if (totals->has_computation && percent(totals->others, totals->step) >= 25) {
-        add_message(
-            findings,
-            "%.1f%% of the step time is neither communication nor computation: %.1f%% is copies, "
-            "%.1f%% is waiting for the host to launch work, and %.1f%% is idle or untraced.",
-            percent(totals->others, totals->step), percent(totals->copies, totals->step),
-            percent(totals->host_wait, totals->step),
-            percent(totals->others - totals->copies - totals->host_wait, totals->step));
+}
+
+static void describe_others(struct analysis *analysis, const struct totals *totals) {
+    const double share = percent(totals->others, totals->step);
+    if (!totals->has_computation || share < 25) {
+        return;
     }
+    struct text text = {0};
+    text_add(&text, "%.1f%% of the step time is neither communication nor computation", share);
+    if (totals->copies + totals->host_wait == 0) {
+        text_add(&text, ", but idle or untraced, as in loading data.");
+    } else {
+        text_add(&text,
+                 ": %.1f%% is copies, %.1f%% is waiting for the host to launch work, and %.1f%% is "
+                 "idle or untraced.",
+                 percent(totals->copies, totals->step), percent(totals->host_wait, totals->step),
+                 percent(totals->others - totals->copies - totals->host_wait, totals->step));
+    }
+    add_text(analysis, &text);
 }
 
 static void describe_collectives(struct analysis *analysis) {
@@ -393,6 +403,7 @@ static void describe_ranks(struct analysis *analysis, const struct totals *total
 void add_findings(struct analysis *analysis) {
     const struct totals totals = total_of(analysis);
     describe_steps(&analysis->findings, &totals);
+    describe_others(analysis, &totals);
     if (totals.communication > 0) {
         describe_collectives(analysis);
         describe_exposure(analysis);

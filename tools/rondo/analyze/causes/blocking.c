@@ -200,6 +200,34 @@ static bool are_one_batch(const struct collective *collective, const struct coll
            b->bytes >= min_time(a->bytes, LEAST_BUCKET_BYTES);
 }
 
+/*
+ * Rondo sees no computation on a GPU, only PyTorch's backward passes. Their all-reduces run beside
+ * it, and a rank that is behind is late for each. The first and the last tell how far behind it is.
+ */
+static bool is_inner_bucket(const struct rank *rank, const struct collective *collective,
+                            const struct intervals *backward_passes) {
+    const size_t index = (size_t)(collective - rank->collectives.items);
+    const size_t pass = intervals_search(backward_passes, collective->launch);
+    if (collective->traits.kind != KIND_ALL_REDUCE || index == 0 ||
+        index + 1 == rank->collectives.count || pass == backward_passes->count) {
+        return false;
+    }
+    return collective[-1].launch >= backward_passes->items[pass].start &&
+           collective[1].launch < backward_passes->items[pass].end &&
+           are_one_batch(collective - 1, collective) && are_one_batch(collective, collective + 1);
+}
+
+static struct intervals find_unseen_passes(const struct rank *rank) {
+    struct intervals passes = {0};
+    FOR_EACH(span, &rank->spans) {
+        if (span->role == ROLE_ANNOTATION && rank->has_waits && rank->all.computation == 0) {
+            ARRAY_ADD(&passes, span->time);
+        }
+    }
+    intervals_merge(&passes);
+    return passes;
+}
+
 /* Whether the rank stood still for a collective that ended in a gap. `next` may be NULL. */
 static bool seems_awaited(const struct rank *rank, const struct collective *collective,
                           const struct collective *next, struct interval gap, int64_t gap_end) {
@@ -272,9 +300,13 @@ struct intervals find_blocking(struct rank *rank, const struct intervals *comput
             set_blocked(collective, wait);
         }
     }
+    struct intervals passes = find_unseen_passes(rank);
     const struct collective *end = rank->collectives.items + rank->collectives.count;
     FOR_EACH(collective, &rank->collectives) {
         const struct collective *next = collective + 1 < end ? collective + 1 : NULL;
+        if (collective->is_on_device && is_inner_bucket(rank, collective, &passes)) {
+            continue;
+        }
         struct interval gap = find_closed_gap(&gaps, collective, &gap_end);
         if (length_of(gap) == 0 && rank->has_waits && !collective->is_on_device) {
             gap = find_covered_wait(computation, collective);
@@ -288,5 +320,6 @@ struct intervals find_blocking(struct rank *rank, const struct intervals *comput
         collective->is_awaited |= collective->traits.kind == KIND_RECV;
     }
     ARRAY_FREE(&gaps);
+    ARRAY_FREE(&passes);
     return share_blocked_time(rank);
 }

@@ -25,9 +25,14 @@ enum point_type {
 };
 
 struct point {
+    uint32_t type : 3;
+    uint32_t index : 29; /* of the rank's collective or period */
+};
+
+/* The times are needed only to sort the points. */
+struct timed_point {
     int64_t time;
-    enum point_type type;
-    uint32_t index; /* of the rank's collective or period */
+    struct point point;
 };
 
 /* What the replay knows of a collective. */
@@ -288,34 +293,40 @@ static double run(struct replay *replay, enum scenario scenario) {
 }
 
 static int in_order(const void *left, const void *right) {
-    const struct point *a = left;
-    const struct point *b = right;
+    const struct timed_point *a = left;
+    const struct timed_point *b = right;
     ORDER_BY(a->time, b->time);
-    ORDER_BY(a->type, b->type);
-    ORDER_BY(a->index, b->index);
+    ORDER_BY(a->point.type, b->point.type);
+    ORDER_BY(a->point.index, b->point.index);
     return 0;
 }
 
 static struct runner runner_for(const struct rank *rank) {
     struct runner runner = {
         .calls = allocated(calloc(rank->collectives.count + 1, sizeof *runner.calls))};
-    ARRAY_RESERVE(&runner.points, 3 * (rank->periods.count + rank->collectives.count));
+    ARRAY(struct timed_point) points = {0};
+    ARRAY_RESERVE(&points, 3 * (rank->periods.count + rank->collectives.count));
     FOR_EACH(period, &rank->periods) {
         const uint32_t index = (uint32_t)(period - rank->periods.items);
-        ARRAY_ADD(&runner.points, (struct point){period->time.start, PERIOD_START, index});
-        ARRAY_ADD(&runner.points, (struct point){min_time(period->step_start, period->time.end - 1),
-                                                 STEP_START, index});
-        ARRAY_ADD(&runner.points, (struct point){period->time.end, PERIOD_END, index});
+        ARRAY_ADD(&points, (struct timed_point){period->time.start, {PERIOD_START, index}});
+        ARRAY_ADD(&points, (struct timed_point){min_time(period->step_start, period->time.end - 1),
+                                                {STEP_START, index}});
+        ARRAY_ADD(&points, (struct timed_point){period->time.end, {PERIOD_END, index}});
     }
     FOR_EACH(collective, &rank->collectives) {
         const uint32_t index = (uint32_t)(collective - rank->collectives.items);
         const struct interval time = collective->time;
         const int64_t felt_end = max_time(time.end - collective->overrun, add_times(time.start, 1));
-        ARRAY_ADD(&runner.points, (struct point){issue_of(collective), COLLECTIVE_ISSUE, index});
-        ARRAY_ADD(&runner.points, (struct point){time.start, COLLECTIVE_START, index});
-        ARRAY_ADD(&runner.points, (struct point){felt_end, COLLECTIVE_END, index});
+        ARRAY_ADD(&points, (struct timed_point){issue_of(collective), {COLLECTIVE_ISSUE, index}});
+        ARRAY_ADD(&points, (struct timed_point){time.start, {COLLECTIVE_START, index}});
+        ARRAY_ADD(&points, (struct timed_point){felt_end, {COLLECTIVE_END, index}});
     }
-    ARRAY_SORT(&runner.points, in_order);
+    ARRAY_SORT(&points, in_order);
+    ARRAY_RESERVE(&runner.points, points.count);
+    FOR_EACH(timed, &points) {
+        ARRAY_ADD(&runner.points, timed->point);
+    }
+    ARRAY_FREE(&points);
     return runner;
 }
 

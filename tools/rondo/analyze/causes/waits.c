@@ -9,7 +9,6 @@ struct wait_span {
 
 /* One rank's intervals, on its own clock. */
 struct rank_times {
-    struct intervals whole;
     struct intervals transfers;
     ARRAY(struct wait_span) waits;
 };
@@ -83,7 +82,6 @@ static void enter_match(const struct match *match, const struct analysis *analys
         struct rank_times *times = &all_times[member->rank - ranks->items];
         const int64_t all_here = time.start + collective->wait;
         member->rank->matched_calls++;
-        ARRAY_ADD(&times->whole, time);
         ARRAY_ADD(&times->transfers, (struct interval){all_here, time.end});
         if (collective->wait > 0) {
             ARRAY_ADD(&times->waits, (struct wait_span){{time.start, all_here}, culprit});
@@ -98,9 +96,14 @@ static int by_culprit(const void *left, const void *right) {
 
 static void add_up_waits(struct rank *rank, struct rank_times *times, struct ranks *ranks) {
     rank->transferring = intervals_merge(&times->transfers);
-    rank->waiting = intervals_merge(&times->whole) - rank->transferring;
-    ARRAY_SORT(&times->waits, by_culprit);
     struct intervals waits = {0};
+    FOR_EACH(wait, &times->waits) {
+        ARRAY_ADD(&waits, wait->time);
+    }
+    intervals_merge(&waits);
+    rank->waiting = intervals_subtract(&waits, &times->transfers);
+    waits.count = 0;
+    ARRAY_SORT(&times->waits, by_culprit);
     for (size_t i = 0; i < times->waits.count; waits.count = 0) {
         struct wait wait = {.culprit = times->waits.items[i].culprit};
         for (; i < times->waits.count && times->waits.items[i].culprit == wait.culprit; i++) {
@@ -114,7 +117,6 @@ static void add_up_waits(struct rank *rank, struct rank_times *times, struct ran
         ARRAY_ADD(&rank->waits, wait);
     }
     ARRAY_FREE(&waits);
-    ARRAY_FREE(&times->whole);
     ARRAY_FREE(&times->transfers);
     ARRAY_FREE(&times->waits);
 }
