@@ -12,6 +12,7 @@ missed.
 import argparse
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -80,6 +81,10 @@ def named_causes(report: Report) -> Causes:
     causes = {("slow", each["rank"]) for each in report["stragglers"]}
     for each in report["late_arrivals"]:
         causes.add(("late start" if each["at_start"] else "late once", each["rank"]))
+    # Two milder verdicts are given only in words.
+    for finding in report["findings"]:
+        if mild := re.search(r"rank (\d+) keeps losing|or ranks (\d+).* are slow", finding):
+            causes.add(("suspected", int(mild[1] or mild[2])))
     # A link has two ends, of which only one need be at fault.
     ends = [{link["from"], link["to"]} for link in report["slow_links"]]
     shared = set.intersection(*ends) if ends else set()

@@ -176,10 +176,56 @@ def test_a_whole_host_is_named(analyze, tmp_path):
 
 
 def test_when_most_ranks_are_slow_the_one_that_waits_is_named(analyze, tmp_path):
-    report = analyze(Job(4, fsdp(slow([0, 1, 3], "loading", 3000))).write(tmp_path))
+    report = analyze(Job(4, fsdp(slow([0, 1, 3], "loading", 600))).write(tmp_path))
     assert stragglers(report) == []
     assert "Rank 2 waits for most of the others" in said(report)
+    assert "or ranks 0, 1 and 3 are slow" in said(report)
     assert "No rank stands out" not in said(report)
+
+
+def test_rare_long_pauses_make_a_straggler(analyze, tmp_path):
+    job = Job(4, ddp(slow([2], "forward", 5000, range(5, 60, 12))), steps=60)
+    (straggler,) = analyze(job.write(tmp_path))["stragglers"]
+    assert (straggler["rank"], straggler["late_steps"]) == (2, ["5", "17", "29", "41", "53"])
+
+
+@pytest.mark.parametrize(
+    ("extra", "finding"),
+    [
+        (slow([1], "forward", 400), "rank 1 keeps losing a little"),
+        (lambda rank, step, part: 2000 * (part == "forward" and rank == step % 4), "different"),
+    ],
+)
+def test_uneven_ranks_have_a_cost_without_a_straggler(analyze, tmp_path, extra, finding):
+    report = analyze(Job(4, ddp(extra), steps=24).write(tmp_path))
+    assert (stragglers(report), finding in said(report)) == ([], True)
+    assert predicted(report, "even_ranks") == pytest.approx(Job(4, ddp()).mean_step())
+
+
+def test_a_clock_that_is_off_is_no_late_start(analyze, tmp_path):
+    Job(4, pipeline()).write(tmp_path, "torch-gloo", ranks_per_host=1)
+    path = tmp_path / "rank2.json"
+    write(path, {**json.loads(path.read_text()), "baseTimeNanoseconds": 20_000_000})
+    report = analyze(tmp_path)
+    assert (stragglers(report), late_arrivals(report)) == ([], [])
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:3000], lambda t: t.replace("p#", "p#10")])
+def test_a_rank_that_cannot_be_compared_is_not_cleared(analyze, tmp_path, damage):
+    path = Job(4, ddp(slow([3], "forward", 2000))).write(tmp_path, "torch-gloo") / "rank3.json"
+    path.write_text(damage(path.read_text()))
+    report = analyze(tmp_path)
+    assert "cannot be told whether rank 3 held the job up" in said(report)
+    assert "No rank stands out" not in said(report)
+    assert report["what_if"]["without_stragglers_ns"] is None
+
+
+@pytest.mark.parametrize("profiler", PROFILERS)
+def test_a_delay_counts_once_in_several_groups(analyze, tmp_path, profiler):
+    job = Job(8, hybrid(4, slow([5], "forward", 1800)), groups=grid(8, 4))
+    report = analyze(job.write(tmp_path, profiler, ranks_per_host=4))
+    assert [(each["rank"], each["delay_ns"]) for each in report["stragglers"]] == [(5, 6 * 1.8e6)]
+    assert predicted(report, "without_stragglers") == pytest.approx(2700)
 
 
 def test_groups_that_the_trace_does_not_name_are_inferred_with_a_warning(analyze, tmp_path):

@@ -187,7 +187,7 @@ def test_the_page_of_64_ranks_says_why_and_what_if(browse, large_job):
     seen = browse(large_job)
     assert seen["cells"] == 64 * 6
     assert f"40\t0\N{EN DASH}5\t{HOSTILE[0]}" in seen["reasons"]
-    assert re.search(r"as recorded\t3\.6 ms.*no rank late\t2\.7 ms", seen["whatIf"], re.S)
+    assert re.search(r"as recorded\t3\.6 ms.*the late ranks\t2\.7 ms", seen["whatIf"], re.S)
     assert seen["height"] < 5000
 
 

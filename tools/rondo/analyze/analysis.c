@@ -126,6 +126,7 @@ void analysis_free(struct analysis *analysis) {
     ARRAY_FREE(&analysis->late_arrivals);
     ARRAY_FREE(&analysis->slow_links);
     ARRAY_FREE(&analysis->slow_hosts);
+    ARRAY_FREE(&analysis->doubts.uncompared);
     hangs_free(&analysis->hangs);
     messages_free(&analysis->findings);
     messages_free(&analysis->warnings);

@@ -265,8 +265,7 @@ static void add_culprits(struct text *text, const struct analysis *analysis) {
         text_add(text, numbers.count == 1 ? "the straggler is rank " : "the stragglers are ranks ");
         text_add_ranks(text, &numbers);
     } else {
-        const bool is_known = analysis->has_compared_ranks && !lacks_ranks(analysis);
-        text_add(text, is_known ? "there is no straggler" : "stragglers cannot be told");
+        text_add(text, is_whole(analysis) ? "there is no straggler" : "stragglers cannot be told");
     }
     if (analysis->slow_links.count > 0) {
         text_add(text, ", and the slow links number %zu", analysis->slow_links.count);

@@ -6,7 +6,8 @@
 
 enum {
     MOST_NAMED = 3, /* stragglers, late arrivals or links that get a sentence each */
-    MOST_REASONS_NAMED = 2
+    MOST_REASONS_NAMED = 2,
+    UNEVEN_FRACTION = 10 /* of the step time */
 };
 
 static void add_text(struct analysis *analysis, const struct text *text) {
@@ -165,6 +166,8 @@ static void name_straggler(struct analysis *analysis, const struct rank *rank) {
     text_add(&text, " is a straggler: ");
     if (rank->is_in_pipeline) {
         text_add(&text, "it took longer than the other stages of its pipeline");
+    } else if (rank->is_delay_own_time) {
+        text_add(&text, "it took longer than its peers");
     } else if (analysis->stragglers.count > 1) {
         text_add(&text, "it held the collectives up");
     } else {
@@ -173,7 +176,7 @@ static void name_straggler(struct analysis *analysis, const struct rank *rank) {
     }
     text_add(&text, " by %s, %.1f%% of its step time.", time_in_words(rank->delay).text,
              percent((double)rank->delay, (double)rank->all.step));
-    if (analysis->stragglers.count == 1 && !rank->is_in_pipeline) {
+    if (analysis->stragglers.count == 1 && !rank->is_delay_own_time) {
         text_add(&text, " The other ranks waited %s for it in all.",
                  time_in_words(rank->caused_waiting).text);
     }
@@ -312,48 +315,97 @@ static void describe_links(struct analysis *analysis) {
 
 /* ---- What cannot be told, and what mending would gain ---- */
 
-static void describe_the_rest(struct analysis *analysis, const struct totals *totals) {
-    struct messages *findings = &analysis->findings;
-    const bool has_culprit = analysis->stragglers.count > 0;
+static void describe_doubts(struct analysis *analysis) {
+    const struct rank_numbers *uncompared = &analysis->doubts.uncompared;
     if (lacks_ranks(analysis)) {
-        add_message(findings,
+        add_message(&analysis->findings,
                     "Only %zu of %d ranks are here, so it cannot be told whether a missing one is "
                     "slow. Waits for those count as transfer.",
                     analysis->ranks.count, analysis->job_size);
-    } else if (analysis->doubts.has_unmatched_collectives) {
-        add_message(findings,
-                    "Some collectives could not be matched across the ranks, so it cannot "
-                    "be told whom they waited for.");
-    } else if (analysis->early_rank && !has_culprit) {
-        struct text text = {0};
-        text_add_rank(&text, analysis->early_rank);
-        text_add(&text,
-                 " waits for most of the others: either it has less work, or they are all slow.");
-        add_text(analysis, &text);
-    } else if (!has_culprit) {
-        add_message(findings, "No rank stands out as slow%s.",
-                    analysis->late_arrivals.count > 0 ? " otherwise" : "");
     }
-    if (!analysis->has_compared_links && !lacks_ranks(analysis) && !has_culprit &&
-        totals->transferring > totals->step / 2) {
-        add_message(findings, "Transfers take over half of the step time. Whether one link is to "
-                              "blame shows only in Rondo's own traces of several hosts.");
+    if (uncompared->count > 0) {
+        struct text text = {0};
+        text_add(&text, "It cannot be told whether %s ", uncompared->count == 1 ? "rank" : "ranks");
+        text_add_ranks(&text, uncompared);
+        text_add(&text,
+                 " held the job up: too few steps and collectives there match the other ranks'.");
+        add_text(analysis, &text);
+    }
+    if (analysis->doubts.has_unmatched_collectives) {
+        add_message(&analysis->findings, "Some collectives could not be matched across the ranks, "
+                                         "so it cannot be told whom they waited for.");
+    }
+}
+
+/* Returns false if no rank is early. */
+static bool describe_early_ranks(struct analysis *analysis) {
+    struct rank_numbers early = {0};
+    struct rank_numbers others = {0};
+    FOR_EACH(rank, &analysis->ranks) {
+        struct rank_numbers *list = rank->is_early ? &early : &others;
+        ARRAY_ADD(list, rank->number);
+    }
+    const bool has_any = early.count > 0;
+    if (has_any) {
+        struct text text = {0};
+        text_add(&text, early.count == 1 ? "Rank " : "Ranks ");
+        text_add_ranks(&text, &early);
+        text_add(&text, " %s for most of the others. Either there is less work there, or ranks ",
+                 early.count == 1 ? "waits" : "wait");
+        text_add_ranks(&text, &others);
+        text_add(&text, " are slow.");
+        add_text(analysis, &text);
+    }
+    ARRAY_FREE(&early);
+    ARRAY_FREE(&others);
+    return has_any;
+}
+
+/* Whether the ranks differ by enough to matter, beyond the delays that are named. */
+static bool are_ranks_uneven(const struct analysis *analysis) {
+    const int64_t *times = analysis->step_times;
+    return times[WITH_EVEN_RANKS] != UNKNOWN && times[WITHOUT_STRAGGLERS] - times[WITH_EVEN_RANKS] >
+                                                    times[AS_RECORDED] / UNEVEN_FRACTION;
+}
+
+static void describe_job_without_stragglers(struct analysis *analysis,
+                                            const struct totals *totals) {
+    struct messages *findings = &analysis->findings;
+    if (describe_early_ranks(analysis)) {
+        return;
+    }
+    if (analysis->laggard) {
+        struct text text = {0};
+        text_add(&text, "No rank loses a tenth of the step time, but ");
+        text_add_rank(&text, analysis->laggard);
+        text_add(&text, " keeps losing a little: it held the others up by %s in all.",
+                 time_in_words(analysis->laggard->delay).text);
+        add_text(analysis, &text);
+        return;
+    }
+    add_message(findings, "No rank stands out as slow%s%s.",
+                analysis->late_arrivals.count > 0 ? " otherwise" : "",
+                are_ranks_uneven(analysis) ? ", but different ranks are late in different steps"
+                                           : "");
+    if (!analysis->has_compared_links && totals->transferring > totals->step / 2) {
+        add_message(findings, "Transfers take over half of the step time. Only Rondo's own traces "
+                              "of several hosts can show whether one link is slower than others.");
     }
 }
 
 static void describe_gains(struct analysis *analysis) {
     const int64_t *times = analysis->step_times;
-    const struct rank *first = analysis->ranks.items;
-    const bool has_marks = first->steps.count == 0 || is_marked(first->steps.items);
+    const bool has_stragglers = analysis->stragglers.count > 0;
+    const bool has_late_ranks = has_stragglers || times[WITHOUT_STRAGGLERS] < times[AS_RECORDED];
     const bool applies[SCENARIO_COUNT] = {
-        [WITHOUT_STRAGGLERS] =
-            analysis->stragglers.count > 0 ||
-            times[WITHOUT_STRAGGLERS]<times[AS_RECORDED], [WITHOUT_SLOW_LINKS] =
-                                                              analysis->slow_links.count> 0,
+        [WITHOUT_STRAGGLERS] = has_late_ranks,
+        [WITH_EVEN_RANKS] = !has_stragglers && (analysis->laggard || are_ranks_uneven(analysis)),
+        [WITHOUT_SLOW_LINKS] = analysis->slow_links.count > 0,
         [FREE_COMMUNICATION] = !lacks_ranks(analysis) || analysis->ranks.count == 1};
     const char *const conditions[SCENARIO_COUNT] = {
         [WITHOUT_STRAGGLERS] =
-            analysis->stragglers.count > 0 ? "without the stragglers" : "with no rank late",
+            has_stragglers ? "without the stragglers" : "without the one-off delays",
+        [WITH_EVEN_RANKS] = "with all ranks even",
         [WITHOUT_SLOW_LINKS] = "without the slow links",
         [FREE_COMMUNICATION] = "with communication free"};
     struct text text = {0};
@@ -362,7 +414,7 @@ static void describe_gains(struct analysis *analysis) {
             continue;
         }
         if (text.length == 0) {
-            text_add(&text, "%s takes %s", has_marks ? "A step" : "The recording",
+            text_add(&text, "%s takes %s", analysis->has_marks ? "A step" : "The recording",
                      time_in_words(times[AS_RECORDED]).text);
             if (analysis->startup_step) {
                 text_add(&text, ", not counting the long first one");
@@ -397,7 +449,10 @@ static void describe_ranks(struct analysis *analysis, const struct totals *total
     }
     describe_stragglers(analysis);
     describe_late_arrivals(analysis);
-    describe_the_rest(analysis, totals);
+    describe_doubts(analysis);
+    if (is_whole(analysis) && analysis->stragglers.count == 0) {
+        describe_job_without_stragglers(analysis, totals);
+    }
 }
 
 void add_findings(struct analysis *analysis) {

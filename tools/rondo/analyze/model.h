@@ -298,8 +298,11 @@ struct rank {
     int64_t delay;
     int64_t caused_waiting; /* summed over the other ranks */
     ARRAY(struct wait) waits;
-    bool is_in_pipeline; /* it sends or receives */
+    bool is_in_pipeline;    /* it sends or receives */
+    bool has_unknown_peers; /* in that pipeline */
     bool is_straggler;
+    bool is_early;          /* it waits for most of the others */
+    bool is_delay_own_time; /* its delay is the own time that it lost */
 };
 
 NAMED_ARRAY(ranks, struct rank);
@@ -394,6 +397,7 @@ struct slow_link {
 enum scenario {
     AS_RECORDED,
     WITHOUT_STRAGGLERS, /* and without late arrivals */
+    WITH_EVEN_RANKS,    /* no rank ever has more own time than the median */
     WITHOUT_SLOW_LINKS,
     FREE_COMMUNICATION,
     SCENARIO_COUNT
@@ -401,6 +405,7 @@ enum scenario {
 
 /* What keeps the ranks from being compared in full. */
 struct doubts {
+    struct rank_numbers uncompared; /* for most of the steps */
     bool has_unknown_groups;
     bool has_unmatched_transfers;
     bool has_unmatched_collectives; /* that blocked the ranks for a notable time */
@@ -419,7 +424,8 @@ struct analysis {
     ARRAY(struct late_arrival) late_arrivals;
     ARRAY(struct slow_link) slow_links;
     ARRAY(const char *) slow_hosts; /* on each, several ranks run and all are stragglers */
-    const struct rank *early_rank;  /* it waits for most of the others; or NULL */
+    const struct rank *laggard; /* it stands out, but loses too little for a straggler; or NULL */
+    bool has_marks;             /* for the steps, on some rank */
     bool has_compared_ranks;
     bool has_compared_links;
     struct doubts doubts;
@@ -433,4 +439,10 @@ struct analysis {
 
 static inline bool lacks_ranks(const struct analysis *analysis) {
     return analysis->job_size > (int)analysis->ranks.count;
+}
+
+/* Whether every rank of the job could be held against its peers. */
+static inline bool is_whole(const struct analysis *analysis) {
+    return analysis->has_compared_ranks && !lacks_ranks(analysis) &&
+           analysis->doubts.uncompared.count == 0 && !analysis->doubts.has_unmatched_collectives;
 }

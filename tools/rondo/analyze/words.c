@@ -16,7 +16,7 @@ double percent(double part, double whole) {
 static struct words in_words(int64_t count, const char *const *units, double ratio) {
     double value = (double)count;
     int unit = 0;
-    for (; value >= ratio && units[unit + 1]; unit++) {
+    for (; value >= ratio - 0.5 && units[unit + 1]; unit++) {
         value /= ratio;
     }
     const int decimals = unit == 0 || value >= 100 ? 0 : value >= 10 ? 1 : 2;

@@ -76,8 +76,10 @@ void find_issues(struct rank *rank) {
         const int64_t start = collective->time.start;
         int64_t ready = collective->launch == NO_LAUNCH ? start : collective->launch;
         if (collective->is_on_device) {
-            const bool was_queued = previous && previous->time.end <= start &&
-                                    start < add_times(previous->time.end, BACK_TO_BACK);
+            const bool was_queued =
+                previous && previous->time.end <= start &&
+                queue_key(&previous->traits) == queue_key(&collective->traits) &&
+                start < add_times(previous->time.end, BACK_TO_BACK);
             if (was_queued && !has_order) {
                 order = order_computation(rank);
                 has_order = true;

@@ -39,6 +39,12 @@ static inline bool is_transfer(int kind) {
     return kind == KIND_SEND || kind == KIND_RECV || kind == KIND_SEND_RECV;
 }
 
+/* Collectives with the same key run one after another. */
+static inline uint64_t queue_key(const struct traits *traits) {
+    const int lane[] = {traits->peer, is_transfer(traits->kind) ? traits->kind : 0};
+    return hash_bytes(traits->group, lane, sizeof lane);
+}
+
 /* Whether no rank can finish before all have started. */
 static inline bool is_synchronising(int kind) {
     return kind == KIND_OTHER || (kind < COLLECTIVE_COUNT && kind_table[kind].rooted == ROOTED_NOT);
@@ -46,6 +52,10 @@ static inline bool is_synchronising(int kind) {
 
 static inline int64_t on_common_clock(const struct rank *rank, int64_t time) {
     return add_times(time, add_times(rank->trace->span_shift, rank->trace->offset));
+}
+
+static inline bool is_compared(const struct period *period) {
+    return period->column != UNKNOWN && period->part != SETUP;
 }
 
 static inline int64_t step_length(const struct period *period) {

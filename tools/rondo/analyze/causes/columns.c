@@ -1,6 +1,7 @@
 /* Sets each rank's periods beside those of the ranks that it works with, and finds the time lost.
  */
 #include "rondo/analyze/causes/causes.h"
+#include "util/util.h"
 
 /* ---- Teams: the ranks that collectives connect, as disjoint sets ---- */
 
@@ -55,7 +56,7 @@ static int *find_teams(struct ranks *ranks, const struct matches *matches) {
     /* Ranks that send to peers unknown are taken to form one pipeline. */
     const struct rank *previous = NULL;
     FOR_EACH(rank, ranks) {
-        if (rank->is_in_pipeline && has_transfers(rank, true)) {
+        if (rank->has_unknown_peers) {
             if (previous && previous->trace->format == rank->trace->format) {
                 unite(teams, (int)(previous - ranks->items), (int)(rank - ranks->items));
             }
@@ -98,7 +99,9 @@ static int64_t start_of(const struct cell *cell) {
 static void find_late_starts(const struct column *column) {
     struct times starts = {0};
     struct times ends = {0};
+    int64_t longest = 0;
     FOR_EACH(cell, column) {
+        longest = max_time(longest, length_of(cell->period->time));
         if (cell->period->follows_break) {
             ARRAY_ADD(&starts, start_of(cell));
             ARRAY_ADD(&ends, add_times(start_of(cell), cell->period->own));
@@ -119,9 +122,10 @@ static void find_late_starts(const struct column *column) {
         if (cell->rank->is_in_pipeline) {
             period->excess = min_time(period->excess, lag - period->late_start);
         }
-        if (!cell->rank->is_in_pipeline || cell->rank->matched_calls > 0) {
-            period->late_start = min_time(period->late_start, period->held_up);
-        }
+        /* A clock that is off makes nobody wait, and nobody's step longer. */
+        const bool has_waits = !cell->rank->is_in_pipeline || !cell->rank->has_unknown_peers;
+        period->late_start = min_time(
+            period->late_start, has_waits ? period->held_up : longest - length_of(period->time));
     }
     ARRAY_FREE(&starts);
     ARRAY_FREE(&ends);
@@ -163,12 +167,35 @@ static void confirm_excess(struct rank *rank) {
     }
 }
 
+static size_t count_compared(const struct rank *rank) {
+    size_t count = 0;
+    FOR_EACH(period, &rank->periods) {
+        count += is_compared(period);
+    }
+    return count;
+}
+
+/* Such a rank's file may be cut off, or number its steps differently. It is as good as missing. */
+static void find_uncompared(struct analysis *analysis) {
+    size_t most = 0;
+    FOR_EACH(rank, &analysis->ranks) {
+        most = max_size(most, count_compared(rank));
+    }
+    analysis->has_compared_ranks = most > 0;
+    FOR_EACH(rank, &analysis->ranks) {
+        if (2 * count_compared(rank) < most) {
+            ARRAY_ADD(&analysis->doubts.uncompared, rank->number);
+        }
+    }
+}
+
 void columns_find(struct columns *columns, struct analysis *analysis,
                   const struct matches *matches) {
     struct ranks *ranks = &analysis->ranks;
     const bool is_pipeline = has_pipeline(ranks);
     FOR_EACH(rank, ranks) {
         rank->is_in_pipeline = is_pipeline && has_transfers(rank, false);
+        rank->has_unknown_peers = rank->is_in_pipeline && has_transfers(rank, true);
     }
     columns->teams = find_teams(ranks, matches);
     FOR_EACH(rank, ranks) {
@@ -188,7 +215,6 @@ void columns_find(struct columns *columns, struct analysis *analysis,
             const struct column column = {&cells[first], end - first};
             measure_column(&column, (int)columns->columns.count);
             ARRAY_ADD(&columns->columns, column);
-            analysis->has_compared_ranks |= cells[first].period->part != SETUP;
         }
     }
     FOR_EACH(rank, ranks) {
@@ -196,6 +222,7 @@ void columns_find(struct columns *columns, struct analysis *analysis,
             confirm_excess(rank);
         }
     }
+    find_uncompared(analysis);
 }
 
 void columns_free(struct columns *columns) {

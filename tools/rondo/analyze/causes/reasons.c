@@ -20,13 +20,17 @@ static int64_t time_in(const struct period *period, const struct activity *wante
     return period->activity_limit;
 }
 
-/* The peers are the ranks from the median down, none of which lost time. */
+/* The peers are the ranks at the median and just below it, none of which lost time. */
 static int64_t usual_time(const struct column *column, const struct period *own,
                           const struct activity *activity) {
     struct times times = {0};
     for (size_t i = (column->count + 1) / 2; i-- > 0 && times.count < MOST_PEERS;) {
-        if (column->items[i].period != own) {
-            ARRAY_ADD(&times, time_in(column->items[i].period, activity));
+        const struct period *peer = column->items[i].period;
+        if (own->usual_own - peer->own > own->excess / LEAST_FRACTION) {
+            break;
+        }
+        if (peer != own) {
+            ARRAY_ADD(&times, time_in(peer, activity));
         }
     }
     const int64_t time = times.count > 0 ? times_median(&times) : activity->time;

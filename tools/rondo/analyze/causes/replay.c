@@ -88,20 +88,23 @@ static struct runner *runner_of(const struct replay *replay, const struct rank *
 
 static bool counts_in_mean(const struct analysis *analysis, const struct rank *rank,
                            const struct period *period) {
-    return period->part != SETUP && is_steady_step(analysis, &rank->steps.items[period->step]);
+    const struct step *step = &rank->steps.items[period->step];
+    return period->part != SETUP && is_steady_step(analysis, step) &&
+           is_marked(step) == analysis->has_marks;
 }
 
 /* ---- Periods ---- */
 
 static void start_period(const struct replay *replay, struct runner *runner,
                          const struct period *period) {
-    const bool is_late = replay->scenario == WITHOUT_STRAGGLERS && period->column != UNKNOWN &&
-                         (runner->rank->is_straggler || period->is_late_once);
+    const bool is_named = runner->rank->is_straggler || period->is_late_once;
+    const bool is_late =
+        replay->scenario == WITH_EVEN_RANKS || (replay->scenario == WITHOUT_STRAGGLERS && is_named);
     if (period->follows_break) {
-        runner->gain = is_late ? (double)period->late_start : 0;
+        runner->gain = is_late && is_named ? (double)period->late_start : 0;
     }
     runner->period = period;
-    runner->is_mended = is_late && period->own > period->usual_own;
+    runner->is_mended = is_late && period->column != UNKNOWN && period->own > period->usual_own;
     if (runner->is_mended) {
         find_savings(&runner->savings, runner->rank, period,
                      &replay->columns->columns.items[period->column]);
@@ -129,11 +132,6 @@ static void pass_mark(struct replay *replay, struct runner *runner, enum point_t
 }
 
 /* ---- Collectives ---- */
-
-static uint64_t queue_key(const struct traits *traits) {
-    const int lane[] = {traits->peer, is_transfer(traits->kind) ? traits->kind : 0};
-    return hash_bytes(traits->group, lane, sizeof lane);
-}
 
 static void make_ready(struct replay *replay, struct runner *runner) {
     if (!runner->is_ready) {
@@ -377,8 +375,8 @@ static void find_doubts(const struct replay *replay, struct doubts *doubts, doub
     doubts->has_unmatched_collectives = collectives > all_steps / NOTABLE_FRACTION;
 }
 
-/* Everything in a pipeline passes its slowest stage, so all ranks lose what that one loses. */
-static double saved_in_pipeline(const struct analysis *analysis) {
+/* Where the dependencies are unknown, all ranks are taken to lose what the slowest loses. */
+static double estimate_savings(const struct analysis *analysis) {
     double by_stragglers = 0;
     double by_others = 0;
     FOR_EACH(rank, &analysis->ranks) {
@@ -430,14 +428,14 @@ void predict_step_times(struct analysis *analysis, const struct matches *matches
     if (!doubts->has_unmatched_transfers) {
         times[FREE_COMMUNICATION] = mean_step(all_steps - run(&replay, FREE_COMMUNICATION), steps);
     }
-    const bool is_whole = !lacks_ranks(analysis) && !doubts->has_unmatched_collectives;
-    if (is_whole && analysis->has_compared_ranks) {
-        const double saved = doubts->has_unmatched_transfers ? saved_in_pipeline(analysis)
-                                                             : run(&replay, WITHOUT_STRAGGLERS);
-        times[WITHOUT_STRAGGLERS] = mean_step(all_steps - saved, steps);
-    }
-    if (is_whole && !doubts->has_unmatched_transfers && analysis->has_compared_links) {
-        times[WITHOUT_SLOW_LINKS] = mean_step(all_steps - run(&replay, WITHOUT_SLOW_LINKS), steps);
+    if (is_whole(analysis) && (doubts->has_unmatched_transfers || doubts->has_unknown_groups)) {
+        times[WITHOUT_STRAGGLERS] = mean_step(all_steps - estimate_savings(analysis), steps);
+    } else if (is_whole(analysis)) {
+        const enum scenario last =
+            analysis->has_compared_links ? WITHOUT_SLOW_LINKS : WITH_EVEN_RANKS;
+        for (enum scenario scenario = WITHOUT_STRAGGLERS; scenario <= last; scenario++) {
+            times[scenario] = mean_step(all_steps - run(&replay, scenario), steps);
+        }
     }
     release(&replay);
 }

@@ -53,6 +53,9 @@ bool is_steady_step(const struct analysis *analysis, const struct step *step) {
 
 void compare_ranks(struct analysis *analysis) {
     analysis->startup_step = find_startup_step(&analysis->ranks);
+    FOR_EACH(rank, &analysis->ranks) {
+        analysis->has_marks |= rank->steps.count > 0 && is_marked(rank->steps.items);
+    }
     struct matches matches = {0};
     matches_find(&matches, analysis);
     infer_groups(&matches, analysis);

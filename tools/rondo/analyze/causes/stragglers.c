@@ -8,9 +8,9 @@ enum {
     MEDIAN_MULTIPLE = 3, /* and it stands out if it loses this multiple of what others do */
     /* One late arrival counts from half a step, if it is also a twentieth of all, or ten steps. */
     ONCE_STEP_FRACTION = 2,
-    ONCE_TOTAL_FRACTION = 20,
     ONCE_STEP_MULTIPLE = 10,
-    EARLY_FRACTION = 4
+    LAGGARD_MULTIPLE = 10, /* a smaller loss must stand out by this much to be mentioned */
+    LEAST_LONG_DELAYS = 3  /* so many such arrivals are no longer single */
 };
 
 /* Over the periods of a rank that have peers, but for its setup. */
@@ -23,15 +23,13 @@ struct summary {
     int64_t worst;     /* of one period */
     int64_t recurring; /* what it lost in the others */
     int64_t second_worst;
+    int64_t long_delays; /* how many were over half a step, and their sum */
+    int64_t long_delay_time;
     int64_t surplus;   /* of own time in those others, which may be negative */
     int64_t usual_own; /* in those others */
 };
 
 NAMED_ARRAY(summaries, struct summary);
-
-static bool is_compared(const struct period *period) {
-    return period->column != UNKNOWN && period->part != SETUP;
-}
 
 static struct summary summarise(struct rank *rank, int team) {
     struct summary summary = {.rank = rank, .team = team};
@@ -57,6 +55,12 @@ static struct summary summarise(struct rank *rank, int team) {
         summary.typical_length = times_lower_median(&lengths);
         summary.worst = worst->excess;
     }
+    FOR_EACH(period, &rank->periods) {
+        if (is_compared(period) && period->excess > summary.typical_length / ONCE_STEP_FRACTION) {
+            summary.long_delays++;
+            summary.long_delay_time = add_times(summary.long_delay_time, period->excess);
+        }
+    }
     ARRAY_FREE(&lengths);
     return summary;
 }
@@ -74,19 +78,22 @@ struct noise {
     int64_t recurring;
     int64_t worst;
     int64_t surplus;
+    int64_t long_delay_time;
 };
 
 static struct noise noise_of(const struct summaries *team) {
     struct times recurring = {0};
     struct times worst = {0};
     struct times surplus = {0};
+    struct times long_delays = {0};
     FOR_EACH(summary, team) {
         ARRAY_ADD(&recurring, summary->recurring);
         ARRAY_ADD(&worst, summary->worst);
         ARRAY_ADD(&surplus, summary->surplus);
+        ARRAY_ADD(&long_delays, summary->long_delay_time);
     }
     return (struct noise){median_of_others(&recurring), median_of_others(&worst),
-                          median_of_others(&surplus)};
+                          median_of_others(&surplus), median_of_others(&long_delays)};
 }
 
 static bool is_straggler(const struct summary *summary, const struct noise *noise) {
@@ -100,6 +107,12 @@ static bool is_straggler(const struct summary *summary, const struct noise *nois
     if (rank->is_in_pipeline &&
         add_times(summary->surplus, -noise->surplus) < summary->recurring / 2) {
         return false;
+    }
+    /* Pauses, as for collecting garbage, are rare and long. */
+    if (summary->long_delays >= LEAST_LONG_DELAYS &&
+        summary->long_delay_time - summary->worst > summary->length / NOTABLE_FRACTION &&
+        summary->long_delay_time / MEDIAN_MULTIPLE > noise->long_delay_time) {
+        return true;
     }
     return (double)summary->recurring > least * (double)(summary->count - 1) &&
            (double)summary->recurring > MEDIAN_MULTIPLE * (double)noise->recurring;
@@ -134,7 +147,7 @@ static void add_late_arrivals(struct analysis *analysis, const struct summary *s
         const int64_t delay = lost_once(summary, period);
         const double lost = (double)delay;
         if (lost > typical / ONCE_STEP_FRACTION && lost > MEDIAN_MULTIPLE * (double)noise->worst &&
-            (lost > (double)summary->length / ONCE_TOTAL_FRACTION ||
+            (lost > (double)summary->length / NOTABLE_FRACTION ||
              lost > ONCE_STEP_MULTIPLE * typical)) {
             period->is_late_once = true;
             ARRAY_ADD(&analysis->late_arrivals,
@@ -158,9 +171,16 @@ static void add_straggler(struct analysis *analysis, const struct summary *summa
 /* Where most ranks are slow, the median is one of them, and only a rank that is not stands out. */
 static bool is_early(const struct summary *summary) {
     const struct rank *rank = summary->rank;
-    return !rank->is_in_pipeline && summary->count > 1 &&
-           -summary->surplus > summary->length / EARLY_FRACTION &&
-           rank->waiting > summary->length / EARLY_FRACTION;
+    const double least =
+        (double)summary->typical_length * (double)(summary->count - 1) / STEP_FRACTION;
+    return !rank->is_in_pipeline && summary->count > 1 && -(double)summary->surplus > least &&
+           (double)rank->waiting > least;
+}
+
+static bool is_laggard(const struct summary *summary, const struct noise *noise) {
+    return summary->count > 2 && summary->recurring > summary->length / NOTABLE_FRACTION &&
+           summary->surplus > summary->recurring / 2 &&
+           summary->recurring / LAGGARD_MULTIPLE > noise->recurring;
 }
 
 static void judge_team(struct analysis *analysis, const struct summaries *team) {
@@ -170,8 +190,9 @@ static void judge_team(struct analysis *analysis, const struct summaries *team) 
             add_straggler(analysis, summary);
         }
         add_late_arrivals(analysis, summary, &noise);
-        if (is_early(summary) && !analysis->early_rank) {
-            analysis->early_rank = summary->rank;
+        summary->rank->is_early = is_early(summary);
+        if (is_laggard(summary, &noise) && !analysis->laggard) {
+            analysis->laggard = summary->rank;
         }
     }
 }

@@ -207,13 +207,32 @@ static void enter_gaps(const struct match *match, const struct ranks *ranks,
     }
 }
 
-/* In a pipeline each stage waits for its neighbours by design, so only lost time counts. */
-static int64_t delay_in_pipeline(const struct rank *rank) {
-    int64_t delay = 0;
-    FOR_EACH(period, &rank->periods) {
-        delay = add_times(delay, period->part == SETUP ? 0 : period->excess);
+/*
+ * In a pipeline each stage waits for its neighbours by design, and in several groups a straggler is
+ * late with the same delay for each. Unknown groups give wrong arrivals.
+ */
+static bool has_telling_arrivals(const struct analysis *analysis, const struct rank *rank) {
+    if (!rank->is_straggler || rank->is_in_pipeline || analysis->doubts.has_unknown_groups) {
+        return !rank->is_straggler && !rank->is_in_pipeline;
     }
-    return delay;
+    const struct collective *previous = NULL;
+    FOR_EACH(collective, &rank->collectives) {
+        if (collective->step != NO_STEP) {
+            if (previous && previous->traits.group != collective->traits.group) {
+                return false;
+            }
+            previous = collective;
+        }
+    }
+    return true;
+}
+
+static int64_t lost_time(const struct rank *rank) {
+    int64_t lost = 0;
+    FOR_EACH(period, &rank->periods) {
+        lost = add_times(lost, period->part == SETUP ? 0 : period->excess);
+    }
+    return lost;
 }
 
 void find_delays(struct analysis *analysis, const struct matches *matches) {
@@ -224,7 +243,8 @@ void find_delays(struct analysis *analysis, const struct matches *matches) {
     }
     FOR_EACH(rank, ranks) {
         struct intervals *own = &delays[rank - ranks->items];
-        rank->delay = rank->is_in_pipeline ? delay_in_pipeline(rank) : intervals_merge(own);
+        rank->is_delay_own_time = !has_telling_arrivals(analysis, rank);
+        rank->delay = rank->is_delay_own_time ? lost_time(rank) : intervals_merge(own);
         ARRAY_FREE(own);
     }
     free(delays);
@@ -233,7 +253,7 @@ void find_delays(struct analysis *analysis, const struct matches *matches) {
         struct rank *rank = &ranks->items[late->rank - ranks->items];
         if (rank->is_straggler && late->period->part != SETUP) {
             const int64_t counted =
-                late->delay - (rank->is_in_pipeline ? late->period->late_start : 0);
+                late->delay - (rank->is_delay_own_time ? late->period->late_start : 0);
             rank->delay = max_time(0, rank->delay - counted);
         }
     }

@@ -103,7 +103,8 @@ function showWhatIf(section) {
   const times = report.what_if;
   const rows = [
     ["as recorded", times.step_ns],
-    ["with no rank late", culprits.size > 0 ? times.without_stragglers_ns : null],
+    ["without the late ranks", culprits.size > 0 ? times.without_stragglers_ns : null],
+    ["with all ranks even", times.even_ranks_ns],
     ["without the slow links", report.slow_links.length > 0 ? times.without_slow_links_ns : null],
     ["with communication free", times.free_communication_ns],
   ].filter(([, time]) => time !== null);

@@ -204,6 +204,7 @@ static void write_what_if(FILE *file, const struct analysis *analysis) {
     write_text_or_null(file, analysis->startup_step);
     put_integer_or_null(file, "step_ns", times[AS_RECORDED]);
     put_integer_or_null(file, "without_stragglers_ns", times[WITHOUT_STRAGGLERS]);
+    put_integer_or_null(file, "even_ranks_ns", times[WITH_EVEN_RANKS]);
     put_integer_or_null(file, "without_slow_links_ns", times[WITHOUT_SLOW_LINKS]);
     put_integer_or_null(file, "free_communication_ns", times[FREE_COMMUNICATION]);
     fputc('}', file);
