@@ -342,6 +342,7 @@ static void communicate_at_exit(void) {
                                   : rondo_recv(exiting.comm, &byte, 1, RONDO_INT8, 0, NULL),
                 RONDO_ERROR_PEER, "this process is exiting");
     CHECK_OK(rondo_comm_destroy(exiting.comm));
+    _exit(0); /* OpenSSL's objects are not freed this late, which LeakSanitizer would report */
 }
 
 static void leave_the_rest_to_a_handler(struct rank *rank) {
