@@ -66,7 +66,8 @@ def draw(dtype, shape=(4, 24)):
         return random.integers(0, 2, shape).astype(dtype)
     if jnp.issubdtype(dtype, jnp.integer):
         limits = jnp.iinfo(dtype)
-        return random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+        drawn = dtype if limits.bits >= 8 else np.int8
+        return random.integers(limits.min, limits.max, shape, drawn, endpoint=True).astype(dtype)
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return (random.normal(size=shape) + 1j * random.normal(size=shape)).astype(dtype)
     return random.normal(0, 10, shape).astype(dtype)
@@ -101,7 +102,7 @@ def model_matches_one_process():
 
 def every_type_has_the_contracts_bits():
     names = "int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
-    names += " complex64 complex128 bool float8_e4m3fn float8_e5m2"
+    names += " complex64 complex128 bool int4 float8_e4m3fn float8_e5m2"
     inputs = {name: draw(jnp.dtype(name)) for name in names.split()}
 
     def collectives(row):
@@ -127,8 +128,8 @@ def every_type_has_the_contracts_bits():
             total = contract_sum(rows)
             results.update(psum=to_all(total), psum_scatter=total.reshape(4, -1))
         if not np.iscomplexobj(rows):
-            results["pmin"] = to_all(reduce(np.minimum, rows))
-            results["pmax"] = to_all(reduce(np.maximum, rows))
+            results["pmin"] = to_all(reduce(np.minimum, rows).astype(rows.dtype))
+            results["pmax"] = to_all(reduce(np.maximum, rows).astype(rows.dtype))
         return results
 
     with jax.enable_x64():
@@ -238,12 +239,14 @@ def computations_in_flight():
     expect_bits(results, [2 * rows for rows in inputs])
 
 
-def too_large_a_count_is_refused():
+def counts_that_xla_gets_wrong_are_refused():
     def body(row):
         return lax.ppermute(jnp.full(2**30 + 6, row[0]), BOTH, RING)[-6:]
 
     with pytest.raises(RuntimeError, match="collective-permute has 4294967320 bytes"):
         on_rows(body, mesh_of())(draw(np.float32))
+    with pytest.raises(RuntimeError, match="collective-permute of u2"):
+        on_rows(lambda row: lax.ppermute(row, BOTH, RING), mesh_of())(np.ones((4, 24), jnp.uint2))
 
 
 def a_result_that_only_one_awaits():

@@ -31,7 +31,7 @@ HEALTHY = [
     "a_branch_that_some_take",
     "collectives_beside_a_loop",
     "computations_in_flight",
-    "too_large_a_count_is_refused",
+    "counts_that_xla_gets_wrong_are_refused",
     "a_result_that_only_one_awaits",
 ]
 

@@ -58,8 +58,13 @@ def run(client: Any, program: str, devices: Sequence[Any]) -> None:
 
 
 def _check_count(collective: hlo.Instruction, group_size: int) -> None:
-    """XLA cuts a count to 32 bits without a word."""
+    """XLA cuts a count to 32 bits without a word, and counts a byte for each packed element."""
     for array in collective.arrays:
+        if array.element_bits < 8:
+            raise RuntimeError(
+                f"Rondo: XLA gives the wrong size for this {collective.opcode} of {array.type}. "
+                "Convert the array to a type of 8 bits or more"
+            )
         if collective.opcode in hlo.EXCHANGES:
             count, unit = array.bytes, "bytes"
         elif collective.opcode == "all-gather":

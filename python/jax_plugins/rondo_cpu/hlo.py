@@ -29,9 +29,13 @@ class Array:
     count: int
 
     @property
-    def bytes(self) -> int:
+    def element_bits(self) -> int:
         bits = re.search(r"\d+", self.type)
-        return self.count * (math.ceil(int(bits[0]) / 8) if bits else 1)
+        return int(bits[0]) if bits else 8
+
+    @property
+    def bytes(self) -> int:
+        return math.ceil(self.count * self.element_bits / 8)
 
 
 @dataclass(frozen=True)
