@@ -112,7 +112,7 @@ static void mutated_fixtures_give_possible_figures(void) {
 static void mutate_in_place(struct mutant *mutant) {
     const size_t at = below(mutant, mutant->length);
     const size_t other = below(mutant, mutant->length);
-    mutant->bytes[at] = below(mutant, 2) ? mutant->bytes[other] : (char)below(mutant, 8);
+    mutant->bytes[at] = (char)(below(mutant, 2) ? (size_t)mutant->bytes[other] : below(mutant, 8));
 }
 
 static void mutated_dumps_are_read_or_refused(void) {

@@ -109,7 +109,9 @@ def test_ranks_from_paths(analyze, tmp_path, name):
     for rank in (3, 12):
         write(tmp_path / name.format(rank), kineto(cycle(0, [1]), None))
     report = analyze(tmp_path)
-    assert ([rank["rank"] for rank in report["ranks"]], report["warnings"]) == ([3, 12], [])
+    assert [rank["rank"] for rank in report["ranks"]] == [3, 12]
+    [warning] = report["warnings"]
+    assert warning.startswith("only 2 of at least 13 ranks")
 
 
 def test_names_that_count_within_each_host_give_no_ranks(analyze, tmp_path):

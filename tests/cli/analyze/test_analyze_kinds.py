@@ -51,6 +51,7 @@ def hlo(name, start, end, pid=1, tid=1, **args):
     "call",
     [
         [annotation("rondo:all_gather", 30, 70)],
+        [annotation("ucc:all_gather", 30, 70)],
         [operator("c10d::allreduce_", 28, 29), annotation("gloo:all_reduce", 30, 70, tid=2)],
         [
             operator("_c10d_functional::wait_tensor", 25, 71),
@@ -63,6 +64,18 @@ def test_what_encloses_a_call_on_the_host_is_not_computation(figures_of, call):
     around = [annotation("train", 1, 99), operator("Backward", 5, 95), operator("Hook", 20, 80)]
     within = [operator("aten::mm", 10, 20), operator("aten::add", 72, 75)]
     assert figures_of([step(1, 0, 100), *around, *within, *call]) == (40, 13, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "computation"),
+    [("WaitBackward", 810, 40), ("aten::conv2d", 810, 600), ("CompiledFunction", 1210, 1000)],
+)
+def test_an_operator_that_stands_still_until_a_collective_ends_has_waited(
+    figures_of, name, end, computation
+):
+    events = [operator("c10d::allreduce_", 190, 195), annotation("gloo:all_reduce", 200, 800, 2)]
+    events += [operator(name, 210, end), operator("aten::mm", 210, 250)]
+    assert figures_of(events)[:2] == (600, computation)
 
 
 def test_an_operator_beside_a_collective_on_another_thread_overlaps_it(figures_of):
@@ -130,7 +143,9 @@ def test_copies_between_gpus_are_communication(report_of, figures_of):
         ("void internode_ll::combine<7168>(void*)", True),
         ("void vllm::moe::moe_align_block_size_kernel<int>(int*)", False),
         ("moe_common::finalizeMoeRoutingKernel", False),
+        ("void (anonymous namespace)::dispatchKernel<10, true>(int*)", True),
         ("StepDispatchKernel", False),
+        ("funcclamp", False),
         ("Cijk_Ailk_a2a3f_gemm", False),
     ],
 )

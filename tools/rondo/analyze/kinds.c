@@ -71,25 +71,42 @@ static size_t function_name_length(const char *name) {
 
 bool is_communication_kernel(const char *name) {
     static const char *const words[] = {
-        "rccl",        "msccl",
-        "hccl",        "oneccl",
-        "nvshmem",     "allreduce",
-        "allgather",   "reducescatter",
-        "alltoall",    "crossdevicereduce",
-        "quickreduce", "userbuffers",
-        "dpsk::ep::",  "deepep::",
-        "hybridep::",  "uccl::",
-        "mori::",      "pplx",
-        "moecomm::",   "moea2a",
-        "a2adispatch", "a2acombine",
-        "epdispatch",  "epcombine",
-        "internode::", "internodell::",
-        "intranode::", "symmetricmemory::",
+        "rccl",
+        "msccl",
+        "hccl",
+        "oneccl",
+        "nvshmem",
+        "allreduce",
+        "allgather",
+        "reducescatter",
+        "alltoall",
+        "crossdevicereduce",
+        "quickreduce",
+        "userbuffers",
+        "kuserbuffers",
+        "dpsk::ep::",
+        "deepep::",
+        "hybridep::",
+        "uccl::",
+        "mori::",
+        "namespace)::dispatchkernel",
+        "namespace)::combinekernel",
+        "moecomm::",
+        "moea2a",
+        "a2adispatch",
+        "a2acombine",
+        "epdispatch",
+        "epcombine",
+        "internode::",
+        "internodell::",
+        "intranode::",
+        "symmetricmemory::",
     };
+    static const char *const nccl = "nccl";
     /* Inductor names a fused kernel after every operation that fed it. */
     return !starts_with(name, "triton_") &&
            (mentions_any(name, function_name_length(name), words, COUNT_OF(words)) ||
-            strcasestr(name, "nccl"));
+            mentions_any(name, strlen(name), &nccl, 1));
 }
 
 /* Whether the name is one of the words, followed by its end or one of `ends`. */

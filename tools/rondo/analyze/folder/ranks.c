@@ -262,7 +262,7 @@ static void number_the_rest(struct analysis *analysis) {
 
 /* ---- Ranks that are missing ---- */
 
-static void warn_of_missing_ranks(struct analysis *analysis) {
+static void warn_of_missing_ranks(struct analysis *analysis, bool is_least) {
     struct rank_numbers missing = {0};
     size_t next = 0;
     for (int number = 0; number < analysis->job_size; number++) {
@@ -274,9 +274,10 @@ static void warn_of_missing_ranks(struct analysis *analysis) {
     }
     struct text list = {0};
     text_add_ranks(&list, &missing);
-    add_message(&analysis->warnings,
-                "only %zu of %d ranks are here, and a missing one may be the slowest. Missing: %s",
-                analysis->ranks.count, analysis->job_size, list.string);
+    add_message(
+        &analysis->warnings,
+        "only %zu of %s%d ranks are here, and a missing one may be the slowest. Missing: %s",
+        analysis->ranks.count, is_least ? "at least " : "", analysis->job_size, list.string);
     ARRAY_FREE(&missing);
 }
 
@@ -287,10 +288,15 @@ static void find_job_size(struct analysis *analysis) {
         analysis->job_size =
             rank->job_size > analysis->job_size ? rank->job_size : analysis->job_size;
     }
+    /* Gaps in the numbers show ranks that are missing, but not how many follow the last. */
+    const struct rank *last = ranks->count > 1 ? &ranks->items[ranks->count - 1] : NULL;
+    const bool is_least = analysis->job_size == UNKNOWN && last && !is_device(last) &&
+                          (size_t)last->number >= ranks->count;
+    analysis->job_size = is_least ? last->number + 1 : analysis->job_size;
     if (ranks->count == 0 || analysis->job_size <= ranks->items[ranks->count - 1].number) {
         analysis->job_size = UNKNOWN;
     } else if (ranks->count > 1 && ranks->count < (size_t)analysis->job_size) {
-        warn_of_missing_ranks(analysis);
+        warn_of_missing_ranks(analysis, is_least);
     }
 }
 

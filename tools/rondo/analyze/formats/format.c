@@ -120,6 +120,32 @@ int outermost_first(const void *left, const void *right) {
     return strcmp(a->name, b->name);
 }
 
+void for_each_innermost(const struct thread_spans *spans, part_visitor *visit, void *context) {
+    ARRAY(const struct thread_span *) open = {0};
+    int64_t time = 0;
+    for (size_t i = 0; i <= spans->count; i++) {
+        const struct thread_span *next = i < spans->count ? &spans->items[i] : NULL;
+        for (; open.count > 0; open.count--) {
+            const struct thread_span *span = open.items[open.count - 1];
+            const bool holds_next =
+                next && next->thread == span->thread && next->time.start < span->time.end;
+            const struct interval part = {time, holds_next ? next->time.start : span->time.end};
+            if (length_of(part) > 0) {
+                visit(span, part, context);
+                time = part.end;
+            }
+            if (holds_next) {
+                break;
+            }
+        }
+        if (next) {
+            time = next->time.start;
+            ARRAY_ADD(&open, next);
+        }
+    }
+    ARRAY_FREE(&open);
+}
+
 struct collective *rank_add_thread_span(struct rank *rank, const struct thread_span *span,
                                         enum role role, const struct traits *traits) {
     const struct span added = {.time = span->time, .name = span->name, .role = role};

@@ -112,6 +112,11 @@ struct thread_span thread_span_of(struct reading *reading, const struct event *e
 /* By thread and start, with a span before those that it encloses. For any struct that begins so. */
 int outermost_first(const void *left, const void *right);
 
+typedef void part_visitor(const struct thread_span *span, struct interval part, void *context);
+
+/* Visits each part of a span that has no other within it. The spans are sorted as above. */
+void for_each_innermost(const struct thread_spans *spans, part_visitor *visit, void *context);
+
 /* Adds the span to the step in which it starts. */
 struct collective *rank_add_thread_span(struct rank *rank, const struct thread_span *span,
                                         enum role role, const struct traits *traits);

@@ -189,39 +189,17 @@ static bool take(void *state, struct reading *reading, const struct event *event
     return true;
 }
 
-/* Adds the part of the innermost range that lies between `*time` and `end`. */
-static void place_part(struct rank *rank, const struct thread_span *range, int64_t *time,
-                       int64_t end) {
-    const struct thread_span part = {{*time, end}, range->thread, range->name};
-    if (*range->name && length_of(part.time) > 0) {
-        rank_add_thread_span(rank, &part, ROLE_COMPUTATION, NULL);
+static void place_part(const struct thread_span *span, struct interval part, void *rank) {
+    if (*span->name) {
+        rank_add_thread_span(rank, &(struct thread_span){part, span->thread, span->name},
+                             ROLE_COMPUTATION, NULL);
     }
-    *time = max_time(*time, end);
 }
 
 /* Each moment goes to the innermost range, unless the thread is blocked in Rondo then. */
 static void place_host_ranges(struct rondo *rondo, struct rank *rank) {
-    ARRAY(const struct thread_span *) open = {0};
-    int64_t time = 0;
     ARRAY_SORT(&rondo->host_spans, outermost_first);
-    for (size_t i = 0; i <= rondo->host_spans.count; i++) {
-        const struct thread_span *next =
-            i < rondo->host_spans.count ? &rondo->host_spans.items[i] : NULL;
-        for (; open.count > 0; open.count--) {
-            const struct thread_span *innermost = open.items[open.count - 1];
-            if (next && next->thread == innermost->thread &&
-                next->time.start < innermost->time.end) {
-                place_part(rank, innermost, &time, next->time.start);
-                break;
-            }
-            place_part(rank, innermost, &time, innermost->time.end);
-        }
-        if (next) {
-            time = next->time.start;
-            ARRAY_ADD(&open, next);
-        }
-    }
-    ARRAY_FREE(&open);
+    for_each_innermost(&rondo->host_spans, place_part, rank);
 }
 
 /* ---- A PyTorch job with no marks of the user's ---- */

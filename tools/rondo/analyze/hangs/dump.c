@@ -23,7 +23,6 @@ struct reader {
     struct value statuses;
     uint64_t previous_call; /* a hash */
     bool tells_completion;
-    ARRAY(bool) is_retired; /* of each call */
 };
 
 /* ---- Values, of which any may be absent or of the wrong type ---- */
@@ -170,9 +169,10 @@ static void read_name(struct reader *reader, const char *whole, struct recorded_
 }
 
 static void note_habit(struct reader *reader, struct recorded_call *call) {
-    const int64_t facts[] = {(intptr_t)call->name, (intptr_t)call->file, call->line,
-                             call->group,          call->peer,           call->count};
-    const uint64_t hash = hash_bytes(0, facts, sizeof facts);
+    char facts[128];
+    snprintf(facts, sizeof facts, "%p %p %d %u %d %" PRId64, (const void *)call->name,
+             (const void *)call->file, call->line, call->group, call->peer, call->count);
+    const uint64_t hash = hash_text(facts);
     char pair[40];
     snprintf(pair, sizeof pair, "%" PRIx64 " %" PRIx64, reader->previous_call, hash);
     const size_t known = reader->habits.texts.count;
@@ -214,7 +214,7 @@ static bool read_entry(struct reader *reader, struct value entry) {
     dump->lacks_oldest |=
         call.order == 0 && count_of(reader, member(reader, entry, "record_id")) > 0;
     reader->tells_completion |= call.state != CALL_SCHEDULED;
-    ARRAY_ADD(&reader->is_retired, count_of(reader, member(reader, entry, "retired")) == 1);
+    call.is_retired = count_of(reader, member(reader, entry, "retired")) == 1;
     ARRAY_ADD(&dump->calls, call);
     return true;
 }
@@ -234,7 +234,7 @@ static void arrange_calls(const struct reader *reader) {
     ARRAY_SORT(&dump->calls, by_group);
     FOR_EACH(call, &dump->calls) {
         /* A backend with no events of its own leaves every call scheduled, and only retires it. */
-        if (!reader->tells_completion && reader->is_retired.items[call->order]) {
+        if (!reader->tells_completion && call->is_retired) {
             call->state = CALL_COMPLETED;
         }
         struct dump_group *group = &dump->groups.items[call->group];
@@ -293,7 +293,6 @@ static bool read_tree(struct input *input, struct scanner *scanner, struct value
     }
     names_free(&reader.group_names);
     names_free(&reader.habits);
-    ARRAY_FREE(&reader.is_retired);
     return config.type == VALUE_MAP || input->dump->calls.count > 0;
 }
 

@@ -22,6 +22,7 @@ struct recorded_call {
     uint32_t group; /* an index into the dump's */
     int peer;       /* a transfer's, as a place in the group; or UNKNOWN */
     enum call_state state;
+    bool is_retired;
     bool is_transfer;
     bool is_habit; /* the rank has made this call before, after the same call as here */
 };

@@ -1,6 +1,13 @@
 /* With no kernels, the host's operators are the computation. */
 #include "rondo/analyze/formats/kineto/kineto.h"
 
+enum {
+    SHORTEST_WAIT = 50000,
+    /* A thread goes on within this fraction of its wait. A leaf is likelier to have computed. */
+    WAKING_FRACTION = 4,
+    WAKING_FRACTION_OF_LEAF = 16
+};
+
 static bool starts_before(const struct thread_span *a, const struct thread_span *b) {
     return a->thread != b->thread ? a->thread < b->thread : a->time.start < b->time.start;
 }
@@ -80,7 +87,9 @@ static void find_launches(const struct calls *calls, struct rank *rank) {
         }
         for (size_t i = first; 2 * call_count == end - first && i < first + call_count; i++) {
             struct collective *collective = ends.items[i + call_count].collective;
-            collective->launch = min_time(collective->launch, ends.items[i].start);
+            if (collective) {
+                collective->launch = min_time(collective->launch, ends.items[i].start);
+            }
         }
     }
     ARRAY_FREE(&ends);
@@ -88,6 +97,46 @@ static void find_launches(const struct calls *calls, struct rank *rank) {
 
 static bool encloses(const struct thread_span *outer, const struct thread_span *inner) {
     return outer && starts_within(inner, outer) && inner->time.end <= outer->time.end;
+}
+
+/* A wait for an asynchronous collective leaves no span. */
+struct wait_search {
+    struct intervals ends; /* of the collectives, each as an instant; merged */
+    struct calls *calls;
+};
+
+/*
+ * Takes a stretch in which an operator runs no other. It was a wait if it ends soon after a
+ * collective does. ATen's operators never wait.
+ */
+static void look_for_wait(const struct thread_span *span, struct interval part, void *context) {
+    struct wait_search *search = context;
+    if (length_of(part) < SHORTEST_WAIT || starts_with(span->name, "aten::")) {
+        return;
+    }
+    const size_t later = intervals_search(&search->ends, part.end);
+    if (later == 0) {
+        return;
+    }
+    const int64_t end = search->ends.items[later - 1].end;
+    const bool is_leaf = length_of(part) == length_of(span->time);
+    const int fraction = is_leaf ? WAKING_FRACTION_OF_LEAF : WAKING_FRACTION;
+    if (end > part.start && part.end - end <= (end - part.start) / fraction) {
+        const struct thread_span wait = {{end - 1, end}, span->thread, "wait"};
+        ARRAY_ADD(search->calls, (struct call){.span = wait});
+    }
+}
+
+/* Adds a call for each. */
+static void find_waits(const struct host_work *work, struct calls *calls) {
+    struct wait_search search = {.calls = calls};
+    FOR_EACH(collective, &work->collectives) {
+        const int64_t end = collective->call.span.time.end;
+        ARRAY_ADD(&search.ends, (struct interval){end, end});
+    }
+    intervals_merge(&search.ends);
+    for_each_innermost(&work->operators, look_for_wait, &search);
+    ARRAY_FREE(&search.ends);
 }
 
 /* Only the outermost operators count, since their time covers that of the others. */
@@ -120,6 +169,7 @@ static void place_operators(const struct host_work *work, const struct calls *ca
 void kineto_place_host_work(struct host_work *work, struct calls *calls, struct rank *rank) {
     ARRAY_SORT(&work->operators, outermost_first);
     ARRAY_SORT(&work->collectives, outermost_first);
+    find_waits(work, calls);
     ARRAY_SORT(calls, outermost_first);
     place_operators(work, calls, rank);
     place_collectives(work, calls, rank);

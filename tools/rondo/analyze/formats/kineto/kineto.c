@@ -40,6 +40,12 @@ static bool take_claim(struct kineto *kineto, struct reading *reading, const str
     return true;
 }
 
+static bool is_of_other_backend(const char *name) {
+    const bool has_prefix =
+        starts_with(name, "mpi:") || starts_with(name, "ucc:") || starts_with(name, "ccl:");
+    return has_prefix && !strstr(name, "::");
+}
+
 /* Takes a span that a backend made for a collective, or that describes one. */
 static bool take_backend_span(struct kineto *kineto, struct reading *reading,
                               const struct event *event) {
@@ -50,7 +56,7 @@ static bool take_backend_span(struct kineto *kineto, struct reading *reading,
     const bool is_rondo = starts_with(name, "rondo:") && !starts_with(name, "rondo::");
     const bool only_launches =
         is_nccl || starts_with(name, "symm_mem::") || strcmp(name, "record_param_comms") == 0;
-    if (!is_gloo && !is_rondo && !only_launches && !starts_with(name, "mpi:") &&
+    if (!is_gloo && !is_rondo && !only_launches && !is_of_other_backend(name) &&
         !record_has(event->record, KINETO_COLLECTIVE)) {
         return false;
     }
@@ -79,7 +85,8 @@ static bool is_entry(const char *name) {
 /* In 2021, annotations had the category of operators. */
 static bool is_annotation(const struct event *event) {
     return is_cat(event, "user_annotation") || starts_with(event->name, "enumerate(Data") ||
-           starts_with(event->name, "Optimizer.");
+           starts_with(event->name, "Optimizer.") ||
+           starts_with(event->name, "DistributedDataParallel.");
 }
 
 static void take_host_span(struct kineto *kineto, struct reading *reading,
