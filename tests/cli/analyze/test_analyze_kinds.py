@@ -162,6 +162,16 @@ def test_events_that_call_themselves_collectives(report_of, figures_of):
     assert report_of(on_host)["collectives"][0]["bytes"] == 16
 
 
+def test_an_older_record_does_not_hide_the_call_within_it(report_of):
+    shapes = {"Input Dims": [[25]], "Input type": ["float"]}
+    events = [
+        operator("record_param_comms", 1, 9),
+        annotation("nccl:all_to_all", 2, 8, args=shapes),
+    ]
+    [row] = report_of(events + kernel("ncclKernel_SendRecv_RING", 3, 10, 30))["collectives"]
+    assert (row["kind"], row["bytes"]) == ("all_to_all", 100)
+
+
 def test_a_tpu_s_fused_collectives_and_copies(figures_of):
     spans = [
         ("fusion.1", 1, 41, "convolution fusion"),

@@ -98,6 +98,14 @@ def operators_time(events, label):
     return 1000 * total
 
 
+@pytest.mark.parametrize("folder", ["kineto-dlrm-8rank", "kineto-a100-alltoall"])
+def test_older_traces_have_kinds_and_sizes(analyze, real_traces, folder):
+    report = analyze(real_traces / folder)
+    assert {row["kind"] for row in report["collectives"]} == {"all_reduce", "all_to_all"}
+    assert all(row["bytes"] for row in report["collectives"])
+    assert len(report["ranks"]) == 1 or {rank["matched_calls"] for rank in report["ranks"]} == {8}
+
+
 def test_xla_on_cpu(analyze, real_traces, expected):
     name = "xla-jax-cpu-4dev/host.trace.json.gz"
     devices = expected[name]["direct"]["xla_cpu"]

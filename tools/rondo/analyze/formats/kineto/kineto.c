@@ -54,8 +54,10 @@ static bool take_backend_span(struct kineto *kineto, struct reading *reading,
     const bool is_nccl = starts_with(name, "nccl:");
     /* With two colons, it is an operator that makes such a span. */
     const bool is_rondo = starts_with(name, "rondo:") && !starts_with(name, "rondo::");
-    const bool only_launches =
-        is_nccl || starts_with(name, "symm_mem::") || strcmp(name, "record_param_comms") == 0;
+    /* An older record has no arguments. It must not hide the span within it, which has. */
+    const bool is_record =
+        record_has(event->record, KINETO_COLLECTIVE) && strcmp(name, "record_param_comms") == 0;
+    const bool only_launches = is_nccl || is_record || starts_with(name, "symm_mem::");
     if (!is_gloo && !is_rondo && !only_launches && !is_of_other_backend(name) &&
         !record_has(event->record, KINETO_COLLECTIVE)) {
         return false;
@@ -79,7 +81,8 @@ static bool take_backend_span(struct kineto *kineto, struct reading *reading,
 
 static bool is_entry(const char *name) {
     return starts_with(name, "c10d::") || starts_with(name, "_c10d_functional") ||
-           starts_with(name, "c10d_functional::") || starts_with(name, "rondo::");
+           starts_with(name, "c10d_functional::") || strcmp(name, "record_param_comms") == 0 ||
+           starts_with(name, "rondo::");
 }
 
 /* In 2021, annotations had the category of operators. */
