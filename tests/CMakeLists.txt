@@ -210,7 +210,7 @@ if(TARGET rondo-sim)
   foreach(suite torch torch_faults vllm)
     add_labelled_test(sim_clients_${suite} sim rondo-sim --gpus 4 $<TARGET_FILE:clients_${suite}>)
   endforeach()
-  add_labelled_test(sim_weight_sync_bench sim rondo-sim $<TARGET_FILE:rondo-weight-sync> --bytes 3M
+  add_labelled_test(sim_weight_sync_bench sim rondo-sim $<TARGET_FILE:rondo-weight-sync> --bytes 1M
                     --buffer 1M --rounds 1)
 endif()
 

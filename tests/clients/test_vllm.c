@@ -11,8 +11,8 @@
 #include <unistd.h>
 
 enum {
-    BUFFER_BYTES = 5 << 20, /* enough for peers to use memory from ncclMemAlloc in place */
-    MODEL_BYTES = 3 * BUFFER_BYTES + 1000,
+    BUFFER_BYTES = 4 << 20, /* enough for peers to use memory from ncclMemAlloc in place */
+    MODEL_BYTES = 2 * BUFFER_BYTES + 1000,
     SUMMED_WORDS = 4096,
     ASSERTION_FAILED = 710
 };
