@@ -239,6 +239,26 @@ def computations_in_flight():
     expect_bits(results, [2 * rows for rows in inputs])
 
 
+def one_group_from_two_meshes():
+    """With two devices in a process, XLA queues the two meshes' computations apart."""
+    square = np.stack([np.eye(256, dtype=np.float32)] * 4)
+    turns = np.array([60, 60, 0, 0])  # so that only the first process is still busy
+
+    def slowly(one, count, row):
+        zeros = lax.fori_loop(0, count, lambda _, old: old @ one, one)[0, 1:25]
+        return lax.psum(zeros + row, "x")
+
+    column = mesh_of((0, 2), (2, 1))
+    slow = on_rows(slowly, mesh_of())
+    fast = on_rows(lambda row: lax.psum(row, "x"), column) if column.local_devices else None
+    ones, hundreds = np.ones((4, 24), np.float32), np.full((2, 24), 100, np.float32)
+    for _ in range(3):
+        first = slow(square, turns, ones)
+        if fast:
+            expect_bits(fast(hundreds), 2 * hundreds)
+        expect_bits(first, 2 * ones)
+
+
 def counts_that_xla_gets_wrong_are_refused():
     def body(row):
         return lax.ppermute(jnp.full(2**30 + 6, row[0]), BOTH, RING)[-6:]

@@ -23,6 +23,7 @@ JOB_SECONDS = 300
 MODEL = "model_matches_one_process"
 HEALTHY = [
     "some_processes_alone",
+    "one_group_from_two_meshes",
     MODEL,
     "every_type_has_the_contracts_bits",
     "float16_in_a_loop_and_from_the_partitioner",

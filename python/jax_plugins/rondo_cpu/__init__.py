@@ -10,10 +10,15 @@ from typing import Any
 def _make_client() -> Any:
     try:
         from . import backend
-    except ImportError as error:
-        message = f"`rondo run --jax-cpu` needs JAX 0.10.2 or later, and this one lacks: {error}"
-        raise RuntimeError(message) from error
-    return backend.make_client()
+
+        return backend.make_client()
+    except (ImportError, AttributeError) as error:
+        from jax import __version__
+
+        raise RuntimeError(
+            f"Rondo does not know the internals of JAX {__version__} ({error}). It has been tested "
+            "with 0.10.2 to 0.12.2: use one of those, or run without --jax-cpu"
+        ) from error
 
 
 def initialize() -> None:

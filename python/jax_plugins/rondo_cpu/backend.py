@@ -7,15 +7,9 @@ from typing import Any
 from jax._src import cache_key, config, distributed, xla_bridge
 from jax._src.interpreters.pxla import UnloadedMeshExecutable
 
-from . import groups, library, rewrite
+from . import groups, library, queues, rewrite
 
 ID_KEY = "rondo/unique_id"
-NOTHING = """
-func.func @main() -> tensor<ui32> {
-  %id = stablehlo.replica_id : tensor<ui32>
-  return %id : tensor<ui32>
-}
-"""
 
 _build_call = UnloadedMeshExecutable.build_unsafe_call
 _hash_more = cache_key.custom_hook
@@ -60,14 +54,16 @@ def _join(job: Any) -> None:
 
 def _prepare_and_build_call(self: Any) -> Any:
     """JAX calls this once for each executable, just before its first run."""
-    if self.backend.platform == "cpu":
-        groups.prepare(self.backend, self.xla_executable, list(self.device_list))
-    return _build_call(self)
+    call = _build_call(self)
+    if self.backend.platform != "cpu":
+        return call
+    devices = list(self.device_list)
+    if not groups.prepare(self.backend, self.xla_executable, devices):
+        return call
+    return queues.keep_in_order(self.backend, devices, call)
 
 
 def _finish_computations() -> None:
     """Runs before JAX leaves the job. A peer may need a result that this process never awaited."""
     if xla_bridge.backends_are_initialized():
-        client = xla_bridge.get_backend("cpu")
-        # XLA queues a computation behind those on its one device, or behind all those on several.
-        groups.run(client, NOTHING, client.local_devices())
+        queues.finish(xla_bridge.get_backend("cpu"))

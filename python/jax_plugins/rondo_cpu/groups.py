@@ -5,9 +5,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.backend import get_compile_options
-
-from . import hlo, library
+from . import hlo, library, queues
 
 MAX_COUNT = 2**31 - 1
 NAME_LENGTH = 60
@@ -33,11 +31,14 @@ def forget() -> None:
     _connected.clear()
 
 
-def prepare(client: Any, executable: Any, devices: Sequence[Any]) -> None:
-    """All processes take the groups in one order, so that none waits for another in a circle."""
+def prepare(client: Any, executable: Any, devices: Sequence[Any]) -> bool:
+    """Gives whether the executable has collectives.
+
+    All processes take the groups in one order, so that none waits for another in a circle.
+    """
     text = executable.hlo_modules()[0].to_string()
     if not any(f" {opcode}(" in text for opcode in hlo.COLLECTIVES):
-        return
+        return False
     needed: dict[tuple[int, ...], None] = {}
     for collective in hlo.collectives(hlo.parse(text)):
         groups = hlo.groups(collective, len(devices))
@@ -46,15 +47,7 @@ def prepare(client: Any, executable: Any, devices: Sequence[Any]) -> None:
     with _lock:
         for group in needed:
             _connect(client, [devices[index] for index in group])
-
-
-def run(client: Any, program: str, devices: Sequence[Any]) -> None:
-    """Runs a program without inputs to its end, with a replica on each device."""
-    options = get_compile_options(len(devices), 1, [[device] for device in devices])
-    executable = client.compile_and_load(program, devices, options)
-    (results,) = executable.execute_sharded([]).disassemble_into_single_device_arrays()
-    for result in results:
-        result.block_until_ready()
+    return True
 
 
 def _check_count(collective: hlo.Instruction, group_size: int) -> None:
@@ -85,7 +78,7 @@ def _connect(client: Any, devices: Sequence[Any]) -> None:
         return
     library.connect(_name(ids), ids[0], processes)
     # XLA splits the communicator off for this, while no other group's is on offer.
-    run(client, BARRIER.replace("SIZE", str(len(ids))), devices)
+    queues.run(queues.load(client, BARRIER.replace("SIZE", str(len(ids))), devices))
     _connected.add(ids)
 
 
