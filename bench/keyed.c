@@ -40,13 +40,6 @@ struct item {
     rondo_request *request;
 };
 
-static void check(rondo_status status) {
-    if (status != RONDO_OK) {
-        complain("%s", rondo_last_error());
-        exit(EXIT_FAILURE);
-    }
-}
-
 static size_t value_count(const struct bench *bench) {
     return bench->bytes / sizeof(float);
 }
@@ -79,27 +72,27 @@ static void verify(const struct bench *bench, const float *memory, int count) {
 
 static void run_with_keys(const struct bench *bench, struct item *items, int count) {
     for (struct item *item = items; item < items + count; item++) {
-        check(rondo_keyed_all_reduce(bench->keyed, &(rondo_key)RONDO_KEY_INIT(item->name),
-                                     item->values, item->values, value_count(bench), RONDO_FLOAT32,
-                                     RONDO_SUM, NULL, &item->request));
+        check_status(rondo_keyed_all_reduce(bench->keyed, &(rondo_key)RONDO_KEY_INIT(item->name),
+                                            item->values, item->values, value_count(bench),
+                                            RONDO_FLOAT32, RONDO_SUM, NULL, &item->request));
     }
     for (struct item *item = items; item < items + count; item++) {
-        check(rondo_request_wait(item->request, RONDO_NO_TIMEOUT, 0));
+        check_status(rondo_request_wait(item->request, RONDO_NO_TIMEOUT, 0));
         rondo_request_free(item->request);
     }
 }
 
 static void run_in_order(const struct bench *bench, const struct item *items, int count) {
     for (const struct item *item = items; item < items + count; item++) {
-        check(rondo_all_reduce(bench->comm, item->values, item->values, value_count(bench),
-                               RONDO_FLOAT32, RONDO_SUM, NULL));
+        check_status(rondo_all_reduce(bench->comm, item->values, item->values, value_count(bench),
+                                      RONDO_FLOAT32, RONDO_SUM, NULL));
     }
 }
 
 static double time_once(struct bench *bench, struct item *items, float *memory, int count,
                         bool has_keys) {
     prepare(bench, items, memory, count, has_keys);
-    check(rondo_barrier(bench->comm, NULL));
+    check_status(rondo_barrier(bench->comm, NULL));
     const int64_t start = clock_now();
     if (has_keys) {
         run_with_keys(bench, items, count);
@@ -107,8 +100,8 @@ static double time_once(struct bench *bench, struct item *items, float *memory, 
         run_in_order(bench, items, count);
     }
     double microseconds = (double)(clock_now() - start) / MICROSECOND;
-    check(rondo_all_reduce(bench->comm, &microseconds, &microseconds, 1, RONDO_FLOAT64, RONDO_MAX,
-                           NULL));
+    check_status(rondo_all_reduce(bench->comm, &microseconds, &microseconds, 1, RONDO_FLOAT64,
+                                  RONDO_MAX, NULL));
     verify(bench, memory, count);
     return microseconds;
 }
@@ -166,10 +159,10 @@ int main(int argc, char **argv) {
     struct bench bench = {
         .bytes = 1024, .repeats = 15, .key_counts = {1000, 10000}, .size_count = 2};
     parse_options(argc, argv, &bench);
-    check(rondo_comm_create_from_environment(&bench.comm, RONDO_DEVICE_HOST, NULL));
-    check(rondo_comm_keyed(bench.comm, &bench.keyed));
-    check(rondo_comm_rank(bench.comm, &bench.rank));
-    check(rondo_comm_size(bench.comm, &bench.rank_count));
+    check_status(rondo_comm_create_from_environment(&bench.comm, RONDO_DEVICE_HOST, NULL));
+    check_status(rondo_comm_keyed(bench.comm, &bench.keyed));
+    check_status(rondo_comm_rank(bench.comm, &bench.rank));
+    check_status(rondo_comm_size(bench.comm, &bench.rank_count));
     bench.seed = 1 + (unsigned)bench.rank;
     fatal_set_rank(bench.rank);
     if (!bench.is_unpinned) {
@@ -177,6 +170,6 @@ int main(int argc, char **argv) {
         pin_rank(bench.rank, bench.rank_count);
     }
     measure(&bench);
-    check(rondo_comm_destroy(bench.comm));
+    check_status(rondo_comm_destroy(bench.comm));
     return EXIT_SUCCESS;
 }

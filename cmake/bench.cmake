@@ -1,8 +1,9 @@
 # The programs in bench/, which time what `rondo bench` does not.
 add_executable(rondo-trace-cost bench/trace_cost.c)
 add_executable(rondo-keyed-bench bench/keyed.c)
+add_executable(rondo-put-bench bench/puts.c)
 add_executable(rondo-scale-bench bench/scale.c)
-set(programs rondo-trace-cost rondo-keyed-bench rondo-scale-bench)
+set(programs rondo-trace-cost rondo-keyed-bench rondo-put-bench rondo-scale-bench)
 # It times the client that stands for vLLM in the tests.
 if(RONDO_TESTS)
   add_executable(rondo-weight-sync bench/weight_sync.c)

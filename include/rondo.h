@@ -348,6 +348,43 @@ RONDO_API rondo_status rondo_window_deregister(rondo_comm *comm, rondo_window *w
 RONDO_API rondo_status rondo_window_buffer(const rondo_comm *comm, const rondo_window *window,
                                            void **buffer);
 
+/* ---- Windows for a program's own kernels. NCCL's device API is built on these. ---- */
+
+/*
+ * Every aligned block of so many ranks is a *team*, whose kernels reach each other's windows. The
+ * size is 1 on the host, and 0 on a GPU that can have no windows.
+ */
+RONDO_API rondo_status rondo_comm_team_size(const rondo_comm *comm, int *size);
+
+enum {
+    RONDO_RANK_IN_TEAM = 1 /* `peer` counts from the first rank of this rank's team */
+};
+
+/*
+ * Gives the address at which this rank's GPU reaches that byte of the peer's buffer, or NULL if the
+ * peer is on another host. A peer on this host that is out of reach is an error.
+ */
+RONDO_API rondo_status rondo_window_address(const rondo_window *window, int peer, int flags,
+                                            size_t offset, void **address);
+
+/* The layout is that of the same fields in NCCL 2.32's ncclDevComm. */
+typedef struct rondo_device_window {
+    const void *table; /* of all the communicator's windows, in device memory */
+    rondo_window *window;
+    void *team_base; /* the buffer of the team's first rank */
+    uint32_t stride; /* from one rank's buffer to the next, in units of 4 GiB */
+    uint32_t unused;
+} rondo_device_window;
+
+/*
+ * As rondo_window_register on a GPU, but of new memory that is all zeros and ends with the window.
+ * All ranks must give the same size. `*abort_flag` is the device address of a word that turns to 1
+ * when the communicator is aborted or revoked. Both results are written when `window` would be.
+ */
+RONDO_API rondo_status rondo_window_allocate(rondo_comm *comm, size_t bytes,
+                                             rondo_device_window *made,
+                                             const uint32_t **abort_flag);
+
 /*
  * ---- Collectives. Counts are in elements, and n is the communicator's size. ----
  *
@@ -443,6 +480,32 @@ RONDO_API rondo_status rondo_send_tagged(rondo_comm *comm, const void *input, si
  */
 RONDO_API rondo_status rondo_recv_tagged(rondo_comm *comm, void *output, size_t count,
                                          rondo_type type, int peer, uint32_t tag, int *source);
+
+/*
+ * ---- One-sided calls: a put needs no call of its target's. ----
+ *
+ * A rank counts the signals of each number that each peer has sent it. When a wait has seen a
+ * signal, its put has landed, and so have that peer's earlier puts to this rank. A rank's one-sided
+ * calls run in order, also in a group. On a GPU they run before the rest of their group.
+ */
+
+enum {
+    RONDO_SIGNAL_COUNT = 64
+};
+
+/*
+ * Writes `input` into the buffer that `peer` has in the window, `offset` bytes from its start, and
+ * then sends `signal`. `input` may be any buffer, and is free once the call is complete.
+ */
+RONDO_API rondo_status rondo_put_signal(rondo_comm *comm, const void *input, size_t count,
+                                        rondo_type type, int peer, rondo_window *window,
+                                        size_t offset, int signal, rondo_stream stream);
+
+RONDO_API rondo_status rondo_signal(rondo_comm *comm, int peer, int signal, rondo_stream stream);
+
+/* Waits for `count` more signals of that number from `peer`. A group can wait for several peers. */
+RONDO_API rondo_status rondo_wait_signal(rondo_comm *comm, int peer, int signal, int count,
+                                         rondo_stream stream);
 
 /* ---- Groups ---- */
 

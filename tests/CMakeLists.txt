@@ -157,6 +157,8 @@ add_sim_test(one_gpu_streams "--gpus 1" streams a_call_returns_once_enqueued gra
 add_sim_test(one_gpu_mapped_memory "--gpus 1" mapped_memory among_processes in_a_graph
              offers_with_different_roots
              one_rank_with_other_memory_stages_all a_rank_that_has_given_up_answers_no_more)
+add_sim_test(one_gpu_puts "--gpus 1" puts signals_need_no_window replays_take_turns_with_direct_calls
+             an_abort_ends_a_wait_and_all_writes_to_its_windows)
 add_sim_test(one_gpu_suspend "--gpus 1" suspend nine_tenths_are_freed cycles_keep_the_bits)
 add_sim_test(mps_held_streams "--gpus 1 --mps" held_streams under_mps_the_stream_stays_held)
 
@@ -201,6 +203,7 @@ add_gpudirect_test(groups eight_small_sends_need_no_receive a_long_group_in_a_gr
 add_gpudirect_test(held_streams calls_with_an_output a_replay a_replay_after_a_healthy_destroy
                    a_thread_that_is_stuck_in_the_driver)
 add_gpudirect_test(keyed replicas abort_and_reset)
+add_gpudirect_test(puts replays_take_turns_with_direct_calls)
 add_gpudirect_test(shrink after_a_death without_blocking)
 add_gpudirect_test(suspend so_they_do_across_hosts)
 
@@ -256,6 +259,8 @@ target_link_libraries(rondo-soak PRIVATE test_support rondo)
 set_target_properties(rondo-soak PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_labelled_test(soak soak rondo-soak --seed 1 --rounds 60 --timeout-ms 2000)
 
+add_labelled_test(put_bench examples rondo_command run -n 2 $<TARGET_FILE:rondo-put-bench> --largest 8
+                  --repeats 1)
 add_labelled_test(keyed_bench examples rondo-keyed-bench --repeats 1 --new-names 300)
 
 # ---- Plugins and NVML ----

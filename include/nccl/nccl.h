@@ -2,7 +2,7 @@
  * The NCCL interface, as Rondo's libnccl.so.2 provides it. Names, values and layouts are those of
  * NCCL 2.32, so a program built with this header also runs on NVIDIA's library. It needs no CUDA.
  *
- * The device API, one-sided calls and ncclParam* are not declared here.
+ * The device API is not declared here: it needs NVIDIA's nccl_device.h.
  * docs/reference/nccl.md says what each function does in Rondo.
  */
 #ifndef NCCL_H_
@@ -254,7 +254,6 @@ typedef struct ncclEncryptionConfig_v23200 {
             NCCL_ENCRYPTION_MODE_NONE, NULL                                                        \
     }
 
-/* The leading fields of NCCL's struct. Those that follow describe the device API. */
 typedef struct ncclCommProperties {
     size_t size;
     unsigned int magic;
@@ -269,11 +268,29 @@ typedef struct ncclCommProperties {
     int nLsaTeams;
     bool hostRmaSupport;
     int railedGinType;
+    uint64_t commHash;
+    int ginMinStride;
+    int ginConnectionType;
+    bool ginSupport[64];
+    size_t devCommRuntimeVersionSize;
+    bool cftSupport;
+    bool cftMulticastSupport;
+    bool cftCountedSupport;
 } ncclCommProperties_t;
 
-/* The version is that of the last release whose struct ended here. */
 #define NCCL_COMM_PROPERTIES_INITIALIZER                                                           \
-    { sizeof(ncclCommProperties_t), NCCL_API_MAGIC, 23007, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 }
+    {                                                                                              \
+        sizeof(ncclCommProperties_t), NCCL_API_MAGIC, RONDO_NCCL_ABI_VERSION, 0, 0, 0, 0, 0, 0, 0, \
+            0, 0, 0, 0, 0, 0, {0}, 0, 0, 0, 0                                                      \
+    }
+
+/* So many more signals from one peer. */
+typedef struct {
+    int opCnt;
+    int peer;
+    int sigIdx;
+    int ctx;
+} ncclWaitSignalDesc_t;
 
 #pragma GCC visibility push(default)
 
@@ -410,6 +427,17 @@ ncclResult_t ncclScatterConfig(const void *input, void *output, size_t count, nc
 ncclResult_t ncclAlltoAllConfig(const void *input, void *output, size_t count, ncclDataType_t type,
                                 ncclComm_t comm, cudaStream_t stream,
                                 const ncclCollConfig_t *config);
+
+/* ---- One-sided calls. `index` is below 16, `context` below 4, and `flags` 0. ---- */
+
+/* `offset` is in bytes. */
+ncclResult_t ncclPutSignal(const void *input, size_t count, ncclDataType_t type, int peer,
+                           ncclWindow_t window, size_t offset, int index, int context,
+                           unsigned flags, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclSignal(int peer, int index, int context, unsigned flags, ncclComm_t comm,
+                        cudaStream_t stream);
+ncclResult_t ncclWaitSignal(int count, ncclWaitSignalDesc_t *waits, ncclComm_t comm,
+                            cudaStream_t stream);
 
 /* ---- Groups. A thread's calls are queued, and run together at the outermost end. ---- */
 

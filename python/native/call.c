@@ -23,6 +23,9 @@ static bool parse_size(PyObject *object, size_t *value) {
 }
 
 static bool parse_counts(struct call *call, PyObject *object, int rank_count) {
+    if (call->kind == CALL_PUT_SIGNAL) {
+        return PyArg_ParseTuple(object, "nn", &call->count, &call->offset);
+    }
     if (call->kind != CALL_ALL_GATHER_V && call->kind != CALL_ALL_TO_ALL_V) {
         return parse_size(object, &call->count);
     }
@@ -120,6 +123,13 @@ rondo_status call_make(const struct call *call, rondo_comm *comm, rondo_stream s
         return rondo_send_tagged(comm, input, count, type, call->root, call->tag);
     case CALL_RECV_TAGGED:
         return rondo_recv_tagged(comm, output, count, type, call->root, call->tag, (int *)input);
+    case CALL_PUT_SIGNAL:
+        return rondo_put_signal(comm, input, count, type, call->root, output, call->offset, op,
+                                stream);
+    case CALL_SIGNAL:
+        return rondo_signal(comm, call->root, op, stream);
+    case CALL_WAIT_SIGNAL:
+        return rondo_wait_signal(comm, call->root, op, (int)count, stream);
     }
     return rondo_report_error(RONDO_ERROR_ARGUMENT, "there is no such kind of call");
 }

@@ -19,7 +19,10 @@ enum call_kind {
     CALL_SEND,
     CALL_RECV,
     CALL_SEND_TAGGED,
-    CALL_RECV_TAGGED
+    CALL_RECV_TAGGED,
+    CALL_PUT_SIGNAL,
+    CALL_SIGNAL,
+    CALL_WAIT_SIGNAL
 };
 
 struct call {
@@ -28,8 +31,9 @@ struct call {
     void *output;
     size_t count;
     size_t *counts; /* an uneven call's: one a rank, and for all-to-all then the output's */
+    size_t offset;  /* a put's */
     rondo_type type;
-    rondo_op op;
+    rondo_op op; /* or a signal */
     uint32_t tag;
     int root;
 };

@@ -64,6 +64,9 @@ static void end_with(struct comm *comm, rondo_status (*end)(rondo_comm *handle))
     PyThreadState *thread = PyEval_SaveThread();
     end(handle);
     PyEval_RestoreThread(thread);
+    if (handle) {
+        PySet_Clear(comm->window_owners);
+    }
 }
 
 void comm_end_turn(struct comm *comm) {
@@ -89,12 +92,15 @@ static PyObject *wrap(rondo_status status, rondo_comm *handle) {
     if (!handle) {
         Py_RETURN_NONE;
     }
-    struct comm *comm = (struct comm *)PyType_GenericAlloc(comm_type, 0);
+    PyObject *window_owners = PySet_New(NULL);
+    struct comm *comm = window_owners ? (struct comm *)PyType_GenericAlloc(comm_type, 0) : NULL;
     if (!comm) {
+        Py_XDECREF(window_owners);
         rondo_comm_abort(handle);
         return NULL;
     }
     comm->handle = handle;
+    comm->window_owners = window_owners;
     pthread_mutex_init(&comm->turn, NULL);
     return &comm->object;
 }
@@ -282,6 +288,7 @@ static PyObject *comm_abort_method(struct comm *comm, PyObject *Py_UNUSED(argume
 static void comm_dealloc(struct comm *comm) {
     end_with(comm, comm->rank_count > 0 ? rondo_comm_destroy : rondo_comm_abort);
     pthread_mutex_destroy(&comm->turn);
+    Py_DECREF(comm->window_owners);
     free_object(&comm->object);
 }
 
@@ -299,6 +306,8 @@ bool comm_type_add(PyObject *module) {
         {"split", METHOD(comm_split), METH_VARARGS, NULL},
         {"shrink", METHOD(comm_shrink), METH_O, NULL},
         {"lost_ranks", METHOD(comm_lost_ranks), METH_NOARGS, NULL},
+        {"register_window", METHOD(comm_register_window), METH_VARARGS, NULL},
+        {"deregister_window", METHOD(comm_deregister_window), METH_VARARGS, NULL},
         {"suspend", METHOD(comm_suspend), METH_NOARGS, NULL},
         {"resume", METHOD(comm_resume), METH_NOARGS, NULL},
         {"memory", METHOD(comm_memory), METH_NOARGS, NULL},

@@ -9,14 +9,6 @@ static bool expect_two_arguments(Py_ssize_t count) {
     return count == 2;
 }
 
-/* A blocking call, during which its thread has let go of the GIL. */
-struct waiter {
-    struct comm *comm;
-    PyThreadState *thread;
-    double next_check;
-    bool has_raised;
-};
-
 static int run_signal_handlers(void *context) {
     struct waiter *waiter = context;
     const double now = monotonic_seconds();
@@ -35,8 +27,7 @@ static int run_signal_handlers(void *context) {
     return must_end;
 }
 
-/* As comm_take_turn. If that gives the handle, one call may follow, and then end_blocking. */
-static rondo_comm *begin_blocking(struct comm *comm, struct waiter *waiter) {
+rondo_comm *begin_blocking(struct comm *comm, struct waiter *waiter) {
     rondo_comm *handle = comm_take_turn(comm);
     if (handle) {
         *waiter = (struct waiter){.comm = comm, .thread = PyEval_SaveThread()};
@@ -45,7 +36,7 @@ static rondo_comm *begin_blocking(struct comm *comm, struct waiter *waiter) {
     return handle;
 }
 
-static PyObject *end_blocking(const struct waiter *waiter, rondo_status status) {
+PyObject *end_blocking(const struct waiter *waiter, rondo_status status) {
     rondo_thread_set_interrupt(NULL, NULL);
     PyEval_RestoreThread(waiter->thread);
     PyObject *result = waiter->has_raised ? NULL : none_or_raise(status);

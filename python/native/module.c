@@ -66,6 +66,8 @@ static PyMethodDef functions[] = {
     {"set_encryption", set_encryption, METH_VARARGS, NULL},
     {"create", comm_create, METH_VARARGS, NULL},
     {"create_from_environment", comm_create_from_environment, METH_VARARGS, NULL},
+    {"mem_alloc", mem_alloc, METH_VARARGS, NULL},
+    {"mem_free", mem_free, METH_O, NULL},
     {"buffer_address", buffer_address, METH_O, NULL},
     {"describe_dlpack", describe_dlpack, METH_O, NULL},
     {NULL, NULL, 0, NULL},

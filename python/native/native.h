@@ -39,6 +39,10 @@ bool settings_functions_add(PyObject *module);
 /* trace.c */
 bool trace_functions_add(PyObject *module);
 
+/* windows.c */
+PyObject *mem_alloc(PyObject *module, PyObject *arguments);
+PyObject *mem_free(PyObject *module, PyObject *address);
+
 /* request.c */
 bool request_type_add(PyObject *module);
 

@@ -19,6 +19,7 @@ from rondo.errors import (
     TimeoutError,
     UsageError,
 )
+from rondo.window import Window, allocate
 from rondo.work import Work
 
 __version__ = _native.version()
@@ -36,7 +37,9 @@ __all__ = [
     "ResourceError",
     "TimeoutError",
     "UsageError",
+    "Window",
     "Work",
+    "allocate",
     "init",
     "join",
     "set_encryption",

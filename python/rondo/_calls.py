@@ -6,7 +6,8 @@ from rondo.errors import ArgumentError
 
 # Kind, input address, output address, count, type, operator, and root or peer. An uneven kind has
 # a count for each rank, or two. A tagged kind has its tag in place of the operator, and a tagged
-# receive's input is where its sender's rank goes, or 0.
+# receive's input is where its sender's rank goes, or 0. A one-sided kind has its signal in place of
+# the operator. A put's output is its window, and its count comes with its offset.
 Call = tuple[int, int, int, int | tuple[int, ...], int, int, int]
 
 (
@@ -25,7 +26,10 @@ Call = tuple[int, int, int, int | tuple[int, ...], int, int, int]
     RECV,
     SEND_TAGGED,
     RECV_TAGGED,
-) = range(15)
+    PUT_SIGNAL,
+    SIGNAL,
+    WAIT_SIGNAL,
+) = range(18)
 
 HOST = -1
 ANY_RANK = -1

@@ -14,6 +14,7 @@ from rondo._calls import HOST, Op
 from rondo._cuda import stream_handle
 from rondo._launcher import Launcher
 from rondo.errors import ArgumentError, UsageError
+from rondo.window import Window
 from rondo.work import TaggedWork
 
 if TYPE_CHECKING:
@@ -235,6 +236,13 @@ class Communicator:
         view, _, _ = _open(array, None, options)
         source = typed_array.array("i", [0])
         return self._tagged(_calls.RECV_TAGGED, view, array, options, _calls.ANY_RANK, tag, source)
+
+    def window(self, array: Any) -> Window:
+        """Lets the other ranks put into `array`. Every rank calls it, in the order of its splits.
+
+        The communicator keeps the array alive until the window or the communicator is closed.
+        """
+        return Window(self._launcher, array)
 
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         """Ranks of one color form a communicator, ordered by key and then by rank.

@@ -116,7 +116,7 @@ INLINE rondo_status check(const rondo_comm *comm, struct operation *operation, r
     return check_buffers(comm, operation);
 }
 
-static rondo_status run_as_group(rondo_comm *comm, const struct operation *operation) {
+rondo_status comm_run_as_group(rondo_comm *comm, const struct operation *operation) {
     struct task task = {.executor = &comm->executor, .operation = *operation};
     note_queueing(&task.operation);
     /* An abort, perhaps from a callback on this thread, waits for the group instead. */
@@ -129,7 +129,7 @@ static rondo_status run_as_group(rondo_comm *comm, const struct operation *opera
 
 INLINE rondo_status run(rondo_comm *comm, struct operation *operation) {
     const rondo_status status = executor_run_call(&comm->executor, operation);
-    return UNLIKELY(status == RONDO_IN_PROGRESS) ? run_as_group(comm, operation) : status;
+    return UNLIKELY(status == RONDO_IN_PROGRESS) ? comm_run_as_group(comm, operation) : status;
 }
 
 INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rondo_op op) {
@@ -142,7 +142,7 @@ INLINE rondo_status dispatch(rondo_comm *comm, struct operation *operation, rond
         return group_add_operation(comm, operation);
     }
     if (is_transfer && operation->root == comm->rank) {
-        return run_as_group(comm, operation); /* which says why that cannot work */
+        return comm_run_as_group(comm, operation); /* which says why that cannot work */
     }
     return run(comm, operation);
 }
@@ -187,6 +187,7 @@ INLINE rondo_status submit(enum kind kind, rondo_comm *handle, const void *input
     operation.stream = stream;
     operation.is_queued = false;
     operation.is_tagged = false;
+    operation.is_one_sided = false;
     return group_record(handle_leave(dispatch(comm, &operation, op)));
 }
 
@@ -252,7 +253,8 @@ static rondo_status dispatch_tagged(rondo_comm *comm, struct operation *operatio
                     kinds[operation->kind].name);
     }
     RETURN_IF_FAILED(comm_check_operation(comm, operation, RONDO_SUM));
-    return group_is_open() ? group_add_operation(comm, operation) : run_as_group(comm, operation);
+    return group_is_open() ? group_add_operation(comm, operation)
+                           : comm_run_as_group(comm, operation);
 }
 
 static rondo_status submit_tagged(rondo_comm *handle, struct operation *operation) {

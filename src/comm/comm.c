@@ -74,6 +74,14 @@ rondo_status rondo_comm_size(const rondo_comm *comm, int *size) {
     return handle_leave(RONDO_OK);
 }
 
+rondo_status rondo_comm_team_size(const rondo_comm *comm, int *size) {
+    rondo_comm *object;
+    RETURN_IF_FAILED(enter_query(comm, size, "size", &object));
+    const struct windows *windows = &object->executor.windows;
+    *size = windows->are_possible ? windows->team_size : 0;
+    return handle_leave(RONDO_OK);
+}
+
 rondo_status rondo_comm_lost_ranks(const rondo_comm *comm, int *ranks, int *count) {
     RETURN_IF_FAILED(check_not_null(ranks, "ranks"));
     rondo_comm *object;

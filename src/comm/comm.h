@@ -126,6 +126,9 @@ static inline rondo_status comm_check(const rondo_comm *comm, enum comm_call cal
     return life_cycle_check(atomic_load(&comm->state), &comm->health, call, "");
 }
 
+/* calls.c: for a call that cannot run by itself. It ends the wait of an abort for the call. */
+rondo_status comm_run_as_group(rondo_comm *comm, const struct operation *operation);
+
 /* comm.c: what rondo_comm_error gives. */
 rondo_status comm_error(const rondo_comm *comm);
 

@@ -15,14 +15,15 @@ struct sorted_tasks {
 };
 
 /* An executor has a counter for each queue, whose address tells the queue from all others. */
-static uintptr_t queue_key(const struct executor *executor, enum kind kind, int peer) {
-    return (uintptr_t)&executor->call_counts[queue_number(kind, peer, executor->rank_count)];
+static uintptr_t queue_key(const struct executor *executor, size_t number) {
+    return (uintptr_t)&executor->call_counts[number];
 }
 
 static uintptr_t key_of(const struct task *task) {
     const struct operation *operation = &task->operation;
-    return operation->is_tagged ? (uintptr_t)task
-                                : queue_key(task->executor, operation->kind, operation->root);
+    return operation->is_tagged
+               ? (uintptr_t)task
+               : queue_key(task->executor, queue_number_of(operation, task->executor->rank_count));
 }
 
 static struct task_queue *find_queue(const struct sorted_tasks *sorted, uintptr_t key) {
@@ -93,7 +94,8 @@ static rondo_status pair_up(struct task *send, struct task *receive) {
 
 static struct task *first_with_self(const struct sorted_tasks *sorted,
                                     const struct executor *executor, enum kind kind) {
-    const struct task_queue *queue = find_queue(sorted, queue_key(executor, kind, executor->rank));
+    const size_t number = queue_number(kind, executor->rank, executor->rank_count);
+    const struct task_queue *queue = find_queue(sorted, queue_key(executor, number));
     return queue ? queue_first(queue) : NULL;
 }
 
@@ -111,7 +113,8 @@ static rondo_status pair_own_transfers(const struct sorted_tasks *sorted) {
 }
 
 static bool is_alone(const struct task *task) {
-    return task->executor->rank_count == 1 && !task->operation.is_tagged;
+    return task->executor->rank_count == 1 && !task->operation.is_tagged &&
+           !task->operation.is_one_sided;
 }
 
 /* Runs the chosen queues one after another, and takes them off the list. */

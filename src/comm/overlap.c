@@ -226,7 +226,8 @@ static void describe(const struct access *access, struct text *text) {
     const bool is_output = access->is_write || operation->kind == KIND_RECV;
     const bool is_uneven = task->called_as != operation->kind;
     text_add(text, "the %s of %s%s", is_output ? "output (recvbuff)" : "input (sendbuff)",
-             kind_table[task->called_as].name, is_uneven ? "_v" : "");
+             is_uneven ? kind_table[task->called_as].name : operation_name(operation),
+             is_uneven ? "_v" : "");
     if (operation->root == RONDO_ANY_RANK) {
         text_add(text, " from any rank");
     } else if (kind_is_transfer(operation->kind)) {

@@ -106,6 +106,7 @@ void comm_release(rondo_comm *comm) {
     if (atomic_fetch_sub(&comm->references, 1) != 1) {
         return;
     }
+    executor_leave_network(&comm->executor);
     if (comm_is_attached(comm)) {
         cause_remove_peers(&comm->peers);
     }

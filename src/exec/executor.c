@@ -1,21 +1,32 @@
 #include "exec/executor.h"
 
+#include "exec/one_sided/put_thread.h"
 #include "util/util.h"
 
 #include <string.h>
 
+/* As in NCCL, the one-sided calls come first. */
 rondo_status executor_enqueue_group(struct queue_list *queues) {
-    struct queue_list chosen = TAILQ_HEAD_INITIALIZER(chosen);
+    struct queue_list one_sided = TAILQ_HEAD_INITIALIZER(one_sided);
+    struct queue_list others = TAILQ_HEAD_INITIALIZER(others);
     FOR_EACH_REMOVABLE(struct task_queue, queue, queues, link) {
         if (executor_is_on_device(queue_executor(queue))) {
+            struct queue_list *list =
+                queue_first(queue)->operation.is_one_sided ? &one_sided : &others;
             TAILQ_REMOVE(queues, queue, link);
-            TAILQ_INSERT_TAIL(&chosen, queue, link);
+            TAILQ_INSERT_TAIL(list, queue, link);
         }
     }
-    return executor_run_group(&chosen);
+    RETURN_IF_FAILED(executor_run_group(&one_sided));
+    return executor_run_group(&others);
+}
+
+void executor_leave_network(struct executor *executor) {
+    put_thread_halt(&executor->one_sided);
 }
 
 void executor_close(struct executor *executor) {
+    put_thread_end(&executor->one_sided);
     windows_close(&executor->windows);
     if (executor->ops) {
         executor->ops->close(executor);

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "exec/one_sided/one_sided.h"
 #include "exec/plan_cache.h"
 #include "exec/task.h"
 #include "gpu/device.h"
@@ -39,6 +40,11 @@ struct executor_ops {
     rondo_status (*run_call)(struct executor *executor, struct operation *operation);
     /* All the queues are of this kind of executor, but they may be of several communicators. */
     rondo_status (*run_group)(struct queue_list *queues);
+    rondo_status (*prepare_one_sided)(struct executor *executor,
+                                      const struct operation *operation); /* or NULL */
+    rondo_status (*run_one_sided)(struct executor *executor,
+                                  struct operation *operation); /* or NULL */
+    rondo_status (*listen_for_puts)(struct executor *executor, bool is_mapped);
     void (*finish)(struct executor *executor);    /* or NULL */
     void (*shut_down)(struct executor *executor); /* or NULL */
     void (*close)(struct executor *executor);
@@ -86,6 +92,7 @@ struct executor {
     struct host_executor host; /* unused where kernels run the plans */
     struct gpu_executor *gpu;  /* NULL on the host */
     struct windows windows;
+    struct one_sided one_sided;
 };
 
 /* ---- Calls ---- */
@@ -147,6 +154,32 @@ static inline void executor_share_buffer(struct executor *executor, const void *
     }
 }
 
+/*
+ * Before any peer can know of a window. On the host it is called once more if the ranks of this
+ * host turn out not to have mapped it.
+ */
+static inline rondo_status executor_listen_for_puts(struct executor *executor, bool is_mapped) {
+    atomic_store(&executor->one_sided.is_in_use, true);
+    return executor->ops->listen_for_puts(executor, is_mapped);
+}
+
+/* At the call, whether or not that is in a group. */
+static inline rondo_status executor_prepare_one_sided(struct executor *executor,
+                                                      const struct operation *operation) {
+    if (UNLIKELY(!atomic_load(&executor->one_sided.is_in_use))) {
+        atomic_store(&executor->one_sided.is_in_use, true);
+    }
+    return executor->ops->prepare_one_sided ? executor->ops->prepare_one_sided(executor, operation)
+                                            : RONDO_OK;
+}
+
+/* As executor_run_call. On a device it always runs as a group. */
+static inline rondo_status executor_run_one_sided(struct executor *executor,
+                                                  struct operation *operation) {
+    return executor->ops->run_one_sided ? executor->ops->run_one_sided(executor, operation)
+                                        : RONDO_IN_PROGRESS;
+}
+
 /* ---- The life cycle ---- */
 
 /* Whether its streams have got past all that was enqueued. */
@@ -162,21 +195,29 @@ static inline void executor_finish(struct executor *executor) {
 }
 
 /*
- * After an error: keeps kernels away from this rank's buffers, and lets its streams through for
- * good. It does not enter the driver, where it could be blocked.
+ * After an error: keeps kernels and puts away from this rank's buffers, and lets its streams
+ * through for good. It does not enter the driver, where it could be blocked.
  */
 static inline void executor_release_streams(struct executor *executor) {
+    one_sided_close_windows(&executor->one_sided);
+    windows_set_abort_flag(&executor->windows);
     if (executor->gpu) {
         executor->ops->streams->release(executor->gpu);
     }
 }
 
-/* Refuses further requests, and ends the proxy once it has finished the rest. */
+/* After the rank has departed. Refuses further puts and requests, and ends the proxy once it has
+ * finished the rest. */
 static inline void executor_shut_down(struct executor *executor) {
+    one_sided_close_windows(&executor->one_sided);
+    windows_set_abort_flag(&executor->windows);
     if (executor->ops && executor->ops->shut_down) {
         executor->ops->shut_down(executor);
     }
 }
+
+/* Call it once nothing else uses the executor, and before the network closes. */
+void executor_leave_network(struct executor *executor);
 
 /* Close the network first. What cannot be freed without blocking is freed later. */
 void executor_close(struct executor *executor);
@@ -196,8 +237,12 @@ static inline rondo_status executor_resume(struct executor *executor, struct dea
 }
 
 static inline rondo_memory_use executor_memory_use(const struct executor *executor) {
-    return executor->gpu ? executor->ops->streams->memory_use(executor->gpu)
-                         : (rondo_memory_use){0};
+    if (!executor->gpu) {
+        return (rondo_memory_use){0};
+    }
+    rondo_memory_use use = executor->ops->streams->memory_use(executor->gpu);
+    use.persistent_bytes += atomic_load(&executor->windows.device_bytes);
+    return use;
 }
 
 /* ---- For the monitor ---- */
@@ -246,7 +291,7 @@ static inline void executor_read_stamps(const struct executor *executor) {
 static inline bool task_is_with_self(const struct task *task) {
     const struct operation *operation = &task->operation;
     return kind_is_transfer(operation->kind) && operation->root == task->executor->rank &&
-           !operation->is_tagged;
+           !operation->is_tagged && !operation->is_one_sided;
 }
 
 /* Finds the operation's schedule, reads its scalar, and saves its input if need be. */

@@ -9,6 +9,16 @@ struct queueing {
     uint16_t thread;
 };
 
+/*
+ * A put is a send that has one of these, and a bare signal is a put of nothing. A wait is a receive
+ * whose count is of signals.
+ */
+struct one_sided_target {
+    uint64_t offset;
+    uint32_t window; /* its number */
+    uint32_t signal;
+};
+
 struct operation {
     enum kind kind;
     rondo_type type;
@@ -23,13 +33,24 @@ struct operation {
     bool scalar_on_device;
     rondo_stream stream;
     bool is_uncaptured; /* a device's check found so, which holds unless it is queued */
-    struct signature signature;
+    union {
+        struct signature signature;
+        struct one_sided_target target; /* with is_one_sided */
+    };
     bool is_queued;
     bool is_tagged;
+    bool is_one_sided;
     uint32_t tag;             /* with is_tagged */
     int *source;              /* likewise: where a receive tells its sender, or NULL */
     struct queueing queueing; /* with is_queued */
 };
+
+static inline const char *operation_name(const struct operation *operation) {
+    if (operation->is_one_sided) {
+        return operation->kind == KIND_SEND ? "put_signal" : "wait_signal";
+    }
+    return kind_table[operation->kind].name;
+}
 
 static inline bool buffers_overlap(const char *a, size_t a_bytes, const char *b, size_t b_bytes) {
     return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;

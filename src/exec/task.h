@@ -1,7 +1,7 @@
 /*
  * A task is an operation in a group or a request. A queue holds one rank's collectives, its sends
- * to one rank, or its receives from one. The tasks of a queue run in order, and queues run side by
- * side. In a group, a tagged transfer has a queue to itself.
+ * to one rank, its receives from one, or its one-sided calls. The tasks of a queue run in order,
+ * and queues run side by side. In a group, a tagged transfer has a queue to itself.
  */
 #pragma once
 
@@ -50,9 +50,9 @@ static inline struct executor *queue_executor(const struct task_queue *queue) {
     return queue_first(queue)->executor;
 }
 
-/* A rank has this many queues: for collectives, for sends to each rank, and for receives. */
+/* For collectives, for sends to each rank, for receives, and last for one-sided calls. */
 static inline size_t queue_count_for(int rank_count) {
-    return 1 + 2 * (size_t)rank_count;
+    return 2 + 2 * (size_t)rank_count;
 }
 
 static inline size_t queue_number(enum kind kind, int peer, int rank_count) {
@@ -60,4 +60,10 @@ static inline size_t queue_number(enum kind kind, int peer, int rank_count) {
         return 0;
     }
     return 1 + (size_t)peer + (kind == KIND_RECV ? (size_t)rank_count : 0);
+}
+
+static inline size_t queue_number_of(const struct operation *operation, int rank_count) {
+    return UNLIKELY(operation->is_one_sided)
+               ? queue_count_for(rank_count) - 1
+               : queue_number(operation->kind, operation->root, rank_count);
 }

@@ -93,9 +93,13 @@ void virtual_memory_empty(struct virtual_memory *memory) {
     }
 }
 
+bool virtual_memory_is_supported(int ordinal) {
+    return device_has(ordinal, CU_DEVICE_HAS_VIRTUAL_MEMORY) &&
+           device_has(ordinal, CU_DEVICE_EXPORTS_DESCRIPTORS);
+}
+
 cu_result virtual_memory_create(struct virtual_memory *memory, int ordinal, size_t bytes) {
-    if (!device_has(ordinal, CU_DEVICE_HAS_VIRTUAL_MEMORY) ||
-        !device_has(ordinal, CU_DEVICE_EXPORTS_DESCRIPTORS)) {
+    if (!virtual_memory_is_supported(ordinal)) {
         return CU_ERROR_NOT_SUPPORTED;
     }
     size_t granule;

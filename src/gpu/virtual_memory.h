@@ -15,6 +15,9 @@ struct virtual_memory {
     bool is_empty;
 };
 
+/* Whether the GPU has any that can be exported. */
+bool virtual_memory_is_supported(int ordinal);
+
 /* Allocations, and the addresses at which they are mapped, are multiples of it. */
 cu_result virtual_memory_granule(int ordinal, size_t *bytes);
 

@@ -82,7 +82,7 @@ static void *deferred_free_main(void *unused) {
 
 static void add(struct remains *remains) {
     pthread_mutex_lock(&list_lock);
-    TAILQ_INSERT_HEAD(&pending, remains, in_pending);
+    TAILQ_INSERT_TAIL(&pending, remains, in_pending);
     pthread_mutex_unlock(&list_lock);
 }
 

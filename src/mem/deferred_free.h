@@ -22,7 +22,10 @@ bool work_marker_is_reached(const struct work_marker *marker);
 void deferred_free_watch(struct work_marker *marker);
 void deferred_free_unwatch(struct work_marker *marker);
 
-/* Something to release. `release` runs in `context`, and frees the remains themselves. */
+/*
+ * Something to release. `release` runs in `context`, and frees the remains themselves. Those
+ * without users are released in the order in which they came.
+ */
 struct remains {
     cu_context context;
     void (*release)(struct remains *remains);

@@ -9,6 +9,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+/* A program may name a window without its communicator. This lock comes before the windows' own. */
+static pthread_mutex_t all_lock = PTHREAD_MUTEX_INITIALIZER;
+static TAILQ_HEAD(, windows) all_on_devices = TAILQ_HEAD_INITIALIZER(all_on_devices);
+
 static void release(struct remains *remains);
 
 static struct window_part *own_part(const struct windows *windows, struct window *window) {
@@ -73,13 +77,27 @@ void window_unmap_peers(const struct windows *windows, struct window *window) {
 
 /* ---- Device memory. These run in the rank's context. ---- */
 
+/* It is not from the heap, since freeing that waits for every stream. */
+const char *window_allocate(struct windows *windows, struct window *window) {
+    const size_t bytes = own_part(windows, window)->extent.bytes;
+    const struct saved_context saved = context_enter(windows->device.context);
+    const cu_result result = virtual_memory_create(&window->own, windows->device.ordinal, bytes);
+    context_leave(saved);
+    if (result != CU_SUCCESS) {
+        return cuda_error_text(result);
+    }
+    window->buffer = cuda_pointer(window->own.address);
+    return window_records_prepare_for_kernels(windows, window);
+}
+
 static const char *export_from_device(const struct windows *windows, struct window *window,
                                       int *file) {
     struct window_extent *extent = &own_part(windows, window)->extent;
     const cu_address buffer = cuda_address(window->buffer);
-    struct virtual_memory memory;
-    const char *trouble =
-        gpu_heap_adopt(&windows->device, buffer, extent->bytes, &memory, &window->adopted);
+    struct virtual_memory memory = window->own;
+    const char *trouble = memory.address ? NULL
+                                         : gpu_heap_adopt(&windows->device, buffer, extent->bytes,
+                                                          &memory, &window->adopted);
     if (trouble) {
         return trouble;
     }
@@ -156,6 +174,9 @@ static void release(struct remains *remains) {
     if (window->adopted) {
         gpu_heap_release(window->adopted);
     }
+    if (window->own.address) {
+        virtual_memory_destroy(&window->own);
+    }
     free(window);
 }
 
@@ -200,7 +221,19 @@ static bool insert(struct windows *windows, struct window *window) {
         hash_table_remove(&windows->by_number, window->number, window);
         return false;
     }
+    atomic_fetch_add(&windows->device_bytes, window->own.bytes);
     return true;
+}
+
+static void set_listed(struct windows *windows, bool is_listed) {
+    pthread_mutex_lock(&all_lock);
+    if (is_listed) {
+        TAILQ_INSERT_TAIL(&all_on_devices, windows, in_all);
+    } else {
+        TAILQ_REMOVE(&all_on_devices, windows, in_all);
+    }
+    windows->is_listed = is_listed;
+    pthread_mutex_unlock(&all_lock);
 }
 
 const char *windows_add(struct windows *windows, struct window *window) {
@@ -209,6 +242,9 @@ const char *windows_add(struct windows *windows, struct window *window) {
         windows_are_on_device(windows) ? window_records_add(windows, window) : NULL;
     if (trouble) {
         return trouble;
+    }
+    if (windows_are_on_device(windows) && !windows->is_listed) {
+        set_listed(windows, true);
     }
     pthread_mutex_lock(&windows->lock);
     const bool is_inserted = insert(windows, window);
@@ -219,12 +255,57 @@ const char *windows_add(struct windows *windows, struct window *window) {
     return is_inserted ? NULL : "its process is out of memory";
 }
 
+static rondo_status find_address(const struct windows *windows, const struct window *window,
+                                 int peer, bool is_in_team, size_t offset, void **address) {
+    const int count = is_in_team ? windows->team_size : window->rank_count;
+    if (peer < 0 || peer >= count) {
+        return fail(RONDO_ERROR_ARGUMENT, "window_address: peer is %d, but must be from 0 to %d",
+                    peer, count - 1);
+    }
+    const int rank = windows->peers->rank / count * count + peer;
+    const struct window_part *part = &window->parts[rank];
+    if (offset >= part->extent.bytes) {
+        return fail(RONDO_ERROR_ARGUMENT,
+                    "window_address: offset is %zu, but the window has %zu bytes on rank %d",
+                    offset, part->extent.bytes, rank);
+    }
+    if (!part->address && !peer_is_remote(windows->peers, rank)) {
+        return fail(RONDO_ERROR_USAGE,
+                    "window_address: rank %d is out of reach, since some GPUs of this host lack "
+                    "peer access",
+                    rank);
+    }
+    *address = part->address ? part->address + offset : NULL;
+    return RONDO_OK;
+}
+
+rondo_status window_address(const rondo_window *handle, int peer, bool is_in_team, size_t offset,
+                            void **address) {
+    rondo_status status = RONDO_IN_PROGRESS;
+    pthread_mutex_lock(&all_lock);
+    for (struct windows *windows = TAILQ_FIRST(&all_on_devices);
+         windows && status == RONDO_IN_PROGRESS; windows = TAILQ_NEXT(windows, in_all)) {
+        pthread_mutex_lock(&windows->lock);
+        const struct window *window = windows_find(windows, handle);
+        if (window) {
+            status = find_address(windows, window, peer, is_in_team, offset, address);
+        }
+        pthread_mutex_unlock(&windows->lock);
+    }
+    pthread_mutex_unlock(&all_lock);
+    return status == RONDO_IN_PROGRESS
+               ? fail(RONDO_ERROR_ARGUMENT, "window_address: %p is not a window on a GPU",
+                      (const void *)handle)
+               : status;
+}
+
 struct window *windows_remove(struct windows *windows, const rondo_window *handle) {
     pthread_mutex_lock(&windows->lock);
     struct window *window = windows_find(windows, handle);
     if (window) {
         hash_table_remove(&windows->by_handle, (uintptr_t)handle, window);
         hash_table_remove(&windows->by_number, window->number, window);
+        atomic_fetch_sub(&windows->device_bytes, window->own.bytes);
     }
     pthread_mutex_unlock(&windows->lock);
     if (window && windows_are_on_device(windows)) {
@@ -256,8 +337,15 @@ void window_free(struct window *window) {
     }
 }
 
-/* This may be an abort, which must not wait in the driver. */
+/*
+ * This may be an abort, which must not wait in the driver. The records go first: freeing them waits
+ * for the program's own kernels, which may still be using the windows.
+ */
 void windows_close(struct windows *windows) {
+    if (windows->is_listed) {
+        set_listed(windows, false);
+    }
+    window_records_close(windows);
     size_t cursor = 0;
     for (struct window *window; (window = hash_table_next(&windows->by_number, &cursor));) {
         if (window->remains.context) {
@@ -269,5 +357,4 @@ void windows_close(struct windows *windows) {
     }
     hash_table_free(&windows->by_number);
     hash_table_free(&windows->by_handle);
-    window_records_close(windows);
 }

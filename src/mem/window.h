@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gpu/device.h"
+#include "gpu/virtual_memory.h"
 #include "mem/deferred_free.h"
 #include "peers/peer_table.h"
 #include "util/hash_table.h"
@@ -39,6 +40,7 @@ struct window {
     size_t range_bytes;
     size_t stride;
     struct gpu_allocation *adopted; /* or NULL: see gpu_heap_adopt */
+    struct virtual_memory own;      /* if the buffer is from window_allocate */
 
     struct window_part parts[];
 };
@@ -48,6 +50,7 @@ struct windows {
     /* Whoever opens the executor sets these. */
     const struct peer_table *peers;
     struct gpu_device device;
+    bool are_possible;
     bool maps_peers; /* the ranks of this host may write each other's memory */
     /* Every aligned block of so many ranks maps each other's buffers. NCCL calls it an LSA team. */
     int team_size;
@@ -62,6 +65,13 @@ struct windows {
     /* No driver call is made under the lock above. */
     pthread_mutex_t records_lock;
     struct window_records *records; /* NULL until the first window on a GPU */
+    atomic_size_t device_bytes;     /* that they and the buffers from window_allocate take */
+
+    bool is_listed; /* for window_address */
+    TAILQ_ENTRY(windows) in_all;
+
+    /* Pinned. It is NULL until the first window_allocate, and belongs to the records. */
+    uint32_t *_Atomic abort_flag;
 };
 
 static inline bool windows_are_on_device(const struct windows *windows) {
@@ -89,6 +99,9 @@ static inline struct window *windows_find_number(const struct windows *windows, 
 /* It takes the next number. NULL if memory is short. */
 struct window *window_new(struct windows *windows, void *buffer, size_t bytes);
 
+/* Instead of a buffer of the program's, on a GPU. */
+const char *window_allocate(struct windows *windows, struct window *window);
+
 /* Completes this rank's extent, and gives a descriptor of its allocation for the caller to close.
  */
 const char *window_export(const struct windows *windows, struct window *window, int *file);
@@ -103,6 +116,20 @@ void window_unmap_peers(const struct windows *windows, struct window *window);
 
 /* Gives the window its handle, and lets it be found. */
 const char *windows_add(struct windows *windows, struct window *window);
+
+/* ---- For programs' kernels ---- */
+
+/* As rondo_window_address. */
+rondo_status window_address(const rondo_window *handle, int peer, bool is_in_team, size_t offset,
+                            void **address);
+
+/* Any thread may call it until the close. It makes no driver call. */
+static inline void windows_set_abort_flag(struct windows *windows) {
+    uint32_t *flag = atomic_load(&windows->abort_flag);
+    if (flag) {
+        __atomic_store_n(flag, 1, __ATOMIC_SEQ_CST);
+    }
+}
 
 /* ---- The end ---- */
 

@@ -48,6 +48,14 @@ struct window_table {
 /* Writes the window's record, and makes that its handle. Gives why it failed, or NULL. */
 const char *window_records_add(struct windows *windows, struct window *window);
 
+/* Clears the buffer from window_allocate, and makes the abort flag. Gives why it failed, or NULL.
+ */
+const char *window_records_prepare_for_kernels(struct windows *windows, struct window *window);
+
+/* Once that window has been added. */
+void window_records_describe(struct windows *windows, const struct window *window,
+                             rondo_device_window *description, const uint32_t **abort_flag);
+
 /* It does not wait for the GPU. */
 void window_records_remove(struct windows *windows, const struct window *window);
 

@@ -1,8 +1,6 @@
 /* Making, asking about and ending communicators. An ncclComm_t is a rondo_comm pointer. */
 #include "nccl/mapping.h"
 
-#include <string.h>
-
 _Static_assert(sizeof(ncclUniqueId) == sizeof(rondo_unique_id), "ids are passed on as they are");
 _Static_assert(NCCL_SPLIT_NOCOLOR == RONDO_NO_COLOR, "colors are passed on as they are");
 
@@ -124,25 +122,3 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
     return ncclSuccess;
 }
 EXPORT_TWIN(ncclCommGetAsyncError);
-
-ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *properties) {
-    RETURN_IF_NULL(properties);
-    const size_t size = properties->size;
-    if (properties->magic != NCCL_API_MAGIC || size < offsetof(ncclCommProperties_t, nLsaTeams)) {
-        return refuse(RONDO_ERROR_USAGE,
-                      "%s: properties must start from NCCL_COMM_PROPERTIES_INITIALIZER", __func__);
-    }
-    ncclCommProperties_t known = {
-        .size = size, .magic = properties->magic, .version = properties->version, .nvmlDev = -1};
-    RETURN_IF_REFUSED(ncclCommUserRank(comm, &known.rank));
-    RETURN_IF_REFUSED(ncclCommCount(comm, &known.nRanks));
-    RETURN_IF_REFUSED(ncclCommCuDevice(comm, &known.cudaDev));
-    /* Users' kernels reach no peer's memory, so each rank is a team of its own. */
-    known.nLsaTeams = known.nRanks;
-
-    /* In the fields that later releases add, zero means "not supported". */
-    memset(properties, 0, size);
-    memcpy(properties, &known, size < sizeof known ? size : sizeof known);
-    return ncclSuccess;
-}
-EXPORT_TWIN(ncclCommQueryProperties);

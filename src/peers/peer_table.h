@@ -120,6 +120,7 @@ struct peer_errors {
 
 struct peer {
     alignas(PEER_SPACING) struct doorbell caller_doorbell;
+    struct doorbell put_doorbell; /* of the thread that takes its incoming puts */
     alignas(PEER_SPACING) struct peer_identity identity;
     int job_rank; /* in a subgroup, for `rondo status` */
     struct peer_liveness liveness;

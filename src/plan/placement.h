@@ -45,6 +45,12 @@ static inline bool placement_shares_host(const struct placement *placement, int 
     return !placement || placement->hosts[one] == placement->hosts[other];
 }
 
+/* How many lower ranks share its host. */
+static inline int placement_position_on_host(const struct placement *placement, int rank) {
+    return placement ? placement->positions[rank] - placement->host_starts[placement->hosts[rank]]
+                     : rank;
+}
+
 static inline int placement_host_size(const struct placement *placement, int host) {
     return placement->host_starts[host + 1] - placement->host_starts[host];
 }

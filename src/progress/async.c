@@ -109,8 +109,7 @@ static void append_submitted_tasks(struct async *async) {
             progress_add_tagged(&async->proxy.progress, task);
             continue;
         }
-        const size_t number =
-            queue_number(task->operation.kind, task->operation.root, task->executor->rank_count);
+        const size_t number = queue_number_of(&task->operation, task->executor->rank_count);
         progress_append(&async->proxy.progress, &async->queues[number], task);
     }
     trace_since(start, EVENT_APPEND, queue_count);

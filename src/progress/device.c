@@ -3,6 +3,7 @@
  * proxy, that thread forwards their slots for as long as a kernel may need it.
  */
 #include "exec/gpu/executor.h"
+#include "exec/gpu/one_sided/one_sided.h"
 #include "progress/proxy.h"
 #include "trace/recorder.h"
 #include "util/timeouts.h"
@@ -146,12 +147,18 @@ static rondo_status run_group(struct queue_list *queues) {
         status = status == RONDO_OK ? begun : status;
     }
     if (status == RONDO_OK) {
-        status = gpu_run_group(queues);
+        const bool is_one_sided = queue_first(TAILQ_FIRST(queues))->operation.is_one_sided;
+        status = is_one_sided ? gpu_one_sided_run(queues) : gpu_run_group(queues);
     }
     TAILQ_FOREACH(queue, queues, link) {
         end_enqueueing(queue_executor(queue));
     }
     return status;
+}
+
+static rondo_status listen_for_puts(struct executor *executor, bool is_mapped) {
+    (void)is_mapped;
+    return gpu_one_sided_listen(executor);
 }
 
 /* ---- The life cycle. A set-up that failed may have left no `gpu`. ---- */
@@ -194,6 +201,7 @@ static void close_device(struct executor *executor) {
 
 const struct executor_ops device_executor_ops = {.run_call = run_call,
                                                  .run_group = run_group,
+                                                 .listen_for_puts = listen_for_puts,
                                                  .shut_down = shut_down,
                                                  .close = close_device,
                                                  .streams = &gpu_stream_ops};

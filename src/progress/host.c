@@ -1,4 +1,5 @@
 /* The host executor's operations. A blocking call or group runs on the caller's thread. */
+#include "exec/one_sided/on_host.h"
 #include "progress/proxy.h"
 #include "progress/request.h"
 #include "trace/recorder.h"
@@ -22,7 +23,7 @@ static enum run_outcome wait_to_advance(struct executor *executor, struct host_r
         const bool is_long = backoff.waited > LONG_WAIT;
         outcome = wait_advance_warily(executor, run, is_long);
         if (outcome == RUN_BLOCKED && is_long) {
-            struct wait_record record = {.is_settled = true};
+            struct wait_record record = {.is_settled = wait_needs_a_call(run)};
             rank_set_add(&record.blockers, run->peer);
             wait_describe(executor, run, &record);
             run->status = stall_update(executor->stall, &record, executor->settings->timeout);
@@ -34,22 +35,28 @@ static enum run_outcome wait_to_advance(struct executor *executor, struct host_r
     return outcome;
 }
 
+/* `outcome` is that of the run's first look. */
+static FORCED_INLINE rondo_status finish_run(struct executor *executor, struct host_run *run,
+                                             enum run_outcome outcome) {
+    while (outcome == RUN_ADVANCED || outcome == RUN_BLOCKED) {
+        run->status = health_status(executor->health);
+        outcome = run->status == RONDO_OK ? wait_to_advance(executor, run) : RUN_FAILED;
+    }
+    if (LIKELY(outcome == RUN_DONE)) {
+        return RONDO_OK;
+    }
+    const rondo_status status = wait_fail(executor, run, outcome);
+    links_recall(&executor->host.links);
+    return status;
+}
+
 static rondo_status run_alone(struct executor *executor, struct operation *operation) {
     const struct host_schedule *schedule;
     RETURN_IF_FAILED(executor_prepare_on_host(executor, operation, &schedule));
     executor_sign(executor, operation);
     struct host_run run;
     host_run_start(&run, &executor->host, schedule, operation);
-    enum run_outcome outcome = host_run_advance(&run);
-    while (outcome == RUN_ADVANCED || outcome == RUN_BLOCKED) {
-        run.status = health_status(executor->health);
-        outcome = run.status == RONDO_OK ? wait_to_advance(executor, &run) : RUN_FAILED;
-    }
-    rondo_status status = RONDO_OK;
-    if (UNLIKELY(outcome != RUN_DONE)) {
-        status = wait_fail(executor, &run, outcome);
-        links_recall(&executor->host.links);
-    }
+    const rondo_status status = finish_run(executor, &run, host_run_advance(&run));
     host_executor_end_collective(&executor->host);
     return status;
 }
@@ -62,6 +69,19 @@ static rondo_status run_call(struct executor *executor, struct operation *operat
     const rondo_status status = run_alone(executor, operation);
     atomic_store_explicit(&executor->entry->calls.in_call, false, memory_order_relaxed);
     return status;
+}
+
+static rondo_status run_one_sided(struct executor *executor, struct operation *operation) {
+    if (UNLIKELY(proxy_is_busy(executor->context))) {
+        return RONDO_IN_PROGRESS;
+    }
+    struct host_run run;
+    host_one_sided_start(&run, executor, operation);
+    return finish_run(executor, &run, run.schedule->shortcut(&run));
+}
+
+static rondo_status listen_for_puts(struct executor *executor, bool is_mapped) {
+    return host_one_sided_listen(executor, !is_mapped);
 }
 
 /* ---- A group ---- */
@@ -146,6 +166,9 @@ static void shut_down(struct executor *executor) {
 
 const struct executor_ops host_executor_ops = {.run_call = run_call,
                                                .run_group = run_group,
+                                               .prepare_one_sided = host_one_sided_prepare,
+                                               .run_one_sided = run_one_sided,
+                                               .listen_for_puts = listen_for_puts,
                                                .finish = finish,
                                                .shut_down = shut_down,
                                                .close = async_close};

@@ -4,8 +4,9 @@
 #include "progress/progress.h"
 
 size_t executor_segment_bytes(int rank_count, bool is_on_device, bool may_span_hosts) {
-    return is_on_device ? gpu_region_bytes(rank_count, may_span_hosts)
-                        : links_region_bytes(rank_count, may_span_hosts);
+    const size_t bytes = is_on_device ? gpu_region_bytes(rank_count, may_span_hosts)
+                                      : links_region_bytes(rank_count, may_span_hosts);
+    return round_up(bytes, SEGMENT_ALIGNMENT) + one_sided_region_bytes(rank_count);
 }
 
 rondo_status executor_begin_open(struct executor *executor, bool is_on_device) {
@@ -53,8 +54,17 @@ rondo_status executor_open(struct executor *executor, const struct executor_setu
     struct windows *windows = &executor->windows;
     windows->peers = setup->peers;
     windows->device = setup->device;
+    windows->are_possible =
+        !windows_are_on_device(windows) || virtual_memory_is_supported(setup->device.ordinal);
     windows->maps_peers = true;
     windows->team_size = 1;
+    struct one_sided *one_sided = &executor->one_sided;
+    one_sided->peers = setup->peers;
+    one_sided->placement = setup->placement;
+    one_sided->health = executor->health;
+    one_sided->windows = windows;
+    one_sided->boards =
+        setup->segment->base + setup->segment->bytes - one_sided_region_bytes(executor->rank_count);
     if (setup->device.ordinal == RONDO_DEVICE_HOST) {
         RETURN_IF_FAILED(async_open(executor));
         executor->ops = &host_executor_ops;

@@ -1,5 +1,6 @@
 #include "progress/progress.h"
 
+#include "exec/one_sided/on_host.h"
 #include "progress/request.h"
 #include "util/util.h"
 
@@ -45,6 +46,10 @@ static rondo_status start_first_task(struct task_queue *queue) {
         if (operation->input_bytes > 0 && operation->output != operation->input) {
             memmove(operation->output, operation->input, operation->input_bytes);
         }
+        return RONDO_OK;
+    }
+    if (UNLIKELY(operation->is_one_sided)) {
+        host_one_sided_start(&queue->run, executor, operation);
         return RONDO_OK;
     }
     const struct host_schedule *schedule;
@@ -191,8 +196,12 @@ static void check_long_wait(const struct progress *progress, struct executor *ex
     TAILQ_FOREACH(queue, &progress->queues, link) {
         if (queue_executor(queue) == executor) {
             rank_set_add(&record.blockers, queue->run.peer);
+            record.is_settled &= wait_needs_a_call(&queue->run);
             TAILQ_FOREACH(task, &queue->tasks, link) {
                 weigh_task(&most, task, &queue->run, now);
+                if (task->operation.is_one_sided && task->operation.kind == KIND_RECV) {
+                    host_one_sided_check_wait(executor, &task->operation);
+                }
             }
         }
     }

@@ -63,6 +63,11 @@ static inline struct backoff wait_start(const struct executor *executor) {
 /* Advances a blocked run, with the checks that are too dear to make while spinning. */
 enum run_outcome wait_advance_warily(struct executor *executor, struct host_run *run, bool is_long);
 
+/* A put needs no call of its target's, so a rank that waits in one is part of no deadlock. */
+static inline bool wait_needs_a_call(const struct host_run *run) {
+    return !run->operation->is_one_sided || run->operation->kind == KIND_RECV;
+}
+
 /* Fills in the record's call, its blocker and its suspect. */
 void wait_describe(const struct executor *executor, const struct host_run *run,
                    struct wait_record *record);

@@ -1,4 +1,5 @@
 /* How a host run that waits for a peer learns that it waits in vain. */
+#include "exec/one_sided/on_host.h"
 #include "monitor/mismatch.h"
 #include "progress/progress.h"
 
@@ -44,6 +45,10 @@ static rondo_status fail_for_absence(struct executor *executor, const struct hos
 void wait_describe(const struct executor *executor, const struct host_run *run,
                    struct wait_record *record) {
     const struct operation *operation = run->operation;
+    if (operation->is_one_sided) {
+        host_one_sided_describe(run, record);
+        return;
+    }
     record->blocker = run->peer;
     record->suspect = run->peer;
     record->suspect_has_called = has_called(executor, operation, run->peer);
@@ -58,6 +63,9 @@ enum run_outcome wait_advance_warily(struct executor *executor, struct host_run 
     run->status = health_status(executor->health);
     if (run->status != RONDO_OK) {
         return RUN_FAILED;
+    }
+    if (run->operation->is_one_sided) {
+        return host_run_advance(run); /* which looks for a peer that is gone */
     }
     /* Looked at first: whatever the peer sent before it went is then there for the run to find. */
     const int peer = run->peer;

@@ -9,12 +9,11 @@
 
 #include "rondo.h"
 #include "util/clock.h"
+#include "util/util.h"
 
 #include <stddef.h>
 #include <sys/epoll.h>
 #include <sys/queue.h>
-
-#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
 enum {
     LOOP_DESCRIPTORS = 2 /* that the thread itself holds */

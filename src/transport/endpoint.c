@@ -23,7 +23,7 @@ rondo_status endpoint_open(struct network *network, int peer, enum link_use use,
                            void *state, struct link *link) {
     const struct buffer_source *source = &network->buffer_source;
     const struct link_buffers *buffers = NULL;
-    if (source->find) {
+    if (network_has_buffers(network, use)) {
         RETURN_IF_FAILED(source->find(source->owner, peer, use, &buffers));
         slot_bytes = buffers->slot_bytes;
     }
@@ -43,7 +43,11 @@ rondo_status endpoint_open(struct network *network, int peer, enum link_use use,
     link_open(link, queues, slots, slot_bytes, 0, &network->unheard);
     link->endpoint = endpoint;
     loop_lock();
-    TAILQ_INSERT_TAIL(&network->endpoints, endpoint, in_all);
+    if (use == LINK_FOR_PUTS) {
+        TAILQ_INSERT_TAIL(&network->put_endpoints, endpoint, in_all);
+    } else {
+        TAILQ_INSERT_TAIL(&network->endpoints, endpoint, in_all);
+    }
     loop_unlock();
     return RONDO_OK;
 }

@@ -26,12 +26,17 @@ enum socket_use {
     SOCKET_FOR_TRANSFERS_DOWN,
     SOCKET_FOR_TAGS_UP,
     SOCKET_FOR_TAGS_DOWN,
+    SOCKET_FOR_PUTS_UP,
+    SOCKET_FOR_PUTS_DOWN,
     SOCKET_USES
 };
 
 static inline enum link_use link_use_of(enum socket_use use) {
     if (use == SOCKET_FOR_COLLECTIVES) {
         return LINK_FOR_COLLECTIVES;
+    }
+    if (use >= SOCKET_FOR_PUTS_UP) {
+        return LINK_FOR_PUTS;
     }
     return use < SOCKET_FOR_TAGS_UP ? LINK_FOR_TRANSFERS : LINK_FOR_TAGS;
 }
@@ -94,10 +99,12 @@ struct network {
     struct buffer_source buffer_source; /* zeros on a host communicator; stored under the lock */
     struct doorbell unheard;            /* nobody sleeps on either end of an endpoint's link */
     atomic_bool are_idle;               /* so the sockets are checked seldom; it orders nothing */
+    _Atomic uint64_t put_senders[MAX_RANKS / 64]; /* see transport_take_put_sender */
 
     /* The rest is under the network thread's lock. */
     TAILQ_HEAD(, endpoint) endpoints;
-    TAILQ_HEAD(, link_socket) sockets; /* it only grows, at its head */
+    TAILQ_HEAD(, endpoint) put_endpoints; /* apart until the close, as another thread uses them */
+    TAILQ_HEAD(, link_socket) sockets;    /* it only grows, at its head */
     struct hash_table sockets_by_name;
     struct service service;
     struct timer timer;
@@ -107,6 +114,14 @@ struct network {
 /* Whether this rank leaves in good order, and so waits for its last sends. */
 static inline bool network_has_left(const struct network *network) {
     return atomic_load(&peers_own_entry(network->peers)->liveness.presence) == PRESENCE_LEFT;
+}
+
+static inline bool network_has_buffers(const struct network *network, enum link_use use) {
+    return use != LINK_FOR_PUTS && network->buffer_source.find;
+}
+
+static inline bool endpoint_has_helpers(const struct endpoint *endpoint) {
+    return endpoint->network->most_helpers > 0 && endpoint->use != LINK_FOR_PUTS;
 }
 
 /* ---- endpoint.c ---- */
@@ -154,9 +169,11 @@ void link_socket_request(struct link_socket *socket);
 /* Has the caller's doorbell rung once, when the connected socket is ready for that direction. */
 void link_socket_watch(struct link_socket *socket, enum direction direction);
 
-/* The same, but only if the caller is about to sleep. */
+/* The same, but only if a thread that uses it is about to sleep. */
 static inline void link_socket_await(struct link_socket *socket, enum direction direction) {
-    if (atomic_load(&peers_own_entry(socket->network->peers)->caller_doorbell.armed)) {
+    const struct peer *entry = peers_own_entry(socket->network->peers);
+    if (atomic_load(&entry->caller_doorbell.armed) ||
+        (socket->use >= SOCKET_FOR_PUTS_UP && atomic_load(&entry->put_doorbell.armed))) {
         link_socket_watch(socket, direction);
     }
 }

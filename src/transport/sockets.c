@@ -14,6 +14,9 @@
 
 static void wake_owner(struct link_socket *socket) {
     doorbell_wake(&peers_own_entry(socket->network->peers)->caller_doorbell);
+    if (socket->use >= SOCKET_FOR_PUTS_UP) {
+        doorbell_wake(&peers_own_entry(socket->network->peers)->put_doorbell);
+    }
     if (socket->network->on_control) {
         socket->network->on_control(socket);
     }
@@ -58,7 +61,8 @@ struct link_socket *link_socket_find(struct network *network, int peer, enum lin
     static const enum socket_use ways[LINK_USES][2] = {
         [LINK_FOR_COLLECTIVES] = {SOCKET_FOR_COLLECTIVES, SOCKET_FOR_COLLECTIVES},
         [LINK_FOR_TRANSFERS] = {SOCKET_FOR_TRANSFERS_DOWN, SOCKET_FOR_TRANSFERS_UP},
-        [LINK_FOR_TAGS] = {SOCKET_FOR_TAGS_DOWN, SOCKET_FOR_TAGS_UP}};
+        [LINK_FOR_TAGS] = {SOCKET_FOR_TAGS_DOWN, SOCKET_FOR_TAGS_UP},
+        [LINK_FOR_PUTS] = {SOCKET_FOR_PUTS_DOWN, SOCKET_FOR_PUTS_UP}};
     const bool goes_up = (network->peers->rank < peer) == (direction == OUTGOING);
     return find(network, peer, ways[use][goes_up], channel);
 }
@@ -90,6 +94,10 @@ static void attach(struct link_socket *socket, int descriptor, struct tls *tls) 
     atomic_store(&socket->descriptor, descriptor);
     if (socket->network->timer.due_at == 0) {
         schedule_check(socket->network, false);
+    }
+    if (socket->use >= SOCKET_FOR_PUTS_UP) {
+        atomic_fetch_or(&socket->network->put_senders[socket->peer / 64], UINT64_C(1)
+                                                                              << socket->peer % 64);
     }
     wake_owner(socket);
 }

@@ -19,6 +19,7 @@ rondo_status transport_open_network(struct transport *network, struct overlay *o
     opened->wishes = wishes;
     opened->most_helpers = most_helpers;
     TAILQ_INIT(&opened->endpoints);
+    TAILQ_INIT(&opened->put_endpoints);
     loop_lock();
     sockets_open(opened);
     *network = opened->transport;
@@ -47,6 +48,18 @@ void transport_survey(const struct transport *network, struct link_states *state
     loop_unlock();
 }
 
+int transport_take_put_sender(const struct transport *network) {
+    struct network *state = network->state;
+    for (int word = 0; word * 64 < state->peers->rank_count; word++) {
+        const uint64_t senders = atomic_load(&state->put_senders[word]);
+        if (senders != 0) {
+            atomic_fetch_and(&state->put_senders[word], ~(senders & -senders));
+            return word * 64 + __builtin_ctzll(senders);
+        }
+    }
+    return -1;
+}
+
 void transport_hang_up(const struct transport *network) {
     loop_lock();
     if (network->ops) {
@@ -59,6 +72,8 @@ void transport_close(struct transport *network) {
     const struct transport_ops *ops = network->ops;
     if (ops) {
         loop_lock();
+        struct network *state = network->state;
+        TAILQ_CONCAT(&state->endpoints, &state->put_endpoints, in_all);
         network->ops = NULL;
         loop_unlock();
         ops->close(network->state);

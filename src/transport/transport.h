@@ -24,6 +24,7 @@ struct plugin_instance;
 struct settings;
 
 enum {
+    MOST_RANKS_ON_HOST = 1024,
     MOST_CHANNELS = 8, /* parallel sockets of one link */
     MOST_HELPERS = 16  /* threads of one process that copy to and from sockets */
 };
@@ -33,6 +34,8 @@ enum link_use {
     LINK_FOR_COLLECTIVES,
     LINK_FOR_TRANSFERS,
     LINK_FOR_TAGS, /* tagged transfers: see progress/tagged_link.h */
+    /* See exec/one_sided/put_links.h. They have their own thread, no helpers and no buffers. */
+    LINK_FOR_PUTS,
     LINK_USES
 };
 
@@ -144,6 +147,9 @@ void transport_use_buffers(const struct transport *network, struct buffer_source
 
 /* Adds what is on its way, for the proof of a deadlock. For the thread that pushes and pulls. */
 void transport_survey(const struct transport *network, struct link_states *states);
+
+/* Gives a rank that has connected for puts since it was last given, or else -1. */
+int transport_take_put_sender(const struct transport *network);
 
 /* For a rank that is gone: tells the peers that nothing more will come. Safe at any time. */
 void transport_hang_up(const struct transport *network);

@@ -244,6 +244,9 @@ _Static_assert(CHECK_DESCRIPTORS_EVERY < PLUGIN_ERROR_GRACE, "the peer hears why
  */
 #define RELAY_AWAITS_A_GROUP_FOR (1 * SECOND)
 
+/* When no kernel has landed an incoming put for this long, further ones are kept in memory. */
+#define PUTS_SPILL_AFTER (20 * MILLISECOND)
+
 _Static_assert(INTERRUPT_CHECK_PERIOD <= SLEEP_WITH_DOORBELL, "an interrupt is seen in time");
 
 /* ---- Keyed operations: keyed ---- */

@@ -91,6 +91,9 @@ static void take_step(struct rank *rank, char step) {
         }
         rondo_group_end();
         break;
+    case 'w':
+        rondo_wait_signal(rank->first, (rank->index + 1) % rank->size, 3, 2, NULL);
+        break;
     case 'k':
         submit(rank->first, "kernel");
         break;

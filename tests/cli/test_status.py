@@ -143,6 +143,13 @@ def test_a_receive_from_any_rank_waits_for_all_others(job, wait_for):
     assert waiting["waits_for"] == [0, 2]
 
 
+def test_a_wait_for_a_signal(job, wait_for):
+    launcher, _ = job("j", "jw", "j")
+    comm = wait_for(launcher, "waiting", ["alive", "waiting", "alive"])
+    assert comm["suspect"] == 2
+    assert comm["ranks"][1]["call"] == "wait_signal (2 more of signal 3)"
+
+
 def test_late_rank(job, wait_for, rondo):
     began = time.monotonic()
     launcher, pids = job("ja", "j", "ja")

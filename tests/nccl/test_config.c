@@ -167,14 +167,14 @@ static void query_properties(ncclComm_t comm, int rank) {
         memset(words, 0xa5, sizeof words);
         put_header(words, sizes[i], 23203);
         memcpy(expected, words, sizeof words);
-        const int fields[60] = {rank, 3, -1, -1, [6] = 3};
+        const int fields[60] = {rank, 3, -1, -1, [6] = 3, [7] = 1, [30] = 248};
         memcpy(expected + 4, fields, sizes[i] - 16);
         CHECK_SUCCESS(ncclCommQueryProperties(comm, (ncclCommProperties_t *)words));
         CHECK(memcmp(words, expected, sizeof words) == 0);
     }
     ncclCommProperties_t properties = NCCL_COMM_PROPERTIES_INITIALIZER;
     CHECK_SUCCESS(ncclCommQueryProperties(comm, &properties));
-    CHECK(properties.rank == rank && properties.nRanks == 3 && !properties.hostRmaSupport);
+    CHECK(properties.rank == rank && properties.nRanks == 3 && properties.hostRmaSupport);
     properties.magic = 0;
     CHECK_REFUSED(ncclCommQueryProperties(comm, &properties), ncclInvalidUsage, "INITIALIZER");
 }

@@ -166,7 +166,7 @@ static void check_unsupported(const char *name, const char *row) {
         const struct team team = ((struct team(*)(void))function)();
         CHECK(team.size == 1 && team.rank == 0 && team.stride == 1);
     } else {
-        CHECK_EQUAL(((int (*)(void))function)(), strstr(row, "Gives -1") ? -1 : ncclInvalidUsage);
+        CHECK_EQUAL(((int (*)(void))function)(), ncclInvalidUsage);
     }
     char message[128];
     snprintf(message, sizeof message, "%s: Rondo does not support", name);

@@ -159,11 +159,44 @@ static void a_simulated_group_is_estimated_and_not_run(void) {
     in_world(SIZE, simulate_groups);
 }
 
+/* Each rank sends every rank two bare signals, and then a block with another signal. */
+static void put_to_each(ncclComm_t comm, int rank) {
+    ncclWindow_t window;
+    ncclWaitSignalDesc_t waits[SIZE][2];
+    fill_inputs(RONDO_FLOAT64);
+    CHECK_SUCCESS(ncclCommWindowRegister(comm, output, sizeof output, &window, 0));
+    for (int peer = 0; peer < SIZE; peer++) {
+        CHECK_SUCCESS(ncclSignal(peer, 1, 0, 0, comm, NULL));
+        CHECK_SUCCESS(ncclSignal(peer, 1, 0, 0, comm, NULL));
+        CHECK_SUCCESS(ncclPutSignal(inputs[rank][peer], COUNT, ncclDouble, peer, window,
+                                    (size_t)rank * sizeof output[0], 15, 3, 0, comm, NULL));
+        waits[peer][0] = (ncclWaitSignalDesc_t){.opCnt = 2, .peer = peer, .sigIdx = 1};
+        waits[peer][1] = (ncclWaitSignalDesc_t){.opCnt = 1, .peer = peer, .sigIdx = 15, .ctx = 3};
+    }
+    CHECK_SUCCESS(ncclWaitSignal(2 * SIZE, waits[0], comm, NULL));
+    for (int peer = 0; peer < SIZE; peer++) {
+        check_block(peer, inputs[peer][rank]);
+    }
+    const ncclResult_t bad = ncclInvalidArgument;
+    CHECK_REFUSED(ncclSignal(0, 16, 0, 0, comm, NULL), bad, "sigIdx is 16");
+    CHECK_REFUSED(ncclSignal(0, 0, 4, 0, comm, NULL), bad, "ctx is 4");
+    CHECK_REFUSED(ncclSignal(0, 0, 0, 1, comm, NULL), bad, "flags is 1");
+    CHECK_REFUSED(ncclWaitSignal(0, waits[0], comm, NULL), bad, "nDesc is 0");
+    CHECK_REFUSED(ncclPutSignal(inputs, 1, ncclInt8, 0, window, sizeof output, 0, 0, 0, comm, NULL),
+                  bad, "do not fit the window");
+    CHECK_SUCCESS(ncclCommWindowDeregister(comm, window));
+}
+
+static void puts_and_signals(void) {
+    in_world(SIZE, put_to_each);
+}
+
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
         CASE(collectives),
         CASE(collectives_with_a_config),
         CASE(bcast_send_and_recv),
+        CASE(puts_and_signals),
         CASE(premul_sum_with_each_residence),
         CASE(a_simulated_group_is_estimated_and_not_run),
     };

@@ -1,4 +1,5 @@
 /* Which pairs use peer access, and what the user is told of the others. */
+#include "sim/launch.h"
 #include "sim/machine.h"
 #include "support/capture.h"
 #include "support/expect.h"
@@ -250,16 +251,8 @@ static atomic_uint *fill_the_sm(void) {
     atomic_uint *flag = arrivals + 1;
     *arrivals = 0;
     *flag = 0;
-    void *module = NULL;
-    void *kernel = NULL;
-    GPU(cuModuleLoadData, &module, "test_kernels.so");
-    GPU(cuModuleGetFunction, &kernel, module, "occupy");
-    typedef int function(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                         unsigned, void *, void **, void **);
-    function *launch = (function *)(void (*)(void))gpu_function("cuLaunchKernel");
-    void *arguments[] = {(void *)&arrivals, (void *)&flag};
-    CHECK_EQUAL(
-        launch(kernel, 1, 1, 1, SIM_THREADS_PER_SM, 1, 1, 0, gpu_stream_new(), arguments, NULL), 0);
+    launch_test_kernel("occupy", 1, SIM_THREADS_PER_SM, gpu_stream_new(),
+                       (void *[]){(void *)&arrivals, (void *)&flag});
     CHECK_EVENTUALLY(*arrivals == 1);
     return flag;
 }

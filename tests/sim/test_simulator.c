@@ -1,4 +1,5 @@
 /* The simulator itself: what it runs, what it counts, and what it must not let pass. */
+#include "sim/launch.h"
 #include "sim/machine.h"
 #include "support/capture.h"
 #include "support/expect.h"
@@ -36,25 +37,10 @@ static void make_machine(int gpus, enum sim_link links) {
     machine_create(&description);
 }
 
-static void launch(const char *name, unsigned blocks, unsigned threads, rondo_stream stream,
-                   void **arguments) {
-    static void *modules[SIM_MOST_GPUS];
-    int device = 0;
-    void *kernel = NULL;
-    GPU(cuCtxGetDevice, &device);
-    if (!modules[device]) {
-        GPU(cuModuleLoadData, &modules[device], "test_kernels.so");
-    }
-    GPU(cuModuleGetFunction, &kernel, modules[device], name);
-    typedef int function(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                         unsigned, void *, void **, void **);
-    function *launch_kernel = (function *)(void (*)(void))gpu_function("cuLaunchKernel");
-    CHECK_EQUAL(launch_kernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, NULL), 0);
-}
-
 static void copy_by_kernel(void *to, const void *from, size_t bytes) {
     size_t words = bytes / WORD_BYTES;
-    launch("copy_words", 3, THREADS, NULL, (void *[]){(void *)&to, (void *)&from, &words});
+    launch_test_kernel("copy_words", 3, THREADS, NULL,
+                       (void *[]){(void *)&to, (void *)&from, &words});
     GPU(cuStreamSynchronize, NULL);
 }
 
@@ -119,8 +105,8 @@ static void reverse_and_vote(void) {
     for (unsigned i = 0; i < COUNT; i++) {
         values[i] = i;
     }
-    launch("reverse_and_vote", BLOCKS, BLOCK_THREADS, NULL,
-           (void *[]){(void *)&values, (void *)&votes, (void *)&arrivals});
+    launch_test_kernel("reverse_and_vote", BLOCKS, BLOCK_THREADS, NULL,
+                       (void *[]){(void *)&values, (void *)&votes, (void *)&arrivals});
     GPU(cuStreamSynchronize, NULL);
     for (unsigned i = 0; i < COUNT; i++) {
         const unsigned expected = i - i % BLOCK_THREADS + (BLOCK_THREADS - 1 - i % BLOCK_THREADS);
@@ -140,7 +126,7 @@ static void blocks_have_their_own_barriers_and_shared_memory(void) {
 static void a_thread_that_spins_lets_other_blocks_run(void) {
     gpu_enter(0);
     unsigned *flag = (unsigned *)memory_of(MEMORY_PINNED);
-    launch("spin_on_a_later_block", 3, 1, NULL, (void *[]){(void *)&flag});
+    launch_test_kernel("spin_on_a_later_block", 3, 1, NULL, (void *[]){(void *)&flag});
     GPU(cuStreamSynchronize, NULL);
     CHECK_EQUAL(*flag, 1);
 }
@@ -154,7 +140,7 @@ static void new_device_memory_is_not_zeroed(void) {
 
 static void part_ways(void) {
     gpu_enter(0);
-    launch("part_ways", 1, THREADS, NULL, NULL);
+    launch_test_kernel("part_ways", 1, THREADS, NULL, NULL);
     GPU(cuStreamSynchronize, NULL);
 }
 
@@ -167,7 +153,7 @@ static void an_assertion_fails_its_context_alone(void) {
     unsigned *words = (unsigned *)memory_of(MEMORY_PINNED);
     words[0] = 1;
     const struct capture capture = capture_begin(STDERR_FILENO);
-    launch("require_zero", 2, THREADS, NULL, (void *[]){(void *)&words});
+    launch_test_kernel("require_zero", 2, THREADS, NULL, (void *[]){(void *)&words});
     GPU_RESULT(cuMemsetD32Async, words + 1, 7, 1, NULL);
     const int result = GPU_RESULT(cuStreamSynchronize, NULL);
     CHECK_CONTAINS(capture_end(capture), "Assertion `*word == 0` failed");
@@ -237,7 +223,7 @@ static void copy_a_struct_to_pageable_memory(void) {
     gpu_enter(0);
     char *to = memory_of(MEMORY_MALLOC);
     char *from = memory_of(MEMORY_DEVICE);
-    launch("copy_struct", 1, 1, NULL, (void *[]){(void *)&to, (void *)&from});
+    launch_test_kernel("copy_struct", 1, 1, NULL, (void *[]){(void *)&to, (void *)&from});
     GPU(cuStreamSynchronize, NULL);
 }
 
@@ -316,7 +302,8 @@ static void read_while_a_kernel_writes(void) {
     char *source = pinned + WORD_BYTES;
     size_t words = 1;
     *source = 1;
-    launch("copy_words", 1, 1, NULL, (void *[]){(void *)&pinned, (void *)&source, &words});
+    launch_test_kernel("copy_words", 1, 1, NULL,
+                       (void *[]){(void *)&pinned, (void *)&source, &words});
     while (!*(volatile char *)pinned) {
         sleep_milliseconds(1);
     }
@@ -350,7 +337,7 @@ static void use_every_link(void) {
     copy_by_kernel(pinned, theirs, 4000);
     GPU(cuMemcpyAsync, own, pinned, 123, NULL);
     size_t times = 11;
-    launch("poll", 1, 3, NULL, (void *[]){(void *)&theirs, &times});
+    launch_test_kernel("poll", 1, 3, NULL, (void *[]){(void *)&theirs, &times});
     GPU(cuStreamSynchronize, NULL);
 }
 
@@ -382,7 +369,8 @@ static void occupy_two_sms(void) {
     GPU(cuMemHostRegister_v2, occupation, sizeof *occupation, 0);
     unsigned *counter = &occupation->arrivals;
     unsigned *flag = &occupation->flag;
-    launch("occupy", 2 * BLOCKS_PER_SM, THREADS, NULL, (void *[]){(void *)&counter, (void *)&flag});
+    launch_test_kernel("occupy", 2 * BLOCKS_PER_SM, THREADS, NULL,
+                       (void *[]){(void *)&counter, (void *)&flag});
     GPU(cuStreamSynchronize, NULL);
 }
 

@@ -13,6 +13,7 @@ static const struct {
     const char *deed;
 } purposes[] = {[PURPOSE_SPLIT] = {"comm_split", "splits or grows the communicator"},
                 [PURPOSE_WINDOW] = {"window_register", "registers a window"},
+                [PURPOSE_ALLOCATION] = {"window_allocate", "makes a device communicator"},
                 [PURPOSE_SUSPEND] = {"comm_suspend", "suspends the communicator"},
                 [PURPOSE_RESUME] = {"comm_resume", "resumes the communicator"}};
 

@@ -11,6 +11,7 @@
 enum purpose {
     PURPOSE_SPLIT, /* or grow */
     PURPOSE_WINDOW,
+    PURPOSE_ALLOCATION,
     PURPOSE_SUSPEND,
     PURPOSE_RESUME
 };

@@ -7,6 +7,7 @@
 
 #include "bootstrap/all_gather.h"
 #include "mem/descriptor_socket.h"
+#include "mem/window_records.h"
 #include "util/backoff.h"
 #include "util/log.h"
 #include "util/system.h"
@@ -136,11 +137,21 @@ static rondo_status offer_buffer(struct attempt *attempt, int *troubled) {
         return fail_no_memory("a window");
     }
     RETURN_IF_FAILED(descriptor_socket_open(&attempt->socket, &attempt->own.address));
-    note_trouble(attempt, window_export(attempt->windows, attempt->window, &attempt->file));
+    const char *trouble =
+        registration->allocated ? window_allocate(attempt->windows, attempt->window) : NULL;
+    note_trouble(attempt, trouble
+                              ? trouble
+                              : window_export(attempt->windows, attempt->window, &attempt->file));
     attempt->own.extent = attempt->window->parts[attempt->comm->rank].extent;
     RETURN_IF_FAILED(exchange_infos(attempt, troubled));
     for (int rank = 0; rank < attempt->comm->rank_count; rank++) {
-        attempt->window->parts[rank].extent = info_of(attempt, rank).extent;
+        const struct window_extent extent = info_of(attempt, rank).extent;
+        attempt->window->parts[rank].extent = extent;
+        if (registration->allocated && extent.bytes != registration->bytes) {
+            return fail(RONDO_ERROR_MISMATCH,
+                        "window_allocate: rank %d asks for %zu bytes, but rank %d for %zu", rank,
+                        extent.bytes, attempt->comm->rank, registration->bytes);
+        }
     }
     return RONDO_OK;
 }
@@ -174,6 +185,15 @@ static rondo_status make_window(struct attempt *attempt, int *troubled) {
     RETURN_IF_FAILED(add_window(attempt));
     const struct registration *registration = attempt->registration;
     struct executor *executor = &attempt->comm->executor;
+    RETURN_IF_FAILED(executor_listen_for_puts(executor, true));
+    if (registration->allocated) {
+        RETURN_IF_FAILED(exchange_infos(attempt, troubled));
+        if (*troubled < 0) {
+            window_records_describe(attempt->windows, window, registration->allocated,
+                                    registration->abort_flag);
+        }
+        return RONDO_OK;
+    }
     executor_share_buffer(executor, registration->buffer, registration->bytes, false);
     RETURN_IF_FAILED(exchange_infos(attempt, troubled));
     if (*troubled < 0) {
@@ -183,13 +203,14 @@ static rondo_status make_window(struct attempt *attempt, int *troubled) {
                  window->number, *troubled, info_of(attempt, *troubled).trouble);
         window_unmap_peers(attempt->windows, window);
         *troubled = -1;
+        return executor_listen_for_puts(executor, false);
     }
     return RONDO_OK;
 }
 
 static rondo_status refuse(const struct attempt *attempt, int troubled) {
     struct text text = {0};
-    text_add(&text, "window_register: there is no window, because of ");
+    text_add(&text, "%s: there is no window, because of ", purpose_name(attempt->own.purpose));
     peer_name(&attempt->comm->peers, troubled, &text);
     text_add(&text, ": %s", info_of(attempt, troubled).trouble);
     if (attempt->registration->flags & RONDO_WINDOW_OPTIONAL) {

@@ -9,6 +9,10 @@ struct registration {
     size_t bytes;
     int flags;
     rondo_window **window;
+
+    /* For rondo_window_allocate, which has no buffer */
+    rondo_device_window *allocated;
+    const uint32_t **abort_flag;
 };
 
 /* `call` is that of a struct registration. */

@@ -50,7 +50,7 @@ static rondo_status check(const struct gpu_executor *executor, const char *call,
 
 static rondo_status check_operation(const struct gpu_executor *executor,
                                     struct operation *operation) {
-    const char *call = kind_table[operation->kind].name;
+    const char *call = operation_name(operation);
     bool is_capturing = false;
     RETURN_IF_FAILED(check_stream(call, operation->stream, &is_capturing));
     if (is_capturing) {

@@ -90,7 +90,7 @@ static rondo_status enter(struct gpu_queue *queue) {
 
 /* ---- What the queue that `launches` does for its communicator ---- */
 
-static rondo_status launch(cu_function kernel, unsigned blocks, unsigned threads, cu_stream stream,
+rondo_status launch_kernel(cu_function kernel, unsigned blocks, unsigned threads, cu_stream stream,
                            void *argument, size_t bytes) {
     void *extra[] = {(void *)CU_LAUNCH_BUFFER, argument, (void *)CU_LAUNCH_BUFFER_BYTES, &bytes,
                      NULL};
@@ -107,8 +107,8 @@ static rondo_status upload(const struct gpu_executor *executor, cu_stream stream
         part.to = to + done;
         part.bytes = min_size(bytes - done, sizeof part.data);
         memcpy(part.data, (const char *)data + done, part.bytes);
-        RETURN_IF_FAILED(launch(executor->kernels.upload, 1, GPU_BLOCK_THREADS, stream, &part,
-                                offsetof(struct gpu_upload, data) + part.bytes));
+        RETURN_IF_FAILED(launch_kernel(executor->kernels.upload, 1, GPU_BLOCK_THREADS, stream,
+                                       &part, offsetof(struct gpu_upload, data) + part.bytes));
     }
     return RONDO_OK;
 }
@@ -141,8 +141,8 @@ static rondo_status launch_piece(struct gpu_queue *queue) {
     if (work->pause_tag != 0) {
         __atomic_store_n(pause_of(executor), 0, __ATOMIC_SEQ_CST);
     }
-    return launch(executor->kernels.run, work->block_count, work->threads, queue->stream, &argument,
-                  offsetof(struct gpu_launch, work) + argument.work_bytes);
+    return launch_kernel(executor->kernels.run, work->block_count, work->threads, queue->stream,
+                         &argument, offsetof(struct gpu_launch, work) + argument.work_bytes);
 }
 
 static rondo_status resume(struct gpu_queue *queue) {
@@ -153,11 +153,11 @@ static rondo_status resume(struct gpu_queue *queue) {
     argument.resumes = argument.is_last_piece = true;
     argument.has_shortcut = false;
     argument.pause_tag = work->is_pausing ? work->pause_tag : 0;
-    return launch(executor->kernels.run, work->block_count, work->threads, queue->stream, &argument,
-                  offsetof(struct gpu_launch, work) + argument.work_bytes);
+    return launch_kernel(executor->kernels.run, work->block_count, work->threads, queue->stream,
+                         &argument, offsetof(struct gpu_launch, work) + argument.work_bytes);
 }
 
-static rondo_status wait_until_open(cu_stream stream, const cu_address *gates, size_t count) {
+rondo_status stream_wait_at_gates(cu_stream stream, const cu_address *gates, size_t count) {
     cu_memory_op waits[GPU_MAX_RANKS];
     for (size_t done = 0; done < count; done += COUNT_OF(waits)) {
         const size_t part = min_size(count - done, COUNT_OF(waits));
@@ -183,8 +183,8 @@ static rondo_status wait_at_gates(struct gpu_queue *queue) {
     for (uint64_t peers = work->local_peers; peers; peers &= peers - 1) {
         gates[count++] = first + (size_t)__builtin_ctzll(peers) * sizeof(struct gpu_gate);
     }
-    RETURN_IF_FAILED(wait_until_open(queue->stream, gates, count));
-    return wait_until_open(queue->stream, work->proxy_gates, work->proxy_gate_count);
+    RETURN_IF_FAILED(stream_wait_at_gates(queue->stream, gates, count));
+    return stream_wait_at_gates(queue->stream, work->proxy_gates, work->proxy_gate_count);
 }
 
 static rondo_status take_side_stream(struct gpu_queue *queue) {

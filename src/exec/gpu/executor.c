@@ -1,5 +1,6 @@
 /* The GPU executor's life cycle. */
 #include "bootstrap/all_gather.h"
+#include "exec/gpu/one_sided/one_sided.h"
 #include "exec/gpu/state.h"
 #include "monitor/monitor.h"
 
@@ -77,6 +78,7 @@ static void release_executor(struct remains *remains) {
     destroy_event(executor->latest_captured);
     destroy_event(executor->handoff);
     state_close(executor);
+    gpu_one_sided_release(atomic_load(&executor->one_sided));
     gpu_inboxes_close(&executor->inboxes, &executor->peers);
     proxy_links_free(&executor->proxy_links);
     stamps_close(&executor->stamps);
@@ -200,6 +202,9 @@ static rondo_status open_in_context(struct gpu_executor *executor,
     const struct region region = region_for(executor->rank_count);
     char *shared = setup->segment->base + peer_table_bytes(executor->rank_count);
     executor->launch_positions = shared + region.launch_positions;
+    executor->segment = setup->segment;
+    executor->links_region = shared + region.links;
+    executor->network = setup->network;
 
     RETURN_IF_FAILED(meet_peers(executor, setup));
     RETURN_IF_FAILED(open_signals(executor, setup));
@@ -250,6 +255,7 @@ rondo_status gpu_executor_open(struct gpu_executor **executor, const struct exec
 }
 
 void gpu_executor_close(struct gpu_executor *executor) {
+    gpu_one_sided_close(atomic_load(&executor->one_sided));
     proxy_links_close(&executor->proxy_links);
     gpu_mappings_close(executor->mappings);
     /* A graph that is replayed from now on gets no result. An abort's release stands. */

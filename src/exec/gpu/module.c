@@ -52,8 +52,13 @@ static rondo_status load(struct gpu_kernels *kernels) {
     RETURN_IF_FAILED(find_kernel(module, "upload", &kernels->upload));
     RETURN_IF_FAILED(find_kernel(module, "probe", &kernels->probe));
     RETURN_IF_FAILED(find_kernel(module, "stamp", &kernels->stamp));
-    RETURN_IF_FAILED(device_memory_alloc(&kernels->failures, sizeof(uint32_t)));
-    return device_memory_clear(kernels->failures, sizeof(uint32_t));
+    RETURN_IF_FAILED(find_kernel(module, "put", &kernels->put));
+    RETURN_IF_FAILED(find_kernel(module, "wait", &kernels->wait));
+    RETURN_IF_FAILED(find_kernel(module, "land", &kernels->land));
+    const size_t two_words = 2 * sizeof(uint32_t);
+    RETURN_IF_FAILED(device_memory_alloc(&kernels->failures, two_words));
+    kernels->landing_lock = kernels->failures + sizeof(uint32_t);
+    return device_memory_clear(kernels->failures, two_words);
 }
 
 static rondo_status find_or_load(unsigned long long context_id, struct gpu_kernels *kernels) {

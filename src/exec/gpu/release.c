@@ -1,6 +1,7 @@
 /* After an error: keeping peers off this rank's buffers, and letting its streams through. */
-#include "exec/gpu/shared_words.h"
+#include "exec/gpu/one_sided/one_sided.h"
 #include "exec/gpu/state.h"
+#include "exec/shared_words.h"
 #include "util/log.h"
 #include "util/timeouts.h"
 
@@ -61,6 +62,7 @@ static void release(struct gpu_executor *executor, enum gpu_release how, int64_t
     }
     set_release(released, how);
     waits_open_gates(executor);
+    gpu_one_sided_open_gates(atomic_load(&executor->one_sided));
 }
 
 void gpu_executor_release_streams(struct gpu_executor *executor) {

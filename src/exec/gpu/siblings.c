@@ -337,3 +337,16 @@ void siblings_note_record(const struct gpu_queue *queues, size_t queue_count) {
 void siblings_await_records(const struct gpu_queue *queues, size_t queue_count) {
     await_with_graphs(queues, queue_count, LAUNCH_RECORDED);
 }
+
+void siblings_show_stream(const struct gpu_executor *executor, cu_stream stream) {
+    if (executor->peers.ranks_in_context > 1) {
+        atomic_store(&positions_of(executor, executor->rank)->stream, stream);
+    }
+}
+
+bool siblings_may_hold_up(const struct gpu_executor *executor, cu_stream stream, int sibling) {
+    return stream_is_legacy(stream) ||
+           executor->peers.ranks_in_context >= executor->peers.hardware_queues ||
+           ((uintptr_t)stream != CU_STREAM_PER_THREAD &&
+            stream == atomic_load(&positions_of(executor, sibling)->stream));
+}

@@ -85,6 +85,8 @@ struct gpu_watch {
     struct signature awaiting; /* the collective in which the stream waited then */
 };
 
+struct gpu_one_sided;
+
 struct gpu_executor {
     struct remains remains;
     const struct peer_table *peer_table;
@@ -125,6 +127,12 @@ struct gpu_executor {
     struct programs programs;
     size_t kept_program_bytes;
     struct plan copy_to_self;
+
+    /* For one-sided calls, and until the communicator is closed */
+    struct gpu_one_sided *_Atomic one_sided; /* or NULL; it lasts as long as the executor */
+    const struct segment *segment;
+    char *links_region;
+    const struct transport *network;
 
     /* Order among streams */
     struct work_marker latest_work;
@@ -197,8 +205,17 @@ rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
                         size_t queue_count);
 void work_describe_launch(const struct gpu_executor *executor, struct gpu_launch *launch);
 
+/* For a kernel that has no work: its serial, as in a struct gpu_launch. */
+uint32_t work_take_serial(struct gpu_executor *executor);
+
 /* enqueue.c */
 rondo_status enqueue_queues(struct gpu_queue *queues, size_t queue_count);
+
+rondo_status launch_kernel(cu_function kernel, unsigned blocks, unsigned threads, cu_stream stream,
+                           void *argument, size_t bytes);
+
+/* The stream goes on once all these words are 0. */
+rondo_status stream_wait_at_gates(cu_stream stream, const cu_address *gates, size_t count);
 
 /* order.c: a communicator's operations run one after another, whatever their streams. */
 rondo_status order_enter(struct gpu_executor *executor, const struct operation *operation);
@@ -225,6 +242,11 @@ void siblings_await_records(const struct gpu_queue *queues, size_t queue_count);
 bool siblings_launch_within(const struct gpu_queue *queues, size_t queue_count, int64_t limit,
                             bool have_time);
 void siblings_note_pause(const struct gpu_queue *queues, size_t queue_count, enum launch_step step);
+
+/* For one-sided calls. A wait on that stream may hold up that sibling, by the stream it last
+ * showed. */
+void siblings_show_stream(const struct gpu_executor *executor, cu_stream stream);
+bool siblings_may_hold_up(const struct gpu_executor *executor, cu_stream stream, int sibling);
 
 /* ---- waits.c: what kernels wait for, found without entering the driver ---- */
 

@@ -2,8 +2,8 @@
  * Reads the waits that kernels show (see kernels/protocol.h). Peers with inboxes go by their local
  * indices here.
  */
-#include "exec/gpu/shared_words.h"
 #include "exec/gpu/state.h"
+#include "exec/shared_words.h"
 #include "monitor/stall.h"
 
 static void add_awaited(struct gpu_awaited *sum, struct gpu_awaited more) {

@@ -1,5 +1,6 @@
 /* What the monitor and the proxy check of a rank's streams. None of it blocks, or enters the
  * driver. */
+#include "exec/gpu/one_sided/one_sided.h"
 #include "exec/gpu/state.h"
 #include "monitor/monitor.h"
 #include "monitor/stall.h"
@@ -55,6 +56,10 @@ static void post_execution(struct executor *executor, const struct gpu_wait *wai
 }
 
 bool watch_streams(struct executor *executor) {
+    if (gpu_one_sided_is_waiting(executor->gpu)) {
+        gpu_one_sided_watch(executor, timeout_of(executor));
+        return true;
+    }
     const bool holds_streams = gpu_executor_holds_streams(executor->gpu);
     struct gpu_wait wait;
     const bool is_waiting = holds_streams && waits_find(executor->gpu, &wait);

@@ -481,6 +481,19 @@ static uint32_t serial_for_proxy(const struct gpu_executor *executor) {
     return has_one ? (uint32_t)(executor->work.serial % UINT32_MAX + 1) : 0;
 }
 
+static uint32_t publish_serial(struct gpu_executor *executor) {
+    const uint32_t serial = serial_for_proxy(executor);
+    if (serial != 0) {
+        atomic_store(&executor->latest_serial, serial);
+    }
+    return serial;
+}
+
+uint32_t work_take_serial(struct gpu_executor *executor) {
+    executor->work.serial++;
+    return publish_serial(executor);
+}
+
 rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
                         size_t queue_count) {
     struct work *work = &executor->work;
@@ -515,9 +528,7 @@ rondo_status work_write(struct gpu_executor *executor, struct gpu_queue *queues,
     if (work->bytes > executor->state_layout.kept_programs - executor->state_layout.stored_work) {
         return fail(RONDO_ERROR_USAGE, "a group has too many different collectives: divide it");
     }
-    if (serial_for_proxy(executor) != 0) {
-        atomic_store(&executor->latest_serial, serial_for_proxy(executor));
-    }
+    publish_serial(executor);
     return RONDO_OK;
 }
 

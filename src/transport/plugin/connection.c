@@ -69,7 +69,7 @@ static struct header *header_of(const struct connector *connector, uint32_t numb
  */
 rondo_status connection_find_buffers(struct connection *connection, const struct network *network) {
     const struct buffer_source *source = &network->buffer_source;
-    if (!source->find || atomic_load(&connection->buffers)) {
+    if (!network_has_buffers(network, connection->use) || atomic_load(&connection->buffers)) {
         return RONDO_OK;
     }
     const int peer = connection->connectors[INCOMING].socket->peer;

@@ -13,7 +13,6 @@
 
 enum {
     SLOTS_PER_LINK = 2 * LINK_DEPTH,
-    MOST_RANKS_ON_HOST = 1024,
     /* A system call needs a larger message to pay for it, and all links take the same tiles. */
     SPANNING_FACTOR = 4
 };
@@ -75,18 +74,14 @@ size_t links_region_bytes(int rank_count, bool may_span_hosts) {
     return bytes;
 }
 
-static int position_on_host(const struct placement *placement, int rank) {
-    return placement ? placement->positions[rank] - placement->host_starts[placement->hosts[rank]]
-                     : rank;
-}
-
 static rondo_status connect_link(void *state, int peer, enum link_use use, size_t slot_bytes,
                                  struct link *link) {
     const struct shm *shm = state;
     const int rank = shm->peers->rank;
     const int side = rank > peer;
-    const size_t pair = pairs_among(position_on_host(shm->placement, side ? rank : peer)) +
-                        (size_t)position_on_host(shm->placement, side ? peer : rank);
+    const size_t pair =
+        pairs_among(placement_position_on_host(shm->placement, side ? rank : peer)) +
+        (size_t)placement_position_on_host(shm->placement, side ? peer : rank);
     const size_t index = (size_t)use * pairs_among(shm->local_count) + pair;
     link_open(link, shm->queues + 2 * index, shm->slots + index * SLOTS_PER_LINK * slot_bytes,
               slot_bytes, side, &shm->peers->entries[peer].caller_doorbell);
@@ -231,7 +226,7 @@ rondo_status links_attach(struct links *links, const struct placement *placement
     shm->slots = region + queue_bytes(shm->local_count);
     links->slot_bytes = slot_bytes_for(largest_host) * (placement ? SPANNING_FACTOR : 1);
     const size_t first =
-        slots_before_multicast(shm->local_count, position_on_host(placement, rank));
+        slots_before_multicast(shm->local_count, placement_position_on_host(placement, rank));
     multicast_open(&links->multicast, shm->slots + first * links->slot_bytes, links->slot_bytes,
                    shm->readers, (size_t)largest_host);
     return RONDO_OK;

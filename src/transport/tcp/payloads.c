@@ -157,7 +157,7 @@ enum flow payloads_advance(struct endpoint *endpoint, struct payloads *payloads,
     const struct network *network = endpoint->network;
     /* Whether a peer that is gone has failed a call depends on every byte that has moved. */
     const bool has_helpers =
-        network->most_helpers > 0 && !peer_is_gone(network->peers, endpoint->peer);
+        endpoint_has_helpers(endpoint) && !peer_is_gone(network->peers, endpoint->peer);
     if (!has_helpers && network->most_helpers > 0 && payloads_are_handed_over(payloads)) {
         payloads_recall(payloads);
     }

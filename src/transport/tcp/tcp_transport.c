@@ -45,7 +45,7 @@ struct tcp_endpoint {
 /* Otherwise it moves with its header, in the same system call if it can. */
 static bool moves_apart(const struct endpoint *endpoint, const struct tcp_header *header) {
     return header->channel != 0 ||
-           (header->bytes >= SMALLEST_HELPED_PAYLOAD && endpoint->network->most_helpers > 0);
+           (header->bytes >= SMALLEST_HELPED_PAYLOAD && endpoint_has_helpers(endpoint));
 }
 
 static void note_finished(struct endpoint *endpoint, enum direction direction, uint32_t number,
@@ -287,7 +287,7 @@ static enum flow receive(struct endpoint *endpoint, struct receiver *receiver) {
  * Only helpers gain from the headers behind it.
  */
 static bool wants_header(struct endpoint *endpoint, struct payloads *payloads) {
-    if (payloads->count > 0 && (endpoint->network->most_helpers == 0 ||
+    if (payloads->count > 0 && (!endpoint_has_helpers(endpoint) ||
                                 payloads_at(payloads, payloads->count - 1)->header.channel == 0)) {
         return false;
     }

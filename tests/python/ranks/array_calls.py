@@ -373,3 +373,48 @@ def test_suspend(comm):
     comm.resume()
     assert not comm.memory().is_suspended
     assert same(comm.all_reduce(data(comm.rank)), expected)
+
+
+def mappable(count):
+    if ON_GPU:
+        return xp.asarray(rondo.allocate(4 * count, device=xp.cuda.Device().id)).view("float32")
+    return np.frombuffer(rondo.allocate(4 * count), "float32")
+
+
+@pytest.mark.parametrize("make", [mappable, pytest.param(blank, marks=on_host)])
+@pytest.mark.parametrize("async_op", [False, True])
+def test_puts(comm, make, async_op):
+    values = make(6 * comm.size)
+    with comm.window(values) as window:
+        for peer in range(comm.size):
+            window.put(data(comm.rank), peer, 6 * comm.rank, signal=9, async_op=async_op)
+            window.signal(peer, signal=9)
+        for peer in range(comm.size):
+            window.wait(peer, 2, signal=9)
+        assert same(values, xp.concatenate([data(peer) for peer in range(comm.size)]))
+    with pytest.raises(rondo.UsageError, match="window is closed"):
+        window.put(data(0), 0)
+
+
+def test_a_bad_put_is_refused(comm):
+    with comm.window(mappable(6)) as window:
+        for arguments, words in [
+            ((data(0), 0, 1), "do not fit the window"),
+            ((data(0), 0, -1), "offset is -1"),
+            ((data(0), comm.size), "peer is"),
+            ((data(0, dtype="int32"), 0), "holds int32, but the window float32"),
+        ]:
+            with pytest.raises(rondo.ArgumentError, match=words):
+                window.put(*arguments)
+
+
+@on_host
+def test_a_window_keeps_its_array_until_it_or_its_communicator_ends(comm):
+    with comm.split(0) as child:
+        arrays = [blank(6), blank(6)]
+        closed, dropped = map(weakref.ref, arrays)
+        child.window(arrays.pop())
+        child.window(arrays.pop()).close()
+        assert closed() is None
+        assert dropped() is not None
+    assert dropped() is None

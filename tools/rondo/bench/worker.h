@@ -107,5 +107,11 @@ void fatal_set_rank(int rank);
 
 _Noreturn void fatal(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+static inline void check_status(rondo_status status) {
+    if (status != RONDO_OK) {
+        fatal("%s", rondo_last_error());
+    }
+}
+
 /* Ends the process unless this is called again within `seconds`. With 0 there is no limit. */
 void fatal_after(int seconds);

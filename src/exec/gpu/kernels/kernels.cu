@@ -1,4 +1,5 @@
 /* The kernels. Profilers count them as communication because of how their names begin. */
+#include "exec/gpu/kernels/one_sided.cuh"
 #include "exec/gpu/kernels/probe.cuh"
 #include "exec/gpu/kernels/run.cuh"
 
@@ -7,6 +8,18 @@
 
 KERNEL(run)(ARGUMENT(gpu_launch) launch) {
     Run{{launch, launch.channel_of_block[blockIdx.x]}}.run();
+}
+
+KERNEL(put)(ARGUMENT(gpu_put_job) job) {
+    Put{{job.own}, job}.run();
+}
+
+KERNEL(wait)(ARGUMENT(gpu_wait_job) job) {
+    Wait{{job.own}, job}.run();
+}
+
+KERNEL(land)(ARGUMENT(gpu_one_sided_rank) own) {
+    OneSidedRank{own}.land();
 }
 
 KERNEL(upload)(ARGUMENT(gpu_upload) upload) {

@@ -304,8 +304,8 @@ struct gpu_wait_record {
 struct gpu_alerts {
     struct gpu_gate gates[GPU_MAX_RANKS];
     uint8_t is_waiting[GPU_MOST_CHANNELS];
+    uint32_t one_sided_wait;    /* see one_sided_protocol.h */
     uint32_t disagreeing_queue; /* plus 1; written after `mismatch` and a fence */
-    uint32_t zero;
 };
 
 /*

@@ -2,8 +2,8 @@
 #include "exec/gpu/proxy/forward.h"
 
 #include "exec/gpu/proxy/relay.h"
-#include "exec/gpu/shared_words.h"
 #include "exec/message_trace.h"
+#include "exec/shared_words.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 #include "exec/gpu/proxy/links.h"
 
-#include "exec/gpu/shared_words.h"
+#include "exec/shared_words.h"
 #include "gpu/device.h"
 #include "peers/segment.h"
 
