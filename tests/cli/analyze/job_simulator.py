@@ -213,6 +213,25 @@ def pipeline(extra=healthy):
     return step
 
 
+def replicated_pipeline(width, extra=healthy):
+    """Two stages, each a row of the grid. The second has more work."""
+
+    def step(rank, number):
+        is_last = rank.number >= width
+        peer = (rank.number + width) % (2 * width)
+        for _ in range(4):
+            if is_last:
+                yield from rank.call("recv", 20, peer=peer)
+            rank.compute("layers", 600 + 300 * is_last + extra(rank.number, number, "forward") // 4)
+            if not is_last:
+                rank.issue("send", 10, peer=peer)
+        yield from rank.call("send" if is_last else "recv", 20, peer=peer)
+        yield from rank.call("all_reduce", 300, f"tp{rank.number // width}")
+        yield from rank.call("barrier", 10)
+
+    return step
+
+
 def grid(size, width):
     """Rows of `width` ranks for tensor parallelism, and columns for data parallelism."""
     rows = {f"tp{n}": list(range(n * width, (n + 1) * width)) for n in range(size // width)}

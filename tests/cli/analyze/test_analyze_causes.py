@@ -2,9 +2,10 @@
 
 import json
 import random
+import re
 
 import pytest
-from job_simulator import Job, ddp, fsdp, grid, healthy, hybrid, pipeline, slow
+from job_simulator import Job, ddp, fsdp, grid, healthy, hybrid, pipeline, replicated_pipeline, slow
 from trace_builder import NCCL, kernel, kineto, span, step, write, write_ranks
 
 PROFILERS = ("rondo", "torch-rondo", "torch-gloo")
@@ -165,6 +166,25 @@ def test_a_rank_that_only_passes_a_delay_on_is_innocent(analyze, tmp_path, profi
     assert groups["tp0"] == ([0, 1, 2, 3], 6 * 4 * 200_000)
     assert groups["tp1"] == ([4, 5, 6, 7], 6 * (4 * 200_000 + 3 * 800_000))
     assert groups["dp2"] == ([2, 6], 6 * (2 * 300_000 + 800_000))
+
+
+@pytest.mark.parametrize("culprits", [[], [6]])
+def test_a_stage_with_more_work_is_no_straggler(analyze, tmp_path, culprits):
+    job = Job(8, replicated_pipeline(4, slow(culprits, "forward", 1600)), groups=grid(8, 4))
+    report = analyze(job.write(tmp_path, ranks_per_host=4))
+    assert (stragglers(report), report["slow_hosts"]) == (culprits, [])
+    assert report["heavy_stages"] == [{"ranks": [4, 5, 6, 7], "lost_per_step_ns": 1_200_000}]
+    mended = Job(8, replicated_pipeline(4), groups=grid(8, 4)).mean_step()
+    assert predicted(report, "without_stragglers") == pytest.approx(mended, rel=0.01)
+
+
+def test_time_between_the_marks_of_steps_counts(analyze, tmp_path):
+    job = Job(3, ddp(slow([1], "loading", 9000)))
+    steps = job.ranks[1].steps
+    steps[:] = [(number, start + 9000, end) for number, start, end in steps]
+    report = analyze(job.write(tmp_path))
+    assert stragglers(report) == [1]
+    assert float(re.search(r"([\d.]+)% of its step time", said(report))[1]) < 100
 
 
 def test_a_whole_host_is_named(analyze, tmp_path):
@@ -468,6 +488,21 @@ def test_a_change_is_held_against_the_steps_variation(rondo, tmp_path, after, ma
     assert (change["name"], change["before_ns"]) == ("step", 1_000_000)
     assert change["margin_ns"] == (margin and pytest.approx(1000 * margin, rel=0.01))
     assert verdict in comparison["findings"][0]
+
+
+def test_many_steps_do_not_make_a_small_change_count(rondo, tmp_path):
+    folders = (
+        steps_of(tmp_path / "a", [900, 1100] * 200),
+        steps_of(tmp_path / "b", [950, 1150] * 200),
+    )
+    assert "within what the steps vary (100 us)" in rondo("analyze", "--compare", *folders).stdout
+
+
+def test_a_step_is_not_compared_with_a_whole_recording(rondo, tmp_path):
+    folders = [Job(2, ddp()).write(tmp_path / str(marks), has_marks=marks) for marks in (0, 1)]
+    result = rondo("analyze", "--compare", *folders)
+    assert result.returncode == 1
+    assert f"{folders[1]} marks its steps and {folders[0]} does not" in result.stderr
 
 
 def test_a_comparison_says_what_changed(rondo, tmp_path):

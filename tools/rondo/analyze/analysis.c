@@ -121,6 +121,10 @@ void analysis_free(struct analysis *analysis) {
     FOR_EACH(late, &analysis->late_arrivals) {
         ARRAY_FREE(&late->reasons);
     }
+    FOR_EACH(stage, &analysis->heavy_stages) {
+        ARRAY_FREE(&stage->ranks);
+    }
+    ARRAY_FREE(&analysis->heavy_stages);
     ARRAY_FREE(&analysis->groups);
     ARRAY_FREE(&analysis->stragglers);
     ARRAY_FREE(&analysis->late_arrivals);

@@ -88,7 +88,7 @@ static void parse_options(int argc, char **argv, struct options *options) {
         {0, "steps", CUSTOM("LIST", add_steps, &options->request.steps),
          "use only these steps, such as 3,5-9 or 2-"},
         {0, "full", SWITCH(&options->is_full),
-         "list every rank in the table, however many there are"},
+         "list every rank and step in the table, however many there are"},
         {0, "compare", SWITCH(&options->compares), "say what changed between two recordings"},
         {0}};
     parse_flags(argc, argv, usage, flags, ANYWHERE);
@@ -116,8 +116,12 @@ static void print_messages(const char *prefix, const struct messages *messages, 
 }
 
 static bool is_summarised(const struct analysis *analysis, const struct options *options) {
+    size_t steps = 0;
+    FOR_EACH(rank, &analysis->ranks) {
+        steps += rank->steps.count;
+    }
     return format_writers[options->format] == write_table && !options->is_full &&
-           analysis->ranks.count > MOST_RANKS_IN_FULL;
+           (analysis->ranks.count > MOST_RANKS_IN_FULL || steps > MOST_STEPS_IN_FULL);
 }
 
 static bool read_paths(struct analysis *analysis, char **paths, int count,
@@ -173,8 +177,14 @@ static bool compare(char **paths, const struct options *options) {
     struct analysis after = {0};
     if (read_paths(&before, paths, 1, options) && read_paths(&after, paths + 1, 1, options)) {
         struct comparison comparison = {.before = &before, .after = &after};
-        comparison_run(&comparison);
-        comparison_writers[options->format](stdout, &comparison);
+        if (before.has_marks == after.has_marks) {
+            comparison_run(&comparison);
+            comparison_writers[options->format](stdout, &comparison);
+        } else {
+            add_message(&after.errors,
+                        "%s marks its steps and %s does not, so they cannot be compared",
+                        paths[after.has_marks], paths[before.has_marks]);
+        }
         comparison_free(&comparison);
     }
     const bool is_clean = finish(&before);

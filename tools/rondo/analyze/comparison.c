@@ -155,6 +155,7 @@ static struct change change_of(const struct quantity *quantity, const double *st
     double means[SIDE_COUNT];
     double variance = 0; /* of the difference of the means */
     double spread = 0;
+    double variance_of_steps = 0;
     for (int side = 0; side < SIDE_COUNT; side++) {
         const struct moments *moments = &quantity->sides[side];
         const double freedom = fmax(steps[side] - 1, 1);
@@ -162,6 +163,7 @@ static struct change change_of(const struct quantity *quantity, const double *st
         const double share =
             fmax(moments->squares - moments->sum * means[side], 0) / freedom / fmax(steps[side], 1);
         variance += share;
+        variance_of_steps += share * steps[side] / SIDE_COUNT;
         spread += share * share / freedom;
     }
     struct change change = quantity->change;
@@ -169,6 +171,7 @@ static struct change change_of(const struct quantity *quantity, const double *st
     change.after = time_of(round(means[AFTER]));
     change.margin =
         spread > 0 ? time_of(critical_value(variance * variance / spread) * sqrt(variance)) : 0;
+    change.margin = max_time(change.margin, time_of(sqrt(variance_of_steps)));
     change.margin = steps[BEFORE] > 1 && steps[AFTER] > 1 ? change.margin : UNKNOWN;
     return change;
 }
@@ -248,7 +251,7 @@ static void describe_details(struct comparison *comparison) {
     int named = 0;
     FOR_EACH(change, &comparison->changes) {
         if (change->kind != CHANGE_FIGURE && is_significant(change) && named < MOST_CHANGES_NAMED) {
-            text_add(&text, named++ == 0 ? "What changed most: " : "; ");
+            text_add(&text, named++ == 0 ? "What changed most, in the mean of the ranks: " : "; ");
             text_add_change(&text, change);
             text_add(&text, ", from %s to %s", time_in_words(change->before).text,
                      time_in_words(change->after).text);

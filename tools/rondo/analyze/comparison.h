@@ -17,7 +17,7 @@ struct change {
     enum activity_kind activity_kind;
     int64_t before;
     int64_t after;
-    int64_t margin; /* of the difference, at 95% confidence; UNKNOWN with a single step */
+    int64_t margin; /* how far chance may move the difference; UNKNOWN with a single step */
 };
 
 /* It borrows names from the two analyses. */

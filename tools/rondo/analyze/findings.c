@@ -3,6 +3,7 @@
 #include "util/util.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 enum {
     MOST_NAMED = 3, /* stragglers, late arrivals or links that get a sentence each */
@@ -160,12 +161,21 @@ static void explain_straggler(struct analysis *analysis, const struct straggler 
     ARRAY_FREE(&steps);
 }
 
+/* A delay may lie between the marks of two steps, so that time counts too. */
+static double share_of_delay(const struct rank *rank) {
+    double length = 0;
+    FOR_EACH(period, &rank->periods) {
+        length += period->part == SETUP ? 0 : (double)length_of(period->time);
+    }
+    return percent((double)rank->delay, fmax(length, (double)rank->all.step));
+}
+
 static void name_straggler(struct analysis *analysis, const struct rank *rank) {
     struct text text = {0};
     text_add_rank(&text, rank);
     text_add(&text, " is a straggler: ");
     if (rank->is_in_pipeline) {
-        text_add(&text, "it took longer than the other stages of its pipeline");
+        text_add(&text, "it took longer than its peers in the pipeline");
     } else if (rank->is_delay_own_time) {
         text_add(&text, "it took longer than its peers");
     } else if (analysis->stragglers.count > 1) {
@@ -175,7 +185,7 @@ static void name_straggler(struct analysis *analysis, const struct rank *rank) {
                  rank->last_arrivals, rank->matched_calls);
     }
     text_add(&text, " by %s, %.1f%% of its step time.", time_in_words(rank->delay).text,
-             percent((double)rank->delay, (double)rank->all.step));
+             share_of_delay(rank));
     if (analysis->stragglers.count == 1 && !rank->is_delay_own_time) {
         text_add(&text, " The other ranks waited %s for it in all.",
                  time_in_words(rank->caused_waiting).text);
@@ -192,8 +202,7 @@ static void name_many_stragglers(struct analysis *analysis) {
     text_add(&text, " are stragglers. The worst is ");
     text_add_rank(&text, worst);
     text_add(&text, ", which held the others up by %s, %.1f%% of its step time.",
-             time_in_words(worst->delay).text,
-             percent((double)worst->delay, (double)worst->all.step));
+             time_in_words(worst->delay).text, share_of_delay(worst));
     add_text(analysis, &text);
     ARRAY_FREE(&numbers);
 }
@@ -220,6 +229,21 @@ static void describe_stragglers(struct analysis *analysis) {
             text_add(&text, " and %zu more", analysis->slow_hosts.count - MOST_NAMED);
         }
         text_add(&text, " is a straggler, so look for a cause that a host's ranks share.");
+        add_text(analysis, &text);
+    }
+}
+
+static void describe_heavy_stages(struct analysis *analysis) {
+    for (size_t i = 0; i < min_size(analysis->heavy_stages.count, MOST_NAMED); i++) {
+        const struct heavy_stage *stage = &analysis->heavy_stages.items[i];
+        struct text text = {0};
+        text_add(&text, "The pipeline's stage on ranks ");
+        text_add_ranks(&text, &stage->ranks);
+        text_add(&text, " holds the others up");
+        if (analysis->has_marks) {
+            text_add(&text, ", by %s a step", time_in_words(stage->excess).text);
+        }
+        text_add(&text, ". Either it has more work, or all of its ranks are slow.");
         add_text(analysis, &text);
     }
 }
@@ -383,10 +407,10 @@ static void describe_job_without_stragglers(struct analysis *analysis,
         add_text(analysis, &text);
         return;
     }
-    add_message(findings, "No rank stands out as slow%s%s.",
-                analysis->late_arrivals.count > 0 ? " otherwise" : "",
-                are_ranks_uneven(analysis) ? ", but different ranks are late in different steps"
-                                           : "");
+    add_message(
+        findings, "No rank stands out as slow%s%s.",
+        analysis->late_arrivals.count + analysis->heavy_stages.count > 0 ? " otherwise" : "",
+        are_ranks_uneven(analysis) ? ", but different ranks are late in different steps" : "");
     if (!analysis->has_compared_links && totals->transferring > totals->step / 2) {
         add_message(findings, "Transfers take over half of the step time. Only Rondo's own traces "
                               "of several hosts can show whether one link is slower than others.");
@@ -448,6 +472,7 @@ static void describe_ranks(struct analysis *analysis, const struct totals *total
         return;
     }
     describe_stragglers(analysis);
+    describe_heavy_stages(analysis);
     describe_late_arrivals(analysis);
     describe_doubts(analysis);
     if (is_whole(analysis) && analysis->stragglers.count == 0) {

@@ -386,6 +386,12 @@ struct late_arrival {
     struct reasons reasons;
 };
 
+/* Every rank of a pipeline's stage takes at least this much longer than the median rank. */
+struct heavy_stage {
+    struct rank_numbers ranks;
+    int64_t excess; /* in a step */
+};
+
 struct slow_link {
     const struct rank *from;
     const struct rank *to;
@@ -423,6 +429,7 @@ struct analysis {
     ARRAY(struct straggler) stragglers;
     ARRAY(struct late_arrival) late_arrivals;
     ARRAY(struct slow_link) slow_links;
+    ARRAY(struct heavy_stage) heavy_stages;
     ARRAY(const char *) slow_hosts; /* on each, several ranks run and all are stragglers */
     const struct rank *laggard; /* it stands out, but loses too little for a straggler; or NULL */
     bool has_marks;             /* for the steps, on some rank */

@@ -32,6 +32,7 @@ bool is_same_activity(const struct activity *a, const struct activity *b);
 enum {
     /* One thing follows another promptly if the delay is within this fraction of the wait. */
     PROMPT_FRACTION = 8,
+    STEP_FRACTION = 10,   /* a rank or a link is slow if it loses over this fraction of a step */
     NOTABLE_FRACTION = 20 /* of the step time */
 };
 
@@ -69,6 +70,9 @@ void infer_groups(struct matches *matches, struct analysis *analysis);
 void find_waits(struct analysis *analysis, const struct matches *matches);
 void find_delays(struct analysis *analysis, const struct matches *matches);
 
+/* teams.c. For each rank, a number that it shares with its peers. The caller frees the list. */
+int *find_teams(struct analysis *analysis, const struct matches *matches);
+
 /* A rank's period. */
 struct cell {
     struct rank *rank;
@@ -85,7 +89,7 @@ struct column {
 struct columns {
     ARRAY(struct cell) cells;
     ARRAY(struct column) columns;
-    int *teams; /* for each rank, a number that it shares with those that it works with */
+    int *teams;
 };
 
 /* columns.c. It sets what each period says of the other ranks. */

@@ -3,74 +3,6 @@
 #include "rondo/analyze/causes/causes.h"
 #include "util/util.h"
 
-/* ---- Teams: the ranks that collectives connect, as disjoint sets ---- */
-
-static int team_of(int *teams, int rank) {
-    while (teams[rank] != rank) {
-        teams[rank] = teams[teams[rank]];
-        rank = teams[rank];
-    }
-    return rank;
-}
-
-static void unite(int *teams, int one, int other) {
-    const int team = team_of(teams, one);
-    teams[team] = team_of(teams, other);
-}
-
-static bool has_transfers(const struct rank *rank, bool to_unknown_peers) {
-    FOR_EACH(collective, &rank->collectives) {
-        const struct traits *traits = &collective->traits;
-        if (is_transfer(traits->kind) && collective->step != NO_STEP && !traits->is_unmatched &&
-            (!to_unknown_peers || traits->peer == UNKNOWN)) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* A few sends, as for logging, make no pipeline. */
-static bool has_pipeline(const struct ranks *ranks) {
-    double steps = 0;
-    double in_transfers = 0;
-    FOR_EACH(rank, ranks) {
-        steps += (double)rank->all.step;
-        FOR_EACH(collective, &rank->collectives) {
-            in_transfers += is_transfer(collective->traits.kind) ? (double)collective->blocked : 0;
-        }
-    }
-    return in_transfers > steps / NOTABLE_FRACTION;
-}
-
-static int *find_teams(struct ranks *ranks, const struct matches *matches) {
-    int *teams = allocated(calloc(ranks->count, sizeof *teams));
-    for (size_t i = 0; i < ranks->count; i++) {
-        teams[i] = (int)i;
-    }
-    FOR_EACH(match, &matches->matches) {
-        FOR_EACH(member, match) {
-            unite(teams, (int)(match->items->rank - ranks->items),
-                  (int)(member->rank - ranks->items));
-        }
-    }
-    /* Ranks that send to peers unknown are taken to form one pipeline. */
-    const struct rank *previous = NULL;
-    FOR_EACH(rank, ranks) {
-        if (rank->has_unknown_peers) {
-            if (previous && previous->trace->format == rank->trace->format) {
-                unite(teams, (int)(previous - ranks->items), (int)(rank - ranks->items));
-            }
-            previous = rank;
-        }
-    }
-    for (size_t i = 0; i < ranks->count; i++) {
-        teams[i] = team_of(teams, (int)i);
-    }
-    return teams;
-}
-
-/* ---- Columns ---- */
-
 static int by_column(const void *left, const void *right) {
     const struct cell *a = left;
     const struct cell *b = right;
@@ -192,12 +124,7 @@ static void find_uncompared(struct analysis *analysis) {
 void columns_find(struct columns *columns, struct analysis *analysis,
                   const struct matches *matches) {
     struct ranks *ranks = &analysis->ranks;
-    const bool is_pipeline = has_pipeline(ranks);
-    FOR_EACH(rank, ranks) {
-        rank->is_in_pipeline = is_pipeline && has_transfers(rank, false);
-        rank->has_unknown_peers = rank->is_in_pipeline && has_transfers(rank, true);
-    }
-    columns->teams = find_teams(ranks, matches);
+    columns->teams = find_teams(analysis, matches);
     FOR_EACH(rank, ranks) {
         FOR_EACH(period, &rank->periods) {
             ARRAY_ADD(&columns->cells,

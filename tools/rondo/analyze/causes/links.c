@@ -12,8 +12,7 @@ enum {
     LEAST_MESSAGES = 3, /* of a size on a link */
     MOST_EARLIER_ARRIVALS = 8,
     REFERENCE_FRACTION = 8, /* of the links are faster than the one that all are held against */
-    SLOW_MULTIPLE = 5,
-    STEP_FRACTION = 10
+    SLOW_MULTIPLE = 5
 };
 
 /* The hosts' clocks agree no better than this. */

@@ -1,5 +1,6 @@
 /* Gives a late rank the own time of its peers, for the replay. */
 #include "rondo/analyze/causes/causes.h"
+#include "util/util.h"
 
 #include <math.h>
 
@@ -92,8 +93,15 @@ void find_savings(struct times *savings, const struct rank *rank, const struct p
     const size_t median = (column->count - 1) / 2;
     struct times of_peer = {0};
     bool has_twin = false;
-    for (size_t below = 0; below <= median && below < MOST_PEERS_TRIED && !has_twin; below++) {
-        const struct cell *peer = &column->items[median - below];
+    /* From the median down, and then up as far as the ranks lost next to nothing. */
+    const size_t below = min_size(median + 1, MOST_PEERS_TRIED);
+    for (size_t tried = 0; tried < below + MOST_PEERS_TRIED && !has_twin; tried++) {
+        const size_t place = tried < below ? median - tried : median + 1 + tried - below;
+        if (place >= column->count || column->items[place].period->own - period->usual_own >
+                                          (period->own - period->usual_own) / STEP_FRACTION) {
+            break;
+        }
+        const struct cell *peer = &column->items[place];
         has_twin = list_stretches(&of_peer, peer->rank, peer->period) == calls &&
                    of_peer.count == savings->count;
     }

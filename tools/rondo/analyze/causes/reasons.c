@@ -33,7 +33,9 @@ static int64_t usual_time(const struct column *column, const struct period *own,
             ARRAY_ADD(&times, time_in(peer, activity));
         }
     }
-    const int64_t time = times.count > 0 ? times_median(&times) : activity->time;
+    /* Computation that covers the others' waits can put the straggler itself at the median. */
+    const struct period *next = column->items[(column->count + 1) / 2].period;
+    const int64_t time = times.count > 0 ? times_median(&times) : time_in(next, activity);
     ARRAY_FREE(&times);
     return time;
 }

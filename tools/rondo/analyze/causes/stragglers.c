@@ -4,8 +4,7 @@
 #include <math.h>
 
 enum {
-    STEP_FRACTION = 10,  /* a rank is late if it loses over this fraction of a step */
-    MEDIAN_MULTIPLE = 3, /* and it stands out if it loses this multiple of what others do */
+    MEDIAN_MULTIPLE = 3, /* a rank stands out if it loses this multiple of what others do */
     /* One late arrival counts from half a step, if it is also a twentieth of all, or ten steps. */
     ONCE_STEP_FRACTION = 2,
     ONCE_STEP_MULTIPLE = 10,

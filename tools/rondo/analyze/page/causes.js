@@ -2,7 +2,7 @@
 
 const MOST_CELLS = 4096;
 const MOST_ROWS = 16;
-const culprits = new Set([...report.stragglers, ...report.late_arrivals].map(({ rank }) => rank));
+const lateRanks = new Set([...report.stragglers, ...report.late_arrivals].map(({ rank }) => rank));
 
 // An axis is a list of { noun, label, isCulprit }, and `cellAt` takes an item of each.
 function heatMap(columns, rows, cellAt, width) {
@@ -45,7 +45,7 @@ function showLostTime(section) {
   const ranks = report.ranks.map(({ rank, steps, lost_ns }) => ({
     noun: "rank",
     label: `${rank}`,
-    isCulprit: culprits.has(rank),
+    isCulprit: lateRanks.has(rank),
     byStep: new Map(steps.map((step, index) => [step.step, { step, lost: lost_ns[index] }])),
   }));
   const keys = [...new Set(ranks.flatMap(({ byStep }) => [...byStep.keys()]))];
@@ -103,7 +103,7 @@ function showWhatIf(section) {
   const times = report.what_if;
   const rows = [
     ["as recorded", times.step_ns],
-    ["without the late ranks", culprits.size > 0 ? times.without_stragglers_ns : null],
+    ["without the late ranks", lateRanks.size > 0 ? times.without_stragglers_ns : null],
     ["with all ranks even", times.even_ranks_ns],
     ["without the slow links", report.slow_links.length > 0 ? times.without_slow_links_ns : null],
     ["with communication free", times.free_communication_ns],

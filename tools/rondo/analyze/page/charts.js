@@ -114,12 +114,13 @@ function showWaits(section) {
     section.append(note("This takes the same collectives in the traces of two or more ranks."));
     return;
   }
-  const waiters = leading(matched, 16, (rank) => rank.wait_ns);
   const blamed = new Set(matched.flatMap((waiter) => waiter.waits_for.map(({ rank }) => rank)));
   const awaited = matched.filter(({ rank }) => blamed.has(rank));
   const culprits = leading(awaited, 6, (rank) => rank.delay_ns);
   const waitOf = (waiter, culprit) =>
     waiter.waits_for.find(({ rank }) => rank === culprit.rank)?.wait_ns ?? 0;
+  const shownWait = (waiter) => largest(culprits.map((culprit) => waitOf(waiter, culprit)));
+  const waiters = leading(matched, 16, shownWait);
   const longest = largest(waiters.flatMap((one) => culprits.map((other) => waitOf(one, other))));
   const cell = (waiter, culprit) => {
     const wait = waitOf(waiter, culprit);

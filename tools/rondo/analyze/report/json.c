@@ -127,16 +127,29 @@ static void put_exposure(FILE *file, const struct exposure *exposure) {
     put_integer(file, "exposed_ns", exposure->exposed);
 }
 
+static void write_numbers(FILE *file, const struct rank_numbers *numbers) {
+    fputc('[', file);
+    FOR_EACH(number, numbers) {
+        fprintf(file, "%s%d", number == numbers->items ? "" : ", ", *number);
+    }
+    fputc(']', file);
+}
+
+static void write_heavy_stage(FILE *file, const struct heavy_stage *stage) {
+    fputs("{\"ranks\": ", file);
+    write_numbers(file, &stage->ranks);
+    put_integer(file, "lost_per_step_ns", stage->excess);
+    fputc('}', file);
+}
+
 static void write_group(FILE *file, const struct group_figures *group) {
     fputs("{\"name\": ", file);
     write_text_or_null(file, group->name);
     put_integer_or_null(file, "size", group->size);
     put_exposure(file, &group->all);
-    fputs(", \"ranks\": [", file);
-    FOR_EACH(number, &group->ranks) {
-        fprintf(file, "%s%d", number == group->ranks.items ? "" : ", ", *number);
-    }
-    fputs("], \"kinds\": [", file);
+    fputs(", \"ranks\": ", file);
+    write_numbers(file, &group->ranks);
+    fputs(", \"kinds\": [", file);
     FOR_EACH(exposure, &group->kinds) {
         open_item(file, exposure == group->kinds.items, "    ");
         fprintf(file, "{\"kind\": \"%s\"", kind_name(exposure->kind));
@@ -241,6 +254,7 @@ void write_json(FILE *file, struct analysis *analysis) {
     PUT_LIST(file, "groups", &analysis->groups, write_group);
     PUT_LIST(file, "stragglers", &analysis->stragglers, write_straggler);
     PUT_LIST(file, "slow_hosts", &analysis->slow_hosts, write_host);
+    PUT_LIST(file, "heavy_stages", &analysis->heavy_stages, write_heavy_stage);
     PUT_LIST(file, "late_arrivals", &analysis->late_arrivals, write_late_arrival);
     PUT_LIST(file, "slow_links", &analysis->slow_links, write_slow_link);
     write_what_if(file, analysis);

@@ -20,9 +20,11 @@
 
 typedef void report_writer(FILE *file, struct analysis *analysis);
 
-/* With more ranks than this, the table is a summary unless the user asks for all of it. */
+/* With more ranks, or steps of all ranks, the table is a summary unless the user asks for all of
+ * it. */
 enum {
-    MOST_RANKS_IN_FULL = 8
+    MOST_RANKS_IN_FULL = 8,
+    MOST_STEPS_IN_FULL = 1000
 };
 
 void write_table(FILE *file, struct analysis *analysis);

@@ -284,7 +284,9 @@ void write_summary(FILE *file, struct analysis *analysis) {
 /* ---- Two recordings ---- */
 
 void write_comparison_table(FILE *file, const struct comparison *comparison) {
-    fputs("A mean step (times in ms; * marks a change by more than the steps vary)\n", file);
+    fputs(
+        "A mean step of a mean rank (times in ms; * marks a change by more than the steps vary)\n",
+        file);
     fprintf(file, "  %11s %11s %11s %10s\n", "before", "after", "change", "margin");
     FOR_EACH(change, &comparison->changes) {
         fprintf(file, "  %11.3f %11.3f %+11.3f", milliseconds(change->before),
