@@ -28,8 +28,8 @@ static void check_figures(const struct figures *figures) {
 }
 
 static void check_reports(struct analysis *analysis) {
-    static report_writer *const writers[] = {write_table, write_json, write_csv, write_html,
-                                             write_merged};
+    static report_writer *const writers[] = {write_table, write_json,   write_csv,
+                                             write_html,  write_merged, write_summary};
     FOR_EACH(rank, &analysis->ranks) {
         FOR_EACH(step, &rank->steps) {
             check_figures(&step->figures);
@@ -45,6 +45,13 @@ static void check_reports(struct analysis *analysis) {
     for (size_t i = 0; i < count; i++) {
         writers[i](sink, analysis);
     }
+    struct comparison comparison = {.before = analysis, .after = analysis};
+    comparison_run(&comparison);
+    FOR_EACH(change, &comparison.changes) {
+        REQUIRE(!is_significant(change));
+    }
+    write_comparison_table(sink, &comparison);
+    comparison_free(&comparison);
     fclose(sink);
     REQUIRE(analysis->errors.count == 0);
 }
