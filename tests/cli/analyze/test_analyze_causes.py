@@ -1,12 +1,13 @@
 """Who is slow, why, and what mending it would gain, against jobs that are run on paper."""
 
+import itertools
 import json
 import random
 import re
 
 import pytest
 from job_simulator import Job, ddp, fsdp, grid, healthy, hybrid, pipeline, replicated_pipeline, slow
-from trace_builder import NCCL, kernel, kineto, span, step, write, write_ranks
+from trace_builder import FIXTURES, NCCL, kernel, kineto, span, step, write, write_ranks
 
 PROFILERS = ("rondo", "torch-rondo", "torch-gloo")
 PROGRAMS = (ddp, fsdp, pipeline)
@@ -203,6 +204,13 @@ def test_when_most_ranks_are_slow_the_one_that_waits_is_named(analyze, tmp_path)
     assert "No rank stands out" not in said(report)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_pauses_that_strike_every_rank_alike_make_no_straggler(analyze, tmp_path, seed):
+    chance = random.Random(seed)
+    program = ddp(lambda rank, step, part: 5000 * (part == "forward" and chance.random() < 0.05))
+    assert stragglers(analyze(Job(8, program, steps=40).write(tmp_path))) == []
+
+
 def test_rare_long_pauses_make_a_straggler(analyze, tmp_path):
     job = Job(4, ddp(slow([2], "forward", 5000, range(5, 60, 12))), steps=60)
     (straggler,) = analyze(job.write(tmp_path))["stragglers"]
@@ -397,6 +405,22 @@ def test_a_slow_link_is_named_as_a_link(analyze, tmp_path, links, finding, seen_
 def test_a_straggler_makes_no_link_slow(analyze, tmp_path, seen_in_turn):
     report = analyze(network(tmp_path, {}, late=3000, seen_in_turn=seen_in_turn))
     assert (report["slow_links"], stragglers(report)) == ([], [2])
+
+
+@pytest.mark.parametrize(
+    ("slowness", "finding"),
+    [
+        ({(1, 2): 4}, "The link from rank 1 to rank 2 may be to blame"),
+        (dict.fromkeys(itertools.permutations(range(3), 2), 20), "slow as a whole"),
+    ],
+)
+def test_with_no_slow_link_long_transfers_are_explained(analyze, tmp_path, slowness, finding):
+    report = analyze(network(tmp_path, slowness))
+    assert (report["slow_links"], finding in said(report)) == ([], True)
+
+
+def test_communication_that_cannot_be_replayed_gets_no_prediction(analyze):
+    assert analyze(FIXTURES / "proxy.json")["what_if"]["free_communication_ns"] is None
 
 
 def test_a_sample_of_many_messages_gives_the_same_answer(analyze, tmp_path):

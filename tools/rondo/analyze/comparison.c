@@ -6,7 +6,7 @@
 
 enum {
     MOST_DETAILS = 10,
-    LEAST_DETAIL_FRACTION = 100, /* of a step */
+    LEAST_DETAIL_DIVISOR = 100, /* of a step */
     MOST_CHANGES_NAMED = 3
 };
 
@@ -200,8 +200,7 @@ static void find_changes(struct comparison *comparison) {
     }
     ARRAY_SORT(&details, largest_first);
     for (size_t i = 0; i < details.count && i < MOST_DETAILS; i++) {
-        if (size_of(&details.items[i]) >
-            comparison->changes.items->before / LEAST_DETAIL_FRACTION) {
+        if (size_of(&details.items[i]) > comparison->changes.items->before / LEAST_DETAIL_DIVISOR) {
             ARRAY_ADD(&comparison->changes, details.items[i]);
         }
     }

@@ -8,7 +8,7 @@
 enum {
     MOST_NAMED = 3, /* stragglers, late arrivals or links that get a sentence each */
     MOST_REASONS_NAMED = 2,
-    UNEVEN_FRACTION = 10 /* of the step time */
+    UNEVEN_DIVISOR = 10 /* of the step time */
 };
 
 static void add_text(struct analysis *analysis, const struct text *text) {
@@ -149,7 +149,7 @@ static void explain_straggler(struct analysis *analysis, const struct straggler 
     if (is_marked(rank->steps.items)) {
         text_add(&text, " was late in ");
         text_add_steps(&text, rank, &steps);
-        text_add(&text, ", by %s a step.", time_in_words(straggler->excess).text);
+        text_add(&text, ", by %s a step.", time_in_words(straggler->loss).text);
     } else {
         text_add(&text, " was late again and again.");
     }
@@ -241,7 +241,7 @@ static void describe_heavy_stages(struct analysis *analysis) {
         text_add_ranks(&text, &stage->ranks);
         text_add(&text, " holds the others up");
         if (analysis->has_marks) {
-            text_add(&text, ", by %s a step", time_in_words(stage->excess).text);
+            text_add(&text, ", by %s a step", time_in_words(stage->loss).text);
         }
         text_add(&text, ". Either it has more work, or all of its ranks are slow.");
         add_text(analysis, &text);
@@ -355,6 +355,11 @@ static void describe_doubts(struct analysis *analysis) {
                  " held the job up: too few steps and collectives there match the other ranks'.");
         add_text(analysis, &text);
     }
+    if (analysis->doubts.has_unmatched_transfers) {
+        add_message(&analysis->findings,
+                    "Sends and receives could not be matched, so it cannot be told whom they "
+                    "waited for. The ranks are compared by their own work alone.");
+    }
     if (analysis->doubts.has_unmatched_collectives) {
         add_message(&analysis->findings, "Some collectives could not be matched across the ranks, "
                                          "so it cannot be told whom they waited for.");
@@ -388,8 +393,29 @@ static bool describe_early_ranks(struct analysis *analysis) {
 /* Whether the ranks differ by enough to matter, beyond the delays that are named. */
 static bool are_ranks_uneven(const struct analysis *analysis) {
     const int64_t *times = analysis->step_times;
-    return times[WITH_EVEN_RANKS] != UNKNOWN && times[WITHOUT_STRAGGLERS] - times[WITH_EVEN_RANKS] >
-                                                    times[AS_RECORDED] / UNEVEN_FRACTION;
+    return times[WITH_EVEN_RANKS] != UNKNOWN &&
+           times[WITHOUT_STRAGGLERS] - times[WITH_EVEN_RANKS] > times[AS_RECORDED] / UNEVEN_DIVISOR;
+}
+
+static void describe_transfers(struct analysis *analysis, const struct totals *totals) {
+    if (totals->transferring <= totals->step / 2 || analysis->slow_links.count > 0) {
+        return;
+    }
+    const struct slow_link *suspect = &analysis->suspect_link;
+    struct text text = {0};
+    text_add(&text, "Transfers take over half of the step time. ");
+    if (suspect->from) {
+        text_add(&text, "The ");
+        add_link(&text, suspect);
+        text_add(&text, " may be to blame: it");
+        add_rates(&text, suspect);
+    } else if (analysis->has_compared_links) {
+        text_add(&text, "No link stands out, so the network may be slow as a whole.");
+    } else {
+        text_add(&text, "Only Rondo's own traces of several hosts can show whether one link is "
+                        "slower than others.");
+    }
+    add_text(analysis, &text);
 }
 
 static void describe_job_without_stragglers(struct analysis *analysis,
@@ -411,10 +437,7 @@ static void describe_job_without_stragglers(struct analysis *analysis,
         findings, "No rank stands out as slow%s%s.",
         analysis->late_arrivals.count + analysis->heavy_stages.count > 0 ? " otherwise" : "",
         are_ranks_uneven(analysis) ? ", but different ranks are late in different steps" : "");
-    if (!analysis->has_compared_links && totals->transferring > totals->step / 2) {
-        add_message(findings, "Transfers take over half of the step time. Only Rondo's own traces "
-                              "of several hosts can show whether one link is slower than others.");
-    }
+    describe_transfers(analysis, totals);
 }
 
 static void describe_gains(struct analysis *analysis) {

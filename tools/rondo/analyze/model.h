@@ -215,7 +215,7 @@ struct period {
     /* From the comparison with other ranks. */
     int64_t held_up;    /* how long some rank waited for this one */
     int64_t late_start; /* after its peers', if it follows a break */
-    int64_t excess;     /* the time that it lost against its peers, and so cost them */
+    int64_t loss;       /* the time that it lost against its peers, and so cost them */
     int64_t usual_own;  /* these two are medians of the ranks */
     int64_t usual_last_unawaited;
     int column;   /* the same period on all ranks that work together; or UNKNOWN */
@@ -373,7 +373,7 @@ NAMED_ARRAY(reasons, struct reason);
 
 struct straggler {
     const struct rank *rank;
-    int64_t excess; /* in the mean of the steps in which it was late */
+    int64_t loss; /* in the mean of the steps in which it was late */
     struct reasons reasons;
 };
 
@@ -389,7 +389,7 @@ struct late_arrival {
 /* Every rank of a pipeline's stage takes at least this much longer than the median rank. */
 struct heavy_stage {
     struct rank_numbers ranks;
-    int64_t excess; /* in a step */
+    int64_t loss; /* in a step */
 };
 
 struct slow_link {
@@ -414,6 +414,7 @@ struct doubts {
     struct rank_numbers uncompared; /* for most of the steps */
     bool has_unknown_groups;
     bool has_unmatched_transfers;
+    bool has_other_communication;   /* that is no collective, and is exposed for a notable time */
     bool has_unmatched_collectives; /* that blocked the ranks for a notable time */
 };
 
@@ -429,6 +430,7 @@ struct analysis {
     ARRAY(struct straggler) stragglers;
     ARRAY(struct late_arrival) late_arrivals;
     ARRAY(struct slow_link) slow_links;
+    struct slow_link suspect_link; /* the worst that is not quite slow; or zeros */
     ARRAY(struct heavy_stage) heavy_stages;
     ARRAY(const char *) slow_hosts; /* on each, several ranks run and all are stragglers */
     const struct rank *laggard; /* it stands out, but loses too little for a straggler; or NULL */

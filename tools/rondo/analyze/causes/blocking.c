@@ -6,8 +6,8 @@
 #include "rondo/analyze/causes/causes.h"
 
 enum {
-    /* Rondo records a long wait in slices, with no more than this fraction of one between them. */
-    SLICE_FRACTION = 50,
+    /* Rondo records a long wait in slices, with gaps of at most a slice divided by this. */
+    SLICE_DIVISOR = 50,
     LEAST_BUCKET_BYTES = 1024,
     MOST_GAPS_SEARCHED = 32
 };
@@ -134,7 +134,7 @@ static void join_slices(struct intervals *waits) {
     size_t kept = 0;
     int64_t reach = INT64_MIN;
     FOR_EACH(slice, waits) {
-        const int64_t next_reach = add_times(slice->end, length_of(*slice) / SLICE_FRACTION);
+        const int64_t next_reach = add_times(slice->end, length_of(*slice) / SLICE_DIVISOR);
         if (slice->start <= reach) {
             waits->items[kept - 1].end = slice->end;
         } else {
@@ -158,10 +158,10 @@ static struct interval find_closed_gap(const struct intervals *gaps,
     for (int searched = 0; i-- > 0 && searched < MOST_GAPS_SEARCHED; searched++) {
         const struct interval part = intersection(gaps->items[i], life);
         const int64_t overrun = length_of((struct interval){part.end, life.end});
-        if (overrun > length_of(life) / PROMPT_FRACTION) {
+        if (overrun > length_of(life) / PROMPT_DIVISOR) {
             break;
         }
-        if (length_of(part) > length_of(best) && overrun <= length_of(part) / PROMPT_FRACTION) {
+        if (length_of(part) > length_of(best) && overrun <= length_of(part) / PROMPT_DIVISOR) {
             best = part;
             *gap_end = gaps->items[i].end;
         }
@@ -176,7 +176,7 @@ static struct interval find_covered_wait(const struct intervals *computation,
     const size_t i = intervals_search(computation, life.end);
     const bool is_covered =
         i < computation->count && computation->items[i].start <= life.start &&
-        computation->items[i].end - life.end <= length_of(life) / PROMPT_FRACTION;
+        computation->items[i].end - life.end <= length_of(life) / PROMPT_DIVISOR;
     return is_covered ? life : (struct interval){0, 0};
 }
 
@@ -248,7 +248,7 @@ static bool seems_awaited(const struct rank *rank, const struct collective *coll
     }
     /* One that has others after it may have ended during work that the trace does not show. */
     const bool is_prompt =
-        length_of((struct interval){gap.end, gap_end}) <= length_of(gap) / PROMPT_FRACTION;
+        length_of((struct interval){gap.end, gap_end}) <= length_of(gap) / PROMPT_DIVISOR;
     if (is_last || issue_of(next) >= gap.end || is_prompt) {
         return true;
     }

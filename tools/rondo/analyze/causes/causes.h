@@ -30,10 +30,10 @@ bool is_same_activity(const struct activity *a, const struct activity *b);
 /* ---- Across the ranks ---- */
 
 enum {
-    /* One thing follows another promptly if the delay is within this fraction of the wait. */
-    PROMPT_FRACTION = 8,
-    STEP_FRACTION = 10,   /* a rank or a link is slow if it loses over this fraction of a step */
-    NOTABLE_FRACTION = 20 /* of the step time */
+    /* One thing follows another promptly if the delay is within the wait divided by this. */
+    PROMPT_DIVISOR = 8,
+    STEP_DIVISOR = 10,   /* a rank or a link is slow if it loses more than a step divided by this */
+    NOTABLE_DIVISOR = 20 /* of the step time */
 };
 
 static inline bool is_transfer(int kind) {

@@ -52,7 +52,7 @@ static void find_late_starts(const struct column *column) {
         /* This trusts the clocks, so it is left to pipelines, where nothing else confirms a loss.
          */
         if (cell->rank->is_in_pipeline) {
-            period->excess = min_time(period->excess, lag - period->late_start);
+            period->loss = min_time(period->loss, lag - period->late_start);
         }
         /* A clock that is off makes nobody wait, and nobody's step longer. */
         const bool has_waits = !cell->rank->is_in_pipeline || !cell->rank->has_unknown_peers;
@@ -75,7 +75,7 @@ static void measure_column(const struct column *column, int number) {
         period->column = number;
         period->usual_own = column->items[(column->count - 1) / 2].period->own;
         period->usual_last_unawaited = lengths.items[column->count / 2];
-        period->excess = max_time(0, period->own - period->usual_own);
+        period->loss = max_time(0, period->own - period->usual_own);
     }
     ARRAY_FREE(&lengths);
     find_late_starts(column);
@@ -85,7 +85,7 @@ static void measure_column(const struct column *column, int number) {
  * Outside a pipeline, time counts as lost only as far as others then waited for the rank. What
  * seems to be computation may cover their waits, so the period's last collective is a witness too.
  */
-static void confirm_excess(struct rank *rank) {
+static void confirm_loss(struct rank *rank) {
     int64_t carried = 0; /* what was lost after a period's last collective shows in the next */
     FOR_EACH(period, &rank->periods) {
         const bool has_next = period + 1 < rank->periods.items + rank->periods.count;
@@ -94,8 +94,8 @@ static void confirm_excess(struct rank *rank) {
         const int64_t explained = period->follows_break ? period->late_start : carried;
         const int64_t covered =
             add_times(period->usual_last_unawaited - period->last_unawaited, -explained);
-        carried = period->excess;
-        period->excess = max_time(min_time(period->excess, felt), min_time(covered, held_up));
+        carried = period->loss;
+        period->loss = max_time(min_time(period->loss, felt), min_time(covered, held_up));
     }
 }
 
@@ -146,7 +146,7 @@ void columns_find(struct columns *columns, struct analysis *analysis,
     }
     FOR_EACH(rank, ranks) {
         if (!rank->is_in_pipeline) {
-            confirm_excess(rank);
+            confirm_loss(rank);
         }
     }
     find_uncompared(analysis);

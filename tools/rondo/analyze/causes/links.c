@@ -11,7 +11,9 @@ enum {
     MOST_SAMPLE_BITS = 32,
     LEAST_MESSAGES = 3, /* of a size on a link */
     MOST_EARLIER_ARRIVALS = 8,
-    REFERENCE_FRACTION = 8, /* of the links are faster than the one that all are held against */
+    REFERENCE_DIVISOR =
+        8, /* one link in so many is faster than the one that all are held against */
+    SUSPECT_MULTIPLE = 3,
     SLOW_MULTIPLE = 5
 };
 
@@ -170,7 +172,7 @@ static void find_waits_for_ranks(const struct rank *rank, struct intervals *wait
 static bool was_held_behind(const struct message *message, const struct message *earlier) {
     const int64_t lag = length_of((struct interval){earlier->time.end, message->time.end});
     return earlier->link.to == message->link.to && earlier->link.from != message->link.from &&
-           lag < message->most / PROMPT_FRACTION &&
+           lag < message->most / PROMPT_DIVISOR &&
            length_of((struct interval){earlier->posted, earlier->time.end}) > message->most / 2;
 }
 
@@ -274,7 +276,7 @@ static bool set_usual_times(struct traffic_list *all) {
         }
         has_peers |= end - first > 1;
         for (size_t i = first; i < end; i++) {
-            all->items[i].usual = all->items[first + (end - first) / REFERENCE_FRACTION].most;
+            all->items[i].usual = all->items[first + (end - first) / REFERENCE_DIVISOR].most;
         }
     }
     return has_peers;
@@ -291,9 +293,14 @@ static void judge_link(struct analysis *analysis, const struct traffic *sizes, s
     }
     const struct link link = sizes->link;
     const int64_t delay = time_of(time - usual);
-    if (time > SLOW_MULTIPLE * usual && delay > link.to->all.step / STEP_FRACTION) {
-        ARRAY_ADD(&analysis->slow_links,
-                  (struct slow_link){link.from, link.to, bytes / time, bytes / usual, delay});
+    if (time <= SUSPECT_MULTIPLE * usual || delay <= link.to->all.step / STEP_DIVISOR) {
+        return;
+    }
+    const struct slow_link slow = {link.from, link.to, bytes / time, bytes / usual, delay};
+    if (time > SLOW_MULTIPLE * usual) {
+        ARRAY_ADD(&analysis->slow_links, slow);
+    } else if (delay > analysis->suspect_link.delay) {
+        analysis->suspect_link = slow;
     }
 }
 

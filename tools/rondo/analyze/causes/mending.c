@@ -98,7 +98,7 @@ void find_savings(struct times *savings, const struct rank *rank, const struct p
     for (size_t tried = 0; tried < below + MOST_PEERS_TRIED && !has_twin; tried++) {
         const size_t place = tried < below ? median - tried : median + 1 + tried - below;
         if (place >= column->count || column->items[place].period->own - period->usual_own >
-                                          (period->own - period->usual_own) / STEP_FRACTION) {
+                                          (period->own - period->usual_own) / STEP_DIVISOR) {
             break;
         }
         const struct cell *peer = &column->items[place];

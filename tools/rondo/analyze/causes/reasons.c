@@ -7,7 +7,7 @@ enum {
     MOST_PERIODS = 16,
     MOST_PEERS = 7,
     MOST_REASONS = 5,
-    LEAST_FRACTION = 20 /* of the time that the rank lost */
+    LEAST_DIVISOR = 20 /* of the time that the rank lost */
 };
 
 /* An activity that was too short to be kept counts with the most that it can have taken. */
@@ -26,7 +26,7 @@ static int64_t usual_time(const struct column *column, const struct period *own,
     struct times times = {0};
     for (size_t i = (column->count + 1) / 2; i-- > 0 && times.count < MOST_PEERS;) {
         const struct period *peer = column->items[i].period;
-        if (own->usual_own - peer->own > own->excess / LEAST_FRACTION) {
+        if (own->usual_own - peer->own > own->loss / LEAST_DIVISOR) {
             break;
         }
         if (peer != own) {
@@ -57,25 +57,25 @@ static void add_period(struct reasons *reasons, const struct columns *columns,
     }
 }
 
-static int64_t excess_of(const struct reason *reason) {
+static int64_t loss_of(const struct reason *reason) {
     return reason->activity.time - reason->usual_time;
 }
 
 static int weightiest_first(const void *left, const void *right) {
     const struct reason *a = left;
     const struct reason *b = right;
-    ORDER_BY(excess_of(b), excess_of(a));
+    ORDER_BY(loss_of(b), loss_of(a));
     return strcmp(a->activity.name, b->activity.name);
 }
 
-/* Turns sums over the steps into means, and keeps what explains a fair part of the excess. */
-static void keep_weightiest(struct reasons *reasons, int64_t steps, int64_t excess) {
+/* Turns sums over the steps into means, and keeps what explains a fair part of the loss. */
+static void keep_weightiest(struct reasons *reasons, int64_t steps, int64_t loss) {
     ARRAY_SORT(reasons, weightiest_first);
     struct reasons kept = {0};
     FOR_EACH(reason, reasons) {
         reason->activity.time /= steps;
         reason->usual_time /= steps;
-        if (kept.count < MOST_REASONS && excess_of(reason) > excess / LEAST_FRACTION) {
+        if (kept.count < MOST_REASONS && loss_of(reason) > loss / LEAST_DIVISOR) {
             ARRAY_ADD(&kept, *reason);
         }
     }
@@ -98,10 +98,10 @@ static void explain_straggler(struct straggler *straggler, const struct columns 
     for (size_t i = 0; i < count; i++) {
         const struct period *period = late.items[skipped + i * (late.count - skipped) / count];
         add_period(&straggler->reasons, columns, period);
-        straggler->excess = add_times(straggler->excess, period->excess / steps);
+        straggler->loss = add_times(straggler->loss, period->loss / steps);
     }
     if (count > 0) {
-        keep_weightiest(&straggler->reasons, steps, straggler->excess);
+        keep_weightiest(&straggler->reasons, steps, straggler->loss);
     }
     ARRAY_FREE(&late);
 }

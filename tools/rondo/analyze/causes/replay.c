@@ -361,8 +361,11 @@ static void release(struct replay *replay) {
 static void find_doubts(const struct replay *replay, struct doubts *doubts, double all_steps) {
     double transfers = 0;
     double collectives = 0;
+    double unexplained = 0;
     FOR_EACH(rank, &replay->analysis->ranks) {
+        unexplained += (double)(rank->all.communication - rank->all.overlap);
         FOR_EACH(collective, &rank->collectives) {
+            unexplained -= (double)collective->exposed;
             if (!runner_of(replay, rank)->calls[collective - rank->collectives.items].member &&
                 collective->step != NO_STEP && collective->traits.group_size != 1 &&
                 collective->traits.kind != KIND_PEER_COPY) {
@@ -371,8 +374,9 @@ static void find_doubts(const struct replay *replay, struct doubts *doubts, doub
             }
         }
     }
-    doubts->has_unmatched_transfers = transfers > all_steps / NOTABLE_FRACTION;
-    doubts->has_unmatched_collectives = collectives > all_steps / NOTABLE_FRACTION;
+    doubts->has_other_communication = unexplained > all_steps / NOTABLE_DIVISOR;
+    doubts->has_unmatched_transfers = transfers > all_steps / NOTABLE_DIVISOR;
+    doubts->has_unmatched_collectives = collectives > all_steps / NOTABLE_DIVISOR;
 }
 
 /* Where the dependencies are unknown, all ranks are taken to lose what the slowest loses. */
@@ -383,11 +387,11 @@ static double estimate_savings(const struct analysis *analysis) {
         double recurring = 0;
         FOR_EACH(period, &rank->periods) {
             if (counts_in_mean(analysis, rank, period)) {
-                const double excess = (double)period->excess;
-                recurring += rank->is_straggler ? excess : 0;
+                const double loss = (double)period->loss;
+                recurring += rank->is_straggler ? loss : 0;
                 by_others += !period->is_late_once
                                  ? 0
-                                 : (double)period->late_start + (rank->is_straggler ? 0 : excess);
+                                 : (double)period->late_start + (rank->is_straggler ? 0 : loss);
             }
         }
         by_stragglers = fmax(by_stragglers, recurring);
@@ -425,7 +429,7 @@ void predict_step_times(struct analysis *analysis, const struct matches *matches
     const struct doubts *doubts = &analysis->doubts;
     find_doubts(&replay, &analysis->doubts, all_steps);
     times[AS_RECORDED] = mean_step(all_steps, steps);
-    if (!doubts->has_unmatched_transfers) {
+    if (!doubts->has_unmatched_transfers && !doubts->has_other_communication) {
         times[FREE_COMMUNICATION] = mean_step(all_steps - run(&replay, FREE_COMMUNICATION), steps);
     }
     if (is_whole(analysis) && (doubts->has_unmatched_transfers || doubts->has_unknown_groups)) {

@@ -6,11 +6,15 @@
 enum {
     MEDIAN_MULTIPLE = 3, /* a rank stands out if it loses this multiple of what others do */
     /* One late arrival counts from half a step, if it is also a twentieth of all, or ten steps. */
-    ONCE_STEP_FRACTION = 2,
+    ONCE_STEP_DIVISOR = 2,
     ONCE_STEP_MULTIPLE = 10,
+    LEAST_STEPS_OF_LAGGARD = 5,
     LAGGARD_MULTIPLE = 10, /* a smaller loss must stand out by this much to be mentioned */
     LEAST_LONG_DELAYS = 3  /* so many such arrivals are no longer single */
 };
+
+/* Of naming some rank of a team whose ranks are all alike. */
+#define MOST_CHANCE 0.02
 
 /* Over the periods of a rank that have peers, but for its setup. */
 struct summary {
@@ -38,13 +42,13 @@ static struct summary summarise(struct rank *rank, int team) {
         if (is_compared(period)) {
             ARRAY_ADD(&lengths, length_of(period->time));
             summary.length = add_times(summary.length, length_of(period->time));
-            worst = !worst || period->excess > worst->excess ? period : worst;
+            worst = !worst || period->loss > worst->loss ? period : worst;
         }
     }
     FOR_EACH(period, &rank->periods) {
         if (is_compared(period) && period != worst) {
-            summary.recurring = add_times(summary.recurring, period->excess);
-            summary.second_worst = max_time(summary.second_worst, period->excess);
+            summary.recurring = add_times(summary.recurring, period->loss);
+            summary.second_worst = max_time(summary.second_worst, period->loss);
             summary.surplus = add_times(summary.surplus, period->own - period->usual_own);
             summary.usual_own = add_times(summary.usual_own, period->usual_own);
         }
@@ -52,12 +56,12 @@ static struct summary summarise(struct rank *rank, int team) {
     if (worst) {
         summary.count = (int64_t)lengths.count;
         summary.typical_length = times_lower_median(&lengths);
-        summary.worst = worst->excess;
+        summary.worst = worst->loss;
     }
     FOR_EACH(period, &rank->periods) {
-        if (is_compared(period) && period->excess > summary.typical_length / ONCE_STEP_FRACTION) {
+        if (is_compared(period) && period->loss > summary.typical_length / ONCE_STEP_DIVISOR) {
             summary.long_delays++;
-            summary.long_delay_time = add_times(summary.long_delay_time, period->excess);
+            summary.long_delay_time = add_times(summary.long_delay_time, period->loss);
         }
     }
     ARRAY_FREE(&lengths);
@@ -77,44 +81,82 @@ struct noise {
     int64_t recurring;
     int64_t worst;
     int64_t surplus;
-    int64_t long_delay_time;
 };
 
 static struct noise noise_of(const struct summaries *team) {
     struct times recurring = {0};
     struct times worst = {0};
     struct times surplus = {0};
-    struct times long_delays = {0};
     FOR_EACH(summary, team) {
         ARRAY_ADD(&recurring, summary->recurring);
         ARRAY_ADD(&worst, summary->worst);
         ARRAY_ADD(&surplus, summary->surplus);
-        ARRAY_ADD(&long_delays, summary->long_delay_time);
     }
     return (struct noise){median_of_others(&recurring), median_of_others(&worst),
-                          median_of_others(&surplus), median_of_others(&long_delays)};
+                          median_of_others(&surplus)};
 }
 
-static bool is_straggler(const struct summary *summary, const struct noise *noise) {
-    const double least = (double)summary->typical_length / STEP_FRACTION;
+static bool loses_much(const struct summary *summary, const struct noise *noise) {
+    const double least = (double)summary->typical_length / STEP_DIVISOR;
     const struct rank *rank = summary->rank;
     /* A rank that is late in the only step is late in every step. */
     if (summary->count == 1) {
         return rank->steps.count == 1 && (double)summary->worst > least;
     }
-    /* The periods of stages begin at different points of their work, so their excess may cancel. */
+    /* The periods of stages begin at different points of their work, so their loss may cancel. */
     if (rank->is_in_pipeline &&
         add_times(summary->surplus, -noise->surplus) < summary->recurring / 2) {
         return false;
     }
-    /* Pauses, as for collecting garbage, are rare and long. */
-    if (summary->long_delays >= LEAST_LONG_DELAYS &&
-        summary->long_delay_time - summary->worst > summary->length / NOTABLE_FRACTION &&
-        summary->long_delay_time / MEDIAN_MULTIPLE > noise->long_delay_time) {
-        return true;
-    }
     return (double)summary->recurring > least * (double)(summary->count - 1) &&
            (double)summary->recurring > MEDIAN_MULTIPLE * (double)noise->recurring;
+}
+
+/* As for collecting garbage. */
+static bool has_long_pauses(const struct summary *summary) {
+    return summary->long_delays >= LEAST_LONG_DELAYS &&
+           summary->long_delay_time - summary->worst > summary->length / NOTABLE_DIVISOR;
+}
+
+static void add_losses(struct times *losses, const struct summary *summary, int64_t above) {
+    FOR_EACH(period, &summary->rank->periods) {
+        if (is_compared(period) && period->loss > above) {
+            ARRAY_ADD(losses, period->loss);
+        }
+    }
+}
+
+/* The list is sorted. */
+static double count_from(const struct times *times, int64_t least) {
+    size_t below = 0;
+    for (size_t limit = times->count; below < limit;) {
+        const size_t middle = below + (limit - below) / 2;
+        if (times->items[middle] < least) {
+            below = middle + 1;
+        } else {
+            limit = middle;
+        }
+    }
+    return (double)(times->count - below);
+}
+
+/*
+ * Delays that strike all ranks alike strike some rank most often. This bounds the chance of being
+ * struck so often, at the rate at which the other ranks of the pool have delays half as long.
+ */
+static double chance_of(const struct summary *summary, const struct times *pool, bool is_in_pool) {
+    struct times own = {0};
+    add_losses(&own, summary, summary->typical_length / STEP_DIVISOR);
+    const int64_t least = own.count > 0 ? times_lower_median(&own) / 2 : 0;
+    own.count = 0;
+    add_losses(&own, summary, least - 1);
+    const double hits = (double)own.count;
+    const double steps = (double)summary->count;
+    ARRAY_FREE(&own);
+    const double rate = (count_from(pool, least) - (is_in_pool ? hits : 0)) /
+                        fmax((double)pool->count - (is_in_pool ? steps : 0), 1);
+    const double log_of_ways = lgamma(steps + 1) - lgamma(hits + 1) - lgamma(steps - hits + 1);
+    return rate > 0 ? exp(log_of_ways + hits * log(rate)) : 0;
 }
 
 static bool is_at_start(const struct rank *rank, const struct period *period) {
@@ -125,7 +167,7 @@ static bool is_at_start(const struct rank *rank, const struct period *period) {
 /* What the rank lost in the period, beyond what it loses as a straggler. */
 static int64_t lost_once(const struct summary *summary, const struct period *period) {
     if (!summary->rank->is_straggler) {
-        return add_times(period->late_start, period->excess);
+        return add_times(period->late_start, period->loss);
     }
     /* Its loss varies, so up to twice the usual is no event of its own. */
     const int64_t late_start =
@@ -136,7 +178,7 @@ static int64_t lost_once(const struct summary *summary, const struct period *per
     const double share_of_work = (double)period->usual_own / fmax((double)summary->usual_own, 1);
     const int64_t expected =
         max_time(summary->second_worst, time_of(share_of_work * (double)summary->recurring));
-    return add_times(late_start, period->excess / 2 > expected ? period->excess - expected : 0);
+    return add_times(late_start, period->loss / 2 > expected ? period->loss - expected : 0);
 }
 
 static void add_late_arrivals(struct analysis *analysis, const struct summary *summary,
@@ -145,8 +187,8 @@ static void add_late_arrivals(struct analysis *analysis, const struct summary *s
     FOR_EACH(period, &summary->rank->periods) {
         const int64_t delay = lost_once(summary, period);
         const double lost = (double)delay;
-        if (lost > typical / ONCE_STEP_FRACTION && lost > MEDIAN_MULTIPLE * (double)noise->worst &&
-            (lost > (double)summary->length / NOTABLE_FRACTION ||
+        if (lost > typical / ONCE_STEP_DIVISOR && lost > MEDIAN_MULTIPLE * (double)noise->worst &&
+            (lost > (double)summary->length / NOTABLE_DIVISOR ||
              lost > ONCE_STEP_MULTIPLE * typical)) {
             period->is_late_once = true;
             ARRAY_ADD(&analysis->late_arrivals,
@@ -162,7 +204,7 @@ static void add_straggler(struct analysis *analysis, const struct summary *summa
     summary->rank->is_straggler = true;
     FOR_EACH(period, &summary->rank->periods) {
         period->is_late =
-            is_compared(period) && period->excess > summary->typical_length / STEP_FRACTION;
+            is_compared(period) && period->loss > summary->typical_length / STEP_DIVISOR;
     }
     ARRAY_ADD(&analysis->stragglers, (struct straggler){.rank = summary->rank});
 }
@@ -171,21 +213,35 @@ static void add_straggler(struct analysis *analysis, const struct summary *summa
 static bool is_early(const struct summary *summary) {
     const struct rank *rank = summary->rank;
     const double least =
-        (double)summary->typical_length * (double)(summary->count - 1) / STEP_FRACTION;
+        (double)summary->typical_length * (double)(summary->count - 1) / STEP_DIVISOR;
     return !rank->is_in_pipeline && summary->count > 1 && -(double)summary->surplus > least &&
            (double)rank->waiting > least;
 }
 
+/* A small loss is told from chance only by coming in nearly every step. */
 static bool is_laggard(const struct summary *summary, const struct noise *noise) {
-    return summary->count > 2 && summary->recurring > summary->length / NOTABLE_FRACTION &&
-           summary->surplus > summary->recurring / 2 &&
+    struct times losses = {0};
+    add_losses(&losses, summary, summary->typical_length / NOTABLE_DIVISOR);
+    const int64_t steps = (int64_t)losses.count;
+    ARRAY_FREE(&losses);
+    return steps >= LEAST_STEPS_OF_LAGGARD &&
+           summary->count - steps <= summary->count / STEP_DIVISOR &&
            summary->recurring / LAGGARD_MULTIPLE > noise->recurring;
 }
 
 static void judge_team(struct analysis *analysis, const struct summaries *team) {
     const struct noise noise = noise_of(team);
+    struct times pool = {0};
     FOR_EACH(summary, team) {
-        if (is_straggler(summary, &noise)) {
+        if (!loses_much(summary, &noise)) {
+            add_losses(&pool, summary, -1);
+        }
+    }
+    times_sort(&pool);
+    FOR_EACH(summary, team) {
+        const bool is_slow = loses_much(summary, &noise);
+        if ((is_slow || has_long_pauses(summary)) &&
+            chance_of(summary, &pool, !is_slow) * (double)team->count < MOST_CHANCE) {
             add_straggler(analysis, summary);
         }
         add_late_arrivals(analysis, summary, &noise);
@@ -194,6 +250,7 @@ static void judge_team(struct analysis *analysis, const struct summaries *team) 
             analysis->laggard = summary->rank;
         }
     }
+    ARRAY_FREE(&pool);
 }
 
 static int by_team_and_rank(const void *left, const void *right) {

@@ -35,7 +35,7 @@ static bool has_pipeline(const struct ranks *ranks) {
             in_transfers += is_transfer(collective->traits.kind) ? (double)collective->blocked : 0;
         }
     }
-    return in_transfers > steps / NOTABLE_FRACTION;
+    return in_transfers > steps / NOTABLE_DIVISOR;
 }
 
 static int *new_sets(size_t count) {
@@ -139,10 +139,10 @@ static void set_heavy_stages_apart(struct analysis *analysis, struct loads team,
         for (; end < team.count && team.items[end].stage == team.items[first].stage; end++) {
             least = min_time(least, team.items[end].own);
         }
-        if (end - first < 2 || least - usual.own <= usual.length / STEP_FRACTION) {
+        if (end - first < 2 || least - usual.own <= usual.length / STEP_DIVISOR) {
             continue;
         }
-        struct heavy_stage stage = {.excess = least - usual.own};
+        struct heavy_stage stage = {.loss = least - usual.own};
         for (size_t i = first; i < end; i++) {
             teams[team.items[i].rank] = (int)analysis->ranks.count + team.items[i].stage;
             ARRAY_ADD(&stage.ranks, analysis->ranks.items[team.items[i].rank].number);

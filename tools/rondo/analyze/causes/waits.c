@@ -230,7 +230,7 @@ static bool has_telling_arrivals(const struct analysis *analysis, const struct r
 static int64_t lost_time(const struct rank *rank) {
     int64_t lost = 0;
     FOR_EACH(period, &rank->periods) {
-        lost = add_times(lost, period->part == SETUP ? 0 : period->excess);
+        lost = add_times(lost, period->part == SETUP ? 0 : period->loss);
     }
     return lost;
 }

@@ -56,7 +56,7 @@ static void write_lost_times(FILE *file, const struct rank *rank) {
     for (int step = 0; step < (int)rank->steps.count; step++) {
         int64_t lost = 0;
         for (; left > 0 && period->step == step; period++, left--) {
-            lost = add_times(lost, add_times(period->excess, period->late_start));
+            lost = add_times(lost, add_times(period->loss, period->late_start));
         }
         fprintf(file, "%s%" PRId64, step == 0 ? "" : ", ", lost);
     }
@@ -75,6 +75,7 @@ static void write_rank(FILE *file, const struct analysis *analysis, const struct
     fprintf(file, "{\"rank\": %d, \"source\": ", rank->number);
     print_json_string(file, rank->trace->path);
     put_text(file, "host", rank->host);
+    fprintf(file, ", \"is_early\": %s", rank->is_early ? "true" : "false");
     fprintf(file, ", \"format\": \"%s\",\n   \"steps\": [", rank->trace->format->name);
     FOR_EACH(step, &rank->steps) {
         open_item(file, step == rank->steps.items, "    ");
@@ -138,7 +139,7 @@ static void write_numbers(FILE *file, const struct rank_numbers *numbers) {
 static void write_heavy_stage(FILE *file, const struct heavy_stage *stage) {
     fputs("{\"ranks\": ", file);
     write_numbers(file, &stage->ranks);
-    put_integer(file, "lost_per_step_ns", stage->excess);
+    put_integer(file, "lost_per_step_ns", stage->loss);
     fputc('}', file);
 }
 
@@ -177,7 +178,7 @@ static void write_straggler(FILE *file, const struct straggler *straggler) {
     fprintf(file, "{\"rank\": %d", rank->number);
     put_integer(file, "delay_ns", rank->delay);
     put_integer(file, "caused_wait_ns", rank->caused_waiting);
-    put_integer(file, "lost_per_step_ns", straggler->excess);
+    put_integer(file, "lost_per_step_ns", straggler->loss);
     fputs(", \"late_steps\": [", file);
     struct rank_numbers steps = late_steps(rank);
     FOR_EACH(step, &steps) {
