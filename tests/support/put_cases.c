@@ -125,6 +125,10 @@ static void put_to_every_rank(struct rank *rank) {
             write_pattern(rank, rank->workspace.base + (size_t)peer * region, used + 32,
                           BACKGROUND);
         }
+        /* ThreadSanitizer sees no order that passes through a peer, but does see this call's lock.
+         */
+        void *buffer;
+        CHECK_OK(rondo_window_buffer(rank->comm, window, &buffer));
         rank_barrier(rank);
         CHECK_OK(rondo_group_start());
         for (int peer = 0; peer < rank->size; peer++) {

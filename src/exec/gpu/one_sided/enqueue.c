@@ -287,7 +287,7 @@ rondo_status gpu_one_sided_run(struct queue_list *queues) {
     TAILQ_FOREACH(queue, queues, link) {
         count++;
     }
-    const struct task **nexts = (const struct task **)calloc(count + 1, sizeof *nexts);
+    const struct task **nexts = (const struct task **)calloc(count + 1, sizeof(struct task *));
     const rondo_status status = nexts ? run(queues, nexts) : fail_no_memory("a group");
     free((void *)nexts);
     /* Some of the group may be enqueued and some not, so none of its communicators can go on. */
