@@ -138,6 +138,24 @@ static void check_pipeline(struct group *group) {
     tensor_free(tensor);
 }
 
+/* Each rank puts its first block into the next one's second, once that has signalled for it. */
+static void check_puts(struct group *group) {
+    const int next = (group->rank + 1) % group->size;
+    const int previous = (group->rank + group->size - 1) % group->size;
+    float *segment = tensor_new_in_pool(2 * COUNT);
+    ncclWindow_t window = allocator_make_window(group, segment);
+    for (int round = 0; round < 2; round++) {
+        tensor_fill(segment, COUNT, 10 * round + group->rank + 1, 1);
+        CHECK_TORCH(work_wait(torch_signal(group, previous)));
+        CHECK_TORCH(work_wait(torch_wait_signal(group, next)));
+        CHECK_TORCH(work_wait(torch_put(group, segment, COUNT, next, window, COUNT)));
+        CHECK_TORCH(work_wait(torch_wait_signal(group, previous)));
+        tensor_check(segment + COUNT, COUNT, 10 * round + previous + 1, 1);
+    }
+    CHECK_TORCH(torch_barrier(group));
+    tensor_free(segment);
+}
+
 /* The capture allocates, and the watchdog polls meanwhile. */
 static void check_graph(struct group *group) {
     torch_current_stream = gpu_stream_new();
@@ -187,6 +205,7 @@ static void make_every_operation(struct torch_job *job, int process) {
     check_uneven_collectives(group);
     check_uneven_all_to_all(group);
     check_pipeline(group);
+    check_puts(group);
     check_graph(group);
     if (job->hosts || is_full_run()) { /* on one host the simulator has much memory to save */
         check_suspension(group);

@@ -33,6 +33,7 @@ struct scenario {
     enum error_handling handling;
     const char *hosts;
     bool shrinks_and_grows;
+    bool waits_for_a_put;          /* of the culprit, in place of the step */
     bool has_real_watchdog_period; /* which all have in a full run */
 };
 
@@ -126,12 +127,22 @@ static void await_watchdog(const struct trainer *trainer) {
     CHECK(!torch_all_reduce(group, trainer->gradients, COUNT, 1, true));
 }
 
+static void miss_a_put(const struct trainer *trainer) {
+    struct work *work = torch_wait_signal(trainer->group, CULPRIT);
+    if (work_wait(work)) {
+        GPU(cuStreamSynchronize, torch_current_stream);
+        CHECK_EQUAL(work_poll(work), WORK_FAILED);
+    }
+}
+
 static void meet_fault(const struct trainer *trainer) {
     pthread_barrier_wait(&trainer->job->barrier_of_all);
     if (trainer->process == CULPRIT) {
         cause_fault(trainer);
     } else if (trainer->scenario->fault == STOP) {
         time_out(trainer);
+    } else if (trainer->scenario->waits_for_a_put) {
+        miss_a_put(trainer);
     } else {
         CHECK(!take_step(trainer, COUNT));
     }
@@ -276,6 +287,8 @@ SCENARIO(a_death_across_hosts, .fault = KILL, .handling = ABORT_AND_END_PROCESS,
 SCENARIO(deaths_with_reconfiguration, .fault = KILL, .handling = REVOKE)
 SCENARIO(deaths_with_shrinks_across_hosts, .fault = KILL, .handling = REVOKE, .hosts = two_hosts,
          .shrinks_and_grows = true)
+SCENARIO(a_death_before_a_put, .fault = KILL, .handling = REVOKE, .hosts = two_hosts,
+         .waits_for_a_put = true)
 
 SCENARIO(a_stop, .fault = STOP, .handling = ABORT_AND_END_PROCESS)
 SCENARIO(a_stop_across_hosts, .fault = STOP, .hosts = two_hosts)
@@ -314,6 +327,7 @@ int main(int argc, char **argv) {
         CASE(a_death_across_hosts),
         CASE(deaths_with_reconfiguration),
         CASE(deaths_with_shrinks_across_hosts),
+        CASE(a_death_before_a_put),
         CASE(a_stop),
         CASE(a_stop_across_hosts),
         CASE(a_stop_with_a_shrink_and_a_growth),

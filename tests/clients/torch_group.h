@@ -196,5 +196,11 @@ struct work *torch_all_to_all(struct group *group, const struct tensor_list *out
 struct work *torch_send(struct group *group, const float *tensor, size_t count, int peer);
 struct work *torch_recv(struct group *group, float *tensor, size_t count, int peer);
 
+/* The offset counts elements. Each put and each signal satisfies one wait. */
+struct work *torch_put(struct group *group, const float *tensor, size_t count, int peer,
+                       ncclWindow_t window, size_t offset);
+struct work *torch_signal(struct group *group, int peer);
+struct work *torch_wait_signal(struct group *group, int peer);
+
 /* It blocks the CPU. */
 bool torch_barrier(struct group *group);

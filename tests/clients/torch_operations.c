@@ -102,6 +102,24 @@ bool torch_barrier(struct group *group) {
     return true;
 }
 
+/* ---- One-sided operations, which all use the first signal of the first context ---- */
+
+struct work *torch_put(struct group *group, const float *tensor, size_t count, int peer,
+                       ncclWindow_t window, size_t offset) {
+    RETURN_WORK_OF(group, true,
+                   IN_A_GROUP(ncclPutSignal(tensor, count, ncclFloat32, peer, window,
+                                            offset * sizeof *tensor, 0, 0, 0, comm, stream)));
+}
+
+struct work *torch_signal(struct group *group, int peer) {
+    RETURN_WORK_OF(group, false, IN_A_GROUP(ncclSignal(peer, 0, 0, 0, comm, stream)));
+}
+
+struct work *torch_wait_signal(struct group *group, int peer) {
+    ncclWaitSignalDesc_t wait = {.opCnt = 1, .peer = peer};
+    RETURN_WORK_OF(group, false, IN_A_GROUP(ncclWaitSignal(1, &wait, comm, stream)));
+}
+
 /* ---- Operations on lists, which are groups with a call for each rank ---- */
 
 static ncclResult_t broadcast_from_each(const struct group *group,
