@@ -54,8 +54,10 @@ static bool names(const struct torch_job *job, const char *text, int culprit) {
     return strstr(text, pid) != NULL;
 }
 
-static const char *own_stderr(const struct trainer *trainer) {
-    return torch_job_stderr(trainer->job, trainer->process);
+/* On a busy machine there are warnings about the start-up and the first step too. */
+static bool is_warned_of_culprit(const struct trainer *trainer) {
+    const char *warning = strstr(torch_job_stderr(trainer->job, trainer->process), "in call 2 ");
+    return warning && names(trainer->job, warning, CULPRIT);
 }
 
 /* ---- A training step ---- */
@@ -103,7 +105,7 @@ static bool take_step(const struct trainer *trainer, size_t count) {
 static void time_out(const struct trainer *trainer) {
     struct work *work = begin_step(trainer, COUNT);
     CHECK_TORCH(work);
-    CHECK_EVENTUALLY(names(trainer->job, own_stderr(trainer), CULPRIT));
+    CHECK_EVENTUALLY(is_warned_of_culprit(trainer));
     pthread_barrier_wait(&trainer->job->barrier_of_all_but_one);
     work_expire(work);
     CHECK(!end_step(trainer, work, COUNT));
