@@ -90,6 +90,16 @@ def test_a_late_start_shows_in_the_collectives_before_the_first_step(analyze, tm
     assert [row["kind"] for row in report["collectives"]] == ["all_reduce"]
 
 
+def test_the_step_that_holds_the_set_up_is_left_out_of_the_mean(analyze, tmp_path):
+    def program(rank, number):
+        rank.compute("work", 1300 if number == 0 else 1000)
+        yield from rank.call("all_reduce", 100)
+        rank.compute(f"torch.optimizer {number}", 50)
+
+    report = analyze(Job(2, program).write(tmp_path, has_marks=False))
+    assert (report["what_if"]["startup_step"], predicted(report, "step")) == ("0", 1150)
+
+
 def test_one_hiccup_makes_no_straggler(analyze, tmp_path):
     report = analyze(Job(4, ddp(slow([2], "loading", 9000, [3]))).write(tmp_path, "torch-gloo"))
     assert (stragglers(report), late_arrivals(report)) == ([], [(2, False, "3")])

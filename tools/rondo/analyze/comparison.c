@@ -294,7 +294,8 @@ void comparison_run(struct comparison *comparison) {
                     before->ranks.count, after->ranks.count);
     }
     if (before->startup_step || after->startup_step) {
-        add_message(&comparison->findings, "A long first step is not counted.");
+        add_message(&comparison->findings,
+                    "A first step that holds the job's start is not counted.");
     }
 }
 

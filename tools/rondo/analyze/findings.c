@@ -433,6 +433,9 @@ static void describe_job_without_stragglers(struct analysis *analysis,
         add_text(analysis, &text);
         return;
     }
+    if (analysis->has_marks && analysis->ranks.items->steps.count == 1) {
+        add_message(findings, "One step says little about which ranks are slow: record several.");
+    }
     add_message(
         findings, "No rank stands out as slow%s%s.",
         analysis->late_arrivals.count + analysis->heavy_stages.count > 0 ? " otherwise" : "",
@@ -464,7 +467,7 @@ static void describe_gains(struct analysis *analysis) {
             text_add(&text, "%s takes %s", analysis->has_marks ? "A step" : "The recording",
                      time_in_words(times[AS_RECORDED]).text);
             if (analysis->startup_step) {
-                text_add(&text, ", not counting the long first one");
+                text_add(&text, ", not counting the first");
             }
             text_add(&text, ". It would take ");
         } else {

@@ -276,6 +276,7 @@ struct rank {
     bool is_number_guessed;
     bool is_clipped; /* spans count in every step that they cross, and stretch none */
     bool has_kernels;
+    bool has_setup_in_step;     /* its step "0" begins with the process */
     int job_size;               /* or UNKNOWN */
     const char *host;           /* or NULL */
     ARRAY(struct group) groups; /* those that it is in, in the order of their ids */
@@ -438,7 +439,7 @@ struct analysis {
     bool has_compared_ranks;
     bool has_compared_links;
     struct doubts doubts;
-    const char *startup_step;           /* the label of a first step that is far longer; or NULL */
+    const char *startup_step; /* the label of a first step that holds the job's start; or NULL */
     int64_t step_times[SCENARIO_COUNT]; /* the mean; or UNKNOWN */
     struct hangs hangs;
     struct messages findings;

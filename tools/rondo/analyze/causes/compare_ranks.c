@@ -38,9 +38,13 @@ static const char *find_startup_step(const struct ranks *ranks) {
         for (size_t i = 1; i < rank->steps.count; i++) {
             ARRAY_ADD(&others, rank->steps.items[i].figures.step);
         }
-        if (others.count > 1 && (double)rank->steps.items[0].figures.step >
-                                    STARTUP_MULTIPLE * (double)times_median(&others)) {
-            label = rank->steps.items[0].label;
+        if (others.count < 2) {
+            continue;
+        }
+        const struct step *first = rank->steps.items;
+        if ((rank->has_setup_in_step && strcmp(first->label, "0") == 0) ||
+            (double)first->figures.step > STARTUP_MULTIPLE * (double)times_median(&others)) {
+            label = first->label;
         }
     }
     ARRAY_FREE(&others);

@@ -304,7 +304,8 @@ static void finish(void *state, struct reading *reading) {
     const struct record *header = &reading->document.own;
     const int64_t number =
         record_has(header, HEADER_RANK) ? record_count(header, HEADER_RANK) : rondo->pid;
-    if (rondo->markers.count == 0) {
+    const bool has_own_marks = rondo->markers.count > 0;
+    if (!has_own_marks) {
         find_steps(rondo, reading->trace);
     }
     struct rank *rank = reading_add_rank(reading, number, &rondo->markers, false);
@@ -315,6 +316,7 @@ static void finish(void *state, struct reading *reading) {
     add_groups(reading, rank);
     find_waits_for_gradients(rondo);
     rank->has_waits = true;
+    rank->has_setup_in_step = !has_own_marks;
     rank->blocked = rondo->blocked;
     rondo->blocked = (struct intervals){0};
     rank->packets = rondo->packets;

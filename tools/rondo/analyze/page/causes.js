@@ -115,7 +115,7 @@ function showWhatIf(section) {
     ["", ([, time]) => html("div", { style: `width: ${(100 * time) / longest}%` }), "meter"],
   ]);
   if (times.startup_step !== null) {
-    section.append(note("The long first step is not counted."));
+    section.append(note("The first step holds the job's start, and is not counted."));
   }
 }
 
