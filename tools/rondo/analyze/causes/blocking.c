@@ -303,8 +303,8 @@ struct intervals find_blocking(struct rank *rank, const struct intervals *comput
         }
     }
     struct intervals passes = find_unseen_passes(rank);
-    const struct collective *end = rank->collectives.items + rank->collectives.count;
     FOR_EACH(collective, &rank->collectives) {
+        const struct collective *end = rank->collectives.items + rank->collectives.count;
         const struct collective *next = collective + 1 < end ? collective + 1 : NULL;
         if (collective->is_on_device && is_inner_bucket(rank, collective, &passes)) {
             continue;
