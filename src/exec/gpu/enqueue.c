@@ -326,11 +326,27 @@ static rondo_status enqueue_kernels(struct gpu_queue *queues, size_t queue_count
     return RONDO_OK;
 }
 
+/* Some kernels may be in. The event must follow them, or their memory could be freed too soon. */
+static rondo_status leave_after_error(struct gpu_queue *queues, size_t queue_count,
+                                      rondo_status status) {
+    struct text reason = {0};
+    text_add(&reason, "%s", rondo_last_error());
+    queues_choose_all(queues, queue_count);
+    if (queues_do(queues, queue_count, wait_for_earlier) == RONDO_OK) {
+        queues_leave(queues, queue_count);
+    }
+    status_remember(reason.string);
+    return status;
+}
+
 rondo_status enqueue_queues(struct gpu_queue *queues, size_t queue_count) {
     queues_choose_all(queues, queue_count);
     RETURN_IF_FAILED(queues_do(queues, queue_count, enter));
     while (has_tasks_left(queues, queue_count)) {
-        RETURN_IF_FAILED(enqueue_kernels(queues, queue_count));
+        const rondo_status status = enqueue_kernels(queues, queue_count);
+        if (status != RONDO_OK) {
+            return leave_after_error(queues, queue_count, status);
+        }
     }
     RETURN_IF_FAILED(queues_leave(queues, queue_count));
     bool has_paused = false;
