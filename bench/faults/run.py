@@ -45,6 +45,10 @@ def healthy_runs(job: Job, options: argparse.Namespace) -> list[Path]:
     return runs_of(job, name, options)
 
 
+def is_recorded(run: Path) -> bool:
+    return len(list(run.glob("steps*.json"))) == RANKS
+
+
 def record(options: argparse.Namespace) -> bool:
     if "INSIDE_NAMESPACES" not in os.environ:
         os.environ["INSIDE_NAMESPACES"] = "1"
@@ -61,7 +65,7 @@ def record(options: argparse.Namespace) -> bool:
     deadline = time.monotonic() + options.seconds
     # The jobs take turns, so that a change in the machine's speed falls on all.
     for folder in sorted(wanted, key=lambda path: int(path.name)):
-        if len(list(folder.glob("steps*.json"))) == RANKS:
+        if is_recorded(folder):
             continue
         if time.monotonic() > deadline:
             print("the time is up: run it again to record the rest")
@@ -72,6 +76,8 @@ def record(options: argparse.Namespace) -> bool:
 
 
 def analyze(rondo: Path, run: Path) -> Report:
+    if not is_recorded(run):
+        raise SystemExit(f"{run} has not been recorded")
     command: list[str | Path] = [rondo, "analyze", "--format", "json", run / "traces"]
     report: Report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return report

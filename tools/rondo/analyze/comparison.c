@@ -111,7 +111,7 @@ static void add_side(struct quantities *quantities, const struct analysis *analy
             const struct step *step = &rank->steps.items[i];
             steps[i] =
                 is_steady_step(analysis, step) ? (int)names_add(&labels, step->label) : UNKNOWN;
-            if (labels.texts.count > ranks_of_label.count) {
+            while (steps[i] >= (int)ranks_of_label.count) {
                 ARRAY_ADD(&ranks_of_label, 0);
             }
             if (steps[i] != UNKNOWN) {

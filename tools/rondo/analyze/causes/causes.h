@@ -42,8 +42,9 @@ static inline bool is_transfer(int kind) {
 
 /* Collectives with the same key run one after another. */
 static inline uint64_t queue_key(const struct traits *traits) {
-    const int lane[] = {traits->peer, is_transfer(traits->kind) ? traits->kind : 0};
-    return hash_bytes(traits->group, lane, sizeof lane);
+    const uint64_t direction = is_transfer(traits->kind) ? (uint64_t)traits->kind : 0;
+    const uint64_t lane = direction << 32 | (uint32_t)traits->peer;
+    return hash_bytes(traits->group, &lane, sizeof lane);
 }
 
 /* Whether no rank can finish before all have started. */
