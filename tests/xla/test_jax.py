@@ -132,7 +132,7 @@ def test_on_two_hosts_with_no_launcher_and_a_death(rondo_path, two_hosts, tmp_pa
 
 
 def test_two_devices_in_a_process_and_a_mismatch(launch, tmp_path):
-    scenarios = HEALTHY[:-1] if os.environ.get("TEST_LONG") else HEALTHY[:2]
+    scenarios = HEALTHY[:-1] if os.environ.get("TEST_LONG") else HEALTHY[:3]
     command = launch(2, *scenarios, "the_last_has_another_shape")
     _, log = run(tmp_path, command, JAX_NUM_CPU_DEVICES="2")
     assert [passes(log, scenario) for scenario in scenarios] == [2] * len(scenarios)
