@@ -210,7 +210,6 @@ static inline void executor_release_streams(struct executor *executor) {
  * finished the rest. */
 static inline void executor_shut_down(struct executor *executor) {
     one_sided_close_windows(&executor->one_sided);
-    windows_set_abort_flag(&executor->windows);
     if (executor->ops && executor->ops->shut_down) {
         executor->ops->shut_down(executor);
     }

@@ -147,8 +147,7 @@ static rondo_status run_group(struct queue_list *queues) {
         status = status == RONDO_OK ? begun : status;
     }
     if (status == RONDO_OK) {
-        const bool is_one_sided = queue_first(TAILQ_FIRST(queues))->operation.is_one_sided;
-        status = is_one_sided ? gpu_one_sided_run(queues) : gpu_run_group(queues);
+        status = gpu_run_group(queues);
     }
     TAILQ_FOREACH(queue, queues, link) {
         end_enqueueing(queue_executor(queue));
@@ -156,9 +155,10 @@ static rondo_status run_group(struct queue_list *queues) {
     return status;
 }
 
+/* Pinning memory may wait for the GPU, so it is best done before any kernel waits for a put. */
 static rondo_status listen_for_puts(struct executor *executor, bool is_mapped) {
     (void)is_mapped;
-    return gpu_one_sided_listen(executor);
+    return gpu_one_sided_open(executor);
 }
 
 /* ---- The life cycle. A set-up that failed may have left no `gpu`. ---- */

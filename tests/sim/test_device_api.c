@@ -203,6 +203,29 @@ static void an_abort_ends_a_kernels_barrier(void) {
     run_on_eight((struct job){.size = 2, .body = abort_in_a_barrier}, SIM_NVLINK);
 }
 
+static void destroy_in_a_barrier(struct rank *rank) {
+    ncclComm_t comm = (ncclComm_t)rank->comm;
+    const struct dev_requirements wanted = with_barriers(BLOCKS);
+    int *buffer = (int *)rank->workspace.base;
+    struct dev_comm made;
+    ncclWindow_t window;
+    CHECK_SUCCESS(ncclCommWindowRegister(comm, buffer, BYTES, &window, 0));
+    CHECK_SUCCESS(ncclDevCommCreate(comm, &wanted, &made));
+    if (rank->rank == 1) {
+        sleep_milliseconds(100);
+    }
+    fill(buffer, rank->rank);
+    launch_sum(rank->stream, &made, made.words[COMM_LSA_BARRIER / 8], buffer);
+    CHECK_SUCCESS(ncclCommDestroy(comm));
+    rank->comm = NULL;
+    rank_synchronize(rank);
+    check_sums(buffer, 2, 1);
+}
+
+static void a_destroy_leaves_a_kernels_barrier_alone(void) {
+    run_on_eight((struct job){.size = 2, .body = destroy_in_a_barrier}, SIM_NVLINK);
+}
+
 static void ask_for_too_much(struct rank *rank) {
     ncclComm_t comm = (ncclComm_t)rank->comm;
     static const struct {
@@ -297,9 +320,13 @@ static void it_needs_peer_access(void) {
 
 int main(int argc, char **argv) {
     static const struct test_case cases[] = {
-        CASE(kernels_sum_through_windows),        CASE(one_thread_drives_all_gpus),
-        CASE(an_abort_ends_a_kernels_barrier),    CASE(what_is_absent_is_refused_by_name),
-        CASE(teams_and_pointers_end_at_the_host), CASE(it_needs_peer_access),
+        CASE(kernels_sum_through_windows),
+        CASE(one_thread_drives_all_gpus),
+        CASE(an_abort_ends_a_kernels_barrier),
+        CASE(what_is_absent_is_refused_by_name),
+        CASE(teams_and_pointers_end_at_the_host),
+        CASE(it_needs_peer_access),
+        CASE(a_destroy_leaves_a_kernels_barrier_alone),
     };
     return RUN_CASES(cases, argc, argv);
 }

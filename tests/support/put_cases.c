@@ -541,10 +541,45 @@ static void replays_take_turns_with_direct_calls(void) {
     run_on_each_path((struct job){.size = 2, .body = replay_an_exchange});
 }
 
+/* The next window would take the addresses at which rank 0 had mapped the first. */
+static void replay_after_deregistering(struct rank *rank) {
+    struct workspace other = workspace_new(memory_under_test, 16 * MIB);
+    write_pattern(rank, inputs_of(rank), KIB, 1);
+    rondo_window *window = register_window(rank);
+    void *graph = NULL;
+    if (rank->rank == 0) {
+        gpu_capture_begin(rank->stream);
+        CHECK_OK(put(rank, window, inputs_of(rank), KIB, 1, 0, 0));
+        graph = gpu_capture_end(rank->stream);
+        CHECK_OK(rondo_window_deregister(rank->comm, window));
+    }
+    CHECK_OK(rondo_window_register(rank->comm, other.base, KIB, 0, &window));
+    if (rank->rank == 0) {
+        GPU(cuGraphLaunch, graph, rank->stream);
+        rank_synchronize(rank);
+        GPU(cuGraphExecDestroy, graph);
+    } else {
+        CHECK_OK(wait_for(rank, 0, 0, 1));
+        check_pattern(rank, 0, KIB, 1, 0);
+    }
+    CHECK_OK(rondo_window_deregister(rank->comm, window));
+    rank_barrier(rank);
+    workspace_free(&other);
+}
+
+static void a_graph_keeps_its_window_mapped(void) {
+    run_on(MAPPED, (struct job){.size = 2, .body = replay_after_deregistering});
+}
+
 /* Both threads use the legacy stream, on which a wait that came first would hold up the put. */
 static void wait_before_the_sibling_puts(struct rank *rank) {
     rondo_window *window = register_window(rank);
     write_pattern(rank, inputs_of(rank), KIB, 4);
+    if (rank->rank == 1) {
+        gpu_capture_begin(rank->stream);
+        CHECK_OK(wait_for(rank, 0, 0, 1));
+        GPU(cuGraphExecDestroy, gpu_capture_end(rank->stream)); /* so it takes no signal */
+    }
     rank_barrier(rank);
     rank->stream = NULL;
     if (rank->rank == 0) {
@@ -597,6 +632,7 @@ int run_put_cases(enum memory memory, int argc, char **argv) {
     static const struct test_case on_gpus[] = {
         COMMON_CASES,
         CASE(replays_take_turns_with_direct_calls),
+        CASE(a_graph_keeps_its_window_mapped),
         CASE(threads_share_a_stream),
         CASE(a_failed_wait_never_lets_its_stream_go_on),
     };

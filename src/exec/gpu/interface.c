@@ -1,4 +1,5 @@
 /* The GPU executor behind the interface of exec/executor.h. */
+#include "exec/gpu/one_sided/one_sided.h"
 #include "exec/gpu/state.h"
 
 /* ---- Calls and groups ---- */
@@ -87,6 +88,17 @@ static rondo_status enqueue_list(const struct queue_list *queues, struct gpu_que
     return enqueue(described, (size_t)(next - described));
 }
 
+static rondo_status run_plans(const struct queue_list *queues, size_t queue_count,
+                              size_t task_count) {
+    struct gpu_queue *described = calloc(queue_count, sizeof *described);
+    struct gpu_task *tasks = calloc(task_count, sizeof *tasks);
+    const rondo_status status =
+        described && tasks ? enqueue_list(queues, described, tasks) : fail_no_memory("a group");
+    free(described);
+    free(tasks);
+    return status;
+}
+
 rondo_status gpu_run_group(struct queue_list *queues) {
     size_t queue_count = 0;
     size_t task_count = 0;
@@ -98,12 +110,9 @@ rondo_status gpu_run_group(struct queue_list *queues) {
     if (task_count == 0) {
         return RONDO_OK;
     }
-    struct gpu_queue *described = calloc(queue_count, sizeof *described);
-    struct gpu_task *tasks = calloc(task_count, sizeof *tasks);
-    const rondo_status status =
-        described && tasks ? enqueue_list(queues, described, tasks) : fail_no_memory("a group");
-    free(described);
-    free(tasks);
+    const rondo_status status = queue_first(TAILQ_FIRST(queues))->operation.is_one_sided
+                                    ? gpu_one_sided_run(queues, queue_count)
+                                    : run_plans(queues, queue_count, task_count);
     /* Some of the group may be enqueued and some not, so none of its communicators can go on. */
     if (status != RONDO_OK) {
         TAILQ_FOREACH(queue, queues, link) {

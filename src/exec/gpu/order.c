@@ -40,8 +40,26 @@ rondo_status gpu_check_same_capture(const struct gpu_executor *executor, rondo_s
     return status;
 }
 
-static void forget_graph(void *executor) {
-    atomic_fetch_sub(&((struct gpu_executor *)executor)->remains.users, 1);
+static void forget_graph(void *remains) {
+    atomic_fetch_sub(&((struct remains *)remains)->users, 1);
+}
+
+static rondo_status keep_for_graph(struct remains *remains, const struct capture *capture) {
+    void *object;
+    RETURN_IF_CUDA_FAILED(
+        cuda.user_object_create(&object, remains, forget_graph, 1, CU_USER_OBJECT_NO_SYNC));
+    atomic_fetch_add(&remains->users, 1);
+    RETURN_IF_CUDA_FAILED(cuda.graph_retain(capture->graph, object, 1, CU_USER_OBJECT_MOVE));
+    return RONDO_OK;
+}
+
+rondo_status order_keep_for_graph(const struct gpu_executor *executor, struct remains *remains) {
+    if (!executor->is_capturing) {
+        return RONDO_OK;
+    }
+    struct capture capture;
+    RETURN_IF_FAILED(find_capture(executor->main_stream, &capture));
+    return keep_for_graph(remains, &capture);
 }
 
 /* The graph's kernels use the executor's memory, which must therefore outlive the graph. */
@@ -49,11 +67,7 @@ static rondo_status remember_graph(struct gpu_executor *executor, const struct c
     if (capture->id == 0 || capture->id == executor->remembered_capture) {
         return RONDO_OK;
     }
-    void *object;
-    RETURN_IF_CUDA_FAILED(
-        cuda.user_object_create(&object, executor, forget_graph, 1, CU_USER_OBJECT_NO_SYNC));
-    atomic_fetch_add(&executor->remains.users, 1);
-    RETURN_IF_CUDA_FAILED(cuda.graph_retain(capture->graph, object, 1, CU_USER_OBJECT_MOVE));
+    RETURN_IF_FAILED(keep_for_graph(&executor->remains, capture));
     executor->remembered_capture = capture->id;
     return RONDO_OK;
 }

@@ -220,6 +220,10 @@ rondo_status stream_wait_at_gates(cu_stream stream, const cu_address *gates, siz
 /* order.c: a communicator's operations run one after another, whatever their streams. */
 rondo_status order_enter(struct gpu_executor *executor, const struct operation *operation);
 rondo_status order_wait_for_earlier(struct gpu_executor *executor);
+
+/* After order_enter. If the call is being captured, the remains outlive its graph. */
+rondo_status order_keep_for_graph(const struct gpu_executor *executor, struct remains *remains);
+
 rondo_status order_outlive_graph(struct gpu_executor *executor, cu_stream stream,
                                  bool *is_capturing);
 rondo_status order_leave(struct gpu_executor *executor);

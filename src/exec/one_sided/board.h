@@ -26,6 +26,11 @@ struct signal_counts {
     /* The rest is for GPUs. */
     uint64_t enqueued_waits[RONDO_SIGNAL_COUNT];
 
+    /* Captured calls may never run, so they count apart. These wrap round, and only order groups.
+     */
+    uint16_t captured_signals[RONDO_SIGNAL_COUNT];
+    uint16_t captured_waits[RONDO_SIGNAL_COUNT];
+
     /*
      * A long wait shows the count that it needs, above the bits of its signal.
      *

@@ -37,17 +37,18 @@ static rondo_status launch_put(const struct gpu_executor *gpu, struct gpu_put_jo
                          sizeof *job);
 }
 
+/* No deferred free runs meanwhile, so the window lasts even if another thread deregisters it. */
 static rondo_status find_target(struct executor *executor, const struct operation *operation,
                                 cu_address *address) {
     struct windows *windows = &executor->windows;
     pthread_mutex_lock(&windows->lock);
-    const struct window *window = windows_find_number(windows, operation->target.window);
+    struct window *window = windows_find_number(windows, operation->target.window);
     if (window) {
         *address = cuda_address(window->parts[operation->root].address) + operation->target.offset;
     }
     pthread_mutex_unlock(&windows->lock);
     return window
-               ? RONDO_OK
+               ? order_keep_for_graph(executor->gpu, &window->remains)
                : fail(RONDO_ERROR_USAGE, "put_signal: its window was deregistered before it ran");
 }
 
@@ -106,8 +107,12 @@ static rondo_status enqueue_put(struct executor *executor, const struct operatio
                          : put_over_link(executor, operation, &job));
     RETURN_IF_FAILED(order_leave(executor->gpu));
     if (one_sided_shares_host(shared, peer)) {
-        uint64_t *sent = &one_sided_counts(shared, peer, executor->rank)->sent[job.signal];
-        STORE(*sent, LOAD(*sent) + 1);
+        struct signal_counts *counts = one_sided_counts(shared, peer, executor->rank);
+        if (operation->is_uncaptured) {
+            __atomic_fetch_add(&counts->sent[job.signal], 1, __ATOMIC_SEQ_CST);
+        } else {
+            __atomic_fetch_add(&counts->captured_signals[job.signal], 1, __ATOMIC_SEQ_CST);
+        }
     }
     return RONDO_OK;
 }
@@ -130,6 +135,10 @@ static bool is_ahead_of_sibling(const struct task *task) {
     }
     const struct signal_counts *counts = counts_of(task);
     const unsigned signal = operation->target.signal;
+    if (!operation->is_uncaptured) {
+        const int spare = LOAD(counts->captured_signals[signal]) - counts->captured_waits[signal];
+        return (int16_t)spare < (int64_t)operation->count;
+    }
     const uint64_t wanted = counts->enqueued_waits[signal] + operation->count;
     return LOAD(counts->sent[signal]) < wanted && LOAD(counts->arrived[signal]) < wanted;
 }
@@ -172,7 +181,11 @@ static rondo_status add_wait(struct gpu_wait_job *job, const struct task *task) 
     job->waits[job->wait_count].peer = (uint32_t)operation->root;
     job->waits[job->wait_count].signal = operation->target.signal;
     job->waits[job->wait_count++].count = operation->count;
-    counts_of(task)->enqueued_waits[operation->target.signal] += operation->count;
+    if (operation->is_uncaptured) {
+        counts_of(task)->enqueued_waits[operation->target.signal] += operation->count;
+    } else {
+        counts_of(task)->captured_waits[operation->target.signal] += (uint16_t)operation->count;
+    }
     return windows_map_rank(&task->executor->windows, operation->root)
                ? RONDO_OK
                : put_thread_listen(&task->executor->one_sided, operation->root);
@@ -273,7 +286,6 @@ static rondo_status run(const struct queue_list *queues, const struct task **nex
     const struct task_queue *queue;
     TAILQ_FOREACH(queue, queues, link) {
         struct executor *executor = queue_executor(queue);
-        RETURN_IF_FAILED(health_status(executor->health));
         RETURN_IF_FAILED(gpu_one_sided_open(executor));
         siblings_show_stream(executor->gpu, queue_first(queue)->operation.stream);
         nexts[count++] = queue_first(queue);
@@ -281,20 +293,9 @@ static rondo_status run(const struct queue_list *queues, const struct task **nex
     return enqueue_all(nexts, count);
 }
 
-rondo_status gpu_one_sided_run(struct queue_list *queues) {
-    size_t count = 0;
-    const struct task_queue *queue;
-    TAILQ_FOREACH(queue, queues, link) {
-        count++;
-    }
+rondo_status gpu_one_sided_run(const struct queue_list *queues, size_t count) {
     const struct task **nexts = (const struct task **)calloc(count + 1, sizeof(struct task *));
     const rondo_status status = nexts ? run(queues, nexts) : fail_no_memory("a group");
     free((void *)nexts);
-    /* Some of the group may be enqueued and some not, so none of its communicators can go on. */
-    if (status != RONDO_OK) {
-        TAILQ_FOREACH(queue, queues, link) {
-            health_fail_with_last_error(queue_executor(queue)->health, status);
-        }
-    }
     return status;
 }

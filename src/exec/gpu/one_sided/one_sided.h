@@ -6,7 +6,7 @@
 #include "exec/one_sided/staging.h"
 #include "transport/gpu/memory.h"
 
-/* A rank gets this with its first one-sided call, or its first window if some peer needs a link. */
+/* A rank gets this with its first window or one-sided call. */
 struct gpu_one_sided {
     struct remains remains;
     atomic_int references; /* the executor's, and the landing thread's */
@@ -34,9 +34,6 @@ struct gpu_one_sided {
 /* It does nothing the second time. */
 rondo_status gpu_one_sided_open(struct executor *executor);
 
-/* Likewise, but only if some peer's puts would come over a link. */
-rondo_status gpu_one_sided_listen(struct executor *executor);
-
 /* These three accept NULL. After a release, this opens the gates. */
 void gpu_one_sided_open_gates(const struct gpu_one_sided *own);
 
@@ -48,7 +45,7 @@ void gpu_one_sided_release(struct gpu_one_sided *own);
 
 /* ---- enqueue.c: each queue has one rank's one-sided tasks ---- */
 
-rondo_status gpu_one_sided_run(struct queue_list *queues);
+rondo_status gpu_one_sided_run(const struct queue_list *queues, size_t count);
 
 /* ---- watch.c ---- */
 

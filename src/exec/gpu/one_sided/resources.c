@@ -170,7 +170,3 @@ rondo_status gpu_one_sided_open(struct executor *executor) {
     atomic_store(&gpu->one_sided, own);
     return needs_links(executor) ? open_links(executor, own) : RONDO_OK;
 }
-
-rondo_status gpu_one_sided_listen(struct executor *executor) {
-    return needs_links(executor) ? gpu_one_sided_open(executor) : RONDO_OK;
-}
