@@ -5,6 +5,7 @@
 #include "util/types.h"
 
 #include <regex.h>
+#include <string.h>
 
 /* ---- kinds.c: what a name in a trace says about communication ---- */
 
@@ -144,7 +145,9 @@ void compare_ranks(struct analysis *analysis);
 void packets_add(struct packets *packets, struct packet packet, int64_t number_on_link);
 
 /* Whether the step counts in means: a first step that holds the job's start does not. */
-bool is_steady_step(const struct analysis *analysis, const struct step *step);
+static inline bool is_steady_step(const struct analysis *analysis, const struct step *step) {
+    return !analysis->startup_step || strcmp(step->label, analysis->startup_step) != 0;
+}
 
 /* ---- totals.c: the collectives are added up by kind and size, and by group ---- */
 

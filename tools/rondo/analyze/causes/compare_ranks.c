@@ -51,10 +51,6 @@ static const char *find_startup_step(const struct ranks *ranks) {
     return label;
 }
 
-bool is_steady_step(const struct analysis *analysis, const struct step *step) {
-    return !analysis->startup_step || strcmp(step->label, analysis->startup_step) != 0;
-}
-
 void compare_ranks(struct analysis *analysis) {
     analysis->startup_step = find_startup_step(&analysis->ranks);
     FOR_EACH(rank, &analysis->ranks) {
