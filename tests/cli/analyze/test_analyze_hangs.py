@@ -87,6 +87,8 @@ def verdicts(report):
 
 
 IN_STEP = [call(**IN_PAIR), waiting(**IN_ALL)]
+UNSTARTED = [call(**IN_PAIR), call(**IN_ALL, state="scheduled")]
+AHEAD = [call(**IN_PAIR, state="scheduled"), call(**IN_ALL, state="scheduled")]
 
 # The ranks' last calls; and the cause, the culprits and the line of their call.
 HANGS = {
@@ -126,8 +128,28 @@ HANGS = {
         ("no_call", [3], 11),
     ),
     "a GPU that never starts": (
-        [IN_STEP, [call(**IN_PAIR), call(**IN_ALL, state="scheduled")], IN_STEP, IN_STEP],
+        [IN_STEP, UNSTARTED, IN_STEP, IN_STEP],
         ("not_started", [1], 12),
+    ),
+    "a GPU that never starts, and hosts that enqueue ahead": (
+        [IN_STEP + AHEAD, UNSTARTED + AHEAD, IN_STEP, IN_STEP + AHEAD],
+        ("not_started", [1], 12),
+    ),
+    "the network, and hosts that enqueue ahead": (
+        [IN_STEP + AHEAD, IN_STEP + AHEAD[:1], IN_STEP, IN_STEP + AHEAD * 2],
+        ("incomplete", [], None),
+    ),
+    "a call too many, of the usual size": (
+        [[call(line=12)] * 3] * 3 + [[call(line=40), *[call(line=12)] * 2, waiting(line=12)]],
+        ("other_call", [3], 40),
+    ),
+    "a call that is skipped, of the usual size": (
+        [[call(line=12)] * 3] + [[call(line=40), *[call(line=12)] * 2, waiting(line=12)]] * 3,
+        ("other_call", [0], 12),
+    ),
+    "no call, after a line that is one rank's by design": (
+        [[call(line=40), call(line=13), waiting(line=12)]] + [[call(line=41), call(line=13)]] * 3,
+        ("lone_call", [0], 12),
     ),
     "the network": ([IN_STEP] * 4, ("incomplete", [], None)),
     "two against two": (
@@ -169,6 +191,56 @@ def test_a_mismatch_that_the_job_outlived_is_not_the_cause(analyze, tmp_path):
     endings = [[call(count=9 if rank == 0 else 8), *HISTORY * 6] for rank in range(4)]
     endings = [ending + [waiting(**IN_ALL)] * (rank != 2) for rank, ending in enumerate(endings)]
     assert verdicts(analyze(write_job(tmp_path, endings))) == [("no_call", [2], 12)]
+
+
+def write_changed(folder, endings, change):
+    for rank, ending in enumerate(endings):
+        dump = dump_of(rank, HISTORY + ending)
+        change(rank, dump["entries"])
+        write(folder / f"trace_{rank}", pickle.dumps(dump))
+    return folder
+
+
+def test_a_type_that_differed_in_a_completed_call_is_not_the_cause(analyze, tmp_path):
+    def change(rank, entries):
+        entries[1]["input_dtypes"] = ["Float" if rank else "Int"]
+
+    report = analyze(write_changed(tmp_path, HANGS["no call"][0], change))
+    assert verdicts(report) == [("no_call", [1], 11)]
+
+
+def test_a_rank_is_absent_though_its_calls_in_the_group_are_overwritten(analyze, tmp_path):
+    def change(_, entries):
+        del entries[: len(HISTORY)]
+
+    report = analyze(write_changed(tmp_path, HANGS["no call"][0], change))
+    assert verdicts(report) == [("no_call", [1], 11)]
+
+
+def test_a_missing_dump_does_not_hide_a_gpu_that_never_starts(analyze, tmp_path):
+    report = analyze(write_job(tmp_path, [IN_STEP, UNSTARTED, IN_STEP, None]))
+    assert verdicts(report) == [("no_dump", [3], None), ("not_started", [1], 12)]
+
+
+def test_dumps_of_a_running_job_get_a_caveat(analyze, tmp_path):
+    running = analyze(write_job(tmp_path / "running", [HISTORY, HISTORY, HISTORY, []]))
+    hung = analyze(write_job(tmp_path / "hung", HANGS["no call"][0]))
+    assert "may only have been running" in running["findings"][0]
+    assert "may only have been running" not in hung["findings"][0]
+
+
+def test_dumps_with_no_calls_prove_nothing(analyze, tmp_path):
+    assert "hold no calls" in analyze(write_job(tmp_path, [[]] * 4, history=[]))["findings"][0]
+
+
+def test_the_line_is_the_program_s(analyze, tmp_path):
+    def change(_, entries):
+        for entry in entries:
+            entry["frames"][1]["filename"] = "/home/torch/train.py"
+            entry["frames"].insert(1, {"filename": "/site-packages/wrapper.py", "line": 7})
+
+    report = analyze(write_changed(tmp_path, HANGS["no call"][0], change))
+    assert "wrapper.py line 7 under /home/torch/train.py line 12," in report["findings"][0]
 
 
 def test_a_rank_whose_old_calls_are_overwritten_is_not_taken_to_be_absent(analyze, tmp_path):
@@ -254,6 +326,7 @@ REFUSED = {
     "repetition": (repeating, "repeats its data more than 64 times"),
     "a long string": (lambda: b"\x80\x02X" + struct.pack("<I", 1 << 31), "longer than the limit"),
     "a far memo": (lambda: b"\x80\x02Nr\xff\xff\xff\xff.", "offset 8: the pickle is damaged"),
+    "too many lists": (lambda: b"\x80\x02" + b"]" * (1 << 21), "than the limit of 8388608"),
     "too many values": (lambda: b"\x80\x02" + b"\x80\x02" * (1 << 23), "than the limit of 8388608"),
 }
 
@@ -270,3 +343,15 @@ def test_a_dump_s_name_must_give_its_rank(rondo, tmp_path):
     result = rondo("analyze", write(tmp_path / "dump", pickle.dumps(dump_of(0, HISTORY))))
     assert result.returncode == 1
     assert "must end in that" in result.stderr
+
+
+def test_a_number_outside_the_job_is_no_rank(rondo, tmp_path):
+    result = rondo("analyze", write(tmp_path / "dump_31410", pickle.dumps(dump_of(0, HISTORY))))
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "must end in a rank below 4" in result.stderr
+
+
+def test_a_worker_s_number_is_no_rank(analyze, tmp_path):
+    for path in list(write_job(tmp_path, HANGS["no call"][0]).iterdir()):
+        path.rename(path.with_name(f"worker0_{path.name}"))
+    assert verdicts(analyze(tmp_path)) == [("no_call", [1], 11)]

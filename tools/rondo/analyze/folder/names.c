@@ -52,7 +52,7 @@ int rank_of_dump(const char *path) {
             digits = at;
         }
     }
-    const bool says_rank = !digits || rank_in_path(name) != UNKNOWN;
+    const bool says_rank = !digits || (strcasestr(name, "rank") && rank_in_path(name) != UNKNOWN);
     return says_rank ? rank_in_path(path) : as_rank(strtol(digits, NULL, 10));
 }
 

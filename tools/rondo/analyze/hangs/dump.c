@@ -22,7 +22,6 @@ struct reader {
     struct names habits;
     struct value statuses;
     uint64_t previous_call; /* a hash */
-    bool tells_completion;
 };
 
 /* ---- Values, of which any may be absent or of the wrong type ---- */
@@ -102,18 +101,49 @@ static void read_status(struct reader *reader, struct value entry, struct dump_g
 
 /* ---- Entries ---- */
 
+/* The length of the path up to the end of its last folder named torch, or 0. */
+static size_t torch_folder_length(const char *file) {
+    const char *end = starts_with(file, "torch/") ? file + strlen("torch/") : file;
+    for (const char *at = file; (at = strstr(at, "/torch/")) != NULL; at++) {
+        end = at + strlen("/torch/");
+    }
+    return (size_t)(end - file);
+}
+
+static bool is_installed(const char *file) {
+    return strstr(file, "/site-packages/") || strstr(file, "/dist-packages/");
+}
+
+/* The innermost frame shows where PyTorch is, since a user's folder may be named torch too. */
 static void read_source(struct reader *reader, struct value entry, struct recorded_call *call) {
     const struct values frames = items_of(reader, member(reader, entry, "frames"), VALUE_LIST);
+    const char *innermost = NULL;
+    size_t torch_length = 0;
+    bool has_left_torch = false;
     FOR_EACH(frame, &frames) {
         const char *file = text_of(reader, member(reader, *frame, "filename"));
-        const bool is_users = *file && !strstr(file, "/torch/") && !starts_with(file, "torch/");
-        if (is_users || (*file && !call->file)) {
-            call->file = file;
-            call->line = as_rank(count_of(reader, member(reader, *frame, "line")));
+        const int line = as_rank(count_of(reader, member(reader, *frame, "line")));
+        if (!*file) {
+            continue;
         }
-        if (is_users) {
+        if (!innermost) {
+            innermost = call->file = file;
+            call->line = line;
+            torch_length = torch_folder_length(file);
+        }
+        if (torch_length > 0 && strncmp(file, innermost, torch_length) == 0) {
+            continue;
+        }
+        if (!has_left_torch) {
+            call->file = file;
+            call->line = line;
+        }
+        if (!is_installed(file)) {
+            call->outer_file = has_left_torch ? file : NULL;
+            call->outer_line = line;
             return;
         }
+        has_left_torch = true;
     }
 }
 
@@ -213,7 +243,7 @@ static bool read_entry(struct reader *reader, struct value entry) {
     note_habit(reader, &call);
     dump->lacks_oldest |=
         call.order == 0 && count_of(reader, member(reader, entry, "record_id")) > 0;
-    reader->tells_completion |= call.state != CALL_SCHEDULED;
+    dump->tells_completion |= call.state != CALL_SCHEDULED;
     call.is_retired = count_of(reader, member(reader, entry, "retired")) == 1;
     ARRAY_ADD(&dump->calls, call);
     return true;
@@ -229,12 +259,11 @@ static int by_group(const void *left, const void *right) {
     return 0;
 }
 
-static void arrange_calls(const struct reader *reader) {
-    struct dump *dump = reader->dump;
+static void arrange_calls(struct dump *dump) {
     ARRAY_SORT(&dump->calls, by_group);
     FOR_EACH(call, &dump->calls) {
         /* A backend with no events of its own leaves every call scheduled, and only retires it. */
-        if (!reader->tells_completion && call->is_retired) {
+        if (!dump->tells_completion && call->is_retired) {
             call->state = CALL_COMPLETED;
         }
         struct dump_group *group = &dump->groups.items[call->group];
@@ -281,7 +310,7 @@ static bool read_tree(struct input *input, struct scanner *scanner, struct value
         const bool is_cut = entry->type == VALUE_MAP && entry->list->is_cut;
         unusable += !is_cut && !read_entry(&reader, *entry);
     }
-    arrange_calls(&reader);
+    arrange_calls(input->dump);
     if (reader.steps_left < 0) {
         scanner_fail(scanner, "the pickle repeats its data more than %d times over",
                      STEPS_PER_BYTE);

@@ -11,13 +11,15 @@ enum call_state {
 };
 
 struct recorded_call {
-    const char *name; /* such as all_reduce, without the backend's */
-    const char *type; /* of its elements; empty if the ranks need not agree on their count */
-    const char *file; /* of the innermost frame outside PyTorch, or NULL */
-    int64_t count;    /* of elements, where `type` is given */
-    int64_t sequence; /* within its group, if it is a collective */
-    int64_t time;     /* on the rank's wall clock */
+    const char *name;       /* such as all_reduce, without the backend's */
+    const char *type;       /* of its elements; empty if the ranks need not agree on their count */
+    const char *file;       /* of the innermost frame outside PyTorch, or NULL */
+    const char *outer_file; /* if that is in an installed package, of the innermost that is not */
+    int64_t count;          /* of elements, where `type` is given */
+    int64_t sequence;       /* within its group, if it is a collective */
+    int64_t time;           /* on the rank's wall clock */
     int line;
+    int outer_line;
     uint32_t order; /* within the dump */
     uint32_t group; /* an index into the dump's */
     int peer;       /* a transfer's, as a place in the group; or UNKNOWN */
@@ -46,7 +48,9 @@ struct dump {
     ARRAY(struct recorded_call) calls;
     const struct recorded_call *last_call; /* or NULL */
     bool is_cut;
-    bool lacks_oldest; /* the recorder has overwritten calls, or left out the completed ones */
+    bool tells_completion; /* if not, a call that is retired counts as completed, even if it failed
+                            */
+    bool lacks_oldest;     /* the recorder has overwritten calls, or left out the completed ones */
 };
 
 /* Whether the outermost value, which began with `token`, looks like a dump. */

@@ -49,6 +49,9 @@ static struct text cite(struct cited_call cited, bool gives_size) {
     if (call->file) {
         text_add(&text, " from %.300s line %d", call->file, call->line);
     }
+    if (call->outer_file) {
+        text_add(&text, " under %.300s line %d", call->outer_file, call->outer_line);
+    }
     return text;
 }
 
@@ -63,9 +66,20 @@ static void describe_absence(struct messages *findings, const struct hang *hang,
         text_add(&instead, " The last call of rank %d was %s.", hang->ranks.items[0],
                  cite(hang->own, false).string);
     }
+    const struct cited_call awaited = hang->expected;
+    if (awaited.call && awaited.call->state == CALL_COMPLETED && awaited.dump->tells_completion) {
+        text_add(&instead,
+                 " But the call has completed on rank %d, so the job may only have been running "
+                 "while its ranks dumped.",
+                 awaited.dump->rank);
+    }
     const bool is_transfer = hang->expected.call && hang->expected.call->is_transfer;
     add_message(findings, "%s %s not %s %s, which %s called.%s", ranks, has(&hang->ranks),
                 is_transfer ? "answered" : "joined", expected.string, others, instead.string);
+}
+
+static bool differ_in_size_only(const struct recorded_call *a, const struct recorded_call *b) {
+    return strcmp(a->name, b->name) == 0 && (a->count != b->count || strcmp(a->type, b->type) != 0);
 }
 
 static void describe(struct messages *findings, const struct hang *hang) {
@@ -74,8 +88,7 @@ static void describe(struct messages *findings, const struct hang *hang) {
     const struct text ranks = list_ranks("Rank", first);
     const struct text others = list_ranks("rank", &hang->others);
     const bool is_mismatch = hang->cause == HANG_OTHER_CALL || hang->cause == HANG_DISAGREEMENT;
-    const bool gives_size =
-        is_mismatch && strcmp(hang->own.call->name, hang->expected.call->name) == 0;
+    const bool gives_size = is_mismatch && differ_in_size_only(hang->own.call, hang->expected.call);
     const struct text own = cite(hang->own, gives_size);
     const struct text expected = cite(hang->expected, gives_size);
     switch (hang->cause) {
@@ -119,6 +132,15 @@ static void describe(struct messages *findings, const struct hang *hang) {
     }
 }
 
+static bool has_calls(const struct job *job) {
+    FOR_EACH(dump, &job->dumps) {
+        if ((*dump)->calls.count > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool find_hangs(struct analysis *analysis) {
     struct job job = {0};
     job_build(&job, analysis);
@@ -130,9 +152,14 @@ bool find_hangs(struct analysis *analysis) {
         job_find_stalls(&job, &analysis->hangs);
     }
     FOR_EACH(hang, &analysis->hangs) {
+        job_find_shift(&job, hang);
         describe(&analysis->findings, hang);
     }
-    if (has_dumps && analysis->hangs.count == 0) {
+    if (has_dumps && !has_calls(&job)) {
+        add_message(
+            &analysis->findings,
+            "The Flight Recorder's dumps hold no calls. Was TORCH_FR_BUFFER_SIZE set for the job?");
+    } else if (has_dumps && analysis->hangs.count == 0) {
         add_message(&analysis->findings, "The Flight Recorder's dumps show no hang: their calls "
                                          "agree, and none is known to be waiting.");
     }

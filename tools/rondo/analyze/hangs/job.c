@@ -6,7 +6,29 @@ enum {
     MOST_RANKS = 1 << 20
 };
 
+/* Reads on in a list such as [0, 1]. Returns where to go on, or NULL at its end. */
+static const char *next_rank(const char *at, int *rank) {
+    int64_t number = 0;
+    at = decimal_parse(at + strspn(at, "[, "), 0, &number);
+    *rank = (int)number;
+    return at && number >= 0 && number < MOST_RANKS ? at : NULL;
+}
+
 /* ---- One dump for each rank ---- */
+
+/* The size of the default group, or else the limit. */
+static int most_ranks_of(const struct dump *dump) {
+    int count = 0;
+    FOR_EACH(group, &dump->groups) {
+        if (*group->name && strcmp(group->description, "default_pg") == 0) {
+            int rank = 0;
+            for (const char *at = group->ranks; (at = next_rank(at, &rank)) != NULL;) {
+                count = rank < count ? count : rank + 1;
+            }
+        }
+    }
+    return count > 0 ? count : MOST_RANKS;
+}
 
 /* A rank may have dumped several times, or in both forms. */
 static int best_first(const void *left, const void *right) {
@@ -21,9 +43,9 @@ static int best_first(const void *left, const void *right) {
 
 static void choose_dumps(struct job *job, struct analysis *analysis) {
     FOR_EACH(input, &analysis->inputs) {
-        if (input->dump && input->dump->rank >= MOST_RANKS) {
+        if (input->dump && input->dump->rank >= most_ranks_of(input->dump)) {
             add_message(&analysis->warnings, "%s: skipped: its name must end in a rank below %d",
-                        input->path, MOST_RANKS);
+                        input->path, most_ranks_of(input->dump));
         } else if (input->dump) {
             ARRAY_ADD(&job->dumps, input->dump);
         }
@@ -60,14 +82,6 @@ static struct progress progress_of(const struct job *job, int rank) {
 
 static void grow_job(struct job *job, int64_t size) {
     job->size = size > job->size && size <= MOST_RANKS ? (int)size : job->size;
-}
-
-/* Reads on in a list such as [0, 1]. Returns where to go on, or NULL at its end. */
-static const char *next_rank(const char *at, int *rank) {
-    int64_t number = 0;
-    at = decimal_parse(at + strspn(at, "[, "), 0, &number);
-    *rank = (int)number;
-    return at && number >= 0 && number < MOST_RANKS ? at : NULL;
 }
 
 /* One rank's mention of a group. */

@@ -77,3 +77,6 @@ struct hang {
 /* These add what they find. The second assumes that the calls match. */
 void job_find_mismatch(const struct job *job, struct hangs *hangs);
 void job_find_stalls(const struct job *job, struct hangs *hangs);
+
+/* Traces a missing call back to an earlier one, of the same size, that was skipped or added. */
+void job_find_shift(const struct job *job, struct hang *hang);

@@ -57,6 +57,23 @@ static struct votes take_run(struct votes *rest, bool is_by_call) {
     return run;
 }
 
+static bool have_one_source(const struct recorded_call *a, const struct recorded_call *b) {
+    return a->file && b->file && a->line == b->line && strcmp(a->file, b->file) == 0 &&
+           strcmp(a->name, b->name) == 0;
+}
+
+/* Whether all ranks completed the same call, with only its type differing. */
+static bool is_harmless(struct votes parting) {
+    FOR_EACH(vote, &parting) {
+        const struct recorded_call *first = parting.items->call;
+        if (vote->call->state != CALL_COMPLETED || vote->call->count != first->count ||
+            !have_one_source(vote->call, first)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 /* The votes for the number at which the ranks parted for good; or none. */
 static struct votes find_parting(struct votes rest) {
     struct votes parting = {0};
@@ -67,7 +84,7 @@ static struct votes find_parting(struct votes rest) {
             parting = parting.count > 0 ? parting : run;
             agreeing = 0;
         } else if (run.count >= parting.count && run.items->call->state == CALL_COMPLETED &&
-                   ++agreeing == CALLS_TO_RECOVER) {
+                   (++agreeing == CALLS_TO_RECOVER || is_harmless(parting))) {
             parting = (struct votes){0};
         }
     }
@@ -124,4 +141,62 @@ void job_find_mismatch(const struct job *job, struct hangs *hangs) {
     }
     blame_minorities(earliest, hangs);
     ARRAY_FREE(&kept);
+}
+
+/* ---- Calls that match in all but their source lines ---- */
+
+static struct recorded_calls calls_in(const struct job_group *group, const struct dump *dump) {
+    FOR_EACH(member, &group->members) {
+        if (member->dump == dump) {
+            return collectives_of(member);
+        }
+    }
+    return (struct recorded_calls){0};
+}
+
+static const struct job_group *group_of(const struct job *job, struct cited_call cited) {
+    FOR_EACH(group, &job->groups) {
+        FOR_EACH(member, &group->members) {
+            if (member->recorded == &cited.dump->groups.items[cited.call->group]) {
+                return group;
+            }
+        }
+    }
+    return NULL;
+}
+
+void job_find_shift(const struct job *job, struct hang *hang) {
+    const struct recorded_call *ahead = hang->expected.call;
+    if (hang->cause != HANG_NO_CALL || !ahead || ahead->is_transfer || !hang->own.call ||
+        hang->ranks.count == hang->others.count) {
+        return;
+    }
+    const struct job_group *group = group_of(job, hang->expected);
+    if (!group) {
+        return;
+    }
+    const struct recorded_calls more = calls_in(group, hang->expected.dump);
+    const struct recorded_calls fewer = calls_in(group, hang->own.dump);
+    /* Goes back for as long as the rank that is behind made each call one number earlier. */
+    size_t end = fewer.count;
+    while (end > 0 && ahead > more.items && fewer.items[end - 1].sequence + 1 == ahead->sequence &&
+           have_one_source(&fewer.items[end - 1], ahead)) {
+        end--;
+        ahead--;
+    }
+    if (end == fewer.count || !ahead->file || have_one_source(&fewer.items[end], ahead) ||
+        fewer.items[end].sequence != ahead->sequence ||
+        (end > 0 && ahead > more.items && !have_one_source(&fewer.items[end - 1], ahead - 1))) {
+        return;
+    }
+    hang->cause = HANG_OTHER_CALL;
+    hang->own.call = &fewer.items[end];
+    hang->expected.call = ahead;
+    if (hang->others.count < hang->ranks.count) {
+        *hang = (struct hang){.cause = HANG_OTHER_CALL,
+                              .ranks = hang->others,
+                              .own = hang->expected,
+                              .others = hang->ranks,
+                              .expected = hang->own};
+    }
 }

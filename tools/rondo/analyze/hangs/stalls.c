@@ -16,6 +16,8 @@ struct search {
     const struct job *job;
     ARRAY(struct stall) stalls;
     struct cited_call *waits_in; /* for each rank: a call that other ranks hold up */
+    const struct recorded_call *
+        *stuck_in; /* for each rank: its first call that is stuck, or NULL */
     bool *is_blamed;
     struct hangs *hangs;
 };
@@ -39,31 +41,90 @@ static struct cited_call call_from(const struct progress *member, int64_t sequen
 
 /* ---- Collectives ---- */
 
-/* The first that a member has not called, or else the first that is incomplete; or UNKNOWN. */
-static int64_t stalled_sequence(const struct job_group *group) {
+/* The number from which on none of the member's collectives has completed; or INT64_MAX. */
+static int64_t first_incomplete(const struct progress *member) {
+    const struct recorded_calls calls = collectives_of(member);
+    size_t first = calls.count;
+    while (first > 0 && calls.items[first - 1].state != CALL_COMPLETED) {
+        first--;
+    }
+    return first < calls.count ? calls.items[first].sequence : INT64_MAX;
+}
+
+/* Numbers of a group's collectives, each of which may be INT64_MAX. */
+struct frontier {
+    int64_t uncalled;   /* the first that some members have called, and some have not */
+    int64_t incomplete; /* the first that is so on some member */
+    bool is_stuck;      /* all have called one that has completed nowhere */
+};
+
+static struct frontier frontier_of(const struct job_group *group) {
     int64_t slowest = INT64_MAX;
     int64_t furthest = 0;
     int64_t incomplete = INT64_MAX;
+    int64_t incomplete_on_all = 0;
     FOR_EACH(member, &group->members) {
-        slowest = member->is_exact ? min_time(slowest, member->last) : slowest;
         furthest = max_time(furthest, member->last);
-        const struct recorded_calls calls = collectives_of(member);
-        for (size_t i = calls.count; i-- > 0 && calls.items[i].state != CALL_COMPLETED;) {
-            incomplete = min_time(incomplete, calls.items[i].sequence);
+        incomplete = min_time(incomplete, first_incomplete(member));
+        if (member->is_exact) {
+            slowest = min_time(slowest, member->last);
+            incomplete_on_all =
+                max_time(incomplete_on_all,
+                         member->dump->tells_completion ? first_incomplete(member) : INT64_MAX);
         }
     }
-    return slowest < furthest ? slowest + 1 : incomplete < INT64_MAX ? incomplete : UNKNOWN;
+    return (struct frontier){.uncalled = slowest < furthest ? slowest + 1 : INT64_MAX,
+                             .incomplete = incomplete,
+                             .is_stuck = slowest < INT64_MAX && incomplete_on_all <= slowest};
+}
+
+/*
+ * Hosts enqueue ahead of their GPUs, and stop at different places. So what they have enqueued
+ * behind a collective that is stuck says nothing of who is at fault.
+ */
+static void find_stuck_calls(struct search *search, const struct job_group *group) {
+    const struct frontier frontier = frontier_of(group);
+    FOR_EACH(member, &group->members) {
+        const struct recorded_call *call =
+            frontier.is_stuck ? call_from(member, frontier.incomplete).call : NULL;
+        const struct recorded_call **earliest = &search->stuck_in[member->rank];
+        if (call && call->state != CALL_COMPLETED &&
+            (!*earliest || call->order < (*earliest)->order)) {
+            *earliest = call;
+        }
+    }
+}
+
+static bool is_behind_stuck_call(const struct search *search, struct cited_call cited) {
+    const struct recorded_call *stuck = cited.call ? search->stuck_in[cited.dump->rank] : NULL;
+    return stuck && stuck->order < cited.call->order;
+}
+
+static bool follows_incomplete_call(struct cited_call cited) {
+    FOR_EACH(call, &cited.dump->calls) {
+        if (call->order + 1 == cited.call->order) {
+            return call->state != CALL_COMPLETED;
+        }
+    }
+    return false;
 }
 
 static void find_stalled_collective(struct search *search, const struct job_group *group) {
-    const int64_t sequence = stalled_sequence(group);
-    if (sequence == UNKNOWN) {
+    const struct frontier frontier = frontier_of(group);
+    const int64_t sequence = frontier.is_stuck || frontier.uncalled == INT64_MAX
+                                 ? frontier.incomplete
+                                 : frontier.uncalled;
+    if (sequence == INT64_MAX) {
         return;
     }
     struct stall stall = {0};
     FOR_EACH(member, &group->members) {
         if (member->last < sequence) {
-            ARRAY_ADD(member->is_exact ? &stall.absent : &stall.unknown, member->rank);
+            /* The recorder overwrites old calls, but hardly one that others still wait in. */
+            const bool would_show =
+                member->dump && !member->dump->is_cut && sequence >= frontier.incomplete;
+            ARRAY_ADD(member->is_exact || would_show ? &stall.absent : &stall.unknown,
+                      member->rank);
             continue;
         }
         const struct cited_call own = call_from(member, sequence);
@@ -72,9 +133,13 @@ static void find_stalled_collective(struct search *search, const struct job_grou
             stall.call = own;
         }
         stall.started_count += own.call && own.call->state == CALL_STARTED;
-        if (own.call && own.call->state == CALL_SCHEDULED) {
+        if (own.call && own.call->state == CALL_SCHEDULED && !follows_incomplete_call(own)) {
             ARRAY_ADD(&stall.unstarted, member->rank);
         }
+    }
+    if (stall.absent.count > 0 && is_behind_stuck_call(search, stall.call)) {
+        stall_free(&stall);
+        return;
     }
     const bool may_lack_members = !group->are_members_known && search->job->missing.count > 0;
     const bool is_held_up = stall.absent.count > 0 || stall.unknown.count > 0 || may_lack_members;
@@ -127,7 +192,8 @@ static void find_stalled_transfer(struct search *search, const struct job_group 
     const struct recorded_calls open = open_transfers_of(member);
     for (size_t i = 0; i < open.count && i < MOST_TRANSFERS; i++) {
         const struct recorded_call *call = &open.items[i];
-        if (call->peer == UNKNOWN || (size_t)call->peer >= group->members.count) {
+        if (call->peer == UNKNOWN || (size_t)call->peer >= group->members.count ||
+            is_behind_stuck_call(search, (struct cited_call){call, member->dump})) {
             continue;
         }
         const struct progress *peer = &group->members.items[call->peer];
@@ -212,6 +278,10 @@ static void blame_the_unknown(struct search *search) {
         if (stall->absent.count == 0) {
             blame(search, HANG_NO_DUMP, those_not_waiting(search, &stall->unknown), stall);
         }
+        /* A dump may be missing only because nobody copied it. */
+        if (stall->absent.count == 0 && stall->unknown.count > 0 && stall->started_count > 0) {
+            blame(search, HANG_NOT_STARTED, copy_of(&stall->unstarted), stall);
+        }
     }
 }
 
@@ -248,9 +318,8 @@ static void blame_the_missing(struct search *search) {
 
 static void blame_the_gpus(struct search *search) {
     FOR_EACH(stall, &search->stalls) {
-        if (stall->started_count > 0) {
+        if (stall->started_count > 0 && search->hangs->count == 0) {
             blame(search, HANG_NOT_STARTED, those_not_waiting(search, &stall->unstarted), stall);
-            return;
         }
     }
 }
@@ -275,11 +344,15 @@ void job_find_stalls(const struct job *job, struct hangs *hangs) {
     static void (*const verdicts[])(struct search *) = {blame_the_absent,  blame_the_unknown,
                                                         blame_in_deadlock, blame_the_missing,
                                                         blame_the_gpus,    blame_nobody};
-    struct search search = {.job = job,
-                            .waits_in =
-                                allocated(calloc((size_t)job->size, sizeof(struct cited_call))),
-                            .is_blamed = allocated(calloc((size_t)job->size, sizeof(bool))),
-                            .hangs = hangs};
+    struct search search = {
+        .job = job,
+        .waits_in = allocated(calloc((size_t)job->size, sizeof(struct cited_call))),
+        .stuck_in = allocated(calloc((size_t)job->size, sizeof(const struct recorded_call *))),
+        .is_blamed = allocated(calloc((size_t)job->size, sizeof(bool))),
+        .hangs = hangs};
+    FOR_EACH(group, &job->groups) {
+        find_stuck_calls(&search, group);
+    }
     FOR_EACH(group, &job->groups) {
         find_stalled_collective(&search, group);
         FOR_EACH(member, &group->members) {
@@ -297,5 +370,6 @@ void job_find_stalls(const struct job *job, struct hangs *hangs) {
     }
     ARRAY_FREE(&search.stalls);
     free(search.waits_in);
+    free(search.stuck_in);
     free(search.is_blamed);
 }

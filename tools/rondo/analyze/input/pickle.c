@@ -110,7 +110,11 @@ static size_t pop_mark(struct machine *machine) {
 
 static void move_top(struct machine *machine, size_t count, struct value_list *list) {
     machine->stack.count -= count;
-    ARRAY_RESERVE(&list->values, count);
+    /* Most lists are filled at once, and need no room to grow. */
+    if (count > 0 && !list->values.items) {
+        list->values.items = allocated(calloc(count, sizeof(struct value)));
+        list->values.capacity = count;
+    }
     for (size_t i = 0; i < count; i++) {
         ARRAY_ADD(&list->values, machine->stack.items[machine->stack.count + i]);
     }

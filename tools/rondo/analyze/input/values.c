@@ -5,6 +5,7 @@
 struct value tree_new_list(struct tree *tree, enum value_type type) {
     struct value_list *list = NEW(struct value_list);
     ARRAY_ADD(&tree->lists, list);
+    tree->value_count += VALUES_OF_LIST - 1;
     return (struct value){.type = type, .list = list};
 }
 
@@ -28,11 +29,9 @@ bool tree_has_room(struct tree *tree, struct scanner *scanner) {
 }
 
 static struct value value_of_word(const char *word) {
-    struct value value = {.type = VALUE_NUMBER, .number = strcmp(word, "true") == 0};
-    if (!value.number && strcmp(word, "false") != 0 && !decimal_parse(word, 0, &value.number)) {
-        value.type = VALUE_NONE;
-    }
-    return value;
+    int64_t number = strcmp(word, "true") == 0;
+    const bool is_number = number || strcmp(word, "false") == 0 || decimal_parse(word, 0, &number);
+    return (struct value){.type = is_number ? VALUE_NUMBER : VALUE_NONE, .number = number};
 }
 
 /* The scanner limits the depth. */

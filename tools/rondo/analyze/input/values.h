@@ -5,7 +5,8 @@
 #include "rondo/analyze/input/scanner.h"
 
 enum {
-    MOST_VALUES = 1 << 23
+    MOST_VALUES = 1 << 23,
+    VALUES_OF_LIST = 4 /* a list counts as so many, for the memory that it takes */
 };
 
 enum value_type {
@@ -16,8 +17,9 @@ enum value_type {
     VALUE_MAP /* keys and values take turns in its list */
 };
 
-struct value {
-    enum value_type type;
+/* Packed, since a dump has millions. */
+struct __attribute__((packed)) value {
+    uint8_t type; /* an enum value_type */
     union {
         int64_t number; /* 0 or 1 for a truth value */
         const char *text;
