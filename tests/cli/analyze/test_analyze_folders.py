@@ -48,6 +48,20 @@ def test_a_rank_s_recordings_are_joined(analyze, tmp_path, second, expected):
     assert starts == sorted([0, 1000, 5000, 6000] * 2)
 
 
+@pytest.mark.parametrize("lacking", [0, 1, 2])
+def test_a_rank_that_lacks_a_recording_is_matched_by_the_clock(analyze, tmp_path, lacking):
+    expected = [["2", "3"], ["2.2", "3.2"], ["2.3", "3.3"]]
+    for rank in (0, 1):
+        for place in range(3):
+            if (rank, place) != (0, lacking):
+                events = cycle(rank, (2, 3), 10_000 * place)
+                write(tmp_path / f"{rank}-{place}", kineto(events, rank, 2))
+    del expected[lacking]
+    report = analyze(tmp_path)
+    assert labels(report["ranks"][0]) == expected[0] + expected[1]
+    assert [each["late_steps"] for each in report["stragglers"]] == [expected[0] + expected[1]]
+
+
 def test_recordings_of_different_jobs_are_not_joined(rondo, tmp_path):
     write(tmp_path / "a", kineto(cycle(0, [1]), 0, 2))
     write(tmp_path / "b", kineto(cycle(0, [1], 9000), 0, 4))

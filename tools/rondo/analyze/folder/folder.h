@@ -28,3 +28,8 @@ void join_recordings(struct analysis *analysis);
 
 /* Finds the transfers' peers and XLA's replica groups, which needs every rank's number. */
 void find_members(struct analysis *analysis);
+
+static inline struct interval wall_time(const struct trace *trace) {
+    return (struct interval){add_times(trace->first_time, trace->base_time),
+                             add_times(trace->last_time, trace->base_time)};
+}

@@ -5,22 +5,80 @@ static struct interval moved(struct interval time, int64_t shift) {
     return (struct interval){add_times(time.start, shift), add_times(time.end, shift)};
 }
 
-/* Gives the later steps labels of their own, if they repeat any. Returns whether they did. */
-static bool relabel(struct rank *later, struct names *labels, int recording) {
-    const size_t known = labels->texts.count;
-    bool repeats = false;
-    FOR_EACH(step, &later->steps) {
-        repeats |= names_add(labels, step->label) < known;
-    }
+/* ---- A job that started again repeats its steps' labels, and its sequence numbers too ---- */
+
+/* Gives the recording labels and series of its own, which are the same on every rank. */
+static void set_apart(struct rank *recording, size_t place) {
     struct messages renamed = {0};
-    struct names *names = &later->trace->names;
-    for (size_t i = 0; repeats && i < later->steps.count; i++) {
-        add_message(&renamed, "%s.%d", later->steps.items[i].label, recording + 1);
-        later->steps.items[i].label = names_text(names, names_add(names, renamed.items[i]));
+    struct names *names = &recording->trace->names;
+    FOR_EACH(step, &recording->steps) {
+        add_message(&renamed, "%s.%zu", step->label, place + 1);
+        step->label = names_text(names, names_add(names, renamed.items[renamed.count - 1]));
     }
     messages_free(&renamed);
+    FOR_EACH(collective, &recording->collectives) {
+        collective->traits.series += (uint32_t)place << 20;
+    }
+}
+
+static bool repeats_labels(const struct rank *recording, struct names *labels) {
+    const size_t known = labels->texts.count;
+    bool repeats = false;
+    FOR_EACH(step, &recording->steps) {
+        repeats |= names_add(labels, step->label) < known;
+    }
     return repeats;
 }
+
+/* The recordings of the rank that has the most. */
+struct schedule {
+    ARRAY(struct interval) times; /* on the wall clock */
+    ARRAY(bool) restarts;
+};
+
+static struct schedule schedule_of(struct ranks recordings) {
+    struct schedule schedule = {0};
+    struct names labels = {0};
+    FOR_EACH(recording, &recordings) {
+        ARRAY_ADD(&schedule.times, wall_time(recording->trace));
+        ARRAY_ADD(&schedule.restarts, repeats_labels(recording, &labels));
+    }
+    names_free(&labels);
+    return schedule;
+}
+
+/* The place, from `first` on, that shares the most time with the trace; or else `first`. */
+static size_t place_in(const struct schedule *schedule, const struct trace *trace, size_t first) {
+    size_t best = first;
+    int64_t longest = 0;
+    for (size_t i = first; i < schedule->times.count; i++) {
+        const int64_t shared = length_of(intersection(schedule->times.items[i], wall_time(trace)));
+        best = shared > longest ? i : best;
+        longest = max_time(longest, shared);
+    }
+    return best;
+}
+
+/* A rank may lack any of the recordings, and only the clock tells which. */
+static void set_restarts_apart(struct ranks recordings, const struct schedule *schedule) {
+    struct names labels = {0};
+    size_t place = 0;
+    FOR_EACH(recording, &recordings) {
+        bool has_restarted = repeats_labels(recording, &labels);
+        if (recordings.count < schedule->times.count &&
+            recording->trace->format->clock != CLOCK_OF_FILE) {
+            place = place_in(schedule, recording->trace, place);
+            has_restarted |= place < schedule->restarts.count && schedule->restarts.items[place];
+        }
+        if (has_restarted) {
+            set_apart(recording, place);
+        }
+        place++;
+    }
+    names_free(&labels);
+}
+
+/* ---- Joining ---- */
 
 static void append_phases(struct rank *rank, const struct rank *later) {
     FOR_EACH(phase, &later->phases) {
@@ -38,8 +96,7 @@ static void append_phases(struct rank *rank, const struct rank *later) {
     }
 }
 
-/* A job that started again repeats its steps' labels, and then its sequence numbers too. */
-static void append(struct rank *rank, struct rank *later, int recording, bool has_restarted) {
+static void append(struct rank *rank, struct rank *later, int recording) {
     const int64_t shift = add_times(later->trace->leader_shift,
                                     add_times(later->trace->span_shift, -rank->trace->span_shift));
     const int first_step = (int)rank->steps.count;
@@ -61,7 +118,6 @@ static void append(struct rank *rank, struct rank *later, int recording, bool ha
             collective->launch = add_times(collective->launch, shift);
         }
         collective->step += collective->step == NO_STEP ? 0 : first_step;
-        collective->traits.series += has_restarted ? (uint32_t)recording << 20 : 0;
         ARRAY_ADD(&rank->collectives, *collective);
     }
     FOR_EACH(period, &later->periods) {
@@ -118,13 +174,11 @@ static bool follow(const struct rank *rank, const struct trace *previous,
 }
 
 static void join_rank(struct analysis *analysis, struct rank *rank, size_t count) {
-    struct names labels = {0};
     const struct trace *previous = rank->trace;
-    relabel(rank, &labels, 0);
     for (int recording = 1; (size_t)recording < count; recording++) {
         struct rank *later = &rank[recording];
         if (follow(rank, previous, later)) {
-            append(rank, later, recording, relabel(later, &labels, recording));
+            append(rank, later, recording);
             previous = later->trace;
         } else {
             add_message(&analysis->errors,
@@ -133,20 +187,35 @@ static void join_rank(struct analysis *analysis, struct rank *rank, size_t count
         }
         rank_free(later);
     }
-    names_free(&labels);
+}
+
+/* The recordings of one rank, from this index on. */
+static struct ranks recordings_from(const struct ranks *ranks, size_t first) {
+    size_t end = first;
+    while (end < ranks->count && ranks->items[end].number == ranks->items[first].number) {
+        end++;
+    }
+    return (struct ranks){.items = &ranks->items[first], .count = end - first};
 }
 
 void join_recordings(struct analysis *analysis) {
     struct ranks *ranks = &analysis->ranks;
+    struct ranks most = {0};
+    for (size_t first = 0; first < ranks->count;) {
+        const struct ranks recordings = recordings_from(ranks, first);
+        most = recordings.count > most.count ? recordings : most;
+        first += recordings.count;
+    }
+    struct schedule schedule = schedule_of(most);
     size_t kept = 0;
-    for (size_t first = 0, end = 0; first < ranks->count; first = end) {
-        while (end < ranks->count && ranks->items[end].number == ranks->items[first].number) {
-            end++;
-        }
-        if (end - first > 1) {
-            join_rank(analysis, &ranks->items[first], end - first);
-        }
+    for (size_t first = 0; first < ranks->count;) {
+        const struct ranks recordings = recordings_from(ranks, first);
+        set_restarts_apart(recordings, &schedule);
+        join_rank(analysis, &ranks->items[first], recordings.count);
         ranks->items[kept++] = ranks->items[first];
+        first += recordings.count;
     }
     ranks->count = kept;
+    ARRAY_FREE(&schedule.times);
+    ARRAY_FREE(&schedule.restarts);
 }

@@ -182,11 +182,6 @@ static int by_value(const void *left, const void *right) {
     return 0;
 }
 
-static struct interval wall_time(const struct trace *trace) {
-    return (struct interval){add_times(trace->first_time, trace->base_time),
-                             add_times(trace->last_time, trace->base_time)};
-}
-
 static int by_number_and_time(const void *left, const void *right) {
     const struct rank *a = left;
     const struct rank *b = right;
