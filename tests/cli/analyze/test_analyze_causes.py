@@ -214,6 +214,19 @@ def test_when_most_ranks_are_slow_the_one_that_waits_is_named(analyze, tmp_path)
     assert "No rank stands out" not in said(report)
 
 
+@pytest.mark.parametrize(("delay", "early"), [(600, []), (1800, [2])])
+def test_few_steps_need_a_wider_gap_to_call_a_rank_early(analyze, tmp_path, delay, early):
+    report = analyze(Job(4, fsdp(slow([0, 1, 3], "loading", delay)), steps=3).write(tmp_path))
+    assert [rank["rank"] for rank in report["ranks"] if rank["is_early"]] == early
+
+
+def test_one_step_shows_who_came_last_and_clears_nobody(analyze, tmp_path):
+    report = analyze(Job(4, ddp(), steps=1, starts={2: 1500}).write(tmp_path))
+    assert stragglers(report) == []
+    assert "the others waited most for rank 2" in said(report)
+    assert "No rank stands out" not in said(report)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_pauses_that_strike_every_rank_alike_make_no_straggler(analyze, tmp_path, seed):
     chance = random.Random(seed)

@@ -263,7 +263,7 @@ static void describe_late_arrivals(struct analysis *analysis) {
         text_add(&text, ", by %s, which is a one-off delay.", time_in_words(late->delay).text);
         add_reasons(&text, &late->reasons);
         if (i + 1 == MOST_NAMED && count > MOST_NAMED) {
-            text_add(&text, " --format json lists %zu more such delays.", count - MOST_NAMED);
+            text_add(&text, " --format json lists all %zu such delays.", count);
         }
         add_text(analysis, &text);
     }
@@ -331,7 +331,7 @@ static void describe_links(struct analysis *analysis) {
         text_add(&text, " is slow: it");
         add_rates(&text, &analysis->slow_links.items[i]);
         if (i + 1 == MOST_NAMED && count > MOST_NAMED) {
-            text_add(&text, " --format json lists %zu more slow links.", count - MOST_NAMED);
+            text_add(&text, " --format json lists all %zu slow links.", count);
         }
         add_text(analysis, &text);
     }
@@ -418,6 +418,25 @@ static void describe_transfers(struct analysis *analysis, const struct totals *t
     add_text(analysis, &text);
 }
 
+/* A rank may come last only because it began the step last, for a reason that is not recorded. */
+static void describe_single_step(struct analysis *analysis, const struct totals *totals) {
+    const struct rank *awaited = analysis->ranks.items;
+    FOR_EACH(rank, &analysis->ranks) {
+        awaited = rank->caused_waiting > awaited->caused_waiting ? rank : awaited;
+    }
+    struct text text = {0};
+    text_add(&text, "One step cannot tell whether a rank is slow: record several.");
+    if ((double)awaited->caused_waiting > totals->step / UNEVEN_DIVISOR &&
+        !awaited->is_in_pipeline) {
+        text_add(&text, " In this one the others waited most for ");
+        text_add_rank(&text, awaited);
+        text_add(&text, ", %s in all: it came last to %" PRId64 " of %" PRId64 " collectives.",
+                 time_in_words(awaited->caused_waiting).text, awaited->last_arrivals,
+                 awaited->matched_calls);
+    }
+    add_text(analysis, &text);
+}
+
 static void describe_job_without_stragglers(struct analysis *analysis,
                                             const struct totals *totals) {
     struct messages *findings = &analysis->findings;
@@ -434,12 +453,13 @@ static void describe_job_without_stragglers(struct analysis *analysis,
         return;
     }
     if (analysis->has_marks && analysis->ranks.items->steps.count == 1) {
-        add_message(findings, "One step says little about which ranks are slow: record several.");
+        describe_single_step(analysis, totals);
+    } else {
+        add_message(
+            findings, "No rank stands out as slow%s%s.",
+            analysis->late_arrivals.count + analysis->heavy_stages.count > 0 ? " otherwise" : "",
+            are_ranks_uneven(analysis) ? ", but different ranks are late in different steps" : "");
     }
-    add_message(
-        findings, "No rank stands out as slow%s%s.",
-        analysis->late_arrivals.count + analysis->heavy_stages.count > 0 ? " otherwise" : "",
-        are_ranks_uneven(analysis) ? ", but different ranks are late in different steps" : "");
     describe_transfers(analysis, totals);
 }
 

@@ -8,7 +8,9 @@ enum {
     /* One late arrival counts from half a step, if it is also a twentieth of all, or ten steps. */
     ONCE_STEP_DIVISOR = 2,
     ONCE_STEP_MULTIPLE = 10,
-    LEAST_STEPS_OF_LAGGARD = 5,
+    /* In fewer steps than this, chance can make a rank early by a tenth, so it takes a quarter. */
+    FEW_STEPS = 5,
+    FEW_STEPS_DIVISOR = 4,
     LAGGARD_MULTIPLE = 10, /* a smaller loss must stand out by this much to be mentioned */
     LEAST_LONG_DELAYS = 3  /* so many such arrivals are no longer single */
 };
@@ -212,8 +214,8 @@ static void add_straggler(struct analysis *analysis, const struct summary *summa
 /* Where most ranks are slow, the median is one of them, and only a rank that is not stands out. */
 static bool is_early(const struct summary *summary) {
     const struct rank *rank = summary->rank;
-    const double least =
-        (double)summary->typical_length * (double)(summary->count - 1) / STEP_DIVISOR;
+    const int divisor = summary->count < FEW_STEPS ? FEW_STEPS_DIVISOR : STEP_DIVISOR;
+    const double least = (double)summary->typical_length * (double)(summary->count - 1) / divisor;
     return !rank->is_in_pipeline && summary->count > 1 && -(double)summary->surplus > least &&
            (double)rank->waiting > least;
 }
@@ -224,8 +226,7 @@ static bool is_laggard(const struct summary *summary, const struct noise *noise)
     add_losses(&losses, summary, summary->typical_length / NOTABLE_DIVISOR);
     const int64_t steps = (int64_t)losses.count;
     ARRAY_FREE(&losses);
-    return steps >= LEAST_STEPS_OF_LAGGARD &&
-           summary->count - steps <= summary->count / STEP_DIVISOR &&
+    return steps >= FEW_STEPS && summary->count - steps <= summary->count / STEP_DIVISOR &&
            summary->recurring / LAGGARD_MULTIPLE > noise->recurring;
 }
 
