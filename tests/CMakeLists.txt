@@ -261,6 +261,7 @@ add_labelled_test(soak soak rondo-soak --seed 1 --rounds 60 --timeout-ms 2000)
 
 add_labelled_test(put_bench examples rondo_command run -n 2 $<TARGET_FILE:rondo-put-bench> --largest 8
                   --repeats 1)
+set_property(TEST put_bench PROPERTY ENVIRONMENT ASAN_OPTIONS=verify_asan_link_order=0)
 add_labelled_test(keyed_bench examples rondo-keyed-bench --repeats 1 --new-names 300)
 
 # ---- Plugins and NVML ----

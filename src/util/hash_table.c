@@ -42,7 +42,7 @@ bool hash_table_add(struct hash_table *table, uint64_t hash, void *item) {
 
 void hash_table_remove(struct hash_table *table, uint64_t hash, const void *item) {
     size_t index = hash_table_home(table, hash);
-    while (table->cells[index].item != item) {
+    while (table->cells[index].item != item || table->cells[index].hash != hash) {
         index = hash_table_after(table, index);
     }
     table->cells[index].item = NULL;

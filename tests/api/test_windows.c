@@ -11,8 +11,8 @@
 #define MIB ((size_t)1 << 20)
 
 static char *allocate(size_t bytes) {
-    char *memory;
-    CHECK_OK(rondo_mem_alloc((void **)&memory, bytes, RONDO_DEVICE_HOST));
+    void *memory = NULL;
+    CHECK_OK(rondo_mem_alloc(&memory, bytes, RONDO_DEVICE_HOST));
     return memory;
 }
 

@@ -384,6 +384,7 @@ static void start_late_in_a_shared_queue(struct rank *rank) {
     rank_barrier(rank);
     CHECK_OK(trial_issue(&first, rank->stream));
     rank_synchronize(rank);
+    trial_verify(&first);
     rank_barrier(rank);
     atomic_uint *holds[HARDWARE_QUEUES];
     if (rank->rank == 0) {

@@ -51,6 +51,8 @@ static void start_ranks(struct round *round, int log) {
         CHECK(pid >= 0);
         if (pid == 0) {
             prctl(PR_SET_PDEATHSIG, SIGKILL);
+            /* The kernel hangs up on a stopped process if another's exit orphans their group. */
+            setpgid(0, 0);
             dup2(log, STDERR_FILENO);
             soak_rank_main(round, rank);
         }
