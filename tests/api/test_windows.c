@@ -10,7 +10,8 @@
 
 #define MIB ((size_t)1 << 20)
 
-static char *allocate(size_t bytes) {
+/* Where this is inlined, GCC 12 takes the result for the address of `memory`. */
+static __attribute__((noinline)) char *allocate(size_t bytes) {
     void *memory = NULL;
     CHECK_OK(rondo_mem_alloc(&memory, bytes, RONDO_DEVICE_HOST));
     return memory;
