@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 
 import pytest
@@ -43,3 +44,13 @@ def test_files_are_read_side_by_side(analyze, tmp_path):
     command = ["timeout", "120", "sh", "-c", script, sources[1], pipes[1], sources[0], pipes[0]]
     with subprocess.Popen(command):
         assert len(analyze(*pipes)["ranks"]) == 2
+
+
+def test_a_dump_with_deep_stacks_takes_little_memory(rondo_path, tmp_path):
+    def entry(number):
+        frames = [{"name": "f", "filename": "train.py", "line": line} for line in range(40)]
+        return {"frames": frames, "profiling_name": "nccl:barrier", "collective_seq_id": number}
+
+    dump = {"pg_config": {}, "entries": [entry(number) for number in range(1, 8001)]}
+    result = analyze_within(rondo_path, write(tmp_path / "trace_0", pickle.dumps(dump, 2)), 88)
+    assert result.returncode == 0, result.stderr

@@ -4,6 +4,7 @@
 #include "rondo/analyze/hangs/hangs.h"
 #include "util/util.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -78,6 +79,8 @@ bool analysis_run(struct analysis *analysis, const struct request *request) {
     progress_bar_start("Reading", analysis->input_bytes);
     read_on_all_cores(&(struct pool){analysis, request, 0});
     progress_bar_stop();
+    /* What the readers freed lies in their own arenas, which this thread does not use. */
+    malloc_trim(0);
     FOR_EACH(input, &analysis->inputs) {
         gather(analysis, input);
     }

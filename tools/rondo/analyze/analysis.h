@@ -115,9 +115,10 @@ void rank_free(struct rank *rank);
 struct member {
     struct rank *rank;
     struct collective *collective;
-    const char *step; /* a label, or empty if order counts through all steps */
-    int64_t order;
-    int64_t lead; /* how long before the last member it arrived */
+    union {
+        int64_t order; /* in its series, until the matches are found */
+        int64_t lead;  /* from then on: how long before the last member it arrived */
+    };
 };
 
 /* Two or more members, in the order of their ranks. A send and its receive are one too. */

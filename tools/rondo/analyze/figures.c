@@ -212,11 +212,12 @@ static int by_start(const void *left, const void *right) {
 static void share_exposed_time(struct rank *rank, const struct intervals *exposed) {
     ARRAY_SORT(&rank->collectives, by_start);
     int64_t shared_until = INT64_MIN;
+    size_t cursor = 0;
     FOR_EACH(collective, &rank->collectives) {
         if (collective->step != NO_STEP) {
             const struct interval time = collective->time;
             collective->exposed = intervals_within(
-                exposed, (struct interval){max_time(time.start, shared_until), time.end});
+                exposed, (struct interval){max_time(time.start, shared_until), time.end}, &cursor);
             shared_until = max_time(shared_until, time.end);
         }
     }

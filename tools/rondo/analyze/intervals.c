@@ -34,6 +34,19 @@ int64_t intervals_merge(struct intervals *intervals) {
     return length;
 }
 
+void intervals_unite(struct intervals *merged, const struct intervals *sorted) {
+    ARRAY_RESERVE(merged, sorted->count);
+    struct interval *items = merged->items;
+    size_t own = merged->count;
+    merged->count += sorted->count;
+    for (size_t other = sorted->count; other > 0;) {
+        const size_t place = own + other - 1;
+        const bool is_own_later = own > 0 && items[own - 1].start > sorted->items[other - 1].start;
+        items[place] = is_own_later ? items[--own] : sorted->items[--other];
+    }
+    intervals_merge(merged);
+}
+
 size_t intervals_search(const struct intervals *merged, int64_t time) {
     size_t first = 0;
     for (size_t limit = merged->count; first < limit;) {
@@ -47,6 +60,21 @@ size_t intervals_search(const struct intervals *merged, int64_t time) {
     return first;
 }
 
+size_t intervals_seek(const struct intervals *merged, int64_t time, size_t *cursor) {
+    enum {
+        MOST_STEPS = 4
+    };
+    if (*cursor <= merged->count && (*cursor == 0 || merged->items[*cursor - 1].end <= time)) {
+        for (int step = 0; step < MOST_STEPS; step++, ++*cursor) {
+            if (*cursor == merged->count || merged->items[*cursor].end > time) {
+                return *cursor;
+            }
+        }
+    }
+    *cursor = intervals_search(merged, time);
+    return *cursor;
+}
+
 void intervals_clip(const struct intervals *merged, struct interval window,
                     struct intervals *common) {
     for (size_t i = intervals_search(merged, window.start);
@@ -55,9 +83,9 @@ void intervals_clip(const struct intervals *merged, struct interval window,
     }
 }
 
-int64_t intervals_within(const struct intervals *merged, struct interval window) {
+int64_t intervals_within(const struct intervals *merged, struct interval window, size_t *cursor) {
     int64_t length = 0;
-    for (size_t i = intervals_search(merged, window.start);
+    for (size_t i = intervals_seek(merged, window.start, cursor);
          i < merged->count && merged->items[i].start < window.end; i++) {
         length = add_times(length, length_of(intersection(merged->items[i], window)));
     }
@@ -66,17 +94,19 @@ int64_t intervals_within(const struct intervals *merged, struct interval window)
 
 int64_t intervals_overlap(const struct intervals *one, const struct intervals *other) {
     int64_t length = 0;
+    size_t cursor = 0;
     FOR_EACH(interval, one) {
-        length = add_times(length, intervals_within(other, *interval));
+        length = add_times(length, intervals_within(other, *interval, &cursor));
     }
     return length;
 }
 
 int64_t intervals_subtract(struct intervals *merged, const struct intervals *removed) {
     struct intervals left = {0};
+    size_t cursor = 0;
     FOR_EACH(interval, merged) {
         struct interval rest = *interval;
-        for (size_t i = intervals_search(removed, rest.start);
+        for (size_t i = intervals_seek(removed, rest.start, &cursor);
              i < removed->count && removed->items[i].start < rest.end; i++) {
             if (rest.start < removed->items[i].start) {
                 ARRAY_ADD(&left, (struct interval){rest.start, removed->items[i].start});

@@ -203,7 +203,8 @@ struct traits traits_of_name(const char *name) {
         {"send", KIND_SEND},
         {"recv", KIND_RECV},
     };
-    return (struct traits){.kind = first_mentioned(name, kinds, COUNT_OF(kinds), KIND_OTHER),
+    return (struct traits){.kind =
+                               (int16_t)first_mentioned(name, kinds, COUNT_OF(kinds), KIND_OTHER),
                            .group_size = UNKNOWN,
                            .bytes = UNKNOWN,
                            .sequence = UNKNOWN,

@@ -35,7 +35,15 @@ static int by_series(const void *left, const void *right) {
     ORDER_BY(one.sender, other.sender);
     ORDER_BY(one.receiver, other.receiver);
     ORDER_BY(a->collective->traits.sequence == UNKNOWN, b->collective->traits.sequence == UNKNOWN);
-    return a->step == b->step ? 0 : strcmp(a->step, b->step);
+    return 0;
+}
+
+static const char *step_label(const struct member *member) {
+    return member->rank->steps.items[member->collective->step].label;
+}
+
+static int by_step(const void *left, const void *right) {
+    return strcmp(step_label(left), step_label(right));
 }
 
 static int by_rank(const void *left, const void *right) {
@@ -43,15 +51,21 @@ static int by_rank(const void *left, const void *right) {
     return 0;
 }
 
-static int by_series_rank_and_time(const void *left, const void *right) {
-    const struct member *a = left;
-    const struct member *b = right;
-    const int series = by_series(a, b);
-    ORDER_BY(series, 0);
+static int by_rank_and_time(const struct member *a, const struct member *b) {
     ORDER_BY(a->rank, b->rank);
     ORDER_BY(a->collective->time.start, b->collective->time.start);
     ORDER_BY(a->collective->time.end, b->collective->time.end);
     return 0;
+}
+
+static int by_series_rank_and_time(const void *left, const void *right) {
+    const int series = by_series(left, right);
+    return series ? series : by_rank_and_time(left, right);
+}
+
+static int by_step_rank_and_time(const void *left, const void *right) {
+    const int step = by_step(left, right);
+    return step ? step : by_rank_and_time(left, right);
 }
 
 static int by_order(const void *left, const void *right) {
@@ -73,10 +87,6 @@ static struct match take_run(struct match *rest, ordering *compare) {
     rest->items += run.count;
     rest->count -= run.count;
     return run;
-}
-
-static const char *step_label(const struct member *member) {
-    return member->rank->steps.items[member->collective->step].label;
 }
 
 /* Whether every rank has as many, from the same first step on. */
@@ -116,17 +126,14 @@ static void add_matches(struct matches *matches, struct match series) {
 /* Where ranks recorded different spans of a job, counts can still agree step by step. */
 static int64_t match_series(struct matches *matches, struct match all, bool is_by_step) {
     int64_t unmatched = 0;
-    ARRAY_SORT(&all, by_series_rank_and_time);
+    ARRAY_SORT(&all, is_by_step ? by_step_rank_and_time : by_series_rank_and_time);
     while (all.count > 0) {
-        const struct match series = take_run(&all, by_series);
+        const struct match series = take_run(&all, is_by_step ? by_step : by_series);
         if (series.items->collective->traits.sequence != UNKNOWN || ranks_agree(series)) {
             add_matches(matches, series);
         } else if (is_by_step) {
             unmatched += (int64_t)series.count;
         } else {
-            FOR_EACH(member, &series) {
-                member->step = step_label(member);
-            }
             unmatched += match_series(matches, series, true);
         }
     }
@@ -145,6 +152,11 @@ void matches_find(struct matches *matches, struct analysis *analysis) {
     if (analysis->ranks.count < 2) {
         return;
     }
+    size_t count = 0;
+    FOR_EACH(rank, &analysis->ranks) {
+        count += rank->collectives.count;
+    }
+    ARRAY_RESERVE(&matches->members, count);
     bool has_own_kernels = false;
     FOR_EACH(rank, &analysis->ranks) {
         FOR_EACH(collective, &rank->collectives) {
@@ -152,7 +164,7 @@ void matches_find(struct matches *matches, struct analysis *analysis) {
             has_own_kernels |= traits->is_unmatched;
             if (can_be_matched(traits)) {
                 ARRAY_ADD(&matches->members,
-                          (struct member){.rank = rank, .collective = collective, .step = ""});
+                          (struct member){.rank = rank, .collective = collective});
             }
         }
     }

@@ -48,6 +48,9 @@ static inline struct interval intersection(struct interval a, struct interval b)
 /* Makes the list sorted and disjoint, and returns the length that it covers. */
 int64_t intervals_merge(struct intervals *intervals);
 
+/* Adds to a merged list another that is sorted, and leaves it merged. */
+void intervals_unite(struct intervals *merged, const struct intervals *sorted);
+
 /* Adds to `common` what the merged list shares with `window`. */
 void intervals_clip(const struct intervals *merged, struct interval window,
                     struct intervals *common);
@@ -55,14 +58,17 @@ void intervals_clip(const struct intervals *merged, struct interval window,
 /* The length that two merged lists share. */
 int64_t intervals_overlap(const struct intervals *one, const struct intervals *other);
 
-/* The length that the merged list shares with `window`. */
-int64_t intervals_within(const struct intervals *merged, struct interval window);
+/* The length that the merged list shares with `window`. The cursor is as for intervals_seek. */
+int64_t intervals_within(const struct intervals *merged, struct interval window, size_t *cursor);
 
 /* Removes from one merged list what another covers, and returns the length that is left. */
 int64_t intervals_subtract(struct intervals *merged, const struct intervals *removed);
 
 /* The index of the merged list's first interval that ends after `time`, or its count. */
 size_t intervals_search(const struct intervals *merged, int64_t time);
+
+/* The same, but quick for a time that is just after the last. It keeps its result in `cursor`. */
+size_t intervals_seek(const struct intervals *merged, int64_t time, size_t *cursor);
 
 void times_sort(struct times *times);
 
@@ -134,15 +140,15 @@ NAMED_ARRAY(spans, struct span);
 
 /* What a trace says of a collective. */
 struct traits {
-    int kind;       /* see analysis.h */
-    int group_size; /* these four may be UNKNOWN */
-    int64_t bytes;
-    int64_t sequence;
-    int peer;          /* of a send or a receive, as a rank of the job */
-    uint32_t series;   /* a hash of the key, tag or name that has an order of its own; or 0 */
-    uint64_t group;    /* a hash; 0 if the trace names none */
+    int16_t kind;      /* see analysis.h */
     bool is_per_rank;  /* `bytes` has yet to be multiplied by the group's size */
     bool is_unmatched; /* its length says nothing of waiting */
+    int group_size;    /* these four may be UNKNOWN */
+    int64_t bytes;
+    int64_t sequence;
+    int peer;        /* of a send or a receive, as a rank of the job */
+    uint32_t series; /* a hash of the key, tag or name that has an order of its own; or 0 */
+    uint64_t group;  /* a hash; 0 if the trace names none */
 };
 
 struct collective {

@@ -111,17 +111,18 @@ size_t first_issued_from(const struct rank *rank, int64_t time) {
 /* The times in which the rank neither computed, nor issued a collective, nor changed its step. */
 static struct intervals find_gaps(const struct rank *rank, const struct intervals *computation) {
     struct intervals active = {0};
-    FOR_EACH(interval, computation) {
-        ARRAY_ADD(&active, *interval);
-    }
-    FOR_EACH(collective, &rank->collectives) {
-        ARRAY_ADD(&active, (struct interval){issue_of(collective), issue_of(collective)});
-    }
     FOR_EACH(period, &rank->periods) {
         ARRAY_ADD(&active, (struct interval){period->step_start, period->step_start});
         ARRAY_ADD(&active, (struct interval){period->time.end, period->time.end});
     }
     intervals_merge(&active);
+    struct intervals issues = {0};
+    FOR_EACH(collective, &rank->collectives) {
+        ARRAY_ADD(&issues, (struct interval){issue_of(collective), issue_of(collective)});
+    }
+    intervals_unite(&active, &issues);
+    intervals_unite(&active, computation);
+    ARRAY_FREE(&issues);
     for (size_t i = 0; i + 1 < active.count; i++) {
         active.items[i] = (struct interval){active.items[i].end, active.items[i + 1].start};
     }
@@ -150,10 +151,11 @@ static void join_slices(struct intervals *waits) {
  * that records the end may run after the one that it woke, so the gap may close a little earlier.
  */
 static struct interval find_closed_gap(const struct intervals *gaps,
-                                       const struct collective *collective, int64_t *gap_end) {
+                                       const struct collective *collective, int64_t *gap_end,
+                                       size_t *cursor) {
     const struct interval life = {issue_of(collective), collective->time.end};
     struct interval best = {0, 0};
-    size_t i = intervals_search(gaps, life.end - 1);
+    size_t i = intervals_seek(gaps, life.end - 1, cursor);
     i += i < gaps->count;
     for (int searched = 0; i-- > 0 && searched < MOST_GAPS_SEARCHED; searched++) {
         const struct interval part = intersection(gaps->items[i], life);
@@ -296,8 +298,9 @@ struct intervals find_blocking(struct rank *rank, const struct intervals *comput
     struct intervals gaps = find_gaps(rank, computation);
     join_slices(&rank->blocked);
     int64_t gap_end = 0;
+    size_t cursor = 0;
     FOR_EACH(collective, &rank->collectives) {
-        const struct interval wait = find_closed_gap(&rank->blocked, collective, &gap_end);
+        const struct interval wait = find_closed_gap(&rank->blocked, collective, &gap_end, &cursor);
         if (length_of(wait) > 0 && !collective->is_on_device) {
             set_blocked(collective, wait);
         }
@@ -309,7 +312,7 @@ struct intervals find_blocking(struct rank *rank, const struct intervals *comput
         if (collective->is_on_device && is_inner_bucket(rank, collective, &passes)) {
             continue;
         }
-        struct interval gap = find_closed_gap(&gaps, collective, &gap_end);
+        struct interval gap = find_closed_gap(&gaps, collective, &gap_end, &cursor);
         if (length_of(gap) == 0 && rank->has_waits && !collective->is_on_device) {
             gap = find_covered_wait(computation, collective);
             gap_end = gap.end;

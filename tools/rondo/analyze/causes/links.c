@@ -193,7 +193,8 @@ static void find_lower_bounds(struct messages_sent *all) {
                 looking.start = max_time(looking.start, all->items[i - back].time.end);
             }
         }
-        message->least = length_of(looking) - intervals_within(&waits, looking);
+        size_t cursor = 0;
+        message->least = length_of(looking) - intervals_within(&waits, looking, &cursor);
     }
     ARRAY_FREE(&waits);
 }

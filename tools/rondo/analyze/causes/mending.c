@@ -26,7 +26,9 @@ static uint64_t list_stretches(struct times *stretches, const struct rank *rank,
         const int64_t own = collective ? collective->own : period->own;
         ARRAY_ADD(stretches, own - listed);
         listed = own;
-        calls = collective ? hash_bytes(calls, &collective->traits.kind, sizeof(int)) : calls;
+        calls = collective
+                    ? hash_bytes(calls, &collective->traits.kind, sizeof collective->traits.kind)
+                    : calls;
     }
     return calls;
 }

@@ -78,15 +78,17 @@ static void cut_into_steps(struct rank *rank) {
     }
 }
 
-static int64_t own_time(const struct intervals *blocked, int64_t start, int64_t end) {
+static int64_t own_time(const struct intervals *blocked, int64_t start, int64_t end,
+                        size_t *cursor) {
     const struct interval window = {start, end};
-    return length_of(window) - intervals_within(blocked, window);
+    return length_of(window) - intervals_within(blocked, window, cursor);
 }
 
 static void measure_own_time(struct rank *rank, const struct intervals *blocked) {
     const struct period *current = NULL;
     int64_t measured_until = 0;
     int64_t own = 0;
+    size_t cursor = 0;
     FOR_EACH(collective, &rank->collectives) {
         struct period *period = rank_find_period(rank, issue_of(collective));
         if (!period) {
@@ -97,14 +99,15 @@ static void measure_own_time(struct rank *rank, const struct intervals *blocked)
             measured_until = period->time.start;
             own = 0;
         }
-        own += own_time(blocked, measured_until, issue_of(collective));
+        own += own_time(blocked, measured_until, issue_of(collective), &cursor);
         measured_until = issue_of(collective);
         collective->own = own;
         period->last_unawaited = collective->is_awaited ? 0 : length_of(collective->time);
     }
     FOR_EACH(period, &rank->periods) {
-        period->own = own_time(blocked, period->time.start, period->time.end);
-        period->own_before_step = own_time(blocked, period->time.start, period->step_start);
+        period->own = own_time(blocked, period->time.start, period->time.end, &cursor);
+        period->own_before_step =
+            own_time(blocked, period->time.start, period->step_start, &cursor);
         period->column = UNKNOWN;
     }
 }

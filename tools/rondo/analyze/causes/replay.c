@@ -35,9 +35,11 @@ struct timed_point {
     struct point point;
 };
 
+NAMED_ARRAY(timed_points, struct timed_point);
+
 /* What the replay knows of a collective. */
 struct call_state {
-    const struct member *member; /* or NULL */
+    uint32_t member; /* an index into all the members plus 1, or 0 if it has no match */
     uint32_t match;
     double gain; /* at its latest point */
 };
@@ -84,6 +86,11 @@ struct replay {
 
 static struct runner *runner_of(const struct replay *replay, const struct rank *rank) {
     return &replay->runners[rank - replay->analysis->ranks.items];
+}
+
+/* Or NULL. */
+static const struct member *member_of(const struct replay *replay, const struct call_state *call) {
+    return call->member > 0 ? &replay->matches->members.items[call->member - 1] : NULL;
 }
 
 static bool counts_in_mean(const struct analysis *analysis, const struct rank *rank,
@@ -152,11 +159,12 @@ static void start(struct replay *replay, struct runner *runner, size_t index) {
         call->gain = slack > 0 ? fmin(call->gain + slack, queue->gain)
                                : fmin(call->gain, queue->gain - slack);
     }
-    if (!call->member) {
+    const struct member *own = member_of(replay, call);
+    if (!own) {
         return;
     }
     struct match_state *match = &replay->match_states[call->match];
-    match->gain = fmin(match->gain, (double)call->member->lead + call->gain);
+    match->gain = fmin(match->gain, (double)own->lead + call->gain);
     if (--match->absent == 0) {
         FOR_EACH(member, &replay->matches->matches.items[call->match]) {
             make_ready(replay, runner_of(replay, member->rank));
@@ -165,12 +173,12 @@ static void start(struct replay *replay, struct runner *runner, size_t index) {
 }
 
 /* A send or a root that did not wait in the recording is taken not to need the others. */
-static bool needs_all(const struct call_state *call) {
-    const struct collective *collective = call->member ? call->member->collective : NULL;
-    if (!collective || is_synchronising(collective->traits.kind)) {
-        return collective != NULL;
+static bool needs_all(const struct member *member) {
+    const struct collective *collective = member->collective;
+    if (is_synchronising(collective->traits.kind)) {
+        return true;
     }
-    return call->member->lead <= length_of(collective->time) &&
+    return member->lead <= length_of(collective->time) &&
            (collective->traits.kind == KIND_RECV || collective->wait > 0);
 }
 
@@ -178,14 +186,15 @@ static bool needs_all(const struct call_state *call) {
 static bool end(struct replay *replay, struct runner *runner, size_t index, bool is_forced) {
     const struct collective *collective = &runner->rank->collectives.items[index];
     struct call_state *call = &runner->calls[index];
-    const struct match_state *match = call->member ? &replay->match_states[call->match] : NULL;
+    const struct member *own = member_of(replay, call);
+    const struct match_state *match = own ? &replay->match_states[call->match] : NULL;
     int64_t wait = max_time(collective->wait, 0);
-    if (match && needs_all(call)) {
+    if (own && needs_all(own)) {
         if (match->absent > 0 && !is_forced) {
             return false;
         }
         call->gain = match->gain;
-        wait = min_time(call->member->lead, length_of(collective->time));
+        wait = min_time(own->lead, length_of(collective->time));
     }
     const double scale = replay->scenario == FREE_COMMUNICATION ? 0 : match ? match->scale : 1;
     call->gain += (1 - scale) * (double)(length_of(collective->time) - wait);
@@ -302,14 +311,16 @@ static int in_order(const void *left, const void *right) {
 static struct runner runner_for(const struct rank *rank) {
     struct runner runner = {
         .calls = allocated(calloc(rank->collectives.count + 1, sizeof *runner.calls))};
-    ARRAY(struct timed_point) points = {0};
-    ARRAY_RESERVE(&points, 3 * (rank->periods.count + rank->collectives.count));
+    /* Each of the two lists is mostly in order already, which a single one would not be. */
+    struct timed_points marks = {0};
+    struct timed_points points = {0};
+    ARRAY_RESERVE(&points, 3 * rank->collectives.count);
     FOR_EACH(period, &rank->periods) {
         const uint32_t index = (uint32_t)(period - rank->periods.items);
-        ARRAY_ADD(&points, (struct timed_point){period->time.start, {PERIOD_START, index}});
-        ARRAY_ADD(&points, (struct timed_point){min_time(period->step_start, period->time.end - 1),
-                                                {STEP_START, index}});
-        ARRAY_ADD(&points, (struct timed_point){period->time.end, {PERIOD_END, index}});
+        ARRAY_ADD(&marks, (struct timed_point){period->time.start, {PERIOD_START, index}});
+        ARRAY_ADD(&marks, (struct timed_point){min_time(period->step_start, period->time.end - 1),
+                                               {STEP_START, index}});
+        ARRAY_ADD(&marks, (struct timed_point){period->time.end, {PERIOD_END, index}});
     }
     FOR_EACH(collective, &rank->collectives) {
         const uint32_t index = (uint32_t)(collective - rank->collectives.items);
@@ -319,11 +330,17 @@ static struct runner runner_for(const struct rank *rank) {
         ARRAY_ADD(&points, (struct timed_point){time.start, {COLLECTIVE_START, index}});
         ARRAY_ADD(&points, (struct timed_point){felt_end, {COLLECTIVE_END, index}});
     }
+    ARRAY_SORT(&marks, in_order);
     ARRAY_SORT(&points, in_order);
-    ARRAY_RESERVE(&runner.points, points.count);
-    FOR_EACH(timed, &points) {
-        ARRAY_ADD(&runner.points, timed->point);
+    ARRAY_RESERVE(&runner.points, marks.count + points.count);
+    for (size_t mark = 0, point = 0; mark < marks.count || point < points.count;) {
+        const bool is_mark_next =
+            point == points.count ||
+            (mark < marks.count && in_order(&marks.items[mark], &points.items[point]) < 0);
+        ARRAY_ADD(&runner.points,
+                  is_mark_next ? marks.items[mark++].point : points.items[point++].point);
     }
+    ARRAY_FREE(&marks);
     ARRAY_FREE(&points);
     return runner;
 }
@@ -341,7 +358,8 @@ static void prepare(struct replay *replay) {
         FOR_EACH(member, match) {
             const ptrdiff_t index = member->collective - member->rank->collectives.items;
             runner_of(replay, member->rank)->calls[index] =
-                (struct call_state){member, (uint32_t)(match - matches->matches.items), 0};
+                (struct call_state){(uint32_t)(member - matches->members.items) + 1,
+                                    (uint32_t)(match - matches->matches.items), 0};
         }
     }
 }

@@ -151,8 +151,10 @@ static void add_up_hold_ups(struct ranks *ranks, const struct matches *matches) 
         struct intervals *own = &hold_ups[rank - ranks->items];
         intervals_merge(own);
         int64_t since = INT64_MIN;
+        size_t cursor = 0;
         FOR_EACH(period, &rank->periods) {
-            period->held_up = intervals_within(own, (struct interval){since, period->time.end});
+            period->held_up =
+                intervals_within(own, (struct interval){since, period->time.end}, &cursor);
             since = period->time.end;
         }
         ARRAY_FREE(own);

@@ -10,10 +10,12 @@ enum {
 #define BACKWARD_RANGE "torch.backward"
 
 struct operation {
-    struct span span;
+    struct interval time;
+    const char *name;
     int64_t submitted;
     int64_t wait; /* or UNKNOWN */
     struct traits traits;
+    enum role role;
     bool is_unfinished;
     bool is_in_background;
     bool serves_keys; /* whose own spans have the arrivals, since it starts when all are ready */
@@ -27,6 +29,8 @@ struct device_range {
 struct rondo {
     struct markers markers;
     ARRAY(struct operation) operations;
+    const char *latest_name;
+    struct traits traits_of_latest_name;
     struct thread_spans host_spans; /* ranges; and, with an empty name, the time spent blocked */
     struct thread_spans claims;     /* ranges that the user has named as communication */
     ARRAY(struct device_range) device_ranges;
@@ -53,9 +57,14 @@ static void add_blocked(struct rondo *rondo, const struct event *event) {
     ARRAY_ADD(&rondo->blocked, event->time);
 }
 
-static struct traits traits_of(const struct event *event) {
+/* Most operations have the name of the one before, and searching a name for its kind is slow. */
+static struct traits traits_of(struct rondo *rondo, const struct event *event, const char *name) {
     const struct record *record = event->record;
-    struct traits traits = traits_of_name(event->name);
+    if (name != rondo->latest_name) {
+        rondo->latest_name = name;
+        rondo->traits_of_latest_name = traits_of_name(name);
+    }
+    struct traits traits = rondo->traits_of_latest_name;
     traits.bytes = record_count(record, FIELD_BYTES);
     traits.group = hash_text(record_text(record, OWN_COMM));
     if (traits.kind == KIND_SEND || traits.kind == KIND_RECV) {
@@ -74,17 +83,19 @@ static void take_operation(struct rondo *rondo, struct reading *reading, const s
     const struct record *record = event->record;
     const int64_t arrived = time_or(event, OWN_ARRIVED, INT64_MAX);
     const struct interval waiting = {event->time.start, min_time(arrived, event->time.end)};
+    const char *name = reading_keep(reading, event->name);
     const bool is_key = is_cat(event, "keyed");
     const bool is_on_host = role == ROLE_HOST_COMMUNICATION;
     const bool is_on_track = is_key || record_count(record, FIELD_TID) >= FIRST_TRACK;
-    struct operation operation = {.span = span_of(reading, event),
+    struct operation operation = {.time = event->time,
+                                  .name = name,
+                                  .role = role,
                                   .submitted = time_or(event, OWN_SUBMITTED, event->time.start),
                                   .wait = arrived == INT64_MAX ? UNKNOWN : length_of(waiting),
-                                  .traits = traits_of(event),
+                                  .traits = traits_of(rondo, event, name),
                                   .is_unfinished = record_is(record, OWN_UNFINISHED, "true"),
                                   .is_in_background = is_on_host && is_on_track,
                                   .serves_keys = !is_key && record_has(record, OWN_KEY)};
-    operation.span.role = role;
     rondo->has_keys |= is_key;
     ARRAY_ADD(&rondo->operations, operation);
     if (is_on_host && !is_on_track) {
@@ -249,8 +260,8 @@ static void find_waits_for_gradients(struct rondo *rondo) {
             last = &rondo->operations.items[next++];
         }
         if (last && last->is_in_background && last->traits.kind == KIND_ALL_REDUCE &&
-            last->submitted >= pass->time.start && last->span.time.end <= pass->time.end) {
-            ARRAY_ADD(&rondo->blocked, (struct interval){last->submitted, last->span.time.end});
+            last->submitted >= pass->time.start && last->time.end <= pass->time.end) {
+            ARRAY_ADD(&rondo->blocked, (struct interval){last->submitted, last->time.end});
         }
     }
 }
@@ -280,17 +291,21 @@ static void add_groups(struct reading *reading, struct rank *rank) {
 
 static void place_operations(struct rondo *rondo, struct reading *reading, struct rank *rank) {
     int64_t unfinished = 0;
+    ARRAY_RESERVE(&rank->spans, rondo->operations.count);
+    ARRAY_RESERVE(&rank->collectives, rondo->operations.count);
     FOR_EACH(operation, &rondo->operations) {
         /* On the host, a key's span covers the operation that serves it. */
         const bool is_covered = rondo->has_keys && operation->serves_keys;
-        if (is_covered && operation->span.role == ROLE_HOST_COMMUNICATION) {
+        if (is_covered && operation->role == ROLE_HOST_COMMUNICATION) {
             continue;
         }
         unfinished += operation->is_unfinished;
         const struct group *group = rank_find_group(rank, operation->traits.group);
         operation->traits.group_size = group ? group->size : UNKNOWN;
         const bool is_compared = !operation->is_unfinished && !is_covered;
-        struct collective *collective = rank_add_span(rank, operation->span, operation->submitted,
+        const struct span span = {
+            .time = operation->time, .name = operation->name, .role = operation->role};
+        struct collective *collective = rank_add_span(rank, span, operation->submitted,
                                                       is_compared ? &operation->traits : NULL);
         if (collective) {
             collective->wait = operation->wait;
@@ -325,11 +340,12 @@ static void finish(void *state, struct reading *reading) {
         add_message(&reading->trace->warnings,
                     "it holds events of several ranks, which count as one");
     }
-    place_operations(rondo, reading, rank);
     /* With ranges on the GPU, those on the host only launch. */
     if (rondo->device_ranges.count == 0) {
         place_host_ranges(rondo, rank);
     }
+    ARRAY_FREE(&rondo->host_spans);
+    place_operations(rondo, reading, rank);
     FOR_EACH(range, &rondo->device_ranges) {
         rank_add_span(rank, range->span, range->submitted, NULL);
     }
