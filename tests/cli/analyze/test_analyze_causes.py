@@ -22,7 +22,7 @@ def late_arrivals(report):
 
 
 def reasons(culprit):
-    keys = ("kind", "name", "time_ns", "peers_ns")
+    keys = ("kind", "name", "time_ns", "usual_ns")
     return [tuple(reason[key] for key in keys) for reason in culprit["reasons"]]
 
 

@@ -67,7 +67,7 @@ void choose_inputs(struct analysis *analysis);
 /* Once all files are read: leaves one rank for each number, in order. */
 void number_ranks(struct analysis *analysis);
 
-/* ---- analysis.c: reads the files on all cores, and runs the stages below ---- */
+/* ---- analysis.c: reads the files on all cores, and runs the passes below ---- */
 
 /* Returns false if there are errors. */
 bool analysis_run(struct analysis *analysis, const struct request *request);
@@ -104,8 +104,8 @@ struct collective *rank_add_span(struct rank *rank, struct span span, int64_t la
 /* Comes last. It leaves out the steps that are not picked, if any are. */
 void rank_add_figures(struct rank *rank, const struct step_ranges *picked);
 
-/* Takes over a period of a later recording. It is dropped if it would overlap the rank's last. */
-void rank_append_period(struct rank *rank, struct period *period);
+/* Takes over an iteration of a later recording. It is dropped if it overlaps the last. */
+void rank_append_iteration(struct rank *rank, struct iteration *iteration);
 
 void figures_add(struct figures *sum, const struct figures *more);
 void rank_free(struct rank *rank);

@@ -82,12 +82,12 @@ static void sample_rank(struct quantities *quantities, const struct rank *rank, 
             add_sample(quantities, change, (uint32_t)steps[collective->step], collective->exposed);
         }
     }
-    FOR_EACH(period, &rank->periods) {
-        FOR_EACH(activity, &period->activities) {
+    FOR_EACH(iteration, &rank->iterations) {
+        FOR_EACH(activity, &iteration->activities) {
             const struct change change = {
                 .name = activity->name, .kind = CHANGE_ACTIVITY, .activity_kind = activity->kind};
-            if (steps[period->step] != UNKNOWN) {
-                add_sample(quantities, change, (uint32_t)steps[period->step], activity->time);
+            if (steps[iteration->step] != UNKNOWN) {
+                add_sample(quantities, change, (uint32_t)steps[iteration->step], activity->time);
             }
         }
     }

@@ -275,11 +275,11 @@ void rank_add_figures(struct rank *rank, const struct step_ranges *picked) {
     free_work(&in_steps);
     ARRAY_FREE(&others.copies);
     ARRAY_FREE(&others.host_waits);
-    rank_add_periods(rank, &whole.computation);
+    rank_add_iterations(rank, &whole.computation);
     free_work(&whole);
     ARRAY_TRIM(&rank->steps);
     ARRAY_TRIM(&rank->collectives);
-    ARRAY_TRIM(&rank->periods);
+    ARRAY_TRIM(&rank->iterations);
 }
 
 void figures_add(struct figures *sum, const struct figures *more) {
@@ -297,10 +297,10 @@ void figures_add(struct figures *sum, const struct figures *more) {
 
 void rank_free(struct rank *rank) {
     ARRAY_FREE(&rank->groups);
-    FOR_EACH(period, &rank->periods) {
-        ARRAY_FREE(&period->activities);
+    FOR_EACH(iteration, &rank->iterations) {
+        ARRAY_FREE(&iteration->activities);
     }
-    ARRAY_FREE(&rank->periods);
+    ARRAY_FREE(&rank->iterations);
     ARRAY_FREE(&rank->packets.sample);
     ARRAY_FREE(&rank->steps);
     ARRAY_FREE(&rank->spans);

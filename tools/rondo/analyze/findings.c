@@ -135,7 +135,7 @@ static void add_reasons(struct text *text, const struct reasons *reasons) {
         const struct reason *reason = &reasons->items[i];
         text_add(text, i == 0 ? " There " : "; ");
         text_add_activity(text, &reason->activity);
-        text_add(text, " took %s, against %s on its peers",
+        text_add(text, " took %s, against %s on other ranks",
                  time_in_words(reason->activity.time).text, time_in_words(reason->usual_time).text);
     }
     text_add(text, "%s", reasons->count > 0 ? "." : "");
@@ -154,7 +154,7 @@ static void explain_straggler(struct analysis *analysis, const struct straggler 
         text_add(&text, " was late again and again.");
     }
     add_reasons(&text, &straggler->reasons);
-    if (rank->periods.count == 1) {
+    if (rank->iterations.count == 1) {
         text_add(&text, " One step cannot tell whether that recurs.");
     }
     add_text(analysis, &text);
@@ -164,8 +164,8 @@ static void explain_straggler(struct analysis *analysis, const struct straggler 
 /* A delay may lie between the marks of two steps, so that time counts too. */
 static double share_of_delay(const struct rank *rank) {
     double length = 0;
-    FOR_EACH(period, &rank->periods) {
-        length += period->part == SETUP ? 0 : (double)length_of(period->time);
+    FOR_EACH(iteration, &rank->iterations) {
+        length += iteration->part == SETUP ? 0 : (double)length_of(iteration->time);
     }
     return percent((double)rank->delay, fmax(length, (double)rank->all.step));
 }
@@ -175,9 +175,9 @@ static void name_straggler(struct analysis *analysis, const struct rank *rank) {
     text_add_rank(&text, rank);
     text_add(&text, " is a straggler: ");
     if (rank->is_in_pipeline) {
-        text_add(&text, "it took longer than its peers in the pipeline");
+        text_add(&text, "it took longer than the other ranks in the pipeline");
     } else if (rank->is_delay_own_time) {
-        text_add(&text, "it took longer than its peers");
+        text_add(&text, "it took longer than the other ranks");
     } else if (analysis->stragglers.count > 1) {
         text_add(&text, "it held the collectives up");
     } else {
@@ -252,7 +252,7 @@ static void describe_late_arrivals(struct analysis *analysis) {
     const size_t count = analysis->late_arrivals.count;
     for (size_t i = 0; i < min_size(count, MOST_NAMED); i++) {
         const struct late_arrival *late = &analysis->late_arrivals.items[i];
-        const struct step *step = &late->rank->steps.items[late->period->step];
+        const struct step *step = &late->rank->steps.items[late->iteration->step];
         struct text text = {0};
         text_add_rank(&text, late->rank);
         text_add(&text, late->is_at_start ? " started late" : " was late once");

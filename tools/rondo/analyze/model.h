@@ -162,7 +162,7 @@ struct collective {
     int64_t queued;  /* from when the rank was ready for it, to its start */
     int64_t blocked; /* how long the rank stood still for it... */
     int64_t overrun; /* ...and how long before its end the rank went on */
-    int64_t own;     /* the rank's own time in the period, until it was ready */
+    int64_t own;     /* the rank's own time in the iteration, until it was ready */
     int64_t exposed;
 };
 
@@ -186,7 +186,7 @@ struct group {
 enum activity_kind {
     ACTIVITY_WORK,       /* an operator, a kernel or a copy */
     ACTIVITY_ANNOTATION, /* a gap inside the annotation of this name */
-    ACTIVITY_GAP         /* a gap before the work of this name; with "", before the period's end */
+    ACTIVITY_GAP /* a gap before the work of this name; with "", before the iteration's end */
 };
 
 /* What a rank spent its own time on. */
@@ -205,7 +205,7 @@ enum {
  * The unit in which ranks are compared: a step with the time since the step before it, or a part of
  * a trace that marks no steps. The collectives before a recording's first step have one too.
  */
-struct period {
+struct iteration {
     struct interval time;
     int64_t step_start;
     int step;
@@ -220,12 +220,12 @@ struct period {
 
     /* From the comparison with other ranks. */
     int64_t held_up;    /* how long some rank waited for this one */
-    int64_t late_start; /* after its peers', if it follows a break */
-    int64_t loss;       /* the time that it lost against its peers, and so cost them */
+    int64_t late_start; /* after the others', if it follows a break */
+    int64_t loss;       /* the time that it lost against the others, and so cost them */
     int64_t usual_own;  /* these two are medians of the ranks */
     int64_t usual_last_unawaited;
-    int column;   /* the same period on all ranks that work together; or UNKNOWN */
-    bool is_late; /* the rank is a straggler, and lost time here */
+    int job_iteration; /* an index into the job's, or UNKNOWN */
+    bool is_late;      /* the rank is a straggler, and lost time here */
     bool is_late_once;
 };
 
@@ -293,7 +293,7 @@ struct rank {
     bool has_waits;           /* the trace tells when the program was blocked in a call */
     struct intervals blocked; /* those times, in any order */
     int64_t outside_steps;    /* spans that are in none */
-    ARRAY(struct period) periods;
+    ARRAY(struct iteration) iterations;
     struct packets packets;
     struct figures all;
 
@@ -317,15 +317,15 @@ NAMED_ARRAY(ranks, struct rank);
 /* Or NULL. */
 struct group *rank_find_group(const struct rank *rank, uint64_t id);
 
-static inline int time_against_period(const void *left, const void *right) {
+static inline int time_against_iteration(const void *left, const void *right) {
     const int64_t time = *(const int64_t *)left;
-    const struct period *period = right;
-    return time < period->time.start ? -1 : time >= period->time.end;
+    const struct iteration *iteration = right;
+    return time < iteration->time.start ? -1 : time >= iteration->time.end;
 }
 
-/* The period that holds the time, or NULL. */
-static inline struct period *rank_find_period(const struct rank *rank, int64_t time) {
-    return ARRAY_SEARCH(&rank->periods, &time, time_against_period);
+/* The iteration that holds the time, or NULL. */
+static inline struct iteration *rank_find_iteration(const struct rank *rank, int64_t time) {
+    return ARRAY_SEARCH(&rank->iterations, &time, time_against_iteration);
 }
 
 struct input {
@@ -370,7 +370,7 @@ struct group_figures {
     ARRAY(struct exposure) kinds; /* the most exposed first */
 };
 
-/* What took longer on a rank than on its peers, in the mean of the steps in which it was late. */
+/* What took longer on a rank than on the others, in the mean of the steps in which it was late. */
 struct reason {
     struct activity activity;
     int64_t usual_time;
@@ -387,7 +387,7 @@ struct straggler {
 /* A rank was late here, but not again and again. */
 struct late_arrival {
     const struct rank *rank;
-    const struct period *period;
+    const struct iteration *iteration;
     int64_t delay;
     bool is_at_start;
     struct reasons reasons;
@@ -457,7 +457,7 @@ static inline bool lacks_ranks(const struct analysis *analysis) {
     return analysis->job_size > (int)analysis->ranks.count;
 }
 
-/* Whether every rank of the job could be held against its peers. */
+/* Whether every rank of the job could be held against the others. */
 static inline bool is_whole(const struct analysis *analysis) {
     return analysis->has_compared_ranks && !lacks_ranks(analysis) &&
            analysis->doubts.uncompared.count == 0 && !analysis->doubts.has_unmatched_collectives;

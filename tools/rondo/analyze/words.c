@@ -119,10 +119,10 @@ void text_add_group(struct text *text, const struct group_figures *group) {
 
 struct rank_numbers late_steps(const struct rank *rank) {
     struct rank_numbers places = {0};
-    FOR_EACH(period, &rank->periods) {
-        if (period->is_late &&
-            (places.count == 0 || places.items[places.count - 1] != period->step)) {
-            ARRAY_ADD(&places, period->step);
+    FOR_EACH(iteration, &rank->iterations) {
+        if (iteration->is_late &&
+            (places.count == 0 || places.items[places.count - 1] != iteration->step)) {
+            ARRAY_ADD(&places, iteration->step);
         }
     }
     return places;

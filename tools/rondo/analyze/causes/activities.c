@@ -3,10 +3,10 @@
 #include "util/util.h"
 
 enum {
-    /* A rank's periods share these, so memory does not grow with the operators that it ran. */
+    /* A rank's iterations share these, so memory does not grow with the operators that it ran. */
     MOST_OF_A_RANK = 4096,
-    MOST_OF_A_PERIOD = 48,
-    LEAST_OF_A_PERIOD = 4,
+    MOST_OF_AN_ITERATION = 48,
+    LEAST_OF_AN_ITERATION = 4,
     KIND_BITS = 2
 };
 
@@ -21,8 +21,8 @@ struct sweep {
     size_t next_blocked;
     struct open_spans work;
     struct open_spans annotations;
-    struct hash_table totals;           /* of struct activity, which are 0 between periods */
-    ARRAY(struct activity *) in_period; /* those that are not 0 */
+    struct hash_table totals;              /* of struct activity, which are 0 between iterations */
+    ARRAY(struct activity *) in_iteration; /* those that are not 0 */
 };
 
 bool is_same_activity(const struct activity *a, const struct activity *b) {
@@ -39,7 +39,7 @@ static void add_time(struct sweep *sweep, const char *name, enum activity_kind k
         allocated(hash_table_add(&sweep->totals, key, total) ? total : NULL);
     }
     if (total->time == 0) {
-        ARRAY_ADD(&sweep->in_period, total);
+        ARRAY_ADD(&sweep->in_iteration, total);
     }
     total->time = add_times(total->time, time);
 }
@@ -74,10 +74,10 @@ static void advance(struct sweep *sweep, int64_t now) {
 }
 
 /* Gives away the time from `now` until something changes, and returns when that is. */
-static int64_t give_time(struct sweep *sweep, int64_t now, int64_t period_end) {
+static int64_t give_time(struct sweep *sweep, int64_t now, int64_t iteration_end) {
     const struct spans *spans = sweep->spans;
     advance(sweep, now);
-    int64_t until = period_end;
+    int64_t until = iteration_end;
     if (sweep->next_blocked < sweep->blocked->count) {
         const struct interval blocked = sweep->blocked->items[sweep->next_blocked];
         if (blocked.start <= now) {
@@ -97,7 +97,7 @@ static int64_t give_time(struct sweep *sweep, int64_t now, int64_t period_end) {
     } else {
         const struct span *next =
             sweep->next_work < spans->count ? &spans->items[sweep->next_work] : NULL;
-        add_time(sweep, next && next->time.start < period_end ? next->name : "", ACTIVITY_GAP,
+        add_time(sweep, next && next->time.start < iteration_end ? next->name : "", ACTIVITY_GAP,
                  length_of((struct interval){now, until}));
     }
     return until;
@@ -112,41 +112,42 @@ static int longest_first(const void *left, const void *right) {
     return 0;
 }
 
-static void keep_longest(struct sweep *sweep, struct period *period, size_t most) {
-    ARRAY_SORT(&sweep->in_period, longest_first);
-    const size_t count = min_size(most, sweep->in_period.count);
+static void keep_longest(struct sweep *sweep, struct iteration *iteration, size_t most) {
+    ARRAY_SORT(&sweep->in_iteration, longest_first);
+    const size_t count = min_size(most, sweep->in_iteration.count);
     if (count > 0) {
-        period->activities.items = allocated(calloc(count, sizeof(struct activity)));
-        period->activities.capacity = count;
+        iteration->activities.items = allocated(calloc(count, sizeof(struct activity)));
+        iteration->activities.capacity = count;
     }
-    FOR_EACH(total, &sweep->in_period) {
-        if (period->activities.count < count) {
-            ARRAY_ADD(&period->activities, **total);
+    FOR_EACH(total, &sweep->in_iteration) {
+        if (iteration->activities.count < count) {
+            ARRAY_ADD(&iteration->activities, **total);
         } else {
-            period->activity_limit = max_time(period->activity_limit, (*total)->time);
+            iteration->activity_limit = max_time(iteration->activity_limit, (*total)->time);
         }
         (*total)->time = 0;
     }
-    sweep->in_period.count = 0;
+    sweep->in_iteration.count = 0;
 }
 
 void find_activities(struct rank *rank, const struct intervals *blocked) {
-    const size_t share = MOST_OF_A_RANK / max_size(rank->periods.count, 1);
-    const size_t most = max_size(LEAST_OF_A_PERIOD, min_size(MOST_OF_A_PERIOD, share));
+    const size_t share = MOST_OF_A_RANK / max_size(rank->iterations.count, 1);
+    const size_t most = max_size(LEAST_OF_AN_ITERATION, min_size(MOST_OF_AN_ITERATION, share));
     struct sweep sweep = {.spans = &rank->spans, .blocked = blocked};
-    FOR_EACH(period, &rank->periods) {
+    FOR_EACH(iteration, &rank->iterations) {
         /* The work before the first step is not kept. */
-        for (int64_t now = period->time.start; now < period->time.end && period->part != SETUP;) {
-            now = give_time(&sweep, now, period->time.end);
+        for (int64_t now = iteration->time.start;
+             now < iteration->time.end && iteration->part != SETUP;) {
+            now = give_time(&sweep, now, iteration->time.end);
         }
-        keep_longest(&sweep, period, most);
+        keep_longest(&sweep, iteration, most);
     }
     size_t cursor = 0;
     for (struct activity *total; (total = hash_table_next(&sweep.totals, &cursor));) {
         free(total);
     }
     hash_table_free(&sweep.totals);
-    ARRAY_FREE(&sweep.in_period);
+    ARRAY_FREE(&sweep.in_iteration);
     ARRAY_FREE(&sweep.work);
     ARRAY_FREE(&sweep.annotations);
 }

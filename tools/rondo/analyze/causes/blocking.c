@@ -111,9 +111,9 @@ size_t first_issued_from(const struct rank *rank, int64_t time) {
 /* The times in which the rank neither computed, nor issued a collective, nor changed its step. */
 static struct intervals find_gaps(const struct rank *rank, const struct intervals *computation) {
     struct intervals active = {0};
-    FOR_EACH(period, &rank->periods) {
-        ARRAY_ADD(&active, (struct interval){period->step_start, period->step_start});
-        ARRAY_ADD(&active, (struct interval){period->time.end, period->time.end});
+    FOR_EACH(iteration, &rank->iterations) {
+        ARRAY_ADD(&active, (struct interval){iteration->step_start, iteration->step_start});
+        ARRAY_ADD(&active, (struct interval){iteration->time.end, iteration->time.end});
     }
     intervals_merge(&active);
     struct intervals issues = {0};
@@ -238,9 +238,9 @@ static bool seems_awaited(const struct rank *rank, const struct collective *coll
     if (collective->is_on_device) {
         return true;
     }
-    const struct period *period = rank_find_period(rank, issue_of(collective));
-    const bool is_last = !next || !period || issue_of(next) >= period->time.end;
-    const bool is_in_step = period && period->parts == 1 && period->part != SETUP;
+    const struct iteration *iteration = rank_find_iteration(rank, issue_of(collective));
+    const bool is_last = !next || !iteration || issue_of(next) >= iteration->time.end;
+    const bool is_in_step = iteration && iteration->parts == 1 && iteration->part != SETUP;
     if (rank->has_waits && is_transfer(collective->traits.kind)) {
         return false;
     }

@@ -2,7 +2,7 @@
  * Who holds a job up, why, and what it costs.
  *
  * A rank's time is either blocked by a collective or its own. Waiting spreads from rank to rank,
- * but own time does not, so a straggler is a rank with more own time than its peers.
+ * but own time does not, so a straggler is a rank with more own time than the others.
  */
 #pragma once
 
@@ -10,9 +10,9 @@
 
 /* ---- While a file's spans are at hand ---- */
 
-/* periods.c. The spans are in order, and `computation` is merged. It sorts the collectives by
+/* iterations.c. The spans are in order, and `computation` is merged. It sorts the collectives by
  * issue. */
-void rank_add_periods(struct rank *rank, const struct intervals *computation);
+void rank_add_iterations(struct rank *rank, const struct intervals *computation);
 
 /* blocking.c. It sets each collective's `queued`, and sorts them by issue. */
 void find_issues(struct rank *rank);
@@ -56,12 +56,12 @@ static inline int64_t on_common_clock(const struct rank *rank, int64_t time) {
     return add_times(time, add_times(rank->trace->span_shift, rank->trace->offset));
 }
 
-static inline bool is_compared(const struct period *period) {
-    return period->column != UNKNOWN && period->part != SETUP;
+static inline bool is_compared(const struct iteration *iteration) {
+    return iteration->job_iteration != UNKNOWN && iteration->part != SETUP;
 }
 
-static inline int64_t step_length(const struct period *period) {
-    return length_of((struct interval){period->step_start, period->time.end});
+static inline int64_t step_length(const struct iteration *iteration) {
+    return length_of((struct interval){iteration->step_start, iteration->time.end});
 }
 
 /* groups.c. Splits the matches of unnamed groups that cannot have been one collective. */
@@ -71,49 +71,49 @@ void infer_groups(struct matches *matches, struct analysis *analysis);
 void find_waits(struct analysis *analysis, const struct matches *matches);
 void find_delays(struct analysis *analysis, const struct matches *matches);
 
-/* teams.c. For each rank, a number that it shares with its peers. The caller frees the list. */
-int *find_teams(struct analysis *analysis, const struct matches *matches);
+/* components.c. For each rank, the number of its connected component. The caller frees the list. */
+int *find_components(struct analysis *analysis, const struct matches *matches);
 
-/* A rank's period. */
-struct cell {
+struct rank_iteration {
     struct rank *rank;
-    struct period *period;
-    int team;
+    struct iteration *iteration;
+    int component;
 };
 
-/* The same period on two or more ranks that work together, from the least own time up. */
-struct column {
-    struct cell *items;
+/* The same iteration on two or more ranks that work together, from the least own time up. */
+struct job_iteration {
+    struct rank_iteration *items;
     size_t count;
 };
 
-struct columns {
-    ARRAY(struct cell) cells;
-    ARRAY(struct column) columns;
-    int *teams;
+struct job_iterations {
+    ARRAY(struct rank_iteration) members;
+    ARRAY(struct job_iteration) list;
+    int *components;
 };
 
-/* columns.c. It sets what each period says of the other ranks. */
-void columns_find(struct columns *columns, struct analysis *analysis,
-                  const struct matches *matches);
-void columns_free(struct columns *columns);
+/* losses.c. It sets what each iteration says of the other ranks. */
+void find_losses(struct job_iterations *job_iterations, struct analysis *analysis,
+                 const struct matches *matches);
+void job_iterations_free(struct job_iterations *job_iterations);
 
 /* stragglers.c */
-void find_stragglers(struct analysis *analysis, const struct columns *columns);
+void find_stragglers(struct analysis *analysis, const struct job_iterations *job_iterations);
 
 /* reasons.c */
-void find_reasons(struct analysis *analysis, const struct columns *columns);
+void find_reasons(struct analysis *analysis, const struct job_iterations *job_iterations);
 
 /* links.c. It leaves them in the order of their senders. */
 void find_slow_links(struct analysis *analysis);
 
 /*
- * mending.c. How much shorter each stretch of the rank's own time would be, were it as fast as its
- * peers. A stretch ends at the step's start, at each collective's issue, and at the period's end.
+ * mending.c. How much shorter each stretch of the rank's own time would be, were it as fast as the
+ * others. A stretch ends at the step's start, at each collective's issue, and at the iteration's
+ * end.
  */
-void find_savings(struct times *savings, const struct rank *rank, const struct period *period,
-                  const struct column *column);
+void find_savings(struct times *savings, const struct rank *rank, const struct iteration *iteration,
+                  const struct job_iteration *job_iteration);
 
 /* replay.c */
 void predict_step_times(struct analysis *analysis, const struct matches *matches,
-                        const struct columns *columns);
+                        const struct job_iterations *job_iterations);

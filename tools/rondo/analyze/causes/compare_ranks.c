@@ -17,7 +17,7 @@ static int latest_arrival_first(const void *left, const void *right) {
     const struct late_arrival *b = right;
     ORDER_BY(b->delay, a->delay);
     ORDER_BY(a->rank, b->rank);
-    ORDER_BY(a->period->time.start, b->period->time.start);
+    ORDER_BY(a->iteration->time.start, b->iteration->time.start);
     return 0;
 }
 
@@ -62,18 +62,18 @@ void compare_ranks(struct analysis *analysis) {
     align_clocks(analysis, &matches);
     find_waits(analysis, &matches);
 
-    struct columns columns = {0};
-    columns_find(&columns, analysis, &matches);
-    find_stragglers(analysis, &columns);
+    struct job_iterations job_iterations = {0};
+    find_losses(&job_iterations, analysis, &matches);
+    find_stragglers(analysis, &job_iterations);
     find_delays(analysis, &matches);
-    find_reasons(analysis, &columns);
+    find_reasons(analysis, &job_iterations);
     find_slow_links(analysis);
-    predict_step_times(analysis, &matches, &columns);
+    predict_step_times(analysis, &matches, &job_iterations);
 
     ARRAY_SORT(&analysis->stragglers, worst_straggler_first);
     ARRAY_SORT(&analysis->late_arrivals, latest_arrival_first);
     ARRAY_SORT(&analysis->slow_links, costliest_link_first);
-    columns_free(&columns);
+    job_iterations_free(&job_iterations);
     ARRAY_FREE(&matches.members);
     ARRAY_FREE(&matches.matches);
 }

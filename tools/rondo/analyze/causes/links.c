@@ -96,8 +96,8 @@ static struct messages_sent find_messages(const struct analysis *analysis) {
     FOR_EACH(rank, &analysis->ranks) {
         FOR_EACH(packet, &rank->packets.sample) {
             const struct group *group = rank_find_group(rank, packet->comm);
-            const struct period *period = rank_find_period(rank, packet->time.start);
-            if (group && period && period->part != SETUP) {
+            const struct iteration *iteration = rank_find_iteration(rank, packet->time.start);
+            if (group && iteration && iteration->part != SETUP) {
                 ARRAY_ADD(&ends,
                           (struct end){rank, packet, packet->is_send ? group->place : packet->peer,
                                        packet->is_send ? packet->peer : group->place});
@@ -270,17 +270,17 @@ static int by_size_and_time(const void *left, const void *right) {
 /* A slow host is an end of two thirds of three hosts' links, so the median link may be slow too. */
 static bool set_usual_times(struct traffic_list *all) {
     ARRAY_SORT(all, by_size_and_time);
-    bool has_peers = false;
+    bool has_compared = false;
     for (size_t first = 0, end = 0; first < all->count; first = end) {
         while (end < all->count && all->items[end].size_class == all->items[first].size_class) {
             end++;
         }
-        has_peers |= end - first > 1;
+        has_compared |= end - first > 1;
         for (size_t i = first; i < end; i++) {
             all->items[i].usual = all->items[first + (end - first) / REFERENCE_DIVISOR].most;
         }
     }
-    return has_peers;
+    return has_compared;
 }
 
 static void judge_link(struct analysis *analysis, const struct traffic *sizes, size_t count) {

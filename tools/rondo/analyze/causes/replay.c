@@ -17,8 +17,8 @@ enum {
 /* In the order in which they happen at one time. */
 enum point_type {
     COLLECTIVE_END,
-    PERIOD_END,
-    PERIOD_START,
+    ITERATION_END,
+    ITERATION_START,
     STEP_START,
     COLLECTIVE_ISSUE,
     COLLECTIVE_START
@@ -26,7 +26,7 @@ enum point_type {
 
 struct point {
     uint32_t type : 3;
-    uint32_t index : 29; /* of the rank's collective or period */
+    uint32_t index : 29; /* of the rank's collective or iteration */
 };
 
 /* The times are needed only to sort the points. */
@@ -57,7 +57,7 @@ struct queue {
     double gain;
 };
 
-struct runner {
+struct rank_state {
     const struct rank *rank;
     ARRAY(struct point) points;
     struct call_state *calls;
@@ -65,8 +65,8 @@ struct runner {
     size_t next_point;
     bool is_ready; /* it is in the list of those that can go on */
     double gain;
-    const struct period *period; /* or NULL */
-    bool is_mended;              /* in this period */
+    const struct iteration *iteration; /* or NULL */
+    bool is_mended;                    /* in this iteration */
     struct times savings;
     size_t next_saving;
     double gain_at_step_start;
@@ -76,16 +76,16 @@ struct runner {
 struct replay {
     const struct analysis *analysis;
     const struct matches *matches;
-    const struct columns *columns;
+    const struct job_iterations *job_iterations;
     enum scenario scenario;
-    struct runner *runners;
+    struct rank_state *rank_states;
     struct match_state *match_states;
-    ARRAY(struct runner *) ready;
+    ARRAY(struct rank_state *) ready;
     double saved_in_steps; /* summed over the ranks */
 };
 
-static struct runner *runner_of(const struct replay *replay, const struct rank *rank) {
-    return &replay->runners[rank - replay->analysis->ranks.items];
+static struct rank_state *state_of(const struct replay *replay, const struct rank *rank) {
+    return &replay->rank_states[rank - replay->analysis->ranks.items];
 }
 
 /* Or NULL. */
@@ -94,64 +94,65 @@ static const struct member *member_of(const struct replay *replay, const struct 
 }
 
 static bool counts_in_mean(const struct analysis *analysis, const struct rank *rank,
-                           const struct period *period) {
-    const struct step *step = &rank->steps.items[period->step];
-    return period->part != SETUP && is_steady_step(analysis, step) &&
+                           const struct iteration *iteration) {
+    const struct step *step = &rank->steps.items[iteration->step];
+    return iteration->part != SETUP && is_steady_step(analysis, step) &&
            is_marked(step) == analysis->has_marks;
 }
 
-/* ---- Periods ---- */
+/* ---- Iterations ---- */
 
-static void start_period(const struct replay *replay, struct runner *runner,
-                         const struct period *period) {
-    const bool is_named = runner->rank->is_straggler || period->is_late_once;
+static void start_iteration(const struct replay *replay, struct rank_state *state,
+                            const struct iteration *iteration) {
+    const bool is_named = state->rank->is_straggler || iteration->is_late_once;
     const bool is_late =
         replay->scenario == WITH_EVEN_RANKS || (replay->scenario == WITHOUT_STRAGGLERS && is_named);
-    if (period->follows_break) {
-        runner->gain = is_late && is_named ? (double)period->late_start : 0;
+    if (iteration->follows_break) {
+        state->gain = is_late && is_named ? (double)iteration->late_start : 0;
     }
-    runner->period = period;
-    runner->is_mended = is_late && period->column != UNKNOWN && period->own > period->usual_own;
-    if (runner->is_mended) {
-        find_savings(&runner->savings, runner->rank, period,
-                     &replay->columns->columns.items[period->column]);
-        runner->next_saving = 0;
+    state->iteration = iteration;
+    state->is_mended =
+        is_late && iteration->job_iteration != UNKNOWN && iteration->own > iteration->usual_own;
+    if (state->is_mended) {
+        find_savings(&state->savings, state->rank, iteration,
+                     &replay->job_iterations->list.items[iteration->job_iteration]);
+        state->next_saving = 0;
     }
 }
 
 /* The rank has reached the end of a stretch of its own time. */
-static void save_own_time(struct runner *runner) {
-    if (runner->is_mended && runner->next_saving < runner->savings.count) {
-        runner->gain += (double)runner->savings.items[runner->next_saving++];
+static void save_own_time(struct rank_state *state) {
+    if (state->is_mended && state->next_saving < state->savings.count) {
+        state->gain += (double)state->savings.items[state->next_saving++];
     }
 }
 
-static void pass_mark(struct replay *replay, struct runner *runner, enum point_type type) {
-    save_own_time(runner);
+static void pass_mark(struct replay *replay, struct rank_state *state, enum point_type type) {
+    save_own_time(state);
     if (type == STEP_START) {
-        runner->gain_at_step_start = runner->gain;
+        state->gain_at_step_start = state->gain;
     } else {
-        if (counts_in_mean(replay->analysis, runner->rank, runner->period)) {
-            replay->saved_in_steps += runner->gain - runner->gain_at_step_start;
+        if (counts_in_mean(replay->analysis, state->rank, state->iteration)) {
+            replay->saved_in_steps += state->gain - state->gain_at_step_start;
         }
-        runner->is_mended = false;
+        state->is_mended = false;
     }
 }
 
 /* ---- Collectives ---- */
 
-static void make_ready(struct replay *replay, struct runner *runner) {
-    if (!runner->is_ready) {
-        runner->is_ready = true;
-        ARRAY_ADD(&replay->ready, runner);
+static void make_ready(struct replay *replay, struct rank_state *state) {
+    if (!state->is_ready) {
+        state->is_ready = true;
+        ARRAY_ADD(&replay->ready, state);
     }
 }
 
-static void start(struct replay *replay, struct runner *runner, size_t index) {
-    const struct collective *collective = &runner->rank->collectives.items[index];
-    struct call_state *call = &runner->calls[index];
+static void start(struct replay *replay, struct rank_state *state, size_t index) {
+    const struct collective *collective = &state->rank->collectives.items[index];
+    struct call_state *call = &state->calls[index];
     const uint64_t key = queue_key(&collective->traits);
-    const struct queue *queue = &runner->queues[key % QUEUE_SLOTS];
+    const struct queue *queue = &state->queues[key % QUEUE_SLOTS];
     if (queue->key == key) {
         /* In the recording, the later of the two let it start. The other has this much slack. */
         const int64_t freed = min_time(queue->end, collective->time.start);
@@ -167,7 +168,7 @@ static void start(struct replay *replay, struct runner *runner, size_t index) {
     match->gain = fmin(match->gain, (double)own->lead + call->gain);
     if (--match->absent == 0) {
         FOR_EACH(member, &replay->matches->matches.items[call->match]) {
-            make_ready(replay, runner_of(replay, member->rank));
+            make_ready(replay, state_of(replay, member->rank));
         }
     }
 }
@@ -183,9 +184,9 @@ static bool needs_all(const struct member *member) {
 }
 
 /* Returns false if it has to wait for other ranks, unless it is forced. */
-static bool end(struct replay *replay, struct runner *runner, size_t index, bool is_forced) {
-    const struct collective *collective = &runner->rank->collectives.items[index];
-    struct call_state *call = &runner->calls[index];
+static bool end(struct replay *replay, struct rank_state *state, size_t index, bool is_forced) {
+    const struct collective *collective = &state->rank->collectives.items[index];
+    struct call_state *call = &state->calls[index];
     const struct member *own = member_of(replay, call);
     const struct match_state *match = own ? &replay->match_states[call->match] : NULL;
     int64_t wait = max_time(collective->wait, 0);
@@ -200,28 +201,28 @@ static bool end(struct replay *replay, struct runner *runner, size_t index, bool
     call->gain += (1 - scale) * (double)(length_of(collective->time) - wait);
 
     const uint64_t key = queue_key(&collective->traits);
-    runner->queues[key % QUEUE_SLOTS] = (struct queue){key, collective->time.end, call->gain};
+    state->queues[key % QUEUE_SLOTS] = (struct queue){key, collective->time.end, call->gain};
     if (collective->is_awaited) {
-        runner->gain = fmin(runner->gain + (double)collective->blocked, call->gain);
+        state->gain = fmin(state->gain + (double)collective->blocked, call->gain);
     }
     return true;
 }
 
 /* ---- Running the ranks ---- */
 
-static void advance(struct replay *replay, struct runner *runner, bool is_forced) {
-    for (; runner->next_point < runner->points.count; runner->next_point++, is_forced = false) {
-        const struct point *point = &runner->points.items[runner->next_point];
-        if (point->type == PERIOD_START) {
-            start_period(replay, runner, &runner->rank->periods.items[point->index]);
-        } else if (point->type == STEP_START || point->type == PERIOD_END) {
-            pass_mark(replay, runner, point->type);
+static void advance(struct replay *replay, struct rank_state *state, bool is_forced) {
+    for (; state->next_point < state->points.count; state->next_point++, is_forced = false) {
+        const struct point *point = &state->points.items[state->next_point];
+        if (point->type == ITERATION_START) {
+            start_iteration(replay, state, &state->rank->iterations.items[point->index]);
+        } else if (point->type == STEP_START || point->type == ITERATION_END) {
+            pass_mark(replay, state, point->type);
         } else if (point->type == COLLECTIVE_ISSUE) {
-            save_own_time(runner);
-            runner->calls[point->index].gain = runner->gain;
+            save_own_time(state);
+            state->calls[point->index].gain = state->gain;
         } else if (point->type == COLLECTIVE_START) {
-            start(replay, runner, point->index);
-        } else if (!end(replay, runner, point->index, is_forced)) {
+            start(replay, state, point->index);
+        } else if (!end(replay, state, point->index, is_forced)) {
             return;
         }
     }
@@ -276,22 +277,22 @@ static double run(struct replay *replay, enum scenario scenario) {
                                  is_scaled ? scale_without_slow_links(replay->analysis, match) : 1};
     }
     FOR_EACH(rank, ranks) {
-        struct runner *runner = runner_of(replay, rank);
-        *runner = (struct runner){.rank = rank,
-                                  .points = runner->points,
-                                  .calls = runner->calls,
-                                  .savings = runner->savings};
-        make_ready(replay, runner);
+        struct rank_state *state = state_of(replay, rank);
+        *state = (struct rank_state){.rank = rank,
+                                     .points = state->points,
+                                     .calls = state->calls,
+                                     .savings = state->savings};
+        make_ready(replay, state);
     }
     /* Collectives that were matched wrongly can wait for each other. One of them is then let go. */
     for (size_t unfinished = 0; unfinished < ranks->count;) {
-        struct runner *runner = &replay->runners[unfinished];
+        struct rank_state *state = &replay->rank_states[unfinished];
         if (replay->ready.count > 0) {
-            runner = replay->ready.items[--replay->ready.count];
-            runner->is_ready = false;
-            advance(replay, runner, false);
-        } else if (runner->next_point < runner->points.count) {
-            advance(replay, runner, true);
+            state = replay->ready.items[--replay->ready.count];
+            state->is_ready = false;
+            advance(replay, state, false);
+        } else if (state->next_point < state->points.count) {
+            advance(replay, state, true);
         } else {
             unfinished++;
         }
@@ -308,19 +309,20 @@ static int in_order(const void *left, const void *right) {
     return 0;
 }
 
-static struct runner runner_for(const struct rank *rank) {
-    struct runner runner = {
-        .calls = allocated(calloc(rank->collectives.count + 1, sizeof *runner.calls))};
+static struct rank_state state_for(const struct rank *rank) {
+    struct rank_state state = {
+        .calls = allocated(calloc(rank->collectives.count + 1, sizeof *state.calls))};
     /* Each of the two lists is mostly in order already, which a single one would not be. */
     struct timed_points marks = {0};
     struct timed_points points = {0};
     ARRAY_RESERVE(&points, 3 * rank->collectives.count);
-    FOR_EACH(period, &rank->periods) {
-        const uint32_t index = (uint32_t)(period - rank->periods.items);
-        ARRAY_ADD(&marks, (struct timed_point){period->time.start, {PERIOD_START, index}});
-        ARRAY_ADD(&marks, (struct timed_point){min_time(period->step_start, period->time.end - 1),
-                                               {STEP_START, index}});
-        ARRAY_ADD(&marks, (struct timed_point){period->time.end, {PERIOD_END, index}});
+    FOR_EACH(iteration, &rank->iterations) {
+        const uint32_t index = (uint32_t)(iteration - rank->iterations.items);
+        ARRAY_ADD(&marks, (struct timed_point){iteration->time.start, {ITERATION_START, index}});
+        ARRAY_ADD(&marks,
+                  (struct timed_point){min_time(iteration->step_start, iteration->time.end - 1),
+                                       {STEP_START, index}});
+        ARRAY_ADD(&marks, (struct timed_point){iteration->time.end, {ITERATION_END, index}});
     }
     FOR_EACH(collective, &rank->collectives) {
         const uint32_t index = (uint32_t)(collective - rank->collectives.items);
@@ -332,32 +334,32 @@ static struct runner runner_for(const struct rank *rank) {
     }
     ARRAY_SORT(&marks, in_order);
     ARRAY_SORT(&points, in_order);
-    ARRAY_RESERVE(&runner.points, marks.count + points.count);
+    ARRAY_RESERVE(&state.points, marks.count + points.count);
     for (size_t mark = 0, point = 0; mark < marks.count || point < points.count;) {
         const bool is_mark_next =
             point == points.count ||
             (mark < marks.count && in_order(&marks.items[mark], &points.items[point]) < 0);
-        ARRAY_ADD(&runner.points,
+        ARRAY_ADD(&state.points,
                   is_mark_next ? marks.items[mark++].point : points.items[point++].point);
     }
     ARRAY_FREE(&marks);
     ARRAY_FREE(&points);
-    return runner;
+    return state;
 }
 
 static void prepare(struct replay *replay) {
     const struct ranks *ranks = &replay->analysis->ranks;
     const struct matches *matches = replay->matches;
-    replay->runners = allocated(calloc(ranks->count, sizeof *replay->runners));
+    replay->rank_states = allocated(calloc(ranks->count, sizeof *replay->rank_states));
     replay->match_states =
         allocated(calloc(matches->matches.count + 1, sizeof *replay->match_states));
     FOR_EACH(rank, ranks) {
-        *runner_of(replay, rank) = runner_for(rank);
+        *state_of(replay, rank) = state_for(rank);
     }
     FOR_EACH(match, &matches->matches) {
         FOR_EACH(member, match) {
             const ptrdiff_t index = member->collective - member->rank->collectives.items;
-            runner_of(replay, member->rank)->calls[index] =
+            state_of(replay, member->rank)->calls[index] =
                 (struct call_state){(uint32_t)(member - matches->members.items) + 1,
                                     (uint32_t)(match - matches->matches.items), 0};
         }
@@ -366,11 +368,11 @@ static void prepare(struct replay *replay) {
 
 static void release(struct replay *replay) {
     FOR_EACH(rank, &replay->analysis->ranks) {
-        ARRAY_FREE(&runner_of(replay, rank)->points);
-        ARRAY_FREE(&runner_of(replay, rank)->savings);
-        free(runner_of(replay, rank)->calls);
+        ARRAY_FREE(&state_of(replay, rank)->points);
+        ARRAY_FREE(&state_of(replay, rank)->savings);
+        free(state_of(replay, rank)->calls);
     }
-    free(replay->runners);
+    free(replay->rank_states);
     free(replay->match_states);
     ARRAY_FREE(&replay->ready);
 }
@@ -384,7 +386,7 @@ static void find_doubts(const struct replay *replay, struct doubts *doubts, doub
         unexplained += (double)(rank->all.communication - rank->all.overlap);
         FOR_EACH(collective, &rank->collectives) {
             unexplained -= (double)collective->exposed;
-            if (!runner_of(replay, rank)->calls[collective - rank->collectives.items].member &&
+            if (!state_of(replay, rank)->calls[collective - rank->collectives.items].member &&
                 collective->step != NO_STEP && collective->traits.group_size != 1 &&
                 collective->traits.kind != KIND_PEER_COPY) {
                 *(is_transfer(collective->traits.kind) ? &transfers : &collectives) +=
@@ -403,13 +405,13 @@ static double estimate_savings(const struct analysis *analysis) {
     double by_others = 0;
     FOR_EACH(rank, &analysis->ranks) {
         double recurring = 0;
-        FOR_EACH(period, &rank->periods) {
-            if (counts_in_mean(analysis, rank, period)) {
-                const double loss = (double)period->loss;
+        FOR_EACH(iteration, &rank->iterations) {
+            if (counts_in_mean(analysis, rank, iteration)) {
+                const double loss = (double)iteration->loss;
                 recurring += rank->is_straggler ? loss : 0;
-                by_others += !period->is_late_once
+                by_others += !iteration->is_late_once
                                  ? 0
-                                 : (double)period->late_start + (rank->is_straggler ? 0 : loss);
+                                 : (double)iteration->late_start + (rank->is_straggler ? 0 : loss);
             }
         }
         by_stragglers = fmax(by_stragglers, recurring);
@@ -422,17 +424,19 @@ static int64_t mean_step(double all_steps, double steps) {
 }
 
 void predict_step_times(struct analysis *analysis, const struct matches *matches,
-                        const struct columns *columns) {
+                        const struct job_iterations *job_iterations) {
     double all_steps = 0;
     double steps = 0;
     FOR_EACH(rank, &analysis->ranks) {
-        FOR_EACH(period, &rank->periods) {
-            if (counts_in_mean(analysis, rank, period)) {
+        FOR_EACH(iteration, &rank->iterations) {
+            if (counts_in_mean(analysis, rank, iteration)) {
                 /* A step that is cut into parts also has the time before its first collective. */
-                const struct step *step = &rank->steps.items[period->step];
-                const bool is_first = period == rank->periods.items ||
-                                      period[-1].step != period->step || period[-1].part == SETUP;
-                const int64_t length = is_marked(step) ? step_length(period) : step->figures.step;
+                const struct step *step = &rank->steps.items[iteration->step];
+                const bool is_first = iteration == rank->iterations.items ||
+                                      iteration[-1].step != iteration->step ||
+                                      iteration[-1].part == SETUP;
+                const int64_t length =
+                    is_marked(step) ? step_length(iteration) : step->figures.step;
                 all_steps += is_first ? (double)length : 0;
                 steps += is_first;
             }
@@ -442,7 +446,8 @@ void predict_step_times(struct analysis *analysis, const struct matches *matches
     if (steps == 0) {
         return;
     }
-    struct replay replay = {.analysis = analysis, .matches = matches, .columns = columns};
+    struct replay replay = {
+        .analysis = analysis, .matches = matches, .job_iterations = job_iterations};
     prepare(&replay);
     const struct doubts *doubts = &analysis->doubts;
     find_doubts(&replay, &analysis->doubts, all_steps);

@@ -15,17 +15,17 @@ enum {
     LEAST_LONG_DELAYS = 3  /* so many such arrivals are no longer single */
 };
 
-/* Of naming some rank of a team whose ranks are all alike. */
+/* Of naming some rank of a component whose ranks are all alike. */
 #define MOST_CHANCE 0.02
 
-/* Over the periods of a rank that have peers, but for its setup. */
+/* Over the iterations of a rank that are compared, but for its setup. */
 struct summary {
     struct rank *rank;
-    int team;
+    int component;
     int64_t count;
     int64_t typical_length;
     int64_t length;
-    int64_t worst;     /* of one period */
+    int64_t worst;     /* of one iteration */
     int64_t recurring; /* what it lost in the others */
     int64_t second_worst;
     int64_t long_delays; /* how many were over half a step, and their sum */
@@ -36,23 +36,23 @@ struct summary {
 
 NAMED_ARRAY(summaries, struct summary);
 
-static struct summary summarise(struct rank *rank, int team) {
-    struct summary summary = {.rank = rank, .team = team};
+static struct summary summarise(struct rank *rank, int component) {
+    struct summary summary = {.rank = rank, .component = component};
     struct times lengths = {0};
-    const struct period *worst = NULL;
-    FOR_EACH(period, &rank->periods) {
-        if (is_compared(period)) {
-            ARRAY_ADD(&lengths, length_of(period->time));
-            summary.length = add_times(summary.length, length_of(period->time));
-            worst = !worst || period->loss > worst->loss ? period : worst;
+    const struct iteration *worst = NULL;
+    FOR_EACH(iteration, &rank->iterations) {
+        if (is_compared(iteration)) {
+            ARRAY_ADD(&lengths, length_of(iteration->time));
+            summary.length = add_times(summary.length, length_of(iteration->time));
+            worst = !worst || iteration->loss > worst->loss ? iteration : worst;
         }
     }
-    FOR_EACH(period, &rank->periods) {
-        if (is_compared(period) && period != worst) {
-            summary.recurring = add_times(summary.recurring, period->loss);
-            summary.second_worst = max_time(summary.second_worst, period->loss);
-            summary.surplus = add_times(summary.surplus, period->own - period->usual_own);
-            summary.usual_own = add_times(summary.usual_own, period->usual_own);
+    FOR_EACH(iteration, &rank->iterations) {
+        if (is_compared(iteration) && iteration != worst) {
+            summary.recurring = add_times(summary.recurring, iteration->loss);
+            summary.second_worst = max_time(summary.second_worst, iteration->loss);
+            summary.surplus = add_times(summary.surplus, iteration->own - iteration->usual_own);
+            summary.usual_own = add_times(summary.usual_own, iteration->usual_own);
         }
     }
     if (worst) {
@@ -60,10 +60,11 @@ static struct summary summarise(struct rank *rank, int team) {
         summary.typical_length = times_lower_median(&lengths);
         summary.worst = worst->loss;
     }
-    FOR_EACH(period, &rank->periods) {
-        if (is_compared(period) && period->loss > summary.typical_length / ONCE_STEP_DIVISOR) {
+    FOR_EACH(iteration, &rank->iterations) {
+        if (is_compared(iteration) &&
+            iteration->loss > summary.typical_length / ONCE_STEP_DIVISOR) {
             summary.long_delays++;
-            summary.long_delay_time = add_times(summary.long_delay_time, period->loss);
+            summary.long_delay_time = add_times(summary.long_delay_time, iteration->loss);
         }
     }
     ARRAY_FREE(&lengths);
@@ -78,18 +79,18 @@ static int64_t median_of_others(struct times *times) {
     return median;
 }
 
-/* What the ranks of a team lose by chance. */
+/* What the ranks of a component lose by chance. */
 struct noise {
     int64_t recurring;
     int64_t worst;
     int64_t surplus;
 };
 
-static struct noise noise_of(const struct summaries *team) {
+static struct noise noise_of(const struct summaries *component) {
     struct times recurring = {0};
     struct times worst = {0};
     struct times surplus = {0};
-    FOR_EACH(summary, team) {
+    FOR_EACH(summary, component) {
         ARRAY_ADD(&recurring, summary->recurring);
         ARRAY_ADD(&worst, summary->worst);
         ARRAY_ADD(&surplus, summary->surplus);
@@ -105,7 +106,7 @@ static bool loses_much(const struct summary *summary, const struct noise *noise)
     if (summary->count == 1) {
         return rank->steps.count == 1 && (double)summary->worst > least;
     }
-    /* The periods of stages begin at different points of their work, so their loss may cancel. */
+    /* Stages begin their iterations at different points of their work, so a loss may cancel. */
     if (rank->is_in_pipeline &&
         add_times(summary->surplus, -noise->surplus) < summary->recurring / 2) {
         return false;
@@ -121,9 +122,9 @@ static bool has_long_pauses(const struct summary *summary) {
 }
 
 static void add_losses(struct times *losses, const struct summary *summary, int64_t above) {
-    FOR_EACH(period, &summary->rank->periods) {
-        if (is_compared(period) && period->loss > above) {
-            ARRAY_ADD(losses, period->loss);
+    FOR_EACH(iteration, &summary->rank->iterations) {
+        if (is_compared(iteration) && iteration->loss > above) {
+            ARRAY_ADD(losses, iteration->loss);
         }
     }
 }
@@ -161,52 +162,52 @@ static double chance_of(const struct summary *summary, const struct times *pool,
     return rate > 0 ? exp(log_of_ways + hits * log(rate)) : 0;
 }
 
-static bool is_at_start(const struct rank *rank, const struct period *period) {
-    const struct period *first = rank->periods.items;
-    return period == first || (period == first + 1 && first->part == SETUP);
+static bool is_at_start(const struct rank *rank, const struct iteration *iteration) {
+    const struct iteration *first = rank->iterations.items;
+    return iteration == first || (iteration == first + 1 && first->part == SETUP);
 }
 
-/* What the rank lost in the period, beyond what it loses as a straggler. */
-static int64_t lost_once(const struct summary *summary, const struct period *period) {
+/* What the rank lost in the iteration, beyond what it loses as a straggler. */
+static int64_t lost_once(const struct summary *summary, const struct iteration *iteration) {
     if (!summary->rank->is_straggler) {
-        return add_times(period->late_start, period->loss);
+        return add_times(iteration->late_start, iteration->loss);
     }
     /* Its loss varies, so up to twice the usual is no event of its own. */
     const int64_t late_start =
-        period->late_start / 2 > summary->second_worst ? period->late_start : 0;
-    if (summary->count == 1 || !is_at_start(summary->rank, period)) {
+        iteration->late_start / 2 > summary->second_worst ? iteration->late_start : 0;
+    if (summary->count == 1 || !is_at_start(summary->rank, iteration)) {
         return late_start;
     }
-    const double share_of_work = (double)period->usual_own / fmax((double)summary->usual_own, 1);
+    const double share_of_work = (double)iteration->usual_own / fmax((double)summary->usual_own, 1);
     const int64_t expected =
         max_time(summary->second_worst, time_of(share_of_work * (double)summary->recurring));
-    return add_times(late_start, period->loss / 2 > expected ? period->loss - expected : 0);
+    return add_times(late_start, iteration->loss / 2 > expected ? iteration->loss - expected : 0);
 }
 
 static void add_late_arrivals(struct analysis *analysis, const struct summary *summary,
                               const struct noise *noise) {
     const double typical = (double)summary->typical_length;
-    FOR_EACH(period, &summary->rank->periods) {
-        const int64_t delay = lost_once(summary, period);
+    FOR_EACH(iteration, &summary->rank->iterations) {
+        const int64_t delay = lost_once(summary, iteration);
         const double lost = (double)delay;
         if (lost > typical / ONCE_STEP_DIVISOR && lost > MEDIAN_MULTIPLE * (double)noise->worst &&
             (lost > (double)summary->length / NOTABLE_DIVISOR ||
              lost > ONCE_STEP_MULTIPLE * typical)) {
-            period->is_late_once = true;
+            iteration->is_late_once = true;
             ARRAY_ADD(&analysis->late_arrivals,
                       (struct late_arrival){.rank = summary->rank,
-                                            .period = period,
+                                            .iteration = iteration,
                                             .delay = delay,
-                                            .is_at_start = is_at_start(summary->rank, period)});
+                                            .is_at_start = is_at_start(summary->rank, iteration)});
         }
     }
 }
 
 static void add_straggler(struct analysis *analysis, const struct summary *summary) {
     summary->rank->is_straggler = true;
-    FOR_EACH(period, &summary->rank->periods) {
-        period->is_late =
-            is_compared(period) && period->loss > summary->typical_length / STEP_DIVISOR;
+    FOR_EACH(iteration, &summary->rank->iterations) {
+        iteration->is_late =
+            is_compared(iteration) && iteration->loss > summary->typical_length / STEP_DIVISOR;
     }
     ARRAY_ADD(&analysis->stragglers, (struct straggler){.rank = summary->rank});
 }
@@ -230,19 +231,19 @@ static bool is_laggard(const struct summary *summary, const struct noise *noise)
            summary->recurring / LAGGARD_MULTIPLE > noise->recurring;
 }
 
-static void judge_team(struct analysis *analysis, const struct summaries *team) {
-    const struct noise noise = noise_of(team);
+static void judge_component(struct analysis *analysis, const struct summaries *component) {
+    const struct noise noise = noise_of(component);
     struct times pool = {0};
-    FOR_EACH(summary, team) {
+    FOR_EACH(summary, component) {
         if (!loses_much(summary, &noise)) {
             add_losses(&pool, summary, -1);
         }
     }
     times_sort(&pool);
-    FOR_EACH(summary, team) {
+    FOR_EACH(summary, component) {
         const bool is_slow = loses_much(summary, &noise);
         if ((is_slow || has_long_pauses(summary)) &&
-            chance_of(summary, &pool, !is_slow) * (double)team->count < MOST_CHANCE) {
+            chance_of(summary, &pool, !is_slow) * (double)component->count < MOST_CHANCE) {
             add_straggler(analysis, summary);
         }
         add_late_arrivals(analysis, summary, &noise);
@@ -254,10 +255,10 @@ static void judge_team(struct analysis *analysis, const struct summaries *team) 
     ARRAY_FREE(&pool);
 }
 
-static int by_team_and_rank(const void *left, const void *right) {
+static int by_component_and_rank(const void *left, const void *right) {
     const struct summary *a = left;
     const struct summary *b = right;
-    ORDER_BY(a->team, b->team);
+    ORDER_BY(a->component, b->component);
     ORDER_BY(a->rank, b->rank);
     return 0;
 }
@@ -287,21 +288,21 @@ static void find_slow_hosts(struct analysis *analysis) {
     ARRAY_FREE(&ranks);
 }
 
-void find_stragglers(struct analysis *analysis, const struct columns *columns) {
+void find_stragglers(struct analysis *analysis, const struct job_iterations *job_iterations) {
     struct summaries all = {0};
     FOR_EACH(rank, &analysis->ranks) {
         const struct summary summary =
-            summarise(rank, columns->teams[rank - analysis->ranks.items]);
+            summarise(rank, job_iterations->components[rank - analysis->ranks.items]);
         if (summary.count > 0) {
             ARRAY_ADD(&all, summary);
         }
     }
-    ARRAY_SORT(&all, by_team_and_rank);
+    ARRAY_SORT(&all, by_component_and_rank);
     for (size_t first = 0, end = 0; first < all.count; first = end) {
-        while (end < all.count && all.items[end].team == all.items[first].team) {
+        while (end < all.count && all.items[end].component == all.items[first].component) {
             end++;
         }
-        judge_team(analysis, &(struct summaries){&all.items[first], end - first, 0});
+        judge_component(analysis, &(struct summaries){&all.items[first], end - first, 0});
     }
     ARRAY_FREE(&all);
     find_slow_hosts(analysis);

@@ -135,7 +135,7 @@ static struct interval before_arrival(const struct member *member, int64_t lengt
     return (struct interval){add_times(arrival, -length), arrival};
 }
 
-/* Sets how long each rank kept some other waiting, in the period in which it then arrived. */
+/* Sets how long each rank kept some other waiting, in the iteration in which it then arrived. */
 static void add_up_hold_ups(struct ranks *ranks, const struct matches *matches) {
     struct intervals *hold_ups = allocated(calloc(ranks->count, sizeof *hold_ups));
     FOR_EACH(match, &matches->matches) {
@@ -152,10 +152,10 @@ static void add_up_hold_ups(struct ranks *ranks, const struct matches *matches) 
         intervals_merge(own);
         int64_t since = INT64_MIN;
         size_t cursor = 0;
-        FOR_EACH(period, &rank->periods) {
-            period->held_up =
-                intervals_within(own, (struct interval){since, period->time.end}, &cursor);
-            since = period->time.end;
+        FOR_EACH(iteration, &rank->iterations) {
+            iteration->held_up =
+                intervals_within(own, (struct interval){since, iteration->time.end}, &cursor);
+            since = iteration->time.end;
         }
         ARRAY_FREE(own);
     }
@@ -231,8 +231,8 @@ static bool has_telling_arrivals(const struct analysis *analysis, const struct r
 
 static int64_t lost_time(const struct rank *rank) {
     int64_t lost = 0;
-    FOR_EACH(period, &rank->periods) {
-        lost = add_times(lost, period->part == SETUP ? 0 : period->loss);
+    FOR_EACH(iteration, &rank->iterations) {
+        lost = add_times(lost, iteration->part == SETUP ? 0 : iteration->loss);
     }
     return lost;
 }
@@ -253,9 +253,9 @@ void find_delays(struct analysis *analysis, const struct matches *matches) {
     /* A straggler's late start is reported apart. */
     FOR_EACH(late, &analysis->late_arrivals) {
         struct rank *rank = &ranks->items[late->rank - ranks->items];
-        if (rank->is_straggler && late->period->part != SETUP) {
+        if (rank->is_straggler && late->iteration->part != SETUP) {
             const int64_t counted =
-                late->delay - (rank->is_delay_own_time ? late->period->late_start : 0);
+                late->delay - (rank->is_delay_own_time ? late->iteration->late_start : 0);
             rank->delay = max_time(0, rank->delay - counted);
         }
     }

@@ -1,4 +1,4 @@
-/* The stages that turn the ranks of the files into the ranks of one job. */
+/* The passes that turn the ranks of the files into the ranks of one job. */
 #pragma once
 
 #include "rondo/analyze/formats/format.h"

@@ -120,16 +120,16 @@ static void append(struct rank *rank, struct rank *later, int recording) {
         collective->step += collective->step == NO_STEP ? 0 : first_step;
         ARRAY_ADD(&rank->collectives, *collective);
     }
-    FOR_EACH(period, &later->periods) {
-        period->time = moved(period->time, shift);
-        period->step_start = add_times(period->step_start, shift);
-        period->step += first_step;
-        rank_append_period(rank, period);
+    FOR_EACH(iteration, &later->iterations) {
+        iteration->time = moved(iteration->time, shift);
+        iteration->step_start = add_times(iteration->step_start, shift);
+        iteration->step += first_step;
+        rank_append_iteration(rank, iteration);
     }
     FOR_EACH(group, &later->groups) {
         ARRAY_ADD(&rank->groups, *group);
     }
-    later->periods.count = 0;
+    later->iterations.count = 0;
     later->groups.count = 0;
     rank_sort_groups(rank);
     append_phases(rank, later);

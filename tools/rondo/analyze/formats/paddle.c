@@ -5,7 +5,7 @@
 struct paddle {
     struct markers markers;
     struct kernels kernels;
-    struct thread_spans stages;
+    struct thread_spans annotations;
     ARRAY(char) name;
     bool has_start;
     int64_t earliest_start;
@@ -48,7 +48,7 @@ static bool is_communication(const struct reading *reading, const struct event *
            matches_pattern(reading->patterns, event->name);
 }
 
-static bool is_stage(const struct event *event) {
+static bool is_annotation(const struct event *event) {
     return is_cat(event, "Dataloader") || is_cat(event, "Forward") || is_cat(event, "Backward") ||
            is_cat(event, "Optimization");
 }
@@ -67,8 +67,8 @@ static void take_host_span(struct paddle *paddle, struct reading *reading,
                                   .traits = traits_of_name(event->name)};
         ARRAY_ADD(&paddle->kernels.calls, call);
         ARRAY_ADD(&paddle->kernels.claims, call);
-    } else if (is_stage(event)) {
-        ARRAY_ADD(&paddle->stages, thread_span_of(reading, event));
+    } else if (is_annotation(event)) {
+        ARRAY_ADD(&paddle->annotations, thread_span_of(reading, event));
     }
 }
 
@@ -108,8 +108,8 @@ static void finish(void *state, struct reading *reading) {
         rank_add_thread_span(rank, &call->span, ROLE_HOST_COMMUNICATION,
                              paddle->kernels.has_work ? NULL : &call->traits);
     }
-    FOR_EACH(stage, &paddle->stages) {
-        rank_add_thread_span(rank, stage, ROLE_ANNOTATION, NULL);
+    FOR_EACH(annotation, &paddle->annotations) {
+        rank_add_thread_span(rank, annotation, ROLE_ANNOTATION, NULL);
     }
     kernels_place(&paddle->kernels, reading, rank);
 }
@@ -117,7 +117,7 @@ static void finish(void *state, struct reading *reading) {
 static void release(void *state) {
     struct paddle *paddle = state;
     ARRAY_FREE(&paddle->markers);
-    ARRAY_FREE(&paddle->stages);
+    ARRAY_FREE(&paddle->annotations);
     ARRAY_FREE(&paddle->name);
     kernels_free(&paddle->kernels);
 }

@@ -58,7 +58,7 @@ function showLostTime(section) {
     const tip = `Rank ${rank.label}, step ${shorten(key, 80)}: lost ${timeText(lost ?? 0)}`;
     return step && { percent, tip };
   };
-  const text = "The time that each rank lost against its peers. Full red is half a step or more.";
+  const text = "The time that each rank lost against the others. Full red is half a step or more.";
   const controls = html("div", { class: "controls" }, note(text));
   const holder = html("div");
   section.append(controls, holder);
@@ -95,7 +95,7 @@ function showReasons(section) {
     ["late in steps", (row) => row.steps, "text"],
     ["what", activityText, "text"],
     ["a step", (row) => timeText(row.time_ns)],
-    ["on peers", (row) => timeText(row.peers_ns)],
+    ["elsewhere", (row) => timeText(row.usual_ns)],
   ]);
 }
 

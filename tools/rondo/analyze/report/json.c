@@ -50,13 +50,13 @@ static void put_text(FILE *file, const char *key, const char *text) {
 }
 
 static void write_lost_times(FILE *file, const struct rank *rank) {
-    const struct period *period = rank->periods.items;
-    size_t left = rank->periods.count;
+    const struct iteration *iteration = rank->iterations.items;
+    size_t left = rank->iterations.count;
     fputs(",\n   \"lost_ns\": [", file);
     for (int step = 0; step < (int)rank->steps.count; step++) {
         int64_t lost = 0;
-        for (; left > 0 && period->step == step; period++, left--) {
-            lost = add_times(lost, add_times(period->loss, period->late_start));
+        for (; left > 0 && iteration->step == step; iteration++, left--) {
+            lost = add_times(lost, add_times(iteration->loss, iteration->late_start));
         }
         fprintf(file, "%s%" PRId64, step == 0 ? "" : ", ", lost);
     }
@@ -167,7 +167,7 @@ static void put_reasons(FILE *file, const struct reasons *reasons) {
         print_json_string(file, reason->activity.name);
         put_text(file, "kind", activity_kind_name(reason->activity.kind));
         put_integer(file, "time_ns", reason->activity.time);
-        put_integer(file, "peers_ns", reason->usual_time);
+        put_integer(file, "usual_ns", reason->usual_time);
         fputc('}', file);
     }
     fputc(']', file);
@@ -194,7 +194,7 @@ static void write_straggler(FILE *file, const struct straggler *straggler) {
 static void write_late_arrival(FILE *file, const struct late_arrival *late) {
     fprintf(file, "{\"rank\": %d, \"at_start\": %s", late->rank->number,
             late->is_at_start ? "true" : "false");
-    put_text(file, "step", late->rank->steps.items[late->period->step].label);
+    put_text(file, "step", late->rank->steps.items[late->iteration->step].label);
     put_integer(file, "delay_ns", late->delay);
     put_reasons(file, &late->reasons);
     fputc('}', file);

@@ -175,7 +175,7 @@ static void write_reasons(FILE *file, const struct analysis *analysis) {
             if (!has_rows) {
                 fputs("What took longer on the stragglers (ms in a step in which they were late)\n",
                       file);
-                fprintf(file, "  %-6s %11s %11s\n", "rank", "there", "on peers");
+                fprintf(file, "  %-6s %11s %11s\n", "rank", "there", "elsewhere");
             }
             has_rows = true;
             fprintf(file, "  %-6d %11.3f %11.3f  ", straggler->rank->number,

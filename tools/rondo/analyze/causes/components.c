@@ -1,4 +1,7 @@
-/* Which ranks are each other's peers. Teams, pipelines and stages are kept as disjoint sets. */
+/*
+ * Ranks are compared within their connected component: the ranks that collectives link them with.
+ * Components, pipelines and stages are kept as disjoint sets.
+ */
 #include "rondo/analyze/causes/causes.h"
 
 static int set_of(int *sets, int rank) {
@@ -88,10 +91,10 @@ static int *find_stages(const struct ranks *ranks, const struct matches *matches
     return stages;
 }
 
-/* The medians of a rank's periods. */
+/* The medians of a rank's iterations. */
 struct load {
     int rank; /* an index */
-    int team;
+    int component;
     int stage;
     int64_t own;
     int64_t length;
@@ -102,9 +105,9 @@ NAMED_ARRAY(loads, struct load);
 static struct load load_of(const struct rank *rank) {
     struct times own = {0};
     struct times lengths = {0};
-    FOR_EACH(period, &rank->periods) {
-        ARRAY_ADD(&own, period->own);
-        ARRAY_ADD(&lengths, length_of(period->time));
+    FOR_EACH(iteration, &rank->iterations) {
+        ARRAY_ADD(&own, iteration->own);
+        ARRAY_ADD(&lengths, length_of(iteration->time));
     }
     const struct load load = {.own = times_lower_median(&own),
                               .length = times_lower_median(&lengths)};
@@ -113,10 +116,10 @@ static struct load load_of(const struct rank *rank) {
     return load;
 }
 
-static int by_team_and_own_time(const void *left, const void *right) {
+static int by_component_and_own_time(const void *left, const void *right) {
     const struct load *a = left;
     const struct load *b = right;
-    ORDER_BY(a->team, b->team);
+    ORDER_BY(a->component, b->component);
     ORDER_BY(a->own, b->own);
     return 0;
 }
@@ -129,60 +132,63 @@ static int by_stage_and_rank(const void *left, const void *right) {
     return 0;
 }
 
-/* A stage whose ranks are all slow more likely has more work, so they are only each other's peers.
- */
-static void set_heavy_stages_apart(struct analysis *analysis, struct loads team, int *teams) {
-    const struct load usual = team.items[(team.count - 1) / 2];
-    ARRAY_SORT(&team, by_stage_and_rank);
-    for (size_t first = 0, end = 0; first < team.count; first = end) {
+/* A stage whose ranks are all slow more likely has more work, so it is compared apart. */
+static void set_heavy_stages_apart(struct analysis *analysis, struct loads component,
+                                   int *components) {
+    const struct load usual = component.items[(component.count - 1) / 2];
+    ARRAY_SORT(&component, by_stage_and_rank);
+    for (size_t first = 0, end = 0; first < component.count; first = end) {
         int64_t least = INT64_MAX;
-        for (; end < team.count && team.items[end].stage == team.items[first].stage; end++) {
-            least = min_time(least, team.items[end].own);
+        for (; end < component.count && component.items[end].stage == component.items[first].stage;
+             end++) {
+            least = min_time(least, component.items[end].own);
         }
         if (end - first < 2 || least - usual.own <= usual.length / STEP_DIVISOR) {
             continue;
         }
         struct heavy_stage stage = {.loss = least - usual.own};
         for (size_t i = first; i < end; i++) {
-            teams[team.items[i].rank] = (int)analysis->ranks.count + team.items[i].stage;
-            ARRAY_ADD(&stage.ranks, analysis->ranks.items[team.items[i].rank].number);
+            components[component.items[i].rank] =
+                (int)analysis->ranks.count + component.items[i].stage;
+            ARRAY_ADD(&stage.ranks, analysis->ranks.items[component.items[i].rank].number);
         }
         ARRAY_ADD(&analysis->heavy_stages, stage);
     }
 }
 
 static void find_heavy_stages(struct analysis *analysis, const struct matches *matches,
-                              int *teams) {
+                              int *components) {
     const struct ranks *ranks = &analysis->ranks;
     int *stages = find_stages(ranks, matches);
     struct loads all = {0};
     for (int i = 0; i < (int)ranks->count; i++) {
-        if (ranks->items[i].periods.count > 0) {
+        if (ranks->items[i].iterations.count > 0) {
             struct load load = load_of(&ranks->items[i]);
             load.rank = i;
-            load.team = teams[i];
+            load.component = components[i];
             load.stage = set_of(stages, i);
             ARRAY_ADD(&all, load);
         }
     }
-    ARRAY_SORT(&all, by_team_and_own_time);
+    ARRAY_SORT(&all, by_component_and_own_time);
     for (size_t first = 0, end = 0; first < all.count; first = end) {
-        while (end < all.count && all.items[end].team == all.items[first].team) {
+        while (end < all.count && all.items[end].component == all.items[first].component) {
             end++;
         }
-        set_heavy_stages_apart(analysis, (struct loads){&all.items[first], end - first, 0}, teams);
+        set_heavy_stages_apart(analysis, (struct loads){&all.items[first], end - first, 0},
+                               components);
     }
     ARRAY_FREE(&all);
     free(stages);
 }
 
-/* ---- Teams ---- */
+/* ---- Components ---- */
 
-int *find_teams(struct analysis *analysis, const struct matches *matches) {
+int *find_components(struct analysis *analysis, const struct matches *matches) {
     struct ranks *ranks = &analysis->ranks;
-    int *teams = new_sets(ranks->count);
+    int *components = new_sets(ranks->count);
     FOR_EACH(match, &matches->matches) {
-        unite_members(teams, ranks, match);
+        unite_members(components, ranks, match);
     }
     /* Ranks that send to peers unknown are taken to form one pipeline. */
     const bool is_pipeline = has_pipeline(ranks);
@@ -191,15 +197,15 @@ int *find_teams(struct analysis *analysis, const struct matches *matches) {
         rank->is_in_pipeline = is_pipeline && has_transfers(rank, false);
         rank->has_unknown_peers = rank->is_in_pipeline && has_transfers(rank, true);
         if (rank->has_unknown_peers && previous && previous->trace->format == rank->trace->format) {
-            unite(teams, (int)(previous - ranks->items), (int)(rank - ranks->items));
+            unite(components, (int)(previous - ranks->items), (int)(rank - ranks->items));
         }
         previous = rank->has_unknown_peers ? rank : previous;
     }
     for (size_t i = 0; i < ranks->count; i++) {
-        teams[i] = set_of(teams, (int)i);
+        components[i] = set_of(components, (int)i);
     }
     if (is_pipeline) {
-        find_heavy_stages(analysis, matches, teams);
+        find_heavy_stages(analysis, matches, components);
     }
-    return teams;
+    return components;
 }

@@ -1,4 +1,4 @@
-/* Cuts a rank's time into periods, and measures its own time in each. */
+/* Cuts a rank's time into iterations, and measures its own time in each. */
 #include "rondo/analyze/causes/causes.h"
 #include "util/util.h"
 
@@ -6,21 +6,21 @@ enum {
     MOST_PARTS = 8
 };
 
-static void add_period(struct rank *rank, struct period period) {
-    if (period.time.start < period.time.end) {
-        ARRAY_ADD(&rank->periods, period);
+static void add_iteration(struct rank *rank, struct iteration iteration) {
+    if (iteration.time.start < iteration.time.end) {
+        ARRAY_ADD(&rank->iterations, iteration);
     }
 }
 
-void rank_append_period(struct rank *rank, struct period *period) {
-    const size_t count = rank->periods.count;
-    if (length_of(period->time) > 0 &&
-        (count == 0 || rank->periods.items[count - 1].time.end <= period->time.start)) {
-        period->follows_break |=
-            count > 0 && rank->periods.items[count - 1].time.end < period->time.start;
-        ARRAY_ADD(&rank->periods, *period);
+void rank_append_iteration(struct rank *rank, struct iteration *iteration) {
+    const size_t count = rank->iterations.count;
+    if (length_of(iteration->time) > 0 &&
+        (count == 0 || rank->iterations.items[count - 1].time.end <= iteration->time.start)) {
+        iteration->follows_break |=
+            count > 0 && rank->iterations.items[count - 1].time.end < iteration->time.start;
+        ARRAY_ADD(&rank->iterations, *iteration);
     } else {
-        ARRAY_FREE(&period->activities);
+        ARRAY_FREE(&iteration->activities);
     }
 }
 
@@ -33,11 +33,11 @@ static void cut_into_parts(struct rank *rank) {
     for (size_t part = 0; part < parts; part++) {
         const int64_t end =
             part + 1 == parts ? extent.end : issue_of(&all->items[(part + 1) * all->count / parts]);
-        add_period(rank, (struct period){.time = {start, end},
-                                         .step_start = start,
-                                         .part = (int)part,
-                                         .parts = (int)parts,
-                                         .follows_break = rank->periods.count == 0});
+        add_iteration(rank, (struct iteration){.time = {start, end},
+                                               .step_start = start,
+                                               .part = (int)part,
+                                               .parts = (int)parts,
+                                               .follows_break = rank->iterations.count == 0});
         start = end;
     }
 }
@@ -55,21 +55,22 @@ static void cut_into_steps(struct rank *rank) {
     const struct collective *first = rank->collectives.count > 0 ? rank->collectives.items : NULL;
     if (first && first->step == NO_STEP) {
         const struct interval setup = {issue_of(first), rank->steps.items[0].extent.start};
-        add_period(rank, (struct period){.time = setup,
-                                         .step_start = setup.start,
-                                         .part = SETUP,
-                                         .parts = 1,
-                                         .follows_break = true});
+        add_iteration(rank, (struct iteration){.time = setup,
+                                               .step_start = setup.start,
+                                               .part = SETUP,
+                                               .parts = 1,
+                                               .follows_break = true});
     }
     /* A device ends a step with its last kernel. A host goes on while its collectives run. */
     const bool is_device = works_on_device(rank);
     FOR_EACH(step, &rank->steps) {
-        const bool is_first = rank->periods.count == 0;
+        const bool is_first = rank->iterations.count == 0;
         const int64_t last_end =
-            is_first ? INT64_MIN : rank->periods.items[rank->periods.count - 1].time.end;
+            is_first ? INT64_MIN : rank->iterations.items[rank->iterations.count - 1].time.end;
         const int64_t start = max_time(step->extent.start, last_end);
         const bool follows_break = is_first || step->follows_break;
-        add_period(rank, (struct period){.time = {follows_break ? start : last_end,
+        add_iteration(rank,
+                      (struct iteration){.time = {follows_break ? start : last_end,
                                                   is_device ? step->extent.end : step->marker.end},
                                          .step_start = start,
                                          .step = (int)(step - rank->steps.items),
@@ -85,34 +86,34 @@ static int64_t own_time(const struct intervals *blocked, int64_t start, int64_t 
 }
 
 static void measure_own_time(struct rank *rank, const struct intervals *blocked) {
-    const struct period *current = NULL;
+    const struct iteration *current = NULL;
     int64_t measured_until = 0;
     int64_t own = 0;
     size_t cursor = 0;
     FOR_EACH(collective, &rank->collectives) {
-        struct period *period = rank_find_period(rank, issue_of(collective));
-        if (!period) {
+        struct iteration *iteration = rank_find_iteration(rank, issue_of(collective));
+        if (!iteration) {
             continue;
         }
-        if (period != current) {
-            current = period;
-            measured_until = period->time.start;
+        if (iteration != current) {
+            current = iteration;
+            measured_until = iteration->time.start;
             own = 0;
         }
         own += own_time(blocked, measured_until, issue_of(collective), &cursor);
         measured_until = issue_of(collective);
         collective->own = own;
-        period->last_unawaited = collective->is_awaited ? 0 : length_of(collective->time);
+        iteration->last_unawaited = collective->is_awaited ? 0 : length_of(collective->time);
     }
-    FOR_EACH(period, &rank->periods) {
-        period->own = own_time(blocked, period->time.start, period->time.end, &cursor);
-        period->own_before_step =
-            own_time(blocked, period->time.start, period->step_start, &cursor);
-        period->column = UNKNOWN;
+    FOR_EACH(iteration, &rank->iterations) {
+        iteration->own = own_time(blocked, iteration->time.start, iteration->time.end, &cursor);
+        iteration->own_before_step =
+            own_time(blocked, iteration->time.start, iteration->step_start, &cursor);
+        iteration->job_iteration = UNKNOWN;
     }
 }
 
-void rank_add_periods(struct rank *rank, const struct intervals *computation) {
+void rank_add_iterations(struct rank *rank, const struct intervals *computation) {
     if (rank->steps.count > 0) {
         find_issues(rank);
         if (is_marked(rank->steps.items)) {
