@@ -220,11 +220,12 @@ def test_few_steps_need_a_wider_gap_to_call_a_rank_early(analyze, tmp_path, dela
     assert [rank["rank"] for rank in report["ranks"] if rank["is_early"]] == early
 
 
-def test_one_step_shows_who_came_last_and_clears_nobody(analyze, tmp_path):
+def test_one_step_shows_who_came_last_and_clears_nobody(analyze, rondo, tmp_path):
     report = analyze(Job(4, ddp(), steps=1, starts={2: 1500}).write(tmp_path))
     assert stragglers(report) == []
     assert "the others waited most for rank 2" in said(report)
     assert "No rank stands out" not in said(report)
+    assert "cannot be told" in rondo("analyze", "--compare", tmp_path, tmp_path).stdout
 
 
 @pytest.mark.parametrize("seed", range(8))

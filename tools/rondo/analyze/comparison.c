@@ -267,7 +267,8 @@ static void add_culprits(struct text *text, const struct analysis *analysis) {
         text_add(text, numbers.count == 1 ? "the straggler is rank " : "the stragglers are ranks ");
         text_add_ranks(text, &numbers);
     } else {
-        text_add(text, is_whole(analysis) ? "there is no straggler" : "stragglers cannot be told");
+        const bool can_tell = is_whole(analysis) && !has_single_step(analysis);
+        text_add(text, can_tell ? "there is no straggler" : "stragglers cannot be told");
     }
     if (analysis->slow_links.count > 0) {
         text_add(text, ", and the slow links number %zu", analysis->slow_links.count);

@@ -452,7 +452,7 @@ static void describe_job_without_stragglers(struct analysis *analysis,
         add_text(analysis, &text);
         return;
     }
-    if (analysis->has_marks && analysis->ranks.items->steps.count == 1) {
+    if (has_single_step(analysis)) {
         describe_single_step(analysis, totals);
     } else {
         add_message(

@@ -462,3 +462,7 @@ static inline bool is_whole(const struct analysis *analysis) {
     return analysis->has_compared_ranks && !lacks_ranks(analysis) &&
            analysis->doubts.uncompared.count == 0 && !analysis->doubts.has_unmatched_collectives;
 }
+
+static inline bool has_single_step(const struct analysis *analysis) {
+    return analysis->has_marks && analysis->ranks.items->steps.count == 1;
+}

@@ -185,6 +185,7 @@ static void add_groups(struct job *job, const struct mention *mentions, size_t c
 /* Every rank is in the default group, whether or not it has called anything there. */
 static void complete_default_group(const struct job *job, struct job_group *group) {
     struct job_group whole = {.name = group->name, .is_default = true, .are_members_known = true};
+    ARRAY_RESERVE(&whole.members, (size_t)job->size);
     for (int rank = 0; rank < job->size; rank++) {
         ARRAY_ADD(&whole.members, progress_of(job, rank));
     }
