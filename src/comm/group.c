@@ -21,7 +21,6 @@ struct group {
     size_t setup_count;
     struct bootstrap_call **calls;
     size_t call_count;
-    size_t call_capacity;
     struct ending *endings;
     size_t ending_count;
     rondo_status status;
@@ -100,10 +99,14 @@ rondo_status group_run_or_add_bootstrap_call(struct bootstrap_call *call, size_t
     }
     struct group *group = &open_group;
     struct bootstrap_call *copy = malloc(bytes);
-    if (!copy || !MAKE_ROOM(group->calls, group->call_capacity, group->call_count + 1)) {
+    struct bootstrap_call **calls =
+        copy ? reallocarray(group->calls, group->call_count + 1, sizeof(struct bootstrap_call *))
+             : NULL;
+    if (!calls) {
         free(copy);
         return fail_no_memory("a group");
     }
+    group->calls = calls;
     comm_retain(call->comm);
     group->calls[group->call_count++] = memcpy(copy, call, bytes);
     return RONDO_OK;

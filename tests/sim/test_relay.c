@@ -31,7 +31,7 @@ struct exchange {
 };
 
 static size_t size_of(const struct exchange *exchange, int sender, int receiver) {
-    return exchange->most_bytes >> (sender * 5 + receiver * 3 + exchange->round) % 15;
+    return exchange->most_bytes >> (unsigned)(sender * 5 + receiver * 3 + exchange->round) % 15;
 }
 
 static char byte_of(const struct exchange *exchange, int sender, int receiver, size_t at) {

@@ -134,7 +134,7 @@ static size_t find_shares(struct bootstrap_call *const *calls, size_t count, str
 }
 
 rondo_status bootstrap_calls_run(struct bootstrap_call *const *calls, size_t count) {
-    struct share *shares = malloc(count * sizeof *shares);
+    struct share *shares = calloc(count, sizeof *shares);
     if (!shares) {
         return fail_no_memory("a group");
     }

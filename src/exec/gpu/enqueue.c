@@ -99,9 +99,8 @@ rondo_status launch_kernel(cu_function kernel, unsigned blocks, unsigned threads
     return result == CU_SUCCESS ? RONDO_OK : fail_cuda(result, "cannot launch a kernel on stream");
 }
 
-/* Whole words of 8 bytes, by way of kernels' arguments, which a graph keeps. */
-static rondo_status upload(const struct gpu_executor *executor, cu_stream stream, cu_address to,
-                           const void *data, size_t bytes) {
+rondo_status upload(const struct gpu_executor *executor, cu_stream stream, cu_address to,
+                    const void *data, size_t bytes) {
     struct gpu_upload part;
     for (size_t done = 0; done < bytes; done += part.bytes) {
         part.to = to + done;

@@ -51,8 +51,14 @@ static rondo_status write_inbox_addresses(const struct gpu_executor *executor) {
         inboxes[rank] =
             (struct gpu_inbox_pair){executor->inboxes.own[rank], executor->inboxes.theirs[rank]};
     }
-    return device_memory_copy(executor->state + offsetof(struct gpu_state, inboxes),
-                              cuda_address(inboxes), sizeof inboxes);
+    cu_stream stream;
+    RETURN_IF_CUDA_FAILED(cuda.stream_create(&stream, CU_STREAM_NONBLOCKING));
+    const rondo_status status =
+        upload(executor, stream, executor->state + offsetof(struct gpu_state, inboxes), inboxes,
+               sizeof inboxes);
+    const cu_result result = cuda.stream_synchronize(stream);
+    cuda.stream_destroy(stream);
+    return result == CU_SUCCESS ? status : fail_cuda(result, "cannot write device memory");
 }
 
 rondo_status state_open(struct gpu_executor *executor) {

@@ -211,6 +211,10 @@ uint32_t work_take_serial(struct gpu_executor *executor);
 /* enqueue.c */
 rondo_status enqueue_queues(struct gpu_queue *queues, size_t queue_count);
 
+/* Whole words of 8 bytes, by way of kernels' arguments, which a graph keeps. */
+rondo_status upload(const struct gpu_executor *executor, cu_stream stream, cu_address to,
+                    const void *data, size_t bytes);
+
 rondo_status launch_kernel(cu_function kernel, unsigned blocks, unsigned threads, cu_stream stream,
                            void *argument, size_t bytes);
 

@@ -49,12 +49,13 @@ std::vector<WorkPtr> parts_of(c10d::Work &work) {
 
 // Converting arguments for the dispatcher takes longer than a small all-reduce.
 py::cpp_function all_reduce_shortcut(py::object dispatch) {
-    return py::cpp_function([dispatch = std::move(dispatch)](const py::args &arguments, const py::kwargs &keywords) {
-        if (!keywords.empty() || !all_reduce_past_dispatcher(arguments)) {
-            return dispatch(*arguments, **keywords);
-        }
-        return py::object(py::none());
-    });
+    return py::cpp_function(
+        [dispatch = std::move(dispatch)](const py::args &arguments, const py::kwargs &keywords) {
+            if (!keywords.empty() || !all_reduce_past_dispatcher(arguments)) {
+                return dispatch(*arguments, **keywords);
+            }
+            return py::object(py::none());
+        });
 }
 
 } // namespace

@@ -72,16 +72,18 @@ class Span {
     // The profiler keeps these under record_shapes. The names are those that it gives NCCL's.
     std::unordered_map<std::string, c10::IValue> keyword_arguments() const {
         const Group &group = details_.group;
-        std::unordered_map<std::string, c10::IValue> arguments{{"Collective name", details_.operation},
-                {"Process Group Name", group.name},
-                {"Process Group Ranks", "[" + c10::Join(", ", group.members) + "]"},
-                {"Group size", group.size()},
-                {"In msg nelems", input_count()},
-                {"Out msg nelems", details_.output_count},
-                {"dtype", c10::toString(dtype())},
-                {"Seq", details_.sequence_number}};
+        std::unordered_map<std::string, c10::IValue> arguments{
+            {"Collective name", details_.operation},
+            {"Process Group Name", group.name},
+            {"Process Group Ranks", "[" + c10::Join(", ", group.members) + "]"},
+            {"Group size", group.size()},
+            {"In msg nelems", input_count()},
+            {"Out msg nelems", details_.output_count},
+            {"dtype", c10::toString(dtype())},
+            {"Seq", details_.sequence_number}};
         if (details_.peer >= 0 && details_.peer < group.size()) {
-            arguments[details_.operation == "send" ? "Dst Rank" : "Src Rank"] = group.members[details_.peer];
+            arguments[details_.operation == "send" ? "Dst Rank" : "Src Rank"] =
+                group.members[details_.peer];
         }
         return arguments;
     }
