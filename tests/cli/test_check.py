@@ -136,7 +136,7 @@ def test_two_hosts_under_a_launcher(sim, rondo_path, command):
     on_its_host = ["sh", "-c", 'NCCL_HOSTID=node$((RANK / 2)) exec "$@"', "sh"]
     report = passes(sim, rondo_path, "run", "-n", 4, *on_its_host, command, *CHECK, ranks=4)
     assert "4 ranks on 2 hosts, with a GPU each" in report
-    assert "CPU: 2 pairs " in report
+    assert "NV: 2 pairs " in report
     assert "TCP: 4 pairs " in report
 
 

@@ -53,10 +53,11 @@ static void print_build(void) {
     const char *architectures = gpu_kernel_image.architectures;
     printf("Rondo %s\n", rondo_version());
     printf("Drop-in: %s%s\n", path, has_drop_in ? "" : " (missing)");
-    const bool has_xla_library = xla_library_locate(path);
-    printf("For JAX on CPUs: %s%s\n", path, has_xla_library ? "" : " (missing)");
+    if (!xla_library_locate(path)) {
+        printf("For JAX on CPUs: %s (missing)\n", path);
+    }
     printf("GPU kernels: %s\n", architectures ? architectures : "none (built without CUDA)");
-    printf("NVTX: %s\n", nvtx_is_built_in() ? "yes" : "no (built without its headers)");
+    printf("NVTX: %s; ", nvtx_is_built_in() ? "yes" : "no (built without its headers)");
     const char *zlib = source_zlib_version();
     printf("zlib: %s\n", zlib ? zlib : "none (analyze cannot read gzip)");
 }
