@@ -89,6 +89,10 @@ static rondo_status run_in_turn(struct bootstrap_call *call) {
         comm_leave_all_gathers(comm, status);
     }
     atomic_fetch_add(&comm->children.serving, 1);
+    /* An all-gather can see this rank's own abort in the peer table, and take it for a peer's. */
+    if (status == RONDO_ERROR_PEER) {
+        RETURN_IF_FAILED(bootstrap_call_check(call, CALL_ALL_GATHER));
+    }
     return status;
 }
 
