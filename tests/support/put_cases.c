@@ -488,6 +488,11 @@ static void a_put_over_a_link_finds_its_window_gone(void) {
 
 /* ---- Only on the host ---- */
 
+/* For a read that is ordered by way of another process, which ThreadSanitizer cannot see. */
+static __attribute__((no_sanitize("thread"))) char read_unwatched(const volatile char *byte) {
+    return *byte;
+}
+
 static void put_as_requests(struct rank *rank) {
     char *unmapped = calloc(1, MIB);
     rondo_window *windows[2] = {register_window(rank)};
@@ -502,7 +507,7 @@ static void put_as_requests(struct rank *rank) {
     /* It could go directly, but must not overtake what is in the link. */
     CHECK_OK(put(rank, windows[0], inputs_of(rank), 100, peer, 0, 1));
     CHECK_OK(wait_for(rank, peer, 1, 1));
-    CHECK_EQUAL(unmapped[MIB - 1], pattern(peer, MIB - 1));
+    CHECK_EQUAL(read_unwatched(&unmapped[MIB - 1]), pattern(peer, MIB - 1));
     check_pattern(rank, 0, 100, peer, 0);
     CHECK_OK(wait_for(rank, peer, 0, 1));
     CHECK_OK(rondo_request_wait(request, RONDO_NO_TIMEOUT, 0));
