@@ -46,18 +46,6 @@ static cu_result map_at(uint64_t handle, size_t bytes, int ordinal, cu_address a
     return result;
 }
 
-static cu_result map(uint64_t handle, size_t bytes, int ordinal, cu_address *address) {
-    cu_result result = cuda.address_reserve(address, bytes, 0, 0, 0);
-    if (result != CU_SUCCESS) {
-        return result;
-    }
-    result = map_at(handle, bytes, ordinal, *address);
-    if (result != CU_SUCCESS) {
-        cuda.address_free(*address, bytes);
-    }
-    return result;
-}
-
 static struct cu_memory_properties properties_on(int ordinal) {
     return (struct cu_memory_properties){
         .type = CU_ALLOCATION_PINNED,
@@ -131,26 +119,24 @@ cu_result virtual_memory_export(const struct virtual_memory *memory, int *file) 
 }
 
 /* The driver takes the descriptor itself in place of a pointer. */
-static cu_result import_handle(int file, uint64_t *handle) {
-    return cuda.virtual_import(handle, (void *)(intptr_t)file, CU_HANDLE_DESCRIPTOR);
-}
-
-cu_result virtual_memory_import(int file, size_t bytes, int ordinal, cu_address *address) {
+cu_result virtual_memory_import_at(int file, size_t bytes, int ordinal, cu_address address) {
     uint64_t handle;
-    cu_result result = import_handle(file, &handle);
+    cu_result result = cuda.virtual_import(&handle, (void *)(intptr_t)file, CU_HANDLE_DESCRIPTOR);
     if (result == CU_SUCCESS) {
-        result = map(handle, bytes, ordinal, address);
+        result = map_at(handle, bytes, ordinal, address);
         cuda.virtual_release(handle);
     }
     return result;
 }
 
-cu_result virtual_memory_import_at(int file, size_t bytes, int ordinal, cu_address address) {
-    uint64_t handle;
-    cu_result result = import_handle(file, &handle);
-    if (result == CU_SUCCESS) {
-        result = map_at(handle, bytes, ordinal, address);
-        cuda.virtual_release(handle);
+cu_result virtual_memory_import(int file, size_t bytes, int ordinal, cu_address *address) {
+    cu_result result = cuda.address_reserve(address, bytes, 0, 0, 0);
+    if (result != CU_SUCCESS) {
+        return result;
+    }
+    result = virtual_memory_import_at(file, bytes, ordinal, *address);
+    if (result != CU_SUCCESS) {
+        cuda.address_free(*address, bytes);
     }
     return result;
 }
